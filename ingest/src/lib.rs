@@ -1,0 +1,1 @@
+//! Bytes to batches: formats, the Kafka source and file import.

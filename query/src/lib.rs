@@ -1,0 +1,1 @@
+//! Aggregation pipelines: plans, shard parts and the merger.

@@ -1,0 +1,1 @@
+//! Raft groups, the catalog and the router.

@@ -1,0 +1,1 @@
+//! One replica on RocksDB: head, segments, codecs and scans.

@@ -1,0 +1,114 @@
+//! Grows a batch, a row or a batch at a time.
+
+use foldhash::HashMap;
+
+use super::dictionary::Interner;
+use super::{Batch, Column, Dictionary, Field, FieldId, ShapeId};
+use crate::shard_key::ShardKey;
+
+/// A parser interns a row's parts, then pushes the row. Ids stay valid for the builder's life, so
+/// a parser that expects the last message's shape allocates nothing.
+#[derive(Debug, Default)]
+pub struct BatchBuilder {
+    batch: Batch,
+    devices: Interner,
+    fields: HashMap<Field, FieldId>,
+    shapes: HashMap<Vec<FieldId>, ShapeId>,
+    /// One for each column.
+    texts: Vec<Interner>,
+}
+
+impl BatchBuilder {
+    #[inline]
+    pub fn batch(&self) -> &Batch {
+        &self.batch
+    }
+
+    /// Interns a device, given as the concatenated [`crate::key`]s of its values.
+    #[inline]
+    pub fn device(&mut self, tuple: &[u8]) -> u32 {
+        self.devices.intern(&mut self.batch.devices, tuple)
+    }
+
+    pub fn field(&mut self, field: &Field) -> FieldId {
+        if let Some(&id) = self.fields.get(field) {
+            return id;
+        }
+        let id = self.batch.columns.len() as FieldId;
+        self.fields.insert(field.clone(), id);
+        self.batch.columns.push(Column::new(field.clone()));
+        self.texts.push(Interner::default());
+        id
+    }
+
+    /// Interns a shape. No path in it may hold another, and a document's fields are adjacent.
+    pub fn shape(&mut self, fields: &[FieldId]) -> ShapeId {
+        if let Some(&id) = self.shapes.get(fields) {
+            return id;
+        }
+        let id = self.batch.shapes.len() as ShapeId;
+        self.shapes.insert(fields.to_vec(), id);
+        self.batch.shapes.push(fields.to_vec());
+        id
+    }
+
+    /// The cell for a value of a field that has a dictionary.
+    #[inline]
+    pub fn text(&mut self, field: FieldId, bytes: &[u8]) -> i64 {
+        let dictionary = &mut self.batch.columns[field as usize].dictionary;
+        self.texts[field as usize].intern(dictionary, bytes).into()
+    }
+
+    /// Adds a row, with a cell for each field of `shape` that has cells.
+    #[inline]
+    pub fn push(&mut self, device: u32, time: i64, shape: ShapeId, cells: &[(FieldId, i64)]) {
+        let row = self.batch.len() as u32;
+        for &(field, cell) in cells {
+            self.batch.columns[field as usize].push(row, cell);
+        }
+        self.batch.device.push(device);
+        self.batch.time.push(time);
+        self.batch.shape.push(shape);
+    }
+
+    /// Adds every row of a finished batch.
+    pub fn append(&mut self, other: &Batch) {
+        let offset = self.batch.len() as u32;
+        let ids: Vec<FieldId> = other.columns.iter().map(|c| self.field(&c.field)).collect();
+        for (source, &id) in other.columns.iter().zip(&ids) {
+            let codes: Vec<i64> =
+                source.dictionary.iter().map(|text| self.text(id, text)).collect();
+            let column = &mut self.batch.columns[id as usize];
+            column.rows.append(&source.rows, offset);
+            if source.field.kind.has_dictionary() {
+                column.cells.extend(source.cells.iter().map(|&code| codes[code as usize]));
+            } else {
+                column.cells.extend_from_slice(&source.cells);
+            }
+        }
+        let renumber =
+            |shape: &[FieldId]| shape.iter().map(|&f| ids[f as usize]).collect::<Vec<_>>();
+        let shapes: Vec<ShapeId> = other.shapes.iter().map(|s| self.shape(&renumber(s))).collect();
+        let devices: Vec<u32> = other.devices.iter().map(|device| self.device(device)).collect();
+        self.batch.shape.extend(other.shape.iter().map(|&shape| shapes[shape as usize]));
+        self.batch.device.extend(other.device.iter().map(|&device| devices[device as usize]));
+        self.batch.time.extend_from_slice(&other.time);
+    }
+
+    /// The pushed rows, with their devices keyed for a collection's shard key.
+    pub fn finish(mut self, shard_key: ShardKey) -> Batch {
+        if shard_key == ShardKey::HashedDevice {
+            let mut hashed = Dictionary::default();
+            for tuple in self.batch.devices.iter() {
+                hashed.push(&shard_key.device_key(tuple));
+            }
+            self.batch.devices = hashed;
+        }
+        self.batch
+    }
+
+    /// The appended rows, whose devices are keyed already.
+    pub fn into_batch(self) -> Batch {
+        self.batch
+    }
+}

@@ -1,0 +1,65 @@
+//! One field's values.
+
+use bson::{Bson, DateTime};
+
+use super::{Dictionary, Field, Kind, Presence};
+use crate::value;
+
+#[derive(Clone, Debug)]
+pub struct Column {
+    pub field: Field,
+    /// One for each row in `rows`, so a column as long as its batch is indexed by row.
+    pub cells: Vec<i64>,
+    pub rows: Presence,
+    /// Has no entry twice, so equal cells mean equal values and the reverse.
+    pub dictionary: Dictionary,
+}
+
+impl Column {
+    pub fn new(field: Field) -> Self {
+        Self {
+            field,
+            cells: Vec::new(),
+            rows: Presence::default(),
+            dictionary: Dictionary::default(),
+        }
+    }
+
+    #[inline]
+    pub fn push(&mut self, row: u32, cell: i64) {
+        self.rows.push(row);
+        self.cells.push(cell);
+    }
+
+    #[inline]
+    pub fn cell(&self, row: usize) -> Option<i64> {
+        self.rows.position(row as u32).map(|at| self.cells[at])
+    }
+
+    pub fn value(&self, row: usize) -> Option<Bson> {
+        self.field.kind.value(self.cell(row)?, &self.dictionary)
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        let fixed = 2 * (size_of::<Self>() + self.field.path.joined().len());
+        fixed + 8 * self.cells.len() + self.rows.heap_bytes() + self.dictionary.heap_bytes()
+    }
+}
+
+impl Kind {
+    /// What a cell of this kind stands for. `None` for a kind with no cells.
+    #[inline]
+    pub fn value(self, cell: i64, dictionary: &Dictionary) -> Option<Bson> {
+        Some(match self {
+            Self::Double => Bson::Double(f64::from_bits(cell as u64)),
+            Self::Int32 => Bson::Int32(cell as i32),
+            Self::Int64 => Bson::Int64(cell),
+            Self::Bool => Bson::Boolean(cell != 0),
+            Self::Date => Bson::DateTime(DateTime::from_millis(cell)),
+            Self::Null => Bson::Null,
+            Self::String => Bson::String(str::from_utf8(dictionary.get(cell as u32)).ok()?.into()),
+            Self::Other => value::from_bytes(dictionary.get(cell as u32))?,
+            Self::Time | Self::Device(_) | Self::Fence => return None,
+        })
+    }
+}

@@ -1,0 +1,160 @@
+//! Between rows and documents. This is the general route; parsers have a faster one.
+
+use bson::{Bson, DateTime, Document};
+
+use super::{Batch, BatchBuilder, Field, FieldId, Kind, MalformedBatch, Path};
+use crate::collection::ReadingsSpec;
+use crate::time::{MAX_TIME, MILLI_NANOS, MIN_TIME};
+use crate::{key, value};
+
+impl Batch {
+    /// A row as the document that was sent, with its time as a date floored to the millisecond.
+    pub fn document(&self, row: usize) -> Document {
+        let mut document = Document::new();
+        for &id in &self.shapes[self.shape[row] as usize] {
+            if let Some(value) = self.value(row, id) {
+                insert(&mut document, &self.columns[id as usize].field.path, value);
+            }
+        }
+        document
+    }
+
+    /// The value of a field that is in the row's shape.
+    pub fn value(&self, row: usize, field: FieldId) -> Option<Bson> {
+        let column = &self.columns[field as usize];
+        match column.field.kind {
+            Kind::Time => {
+                Some(DateTime::from_millis(self.time[row].div_euclid(MILLI_NANOS)).into())
+            }
+            Kind::Device(index) => key::value_at(self.identity(row).0, index.into()),
+            _ => column.value(row),
+        }
+    }
+}
+
+fn insert(mut document: &mut Document, path: &Path, value: Bson) {
+    let mut names = path.names();
+    let leaf = names.next_back().unwrap_or_default();
+    for name in names {
+        match document.entry(name.to_owned()).or_insert_with(|| Document::new().into()) {
+            Bson::Document(inner) => document = inner,
+            _ => return,
+        }
+    }
+    document.insert(leaf, value);
+}
+
+impl BatchBuilder {
+    /// Adds a document as a reading at `time`, which stands in for its time field's own value.
+    /// A refused document adds no row.
+    pub fn push_document(
+        &mut self,
+        document: &Document,
+        time: i64,
+        spec: &ReadingsSpec,
+    ) -> Result<(), MalformedBatch> {
+        if !(MIN_TIME..=MAX_TIME).contains(&time) {
+            return Err(MalformedBatch("the time is outside the years 1678 to 2261".into()));
+        }
+        let mut leaves =
+            Leaves { builder: self, special: Vec::new(), shape: vec![], cells: vec![] };
+        find(document, &spec.time_field)?;
+        leaves.special.push(Field { path: Path::dotted(&spec.time_field), kind: Kind::Time });
+        let mut tuple = Vec::new();
+        for (index, name) in spec.device_fields.iter().enumerate() {
+            let (value, start) = (find(document, name)?, tuple.len());
+            key::append(value, &mut tuple);
+            let plainest = key::value_at(&tuple[start..], 0).filter(|v| v.as_array().is_none());
+            let Some(plainest) = plainest else {
+                return Err(MalformedBatch(format!(
+                    "the device field {name:?} is an array, a regular expression or code; \
+                     send a single id"
+                )));
+            };
+            // Bytes tell apart what `==` does not: the order of fields, and -0.0 from 0.0.
+            let is_plainest = matches!(value, Bson::String(_) | Bson::Int32(_))
+                || value::to_bytes(value).ok() == value::to_bytes(&plainest).ok();
+            // A document keeps its own leaves, so that `deviceId.rack` is a column.
+            if is_plainest && value.as_document().is_none() {
+                let kind = Kind::Device(index as u8);
+                leaves.special.push(Field { path: Path::dotted(name), kind });
+            }
+        }
+        leaves.flatten(document, &mut Vec::new())?;
+        let Leaves { shape, cells, .. } = leaves;
+        let (device, shape) = (self.device(&tuple), self.shape(&shape));
+        self.push(device, spec.precision.floor(time), shape, &cells);
+        Ok(())
+    }
+}
+
+fn find<'a>(document: &'a Document, dotted: &str) -> Result<&'a Bson, MalformedBatch> {
+    let mut names = dotted.split('.');
+    let root = document.get(names.next().unwrap_or_default());
+    names
+        .fold(root, |value, name| value?.as_document()?.get(name))
+        .ok_or_else(|| MalformedBatch(format!("the reading has no field {dotted:?}")))
+}
+
+struct Leaves<'a> {
+    builder: &'a mut BatchBuilder,
+    /// The fields that the row's device and time stand for.
+    special: Vec<Field>,
+    shape: Vec<FieldId>,
+    cells: Vec<(FieldId, i64)>,
+}
+
+impl Leaves<'_> {
+    fn flatten<'d>(
+        &mut self,
+        document: &'d Document,
+        names: &mut Vec<&'d str>,
+    ) -> Result<(), MalformedBatch> {
+        if names.len() >= value::MAX_DEPTH {
+            return Err(value::InvalidBson::TooDeep.into());
+        }
+        for (name, value) in document {
+            if name.contains('\0') {
+                return Err(MalformedBatch(format!(
+                    "the field name {name:?} has a NUL; rename it"
+                )));
+            }
+            names.push(name);
+            let path = Path::from_names(names.iter().copied());
+            match (self.special.iter().find(|field| field.path == path), value) {
+                (Some(special), _) => self.shape.push(self.builder.field(special)),
+                (None, Bson::Document(inner)) if !inner.is_empty() => self.flatten(inner, names)?,
+                (None, _) => self.push(path, value)?,
+            }
+            names.pop();
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, path: Path, value: &Bson) -> Result<(), MalformedBatch> {
+        let (kind, cell) = match value {
+            Bson::Double(number) => (Kind::Double, number.to_bits() as i64),
+            Bson::Int32(number) => (Kind::Int32, i64::from(*number)),
+            Bson::Int64(number) => (Kind::Int64, *number),
+            Bson::Boolean(flag) => (Kind::Bool, i64::from(*flag)),
+            Bson::DateTime(date) => (Kind::Date, date.timestamp_millis()),
+            Bson::Null => (Kind::Null, 0),
+            Bson::String(_) => (Kind::String, 0),
+            _ => (Kind::Other, 0),
+        };
+        let field = self.builder.field(&Field { path, kind });
+        let cell = match value {
+            Bson::String(text) => self.builder.text(field, text.as_bytes()),
+            _ if kind == Kind::Other => {
+                let bytes = value::to_bytes(value)?;
+                // What could not be read back must not be stored.
+                value::check(&bytes)?;
+                self.builder.text(field, &bytes)
+            }
+            _ => cell,
+        };
+        self.shape.push(field);
+        self.cells.push((field, cell));
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! Readings in columns.
+//!
+//! A reading's fields are flattened to leaves. Each distinct path and type is a [`Field`] with a
+//! [`Column`] of 64-bit cells, and each reading names a *shape*: the ordered list of its fields.
+//! So these two readings have two shapes, and `t` has two columns of one cell each:
+//!
+//! ```text
+//! {deviceId: "a", timestamp: .., t: 25}      shape 0 = [deviceId:Device, timestamp:Time, t:Int32]
+//! {deviceId: "a", timestamp: .., t: 24.6}    shape 1 = [deviceId:Device, timestamp:Time, t:Double]
+//! ```
+//!
+//! A batch is *settled* when its rows are in order of device, then time, with no identity twice.
+
+mod builder;
+mod column;
+mod dictionary;
+mod document;
+mod field;
+mod presence;
+mod settle;
+mod take;
+mod validate;
+
+use std::ops::Range;
+
+pub use builder::BatchBuilder;
+pub use column::Column;
+pub use dictionary::Dictionary;
+pub use field::{Field, Kind, Path, Projection};
+pub use presence::Presence;
+pub use settle::Settled;
+pub use validate::MalformedBatch;
+
+/// An index into [`Batch::columns`].
+pub type FieldId = u32;
+/// An index into [`Batch::shapes`].
+pub type ShapeId = u32;
+
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    /// Device keys.
+    pub devices: Dictionary,
+    pub shapes: Vec<Vec<FieldId>>,
+    pub columns: Vec<Column>,
+    /// For each row, an index into `devices`.
+    pub device: Vec<u32>,
+    /// For each row, its time in nanoseconds.
+    pub time: Vec<i64>,
+    /// For each row, an index into `shapes`.
+    pub shape: Vec<ShapeId>,
+}
+
+impl Batch {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.time.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.time.is_empty()
+    }
+
+    /// Roughly the memory in use. It takes time in the number of columns and shapes.
+    pub fn heap_bytes(&self) -> usize {
+        let shapes: usize = self.shapes.iter().map(|shape| 64 + 8 * shape.len()).sum();
+        let columns: usize = self.columns.iter().map(Column::heap_bytes).sum();
+        16 * self.len() + self.devices.heap_bytes() + shapes + columns
+    }
+
+    /// The stretches of consecutive rows that share a device.
+    pub fn blocks(&self) -> impl Iterator<Item = Range<usize>> + '_ {
+        let mut end = 0;
+        self.device.chunk_by(|a, b| a == b).map(move |block| {
+            end += block.len();
+            end - block.len()..end
+        })
+    }
+
+    /// A row's device key and time.
+    #[inline]
+    pub fn identity(&self, row: usize) -> (&[u8], i64) {
+        (self.devices.get(self.device[row]), self.time[row])
+    }
+}

@@ -1,0 +1,145 @@
+//! Makes each reading count once: rows of one identity merge, field by field, the later winning.
+//!
+//! Merging is associative, so it does not matter which copies meet first, in the head, on a read
+//! or in a compaction.
+
+use super::{Batch, Column, Field, FieldId, Kind, Projection};
+
+pub struct Settled {
+    pub batch: Batch,
+    /// How many rows changed a value that an earlier row of the same identity had.
+    pub overwrites: u64,
+}
+
+/// A field of one row, with its cell, or 0 where the kind has none.
+type Leaf = (FieldId, i64);
+
+impl Batch {
+    /// Settles a batch whose rows are in order of device, and of arrival within a device.
+    pub fn settle(mut self) -> Settled {
+        let ascends = |row: usize| {
+            self.time[row - 1] < self.time[row] || self.device[row - 1] != self.device[row]
+        };
+        if (1..self.len()).all(ascends) {
+            return Settled { batch: self, overwrites: 0 };
+        }
+        let mut winners = Vec::with_capacity(self.len());
+        let mut overwrites = 0;
+        let mut rows: Vec<(i64, u32)> = Vec::new();
+        for block in self.blocks().collect::<Vec<_>>() {
+            rows.clear();
+            rows.extend(block.map(|row| (self.time[row], row as u32)));
+            rows.sort();
+            for copies in rows.chunk_by(|a, b| a.0 == b.0) {
+                let mut winner = copies[0].1;
+                for &(_, newer) in &copies[1..] {
+                    let (merged, changed) = self.merge_rows(winner as usize, newer as usize);
+                    winner = merged as u32;
+                    overwrites += u64::from(changed);
+                }
+                winners.push(winner);
+            }
+        }
+        Settled { batch: self.take(&winners, &Projection::All), overwrites }
+    }
+
+    /// The row that holds the merge, added if need be, and whether an older value changed.
+    fn merge_rows(&mut self, older: usize, newer: usize) -> (usize, bool) {
+        if self.shape[older] == self.shape[newer] {
+            let (mut id_differs, mut rest_differs) = (false, false);
+            for &id in &self.shapes[self.shape[older] as usize] {
+                let column = &self.columns[id as usize];
+                if column.cell(older) != column.cell(newer) {
+                    *(if is_id(&column.field) { &mut id_differs } else { &mut rest_differs }) =
+                        true;
+                }
+            }
+            match (id_differs, rest_differs) {
+                (_, false) => return (older, false),
+                (false, true) => return (newer, true),
+                (true, true) => {}
+            }
+        }
+        let mut merged = self.leaves(older);
+        let mut changed = false;
+        for leaf in self.leaves(newer) {
+            if !is_id(self.field(leaf.0)) {
+                changed |= self.overlay(&mut merged, leaf);
+            }
+        }
+        (self.push_leaves(older, &merged), changed)
+    }
+
+    fn field(&self, id: FieldId) -> &Field {
+        &self.columns[id as usize].field
+    }
+
+    fn leaves(&self, row: usize) -> Vec<Leaf> {
+        let shape = &self.shapes[self.shape[row] as usize];
+        shape.iter().map(|&id| (id, self.columns[id as usize].cell(row).unwrap_or(0))).collect()
+    }
+
+    /// Writes one leaf into a row's leaves. Returns whether that changed a value.
+    fn overlay(&mut self, leaves: &mut Vec<Leaf>, new: Leaf) -> bool {
+        let is_fence = |id: FieldId| self.field(id).kind == Kind::Fence;
+        if let Some(same) = leaves.iter_mut().find(|leaf| leaf.0 == new.0 && !is_fence(new.0)) {
+            return std::mem::replace(same, new) != new;
+        }
+        let path = &self.field(new.0).path;
+        let is_replaced = |leaf: &Leaf| path.holds(&self.field(leaf.0).path);
+        if let Some(at) = leaves.iter().position(is_replaced) {
+            leaves.retain(|leaf| !is_replaced(leaf));
+            leaves.insert(at, new);
+            return true;
+        }
+        let is_scalar_above =
+            |leaf: &Leaf| !is_fence(leaf.0) && self.field(leaf.0).path.holds(path);
+        if let Some(at) = leaves.iter().position(is_scalar_above) {
+            let fence = Field { path: self.field(leaves[at].0).path.clone(), kind: Kind::Fence };
+            leaves.splice(at..=at, [(self.find_or_add(fence), 0), new]);
+            return true;
+        }
+        // A new field goes last in the deepest document that it shares with the others.
+        let shared = |leaf: &Leaf| {
+            self.field(leaf.0).path.names().zip(path.names()).take_while(|(a, b)| a == b).count()
+        };
+        let after = (0..leaves.len()).max_by_key(|&at| shared(&leaves[at]));
+        leaves.insert(after.map_or(0, |at| at + 1), new);
+        false
+    }
+
+    fn find_or_add(&mut self, field: Field) -> FieldId {
+        let found = self.columns.iter().position(|column| column.field == field);
+        found.unwrap_or_else(|| {
+            self.columns.push(Column::new(field));
+            self.columns.len() - 1
+        }) as FieldId
+    }
+
+    /// Adds a row with the identity of row `like`.
+    fn push_leaves(&mut self, like: usize, leaves: &[Leaf]) -> usize {
+        let row = self.len();
+        for &(id, cell) in leaves {
+            let column = &mut self.columns[id as usize];
+            if column.field.kind.has_cells() {
+                column.push(row as u32, cell);
+            }
+        }
+        // Merged rows mostly share a few shapes. One that is missed here only costs space.
+        let fields: Vec<FieldId> = leaves.iter().map(|leaf| leaf.0).collect();
+        let mut recent = (0..self.shapes.len()).rev().take(64);
+        let shape = recent.find(|&shape| self.shapes[shape] == fields).unwrap_or_else(|| {
+            self.shapes.push(fields);
+            self.shapes.len() - 1
+        });
+        self.shape.push(shape as u32);
+        self.device.push(self.device[like]);
+        self.time.push(self.time[like]);
+        row
+    }
+}
+
+/// Drivers make up a new `_id` for each send, so the first one stays.
+fn is_id(field: &Field) -> bool {
+    field.path.root() == "_id"
+}

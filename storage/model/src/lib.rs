@@ -1,0 +1,33 @@
+//! Sonde's vocabulary, with no I/O.
+//!
+//! A *reading* is a document identified by its device and its time. Readings travel and rest in
+//! columnar [`Batch`]es. A [`ReadingsSpec`] names a collection's device and time fields, and its
+//! [`ShardKey`] puts every device-hour at one [`Point`] of a line, which a [`ChunkMap`] cuts into
+//! ranges. [`Summaries`] describe a batch by device and hour, or by device and five minutes.
+//!
+//! All ordering is MongoDB's: [`order`] compares values, and [`key`] encodes them as bytes that
+//! compare the same way.
+
+mod batch;
+mod chunk;
+mod collection;
+mod decimal;
+pub mod key;
+pub mod order;
+mod selection;
+mod shard_key;
+mod summary;
+mod time;
+pub mod value;
+
+pub use batch::{
+    Batch, BatchBuilder, Column, Dictionary, Field, FieldId, Kind, MalformedBatch, Path, Presence,
+    Projection, Settled, ShapeId,
+};
+pub use chunk::{Chunk, ChunkMap, KeyRange, ShardId};
+pub use collection::{CollectionId, InvalidSpec, Namespace, ReadingsSpec};
+pub use decimal::Decimal;
+pub use selection::{DeviceSet, TimeRange};
+pub use shard_key::{Point, ShardKey};
+pub use summary::{ColumnSummaries, Span, Sum, Summaries, Summary};
+pub use time::{BUCKET_NANOS, HOUR_NANOS, Hour, MAX_TIME, MILLI_NANOS, MIN_TIME, Precision};

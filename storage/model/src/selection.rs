@@ -1,0 +1,69 @@
+//! The times and devices that a scan asks for.
+
+use serde::{Deserialize, Serialize};
+
+use crate::chunk::KeyRange;
+use crate::time::{Hour, MAX_TIME, MIN_TIME};
+
+/// Nanoseconds from `first` to `last`, both included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TimeRange {
+    pub first: i64,
+    pub last: i64,
+}
+
+impl TimeRange {
+    pub const ALL: Self = Self { first: MIN_TIME, last: MAX_TIME };
+
+    pub fn is_empty(self) -> bool {
+        self.first > self.last
+    }
+
+    #[inline]
+    pub fn overlaps(self, other: Self) -> bool {
+        self.first <= other.last && other.first <= self.last
+    }
+
+    #[inline]
+    pub fn covers(self, other: Self) -> bool {
+        self.first <= other.first && other.last <= self.last
+    }
+
+    /// The first and last hour that the range touches.
+    pub fn hours(self) -> (Hour, Hour) {
+        (Hour::of(self.first), Hour::of(self.last))
+    }
+}
+
+/// Devices, as sorted and disjoint ranges of their keys.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceSet(Vec<KeyRange>);
+
+impl DeviceSet {
+    pub fn all() -> Self {
+        Self(vec![KeyRange::all()])
+    }
+
+    /// The union of any ranges.
+    pub fn new(ranges: Vec<KeyRange>) -> Self {
+        Self(KeyRange::union(ranges))
+    }
+
+    pub fn ranges(&self) -> &[KeyRange] {
+        &self.0
+    }
+
+    pub fn is_all(&self) -> bool {
+        matches!(&self.0[..], [only] if only.is_all())
+    }
+
+    pub fn contains(&self, device: &[u8]) -> bool {
+        self.touches(device, device)
+    }
+
+    /// Whether the set may hold a device from `first` to `last`, both included.
+    pub fn touches(&self, first: &[u8], last: &[u8]) -> bool {
+        let at = self.0.partition_point(|range| range.max.as_bytes() <= first);
+        self.0.get(at).is_some_and(|range| range.min.as_bytes() <= last)
+    }
+}

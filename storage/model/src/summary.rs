@@ -1,0 +1,217 @@
+//! Exact summaries of settled readings.
+//!
+//! A summary derives from identified readings and is never incremented, so a resend cannot count
+//! twice. It is kept for each column, that is for each path *and type*: integers sum apart from
+//! doubles, and a reader sees when a field holds a type that its question cannot ignore.
+
+use std::ops::Range;
+
+use crate::batch::{Batch, Column, Dictionary, Field, Kind, Presence};
+use crate::order::compare_doubles;
+use crate::time::{BUCKET_NANOS, HOUR_NANOS};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Span {
+    Hour,
+    /// Five minutes.
+    Bucket,
+}
+
+impl Span {
+    pub fn nanos(self) -> i64 {
+        match self {
+            Self::Hour => HOUR_NANOS,
+            Self::Bucket => BUCKET_NANOS,
+        }
+    }
+
+    /// The start of the span that holds `time`.
+    #[inline]
+    pub fn start(self, time: i64) -> i64 {
+        match self {
+            Self::Hour => time - time.rem_euclid(HOUR_NANOS),
+            Self::Bucket => time - time.rem_euclid(BUCKET_NANOS),
+        }
+    }
+}
+
+/// One *entry* for each device and span that has readings, in order of device, then time.
+#[derive(Clone, Debug, Default)]
+pub struct Summaries {
+    /// For each entry, the index of its device.
+    pub device: Vec<u32>,
+    pub readings: Vec<u32>,
+    pub first_time: Vec<i64>,
+    pub last_time: Vec<i64>,
+    /// One for each field that has cells.
+    pub columns: Vec<ColumnSummaries>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ColumnSummaries {
+    pub field: Field,
+    /// One for each of `entries`.
+    pub summaries: Vec<Summary>,
+    /// The entries in which some reading has the field.
+    pub entries: Presence,
+    pub dictionary: Dictionary,
+}
+
+/// One column over one entry. `first`, `last`, `min` and `max` are cells of the column's kind.
+///
+/// A kind with a dictionary keeps them only when it [is constant](Self::is_constant). Doubles are
+/// in MongoDB's order, so `min` is NaN if any is, and `max` only if all are.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Summary {
+    pub count: u32,
+    /// How many of the entry's readings come before the first that has this column.
+    pub before: u32,
+    /// How many come after the last that has it.
+    pub after: u32,
+    pub first: i64,
+    pub last: i64,
+    pub min: i64,
+    pub max: i64,
+    pub sum: Sum,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sum {
+    NotNumeric,
+    Whole(i128),
+    Real(f64),
+}
+
+impl Summary {
+    /// Whether all `count` values are the same.
+    #[inline]
+    pub fn is_constant(&self) -> bool {
+        self.min == self.max
+    }
+
+    /// Summarises one or more cells.
+    fn of(cells: &[i64], kind: Kind) -> Self {
+        let (first, last) = (cells[0], cells[cells.len() - 1]);
+        let (min, max, sum) = match kind {
+            Kind::Double => double_statistics(cells),
+            _ => {
+                let (min, max) =
+                    cells.iter().fold((first, first), |(a, b), &c| (a.min(c), b.max(c)));
+                let total = || Sum::Whole(cells.iter().map(|&cell| i128::from(cell)).sum());
+                (min, max, if kind.is_number() { total() } else { Sum::NotNumeric })
+            }
+        };
+        Self { count: cells.len() as u32, before: 0, after: 0, first, last, min, max, sum }
+    }
+}
+
+fn double_statistics(cells: &[i64]) -> (i64, i64, Sum) {
+    let values = cells.iter().map(|&cell| f64::from_bits(cell as u64));
+    let (mut min, mut max, mut sum) = (f64::INFINITY, f64::NEG_INFINITY, 0.0);
+    for value in values.clone() {
+        min = if value < min { value } else { min };
+        max = if value > max { value } else { max };
+        sum += value;
+    }
+    // Plain comparisons pass over NaN, and do not tell -0.0 from 0.0.
+    if sum.is_nan() || (min == 0.0 && max == 0.0) {
+        let order = |a: &f64, b: &f64| compare_doubles(*a, *b).then(a.total_cmp(b));
+        min = values.clone().min_by(order).unwrap_or(min);
+        max = values.max_by(order).unwrap_or(max);
+    }
+    (min.to_bits() as i64, max.to_bits() as i64, Sum::Real(sum))
+}
+
+impl Summaries {
+    pub fn len(&self) -> usize {
+        self.device.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.device.is_empty()
+    }
+
+    /// Summarises a settled batch.
+    pub fn of(batch: &Batch, span: Span) -> Self {
+        let entries = Self::entries(batch, span);
+        let columns = batch.columns.iter().filter(|column| !column.cells.is_empty());
+        Self {
+            device: entries.iter().map(|rows| batch.device[rows.start]).collect(),
+            readings: entries.iter().map(|rows| rows.len() as u32).collect(),
+            first_time: entries.iter().map(|rows| batch.time[rows.start]).collect(),
+            last_time: entries.iter().map(|rows| batch.time[rows.end - 1]).collect(),
+            columns: columns.map(|c| ColumnSummaries::of(c, &entries, batch.len())).collect(),
+        }
+    }
+
+    /// The rows of each entry.
+    pub fn entries(batch: &Batch, span: Span) -> Vec<Range<usize>> {
+        let mut entries = Vec::new();
+        for mut block in batch.blocks() {
+            while !block.is_empty() {
+                let end = span.start(batch.time[block.start]) + span.nanos();
+                let len = batch.time[block.clone()].partition_point(|&time| time < end);
+                entries.push(block.start..block.start + len);
+                block.start += len;
+            }
+        }
+        entries
+    }
+}
+
+impl ColumnSummaries {
+    #[inline]
+    pub fn get(&self, entry: usize) -> Option<&Summary> {
+        self.entries.position(entry as u32).map(|at| &self.summaries[at])
+    }
+
+    fn of(column: &Column, entries: &[Range<usize>], batch_len: usize) -> Self {
+        let kind = column.field.kind;
+        let mut out = Self {
+            field: column.field.clone(),
+            summaries: Vec::new(),
+            entries: Presence::default(),
+            dictionary: Dictionary::default(),
+        };
+        if column.cells.len() == batch_len {
+            out.summaries
+                .extend(entries.iter().map(|e| Summary::of(&column.cells[e.clone()], kind)));
+            out.entries = Presence::all(entries.len());
+        } else {
+            let rows: Vec<usize> = column.rows.iter().map(|row| row as usize).collect();
+            let mut at = 0;
+            while at < rows.len() {
+                let entry = entries.partition_point(|entry| entry.end <= rows[at]);
+                let Range { start, end } = entries[entry];
+                let count = rows[at..].iter().take_while(|&&row| row < end).count();
+                out.summaries.push(Summary {
+                    before: (rows[at] - start) as u32,
+                    after: (end - 1 - rows[at + count - 1]) as u32,
+                    ..Summary::of(&column.cells[at..at + count], kind)
+                });
+                out.entries.push(entry as u32);
+                at += count;
+            }
+        }
+        if kind.has_dictionary() {
+            out.keep_constants(&column.dictionary);
+        }
+        out
+    }
+
+    /// Gives the summaries a dictionary of their own, so that free text does not weigh on them.
+    fn keep_constants(&mut self, source: &Dictionary) {
+        let mut codes = vec![None; source.len()];
+        for summary in &mut self.summaries {
+            let (min, max) = if summary.is_constant() {
+                let old = summary.min as u32;
+                let code = codes[old as usize]
+                    .get_or_insert_with(|| self.dictionary.push(source.get(old)));
+                (i64::from(*code), i64::from(*code))
+            } else {
+                (0, 1)
+            };
+            (summary.first, summary.last, summary.min, summary.max) = (min, min, min, max);
+        }
+    }
+}
