@@ -1,1 +1,15 @@
-fn main(){}
+//! Compiles `proto/` with protox, so that a build needs no `protoc`.
+
+use std::path::PathBuf;
+
+use prost::Message;
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let files = ["admin", "ingest", "query"].map(|name| format!("sonde/v1/{name}.proto"));
+    let descriptors = protox::compile(files, ["proto"])?;
+    let out = PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
+    tonic_prost_build::configure().bytes(".sonde.v1").compile_fds(descriptors)?;
+    Ok(())
+}

@@ -1,1 +1,10 @@
-fn main(){}
+use std::process::ExitCode;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    // Tests crash the server at the points named in FAILPOINTS. A release build has none.
+    let _fail_points = fail::FailScenario::setup();
+    sonde::cli::main()
+}

@@ -1,0 +1,65 @@
+//! The questions that a dashboard asks of the demo's fleet.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use bson::{Bson, Document};
+use serde_json::{Value, json};
+
+use super::COLLECTION;
+use crate::cli::output::{Output, line};
+use crate::client::Client;
+use crate::fleet::{Fleet, device_id};
+
+const SENSORS_IN_A_BUILDING: u32 = 50;
+
+pub async fn show(client: &Client, fleet: Fleet) -> Result<()> {
+    let hour = json!({
+        "$gte": {"$date": "2024-06-15T12:00:00Z"},
+        "$lt": {"$date": "2024-06-15T13:00:00Z"},
+    });
+    let title = "The fleet's 10 hottest sensors from 12:00 to 13:00";
+    panel(client, title, json!({"timestamp": hour})).await?;
+
+    let last = fleet.devices.min(SENSORS_IN_A_BUILDING) - 1;
+    let (first, last) = (device_id(0), device_id(last));
+    let title = format!("The same for one building, {first} to {last}");
+    let building = json!({"$gte": first, "$lte": last});
+    panel(client, &title, json!({"deviceId": building, "timestamp": hour})).await
+}
+
+async fn panel(client: &Client, title: &str, filter: Value) -> Result<()> {
+    let stages = [
+        json!({"$match": filter}),
+        json!({"$group": {
+            "_id": "$deviceId",
+            "avg": {"$avg": "$temperature"},
+            "max": {"$max": "$temperature"},
+            "readings": {"$sum": 1},
+        }}),
+        json!({"$sort": {"avg": -1, "_id": 1}}),
+        json!({"$limit": 10}),
+    ];
+    let pipeline = json!(stages).to_string();
+    let start = Instant::now();
+    let rows = client.aggregate(COLLECTION, &pipeline).await?.all().await?;
+    let millis = start.elapsed().as_secs_f64() * 1e3;
+
+    line("")?;
+    line(&format!("== {title} =="))?;
+    stages.iter().try_for_each(|stage| line(&format!("  {stage}")))?;
+    line("")?;
+    Output::default().print(rows.into_iter().map(rounded))?;
+    line("")?;
+    line(&format!("Answered in {millis:.1} ms, by this plan:"))?;
+    Output::default().describe(client.explain(COLLECTION, &pipeline).await?)
+}
+
+fn rounded(mut row: Document) -> Document {
+    for (_, value) in row.iter_mut() {
+        if let Bson::Double(degrees) = *value {
+            *value = format!("{degrees:.2}").into();
+        }
+    }
+    row
+}

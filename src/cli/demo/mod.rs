@@ -1,0 +1,173 @@
+//! `sonde demo`: a node, a broker and a fleet in one process. It drives the node over gRPC, as any
+//! client would.
+
+mod dashboard;
+mod kafka;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use bson::doc;
+use clap::{Args, value_parser};
+use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::output::{Output, line};
+use super::{DEFAULT_ADDRESS, counted, integer, process, serve};
+use crate::client::{Answer, Client};
+use crate::fleet::Fleet;
+use crate::server::{Server, ServerOptions};
+use crate::v1::AddSourceRequest;
+use kafka::{Flow, Topic};
+
+const COLLECTION: &str = "plant.readings";
+const SHARDS: u32 = 4;
+const MEMORY: u64 = 1 << 30;
+/// The fleet's hour is played in this time, or as fast as the machine allows if that is slower.
+const PLAYBACK: Duration = Duration::from_secs(6);
+/// With nothing stored for this long, something is wrong.
+const STALL: Duration = Duration::from_secs(60);
+
+#[derive(Args)]
+pub struct Demo {
+    /// Use a real Kafka cluster, where a topic is created and then deleted
+    /// [default: librdkafka's in-process broker]
+    #[arg(long, value_name = "LIST")]
+    brokers: Option<String>,
+    /// Go on serving afterwards, until Ctrl-C
+    #[arg(long)]
+    keep: bool,
+    /// Where to serve gRPC [default: 127.0.0.1:7400 with --keep, or else a free port]
+    #[arg(long, value_name = "ADDR", value_parser = serve::address)]
+    listen: Option<String>,
+    /// How many sensors report, every 5 seconds for an hour
+    #[arg(long, value_name = "N", default_value_t = 1_000, value_parser = value_parser!(u32).range(1..=100_000))]
+    devices: u32,
+}
+
+impl Demo {
+    pub async fn run(self) -> Result<()> {
+        process::start_logs("warn");
+        process::abort_on_panic();
+        let stop_requested = process::stop_requested()?;
+        let data = tempfile::Builder::new().prefix("sonde-demo-").tempdir();
+        let data = data.context("cannot make a temporary folder; set TMPDIR to a writable one")?;
+        let listen = if self.keep { DEFAULT_ADDRESS } else { "127.0.0.1:0" };
+        let server = Server::start(ServerOptions {
+            data: data.path().into(),
+            listen: self.listen.clone().unwrap_or_else(|| listen.into()),
+            advertise: None,
+            shards: SHARDS,
+            replicas: 1,
+            memory: MEMORY,
+        })
+        .await?;
+
+        let (address, flow) = (server.address().to_string(), Arc::new(Flow::default()));
+        // The topic outlives the server, whose source would otherwise complain of its loss.
+        let mut topic = None;
+        let show = async {
+            let topic = topic.insert(Topic::create(self.brokers.as_deref()).await?);
+            self.show(&address, topic, &flow).await
+        };
+        let until = async {
+            let outcome =
+                tokio::select! { outcome = show => outcome, () = stop_requested => Ok(()) };
+            flow.abandoned.store(true, Relaxed);
+            outcome
+        };
+        let outcome = server.run(until).await;
+        if let Some(topic) = topic {
+            topic.delete().await;
+        }
+        outcome
+    }
+
+    async fn show(&self, address: &str, topic: &Topic, flow: &Arc<Flow>) -> Result<()> {
+        let fleet = Fleet { devices: self.devices, ..Fleet::default() };
+        let broker = match self.brokers {
+            Some(_) => "your cluster",
+            None => "librdkafka's in-process mock broker (--brokers takes a real one)",
+        };
+        let sensors = counted(fleet.devices.into(), "simulated sensor");
+        line(&format!("Fleet  {sensors}, a reading every 5 seconds for an hour"))?;
+        line(&format!("Kafka  topic {} at {}, {broker}", topic.name, topic.brokers))?;
+        line(&format!("Sonde  {SHARDS} shards at {address}, in a temporary folder"))?;
+        line("")?;
+
+        let client = Client::connect(address).await?;
+        let source = AddSourceRequest {
+            name: "fleet".into(),
+            collection: COLLECTION.into(),
+            brokers: topic.brokers.clone(),
+            topic: topic.name.clone(),
+            ..Default::default()
+        };
+        client.admin().add_source(source).await.answer()?;
+        stream(&client, fleet, topic, flow).await?;
+        verify(&client, fleet).await?;
+        dashboard::show(&client, fleet).await?;
+
+        line("")?;
+        if !self.keep {
+            return line("To ask your own questions of this fleet, run `sonde demo --keep`.");
+        }
+        let server = if address == DEFAULT_ADDRESS { "" } else { &format!(" --server {address}") };
+        line("Still serving. Ctrl-C stops it and deletes the data. In another terminal, try:")?;
+        line(&format!("  sonde status{server}"))?;
+        let alarms = r#"[{"$match": {"status": "alarm"}}, {"$sort": {"temperature": -1}}]"#;
+        line(&format!("  sonde query {COLLECTION} '{alarms}'{server}"))?;
+        std::future::pending().await
+    }
+}
+
+/// Sends the fleet's readings to Kafka, and watches them arrive.
+async fn stream(client: &Client, fleet: Fleet, topic: &Topic, flow: &Arc<Flow>) -> Result<()> {
+    let style = "{spinner} {bar:32} {human_pos} of {human_len} readings stored, {msg}";
+    let bar = ProgressBar::new(fleet.total())
+        .with_style(ProgressStyle::with_template(style)?)
+        .with_finish(ProgressFinish::AndClear);
+    let (brokers, name, shared) = (topic.brokers.clone(), topic.name.clone(), flow.clone());
+    let report = async {
+        let report = move || kafka::report(fleet, &brokers, &name, PLAYBACK, &shared);
+        tokio::task::spawn_blocking(report).await?
+    };
+    let watch = async {
+        let mut last_advance = Instant::now();
+        while flow.stored.load(Relaxed) < fleet.total() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            let source = client.sources().await?.pop().context("the source was removed")?;
+            if flow.stored.swap(source.stored, Relaxed) < source.stored {
+                last_advance = Instant::now();
+            } else if last_advance.elapsed() > STALL {
+                let cause = source.error.unwrap_or(source.state);
+                bail!("readings stopped arriving after {}: {cause}", HumanCount(source.stored));
+            }
+            let waiting = flow.sent.load(Relaxed).saturating_sub(source.stored);
+            bar.set_message(match source.stored {
+                0 => "joining the consumer group".into(),
+                _ => format!("{} waiting in Kafka", HumanCount(waiting)),
+            });
+            bar.set_position(source.stored);
+        }
+        Ok(())
+    };
+    tokio::try_join!(report, watch).map(drop)
+}
+
+async fn verify(client: &Client, fleet: Fleet) -> Result<()> {
+    let counts = client.aggregate(COLLECTION, r#"[{"$count": "n"}]"#).await?.all().await?;
+    let count = counts.first().and_then(|row| row.get("n"));
+    let is_whole = |count| sonde_model::order::compare(count, &integer(fleet.total())).is_eq();
+    ensure!(
+        count.is_some_and(is_whole),
+        "{} were sent, but a count gives {count:?}",
+        fleet.total()
+    );
+    line(&format!("All {} arrived, each counted once:", counted(fleet.total(), "reading")))?;
+    Output::default().print(client.status().await?.shards.iter().map(|shard| {
+        let readings = shard.tally.unwrap_or_default().readings;
+        doc! { "shard": integer(shard.id.into()), "readings": integer(readings) }
+    }))
+}

@@ -1,0 +1,269 @@
+//! `sonde import`. The client parses, and sends columnar batches one at a time, so that they apply
+//! in the file's order. The next ones are parsed meanwhile.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use bson::{Document, doc};
+use bytes::Bytes;
+use clap::Args;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use sonde_cluster::encode_batch;
+use sonde_ingest::{Destination, ImportOptions, Part, Rejection, Rows};
+use sonde_model::Namespace;
+use tokio::sync::mpsc;
+
+use super::collection::{self, Fields};
+use super::output::note;
+use super::status::overwrite_hint;
+use super::{Session, counted, integer};
+use crate::client::{Answer, Client};
+use crate::v1::write_request::Documents;
+use crate::v1::{Collection, CreateCollectionRequest, WriteBatchRequest, WriteRequest};
+
+/// Rejected rows beyond these are only counted, when a person is watching.
+const REJECTIONS_ON_A_TERMINAL: u64 = 100;
+/// A plain collection's documents are sent in requests of about this size.
+const REQUEST_BYTES: usize = 4 << 20;
+
+#[derive(Args)]
+#[command(
+    after_help = "It returns once everything is durable. It stores the good rows, names the \
+                        bad ones by line,\nand fails if there were any. Importing readings twice \
+                        changes nothing."
+)]
+pub struct Import {
+    /// The file, or - for standard input
+    file: PathBuf,
+    /// Where the rows go; created if missing
+    #[arg(long, value_name = "DB.COLL", required_unless_present = "dry_run")]
+    collection: Option<Namespace>,
+    #[command(flatten)]
+    fields: Fields,
+    /// The device, for a file with no device column [default: the file's name]
+    #[arg(long, value_name = "ID", conflicts_with_all = ["device_field", "plain"])]
+    device: Option<String>,
+    /// The zone of times that name none, like Europe/Brussels or +02:00 [default: UTC]
+    #[arg(long, value_name = "ZONE", allow_hyphen_values = true)]
+    timezone: Option<String>,
+    /// Print the rows as they would be stored; needs no server
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Import {
+    pub async fn run(self, session: &Session) -> Result<()> {
+        match &self.collection {
+            Some(name) if !self.dry_run => self.store(session, name).await,
+            _ => self.preview(session),
+        }
+    }
+
+    fn open(&self, destination: Destination<'_>) -> Result<sonde_ingest::Import> {
+        let options = ImportOptions {
+            device_fields: self.fields.device_field.clone(),
+            device: self.device.clone(),
+            time_field: self.fields.time_field.clone(),
+            timezone: self.timezone.clone(),
+            plain: self.fields.plain,
+        };
+        let file = sonde_ingest::Import::open(&self.file, &options, destination)?;
+        file.notes().iter().for_each(|choice| note(choice));
+        Ok(file)
+    }
+
+    fn preview(&self, session: &Session) -> Result<()> {
+        let mut progress = Progress::new(ProgressBar::hidden());
+        let mut printer = session.output.printer();
+        for part in self.open(Destination::New)?.parts() {
+            let Part { rows, rejections, .. } = part?;
+            progress.reject(&rejections);
+            documents(rows).try_for_each(|document| printer.push(document))?;
+        }
+        printer.finish()?;
+        ensure!(progress.rejected == 0, "{} would be rejected", counted(progress.rejected, "row"));
+        Ok(())
+    }
+
+    async fn store(&self, session: &Session, name: &Namespace) -> Result<()> {
+        let client = session.connect().await?;
+        let existing = client.collection(name.as_str()).await?;
+        let spec = existing.as_ref().map(|it| collection::spec(it.options.clone())).transpose()?;
+        let file = self.open(match &spec {
+            None => Destination::New,
+            Some(None) => Destination::Plain,
+            Some(Some(spec)) => Destination::Readings(spec),
+        })?;
+        let noun = if file.spec().is_some() { "reading" } else { "document" };
+        let overwrites_before = overwrites(&client, name).await?;
+        let mut progress = Progress::new(bar(file.size())?);
+        let sent = send(&client, name, existing, file, &mut progress).await;
+        progress.bar.finish_and_clear();
+        let Progress { stored, rejected, .. } = progress;
+        sent.with_context(|| format!("the import stopped after {}", counted(stored, noun)))?;
+
+        let overwrites = overwrites(&client, name).await?.saturating_sub(overwrites_before);
+        if overwrites > 0 {
+            note(&format!("warning: {}", overwrite_hint(overwrites)));
+        }
+        let reported = session.output.report(
+            &format!("Imported {} into {name}", counted(stored, noun)),
+            doc! {
+                "collection": name.as_str(),
+                "stored": integer(stored),
+                "rejected": integer(rejected),
+                "overwrites": integer(overwrites),
+            },
+        );
+        let rows = counted(rejected, "row");
+        ensure!(rejected == 0, "{rows} could not be stored; correct and import them again");
+        reported
+    }
+}
+
+/// What a stretch of the file became.
+enum Payload {
+    Batch(Bytes),
+    Documents(Vec<Bytes>),
+}
+
+async fn send(
+    client: &Client,
+    name: &Namespace,
+    mut collection: Option<Collection>,
+    file: sonde_ingest::Import,
+    progress: &mut Progress,
+) -> Result<()> {
+    let create = CreateCollectionRequest {
+        collection: name.to_string(),
+        options: Some(file.spec().into()),
+        if_missing: true,
+    };
+    let mut device_sample = Vec::new();
+    if collection.as_ref().is_none_or(|collection| collection.chunks == 0)
+        && let Some(sample) = file.sample()?
+    {
+        let keys = (0..sample.devices.len() as u32).map(|device| sample.devices.get(device));
+        device_sample = keys.map(Bytes::copy_from_slice).collect();
+    }
+    let (parsed, mut parts) = mpsc::channel(1);
+    let parser = tokio::task::spawn_blocking(move || {
+        file.parts().try_for_each(|part| {
+            let Part { rows, rejections, bytes } = part?;
+            let sent = parsed.blocking_send((encode(rows)?, rejections, bytes));
+            sent.ok().context("the import was abandoned")
+        })
+    });
+    while let Some((payload, rejections, bytes)) = parts.recv().await {
+        progress.reject(&rejections);
+        // Created only now, so that a file with no good row leaves no ill-fitting collection.
+        if payload.is_some() && collection.is_none() {
+            collection = Some(client.admin().create_collection(create.clone()).await.answer()?);
+        }
+        match payload.zip(collection.as_ref()) {
+            Some((Payload::Batch(batch), collection)) => {
+                let request = WriteBatchRequest {
+                    collection: name.to_string(),
+                    collection_id: collection.id,
+                    batch,
+                    device_sample: std::mem::take(&mut device_sample),
+                };
+                let written = client.ingest().write_batch(request).await.answer()?;
+                progress.stored += u64::from(written.stored);
+            }
+            Some((Payload::Documents(requests), _)) => {
+                for documents in requests {
+                    send_documents(client, &create, documents, progress).await?;
+                }
+            }
+            None => {}
+        }
+        progress.bar.inc(bytes);
+    }
+    parser.await?
+}
+
+async fn send_documents(
+    client: &Client,
+    into: &CreateCollectionRequest,
+    documents: Bytes,
+    progress: &mut Progress,
+) -> Result<()> {
+    let request = WriteRequest {
+        collection: into.collection.clone(),
+        documents: Some(Documents::DocumentsBson(documents)),
+        options: into.options.clone(),
+        ..Default::default()
+    };
+    let written = client.ingest().write(request).await.answer()?;
+    progress.stored += u64::from(written.stored);
+    progress.rejected += u64::from(written.rejected);
+    progress.bar.suspend(|| written.rejections.iter().for_each(|each| note(&each.reason)));
+    Ok(())
+}
+
+fn encode(rows: Rows) -> Result<Option<Payload>> {
+    Ok(match rows {
+        _ if rows.is_empty() => None,
+        Rows::Readings(batch) => Some(Payload::Batch(encode_batch(&batch).into())),
+        Rows::Documents(documents) => {
+            let (mut requests, mut request) = (Vec::new(), Vec::new());
+            for document in documents {
+                if request.len() >= REQUEST_BYTES {
+                    requests.push(std::mem::take(&mut request).into());
+                }
+                document.to_writer(&mut request)?;
+            }
+            requests.push(request.into());
+            Some(Payload::Documents(requests))
+        }
+    })
+}
+
+/// Rows as they would be stored.
+pub fn documents(rows: Rows) -> Box<dyn Iterator<Item = Document>> {
+    match rows {
+        Rows::Readings(batch) => Box::new((0..batch.len()).map(move |row| batch.document(row))),
+        Rows::Documents(documents) => Box::new(documents.into_iter()),
+    }
+}
+
+async fn overwrites(client: &Client, name: &Namespace) -> Result<u64> {
+    let mut all = client.collections().await?.into_iter();
+    let found = all.find(|it| it.collection.as_ref().is_some_and(|it| it.name == name.as_str()));
+    Ok(found.and_then(|status| status.tally).map_or(0, |tally| tally.overwrites))
+}
+
+struct Progress {
+    bar: ProgressBar,
+    stored: u64,
+    rejected: u64,
+}
+
+impl Progress {
+    fn new(bar: ProgressBar) -> Self {
+        Self { bar, stored: 0, rejected: 0 }
+    }
+
+    fn reject(&mut self, rejections: &[Rejection]) {
+        for Rejection { origin, reason, .. } in rejections {
+            self.rejected += 1;
+            if self.bar.is_hidden() || self.rejected <= REJECTIONS_ON_A_TERMINAL {
+                self.bar.suspend(|| note(&format!("line {origin}: {reason}")));
+            } else if self.rejected == REJECTIONS_ON_A_TERMINAL + 1 {
+                self.bar.suspend(|| note("... to list the rest, send stderr to a file"));
+            }
+        }
+    }
+}
+
+/// It draws only on a terminal.
+fn bar(size: Option<u64>) -> Result<ProgressBar> {
+    let (bar, template) = match size {
+        Some(size) => (ProgressBar::new(size), "{bar:32} {bytes} of {total_bytes}, {eta} left"),
+        None => (ProgressBar::no_length(), "{spinner} {bytes} at {bytes_per_sec}"),
+    };
+    Ok(bar
+        .with_style(ProgressStyle::with_template(template)?)
+        .with_finish(ProgressFinish::AndClear))
+}

@@ -1,0 +1,135 @@
+//! The command line. Results go to stdout, and everything else to stderr.
+
+mod collection;
+mod demo;
+mod import;
+mod output;
+mod process;
+mod query;
+mod serve;
+mod size;
+mod source;
+mod status;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use bson::{Bson, doc};
+use clap::{Parser, Subcommand};
+use indicatif::{HumanBytes, HumanCount};
+
+use crate::client::{Answer, Client};
+use crate::v1::CompactRequest;
+use output::{Format, Output};
+
+const DEFAULT_ADDRESS: &str = "127.0.0.1:7400";
+
+/// A time-series telemetry engine: Kafka in, MongoDB aggregation pipelines out
+#[derive(Parser)]
+#[command(name = "sonde", version, after_help = "New here? `sonde demo` shows it all at work.")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten, next_help_heading = "Client options")]
+    session: Session,
+}
+
+/// What every client command shares.
+#[derive(clap::Args)]
+struct Session {
+    /// Any node's --listen address
+    #[arg(long, global = true, value_name = "ADDR", env = "SONDE_SERVER", default_value = DEFAULT_ADDRESS)]
+    server: String,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Session {
+    async fn connect(&self) -> Result<Client> {
+        Client::connect(&self.server).await
+    }
+
+    /// A size that people can read in a table, and programs elsewhere.
+    fn bytes(&self, bytes: u64) -> Bson {
+        match self.output.format() {
+            Format::Table => HumanBytes(bytes).to_string().into(),
+            Format::Json | Format::Csv => integer(bytes),
+        }
+    }
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Stream a simulated fleet through Kafka into 4 shards, and query it
+    Demo(demo::Demo),
+    /// Run a node
+    Serve(serve::Serve),
+    /// Show the nodes, shards and sources
+    Status,
+    /// Create, list and drop collections
+    #[command(subcommand)]
+    Collection(collection::Command),
+    /// Add, list and remove Kafka sources
+    #[command(subcommand)]
+    Source(source::Command),
+    /// Load a JSON Lines or CSV file
+    Import(import::Import),
+    /// Run a MongoDB aggregation pipeline
+    Query(query::Query),
+    /// Flush, compact and trim the logs
+    Compact,
+}
+
+pub fn main() -> ExitCode {
+    let Arguments { command, session } = Arguments::parse();
+    match run(command, &session) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if output::is_closed_stdout(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(&format!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command, session: &Session) -> Result<()> {
+    let mut runtime = match command {
+        Command::Demo(_) | Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let runtime = runtime.enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Demo(demo) => demo.run().await,
+            Command::Serve(serve) => serve.run().await,
+            Command::Status => status::run(session).await,
+            Command::Collection(command) => command.run(session).await,
+            Command::Source(command) => command.run(session).await,
+            Command::Import(import) => import.run(session).await,
+            Command::Query(query) => query.run(session).await,
+            Command::Compact => compact(session).await,
+        }
+    });
+    // A thread may still be waiting for standard input.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn compact(session: &Session) -> Result<()> {
+    let client = session.connect().await?;
+    client.admin().compact(CompactRequest {}).await.answer()?;
+    let tallies = client.collections().await?.into_iter().filter_map(|status| status.tally);
+    let bytes = tallies.map(|tally| tally.bytes).sum();
+    let sentence = format!("Compacted: the collections take {}", HumanBytes(bytes));
+    session.output.report(&sentence, doc! { "bytes": integer(bytes) })
+}
+
+/// BSON has no unsigned integers.
+fn integer(count: u64) -> Bson {
+    Bson::Int64(count.try_into().unwrap_or(i64::MAX))
+}
+
+/// `1 reading`, `7,200 readings`.
+fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,222 @@
+//! Results on stdout: a table for people, JSON for programs, CSV for spreadsheets.
+
+mod cell;
+mod columns;
+
+use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
+
+use anyhow::{Context, Result};
+use bson::Document;
+use clap::{Args, ValueEnum};
+use comfy_table::{CellAlignment, Table, presets};
+use tempfile::SpooledTempFile;
+
+pub use cell::printable;
+use columns::Columns;
+
+use crate::documents::to_json;
+
+/// A table is laid out from rows held in memory, so a long one is printed in pages.
+const TABLE_PAGE_ROWS: usize = 10_000;
+/// CSV rows beyond this wait on disk for their header.
+const CSV_MEMORY_BYTES: usize = 32 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    /// Aligned columns
+    #[default]
+    Table,
+    /// Relaxed Extended JSON, one document a line
+    Json,
+    /// A header, then one row a document
+    Csv,
+}
+
+#[derive(Args, Clone, Copy, Debug, Default)]
+pub struct Output {
+    /// How to print results [default: table]
+    #[arg(long, value_enum, global = true)]
+    format: Option<Format>,
+    /// Keep number types, as canonical Extended JSON (implies --format json)
+    #[arg(long, global = true)]
+    canonical: bool,
+}
+
+impl Output {
+    pub fn format(self) -> Format {
+        self.format.unwrap_or(if self.canonical { Format::Json } else { Format::Table })
+    }
+
+    pub fn printer(self) -> Printer {
+        let pending = match self.format() {
+            Format::Table => Pending::Table(Vec::new()),
+            Format::Json => Pending::Json,
+            Format::Csv => Pending::Csv(
+                Columns::default(),
+                BufWriter::new(tempfile::spooled_tempfile(CSV_MEMORY_BYTES)),
+            ),
+        };
+        Printer { out: BufWriter::new(Stdout), canonical: self.canonical, pending }
+    }
+
+    pub fn print(self, documents: impl IntoIterator<Item = Document>) -> Result<()> {
+        let mut printer = self.printer();
+        documents.into_iter().try_for_each(|document| printer.push(document))?;
+        printer.finish()
+    }
+
+    /// Reports what a command did: a sentence for people, or else a document.
+    pub fn report(self, sentence: &str, document: Document) -> Result<()> {
+        match self.format() {
+            Format::Table => line(sentence),
+            Format::Json | Format::Csv => self.print([document]),
+        }
+    }
+
+    /// Prints one wide document, which people read best as a line for each field.
+    pub fn describe(self, document: Document) -> Result<()> {
+        if self.format() != Format::Table {
+            return self.print([document]);
+        }
+        let width = document.keys().map(String::len).max().unwrap_or(0);
+        document.iter().try_for_each(|(name, value)| {
+            line(&format!("{name:width$}  {}", cell::text(value, self.canonical)))
+        })
+    }
+}
+
+/// Prints a line of text on stdout.
+pub fn line(text: &str) -> Result<()> {
+    Ok(writeln!(Stdout, "{}", printable(text))?)
+}
+
+/// Tells the user something on stderr. A stderr that is closed stops nothing.
+pub fn note(text: &str) {
+    for line in text.lines() {
+        let _ = writeln!(io::stderr(), "{}", printable(line));
+    }
+}
+
+/// Prints documents as they come.
+pub struct Printer {
+    out: BufWriter<Stdout>,
+    canonical: bool,
+    pending: Pending,
+}
+
+enum Pending {
+    Json,
+    Table(Vec<Document>),
+    /// Any document may add a column, so the header is known only after the last.
+    Csv(Columns, BufWriter<SpooledTempFile>),
+}
+
+impl Printer {
+    pub fn push(&mut self, document: Document) -> Result<()> {
+        match &mut self.pending {
+            Pending::Json => writeln!(self.out, "{}", to_json(document, self.canonical))?,
+            Pending::Table(page) => {
+                if page.len() == TABLE_PAGE_ROWS {
+                    writeln!(self.out, "{}\n", table(&std::mem::take(page), self.canonical))?;
+                }
+                page.push(document);
+            }
+            Pending::Csv(columns, spool) => {
+                columns.place(&document);
+                document.to_writer(spool).context("cannot keep CSV rows in a temporary file")?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        match self.pending {
+            Pending::Json => {}
+            Pending::Table(page) if page.is_empty() => {}
+            Pending::Table(page) => writeln!(self.out, "{}", table(&page, self.canonical))?,
+            Pending::Csv(columns, spool) => {
+                let mut spool = spool.into_inner().map_err(|error| error.into_error())?;
+                spool.rewind()?;
+                write_csv(columns, BufReader::new(spool), self.canonical, &mut self.out)?;
+            }
+        }
+        Ok(self.out.flush()?)
+    }
+}
+
+fn table(documents: &[Document], canonical: bool) -> String {
+    let mut columns = Columns::default();
+    let rows: Vec<_> = documents.iter().map(|document| columns.place(document)).collect();
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(columns.names().map(printable));
+    for row in &rows {
+        let text = |value| printable(&cell::text(value, canonical));
+        table.add_row(row.iter().map(|value| value.map(text).unwrap_or_default()));
+    }
+    for (at, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 1));
+        if rows.iter().filter_map(|row| *row.get(at)?).all(cell::is_number) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.trim_fmt()
+}
+
+fn write_csv(
+    mut columns: Columns,
+    mut documents: impl BufRead,
+    canonical: bool,
+    out: &mut impl Write,
+) -> Result<()> {
+    if columns.names().next().is_none() {
+        return Ok(());
+    }
+    let mut csv = csv::Writer::from_writer(out);
+    csv.write_record(columns.names().map(cell::inert)).map_err(io_cause)?;
+    while !documents.fill_buf()?.is_empty() {
+        let document = Document::from_reader(&mut documents)?;
+        let row = columns.place(&document).into_iter();
+        let row = row.map(|value| value.map(|v| cell::csv(v, canonical)).unwrap_or_default());
+        csv.write_record(row).map_err(io_cause)?;
+    }
+    Ok(csv.flush()?)
+}
+
+fn io_cause(error: csv::Error) -> io::Error {
+    match error.into_kind() {
+        csv::ErrorKind::Io(error) => error,
+        other => io::Error::other(format!("{other:?}")),
+    }
+}
+
+/// Stdout, with a closed pipe told apart from any other broken pipe, such as the server's.
+struct Stdout;
+
+#[derive(Debug, thiserror::Error)]
+#[error("stdout was closed")]
+struct StdoutClosed;
+
+impl Stdout {
+    fn mark(error: io::Error) -> io::Error {
+        match error.kind() {
+            io::ErrorKind::BrokenPipe => io::Error::other(StdoutClosed),
+            _ => error,
+        }
+    }
+}
+
+impl Write for Stdout {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        io::stdout().write(bytes).map_err(Self::mark)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stdout().flush().map_err(Self::mark)
+    }
+}
+
+/// Whether the reader of stdout has had enough, as `head` does.
+pub fn is_closed_stdout(error: &anyhow::Error) -> bool {
+    let cause = error.downcast_ref::<io::Error>().and_then(io::Error::get_ref);
+    cause.is_some_and(|cause| cause.is::<StdoutClosed>())
+}

@@ -1,0 +1,169 @@
+//! `sonde source`.
+
+use anyhow::{Context, Result, ensure};
+use bson::{Bson, Document, doc};
+use clap::{Args, Subcommand};
+use sonde_ingest::{Decoded, SourceSettings};
+use sonde_model::Namespace;
+
+use super::collection::{self, Fields};
+use super::output::{Format, note};
+use super::{Session, counted, import, integer};
+use crate::client::Answer;
+use crate::v1::{AddSourceRequest, Property, RemoveSourceRequest, SourceStatus};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Consume a Kafka topic of JSON or BSON messages into a collection
+    ///
+    /// The source starts at the topic's earliest message, and comes back after a restart. A
+    /// message that cannot be stored becomes a dead letter in DB.COLL.rejected.
+    Add(Add),
+    /// List the sources and their lag
+    #[command(alias = "ls")]
+    List,
+    /// Stop a source. What it stored stays
+    #[command(alias = "rm")]
+    Remove { name: String },
+}
+
+#[derive(Args)]
+pub struct Add {
+    /// A name of your choice
+    name: String,
+    /// Kafka's bootstrap servers, as host:port separated by commas
+    #[arg(long, value_name = "LIST")]
+    brokers: String,
+    /// The topic to consume
+    #[arg(long)]
+    topic: String,
+    /// Where the readings go; created if missing
+    #[arg(long, value_name = "DB.COLL")]
+    collection: Namespace,
+    /// A librdkafka consumer property, like group.id=plant; may be repeated
+    #[arg(short = 'X', value_name = "KEY=VALUE")]
+    properties: Vec<String>,
+    #[command(flatten)]
+    fields: Fields,
+    /// Print the topic's first messages as they would be stored; needs no server
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Command {
+    pub async fn run(self, session: &Session) -> Result<()> {
+        match self {
+            Self::Add(add) => add.run(session).await,
+            Self::List => list(session).await,
+            Self::Remove { name } => {
+                let request = RemoveSourceRequest { name: name.clone() };
+                session.connect().await?.admin().remove_source(request).await.answer()?;
+                session.output.report(&format!("Removed source {name}"), doc! { "removed": name })
+            }
+        }
+    }
+}
+
+impl Add {
+    async fn run(self, session: &Session) -> Result<()> {
+        let Self { name, brokers, topic, collection, properties, fields, dry_run } = self;
+        // Not parsed by clap, which would echo a mistyped password.
+        let properties = properties.iter().map(|property| {
+            let (key, value) = property.split_once('=').context("write each -X as KEY=VALUE")?;
+            Ok((key.to_owned(), value.to_owned()))
+        });
+        let properties: Vec<_> = properties.collect::<Result<_>>()?;
+        if dry_run {
+            return preview(session, &SourceSettings { brokers, topic, properties }, &fields);
+        }
+        let request = AddSourceRequest {
+            name: name.clone(),
+            collection: collection.to_string(),
+            options: Some(fields.options()),
+            brokers,
+            topic: topic.clone(),
+            properties: properties
+                .into_iter()
+                .map(|(key, value)| Property { key, value })
+                .collect(),
+        };
+        let added = session.connect().await?.admin().add_source(request).await.answer()?;
+        let into = collection::describe(&added.collection.unwrap_or_default());
+        session.output.report(
+            &format!(
+                "Added source {name}, from topic {topic} into {into}. `sonde status` shows its lag"
+            ),
+            doc! { "name": name, "topic": topic, "collection": collection.as_str() },
+        )
+    }
+}
+
+fn preview(session: &Session, settings: &SourceSettings, fields: &Fields) -> Result<()> {
+    settings.check()?;
+    let spec = collection::spec(Some(fields.options()))?;
+    let Decoded { rows, rejections } = settings.preview(spec.as_ref())?;
+    if rows.is_empty() && rejections.is_empty() {
+        note(&format!("Topic {} has no messages to show.", settings.topic));
+    }
+    session.output.print(import::documents(rows))?;
+    for rejection in &rejections {
+        note(&format!("offset {}: {}", rejection.origin, rejection.reason));
+    }
+    let dead_letters = counted(rejections.len() as u64, "dead letter");
+    ensure!(rejections.is_empty(), "these messages would make {dead_letters}");
+    Ok(())
+}
+
+async fn list(session: &Session) -> Result<()> {
+    let sources = session.connect().await?.sources().await?;
+    if session.output.format() != Format::Table {
+        return session.output.print(sources.iter().map(details));
+    }
+    if sources.is_empty() {
+        note("There are no sources. `sonde source add` makes one.");
+    }
+    session.output.print(sources.iter().map(row))?;
+    sources.iter().flat_map(remarks).for_each(|remark| note(&remark));
+    Ok(())
+}
+
+pub fn row(source: &SourceStatus) -> Document {
+    doc! {
+        "name": &source.name,
+        "brokers": &source.brokers,
+        "topic": &source.topic,
+        "collection": &source.collection,
+        "state": &source.state,
+        "lag": source.lag.map_or(Bson::Null, integer),
+        "stored": integer(source.stored),
+        "rejected": integer(source.rejected),
+        "skipped": integer(source.skipped),
+    }
+}
+
+pub fn details(source: &SourceStatus) -> Document {
+    let properties = source.properties.iter().map(|each| (each.key.clone(), (&each.value).into()));
+    let mut details = row(source);
+    details.extend(doc! {
+        "deviceFromKey": integer(source.device_from_key),
+        "timeFromRecord": integer(source.time_from_record),
+        "error": &source.error,
+        "group": &source.group,
+        "properties": properties.collect::<Document>(),
+    });
+    details
+}
+
+/// What a table has no room for.
+pub fn remarks(source: &SourceStatus) -> impl Iterator<Item = String> {
+    let some =
+        |count, noun, what: &str| (count > 0).then(|| format!("{} {what}", counted(count, noun)));
+    let see = format!("kept; see `sonde query {}.rejected '[]'`", source.collection);
+    let remarks = [
+        source.error.clone(),
+        some(source.rejected, "dead letter", &see),
+        some(source.device_from_key, "reading", "had no device, and took the message's key"),
+        some(source.time_from_record, "reading", "had no time, and took the Kafka record's"),
+    ];
+    remarks.into_iter().flatten().map(|remark| format!("{}: {remark}", source.name))
+}

@@ -1,0 +1,92 @@
+//! `sonde.v1.Admin`.
+
+use sonde_ingest::SourceSettings;
+use tonic::{Request, Response};
+
+use super::messages::namespace;
+use super::{Reply, Service};
+use crate::v1::admin_server::Admin;
+use crate::v1::*;
+
+#[tonic::async_trait]
+impl Admin for Service {
+    async fn status(&self, _: Request<StatusRequest>) -> Reply<StatusResponse> {
+        let status = self.operations.status().await?;
+        // The only node of a cluster is the one that is answering.
+        let nodes = status.catalog.nodes.iter();
+        let nodes = nodes.map(|node| NodeStatus { address: node.address.clone(), up: true });
+        Ok(Response::new(StatusResponse {
+            cluster_id: status.catalog.cluster_id.clone(),
+            nodes: nodes.collect(),
+            shards: all(status.shards),
+            collections: all(status.collections),
+            sources: all(status.sources),
+        }))
+    }
+
+    async fn create_collection(
+        &self,
+        request: Request<CreateCollectionRequest>,
+    ) -> Reply<Collection> {
+        let CreateCollectionRequest { collection, options, if_missing } = request.into_inner();
+        let (name, options) = (namespace(&collection)?, options.unwrap_or_default().try_into()?);
+        let collection = if if_missing {
+            self.operations.ensure_collection(&name, &options).await?
+        } else {
+            self.operations.create_collection(&name, &options).await?
+        };
+        Ok(Response::new(collection.as_ref().into()))
+    }
+
+    async fn get_collection(&self, request: Request<GetCollectionRequest>) -> Reply<Collection> {
+        let collection = self.operations.collection(&namespace(&request.get_ref().collection)?)?;
+        Ok(Response::new(collection.as_ref().into()))
+    }
+
+    async fn list_collections(
+        &self,
+        _: Request<ListCollectionsRequest>,
+    ) -> Reply<ListCollectionsResponse> {
+        let collections = all(self.operations.collections().await?);
+        Ok(Response::new(ListCollectionsResponse { collections }))
+    }
+
+    async fn drop_collection(
+        &self,
+        request: Request<DropCollectionRequest>,
+    ) -> Reply<DropCollectionResponse> {
+        self.operations.drop_collection(&namespace(&request.get_ref().collection)?).await?;
+        Ok(Response::new(DropCollectionResponse {}))
+    }
+
+    async fn add_source(&self, request: Request<AddSourceRequest>) -> Reply<AddSourceResponse> {
+        let AddSourceRequest { name, collection, options, brokers, topic, properties } =
+            request.into_inner();
+        let (into, options) = (namespace(&collection)?, options.unwrap_or_default().try_into()?);
+        let properties = properties.into_iter().map(|Property { key, value }| (key, value));
+        let settings = SourceSettings { brokers, topic, properties: properties.collect() };
+        let collection = self.operations.add_source(&name, &settings, &into, &options).await?;
+        Ok(Response::new(AddSourceResponse { collection: Some(collection.as_ref().into()) }))
+    }
+
+    async fn list_sources(&self, _: Request<ListSourcesRequest>) -> Reply<ListSourcesResponse> {
+        Ok(Response::new(ListSourcesResponse { sources: all(self.operations.sources().await) }))
+    }
+
+    async fn remove_source(
+        &self,
+        request: Request<RemoveSourceRequest>,
+    ) -> Reply<RemoveSourceResponse> {
+        self.operations.remove_source(&request.get_ref().name).await?;
+        Ok(Response::new(RemoveSourceResponse {}))
+    }
+
+    async fn compact(&self, _: Request<CompactRequest>) -> Reply<CompactResponse> {
+        self.operations.compact().await?;
+        Ok(Response::new(CompactResponse {}))
+    }
+}
+
+fn all<T, Message: From<T>>(items: Vec<T>) -> Vec<Message> {
+    items.into_iter().map(Message::from).collect()
+}

@@ -1,0 +1,74 @@
+//! `sonde.v1.Ingest`.
+
+use sonde_model::CollectionId;
+use tonic::{Request, Response, Streaming};
+
+use super::messages::namespace;
+use super::status::shorten;
+use super::{Replies, Reply, Service, send};
+use crate::operations::{Kind, Operations, Payload, Result, Written};
+use crate::v1::ingest_server::Ingest;
+use crate::v1::write_request::Documents;
+use crate::v1::{Rejection, WriteBatchRequest, WriteConcern, WriteRequest, WriteResponse};
+
+/// Together these keep a response under the 4 MiB that clients accept by default.
+const MAX_REJECTIONS: usize = 10_000;
+const MAX_REASON_BYTES: usize = 380;
+
+#[tonic::async_trait]
+impl Ingest for Service {
+    async fn write(&self, request: Request<WriteRequest>) -> Reply<WriteResponse> {
+        Ok(Response::new(write(&self.operations, request.into_inner()).await?))
+    }
+
+    type WriteStreamStream = Replies<WriteResponse>;
+
+    async fn write_stream(
+        &self,
+        requests: Request<Streaming<WriteRequest>>,
+    ) -> Reply<Self::WriteStreamStream> {
+        let (operations, mut requests) = (self.operations.clone(), requests.into_inner());
+        self.stream(|outbox| async move {
+            while let Some(request) = requests.message().await? {
+                send(&outbox, write(&operations, request).await?).await?;
+            }
+            Ok(())
+        })
+    }
+
+    async fn write_batch(&self, request: Request<WriteBatchRequest>) -> Reply<WriteResponse> {
+        let WriteBatchRequest { collection, collection_id, batch, device_sample } =
+            request.into_inner();
+        let (name, id) = (namespace(&collection)?, CollectionId(collection_id));
+        let written = self.operations.write_batch(&name, id, batch, &device_sample).await?;
+        Ok(Response::new(written.into()))
+    }
+}
+
+async fn write(operations: &Operations, request: WriteRequest) -> Result<WriteResponse> {
+    // Every write waits for a majority, which meets any concern.
+    WriteConcern::try_from(request.write_concern).map_err(|_| {
+        Kind::Invalid.error("the write concern is unknown; use MAJORITY or PRIMARY")
+    })?;
+    let payload = match request.documents {
+        Some(Documents::DocumentsJson(text)) => Payload::Json(text.into()),
+        Some(Documents::DocumentsBson(bytes)) => Payload::Bson(bytes),
+        None => {
+            let message = "the request has no documents; set documents_json or documents_bson";
+            return Err(Kind::Invalid.error(message));
+        }
+    };
+    let options = request.options.unwrap_or_default().try_into()?;
+    Ok(operations.write(&request.collection.parse()?, &options, payload).await?.into())
+}
+
+impl From<Written> for WriteResponse {
+    fn from(Written { stored, rejections }: Written) -> Self {
+        let rejected = rejections.len() as u32;
+        let rejections = rejections.into_iter().take(MAX_REJECTIONS).map(|rejection| Rejection {
+            index: rejection.item,
+            reason: shorten(rejection.reason, MAX_REASON_BYTES),
+        });
+        Self { stored: stored as u32, rejected, rejections: rejections.collect() }
+    }
+}

@@ -1,0 +1,111 @@
+//! Conversions between messages and what they describe.
+
+use bson::Bson;
+use sonde_cluster::{Collection, ShardStatus, Tally};
+use sonde_ingest::SourceStatus;
+use sonde_model::{Namespace, ReadingsSpec};
+
+use crate::documents::to_json;
+use crate::operations::{CollectionOptions, CollectionStatus, Error, Kind, Result};
+use crate::v1;
+
+pub fn namespace(name: &str) -> Result<Namespace> {
+    Ok(name.parse()?)
+}
+
+impl TryFrom<v1::CollectionOptions> for CollectionOptions {
+    type Error = Error;
+
+    fn try_from(options: v1::CollectionOptions) -> Result<Self> {
+        let given = |text: String| Some(text).filter(|text| !text.is_empty());
+        let shard_key = given(options.shard_key_json).map(|text| {
+            let Ok(Bson::Document(key)) = sonde_ingest::parse_json(&text) else {
+                return Err(Kind::Invalid.error(
+                    r#"the shard key is not a JSON object; write it like {"deviceId": "hashed"}"#,
+                ));
+            };
+            Ok(key)
+        });
+        let precision = given(options.precision).map(|unit| unit.parse());
+        Ok(Self {
+            plain: options.plain,
+            device_fields: options.device_fields,
+            time_field: given(options.time_field),
+            shard_key: shard_key.transpose()?,
+            precision: precision.transpose().map_err(|why: String| Kind::Invalid.error(why))?,
+        })
+    }
+}
+
+impl From<Option<&ReadingsSpec>> for v1::CollectionOptions {
+    fn from(spec: Option<&ReadingsSpec>) -> Self {
+        let Some(spec) = spec else { return Self { plain: true, ..Self::default() } };
+        Self {
+            plain: false,
+            device_fields: spec.device_fields.clone(),
+            time_field: spec.time_field.clone(),
+            shard_key_json: to_json(spec.shard_key_document(), false),
+            precision: spec.precision.name().into(),
+        }
+    }
+}
+
+impl From<&Collection> for v1::Collection {
+    fn from(collection: &Collection) -> Self {
+        Self {
+            name: collection.name.to_string(),
+            id: collection.id.0,
+            options: Some(collection.spec.as_ref().into()),
+            chunks: collection.chunks.as_ref().map_or(0, |map| map.chunks().len() as u32),
+        }
+    }
+}
+
+impl From<Tally> for v1::Tally {
+    fn from(Tally { readings, documents, bytes, overwrites }: Tally) -> Self {
+        Self { readings, documents, bytes, overwrites }
+    }
+}
+
+impl From<CollectionStatus> for v1::CollectionStatus {
+    fn from(CollectionStatus { collection, tally }: CollectionStatus) -> Self {
+        Self { collection: Some(collection.as_ref().into()), tally: Some(tally.into()) }
+    }
+}
+
+impl From<ShardStatus> for v1::ShardStatus {
+    fn from(shard: ShardStatus) -> Self {
+        let mut total = Tally::default();
+        shard.collections.into_iter().for_each(|(_, tally)| total += tally);
+        Self {
+            id: shard.id.0,
+            zone: shard.zone,
+            primary: shard.primary,
+            members: shard.members,
+            chunks: shard.chunks as u32,
+            tally: Some(total.into()),
+        }
+    }
+}
+
+impl From<SourceStatus> for v1::SourceStatus {
+    fn from(source: SourceStatus) -> Self {
+        let properties = source.properties.into_iter();
+        Self {
+            name: source.name,
+            collection: source.collection.to_string(),
+            brokers: source.brokers,
+            topic: source.topic,
+            group: source.group,
+            properties: properties.map(|(key, value)| v1::Property { key, value }).collect(),
+            state: source.state.name().into(),
+            error: source.error,
+            lag: source.lag,
+            stored: source.stored,
+            rejected: source.rejected,
+            skipped: source.skipped,
+            device_from_key: source.device_from_key,
+            time_from_record: source.time_from_record,
+        }
+    }
+}

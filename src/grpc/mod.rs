@@ -1,0 +1,131 @@
+//! The `sonde.v1` services, with reflection and health. They only translate to [`Operations`].
+
+mod admin;
+mod ingest;
+mod messages;
+mod query;
+mod status;
+
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::server::{Server, TcpIncoming};
+use tonic::{Response, Status};
+use tonic_health::ServingStatus;
+
+use crate::operations::{Kind, Operations};
+use crate::v1::{admin_server, ingest_server, query_server};
+
+pub use status::RETRYABLE_KEY;
+
+/// The same as MongoDB's, so that any batch from one of its drivers fits.
+const MAX_WRITE_BYTES: usize = 48 << 20;
+/// Enough for a document of MongoDB's largest size.
+const MAX_QUERY_BYTES: usize = 17 << 20;
+/// HTTP/2's own 64 KiB would stall a batch on a round trip many times over.
+pub const STREAM_WINDOW: u32 = 4 << 20;
+pub const CONNECTION_WINDOW: u32 = 16 << 20;
+pub const FRAME_BYTES: u32 = 1 << 20;
+/// Finds clients that vanished, whose queries would otherwise keep their snapshots.
+const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
+
+const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// Tells when the server has begun to stop.
+#[derive(Clone)]
+pub struct Stopping(pub watch::Receiver<bool>);
+
+impl Stopping {
+    async fn wait(mut self) {
+        // An error means that the server is gone, which is as good.
+        let _ = self.0.wait_for(|&stopping| stopping).await;
+    }
+}
+
+#[derive(Clone)]
+struct Service {
+    operations: Operations,
+    stopping: Stopping,
+}
+
+type Reply<T> = Result<Response<T>, Status>;
+type Replies<T> = ReceiverStream<Result<T, Status>>;
+type Outbox<T> = mpsc::Sender<Result<T, Status>>;
+
+impl Service {
+    /// Runs `produce` until it ends, the client leaves or the server stops. It has a task of its
+    /// own, so that it lets go of what it holds even if the client has stopped reading.
+    fn stream<T, F>(&self, produce: impl FnOnce(Outbox<T>) -> F) -> Reply<Replies<T>>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<(), Status>> + Send + 'static,
+    {
+        let (outbox, replies) = mpsc::channel(1);
+        let (produce, stopping) = (produce(outbox.clone()), self.stopping.clone());
+        tokio::spawn(async move {
+            let outcome = tokio::select! {
+                outcome = produce => outcome,
+                () = outbox.closed() => Ok(()),
+                () = stopping.wait() => {
+                    Err(Kind::Unavailable.error("the server is stopping; try again later").into())
+                }
+            };
+            if let Err(status) = outcome {
+                let _ = outbox.send(Err(status)).await;
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(replies)))
+    }
+}
+
+async fn send<T>(outbox: &Outbox<T>, reply: T) -> Result<(), Status> {
+    outbox.send(Ok(reply)).await.map_err(|_| Status::cancelled("the client has left"))
+}
+
+pub async fn serve(
+    listener: TcpListener,
+    operations: Operations,
+    stopping: Stopping,
+) -> anyhow::Result<()> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    let report = async |status| {
+        let services = [
+            "",
+            admin_server::SERVICE_NAME,
+            ingest_server::SERVICE_NAME,
+            query_server::SERVICE_NAME,
+        ];
+        for service in services {
+            reporter.set_service_status(service, status).await;
+        }
+    };
+    report(ServingStatus::Serving).await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let service = Service { operations, stopping: stopping.clone() };
+    let ingest = ingest_server::IngestServer::new(service.clone());
+    let query = query_server::QueryServer::new(service.clone());
+    let incoming =
+        TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(TCP_KEEPALIVE));
+    Server::builder()
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(FRAME_BYTES)
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?)
+        .add_service(admin_server::AdminServer::new(service))
+        .add_service(ingest.max_decoding_message_size(MAX_WRITE_BYTES))
+        .add_service(query.max_decoding_message_size(MAX_QUERY_BYTES))
+        .serve_with_incoming_shutdown(incoming, async {
+            stopping.wait().await;
+            report(ServingStatus::NotServing).await;
+        })
+        .await?;
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! `sonde.v1.Query`.
+
+use bson::{Bson, Document};
+use bytes::Bytes;
+use tonic::{Request, Response};
+
+use super::{Replies, Reply, Service, send};
+use crate::documents::{from_bson, to_json};
+use crate::operations::{Kind, Result};
+use crate::v1::aggregate_request::Pipeline;
+use crate::v1::explain_response::Plan;
+use crate::v1::query_server::Query;
+use crate::v1::{AggregateRequest, AggregateResponse, Encoding, ExplainResponse};
+
+/// Well under the 4 MiB that clients accept by default.
+const MESSAGE_BYTES: usize = 1 << 20;
+/// A field's tag and length.
+const FRAMING_BYTES: usize = 5;
+const EXAMPLE: &str = r#"[{"$match": {"deviceId": "a"}}, {"$count": "n"}]"#;
+
+#[tonic::async_trait]
+impl Query for Service {
+    type AggregateStream = Replies<AggregateResponse>;
+
+    async fn aggregate(&self, request: Request<AggregateRequest>) -> Reply<Self::AggregateStream> {
+        let (request, encoding) = parse(request.into_inner())?;
+        let operations = self.operations.clone();
+        self.stream(|outbox| async move {
+            let mut cursor = operations.aggregate(request).await?;
+            let error = crate::operations::Error::from;
+            while let Some(documents) = cursor.next_batch().await.map_err(error)? {
+                let (mut message, mut bytes) = (AggregateResponse::default(), 0);
+                for document in documents {
+                    let encoded = encode(document, encoding)?;
+                    if bytes > 0 && bytes + encoded.len() > MESSAGE_BYTES {
+                        send(&outbox, std::mem::take(&mut message)).await?;
+                        bytes = 0;
+                    }
+                    bytes += encoded.len() + FRAMING_BYTES;
+                    match encoded {
+                        Encoded::Json(text) => message.documents_json.push(text),
+                        Encoded::Bson(bytes) => message.documents_bson.push(bytes),
+                    }
+                }
+                if bytes > 0 {
+                    send(&outbox, message).await?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    async fn explain(&self, request: Request<AggregateRequest>) -> Reply<ExplainResponse> {
+        let (request, encoding) = parse(request.into_inner())?;
+        let plan = match encode(self.operations.explain(request).await?, encoding)? {
+            Encoded::Json(text) => Plan::PlanJson(text),
+            Encoded::Bson(bytes) => Plan::PlanBson(bytes),
+        };
+        Ok(Response::new(ExplainResponse { plan: Some(plan) }))
+    }
+}
+
+fn parse(request: AggregateRequest) -> Result<(sonde_query::Request, Encoding)> {
+    let refuse = |why: String| Kind::Invalid.error(format!("{why}; write it like {EXAMPLE}"));
+    let encoding = Encoding::try_from(request.encoding).map_err(|_| {
+        Kind::Invalid.error("the encoding is unknown; use RELAXED_JSON, CANONICAL_JSON or BSON")
+    })?;
+    let stages = match request.pipeline {
+        Some(Pipeline::PipelineJson(text)) => match sonde_ingest::parse_json(&text) {
+            Ok(Bson::Array(stages)) => stages,
+            Ok(_) => return Err(refuse("the pipeline must be an array of stages".into())),
+            Err(error) => return Err(refuse(format!("cannot read the pipeline: {error}"))),
+        },
+        Some(Pipeline::PipelineBson(bytes)) => {
+            let stages = from_bson(&bytes).map_err(|why| {
+                let remedy = "send the stages as BSON documents, one after another";
+                Kind::Invalid.error(format!("cannot read the pipeline: {why}; {remedy}"))
+            })?;
+            stages.into_iter().map(Bson::Document).collect()
+        }
+        None => return Err(refuse("the request has no pipeline_json".into())),
+    };
+    Ok((sonde_query::Request::new(request.collection.parse()?, stages), encoding))
+}
+
+enum Encoded {
+    Json(String),
+    Bson(Bytes),
+}
+
+impl Encoded {
+    fn len(&self) -> usize {
+        match self {
+            Self::Json(text) => text.len(),
+            Self::Bson(bytes) => bytes.len(),
+        }
+    }
+}
+
+fn encode(document: Document, encoding: Encoding) -> Result<Encoded> {
+    Ok(match encoding {
+        Encoding::Unspecified | Encoding::RelaxedJson => Encoded::Json(to_json(document, false)),
+        Encoding::CanonicalJson => Encoded::Json(to_json(document, true)),
+        Encoding::Bson => {
+            let unfit = |error| Kind::Invalid.error(format!("a result is not valid BSON: {error}"));
+            Encoded::Bson(document.to_vec().map_err(unfit)?.into())
+        }
+    })
+}

@@ -1,0 +1,24 @@
+//! Sonde's front: the server process, its gRPC interface, and the command line.
+//!
+//! ```text
+//! cli -> client ==gRPC==> grpc -> operations -> sonde-query, sonde-ingest, sonde-cluster
+//! ```
+//!
+//! `operations` is everything that a node can be asked to do, in no protocol's terms. `grpc` only
+//! translates to it, and `server` starts and stops the whole. Every command but `serve` is a gRPC
+//! client, so whatever the command line can do, a program can.
+//!
+//! The library exists for the benchmarks and the tests. It is not a stable interface.
+
+pub mod cli;
+pub mod client;
+mod documents;
+pub mod fleet;
+mod grpc;
+mod operations;
+mod server;
+
+/// The messages and services of `proto/sonde/v1`.
+pub mod v1 {
+    tonic::include_proto!("sonde.v1");
+}

@@ -1,0 +1,108 @@
+//! Creating, finding and dropping collections.
+
+use std::sync::Arc;
+
+use bson::Document;
+use sonde_cluster::Collection;
+use sonde_model::{Namespace, Precision, ReadingsSpec};
+
+use super::{Kind, Operations, Result};
+
+/// What a caller said about a collection. The rest is the default, or what the collection has.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CollectionOptions {
+    pub plain: bool,
+    pub device_fields: Vec<String>,
+    pub time_field: Option<String>,
+    pub shard_key: Option<Document>,
+    pub precision: Option<Precision>,
+}
+
+impl CollectionOptions {
+    /// The spec of a new collection: `None` for a plain one.
+    pub fn spec(&self) -> Result<Option<ReadingsSpec>> {
+        if !self.plain {
+            return Ok(Some(ReadingsSpec::new(
+                self.device_fields.clone(),
+                self.time_field.clone(),
+                self.shard_key.as_ref(),
+                self.precision.unwrap_or_default(),
+            )?));
+        }
+        if *self != (Self { plain: true, ..Self::default() }) {
+            return Err(Kind::Invalid.error(
+                "a plain collection has no device field, time field, shard key or precision; \
+                 leave them out",
+            ));
+        }
+        Ok(None)
+    }
+
+    /// Refuses an existing collection that is not what the caller described.
+    pub(super) fn check(&self, collection: &Collection) -> Result<()> {
+        let differs = |how: String| {
+            Err(Kind::Conflict.error(format!(
+                "{} exists and {how}; leave that option out, or use another collection",
+                collection.name
+            )))
+        };
+        let Some(spec) = &collection.spec else {
+            let agrees = *self == Self { plain: self.plain, ..Self::default() };
+            return if agrees {
+                Ok(())
+            } else {
+                differs("is plain, with no device or time".into())
+            };
+        };
+        let shard_key = spec.shard_key_document();
+        let is_other_key = |key| sonde_model::order::compare_documents(key, &shard_key).is_ne();
+        if self.plain {
+            differs("holds readings, so it is not plain".into())
+        } else if !self.device_fields.is_empty() && self.device_fields != spec.device_fields {
+            differs(format!("its device field is {}", spec.device_fields.join(", ")))
+        } else if self.time_field.as_ref().is_some_and(|field| *field != spec.time_field) {
+            differs(format!("its time field is {}", spec.time_field))
+        } else if self.shard_key.as_ref().is_some_and(is_other_key) {
+            differs(format!("its shard key is {shard_key}"))
+        } else if self.precision.is_some_and(|precision| precision != spec.precision) {
+            differs(format!("its precision is {}", spec.precision.name()))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Operations {
+    pub fn collection(&self, name: &Namespace) -> Result<Arc<Collection>> {
+        self.router.catalog().collection(name).cloned().ok_or_else(|| {
+            Kind::NotFound
+                .error(format!("there is no collection {name}; see `sonde collection list`"))
+        })
+    }
+
+    pub async fn create_collection(
+        &self,
+        name: &Namespace,
+        options: &CollectionOptions,
+    ) -> Result<Arc<Collection>> {
+        Ok(self.router.create_collection(name, options.spec()?).await?)
+    }
+
+    /// Creates a collection, or returns the existing one if it agrees with `options`.
+    pub async fn ensure_collection(
+        &self,
+        name: &Namespace,
+        options: &CollectionOptions,
+    ) -> Result<Arc<Collection>> {
+        let collection = match self.collection(name) {
+            Ok(collection) => collection,
+            Err(_) => self.router.ensure_collection(name, options.spec()?).await?,
+        };
+        options.check(&collection)?;
+        Ok(collection)
+    }
+
+    pub async fn drop_collection(&self, name: &Namespace) -> Result<()> {
+        Ok(self.router.drop_collection(name).await?)
+    }
+}

@@ -1,0 +1,102 @@
+//! One error for every operation, holding what any protocol needs to report it.
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: Kind,
+    /// MongoDB's code for it.
+    pub code: i32,
+    /// The cause and the remedy.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Invalid,
+    Unsupported,
+    NotFound,
+    AlreadyExists,
+    /// The request is sound, but something else must change first.
+    Conflict,
+    MemoryLimit,
+    Cancelled,
+    Deadline,
+    /// Nothing was done.
+    Unavailable,
+    /// The write may have been stored.
+    OutcomeUnknown,
+    Internal,
+}
+
+impl Kind {
+    /// Whether the same request is harmless to send again, and may then succeed.
+    pub fn is_retryable(self) -> bool {
+        matches!(self, Self::Unavailable | Self::OutcomeUnknown | Self::Deadline)
+    }
+
+    pub fn error(self, message: impl ToString) -> Error {
+        let code = match self {
+            Self::Invalid => 2,         // BadValue
+            Self::Unsupported => 238,   // NotImplemented
+            Self::NotFound => 26,       // NamespaceNotFound
+            Self::AlreadyExists => 48,  // NamespaceExists
+            Self::Conflict => 20,       // IllegalOperation
+            Self::MemoryLimit => 146,   // ExceededMemoryLimit
+            Self::Cancelled => 11601,   // Interrupted
+            Self::Deadline => 50,       // MaxTimeMSExpired
+            Self::Unavailable => 6,     // HostUnreachable
+            Self::OutcomeUnknown => 64, // WriteConcernTimeout
+            Self::Internal => 1,        // InternalError
+        };
+        Error { kind: self, code, message: message.to_string() }
+    }
+}
+
+impl From<sonde_model::InvalidSpec> for Error {
+    fn from(error: sonde_model::InvalidSpec) -> Self {
+        Kind::Invalid.error(error)
+    }
+}
+
+impl From<sonde_cluster::Error> for Error {
+    fn from(error: sonde_cluster::Error) -> Self {
+        use sonde_cluster::Error as Cluster;
+        let kind = match error {
+            Cluster::Invalid(_) => Kind::Invalid,
+            Cluster::NotFound(_) => Kind::NotFound,
+            Cluster::AlreadyExists(_) => Kind::AlreadyExists,
+            Cluster::Conflict(_) => Kind::Conflict,
+            Cluster::Unavailable(_) => Kind::Unavailable,
+            Cluster::OutcomeUnknown(_) => Kind::OutcomeUnknown,
+            Cluster::DataFolder(_) | Cluster::Storage(_) => Kind::Internal,
+        };
+        kind.error(error)
+    }
+}
+
+impl From<sonde_ingest::Error> for Error {
+    fn from(error: sonde_ingest::Error) -> Self {
+        match error {
+            sonde_ingest::Error::Cluster(error) => error.into(),
+            error => Kind::Invalid.error(error),
+        }
+    }
+}
+
+impl From<sonde_query::Error> for Error {
+    fn from(error: sonde_query::Error) -> Self {
+        use sonde_query::ErrorKind as Query;
+        let kind = match error.kind() {
+            Query::Invalid => Kind::Invalid,
+            Query::Unsupported => Kind::Unsupported,
+            Query::MemoryLimit => Kind::MemoryLimit,
+            Query::Cancelled => Kind::Cancelled,
+            Query::Deadline => Kind::Deadline,
+            Query::Unavailable => Kind::Unavailable,
+            Query::Internal => Kind::Internal,
+        };
+        Self { kind, code: error.code(), message: error.to_string() }
+    }
+}

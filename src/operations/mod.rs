@@ -1,0 +1,74 @@
+//! What a node can be asked to do, in no protocol's terms. Adapters translate to this, and hold
+//! no logic of their own.
+
+mod collections;
+mod error;
+mod status;
+mod write;
+
+use std::sync::Arc;
+
+use bson::Document;
+use sonde_cluster::{Collection, Router};
+use sonde_ingest::{SourceSettings, SourceStatus, Sources};
+use sonde_model::Namespace;
+use sonde_query::{Cursor, Queries, Request};
+
+pub use collections::CollectionOptions;
+pub use error::{Error, Kind, Result};
+pub use status::CollectionStatus;
+pub use write::{Payload, Written};
+
+#[derive(Clone)]
+pub struct Operations {
+    router: Router,
+    queries: Queries,
+    sources: Sources,
+    admission: write::Admission,
+}
+
+impl Operations {
+    pub fn new(router: Router, sources: Sources) -> Self {
+        let admission = write::Admission::new(router.memory());
+        Self { queries: Queries::new(router.clone()), router, sources, admission }
+    }
+
+    pub async fn aggregate(&self, request: Request) -> Result<Cursor> {
+        Ok(self.queries.aggregate(request).await?)
+    }
+
+    pub async fn explain(&self, request: Request) -> Result<Document> {
+        Ok(self.queries.explain(request).await?)
+    }
+
+    pub async fn add_source(
+        &self,
+        name: &str,
+        settings: &SourceSettings,
+        collection: &Namespace,
+        options: &CollectionOptions,
+    ) -> Result<Arc<Collection>> {
+        // A refused source should leave no collection behind, so what can be checked comes first.
+        settings.check()?;
+        if self.router.catalog().source(name).is_some() {
+            return Err(Kind::AlreadyExists.error(format!(
+                "source {name:?} exists; remove it first, or choose another name"
+            )));
+        }
+        let collection = self.ensure_collection(collection, options).await?;
+        self.router.add_source(name, &collection.name, settings.to_document()).await?;
+        Ok(collection)
+    }
+
+    pub async fn sources(&self) -> Vec<SourceStatus> {
+        self.sources.status().await
+    }
+
+    pub async fn remove_source(&self, name: &str) -> Result<()> {
+        Ok(self.sources.remove(name).await?)
+    }
+
+    pub async fn compact(&self) -> Result<()> {
+        Ok(self.router.compact().await?)
+    }
+}

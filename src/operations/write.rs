@@ -1,0 +1,123 @@
+//! Writes that clients send, as opposed to those that sources fetch.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sonde_ingest::{Decoded, Decoder, Rejection, Rows};
+use sonde_model::{CollectionId, Namespace, ReadingsSpec};
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::{CollectionOptions, Kind, Operations, Result};
+
+/// A payload this small decodes in less time than it takes to hand it to another thread and back.
+const INLINE_DECODE_BYTES: usize = 32 << 10;
+
+#[derive(Clone)]
+pub enum Payload {
+    /// An object, an array of them, or several lines.
+    Json(Bytes),
+    /// Documents end to end.
+    Bson(Bytes),
+}
+
+pub struct Written {
+    pub stored: usize,
+    pub rejections: Vec<Rejection>,
+}
+
+/// Bounds the bytes being decoded and written at once. Other writers wait their turn.
+#[derive(Clone)]
+pub(super) struct Admission {
+    kibibytes: Arc<Semaphore>,
+    limit: u32,
+}
+
+impl Admission {
+    pub fn new(memory: u64) -> Self {
+        // A request is held about three times over: as sent, as a batch, and as log entries.
+        let limit = (memory / 40 / 1024).clamp(1, 1 << 20) as u32;
+        Self { kibibytes: Arc::new(Semaphore::new(limit as usize)), limit }
+    }
+
+    /// A request over the limit runs alone.
+    async fn admit(&self, bytes: usize) -> Result<SemaphorePermit<'_>> {
+        let wanted = bytes.div_ceil(1024).min(self.limit as usize) as u32;
+        self.kibibytes.acquire_many(wanted).await.map_err(|error| Kind::Internal.error(error))
+    }
+}
+
+impl Payload {
+    fn len(&self) -> usize {
+        let (Self::Json(bytes) | Self::Bson(bytes)) = self;
+        bytes.len()
+    }
+
+    async fn decode(&self, spec: Option<&ReadingsSpec>) -> Result<Decoded> {
+        let (payload, mut decoder) = (self.clone(), Decoder::new(spec));
+        let mut decode = move || {
+            match &payload {
+                Self::Json(text) => decoder.json(text, 0),
+                Self::Bson(bytes) => decoder.bson(bytes, 0),
+            }
+            decoder.finish()
+        };
+        if self.len() <= INLINE_DECODE_BYTES {
+            return Ok(decode());
+        }
+        tokio::task::spawn_blocking(decode).await.map_err(|error| Kind::Internal.error(error))
+    }
+}
+
+impl Operations {
+    /// Stores what can be stored, durably. A missing collection is created, unless nothing can.
+    pub async fn write(
+        &self,
+        name: &Namespace,
+        options: &CollectionOptions,
+        payload: Payload,
+    ) -> Result<Written> {
+        let _admitted = self.admission.admit(payload.len()).await?;
+        let spec = match self.collection(name) {
+            Ok(collection) => options.check(&collection).map(|()| collection.spec.clone())?,
+            Err(_) => options.spec()?,
+        };
+        let mut decoded = payload.decode(spec.as_ref()).await?;
+        if decoded.rows.is_empty() {
+            return Ok(Written { stored: 0, rejections: decoded.rejections });
+        }
+        let collection = self.ensure_collection(name, options).await?;
+        if collection.spec != spec {
+            // Someone else created it meanwhile.
+            decoded = payload.decode(collection.spec.as_ref()).await?;
+        }
+        let stored = decoded.rows.len();
+        match decoded.rows {
+            Rows::Readings(batch) => self.router.write_readings(&collection, batch).await?,
+            Rows::Documents(all) => self.router.write_documents(&collection, all).await?,
+        }
+        Ok(Written { stored, rejections: decoded.rejections })
+    }
+
+    /// Stores a batch that a client built for the collection `id`. If the collection is new,
+    /// `device_sample` decides its first chunks.
+    pub async fn write_batch(
+        &self,
+        name: &Namespace,
+        id: CollectionId,
+        batch: Bytes,
+        device_sample: &[Bytes],
+    ) -> Result<Written> {
+        let _admitted = self.admission.admit(batch.len()).await?;
+        let find = || {
+            self.collection(name).ok().filter(|collection| collection.id == id).ok_or_else(|| {
+                Kind::Conflict
+                    .error(format!("{name} was dropped meanwhile; start the import again"))
+            })
+        };
+        if !device_sample.is_empty() {
+            self.router.cut(&*find()?, device_sample.iter().map(|key| &key[..]).collect()).await?;
+        }
+        let stored = self.router.write_encoded(&*find()?, batch).await?;
+        Ok(Written { stored, rejections: Vec::new() })
+    }
+}

@@ -1,0 +1,97 @@
+//! A running node: its storage, its sources and its listener, started and stopped in order.
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use sonde_cluster::{Node, NodeOptions};
+use sonde_ingest::Sources;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use crate::grpc;
+use crate::operations::Operations;
+
+/// How long calls in flight get to finish. A client that has stopped reading never would.
+const DRAIN: Duration = Duration::from_secs(2);
+
+pub struct ServerOptions {
+    pub data: PathBuf,
+    pub listen: String,
+    pub advertise: Option<String>,
+    pub shards: u32,
+    pub replicas: u32,
+    pub memory: u64,
+}
+
+pub struct Server {
+    address: SocketAddr,
+    node: Node,
+    sources: Sources,
+    stop: watch::Sender<bool>,
+    grpc: JoinHandle<Result<()>>,
+}
+
+impl Server {
+    pub async fn start(options: ServerOptions) -> Result<Self> {
+        let ServerOptions { data, listen, advertise, shards, replicas, memory } = options;
+        // The port comes first, so that a mistake in it leaves the data folder untouched.
+        let listener = bind(&listen).await?;
+        let address = listener.local_addr()?;
+        let advertised = advertise.unwrap_or_else(|| address.to_string());
+        let node =
+            Node::open(NodeOptions { data, address: advertised, shards, replicas, memory }).await?;
+        let sources = Sources::start(node.router());
+        let (stop, stopping) = watch::channel(false);
+        let operations = Operations::new(node.router(), sources.clone());
+        let grpc = tokio::spawn(grpc::serve(listener, operations, grpc::Stopping(stopping)));
+        Ok(Self { address, node, sources, stop, grpc })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn shards(&self) -> usize {
+        self.node.router().catalog().shards.len()
+    }
+
+    /// Serves until `until` resolves or something fails, then stops.
+    pub async fn run(mut self, until: impl Future<Output = Result<()>>) -> Result<()> {
+        let outcome = tokio::select! {
+            outcome = until => outcome,
+            fault = self.node.failure() => {
+                // Nothing more can be made durable, so a flush would only hang or fail. The logs
+                // hold every acknowledged write.
+                return Err(fault).context("storage has stopped; mend the cause and start again");
+            }
+            ended = &mut self.grpc => ended?.and(Err(anyhow!("the listener has closed"))),
+        };
+        self.stop.send_replace(true);
+        let drained = async {
+            if !self.grpc.is_finished()
+                && tokio::time::timeout(DRAIN, &mut self.grpc).await.is_err()
+            {
+                self.grpc.abort();
+            }
+        };
+        tokio::join!(self.sources.shutdown(), drained);
+        let flushed = self.node.shutdown().await;
+        outcome.and(flushed.context("the last flush failed; the next start recovers from the logs"))
+    }
+}
+
+async fn bind(address: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => anyhow!(
+            "{address} is already in use; stop what listens there, or choose another --listen"
+        ),
+        _ => anyhow!(
+            "cannot listen on {address}: {error}; give --listen one of this machine's addresses \
+             and a port, like 127.0.0.1:7400"
+        ),
+    })
+}

@@ -1,0 +1,81 @@
+//! `sonde import`.
+
+use serde_json::json;
+
+use crate::process::{Sonde, assert_refused, json_lines, success};
+
+#[test]
+fn a_csv_with_no_device_column_is_one_device_and_a_repeated_time_counts_once() {
+    let sonde = Sonde::start(&[]);
+    let text = "timestamp,value\n2013-12-02 21:15:00,70.5\n2013-12-02 21:20:00,74.93588199999998\n\
+                2013-12-02 21:15:00,72.25\n";
+    std::fs::write(sonde.path("boiler.csv"), text).unwrap();
+    let import = sonde.run(&["import", "boiler.csv", "--collection", "plant.boiler"]);
+    assert!(String::from_utf8_lossy(&import.stderr).contains("--device-field"), "a hint");
+    success(import);
+    let rows = sonde.query("plant.boiler", &json!([{"$sort": {"timestamp": 1}}]));
+    assert_eq!(
+        rows.iter().map(|row| &row["value"]).collect::<Vec<_>>(),
+        [72.25, 74.93588199999998]
+    );
+    assert_eq!(rows[0]["deviceId"], "boiler");
+    assert_eq!(rows[0]["timestamp"], json!({"$date": "2013-12-02T21:15:00Z"}));
+    assert_eq!(sonde.status()["shards"][0]["overwrites"], 1);
+    assert!(sonde.ok(&["status"]).contains("device field is missing"));
+
+    sonde.ok(&["import", "boiler.csv", "--collection", "plant.boiler", "--device", "007"]);
+    let count = json!([{"$match": {"deviceId": "007"}}, {"$count": "n"}]);
+    assert_eq!(sonde.query("plant.boiler", &count), [json!({"n": 2})]);
+}
+
+#[test]
+fn na_is_a_missing_field_and_a_second_import_uses_the_collections_fields() {
+    let sonde = Sonde::start(&["--shards", "2"]);
+    let text = "origin,hour,pressure,time_hour\nEWR,1,1012,2013-01-01T06:00:00Z\n\
+                EWR,2,NA,2013-01-01T07:00:00Z\nEWR,3,1013.5,2013-01-01T08:00:00Z\n\
+                JFK,1,NA,2013-01-01T06:00:00Z\n";
+    let flags = ["--device-field", "origin", "--time-field", "time_hour"];
+    success(sonde.import("nyc.weather", text, &flags));
+    success(sonde.import("nyc.weather", text, &[]));
+    let pipeline = json!([
+        {"$group": {"_id": "$origin", "n": {"$sum": 1}, "avg": {"$avg": "$pressure"}}},
+        {"$sort": {"_id": 1}},
+    ]);
+    assert_eq!(
+        sonde.query("nyc.weather", &pipeline),
+        [json!({"_id": "EWR", "n": 3, "avg": 1012.75}), json!({"_id": "JFK", "n": 1, "avg": null})]
+    );
+    assert_refused(&sonde.import("nyc.weather", text, &["--device-field", "hour"]), &["origin"]);
+}
+
+#[test]
+fn good_rows_are_stored_and_bad_ones_are_named_by_line() {
+    let sonde = Sonde::start(&[]);
+    let text = r#"{"deviceId": "a", "timestamp": 1718452800, "t": 1}
+{"deviceId": "a", "timestamp": "soon", "t": 2}
+{"deviceId": "a", "timest
+{"deviceId": "a", "timestamp": 1718452805, "t": 4}
+"#;
+    assert_refused(&sonde.import("a.b", text, &[]), &["line 2", "soon", "line 3", "2 rows"]);
+    assert_eq!(sonde.count("a.b"), 2);
+}
+
+#[test]
+fn a_file_that_gives_nothing_creates_nothing() {
+    let sonde = Sonde::start(&[]);
+    assert_refused(&sonde.run(&["import", "absent.csv", "--collection", "a.b"]), &["absent.csv"]);
+    assert_refused(&sonde.import("a.b", "{\"deviceId\": \"a\", \"timestamp\": []}\n", &[]), &[]);
+    assert_eq!(sonde.status()["collections"], json!([]));
+}
+
+#[test]
+fn a_dry_run_needs_no_server() {
+    let mut sonde = Sonde::start(&[]);
+    sonde.kill();
+    let text = "deviceId,timestamp,t\na,2024-06-15 14:00:00,25\n";
+    let flags = ["--dry-run", "--timezone", "Europe/Brussels", "--format", "json"];
+    assert_eq!(
+        json_lines(&success(sonde.import("a.b", text, &flags))),
+        [json!({"deviceId": "a", "timestamp": {"$date": "2024-06-15T12:00:00Z"}, "t": 25})]
+    );
+}
