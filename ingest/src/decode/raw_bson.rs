@@ -1,0 +1,113 @@
+//! The fast path for BSON, which walks a document's bytes beside a tree of the names seen so far.
+
+use bson::{Bson, RawBsonRef, RawDocument};
+use sonde_model::{Path, value};
+
+use super::Envelope;
+use super::row::{RowWriter, Slot};
+use super::scalar::Scalar;
+
+/// These bound the memory and the search that a stream of ever-changing field names can cause.
+const MAX_NAMES: usize = 1024;
+const MAX_DEPTH: usize = 16;
+
+struct Name {
+    path: Path,
+    name: Box<str>,
+    slot: Slot,
+    inside: Vec<Name>,
+    /// The last document that had it, which shows a name used twice.
+    seen_in: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Names {
+    top: Vec<Name>,
+    documents: u64,
+}
+
+impl Names {
+    /// Adds a document as a reading, unless it is unusual.
+    pub(super) fn decode(
+        &mut self,
+        bytes: &[u8],
+        row: &mut RowWriter,
+        envelope: &Envelope<'_>,
+    ) -> Option<()> {
+        self.documents += 1;
+        row.begin();
+        let mut walk = Walk { whole: bytes, number: self.documents, row };
+        walk.document(RawDocument::from_bytes(bytes).ok()?, &mut self.top, None, 0)?;
+        row.commit(envelope)
+    }
+}
+
+struct Walk<'a> {
+    /// The document, until its depth has been checked.
+    whole: &'a [u8],
+    number: u64,
+    row: &'a mut RowWriter,
+}
+
+impl Walk<'_> {
+    fn document(
+        &mut self,
+        document: &RawDocument,
+        names: &mut Vec<Name>,
+        parent: Option<&Path>,
+        depth: usize,
+    ) -> Option<()> {
+        let mut expected = 0;
+        for element in document {
+            let (name, value) = element.ok()?;
+            let name = name.as_str();
+            let at = match (expected..names.len())
+                .chain(0..expected)
+                .find(|&at| *names[at].name == *name)
+            {
+                Some(at) => at,
+                None if names.len() == MAX_NAMES => return None,
+                None => {
+                    let above = parent.into_iter().flat_map(Path::names);
+                    let path = Path::from_names(above.chain([name]));
+                    let slot = Slot::new(path.clone(), &self.row.spec);
+                    names.push(Name { path, name: name.into(), slot, inside: vec![], seen_in: 0 });
+                    names.len() - 1
+                }
+            };
+            expected = at + 1;
+            let Name { path, slot, inside, seen_in, .. } = &mut names[at];
+            if std::mem::replace(seen_in, self.number) == self.number {
+                return None;
+            }
+            match value {
+                RawBsonRef::Document(_) if depth == MAX_DEPTH => return None,
+                RawBsonRef::Document(inner) if !inner.is_empty() => {
+                    self.document(inner, inside, Some(path), depth + 1)?;
+                }
+                leaf => self.leaf(leaf, slot)?,
+            }
+        }
+        Some(())
+    }
+
+    fn leaf(&mut self, leaf: RawBsonRef<'_>, slot: &mut Slot) -> Option<()> {
+        let scalar = match leaf {
+            RawBsonRef::Double(number) => Scalar::Double(number),
+            RawBsonRef::Int32(number) => Scalar::Int32(number),
+            RawBsonRef::Int64(number) => Scalar::Int64(number),
+            RawBsonRef::Boolean(flag) => Scalar::Bool(flag),
+            RawBsonRef::DateTime(date) => Scalar::Date(date.timestamp_millis()),
+            RawBsonRef::Null => Scalar::Null,
+            RawBsonRef::String(text) => Scalar::Text(text.as_bytes()),
+            other => {
+                // The conversion recurses without a limit of its own.
+                if !self.whole.is_empty() {
+                    value::check(std::mem::take(&mut self.whole)).ok()?;
+                }
+                return self.row.put_bson(slot, &Bson::try_from(other).ok()?);
+            }
+        };
+        self.row.put(slot, scalar)
+    }
+}

@@ -1,0 +1,227 @@
+//! Writes a reading into a batch leaf by leaf, with no document in between.
+//!
+//! Every fast path ends here. A method that returns `None` has met something unusual and added
+//! no row: the caller then takes the general route, which either stores the reading or says why
+//! it cannot.
+
+use bson::Bson;
+use jiff::tz::TimeZone;
+use sonde_model::{BatchBuilder, Field, FieldId, Kind, Path, ReadingsSpec, ShapeId, key, value};
+
+use super::scalar::Scalar;
+use super::{Counts, Envelope};
+use crate::time;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Role {
+    Value,
+    Time,
+    /// This one of the collection's device fields.
+    Device(u8),
+}
+
+/// A path that leaves arrive at. It belongs to one batch, whose columns it remembers.
+#[derive(Debug)]
+pub(crate) struct Slot {
+    path: Path,
+    pub(crate) role: Role,
+    /// By kind of value. The device and the time have one kind, so they use the first.
+    columns: [Option<FieldId>; 8],
+}
+
+impl Slot {
+    pub(crate) fn new(path: Path, spec: &ReadingsSpec) -> Self {
+        let is_here = |field: &String| path.names().eq(field.split('.'));
+        let role = match spec.device_fields.iter().position(is_here) {
+            Some(index) => Role::Device(index as u8),
+            None if is_here(&spec.time_field) => Role::Time,
+            None => Role::Value,
+        };
+        Self { path, role, columns: [None; 8] }
+    }
+
+    #[inline(always)]
+    fn column(&mut self, index: usize, kind: Kind, builder: &mut BatchBuilder) -> FieldId {
+        match self.columns[index] {
+            Some(id) => id,
+            None => self.intern(index, kind, builder),
+        }
+    }
+
+    #[cold]
+    fn intern(&mut self, index: usize, kind: Kind, builder: &mut BatchBuilder) -> FieldId {
+        *self.columns[index].insert(builder.field(&Field { path: self.path.clone(), kind }))
+    }
+}
+
+pub(crate) struct RowWriter {
+    pub(crate) spec: ReadingsSpec,
+    pub(super) zone: TimeZone,
+    pub(super) builder: BatchBuilder,
+    pub(super) counts: Counts,
+    fields: Vec<FieldId>,
+    cells: Vec<(FieldId, i64)>,
+    time: Option<i64>,
+    /// The key of each device field, or nothing until it is met.
+    device: Vec<Vec<u8>>,
+    tuple: Vec<u8>,
+    last_shape: (Vec<FieldId>, ShapeId),
+    /// Where an envelope's values go: each device field, then the time.
+    stand_ins: Vec<Slot>,
+}
+
+impl RowWriter {
+    pub(super) fn new(spec: ReadingsSpec, zone: TimeZone) -> Self {
+        let identity = spec.device_fields.iter().chain([&spec.time_field]);
+        Self {
+            stand_ins: identity.map(|field| Slot::new(Path::dotted(field), &spec)).collect(),
+            device: vec![Vec::new(); spec.device_fields.len()],
+            spec,
+            zone,
+            builder: BatchBuilder::default(),
+            counts: Counts::default(),
+            fields: Vec::new(),
+            cells: Vec::new(),
+            time: None,
+            tuple: Vec::new(),
+            last_shape: (Vec::new(), 0),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn begin(&mut self) {
+        self.fields.clear();
+        self.cells.clear();
+        self.time = None;
+        self.device.iter_mut().for_each(Vec::clear);
+    }
+
+    #[inline(always)]
+    pub(crate) fn put(&mut self, slot: &mut Slot, value: Scalar<'_>) -> Option<()> {
+        match slot.role {
+            Role::Value => self.put_value(slot, value),
+            Role::Device(index) => self.put_device(slot, index, value)?,
+            Role::Time => {
+                let time = match value {
+                    Scalar::Int64(number) => time::from_integer(number),
+                    Scalar::Int32(number) => time::from_integer(number.into()),
+                    Scalar::Date(millis) => time::from_millis(millis),
+                    Scalar::Text(text) => time::from_text(text, &self.zone),
+                    other => time::from_bson(&other.to_bson(), &self.zone),
+                };
+                self.put_time(slot, time.ok()?);
+            }
+        }
+        Some(())
+    }
+
+    /// Takes any leaf, arrays and rarer types included.
+    pub(super) fn put_bson(&mut self, slot: &mut Slot, leaf: &Bson) -> Option<()> {
+        match (Scalar::of(leaf), slot.role) {
+            (Some(scalar), _) => self.put(slot, scalar),
+            (None, Role::Value) => {
+                let bytes =
+                    value::to_bytes(leaf).ok().filter(|bytes| value::check(bytes).is_ok())?;
+                let field = slot.column(7, Kind::Other, &mut self.builder);
+                self.fields.push(field);
+                self.cells.push((field, self.builder.text(field, &bytes)));
+                Some(())
+            }
+            (None, _) => None,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn put_time(&mut self, slot: &mut Slot, time: i64) {
+        self.time = Some(time);
+        self.fields.push(slot.column(0, Kind::Time, &mut self.builder));
+    }
+
+    #[inline(always)]
+    fn put_value(&mut self, slot: &mut Slot, value: Scalar<'_>) {
+        let (index, kind, mut cell) = match value {
+            Scalar::Double(number) => (0, Kind::Double, number.to_bits() as i64),
+            Scalar::Int32(number) => (1, Kind::Int32, number.into()),
+            Scalar::Int64(number) => (2, Kind::Int64, number),
+            Scalar::Bool(flag) => (3, Kind::Bool, flag.into()),
+            Scalar::Date(millis) => (4, Kind::Date, millis),
+            Scalar::Null => (5, Kind::Null, 0),
+            Scalar::Text(_) => (6, Kind::String, 0),
+        };
+        let field = slot.column(index, kind, &mut self.builder);
+        if let Scalar::Text(text) = value {
+            cell = self.builder.text(field, text);
+        }
+        self.fields.push(field);
+        self.cells.push((field, cell));
+    }
+
+    #[inline(always)]
+    fn put_device(&mut self, slot: &mut Slot, index: u8, value: Scalar<'_>) -> Option<()> {
+        let part = &mut self.device[usize::from(index)];
+        match value {
+            Scalar::Text(text) => key::append_str(text, part),
+            Scalar::Int32(number) => key::append(&number.into(), part),
+            // A small int64 needs a column of its own to keep its type.
+            Scalar::Int64(number) if i32::try_from(number).is_err() => {
+                key::append(&number.into(), part);
+            }
+            _ => return None,
+        }
+        self.fields.push(slot.column(0, Kind::Device(index), &mut self.builder));
+        Some(())
+    }
+
+    /// Adds the row.
+    #[inline]
+    pub(crate) fn commit(&mut self, envelope: &Envelope<'_>) -> Option<()> {
+        if self.time.is_none() || self.device.iter().any(Vec::is_empty) {
+            self.fill_from(envelope)?;
+        }
+        let time = self.spec.precision.floor(self.time?);
+        let device = match &self.device[..] {
+            [only] => self.builder.device(only),
+            parts => {
+                self.tuple.clear();
+                parts.iter().for_each(|part| self.tuple.extend_from_slice(part));
+                self.builder.device(&self.tuple)
+            }
+        };
+        if !self.fields.iter().eq(&self.last_shape.0) {
+            self.last_shape.1 = self.builder.shape(&self.fields);
+            std::mem::swap(&mut self.last_shape.0, &mut self.fields);
+        }
+        self.builder.push(device, time, self.last_shape.1, &self.cells);
+        Some(())
+    }
+
+    fn fill_from(&mut self, envelope: &Envelope<'_>) -> Option<()> {
+        let mut missing = (0..self.device.len()).filter(|&index| self.device[index].is_empty());
+        let (device, None) = (missing.next(), missing.next()) else { return None };
+        let lacks_time = self.time.is_none();
+        if let Some(index) = device {
+            let key = str::from_utf8(envelope.key?).ok()?;
+            key::append_str(key.as_bytes(), &mut self.device[index]);
+            self.stand_in(index, Kind::Device(index as u8))?;
+        }
+        if lacks_time {
+            self.time = Some(time::from_millis(envelope.millis?).ok()?);
+            self.stand_in(self.device.len(), Kind::Time)?;
+        }
+        self.counts.device_from_key += u64::from(device.is_some());
+        self.counts.time_from_record += u64::from(lacks_time);
+        Some(())
+    }
+
+    /// Ends the shape with a field that the reading lacked. That place is right only for a
+    /// top-level name that the reading did not use for a document.
+    fn stand_in(&mut self, index: usize, kind: Kind) -> Option<()> {
+        let (slot, columns) = (&mut self.stand_ins[index], &self.builder.batch().columns);
+        let is_taken = |&id: &FieldId| slot.path.holds(&columns[id as usize].field.path);
+        if slot.path.joined().contains('\0') || self.fields.iter().any(is_taken) {
+            return None;
+        }
+        self.fields.push(slot.column(0, kind, &mut self.builder));
+        Some(())
+    }
+}

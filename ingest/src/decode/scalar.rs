@@ -1,0 +1,125 @@
+//! Leaf values, and lexers for their usual spellings.
+
+use bson::{Bson, DateTime};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Scalar<'a> {
+    Double(f64),
+    Int32(i32),
+    Int64(i64),
+    Bool(bool),
+    /// Milliseconds since the epoch.
+    Date(i64),
+    Null,
+    /// UTF-8.
+    Text(&'a [u8]),
+}
+
+impl<'a> Scalar<'a> {
+    pub(super) fn of(value: &'a Bson) -> Option<Self> {
+        Some(match value {
+            Bson::Double(number) => Self::Double(*number),
+            Bson::Int32(number) => Self::Int32(*number),
+            Bson::Int64(number) => Self::Int64(*number),
+            Bson::Boolean(flag) => Self::Bool(*flag),
+            Bson::DateTime(date) => Self::Date(date.timestamp_millis()),
+            Bson::Null => Self::Null,
+            Bson::String(text) => Self::Text(text.as_bytes()),
+            _ => return None,
+        })
+    }
+
+    pub(crate) fn to_bson(self) -> Bson {
+        match self {
+            Self::Double(number) => number.into(),
+            Self::Int32(number) => number.into(),
+            Self::Int64(number) => number.into(),
+            Self::Bool(flag) => flag.into(),
+            Self::Date(millis) => DateTime::from_millis(millis).into(),
+            Self::Null => Bson::Null,
+            Self::Text(text) => String::from_utf8_lossy(text).into_owned().into(),
+        }
+    }
+
+    #[inline]
+    fn integer(long: i64) -> Self {
+        i32::try_from(long).map_or(Self::Int64(long), Self::Int32)
+    }
+}
+
+/// Up to this many digits, and these powers of ten, are exact as doubles, so one division gives
+/// the correctly rounded value.
+const EXACT_DIGITS: usize = 15;
+const POWERS: [f64; EXACT_DIGITS + 1] =
+    [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15];
+
+/// Adds the digits at `at` to `sum`, which may wrap, and returns where they end.
+#[inline(always)]
+fn digits(text: &[u8], mut at: usize, sum: &mut u64) -> usize {
+    while let Some(digit @ 0..=9) = text.get(at).map(|byte| byte.wrapping_sub(b'0')) {
+        *sum = sum.wrapping_mul(10).wrapping_add(digit.into());
+        at += 1;
+    }
+    at
+}
+
+/// The JSON number that `text` starts with, and its length.
+#[inline(always)]
+pub(crate) fn number(text: &[u8]) -> Option<(Scalar<'static>, usize)> {
+    let negative = *text.first()? == b'-';
+    let (start, mut sum) = (usize::from(negative), 0);
+    let point = digits(text, start, &mut sum);
+    if point == start || (text[start] == b'0' && point > start + 1) {
+        return None;
+    }
+    match text.get(point) {
+        Some(b'.') => {
+            let end = digits(text, point + 1, &mut sum);
+            if end == point + 1 {
+                return None;
+            }
+            if end - start > EXACT_DIGITS + 1 || matches!(text.get(end), Some(b'e' | b'E')) {
+                return long_number(text, end);
+            }
+            let magnitude = sum as i64 as f64 / POWERS[end - point - 1];
+            Some((Scalar::Double(if negative { -magnitude } else { magnitude }), end))
+        }
+        Some(b'e' | b'E') => long_number(text, point),
+        _ if point - start > 18 => long_number(text, point),
+        _ => Some((Scalar::integer(if negative { -(sum as i64) } else { sum as i64 }), point)),
+    }
+}
+
+/// A number of many digits, which end at `end`, or with an exponent there.
+fn long_number(text: &[u8], mut end: usize) -> Option<(Scalar<'static>, usize)> {
+    if matches!(text.get(end), Some(b'e' | b'E')) {
+        let sign = usize::from(matches!(text.get(end + 1), Some(b'+' | b'-')));
+        end = digits(text, end + 1 + sign, &mut 0);
+    }
+    let text = str::from_utf8(&text[..end]).ok()?;
+    let number = text.parse().map(Scalar::integer).or_else(|_| text.parse().map(Scalar::Double));
+    Some((number.ok()?, end))
+}
+
+/// The contents of the JSON string that `text` starts with, if they are ASCII with no escapes.
+#[inline(always)]
+pub(super) fn plain_string(text: &[u8]) -> Option<&[u8]> {
+    const ONES: u64 = u64::from_le_bytes([1; 8]);
+    let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word;
+    let equal = |word: u64, byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
+    let body = text.get(1..)?;
+    let mut at = 0;
+    // Eight bytes at a time. The lowest bit set marks the first byte that is not plain.
+    while let Some(bytes) = body[at..].first_chunk() {
+        let word = u64::from_le_bytes(*bytes);
+        let stops =
+            (equal(word, b'"') | equal(word, b'\\') | below(word, 0x20) | word) & (ONES << 7);
+        if stops != 0 {
+            at += stops.trailing_zeros() as usize / 8;
+            return (body[at] == b'"').then(|| &body[..at]);
+        }
+        at += 8;
+    }
+    at += body[at..].iter().position(|byte| matches!(byte, b'"' | b'\\' | ..0x20 | 0x80..))?;
+    (body[at] == b'"').then(|| &body[..at])
+}

@@ -1,0 +1,274 @@
+//! The fast path for JSON, which expects a message to be spelled like an earlier one.
+//!
+//! Messages of one stream differ in their values and little else. A *template* is the text
+//! between a message's values, and templates that start alike share a tree:
+//!
+//! ```text
+//! {"deviceId":  _  ,"timestamp":  _  ,"t":  _  }
+//!                                              ,"alarm":{"code":  _  }}
+//! ```
+//!
+//! Matching is then a comparison of bytes and one lexed value per field: no key is parsed, hashed
+//! or looked up. A value may be of any type, so `25` turning into `24.6` needs no new template.
+
+use jiter::{Jiter, Peek};
+use sonde_model::{Path, ReadingsSpec};
+
+use super::Envelope;
+use super::row::{Role, RowWriter, Slot};
+use super::scalar::{self, Scalar};
+use crate::{json, time};
+
+/// These bound the memory and the search that a stream of ever-changing field names can cause.
+const MAX_NODES: usize = 8192;
+const MAX_BRANCHES: usize = 64;
+const MAX_DEPTH: usize = 16;
+
+/// How a leaf is written.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Spelling {
+    /// Anything but an object.
+    Bare,
+    /// The string or number inside `{"$date": ..}`.
+    Date,
+    /// An object that is one value: empty, or Extended JSON.
+    Wrapped,
+}
+
+/// Text, then a leaf or the object's end.
+struct Node {
+    literal: Box<[u8]>,
+    leaf: Option<(Spelling, Slot)>,
+    /// The first of the nodes that may follow this one, and the next to try in its place.
+    next: Option<u32>,
+    otherwise: Option<u32>,
+}
+
+/// The first node is the root.
+#[derive(Default)]
+pub(super) struct Templates {
+    nodes: Vec<Node>,
+}
+
+impl Templates {
+    /// Adds the object that `text` starts with if a template fits it, and returns its length.
+    #[inline]
+    pub(super) fn decode(
+        &mut self,
+        text: &[u8],
+        row: &mut RowWriter,
+        envelope: &Envelope<'_>,
+    ) -> Option<usize> {
+        row.begin();
+        let (mut rest, mut at) = (text, 0);
+        loop {
+            let node = self.nodes.get_mut(at as usize)?;
+            if let Some(value) = strip(rest, &node.literal) {
+                let Some((spelling, slot)) = &mut node.leaf else {
+                    return row.commit(envelope).map(|()| text.len() - value.len());
+                };
+                if let Some(length) = read_leaf(value, *spelling, slot, row) {
+                    (rest, at) = (&value[length..], node.next?);
+                    continue;
+                }
+            }
+            at = node.otherwise?;
+        }
+    }
+
+    /// Makes a template of the object that `text` starts with, unless it is too unusual.
+    pub(super) fn learn(&mut self, text: &[u8], spec: &ReadingsSpec) -> Option<()> {
+        let mut outline = Outline { jiter: json::parser(text), names: vec![], leaves: vec![] };
+        outline.object()?;
+        let Outline { jiter, leaves, .. } = outline;
+        if self.nodes.len() + leaves.len() >= MAX_NODES {
+            self.nodes.clear();
+        }
+        let (mut from, mut parent) = (0, None);
+        for leaf in leaves {
+            let slot = Slot::new(leaf.path, spec);
+            parent =
+                Some(self.branch(parent, &text[from..leaf.start], Some((leaf.spelling, slot)))?);
+            from = leaf.end;
+        }
+        self.branch(parent, &text[from..jiter.current_index()], None).map(drop)
+    }
+
+    /// Finds or adds a node among those that follow `parent`.
+    fn branch(
+        &mut self,
+        parent: Option<usize>,
+        literal: &[u8],
+        leaf: Option<(Spelling, Slot)>,
+    ) -> Option<usize> {
+        let first = parent.map_or((!self.nodes.is_empty()).then_some(0), |at| self.nodes[at].next);
+        let spelling = |leaf: &Option<(Spelling, Slot)>| leaf.as_ref().map(|leaf| leaf.0);
+        let (mut last, mut branches) = (None, 0);
+        for at in std::iter::successors(first, |&at| self.nodes[at as usize].otherwise) {
+            let node = &self.nodes[at as usize];
+            if *node.literal == *literal && spelling(&node.leaf) == spelling(&leaf) {
+                return Some(at as usize);
+            }
+            (last, branches) = (Some(at as usize), branches + 1);
+        }
+        if branches == MAX_BRANCHES {
+            return None;
+        }
+        let new = self.nodes.len();
+        self.nodes.push(Node { literal: literal.into(), leaf, next: None, otherwise: None });
+        match (last, parent) {
+            (Some(last), _) => self.nodes[last].otherwise = Some(new as u32),
+            (None, Some(parent)) => self.nodes[parent].next = Some(new as u32),
+            (None, None) => {}
+        }
+        Some(new)
+    }
+}
+
+/// `strip_prefix`, without a call to `memcmp` for the short literals that most are.
+#[inline(always)]
+fn strip<'t>(text: &'t [u8], literal: &[u8]) -> Option<&'t [u8]> {
+    fn ends_match<const N: usize>(a: &[u8], b: &[u8]) -> bool {
+        a.first_chunk::<N>() == b.first_chunk() && a.last_chunk::<N>() == b.last_chunk()
+    }
+    let (head, rest) = text.split_at_checked(literal.len())?;
+    let is_equal = match literal.len() {
+        1 => head[0] == literal[0],
+        4..8 => ends_match::<4>(head, literal),
+        8..=16 => ends_match::<8>(head, literal),
+        _ => head == literal,
+    };
+    is_equal.then_some(rest)
+}
+
+/// Puts the value that `text` starts with in the row, and returns its length. On `None` the row
+/// is as it was.
+#[inline(always)]
+fn read_leaf(
+    text: &[u8],
+    spelling: Spelling,
+    slot: &mut Slot,
+    row: &mut RowWriter,
+) -> Option<usize> {
+    match (spelling, *text.first()?) {
+        (Spelling::Bare, b'"') => match scalar::plain_string(text) {
+            Some(string) => row.put(slot, Scalar::Text(string)).map(|()| string.len() + 2),
+            None => read_escaped(text, slot, row),
+        },
+        (Spelling::Bare, b'0'..=b'9' | b'-') => {
+            let (number, length) = scalar::number(text)?;
+            match number {
+                Scalar::Double(_) if slot.role == Role::Time => {
+                    row.put_time(slot, time::from_text(&text[..length], &row.zone).ok()?);
+                }
+                _ => row.put(slot, number)?,
+            }
+            Some(length)
+        }
+        (Spelling::Date, _) => read_date(text, slot, row),
+        (Spelling::Bare, b't' | b'f' | b'n' | b'N' | b'I' | b'[') | (Spelling::Wrapped, b'{') => {
+            read_any(text, slot, row)
+        }
+        _ => None,
+    }
+}
+
+#[inline(never)]
+fn read_escaped(text: &[u8], slot: &mut Slot, row: &mut RowWriter) -> Option<usize> {
+    let mut jiter = json::parser(text);
+    row.put(slot, Scalar::Text(jiter.next_str().ok()?.as_bytes()))?;
+    Some(jiter.current_index())
+}
+
+#[inline(never)]
+fn read_date(text: &[u8], slot: &mut Slot, row: &mut RowWriter) -> Option<usize> {
+    let (millis, length) = if text.starts_with(b"\"") {
+        let date = scalar::plain_string(text)?;
+        if slot.role == Role::Time {
+            row.put_time(slot, time::from_date(date).ok()?);
+            return Some(date.len() + 2);
+        }
+        (time::date_millis(date)?, date.len() + 2)
+    } else {
+        match scalar::number(text)? {
+            (Scalar::Int32(millis), length) => (millis.into(), length),
+            (Scalar::Int64(millis), length) => (millis, length),
+            _ => return None,
+        }
+    };
+    row.put(slot, Scalar::Date(millis)).map(|()| length)
+}
+
+#[inline(never)]
+fn read_any(text: &[u8], slot: &mut Slot, row: &mut RowWriter) -> Option<usize> {
+    // Parsing as if at the deepest leaf leaves values near the limit to the general route.
+    let (value, length) = json::first_value(text, MAX_DEPTH).ok()?;
+    if value.as_document().is_some_and(|document| !document.is_empty()) {
+        return None;
+    }
+    match slot.role {
+        Role::Time => row.put_time(slot, time::from_json(&value, &text[..length], &row.zone).ok()?),
+        _ => row.put_bson(slot, &value)?,
+    }
+    Some(length)
+}
+
+struct Leaf {
+    path: Path,
+    spelling: Spelling,
+    start: usize,
+    end: usize,
+}
+
+/// Finds where an object's leaves lie in its text.
+struct Outline<'t> {
+    jiter: Jiter<'t>,
+    names: Vec<String>,
+    leaves: Vec<Leaf>,
+}
+
+impl Outline<'_> {
+    fn object(&mut self) -> Option<()> {
+        let mut seen = foldhash::HashSet::default();
+        let mut next = self.jiter.next_object().ok()?.map(String::from);
+        while let Some(name) = next {
+            let is_odd =
+                name.contains('\0') || json::is_wrapper(&name) || !seen.insert(name.clone());
+            if is_odd || self.names.len() == MAX_DEPTH || self.leaves.len() == MAX_NODES {
+                return None;
+            }
+            self.names.push(name);
+            self.value()?;
+            self.names.pop();
+            next = self.jiter.next_key().ok()?.map(String::from);
+        }
+        Some(())
+    }
+
+    fn value(&mut self) -> Option<()> {
+        if self.jiter.peek().ok()? != Peek::Object {
+            return self.leaf(Spelling::Bare);
+        }
+        let mut ahead = self.jiter.clone();
+        match ahead.known_object().ok()? {
+            Some(key) if !json::is_wrapper(key) => self.object(),
+            Some("$date") => {
+                if ahead.peek().ok()? == Peek::Object {
+                    return self.leaf(Spelling::Wrapped);
+                }
+                self.jiter = ahead;
+                self.leaf(Spelling::Date)?;
+                self.jiter.next_key().ok()?.is_none().then_some(())
+            }
+            _ => self.leaf(Spelling::Wrapped),
+        }
+    }
+
+    fn leaf(&mut self, spelling: Spelling) -> Option<()> {
+        let start = self.jiter.current_index();
+        self.jiter.next_skip().ok()?;
+        let path = Path::from_names(self.names.iter().map(String::as_str));
+        self.leaves.push(Leaf { path, spelling, start, end: self.jiter.current_index() });
+        Some(())
+    }
+}

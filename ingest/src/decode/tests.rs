@@ -1,0 +1,282 @@
+use bson::{DateTime, doc};
+use rand::prelude::*;
+use sonde_model::Precision;
+
+use super::*;
+
+const T: i64 = 1_718_452_800_000_000_000;
+
+fn readings(decoder: &mut Decoder) -> (Batch, Vec<Rejection>) {
+    let Decoded { rows: Rows::Readings(batch), rejections } = decoder.finish() else { panic!() };
+    (batch, rejections)
+}
+
+fn decode(message: impl AsRef<[u8]>) -> (Batch, Vec<Rejection>) {
+    let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
+    decoder.message(message.as_ref(), &Envelope::default());
+    readings(&mut decoder)
+}
+
+fn time_of(spelling: &str) -> Result<i64, String> {
+    let (batch, mut rejections) = decode(format!(r#"{{"deviceId":"a","timestamp":{spelling}}}"#));
+    rejections.pop().map_or_else(|| Ok(batch.time[0]), |rejection| Err(rejection.reason))
+}
+
+#[test]
+fn every_spelling_of_a_time_is_that_time() {
+    for spelling in [
+        "1718452800",
+        "1718452800.0",
+        "1718452800000",
+        r#""1718452800000""#,
+        "1718452800000000",
+        "1718452800000000000",
+        "1.7184528e9",
+        r#""2024-06-15 14:00:00+02:00""#,
+        r#""2024-06-15T12:00:00""#,
+        r#""2024-06-15 12:00:00 UTC""#,
+        r#""2024-06-15 14:00:00 +0200""#,
+        r#"{"$date": "2024-06-15T12:00:00Z"}"#,
+        r#"{"$date": 1718452800000}"#,
+        r#"{"$date": {"$numberLong": "1718452800000"}}"#,
+        r#"{"$numberLong": "1718452800"}"#,
+    ] {
+        assert_eq!(time_of(spelling), Ok(T), "{spelling}");
+    }
+}
+
+#[test]
+fn a_time_keeps_all_its_digits() {
+    assert_eq!(time_of("1718452800.123"), time_of("1718452800123"));
+    assert_eq!(time_of("1718452800.123456789"), Ok(T + 123_456_789));
+    assert_eq!(time_of(r#"{"$date":"2024-06-15T12:00:00.123456789Z"}"#), Ok(T + 123_456_789));
+    assert_eq!(time_of("-1.5"), Ok(-1_500_000_000));
+    let bson = doc! { "deviceId": "a", "timestamp": 1718452800.123 }.to_vec().unwrap();
+    assert_eq!(decode(bson).0.time, [T + 123_000_000]);
+}
+
+#[test]
+fn a_rejection_names_its_cause_and_keeps_its_bytes() {
+    let deep = format!(r#"{{"deviceId":"a","timestamp":1,"x":{}}}"#, "[".repeat(100_000));
+    for (message, cause) in [
+        (r#"{"deviceId":"a","timest"#, "invalid JSON"),
+        (r#"{"timestamp":1}"#, "no device"),
+        (r#"{"deviceId":null,"timestamp":1}"#, "no device"),
+        (r#"{"deviceId":"a"}"#, "no time"),
+        (r#"{"deviceId":[1],"timestamp":1}"#, "is an array"),
+        (
+            r#"{"deviceId":"a","timestamp":"soon"}"#,
+            r#""soon" in the field "timestamp" is not a time"#,
+        ),
+        (r#"{"deviceId":"a","timestamp":99999999999}"#, "outside the years"),
+        (r#"{"deviceId":"a","timestamp":1,"x":{"$oid":"z"}}"#, "Extended JSON"),
+        ("42", "a number"),
+        ("\0\0\0\0\x01\x02a", "Avro"),
+        (&deep, "levels deep"),
+    ] {
+        let (batch, rejections) = decode(message);
+        assert_eq!((batch.len(), rejections.len()), (0, 1), "{cause}");
+        assert!(rejections[0].reason.contains(cause), "{}", rejections[0].reason);
+        assert_eq!(rejections[0].bytes, message.as_bytes());
+    }
+}
+
+#[test]
+fn a_bad_reading_leaves_its_neighbours() {
+    let good = r#"{"deviceId":"a","timestamp":1}"#;
+    for (message, bad) in [
+        (format!("{good}\n{{\"deviceId\":\"a\",\"timest\n{good}\n"), r#"{"deviceId":"a","timest"#),
+        (format!("[{good}, {{\"a\":tru}}, {good}]"), r#"{"a":tru}"#),
+        (format!("[{good},7,{good}]"), "7"),
+    ] {
+        let (batch, rejections) = decode(&message);
+        assert_eq!((batch.len(), rejections.len()), (2, 1), "{message}");
+        assert_eq!((rejections[0].item, &rejections[0].bytes[..]), (1, bad.as_bytes()));
+    }
+    assert_eq!(decode(format!("\0\0\0\0\x07{good}")).0.len(), 1);
+    assert_eq!(decode(format!("[{good},{good}")).1.len(), 1);
+}
+
+#[test]
+fn values_keep_their_types_and_order() {
+    let text = r#"{"a":25,"deviceId":7,"b":{"c":25.0,"d":[1,"é"]},"timestamp":1,"e":3000000000,"f":1e2,"g":{}}"#;
+    let expected = doc! {
+        "a": 25, "deviceId": 7, "b": { "c": 25.0, "d": [1, "é"] },
+        "timestamp": DateTime::from_millis(1000), "e": 3_000_000_000i64, "f": 100.0, "g": {},
+    };
+    assert_eq!(decode(text).0.document(0).to_vec().unwrap(), expected.to_vec().unwrap());
+}
+
+#[test]
+fn an_envelope_stands_in_for_the_device_and_the_time() {
+    let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
+    let envelope = Envelope { origin: 0, key: Some(b"pump"), millis: Some(5) };
+    decoder.message(br#"{"v":1}"#, &envelope);
+    decoder.message(br#"{"deviceId":"own","v":2}"#, &envelope);
+    assert_eq!(decoder.counts(), Counts { device_from_key: 1, time_from_record: 2 });
+    let (batch, time) = (readings(&mut decoder).0, DateTime::from_millis(5));
+    assert_eq!(batch.document(0), doc! { "v": 1, "deviceId": "pump", "timestamp": time });
+    assert_eq!(batch.document(1), doc! { "deviceId": "own", "v": 2, "timestamp": time });
+}
+
+#[test]
+fn pipelines_keep_their_operators() {
+    let text =
+        r#"{"z":{"$regex":"^a","$options":"i"},"a":{"$type":"int"},"n":{"$numberLong":"1"}}"#;
+    let expected =
+        doc! { "z": { "$regex": "^a", "$options": "i" }, "a": { "$type": "int" }, "n": 1i64 };
+    let parsed = crate::parse_json(text).unwrap();
+    assert_eq!(parsed.as_document().unwrap().to_vec().unwrap(), expected.to_vec().unwrap());
+    assert!(crate::parse_json("[1] 2").is_err());
+}
+
+const LEAVES: &[&str] = &[
+    "0",
+    "-0",
+    "-0.0",
+    "25",
+    "2147483648",
+    "-9223372036854775808",
+    "9223372036854775808",
+    "1E-3",
+    "1e999",
+    "NaN",
+    "-Infinity",
+    "true",
+    "false",
+    "null",
+    r#""""#,
+    r#""ok""#,
+    r#""a longer é text""#,
+    r#""q\"\u0000\n""#,
+    "[]",
+    r#"[1, {"a": 2.5}]"#,
+    "{}",
+    r#"{"$date": "2024-06-15T12:00:00.0015Z"}"#,
+    r#"{"$date":-5}"#,
+    r#"{"$date":{"$numberLong":"7"}}"#,
+    r#"{"$numberLong":"7"}"#,
+    r#"{"$numberDecimal":"1.50"}"#,
+    r#"{"$date":1,"x":2}"#,
+    r#"{"x":2,"$date":1}"#,
+    r#"{"$x":1}"#,
+    r#""2024-06-15 14:00:00+02:00""#,
+    "1718452800.123456789",
+    "1718452800123",
+];
+
+fn random_value(rng: &mut StdRng, depth: usize) -> String {
+    let digits = |rng: &mut StdRng, most: u32| {
+        let limit = 10u64.pow(rng.random_range(1..=most));
+        rng.random_range(0..limit)
+    };
+    match rng.random_range(0..10) {
+        0..2 if depth < 2 => random_object(rng, depth + 1),
+        0..4 => format!("{}.{:02}", digits(rng, 10) as i64 - 500, digits(rng, 10)),
+        4..6 => digits(rng, 19).to_string(),
+        _ => LEAVES.choose(rng).unwrap().to_string(),
+    }
+}
+
+fn random_object(rng: &mut StdRng, depth: usize) -> String {
+    let (colon, comma) = if rng.random_bool(0.8) { (":", ",") } else { (": ", ", ") };
+    let mut fields = Vec::new();
+    for (name, usual, chance) in [
+        ("deviceId", r#""d""#, 0.9),
+        ("a", "1.5", 0.5),
+        ("timestamp", "1718452800", 0.9),
+        ("m", r#"{"deviceId":3}"#, 0.7),
+        ("a", "1", 0.03),
+        ("a.b", "1", 0.1),
+    ] {
+        if rng.random_bool(if depth == 0 { chance } else { 0.3 }) {
+            let value = if rng.random_bool(0.6) { usual.into() } else { random_value(rng, depth) };
+            fields.push(format!("\"{name}\"{colon}{value}"));
+        }
+    }
+    format!("{{{}}}", fields.join(comma))
+}
+
+fn damage(bytes: &mut Vec<u8>, rng: &mut StdRng) {
+    let at = rng.random_range(1..bytes.len());
+    match rng.random_range(0..12) {
+        0 => bytes.truncate(at),
+        1 => drop(bytes.remove(at)),
+        2 => bytes[at] = *b"\"\\{}[],:.-e0 \x01\xff".choose(rng).unwrap(),
+        _ => {}
+    }
+}
+
+/// Everything that the engine would store, with values as bytes so that types and NaN compare.
+fn outcome(decoder: &mut Decoder) -> impl PartialEq + std::fmt::Debug + use<> {
+    let counts = decoder.counts();
+    let (batch, rejections) = readings(decoder);
+    let row = |row: usize| {
+        let shape = batch.shapes[batch.shape[row] as usize].iter();
+        let fields: Vec<_> = shape.map(|&id| batch.columns[id as usize].field.clone()).collect();
+        (
+            batch.identity(row).0.to_vec(),
+            batch.time[row],
+            fields,
+            batch.document(row).to_vec().unwrap(),
+        )
+    };
+    ((0..batch.len()).map(row).collect::<Vec<_>>(), rejections, counts)
+}
+
+#[test]
+fn the_fast_paths_agree_with_the_general_route() {
+    for seed in 0..60 {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let devices =
+            [&["deviceId"][..], &["m.deviceId"], &["m.deviceId", "deviceId"]][seed as usize % 3];
+        let devices = devices.iter().map(|field| field.to_string()).collect();
+        let precision = *[Precision::Nanosecond, Precision::Second].choose(rng).unwrap();
+        let spec = ReadingsSpec::new(devices, None, None, precision).unwrap();
+        let (mut fast, mut general) = (Decoder::new(Some(&spec)), Decoder::new(Some(&spec)));
+        for origin in 0..300 {
+            let key = *[None, Some(&b"key"[..]), Some(b"\xff")].choose(rng).unwrap();
+            let envelope = Envelope { origin, key, millis: rng.random_bool(0.5).then_some(9) };
+            let mut text = random_object(rng, 0).into_bytes();
+            if let Ok((Bson::Document(document), _)) = json::first_value(&text, 0) {
+                let mut bytes = document.to_vec().unwrap();
+                let at = rng.random_range(4..bytes.len() * 8);
+                bytes.get_mut(at).into_iter().for_each(|byte| *byte = rng.random_range(0..20));
+                fast.bson_in(&bytes, &envelope);
+                let parsed = value::parse_document(&bytes).map_err(|error| error.to_string());
+                let added = parsed.and_then(|document| general.push(document, None, &envelope));
+                general.item = 0;
+                general.settle(added, &bytes, &envelope);
+            }
+            damage(&mut text, rng);
+            (fast.item, general.item) = (0, 0);
+            let length = general.general_value(&text, &envelope, json::extent);
+            assert_eq!(
+                fast.value(&text, &envelope, json::extent),
+                length,
+                "{}",
+                text.escape_ascii()
+            );
+            assert_eq!(fast.rows(), general.rows(), "{}", text.escape_ascii());
+        }
+        assert!(fast.rows() > 100);
+        assert!(outcome(&mut fast) == outcome(&mut general), "seed {seed}");
+    }
+}
+
+#[test]
+fn ordinary_messages_take_the_fast_path() {
+    let spec = ReadingsSpec::default();
+    let (mut templates, mut row) =
+        (template::Templates::default(), RowWriter::new(spec.clone(), TimeZone::UTC));
+    let first =
+        r#"{"deviceId": "a", "timestamp": {"$date": "2024-06-15T12:00:00Z"}, "m": {"t": 25}}"#;
+    templates.learn(first.as_bytes(), &spec).unwrap();
+    for value in ["25", "24.6", "\"é\"", "null", "[1]"] {
+        let next = first.replace("25", value);
+        assert_eq!(
+            templates.decode(next.as_bytes(), &mut row, &Envelope::default()),
+            Some(next.len())
+        );
+    }
+}

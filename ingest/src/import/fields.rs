@@ -1,0 +1,278 @@
+//! Finds a file's device and time fields from their names and the first rows' values.
+
+use bson::{Bson, Document};
+use sonde_model::{Precision, ReadingsSpec};
+
+use super::ImportOptions;
+use crate::time;
+
+/// Names in lower case, without punctuation. A name in an earlier rank beats any in a later one.
+const TIME_NAMES: [&[&str]; 3] = [
+    &["timestamp"],
+    &[
+        "time",
+        "ts",
+        "datetime",
+        "timehour",
+        "eventtime",
+        "epoch",
+        "unixtime",
+        "utc",
+        "timeutc",
+        "timestamputc",
+        "datetimeutc",
+        "timestampms",
+        "timems",
+        "tsms",
+        "measuredat",
+        "observedat",
+        "recordedat",
+    ],
+    &["date", "createdat", "dt"],
+];
+const DEVICE_NAMES: [&[&str]; 4] = [
+    &["deviceid"],
+    &[
+        "sensorid",
+        "stationid",
+        "machineid",
+        "meterid",
+        "nodeid",
+        "assetid",
+        "vehicleid",
+        "devid",
+        "deveui",
+        "loggerid",
+        "entityid",
+    ],
+    &["device", "devicename"],
+    &[
+        "sensor",
+        "sensorname",
+        "station",
+        "machine",
+        "meter",
+        "node",
+        "asset",
+        "vehicle",
+        "host",
+        "hostname",
+        "serial",
+        "serialnumber",
+        "mac",
+        "imei",
+    ],
+];
+
+/// The fields of a file's first rows, each with its values there.
+#[derive(Default)]
+pub(super) struct Fields {
+    found: Vec<(String, Vec<Bson>)>,
+    index: foldhash::HashMap<String, usize>,
+}
+
+/// What an import decodes its rows for, and what was chosen on the user's behalf.
+pub(super) struct Choice {
+    pub spec: ReadingsSpec,
+    pub device: Option<String>,
+    pub notes: Vec<String>,
+}
+
+impl Fields {
+    /// `columns` are named even if these rows leave them empty.
+    pub(super) fn new(columns: &[String], rows: &[Document]) -> Self {
+        let mut fields = Self::default();
+        for name in columns {
+            fields.values(name);
+        }
+        rows.iter().for_each(|row| fields.add(row, ""));
+        fields
+    }
+
+    fn values(&mut self, path: &str) -> &mut Vec<Bson> {
+        let at = *self.index.entry(path.to_owned()).or_insert_with(|| {
+            self.found.push((path.to_owned(), Vec::new()));
+            self.found.len() - 1
+        });
+        &mut self.found[at].1
+    }
+
+    fn add(&mut self, document: &Document, prefix: &str) {
+        for (name, value) in document {
+            let path = format!("{prefix}{name}");
+            match value {
+                Bson::Document(inner) => self.add(inner, &format!("{path}.")),
+                Bson::Null => drop(self.values(&path)),
+                _ => self.values(&path).push(value.clone()),
+            }
+        }
+    }
+
+    /// With no rows to go by, any field may yet come.
+    fn may_have(&self, path: &str) -> bool {
+        let is_within =
+            |name: &str| name.strip_prefix(path).is_some_and(|rest| rest.starts_with('.'));
+        self.found.is_empty() || self.found.iter().any(|(name, _)| name == path || is_within(name))
+    }
+
+    fn listed(&self) -> String {
+        let names: Vec<_> =
+            self.found.iter().take(30).map(|(name, _)| format!("{name:?}")).collect();
+        format!("its fields are {}", names.join(", "))
+    }
+
+    /// The fields of the best rank that has any whose values fit.
+    fn named(&self, ranks: &[&[&str]], fits: impl Fn(&[Bson]) -> bool) -> Vec<&str> {
+        let plain = |text: &str| text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+        let in_rank = |rank: &&[&str]| {
+            let found = self.found.iter().filter(|(path, values)| {
+                let leaf = path.rsplit('.').next().unwrap_or(path);
+                [path, leaf].iter().any(|name| rank.contains(&plain(name).as_str())) && fits(values)
+            });
+            let mut paths: Vec<&str> = found.map(|(path, _)| path.as_str()).collect();
+            let depth = |path: &&str| path.matches('.').count();
+            let shallowest = paths.iter().map(depth).min();
+            paths.retain(|path| Some(depth(path)) == shallowest);
+            paths
+        };
+        ranks.iter().map(in_rank).find(|paths| !paths.is_empty()).unwrap_or_default()
+    }
+
+    fn time(&self) -> Result<&str, String> {
+        let is_time = |value: &Bson| time::from_bson(value, &jiff::tz::TimeZone::UTC).is_ok();
+        let is_date = |value: &Bson| match value {
+            Bson::String(text) => text.contains('-') && time::from_date(text.as_bytes()).is_ok(),
+            other => other.as_datetime().is_some(),
+        };
+        let mut found = self.named(&TIME_NAMES, |_| true);
+        if found.len() > 1 {
+            found = self.named(&TIME_NAMES, |values| values.iter().any(is_time));
+        }
+        if found.is_empty() {
+            let dates = self.found.iter().filter(|(_, v)| !v.is_empty() && v.iter().all(is_date));
+            found = dates.map(|(path, _)| path.as_str()).collect();
+        }
+        only(&found, "time", "--time-field")?.ok_or_else(|| {
+            format!(
+                "no field looks like the time ({}); name it with --time-field, or use --plain",
+                self.listed()
+            )
+        })
+    }
+
+    fn device(&self) -> Result<Option<&str>, String> {
+        let is_id =
+            |values: &[Bson]| !values.iter().any(|v| matches!(v, Bson::Double(_) | Bson::Array(_)));
+        let mut found = self.named(&DEVICE_NAMES[..2], |_| true);
+        if found.is_empty() {
+            found = self.named(&DEVICE_NAMES[2..], is_id);
+        }
+        if found.is_empty() {
+            // An `id` that never repeats may number the rows instead.
+            found = self.named(&[&["id"]], |values| {
+                is_id(values) && values.iter().skip(1).any(|value| *value == values[0])
+            });
+            found.retain(|path| *path != "_id");
+        }
+        only(&found, "device", "--device-field")
+    }
+
+    /// `stem` is the file's name, if it has one.
+    pub(super) fn choose(
+        &self,
+        options: &ImportOptions,
+        existing: Option<&ReadingsSpec>,
+        stem: Option<&str>,
+    ) -> Result<Choice, String> {
+        let mut notes = Vec::new();
+        let spec = match existing {
+            Some(spec) => agree(spec, options)?,
+            None => self.new_spec(options, &mut notes)?,
+        };
+        let whose = if existing.is_some() { "the collection's" } else { "the" };
+        if !self.may_have(&spec.time_field) {
+            return Err(format!(
+                "it lacks {whose} time field {:?} ({})",
+                spec.time_field,
+                self.listed()
+            ));
+        }
+        let mut device = options.device.clone();
+        let missing: Vec<_> = spec.device_fields.iter().filter(|f| !self.may_have(f)).collect();
+        let names_none = options.device_fields.is_empty() && self.device() == Ok(None);
+        match (&missing[..], &device, stem) {
+            ([], None, _) | ([_], Some(_), _) => {}
+            ([], Some(device), _) => notes.push(format!(
+                "Rows name their own device in {:?}; only those that do not are {device:?}.",
+                spec.device_fields.join(", ")
+            )),
+            ([field], None, Some(stem)) if names_none && spec.device_fields.len() == 1 => {
+                notes.push(format!(
+                    "No field looks like a device, so all rows are one device, named after the \
+                     file: {field} = {stem:?}. Change that with --device-field or --device."
+                ));
+                device = Some(stem.to_owned());
+            }
+            ([_], None, None) if names_none => {
+                return Err(format!(
+                    "no field looks like a device ({}); name one with --device-field, or give all \
+                     rows one device with --device",
+                    self.listed()
+                ));
+            }
+            ([field, ..], ..) => {
+                return Err(format!(
+                    "it lacks {whose} device field {field:?} ({}); rename the field, or give all \
+                     rows one device with --device",
+                    self.listed()
+                ));
+            }
+        }
+        Ok(Choice { spec, device, notes })
+    }
+
+    fn new_spec(
+        &self,
+        options: &ImportOptions,
+        notes: &mut Vec<String>,
+    ) -> Result<ReadingsSpec, String> {
+        let (mut devices, mut time) = (options.device_fields.clone(), options.time_field.clone());
+        if time.is_none() && !self.found.is_empty() {
+            let field = self.time()?;
+            notes.push(format!("The time field is {field:?}. Change that with --time-field."));
+            time = Some(field.to_owned());
+        }
+        if devices.is_empty()
+            && options.device.is_none()
+            && let Some(field) = self.device()?
+        {
+            notes.push(format!("The device field is {field:?}. Change that with --device-field."));
+            devices.push(field.to_owned());
+        }
+        ReadingsSpec::new(devices, time, None, Precision::default()).map_err(|why| why.to_string())
+    }
+}
+
+fn only<'f>(found: &[&'f str], what: &str, flag: &str) -> Result<Option<&'f str>, String> {
+    match found {
+        [] | [_] => Ok(found.first().copied()),
+        several => Err(format!("any of {several:?} could be the {what}; choose with {flag}")),
+    }
+}
+
+/// An existing collection's fields hold, and a flag that says otherwise is a mistake.
+fn agree(spec: &ReadingsSpec, options: &ImportOptions) -> Result<ReadingsSpec, String> {
+    let refuse = |what: &str, fields: &str| {
+        Err(format!(
+            "the collection's {what} field is {fields:?}; leave out --{what}-field, or import \
+             into another collection"
+        ))
+    };
+    if !options.device_fields.is_empty() && options.device_fields != spec.device_fields {
+        refuse("device", &spec.device_fields.join(", "))
+    } else if options.time_field.as_ref().is_some_and(|field| *field != spec.time_field) {
+        refuse("time", &spec.time_field)
+    } else {
+        Ok(spec.clone())
+    }
+}

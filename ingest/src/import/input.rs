@@ -1,0 +1,64 @@
+//! A file or a pipe, read a stretch at a time.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+/// How long the first bytes from a pipe wait for others to join them.
+const PATIENCE: Duration = Duration::from_millis(250);
+/// A pipe's usual capacity, and how many such reads may wait.
+const BLOCK: usize = 64 << 10;
+const BLOCKS_AHEAD: usize = 64;
+
+pub(super) enum Input {
+    File(File),
+    /// A read cannot time out, so a thread of its own does the reading.
+    Pipe(Receiver<io::Result<Vec<u8>>>),
+}
+
+impl Input {
+    pub(super) fn pipe(mut pipe: impl Read + Send + 'static) -> Self {
+        let (sender, receiver) = mpsc::sync_channel(BLOCKS_AHEAD);
+        std::thread::spawn(move || {
+            let mut buffer = vec![0; BLOCK];
+            loop {
+                let block = match pipe.read(&mut buffer) {
+                    Ok(0) => return,
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                    read => read.map(|length| buffer[..length].to_vec()),
+                };
+                let has_failed = block.is_err();
+                if sender.send(block).is_err() || has_failed {
+                    return;
+                }
+            }
+        });
+        Self::Pipe(receiver)
+    }
+
+    pub(super) fn is_pipe(&self) -> bool {
+        matches!(self, Self::Pipe(_))
+    }
+
+    /// Appends about `wanted` bytes, or what a slow pipe has. Returns whether more may follow.
+    pub(super) fn fill(&mut self, buffer: &mut Vec<u8>, wanted: usize) -> io::Result<bool> {
+        buffer.reserve(wanted + BLOCK);
+        let blocks = match self {
+            Self::File(file) => return Ok(file.take(wanted as u64).read_to_end(buffer)? == wanted),
+            Self::Pipe(blocks) => blocks,
+        };
+        let full = buffer.len() + wanted;
+        let Ok(first) = blocks.recv() else { return Ok(false) };
+        buffer.extend(first?);
+        let deadline = Instant::now() + PATIENCE;
+        while buffer.len() < full {
+            match blocks.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(block) => buffer.extend(block?),
+                Err(RecvTimeoutError::Timeout) => break,
+                Err(RecvTimeoutError::Disconnected) => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+}

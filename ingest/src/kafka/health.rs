@@ -1,0 +1,78 @@
+//! What is keeping a source from its work.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+
+/// Each kind of trouble has its own sign of being over.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Trouble {
+    /// Storage or the consumer failed. Over when a write is durable.
+    Source,
+    /// Over when a broker answers.
+    Broker,
+    /// The topic or the group cannot be read. Over when records or partitions arrive.
+    Topic,
+}
+
+pub(super) struct Health {
+    source: String,
+    has_joined: AtomicBool,
+    /// By kind of trouble.
+    troubles: Mutex<[Option<String>; 3]>,
+}
+
+impl Health {
+    pub(super) fn new(source: &str) -> Self {
+        Self {
+            source: source.into(),
+            has_joined: AtomicBool::new(false),
+            troubles: Mutex::default(),
+        }
+    }
+
+    pub(super) fn report(&self, trouble: Trouble, why: String) {
+        if self.troubles.lock()[trouble as usize].replace(why.clone()).is_none() {
+            tracing::warn!(source = self.source, "the source is waiting: {why}");
+        }
+    }
+
+    pub(super) fn report_kafka(&self, error: &KafkaError, reason: &str) {
+        match error.rdkafka_error_code() {
+            // This follows each broker's own error, which says more.
+            Some(Code::AllBrokersDown)
+                if self.troubles.lock()[Trouble::Broker as usize].is_some() => {}
+            Some(
+                Code::AllBrokersDown
+                | Code::BrokerTransportFailure
+                | Code::Resolve
+                | Code::Authentication
+                | Code::SSL
+                | Code::OperationTimedOut,
+            ) => self.report(Trouble::Broker, format!("cannot reach the broker: {reason}")),
+            _ => self.report(Trouble::Topic, reason.into()),
+        }
+    }
+
+    pub(super) fn clear(&self, over: &[Trouble]) {
+        let mut troubles = self.troubles.lock();
+        let cleared = over.iter().filter_map(|&trouble| troubles[trouble as usize].take()).count();
+        if cleared > 0 && troubles.iter().all(Option::is_none) {
+            tracing::info!(source = self.source, "the source has resumed");
+        }
+    }
+
+    pub(super) fn joined(&self) {
+        self.has_joined.store(true, Ordering::Relaxed);
+        self.clear(&[Trouble::Broker, Trouble::Topic]);
+    }
+
+    pub(super) fn has_joined(&self) -> bool {
+        self.has_joined.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn trouble(&self) -> Option<String> {
+        self.troubles.lock().iter().flatten().next().cloned()
+    }
+}

@@ -1,0 +1,173 @@
+//! A source's settings, and the consumer configuration that they make.
+
+use std::fmt;
+
+use bson::{Document, doc};
+use rdkafka::ClientConfig;
+use rdkafka::consumer::BaseConsumer;
+use rdkafka::error::KafkaError;
+
+use crate::{Error, Result};
+
+const COMMITS: &str = "an offset is committed only after its readings are durable";
+const REBALANCES: &str = "partitions change hands only between writes";
+const BROKERS: &str = "the brokers are named by --brokers";
+const CODE: &str = "a source may not load or run code on the server";
+
+/// Properties that a user may not change: the value that Sonde gives each, if any, and why.
+const FIXED: [(&str, Option<&str>, &str); 16] = [
+    // The periodic commit sends only offsets that were stored, and so retries a failed one.
+    ("enable.auto.commit", Some("true"), COMMITS),
+    ("enable.auto.offset.store", Some("false"), COMMITS),
+    ("auto.commit.enable", None, COMMITS),
+    ("offset.store.method", None, COMMITS),
+    ("enable.partition.eof", Some("true"), "the end of a partition is how lag reaches 0"),
+    ("isolation.level", Some("read_committed"), "an aborted transaction must not be stored"),
+    ("group.protocol", Some("classic"), REBALANCES),
+    ("partition.assignment.strategy", Some("range"), REBALANCES),
+    ("bootstrap.servers", None, BROKERS),
+    ("metadata.broker.list", None, BROKERS),
+    ("test.mock.num.brokers", None, BROKERS),
+    ("plugin.library.paths", None, CODE),
+    ("sasl.kerberos.kinit.cmd", None, CODE),
+    ("ssl.engine.location", None, CODE),
+    ("ssl.providers", None, CODE),
+    ("internal.termination.signal", None, "a source may not signal the server"),
+];
+
+const DEFAULTS: [(&str, &str); 9] = [
+    ("client.id", "sonde"),
+    ("auto.offset.reset", "earliest"),
+    ("auto.commit.interval.ms", "1000"),
+    ("session.timeout.ms", "10000"),
+    ("heartbeat.interval.ms", "1000"),
+    // A full prefetch queue would otherwise stop fetching for a second.
+    ("fetch.queue.backoff.ms", "10"),
+    // A question about offsets waits behind an idle fetch on the same connection.
+    ("fetch.wait.max.ms", "100"),
+    ("reconnect.backoff.max.ms", "2000"),
+    // How soon a topic or a partition that was missing is noticed.
+    ("topic.metadata.refresh.interval.ms", "3000"),
+];
+
+const SECRET_WORDS: [&str; 8] = [
+    "password",
+    "passphrase",
+    "secret",
+    "token",
+    "key.pem",
+    "ssl_key",
+    "jaas",
+    "oauthbearer.config",
+];
+const MASK: &str = "[hidden]";
+
+/// How to reach a topic. Its `Debug` hides secrets.
+#[derive(Clone, Default)]
+pub struct SourceSettings {
+    pub brokers: String,
+    pub topic: String,
+    /// librdkafka's properties, from `-X`.
+    pub properties: Vec<(String, String)>,
+}
+
+impl SourceSettings {
+    /// Refuses unknown properties and those that would break a promise. It contacts no broker.
+    pub fn check(&self) -> Result<()> {
+        let refuse = |why: String| Err(Error::Invalid(why));
+        if self.brokers.split(',').any(|broker| broker.trim().is_empty()) {
+            return refuse(
+                "a broker's address is empty; write --brokers like kafka1:9092,kafka2:9092".into(),
+            );
+        }
+        let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+        if !(1..=249).contains(&self.topic.len()) || !self.topic.chars().all(is_legal) {
+            return refuse(format!(
+                "{:?} is not a topic's name, which is up to 249 letters, digits, dots, dashes and \
+                 underscores",
+                self.topic
+            ));
+        }
+        for (name, value) in &self.properties {
+            let bare = name.strip_prefix("topic.").unwrap_or(name);
+            let fixed = FIXED.iter().find(|fixed| fixed.0 == bare && fixed.1 != Some(value));
+            if let Some((.., why)) = fixed {
+                return refuse(format!("-X {name} cannot be set, because {why}; leave it out"));
+            }
+        }
+        // Some mistakes show only when a client is made. This one has no broker to call.
+        let mut config = self.config(0);
+        config.remove("bootstrap.servers").remove("group.id").remove("group.instance.id");
+        config.create::<BaseConsumer>().map(drop).map_err(|error| self.explain(error))
+    }
+
+    /// As the catalog keeps it.
+    pub fn to_document(&self) -> Document {
+        let properties: Document =
+            self.properties.iter().map(|(k, v)| (k.clone(), v.into())).collect();
+        doc! { "brokers": &self.brokers, "topic": &self.topic, "properties": properties }
+    }
+
+    pub(super) fn from_document(document: &Document) -> Self {
+        let text = |name| document.get_str(name).unwrap_or_default().to_owned();
+        let properties = document.get_document("properties").into_iter().flatten();
+        let properties = properties.filter_map(|(k, v)| Some((k.clone(), v.as_str()?.to_owned())));
+        Self { brokers: text("brokers"), topic: text("topic"), properties: properties.collect() }
+    }
+
+    pub(super) fn property(&self, name: &str) -> Option<&str> {
+        self.properties.iter().rfind(|property| property.0 == name).map(|property| &*property.1)
+    }
+
+    pub(super) fn masked_properties(&self) -> Vec<(String, String)> {
+        let mask = |name: &str, value: &str| if is_secret(name) { MASK } else { value }.to_owned();
+        self.properties.iter().map(|(name, value)| (name.clone(), mask(name, value))).collect()
+    }
+
+    /// For a consumer that fetches about `prefetch` bytes ahead.
+    pub(super) fn config(&self, prefetch: u64) -> ClientConfig {
+        let mut config = ClientConfig::new();
+        for (name, value) in DEFAULTS {
+            config.set(name, value);
+        }
+        // Half is for payloads. The other half is for librdkafka's record of each message, which
+        // outweighs a small one. A fetch lands on top of a full queue, so it is smaller still.
+        let half = (prefetch / 2).clamp(1 << 20, 32 << 20);
+        config.set("queued.max.messages.kbytes", (half >> 10).to_string());
+        config.set("queued.min.messages", (half / 512).to_string());
+        if self.property("message.max.bytes").is_none() {
+            config.set("fetch.max.bytes", (half / 4).max(1 << 20).to_string());
+        }
+        for (name, value) in &self.properties {
+            config.set(name, value);
+        }
+        for (name, value) in FIXED.iter().filter_map(|fixed| Some((fixed.0, fixed.1?))) {
+            config.set(name, value);
+        }
+        config.set("bootstrap.servers", &self.brokers);
+        config
+    }
+
+    /// Why a client could not be made. rdkafka's own message would show the value.
+    pub(super) fn explain(&self, error: KafkaError) -> Error {
+        Error::Invalid(match error {
+            KafkaError::ClientConfig(_, why, name, value)
+                if is_secret(&name) && !value.is_empty() =>
+            {
+                format!("-X {name} cannot be used: {}", why.replace(&value, MASK))
+            }
+            KafkaError::ClientConfig(_, why, name, _) => format!("-X {name} cannot be used: {why}"),
+            other => format!("the -X settings for {} cannot be used: {other}", self.brokers),
+        })
+    }
+}
+
+fn is_secret(name: &str) -> bool {
+    SECRET_WORDS.iter().any(|word| name.to_ascii_lowercase().contains(word))
+}
+
+impl fmt::Debug for SourceSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {} with {:?}", self.topic, self.brokers, self.masked_properties())
+    }
+}

@@ -1,0 +1,158 @@
+//! The spellings of a reading's time.
+
+use bson::Bson;
+use jiff::fmt::temporal::Pieces;
+use jiff::tz::{AmbiguousOffset, Offset, TimeZone};
+use jiff::{Timestamp, civil};
+use sonde_model::{MAX_TIME, MILLI_NANOS, MIN_TIME};
+
+use crate::{Error, json};
+
+/// Why a value is not a time. Each message continues a sentence that names the value.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum BadTime {
+    #[error("is not a time; write it like 2024-06-15T12:00:00Z, or as a number since 1970")]
+    Unreadable,
+    #[error("is outside the years 1678 to 2261")]
+    OutOfRange,
+    #[error("never happened, as the clocks went forward over it; check --timezone")]
+    Skipped,
+    /// Only the readings around it can tell which is meant.
+    #[error("happened twice, as the clocks went back")]
+    Twice { earlier: i64, later: i64 },
+}
+
+/// An IANA name, or an offset such as `+02:00`.
+pub(crate) fn zone(name: &str) -> Result<TimeZone, Error> {
+    let parser = jiff::fmt::temporal::DateTimeParser::new();
+    parser.parse_time_zone(name).map_err(|_| {
+        Error::Invalid(format!(
+            "{name:?} is not a time zone; give --timezone a name like Europe/Brussels or an \
+             offset like +02:00"
+        ))
+    })
+}
+
+fn in_range(nanos: i128) -> Result<i64, BadTime> {
+    let time = i64::try_from(nanos).ok().filter(|time| (MIN_TIME..=MAX_TIME).contains(time));
+    time.ok_or(BadTime::OutOfRange)
+}
+
+/// The power of ten that makes nanoseconds of a number of this size. Each unit is then right
+/// from March 1973 until past 2261.
+#[inline]
+fn unit(whole: u64) -> u32 {
+    match whole {
+        ..100_000_000_000 => 9,
+        100_000_000_000..100_000_000_000_000 => 6,
+        100_000_000_000_000..100_000_000_000_000_000 => 3,
+        _ => 0,
+    }
+}
+
+#[inline]
+pub(crate) fn from_integer(number: i64) -> Result<i64, BadTime> {
+    in_range(i128::from(number) * i128::from(10i64.pow(unit(number.unsigned_abs()))))
+}
+
+pub(crate) fn from_millis(millis: i64) -> Result<i64, BadTime> {
+    in_range(i128::from(millis) * i128::from(MILLI_NANOS))
+}
+
+/// Reads a decimal from its digits: a double would put `.123` some nanoseconds off.
+fn from_decimal(text: &[u8]) -> Option<Result<i64, BadTime>> {
+    let (sign, text) = text.strip_prefix(b"-").map_or((1, text), |rest| (-1, rest));
+    let digits = |text: &[u8]| text.iter().take_while(|byte| byte.is_ascii_digit()).count();
+    let (whole, rest) = text.split_at(digits(text));
+    let (fraction, rest) = match rest.strip_prefix(b".") {
+        Some(rest) => rest.split_at(digits(rest)),
+        None => (&[][..], rest),
+    };
+    let exponent: i8 = match rest {
+        _ if whole.is_empty() => return None,
+        [] => 0,
+        [b'e' | b'E', exponent @ ..] => str::from_utf8(exponent).ok()?.parse().ok()?,
+        _ => return None,
+    };
+    let shifted = |by: u32| {
+        let count = whole.len().saturating_add_signed(isize::from(exponent) + by as isize);
+        let mut digits = whole.iter().chain(fraction).chain(std::iter::repeat(&b'0')).take(count);
+        digits.try_fold(0u64, |sum, digit| sum.checked_mul(10)?.checked_add((digit - b'0').into()))
+    };
+    let nanos = shifted(0).and_then(|whole| shifted(unit(whole)));
+    Some(nanos.ok_or(BadTime::OutOfRange).and_then(|nanos| in_range(sign * i128::from(nanos))))
+}
+
+/// A number, or ISO 8601. `zone` is for a time that states none.
+pub(crate) fn from_text(text: &[u8], zone: &TimeZone) -> Result<i64, BadTime> {
+    let text = text.trim_ascii();
+    from_decimal(text).unwrap_or_else(|| in_range(from_iso(text, zone)?))
+}
+
+/// The text of an Extended JSON `$date`, in nanoseconds.
+pub(crate) fn from_date(text: &[u8]) -> Result<i64, BadTime> {
+    in_range(from_iso(text, &TimeZone::UTC)?)
+}
+
+/// The text of an Extended JSON `$date`, which as an ordinary value may lie in any year.
+pub(crate) fn date_millis(text: &[u8]) -> Option<i64> {
+    from_iso(text, &TimeZone::UTC).ok()?.div_euclid(MILLI_NANOS.into()).try_into().ok()
+}
+
+fn from_iso(text: &[u8], zone: &TimeZone) -> Result<i128, BadTime> {
+    if let Ok(pieces) = Pieces::parse(text) {
+        return resolve(&pieces, zone);
+    }
+    // Databases and Go set the zone apart: `12:00:00 UTC`, `14:00:00 +0200`.
+    let space = memchr::memrchr(b' ', text).ok_or(BadTime::Unreadable)?;
+    let suffix: &[u8] = match &text[space + 1..] {
+        b"UTC" | b"GMT" | b"Z" => b"Z",
+        offset @ [b'+' | b'-', ..] => offset,
+        _ => return Err(BadTime::Unreadable),
+    };
+    let joined = [&text[..space], suffix].concat();
+    resolve(&Pieces::parse(&joined).map_err(|_| BadTime::Unreadable)?, zone)
+}
+
+fn resolve(pieces: &Pieces<'_>, zone: &TimeZone) -> Result<i128, BadTime> {
+    let local = pieces.date().to_datetime(pieces.time().unwrap_or(civil::Time::MIN));
+    let at = |offset: Offset| {
+        offset.to_timestamp(local).map(Timestamp::as_nanosecond).map_err(|_| BadTime::OutOfRange)
+    };
+    if let Some(offset) = pieces.to_numeric_offset() {
+        return at(offset);
+    }
+    let named = pieces.to_time_zone().map_err(|_| BadTime::Unreadable)?;
+    match named.as_ref().unwrap_or(zone).to_ambiguous_timestamp(local).offset() {
+        AmbiguousOffset::Unambiguous { offset } => at(offset),
+        AmbiguousOffset::Gap { .. } => Err(BadTime::Skipped),
+        AmbiguousOffset::Fold { before, after } => {
+            Err(BadTime::Twice { earlier: in_range(at(before)?)?, later: in_range(at(after)?)? })
+        }
+    }
+}
+
+pub(crate) fn from_bson(value: &Bson, zone: &TimeZone) -> Result<i64, BadTime> {
+    let decimal = |text: String| from_decimal(text.as_bytes()).unwrap_or(Err(BadTime::Unreadable));
+    match value {
+        Bson::DateTime(date) => from_millis(date.timestamp_millis()),
+        Bson::Int32(number) => from_integer((*number).into()),
+        Bson::Int64(number) => from_integer(*number),
+        // The shortest digits that give this double are the ones that its sender meant.
+        Bson::Double(number) => decimal(number.to_string()),
+        Bson::Decimal128(number) => decimal(number.to_string()),
+        Bson::String(text) => from_text(text.as_bytes(), zone),
+        _ => Err(BadTime::Unreadable),
+    }
+}
+
+/// As [`from_bson`], with the digits that `value` lost when it was parsed from `text`.
+pub(crate) fn from_json(value: &Bson, text: &[u8], zone: &TimeZone) -> Result<i64, BadTime> {
+    let exact = match value {
+        Bson::Double(_) => from_decimal(text),
+        Bson::DateTime(_) => json::text_at(text, "$date")
+            .and_then(|date| Some(from_date(json::parser(date).next_str().ok()?.as_bytes()))),
+        _ => None,
+    };
+    exact.unwrap_or_else(|| from_bson(value, zone))
+}
