@@ -1,1 +1,45 @@
-//! One replica on RocksDB: head, segments, codecs and scans.
+//! One replica's data, on RocksDB.
+//!
+//! A [`Replica`] has no log of its own: whoever writes to it has logged the write first, and
+//! replays it after a crash.
+//!
+//! 1. A written batch joins the in-memory **head** in arrival order, and is visible at once.
+//! 2. A **flush** sorts the head and appends, for each hour, a **run** of immutable **segments**:
+//!    neighbouring devices in compressed columns, with their summaries. One device's part of a
+//!    segment is a **block**. The runs enter the **directory** in one atomic write, together with
+//!    plain documents and the caller's own state.
+//! 3. A **scan** walks an hour's runs and the head side by side. Blocks of one device that overlap
+//!    in time are merged by identity, the newer winning; all others pass through undecoded, so
+//!    their summaries simply add.
+//! 4. **Compaction** is that same scan, written back as one run.
+//!
+//! A [`Snapshot`] takes the head and RocksDB at one instant. `docs/format.md` has the bytes.
+
+mod blocks;
+mod codec;
+mod compaction;
+mod directory;
+mod documents;
+mod error;
+mod flush;
+mod head;
+mod keys;
+mod pieces;
+mod replica;
+mod scan;
+mod segment;
+mod snapshot;
+mod staging;
+mod store;
+mod tally;
+
+pub use blocks::Blocks;
+pub use codec::entry::{decode_batch, encode_batch};
+pub use compaction::Effort;
+pub use error::{Error, Result};
+pub use flush::Frozen;
+pub use replica::{HeadLoad, Replica};
+pub use scan::Scan;
+pub use snapshot::Snapshot;
+pub use store::Resources;
+pub use tally::Tally;

@@ -144,6 +144,30 @@ impl Summaries {
         }
     }
 
+    /// The entries of the ascending `devices`, which are numbered anew from 0.
+    pub fn select(self, devices: &[u32]) -> Self {
+        let renumber = |(entry, device)| Some((entry, devices.binary_search(device).ok()? as u32));
+        let (kept, device): (Vec<usize>, _) =
+            self.device.iter().enumerate().filter_map(renumber).unzip();
+        let select_column = |column: ColumnSummaries| {
+            let (mut summaries, mut entries) = (Vec::new(), Presence::default());
+            for (new, summary) in
+                (0..).zip(&kept).filter_map(|(n, &old)| Some((n, column.get(old)?)))
+            {
+                summaries.push(*summary);
+                entries.push(new);
+            }
+            ColumnSummaries { summaries, entries, ..column }
+        };
+        Self {
+            device,
+            readings: kept.iter().map(|&entry| self.readings[entry]).collect(),
+            first_time: kept.iter().map(|&entry| self.first_time[entry]).collect(),
+            last_time: kept.iter().map(|&entry| self.last_time[entry]).collect(),
+            columns: self.columns.into_iter().map(select_column).collect(),
+        }
+    }
+
     /// The rows of each entry.
     pub fn entries(batch: &Batch, span: Span) -> Vec<Range<usize>> {
         let mut entries = Vec::new();

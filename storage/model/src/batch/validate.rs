@@ -1,8 +1,10 @@
 //! Checks a batch that another process built, before it reaches a log.
 
+use std::hash::Hash;
+
 use foldhash::HashSet;
 
-use super::{Batch, Dictionary, Kind, Path};
+use super::{Batch, Kind, Path};
 use crate::collection::ReadingsSpec;
 use crate::shard_key::ShardKey;
 use crate::time::{MAX_TIME, MIN_TIME};
@@ -23,8 +25,8 @@ fn ensure(holds: bool, problem: &str) -> Result<(), MalformedBatch> {
     if holds { Ok(()) } else { Err(MalformedBatch(format!("the batch has {problem}"))) }
 }
 
-fn is_distinct(dictionary: &Dictionary) -> bool {
-    dictionary.iter().collect::<HashSet<_>>().len() == dictionary.len()
+fn is_distinct(items: impl ExactSizeIterator<Item: Hash + Eq>) -> bool {
+    items.len() == items.collect::<HashSet<_>>().len()
 }
 
 impl Batch {
@@ -34,6 +36,9 @@ impl Batch {
         ensure(self.time.iter().all(fits), "a time that does not fit the collection")?;
         let is_device = |device: &[u8]| is_device_key(device, spec);
         ensure(self.devices.iter().all(is_device), "a device that does not fit the collection")?;
+        let fields = self.columns.iter().map(|column| &column.field);
+        let is_sound = is_distinct(fields) && self.shapes.iter().all(|s| is_distinct(s.iter()));
+        ensure(is_sound, "a field twice")?;
         for column in &self.columns {
             let named = |name: &String| Path::dotted(name) == column.field.path;
             let mut entries = column.dictionary.iter();
@@ -46,7 +51,7 @@ impl Batch {
                 _ => true,
             };
             let is_shallow = column.field.path.names().count() <= value::MAX_DEPTH;
-            let is_valid = is_sound && is_shallow && is_distinct(&column.dictionary);
+            let is_valid = is_sound && is_shallow && is_distinct(column.dictionary.iter());
             ensure(is_valid, "a field that does not fit the collection")?;
         }
         Ok(())

@@ -1,0 +1,158 @@
+//! The catalog's log entries, and what each does.
+
+use std::sync::Arc;
+
+use bson::Document;
+use serde::{Deserialize, Serialize};
+use sonde_model::{ChunkMap, CollectionId, Namespace, Point, ReadingsSpec, ShardId, ShardKey};
+
+use super::{Catalog, Collection, NodeRecord, Source};
+use crate::error::{Error, Result};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Change {
+    /// Has no effect on a catalog that is founded already.
+    Found {
+        cluster_id: String,
+        shards: u32,
+        replicas: u32,
+    },
+    SetNode {
+        node: NodeRecord,
+    },
+    CreateCollection {
+        name: Namespace,
+        spec: Option<ReadingsSpec>,
+    },
+    /// A compare-and-set: of two first writers, one cuts, and both use that map.
+    Cut {
+        collection: CollectionId,
+        cuts: Vec<Point>,
+    },
+    DropCollection {
+        name: Namespace,
+    },
+    AddSource {
+        name: String,
+        collection: Namespace,
+        settings: Document,
+    },
+    RemoveSource {
+        name: String,
+    },
+    RecordProgress {
+        source: u32,
+        progress: Document,
+    },
+}
+
+impl Catalog {
+    pub(super) fn apply(&mut self, change: Change) -> Result<()> {
+        match change {
+            Change::Found { cluster_id, shards, replicas } => {
+                if self.cluster_id.is_empty() {
+                    (self.cluster_id, self.replicas) = (cluster_id, replicas);
+                    self.shards = (0..shards).map(ShardId).collect();
+                }
+            }
+            Change::SetNode { node } => {
+                self.nodes.retain(|known| known.id != node.id);
+                self.nodes.push(node);
+            }
+            Change::CreateCollection { name, spec } => self.create_collection(name, spec)?,
+            Change::Cut { collection, cuts } => {
+                let chunks = self.deal(collection, &cuts);
+                let is_uncut = |c: &&mut Arc<Collection>| c.id == collection && c.chunks.is_none();
+                if let Some(uncut) = self.collections.iter_mut().find(is_uncut) {
+                    Arc::make_mut(uncut).chunks = Some(chunks);
+                }
+            }
+            Change::DropCollection { name } => self.drop_collection(&name)?,
+            Change::AddSource { name, collection, settings } => {
+                self.existing(&collection)?;
+                if self.source(&name).is_some() {
+                    return Err(Error::AlreadyExists(format!(
+                        "a source named {name:?} exists; choose another name, or remove it first"
+                    )));
+                }
+                let (id, progress) = (self.take_id(), Document::new());
+                self.sources.push(Source { id, name, collection, settings, progress });
+            }
+            Change::RemoveSource { name } => {
+                let id = self.source(&name).map(|source| source.id).ok_or_else(|| {
+                    Error::NotFound(format!("there is no source {name:?}; see `sonde source list`"))
+                })?;
+                self.sources.retain(|source| source.id != id);
+            }
+            Change::RecordProgress { source, progress } => {
+                if let Some(source) = self.sources.iter_mut().find(|known| known.id == source) {
+                    source.progress.extend(progress);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The collection of that name, or the error to show.
+    pub(crate) fn existing(&self, name: &Namespace) -> Result<&Arc<Collection>> {
+        self.collection(name).ok_or_else(|| {
+            Error::NotFound(format!("there is no collection {name}; see `sonde collection list`"))
+        })
+    }
+
+    fn take_id(&mut self) -> u32 {
+        self.next_id += 1;
+        self.next_id - 1
+    }
+
+    /// Each collection starts at another shard, so that small ones spread out.
+    fn deal(&self, collection: CollectionId, cuts: &[Point]) -> ChunkMap {
+        let mut shards = self.shards.clone();
+        shards.rotate_left(collection.0 as usize % self.shards.len());
+        ChunkMap::new(cuts, &shards)
+    }
+
+    fn create_collection(&mut self, name: Namespace, spec: Option<ReadingsSpec>) -> Result<()> {
+        let Err(at) = self.position(&name) else {
+            return Err(Error::AlreadyExists(format!(
+                "the collection {name} exists; choose another name, or drop it first"
+            )));
+        };
+        let reserved = [".rejected", ".buckets"].into_iter().find(|suffix| {
+            name.as_str().strip_suffix(suffix).is_some_and(|base| base.contains('.'))
+        });
+        match reserved {
+            Some(".rejected") if spec.is_none() => {}
+            Some(suffix) => {
+                return Err(Error::Invalid(format!(
+                    "Sonde keeps names that end in {suffix} for itself; choose another than {name}"
+                )));
+            }
+            None => {}
+        }
+        let id = CollectionId(self.take_id());
+        let cuts = match spec.as_ref().map(|spec| spec.shard_key) {
+            Some(key @ ShardKey::HashedDevice) => {
+                Some(key.first_cuts(Vec::new(), self.shards.len()))
+            }
+            Some(_) if self.shards.len() > 1 => None,
+            _ => Some(Vec::new()),
+        };
+        let chunks = cuts.map(|cuts| self.deal(id, &cuts));
+        self.collections.insert(at, Arc::new(Collection { id, name, spec, chunks }));
+        Ok(())
+    }
+
+    fn drop_collection(&mut self, name: &Namespace) -> Result<()> {
+        self.existing(name)?;
+        if let Some(source) = self.sources.iter().find(|source| source.collection == *name) {
+            return Err(Error::Conflict(format!(
+                "the source {0:?} writes to {name}; run `sonde source remove {0}` first",
+                source.name
+            )));
+        }
+        let rejected = name.rejected();
+        self.collections.retain(|collection| ![name, &rejected].contains(&&collection.name));
+        Ok(())
+    }
+}

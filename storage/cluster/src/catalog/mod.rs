@@ -1,0 +1,107 @@
+//! The catalog: what exists in the cluster, and where.
+
+mod change;
+
+use std::sync::Arc;
+
+use bson::Document;
+use serde::{Deserialize, Serialize};
+use sonde_engine::Replica;
+use sonde_model::{ChunkMap, CollectionId, Namespace, ReadingsSpec, ShardId};
+use tokio::sync::watch;
+
+pub(crate) use self::change::Change;
+use crate::error::Result;
+use crate::raft::{Machine, Reply};
+use crate::record;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Catalog {
+    pub cluster_id: String,
+    /// How many members a shard has once there are that many nodes.
+    pub replicas: u32,
+    pub nodes: Vec<NodeRecord>,
+    pub shards: Vec<ShardId>,
+    /// In order of name.
+    pub collections: Vec<Arc<Collection>>,
+    pub sources: Vec<Source>,
+    /// For the next collection or source.
+    next_id: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeRecord {
+    pub id: u64,
+    pub address: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Collection {
+    pub id: CollectionId,
+    pub name: Namespace,
+    /// `None` for a plain collection.
+    pub spec: Option<ReadingsSpec>,
+    /// `None` until the first write to a ranged key shows where to cut it.
+    pub chunks: Option<ChunkMap>,
+}
+
+/// A stream that feeds a collection. The catalog keeps its two documents without reading them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Source {
+    /// Never reused.
+    pub id: u32,
+    pub name: String,
+    pub collection: Namespace,
+    pub settings: Document,
+    pub progress: Document,
+}
+
+impl Catalog {
+    pub fn collection(&self, name: &Namespace) -> Option<&Arc<Collection>> {
+        self.position(name).ok().map(|at| &self.collections[at])
+    }
+
+    pub fn source(&self, name: &str) -> Option<&Source> {
+        self.sources.iter().find(|source| source.name == name)
+    }
+
+    /// Whether the id once named a collection that has since been dropped.
+    pub(crate) fn has_dropped(&self, id: CollectionId) -> bool {
+        id.0 < self.next_id && self.collections.iter().all(|collection| collection.id != id)
+    }
+
+    fn position(&self, name: &Namespace) -> std::result::Result<usize, usize> {
+        self.collections.binary_search_by(|collection| collection.name.cmp(name))
+    }
+}
+
+/// Publishes each version of the catalog as it is applied.
+pub(crate) struct CatalogMachine {
+    pub replica: Replica,
+    pub current: watch::Sender<Arc<Catalog>>,
+}
+
+impl Machine for CatalogMachine {
+    fn replica(&self) -> &Replica {
+        &self.replica
+    }
+
+    fn apply(&self, command: &[u8]) -> Result<Reply> {
+        let (change, _) = record::decode(command)?;
+        let mut next = Catalog::clone(&self.current.borrow());
+        let reply = next.apply(change);
+        if reply.is_ok() {
+            self.current.send_replace(Arc::new(next));
+        }
+        Ok(reply.map_err(Into::into))
+    }
+
+    fn save(&self) -> Result<Vec<u8>> {
+        record::encode(&**self.current.borrow(), &[])
+    }
+
+    fn restore(&self, saved: &[u8]) -> Result<()> {
+        self.current.send_replace(Arc::new(record::decode(saved)?.0));
+        Ok(())
+    }
+}

@@ -1,0 +1,44 @@
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Each message is ready for a user: it names the cause and, where there is one, the remedy.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    AlreadyExists(String),
+    /// The request is sound, but something else must happen first.
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}")]
+    DataFolder(String),
+    /// Nothing was written, so a retry is safe.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The write may have happened. Sending readings again is harmless.
+    #[error("{0}")]
+    OutcomeUnknown(String),
+    #[error("storage fault: {0}")]
+    Storage(String),
+}
+
+impl Error {
+    pub(crate) fn storage(cause: impl std::fmt::Display) -> Self {
+        Self::Storage(cause.to_string())
+    }
+}
+
+impl From<sonde_engine::Error> for Error {
+    fn from(error: sonde_engine::Error) -> Self {
+        Self::storage(error)
+    }
+}
+
+/// Runs work that blocks or computes at length away from the async threads.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::storage)?
+}

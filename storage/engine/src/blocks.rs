@@ -1,0 +1,52 @@
+//! What a scan yields.
+
+use sonde_model::{Batch, Projection, Span, Summaries, TimeRange};
+
+use crate::error::Result;
+use crate::segment::Segment;
+
+/// Blocks of one hour, each of a different device, in order of device. They share no identity with
+/// any others of their scan, so summaries add. Nothing is decoded until it is asked for.
+pub struct Blocks<'a> {
+    pub(crate) segment: Segment<'a>,
+    /// Which of the segment's blocks these are.
+    pub(crate) selected: Vec<u32>,
+}
+
+impl Blocks<'_> {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.selected.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.selected.is_empty()
+    }
+
+    #[inline]
+    pub fn device(&self, block: usize) -> &[u8] {
+        self.segment.index.devices.get(self.selected[block])
+    }
+
+    #[inline]
+    pub fn readings(&self, block: usize) -> u32 {
+        self.segment.index.extents.get(self.selected[block] as usize).len() as u32
+    }
+
+    /// The times of a block's first and last reading.
+    #[inline]
+    pub fn time(&self, block: usize) -> TimeRange {
+        self.segment.index.time(self.selected[block] as usize)
+    }
+
+    /// Summaries whose devices are these blocks' numbers. They may have more columns than asked for.
+    pub fn summaries(&self, span: Span, projection: &Projection) -> Result<Summaries> {
+        self.segment.summaries(&self.selected, span, projection)
+    }
+
+    /// The ascending `blocks` as a settled batch, whose device `i` is that of `blocks[i]`.
+    pub fn read(&self, blocks: &[u32], projection: &Projection) -> Result<Batch> {
+        let blocks: Vec<u32> = blocks.iter().map(|&block| self.selected[block as usize]).collect();
+        self.segment.read(&blocks, projection)
+    }
+}

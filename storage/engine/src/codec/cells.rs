@@ -1,0 +1,175 @@
+//! Doubles and times as the small integers that they usually are.
+//!
+//! `21.37` is stored as 2137 at exponent 2, because dividing gives back exactly the same bits. The
+//! few values for which it does not are stored apart, and a column with too many keeps its bits.
+
+use super::bytes::{Reader, put_count};
+use super::integers;
+use super::series::{self, Extents};
+use crate::error::{Error, Result, ensure};
+
+/// In place of an exponent: the doubles' own bits.
+const BITS: u8 = 0xff;
+
+/// The multiples of one power of ten.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    exponent: u8,
+    power: f64,
+}
+
+impl Grid {
+    const MAX_EXPONENT: u8 = 15;
+    /// Adding this leaves a small double, rounded, in the low bits: a conversion that vectorises.
+    const SHIFTER: f64 = (3u64 << 51) as f64;
+
+    pub fn new(exponent: u8) -> Result<Self> {
+        ensure(exponent <= Self::MAX_EXPONENT, "an unknown exponent")?;
+        Ok(Self { exponent, power: 10u64.pow(exponent.into()) as f64 })
+    }
+
+    pub fn exponent(self) -> u8 {
+        self.exponent
+    }
+
+    /// The nearest step, for a double within 2^51 steps of zero.
+    #[inline]
+    pub fn steps(self, cell: i64) -> i64 {
+        let shifted = f64::from_bits(cell as u64) * self.power + Self::SHIFTER;
+        shifted.to_bits().wrapping_sub(Self::SHIFTER.to_bits()) as i64
+    }
+
+    #[inline]
+    pub fn cell(self, steps: i64) -> i64 {
+        let shifted = f64::from_bits(Self::SHIFTER.to_bits().wrapping_add(steps as u64));
+        ((shifted - Self::SHIFTER) / self.power).to_bits() as i64
+    }
+
+    /// Whether [`Self::steps`] rounds this double properly.
+    #[inline]
+    pub fn reaches(self, value: f64) -> bool {
+        (value * self.power).abs() < (1u64 << 50) as f64
+    }
+
+    #[inline]
+    fn holds(self, cell: i64) -> bool {
+        self.reaches(f64::from_bits(cell as u64)) & (self.cell(self.steps(cell)) == cell)
+    }
+
+    /// The grid that stores a sample in the fewest bits, unless the doubles' own are fewer.
+    fn choose(cells: &[i64]) -> Option<Self> {
+        const BITS_PER_DIGIT: f64 = 3.33;
+        const BITS_PER_EXCEPTION: f64 = 80.0;
+        const BITS_UNSCALED: f64 = 52.0;
+        let sample = || cells.iter().step_by((cells.len() / 128) | 1);
+        let (mut best, mut fewest) = (None, BITS_UNSCALED);
+        for grid in (0..=Self::MAX_EXPONENT).filter_map(|exponent| Self::new(exponent).ok()) {
+            let digits = BITS_PER_DIGIT * f64::from(grid.exponent);
+            if digits >= fewest {
+                break;
+            }
+            let misses = sample().filter(|&&cell| !grid.holds(cell)).count();
+            let bits = digits + BITS_PER_EXCEPTION * misses as f64 / sample().len().max(1) as f64;
+            if bits < fewest {
+                (best, fewest) = (Some(grid), bits);
+            }
+        }
+        best
+    }
+}
+
+/// Returns the grid that every value lies on, if there is one.
+pub(crate) fn encode_doubles(cells: &[i64], extents: &Extents, out: &mut Vec<u8>) -> Option<Grid> {
+    let Some(grid) = Grid::choose(cells) else {
+        out.push(BITS);
+        series::encode(cells, extents, out);
+        return None;
+    };
+    let mut steps: Vec<i64> = cells.iter().map(|&cell| grid.steps(cell)).collect();
+    let mut exceptions = Vec::new();
+    if !cells.iter().fold(true, |all, &cell| all & grid.holds(cell)) {
+        exceptions.extend((0..cells.len()).filter(|&at| !grid.holds(cells[at])));
+        // Repeating the previous value disturbs the prediction least.
+        exceptions.iter().for_each(|&at| steps[at] = if at == 0 { 0 } else { steps[at - 1] });
+    }
+    out.push(grid.exponent);
+    series::encode(&steps, extents, out);
+    put_count(out, exceptions.len());
+    if exceptions.is_empty() {
+        return Some(grid);
+    }
+    integers::encode_all(exceptions.iter().map(|&at| at as i64), out);
+    integers::encode_all(exceptions.iter().map(|&at| cells[at]), out);
+    None
+}
+
+pub(crate) fn decode_doubles(
+    reader: &mut Reader,
+    extents: &Extents,
+    blocks: &[u32],
+) -> Result<Vec<i64>> {
+    let exponent = reader.byte()?;
+    let mut cells = series::decode(reader, extents, blocks)?;
+    if exponent == BITS {
+        return Ok(cells);
+    }
+    let grid = Grid::new(exponent)?;
+    cells.iter_mut().for_each(|cell| *cell = grid.cell(*cell));
+    let count = reader.count()?;
+    if count == 0 {
+        return Ok(cells);
+    }
+    ensure(count <= extents.total(), "too many exceptions")?;
+    let positions = integers::decode_below(reader, count, extents.total())?;
+    ensure(positions.is_sorted(), "exceptions out of order")?;
+    let exceptions = integers::decode(reader, count)?;
+    let mut start = 0;
+    for rows in extents.stretches(blocks) {
+        let below = |row: usize| positions.partition_point(|&at| (at as usize) < row);
+        for at in below(rows.start)..below(rows.end) {
+            cells[start + positions[at] as usize - rows.start] = exceptions[at];
+        }
+        start += rows.len();
+    }
+    Ok(cells)
+}
+
+/// Stores nanoseconds in the coarsest of s, ms, µs and ns that loses nothing.
+pub(crate) fn encode_times(mut nanos: Vec<i64>, extents: &Extents, out: &mut Vec<u8>) {
+    fn divide<const UNIT: i64>(nanos: &mut [i64]) -> bool {
+        let divides = nanos.iter().all(|time| time % UNIT == 0);
+        if divides {
+            nanos.iter_mut().for_each(|time| *time /= UNIT);
+        }
+        divides
+    }
+    out.push(match () {
+        () if divide::<1_000_000_000>(&mut nanos) => 9,
+        () if divide::<1_000_000>(&mut nanos) => 6,
+        () if divide::<1_000>(&mut nanos) => 3,
+        () => 0,
+    });
+    series::encode(&nanos, extents, out);
+}
+
+pub(crate) fn decode_times(
+    reader: &mut Reader,
+    extents: &Extents,
+    blocks: &[u32],
+) -> Result<Vec<i64>> {
+    let unit = 10i64.checked_pow(reader.byte()?.into()).ok_or(Error::Corrupt("an unknown unit"))?;
+    let mut times = series::decode(reader, extents, blocks)?;
+    times.iter_mut().for_each(|time| *time = time.wrapping_mul(unit));
+    Ok(times)
+}
+
+/// [`encode_times`] for a list with no blocks.
+pub(crate) fn encode_time_list(nanos: Vec<i64>, out: &mut Vec<u8>) {
+    let extents = Extents::new(Some(nanos.len()).filter(|&len| len > 0));
+    encode_times(nanos, &extents, out);
+}
+
+pub(crate) fn decode_time_list(reader: &mut Reader, count: usize) -> Result<Vec<i64>> {
+    let extents = Extents::new(Some(count).filter(|&count| count > 0));
+    decode_times(reader, &extents, &extents.every_block())
+}

@@ -1,0 +1,36 @@
+//! A batch in arrival order, as it crosses the network and rests in the Raft log.
+
+use sonde_model::{Batch, Projection};
+
+use super::bytes::{FORMAT, MAX_VALUES, Reader, put_count};
+use super::rows::{self, Layout};
+use super::series::Extents;
+use super::{integers, names};
+use crate::error::{Result, ensure};
+
+/// All rows as one block.
+fn extents(rows: usize) -> Extents {
+    Extents::new(Some(rows).filter(|&rows| rows > 0))
+}
+
+pub fn encode_batch(batch: &Batch) -> Vec<u8> {
+    let mut out = Vec::with_capacity(16 * batch.len() + 256);
+    out.push(FORMAT);
+    put_count(&mut out, batch.len());
+    names::encode_dictionary(&batch.devices, &mut out);
+    integers::encode_all(batch.device.iter().copied(), &mut out);
+    rows::encode(batch, &Layout { extents: &extents(batch.len()), origins: &[0] }, &mut out);
+    out
+}
+
+/// Checks the structure, so the bytes may come from anywhere. [`Batch::validate`] checks the rest.
+pub fn decode_batch(bytes: &[u8]) -> Result<Batch> {
+    let mut reader = Reader::tagged(bytes)?;
+    let len = reader.count()?;
+    ensure(len <= MAX_VALUES / 8, "too many readings in one batch")?;
+    let devices = names::decode_dictionary(&mut reader)?;
+    let device = integers::decode_below(&mut reader, len, devices.len())?;
+    let layout = Layout { extents: &extents(len), origins: &[0] };
+    let rows = rows::decode(&mut reader, &layout, &layout.extents.every_block(), &Projection::All)?;
+    Ok(Batch { devices, device, ..rows })
+}

@@ -1,0 +1,157 @@
+//! Integers in frames of 128, each bit-packed above the frame's least value.
+
+use std::ops::Range;
+
+use bitpacking::{BitPacker, BitPacker4x};
+
+use super::bytes::{Reader, put_count, put_section, put_signed};
+use crate::error::{Result, ensure};
+
+const FRAME: usize = BitPacker4x::BLOCK_LEN;
+/// In place of a width: several frames of one repeated value.
+const REPEAT: u8 = 65;
+
+pub(crate) fn encode(values: &[i64], out: &mut Vec<u8>) {
+    put_section(out, |out| {
+        let packer = BitPacker4x::new();
+        let mut frames = values.chunks(FRAME).peekable();
+        while let Some(frame) = frames.next() {
+            let (min, max) =
+                frame.iter().fold((frame[0], frame[0]), |(a, b), &v| (a.min(v), b.max(v)));
+            let width = (64 - max.wrapping_sub(min).leading_zeros()) as u8;
+            let mut repeats = 0;
+            while width == 0 && frames.next_if(|next| next.iter().all(|&v| v == min)).is_some() {
+                repeats += 1;
+            }
+            out.push(if repeats > 0 { REPEAT } else { width });
+            put_signed(out, min);
+            if repeats > 0 {
+                put_count(out, repeats + 1);
+            } else if is_vectorised(frame.len(), width) {
+                let lanes: [u32; FRAME] =
+                    std::array::from_fn(|i| frame[i].wrapping_sub(min) as u32);
+                let start = out.len();
+                out.resize(start + packed_len(FRAME, width), 0);
+                packer.compress(&lanes, &mut out[start..], width);
+            } else {
+                pack(frame, min, width, out);
+            }
+        }
+    });
+}
+
+pub(crate) fn encode_all<T: Into<i64>>(values: impl IntoIterator<Item = T>, out: &mut Vec<u8>) {
+    encode(&values.into_iter().map(Into::into).collect::<Vec<_>>(), out);
+}
+
+pub(crate) fn decode(reader: &mut Reader, count: usize) -> Result<Vec<i64>> {
+    let mut values = Vec::with_capacity(count);
+    Frames::new(reader, count)?.read(0..count, &mut values)?;
+    Ok(values)
+}
+
+/// Decodes values that must lie below `limit`.
+pub(crate) fn decode_below(reader: &mut Reader, count: usize, limit: usize) -> Result<Vec<u32>> {
+    narrow(decode(reader, count)?, limit)
+}
+
+pub(crate) fn narrow(values: Vec<i64>, limit: usize) -> Result<Vec<u32>> {
+    ensure_below(&values, limit)?;
+    Ok(values.iter().map(|&value| value as u32).collect())
+}
+
+pub(crate) fn ensure_below(values: &[i64], limit: usize) -> Result<()> {
+    let fits = values.iter().fold(true, |fits, &value| fits & ((value as u64) < limit as u64));
+    ensure(fits, "an index is out of range")
+}
+
+/// The SIMD packer takes only whole frames of 32-bit values.
+fn is_vectorised(len: usize, width: u8) -> bool {
+    len == FRAME && (1..=32).contains(&width)
+}
+
+fn packed_len(len: usize, width: u8) -> usize {
+    (len * usize::from(width)).div_ceil(8)
+}
+
+fn pack(frame: &[i64], min: i64, width: u8, out: &mut Vec<u8>) {
+    let (mut pending, mut bits) = (0u128, 0);
+    for &value in frame {
+        pending |= u128::from(value.wrapping_sub(min) as u64) << bits;
+        bits += usize::from(width);
+        if bits >= 64 {
+            out.extend((pending as u64).to_le_bytes());
+            (pending, bits) = (pending >> 64, bits - 64);
+        }
+    }
+    out.extend(&pending.to_le_bytes()[..bits.div_ceil(8)]);
+}
+
+/// Reads ascending ranges of a stream, unpacking only the frames that they touch.
+pub(crate) struct Frames<'a> {
+    reader: Reader<'a>,
+    count: usize,
+    /// The positions that the current frame, or repeated frames, hold.
+    span: Range<usize>,
+    min: i64,
+    width: u8,
+    packed: &'a [u8],
+    /// The current frame, once unpacked for the SIMD layout.
+    lanes: Option<[u32; FRAME]>,
+}
+
+impl<'a> Frames<'a> {
+    pub fn new(reader: &mut Reader<'a>, count: usize) -> Result<Self> {
+        let reader = reader.section()?;
+        Ok(Self { reader, count, span: 0..0, min: 0, width: 0, packed: &[], lanes: None })
+    }
+
+    pub fn read(&mut self, mut range: Range<usize>, out: &mut Vec<i64>) -> Result<()> {
+        ensure(self.span.start <= range.start && range.end <= self.count, "a stream is too short")?;
+        while !range.is_empty() {
+            while self.span.end <= range.start {
+                self.advance()?;
+            }
+            let end = range.end.min(self.span.end);
+            self.unpack(range.start - self.span.start..end - self.span.start, out);
+            range.start = end;
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self) -> Result<()> {
+        let header = self.reader.byte()?;
+        ensure(header <= REPEAT, "a frame is too wide")?;
+        self.min = self.reader.signed()?;
+        let (width, frames) =
+            if header == REPEAT { (0, self.reader.count()?) } else { (header, 1) };
+        self.span = self.span.end..self.count.min(self.span.end + frames * FRAME);
+        self.packed = self.reader.take(packed_len(self.span.len(), width))?;
+        (self.width, self.lanes) = (width, None);
+        Ok(())
+    }
+
+    fn unpack(&mut self, within: Range<usize>, out: &mut Vec<i64>) {
+        let Self { min, width, packed, .. } = *self;
+        if width == 0 {
+            out.resize(out.len() + within.len(), min);
+        } else if is_vectorised(self.span.len(), width) {
+            let lanes = self.lanes.get_or_insert_with(|| {
+                let mut lanes = [0; FRAME];
+                BitPacker4x::new().decompress(packed, &mut lanes, width);
+                lanes
+            });
+            out.extend(lanes[within].iter().map(|&lane| min.wrapping_add(lane.into())));
+        } else {
+            // Padding lets every value be read with one load.
+            let mut padded = [0; FRAME * 8 + 16];
+            padded[..packed.len()].copy_from_slice(packed);
+            let mask = u64::MAX >> (64 - width);
+            out.extend(within.map(|at| {
+                let bit = at * usize::from(width);
+                let word = padded[bit / 8..].first_chunk().map_or(0, |b| u128::from_le_bytes(*b));
+                min.wrapping_add(((word >> (bit % 8)) as u64 & mask) as i64)
+            }));
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Dictionaries and field descriptions.
+
+use sonde_model::{Dictionary, Field, Kind, Path};
+
+use super::bytes::{MAX_VALUES, Reader, put_count, put_section};
+use super::integers;
+use crate::error::{Error, Result, ensure};
+
+/// Stores each entry as the length that it shares with the one before, and the rest.
+pub(crate) fn encode_dictionary(dictionary: &Dictionary, out: &mut Vec<u8>) {
+    let (mut shared, mut rests) = (Vec::new(), Vec::new());
+    put_count(out, dictionary.len());
+    put_section(out, |out| {
+        let mut previous: &[u8] = &[];
+        for entry in dictionary.iter() {
+            let same = entry.iter().zip(previous).take_while(|(a, b)| a == b).count();
+            out.extend_from_slice(&entry[same..]);
+            shared.push(same as i64);
+            rests.push((entry.len() - same) as i64);
+            previous = entry;
+        }
+    });
+    integers::encode(&shared, out);
+    integers::encode(&rests, out);
+}
+
+pub(crate) fn decode_dictionary(reader: &mut Reader) -> Result<Dictionary> {
+    let count = reader.count()?;
+    let mut bytes = reader.section()?;
+    let (shared, rests) = (integers::decode(reader, count)?, integers::decode(reader, count)?);
+    let (mut dictionary, mut entry) = (Dictionary::default(), Vec::new());
+    for (same, rest) in shared.into_iter().zip(rests) {
+        ensure(same as usize <= entry.len(), "a prefix is too long")?;
+        entry.truncate(same as usize);
+        entry.extend_from_slice(bytes.take(rest as usize)?);
+        dictionary.push(&entry);
+        ensure(dictionary.heap_bytes() <= 8 * MAX_VALUES, "a dictionary is too large")?;
+    }
+    Ok(dictionary)
+}
+
+/// A kind's tag is its place here; a device field's is `DEVICE` plus its index.
+const KINDS: [Kind; 10] = [
+    Kind::Double,
+    Kind::Int32,
+    Kind::Int64,
+    Kind::Bool,
+    Kind::Date,
+    Kind::Null,
+    Kind::String,
+    Kind::Other,
+    Kind::Time,
+    Kind::Fence,
+];
+const DEVICE: u8 = 0x80;
+
+pub(crate) fn encode_field(field: &Field, out: &mut Vec<u8>) {
+    out.push(match field.kind {
+        Kind::Device(index) => DEVICE | index,
+        kind => KINDS.iter().take_while(|known| **known != kind).count() as u8,
+    });
+    put_section(out, |out| out.extend_from_slice(field.path.joined().as_bytes()));
+}
+
+pub(crate) fn decode_field(reader: &mut Reader) -> Result<Field> {
+    let kind = match reader.byte()? {
+        tag @ DEVICE.. => Kind::Device(tag - DEVICE),
+        tag => *KINDS.get(usize::from(tag)).ok_or(Error::Corrupt("an unknown field type"))?,
+    };
+    let path = str::from_utf8(reader.section()?.rest());
+    Ok(Field { path: Path::from_joined(path.map_err(|_| Error::Corrupt("a bad name"))?), kind })
+}

@@ -1,0 +1,195 @@
+//! A batch's times, shapes and columns, laid out so that any blocks and fields decode alone.
+//! Devices are the caller's to store.
+
+use sonde_model::{Batch, Column, FieldId, Kind, Presence, Projection};
+
+use super::bytes::{MAX_VALUES, Reader, put_count, put_section};
+use super::cells::{self, Grid};
+use super::series::{self, Extents};
+use super::{integers, names};
+use crate::error::{Error, Result, ensure};
+
+/// How the rows divide into blocks, and the time that each block's times are stored from.
+pub(crate) struct Layout<'a> {
+    pub extents: &'a Extents,
+    pub origins: &'a [i64],
+}
+
+/// Returns, for each column, the decimal grid that all its values lie on.
+pub(crate) fn encode(batch: &Batch, layout: &Layout, out: &mut Vec<u8>) -> Vec<Option<Grid>> {
+    let mut offsets = Vec::with_capacity(batch.len());
+    for (rows, &origin) in layout.extents.iter().zip(layout.origins) {
+        offsets.extend(batch.time[rows].iter().map(|time| time.wrapping_sub(origin)));
+    }
+    cells::encode_times(offsets, layout.extents, out);
+
+    put_count(out, batch.columns.len());
+    let encode_column = |column: &Column| {
+        names::encode_field(&column.field, out);
+        put_section(out, |out| encode_cells(column, layout.extents, out))
+    };
+    let grids = batch.columns.iter().map(encode_column).collect();
+
+    put_count(out, batch.shapes.len());
+    for shape in &batch.shapes {
+        put_count(out, shape.len());
+        shape.iter().for_each(|&field| put_count(out, field as usize));
+    }
+    if batch.shapes.len() > 1 {
+        let shapes: Vec<i64> = batch.shape.iter().map(|&shape| shape.into()).collect();
+        series::encode(&shapes, layout.extents, out);
+    }
+    grids
+}
+
+/// Appends nothing for a column with no cells.
+fn encode_cells(column: &Column, rows: &Extents, out: &mut Vec<u8>) -> Option<Grid> {
+    if column.cells.is_empty() {
+        return None;
+    }
+    let partial;
+    let extents = if column.cells.len() == rows.total() {
+        put_count(out, 0);
+        rows
+    } else {
+        let (blocks, counts) = count_by_block(&column.rows, rows);
+        put_count(out, blocks.len());
+        integers::encode(&blocks, out);
+        integers::encode(&counts, out);
+        partial = Extents::new(counts.iter().map(|&count| count as usize));
+        &partial
+    };
+    if column.field.kind == Kind::Double {
+        return cells::encode_doubles(&column.cells, extents, out);
+    }
+    series::encode(&column.cells, extents, out);
+    if column.field.kind.has_dictionary() {
+        names::encode_dictionary(&column.dictionary, out);
+    }
+    None
+}
+
+/// The blocks that have any of `present`, and how many each has.
+fn count_by_block(present: &Presence, rows: &Extents) -> (Vec<i64>, Vec<i64>) {
+    let (mut blocks, mut counts, mut end) = (Vec::new(), Vec::new(), 0);
+    for row in present.iter().map(|row| row as usize) {
+        match counts.last_mut() {
+            Some(count) if row < end => *count += 1,
+            _ => {
+                let block = rows.block_of(row);
+                end = rows.get(block).end;
+                blocks.push(block as i64);
+                counts.push(1);
+            }
+        }
+    }
+    (blocks, counts)
+}
+
+/// Decodes the ascending `blocks`, leaving the batch's devices empty.
+pub(crate) fn decode(
+    reader: &mut Reader,
+    layout: &Layout,
+    blocks: &[u32],
+    projection: &Projection,
+) -> Result<Batch> {
+    let mut batch = Batch::default();
+    batch.time = cells::decode_times(reader, layout.extents, blocks)?;
+    let mut times = batch.time.iter_mut();
+    for block in blocks.iter().map(|&block| block as usize) {
+        let origin = layout.origins[block];
+        let own = times.by_ref().take(layout.extents.get(block).len());
+        own.for_each(|time| *time = time.wrapping_add(origin));
+    }
+
+    let (mut kept, mut cells): (Vec<Option<FieldId>>, usize) = (Vec::new(), 0);
+    for _ in 0..reader.count()? {
+        let (field, mut section) = (names::decode_field(reader)?, reader.section()?);
+        let is_wanted = projection.wants(&field.path);
+        kept.push(is_wanted.then_some(batch.columns.len() as FieldId));
+        if is_wanted {
+            let mut column = Column::new(field);
+            if !section.rest().is_empty() {
+                decode_cells(&mut section, layout.extents, blocks, &mut column)?;
+            }
+            cells += column.cells.len() + column.dictionary.heap_bytes() / 8;
+            ensure(cells <= MAX_VALUES, "too many values")?;
+            batch.columns.push(column);
+        }
+    }
+
+    for _ in 0..reader.count()? {
+        let mut shape = Vec::new();
+        for _ in 0..reader.count()? {
+            shape.extend(*kept.get(reader.count()?).ok_or(Error::Corrupt("an unknown field"))?);
+        }
+        batch.shapes.push(shape);
+    }
+    batch.shape = match batch.shapes.len() {
+        1 => vec![0; batch.len()],
+        0 if batch.is_empty() => Vec::new(),
+        shapes => integers::narrow(series::decode(reader, layout.extents, blocks)?, shapes)?,
+    };
+    place_cells(&mut batch)?;
+    Ok(batch)
+}
+
+fn decode_cells(
+    reader: &mut Reader,
+    rows: &Extents,
+    blocks: &[u32],
+    column: &mut Column,
+) -> Result<()> {
+    let kind = column.field.kind;
+    ensure(kind.has_cells(), "cells in a field that has none")?;
+    let (partial, wanted): (Extents, Vec<u32>);
+    let (extents, blocks) = match reader.count()? {
+        0 => (rows, blocks),
+        count => {
+            ensure(count <= rows.len(), "too many blocks")?;
+            let present = integers::decode_below(reader, count, rows.len())?;
+            let counts = integers::decode_below(reader, count, rows.total() + 1)?;
+            partial = Extents::new(counts.iter().map(|&count| count as usize));
+            ensure(!counts.contains(&0) && partial.total() <= rows.total(), "a bad count")?;
+            let is_wanted = |at: &u32| blocks.binary_search(&present[*at as usize]).is_ok();
+            wanted = (0..count as u32).filter(is_wanted).collect();
+            (&partial, &wanted[..])
+        }
+    };
+    column.cells = match kind {
+        Kind::Double => cells::decode_doubles(reader, extents, blocks)?,
+        _ => series::decode(reader, extents, blocks)?,
+    };
+    if kind.has_dictionary() {
+        column.dictionary = names::decode_dictionary(reader)?;
+        integers::ensure_below(&column.cells, column.dictionary.len())?;
+    }
+    Ok(())
+}
+
+/// Works out from the shapes which rows each column's cells belong to.
+fn place_cells(batch: &mut Batch) -> Result<()> {
+    let len = batch.len();
+    let is_partial = |id: &FieldId| {
+        let column = &batch.columns[*id as usize];
+        column.field.kind.has_cells() && column.cells.len() < len
+    };
+    let partial = |shape: &Vec<FieldId>| shape.iter().copied().filter(is_partial).collect();
+    let partial: Vec<Vec<FieldId>> = batch.shapes.iter().map(partial).collect();
+    if partial.iter().any(|fields| !fields.is_empty()) {
+        for (row, &shape) in (0..).zip(&batch.shape) {
+            for &id in &partial[shape as usize] {
+                let column = &mut batch.columns[id as usize];
+                ensure(column.rows.len() < column.cells.len(), "a column is too short")?;
+                column.rows.push(row);
+            }
+        }
+    }
+    for column in &mut batch.columns {
+        if column.cells.len() == len {
+            column.rows = Presence::all(len);
+        }
+        ensure(column.rows.len() == column.cells.len(), "a column is too long")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,163 @@
+//! Merges an hour's runs, so that reads find few blocks and no overlaps.
+
+use std::time::Duration;
+
+use fail::fail_point;
+use rocksdb::WriteBatch;
+use sonde_model::{BatchBuilder, DeviceSet, Projection, TimeRange};
+
+use crate::directory::Run;
+use crate::error::Result;
+use crate::keys::Space;
+use crate::pieces::{Pieces, segment_rows};
+use crate::replica::Replica;
+use crate::scan::{Scan, Source};
+use crate::staging::{self, Staging};
+use crate::store::View;
+
+/// An hour that has gained nothing for this long is probably complete.
+const QUIET: Duration = Duration::from_secs(120);
+
+/// How much rewriting a compaction may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Effort {
+    /// Only enough to bound the number of runs, since writers need the processor.
+    Busy,
+    /// One run an hour, but a few late readings do not rewrite a large hour.
+    Idle,
+    /// One run an hour, with the freed space given back.
+    Full,
+}
+
+impl Effort {
+    /// How many of the newest runs to merge, given their sizes from oldest to newest.
+    ///
+    /// A run joins only if it is not much larger than the newer ones together, so a reading is
+    /// rewritten a logarithmic number of times.
+    fn runs_to_merge(self, sizes: &[u64]) -> usize {
+        let (ratio, fewest) = match self {
+            Self::Busy if sizes.len() < 24 => (2, 8),
+            Self::Busy | Self::Idle => (32, 2),
+            Self::Full => (u64::MAX, 2),
+        };
+        let (mut newer, mut count) = (0u64, 0);
+        for (nth, &size) in sizes.iter().rev().enumerate() {
+            if size <= newer.saturating_mul(ratio) {
+                count = nth + 1;
+            }
+            newer += size;
+        }
+        if count >= fewest { count } else { 0 }
+    }
+}
+
+impl Replica {
+    /// Merges runs until there is no more to do, or `should_stop`, which is asked often, says so.
+    pub fn compact(&self, effort: Effort, should_stop: &dyn Fn() -> bool) -> Result<()> {
+        let _alone = self.compacting.lock();
+        let fragmented = self.fragmented.lock().clone();
+        let mut has_merged = false;
+        for (at @ (collection, hour), since) in fragmented {
+            if should_stop() {
+                break;
+            }
+            let effort = if since.elapsed() > QUIET { effort.max(Effort::Idle) } else { effort };
+            let view = self.store.view();
+            let mut runs = Run::list(&view, collection, hour, hour)?;
+            let sizes: Vec<u64> = runs.iter().map(|run| run.readings).collect();
+            let inputs = runs.split_off(runs.len() - effort.runs_to_merge(&sizes));
+            let is_merged = !inputs.is_empty() && self.merge(&view, &inputs, should_stop)?;
+            has_merged |= is_merged;
+            let mut fragmented = self.fragmented.lock();
+            let is_one_run = sizes.len() <= 1 || (is_merged && runs.is_empty());
+            if is_one_run && fragmented.get(&at) == Some(&since) {
+                fragmented.remove(&at);
+            }
+        }
+        match effort {
+            Effort::Full => self.store.reclaim(),
+            _ if has_merged => self.store.sync(),
+            _ => Ok(()),
+        }
+    }
+
+    /// Replaces runs of consecutive ages with one. Returns whether it got that far.
+    fn merge(&self, view: &View, inputs: &[Run], should_stop: &dyn Fn() -> bool) -> Result<bool> {
+        let Some(newest) = inputs.last() else { return Ok(false) };
+        let mut staging = Staging::new(&self.store, &self.run_ids)?;
+        let mut run = staging.begin(newest.key.collection, newest.key.hour);
+        run.age = newest.age;
+
+        let sources = inputs.iter().map(|run| Source::stored(view, run.clone())).collect();
+        let devices = DeviceSet::all();
+        let mut scan = Scan::new(sources, &devices, TimeRange::ALL, Projection::All)?;
+        let mut pending = BatchBuilder::default();
+        while let Some(window) = scan.next_merged()? {
+            if should_stop() {
+                return staging::discard(&self.store, run.key).map(|()| false);
+            }
+            pending.append(&window);
+            if pending.batch().len() > segment_rows(pending.batch()) {
+                pending = write_segments(pending, 1, &mut staging, &mut run)?;
+            }
+        }
+        write_segments(pending, 0, &mut staging, &mut run)?;
+        run.overwrites = scan.overwrites() + inputs.iter().map(|run| run.overwrites).sum::<u64>();
+
+        let mut commit = WriteBatch::default();
+        for input in inputs {
+            commit.delete(input.directory_key());
+            for ordinal in 0..input.segments() {
+                Space::SEGMENT.iter().for_each(|&s| commit.delete(input.key.segment(s, ordinal)));
+            }
+        }
+        staging.finish(std::slice::from_ref(&run), &mut commit)?;
+        fail_point!("compaction-before-commit");
+        let _heads = self.heads.write();
+        // The collection may have been dropped meanwhile.
+        if self.store.view().get(&newest.directory_key())?.is_none() {
+            return staging::discard(&self.store, run.key).map(|()| false);
+        }
+        self.store.write(commit).map(|()| true)
+    }
+}
+
+/// Adds settled rows to a run, all but the last `keep` segments' worth, which it returns.
+fn write_segments(
+    pending: BatchBuilder,
+    keep: usize,
+    staging: &mut Staging,
+    run: &mut Run,
+) -> Result<BatchBuilder> {
+    let (batch, mut rest) = (pending.into_batch(), BatchBuilder::default());
+    let mut pieces = Pieces::new(&batch, &(0..batch.len() as u32).collect::<Vec<_>>());
+    while let Some(rows) = pieces.next_rows() {
+        let piece = batch.take(rows, &Projection::All);
+        if pieces.remaining() < keep {
+            rest.append(&piece);
+        } else {
+            staging.add(run, &piece)?;
+        }
+    }
+    Ok(rest)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Effort;
+
+    #[test]
+    fn a_busy_replica_merges_only_many_runs_of_like_size() {
+        assert_eq!(Effort::Busy.runs_to_merge(&[10; 7]), 0);
+        assert_eq!(Effort::Busy.runs_to_merge(&[10; 8]), 8);
+        assert_eq!(Effort::Busy.runs_to_merge(&[9000, 10, 10, 10, 10, 10, 10, 10, 10]), 8);
+    }
+
+    #[test]
+    fn a_few_late_readings_rewrite_a_large_hour_only_on_request() {
+        assert_eq!(Effort::Idle.runs_to_merge(&[9000, 5000, 10]), 3);
+        assert_eq!(Effort::Idle.runs_to_merge(&[9000, 3, 2]), 2);
+        assert_eq!(Effort::Idle.runs_to_merge(&[9000, 5]), 0);
+        assert_eq!(Effort::Full.runs_to_merge(&[9000, 5]), 2);
+    }
+}

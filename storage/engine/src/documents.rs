@@ -1,0 +1,85 @@
+//! Plain collections: documents by `_id`.
+
+use std::collections::{BTreeMap, btree_map};
+use std::iter::Peekable;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use sonde_model::KeyRange;
+
+use crate::codec::bytes::{FORMAT, Reader};
+use crate::error::Result;
+use crate::keys;
+use crate::store::Entries;
+
+type Layer = BTreeMap<Vec<u8>, Vec<u8>>;
+
+/// Documents that are not flushed yet, by the key of their `_id`. A clone is a snapshot: a layer
+/// that a reader shares is left alone, and writes go to a new one.
+#[derive(Clone, Default)]
+pub(crate) struct Overlay {
+    layers: Vec<Arc<Layer>>,
+    bytes: usize,
+    pub writes: u64,
+}
+
+impl Overlay {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn put(&mut self, id: Vec<u8>, document: Vec<u8>) {
+        self.bytes += id.len() + document.len() + 96;
+        self.writes += 1;
+        let mut top = Layer::from([(id, document)]);
+        while let Some(unshared) = self.layers.last_mut().and_then(Arc::get_mut) {
+            unshared.extend(top);
+            top = std::mem::take(unshared);
+            self.layers.pop();
+        }
+        self.layers.push(Arc::new(top));
+    }
+
+    /// Oldest first, so an `_id` may come twice.
+    pub fn range<'a>(&'a self, ids: &KeyRange) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
+        let (min, max) = (ids.min.as_bytes(), ids.max.as_bytes());
+        let bounds = (Bound::Included(min), Bound::Excluded(max.max(min)));
+        let entries = self.layers.iter().flat_map(move |layer| layer.range::<[u8], _>(bounds));
+        entries.map(|(id, document)| (&id[..], &document[..]))
+    }
+}
+
+pub(crate) fn encode(document: &[u8]) -> Vec<u8> {
+    [&[FORMAT], document].concat()
+}
+
+/// Stored documents and unflushed ones, merged in order of `_id`.
+pub(crate) struct Documents<'a> {
+    pub stored: Entries<'a>,
+    pub unflushed: Peekable<btree_map::IntoIter<&'a [u8], &'a [u8]>>,
+}
+
+impl Documents<'_> {
+    fn advance(&mut self) -> Result<Option<Vec<u8>>> {
+        let Some((key, value)) = self.stored.peek()? else {
+            return Ok(self.unflushed.next().map(|(_, document)| document.to_vec()));
+        };
+        let stored_id = keys::document_id(key);
+        let (is_passed, document) = match self.unflushed.next_if(|(id, _)| *id <= stored_id) {
+            Some((id, document)) => (id == stored_id, document.to_vec()),
+            None => (true, Reader::tagged(value)?.rest().to_vec()),
+        };
+        if is_passed {
+            self.stored.advance();
+        }
+        Ok(Some(document))
+    }
+}
+
+impl Iterator for Documents<'_> {
+    type Item = Result<Vec<u8>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.advance().transpose()
+    }
+}

@@ -1,0 +1,90 @@
+//! Makes the head durable.
+
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use fail::fail_point;
+use rocksdb::WriteBatch;
+use sonde_model::{DeviceSet, KeyRange, Projection, TimeRange};
+
+use crate::codec::bytes::FORMAT;
+use crate::directory::Run;
+use crate::documents;
+use crate::error::Result;
+use crate::head::Head;
+use crate::keys::{self, Space};
+use crate::replica::Replica;
+use crate::staging::Staging;
+
+/// Everything that was written before a call to [`Replica::freeze`].
+#[must_use = "a frozen head stays in memory until it is flushed"]
+pub struct Frozen {
+    generation: u64,
+}
+
+impl Replica {
+    /// Marks the point in the writes that a flush will make durable. Only the writer may call it.
+    pub fn freeze(&self) -> Frozen {
+        let mut heads = self.heads.write();
+        let generation = heads.active.generation;
+        let next = Head { generation: generation + 1, ..Head::default() };
+        let frozen = std::mem::replace(&mut heads.active, next);
+        heads.frozen.push(frozen);
+        self.head_rows_scanned.store(0, Ordering::Relaxed);
+        Frozen { generation }
+    }
+
+    /// Durably stores what was frozen together with the caller's `state`: both, or neither.
+    pub fn flush(&self, frozen: Frozen, state: &[u8]) -> Result<()> {
+        let _alone = self.flushing.lock();
+        let is_due = |head: &&Head| head.generation <= frozen.generation;
+        let due: Vec<Head> = self.heads.read().frozen.iter().filter(is_due).cloned().collect();
+        if due.is_empty() {
+            return Ok(());
+        }
+        fail_point!("flush-before-write");
+        let (mut commit, mut runs) = (WriteBatch::default(), Vec::new());
+        for head in &due {
+            runs.extend(self.stage(head, &mut commit)?);
+        }
+        commit.put(keys::STATE, [&[FORMAT], state].concat());
+        {
+            let mut heads = self.heads.write();
+            self.store.write(commit)?;
+            heads.frozen.drain(..due.len());
+        }
+        drop(due);
+        let hours = runs.iter().map(|run| ((run.key.collection, run.key.hour), Instant::now()));
+        self.fragmented.lock().extend(hours);
+        fail_point!("flush-before-sync");
+        self.store.sync()
+    }
+
+    /// Writes a head's segments, and adds to `commit` what makes all of it take effect.
+    fn stage(&self, head: &Head, commit: &mut WriteBatch) -> Result<Vec<Run>> {
+        let (mut staging, mut runs) = (Staging::new(&self.store, &self.run_ids)?, Vec::new());
+        let (first, last) = TimeRange::ALL.hours();
+        for (&collection, arrivals) in &head.readings {
+            for (hour, _) in arrivals.hours(first, last) {
+                let mut run = staging.begin(collection, hour);
+                for settled in arrivals.run(hour, &DeviceSet::all(), &Projection::All) {
+                    run.overwrites += settled.overwrites;
+                    staging.add(&mut run, &settled.batch)?;
+                }
+                runs.push(run);
+            }
+        }
+        staging.finish(&runs, commit)?;
+        for (&collection, overlay) in &head.documents {
+            for (id, document) in overlay.range(&KeyRange::all()) {
+                commit.put(keys::document(collection, id), documents::encode(document));
+            }
+        }
+        for &collection in &head.dropped {
+            for (from, before) in Space::DATA.map(|space| space.collection_bounds(collection)) {
+                commit.delete_range(from, before);
+            }
+        }
+        Ok(runs)
+    }
+}

@@ -1,0 +1,121 @@
+//! What has been written since the last flush.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use sonde_model::{Batch, BatchBuilder, CollectionId, DeviceSet, Hour, Projection, Settled};
+
+use crate::documents::Overlay;
+use crate::pieces::Pieces;
+
+/// A clone is a snapshot: later writes do not show in it.
+#[derive(Clone, Default)]
+pub(crate) struct Head {
+    /// Counts the heads of this replica since it opened.
+    pub generation: u64,
+    pub readings: BTreeMap<CollectionId, Arrivals>,
+    pub documents: BTreeMap<CollectionId, Overlay>,
+    /// Collections whose stored data goes with this head's flush.
+    pub dropped: Vec<CollectionId>,
+}
+
+impl Head {
+    pub fn bytes(&self) -> usize {
+        let readings: usize = self.readings.values().map(|arrivals| arrivals.bytes).sum();
+        readings + self.documents.values().map(Overlay::bytes).sum::<usize>()
+    }
+
+    pub fn rows(&self) -> usize {
+        self.readings.values().map(|arrivals| arrivals.len).sum()
+    }
+}
+
+/// A collection's readings in arrival order. They are only ever appended, so a clone shares them
+/// and merely remembers how many there were.
+#[derive(Clone, Default)]
+pub(crate) struct Arrivals {
+    shared: Arc<RwLock<Rows>>,
+    len: usize,
+    pub bytes: usize,
+}
+
+#[derive(Default)]
+struct Rows {
+    builder: BatchBuilder,
+    by_hour: BTreeMap<Hour, Vec<u32>>,
+}
+
+impl Arrivals {
+    /// Only the newest clone may be appended to.
+    pub fn append(&mut self, batch: &Batch) {
+        let mut rows = self.shared.write();
+        rows.builder.append(batch);
+        let mut start = self.len as u32;
+        for times in batch.time.chunk_by(|a, b| Hour::of(*a) == Hour::of(*b)) {
+            let end = start + times.len() as u32;
+            rows.by_hour.entry(Hour::of(times[0])).or_default().extend(start..end);
+            start = end;
+        }
+        self.len += batch.len();
+        // Each row is listed under its hour, and once more while it is being sorted.
+        self.bytes = rows.builder.batch().heap_bytes() + 8 * self.len + 64 * rows.by_hour.len();
+    }
+
+    /// The hours from `first` to `last` that have readings, and how many each has.
+    pub fn hours(&self, first: Hour, last: Hour) -> Vec<(Hour, usize)> {
+        let rows = self.shared.read();
+        let counts =
+            rows.by_hour.range(first..=last).map(|(&h, rows)| (h, self.visible(rows).len()));
+        counts.filter(|&(_, count)| count > 0).collect()
+    }
+
+    fn visible<'r>(&self, rows: &'r [u32]) -> &'r [u32] {
+        &rows[..rows.partition_point(|&row| (row as usize) < self.len)]
+    }
+
+    /// An hour's readings of some devices, as the segments that a flush would make of them.
+    pub fn run(&self, hour: Hour, devices: &DeviceSet, projection: &Projection) -> HeadRun<'_> {
+        let rows = self.shared.read();
+        let batch = rows.builder.batch();
+        let in_hour = self.visible(rows.by_hour.get(&hour).map_or(&[], Vec::as_slice));
+        let selected: Vec<u32>;
+        let wanted = if devices.is_all() {
+            in_hour
+        } else {
+            let mut known = vec![None; batch.devices.len()];
+            let is_wanted = |row: &u32| {
+                let device = batch.device[*row as usize];
+                *known[device as usize]
+                    .get_or_insert_with(|| devices.contains(batch.devices.get(device)))
+            };
+            selected = in_hour.iter().copied().filter(is_wanted).collect();
+            &selected
+        };
+        let pieces = Pieces::new(batch, wanted);
+        HeadRun {
+            arrivals: self,
+            pieces,
+            projection: projection.clone(),
+            rows_examined: in_hour.len(),
+        }
+    }
+}
+
+/// Holds the head's lock for one segment at a time, so that writes go on beside it.
+pub(crate) struct HeadRun<'a> {
+    arrivals: &'a Arrivals,
+    pieces: Pieces,
+    projection: Projection,
+    pub rows_examined: usize,
+}
+
+impl Iterator for HeadRun<'_> {
+    type Item = Settled;
+
+    fn next(&mut self) -> Option<Settled> {
+        let rows = self.pieces.next_rows()?;
+        let batch = self.arrivals.shared.read().builder.batch().take(rows, &self.projection);
+        Some(batch.settle())
+    }
+}

@@ -1,0 +1,123 @@
+//! A replica's lifecycle and writes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+use parking_lot::{Mutex, RwLock};
+use sonde_model::{Batch, CollectionId, Hour};
+
+use crate::codec::bytes::Reader;
+use crate::error::Result;
+use crate::head::Head;
+use crate::keys::{self, RunKey, Space};
+use crate::snapshot::Snapshot;
+use crate::staging::{self, RunIds};
+use crate::store::{Resources, Store};
+use crate::tally::TallyCache;
+
+/// One writer applies changes in log order; any number of threads read, flush and compact.
+pub struct Replica {
+    pub(crate) store: Store,
+    /// The directory changes only under this lock, so that it is in step with the heads.
+    pub(crate) heads: RwLock<Heads>,
+    pub(crate) run_ids: RunIds,
+    /// Hours that may have several runs, and when each last gained one.
+    pub(crate) fragmented: Mutex<BTreeMap<(CollectionId, Hour), Instant>>,
+    pub(crate) flushing: Mutex<()>,
+    pub(crate) compacting: Mutex<()>,
+    pub(crate) tallies: TallyCache,
+    pub(crate) head_rows_scanned: AtomicUsize,
+}
+
+#[derive(Default)]
+pub(crate) struct Heads {
+    /// Closed to writes and awaiting their flush, oldest first.
+    pub frozen: Vec<Head>,
+    pub active: Head,
+}
+
+/// What is in memory, for deciding when to flush.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HeadLoad {
+    pub active_bytes: usize,
+    pub active_rows: usize,
+    /// Bytes that a flush is about to release.
+    pub frozen_bytes: usize,
+    /// How many unsorted rows readers have gone through since the last flush began.
+    pub rows_scanned: usize,
+}
+
+impl Replica {
+    /// Opens a folder as of its last flush, creating it if need be.
+    pub fn open(path: &Path, resources: &Resources) -> Result<Self> {
+        let store = Store::open(path, resources)?;
+        let run_ids = RunIds::load(&store.view())?;
+        staging::discard_unfinished(&store)?;
+        let runs =
+            store.view().range(Space::Directory.bounds()).map_all(|key, _| RunKey::decode(key))?;
+        let mut seen = BTreeSet::new();
+        let repeated =
+            runs.iter().map(|run| (run.collection, run.hour)).filter(|at| !seen.insert(*at));
+        Ok(Self {
+            fragmented: Mutex::new(repeated.map(|at| (at, Instant::now())).collect()),
+            store,
+            run_ids,
+            heads: RwLock::default(),
+            flushing: Mutex::default(),
+            compacting: Mutex::default(),
+            tallies: TallyCache::default(),
+            head_rows_scanned: AtomicUsize::new(0),
+        })
+    }
+
+    /// The `state` that was given to the last flush.
+    pub fn flushed_state(&self) -> Result<Option<Vec<u8>>> {
+        let view = self.store.view();
+        let value = view.get(keys::STATE)?;
+        value.map(|value| Ok(Reader::tagged(&value)?.rest().to_vec())).transpose()
+    }
+
+    pub fn write_readings(&self, collection: CollectionId, batch: &Batch) {
+        // Appending may wait for a reader, so it happens outside the lock that snapshots take.
+        let current = self.heads.read().active.readings.get(&collection).cloned();
+        let mut arrivals = current.unwrap_or_default();
+        arrivals.append(batch);
+        self.heads.write().active.readings.insert(collection, arrivals);
+    }
+
+    /// Inserts or replaces BSON documents, each under the [`sonde_model::key`] of its `_id`.
+    pub fn write_documents(&self, collection: CollectionId, documents: Vec<(Vec<u8>, Vec<u8>)>) {
+        let mut heads = self.heads.write();
+        let overlay = heads.active.documents.entry(collection).or_default();
+        documents.into_iter().for_each(|(id, document)| overlay.put(id, document));
+    }
+
+    /// The stored data goes with the next flush. The id must not be read or written again.
+    pub fn drop_collection(&self, collection: CollectionId) {
+        let active = &mut self.heads.write().active;
+        active.readings.remove(&collection);
+        active.documents.remove(&collection);
+        active.dropped.push(collection);
+    }
+
+    pub fn snapshot(&self) -> Snapshot<'_> {
+        let heads = self.heads.read();
+        Snapshot {
+            view: self.store.view(),
+            heads: heads.frozen.iter().chain([&heads.active]).cloned().collect(),
+            head_rows_scanned: &self.head_rows_scanned,
+        }
+    }
+
+    pub fn head_load(&self) -> HeadLoad {
+        let heads = self.heads.read();
+        HeadLoad {
+            active_bytes: heads.active.bytes(),
+            active_rows: heads.active.rows(),
+            frozen_bytes: heads.frozen.iter().map(Head::bytes).sum(),
+            rows_scanned: self.head_rows_scanned.load(Ordering::Relaxed),
+        }
+    }
+}

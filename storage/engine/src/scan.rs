@@ -1,0 +1,254 @@
+//! Walks an hour's runs side by side, merging only the blocks that overlap.
+//!
+//! Every run is in order of position, that is of device and then time. The scan advances in
+//! *windows*: a window ends where the first of the runs' current segments does, so it holds at most
+//! a segment of each run however dense a device is. Within a window, a block that overlaps no other
+//! passes through untouched. The rest are decoded, oldest run first, and settled.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use sonde_model::{Batch, BatchBuilder, DeviceSet, Projection, TimeRange};
+
+use crate::blocks::Blocks;
+use crate::directory::Run;
+use crate::error::Result;
+use crate::head::HeadRun;
+use crate::segment::Segment;
+use crate::store::View;
+
+type Position = (Vec<u8>, i64);
+
+pub(crate) enum Source<'a> {
+    Stored { view: &'a View<'a>, run: Run, ordinals: Range<u32> },
+    Head(HeadRun<'a>),
+}
+
+impl<'a> Source<'a> {
+    pub fn stored(view: &'a View<'a>, run: Run) -> Self {
+        Self::Stored { view, ordinals: 0..run.segments(), run }
+    }
+}
+
+/// A run's current segment.
+struct Cursor<'a> {
+    source: Source<'a>,
+    blocks: Blocks<'a>,
+    /// How many of the blocks are dealt with.
+    done: usize,
+    /// Whether the last window ended inside block `done`.
+    is_cut: bool,
+    /// The segment's blocks that were found to overlap nothing.
+    untouched: Vec<u32>,
+}
+
+impl Cursor<'_> {
+    fn end(&self) -> (&[u8], i64) {
+        let last = self.blocks.len() - 1;
+        (self.blocks.device(last), self.blocks.time(last).last)
+    }
+
+    /// The blocks not dealt with that begin no later than `end`.
+    fn window(&self, end: (&[u8], i64)) -> Range<usize> {
+        let begins =
+            |block: &usize| (self.blocks.device(*block), self.blocks.time(*block).first) <= end;
+        self.done..self.done + (self.done..self.blocks.len()).take_while(begins).count()
+    }
+}
+
+/// Yields each selected reading of an hour in exactly one [`Blocks`], in no promised order.
+pub struct Scan<'a> {
+    devices: &'a DeviceSet,
+    time: TimeRange,
+    projection: Projection,
+    /// Oldest run first.
+    cursors: Vec<Cursor<'a>>,
+    /// Where the last window ended.
+    reached: Position,
+    ready: VecDeque<Blocks<'a>>,
+    overwrites: u64,
+}
+
+impl<'a> Scan<'a> {
+    /// `sources` are oldest first, and `projection` names whole top-level fields.
+    pub(crate) fn new(
+        sources: Vec<Source<'a>>,
+        devices: &'a DeviceSet,
+        time: TimeRange,
+        projection: Projection,
+    ) -> Result<Self> {
+        let (cursors, reached, ready) = Default::default();
+        let mut scan = Self { devices, time, projection, cursors, reached, ready, overwrites: 0 };
+        sources.into_iter().try_for_each(|source| scan.resume(source))?;
+        Ok(scan)
+    }
+
+    /// How many values the merges so far have changed.
+    pub(crate) fn overwrites(&self) -> u64 {
+        self.overwrites
+    }
+
+    /// Adds a cursor on the source's next segment that has a selected block, if there is one.
+    fn resume(&mut self, mut source: Source<'a>) -> Result<()> {
+        while let Some(segment) = self.next_segment(&mut source)? {
+            let (index, is_all) = (&segment.index, self.devices.is_all());
+            let is_selected = |block: &u32| {
+                self.time.overlaps(index.time(*block as usize))
+                    && (is_all || self.devices.contains(index.devices.get(*block)))
+            };
+            let selected: Vec<u32> = (0..index.len() as u32).filter(is_selected).collect();
+            if !selected.is_empty() {
+                let blocks = Blocks { segment, selected };
+                self.cursors.push(Cursor {
+                    source,
+                    blocks,
+                    done: 0,
+                    is_cut: false,
+                    untouched: vec![],
+                });
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn next_segment(&mut self, source: &mut Source<'a>) -> Result<Option<Segment<'a>>> {
+        match source {
+            Source::Stored { view, run, ordinals } => {
+                let may_match = |&ordinal: &u32| {
+                    let (first, last) = run.devices(ordinal);
+                    self.time.overlaps(run.time(ordinal)) && self.devices.touches(first, last)
+                };
+                ordinals.find(may_match).map(|at| Segment::open(view, run.key, at)).transpose()
+            }
+            Source::Head(head) => Ok(head.next().map(|settled| {
+                self.overwrites += settled.overwrites;
+                Segment::in_memory(settled.batch)
+            })),
+        }
+    }
+
+    /// The next window with every block merged, so that the batches come in order of position.
+    pub(crate) fn next_merged(&mut self) -> Result<Option<Batch>> {
+        let Some(end) = self.window_end() else { return Ok(None) };
+        let everything = |cursor: &Cursor| vec![true; cursor.window((&end.0, end.1)).len()];
+        let overlapping = self.cursors.iter().map(everything).collect();
+        self.close_window(end, overlapping).map(Some)
+    }
+
+    fn window_end(&self) -> Option<Position> {
+        self.cursors.iter().map(Cursor::end).min().map(|(device, time)| (device.to_vec(), time))
+    }
+
+    fn step(&mut self) -> Result<()> {
+        if matches!(&self.cursors[..], [only] if only.done == 0 && !only.is_cut) {
+            let Cursor { source, blocks, .. } = self.cursors.remove(0);
+            self.ready.push_back(blocks);
+            return self.resume(source);
+        }
+        let Some(end) = self.window_end() else { return Ok(()) };
+        let overlapping = self.find_overlaps((&end.0, end.1));
+        let merged = self.close_window(end, overlapping)?;
+        if !merged.is_empty() {
+            let segment = Segment::in_memory(merged);
+            self.ready.push_back(Blocks { selected: segment.index.extents.every_block(), segment });
+        }
+        Ok(())
+    }
+
+    /// For each cursor and each of its blocks in the window, whether it must be merged.
+    fn find_overlaps(&self, end: (&[u8], i64)) -> Vec<Vec<bool>> {
+        let (mut spans, mut overlapping) = (Vec::new(), Vec::new());
+        for (at, cursor) in self.cursors.iter().enumerate() {
+            let window = cursor.window(end);
+            overlapping
+                .push((0..window.len()).map(|nth| nth == 0 && cursor.is_cut).collect::<Vec<_>>());
+            let span =
+                |(nth, block)| (cursor.blocks.device(block), cursor.blocks.time(block), at, nth);
+            spans.extend(window.enumerate().map(span));
+        }
+        spans.sort_by_key(|&(device, time, ..)| (device, time.first));
+        let mut longest: Option<(&[u8], TimeRange, usize, usize)> = None;
+        for span @ (device, time, at, nth) in spans {
+            match longest.filter(|other| other.1.last >= time.first && other.0 == device) {
+                Some((_, other, other_at, other_nth)) => {
+                    (overlapping[at][nth], overlapping[other_at][other_nth]) = (true, true);
+                    longest = if time.last > other.last { Some(span) } else { longest };
+                }
+                None => longest = Some(span),
+            }
+        }
+        overlapping
+    }
+
+    /// Merges the overlapping blocks up to `end`, and moves every cursor there.
+    fn close_window(&mut self, end: Position, overlapping: Vec<Vec<bool>>) -> Result<Batch> {
+        let mut copies = BatchBuilder::default();
+        for (mut cursor, overlaps) in std::mem::take(&mut self.cursors).into_iter().zip(overlapping)
+        {
+            let window = cursor.done..cursor.done + overlaps.len();
+            let mut merging = Vec::new();
+            for (block, overlaps) in window.clone().zip(overlaps) {
+                let list = if overlaps { &mut merging } else { &mut cursor.untouched };
+                list.push(cursor.blocks.selected[block]);
+            }
+            let was_cut = cursor.is_cut;
+            if let Some(last) = window.clone().next_back() {
+                cursor.is_cut =
+                    (cursor.blocks.device(last), cursor.blocks.time(last).last) > (&end.0, end.1);
+                cursor.done = window.end - usize::from(cursor.is_cut);
+            }
+            if !merging.is_empty() {
+                let mut batch = cursor.blocks.segment.read(&merging, &self.projection)?;
+                if was_cut || cursor.is_cut {
+                    batch =
+                        batch.take(&rows_between(&batch, &self.reached, &end), &Projection::All);
+                }
+                copies.append(&batch);
+            }
+            self.advance(cursor)?;
+        }
+        self.reached = end;
+        let copies = copies.into_batch();
+        let (sorted, _) = copies.sort_by_device(&(0..copies.len() as u32).collect::<Vec<_>>());
+        let settled = copies.take(&sorted, &Projection::All).settle();
+        self.overwrites += settled.overwrites;
+        Ok(settled.batch)
+    }
+
+    /// Puts a cursor back, on its next segment if it has finished this one.
+    fn advance(&mut self, cursor: Cursor<'a>) -> Result<()> {
+        if cursor.done < cursor.blocks.len() {
+            self.cursors.push(cursor);
+            return Ok(());
+        }
+        if !cursor.untouched.is_empty() {
+            self.ready.push_back(Blocks { selected: cursor.untouched, ..cursor.blocks });
+        }
+        self.resume(cursor.source)
+    }
+}
+
+/// The rows of a settled batch after one position, and up to another.
+fn rows_between(batch: &Batch, after: &Position, up_to: &Position) -> Vec<u32> {
+    let mut rows: Vec<u32> = (0..batch.len() as u32).collect();
+    let reach = |rows: &[u32], (device, time): &Position| {
+        rows.partition_point(|&row| batch.identity(row as usize) <= (device, *time))
+    };
+    rows.truncate(reach(&rows, up_to));
+    rows.split_off(reach(&rows, after))
+}
+
+impl<'a> Iterator for Scan<'a> {
+    type Item = Result<Blocks<'a>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.ready.is_empty() && !self.cursors.is_empty() {
+            if let Err(error) = self.step() {
+                self.cursors.clear();
+                return Some(Err(error));
+            }
+        }
+        self.ready.pop_front().map(Ok)
+    }
+}

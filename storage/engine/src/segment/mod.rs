@@ -1,0 +1,136 @@
+//! A segment: one hour of neighbouring devices.
+//!
+//! It is stored as up to three values, so that a query fetches only what it needs: the block index
+//! with the hourly summaries, the five-minute summaries, and the raw columns. Readings that are not
+//! stored yet, or were merged on read, take the same form in memory.
+
+mod index;
+mod summaries;
+
+use rocksdb::DBPinnableSlice;
+use sonde_model::{Batch, Projection, Span, Summaries};
+
+pub(crate) use self::index::BlockIndex;
+use crate::codec::bytes::{FORMAT, Reader};
+use crate::codec::rows;
+use crate::error::{Error, Result};
+use crate::keys::{RunKey, Space};
+use crate::store::View;
+
+/// A summary is five numbers a field. With fewer readings each than this, summaries would add over
+/// a fifth to the size and save little work, so they are computed on read.
+const MIN_READINGS_PER_SUMMARY: usize = 24;
+
+/// The values to store for a settled batch within one hour.
+pub(crate) fn encode(batch: &Batch, index: &BlockIndex) -> Vec<(Space, Vec<u8>)> {
+    let mut readings = Vec::with_capacity(4 * batch.len());
+    readings.push(FORMAT);
+    let grids = rows::encode(batch, &index.layout(), &mut readings);
+    let summarised = grids.into_iter().zip(&batch.columns).filter(|(_, c)| !c.cells.is_empty());
+    let grids: Vec<_> = summarised.map(|(grid, _)| grid).collect();
+
+    let is_worth = |entries: usize| batch.len() >= MIN_READINGS_PER_SUMMARY * entries;
+    let has_hourly = is_worth(index.len());
+    let has_buckets = has_hourly && is_worth(Summaries::entries(batch, Span::Bucket).len());
+    let mut head = vec![FORMAT, u8::from(has_hourly) + u8::from(has_buckets)];
+    index.encode(&mut head);
+    if has_hourly {
+        summaries::encode_columns(&Summaries::of(batch, Span::Hour), &grids, &mut head);
+    }
+    let mut values = vec![(Space::Index, head), (Space::Readings, readings)];
+    if has_buckets {
+        let (buckets, mut out) = (Summaries::of(batch, Span::Bucket), vec![FORMAT]);
+        summaries::encode_buckets(&buckets, &mut out);
+        summaries::encode_columns(&buckets, &grids, &mut out);
+        values.push((Space::Buckets, out));
+    }
+    values
+}
+
+pub(crate) struct Segment<'a> {
+    pub index: BlockIndex,
+    body: Body<'a>,
+}
+
+enum Body<'a> {
+    Memory(Batch),
+    Stored(Stored<'a>),
+}
+
+struct Stored<'a> {
+    view: &'a View<'a>,
+    run: RunKey,
+    ordinal: u32,
+    /// How many spans have stored summaries: none, hours, or hours and buckets.
+    spans: u8,
+    hourly: Vec<u8>,
+}
+
+impl<'a> Stored<'a> {
+    fn fetch(&self, space: Space) -> Result<DBPinnableSlice<'a>> {
+        let value = self.view.get(&self.run.segment(space, self.ordinal))?;
+        value.ok_or(Error::Corrupt("a segment in the directory is missing"))
+    }
+}
+
+impl<'a> Segment<'a> {
+    /// From a settled batch within one hour, whose devices are numbered in order.
+    pub fn in_memory(batch: Batch) -> Self {
+        Self { index: BlockIndex::of(&batch), body: Body::Memory(batch) }
+    }
+
+    pub fn open(view: &'a View<'a>, run: RunKey, ordinal: u32) -> Result<Self> {
+        let mut stored = Stored { view, run, ordinal, spans: 0, hourly: Vec::new() };
+        let value = stored.fetch(Space::Index)?;
+        let mut reader = Reader::tagged(&value)?;
+        stored.spans = reader.byte()?;
+        let index = BlockIndex::decode(&mut reader)?;
+        stored.hourly = reader.rest().to_vec();
+        Ok(Self { index, body: Body::Stored(stored) })
+    }
+
+    /// The ascending `blocks` as a settled batch.
+    pub fn read(&self, blocks: &[u32], projection: &Projection) -> Result<Batch> {
+        let stored = match &self.body {
+            Body::Stored(stored) => stored,
+            Body::Memory(batch) => {
+                let rows = self.index.extents.stretches(blocks).flatten().map(|row| row as u32);
+                return Ok(batch.take(&rows.collect::<Vec<_>>(), projection));
+            }
+        };
+        let value = stored.fetch(Space::Readings)?;
+        let layout = self.index.layout();
+        let mut batch = rows::decode(&mut Reader::tagged(&value)?, &layout, blocks, projection)?;
+        batch.device.reserve(batch.len());
+        for &block in blocks {
+            let device = batch.devices.push(self.index.devices.get(block));
+            let end = batch.device.len() + self.index.extents.get(block as usize).len();
+            batch.device.resize(end, device);
+        }
+        Ok(batch)
+    }
+
+    /// Summaries of the ascending `blocks`, whose devices they number from 0.
+    pub fn summaries(&self, blocks: &[u32], span: Span, wanted: &Projection) -> Result<Summaries> {
+        let is_whole = blocks.len() == self.index.len();
+        let all = match (&self.body, span) {
+            (Body::Memory(batch), _) if is_whole => return Ok(Summaries::of(batch, span)),
+            (_, Span::Hour) if *wanted == Projection::NONE => self.index.entries(),
+            (Body::Stored(stored), Span::Hour) if stored.spans >= 1 => {
+                let mut all = self.index.entries();
+                let mut reader = Reader::new(&stored.hourly);
+                all.columns = summaries::decode_columns(&mut reader, &all, wanted)?;
+                all
+            }
+            (Body::Stored(stored), Span::Bucket) if stored.spans >= 2 => {
+                let value = stored.fetch(Space::Buckets)?;
+                let mut reader = Reader::tagged(&value)?;
+                let mut all = summaries::decode_buckets(&mut reader, &self.index)?;
+                all.columns = summaries::decode_columns(&mut reader, &all, wanted)?;
+                all
+            }
+            _ => return Ok(Summaries::of(&self.read(blocks, wanted)?, span)),
+        };
+        Ok(if is_whole { all } else { all.select(blocks) })
+    }
+}

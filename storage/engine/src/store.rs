@@ -1,0 +1,117 @@
+//! How RocksDB is set up and read.
+
+use std::path::Path;
+
+use rocksdb::{BlockBasedOptions, Cache, DB, DBCompressionType, DBPinnableSlice, DBRawIterator};
+use rocksdb::{LogLevel, Options, ReadOptions, WriteBatch, WriteOptions};
+
+use crate::error::Result;
+
+/// What all the replicas of a node share.
+#[derive(Clone)]
+pub struct Resources {
+    cache: Cache,
+}
+
+impl Resources {
+    pub fn new(cache_bytes: usize) -> Self {
+        Self { cache: Cache::new_lru_cache(cache_bytes) }
+    }
+
+    /// Options that keep a database's own files small and its memory within the shared cache.
+    pub fn options(&self) -> Result<Options> {
+        let mut table = BlockBasedOptions::default();
+        table.set_block_cache(&self.cache);
+        table.set_cache_index_and_filter_blocks(true);
+        // Large enough for the field names of many small segments to compress together.
+        table.set_block_size(32 << 10);
+        let mut options = Options::default().get_options_from_string("allow_fallocate=false")?;
+        options.create_if_missing(true);
+        options.set_block_based_table_factory(&table);
+        options.set_log_level(LogLevel::Warn);
+        options.set_keep_log_file_num(1);
+        options.set_stats_dump_period_sec(0);
+        options.set_max_open_files(256);
+        options.set_max_file_opening_threads(1);
+        Ok(options)
+    }
+}
+
+pub(crate) struct Store(DB);
+
+impl Store {
+    pub fn open(path: &Path, resources: &Resources) -> Result<Self> {
+        let mut options = resources.options()?;
+        options.set_compression_type(DBCompressionType::Zstd);
+        options.set_compression_options(-14, 1, 0, 0);
+        // The head is the real write buffer. This one only carries segments to their file.
+        options.set_write_buffer_size(8 << 20);
+        Ok(Self(DB::open(&options, path)?))
+    }
+
+    /// Atomic, and durable after [`Self::sync`]. With one column family, a crash keeps a prefix of
+    /// the writes, so RocksDB needs no log either.
+    pub fn write(&self, batch: WriteBatch) -> Result<()> {
+        let mut options = WriteOptions::default();
+        options.disable_wal(true);
+        Ok(self.0.write_opt(batch, &options)?)
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        Ok(self.0.flush()?)
+    }
+
+    /// Gives back the space of everything deleted.
+    pub fn reclaim(&self) -> Result<()> {
+        self.sync()?;
+        let mut options = rocksdb::CompactOptions::default();
+        options.set_bottommost_level_compaction(rocksdb::BottommostLevelCompaction::ForceOptimized);
+        self.0.compact_range_opt(None::<&[u8]>, None::<&[u8]>, &options);
+        Ok(())
+    }
+
+    pub fn view(&self) -> View<'_> {
+        View(self.0.snapshot())
+    }
+}
+
+/// RocksDB at one instant.
+pub(crate) struct View<'a>(rocksdb::Snapshot<'a>);
+
+impl View<'_> {
+    pub fn get(&self, key: &[u8]) -> Result<Option<DBPinnableSlice<'_>>> {
+        Ok(self.0.get_pinned(key)?)
+    }
+
+    pub fn range(&self, (from, before): (Vec<u8>, Vec<u8>)) -> Entries<'_> {
+        let mut options = ReadOptions::default();
+        options.set_iterate_upper_bound(before);
+        let mut iterator = self.0.raw_iterator_opt(options);
+        iterator.seek(from);
+        Entries(iterator)
+    }
+}
+
+/// A cursor over a range of keys.
+pub(crate) struct Entries<'a>(DBRawIterator<'a>);
+
+impl Entries<'_> {
+    /// The current key and value, or `None` at the end.
+    pub fn peek(&self) -> Result<Option<(&[u8], &[u8])>> {
+        self.0.status()?;
+        Ok(self.0.item())
+    }
+
+    pub fn advance(&mut self) {
+        self.0.next();
+    }
+
+    pub fn map_all<T>(mut self, map: impl Fn(&[u8], &[u8]) -> Result<T>) -> Result<Vec<T>> {
+        let mut all = Vec::new();
+        while let Some((key, value)) = self.peek()? {
+            all.push(map(key, value)?);
+            self.advance();
+        }
+        Ok(all)
+    }
+}

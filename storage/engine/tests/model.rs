@@ -1,0 +1,270 @@
+//! A replica against a simple model, under duplicates, corrections, late data, flushes,
+//! compactions and restarts in seeded random order.
+
+use std::collections::BTreeMap;
+
+use bson::{Bson, DateTime, Document, bson, doc};
+use rand::prelude::*;
+use sonde_engine::{Effort, Replica, Resources, decode_batch, encode_batch};
+use sonde_model::{BatchBuilder, CollectionId, DeviceSet, HOUR_NANOS, Kind, MILLI_NANOS, Path};
+use sonde_model::{Projection, ReadingsSpec, Span, Sum, TimeRange, key, order};
+use tempfile::TempDir;
+
+const COLLECTION: CollectionId = CollectionId(7);
+const START: i64 = 1_718_452_800_000 * MILLI_NANOS;
+
+/// A device's key and a time.
+type Identity = (Vec<u8>, i64);
+type Model = BTreeMap<Identity, Document>;
+
+/// Documents merge field by field, at every level; anything else is replaced.
+fn merge(older: &mut Document, newer: &Document) {
+    for (name, value) in newer {
+        match (older.get_mut(name), value) {
+            (Some(Bson::Document(old)), Bson::Document(new)) if !new.is_empty() => merge(old, new),
+            _ => drop(older.insert(name, value.clone())),
+        }
+    }
+}
+
+/// How a run's data is spread.
+struct Workload {
+    devices: i32,
+    /// How many different times there are, and how far apart.
+    times: i64,
+    step: i64,
+    batch: usize,
+    /// The chance that a reading is not like the others.
+    odd: f64,
+    /// A constant this long makes segments short, so that devices span several.
+    padding: usize,
+}
+
+fn odd_value(rng: &mut StdRng) -> Bson {
+    let values = [
+        bson!(25),
+        bson!(i64::MAX),
+        bson!(i64::MIN),
+        bson!(f64::NAN),
+        bson!(-0.0),
+        bson!(f64::INFINITY),
+        bson!(rng.random::<f64>()),
+        bson!("broken"),
+        bson!(null),
+        bson!(true),
+        bson!([1, "a"]),
+        bson!({}),
+        bson!({"x": rng.random_range(0..3)}),
+        bson!({"y": {"z": 1.5}, "a.b": 2}),
+        DateTime::from_millis(5).into(),
+    ];
+    values[rng.random_range(0..values.len())].clone()
+}
+
+fn reading(rng: &mut StdRng, workload: &Workload) -> (i64, Document) {
+    let device = rng.random_range(0..workload.devices);
+    let time = START + (rng.random_range(0..workload.times) - 3) * workload.step;
+    let mut reading = doc! {
+        "deviceId": if device % 3 == 0 { bson!(device) } else { bson!(format!("sensor-{device}")) },
+        "timestamp": DateTime::from_millis(time.div_euclid(MILLI_NANOS)),
+        "t": f64::from(rng.random_range(-500..4000)) / 100.0,
+        "n": rng.random_range(0..1000),
+        "building": format!("b{}", device / 2),
+    };
+    if workload.padding > 0 {
+        reading.insert("padding", format!("{}{time}", "x".repeat(workload.padding)));
+    }
+    while rng.random_bool(workload.odd) {
+        match rng.random_range(0..6) {
+            0 => drop(reading.remove("t")),
+            1 => drop(reading.insert("extra", odd_value(rng))),
+            2 => drop(reading.insert("_id", rng.random_range(0..3))),
+            3 if device % 3 == 0 => drop(reading.insert("deviceId", f64::from(device))),
+            _ => drop(reading.insert("t", odd_value(rng))),
+        }
+    }
+    (time, reading)
+}
+
+/// Per device and span: the readings, then `t`'s numbers as a count, least, greatest and sum.
+#[derive(Debug, Default)]
+struct Stats {
+    readings: u32,
+    count: u32,
+    extremes: Vec<Bson>,
+    whole: i128,
+    real: f64,
+}
+
+impl Stats {
+    fn add(&mut self, count: u32, min: Bson, max: Bson, sum: Sum) {
+        self.count += count;
+        self.extremes.extend([min, max]);
+        self.extremes.sort_by(order::compare);
+        self.extremes.drain(1..self.extremes.len() - 1);
+        match sum {
+            Sum::Whole(sum) => self.whole += sum,
+            Sum::Real(sum) => self.real += sum,
+            Sum::NotNumeric => panic!("a number has no sum"),
+        }
+    }
+
+    fn matches(&self, other: &Self) -> bool {
+        let is_close = order::compare_doubles(self.real, other.real).is_eq()
+            || (self.real - other.real).abs() < 1e-6;
+        (self.readings, self.count, self.whole) == (other.readings, other.count, other.whole)
+            && order::compare(&bson!(&self.extremes), &bson!(&other.extremes)).is_eq()
+            && is_close
+    }
+}
+
+fn model_stats(model: &Model, span: Span) -> BTreeMap<Identity, Stats> {
+    let mut all = BTreeMap::<_, Stats>::new();
+    for ((device, time), reading) in model {
+        let stats = all.entry((device.clone(), span.start(*time))).or_default();
+        stats.readings += 1;
+        let (value, sum) = match reading.get("t") {
+            Some(value @ Bson::Double(number)) => (value, Sum::Real(*number)),
+            Some(value @ Bson::Int32(number)) => (value, Sum::Whole((*number).into())),
+            Some(value @ Bson::Int64(number)) => (value, Sum::Whole((*number).into())),
+            _ => continue,
+        };
+        stats.add(1, value.clone(), value.clone(), sum);
+    }
+    all
+}
+
+fn check(replica: &Replica, model: &Model, devices: &DeviceSet) -> sonde_engine::Result<()> {
+    let model: Model =
+        model.clone().into_iter().filter(|(id, _)| devices.contains(&id.0)).collect();
+    let (snapshot, only_t) = (replica.snapshot(), Projection::Only(vec![Path::dotted("t")]));
+    let hours = snapshot.hours(COLLECTION, TimeRange::ALL)?;
+    let scan =
+        |hour, projection| snapshot.scan(COLLECTION, hour, devices, TimeRange::ALL, projection);
+    let mut raw = Model::new();
+    for &hour in &hours {
+        for blocks in scan(hour, &Projection::All)? {
+            let blocks = blocks?;
+            let batch = blocks.read(&Vec::from_iter(0..blocks.len() as u32), &Projection::All)?;
+            for row in 0..batch.len() {
+                let (device, time) = batch.identity(row);
+                let earlier = raw.insert((device.to_vec(), time), batch.document(row));
+                assert_eq!(earlier, None, "a reading came twice");
+            }
+        }
+    }
+    assert_eq!(raw.len(), model.len());
+    for (got, expected) in raw.iter().zip(&model) {
+        // Bytes show types and the order of fields, and have NaN equal to itself.
+        let is_same = got.0 == expected.0 && got.1.to_vec().ok() == expected.1.to_vec().ok();
+        assert!(is_same, "{got:?} is not {expected:?}");
+    }
+
+    for span in [Span::Hour, Span::Bucket] {
+        let mut stats = BTreeMap::<Identity, Stats>::new();
+        for blocks in hours.iter().flat_map(|&hour| scan(hour, &only_t).expect("a scan")) {
+            let blocks = blocks?;
+            let summaries = blocks.summaries(span, &only_t)?;
+            for entry in 0..summaries.len() {
+                let device = blocks.device(summaries.device[entry] as usize).to_vec();
+                let stats =
+                    stats.entry((device, span.start(summaries.first_time[entry]))).or_default();
+                stats.readings += summaries.readings[entry];
+                for column in summaries.columns.iter().filter(|c| c.field.path.joined() == "t") {
+                    let kind: Kind = column.field.kind;
+                    let value = |cell| kind.value(cell, &column.dictionary).expect("a number");
+                    if let Some(s) = column.get(entry).filter(|_| kind.is_number()) {
+                        stats.add(s.count, value(s.min), value(s.max), s.sum);
+                    }
+                }
+            }
+        }
+        let expected = model_stats(&model, span);
+        assert!(stats.keys().eq(expected.keys()));
+        for (got, expected) in stats.values().zip(expected.values()) {
+            assert!(got.matches(expected), "{span:?}: {got:?} is not {expected:?}");
+        }
+    }
+    Ok(())
+}
+
+fn run(seed: u64, workload: &Workload, steps: usize) -> sonde_engine::Result<()> {
+    println!("seed {seed}");
+    let mut rng = StdRng::seed_from_u64(seed);
+    let (folder, resources) = (TempDir::new().expect("a folder"), Resources::new(8 << 20));
+    let mut replica = Replica::open(folder.path(), &resources)?;
+    let (spec, mut model) = (ReadingsSpec::default(), Model::new());
+    // What a Raft log would hold, and how much of it a frozen head has.
+    let (mut log, mut frozen) = (Vec::<Vec<u8>>::new(), None);
+    for _ in 0..steps {
+        match rng.random_range(0..12) {
+            0..6 => {
+                let mut builder = BatchBuilder::default();
+                for _ in 0..rng.random_range(1..=workload.batch) {
+                    let (time, mut reading) = reading(&mut rng, workload);
+                    builder.push_document(&reading, time, &spec).expect("a reading");
+                    let identity = (key::of(reading.get("deviceId").expect("a device")), time);
+                    if let Some(older) = model.get_mut(&identity) {
+                        reading.remove("_id");
+                        merge(older, &reading);
+                    } else {
+                        model.insert(identity, reading);
+                    }
+                }
+                log.push(encode_batch(&builder.finish(spec.shard_key)));
+                let batch = decode_batch(&log[log.len() - 1])?;
+                batch.validate(&spec).expect("a valid batch");
+                replica.write_readings(COLLECTION, &batch);
+            }
+            6 => frozen = Some((replica.freeze(), log.len())),
+            7 | 8 => {
+                let (head, index) = frozen.take().unwrap_or_else(|| (replica.freeze(), log.len()));
+                replica.flush(head, &index.to_le_bytes())?;
+            }
+            9 => replica
+                .compact(if rng.random() { Effort::Idle } else { Effort::Full }, &|| false)?,
+            10 => {
+                drop(replica);
+                (replica, frozen) = (Replica::open(folder.path(), &resources)?, None);
+                let state =
+                    replica.flushed_state()?.map(|state| state.try_into().expect("an index"));
+                for entry in &log[state.map_or(0, usize::from_le_bytes)..] {
+                    replica.write_readings(COLLECTION, &decode_batch(entry)?);
+                }
+            }
+            _ => {
+                let some = [bson!(0), bson!("sensor-1"), bson!("sensor-5")];
+                let ranges = some.iter().map(|id| spec.devices_with(std::slice::from_ref(id)));
+                check(&replica, &model, &DeviceSet::new(ranges.collect()))?;
+                check(&replica, &model, &DeviceSet::all())?;
+            }
+        }
+        assert_eq!(replica.tally(COLLECTION)?.readings, model.len() as u64);
+    }
+    check(&replica, &model, &DeviceSet::all())
+}
+
+const MINUTE: i64 = HOUR_NANOS / 60;
+
+#[test]
+fn sparse_readings_that_collide_and_change_type() {
+    let workload =
+        Workload { devices: 7, times: 12, step: 13 * MINUTE, batch: 40, odd: 0.6, padding: 0 };
+    (0..20).try_for_each(|seed| run(seed, &workload, 50)).unwrap();
+}
+
+#[test]
+fn readings_dense_enough_for_stored_summaries() {
+    for (seed, odd) in [(100, 0.0), (101, 0.001), (102, 0.3)] {
+        let workload =
+            Workload { devices: 4, times: 1500, step: MINUTE / 60, batch: 2000, odd, padding: 0 };
+        run(seed, &workload, 30).unwrap();
+    }
+}
+
+#[test]
+fn devices_that_span_several_segments() {
+    let step = MINUTE / 7 + 1;
+    let workload = Workload { devices: 3, times: 400, step, batch: 120, odd: 0.1, padding: 80_000 };
+    (200..203).try_for_each(|seed| run(seed, &workload, 24)).unwrap();
+}

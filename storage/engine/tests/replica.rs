@@ -1,0 +1,112 @@
+//! Single behaviours of a replica, and its decoder on damaged input.
+
+use bson::{DateTime, Document, bson, doc};
+use rand::prelude::*;
+use sonde_engine::{Effort, Replica, Resources, Tally, decode_batch, encode_batch};
+use sonde_model::{Batch, BatchBuilder, CollectionId, KeyRange, ReadingsSpec, TimeRange, key};
+use tempfile::TempDir;
+
+const COLLECTION: CollectionId = CollectionId(0);
+
+fn open(folder: &TempDir) -> Replica {
+    Replica::open(folder.path(), &Resources::new(1 << 20)).expect("a replica")
+}
+
+fn flush(replica: &Replica) {
+    replica.flush(replica.freeze(), b"state").expect("a flush");
+}
+
+/// Readings of one device at one time.
+fn batch(values: &[Document]) -> Batch {
+    let (mut builder, spec) = (BatchBuilder::default(), ReadingsSpec::default());
+    for values in values {
+        let mut reading = doc! {"deviceId": "a", "timestamp": DateTime::from_millis(0)};
+        reading.extend(values.clone());
+        builder.push_document(&reading, 0, &spec).expect("a reading");
+    }
+    builder.finish(spec.shard_key)
+}
+
+#[test]
+fn only_changed_values_count_as_overwrites_wherever_the_copies_are() {
+    let folder = TempDir::new().unwrap();
+    let replica = open(&folder);
+    let counts =
+        || replica.tally(COLLECTION).map(|tally| (tally.readings, tally.overwrites)).unwrap();
+    replica
+        .write_readings(COLLECTION, &batch(&[doc! {"t": 10, "_id": 1}, doc! {"t": 10, "_id": 2}]));
+    replica.write_readings(COLLECTION, &batch(&[doc! {"h": 40}]));
+    assert_eq!(counts(), (1, 0));
+    flush(&replica);
+    replica.write_readings(COLLECTION, &batch(&[doc! {"t": 4}]));
+    assert_eq!(counts(), (1, 1));
+    flush(&replica);
+    assert_eq!(counts(), (1, 1));
+    replica.compact(Effort::Full, &|| false).unwrap();
+    assert_eq!(counts(), (1, 1));
+}
+
+#[test]
+fn documents_replace_by_id_and_a_snapshot_keeps_its_own() {
+    let folder = TempDir::new().unwrap();
+    let replica = open(&folder);
+    let put =
+        |id, text: &str| replica.write_documents(COLLECTION, vec![(key::of(&id), text.into())]);
+    let texts = |snapshot: &sonde_engine::Snapshot| -> Vec<u8> {
+        snapshot.documents(COLLECTION, &KeyRange::all()).flat_map(Result::unwrap).collect()
+    };
+    put(bson!(2), "b");
+    put(bson!("z"), "z");
+    flush(&replica);
+    put(bson!(1), "a");
+    let before = replica.snapshot();
+    put(bson!(2.0), "B");
+    put(bson!(1), "A");
+    assert_eq!(texts(&before), b"abz");
+    assert_eq!(texts(&replica.snapshot()), b"ABz");
+    flush(&replica);
+    assert_eq!(texts(&before), b"abz");
+    assert_eq!(texts(&replica.snapshot()), b"ABz");
+}
+
+#[test]
+fn a_dropped_collection_leaves_nothing_and_spares_its_neighbour() {
+    let (folder, neighbour) = (TempDir::new().unwrap(), CollectionId(1));
+    let replica = open(&folder);
+    for collection in [COLLECTION, neighbour] {
+        replica.write_readings(collection, &batch(&[doc! {"t": 1}]));
+    }
+    flush(&replica);
+    replica.drop_collection(COLLECTION);
+    flush(&replica);
+    drop(replica);
+    let replica = open(&folder);
+    assert_eq!(replica.tally(COLLECTION).unwrap(), Tally::default());
+    assert_eq!(replica.snapshot().hours(neighbour, TimeRange::ALL).unwrap().len(), 1);
+}
+
+#[test]
+fn a_damaged_batch_is_refused_or_safe_to_store() {
+    let readings =
+        [doc! {"t": 1.5, "s": "ok"}, doc! {"t": [1], "m": {"x": 2}}, doc! {"t": f64::NAN}];
+    let sound = encode_batch(&batch(&readings));
+    let (mut rng, mut refused) = (StdRng::seed_from_u64(1), 0);
+    let folder = TempDir::new().unwrap();
+    let replica = open(&folder);
+    for _ in 0..5000 {
+        let mut bytes = sound.clone();
+        for _ in 0..rng.random_range(1..4) {
+            bytes[rng.random_range(0..sound.len())] =
+                rng.random_range(0..12) * rng.random_range(1..23);
+        }
+        match decode_batch(&bytes).ok().filter(|b| b.validate(&ReadingsSpec::default()).is_ok()) {
+            Some(batch) => replica.write_readings(COLLECTION, &batch),
+            None => refused += 1,
+        }
+    }
+    assert!((1..5000).contains(&refused));
+    let before = replica.tally(COLLECTION).unwrap().readings;
+    flush(&replica);
+    replica.write_readings(COLLECTION, &batch(&readings));
+    assert_eq!(replica.tally(COLLECTION).unwrap().readings, before);
+}
