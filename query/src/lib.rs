@@ -1,1 +1,85 @@
-//! Aggregation pipelines: plans, shard parts and the merger.
+//! MongoDB aggregation pipelines over sharded readings and plain collections.
+//!
+//! ```text
+//! pipeline -> stages -> plan -+-> shard part: scan, filter, group, top k -+-> merger part -> cursor
+//!                             +-> shard part: ...                        -+
+//! ```
+//!
+//! Four modules define the language, a document at a time: `expression`, `filter`, `accumulator`
+//! and `stage`. Whatever they answer is the answer. `plan` picks the shards and divides the stages
+//! between them and the merger, and `run` gives each part a thread. `scan` is the fast way through
+//! a shard's readings: hourly summaries, then 5-minute summaries, then columns. Each step takes
+//! only what it can answer exactly, and leaves the rest to the next.
+//!
+//! # The plan never changes the answer
+//!
+//! Every row carries a *rank*: bytes that give its place in the stream. A reading's rank is its
+//! time and device, a group's is its key, and `$sort` puts its keys in front of the rank so far.
+//! So ties fall the same way on any number of shards, and `$first` is just the value of least
+//! rank, which needs no sorting. Where equal values differ in type, such as `25` and `25.0` as a
+//! group's key or its `$max`, the narrowest type stands for them.
+
+mod accumulator;
+mod error;
+mod expression;
+mod filter;
+mod memory;
+mod plan;
+mod run;
+mod scan;
+mod stage;
+#[cfg(test)]
+mod tests;
+mod value;
+
+use bson::{Bson, Document};
+use sonde_cluster::Router;
+use sonde_model::Namespace;
+
+pub use error::{Error, ErrorKind};
+pub use run::Cursor;
+
+use memory::Budget;
+use plan::Plan;
+
+/// A pipeline, and the collection to run it on. A missing collection is empty.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    pub collection: Namespace,
+    pub pipeline: Vec<Bson>,
+}
+
+impl Request {
+    pub fn new(collection: Namespace, pipeline: Vec<Bson>) -> Self {
+        Self { collection, pipeline }
+    }
+}
+
+/// Runs a node's queries. Together they may hold a quarter of its memory.
+#[derive(Clone)]
+pub struct Queries {
+    router: Router,
+    budget: Budget,
+}
+
+impl Queries {
+    pub fn new(router: Router) -> Self {
+        let budget = Budget::new(usize::try_from(router.memory() / 4).unwrap_or(usize::MAX));
+        Self { router, budget }
+    }
+
+    /// Starts a query, which sees every write acknowledged before the call.
+    pub async fn aggregate(&self, request: Request) -> Result<Cursor, Error> {
+        let plan = Plan::new(&request, &self.router)?;
+        run::start(plan, &self.router, self.budget.clone()).await
+    }
+
+    /// Runs a query to its end, and describes its plan and what it read.
+    pub async fn explain(&self, request: Request) -> Result<Document, Error> {
+        let plan = Plan::new(&request, &self.router)?;
+        let mut description = plan.describe();
+        description.extend(run::measure(plan, &self.router, self.budget.clone()).await?);
+        Ok(description)
+    }
+}

@@ -1,0 +1,129 @@
+//! The planner: which shards to ask, what each reads, and which stages run where.
+
+mod explain;
+mod rewrite;
+mod selection;
+mod split;
+
+use bson::Bson;
+use sonde_cluster::Router;
+use sonde_model::{CollectionId, DeviceSet, KeyRange, ReadingsSpec, ShardId, TimeRange};
+
+use crate::Request;
+use crate::error::Result;
+use crate::filter::Filter;
+use crate::stage::{Group, Sort, Stage, parse_pipeline};
+use crate::value::Needs;
+
+pub struct Plan {
+    /// `None` if the collection does not exist.
+    pub collection: Option<CollectionId>,
+    pub targets: Vec<(ShardId, Vec<KeyRange>)>,
+    pub shard_part: ShardPart,
+    pub merge: Merge,
+    /// What the merger does with the merged rows.
+    pub merger_part: Vec<Step>,
+}
+
+/// A stage, and the stages of the pipeline that it stands for.
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub stage: Stage,
+    pub source: Vec<Bson>,
+}
+
+/// What every targeted shard does. It is data alone, and holds nothing of the node that made it.
+#[derive(Clone, Debug)]
+pub struct ShardPart {
+    pub input: Input,
+    /// The leading `$match`, less the conditions that `input` already meets.
+    pub filter: Filter,
+    filter_source: Vec<Bson>,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    Readings(Readings),
+    /// A plain collection's documents, by sorted ranges of `_id`.
+    Documents(Vec<KeyRange>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Readings {
+    pub spec: ReadingsSpec,
+    pub devices: DeviceSet,
+    pub time: TimeRange,
+    pub needs: Needs,
+    /// Ranks run backward in time. A sort sees only milliseconds, so one by descending time needs
+    /// this to put the latest reading of a millisecond first.
+    pub newest_first: bool,
+}
+
+/// How the shards' outputs become one stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Merge {
+    Concatenate,
+    /// Each shard's rows are in order of rank.
+    ByRank,
+    /// The shard part's last step is a `$group`, which the merger finishes.
+    Groups,
+}
+
+impl Step {
+    pub fn as_group(&self) -> Option<&Group> {
+        if let Stage::Group(group) = &self.stage { Some(group) } else { None }
+    }
+
+    pub fn as_sort(&self) -> Option<&Sort> {
+        if let Stage::Sort(sort) = &self.stage { Some(sort) } else { None }
+    }
+}
+
+impl Plan {
+    pub fn new(request: &Request, router: &Router) -> Result<Self> {
+        let stages = parse_pipeline(&request.pipeline)?.into_iter().zip(&request.pipeline);
+        let steps = stages.map(|(stage, source)| Step { stage, source: vec![source.clone()] });
+        let mut steps = rewrite::simplify(steps);
+        let (mut filter, filter_source) = rewrite::take_filter(&mut steps);
+
+        let catalog = router.catalog();
+        let collection = catalog.collection(&request.collection);
+        let spec = collection.and_then(|collection| collection.spec.as_ref());
+        let input = match spec {
+            Some(spec) => Input::Readings(Readings::new(spec, &mut filter, &steps)),
+            None => Input::Documents(selection::ids(&filter)),
+        };
+        let targets = collection.map_or_else(Vec::new, |collection| match &input {
+            Input::Readings(readings) => {
+                router.target(collection, &readings.devices, readings.time)
+            }
+            Input::Documents(_) => router.target(collection, &DeviceSet::all(), TimeRange::ALL),
+        });
+        let (steps, merge, merger_part) = split::split(steps, spec, targets.len());
+        let shard_part = ShardPart { input, filter, filter_source, steps };
+        Ok(Self { collection: collection.map(|c| c.id), targets, shard_part, merge, merger_part })
+    }
+
+    /// The `$group` that the shards start and the merger finishes.
+    pub fn unfinished_group(&self) -> Option<&Group> {
+        self.shard_part.steps.last()?.as_group().filter(|_| self.merge == Merge::Groups)
+    }
+}
+
+impl Readings {
+    /// Takes from `filter` the conditions that the time range stands for.
+    fn new(spec: &ReadingsSpec, filter: &mut Filter, steps: &[Step]) -> Self {
+        let devices = selection::devices(filter, spec);
+        let time = selection::take_time(filter, &spec.time_field);
+        let mut needs = Needs::default();
+        filter.add_needs(&mut needs);
+        if steps.iter().all(|step| step.stage.add_needs(&mut needs)) {
+            needs.add_everything();
+        }
+        let sort = steps.first().and_then(|s| s.as_sort().or_else(|| s.as_group()?.order.as_ref()));
+        let mut keys = sort.into_iter().flat_map(|sort| &sort.keys);
+        let newest_first = keys.any(|key| key.descending && key.path.as_str() == spec.time_field);
+        Self { spec: spec.clone(), devices, time, needs, newest_first }
+    }
+}

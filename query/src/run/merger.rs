@@ -1,0 +1,51 @@
+//! Joins the shards' outputs, and runs the merger part on them.
+
+use super::Context;
+use super::shard::{Output, Outputs};
+use crate::error::{Error, Result};
+use crate::plan::{Merge, Plan, Step};
+use crate::stage::{Groups, Row, Rows, apply_all};
+
+pub fn run<'a>(plan: &'a Plan, shards: Vec<Outputs<'a>>, context: &Context) -> Result<Rows<'a>> {
+    let merged = if let Some(group) = plan.unfinished_group() {
+        let mut groups = Groups::new(group, &context.budget);
+        for output in shards.into_iter().flatten() {
+            let Output::Group(partial) = output? else { return Err(mismatch()) };
+            groups.merge(partial)?;
+        }
+        groups.into_rows_for(plan.merger_part.first().and_then(Step::as_sort))?
+    } else if plan.merge == Merge::ByRank {
+        by_rank(shards.into_iter().map(rows).collect())
+    } else {
+        Box::new(shards.into_iter().flat_map(rows))
+    };
+    apply_all(plan.merger_part.iter().map(|step| &step.stage), merged, &context.budget)
+}
+
+fn mismatch() -> Error {
+    Error::internal("a shard's output does not fit the plan")
+}
+
+fn rows(outputs: Outputs<'_>) -> Rows<'_> {
+    Box::new(outputs.map(|output| match output? {
+        Output::Row(row) => Ok(row),
+        Output::Group(_) => Err(mismatch()),
+    }))
+}
+
+/// Merges sorted streams as a balanced tree of pairs. An error goes first.
+fn by_rank(mut streams: Vec<Rows<'_>>) -> Rows<'_> {
+    if streams.len() <= 1 {
+        return streams.pop().unwrap_or_else(|| Box::new(std::iter::empty()));
+    }
+    let mut right = by_rank(streams.split_off(streams.len() / 2)).peekable();
+    let mut left = by_rank(streams).peekable();
+    fn rank(row: &Result<Row>) -> Option<&[u8]> {
+        row.as_ref().ok().map(|row| &row.rank[..])
+    }
+    Box::new(std::iter::from_fn(move || match (left.peek(), right.peek()) {
+        (Some(a), Some(b)) if rank(a) <= rank(b) => left.next(),
+        (_, None) => left.next(),
+        _ => right.next(),
+    }))
+}

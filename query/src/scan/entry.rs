@@ -1,0 +1,203 @@
+//! What one summary tells of the fields of its readings. Throughout, `None` means that it cannot.
+
+use bson::{Bson, DateTime, Document};
+use sonde_engine::Blocks;
+use sonde_model::{Dictionary, Kind, Sum, Summaries, Summary, TimeRange, key, order};
+
+use super::layout::{Layout, Layouts, Role, millis};
+use crate::expression::{Expr, Shortcut};
+use crate::plan::Readings;
+use crate::value::{FieldPath, Value};
+
+pub(super) struct Entries<'a> {
+    summaries: &'a Summaries,
+    blocks: &'a Blocks<'a>,
+    layouts: Layouts<'a>,
+}
+
+/// The readings of one device in one hour or five minutes.
+pub(super) struct Entry<'a> {
+    of: &'a Entries<'a>,
+    at: usize,
+}
+
+/// The values of one type that a field has in an entry.
+pub(super) struct Part<'a> {
+    pub kind: Kind,
+    pub summary: Summary,
+    origin: Origin<'a>,
+}
+
+enum Origin<'a> {
+    Column(&'a Dictionary),
+    Time,
+    Device(&'a [u8], u8),
+}
+
+impl<'a> Entries<'a> {
+    pub fn new(summaries: &'a Summaries, blocks: &'a Blocks<'a>, readings: &'a Readings) -> Self {
+        let fields = summaries.columns.iter().map(|column| &column.field).enumerate();
+        Self { summaries, blocks, layouts: Layouts::new(readings, fields) }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Entry<'_>> {
+        (0..self.summaries.len()).map(|at| Entry { of: self, at })
+    }
+}
+
+impl Part<'_> {
+    /// Whether the summary's `first`, `last`, `min` and `max` stand for values.
+    #[inline]
+    pub fn has_values(&self) -> bool {
+        !self.kind.has_dictionary() || self.summary.is_constant()
+    }
+
+    /// Whether they are the values, with no dictionary or device to look them up in.
+    #[inline]
+    pub fn has_cells(&self) -> bool {
+        self.kind.has_cells() && !self.kind.has_dictionary()
+    }
+
+    /// The value of one of those four.
+    pub fn value(&self, cell: i64) -> Option<Bson> {
+        match self.origin {
+            _ if !self.has_values() => None,
+            Origin::Column(dictionary) => self.kind.value(cell, dictionary),
+            Origin::Time => Some(DateTime::from_millis(cell).into()),
+            Origin::Device(device, index) => key::value_at(device, index.into()),
+        }
+    }
+
+    pub fn constant(&self) -> Option<Bson> {
+        self.summary.is_constant().then(|| self.value(self.summary.min))?
+    }
+}
+
+impl<'a> Entry<'a> {
+    #[inline]
+    pub fn block(&self) -> u32 {
+        self.of.summaries.device[self.at]
+    }
+
+    #[inline]
+    pub fn device(&self) -> &'a [u8] {
+        self.of.blocks.device(self.block() as usize)
+    }
+
+    #[inline]
+    pub fn readings(&self) -> u32 {
+        self.of.summaries.readings[self.at]
+    }
+
+    #[inline]
+    pub fn time(&self) -> TimeRange {
+        let summaries = self.of.summaries;
+        TimeRange { first: summaries.first_time[self.at], last: summaries.last_time[self.at] }
+    }
+
+    /// Whether the path is a device field that every reading spells as its key does.
+    #[inline]
+    pub fn is_plain_device(&self, path: &FieldPath) -> bool {
+        self.is_plain(self.of.layouts.get(path))
+    }
+
+    #[inline]
+    fn is_plain(&self, layout: &Layout) -> bool {
+        let columns = layout.exact.iter().chain(&layout.nested);
+        matches!(layout.role, Role::Device(_))
+            && columns.map(|&at| &self.of.summaries.columns[at]).all(|column| {
+                matches!(column.field.kind, Kind::String | Kind::Int32 | Kind::Bool | Kind::Date)
+                    || column.get(self.at).is_none()
+            })
+    }
+
+    /// Calls `visit` with each part of a field, and stops if it gives `None`. Returns how many
+    /// readings lack the field.
+    #[inline]
+    pub fn parts(
+        &self,
+        path: &FieldPath,
+        mut visit: impl FnMut(Part<'a>) -> Option<()>,
+    ) -> Option<u32> {
+        let (layout, columns) = (self.of.layouts.get(path), &self.of.summaries.columns);
+        let count = self.readings();
+        let mut whole = |kind, first, last, origin| {
+            let (min, max, sum) = (first, last, Sum::NotNumeric);
+            let summary = Summary { count, before: 0, after: 0, first, last, min, max, sum };
+            visit(Part { kind, summary, origin }).map(|()| 0)
+        };
+        match layout.role {
+            Role::Parent => return None,
+            Role::Time => {
+                let TimeRange { first, last } = self.time();
+                return whole(Kind::Date, millis(first), millis(last), Origin::Time);
+            }
+            Role::Device(index) if self.is_plain(layout) => {
+                return whole(Kind::Device(index), 0, 0, Origin::Device(self.device(), index));
+            }
+            _ if layout.nested.iter().any(|&at| columns[at].get(self.at).is_some()) => return None,
+            _ => {}
+        }
+        let mut lacking = count;
+        for column in layout.exact.iter().map(|&at| &columns[at]) {
+            if let Some(&summary) = column.get(self.at) {
+                lacking -= summary.count;
+                let origin = Origin::Column(&column.dictionary);
+                visit(Part { kind: column.field.kind, summary, origin })?;
+            }
+        }
+        // A device is never missing, so the rest have it in another spelling.
+        (lacking == 0 || layout.role == Role::Ordinary).then_some(lacking)
+    }
+
+    /// The expression's value, if every reading gives the same one and none fails.
+    pub fn constant(&self, expr: &Expr) -> Option<Value> {
+        match expr {
+            Expr::Constant(value) => Some(value.clone()),
+            Expr::Variable(_) => None,
+            Expr::Field(path) => {
+                let mut value = None;
+                self.parts(path, |part| {
+                    value = Some(part.constant()?);
+                    (part.summary.count == self.readings()).then_some(())
+                })?;
+                Some(value)
+            }
+            Expr::Object(fields) => {
+                let mut document = Document::new();
+                for (name, field) in fields {
+                    document.extend(self.constant(field)?.map(|value| (name.clone(), value)));
+                }
+                Some(Some(document.into()))
+            }
+            Expr::Array(items) => {
+                let values = items.iter().map(|i| Some(self.constant(i)?.unwrap_or(Bson::Null)));
+                Some(Some(Bson::Array(values.collect::<Option<_>>()?)))
+            }
+            Expr::Call(operator, arguments) => {
+                let dates = match (operator.shortcut, arguments.first()) {
+                    (Shortcut::Stepwise, Some(Expr::Field(path))) => self.dates(path),
+                    _ => None,
+                };
+                let rest = arguments.iter().skip(dates.is_some().into());
+                let mut values: Vec<_> = rest.map(|a| self.constant(a)).collect::<Option<_>>()?;
+                let Some([earliest, latest]) = dates else { return (operator.apply)(&values).ok() };
+                values.insert(0, Some(earliest));
+                let early = (operator.apply)(&values).ok()??;
+                values[0] = Some(latest);
+                let late = (operator.apply)(&values).ok()??;
+                order::compare(&early, &late).is_eq().then_some(Some(early))
+            }
+        }
+    }
+
+    /// The least and greatest value of a field that is a date in every reading.
+    fn dates(&self, path: &FieldPath) -> Option<[Bson; 2]> {
+        let mut dates = None;
+        self.parts(path, |Part { kind, summary, .. }| {
+            dates = Some([summary.min, summary.max].map(|at| DateTime::from_millis(at).into()));
+            (kind == Kind::Date && summary.count == self.readings()).then_some(())
+        })?;
+        dates
+    }
+}

@@ -1,0 +1,204 @@
+//! Adds summaries and columns to groups, with the result that adding their readings would have.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use sonde_model::{Kind, Summary};
+
+use super::entry::Entry;
+use super::vector::Vector;
+use super::{Matches, Scan, mask};
+use crate::accumulator::{Accumulator, Reads};
+use crate::error::Result;
+use crate::expression::Expr;
+use crate::stage::{Group, Groups};
+use crate::value::Scalar;
+
+/// Part of what an entry gives one accumulator.
+enum Term {
+    Summary(Kind, Summary),
+    Repeated(Scalar, u32),
+    /// The value of the reading at this time.
+    Edge(Scalar, i64),
+}
+
+pub(super) struct Fold<'s, 'g> {
+    scan: &'s Scan<'s>,
+    group: &'g Group,
+    pub groups: Groups<'g>,
+    /// The `_id` is the device, so a device's key is its group's.
+    by_device: bool,
+    /// Held back until every accumulator is known to be served.
+    terms: Vec<(usize, Term)>,
+    rank: Vec<u8>,
+}
+
+impl<'s, 'g> Fold<'s, 'g> {
+    pub fn new(scan: &'s Scan<'s>, group: &'g Group) -> Self {
+        let by_device =
+            matches!(&scan.readings.spec.device_fields[..], [only] if group.is_by(only));
+        let groups = Groups::new(group, &scan.context.budget);
+        Self { scan, group, groups, by_device, terms: Vec::new(), rank: Vec::new() }
+    }
+
+    /// Prepares for so many blocks.
+    pub fn expect(&mut self, blocks: usize) {
+        if self.by_device {
+            self.groups.expect(blocks);
+        }
+    }
+
+    /// Whether a `$first` or `$last` takes a device's earliest reading, and not its latest.
+    fn takes_earliest(&self, accumulator: &Accumulator) -> bool {
+        (accumulator.reads() == Reads::First) != self.scan.readings.newest_first
+    }
+
+    /// Adds all the entry's readings. Adds none, and gives `None`, if its summary is not enough.
+    pub fn add_entry(&mut self, entry: &Entry<'_>) -> Option<()> {
+        let group = self.group;
+        self.terms.clear();
+        for (index, accumulator) in group.accumulators.iter().enumerate() {
+            if accumulator.needs_rank() {
+                self.terms.push((index, self.edge(accumulator, entry)?));
+            } else {
+                add_terms(accumulator, entry, |term| self.terms.push((index, term)))?;
+            }
+        }
+        let at = match &group.key[0] {
+            Expr::Field(path) if self.by_device && entry.is_plain_device(path) => {
+                self.groups.find_key(self.scan.identity.tuple(entry.device()))
+            }
+            _ => {
+                let values = group.key.iter().map(|expr| entry.constant(expr));
+                self.groups.find(group.id(values.collect::<Option<Vec<_>>>()?.into_iter()))
+            }
+        };
+        for (index, term) in &self.terms {
+            let states = &mut self.groups.states[*index];
+            match term {
+                Term::Summary(kind, summary) => states.add_summary(at, *kind, summary),
+                Term::Repeated(value, times) => {
+                    states.add_repeated(at, value.value().as_ref(), *times);
+                }
+                Term::Edge(value, time) => {
+                    let order = group.order.as_ref();
+                    self.scan.identity.write_rank(order, entry.device(), *time, &mut self.rank);
+                    states.add(at, value.value().as_ref(), &self.rank);
+                }
+            }
+        }
+        Some(())
+    }
+
+    fn edge(&self, accumulator: &Accumulator, entry: &Entry<'_>) -> Option<Term> {
+        let earliest = self.takes_earliest(accumulator);
+        let time = if earliest { entry.time().first } else { entry.time().last };
+        let Expr::Field(path) = &accumulator.argument else {
+            return Some(Term::Edge(entry.constant(&accumulator.argument)?.into(), time));
+        };
+        let mut value = None;
+        entry.parts(path, |part| {
+            let Summary { before, after, first, last, .. } = part.summary;
+            if let (0, cell) = if earliest { (before, first) } else { (after, last) } {
+                value = Some(part.value(cell)?);
+            }
+            Some(())
+        })?;
+        Some(Term::Edge(value.into(), time))
+    }
+
+    /// Adds decoded readings, a run of neighbours with one key at a time.
+    pub fn add_matches(&mut self, matches: &Matches<'_>) -> Result<()> {
+        let (Matches { batch, layouts, rows }, group) = (matches, self.group);
+        let key = group.key.iter().map(|expr| Vector::of(expr, batch, layouts, rows));
+        let runs = self.runs(&key.collect::<Result<Vec<_>>>()?, matches);
+        for (index, accumulator) in group.accumulators.iter().enumerate() {
+            if accumulator.needs_rank() {
+                self.add_edges(index, &runs, matches)?;
+                continue;
+            }
+            let values = Vector::of(&accumulator.argument, batch, layouts, rows)?;
+            let states = &mut self.groups.states[index];
+            for (at, run) in runs.iter().cloned() {
+                match &values {
+                    Vector::Constant(v) => states.add_repeated(at, v.as_ref(), run.len() as u32),
+                    Vector::Cells(kind, cells) => states.add_cells(at, *kind, &cells[run]),
+                    _ => run.for_each(|row| states.add(at, values.get(row).as_ref(), &[])),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Ranges of the matching rows, each with its group. Where ranks matter, each has one device.
+    fn runs(&mut self, key: &[Vector<'_>], matches: &Matches<'_>) -> Vec<(usize, Range<usize>)> {
+        let Matches { batch, rows, .. } = matches;
+        let mut changed = vec![false; rows.len() + 1];
+        (changed[0], changed[rows.len()]) = (true, true);
+        key.iter().for_each(|values| values.mark_changes(&mut changed));
+        if self.group.needs_rank() {
+            for (flag, pair) in changed[1..].iter_mut().zip(rows.windows(2)) {
+                *flag |= batch.device[pair[0] as usize] != batch.device[pair[1] as usize];
+            }
+        }
+        let mut known = HashMap::default();
+        let run = |ends: &[u32]| {
+            let start = ends[0] as usize;
+            let mut find = || self.groups.find(self.group.id(key.iter().map(|v| v.get(start))));
+            let at = match key {
+                [Vector::Cells(_, cells) | Vector::Codes(_, cells, _)] => {
+                    *known.entry(cells[start]).or_insert_with(find)
+                }
+                _ => find(),
+            };
+            (at, start..ends[1] as usize)
+        };
+        mask::rows(&changed).windows(2).map(run).collect()
+    }
+
+    /// Only a run's first or last reading can be its group's.
+    fn add_edges(
+        &mut self,
+        index: usize,
+        runs: &[(usize, Range<usize>)],
+        Matches { batch, layouts, rows }: &Matches<'_>,
+    ) -> Result<()> {
+        let accumulator = &self.group.accumulators[index];
+        if accumulator.argument.computes() {
+            // A reading that fails must fail the query wherever its run happens to end.
+            Vector::of(&accumulator.argument, batch, layouts, rows)?;
+        }
+        let earliest = self.takes_earliest(accumulator);
+        let edge = |run: &Range<usize>| rows[if earliest { run.start } else { run.end - 1 }];
+        let edges: Vec<u32> = runs.iter().map(|(_, run)| edge(run)).collect();
+        let values = Vector::of(&accumulator.argument, batch, layouts, &edges)?;
+        for (nth, (&(at, _), &row)) in runs.iter().zip(&edges).enumerate() {
+            let (device, time) = batch.identity(row as usize);
+            self.scan.identity.write_rank(self.group.order.as_ref(), device, time, &mut self.rank);
+            self.groups.states[index].add(at, values.get(nth).as_ref(), &self.rank);
+        }
+        Ok(())
+    }
+}
+
+/// For an accumulator that reads totals or extremes, to which a missing field is nothing.
+#[inline]
+fn add_terms(
+    accumulator: &Accumulator,
+    entry: &Entry<'_>,
+    mut add: impl FnMut(Term),
+) -> Option<()> {
+    let Expr::Field(path) = &accumulator.argument else {
+        add(Term::Repeated(entry.constant(&accumulator.argument)?.into(), entry.readings()));
+        return Some(());
+    };
+    let parts = entry.parts(path, |part| {
+        if part.has_cells() {
+            add(Term::Summary(part.kind, part.summary));
+        } else if part.kind != Kind::String || accumulator.reads() != Reads::Total {
+            add(Term::Repeated(Some(part.constant()?).into(), part.summary.count));
+        }
+        Some(())
+    });
+    parts.map(drop)
+}

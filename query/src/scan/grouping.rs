@@ -1,0 +1,85 @@
+//! A `$group` straight on a shard's readings.
+
+use std::sync::LazyLock;
+use std::thread;
+
+use parking_lot::Mutex;
+use sonde_engine::Blocks;
+use sonde_model::Span;
+
+use super::Scan;
+use super::entry::Entry;
+use super::fold::Fold;
+use crate::error::{Error, Result};
+use crate::stage::{Group, Groups};
+
+/// A scan that has decoded this many readings is worth more threads.
+const LONG_SCAN: usize = 100_000;
+/// Each thread has groups of its own to merge, which only pays while they are few.
+const FEW_GROUPS: usize = 50_000;
+
+static CORES: LazyLock<usize> =
+    LazyLock::new(|| thread::available_parallelism().map_or(1, Into::into));
+
+impl Scan<'_> {
+    /// `shards` is how many shards the query is running on at once.
+    pub fn group<'g>(&self, group: &'g Group, shards: usize) -> Result<Groups<'g>> {
+        if group.order.as_ref().is_some_and(|sort| !self.identity.orders(sort)) {
+            return Groups::of(group, self.rows()?, &self.context.budget);
+        }
+        let source = Mutex::new(Some(self.blocks()?));
+        // Folds blocks until they run out, or it is `enough`. Returns whether any may be left.
+        let work = |fold: &mut Fold<'_, 'g>, enough: fn(usize, usize) -> bool| -> Result<bool> {
+            let mut decoded = 0;
+            while !enough(decoded, fold.groups.len()) {
+                let Some(blocks) = source.lock().as_mut().and_then(Iterator::next) else {
+                    return Ok(false);
+                };
+                let folded = blocks.and_then(|blocks| self.fold_blocks(&blocks, group, fold));
+                decoded += folded.inspect_err(|_| *source.lock() = None)?;
+            }
+            Ok(true)
+        };
+        let mut fold = Fold::new(self, group);
+        if !work(&mut fold, |decoded, groups| decoded >= LONG_SCAN && groups <= FEW_GROUPS)? {
+            return Ok(fold.groups);
+        }
+        thread::scope(|scope| {
+            let help = || {
+                let mut fold = Fold::new(self, group);
+                work(&mut fold, |_, groups| groups > FEW_GROUPS).map(|_| fold.groups)
+            };
+            // A thread that cannot start leaves its share to the others.
+            let spawn = |_| thread::Builder::new().spawn_scoped(scope, help).ok();
+            let helpers: Vec<_> = (1..*CORES / shards).filter_map(spawn).collect();
+            work(&mut fold, |_, _| false)?;
+            for helper in helpers {
+                let groups =
+                    helper.join().map_err(|_| Error::internal("a scan thread failed"))??;
+                groups.into_partials().try_for_each(|partial| fold.groups.merge(partial?))?;
+            }
+            Ok(fold.groups)
+        })
+    }
+
+    /// Returns how many readings it had to decode.
+    fn fold_blocks(
+        &self,
+        blocks: &Blocks<'_>,
+        group: &Group,
+        fold: &mut Fold<'_, '_>,
+    ) -> Result<usize> {
+        fold.expect(blocks.len());
+        let mut settle =
+            |entry: &Entry<'_>, all_match| all_match && fold.add_entry(entry).is_some();
+        let mut left = self.sift(blocks, Span::Hour, &self.stretches(blocks), &mut settle)?;
+        // Summaries serve a computed argument only where it is constant, which is seldom.
+        if !group.accumulators.iter().any(|accumulator| accumulator.argument.computes()) {
+            left = self.sift(blocks, Span::Bucket, &left, &mut settle)?;
+        }
+        let matches = self.read(blocks, &left)?;
+        matches.iter().try_for_each(|matches| fold.add_matches(matches))?;
+        fold.groups.account()?;
+        Ok(matches.map_or(0, |matches| matches.batch.len()))
+    }
+}

@@ -1,0 +1,119 @@
+//! Where the values of a path are kept: in the reading's identity, or in columns.
+
+use bson::{Bson, DateTime};
+use sonde_model::{Field, Kind, MILLI_NANOS, Path, ReadingsSpec, key};
+
+use crate::plan::Readings;
+use crate::stage::Sort;
+use crate::value::FieldPath;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Time,
+    /// Columns at or below the path take precedence: they hold devices sent in another spelling.
+    Device(u8),
+    /// A document that holds the time or a device field.
+    Parent,
+    Ordinary,
+}
+
+impl Role {
+    fn of(path: &FieldPath, spec: &ReadingsSpec) -> Self {
+        let mut special = spec.device_fields.iter().chain([&spec.time_field]);
+        if path.as_str() == spec.time_field {
+            Self::Time
+        } else if let Some(at) = spec.device_fields.iter().position(|f| f == path.as_str()) {
+            Self::Device(at as u8)
+        } else if special.any(|field| path.stored().holds(&Path::dotted(field))) {
+            Self::Parent
+        } else {
+            Self::Ordinary
+        }
+    }
+}
+
+/// A path among the columns of one batch or one set of summaries.
+pub(super) struct Layout {
+    pub role: Role,
+    /// The columns at the path, one for each type.
+    pub exact: Vec<usize>,
+    /// Columns that make the value a document, or may put an array on the way to it. Where a
+    /// reading has one of these, only its document tells the value.
+    pub nested: Vec<usize>,
+}
+
+/// The layout of every path that a shard part names.
+pub(super) struct Layouts<'a>(Vec<(&'a str, Layout)>);
+
+static UNKNOWN: Layout = Layout { role: Role::Parent, exact: Vec::new(), nested: Vec::new() };
+
+impl<'a> Layouts<'a> {
+    pub fn new<'f>(
+        readings: &'a Readings,
+        columns: impl Iterator<Item = (usize, &'f Field)> + Clone,
+    ) -> Self {
+        let locate = |path: &'a FieldPath| {
+            let (stored, mut exact, mut nested) = (path.stored(), Vec::new(), Vec::new());
+            for (at, Field { path: column, kind }) in columns.clone() {
+                if *column == stored {
+                    exact.push(at);
+                } else if stored.holds(column) || (*kind == Kind::Other && column.holds(&stored)) {
+                    nested.push(at);
+                }
+            }
+            (path.as_str(), Layout { role: Role::of(path, &readings.spec), exact, nested })
+        };
+        Self(readings.needs.paths().iter().map(locate).collect())
+    }
+
+    #[inline]
+    pub fn get(&self, path: &FieldPath) -> &Layout {
+        self.0.iter().find(|known| known.0 == path.as_str()).map_or(&UNKNOWN, |known| &known.1)
+    }
+}
+
+pub(super) fn millis(time: i64) -> i64 {
+    time.div_euclid(MILLI_NANOS)
+}
+
+/// Makes keys and ranks from a reading's device and time alone.
+pub(super) struct Identity<'a> {
+    readings: &'a Readings,
+    /// The length of what a hashed shard key puts before a device's values.
+    hash_len: usize,
+}
+
+impl<'a> Identity<'a> {
+    pub fn new(readings: &'a Readings) -> Self {
+        let with_hash = readings.spec.devices_with(&[Bson::Null]).min.as_bytes().len();
+        Self { readings, hash_len: with_hash - key::of(&Bson::Null).len() }
+    }
+
+    /// The keys of a device's values.
+    #[inline]
+    pub fn tuple<'d>(&self, device: &'d [u8]) -> &'d [u8] {
+        device.get(self.hash_len..).unwrap_or_default()
+    }
+
+    /// Whether [`Self::write_rank`] can apply the sort.
+    pub fn orders(&self, sort: &Sort) -> bool {
+        let role = |path| Role::of(path, &self.readings.spec);
+        sort.keys.iter().all(|key| matches!(role(&key.path), Role::Time | Role::Device(_)))
+    }
+
+    /// Writes a reading's rank after `sort` over `rank`.
+    pub fn write_rank(&self, sort: Option<&Sort>, device: &[u8], time: i64, rank: &mut Vec<u8>) {
+        rank.clear();
+        for key in sort.into_iter().flat_map(|sort| &sort.keys) {
+            let fields = &self.readings.spec.device_fields;
+            let value = match fields.iter().position(|field| field == key.path.as_str()) {
+                Some(at) => key::value_at(device, at),
+                None => Some(DateTime::from_millis(millis(time)).into()),
+            };
+            key.append(value.as_ref(), rank);
+        }
+        let time = if self.readings.newest_first { !time } else { time };
+        rank.extend((time ^ i64::MIN).to_be_bytes());
+        rank.extend(self.tuple(device));
+    }
+}

@@ -1,0 +1,161 @@
+//! One shard's readings, by the cheapest route that is exact.
+//!
+//! Blocks pass through a sieve. A block's hourly summary may show that none of its readings match,
+//! or may answer for all of them. If not, each of its 5-minute summaries gets the same chance. The
+//! stretches that remain are decoded, and filtered and accumulated a column at a time. A value that
+//! columns cannot express, such as one inside an array, goes to the row-wise evaluator.
+//!
+//! | File | Works on | Gives |
+//! |---|---|---|
+//! | `layout` | field names | the columns that hold a path |
+//! | `entry`, `verdict` | a summary | values and filters that are the same for all its readings |
+//! | `mask`, `vector` | columns | filters and expressions for many readings |
+//! | `fold`, `grouping` | both | groups |
+//! | `rows` | both | documents, or the first k in some order |
+
+mod entry;
+mod fold;
+mod grouping;
+mod layout;
+mod mask;
+mod rows;
+mod vector;
+mod verdict;
+
+use sonde_engine::{Blocks, Snapshot};
+use sonde_model::{Batch, CollectionId, Projection, Span, TimeRange};
+
+use crate::error::Result;
+use crate::filter::Filter;
+use crate::plan::Readings;
+use crate::run::Context;
+use entry::{Entries, Entry};
+use layout::{Identity, Layouts};
+
+pub struct Scan<'a> {
+    snapshot: &'a Snapshot<'a>,
+    collection: CollectionId,
+    readings: &'a Readings,
+    filter: &'a Filter,
+    context: &'a Context,
+    identity: Identity<'a>,
+    projection: Projection,
+}
+
+/// The readings of one block within a time range.
+#[derive(Clone, Copy)]
+struct Stretch {
+    block: u32,
+    time: TimeRange,
+}
+
+/// Decoded readings, and those of them that match.
+struct Matches<'a> {
+    batch: Batch,
+    layouts: Layouts<'a>,
+    rows: Vec<u32>,
+}
+
+impl<'a> Scan<'a> {
+    pub fn new(
+        snapshot: &'a Snapshot<'a>,
+        collection: CollectionId,
+        readings: &'a Readings,
+        filter: &'a Filter,
+        context: &'a Context,
+    ) -> Self {
+        let (identity, projection) = (Identity::new(readings), readings.needs.projection());
+        Self { snapshot, collection, readings, filter, context, identity, projection }
+    }
+
+    fn blocks(&self) -> Result<impl Iterator<Item = Result<Blocks<'a>>> + Send + use<'a>> {
+        let Self { snapshot, collection, readings, context, .. } = *self;
+        let mut hours = snapshot.hours(collection, readings.time)?;
+        if readings.newest_first {
+            hours.reverse();
+        }
+        let projection = self.projection.clone();
+        let scans = hours.into_iter().flat_map(move |hour| {
+            let scan =
+                snapshot.scan(collection, hour, &readings.devices, readings.time, &projection);
+            let (scan, failure) = scan.map_or_else(|e| (None, Some(Err(e))), |s| (Some(s), None));
+            scan.into_iter().flatten().chain(failure)
+        });
+        Ok(scans.map(|blocks| context.check().and(Ok(blocks?))))
+    }
+
+    /// Every block that touches the time range, whole.
+    fn stretches(&self, blocks: &Blocks<'_>) -> Vec<Stretch> {
+        let all = (0..blocks.len()).map(|at| Stretch { block: at as u32, time: blocks.time(at) });
+        all.filter(|stretch| stretch.time.overlaps(self.readings.time)).collect()
+    }
+
+    /// Offers `settle` each summary of the given blocks that may have matches, and whether all its
+    /// readings do. Returns the stretches that it did not settle.
+    fn sift(
+        &self,
+        blocks: &Blocks<'_>,
+        span: Span,
+        of: &[Stretch],
+        mut settle: impl FnMut(&Entry<'_>, bool) -> bool,
+    ) -> Result<Vec<Stretch>> {
+        let mut left = Vec::new();
+        if of.is_empty() {
+            return Ok(left);
+        }
+        let summaries = blocks.summaries(span, &self.readings.needs.named())?;
+        let entries = Entries::new(&summaries, blocks, self.readings);
+        let mut wanted = vec![false; blocks.len()];
+        of.iter().for_each(|stretch| wanted[stretch.block as usize] = true);
+        let mut read = 0;
+        for entry in entries.iter() {
+            let (block, time) = (entry.block(), entry.time());
+            if !wanted[block as usize] || !time.overlaps(self.readings.time) {
+                continue;
+            }
+            read += 1;
+            let verdict = verdict::of(self.filter, &entry);
+            let all_match = verdict == Some(true) && self.readings.time.covers(time);
+            if verdict != Some(false) && !settle(&entry, all_match) {
+                left.push(Stretch { block, time });
+            }
+        }
+        self.context.summaries_read.add(read);
+        Ok(left)
+    }
+
+    /// The stretches that the filter's verdict on their hourly summaries does not rule out.
+    fn candidates(&self, blocks: &Blocks<'_>) -> Result<Vec<Stretch>> {
+        let all = self.stretches(blocks);
+        if self.filter.accepts_everything() {
+            return Ok(all);
+        }
+        self.sift(blocks, Span::Hour, &all, |_, _| false)
+    }
+
+    /// Decodes stretches, which are in order of block and time, and filters their readings.
+    fn read(&self, blocks: &Blocks<'_>, stretches: &[Stretch]) -> Result<Option<Matches<'a>>> {
+        if stretches.is_empty() {
+            return Ok(None);
+        }
+        let by_block = || stretches.chunk_by(|a, b| a.block == b.block);
+        let chosen: Vec<u32> = by_block().map(|same| same[0].block).collect();
+        let batch = blocks.read(&chosen, &self.projection)?;
+        let (mut live, mut start, wanted) = (vec![false; batch.len()], 0, self.readings.time);
+        for (device, same) in (0..).zip(by_block()) {
+            let end = batch.device.partition_point(|&other| other <= device);
+            let times = &batch.time[start..end];
+            for Stretch { time, .. } in same {
+                let from = times.partition_point(|&t| t < time.first.max(wanted.first));
+                let to = times.partition_point(|&t| t <= time.last.min(wanted.last)).max(from);
+                live[start + from..start + to].fill(true);
+                self.context.readings_read.add(to - from);
+            }
+            start = end;
+        }
+        let filled = batch.columns.iter().enumerate().filter(|(_, c)| !c.cells.is_empty());
+        let layouts = Layouts::new(self.readings, filled.map(|(at, column)| (at, &column.field)));
+        let rows = mask::rows(&mask::of(self.filter, &batch, &layouts, live)?);
+        Ok(Some(Matches { batch, layouts, rows }))
+    }
+}

@@ -1,0 +1,225 @@
+//! A `$group` in progress: keys as bytes, and a flat array of states for each accumulator.
+
+use std::collections::BinaryHeap;
+use std::hash::BuildHasher;
+
+use bson::{Bson, Document};
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use serde::{Deserialize, Serialize};
+use sonde_model::{Dictionary, key};
+
+use super::{Group, Row, Rows, Sort};
+use crate::accumulator::States;
+use crate::error::{Error, Result};
+use crate::expression::Scope;
+use crate::memory::{Budget, Reservation};
+use crate::value::{compare_spellings, footprint};
+
+/// One group's unfinished states, on their way to the merger.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PartialGroup {
+    pub id: Bson,
+    pub states: Vec<Bson>,
+}
+
+pub struct Groups<'a> {
+    group: &'a Group,
+    keys: Dictionary,
+    index: HashTable<u32>,
+    hasher: RandomState,
+    /// A group's `_id`, where decoding its key might spell it differently.
+    spellings: Vec<Option<Box<Bson>>>,
+    spelling_bytes: usize,
+    /// One for each accumulator.
+    pub states: Vec<Box<dyn States>>,
+    scratch: Vec<u8>,
+    reservation: Reservation,
+}
+
+/// Whether decoding the value's key is sure to give it back.
+fn is_plain(value: &Bson) -> bool {
+    match value {
+        Bson::String(_) | Bson::Int32(_) | Bson::DateTime(_) => true,
+        Bson::Null | Bson::Boolean(_) | Bson::ObjectId(_) => true,
+        Bson::Document(fields) => fields.values().all(|v| v.as_document().is_none() && is_plain(v)),
+        _ => false,
+    }
+}
+
+impl<'a> Groups<'a> {
+    pub fn new(group: &'a Group, budget: &Budget) -> Self {
+        Self {
+            group,
+            keys: Dictionary::default(),
+            index: HashTable::new(),
+            hasher: RandomState::default(),
+            spellings: Vec::new(),
+            spelling_bytes: 0,
+            states: group.accumulators.iter().map(|accumulator| accumulator.states()).collect(),
+            scratch: Vec::new(),
+            reservation: budget.reserve("$group"),
+        }
+    }
+
+    pub fn of(group: &'a Group, input: Rows<'_>, budget: &Budget) -> Result<Self> {
+        let mut groups = Self::new(group, budget);
+        for row in input {
+            groups.add(row?)?;
+        }
+        Ok(groups)
+    }
+
+    pub fn len(&self) -> usize {
+        self.keys.len()
+    }
+
+    fn add(&mut self, mut row: Row) -> Result<()> {
+        if let Some(sort) = &self.group.order {
+            row.rank = sort.rank(&row);
+        }
+        let scope = Scope::of(&row.document);
+        let key = self.group.key.iter().map(|expr| expr.evaluate(&scope));
+        let at = self.find(self.group.id(key.collect::<Result<Vec<_>>>()?.into_iter()));
+        for (accumulator, states) in self.group.accumulators.iter().zip(&mut self.states) {
+            states.add(at, accumulator.argument.evaluate(&scope)?.as_ref(), &row.rank);
+        }
+        self.account()
+    }
+
+    pub fn merge(&mut self, partial: PartialGroup) -> Result<()> {
+        let at = self.find(partial.id);
+        for (states, state) in self.states.iter_mut().zip(&partial.states) {
+            states.merge(at, state).ok_or_else(|| Error::internal("a partial group is damaged"))?;
+        }
+        self.account()
+    }
+
+    /// The number of the group with this `_id`, which is added if it is new.
+    pub fn find(&mut self, id: Bson) -> usize {
+        let mut bytes = std::mem::take(&mut self.scratch);
+        bytes.clear();
+        key::append(&id, &mut bytes);
+        let known = self.keys.len();
+        let at = self.intern(&bytes);
+        self.scratch = bytes;
+        let held = &mut self.spellings[at];
+        if is_plain(&id) {
+            *held = None;
+        } else if at == known {
+            self.spelling_bytes += footprint(&id);
+            *held = Some(Box::new(id));
+        } else if let Some(held) = held.as_mut().filter(|h| compare_spellings(&id, h).is_lt()) {
+            **held = id;
+        }
+        at
+    }
+
+    /// The same for an `_id` that is spelled as its key decodes.
+    #[inline]
+    pub fn find_key(&mut self, key: &[u8]) -> usize {
+        let at = self.intern(key);
+        self.spellings[at] = None;
+        at
+    }
+
+    /// Makes room in the index at once, which spares rehashing it as it grows.
+    pub fn expect(&mut self, groups: usize) {
+        let more = groups.saturating_sub(self.keys.len());
+        self.index.reserve(more, |&at| self.hasher.hash_one(self.keys.get(at)));
+    }
+
+    #[inline]
+    fn intern(&mut self, key: &[u8]) -> usize {
+        let hash = self.hasher.hash_one(key);
+        if let Some(&at) = self.index.find(hash, |&at| self.keys.get(at) == key) {
+            return at as usize;
+        }
+        let at = self.keys.push(key);
+        self.index.insert_unique(hash, at, |&at| self.hasher.hash_one(self.keys.get(at)));
+        self.spellings.push(None);
+        self.states.iter_mut().for_each(|states| states.push());
+        at as usize
+    }
+
+    /// Fails if the groups have outgrown the memory that queries share.
+    pub fn account(&mut self) -> Result<()> {
+        let states: usize = self.states.iter().map(|states| states.heap_bytes()).sum();
+        let spellings = size_of_val(&self.spellings[..]) + self.spelling_bytes;
+        self.reservation.cover(self.keys.heap_bytes() + spellings + states)
+    }
+
+    fn id(&self, at: u32) -> Result<Bson> {
+        let spelled = self.spellings[at as usize].as_deref().cloned();
+        let id = spelled.or_else(|| key::value_at(self.keys.get(at), 0));
+        id.ok_or_else(|| Error::internal("a group's key is damaged"))
+    }
+
+    pub fn into_partials(self) -> impl Iterator<Item = Result<PartialGroup>> {
+        (0..self.keys.len()).map(move |at| {
+            let states = self.states.iter().map(|states| states.partial(at)).collect();
+            Ok(PartialGroup { id: self.id(at as u32)?, states })
+        })
+    }
+
+    /// The finished groups, in order of key.
+    pub fn into_rows(self) -> Rows<'a> {
+        let all = (0..self.keys.len() as u32).collect();
+        self.finish(all)
+    }
+
+    /// The same, but it may leave out groups that `next` would. They never become documents.
+    pub fn into_rows_for(self, next: Option<&Sort>) -> Result<Rows<'a>> {
+        Ok(match next.map(|sort| self.best(sort)).transpose()?.flatten() {
+            Some(best) => self.finish(best),
+            None => self.into_rows(),
+        })
+    }
+
+    /// The groups that `sort` keeps, if it has a limit and its keys are whole output fields.
+    fn best(&self, sort: &Sort) -> Result<Option<Vec<u32>>> {
+        let output = |name: &str| match name {
+            "_id" => Some(None),
+            _ => self.group.accumulators.iter().position(|a| a.field == name).map(Some),
+        };
+        let outputs: Option<Vec<_>> = sort.keys.iter().map(|k| output(k.path.as_str())).collect();
+        let limit = sort.limit.filter(|&limit| limit < self.keys.len() / 2);
+        let (Some(limit), Some(outputs)) = (limit, outputs) else { return Ok(None) };
+        let mut best = BinaryHeap::<(Vec<u8>, u32)>::new();
+        let mut rank = Vec::new();
+        'groups: for at in 0..self.keys.len() as u32 {
+            let cutoff = best.peek().filter(|_| best.len() == limit).map(|worst| &worst.0);
+            rank.clear();
+            for (key, output) in sort.keys.iter().zip(&outputs) {
+                let value = match output {
+                    Some(accumulator) => self.states[*accumulator].finish(at as usize),
+                    None => self.id(at)?,
+                };
+                key.append(Some(&value), &mut rank);
+                if cutoff.is_some_and(|cutoff| rank > *cutoff) {
+                    continue 'groups;
+                }
+            }
+            rank.extend(self.keys.get(at));
+            best.push((std::mem::take(&mut rank), at));
+            if best.len() > limit {
+                rank = best.pop().unwrap_or_default().0;
+            }
+        }
+        Ok(Some(best.into_iter().map(|(_, at)| at).collect()))
+    }
+
+    fn finish(self, mut chosen: Vec<u32>) -> Rows<'a> {
+        chosen.sort_unstable_by_key(|&at| self.keys.get(at));
+        Box::new(chosen.into_iter().map(move |at| {
+            let mut document = Document::new();
+            if self.group.shows_key {
+                document.insert("_id", self.id(at)?);
+            }
+            for (accumulator, states) in self.group.accumulators.iter().zip(&self.states) {
+                document.insert(&accumulator.field, states.finish(at as usize));
+            }
+            Ok(Row { rank: self.keys.get(at).into(), document })
+        }))
+    }
+}

@@ -1,0 +1,99 @@
+//! Values as the language sees them.
+
+pub mod decimal;
+mod number;
+mod path;
+mod scalar;
+
+use std::cmp::Ordering;
+
+use bson::{Bson, Document};
+use sonde_model::order;
+
+pub use number::{Number, whole};
+pub use path::{FieldPath, Needs};
+pub use scalar::Scalar;
+
+/// `None` is a missing field, which is not null.
+pub type Value = Option<Bson>;
+
+/// MongoDB's names for the types, and their numbers.
+pub const TYPES: [(&str, u8); 21] = [
+    ("double", 1),
+    ("string", 2),
+    ("object", 3),
+    ("array", 4),
+    ("binData", 5),
+    ("undefined", 6),
+    ("objectId", 7),
+    ("bool", 8),
+    ("date", 9),
+    ("null", 10),
+    ("regex", 11),
+    ("dbPointer", 12),
+    ("javascript", 13),
+    ("symbol", 14),
+    ("javascriptWithScope", 15),
+    ("int", 16),
+    ("timestamp", 17),
+    ("long", 18),
+    ("decimal", 19),
+    ("maxKey", 127),
+    ("minKey", 255),
+];
+
+pub fn type_name(value: &Bson) -> &'static str {
+    let number = value.element_type() as u8;
+    TYPES.iter().find(|known| known.1 == number).map_or("unknown", |known| known.0)
+}
+
+/// The value, unless it is missing, null or undefined.
+pub fn present(value: Option<&Bson>) -> Option<&Bson> {
+    value.filter(|value| !matches!(value, Bson::Null | Bson::Undefined))
+}
+
+pub fn is_true(value: Option<&Bson>) -> bool {
+    present(value).is_some_and(|value| match value {
+        Bson::Boolean(flag) => *flag,
+        _ => order::compare(value, &Bson::Int32(0)).is_ne(),
+    })
+}
+
+/// Orders values that MongoDB holds equal, the narrowest types first.
+pub fn compare_spellings(a: &Bson, b: &Bson) -> Ordering {
+    fn first<'a>(pairs: impl Iterator<Item = (&'a Bson, &'a Bson)>) -> Ordering {
+        let mut orders = pairs.map(|(a, b)| compare_spellings(a, b));
+        orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+    }
+    let width = |value: &Bson| match value {
+        Bson::Int32(_) | Bson::String(_) => 0,
+        Bson::Int64(_) => 1,
+        Bson::Double(_) => 2,
+        _ => 3,
+    };
+    match (a, b) {
+        (Bson::Document(a), Bson::Document(b)) => first(a.values().zip(b.values())),
+        (Bson::Array(a), Bson::Array(b)) => first(a.iter().zip(b)),
+        (Bson::Double(a), Bson::Double(b)) => a.is_sign_negative().cmp(&b.is_sign_negative()),
+        (Bson::Decimal128(a), Bson::Decimal128(b)) => a.bytes().cmp(&b.bytes()),
+        _ => width(a).cmp(&width(b)),
+    }
+}
+
+/// Roughly the memory that a value takes.
+pub fn footprint(value: &Bson) -> usize {
+    size_of::<Bson>()
+        + match value {
+            Bson::String(text) | Bson::Symbol(text) | Bson::JavaScriptCode(text) => text.len(),
+            Bson::Binary(binary) => binary.bytes.len(),
+            Bson::Array(items) => items.iter().map(footprint).sum(),
+            Bson::Document(document) => document_footprint(document),
+            _ => 0,
+        }
+}
+
+pub fn document_footprint(document: &Document) -> usize {
+    // A field's name, hash and index, and its share of the map's spare room.
+    const FIELD: usize = 96;
+    document.iter().map(|(name, value)| FIELD + name.len() + footprint(value)).sum()
+}

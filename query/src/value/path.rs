@@ -1,0 +1,130 @@
+//! Dotted paths, and MongoDB's two ways of following one through arrays.
+
+use bson::{Bson, Document};
+use sonde_model::{Path, Projection};
+
+use super::Value;
+use crate::error::{Error, Result};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FieldPath {
+    dotted: String,
+    names: Vec<String>,
+}
+
+impl FieldPath {
+    /// Any text is a path in a filter.
+    pub fn lenient(dotted: &str) -> Self {
+        Self { dotted: dotted.into(), names: dotted.split('.').map(String::from).collect() }
+    }
+
+    pub fn parse(dotted: &str) -> Result<Self> {
+        let path = Self::lenient(dotted);
+        let is_reserved = |name: &String| {
+            name.starts_with('$') && !matches!(name.as_str(), "$id" | "$ref" | "$db")
+        };
+        let (code, why) = if dotted.is_empty() {
+            (40352, "it is empty")
+        } else if dotted.ends_with('.') {
+            (40353, "it ends with a dot")
+        } else if path.names.iter().any(String::is_empty) {
+            (15998, "a name in it is empty")
+        } else if path.names.iter().any(is_reserved) {
+            (16410, "a name in it starts with $")
+        } else if dotted.contains('\0') {
+            (16411, "it has a NUL")
+        } else {
+            return Ok(path);
+        };
+        Err(Error::invalid(code, format!("{dotted:?} is not a field path: {why}")))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.dotted
+    }
+
+    /// The path as columns name it.
+    pub fn stored(&self) -> Path {
+        Path::dotted(&self.dotted)
+    }
+
+    /// As an expression reads it: an array on the way gives the array of its elements' values.
+    pub fn value(&self, document: &Document) -> Value {
+        value_in(document, &self.names)
+    }
+
+    /// As a filter or a sort reads it: whether `accept` takes any value that the path reaches. An
+    /// array on the way stands for each of its documents, and a number also names a position.
+    pub fn any<'a>(
+        &self,
+        document: &'a Document,
+        accept: &mut impl FnMut(Option<&'a Bson>) -> bool,
+    ) -> bool {
+        any_in(document.get(&self.names[0]), &self.names[1..], accept)
+    }
+}
+
+fn value_in(document: &Document, names: &[String]) -> Value {
+    let (name, rest) = names.split_first()?;
+    match document.get(name)? {
+        value if rest.is_empty() => Some(value.clone()),
+        Bson::Document(inner) => value_in(inner, rest),
+        Bson::Array(items) => {
+            Some(items.iter().filter_map(|item| value_in(item.as_document()?, rest)).collect())
+        }
+        _ => None,
+    }
+}
+
+fn any_in<'a>(
+    value: Option<&'a Bson>,
+    names: &[String],
+    accept: &mut impl FnMut(Option<&'a Bson>) -> bool,
+) -> bool {
+    let Some((name, rest)) = names.split_first() else { return accept(value) };
+    match value {
+        Some(Bson::Document(inner)) => any_in(inner.get(name), rest, accept),
+        Some(Bson::Array(items)) => {
+            let position = name.parse::<usize>().ok().filter(|at| at.to_string() == *name);
+            items.iter().enumerate().any(|(at, item)| {
+                let is_document = matches!(item, Bson::Document(_));
+                let leads_on = rest.is_empty() || is_document || matches!(item, Bson::Array(_));
+                (is_document && any_in(Some(item), names, accept))
+                    || (position == Some(at) && leads_on && any_in(Some(item), rest, accept))
+            })
+        }
+        _ => accept(None),
+    }
+}
+
+/// The fields that part of a pipeline reads.
+#[derive(Clone, Debug, Default)]
+pub struct Needs {
+    everything: bool,
+    paths: Vec<FieldPath>,
+}
+
+impl Needs {
+    pub fn add(&mut self, path: &FieldPath) {
+        if !self.paths.contains(path) {
+            self.paths.push(path.clone());
+        }
+    }
+
+    pub fn add_everything(&mut self) {
+        self.everything = true;
+    }
+
+    pub fn paths(&self) -> &[FieldPath] {
+        &self.paths
+    }
+
+    /// The columns of the fields that are read by name.
+    pub fn named(&self) -> Projection {
+        Projection::Only(self.paths.iter().map(FieldPath::stored).collect())
+    }
+
+    pub fn projection(&self) -> Projection {
+        if self.everything { Projection::All } else { self.named() }
+    }
+}
