@@ -33,6 +33,7 @@ pub(crate) fn zone(name: &str) -> Result<TimeZone, Error> {
     })
 }
 
+#[inline]
 fn in_range(nanos: i128) -> Result<i64, BadTime> {
     let time = i64::try_from(nanos).ok().filter(|time| (MIN_TIME..=MAX_TIME).contains(time));
     time.ok_or(BadTime::OutOfRange)
@@ -52,7 +53,8 @@ fn unit(whole: u64) -> u32 {
 
 #[inline]
 pub(crate) fn from_integer(number: i64) -> Result<i64, BadTime> {
-    in_range(i128::from(number) * i128::from(10i64.pow(unit(number.unsigned_abs()))))
+    let scale = [1, 1_000, 1_000_000, 1_000_000_000][unit(number.unsigned_abs()) as usize / 3];
+    in_range(i128::from(number) * scale)
 }
 
 pub(crate) fn from_millis(millis: i64) -> Result<i64, BadTime> {

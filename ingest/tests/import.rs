@@ -120,7 +120,7 @@ fn local_times_follow_the_clocks() {
 
 #[test]
 fn a_large_file_comes_in_order_in_every_format() {
-    const ROWS: i64 = 70_000;
+    const ROWS: i64 = 90_000;
     type Row = fn(&str) -> String;
     let formats: [(&str, Row, u64, &str); 3] = [
         ("", |time| format!("{{\"meta\":{{\"sensor\":1}},\"ts\":{time}}}\n"), 1, ""),

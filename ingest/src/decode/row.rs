@@ -27,6 +27,8 @@ pub(crate) struct Slot {
     pub(crate) role: Role,
     /// By kind of value. The device and the time have one kind, so they use the first.
     columns: [Option<FieldId>; 8],
+    /// The last short text here and its cell. Texts repeat, and this spares hashing them.
+    last_text: Option<(u64, i64)>,
 }
 
 impl Slot {
@@ -37,7 +39,7 @@ impl Slot {
             None if is_here(&spec.time_field) => Role::Time,
             None => Role::Value,
         };
-        Self { path, role, columns: [None; 8] }
+        Self { path, role, columns: [None; 8], last_text: None }
     }
 
     #[inline(always)]
@@ -150,7 +152,14 @@ impl RowWriter {
         };
         let field = slot.column(index, kind, &mut self.builder);
         if let Scalar::Text(text) = value {
-            cell = self.builder.text(field, text);
+            // Up to 7 bytes fit in a word, behind a 1 that marks their length.
+            let word = (text.len() < 8)
+                .then(|| text.iter().fold(1, |word, &byte| word << 8 | u64::from(byte)));
+            cell = match slot.last_text {
+                Some((last, cell)) if word == Some(last) => cell,
+                _ => self.builder.text(field, text),
+            };
+            slot.last_text = word.map(|word| (word, cell));
         }
         self.fields.push(field);
         self.cells.push((field, cell));

@@ -63,8 +63,58 @@ fn digits(text: &[u8], mut at: usize, sum: &mut u64) -> usize {
     at
 }
 
-/// The JSON number that `text` starts with, and its length.
+const ONES: u64 = u64::from_le_bytes([1; 8]);
+
+/// Eight bytes as digits, with the top bit set in each byte that is not one.
 #[inline(always)]
+fn digit_word(bytes: &[u8; 8]) -> (u64, u64) {
+    let word = u64::from_le_bytes(*bytes) ^ (ONES * u64::from(b'0'));
+    (word, (((word & (ONES * 0x7f)) + ONES * (0x80 - 10)) | word) & (ONES << 7))
+}
+
+/// The number that the first `count` (1 to 8) digits of a word make: pairs, then fours, then all.
+#[inline(always)]
+fn word_value(word: u64, count: usize) -> u64 {
+    let word = word << (64 - 8 * count);
+    let pairs = (word.wrapping_mul(10 << 8 | 1) >> 8) & 0x00ff_00ff_00ff_00ff;
+    let fours = (pairs.wrapping_mul(100 << 16 | 1) >> 16) & 0x0000_ffff_0000_ffff;
+    fours.wrapping_mul(10_000 << 32 | 1) >> 32
+}
+
+/// What most readings are made of, lexed with no loop: an unsigned decimal of up to 7 bytes, or
+/// an unsigned integer of up to 15 digits. [`number`] takes the rest.
+#[inline(always)]
+pub(super) fn short_number(text: &[u8]) -> Option<(Scalar<'static>, usize)> {
+    let bytes = text.first_chunk()?;
+    let (word, stops) = digit_word(bytes);
+    let point = stops.trailing_zeros() as usize / 8;
+    if point == 0 || (bytes[0] == b'0' && point > 1) {
+        return None;
+    }
+    let is_end = |at: usize| !matches!(text.get(at), Some(b'.' | b'e' | b'E'));
+    if point == 8 {
+        let (low, stops) = digit_word(text[8..].first_chunk()?);
+        let count = stops.trailing_zeros() as usize / 8;
+        if !(1..8).contains(&count) || !is_end(8 + count) {
+            return None;
+        }
+        let whole = word_value(word, 8) * 10u64.pow(count as u32) + word_value(low, count);
+        return Some((Scalar::integer(whole as i64), 8 + count));
+    }
+    if bytes[point] != b'.' {
+        return is_end(point).then_some((Scalar::Int32(word_value(word, point) as i32), point));
+    }
+    let end = (stops & (stops - 1)).trailing_zeros() as usize / 8;
+    if end == 8 || end == point + 1 || !is_end(end) {
+        return None;
+    }
+    let before_point = (1 << (8 * point)) - 1;
+    let digits = word_value(word & before_point | (word >> 8) & !before_point, end - 1);
+    Some((Scalar::Double(digits as i64 as f64 / POWERS[end - point - 1]), end))
+}
+
+/// The JSON number that `text` starts with, and its length.
+#[inline]
 pub(crate) fn number(text: &[u8]) -> Option<(Scalar<'static>, usize)> {
     let negative = *text.first()? == b'-';
     let (start, mut sum) = (usize::from(negative), 0);
@@ -104,7 +154,6 @@ fn long_number(text: &[u8], mut end: usize) -> Option<(Scalar<'static>, usize)> 
 /// The contents of the JSON string that `text` starts with, if they are ASCII with no escapes.
 #[inline(always)]
 pub(super) fn plain_string(text: &[u8]) -> Option<&[u8]> {
-    const ONES: u64 = u64::from_le_bytes([1; 8]);
     let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word;
     let equal = |word: u64, byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
     let body = text.get(1..)?;

@@ -52,7 +52,7 @@ pub(super) struct Templates {
 
 impl Templates {
     /// Adds the object that `text` starts with if a template fits it, and returns its length.
-    #[inline]
+    #[inline(never)]
     pub(super) fn decode(
         &mut self,
         text: &[u8],
@@ -155,22 +155,37 @@ fn read_leaf(
             Some(string) => row.put(slot, Scalar::Text(string)).map(|()| string.len() + 2),
             None => read_escaped(text, slot, row),
         },
-        (Spelling::Bare, b'0'..=b'9' | b'-') => {
-            let (number, length) = scalar::number(text)?;
-            match number {
-                Scalar::Double(_) if slot.role == Role::Time => {
-                    row.put_time(slot, time::from_text(&text[..length], &row.zone).ok()?);
-                }
-                _ => row.put(slot, number)?,
+        // An arm for each type lets the compiler drop `put`'s own test of it.
+        (Spelling::Bare, b'0'..=b'9' | b'-') => match scalar::short_number(text) {
+            Some((Scalar::Double(number), length)) if slot.role == Role::Value => {
+                row.put(slot, Scalar::Double(number)).map(|()| length)
             }
-            Some(length)
-        }
+            Some((Scalar::Int32(number), length)) => {
+                row.put(slot, Scalar::Int32(number)).map(|()| length)
+            }
+            Some((Scalar::Int64(number), length)) => {
+                row.put(slot, Scalar::Int64(number)).map(|()| length)
+            }
+            _ => read_number(text, slot, row),
+        },
         (Spelling::Date, _) => read_date(text, slot, row),
         (Spelling::Bare, b't' | b'f' | b'n' | b'N' | b'I' | b'[') | (Spelling::Wrapped, b'{') => {
             read_any(text, slot, row)
         }
         _ => None,
     }
+}
+
+#[inline(never)]
+fn read_number(text: &[u8], slot: &mut Slot, row: &mut RowWriter) -> Option<usize> {
+    let (number, length) = scalar::number(text)?;
+    match number {
+        Scalar::Double(_) if slot.role == Role::Time => {
+            row.put_time(slot, time::from_text(&text[..length], &row.zone).ok()?);
+        }
+        _ => row.put(slot, number)?,
+    }
+    Some(length)
 }
 
 #[inline(never)]

@@ -265,6 +265,28 @@ fn the_fast_paths_agree_with_the_general_route() {
 }
 
 #[test]
+fn numbers_are_lexed_as_the_general_route_reads_them() {
+    let rng = &mut StdRng::seed_from_u64(1);
+    let mut short = 0;
+    for _ in 0..30_000 {
+        let length = rng.random_range(1..22);
+        let mut text: Vec<u8> = (0..length).map(|_| rng.random_range(b'0'..=b'9')).collect();
+        for _ in 0..rng.random_range(0..3) {
+            text[rng.random_range(0..length)] = *b"....-e/:\xb1".choose(rng).unwrap();
+        }
+        text.extend(b",\"next\":1234567}");
+        let general = json::first_value(&text, 0).ok();
+        let as_bson = |(number, length): (scalar::Scalar<'_>, usize)| (number.to_bson(), length);
+        assert_eq!(scalar::number(&text).map(as_bson), general, "{}", text.escape_ascii());
+        if let Some(number) = scalar::short_number(&text) {
+            assert_eq!(Some(as_bson(number)), general, "{}", text.escape_ascii());
+            short += 1;
+        }
+    }
+    assert!(short > 5_000);
+}
+
+#[test]
 fn ordinary_messages_take_the_fast_path() {
     let spec = ReadingsSpec::default();
     let (mut templates, mut row) =

@@ -6,6 +6,7 @@ mod format;
 mod input;
 mod parts;
 
+use std::f64::consts::GOLDEN_RATIO;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -178,7 +179,11 @@ impl Import {
         let mut file = File::open(path).map_err(unreadable)?;
         let (mut decoder, mut window) = (self.layout.decoder(), Vec::new());
         let step = (size / SAMPLE_WINDOWS).max(SAMPLE_WINDOW_BYTES);
-        for start in (0..*size).step_by(step as usize) {
+        for index in 0..size.div_ceil(step) {
+            // At even steps, every window could meet the same few devices of a regular cycle.
+            let jitter =
+                (index as f64 * GOLDEN_RATIO).fract() * (step - SAMPLE_WINDOW_BYTES) as f64;
+            let start = index * step + jitter as u64;
             window.clear();
             file.seek(SeekFrom::Start(start)).map_err(unreadable)?;
             (&file).take(SAMPLE_WINDOW_BYTES).read_to_end(&mut window).map_err(unreadable)?;

@@ -132,7 +132,9 @@ impl Cutter {
             if buffer.len() > MAX_RECORD {
                 return Err(Parsed::TooLong.into());
             }
-            *has_more = input.fill(buffer, self.stretch).map_err(Parsed::Failed)?;
+            // A record longer than a stretch doubles the buffer, so that it is scanned few times.
+            let wanted = self.stretch.saturating_sub(buffer.len()).max(buffer.len());
+            *has_more = input.fill(buffer, wanted).map_err(Parsed::Failed)?;
             whole = layout.format.whole_records(buffer);
         }
         if *has_more {
