@@ -1,9 +1,7 @@
-use std::process::ExitCode;
-
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-fn main() -> ExitCode {
+fn main() {
     // Tests crash the server at the points named in FAILPOINTS. A release build has none.
     let _fail_points = fail::FailScenario::setup();
     sonde::cli::main()

@@ -95,7 +95,8 @@ impl Import {
             Some(Some(spec)) => Destination::Readings(spec),
         })?;
         let noun = if file.spec().is_some() { "reading" } else { "document" };
-        let overwrites_before = overwrites(&client, name).await?;
+        let overwrites_before =
+            if existing.is_some() { overwrites(&client, name).await? } else { 0 };
         let mut progress = Progress::new(bar(file.size())?);
         let sent = send(&client, name, existing, file, &mut progress).await;
         progress.bar.finish_and_clear();

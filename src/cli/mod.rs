@@ -11,7 +11,7 @@ mod size;
 mod source;
 mod status;
 
-use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use bson::{Bson, doc};
@@ -80,14 +80,14 @@ enum Command {
     Compact,
 }
 
-pub fn main() -> ExitCode {
+pub fn main() -> ! {
     let Arguments { command, session } = Arguments::parse();
     match run(command, &session) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) if output::is_closed_stdout(&error) => ExitCode::SUCCESS,
+        Ok(()) => process::exit(0),
+        Err(error) if output::is_closed_stdout(&error) => process::exit(0),
         Err(error) => {
             output::note(&format!("error: {error:#}"));
-            ExitCode::FAILURE
+            process::exit(1)
         }
     }
 }
@@ -110,8 +110,8 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Compact => compact(session).await,
         }
     });
-    // A thread may still be waiting for standard input.
-    runtime.shutdown_background();
+    // Dropping the tasks closes a node's databases. A thread that waits for input never ends.
+    runtime.shutdown_timeout(Duration::from_secs(2));
     outcome
 }
 

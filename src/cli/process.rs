@@ -28,6 +28,12 @@ pub fn abort_on_panic() {
     }));
 }
 
+/// Ends the process without running C++'s static destructors, which would pull RocksDB's locks
+/// from under any thread that is still using it.
+pub fn exit(code: i32) -> ! {
+    signal_hook::low_level::exit(code)
+}
+
 /// Resolves at SIGTERM or Ctrl-C, from this call on. A second one ends the process at once.
 pub fn stop_requested() -> io::Result<impl Future<Output = ()>> {
     let mut terminate = signal(SignalKind::terminate())?;
@@ -41,7 +47,7 @@ pub fn stop_requested() -> io::Result<impl Future<Output = ()>> {
         let _ = request.send(());
         next().await;
         tracing::warn!("stopping at once; the next start recovers from the logs");
-        std::process::exit(130);
+        exit(130);
     });
     Ok(async {
         let _ = requested.await;

@@ -26,9 +26,9 @@ pub struct Serve {
     /// The address that others reach this node at [default: --listen]
     #[arg(long, value_name = "ADDR", value_parser = address)]
     advertise: Option<String>,
-    /// How many shards a new cluster has [default: 1]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=256))]
-    shards: Option<u32>,
+    /// How many shards a new cluster has
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=256))]
+    shards: u32,
     /// The most members that a shard of a new cluster may have, one on each node
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..=7))]
     replicas: u32,
@@ -53,16 +53,13 @@ impl Serve {
             data: data.clone(),
             listen,
             advertise,
-            shards: shards.unwrap_or(1),
+            shards,
             replicas,
             memory,
         })
         .await?;
 
-        let (address, actual) = (server.address(), server.shards());
-        if shards.is_some_and(|asked| asked as usize != actual) {
-            warn!("--shards shapes only a new cluster; this one keeps its {actual}");
-        }
+        let (address, shards) = (server.address(), server.shards());
         if http.is_some() || mongo.is_some() {
             warn!("--http and --mongo have no effect: this version serves only gRPC");
         }
@@ -70,7 +67,7 @@ impl Serve {
             warn!("anyone who can reach {address} can read, write and drop collections");
         }
         let memory = HumanBytes(memory);
-        info!(data = %data.display(), shards = actual, %memory, "serving gRPC on {address}");
+        info!(data = %data.display(), shards, %memory, "serving gRPC on {address}");
         let until = async {
             stop_requested.await;
             info!("stopping");

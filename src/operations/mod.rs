@@ -19,6 +19,8 @@ pub use error::{Error, Kind, Result};
 pub use status::CollectionStatus;
 pub use write::{Payload, Written};
 
+const MAX_SOURCE_NAME: usize = 128;
+
 #[derive(Clone)]
 pub struct Operations {
     router: Router,
@@ -49,6 +51,7 @@ impl Operations {
         options: &CollectionOptions,
     ) -> Result<Arc<Collection>> {
         // A refused source should leave no collection behind, so what can be checked comes first.
+        check_source_name(name)?;
         settings.check()?;
         if self.router.catalog().source(name).is_some() {
             return Err(Kind::AlreadyExists.error(format!(
@@ -71,4 +74,16 @@ impl Operations {
     pub async fn compact(&self) -> Result<()> {
         Ok(self.router.compact().await?)
     }
+}
+
+/// The name becomes part of a consumer group's, and is typed on command lines.
+fn check_source_name(name: &str) -> Result<()> {
+    let is_allowed = |c: char| c.is_alphanumeric() || matches!(c, '.' | '_' | '-');
+    if (1..=MAX_SOURCE_NAME).contains(&name.len()) && name.chars().all(is_allowed) {
+        return Ok(());
+    }
+    Err(Kind::Invalid.error(format!(
+        "{name:?} is not a source name; use 1 to {MAX_SOURCE_NAME} letters, digits, dots, dashes \
+         and underscores"
+    )))
 }

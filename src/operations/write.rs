@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use sonde_ingest::{Decoded, Decoder, Rejection, Rows};
-use sonde_model::{CollectionId, Namespace, ReadingsSpec};
+use sonde_model::{CollectionId, Namespace, ReadingsSpec, key};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{CollectionOptions, Kind, Operations, Result};
@@ -114,9 +114,10 @@ impl Operations {
                     .error(format!("{name} was dropped meanwhile; start the import again"))
             })
         };
-        if !device_sample.is_empty() {
-            self.router.cut(&*find()?, device_sample.iter().map(|key| &key[..]).collect()).await?;
-        }
+        // Only a real key may become a chunk's edge. A hashed key needs no sample.
+        let is_key = |bytes: &&[u8]| key::values(bytes).is_some_and(|values| !values.is_empty());
+        let sample = device_sample.iter().map(|bytes| &bytes[..]).filter(is_key).collect();
+        self.router.cut(&*find()?, sample).await?;
         let stored = self.router.write_encoded(&*find()?, batch).await?;
         Ok(Written { stored, rejections: Vec::new() })
     }

@@ -107,7 +107,7 @@ async fn errors_carry_a_status_a_mongodb_code_and_whether_to_retry() {
     let explain =
         async |stages| client.query().explain(aggregate(stages, Encoding::Bson)).await.unwrap_err();
     let unknown = explain(doc! { "$grup": {} }.to_vec().unwrap()).await;
-    assert_eq!(unknown.code(), Code::InvalidArgument);
+    assert_eq!(unknown.code(), Code::Unimplemented);
     assert_eq!(unknown.metadata().get("sonde-code").unwrap(), "40324");
     assert_eq!(unknown.metadata().get("sonde-retryable").unwrap(), "false");
 
@@ -117,7 +117,7 @@ async fn errors_carry_a_status_a_mongodb_code_and_whether_to_retry() {
         .rev()
         .flat_map(|level: u32| [(5 + 8 * level).to_le_bytes().to_vec(), b"\x03a\0".to_vec()]);
     let deep = open.flatten().chain([5, 0, 0, 0, 0]).chain(vec![0; depth as usize]).collect();
-    for bytes in [deep, vec![9, 0, 0], vec![0; 8]] {
+    for bytes in [doc! { "$limit": -1 }.to_vec().unwrap(), deep, vec![9, 0, 0], vec![0; 8]] {
         assert_eq!(explain(bytes).await.code(), Code::InvalidArgument);
     }
 

@@ -47,8 +47,6 @@ async fn panel(client: &Client, title: &str, filter: Value) -> Result<()> {
 
     line("")?;
     line(&format!("== {title} =="))?;
-    stages.iter().try_for_each(|stage| line(&format!("  {stage}")))?;
-    line("")?;
     Output::default().print(rows.into_iter().map(rounded))?;
     line("")?;
     line(&format!("Answered in {millis:.1} ms, by this plan:"))?;

@@ -4,9 +4,10 @@ mod cell;
 mod columns;
 
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
+use std::{iter, slice};
 
 use anyhow::{Context, Result};
-use bson::Document;
+use bson::{Array, Document};
 use clap::{Args, ValueEnum};
 use comfy_table::{CellAlignment, Table, presets};
 use tempfile::SpooledTempFile;
@@ -73,15 +74,22 @@ impl Output {
         }
     }
 
-    /// Prints one wide document, which people read best as a line for each field.
+    /// Prints one wide document, which people read best as a line for each field or stage.
     pub fn describe(self, document: Document) -> Result<()> {
         if self.format() != Format::Table {
             return self.print([document]);
         }
         let width = document.keys().map(String::len).max().unwrap_or(0);
-        document.iter().try_for_each(|(name, value)| {
-            line(&format!("{name:width$}  {}", cell::text(value, self.canonical)))
-        })
+        for (name, value) in &document {
+            let is_stages =
+                |items: &&Array| items.first().is_some_and(|it| it.as_document().is_some());
+            let values =
+                value.as_array().filter(is_stages).map_or(slice::from_ref(value), Vec::as_slice);
+            for (name, value) in iter::once(name.as_str()).chain(iter::repeat("")).zip(values) {
+                line(&format!("{name:width$}  {}", cell::text(value, self.canonical)))?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -154,7 +162,7 @@ fn table(documents: &[Document], canonical: bool) -> String {
         table.add_row(row.iter().map(|value| value.map(text).unwrap_or_default()));
     }
     for (at, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 1));
+        column.set_padding((0, 2));
         if rows.iter().filter_map(|row| *row.get(at)?).all(cell::is_number) {
             column.set_cell_alignment(CellAlignment::Right);
         }
