@@ -182,6 +182,23 @@ async fn a_restart_that_lost_its_commits_counts_nothing_twice() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_message_full_of_bad_items_makes_few_dead_letters_and_loses_no_bytes() {
+    let (broker, folder) = (Broker::start(1), tempfile::tempdir().unwrap());
+    let message = format!(r#"[{}{{"deviceId":"a"}}]"#, "1,".repeat(5000));
+    broker.send(0, None, Some(message.as_bytes()));
+    broker.send_readings(0, 0..1);
+    let (node, sources) = open(&folder, 1).await;
+    add(&node.router(), &broker.settings(), Some(ReadingsSpec::default())).await;
+    let status = drained(&sources).await;
+    assert_eq!((status.stored, status.rejected), (2, 5000));
+    let letters = documents(&node.router(), &name().rejected()).await;
+    assert_eq!(letters.len(), 100);
+    assert_eq!(letters[99].get_binary_generic("bytes").unwrap(), message.as_bytes());
+    sources.shutdown().await;
+    node.shutdown().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_source_waits_for_its_broker_and_its_topic() {
     use rdkafka::types::RDKafkaRespErr::*;
 

@@ -18,6 +18,8 @@ pub(crate) use self::row::{Role, RowWriter, Slot};
 use crate::json;
 
 pub(crate) const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+/// A plain collection's limit, less room for an `_id` that is added later.
+const MAX_DOCUMENT_BYTES: usize = (16 << 20) - 512;
 
 #[derive(Debug)]
 pub enum Rows {
@@ -286,6 +288,9 @@ impl Decoder {
             return Err(
                 "the _id is an array, a regular expression or undefined; send one value".into()
             );
+        }
+        if document.to_vec().map_err(|error| error.to_string())?.len() > MAX_DOCUMENT_BYTES {
+            return Err("the document reaches the limit of 16 MiB; divide it".into());
         }
         self.documents.push(document);
         Ok(())

@@ -23,6 +23,12 @@ const SAMPLE_PATIENCE: Duration = Duration::from_secs(5);
 /// A document in memory takes about this many times the room of its text, and this much more.
 const DOCUMENT_GROWTH: usize = 8;
 const DOCUMENT_OVERHEAD: usize = 1024;
+/// A long array of bad items would otherwise make dead letters a thousand times its size.
+const LETTERS_PER_RECORD: usize = 100;
+/// A dead letter too large to store would stop its source for good.
+const LETTER_BYTES: usize = 15 << 20;
+const LETTER_KEY_BYTES: usize = 64 << 10;
+const LETTER_REASON_CHARS: usize = 2000;
 
 #[derive(Clone, Default)]
 struct Partition {
@@ -108,7 +114,15 @@ impl Intake {
             }
             self.bytes += DOCUMENT_OVERHEAD;
         }
-        for rejection in self.decoder.rejections().drain(..) {
+        let rejections = self.decoder.rejections();
+        if rejections.len() > LETTERS_PER_RECORD {
+            let others = rejections.len() - LETTERS_PER_RECORD;
+            rejections.truncate(LETTERS_PER_RECORD);
+            let last = &mut rejections[LETTERS_PER_RECORD - 1];
+            last.reason += &format!(" ({others} more were rejected; this is the whole message)");
+            last.bytes = record.value.to_vec();
+        }
+        for rejection in rejections.drain(..) {
             self.dead_letters.push(dead_letter(&self.topic, record, rejection));
             self.bytes += 2 * DOCUMENT_OVERHEAD;
         }
@@ -171,21 +185,23 @@ fn origin(topic: &str, record: &Record<'_>, item: u32) -> Document {
     }
 }
 
-fn dead_letter(topic: &str, record: &Record<'_>, rejection: Rejection) -> Document {
+fn dead_letter(topic: &str, record: &Record<'_>, mut rejection: Rejection) -> Document {
     let binary = |bytes: Vec<u8>| Bson::from(Binary { subtype: BinarySubtype::Generic, bytes });
     let mut letter = doc! {
         "_id": origin(topic, record, rejection.item),
         "topic": topic,
         "partition": record.partition,
         "offset": record.offset,
-        "reason": rejection.reason,
+        "reason": format!("{:.LETTER_REASON_CHARS$}", rejection.reason),
+        "length": rejection.bytes.len() as i64,
     };
     if let Ok(text) = str::from_utf8(&rejection.bytes) {
         letter.insert("preview", format!("{text:.200}"));
     }
     if !record.key.is_empty() {
-        letter.insert("key", binary(record.key.to_vec()));
+        letter.insert("key", binary(record.key[..record.key.len().min(LETTER_KEY_BYTES)].to_vec()));
     }
+    rejection.bytes.truncate(LETTER_BYTES);
     letter.insert("bytes", binary(rejection.bytes));
     letter
 }
