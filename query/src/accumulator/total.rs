@@ -154,7 +154,7 @@ impl States for Totals {
     fn finish(&self, group: usize) -> Bson {
         let total = self.totals[group];
         if let Some(&decimals) = self.decimals.get(&group) {
-            let real = decimal::from_double(total.real + total.lost, 34);
+            let real = decimal::from_double_exactly(total.real + total.lost);
             let sum = decimals + decimal::from_text(total.whole) + real;
             return decimal::to_bson(if self.average {
                 sum / Decimal::from(total.count)

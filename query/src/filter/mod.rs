@@ -35,7 +35,7 @@ impl Filter {
                 !decisive
             }
             Self::Not(filter) => !filter.matches(document)?,
-            Self::Field(path, predicate) => path.any(document, &mut |v| predicate.accepts(v)),
+            Self::Field(path, predicate) => predicate.accepts_at(path, document),
             Self::Expr(expr) => is_true(expr.evaluate(&Scope::of(document))?.as_ref()),
         })
     }

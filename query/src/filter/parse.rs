@@ -122,8 +122,10 @@ fn parse_operator(path: &FieldPath, name: &str, operand: &Bson, all: &Document) 
         }
         "$elemMatch" => field(parse_element(path, operand)?),
         "$bitsAllSet" | "$bitsAllClear" | "$bitsAnySet" | "$bitsAnyClear" => {
-            let positions = bit_positions(operand)
-                .ok_or_else(|| needs(name, "a mask or an array of bit positions", operand))?;
+            let positions = bit_positions(operand).ok_or_else(|| {
+                let code = Number::of(operand).map_or(code::BAD_VALUE, |_| code::FAILED_TO_PARSE);
+                Error::invalid(code, format!("{name} needs a mask or bit positions, not {operand}"))
+            })?;
             field(Predicate::Bits {
                 positions,
                 all: name.contains("All"),

@@ -8,7 +8,7 @@ use sonde_model::order::{compare, type_rank};
 
 use super::Filter;
 use super::pattern::Pattern;
-use crate::value::{Number, whole};
+use crate::value::{FieldPath, Number, Reached, whole};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Comparison {
@@ -73,6 +73,15 @@ fn is_nan(value: &Bson) -> bool {
 }
 
 impl Predicate {
+    /// Whether any value that the path reaches passes.
+    pub fn accepts_at(&self, path: &FieldPath, document: &Document) -> bool {
+        path.any(document, &mut |reached| match reached {
+            Reached::Field(value) => self.accepts(value),
+            Reached::Element(element) => self.accepts_whole(element),
+            Reached::DeadEnd => false,
+        })
+    }
+
     /// Whether a field passes. An array does if it, or one of its elements, does.
     pub fn accepts(&self, value: Option<&Bson>) -> bool {
         match (self, value) {

@@ -70,6 +70,12 @@ pub enum Merge {
     Groups,
 }
 
+impl ShardPart {
+    pub fn is_limited(&self) -> bool {
+        self.steps.last().is_some_and(|step| matches!(step.stage, Stage::Limit(_)))
+    }
+}
+
 impl Step {
     pub fn as_group(&self) -> Option<&Group> {
         if let Stage::Group(group) = &self.stage { Some(group) } else { None }

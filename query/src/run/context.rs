@@ -47,6 +47,10 @@ impl Context {
         }
     }
 
+    pub(super) fn is_explained(&self) -> bool {
+        self.bytes_to_merger.is_some()
+    }
+
     pub(super) fn stop(&self) {
         self.stopped.store(true, Relaxed);
     }

@@ -6,18 +6,22 @@ use crate::error::{Error, Result};
 use crate::plan::{Merge, Plan, Step};
 use crate::stage::{Groups, Row, Rows, apply_all};
 
-pub fn run<'a>(plan: &'a Plan, shards: Vec<Outputs<'a>>, context: &Context) -> Result<Rows<'a>> {
+pub fn run<'a>(
+    plan: &'a Plan,
+    shards: &'a mut [Outputs<'_>],
+    context: &Context,
+) -> Result<Rows<'a>> {
     let merged = if let Some(group) = plan.unfinished_group() {
         let mut groups = Groups::new(group, &context.budget);
-        for output in shards.into_iter().flatten() {
+        for output in shards.iter_mut().flatten() {
             let Output::Group(partial) = output? else { return Err(mismatch()) };
             groups.merge(partial)?;
         }
         groups.into_rows_for(plan.merger_part.first().and_then(Step::as_sort))?
     } else if plan.merge == Merge::ByRank {
-        by_rank(shards.into_iter().map(rows).collect())
+        by_rank(shards.iter_mut().map(rows).collect())
     } else {
-        Box::new(shards.into_iter().flat_map(rows))
+        Box::new(shards.iter_mut().flat_map(rows))
     };
     apply_all(plan.merger_part.iter().map(|step| &step.stage), merged, &context.budget)
 }
@@ -26,7 +30,7 @@ fn mismatch() -> Error {
     Error::internal("a shard's output does not fit the plan")
 }
 
-fn rows(outputs: Outputs<'_>) -> Rows<'_> {
+fn rows<'a>(outputs: &'a mut Outputs<'_>) -> Rows<'a> {
     Box::new(outputs.map(|output| match output? {
         Output::Row(row) => Ok(row),
         Output::Group(_) => Err(mismatch()),

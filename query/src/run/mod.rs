@@ -88,8 +88,15 @@ async fn launch(plan: Plan, router: &Router, context: Context) -> Result<Cursor>
         let merge = |own: Outputs<'_>| {
             let others =
                 others.into_iter().map(|other| Box::new(other.into_items()) as Outputs<'_>);
-            let rows = merger::run(&plan, [own].into_iter().chain(others).collect(), &shared)?;
-            sender.send_all(rows.map(|row| Ok(row?.document)), document_footprint)
+            let mut shards: Vec<_> = [own].into_iter().chain(others).collect();
+            let rows = merger::run(&plan, &mut shards, &shared)?;
+            let documents = rows.map(|row| Ok(row?.document));
+            sender.send_all(documents, document_footprint)?;
+            // Shards with a limit of their own get to reach it, so that counts do not vary by race.
+            if shared.is_explained() && plan.shard_part.is_limited() {
+                shards.into_iter().flatten().map_while(Result::ok).for_each(drop);
+            }
+            Ok(())
         };
         let run = || match &first {
             Some((id, reader)) => shard::run(&plan, *id, &reader.snapshot()?, &shared, merge),

@@ -70,9 +70,7 @@ fn of_field(
     live: &[bool],
 ) -> Vec<bool> {
     let layout = layouts.get(path);
-    let by_document = |row: usize| {
-        live[row] && path.any(&batch.document(row), &mut |value| predicate.accepts(value))
-    };
+    let by_document = |row: usize| live[row] && predicate.accepts_at(path, &batch.document(row));
     let mut mask = match layout.role {
         Role::Parent => return (0..batch.len()).map(by_document).collect(),
         Role::Time => {

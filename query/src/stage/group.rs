@@ -35,12 +35,14 @@ impl Group {
         let is_flag = |value: &Bson| {
             matches!(value, Bson::Boolean(_) | Bson::Int32(_) | Bson::Int64(_) | Bson::Double(_))
         };
+        let is_inclusion =
+            |(name, value): (&String, &Bson)| !name.starts_with('$') && is_flag(value);
+        if id.as_document().is_some_and(|id| id.iter().any(is_inclusion)) {
+            let message = "the _id of $group cannot include fields with 1; name them as \
+                           \"$field\", or wrap a constant in $literal";
+            return Err(Error::invalid(17390, message));
+        }
         let (names, key) = match Expr::parse(id)? {
-            Expr::Object(_) if id.as_document().is_some_and(|id| id.values().any(is_flag)) => {
-                let message = "the _id of $group cannot include fields with 1; name them as \
-                               \"$field\", or wrap a constant in $literal";
-                return Err(Error::invalid(17390, message));
-            }
             Expr::Object(fields) => {
                 let (names, key) = fields.into_iter().unzip();
                 (Some(names), key)

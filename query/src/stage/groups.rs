@@ -14,7 +14,7 @@ use crate::accumulator::States;
 use crate::error::{Error, Result};
 use crate::expression::Scope;
 use crate::memory::{Budget, Reservation};
-use crate::value::{compare_spellings, footprint};
+use crate::value::{Scalar, compare_spellings};
 
 /// One group's unfinished states, on their way to the merger.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ pub struct Groups<'a> {
     index: HashTable<u32>,
     hasher: RandomState,
     /// A group's `_id`, where decoding its key might spell it differently.
-    spellings: Vec<Option<Box<Bson>>>,
+    spellings: Vec<Scalar>,
     spelling_bytes: usize,
     /// One for each accumulator.
     pub states: Vec<Box<dyn States>>,
@@ -105,12 +105,12 @@ impl<'a> Groups<'a> {
         self.scratch = bytes;
         let held = &mut self.spellings[at];
         if is_plain(&id) {
-            *held = None;
+            *held = Scalar::Missing;
         } else if at == known {
-            self.spelling_bytes += footprint(&id);
-            *held = Some(Box::new(id));
-        } else if let Some(held) = held.as_mut().filter(|h| compare_spellings(&id, h).is_lt()) {
-            **held = id;
+            *held = Some(id).into();
+            self.spelling_bytes += held.heap_bytes();
+        } else if held.value().is_some_and(|held| compare_spellings(&id, &held).is_lt()) {
+            *held = Some(id).into();
         }
         at
     }
@@ -119,7 +119,7 @@ impl<'a> Groups<'a> {
     #[inline]
     pub fn find_key(&mut self, key: &[u8]) -> usize {
         let at = self.intern(key);
-        self.spellings[at] = None;
+        self.spellings[at] = Scalar::Missing;
         at
     }
 
@@ -137,7 +137,7 @@ impl<'a> Groups<'a> {
         }
         let at = self.keys.push(key);
         self.index.insert_unique(hash, at, |&at| self.hasher.hash_one(self.keys.get(at)));
-        self.spellings.push(None);
+        self.spellings.push(Scalar::Missing);
         self.states.iter_mut().for_each(|states| states.push());
         at as usize
     }
@@ -150,7 +150,7 @@ impl<'a> Groups<'a> {
     }
 
     fn id(&self, at: u32) -> Result<Bson> {
-        let spelled = self.spellings[at as usize].as_deref().cloned();
+        let spelled = self.spellings[at as usize].value();
         let id = spelled.or_else(|| key::value_at(self.keys.get(at), 0));
         id.ok_or_else(|| Error::internal("a group's key is damaged"))
     }

@@ -7,7 +7,7 @@ use sonde_model::order::compare;
 use super::{Row, Rows, Sorter};
 use crate::error::{Error, Result, code};
 use crate::memory::Budget;
-use crate::value::{FieldPath, Needs, Number};
+use crate::value::{FieldPath, Needs, Number, Reached};
 
 /// MongoDB's limit.
 const MAX_KEYS: usize = 32;
@@ -78,8 +78,12 @@ impl Sort {
 impl SortKey {
     /// Appends the bytes for a field that holds `value`.
     pub fn append(&self, value: Option<&Bson>, rank: &mut Vec<u8>) {
+        self.append_whole(self.representative(value), rank);
+    }
+
+    fn append_whole(&self, value: &Bson, rank: &mut Vec<u8>) {
         let start = rank.len();
-        key::append(self.representative(value), rank);
+        key::append(value, rank);
         if self.descending {
             rank[start..].iter_mut().for_each(|byte| *byte = !*byte);
         }
@@ -87,16 +91,16 @@ impl SortKey {
 
     fn append_from(&self, document: &Document, rank: &mut Vec<u8>) {
         let mut best = None;
-        self.path.any(document, &mut |value| {
-            let value = self.representative(value);
+        self.path.any(document, &mut |reached| {
+            let value = match reached {
+                Reached::Field(value) => self.representative(value),
+                Reached::Element(element) => element,
+                Reached::DeadEnd => &Bson::Null,
+            };
             best = Some(best.map_or(value, |best| self.earlier(best, value)));
             false
         });
-        match best {
-            // The array was inside another, so it stands for itself.
-            Some(array @ Bson::Array(_)) => self.append(Some(&vec![array.clone()].into()), rank),
-            _ => self.append(best, rank),
-        }
+        self.append_whole(best.unwrap_or(&Bson::Null), rank);
     }
 
     /// Missing sorts as null, and an array as the element that would come first.

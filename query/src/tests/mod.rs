@@ -1,1 +1,96 @@
+//! `language` holds the row-wise evaluator to MongoDB, and `equivalence` holds every plan to the
+//! row-wise evaluator. `plans` checks that the cheap plans are the ones chosen.
 
+mod equivalence;
+mod language;
+mod plans;
+
+use bson::{Bson, Document};
+use sonde_cluster::{Node, NodeOptions};
+use sonde_model::{BatchBuilder, Namespace, ReadingsSpec};
+
+use crate::error::Result;
+use crate::memory::Budget;
+use crate::stage::{Row, apply_all, parse_pipeline};
+use crate::{Queries, Request};
+
+/// 2024-06-15T12:00:00Z.
+const NOON_MILLIS: i64 = 1_718_452_800_000;
+
+/// Runs the stages as written on documents in the given order, with no planner.
+fn row_wise(documents: &[Document], pipeline: &[Bson]) -> Result<Vec<Document>> {
+    let stages = parse_pipeline(pipeline)?;
+    let row = |(at, document): (usize, &Document)| {
+        Ok(Row { rank: at.to_be_bytes().into(), document: document.clone() })
+    };
+    let rows = Box::new(documents.iter().enumerate().map(row));
+    apply_all(&stages, rows, &Budget::new(usize::MAX))?.map(|row| Ok(row?.document)).collect()
+}
+
+/// Equal in types and field order too, but for rounding in doubles.
+fn is_same(a: &Bson, b: &Bson) -> bool {
+    match (a, b) {
+        (Bson::Double(a), Bson::Double(b)) => {
+            a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= 1e-9 * a.abs().min(b.abs())
+        }
+        (Bson::Document(a), Bson::Document(b)) => {
+            a.keys().eq(b.keys()) && a.values().zip(b.values()).all(|(a, b)| is_same(a, b))
+        }
+        (Bson::Array(a), Bson::Array(b)) => {
+            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_same(a, b))
+        }
+        _ => a == b,
+    }
+}
+
+/// A node in this process, with one collection.
+struct Store {
+    node: Node,
+    queries: Queries,
+    name: Namespace,
+    _folder: tempfile::TempDir,
+}
+
+impl Store {
+    async fn open(shards: u32, spec: Option<ReadingsSpec>) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let (data, address) = (folder.path().into(), "127.0.0.1:7400".into());
+        let options = NodeOptions { data, address, shards, replicas: 1, memory: 256 << 20 };
+        let node = Node::open(options).await.unwrap();
+        let name: Namespace = "plant.readings".parse().unwrap();
+        node.router().create_collection(&name, spec).await.unwrap();
+        Self { queries: Queries::new(node.router()), node, name, _folder: folder }
+    }
+
+    /// Writes documents, each at a time in nanoseconds.
+    async fn write(&self, readings: &[(i64, Document)]) {
+        let router = self.node.router();
+        let collection = router.catalog().collection(&self.name).unwrap().clone();
+        let (spec, mut builder) = (collection.spec.as_ref().unwrap(), BatchBuilder::default());
+        for (time, document) in readings {
+            builder.push_document(document, *time, spec).unwrap();
+        }
+        router.write_readings(&collection, builder.finish(spec.shard_key)).await.unwrap();
+    }
+
+    fn request(&self, pipeline: &Bson) -> Request {
+        Request::new(self.name.clone(), pipeline.as_array().unwrap().clone())
+    }
+
+    async fn run(&self, pipeline: &Bson) -> Result<Vec<Document>> {
+        let mut cursor = self.queries.aggregate(self.request(pipeline)).await?;
+        let mut documents = Vec::new();
+        while let Some(batch) = cursor.next_batch().await? {
+            documents.extend(batch);
+        }
+        Ok(documents)
+    }
+
+    async fn explain(&self, pipeline: &Bson) -> Document {
+        self.queries.explain(self.request(pipeline)).await.unwrap()
+    }
+
+    async fn close(self) {
+        self.node.shutdown().await.unwrap();
+    }
+}

@@ -11,7 +11,7 @@ use bson::{Bson, Document};
 use sonde_model::order;
 
 pub use number::{Number, whole};
-pub use path::{FieldPath, Needs};
+pub use path::{FieldPath, Needs, Reached};
 pub use scalar::Scalar;
 
 /// `None` is a missing field, which is not null.

@@ -67,7 +67,7 @@ impl Number {
         match self {
             Self::Int(number) => number.into(),
             Self::Long(number) => number.into(),
-            Self::Double(number) => decimal::from_double(number, 15),
+            Self::Double(number) => decimal::from_double(number),
             Self::Decimal(number) => number,
         }
     }

@@ -12,6 +12,16 @@ pub struct FieldPath {
     names: Vec<String>,
 }
 
+/// Where one branch of a path through arrays ends.
+#[derive(Clone, Copy)]
+pub enum Reached<'a> {
+    Field(Option<&'a Bson>),
+    /// An array's element, named by its position.
+    Element(&'a Bson),
+    /// An array's element that has no fields for the path to follow.
+    DeadEnd,
+}
+
 impl FieldPath {
     /// Any text is a path in a filter.
     pub fn lenient(dotted: &str) -> Self {
@@ -58,7 +68,7 @@ impl FieldPath {
     pub fn any<'a>(
         &self,
         document: &'a Document,
-        accept: &mut impl FnMut(Option<&'a Bson>) -> bool,
+        accept: &mut impl FnMut(Reached<'a>) -> bool,
     ) -> bool {
         any_in(document.get(&self.names[0]), &self.names[1..], accept)
     }
@@ -79,21 +89,28 @@ fn value_in(document: &Document, names: &[String]) -> Value {
 fn any_in<'a>(
     value: Option<&'a Bson>,
     names: &[String],
-    accept: &mut impl FnMut(Option<&'a Bson>) -> bool,
+    accept: &mut impl FnMut(Reached<'a>) -> bool,
 ) -> bool {
-    let Some((name, rest)) = names.split_first() else { return accept(value) };
+    let Some((name, rest)) = names.split_first() else { return accept(Reached::Field(value)) };
     match value {
         Some(Bson::Document(inner)) => any_in(inner.get(name), rest, accept),
         Some(Bson::Array(items)) => {
             let position = name.parse::<usize>().ok().filter(|at| at.to_string() == *name);
             items.iter().enumerate().any(|(at, item)| {
-                let is_document = matches!(item, Bson::Document(_));
-                let leads_on = rest.is_empty() || is_document || matches!(item, Bson::Array(_));
-                (is_document && any_in(Some(item), names, accept))
-                    || (position == Some(at) && leads_on && any_in(Some(item), rest, accept))
+                let by_name = match item {
+                    Bson::Document(_) => any_in(Some(item), names, accept),
+                    _ => position.is_none() && accept(Reached::DeadEnd),
+                };
+                by_name
+                    || position == Some(at)
+                        && match item {
+                            _ if rest.is_empty() => accept(Reached::Element(item)),
+                            Bson::Document(_) | Bson::Array(_) => any_in(Some(item), rest, accept),
+                            _ => accept(Reached::DeadEnd),
+                        }
             })
         }
-        _ => accept(None),
+        _ => accept(Reached::Field(None)),
     }
 }
 

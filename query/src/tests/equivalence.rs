@@ -1,0 +1,222 @@
+//! Seeded readings and pipelines: every layout of shards and storage gives the row-wise answer.
+
+use bson::{Bson, DateTime, Document, bson, doc};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use sonde_model::{MILLI_NANOS, ReadingsSpec, ShardKey, key};
+
+use super::{NOON_MILLIS, Store, is_same, row_wise};
+
+const MINUTE: i64 = 60_000;
+const PIPELINES: usize = 150;
+
+fn pick(rng: &mut StdRng, choices: Bson) -> Bson {
+    let choices = choices.as_array().unwrap();
+    choices[rng.random_range(0..choices.len())].clone()
+}
+
+fn devices() -> Bson {
+    bson!(["a", "b", "c", "d", 7, 512, 9i64, { "rack": 1, "slot": "x" }])
+}
+
+/// Quarters add exactly, so that no order of summing can change how averages sort.
+fn number(rng: &mut StdRng) -> f64 {
+    f64::from(rng.random_range(1..120)) / 4.0
+}
+
+fn odd_value(rng: &mut StdRng) -> Bson {
+    let decimal: bson::Decimal128 = "2.50".parse().unwrap();
+    pick(
+        rng,
+        bson!([null, "hot", f64::NAN, true, 25, 25i64, 25.0, [1, 40], [], { "x": 1 }, decimal]),
+    )
+}
+
+/// Every other device is regular, so that summaries serve it. The rest are now and then odd.
+fn readings(rng: &mut StdRng) -> Vec<(i64, Document)> {
+    let mut readings = Vec::new();
+    for (nth, device) in devices().as_array().unwrap().iter().enumerate() {
+        let mut time = NOON_MILLIS * MILLI_NANOS;
+        while time < (NOON_MILLIS + 150 * MINUTE) * MILLI_NANOS {
+            let mut reading = doc! {
+                "deviceId": device,
+                "timestamp": DateTime::from_millis(time / MILLI_NANOS),
+                "t": number(rng) + 10.0 * nth as f64,
+                "h": rng.random_range(0..100),
+                "status": if rng.random_bool(0.02) { "alarm" } else { "ok" },
+                "site": { "building": (["A", "B", "C"][nth % 3]), "floor": nth as i32 },
+            };
+            match if nth % 2 == 1 { rng.random_range(0..50) } else { 50 } {
+                0 | 1 => drop(reading.insert("t", odd_value(rng))),
+                2 => drop(reading.remove("t")),
+                3..8 => drop(reading.insert("t", rng.random_range(0..60))),
+                8 => drop(reading.insert("site", pick(rng, bson!([3, [{ "building": "A" }], {}])))),
+                9 => drop(reading.insert("rare", odd_value(rng))),
+                10 if *device == bson!(512) => drop(reading.insert("deviceId", 512.0)),
+                _ => {}
+            }
+            readings.push((time, reading));
+            // Some readings share a millisecond, and some fall on the edge of a bucket.
+            time = match rng.random_range(0..10) {
+                0 => time + 1,
+                _ => (time / MILLI_NANOS / MINUTE + rng.random_range(1..4)) * MINUTE * MILLI_NANOS,
+            };
+        }
+    }
+    readings
+}
+
+fn date(rng: &mut StdRng) -> DateTime {
+    let step = [1, 5, 60][rng.random_range(0..3)];
+    DateTime::from_millis(NOON_MILLIS + rng.random_range(0..160) / step * step * MINUTE)
+}
+
+fn field(rng: &mut StdRng) -> String {
+    let fields = bson!([
+        "t",
+        "t",
+        "t",
+        "h",
+        "status",
+        "site.building",
+        "site",
+        "rare",
+        "deviceId",
+        "timestamp"
+    ]);
+    pick(rng, fields).as_str().unwrap().into()
+}
+
+fn filter(rng: &mut StdRng, depth: u32) -> Bson {
+    let comparison = pick(rng, bson!(["$eq", "$ne", "$gt", "$gte", "$lt", "$lte"]));
+    let comparison = comparison.as_str().unwrap();
+    let device = |rng: &mut StdRng| pick(rng, devices());
+    match rng.random_range(0..if depth == 0 { 10 } else { 13 }) {
+        0 => bson!({ "timestamp": { "$gte": date(rng), "$lt": date(rng) } }),
+        1 => bson!({ "timestamp": { comparison: date(rng) } }),
+        2 => bson!({ "deviceId": { comparison: device(rng) } }),
+        3 => bson!({ "deviceId": { "$in": [device(rng), device(rng), 512.0] } }),
+        4 | 5 => bson!({ "t": { comparison: 3.0 * number(rng) } }),
+        6 => bson!({ field(rng): { comparison: odd_value(rng) } }),
+        7 => {
+            let tests = bson!([
+                { "$exists": true }, { "$type": "double" }, { "$type": "int" }, { "$in": ["ok", "A", 25] },
+                { "$regex": "^a" }, { "$size": 2 }, { "$mod": [2, 0] }, { "$not": { "$gt": 50 } }, null,
+            ]);
+            bson!({ field(rng): pick(rng, tests) })
+        }
+        8 => bson!({ "$expr": { comparison: [expression(rng), expression(rng)] } }),
+        9 => {
+            pick(rng, bson!([{ "site.building": "A" }, { "status": "ok" }, { "deviceId.rack": 1 }]))
+        }
+        joined => {
+            let name = ["$and", "$or", "$nor"][joined - 10];
+            bson!({ name: [filter(rng, depth - 1), filter(rng, depth - 1)] })
+        }
+    }
+}
+
+fn expression(rng: &mut StdRng) -> Bson {
+    let path = format!("${}", field(rng));
+    let truncated = |unit, size| bson!({ "$dateTrunc": { "date": "$timestamp", "unit": unit, "binSize": size } });
+    let choices = bson!([
+        &path, &path, &path, &path, "$t", { "in": [&path] }, { "$literal": 2.5 }, { "$gt": [&path, 30] },
+        truncated("hour", 1), truncated("minute", 15), truncated("minute", 7),
+        { "$multiply": ["$h", 1.5] }, { "$add": ["$h", "$none"] }, { "$subtract": ["$h", 3] },
+        { "$divide": ["$h", 4] },
+    ]);
+    pick(rng, choices)
+}
+
+fn sort(rng: &mut StdRng, first: &str, second: &str) -> Bson {
+    bson!({ "$sort": { first: pick(rng, bson!([1, -1])), second: pick(rng, bson!([1, -1])) } })
+}
+
+fn group(rng: &mut StdRng) -> Bson {
+    let (one, other) = (expression(rng), expression(rng));
+    let keys = bson!([null, "$deviceId", "$deviceId", &one, { "d": "$deviceId", "k": &one }, { "k": other }]);
+    let mut group = doc! { "_id": pick(rng, keys), "n": { "$sum": 1 } };
+    for name in ["x", "y"] {
+        let operator = pick(rng, bson!(["$sum", "$avg", "$min", "$max", "$first", "$last"]));
+        group.insert(name, doc! { operator.as_str().unwrap(): expression(rng) });
+    }
+    bson!({ "$group": group })
+}
+
+/// A pipeline whose rows have a defined order, and whether it ranks the newest reading first.
+fn pipeline(rng: &mut StdRng) -> (Vec<Bson>, bool) {
+    let mut stages: Vec<Bson> =
+        (0..rng.random_range(0..3)).map(|_| bson!({ "$match": filter(rng, 2) })).collect();
+    let (shape, some_field) = (rng.random_range(0..8), field(rng));
+    let order = match shape {
+        0 | 1 => Some(sort(rng, &some_field, "h")),
+        2 => Some(sort(rng, "deviceId", "timestamp")),
+        3 => Some(sort(rng, "timestamp", "deviceId")),
+        _ => None,
+    };
+    let keys = order.as_ref().and_then(|order| order.as_document()?.get_document("$sort").ok());
+    let newest_first = keys.is_some_and(|keys| keys.get("timestamp") == Some(&bson!(-1)));
+    stages.extend(order);
+    if shape > 0 {
+        stages.push(group(rng));
+        match rng.random_range(0..6) {
+            0 | 1 => stages.push(sort(rng, "x", "n")),
+            2 => stages.extend([bson!({ "$match": { "n": { "$gt": 9 } } }), sort(rng, "n", "_id")]),
+            3 => stages.push(bson!({ "$group": { "_id": "$n", "x": { "$first": "$x" } } })),
+            _ => {}
+        }
+    }
+    let endings =
+        bson!([[], [{ "$limit": 2 }], [{ "$skip": 1 }, { "$limit": 5 }], [{ "$count": "n" }]]);
+    stages.extend(pick(rng, endings).as_array().unwrap().clone());
+    (stages, newest_first)
+}
+
+async fn check(seed: u64, shards: u32, shard_key: ShardKey) {
+    let rng = &mut StdRng::seed_from_u64(seed);
+    let mut readings = readings(rng);
+    let store = Store::open(shards, Some(ReadingsSpec { shard_key, ..Default::default() })).await;
+    // Leaves readings in segments and in the head, some of them in both.
+    let early: Vec<_> = readings.iter().filter(|_| rng.random_bool(0.97)).cloned().collect();
+    let is_late = |reading: &&(i64, Document)| {
+        reading.0 % 7 == 0
+            || !early
+                .iter()
+                .any(|e| e.0 == reading.0 && e.1.get("deviceId") == reading.1.get("deviceId"))
+    };
+    store.write(&early).await;
+    store.node.router().compact().await.unwrap();
+    store.write(&readings.iter().filter(is_late).cloned().collect::<Vec<_>>()).await;
+
+    let ranked = [false, true].map(|newest_first| {
+        let device = |reading: &Document| key::of(reading.get("deviceId").unwrap());
+        readings.sort_by_key(|(time, r)| (if newest_first { -time } else { *time }, device(r)));
+        readings.iter().map(|(_, reading)| reading.clone()).collect::<Vec<_>>()
+    });
+    for nth in 0..PIPELINES {
+        if nth == PIPELINES / 2 {
+            store.node.router().compact().await.unwrap();
+        }
+        let (stages, newest_first) = pipeline(rng);
+        let expected = Bson::from(row_wise(&ranked[usize::from(newest_first)], &stages).unwrap());
+        let stages = Bson::from(stages);
+        let actual = Bson::from(store.run(&stages).await.unwrap());
+        assert!(is_same(&actual, &expected), "{stages}\ngave {actual}\nnot  {expected}");
+    }
+    store.close().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn one_shard_gives_the_row_wise_answer() {
+    check(1, 1, ShardKey::DeviceAndTime).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn four_ranged_shards_give_the_row_wise_answer() {
+    check(2, 4, ShardKey::DeviceAndTime).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn four_hashed_shards_give_the_row_wise_answer() {
+    check(3, 4, ShardKey::HashedDevice).await;
+}
