@@ -62,12 +62,13 @@ fn kills_and_a_replay_of_the_topic_give_what_one_clean_pass_gives() {
         if let Crash::At(point) = crash {
             sonde.launch(&format!("{point}=panic"));
             total = send(portion);
+            // A duplicate of an old reading leaves work for compaction, whatever hour it is.
+            produce(&kafka, "sensors", fleet.readings().take(1));
             if sonde.comes_up() {
-                until(point, || {
-                    sonde.ended().or_else(|| sonde.run(&["compact"]).status.code().and(None))
-                });
+                ingest_and_compact(&mut sonde);
             }
-            assert!(sonde.log().contains(point), "the server died elsewhere");
+            let log = sonde.log();
+            assert!(log.contains(point), "{point} was not reached; a release build has none");
         } else {
             send(portion);
             until("ingest to resume", || (sonde.count(READINGS) > before).then_some(()));
@@ -94,13 +95,23 @@ fn kills_and_a_replay_of_the_topic_give_what_one_clean_pass_gives() {
     assert_holds(&sonde, fleet.readings());
 
     add_source(&sonde, &kafka, "replay", "sensors", &["-X", "group.id=replay"]);
-    assert_eq!(sonde.caught_up("replay")["stored"], fleet.total());
+    assert_eq!(sonde.caught_up("replay")["stored"], fleet.total() + points.len() as u64);
     assert_holds(&sonde, fleet.readings());
     sonde.ok(&["compact"]);
     sonde.restart();
     assert_holds(&sonde, fleet.readings());
     assert_hourly_top(&sonde.query(READINGS, &hourly_top()), fleet);
     assert_eq!(sonde.status()["collections"][0]["overwrites"], 0);
+}
+
+/// Takes a server through every fail point, unless it dies first.
+fn ingest_and_compact(sonde: &mut Sonde) {
+    until("the source to catch up, or the server to die", || {
+        let sources = sonde.run(&["source", "list", "--format", "json"]).stdout;
+        let is_done = String::from_utf8_lossy(&sources).contains(r#""lag":0,"#);
+        (is_done || sonde.ended().is_some()).then_some(())
+    });
+    sonde.run(&["compact"]);
 }
 
 #[test]
