@@ -93,8 +93,8 @@ pub(crate) fn decode(
     blocks: &[u32],
     projection: &Projection,
 ) -> Result<Batch> {
-    let mut batch = Batch::default();
-    batch.time = cells::decode_times(reader, layout.extents, blocks)?;
+    let time = cells::decode_times(reader, layout.extents, blocks)?;
+    let mut batch = Batch { time, ..Batch::default() };
     let mut times = batch.time.iter_mut();
     for block in blocks.iter().map(|&block| block as usize) {
         let origin = layout.origins[block];
