@@ -64,7 +64,7 @@ impl Documents<'_> {
         let Some((key, value)) = self.stored.peek()? else {
             return Ok(self.unflushed.next().map(|(_, document)| document.to_vec()));
         };
-        let stored_id = keys::document_id(key);
+        let stored_id = keys::suffix(key);
         let (is_passed, document) = match self.unflushed.next_if(|(id, _)| *id <= stored_id) {
             Some((id, document)) => (id == stored_id, document.to_vec()),
             None => (true, Reader::tagged(value)?.rest().to_vec()),

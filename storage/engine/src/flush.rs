@@ -1,11 +1,12 @@
 //! Makes the head durable.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use fail::fail_point;
 use rocksdb::WriteBatch;
-use sonde_model::{DeviceSet, KeyRange, Projection, TimeRange};
+use sonde_model::{CollectionId, DeviceSet, KeyRange, Projection, TimeRange};
 
 use crate::codec::bytes::FORMAT;
 use crate::directory::Run;
@@ -14,6 +15,7 @@ use crate::error::Result;
 use crate::head::Head;
 use crate::keys::{self, Space};
 use crate::replica::Replica;
+use crate::roster::Roster;
 use crate::staging::Staging;
 
 /// Everything that was written before a call to [`Replica::freeze`].
@@ -43,9 +45,17 @@ impl Replica {
             return Ok(());
         }
         fail_point!("flush-before-write");
-        let (mut commit, mut runs) = (WriteBatch::default(), Vec::new());
+        let (mut commit, mut runs, mut rosters) = (WriteBatch::default(), vec![], BTreeMap::new());
         for head in &due {
-            runs.extend(self.stage(head, &mut commit)?);
+            runs.extend(self.stage(head, &mut rosters, &mut commit)?);
+        }
+        for (collection, roster) in rosters {
+            roster.store(&self.store.view(), collection, &mut commit)?;
+        }
+        for &collection in due.iter().flat_map(|head| &head.dropped) {
+            for (from, before) in Space::DATA.map(|space| space.collection_bounds(collection)) {
+                commit.delete_range(from, before);
+            }
         }
         commit.put(keys::STATE, [&[FORMAT], state].concat());
         {
@@ -60,15 +70,22 @@ impl Replica {
         self.store.sync()
     }
 
-    /// Writes a head's segments, and adds to `commit` what makes all of it take effect.
-    fn stage(&self, head: &Head, commit: &mut WriteBatch) -> Result<Vec<Run>> {
+    /// Writes a head's segments, and adds to `commit` what makes them and its documents count.
+    fn stage(
+        &self,
+        head: &Head,
+        rosters: &mut BTreeMap<CollectionId, Roster>,
+        commit: &mut WriteBatch,
+    ) -> Result<Vec<Run>> {
         let (mut staging, mut runs) = (Staging::new(&self.store, &self.run_ids)?, Vec::new());
         let (first, last) = TimeRange::ALL.hours();
         for (&collection, arrivals) in &head.readings {
+            let roster = rosters.entry(collection).or_default();
             for (hour, _) in arrivals.hours(first, last) {
                 let mut run = staging.begin(collection, hour);
                 for settled in arrivals.run(hour, &DeviceSet::all(), &Projection::All) {
                     run.overwrites += settled.overwrites;
+                    settled.batch.devices.iter().for_each(|key| roster.push((key, hour, hour)));
                     staging.add(&mut run, &settled.batch)?;
                 }
                 runs.push(run);
@@ -77,12 +94,7 @@ impl Replica {
         staging.finish(&runs, commit)?;
         for (&collection, overlay) in &head.documents {
             for (id, document) in overlay.range(&KeyRange::all()) {
-                commit.put(keys::document(collection, id), documents::encode(document));
-            }
-        }
-        for &collection in &head.dropped {
-            for (from, before) in Space::DATA.map(|space| space.collection_bounds(collection)) {
-                commit.delete_range(from, before);
+                commit.put(Space::Documents.key(collection, id), documents::encode(document));
             }
         }
         Ok(runs)

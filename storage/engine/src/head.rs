@@ -8,6 +8,7 @@ use sonde_model::{Batch, BatchBuilder, CollectionId, DeviceSet, Hour, Projection
 
 use crate::documents::Overlay;
 use crate::pieces::Pieces;
+use crate::roster::Roster;
 
 /// A clone is a snapshot: later writes do not show in it.
 #[derive(Clone, Default)]
@@ -68,6 +69,23 @@ impl Arrivals {
         let counts =
             rows.by_hour.range(first..=last).map(|(&h, rows)| (h, self.visible(rows).len()));
         counts.filter(|&(_, count)| count > 0).collect()
+    }
+
+    /// Adds the hours of `devices` to a roster, in no order.
+    pub fn enrol(&self, devices: &DeviceSet, roster: &mut Roster) {
+        let rows = self.shared.read();
+        let batch = rows.builder.batch();
+        let mut hours = vec![None; batch.devices.len()];
+        for (&hour, rows) in &rows.by_hour {
+            for &row in self.visible(rows) {
+                hours[batch.device[row as usize] as usize].get_or_insert((hour, hour)).1 = hour;
+            }
+        }
+        for (device, hours) in batch.devices.iter().zip(hours) {
+            if let Some((first, last)) = hours.filter(|_| devices.contains(device)) {
+                roster.push((device, first, last));
+            }
+        }
     }
 
     fn visible<'r>(&self, rows: &'r [u32]) -> &'r [u32] {

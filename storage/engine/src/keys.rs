@@ -20,13 +20,22 @@ pub(crate) enum Space {
     Buckets = 4,
     /// Segments' raw columns.
     Readings = 5,
+    /// By the [`sonde_model::key`] of their `_id`.
     Documents = 6,
+    /// Pages of devices.
+    Roster = 7,
 }
 
 impl Space {
     pub const SEGMENT: [Self; 3] = [Self::Index, Self::Buckets, Self::Readings];
-    pub const DATA: [Self; 5] =
-        [Self::Directory, Self::Index, Self::Buckets, Self::Readings, Self::Documents];
+    pub const DATA: [Self; 6] = [
+        Self::Directory,
+        Self::Index,
+        Self::Buckets,
+        Self::Readings,
+        Self::Documents,
+        Self::Roster,
+    ];
 
     /// The bounds of all its keys.
     pub fn bounds(self) -> (Vec<u8>, Vec<u8>) {
@@ -36,6 +45,12 @@ impl Space {
     /// The bounds of a collection's keys.
     pub fn collection_bounds(self, collection: CollectionId) -> (Vec<u8>, Vec<u8>) {
         (self.prefix(collection), self.prefix(CollectionId(collection.0 + 1)))
+    }
+
+    pub fn key(self, collection: CollectionId, suffix: &[u8]) -> Vec<u8> {
+        let mut key = self.prefix(collection);
+        key.extend(suffix);
+        key
     }
 
     fn prefix(self, collection: CollectionId) -> Vec<u8> {
@@ -88,13 +103,7 @@ pub(crate) fn hours(collection: CollectionId, first: Hour, last: Hour) -> (Vec<u
     (key(first, 0), key(last, u64::MAX))
 }
 
-/// `id` is the [`sonde_model::key`] of a document's `_id`.
-pub(crate) fn document(collection: CollectionId, id: &[u8]) -> Vec<u8> {
-    let mut key = Space::Documents.prefix(collection);
-    key.extend(id);
-    key
-}
-
-pub(crate) fn document_id(key: &[u8]) -> &[u8] {
+/// The inverse of [`Space::key`].
+pub(crate) fn suffix(key: &[u8]) -> &[u8] {
     key.get(5..).unwrap_or_default()
 }

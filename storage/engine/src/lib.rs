@@ -7,7 +7,7 @@
 //! 2. A **flush** sorts the head and appends, for each hour, a **run** of immutable **segments**:
 //!    neighbouring devices in compressed columns, with their summaries. One device's part of a
 //!    segment is a **block**. The runs enter the **directory** in one atomic write, together with
-//!    plain documents and the caller's own state.
+//!    each device's first and last hour (the **roster**), plain documents and the caller's state.
 //! 3. A **scan** walks an hour's runs and the head side by side. Blocks of one device that overlap
 //!    in time are merged by identity, the newer winning; all others pass through undecoded, so
 //!    their summaries simply add.
@@ -26,6 +26,7 @@ mod head;
 mod keys;
 mod pieces;
 mod replica;
+mod roster;
 mod scan;
 mod segment;
 mod snapshot;
@@ -39,6 +40,7 @@ pub use compaction::Effort;
 pub use error::{Error, Result};
 pub use flush::Frozen;
 pub use replica::{HeadLoad, Replica};
+pub use roster::Roster;
 pub use scan::Scan;
 pub use snapshot::Snapshot;
 pub use store::Resources;

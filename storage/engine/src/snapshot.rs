@@ -9,7 +9,8 @@ use crate::directory::Run;
 use crate::documents::Documents;
 use crate::error::Result;
 use crate::head::Head;
-use crate::keys::{self, RunKey};
+use crate::keys::{self, RunKey, Space};
+use crate::roster::Roster;
 use crate::scan::{Scan, Source};
 use crate::store::View;
 
@@ -34,6 +35,18 @@ impl Snapshot<'_> {
             hours.extend(arrivals.hours(first, last).into_iter().map(|(hour, _)| hour));
         }
         Ok(hours.into_iter().collect())
+    }
+
+    /// Those of `devices` that have readings.
+    pub fn roster(&self, collection: CollectionId, devices: &DeviceSet) -> Result<Roster> {
+        let mut roster = Roster::read(&self.view, collection, devices)?;
+        let mut heads =
+            self.heads.iter().filter_map(|head| head.readings.get(&collection)).peekable();
+        if heads.peek().is_none() {
+            return Ok(roster);
+        }
+        heads.for_each(|arrivals| arrivals.enrol(devices, &mut roster));
+        Ok(roster.iter().collect())
     }
 
     /// The blocks of `devices` in an hour that touch `time`. They come whole, and their readings
@@ -68,7 +81,7 @@ impl Snapshot<'_> {
         for overlay in self.heads.iter().filter_map(|head| head.documents.get(&collection)) {
             unflushed.extend(overlay.range(ids));
         }
-        let key = |id: &[u8]| keys::document(collection, id);
+        let key = |id: &[u8]| Space::Documents.key(collection, id);
         let stored = self.view.range((key(ids.min.as_bytes()), key(ids.max.as_bytes())));
         Documents { stored, unflushed: unflushed.into_iter().peekable() }
     }

@@ -6,7 +6,9 @@ use std::collections::BTreeMap;
 use bson::{Bson, DateTime, Document, bson, doc};
 use rand::prelude::*;
 use sonde_engine::{Effort, Replica, Resources, decode_batch, encode_batch};
-use sonde_model::{BatchBuilder, CollectionId, DeviceSet, HOUR_NANOS, Kind, MILLI_NANOS, Path};
+use sonde_model::{
+    BatchBuilder, CollectionId, DeviceSet, HOUR_NANOS, Hour, Kind, MILLI_NANOS, Path,
+};
 use sonde_model::{Projection, ReadingsSpec, Span, Sum, TimeRange, key, order};
 use tempfile::TempDir;
 
@@ -141,6 +143,12 @@ fn check(replica: &Replica, model: &Model, devices: &DeviceSet) -> sonde_engine:
     let hours = snapshot.hours(COLLECTION, TimeRange::ALL)?;
     let scan =
         |hour, projection| snapshot.scan(COLLECTION, hour, devices, TimeRange::ALL, projection);
+    let mut spans = BTreeMap::new();
+    for (device, hour) in model.keys().map(|(device, time)| (&device[..], Hour::of(*time))) {
+        spans.entry(device).or_insert((device, hour, hour)).2 = hour;
+    }
+    assert!(snapshot.roster(COLLECTION, devices)?.iter().eq(spans.into_values()));
+
     let mut raw = Model::new();
     for &hour in &hours {
         for blocks in scan(hour, &Projection::All)? {

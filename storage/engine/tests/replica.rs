@@ -4,6 +4,7 @@ use bson::{DateTime, Document, bson, doc};
 use rand::prelude::*;
 use sonde_engine::{Effort, Replica, Resources, Tally, decode_batch, encode_batch};
 use sonde_model::{Batch, BatchBuilder, CollectionId, KeyRange, ReadingsSpec, TimeRange, key};
+use sonde_model::{DeviceSet, Hour};
 use tempfile::TempDir;
 
 const COLLECTION: CollectionId = CollectionId(0);
@@ -83,6 +84,30 @@ fn a_dropped_collection_leaves_nothing_and_spares_its_neighbour() {
     let replica = open(&folder);
     assert_eq!(replica.tally(COLLECTION).unwrap(), Tally::default());
     assert_eq!(replica.snapshot().hours(neighbour, TimeRange::ALL).unwrap().len(), 1);
+}
+
+#[test]
+fn the_roster_grows_across_pages_and_flushes() {
+    let (folder, spec) = (TempDir::new().unwrap(), ReadingsSpec::default());
+    let replica = open(&folder);
+    // Each hour brings devices that fall between the earlier ones.
+    for hour in 0..3 {
+        let mut builder = BatchBuilder::default();
+        for device in (0..15_000).filter(|device| device % 3 == hour || device % 1000 == 0) {
+            let reading = doc! {"deviceId": device, "timestamp": null};
+            builder.push_document(&reading, Hour(hour).start(), &spec).unwrap();
+        }
+        replica.write_readings(COLLECTION, &builder.finish(spec.shard_key));
+        flush(&replica);
+    }
+    let hours = |devices: &DeviceSet| -> Vec<(i32, i32)> {
+        let roster = replica.snapshot().roster(COLLECTION, devices).unwrap();
+        roster.iter().map(|(_, first, last)| (first.0, last.0)).collect()
+    };
+    let expected = (0..15_000).map(|n| if n % 1000 == 0 { (0, 2) } else { (n % 3, n % 3) });
+    assert_eq!(hours(&DeviceSet::all()), expected.collect::<Vec<_>>());
+    let some = [4, 9000, 14_999].map(|device| spec.devices_with(&[bson!(device)]));
+    assert_eq!(hours(&DeviceSet::new(some.into())), [(1, 1), (0, 2), (2, 2)]);
 }
 
 #[test]
