@@ -74,7 +74,8 @@ impl Upkeep {
             if bytes < self.head_budget {
                 return Ok(());
             }
-            flushed.await;
+            // Dropping a collection frees memory too, with no flush.
+            tokio::time::timeout(TICK, flushed).await.ok();
         }
     }
 

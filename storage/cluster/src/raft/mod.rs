@@ -11,7 +11,6 @@ mod tests;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use openraft::errors::RaftError;
@@ -62,8 +61,6 @@ pub(crate) struct Group {
     raft: Raft<Types, Applier>,
     machine: Arc<dyn Machine>,
     progress: Arc<Progress>,
-    /// openraft ignores a request for a snapshot while it is building one.
-    flushing: tokio::sync::Mutex<()>,
 }
 
 impl Group {
@@ -106,7 +103,7 @@ impl Group {
         }
         raft.wait(None).current_leader(node, "start").await.map_err(|error| fault(&error))?;
         raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|error| fault(&error))?;
-        Ok(Self { id, raft, machine, progress, flushing: tokio::sync::Mutex::default() })
+        Ok(Self { id, raft, machine, progress })
     }
 
     pub fn machine(&self) -> &Arc<dyn Machine> {
@@ -137,15 +134,19 @@ impl Group {
 
     /// Makes all that is applied durable in the replica, and trims the log up to there.
     pub async fn flush(&self) -> Result<()> {
-        let _alone = self.flushing.lock().await;
         let Some(applied) = self.progress.applied().checked_sub(1) else { return Ok(()) };
         let reaches = |id: &Option<encoding::LogId>| id.is_some_and(|id| id.index >= applied);
-        if !reaches(&self.raft.metrics().borrow_watched().snapshot) {
+        let wait = self.raft.wait(None);
+        loop {
+            let last = self.raft.metrics().borrow_watched().snapshot;
+            if reaches(&last) {
+                break;
+            }
+            // openraft ignores this while it builds an earlier snapshot, hence the loop.
             self.raft.trigger().snapshot().await.map_err(|error| self.unavailable(error))?;
+            let next = wait.metrics(|metrics| metrics.snapshot != last, "flush").await;
+            next.map_err(|error| self.unavailable(error))?;
         }
-        let wait = self.raft.wait(Some(Duration::from_secs(3600)));
-        let flushed = wait.metrics(|metrics| reaches(&metrics.snapshot), "flush").await;
-        flushed.map_err(|error| self.unavailable(error))?;
         self.raft.trigger().purge_log(applied).await.map_err(|error| self.unavailable(error))?;
         let trimmed = wait.metrics(|metrics| reaches(&metrics.purged), "trim").await;
         trimmed.map(drop).map_err(|error| self.unavailable(error))

@@ -1,0 +1,32 @@
+//! Flushes that overlap, or whose callers leave.
+
+use std::time::Duration;
+
+use bson::doc;
+use sonde_cluster::{Node, NodeOptions};
+use sonde_model::{BatchBuilder, Hour, ReadingsSpec};
+use tokio::time::timeout;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_compaction_that_is_given_up_holds_back_no_later_flush() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let (data, address) = (folder.path().into(), "127.0.0.1:0".into());
+    let options = NodeOptions { data, address, shards: 1, replicas: 1, memory: 256 << 20 };
+    let (node, spec) = (Node::open(options).await.unwrap(), ReadingsSpec::default());
+    let router = node.router();
+    let name = "plant.readings".parse().unwrap();
+    let collection = router.create_collection(&name, Some(spec.clone())).await.unwrap();
+    let write = async |hours: std::ops::Range<i32>| {
+        let (mut builder, reading) =
+            (BatchBuilder::default(), doc! {"deviceId": 1, "timestamp": 0});
+        hours.for_each(|hour| builder.push_document(&reading, Hour(hour).start(), &spec).unwrap());
+        router.write_readings(&collection, builder.finish(spec.shard_key)).await.unwrap();
+    };
+    // So many hours make a long flush, which the caller then leaves.
+    write(0..10_000).await;
+    timeout(Duration::from_millis(20), router.compact()).await.ok();
+    write(10_000..10_001).await;
+    timeout(Duration::from_secs(120), router.compact()).await.unwrap().unwrap();
+    assert_eq!(router.shard_status().await.unwrap()[0].collections[0].1.readings, 10_001);
+    node.shutdown().await.unwrap();
+}
