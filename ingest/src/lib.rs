@@ -23,12 +23,13 @@ mod decode;
 mod import;
 mod json;
 mod kafka;
+mod names;
 mod time;
 
 pub use decode::{Decoded, Decoder, Rejection, Rows};
 pub use import::{Destination, Import, ImportOptions, Part, Parts};
 pub use json::parse_json;
-pub use kafka::{SourceSettings, SourceState, SourceStatus, Sources};
+pub use kafka::{Sample, SourceSettings, SourceState, SourceStatus, Sources};
 
 /// Its message names the cause and the remedy.
 #[derive(Debug, thiserror::Error)]

@@ -92,6 +92,8 @@ fn what_cannot_be_settled_is_refused_with_the_remedy() {
         ("time,ts\n1,2\n", &none, Destination::New, "--time-field"),
         ("ts,sensor_id,meter_id\n1,a,b\n", &none, Destination::New, "--device-field"),
         ("ts,v\n1,2\n", &origin, Destination::New, "\"origin\""),
+        ("ts,v\r1,2\r", &none, Destination::New, "carriage return"),
+        ("\"ts\",\"v\"\r\"1\",2\r", &none, Destination::New, "carriage return"),
         ("ts;v\n1;2\n", &none, Destination::New, "commas"),
         ("timestamp,sensor_id\n1,a\n", &none, Destination::Readings(&spec), "\"deviceId\""),
         (
@@ -177,4 +179,45 @@ fn a_plain_collection_takes_documents_as_they_are() {
     );
     let outcome = outcome.unwrap();
     assert_eq!((outcome.rows, outcome.bad_lines), (vec![doc! { "_id": 1, "a": [2] }], vec![2]));
+}
+
+#[test]
+fn a_device_number_beyond_int64_keeps_its_digits() {
+    let sims = ["89014103211118510720", "89014103211118510721"];
+    let json = sims.map(|sim| format!("{{\"serial\": {sim},\"ts\":1}}\n")).concat();
+    let csv = format!("serial,ts\n{},1\n{},1\n", sims[0], sims[1]);
+    for text in [json, csv] {
+        assert_eq!(import(&text).rows, sims.map(|sim| doc! { "serial": sim, "ts": second(1) }));
+    }
+}
+
+#[test]
+fn numbers_that_are_dates_are_refused_unless_the_field_is_named() {
+    for (text, field, cause) in [
+        ("date,v\n20240615,1\n", "date", "digits"),
+        ("{\"time\":\"202406151200\"}", "time", "digits"),
+        ("time,v\n2024061512,1\n", "time", "digits"),
+        ("time,v\n45458.5,1\n", "time", "spreadsheet"),
+        ("date,v\n202406,1\n", "date", "months"),
+        ("date,time\n2024-06-15,0900\n2024-06-15,1200\n", "time", "times of day"),
+    ] {
+        let error = import_into(text, &ImportOptions::default(), Destination::New).unwrap_err();
+        assert!(error.contains(cause) && error.contains("--time-field"), "{error}");
+        let named = ImportOptions { time_field: Some(field.into()), ..ImportOptions::default() };
+        assert!(!import_into(text, &named, Destination::New).unwrap().rows.is_empty());
+    }
+    assert_eq!(import("date,time\n2024-06-15,1718452800\n").rows.len(), 1);
+    assert!(import("time,v\n0,1\n0.5,2\n").notes.contains("1970"));
+}
+
+#[test]
+fn an_array_that_is_cut_off_anywhere_is_reported() {
+    let text = "[{\"ts\":1,\"a\":[1]},\n {\"ts\":2} ,\n{\"ts\":3}\n]";
+    for end in 1..text.len() {
+        let options = ImportOptions { time_field: Some("ts".into()), ..ImportOptions::default() };
+        let outcome = import_into(&text[..end], &options, Destination::New).unwrap();
+        let whole = text[..end].matches('}').count();
+        assert_eq!((outcome.rows.len(), outcome.bad_lines.len()), (whole, 1), "{}", &text[..end]);
+    }
+    assert!(import(text).bad_lines.is_empty());
 }

@@ -125,8 +125,9 @@ async fn each_message_is_stored_or_accounted_for_and_a_replay_changes_nothing() 
     broker.send(0, None, Some(b""));
     broker.send(0, Some("keyed"), Some(br#"{"v":1}"#));
     broker.send_readings(0, 0..10);
-    let preview = broker.settings().preview(Some(&ReadingsSpec::default())).unwrap();
-    assert_eq!((preview.rows.len(), preview.rejections[0].origin), (7, 1));
+    let preview = broker.settings().sample(Duration::from_secs(60)).unwrap();
+    let preview = preview.preview(Some(&ReadingsSpec::default()));
+    assert_eq!((preview.rows.len(), preview.rejections[0].origin), (9, 1));
 
     let (node, sources) = open(&folder, 1).await;
     let router = node.router();

@@ -1,9 +1,11 @@
 //! `sonde source`.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use bson::{Bson, Document, doc};
 use clap::{Args, Subcommand};
-use sonde_ingest::{Decoded, SourceSettings};
+use sonde_ingest::{Decoded, Sample, SourceSettings};
 use sonde_model::Namespace;
 
 use super::collection::{self, Fields};
@@ -12,12 +14,17 @@ use super::{Session, counted, import, integer};
 use crate::client::Answer;
 use crate::v1::{AddSourceRequest, Property, RemoveSourceRequest, SourceStatus};
 
+/// How long a broker may take to show a topic's first messages. Adding a source can do without.
+const SAMPLE_PATIENCE: Duration = Duration::from_secs(3);
+const PREVIEW_PATIENCE: Duration = Duration::from_secs(10);
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Consume a Kafka topic of JSON or BSON messages into a collection
     ///
     /// The source starts at the topic's earliest message, and comes back after a restart. A
-    /// message that cannot be stored becomes a dead letter in DB.COLL.rejected.
+    /// message that cannot be stored becomes a dead letter in DB.COLL.rejected. A new
+    /// collection's device and time fields are found in the topic's first messages.
     Add(Add),
     /// List the sources and their lag
     #[command(alias = "ls")]
@@ -66,16 +73,27 @@ impl Command {
 
 impl Add {
     async fn run(self, session: &Session) -> Result<()> {
-        let Self { name, brokers, topic, collection, properties, fields, dry_run } = self;
+        let Self { name, brokers, topic, collection, properties, mut fields, dry_run } = self;
         // Not parsed by clap, which would echo a mistyped password.
         let properties = properties.iter().map(|property| {
             let (key, value) = property.split_once('=').context("write each -X as KEY=VALUE")?;
             Ok((key.to_owned(), value.to_owned()))
         });
         let properties: Vec<_> = properties.collect::<Result<_>>()?;
+        let settings = SourceSettings { brokers, topic, properties };
         if dry_run {
-            return preview(session, &SourceSettings { brokers, topic, properties }, &fields);
+            return preview(session, &settings, fields);
         }
+        let client = session.connect().await?;
+        let mut notes = Vec::new();
+        if is_open(&fields) && client.collection(collection.as_str()).await?.is_none() {
+            let asked = settings.clone();
+            let sample = tokio::task::spawn_blocking(move || asked.sample(SAMPLE_PATIENCE)).await?;
+            // The server may reach a broker that this machine cannot, and the topic may come later.
+            notes.extend(sample.as_ref().err().map(|why| format!("warning: {why}")));
+            notes.extend(choose(&sample.unwrap_or_default(), &mut fields)?);
+        }
+        let SourceSettings { brokers, topic, properties } = settings;
         let request = AddSourceRequest {
             name: name.clone(),
             collection: collection.to_string(),
@@ -87,7 +105,8 @@ impl Add {
                 .map(|(key, value)| Property { key, value })
                 .collect(),
         };
-        let added = session.connect().await?.admin().add_source(request).await.answer()?;
+        let added = client.admin().add_source(request).await.answer()?;
+        notes.iter().for_each(|choice| note(choice));
         let into = collection::describe(&added.collection.unwrap_or_default());
         session.output.report(
             &format!(
@@ -98,10 +117,25 @@ impl Add {
     }
 }
 
-fn preview(session: &Session, settings: &SourceSettings, fields: &Fields) -> Result<()> {
-    settings.check()?;
+/// Whether the flags leave a field to be found.
+fn is_open(fields: &Fields) -> bool {
+    !fields.plain && (fields.device_field.is_empty() || fields.time_field.is_none())
+}
+
+/// Names the fields that the flags left open, and returns what to tell the user.
+fn choose(sample: &Sample, fields: &mut Fields) -> Result<Vec<String>> {
+    let (spec, notes) = sample.choose(&fields.device_field, fields.time_field.as_deref())?;
+    (fields.device_field, fields.time_field) = (spec.device_fields, Some(spec.time_field));
+    Ok(notes)
+}
+
+fn preview(session: &Session, settings: &SourceSettings, mut fields: Fields) -> Result<()> {
+    let sample = settings.sample(PREVIEW_PATIENCE)?;
+    if is_open(&fields) {
+        choose(&sample, &mut fields)?.iter().for_each(|choice| note(choice));
+    }
     let spec = collection::spec(Some(fields.options()))?;
-    let Decoded { rows, rejections } = settings.preview(spec.as_ref())?;
+    let Decoded { rows, rejections } = sample.preview(spec.as_ref());
     if rows.is_empty() && rejections.is_empty() {
         note(&format!("Topic {} has no messages to show.", settings.topic));
     }

@@ -58,6 +58,7 @@ impl Operations {
                 "source {name:?} exists; remove it first, or choose another name"
             )));
         }
+        self.sources.check_group(settings)?;
         let collection = self.ensure_collection(collection, options).await?;
         self.router.add_source(name, &collection.name, settings.to_document()).await?;
         Ok(collection)

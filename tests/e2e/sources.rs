@@ -1,6 +1,7 @@
 //! From Apache Kafka to answers.
 
 use bson::doc;
+use rdkafka::admin::{AdminClient, AdminOptions};
 use serde_json::{Value, json};
 use sonde::fleet::{Fleet, START_MILLIS};
 
@@ -116,9 +117,52 @@ fn a_refused_source_leaves_nothing_behind_and_secrets_are_not_shown() {
     assert_refused(&sonde.run(&["source", "remove", "s"]), &["source"]);
     assert_eq!(sonde.status()["collections"], json!([]));
 
-    assert!(add("s", "a.b", "sasl.password=hunter2").status.success());
+    let added = add("s", "a.b", "sasl.password=hunter2");
+    assert!(added.status.success() && String::from_utf8_lossy(&added.stderr).contains("default"));
+    assert!(add("first", "a.b", "group.id=g").status.success());
+    assert_refused(&add("second", "a.c", "group.id=g"), &["first", "group.id"]);
+    assert!(add("second", "a.b", "group.id=h").status.success());
     assert_refused(&add("s", "a.c", "client.id=x"), &["exists"]);
     let status = sonde.status().to_string();
     assert!(status.contains("sasl.password") && !status.contains("a.c"), "{status}");
     assert!(!status.contains("hunter2") && !sonde.log().contains("hunter2"));
+}
+
+#[test]
+fn fields_are_found_in_a_topic_and_a_topic_made_again_is_read_from_its_start() {
+    let kafka = Kafka::start();
+    let admin: AdminClient<_> =
+        rdkafka::ClientConfig::new().set("bootstrap.servers", kafka.brokers()).create().unwrap();
+    let fill = |device: &str, count: i64| {
+        kafka.create_topic("sensors", 1);
+        let reading = |at| json!({"sensorId": device, "ts": START_MILLIS + at}).to_string();
+        let values = std::iter::once("damaged".into()).chain((0..count).map(reading));
+        kafka.produce("sensors", values.map(|value| (Some("key".into()), Some(value.into()))));
+    };
+    fill("0", 10);
+    let mut sonde = Sonde::start(&[]);
+    let place = ["--brokers", &kafka.brokers(), "--topic", "sensors", "--collection", READINGS];
+    let preview = sonde.run(&[&["source", "add", "s", "--dry-run"], &place[..]].concat());
+    assert_refused(&preview, &["\"sensorId\"", "\"ts\"", "1 dead letter"]);
+    add_source(&sonde, &kafka, "s", "sensors", &[]);
+    assert_eq!(sonde.caught_up("s")["stored"], 10);
+
+    // Longer than the last, as long, shorter, and longer while the server is away.
+    let mut total = 10;
+    for (round, count, is_away) in [(1, 25, false), (2, 25, false), (3, 5, false), (4, 40, true)] {
+        if is_away {
+            sonde.kill();
+        }
+        let deleted = admin.delete_topics(&["sensors"], &AdminOptions::new());
+        futures::executor::block_on(deleted).unwrap().remove(0).unwrap();
+        fill(&round.to_string(), count);
+        if is_away {
+            sonde.restart();
+        }
+        total += count;
+        let source = sonde.caught_up("s");
+        assert_eq!((&source["stored"], &source["rejected"]), (&json!(total), &json!(round + 1)));
+        assert_eq!(sonde.count(READINGS), total as u64);
+        assert_eq!(sonde.query("plant.readings.rejected", &json!([])).len(), round + 1);
+    }
 }

@@ -3,11 +3,12 @@
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, Document};
 use foldhash::HashMap;
-use sonde_model::{HOUR_NANOS, key};
+use sonde_model::{HOUR_NANOS, ReadingsSpec, key};
 
 use super::Envelope;
 use super::row::RowWriter;
 use crate::json;
+use crate::names::{self, SURE_DEVICE_NAMES, SURE_TIME_NAMES};
 use crate::time::{self, BadTime};
 
 /// Tells apart the local times that happen twice as the clocks go back: a device's second pass
@@ -37,6 +38,20 @@ pub(super) fn push(
     let spec = &row.spec;
     let missing: Vec<_> =
         spec.device_fields.iter().filter(|f| get(&document, f).is_none()).collect();
+    let lacks_time = get(&document, &spec.time_field).is_none();
+    if envelope.is_record {
+        if let [field] = missing[..] {
+            refuse_lookalike(&document, spec, "device", field, SURE_DEVICE_NAMES)?;
+        }
+        if lacks_time {
+            refuse_lookalike(&document, spec, "time", &spec.time_field, SURE_TIME_NAMES)?;
+        }
+    }
+    for field in &spec.device_fields {
+        if let Some(digits) = text.and_then(|text| long_integer(&document, text, field)) {
+            set(&mut document, field, digits.into())?;
+        }
+    }
     match (&missing[..], envelope.key) {
         ([], _) => {}
         ([field], Some(key)) => set(&mut document, field, device_from(key))?,
@@ -47,7 +62,6 @@ pub(super) fn push(
         }
     }
     let field = &spec.time_field;
-    let lacks_time = get(&document, field).is_none();
     if let (true, Some(millis)) = (lacks_time, envelope.millis) {
         set(&mut document, field, DateTime::from_millis(millis).into())?;
     }
@@ -69,6 +83,43 @@ pub(super) fn push(
     row.builder.push_document(&document, time, spec).map_err(|why| why.to_string())?;
     row.counts.device_from_key += missing.len() as u64;
     row.counts.time_from_record += u64::from(lacks_time);
+    Ok(())
+}
+
+/// The digits of an integer beyond int64. As doubles, two SIM numbers would be one device.
+fn long_integer<'t>(document: &Document, text: &'t [u8], field: &str) -> Option<&'t str> {
+    get(document, field)?.as_f64()?;
+    let digits = str::from_utf8(json::text_at(text, field)?).ok()?;
+    digits.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'-')).then_some(digits)
+}
+
+/// Refuses a reading that lacks `field`, if it has another with one of the names in `ranks`.
+fn refuse_lookalike(
+    document: &Document,
+    spec: &ReadingsSpec,
+    what: &str,
+    field: &str,
+    ranks: &[&[&str]],
+) -> Result<(), String> {
+    let mut pending = vec![(String::new(), document)];
+    while let Some((prefix, document)) = pending.pop() {
+        for (name, value) in document {
+            let path = format!("{prefix}{name}");
+            match value {
+                _ if path == spec.time_field || spec.device_fields.contains(&path) => {}
+                Bson::Document(inner) => pending.push((format!("{path}."), inner)),
+                Bson::Null => {}
+                _ if names::is_among(&path, ranks) => {
+                    return Err(format!(
+                        "no {what}: the field {field:?} is missing, but {path:?} looks like the \
+                         {what}; send it as {field:?}, or add the source to a new collection with \
+                         --{what}-field {path}"
+                    ));
+                }
+                _ => {}
+            }
+        }
+    }
     Ok(())
 }
 

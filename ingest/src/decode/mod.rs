@@ -18,6 +18,8 @@ pub(crate) use self::row::{Role, RowWriter, Slot};
 use crate::json;
 
 pub(crate) const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+pub(crate) const UNCLOSED_ARRAY: &str =
+    "invalid JSON: the array is not closed, so its end may be missing";
 /// A plain collection's limit, less room for an `_id` that is added later.
 const MAX_DOCUMENT_BYTES: usize = (16 << 20) - 512;
 
@@ -67,6 +69,9 @@ pub(crate) struct Envelope<'a> {
     pub key: Option<&'a [u8]>,
     /// The time of a reading that has none.
     pub millis: Option<i64>,
+    /// A Kafka record's key and time were not chosen by the user, so they do not stand in for a
+    /// field that the reading seems to have under another name.
+    pub is_record: bool,
 }
 
 /// How many readings took something from their envelope.
@@ -202,8 +207,7 @@ impl Decoder {
                     }
                 }
                 None => {
-                    let reason = "invalid JSON: the array is not closed, so its end may be missing";
-                    self.reject(reason.into(), text, envelope);
+                    self.reject(UNCLOSED_ARRAY.into(), text, envelope);
                     return text.len();
                 }
             }

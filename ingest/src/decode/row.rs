@@ -10,6 +10,7 @@ use sonde_model::{BatchBuilder, Field, FieldId, Kind, Path, ReadingsSpec, ShapeI
 
 use super::scalar::Scalar;
 use super::{Counts, Envelope};
+use crate::names::{self, SURE_DEVICE_NAMES, SURE_TIME_NAMES};
 use crate::time;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,6 +71,8 @@ pub(crate) struct RowWriter {
     last_shape: (Vec<FieldId>, ShapeId),
     /// Where an envelope's values go: each device field, then the time.
     stand_ins: Vec<Slot>,
+    /// By column, as far as was needed: whether it is named like a device, and like a time.
+    lookalikes: Vec<(bool, bool)>,
 }
 
 impl RowWriter {
@@ -86,6 +89,7 @@ impl RowWriter {
             cells: Vec::new(),
             time: None,
             tuple: Vec::new(),
+            lookalikes: Vec::new(),
             last_shape: (Vec::new(), 0),
         }
     }
@@ -208,6 +212,9 @@ impl RowWriter {
         let mut missing = (0..self.device.len()).filter(|&index| self.device[index].is_empty());
         let (device, None) = (missing.next(), missing.next()) else { return None };
         let lacks_time = self.time.is_none();
+        if envelope.is_record && self.has_lookalike(device.is_some(), lacks_time) {
+            return None;
+        }
         if let Some(index) = device {
             let key = str::from_utf8(envelope.key?).ok()?;
             key::append_str(key.as_bytes(), &mut self.device[index]);
@@ -220,6 +227,16 @@ impl RowWriter {
         self.counts.device_from_key += u64::from(device.is_some());
         self.counts.time_from_record += u64::from(lacks_time);
         Some(())
+    }
+
+    fn has_lookalike(&mut self, of_device: bool, of_time: bool) -> bool {
+        for column in &self.builder.batch().columns[self.lookalikes.len()..] {
+            let path = column.field.path.names().collect::<Vec<_>>().join(".");
+            let is_like = |ranks| names::is_among(&path, ranks);
+            self.lookalikes.push((is_like(SURE_DEVICE_NAMES), is_like(SURE_TIME_NAMES)));
+        }
+        let mut likes = self.fields.iter().map(|&id| self.lookalikes[id as usize]);
+        likes.any(|(device, time)| (device && of_device) || (time && of_time))
     }
 
     /// Ends the shape with a field that the reading lacked. That place is right only for a

@@ -110,7 +110,7 @@ fn values_keep_their_types_and_order() {
 #[test]
 fn an_envelope_stands_in_for_the_device_and_the_time() {
     let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
-    let envelope = Envelope { origin: 0, key: Some(b"pump"), millis: Some(5) };
+    let envelope = Envelope { origin: 0, key: Some(b"pump"), millis: Some(5), is_record: true };
     decoder.message(br#"{"v":1}"#, &envelope);
     decoder.message(br#"{"deviceId":"own","v":2}"#, &envelope);
     assert_eq!(decoder.counts(), Counts { device_from_key: 1, time_from_record: 2 });
@@ -188,6 +188,7 @@ fn random_object(rng: &mut StdRng, depth: usize) -> String {
         ("m", r#"{"deviceId":3}"#, 0.7),
         ("a", "1", 0.03),
         ("a.b", "1", 0.1),
+        ("ts", "1", 0.1),
     ] {
         if rng.random_bool(if depth == 0 { chance } else { 0.3 }) {
             let value = if rng.random_bool(0.6) { usual.into() } else { random_value(rng, depth) };
@@ -236,7 +237,12 @@ fn the_fast_paths_agree_with_the_general_route() {
         let (mut fast, mut general) = (Decoder::new(Some(&spec)), Decoder::new(Some(&spec)));
         for origin in 0..300 {
             let key = *[None, Some(&b"key"[..]), Some(b"\xff")].choose(rng).unwrap();
-            let envelope = Envelope { origin, key, millis: rng.random_bool(0.5).then_some(9) };
+            let envelope = Envelope {
+                origin,
+                key,
+                millis: rng.random_bool(0.5).then_some(9),
+                is_record: rng.random_bool(0.5),
+            };
             let mut text = random_object(rng, 0).into_bytes();
             if let Ok((Bson::Document(document), _)) = json::first_value(&text, 0) {
                 let mut bytes = document.to_vec().unwrap();
@@ -301,4 +307,19 @@ fn ordinary_messages_take_the_fast_path() {
             Some(next.len())
         );
     }
+}
+
+#[test]
+fn a_record_does_not_stand_in_for_a_field_under_another_name() {
+    let envelope = Envelope { origin: 0, key: Some(b"k"), millis: Some(5), is_record: true };
+    let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
+    decoder.message(br#"{"deviceId":"a","ts":1}"#, &envelope);
+    decoder.message(br#"{"meta":{"sensor_id":"a"},"timestamp":1}"#, &envelope);
+    decoder.message(&bson::doc! { "sensorId": "a" }.to_vec().unwrap(), &envelope);
+    decoder.message(br#"{"deviceId":"a","sensorId":2,"ts":null}"#, &envelope);
+    decoder.message(br#"{"host":"gateway","timestamp":1,"ts":2}"#, &envelope);
+    let Decoded { rows, rejections } = decoder.finish();
+    let remedies = rejections.iter().map(|each| each.reason.rsplit("--").next().unwrap());
+    assert!(remedies.eq(["time-field ts", "device-field meta.sensor_id", "device-field sensorId"]));
+    assert_eq!(rows.len(), 2);
 }

@@ -148,9 +148,11 @@ impl Header {
         while let Some(record) = split(text, true, &mut table.cells).filter(|_| !text.is_empty()) {
             let (bytes, rest) = text.split_at(record.len());
             let added = match record {
-                Record::Whole(_) => {
-                    table.add(bytes, decoder, &Envelope { origin: line, key, millis: None })
-                }
+                Record::Whole(_) => table.add(
+                    bytes,
+                    decoder,
+                    &Envelope { origin: line, key, ..Envelope::default() },
+                ),
                 Record::Broken(_) => {
                     Err("a quote is not closed, or text follows it; write a quote \
                                           inside a quoted cell as \"\""

@@ -1,72 +1,15 @@
-//! Finds a file's device and time fields from their names and the first rows' values.
+//! Finds a file's or a topic's device and time fields from their names and the first rows' values.
 
 use bson::{Bson, Document};
 use sonde_model::{Precision, ReadingsSpec};
 
-use super::ImportOptions;
+use super::{ImportOptions, calendar};
+use crate::names::{self, DEVICE_NAMES, TIME_NAMES};
 use crate::time;
-
-/// Names in lower case, without punctuation. A name in an earlier rank beats any in a later one.
-const TIME_NAMES: [&[&str]; 3] = [
-    &["timestamp"],
-    &[
-        "time",
-        "ts",
-        "datetime",
-        "timehour",
-        "eventtime",
-        "epoch",
-        "unixtime",
-        "utc",
-        "timeutc",
-        "timestamputc",
-        "datetimeutc",
-        "timestampms",
-        "timems",
-        "tsms",
-        "measuredat",
-        "observedat",
-        "recordedat",
-    ],
-    &["date", "createdat", "dt"],
-];
-const DEVICE_NAMES: [&[&str]; 4] = [
-    &["deviceid"],
-    &[
-        "sensorid",
-        "stationid",
-        "machineid",
-        "meterid",
-        "nodeid",
-        "assetid",
-        "vehicleid",
-        "devid",
-        "deveui",
-        "loggerid",
-        "entityid",
-    ],
-    &["device", "devicename"],
-    &[
-        "sensor",
-        "sensorname",
-        "station",
-        "machine",
-        "meter",
-        "node",
-        "asset",
-        "vehicle",
-        "host",
-        "hostname",
-        "serial",
-        "serialnumber",
-        "mac",
-        "imei",
-    ],
-];
 
 /// The fields of a file's first rows, each with its values there.
 #[derive(Default)]
-pub(super) struct Fields {
+pub(crate) struct Fields {
     found: Vec<(String, Vec<Bson>)>,
     index: foldhash::HashMap<String, usize>,
 }
@@ -80,7 +23,7 @@ pub(super) struct Choice {
 
 impl Fields {
     /// `columns` are named even if these rows leave them empty.
-    pub(super) fn new(columns: &[String], rows: &[Document]) -> Self {
+    pub(crate) fn new(columns: &[String], rows: &[Document]) -> Self {
         let mut fields = Self::default();
         for name in columns {
             fields.values(name);
@@ -123,12 +66,10 @@ impl Fields {
 
     /// The fields of the best rank that has any whose values fit.
     fn named(&self, ranks: &[&[&str]], fits: impl Fn(&[Bson]) -> bool) -> Vec<&str> {
-        let plain = |text: &str| text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
         let in_rank = |rank: &&[&str]| {
-            let found = self.found.iter().filter(|(path, values)| {
-                let leaf = path.rsplit('.').next().unwrap_or(path);
-                [path, leaf].iter().any(|name| rank.contains(&plain(name).as_str())) && fits(values)
-            });
+            let found = self.found.iter();
+            let found =
+                found.filter(|(path, values)| names::is_among(path, &[rank]) && fits(values));
             let mut paths: Vec<&str> = found.map(|(path, _)| path.as_str()).collect();
             let depth = |path: &&str| path.matches('.').count();
             let shallowest = paths.iter().map(depth).min();
@@ -138,7 +79,7 @@ impl Fields {
         ranks.iter().map(in_rank).find(|paths| !paths.is_empty()).unwrap_or_default()
     }
 
-    fn time(&self) -> Result<&str, String> {
+    fn time(&self, notes: &mut Vec<String>) -> Result<Option<&str>, String> {
         let is_time = |value: &Bson| time::from_bson(value, &jiff::tz::TimeZone::UTC).is_ok();
         let is_date = |value: &Bson| match value {
             Bson::String(text) => text.contains('-') && time::from_date(text.as_bytes()).is_ok(),
@@ -152,17 +93,35 @@ impl Fields {
             let dates = self.found.iter().filter(|(_, v)| !v.is_empty() && v.iter().all(is_date));
             found = dates.map(|(path, _)| path.as_str()).collect();
         }
-        only(&found, "time", "--time-field")?.ok_or_else(|| {
-            format!(
-                "no field looks like the time ({}); name it with --time-field, or use --plain",
-                self.listed()
-            )
-        })
+        let Some(field) = only(&found, "time", "--time-field")? else { return Ok(None) };
+        let values = &self.found[self.index[field]].1;
+        let has_date = self.found.iter().any(|(path, values)| {
+            path != field
+                && (names::is_among(path, &[&["date", "day"]])
+                    || values.first().is_some_and(is_date))
+        });
+        if let Some(what) = calendar::disguise(values, has_date) {
+            return Err(format!(
+                "the numbers in {field:?}, such as {:.40}, look like {what}, and would be misread \
+                 as time since 1970; write them like 2024-06-15T12:00:00Z, or if they do count \
+                 from 1970, say so with --time-field {field:?}",
+                values[0].to_string()
+            ));
+        }
+        notes.push(format!("The time field is {field:?}. Change that with --time-field."));
+        if calendar::are_early(values) {
+            notes.push("Its numbers are read as seconds since 1970, and are very early.".into());
+        }
+        Ok(Some(field))
     }
 
     fn device(&self) -> Result<Option<&str>, String> {
-        let is_id =
-            |values: &[Bson]| !values.iter().any(|v| matches!(v, Bson::Double(_) | Bson::Array(_)));
+        // An integer beyond int64 was sampled as a double.
+        let is_measure = |value: &Bson| match value {
+            Bson::Double(number) => number.abs() < i64::MAX as f64,
+            other => other.as_array().is_some(),
+        };
+        let is_id = |values: &[Bson]| !values.iter().any(is_measure);
         let mut found = self.named(&DEVICE_NAMES[..2], |_| true);
         if found.is_empty() {
             found = self.named(&DEVICE_NAMES[2..], is_id);
@@ -231,6 +190,38 @@ impl Fields {
         Ok(Choice { spec, device, notes })
     }
 
+    /// A message may lack both fields, since its record has a key and a timestamp.
+    pub(crate) fn choose_for_topic(
+        &self,
+        devices: &[String],
+        time: Option<&str>,
+    ) -> Result<(ReadingsSpec, Vec<String>), String> {
+        let (mut devices, mut time, mut notes) = (devices.to_vec(), time, Vec::new());
+        let usual = ReadingsSpec::default();
+        let lacking = |what: &str, field: &str, stand_in: &str| {
+            let why = match self.found.is_empty() {
+                true => "With no message to go by".into(),
+                false => format!("No field looks like the {what}"),
+            };
+            format!(
+                "{why}: the {what} field is the default, {field:?}, or else the record's \
+                 {stand_in}. Change that with --{what}-field."
+            )
+        };
+        if time.is_none() {
+            time = self.time(&mut notes)?;
+            notes.extend(time.is_none().then(|| lacking("time", &usual.time_field, "timestamp")));
+        }
+        if devices.is_empty() {
+            let field = self.device()?;
+            let default = || lacking("device", &usual.device_fields.concat(), "key");
+            notes.push(field.map_or_else(default, device_note));
+            devices.extend(field.map(String::from));
+        }
+        let spec = ReadingsSpec::new(devices, time.map(String::from), None, Precision::default());
+        Ok((spec.map_err(|why| why.to_string())?, notes))
+    }
+
     fn new_spec(
         &self,
         options: &ImportOptions,
@@ -238,19 +229,27 @@ impl Fields {
     ) -> Result<ReadingsSpec, String> {
         let (mut devices, mut time) = (options.device_fields.clone(), options.time_field.clone());
         if time.is_none() && !self.found.is_empty() {
-            let field = self.time()?;
-            notes.push(format!("The time field is {field:?}. Change that with --time-field."));
+            let field = self.time(notes)?.ok_or_else(|| {
+                format!(
+                    "no field looks like the time ({}); name it with --time-field, or use --plain",
+                    self.listed()
+                )
+            })?;
             time = Some(field.to_owned());
         }
         if devices.is_empty()
             && options.device.is_none()
             && let Some(field) = self.device()?
         {
-            notes.push(format!("The device field is {field:?}. Change that with --device-field."));
+            notes.push(device_note(field));
             devices.push(field.to_owned());
         }
         ReadingsSpec::new(devices, time, None, Precision::default()).map_err(|why| why.to_string())
     }
+}
+
+fn device_note(field: &str) -> String {
+    format!("The device field is {field:?}. Change that with --device-field.")
 }
 
 fn only<'f>(found: &[&'f str], what: &str, flag: &str) -> Result<Option<&'f str>, String> {

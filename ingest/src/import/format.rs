@@ -36,6 +36,11 @@ impl Format {
             _ if is_named_json || lines.nth(1).is_some_and(|line| line.starts_with(b"{\"")) => {
                 Self::JsonLines
             }
+            _ if text.split(|&byte| byte == b'\n').take(1).any(has_inner_return) => {
+                return Err("its lines end in a carriage return alone; save it with LF or CRLF \
+                            line ends, or pipe it through `tr '\\r' '\\n'`"
+                    .into());
+            }
             _ => {
                 let (header, length) = Header::parse(text)?;
                 return Ok((Self::Csv(header), head.len() - text.len() + length));
@@ -78,7 +83,7 @@ impl Format {
 
     /// Adds whole records, numbering their lines from 0. Returns how many line ends they hold.
     pub(super) fn decode(&self, text: &[u8], decoder: &mut Decoder, key: Option<&[u8]>) -> u64 {
-        let mut envelope = Envelope { origin: 0, key, millis: None };
+        let mut envelope = Envelope { origin: 0, key, ..Envelope::default() };
         let mut start = 0;
         match self {
             Self::Csv(header) => return header.decode(text, decoder, key),
@@ -108,6 +113,17 @@ impl Format {
 
 pub(super) fn line_ends(text: &[u8]) -> u64 {
     memchr::memchr_iter(b'\n', text).count() as u64
+}
+
+fn has_inner_return(line: &[u8]) -> bool {
+    line.trim_ascii().contains(&b'\r')
+}
+
+/// Whether the last stretch of an array stops between two items. One that stops inside an item
+/// is rejected as that item.
+pub(super) fn is_cut_between_items(text: &[u8]) -> bool {
+    let tail = &text[Format::JsonValues.whole_records(text)..];
+    separators(tail) == tail.len() && !tail.trim_ascii_end().ends_with(b"]")
 }
 
 /// The length of what lies between the objects of [`Format::JsonValues`].

@@ -1,5 +1,6 @@
 //! Files and pipes to rows. It runs in the client, so that a dry run needs no server.
 
+mod calendar;
 mod csv;
 mod fields;
 mod format;
@@ -14,7 +15,7 @@ use std::path::{Path, PathBuf};
 use jiff::tz::TimeZone;
 use sonde_model::{Batch, ReadingsSpec};
 
-use self::fields::Fields;
+pub(crate) use self::fields::Fields;
 use self::format::Format;
 use self::input::Input;
 pub use self::parts::{Part, Parts};
@@ -101,6 +102,8 @@ pub struct Import {
     text: Text,
     header_bytes: u64,
     first_line: u64,
+    /// Whether it is a JSON array, which must be closed.
+    is_array: bool,
     /// How many bytes make a part.
     stretch: usize,
 }
@@ -127,6 +130,8 @@ impl Import {
         text.read_until(enough_to_detect).map_err(unreadable)?;
         let head = text.unread.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&text.unread);
         let (format, header) = Format::detect(head, &name).map_err(refuse)?;
+        let is_array =
+            matches!(format, Format::JsonValues) && head.trim_ascii_start().starts_with(b"[");
         let first_line = 1 + format::line_ends(&head[..header]);
         let header_bytes = text.unread.len() - head.len() + header;
         text.unread.drain(..header_bytes);
@@ -153,7 +158,7 @@ impl Import {
             stretch = (row_bytes * PART_READINGS).clamp(HEAD, MAX_PART_BYTES);
         }
         let (file, header_bytes) = (size.map(|size| (path.to_owned(), size)), header_bytes as u64);
-        Ok(Self { name, file, layout, notes, text, header_bytes, first_line, stretch })
+        Ok(Self { name, file, layout, notes, text, header_bytes, first_line, is_array, stretch })
     }
 
     /// What the rows are decoded for. `None`: a plain collection.

@@ -9,8 +9,8 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 
 use parking_lot::Mutex;
 
-use super::{Import, Layout, Text};
-use crate::decode::{Decoded, Rejection, Rows};
+use super::{Import, Layout, Text, format};
+use crate::decode::{Decoded, Rejection, Rows, UNCLOSED_ARRAY};
 use crate::{Error, Result};
 
 /// More would outrun any server.
@@ -50,14 +50,14 @@ pub struct Parts {
 
 impl Parts {
     pub(super) fn start(import: Import) -> Self {
-        let Import { name, layout, text, header_bytes, first_line, stretch, .. } = import;
+        let Import { name, layout, text, header_bytes, first_line, is_array, stretch, .. } = import;
         // A repeated hour is told apart by the order of the whole file.
         let threads = match layout.zone.to_fixed_offset() {
             Ok(_) => std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS),
             Err(_) => 1,
         };
         let (sender, queue) = mpsc::sync_channel(threads);
-        let cutter = Arc::new(Mutex::new(Cutter { text, stretch, queue: sender }));
+        let cutter = Arc::new(Mutex::new(Cutter { text, is_array, stretch, queue: sender }));
         for _ in 0..threads {
             let (cutter, layout) = (Arc::clone(&cutter), layout.clone());
             std::thread::spawn(move || parse(&cutter, &layout));
@@ -93,8 +93,15 @@ impl Iterator for Parts {
 fn parse(cutter: &Mutex<Cutter>, layout: &Layout) {
     let (mut decoder, mut buffer) = (layout.decoder(), Vec::new());
     loop {
-        let Some(result) = cutter.lock().take_turn(layout, &mut buffer) else { return };
+        let Some(Turn { result, is_cut_off }) = cutter.lock().take_turn(layout, &mut buffer) else {
+            return;
+        };
         let lines = layout.decode(&buffer, &mut decoder);
+        if is_cut_off {
+            let (reason, bytes) = (UNCLOSED_ARRAY.into(), Vec::new());
+            let origin = format::line_ends(buffer.trim_ascii_end());
+            decoder.rejections().push(Rejection { origin, item: 0, reason, bytes });
+        }
         let parsed = Parsed::Stretch { decoded: decoder.finish(), bytes: buffer.len(), lines };
         if result.send(parsed).is_err() {
             return;
@@ -102,23 +109,34 @@ fn parse(cutter: &Mutex<Cutter>, layout: &Layout) {
     }
 }
 
+struct Turn {
+    result: SyncSender<Parsed>,
+    /// Whether the file ends with this stretch, and leaves its array open.
+    is_cut_off: bool,
+}
+
 struct Cutter {
     text: Text,
+    /// Until the array's end has been looked at.
+    is_array: bool,
     stretch: usize,
     queue: SyncSender<Receiver<Parsed>>,
 }
 
 impl Cutter {
     /// Fills `buffer` with whole records, and returns where their result is to go.
-    fn take_turn(&mut self, layout: &Layout, buffer: &mut Vec<u8>) -> Option<SyncSender<Parsed>> {
+    fn take_turn(&mut self, layout: &Layout, buffer: &mut Vec<u8>) -> Option<Turn> {
         let cut = self.cut(layout, buffer);
-        if cut.is_ok() && buffer.is_empty() {
+        let is_cut_off = !self.text.has_more
+            && std::mem::take(&mut self.is_array)
+            && format::is_cut_between_items(buffer);
+        if cut.is_ok() && buffer.is_empty() && !is_cut_off {
             return None;
         }
         let (sender, receiver) = mpsc::sync_channel(1);
         self.queue.send(receiver).ok()?;
-        let Err(failure) = cut else { return Some(sender) };
-        self.text.has_more = false;
+        let Err(failure) = cut else { return Some(Turn { result: sender, is_cut_off }) };
+        (self.text.has_more, self.is_array) = (false, false);
         sender.send(*failure).ok().and(None)
     }
 

@@ -40,9 +40,14 @@ struct Partition {
     is_awaited: bool,
 }
 
+struct Topic {
+    name: String,
+    id: Option<String>,
+}
+
 /// The records of one assignment of partitions.
 pub(super) struct Intake {
-    topic: String,
+    topic: Topic,
     collection: Arc<Collection>,
     /// By number.
     partitions: Vec<Partition>,
@@ -57,7 +62,7 @@ pub(super) struct Intake {
 impl Intake {
     pub(super) fn new(topic: &str, collection: Arc<Collection>, max_bytes: usize) -> Self {
         Self {
-            topic: topic.into(),
+            topic: Topic { name: topic.into(), id: None },
             decoder: Decoder::new(collection.spec.as_ref()),
             collection,
             partitions: Vec::new(),
@@ -72,6 +77,7 @@ impl Intake {
     /// Expects these partitions, whose counters go on from `progress`.
     pub(super) fn assign(&mut self, partitions: &[i32], progress: &Document, is_sampling: bool) {
         self.is_sampling = is_sampling;
+        self.topic.id = Progress::topic_id(progress).map(String::from);
         for &number in partitions {
             let length = self.partitions.len().max(number as usize + 1);
             self.partitions.resize(length, Partition::default());
@@ -85,7 +91,8 @@ impl Intake {
         let Some(partition) = self.partitions.get_mut(record.partition as usize) else { return };
         let (rows, before) = (self.decoder.rows(), self.decoder.counts());
         let key = Some(record.key).filter(|key| !key.is_empty());
-        self.decoder.message(record.value, &Envelope { origin: 0, key, millis: record.millis });
+        let envelope = Envelope { origin: 0, key, millis: record.millis, is_record: true };
+        self.decoder.message(record.value, &envelope);
         let after = self.decoder.counts();
         let (stored, rejected) = (self.decoder.rows() - rows, self.decoder.rejections().len());
         let counters = Counters {
@@ -136,6 +143,14 @@ impl Intake {
         }
     }
 
+    pub(super) fn topic_id(&self) -> Option<&str> {
+        self.topic.id.as_deref()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.since.is_none()
+    }
+
     pub(super) fn is_full(&self) -> bool {
         let (readings, bytes) = match self.is_sampling {
             true => (SAMPLE_READINGS, 2 * self.max_bytes),
@@ -174,22 +189,23 @@ impl Intake {
     }
 }
 
-/// The timestamp tells apart the records of two topics that had one name.
-fn origin(topic: &str, record: &Record<'_>, item: u32) -> Document {
+/// The topic's id, or failing that the timestamp, tells apart two topics that had one name.
+fn origin(topic: &Topic, record: &Record<'_>, item: u32) -> Document {
     doc! {
-        "topic": topic,
+        "topic": &topic.name,
         "partition": record.partition,
         "offset": record.offset,
         "item": item as i32,
         "timestamp": record.millis.map(DateTime::from_millis),
+        "topicId": &topic.id,
     }
 }
 
-fn dead_letter(topic: &str, record: &Record<'_>, mut rejection: Rejection) -> Document {
+fn dead_letter(topic: &Topic, record: &Record<'_>, mut rejection: Rejection) -> Document {
     let binary = |bytes: Vec<u8>| Bson::from(Binary { subtype: BinarySubtype::Generic, bytes });
     let mut letter = doc! {
         "_id": origin(topic, record, rejection.item),
-        "topic": topic,
+        "topic": &topic.name,
         "partition": record.partition,
         "offset": record.offset,
         "reason": format!("{:.LETTER_REASON_CHARS$}", rejection.reason),

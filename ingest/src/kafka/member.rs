@@ -6,26 +6,27 @@
 //! a reading that is stored twice counts once.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
-use rdkafka::error::KafkaError;
-use rdkafka::{ClientContext, Offset, TopicPartitionList};
+use rdkafka::consumer::{BaseConsumer, Consumer};
 use sonde_cluster::{Router, Source};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
+use super::events::{Events, InFlight};
 use super::health::{Health, Trouble};
-use super::intake::Intake;
+use super::intake::{Intake, Write};
+use super::lookout::Lookout;
+use super::progress::Progress;
 use super::queue::{Fetched, RecordQueue};
 use super::settings::SourceSettings;
 
 /// The longest that the thread waits without looking at its group, its write and its stop flag.
 const TICK: Duration = Duration::from_millis(25);
+/// How often an idle member checks that its topic is still the same one.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// Sources share this fraction of the node's memory. Half of a source's part is for prefetching,
 /// and a quarter each for the write in flight and the next.
@@ -72,6 +73,11 @@ impl Member {
             member.health.report(Trouble::Source, format!("cannot start a thread: {error}"));
         }
         member
+    }
+
+    /// The id of the topic that the group's commits belong to.
+    pub(super) fn topic_id(&self, router: &Router) -> Option<String> {
+        Progress::topic_id(&router.catalog().source(&self.source.name)?.progress).map(String::from)
     }
 
     fn is_stopping(&self) -> bool {
@@ -124,17 +130,25 @@ impl Member {
         consumer.context().queue.get_or_init(|| Arc::downgrade(&queue));
         consumer.subscribe(&[&self.settings.topic]).map_err(|error| error.to_string())?;
         *self.consumer.lock() = Arc::downgrade(&consumer);
-        Ok(Session { queue, consumer, write_bytes: (memory / 4).max(1 << 20) as usize })
+        let lookout =
+            Lookout::new(&self.settings).map_err(|e| self.settings.explain(e).to_string())?.into();
+        Ok(Session { queue, consumer, lookout, write_bytes: (memory / 4).max(1 << 20) as usize })
     }
 
     fn consume(&self, session: &Session, router: &Router, runtime: &Handle) -> Result<(), String> {
         let Session { consumer, queue, .. } = session;
         let events = consumer.context();
         let mut intake = self.intake(session, router, &[])?;
+        let (mut is_assigned, mut last_write) = (false, Instant::now());
         while !self.is_stopping() {
             events.serve(consumer)?;
             let reassigned = events.state.lock().reassigned.take();
             if let Some(partitions) = reassigned {
+                is_assigned = !partitions.is_empty();
+                if is_assigned && self.follow_topic(session, router, runtime)? {
+                    // The next session starts from the rewound commits.
+                    return Ok(());
+                }
                 intake = self.intake(session, router, &partitions)?;
             }
             if !intake.is_full() {
@@ -151,15 +165,45 @@ impl Member {
                 }
             }
             let patience = if intake.is_full() { TICK } else { Duration::ZERO };
-            if events.settle(consumer, patience) && intake.is_due() {
+            let should_look = is_assigned && intake.is_empty() && last_write.elapsed() > LOOK_EVERY;
+            if events.settle(consumer, patience) && (intake.is_due() || should_look) {
+                last_write = Instant::now();
                 let (write, offsets) = intake.take();
                 let (sender, outcome) = mpsc::channel();
                 let (router, id) = (router.clone(), self.source.id);
-                runtime.spawn(async move { sender.send(write.make_durable(&router, id).await) });
+                let (lookout, known) =
+                    (session.lookout.clone(), intake.topic_id().map(String::from));
+                runtime.spawn(async move {
+                    sender.send(store(write, lookout, known, &router, id).await)
+                });
                 events.state.lock().in_flight = Some(InFlight { outcome, offsets });
             }
         }
         Ok(())
+    }
+
+    /// Records the topic's id if it is new. Returns whether that took rewinding the group, which
+    /// comes first so that a crash in between only repeats it.
+    fn follow_topic(
+        &self,
+        session: &Session,
+        router: &Router,
+        runtime: &Handle,
+    ) -> Result<bool, String> {
+        let catalog = router.catalog();
+        let progress = &catalog.source(&self.source.name).unwrap_or(&self.source).progress;
+        let known = Progress::topic_id(progress);
+        let Some(id) = session.lookout.new_id(known) else { return Ok(false) };
+        if known.is_some() {
+            session.lookout.rewind(&session.consumer).map_err(|why| why.to_string())?;
+            tracing::warn!(
+                source = self.source.name,
+                "the topic is new, and is read from its start"
+            );
+        }
+        let recorded = router.record_progress(self.source.id, Progress::for_topic(progress, &id));
+        runtime.block_on(recorded).map_err(|error| error.to_string())?;
+        Ok(known.is_some())
     }
 
     fn intake(
@@ -181,120 +225,26 @@ impl Member {
     }
 }
 
+/// Makes a write durable, unless its records may come from another topic than the `known` one.
+async fn store(
+    write: Write,
+    lookout: Arc<Lookout>,
+    known: Option<String>,
+    router: &Router,
+    source: u32,
+) -> Result<(), String> {
+    let new_id = tokio::task::spawn_blocking(move || lookout.new_id(known.as_deref()));
+    if let Ok(Some(_)) = new_id.await {
+        return Err("the topic has a new id, as when it is deleted and made again".into());
+    }
+    let written = write.make_durable(router, source).await;
+    written.map_err(|error| format!("a write failed, and will be retried: {error}"))
+}
+
 /// A consumer, from joining its group until it stops or fails.
 struct Session {
     queue: Arc<RecordQueue<Events>>,
     consumer: Arc<BaseConsumer<Events>>,
+    lookout: Arc<Lookout>,
     write_bytes: usize,
-}
-
-struct InFlight {
-    outcome: Receiver<Result<(), sonde_cluster::Error>>,
-    offsets: Vec<(i32, i64)>,
-}
-
-#[derive(Default)]
-struct State {
-    in_flight: Option<InFlight>,
-    /// Why a write failed. No later one may start, or its offsets would cover the gap.
-    failure: Option<String>,
-    /// The partitions that a rebalance left, until the member has started afresh with them.
-    reassigned: Option<Vec<i32>>,
-}
-
-/// Answers librdkafka's calls, which come on the member's thread while it polls.
-pub(super) struct Events {
-    topic: String,
-    health: Arc<Health>,
-    queue: OnceLock<Weak<RecordQueue<Self>>>,
-    state: Mutex<State>,
-}
-
-impl Events {
-    /// Serves the group's events, and fails if the session cannot go on.
-    fn serve(&self, consumer: &BaseConsumer<Self>) -> Result<(), String> {
-        while let Some(event) = consumer.poll(Duration::ZERO) {
-            match event {
-                Ok(_) | Err(KafkaError::PartitionEOF(_)) => {
-                    return Err("a partition's records took the wrong queue".into());
-                }
-                Err(error @ KafkaError::MessageConsumptionFatal(_)) => {
-                    let fatal = consumer.client().fatal_error();
-                    return Err(fatal.map_or_else(|| error.to_string(), |(_, why)| why));
-                }
-                // It has been reported to `error`.
-                Err(_) => {}
-            }
-        }
-        self.state.lock().failure.clone().map_or(Ok(()), Err)
-    }
-
-    /// Waits for the write in flight, and commits its offsets. Returns whether another may start.
-    fn settle(&self, consumer: &BaseConsumer<Self>, patience: Duration) -> bool {
-        let state = &mut *self.state.lock();
-        if let Some(write) = &state.in_flight {
-            match write.outcome.recv_timeout(patience) {
-                Err(RecvTimeoutError::Timeout) => return false,
-                Err(RecvTimeoutError::Disconnected) => {
-                    state.failure = Some("a write was abandoned".into())
-                }
-                Ok(Err(error)) => {
-                    state.failure = Some(format!("a write failed, and will be retried: {error}"))
-                }
-                Ok(Ok(())) => {
-                    fail::fail_point!("source-before-commit");
-                    self.health.clear(&[Trouble::Source]);
-                    if let Err(error) = self.commit(consumer, &write.offsets) {
-                        tracing::debug!(%error, "offsets not committed; their records will come again");
-                    }
-                }
-            }
-        }
-        state.in_flight = None;
-        state.failure.is_none()
-    }
-
-    fn commit(
-        &self,
-        consumer: &BaseConsumer<Self>,
-        offsets: &[(i32, i64)],
-    ) -> Result<(), KafkaError> {
-        let mut list = TopicPartitionList::new();
-        for &(partition, offset) in offsets {
-            list.add_partition_offset(&self.topic, partition, Offset::Offset(offset))?;
-        }
-        consumer.store_offsets(&list)?;
-        consumer.commit_consumer_state(CommitMode::Async)
-    }
-}
-
-impl ClientContext for Events {
-    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
-        // A failed connection is also an error, which `Health` logs once instead of every time.
-        if level as i32 <= RDKafkaLogLevel::Warning as i32 && facility != "FAIL" {
-            tracing::warn!(topic = self.topic, facility, "{message}");
-        } else {
-            tracing::debug!(topic = self.topic, facility, "{message}");
-        }
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        self.health.report_kafka(&error, reason);
-    }
-}
-
-impl ConsumerContext for Events {
-    fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
-        // The next owner must not overtake a write of this one's, or a correction would be undone.
-        self.settle(consumer, Duration::MAX);
-        let mut partitions = Vec::new();
-        if let (Rebalance::Assign(list), Some(queue)) =
-            (rebalance, self.queue.get().and_then(Weak::upgrade))
-        {
-            partitions.extend(list.elements().iter().map(|element| element.partition()));
-            partitions.iter().for_each(|&partition| queue.attract(&self.topic, partition));
-            self.health.joined();
-        }
-        self.state.lock().reassigned = Some(partitions);
-    }
 }

@@ -1,12 +1,16 @@
 //! The catalog's Kafka sources, run on this node.
 
+mod events;
 mod health;
 mod intake;
+mod lookout;
 mod member;
 mod progress;
 mod queue;
+mod sample;
 mod settings;
 mod topic;
+mod topic_id;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,6 +25,7 @@ use tokio::sync::watch;
 use self::health::Trouble;
 use self::member::{Member, Phase};
 use self::progress::Progress;
+pub use self::sample::Sample;
 pub use self::settings::SourceSettings;
 use self::topic::Unanswered;
 use crate::Result;
@@ -126,8 +131,10 @@ impl Sources {
         self.follow_catalog();
         let ask = |member: &Arc<Member>| {
             let (asked, consumer) = (member.clone(), member.consumer.lock().clone());
+            let known = asked.topic_id(&self.router);
             let lag = move || {
-                Some(topic::lag(&*consumer.upgrade()?, &asked.settings.topic, BROKER_PATIENCE))
+                let (consumer, topic) = (consumer.upgrade()?, &asked.settings.topic);
+                Some(topic::lag(&consumer, topic, known.as_deref(), BROKER_PATIENCE))
             };
             (member.clone(), tokio::task::spawn_blocking(lag))
         };
@@ -144,6 +151,26 @@ impl Sources {
                 .extend(source.map(|source| describe(&catalog.cluster_id, source, &member, lag)));
         }
         statuses
+    }
+
+    /// Refuses a new source that would divide a topic's messages with an existing one.
+    pub fn check_group(&self, settings: &SourceSettings) -> Result<()> {
+        let Some(group) = settings.property("group.id") else { return Ok(()) };
+        let catalog = self.router.catalog();
+        for source in &catalog.sources {
+            let theirs = SourceSettings::from_document(&source.settings);
+            if theirs.shares_topic(settings)
+                && member::group(&catalog.cluster_id, source, &theirs) == group
+            {
+                return Err(sonde_cluster::Error::Conflict(format!(
+                    "source {:?} already reads {} in the group {group:?}, and each message would \
+                     reach only one of the two; leave out -X group.id, or choose another",
+                    source.name, theirs.topic
+                ))
+                .into());
+            }
+        }
+        Ok(())
     }
 
     /// Removes a source from the catalog, and returns once it has stopped writing.

@@ -5,8 +5,10 @@
 
 use std::ops::AddAssign;
 
-use bson::Document;
+use bson::{Document, doc};
 use serde::{Deserialize, Serialize};
+
+const TOPIC_ID: &str = "topicId";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -54,6 +56,23 @@ impl Progress {
         total
     }
 
+    /// The id of the topic that the offsets belong to.
+    pub(super) fn topic_id(progress: &Document) -> Option<&str> {
+        progress.get_str(TOPIC_ID).ok()
+    }
+
+    /// The change that moves a source to the topic `id`. Its counters go on.
+    pub(super) fn for_topic(progress: &Document, id: &str) -> Document {
+        let mut change = doc! { TOPIC_ID: id };
+        if Self::topic_id(progress).is_some() {
+            for partition in progress.keys().filter_map(|key| key.parse().ok()) {
+                let counters = Self::load(progress, partition).counters;
+                Self { counters, ..Self::default() }.save(&mut change, partition);
+            }
+        }
+        change
+    }
+
     fn parse(value: &bson::Bson) -> Self {
         bson::deserialize_from_bson(value.clone()).unwrap_or_default()
     }
@@ -62,7 +81,8 @@ impl Progress {
     #[inline]
     pub(super) fn count(&mut self, offset: i64, millis: Option<i64>, counters: Counters) -> bool {
         let millis = millis.unwrap_or_default();
-        // An old offset with a new time is no replay: the topic was deleted and made again.
+        // An old offset with a new time is no replay: the topic was made again, on a broker
+        // that gives topics no ids.
         let is_new = offset >= self.next || millis > self.latest_millis;
         if is_new {
             self.next = offset + 1;

@@ -1,4 +1,4 @@
-//! Takes records from librdkafka many at a time. This is the crate's only unsafe code.
+//! Takes records from librdkafka many at a time.
 //!
 //! `BaseConsumer::poll` reads the clock several times and allocates for every record. Here the
 //! partitions are forwarded to a queue of their own, which is read in batches, while `poll` goes

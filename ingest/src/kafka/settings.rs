@@ -35,7 +35,9 @@ const FIXED: [(&str, Option<&str>, &str); 16] = [
     ("internal.termination.signal", None, "a source may not signal the server"),
 ];
 
-const DEFAULTS: [(&str, &str); 9] = [
+const DEFAULTS: [(&str, &str); 10] = [
+    // A batch damaged on the broker's disk or on its way would otherwise be stored as readings.
+    ("check.crcs", "true"),
     ("client.id", "sonde"),
     ("auto.offset.reset", "earliest"),
     ("auto.commit.interval.ms", "1000"),
@@ -119,6 +121,17 @@ impl SourceSettings {
         self.properties.iter().rfind(|property| property.0 == name).map(|property| &*property.1)
     }
 
+    /// Whether both name one topic, as far as the brokers' addresses tell.
+    pub(super) fn shares_topic(&self, other: &Self) -> bool {
+        let address = |broker: &str| {
+            let broker = broker.rsplit("://").next().unwrap_or(broker).trim().to_lowercase();
+            let (host, port) = broker.rsplit_once(':').unwrap_or((&broker, "9092"));
+            format!("{}:{port}", if host == "localhost" { "127.0.0.1" } else { host })
+        };
+        let theirs: Vec<_> = other.brokers.split(',').map(address).collect();
+        self.topic == other.topic && self.brokers.split(',').any(|it| theirs.contains(&address(it)))
+    }
+
     pub(super) fn masked_properties(&self) -> Vec<(String, String)> {
         let mask = |name: &str, value: &str| if is_secret(name) { MASK } else { value }.to_owned();
         self.properties.iter().map(|(name, value)| (name.clone(), mask(name, value))).collect()
@@ -169,5 +182,18 @@ fn is_secret(name: &str) -> bool {
 impl fmt::Debug for SourceSettings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} at {} with {:?}", self.topic, self.brokers, self.masked_properties())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn checksums_are_checked_unless_the_user_says_otherwise() {
+        let mut settings = SourceSettings::default();
+        assert_eq!(settings.config(0).get("check.crcs"), Some("true"));
+        settings.properties.push(("check.crcs".into(), "false".into()));
+        assert_eq!(settings.config(0).get("check.crcs"), Some("false"));
     }
 }

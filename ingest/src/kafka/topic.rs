@@ -2,17 +2,27 @@
 
 use std::time::{Duration, Instant};
 
+use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::{Message, Offset, TopicPartitionList};
-use sonde_model::ReadingsSpec;
+use rdkafka::{ClientContext, Offset, TopicPartitionList};
 
-use super::SourceSettings;
-use crate::decode::{Decoded, Decoder, Envelope};
-use crate::{Error, Result};
+use super::topic_id;
 
-const PREVIEW_MESSAGES: usize = 10;
-const PREVIEW_PATIENCE: Duration = Duration::from_secs(5);
+/// For a client whose failures are reported by the calls that they fail.
+pub(super) struct Quiet;
+
+impl ClientContext for Quiet {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
+        tracing::debug!(facility, "{message}");
+    }
+
+    fn error(&self, _: KafkaError, reason: &str) {
+        tracing::debug!("{reason}");
+    }
+}
+
+impl ConsumerContext for Quiet {}
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Unanswered {
@@ -23,7 +33,7 @@ pub(super) enum Unanswered {
 }
 
 /// The topic's partitions, each at `offset`.
-fn partitions<C: ConsumerContext>(
+pub(super) fn partitions<C: ConsumerContext>(
     consumer: &BaseConsumer<C>,
     topic: &str,
     offset: Offset,
@@ -44,9 +54,11 @@ fn partitions<C: ConsumerContext>(
 
 /// How many offsets lie between the group's commits and the topic's end. A commit follows a
 /// durable write and the end is asked for last, so 0 means that all sent before the call is safe.
+/// The commits belong to the topic whose id is `known`.
 pub(super) fn lag<C: ConsumerContext>(
     consumer: &BaseConsumer<C>,
     topic: &str,
+    known: Option<&str>,
     patience: Duration,
 ) -> Result<u64, Unanswered> {
     let deadline = Instant::now() + patience;
@@ -69,8 +81,13 @@ pub(super) fn lag<C: ConsumerContext>(
         list.set_all_offsets(edge)?;
         offsets(consumer.offsets_for_times(list, left())?)
     };
-    let commits = offsets(consumer.committed_offsets(list.clone(), left())?)?;
+    let mut commits = offsets(consumer.committed_offsets(list.clone(), left())?)?;
     let (starts, ends) = (edge(Offset::Beginning)?, edge(Offset::End)?);
+    if known
+        .is_some_and(|known| topic_id::ask(consumer, topic, left()).is_some_and(|id| id != known))
+    {
+        commits.fill(None);
+    }
     let mut lag = 0;
     for ((commit, start), end) in commits.into_iter().zip(starts).zip(ends) {
         let (Some(start), Some(end)) = (start, end) else {
@@ -81,45 +98,4 @@ pub(super) fn lag<C: ConsumerContext>(
             (end - commit.filter(|commit| (start..=end).contains(commit)).unwrap_or(start)).max(0);
     }
     Ok(lag as u64)
-}
-
-impl SourceSettings {
-    /// Decodes a few of the topic's first messages, joining no group and committing nothing.
-    /// It blocks, for some seconds at most. A rejection's origin is its offset.
-    pub fn preview(&self, spec: Option<&ReadingsSpec>) -> Result<Decoded> {
-        self.check()?;
-        let failed =
-            |why: Unanswered| Error::Invalid(format!("cannot read from {}: {why}", self.brokers));
-        let mut config = self.config(0);
-        // Assigning partitions takes a group's name, though the group is never joined.
-        config.set("group.id", self.property("group.id").unwrap_or("sonde-preview"));
-        config.set("enable.auto.commit", "false");
-        let consumer: BaseConsumer = config.create().map_err(|error| self.explain(error))?;
-        let list = partitions(&consumer, &self.topic, Offset::Beginning, PREVIEW_PATIENCE)
-            .map_err(failed)?;
-        consumer.assign(&list).map_err(|error| failed(error.into()))?;
-
-        let (mut decoder, mut messages, mut ended) = (Decoder::new(spec), 0, 0);
-        let start = Instant::now();
-        while messages < PREVIEW_MESSAGES
-            && ended < list.count()
-            && start.elapsed() < PREVIEW_PATIENCE
-        {
-            match consumer.poll(Duration::from_millis(100)) {
-                Some(Ok(message)) => {
-                    let envelope = Envelope {
-                        origin: message.offset() as u64,
-                        key: message.key().filter(|key| !key.is_empty()),
-                        millis: message.timestamp().to_millis(),
-                    };
-                    decoder.message(message.payload().unwrap_or_default(), &envelope);
-                    messages += 1;
-                }
-                Some(Err(KafkaError::PartitionEOF(_))) => ended += 1,
-                Some(Err(error)) => return Err(failed(error.into())),
-                None => {}
-            }
-        }
-        Ok(decoder.finish())
-    }
 }
