@@ -39,8 +39,10 @@ use sonde_model::Namespace;
 pub use error::{Error, ErrorKind};
 pub use run::Cursor;
 
+use expression::Variables;
 use memory::Budget;
 use plan::Plan;
+use run::Context;
 
 /// A pipeline, and the collection to run it on. A missing collection is empty.
 #[derive(Clone, Debug)]
@@ -48,11 +50,18 @@ use plan::Plan;
 pub struct Request {
     pub collection: Namespace,
     pub pipeline: Vec<Bson>,
+    /// MongoDB's `let`: constant expressions, which the pipeline reads as `$$name`.
+    pub variables: Document,
 }
 
 impl Request {
     pub fn new(collection: Namespace, pipeline: Vec<Bson>) -> Self {
-        Self { collection, pipeline }
+        Self { collection, pipeline, variables: Document::new() }
+    }
+
+    fn bind(&self) -> Result<Variables, Error> {
+        let now = Some(bson::DateTime::now().into());
+        Variables::default().with_constant("NOW", now).with_let(&self.variables)
     }
 }
 
@@ -71,15 +80,26 @@ impl Queries {
 
     /// Starts a query, which sees every write acknowledged before the call.
     pub async fn aggregate(&self, request: Request) -> Result<Cursor, Error> {
-        let plan = Plan::new(&request, &self.router)?;
-        run::start(plan, &self.router, self.budget.clone()).await
+        let variables = request.bind()?;
+        let plan = Plan::new(&request.collection, &request.pipeline, &variables, &self.router)?;
+        run::start(plan, self.context(&request, false)).await
     }
 
     /// Runs a query to its end, and describes its plan and what it read.
     pub async fn explain(&self, request: Request) -> Result<Document, Error> {
-        let plan = Plan::new(&request, &self.router)?;
+        let variables = request.bind()?;
+        let plan = Plan::new(&request.collection, &request.pipeline, &variables, &self.router)?;
         let mut description = plan.describe();
-        description.extend(run::measure(plan, &self.router, self.budget.clone()).await?);
+        description.extend(run::measure(plan, self.context(&request, true)).await?);
         Ok(description)
+    }
+
+    fn context(&self, request: &Request, explained: bool) -> Context {
+        Context::new(
+            self.router.clone(),
+            request.collection.clone(),
+            self.budget.clone(),
+            explained,
+        )
     }
 }

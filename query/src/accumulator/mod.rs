@@ -12,7 +12,7 @@ use bson::{Bson, Document};
 use sonde_model::{Dictionary, Kind, Summary};
 
 use crate::error::{Error, Result, code};
-use crate::expression::Expr;
+use crate::expression::{Expr, Variables};
 
 const OPERATORS: &[Operator] = &[
     Operator { name: "$sum", reads: Reads::Total, states: total::sums },
@@ -52,7 +52,7 @@ pub struct Accumulator {
 }
 
 impl Accumulator {
-    pub fn parse(field: &str, source: &Bson) -> Result<Self> {
+    pub fn parse(field: &str, source: &Bson, variables: &Variables) -> Result<Self> {
         let refuse =
             |code, why: &str| Err(Error::invalid(code, format!("{field:?} in $group {why}")));
         let call = source.as_document().and_then(|call| call.iter().next());
@@ -78,7 +78,11 @@ impl Accumulator {
                 Ok(Self::count(field))
             }
             ("$count", _) => refuse(code::TYPE_MISMATCH, "must be written {\"$count\": {}}"),
-            _ => Ok(Self { field: field.into(), argument: Expr::parse(operand)?, operator }),
+            _ => Ok(Self {
+                field: field.into(),
+                argument: Expr::parse(operand, variables)?,
+                operator,
+            }),
         }
     }
 

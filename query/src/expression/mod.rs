@@ -7,7 +7,7 @@ mod variable;
 use bson::{Bson, Document};
 
 pub use operators::{Arithmetic, Operator, Shortcut};
-pub use variable::{Scope, Variable};
+pub use variable::{Scope, Variable, Variables};
 
 use crate::error::Result;
 use crate::value::{FieldPath, Needs, Value};

@@ -11,6 +11,33 @@ pub enum Variable {
     Root,
 }
 
+/// The names that may be used where an expression is parsed. Constants fold into it.
+#[derive(Clone, Debug, Default)]
+pub struct Variables {
+    /// A later one hides an earlier one of the same name.
+    constants: Vec<(String, Value)>,
+}
+
+impl Variables {
+    pub fn with_constant(mut self, name: &str, value: Value) -> Self {
+        self.constants.push((name.into(), value));
+        self
+    }
+
+    /// Adds the fields of a `let`, whose expressions may read no document.
+    pub fn with_let(self, definitions: &Document) -> Result<Self> {
+        definitions.iter().try_fold(self, |variables, (name, source)| {
+            match Expr::parse(source, &variables)? {
+                Expr::Constant(value) => Ok(variables.with_constant(name, value)),
+                _ => Err(Error::invalid(
+                    4890500,
+                    format!("the variable {name} reads a field; give it a value"),
+                )),
+            }
+        })
+    }
+}
+
 pub struct Scope<'a> {
     root: &'a Document,
 }
@@ -32,8 +59,12 @@ impl<'a> Scope<'a> {
 }
 
 /// Parses what follows `$$`: a name, and perhaps a path within it.
-pub(super) fn parse(text: &str) -> Result<Expr> {
+pub(super) fn parse(text: &str, variables: &Variables) -> Result<Expr> {
     let (name, path) = text.split_once('.').map_or((text, None), |(name, path)| (name, Some(path)));
+    if let Some((_, value)) = variables.constants.iter().rfind(|known| known.0 == name) {
+        let holder: Document = value.iter().map(|value| (name.to_owned(), value.clone())).collect();
+        return Ok(Expr::Constant(FieldPath::parse(text)?.value(&holder)));
+    }
     match (name, path) {
         ("ROOT" | "CURRENT", None) => Ok(Expr::Variable(Variable::Root)),
         ("ROOT" | "CURRENT", Some(path)) => Ok(Expr::Field(FieldPath::parse(path)?)),

@@ -6,7 +6,7 @@ use sonde_model::order::compare;
 use super::pattern::Pattern;
 use super::{Comparison, Filter, Predicate};
 use crate::error::{Error, Result, code};
-use crate::expression::Expr;
+use crate::expression::{Expr, Variables};
 use crate::value::{FieldPath, Number, TYPES, is_true, whole};
 
 const TOP_LEVEL: [&str; 5] = ["$and", "$or", "$nor", "$expr", "$comment"];
@@ -22,18 +22,22 @@ fn needs(operator: &str, what: &str, given: &Bson) -> Error {
 }
 
 impl Filter {
-    pub fn parse(source: &Document) -> Result<Self> {
-        parse_clauses(source, false)
+    pub fn parse(source: &Document, variables: &Variables) -> Result<Self> {
+        parse_clauses(source, Some(variables))
     }
 }
 
-fn parse_clauses(source: &Document, in_element: bool) -> Result<Filter> {
+/// There are no `variables` inside `$elemMatch`.
+fn parse_clauses(source: &Document, variables: Option<&Variables>) -> Result<Filter> {
     let parse_clause = |(name, operand): (&String, &Bson)| match name.as_str() {
-        "$and" => parse_branches(name, operand, in_element).map(Filter::And),
-        "$or" => parse_branches(name, operand, in_element).map(Filter::Or),
-        "$nor" => Ok(Filter::Or(parse_branches(name, operand, in_element)?).negated()),
-        "$expr" if in_element => Err(bad("$expr cannot be used inside $elemMatch")),
-        "$expr" => Expr::parse(operand).map(Filter::Expr),
+        "$and" => parse_branches(name, operand, variables).map(Filter::And),
+        "$or" => parse_branches(name, operand, variables).map(Filter::Or),
+        "$nor" => Ok(Filter::Or(parse_branches(name, operand, variables)?).negated()),
+        "$expr" => {
+            let variables =
+                variables.ok_or_else(|| bad("$expr cannot be used inside $elemMatch"))?;
+            Expr::parse(operand, variables).map(Filter::Expr)
+        }
         "$comment" => Ok(Filter::And(Vec::new())),
         _ if is_operator(name) => {
             Err(Error::unsupported(code::BAD_VALUE, "top-level operator", name, TOP_LEVEL))
@@ -49,10 +53,14 @@ fn parse_clauses(source: &Document, in_element: bool) -> Result<Filter> {
     source.iter().map(parse_clause).collect::<Result<_>>().map(Filter::And)
 }
 
-fn parse_branches(name: &str, operand: &Bson, in_element: bool) -> Result<Vec<Filter>> {
+fn parse_branches(
+    name: &str,
+    operand: &Bson,
+    variables: Option<&Variables>,
+) -> Result<Vec<Filter>> {
     let refuse = || needs(name, "an array of one or more objects", operand);
     let branches = operand.as_array().filter(|items| !items.is_empty()).ok_or_else(refuse)?;
-    let parse = |branch: &Bson| parse_clauses(branch.as_document().ok_or_else(refuse)?, in_element);
+    let parse = |branch: &Bson| parse_clauses(branch.as_document().ok_or_else(refuse)?, variables);
     branches.iter().map(parse).collect()
 }
 
@@ -175,7 +183,7 @@ fn parse_element(path: &FieldPath, operand: &Bson) -> Result<Predicate> {
     Ok(if is_operator(first) && !TOP_LEVEL.contains(&first) {
         Predicate::Element(Box::new(parse_operators(path, source)?))
     } else {
-        Predicate::ElementFields(Box::new(parse_clauses(source, true)?))
+        Predicate::ElementFields(Box::new(parse_clauses(source, None)?))
     })
 }
 

@@ -7,10 +7,10 @@ mod split;
 
 use bson::Bson;
 use sonde_cluster::Router;
-use sonde_model::{CollectionId, DeviceSet, KeyRange, ReadingsSpec, ShardId, TimeRange};
+use sonde_model::{CollectionId, DeviceSet, KeyRange, Namespace, ReadingsSpec, ShardId, TimeRange};
 
-use crate::Request;
 use crate::error::Result;
+use crate::expression::Variables;
 use crate::filter::Filter;
 use crate::stage::{Group, Sort, Stage, parse_pipeline};
 use crate::value::Needs;
@@ -87,14 +87,19 @@ impl Step {
 }
 
 impl Plan {
-    pub fn new(request: &Request, router: &Router) -> Result<Self> {
-        let stages = parse_pipeline(&request.pipeline)?.into_iter().zip(&request.pipeline);
+    pub fn new(
+        name: &Namespace,
+        pipeline: &[Bson],
+        variables: &Variables,
+        router: &Router,
+    ) -> Result<Self> {
+        let stages = parse_pipeline(pipeline, variables)?.into_iter().zip(pipeline);
         let steps = stages.map(|(stage, source)| Step { stage, source: vec![source.clone()] });
         let mut steps = rewrite::simplify(steps);
         let (mut filter, filter_source) = rewrite::take_filter(&mut steps);
 
         let catalog = router.catalog();
-        let collection = catalog.collection(&request.collection);
+        let collection = catalog.collection(name);
         let spec = collection.and_then(|collection| collection.spec.as_ref());
         let input = match spec {
             Some(spec) => Input::Readings(Readings::new(spec, &mut filter, &steps)),

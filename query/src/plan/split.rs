@@ -31,7 +31,7 @@ pub(super) fn split(
                 (merge, taken) = (Merge::ByRank, taken + 1);
                 break;
             }
-            Stage::Skip(_) | Stage::Limit(_) => break,
+            Stage::Skip(_) | Stage::Limit(_) | Stage::Transform(_) => break,
         }
     }
     let merger_part = steps.split_off(taken);

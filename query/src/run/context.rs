@@ -4,6 +4,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use bson::{Document, doc};
 
+use sonde_cluster::Router;
+use sonde_model::Namespace;
+
 use super::shard::Output;
 use crate::error::{Error, ErrorKind, Result, code};
 use crate::memory::Budget;
@@ -21,8 +24,10 @@ impl Counter {
     }
 }
 
-#[derive(Debug)]
 pub struct Context {
+    pub(super) router: Router,
+    /// The collection that the query runs on.
+    pub(super) collection: Namespace,
     pub budget: Budget,
     pub summaries_read: Counter,
     /// Raw readings that summaries did not answer for or rule out.
@@ -35,8 +40,10 @@ pub struct Context {
 }
 
 impl Context {
-    pub(super) fn new(budget: Budget, explained: bool) -> Self {
+    pub fn new(router: Router, collection: Namespace, budget: Budget, explained: bool) -> Self {
         Self {
+            router,
+            collection,
             budget,
             summaries_read: Counter::default(),
             readings_read: Counter::default(),

@@ -9,7 +9,7 @@ use crate::stage::{Groups, Row, Rows, apply_all};
 pub fn run<'a>(
     plan: &'a Plan,
     shards: &'a mut [Outputs<'_>],
-    context: &Context,
+    context: &'a Context,
 ) -> Result<Rows<'a>> {
     let merged = if let Some(group) = plan.unfinished_group() {
         let mut groups = Groups::new(group, &context.budget);
@@ -23,7 +23,7 @@ pub fn run<'a>(
     } else {
         Box::new(shards.iter_mut().flat_map(rows))
     };
-    apply_all(plan.merger_part.iter().map(|step| &step.stage), merged, &context.budget)
+    apply_all(plan.merger_part.iter().map(|step| &step.stage), merged, context)
 }
 
 fn mismatch() -> Error {

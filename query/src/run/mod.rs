@@ -5,19 +5,18 @@
 
 mod batches;
 mod context;
+mod host;
 mod merger;
 mod shard;
 
 use std::sync::Arc;
 
 use bson::Document;
-use sonde_cluster::Router;
 use tokio::task::{JoinHandle, spawn_blocking};
 
 pub use context::Context;
 
 use crate::error::{Error, Result};
-use crate::memory::Budget;
 use crate::plan::Plan;
 use crate::value::document_footprint;
 use batches::Receiver;
@@ -43,13 +42,9 @@ impl Drop for Cursor {
     }
 }
 
-pub async fn start(plan: Plan, router: &Router, budget: Budget) -> Result<Cursor> {
-    launch(plan, router, Context::new(budget, false)).await
-}
-
 /// Runs the plan to its end, and reports what it read and sent.
-pub async fn measure(plan: Plan, router: &Router, budget: Budget) -> Result<Document> {
-    let mut cursor = launch(plan, router, Context::new(budget, true)).await?;
+pub async fn measure(plan: Plan, context: Context) -> Result<Document> {
+    let mut cursor = start(plan, context).await?;
     let mut returned = 0;
     while let Some(batch) = cursor.next_batch().await? {
         returned += batch.len() as i64;
@@ -62,11 +57,12 @@ pub async fn measure(plan: Plan, router: &Router, budget: Budget) -> Result<Docu
     Ok(measurements)
 }
 
-async fn launch(plan: Plan, router: &Router, context: Context) -> Result<Cursor> {
+pub async fn start(plan: Plan, context: Context) -> Result<Cursor> {
     let mut readers = Vec::new();
     if let Some(collection) = plan.collection {
         for (shard, ranges) in &plan.targets {
-            readers.push((collection, router.read(*shard, collection, ranges.clone()).await?));
+            readers
+                .push((collection, context.router.read(*shard, collection, ranges.clone()).await?));
         }
     }
     let (plan, context) = (Arc::new(plan), Arc::new(context));

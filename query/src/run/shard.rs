@@ -75,7 +75,7 @@ pub fn run<T>(
     };
     let unfinished = plan.unfinished_group();
     let finished = &steps[..steps.len() - usize::from(unfinished.is_some())];
-    rows = apply_all(finished.iter().map(|step| &step.stage), rows, budget)?;
+    rows = apply_all(finished.iter().map(|step| &step.stage), rows, context)?;
     consume(match unfinished {
         Some(group) => partials(Groups::of(group, rows, budget)?, context),
         None => sent(rows.map(|row| row.map(Output::Row)), context),

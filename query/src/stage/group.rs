@@ -5,7 +5,7 @@ use bson::{Bson, Document};
 use super::Sort;
 use crate::accumulator::Accumulator;
 use crate::error::{Error, Result};
-use crate::expression::Expr;
+use crate::expression::{Expr, Variables};
 use crate::value::{Needs, Value};
 
 #[derive(Clone, Debug)]
@@ -22,12 +22,12 @@ pub struct Group {
 }
 
 impl Group {
-    pub(super) fn parse(operand: &Bson) -> Result<Self> {
+    pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Self> {
         let refuse = || Error::invalid(15947, format!("$group needs an object, not {operand}"));
         let fields = operand.as_document().ok_or_else(refuse)?;
         let outputs = fields.iter().filter(|(name, _)| *name != "_id");
         let accumulators = outputs
-            .map(|(name, source)| Accumulator::parse(name, source))
+            .map(|(name, source)| Accumulator::parse(name, source, variables))
             .collect::<Result<_>>()?;
         let id = fields.get("_id").ok_or_else(|| {
             Error::invalid(15955, "$group needs an _id; use \"_id\": null for a single group")
@@ -42,7 +42,7 @@ impl Group {
                            \"$field\", or wrap a constant in $literal";
             return Err(Error::invalid(17390, message));
         }
-        let (names, key) = match Expr::parse(id)? {
+        let (names, key) = match Expr::parse(id, variables)? {
             Expr::Object(fields) => {
                 let (names, key) = fields.into_iter().unzip();
                 (Some(names), key)

@@ -5,31 +5,36 @@ use sonde_model::value::MAX_DEPTH;
 
 use super::{Group, Sort, Stage};
 use crate::error::{Error, Result, code};
+use crate::expression::Variables;
 use crate::filter::Filter;
 use crate::value::whole;
 
-type Parser = fn(&Bson) -> Result<Stage>;
+pub(super) type Parser = fn(&Bson, &Variables) -> Result<Stage>;
 
-const STAGES: &[(&str, Parser)] = &[
+const CORE: &[(&str, Parser)] = &[
     ("$match", parse_match),
-    ("$group", |operand| Group::parse(operand).map(Stage::Group)),
-    ("$sort", |operand| Sort::parse(operand).map(Stage::Sort)),
-    ("$limit", parse_limit),
-    ("$skip", |operand| count("$skip", 5107200, operand).map(Stage::Skip)),
-    ("$count", |operand| Group::parse_count(operand).map(Stage::Group)),
+    ("$group", |operand, variables| Group::parse(operand, variables).map(Stage::Group)),
+    ("$sort", |operand, _| Sort::parse(operand).map(Stage::Sort)),
+    ("$limit", |operand, _| parse_limit(operand)),
+    ("$skip", |operand, _| count("$skip", 5107200, operand).map(Stage::Skip)),
+    ("$count", |operand, _| Group::parse_count(operand).map(Stage::Group)),
 ];
+
+fn stages() -> impl Iterator<Item = &'static (&'static str, Parser)> {
+    CORE.iter().chain(super::window::STAGES)
+}
 
 /// MongoDB's limit. It also bounds the stack, on which each stage calls the one before.
 const MAX_STAGES: usize = 1000;
 
-pub fn parse_pipeline(pipeline: &[Bson]) -> Result<Vec<Stage>> {
+pub fn parse_pipeline(pipeline: &[Bson], variables: &Variables) -> Result<Vec<Stage>> {
     if pipeline.len() > MAX_STAGES {
         return Err(Error::invalid(7749501, format!("a pipeline has at most {MAX_STAGES} stages")));
     }
-    pipeline.iter().map(parse_stage).collect()
+    pipeline.iter().map(|stage| parse_stage(stage, variables)).collect()
 }
 
-fn parse_stage(source: &Bson) -> Result<Stage> {
+fn parse_stage(source: &Bson, variables: &Variables) -> Result<Stage> {
     if !fits(source, MAX_DEPTH) {
         let message = format!("a stage nests more than {MAX_DEPTH} levels deep; flatten it");
         return Err(Error::invalid(code::OVERFLOW, message));
@@ -42,9 +47,9 @@ fn parse_stage(source: &Bson) -> Result<Stage> {
     let stage = source.as_document().ok_or_else(|| refuse(code::TYPE_MISMATCH))?;
     let only = stage.iter().next().filter(|_| stage.len() == 1);
     let (name, operand) = only.ok_or_else(|| refuse(40323))?;
-    match STAGES.iter().find(|known| known.0 == name) {
-        Some((_, parse)) => parse(operand),
-        None => Err(Error::unsupported(40324, "stage", name, STAGES.iter().map(|known| known.0))),
+    match stages().find(|known| known.0 == name) {
+        Some((_, parse)) => parse(operand, variables),
+        None => Err(Error::unsupported(40324, "stage", name, stages().map(|known| known.0))),
     }
 }
 
@@ -57,9 +62,9 @@ fn fits(value: &Bson, levels: usize) -> bool {
     }
 }
 
-fn parse_match(operand: &Bson) -> Result<Stage> {
+fn parse_match(operand: &Bson, variables: &Variables) -> Result<Stage> {
     let refuse = || Error::invalid(15959, format!("$match needs an object, not {operand}"));
-    Filter::parse(operand.as_document().ok_or_else(refuse)?).map(Stage::Match)
+    Filter::parse(operand.as_document().ok_or_else(refuse)?, variables).map(Stage::Match)
 }
 
 fn parse_limit(operand: &Bson) -> Result<Stage> {

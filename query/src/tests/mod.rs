@@ -10,21 +10,40 @@ use sonde_cluster::{Node, NodeOptions};
 use sonde_model::{BatchBuilder, Namespace, ReadingsSpec};
 
 use crate::error::Result;
+use crate::expression::Variables;
 use crate::memory::Budget;
-use crate::stage::{Row, apply_all, parse_pipeline};
+use crate::stage::{Documents, Host, Row, apply_all, parse_pipeline};
 use crate::{Queries, Request};
 
 /// 2024-06-15T12:00:00Z.
 const NOON_MILLIS: i64 = 1_718_452_800_000;
 
+/// A host with no other collections.
+struct Alone(Budget);
+
+impl Host for Alone {
+    fn budget(&self) -> &Budget {
+        &self.0
+    }
+
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn subquery(&self, _: &str, _: &[Bson], _: &Variables) -> Result<Documents> {
+        Ok(Box::new(std::iter::empty()))
+    }
+}
+
 /// Runs the stages as written on documents in the given order, with no planner.
 fn row_wise(documents: &[Document], pipeline: &[Bson]) -> Result<Vec<Document>> {
-    let stages = parse_pipeline(pipeline)?;
+    let stages = parse_pipeline(pipeline, &Variables::default())?;
+    let host = Alone(Budget::new(usize::MAX));
     let row = |(at, document): (usize, &Document)| {
         Ok(Row { rank: at.to_be_bytes().into(), document: document.clone() })
     };
     let rows = Box::new(documents.iter().enumerate().map(row));
-    apply_all(&stages, rows, &Budget::new(usize::MAX))?.map(|row| Ok(row?.document)).collect()
+    apply_all(&stages, rows, &host)?.map(|row| Ok(row?.document)).collect()
 }
 
 /// Equal in types and field order too, but for rounding in doubles.
