@@ -41,6 +41,10 @@ pub enum Reads {
     /// The value of least rank.
     First,
     Last,
+    /// Every value but missing ones, in any order. A summary serves where they are all the same.
+    Values,
+    /// Every value, each with its rank. No summary serves.
+    Sequence,
 }
 
 /// One output field of a `$group`.
@@ -95,7 +99,13 @@ impl Accumulator {
     }
 
     pub fn needs_rank(&self) -> bool {
-        matches!(self.reads(), Reads::First | Reads::Last)
+        matches!(self.reads(), Reads::First | Reads::Last | Reads::Sequence)
+    }
+
+    /// The `$first` or `$last` that gives the same answer on rows whose ranks start with `field`,
+    /// if this is a `$top` or `$bottom` sorted by it alone.
+    pub fn as_edge(&self, _field: &str) -> Option<Self> {
+        None
     }
 
     pub fn states(&self) -> Box<dyn States> {
@@ -137,6 +147,11 @@ pub trait States: Send {
     fn finish(&self, group: usize) -> Bson;
 
     fn heap_bytes(&self) -> usize;
+
+    /// Fails if a value was one that the accumulator refuses. Ask after adding, before finishing.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 fn binary(bytes: &[u8]) -> Bson {

@@ -58,7 +58,9 @@ impl<'s, 'g> Fold<'s, 'g> {
         let group = self.group;
         self.terms.clear();
         for (index, accumulator) in group.accumulators.iter().enumerate() {
-            if accumulator.needs_rank() {
+            if accumulator.reads() == Reads::Sequence {
+                return None;
+            } else if accumulator.needs_rank() {
                 self.terms.push((index, self.edge(accumulator, entry)?));
             } else {
                 add_terms(accumulator, entry, |term| self.terms.push((index, term)))?;
@@ -113,7 +115,10 @@ impl<'s, 'g> Fold<'s, 'g> {
         let key = group.key.iter().map(|expr| Vector::of(expr, batch, layouts, rows));
         let runs = self.runs(&key.collect::<Result<Vec<_>>>()?, matches);
         for (index, accumulator) in group.accumulators.iter().enumerate() {
-            if accumulator.needs_rank() {
+            if accumulator.reads() == Reads::Sequence {
+                self.add_sequence(index, &runs, matches)?;
+                continue;
+            } else if accumulator.needs_rank() {
                 self.add_edges(index, &runs, matches)?;
                 continue;
             }
@@ -156,6 +161,21 @@ impl<'s, 'g> Fold<'s, 'g> {
         mask::rows(&changed).windows(2).map(run).collect()
     }
 
+    fn add_sequence(
+        &mut self,
+        index: usize,
+        runs: &[(usize, Range<usize>)],
+        Matches { batch, layouts, rows }: &Matches<'_>,
+    ) -> Result<()> {
+        let values = Vector::of(&self.group.accumulators[index].argument, batch, layouts, rows)?;
+        for (at, nth) in runs.iter().flat_map(|(at, run)| run.clone().map(|nth| (*at, nth))) {
+            let (device, time) = batch.identity(rows[nth] as usize);
+            self.scan.identity.write_rank(self.group.order.as_ref(), device, time, &mut self.rank);
+            self.groups.states[index].add(at, values.get(nth).as_ref(), &self.rank);
+        }
+        Ok(())
+    }
+
     /// Only a run's first or last reading can be its group's.
     fn add_edges(
         &mut self,
@@ -181,7 +201,7 @@ impl<'s, 'g> Fold<'s, 'g> {
     }
 }
 
-/// For an accumulator that reads totals or extremes, to which a missing field is nothing.
+/// For an accumulator that needs no ranks, to which a missing field is nothing.
 #[inline]
 fn add_terms(
     accumulator: &Accumulator,
@@ -193,7 +213,7 @@ fn add_terms(
         return Some(());
     };
     let parts = entry.parts(path, |part| {
-        if part.has_cells() {
+        if part.has_cells() && accumulator.reads() != Reads::Values {
             add(Term::Summary(part.kind, part.summary));
         } else if part.kind != Kind::String || accumulator.reads() != Reads::Total {
             add(Term::Repeated(Some(part.constant()?).into(), part.summary.count));

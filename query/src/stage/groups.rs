@@ -144,6 +144,7 @@ impl<'a> Groups<'a> {
 
     /// Fails if the groups have outgrown the memory that queries share.
     pub fn account(&mut self) -> Result<()> {
+        self.states.iter().try_for_each(|states| states.check())?;
         let states: usize = self.states.iter().map(|states| states.heap_bytes()).sum();
         let spellings = size_of_val(&self.spellings[..]) + self.spelling_bytes;
         self.reservation.cover(self.keys.heap_bytes() + spellings + states)
