@@ -2,7 +2,7 @@
 
 use bson::{Document, doc};
 use serde::{Deserialize, Serialize};
-use sonde_engine::Snapshot;
+use sonde_cluster::ShardSnapshot;
 use sonde_model::{CollectionId, KeyRange, key, value};
 
 use super::Context;
@@ -45,7 +45,7 @@ impl Output {
 pub fn run<T>(
     plan: &Plan,
     collection: CollectionId,
-    snapshot: &Snapshot<'_>,
+    snapshot: &ShardSnapshot<'_>,
     context: &Context,
     consume: impl FnOnce(Outputs<'_>) -> Result<T>,
 ) -> Result<T> {
@@ -53,7 +53,7 @@ pub fn run<T>(
     let scan;
     let mut steps = &part.steps[..];
     let mut rows = match &part.input {
-        Input::Documents(ids) => documents(snapshot, collection, ids, &part.filter, context),
+        Input::Documents(ids) => documents(snapshot, ids, &part.filter, context),
         Input::Readings(readings) => {
             scan = Scan::new(snapshot, collection, readings, &part.filter, context);
             match steps.split_first().map(|(first, rest)| (&first.stage, rest)) {
@@ -95,8 +95,7 @@ fn sent<'a>(
 
 /// A plain collection's matching documents, ranked by `_id`.
 fn documents<'a>(
-    snapshot: &'a Snapshot<'a>,
-    collection: CollectionId,
+    snapshot: &'a ShardSnapshot<'a>,
     ids: &'a [KeyRange],
     filter: &'a Filter,
     context: &'a Context,
@@ -109,6 +108,6 @@ fn documents<'a>(
         let rank = |document: &Document| document.get("_id").map(key::of).unwrap_or_default();
         Ok(filter.matches(&document)?.then(|| Row { rank: rank(&document), document }))
     };
-    let stored = ids.iter().flat_map(move |range| snapshot.documents(collection, range));
+    let stored = ids.iter().flat_map(move |range| snapshot.documents(range));
     Box::new(stored.filter_map(move |stored| row(stored).transpose()))
 }

@@ -57,11 +57,17 @@ impl Folder {
         if let Some(lost) = parts.iter().find(|part| !part.is_dir()) {
             return Err(problem(format!("has lost {}; restore the whole folder", lost.display())));
         }
-        Ok(Self { path: path.to_owned(), identity, _lock: lock })
+        let folder = Self { path: path.to_owned(), identity, _lock: lock };
+        fs::create_dir_all(folder.scratch()).map_err(unusable)?;
+        Ok(folder)
     }
 
     pub fn log(&self) -> PathBuf {
         self.path.join("log")
+    }
+
+    pub fn scratch(&self) -> PathBuf {
+        self.path.join("scratch")
     }
 
     pub fn catalog(&self) -> PathBuf {

@@ -22,8 +22,9 @@ mod router;
 mod shard;
 mod upkeep;
 
-pub use catalog::{Catalog, Collection, NodeRecord, Source};
+pub use catalog::{Catalog, Collection, Job, NodeRecord, Source};
 pub use error::{Error, Result};
 pub use node::{Node, NodeOptions};
-pub use router::{Router, ShardReader, ShardStatus};
+pub use router::{Draft, Router, ShardReader, ShardStatus};
+pub use shard::ShardSnapshot;
 pub use sonde_engine::{Tally, encode_batch};

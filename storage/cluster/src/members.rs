@@ -30,7 +30,7 @@ pub(crate) struct Members {
     pub shards: Vec<ShardMember>,
     pub log: Log,
     /// Last, so that the lock outlives the databases.
-    pub _folder: Folder,
+    pub folder: Folder,
 }
 
 async fn open_replica(path: PathBuf, resources: &Resources) -> Result<Replica> {
@@ -88,6 +88,14 @@ impl Members {
 
     pub fn groups(&self) -> impl Iterator<Item = &Group> {
         self.shards.iter().map(|member| &member.group).chain([&self.catalog.group])
+    }
+
+    /// Deletes the drafts whose writers ended with the last run of this node.
+    pub async fn abandon_drafts(&self) -> Result<()> {
+        for member in self.shards.iter().filter(|member| member.shard.has_drafts()) {
+            member.command(&Command::Abandon { draft: None }).await?;
+        }
+        Ok(())
     }
 
     /// Deletes the data of collections that the catalog has dropped, also after a crash between

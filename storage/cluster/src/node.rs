@@ -69,8 +69,9 @@ impl Node {
         let shards = try_join_all(starts).await?;
         folder.sync()?;
 
-        let members = Arc::new(Members { catalog, shards, log, _folder: folder });
+        let members = Arc::new(Members { catalog, shards, log, folder });
         members.finish_drops().await?;
+        members.abandon_drafts().await?;
         let upkeep = Arc::new(Upkeep::new(members.clone(), share(HEADS_SHARE)));
         let task = tokio::spawn(upkeep.clone().run()).map(|run| run.map_err(Error::storage)?);
         Ok(Self { router: Router { members, upkeep, memory }, upkeep: task.boxed().shared() })

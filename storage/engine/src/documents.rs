@@ -20,7 +20,6 @@ type Layer = BTreeMap<Vec<u8>, Vec<u8>>;
 pub(crate) struct Overlay {
     layers: Vec<Arc<Layer>>,
     bytes: usize,
-    pub writes: u64,
 }
 
 impl Overlay {
@@ -30,7 +29,6 @@ impl Overlay {
 
     pub fn put(&mut self, id: Vec<u8>, document: Vec<u8>) {
         self.bytes += id.len() + document.len() + 96;
-        self.writes += 1;
         let mut top = Layer::from([(id, document)]);
         while let Some(unshared) = self.layers.last_mut().and_then(Arc::get_mut) {
             unshared.extend(top);
@@ -40,13 +38,25 @@ impl Overlay {
         self.layers.push(Arc::new(top));
     }
 
+    pub fn contains(&self, id: &[u8]) -> bool {
+        self.layers.iter().any(|layer| layer.contains_key(id))
+    }
+
+    pub fn first_id(&self, ids: &KeyRange) -> Option<&[u8]> {
+        let firsts = self.layers.iter().filter_map(|l| l.range::<[u8], _>(bounds(ids)).next());
+        firsts.map(|(id, _)| &id[..]).min()
+    }
+
     /// Oldest first, so an `_id` may come twice.
     pub fn range<'a>(&'a self, ids: &KeyRange) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
-        let (min, max) = (ids.min.as_bytes(), ids.max.as_bytes());
-        let bounds = (Bound::Included(min), Bound::Excluded(max.max(min)));
-        let entries = self.layers.iter().flat_map(move |layer| layer.range::<[u8], _>(bounds));
+        let entries = self.layers.iter().flat_map(move |layer| layer.range::<[u8], _>(bounds(ids)));
         entries.map(|(id, document)| (&id[..], &document[..]))
     }
+}
+
+fn bounds(ids: &KeyRange) -> (Bound<&[u8]>, Bound<&[u8]>) {
+    let (min, max) = (ids.min.as_bytes(), ids.max.as_bytes());
+    (Bound::Included(min), Bound::Excluded(max.max(min)))
 }
 
 pub(crate) fn encode(document: &[u8]) -> Vec<u8> {

@@ -63,7 +63,9 @@ impl Replica {
             self.store.write(commit)?;
             heads.frozen.drain(..due.len());
         }
-        drop(due);
+        for collection in due.into_iter().flat_map(|head| head.dropped) {
+            self.tallies.lock().remove(&collection);
+        }
         let hours = runs.iter().map(|run| ((run.key.collection, run.key.hour), Instant::now()));
         self.fragmented.lock().extend(hours);
         fail_point!("flush-before-sync");

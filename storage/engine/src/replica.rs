@@ -36,6 +36,8 @@ pub(crate) struct Heads {
     /// Closed to writes and awaiting their flush, oldest first.
     pub frozen: Vec<Head>,
     pub active: Head,
+    /// How often each plain collection has been written to since the replica opened.
+    pub document_writes: BTreeMap<CollectionId, u64>,
 }
 
 /// What is in memory, for deciding when to flush.
@@ -90,13 +92,15 @@ impl Replica {
     /// Inserts or replaces BSON documents, each under the [`sonde_model::key`] of its `_id`.
     pub fn write_documents(&self, collection: CollectionId, documents: Vec<(Vec<u8>, Vec<u8>)>) {
         let mut heads = self.heads.write();
+        *heads.document_writes.entry(collection).or_default() += 1;
         let overlay = heads.active.documents.entry(collection).or_default();
         documents.into_iter().for_each(|(id, document)| overlay.put(id, document));
     }
 
     /// The stored data goes with the next flush. The id must not be read or written again.
     pub fn drop_collection(&self, collection: CollectionId) {
-        let active = &mut self.heads.write().active;
+        let Heads { active, document_writes, .. } = &mut *self.heads.write();
+        document_writes.remove(&collection);
         active.readings.remove(&collection);
         active.documents.remove(&collection);
         active.dropped.push(collection);

@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use sonde_model::{CollectionId, DeviceSet, Hour, KeyRange, Projection, TimeRange};
 
 use crate::directory::Run;
-use crate::documents::Documents;
+use crate::documents::{Documents, Overlay};
 use crate::error::Result;
 use crate::head::Head;
 use crate::keys::{self, RunKey, Space};
 use crate::roster::Roster;
 use crate::scan::{Scan, Source};
-use crate::store::View;
+use crate::store::{Entries, View};
 
 pub struct Snapshot<'a> {
     pub(crate) view: View<'a>,
@@ -78,11 +78,30 @@ impl Snapshot<'_> {
         ids: &KeyRange,
     ) -> impl Iterator<Item = Result<Vec<u8>>> + use<'s> {
         let mut unflushed = BTreeMap::new();
-        for overlay in self.heads.iter().filter_map(|head| head.documents.get(&collection)) {
-            unflushed.extend(overlay.range(ids));
-        }
-        let key = |id: &[u8]| Space::Documents.key(collection, id);
-        let stored = self.view.range((key(ids.min.as_bytes()), key(ids.max.as_bytes())));
+        self.overlays(collection).for_each(|overlay| unflushed.extend(overlay.range(ids)));
+        let stored = self.stored_documents(collection, ids);
         Documents { stored, unflushed: unflushed.into_iter().peekable() }
+    }
+
+    /// The least key of an `_id` within `ids`.
+    pub fn first_id(&self, collection: CollectionId, ids: &KeyRange) -> Result<Option<Vec<u8>>> {
+        let stored = self.stored_documents(collection, ids);
+        let stored = stored.peek()?.map(|(key, _)| keys::suffix(key));
+        let unflushed = self.overlays(collection).filter_map(|overlay| overlay.first_id(ids));
+        Ok(unflushed.chain(stored).min().map(<[u8]>::to_vec))
+    }
+
+    pub fn has_document(&self, collection: CollectionId, id: &[u8]) -> Result<bool> {
+        Ok(self.overlays(collection).any(|overlay| overlay.contains(id))
+            || self.view.get(&Space::Documents.key(collection, id))?.is_some())
+    }
+
+    fn overlays(&self, collection: CollectionId) -> impl Iterator<Item = &Overlay> {
+        self.heads.iter().filter_map(move |head| head.documents.get(&collection))
+    }
+
+    fn stored_documents(&self, collection: CollectionId, ids: &KeyRange) -> Entries<'_> {
+        let key = |id: &[u8]| Space::Documents.key(collection, id);
+        self.view.range((key(ids.min.as_bytes()), key(ids.max.as_bytes())))
     }
 }

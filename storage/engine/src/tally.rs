@@ -46,6 +46,8 @@ struct Inputs {
 impl Replica {
     pub fn tally(&self, collection: CollectionId) -> Result<Tally> {
         let mut cache = self.tallies.lock();
+        let documents_version =
+            Vec::from_iter(self.heads.read().document_writes.get(&collection).copied());
         let snapshot = self.snapshot();
         let (mut known, mut counted) =
             (cache.remove(&collection).unwrap_or_default(), Counted::new());
@@ -63,10 +65,7 @@ impl Replica {
             total += Tally { bytes: run.bytes, overwrites: run.overwrites, ..Tally::default() };
             hours.entry(run.key.hour).or_default().runs.push(run);
         }
-        let mut documents_version = Vec::new();
         for head in &snapshot.heads {
-            let writes = head.documents.get(&collection).map_or(0, |overlay| overlay.writes);
-            documents_version.extend([head.generation, writes]);
             let Some(arrivals) = head.readings.get(&collection) else { continue };
             total.bytes += arrivals.bytes as u64;
             for (hour, rows) in arrivals.hours(first, last) {

@@ -6,7 +6,7 @@ use bson::Document;
 use serde::{Deserialize, Serialize};
 use sonde_model::{ChunkMap, CollectionId, Namespace, Point, ReadingsSpec, ShardId, ShardKey};
 
-use super::{Catalog, Collection, NodeRecord, Source};
+use super::{Catalog, Collection, Job, NodeRecord, Source};
 use crate::error::{Error, Result};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,6 +43,24 @@ pub(crate) enum Change {
     RecordProgress {
         source: u32,
         progress: Document,
+    },
+    /// Also creates a missing output collection.
+    CreateJob {
+        name: String,
+        from: Namespace,
+        into: Namespace,
+        settings: Document,
+    },
+    /// Gives a job a new epoch.
+    ClaimJob {
+        name: String,
+    },
+    RecordJobProgress {
+        epoch: u32,
+        progress: Document,
+    },
+    DropJob {
+        name: String,
     },
 }
 
@@ -88,6 +106,23 @@ impl Catalog {
                 if let Some(source) = self.sources.iter_mut().find(|known| known.id == source) {
                     source.progress.extend(progress);
                 }
+            }
+            Change::CreateJob { name, from, into, settings } => {
+                self.create_job(name, from, into, settings)?
+            }
+            Change::ClaimJob { name } => {
+                let (id, epoch) = (self.job(&name)?.id, self.take_id());
+                self.jobs.iter_mut().filter(|job| job.id == id).for_each(|job| job.epoch = epoch);
+            }
+            Change::RecordJobProgress { epoch, progress } => {
+                let fenced =
+                    || Error::Conflict("the job was dropped, or a newer run has it".into());
+                self.jobs.iter_mut().find(|job| job.epoch == epoch).ok_or_else(fenced)?.progress =
+                    progress;
+            }
+            Change::DropJob { name } => {
+                let id = self.job(&name)?.id;
+                self.jobs.retain(|job| job.id != id);
             }
         }
         Ok(())
@@ -143,12 +178,51 @@ impl Catalog {
         Ok(())
     }
 
+    fn create_job(
+        &mut self,
+        name: String,
+        from: Namespace,
+        into: Namespace,
+        settings: Document,
+    ) -> Result<()> {
+        if self.job(&name).is_ok() {
+            let message = format!("a job named {name:?} exists; choose another name, or drop it");
+            return Err(Error::AlreadyExists(message));
+        } else if self.existing(&from)?.spec.is_none() {
+            let message =
+                format!("{from} is a plain collection; a job reads a readings collection");
+            return Err(Error::Invalid(message));
+        } else if let Some(other) = self.job_into(&into) {
+            let message =
+                format!("the job {:?} writes to {into}; choose another --into", other.name);
+            return Err(Error::Conflict(message));
+        }
+        match self.collection(&into).map(|existing| &existing.spec) {
+            None => self.create_collection(into.clone(), None)?,
+            Some(None) => {}
+            Some(Some(_)) => {
+                let message =
+                    format!("{into} holds readings; give --into a new or plain collection");
+                return Err(Error::Invalid(message));
+            }
+        }
+        let (id, progress) = (self.take_id(), Document::new());
+        self.jobs.push(Job { id, name, from, into, epoch: id, settings, progress });
+        Ok(())
+    }
+
     fn drop_collection(&mut self, name: &Namespace) -> Result<()> {
         self.existing(name)?;
         if let Some(source) = self.sources.iter().find(|source| source.collection == *name) {
             return Err(Error::Conflict(format!(
                 "the source {0:?} writes to {name}; run `sonde source remove {0}` first",
                 source.name
+            )));
+        }
+        if let Some(job) = self.jobs.iter().find(|job| job.from == *name || job.into == *name) {
+            return Err(Error::Conflict(format!(
+                "the job {0:?} uses {name}; run `sonde job drop {0}` first",
+                job.name
             )));
         }
         let rejected = name.rejected();

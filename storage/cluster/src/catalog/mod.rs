@@ -11,7 +11,7 @@ use sonde_model::{ChunkMap, CollectionId, Namespace, ReadingsSpec, ShardId};
 use tokio::sync::watch;
 
 pub(crate) use self::change::Change;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::raft::{Machine, Reply};
 use crate::record;
 
@@ -25,7 +25,8 @@ pub struct Catalog {
     /// In order of name.
     pub collections: Vec<Arc<Collection>>,
     pub sources: Vec<Source>,
-    /// For the next collection or source.
+    pub jobs: Vec<Job>,
+    /// For the next collection, source, job or epoch.
     next_id: u32,
 }
 
@@ -56,7 +57,32 @@ pub struct Source {
     pub progress: Document,
 }
 
+/// A pipeline that keeps one collection up to date from another. The catalog keeps its two
+/// documents without reading them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    /// Never reused.
+    pub id: u32,
+    pub name: String,
+    pub from: Namespace,
+    pub into: Namespace,
+    /// Rises each time that a runner takes the job on, which fences the earlier ones.
+    pub epoch: u32,
+    pub settings: Document,
+    pub progress: Document,
+}
+
 impl Catalog {
+    pub fn job(&self, name: &str) -> Result<&Job> {
+        let missing = || Error::NotFound(format!("there is no job {name:?}; see `sonde job list`"));
+        self.jobs.iter().find(|job| job.name == name).ok_or_else(missing)
+    }
+
+    /// The job whose output a collection is.
+    pub fn job_into(&self, name: &Namespace) -> Option<&Job> {
+        self.jobs.iter().find(|job| job.into == *name)
+    }
+
     pub fn collection(&self, name: &Namespace) -> Option<&Arc<Collection>> {
         self.position(name).ok().map(|at| &self.collections[at])
     }
@@ -86,7 +112,7 @@ impl Machine for CatalogMachine {
         &self.replica
     }
 
-    fn apply(&self, command: &[u8]) -> Result<Reply> {
+    fn apply(&self, _: u64, command: &[u8]) -> Result<Reply> {
         let (change, _) = record::decode(command)?;
         let mut next = Catalog::clone(&self.current.borrow());
         let reply = next.apply(change);

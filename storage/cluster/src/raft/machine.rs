@@ -29,14 +29,14 @@ impl From<Error> for Refusal {
     }
 }
 
-pub(crate) type Reply = std::result::Result<(), Refusal>;
+pub(crate) type Reply<T = ()> = std::result::Result<T, Refusal>;
 
 /// What a group replicates: a replica's data, and a small state that is flushed with it.
 pub(crate) trait Machine: Send + Sync {
     fn replica(&self) -> &Replica;
 
     /// An error is a fault of this member alone, and stops it.
-    fn apply(&self, command: &[u8]) -> Result<Reply>;
+    fn apply(&self, index: u64, command: &[u8]) -> Result<Reply>;
 
     fn save(&self) -> Result<Vec<u8>>;
 
@@ -117,8 +117,10 @@ impl RaftStateMachine<Types> for Applier {
                 EntryPayload::Normal(command) => {
                     let bytes = command.0.len() as u64 + Progress::ENTRY_BYTES;
                     self.progress.unflushed_bytes.fetch_add(bytes, Ordering::Relaxed);
-                    let machine = self.machine.clone();
-                    blocking(move || machine.apply(&command.0)).await.map_err(io::Error::other)?
+                    let (machine, index) = (self.machine.clone(), entry.log_id.index);
+                    blocking(move || machine.apply(index, &command.0))
+                        .await
+                        .map_err(io::Error::other)?
                 }
             };
             self.applied.last = Some(entry.log_id);

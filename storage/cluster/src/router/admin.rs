@@ -9,7 +9,6 @@ use sonde_model::{CollectionId, Namespace, ReadingsSpec, ShardId};
 use super::Router;
 use crate::catalog::{Change, Collection};
 use crate::error::{Error, Result, blocking};
-use crate::raft::Machine;
 
 #[derive(Clone, Debug)]
 pub struct ShardStatus {
@@ -82,8 +81,7 @@ impl Router {
                 let member = members.shard(id)?;
                 let (primary, voters) = member.group.members();
                 let maps = catalog.collections.iter().filter_map(|c| c.chunks.as_ref());
-                let tally =
-                    |collection| Ok((collection, member.shard.replica().tally(collection)?));
+                let tally = |collection| Ok((collection, member.shard.tally(collection)?));
                 Ok(ShardStatus {
                     id,
                     zone: None,

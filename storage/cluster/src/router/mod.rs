@@ -1,14 +1,18 @@
 //! The way in to the cluster: it finds the shards for each write and read.
 
 mod admin;
+mod documents;
+mod jobs;
 mod read;
 mod write;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::sync::watch;
 
 pub use self::admin::ShardStatus;
+pub use self::documents::Draft;
 pub use self::read::ShardReader;
 use crate::catalog::Catalog;
 use crate::members::Members;
@@ -25,6 +29,11 @@ impl Router {
     /// The node's whole budget, of which storage takes a little over half.
     pub fn memory(&self) -> u64 {
         self.memory
+    }
+
+    /// A folder on the data's disk for temporary files.
+    pub fn scratch(&self) -> PathBuf {
+        self.members.folder.scratch()
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use sonde_engine::Snapshot;
 use sonde_model::{CollectionId, DeviceSet, KeyRange, ShardId, TimeRange};
 
 use super::Router;
 use crate::catalog::Collection;
 use crate::error::Result;
-use crate::shard::Shard;
+use crate::shard::{Shard, ShardSnapshot};
 
 /// A shard that has applied every write acknowledged before it was asked for.
 pub struct ShardReader {
@@ -19,7 +18,7 @@ pub struct ShardReader {
 
 impl ShardReader {
     /// Fails whole, before any row, unless the shard owns every range.
-    pub fn snapshot(&self) -> Result<Snapshot<'_>> {
+    pub fn snapshot(&self) -> Result<ShardSnapshot<'_>> {
         self.shard.snapshot(self.collection, &self.ranges)
     }
 }

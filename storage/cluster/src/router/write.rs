@@ -1,12 +1,11 @@
-//! Splitting writes by chunk and proposing them to their shards.
+//! Splitting readings by chunk and proposing them to their shards.
 
 use std::sync::Arc;
 
-use bson::{Bson, Document, oid::ObjectId};
 use bytes::Bytes;
 use futures::future::join_all;
 use sonde_engine::{decode_batch, encode_batch};
-use sonde_model::{Batch, ChunkMap, KeyRange, Projection, ReadingsSpec, ShardId, value};
+use sonde_model::{Batch, ChunkMap, KeyRange, Projection, ReadingsSpec, ShardId};
 
 use super::Router;
 use crate::catalog::{Change, Collection};
@@ -18,8 +17,6 @@ use crate::shard::{Command, Holding};
 
 /// A larger batch becomes several entries.
 const MAX_ENTRY_BYTES: usize = 32 << 20;
-/// MongoDB's limit.
-const MAX_DOCUMENT_BYTES: usize = 16 << 20;
 
 /// A shard's entries for one write, in order.
 type Entries = (ShardId, Vec<Bytes>);
@@ -56,39 +53,8 @@ impl Router {
         self.members.catalog.change(Change::Cut { collection: collection.id, cuts }).await
     }
 
-    /// Inserts documents into a plain collection, replacing any with the same `_id`.
-    pub async fn write_documents(
-        &self,
-        collection: &Collection,
-        documents: Vec<Document>,
-    ) -> Result<()> {
-        if collection.spec.is_some() {
-            return Err(Error::Invalid(format!(
-                "{} holds readings, not documents",
-                collection.name
-            )));
-        }
-        let collection = self.current(collection)?;
-        let command = Command::WriteDocuments { collection: collection.id };
-        let entries = blocking(move || {
-            let mut payloads: Vec<Vec<u8>> = Vec::new();
-            for document in documents {
-                let bytes = encode_document(document)?;
-                match payloads.last_mut().filter(|last| last.len() + bytes.len() <= MAX_ENTRY_BYTES)
-                {
-                    Some(last) => last.extend(bytes),
-                    None => payloads.push(bytes),
-                }
-            }
-            payloads.iter().map(|payload| Ok(record::encode(&command, payload)?.into())).collect()
-        });
-        let shard = chunk_map(&collection)?.chunks()[0].shard;
-        self.upkeep.admit().await?;
-        self.propose(&collection, (shard, entries.await?)).await
-    }
-
     /// The catalog's latest record of a collection.
-    fn current(&self, collection: &Collection) -> Result<Arc<Collection>> {
+    pub(super) fn current(&self, collection: &Collection) -> Result<Arc<Collection>> {
         let catalog = self.catalog();
         let same = catalog.collection(&collection.name).filter(|now| now.id == collection.id);
         let dropped = || Error::NotFound(format!("{} has been dropped", collection.name));
@@ -121,7 +87,11 @@ impl Router {
         })
     }
 
-    async fn propose(&self, collection: &Collection, (shard, entries): Entries) -> Result<()> {
+    pub(super) async fn propose(
+        &self,
+        collection: &Collection,
+        (shard, entries): Entries,
+    ) -> Result<()> {
         let member = self.members.shard(shard)?;
         for entry in entries {
             let mut reply = member.group.propose(entry.clone()).await?;
@@ -141,7 +111,7 @@ fn readings_spec(collection: &Collection) -> Result<&ReadingsSpec> {
     collection.spec.as_ref().ok_or_else(plain)
 }
 
-fn chunk_map(collection: &Collection) -> Result<&ChunkMap> {
+pub(super) fn chunk_map(collection: &Collection) -> Result<&ChunkMap> {
     let uncut = || Error::Unavailable(format!("{} has no chunks yet; try again", collection.name));
     collection.chunks.as_ref().ok_or_else(uncut)
 }
@@ -171,24 +141,4 @@ fn split(collection: &Collection, batch: &Batch, encoded: Option<Bytes>) -> Resu
         Ok((shard, rows.chunks(batch.len().div_ceil(pieces)).map(encode).collect::<Result<_>>()?))
     };
     parts.into_iter().map(entries).collect()
-}
-
-fn encode_document(mut document: Document) -> Result<Vec<u8>> {
-    let invalid = |why: &dyn std::fmt::Display| Error::Invalid(why.to_string());
-    match document.get("_id") {
-        Some(Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined) => {
-            return Err(invalid(&"an _id cannot be an array, a regular expression or undefined"));
-        }
-        Some(_) => {}
-        None => {
-            let id = ("_id".to_owned(), ObjectId::new().into());
-            document = [id].into_iter().chain(document).collect();
-        }
-    }
-    let bytes = document.to_vec().map_err(|error| invalid(&error))?;
-    value::check(&bytes).map_err(|error| invalid(&error))?;
-    if bytes.len() > MAX_DOCUMENT_BYTES {
-        return Err(invalid(&"a document is larger than 16 MiB; divide it"));
-    }
-    Ok(bytes)
 }

@@ -1,0 +1,131 @@
+//! Writes to plain collections.
+
+use std::sync::Arc;
+
+use bson::{Bson, Document, oid::ObjectId};
+use bytes::Bytes;
+use sonde_model::{KeyRange, ShardId, value};
+
+use super::Router;
+use super::write::chunk_map;
+use crate::catalog::Collection;
+use crate::error::{Error, Result, blocking};
+use crate::record;
+use crate::shard::Command;
+
+/// More documents than this become several entries.
+const MAX_PAYLOAD_BYTES: usize = 4 << 20;
+/// MongoDB's limit.
+const MAX_DOCUMENT_BYTES: usize = 16 << 20;
+
+/// Documents that will replace a range of a plain collection all at once. Until then nobody sees
+/// them, and dropping the draft deletes them.
+pub struct Draft {
+    router: Router,
+    collection: Arc<Collection>,
+    shard: ShardId,
+    id: ObjectId,
+    pages: u32,
+    is_staged: bool,
+}
+
+impl Router {
+    /// Inserts documents into a plain collection, replacing any with the same `_id`.
+    pub async fn write_documents(
+        &self,
+        collection: &Collection,
+        documents: Vec<Document>,
+    ) -> Result<()> {
+        let (collection, shard) = self.plain(collection)?;
+        let entries =
+            entries(Command::WriteDocuments { collection: collection.id }, documents).await?;
+        self.upkeep.admit().await?;
+        self.propose(&collection, (shard, entries)).await
+    }
+
+    pub fn draft(&self, collection: &Collection) -> Result<Draft> {
+        let ((collection, shard), id) = (self.plain(collection)?, ObjectId::new());
+        Ok(Draft { router: self.clone(), collection, shard, id, pages: 0, is_staged: false })
+    }
+
+    fn plain(&self, collection: &Collection) -> Result<(Arc<Collection>, ShardId)> {
+        if collection.spec.is_some() {
+            return Err(Error::Invalid(format!(
+                "{} holds readings, not documents",
+                collection.name
+            )));
+        }
+        let collection = self.current(collection)?;
+        let shard = chunk_map(&collection)?.chunks()[0].shard;
+        Ok((collection, shard))
+    }
+}
+
+impl Draft {
+    /// Fails with [`Error::AlreadyExists`] if an `_id` comes twice.
+    pub async fn extend(&mut self, documents: Vec<Document>) -> Result<()> {
+        let command = Command::ExtendDraft { collection: self.collection.id, draft: self.id };
+        let entries = entries(command, documents).await?;
+        self.router.upkeep.admit().await?;
+        (self.pages, self.is_staged) = (self.pages + entries.len() as u32, true);
+        self.router.propose(&self.collection, (self.shard, entries)).await
+    }
+
+    /// Makes the draft all that the collection has within `ids`, which must hold its documents.
+    /// A job gives its epoch, and is refused if a later one has published.
+    pub async fn publish(mut self, ids: KeyRange, epoch: Option<u32>) -> Result<()> {
+        let (collection, draft, pages) = (self.collection.id, self.id, self.pages);
+        let entry =
+            record::encode(&Command::Publish { collection, draft, pages, ids, epoch }, &[])?;
+        self.router.propose(&self.collection, (self.shard, vec![entry.into()])).await?;
+        self.is_staged = false;
+        Ok(())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        // If this fails, the next start deletes the draft.
+        if let (true, Ok(runtime)) = (self.is_staged, tokio::runtime::Handle::try_current()) {
+            let (members, shard, draft) = (self.router.members.clone(), self.shard, Some(self.id));
+            runtime.spawn(async move {
+                members.shard(shard)?.command(&Command::Abandon { draft }).await
+            });
+        }
+    }
+}
+
+async fn entries(command: Command, documents: Vec<Document>) -> Result<Vec<Bytes>> {
+    blocking(move || {
+        let mut payloads: Vec<Vec<u8>> = Vec::new();
+        for document in documents {
+            let bytes = encode_document(document)?;
+            match payloads.last_mut().filter(|last| last.len() + bytes.len() <= MAX_PAYLOAD_BYTES) {
+                Some(last) => last.extend(bytes),
+                None => payloads.push(bytes),
+            }
+        }
+        payloads.iter().map(|payload| Ok(record::encode(&command, payload)?.into())).collect()
+    })
+    .await
+}
+
+fn encode_document(mut document: Document) -> Result<Vec<u8>> {
+    let invalid = |why: &dyn std::fmt::Display| Error::Invalid(why.to_string());
+    match document.get("_id") {
+        Some(Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined) => {
+            return Err(invalid(&"an _id cannot be an array, a regular expression or undefined"));
+        }
+        Some(_) => {}
+        None => {
+            let id = ("_id".to_owned(), ObjectId::new().into());
+            document = [id].into_iter().chain(document).collect();
+        }
+    }
+    let bytes = document.to_vec().map_err(|error| invalid(&error))?;
+    value::check(&bytes).map_err(|error| invalid(&error))?;
+    if bytes.len() > MAX_DOCUMENT_BYTES {
+        return Err(invalid(&"a document is larger than 16 MiB; divide it"));
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,56 @@
+//! Where each range of a plain collection's `_id`s is stored.
+//!
+//! To the engine an *area* is a collection of its own. A job's window, or all of `$out`, is written
+//! to a fresh area over any number of entries, and then one entry points the range at it. So
+//! replacing a range takes constant time and memory, and no reader sees half of it.
+
+use serde::{Deserialize, Serialize};
+use sonde_model::{CollectionId, KeyRange};
+
+/// Ranges in order, covering all `_id`s. One with no area is empty.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Areas(Vec<(KeyRange, Option<CollectionId>)>);
+
+impl Areas {
+    /// A collection starts as one area, under its own id.
+    pub fn new(collection: CollectionId) -> Self {
+        Self(vec![(KeyRange::all(), Some(collection))])
+    }
+
+    /// The areas that hold parts of `ids`, in order, each with its part.
+    pub fn within(&self, ids: &KeyRange) -> Vec<(CollectionId, KeyRange)> {
+        let from = self.0.partition_point(|(range, _)| range.max <= ids.min);
+        let parts =
+            self.0[from..].iter().map_while(|(r, area)| Some((*area, r.intersection(ids)?)));
+        parts.filter_map(|(area, part)| Some((area?, part))).collect()
+    }
+
+    /// The range that holds an `_id`'s key, and its area.
+    pub fn holding(&self, id: &[u8]) -> &(KeyRange, Option<CollectionId>) {
+        &self.0[self.0.partition_point(|(range, _)| range.max.as_bytes() <= id)]
+    }
+
+    /// Each area once.
+    pub fn all(&self) -> Vec<CollectionId> {
+        let mut areas: Vec<_> = self.0.iter().filter_map(|(_, area)| *area).collect();
+        areas.sort_unstable();
+        areas.dedup();
+        areas
+    }
+
+    /// Points `ids` at an area, or at none. Returns the areas that nothing points at any more.
+    pub fn replace(&mut self, ids: KeyRange, area: Option<CollectionId>) -> Vec<CollectionId> {
+        let from = self.0.partition_point(|(range, _)| range.max <= ids.min);
+        let to = self.0.partition_point(|(range, _)| range.min < ids.max);
+        let ((first, before), (last, after)) = (&self.0[from], &self.0[to - 1]);
+        let left = (KeyRange { min: first.min.clone(), max: ids.min.clone() }, *before);
+        let right = (KeyRange { min: ids.max.clone(), max: last.max.clone() }, *after);
+        let parts = [left, (ids, area), right].into_iter().filter(|(r, _)| r.min < r.max);
+        let mut replaced: Vec<_> = self.0.splice(from..to, parts).filter_map(|old| old.1).collect();
+        replaced.sort_unstable();
+        replaced.dedup();
+        let kept = self.all();
+        replaced.retain(|old| kept.binary_search(old).is_err());
+        replaced
+    }
+}

@@ -1,0 +1,82 @@
+//! What a shard keeps beside its data.
+
+use std::sync::Arc;
+
+use bson::oid::ObjectId;
+use serde::{Deserialize, Serialize};
+use sonde_model::{CollectionId, KeyRange, ShardKey};
+
+use super::areas::Areas;
+use super::changes::Changes;
+use crate::error::Error;
+use crate::raft::Refusal;
+
+/// A shard's part of a collection.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Holding {
+    pub collection: CollectionId,
+    /// `None` for a plain collection.
+    pub shard_key: Option<ShardKey>,
+    /// Sorted, and not touching.
+    pub ranges: Vec<KeyRange>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Held {
+    pub holding: Holding,
+    pub changes: Changes,
+    pub areas: Arc<Areas>,
+    pub drafts: Vec<Draft>,
+    /// The highest epoch that has published here. Lower ones are refused.
+    pub epoch: u32,
+}
+
+/// Documents that no reader sees until they are published.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Draft {
+    pub id: ObjectId,
+    pub area: CollectionId,
+    /// How many entries have added to it.
+    pub pages: u32,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct State {
+    pub held: Vec<Held>,
+    /// Remembered so that a late write cannot bring a collection back.
+    pub dropped: Vec<CollectionId>,
+    areas_made: u32,
+}
+
+impl State {
+    fn position(&self, collection: CollectionId) -> Result<usize, Refusal> {
+        match self.held.iter().position(|held| held.holding.collection == collection) {
+            Some(at) => Ok(at),
+            None if self.dropped.contains(&collection) => {
+                Err(Error::NotFound("the collection has been dropped".into()).into())
+            }
+            None => Err(Refusal::Unadopted),
+        }
+    }
+
+    pub fn get(&self, collection: CollectionId) -> Result<&Held, Refusal> {
+        Ok(&self.held[self.position(collection)?])
+    }
+
+    pub fn get_mut(&mut self, collection: CollectionId) -> Result<&mut Held, Refusal> {
+        self.position(collection).map(|at| &mut self.held[at])
+    }
+
+    pub fn adopt(&mut self, holding: Holding) {
+        if let Err(Refusal::Unadopted) = self.position(holding.collection) {
+            let (areas, changes) = (Arc::new(Areas::new(holding.collection)), Changes::default());
+            self.held.push(Held { holding, changes, areas, drafts: Vec::new(), epoch: 0 });
+        }
+    }
+
+    /// Areas take their ids from the upper half, which the catalog never reaches.
+    pub fn new_area(&mut self) -> CollectionId {
+        self.areas_made += 1;
+        CollectionId((1 << 31) + self.areas_made)
+    }
+}
