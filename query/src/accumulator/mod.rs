@@ -4,33 +4,27 @@
 //! on the order in which values arrive, so states merge across threads and shards in any order.
 
 mod count;
+mod deviation;
 mod edge;
 mod extreme;
+mod function;
+mod objects;
+mod percentile;
+mod pick;
+mod set;
 mod total;
 
-use bson::{Bson, Document};
+use bson::Bson;
 use sonde_model::{Dictionary, Kind, Summary};
+
+pub use deviation::Moments;
+pub use function::Function;
+pub use percentile::Percentiles;
+pub use pick::{By, Pick, Size};
 
 use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Variables};
-
-const OPERATORS: &[Operator] = &[
-    Operator { name: "$sum", reads: Reads::Total, states: total::sums },
-    Operator { name: "$avg", reads: Reads::Total, states: total::averages },
-    Operator { name: "$min", reads: Reads::Extremes, states: extreme::minima },
-    Operator { name: "$max", reads: Reads::Extremes, states: extreme::maxima },
-    Operator { name: "$first", reads: Reads::First, states: edge::firsts },
-    Operator { name: "$last", reads: Reads::Last, states: edge::lasts },
-    COUNT,
-];
-const COUNT: Operator = Operator { name: "$count", reads: Reads::Total, states: count::counts };
-
-#[derive(Debug)]
-struct Operator {
-    name: &'static str,
-    reads: Reads,
-    states: fn() -> Box<dyn States>,
-}
+use crate::value::type_name;
 
 /// What an accumulator needs of its values, which tells a scan when a summary will do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +46,7 @@ pub enum Reads {
 pub struct Accumulator {
     pub field: String,
     pub argument: Expr,
-    operator: &'static Operator,
+    function: Function,
 }
 
 impl Accumulator {
@@ -72,30 +66,39 @@ impl Accumulator {
         } else if operand.as_array().is_some() {
             return refuse(40237, &format!("gives {name} an array, but it takes one argument"));
         }
-        let Some(operator) = OPERATORS.iter().find(|operator| operator.name == name) else {
-            let known = OPERATORS.iter().map(|operator| operator.name);
-            return Err(Error::unsupported(15952, "accumulator", name, known));
+        let Some(parsed) = Function::parse(name, operand, variables) else {
+            return Err(Error::unsupported(15952, "accumulator", name, Function::names()));
         };
-        match (operator.name, operand) {
-            ("$sum", Bson::Int32(1)) => Ok(Self::count(field)),
-            ("$count", _) if operand.as_document().is_some_and(Document::is_empty) => {
-                Ok(Self::count(field))
-            }
-            ("$count", _) => refuse(code::TYPE_MISMATCH, "must be written {\"$count\": {}}"),
-            _ => Ok(Self {
-                field: field.into(),
-                argument: Expr::parse(operand, variables)?,
-                operator,
-            }),
-        }
+        let (function, argument) = parsed?;
+        Ok(Self { field: field.into(), argument, function })
     }
 
     pub fn count(field: &str) -> Self {
-        Self { field: field.into(), argument: Expr::Constant(None), operator: &COUNT }
+        Self { field: field.into(), argument: Expr::Constant(None), function: Function::Count }
+    }
+
+    /// Tells the accumulator its group's `_id`, from which an `n` may be computed.
+    pub fn with_id(mut self, id: &Expr) -> Self {
+        if let (Function::Pick(Pick { size: Size::ByGroup(_), .. }), Expr::Array(parts)) =
+            (&self.function, &mut self.argument)
+        {
+            parts.push(id.clone());
+        }
+        self
     }
 
     pub fn reads(&self) -> Reads {
-        self.operator.reads
+        match &self.function {
+            Function::Count | Function::Sum | Function::Average => Reads::Total,
+            Function::Min | Function::Max => Reads::Extremes,
+            Function::First => Reads::First,
+            Function::Last => Reads::Last,
+            Function::Set { .. } | Function::Deviation { .. } | Function::Percentiles(_) => {
+                Reads::Values
+            }
+            Function::Pick(Pick { by: By::Value, .. }) => Reads::Values,
+            Function::Pick(_) | Function::Push { .. } | Function::MergeObjects => Reads::Sequence,
+        }
     }
 
     pub fn needs_rank(&self) -> bool {
@@ -104,12 +107,33 @@ impl Accumulator {
 
     /// The `$first` or `$last` that gives the same answer on rows whose ranks start with `field`,
     /// if this is a `$top` or `$bottom` sorted by it alone.
-    pub fn as_edge(&self, _field: &str) -> Option<Self> {
-        None
+    pub fn as_edge(&self, field: &str) -> Option<Self> {
+        let (Function::Pick(pick), Expr::Array(parts)) = (&self.function, &self.argument) else {
+            return None;
+        };
+        let (By::Sort(keys), Size::One) = (&pick.by, &pick.size) else { return None };
+        let [key] = &keys[..] else { return None };
+        let function = if key.descending == pick.greatest { Function::First } else { Function::Last };
+        let argument = parts.first().filter(|_| key.path.as_str() == field)?.clone();
+        Some(Self { field: self.field.clone(), argument, function })
     }
 
     pub fn states(&self) -> Box<dyn States> {
-        (self.operator.states)()
+        match &self.function {
+            Function::Count => count::counts(),
+            Function::Sum => total::sums(),
+            Function::Average => total::averages(),
+            Function::Min => extreme::minima(),
+            Function::Max => extreme::maxima(),
+            Function::First => edge::firsts(),
+            Function::Last => edge::lasts(),
+            Function::Push { flatten } => pick::lists(*flatten),
+            Function::Pick(pick) => pick::picks(pick.clone()),
+            Function::Set { flatten } => set::sets(*flatten),
+            Function::MergeObjects => objects::merged(),
+            Function::Deviation { sample } => deviation::deviations(*sample),
+            Function::Percentiles(wanted) => percentile::histograms(wanted.clone()),
+        }
     }
 }
 
@@ -152,6 +176,14 @@ pub trait States: Send {
     fn check(&self) -> Result<()> {
         Ok(())
     }
+}
+
+/// The elements of a value given to an operator that joins arrays.
+pub fn elements<'a>(operator: &str, value: &'a Bson) -> Result<&'a [Bson]> {
+    value.as_array().map(Vec::as_slice).ok_or_else(|| {
+        let message = format!("{operator} takes arrays, but met a {}", type_name(value));
+        Error::invalid(code::TYPE_MISMATCH, message)
+    })
 }
 
 fn binary(bytes: &[u8]) -> Bson {

@@ -28,7 +28,7 @@ impl Group {
         let outputs = fields.iter().filter(|(name, _)| *name != "_id");
         let accumulators = outputs
             .map(|(name, source)| Accumulator::parse(name, source, variables))
-            .collect::<Result<_>>()?;
+            .collect::<Result<Vec<_>>>()?;
         let id = fields.get("_id").ok_or_else(|| {
             Error::invalid(15955, "$group needs an _id; use \"_id\": null for a single group")
         })?;
@@ -42,7 +42,9 @@ impl Group {
                            \"$field\", or wrap a constant in $literal";
             return Err(Error::invalid(17390, message));
         }
-        let (names, key) = match Expr::parse(id, variables)? {
+        let id = Expr::parse(id, variables)?;
+        let accumulators = accumulators.into_iter().map(|one| one.with_id(&id)).collect();
+        let (names, key) = match id {
             Expr::Object(fields) => {
                 let (names, key) = fields.into_iter().unzip();
                 (Some(names), key)

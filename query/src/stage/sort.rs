@@ -27,7 +27,7 @@ pub struct SortKey {
 }
 
 impl Sort {
-    pub(super) fn parse(operand: &Bson) -> Result<Self> {
+    pub fn parse(operand: &Bson) -> Result<Self> {
         let refuse = |code| {
             let message = format!("$sort needs fields set to 1 or -1, not {operand}");
             Error::invalid(code, message)
