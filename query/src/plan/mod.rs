@@ -1,9 +1,11 @@
 //! The planner: which shards to ask, what each reads, and which stages run where.
 
 mod explain;
+mod pushdown;
 mod rewrite;
 mod selection;
 mod split;
+mod substitute;
 
 use bson::Bson;
 use sonde_cluster::Router;

@@ -2,30 +2,15 @@
 
 use bson::Bson;
 
-use super::Step;
+use super::{Step, pushdown, substitute};
 use crate::filter::Filter;
-use crate::stage::Stage;
+use crate::stage::{Stage, root};
 
-/// Filters before sorting, folds a sort into the group after it, and tells sorts their limits.
+/// Filters and limits early, folds into a group what only prepares for it, and tells sorts their
+/// limits.
 pub(super) fn simplify(steps: impl Iterator<Item = Step>) -> Vec<Step> {
     let mut out: Vec<Step> = Vec::new();
-    for mut step in steps {
-        let mut at = out.len();
-        match &mut step.stage {
-            Stage::Match(_) => at -= out.iter().rev().map_while(Step::as_sort).count(),
-            Stage::Group(group) => {
-                if let Some(sort) = out.pop_if(|last| last.as_sort().is_some()) {
-                    at -= 1;
-                    if group.needs_rank() {
-                        group.order = sort.as_sort().cloned();
-                        step.source.splice(..0, sort.source);
-                    }
-                }
-            }
-            _ => {}
-        }
-        out.insert(at, step);
-    }
+    steps.for_each(|step| push(&mut out, step));
     for at in 0..out.len() {
         let limit = rows_used(&out[at + 1..]);
         if let Stage::Sort(sort) = &mut out[at].stage {
@@ -33,6 +18,68 @@ pub(super) fn simplify(steps: impl Iterator<Item = Step>) -> Vec<Step> {
         }
     }
     out
+}
+
+fn push(out: &mut Vec<Step>, Step { mut stage, mut source }: Step) {
+    match stage {
+        Stage::Sequence(stages) => {
+            for stage in stages {
+                push(out, Step { stage, source: std::mem::take(&mut source) });
+            }
+        }
+        Stage::Match(filter) => pushdown::push(out, filter, source),
+        Stage::Limit(_) => {
+            out.push(Step { stage, source });
+            hoist_limit(out);
+        }
+        Stage::Group(mut group) => {
+            let mut has_sorted = false;
+            while let Some(last) = out.last() {
+                let is_used = match &last.stage {
+                    Stage::Sort(sort) if !has_sorted => {
+                        has_sorted = true;
+                        group.order = group.needs_rank().then(|| sort.clone());
+                        group.order.is_some()
+                    }
+                    Stage::Reshape(reshape) => {
+                        let Some(direct) = substitute::group(&group, reshape) else { break };
+                        group = direct;
+                        true
+                    }
+                    _ => break,
+                };
+                source.splice(..0, out.pop().filter(|_| is_used).into_iter().flat_map(|s| s.source));
+            }
+            out.push(Step { stage: Stage::Group(group), source });
+        }
+        Stage::Facet(ref mut facet) => {
+            for (_, stages) in &mut facet.pipelines {
+                let steps = stages.drain(..).map(|stage| Step { stage, source: Vec::new() });
+                *stages = simplify(steps).into_iter().map(|step| step.stage).collect();
+            }
+            out.push(Step { stage, source });
+        }
+        _ => out.push(Step { stage, source }),
+    }
+}
+
+/// Moves the last `$skip` and `$limit` stages ahead of those that keep the count of rows, and then
+/// with the `$sort` that they follow, so that only the rows that are kept get reshaped.
+fn hoist_limit(steps: &mut [Step]) {
+    let counts = |step: &Step| matches!(step.stage, Stage::Skip(_) | Stage::Limit(_));
+    let passed = steps.iter().rev().take_while(|s| counts(s) || s.stage.is_one_to_one()).count();
+    let start = steps.len() - passed;
+    steps[start..].sort_by_key(|step| !counts(step));
+
+    let end = start + steps[start..].iter().take_while(|step| counts(step)).count();
+    let Some((last, earlier)) = steps[..start].split_last() else { return };
+    let Some(sort) = last.as_sort() else { return };
+    let keeps_keys = |step: &&Step| {
+        let mut names = sort.keys.iter().map(|key| root(key.path.as_str()));
+        step.stage.is_one_to_one() && names.all(|name| step.stage.keeps(name))
+    };
+    let passed = earlier.iter().rev().take_while(keeps_keys).count();
+    steps[start - 1 - passed..end].rotate_left(passed);
 }
 
 /// How many rows the steps can take from their input, if they start by limiting that.

@@ -1,10 +1,25 @@
 //! Pipeline stages, each a function from a stream of rows to a stream of rows.
 
+mod auto_bucket;
+mod bindings;
+mod bounds;
+mod bucket;
+mod facet;
+mod granularity;
 mod group;
 mod groups;
+mod lookup;
+mod options;
 mod parse;
+mod place;
+mod reshape;
+mod sample;
 mod sort;
 mod sorter;
+mod subquery;
+mod union;
+mod unwind;
+mod update;
 mod window;
 
 use std::sync::Arc;
@@ -15,14 +30,20 @@ use serde::{Deserialize, Serialize};
 pub use group::Group;
 pub use groups::{Groups, PartialGroup};
 pub use parse::parse_pipeline;
+pub use place::root;
+pub use reshape::Reshape;
 pub use sort::{Sort, SortKey};
 pub use sorter::Sorter;
+pub use update::Update;
 
 use crate::error::Result;
 use crate::expression::Variables;
 use crate::filter::Filter;
 use crate::memory::Budget;
 use crate::value::{Needs, document_footprint};
+use facet::Facet;
+use lookup::Lookup;
+use unwind::Unwind;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Row {
@@ -43,11 +64,18 @@ pub type Rows<'a> = Box<dyn Iterator<Item = Result<Row>> + 'a>;
 #[derive(Clone, Debug)]
 pub enum Stage {
     Match(Filter),
-    /// Also `$count`.
+    /// Also `$count` and `$bucket`.
     Group(Group),
     Sort(Sort),
     Skip(usize),
     Limit(usize),
+    Sample(usize),
+    Reshape(Reshape),
+    Unwind(Unwind),
+    Lookup(Box<Lookup>),
+    Facet(Facet),
+    /// One stage as written, which is short for these.
+    Sequence(Vec<Stage>),
     Transform(Arc<dyn Transform>),
 }
 
@@ -87,13 +115,23 @@ impl Stage {
                 let keep = |row: Row| Ok(filter.matches(&row.document)?.then_some(row));
                 row.and_then(keep).transpose()
             })),
-            Self::Group(group) => Groups::of(group, input, budget)?.into_rows(),
+            Self::Group(group) => Box::new(Groups::of(group, input, budget)?.into_rows().map(|row| {
+                row.and_then(|row| bounds::check(row.document.values()).map(|()| row))
+            })),
             Self::Sort(sort) => sort.apply(input, budget)?,
             Self::Skip(count) => {
                 let kept = input.enumerate().filter(|(at, row)| *at >= *count || row.is_err());
                 Box::new(kept.map(|(_, row)| row))
             }
             Self::Limit(count) => Box::new(input.take(*count)),
+            Self::Sample(size) => sample::apply(*size, input, host)?,
+            Self::Reshape(reshape) => Box::new(input.map(|row| {
+                row.and_then(|row| Ok(Row { document: reshape.apply(row.document)?, ..row }))
+            })),
+            Self::Unwind(unwind) => unwind.apply(input, host),
+            Self::Lookup(lookup) => lookup.apply(input, host),
+            Self::Facet(facet) => facet.apply(input, host)?,
+            Self::Sequence(stages) => apply_all(stages, input, host)?,
             Self::Transform(transform) => transform.apply(input, host)?,
         })
     }
@@ -104,10 +142,31 @@ impl Stage {
             Self::Match(filter) => filter.add_needs(needs),
             Self::Group(group) => group.add_needs(needs),
             Self::Sort(sort) => sort.add_needs(needs),
-            Self::Skip(_) | Self::Limit(_) => {}
+            Self::Skip(_) | Self::Limit(_) | Self::Sample(_) => {}
+            Self::Reshape(reshape) => return reshape.add_needs(needs),
+            Self::Unwind(unwind) => unwind.add_needs(needs),
+            Self::Lookup(lookup) => lookup.add_needs(needs),
+            Self::Facet(facet) => facet.add_needs(needs),
+            Self::Sequence(stages) => return stages.iter().all(|stage| stage.add_needs(needs)),
             Self::Transform(transform) => return transform.add_needs(needs),
         }
-        !matches!(self, Self::Group(_))
+        !matches!(self, Self::Group(_) | Self::Facet(_))
+    }
+
+    /// Whether each output row comes from one input row, and has its top-level field as it was.
+    pub fn keeps(&self, name: &str) -> bool {
+        match self {
+            Self::Match(_) | Self::Sort(_) | Self::Skip(_) | Self::Limit(_) | Self::Sample(_) => true,
+            Self::Reshape(reshape) => reshape.keeps(name),
+            Self::Unwind(unwind) => unwind.keeps(name),
+            Self::Lookup(lookup) => lookup.keeps(name),
+            Self::Group(_) | Self::Facet(_) | Self::Sequence(_) | Self::Transform(_) => false,
+        }
+    }
+
+    /// Whether it gives one row for each that it takes, of the same rank.
+    pub fn is_one_to_one(&self) -> bool {
+        matches!(self, Self::Reshape(_) | Self::Lookup(_))
     }
 }
 
@@ -117,4 +176,19 @@ pub fn apply_all<'a>(
     host: &'a dyn Host,
 ) -> Result<Rows<'a>> {
     stages.into_iter().try_fold(input, |rows, stage| stage.apply(rows, host))
+}
+
+/// The next rows, until there are `most` or they take `bytes`.
+fn take_batch(
+    input: &mut impl Iterator<Item = Result<Row>>,
+    most: usize,
+    bytes: usize,
+) -> Result<Vec<Row>> {
+    let (mut rows, mut taken) = (Vec::new(), 0);
+    while rows.len() < most && taken < bytes {
+        let Some(row) = input.next().transpose()? else { break };
+        taken += row.footprint();
+        rows.push(row);
+    }
+    Ok(rows)
 }

@@ -1,9 +1,12 @@
 //! From BSON to stages.
 
-use bson::Bson;
-use sonde_model::value::MAX_DEPTH;
+use std::sync::Arc;
 
-use super::{Group, Sort, Stage};
+use bson::Bson;
+
+use super::auto_bucket::AutoBucket;
+use super::union::Union;
+use super::{Facet, Group, Lookup, Sort, Stage, Unwind, bounds, bucket, options, reshape, sample};
 use crate::error::{Error, Result, code};
 use crate::expression::Variables;
 use crate::filter::Filter;
@@ -18,27 +21,37 @@ const CORE: &[(&str, Parser)] = &[
     ("$limit", |operand, _| parse_limit(operand)),
     ("$skip", |operand, _| count("$skip", 5107200, operand).map(Stage::Skip)),
     ("$count", |operand, _| Group::parse_count(operand).map(Stage::Group)),
+    ("$sample", |operand, _| sample::parse(operand).map(Stage::Sample)),
+    ("$unwind", |operand, _| Unwind::parse(operand).map(Stage::Unwind)),
+    ("$bucket", bucket::parse),
+    ("$bucketAuto", |operand, variables| {
+        Ok(Stage::Transform(Arc::new(AutoBucket::parse(operand, variables)?)))
+    }),
+    ("$sortByCount", bucket::parse_sort_by_count),
+    ("$facet", |operand, variables| Facet::parse(operand, variables).map(Stage::Facet)),
+    ("$lookup", |operand, variables| Ok(Stage::Lookup(Lookup::parse(operand, variables)?.into()))),
+    ("$unionWith", |operand, variables| {
+        Ok(Stage::Transform(Arc::new(Union::parse(operand, variables)?)))
+    }),
+    // Where these are in place, they are taken off before the pipeline is parsed.
+    ("$merge", |_, _| Err(Error::invalid(40601, "$merge can only be the last stage"))),
+    ("$out", |_, _| Err(Error::invalid(40601, "$out can only be the last stage"))),
+    ("$documents", |_, _| {
+        let message = "$documents can only start the pipeline of a $lookup or $unionWith";
+        Err(Error::invalid(40602, message))
+    }),
 ];
 
 fn stages() -> impl Iterator<Item = &'static (&'static str, Parser)> {
-    CORE.iter().chain(super::window::STAGES)
+    CORE.iter().chain(reshape::STAGES).chain(super::window::STAGES)
 }
 
-/// MongoDB's limit. It also bounds the stack, on which each stage calls the one before.
-const MAX_STAGES: usize = 1000;
-
 pub fn parse_pipeline(pipeline: &[Bson], variables: &Variables) -> Result<Vec<Stage>> {
-    if pipeline.len() > MAX_STAGES {
-        return Err(Error::invalid(7749501, format!("a pipeline has at most {MAX_STAGES} stages")));
-    }
+    bounds::check_pipeline(pipeline)?;
     pipeline.iter().map(|stage| parse_stage(stage, variables)).collect()
 }
 
-fn parse_stage(source: &Bson, variables: &Variables) -> Result<Stage> {
-    if !fits(source, MAX_DEPTH) {
-        let message = format!("a stage nests more than {MAX_DEPTH} levels deep; flatten it");
-        return Err(Error::invalid(code::OVERFLOW, message));
-    }
+pub(super) fn parse_stage(source: &Bson, variables: &Variables) -> Result<Stage> {
     let refuse = |code| {
         let message =
             format!("a stage is an object with one field, like {{\"$limit\": 1}}, not {source}");
@@ -53,12 +66,28 @@ fn parse_stage(source: &Bson, variables: &Variables) -> Result<Stage> {
     }
 }
 
-fn fits(value: &Bson, levels: usize) -> bool {
-    let fits_below = |inner| levels > 0 && fits(inner, levels - 1);
-    match value {
-        Bson::Document(fields) => fields.values().all(fits_below),
-        Bson::Array(items) => items.iter().all(fits_below),
-        _ => true,
+/// The stages of a pipeline that is the operand of another stage.
+pub(super) fn sub_pipeline<'a>(
+    stage: &str,
+    [not_array, not_stage]: [i32; 2],
+    source: &'a Bson,
+) -> Result<&'a [Bson]> {
+    let refuse = |code| options::needs(stage, code, "an array of stages", source);
+    match source.as_array() {
+        Some(stages) if stages.iter().all(|stage| stage.as_document().is_some()) => Ok(stages),
+        Some(_) => Err(refuse(not_stage)),
+        None => Err(refuse(not_array)),
+    }
+}
+
+pub(super) fn names(stages: &[Bson]) -> impl Iterator<Item = &str> {
+    stages.iter().filter_map(|stage| Some(stage.as_document()?.keys().next()?.as_str()))
+}
+
+pub(super) fn forbid(within: &str, code: i32, forbidden: &[&str], stages: &[Bson]) -> Result<()> {
+    match names(stages).find(|name| forbidden.contains(name)) {
+        Some(name) => Err(Error::invalid(code, format!("{name} cannot be used inside {within}"))),
+        None => Ok(()),
     }
 }
 

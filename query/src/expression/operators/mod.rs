@@ -1,6 +1,7 @@
 //! The expression operators. Each family has a file with a table of them, listed in [`FAMILIES`].
 
 mod arithmetic;
+mod bucket;
 mod comparison;
 mod date;
 

@@ -1,0 +1,50 @@
+//! Writes a `$set` or `$project` into the `$group` after it, which can then run on summaries.
+
+use crate::expression::Expr;
+use crate::stage::{Group, Reshape, root};
+use crate::value::Needs;
+
+/// A chain of stages that each read a field twice would double an expression at every step.
+const MAX_TERMS: usize = 100;
+
+/// A group that makes of the stage's input what `group` makes of its output.
+pub(super) fn group(group: &Group, reshape: &Reshape) -> Option<Group> {
+    let mut needs = Needs::default();
+    group.add_needs(&mut needs);
+    let mut sorted = group.order.iter().flat_map(|sort| &sort.keys);
+    if !reshape.fails_only_within(&needs) || !sorted.all(|k| reshape.keeps(root(k.path.as_str()))) {
+        return None;
+    }
+    let mut direct = group.clone();
+    let arguments = direct.accumulators.iter_mut().map(|accumulator| &mut accumulator.argument);
+    for expr in direct.key.iter_mut().chain(arguments) {
+        let most = terms(expr).max(MAX_TERMS);
+        substitute(expr, reshape)?;
+        if terms(expr) > most {
+            return None;
+        }
+    }
+    Some(direct)
+}
+
+fn substitute(expr: &mut Expr, reshape: &Reshape) -> Option<()> {
+    match expr {
+        Expr::Constant(_) => {}
+        Expr::Field(path) => *expr = reshape.source_of(path)?,
+        Expr::Object(fields) => fields.iter_mut().try_for_each(|f| substitute(&mut f.1, reshape))?,
+        Expr::Array(items) => items.iter_mut().try_for_each(|item| substitute(item, reshape))?,
+        Expr::Call(_, arguments) => {
+            // An operator would take a missing constant for an argument that was left out.
+            let is_left_out = |argument: &Expr| matches!(argument, Expr::Constant(None));
+            for argument in arguments.iter_mut().filter(|argument| !is_left_out(argument)) {
+                substitute(argument, reshape).filter(|()| !is_left_out(argument))?;
+            }
+        }
+        _ => return None,
+    }
+    Some(())
+}
+
+fn terms(expr: &Expr) -> usize {
+    1 + expr.children().into_iter().map(terms).sum::<usize>()
+}

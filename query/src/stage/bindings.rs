@@ -1,0 +1,86 @@
+//! The `let` of `$lookup` and `$merge`: variables that take their values from each row.
+//!
+//! A pipeline that reads them is parsed again for each set of values, which are then constants.
+
+use bson::{Bson, Document};
+
+use super::parse::parse_stage;
+use crate::error::{Error, ErrorKind, Result, code};
+use crate::expression::{Expr, Scope, Variables};
+use crate::value::Needs;
+
+#[derive(Clone, Debug)]
+pub(super) struct Bindings {
+    definitions: Vec<(String, Expr)>,
+    outer: Variables,
+}
+
+impl Bindings {
+    pub fn parse(definitions: &Document, variables: &Variables) -> Result<Self> {
+        let parse = |(name, source): (&String, &Bson)| {
+            let is_name = name.starts_with(|c: char| c.is_ascii_lowercase() || !c.is_ascii())
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || !c.is_ascii());
+            if !is_name {
+                let message = format!(
+                    "{name:?} cannot name a variable; start with a lowercase letter, and go on \
+                     with letters, digits and _"
+                );
+                return Err(Error::invalid(code::FAILED_TO_PARSE, message));
+            }
+            Ok((name.clone(), Expr::parse(source, variables)?))
+        };
+        let definitions = definitions.iter().map(parse).collect::<Result<_>>()?;
+        Ok(Self { definitions, outer: variables.clone() })
+    }
+
+    /// Finds what is wrong with stages whatever values the variables take.
+    pub fn check(&self, stages: &[Bson]) -> Result<()> {
+        let variables = self.variables(&Document::new());
+        stages.iter().try_for_each(|stage| match parse_stage(stage, &variables) {
+            Err(error) if error.kind() == ErrorKind::Invalid && self.is_read_by(stage) => Ok(()),
+            parsed => parsed.map(drop),
+        })
+    }
+
+    fn is_read_by(&self, stage: &Bson) -> bool {
+        self.definitions.iter().any(|(name, _)| reads(stage, name))
+    }
+
+    /// Forgets the variables that the stages do not read.
+    pub fn keep_read_by(&mut self, stages: &[Bson]) {
+        self.definitions.retain(|(name, _)| stages.iter().any(|stage| reads(stage, name)));
+    }
+
+    /// The variables' values for a row, without those that are missing.
+    pub fn values(&self, row: &Document) -> Result<Document> {
+        let (scope, mut values) = (Scope::of(row), Document::new());
+        for (name, expr) in &self.definitions {
+            values.extend(expr.evaluate(&scope)?.map(|value| (name.clone(), value)));
+        }
+        Ok(values)
+    }
+
+    pub fn variables(&self, values: &Document) -> Variables {
+        self.definitions.iter().fold(self.outer.clone(), |variables, (name, _)| {
+            variables.with_constant(name, values.get(name).cloned())
+        })
+    }
+
+    pub fn add_needs(&self, needs: &mut Needs) {
+        self.definitions.iter().for_each(|(_, expr)| expr.add_needs(needs));
+    }
+}
+
+fn reads(source: &Bson, variable: &str) -> bool {
+    mentions(source, &|text| text.strip_prefix("$$").map(super::place::root) == Some(variable))
+}
+
+/// Whether any string or field name in `source` passes the test.
+pub(super) fn mentions(source: &Bson, test: &impl Fn(&str) -> bool) -> bool {
+    match source {
+        Bson::String(text) => test(text),
+        Bson::Array(items) => items.iter().any(|item| mentions(item, test)),
+        Bson::Document(fields) => fields.iter().any(|(name, v)| test(name) || mentions(v, test)),
+        _ => false,
+    }
+}

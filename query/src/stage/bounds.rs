@@ -1,0 +1,85 @@
+//! Limits that keep a pipeline, and the documents that it builds, within the stack and memory.
+
+use bson::Bson;
+use sonde_model::value::MAX_DEPTH;
+
+use crate::error::{Error, Result, code};
+use crate::value::FieldPath;
+
+/// MongoDB's limit. It also bounds the stack, on which each stage calls the one before.
+const MAX_STAGES: usize = 1000;
+/// MongoDB's limit.
+const MAX_SUB_PIPELINES: usize = 20;
+/// Each stage may wrap or double what the one before made, so what they make is bounded too.
+const MAX_BUILT_DEPTH: usize = 200;
+const MAX_BUILT_BYTES: usize = 64 << 20;
+/// About what a small field takes as BSON.
+const VALUE_BYTES: usize = 16;
+
+pub(super) fn check_pipeline(pipeline: &[Bson]) -> Result<()> {
+    if count_stages(pipeline, 0)? > MAX_STAGES {
+        let message = format!("a pipeline has at most {MAX_STAGES} stages, sub-pipelines included");
+        return Err(Error::invalid(7749501, message));
+    } else if pipeline.iter().any(|stage| size(stage, MAX_DEPTH).is_none()) {
+        let message = format!("a stage nests more than {MAX_DEPTH} levels deep; flatten it");
+        return Err(Error::invalid(code::OVERFLOW, message));
+    }
+    Ok(())
+}
+
+fn count_stages(pipeline: &[Bson], depth: usize) -> Result<usize> {
+    if depth > MAX_SUB_PIPELINES {
+        let message = format!("sub-pipelines nest more than {MAX_SUB_PIPELINES} deep");
+        return Err(Error::invalid(232, message));
+    }
+    let mut count = pipeline.len().max(1);
+    for (name, operand) in pipeline.iter().filter_map(Bson::as_document).flatten() {
+        for (option, value) in operand.as_document().into_iter().flatten() {
+            if let ("$facet", _, Bson::Array(inner))
+            | ("$lookup" | "$unionWith", "pipeline", Bson::Array(inner)) =
+                (name.as_str(), option.as_str(), value)
+            {
+                count += count_stages(inner, depth + 1)?;
+            }
+        }
+    }
+    Ok(count)
+}
+
+/// A path that a stage writes to.
+pub(super) fn output_path(dotted: &str) -> Result<FieldPath> {
+    if dotted.split('.').count() > MAX_DEPTH {
+        let message = format!("a field path has more than {MAX_DEPTH} names; flatten it");
+        return Err(Error::invalid(code::OVERFLOW, message));
+    }
+    FieldPath::parse(dotted)
+}
+
+/// Checks the values that a stage has made for one document.
+pub(super) fn check<'a>(values: impl Iterator<Item = &'a Bson>) -> Result<()> {
+    match values.map(|value| size(value, MAX_BUILT_DEPTH)).sum() {
+        Some(..=MAX_BUILT_BYTES) => Ok(()),
+        Some(_) => {
+            let limit = MAX_BUILT_BYTES >> 20;
+            let message = format!("a stage built a document of over {limit} MiB; keep less in it");
+            Err(Error::invalid(10334, message))
+        }
+        None => {
+            let message = format!("a stage built a value over {MAX_BUILT_DEPTH} levels deep");
+            Err(Error::invalid(code::OVERFLOW, message))
+        }
+    }
+}
+
+/// Roughly its size as BSON, unless it nests more than `levels` deep.
+fn size(value: &Bson, levels: usize) -> Option<usize> {
+    let below = |inner| size(inner, levels.checked_sub(1)?);
+    let contents = match value {
+        Bson::Document(fields) => fields.values().map(below).sum::<Option<_>>()?,
+        Bson::Array(items) => items.iter().map(below).sum::<Option<_>>()?,
+        Bson::String(text) => text.len(),
+        Bson::Binary(binary) => binary.bytes.len(),
+        _ => 0,
+    };
+    Some(VALUE_BYTES + contents)
+}

@@ -1,0 +1,117 @@
+//! `$facet`: several pipelines on one input.
+//!
+//! Each runs on a thread of its own and is handed the input a batch at a time, so that only the
+//! pipelines' answers are ever held.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::thread;
+
+use bson::{Bson, Document};
+use tokio::runtime::Handle;
+
+use super::{Host, Row, Rows, Stage, apply_all, bounds, options, parse};
+use crate::error::{Error, Result};
+use crate::expression::Variables;
+use crate::memory::Reservation;
+use crate::value::{FieldPath, Needs};
+
+const BATCH_BYTES: usize = 256 << 10;
+
+/// An error stands in for the rest of the input.
+type Batch = Result<Arc<Vec<Row>>>;
+
+#[derive(Clone, Debug)]
+pub struct Facet {
+    pub pipelines: Vec<(String, Vec<Stage>)>,
+}
+
+impl Facet {
+    pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Self> {
+        let fields = operand.as_document().filter(|fields| !fields.is_empty());
+        let fields = fields.ok_or_else(|| options::needs("$facet", 40169, "pipelines", operand))?;
+        let parse_one = |(name, source): (&String, &Bson)| {
+            if name.is_empty() || name.contains('.') {
+                let message = format!("a facet needs a name with no dot, not {name:?}");
+                return Err(Error::invalid(if name.is_empty() { 15998 } else { 16412 }, message));
+            }
+            FieldPath::parse(name)?;
+            let stages = parse::sub_pipeline("$facet", [40170, 40171], source)?;
+            parse::forbid("$facet", 40600, &["$facet", "$out", "$merge", "$documents"], stages)?;
+            Ok((name.clone(), parse::parse_pipeline(stages, variables)?))
+        };
+        Ok(Self { pipelines: fields.iter().map(parse_one).collect::<Result<_>>()? })
+    }
+
+    pub(super) fn add_needs(&self, needs: &mut Needs) {
+        for (_, stages) in &self.pipelines {
+            if stages.iter().all(|stage| stage.add_needs(needs)) {
+                needs.add_everything();
+            }
+        }
+    }
+
+    pub(super) fn apply<'a>(&self, input: Rows<'a>, host: &dyn Host) -> Result<Rows<'a>> {
+        let runtime = &Handle::try_current().ok();
+        let answers = thread::scope(|scope| {
+            let (mut senders, mut threads) = (Vec::new(), Vec::new());
+            for (_, stages) in &self.pipelines {
+                let (sender, batches) = sync_channel(1);
+                let thread = thread::Builder::new().spawn_scoped(scope, move || {
+                    let _for_subqueries = runtime.as_ref().map(Handle::enter);
+                    answer(stages, batches, host)
+                });
+                senders.push(sender);
+                threads.push(thread.map_err(|why| {
+                    Error::internal(format!("$facet could not start a thread: {why}"))
+                })?);
+            }
+            feed(input, senders);
+            let joined = threads.into_iter().map(|thread| thread.join());
+            let failed = |_| Err(Error::internal("a $facet thread failed"));
+            joined.map(|answer| answer.unwrap_or_else(failed)).collect::<Result<Vec<_>>>()
+        })?;
+        let (answers, reservations): (Vec<_>, Vec<_>) = answers.into_iter().unzip();
+        let names = self.pipelines.iter().map(|(name, _)| name.clone());
+        let document: Document = names.zip(answers).collect();
+        bounds::check(document.values())?;
+        Ok(Box::new(std::iter::once(document).map(move |document| {
+            let _held_with_the_row = &reservations;
+            Ok(Row { rank: vec![0], document })
+        })))
+    }
+}
+
+/// Stops early once no pipeline wants more.
+fn feed(input: Rows<'_>, mut senders: Vec<SyncSender<Batch>>) {
+    let mut input = input.fuse();
+    while !senders.is_empty() {
+        let batch = super::take_batch(&mut input, usize::MAX, BATCH_BYTES).map(Arc::new);
+        senders.retain(|sender| sender.send(batch.clone()).is_ok());
+        if !batch.is_ok_and(|rows| !rows.is_empty()) {
+            break;
+        }
+    }
+}
+
+fn answer(
+    stages: &[Stage],
+    batches: Receiver<Batch>,
+    host: &dyn Host,
+) -> Result<(Bson, Reservation)> {
+    let input = batches.into_iter().flat_map(|batch| -> Rows<'_> {
+        match batch {
+            Ok(rows) => Box::new((0..rows.len()).map(move |at| Ok(rows[at].clone()))),
+            Err(error) => Box::new(std::iter::once(Err(error))),
+        }
+    });
+    let (mut rows, mut bytes, mut reservation) = (Vec::new(), 0, host.budget().reserve("$facet"));
+    for row in apply_all(stages, Box::new(input), host)? {
+        let row = row?;
+        bytes += row.footprint();
+        reservation.cover(bytes)?;
+        rows.push(row);
+    }
+    rows.sort_unstable_by(|a, b| a.rank.cmp(&b.rank));
+    Ok((rows.into_iter().map(|row| row.document).collect(), reservation))
+}

@@ -1,0 +1,123 @@
+//! Stages that make one document from each: `$project`, `$set`, `$unset` and `$replaceWith`.
+
+mod parse;
+mod tree;
+
+use bson::{Bson, Document};
+
+pub(super) use parse::STAGES;
+
+use super::bounds;
+use crate::error::{Error, Result};
+use crate::expression::{Expr, Scope};
+use crate::value::{FieldPath, Needs, Value, type_name};
+use tree::{Node, Tree};
+
+#[derive(Clone, Debug)]
+pub struct Reshape {
+    mode: Mode,
+    tree: Tree,
+    /// What the tree's computed fields stand for, or the new root.
+    expressions: Vec<Expr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Mode {
+    Include,
+    Exclude,
+    Set,
+    Replace,
+}
+
+impl Reshape {
+    pub fn apply(&self, mut document: Document) -> Result<Document> {
+        // Every expression sees the document as it came.
+        let scope = Scope::of(&document);
+        let values = self.expressions.iter().map(|expr| expr.evaluate(&scope));
+        let mut values = values.collect::<Result<Vec<_>>>()?;
+        bounds::check(values.iter().flatten())?;
+        match self.mode {
+            Mode::Include => document = self.tree.include(document),
+            Mode::Exclude => self.tree.exclude(&mut document),
+            Mode::Set => {}
+            Mode::Replace => return new_root(values.pop().flatten()),
+        }
+        self.tree.assign(&mut document, &mut |at| values[at].take());
+        Ok(document)
+    }
+
+    pub(super) fn add_needs(&self, needs: &mut Needs) -> bool {
+        self.expressions.iter().for_each(|expr| expr.add_needs(needs));
+        if self.mode == Mode::Include {
+            // Including `a.b` also shows whether `a` is a document, which any field of it may tell.
+            let read = self.tree.fields().filter(|(_, node)| !matches!(node, Node::Computed(_)));
+            read.for_each(|(name, _)| needs.add(&FieldPath::lenient(name)));
+        }
+        matches!(self.mode, Mode::Exclude | Mode::Set)
+    }
+
+    /// Whether the top-level field comes out as it went in.
+    pub fn keeps(&self, name: &str) -> bool {
+        self.source_of(&FieldPath::lenient(name)).is_some_and(|source| source.is_field(name))
+    }
+
+    /// An expression on the input that gives what `path` gives on the output, if there is one.
+    pub fn source_of(&self, path: &FieldPath) -> Option<Expr> {
+        let names: Vec<&str> = path.as_str().split('.').collect();
+        if self.mode == Mode::Replace {
+            let root = self.expressions.first().filter(|root| matches!(root, Expr::Object(_)));
+            return within(root?, &names);
+        }
+        match (self.mode, self.tree.get(names[0])) {
+            (_, Some(Node::Computed(at))) => within(&self.expressions[*at], &names[1..]),
+            (Mode::Include, None) | (Mode::Exclude, Some(Node::Named)) => {
+                Some(Expr::Constant(None))
+            }
+            (_, None | Some(Node::Named)) => Some(Expr::Field(path.clone())),
+            (mode, Some(Node::Nested(inner))) => {
+                let is_intact = mode == Mode::Include && inner.passes_whole(&names[1..]);
+                is_intact.then(|| Expr::Field(path.clone()))
+            }
+        }
+    }
+
+    /// Whether whatever reads `needs` from the output reads every field whose expression may fail.
+    pub fn fails_only_within(&self, needs: &Needs) -> bool {
+        let is_read = |name: &str| needs.paths().iter().any(|path| path.as_str() == name);
+        match (self.mode, self.expressions.first()) {
+            (Mode::Replace, Some(Expr::Object(fields))) => {
+                fields.iter().all(|(name, expr)| !expr.computes() || is_read(name))
+            }
+            (Mode::Replace, _) => false,
+            _ => self.tree.fields().all(|(name, node)| {
+                !node.any_computed(&|at| self.expressions[at].computes()) || is_read(name)
+            }),
+        }
+    }
+}
+
+/// An expression for a path within the value of another.
+fn within(expr: &Expr, names: &[&str]) -> Option<Expr> {
+    let Some((name, rest)) = names.split_first() else { return Some(expr.clone()) };
+    match expr {
+        // A dotted path may gather an array of arrays, in which a second path goes no further.
+        Expr::Field(path) if !path.as_str().contains('.') => {
+            let joined = format!("{}.{}", path.as_str(), names.join("."));
+            Some(Expr::Field(FieldPath::lenient(&joined)))
+        }
+        Expr::Object(fields) => match fields.iter().find(|field| field.0 == *name) {
+            Some((_, field)) => within(field, rest),
+            None => Some(Expr::Constant(None)),
+        },
+        _ => None,
+    }
+}
+
+pub(super) fn new_root(value: Value) -> Result<Document> {
+    let Some(Bson::Document(document)) = value else {
+        let found = value.as_ref().map_or("missing", type_name);
+        let message = format!("a new root must be an object, not {found}; $match such rows out");
+        return Err(Error::invalid(40228, message));
+    };
+    Ok(document)
+}
