@@ -31,8 +31,8 @@ impl Moments {
         }
         let count = self.count + other.count;
         let share = other.count / count;
-        let gaps = [0, 1]
-            .map(|i| (other.origins[i] - self.origins[i]) + (other.means[i] - self.means[i]));
+        let gaps =
+            [0, 1].map(|i| (other.origins[i] - self.origins[i]) + (other.means[i] - self.means[i]));
         Self {
             count,
             origins: self.origins,
@@ -81,8 +81,9 @@ impl States for Deviations {
     /// Two passes, which need no division for each cell.
     fn add_cells(&mut self, group: usize, kind: Kind, cells: &[i64]) {
         let Some(&first) = cells.first().filter(|_| kind.is_number()) else { return };
-        let number =
-            |cell: i64| if kind == Kind::Double { f64::from_bits(cell as u64) } else { cell as f64 };
+        let number = |cell: i64| {
+            if kind == Kind::Double { f64::from_bits(cell as u64) } else { cell as f64 }
+        };
         let (origin, count) = (number(first), cells.len() as f64);
         let offsets = || cells.iter().map(|&cell| number(cell) - origin);
         let mean = offsets().sum::<f64>() / count;

@@ -18,11 +18,17 @@ pub enum Function {
     First,
     Last,
     /// `$push`, or `$concatArrays` if it flattens.
-    Push { flatten: bool },
+    Push {
+        flatten: bool,
+    },
     /// `$addToSet`, or `$setUnion` if it flattens.
-    Set { flatten: bool },
+    Set {
+        flatten: bool,
+    },
     MergeObjects,
-    Deviation { sample: bool },
+    Deviation {
+        sample: bool,
+    },
     Pick(Pick),
     Percentiles(Percentiles),
 }

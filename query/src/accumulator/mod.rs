@@ -21,6 +21,7 @@ pub use deviation::Moments;
 pub use function::Function;
 pub use percentile::Percentiles;
 pub use pick::{By, Pick, Size};
+pub use total::Subtotal;
 
 use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Variables};
@@ -113,26 +114,33 @@ impl Accumulator {
         };
         let (By::Sort(keys), Size::One) = (&pick.by, &pick.size) else { return None };
         let [key] = &keys[..] else { return None };
-        let function = if key.descending == pick.greatest { Function::First } else { Function::Last };
+        let function =
+            if key.descending == pick.greatest { Function::First } else { Function::Last };
         let argument = parts.first().filter(|_| key.path.as_str() == field)?.clone();
         Some(Self { field: self.field.clone(), argument, function })
     }
 
     pub fn states(&self) -> Box<dyn States> {
-        match &self.function {
-            Function::Count => count::counts(),
-            Function::Sum => total::sums(),
-            Function::Average => total::averages(),
-            Function::Min => extreme::minima(),
-            Function::Max => extreme::maxima(),
-            Function::First => edge::firsts(),
-            Function::Last => edge::lasts(),
-            Function::Push { flatten } => pick::lists(*flatten),
-            Function::Pick(pick) => pick::picks(pick.clone()),
-            Function::Set { flatten } => set::sets(*flatten),
-            Function::MergeObjects => objects::merged(),
-            Function::Deviation { sample } => deviation::deviations(*sample),
-            Function::Percentiles(wanted) => percentile::histograms(wanted.clone()),
+        self.function.states()
+    }
+}
+
+impl Function {
+    pub fn states(&self) -> Box<dyn States> {
+        match self {
+            Self::Count => count::counts(),
+            Self::Sum => total::sums(),
+            Self::Average => total::averages(),
+            Self::Min => extreme::minima(),
+            Self::Max => extreme::maxima(),
+            Self::First => edge::firsts(),
+            Self::Last => edge::lasts(),
+            Self::Push { flatten } => pick::lists(*flatten),
+            Self::Pick(pick) => pick::picks(pick.clone()),
+            Self::Set { flatten } => set::sets(*flatten),
+            Self::MergeObjects => objects::merged(),
+            Self::Deviation { sample } => deviation::deviations(*sample),
+            Self::Percentiles(wanted) => percentile::histograms(wanted.clone()),
         }
     }
 }

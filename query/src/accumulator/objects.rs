@@ -66,7 +66,8 @@ impl States for Objects {
                 }
             }
             Some(other) => {
-                let message = format!("$mergeObjects takes objects, but met a {}", type_name(other));
+                let message =
+                    format!("$mergeObjects takes objects, but met a {}", type_name(other));
                 self.fault = Some(Error::invalid(5911200, message));
             }
         }

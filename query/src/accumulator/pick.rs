@@ -45,6 +45,15 @@ impl Size {
             computed => Ok(Self::ByGroup(computed)),
         }
     }
+
+    /// How many values may be kept, for any group.
+    pub fn most(&self) -> usize {
+        match self {
+            Self::One => 1,
+            Self::Fixed(size) => *size,
+            Self::ByGroup(_) => usize::MAX,
+        }
+    }
 }
 
 fn positive(value: Option<&Bson>, code: i32) -> Result<usize> {
@@ -110,15 +119,9 @@ impl Pick {
     }
 
     fn size_for(&self, argument: Option<&Bson>) -> Result<usize> {
-        match &self.size {
-            Size::One => Ok(1),
-            Size::Fixed(size) => Ok(*size),
-            Size::ByGroup(size) => {
-                let id = argument.and_then(|parts| parts.as_array()?.last()?.as_document());
-                let none = Document::new();
-                positive(size.evaluate(&Scope::of(id.unwrap_or(&none)))?.as_ref(), 7548607)
-            }
-        }
+        let Size::ByGroup(size) = &self.size else { return Ok(self.size.most()) };
+        let id = argument.and_then(|parts| parts.as_array()?.last()?.as_document());
+        positive(size.evaluate(&Scope::of(id.unwrap_or(&Document::new())))?.as_ref(), 7548607)
     }
 }
 

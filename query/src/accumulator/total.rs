@@ -65,6 +65,60 @@ impl Total {
     }
 }
 
+/// The sum and count of some numbers of any types.
+#[derive(Clone, Copy, Default)]
+pub struct Subtotal {
+    total: Total,
+    decimals: Option<Decimal>,
+}
+
+impl Subtotal {
+    pub fn of(number: Option<Number>) -> Self {
+        let (mut total, mut decimals) = (Total::default(), None);
+        match number {
+            None => {}
+            Some(Number::Int(n)) => total.add_whole(n.into(), Kind::Int32, 1),
+            Some(Number::Long(n)) => total.add_whole(n.into(), Kind::Int64, 1),
+            Some(Number::Double(n)) => total.add_real(n, 1),
+            Some(Number::Decimal(n)) => (total.count, decimals) = (1, Some(n)),
+        }
+        Self { total, decimals }
+    }
+
+    pub fn join(mut self, Self { total, decimals }: Self) -> Self {
+        let kind = if total.has_long { Kind::Int64 } else { Kind::Int32 };
+        self.total.add_whole(total.whole, kind, total.count);
+        if total.has_double {
+            self.total.add_real(total.real, 0);
+            self.total.lost += total.lost;
+        }
+        self.decimals = self.decimals.into_iter().chain(decimals).reduce(|a, b| a + b);
+        self
+    }
+
+    /// The whole sum, if any of it is decimal.
+    fn to_decimal(self) -> Option<Decimal> {
+        let Total { whole, real, lost, .. } = self.total;
+        Some(self.decimals? + decimal::from_text(whole) + decimal::from_double_exactly(real + lost))
+    }
+
+    pub fn sum(self) -> Bson {
+        match self.to_decimal() {
+            Some(sum) => decimal::to_bson(sum),
+            None if self.total.has_double => Bson::Double(self.total.to_double()),
+            None => Number::integer(self.total.whole, self.total.has_long).into(),
+        }
+    }
+
+    pub fn average(self) -> Bson {
+        match (self.to_decimal(), self.total.count) {
+            (_, 0) => Bson::Null,
+            (Some(sum), count) => decimal::to_bson(sum / Decimal::from(count)),
+            (None, count) => Bson::Double(self.total.to_double() / count as f64),
+        }
+    }
+}
+
 /// Independent lanes let the processor overlap the additions.
 fn sum_doubles(cells: &[i64]) -> f64 {
     let (chunks, rest) = cells.as_chunks::<4>();
@@ -152,22 +206,9 @@ impl States for Totals {
     }
 
     fn finish(&self, group: usize) -> Bson {
-        let total = self.totals[group];
-        if let Some(&decimals) = self.decimals.get(&group) {
-            let real = decimal::from_double_exactly(total.real + total.lost);
-            let sum = decimals + decimal::from_text(total.whole) + real;
-            return decimal::to_bson(if self.average {
-                sum / Decimal::from(total.count)
-            } else {
-                sum
-            });
-        }
-        match (self.average, total.count) {
-            (true, 0) => Bson::Null,
-            (true, count) => Bson::Double(total.to_double() / count as f64),
-            (false, _) if total.has_double => Bson::Double(total.to_double()),
-            (false, _) => Number::integer(total.whole, total.has_long).into(),
-        }
+        let all =
+            Subtotal { total: self.totals[group], decimals: self.decimals.get(&group).copied() };
+        if self.average { all.average() } else { all.sum() }
     }
 
     fn heap_bytes(&self) -> usize {

@@ -6,7 +6,7 @@ use super::{is_same, row_wise};
 use crate::ErrorKind;
 
 /// Extended JSON, but `$regex` stays an operator.
-fn to_bson(json: serde_json::Value) -> Bson {
+pub(super) fn to_bson(json: serde_json::Value) -> Bson {
     match json {
         serde_json::Value::Array(items) => items.into_iter().map(to_bson).collect(),
         serde_json::Value::Object(fields) => {

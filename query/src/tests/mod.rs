@@ -4,6 +4,7 @@
 mod equivalence;
 mod language;
 mod plans;
+mod windows;
 
 use bson::{Bson, Document};
 use sonde_cluster::{Node, NodeOptions};

@@ -1,5 +1,70 @@
-//! Stages that look at a row's neighbours.
+//! Stages that look at a row's neighbours: `$setWindowFields`, `$densify` and `$fill`.
+//!
+//! `$setWindowFields` sorts its rows by partition and then by `sortBy`, and holds one partition at
+//! a time: the rows encoded, and beside them a column with each function's input. Every function
+//! becomes a [`Cursor`] over its column, which gives the rows' results one after another.
+//!
+//! A window's two ends only move forward. So a cursor takes in each row once and lets it go once,
+//! and a row costs O(1) or O(log n) however wide the window is, plus the size of its result.
+
+mod aggregate;
+mod densify;
+mod fields;
+mod fill;
+mod frame;
+mod options;
+mod ordered;
+mod output;
+mod series;
+mod sliding;
+mod unit;
+
+use std::rc::Rc;
+
+use bson::{Bson, Document};
 
 use super::parse::Parser;
+use crate::error::Result;
+use crate::value::Scalar;
 
-pub(super) const STAGES: &[(&str, Parser)] = &[];
+pub(super) const STAGES: &[(&str, Parser)] =
+    &[("$setWindowFields", fields::parse), ("$densify", densify::parse), ("$fill", fill::parse)];
+
+/// A value for each row of a partition.
+type Column = Rc<[Scalar]>;
+
+/// Gives a function's result for a row. It is asked for each row of one partition, in order.
+type Cursor<'a> = Box<dyn FnMut(usize) -> Result<Bson> + 'a>;
+
+/// A column's value, with missing as null.
+fn value_at(column: &[Scalar], row: usize) -> Bson {
+    column[row].value().unwrap_or(Bson::Null)
+}
+
+/// Sets a dotted path as `$set` does: in each element of an array, and over any other value.
+fn assign(document: &mut Document, path: &str, value: Bson) {
+    match path.split_once('.') {
+        None => drop(document.insert(path, value)),
+        Some((name, rest)) => {
+            assign_in(document.entry(name.to_owned()).or_insert(Bson::Null), rest, value)
+        }
+    }
+}
+
+fn assign_in(holder: &mut Bson, path: &str, value: Bson) {
+    match holder {
+        Bson::Document(inner) => assign(inner, path, value),
+        Bson::Array(items) => {
+            items.iter_mut().for_each(|item| assign_in(item, path, value.clone()))
+        }
+        _ => {
+            *holder = Document::new().into();
+            assign_in(holder, path, value);
+        }
+    }
+}
+
+/// Whether one dotted path is the other, or lies inside it.
+fn is_within(inner: &str, outer: &str) -> bool {
+    inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}

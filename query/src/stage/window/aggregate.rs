@@ -1,0 +1,137 @@
+//! Accumulators as window functions.
+
+use std::cmp::Ordering;
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use bson::Bson;
+use sonde_model::order::compare;
+
+use super::sliding::{Movement, joined};
+use super::{Column, ordered, value_at};
+use crate::accumulator::{By, Function, Moments, Subtotal, elements};
+use crate::error::Result;
+use crate::value::{Number, present};
+
+/// Gives a function's result for a window. Neither end of the next is earlier.
+pub(super) type Aggregate<'a> = Box<dyn FnMut(Range<usize>) -> Result<Bson> + 'a>;
+
+pub(super) fn start(function: &Function, input: Column, slides: bool) -> Aggregate<'_> {
+    let edge = |input: Column, end: fn(Range<usize>) -> Option<usize>| -> Aggregate<'_> {
+        Box::new(move |rows| Ok(end(rows).map_or(Bson::Null, |row| value_at(&input, row))))
+    };
+    match function {
+        Function::Count => Box::new(|rows| Ok(Number::integer(rows.len() as i128, false).into())),
+        Function::Sum => {
+            let mut total = totals(input);
+            Box::new(move |rows| Ok(narrowed(total(rows).sum(), slides)))
+        }
+        Function::Average => {
+            let mut total = totals(input);
+            Box::new(move |rows| Ok(total(rows).average()))
+        }
+        Function::Min => extreme(input, Ordering::is_lt),
+        Function::Max => extreme(input, if slides { Ordering::is_ge } else { Ordering::is_gt }),
+        Function::First => edge(input, |mut rows| rows.next()),
+        Function::Last => edge(input, |mut rows| rows.next_back()),
+        Function::Deviation { sample } => deviation(input, *sample, slides),
+        Function::Push { flatten } => list(input, *flatten),
+        Function::Set { flatten } => ordered::set(input, *flatten),
+        Function::Percentiles(wanted) => ordered::percentiles(&input, wanted),
+        Function::Pick(pick) if matches!(pick.by, By::Rank) => Box::new(move |rows| {
+            let size = pick.size.most().min(rows.len());
+            let first = if pick.greatest { rows.end - size } else { rows.start };
+            Ok((first..first + size).map(|row| value_at(&input, row)).collect())
+        }),
+        Function::Pick(pick) => ordered::pick(input, pick),
+        Function::MergeObjects => growing(function, input),
+    }
+}
+
+fn totals(input: Column) -> impl FnMut(Range<usize>) -> Subtotal {
+    joined(move |row| Subtotal::of(Number::of(&value_at(&input, row))), Subtotal::join)
+}
+
+/// MongoDB's sliding sums of integers are ints wherever they fit.
+fn narrowed(sum: Bson, slides: bool) -> Bson {
+    match sum {
+        Bson::Int64(sum) if slides => Number::integer(sum.into(), false).into(),
+        sum => sum,
+    }
+}
+
+/// `wins` is given how a later value compares with an earlier one.
+fn extreme<'a>(input: Column, wins: fn(Ordering) -> bool) -> Aggregate<'a> {
+    let (counted, compared) = (input.clone(), input.clone());
+    let mut best = joined(
+        move |row| present(Some(&value_at(&counted, row))).map(|_| row),
+        move |earlier, later| match (earlier, later) {
+            (Some(a), Some(b))
+                if wins(compare(&value_at(&compared, b), &value_at(&compared, a))) =>
+            {
+                later
+            }
+            _ => earlier.or(later),
+        },
+    );
+    Box::new(move |rows| Ok(best(rows).map_or(Bson::Null, |row| value_at(&input, row))))
+}
+
+fn double(value: &Bson) -> Option<f64> {
+    Number::of(value).map(Number::to_double)
+}
+
+fn deviation<'a>(input: Column, sample: bool, slides: bool) -> Aggregate<'a> {
+    let of_row = move |row| double(&value_at(&input, row)).map(|x| Moments::of(x, x));
+    let mut moments = joined(move |row| of_row(row).unwrap_or_default(), Moments::join);
+    Box::new(move |rows| {
+        let moments = moments(rows);
+        // In a sliding window MongoDB gives null for NaN, and an int for a single number.
+        Ok(match moments.covariance(sample) {
+            Some(variance) if slides && variance.is_nan() => Bson::Null,
+            Some(_) if slides && moments.covariance(true).is_none() => Bson::Int32(0),
+            variance => variance.map(f64::sqrt).into(),
+        })
+    })
+}
+
+pub(super) fn covariance<'a>(input: Column, sample: bool) -> Aggregate<'a> {
+    let of_row = move |row| match &value_at(&input, row).as_array()?[..] {
+        [x, y] => Some(Moments::of(double(x)?, double(y)?)),
+        _ => None,
+    };
+    let mut moments = joined(move |row| of_row(row).unwrap_or_default(), Moments::join);
+    Box::new(move |rows| Ok(moments(rows).covariance(sample).into()))
+}
+
+fn list<'a>(input: Column, flatten: bool) -> Aggregate<'a> {
+    // Only the rows that add to the result, so that a sparse field costs little.
+    let (mut held, mut movement) = (VecDeque::new(), Movement::default());
+    Box::new(move |rows| {
+        while held.front().is_some_and(|&row| row < rows.start) {
+            held.pop_front();
+        }
+        held.extend(movement.to(rows).1.filter(|&row| input[row].value().is_some()));
+        let mut list = Vec::new();
+        for value in held.iter().map(|&row| value_at(&input, row)) {
+            if flatten {
+                list.extend_from_slice(elements("$concatArrays", &value)?);
+            } else {
+                list.push(value);
+            }
+        }
+        Ok(list.into())
+    })
+}
+
+/// For a window that no row leaves, a group's state will do.
+fn growing<'a>(function: &Function, input: Column) -> Aggregate<'a> {
+    let (mut states, mut movement) = (function.states(), Movement::default());
+    states.push();
+    Box::new(move |rows| {
+        for row in movement.to(rows).1 {
+            states.add(0, input[row].value().as_ref(), &row.to_be_bytes());
+        }
+        states.check().map(|()| states.finish(0))
+    })
+}

@@ -1,0 +1,80 @@
+//! `$fill`, which is `$setWindowFields` for its methods and then `$set` for its values.
+
+use std::sync::Arc;
+
+use bson::{Bson, Document, bson, doc};
+
+use super::options::Options;
+use crate::error::{Error, Result};
+use crate::expression::Variables;
+use crate::stage::{Host, Rows, Stage, Transform, apply_all, parse_pipeline};
+use crate::value::Needs;
+
+#[derive(Debug)]
+struct Fill(Vec<Stage>);
+
+pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Stage> {
+    let known = ["output", "sortBy", "partitionBy", "partitionByFields"];
+    let options = Options::of_stage("$fill", operand, &known)?;
+    let order = options.optional("sortBy", "an object", Bson::as_document)?;
+    let partition = parse_partition(&options)?;
+    let outputs = options.required("output", "an object", Bson::as_document)?;
+    if outputs.is_empty() {
+        return Err(Error::invalid(6050203, "the output of $fill needs at least one field"));
+    }
+    let (mut methods, mut values) = (Document::new(), Document::new());
+    for (name, source) in outputs {
+        let refuse = |code| {
+            let usage = "a \"value\", or a \"method\" of \"locf\" or \"linear\"";
+            Error::invalid(code, format!("{name:?} in $fill needs either {usage}, not {source}"))
+        };
+        source.as_document().ok_or_else(|| refuse(6050200))?;
+        let how = Options::of_stage("a field of $fill", source, &["value", "method"])?;
+        let field = format!("${name}");
+        match (how.optional("method", "a string", Bson::as_str)?, how.get("value")) {
+            (None, None) => None,
+            (None, Some(value)) => values.insert(name, doc! { "$ifNull": [field, value] }),
+            (Some("locf"), None) => methods.insert(name, doc! { "$locf": field }),
+            (Some("linear"), None) => methods.insert(name, doc! { "$linearFill": field }),
+            (Some(_), None) => return Err(refuse(6050202)),
+            (Some(_), Some(_)) => return Err(refuse(6050201)),
+        };
+    }
+    let mut pipeline = Vec::new();
+    if !methods.is_empty() {
+        let order = order.cloned().unwrap_or_default();
+        let window = doc! { "partitionBy": partition, "sortBy": order, "output": methods };
+        pipeline.push(bson!({ "$setWindowFields": window }));
+    }
+    if !values.is_empty() {
+        pipeline.push(bson!({ "$set": values }));
+    }
+    Ok(Stage::Transform(Arc::new(Fill(parse_pipeline(&pipeline, variables)?))))
+}
+
+fn parse_partition(options: &Options<'_>) -> Result<Bson> {
+    let is_expression = |by: &&Bson| matches!(by, Bson::String(_) | Bson::Document(_));
+    let by = options
+        .optional("partitionBy", "a string or an object", |by| Some(by).filter(is_expression))?;
+    let fields = options.partition_fields()?;
+    match (by, options.get("partitionByFields")) {
+        (Some(_), Some(_)) => {
+            Err(Error::invalid(6050204, "$fill takes partitionBy or partitionByFields, not both"))
+        }
+        (Some(by), None) => Ok(by.clone()),
+        (None, _) => {
+            let paths = fields.iter().map(|path| Bson::from(format!("${}", path.as_str())));
+            Ok((0..).map(|at: u32| at.to_string()).zip(paths).collect::<Document>().into())
+        }
+    }
+}
+
+impl Transform for Fill {
+    fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Result<Rows<'a>> {
+        apply_all(&self.0, input, host)
+    }
+
+    fn add_needs(&self, needs: &mut Needs) -> bool {
+        self.0.iter().all(|stage| stage.add_needs(needs))
+    }
+}

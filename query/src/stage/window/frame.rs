@@ -1,0 +1,167 @@
+//! A function's `window`: which rows of the partition each row sees.
+
+use std::ops::Range;
+
+use bson::{Bson, DateTime};
+use sonde_model::order::compare;
+
+use super::options::{Options, malformed};
+use super::unit::Unit;
+use super::{Column, value_at};
+use crate::error::{Error, Result};
+use crate::expression::{Expr, Variables};
+use crate::stage::SortKey;
+use crate::value::{Number, type_name, whole};
+
+/// How far one end of a window is from its row.
+#[derive(Clone, Copy, Debug)]
+enum Bound {
+    Unbounded,
+    Rows(i64),
+    /// In the values of the `sortBy` field.
+    Distance(Number),
+    Time(i64, Unit),
+}
+
+/// What a range window needs every `sortBy` value to be.
+#[derive(Clone, Copy, Debug)]
+enum Axis {
+    Any,
+    Numbers,
+    Dates,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Frame {
+    lower: Bound,
+    upper: Bound,
+    axis: Axis,
+}
+
+impl Frame {
+    pub const WHOLE: Self =
+        Self { lower: Bound::Unbounded, upper: Bound::Unbounded, axis: Axis::Any };
+
+    pub fn parse(source: &Bson, sort: &[SortKey], variables: &Variables) -> Result<Self> {
+        let options = Options::of_function("a window", source, &["documents", "range", "unit"])?;
+        let unit =
+            options.optional("unit", "a string", Bson::as_str)?.map(Unit::parse).transpose()?;
+        let (ends, axis) = match (options.get("documents"), options.get("range"), unit) {
+            (None, None, None) => return Ok(Self::WHOLE),
+            (Some(ends), None, None) => (ends, Axis::Any),
+            (None, Some(ends), None) => (ends, Axis::Numbers),
+            (None, Some(ends), Some(_)) => (ends, Axis::Dates),
+            _ => {
+                return Err(malformed("a window has documents, or else a range and perhaps a unit"));
+            }
+        };
+        let Some([lower, upper]) = ends.as_array().map(Vec::as_slice) else {
+            return Err(malformed(format!("a window's bounds are an array of two, not {ends}")));
+        };
+        let bound = |source: &Bson| {
+            let offset = match Expr::parse(source, variables)? {
+                _ if source.as_str() == Some("unbounded") => return Ok((Bound::Unbounded, None)),
+                _ if source.as_str() == Some("current") => {
+                    return Ok((Bound::Rows(0), Some(0.into())));
+                }
+                Expr::Constant(Some(offset)) => offset,
+                _ => Bson::Null,
+            };
+            let (bound, kind) = match (axis, unit) {
+                (Axis::Numbers, _) => (Number::of(&offset).map(Bound::Distance), "number"),
+                (_, Some(unit)) => (whole(&offset).map(|n| Bound::Time(n, unit)), "whole number"),
+                _ => (whole(&offset).map(Bound::Rows), "whole number"),
+            };
+            let usage = format!("\"unbounded\", \"current\" or a constant {kind}");
+            let refuse = || malformed(format!("this window's bounds are {usage}, not {source}"));
+            Ok::<_, Error>((bound.ok_or_else(refuse)?, Some(offset)))
+        };
+        let ((lower, from), (upper, to)) = (bound(lower)?, bound(upper)?);
+        let is_bounded = from.is_some() || to.is_some();
+        let (code, why) = match (axis, sort) {
+            _ if from.zip(to).is_some_and(|(from, to)| compare(&from, &to).is_gt()) => {
+                (5339900, "has its lower bound above its upper")
+            }
+            (Axis::Any, []) if is_bounded => (5339901, "needs a sortBy"),
+            (Axis::Any, _) | (_, [SortKey { descending: false, .. }]) => {
+                return Ok(Self { lower, upper, axis });
+            }
+            (_, [_]) => (8947401, "needs an ascending sortBy"),
+            _ => (5339902, "needs a sortBy of exactly one field"),
+        };
+        Err(Error::invalid(code, format!("the window {source} {why}")))
+    }
+
+    /// Whether rows leave it. MongoDB computes those windows differently, and it shows in types.
+    pub fn slides(&self) -> bool {
+        !matches!(self.lower, Bound::Unbounded)
+    }
+
+    /// Gives the window of each of `count` rows in turn. Neither end ever moves back.
+    pub fn over(
+        self,
+        count: usize,
+        positions: Column,
+    ) -> Result<impl FnMut(usize) -> Result<Range<usize>>> {
+        self.axis.check(&positions)?;
+        let (Self { lower, upper, .. }, mut rows) = (self, 0..0);
+        Ok(move |row| {
+            rows.start = lower.locate(row, rows.start, false, count, &positions)?;
+            rows.end = upper.locate(row, rows.end, true, count, &positions)?.max(rows.start);
+            Ok(rows.clone())
+        })
+    }
+}
+
+impl Bound {
+    /// The first row inside a lower bound, or past an upper one. It is no earlier than `from`.
+    fn locate(
+        self,
+        row: usize,
+        from: usize,
+        upper: bool,
+        count: usize,
+        positions: &Column,
+    ) -> Result<usize> {
+        let limit = match self {
+            Self::Unbounded => return Ok(if upper { count } else { 0 }),
+            Self::Rows(offset) => {
+                let at = row as i128 + i128::from(offset) + i128::from(upper);
+                return Ok(at.clamp(from as i128, count as i128) as usize);
+            }
+            Self::Distance(offset) => {
+                Number::of(&value_at(positions, row)).map(|here| Bson::from(here.add(offset)))
+            }
+            Self::Time(amount, unit) => {
+                let here = value_at(positions, row).as_datetime().map(|d| d.timestamp_millis());
+                let there = here.map(|here| unit.add(here, amount)).transpose()?;
+                there.map(|there| DateTime::from_millis(there).into())
+            }
+        };
+        let limit = limit.unwrap_or(Bson::Null);
+        let reached = |&at: &usize| {
+            let order = compare(&value_at(positions, at), &limit);
+            if upper { order.is_gt() } else { order.is_ge() }
+        };
+        Ok((from..count).find(reached).unwrap_or(count))
+    }
+}
+
+impl Axis {
+    fn check(self, positions: &Column) -> Result<()> {
+        for position in (0..positions.len()).map(|row| value_at(positions, row)) {
+            let (code, wanted) = match (self, &position) {
+                (Self::Any, _) => break,
+                (Self::Dates, Bson::DateTime(_)) => continue,
+                (Self::Dates, _) => (5429513, "with a unit needs dates"),
+                (Self::Numbers, Bson::DateTime(_)) => (5429413, "needs a unit for dates"),
+                (Self::Numbers, _) if Number::of(&position).is_some() => continue,
+                (Self::Numbers, _) => (5429414, "needs numbers"),
+            };
+            let met = type_name(&position);
+            let message = format!("a range window {wanted}, and the sortBy field has a {met}");
+            return Err(Error::invalid(code, message));
+        }
+        Ok(())
+    }
+}

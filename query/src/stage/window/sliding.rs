@@ -1,0 +1,41 @@
+//! Two ways to follow a window whose ends only move forward.
+
+use std::ops::Range;
+
+/// Joins the values of a window's rows in amortised O(1), and never takes one back out. So a huge
+/// value, an infinity or a NaN leaves no trace once the window has passed it.
+///
+/// The window is cut in two. For each row before the cut it keeps the join from there to the cut,
+/// and for the rows after it one running join. When the start passes the cut, it cuts afresh at
+/// the end.
+pub(super) fn joined<T: Copy + Default>(
+    of_row: impl Fn(usize) -> T,
+    join: impl Fn(T, T) -> T,
+) -> impl FnMut(Range<usize>) -> T {
+    let (mut before, mut after, mut cut, mut end) = (Vec::new(), T::default(), 0, 0);
+    move |rows| {
+        if rows.start > cut {
+            before.clear();
+            for row in rows.clone().rev() {
+                before.push(join(of_row(row), before.last().copied().unwrap_or_default()));
+            }
+            (after, cut, end) = (T::default(), rows.end, rows.end);
+        }
+        after = (end..rows.end).map(&of_row).fold(after, &join);
+        end = rows.end;
+        before.truncate(cut - rows.start);
+        before.last().map_or(after, |&before| join(before, after))
+    }
+}
+
+/// Tells which rows leave a window and which enter it, each time that it moves.
+#[derive(Default)]
+pub(super) struct Movement(Range<usize>);
+
+impl Movement {
+    /// The rows that leave, and those that enter.
+    pub fn to(&mut self, rows: Range<usize>) -> (Range<usize>, Range<usize>) {
+        let old = std::mem::replace(&mut self.0, rows.clone());
+        (old.start..rows.start.min(old.end), old.end.max(rows.start)..rows.end)
+    }
+}
