@@ -1,6 +1,7 @@
 //! `$setWindowFields`: sorts, cuts the rows into partitions, and adds each function's result.
 
 use std::iter::Peekable;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bson::{Bson, Document};
@@ -13,10 +14,7 @@ use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Scope, Variables};
 use crate::memory::Reservation;
 use crate::stage::{Host, Row, Rows, Sort, Sorter, Stage, Transform};
-use crate::value::{Needs, Scalar};
-
-/// How many rows pass between checks for cancellation.
-const CHECK_EVERY: usize = 1024;
+use crate::value::{Needs, Scalar, Value};
 
 #[derive(Debug)]
 struct WindowFields {
@@ -65,68 +63,61 @@ impl WindowFields {
         key
     }
 
-    /// Takes the next partition from sorted rows. It is empty after the last.
-    fn read<'a>(&'a self, rows: &mut Peekable<Rows<'a>>, host: &dyn Host) -> Result<Partition<'a>> {
-        let mut reservation = host.budget().reserve("a partition of $setWindowFields");
-        let (mut held, mut positions, mut bytes) = (Vec::new(), Vec::new(), 0);
-        let mut inputs = vec![Vec::new(); self.outputs.len()];
-        let (mut tied, mut last_key) = (Vec::new(), Vec::new());
-        let compares = self.outputs.iter().any(Output::compares_rows);
+    /// Takes the next partition from sorted rows, if there is one.
+    fn read<'a>(
+        &'a self,
+        rows: &mut Peekable<Rows<'a>>,
+        host: &dyn Host,
+    ) -> Result<Option<Partition<'a>>> {
         let prefix = match rows.peek() {
             Some(Ok(first)) => self.partition_key(&first.document)?,
-            _ => Vec::new(),
+            _ => return rows.next().transpose().map(|_| None),
         };
         let belongs = |row: &Result<Row>| !row.as_ref().is_ok_and(|r| !r.rank.starts_with(&prefix));
+        let mut reservation = host.budget().reserve("a partition of $setWindowFields");
+        // The rows are in order already, but a sorter can keep them on disk.
+        let mut held = Sorter::new(None, host.budget());
+        let (mut count, mut bytes) = (0, 0);
+        let (mut inputs, mut positions) = (vec![Vec::new(); self.outputs.len()], Vec::new());
+        let (mut tied, mut last_key) = (Vec::new(), Vec::new());
+        let compares = self.outputs.iter().any(Output::compares_rows);
         while let Some(row) = rows.next_if(belongs).transpose()? {
-            if held.len() % CHECK_EVERY == 0 {
-                host.check()?;
-            }
+            host.check()?;
+            let mut keep = |value: Value, column: &mut Vec<Scalar>| {
+                let value = Scalar::from(value);
+                bytes += size_of::<Scalar>() + value.heap_bytes();
+                column.push(value);
+            };
             for (output, column) in self.outputs.iter().zip(&mut inputs) {
-                let input = Scalar::from(output.input.evaluate(&Scope::of(&row.document))?);
-                bytes += output.footprint(&input);
-                column.push(input);
+                keep(output.input.evaluate(&Scope::of(&row.document))?, column);
             }
             if let Some(sort) = &self.sort {
-                let position = Scalar::from(sort.keys[0].path.value(&row.document));
-                bytes += size_of::<Scalar>() + position.heap_bytes();
-                positions.push(position);
+                keep(sort.keys[0].path.value(&row.document), &mut positions);
             }
             if compares {
                 let key = self.sort_key(&row);
                 tied.push(key == last_key);
                 last_key = key;
             }
-            let row = Encoded::new(row)?;
-            bytes += size_of::<Encoded>() + row.rank.len() + row.document.len();
-            held.push(row);
             reservation.cover(bytes)?;
+            held.push(row)?;
+            count += 1;
         }
-        let positions = Column::from(positions);
-        let cursors = self.outputs.iter().zip(inputs);
-        let cursors = cursors.map(|(output, input)| output.start(input.into(), &positions, &tied));
-        let cursors = cursors.collect::<Result<_>>()?;
-        Ok(Partition { rows: held.into_iter().enumerate(), cursors, _reservation: reservation })
-    }
-}
-
-/// A row as BSON bytes, which take about a tenth of the memory of its document.
-struct Encoded {
-    rank: Vec<u8>,
-    document: Box<[u8]>,
-}
-
-fn damaged(error: impl std::fmt::Display) -> Error {
-    Error::internal(format!("$setWindowFields could not hold a document: {error}"))
-}
-
-impl Encoded {
-    fn new(row: Row) -> Result<Self> {
-        Ok(Self { rank: row.rank, document: row.document.to_vec().map_err(damaged)?.into() })
+        let (positions, mut cursors) = (Column::new(positions), Vec::new());
+        for (output, input) in self.outputs.iter().zip(inputs) {
+            bytes += output.working_bytes(&input, &positions)?;
+            reservation.cover(bytes)?;
+            cursors.push(output.start(Column::new(input), &positions, &tied)?);
+        }
+        let (rows, places) = (held.into_rows(), 0..count);
+        Ok(Some(Partition { rows, places, cursors, _reservation: reservation }))
     }
 }
 
 struct Partition<'a> {
-    rows: std::iter::Enumerate<std::vec::IntoIter<Encoded>>,
+    rows: Rows<'a>,
+    /// Of the rows that are left.
+    places: Range<usize>,
     /// One for each output.
     cursors: Vec<Cursor<'a>>,
     _reservation: Reservation,
@@ -134,13 +125,14 @@ struct Partition<'a> {
 
 impl Partition<'_> {
     fn next(&mut self, outputs: &[Output], host: &dyn Host) -> Result<Option<Row>> {
-        let Some((at, row)) = self.rows.next() else { return Ok(None) };
+        let (Some(at), Some(mut row)) = (self.places.next(), self.rows.next().transpose()?) else {
+            return Ok(None);
+        };
         host.check()?;
-        let mut document = Document::from_reader(&row.document[..]).map_err(damaged)?;
         for (output, cursor) in outputs.iter().zip(&mut self.cursors) {
-            assign(&mut document, output.path.as_str(), cursor(at)?);
+            assign(&mut row.document, output.path.as_str(), cursor(at)?);
         }
-        Ok(Some(Row { rank: row.rank, document }))
+        Ok(Some(row))
     }
 }
 
@@ -155,10 +147,10 @@ impl Transform for WindowFields {
         let mut rows = sorter.into_rows().peekable();
         let mut current: Option<Partition<'a>> = None;
         let mut next = move || {
-            if current.as_ref().is_none_or(|partition| partition.rows.len() == 0) {
+            if current.as_ref().is_none_or(|partition| partition.places.is_empty()) {
                 // Gives back its memory before the next asks for any.
                 current = None;
-                current = Some(self.read(&mut rows, host)?);
+                current = self.read(&mut rows, host)?;
             }
             current.as_mut().map_or(Ok(None), |partition| partition.next(&self.outputs, host))
         };

@@ -52,7 +52,9 @@ impl Frame {
             (None, Some(ends), None) => (ends, Axis::Numbers),
             (None, Some(ends), Some(_)) => (ends, Axis::Dates),
             _ => {
-                return Err(malformed("a window has documents, or else a range and perhaps a unit"));
+                return Err(malformed(
+                    "a window has documents, or else a range and perhaps a unit",
+                ));
             }
         };
         let Some([lower, upper]) = ends.as_array().map(Vec::as_slice) else {

@@ -1,8 +1,8 @@
 //! Stages that look at a row's neighbours: `$setWindowFields`, `$densify` and `$fill`.
 //!
 //! `$setWindowFields` sorts its rows by partition and then by `sortBy`, and holds one partition at
-//! a time: the rows encoded, and beside them a column with each function's input. Every function
-//! becomes a [`Cursor`] over its column, which gives the rows' results one after another.
+//! a time: the rows, which may spill, and in memory a column with each function's input. Every
+//! function becomes a [`Cursor`] over its column, which gives the rows' results one after another.
 //!
 //! A window's two ends only move forward. So a cursor takes in each row once and lets it go once,
 //! and a row costs O(1) or O(log n) however wide the window is, plus the size of its result.
@@ -31,7 +31,7 @@ pub(super) const STAGES: &[(&str, Parser)] =
     &[("$setWindowFields", fields::parse), ("$densify", densify::parse), ("$fill", fill::parse)];
 
 /// A value for each row of a partition.
-type Column = Rc<[Scalar]>;
+type Column = Rc<Vec<Scalar>>;
 
 /// Gives a function's result for a row. It is asked for each row of one partition, in order.
 type Cursor<'a> = Box<dyn FnMut(usize) -> Result<Bson> + 'a>;

@@ -7,7 +7,7 @@ use super::options::{Options, malformed};
 use super::series::{self, Ties};
 use super::unit::Unit;
 use super::{Column, Cursor, aggregate, value_at};
-use crate::accumulator::Function;
+use crate::accumulator::{Function, Subtotal};
 use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Variables};
 use crate::stage::SortKey;
@@ -89,14 +89,22 @@ impl Output {
         matches!(self.method, Method::Rank(Ties::Skip | Ties::Share))
     }
 
-    /// Roughly the memory that one row's input takes, in its column and in the cursor.
-    pub fn footprint(&self, input: &Scalar) -> usize {
-        let held = size_of::<Scalar>() + input.heap_bytes();
-        match &self.method {
-            Method::Accumulator(Function::Set { .. } | Function::Pick(_)) => 2 * held + 128,
-            _ if self.frame.slides() => held + 80,
-            _ => held + 16,
-        }
+    /// Roughly the memory that a cursor takes beside its column.
+    pub fn working_bytes(&self, input: &[Scalar], positions: &Column) -> Result<usize> {
+        let (each_row, each_in_window) = match &self.method {
+            Method::Accumulator(Function::Percentiles(_)) => (16, 0),
+            Method::Accumulator(
+                Function::Set { .. } | Function::Push { .. } | Function::Pick(_),
+            ) => {
+                let boxed: usize = input.iter().map(Scalar::heap_bytes).sum();
+                (0, 2 * size_of::<Bson>() + boxed / input.len().max(1))
+            }
+            _ if self.frame.slides() => (0, size_of::<Subtotal>()),
+            _ => return Ok(0),
+        };
+        let mut window = self.frame.over(input.len(), positions.clone())?;
+        let wider = |widest: usize, row| window(row).map(|rows| widest.max(rows.len()));
+        Ok(each_row * input.len() + each_in_window * (0..input.len()).try_fold(0, wider)?)
     }
 
     /// Starts on a partition. `positions` are the values of the first `sortBy` field.
