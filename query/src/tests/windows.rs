@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 
 use super::language::to_bson;
 use super::{is_same, row_wise};
-use crate::accumulator::Accumulator;
+use crate::accumulator::{Accumulator, Reads};
 use crate::expression::{Scope, Variables};
 
 /// The field `r` of each result.
@@ -158,4 +158,17 @@ fn percentiles_of_many_numbers_are_close_bounded_and_repeatable() {
     let alone = median(1);
     assert!((alone - 99_999.0).abs() < 10.0, "{alone}");
     assert_eq!(alone, median(4));
+}
+
+#[test]
+fn top_and_bottom_by_time_are_first_and_last_even_in_ties() {
+    let documents = [(1, 0), (1, 1), (2, 2), (2, 3)].map(|(t, a)| doc! { "t": t, "a": a });
+    for (name, direction) in [("$top", 1), ("$top", -1), ("$bottom", 1), ("$bottom", -1)] {
+        let call = bson!({ name: { "output": "$a", "sortBy": { "t": direction } } });
+        let accumulator = Accumulator::parse("r", &call, &Variables::default()).unwrap();
+        assert!(accumulator.as_edge("a").is_none());
+        let edge = if accumulator.as_edge("t").unwrap().reads() == Reads::First { 0 } else { 3 };
+        let actual = results(&documents, &[bson!({ "$group": { "_id": 0, "r": call } })]);
+        assert_eq!(actual.unwrap(), [edge.into()]);
+    }
 }

@@ -9,11 +9,11 @@ use sonde_model::key;
 
 use super::options::Options;
 use super::output::Output;
-use super::{Column, Cursor, assign, is_within};
+use super::{Column, Cursor, is_within};
 use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Scope, Variables};
 use crate::memory::Reservation;
-use crate::stage::{Host, Row, Rows, Sort, Sorter, Stage, Transform};
+use crate::stage::{Host, Row, Rows, Sort, Sorter, Stage, Transform, bounds};
 use crate::value::{Needs, Scalar, Value};
 
 #[derive(Debug)]
@@ -129,8 +129,11 @@ impl Partition<'_> {
             return Ok(None);
         };
         host.check()?;
-        for (output, cursor) in outputs.iter().zip(&mut self.cursors) {
-            assign(&mut row.document, output.path.as_str(), cursor(at)?);
+        let results =
+            self.cursors.iter_mut().map(|cursor| cursor(at)).collect::<Result<Vec<_>>>()?;
+        bounds::check(results.iter())?;
+        for (output, result) in outputs.iter().zip(results) {
+            assign(&mut row.document, output.path.as_str(), result);
         }
         Ok(Some(row))
     }
@@ -168,5 +171,28 @@ impl Transform for WindowFields {
             }
         }
         true
+    }
+}
+
+/// Sets a dotted path as `$set` does: in each element of an array, and over any other value.
+fn assign(document: &mut Document, path: &str, value: Bson) {
+    match path.split_once('.') {
+        None => drop(document.insert(path, value)),
+        Some((name, rest)) => {
+            assign_in(document.entry(name.to_owned()).or_insert(Bson::Null), rest, value)
+        }
+    }
+}
+
+fn assign_in(holder: &mut Bson, path: &str, value: Bson) {
+    match holder {
+        Bson::Document(inner) => assign(inner, path, value),
+        Bson::Array(items) => {
+            items.iter_mut().for_each(|item| assign_in(item, path, value.clone()))
+        }
+        _ => {
+            *holder = Document::new().into();
+            assign_in(holder, path, value);
+        }
     }
 }

@@ -1,17 +1,11 @@
 //! `$fill`, which is `$setWindowFields` for its methods and then `$set` for its values.
 
-use std::sync::Arc;
-
 use bson::{Bson, Document, bson, doc};
 
 use super::options::Options;
 use crate::error::{Error, Result};
 use crate::expression::Variables;
-use crate::stage::{Host, Rows, Stage, Transform, apply_all, parse_pipeline};
-use crate::value::Needs;
-
-#[derive(Debug)]
-struct Fill(Vec<Stage>);
+use crate::stage::{Stage, parse_pipeline};
 
 pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Stage> {
     let known = ["output", "sortBy", "partitionBy", "partitionByFields"];
@@ -49,7 +43,7 @@ pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Stage> {
     if !values.is_empty() {
         pipeline.push(bson!({ "$set": values }));
     }
-    Ok(Stage::Transform(Arc::new(Fill(parse_pipeline(&pipeline, variables)?))))
+    parse_pipeline(&pipeline, variables).map(Stage::Sequence)
 }
 
 fn parse_partition(options: &Options<'_>) -> Result<Bson> {
@@ -66,15 +60,5 @@ fn parse_partition(options: &Options<'_>) -> Result<Bson> {
             let paths = fields.iter().map(|path| Bson::from(format!("${}", path.as_str())));
             Ok((0..).map(|at: u32| at.to_string()).zip(paths).collect::<Document>().into())
         }
-    }
-}
-
-impl Transform for Fill {
-    fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Result<Rows<'a>> {
-        apply_all(&self.0, input, host)
-    }
-
-    fn add_needs(&self, needs: &mut Needs) -> bool {
-        self.0.iter().all(|stage| stage.add_needs(needs))
     }
 }

@@ -21,7 +21,7 @@ mod unit;
 
 use std::rc::Rc;
 
-use bson::{Bson, Document};
+use bson::Bson;
 
 use super::parse::Parser;
 use crate::error::Result;
@@ -39,29 +39,6 @@ type Cursor<'a> = Box<dyn FnMut(usize) -> Result<Bson> + 'a>;
 /// A column's value, with missing as null.
 fn value_at(column: &[Scalar], row: usize) -> Bson {
     column[row].value().unwrap_or(Bson::Null)
-}
-
-/// Sets a dotted path as `$set` does: in each element of an array, and over any other value.
-fn assign(document: &mut Document, path: &str, value: Bson) {
-    match path.split_once('.') {
-        None => drop(document.insert(path, value)),
-        Some((name, rest)) => {
-            assign_in(document.entry(name.to_owned()).or_insert(Bson::Null), rest, value)
-        }
-    }
-}
-
-fn assign_in(holder: &mut Bson, path: &str, value: Bson) {
-    match holder {
-        Bson::Document(inner) => assign(inner, path, value),
-        Bson::Array(items) => {
-            items.iter_mut().for_each(|item| assign_in(item, path, value.clone()))
-        }
-        _ => {
-            *holder = Document::new().into();
-            assign_in(holder, path, value);
-        }
-    }
 }
 
 /// Whether one dotted path is the other, or lies inside it.

@@ -3,6 +3,7 @@
 use bson::{Bson, Document};
 
 use crate::error::{Error, Result, code};
+use crate::stage::bounds;
 use crate::value::FieldPath;
 
 pub(super) fn malformed(message: impl Into<String>) -> Error {
@@ -71,6 +72,6 @@ impl<'a> Options<'a> {
         let names = |value: &'a Bson| value.as_array()?.iter().map(Bson::as_str).collect();
         let names: Option<Vec<_>> =
             self.optional("partitionByFields", "an array of field names", names)?;
-        names.into_iter().flatten().map(FieldPath::parse).collect()
+        names.into_iter().flatten().map(bounds::output_path).collect()
     }
 }

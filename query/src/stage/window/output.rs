@@ -10,7 +10,7 @@ use super::{Column, Cursor, aggregate, value_at};
 use crate::accumulator::{Function, Subtotal};
 use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Variables};
-use crate::stage::SortKey;
+use crate::stage::{SortKey, bounds};
 use crate::value::decimal::{self, Decimal};
 use crate::value::{FieldPath, Number, Scalar, whole};
 
@@ -64,7 +64,7 @@ impl Output {
         sort: &[SortKey],
         variables: &Variables,
     ) -> Result<Self> {
-        let path = FieldPath::parse(field)?;
+        let path = bounds::output_path(field)?;
         let window = source.as_document().and_then(|call| call.get("window"));
         let mut calls =
             source.as_document().into_iter().flatten().filter(|call| call.0 != "window");

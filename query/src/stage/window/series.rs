@@ -8,7 +8,7 @@ use super::sliding::joined;
 use super::{Column, Cursor, value_at};
 use crate::accumulator::Subtotal;
 use crate::error::{Error, Result, code};
-use crate::value::decimal::{self, Decimal};
+use crate::value::decimal::Decimal;
 use crate::value::{Number, present, type_name};
 
 /// How rows that sort alike are numbered.
@@ -44,26 +44,18 @@ pub(super) fn carry_forward<'a>(input: Column) -> Cursor<'a> {
     })
 }
 
-/// A row that has no number repeats the average so far. It is a decimal once any value has been.
+/// A row that has no number repeats the average so far. As in MongoDB, it is computed in decimal,
+/// and given as a double until a value has been a decimal.
 pub(super) fn moving_average<'a>(input: Column, alpha: Decimal) -> Cursor<'a> {
-    let is_decimal = |value: &Bson| matches!(value, Bson::Decimal128(_));
-    let first_decimal = (0..input.len()).find(|&row| is_decimal(&value_at(&input, row)));
-    let widen = move |number: Number| match (number, first_decimal) {
-        (Number::Double(number), Some(_)) => Number::Decimal(decimal::from_double(number)),
-        (_, Some(_)) => number,
-        (_, None) => Number::Double(number.to_double()),
-    };
-    let [new, old] = [alpha, Decimal::from(1) - alpha].map(|share| widen(Number::Decimal(share)));
-    let mut average = None::<Number>;
+    let [new, old] = [alpha, Decimal::from(1) - alpha].map(Number::Decimal);
+    let (mut average, mut has_decimal) = (None::<Number>, false);
     Box::new(move |row| {
-        if let Some(value) = Number::of(&value_at(&input, row)).map(widen) {
-            average =
-                Some(average.map_or(value, |so_far| value.multiply(new).add(so_far.multiply(old))));
+        if let Some(value) = Number::of(&value_at(&input, row)) {
+            has_decimal |= matches!(value, Number::Decimal(_));
+            let blend = |so_far: Number| value.multiply(new).add(so_far.multiply(old));
+            average = Some(average.map_or(value, blend));
         }
-        Ok(match first_decimal {
-            Some(first) if first <= row => average.into(),
-            _ => average.map(Number::to_double).into(),
-        })
+        Ok(if has_decimal { average.into() } else { average.map(Number::to_double).into() })
     })
 }
 
