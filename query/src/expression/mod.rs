@@ -1,7 +1,10 @@
 //! The expression language. [`Expr::evaluate`] defines what every expression means.
 
+mod binding;
+mod limit;
 mod operators;
 mod parse;
+mod syntax;
 mod variable;
 
 use bson::{Bson, Document};
@@ -9,6 +12,8 @@ use bson::{Bson, Document};
 pub use operators::{Arithmetic, Operator, Shortcut};
 pub use variable::{Scope, Variable, Variables};
 
+use self::binding::Binding;
+use self::limit::Meter;
 use crate::error::Result;
 use crate::value::{FieldPath, Needs, Value};
 
@@ -23,32 +28,32 @@ pub enum Expr {
     Array(Vec<Expr>),
     /// Named arguments are in the order that the operator lists them, and missing if left out.
     Call(&'static Operator, Vec<Expr>),
+    /// An operator that gives variables their values.
+    Binding(Box<Binding>),
 }
 
 impl Expr {
     pub fn evaluate(&self, scope: &Scope<'_>) -> Result<Value> {
-        Ok(match self {
-            Self::Constant(value) => value.clone(),
-            Self::Field(path) => path.value(scope.root()),
-            Self::Variable(variable) => scope.get(*variable),
+        match self {
+            Self::Constant(value) => Ok(value.clone()),
+            Self::Field(path) => Ok(path.value(scope.root())),
+            Self::Variable(variable) => Ok(scope.get(variable)),
             Self::Object(fields) => {
-                let mut document = Document::new();
-                for (name, field) in fields {
-                    if let Some(value) = field.evaluate(scope)? {
-                        document.insert(name, value);
-                    }
-                }
-                Some(document.into())
+                let values = evaluate_all(fields.iter().map(|(_, field)| field), scope)?;
+                let fields = fields.iter().zip(values);
+                let present = fields.filter_map(|((name, _), value)| Some((name.clone(), value?)));
+                Ok(Some(present.collect::<Document>().into()))
             }
             Self::Array(items) => {
-                let value = |item: &Self| Ok(item.evaluate(scope)?.unwrap_or(Bson::Null));
-                Some(Bson::Array(items.iter().map(value).collect::<Result<_>>()?))
+                let values = evaluate_all(items.iter(), scope)?.into_iter();
+                Ok(Some(values.map(|value| value.unwrap_or(Bson::Null)).collect()))
             }
-            Self::Call(operator, arguments) => {
-                let values = arguments.iter().map(|argument| argument.evaluate(scope));
-                (operator.apply)(&values.collect::<Result<Vec<_>>>()?)?
-            }
-        })
+            Self::Call(operator, arguments) => match operator.lazy {
+                Some(lazy) => lazy(arguments.len(), &|at| arguments[at].evaluate(scope)),
+                None => (operator.apply)(&evaluate_all(arguments.iter(), scope)?),
+            },
+            Self::Binding(binding) => binding.evaluate(scope),
+        }
     }
 
     pub fn children(&self) -> Vec<&Self> {
@@ -56,6 +61,7 @@ impl Expr {
             Self::Constant(_) | Self::Field(_) | Self::Variable(_) => Vec::new(),
             Self::Object(fields) => fields.iter().map(|(_, field)| field).collect(),
             Self::Array(items) | Self::Call(_, items) => items.iter().collect(),
+            Self::Binding(binding) => binding.children(),
         }
     }
 
@@ -69,10 +75,24 @@ impl Expr {
 
     /// Whether it applies an operator, which may fail.
     pub fn computes(&self) -> bool {
-        matches!(self, Self::Call(..)) || self.children().into_iter().any(Self::computes)
+        matches!(self, Self::Call(..) | Self::Binding(_)) || self.children().into_iter().any(Self::computes)
     }
 
     pub fn is_field(&self, dotted: &str) -> bool {
         matches!(self, Self::Field(path) if path.as_str() == dotted)
     }
+}
+
+fn evaluate_all<'e>(
+    exprs: impl ExactSizeIterator<Item = &'e Expr>,
+    scope: &Scope<'_>,
+) -> Result<Vec<Value>> {
+    let (mut values, mut meter) = (Vec::with_capacity(exprs.len()), Meter::default());
+    for expr in exprs {
+        let value = expr.evaluate(scope)?;
+        meter.add(value.as_ref())?;
+        values.push(value);
+    }
+    scope.spend(meter.bytes())?;
+    Ok(values)
 }

@@ -2,10 +2,13 @@
 
 use bson::{Bson, Document};
 
-use super::operators::{self, Syntax};
-use super::{Expr, Operator, Scope, Variables, variable};
-use crate::error::{Error, Result};
-use crate::value::FieldPath;
+use super::binding::{self, Binding};
+use super::{Expr, Scope, Variable, Variables, operators, variable};
+use crate::error::{Error, ErrorKind, Result};
+use crate::value::{FieldPath, footprint};
+
+/// A computed constant larger than this is made when it is needed, so plans stay small.
+const MAX_FOLDED_BYTES: usize = 1 << 20;
 
 impl Expr {
     pub fn parse(source: &Bson, variables: &Variables) -> Result<Self> {
@@ -15,9 +18,9 @@ impl Expr {
                 Err(Error::invalid(16872, "\"$\" alone is not a field path; add the field's name"))
             }
             Bson::String(text) if text.starts_with('$') => {
-                Ok(Self::Field(FieldPath::parse(&text[1..])?))
+                Ok(variables.field(FieldPath::parse(&text[1..])?))
             }
-            Bson::Array(items) => Self::Array(parse_all(items, variables)?).folded(),
+            Bson::Array(items) => Self::Array(parse_all(items, variables)?).folded(variables),
             Bson::Document(fields) => match fields.iter().next() {
                 Some((name, operand)) if name.starts_with('$') && fields.len() == 1 => {
                     parse_call(name, operand, variables)
@@ -32,15 +35,30 @@ impl Expr {
         }
     }
 
-    fn folded(self) -> Result<Self> {
-        if self.children().iter().all(|child| matches!(child, Self::Constant(_))) {
-            return self.evaluate(&Scope::of(&Document::new())).map(Self::Constant);
+    /// Works out what reads no document. An error in a branch waits until the branch is taken.
+    fn folded(self, variables: &Variables) -> Result<Self> {
+        if !self.is_closed(variables.depth()) {
+            return Ok(self);
         }
-        Ok(self)
+        match self.evaluate(&Scope::of(&Document::new())) {
+            Ok(Some(value)) if self.computes() && footprint(&value) > MAX_FOLDED_BYTES => Ok(self),
+            Ok(value) => Ok(Self::Constant(value)),
+            Err(_) if variables.is_in_branch() => Ok(self),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Whether it reads neither the document nor a variable in the first `depth` slots.
+    pub(super) fn is_closed(&self, depth: usize) -> bool {
+        match self {
+            Self::Variable(Variable::Local(slot, _)) => *slot >= depth,
+            Self::Field(_) | Self::Variable(_) => false,
+            _ => self.children().into_iter().all(|child| child.is_closed(depth)),
+        }
     }
 }
 
-fn parse_all(items: &[Bson], variables: &Variables) -> Result<Vec<Expr>> {
+pub(super) fn parse_all(items: &[Bson], variables: &Variables) -> Result<Vec<Expr>> {
     items.iter().map(|item| Expr::parse(item, variables)).collect()
 }
 
@@ -53,58 +71,37 @@ fn parse_object(fields: &Document, variables: &Variables) -> Result<Expr> {
         FieldPath::parse(name)?;
         Ok((name.clone(), Expr::parse(source, variables)?))
     };
-    Expr::Object(fields.iter().map(parse_field).collect::<Result<_>>()?).folded()
+    Expr::Object(fields.iter().map(parse_field).collect::<Result<_>>()?).folded(variables)
 }
 
 fn parse_call(name: &str, operand: &Bson, variables: &Variables) -> Result<Expr> {
-    if name == "$literal" {
-        return Ok(Expr::Constant(Some(operand.clone())));
+    match name {
+        "$literal" | "$const" => Ok(Expr::Constant(Some(operand.clone()))),
+        "$rand" => parse_random(operand),
+        _ if binding::NAMES.contains(&name) => {
+            Expr::Binding(Box::new(Binding::parse(name, operand, variables)?)).folded(variables)
+        }
+        _ => {
+            let Some(operator) = operators::find(name) else {
+                let message = format!(
+                    "the expression operator {name} is unknown or not supported; \
+                     docs/expressions.md lists those that are"
+                );
+                return Err(Error::new(ErrorKind::Unsupported, 168, message));
+            };
+            let arguments = operator.parse_arguments(operand, variables)?;
+            (operator.check)(&arguments)?;
+            operator.call(arguments).folded(variables)
+        }
     }
-    let Some(operator) = operators::all().find(|operator| operator.name == name) else {
-        let known = operators::all().map(|operator| operator.name).chain(["$literal"]);
-        return Err(Error::unsupported(168, "expression operator", name, known));
-    };
-    let arguments = parse_arguments(operator, operand, variables)?;
-    (operator.check)(&arguments)?;
-    Expr::Call(operator, arguments).folded()
 }
 
-fn parse_arguments(
-    operator: &Operator,
-    operand: &Bson,
-    variables: &Variables,
-) -> Result<Vec<Expr>> {
-    let name = operator.name;
-    let listed = operand.as_array().map_or(std::slice::from_ref(operand), Vec::as_slice);
-    match operator.syntax {
-        Syntax::Exactly(count) if listed.len() != count => {
-            let message = format!("{name} takes exactly {count} arguments, not {}", listed.len());
-            Err(Error::invalid(16020, message))
-        }
-        Syntax::Exactly(_) | Syntax::Any => parse_all(listed, variables),
-        Syntax::Named { parameters, not_object, unknown } => {
-            let names = || parameters.iter().map(|p| p.0).collect::<Vec<_>>().join(", ");
-            let Bson::Document(given) = operand else {
-                let message = format!("{name} takes an object with the fields {}", names());
-                return Err(Error::invalid(not_object, message));
-            };
-            if let Some(stray) = given.keys().find(|key| parameters.iter().all(|p| p.0 != *key)) {
-                let message = format!("{name} has no argument {stray:?}; it takes {}", names());
-                return Err(Error::invalid(unknown, message));
-            }
-            let parse =
-                |&(field, required): &(&str, Option<i32>)| match (given.get(field), required) {
-                    (Some(source), _) => match Expr::parse(source, variables)? {
-                        // Keeps a constant that is missing apart from an argument that was left out.
-                        Expr::Constant(None) => Ok(Expr::Constant(Some(Bson::Null))),
-                        argument => Ok(argument),
-                    },
-                    (None, None) => Ok(Expr::Constant(None)),
-                    (None, Some(code)) => {
-                        Err(Error::invalid(code, format!("{name} needs {field:?}")))
-                    }
-                };
-            parameters.iter().map(parse).collect()
-        }
-    }
+fn parse_random(operand: &Bson) -> Result<Expr> {
+    let code = match operand {
+        Bson::Document(fields) if fields.is_empty() => return Ok(Expr::Variable(Variable::Random)),
+        Bson::Array(items) if items.is_empty() => return Ok(Expr::Variable(Variable::Random)),
+        Bson::Document(_) | Bson::Array(_) => 3040501,
+        _ => 10065,
+    };
+    Err(Error::invalid(code, "$rand takes no arguments; write {\"$rand\": {}}"))
 }

@@ -1,59 +1,169 @@
 //! `$$` names, and what they stand for while an expression is evaluated.
+//!
+//! A name is resolved as it is parsed: to a constant, or to a *slot*, which is the number of local
+//! variables that were in scope where it was defined.
 
-use bson::Document;
+use std::cell::Cell;
+use std::sync::Arc;
 
-use super::Expr;
-use crate::error::{Error, Result};
+use bson::{Bson, Document};
+
+use super::{Expr, limit};
+use crate::error::{Error, Result, code};
 use crate::value::{FieldPath, Value};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Variable {
     Root,
+    /// A slot, and perhaps a path within its value.
+    Local(usize, Option<FieldPath>),
+    /// `$rand`, which is no operator because it never gives the same twice.
+    Random,
 }
 
 /// The names that may be used where an expression is parsed. Constants fold into it.
 #[derive(Clone, Debug, Default)]
 pub struct Variables {
     /// A later one hides an earlier one of the same name.
-    constants: Vec<(String, Value)>,
+    constants: Vec<(String, Arc<Value>)>,
+    /// By slot. These hide constants.
+    locals: Vec<String>,
+    /// Whether what is parsed here might never be evaluated.
+    in_branch: bool,
 }
 
 impl Variables {
     pub fn with_constant(mut self, name: &str, value: Value) -> Self {
-        self.constants.push((name.into(), value));
+        self.constants.push((name.into(), Arc::new(value)));
         self
     }
 
     /// Adds the fields of a `let`, whose expressions may read no document.
     pub fn with_let(self, definitions: &Document) -> Result<Self> {
+        let mut meter = limit::Meter::default();
         definitions.iter().try_fold(self, |variables, (name, source)| {
-            match Expr::parse(source, &variables)? {
-                Expr::Constant(value) => Ok(variables.with_constant(name, value)),
-                _ => Err(Error::invalid(
-                    4890500,
-                    format!("the variable {name} reads a field; give it a value"),
-                )),
+            Self::check_name(name)?;
+            let expr = Expr::parse(source, &variables)?;
+            if reads_document(&expr) {
+                let message = format!("the variable {name} reads a field; give it a value");
+                return Err(Error::invalid(4890500, message));
             }
+            let value = expr.evaluate(&Scope::of(&Document::new()))?;
+            meter.add(value.as_ref())?;
+            Ok(variables.with_constant(name, value))
         })
     }
+
+    /// Refuses a name that a pipeline may not define.
+    pub fn check_name(name: &str) -> Result<()> {
+        check_spelling(name, char::is_ascii_lowercase)
+    }
+
+    /// Gives the name the next slot.
+    pub(super) fn with_local(mut self, name: &str) -> Self {
+        self.locals.push(name.into());
+        self
+    }
+
+    /// The number of slots in use.
+    pub(super) fn depth(&self) -> usize {
+        self.locals.len()
+    }
+
+    pub(super) fn in_branch(&self) -> Self {
+        Self { in_branch: true, ..self.clone() }
+    }
+
+    pub(super) fn is_in_branch(&self) -> bool {
+        self.in_branch
+    }
+
+    fn slot(&self, name: &str) -> Option<usize> {
+        self.locals.iter().rposition(|known| known == name)
+    }
+
+    /// A field of `$$CURRENT`, which `$let` may have redefined.
+    pub(super) fn field(&self, path: FieldPath) -> Expr {
+        match self.slot("CURRENT") {
+            Some(slot) => Expr::Variable(Variable::Local(slot, Some(path))),
+            None => Expr::Field(path),
+        }
+    }
+}
+
+fn reads_document(expr: &Expr) -> bool {
+    matches!(expr, Expr::Field(_) | Expr::Variable(Variable::Root))
+        || expr.children().into_iter().any(reads_document)
+}
+
+fn check_spelling(name: &str, may_start: fn(&char) -> bool) -> Result<()> {
+    let starts_well = name.starts_with(|first: char| may_start(&first) || !first.is_ascii());
+    if starts_well && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || !c.is_ascii()) {
+        return Ok(());
+    }
+    let message = format!(
+        "{name:?} cannot name a variable; start with a lowercase letter, and go on with letters, \
+         digits or _"
+    );
+    Err(Error::invalid(code::FAILED_TO_PARSE, message))
 }
 
 pub struct Scope<'a> {
     root: &'a Document,
+    frame: Frame<'a>,
+}
+
+enum Frame<'a> {
+    Outermost { work: Cell<u64> },
+    /// The values of the slots from `first` on.
+    Inner { first: usize, values: &'a [Value], outer: &'a Scope<'a> },
 }
 
 impl<'a> Scope<'a> {
     pub fn of(root: &'a Document) -> Self {
-        Self { root }
+        Self { root, frame: Frame::Outermost { work: Cell::new(0) } }
+    }
+
+    pub(super) fn with(&'a self, first: usize, values: &'a [Value]) -> Self {
+        Self { root: self.root, frame: Frame::Inner { first, values, outer: self } }
     }
 
     pub(super) fn root(&self) -> &'a Document {
         self.root
     }
 
-    pub(super) fn get(&self, variable: Variable) -> Value {
+    pub(super) fn get(&self, variable: &Variable) -> Value {
         match variable {
             Variable::Root => Some(self.root.clone().into()),
+            Variable::Local(slot, None) => self.local(*slot).cloned(),
+            Variable::Local(slot, Some(path)) => path.value_within(self.local(*slot)?),
+            Variable::Random => Some(rand::random::<f64>().into()),
+        }
+    }
+
+    fn local(&self, slot: usize) -> Option<&Bson> {
+        let Frame::Inner { first, values, outer } = self.frame else { return None };
+        match slot.checked_sub(first) {
+            Some(at) => values.get(at)?.as_ref(),
+            None => outer.local(slot),
+        }
+    }
+
+    /// Counts bytes that a loop has handled. Outside one, the pipeline's length bounds the work.
+    #[inline]
+    pub(super) fn spend(&self, bytes: usize) -> Result<()> {
+        let mut scope = match self.frame {
+            Frame::Outermost { .. } => return Ok(()),
+            Frame::Inner { outer, .. } => outer,
+        };
+        loop {
+            match &scope.frame {
+                Frame::Inner { outer, .. } => scope = outer,
+                Frame::Outermost { work } => {
+                    work.set(work.get() + bytes as u64);
+                    return limit::check_work(work.get());
+                }
+            }
         }
     }
 }
@@ -61,16 +171,25 @@ impl<'a> Scope<'a> {
 /// Parses what follows `$$`: a name, and perhaps a path within it.
 pub(super) fn parse(text: &str, variables: &Variables) -> Result<Expr> {
     let (name, path) = text.split_once('.').map_or((text, None), |(name, path)| (name, Some(path)));
+    check_spelling(name, char::is_ascii_alphabetic)?;
+    FieldPath::parse(text)?;
+    let path = path.map(FieldPath::lenient);
+    if let Some(slot) = variables.slot(name) {
+        return Ok(Expr::Variable(Variable::Local(slot, path)));
+    }
     if let Some((_, value)) = variables.constants.iter().rfind(|known| known.0 == name) {
-        let holder: Document = value.iter().map(|value| (name.to_owned(), value.clone())).collect();
-        return Ok(Expr::Constant(FieldPath::parse(text)?.value(&holder)));
+        return Ok(Expr::Constant(match (&**value, path) {
+            (Some(value), Some(path)) => path.value_within(value),
+            (value, _) => value.clone(),
+        }));
     }
     match (name, path) {
         ("ROOT" | "CURRENT", None) => Ok(Expr::Variable(Variable::Root)),
-        ("ROOT" | "CURRENT", Some(path)) => Ok(Expr::Field(FieldPath::parse(path)?)),
+        ("ROOT" | "CURRENT", Some(path)) => Ok(Expr::Field(path)),
         ("REMOVE", _) => Ok(Expr::Constant(None)),
         _ => {
-            let known = ["$$ROOT", "$$CURRENT", "$$REMOVE"];
+            let defined = variables.constants.iter().map(|known| &known.0).chain(&variables.locals);
+            let known = ["ROOT", "CURRENT", "REMOVE"].into_iter().chain(defined.map(String::as_str));
             Err(Error::unsupported(17276, "variable", &format!("$${name}"), known))
         }
     }

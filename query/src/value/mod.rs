@@ -1,5 +1,7 @@
 //! Values as the language sees them.
 
+pub mod calendar;
+pub mod civil;
 pub mod decimal;
 mod number;
 mod path;

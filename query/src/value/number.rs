@@ -16,7 +16,10 @@ pub enum Number {
 /// A number of any type that has no fraction and fits a long.
 pub fn whole(value: &Bson) -> Option<i64> {
     let number = Number::of(value)?;
-    let near = number.to_long().unwrap_or(number.to_double() as i64);
+    let near = match number {
+        Number::Double(number) => number as i64,
+        _ => number.truncated()?,
+    };
     sonde_model::order::compare(value, &Bson::Int64(near)).is_eq().then_some(near)
 }
 
@@ -60,10 +63,14 @@ impl Number {
 
     /// Rounded toward zero. `None` if that is not a long.
     pub fn truncated(self) -> Option<i64> {
-        self.to_long().or_else(|| whole(&Bson::Double(self.to_double().trunc())))
+        match self {
+            Self::Double(number) => whole(&Bson::Double(number.trunc())),
+            Self::Decimal(number) => decimal::to_long(number, decimal::Rounding::Down),
+            _ => self.to_long(),
+        }
     }
 
-    fn to_decimal(self) -> Decimal {
+    pub fn to_decimal(self) -> Decimal {
         match self {
             Self::Int(number) => number.into(),
             Self::Long(number) => number.into(),
@@ -93,6 +100,11 @@ impl Number {
 
     pub fn divide(self, other: Self) -> Self {
         self.combine(other, None, |a, b| a / b, |a, b| a / b)
+    }
+
+    /// Has the sign of `self`. `other` is not zero.
+    pub fn remainder(self, other: Self) -> Self {
+        self.combine(other, Some(|a, b| a % b), |a, b| a % b, decimal::remainder)
     }
 
     #[inline]

@@ -63,6 +63,11 @@ impl FieldPath {
         value_in(document, &self.names)
     }
 
+    /// As [`Self::value`], but from a variable's value.
+    pub fn value_within(&self, value: &Bson) -> Value {
+        descend(value, &self.names)
+    }
+
     /// As a filter or a sort reads it: whether `accept` takes any value that the path reaches. An
     /// array on the way stands for each of its documents, and a number also names a position.
     pub fn any<'a>(
@@ -76,11 +81,15 @@ impl FieldPath {
 
 fn value_in(document: &Document, names: &[String]) -> Value {
     let (name, rest) = names.split_first()?;
-    match document.get(name)? {
-        value if rest.is_empty() => Some(value.clone()),
-        Bson::Document(inner) => value_in(inner, rest),
+    descend(document.get(name)?, rest)
+}
+
+fn descend(value: &Bson, names: &[String]) -> Value {
+    match value {
+        _ if names.is_empty() => Some(value.clone()),
+        Bson::Document(inner) => value_in(inner, names),
         Bson::Array(items) => {
-            Some(items.iter().filter_map(|item| value_in(item.as_document()?, rest)).collect())
+            Some(items.iter().filter_map(|item| value_in(item.as_document()?, names)).collect())
         }
         _ => None,
     }

@@ -1,9 +1,9 @@
-//! `$add`, `$subtract`, `$multiply` and `$divide`. A null or missing argument gives null.
+//! `$add`, `$subtract`, `$multiply`, `$divide` and `$mod`. A null or missing argument gives null.
 
 use bson::{Bson, DateTime};
 
 use super::Shortcut::Doubles;
-use super::{Arithmetic, Operator, Syntax};
+use super::{Arithmetic, NULL, Operator, Syntax};
 use crate::error::{Error, Result, code};
 use crate::value::{Number, Value, present, type_name};
 
@@ -12,9 +12,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("$subtract", Syntax::Exactly(2), subtract).with(Doubles(Arithmetic::Subtract)),
     Operator::new("$multiply", Syntax::Any, multiply).with(Doubles(Arithmetic::Multiply)),
     Operator::new("$divide", Syntax::Exactly(2), divide).with(Doubles(Arithmetic::Divide)),
+    Operator::new("$mod", Syntax::Exactly(2), remainder),
 ];
-
-const NULL: Result<Value> = Ok(Some(Bson::Null));
 
 fn number(operator: &str, value: &Bson) -> Result<Number> {
     Number::of(value).ok_or_else(|| {
@@ -92,4 +91,15 @@ fn divide(arguments: &[Value]) -> Result<Value> {
         return Err(Error::invalid(code::BAD_VALUE, message));
     }
     Ok(Some(a.divide(b).into()))
+}
+
+fn remainder(arguments: &[Value]) -> Result<Value> {
+    let Some([a, b]) = super::all_present(arguments) else { return NULL };
+    let number = |value| super::number("$mod", 16611, value);
+    let (a, b) = (number(a)?, number(b)?);
+    if b.is_zero() {
+        let message = "can't $mod by zero; leave such documents out with $match";
+        return Err(Error::invalid(16610, message));
+    }
+    Ok(Some(a.remainder(b).into()))
 }

@@ -4,16 +4,38 @@ mod arithmetic;
 mod bucket;
 mod comparison;
 mod date;
+mod logic;
+mod math;
+mod rounding;
+
+use bson::{Bson, DateTime};
 
 use super::Expr;
-use crate::error::Result;
-use crate::value::Value;
+use super::syntax::Syntax;
+use crate::error::{Error, Result};
+use crate::value::{Number, Value, present, type_name, whole};
 
-const FAMILIES: &[&[Operator]] = &[arithmetic::OPERATORS, comparison::OPERATORS, date::OPERATORS];
+const FAMILIES: &[&[Operator]] = &[
+    arithmetic::OPERATORS,
+    comparison::OPERATORS,
+    date::OPERATORS,
+    date::parts::OPERATORS,
+    date::format::OPERATORS,
+    logic::OPERATORS,
+    math::OPERATORS,
+    rounding::OPERATORS,
+];
 
-pub(super) fn all() -> impl Iterator<Item = &'static Operator> {
-    FAMILIES.iter().copied().flatten()
+pub(super) use logic::IF_NULL;
+
+pub(super) fn find(name: &str) -> Option<&'static Operator> {
+    FAMILIES.iter().copied().flatten().find(|operator| operator.name == name)
 }
+
+/// Evaluates the argument at a position.
+type Argument<'a> = &'a dyn Fn(usize) -> Result<Value>;
+/// Gets the number of arguments, and evaluates those that it needs.
+type Lazy = fn(usize, Argument<'_>) -> Result<Value>;
 
 #[derive(Debug)]
 pub struct Operator {
@@ -23,29 +45,60 @@ pub struct Operator {
     pub(super) check: fn(&[Expr]) -> Result<()>,
     /// Gets as many values as `syntax` allows, and depends on nothing else.
     pub apply: fn(&[Value]) -> Result<Value>,
+    pub(super) lazy: Option<Lazy>,
+    /// Whether the result holds still while the first argument runs from one date to another.
+    holds_still: Option<fn(&[Value], i64, i64) -> Option<bool>>,
     pub shortcut: Shortcut,
 }
 
+/// An operator that evaluates only the arguments that it needs.
+macro_rules! lazy {
+    ($name:literal, $syntax:expr, $apply:expr) => {
+        Operator {
+            lazy: Some($apply),
+            ..Operator::new($name, $syntax, |all| $apply(all.len(), &|at| Ok(all[at].clone())))
+        }
+    };
+}
+use lazy;
+
 impl Operator {
     const fn new(name: &'static str, syntax: Syntax, apply: fn(&[Value]) -> Result<Value>) -> Self {
-        Self { name, syntax, check: |_| Ok(()), apply, shortcut: Shortcut::None }
+        let shortcut = Shortcut::None;
+        Self { name, syntax, check: |_| Ok(()), apply, lazy: None, holds_still: None, shortcut }
     }
 
     const fn with(self, shortcut: Shortcut) -> Self {
         Self { shortcut, ..self }
     }
-}
 
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Syntax {
-    Any,
-    Exactly(usize),
-    /// An object. The numbers are error codes, and a parameter that has one is required.
-    Named {
-        parameters: &'static [(&'static str, Option<i32>)],
-        not_object: i32,
-        unknown: i32,
-    },
+    const fn checked(self, check: fn(&[Expr]) -> Result<()>) -> Self {
+        Self { check, ..self }
+    }
+
+    const fn still_if(self, test: fn(&[Value], i64, i64) -> Option<bool>) -> Self {
+        Self { holds_still: Some(test), ..self }
+    }
+
+    pub(super) fn call(&'static self, arguments: Vec<Expr>) -> Expr {
+        Expr::Call(self, arguments)
+    }
+
+    /// Whether it may leave an argument unevaluated, so that an argument's error need not be the
+    /// call's. If none fails, `apply` gives the right answer all the same.
+    pub fn is_lazy(&self) -> bool {
+        self.lazy.is_some()
+    }
+
+    /// Whether every date from the first argument to `latest`, put in its place, gives one result.
+    /// This holds for results that come round again, such as `$hour`, and when clocks change.
+    pub fn is_constant_between(&self, arguments: &[Value], latest: DateTime) -> bool {
+        let (Some(test), Some(Some(Bson::DateTime(first)))) = (self.holds_still, arguments.first())
+        else {
+            return false;
+        };
+        test(arguments, first.timestamp_millis(), latest.timestamp_millis()) == Some(true)
+    }
 }
 
 /// What a scan may assume about an operator, to avoid applying it to every reading.
@@ -64,4 +117,64 @@ pub enum Arithmetic {
     Subtract,
     Multiply,
     Divide,
+}
+
+const NULL: Result<Value> = Ok(Some(Bson::Null));
+
+fn answer(value: impl Into<Bson>) -> Result<Value> {
+    Ok(Some(value.into()))
+}
+
+/// The first `N` arguments, unless one of them is null or missing.
+fn all_present<const N: usize>(arguments: &[Value]) -> Option<[&Bson; N]> {
+    let mut values = [&Bson::Null; N];
+    for (value, argument) in values.iter_mut().zip(arguments) {
+        *value = present(argument.as_ref())?;
+    }
+    Some(values)
+}
+
+/// Whether an optional argument is null, as opposed to given or left out.
+fn is_null(argument: &Value) -> bool {
+    matches!(argument, Some(Bson::Null | Bson::Undefined))
+}
+
+/// An argument's value, if it is a constant other than null.
+fn constant(argument: &Expr) -> Option<&Bson> {
+    match argument {
+        Expr::Constant(value) => present(value.as_ref()),
+        _ => None,
+    }
+}
+
+/// Says what `subject` must be, and what it is.
+pub(super) fn mismatch<'a>(
+    subject: &str,
+    code: i32,
+    wanted: &str,
+    found: impl Into<Option<&'a Bson>>,
+) -> Error {
+    let found = match found.into() {
+        None => "a missing value".into(),
+        Some(value @ Bson::String(text)) if text.len() <= 64 => format!("the string {value}"),
+        Some(value) if Number::of(value).is_some() => format!("the {} {value}", type_name(value)),
+        Some(value) => format!("a value of type {}", type_name(value)),
+    };
+    Error::invalid(code, format!("{subject} needs {wanted}, not {found}"))
+}
+
+fn number(subject: &str, code: i32, value: &Bson) -> Result<Number> {
+    Number::of(value).ok_or_else(|| mismatch(subject, code, "a number", value))
+}
+
+/// A number of any type that is exactly an int.
+pub(super) fn int<'a>(subject: &str, code: i32, value: impl Into<Option<&'a Bson>>) -> Result<i32> {
+    let value = value.into();
+    let int = value.and_then(whole).and_then(|whole| whole.try_into().ok());
+    int.ok_or_else(|| mismatch(subject, code, "a whole number that fits 32 bits", value))
+}
+
+fn string<'a>(subject: &str, code: i32, value: impl Into<Option<&'a Bson>>) -> Result<&'a str> {
+    let value = value.into();
+    value.and_then(Bson::as_str).ok_or_else(|| mismatch(subject, code, "a string", value))
 }
