@@ -110,7 +110,8 @@ impl Binding {
             None | Some(Bson::Null | Bson::Undefined) => return Ok(Some(Bson::Null)),
             Some(other) => return Err(mismatch(subject, code, "an array", &other)),
         };
-        let steps = items.into_iter().zip(0..).map(|(item, at)| [Some(item), Some(Bson::Int32(at))]);
+        let steps =
+            items.into_iter().zip(0..).map(|(item, at)| [Some(item), Some(Bson::Int32(at))]);
         let (mut results, mut meter) = (Vec::new(), Meter::default());
         match self.form {
             Form::Reduce => {

@@ -75,7 +75,8 @@ impl Expr {
 
     /// Whether it applies an operator, which may fail.
     pub fn computes(&self) -> bool {
-        matches!(self, Self::Call(..) | Self::Binding(_)) || self.children().into_iter().any(Self::computes)
+        matches!(self, Self::Call(..) | Self::Binding(_))
+            || self.children().into_iter().any(Self::computes)
     }
 
     pub fn is_field(&self, dotted: &str) -> bool {

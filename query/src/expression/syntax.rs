@@ -47,7 +47,11 @@ impl Syntax {
 }
 
 impl Operator {
-    pub(super) fn parse_arguments(&self, operand: &Bson, variables: &Variables) -> Result<Vec<Expr>> {
+    pub(super) fn parse_arguments(
+        &self,
+        operand: &Bson,
+        variables: &Variables,
+    ) -> Result<Vec<Expr>> {
         let name = self.name;
         let branch = self.is_lazy().then(|| variables.in_branch());
         let variables = branch.as_ref().unwrap_or(variables);

@@ -114,9 +114,15 @@ pub struct Scope<'a> {
 }
 
 enum Frame<'a> {
-    Outermost { work: Cell<u64> },
+    Outermost {
+        work: Cell<u64>,
+    },
     /// The values of the slots from `first` on.
-    Inner { first: usize, values: &'a [Value], outer: &'a Scope<'a> },
+    Inner {
+        first: usize,
+        values: &'a [Value],
+        outer: &'a Scope<'a>,
+    },
 }
 
 impl<'a> Scope<'a> {
@@ -189,7 +195,8 @@ pub(super) fn parse(text: &str, variables: &Variables) -> Result<Expr> {
         ("REMOVE", _) => Ok(Expr::Constant(None)),
         _ => {
             let defined = variables.constants.iter().map(|known| &known.0).chain(&variables.locals);
-            let known = ["ROOT", "CURRENT", "REMOVE"].into_iter().chain(defined.map(String::as_str));
+            let known =
+                ["ROOT", "CURRENT", "REMOVE"].into_iter().chain(defined.map(String::as_str));
             Err(Error::unsupported(17276, "variable", &format!("$${name}"), known))
         }
     }

@@ -154,7 +154,7 @@ impl<'a> Entry<'a> {
     pub fn constant(&self, expr: &Expr) -> Option<Value> {
         match expr {
             Expr::Constant(value) => Some(value.clone()),
-            Expr::Variable(_) => None,
+            Expr::Variable(_) | Expr::Binding(_) => None,
             Expr::Field(path) => {
                 let mut value = None;
                 self.parts(path, |part| {

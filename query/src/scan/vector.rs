@@ -26,7 +26,7 @@ impl<'a> Vector<'a> {
         match expr {
             Expr::Constant(value) => Ok(Self::Constant(value.clone())),
             Expr::Field(path) => Ok(Self::field(path, batch, layouts, rows)),
-            Expr::Call(operator, arguments) => {
+            Expr::Call(operator, arguments) if !operator.is_lazy() => {
                 let arguments = arguments.iter().map(|a| Self::of(a, batch, layouts, rows));
                 Self::call(operator, &arguments.collect::<Result<Vec<_>>>()?, rows.len())
             }

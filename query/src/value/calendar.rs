@@ -156,7 +156,8 @@ impl Zone {
                 let local = self.local(date);
                 let from = Civil::of(local);
                 let months = from.months().checked_add(amount.checked_mul(unit.months())?)?;
-                let day = from.day.min(days_in_month(months.div_euclid(12), months.rem_euclid(12) + 1));
+                let day =
+                    from.day.min(days_in_month(months.div_euclid(12), months.rem_euclid(12) + 1));
                 month_start(months)?.checked_add((day - 1) * DAY + local.rem_euclid(DAY))?
             }
         };
@@ -172,7 +173,8 @@ impl Zone {
                 return floor(date, self.date(origin * DAY)?, size.checked_mul(length)?);
             }
             Some(length) => {
-                let wait = if unit == Unit::Week { (week_start.0 - origin).rem_euclid(7) } else { 0 };
+                let wait =
+                    if unit == Unit::Week { (week_start.0 - origin).rem_euclid(7) } else { 0 };
                 floor(self.local(date), (origin + wait) * DAY, size.checked_mul(length)?)?
             }
             None => {

@@ -52,7 +52,8 @@ pub fn widely(number: Decimal, apply: impl FnOnce(&mut dec::Context<Wide>, &mut 
     // libdecnumber's logarithms and powers refuse a context with exponents past 999,999.
     const MAX_EXPONENT: isize = 99_999;
     let mut context = dec::Context::<Wide>::default();
-    if context.set_max_exponent(MAX_EXPONENT).and(context.set_min_exponent(-MAX_EXPONENT)).is_err() {
+    if context.set_max_exponent(MAX_EXPONENT).and(context.set_min_exponent(-MAX_EXPONENT)).is_err()
+    {
         return Decimal::NAN;
     }
     let mut wide = Wide::from(number);

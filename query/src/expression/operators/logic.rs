@@ -66,7 +66,11 @@ fn choose(count: usize, argument: Argument<'_>) -> Result<Value> {
 
 fn parse_cond(name: &str, operand: &Bson, variables: &Variables) -> Result<Vec<Expr>> {
     const COND: Named = Named {
-        parameters: &[("if", Required(17080)), ("then", Required(17081)), ("else", Required(17082))],
+        parameters: &[
+            ("if", Required(17080)),
+            ("then", Required(17081)),
+            ("else", Required(17082)),
+        ],
         not_object: 16020,
         unknown: 17083,
     };

@@ -134,7 +134,8 @@ fn power(arguments: &[Value]) -> Result<Value> {
         let raise = |context: &mut dec::Context<Wide>, x: &mut Wide| {
             context.pow(x, &Wide::from(exponent.to_decimal()));
         };
-        let power = if exponent.is_zero() { Decimal::ONE } else { widely(base.to_decimal(), raise) };
+        let power =
+            if exponent.is_zero() { Decimal::ONE } else { widely(base.to_decimal(), raise) };
         return answer(Number::Decimal(power));
     }
     let exact = base.to_long().zip(exponent.to_long()).and_then(|pair| match pair {

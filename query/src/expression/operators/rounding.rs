@@ -59,9 +59,12 @@ fn to_place(name: &str, arguments: &[Value], rounding: Rounding) -> Result<Value
     };
     answer(match number {
         Number::Decimal(number) => Number::Decimal(quantize(number).unwrap_or(number)),
-        Number::Double(number) => Number::Double(round_quickly(number, places, rounding).unwrap_or_else(|| {
-            quantize(decimal::from_text(format!("{number:.33e}"))).map_or(number, decimal::to_double)
-        })),
+        Number::Double(number) => {
+            Number::Double(round_quickly(number, places, rounding).unwrap_or_else(|| {
+                quantize(decimal::from_text(format!("{number:.33e}")))
+                    .map_or(number, decimal::to_double)
+            }))
+        }
         integer if places >= 0 => integer,
         integer => {
             let rounded = quantize(integer.to_decimal());

@@ -23,8 +23,18 @@ const ISO_LOCAL: &str = "%Y-%m-%dT%H:%M:%S.%L";
 const SPECIFIERS: &str = "bBdGHjLmMSuUVwYzZ%";
 
 pub(super) const MONTHS: [&str; 12] = [
-    "January", "February", "March", "April", "May", "June", "July", "August", "September",
-    "October", "November", "December",
+    "January",
+    "February",
+    "March",
+    "April",
+    "May",
+    "June",
+    "July",
+    "August",
+    "September",
+    "October",
+    "November",
+    "December",
 ];
 
 #[derive(Clone, Copy)]
@@ -76,7 +86,8 @@ fn holds_still(arguments: &[Value], first: i64, last: i64) -> Option<bool> {
 
 fn to_string(_: usize, argument: Argument<'_>) -> Result<Value> {
     let (date, given) = (argument(0)?, argument(1)?);
-    let format = present(given.as_ref()).map(|format| string("format", 18533, format)).transpose()?;
+    let format =
+        present(given.as_ref()).map(|format| string("format", 18533, format)).transpose()?;
     format.map(|format| check_format(format, SPECIFIERS)).transpose()?;
     let zone = zone(&argument(2)?)?;
     let Some(date) = present(date.as_ref()) else { return argument(3) };

@@ -21,7 +21,8 @@ pub(super) const OPERATORS: &[Operator] = &[
         .still_if(|all, first, last| is_level(truncate, all, first, last))
         .with(Shortcut::Stepwise),
     Operator::new("$dateAdd", ADD, |all| add("$dateAdd", all, 1)).checked(check_addition),
-    Operator::new("$dateSubtract", ADD, |all| add("$dateSubtract", all, -1)).checked(check_addition),
+    Operator::new("$dateSubtract", ADD, |all| add("$dateSubtract", all, -1))
+        .checked(check_addition),
     Operator::new("$dateDiff", DIFFERENCE, difference)
         .checked(|all| check_options(&all[2], &all[3]))
         .still_if(|all, first, last| is_level(difference, all, first, last)),
