@@ -40,7 +40,8 @@ impl Granularity {
             "R10" => every(&R80, 8),
             "R20" => every(&R80, 4),
             "R40" => every(&R80, 2),
-            "R80" => every(&R80, 1),
+            // MongoDB has only the numbers that R40 lacks.
+            "R80" => every(&R80[1..], 2),
             "E6" => every(&E24, 4),
             "E12" => every(&E24, 2),
             "E24" => every(&E24, 1),

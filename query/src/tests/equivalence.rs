@@ -6,6 +6,8 @@ use rand::{Rng, SeedableRng};
 use sonde_model::{MILLI_NANOS, ReadingsSpec, ShardKey, key};
 
 use super::{NOON_MILLIS, Store, is_same, row_wise};
+use crate::expression::Variables;
+use crate::plan::{Input, Plan};
 
 const MINUTE: i64 = 60_000;
 const PIPELINES: usize = 150;
@@ -143,8 +145,49 @@ fn group(rng: &mut StdRng) -> Bson {
     bson!({ "$group": group })
 }
 
-/// A pipeline whose rows have a defined order, and whether it ranks the newest reading first.
-fn pipeline(rng: &mut StdRng) -> (Vec<Bson>, bool) {
+/// Stages that work a row at a time. They leave `h` a number and `timestamp` a date.
+fn reshapes(rng: &mut StdRng) -> Vec<Bson> {
+    let stage = |rng: &mut StdRng| {
+        let names = bson!(["t", "status", "site", "site.building", "rare", "deviceId"]);
+        let name = pick(rng, names).as_str().unwrap().to_owned();
+        let (path, value) = (format!("${name}"), expression(rng));
+        let choices = bson!([
+            { "$set": { &name: &value } },
+            { "$set": { &name: &value } },
+            { "$unset": &name },
+            { "$project": { "timestamp": 1, "h": 1, &name: 1 } },
+            { "$project": { "timestamp": 1, "h": 1, &name: &value } },
+            { "$replaceWith": { "timestamp": "$timestamp", "h": "$h", "t": &path, "site": &value } },
+            { "$unwind": &path },
+            { "$unwind": { "path": &path, "preserveNullAndEmptyArrays": true, "includeArrayIndex": "rare" } },
+            { "$lookup": {
+                "localField": "h", "foreignField": "building", "as": &name,
+                "pipeline": [{ "$documents": [{ "building": 7 }, { "building": [7, 30] }] }],
+            } },
+            { "$match": filter(rng, 1) },
+            { "$match": filter(rng, 1) },
+        ]);
+        pick(rng, choices)
+    };
+    (0..rng.random_range(-3..4)).map(|_| stage(rng)).collect()
+}
+
+/// Another stage that ends in groups.
+fn summary(rng: &mut StdRng) -> Bson {
+    let (value, hour) = (format!("${}", field(rng)), |at| DateTime::from_millis(NOON_MILLIS + at * MINUTE));
+    let output = bson!({ "n": { "$sum": 1 }, "x": { "$last": "$t" } });
+    let choices = bson!([
+        { "$sortByCount": &value },
+        { "$bucket": { "groupBy": &value, "boundaries": [0, 20, 45.5], "default": "other", "output": &output } },
+        { "$bucket": { "groupBy": "$timestamp", "boundaries": [hour(7), hour(20), hour(45)], "default": null } },
+        { "$bucketAuto": { "groupBy": "$h", "buckets": 4, "output": &output } },
+        { "$facet": { "x": [group(rng)], "n": [sort(rng, "t", "h"), { "$limit": 2 }, { "$project": { "h": 1 } }] } },
+    ]);
+    pick(rng, choices)
+}
+
+/// A pipeline whose rows have a defined order.
+fn pipeline(rng: &mut StdRng) -> Vec<Bson> {
     let mut stages: Vec<Bson> =
         (0..rng.random_range(0..3)).map(|_| bson!({ "$match": filter(rng, 2) })).collect();
     let (shape, some_field) = (rng.random_range(0..8), field(rng));
@@ -154,11 +197,11 @@ fn pipeline(rng: &mut StdRng) -> (Vec<Bson>, bool) {
         3 => Some(sort(rng, "timestamp", "deviceId")),
         _ => None,
     };
-    let keys = order.as_ref().and_then(|order| order.as_document()?.get_document("$sort").ok());
-    let newest_first = keys.is_some_and(|keys| keys.get("timestamp") == Some(&bson!(-1)));
+    stages.extend(reshapes(rng));
     stages.extend(order);
+    stages.extend(reshapes(rng));
     if shape > 0 {
-        stages.push(group(rng));
+        stages.push(if rng.random_bool(0.8) { group(rng) } else { summary(rng) });
         match rng.random_range(0..6) {
             0 | 1 => stages.push(sort(rng, "x", "n")),
             2 => stages.extend([bson!({ "$match": { "n": { "$gt": 9 } } }), sort(rng, "n", "_id")]),
@@ -169,7 +212,7 @@ fn pipeline(rng: &mut StdRng) -> (Vec<Bson>, bool) {
     let endings =
         bson!([[], [{ "$limit": 2 }], [{ "$skip": 1 }, { "$limit": 5 }], [{ "$count": "n" }]]);
     stages.extend(pick(rng, endings).as_array().unwrap().clone());
-    (stages, newest_first)
+    stages
 }
 
 async fn check(seed: u64, shards: u32, shard_key: ShardKey) {
@@ -197,7 +240,10 @@ async fn check(seed: u64, shards: u32, shard_key: ShardKey) {
         if nth == PIPELINES / 2 {
             store.node.router().compact().await.unwrap();
         }
-        let (stages, newest_first) = pipeline(rng);
+        let stages = pipeline(rng);
+        let plan = Plan::new(&store.name, &stages, &Variables::default(), &store.node.router());
+        let input = plan.unwrap().shard_part.input;
+        let newest_first = matches!(input, Input::Readings(readings) if readings.newest_first);
         let expected = Bson::from(row_wise(&ranked[usize::from(newest_first)], &stages).unwrap());
         let stages = Bson::from(stages);
         let actual = Bson::from(store.run(&stages).await.unwrap());

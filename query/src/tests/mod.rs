@@ -4,6 +4,7 @@
 mod equivalence;
 mod language;
 mod plans;
+mod stages;
 mod windows;
 
 use bson::{Bson, Document};

@@ -7,12 +7,12 @@ use super::{NOON_MILLIS, Store};
 use crate::memory::Budget;
 use crate::{ErrorKind, Request};
 
-fn minute(minute: i64) -> DateTime {
+pub(super) fn minute(minute: i64) -> DateTime {
     DateTime::from_millis(NOON_MILLIS + minute * 60_000)
 }
 
 /// Devices `0..devices`, each with a reading a minute for an hour. Device 3 has one spike.
-async fn fleet(shards: u32, devices: i32) -> Store {
+pub(super) async fn fleet(shards: u32, devices: i32) -> Store {
     let store = Store::open(shards, Some(ReadingsSpec::default())).await;
     let reading = |device: i32, at: i64| {
         let t =
@@ -25,7 +25,7 @@ async fn fleet(shards: u32, devices: i32) -> Store {
     store
 }
 
-fn counts<const N: usize>(plan: &Document, keys: [&str; N]) -> [i64; N] {
+pub(super) fn counts<const N: usize>(plan: &Document, keys: [&str; N]) -> [i64; N] {
     keys.map(|key| {
         plan.get_array(key).map_or_else(|_| plan.get_i64(key).unwrap(), |a| a.len() as i64)
     })
