@@ -116,7 +116,8 @@ impl Accumulator {
         let [key] = &keys[..] else { return None };
         let function =
             if key.descending == pick.greatest { Function::First } else { Function::Last };
-        let argument = parts.first().filter(|_| key.path.as_str() == field)?.clone();
+        let argument =
+            parts.first().filter(|_| parts.get(1).is_some_and(|by| by.is_field(field)))?.clone();
         Some(Self { field: self.field.clone(), argument, function })
     }
 

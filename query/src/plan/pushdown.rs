@@ -66,10 +66,8 @@ fn split(filter: Filter, written: Document, conditions: &mut Vec<(Filter, Docume
 fn earliest(steps: &[Step], filter: &Filter) -> usize {
     let (mut needs, may_fail) = (Needs::default(), may_fail(filter));
     filter.add_needs(&mut needs);
-    let reads_named = !matches!(needs.projection(), Projection::All);
     let passes = |step: &&Step| {
-        let mut names = needs.paths().iter().map(|path| root(path.as_str()));
-        let keeps_fields = reads_named && names.all(|name| step.stage.keeps(name));
+        let keeps_fields = reads_only_kept(&needs, |name| step.stage.keeps(name));
         match step.stage {
             Stage::Sort(_) => true,
             Stage::Match(_) => !may_fail,
@@ -80,6 +78,12 @@ fn earliest(steps: &[Step], filter: &Filter) -> usize {
     };
     let at = steps.len() - steps.iter().rev().take_while(passes).count();
     at + steps[at..].iter().take_while(|step| matches!(step.stage, Stage::Match(_))).count()
+}
+
+/// Whether all that is read lies in top-level fields that `keeps` accepts.
+pub(super) fn reads_only_kept(needs: &Needs, keeps: impl Fn(&str) -> bool) -> bool {
+    let mut names = needs.paths().iter().map(|path| root(path.as_str()));
+    !matches!(needs.projection(), Projection::All) && names.all(keeps)
 }
 
 fn may_fail(filter: &Filter) -> bool {

@@ -48,7 +48,8 @@ fn push(out: &mut Vec<Step>, Step { mut stage, mut source }: Step) {
                     }
                     _ => break,
                 };
-                source.splice(..0, out.pop().filter(|_| is_used).into_iter().flat_map(|s| s.source));
+                source
+                    .splice(..0, out.pop().filter(|_| is_used).into_iter().flat_map(|s| s.source));
             }
             out.push(Step { stage: Stage::Group(group), source });
         }

@@ -1,5 +1,6 @@
 //! Writes a `$set` or `$project` into the `$group` after it, which can then run on summaries.
 
+use super::pushdown::reads_only_kept;
 use crate::expression::Expr;
 use crate::stage::{Group, Reshape, root};
 use crate::value::Needs;
@@ -30,8 +31,10 @@ pub(super) fn group(group: &Group, reshape: &Reshape) -> Option<Group> {
 fn substitute(expr: &mut Expr, reshape: &Reshape) -> Option<()> {
     match expr {
         Expr::Constant(_) => {}
-        Expr::Field(path) => *expr = reshape.source_of(path)?,
-        Expr::Object(fields) => fields.iter_mut().try_for_each(|f| substitute(&mut f.1, reshape))?,
+        Expr::Field(path) => *expr = reshape.source_of(path).filter(is_repeatable)?,
+        Expr::Object(fields) => {
+            fields.iter_mut().try_for_each(|f| substitute(&mut f.1, reshape))?
+        }
         Expr::Array(items) => items.iter_mut().try_for_each(|item| substitute(item, reshape))?,
         Expr::Call(_, arguments) => {
             // An operator would take a missing constant for an argument that was left out.
@@ -40,9 +43,18 @@ fn substitute(expr: &mut Expr, reshape: &Reshape) -> Option<()> {
                 substitute(argument, reshape).filter(|()| !is_left_out(argument))?;
             }
         }
-        _ => return None,
+        _ => {
+            let mut needs = Needs::default();
+            expr.add_needs(&mut needs);
+            return reads_only_kept(&needs, |name| reshape.keeps(name)).then_some(());
+        }
     }
     Some(())
+}
+
+/// Each use of a variable is evaluated apart, and one of them is `$rand`.
+fn is_repeatable(expr: &Expr) -> bool {
+    !matches!(expr, Expr::Variable(_)) && expr.children().into_iter().all(is_repeatable)
 }
 
 fn terms(expr: &Expr) -> usize {

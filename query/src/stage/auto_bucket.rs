@@ -70,7 +70,8 @@ impl AutoBucket {
                 Some(granularity) => compare(value, &granularity.above(&max)).is_lt(),
                 None => compare(value, &max).is_eq(),
             };
-            let next = sorted.next_if(|next| next.as_ref().map_or(true, |next| belongs(&next.0)))?;
+            let next =
+                sorted.next_if(|next| next.as_ref().map_or(true, |next| belongs(&next.0)))?;
             Some(host.check().and(next).map(|(value, row)| {
                 if taken < size {
                     (taken, max) = (taken + 1, value);

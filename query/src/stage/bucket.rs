@@ -33,7 +33,8 @@ pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Stage> {
     };
     let value = parse_group_by("$bucket", 40202, value, variables)?;
     let boundaries = parse_boundaries(boundaries, variables)?;
-    let default = default.map(|source| constant("default", 40195, source, variables)).transpose()?;
+    let default =
+        default.map(|source| constant("default", 40195, source, variables)).transpose()?;
     if let Some(default) = &default {
         let passed = boundaries.partition_point(|boundary| compare(boundary, default).is_le());
         if (1..boundaries.len()).contains(&passed) {

@@ -115,9 +115,11 @@ impl Stage {
                 let keep = |row: Row| Ok(filter.matches(&row.document)?.then_some(row));
                 row.and_then(keep).transpose()
             })),
-            Self::Group(group) => Box::new(Groups::of(group, input, budget)?.into_rows().map(|row| {
-                row.and_then(|row| bounds::check(row.document.values()).map(|()| row))
-            })),
+            Self::Group(group) => {
+                Box::new(Groups::of(group, input, budget)?.into_rows().map(|row| {
+                    row.and_then(|row| bounds::check(row.document.values()).map(|()| row))
+                }))
+            }
             Self::Sort(sort) => sort.apply(input, budget)?,
             Self::Skip(count) => {
                 let kept = input.enumerate().filter(|(at, row)| *at >= *count || row.is_err());
@@ -156,7 +158,9 @@ impl Stage {
     /// Whether each output row comes from one input row, and has its top-level field as it was.
     pub fn keeps(&self, name: &str) -> bool {
         match self {
-            Self::Match(_) | Self::Sort(_) | Self::Skip(_) | Self::Limit(_) | Self::Sample(_) => true,
+            Self::Match(_) | Self::Sort(_) | Self::Skip(_) | Self::Limit(_) | Self::Sample(_) => {
+                true
+            }
             Self::Reshape(reshape) => reshape.keeps(name),
             Self::Unwind(unwind) => unwind.keeps(name),
             Self::Lookup(lookup) => lookup.keeps(name),

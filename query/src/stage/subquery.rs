@@ -44,7 +44,10 @@ impl Subquery {
             _ => {
                 let message =
                     format!("{stage} needs either a collection's name or a first stage $documents");
-                return Err(Error::invalid(collection.map_or(code::FAILED_TO_PARSE, |_| 73), message));
+                return Err(Error::invalid(
+                    collection.map_or(code::FAILED_TO_PARSE, |_| 73),
+                    message,
+                ));
             }
         };
         bindings.check(stages)?;

@@ -29,7 +29,8 @@ impl Update {
         bindings.keep_read_by(stages);
         bindings.check(stages)?;
         let allowed = || reshape::STAGES.iter().map(|known| known.0);
-        if let Some(name) = parse::names(stages).find(|name| allowed().all(|known| known != *name)) {
+        if let Some(name) = parse::names(stages).find(|name| allowed().all(|known| known != *name))
+        {
             let allowed = allowed().collect::<Vec<_>>().join(", ");
             return Err(Error::invalid(72, format!("whenMatched takes {allowed}, but not {name}")));
         }

@@ -174,7 +174,8 @@ fn reshapes(rng: &mut StdRng) -> Vec<Bson> {
 
 /// Another stage that ends in groups.
 fn summary(rng: &mut StdRng) -> Bson {
-    let (value, hour) = (format!("${}", field(rng)), |at| DateTime::from_millis(NOON_MILLIS + at * MINUTE));
+    let (value, hour) =
+        (format!("${}", field(rng)), |at| DateTime::from_millis(NOON_MILLIS + at * MINUTE));
     let output = bson!({ "n": { "$sum": 1 }, "x": { "$last": "$t" } });
     let choices = bson!([
         { "$sortByCount": &value },

@@ -43,7 +43,8 @@ async fn other_stages_do_not_hide_the_cheap_plans() {
     let store = fleet(4, 40).await;
     let hour = bson!({ "$dateTrunc": { "date": "$timestamp", "unit": "hour" } });
     let by = |key: &str| bson!({ "$group": { "_id": key, "t": { "$last": "$t" } } });
-    let lookup = bson!({ "from": "sensors", "localField": "site", "foreignField": "_id", "as": "s" });
+    let lookup =
+        bson!({ "from": "sensors", "localField": "site", "foreignField": "_id", "as": "s" });
     let boundaries = [minute(10), minute(30), minute(45)].to_vec();
     // Shards contacted, readings read, rows sent.
     for (pipeline, expected) in [
@@ -96,7 +97,8 @@ async fn large_joins_and_facets_lose_no_rows() {
     let store = fleet(2, 20).await;
     let part = |id: i32| doc! { "_id": id, "of": id % 20, "notes": "x".repeat(100_000) };
     load(&store, "parts", (0..100).map(part).collect()).await;
-    let join = bson!({ "from": "parts", "localField": "deviceId", "foreignField": "of", "as": "p" });
+    let join =
+        bson!({ "from": "parts", "localField": "deviceId", "foreignField": "of", "as": "p" });
     let pipeline = bson!([{ "$facet": {
         "all": [{ "$count": "n" }],
         "first": [{ "$limit": 1 }, { "$count": "n" }],
@@ -108,7 +110,8 @@ async fn large_joins_and_facets_lose_no_rows() {
             { "$count": "n" },
         ],
     } }]);
-    let expected = doc! { "all": [{ "n": 1_200 }], "first": [{ "n": 1 }], "joined": [{ "n": 200 }] };
+    let expected =
+        doc! { "all": [{ "n": 1_200 }], "first": [{ "n": 1 }], "joined": [{ "n": 200 }] };
     assert_eq!(store.run(&pipeline).await.unwrap(), [expected]);
     store.close().await;
 }

@@ -110,7 +110,8 @@ impl<'a> Join<'a> {
 
         let askers = Askers::of(&questions, equality.as_ref());
         let mut answers = vec![Vec::new(); questions.len()];
-        let mut bytes = questions.iter().map(|q| size_of::<Question>() + q.key.len()).sum::<usize>();
+        let mut bytes =
+            questions.iter().map(|q| size_of::<Question>() + q.key.len()).sum::<usize>();
         for document in subquery.run(filter, &variables, self.host)? {
             let document = document?;
             let matched = askers.matched_by(&document);

@@ -26,7 +26,8 @@ impl Reshape {
 
     fn add(&mut self, path: &str, expr: Option<Expr>) -> Result<()> {
         bounds::output_path(path)?;
-        let leaf = if expr.is_some() { Node::Computed(self.expressions.len()) } else { Node::Named };
+        let leaf =
+            if expr.is_some() { Node::Computed(self.expressions.len()) } else { Node::Named };
         self.expressions.extend(expr);
         self.tree.insert(path, leaf).map_err(|collision| {
             let code = match collision {
@@ -93,7 +94,9 @@ fn add_projected(
                 let message = format!("$project gives {path:?} an empty object; use $literal");
                 return Err(Error::invalid(51270, message));
             }
-            (Bson::Document(inner), _) if inner.len() > 1 || !inner.keys().all(|k| is_operator(k)) => {
+            (Bson::Document(inner), _)
+                if inner.len() > 1 || !inner.keys().all(|k| is_operator(k)) =>
+            {
                 add_projected(inner, Some(&path), reshape, mode, variables)?;
                 continue;
             }
@@ -159,7 +162,10 @@ fn add_assigned(
 
 fn unset(operand: &Bson) -> Result<Reshape> {
     let refuse = |code| {
-        Error::invalid(code, format!("$unset needs a field's name or an array of them, not {operand}"))
+        Error::invalid(
+            code,
+            format!("$unset needs a field's name or an array of them, not {operand}"),
+        )
     };
     let names = match operand {
         Bson::String(_) => std::slice::from_ref(operand),
@@ -176,7 +182,10 @@ fn unset(operand: &Bson) -> Result<Reshape> {
 
 fn replace_root(operand: &Bson, variables: &Variables) -> Result<Stage> {
     let [root] = options::named("$replaceRoot", ["newRoot"], [40229, 40415], operand)?;
-    replace_with(root.ok_or_else(|| Error::invalid(40414, "$replaceRoot needs newRoot"))?, variables)
+    replace_with(
+        root.ok_or_else(|| Error::invalid(40414, "$replaceRoot needs newRoot"))?,
+        variables,
+    )
 }
 
 fn replace_with(operand: &Bson, variables: &Variables) -> Result<Stage> {
