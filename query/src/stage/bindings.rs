@@ -5,7 +5,7 @@
 use bson::{Bson, Document};
 
 use super::parse::parse_stage;
-use crate::error::{Error, ErrorKind, Result, code};
+use crate::error::{ErrorKind, Result};
 use crate::expression::{Expr, Scope, Variables};
 use crate::value::Needs;
 
@@ -18,15 +18,7 @@ pub(super) struct Bindings {
 impl Bindings {
     pub fn parse(definitions: &Document, variables: &Variables) -> Result<Self> {
         let parse = |(name, source): (&String, &Bson)| {
-            let is_name = name.starts_with(|c: char| c.is_ascii_lowercase() || !c.is_ascii())
-                && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || !c.is_ascii());
-            if !is_name {
-                let message = format!(
-                    "{name:?} cannot name a variable; start with a lowercase letter, and go on \
-                     with letters, digits and _"
-                );
-                return Err(Error::invalid(code::FAILED_TO_PARSE, message));
-            }
+            Variables::check_name(name)?;
             Ok((name.clone(), Expr::parse(source, variables)?))
         };
         let definitions = definitions.iter().map(parse).collect::<Result<_>>()?;

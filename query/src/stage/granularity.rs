@@ -40,8 +40,8 @@ impl Granularity {
             "R5" => every(&[10, 16, 25, 40, 63], 1),
             "R10" => every(&R80, 8),
             "R20" => every(&R80, 4),
-            "R40" => every(&R80, 2),
-            // MongoDB has only the numbers that R40 lacks.
+            // These two depart from the standard as MongoDB's do.
+            "R40" => R80.iter().step_by(2).filter(|&&n| n != 335).map(|&n| n.into()).collect(),
             "R80" => every(&R80[1..], 2),
             "E6" => every(&E24, 4),
             "E12" => every(&E24, 2),

@@ -147,22 +147,24 @@ impl Iterator for Join<'_> {
     }
 }
 
-/// Which of a query's questions look for each value. `None` if there is only one.
-struct Askers<'a>(Option<(&'a Equality, HashMap<&'a [u8], Vec<usize>>)>);
+/// Which of a query's questions look for each value.
+enum Askers<'a> {
+    One,
+    Several(&'a Equality, HashMap<&'a [u8], Vec<usize>>),
+}
 
 impl<'a> Askers<'a> {
     fn of(questions: &[&'a Question], equality: Option<&'a Equality>) -> Self {
-        Self(equality.filter(|_| questions.len() > 1).map(|equality| {
-            let mut by_key = HashMap::<&[u8], Vec<usize>>::new();
-            for (at, question) in questions.iter().enumerate() {
-                question.probes.keys().for_each(|key| by_key.entry(key).or_default().push(at));
-            }
-            (equality, by_key)
-        }))
+        let Some(equality) = equality.filter(|_| questions.len() > 1) else { return Self::One };
+        let mut by_key = HashMap::<&[u8], Vec<usize>>::new();
+        for (at, question) in questions.iter().enumerate() {
+            question.probes.keys().for_each(|key| by_key.entry(key).or_default().push(at));
+        }
+        Self::Several(equality, by_key)
     }
 
     fn matched_by(&self, document: &Document) -> Vec<usize> {
-        let Some((equality, by_key)) = &self.0 else { return vec![0] };
+        let Self::Several(equality, by_key) = self else { return vec![0] };
         let keys = equality.keys(document);
         let mut matched: Vec<usize> =
             keys.iter().filter_map(|key| by_key.get(&key[..])).flatten().copied().collect();
