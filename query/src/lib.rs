@@ -27,10 +27,13 @@ mod memory;
 mod plan;
 mod run;
 mod scan;
+mod spill;
 mod stage;
 #[cfg(test)]
 mod tests;
 mod value;
+
+use std::time::Duration;
 
 use bson::{Bson, Document};
 use sonde_cluster::Router;
@@ -42,7 +45,10 @@ pub use run::Cursor;
 use expression::Variables;
 use memory::Budget;
 use plan::Plan;
-use run::Context;
+use run::{Context, Threads};
+
+/// How long a query's results wait for a reader that takes none. It is MongoDB's cursor timeout.
+const PATIENCE: Duration = Duration::from_secs(600);
 
 /// A pipeline, and the collection to run it on. A missing collection is empty.
 #[derive(Clone, Debug)]
@@ -52,11 +58,13 @@ pub struct Request {
     pub pipeline: Vec<Bson>,
     /// MongoDB's `let`: constant expressions, which the pipeline reads as `$$name`.
     pub variables: Document,
+    /// The query fails with code 50 if its last row is not ready this long after it starts.
+    pub timeout: Option<Duration>,
 }
 
 impl Request {
     pub fn new(collection: Namespace, pipeline: Vec<Bson>) -> Self {
-        Self { collection, pipeline, variables: Document::new() }
+        Self { collection, pipeline, variables: Document::new(), timeout: None }
     }
 
     fn bind(&self) -> Result<Variables, Error> {
@@ -70,12 +78,20 @@ impl Request {
 pub struct Queries {
     router: Router,
     budget: Budget,
+    threads: Threads,
+    patience: Duration,
 }
 
 impl Queries {
     pub fn new(router: Router) -> Self {
         let budget = Budget::new(usize::try_from(router.memory() / 4).unwrap_or(usize::MAX));
-        Self { router, budget }
+        let budget = budget.spilling_to(router.scratch());
+        Self { router, budget, threads: Threads::default(), patience: PATIENCE }
+    }
+
+    /// Cancels all queries, now and from now on, and waits until none reads the node's storage.
+    pub async fn shutdown(&self) {
+        self.threads.stop().await;
     }
 
     /// Starts a query, which sees every write acknowledged before the call.
@@ -95,11 +111,6 @@ impl Queries {
     }
 
     fn context(&self, request: &Request, explained: bool) -> Context {
-        Context::new(
-            self.router.clone(),
-            request.collection.clone(),
-            self.budget.clone(),
-            explained,
-        )
+        Context::new(self, request.collection.clone(), request.timeout, explained)
     }
 }

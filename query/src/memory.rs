@@ -1,27 +1,66 @@
 //! The memory that a node's queries share.
+//!
+//! A stage that can spill does so once its query holds half of that memory, or all queries together
+//! hold three quarters. The rest is left for stages that cannot spill, which fail beyond it.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::error::{Error, ErrorKind, Result, code};
 
 /// Reservations move in steps of this size, so that most rows touch no shared counter.
-const STEP: usize = 64 << 10;
+const STEP: usize = 16 << 10;
+/// However busy the node, a stage may gather one such share before it spills, or its runs would
+/// be too short to be worth writing.
+const LEAST_SHARE: usize = 128;
 
+/// One query's view of the node's memory.
 #[derive(Clone, Debug)]
 pub struct Budget {
     limit: usize,
-    used: Arc<AtomicUsize>,
+    scratch: Arc<Path>,
+    node: Arc<AtomicUsize>,
+    query: Arc<Usage>,
+}
+
+#[derive(Debug, Default)]
+struct Usage {
+    held: AtomicUsize,
+    spilled: AtomicUsize,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        Self { limit, used: Arc::default() }
+        let scratch = std::env::temp_dir().into();
+        Self { limit, scratch, node: Arc::default(), query: Arc::default() }
+    }
+
+    pub fn spilling_to(self, folder: impl Into<PathBuf>) -> Self {
+        Self { scratch: folder.into().into(), ..self }
+    }
+
+    /// The same memory, for a query that holds none yet.
+    pub fn for_query(&self) -> Self {
+        Self { query: Arc::default(), ..self.clone() }
     }
 
     /// An empty reservation for a stage.
     pub fn reserve(&self, stage: &'static str) -> Reservation {
         Reservation { budget: self.clone(), stage, bytes: 0 }
+    }
+
+    pub fn scratch(&self) -> &Path {
+        &self.scratch
+    }
+
+    pub fn count_spilled(&self, bytes: usize) {
+        self.query.spilled.fetch_add(bytes, Relaxed);
+    }
+
+    /// The bytes that the query has written to disk.
+    pub fn spilled(&self) -> usize {
+        self.query.spilled.load(Relaxed)
     }
 }
 
@@ -34,28 +73,65 @@ pub struct Reservation {
 }
 
 impl Reservation {
-    /// Grows to at least `bytes`.
+    /// Grows to at least `bytes`, for a stage that cannot spill.
     pub fn cover(&mut self, bytes: usize) -> Result<()> {
-        if bytes <= self.bytes {
-            return Ok(());
-        }
-        let more = bytes.next_multiple_of(STEP) - self.bytes;
-        self.bytes += more;
-        if self.budget.used.fetch_add(more, Relaxed) + more <= self.budget.limit {
+        if !self.grow(bytes) || self.is_small() || self.budget.node.load(Relaxed) <= self.limit() {
             return Ok(());
         }
         let message = format!(
-            "{} needs more than the {} MiB that running queries share; narrow the $match, group \
-             by fewer values, follow $sort with $limit, or give the server more --memory",
+            "{} needs more than the {} MiB that running queries share, and cannot spill this to \
+             disk; narrow the $match, gather fewer values, or give the server more --memory",
             self.stage,
-            self.budget.limit >> 20
+            self.limit() >> 20
         );
         Err(Error::new(ErrorKind::MemoryLimit, code::MEMORY_LIMIT, message))
+    }
+
+    /// Grows to at least `bytes`. If it returns false, the stage must spill and [`Self::release`].
+    pub fn has_room(&mut self, bytes: usize) -> bool {
+        !self.grow(bytes) || !self.exceeds(self.limit() / 2)
+    }
+
+    /// Whether keeping what it holds would leave the query's other stages too little to work in.
+    pub fn is_in_the_way(&self) -> bool {
+        self.exceeds(self.limit() / 4)
+    }
+
+    pub fn release(&mut self) {
+        let bytes = std::mem::take(&mut self.bytes);
+        self.budget.node.fetch_sub(bytes, Relaxed);
+        self.budget.query.held.fetch_sub(bytes, Relaxed);
+    }
+
+    fn limit(&self) -> usize {
+        self.budget.limit
+    }
+
+    fn is_small(&self) -> bool {
+        self.bytes <= STEP.max(self.limit() / LEAST_SHARE)
+    }
+
+    fn exceeds(&self, query_limit: usize) -> bool {
+        let Budget { node, query, limit, .. } = &self.budget;
+        !self.is_small()
+            && (query.held.load(Relaxed) > query_limit || node.load(Relaxed) > limit / 4 * 3)
+    }
+
+    /// Returns whether it had to.
+    fn grow(&mut self, bytes: usize) -> bool {
+        if bytes <= self.bytes {
+            return false;
+        }
+        let more = bytes.next_multiple_of(STEP) - self.bytes;
+        self.bytes += more;
+        self.budget.node.fetch_add(more, Relaxed);
+        self.budget.query.held.fetch_add(more, Relaxed);
+        true
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.budget.used.fetch_sub(self.bytes, Relaxed);
+        self.release();
     }
 }

@@ -47,7 +47,7 @@ pub enum Reads {
 pub struct Accumulator {
     pub field: String,
     pub argument: Expr,
-    function: Function,
+    pub function: Function,
 }
 
 impl Accumulator {

@@ -2,7 +2,7 @@
 
 use bson::{Bson, Document, doc};
 
-use super::{Input, Merge, Plan, Step};
+use super::{Merge, Plan, Step};
 
 impl Plan {
     pub fn describe(&self) -> Document {
@@ -21,10 +21,7 @@ impl Plan {
             }
         };
         // A plain collection is on one shard.
-        let targeted = match &part.input {
-            Input::Readings(readings) => !readings.devices.is_all(),
-            Input::Documents(_) => true,
-        };
+        let targeted = part.input.readings().is_none_or(|readings| !readings.devices.is_all());
         let shards: Vec<i64> = self.targets.iter().map(|(shard, _)| shard.0.into()).collect();
         doc! {
             "targeted": targeted,

@@ -1,7 +1,9 @@
 //! The planner: which shards to ask, what each reads, and which stages run where.
 
+mod digest;
 mod explain;
 mod pushdown;
+mod ids;
 mod rewrite;
 mod selection;
 mod split;
@@ -11,11 +13,18 @@ use bson::Bson;
 use sonde_cluster::Router;
 use sonde_model::{CollectionId, DeviceSet, KeyRange, Namespace, ReadingsSpec, ShardId, TimeRange};
 
+pub use digest::{BUCKET_START, Grain};
+pub use ids::Ids;
+pub use selection::times;
+
 use crate::error::Result;
 use crate::expression::Variables;
 use crate::filter::Filter;
 use crate::stage::{Group, Sort, Stage, parse_pipeline};
 use crate::value::Needs;
+
+/// Summarising this many blocks takes about as long as handing them to another thread.
+const FEW_BLOCKS: usize = 500;
 
 pub struct Plan {
     /// `None` if the collection does not exist.
@@ -47,8 +56,10 @@ pub struct ShardPart {
 #[derive(Clone, Debug)]
 pub enum Input {
     Readings(Readings),
-    /// A plain collection's documents, by sorted ranges of `_id`.
-    Documents(Vec<KeyRange>),
+    /// The summaries of these readings, as documents.
+    Digest(Readings, Grain),
+    /// A plain collection's documents.
+    Documents(Ids),
 }
 
 #[derive(Clone, Debug)]
@@ -70,6 +81,26 @@ pub enum Merge {
     ByRank,
     /// The shard part's last step is a `$group`, which the merger finishes.
     Groups,
+}
+
+impl Input {
+    pub fn readings(&self) -> Option<&Readings> {
+        match self {
+            Self::Readings(readings) | Self::Digest(readings, _) => Some(readings),
+            Self::Documents(_) => None,
+        }
+    }
+
+    /// Whether it is sure to be a few devices' few hours.
+    pub fn is_small(&self) -> bool {
+        let Some(Readings { devices, time, .. }) = self.readings() else { return false };
+        let (first, last) = time.hours();
+        let hours = usize::try_from(last.0 - first.0 + 1).unwrap_or(0);
+        let is_point = |range: &KeyRange| range.max.as_bytes().starts_with(range.min.as_bytes());
+        !devices.is_all()
+            && devices.ranges().len().saturating_mul(hours) <= FEW_BLOCKS
+            && devices.ranges().iter().all(is_point)
+    }
 }
 
 impl ShardPart {
@@ -101,17 +132,22 @@ impl Plan {
         let (mut filter, filter_source) = rewrite::take_filter(&mut steps);
 
         let catalog = router.catalog();
-        let collection = catalog.collection(name);
-        let spec = collection.and_then(|collection| collection.spec.as_ref());
-        let input = match spec {
-            Some(spec) => Input::Readings(Readings::new(spec, &mut filter, &steps)),
-            None => Input::Documents(selection::ids(&filter)),
+        let viewed = digest::viewed(name);
+        let collection = match &viewed {
+            Some(viewed) => catalog.collection(viewed).filter(|found| found.spec.is_some()),
+            None => catalog.collection(name),
         };
-        let targets = collection.map_or_else(Vec::new, |collection| match &input {
-            Input::Readings(readings) => {
-                router.target(collection, &readings.devices, readings.time)
+        let mut spec = collection.and_then(|collection| collection.spec.as_ref());
+        let input = match (spec.take_if(|_| viewed.is_some()), spec) {
+            (Some(spec), _) => {
+                Input::Digest(Readings::of_buckets(spec, &filter, &steps), Grain::Bucket)
             }
-            Input::Documents(_) => router.target(collection, &DeviceSet::all(), TimeRange::ALL),
+            (_, Some(spec)) => Input::Readings(Readings::new(spec, &mut filter, &mut steps)),
+            _ => Input::Documents(Ids::new(&filter, catalog.job_into(name).is_some())),
+        };
+        let targets = collection.map_or_else(Vec::new, |collection| match input.readings() {
+            Some(readings) => router.target(collection, &readings.devices, readings.time),
+            None => router.target(collection, &DeviceSet::all(), TimeRange::ALL),
         });
         let (steps, merge, merger_part) = split::split(steps, spec, targets.len());
         let shard_part = ShardPart { input, filter, filter_source, steps };
@@ -126,17 +162,31 @@ impl Plan {
 
 impl Readings {
     /// Takes from `filter` the conditions that the time range stands for.
-    fn new(spec: &ReadingsSpec, filter: &mut Filter, steps: &[Step]) -> Self {
+    fn new(spec: &ReadingsSpec, filter: &mut Filter, steps: &mut [Step]) -> Self {
+        // Readings are ranked by time already, so a `$top` by time is a `$first` or `$last`.
+        if let Some(Step { stage: Stage::Group(group @ Group { order: None, .. }), .. }) = steps.first_mut() {
+            for accumulator in &mut group.accumulators {
+                if let Some(edge) = accumulator.as_edge(&spec.time_field) {
+                    *accumulator = edge;
+                }
+            }
+        }
         let devices = selection::devices(filter, spec);
         let time = selection::take_time(filter, &spec.time_field);
-        let mut needs = Needs::default();
-        filter.add_needs(&mut needs);
-        if steps.iter().all(|step| step.stage.add_needs(&mut needs)) {
-            needs.add_everything();
-        }
+        let needs = needs(filter, steps);
         let sort = steps.first().and_then(|s| s.as_sort().or_else(|| s.as_group()?.order.as_ref()));
         let mut keys = sort.into_iter().flat_map(|sort| &sort.keys);
         let newest_first = keys.any(|key| key.descending && key.path.as_str() == spec.time_field);
         Self { spec: spec.clone(), devices, time, needs, newest_first }
     }
+}
+
+/// The fields of its input that a pipeline reads.
+fn needs(filter: &Filter, steps: &[Step]) -> Needs {
+    let mut needs = Needs::default();
+    filter.add_needs(&mut needs);
+    if steps.iter().all(|step| step.stage.add_needs(&mut needs)) {
+        needs.add_everything();
+    }
+    needs
 }

@@ -1,15 +1,16 @@
-//! The devices, times and `_id`s outside which a filter matches nothing.
+//! The devices and times outside which a filter matches nothing.
 //!
-//! None of these fields can hold an array, so two conditions on one of them intersect.
+//! None of these fields can hold an array, so two conditions on one of them intersect. A comparison
+//! with a constant inside `$expr` counts too, though it orders values of all types.
 
 use std::cmp::{max_by, min_by};
 
-use bson::{Bson, Document};
+use bson::oid::ObjectId;
+use bson::{Bson, DateTime, Document};
 use sonde_model::order::{compare, type_rank};
-use sonde_model::{
-    DeviceSet, KeyRange, MAX_TIME, MILLI_NANOS, MIN_TIME, ReadingsSpec, TimeRange, key,
-};
+use sonde_model::{DeviceSet, MAX_TIME, MILLI_NANOS, MIN_TIME, ReadingsSpec, TimeRange};
 
+use crate::expression::Expr;
 use crate::filter::{Comparison, Filter, Predicate};
 
 /// Lists of values for several device fields multiply. Beyond this, later fields narrow nothing.
@@ -17,7 +18,7 @@ const MAX_PREFIXES: usize = 100_000;
 const NEVER: TimeRange = TimeRange { first: MAX_TIME, last: MIN_TIME };
 
 /// From one value to another, both included.
-type Interval = (Bson, Bson);
+pub(super) type Interval = (Bson, Bson);
 
 pub(super) fn devices(filter: &Filter, spec: &ReadingsSpec) -> DeviceSet {
     let (mut ranges, mut prefixes) = (Vec::new(), vec![Vec::new()]);
@@ -43,43 +44,121 @@ pub(super) fn devices(filter: &Filter, spec: &ReadingsSpec) -> DeviceSet {
     DeviceSet::new(ranges)
 }
 
-pub(super) fn ids(filter: &Filter) -> Vec<KeyRange> {
-    let Some(intervals) = intervals(filter, "_id") else { return vec![KeyRange::all()] };
-    let at = |value| KeyRange::with_prefix(key::of(value));
-    let ranges =
-        intervals.iter().map(|(low, high)| KeyRange { min: at(low).min, max: at(high).max });
-    KeyRange::union(ranges.collect())
+/// The part of a filter or an `$expr` that says something of one field.
+enum Condition<'a> {
+    All(Vec<Self>),
+    Any(Vec<Self>),
+    In(&'a [Bson]),
+    /// If `is_bracketed`, only values of the operand's type can pass.
+    Compare { comparison: Comparison, operand: &'a Bson, is_bracketed: bool },
+    Unknown,
+}
+
+impl<'a> Condition<'a> {
+    fn of(filter: &'a Filter, field: &str) -> Self {
+        let each = |filters: &'a [Filter]| filters.iter().map(|f| Self::of(f, field)).collect();
+        match filter {
+            Filter::And(filters) => Self::All(each(filters)),
+            Filter::Or(filters) => Self::Any(each(filters)),
+            Filter::Field(path, _) if path.as_str() != field => Self::Unknown,
+            Filter::Field(_, Predicate::In(values)) => Self::In(values),
+            Filter::Field(_, Predicate::Compare(comparison, operand)) => {
+                Self::Compare { comparison: *comparison, operand, is_bracketed: true }
+            }
+            Filter::Expr(expr) => Self::of_expr(expr, field),
+            _ => Self::Unknown,
+        }
+    }
+
+    fn of_expr(expr: &'a Expr, field: &str) -> Self {
+        use Comparison::{Eq, Gt, Gte, Lt, Lte};
+        let Expr::Call(operator, arguments) = expr else { return Self::Unknown };
+        let each = || arguments.iter().map(|argument| Self::of_expr(argument, field)).collect();
+        let (forward, backward) = match (operator.name, &arguments[..]) {
+            ("$and", _) => return Self::All(each()),
+            ("$or", _) => return Self::Any(each()),
+            ("$in", [value, Expr::Constant(Some(Bson::Array(list)))]) if value.is_field(field) => {
+                return Self::In(list);
+            }
+            ("$eq", _) => (Eq, Eq),
+            ("$gt", _) => (Gt, Lt),
+            ("$gte", _) => (Gte, Lte),
+            ("$lt", _) => (Lt, Gt),
+            ("$lte", _) => (Lte, Gte),
+            _ => return Self::Unknown,
+        };
+        let (comparison, operand) = match &arguments[..] {
+            [value, Expr::Constant(Some(operand))] if value.is_field(field) => (forward, operand),
+            [Expr::Constant(Some(operand)), value] if value.is_field(field) => (backward, operand),
+            _ => return Self::Unknown,
+        };
+        Self::Compare { comparison, operand, is_bracketed: false }
+    }
+
+    fn intervals(&self) -> Option<Vec<Interval>> {
+        match self {
+            Self::All(conditions) => conditions.iter().filter_map(Self::intervals).reduce(intersect),
+            Self::Any(conditions) => {
+                let branches: Option<Vec<_>> = conditions.iter().map(Self::intervals).collect();
+                Some(union(branches?.into_iter().flatten().collect()))
+            }
+            Self::In(values) => {
+                Some(union(values.iter().map(|value| (value.clone(), value.clone())).collect()))
+            }
+            &Self::Compare { comparison, operand, is_bracketed } => {
+                let (least, greatest) =
+                    if is_bracketed { bracket(operand) } else { (Bson::MinKey, Bson::MaxKey) };
+                Some(vec![match comparison {
+                    Comparison::Eq => (operand.clone(), operand.clone()),
+                    Comparison::Gt | Comparison::Gte => (operand.clone(), greatest),
+                    Comparison::Lt | Comparison::Lte => (least, operand.clone()),
+                }])
+            }
+            Self::Unknown => None,
+        }
+    }
+
+    /// A range around the times in `within` that pass.
+    fn times(&self, within: TimeRange) -> TimeRange {
+        let hull = |a: TimeRange, b: TimeRange| match b.is_empty() {
+            true => a,
+            false => TimeRange { first: a.first.min(b.first), last: a.last.max(b.last) },
+        };
+        match self {
+            Self::All(conditions) => conditions.iter().fold(within, |left, one| one.times(left)),
+            Self::Any(conditions) => conditions.iter().map(|c| c.times(within)).fold(NEVER, hull),
+            Self::In(values) => {
+                let instants = values.iter().filter_map(|value| compared(Comparison::Eq, value));
+                instants.map(|instant| overlap(instant, within)).fold(NEVER, hull)
+            }
+            &Self::Compare { comparison, operand, .. } => {
+                compared(comparison, operand).map_or(within, |passing| overlap(passing, within))
+            }
+            Self::Unknown => within,
+        }
+    }
+
+    /// Whether every time in [`Self::times`] passes.
+    fn is_time_range(&self) -> bool {
+        match self {
+            Self::All(conditions) => conditions.iter().all(Self::is_time_range),
+            Self::Compare { operand, .. } => operand.as_datetime().is_some(),
+            _ => false,
+        }
+    }
 }
 
 /// Sorted, disjoint intervals that hold every matching value of `field`. `None` for all values.
-fn intervals(filter: &Filter, field: &str) -> Option<Vec<Interval>> {
-    match filter {
-        Filter::And(filters) => {
-            filters.iter().filter_map(|f| intervals(f, field)).reduce(intersect)
-        }
-        Filter::Or(filters) => {
-            let branches: Option<Vec<_>> = filters.iter().map(|f| intervals(f, field)).collect();
-            Some(union(branches?.into_iter().flatten().collect()))
-        }
-        Filter::Field(path, Predicate::In(values)) if path.as_str() == field => {
-            Some(union(values.iter().map(|value| (value.clone(), value.clone())).collect()))
-        }
-        Filter::Field(path, Predicate::Compare(comparison, value)) if path.as_str() == field => {
-            let (least, greatest) = bracket(value);
-            Some(vec![match comparison {
-                Comparison::Eq => (value.clone(), value.clone()),
-                Comparison::Gt | Comparison::Gte => (value.clone(), greatest),
-                Comparison::Lt | Comparison::Lte => (least, value.clone()),
-            }])
-        }
-        _ => None,
-    }
+pub(super) fn intervals(filter: &Filter, field: &str) -> Option<Vec<Interval>> {
+    Condition::of(filter, field).intervals()
 }
 
 /// An interval around all that a filter can compare with `value`.
 fn bracket(value: &Bson) -> Interval {
     match value {
         Bson::String(_) => ("".into(), Document::new().into()),
+        Bson::DateTime(_) => (DateTime::MIN.into(), DateTime::MAX.into()),
+        Bson::ObjectId(_) => [0, 0xff].map(|byte| ObjectId::from_bytes([byte; 12]).into()).into(),
         _ if type_rank(value) == type_rank(&Bson::Int32(0)) => {
             (f64::NAN.into(), f64::INFINITY.into())
         }
@@ -113,41 +192,20 @@ fn intersect(a: Vec<Interval>, b: Vec<Interval>) -> Vec<Interval> {
 
 /// The times that can match. Removes from a flat `And` the comparisons that say no more than that.
 pub(super) fn take_time(filter: &mut Filter, field: &str) -> TimeRange {
-    let time = time(filter, field);
+    let time = times(filter, field, TimeRange::ALL);
     if let Filter::And(conjuncts) = filter {
-        conjuncts.retain(|conjunct| exact_time(conjunct, field).is_none());
+        conjuncts.retain(|conjunct| !Condition::of(conjunct, field).is_time_range());
     }
     time
 }
 
-fn time(filter: &Filter, field: &str) -> TimeRange {
-    let hull = |a: TimeRange, b: TimeRange| match b.is_empty() {
-        true => a,
-        false => TimeRange { first: a.first.min(b.first), last: a.last.max(b.last) },
-    };
-    match filter {
-        Filter::And(filters) => {
-            filters.iter().map(|f| time(f, field)).fold(TimeRange::ALL, overlap)
-        }
-        Filter::Or(filters) => filters.iter().map(|f| time(f, field)).fold(NEVER, hull),
-        Filter::Field(path, Predicate::In(values)) if path.as_str() == field => {
-            values.iter().filter_map(|value| compared(Comparison::Eq, value)).fold(NEVER, hull)
-        }
-        _ => exact_time(filter, field).unwrap_or(TimeRange::ALL),
-    }
+/// A range around the times in `within` that can match, for a field that is always a date.
+pub fn times(filter: &Filter, field: &str, within: TimeRange) -> TimeRange {
+    Condition::of(filter, field).times(within)
 }
 
 fn overlap(a: TimeRange, b: TimeRange) -> TimeRange {
     TimeRange { first: a.first.max(b.first), last: a.last.min(b.last) }
-}
-
-fn exact_time(filter: &Filter, field: &str) -> Option<TimeRange> {
-    match filter {
-        Filter::Field(path, Predicate::Compare(comparison, value)) if path.as_str() == field => {
-            compared(*comparison, value)
-        }
-        _ => None,
-    }
 }
 
 /// The nanoseconds that pass a comparison with a date, once floored to the millisecond.

@@ -1,91 +1,98 @@
 //! What the threads of one query share.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-
-use bson::{Document, doc};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use sonde_cluster::Router;
 use sonde_model::Namespace;
 
-use super::shard::Output;
+use super::meter::Meter;
+use super::threads::Threads;
+use crate::Queries;
 use crate::error::{Error, ErrorKind, Result, code};
 use crate::memory::Budget;
 
-#[derive(Debug, Default)]
-pub struct Counter(AtomicUsize);
-
-impl Counter {
-    pub fn add(&self, count: usize) {
-        self.0.fetch_add(count, Relaxed);
-    }
-
-    fn get(&self) -> i64 {
-        self.0.load(Relaxed) as i64
-    }
-}
+const MAX_TIME_EXPIRED: i32 = 50;
 
 pub struct Context {
-    pub(super) router: Router,
+    pub(crate) router: Router,
     /// The collection that the query runs on.
-    pub(super) collection: Namespace,
+    pub(crate) collection: Namespace,
     pub budget: Budget,
-    pub summaries_read: Counter,
-    /// Raw readings that summaries did not answer for or rule out.
-    pub readings_read: Counter,
-    pub documents_read: Counter,
-    rows_to_merger: Counter,
-    /// `None` unless the query is being explained, since weighing a row means encoding it.
-    bytes_to_merger: Option<Counter>,
-    stopped: AtomicBool,
+    /// Shared with its subqueries.
+    pub meter: Arc<Meter>,
+    pub(super) threads: Threads,
+    /// When the query must end, and how long it was given.
+    pub(super) deadline: Option<(Instant, Duration)>,
+    /// How long its results wait for their reader. `None` for a subquery, which ends with its query.
+    pub(super) patience: Option<Duration>,
+    /// Why the query failed, in case its reader was too far behind to be told.
+    pub(super) failure: OnceLock<Error>,
+    /// The node's flag, those of the queries that this one is part of, and its own.
+    stopped: Vec<Arc<AtomicBool>>,
 }
 
 impl Context {
-    pub fn new(router: Router, collection: Namespace, budget: Budget, explained: bool) -> Self {
+    pub fn new(
+        queries: &Queries,
+        collection: Namespace,
+        timeout: Option<Duration>,
+        explained: bool,
+    ) -> Self {
         Self {
-            router,
+            router: queries.router.clone(),
             collection,
-            budget,
-            summaries_read: Counter::default(),
-            readings_read: Counter::default(),
-            documents_read: Counter::default(),
-            rows_to_merger: Counter::default(),
-            bytes_to_merger: explained.then(Counter::default),
-            stopped: AtomicBool::new(false),
+            budget: queries.budget.for_query(),
+            meter: Arc::new(Meter::new(explained)),
+            threads: queries.threads.clone(),
+            deadline: timeout.and_then(|given| Some((Instant::now().checked_add(given)?, given))),
+            patience: Some(queries.patience),
+            failure: OnceLock::new(),
+            stopped: vec![queries.threads.stopping.clone(), Arc::default()],
         }
     }
 
-    pub(super) fn is_explained(&self) -> bool {
-        self.bytes_to_merger.is_some()
+    /// For a subquery, which shares this query's bounds and counts.
+    pub(crate) fn within(&self, collection: Namespace) -> Self {
+        Self {
+            router: self.router.clone(),
+            collection,
+            budget: self.budget.clone(),
+            meter: self.meter.clone(),
+            threads: self.threads.clone(),
+            deadline: self.deadline,
+            patience: None,
+            failure: OnceLock::new(),
+            stopped: self.stopped.iter().cloned().chain([Arc::default()]).collect(),
+        }
     }
 
     pub(super) fn stop(&self) {
-        self.stopped.store(true, Relaxed);
+        self.stopped.last().inspect(|own| own.store(true, Relaxed));
     }
 
-    /// Fails once nobody wants the query's rows.
+    /// Fails once the query's time is up, or nobody wants its rows.
     pub fn check(&self) -> Result<()> {
-        match self.stopped.load(Relaxed) {
-            true => {
-                Err(Error::new(ErrorKind::Cancelled, code::INTERRUPTED, "the query was cancelled"))
-            }
-            false => Ok(()),
+        if self.deadline.is_some_and(|(end, _)| Instant::now() >= end) {
+            return Err(self.expiry());
+        } else if self.stopped.iter().any(|flag| flag.load(Relaxed)) {
+            let message = "the query was cancelled";
+            return Err(Error::new(ErrorKind::Cancelled, code::INTERRUPTED, message));
         }
+        Ok(())
     }
 
-    pub(super) fn count_sent(&self, output: &Output) {
-        if let Some(bytes) = &self.bytes_to_merger {
-            self.rows_to_merger.add(1);
-            bytes.add(output.encoded_len());
-        }
+    /// Waits for `work` until the deadline at most.
+    pub(super) async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let Some((end, _)) = self.deadline else { return work.await };
+        tokio::time::timeout_at(end.into(), work).await.map_err(|_| self.expiry())?
     }
 
-    pub(super) fn measurements(&self) -> Document {
-        doc! {
-            "summariesRead": self.summaries_read.get(),
-            "readingsRead": self.readings_read.get(),
-            "documentsRead": self.documents_read.get(),
-            "rowsToMerger": self.rows_to_merger.get(),
-            "bytesToMerger": self.bytes_to_merger.as_ref().map_or(0, Counter::get),
-        }
+    fn expiry(&self) -> Error {
+        let given = self.deadline.map(|(_, given)| given).unwrap_or_default();
+        let message =
+            format!("the query exceeded its time limit of {given:?}; narrow it, or allow it longer");
+        Error::new(ErrorKind::Deadline, MAX_TIME_EXPIRED, message)
     }
 }

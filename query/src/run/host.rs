@@ -28,7 +28,8 @@ impl Host for Context {
         let name = format!("{}.{collection}", self.collection.database()).parse();
         let name = name.map_err(|why| Error::invalid(73, format!("{why}")))?;
         let plan = Plan::new(&name, pipeline, variables, &self.router)?;
-        let context = Self::new(self.router.clone(), name, self.budget.clone(), false);
+        let context = self.within(name);
+        self.meter.subqueries.add(1);
         let runtime = Handle::current();
         let mut cursor = runtime.block_on(super::start(plan, context))?;
         let batches = std::iter::from_fn(move || runtime.block_on(cursor.next_batch()).transpose());

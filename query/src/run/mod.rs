@@ -1,25 +1,32 @@
 //! Runs a plan, off the async threads.
 //!
-//! The merger's thread also runs the first shard's part, so a query on one shard takes one thread.
-//! Every other shard gets its own. All wait while their reader is behind, and stop when it leaves.
+//! The targeted shards are dealt into *lanes*, one for each core at most, and each lane gets a
+//! thread. The first lane's also runs the merger part, so a query that reads little takes one thread
+//! on any number of shards. All wait while their reader is behind, and stop when it leaves.
 
 mod batches;
 mod context;
+mod documents;
 mod host;
 mod merger;
+mod meter;
 mod shard;
+mod threads;
 
 use std::sync::Arc;
 
 use bson::Document;
-use tokio::task::{JoinHandle, spawn_blocking};
+use futures::future::try_join_all;
+use sonde_cluster::ShardReader;
+use tokio::task::JoinHandle;
 
 pub use context::Context;
+pub use threads::{CORES, STACK_BYTES, Threads};
 
 use crate::error::{Error, Result};
 use crate::plan::Plan;
 use crate::value::document_footprint;
-use batches::Receiver;
+use batches::{Receiver, Sender};
 use shard::{Output, Outputs};
 
 /// A query's results. Dropping it cancels the query.
@@ -32,7 +39,7 @@ pub struct Cursor {
 impl Cursor {
     /// One or more documents, or `None` at the end.
     pub async fn next_batch(&mut self) -> Result<Option<Vec<Document>>, Error> {
-        self.documents.next().await
+        self.context.in_time(self.documents.next()).await
     }
 }
 
@@ -52,55 +59,60 @@ pub async fn measure(plan: Plan, context: Context) -> Result<Document> {
     for thread in cursor.threads.drain(..) {
         thread.await.map_err(|_| Error::internal("a query thread failed"))?;
     }
-    let mut measurements = cursor.context.measurements();
+    let mut measurements = cursor.context.meter.describe();
+    measurements.insert("bytesSpilled", cursor.context.budget.spilled() as i64);
     measurements.insert("rowsReturned", returned);
     Ok(measurements)
 }
 
 pub async fn start(plan: Plan, context: Context) -> Result<Cursor> {
-    let mut readers = Vec::new();
-    if let Some(collection) = plan.collection {
-        for (shard, ranges) in &plan.targets {
-            readers
-                .push((collection, context.router.read(*shard, collection, ranges.clone()).await?));
-        }
-    }
-    let (plan, context) = (Arc::new(plan), Arc::new(context));
-    let (mut readers, mut threads, mut others) = (readers.into_iter(), Vec::new(), Vec::new());
-    let first = readers.next();
-    for (collection, reader) in readers {
-        let ((sender, receiver), plan, context) =
-            (batches::channel(), plan.clone(), context.clone());
-        others.push(receiver);
-        threads.push(spawn_blocking(move || {
-            let send = |outputs: Outputs<'_>| sender.send_all(outputs, Output::footprint);
-            let run = || shard::run(&plan, collection, &reader.snapshot()?, &context, send);
-            run().unwrap_or_else(|error| sender.fail(error));
-        }));
-    }
+    let reads = plan.collection.iter().flat_map(|&collection| {
+        let router = &context.router;
+        plan.targets.iter().map(move |(id, ranges)| router.read(*id, collection, ranges.clone()))
+    });
+    let reads = try_join_all(reads);
+    let mut readers = context.in_time(async { Ok(reads.await?) }).await?;
+    let lanes = if plan.shard_part.input.is_small() { 1 } else { *CORES };
+    let lane_len = readers.len().div_ceil(lanes);
 
-    let ((sender, documents), shared) = (batches::channel(), context.clone());
-    threads.push(spawn_blocking(move || {
-        let merge = |own: Outputs<'_>| {
-            let others =
-                others.into_iter().map(|other| Box::new(other.into_items()) as Outputs<'_>);
-            let mut shards: Vec<_> = [own].into_iter().chain(others).collect();
-            let rows = merger::run(&plan, &mut shards, &shared)?;
-            let documents = rows.map(|row| Ok(row?.document));
-            sender.send_all(documents, document_footprint)?;
-            // Shards with a limit of their own get to reach it, so that counts do not vary by race.
-            if shared.is_explained() && plan.shard_part.is_limited() {
-                shards.into_iter().flatten().map_while(Result::ok).for_each(drop);
-            }
-            Ok(())
-        };
-        let run = || match &first {
-            Some((id, reader)) => shard::run(&plan, *id, &reader.snapshot()?, &shared, merge),
-            None => merge(Box::new(std::iter::empty())),
-        };
-        let outcome = run();
-        shared.stop();
-        outcome.unwrap_or_else(|error| sender.fail(error));
-    }));
+    let (plan, context) = (Arc::new(plan), Arc::new(context));
+    let (mut threads, mut others) = (Vec::new(), Vec::new());
+    while readers.len() > lane_len {
+        let lane = readers.split_off(readers.len() - lane_len);
+        let ((sender, receiver), plan) = (batches::channel(&context, None), plan.clone());
+        others.insert(0, receiver);
+        threads.push(context.threads.spawn(move || {
+            let send = |outputs: Outputs<'_>| sender.send_all(outputs, Output::footprint);
+            shard::run(&plan, &lane, sender.context(), send).unwrap_or_else(|e| sender.fail(e));
+        })?);
+    }
+    let (sender, documents) = batches::channel(&context, context.patience);
+    threads.push(context.threads.spawn(move || {
+        merge(&plan, &readers, others, &sender).unwrap_or_else(|error| sender.fail(error));
+        sender.context().stop();
+    })?);
     Ok(Cursor { documents, context, threads })
+}
+
+/// Runs the first lane and the merger part.
+fn merge(
+    plan: &Plan,
+    lane: &[ShardReader],
+    others: Vec<Receiver<Output>>,
+    sender: &Sender<Document>,
+) -> Result<()> {
+    let context = sender.context();
+    context.check()?;
+    shard::run(plan, lane, context, |own| {
+        let others = others.into_iter().map(|other| Box::new(other.into_items()) as Outputs<'_>);
+        let mut lanes: Vec<_> = [own].into_iter().chain(others).collect();
+        let rows = merger::run(plan, &mut lanes, context)?;
+        let documents = rows.map(|row| context.check().and(row).map(|row| row.document));
+        sender.send_all(documents, document_footprint)?;
+        // Shards with a limit of their own get to reach it, so that counts do not vary by race.
+        if context.meter.is_explained && plan.shard_part.is_limited() {
+            lanes.into_iter().flatten().map_while(Result::ok).for_each(drop);
+        }
+        Ok(())
+    })
 }

@@ -1,16 +1,17 @@
-//! Runs a shard part on one shard.
+//! Runs a shard part on the shards of one lane.
 
 use bson::{Document, doc};
 use serde::{Deserialize, Serialize};
-use sonde_cluster::ShardSnapshot;
-use sonde_model::{CollectionId, KeyRange, key, value};
+use sonde_cluster::{ShardReader, ShardSnapshot};
 
-use super::Context;
-use crate::error::{Error, Result};
+use super::{Context, documents, merger};
+use crate::error::Result;
 use crate::filter::Filter;
 use crate::plan::{Input, Merge, Plan, Step};
 use crate::scan::Scan;
-use crate::stage::{Groups, PartialGroup, Row, Rows, Stage, apply_all};
+use crate::stage::{Groups, PartialGroup, Row, Stage, apply_all};
+
+static NO_FILTER: Filter = Filter::And(Vec::new());
 
 /// What a shard sends to the merger.
 #[derive(Debug, Serialize, Deserialize)]
@@ -41,26 +42,51 @@ impl Output {
     }
 }
 
-/// Hands the shard's outputs to `consume`. They borrow from the snapshot, so they cannot be returned.
+/// Hands the shards' joined outputs to `consume`. They borrow snapshots, so they cannot be returned.
 pub fn run<T>(
     plan: &Plan,
-    collection: CollectionId,
-    snapshot: &ShardSnapshot<'_>,
+    lane: &[ShardReader],
     context: &Context,
     consume: impl FnOnce(Outputs<'_>) -> Result<T>,
 ) -> Result<T> {
+    let part = &plan.shard_part;
+    let snapshots = lane.iter().map(ShardReader::snapshot).collect::<Result<Vec<_>, _>>()?;
+    let scans = snapshots.iter().map(|snapshot| {
+        let (readings, filter) = match &part.input {
+            Input::Readings(readings) => (readings, &part.filter),
+            // The filter is of the summaries' documents, and not of the readings.
+            Input::Digest(readings, _) => (readings, &NO_FILTER),
+            Input::Documents(_) => return None,
+        };
+        Some(Scan::new(snapshot, plan.collection?, readings, filter, context))
+    });
+    let scans: Vec<_> = scans.collect();
+    let shards = snapshots.iter().zip(&scans);
+    let outputs = shards.map(|(snapshot, scan)| outputs(plan, snapshot, scan.as_ref(), context));
+    consume(merger::join(plan.merge, outputs.collect::<Result<_>>()?))
+}
+
+fn outputs<'a>(
+    plan: &'a Plan,
+    snapshot: &'a ShardSnapshot<'a>,
+    scan: Option<&'a Scan<'a>>,
+    context: &'a Context,
+) -> Result<Outputs<'a>> {
     let (part, budget) = (&plan.shard_part, &context.budget);
-    let scan;
     let mut steps = &part.steps[..];
-    let mut rows = match &part.input {
-        Input::Documents(ids) => documents(snapshot, ids, &part.filter, context),
-        Input::Readings(readings) => {
-            scan = Scan::new(snapshot, collection, readings, &part.filter, context);
+    let mut rows = match (&part.input, scan) {
+        (Input::Documents(ids), _) => documents::rows(snapshot, ids, &part.filter, context)?,
+        (_, None) => Box::new(std::iter::empty()),
+        (Input::Digest(_, grain), Some(scan)) => {
+            let keep = |row: Row| Ok(part.filter.matches(&row.document)?.then_some(row));
+            Box::new(scan.digest(*grain)?.filter_map(move |row| row.and_then(keep).transpose()))
+        }
+        (Input::Readings(_), Some(scan)) => {
             match steps.split_first().map(|(first, rest)| (&first.stage, rest)) {
                 Some((Stage::Group(group), rest)) => {
                     let groups = scan.group(group, plan.targets.len())?;
                     if rest.is_empty() && plan.merge == Merge::Groups {
-                        return consume(partials(groups, context));
+                        return Ok(partials(groups, context));
                     }
                     steps = rest;
                     groups.into_rows_for(rest.first().and_then(Step::as_sort))?
@@ -76,7 +102,7 @@ pub fn run<T>(
     let unfinished = plan.unfinished_group();
     let finished = &steps[..steps.len() - usize::from(unfinished.is_some())];
     rows = apply_all(finished.iter().map(|step| &step.stage), rows, context)?;
-    consume(match unfinished {
+    Ok(match unfinished {
         Some(group) => partials(Groups::of(group, rows, budget)?, context),
         None => sent(rows.map(|row| row.map(Output::Row)), context),
     })
@@ -90,24 +116,6 @@ fn sent<'a>(
     outputs: impl Iterator<Item = Result<Output>> + 'a,
     context: &'a Context,
 ) -> Outputs<'a> {
-    Box::new(outputs.map(|output| context.check().and(output).inspect(|o| context.count_sent(o))))
-}
-
-/// A plain collection's matching documents, ranked by `_id`.
-fn documents<'a>(
-    snapshot: &'a ShardSnapshot<'a>,
-    ids: &'a [KeyRange],
-    filter: &'a Filter,
-    context: &'a Context,
-) -> Rows<'a> {
-    let row = move |stored: Result<Vec<u8>, sonde_engine::Error>| {
-        context.check()?;
-        context.documents_read.add(1);
-        let document = value::parse_document(&stored?)
-            .map_err(|why| Error::internal(format!("a stored document is damaged: {why}")))?;
-        let rank = |document: &Document| document.get("_id").map(key::of).unwrap_or_default();
-        Ok(filter.matches(&document)?.then(|| Row { rank: rank(&document), document }))
-    };
-    let stored = ids.iter().flat_map(move |range| snapshot.documents(range));
-    Box::new(stored.filter_map(move |stored| row(stored).transpose()))
+    let count = |output: &Output| context.meter.count_sent(output);
+    Box::new(outputs.map(move |output| context.check().and(output).inspect(count)))
 }

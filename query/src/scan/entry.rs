@@ -40,8 +40,9 @@ impl<'a> Entries<'a> {
         Self { summaries, blocks, layouts: Layouts::new(readings, fields) }
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = Entry<'_>> {
-        (0..self.summaries.len()).map(|at| Entry { of: self, at })
+    #[inline]
+    pub fn get(&self, at: usize) -> Entry<'_> {
+        Entry { of: self, at }
     }
 }
 
@@ -163,17 +164,7 @@ impl<'a> Entry<'a> {
                 })?;
                 Some(value)
             }
-            Expr::Object(fields) => {
-                let mut document = Document::new();
-                for (name, field) in fields {
-                    document.extend(self.constant(field)?.map(|value| (name.clone(), value)));
-                }
-                Some(Some(document.into()))
-            }
-            Expr::Array(items) => {
-                let values = items.iter().map(|i| Some(self.constant(i)?.unwrap_or(Bson::Null)));
-                Some(Some(Bson::Array(values.collect::<Option<_>>()?)))
-            }
+            Expr::Object(_) | Expr::Array(_) => assemble(expr, |inner| self.constant(inner)),
             Expr::Call(operator, arguments) => {
                 let dates = match (operator.shortcut, arguments.first()) {
                     (Shortcut::Stepwise, Some(Expr::Field(path))) => self.dates(path),
@@ -199,5 +190,23 @@ impl<'a> Entry<'a> {
             (kind == Kind::Date && summary.count == self.readings()).then_some(())
         })?;
         dates
+    }
+}
+
+/// The value of an object or an array, given those of its parts.
+pub(super) fn assemble(expr: &Expr, value: impl Fn(&Expr) -> Option<Value>) -> Option<Value> {
+    match expr {
+        Expr::Object(fields) => {
+            let mut document = Document::new();
+            for (name, field) in fields {
+                document.extend(value(field)?.map(|value| (name.clone(), value)));
+            }
+            Some(Some(document.into()))
+        }
+        Expr::Array(items) => {
+            let values = items.iter().map(|item| Some(value(item)?.unwrap_or(Bson::Null)));
+            Some(Some(Bson::Array(values.collect::<Option<_>>()?)))
+        }
+        _ => None,
     }
 }

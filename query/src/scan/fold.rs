@@ -5,14 +5,16 @@ use std::ops::Range;
 use foldhash::HashMap;
 use sonde_model::{Kind, Summary};
 
-use super::entry::Entry;
+use super::entry::{Entry, assemble};
+use super::latest::End;
+use super::reason::Obstacle;
 use super::vector::Vector;
 use super::{Matches, Scan, mask};
 use crate::accumulator::{Accumulator, Reads};
 use crate::error::Result;
 use crate::expression::Expr;
 use crate::stage::{Group, Groups};
-use crate::value::Scalar;
+use crate::value::{Scalar, Value};
 
 /// Part of what an entry gives one accumulator.
 enum Term {
@@ -48,23 +50,27 @@ impl<'s, 'g> Fold<'s, 'g> {
         }
     }
 
-    /// Whether a `$first` or `$last` takes a device's earliest reading, and not its latest.
-    fn takes_earliest(&self, accumulator: &Accumulator) -> bool {
-        (accumulator.reads() == Reads::First) != self.scan.readings.newest_first
+    /// The end of a device's readings that an accumulator takes its value from, if it does so.
+    pub fn end(&self, accumulator: &Accumulator) -> Option<End> {
+        match (accumulator.reads(), self.scan.readings.newest_first) {
+            (Reads::First, false) | (Reads::Last, true) => Some(End::Earliest),
+            (Reads::First, true) | (Reads::Last, false) => Some(End::Latest),
+            _ => None,
+        }
     }
 
-    /// Adds all the entry's readings. Adds none, and gives `None`, if its summary is not enough.
-    pub fn add_entry(&mut self, entry: &Entry<'_>) -> Option<()> {
+    /// Adds all the entry's readings, or none if its summary is not enough.
+    pub fn add_entry(&mut self, entry: &Entry<'_>) -> Result<(), Obstacle> {
         let group = self.group;
         self.terms.clear();
         for (index, accumulator) in group.accumulators.iter().enumerate() {
-            if accumulator.reads() == Reads::Sequence {
-                return None;
-            } else if accumulator.needs_rank() {
-                self.terms.push((index, self.edge(accumulator, entry)?));
-            } else {
-                add_terms(accumulator, entry, |term| self.terms.push((index, term)))?;
-            }
+            let served = match self.end(accumulator) {
+                Some(end) => edge(&accumulator.argument, end, entry)
+                    .map(|value| self.terms.push((index, Term::Edge(value.into(), end.of(entry.time()))))),
+                None if accumulator.needs_rank() => None,
+                None => add_terms(accumulator, entry, |term| self.terms.push((index, term))),
+            };
+            served.ok_or(Obstacle::Accumulator(index))?;
         }
         let at = match &group.key[0] {
             Expr::Field(path) if self.by_device && entry.is_plain_device(path) => {
@@ -72,7 +78,8 @@ impl<'s, 'g> Fold<'s, 'g> {
             }
             _ => {
                 let values = group.key.iter().map(|expr| entry.constant(expr));
-                self.groups.find(group.id(values.collect::<Option<Vec<_>>>()?.into_iter()))
+                let values = values.collect::<Option<Vec<_>>>().ok_or(Obstacle::Key)?;
+                self.groups.find(group.id(values.into_iter()))
             }
         };
         for (index, term) in &self.terms {
@@ -89,24 +96,7 @@ impl<'s, 'g> Fold<'s, 'g> {
                 }
             }
         }
-        Some(())
-    }
-
-    fn edge(&self, accumulator: &Accumulator, entry: &Entry<'_>) -> Option<Term> {
-        let earliest = self.takes_earliest(accumulator);
-        let time = if earliest { entry.time().first } else { entry.time().last };
-        let Expr::Field(path) = &accumulator.argument else {
-            return Some(Term::Edge(entry.constant(&accumulator.argument)?.into(), time));
-        };
-        let mut value = None;
-        entry.parts(path, |part| {
-            let Summary { before, after, first, last, .. } = part.summary;
-            if let (0, cell) = if earliest { (before, first) } else { (after, last) } {
-                value = Some(part.value(cell)?);
-            }
-            Some(())
-        })?;
-        Some(Term::Edge(value.into(), time))
+        Ok(())
     }
 
     /// Adds decoded readings, a run of neighbours with one key at a time.
@@ -188,7 +178,7 @@ impl<'s, 'g> Fold<'s, 'g> {
             // A reading that fails must fail the query wherever its run happens to end.
             Vector::of(&accumulator.argument, batch, layouts, rows)?;
         }
-        let earliest = self.takes_earliest(accumulator);
+        let earliest = self.end(accumulator) == Some(End::Earliest);
         let edge = |run: &Range<usize>| rows[if earliest { run.start } else { run.end - 1 }];
         let edges: Vec<u32> = runs.iter().map(|(_, run)| edge(run)).collect();
         let values = Vector::of(&accumulator.argument, batch, layouts, &edges)?;
@@ -198,6 +188,25 @@ impl<'s, 'g> Fold<'s, 'g> {
             self.groups.states[index].add(at, values.get(nth).as_ref(), &self.rank);
         }
         Ok(())
+    }
+}
+
+/// An expression's value for the reading at one end of an entry.
+fn edge(expr: &Expr, end: End, entry: &Entry<'_>) -> Option<Value> {
+    match expr {
+        Expr::Field(path) => {
+            let mut value = None;
+            entry.parts(path, |part| {
+                let Summary { before, after, first, last, .. } = part.summary;
+                if let (0, cell) = if end == End::Earliest { (before, first) } else { (after, last) } {
+                    value = Some(part.value(cell)?);
+                }
+                Some(())
+            })?;
+            Some(value)
+        }
+        Expr::Object(_) | Expr::Array(_) => assemble(expr, |inner| edge(inner, end, entry)),
+        _ => entry.constant(expr),
     }
 }
 

@@ -1,6 +1,5 @@
 //! A `$group` straight on a shard's readings.
 
-use std::sync::LazyLock;
 use std::thread;
 
 use parking_lot::Mutex;
@@ -8,26 +7,29 @@ use sonde_engine::Blocks;
 use sonde_model::Span;
 
 use super::Scan;
-use super::entry::Entry;
 use super::fold::Fold;
+use super::reason::{self, Obstacle};
+use crate::accumulator::{Accumulator, Reads};
 use crate::error::{Error, Result};
+use crate::run::{CORES, STACK_BYTES};
 use crate::stage::{Group, Groups};
+use crate::value::Needs;
 
 /// A scan that has decoded this many readings is worth more threads.
 const LONG_SCAN: usize = 100_000;
 /// Each thread has groups of its own to merge, which only pays while they are few.
 const FEW_GROUPS: usize = 50_000;
 
-static CORES: LazyLock<usize> =
-    LazyLock::new(|| thread::available_parallelism().map_or(1, Into::into));
-
 impl Scan<'_> {
     /// `shards` is how many shards the query is running on at once.
     pub fn group<'g>(&self, group: &'g Group, shards: usize) -> Result<Groups<'g>> {
         if group.order.as_ref().is_some_and(|sort| !self.identity.orders(sort)) {
-            return Groups::of(group, self.rows()?, &self.context.budget);
+            self.context.meter.note_raw(|| reason::FOREIGN_ORDER.into());
+            return Groups::of(group, self.matching_rows()?, &self.context.budget);
+        } else if let Some(groups) = self.group_ends(group)? {
+            return Ok(groups);
         }
-        let source = Mutex::new(Some(self.blocks()?));
+        let source = Mutex::new(Some(self.blocks(self.hours()?, &self.readings.devices)));
         // Folds blocks until they run out, or it is `enough`. Returns whether any may be left.
         let work = |fold: &mut Fold<'_, 'g>, enough: fn(usize, usize) -> bool| -> Result<bool> {
             let mut decoded = 0;
@@ -50,7 +52,7 @@ impl Scan<'_> {
                 work(&mut fold, |_, groups| groups > FEW_GROUPS).map(|_| fold.groups)
             };
             // A thread that cannot start leaves its share to the others.
-            let spawn = |_| thread::Builder::new().spawn_scoped(scope, help).ok();
+            let spawn = |_| thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, help).ok();
             let helpers: Vec<_> = (1..*CORES / shards).filter_map(spawn).collect();
             work(&mut fold, |_, _| false)?;
             for helper in helpers {
@@ -70,12 +72,26 @@ impl Scan<'_> {
         fold: &mut Fold<'_, '_>,
     ) -> Result<usize> {
         fold.expect(blocks.len());
-        let mut settle =
-            |entry: &Entry<'_>, all_match| all_match && fold.add_entry(entry).is_some();
-        let mut left = self.sift(blocks, Span::Hour, &self.stretches(blocks), &mut settle)?;
-        // Summaries serve a computed argument only where it is constant, which is seldom.
-        if !group.accumulators.iter().any(|accumulator| accumulator.argument.computes()) {
-            left = self.sift(blocks, Span::Bucket, &left, &mut settle)?;
+        // Five minutes are seldom any more constant than an hour in what they measure.
+        let is_hopeless = |accumulator: &Accumulator| {
+            let mut needs = Needs::default();
+            accumulator.argument.add_needs(&mut needs);
+            accumulator.reads() == Reads::Sequence
+                || accumulator.argument.computes() && !self.identity.is_enough_for(&needs)
+        };
+        let spans = match group.accumulators.iter().any(is_hopeless) {
+            true => &[Span::Hour][..],
+            false => &[Span::Hour, Span::Bucket],
+        };
+        let mut left = self.stretches(blocks);
+        for span in spans {
+            left = self.sift(blocks, *span, &left, |entry, all_match| {
+                let added = if all_match { fold.add_entry(entry) } else { Err(Obstacle::Selection) };
+                if let Some(obstacle) = added.err().filter(|_| spans.last() == Some(span)) {
+                    self.note_obstacle(obstacle, entry, group);
+                }
+                added.is_ok()
+            })?;
         }
         let matches = self.read(blocks, &left)?;
         matches.iter().try_for_each(|matches| fold.add_matches(matches))?;

@@ -1,11 +1,11 @@
 //! Where the values of a path are kept: in the reading's identity, or in columns.
 
 use bson::{Bson, DateTime};
-use sonde_model::{Field, Kind, MILLI_NANOS, Path, ReadingsSpec, key};
+use sonde_model::{Field, Kind, MILLI_NANOS, Path, Projection, ReadingsSpec, key};
 
 use crate::plan::Readings;
 use crate::stage::Sort;
-use crate::value::FieldPath;
+use crate::value::{FieldPath, Needs};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
@@ -93,6 +93,18 @@ impl<'a> Identity<'a> {
     #[inline]
     pub fn tuple<'d>(&self, device: &'d [u8]) -> &'d [u8] {
         device.get(self.hash_len..).unwrap_or_default()
+    }
+
+    /// Whether the fields are all parts of the device.
+    pub fn is_device_alone(&self, needs: &Needs) -> bool {
+        let is_device = |path| matches!(Role::of(path, &self.readings.spec), Role::Device(_));
+        needs.projection() != Projection::All && needs.paths().iter().all(is_device)
+    }
+
+    /// Whether the fields are all the time, or parts of the device.
+    pub fn is_enough_for(&self, needs: &Needs) -> bool {
+        let role = |path| Role::of(path, &self.readings.spec);
+        needs.paths().iter().all(|path| matches!(role(path), Role::Time | Role::Device(_)))
     }
 
     /// Whether [`Self::write_rank`] can apply the sort.

@@ -11,26 +11,37 @@
 //! | `entry`, `verdict` | a summary | values and filters that are the same for all its readings |
 //! | `mask`, `vector` | columns | filters and expressions for many readings |
 //! | `fold`, `grouping` | both | groups |
+//! | `latest` | both | groups that need only each device's first or last reading |
+//! | `digest`, `statistics` | both | summaries as documents |
 //! | `rows` | both | documents, or the first k in some order |
 
+mod digest;
 mod entry;
 mod fold;
 mod grouping;
+mod latest;
 mod layout;
 mod mask;
+mod reason;
 mod rows;
+mod statistics;
 mod vector;
 mod verdict;
 
 use sonde_engine::{Blocks, Snapshot};
-use sonde_model::{Batch, CollectionId, Projection, Span, TimeRange};
+use sonde_model::{
+    Batch, CollectionId, DeviceSet, HOUR_NANOS, Hour, Projection, Span, Summaries, TimeRange,
+};
 
 use crate::error::Result;
 use crate::filter::Filter;
-use crate::plan::Readings;
+use crate::plan::{self, Readings};
 use crate::run::Context;
 use entry::{Entries, Entry};
 use layout::{Identity, Layouts};
+
+/// Trying so few hours costs less than asking the roster which of them to try.
+const FEW_HOURS: usize = 4;
 
 pub struct Scan<'a> {
     snapshot: &'a Snapshot<'a>,
@@ -68,20 +79,45 @@ impl<'a> Scan<'a> {
         Self { snapshot, collection, readings, filter, context, identity, projection }
     }
 
-    fn blocks(&self) -> Result<impl Iterator<Item = Result<Blocks<'a>>> + Send + use<'a>> {
-        let Self { snapshot, collection, readings, context, .. } = *self;
-        let mut hours = snapshot.hours(collection, readings.time)?;
-        if readings.newest_first {
+    fn time_field(&self) -> &'a str {
+        &self.readings.spec.time_field
+    }
+
+    /// The hours that hold readings and whose times the filter allows, ascending.
+    fn stored_hours(&self) -> Result<Vec<Hour>> {
+        let mut hours = self.snapshot.hours(self.collection, self.readings.time)?;
+        hours.retain(|hour| !plan::times(self.filter, self.time_field(), times_of(*hour)).is_empty());
+        Ok(hours)
+    }
+
+    /// Those in which the selected devices may have readings, in order of rank.
+    fn hours(&self) -> Result<Vec<Hour>> {
+        let mut hours = self.stored_hours()?;
+        if hours.len() > FEW_HOURS && !self.readings.devices.is_all() {
+            let roster = self.snapshot.roster(self.collection, &self.readings.devices)?;
+            hours.retain(|hour| roster.iter().any(|(_, from, to)| (from..=to).contains(hour)));
+        }
+        if self.readings.newest_first {
             hours.reverse();
         }
-        let projection = self.projection.clone();
+        Ok(hours)
+    }
+
+    fn blocks<'s>(
+        &'s self,
+        hours: Vec<Hour>,
+        devices: &'s DeviceSet,
+    ) -> impl Iterator<Item = Result<Blocks<'s>>> + Send {
+        let Self { snapshot, collection, readings, context, projection, .. } = self;
         let scans = hours.into_iter().flat_map(move |hour| {
-            let scan =
-                snapshot.scan(collection, hour, &readings.devices, readings.time, &projection);
+            context.meter.hours.add(1);
+            let scan = context.check().and_then(|()| {
+                Ok(snapshot.scan(*collection, hour, devices, readings.time, projection)?)
+            });
             let (scan, failure) = scan.map_or_else(|e| (None, Some(Err(e))), |s| (Some(s), None));
-            scan.into_iter().flatten().chain(failure)
+            scan.into_iter().flatten().map(|blocks| Ok(blocks?)).chain(failure)
         });
-        Ok(scans.map(|blocks| context.check().and(Ok(blocks?))))
+        scans.map(|blocks| context.check().and(blocks))
     }
 
     /// Every block that touches the time range, whole.
@@ -105,23 +141,39 @@ impl<'a> Scan<'a> {
         }
         let summaries = blocks.summaries(span, &self.readings.needs.named())?;
         let entries = Entries::new(&summaries, blocks, self.readings);
-        let mut wanted = vec![false; blocks.len()];
-        of.iter().for_each(|stretch| wanted[stretch.block as usize] = true);
-        let mut read = 0;
-        for entry in entries.iter() {
-            let (block, time) = (entry.block(), entry.time());
-            if !wanted[block as usize] || !time.overlaps(self.readings.time) {
-                continue;
-            }
-            read += 1;
+        for (at, stretch) in self.entries_within(&summaries, span, blocks, of) {
+            let entry = entries.get(at);
             let verdict = verdict::of(self.filter, &entry);
-            let all_match = verdict == Some(true) && self.readings.time.covers(time);
+            let all_match = verdict == Some(true) && self.readings.time.covers(stretch.time);
             if verdict != Some(false) && !settle(&entry, all_match) {
-                left.push(Stretch { block, time });
+                left.push(stretch);
             }
         }
-        self.context.summaries_read.add(read);
         Ok(left)
+    }
+
+    /// The entries of the given blocks that touch the time range. They count as read.
+    fn entries_within(
+        &self,
+        summaries: &Summaries,
+        span: Span,
+        blocks: &Blocks<'_>,
+        of: &[Stretch],
+    ) -> Vec<(usize, Stretch)> {
+        let mut wanted = vec![false; blocks.len()];
+        of.iter().for_each(|stretch| wanted[stretch.block as usize] = true);
+        let mut entries = Vec::with_capacity(of.len());
+        for (at, &block) in summaries.device.iter().enumerate() {
+            let time = TimeRange { first: summaries.first_time[at], last: summaries.last_time[at] };
+            if wanted[block as usize] && time.overlaps(self.readings.time) {
+                entries.push((at, Stretch { block, time }));
+            }
+        }
+        match span {
+            Span::Hour => self.context.meter.hourly_summaries.add(entries.len()),
+            Span::Bucket => self.context.meter.bucket_summaries.add(entries.len()),
+        }
+        entries
     }
 
     /// The stretches that the filter's verdict on their hourly summaries does not rule out.
@@ -140,6 +192,7 @@ impl<'a> Scan<'a> {
         }
         let by_block = || stretches.chunk_by(|a, b| a.block == b.block);
         let chosen: Vec<u32> = by_block().map(|same| same[0].block).collect();
+        self.context.meter.blocks_decoded.add(chosen.len());
         let batch = blocks.read(&chosen, &self.projection)?;
         let (mut live, mut start, wanted) = (vec![false; batch.len()], 0, self.readings.time);
         for (device, same) in (0..).zip(by_block()) {
@@ -149,7 +202,7 @@ impl<'a> Scan<'a> {
                 let from = times.partition_point(|&t| t < time.first.max(wanted.first));
                 let to = times.partition_point(|&t| t <= time.last.min(wanted.last)).max(from);
                 live[start + from..start + to].fill(true);
-                self.context.readings_read.add(to - from);
+                self.context.meter.readings.add(to - from);
             }
             start = end;
         }
@@ -158,4 +211,8 @@ impl<'a> Scan<'a> {
         let rows = mask::rows(&mask::of(self.filter, &batch, &layouts, live)?);
         Ok(Some(Matches { batch, layouts, rows }))
     }
+}
+
+fn times_of(hour: Hour) -> TimeRange {
+    TimeRange { first: hour.start(), last: hour.start() + (HOUR_NANOS - 1) }
 }

@@ -1,11 +1,13 @@
 //! A shard's matching readings as documents.
 
-use bson::Bson;
+use bson::{Bson, DateTime};
+use sonde_engine::Blocks;
 use sonde_model::{Batch, Span};
 
 use super::entry::Entry;
+use super::layout::millis;
 use super::vector::Vector;
-use super::{Matches, Scan};
+use super::{Matches, Scan, reason, times_of};
 use crate::error::Result;
 use crate::expression::Expr;
 use crate::stage::{Row, Rows, Sort, SortKey, Sorter};
@@ -13,7 +15,12 @@ use crate::stage::{Row, Rows, Sort, SortKey, Sorter};
 impl Scan<'_> {
     /// In no particular order. It decodes no further than its reader has come.
     pub fn rows(&self) -> Result<Rows<'_>> {
-        let batches = self.blocks()?.filter_map(|blocks| {
+        self.context.meter.note_raw(|| reason::NO_GROUP.into());
+        self.matching_rows()
+    }
+
+    pub(super) fn matching_rows(&self) -> Result<Rows<'_>> {
+        let batches = self.blocks(self.hours()?, &self.readings.devices).filter_map(|blocks| {
             blocks.and_then(|blocks| self.read(&blocks, &self.candidates(&blocks)?)).transpose()
         });
         Ok(Box::new(batches.flat_map(move |matches| -> Rows<'_> {
@@ -29,38 +36,52 @@ impl Scan<'_> {
     /// The rows after a sort with a limit. Once it has enough, the first key alone rules out most
     /// blocks before they are decoded, and most readings before they become documents.
     pub fn top<'r>(&self, sort: &Sort) -> Result<Rows<'r>> {
-        let mut sorter = Sorter::new(sort.limit, &self.context.budget);
+        self.context.meter.note_raw(|| reason::NO_GROUP.into());
+        let (mut sorter, key) = (Sorter::new(sort.limit, &self.context.budget), &sort.keys[0]);
+        for hour in self.hours()? {
+            sorter.trim();
+            if key.path.as_str() == self.time_field() {
+                let best = if key.descending { times_of(hour).last } else { hour.start() };
+                let mut prefix = Vec::new();
+                key.append(Some(&DateTime::from_millis(millis(best)).into()), &mut prefix);
+                if !sorter.admits(&prefix) {
+                    break;
+                }
+            }
+            for blocks in self.blocks(vec![hour], &self.readings.devices) {
+                self.offer(&blocks?, sort, &mut sorter)?;
+            }
+        }
+        Ok(sorter.into_rows())
+    }
+
+    fn offer(&self, blocks: &Blocks<'_>, sort: &Sort, sorter: &mut Sorter) -> Result<()> {
         let (key, mut prefix) = (&sort.keys[0], Vec::new());
         let mut admits = |sorter: &Sorter, value: Option<&Bson>| {
             prefix.clear();
             key.append(value, &mut prefix);
             sorter.admits(&prefix)
         };
-        let field = Expr::Field(key.path.clone());
-        for blocks in self.blocks()? {
-            let blocks = blocks?;
-            let left = self.sift(&blocks, Span::Hour, &self.stretches(&blocks), |entry, _| {
-                is_ruled_out(entry, key, |value| admits(&sorter, value))
-            })?;
-            let Some(Matches { batch, layouts, rows }) = self.read(&blocks, &left)? else {
-                continue;
-            };
-            let values = Vector::of(&field, &batch, &layouts, &rows)?;
-            let mut offer = |at: usize| {
-                let value = values.get(at);
-                // An array may have been gathered from several, which a sort reads differently.
-                if matches!(value, Some(Bson::Array(_))) || admits(&sorter, value.as_ref()) {
-                    let row = self.row(&batch, rows[at]);
-                    sorter.push(Row { rank: sort.rank(&row), document: row.document })?;
-                }
-                Ok(())
-            };
-            match self.readings.newest_first {
-                true => (0..rows.len()).rev().try_for_each::<_, Result<()>>(&mut offer)?,
-                false => (0..rows.len()).try_for_each(&mut offer)?,
+        let left = self.sift(blocks, Span::Hour, &self.stretches(blocks), |entry, _| {
+            is_ruled_out(entry, key, |value| admits(sorter, value))
+        })?;
+        let Some(Matches { batch, layouts, rows }) = self.read(blocks, &left)? else {
+            return Ok(());
+        };
+        let values = Vector::of(&Expr::Field(key.path.clone()), &batch, &layouts, &rows)?;
+        let offer = |at: usize| {
+            let value = values.get(at);
+            // An array may have been gathered from several, which a sort reads differently.
+            if matches!(value, Some(Bson::Array(_))) || admits(sorter, value.as_ref()) {
+                let row = self.row(&batch, rows[at]);
+                sorter.push(Row { rank: sort.rank(&row), document: row.document })?;
             }
+            Ok(())
+        };
+        match self.readings.newest_first {
+            true => (0..rows.len()).rev().try_for_each(offer),
+            false => (0..rows.len()).try_for_each(offer),
         }
-        Ok(sorter.into_rows())
     }
 
     fn row(&self, batch: &Batch, row: u32) -> Row {

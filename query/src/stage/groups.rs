@@ -1,9 +1,13 @@
 //! A `$group` in progress: keys as bytes, and a flat array of states for each accumulator.
+//!
+//! When memory runs short, all groups go to disk as a run of partial groups in order of key, and the
+//! table starts anew. At the end the runs merge, which brings each group's parts together.
 
 use std::collections::BinaryHeap;
 use std::hash::BuildHasher;
+use std::iter::Peekable;
 
-use bson::{Bson, Document};
+use bson::{Bson, Document, doc};
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use serde::{Deserialize, Serialize};
@@ -14,13 +18,31 @@ use crate::accumulator::States;
 use crate::error::{Error, Result};
 use crate::expression::Scope;
 use crate::memory::{Budget, Reservation};
+use crate::spill::{self, Runs, Sorted};
 use crate::value::{Scalar, compare_spellings};
+
+/// Spilled groups are finished in tables of about this size.
+const FINISHING_BYTES: usize = 8 << 10;
 
 /// One group's unfinished states, on their way to the merger.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PartialGroup {
     pub id: Bson,
     pub states: Vec<Bson>,
+}
+
+impl PartialGroup {
+    fn encode(self) -> Result<Vec<u8>> {
+        spill::encode(&doc! { "id": self.id, "states": Bson::Array(self.states) })
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self> {
+        let mut fields = spill::decode(bytes)?.into_iter().map(|(_, value)| value);
+        match (fields.next(), fields.next()) {
+            (Some(id), Some(Bson::Array(states))) => Ok(Self { id, states }),
+            _ => Err(Error::internal("a spilled group is damaged")),
+        }
+    }
 }
 
 pub struct Groups<'a> {
@@ -34,7 +56,9 @@ pub struct Groups<'a> {
     /// One for each accumulator.
     pub states: Vec<Box<dyn States>>,
     scratch: Vec<u8>,
+    budget: Budget,
     reservation: Reservation,
+    spilled: Option<Runs>,
 }
 
 /// Whether decoding the value's key is sure to give it back.
@@ -58,7 +82,9 @@ impl<'a> Groups<'a> {
             spelling_bytes: 0,
             states: group.accumulators.iter().map(|accumulator| accumulator.states()).collect(),
             scratch: Vec::new(),
+            budget: budget.clone(),
             reservation: budget.reserve("$group"),
+            spilled: None,
         }
     }
 
@@ -88,11 +114,16 @@ impl<'a> Groups<'a> {
     }
 
     pub fn merge(&mut self, partial: PartialGroup) -> Result<()> {
+        self.absorb(partial)?;
+        self.account()
+    }
+
+    fn absorb(&mut self, partial: PartialGroup) -> Result<()> {
         let at = self.find(partial.id);
         for (states, state) in self.states.iter_mut().zip(&partial.states) {
             states.merge(at, state).ok_or_else(|| Error::internal("a partial group is damaged"))?;
         }
-        self.account()
+        Ok(())
     }
 
     /// The number of the group with this `_id`, which is added if it is new.
@@ -142,12 +173,36 @@ impl<'a> Groups<'a> {
         at as usize
     }
 
-    /// Fails if the groups have outgrown the memory that queries share.
+    /// Spills the groups if they have outgrown their memory, after which their numbers mean nothing.
     pub fn account(&mut self) -> Result<()> {
+        let bytes = self.checked_bytes()?;
+        if !self.reservation.has_room(bytes) {
+            self.spilled = Some(self.spill()?);
+        }
+        Ok(())
+    }
+
+    /// The memory that the groups take. Fails if an accumulator has refused a value.
+    fn checked_bytes(&self) -> Result<usize> {
         self.states.iter().try_for_each(|states| states.check())?;
         let states: usize = self.states.iter().map(|states| states.heap_bytes()).sum();
         let spellings = size_of_val(&self.spellings[..]) + self.spelling_bytes;
-        self.reservation.cover(self.keys.heap_bytes() + spellings + states)
+        Ok(self.keys.heap_bytes() + spellings + states)
+    }
+
+    /// Moves the groups to a new run, and returns all runs so far.
+    fn spill(&mut self) -> Result<Runs> {
+        let mut runs = self.spilled.take().unwrap_or_else(|| Runs::new(&self.budget));
+        let mut order: Vec<u32> = (0..self.keys.len() as u32).collect();
+        order.sort_unstable_by_key(|&at| self.keys.get(at));
+        runs.write(order.iter().map(|&at| Ok((self.keys.get(at), self.partial(at)?.encode()?))))?;
+        *self = Self::new(self.group, &self.budget);
+        Ok(runs)
+    }
+
+    fn partial(&self, at: u32) -> Result<PartialGroup> {
+        let states = self.states.iter().map(|states| states.partial(at as usize)).collect();
+        Ok(PartialGroup { id: self.id(at)?, states })
     }
 
     fn id(&self, at: u32) -> Result<Bson> {
@@ -156,17 +211,43 @@ impl<'a> Groups<'a> {
         id.ok_or_else(|| Error::internal("a group's key is damaged"))
     }
 
-    pub fn into_partials(self) -> impl Iterator<Item = Result<PartialGroup>> {
-        (0..self.keys.len()).map(move |at| {
-            let states = self.states.iter().map(|states| states.partial(at)).collect();
-            Ok(PartialGroup { id: self.id(at as u32)?, states })
-        })
+    /// A group that has spilled may come in several parts.
+    pub fn into_partials(mut self) -> impl Iterator<Item = Result<PartialGroup>> {
+        let spilled = self.spilled.take().map(Runs::merge).into_iter().flatten();
+        let held = (0..self.keys.len() as u32).map(move |at| self.partial(at));
+        held.chain(spilled.map(|record| PartialGroup::decode(&record?.1)))
     }
 
     /// The finished groups, in order of key.
-    pub fn into_rows(self) -> Rows<'a> {
-        let all = (0..self.keys.len() as u32).collect();
-        self.finish(all)
+    pub fn into_rows(mut self) -> Rows<'a> {
+        let failed = |error| -> Rows<'a> { Box::new([Err(error)].into_iter()) };
+        if self.spilled.is_none() {
+            let all = (0..self.keys.len() as u32).collect();
+            return self.finish(all);
+        }
+        let mut records = match self.spill() {
+            Ok(runs) => runs.merge().peekable(),
+            Err(error) => return failed(error),
+        };
+        let tables = std::iter::from_fn(move || {
+            records.peek()?;
+            Some(Self::new(self.group, &self.budget).refill(&mut records))
+        });
+        Box::new(tables.flat_map(move |table| table.map_or_else(failed, Self::into_rows)))
+    }
+
+    /// Takes the next few groups, each with all its parts.
+    fn refill(mut self, records: &mut Peekable<Sorted>) -> Result<Self> {
+        while let Some((key, partial)) = records.next().transpose()? {
+            self.absorb(PartialGroup::decode(&partial)?)?;
+            let bytes = self.checked_bytes()?;
+            self.reservation.cover(bytes)?;
+            let is_whole = matches!(records.peek(), Some(Ok((next, _))) if *next != key);
+            if is_whole && bytes >= FINISHING_BYTES {
+                break;
+            }
+        }
+        Ok(self)
     }
 
     /// The same, but it may leave out groups that `next` would. They never become documents.
@@ -184,7 +265,7 @@ impl<'a> Groups<'a> {
             _ => self.group.accumulators.iter().position(|a| a.field == name).map(Some),
         };
         let outputs: Option<Vec<_>> = sort.keys.iter().map(|k| output(k.path.as_str())).collect();
-        let limit = sort.limit.filter(|&limit| limit < self.keys.len() / 2);
+        let limit = sort.limit.filter(|&limit| limit < self.keys.len() / 2 && self.spilled.is_none());
         let (Some(limit), Some(outputs)) = (limit, outputs) else { return Ok(None) };
         let mut best = BinaryHeap::<(Vec<u8>, u32)>::new();
         let mut rank = Vec::new();

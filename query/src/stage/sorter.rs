@@ -3,6 +3,10 @@
 use super::{Row, Rows};
 use crate::error::Result;
 use crate::memory::{Budget, Reservation};
+use crate::spill::{self, Records};
+
+/// A sort with no limit packs its rows once they take this much. As BSON they take a tenth.
+const FEW_BYTES: usize = 1 << 20;
 
 /// With a limit of k, it gathers 2k rows and then keeps the best k, so each row costs O(1).
 pub struct Sorter {
@@ -12,12 +16,22 @@ pub struct Sorter {
     cutoff: Option<Vec<u8>>,
     bytes: usize,
     reservation: Reservation,
+    /// Takes over from `rows` when those grow too many.
+    packed: Records,
+    is_packed: bool,
 }
 
 impl Sorter {
     pub fn new(limit: Option<usize>, budget: &Budget) -> Self {
-        let (limit, reservation) = (limit.unwrap_or(usize::MAX), budget.reserve("$sort"));
-        Self { rows: Vec::new(), limit, cutoff: None, bytes: 0, reservation }
+        Self {
+            rows: Vec::new(),
+            limit: limit.unwrap_or(usize::MAX),
+            cutoff: None,
+            bytes: 0,
+            reservation: budget.reserve("$sort"),
+            packed: Records::new("$sort", budget),
+            is_packed: false,
+        }
     }
 
     /// Whether a row whose rank starts this way could be kept.
@@ -28,20 +42,41 @@ impl Sorter {
     pub fn push(&mut self, row: Row) -> Result<()> {
         if !self.admits(&row.rank) {
             return Ok(());
+        } else if self.is_packed {
+            return self.packed.push(&row.rank, &spill::encode(&row.document)?);
         }
         self.bytes += row.footprint();
         self.rows.push(row);
         if self.rows.len() / 2 >= self.limit {
+            self.trim();
+        }
+        let is_long = self.limit == usize::MAX && self.bytes > FEW_BYTES;
+        if is_long || !self.reservation.has_room(self.bytes) {
+            self.is_packed = true;
+            self.reservation.release();
+            std::mem::take(&mut self.rows).into_iter().try_for_each(|row| self.push(row))?;
+        }
+        Ok(())
+    }
+
+    /// Drops the rows beyond the limit, so that [`Self::admits`] is as strict as it can be.
+    pub fn trim(&mut self) {
+        if (1..=self.rows.len()).contains(&self.limit) {
             let by_rank = |a: &Row, b: &Row| a.rank.cmp(&b.rank);
             let (_, last, _) = self.rows.select_nth_unstable_by(self.limit - 1, by_rank);
             self.cutoff = Some(last.rank.clone());
             self.bytes -= self.rows.drain(self.limit..).map(|row| row.footprint()).sum::<usize>();
         }
-        self.reservation.cover(self.bytes)
     }
 
     pub fn into_rows<'a>(self) -> Rows<'a> {
-        let Self { mut rows, limit, reservation, .. } = self;
+        let Self { mut rows, limit, reservation, packed, is_packed, .. } = self;
+        if is_packed {
+            return Box::new(packed.into_sorted().take(limit).map(|record| {
+                let (rank, bytes) = record?;
+                Ok(Row { rank, document: spill::decode(&bytes)? })
+            }));
+        }
         rows.sort_unstable_by(|a, b| a.rank.cmp(&b.rank));
         rows.truncate(limit);
         Box::new(rows.into_iter().map(move |row| {

@@ -1,0 +1,72 @@
+//! Plans whose rows are summaries: the `.buckets` view, and a job's default output.
+
+use sonde_cluster::Router;
+use sonde_model::{BUCKET_NANOS, DeviceSet, Namespace, ReadingsSpec, Span, TimeRange};
+
+use super::{Input, Merge, Plan, Readings, ShardPart, Step, selection};
+use crate::filter::Filter;
+use crate::value::{FieldPath, Needs};
+
+pub const BUCKET_START: &str = "bucketStart";
+
+/// How much of a device's time one row stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Grain {
+    Bucket,
+    Whole,
+}
+
+/// The collection that a name is the `.buckets` view of.
+pub(super) fn viewed(name: &Namespace) -> Option<Namespace> {
+    name.as_str().strip_suffix(".buckets")?.parse().ok()
+}
+
+impl Plan {
+    /// A row for each device with readings in `time`, in order of device:
+    /// `{_id: device, count, <field>: {count, sum, min, max, avg}}`. With several device fields,
+    /// `_id` is a document of them. A missing or plain collection gives no rows.
+    pub fn summary_by_device(name: &Namespace, time: TimeRange, router: &Router) -> Self {
+        let (catalog, devices, mut needs) = (router.catalog(), DeviceSet::all(), Needs::default());
+        let collection = catalog.collection(name).filter(|found| found.spec.is_some());
+        let spec = collection.and_then(|found| found.spec.clone()).unwrap_or_default();
+        let targets = collection.map(|found| router.target(found, &devices, time));
+        needs.add_everything();
+        let readings = Readings { spec, devices, time, needs, newest_first: false };
+        Self {
+            collection: collection.map(|found| found.id),
+            targets: targets.unwrap_or_default(),
+            shard_part: ShardPart {
+                input: Input::Digest(readings, Grain::Whole),
+                filter: Filter::And(Vec::new()),
+                filter_source: Vec::new(),
+                steps: Vec::new(),
+            },
+            merge: Merge::ByRank,
+            merger_part: Vec::new(),
+        }
+    }
+}
+
+impl Readings {
+    /// Those behind the rows of the view that `filter` may match.
+    pub(super) fn of_buckets(spec: &ReadingsSpec, filter: &Filter, steps: &[Step]) -> Self {
+        let is_renamed = |field: &String| {
+            matches!(FieldPath::lenient(field).stored().root(), "_id" | "count" | BUCKET_START)
+        };
+        let devices = match spec.device_fields.iter().any(is_renamed) {
+            true => DeviceSet::all(),
+            false => selection::devices(filter, spec),
+        };
+        let starts = selection::times(filter, BUCKET_START, TimeRange::ALL);
+        let time = TimeRange {
+            first: Span::Bucket.start(starts.first + BUCKET_NANOS - 1),
+            last: Span::Bucket.start(starts.last) + BUCKET_NANOS - 1,
+        };
+        let mut needs = super::needs(filter, steps);
+        // Such a name may stand for a stored field that had to give way.
+        if needs.paths().iter().any(|path| path.as_str().split('.').any(|n| n.ends_with('_'))) {
+            needs.add_everything();
+        }
+        Self { spec: spec.clone(), devices, time, needs, newest_first: false }
+    }
+}

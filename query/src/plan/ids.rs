@@ -1,0 +1,111 @@
+//! The `_id`s of a plain collection outside which a filter matches nothing.
+//!
+//! A job's rows have `_id: {window, key}`. So a range of windows is a range of `_id`s, and a key is
+//! one seek in each window.
+
+use bson::spec::BinarySubtype;
+use bson::{Binary, Bson, DateTime, bson};
+use sonde_model::{KeyRange, MILLI_NANOS, TimeRange, key};
+
+use super::selection::{Interval, intervals, times};
+use crate::error::Result;
+use crate::filter::{Comparison, Filter, Predicate};
+
+const WINDOW: &str = "_id.window";
+
+#[derive(Clone, Debug)]
+pub struct Ids {
+    /// Sorted and disjoint.
+    ranges: Vec<KeyRange>,
+    /// The keys to seek in each window of those ranges. `None` to read the ranges whole.
+    keys: Option<Vec<Interval>>,
+}
+
+impl Ids {
+    pub(super) fn new(filter: &Filter, is_job_output: bool) -> Self {
+        if let Some(ids) = intervals(filter, "_id") {
+            let ranges = ids.iter().map(|(low, high)| between(low, high));
+            let ranges = ranges.map(|range| without_open_ends(range, filter));
+            return Self { ranges: KeyRange::union(ranges.collect()), keys: None };
+        } else if !is_job_output {
+            return Self { ranges: vec![KeyRange::all()], keys: None };
+        }
+        let windows = times(filter, WINDOW, TimeRange::ALL);
+        let mut keys = intervals(filter, "_id.key");
+        // A key that is an array matches by its elements.
+        let after_arrays = Binary { subtype: BinarySubtype::Generic, bytes: Vec::new() };
+        keys.iter_mut().for_each(|keys| keys.push((bson!([]), after_arrays.clone().into())));
+        if windows == TimeRange::ALL {
+            return Self { ranges: vec![KeyRange::all()], keys };
+        }
+        let date = |time: i64| DateTime::from_millis(time.div_euclid(MILLI_NANOS));
+        let (first, last) = (date(windows.first), date(windows.last));
+        let range = between(&row_id(first, &Bson::MinKey), &row_id(last, &Bson::MaxKey));
+        Self { ranges: KeyRange::union(vec![range]), keys: keys.or_else(|| Some(vec![EVERY_KEY])) }
+    }
+
+    /// The sorted ranges to read. `first_id` gives the least stored key in a range.
+    pub fn ranges(
+        &self,
+        filter: &Filter,
+        first_id: impl Fn(&KeyRange) -> Result<Option<Vec<u8>>>,
+    ) -> Result<Vec<KeyRange>> {
+        let Some(keys) = &self.keys else { return Ok(self.ranges.clone()) };
+        let mut ranges = Vec::new();
+        for mut rest in self.ranges.iter().cloned() {
+            while rest.min < rest.max
+                && let Some(id) = first_id(&rest)?
+            {
+                let Some(window) = window_of(&id) else {
+                    let stray = KeyRange::with_prefix(id);
+                    rest.min = stray.max.clone();
+                    ranges.push(stray);
+                    continue;
+                };
+                let within = |(low, high): &Interval| {
+                    between(&row_id(window, low), &row_id(window, high))
+                };
+                let time = window.timestamp_millis().saturating_mul(MILLI_NANOS);
+                if !times(filter, WINDOW, TimeRange { first: time, last: time }).is_empty() {
+                    ranges.extend(keys.iter().map(within));
+                }
+                rest.min = within(&EVERY_KEY).max;
+            }
+        }
+        Ok(KeyRange::union(ranges))
+    }
+}
+
+const EVERY_KEY: Interval = (Bson::MinKey, Bson::MaxKey);
+
+fn row_id(window: DateTime, key: &Bson) -> Bson {
+    bson!({ "window": window, "key": key })
+}
+
+/// `None` unless the key is that of a job's row.
+fn window_of(id: &[u8]) -> Option<DateTime> {
+    let Bson::Document(id) = key::value_at(id, 0)? else { return None };
+    id.get_datetime("window").ok().copied().filter(|_| id.keys().eq(["window", "key"]))
+}
+
+fn between(low: &Bson, high: &Bson) -> KeyRange {
+    let at = |value| KeyRange::with_prefix(key::of(value));
+    KeyRange { min: at(low).min, max: at(high).max }
+}
+
+/// Intervals include their ends, which `$gt` and `$lt` do not.
+fn without_open_ends(mut range: KeyRange, filter: &Filter) -> KeyRange {
+    let Filter::And(conjuncts) = filter else { return range };
+    for conjunct in conjuncts {
+        if let Filter::Field(path, Predicate::Compare(comparison, value)) = conjunct
+            && path.as_str() == "_id"
+        {
+            match comparison {
+                Comparison::Gt => range.min = range.min.max(between(value, value).max),
+                Comparison::Lt => range.max = range.max.min(between(value, value).min),
+                _ => {}
+            }
+        }
+    }
+    range
+}

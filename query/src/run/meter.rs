@@ -1,0 +1,88 @@
+//! What a query and its subqueries have read and sent.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use bson::{Document, doc};
+use parking_lot::Mutex;
+
+use super::shard::Output;
+
+/// Some reasons name a field, and there may be any number of those.
+const MAX_REASONS: usize = 20;
+
+#[derive(Debug, Default)]
+pub struct Counter(AtomicUsize);
+
+impl Counter {
+    pub fn add(&self, count: usize) {
+        self.0.fetch_add(count, Relaxed);
+    }
+
+    fn get(&self) -> i64 {
+        self.0.load(Relaxed) as i64
+    }
+}
+
+#[derive(Default)]
+pub struct Meter {
+    /// What is costly to measure is measured only then.
+    pub(super) is_explained: bool,
+    pub hours: Counter,
+    pub hourly_summaries: Counter,
+    pub bucket_summaries: Counter,
+    pub blocks_decoded: Counter,
+    /// Raw readings that summaries did not answer for or rule out.
+    pub readings: Counter,
+    pub documents: Counter,
+    pub subqueries: Counter,
+    rows_to_merger: Counter,
+    bytes_to_merger: Counter,
+    reasons: Mutex<BTreeSet<String>>,
+}
+
+impl Meter {
+    pub(super) fn new(is_explained: bool) -> Self {
+        Self { is_explained, ..Self::default() }
+    }
+
+    /// Records why summaries would not do.
+    pub fn note_raw(&self, reason: impl FnOnce() -> String) {
+        if self.is_explained {
+            let mut reasons = self.reasons.lock();
+            reasons.insert(reason());
+            if reasons.len() > MAX_REASONS {
+                reasons.pop_last();
+            }
+        }
+    }
+
+    pub(super) fn count_sent(&self, output: &Output) {
+        if self.is_explained {
+            self.rows_to_merger.add(1);
+            self.bytes_to_merger.add(output.encoded_len());
+        }
+    }
+
+    pub(super) fn describe(&self) -> Document {
+        let (hourly, buckets) = (self.hourly_summaries.get(), self.bucket_summaries.get());
+        let mut description = doc! {
+            "hoursVisited": self.hours.get(),
+            "summariesRead": hourly + buckets,
+            "hourlySummariesRead": hourly,
+            "bucketSummariesRead": buckets,
+            "blocksDecoded": self.blocks_decoded.get(),
+            "readingsRead": self.readings.get(),
+        };
+        if self.readings.get() > 0 {
+            description.insert("whyNotSummaries", Vec::from_iter(self.reasons.lock().clone()));
+        }
+        description.extend(doc! {
+            "documentsRead": self.documents.get(),
+            "subqueries": self.subqueries.get(),
+            "rowsToMerger": self.rows_to_merger.get(),
+            "bytesToMerger": self.bytes_to_merger.get(),
+        });
+        description
+    }
+}

@@ -1,0 +1,74 @@
+//! The threads that run queries.
+//!
+//! They are apart from the blocking pool that Raft and ingest use, so queries cannot crowd those
+//! out. There is always another to be had, so a query that waits for a subquery cannot deadlock.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use crate::error::{Error, Result};
+
+/// Holds the longest pipeline with the deepest expressions. Only the pages in use take memory.
+pub const STACK_BYTES: usize = 32 << 20;
+
+pub static CORES: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(1, Into::into));
+
+/// A runtime that is used for its pool of threads and its timer.
+static POOL: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
+    Builder::new_multi_thread()
+        .worker_threads(1)
+        .max_blocking_threads(1 << 20)
+        .thread_keep_alive(Duration::from_secs(60))
+        .thread_name("query")
+        .thread_stack_size(STACK_BYTES)
+        .on_thread_start(lower_priority)
+        .enable_time()
+        .build()
+});
+
+/// Gives the thread a third of another's share of a busy core. Only Linux sets that by thread.
+fn lower_priority() {
+    #[cfg(target_os = "linux")]
+    let _refusal_is_harmless = rustix::process::nice(5);
+}
+
+fn pool() -> Result<&'static Runtime> {
+    POOL.as_ref().map_err(|why| Error::internal(format!("cannot start query threads: {why}")))
+}
+
+/// One node's share of the threads.
+#[derive(Clone, Default)]
+pub struct Threads {
+    pub(super) stopping: Arc<AtomicBool>,
+    /// Every running thread holds a receiver.
+    running: watch::Sender<()>,
+}
+
+impl Threads {
+    /// `work` sees the caller's runtime as the current one.
+    pub(super) fn spawn(&self, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+        let (runtime, running) = (Handle::current(), self.running.subscribe());
+        Ok(pool()?.spawn_blocking(move || {
+            let _held = (runtime.enter(), running);
+            work();
+        }))
+    }
+
+    /// Cancels every query, and waits for their threads.
+    pub async fn stop(&self) {
+        self.stopping.store(true, Relaxed);
+        self.running.closed().await;
+    }
+}
+
+/// Blocks a query thread on `future`. `None` if it is not ready in time.
+pub(super) fn wait<T>(patience: Duration, future: impl Future<Output = T>) -> Result<Option<T>> {
+    Ok(pool()?.block_on(async { tokio::time::timeout(patience, future).await.ok() }))
+}
