@@ -62,9 +62,8 @@ impl Ids {
                     ranges.push(stray);
                     continue;
                 };
-                let within = |(low, high): &Interval| {
-                    between(&row_id(window, low), &row_id(window, high))
-                };
+                let within =
+                    |(low, high): &Interval| between(&row_id(window, low), &row_id(window, high));
                 let time = window.timestamp_millis().saturating_mul(MILLI_NANOS);
                 if !times(filter, WINDOW, TimeRange { first: time, last: time }).is_empty() {
                     ranges.extend(keys.iter().map(within));

@@ -50,7 +50,11 @@ enum Condition<'a> {
     Any(Vec<Self>),
     In(&'a [Bson]),
     /// If `is_bracketed`, only values of the operand's type can pass.
-    Compare { comparison: Comparison, operand: &'a Bson, is_bracketed: bool },
+    Compare {
+        comparison: Comparison,
+        operand: &'a Bson,
+        is_bracketed: bool,
+    },
     Unknown,
 }
 
@@ -97,7 +101,9 @@ impl<'a> Condition<'a> {
 
     fn intervals(&self) -> Option<Vec<Interval>> {
         match self {
-            Self::All(conditions) => conditions.iter().filter_map(Self::intervals).reduce(intersect),
+            Self::All(conditions) => {
+                conditions.iter().filter_map(Self::intervals).reduce(intersect)
+            }
             Self::Any(conditions) => {
                 let branches: Option<Vec<_>> = conditions.iter().map(Self::intervals).collect();
                 Some(union(branches?.into_iter().flatten().collect()))

@@ -91,8 +91,9 @@ impl Context {
 
     fn expiry(&self) -> Error {
         let given = self.deadline.map(|(_, given)| given).unwrap_or_default();
-        let message =
-            format!("the query exceeded its time limit of {given:?}; narrow it, or allow it longer");
+        let message = format!(
+            "the query exceeded its time limit of {given:?}; narrow it, or allow it longer"
+        );
         Error::new(ErrorKind::Deadline, MAX_TIME_EXPIRED, message)
     }
 }

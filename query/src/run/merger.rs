@@ -19,7 +19,10 @@ pub fn run<'a>(
         }
         groups.into_rows_for(plan.merger_part.first().and_then(Step::as_sort))?
     } else {
-        rows(join(plan.merge, shards.iter_mut().map(|lane| Box::new(lane) as Outputs<'_>).collect()))
+        rows(join(
+            plan.merge,
+            shards.iter_mut().map(|lane| Box::new(lane) as Outputs<'_>).collect(),
+        ))
     };
     apply_all(plan.merger_part.iter().map(|step| &step.stage), merged, context)
 }

@@ -64,6 +64,11 @@ impl Threads {
     /// Cancels every query, and waits for their threads.
     pub async fn stop(&self) {
         self.stopping.store(true, Relaxed);
+        self.idle().await;
+    }
+
+    /// Waits until none is running.
+    pub async fn idle(&self) {
         self.running.closed().await;
     }
 }

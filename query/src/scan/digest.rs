@@ -47,7 +47,13 @@ impl<'a> Digest<'a> {
     fn new(scan: &'a Scan<'a>, grain: Grain) -> Self {
         let records = Records::new("summarising", &scan.context.budget);
         let device_paths = scan.readings.spec.device_fields.iter().map(|f| Path::dotted(f));
-        Self { scan, grain, records, device_paths: device_paths.collect(), fields: HashMap::default() }
+        Self {
+            scan,
+            grain,
+            records,
+            device_paths: device_paths.collect(),
+            fields: HashMap::default(),
+        }
     }
 
     fn rows(mut self, hours: Vec<Hour>) -> Result<Rows<'a>> {
@@ -74,7 +80,8 @@ impl<'a> Digest<'a> {
             while let Some((readings, rest)) = next.as_deref().and_then(<[u8]>::split_first_chunk) {
                 count += i128::from(u32::from_le_bytes(*readings));
                 terms.extend(rest.as_chunks().0.iter().map(|term| Term::read(term, &fields)));
-                let same = records.next_if(|record| !matches!(record, Ok((key, _)) if *key != rank));
+                let same =
+                    records.next_if(|record| !matches!(record, Ok((key, _)) if *key != rank));
                 next = same.transpose()?.map(|(_, value)| value);
             }
             let count = Number::integer(count, false).into();
@@ -83,7 +90,9 @@ impl<'a> Digest<'a> {
             describe(grain, &mut terms, &fields, &mut document);
             Ok(Some(Row { rank, document }))
         };
-        Ok(Box::new(std::iter::from_fn(move || scan.context.check().and_then(|()| next_row()).transpose())))
+        Ok(Box::new(std::iter::from_fn(move || {
+            scan.context.check().and_then(|()| next_row()).transpose()
+        })))
     }
 
     /// Adds the summaries of the given blocks. Returns the stretches that they cannot answer for.
@@ -126,14 +135,23 @@ impl<'a> Digest<'a> {
         let summaries = Summaries::of(batch, Span::Bucket);
         let mut columns = self.numbered(&summaries);
         let rare: Vec<_> = (columns.extract_if(.., |(_, c)| c.field.kind == Kind::Other))
-            .filter_map(|(field, of)| Some((field, batch.columns.iter().find(|c| c.field == of.field)?)))
+            .filter_map(|(field, of)| {
+                Some((field, batch.columns.iter().find(|c| c.field == of.field)?))
+            })
             .collect();
         for (entry, rows) in Summaries::entries(batch, Span::Bucket).into_iter().enumerate() {
             let mut decimals = Vec::new();
-            for (&(field, column), row) in rare.iter().flat_map(|c| rows.clone().map(move |r| (c, r))) {
+            for (&(field, column), row) in
+                rare.iter().flat_map(|c| rows.clone().map(move |r| (c, r)))
+            {
                 let at = summaries.first_time[entry] + (row - rows.start) as i64;
                 let summary = column.value(row).and_then(|value| repeated_decimal(&value, 1));
-                decimals.extend(summary.map(|summary| Term { field, summary, first_at: at, last_at: at }));
+                decimals.extend(summary.map(|summary| Term {
+                    field,
+                    summary,
+                    first_at: at,
+                    last_at: at,
+                }));
             }
             self.add(batch.identity(rows.start).0, &summaries, entry, &columns, &decimals)?;
         }
@@ -176,10 +194,17 @@ impl<'a> Digest<'a> {
         };
         let mut value = Vec::with_capacity(4 + Term::LEN * columns.len());
         value.extend(summaries.readings[entry].to_le_bytes());
-        columns.iter().filter_map(term).chain(more.iter().copied()).for_each(|t| t.write(&mut value));
+        columns
+            .iter()
+            .filter_map(term)
+            .chain(more.iter().copied())
+            .for_each(|t| t.write(&mut value));
         let mut key = Vec::with_capacity(16 + device.len());
         if self.grain == Grain::Bucket {
-            key::append(&DateTime::from_millis(millis(Span::Bucket.start(first_time))).into(), &mut key);
+            key::append(
+                &DateTime::from_millis(millis(Span::Bucket.start(first_time))).into(),
+                &mut key,
+            );
         }
         key.extend(self.scan.identity.tuple(device));
         self.records.push(&key, &value)

@@ -65,8 +65,9 @@ impl<'s, 'g> Fold<'s, 'g> {
         self.terms.clear();
         for (index, accumulator) in group.accumulators.iter().enumerate() {
             let served = match self.end(accumulator) {
-                Some(end) => edge(&accumulator.argument, end, entry)
-                    .map(|value| self.terms.push((index, Term::Edge(value.into(), end.of(entry.time()))))),
+                Some(end) => edge(&accumulator.argument, end, entry).map(|value| {
+                    self.terms.push((index, Term::Edge(value.into(), end.of(entry.time()))))
+                }),
                 None if accumulator.needs_rank() => None,
                 None => add_terms(accumulator, entry, |term| self.terms.push((index, term))),
             };
@@ -198,7 +199,9 @@ fn edge(expr: &Expr, end: End, entry: &Entry<'_>) -> Option<Value> {
             let mut value = None;
             entry.parts(path, |part| {
                 let Summary { before, after, first, last, .. } = part.summary;
-                if let (0, cell) = if end == End::Earliest { (before, first) } else { (after, last) } {
+                if let (0, cell) =
+                    if end == End::Earliest { (before, first) } else { (after, last) }
+                {
                     value = Some(part.value(cell)?);
                 }
                 Some(())

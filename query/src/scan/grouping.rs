@@ -52,7 +52,8 @@ impl Scan<'_> {
                 work(&mut fold, |_, groups| groups > FEW_GROUPS).map(|_| fold.groups)
             };
             // A thread that cannot start leaves its share to the others.
-            let spawn = |_| thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, help).ok();
+            let spawn =
+                |_| thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, help).ok();
             let helpers: Vec<_> = (1..*CORES / shards).filter_map(spawn).collect();
             work(&mut fold, |_, _| false)?;
             for helper in helpers {
@@ -86,7 +87,8 @@ impl Scan<'_> {
         let mut left = self.stretches(blocks);
         for span in spans {
             left = self.sift(blocks, *span, &left, |entry, all_match| {
-                let added = if all_match { fold.add_entry(entry) } else { Err(Obstacle::Selection) };
+                let added =
+                    if all_match { fold.add_entry(entry) } else { Err(Obstacle::Selection) };
                 if let Some(obstacle) = added.err().filter(|_| spans.last() == Some(span)) {
                     self.note_obstacle(obstacle, entry, group);
                 }

@@ -46,7 +46,9 @@ impl Scan<'_> {
     pub(super) fn group_ends<'g>(&self, group: &'g Group) -> Result<Option<Groups<'g>>> {
         let mut fold = Fold::new(self, group);
         let end = |accumulator: &Accumulator| match accumulator.function {
-            Function::Min if accumulator.argument.is_field(self.time_field()) => Some(End::Earliest),
+            Function::Min if accumulator.argument.is_field(self.time_field()) => {
+                Some(End::Earliest)
+            }
             Function::Max if accumulator.argument.is_field(self.time_field()) => Some(End::Latest),
             _ if accumulator.argument.computes() => None,
             _ => fold.end(accumulator),
@@ -62,8 +64,11 @@ impl Scan<'_> {
             // With no accumulators, any one reading of a device will do.
             if ends.contains(&end) || (ends.is_empty() && end == End::Latest) {
                 let devices = roster.iter().filter(|(device, ..)| !self.excludes(device));
-                let sought = devices
-                    .map(|(device, from, to)| Sought { device, hours: (from, to), is_found: false });
+                let sought = devices.map(|(device, from, to)| Sought {
+                    device,
+                    hours: (from, to),
+                    is_found: false,
+                });
                 self.seek(end, sought.collect(), group, &mut fold)?;
             }
         }

@@ -86,7 +86,9 @@ impl<'a> Scan<'a> {
     /// The hours that hold readings and whose times the filter allows, ascending.
     fn stored_hours(&self) -> Result<Vec<Hour>> {
         let mut hours = self.snapshot.hours(self.collection, self.readings.time)?;
-        hours.retain(|hour| !plan::times(self.filter, self.time_field(), times_of(*hour)).is_empty());
+        hours.retain(|hour| {
+            !plan::times(self.filter, self.time_field(), times_of(*hour)).is_empty()
+        });
         Ok(hours)
     }
 

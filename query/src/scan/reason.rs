@@ -9,8 +9,7 @@ use crate::expression::Expr;
 use crate::stage::Group;
 
 pub(super) const RAGGED: &str = "the time range starts or ends inside a 5-minute bucket";
-pub(super) const NO_GROUP: &str =
-    "the pipeline needs the readings themselves; summaries serve a $group straight after the $match";
+pub(super) const NO_GROUP: &str = "the pipeline needs the readings themselves; summaries serve a $group straight after the $match";
 pub(super) const FOREIGN_ORDER: &str =
     "the $group follows a $sort by something other than the device and the time";
 

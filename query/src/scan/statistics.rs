@@ -68,35 +68,40 @@ static STATISTICS: [(&str, Function); 4] = [
 
 /// Adds the statistics of each field that has terms to `document`, at the field's path. A bucket
 /// has its first and last value in place of the average.
-pub(super) fn describe(grain: Grain, terms: &mut [Term], fields: &[Field], document: &mut Document) {
-        let (path, kind) = (|t: &Term| &fields[t.field].path, |t: &Term| fields[t.field].kind);
-        terms.sort_by_key(|term| (path(term), term.first_at));
-        let wanted = &STATISTICS[..if grain == Grain::Bucket { 3 } else { 4 }];
-        let mut states = Vec::from_iter(wanted.iter().map(|(name, of)| (*name, of.states())));
-        for (at, terms) in terms.chunk_by(|a, b| path(a) == path(b)).enumerate() {
-            let count = terms.iter().map(|term| i128::from(term.summary.count)).sum();
-            let mut shown = doc! { "count": Bson::from(Number::integer(count, false)) };
-            for (name, states) in &mut states {
-                states.push();
-                for term in terms {
-                    match kind(term) {
-                        Kind::Other => {
-                            let decimal = term.value(Kind::Other, 0);
-                            states.add_repeated(at, decimal.as_ref(), term.summary.count);
-                        }
-                        kind => states.add_summary(at, kind, &term.summary),
+pub(super) fn describe(
+    grain: Grain,
+    terms: &mut [Term],
+    fields: &[Field],
+    document: &mut Document,
+) {
+    let (path, kind) = (|t: &Term| &fields[t.field].path, |t: &Term| fields[t.field].kind);
+    terms.sort_by_key(|term| (path(term), term.first_at));
+    let wanted = &STATISTICS[..if grain == Grain::Bucket { 3 } else { 4 }];
+    let mut states = Vec::from_iter(wanted.iter().map(|(name, of)| (*name, of.states())));
+    for (at, terms) in terms.chunk_by(|a, b| path(a) == path(b)).enumerate() {
+        let count = terms.iter().map(|term| i128::from(term.summary.count)).sum();
+        let mut shown = doc! { "count": Bson::from(Number::integer(count, false)) };
+        for (name, states) in &mut states {
+            states.push();
+            for term in terms {
+                match kind(term) {
+                    Kind::Other => {
+                        let decimal = term.value(Kind::Other, 0);
+                        states.add_repeated(at, decimal.as_ref(), term.summary.count);
                     }
+                    kind => states.add_summary(at, kind, &term.summary),
                 }
-                shown.insert(*name, states.finish(at));
             }
-            if grain == Grain::Bucket {
-                let first = &terms[0];
-                let last = terms.iter().max_by_key(|term| term.last_at).unwrap_or(first);
-                shown.insert("first", first.value(kind(first), first.summary.first));
-                shown.insert("last", last.value(kind(last), last.summary.last));
-            }
-            place(document, path(&terms[0]), shown.into());
+            shown.insert(*name, states.finish(at));
         }
+        if grain == Grain::Bucket {
+            let first = &terms[0];
+            let last = terms.iter().max_by_key(|term| term.last_at).unwrap_or(first);
+            shown.insert("first", first.value(kind(first), first.summary.first));
+            shown.insert("last", last.value(kind(last), last.summary.last));
+        }
+        place(document, path(&terms[0]), shown.into());
+    }
 }
 
 /// Nests a value at its path. `_id`, and a name that is taken, get underscores after them.

@@ -79,7 +79,8 @@ impl Records {
 
     fn sort(&mut self) {
         let key = |slot: &Slot| slot.of(&self.bytes).0;
-        self.slots.sort_unstable_by(|a, b| a.prefix.cmp(&b.prefix).then_with(|| key(a).cmp(key(b))));
+        self.slots
+            .sort_unstable_by(|a, b| a.prefix.cmp(&b.prefix).then_with(|| key(a).cmp(key(b))));
     }
 
     fn spill(&mut self) -> Result<()> {

@@ -44,7 +44,8 @@ impl Runs {
         let unwritable = |why| failure(&self.budget, why);
         let file = match &mut self.file {
             Some(file) => file,
-            none => none.insert(tempfile::tempfile_in(self.budget.scratch()).map_err(unwritable)?.into()),
+            none => none
+                .insert(tempfile::tempfile_in(self.budget.scratch()).map_err(unwritable)?.into()),
         };
         let (mut out, mut written) = (BufWriter::with_capacity(WRITE_BUFFER, &**file), 0);
         for record in records {

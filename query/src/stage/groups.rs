@@ -265,7 +265,8 @@ impl<'a> Groups<'a> {
             _ => self.group.accumulators.iter().position(|a| a.field == name).map(Some),
         };
         let outputs: Option<Vec<_>> = sort.keys.iter().map(|k| output(k.path.as_str())).collect();
-        let limit = sort.limit.filter(|&limit| limit < self.keys.len() / 2 && self.spilled.is_none());
+        let limit =
+            sort.limit.filter(|&limit| limit < self.keys.len() / 2 && self.spilled.is_none());
         let (Some(limit), Some(outputs)) = (limit, outputs) else { return Ok(None) };
         let mut best = BinaryHeap::<(Vec<u8>, u32)>::new();
         let mut rank = Vec::new();

@@ -1,6 +1,8 @@
 //! `language` holds the row-wise evaluator to MongoDB, and `equivalence` holds every plan to the
 //! row-wise evaluator. `plans` checks that the cheap plans are the ones chosen.
 
+mod bounds;
+mod buckets;
 mod equivalence;
 mod language;
 mod plans;
@@ -112,6 +114,7 @@ impl Store {
     }
 
     async fn close(self) {
+        self.queries.shutdown().await;
         self.node.shutdown().await.unwrap();
     }
 }

@@ -1,26 +1,30 @@
-//! What queries read and send, and the bounds on them.
+//! What queries read and send.
 
 use bson::{Bson, DateTime, Document, bson, doc};
 use sonde_model::{MILLI_NANOS, ReadingsSpec};
 
 use super::{NOON_MILLIS, Store};
-use crate::memory::Budget;
-use crate::{ErrorKind, Request};
+use crate::Request;
 
 pub(super) fn minute(minute: i64) -> DateTime {
     DateTime::from_millis(NOON_MILLIS + minute * 60_000)
 }
 
-/// Devices `0..devices`, each with a reading a minute for an hour. Device 3 has one spike.
-pub(super) async fn fleet(shards: u32, devices: i32) -> Store {
+pub(super) fn reading(device: impl Into<Bson>, at: i64, fields: Document) -> (i64, Document) {
+    let mut document = doc! { "deviceId": device.into(), "timestamp": minute(at) };
+    document.extend(fields);
+    (minute(at).timestamp_millis() * MILLI_NANOS, document)
+}
+
+/// Devices `0..devices`, each with a reading a minute. Device 3 has one spike.
+pub(super) async fn fleet(shards: u32, devices: i32, minutes: i64) -> Store {
     let store = Store::open(shards, Some(ReadingsSpec::default())).await;
-    let reading = |device: i32, at: i64| {
+    let one = |device: i32, at: i64| {
         let t =
             if (device, at) == (3, 30) { 9_000.0 } else { f64::from(device) + at as f64 / 64.0 };
-        let document = doc! { "deviceId": device, "timestamp": minute(at), "t": t, "site": "A" };
-        (minute(at).timestamp_millis() * MILLI_NANOS, document)
+        reading(device, at, doc! { "t": t, "site": "A" })
     };
-    let readings = (0..devices).flat_map(|device| (0..60).map(move |at| reading(device, at)));
+    let readings = (0..devices).flat_map(|device| (0..minutes).map(move |at| one(device, at)));
     store.write(&readings.collect::<Vec<_>>()).await;
     store
 }
@@ -33,7 +37,7 @@ pub(super) fn counts<const N: usize>(plan: &Document, keys: [&str; N]) -> [i64; 
 
 #[tokio::test(flavor = "multi_thread")]
 async fn queries_read_only_what_they_must() {
-    let store = fleet(4, 40).await;
+    let store = fleet(4, 40, 60).await;
     let top = |filter: Bson| {
         bson!([
             { "$match": filter },
@@ -89,24 +93,8 @@ async fn a_plain_collection_is_read_by_id() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_query_fails_rather_than_outgrow_its_memory() {
-    let mut store = fleet(2, 100).await;
-    store.queries.budget = Budget::new(1 << 20);
-    let by_reading = bson!({ "$group": { "_id": ["$deviceId", "$timestamp"] } });
-    for stage in [bson!({ "$sort": { "t": 1 } }), by_reading] {
-        let error = store.run(&bson!([stage])).await.unwrap_err();
-        assert_eq!((error.kind(), error.code()), (ErrorKind::MemoryLimit, 292));
-    }
-    store.queries.budget = Budget::new(1 << 20);
-    let top = store.run(&bson!([{ "$sort": { "t": -1 } }, { "$limit": 1 }])).await.unwrap();
-    assert_eq!(top[0].get_f64("t").unwrap(), 9_000.0);
-    assert_eq!(store.run(&bson!([])).await.unwrap().len(), 6_000);
-    store.close().await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
 async fn a_long_scan_adds_up_and_a_limit_cuts_it_short() {
-    let store = fleet(1, 4_000).await;
+    let store = fleet(1, 4_000, 60).await;
     let doubled =
         bson!([{ "$group": { "_id": null, "n": { "$sum": { "$add": ["$deviceId", 1] } } } }]);
     let expected = doc! { "_id": null, "n": 60 * (4_000 * 4_001 / 2) };
@@ -117,11 +105,73 @@ async fn a_long_scan_adds_up_and_a_limit_cuts_it_short() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn the_longest_pipeline_fits_a_threads_stack() {
-    let store = fleet(2, 4).await;
-    let stages = [bson!({ "$skip": 0 }), bson!({ "$match": {} })].into_iter().cycle();
-    let pipeline = |len| stages.clone().take(len).collect::<Bson>();
-    assert_eq!(store.run(&pipeline(1_000)).await.unwrap().len(), 240);
-    assert_eq!(store.run(&pipeline(1_001)).await.unwrap_err().kind(), ErrorKind::Invalid);
+async fn ten_thousand_sensors_on_sixteen_shards_send_only_their_best() {
+    let (device_fields, time_field) = (vec!["sensorId".into()], "ts".into());
+    let spec = ReadingsSpec { device_fields, time_field, ..Default::default() };
+    let store = Store::open(16, Some(spec)).await;
+    let name = |sensor: i32| format!("sensor-{sensor:05}");
+    let one = |sensor: i32, at: i64| {
+        let temperature = f64::from(sensor * 7_919 % 10_000) + at as f64;
+        let document = doc! { "sensorId": name(sensor), "ts": minute(at), "temperature": temperature };
+        (minute(at).timestamp_millis() * MILLI_NANOS, document)
+    };
+    let readings = (0..10_000).flat_map(|sensor| [0, 40, 60].map(|at| one(sensor, at)));
+    store.write(&readings.collect::<Vec<_>>()).await;
+    let hottest = |mut filter: Document| {
+        filter.insert("ts", doc! { "$gte": minute(0), "$lt": minute(60) });
+        bson!([
+            { "$match": filter },
+            { "$group": {
+                "_id": "$sensorId", "avgTemp": { "$avg": "$temperature" },
+                "maxTemp": { "$max": "$temperature" }, "count": { "$sum": 1 },
+            } },
+            { "$sort": { "avgTemp": -1 } },
+            { "$limit": 100 },
+        ])
+    };
+    let keys = ["shards", "readingsRead", "rowsToMerger"];
+    assert_eq!(counts(&store.explain(&hottest(doc! {})).await, keys), [16, 0, 1_600]);
+    let rows = store.run(&hottest(doc! {})).await.unwrap();
+    let averages = rows.iter().map(|row| row.get_f64("avgTemp").unwrap());
+    assert!(averages.eq((9_920..10_020).rev().map(f64::from)));
+    let building = doc! { "sensorId": { "$in": Vec::from_iter((400..450).map(name)) } };
+    assert_eq!(counts(&store.explain(&hottest(building)).await, keys), [1, 0, 50]);
+    store.close().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_ends_of_a_long_history_are_found_without_reading_it() {
+    let store = fleet(1, 3, 600).await;
+    store.write(&[reading("gone", 130, doc! { "t": 1 }), reading("gone", 70, doc! {})]).await;
+    let by_device = |filter: Bson, direction: i32, pick: Bson| {
+        let group = bson!({ "$group": { "_id": "$deviceId", "x": pick } });
+        vec![bson!({ "$match": filter }), bson!({ "$sort": { "timestamp": direction } }), group]
+    };
+    let bottom = bson!({ "$bottom": { "sortBy": { "timestamp": 1 }, "output": ["$t", "$timestamp"] } });
+    let before = bson!({ "timestamp": { "$lt": minute(302) } });
+    let apart = bson!([{ "timestamp": { "$lt": minute(60) } }, { "timestamp": { "$gte": minute(540) } }]);
+    let newest = [bson!({ "$sort": { "timestamp": -1 } }), bson!({ "$limit": 2 })];
+    // Hours visited, summaries read, readings read.
+    for (stages, expected) in [
+        (by_device(bson!({}), -1, bson!({ "$first": "$t" })), [2, 4, 0]),
+        (by_device(bson!({}), 1, bson!({ "$last": "$$ROOT" })), [2, 4, 4]),
+        (by_device(bson!({}), 1, bson!({ "$first": "$t" })), [2, 4, 0]),
+        (by_device(bson!({}), 1, bson!({ "$max": "$timestamp" })), [2, 4, 0]),
+        (by_device(before, 1, bson!({ "$last": "$t" })), [2, 7, 6]),
+        (by_device(bson!({ "deviceId": { "$ne": 1 } }), 1, bson!({ "$last": "$t" })), [2, 3, 0]),
+        (by_device(bson!({ "deviceId": "gone" }), 1, bson!({ "$sum": 1 })), [2, 2, 0]),
+        (by_device(bson!({ "$or": apart }), 1, bson!({ "$sum": 1 })), [2, 6, 0]),
+        (vec![bson!({ "$group": { "_id": "$deviceId", "x": bottom } })], [2, 4, 0]),
+        (newest.into(), [1, 3, 180]),
+    ] {
+        let pipeline = Bson::from(stages.clone());
+        let keys = ["hoursVisited", "summariesRead", "readingsRead"];
+        assert_eq!(counts(&store.explain(&pipeline).await, keys), expected, "{pipeline}");
+        // A stage that the planner cannot see past makes it read everything.
+        let plain = Bson::from([&[bson!({ "$skip": 0 })], &stages[..]].concat());
+        if stages.len() != 2 {
+            assert_eq!(store.run(&pipeline).await.unwrap(), store.run(&plain).await.unwrap());
+        }
+    }
     store.close().await;
 }
