@@ -40,7 +40,7 @@ async fn answers_and_error_codes_are_mongodbs() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn other_stages_do_not_hide_the_cheap_plans() {
-    let store = fleet(4, 40).await;
+    let store = fleet(4, 40, 60).await;
     let hour = bson!({ "$dateTrunc": { "date": "$timestamp", "unit": "hour" } });
     let by = |key: &str| bson!({ "$group": { "_id": key, "t": { "$last": "$t" } } });
     let lookup =
@@ -94,7 +94,7 @@ async fn other_stages_do_not_hide_the_cheap_plans() {
 /// Their matches are too many for one shared query, and for all to be remembered.
 #[tokio::test(flavor = "multi_thread")]
 async fn large_joins_and_facets_lose_no_rows() {
-    let store = fleet(2, 20).await;
+    let store = fleet(2, 20, 60).await;
     let part = |id: i32| doc! { "_id": id, "of": id % 20, "notes": "x".repeat(100_000) };
     load(&store, "parts", (0..100).map(part).collect()).await;
     let join =
