@@ -142,6 +142,19 @@ fn group(rng: &mut StdRng) -> Bson {
         let operator = pick(rng, bson!(["$sum", "$avg", "$min", "$max", "$first", "$last"]));
         group.insert(name, doc! { operator.as_str().unwrap(): expression(rng) });
     }
+    if rng.random_bool(0.3) {
+        let input = expression(rng);
+        let calls = bson!([
+            { "$push": &input },
+            { "$addToSet": &input },
+            { "$stdDevPop": &input },
+            { "$minN": { "input": &input, "n": 3 } },
+            { "$lastN": { "input": &input, "n": 3 } },
+            { "$median": { "input": &input, "method": "approximate" } },
+            { "$top": { "output": &input, "sortBy": { "h": -1 } } },
+        ]);
+        group.insert("z", pick(rng, calls));
+    }
     bson!({ "$group": group })
 }
 

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use bson::{Bson, DateTime};
+use bson::Bson;
 use sonde_model::order::compare;
 
 use super::options::{Options, malformed};
-use super::unit::Unit;
-use super::{Column, value_at};
+use super::{Column, add_time, value_at};
 use crate::error::{Error, Result};
 use crate::expression::{Expr, Variables};
 use crate::stage::SortKey;
+use crate::value::calendar::Unit;
 use crate::value::{Number, type_name, whole};
 
 /// How far one end of a window is from its row.
@@ -135,9 +135,8 @@ impl Bound {
                 Number::of(&value_at(positions, row)).map(|here| Bson::from(here.add(offset)))
             }
             Self::Time(amount, unit) => {
-                let here = value_at(positions, row).as_datetime().map(|d| d.timestamp_millis());
-                let there = here.map(|here| unit.add(here, amount)).transpose()?;
-                there.map(|there| DateTime::from_millis(there).into())
+                let here = value_at(positions, row).as_datetime().copied();
+                here.map(|here| add_time(here, amount, unit)).transpose()?
             }
         };
         let limit = limit.unwrap_or(Bson::Null);

@@ -17,15 +17,15 @@ mod ordered;
 mod output;
 mod series;
 mod sliding;
-mod unit;
 
 use std::rc::Rc;
 
-use bson::Bson;
+use bson::{Bson, DateTime};
 
 use super::parse::Parser;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::value::Scalar;
+use crate::value::calendar::{Unit, Zone};
 
 pub(super) const STAGES: &[(&str, Parser)] =
     &[("$setWindowFields", fields::parse), ("$densify", densify::parse), ("$fill", fill::parse)];
@@ -39,6 +39,13 @@ type Cursor<'a> = Box<dyn FnMut(usize) -> Result<Bson> + 'a>;
 /// A column's value, with missing as null.
 fn value_at(column: &[Scalar], row: usize) -> Bson {
     column[row].value().unwrap_or(Bson::Null)
+}
+
+/// Windows and `$densify` count time in UTC.
+fn add_time(date: DateTime, amount: i64, unit: Unit) -> Result<Bson> {
+    let sum = Zone::UTC.add(date.timestamp_millis(), unit, amount);
+    let refuse = || Error::invalid(5166406, "a date overflowed; use a smaller step or window");
+    Ok(DateTime::from_millis(sum.ok_or_else(refuse)?).into())
 }
 
 /// Whether one dotted path is the other, or lies inside it.

@@ -5,12 +5,12 @@ use bson::Bson;
 use super::frame::Frame;
 use super::options::{Options, malformed};
 use super::series::{self, Ties};
-use super::unit::Unit;
 use super::{Column, Cursor, aggregate, value_at};
 use crate::accumulator::{Function, Subtotal};
 use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Variables};
 use crate::stage::{SortKey, bounds};
+use crate::value::calendar::Unit;
 use crate::value::decimal::{self, Decimal};
 use crate::value::{FieldPath, Number, Scalar, whole};
 

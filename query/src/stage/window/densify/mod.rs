@@ -5,15 +5,15 @@ mod walk;
 use std::mem::discriminant;
 use std::sync::Arc;
 
-use bson::{Bson, DateTime};
+use bson::Bson;
 use sonde_model::order::compare;
 
-use super::is_within;
 use super::options::Options;
-use super::unit::Unit;
+use super::{add_time, is_within};
 use crate::error::{Error, Result};
 use crate::expression::Variables;
 use crate::stage::{Host, Row, Rows, Sort, SortKey, Stage, Transform, bounds};
+use crate::value::calendar::Unit;
 use crate::value::{FieldPath, Needs, Number, type_name, whole};
 use walk::Walk;
 
@@ -90,9 +90,7 @@ impl Step {
 
     fn after(&self, value: &Bson) -> Result<Bson> {
         Ok(match (self, value) {
-            (Self::Time(amount, unit), Bson::DateTime(date)) => {
-                DateTime::from_millis(unit.add(date.timestamp_millis(), *amount)?).into()
-            }
+            (Self::Time(amount, unit), Bson::DateTime(date)) => add_time(*date, *amount, *unit)?,
             (Self::Number(size), _) => Number::of(value).map(|value| value.add(*size)).into(),
             _ => Bson::Null,
         })
