@@ -60,9 +60,8 @@ fn positive(value: Option<&Bson>, code: i32) -> Result<usize> {
     let size = value.and_then(whole).and_then(|size| usize::try_from(size).ok());
     size.filter(|&size| size > 0).ok_or_else(|| {
         let value = value.unwrap_or(&Bson::Null);
-        let message = format!(
-            "n must be a whole number above 0, constant or computed from the group's _id, not {value}"
-        );
+        let message =
+            format!("n must be a whole number above 0, constant or computed from _id, not {value}");
         Error::invalid(code, message)
     })
 }

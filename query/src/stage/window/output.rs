@@ -70,7 +70,7 @@ impl Output {
             source.as_document().into_iter().flatten().filter(|call| call.0 != "window");
         let (Some((name, operand)), None) = (calls.next(), calls.next()) else {
             return Err(malformed(format!(
-                "{field:?} must be one function and perhaps its window, such as {{\"$avg\": \"$x\", \
+                "{field:?} must be one function and perhaps a window, like {{\"$avg\": \"$x\", \
                  \"window\": {{\"documents\": [-4, 0]}}}}, not {source}"
             )));
         };
