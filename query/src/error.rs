@@ -10,6 +10,7 @@ pub(crate) mod code {
     pub const FAILED_TO_PARSE: i32 = 9;
     pub const TYPE_MISMATCH: i32 = 14;
     pub const OVERFLOW: i32 = 15;
+    pub const CONVERSION_FAILURE: i32 = 241;
     pub const MEMORY_LIMIT: i32 = 292;
     pub const INTERRUPTED: i32 = 11601;
 }

@@ -3,6 +3,7 @@
 use bson::{Bson, Document};
 
 use super::binding::{self, Binding};
+use super::operators::GET_FIELD;
 use super::{Expr, Scope, Variable, Variables, operators, variable};
 use crate::error::{Error, ErrorKind, Result};
 use crate::value::{FieldPath, footprint};
@@ -77,6 +78,7 @@ fn parse_object(fields: &Document, variables: &Variables) -> Result<Expr> {
 fn parse_call(name: &str, operand: &Bson, variables: &Variables) -> Result<Expr> {
     match name {
         "$literal" | "$const" => Ok(Expr::Constant(Some(operand.clone()))),
+        "$getField" => parse_get_field(operand, variables)?.folded(variables),
         "$rand" => parse_random(operand),
         _ if binding::NAMES.contains(&name) => {
             Expr::Binding(Box::new(Binding::parse(name, operand, variables)?)).folded(variables)
@@ -94,6 +96,18 @@ fn parse_call(name: &str, operand: &Bson, variables: &Variables) -> Result<Expr>
             operator.call(arguments).folded(variables)
         }
     }
+}
+
+/// A field of the document is read by its path where it has one, so a scan decodes no other.
+fn parse_get_field(operand: &Bson, variables: &Variables) -> Result<Expr> {
+    let arguments = GET_FIELD.parse_arguments(operand, variables)?;
+    let path = match &arguments[..] {
+        [Expr::Constant(Some(Bson::String(name))), Expr::Variable(Variable::Root)] => {
+            FieldPath::literal(name)
+        }
+        _ => None,
+    };
+    Ok(path.map_or(Expr::Call(&GET_FIELD, arguments), Expr::Field))
 }
 
 fn parse_random(operand: &Bson) -> Result<Expr> {

@@ -1,7 +1,6 @@
 //! The language of `$match`. [`Filter::matches`] defines what every filter means.
 
 mod parse;
-mod pattern;
 mod predicate;
 
 use bson::{Bson, Document};

@@ -3,11 +3,10 @@
 use bson::{Bson, Document};
 use sonde_model::order::compare;
 
-use super::pattern::Pattern;
 use super::{Comparison, Filter, Predicate};
 use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Variables};
-use crate::value::{FieldPath, Number, TYPES, is_true, whole};
+use crate::value::{FieldPath, Number, Pattern, TYPES, is_true, whole};
 
 const TOP_LEVEL: [&str; 5] = ["$and", "$or", "$nor", "$expr", "$comment"];
 const ON_FIELDS: &str = "$eq $ne $gt $gte $lt $lte $in $nin $not $exists $type $regex $mod $all \

@@ -7,8 +7,7 @@ use sonde_model::Decimal;
 use sonde_model::order::{compare, type_rank};
 
 use super::Filter;
-use super::pattern::Pattern;
-use crate::value::{FieldPath, Number, Reached, whole};
+use crate::value::{FieldPath, Number, Pattern, Reached, whole};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Comparison {

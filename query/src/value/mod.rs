@@ -5,6 +5,7 @@ pub mod civil;
 pub mod decimal;
 mod number;
 mod path;
+mod pattern;
 mod scalar;
 
 use std::cmp::Ordering;
@@ -14,6 +15,7 @@ use sonde_model::order;
 
 pub use number::{Number, whole};
 pub use path::{FieldPath, Needs, Reached};
+pub use pattern::Pattern;
 pub use scalar::Scalar;
 
 /// `None` is a missing field, which is not null.

@@ -6,6 +6,9 @@ use sonde_model::{Path, Projection};
 use super::Value;
 use crate::error::{Error, Result};
 
+/// Stands in a path's text for a dot that is part of a name. No name has a NUL.
+const DOT_IN_NAME: &str = "\0";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FieldPath {
     dotted: String,
@@ -25,7 +28,14 @@ pub enum Reached<'a> {
 impl FieldPath {
     /// Any text is a path in a filter.
     pub fn lenient(dotted: &str) -> Self {
-        Self { dotted: dotted.into(), names: dotted.split('.').map(String::from).collect() }
+        let names = dotted.split('.').map(|name| name.replace(DOT_IN_NAME, "."));
+        Self { dotted: dotted.into(), names: names.collect() }
+    }
+
+    /// The path of one field, whose name may have dots. `None` if no field can have the name.
+    pub fn literal(name: &str) -> Option<Self> {
+        let is_possible = !name.is_empty() && !name.contains(DOT_IN_NAME);
+        is_possible.then(|| Self::lenient(&name.replace('.', DOT_IN_NAME)))
     }
 
     pub fn parse(dotted: &str) -> Result<Self> {
@@ -55,7 +65,7 @@ impl FieldPath {
 
     /// The path as columns name it.
     pub fn stored(&self) -> Path {
-        Path::dotted(&self.dotted)
+        Path::from_names(self.names.iter().map(String::as_str))
     }
 
     /// As an expression reads it: an array on the way gives the array of its elements' values.

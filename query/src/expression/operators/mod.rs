@@ -1,12 +1,20 @@
 //! The expression operators. Each family has a file with a table of them, listed in [`FAMILIES`].
 
 mod arithmetic;
+mod array;
 mod bucket;
 mod comparison;
+mod convert;
 mod date;
 mod logic;
 mod math;
+mod object;
+mod ordering;
 mod rounding;
+mod search;
+mod set;
+mod statistics;
+mod string;
 
 use bson::{Bson, DateTime};
 
@@ -17,16 +25,26 @@ use crate::value::{Number, Value, present, type_name, whole};
 
 const FAMILIES: &[&[Operator]] = &[
     arithmetic::OPERATORS,
+    array::OPERATORS,
     comparison::OPERATORS,
+    convert::OPERATORS,
     date::OPERATORS,
     date::parts::OPERATORS,
     date::format::OPERATORS,
+    date::parse::OPERATORS,
     logic::OPERATORS,
     math::OPERATORS,
+    object::OPERATORS,
+    ordering::OPERATORS,
     rounding::OPERATORS,
+    search::OPERATORS,
+    set::OPERATORS,
+    statistics::OPERATORS,
+    string::OPERATORS,
 ];
 
 pub(super) use logic::IF_NULL;
+pub(super) use object::GET_FIELD;
 
 pub(super) fn find(name: &str) -> Option<&'static Operator> {
     FAMILIES.iter().copied().flatten().find(|operator| operator.name == name)
@@ -177,4 +195,26 @@ pub(super) fn int<'a>(subject: &str, code: i32, value: impl Into<Option<&'a Bson
 fn string<'a>(subject: &str, code: i32, value: impl Into<Option<&'a Bson>>) -> Result<&'a str> {
     let value = value.into();
     value.and_then(Bson::as_str).ok_or_else(|| mismatch(subject, code, "a string", value))
+}
+
+fn array<'a>(subject: &str, code: i32, value: impl Into<Option<&'a Bson>>) -> Result<&'a [Bson]> {
+    match value.into() {
+        Some(Bson::Array(items)) => Ok(items),
+        other => Err(mismatch(subject, code, "an array", other)),
+    }
+}
+
+/// The bounds of a search by `$indexOfArray` and its kin, which are its third and fourth arguments.
+fn search_bounds(name: &str, codes: [i32; 2], arguments: &[Value]) -> Result<(usize, usize)> {
+    let bound = |at: usize, default: usize| {
+        let Some(value) = arguments.get(at).map(Option::as_ref) else { return Ok(default) };
+        let refuse = |_| mismatch(name, codes[1], "a position that is not negative", value);
+        usize::try_from(int(name, codes[0], value)?).map_err(refuse)
+    };
+    Ok((bound(2, 0)?, bound(3, usize::MAX)?))
+}
+
+/// A position as the language gives it, which is -1 for none.
+fn position(found: Option<usize>) -> Result<Value> {
+    answer(found.map_or(-1, |at| at as i32))
 }

@@ -2,7 +2,9 @@
 //!
 //! This file has the arithmetic: `$dateTrunc`, `$dateAdd`, `$dateSubtract` and `$dateDiff`.
 
+mod fields;
 pub(super) mod format;
+pub(super) mod parse;
 pub(super) mod parts;
 
 use bson::{Bson, DateTime};

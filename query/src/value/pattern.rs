@@ -1,0 +1,96 @@
+//! Regular expressions. They match in linear time, so they have no lookaround or backreferences.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use bson::Bson;
+use regex::{Regex, RegexBuilder};
+
+use crate::error::{Error, Result};
+
+#[derive(Clone, Debug)]
+pub struct Pattern {
+    regex: Regex,
+    source: String,
+    options: String,
+}
+
+impl Pattern {
+    pub fn new(pattern: &str, options: &str) -> Result<Self> {
+        if let Some(flag) = options.chars().find(|flag| !"imsxu".contains(*flag)) {
+            let message = format!("{flag:?} is not a regular expression option; use i, m, s or x");
+            return Err(Error::invalid(51108, message));
+        }
+        let regex = RegexBuilder::new(&from_pcre(pattern))
+            .case_insensitive(options.contains('i'))
+            .multi_line(options.contains('m'))
+            .dot_matches_new_line(options.contains('s'))
+            .ignore_whitespace(options.contains('x'))
+            .build()
+            .map_err(|why| {
+                Error::invalid(51091, format!("the regular expression cannot be used: {why}"))
+            })?;
+        Ok(Self { regex, source: pattern.into(), options: options.into() })
+    }
+
+    /// As [`Self::new`], for an expression that names its pattern anew for each document.
+    pub fn cached(pattern: &str, options: &str) -> Result<Rc<Self>> {
+        const KEPT: usize = 16;
+        thread_local!(static RECENT: RefCell<Vec<Rc<Pattern>>> = RefCell::default());
+        RECENT.with_borrow_mut(|recent| {
+            if let Some(known) = recent.iter().find(|known| known.is(pattern, options)) {
+                return Ok(known.clone());
+            }
+            let compiled = Rc::new(Self::new(pattern, options)?);
+            recent.truncate(KEPT - 1);
+            recent.insert(0, compiled.clone());
+            Ok(compiled)
+        })
+    }
+
+    pub fn regex(&self) -> &Regex {
+        &self.regex
+    }
+
+    fn is(&self, pattern: &str, options: &str) -> bool {
+        self.source == pattern && self.options == options
+    }
+
+    pub fn accepts(&self, value: &Bson) -> bool {
+        match value {
+            Bson::String(text) | Bson::Symbol(text) => self.regex.is_match(text),
+            Bson::RegularExpression(stored) => {
+                self.is(stored.pattern.as_str(), stored.options.as_str())
+            }
+            _ => false,
+        }
+    }
+}
+
+/// Respells the escapes that MongoDB's PCRE reads differently: its classes are ASCII only, and it
+/// quotes text between `\Q` and `\E`.
+fn from_pcre(pattern: &str) -> String {
+    let (mut respelled, mut rest) = (String::new(), pattern);
+    while let Some((plain, escaped)) = rest.split_once('\\') {
+        respelled += plain;
+        let (letter, after) = escaped.split_at(escaped.chars().next().map_or(0, char::len_utf8));
+        rest = after;
+        match letter {
+            "d" => respelled += "[0-9]",
+            "D" => respelled += "[^0-9]",
+            "w" => respelled += "[[:word:]]",
+            "W" => respelled += "[[:^word:]]",
+            "s" => respelled += "[[:space:]]",
+            "S" => respelled += "[[:^space:]]",
+            "b" => respelled += r"(?-u:\b)",
+            "<" | ">" => respelled += letter,
+            "Q" => {
+                let quoted;
+                (quoted, rest) = after.split_once(r"\E").unwrap_or((after, ""));
+                respelled += &regex::escape(quoted);
+            }
+            _ => respelled.extend([r"\", letter]),
+        }
+    }
+    respelled + rest
+}
