@@ -86,22 +86,32 @@ impl Client {
     }
 
     pub async fn aggregate(&self, collection: &str, pipeline: &str) -> Result<Results> {
-        self.query().aggregate(request(collection, pipeline)).await.answer().map(Results)
+        self.aggregate_request(request(collection, pipeline)).await
+    }
+
+    pub async fn aggregate_request(&self, request: AggregateRequest) -> Result<Results> {
+        self.query().aggregate(request).await.answer().map(Results)
     }
 
     pub async fn explain(&self, collection: &str, pipeline: &str) -> Result<Document> {
-        match self.query().explain(request(collection, pipeline)).await.answer()?.plan {
+        self.explain_request(request(collection, pipeline)).await
+    }
+
+    pub async fn explain_request(&self, request: AggregateRequest) -> Result<Document> {
+        match self.query().explain(request).await.answer()?.plan {
             Some(Plan::PlanBson(bytes)) => Ok(Document::from_reader(&bytes[..])?),
             _ => Err(anyhow!("the server sent no plan")),
         }
     }
 }
 
-fn request(collection: &str, pipeline: &str) -> AggregateRequest {
+/// A request whose results a [`Client`] can read.
+pub fn request(collection: &str, pipeline: &str) -> AggregateRequest {
     AggregateRequest {
         collection: collection.into(),
         pipeline: Some(Pipeline::PipelineJson(pipeline.into())),
         encoding: Encoding::Bson.into(),
+        ..AggregateRequest::default()
     }
 }
 

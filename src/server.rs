@@ -1,4 +1,4 @@
-//! A running node: its storage, its sources and its listener, started and stopped in order.
+//! A running node: its storage, its sources, its jobs and its listener, started and stopped in order.
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use sonde_cluster::{Node, NodeOptions};
 use sonde_ingest::Sources;
+use sonde_query::{Jobs, Queries};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -31,6 +32,8 @@ pub struct Server {
     address: SocketAddr,
     node: Node,
     sources: Sources,
+    jobs: Jobs,
+    queries: Queries,
     stop: watch::Sender<bool>,
     grpc: JoinHandle<Result<()>>,
 }
@@ -44,11 +47,14 @@ impl Server {
         let advertised = advertise.unwrap_or_else(|| address.to_string());
         let node =
             Node::open(NodeOptions { data, address: advertised, shards, replicas, memory }).await?;
+        let queries = Queries::new(node.router());
+        let jobs = Jobs::start(queries.clone()).await?;
         let sources = Sources::start(node.router());
         let (stop, stopping) = watch::channel(false);
-        let operations = Operations::new(node.router(), sources.clone());
+        let operations =
+            Operations::new(node.router(), queries.clone(), sources.clone(), jobs.clone());
         let grpc = tokio::spawn(grpc::serve(listener, operations, grpc::Stopping(stopping)));
-        Ok(Self { address, node, sources, stop, grpc })
+        Ok(Self { address, node, sources, jobs, queries, stop, grpc })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -78,7 +84,8 @@ impl Server {
                 self.grpc.abort();
             }
         };
-        tokio::join!(self.sources.shutdown(), drained);
+        tokio::join!(self.sources.shutdown(), self.jobs.shutdown(), drained);
+        self.queries.shutdown().await;
         let flushed = self.node.shutdown().await;
         outcome.and(flushed.context("the last flush failed; the next start recovers from the logs"))
     }

@@ -21,11 +21,17 @@ pub enum ErrorKind {
     Invalid,
     /// The pipeline names something that Sonde does not have.
     Unsupported,
+    NotFound,
+    AlreadyExists,
+    /// The request is sound, but something else must change first.
+    Conflict,
     MemoryLimit,
     Cancelled,
     Deadline,
     /// A shard could not be read. It is safe to retry.
     Unavailable,
+    /// Output may have been stored.
+    OutcomeUnknown,
     Internal,
 }
 
@@ -80,10 +86,16 @@ impl From<sonde_engine::Error> for Error {
 
 impl From<sonde_cluster::Error> for Error {
     fn from(error: sonde_cluster::Error) -> Self {
-        use sonde_cluster::Error::{DataFolder, Storage};
-        match error {
-            Storage(_) | DataFolder(_) => Self::internal(error.to_string()),
-            _ => Self::new(ErrorKind::Unavailable, code::HOST_UNREACHABLE, error.to_string()),
-        }
+        use sonde_cluster::Error as Cluster;
+        let (kind, code) = match error {
+            Cluster::Invalid(_) => (ErrorKind::Invalid, code::BAD_VALUE),
+            Cluster::NotFound(_) => (ErrorKind::NotFound, 26),
+            Cluster::AlreadyExists(_) => (ErrorKind::AlreadyExists, 48),
+            Cluster::Conflict(_) => (ErrorKind::Conflict, 20),
+            Cluster::Unavailable(_) => (ErrorKind::Unavailable, code::HOST_UNREACHABLE),
+            Cluster::OutcomeUnknown(_) => (ErrorKind::OutcomeUnknown, 64),
+            Cluster::DataFolder(_) | Cluster::Storage(_) => (ErrorKind::Internal, code::INTERNAL),
+        };
+        Self::new(kind, code, error.to_string())
     }
 }

@@ -10,6 +10,7 @@
 //! between them and the merger, and `run` gives each part a thread. `scan` is the fast way through
 //! a shard's readings: hourly summaries, then 5-minute summaries, then columns. Each step takes
 //! only what it can answer exactly, and leaves the rest to the next.
+//! `output` stores results for `$merge` and `$out`, and `job` keeps them current, window by window.
 //!
 //! # The plan never changes the answer
 //!
@@ -23,7 +24,9 @@ mod accumulator;
 mod error;
 mod expression;
 mod filter;
+mod job;
 mod memory;
+mod output;
 mod plan;
 mod run;
 mod scan;
@@ -33,17 +36,20 @@ mod stage;
 mod tests;
 mod value;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bson::{Bson, Document};
 use sonde_cluster::Router;
-use sonde_model::Namespace;
+use sonde_model::{Namespace, TimeRange};
 
 pub use error::{Error, ErrorKind};
+pub use job::{JobSettings, JobStatus, Jobs};
 pub use run::Cursor;
 
 use expression::Variables;
 use memory::Budget;
+use output::Output;
 use plan::Plan;
 use run::{Context, Threads};
 
@@ -80,13 +86,21 @@ pub struct Queries {
     budget: Budget,
     threads: Threads,
     patience: Duration,
+    /// A `$merge` reads what it is about to change, so they take turns, a batch at a time.
+    merge_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Queries {
     pub fn new(router: Router) -> Self {
         let budget = Budget::new(usize::try_from(router.memory() / 4).unwrap_or(usize::MAX));
         let budget = budget.spilling_to(router.scratch());
-        Self { router, budget, threads: Threads::default(), patience: PATIENCE }
+        Self {
+            router,
+            budget,
+            threads: Threads::default(),
+            patience: PATIENCE,
+            merge_turn: Arc::default(),
+        }
     }
 
     /// Cancels all queries, now and from now on, and waits until none reads the node's storage.
@@ -94,20 +108,46 @@ impl Queries {
         self.threads.stop().await;
     }
 
-    /// Starts a query, which sees every write acknowledged before the call.
+    /// Starts a query, which sees every write acknowledged before the call. One that ends in
+    /// `$merge` or `$out` returns once its results are durable, with none left in the cursor.
     pub async fn aggregate(&self, request: Request) -> Result<Cursor, Error> {
-        let variables = request.bind()?;
-        let plan = Plan::new(&request.collection, &request.pipeline, &variables, &self.router)?;
-        run::start(plan, self.context(&request, false)).await
+        let (plan, output) = self.plan(&request)?;
+        let mut cursor = run::start(plan, self.context(&request, false)).await?;
+        if let Some(output) = output {
+            output.write(&mut cursor, self).await?;
+        }
+        Ok(cursor)
     }
 
-    /// Runs a query to its end, and describes its plan and what it read.
+    /// Runs a query to its end, and describes its plan and what it read. It stores nothing.
     pub async fn explain(&self, request: Request) -> Result<Document, Error> {
-        let variables = request.bind()?;
-        let plan = Plan::new(&request.collection, &request.pipeline, &variables, &self.router)?;
+        let (plan, output) = self.plan(&request)?;
         let mut description = plan.describe();
+        if let (Some(_), Ok(stages)) = (output, description.get_array_mut("mergerPart")) {
+            stages.extend(request.pipeline.last().cloned());
+        }
         description.extend(run::measure(plan, self.context(&request, true)).await?);
         Ok(description)
+    }
+
+    /// The plan for all of a pipeline but a last `$merge` or `$out`, and that stage.
+    fn plan(&self, request: &Request) -> Result<(Plan, Option<Output>), Error> {
+        let (Request { collection, pipeline, .. }, variables) = (request, request.bind()?);
+        let output = pipeline.last().map(|last| Output::parse(last, collection, &variables));
+        let output = output.transpose()?.flatten();
+        let stages = &pipeline[..pipeline.len() - usize::from(output.is_some())];
+        Ok((Plan::new(collection, stages, &variables, &self.router)?, output))
+    }
+
+    /// Starts a query that has no output stage.
+    async fn read(&self, request: &Request) -> Result<Cursor, Error> {
+        run::start(self.plan(request)?.0, self.context(request, false)).await
+    }
+
+    /// A summary of each device's readings within `time`.
+    async fn summarise(&self, collection: &Namespace, time: TimeRange) -> Result<Cursor, Error> {
+        let plan = Plan::summary_by_device(collection, time, &self.router);
+        run::start(plan, Context::new(self, collection.clone(), None, false)).await
     }
 
     fn context(&self, request: &Request, explained: bool) -> Context {

@@ -2,7 +2,9 @@
 
 mod collection;
 mod demo;
+mod duration;
 mod import;
+mod job;
 mod output;
 mod process;
 mod query;
@@ -76,6 +78,9 @@ enum Command {
     Import(import::Import),
     /// Run a MongoDB aggregation pipeline
     Query(query::Query),
+    /// Create, list, run and drop jobs, which keep a pipeline's results for each time window
+    #[command(subcommand)]
+    Job(job::Command),
     /// Flush, compact and trim the logs
     Compact,
 }
@@ -107,6 +112,7 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Source(command) => command.run(session).await,
             Command::Import(import) => import.run(session).await,
             Command::Query(query) => query.run(session).await,
+            Command::Job(command) => command.run(session).await,
             Command::Compact => compact(session).await,
         }
     });

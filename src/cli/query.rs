@@ -4,8 +4,10 @@ use anyhow::{Context, Result};
 use clap::Args;
 use sonde_model::Namespace;
 
-use super::Session;
 use super::output::{Format, note};
+use super::{Session, duration};
+use crate::client;
+use crate::v1::AggregateRequest;
 
 const EXAMPLES: &str = r#"Examples:
   sonde query plant.readings '[{"$count": "n"}]'
@@ -23,33 +25,47 @@ pub struct Query {
     /// Run it, and print its plan and what it read in place of its results
     #[arg(long)]
     explain: bool,
+    /// An object whose fields the pipeline reads as $$name
+    #[arg(long = "let", value_name = "JSON")]
+    variables: Option<String>,
+    /// Give up after this long, like 30s
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    timeout: Option<u64>,
 }
 
 impl Query {
     pub async fn run(self, session: &Session) -> Result<()> {
-        let pipeline = match self.pipeline.strip_prefix('@') {
-            Some(path) => {
-                std::fs::read_to_string(path).with_context(|| format!("cannot read {path}"))?
-            }
-            None if self.pipeline == "-" => std::io::read_to_string(std::io::stdin())?,
-            None => self.pipeline,
+        let request = AggregateRequest {
+            let_json: self.variables.unwrap_or_default(),
+            timeout_millis: self.timeout.unwrap_or_default(),
+            ..client::request(self.collection.as_str(), &read_pipeline(self.pipeline)?)
         };
         let (client, collection) = (session.connect().await?, self.collection.as_str());
         if self.explain {
-            return session.output.describe(client.explain(collection, &pipeline).await?);
+            return session.output.describe(client.explain_request(request).await?);
         }
-        let mut results = client.aggregate(collection, &pipeline).await?;
+        let mut results = client.aggregate_request(request).await?;
         let (mut printer, mut is_empty) = (session.output.printer(), true);
         while let Some(batch) = results.next_batch().await? {
             is_empty &= batch.is_empty();
             batch.into_iter().try_for_each(|document| printer.push(document))?;
         }
         // As in MongoDB, a missing collection is an empty one. It is usually a typing mistake.
-        if is_empty && client.collection(collection).await?.is_none() {
+        let stored = collection.strip_suffix(".buckets").filter(|name| name.contains('.'));
+        if is_empty && client.collection(stored.unwrap_or(collection)).await?.is_none() {
             note(&format!("There is no collection {collection}; see `sonde collection list`."));
         } else if is_empty && session.output.format() == Format::Table {
             note("No results.");
         }
         printer.finish()
+    }
+}
+
+/// The text itself, or that of `@FILE`, or of standard input for `-`.
+pub fn read_pipeline(argument: String) -> Result<String> {
+    match argument.strip_prefix('@') {
+        Some(path) => std::fs::read_to_string(path).with_context(|| format!("cannot read {path}")),
+        None if argument == "-" => Ok(std::io::read_to_string(std::io::stdin())?),
+        None => Ok(argument),
     }
 }

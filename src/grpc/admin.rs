@@ -1,9 +1,13 @@
 //! `sonde.v1.Admin`.
 
+use std::time::Duration;
+
 use sonde_ingest::SourceSettings;
+use sonde_query::JobSettings;
 use tonic::{Request, Response};
 
 use super::messages::namespace;
+use super::query::parse_pipeline;
 use super::{Reply, Service};
 use crate::v1::admin_server::Admin;
 use crate::v1::*;
@@ -79,6 +83,36 @@ impl Admin for Service {
     ) -> Reply<RemoveSourceResponse> {
         self.operations.remove_source(&request.get_ref().name).await?;
         Ok(Response::new(RemoveSourceResponse {}))
+    }
+
+    async fn create_job(&self, request: Request<CreateJobRequest>) -> Reply<CreateJobResponse> {
+        let job = request.into_inner();
+        let usual = JobSettings::default();
+        let or = |millis, usual| if millis == 0 { usual } else { Duration::from_millis(millis) };
+        let settings = JobSettings {
+            window: or(job.window_millis, usual.window),
+            refresh: or(job.refresh_millis, usual.refresh),
+            timezone: job.timezone,
+            keep: job.keep_millis.map(Duration::from_millis),
+            pipeline: job.pipeline_json.as_deref().map(parse_pipeline).transpose()?,
+        };
+        let (from, into) = (namespace(&job.from)?, namespace(&job.into)?);
+        self.operations.create_job(&job.name, &from, &into, settings).await?;
+        Ok(Response::new(CreateJobResponse {}))
+    }
+
+    async fn list_jobs(&self, _: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
+        Ok(Response::new(ListJobsResponse { jobs: all(self.operations.jobs().await?) }))
+    }
+
+    async fn run_job(&self, request: Request<RunJobRequest>) -> Reply<RunJobResponse> {
+        let RunJobRequest { name, all } = request.into_inner();
+        Ok(Response::new(RunJobResponse { windows: self.operations.run_job(&name, all).await? }))
+    }
+
+    async fn drop_job(&self, request: Request<DropJobRequest>) -> Reply<DropJobResponse> {
+        self.operations.drop_job(&request.get_ref().name).await?;
+        Ok(Response::new(DropJobResponse {}))
     }
 
     async fn compact(&self, _: Request<CompactRequest>) -> Reply<CompactResponse> {

@@ -109,3 +109,24 @@ impl From<SourceStatus> for v1::SourceStatus {
         }
     }
 }
+
+impl From<sonde_query::JobStatus> for v1::JobStatus {
+    fn from(job: sonde_query::JobStatus) -> Self {
+        let millis = |duration: std::time::Duration| duration.as_millis() as u64;
+        let as_json = |stages| Bson::Array(stages).into_relaxed_extjson().to_string();
+        Self {
+            name: job.name,
+            from: job.from.to_string(),
+            into: job.into.to_string(),
+            window_millis: millis(job.settings.window),
+            refresh_millis: millis(job.settings.refresh),
+            timezone: job.settings.timezone,
+            keep_millis: job.settings.keep.map(millis),
+            pipeline_json: job.settings.pipeline.map(as_json),
+            pending_windows: job.pending_windows,
+            stale_millis: millis(job.stale),
+            windows_run: job.windows_run,
+            last_error: job.last_error,
+        }
+    }
+}

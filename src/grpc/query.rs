@@ -1,12 +1,14 @@
 //! `sonde.v1.Query`.
 
+use std::time::Duration;
+
 use bson::{Bson, Document};
 use bytes::Bytes;
 use tonic::{Request, Response};
 
 use super::{Replies, Reply, Service, send};
 use crate::documents::{from_bson, to_json};
-use crate::operations::{Kind, Result};
+use crate::operations::{Error, Kind, Result};
 use crate::v1::aggregate_request::Pipeline;
 use crate::v1::explain_response::Plan;
 use crate::v1::query_server::Query;
@@ -27,8 +29,7 @@ impl Query for Service {
         let operations = self.operations.clone();
         self.stream(|outbox| async move {
             let mut cursor = operations.aggregate(request).await?;
-            let error = crate::operations::Error::from;
-            while let Some(documents) = cursor.next_batch().await.map_err(error)? {
+            while let Some(documents) = cursor.next_batch().await.map_err(Error::from)? {
                 let (mut message, mut bytes) = (AggregateResponse::default(), 0);
                 for document in documents {
                     let encoded = encode(document, encoding)?;
@@ -60,17 +61,33 @@ impl Query for Service {
     }
 }
 
+fn refuse(why: String) -> Error {
+    Kind::Invalid.error(format!("{why}; write it like {EXAMPLE}"))
+}
+
+pub(super) fn parse_pipeline(text: &str) -> Result<Vec<Bson>> {
+    match sonde_ingest::parse_json(text) {
+        Ok(Bson::Array(stages)) => Ok(stages),
+        Ok(_) => Err(refuse("the pipeline must be an array of stages".into())),
+        Err(error) => Err(refuse(format!("cannot read the pipeline: {error}"))),
+    }
+}
+
+fn parse_let(text: &str) -> Result<Document> {
+    let why = match sonde_ingest::parse_json(if text.is_empty() { "{}" } else { text }) {
+        Ok(Bson::Document(variables)) => return Ok(variables),
+        Ok(_) => "it is not an object".into(),
+        Err(error) => error.to_string(),
+    };
+    Err(Kind::Invalid.error(format!(r#"cannot read let: {why}; write it like {{"limit": 60}}"#)))
+}
+
 fn parse(request: AggregateRequest) -> Result<(sonde_query::Request, Encoding)> {
-    let refuse = |why: String| Kind::Invalid.error(format!("{why}; write it like {EXAMPLE}"));
     let encoding = Encoding::try_from(request.encoding).map_err(|_| {
         Kind::Invalid.error("the encoding is unknown; use RELAXED_JSON, CANONICAL_JSON or BSON")
     })?;
     let stages = match request.pipeline {
-        Some(Pipeline::PipelineJson(text)) => match sonde_ingest::parse_json(&text) {
-            Ok(Bson::Array(stages)) => stages,
-            Ok(_) => return Err(refuse("the pipeline must be an array of stages".into())),
-            Err(error) => return Err(refuse(format!("cannot read the pipeline: {error}"))),
-        },
+        Some(Pipeline::PipelineJson(text)) => parse_pipeline(&text)?,
         Some(Pipeline::PipelineBson(bytes)) => {
             let stages = from_bson(&bytes).map_err(|why| {
                 let remedy = "send the stages as BSON documents, one after another";
@@ -80,7 +97,10 @@ fn parse(request: AggregateRequest) -> Result<(sonde_query::Request, Encoding)> 
         }
         None => return Err(refuse("the request has no pipeline_json".into())),
     };
-    Ok((sonde_query::Request::new(request.collection.parse()?, stages), encoding))
+    let mut query = sonde_query::Request::new(request.collection.parse()?, stages);
+    query.variables = parse_let(&request.let_json)?;
+    query.timeout = Some(Duration::from_millis(request.timeout_millis)).filter(|t| !t.is_zero());
+    Ok((query, encoding))
 }
 
 enum Encoded {

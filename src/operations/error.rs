@@ -91,6 +91,10 @@ impl From<sonde_query::Error> for Error {
         let kind = match error.kind() {
             Query::Invalid => Kind::Invalid,
             Query::Unsupported => Kind::Unsupported,
+            Query::NotFound => Kind::NotFound,
+            Query::AlreadyExists => Kind::AlreadyExists,
+            Query::Conflict => Kind::Conflict,
+            Query::OutcomeUnknown => Kind::OutcomeUnknown,
             Query::MemoryLimit => Kind::MemoryLimit,
             Query::Cancelled => Kind::Cancelled,
             Query::Deadline => Kind::Deadline,

@@ -12,27 +12,28 @@ use bson::Document;
 use sonde_cluster::{Collection, Router};
 use sonde_ingest::{SourceSettings, SourceStatus, Sources};
 use sonde_model::Namespace;
-use sonde_query::{Cursor, Queries, Request};
+use sonde_query::{Cursor, JobSettings, JobStatus, Jobs, Queries, Request};
 
 pub use collections::CollectionOptions;
 pub use error::{Error, Kind, Result};
 pub use status::CollectionStatus;
 pub use write::{Payload, Written};
 
-const MAX_SOURCE_NAME: usize = 128;
+const MAX_NAME: usize = 128;
 
 #[derive(Clone)]
 pub struct Operations {
     router: Router,
     queries: Queries,
     sources: Sources,
+    jobs: Jobs,
     admission: write::Admission,
 }
 
 impl Operations {
-    pub fn new(router: Router, sources: Sources) -> Self {
+    pub fn new(router: Router, queries: Queries, sources: Sources, jobs: Jobs) -> Self {
         let admission = write::Admission::new(router.memory());
-        Self { queries: Queries::new(router.clone()), router, sources, admission }
+        Self { router, queries, sources, jobs, admission }
     }
 
     pub async fn aggregate(&self, request: Request) -> Result<Cursor> {
@@ -51,7 +52,7 @@ impl Operations {
         options: &CollectionOptions,
     ) -> Result<Arc<Collection>> {
         // A refused source should leave no collection behind, so what can be checked comes first.
-        check_source_name(name)?;
+        check_name("source", name)?;
         settings.check()?;
         if self.router.catalog().source(name).is_some() {
             return Err(Kind::AlreadyExists.error(format!(
@@ -72,19 +73,42 @@ impl Operations {
         Ok(self.sources.remove(name).await?)
     }
 
+    pub async fn create_job(
+        &self,
+        name: &str,
+        from: &Namespace,
+        into: &Namespace,
+        settings: JobSettings,
+    ) -> Result<()> {
+        check_name("job", name)?;
+        Ok(self.jobs.create(name, from, into, settings).await?)
+    }
+
+    pub async fn jobs(&self) -> Result<Vec<JobStatus>> {
+        Ok(self.jobs.status().await?)
+    }
+
+    pub async fn run_job(&self, name: &str, all: bool) -> Result<u64> {
+        Ok(self.jobs.run(name, all).await?)
+    }
+
+    pub async fn drop_job(&self, name: &str) -> Result<()> {
+        Ok(self.jobs.remove(name).await?)
+    }
+
     pub async fn compact(&self) -> Result<()> {
         Ok(self.router.compact().await?)
     }
 }
 
-/// The name becomes part of a consumer group's, and is typed on command lines.
-fn check_source_name(name: &str) -> Result<()> {
+/// A name is typed on command lines, and a source's becomes part of its consumer group's.
+fn check_name(noun: &str, name: &str) -> Result<()> {
     let is_allowed = |c: char| c.is_alphanumeric() || matches!(c, '.' | '_' | '-');
-    if (1..=MAX_SOURCE_NAME).contains(&name.len()) && name.chars().all(is_allowed) {
+    if (1..=MAX_NAME).contains(&name.len()) && name.chars().all(is_allowed) {
         return Ok(());
     }
     Err(Kind::Invalid.error(format!(
-        "{name:?} is not a source name; use 1 to {MAX_SOURCE_NAME} letters, digits, dots, dashes \
+        "{name:?} is not a {noun} name; use 1 to {MAX_NAME} letters, digits, dots, dashes \
          and underscores"
     )))
 }

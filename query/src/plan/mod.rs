@@ -2,8 +2,8 @@
 
 mod digest;
 mod explain;
-mod pushdown;
 mod ids;
+mod pushdown;
 mod rewrite;
 mod selection;
 mod split;
@@ -164,7 +164,9 @@ impl Readings {
     /// Takes from `filter` the conditions that the time range stands for.
     fn new(spec: &ReadingsSpec, filter: &mut Filter, steps: &mut [Step]) -> Self {
         // Readings are ranked by time already, so a `$top` by time is a `$first` or `$last`.
-        if let Some(Step { stage: Stage::Group(group @ Group { order: None, .. }), .. }) = steps.first_mut() {
+        if let Some(Step { stage: Stage::Group(group @ Group { order: None, .. }), .. }) =
+            steps.first_mut()
+        {
             for accumulator in &mut group.accumulators {
                 if let Some(edge) = accumulator.as_edge(&spec.time_field) {
                     *accumulator = edge;

@@ -28,7 +28,8 @@ async fn spilling_changes_no_answer() {
     ] {
         store.queries.budget = Budget::new(1 << 30);
         let in_memory = Bson::from(store.run(&pipeline).await.unwrap());
-        store.queries.budget = Budget::new(if in_memory.as_array().unwrap().len() == 3 { 1 << 20 } else { 32 << 10 });
+        store.queries.budget =
+            Budget::new(if in_memory.as_array().unwrap().len() == 3 { 1 << 20 } else { 32 << 10 });
         assert!(is_same(&store.run(&pipeline).await.unwrap().into(), &in_memory), "{pipeline}");
         assert_ne!(counts(&store.explain(&pipeline).await, ["bytesSpilled"]), [0], "{pipeline}");
     }

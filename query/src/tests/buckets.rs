@@ -42,7 +42,8 @@ async fn a_bucket_joins_its_blocks_and_keeps_types_and_paths() {
     store.node.router().compact().await.unwrap();
     store.write(&[at(0, doc! { "count": 9, "_id": 4 }), at(1, doc! { "t": 1.5 })]).await;
 
-    let only = |n: Bson| bson!({ "count": 1, "sum": &n, "min": &n, "max": &n, "first": &n, "last": n });
+    let only =
+        |n: Bson| bson!({ "count": 1, "sum": &n, "min": &n, "max": &n, "first": &n, "last": n });
     let expected = bson!([{
         "deviceId": "a", "bucketStart": minute(0), "count": 4,
         "_id_": only(4.into()),
@@ -50,7 +51,10 @@ async fn a_bucket_joins_its_blocks_and_keeps_types_and_paths() {
         "in": { "rpm": only(5i64.into()) },
         "t": { "count": 2, "sum": 8.5, "min": 1.5, "max": 7, "first": 1.5, "last": 7 },
     }]);
-    assert_same(all(store.queries.aggregate(view(&store, bson!([]))).await.unwrap()).await, expected);
+    assert_same(
+        all(store.queries.aggregate(view(&store, bson!([]))).await.unwrap()).await,
+        expected,
+    );
     store.close().await;
 }
 
@@ -63,7 +67,8 @@ async fn the_view_reads_only_the_summaries_that_its_filter_names() {
     let keys = ["shards", "summariesRead", "readingsRead", "rowsReturned"];
     assert_eq!(counts(&plan, keys), [1, 3, 0, 3]);
 
-    let total = |n, t| bson!([{ "$group": { "_id": null, "n": { "$sum": n }, "t": { "$sum": t } } }]);
+    let total =
+        |n, t| bson!([{ "$group": { "_id": null, "n": { "$sum": n }, "t": { "$sum": t } } }]);
     let request = view(&store, total(bson!("$count"), "$t.sum"));
     let raw = store.run(&total(bson!(1), "$t")).await.unwrap();
     assert_same(all(store.queries.aggregate(request).await.unwrap()).await, raw.into());

@@ -112,7 +112,8 @@ async fn ten_thousand_sensors_on_sixteen_shards_send_only_their_best() {
     let name = |sensor: i32| format!("sensor-{sensor:05}");
     let one = |sensor: i32, at: i64| {
         let temperature = f64::from(sensor * 7_919 % 10_000) + at as f64;
-        let document = doc! { "sensorId": name(sensor), "ts": minute(at), "temperature": temperature };
+        let document =
+            doc! { "sensorId": name(sensor), "ts": minute(at), "temperature": temperature };
         (minute(at).timestamp_millis() * MILLI_NANOS, document)
     };
     let readings = (0..10_000).flat_map(|sensor| [0, 40, 60].map(|at| one(sensor, at)));
@@ -147,9 +148,11 @@ async fn the_ends_of_a_long_history_are_found_without_reading_it() {
         let group = bson!({ "$group": { "_id": "$deviceId", "x": pick } });
         vec![bson!({ "$match": filter }), bson!({ "$sort": { "timestamp": direction } }), group]
     };
-    let bottom = bson!({ "$bottom": { "sortBy": { "timestamp": 1 }, "output": ["$t", "$timestamp"] } });
+    let bottom =
+        bson!({ "$bottom": { "sortBy": { "timestamp": 1 }, "output": ["$t", "$timestamp"] } });
     let before = bson!({ "timestamp": { "$lt": minute(302) } });
-    let apart = bson!([{ "timestamp": { "$lt": minute(60) } }, { "timestamp": { "$gte": minute(540) } }]);
+    let apart =
+        bson!([{ "timestamp": { "$lt": minute(60) } }, { "timestamp": { "$gte": minute(540) } }]);
     let newest = [bson!({ "$sort": { "timestamp": -1 } }), bson!({ "$limit": 2 })];
     // Hours visited, summaries read, readings read.
     for (stages, expected) in [

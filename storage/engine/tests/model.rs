@@ -207,19 +207,20 @@ fn run(seed: u64, workload: &Workload, steps: usize) -> sonde_engine::Result<()>
     for _ in 0..steps {
         match rng.random_range(0..12) {
             0..6 => {
-                let mut builder = BatchBuilder::default();
+                let (mut builder, replaces) = (BatchBuilder::default(), rng.random_bool(0.1));
                 for _ in 0..rng.random_range(1..=workload.batch) {
                     let (time, mut reading) = reading(&mut rng, workload);
                     builder.push_document(&reading, time, &spec).expect("a reading");
                     let identity = (key::of(reading.get("deviceId").expect("a device")), time);
-                    if let Some(older) = model.get_mut(&identity) {
+                    if let Some(older) = model.get_mut(&identity).filter(|_| !replaces) {
                         reading.remove("_id");
                         merge(older, &reading);
                     } else {
                         model.insert(identity, reading);
                     }
                 }
-                log.push(encode_batch(&builder.finish(spec.shard_key)));
+                let batch = builder.finish(spec.shard_key);
+                log.push(encode_batch(&if replaces { batch.into_replacements() } else { batch }));
                 let batch = decode_batch(&log[log.len() - 1])?;
                 batch.validate(&spec).expect("a valid batch");
                 replica.write_readings(COLLECTION, &batch);

@@ -129,7 +129,7 @@ impl Catalog {
     }
 
     /// The collection of that name, or the error to show.
-    pub(crate) fn existing(&self, name: &Namespace) -> Result<&Arc<Collection>> {
+    pub fn existing(&self, name: &Namespace) -> Result<&Arc<Collection>> {
         self.collection(name).ok_or_else(|| {
             Error::NotFound(format!("there is no collection {name}; see `sonde collection list`"))
         })

@@ -38,6 +38,21 @@ impl Router {
         collection.chunks.as_ref().map_or_else(Vec::new, |chunks| chunks.target(&wanted))
     }
 
+    /// Whether any reading's time has been finer than the millisecond that pipelines see.
+    pub async fn has_fine_times(&self, collection: &Collection) -> Result<bool> {
+        for (shard, _) in self.target(collection, &DeviceSet::all(), TimeRange::ALL) {
+            if self
+                .read(shard, collection.id, Vec::new())
+                .await?
+                .shard
+                .has_fine_times(collection.id)
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     pub async fn read(
         &self,
         shard: ShardId,

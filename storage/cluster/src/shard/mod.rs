@@ -12,7 +12,7 @@ use bson::oid::ObjectId;
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use sonde_engine::{Replica, Tally};
-use sonde_model::{Batch, CollectionId, KeyRange, ShardId};
+use sonde_model::{Batch, CollectionId, KeyRange, MILLI_NANOS, ShardId};
 
 use self::areas::Areas;
 pub use self::snapshot::ShardSnapshot;
@@ -91,6 +91,10 @@ impl Shard {
         self.state.read().get(collection).map(|held| held.changes.since(seen)).unwrap_or_default()
     }
 
+    pub fn has_fine_times(&self, collection: CollectionId) -> bool {
+        self.state.read().get(collection).is_ok_and(|held| held.has_fine_times)
+    }
+
     /// A snapshot, provided that the shard owns all of `ranges` at that same instant.
     pub fn snapshot(
         &self,
@@ -121,7 +125,10 @@ impl Shard {
         }
         self.replica.write_readings(collection, batch);
         // Only now, so that a job which sees the change also sees the readings.
-        self.state.write().get_mut(collection)?.changes.record(batch, index);
+        let mut state = self.state.write();
+        let held = state.get_mut(collection)?;
+        held.changes.record(batch, index);
+        held.has_fine_times |= batch.time.iter().any(|time| time % MILLI_NANOS != 0);
         Ok(())
     }
 

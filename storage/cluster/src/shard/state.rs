@@ -25,6 +25,8 @@ pub(crate) struct Holding {
 pub(super) struct Held {
     pub holding: Holding,
     pub changes: Changes,
+    /// Whether any reading's time has been finer than a millisecond.
+    pub has_fine_times: bool,
     pub areas: Arc<Areas>,
     pub drafts: Vec<Draft>,
     /// The highest epoch that has published here. Lower ones are refused.
@@ -70,7 +72,14 @@ impl State {
     pub fn adopt(&mut self, holding: Holding) {
         if let Err(Refusal::Unadopted) = self.position(holding.collection) {
             let (areas, changes) = (Arc::new(Areas::new(holding.collection)), Changes::default());
-            self.held.push(Held { holding, changes, areas, drafts: Vec::new(), epoch: 0 });
+            self.held.push(Held {
+                holding,
+                changes,
+                has_fine_times: false,
+                areas,
+                drafts: Vec::new(),
+                epoch: 0,
+            });
         }
     }
 

@@ -40,7 +40,7 @@ pub(crate) fn decode_dictionary(reader: &mut Reader) -> Result<Dictionary> {
 }
 
 /// A kind's tag is its place here; a device field's is `DEVICE` plus its index.
-const KINDS: [Kind; 10] = [
+const KINDS: [Kind; 11] = [
     Kind::Double,
     Kind::Int32,
     Kind::Int64,
@@ -51,6 +51,7 @@ const KINDS: [Kind; 10] = [
     Kind::Other,
     Kind::Time,
     Kind::Fence,
+    Kind::Replacement,
 ];
 const DEVICE: u8 = 0x80;
 

@@ -105,7 +105,7 @@ pub(crate) fn decode(
     let (mut kept, mut cells): (Vec<Option<FieldId>>, usize) = (Vec::new(), 0);
     for _ in 0..reader.count()? {
         let (field, mut section) = (names::decode_field(reader)?, reader.section()?);
-        let is_wanted = projection.wants(&field.path);
+        let is_wanted = projection.keeps(&field);
         kept.push(is_wanted.then_some(batch.columns.len() as FieldId));
         if is_wanted {
             let mut column = Column::new(field);

@@ -59,7 +59,7 @@ impl Kind {
             Self::Null => Bson::Null,
             Self::String => Bson::String(str::from_utf8(dictionary.get(cell as u32)).ok()?.into()),
             Self::Other => value::from_bytes(dictionary.get(cell as u32))?,
-            Self::Time | Self::Device(_) | Self::Fence => return None,
+            Self::Time | Self::Device(_) | Self::Fence | Self::Replacement => return None,
         })
     }
 }

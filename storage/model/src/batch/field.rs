@@ -79,12 +79,14 @@ pub enum Kind {
     /// Marks a document that replaced a scalar in a merge, so that fields older than the scalar
     /// never come back. It makes merging associative. No cells, and readers ignore it.
     Fence,
+    /// Leads a reading that replaces any older one whole. No cells, and readers ignore it.
+    Replacement,
 }
 
 impl Kind {
     #[inline]
     pub fn has_cells(self) -> bool {
-        !matches!(self, Self::Time | Self::Device(_) | Self::Fence)
+        !matches!(self, Self::Time | Self::Device(_) | Self::Fence | Self::Replacement)
     }
 
     #[inline]
@@ -120,6 +122,11 @@ impl Projection {
             Self::All => true,
             Self::Only(paths) => paths.iter().any(|wanted| wanted.overlaps(path)),
         }
+    }
+
+    /// Whether a reader needs a field, if only to merge readings by.
+    pub fn keeps(&self, field: &Field) -> bool {
+        field.kind == Kind::Replacement || self.wants(&field.path)
     }
 
     /// Widened to whole top-level fields, which merge the same with or without the others.

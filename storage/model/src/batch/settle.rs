@@ -3,7 +3,7 @@
 //! Merging is associative, so it does not matter which copies meet first, in the head, on a read
 //! or in a compaction.
 
-use super::{Batch, Column, Field, FieldId, Kind, Projection};
+use super::{Batch, Column, Field, FieldId, Kind, Path, Projection};
 
 pub struct Settled {
     pub batch: Batch,
@@ -43,9 +43,25 @@ impl Batch {
         Settled { batch: self.take(&winners, &Projection::All), overwrites }
     }
 
+    /// Makes each row replace any older reading of its identity, in place of merging into it.
+    pub fn into_replacements(mut self) -> Self {
+        let mark = self.find_or_add(Field { path: Path::from_joined(""), kind: Kind::Replacement });
+        self.shapes.iter_mut().for_each(|shape| shape.insert(0, mark));
+        self
+    }
+
+    /// 1 if the row's first leaf marks it as a replacement, else 0.
+    fn marks(&self, row: usize) -> usize {
+        let first = self.shapes[self.shape[row] as usize].first();
+        first.is_some_and(|&id| self.field(id).kind == Kind::Replacement).into()
+    }
+
     /// The row that holds the merge, added if need be, and whether an older value changed.
     fn merge_rows(&mut self, older: usize, newer: usize) -> (usize, bool) {
-        if self.shape[older] == self.shape[newer] {
+        if self.marks(newer) > 0 {
+            let kept = self.leaves(newer);
+            return (newer, self.leaves(older).iter().any(|leaf| !kept.contains(leaf)));
+        } else if self.shape[older] == self.shape[newer] {
             let (mut id_differs, mut rest_differs) = (false, false);
             for &id in &self.shapes[self.shape[older] as usize] {
                 let column = &self.columns[id as usize];
@@ -60,14 +76,15 @@ impl Batch {
                 (true, true) => {}
             }
         }
-        let mut merged = self.leaves(older);
+        let mut marks = self.leaves(older);
+        let mut merged = marks.split_off(self.marks(older));
         let mut changed = false;
         for leaf in self.leaves(newer) {
             if !is_id(self.field(leaf.0)) {
                 changed |= self.overlay(&mut merged, leaf);
             }
         }
-        (self.push_leaves(older, &merged), changed)
+        (self.push_leaves(older, &[marks, merged].concat()), changed)
     }
 
     fn field(&self, id: FieldId) -> &Field {

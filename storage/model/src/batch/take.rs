@@ -55,7 +55,7 @@ impl Batch {
         let mut fields = Renumbering::default();
         let mut project = |shape: u32| {
             let all = self.shapes[shape as usize].iter();
-            let wanted = all.filter(|&&id| projection.wants(&self.columns[id as usize].field.path));
+            let wanted = all.filter(|&&id| projection.keeps(&self.columns[id as usize].field));
             wanted.map(|&id| fields.map(id)).collect()
         };
         let shapes: Vec<Vec<FieldId>> = shapes.old.iter().map(|&shape| project(shape)).collect();

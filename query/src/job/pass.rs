@@ -1,0 +1,198 @@
+//! One job's passes: find the windows that changed, and run each.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bson::{Bson, DateTime, Document, doc};
+use parking_lot::Mutex;
+use sonde_cluster::{Collection, Job};
+use sonde_model::{BUCKET_NANOS, MILLI_NANOS, Namespace};
+
+use super::progress::{Marks, Unfinished, mark};
+use super::window::{Window, Windows};
+use super::{JobSettings, JobStatus, Progress};
+use crate::error::{Error, ErrorKind, Result};
+use crate::{Queries, output};
+
+/// A crash costs at most this much work.
+const CHECKPOINT: Duration = Duration::from_millis(250);
+
+pub(super) struct Runner {
+    pub job: Job,
+    pub settings: JobSettings,
+    windows: Windows,
+    queries: Queries,
+    progress: Mutex<Progress>,
+    /// One pass at a time.
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl Runner {
+    pub fn new(job: Job, queries: Queries, now: DateTime) -> Result<Self> {
+        let settings = JobSettings::from_document(&job.settings)?;
+        let mut progress = Progress::from_document(&job.progress)?;
+        progress.current_at.get_or_insert(now);
+        let (windows, progress, turn) = (settings.windows()?, progress.into(), Default::default());
+        Ok(Self { job, settings, windows, queries, progress, turn })
+    }
+
+    pub async fn status(&self, now: DateTime) -> Result<JobStatus> {
+        let progress = self.progress.lock().clone();
+        let pending = self.pending(&progress, now).await?.0.len() as u64;
+        let since = progress.current_at.filter(|_| pending > 0);
+        Ok(JobStatus {
+            name: self.job.name.clone(),
+            from: self.job.from.clone(),
+            into: self.job.into.clone(),
+            settings: self.settings.clone(),
+            pending_windows: pending,
+            stale: since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since)),
+            windows_run: progress.windows_run,
+            last_error: progress.last_error,
+        })
+    }
+
+    /// Runs the windows that are behind, or `all` of them, and returns how many that was. A window
+    /// that fails holds no other back.
+    pub async fn pass(&self, all: bool, now: DateTime) -> Result<u64> {
+        let _turn = self.turn.lock().await;
+        let mut progress = self.progress.lock().clone();
+        let before = progress.windows_run;
+        if all {
+            (progress.seen, progress.unfinished) = (Marks::new(), None);
+        }
+        let outcome = self.catch_up(&mut progress, now).await;
+        progress.last_error = outcome.as_ref().err().map(Error::to_string);
+        // A pass that changed nothing else is not worth a log entry.
+        let is_news = *self.progress.lock()
+            != Progress { current_at: progress.current_at, ..progress.clone() };
+        if outcome.is_ok() {
+            progress.current_at = Some(now);
+        }
+        if is_news {
+            self.save(&progress).await?;
+        }
+        let ran = progress.windows_run - before;
+        *self.progress.lock() = progress;
+        outcome.map(|()| ran)
+    }
+
+    async fn catch_up(&self, progress: &mut Progress, now: DateTime) -> Result<()> {
+        self.expire(progress, now).await?;
+        let (pending, goal) = self.pending(progress, now).await?;
+        let (mut saved, mut failure) = (Instant::now(), None);
+        let retried = std::mem::take(&mut progress.failed).into_iter();
+        progress.failed =
+            retried.filter(|start| pending.iter().any(|w| w.start == *start)).collect();
+        let resumed_at = progress.unfinished.as_ref().map_or(i64::MAX, |pass| pass.reached);
+        for window in pending.into_iter().rev() {
+            let outcome = self.run_window(window).await;
+            match &outcome {
+                Err(error) if is_passing(error) => return outcome,
+                _ => progress.failed.retain(|start| *start != window.start),
+            }
+            match outcome {
+                Ok(()) => progress.windows_run += 1,
+                Err(error) => {
+                    progress.failed.push(window.start);
+                    let message = format!("the window from {} failed: {error}", window.dates().0);
+                    failure.get_or_insert(Error::new(error.kind(), error.code(), message));
+                }
+            }
+            // Until it is past where an interrupted pass got to, that one's record says more.
+            if window.start <= resumed_at {
+                progress.unfinished =
+                    Some(Unfinished { goal: goal.clone(), reached: window.start });
+            }
+            if saved.elapsed() >= CHECKPOINT {
+                self.save(progress).await?;
+                saved = Instant::now();
+            }
+        }
+        (progress.seen, progress.unfinished) = (goal, None);
+        failure.map_or(Ok(()), Err)
+    }
+
+    async fn save(&self, progress: &Progress) -> Result<()> {
+        self.queries.router.record_job_progress(self.job.epoch, progress.to_document()?).await?;
+        self.progress.lock().clone_from(progress);
+        Ok(())
+    }
+
+    fn collection(&self, name: &Namespace) -> Result<Arc<Collection>> {
+        Ok(self.queries.router.catalog().existing(name)?.clone())
+    }
+
+    /// The start of the oldest window to keep.
+    fn cutoff(&self, now: DateTime) -> Option<i64> {
+        let keep = i64::try_from(self.settings.keep?.as_millis()).ok()?;
+        Some(self.windows.containing(now.timestamp_millis().checked_sub(keep)?).ok()?.start)
+    }
+
+    async fn expire(&self, progress: &mut Progress, now: DateTime) -> Result<()> {
+        if let Some(end) = self.cutoff(now).filter(|&cutoff| Some(cutoff) > progress.kept_from) {
+            let nothing = self.queries.router.draft(&*self.collection(&self.job.into)?)?;
+            nothing.publish(Window { start: i64::MIN, end }.ids(), Some(self.job.epoch)).await?;
+            progress.kept_from = Some(end);
+        }
+        Ok(())
+    }
+
+    /// The windows that are behind, and the log indexes that running them will have read.
+    async fn pending(
+        &self,
+        progress: &Progress,
+        now: DateTime,
+    ) -> Result<(BTreeSet<Window>, Marks)> {
+        let (router, from) = (&self.queries.router, self.collection(&self.job.from)?);
+        let failed = progress.failed.iter().map(|&start| self.windows.containing(start));
+        let (mut pending, mut goal) = (failed.collect::<Result<BTreeSet<_>>>()?, Marks::new());
+        for &shard in &router.catalog().shards {
+            let mut latest = mark(&progress.seen, shard);
+            for (start, index) in router.changes(shard, from.id, latest).await? {
+                let windows = self
+                    .windows
+                    .covering(start / MILLI_NANOS, (start + BUCKET_NANOS) / MILLI_NANOS)?;
+                pending.extend(
+                    windows.into_iter().filter(|w| !progress.has_run(shard, index, w.start)),
+                );
+                latest = latest.max(index);
+            }
+            goal.push((shard, latest));
+        }
+        let cutoff = self.cutoff(now).max(progress.kept_from);
+        pending.retain(|window| cutoff.is_none_or(|cutoff| window.start >= cutoff));
+        Ok((pending, goal))
+    }
+
+    async fn run_window(&self, window: Window) -> Result<()> {
+        let from = self.collection(&self.job.from)?;
+        let time_field = from.spec.as_ref().map_or("", |spec| &spec.time_field);
+        let mut rows = match self.settings.request(&from.name, time_field, window) {
+            Some(request) => self.queries.read(&request).await?,
+            None => self.queries.summarise(&from.name, window.time()).await?,
+        };
+        let mut draft = self.queries.router.draft(&*self.collection(&self.job.into)?)?;
+        let mut positions = 0i64..;
+        while let Some(batch) = rows.next_batch().await? {
+            let keyed =
+                batch.into_iter().zip(&mut positions).map(|(row, at)| keyed(row, window, at));
+            output::extend(&mut draft, keyed.collect()).await?;
+        }
+        fail::fail_point!("job-before-publish");
+        Ok(draft.publish(window.ids(), Some(self.job.epoch)).await?)
+    }
+}
+
+/// Whether an error is about the node's state, and so would meet every other window too.
+fn is_passing(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Cancelled | ErrorKind::Conflict)
+}
+
+/// A row with no `_id` of its own is keyed by its position in the window.
+fn keyed(mut row: Document, window: Window, position: i64) -> Document {
+    let key = row.remove("_id").unwrap_or(Bson::Int64(position));
+    let id = doc! { "window": window.dates().0, "key": key };
+    [("_id".to_owned(), id.into())].into_iter().chain(row).collect()
+}

@@ -1,0 +1,56 @@
+//! What a job keeps in the catalog, so that it resumes where it stopped.
+
+use bson::{DateTime, Document};
+use serde::{Deserialize, Serialize};
+use sonde_model::ShardId;
+
+use crate::error::{Error, Result};
+
+/// A log index for each shard.
+pub(super) type Marks = Vec<(ShardId, u64)>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Progress {
+    /// Every change up to these is in the output, but for the windows in `failed`.
+    pub seen: Marks,
+    pub unfinished: Option<Unfinished>,
+    /// The starts of windows to try again.
+    pub failed: Vec<i64>,
+    /// Windows that start before this have been deleted.
+    pub kept_from: Option<i64>,
+    /// When the last pass that left nothing behind began.
+    pub current_at: Option<DateTime>,
+    pub windows_run: u64,
+    pub last_error: Option<String>,
+}
+
+/// A pass that is under way, newest window first.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Unfinished {
+    /// What `seen` becomes when it ends.
+    pub goal: Marks,
+    /// It has run the windows from this start on.
+    pub reached: i64,
+}
+
+pub(super) fn mark(marks: &Marks, shard: ShardId) -> u64 {
+    marks.iter().find(|mark| mark.0 == shard).map_or(0, |mark| mark.1)
+}
+
+impl Progress {
+    pub fn to_document(&self) -> Result<Document> {
+        bson::serialize_to_document(self).map_err(|why| Error::internal(why.to_string()))
+    }
+
+    pub fn from_document(document: &Document) -> Result<Self> {
+        bson::deserialize_from_document(document.clone())
+            .map_err(|why| Error::internal(why.to_string()))
+    }
+
+    /// Whether the unfinished pass has dealt with a shard's change to the window at `start`.
+    pub fn has_run(&self, shard: ShardId, index: u64, start: i64) -> bool {
+        let covers = |pass: &Unfinished| start >= pass.reached && index <= mark(&pass.goal, shard);
+        self.unfinished.as_ref().is_some_and(covers)
+    }
+}

@@ -1,0 +1,105 @@
+//! What a user chooses about a job.
+
+use std::time::Duration;
+
+use bson::{Bson, Document};
+use serde::{Deserialize, Serialize};
+use sonde_model::Namespace;
+
+use super::window::{Window, Windows};
+use crate::error::{Error, Result, code};
+use crate::output::Output;
+use crate::{Queries, Request};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobSettings {
+    /// Whole days, or a part of one that divides it evenly.
+    pub window: Duration,
+    /// The pause between passes.
+    pub refresh: Duration,
+    /// Whose midnight the windows start from. `None` is UTC.
+    pub timezone: Option<String>,
+    /// Windows that ended longer ago than this are deleted, and not run.
+    pub keep: Option<Duration>,
+    /// `None` summarises each device.
+    #[serde(with = "as_bson")]
+    pub pipeline: Option<Vec<Bson>>,
+}
+
+impl Default for JobSettings {
+    fn default() -> Self {
+        let (window, refresh) = (Duration::from_secs(3600), Duration::from_secs(60));
+        Self { window, refresh, timezone: None, keep: None, pipeline: None }
+    }
+}
+
+impl JobSettings {
+    const MIN_REFRESH: Duration = Duration::from_millis(100);
+
+    pub(super) fn windows(&self) -> Result<Windows> {
+        Windows::new(self.window, self.timezone.as_deref())
+    }
+
+    pub(super) fn check(&self, from: &Namespace, queries: &Queries) -> Result<()> {
+        let refuse = |message: &str| Err(Error::invalid(code::BAD_VALUE, message));
+        let window = self.windows()?.containing(0)?;
+        if self.refresh < Self::MIN_REFRESH {
+            return refuse("--refresh must be at least 100ms");
+        } else if self.keep.is_some_and(|keep| keep.is_zero()) {
+            return refuse("--keep must be more than zero; leave it out to keep everything");
+        } else if self.pipeline.iter().flatten().any(|stage| Output::stage(stage).is_some()) {
+            return refuse(
+                "a job writes to --into by itself; remove $merge or $out from its pipeline",
+            );
+        }
+        self.request(from, "time", window)
+            .map_or(Ok(()), |request| queries.plan(&request).map(drop))
+    }
+
+    /// The query for one window, if the job has a pipeline.
+    pub(super) fn request(
+        &self,
+        from: &Namespace,
+        time_field: &str,
+        window: Window,
+    ) -> Option<Request> {
+        let (start, end) = window.dates();
+        let within = bson::bson!({ "$match": { time_field: { "$gte": start, "$lt": end } } });
+        let pipeline = [within].into_iter().chain(self.pipeline.clone()?).collect();
+        let mut request = Request::new(from.clone(), pipeline);
+        request.variables = bson::doc! { "windowStart": start, "windowEnd": end };
+        Some(request)
+    }
+
+    pub(super) fn to_document(&self) -> Result<Document> {
+        bson::serialize_to_document(self)
+            .map_err(|why| Error::invalid(code::BAD_VALUE, why.to_string()))
+    }
+
+    pub(super) fn from_document(document: &Document) -> Result<Self> {
+        bson::deserialize_from_document(document.clone())
+            .map_err(|why| Error::internal(why.to_string()))
+    }
+}
+
+/// A pipeline is kept as bytes, since serde would read an operator like `$regex` as Extended JSON.
+mod as_bson {
+    use bson::{Binary, Bson, spec::BinarySubtype};
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+    use sonde_model::value;
+
+    pub fn serialize<S: Serializer>(stages: &Option<Vec<Bson>>, to: S) -> Result<S::Ok, S::Error> {
+        let bytes = stages.clone().map(|stages| value::to_bytes(&Bson::Array(stages)));
+        let bytes = bytes.transpose().map_err(ser::Error::custom)?;
+        bytes.iter().try_for_each(|bytes| value::check(bytes)).map_err(ser::Error::custom)?;
+        bytes.map(|bytes| Binary { subtype: BinarySubtype::Generic, bytes }).serialize(to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<Bson>>, D::Error> {
+        match Option::<Binary>::deserialize(from)?.map(|binary| value::from_bytes(&binary.bytes)) {
+            None => Ok(None),
+            Some(Some(Bson::Array(stages))) => Ok(Some(stages)),
+            Some(_) => Err(de::Error::custom("a job's pipeline is damaged")),
+        }
+    }
+}

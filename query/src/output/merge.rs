@@ -1,0 +1,189 @@
+//! `$merge`: each result meets the stored document with the same `on` fields, if there is one.
+
+use std::sync::Arc;
+
+use bson::{Bson, Document, bson, doc};
+use foldhash::HashMap;
+use sonde_model::{Namespace, key, order};
+
+use super::target::Target;
+use super::{DUPLICATE_KEY, with_id_first};
+use crate::error::{Error, Result};
+use crate::run::Cursor;
+use crate::stage::Update;
+use crate::value::{FieldPath, document_footprint};
+use crate::{Queries, Request};
+
+/// Matching on fields other than `_id` reads the whole target for each batch, so they are large.
+const BATCH_BYTES: usize = 8 << 20;
+
+pub struct Merge {
+    pub into: Namespace,
+    pub on: Option<Vec<FieldPath>>,
+    pub when_matched: WhenMatched,
+    pub when_not_matched: WhenNotMatched,
+}
+
+pub enum WhenMatched {
+    Merge,
+    Replace,
+    Keep,
+    Fail,
+    Update(Update),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WhenNotMatched {
+    Insert,
+    Discard,
+    Fail,
+}
+
+/// Documents by the keys of their `on` fields, and whether each has to be written.
+type Matches = HashMap<Vec<u8>, (Document, bool)>;
+
+impl Merge {
+    pub async fn write(self, results: &mut Cursor, queries: &Queries) -> Result<()> {
+        let target = Arc::new(Target::open(&self.into, self.on.clone(), &queries.router).await?);
+        let (merge, mut batch, mut bytes) = (Arc::new(self), Vec::new(), 0);
+        while let Some(documents) = results.next_batch().await? {
+            bytes += documents.iter().map(document_footprint).sum::<usize>();
+            batch.extend(documents);
+            if bytes >= BATCH_BYTES {
+                merge.write_batch(std::mem::take(&mut batch), &target, queries).await?;
+                bytes = 0;
+            }
+        }
+        if batch.is_empty() { Ok(()) } else { merge.write_batch(batch, &target, queries).await }
+    }
+
+    async fn write_batch(
+        self: &Arc<Self>,
+        mut results: Vec<Document>,
+        target: &Arc<Target>,
+        queries: &Queries,
+    ) -> Result<()> {
+        // Readings merge by themselves as they are stored, so nothing needs to be read.
+        let is_default = matches!(self.when_matched, WhenMatched::Merge)
+            && self.when_not_matched == WhenNotMatched::Insert;
+        if is_default && target.holds_readings() {
+            return target.write(results, false).await;
+        }
+        if !target.holds_readings() && target.on.iter().any(|path| path.as_str() == "_id") {
+            results = results.into_iter().map(with_id_first).collect::<Result<_>>()?;
+        }
+        let _turn = queries.merge_turn.lock().await;
+        let mut matches = self.fetch(&results, &target.on, queries).await?;
+        let (merge, shared) = (self.clone(), target.clone());
+        let resolve = move || {
+            // As in MongoDB, what came before a failure is stored.
+            let outcome =
+                results.into_iter().try_for_each(|new| merge.resolve(new, &shared, &mut matches));
+            (matches.into_values().filter(|found| found.1).map(|found| found.0).collect(), outcome)
+        };
+        let resolved = tokio::task::spawn_blocking(resolve).await;
+        let (changed, outcome) = resolved.map_err(|_| Error::internal("$merge failed"))?;
+        target.write(changed, true).await.and(outcome)
+    }
+
+    /// The stored documents that `results` match.
+    async fn fetch(
+        &self,
+        results: &[Document],
+        on: &[FieldPath],
+        queries: &Queries,
+    ) -> Result<Matches> {
+        let among = |path: &FieldPath| {
+            let values: Vec<Bson> =
+                results.iter().filter_map(|new| on_value(new, path).ok()).collect();
+            (path.as_str().to_owned(), bson!({ "$in": values }))
+        };
+        let filter: Document = on.iter().map(among).collect();
+        let request = Request::new(self.into.clone(), vec![doc! { "$match": filter }.into()]);
+        let mut stored = queries.read(&request).await?;
+        let wanted: foldhash::HashSet<_> =
+            results.iter().filter_map(|new| on_key(new, on).ok()).collect();
+        let mut matches = Matches::default();
+        while let Some(documents) = stored.next_batch().await? {
+            for old in documents {
+                let Some(key) = on_key(&old, on).ok().filter(|key| wanted.contains(key)) else {
+                    continue;
+                };
+                if let Some((twin, _)) = matches.insert(key, (old, false)) {
+                    let (into, fields) = (&self.into, describe(&twin, on));
+                    let message = format!(
+                        "several documents of {into} have {fields}; merge on fields that are unique"
+                    );
+                    return Err(Error::invalid(51183, message));
+                }
+            }
+        }
+        Ok(matches)
+    }
+
+    fn resolve(&self, new: Document, target: &Target, matches: &mut Matches) -> Result<()> {
+        let (on, into) = (&target.on, &self.into);
+        let key = on_key(&new, on)?;
+        let Some((old, _)) = matches.get(&key) else {
+            if self.when_not_matched == WhenNotMatched::Fail {
+                let message =
+                    format!("$merge found no document of {into} with {}", describe(&new, on));
+                return Err(Error::invalid(13113, message));
+            } else if self.when_not_matched == WhenNotMatched::Insert {
+                matches.insert(key, (new, true));
+            }
+            return Ok(());
+        };
+        let mut merged = match &self.when_matched {
+            WhenMatched::Keep => return Ok(()),
+            WhenMatched::Fail => {
+                let message =
+                    format!("duplicate key: {into} has a document with {}", describe(old, on));
+                return Err(Error::invalid(DUPLICATE_KEY, message));
+            }
+            WhenMatched::Replace => new,
+            WhenMatched::Merge => old.clone().into_iter().chain(new).collect(),
+            WhenMatched::Update(update) => update.apply(old.clone(), &new)?,
+        };
+        let immutable = |what: &str| {
+            Error::invalid(66, format!("$merge cannot change {what} of a document of {into}"))
+        };
+        if let Some(id) = old.get("_id") {
+            let given = merged.insert("_id", id.clone());
+            if given.is_some_and(|given| order::compare(&given, id).is_ne()) {
+                return Err(immutable("the _id (leave _id out of the results)"));
+            }
+        }
+        if target.holds_readings() && on_key(&merged, on).ok().as_ref() != Some(&key) {
+            return Err(immutable("the device or time"));
+        }
+        matches.insert(key, (merged, true));
+        Ok(())
+    }
+}
+
+/// As under a unique index, a missing field is null.
+fn on_value(document: &Document, path: &FieldPath) -> Result<Bson> {
+    match path.value(document).unwrap_or(Bson::Null) {
+        Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined => {
+            let message =
+                format!("the \"on\" field {:?} of $merge must hold a single value", path.as_str());
+            Err(Error::invalid(51185, message))
+        }
+        value => Ok(value),
+    }
+}
+
+fn on_key(document: &Document, on: &[FieldPath]) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    for path in on {
+        key::append(&on_value(document, path)?, &mut bytes);
+    }
+    Ok(bytes)
+}
+
+fn describe(document: &Document, on: &[FieldPath]) -> Document {
+    on.iter()
+        .map(|path| (path.as_str().into(), path.value(document).unwrap_or(Bson::Null)))
+        .collect()
+}

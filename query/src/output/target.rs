@@ -1,0 +1,87 @@
+//! The collection that a `$merge` writes to.
+
+use bson::{Bson, Document};
+use sonde_cluster::Router;
+use sonde_model::{Batch, BatchBuilder, MILLI_NANOS, Namespace, ReadingsSpec};
+
+use super::with_id_first;
+use crate::error::{Error, Result, code};
+use crate::value::FieldPath;
+
+pub(super) struct Target {
+    router: Router,
+    name: Namespace,
+    /// `None` for a plain collection, which the first write creates if it is missing.
+    spec: Option<ReadingsSpec>,
+    pub on: Vec<FieldPath>,
+}
+
+impl Target {
+    pub async fn open(
+        name: &Namespace,
+        on: Option<Vec<FieldPath>>,
+        router: &Router,
+    ) -> Result<Self> {
+        let collection = router.catalog().collection(name).cloned();
+        let (router, name) = (router.clone(), name.clone());
+        let Some((collection, spec)) = collection.as_ref().and_then(|c| Some((c, c.spec.clone()?)))
+        else {
+            let on = on.unwrap_or_else(|| vec![FieldPath::lenient("_id")]);
+            return Ok(Self { router, name, spec: None, on });
+        };
+        let fields: Vec<&String> = spec.device_fields.iter().chain([&spec.time_field]).collect();
+        let identity: Vec<FieldPath> = fields.iter().map(|name| FieldPath::lenient(name)).collect();
+        if on.is_some_and(|on| {
+            on.len() != identity.len() || !on.iter().all(|p| identity.contains(p))
+        }) {
+            let message = format!(
+                "readings of {name} are identified by {fields:?}; leave \"on\" out, or give those"
+            );
+            return Err(Error::invalid(51183, message));
+        }
+        // A result would land beside such a reading, which would then count twice.
+        if router.has_fine_times(collection).await? {
+            let message = format!(
+                "{name} has times finer than the milliseconds that pipelines see, so $merge cannot \
+                 match its readings; merge into another collection"
+            );
+            return Err(Error::invalid(code::BAD_VALUE, message));
+        }
+        Ok(Self { router, name, spec: Some(spec), on: identity })
+    }
+
+    pub fn holds_readings(&self) -> bool {
+        self.spec.is_some()
+    }
+
+    /// A reading that is `whole` replaces the stored one, as a plain document always does.
+    pub async fn write(&self, documents: Vec<Document>, whole: bool) -> Result<()> {
+        if documents.is_empty() {
+            return Ok(());
+        }
+        let collection = self.router.ensure_collection(&self.name, self.spec.clone()).await?;
+        let Some(spec) = self.spec.clone() else {
+            let documents = documents.into_iter().map(with_id_first).collect::<Result<_>>()?;
+            return Ok(self.router.write_documents(&collection, documents).await?);
+        };
+        let batch = tokio::task::spawn_blocking(move || readings(&documents, &spec, whole)).await;
+        let batch = batch.map_err(|_| Error::internal("$merge failed"))??;
+        Ok(self.router.write_readings(&collection, batch).await?)
+    }
+}
+
+fn readings(documents: &[Document], spec: &ReadingsSpec, whole: bool) -> Result<Batch> {
+    let (mut builder, time_field) = (BatchBuilder::default(), FieldPath::lenient(&spec.time_field));
+    let refuse = |why: String| {
+        Error::invalid(51132, format!("$merge cannot store a result as a reading: {why}"))
+    };
+    for document in documents {
+        let Some(Bson::DateTime(time)) = time_field.value(document) else {
+            return Err(refuse(format!("its field {:?} is not a date", spec.time_field)));
+        };
+        let time = time.timestamp_millis().saturating_mul(MILLI_NANOS);
+        builder.push_document(document, time, spec).map_err(|why| refuse(why.to_string()))?;
+    }
+    let batch = builder.finish(spec.shard_key);
+    Ok(if whole { batch.into_replacements() } else { batch })
+}
