@@ -1,11 +1,12 @@
 //! What one summary tells of the fields of its readings. Throughout, `None` means that it cannot.
 
-use bson::{Bson, DateTime, Document};
+use bson::{Bson, DateTime};
 use sonde_engine::Blocks;
-use sonde_model::{Dictionary, Kind, Sum, Summaries, Summary, TimeRange, key, order};
+use sonde_model::{Dictionary, Kind, Sum, Summaries, Summary, TimeRange, key};
 
+use super::known::Known;
 use super::layout::{Layout, Layouts, Role, millis};
-use crate::expression::{Expr, Shortcut};
+use crate::expression::Expr;
 use crate::plan::Readings;
 use crate::value::{FieldPath, Value};
 
@@ -155,58 +156,21 @@ impl<'a> Entry<'a> {
     pub fn constant(&self, expr: &Expr) -> Option<Value> {
         match expr {
             Expr::Constant(value) => Some(value.clone()),
-            Expr::Variable(_) | Expr::Binding(_) => None,
-            Expr::Field(path) => {
-                let mut value = None;
-                self.parts(path, |part| {
-                    value = Some(part.constant()?);
-                    (part.summary.count == self.readings()).then_some(())
-                })?;
-                Some(value)
-            }
-            Expr::Object(_) | Expr::Array(_) => assemble(expr, |inner| self.constant(inner)),
-            Expr::Call(operator, arguments) => {
-                let dates = match (operator.shortcut, arguments.first()) {
-                    (Shortcut::Stepwise, Some(Expr::Field(path))) => self.dates(path),
-                    _ => None,
-                };
-                let rest = arguments.iter().skip(dates.is_some().into());
-                let mut values: Vec<_> = rest.map(|a| self.constant(a)).collect::<Option<_>>()?;
-                let Some([earliest, latest]) = dates else { return (operator.apply)(&values).ok() };
-                values.insert(0, Some(earliest));
-                let early = (operator.apply)(&values).ok()??;
-                values[0] = Some(latest);
-                let late = (operator.apply)(&values).ok()??;
-                order::compare(&early, &late).is_eq().then_some(Some(early))
-            }
+            _ => Known::of(expr, &|path| self.known(path))?.constant(),
         }
     }
 
-    /// The least and greatest value of a field that is a date in every reading.
-    fn dates(&self, path: &FieldPath) -> Option<[Bson; 2]> {
-        let mut dates = None;
-        self.parts(path, |Part { kind, summary, .. }| {
-            dates = Some([summary.min, summary.max].map(|at| DateTime::from_millis(at).into()));
-            (kind == Kind::Date && summary.count == self.readings()).then_some(())
+    /// For a field that has one type in every reading, or is in none.
+    fn known(&self, path: &FieldPath) -> Option<Known> {
+        let mut known = Known::Always(None);
+        self.parts(path, |part| {
+            let Summary { count, min, max, .. } = part.summary;
+            known = match part.summary.is_constant() {
+                true => Known::Always(Some(part.value(min)?)),
+                false => Known::between(part.value(min)?, part.value(max)?)?,
+            };
+            (count == self.readings()).then_some(())
         })?;
-        dates
-    }
-}
-
-/// The value of an object or an array, given those of its parts.
-pub(super) fn assemble(expr: &Expr, value: impl Fn(&Expr) -> Option<Value>) -> Option<Value> {
-    match expr {
-        Expr::Object(fields) => {
-            let mut document = Document::new();
-            for (name, field) in fields {
-                document.extend(value(field)?.map(|value| (name.clone(), value)));
-            }
-            Some(Some(document.into()))
-        }
-        Expr::Array(items) => {
-            let values = items.iter().map(|item| Some(value(item)?.unwrap_or(Bson::Null)));
-            Some(Some(Bson::Array(values.collect::<Option<_>>()?)))
-        }
-        _ => None,
+        Some(known)
     }
 }

@@ -5,7 +5,8 @@ use std::ops::Range;
 use foldhash::HashMap;
 use sonde_model::{Kind, Summary};
 
-use super::entry::{Entry, assemble};
+use super::entry::Entry;
+use super::known::{self, assemble};
 use super::latest::End;
 use super::reason::Obstacle;
 use super::vector::Vector;
@@ -15,6 +16,9 @@ use crate::error::Result;
 use crate::expression::Expr;
 use crate::stage::{Group, Groups};
 use crate::value::{Scalar, Value};
+
+/// Hours come one after another, so few answers about the time are worth keeping at once.
+const MAX_KEPT: usize = 1_000;
 
 /// Part of what an entry gives one accumulator.
 enum Term {
@@ -33,6 +37,8 @@ pub(super) struct Fold<'s, 'g> {
     /// Held back until every accumulator is known to be served.
     terms: Vec<(usize, Term)>,
     rank: Vec<u8>,
+    /// Parts of the key that the time alone decides, by their place and a range of buckets.
+    by_time: HashMap<(usize, i64, i64), Option<Scalar>>,
 }
 
 impl<'s, 'g> Fold<'s, 'g> {
@@ -40,7 +46,8 @@ impl<'s, 'g> Fold<'s, 'g> {
         let by_device =
             matches!(&scan.readings.spec.device_fields[..], [only] if group.is_by(only));
         let groups = Groups::new(group, &scan.context.budget);
-        Self { scan, group, groups, by_device, terms: Vec::new(), rank: Vec::new() }
+        let (terms, rank, by_time) = Default::default();
+        Self { scan, group, groups, by_device, terms, rank, by_time }
     }
 
     /// Prepares for so many blocks.
@@ -78,7 +85,7 @@ impl<'s, 'g> Fold<'s, 'g> {
                 self.groups.find_key(self.scan.identity.tuple(entry.device()))
             }
             _ => {
-                let values = group.key.iter().map(|expr| entry.constant(expr));
+                let values = (0..group.key.len()).map(|index| self.key_part(index, entry));
                 let values = values.collect::<Option<Vec<_>>>().ok_or(Obstacle::Key)?;
                 self.groups.find(group.id(values.into_iter()))
             }
@@ -98,6 +105,20 @@ impl<'s, 'g> Fold<'s, 'g> {
             }
         }
         Ok(())
+    }
+
+    /// Every device's hour asks the same of the calendar, so the answers are kept.
+    fn key_part(&mut self, index: usize, entry: &Entry<'_>) -> Option<Value> {
+        let expr = &self.group.key[index];
+        if !matches!(expr, Expr::Call(..)) {
+            return entry.constant(expr);
+        } else if self.by_time.len() > MAX_KEPT {
+            self.by_time.clear();
+        }
+        let (time, field) = (known::whole_buckets(entry.time()), self.scan.time_field());
+        let kept = self.by_time.entry((index, time.first, time.last));
+        let kept = kept.or_insert_with(|| known::throughout(expr, time, |p| p.as_str() == field));
+        kept.as_ref().map(Scalar::value).or_else(|| entry.constant(expr))
     }
 
     /// Adds decoded readings, a run of neighbours with one key at a time.

@@ -9,16 +9,19 @@
 //! |---|---|---|
 //! | `layout` | field names | the columns that hold a path |
 //! | `entry`, `verdict` | a summary | values and filters that are the same for all its readings |
+//! | `known` | least and greatest values | expressions that are constant between them |
 //! | `mask`, `vector` | columns | filters and expressions for many readings |
 //! | `fold`, `grouping` | both | groups |
 //! | `latest` | both | groups that need only each device's first or last reading |
 //! | `digest`, `statistics` | both | summaries as documents |
 //! | `rows` | both | documents, or the first k in some order |
+//! | `reason` | what summaries left | words for explain |
 
 mod digest;
 mod entry;
 mod fold;
 mod grouping;
+mod known;
 mod latest;
 mod layout;
 mod mask;

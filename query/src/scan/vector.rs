@@ -1,8 +1,10 @@
 //! Expressions on columns.
 
 use bson::DateTime;
-use sonde_model::{Batch, Dictionary, Kind, key};
+use foldhash::HashMap;
+use sonde_model::{Batch, Dictionary, Kind, TimeRange, key};
 
+use super::known;
 use super::layout::{Layouts, Role, millis};
 use crate::error::Result;
 use crate::expression::{Arithmetic, Expr, Operator, Scope, Shortcut};
@@ -23,20 +25,45 @@ pub(super) enum Vector<'a> {
 
 impl<'a> Vector<'a> {
     pub fn of(expr: &Expr, batch: &'a Batch, layouts: &Layouts<'_>, rows: &[u32]) -> Result<Self> {
+        let row_wise = || {
+            let evaluate = |&row: &u32| {
+                expr.evaluate(&Scope::of(&batch.document(row as usize))).map(Scalar::from)
+            };
+            rows.iter().map(evaluate).collect::<Result<_>>().map(Self::Mixed)
+        };
         match expr {
             Expr::Constant(value) => Ok(Self::Constant(value.clone())),
             Expr::Field(path) => Ok(Self::field(path, batch, layouts, rows)),
-            Expr::Call(operator, arguments) if !operator.is_lazy() => {
+            Expr::Call(operator, arguments) => {
+                if let Some(values) = Self::by_bucket(expr, batch, layouts, rows) {
+                    return Ok(values);
+                }
                 let arguments = arguments.iter().map(|a| Self::of(a, batch, layouts, rows));
-                Self::call(operator, &arguments.collect::<Result<Vec<_>>>()?, rows.len())
+                match arguments.collect::<Result<Vec<_>>>() {
+                    // The argument may have failed only where the operator would not look at it.
+                    Err(_) if operator.is_lazy() => row_wise(),
+                    arguments => Self::call(operator, &arguments?, rows.len()),
+                }
             }
-            _ => {
-                let evaluate = |&row: &u32| {
-                    expr.evaluate(&Scope::of(&batch.document(row as usize))).map(Scalar::from)
-                };
-                rows.iter().map(evaluate).collect::<Result<_>>().map(Self::Mixed)
-            }
+            _ => row_wise(),
         }
+    }
+
+    /// For an expression of the time alone that is constant over each of the rows' buckets.
+    fn by_bucket(expr: &Expr, batch: &Batch, layouts: &Layouts<'_>, rows: &[u32]) -> Option<Self> {
+        let is_time = |path: &FieldPath| layouts.get(path).role == Role::Time;
+        let (mut by_start, mut values) = (HashMap::default(), Vec::new());
+        while let Some(&row) = rows.get(values.len()) {
+            let first = batch.time[row as usize];
+            let bucket = known::whole_buckets(TimeRange { first, last: first });
+            let value = by_start.entry(bucket.first);
+            let value = value.or_insert_with(|| known::throughout(expr, bucket, is_time)).as_ref()?;
+            let is_within =
+                |&&row: &&u32| (bucket.first..=bucket.last).contains(&batch.time[row as usize]);
+            let count = rows[values.len()..].iter().take_while(is_within).count();
+            values.resize(values.len() + count, value.clone());
+        }
+        Some(Self::compact(values))
     }
 
     #[inline]
@@ -120,7 +147,7 @@ impl<'a> Vector<'a> {
                     return Ok(Self::Cells(Kind::Double, cells));
                 }
             }
-            (Shortcut::Stepwise, [Self::Cells(Kind::Date, dates), rest @ ..])
+            (_, [Self::Cells(Kind::Date, dates), rest @ ..])
                 if rest.iter().all(is_constant) =>
             {
                 return steps(operator, dates, arguments).map(Self::compact);
@@ -189,18 +216,18 @@ fn fold_doubles(operation: Arithmetic, arguments: &[Vector<'_>], len: usize) -> 
 
 fn steps(operator: &Operator, dates: &[i64], arguments: &[Vector<'_>]) -> Result<Vec<Scalar>> {
     let mut values: Vec<Value> = arguments.iter().map(|argument| argument.get(0)).collect();
-    let mut apply = |date| {
-        values[0] = Some(DateTime::from_millis(date).into());
-        (operator.apply)(&values).map(Scalar::from)
-    };
+    let date = |millis| Some(DateTime::from_millis(millis).into());
     let mut results = Vec::with_capacity(dates.len());
     for near in dates.chunks(DATES_AT_ONCE) {
         let (min, max) = near.iter().fold((i64::MAX, i64::MIN), |(a, b), &d| (a.min(d), b.max(d)));
-        let early = apply(min)?;
-        if early.is_same(&apply(max)?) {
-            results.resize(results.len() + near.len(), early);
-        } else {
-            near.iter().try_for_each(|&date| apply(date).map(|result| results.push(result)))?;
+        values[0] = date(min);
+        if operator.is_constant_between(&values, DateTime::from_millis(max)) {
+            results.resize(results.len() + near.len(), (operator.apply)(&values)?.into());
+            continue;
+        }
+        for &millis in near {
+            values[0] = date(millis);
+            results.push((operator.apply)(&values)?.into());
         }
     }
     Ok(results)

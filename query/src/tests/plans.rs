@@ -83,6 +83,8 @@ async fn a_plain_collection_is_read_by_id() {
         .await
         .unwrap();
 
+    let open = bson!([{ "$match": { "_id": { "$gt": 5, "$lt": 9 } } }]);
+    assert_eq!(counts(&store.explain(&open).await, ["documentsRead", "rowsReturned"]), [3, 3]);
     let pipeline = bson!([{ "$match": { "_id": { "$in": [7.0, 3, 40], "$lte": 20 } } }]);
     assert_eq!(store.run(&pipeline).await.unwrap(), [doc! { "_id": 3 }, doc! { "_id": 7 }]);
     assert_eq!(counts(&store.explain(&pipeline).await, ["documentsRead"]), [2]);
@@ -176,5 +178,40 @@ async fn the_ends_of_a_long_history_are_found_without_reading_it() {
             assert_eq!(store.run(&pipeline).await.unwrap(), store.run(&plain).await.unwrap());
         }
     }
+    store.close().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn summaries_serve_whatever_is_constant_over_a_bucket() {
+    let store = fleet(2, 6, 150).await;
+    let local = bson!({ "date": "$timestamp", "timezone": "Asia/Kathmandu" });
+    let (long, epoch) = (bson!({ "$toLong": "$timestamp" }), DateTime::from_millis(0));
+    let since = bson!({ "$subtract": ["$timestamp", epoch] });
+    let early = bson!({ "$lt": ["$timestamp", minute(35)] });
+    let keys = bson!([
+        { "$hour": &local },
+        { "$in": [{ "$dayOfWeek": &local }, [1, 7]] },
+        { "$dateToString": { "date": "$timestamp", "format": "%Y-%m-%d %H", "timezone": "+05:30" } },
+        { "$toDate": { "$subtract": [&long, { "$mod": [&long, 600_000] }] } },
+        { "$subtract": ["$timestamp", { "$mod": [since, 900_000] }] },
+        { "$floor": { "$divide": [&long, 1_200_000] } },
+        { "$hour": { "$add": ["$timestamp", 1_800_000] } },
+        { "$cond": [&early, "$site", { "$mod": ["$deviceId", 2] }] },
+        { "$switch": { "branches": [{ "case": { "$and": [&early, true] }, "then": 1 }], "default": 2 } },
+    ]);
+    for key in keys.as_array().unwrap() {
+        let group = bson!({ "$group": { "_id": key, "n": { "$sum": 1 }, "t": { "$max": "$t" } } });
+        let (pipeline, plain) = (bson!([&group]), bson!([{ "$skip": 0 }, group]));
+        assert_eq!(counts(&store.explain(&pipeline).await, ["readingsRead"]), [0], "{key}");
+        assert_eq!(store.run(&pipeline).await.unwrap(), store.run(&plain).await.unwrap(), "{key}");
+    }
+
+    let bound = bson!({ "$and": [{ "$eq": ["$$id", "$deviceId"] }, { "$gte": ["$timestamp", "$$from"] }] });
+    let mut request = store.request(&bson!([{ "$match": { "$expr": bound } }, { "$count": "n" }]));
+    request.variables = doc! { "id": 4, "from": minute(122) };
+    let plan = store.queries.explain(request).await.unwrap();
+    assert_eq!(counts(&plan, ["shards", "hoursVisited", "readingsRead"]), [1, 1, 3]);
+    let ragged = "the time range starts or ends inside a 5-minute bucket";
+    assert_eq!(plan.get("whyNotSummaries"), Some(&bson!([ragged])));
     store.close().await;
 }

@@ -63,7 +63,7 @@ pub struct Operator {
     pub(super) check: fn(&[Expr]) -> Result<()>,
     /// Gets as many values as `syntax` allows, and depends on nothing else.
     pub apply: fn(&[Value]) -> Result<Value>,
-    pub(super) lazy: Option<Lazy>,
+    pub lazy: Option<Lazy>,
     /// Whether the result holds still while the first argument runs from one date to another.
     holds_still: Option<fn(&[Value], i64, i64) -> Option<bool>>,
     pub shortcut: Shortcut,
@@ -125,7 +125,7 @@ pub enum Shortcut {
     None,
     /// On doubles it folds its arguments from the left with this operation.
     Doubles(Arithmetic),
-    /// If two dates as its first argument give one result, so does every date between them.
+    /// If two values as its first argument give one result, so does every value between them.
     Stepwise,
 }
 

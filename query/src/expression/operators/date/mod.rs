@@ -9,7 +9,7 @@ pub(super) mod parts;
 
 use bson::{Bson, DateTime};
 
-use super::{NULL, Operator, Shortcut, Syntax};
+use super::{NULL, Operator, Syntax};
 use super::{all_present, answer, constant, is_null, mismatch, string};
 use crate::error::{Error, Result};
 use crate::expression::Expr;
@@ -20,8 +20,7 @@ use crate::value::{Value, whole};
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("$dateTrunc", TRUNCATE, truncate)
         .checked(check_truncation)
-        .still_if(|all, first, last| is_level(truncate, all, first, last))
-        .with(Shortcut::Stepwise),
+        .still_if(|all, first, last| is_level(truncate, all, first, last)),
     Operator::new("$dateAdd", ADD, |all| add("$dateAdd", all, 1)).checked(check_addition),
     Operator::new("$dateSubtract", ADD, |all| add("$dateSubtract", all, -1))
         .checked(check_addition),
