@@ -1,8 +1,9 @@
 //! A plan, for people.
 
-use bson::{Bson, Document, doc};
+use bson::{Bson, DateTime, Document, doc};
+use sonde_model::{MAX_TIME, MILLI_NANOS, MIN_TIME, Projection};
 
-use super::{Merge, Plan, Step};
+use super::{Input, Merge, Plan, Readings, Step};
 
 impl Plan {
     pub fn describe(&self) -> Document {
@@ -26,9 +27,50 @@ impl Plan {
         doc! {
             "targeted": targeted,
             "shards": shards,
+            "reads": part.input.describe(),
             "shardsPart": shards_part,
             "mergerPart": merger_part,
             "mergeType": merge_type,
         }
+    }
+}
+
+impl Input {
+    fn describe(&self) -> String {
+        match self {
+            Self::Readings(readings) => readings.describe(),
+            Self::Digest(readings, _) => format!("summaries of {}", readings.describe()),
+            Self::Documents(ids) if ids.is_all() => "all documents".into(),
+            Self::Documents(_) => "the documents whose _id can match".into(),
+        }
+    }
+}
+
+impl Readings {
+    fn describe(&self) -> String {
+        let fields = match self.needs.projection() {
+            Projection::All => "all fields".into(),
+            Projection::Only(paths) if paths.is_empty() => "no fields".into(),
+            Projection::Only(paths) => {
+                Vec::from_iter(paths.iter().map(ToString::to_string)).join(", ")
+            }
+        };
+        let devices = match self.devices.ranges().len() {
+            _ if self.devices.is_all() => "all devices".into(),
+            1 => "1 device or range of devices".into(),
+            count => format!("{count} devices or ranges of devices"),
+        };
+        let date = |time: i64| {
+            let date = DateTime::from_millis(time.div_euclid(MILLI_NANOS));
+            date.try_to_rfc3339_string().unwrap_or_default()
+        };
+        let time = match (self.time.first, self.time.last) {
+            _ if self.time.is_empty() => "at no time".into(),
+            (MIN_TIME, MAX_TIME) => "at any time".into(),
+            (MIN_TIME, last) => format!("before {}", date(last + 1)),
+            (first, MAX_TIME) => format!("from {}", date(first)),
+            (first, last) => format!("from {} until {}", date(first), date(last + 1)),
+        };
+        format!("{fields}; for {devices}; {time}")
     }
 }

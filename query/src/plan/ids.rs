@@ -44,6 +44,10 @@ impl Ids {
         Self { ranges: KeyRange::union(vec![range]), keys: keys.or_else(|| Some(vec![EVERY_KEY])) }
     }
 
+    pub(super) fn is_all(&self) -> bool {
+        self.keys.is_none() && self.ranges.iter().any(KeyRange::is_all)
+    }
+
     /// The sorted ranges to read. `first_id` gives the least stored key in a range.
     pub fn ranges(
         &self,

@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use foldhash::HashMap;
-use sonde_model::{Kind, Summary};
+use sonde_model::{Batch, Kind, Summary};
 
 use super::entry::Entry;
 use super::known::{self, assemble};
 use super::latest::End;
+use super::layout::Layouts;
 use super::reason::Obstacle;
-use super::vector::Vector;
+use super::vector::{Vector, rows_at_once};
 use super::{Matches, Scan, mask};
 use crate::accumulator::{Accumulator, Reads};
 use crate::error::Result;
@@ -26,6 +27,13 @@ enum Term {
     Repeated(Scalar, u32),
     /// The value of the reading at this time.
     Edge(Scalar, i64),
+}
+
+/// Some of a batch's matching rows.
+struct Slice<'a> {
+    batch: &'a Batch,
+    layouts: &'a Layouts<'a>,
+    rows: &'a [u32],
 }
 
 pub(super) struct Fold<'s, 'g> {
@@ -121,9 +129,20 @@ impl<'s, 'g> Fold<'s, 'g> {
         kept.as_ref().map(Scalar::value).or_else(|| entry.constant(expr))
     }
 
+    pub fn add_matches(&mut self, Matches { batch, layouts, rows }: &Matches<'_>) -> Result<()> {
+        let arguments = self.group.accumulators.iter().map(|accumulator| &accumulator.argument);
+        let at_once = self.group.key.iter().chain(arguments).map(rows_at_once).min();
+        for rows in rows.chunks(at_once.unwrap_or(usize::MAX)) {
+            self.scan.context.check()?;
+            self.add_slice(&Slice { batch, layouts, rows })?;
+            self.groups.account()?;
+        }
+        Ok(())
+    }
+
     /// Adds decoded readings, a run of neighbours with one key at a time.
-    pub fn add_matches(&mut self, matches: &Matches<'_>) -> Result<()> {
-        let (Matches { batch, layouts, rows }, group) = (matches, self.group);
+    fn add_slice(&mut self, matches: &Slice<'_>) -> Result<()> {
+        let (&Slice { batch, layouts, rows }, group) = (matches, self.group);
         let key = group.key.iter().map(|expr| Vector::of(expr, batch, layouts, rows));
         let runs = self.runs(&key.collect::<Result<Vec<_>>>()?, matches);
         for (index, accumulator) in group.accumulators.iter().enumerate() {
@@ -148,8 +167,8 @@ impl<'s, 'g> Fold<'s, 'g> {
     }
 
     /// Ranges of the matching rows, each with its group. Where ranks matter, each has one device.
-    fn runs(&mut self, key: &[Vector<'_>], matches: &Matches<'_>) -> Vec<(usize, Range<usize>)> {
-        let Matches { batch, rows, .. } = matches;
+    fn runs(&mut self, key: &[Vector<'_>], matches: &Slice<'_>) -> Vec<(usize, Range<usize>)> {
+        let Slice { batch, rows, .. } = matches;
         let mut changed = vec![false; rows.len() + 1];
         (changed[0], changed[rows.len()]) = (true, true);
         key.iter().for_each(|values| values.mark_changes(&mut changed));
@@ -177,7 +196,7 @@ impl<'s, 'g> Fold<'s, 'g> {
         &mut self,
         index: usize,
         runs: &[(usize, Range<usize>)],
-        Matches { batch, layouts, rows }: &Matches<'_>,
+        &Slice { batch, layouts, rows }: &Slice<'_>,
     ) -> Result<()> {
         let values = Vector::of(&self.group.accumulators[index].argument, batch, layouts, rows)?;
         for (at, nth) in runs.iter().flat_map(|(at, run)| run.clone().map(|nth| (*at, nth))) {
@@ -193,7 +212,7 @@ impl<'s, 'g> Fold<'s, 'g> {
         &mut self,
         index: usize,
         runs: &[(usize, Range<usize>)],
-        Matches { batch, layouts, rows }: &Matches<'_>,
+        &Slice { batch, layouts, rows }: &Slice<'_>,
     ) -> Result<()> {
         let accumulator = &self.group.accumulators[index];
         if accumulator.argument.computes() {

@@ -13,7 +13,6 @@ use crate::accumulator::{Accumulator, Reads};
 use crate::error::{Error, Result};
 use crate::run::{CORES, STACK_BYTES};
 use crate::stage::{Group, Groups};
-use crate::value::Needs;
 
 /// A scan that has decoded this many readings is worth more threads.
 const LONG_SCAN: usize = 100_000;
@@ -75,10 +74,8 @@ impl Scan<'_> {
         fold.expect(blocks.len());
         // Five minutes are seldom any more constant than an hour in what they measure.
         let is_hopeless = |accumulator: &Accumulator| {
-            let mut needs = Needs::default();
-            accumulator.argument.add_needs(&mut needs);
             accumulator.reads() == Reads::Sequence
-                || accumulator.argument.computes() && !self.identity.is_enough_for(&needs)
+                || accumulator.argument.computes() && !self.identity.decides(&accumulator.argument)
         };
         let spans = match group.accumulators.iter().any(is_hopeless) {
             true => &[Span::Hour][..],

@@ -24,9 +24,7 @@ impl Known {
     /// For values that lie between these two, in either order, and share their type.
     pub fn between(a: Bson, b: Bson) -> Option<Self> {
         let ends = match (&a, &b) {
-            (Bson::Double(a), Bson::Double(b)) if a.is_finite() && b.is_finite() => {
-                a.total_cmp(b)
-            }
+            (Bson::Double(a), Bson::Double(b)) if a.is_finite() && b.is_finite() => a.total_cmp(b),
             (Bson::Int32(_), Bson::Int32(_))
             | (Bson::Int64(_), Bson::Int64(_))
             | (Bson::DateTime(_), Bson::DateTime(_)) => compare(&a, &b),
@@ -157,6 +155,8 @@ fn is_monotonic(operator: &Operator, at: usize, values: &[Value], low: &Bson) ->
         ("$mod", 0) => {
             let quotient = |value: &Bson| {
                 let number = whole(value).filter(|_| !matches!(value, Bson::Double(_)))?;
+                // Beyond this, a divisor that is a double would round it.
+                (number.unsigned_abs() < 1 << 53).then_some(())?;
                 number.checked_div(whole(values[1].as_ref()?)?)
             };
             quotient(low).is_some() && quotient(low) == values[0].as_ref().and_then(quotient)

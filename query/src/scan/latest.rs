@@ -14,7 +14,6 @@ use crate::accumulator::{Accumulator, Function};
 use crate::error::Result;
 use crate::filter::{Filter, Predicate};
 use crate::stage::{Group, Groups};
-use crate::value::Needs;
 
 /// An end of a device's readings.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,11 +53,8 @@ impl Scan<'_> {
             _ => fold.end(accumulator),
         };
         let ends: Option<Vec<End>> = group.accumulators.iter().map(end).collect();
-        let mut key = Needs::default();
-        group.key.iter().for_each(|expr| expr.add_needs(&mut key));
-        let Some(ends) = ends.filter(|_| self.identity.is_device_alone(&key)) else {
-            return Ok(None);
-        };
+        let is_by_device = group.key.iter().all(|expr| self.identity.is_of_device(expr));
+        let Some(ends) = ends.filter(|_| is_by_device) else { return Ok(None) };
         let roster = self.snapshot.roster(self.collection, &self.readings.devices)?;
         for end in [End::Earliest, End::Latest] {
             // With no accumulators, any one reading of a device will do.

@@ -1,11 +1,12 @@
 //! Where the values of a path are kept: in the reading's identity, or in columns.
 
 use bson::{Bson, DateTime};
-use sonde_model::{Field, Kind, MILLI_NANOS, Path, Projection, ReadingsSpec, key};
+use sonde_model::{Field, Kind, MILLI_NANOS, Path, ReadingsSpec, key};
 
+use crate::expression::Expr;
 use crate::plan::Readings;
 use crate::stage::Sort;
-use crate::value::{FieldPath, Needs};
+use crate::value::FieldPath;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
@@ -95,16 +96,22 @@ impl<'a> Identity<'a> {
         device.get(self.hash_len..).unwrap_or_default()
     }
 
-    /// Whether the fields are all parts of the device.
-    pub fn is_device_alone(&self, needs: &Needs) -> bool {
-        let is_device = |path| matches!(Role::of(path, &self.readings.spec), Role::Device(_));
-        needs.projection() != Projection::All && needs.paths().iter().all(is_device)
+    /// Whether the device alone decides the expression.
+    pub fn is_of_device(&self, expr: &Expr) -> bool {
+        self.reads_only(expr, |role| matches!(role, Role::Device(_)))
     }
 
-    /// Whether the fields are all the time, or parts of the device.
-    pub fn is_enough_for(&self, needs: &Needs) -> bool {
-        let role = |path| Role::of(path, &self.readings.spec);
-        needs.paths().iter().all(|path| matches!(role(path), Role::Time | Role::Device(_)))
+    /// Whether the device and the time do.
+    pub fn decides(&self, expr: &Expr) -> bool {
+        self.reads_only(expr, |role| matches!(role, Role::Time | Role::Device(_)))
+    }
+
+    fn reads_only(&self, expr: &Expr, is_allowed: fn(Role) -> bool) -> bool {
+        match expr {
+            Expr::Field(path) => is_allowed(Role::of(path, &self.readings.spec)),
+            Expr::Variable(_) => false,
+            _ => expr.children().into_iter().all(|child| self.reads_only(child, is_allowed)),
+        }
     }
 
     /// Whether [`Self::write_rank`] can apply the sort.

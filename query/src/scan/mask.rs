@@ -4,7 +4,7 @@ use bson::{Bson, DateTime};
 use sonde_model::{Batch, Column, Kind, key};
 
 use super::layout::{Layouts, Role, millis};
-use super::vector::Vector;
+use super::vector::{Vector, rows_at_once};
 use crate::error::Result;
 use crate::filter::{Comparison, Filter, Predicate};
 use crate::value::{FieldPath, is_true};
@@ -37,10 +37,11 @@ pub(super) fn of(
             live.iter_mut().zip(passed).for_each(|(live, passed)| *live &= passed);
         }
         Filter::Expr(expr) => {
-            let rows = rows(&live);
-            let values = Vector::of(expr, batch, layouts, &rows)?;
-            for (at, &row) in rows.iter().enumerate() {
-                live[row as usize] = is_true(values.get(at).as_ref());
+            for rows in rows(&live).chunks(rows_at_once(expr)) {
+                let values = Vector::of(expr, batch, layouts, rows)?;
+                for (at, &row) in rows.iter().enumerate() {
+                    live[row as usize] = is_true(values.get(at).as_ref());
+                }
             }
         }
     }

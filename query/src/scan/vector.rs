@@ -13,6 +13,15 @@ use crate::value::{FieldPath, Number, Scalar, Value};
 /// Neighbouring dates that are tried together: few enough to fall within one step, mostly.
 const DATES_AT_ONCE: usize = 32;
 
+/// How many rows to evaluate an expression for at once, so that their values take little memory.
+pub(super) fn rows_at_once(expr: &Expr) -> usize {
+    match expr {
+        // These can build a large value from a small reading.
+        Expr::Binding(_) | Expr::Call(Operator { name: "$range", .. }, _) => 8,
+        _ => expr.children().into_iter().map(rows_at_once).min().unwrap_or(2_048),
+    }
+}
+
 /// An expression's values for some rows of a batch.
 pub(super) enum Vector<'a> {
     Constant(Value),
@@ -57,7 +66,8 @@ impl<'a> Vector<'a> {
             let first = batch.time[row as usize];
             let bucket = known::whole_buckets(TimeRange { first, last: first });
             let value = by_start.entry(bucket.first);
-            let value = value.or_insert_with(|| known::throughout(expr, bucket, is_time)).as_ref()?;
+            let value =
+                value.or_insert_with(|| known::throughout(expr, bucket, is_time)).as_ref()?;
             let is_within =
                 |&&row: &&u32| (bucket.first..=bucket.last).contains(&batch.time[row as usize]);
             let count = rows[values.len()..].iter().take_while(is_within).count();
@@ -147,9 +157,7 @@ impl<'a> Vector<'a> {
                     return Ok(Self::Cells(Kind::Double, cells));
                 }
             }
-            (_, [Self::Cells(Kind::Date, dates), rest @ ..])
-                if rest.iter().all(is_constant) =>
-            {
+            (_, [Self::Cells(Kind::Date, dates), rest @ ..]) if rest.iter().all(is_constant) => {
                 return steps(operator, dates, arguments).map(Self::compact);
             }
             _ => {}

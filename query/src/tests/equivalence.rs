@@ -125,7 +125,9 @@ fn expression(rng: &mut StdRng) -> Bson {
         &path, &path, &path, &path, "$t", { "in": [&path] }, { "$literal": 2.5 }, { "$gt": [&path, 30] },
         truncated("hour", 1), truncated("minute", 15), truncated("minute", 7),
         { "$multiply": ["$h", 1.5] }, { "$add": ["$h", "$none"] }, { "$subtract": ["$h", 3] },
-        { "$divide": ["$h", 4] },
+        { "$divide": ["$h", 4] }, { "$hour": { "date": "$timestamp", "timezone": "Asia/Kolkata" } },
+        { "$cond": [{ "$lt": [&path, 45] }, "$h", 0] }, { "$eq": [&path, 25] },
+        { "$subtract": ["$h", { "$mod": ["$h", 120] }] }, { "$floor": { "$divide": ["$h", -99] } },
     ]);
     pick(rng, choices)
 }
@@ -198,6 +200,21 @@ fn summary(rng: &mut StdRng) -> Bson {
         { "$facet": { "x": [group(rng)], "n": [sort(rng, "t", "h"), { "$limit": 2 }, { "$project": { "h": 1 } }] } },
     ]);
     pick(rng, choices)
+}
+
+/// A group that needs only the ends of each device.
+fn ends(rng: &mut StdRng) -> [Bson; 2] {
+    let mut group = doc! { "_id": pick(rng, bson!([null, "$deviceId", { "d": "$deviceId" }])) };
+    for name in ["x", "y"] {
+        let value = if rng.random_bool(0.2) { "$$ROOT".into() } else { format!("${}", field(rng)) };
+        let calls = bson!([
+            { "$first": &value }, { "$last": &value }, { "$max": "$timestamp" },
+            { "$top": { "output": [&value], "sortBy": { "timestamp": -1 } } },
+        ]);
+        group.insert(name, pick(rng, calls));
+    }
+    // The group's `_id` is spelled as in the readings at those ends, and this device's varies.
+    [bson!({ "$match": { "deviceId": { "$ne": 512 } } }), bson!({ "$group": group })]
 }
 
 /// A pipeline whose rows have a defined order.

@@ -206,12 +206,36 @@ async fn summaries_serve_whatever_is_constant_over_a_bucket() {
         assert_eq!(store.run(&pipeline).await.unwrap(), store.run(&plain).await.unwrap(), "{key}");
     }
 
-    let bound = bson!({ "$and": [{ "$eq": ["$$id", "$deviceId"] }, { "$gte": ["$timestamp", "$$from"] }] });
+    let bound =
+        bson!({ "$and": [{ "$eq": ["$$id", "$deviceId"] }, { "$gte": ["$timestamp", "$$from"] }] });
     let mut request = store.request(&bson!([{ "$match": { "$expr": bound } }, { "$count": "n" }]));
     request.variables = doc! { "id": 4, "from": minute(122) };
     let plan = store.queries.explain(request).await.unwrap();
     assert_eq!(counts(&plan, ["shards", "hoursVisited", "readingsRead"]), [1, 1, 3]);
     let ragged = "the time range starts or ends inside a 5-minute bucket";
     assert_eq!(plan.get("whyNotSummaries"), Some(&bson!([ragged])));
+    store.close().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_jobs_rows_are_read_by_window_and_key() {
+    let store = Store::open(1, None).await;
+    let (router, from) = (store.node.router(), "plant.raw".parse().unwrap());
+    router.create_collection(&from, Some(ReadingsSpec::default())).await.unwrap();
+    router.create_job("hourly", &from, &store.name, doc! {}).await.unwrap();
+    let row = |hour: i64, key: i32| doc! { "_id": { "window": minute(60 * hour), "key": key } };
+    let rows = (0..5).flat_map(|hour| (0..10).map(move |key| row(hour, key))).collect();
+    let collection = router.catalog().collection(&store.name).unwrap().clone();
+    router.write_documents(&collection, rows).await.unwrap();
+    for (filter, count) in [
+        (bson!({ "_id.window": { "$gte": minute(60), "$lt": minute(180) } }), 20),
+        (bson!({ "_id.window": { "$in": [minute(0), minute(240)] } }), 20),
+        (bson!({ "_id.key": 7.0 }), 5),
+        (bson!({ "_id.key": { "$in": [1, 9] }, "_id.window": { "$gt": minute(120) } }), 4),
+        (bson!({ "_id": row(2, 3).get("_id") }), 1),
+    ] {
+        let plan = store.explain(&bson!([{ "$match": &filter }])).await;
+        assert_eq!(counts(&plan, ["documentsRead", "rowsReturned"]), [count; 2], "{filter}");
+    }
     store.close().await;
 }
