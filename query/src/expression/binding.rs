@@ -2,7 +2,6 @@
 
 use bson::{Bson, Document};
 
-use super::limit::Meter;
 use super::operators::{int, mismatch};
 use super::syntax::Named;
 use super::syntax::Need::{Optional, Required};
@@ -97,7 +96,7 @@ impl Binding {
     }
 
     pub(super) fn evaluate(&self, scope: &Scope<'_>) -> Result<Value> {
-        let inputs = evaluate_all(self.inputs.iter(), scope)?;
+        let (inputs, mut hold) = evaluate_all(self.inputs.iter(), scope)?;
         let (subject, code) = match self.form {
             Form::Let => return self.body.evaluate(&scope.with(self.first, &inputs)),
             Form::Map => ("the input of $map", 16883),
@@ -106,13 +105,16 @@ impl Binding {
         };
         let mut inputs = inputs.into_iter();
         let (items, second) = match inputs.next().flatten() {
+            Some(Bson::Array(items)) if items.is_empty() && self.form == Form::Filter => {
+                (items, None)
+            }
             Some(Bson::Array(items)) => (items, inputs.next().flatten()),
             None | Some(Bson::Null | Bson::Undefined) => return Ok(Some(Bson::Null)),
             Some(other) => return Err(mismatch(subject, code, "an array", &other)),
         };
         let steps =
             items.into_iter().zip(0..).map(|(item, at)| [Some(item), Some(Bson::Int32(at))]);
-        let (mut results, mut meter) = (Vec::new(), Meter::default());
+        let mut results = Vec::new();
         match self.form {
             Form::Reduce => {
                 let step = |value, [item, at]: [Value; 2]| self.step(scope, &[item, at, value]);
@@ -131,7 +133,7 @@ impl Binding {
             _ => {
                 for values in steps {
                     let result = self.step(scope, &values)?;
-                    meter.add(result.as_ref())?;
+                    hold.add(result.as_ref())?;
                     results.push(result.unwrap_or(Bson::Null));
                 }
             }
@@ -140,11 +142,9 @@ impl Binding {
     }
 
     fn step(&self, scope: &Scope<'_>, values: &[Value]) -> Result<Value> {
-        let (scope, mut meter) = (scope.with(self.first, values), Meter::default());
-        let result = self.body.evaluate(&scope)?;
-        meter.add(result.as_ref())?;
-        scope.spend(meter.bytes())?;
-        Ok(result)
+        let mut hold = scope.hold();
+        values.iter().try_for_each(|value| hold.add(value.as_ref()))?;
+        self.body.evaluate(&scope.with(self.first, values))
     }
 }
 

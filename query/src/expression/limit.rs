@@ -1,11 +1,13 @@
 //! Bounds on what one expression may build, so that no pipeline exhausts the memory or the stack.
 
+use std::cell::Cell;
+
 use bson::Bson;
 
 use crate::error::{Error, ErrorKind, Result, code};
 use crate::value::footprint;
 
-/// MongoDB's limit too, though its values are smaller.
+/// What one evaluation may hold at once. MongoDB has this limit for each value.
 const MAX_BYTES: usize = 100 << 20;
 /// Twice what can be stored. Values are cloned, compared and dropped by recursion.
 const MAX_DEPTH: usize = 200;
@@ -38,18 +40,49 @@ impl Meter {
     pub fn reserve(&mut self, bytes: usize) -> Result<()> {
         self.bytes = self.bytes.saturating_add(bytes);
         if self.bytes > MAX_BYTES {
-            return Err(too_much("builds a value of over 100 MiB"));
+            return Err(too_much("holds over 100 MiB of values"));
         }
         Ok(())
     }
+}
 
-    pub fn bytes(&self) -> usize {
-        self.bytes
+/// What one evaluation holds now, over all its levels, and has handled so far.
+#[derive(Default)]
+pub(super) struct Ledger {
+    held: Cell<usize>,
+    work: Cell<u64>,
+}
+
+/// Values that count against a ledger until this is dropped.
+pub(super) struct Hold<'a> {
+    ledger: &'a Ledger,
+    before: usize,
+}
+
+impl Ledger {
+    pub fn hold(&self) -> Hold<'_> {
+        Hold { ledger: self, before: self.held.get() }
     }
 }
 
-pub(super) fn check_work(bytes: u64) -> Result<()> {
-    if bytes > MAX_WORK { Err(too_much("does too much work on one document")) } else { Ok(()) }
+impl Hold<'_> {
+    #[inline]
+    pub fn add(&mut self, value: Option<&Bson>) -> Result<()> {
+        let Ledger { held, work } = self.ledger;
+        let mut meter = Meter { bytes: held.get() };
+        meter.add(value)?;
+        work.set(work.get() + (meter.bytes - held.replace(meter.bytes)) as u64);
+        if work.get() > MAX_WORK {
+            return Err(too_much("does too much work on one document"));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        self.ledger.held.set(self.before);
+    }
 }
 
 #[cold]

@@ -1,4 +1,8 @@
 //! The expression language. [`Expr::evaluate`] defines what every expression means.
+//!
+//! Most operators are pure functions of their arguments' values, and are rows in the tables of
+//! `operators`. `syntax` turns each way of writing arguments into a list, `binding` has the four
+//! operators that define variables, and `limit` bounds what an evaluation may build.
 
 mod binding;
 mod limit;
@@ -13,7 +17,7 @@ pub use operators::{Arithmetic, Operator, Shortcut};
 pub use variable::{Scope, Variable, Variables};
 
 use self::binding::Binding;
-use self::limit::Meter;
+use self::limit::Hold;
 use crate::error::Result;
 use crate::value::{FieldPath, Needs, Value};
 
@@ -39,18 +43,18 @@ impl Expr {
             Self::Field(path) => Ok(path.value(scope.root())),
             Self::Variable(variable) => Ok(scope.get(variable)),
             Self::Object(fields) => {
-                let values = evaluate_all(fields.iter().map(|(_, field)| field), scope)?;
+                let (values, _hold) = evaluate_all(fields.iter().map(|(_, field)| field), scope)?;
                 let fields = fields.iter().zip(values);
                 let present = fields.filter_map(|((name, _), value)| Some((name.clone(), value?)));
                 Ok(Some(present.collect::<Document>().into()))
             }
             Self::Array(items) => {
-                let values = evaluate_all(items.iter(), scope)?.into_iter();
+                let values = evaluate_all(items.iter(), scope)?.0.into_iter();
                 Ok(Some(values.map(|value| value.unwrap_or(Bson::Null)).collect()))
             }
             Self::Call(operator, arguments) => match operator.lazy {
                 Some(lazy) => lazy(arguments.len(), &|at| arguments[at].evaluate(scope)),
-                None => (operator.apply)(&evaluate_all(arguments.iter(), scope)?),
+                None => (operator.apply)(&evaluate_all(arguments.iter(), scope)?.0),
             },
             Self::Binding(binding) => binding.evaluate(scope),
         }
@@ -68,7 +72,8 @@ impl Expr {
     pub fn add_needs(&self, needs: &mut Needs) {
         match self {
             Self::Field(path) => needs.add(path),
-            Self::Variable(Variable::Root) => needs.add_everything(),
+            // Chance differs for each document, so no plan may take one answer for several.
+            Self::Variable(Variable::Root | Variable::Random) => needs.add_everything(),
             _ => self.children().into_iter().for_each(|child| child.add_needs(needs)),
         }
     }
@@ -84,16 +89,15 @@ impl Expr {
     }
 }
 
-fn evaluate_all<'e>(
+fn evaluate_all<'e, 's>(
     exprs: impl ExactSizeIterator<Item = &'e Expr>,
-    scope: &Scope<'_>,
-) -> Result<Vec<Value>> {
-    let (mut values, mut meter) = (Vec::with_capacity(exprs.len()), Meter::default());
+    scope: &'s Scope<'_>,
+) -> Result<(Vec<Value>, Hold<'s>)> {
+    let (mut values, mut hold) = (Vec::with_capacity(exprs.len()), scope.hold());
     for expr in exprs {
         let value = expr.evaluate(scope)?;
-        meter.add(value.as_ref())?;
+        hold.add(value.as_ref())?;
         values.push(value);
     }
-    scope.spend(meter.bytes())?;
-    Ok(values)
+    Ok((values, hold))
 }

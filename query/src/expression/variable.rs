@@ -3,12 +3,12 @@
 //! A name is resolved as it is parsed: to a constant, or to a *slot*, which is the number of local
 //! variables that were in scope where it was defined.
 
-use std::cell::Cell;
 use std::sync::Arc;
 
 use bson::{Bson, Document};
 
-use super::{Expr, limit};
+use super::Expr;
+use super::limit::{Hold, Ledger, Meter};
 use crate::error::{Error, Result, code};
 use crate::value::{FieldPath, Value};
 
@@ -40,7 +40,7 @@ impl Variables {
 
     /// Adds the fields of a `let`, whose expressions may read no document.
     pub fn with_let(self, definitions: &Document) -> Result<Self> {
-        let mut meter = limit::Meter::default();
+        let mut meter = Meter::default();
         definitions.iter().try_fold(self, |variables, (name, source)| {
             Self::check_name(name)?;
             let expr = Expr::parse(source, &variables)?;
@@ -114,9 +114,7 @@ pub struct Scope<'a> {
 }
 
 enum Frame<'a> {
-    Outermost {
-        work: Cell<u64>,
-    },
+    Outermost(Ledger),
     /// The values of the slots from `first` on.
     Inner {
         first: usize,
@@ -127,7 +125,7 @@ enum Frame<'a> {
 
 impl<'a> Scope<'a> {
     pub fn of(root: &'a Document) -> Self {
-        Self { root, frame: Frame::Outermost { work: Cell::new(0) } }
+        Self { root, frame: Frame::Outermost(Ledger::default()) }
     }
 
     pub(super) fn with(&'a self, first: usize, values: &'a [Value]) -> Self {
@@ -155,21 +153,10 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// Counts bytes that a loop has handled. Outside one, the pipeline's length bounds the work.
-    #[inline]
-    pub(super) fn spend(&self, bytes: usize) -> Result<()> {
-        let mut scope = match self.frame {
-            Frame::Outermost { .. } => return Ok(()),
-            Frame::Inner { outer, .. } => outer,
-        };
-        loop {
-            match &scope.frame {
-                Frame::Inner { outer, .. } => scope = outer,
-                Frame::Outermost { work } => {
-                    work.set(work.get() + bytes as u64);
-                    return limit::check_work(work.get());
-                }
-            }
+    pub(super) fn hold(&self) -> Hold<'_> {
+        match &self.frame {
+            Frame::Outermost(ledger) => ledger.hold(),
+            Frame::Inner { outer, .. } => outer.hold(),
         }
     }
 }

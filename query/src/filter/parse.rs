@@ -1,6 +1,6 @@
 //! From BSON to filters.
 
-use bson::{Bson, Document};
+use bson::{Bson, Document, bson};
 use sonde_model::order::compare;
 
 use super::{Comparison, Filter, Predicate};
@@ -8,7 +8,7 @@ use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Variables};
 use crate::value::{FieldPath, Number, Pattern, TYPES, is_true, whole};
 
-const TOP_LEVEL: [&str; 5] = ["$and", "$or", "$nor", "$expr", "$comment"];
+const TOP_LEVEL: [&str; 6] = ["$and", "$or", "$nor", "$expr", "$sampleRate", "$comment"];
 const ON_FIELDS: &str = "$eq $ne $gt $gte $lt $lte $in $nin $not $exists $type $regex $mod $all \
                          $size $elemMatch $bitsAllSet $bitsAllClear $bitsAnySet $bitsAnyClear";
 
@@ -36,6 +36,13 @@ fn parse_clauses(source: &Document, variables: Option<&Variables>) -> Result<Fil
             let variables =
                 variables.ok_or_else(|| bad("$expr cannot be used inside $elemMatch"))?;
             Expr::parse(operand, variables).map(Filter::Expr)
+        }
+        "$sampleRate" => {
+            let rate = Number::of(operand).map(Number::to_double);
+            let rate = rate.filter(|rate| variables.is_some() && (0.0..=1.0).contains(rate));
+            let rate = rate.ok_or_else(|| needs(name, "a number from 0 to 1", operand))?;
+            let test = bson!({ "$lt": [{ "$rand": {} }, rate] });
+            Expr::parse(&test, &Variables::default()).map(Filter::Expr)
         }
         "$comment" => Ok(Filter::And(Vec::new())),
         _ if is_operator(name) => {

@@ -4,6 +4,7 @@
 mod bounds;
 mod buckets;
 mod equivalence;
+mod expressions;
 mod language;
 mod plans;
 mod stages;

@@ -99,7 +99,8 @@ fn remainder(arguments: &[Value]) -> Result<Value> {
     let (a, b) = (number(a)?, number(b)?);
     if b.is_zero() {
         let message = "can't $mod by zero; leave such documents out with $match";
-        return Err(Error::invalid(16610, message));
+        let is_decimal = [a, b].iter().any(|number| matches!(number, Number::Decimal(_)));
+        return Err(Error::invalid(if is_decimal { 5733415 } else { 16610 }, message));
     }
     Ok(Some(a.remainder(b).into()))
 }

@@ -8,34 +8,35 @@ use sonde_model::order::compare;
 use super::{NULL, Operator, Syntax, all_present, array, mismatch};
 use crate::error::Result;
 use crate::expression::syntax::Named;
-use crate::expression::syntax::Need::Required;
+use crate::expression::syntax::Need::{self, Required};
 use crate::expression::{Expr, Variables};
 use crate::value::{FieldPath, Number, Value, present, whole};
 
-const SOME: Syntax =
-    Syntax::named(5787801, 5787901, &[("input", Required(5787907)), ("n", Required(5787906))]);
+const N_OF_INPUT: &[(&str, Need)] = &[("n", Required(5787906)), ("input", Required(5787907))];
+const FROM_AN_END: Syntax = Syntax::named(5787801, 5787901, N_OF_INPUT);
+const EXTREMES: Syntax = Syntax::named(5787900, 5787901, N_OF_INPUT);
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("$sortArray", Syntax::Custom(parse_sort), sort),
-    Operator::new("$firstN", SOME, |all| {
+    Operator::new("$firstN", FROM_AN_END, |all| {
         some("$firstN", all).map(|(items, n)| Some(items[..n].iter().cloned().collect()))
     }),
-    Operator::new("$lastN", SOME, |all| {
+    Operator::new("$lastN", FROM_AN_END, |all| {
         let (items, n) = some("$lastN", all)?;
         Ok(Some(items[items.len() - n..].iter().cloned().collect()))
     }),
-    Operator::new("$minN", SOME, |all| extremes("$minN", all, compare)),
-    Operator::new("$maxN", SOME, |all| extremes("$maxN", all, |a, b| compare(b, a))),
+    Operator::new("$minN", EXTREMES, |all| extremes("$minN", all, compare)),
+    Operator::new("$maxN", EXTREMES, |all| extremes("$maxN", all, |a, b| compare(b, a))),
 ];
 
 /// The array, and how many of its elements to take.
 fn some<'a>(name: &str, arguments: &'a [Value]) -> Result<(&'a [Bson], usize)> {
-    let n = arguments[1].as_ref();
+    let n = arguments[0].as_ref();
     let refuse = |code| mismatch(name, code, "a whole n above 0", n);
     n.and_then(Number::of).ok_or_else(|| refuse(5787902))?;
     let n = n.and_then(whole).ok_or_else(|| refuse(5787903))?;
     let n = usize::try_from(n).ok().filter(|n| *n > 0).ok_or_else(|| refuse(5787908))?;
-    let items = array(name, 5788200, &arguments[0])?;
+    let items = array(name, 5788200, &arguments[1])?;
     Ok((items, n.min(items.len())))
 }
 

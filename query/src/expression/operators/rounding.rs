@@ -1,9 +1,9 @@
 //! `$abs`, `$ceil`, `$floor`, `$round` and `$trunc`, which keep their argument's type.
 
-use super::{NULL, Operator, Syntax, all_present, answer, mismatch, number};
+use super::{NULL, Operator, Syntax, all_present, answer, int, mismatch, number};
 use crate::error::{Error, Result};
 use crate::value::decimal::{self, Decimal, Rounding};
-use crate::value::{Number, Value, whole};
+use crate::value::{Number, Value};
 
 const ONE: Syntax = Syntax::Exactly(1);
 const TO_PLACE: Syntax = Syntax::Between(1, 2);
@@ -50,7 +50,7 @@ fn to_place(name: &str, arguments: &[Value], rounding: Rounding) -> Result<Value
             let Some([_, places]) = all_present(arguments) else { return NULL };
             let refuse = |code| mismatch(name, code, "a whole place from -20 to 100", places);
             super::number(name, 16004, places)?.truncated().ok_or_else(|| refuse(31109))?;
-            let places = whole(places).ok_or_else(|| refuse(51082))?;
+            let places = i64::from(int(name, 51082, places)?);
             (-20..=100).contains(&places).then_some(places).ok_or_else(|| refuse(51083))?
         }
     };

@@ -77,7 +77,7 @@ fn split(arguments: &[Value]) -> Result<Value> {
     let mut push = |piece: &str| {
         meter.reserve(size_of::<Bson>() + piece.len()).map(|()| pieces.push(piece.into()))
     };
-    match Sought::of("the separator of $split", 10503900, separator)? {
+    match Sought::of("the separator of $split", 40086, separator)? {
         Sought::Text("") => {
             return Err(Error::invalid(40087, "$split needs a separator, not \"\""));
         }
@@ -101,7 +101,7 @@ fn split(arguments: &[Value]) -> Result<Value> {
 fn replace(name: &str, arguments: &[Value], most: usize) -> Result<Value> {
     let given = |at: usize| present(arguments[at].as_ref());
     let text = given(0).map(|text| string(name, 10503904, text)).transpose()?;
-    let sought = given(1).map(|sought| Sought::of(name, 10503901, sought)).transpose()?;
+    let sought = given(1).map(|sought| Sought::of(name, 10503903, sought)).transpose()?;
     let with = given(2).map(|with| string(name, 10503902, with)).transpose()?;
     let (Some(text), Some(sought), Some(with)) = (text, sought, with) else { return NULL };
     let (mut replaced, mut done, mut meter) = (String::new(), 0, Meter::default());
@@ -147,15 +147,19 @@ fn is_match(arguments: &[Value]) -> Result<Value> {
 }
 
 /// `at` counts code points.
-fn describe(found: &Captures<'_>, at: usize) -> Bson {
+fn describe(found: &Captures<'_>, at: usize, meter: &mut Meter) -> Result<Bson> {
+    for group in found.iter() {
+        meter.reserve(4 * size_of::<Bson>() + group.map_or(0, |group| group.len()))?;
+    }
     let groups = found.iter().skip(1).map(|group| group.map(|group| group.as_str()));
-    doc! { "match": &found[0], "idx": at as i32, "captures": groups.collect::<Bson>() }.into()
+    Ok(doc! { "match": &found[0], "idx": at as i32, "captures": groups.collect::<Bson>() }.into())
 }
 
 fn find(arguments: &[Value]) -> Result<Value> {
     let Some((text, pattern)) = operands(arguments)? else { return NULL };
     let Some(found) = pattern.regex().captures(text) else { return NULL };
-    answer(describe(&found, text[..found.get_match().start()].chars().count()))
+    let at = text[..found.get_match().start()].chars().count();
+    answer(describe(&found, at, &mut Meter::default())?)
 }
 
 fn find_all(arguments: &[Value]) -> Result<Value> {
@@ -166,8 +170,7 @@ fn find_all(arguments: &[Value]) -> Result<Value> {
         let place = found.get_match();
         code_points += text[counted..place.start()].chars().count();
         counted = place.start();
-        all.push(describe(&found, code_points));
-        meter.add(all.last())?;
+        all.push(describe(&found, code_points, &mut meter)?);
         from = text.ceil_char_boundary(place.end() + usize::from(place.is_empty()));
         if from == text.len() {
             break;

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use bson::Bson;
 use sonde_model::order::compare;
 
-use super::{Operator, Syntax, answer};
+use super::{Operator, Syntax, answer, mismatch};
 use crate::accumulator::{Function, Moments, Percentiles, Subtotal};
 use crate::error::{Error, Result};
 use crate::expression::{Expr, Variables};
@@ -50,6 +50,10 @@ fn deviation(arguments: &[Value], sample: bool) -> Result<Value> {
 
 /// Gives the input, and then for `$percentile` the fractions.
 fn parse_percentiles(name: &str, operand: &Bson, variables: &Variables) -> Result<Vec<Expr>> {
+    if operand.as_document().is_none() {
+        let code = if name == "$median" { 7436201 } else { 7436200 };
+        return Err(mismatch(name, code, "an object with an input and a method", operand));
+    }
     match Function::parse(name, operand, variables).transpose()? {
         Some((Function::Percentiles(Percentiles::Median), input)) => Ok(vec![input]),
         Some((Function::Percentiles(Percentiles::At(fractions)), input)) => {

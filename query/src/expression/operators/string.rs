@@ -75,7 +75,7 @@ fn substring_of_bytes(arguments: &[Value]) -> Result<Value> {
     let refuse = |_| mismatch(NAME, 50752, "a start that is not negative", &arguments[1]);
     let start = usize::try_from(start).map_err(refuse)?.min(text.len());
     let end = start.saturating_add(length.try_into().unwrap_or(usize::MAX)).min(text.len());
-    let code = if text.is_char_boundary(start) { 16657 } else { 16656 };
+    let code = if text.is_char_boundary(start) { 28657 } else { 28656 };
     let refuse = || Error::invalid(code, "$substrBytes would cut a character; use $substrCP");
     answer(text.get(start..end).ok_or_else(refuse)?)
 }

@@ -45,6 +45,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     shorthand!("$toDouble", "double"),
     shorthand!("$toDecimal", "decimal"),
     shorthand!("$toString", "string"),
+    shorthand!("$toArray", "array"),
+    shorthand!("$toObject", "object"),
     shorthand!("$toDate", "date"),
     shorthand!("$toObjectId", "objectId"),
 ];
@@ -84,7 +86,10 @@ fn convert(value: &Bson, to: &str) -> Result<Bson> {
         }
         ("objectId", Bson::String(text)) => ObjectId::parse_str(text).ok().map(Bson::ObjectId),
         ("int" | "long" | "double" | "decimal", _) => to_number(value, to),
-        ("binData", _) | ("array" | "object", Bson::String(_)) => {
+        ("array" | "object", Bson::String(text)) => {
+            text::from_json(text)?.filter(|parsed| type_name(parsed) == to)
+        }
+        ("binData", _) | ("array", Bson::Binary(_)) => {
             let message = format!("$convert from {} to {to} is not supported", type_name(value));
             return Err(Error::new(ErrorKind::Unsupported, 168, message));
         }

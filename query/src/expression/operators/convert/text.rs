@@ -8,6 +8,7 @@ use bson::Bson;
 use super::super::date::format::iso;
 use super::super::mismatch;
 use crate::error::{Error, Result, code};
+use crate::expression::limit::Meter;
 use crate::value::{Number, Value, present};
 
 /// As `$toString` writes a value. `None` if it cannot.
@@ -83,4 +84,22 @@ fn json(value: &Bson) -> Result<Option<String>> {
 
 fn quoted(text: &str) -> String {
     serde_json::Value::from(text).to_string()
+}
+
+/// Reads plain JSON, in which `$` means nothing. `None` if it is malformed.
+pub(super) fn from_json(text: &str) -> Result<Option<Bson>> {
+    fn convert(json: serde_json::Value) -> Option<Bson> {
+        match json {
+            serde_json::Value::Array(items) => items.into_iter().map(convert).collect(),
+            serde_json::Value::Object(fields) => {
+                let field = |(name, json): (String, _)| {
+                    (!name.contains('\0')).then_some(name).zip(convert(json))
+                };
+                fields.into_iter().map(field).collect::<Option<_>>().map(Bson::Document)
+            }
+            scalar => scalar.try_into().ok(),
+        }
+    }
+    Meter::default().reserve(text.matches([',', '[', ':']).count() * size_of::<Bson>())?;
+    Ok(serde_json::from_str(text).ok().and_then(convert))
 }

@@ -29,6 +29,8 @@ pub(super) const OPERATORS: &[Operator] = &[
         .still_if(|all, first, last| is_level(difference, all, first, last)),
 ];
 
+const MAX_CALENDAR_BIN: i64 = 100_000_000_000;
+
 const TRUNCATE: Syntax = Syntax::named(
     5439007,
     5439008,
@@ -138,7 +140,10 @@ fn truncate(arguments: &[Value]) -> Result<Value> {
     let unit = unit(name)?;
     let size = arguments[2].as_ref().map_or(Ok(1), bin_size)?;
     let Some(week_start) = week_start(unit, &arguments[4])? else { return NULL };
-    let start = zone.truncate(millis("$dateTrunc", 5439012, date)?, unit, size, week_start);
+    if unit >= Unit::Day && size > MAX_CALENDAR_BIN {
+        return Err(mismatch("$dateTrunc", 5439006, "a smaller binSize", &arguments[2]));
+    }
+    let start = zone.truncate(millis("$dateTrunc", 5166307, date)?, unit, size, week_start);
     let refuse = || Error::invalid(5439004, "$dateTrunc overflowed; use a smaller binSize");
     answer(DateTime::from_millis(start.ok_or_else(refuse)?))
 }
@@ -150,7 +155,7 @@ fn add(name: &str, arguments: &[Value], sign: i64) -> Result<Value> {
     let date = millis(name, 5166403, date)?;
     let count = whole(amount).ok_or_else(|| mismatch(name, 5166405, "a whole amount", amount))?;
     let sum = count.checked_mul(sign).and_then(|count| zone.add(date, unit, count));
-    let refuse = || Error::invalid(5166406, format!("{name} overflowed; use a smaller amount"));
+    let refuse = || Error::invalid(5976500, format!("{name} overflowed; use a smaller amount"));
     answer(DateTime::from_millis(sum.ok_or_else(refuse)?))
 }
 
