@@ -18,18 +18,18 @@ async fn spilling_changes_no_answer() {
             "all": { "$push": "$deviceId" },
         } })
     };
-    for pipeline in [
-        // More runs than merge in one pass.
-        bson!([{ "$sort": { "site": 1, "t": -1 } }]),
-        bson!([{ "$sort": { "t": 1 } }, { "$skip": 3_000 }, { "$limit": 5 }]),
-        bson!([group(bson!(["$deviceId", "$timestamp"])), { "$count": "n" }]),
-        bson!([{ "$sort": { "t": -1 } }, group(bson!("$deviceId"))]),
-        bson!([group(bson!("$timestamp")), { "$sort": { "avg": -1 } }, { "$limit": 3 }]),
+    // With the least memory, there are more runs than merge in one pass.
+    let (least, little) = (32 << 10, 1 << 20);
+    for (memory, pipeline) in [
+        (least, bson!([{ "$sort": { "site": 1, "t": -1 } }])),
+        (least, bson!([{ "$sort": { "t": 1 } }, { "$skip": 1_000 }, { "$limit": 5 }])),
+        (least, bson!([group(bson!(["$deviceId", "$timestamp"])), { "$count": "n" }])),
+        (least, bson!([{ "$sort": { "t": -1 } }, group(bson!("$deviceId"))])),
+        (little, bson!([group(bson!("$timestamp")), { "$sort": { "avg": -1 } }, { "$limit": 3 }])),
     ] {
         store.queries.budget = Budget::new(1 << 30);
         let in_memory = Bson::from(store.run(&pipeline).await.unwrap());
-        store.queries.budget =
-            Budget::new(if in_memory.as_array().unwrap().len() == 3 { 1 << 20 } else { 32 << 10 });
+        store.queries.budget = Budget::new(memory);
         assert!(is_same(&store.run(&pipeline).await.unwrap().into(), &in_memory), "{pipeline}");
         assert_ne!(counts(&store.explain(&pipeline).await, ["bytesSpilled"]), [0], "{pipeline}");
     }

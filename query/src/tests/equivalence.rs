@@ -232,7 +232,11 @@ fn pipeline(rng: &mut StdRng) -> Vec<Bson> {
     stages.extend(order);
     stages.extend(reshapes(rng));
     if shape > 0 {
-        stages.push(if rng.random_bool(0.8) { group(rng) } else { summary(rng) });
+        match rng.random_range(0..6) {
+            0 => stages.push(summary(rng)),
+            1 => stages.extend(ends(rng)),
+            _ => stages.push(group(rng)),
+        }
         match rng.random_range(0..6) {
             0 | 1 => stages.push(sort(rng, "x", "n")),
             2 => stages.extend([bson!({ "$match": { "n": { "$gt": 9 } } }), sort(rng, "n", "_id")]),
