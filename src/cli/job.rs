@@ -7,7 +7,7 @@ use sonde_model::Namespace;
 
 use super::output::{Format, note};
 use super::query::read_pipeline;
-use super::{Session, counted, duration, integer};
+use super::{Session, duration, integer};
 use crate::client::Answer;
 use crate::v1::{CreateJobRequest, DropJobRequest, JobStatus, ListJobsRequest, RunJobRequest};
 
@@ -106,8 +106,7 @@ impl Command {
                     .await
                     .answer()?
                     .windows;
-                let sentence =
-                    format!("Job {name} is up to date; it ran {}", counted(ran, "window"));
+                let sentence = format!("Job {name} is up to date");
                 output.report(&sentence, doc! { "name": name, "windows": integer(ran) })
             }
             Self::Drop { name } => {

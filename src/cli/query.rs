@@ -35,10 +35,11 @@ pub struct Query {
 
 impl Query {
     pub async fn run(self, session: &Session) -> Result<()> {
+        let pipeline = read_pipeline(self.pipeline)?;
         let request = AggregateRequest {
             let_json: self.variables.unwrap_or_default(),
             timeout_millis: self.timeout.unwrap_or_default(),
-            ..client::request(self.collection.as_str(), &read_pipeline(self.pipeline)?)
+            ..client::request(self.collection.as_str(), &pipeline)
         };
         let (client, collection) = (session.connect().await?, self.collection.as_str());
         if self.explain {
@@ -55,10 +56,16 @@ impl Query {
         if is_empty && client.collection(stored.unwrap_or(collection)).await?.is_none() {
             note(&format!("There is no collection {collection}; see `sonde collection list`."));
         } else if is_empty && session.output.format() == Format::Table {
-            note("No results.");
+            note(if stores_results(&pipeline) { "The results are stored." } else { "No results." });
         }
         printer.finish()
     }
+}
+
+fn stores_results(pipeline: &str) -> bool {
+    let stages = sonde_ingest::parse_json(pipeline).ok();
+    let last = stages.as_ref().and_then(|stages| stages.as_array()?.last()?.as_document());
+    last.is_some_and(|stage| stage.contains_key("$merge") || stage.contains_key("$out"))
 }
 
 /// The text itself, or that of `@FILE`, or of standard input for `-`.

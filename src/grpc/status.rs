@@ -17,7 +17,6 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match error.kind {
             Kind::Invalid => Code::InvalidArgument,
-            Kind::Unsupported => Code::Unimplemented,
             Kind::NotFound => Code::NotFound,
             Kind::AlreadyExists => Code::AlreadyExists,
             Kind::Conflict => Code::FailedPrecondition,

@@ -15,7 +15,6 @@ pub struct Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Invalid,
-    Unsupported,
     NotFound,
     AlreadyExists,
     /// The request is sound, but something else must change first.
@@ -39,7 +38,6 @@ impl Kind {
     pub fn error(self, message: impl ToString) -> Error {
         let code = match self {
             Self::Invalid => 2,         // BadValue
-            Self::Unsupported => 238,   // NotImplemented
             Self::NotFound => 26,       // NamespaceNotFound
             Self::AlreadyExists => 48,  // NamespaceExists
             Self::Conflict => 20,       // IllegalOperation
@@ -89,8 +87,7 @@ impl From<sonde_query::Error> for Error {
     fn from(error: sonde_query::Error) -> Self {
         use sonde_query::ErrorKind as Query;
         let kind = match error.kind() {
-            Query::Invalid => Kind::Invalid,
-            Query::Unsupported => Kind::Unsupported,
+            Query::Invalid | Query::Unsupported => Kind::Invalid,
             Query::NotFound => Kind::NotFound,
             Query::AlreadyExists => Kind::AlreadyExists,
             Query::Conflict => Kind::Conflict,

@@ -107,7 +107,7 @@ async fn errors_carry_a_status_a_mongodb_code_and_whether_to_retry() {
     let explain =
         async |stages| client.query().explain(aggregate(stages, Encoding::Bson)).await.unwrap_err();
     let unknown = explain(doc! { "$grup": {} }.to_vec().unwrap()).await;
-    assert_eq!(unknown.code(), Code::Unimplemented);
+    assert_eq!(unknown.code(), Code::InvalidArgument);
     assert_eq!(unknown.metadata().get("sonde-code").unwrap(), "40324");
     assert_eq!(unknown.metadata().get("sonde-retryable").unwrap(), "false");
 

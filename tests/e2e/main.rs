@@ -11,6 +11,7 @@ mod workload;
 mod collections;
 mod crashes;
 mod demo;
+mod formats;
 mod grpc;
 mod imports;
 mod output;

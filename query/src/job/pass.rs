@@ -96,7 +96,7 @@ impl Runner {
                 Ok(()) => progress.windows_run += 1,
                 Err(error) => {
                     progress.failed.push(window.start);
-                    let message = format!("the window from {} failed: {error}", window.dates().0);
+                    let message = format!("the window from {} failed: {error}", window.name());
                     failure.get_or_insert(Error::new(error.kind(), error.code(), message));
                 }
             }

@@ -24,6 +24,12 @@ impl Window {
         (DateTime::from_millis(self.start), DateTime::from_millis(self.end))
     }
 
+    /// Its start, for messages.
+    pub fn name(self) -> String {
+        let start = self.dates().0;
+        start.try_to_rfc3339_string().unwrap_or_else(|_| start.to_string())
+    }
+
     pub fn time(self) -> TimeRange {
         let nanos = |millis: i64| millis.saturating_mul(MILLI_NANOS);
         let TimeRange { first, last } = TimeRange::ALL;

@@ -49,8 +49,34 @@ impl Areas {
         let mut replaced: Vec<_> = self.0.splice(from..to, parts).filter_map(|old| old.1).collect();
         replaced.sort_unstable();
         replaced.dedup();
-        let kept = self.all();
-        replaced.retain(|old| kept.binary_search(old).is_err());
+        replaced.retain(|old| self.0.iter().all(|(_, area)| *area != Some(*old)));
         replaced
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sonde_model::key;
+
+    use super::*;
+
+    fn ids(from: i32, before: i32) -> KeyRange {
+        let point = |id: i32| KeyRange::with_prefix(key::of(&id.into())).min;
+        KeyRange { min: point(from), max: point(before) }
+    }
+
+    #[test]
+    fn an_area_is_given_up_only_when_no_range_points_at_it() {
+        let [base, a, b] = [0, 1, 2].map(CollectionId);
+        let mut areas = Areas::new(base);
+        assert_eq!(areas.replace(ids(10, 20), Some(a)), []);
+        assert_eq!(areas.replace(ids(15, 30), Some(b)), []);
+        assert_eq!(
+            areas.within(&ids(5, 16)),
+            [(base, ids(5, 10)), (a, ids(10, 15)), (b, ids(15, 16))]
+        );
+        assert_eq!(areas.replace(ids(8, 15), None), [a]);
+        assert_eq!(areas.within(&ids(9, 16)), [(b, ids(15, 16))]);
+        assert_eq!(areas.replace(KeyRange::all(), None), [base, b]);
     }
 }
