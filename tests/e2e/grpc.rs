@@ -57,7 +57,12 @@ fn write(documents: &[Document]) -> WriteRequest {
 
 fn aggregate(stages: Vec<u8>, encoding: Encoding) -> AggregateRequest {
     let pipeline = Some(Pipeline::PipelineBson(stages.into()));
-    AggregateRequest { collection: READINGS.into(), pipeline, encoding: encoding.into() }
+    AggregateRequest {
+        collection: READINGS.into(),
+        pipeline,
+        encoding: encoding.into(),
+        ..Default::default()
+    }
 }
 
 #[tokio::test]
