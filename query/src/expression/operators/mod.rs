@@ -54,6 +54,8 @@ pub(super) fn find(name: &str) -> Option<&'static Operator> {
 type Argument<'a> = &'a dyn Fn(usize) -> Result<Value>;
 /// Gets the number of arguments, and evaluates those that it needs.
 type Lazy = fn(usize, Argument<'_>) -> Result<Value>;
+/// Whether the result holds still while the first argument runs from one date to another.
+type Stillness = fn(&[Value], i64, i64) -> Option<bool>;
 
 #[derive(Debug)]
 pub struct Operator {
@@ -64,8 +66,7 @@ pub struct Operator {
     /// Gets as many values as `syntax` allows, and depends on nothing else.
     pub apply: fn(&[Value]) -> Result<Value>,
     pub lazy: Option<Lazy>,
-    /// Whether the result holds still while the first argument runs from one date to another.
-    holds_still: Option<fn(&[Value], i64, i64) -> Option<bool>>,
+    holds_still: Option<Stillness>,
     pub shortcut: Shortcut,
 }
 
@@ -94,7 +95,7 @@ impl Operator {
         Self { check, ..self }
     }
 
-    const fn still_if(self, test: fn(&[Value], i64, i64) -> Option<bool>) -> Self {
+    const fn still_if(self, test: Stillness) -> Self {
         Self { holds_still: Some(test), ..self }
     }
 
