@@ -1,20 +1,27 @@
-//! Sonde as its users meet it: real processes, a real Apache Kafka broker, and grpcurl.
+//! Sonde as its users meet it: real processes, a real Apache Kafka broker, grpcurl and mongod.
 
 #![allow(clippy::unwrap_used)]
 
+mod answers;
 #[path = "../support/kafka.rs"]
 mod kafka;
 #[path = "../support/process.rs"]
 mod process;
+mod session;
 mod workload;
 
 mod collections;
+mod conformance;
 mod crashes;
 mod demo;
 mod formats;
+mod differential;
+mod exactness;
 mod grpc;
 mod imports;
+mod jobs;
 mod output;
+mod pipelines;
 mod serving;
 mod sharding;
 mod sources;
