@@ -51,7 +51,9 @@ fn row_difference(expected: &[Document], actual: &[Document], ordered: bool) -> 
         return None;
     }
     let wanted = missing.first();
-    let namesake = extra.iter().find(|row| !ordered && wanted.is_some_and(|it| it.get("_id") == row.get("_id")));
+    let namesake = extra
+        .iter()
+        .find(|row| !ordered && wanted.is_some_and(|it| it.get("_id") == row.get("_id")));
     let show = |row: Option<&&Document>| {
         row.map_or("nothing".into(), |&row| Bson::from(row).into_canonical_extjson().to_string())
     };

@@ -37,7 +37,8 @@ fn passes_on(shards: usize) {
     let mut check = |sonde: &Sonde, state: &str| {
         let session = Session::open(sonde);
         for case in &cases {
-            failures.extend(case.failure(&session).map(|it| format!("{}, {state}:\n{it}", case.name)));
+            failures
+                .extend(case.failure(&session).map(|it| format!("{}, {state}:\n{it}", case.name)));
         }
     };
     check(&sonde, "from the head");
@@ -123,13 +124,15 @@ fn raw_allowance(pipeline: &[Document], readings: &[Document]) -> usize {
 
     let selected = || readings.iter().filter(|it| may_select(&filter, it.get("deviceId").unwrap()));
     let bounds = time_bounds(&filter);
-    let in_range = |it: &&Document| bounds.iter().all(|&(is_start, at)| is_start == (millis(it) >= at));
+    let in_range =
+        |it: &&Document| bounds.iter().all(|&(is_start, at)| is_start == (millis(it) >= at));
     let blocks_in_range: HashSet<_> = selected().filter(in_range).map(block).collect();
     let odd_blocks: HashSet<_> = selected().filter(|it| it.iter().any(is_odd)).map(block).collect();
 
     let branches = filter.get("$or").map(documents).unwrap_or_default();
     let edges = branches.iter().chain([&filter]).flat_map(time_bounds).map(|(_, at)| at);
-    let cut: Vec<_> = edges.filter(|at| at % BUCKET_MILLIS != 0).map(|at| at / BUCKET_MILLIS).collect();
+    let cut: Vec<_> =
+        edges.filter(|at| at % BUCKET_MILLIS != 0).map(|at| at / BUCKET_MILLIS).collect();
     let is_needed = |it: &&Document| {
         cut.contains(&(millis(it) / BUCKET_MILLIS))
             || (odd_blocks.contains(&block(it)) && blocks_in_range.contains(&block(it)))
@@ -138,7 +141,9 @@ fn raw_allowance(pipeline: &[Document], readings: &[Document]) -> usize {
 }
 
 fn may_select(filter: &Document, device: &Bson) -> bool {
-    let equals = |other: &Bson| other == device || number(other).is_some_and(|it| Some(it) == number(device));
+    let equals = |other: &Bson| {
+        other == device || number(other).is_some_and(|it| Some(it) == number(device))
+    };
     match filter.get("deviceId") {
         None | Some(Bson::RegularExpression(_)) => true,
         Some(Bson::Document(test)) => test.get_array("$in").unwrap().iter().any(equals),

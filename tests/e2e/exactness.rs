@@ -104,7 +104,9 @@ fn an_average_weighs_readings_and_not_buckets() {
         ("2024-06-15T12:06:00Z", json!({"t": 20})),
         ("2024-06-15T12:07:00Z", json!({"t": 20})),
     ]);
-    plant.assert_hours(json!([{"_id": {"$date": NOON}, "count": 4, "sum": 70, "min": 10, "max": 20, "avg": 17.5}]));
+    plant.assert_hours(
+        json!([{"_id": {"$date": NOON}, "count": 4, "sum": 70, "min": 10, "max": 20, "avg": 17.5}]),
+    );
     assert_eq!(plant.sonde.count("plant.readings.buckets"), 2);
 }
 
@@ -112,14 +114,27 @@ fn an_average_weighs_readings_and_not_buckets() {
 fn an_hour_does_not_overwrite_the_last() {
     let (plant, next) = (Plant::new(), "2024-06-15T13:00:00Z");
     let pipeline = json!([{"$group": {"_id": "$deviceId", "t": {"$max": "$t"}}}]).to_string();
-    plant.sonde.ok(&["job", "create", "peaks", "--from", READINGS, "--into", "plant.peaks", "--pipeline", &pipeline]);
+    plant.sonde.ok(&[
+        "job",
+        "create",
+        "peaks",
+        "--from",
+        READINGS,
+        "--into",
+        "plant.peaks",
+        "--pipeline",
+        &pipeline,
+    ]);
     for (hour, t) in [(NOON, 1), (next, 2)] {
         plant.send(&[(hour, json!({"t": t}))]);
         plant.sonde.ok(&["job", "run", "peaks"]);
     }
     plant.assert_hours(json!([lone(NOON, 1), lone(next, 2)]));
     let row = |hour, t| json!({"_id": {"window": {"$date": hour}, "key": "a"}, "t": t});
-    assert_rows(plant.ask("plant.peaks", json!([{"$sort": {"_id": 1}}])), &json!([row(NOON, 1), row(next, 2)]));
+    assert_rows(
+        plant.ask("plant.peaks", json!([{"$sort": {"_id": 1}}])),
+        &json!([row(NOON, 1), row(next, 2)]),
+    );
 }
 
 #[test]
@@ -179,7 +194,8 @@ fn a_reading_sixty_days_late_corrects_its_bucket_hour_and_window() {
     plant.send(&[(then, json!({"t": 1})), (NOON, json!({"t": 7}))]);
     plant.assert_hours(json!([lone(then, 1), lone(NOON, 7)]));
     plant.send(&[("2024-04-16T12:01:00Z", json!({"t": 4}))]);
-    let corrected = json!({"_id": {"$date": then}, "count": 2, "sum": 5, "min": 1, "max": 4, "avg": 2.5});
+    let corrected =
+        json!({"_id": {"$date": then}, "count": 2, "sum": 5, "min": 1, "max": 4, "avg": 2.5});
     plant.assert_hours(json!([corrected, lone(NOON, 7)]));
     assert_eq!(plant.sonde.count("plant.readings.buckets"), 2);
 }
@@ -189,7 +205,8 @@ fn the_day_that_summer_time_starts_has_23_hours() {
     let (plant, zone) = (Plant::new(), "Europe/Brussels");
     let days = ["2022-03-25T23:00:00Z", "2022-03-26T23:00:00Z", "2022-03-27T22:00:00Z"];
     let start: jiff::Timestamp = days[0].parse().unwrap();
-    let times: Vec<_> = (0..71).map(|hour| (start + jiff::SignedDuration::from_hours(hour)).to_string()).collect();
+    let times: Vec<_> =
+        (0..71).map(|hour| (start + jiff::SignedDuration::from_hours(hour)).to_string()).collect();
     plant.send(&times.iter().map(|time| (time.as_str(), json!({"t": 1}))).collect::<Vec<_>>());
     let daily = ["--into", "plant.daily", "--window", "1d", "--timezone", zone];
     plant.sonde.ok(&[&["job", "create", "daily", "--from", READINGS], &daily[..]].concat());
@@ -199,7 +216,11 @@ fn the_day_that_summer_time_starts_has_23_hours() {
         json!({"$group": {"_id": day, "n": {"$sum": n}}})
     };
     let sort = json!({"$sort": {"_id": 1}});
-    let expected = days.iter().zip([24, 23, 24]).map(|(day, n)| json!({"_id": {"$date": day}, "n": n})).collect();
+    let expected = days
+        .iter()
+        .zip([24, 23, 24])
+        .map(|(day, n)| json!({"_id": {"$date": day}, "n": n}))
+        .collect();
     for _from_the_head_then_from_segments in 0..2 {
         plant.sonde.ok(&["job", "run", "daily", "--all"]);
         for (collection, pipeline) in [

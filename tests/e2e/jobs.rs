@@ -17,7 +17,10 @@ const PEAKS: &str = r#"[{"$group": {"_id": "$deviceId", "t": {"$max": "$t"}}}]"#
 /// Imports a reading for each device, hour from `START_MILLIS`, and value of `t`.
 fn send(sonde: &Sonde, readings: &[(&str, i64, i64)]) {
     let line = |&(device, hour, t): &(&str, i64, i64)| {
-        format!("{}\n", json!({"deviceId": device, "timestamp": START_MILLIS + hour * HOUR_MILLIS, "t": t}))
+        format!(
+            "{}\n",
+            json!({"deviceId": device, "timestamp": START_MILLIS + hour * HOUR_MILLIS, "t": t})
+        )
     };
     success(sonde.import(READINGS, &readings.iter().map(line).collect::<String>(), &[]));
 }
@@ -62,7 +65,8 @@ fn a_job_backfills_and_refreshes_by_itself_until_it_is_dropped() {
         send(&sonde, &readings[4..]);
         until("a refresh", || (output(&sonde) == json!(readings)).then_some(()));
     }
-    let job = until("the job to rest", || Some(listed(&sonde)).filter(|it| it["pendingWindows"] == 0));
+    let job =
+        until("the job to rest", || Some(listed(&sonde)).filter(|it| it["pendingWindows"] == 0));
     assert_eq!([&job["name"], &job["from"], &job["into"]], ["it", READINGS, OUTPUT]);
     assert_eq!([&job["window"], &job["refresh"]], ["1h", "1s"]);
     assert!(job["staleSeconds"].is_number() && job["lastError"].is_null(), "{job}");
@@ -149,7 +153,10 @@ fn windows_older_than_keep_have_no_output() {
 fn a_failing_window_is_reported_and_keeps_its_rows_until_it_can_run() {
     let sonde = Sonde::start(&[]);
     send(&sonde, &[("a", 0, 2), ("a", 1, 4)]);
-    create(&sonde, &PEAKS.replace(']', r#", {"$set": {"t": {"$toInt": {"$divide": [8, "$t"]}}}}]"#));
+    create(
+        &sonde,
+        &PEAKS.replace(']', r#", {"$set": {"t": {"$toInt": {"$divide": [8, "$t"]}}}}]"#),
+    );
     run(&sonde);
     send(&sonde, &[("a", 0, 0)]);
     assert_refused(&sonde.run(&["job", "run", "it"]), &["zero"]);
@@ -177,7 +184,10 @@ fn a_job_that_cannot_work_is_refused_when_it_is_created() {
     ] {
         assert_refused(&sonde.run(&create_words(flags)), &[word]);
     }
-    assert_refused(&sonde.run(&["job", "create", "it", "--from", READINGS, "--into", READINGS]), &[READINGS]);
+    assert_refused(
+        &sonde.run(&["job", "create", "it", "--from", READINGS, "--into", READINGS]),
+        &[READINGS],
+    );
     create(&sonde, PEAKS);
     assert_refused(&sonde.run(&create_words(&[])), &["already"]);
     assert_eq!(sonde.json(&["job", "list"]).len(), 1);
@@ -219,7 +229,8 @@ fn a_reader_never_sees_half_a_window() {
     };
     publish(0);
     // Wide rows, so that a window is staged in several steps. Every row gets a new key each time.
-    let row = json!({"_id": {"device": "$deviceId", "t": "$t"}, "t": 1, "padding": "x".repeat(4000)});
+    let row =
+        json!({"_id": {"device": "$deviceId", "t": "$t"}, "t": 1, "padding": "x".repeat(4000)});
     create(&sonde, &json!([{"$project": row}]).to_string());
     run(&sonde);
 

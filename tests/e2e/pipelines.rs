@@ -11,7 +11,8 @@ fn plant() -> Sonde {
     let line = |device, day: i32, t: i32| {
         format!("{}\n", json!({"deviceId": device, "timestamp": date(day), "t": t}))
     };
-    let lines: String = (1..=3).flat_map(|day| [line("a", day, day), line("b", day, 10 * day)]).collect();
+    let lines: String =
+        (1..=3).flat_map(|day| [line("a", day, day), line("b", day, 10 * day)]).collect();
     success(sonde.import(READINGS, &lines, &[]));
     sonde
 }
@@ -31,11 +32,16 @@ fn variables_are_constants_to_the_planner() {
         ]}}},
         {"$group": {"_id": "$$device", "t": {"$sum": "$t"}}},
     ]);
-    let (pipeline, variables) = (pipeline.to_string(), json!({"device": "b", "since": date(2)}).to_string());
+    let (pipeline, variables) =
+        (pipeline.to_string(), json!({"device": "b", "since": date(2)}).to_string());
     let words = ["query", READINGS, &pipeline, "--let", &variables];
     assert_eq!(sonde.json(&words), [json!({"_id": "b", "t": 50})]);
     let plan = sonde.json(&[&words[..], &["--explain"]].concat()).remove(0);
-    assert_eq!((plan["shards"].as_array().unwrap().len(), &plan["readingsRead"]), (1, &json!(0)), "{plan}");
+    assert_eq!(
+        (plan["shards"].as_array().unwrap().len(), &plan["readingsRead"]),
+        (1, &json!(0)),
+        "{plan}"
+    );
 
     assert_refused(&sonde.run(&words[..3]), &["device"]);
     assert_refused(&sonde.run(&["query", READINGS, "[]", "--let", "[1]"]), &["let"]);
@@ -86,7 +92,8 @@ fn merge_writes_readings_by_device_and_time() {
         sonde.run(&["query", READINGS, &pipeline.to_string()])
     };
     let totals = || {
-        let group = json!({"_id": null, "n": {"$sum": 1}, "t": {"$sum": "$t"}, "u": {"$sum": "$u"}});
+        let group =
+            json!({"_id": null, "n": {"$sum": 1}, "t": {"$sum": "$t"}, "u": {"$sum": "$u"}});
         let row = sonde.query("plant.derived", &json!([{"$group": group}])).remove(0);
         ["n", "t", "u"].map(|name| row[name].as_i64().unwrap())
     };

@@ -19,7 +19,11 @@ pub struct Session {
 
 impl Session {
     pub fn open(sonde: &Sonde) -> Self {
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap();
         let client = runtime.block_on(Client::connect(&sonde.address)).unwrap();
         Self { runtime, client }
     }
@@ -67,14 +71,20 @@ impl Session {
         rows.map_err(|status: Status| {
             let code = status.metadata().get("sonde-code");
             let code = code.unwrap_or_else(|| panic!("{status} has no code, from {pipeline:?}"));
-            Refusal { code: code.to_str().unwrap().parse().unwrap(), message: status.message().into() }
+            Refusal {
+                code: code.to_str().unwrap().parse().unwrap(),
+                message: status.message().into(),
+            }
         })
     }
 
     #[track_caller]
     pub fn readings_read(&self, collection: &str, pipeline: &[Document]) -> usize {
-        let reply = self.runtime.block_on(self.client.query().explain(request(collection, pipeline)));
-        let Some(Plan::PlanBson(plan)) = reply.unwrap().into_inner().plan else { panic!("no plan") };
+        let reply =
+            self.runtime.block_on(self.client.query().explain(request(collection, pipeline)));
+        let Some(Plan::PlanBson(plan)) = reply.unwrap().into_inner().plan else {
+            panic!("no plan")
+        };
         match Document::from_reader(&plan[..]).unwrap().get("readingsRead") {
             Some(&Bson::Int32(count)) => count as usize,
             Some(&Bson::Int64(count)) => count as usize,

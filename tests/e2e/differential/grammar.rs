@@ -42,7 +42,9 @@ impl Grammar {
     /// `depth` counts the rules above that refer to themselves.
     fn expand(&self, rule: &str, depth: usize, rng: &mut StdRng) -> String {
         if let Some((low, high)) = rule.split_once("..") {
-            return rng.random_range(low.parse::<i64>().unwrap()..=high.parse().unwrap()).to_string();
+            return rng
+                .random_range(low.parse::<i64>().unwrap()..=high.parse().unwrap())
+                .to_string();
         }
         let alternatives = self.rules.get(rule).unwrap_or_else(|| panic!("no rule {rule}"));
         let itself = format!("<{rule}>");

@@ -57,7 +57,12 @@ fn sonde_answers_as_mongodb_does() {
             failures.extend(difference.map(|it| format!("case {case}: {text}\n{it}")));
         }
     }
-    assert!(failures.is_empty(), "seed {seed}: {} of {cases} differ\n\n{}", failures.len(), failures.join("\n\n"));
+    assert!(
+        failures.is_empty(),
+        "seed {seed}: {} of {cases} differ\n\n{}",
+        failures.len(),
+        failures.join("\n\n")
+    );
     assert!(with_rows * 3 >= cases * 2, "only {with_rows} of {cases} pipelines returned anything");
 }
 
@@ -105,7 +110,9 @@ fn resend_some(readings: &mut [Document], grammar: &Grammar, rng: &mut StdRng) -
 /// The grammar's sorts have no ties.
 fn is_ordered(pipeline: &[Document]) -> bool {
     let mut stages = pipeline.iter().rev().flat_map(Document::keys);
-    stages.find(|name| !["$limit", "$skip"].contains(&name.as_str())).is_some_and(|name| name == "$sort")
+    stages
+        .find(|name| !["$limit", "$skip"].contains(&name.as_str()))
+        .is_some_and(|name| name == "$sort")
 }
 
 struct Both {

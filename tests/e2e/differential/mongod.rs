@@ -26,7 +26,9 @@ pub struct Mongod {
 impl Mongod {
     pub fn start() -> Self {
         // Another test can take a free port before mongod binds it.
-        Self::launch().or_else(|_| Self::launch()).unwrap_or_else(|log| panic!("mongod did not start:\n{log}"))
+        Self::launch()
+            .or_else(|_| Self::launch())
+            .unwrap_or_else(|log| panic!("mongod did not start:\n{log}"))
     }
 
     fn launch() -> Result<Self, String> {
@@ -57,7 +59,8 @@ impl Mongod {
 
     pub fn aggregate(&self, collection: &str, pipeline: &[Document]) -> Answer {
         let cursor = doc! { "batchSize": i32::MAX };
-        let reply = self.run(doc! { "aggregate": collection, "pipeline": pipeline, "cursor": cursor })?;
+        let reply =
+            self.run(doc! { "aggregate": collection, "pipeline": pipeline, "cursor": cursor })?;
         let cursor = reply.get_document("cursor").unwrap();
         assert_eq!(cursor.get_i64("id").unwrap(), 0, "the answer must fit one reply");
         Ok(documents(cursor.get("firstBatch").unwrap()))
