@@ -24,6 +24,8 @@ pub struct Sort {
 pub struct SortKey {
     pub path: FieldPath,
     pub descending: bool,
+    /// Arrays compare whole, as they do when MongoDB sorts by `_id` alone.
+    pub whole: bool,
 }
 
 impl Sort {
@@ -45,7 +47,8 @@ impl Sort {
             let not_number = if direction.as_document().is_some() { 17312 } else { 15974 };
             match Number::of(direction).ok_or_else(|| refuse(not_number))?.truncated() {
                 Some(sign @ (1 | -1)) => {
-                    Ok(SortKey { path: FieldPath::parse(name)?, descending: sign < 0 })
+                    let whole = fields.len() == 1 && name == "_id";
+                    Ok(SortKey { path: FieldPath::parse(name)?, descending: sign < 0, whole })
                 }
                 _ => Err(refuse(15975)),
             }
@@ -106,7 +109,7 @@ impl SortKey {
     /// Missing sorts as null, and an array as the element that would come first.
     fn representative<'a>(&self, value: Option<&'a Bson>) -> &'a Bson {
         match value {
-            Some(Bson::Array(items)) => {
+            Some(Bson::Array(items)) if !self.whole => {
                 items.iter().reduce(|a, b| self.earlier(a, b)).unwrap_or(&Bson::Undefined)
             }
             _ => value.unwrap_or(&Bson::Null),

@@ -5,7 +5,7 @@ use bson::Bson;
 use super::frame::Frame;
 use super::options::{Options, malformed};
 use super::series::{self, Ties};
-use super::{Column, Cursor, aggregate, value_at};
+use super::{Column, Cursor, aggregate};
 use crate::accumulator::{Function, Subtotal};
 use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Variables};
@@ -123,7 +123,7 @@ impl Output {
             Method::Shift { by, default } => {
                 return Ok(Box::new(move |row| {
                     let there = row.checked_add_signed(*by as isize).filter(|&at| at < input.len());
-                    Ok(there.map_or_else(|| default.clone(), |at| value_at(&input, at)))
+                    Ok(there.and_then(|at| input[at].value()).unwrap_or_else(|| default.clone()))
                 }));
             }
         };

@@ -131,7 +131,7 @@ impl Transform for Densify {
     fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Result<Rows<'a>> {
         let leading = if matches!(self.bounds, Bounds::Full) { &[][..] } else { &self.partition };
         let paths = leading.iter().chain([&self.field]).cloned();
-        let keys = paths.map(|path| SortKey { path, descending: false }).collect();
+        let keys = paths.map(|path| SortKey { path, descending: false, whole: false }).collect();
         let rows = Sort { keys, limit: None }.apply(input, host.budget())?.peekable();
         let reservation = host.budget().reserve("$densify");
         let mut walk = Walk::new(self, rows, reservation);
