@@ -189,7 +189,7 @@ fn a_job_that_cannot_work_is_refused_when_it_is_created() {
         &[READINGS],
     );
     create(&sonde, PEAKS);
-    assert_refused(&sonde.run(&create_words(&[])), &["already"]);
+    assert_refused(&sonde.run(&create_words(&[])), &["exists"]);
     assert_eq!(sonde.json(&["job", "list"]).len(), 1);
 }
 

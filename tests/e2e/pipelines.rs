@@ -76,8 +76,8 @@ fn merge_matches_on_several_fields() {
         assert_eq!(json!(sonde.query("plant.days", &rows)), expected);
     }
     assert_eq!(sonde.query("plant.days", &json!([{"$match": {"_id": 1}}]))[0]["t"], 1);
-    let no_day = merge(json!({"device": "$deviceId"})).to_string();
-    assert_refused(&sonde.run(&["query", READINGS, &no_day]), &["day"]);
+    let two_days = merge(json!({"device": "$deviceId", "day": [1, 2]})).to_string();
+    assert_refused(&sonde.run(&["query", READINGS, &two_days]), &["day"]);
 }
 
 #[test]
