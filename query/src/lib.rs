@@ -111,7 +111,7 @@ impl Queries {
     /// Starts a query, which sees every write acknowledged before the call. One that ends in
     /// `$merge` or `$out` returns once its results are durable, with none left in the cursor.
     pub async fn aggregate(&self, request: Request) -> Result<Cursor, Error> {
-        let (plan, output) = self.plan(&request)?;
+        let (plan, output) = self.plan(&request).await?;
         let mut cursor = run::start(plan, self.context(&request, false)).await?;
         if let Some(output) = output {
             output.write(&mut cursor, self).await?;
@@ -121,7 +121,7 @@ impl Queries {
 
     /// Runs a query to its end, and describes its plan and what it read. It stores nothing.
     pub async fn explain(&self, request: Request) -> Result<Document, Error> {
-        let (plan, output) = self.plan(&request)?;
+        let (plan, output) = self.plan(&request).await?;
         let mut description = plan.describe();
         if let (Some(_), Ok(stages)) = (output, description.get_array_mut("mergerPart")) {
             stages.extend(request.pipeline.last().cloned());
@@ -131,17 +131,22 @@ impl Queries {
     }
 
     /// The plan for all of a pipeline but a last `$merge` or `$out`, and that stage.
-    fn plan(&self, request: &Request) -> Result<(Plan, Option<Output>), Error> {
-        let (Request { collection, pipeline, .. }, variables) = (request, request.bind()?);
-        let output = pipeline.last().map(|last| Output::parse(last, collection, &variables));
-        let output = output.transpose()?.flatten();
-        let stages = &pipeline[..pipeline.len() - usize::from(output.is_some())];
-        Ok((Plan::new(collection, stages, &variables, &self.router)?, output))
+    async fn plan(&self, request: &Request) -> Result<(Plan, Option<Output>), Error> {
+        let (request, router) = (request.clone(), self.router.clone());
+        // Planning folds constants, which can be as much work as any expression.
+        let plan = move || {
+            let (Request { collection, pipeline, .. }, variables) = (&request, request.bind()?);
+            let output = pipeline.last().map(|last| Output::parse(last, collection, &variables));
+            let output = output.transpose()?.flatten();
+            let stages = &pipeline[..pipeline.len() - usize::from(output.is_some())];
+            Ok((Plan::new(collection, stages, &variables, &router)?, output))
+        };
+        self.threads.run(plan).await?
     }
 
     /// Starts a query that has no output stage.
     async fn read(&self, request: &Request) -> Result<Cursor, Error> {
-        run::start(self.plan(request)?.0, self.context(request, false)).await
+        run::start(self.plan(request).await?.0, self.context(request, false)).await
     }
 
     /// A summary of each device's readings within `time`.

@@ -71,7 +71,7 @@ impl Jobs {
         into: &Namespace,
         settings: JobSettings,
     ) -> Result<()> {
-        settings.check(from, &self.queries)?;
+        settings.check(from, &self.queries).await?;
         self.queries.router.create_job(name, from, into, settings.to_document()?).await?;
         self.take_on(name).await
     }

@@ -40,7 +40,7 @@ impl JobSettings {
         Windows::new(self.window, self.timezone.as_deref())
     }
 
-    pub(super) fn check(&self, from: &Namespace, queries: &Queries) -> Result<()> {
+    pub(super) async fn check(&self, from: &Namespace, queries: &Queries) -> Result<()> {
         let refuse = |message: &str| Err(Error::invalid(code::BAD_VALUE, message));
         let window = self.windows()?.containing(0)?;
         if self.refresh < Self::MIN_REFRESH {
@@ -52,8 +52,10 @@ impl JobSettings {
                 "a job writes to --into by itself; remove $merge or $out from its pipeline",
             );
         }
-        self.request(from, "time", window)
-            .map_or(Ok(()), |request| queries.plan(&request).map(drop))
+        match self.request(from, "time", window) {
+            Some(request) => queries.plan(&request).await.map(drop),
+            None => Ok(()),
+        }
     }
 
     /// The query for one window, if the job has a pipeline.

@@ -44,7 +44,7 @@ type Matches = HashMap<Vec<u8>, (Document, bool)>;
 
 impl Merge {
     pub async fn write(self, results: &mut Cursor, queries: &Queries) -> Result<()> {
-        let target = Arc::new(Target::open(&self.into, self.on.clone(), &queries.router).await?);
+        let target = Arc::new(Target::open(&self.into, self.on.clone(), queries).await?);
         let (merge, mut batch, mut bytes) = (Arc::new(self), Vec::new(), 0);
         while let Some(documents) = results.next_batch().await? {
             bytes += documents.iter().map(document_footprint).sum::<usize>();
@@ -81,8 +81,7 @@ impl Merge {
                 results.into_iter().try_for_each(|new| merge.resolve(new, &shared, &mut matches));
             (matches.into_values().filter(|found| found.1).map(|found| found.0).collect(), outcome)
         };
-        let resolved = tokio::task::spawn_blocking(resolve).await;
-        let (changed, outcome) = resolved.map_err(|_| Error::internal("$merge failed"))?;
+        let (changed, outcome) = queries.threads.run(resolve).await?;
         target.write(changed, true).await.and(outcome)
     }
 
