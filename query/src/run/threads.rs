@@ -53,7 +53,10 @@ pub struct Threads {
 
 impl Threads {
     /// `work` sees the caller's runtime as the current one.
-    pub(super) fn spawn<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
+    pub(super) fn spawn<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<JoinHandle<T>> {
         let (runtime, running) = (Handle::current(), self.running.subscribe());
         Ok(pool()?.spawn_blocking(move || {
             let _held = (runtime.enter(), running);
@@ -62,7 +65,10 @@ impl Threads {
     }
 
     /// Runs work that may take long or recurse deeply, such as evaluating an expression.
-    pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
         self.spawn(work)?.await.map_err(|_| Error::internal("a query thread failed"))
     }
 
