@@ -111,7 +111,7 @@ async fn documents(router: &Router, name: &Namespace) -> Vec<Document> {
     let snapshot = reader.snapshot().unwrap();
     let all = KeyRange::all();
     snapshot
-        .documents(collection.id, &all)
+        .documents(&all)
         .map(|bytes| Document::from_reader(&bytes.unwrap()[..]).unwrap())
         .collect()
 }
