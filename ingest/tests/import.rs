@@ -68,6 +68,12 @@ fn csv_cells_keep_their_meaning() {
 }
 
 #[test]
+fn a_quoted_name_may_hold_a_carriage_return() {
+    let outcome = import("deviceId,ts,\"5\"\" pipe\r(bar)\"\r\na,1,2\r\n");
+    assert_eq!(outcome.rows, [doc! { "deviceId": "a", "ts": second(1), "5\" pipe\r(bar)": 2 }]);
+}
+
+#[test]
 fn bad_csv_rows_are_named_and_take_no_others() {
     let outcome = import("ts,v\n1,\"open\n2,b\nsoon,c\n4\n5,e,f\n6,\"g\nh\"\nlater,i\n");
     assert_eq!((outcome.rows.len(), outcome.bad_lines), (2, vec![2, 4, 5, 6, 9]));
@@ -94,6 +100,8 @@ fn what_cannot_be_settled_is_refused_with_the_remedy() {
         ("ts,v\n1,2\n", &origin, Destination::New, "\"origin\""),
         ("ts,v\r1,2\r", &none, Destination::New, "carriage return"),
         ("\"ts\",\"v\"\r\"1\",2\r", &none, Destination::New, "carriage return"),
+        ("ts,5\" pipe\r1,2\r", &none, Destination::New, "carriage return"),
+        ("ts,\"a\nb\"\r1,2\r", &none, Destination::New, "carriage return"),
         ("ts;v\n1;2\n", &none, Destination::New, "commas"),
         ("timestamp,sensor_id\n1,a\n", &none, Destination::Readings(&spec), "\"deviceId\""),
         (

@@ -123,7 +123,7 @@ impl Header {
         for cell in cells {
             let name = match str::from_utf8(unquote(&text[cell], &mut scratch)) {
                 Ok("") => format!("column{}", names.len() + 1),
-                Ok(name) if !name.contains(['\0', '\r']) => name.to_owned(),
+                Ok(name) if !name.contains('\0') => name.to_owned(),
                 _ => return Err("its first line is not UTF-8 text; save it as UTF-8 CSV".into()),
             };
             if !seen.insert(name.clone()) {

@@ -36,7 +36,7 @@ impl Format {
             _ if is_named_json || lines.nth(1).is_some_and(|line| line.starts_with(b"{\"")) => {
                 Self::JsonLines
             }
-            _ if text.split(|&byte| byte == b'\n').take(1).any(has_inner_return) => {
+            _ if has_bare_returns(text) => {
                 return Err("its lines end in a carriage return alone; save it with LF or CRLF \
                             line ends, or pipe it through `tr '\\r' '\\n'`"
                     .into());
@@ -115,8 +115,16 @@ pub(super) fn line_ends(text: &[u8]) -> u64 {
     memchr::memchr_iter(b'\n', text).count() as u64
 }
 
-fn has_inner_return(line: &[u8]) -> bool {
-    line.trim_ascii().contains(&b'\r')
+/// Whether a CSV header ends in a carriage return alone. One in a quoted cell is part of a name.
+fn has_bare_returns(text: &[u8]) -> bool {
+    let (mut is_quoted, mut last) = (false, b',');
+    let end = text.iter().position(|&byte| {
+        is_quoted ^= byte == b'"' && (is_quoted || matches!(last, b',' | b'"'));
+        last = byte;
+        !is_quoted && matches!(byte, b'\r' | b'\n')
+    });
+    let rest = &text[end.unwrap_or(text.len())..];
+    rest.iter().take_while(|&&byte| byte != b'\n').any(|byte| !byte.is_ascii_whitespace())
 }
 
 /// Whether the last stretch of an array stops between two items. One that stops inside an item
