@@ -133,14 +133,25 @@ impl Zone {
         date.saturating_add(self.offset(date))
     }
 
-    /// The date of a local time. One that the clock skips is moved on by the skip, and one that it
-    /// repeats is the later.
+    /// The date of a local time. One that the clock skips is moved on by the skip. Of two that it
+    /// repeats, MongoDB takes the one in summer time if 1970 began in summer time, as in Chile.
     pub fn date(&self, local: i64) -> Option<i64> {
-        self.date_preferring(local, None)
+        self.date_preferring(local, |_| self.is_summer(0))
     }
 
-    fn date_preferring(&self, local: i64, preferred: Option<i64>) -> Option<i64> {
-        let [before, after] = [-DAY, DAY].map(|away| self.offset(local.saturating_add(away)));
+    fn is_summer(&self, date: i64) -> bool {
+        matches!(self, Self::Named(zone) if zone.to_offset_info(instant(date)).dst().is_dst())
+    }
+
+    /// `in_summer` is given summer time's offset, and says whether a time that its end repeats lies
+    /// in it. Where a zone moves for good, MongoDB takes the later time only east of Greenwich.
+    fn date_preferring(&self, local: i64, in_summer: impl Fn(i64) -> bool) -> Option<i64> {
+        let days = [-DAY, DAY].map(|away| local.saturating_add(away));
+        let [before, after] = days.map(|date| self.offset(date));
+        let is_seasonal = || self.is_summer(days[0]) != self.is_summer(days[1]);
+        let is_earlier =
+            before > after && if is_seasonal() { in_summer(before) } else { before < 0 };
+        let preferred = is_earlier.then_some(before);
         let fits = |offset: &i64| self.offset(local.saturating_sub(*offset)) == *offset;
         local.checked_sub(preferred.into_iter().chain([after]).find(fits).unwrap_or(before))
     }
@@ -161,7 +172,7 @@ impl Zone {
                 month_start(months)?.checked_add((day - 1) * DAY + local.rem_euclid(DAY))?
             }
         };
-        self.date_preferring(local, Some(self.offset(date)))
+        self.date_preferring(local, |summer| self.offset(date) == summer)
     }
 
     /// As `$dateTrunc`: the start of the bin of `size` units. Bins of hours and shorter units have

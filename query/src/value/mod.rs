@@ -6,6 +6,7 @@ pub mod decimal;
 mod number;
 mod path;
 mod pattern;
+mod pcre;
 mod scalar;
 
 use std::cmp::Ordering;

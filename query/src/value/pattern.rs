@@ -1,11 +1,13 @@
 //! Regular expressions. They match in linear time, so they have no lookaround or backreferences.
 
 use std::cell::RefCell;
+use std::fmt::Display;
 use std::rc::Rc;
 
 use bson::Bson;
 use regex::{Regex, RegexBuilder};
 
+use super::pcre;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug)]
@@ -21,14 +23,24 @@ impl Pattern {
             let message = format!("{flag:?} is not a regular expression option; use i, m, s or x");
             return Err(Error::invalid(51108, message));
         }
-        let regex = RegexBuilder::new(&from_pcre(pattern))
+        let refuse = |why: &dyn Display| {
+            Error::invalid(
+                51091,
+                format!("the regular expression {pattern:?} cannot be used: {why}"),
+            )
+        };
+        let respelled =
+            pcre::respell(pattern, options.contains('x')).map_err(|why| refuse(&why))?;
+        let regex = RegexBuilder::new(&respelled)
             .case_insensitive(options.contains('i'))
             .multi_line(options.contains('m'))
             .dot_matches_new_line(options.contains('s'))
             .ignore_whitespace(options.contains('x'))
             .build()
             .map_err(|why| {
-                Error::invalid(51091, format!("the regular expression cannot be used: {why}"))
+                // The lines before the last quote the respelled pattern, which nobody wrote.
+                let why = why.to_string();
+                refuse(&why.lines().last().unwrap_or_default().trim_start_matches("error: "))
             })?;
         Ok(Self { regex, source: pattern.into(), options: options.into() })
     }
@@ -65,32 +77,4 @@ impl Pattern {
             _ => false,
         }
     }
-}
-
-/// Respells the escapes that MongoDB's PCRE reads differently: its classes are ASCII only, and it
-/// quotes text between `\Q` and `\E`.
-fn from_pcre(pattern: &str) -> String {
-    let (mut respelled, mut rest) = (String::new(), pattern);
-    while let Some((plain, escaped)) = rest.split_once('\\') {
-        respelled += plain;
-        let (letter, after) = escaped.split_at(escaped.chars().next().map_or(0, char::len_utf8));
-        rest = after;
-        match letter {
-            "d" => respelled += "[0-9]",
-            "D" => respelled += "[^0-9]",
-            "w" => respelled += "[[:word:]]",
-            "W" => respelled += "[[:^word:]]",
-            "s" => respelled += "[[:space:]]",
-            "S" => respelled += "[[:^space:]]",
-            "b" => respelled += r"(?-u:\b)",
-            "<" | ">" => respelled += letter,
-            "Q" => {
-                let quoted;
-                (quoted, rest) = after.split_once(r"\E").unwrap_or((after, ""));
-                respelled += &regex::escape(quoted);
-            }
-            _ => respelled.extend([r"\", letter]),
-        }
-    }
-    respelled + rest
 }
