@@ -11,11 +11,18 @@ use crate::value::footprint;
 const MAX_BYTES: usize = 100 << 20;
 /// Twice what can be stored. Values are cloned, compared and dropped by recursion.
 const MAX_DEPTH: usize = 200;
-/// The bytes that may pass through one evaluation. A query's deadline is not checked during one,
-/// so this is what ends nested loops over large arrays.
+/// The bytes that may pass through one evaluation. It ends nested loops that nobody watches, such
+/// as those that are folded to constants.
 const MAX_WORK: u64 = 64 << 30;
+/// So many bytes pass in about a millisecond.
+const WORK_BETWEEN_CHECKS: u64 = 1 << 20;
 
 const EXCEEDED_MEMORY_LIMIT: i32 = 146;
+
+/// Fails once the query that an expression serves has ended.
+pub type Watch<'a> = &'a dyn Fn() -> Result<()>;
+
+pub const UNWATCHED: Watch<'static> = &|| Ok(());
 
 /// Measures values that are held together.
 #[derive(Default)]
@@ -47,19 +54,23 @@ impl Meter {
 }
 
 /// What one evaluation holds now, over all its levels, and has handled so far.
-#[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct Ledger<'a> {
     held: Cell<usize>,
     work: Cell<u64>,
+    watch: Watch<'a>,
 }
 
 /// Values that count against a ledger until this is dropped.
 pub(super) struct Hold<'a> {
-    ledger: &'a Ledger,
+    ledger: &'a Ledger<'a>,
     before: usize,
 }
 
-impl Ledger {
+impl<'a> Ledger<'a> {
+    pub fn new(watch: Watch<'a>) -> Self {
+        Self { held: Cell::new(0), work: Cell::new(0), watch }
+    }
+
     pub fn hold(&self) -> Hold<'_> {
         Hold { ledger: self, before: self.held.get() }
     }
@@ -68,12 +79,14 @@ impl Ledger {
 impl Hold<'_> {
     #[inline]
     pub fn add(&mut self, value: Option<&Bson>) -> Result<()> {
-        let Ledger { held, work } = self.ledger;
+        let Ledger { held, work, watch } = self.ledger;
         let mut meter = Meter { bytes: held.get() };
         meter.add(value)?;
-        work.set(work.get() + (meter.bytes - held.replace(meter.bytes)) as u64);
+        let before = work.replace(work.get() + (meter.bytes - held.replace(meter.bytes)) as u64);
         if work.get() > MAX_WORK {
             return Err(too_much("does too much work on one document"));
+        } else if work.get() / WORK_BETWEEN_CHECKS > before / WORK_BETWEEN_CHECKS {
+            return watch();
         }
         Ok(())
     }

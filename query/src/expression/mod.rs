@@ -13,6 +13,7 @@ mod variable;
 
 use bson::{Bson, Document};
 
+pub use limit::{UNWATCHED, Watch};
 pub use operators::{Arithmetic, Operator, Shortcut};
 pub use variable::{Scope, Variable, Variables};
 

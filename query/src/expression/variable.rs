@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bson::{Bson, Document};
 
 use super::Expr;
-use super::limit::{Hold, Ledger, Meter};
+use super::limit::{Hold, Ledger, Meter, UNWATCHED, Watch};
 use crate::error::{Error, Result, code};
 use crate::value::{FieldPath, Value};
 
@@ -114,7 +114,7 @@ pub struct Scope<'a> {
 }
 
 enum Frame<'a> {
-    Outermost(Ledger),
+    Outermost(Ledger<'a>),
     /// The values of the slots from `first` on.
     Inner {
         first: usize,
@@ -125,14 +125,19 @@ enum Frame<'a> {
 
 impl<'a> Scope<'a> {
     pub fn of(root: &'a Document) -> Self {
-        Self { root, frame: Frame::Outermost(Ledger::default()) }
+        Self { root, frame: Frame::Outermost(Ledger::new(UNWATCHED)) }
+    }
+
+    /// Asks `watch` now, and again whenever an expression has worked for a while.
+    pub fn watched(root: &'a Document, watch: Watch<'a>) -> Result<Self> {
+        watch().map(|()| Self { root, frame: Frame::Outermost(Ledger::new(watch)) })
     }
 
     pub(super) fn with(&'a self, first: usize, values: &'a [Value]) -> Self {
         Self { root: self.root, frame: Frame::Inner { first, values, outer: self } }
     }
 
-    pub(super) fn root(&self) -> &'a Document {
+    pub fn root(&self) -> &'a Document {
         self.root
     }
 

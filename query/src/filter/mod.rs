@@ -23,19 +23,23 @@ pub enum Filter {
 
 impl Filter {
     pub fn matches(&self, document: &Document) -> Result<bool> {
+        self.matches_in(&Scope::of(document))
+    }
+
+    pub fn matches_in(&self, scope: &Scope<'_>) -> Result<bool> {
         Ok(match self {
             Self::And(filters) | Self::Or(filters) => {
                 let decisive = matches!(self, Self::Or(_));
                 for filter in filters {
-                    if filter.matches(document)? == decisive {
+                    if filter.matches_in(scope)? == decisive {
                         return Ok(decisive);
                     }
                 }
                 !decisive
             }
-            Self::Not(filter) => !filter.matches(document)?,
-            Self::Field(path, predicate) => predicate.accepts_at(path, document),
-            Self::Expr(expr) => is_true(expr.evaluate(&Scope::of(document))?.as_ref()),
+            Self::Not(filter) => !filter.matches_in(scope)?,
+            Self::Field(path, predicate) => predicate.accepts_at(path, scope.root()),
+            Self::Expr(expr) => is_true(expr.evaluate(scope)?.as_ref()),
         })
     }
 

@@ -15,6 +15,7 @@ use super::{Matches, Scan, mask};
 use crate::accumulator::{Accumulator, Reads};
 use crate::error::Result;
 use crate::expression::Expr;
+use crate::run::Context;
 use crate::stage::{Group, Groups};
 use crate::value::{Scalar, Value};
 
@@ -34,6 +35,13 @@ struct Slice<'a> {
     batch: &'a Batch,
     layouts: &'a Layouts<'a>,
     rows: &'a [u32],
+    context: &'a Context,
+}
+
+impl<'a> Slice<'a> {
+    fn values(&self, expr: &Expr, rows: &[u32]) -> Result<Vector<'a>> {
+        Vector::of(expr, self.batch, self.layouts, rows, &|| self.context.check())
+    }
 }
 
 pub(super) struct Fold<'s, 'g> {
@@ -134,7 +142,7 @@ impl<'s, 'g> Fold<'s, 'g> {
         let at_once = self.group.key.iter().chain(arguments).map(rows_at_once).min();
         for rows in rows.chunks(at_once.unwrap_or(usize::MAX)) {
             self.scan.context.check()?;
-            self.add_slice(&Slice { batch, layouts, rows })?;
+            self.add_slice(&Slice { batch, layouts, rows, context: self.scan.context })?;
             self.groups.account()?;
         }
         Ok(())
@@ -142,8 +150,8 @@ impl<'s, 'g> Fold<'s, 'g> {
 
     /// Adds decoded readings, a run of neighbours with one key at a time.
     fn add_slice(&mut self, matches: &Slice<'_>) -> Result<()> {
-        let (&Slice { batch, layouts, rows }, group) = (matches, self.group);
-        let key = group.key.iter().map(|expr| Vector::of(expr, batch, layouts, rows));
+        let (rows, group) = (matches.rows, self.group);
+        let key = group.key.iter().map(|expr| matches.values(expr, rows));
         let runs = self.runs(&key.collect::<Result<Vec<_>>>()?, matches);
         for (index, accumulator) in group.accumulators.iter().enumerate() {
             if accumulator.reads() == Reads::Sequence {
@@ -153,7 +161,7 @@ impl<'s, 'g> Fold<'s, 'g> {
                 self.add_edges(index, &runs, matches)?;
                 continue;
             }
-            let values = Vector::of(&accumulator.argument, batch, layouts, rows)?;
+            let values = matches.values(&accumulator.argument, rows)?;
             let states = &mut self.groups.states[index];
             for (at, run) in runs.iter().cloned() {
                 match &values {
@@ -196,9 +204,9 @@ impl<'s, 'g> Fold<'s, 'g> {
         &mut self,
         index: usize,
         runs: &[(usize, Range<usize>)],
-        &Slice { batch, layouts, rows }: &Slice<'_>,
+        matches @ &Slice { batch, rows, .. }: &Slice<'_>,
     ) -> Result<()> {
-        let values = Vector::of(&self.group.accumulators[index].argument, batch, layouts, rows)?;
+        let values = matches.values(&self.group.accumulators[index].argument, rows)?;
         for (at, nth) in runs.iter().flat_map(|(at, run)| run.clone().map(|nth| (*at, nth))) {
             let (device, time) = batch.identity(rows[nth] as usize);
             self.scan.identity.write_rank(self.group.order.as_ref(), device, time, &mut self.rank);
@@ -212,17 +220,17 @@ impl<'s, 'g> Fold<'s, 'g> {
         &mut self,
         index: usize,
         runs: &[(usize, Range<usize>)],
-        &Slice { batch, layouts, rows }: &Slice<'_>,
+        matches @ &Slice { batch, rows, .. }: &Slice<'_>,
     ) -> Result<()> {
         let accumulator = &self.group.accumulators[index];
         if accumulator.argument.computes() {
             // A reading that fails must fail the query wherever its run happens to end.
-            Vector::of(&accumulator.argument, batch, layouts, rows)?;
+            matches.values(&accumulator.argument, rows)?;
         }
         let earliest = self.end(accumulator) == Some(End::Earliest);
         let edge = |run: &Range<usize>| rows[if earliest { run.start } else { run.end - 1 }];
         let edges: Vec<u32> = runs.iter().map(|(_, run)| edge(run)).collect();
-        let values = Vector::of(&accumulator.argument, batch, layouts, &edges)?;
+        let values = matches.values(&accumulator.argument, &edges)?;
         for (nth, (&(at, _), &row)) in runs.iter().zip(&edges).enumerate() {
             let (device, time) = batch.identity(row as usize);
             self.scan.identity.write_rank(self.group.order.as_ref(), device, time, &mut self.rank);

@@ -24,7 +24,8 @@ impl Scan<'_> {
     pub fn group<'g>(&self, group: &'g Group, shards: usize) -> Result<Groups<'g>> {
         if group.order.as_ref().is_some_and(|sort| !self.identity.orders(sort)) {
             self.context.meter.note_raw(|| reason::FOREIGN_ORDER.into());
-            return Groups::of(group, self.matching_rows()?, &self.context.budget);
+            let (rows, context) = (self.matching_rows()?, self.context);
+            return Groups::watched(group, rows, &context.budget, &|| context.check());
         } else if let Some(groups) = self.group_ends(group)? {
             return Ok(groups);
         }

@@ -6,6 +6,7 @@ use sonde_model::{Batch, Column, Kind, key};
 use super::layout::{Layouts, Role, millis};
 use super::vector::{Vector, rows_at_once};
 use crate::error::Result;
+use crate::expression::Watch;
 use crate::filter::{Comparison, Filter, Predicate};
 use crate::value::{FieldPath, is_true};
 
@@ -15,21 +16,24 @@ pub(super) fn of(
     batch: &Batch,
     layouts: &Layouts<'_>,
     mut live: Vec<bool>,
+    watch: Watch<'_>,
 ) -> Result<Vec<bool>> {
     match filter {
         Filter::And(filters) => {
-            return filters.iter().try_fold(live, |live, filter| of(filter, batch, layouts, live));
+            return filters
+                .iter()
+                .try_fold(live, |live, filter| of(filter, batch, layouts, live, watch));
         }
         Filter::Or(filters) => {
             let mut failed = live.clone();
             for filter in filters {
-                let passed = of(filter, batch, layouts, failed.clone())?;
+                let passed = of(filter, batch, layouts, failed.clone(), watch)?;
                 remove(&mut failed, &passed);
             }
             remove(&mut live, &failed);
         }
         Filter::Not(filter) => {
-            let passed = of(filter, batch, layouts, live.clone())?;
+            let passed = of(filter, batch, layouts, live.clone(), watch)?;
             remove(&mut live, &passed);
         }
         Filter::Field(path, predicate) => {
@@ -38,7 +42,8 @@ pub(super) fn of(
         }
         Filter::Expr(expr) => {
             for rows in rows(&live).chunks(rows_at_once(expr)) {
-                let values = Vector::of(expr, batch, layouts, rows)?;
+                watch()?;
+                let values = Vector::of(expr, batch, layouts, rows, watch)?;
                 for (at, &row) in rows.iter().enumerate() {
                     live[row as usize] = is_true(values.get(at).as_ref());
                 }

@@ -213,7 +213,8 @@ impl<'a> Scan<'a> {
         }
         let filled = batch.columns.iter().enumerate().filter(|(_, c)| !c.cells.is_empty());
         let layouts = Layouts::new(self.readings, filled.map(|(at, column)| (at, &column.field)));
-        let rows = mask::rows(&mask::of(self.filter, &batch, &layouts, live)?);
+        let rows =
+            mask::rows(&mask::of(self.filter, &batch, &layouts, live, &|| self.context.check())?);
         Ok(Some(Matches { batch, layouts, rows }))
     }
 }

@@ -9,7 +9,6 @@ use super::layout::millis;
 use super::vector::Vector;
 use super::{Matches, Scan, reason, times_of};
 use crate::error::Result;
-use crate::expression::Expr;
 use crate::stage::{Row, Rows, Sort, SortKey, Sorter};
 
 impl Scan<'_> {
@@ -26,7 +25,8 @@ impl Scan<'_> {
         Ok(Box::new(batches.flat_map(move |matches| -> Rows<'_> {
             match matches {
                 Ok(Matches { batch, rows, .. }) => {
-                    Box::new(rows.into_iter().map(move |row| Ok(self.row(&batch, row))))
+                    let checked = move |row| self.context.check().map(|()| self.row(&batch, row));
+                    Box::new(rows.into_iter().map(checked))
                 }
                 Err(error) => Box::new([Err(error)].into_iter()),
             }
@@ -68,7 +68,7 @@ impl Scan<'_> {
         let Some(Matches { batch, layouts, rows }) = self.read(blocks, &left)? else {
             return Ok(());
         };
-        let values = Vector::of(&Expr::Field(key.path.clone()), &batch, &layouts, &rows)?;
+        let values = Vector::field(&key.path, &batch, &layouts, &rows);
         let offer = |at: usize| {
             let value = values.get(at);
             // An array may have been gathered from several, which a sort reads differently.

@@ -7,7 +7,7 @@ use sonde_model::{Batch, Dictionary, Kind, TimeRange, key};
 use super::known;
 use super::layout::{Layouts, Role, millis};
 use crate::error::Result;
-use crate::expression::{Arithmetic, Expr, Operator, Scope, Shortcut};
+use crate::expression::{Arithmetic, Expr, Operator, Scope, Shortcut, Watch};
 use crate::value::{FieldPath, Number, Scalar, Value};
 
 /// Neighbouring dates that are tried together: few enough to fall within one step, mostly.
@@ -33,10 +33,17 @@ pub(super) enum Vector<'a> {
 }
 
 impl<'a> Vector<'a> {
-    pub fn of(expr: &Expr, batch: &'a Batch, layouts: &Layouts<'_>, rows: &[u32]) -> Result<Self> {
+    pub fn of(
+        expr: &Expr,
+        batch: &'a Batch,
+        layouts: &Layouts<'_>,
+        rows: &[u32],
+        watch: Watch<'_>,
+    ) -> Result<Self> {
         let row_wise = || {
             let evaluate = |&row: &u32| {
-                expr.evaluate(&Scope::of(&batch.document(row as usize))).map(Scalar::from)
+                expr.evaluate(&Scope::watched(&batch.document(row as usize), watch)?)
+                    .map(Scalar::from)
             };
             rows.iter().map(evaluate).collect::<Result<_>>().map(Self::Mixed)
         };
@@ -47,7 +54,7 @@ impl<'a> Vector<'a> {
                 if let Some(values) = Self::by_bucket(expr, batch, layouts, rows) {
                     return Ok(values);
                 }
-                let arguments = arguments.iter().map(|a| Self::of(a, batch, layouts, rows));
+                let arguments = arguments.iter().map(|a| Self::of(a, batch, layouts, rows, watch));
                 match arguments.collect::<Result<Vec<_>>>() {
                     // The argument may have failed only where the operator would not look at it.
                     Err(_) if operator.is_lazy() => row_wise(),
@@ -103,7 +110,7 @@ impl<'a> Vector<'a> {
         }
     }
 
-    fn field(path: &FieldPath, batch: &'a Batch, layouts: &Layouts<'_>, rows: &[u32]) -> Self {
+    pub fn field(path: &FieldPath, batch: &'a Batch, layouts: &Layouts<'_>, rows: &[u32]) -> Self {
         let layout = layouts.get(path);
         let rows = rows.iter().map(|&row| row as usize);
         match (layout.role, &layout.exact[..], layout.nested.is_empty()) {

@@ -48,8 +48,11 @@ impl AutoBucket {
         })
     }
 
-    fn value_of(&self, row: &Row) -> Result<Bson> {
-        let value = self.value.evaluate(&Scope::of(&row.document))?.unwrap_or(Bson::Null);
+    fn value_of(&self, row: &Row, host: &dyn Host) -> Result<Bson> {
+        let value = self
+            .value
+            .evaluate(&Scope::watched(&row.document, &|| host.check())?)?
+            .unwrap_or(Bson::Null);
         if self.granularity.is_some() {
             Granularity::check(&value)?;
         }
@@ -79,7 +82,9 @@ impl AutoBucket {
                 row
             }))
         });
-        let bucket = Groups::of(&self.group, Box::new(rows), host.budget())?.into_rows().next();
+        let bucket = Groups::watched(&self.group, Box::new(rows), host.budget(), &|| host.check())?
+            .into_rows()
+            .next();
         let document = bucket.transpose()?.map(|row| row.document).unwrap_or_default();
         let next = sorted.peek().and_then(|next| next.as_ref().ok()).map(|next| &next.0);
         let max = match (&self.granularity, next) {
@@ -98,12 +103,13 @@ impl Transform for AutoBucket {
         let (mut sorter, mut count) = (Sorter::new(None, host.budget()), 0);
         for row in input {
             let mut row = row?;
-            row.rank.splice(..0, key::of(&self.value_of(&row)?));
+            row.rank.splice(..0, key::of(&self.value_of(&row, host)?));
             sorter.push(row)?;
             count += 1;
         }
         let size = ((count + self.buckets / 2) / self.buckets).max(1);
-        let valued = sorter.into_rows().map(|row| row.and_then(|r| Ok((self.value_of(&r)?, r))));
+        let valued =
+            sorter.into_rows().map(|row| row.and_then(|r| Ok((self.value_of(&r, host)?, r))));
         let mut sorted: Sorted<'a> = (Box::new(valued) as Box<dyn Iterator<Item = _>>).peekable();
         let mut bound = sorted.peek().and_then(|first| first.as_ref().ok()).map(|(value, _)| {
             self.granularity.as_ref().map_or_else(|| value.clone(), |series| series.below(value))

@@ -6,7 +6,7 @@ use bson::{Bson, Document};
 
 use super::parse::parse_stage;
 use crate::error::{ErrorKind, Result};
-use crate::expression::{Expr, Scope, Variables};
+use crate::expression::{Expr, Scope, Variables, Watch};
 use crate::value::Needs;
 
 #[derive(Clone, Debug)]
@@ -44,8 +44,8 @@ impl Bindings {
     }
 
     /// The variables' values for a row, without those that are missing.
-    pub fn values(&self, row: &Document) -> Result<Document> {
-        let (scope, mut values) = (Scope::of(row), Document::new());
+    pub fn values(&self, row: &Document, watch: Watch<'_>) -> Result<Document> {
+        let (scope, mut values) = (Scope::watched(row, watch)?, Document::new());
         for (name, expr) in &self.definitions {
             values.extend(expr.evaluate(&scope)?.map(|value| (name.clone(), value)));
         }

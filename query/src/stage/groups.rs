@@ -16,7 +16,7 @@ use sonde_model::{Dictionary, key};
 use super::{Group, Row, Rows, Sort};
 use crate::accumulator::States;
 use crate::error::{Error, Result};
-use crate::expression::Scope;
+use crate::expression::{Scope, UNWATCHED, Watch};
 use crate::memory::{Budget, Reservation};
 use crate::spill::{self, Runs, Sorted};
 use crate::value::{Scalar, compare_spellings};
@@ -89,9 +89,18 @@ impl<'a> Groups<'a> {
     }
 
     pub fn of(group: &'a Group, input: Rows<'_>, budget: &Budget) -> Result<Self> {
+        Self::watched(group, input, budget, UNWATCHED)
+    }
+
+    pub fn watched(
+        group: &'a Group,
+        input: Rows<'_>,
+        budget: &Budget,
+        watch: Watch<'_>,
+    ) -> Result<Self> {
         let mut groups = Self::new(group, budget);
         for row in input {
-            groups.add(row?)?;
+            groups.add(row?, watch)?;
         }
         Ok(groups)
     }
@@ -100,11 +109,11 @@ impl<'a> Groups<'a> {
         self.keys.len()
     }
 
-    fn add(&mut self, mut row: Row) -> Result<()> {
+    fn add(&mut self, mut row: Row, watch: Watch<'_>) -> Result<()> {
         if let Some(sort) = &self.group.order {
             row.rank = sort.rank(&row);
         }
-        let scope = Scope::of(&row.document);
+        let scope = Scope::watched(&row.document, watch)?;
         let key = self.group.key.iter().map(|expr| expr.evaluate(&scope));
         let at = self.find(self.group.id(key.collect::<Result<Vec<_>>>()?.into_iter()));
         for (accumulator, states) in self.group.accumulators.iter().zip(&mut self.states) {

@@ -37,7 +37,7 @@ pub use sorter::Sorter;
 pub use update::Update;
 
 use crate::error::Result;
-use crate::expression::Variables;
+use crate::expression::{Scope, Variables};
 use crate::filter::Filter;
 use crate::memory::Budget;
 use crate::value::{Needs, document_footprint};
@@ -112,13 +112,17 @@ impl Stage {
         let budget = host.budget();
         Ok(match self {
             Self::Match(filter) => Box::new(input.filter_map(|row| {
-                let keep = |row: Row| Ok(filter.matches(&row.document)?.then_some(row));
+                let keep = |row: Row| {
+                    let matches =
+                        filter.matches_in(&Scope::watched(&row.document, &|| host.check())?)?;
+                    Ok(matches.then_some(row))
+                };
                 row.and_then(keep).transpose()
             })),
             Self::Group(group) => {
-                Box::new(Groups::of(group, input, budget)?.into_rows().map(|row| {
-                    row.and_then(|row| bounds::check(row.document.values()).map(|()| row))
-                }))
+                Box::new(Groups::watched(group, input, budget, &|| host.check())?.into_rows().map(
+                    |row| row.and_then(|row| bounds::check(row.document.values()).map(|()| row)),
+                ))
             }
             Self::Sort(sort) => sort.apply(input, budget)?,
             Self::Skip(count) => {
@@ -128,7 +132,8 @@ impl Stage {
             Self::Limit(count) => Box::new(input.take(*count)),
             Self::Sample(size) => sample::apply(*size, input, host)?,
             Self::Reshape(reshape) => Box::new(input.map(|row| {
-                row.and_then(|row| Ok(Row { document: reshape.apply(row.document)?, ..row }))
+                let row = row?;
+                Ok(Row { document: reshape.apply(row.document, &|| host.check())?, ..row })
             })),
             Self::Unwind(unwind) => unwind.apply(input, host),
             Self::Lookup(lookup) => lookup.apply(input, host),

@@ -5,7 +5,7 @@ use bson::{Bson, Document};
 use super::bindings::Bindings;
 use super::{Stage, bounds, parse, reshape};
 use crate::error::{Error, Result};
-use crate::expression::Variables;
+use crate::expression::{UNWATCHED, Variables};
 
 #[derive(Clone, Debug)]
 pub struct Update {
@@ -39,10 +39,10 @@ impl Update {
 
     /// What `stored` becomes when the row `new` matches it.
     pub fn apply(&self, stored: Document, new: &Document) -> Result<Document> {
-        let variables = self.bindings.variables(&self.bindings.values(new)?);
+        let variables = self.bindings.variables(&self.bindings.values(new, UNWATCHED)?);
         self.stages.iter().try_fold(stored, |document, source| {
             match parse::parse_stage(source, &variables)? {
-                Stage::Reshape(reshape) => reshape.apply(document),
+                Stage::Reshape(reshape) => reshape.apply(document, UNWATCHED),
                 _ => Err(Error::internal("an update has a stage that does not reshape")),
             }
         })

@@ -64,6 +64,35 @@ async fn a_deadline_ends_a_query_and_its_subqueries() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_deadline_ends_a_long_expression_in_any_stage() {
+    let store = fleet(2, 100, 60).await;
+    let long = bson!({ "$reduce": {
+        "input": { "$range": [0, 10_000] }, "initialValue": "$t",
+        "in": { "$size": { "$range": ["$$this", 10_000] } },
+    } });
+    let (gathered, count) = (bson!({ "$skip": 0 }), bson!({ "$count": "n" }));
+    for stage in [
+        bson!({ "$set": { "x": &long } }),
+        bson!({ "$match": { "$expr": { "$lt": [&long, 0] } } }),
+        bson!({ "$group": { "_id": &long } }),
+        bson!({ "$group": { "_id": null, "x": { "$sum": &long } } }),
+        bson!({ "$bucketAuto": { "groupBy": &long, "buckets": 2 } }),
+        bson!({ "$setWindowFields": { "partitionBy": &long, "output": { "x": { "$count": {} } } } }),
+        bson!({ "$lookup": {
+            "from": "none", "let": { "x": &long }, "pipeline": [{ "$set": { "x": "$$x" } }], "as": "x",
+        } }),
+    ] {
+        for pipeline in [bson!([&stage, &count]), bson!([&gathered, &stage, &count])] {
+            let mut request = store.request(&pipeline);
+            request.timeout = Some(Duration::from_millis(50));
+            assert_eq!(store.queries.explain(request).await.unwrap_err().code(), 50, "{pipeline}");
+            store.queries.threads.idle().await;
+        }
+    }
+    store.close().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cursor_that_is_dropped_or_left_unread_frees_its_threads() {
     let mut store = fleet(2, 200, 60).await;
     drop(store.queries.aggregate(store.request(&bson!([]))).await.unwrap());

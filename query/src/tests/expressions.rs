@@ -1,11 +1,13 @@
 //! Expressions on their own: answers recorded from a real `mongod`, bounds, and what the planner
 //! is promised.
 
+use std::cell::Cell;
+
 use bson::{Bson, DateTime, Document, bson, doc};
 
 use super::is_same;
 use crate::ErrorKind;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::expression::{Expr, Scope, Variables};
 use crate::value::civil::{HOUR, MINUTE};
 use crate::value::{Needs, Value};
@@ -82,6 +84,27 @@ fn values_cannot_outgrow_the_memory_or_the_stack() {
     }
     let error = parse(&grow(bson!(0), bson!(["$$value"]))).unwrap_err();
     assert!(error.to_string().contains("levels deep"), "{error}");
+}
+
+#[test]
+fn a_long_loop_keeps_asking_whether_to_go_on() {
+    let asked = Cell::new(0);
+    let watch = || match asked.replace(asked.get() + 1) {
+        ..3 => Ok(()),
+        _ => Err(Error::invalid(50, "time is up")),
+    };
+    let source = bson!({ "$map": { "input": { "$range": [0, "$n"] }, "in": "$$this" } });
+    let document = doc! { "n": 20_000 };
+    let value = parse(&source).unwrap().evaluate(&Scope::watched(&document, &watch).unwrap());
+    assert_eq!((value.unwrap_err().code(), asked.get()), (50, 4));
+}
+
+#[test]
+fn a_possessive_quantifier_is_refused_rather_than_misread() {
+    for regex in ["a++a", "a*+", "a?+", "a{1,2}+"] {
+        let error = parse(&bson!({ "$regexMatch": { "input": "$a", "regex": regex } }));
+        assert!(error.unwrap_err().to_string().contains("possessive"), "{regex}");
+    }
 }
 
 #[test]

@@ -61,7 +61,7 @@ impl<'a> Join<'a> {
         for row in rows? {
             let equality = self.lookup.equality.as_ref();
             let probes = equality.map(|e| e.probes(&row.document)).unwrap_or_default();
-            let variables = self.lookup.bindings.values(&row.document)?;
+            let variables = self.lookup.bindings.values(&row.document, &|| self.host.check())?;
             // As BSON, since a pipeline can tell 1 from 1.0.
             let mut key = variables.to_vec().map_err(|why| {
                 Error::invalid(10334, format!("a variable of $lookup cannot be encoded: {why}"))

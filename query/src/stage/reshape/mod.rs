@@ -9,7 +9,7 @@ pub(super) use parse::STAGES;
 
 use super::bounds;
 use crate::error::{Error, Result};
-use crate::expression::{Expr, Scope};
+use crate::expression::{Expr, Scope, Watch};
 use crate::value::{FieldPath, Needs, Value, type_name};
 use tree::{Node, Tree};
 
@@ -30,9 +30,9 @@ enum Mode {
 }
 
 impl Reshape {
-    pub fn apply(&self, mut document: Document) -> Result<Document> {
+    pub fn apply(&self, mut document: Document, watch: Watch<'_>) -> Result<Document> {
         // Every expression sees the document as it came.
-        let scope = Scope::of(&document);
+        let scope = Scope::watched(&document, watch)?;
         let values = self.expressions.iter().map(|expr| expr.evaluate(&scope));
         let mut values = values.collect::<Result<Vec<_>>>()?;
         bounds::check(values.iter().flatten())?;

@@ -46,8 +46,8 @@ pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Stage> {
 }
 
 impl WindowFields {
-    fn partition_key(&self, document: &Document) -> Result<Vec<u8>> {
-        match self.partition.evaluate(&Scope::of(document))? {
+    fn partition_key(&self, document: &Document, host: &dyn Host) -> Result<Vec<u8>> {
+        match self.partition.evaluate(&Scope::watched(document, &|| host.check())?)? {
             Some(Bson::Array(_)) => {
                 let message = "partitionBy gave an array; partition by a value or an object";
                 Err(Error::invalid(code::TYPE_MISMATCH, message))
@@ -70,7 +70,7 @@ impl WindowFields {
         host: &dyn Host,
     ) -> Result<Option<Partition<'a>>> {
         let prefix = match rows.peek() {
-            Some(Ok(first)) => self.partition_key(&first.document)?,
+            Some(Ok(first)) => self.partition_key(&first.document, host)?,
             _ => return rows.next().transpose().map(|_| None),
         };
         let belongs = |row: &Result<Row>| !row.as_ref().is_ok_and(|r| !r.rank.starts_with(&prefix));
@@ -82,14 +82,15 @@ impl WindowFields {
         let (mut tied, mut last_key) = (Vec::new(), Vec::new());
         let compares = self.outputs.iter().any(Output::compares_rows);
         while let Some(row) = rows.next_if(belongs).transpose()? {
-            host.check()?;
+            let watch = || host.check();
+            let scope = Scope::watched(&row.document, &watch)?;
             let mut keep = |value: Value, column: &mut Vec<Scalar>| {
                 let value = Scalar::from(value);
                 bytes += size_of::<Scalar>() + value.heap_bytes();
                 column.push(value);
             };
             for (output, column) in self.outputs.iter().zip(&mut inputs) {
-                keep(output.input.evaluate(&Scope::of(&row.document))?, column);
+                keep(output.input.evaluate(&scope)?, column);
             }
             if let Some(sort) = &self.sort {
                 keep(sort.keys[0].path.value(&row.document), &mut positions);
@@ -144,7 +145,8 @@ impl Transform for WindowFields {
         let mut sorter = Sorter::new(None, host.budget());
         for row in input {
             let row = row?;
-            let rank = [self.partition_key(&row.document)?, self.sort_key(&row), row.rank].concat();
+            let rank =
+                [self.partition_key(&row.document, host)?, self.sort_key(&row), row.rank].concat();
             sorter.push(Row { rank, document: row.document })?;
         }
         let mut rows = sorter.into_rows().peekable();
