@@ -17,8 +17,14 @@ pub type Record = (Vec<u8>, Vec<u8>);
 /// Records in order of key.
 pub type Sorted = Box<dyn Iterator<Item = Result<Record>>>;
 
+/// Records lie in pages of about this size. One buffer that doubled would take twice what was
+/// reserved, and leave as much again with the allocator.
+const PAGE: usize = 64 << 10;
+
 pub struct Records {
-    bytes: Vec<u8>,
+    pages: Vec<Vec<u8>>,
+    /// The pages' capacity.
+    bytes: usize,
     slots: Vec<Slot>,
     runs: Runs,
     reservation: Reservation,
@@ -28,14 +34,16 @@ pub struct Records {
 struct Slot {
     /// The start of its key, which settles most comparisons without a visit to the record.
     prefix: [u64; 2],
-    start: usize,
+    page: u32,
+    start: u32,
     key_len: u32,
     value_len: u32,
 }
 
 impl Slot {
-    fn of<'a>(&self, bytes: &'a [u8]) -> (&'a [u8], &'a [u8]) {
-        let (key, rest) = bytes[self.start..].split_at(self.key_len as usize);
+    fn of<'a>(&self, pages: &'a [Vec<u8>]) -> (&'a [u8], &'a [u8]) {
+        let (key, rest) =
+            pages[self.page as usize][self.start as usize..].split_at(self.key_len as usize);
         (key, &rest[..self.value_len as usize])
     }
 }
@@ -43,22 +51,32 @@ impl Slot {
 impl Records {
     pub fn new(stage: &'static str, budget: &Budget) -> Self {
         let (runs, reservation) = (Runs::new(budget), budget.reserve(stage));
-        Self { bytes: Vec::new(), slots: Vec::new(), runs, reservation }
+        Self { pages: Vec::new(), bytes: 0, slots: Vec::new(), runs, reservation }
     }
 
     pub fn push(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
         let (mut head, known) = ([0; 16], key.len().min(16));
         head[..known].copy_from_slice(&key[..known]);
         let head = u128::from_be_bytes(head);
+        let length = key.len() + value.len();
+        if self.pages.last().is_none_or(|page| page.capacity() - page.len() < length) {
+            // The first pages are small, for the sake of short sorts.
+            let capacity = self.bytes.min(PAGE).max(length);
+            self.pages.push(Vec::with_capacity(capacity));
+            self.bytes += capacity;
+        }
+        let last = self.pages.len() - 1;
+        let page = &mut self.pages[last];
         self.slots.push(Slot {
             prefix: [(head >> 64) as u64, head as u64],
-            start: self.bytes.len(),
+            page: last as u32,
+            start: page.len() as u32,
             key_len: key.len() as u32,
             value_len: value.len() as u32,
         });
-        self.bytes.extend_from_slice(key);
-        self.bytes.extend_from_slice(value);
-        match self.reservation.has_room(self.bytes.len() + size_of_val(&self.slots[..])) {
+        page.extend_from_slice(key);
+        page.extend_from_slice(value);
+        match self.reservation.has_room(self.bytes + self.slots.capacity() * size_of::<Slot>()) {
             true => Ok(()),
             false => self.spill(),
         }
@@ -69,24 +87,25 @@ impl Records {
             return self.spill().map_or_else(failed, |()| self.runs.merge());
         }
         self.sort();
-        let Self { bytes, slots, reservation, .. } = self;
+        let Self { pages, slots, reservation, .. } = self;
         Box::new(slots.into_iter().map(move |slot| {
             let _held_until_the_last_record = &reservation;
-            let (key, value) = slot.of(&bytes);
+            let (key, value) = slot.of(&pages);
             Ok((key.into(), value.into()))
         }))
     }
 
     fn sort(&mut self) {
-        let key = |slot: &Slot| slot.of(&self.bytes).0;
+        let key = |slot: &Slot| slot.of(&self.pages).0;
         self.slots
             .sort_unstable_by(|a, b| a.prefix.cmp(&b.prefix).then_with(|| key(a).cmp(key(b))));
     }
 
     fn spill(&mut self) -> Result<()> {
         self.sort();
-        let (bytes, slots) = (std::mem::take(&mut self.bytes), std::mem::take(&mut self.slots));
-        self.runs.write(slots.iter().map(|slot| Ok(slot.of(&bytes))))?;
+        let (pages, slots) = (std::mem::take(&mut self.pages), std::mem::take(&mut self.slots));
+        self.bytes = 0;
+        self.runs.write(slots.iter().map(|slot| Ok(slot.of(&pages))))?;
         self.reservation.release();
         Ok(())
     }
