@@ -1,7 +1,9 @@
+use serde::{Deserialize, Serialize};
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Each message is ready for a user: it names the cause and, where there is one, the remedy.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
     Invalid(String),
@@ -20,6 +22,12 @@ pub enum Error {
     /// The write may have happened. Sending readings again is harmless.
     #[error("{0}")]
     OutcomeUnknown(String),
+    /// A shard turned a request down whole, because it was routed by an old map.
+    #[error("{0}")]
+    Stale(String),
+    /// The write carried a [`crate::Fence`] that a consumer with this epoch has overtaken.
+    #[error("a newer consumer has taken the partition over")]
+    Fenced { epoch: u64 },
     #[error("storage fault: {0}")]
     Storage(String),
 }

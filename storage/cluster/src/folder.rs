@@ -1,4 +1,4 @@
-//! A node's data folder: its lock, its identity, and where each database lies.
+//! A node's data folder: its lock, its identity, its copy of the catalog, and each database's place.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
@@ -7,80 +7,146 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use sonde_model::ShardId;
 
-use crate::error::{Error, Result};
+use crate::catalog::Catalog;
+use crate::error::{Error, Result, blocking};
+use crate::ids::{GroupId, NodeId};
+use crate::record;
 
 const FORMAT: u64 = 1;
 const IDENTITY: &str = "node.json";
+const CATALOG_COPY: &str = "catalog.copy";
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Identity {
+struct Identity {
     format: u64,
-    pub cluster_id: String,
-    pub node_id: u64,
+    cluster_id: String,
+    node_id: NodeId,
 }
 
 pub(crate) struct Folder {
     path: PathBuf,
-    pub identity: Identity,
     /// The kernel releases the lock when the process ends, however it ends.
     _lock: File,
 }
 
+fn problem(path: &Path, what: impl std::fmt::Display) -> Error {
+    Error::DataFolder(format!("the data folder {} {what}", path.display()))
+}
+
+fn unusable(path: &Path, error: io::Error) -> Error {
+    problem(path, format!("cannot be used: {error}; choose another --data"))
+}
+
 impl Folder {
-    /// Takes the folder for this process, making it a new cluster's if it is nobody's.
-    pub fn open(path: &Path) -> Result<Self> {
-        let problem =
-            |what: String| Error::DataFolder(format!("the data folder {} {what}", path.display()));
-        let unusable = |error| problem(format!("cannot be used: {error}; choose another --data"));
-        fs::create_dir_all(path).map_err(unusable)?;
-        let lock = File::options().create(true).append(true).open(path.join("lock"));
-        let lock = lock.map_err(unusable)?;
+    /// Takes the folder for this process.
+    pub fn lock(path: &Path) -> Result<Self> {
+        let open = || File::options().create(true).append(true).open(path.join("lock"));
+        let lock = fs::create_dir_all(path).and_then(|()| open());
+        let lock = lock.map_err(|error| unusable(path, error))?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => problem(
-                "is in use by another sonde server; stop that one, or choose another --data".into(),
+                path,
+                "is in use by another sonde server; stop that one, or choose another --data",
             ),
-            TryLockError::Error(error) => unusable(error),
+            TryLockError::Error(error) => unusable(path, error),
         })?;
+        Ok(Self { path: path.to_owned(), _lock: lock })
+    }
 
-        let parts = ["log", "catalog"].map(|part| path.join(part));
-        let has_data = |part: &PathBuf| part.read_dir().is_ok_and(|mut dir| dir.next().is_some());
-        let identity = match fs::read(path.join(IDENTITY)) {
-            Ok(text) => parse_identity(&text).map_err(problem)?,
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(unusable(error)),
-            Err(_) if parts.iter().any(has_data) => {
-                let what = format!("has other files and no {IDENTITY}; choose an empty folder");
-                return Err(problem(what));
+    pub fn problem(&self, what: impl std::fmt::Display) -> Error {
+        problem(&self.path, what)
+    }
+
+    /// The node whose folder it is, and the last catalog that it saw. `None` if it is nobody's.
+    pub fn owner(&self) -> Result<Option<(NodeId, Catalog)>> {
+        let has_files = |part: &PathBuf| part.read_dir().is_ok_and(|mut all| all.next().is_some());
+        let identity = match fs::read(self.path.join(IDENTITY)) {
+            Ok(text) => parse_identity(&text).map_err(|what| self.problem(what))?,
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                return Err(unusable(&self.path, error));
             }
-            Err(_) => found(path, &parts).map_err(unusable)?,
+            Err(_) if self.databases().iter().any(has_files) => {
+                let what = format!("has other files and no {IDENTITY}; choose an empty folder");
+                return Err(self.problem(what));
+            }
+            Err(_) => return Ok(None),
         };
-        if let Some(lost) = parts.iter().find(|part| !part.is_dir()) {
-            return Err(problem(format!("has lost {}; restore the whole folder", lost.display())));
+        let lost = |what| self.problem(format!("has lost its {what}; restore the whole folder"));
+        if !self.log().is_dir() {
+            return Err(lost("log"));
         }
-        let folder = Self { path: path.to_owned(), identity, _lock: lock };
-        fs::create_dir_all(folder.scratch()).map_err(unusable)?;
-        Ok(folder)
+        let copy = fs::read(self.path.join(CATALOG_COPY)).ok();
+        let catalog = copy.and_then(|bytes| record::unwrap::<Catalog>(&bytes).ok());
+        let catalog = catalog.filter(|catalog| catalog.cluster_id == identity.cluster_id);
+        Ok(Some((identity.node_id, catalog.ok_or_else(|| lost(CATALOG_COPY))?)))
+    }
+
+    /// Makes it a node's. The identity comes last, so a crash leaves it nobody's.
+    pub async fn claim(&self, node_id: NodeId, catalog: &Catalog) -> Result<()> {
+        fs::create_dir_all(self.log()).map_err(|error| unusable(&self.path, error))?;
+        self.save_catalog(catalog).await?;
+        let identity = Identity { format: FORMAT, cluster_id: catalog.cluster_id.clone(), node_id };
+        let text = serde_json::to_string_pretty(&identity).map_err(Error::storage)? + "\n";
+        self.replace(IDENTITY, text.into()).await
+    }
+
+    /// Makes it nobody's again, deleting its databases.
+    pub fn release(&self) -> Result<()> {
+        let deleted = self.databases().iter().try_for_each(fs::remove_dir_all);
+        let deleted = deleted.and_then(|()| fs::remove_file(self.path.join(IDENTITY)));
+        deleted.map_err(|error| unusable(&self.path, error))
+    }
+
+    pub async fn save_catalog(&self, catalog: &Catalog) -> Result<()> {
+        self.replace(CATALOG_COPY, record::wrap(catalog)?.into()).await
+    }
+
+    /// Durably, and in one step.
+    async fn replace(&self, name: &'static str, contents: Vec<u8>) -> Result<()> {
+        let folder = self.path.clone();
+        let write = move |folder: &Path| {
+            let draft = folder.join(format!("{name}.new"));
+            let mut file = File::create(&draft)?;
+            file.write_all(&contents)?;
+            file.sync_all()?;
+            fs::rename(draft, folder.join(name))?;
+            File::open(folder)?.sync_all()
+        };
+        blocking(move || write(&folder).map_err(|error| unusable(&folder, error))).await
     }
 
     pub fn log(&self) -> PathBuf {
         self.path.join("log")
     }
 
-    pub fn scratch(&self) -> PathBuf {
-        self.path.join("scratch")
+    pub fn group(&self, group: GroupId) -> PathBuf {
+        match group {
+            GroupId::Catalog => self.path.join("catalog"),
+            GroupId::Shard(shard) => self.path.join(format!("shard-{shard}")),
+        }
     }
 
-    pub fn catalog(&self) -> PathBuf {
-        self.path.join("catalog")
+    /// The groups that have a folder here.
+    pub fn groups(&self) -> Vec<GroupId> {
+        let group = |entry: fs::DirEntry| {
+            let group = match entry.file_name().to_str()? {
+                "catalog" => GroupId::Catalog,
+                name => GroupId::Shard(ShardId(name.strip_prefix("shard-")?.parse().ok()?)),
+            };
+            self.group(group).is_dir().then_some(group)
+        };
+        fs::read_dir(&self.path).into_iter().flatten().flatten().filter_map(group).collect()
     }
 
-    pub fn shard(&self, shard: ShardId) -> PathBuf {
-        self.path.join(format!("shard-{shard}"))
+    fn databases(&self) -> Vec<PathBuf> {
+        self.groups().into_iter().map(|group| self.group(group)).chain([self.log()]).collect()
     }
 
-    /// Makes the databases' folders themselves durable.
-    pub fn sync(&self) -> Result<()> {
-        File::open(&self.path).and_then(|folder| folder.sync_all()).map_err(Error::storage)
+    pub async fn delete(&self, group: GroupId) -> Result<()> {
+        let path = self.group(group);
+        // RocksDB may still add a file for a last reader. What this leaves, the next start deletes.
+        blocking(move || Ok(drop(fs::remove_dir_all(path)))).await
     }
 }
 
@@ -93,17 +159,4 @@ fn parse_identity(text: &[u8]) -> std::result::Result<Identity, String> {
         }
         _ => serde_json::from_value(fields).map_err(damaged),
     }
-}
-
-fn found(path: &Path, parts: &[PathBuf]) -> io::Result<Identity> {
-    parts.iter().try_for_each(fs::create_dir_all)?;
-    let cluster_id = bson::oid::ObjectId::new().to_hex();
-    let identity = Identity { format: FORMAT, cluster_id, node_id: 1 };
-    let draft = path.join("node.json.new");
-    let mut file = File::create(&draft)?;
-    writeln!(file, "{}", serde_json::to_string_pretty(&identity)?)?;
-    file.sync_all()?;
-    fs::rename(draft, path.join(IDENTITY))?;
-    File::open(path)?.sync_all()?;
-    Ok(identity)
 }

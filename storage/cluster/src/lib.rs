@@ -1,30 +1,47 @@
-//! Shards and the catalog as Raft groups, and the router over them.
+//! Shards and the catalog as Raft groups on many nodes, and the router over them.
 //!
-//! A [`Node`] hosts a member of the **catalog**, which records nodes, shards, collections, chunks
-//! and sources, and a member of each **shard**, which holds data. All groups share one log and one
-//! fsync. That log is the only write-ahead log: a write is acknowledged once it is committed there
-//! and applied to the shard's head, and a flush, which is Raft's snapshot, lets the log be trimmed.
+//! A [`Node`] hosts members of groups: of the **catalog**, which records nodes, placements,
+//! collections, chunks, sources and jobs, and of the **shards**, which hold data. A node's members
+//! share one log and one fsync. That log is the only write-ahead log: a write is acknowledged once
+//! a majority has it there and the primary has applied it, and a flush, which is Raft's snapshot,
+//! lets the log be trimmed.
 //!
-//! The [`Router`] splits each batch by the catalog's chunk map. The map is only advice, though:
-//! what a shard owns is part of the shard's own replicated state, checked as each entry is applied.
+//! The [`Router`] splits each batch by its cached chunk map, and sends each part to the shard's
+//! primary, again and again through an election. The map is only advice, though: what a shard owns
+//! is part of the shard's own replicated state, checked as each entry is applied.
 //!
 //! Applying an entry is deterministic. It succeeds, or is refused as it would be on every member,
-//! or meets a local fault, which stops the group and is reported by [`Node::failure`].
+//! or meets a local fault, which stops that member alone.
+//!
+//! ```text
+//! peers <- raft <- catalog, shard <- members, upkeep <- router <- steward <- service <- node
+//! ```
 
 mod catalog;
 mod error;
 mod folder;
+mod ids;
+mod join;
 mod members;
 mod node;
+mod peers;
 mod raft;
 mod record;
 mod router;
+mod service;
 mod shard;
+mod standing;
+mod steward;
 mod upkeep;
 
-pub use catalog::{Catalog, Collection, Job, NodeRecord, Source};
+pub use catalog::{Catalog, Collection, Job, MAX_REPLICAS, MAX_SHARDS, NodeRecord, Source};
 pub use error::{Error, Result};
+pub use ids::{GroupId, NodeId};
 pub use node::{Node, NodeOptions};
-pub use router::{Draft, Router, ShardReader, ShardStatus};
-pub use shard::ShardSnapshot;
+pub use peers::Frames;
+pub use peers::wire::peer_server::PeerServer;
+pub use router::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
+pub use router::{Draft, ReadFrom, Retries, Route, Router, ShardReader, WriteConcern};
+pub use service::{PeerService, Service};
+pub use shard::{Fence, ShardSnapshot};
 pub use sonde_engine::{Tally, encode_batch};

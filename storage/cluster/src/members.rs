@@ -1,114 +1,140 @@
 //! The members of Raft groups that this node hosts.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sonde_engine::{Replica, Resources};
+use futures::future::join_all;
+use parking_lot::{Mutex, RwLock};
+use sonde_engine::Resources;
 use sonde_model::ShardId;
-use tokio::sync::watch;
 
-use crate::catalog::{Catalog, CatalogMachine, Change};
-use crate::error::{Error, Result, blocking};
+use crate::catalog::{Catalog, CatalogCache, CatalogMachine, Placement};
+use crate::error::{Error, Result};
 use crate::folder::Folder;
-use crate::raft::{Group, GroupId, Log, Refusal, Reply};
-use crate::record;
-use crate::shard::{Command, Shard};
+use crate::ids::{GroupId, MemberId, NodeId};
+use crate::peers::{Peers, Stopped};
+use crate::raft::{Group, Log, MakeMachine, Site};
+use crate::shard::Shard;
 
-pub(crate) struct CatalogMember {
-    pub group: Group,
-    pub current: watch::Receiver<Arc<Catalog>>,
-}
-
-pub(crate) struct ShardMember {
-    pub group: Group,
-    pub shard: Arc<Shard>,
-}
-
-pub(crate) struct Members {
-    pub catalog: CatalogMember,
-    /// Indexed by shard id.
-    pub shards: Vec<ShardMember>,
+/// What a node has unless it is only a router.
+pub(crate) struct Disk {
+    pub node: NodeId,
+    pub resources: Resources,
     pub log: Log,
     /// Last, so that the lock outlives the databases.
     pub folder: Folder,
 }
 
-async fn open_replica(path: PathBuf, resources: &Resources) -> Result<Replica> {
-    let resources = resources.clone();
-    blocking(move || Ok(Replica::open(&path, &resources)?)).await
-}
-
-impl CatalogMember {
-    pub async fn start(folder: &Folder, log: &Log, resources: &Resources) -> Result<Self> {
-        let replica = open_replica(folder.catalog(), resources).await?;
-        let (sender, current) = watch::channel(Arc::default());
-        let machine = Arc::new(CatalogMachine { replica, current: sender });
-        let group = Group::start(GroupId::Catalog, folder.identity.node_id, log, machine).await?;
-        Ok(Self { group, current })
-    }
-
-    pub fn catalog(&self) -> Arc<Catalog> {
-        self.current.borrow().clone()
-    }
-
-    pub async fn change(&self, change: Change) -> Result<()> {
-        accepted(self.group.propose(record::encode(&change, &[])?.into()).await?)
-    }
-}
-
-impl ShardMember {
-    pub async fn start(
-        id: ShardId,
-        folder: &Folder,
-        log: &Log,
-        resources: &Resources,
-    ) -> Result<Self> {
-        let shard = Arc::new(Shard::new(id, open_replica(folder.shard(id), resources).await?));
-        let node = folder.identity.node_id;
-        Ok(Self { group: Group::start(GroupId::Shard(id), node, log, shard.clone()).await?, shard })
-    }
-
-    pub async fn command(&self, command: &Command) -> Result<()> {
-        accepted(self.group.propose(record::encode(command, &[])?.into()).await?)
-    }
-}
-
-pub(crate) fn accepted(reply: Reply) -> Result<()> {
-    reply.map_err(|refusal| match refusal {
-        Refusal::Error(error) => error,
-        Refusal::Unadopted => Error::Unavailable("the shard is not ready; try again".into()),
-    })
+pub(crate) struct Members {
+    running: RwLock<BTreeMap<GroupId, Arc<Group>>>,
+    stopped: Mutex<Vec<Stopped>>,
+    peers: Arc<Peers>,
+    cache: CatalogCache,
+    pub disk: Option<Disk>,
 }
 
 impl Members {
-    pub fn shard(&self, id: ShardId) -> Result<&ShardMember> {
-        let member = self.shards.get(id.0 as usize);
-        member.ok_or_else(|| Error::NotFound(format!("there is no shard {id}; see `sonde status`")))
+    pub fn new(disk: Option<Disk>, peers: Arc<Peers>, cache: CatalogCache) -> Self {
+        Self { running: RwLock::default(), stopped: Mutex::default(), peers, cache, disk }
     }
 
-    pub fn groups(&self) -> impl Iterator<Item = &Group> {
-        self.shards.iter().map(|member| &member.group).chain([&self.catalog.group])
+    pub fn groups(&self) -> Vec<Arc<Group>> {
+        self.running.read().values().cloned().collect()
     }
 
-    /// Deletes the drafts whose writers ended with the last run of this node.
-    pub async fn abandon_drafts(&self) -> Result<()> {
-        for member in self.shards.iter().filter(|member| member.shard.has_drafts()) {
-            member.command(&Command::Abandon { draft: None }).await?;
+    pub fn stopped(&self) -> Vec<Stopped> {
+        self.stopped.lock().clone()
+    }
+
+    pub fn group(&self, id: GroupId) -> Result<Arc<Group>> {
+        let running = self.running.read().get(&id).cloned();
+        running.ok_or_else(|| Error::Unavailable("the node asked has no replica of it".into()))
+    }
+
+    pub fn shard(&self, id: ShardId) -> Result<(Arc<Group>, Arc<Shard>)> {
+        let group = self.group(GroupId::Shard(id))?;
+        let shard = group.machine_as().ok_or_else(|| Error::storage("a group is no shard"))?;
+        Ok((group, shard))
+    }
+
+    /// Starts the members that the catalog places here, and deletes those that it has retired.
+    /// The catalog is saved first, so that no later start acts on an older one.
+    pub async fn follow(&self, catalog: &Arc<Catalog>) -> Result<()> {
+        let Some(disk) = &self.disk else { return Ok(()) };
+        disk.folder.save_catalog(catalog).await?;
+        let wanted = |group| catalog.placement(group)?.member_on(disk.node);
+        self.stopped.lock().retain(|stopped| wanted(stopped.group) == Some(stopped.member));
+        for group in self.groups().iter().filter(|group| wanted(group.id) != Some(group.member)) {
+            self.running.write().remove(&group.id);
+            group.shutdown().await;
         }
+        for group in disk.folder.groups().into_iter().filter(|&group| wanted(group).is_none()) {
+            disk.log.forget(group).await?;
+            disk.folder.delete(group).await?;
+            tracing::info!("deleted this node's retired replica of {group}");
+        }
+        let is_new = |placement: &&Placement| {
+            let is_stopped = self.stopped.lock().iter().any(|each| each.group == placement.group);
+            !is_stopped && self.group(placement.group).is_err()
+        };
+        let new = catalog.placements.iter().filter(is_new);
+        let starts = new.filter_map(|new| Some(self.start(disk, new, wanted(new.group)?)));
+        join_all(starts.collect::<Vec<_>>()).await;
         Ok(())
     }
 
-    /// Deletes the data of collections that the catalog has dropped, also after a crash between
-    /// the two.
-    pub async fn finish_drops(&self) -> Result<()> {
-        let catalog = self.catalog.catalog();
-        for member in &self.shards {
-            for collection in member.shard.collections() {
-                if catalog.has_dropped(collection) {
-                    member.command(&Command::Drop { collection }).await?;
-                }
+    async fn start(&self, disk: &Disk, placement: &Placement, member: MemberId) {
+        let (id, cache) = (placement.group, self.cache.clone());
+        let make: MakeMachine = match id {
+            GroupId::Catalog => {
+                Box::new(move |replica| Arc::new(CatalogMachine::new(replica, cache.clone())))
+            }
+            GroupId::Shard(shard) => Box::new(move |replica| Arc::new(Shard::new(shard, replica))),
+        };
+        let site = Site { path: disk.folder.group(id), resources: disk.resources.clone(), make };
+        let ids = (member, placement.founder);
+        match Group::start(id, ids, site, &disk.log, self.peers.clone()).await {
+            Ok(group) => drop(self.running.write().insert(id, Arc::new(group))),
+            Err(error) => {
+                let is_lost = matches!(error, Error::DataFolder(_));
+                self.note_stop(Stopped { group: id, member, why: error.to_string(), is_lost });
             }
         }
-        Ok(())
+    }
+
+    /// Stops each member that has met a fault, so that the others take over from it.
+    pub async fn stop_faulty(&self) {
+        for group in self.groups() {
+            let Some(why) = group.fault() else { continue };
+            self.note_stop(Stopped { group: group.id, member: group.member, why, is_lost: false });
+            self.running.write().remove(&group.id);
+            group.shutdown().await;
+        }
+    }
+
+    fn note_stop(&self, mut stopped: Stopped) {
+        let Stopped { group, why, is_lost, .. } = &stopped;
+        let folder = self.disk.as_ref().map(|disk| disk.folder.group(*group)).unwrap_or_default();
+        let is_only = self.cache.get().placement(*group).is_none_or(|at| at.all().count() == 1);
+        let remedy = match (is_only, is_lost) {
+            (true, true) => "it has no other replica, so restore the whole data folder".into(),
+            (true, false) => {
+                "mend the cause and restart the node, or restore the whole data folder".into()
+            }
+            (false, true) => "it will be copied from the other replicas".into(),
+            (false, false) => format!(
+                "mend the cause and restart the node; if its files are damaged, first delete {} \
+                 and it will be copied from the other replicas",
+                folder.display()
+            ),
+        };
+        stopped.why = format!("{why}; {remedy}");
+        tracing::error!("this node's replica of {} has stopped: {}", stopped.group, stopped.why);
+        self.stopped.lock().push(stopped);
+    }
+
+    pub async fn shutdown(&self) {
+        let groups = std::mem::take(&mut *self.running.write());
+        join_all(groups.values().map(|group| group.shutdown())).await;
     }
 }

@@ -4,19 +4,22 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::FutureExt;
-use futures::future::{BoxFuture, Shared, select_all, try_join_all};
+use futures::future::{BoxFuture, Shared};
 use sonde_engine::Resources;
+use tokio::task::{AbortHandle, JoinHandle};
 
-use crate::catalog::{Change, NodeRecord};
+use crate::catalog::CatalogCache;
 use crate::error::{Error, Result, blocking};
 use crate::folder::Folder;
-use crate::members::{CatalogMember, Members, ShardMember};
-use crate::raft::Log;
-use crate::router::Router;
+use crate::join;
+use crate::members::{Disk, Members};
+use crate::peers::wire::peer_server::PeerServer;
+use crate::peers::{Link, Peers};
+use crate::raft::{Log, Tickets};
+use crate::router::{Parts, Router};
+use crate::service::{PeerService, Service};
+use crate::steward::{self, Steward};
 use crate::upkeep::Upkeep;
-
-/// Each shard is a RocksDB, with its files and its threads' work.
-const MAX_SHARDS: u32 = 256;
 
 // Shares of `--memory`, in percent. The log has two buffers.
 const HEADS_SHARE: u64 = 35;
@@ -25,79 +28,122 @@ const LOG_BUFFER_SHARE: u64 = 3;
 
 #[derive(Clone, Debug)]
 pub struct NodeOptions {
+    /// A router keeps only temporary files there.
     pub data: PathBuf,
     /// Where others reach this node.
     pub address: String,
+    /// Other nodes' addresses. With none, an empty folder founds a new cluster.
+    pub join: Vec<String>,
+    pub zone: Option<String>,
+    pub is_router_only: bool,
     /// These two shape a new cluster, and mean nothing to an existing one.
     pub shards: u32,
     pub replicas: u32,
     pub memory: u64,
 }
 
+impl NodeOptions {
+    /// For a node that nothing else will call.
+    pub fn alone(data: PathBuf, shards: u32, memory: u64) -> Self {
+        let (address, join) = ("127.0.0.1:0".into(), Vec::new());
+        Self { data, address, join, zone: None, is_router_only: false, shards, replicas: 1, memory }
+    }
+
+    fn share(&self, percent: u64) -> usize {
+        (self.memory / 100 * percent) as usize
+    }
+}
+
 pub struct Node {
     router: Router,
-    upkeep: Shared<BoxFuture<'static, Result<()>>>,
+    upkeep: JoinHandle<()>,
+    steward: AbortHandle,
+    failure: Shared<BoxFuture<'static, Error>>,
 }
 
 impl Node {
-    /// Locks the data folder and recovers it. The node is ready when this returns.
+    /// Locks the data folder and recovers it, or joins or founds a cluster. It does not wait for
+    /// other members, which cannot call until [`Self::peer_service`] is served.
     pub async fn open(options: NodeOptions) -> Result<Self> {
-        let NodeOptions { data, address, shards, replicas, memory } = options;
-        if !(1..=MAX_SHARDS).contains(&shards) || replicas == 0 {
-            let limits =
-                format!("--shards must be from 1 to {MAX_SHARDS}, and --replicas at least 1");
-            return Err(Error::Invalid(limits));
+        let others = options.join.iter().filter(|seed| **seed != options.address);
+        let seeds = others.map(|seed| Link::new(seed)).collect::<Result<Vec<_>>>()?;
+        let (disk, catalog) = if options.is_router_only {
+            (None, join::join(&seeds, &options, None).await?)
+        } else {
+            let folder = Folder::lock(&options.data)?;
+            let (node, catalog) = join::identify(&folder, &options, &seeds).await?;
+            let resources = Resources::new(options.share(CACHE_SHARE));
+            let buffer_bytes = options.share(LOG_BUFFER_SHARE).min(64 << 20);
+            let log = Log::open(&folder.log(), &resources, buffer_bytes)?;
+            (Some(Disk { node, resources, log, folder }), catalog)
+        };
+        if options.join.is_empty() && catalog.shards.len() != options.shards as usize {
+            let shards = catalog.shards.len();
+            tracing::info!("keeping the cluster's {shards} shards: --shards shapes only a new one");
         }
-        let share = |percent: u64| (memory / 100 * percent) as usize;
-        let folder = Folder::open(&data)?;
-        let resources = Resources::new(share(CACHE_SHARE));
-        let log = Log::open(&folder.log(), &resources, share(LOG_BUFFER_SHARE).min(64 << 20))?;
+        let scratch = options.data.join("scratch");
+        std::fs::create_dir_all(&scratch).map_err(Error::storage)?;
 
-        let catalog = CatalogMember::start(&folder, &log, &resources).await?;
-        let cluster_id = folder.identity.cluster_id.clone();
-        catalog.change(Change::Found { cluster_id, shards, replicas }).await?;
-        let node = NodeRecord { id: folder.identity.node_id, address };
-        catalog.change(Change::SetNode { node }).await?;
-        let ids = catalog.catalog().shards.clone();
-        if ids.len() != shards as usize {
-            tracing::info!(
-                "keeping the cluster's {} shards: --shards shapes only a new one",
-                ids.len()
-            );
-        }
-        let starts = ids.into_iter().map(|id| ShardMember::start(id, &folder, &log, &resources));
-        let shards = try_join_all(starts).await?;
-        folder.sync()?;
-
-        let members = Arc::new(Members { catalog, shards, log, folder });
-        members.finish_drops().await?;
-        members.abandon_drafts().await?;
-        let upkeep = Arc::new(Upkeep::new(members.clone(), share(HEADS_SHARE)));
-        let task = tokio::spawn(upkeep.clone().run()).map(|run| run.map_err(Error::storage)?);
-        Ok(Self { router: Router { members, upkeep, memory }, upkeep: task.boxed().shared() })
+        let own = disk.as_ref().map(|disk| disk.node);
+        let peers = Arc::new(Peers::new(catalog.cluster_id.clone(), own));
+        let cache = CatalogCache::new(catalog);
+        let members = Arc::new(Members::new(disk, peers.clone(), cache.clone()));
+        let upkeep = Arc::new(Upkeep::new(members.clone(), options.share(HEADS_SHARE)));
+        let NodeOptions { address, zone, memory, .. } = options;
+        let (tickets, standing, wants_news) =
+            (Tickets::new(), Default::default(), Default::default());
+        let router = Router::new(Parts {
+            address,
+            memory,
+            scratch,
+            cache,
+            peers,
+            tickets,
+            standing,
+            wants_news,
+            upkeep: upkeep.clone(),
+            members,
+        });
+        let upkeep = tokio::spawn(upkeep.run());
+        let steward = Steward { router: router.clone(), zone };
+        steward.open().await.inspect_err(|_| router.node.upkeep.stop())?;
+        let steward = tokio::spawn(steward.run(seeds));
+        let (steward, failure) = (steward.abort_handle(), steward);
+        let failure = failure.map(|ended| ended.unwrap_or_else(Error::storage)).boxed().shared();
+        Ok(Self { router, upkeep, steward, failure })
     }
 
     pub fn router(&self) -> Router {
         self.router.clone()
     }
 
-    /// Resolves only if a fault has stopped part of the node, which should then exit.
+    /// The gRPC service that other nodes call, which must be served at this node's address.
+    pub fn peer_service(&self, services: Vec<Arc<dyn Service>>) -> PeerServer<PeerService> {
+        PeerService::server(self.router(), services)
+    }
+
+    /// Resolves only if the node should exit: its log has failed, or it has been removed. A fault
+    /// in one replica stops only that replica.
     pub async fn failure(&self) -> Error {
-        let groups = select_all(self.router.members.groups().map(|group| group.stopped().boxed()));
-        tokio::select! {
-            biased;
-            (error, ..) = groups => error,
-            Err(error) = self.upkeep.clone() => error,
-        }
+        self.failure.clone().await
+    }
+
+    /// The first step of a clean stop, while the peer service still runs: other nodes take over
+    /// the groups that this one leads. It goes on routing.
+    pub async fn step_aside(&self) {
+        steward::step_aside(&self.router).await;
     }
 
     /// Flushes and stops. The folder is free again once every [`Router`] has been dropped too.
     pub async fn shutdown(self) -> Result<()> {
-        let Router { members, upkeep, .. } = self.router;
-        upkeep.stop();
-        self.upkeep.await?;
-        upkeep.flush_all().await?;
-        try_join_all(members.groups().map(|group| group.shutdown())).await?;
-        blocking(move || members.log.reclaim()).await
+        let node = self.router.node;
+        self.steward.abort();
+        self.failure.await;
+        node.upkeep.stop();
+        self.upkeep.await.map_err(Error::storage)?;
+        let flushed = node.upkeep.flush_all(false).await;
+        node.members.shutdown().await;
+        flushed?;
+        blocking(move || node.members.disk.iter().try_for_each(|disk| disk.log.reclaim())).await
     }
 }

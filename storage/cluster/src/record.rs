@@ -1,8 +1,9 @@
 //! Commands and states as bytes: a format tag, a BSON document, and any bulk payload after it.
 //! BSON names its fields, so a later version can add some and still read these.
 
-use serde::Serialize;
+use bytes::Bytes;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
@@ -21,6 +22,20 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, &[u8])> {
     };
     let (header, payload) = split_document(rest)?;
     Ok((bson::deserialize_from_slice(header).map_err(Error::storage)?, payload))
+}
+
+/// A record's header must be a document, and this makes one of any value.
+#[derive(Serialize, Deserialize)]
+struct Wrapped<T> {
+    value: T,
+}
+
+pub(crate) fn wrap(value: &impl Serialize) -> Result<Bytes> {
+    encode(&Wrapped { value }, &[]).map(Bytes::from)
+}
+
+pub(crate) fn unwrap<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    Ok(decode::<Wrapped<T>>(bytes)?.0.value)
 }
 
 /// Splits off the BSON document that `bytes` begin with.

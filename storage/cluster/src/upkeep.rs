@@ -66,7 +66,7 @@ impl Upkeep {
                 return Err(Error::Unavailable("the server is stopping; try again".into()));
             }
             *self.last_write.lock() = Instant::now();
-            let heads = self.members.groups().map(head_load);
+            let heads = self.members.groups().into_iter().map(|group| head_load(&group));
             let bytes: usize = heads.map(|head| head.active_bytes + head.frozen_bytes).sum();
             if bytes >= self.head_budget / 2 {
                 self.wants_flush.notify_one();
@@ -79,14 +79,9 @@ impl Upkeep {
         }
     }
 
-    /// Runs until [`Self::stop`], or a fault.
-    pub async fn run(self: Arc<Self>) -> Result<()> {
-        let stop_on_fault = |outcome: Result<()>| outcome.inspect_err(|_| self.stop());
-        let (flushes, compactions) =
-            tokio::join!(async { stop_on_fault(self.run_flushes().await) }, async {
-                stop_on_fault(self.run_compactions().await)
-            },);
-        flushes.and(compactions)
+    /// Runs until [`Self::stop`]. A fault is left with its group, for the steward to find.
+    pub async fn run(self: Arc<Self>) {
+        tokio::join!(self.run_flushes(), self.run_compactions());
     }
 
     pub fn stop(&self) {
@@ -104,24 +99,30 @@ impl Upkeep {
         self.last_write.lock().elapsed()
     }
 
-    fn next_to_flush(&self) -> Option<&Group> {
-        let heads: Vec<_> = self.members.groups().map(|group| (group, head_load(group))).collect();
-        let is_full =
-            heads.iter().map(|(_, h)| h.active_bytes).sum::<usize>() >= self.head_budget / 2;
-        let is_due = |(group, head): &(&Group, HeadLoad)| {
-            is_full || is_flush_due(*head, group.unflushed_bytes(), self.quiet())
-        };
-        heads.into_iter().filter(is_due).max_by_key(|(_, head)| head.active_bytes).map(|due| due.0)
+    fn sound_groups(&self) -> impl Iterator<Item = Arc<Group>> {
+        self.members.groups().into_iter().filter(|group| group.fault().is_none())
     }
 
-    async fn run_flushes(&self) -> Result<()> {
+    fn next_to_flush(&self) -> Option<Arc<Group>> {
+        let heads: Vec<_> = self.sound_groups().map(|group| (head_load(&group), group)).collect();
+        let is_full =
+            heads.iter().map(|(h, _)| h.active_bytes).sum::<usize>() >= self.head_budget / 2;
+        let is_due = |(head, group): &(HeadLoad, Arc<Group>)| {
+            is_full || is_flush_due(*head, group.unflushed_bytes(), self.quiet())
+        };
+        heads.into_iter().filter(is_due).max_by_key(|(head, _)| head.active_bytes).map(|due| due.1)
+    }
+
+    async fn run_flushes(&self) {
         while !self.is_stopping() {
             match self.next_to_flush() {
-                Some(group) => self.flush(group).await?,
+                Some(group) => self.flush(&group).await.unwrap_or_else(|e| group.note_fault(&e)),
                 None => drop(tokio::time::timeout(TICK, self.wants_flush.notified()).await),
             }
+            for group in self.sound_groups() {
+                group.trim(false).await.unwrap_or_else(|error| group.note_fault(&error));
+            }
         }
-        Ok(())
     }
 
     async fn flush(&self, group: &Group) -> Result<()> {
@@ -131,43 +132,55 @@ impl Upkeep {
         Ok(())
     }
 
-    async fn run_compactions(self: &Arc<Self>) -> Result<()> {
+    async fn run_compactions(self: &Arc<Self>) {
         let mut is_tidy = false;
         while !self.is_stopping() {
             let has_new_runs =
                 tokio::time::timeout(TICK, self.wants_compaction.notified()).await.is_ok();
             is_tidy &= !has_new_runs;
-            if !is_tidy && self.quiet() >= IDLE && self.next_to_flush().is_none() {
-                self.compact(Effort::Idle).await?;
+            let effort = if !is_tidy && self.quiet() >= IDLE && self.next_to_flush().is_none() {
                 is_tidy = true;
+                Effort::Idle
             } else if has_new_runs {
-                self.compact(Effort::Busy).await?;
+                Effort::Busy
+            } else {
+                continue;
+            };
+            if let Err(error) = self.compact(effort).await {
+                tracing::error!("a compaction failed: {error}");
             }
         }
-        Ok(())
     }
 
     async fn compact(self: &Arc<Self>, effort: Effort) -> Result<()> {
         let this = self.clone();
         blocking(move || {
-            for group in this.members.groups() {
-                group.machine().replica().compact(effort, &|| this.is_stopping())?;
+            let mut outcome = Ok(());
+            for group in this.sound_groups() {
+                let compacted = group.machine().replica().compact(effort, &|| this.is_stopping());
+                let compacted = compacted.map_err(Error::from).inspect_err(|e| group.note_fault(e));
+                outcome = outcome.and(compacted);
             }
-            if effort == Effort::Busy { Ok(()) } else { this.members.log.reclaim() }
+            match &this.members.disk {
+                Some(disk) if effort != Effort::Busy => outcome.and(disk.log.reclaim()),
+                _ => outcome,
+            }
         })
         .await
     }
 
-    pub async fn flush_all(&self) -> Result<()> {
-        for group in self.members.groups() {
-            self.flush(group).await?;
+    /// `trims_all` of the flushed log, or only what no other member needs.
+    pub async fn flush_all(&self, trims_all: bool) -> Result<()> {
+        for group in self.sound_groups() {
+            self.flush(&group).await?;
+            group.trim(trims_all || group.voters() == [group.member]).await?;
         }
         Ok(())
     }
 
     /// Flushes, merges every hour into one run, and gives back the space.
     pub async fn compact_fully(self: &Arc<Self>) -> Result<()> {
-        self.flush_all().await?;
+        self.flush_all(true).await?;
         self.compact(Effort::Full).await
     }
 }

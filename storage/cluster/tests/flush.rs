@@ -10,8 +10,7 @@ use tokio::time::timeout;
 #[tokio::test(flavor = "multi_thread")]
 async fn a_compaction_that_is_given_up_holds_back_no_later_flush() {
     let folder = tempfile::TempDir::new().unwrap();
-    let (data, address) = (folder.path().into(), "127.0.0.1:0".into());
-    let options = NodeOptions { data, address, shards: 1, replicas: 1, memory: 256 << 20 };
+    let options = NodeOptions::alone(folder.path().into(), 1, 256 << 20);
     let (node, spec) = (Node::open(options).await.unwrap(), ReadingsSpec::default());
     let router = node.router();
     let name = "plant.readings".parse().unwrap();
@@ -27,6 +26,6 @@ async fn a_compaction_that_is_given_up_holds_back_no_later_flush() {
     timeout(Duration::from_millis(20), router.compact()).await.ok();
     write(10_000..10_001).await;
     timeout(Duration::from_secs(120), router.compact()).await.unwrap().unwrap();
-    assert_eq!(router.shard_status().await.unwrap()[0].collections[0].1.readings, 10_001);
+    assert_eq!(router.status().await.shards[0].collections[0].1.readings, 10_001);
     node.shutdown().await.unwrap();
 }

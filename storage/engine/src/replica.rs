@@ -81,6 +81,26 @@ impl Replica {
         value.map(|value| Ok(Reader::tagged(&value)?.rest().to_vec())).transpose()
     }
 
+    /// Why a read of its files has failed, if one has. The replica should then be stopped.
+    pub fn fault(&self) -> Option<&str> {
+        self.store.fault()
+    }
+
+    /// Makes a new folder that opens as of the last flush. It shares its files with this one.
+    pub fn checkpoint(&self, path: &Path) -> Result<()> {
+        self.store.checkpoint(path)
+    }
+
+    /// Checks every stored block against its checksum.
+    pub fn verify(&self) -> Result<()> {
+        self.store.verify()
+    }
+
+    /// Has the folder deleted when the replica is dropped.
+    pub fn discard(&self) {
+        self.store.discard();
+    }
+
     pub fn write_readings(&self, collection: CollectionId, batch: &Batch) {
         // Appending may wait for a reader, so it happens outside the lock that snapshots take.
         let current = self.heads.read().active.readings.get(&collection).cloned();

@@ -1,7 +1,9 @@
 //! How RocksDB is set up and read.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
+use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{BlockBasedOptions, Cache, DB, DBCompressionType, DBPinnableSlice, DBRawIterator};
 use rocksdb::{LogLevel, Options, ReadOptions, WriteBatch, WriteOptions};
 
@@ -37,7 +39,33 @@ impl Resources {
     }
 }
 
-pub(crate) struct Store(DB);
+pub(crate) struct Store {
+    db: DB,
+    fault: Fault,
+    /// After the database, which must close first.
+    discarded: Discarded,
+}
+
+/// The first read that failed. Whoever met it only fails, so the owner learns of it here.
+#[derive(Default)]
+struct Fault(OnceLock<String>);
+
+impl Fault {
+    fn note<T>(&self, outcome: std::result::Result<T, rocksdb::Error>) -> Result<T> {
+        Ok(outcome.inspect_err(|error| drop(self.0.set(error.to_string())))?)
+    }
+}
+
+/// A folder to delete.
+#[derive(Default)]
+struct Discarded(OnceLock<PathBuf>);
+
+impl Drop for Discarded {
+    fn drop(&mut self) {
+        // What this leaves, the next start deletes.
+        self.0.get().and_then(|path| std::fs::remove_dir_all(path).ok());
+    }
+}
 
 impl Store {
     pub fn open(path: &Path, resources: &Resources) -> Result<Self> {
@@ -46,7 +74,8 @@ impl Store {
         options.set_compression_options(-14, 1, 0, 0);
         // The head is the real write buffer. This one only carries segments to their file.
         options.set_write_buffer_size(8 << 20);
-        Ok(Self(DB::open(&options, path)?))
+        let db = DB::open(&options, path)?;
+        Ok(Self { db, fault: Fault::default(), discarded: Discarded::default() })
     }
 
     /// Atomic, and durable after [`Self::sync`]. With one column family, a crash keeps a prefix of
@@ -54,11 +83,11 @@ impl Store {
     pub fn write(&self, batch: WriteBatch) -> Result<()> {
         let mut options = WriteOptions::default();
         options.disable_wal(true);
-        Ok(self.0.write_opt(batch, &options)?)
+        Ok(self.db.write_opt(batch, &options)?)
     }
 
     pub fn sync(&self) -> Result<()> {
-        Ok(self.0.flush()?)
+        Ok(self.db.flush()?)
     }
 
     /// Gives back the space of everything deleted.
@@ -66,21 +95,44 @@ impl Store {
         self.sync()?;
         let mut options = rocksdb::CompactOptions::default();
         options.set_bottommost_level_compaction(rocksdb::BottommostLevelCompaction::ForceOptimized);
-        self.0.compact_range_opt(None::<&[u8]>, None::<&[u8]>, &options);
+        self.db.compact_range_opt(None::<&[u8]>, None::<&[u8]>, &options);
         Ok(())
     }
 
     pub fn view(&self) -> View<'_> {
-        View(self.0.snapshot())
+        View(self.db.snapshot(), &self.fault)
+    }
+
+    pub fn fault(&self) -> Option<&str> {
+        self.fault.0.get().map(String::as_str)
+    }
+
+    pub fn checkpoint(&self, path: &Path) -> Result<()> {
+        Ok(Checkpoint::new(&self.db)?.create_checkpoint(path)?)
+    }
+
+    pub fn verify(&self) -> Result<()> {
+        let mut options = ReadOptions::default();
+        options.fill_cache(false);
+        let mut cursor = self.db.raw_iterator_opt(options);
+        cursor.seek_to_first();
+        while cursor.valid() {
+            cursor.next();
+        }
+        self.fault.note(cursor.status())
+    }
+
+    pub fn discard(&self) {
+        self.discarded.0.get_or_init(|| self.db.path().to_owned());
     }
 }
 
 /// RocksDB at one instant.
-pub(crate) struct View<'a>(rocksdb::Snapshot<'a>);
+pub(crate) struct View<'a>(rocksdb::Snapshot<'a>, &'a Fault);
 
 impl View<'_> {
     pub fn get(&self, key: &[u8]) -> Result<Option<DBPinnableSlice<'_>>> {
-        Ok(self.0.get_pinned(key)?)
+        self.1.note(self.0.get_pinned(key))
     }
 
     pub fn range(&self, (from, before): (Vec<u8>, Vec<u8>)) -> Entries<'_> {
@@ -88,17 +140,17 @@ impl View<'_> {
         options.set_iterate_upper_bound(before);
         let mut iterator = self.0.raw_iterator_opt(options);
         iterator.seek(from);
-        Entries(iterator)
+        Entries(iterator, self.1)
     }
 }
 
 /// A cursor over a range of keys.
-pub(crate) struct Entries<'a>(DBRawIterator<'a>);
+pub(crate) struct Entries<'a>(DBRawIterator<'a>, &'a Fault);
 
 impl Entries<'_> {
     /// The current key and value, or `None` at the end.
     pub fn peek(&self) -> Result<Option<(&[u8], &[u8])>> {
-        self.0.status()?;
+        self.1.note(self.0.status())?;
         Ok(self.0.item())
     }
 

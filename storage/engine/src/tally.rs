@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::AddAssign;
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use sonde_model::{CollectionId, DeviceSet, Hour, KeyRange, Projection, TimeRange};
 
 use crate::directory::Run;
@@ -11,7 +12,7 @@ use crate::error::Result;
 use crate::replica::Replica;
 use crate::snapshot::Snapshot;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tally {
     /// Distinct readings.
     pub readings: u64,

@@ -2,23 +2,46 @@
 
 use std::sync::Arc;
 
-use bson::Document;
+use bson::{Document, oid::ObjectId};
 use serde::{Deserialize, Serialize};
-use sonde_model::{ChunkMap, CollectionId, Namespace, Point, ReadingsSpec, ShardId, ShardKey};
+use sonde_model::{ChunkMap, CollectionId, Namespace, Point, ReadingsSpec, ShardKey};
 
-use super::{Catalog, Collection, Job, NodeRecord, Source};
+use super::{Catalog, Collection, Job, Placement, Source};
 use crate::error::{Error, Result};
+use crate::ids::{GroupId, MemberId, NodeId};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Change {
     /// Has no effect on a catalog that is founded already.
     Found {
-        cluster_id: String,
-        shards: u32,
+        catalog: Box<Catalog>,
+    },
+    /// Has no effect a second time.
+    Join {
+        token: ObjectId,
+        address: String,
+        zone: Option<String>,
+    },
+    UpdateNode {
+        node: NodeId,
+        address: String,
+        zone: Option<String>,
+    },
+    RemoveNode {
+        node: NodeId,
+    },
+    SetReplicas {
         replicas: u32,
     },
-    SetNode {
-        node: NodeRecord,
+    /// A compare-and-set on the layout that the placements were planned from.
+    Place {
+        layout: u32,
+        placements: Vec<Placement>,
+    },
+    /// A group has committed a membership without these.
+    Retired {
+        group: GroupId,
+        members: Vec<MemberId>,
     },
     CreateCollection {
         name: Namespace,
@@ -54,6 +77,7 @@ pub(crate) enum Change {
     /// Gives a job a new epoch.
     ClaimJob {
         name: String,
+        runner: Option<NodeId>,
     },
     RecordJobProgress {
         epoch: u32,
@@ -64,19 +88,27 @@ pub(crate) enum Change {
     },
 }
 
+impl Change {
+    pub fn is_progress(&self) -> bool {
+        matches!(self, Self::RecordProgress { .. } | Self::RecordJobProgress { .. })
+    }
+}
+
 impl Catalog {
-    pub(super) fn apply(&mut self, change: Change) -> Result<()> {
+    pub(crate) fn apply(&mut self, change: Change) -> Result<()> {
+        let is_progress = change.is_progress();
         match change {
-            Change::Found { cluster_id, shards, replicas } => {
-                if self.cluster_id.is_empty() {
-                    (self.cluster_id, self.replicas) = (cluster_id, replicas);
-                    self.shards = (0..shards).map(ShardId).collect();
-                }
+            Change::Found { catalog } if self.cluster_id.is_empty() => *self = *catalog,
+            Change::Found { .. } => {}
+            Change::Join { token, address, zone } => self.join(token, address, zone),
+            Change::UpdateNode { node, address, zone } => {
+                let record = self.node_mut(node)?;
+                (record.address, record.zone) = (address, zone);
             }
-            Change::SetNode { node } => {
-                self.nodes.retain(|known| known.id != node.id);
-                self.nodes.push(node);
-            }
+            Change::RemoveNode { node } => self.remove_node(node)?,
+            Change::SetReplicas { replicas } => self.set_replicas(replicas)?,
+            Change::Place { layout, placements } => self.place(layout, placements)?,
+            Change::Retired { group, members } => self.retire(group, &members),
             Change::CreateCollection { name, spec } => self.create_collection(name, spec)?,
             Change::Cut { collection, cuts } => {
                 let chunks = self.deal(collection, &cuts);
@@ -110,9 +142,11 @@ impl Catalog {
             Change::CreateJob { name, from, into, settings } => {
                 self.create_job(name, from, into, settings)?
             }
-            Change::ClaimJob { name } => {
+            Change::ClaimJob { name, runner } => {
                 let (id, epoch) = (self.job(&name)?.id, self.take_id());
-                self.jobs.iter_mut().filter(|job| job.id == id).for_each(|job| job.epoch = epoch);
+                for job in self.jobs.iter_mut().filter(|job| job.id == id) {
+                    (job.epoch, job.runner) = (epoch, runner);
+                }
             }
             Change::RecordJobProgress { epoch, progress } => {
                 let fenced =
@@ -125,6 +159,7 @@ impl Catalog {
                 self.jobs.retain(|job| job.id != id);
             }
         }
+        self.layout += u32::from(!is_progress);
         Ok(())
     }
 
@@ -207,7 +242,7 @@ impl Catalog {
             }
         }
         let (id, progress) = (self.take_id(), Document::new());
-        self.jobs.push(Job { id, name, from, into, epoch: id, settings, progress });
+        self.jobs.push(Job { id, name, from, into, epoch: id, runner: None, settings, progress });
         Ok(())
     }
 

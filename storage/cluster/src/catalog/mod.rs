@@ -1,39 +1,45 @@
 //! The catalog: what exists in the cluster, and where.
 
+mod cache;
 mod change;
+mod machine;
+mod topology;
 
 use std::sync::Arc;
 
 use bson::Document;
 use serde::{Deserialize, Serialize};
-use sonde_engine::Replica;
 use sonde_model::{ChunkMap, CollectionId, Namespace, ReadingsSpec, ShardId};
-use tokio::sync::watch;
 
+pub(crate) use self::cache::CatalogCache;
 pub(crate) use self::change::Change;
+pub(crate) use self::machine::CatalogMachine;
+pub(crate) use self::topology::Placement;
+pub use self::topology::{MAX_REPLICAS, MAX_SHARDS, NodeRecord};
 use crate::error::{Error, Result};
-use crate::raft::{Machine, Reply};
-use crate::record;
+use crate::ids::NodeId;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Catalog {
     pub cluster_id: String,
+    /// The log index of its last change.
+    pub(crate) version: u64,
+    /// Counts the changes other than to sources' and jobs' progress. Nodes pass on only those.
+    pub(crate) layout: u32,
     /// How many members a shard has once there are that many nodes.
     pub replicas: u32,
     pub nodes: Vec<NodeRecord>,
     pub shards: Vec<ShardId>,
+    /// The catalog's, then each shard's.
+    pub(crate) placements: Vec<Placement>,
     /// In order of name.
     pub collections: Vec<Arc<Collection>>,
     pub sources: Vec<Source>,
     pub jobs: Vec<Job>,
     /// For the next collection, source, job or epoch.
     next_id: u32,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NodeRecord {
-    pub id: u64,
-    pub address: String,
+    /// How many nodes have ever joined.
+    nodes_joined: u32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -68,6 +74,8 @@ pub struct Job {
     pub into: Namespace,
     /// Rises each time that a runner takes the job on, which fences the earlier ones.
     pub epoch: u32,
+    /// The node that took it on last.
+    pub runner: Option<NodeId>,
     pub settings: Document,
     pub progress: Document,
 }
@@ -91,6 +99,11 @@ impl Catalog {
         self.sources.iter().find(|source| source.name == name)
     }
 
+    /// Whether it has never had a second node or a collection.
+    pub(crate) fn is_unused(&self) -> bool {
+        (self.nodes_joined, self.next_id) == (1, 0)
+    }
+
     /// Whether the id once named a collection that has since been dropped.
     pub(crate) fn has_dropped(&self, id: CollectionId) -> bool {
         id.0 < self.next_id && self.collections.iter().all(|collection| collection.id != id)
@@ -98,36 +111,5 @@ impl Catalog {
 
     fn position(&self, name: &Namespace) -> std::result::Result<usize, usize> {
         self.collections.binary_search_by(|collection| collection.name.cmp(name))
-    }
-}
-
-/// Publishes each version of the catalog as it is applied.
-pub(crate) struct CatalogMachine {
-    pub replica: Replica,
-    pub current: watch::Sender<Arc<Catalog>>,
-}
-
-impl Machine for CatalogMachine {
-    fn replica(&self) -> &Replica {
-        &self.replica
-    }
-
-    fn apply(&self, _: u64, command: &[u8]) -> Result<Reply> {
-        let (change, _) = record::decode(command)?;
-        let mut next = Catalog::clone(&self.current.borrow());
-        let reply = next.apply(change);
-        if reply.is_ok() {
-            self.current.send_replace(Arc::new(next));
-        }
-        Ok(reply.map_err(Into::into))
-    }
-
-    fn save(&self) -> Result<Vec<u8>> {
-        record::encode(&**self.current.borrow(), &[])
-    }
-
-    fn restore(&self, saved: &[u8]) -> Result<()> {
-        self.current.send_replace(Arc::new(record::decode(saved)?.0));
-        Ok(())
     }
 }

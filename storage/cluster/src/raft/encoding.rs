@@ -8,7 +8,8 @@ use openraft::type_config::alias::{EntryOf, LogIdOf, StoredMembershipOf, VoteOf}
 use openraft::{EmptyNode, EntryPayload};
 use serde::{Deserialize, Serialize};
 
-use super::{Command, Types};
+use super::sessions::{Sessions, Ticket};
+use super::{Command, Types, entries};
 use crate::error::Result;
 use crate::record;
 
@@ -81,29 +82,33 @@ impl From<MembershipRecord> for Membership {
     }
 }
 
-/// A command follows as the payload. With neither that nor a membership, the entry is blank.
+/// With a ticket, a command follows as the payload. With neither field, the entry is blank.
 #[derive(Serialize, Deserialize)]
 struct EntryRecord {
     id: LogIdRecord,
     #[serde(skip_serializing_if = "Option::is_none")]
     membership: Option<MembershipRecord>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ticket: Option<Ticket>,
 }
 
 pub(super) fn encode_entry(entry: &Entry) -> Result<Vec<u8>> {
-    let (membership, command): (_, &[u8]) = match &entry.payload {
-        EntryPayload::Blank => (None, &[]),
-        EntryPayload::Normal(command) => (None, &command.0),
-        EntryPayload::Membership(membership) => (Some(membership.into()), &[]),
+    let (membership, ticket, command): (_, _, &[u8]) = match &entry.payload {
+        EntryPayload::Blank => (None, None, &[]),
+        EntryPayload::Normal(command) => (None, Some(command.ticket), &command.bytes),
+        EntryPayload::Membership(membership) => (Some(membership.into()), None, &[]),
     };
-    record::encode(&EntryRecord { id: entry.log_id.into(), membership }, command)
+    record::encode(&EntryRecord { id: entry.log_id.into(), membership, ticket }, command)
 }
 
-pub(super) fn decode_entry(bytes: &[u8]) -> Result<Entry> {
-    let (EntryRecord { id, membership }, command) = record::decode(bytes)?;
-    let payload = match membership {
-        Some(membership) => EntryPayload::Membership(membership.into()),
-        None if command.is_empty() => EntryPayload::Blank,
-        None => EntryPayload::Normal(Command(Bytes::copy_from_slice(command))),
+pub(super) fn decode_entry(bytes: &Bytes) -> Result<Entry> {
+    let (EntryRecord { id, membership, ticket }, command) = record::decode(bytes)?;
+    let payload = match (membership, ticket) {
+        (Some(membership), _) => EntryPayload::Membership(membership.into()),
+        (_, Some(ticket)) => {
+            EntryPayload::Normal(Command { ticket, bytes: bytes.slice_ref(command) })
+        }
+        (None, None) => EntryPayload::Blank,
     };
     Ok(Entry { log_id: id.into(), payload })
 }
@@ -113,6 +118,7 @@ pub(super) fn decode_entry(bytes: &[u8]) -> Result<Entry> {
 pub(super) struct Applied {
     pub last: Option<LogId>,
     pub membership: StoredMembership,
+    pub sessions: Sessions,
 }
 
 /// The machine's own state follows as the payload.
@@ -121,21 +127,28 @@ struct AppliedRecord {
     last: Option<LogIdRecord>,
     membership_at: Option<LogIdRecord>,
     membership: MembershipRecord,
+    sessions: Sessions,
 }
 
 impl Applied {
+    pub fn entries(&self) -> u64 {
+        entries(self.last)
+    }
+
     pub fn encode(&self, state: &[u8]) -> Result<Vec<u8>> {
         let record = AppliedRecord {
             last: self.last.map(Into::into),
             membership_at: self.membership.log_id().map(Into::into),
             membership: self.membership.membership().into(),
+            sessions: self.sessions.clone(),
         };
         record::encode(&record, state)
     }
 
     pub fn decode(bytes: &[u8]) -> Result<(Self, &[u8])> {
-        let (AppliedRecord { last, membership_at, membership }, state) = record::decode(bytes)?;
+        let (AppliedRecord { last, membership_at, membership, sessions }, state) =
+            record::decode(bytes)?;
         let membership = StoredMembership::new(membership_at.map(Into::into), membership.into());
-        Ok((Self { last: last.map(Into::into), membership }, state))
+        Ok((Self { last: last.map(Into::into), membership, sessions }, state))
     }
 }

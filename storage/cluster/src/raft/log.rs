@@ -7,17 +7,23 @@ use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, RangeBounds};
 use std::path::Path;
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
 
+use bytes::Bytes;
+use futures::{Stream, TryStreamExt, stream};
 use openraft::storage::{IOFlushed, LogState, RaftLogReader, RaftLogStorage};
 use rocksdb::{DB, DBCompressionType, DBRawIterator, DBRecoveryMode, ReadOptions, WriteBatch};
 use serde::de::DeserializeOwned;
 use sonde_engine::Resources;
 
+use super::Types;
 use super::encoding::{self, Entry, LogId, LogIdRecord, Vote, VoteRecord};
-use super::{GroupId, Types};
 use crate::error::{Error, Result, blocking};
+use crate::ids::{GroupId, MemberId};
 use crate::record;
+
+/// Entries are sent and applied about this many bytes at a time.
+const PAGE_BYTES: usize = 2 << 20;
 
 type OnDurable = Box<dyn FnOnce(io::Result<()>) + Send>;
 
@@ -27,12 +33,15 @@ enum Slot {
     Vote = 0,
     Purged = 1,
     Entry = 2,
+    /// Whose log it is.
+    Member = 3,
 }
 
 #[derive(Clone)]
 pub(crate) struct Log {
     db: Arc<DB>,
     waiting: mpsc::Sender<OnDurable>,
+    fault: Arc<OnceLock<String>>,
 }
 
 impl Log {
@@ -44,10 +53,25 @@ impl Log {
         options.set_wal_recovery_mode(DBRecoveryMode::TolerateCorruptedTailRecords);
         let db = Arc::new(DB::open(&options, path).map_err(Error::storage)?);
         let (waiting, queue) = mpsc::channel();
-        let weak = Arc::downgrade(&db);
+        let (weak, fault) = (Arc::downgrade(&db), Arc::<OnceLock<String>>::default());
         let thread = std::thread::Builder::new().name("log-sync".into());
-        thread.spawn(move || sync_until_closed(&weak, &queue)).map_err(Error::storage)?;
-        Ok(Self { db, waiting })
+        let shared = fault.clone();
+        thread.spawn(move || sync_until_closed(&weak, &queue, &shared)).map_err(Error::storage)?;
+        Ok(Self { db, waiting, fault })
+    }
+
+    /// Why the log can no longer be trusted, if it cannot. That stops every group on the node.
+    pub fn fault(&self) -> Option<&str> {
+        self.fault.get().map(String::as_str)
+    }
+
+    fn fail(&self, error: rocksdb::Error) -> Error {
+        Error::Storage(self.fault.get_or_init(|| error.to_string()).clone())
+    }
+
+    /// Durably deletes all of a group's log.
+    pub async fn forget(&self, group: GroupId) -> Result<()> {
+        self.of(group).reset(None).await
     }
 
     pub(super) fn of(&self, group: GroupId) -> GroupLog {
@@ -68,16 +92,26 @@ impl Log {
     }
 }
 
-fn sync_until_closed(db: &Weak<DB>, queue: &mpsc::Receiver<OnDurable>) {
-    // After a failed fsync the kernel may have dropped the pages, so no later one can be trusted.
-    let mut outcome = Ok(());
+fn sync_until_closed(db: &Weak<DB>, queue: &mpsc::Receiver<OnDurable>, fault: &OnceLock<String>) {
     while let Ok(first) = queue.recv() {
         let waiting: Vec<OnDurable> = [first].into_iter().chain(queue.try_iter()).collect();
         let Some(db) = db.upgrade() else { return };
-        outcome = outcome.and_then(|()| db.flush_wal(true));
+        // After a failed fsync the kernel may have dropped the pages, so no later one is trusted.
+        if fault.get().is_none()
+            && let Err(why) = sync(&db)
+        {
+            fault.get_or_init(|| format!("an fsync failed: {why}"));
+        }
         drop(db);
-        waiting.into_iter().for_each(|report| report(outcome.clone().map_err(io::Error::other)));
+        for report in waiting {
+            report(fault.get().map_or(Ok(()), |why| Err(io::Error::other(why.clone()))));
+        }
     }
+}
+
+fn sync(db: &DB) -> std::result::Result<(), String> {
+    fail::fail_point!("log-sync", |_| Err("the fail point says so".into()));
+    db.flush_wal(true).map_err(Into::into)
 }
 
 /// One group's part of the log.
@@ -105,6 +139,24 @@ impl GroupLog {
         Ok(self.read::<LogIdRecord>(Slot::Purged)?.map(Into::into))
     }
 
+    pub fn member(&self) -> Result<Option<MemberId>> {
+        let value = self.log.db.get_pinned(self.key(Slot::Member)).map_err(Error::storage)?;
+        value.map(|value| record::unwrap(&value)).transpose()
+    }
+
+    /// Durably makes it the empty log of a new member, or of none.
+    pub async fn reset(&self, member: Option<MemberId>) -> Result<()> {
+        let fill = move |log: &Self, batch: &mut WriteBatch| {
+            batch.delete_range(log.key(Slot::Vote), log.key(Slot::Member));
+            match member {
+                Some(member) => batch.put(log.key(Slot::Member), record::wrap(&member)?),
+                None => batch.delete(log.key(Slot::Member)),
+            }
+            Ok(())
+        };
+        self.write_durably(fill).await.map_err(Error::storage)
+    }
+
     fn cursor(&self, from: u64, before: u64) -> DBRawIterator<'_> {
         let mut options = ReadOptions::default();
         options.set_iterate_range(self.entry_key(from)..self.entry_key(before));
@@ -112,14 +164,16 @@ impl GroupLog {
         self.log.db.raw_iterator_opt(options)
     }
 
-    fn entries(&self, from: u64, before: u64) -> Result<Vec<Entry>> {
-        let (mut cursor, mut entries) = (self.cursor(from, before.max(from)), Vec::new());
+    /// At least one entry, and then more while they are within `max_bytes`.
+    fn entries(&self, from: u64, before: u64, max_bytes: usize) -> Result<Vec<Entry>> {
+        let (mut cursor, mut entries, mut bytes) = (self.cursor(from, before.max(from)), vec![], 0);
         cursor.seek_to_first();
-        while let Some(value) = cursor.value() {
-            entries.push(encoding::decode_entry(value)?);
+        while let Some(value) = cursor.value().filter(|_| bytes < max_bytes) {
+            bytes += value.len();
+            entries.push(decode(value)?);
             cursor.next();
         }
-        cursor.status().map_err(Error::storage)?;
+        cursor.status().map_err(|error| self.log.fail(error))?;
         Ok(entries)
     }
 
@@ -127,7 +181,7 @@ impl GroupLog {
         let mut cursor = self.cursor(0, u64::MAX);
         cursor.seek_to_last();
         cursor.status().map_err(Error::storage)?;
-        let last = cursor.value().map(encoding::decode_entry).transpose()?;
+        let last = cursor.value().map(decode).transpose()?;
         let purged = self.purged()?;
         Ok(LogState { last_log_id: last.map(|e| e.log_id).or(purged), last_purged_log_id: purged })
     }
@@ -141,9 +195,19 @@ impl GroupLog {
         let write = move || {
             let mut batch = WriteBatch::default();
             fill(&this, &mut batch)?;
-            this.log.db.write(batch).map_err(Error::storage)
+            this.log.db.write(batch).map_err(|error| this.log.fail(error))
         };
         blocking(write).await.map_err(io::Error::other)
+    }
+
+    async fn write_durably(
+        &self,
+        fill: impl FnOnce(&Self, &mut WriteBatch) -> Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        self.write(fill).await?;
+        let (report, durable) = tokio::sync::oneshot::channel();
+        self.when_durable(Box::new(|outcome| drop(report.send(outcome))))?;
+        durable.await.map_err(io::Error::other)?
     }
 
     fn when_durable(&self, report: OnDurable) -> io::Result<()> {
@@ -151,22 +215,51 @@ impl GroupLog {
     }
 }
 
+fn decode(value: &[u8]) -> Result<Entry> {
+    encoding::decode_entry(&Bytes::copy_from_slice(value))
+}
+
+fn bounds(range: &impl RangeBounds<u64>) -> (u64, u64) {
+    let from = match range.start_bound() {
+        Bound::Included(&index) => index,
+        Bound::Excluded(&index) => index.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let before = match range.end_bound() {
+        Bound::Included(&index) => index.saturating_add(1),
+        Bound::Excluded(&index) => index,
+        Bound::Unbounded => u64::MAX,
+    };
+    (from, before)
+}
+
 impl RaftLogReader<Types> for GroupLog {
     async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
     where
         R: RangeBounds<u64> + Clone + Debug + Send,
     {
-        let from = match range.start_bound() {
-            Bound::Included(&index) => index,
-            Bound::Excluded(&index) => index.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let before = match range.end_bound() {
-            Bound::Included(&index) => index.saturating_add(1),
-            Bound::Excluded(&index) => index,
-            Bound::Unbounded => u64::MAX,
-        };
-        self.entries(from, before).map_err(io::Error::other)
+        let (from, before) = bounds(&range);
+        self.entries(from, before, usize::MAX).map_err(io::Error::other)
+    }
+
+    async fn limited_get_log_entries(&mut self, from: u64, before: u64) -> io::Result<Vec<Entry>> {
+        self.entries(from, before, PAGE_BYTES).map_err(io::Error::other)
+    }
+
+    async fn entries_stream<R>(&mut self, range: R) -> impl Stream<Item = io::Result<Entry>> + Send
+    where
+        R: RangeBounds<u64> + Clone + Debug + Send,
+    {
+        let ((from, before), log) = (bounds(&range), &*self);
+        let pages = stream::try_unfold(from, move |from| async move {
+            if from >= before {
+                return Ok(None);
+            }
+            let page = log.entries(from, before, PAGE_BYTES).map_err(io::Error::other)?;
+            let next = page.last().map(|last| last.log_id.index + 1);
+            io::Result::Ok(next.map(|next| (stream::iter(page.into_iter().map(Ok)), next)))
+        });
+        pages.try_flatten()
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
@@ -187,14 +280,11 @@ impl RaftLogStorage<Types> for GroupLog {
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
         let vote = VoteRecord::from(*vote);
-        self.write(move |log, batch| {
+        self.write_durably(move |log, batch| {
             batch.put(log.key(Slot::Vote), record::encode(&vote, &[])?);
             Ok(())
         })
-        .await?;
-        let (report, durable) = tokio::sync::oneshot::channel();
-        self.when_durable(Box::new(|outcome| drop(report.send(outcome))))?;
-        durable.await.map_err(io::Error::other)?
+        .await
     }
 
     async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>

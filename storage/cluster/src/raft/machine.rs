@@ -1,22 +1,25 @@
 //! Applies committed entries to a replica, and turns its flushes into Raft snapshots.
 
+use std::any::Any;
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::{Stream, TryStreamExt};
 use openraft::EntryPayload;
 use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine, SnapshotMeta};
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
-use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use sonde_engine::{Frozen, Replica};
 
-use super::Types;
 use super::encoding::{Applied, LogId, StoredMembership};
+use super::home::Home;
+use super::progress::Progress;
+use super::{Command, Types};
 use crate::error::{Error, Result, blocking};
 
 /// Why every member turns an entry down. The entry changes nothing.
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Refusal {
     /// The shard has not been told which part of the collection is its own.
     Unadopted,
@@ -29,10 +32,19 @@ impl From<Error> for Refusal {
     }
 }
 
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Error(error) => error,
+            Refusal::Unadopted => Self::Unavailable("the shard is not ready; try again".into()),
+        }
+    }
+}
+
 pub(crate) type Reply<T = ()> = std::result::Result<T, Refusal>;
 
 /// What a group replicates: a replica's data, and a small state that is flushed with it.
-pub(crate) trait Machine: Send + Sync {
+pub(crate) trait Machine: Any + Send + Sync {
     fn replica(&self) -> &Replica;
 
     /// An error is a fault of this member alone, and stops it.
@@ -43,60 +55,50 @@ pub(crate) trait Machine: Send + Sync {
     fn restore(&self, saved: &[u8]) -> Result<()>;
 }
 
-#[derive(Default)]
-pub(super) struct Progress {
-    applied: AtomicU64,
-    unflushed_bytes: AtomicU64,
-    flushed: Mutex<Option<Applied>>,
-}
+/// The folder of a replica that was received. A member's own snapshot is its own replica.
+pub(super) type SnapshotData = Option<PathBuf>;
+pub(super) type Snapshot = SnapshotOf<Types, SnapshotData>;
 
-impl Progress {
-    /// What replaying an entry costs however small it is, counted as bytes.
-    const ENTRY_BYTES: u64 = 1024;
-
-    /// How many entries have been applied.
-    pub fn applied(&self) -> u64 {
-        self.applied.load(Ordering::Acquire)
-    }
-
-    pub fn unflushed_bytes(&self) -> u64 {
-        self.unflushed_bytes.load(Ordering::Relaxed)
-    }
+pub(super) fn snapshot(applied: Applied, data: SnapshotData) -> Snapshot {
+    let meta = SnapshotMeta { last_log_id: applied.last, last_membership: applied.membership };
+    Snapshot { meta, snapshot: data }
 }
 
 pub(super) struct Applier {
-    machine: Arc<dyn Machine>,
+    home: Arc<Home>,
     applied: Applied,
     progress: Arc<Progress>,
 }
 
-impl Applier {
-    /// Starts from the replica's last flush.
-    pub fn new(machine: Arc<dyn Machine>) -> Result<Self> {
-        let (mut applied, progress) = (Applied::default(), Arc::<Progress>::default());
-        if let Some(flushed) = machine.replica().flushed_state()? {
-            let saved;
-            (applied, saved) = Applied::decode(&flushed)?;
-            machine.restore(saved)?;
-            progress.applied.store(applied.last.map_or(0, |id| id.index + 1), Ordering::Release);
-            *progress.flushed.lock() = Some(applied.clone());
-        }
-        Ok(Self { machine, applied, progress })
-    }
-
-    pub fn progress(&self) -> Arc<Progress> {
-        self.progress.clone()
-    }
+/// Puts a machine in the state of its replica's last flush.
+fn restore(machine: &dyn Machine) -> Result<Applied> {
+    let Some(flushed) = machine.replica().flushed_state()? else { return Ok(Applied::default()) };
+    let (applied, saved) = Applied::decode(&flushed)?;
+    machine.restore(saved)?;
+    Ok(applied)
 }
 
-/// The snapshot's data is the replica's own folder.
-fn snapshot(applied: Applied) -> SnapshotOf<Types, ()> {
-    let meta = SnapshotMeta { last_log_id: applied.last, last_membership: applied.membership };
-    SnapshotOf::<Types, ()> { meta, snapshot: () }
+impl Applier {
+    pub fn new(home: Arc<Home>, progress: Arc<Progress>) -> Result<Self> {
+        let applied = restore(&*home.machine())?;
+        progress.start_from(&applied);
+        Ok(Self { home, applied, progress })
+    }
+
+    async fn run(&mut self, index: u64, Command { ticket, bytes }: Command) -> Result<Reply> {
+        self.progress.count_entry(bytes.len());
+        if let Some(reply) = self.applied.sessions.recall(ticket) {
+            return Ok(reply);
+        }
+        let machine = self.home.machine();
+        let reply = blocking(move || machine.apply(index, &bytes)).await?;
+        self.applied.sessions.remember(ticket, reply.clone());
+        Ok(reply)
+    }
 }
 
 impl RaftStateMachine<Types> for Applier {
-    type SnapshotData = ();
+    type SnapshotData = SnapshotData;
     type SnapshotBuilder = Flush;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
@@ -115,16 +117,11 @@ impl RaftStateMachine<Types> for Applier {
                     Ok(())
                 }
                 EntryPayload::Normal(command) => {
-                    let bytes = command.0.len() as u64 + Progress::ENTRY_BYTES;
-                    self.progress.unflushed_bytes.fetch_add(bytes, Ordering::Relaxed);
-                    let (machine, index) = (self.machine.clone(), entry.log_id.index);
-                    blocking(move || machine.apply(index, &command.0))
-                        .await
-                        .map_err(io::Error::other)?
+                    self.run(entry.log_id.index, command).await.map_err(io::Error::other)?
                 }
             };
             self.applied.last = Some(entry.log_id);
-            self.progress.applied.store(entry.log_id.index + 1, Ordering::Release);
+            self.progress.note_applied(entry.log_id.index);
             if let Some(responder) = responder {
                 responder.send(reply);
             }
@@ -134,22 +131,33 @@ impl RaftStateMachine<Types> for Applier {
 
     /// Runs between two entries, so the frozen head and the state are of one log index.
     async fn get_snapshot_builder(&mut self) -> Flush {
-        self.progress.unflushed_bytes.store(0, Ordering::Relaxed);
+        let machine = self.home.machine();
         Flush {
-            frozen: Some(self.machine.replica().freeze()),
-            saved: self.machine.save(),
-            machine: self.machine.clone(),
+            log_bytes: self.progress.take_unflushed_bytes(),
+            frozen: Some(machine.replica().freeze()),
+            saved: machine.save(),
+            machine,
             applied: self.applied.clone(),
             progress: self.progress.clone(),
         }
     }
 
-    async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, (): ()) -> io::Result<()> {
-        Err(io::Error::other("a group of one member has nobody to take a snapshot from"))
+    async fn install_snapshot(
+        &mut self,
+        _: &SnapshotMetaOf<Types>,
+        received: SnapshotData,
+    ) -> io::Result<()> {
+        let received = received.ok_or_else(|| io::Error::other("a snapshot has no files"))?;
+        let home = self.home.clone();
+        let replace = move || home.replace(&received, restore);
+        self.applied = blocking(replace).await.map_err(io::Error::other)?;
+        fail::fail_point!("snapshot-after-install");
+        self.progress.start_from(&self.applied);
+        Ok(())
     }
 
-    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, ()>>> {
-        Ok(self.progress.flushed.lock().clone().map(snapshot))
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        Ok(self.progress.flushed().map(|applied| snapshot(applied, None)))
     }
 }
 
@@ -158,21 +166,22 @@ pub(super) struct Flush {
     frozen: Option<Frozen>,
     saved: Result<Vec<u8>>,
     applied: Applied,
+    log_bytes: u64,
     progress: Arc<Progress>,
 }
 
 impl RaftSnapshotBuilder<Types> for Flush {
-    type SnapshotData = ();
+    type SnapshotData = SnapshotData;
 
-    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, ()>> {
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
         if let Some(frozen) = self.frozen.take() {
             let state = self.saved.clone().and_then(|saved| self.applied.encode(&saved));
             let machine = self.machine.clone();
             let flush = move || Ok(machine.replica().flush(frozen, &state?)?);
             blocking(flush).await.map_err(io::Error::other)?;
             fail::fail_point!("flush-before-trim");
-            *self.progress.flushed.lock() = Some(self.applied.clone());
+            self.progress.note_flush(&self.applied, self.log_bytes);
         }
-        Ok(snapshot(self.applied.clone()))
+        Ok(snapshot(self.applied.clone(), None))
     }
 }

@@ -1,37 +1,63 @@
-//! One member of a Raft group. openraft stays inside this module, and what is stored is in Sonde's
-//! own encoding, so upgrading openraft changes no data.
+//! One member of a Raft group. openraft stays inside this module, and what is stored and sent is in
+//! Sonde's own encoding, so upgrading openraft changes no data.
 
 mod encoding;
+mod home;
 mod log;
 mod machine;
+mod membership;
 mod network;
+mod progress;
+mod sessions;
 #[cfg(test)]
 mod tests;
+mod transfer;
 
+use std::any::Any;
 use std::collections::BTreeSet;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use bytes::Bytes;
-use openraft::errors::RaftError;
+use openraft::errors::{ClientWriteError, RaftError};
 use openraft::rt::WatchReceiver;
-use openraft::{Config, EmptyNode, Raft, ReadPolicy, SnapshotPolicy};
-use sonde_model::ShardId;
+use openraft::{Config, EmptyNode, Instant, Raft, RaftMetrics, ReadPolicy, SnapshotPolicy};
 
+use self::encoding::LogId;
+use self::home::Home;
+pub(crate) use self::home::{MakeMachine, Site};
 pub(crate) use self::log::Log;
-use self::machine::{Applier, Progress};
+use self::machine::Applier;
 pub(crate) use self::machine::{Machine, Refusal, Reply};
-use crate::error::{Error, Result};
+pub(crate) use self::membership::Roll;
+pub(crate) use self::network::Message;
+use self::network::Network;
+use self::progress::Progress;
+pub(crate) use self::sessions::{Ticket, Tickets};
+use crate::error::{Error, Result, blocking};
+use crate::ids::{GroupId, MemberId};
+use crate::peers::Peers;
 
 openraft::declare_raft_types!(pub(crate) Types: D = Command, R = Reply, Node = EmptyNode);
 
-/// An entry's payload, which only the group's [`Machine`] understands.
+/// A primary that no majority has answered for this long gives up on what it was asked.
+const CUT_OFF: Duration = Duration::from_secs(2);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// How much flushed log is kept for a member that is away, and for one that is catching up.
+const KEEP_FOR_ABSENT: u64 = 128 << 20;
+const KEEP_FOR_PRESENT: u64 = 4 << 30;
+
+/// An entry's payload, whose bytes only the group's [`Machine`] understands.
 #[derive(Clone)]
-pub(crate) struct Command(Bytes);
+pub(crate) struct Command {
+    pub ticket: Ticket,
+    pub bytes: Bytes,
+}
 
 impl fmt::Display for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} bytes", self.0.len())
+        write!(f, "{} bytes", self.bytes.len())
     }
 }
 
@@ -41,115 +67,257 @@ impl fmt::Debug for Command {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum GroupId {
-    Catalog,
-    Shard(ShardId),
+/// How many entries a log has up to an id.
+fn entries(last: Option<LogId>) -> u64 {
+    last.map_or(0, |id| id.index + 1)
 }
 
-impl fmt::Display for GroupId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Catalog => f.write_str("the catalog"),
-            Self::Shard(shard) => write!(f, "shard {shard}"),
-        }
-    }
+fn config() -> Result<Config> {
+    let config = Config {
+        // A member stands 1.6 to 2 s after its last heartbeat: the longest timeout, which is the
+        // lease, and then one of these. Less would not survive three nodes on two busy cores.
+        heartbeat_interval: 250,
+        election_timeout_min: 600,
+        election_timeout_max: 1000,
+        // A member that was cut off must not depose a working primary when it returns.
+        enable_pre_vote: Some(true),
+        // A primary that is heard but cannot hear falls silent, so that another is elected.
+        quorum_loss_probe_interval: Some(3000),
+        backoff: "20ms 50ms 100ms ...200ms".into(),
+        // Flushes follow memory, which only the node as a whole can judge, and `trim` the members.
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: u64::MAX / 2,
+        // A new term's first entry is what tells a read that the replay is complete.
+        enable_leader_restore: Some(false),
+        // The defaults reserve room for 65,536 messages in each of a node's many groups.
+        api_channel_size: Some(1024),
+        notification_channel_size: Some(4096),
+        ..Config::default()
+    };
+    config.validate().map_err(Error::storage)
 }
 
 pub(crate) struct Group {
-    id: GroupId,
+    pub id: GroupId,
+    pub member: MemberId,
     raft: Raft<Types, Applier>,
-    machine: Arc<dyn Machine>,
+    home: Arc<Home>,
     progress: Arc<Progress>,
+    incoming: tokio::sync::Mutex<Option<transfer::Staged>>,
+    fault: OnceLock<String>,
 }
 
 impl Group {
-    /// Starts this node's member, founding the group if it is new, and replays its log.
+    /// Starts a member from its last flush. A new one waits for the primary's call, unless it is
+    /// the group's `founder`. Fails with [`Error::DataFolder`] if part of its files is gone.
     pub async fn start(
         id: GroupId,
-        node: u64,
+        (member, founder): (MemberId, MemberId),
+        site: Site,
         log: &Log,
-        machine: Arc<dyn Machine>,
+        peers: Arc<Peers>,
     ) -> Result<Self> {
-        let config = Config {
-            // The defaults suit idle machines; these survive two busy cores.
-            heartbeat_interval: 250,
-            election_timeout_min: 1000,
-            election_timeout_max: 2000,
-            // Flushes follow memory, which only the node as a whole can judge.
-            snapshot_policy: SnapshotPolicy::Never,
-            max_in_snapshot_log_to_keep: 0,
-            purge_batch_size: 1,
-            // A new term's first entry is what tells a read that the replay is complete.
-            enable_leader_restore: Some(false),
-            ..Config::default()
+        let (log, progress) = (log.of(id), Arc::<Progress>::default());
+        let lost = |what| Error::DataFolder(format!("{id} has lost its {what}"));
+        if log.member()? != Some(member) {
+            if site.last_generation(member).is_some() {
+                return Err(lost("log"));
+            }
+            log.reset(Some(member)).await?;
+        }
+        let home = Arc::new(blocking(move || Home::open(site, member)).await?);
+        let applier = Applier::new(home.clone(), progress.clone())?;
+        if progress.applied() < entries(log.purged()?) {
+            return Err(lost("files, or has older ones"));
+        }
+        let network = Network {
+            group: id,
+            to: member,
+            peers,
+            home: home.clone(),
+            progress: progress.clone(),
         };
-        let config = Arc::new(config.validate().map_err(Error::storage)?);
-        let (log, applier) = (log.of(id), Applier::new(machine.clone())?);
-        let progress = applier.progress();
-        if log.purged()?.is_some_and(|purged| progress.applied() <= purged.index) {
-            return Err(Error::DataFolder(format!(
-                "the files of {id} are missing or older than its log; restore the whole data folder"
-            )));
+        let raft = Raft::new(member.0, Arc::new(config()?), network, log, applier).await;
+        let raft = raft.map_err(Error::storage)?;
+        if member == founder && !raft.is_initialized().await.map_err(Error::storage)? {
+            raft.initialize(BTreeSet::from([member.0])).await.map_err(Error::storage)?;
         }
-        let fault =
-            |error: &dyn fmt::Display| Error::Storage(format!("{id} cannot start: {error}"));
-        let raft = Raft::new(node, config, network::NoPeers, log, applier).await;
-        let raft = raft.map_err(|error| fault(&error))?;
-        if raft.is_initialized().await.map_err(|error| fault(&error))? {
-            raft.trigger().elect(false).await.map_err(|error| fault(&error))?;
-        } else {
-            raft.initialize(BTreeSet::from([node])).await.map_err(|error| fault(&error))?;
-        }
-        raft.wait(None).current_leader(node, "start").await.map_err(|error| fault(&error))?;
-        raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|error| fault(&error))?;
-        Ok(Self { id, raft, machine, progress })
+        let (incoming, fault) = Default::default();
+        Ok(Self { id, member, raft, home, progress, incoming, fault })
     }
 
-    pub fn machine(&self) -> &Arc<dyn Machine> {
-        &self.machine
+    /// If this is the only voter, elects it and replays its log. Returns whether it is.
+    pub async fn recover_alone(&self) -> Result<bool> {
+        let own = self.member.0;
+        let is_alone = self
+            .raft
+            .with_raft_state(move |state| state.membership_state.effective().voter_ids().eq([own]));
+        if !is_alone.await.map_err(Error::storage)? {
+            return Ok(false);
+        }
+        if !self.raft.is_leader() {
+            self.raft.trigger().elect(false).await.map_err(Error::storage)?;
+        }
+        let (wait, is_primary) = (self.raft.wait(None), openraft::ServerState::Leader);
+        wait.state(is_primary, "start").await.map_err(Error::storage)?;
+        while self.catch_up().await.is_err() {
+            self.fault().map_or(Ok(()), |fault| Err(Error::Storage(fault)))?;
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+        Ok(true)
     }
 
-    /// Returns once the command is durable and applied.
-    pub async fn propose(&self, command: Bytes) -> Result<Reply> {
-        match self.raft.client_write(Command(command)).await {
-            Ok(response) => Ok(response.data),
-            Err(RaftError::APIError(error)) => Err(self.unavailable(error)),
-            Err(RaftError::Fatal(error)) => Err(Error::OutcomeUnknown(format!(
-                "{} stopped during the write ({error}); send it again once the server is back",
-                self.id
-            ))),
+    pub fn machine(&self) -> Arc<dyn Machine> {
+        self.home.machine()
+    }
+
+    pub fn machine_as<M: Machine>(&self) -> Option<Arc<M>> {
+        (self.machine() as Arc<dyn Any + Send + Sync>).downcast().ok()
+    }
+
+    fn measure<T>(&self, read: impl FnOnce(&RaftMetrics<Types>) -> T) -> T {
+        read(&self.raft.metrics().borrow_watched())
+    }
+
+    /// The term, if this member is the primary and a majority has answered it lately.
+    pub fn leads(&self) -> Option<u64> {
+        self.measure(|metrics| {
+            let is_alone = metrics.membership_config.voter_ids().eq([self.member.0]);
+            let is_backed = metrics.last_quorum_acked.is_some_and(|at| at.elapsed() < CUT_OFF);
+            (metrics.state.is_leader() && (is_alone || is_backed)).then_some(metrics.current_term)
+        })
+    }
+
+    /// The term and the other member that this one follows.
+    pub fn follows(&self) -> Option<(u64, MemberId)> {
+        let (term, primary) =
+            self.measure(|metrics| (metrics.current_term, metrics.current_leader));
+        primary
+            .map(MemberId)
+            .filter(|primary| *primary != self.member)
+            .map(|primary| (term, primary))
+    }
+
+    pub fn term(&self) -> u64 {
+        self.measure(|metrics| metrics.current_term)
+    }
+
+    pub fn voters(&self) -> Vec<MemberId> {
+        self.measure(|metrics| metrics.membership_config.voter_ids().map(MemberId).collect())
+    }
+
+    /// How many entries this member knows to be committed, and has.
+    pub fn committed(&self) -> u64 {
+        self.measure(|metrics| entries(metrics.local_committed))
+    }
+
+    pub fn applied(&self) -> u64 {
+        self.progress.applied()
+    }
+
+    /// How many committed entries it knows of and has not applied. `None` until it has heard from
+    /// a primary since it started.
+    pub fn lag(&self) -> Option<u64> {
+        let committed = self.measure(|metrics| metrics.cluster_committed)?;
+        Some((committed.index + 1).saturating_sub(self.applied()))
+    }
+
+    /// Runs `work` until this member stops being the primary, which Raft alone might never say.
+    async fn while_primary<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        let deposed = async {
+            tokio::time::sleep(LOOK_EVERY).await;
+            while self.leads().is_some() {
+                tokio::time::sleep(LOOK_EVERY).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            done = work => Ok(done),
+            () = deposed => Err(Error::OutcomeUnknown("its primary has lost its majority".into())),
         }
     }
 
-    /// Returns once everything that was acknowledged before the call is applied here.
+    /// Returns once the command is durable on a majority and applied here, with the entries so far.
+    pub async fn propose(&self, command: Command) -> Result<(u64, Reply)> {
+        // Lets the fault test show that it notices a broken promise.
+        fail::fail_point!(
+            "acknowledge-early",
+            self.id != GroupId::Catalog && self.leads().is_some() && command.bytes.len() > 256,
+            |_| {
+                let raft = self.raft.clone();
+                let command = command.clone();
+                tokio::spawn(async move {
+                    tokio::time::sleep(LOOK_EVERY).await;
+                    raft.client_write(command).await.is_ok()
+                });
+                Ok((0, Ok(())))
+            }
+        );
+        match self.while_primary(self.raft.client_write(command)).await? {
+            Ok(response) => Ok((entries(Some(response.log_id)), response.data)),
+            Err(RaftError::APIError(ClientWriteError::ForwardToLeader(_))) => Err(no_primary()),
+            Err(RaftError::APIError(_)) => {
+                Err(Error::OutcomeUnknown("its primary changed during the write".into()))
+            }
+            Err(RaftError::Fatal(error)) => {
+                Err(Error::OutcomeUnknown(format!("its primary stopped during the write: {error}")))
+            }
+        }
+    }
+
+    /// Returns once a majority has confirmed that this member is the primary, and everything that
+    /// was acknowledged before the call is applied here.
     pub async fn catch_up(&self) -> Result<()> {
-        let read = self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await;
-        read.map(drop).map_err(|error| self.unavailable(error))
+        match self.while_primary(self.raft.ensure_linearizable(ReadPolicy::ReadIndex)).await {
+            Ok(Ok(_)) => Ok(()),
+            _ => Err(no_primary()),
+        }
+    }
+
+    pub async fn await_applied(&self, entries: u64) -> Result<()> {
+        while tokio::time::timeout(LOOK_EVERY, self.progress.await_applied(entries)).await.is_err()
+        {
+            self.fault().map_or(Ok(()), |fault| Err(self.unavailable(fault)))?;
+        }
+        Ok(())
     }
 
     fn unavailable(&self, cause: impl fmt::Display) -> Error {
         Error::Unavailable(format!("{} is not available ({cause}); try again", self.id))
     }
 
-    /// Makes all that is applied durable in the replica, and trims the log up to there.
+    /// Makes all that is applied durable in the replica.
     pub async fn flush(&self) -> Result<()> {
-        let Some(applied) = self.progress.applied().checked_sub(1) else { return Ok(()) };
-        let reaches = |id: &Option<encoding::LogId>| id.is_some_and(|id| id.index >= applied);
-        let wait = self.raft.wait(None);
+        let (applied, wait) = (self.applied(), self.raft.wait(Some(LOOK_EVERY)));
         loop {
-            let last = self.raft.metrics().borrow_watched().snapshot;
-            if reaches(&last) {
-                break;
+            let last = self.measure(|metrics| metrics.snapshot);
+            if entries(last) >= applied {
+                return Ok(());
             }
             // openraft ignores this while it builds an earlier snapshot, hence the loop.
             self.raft.trigger().snapshot().await.map_err(|error| self.unavailable(error))?;
-            let next = wait.metrics(|metrics| metrics.snapshot != last, "flush").await;
-            next.map_err(|error| self.unavailable(error))?;
+            wait.metrics(|metrics| metrics.snapshot != last, "flush").await.ok();
         }
-        self.raft.trigger().purge_log(applied).await.map_err(|error| self.unavailable(error))?;
-        let trimmed = wait.metrics(|metrics| reaches(&metrics.purged), "trim").await;
-        trimmed.map(drop).map_err(|error| self.unavailable(error))
+    }
+
+    /// Deletes flushed log that no member needs, or `all` of it.
+    pub async fn trim(&self, all: bool) -> Result<()> {
+        let roll = self.roll().inspect(|roll| self.progress.set_settled(roll.settled));
+        let keep_bytes = match roll {
+            _ if all => 0,
+            Some(roll) if roll.is_everyone_responsive() => KEEP_FOR_PRESENT,
+            _ => KEEP_FOR_ABSENT,
+        };
+        let Some(last) = self.progress.trimmable(keep_bytes).checked_sub(1) else { return Ok(()) };
+        let wait = self.raft.wait(Some(CUT_OFF));
+        // openraft trims no further than the flush that it has heard of.
+        wait.metrics(|metrics| entries(metrics.snapshot) > last, "flush").await.ok();
+        self.raft.trigger().purge_log(last).await.map_err(|error| self.unavailable(error))?;
+        if all {
+            // Entries on their way to a member hold this up, and then it happens later.
+            wait.metrics(|metrics| entries(metrics.purged) > last, "trim").await.ok();
+        }
+        Ok(())
     }
 
     /// Roughly how much log a restart would replay.
@@ -157,27 +325,30 @@ impl Group {
         self.progress.unflushed_bytes()
     }
 
-    /// The leader and the voters.
-    pub fn members(&self) -> (Option<u64>, Vec<u64>) {
-        let metrics = self.raft.metrics();
-        let metrics = metrics.borrow_watched();
-        (metrics.current_leader, metrics.membership_config.voter_ids().collect())
+    pub fn note_fault(&self, fault: &Error) {
+        self.fault.get_or_init(|| fault.to_string());
     }
 
-    /// Resolves when the member has stopped, with the reason.
-    pub async fn stopped(&self) -> Error {
-        let mut metrics = self.raft.metrics();
-        loop {
-            let is_gone = metrics.changed().await.is_err();
-            match &metrics.borrow_watched().running_state {
-                Err(fatal) => return Error::Storage(format!("{} has stopped: {fatal}", self.id)),
-                Ok(()) if is_gone => return Error::Storage(format!("{} has stopped", self.id)),
-                Ok(()) => {}
-            }
-        }
+    /// Why this member cannot go on, if it cannot.
+    pub fn fault(&self) -> Option<String> {
+        let stopped =
+            || self.measure(|metrics| Some(metrics.running_state.as_ref().err()?.to_string()));
+        let machine = self.machine();
+        machine
+            .replica()
+            .fault()
+            .map(String::from)
+            .or_else(|| self.fault.get().cloned())
+            .or_else(stopped)
     }
 
-    pub async fn shutdown(&self) -> Result<()> {
-        self.raft.shutdown().await.map_err(Error::storage)
+    pub async fn shutdown(&self) {
+        // It fails only if the member has stopped already.
+        self.raft.shutdown().await.ok();
+        self.fault.get_or_init(|| "it has been shut down".into());
     }
+}
+
+fn no_primary() -> Error {
+    Error::Unavailable("it has no primary that a majority follows".into())
 }

@@ -14,7 +14,8 @@ use tempfile::TempDir;
 
 use super::encoding::{Applied, LogId, StoredMembership};
 use super::log::GroupLog;
-use super::{GroupId, Log, Types};
+use super::{Log, Types};
+use crate::ids::GroupId;
 
 /// The suite needs a state machine beside the log. This one is only its encoded position.
 #[derive(Clone, Default)]

@@ -1,24 +1,32 @@
-//! Collections, sources and status.
+//! Collections, sources and compaction.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bson::Document;
-use sonde_engine::Tally;
-use sonde_model::{CollectionId, Namespace, ReadingsSpec, ShardId};
+use bytes::Bytes;
+use futures::future::{join_all, try_join_all};
+use serde::{Deserialize, Serialize};
+use sonde_model::{Namespace, ReadingsSpec};
 
-use super::Router;
+use super::{Call, Router};
 use crate::catalog::{Change, Collection};
-use crate::error::{Error, Result, blocking};
+use crate::error::{Error, Result};
+use crate::shard::Command;
 
-#[derive(Clone, Debug)]
-pub struct ShardStatus {
-    pub id: ShardId,
-    pub zone: Option<String>,
-    pub primary: Option<String>,
-    /// The voters' addresses.
-    pub members: Vec<String>,
-    pub chunks: usize,
-    pub collections: Vec<(CollectionId, Tally)>,
+/// How long a drop waits for a shard's election. A later primary finishes it in any case.
+const DROP_PATIENCE: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Compact;
+
+impl Call for Compact {
+    const TOPIC: &str = "compact";
+    type Answer = ();
+
+    async fn answer(self, router: &Router, _: Bytes) -> Result<()> {
+        router.node.upkeep.compact_fully().await
+    }
 }
 
 impl Router {
@@ -28,7 +36,7 @@ impl Router {
         name: &Namespace,
         spec: Option<ReadingsSpec>,
     ) -> Result<Arc<Collection>> {
-        self.members.catalog.change(Change::CreateCollection { name: name.clone(), spec }).await?;
+        self.change(Change::CreateCollection { name: name.clone(), spec }).await?;
         self.catalog().existing(name).cloned()
     }
 
@@ -49,8 +57,15 @@ impl Router {
 
     /// Its dead letters go too.
     pub async fn drop_collection(&self, name: &Namespace) -> Result<()> {
-        self.members.catalog.change(Change::DropCollection { name: name.clone() }).await?;
-        self.members.finish_drops().await
+        let before = self.sync().await?;
+        self.change(Change::DropCollection { name: name.clone() }).await?;
+        // Every shard is told, so that none serves a router that has not heard yet.
+        let (after, router) = (self.catalog(), self.until(Some(Instant::now() + DROP_PATIENCE)));
+        for dropped in before.collections.iter().filter(|known| after.has_dropped(known.id)) {
+            let command = Command::Drop { collection: dropped.id };
+            join_all(after.shards.iter().map(|&shard| router.command(shard, &command))).await;
+        }
+        Ok(())
     }
 
     pub async fn add_source(
@@ -60,49 +75,22 @@ impl Router {
         settings: Document,
     ) -> Result<()> {
         let (name, collection) = (name.to_owned(), collection.clone());
-        self.members.catalog.change(Change::AddSource { name, collection, settings }).await
+        self.change(Change::AddSource { name, collection, settings }).await
     }
 
     pub async fn remove_source(&self, name: &str) -> Result<()> {
-        self.members.catalog.change(Change::RemoveSource { name: name.to_owned() }).await
+        self.change(Change::RemoveSource { name: name.to_owned() }).await
     }
 
     /// Durably sets these top-level fields of a source's progress.
     pub async fn record_progress(&self, source: u32, progress: Document) -> Result<()> {
-        self.members.catalog.change(Change::RecordProgress { source, progress }).await
+        self.change(Change::RecordProgress { source, progress }).await
     }
 
-    pub async fn shard_status(&self) -> Result<Vec<ShardStatus>> {
-        let (members, catalog) = (self.members.clone(), self.catalog());
-        blocking(move || {
-            let address =
-                |id| Some(catalog.nodes.iter().find(|node| node.id == id)?.address.clone());
-            let status = |&id: &ShardId| {
-                let member = members.shard(id)?;
-                let (primary, voters) = member.group.members();
-                let maps = catalog.collections.iter().filter_map(|c| c.chunks.as_ref());
-                let tally = |collection| Ok((collection, member.shard.tally(collection)?));
-                Ok(ShardStatus {
-                    id,
-                    zone: None,
-                    primary: primary.and_then(address),
-                    members: voters.into_iter().filter_map(address).collect(),
-                    chunks: maps.flat_map(|map| map.chunks()).filter(|c| c.shard == id).count(),
-                    collections: member
-                        .shard
-                        .collections()
-                        .into_iter()
-                        .map(tally)
-                        .collect::<Result<_>>()?,
-                })
-            };
-            catalog.shards.iter().map(status).collect()
-        })
-        .await
-    }
-
-    /// Flushes, merges each hour into one run, and trims the log.
+    /// On every node that is up: flushes, merges each hour into one run, and trims the log.
     pub async fn compact(&self) -> Result<()> {
-        self.upkeep.compact_fully().await
+        let catalog = self.catalog();
+        let up = catalog.nodes.iter().filter(|node| self.is_up(node.id));
+        try_join_all(up.map(|node| self.ask(node.id, Compact, Bytes::new()))).await.map(drop)
     }
 }

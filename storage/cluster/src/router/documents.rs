@@ -37,10 +37,9 @@ impl Router {
         documents: Vec<Document>,
     ) -> Result<()> {
         let (collection, shard) = self.plain(collection)?;
-        let entries =
-            entries(Command::WriteDocuments { collection: collection.id }, documents).await?;
-        self.upkeep.admit().await?;
-        self.propose(&collection, (shard, entries)).await
+        let command =
+            Command::WriteDocuments { collection: collection.id, fence: self.fence.clone() };
+        self.deliver(&collection, (shard, entries(command, documents).await?)).await
     }
 
     pub fn draft(&self, collection: &Collection) -> Result<Draft> {
@@ -66,9 +65,8 @@ impl Draft {
     pub async fn extend(&mut self, documents: Vec<Document>) -> Result<()> {
         let command = Command::ExtendDraft { collection: self.collection.id, draft: self.id };
         let entries = entries(command, documents).await?;
-        self.router.upkeep.admit().await?;
         (self.pages, self.is_staged) = (self.pages + entries.len() as u32, true);
-        self.router.propose(&self.collection, (self.shard, entries)).await
+        self.router.deliver(&self.collection, (self.shard, entries)).await
     }
 
     /// Makes the draft all that the collection has within `ids`, which must hold its documents.
@@ -77,7 +75,7 @@ impl Draft {
         let (collection, draft, pages) = (self.collection.id, self.id, self.pages);
         let entry =
             record::encode(&Command::Publish { collection, draft, pages, ids, epoch }, &[])?;
-        self.router.propose(&self.collection, (self.shard, vec![entry.into()])).await?;
+        self.router.deliver(&self.collection, (self.shard, vec![entry.into()])).await?;
         self.is_staged = false;
         Ok(())
     }
@@ -85,12 +83,10 @@ impl Draft {
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        // If this fails, the next start deletes the draft.
+        // If this fails, the shard's primary deletes the draft later.
         if let (true, Ok(runtime)) = (self.is_staged, tokio::runtime::Handle::try_current()) {
-            let (members, shard, draft) = (self.router.members.clone(), self.shard, Some(self.id));
-            runtime.spawn(async move {
-                members.shard(shard)?.command(&Command::Abandon { draft }).await
-            });
+            let (router, shard, draft) = (self.router.until(None), self.shard, Some(self.id));
+            runtime.spawn(async move { router.command(shard, &Command::Abandon { draft }).await });
         }
     }
 }

@@ -1,46 +1,109 @@
-//! The way in to the cluster: it finds the shards for each write and read.
+//! The way in to the cluster: it finds the shards for each write and read, on whichever node.
 
 mod admin;
+mod calls;
 mod documents;
 mod jobs;
+mod nodes;
+mod propose;
 mod read;
+mod retries;
+mod status;
+mod warnings;
 mod write;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
-pub use self::admin::ShardStatus;
+pub(crate) use self::calls::{Call, dispatch};
 pub use self::documents::Draft;
-pub use self::read::ShardReader;
-use crate::catalog::Catalog;
+pub(crate) use self::nodes::Join;
+pub use self::propose::WriteConcern;
+pub use self::read::{ReadFrom, Route, ShardReader};
+pub use self::retries::Retries;
+pub use self::status::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
+use crate::catalog::{Catalog, CatalogCache};
+use crate::ids::NodeId;
 use crate::members::Members;
+use crate::peers::Peers;
+use crate::raft::Tickets;
+use crate::shard::Fence;
+use crate::standing::Standing;
 use crate::upkeep::Upkeep;
 
+/// The parts of a node.
+pub(crate) struct Parts {
+    pub address: String,
+    pub memory: u64,
+    pub scratch: PathBuf,
+    pub cache: CatalogCache,
+    pub peers: Arc<Peers>,
+    pub tickets: Tickets,
+    pub standing: Standing,
+    /// Has the other nodes pinged now, since what is known of them has proved wrong.
+    pub wants_news: Notify,
+    pub upkeep: Arc<Upkeep>,
+    pub members: Arc<Members>,
+}
+
+/// It is cheap to clone, and each clone has its own deadline, write concern and fence.
 #[derive(Clone)]
 pub struct Router {
-    pub(crate) members: Arc<Members>,
-    pub(crate) upkeep: Arc<Upkeep>,
-    pub(crate) memory: u64,
+    pub(crate) node: Arc<Parts>,
+    deadline: Option<Instant>,
+    concern: WriteConcern,
+    fence: Option<Fence>,
 }
 
 impl Router {
+    pub(crate) fn new(node: Parts) -> Self {
+        Self { node: Arc::new(node), deadline: None, concern: WriteConcern::Majority, fence: None }
+    }
+
+    /// Retries through elections until then. With none, it gives up 15 s after a first failure.
+    pub fn until(&self, deadline: Option<Instant>) -> Self {
+        Self { deadline, ..self.clone() }
+    }
+
+    pub fn with_concern(&self, concern: WriteConcern) -> Self {
+        Self { concern, ..self.clone() }
+    }
+
+    /// Its writes fail with [`crate::Error::Fenced`] at a shard that a higher epoch has written to.
+    pub fn with_fence(&self, fence: Fence) -> Self {
+        Self { fence: Some(fence), ..self.clone() }
+    }
+
+    /// `None` on a node that is only a router.
+    pub fn node_id(&self) -> Option<NodeId> {
+        self.node.peers.own
+    }
+
+    /// Whether this is that node, or that node has just answered a ping.
+    pub fn is_up(&self, node: NodeId) -> bool {
+        self.node.peers.is_up(node)
+    }
+
     /// The node's whole budget, of which storage takes a little over half.
     pub fn memory(&self) -> u64 {
-        self.memory
+        self.node.memory
     }
 
-    /// A folder on the data's disk for temporary files.
+    /// A folder for temporary files, on the data's disk if there is one.
     pub fn scratch(&self) -> PathBuf {
-        self.members.folder.scratch()
+        self.node.scratch.clone()
     }
 
+    /// The cached catalog. Changes made through other nodes take a moment to reach it, and their
+    /// sources' and jobs' progress may not until [`Self::sync`].
     pub fn catalog(&self) -> Arc<Catalog> {
-        self.members.catalog.catalog()
+        self.node.cache.get()
     }
 
     pub fn watch_catalog(&self) -> watch::Receiver<Arc<Catalog>> {
-        self.members.catalog.current.clone()
+        self.node.cache.watch()
     }
 }

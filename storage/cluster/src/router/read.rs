@@ -1,15 +1,41 @@
-//! Finding the shards for a read, and opening them.
+//! Finding the shards and the members for a read, and opening them.
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use sonde_model::{CollectionId, DeviceSet, KeyRange, ShardId, TimeRange};
 
-use super::Router;
+use super::calls::unavailable;
+use super::{Call, Router};
 use crate::catalog::Collection;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::ids::{GroupId, NodeId};
+use crate::peers::Report;
+use crate::raft::Group;
 use crate::shard::{Shard, ShardSnapshot};
 
-/// A shard that has applied every write acknowledged before it was asked for.
+/// A secondary that knows itself to be more entries behind than this defers to its primary.
+const MAX_LAG: u64 = 64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ReadFrom {
+    /// Sees every write acknowledged before it began.
+    #[default]
+    Primary,
+    /// May miss the latest writes, and needs no majority.
+    Secondary,
+}
+
+/// The member that a shard is to be read from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Route {
+    pub shard: ShardId,
+    pub node: NodeId,
+    from: ReadFrom,
+}
+
+/// A replica that is as current as its [`Route`] asks.
 pub struct ShardReader {
     shard: Arc<Shard>,
     collection: CollectionId,
@@ -17,9 +43,24 @@ pub struct ShardReader {
 }
 
 impl ShardReader {
-    /// Fails whole, before any row, unless the shard owns every range.
+    /// Fails whole with [`Error::Stale`], before any row, unless the shard owns every range.
     pub fn snapshot(&self) -> Result<ShardSnapshot<'_>> {
         self.shard.snapshot(self.collection, &self.ranges)
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct HasFineTimes {
+    shard: ShardId,
+    collection: CollectionId,
+}
+
+impl Call for HasFineTimes {
+    const TOPIC: &str = "has-fine-times";
+    type Answer = bool;
+
+    async fn answer(self, router: &Router, _: Bytes) -> Result<bool> {
+        Ok(router.current_shard(self.shard).await?.has_fine_times(self.collection))
     }
 }
 
@@ -41,26 +82,81 @@ impl Router {
     /// Whether any reading's time has been finer than the millisecond that pipelines see.
     pub async fn has_fine_times(&self, collection: &Collection) -> Result<bool> {
         for (shard, _) in self.target(collection, &DeviceSet::all(), TimeRange::ALL) {
-            if self
-                .read(shard, collection.id, Vec::new())
-                .await?
-                .shard
-                .has_fine_times(collection.id)
-            {
+            let call = HasFineTimes { shard, collection: collection.id };
+            if self.ask_primary(GroupId::Shard(shard), call, Bytes::new()).await? {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
+    /// Chooses a member for a read's `attempt`, counted from 0. A secondary read prefers this node,
+    /// and after a failure tries the primary and the other secondaries in turn.
+    pub fn route(&self, shard: ShardId, from: ReadFrom, attempt: usize) -> Result<Route> {
+        let (group, catalog) = (GroupId::Shard(shard), self.catalog());
+        let primary = self.primary(group);
+        let mut secondaries = Vec::new();
+        if from == ReadFrom::Secondary && (attempt.is_multiple_of(2) || primary.is_err()) {
+            let serves = |report: &Report| {
+                (!report.is_stopping && report.stopped.iter().all(|it| it.group != group))
+                    .then_some(())
+            };
+            secondaries.extend(self.node.peers.reports(serves).into_iter().map(|peer| peer.0));
+            let first = shard.0 as usize % secondaries.len().max(1);
+            secondaries.rotate_left(first);
+            secondaries.splice(..0, self.node_id());
+            let members = catalog.placement(group).map_or(&[][..], |at| &at.members);
+            secondaries.retain(|&node| {
+                members.iter().any(|member| member.node() == node)
+                    && primary.as_ref().ok() != Some(&node)
+            });
+        }
+        match secondaries.get(attempt / 2 % secondaries.len().max(1)) {
+            Some(&node) => Ok(Route { shard, node, from }),
+            None => {
+                let node = primary.map_err(|why| unavailable(group, why))?;
+                Ok(Route { shard, node, from: ReadFrom::Primary })
+            }
+        }
+    }
+
+    /// Opens a shard that was routed to this node. It makes one attempt.
     pub async fn read(
         &self,
-        shard: ShardId,
+        route: Route,
         collection: CollectionId,
         ranges: Vec<KeyRange>,
     ) -> Result<ShardReader> {
-        let member = self.members.shard(shard)?;
-        member.group.catch_up().await?;
-        Ok(ShardReader { shard: member.shard.clone(), collection, ranges })
+        let shard = match route.from {
+            ReadFrom::Primary => self.current_shard(route.shard).await,
+            ReadFrom::Secondary => self.secondary(route.shard, collection),
+        };
+        let shard = shard.map_err(|why| unavailable(GroupId::Shard(route.shard), why))?;
+        Ok(ShardReader { shard, collection, ranges })
     }
+
+    /// This node's replica, if it is the primary, with every acknowledged write applied.
+    pub(super) async fn current_shard(&self, shard: ShardId) -> Result<Arc<Shard>> {
+        self.node.members.group(GroupId::Shard(shard))?.catch_up().await?;
+        // Only now, since catching up may have replaced it.
+        let (group, shard) = self.node.members.shard(shard)?;
+        check_sound(&group).map(|()| shard)
+    }
+
+    fn secondary(&self, id: ShardId, collection: CollectionId) -> Result<Arc<Shard>> {
+        let (group, shard) = self.node.members.shard(id)?;
+        let is_behind = |lag| lag > MAX_LAG || !shard.collections().contains(&collection);
+        match group.lag() {
+            Some(lag) if is_behind(lag) && self.primary(group.id).is_ok() => {}
+            Some(_) if group.voters().contains(&group.member) => {
+                return check_sound(&group).map(|()| shard);
+            }
+            _ => {}
+        }
+        Err(Error::Unavailable("the secondary has not caught up".into()))
+    }
+}
+
+fn check_sound(group: &Group) -> Result<()> {
+    group.fault().map_or(Ok(()), |why| Err(Error::Unavailable(format!("a replica failed: {why}"))))
 }

@@ -1,5 +1,6 @@
 //! Splitting readings by chunk and proposing them to their shards.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -10,10 +11,9 @@ use sonde_model::{Batch, ChunkMap, KeyRange, Projection, ReadingsSpec, ShardId};
 use super::Router;
 use crate::catalog::{Change, Collection};
 use crate::error::{Error, Result, blocking};
-use crate::members::accepted;
-use crate::raft::Refusal;
+use crate::raft::{Refusal, Reply};
 use crate::record;
-use crate::shard::{Command, Holding};
+use crate::shard::{Command, Fence, Holding};
 
 /// A larger batch becomes several entries.
 const MAX_ENTRY_BYTES: usize = 32 << 20;
@@ -50,7 +50,7 @@ impl Router {
         }
         let shards = self.catalog().shards.len();
         let cuts = readings_spec(collection)?.shard_key.first_cuts(sample, shards);
-        self.members.catalog.change(Change::Cut { collection: collection.id, cuts }).await
+        self.change(Change::Cut { collection: collection.id, cuts }).await
     }
 
     /// The catalog's latest record of a collection.
@@ -74,34 +74,73 @@ impl Router {
             self.cut(collection, batch.devices.iter().collect()).await?;
         }
         let collection = self.current(collection)?;
-        self.upkeep.admit().await?;
-        let target = collection.clone();
-        let parts = blocking(move || split(&target, &batch, encoded)).await?;
+        let (target, fence) = (collection.clone(), self.fence.clone());
+        let parts = blocking(move || split(&target, &batch, encoded, fence)).await?;
         // Every part is awaited, so that none is still in flight when the writer goes on.
-        let is_single = parts.len() == 1;
         let outcomes =
-            join_all(parts.into_iter().map(|part| self.propose(&collection, part))).await;
-        outcomes.into_iter().collect::<Result<()>>().map_err(|error| match error {
-            Error::Unavailable(why) if !is_single => Error::OutcomeUnknown(why),
-            other => other,
-        })
+            join_all(parts.into_iter().map(|part| self.deliver(&collection, part))).await;
+        let is_unwritten = |outcome: &Result<()>| matches!(outcome, Err(Error::Unavailable(_)));
+        let is_partial = !outcomes.iter().all(is_unwritten);
+        outcomes.into_iter().collect::<Result<()>>().map_err(|error| partly(is_partial, error))
     }
 
-    pub(super) async fn propose(
+    /// Applies entries in order. One that its shard no longer owns is divided by a newer map.
+    pub(super) async fn deliver(
         &self,
         collection: &Collection,
         (shard, entries): Entries,
     ) -> Result<()> {
-        let member = self.members.shard(shard)?;
-        for entry in entries {
-            let mut reply = member.group.propose(entry.clone()).await?;
-            if let Err(Refusal::Unadopted) = reply {
-                member.command(&Command::Adopt { holding: holding(collection, shard)? }).await?;
-                reply = member.group.propose(entry).await?;
+        let mut queue: VecDeque<_> = entries.into_iter().map(|entry| (shard, entry)).collect();
+        let (mut retries, mut is_partial) = (self.retries(), false);
+        while let Some((shard, entry)) = queue.pop_front() {
+            let stale = match self.apply(collection, shard, &entry).await {
+                Ok(()) => {
+                    is_partial = true;
+                    continue;
+                }
+                Err(stale @ Error::Stale(_)) => stale,
+                Err(error) => return Err(partly(is_partial, error)),
+            };
+            retries.after(stale).await.map_err(|error| partly(is_partial, error))?;
+            let current = self.current(collection)?;
+            for (shard, entries) in
+                blocking(move || reroute(&current, entry)).await?.into_iter().rev()
+            {
+                entries.into_iter().rev().for_each(|entry| queue.push_front((shard, entry)));
             }
-            accepted(reply)?;
         }
         Ok(())
+    }
+
+    async fn apply(&self, collection: &Collection, shard: ShardId, entry: &Bytes) -> Result<()> {
+        let mut reply: Reply = self.submit(shard, entry.clone()).await?;
+        if let Err(Refusal::Unadopted) = reply {
+            self.refresh().await;
+            let holding = holding(&*self.current(collection)?, shard)?;
+            self.command(shard, &Command::Adopt { holding }).await?;
+            reply = self.submit(shard, entry.clone()).await?;
+        }
+        Ok(reply?)
+    }
+}
+
+/// "Not written" is true of a whole write only if it is true of every part.
+fn partly(is_partial: bool, error: Error) -> Error {
+    match error {
+        Error::Unavailable(why) if is_partial => Error::OutcomeUnknown(format!(
+            "outcome unknown: part of the write may be stored, and part was {why}. Sending \
+             readings again is harmless"
+        )),
+        other => other,
+    }
+}
+
+fn reroute(collection: &Collection, entry: Bytes) -> Result<Vec<Entries>> {
+    match record::decode(&entry)? {
+        (Command::WriteReadings { fence, .. }, payload) => {
+            split(collection, &decode_batch(payload)?, Some(entry.slice_ref(payload)), fence)
+        }
+        _ => Ok(vec![(chunk_map(collection)?.chunks()[0].shard, vec![entry])]),
     }
 }
 
@@ -125,8 +164,13 @@ fn holding(collection: &Collection, shard: ShardId) -> Result<Holding> {
     })
 }
 
-fn split(collection: &Collection, batch: &Batch, encoded: Option<Bytes>) -> Result<Vec<Entries>> {
-    let command = Command::WriteReadings { collection: collection.id };
+fn split(
+    collection: &Collection,
+    batch: &Batch,
+    encoded: Option<Bytes>,
+    fence: Option<Fence>,
+) -> Result<Vec<Entries>> {
+    let command = Command::WriteReadings { collection: collection.id, fence };
     let entry = |payload: &[u8]| Ok(Bytes::from(record::encode(&command, payload)?));
     let (map, pieces) = (chunk_map(collection)?, batch.heap_bytes().div_ceil(MAX_ENTRY_BYTES));
     if let ([only], 1) = (map.chunks(), pieces) {

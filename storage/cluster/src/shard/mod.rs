@@ -3,6 +3,7 @@
 mod areas;
 mod changes;
 mod documents;
+mod fence;
 mod snapshot;
 mod state;
 
@@ -15,6 +16,7 @@ use sonde_engine::{Replica, Tally};
 use sonde_model::{Batch, CollectionId, KeyRange, MILLI_NANOS, ShardId};
 
 use self::areas::Areas;
+pub use self::fence::Fence;
 pub use self::snapshot::ShardSnapshot;
 pub(crate) use self::state::Holding;
 use self::state::State;
@@ -31,10 +33,12 @@ pub(crate) enum Command {
     /// The payload is an encoded batch.
     WriteReadings {
         collection: CollectionId,
+        fence: Option<Fence>,
     },
     /// The payload is BSON documents end to end, each with an `_id`.
     WriteDocuments {
         collection: CollectionId,
+        fence: Option<Fence>,
     },
     /// The same, into a draft, which refuses an `_id` that it has.
     ExtendDraft {
@@ -73,8 +77,10 @@ impl Shard {
         self.state.read().held.iter().map(|held| held.holding.collection).collect()
     }
 
-    pub fn has_drafts(&self) -> bool {
-        self.state.read().held.iter().any(|held| !held.drafts.is_empty())
+    /// Each draft, and how many entries have added to it.
+    pub fn drafts(&self) -> Vec<(ObjectId, u32)> {
+        let state = self.state.read();
+        state.held.iter().flat_map(|held| &held.drafts).map(|it| (it.id, it.pages)).collect()
     }
 
     pub fn tally(&self, collection: CollectionId) -> Result<Tally> {
@@ -114,7 +120,12 @@ impl Shard {
     }
 
     fn stale(&self) -> Error {
-        Error::Unavailable(format!("shard {} does not own those devices; try again", self.id))
+        Error::Stale(format!("shard {} does not own those devices; try again", self.id))
+    }
+
+    fn pass(&self, collection: CollectionId, fence: Option<Fence>) -> Reply {
+        let Some(fence) = fence else { return Ok(()) };
+        Ok(self.state.write().get_mut(collection)?.fences.pass(&fence)?)
     }
 
     fn write_readings(&self, index: u64, collection: CollectionId, batch: &Batch) -> Reply {
@@ -134,7 +145,9 @@ impl Shard {
 
     fn drop_collection(&self, collection: CollectionId) {
         let mut state = self.state.write();
-        state.dropped.push(collection);
+        if !state.dropped.contains(&collection) {
+            state.dropped.push(collection);
+        }
         for held in state.held.extract_if(.., |held| held.holding.collection == collection) {
             let drafts = held.drafts.iter().map(|draft| draft.area);
             drafts.chain(held.areas.all()).for_each(|area| self.replica.drop_collection(area));
@@ -151,9 +164,11 @@ impl Machine for Shard {
         let (command, payload) = record::decode(command)?;
         match command {
             Command::Adopt { holding } => self.state.write().adopt(holding),
-            Command::WriteReadings { collection } => {
+            Command::WriteReadings { collection, fence } => {
                 return match sonde_engine::decode_batch(payload) {
-                    Ok(batch) => Ok(self.write_readings(index, collection, &batch)),
+                    Ok(batch) => Ok(self
+                        .pass(collection, fence)
+                        .and_then(|()| self.write_readings(index, collection, &batch))),
                     // The log is checksummed, so the sender built it wrong and every member agrees.
                     Err(error @ sonde_engine::Error::Corrupt(_)) => {
                         Ok(Err(Error::from(error).into()))
@@ -161,8 +176,9 @@ impl Machine for Shard {
                     Err(error) => Err(error.into()),
                 };
             }
-            Command::WriteDocuments { collection } => {
-                return Ok(self.write_documents(collection, payload));
+            Command::WriteDocuments { collection, fence } => {
+                let passed = self.pass(collection, fence);
+                return Ok(passed.and_then(|()| self.write_documents(collection, payload)));
             }
             Command::ExtendDraft { collection, draft } => {
                 return self.extend_draft(collection, draft, payload);

@@ -8,6 +8,7 @@ use sonde_model::{CollectionId, KeyRange, ShardKey};
 
 use super::areas::Areas;
 use super::changes::Changes;
+use super::fence::Fences;
 use crate::error::Error;
 use crate::raft::Refusal;
 
@@ -31,6 +32,7 @@ pub(super) struct Held {
     pub drafts: Vec<Draft>,
     /// The highest epoch that has published here. Lower ones are refused.
     pub epoch: u32,
+    pub fences: Fences,
 }
 
 /// Documents that no reader sees until they are published.
@@ -55,7 +57,7 @@ impl State {
         match self.held.iter().position(|held| held.holding.collection == collection) {
             Some(at) => Ok(at),
             None if self.dropped.contains(&collection) => {
-                Err(Error::NotFound("the collection has been dropped".into()).into())
+                Err(Error::Stale("the collection has been dropped".into()).into())
             }
             None => Err(Refusal::Unadopted),
         }
@@ -79,6 +81,7 @@ impl State {
                 areas,
                 drafts: Vec::new(),
                 epoch: 0,
+                fences: Fences::default(),
             });
         }
     }

@@ -1,0 +1,139 @@
+//! The cluster's nodes, and which of them should hold each group.
+
+use bson::oid::ObjectId;
+use serde::{Deserialize, Serialize};
+use sonde_model::ShardId;
+
+use super::Catalog;
+use crate::error::{Error, Result};
+use crate::ids::{GroupId, MemberId, NodeId};
+
+/// Each shard is a RocksDB, with its files and its threads' work.
+pub const MAX_SHARDS: u32 = 256;
+/// More would only slow writes down.
+pub const MAX_REPLICAS: u32 = 7;
+
+/// A node with data. Routers are not recorded.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeRecord {
+    pub id: NodeId,
+    pub address: String,
+    pub zone: Option<String>,
+    /// It is forgotten once every group has retired it. Until then it goes on voting.
+    pub is_leaving: bool,
+    /// What it chose when it asked to join, so that asking again makes no second node.
+    pub(crate) token: ObjectId,
+}
+
+/// Where a group should be. The group's primary changes its Raft membership to match.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    pub group: GroupId,
+    /// The one member that may begin the group's log.
+    pub founder: MemberId,
+    /// The first should be the primary.
+    pub members: Vec<MemberId>,
+    /// These keep their data until the group has done without them.
+    pub retiring: Vec<MemberId>,
+}
+
+impl Placement {
+    pub fn new(group: GroupId, founder: MemberId) -> Self {
+        Self { group, founder, members: vec![founder], retiring: Vec::new() }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = MemberId> {
+        self.members.iter().chain(&self.retiring).copied()
+    }
+
+    pub fn member_on(&self, node: NodeId) -> Option<MemberId> {
+        self.all().find(|member| member.node() == node)
+    }
+}
+
+impl Catalog {
+    /// A new cluster's, with everything on its first node.
+    pub(crate) fn first(
+        address: String,
+        zone: Option<String>,
+        shards: u32,
+        replicas: u32,
+    ) -> Result<Self> {
+        if !(1..=MAX_SHARDS).contains(&shards) {
+            return Err(Error::Invalid(format!("--shards must be from 1 to {MAX_SHARDS}")));
+        }
+        let token = ObjectId::new();
+        let shards = (0..shards).map(ShardId).collect();
+        let mut catalog = Self { cluster_id: token.to_hex(), shards, ..Self::default() };
+        catalog.set_replicas(replicas)?;
+        catalog.join(token, address, zone);
+        let founder = MemberId::new(catalog.nodes[0].id, 0);
+        let groups = [GroupId::Catalog].into_iter();
+        let groups = groups.chain(catalog.shards.iter().copied().map(GroupId::Shard));
+        catalog.placements = groups.map(|group| Placement::new(group, founder)).collect();
+        Ok(catalog)
+    }
+
+    pub fn node(&self, id: NodeId) -> Option<&NodeRecord> {
+        self.nodes.iter().find(|node| node.id == id)
+    }
+
+    pub(crate) fn placement(&self, group: GroupId) -> Option<&Placement> {
+        self.placements.iter().find(|placement| placement.group == group)
+    }
+
+    pub(super) fn node_mut(&mut self, id: NodeId) -> Result<&mut NodeRecord> {
+        let missing = || Error::NotFound(format!("there is no node {id}; see `sonde node list`"));
+        self.nodes.iter_mut().find(|node| node.id == id).ok_or_else(missing)
+    }
+
+    /// A new node at an old one's address is that one with an empty disk, so it replaces it.
+    pub(super) fn join(&mut self, token: ObjectId, address: String, zone: Option<String>) {
+        if self.nodes.iter().any(|node| node.token == token) {
+            return;
+        }
+        self.nodes.iter_mut().for_each(|node| node.is_leaving |= node.address == address);
+        self.nodes_joined += 1;
+        let id = NodeId(self.nodes_joined);
+        self.nodes.push(NodeRecord { id, address, zone, is_leaving: false, token });
+        self.forget_departed();
+    }
+
+    pub(super) fn remove_node(&mut self, id: NodeId) -> Result<()> {
+        self.node_mut(id)?.is_leaving = true;
+        if self.nodes.iter().all(|node| node.is_leaving) {
+            let message = "that is the last node; start another with --join, then remove this one";
+            return Err(Error::Conflict(message.into()));
+        }
+        self.forget_departed();
+        Ok(())
+    }
+
+    pub(super) fn set_replicas(&mut self, replicas: u32) -> Result<()> {
+        if !(1..=MAX_REPLICAS).contains(&replicas) {
+            return Err(Error::Invalid(format!("a shard can have 1 to {MAX_REPLICAS} replicas")));
+        }
+        self.replicas = replicas;
+        Ok(())
+    }
+
+    pub(super) fn place(&mut self, layout: u32, placements: Vec<Placement>) -> Result<()> {
+        if layout != self.layout {
+            return Err(Error::Conflict("the cluster changed during the planning".into()));
+        }
+        self.placements = placements;
+        Ok(())
+    }
+
+    pub(super) fn retire(&mut self, group: GroupId, members: &[MemberId]) {
+        for placement in self.placements.iter_mut().filter(|placement| placement.group == group) {
+            placement.retiring.retain(|member| !members.contains(member));
+        }
+        self.forget_departed();
+    }
+
+    fn forget_departed(&mut self) {
+        let is_needed = |id| self.placements.iter().any(|group| group.member_on(id).is_some());
+        self.nodes.retain(|node| !node.is_leaving || is_needed(node.id));
+    }
+}

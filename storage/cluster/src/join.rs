@@ -1,0 +1,103 @@
+//! How a starting node finds out who it is: from its folder, by joining, or by founding a cluster.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bson::oid::ObjectId;
+
+use crate::catalog::Catalog;
+use crate::error::{Error, Result};
+use crate::folder::Folder;
+use crate::ids::NodeId;
+use crate::node::NodeOptions;
+use crate::peers::{Lane, Link, Peers, SILENCE};
+use crate::record;
+use crate::router::{Call, Join};
+
+/// Nodes that are started together come up in any order.
+const PATIENCE: Duration = Duration::from_secs(30);
+const PAUSE: Duration = Duration::from_millis(200);
+
+/// The node's id, and a catalog to start from.
+pub(crate) async fn identify(
+    folder: &Folder,
+    options: &NodeOptions,
+    seeds: &[Link],
+) -> Result<(NodeId, Catalog)> {
+    if let Some((node, catalog)) = folder.owner()? {
+        let asked = futures::future::join_all(seeds.iter().map(|seed| look(seed, options))).await;
+        let answers: Vec<_> =
+            seeds.iter().zip(asked).filter_map(|(at, it)| Some((at, it.ok()?))).collect();
+        let is_home = answers.iter().any(|answer| answer.1.cluster_id == catalog.cluster_id);
+        match answers.first().filter(|_| !is_home) {
+            None => return Ok((node, catalog)),
+            // It was founded by mistake, and has never held anything.
+            Some(_) if catalog.is_unused() => folder.release()?,
+            Some((seed, _)) => {
+                return Err(folder.problem(format!(
+                    "belongs to another cluster than {}; to join that one, give an empty --data",
+                    seed.address
+                )));
+            }
+        }
+    }
+    let NodeOptions { address, zone, shards, replicas, .. } = options;
+    let (node, catalog) = if options.join.is_empty() {
+        let catalog = Catalog::first(address.clone(), zone.clone(), *shards, *replicas)?;
+        (catalog.nodes[0].id, catalog)
+    } else {
+        let token = ObjectId::new();
+        let catalog = join(seeds, options, Some(token)).await?;
+        let own = catalog.nodes.iter().find(|node| node.token == token);
+        let removed = || Error::Conflict("this node was removed as it joined; start again".into());
+        (own.ok_or_else(removed)?.id, catalog)
+    };
+    folder.claim(node, &catalog).await?;
+    Ok((node, catalog))
+}
+
+/// Gets the catalog from the first seed that can give it. Only a data node has a `token`.
+pub(crate) async fn join(
+    seeds: &[Link],
+    options: &NodeOptions,
+    token: Option<ObjectId>,
+) -> Result<Catalog> {
+    let (began, mut cause) = (Instant::now(), None);
+    for seed in seeds.iter().cycle().take_while(|_| began.elapsed() < PATIENCE) {
+        let joined = async {
+            let catalog = look(seed, options).await?;
+            if token.is_none() { Ok(catalog) } else { ask(seed, options, token, PATIENCE).await }
+        };
+        match joined.await {
+            Err(error @ (Error::Unavailable(_) | Error::OutcomeUnknown(_))) => {
+                if cause.replace(error.to_string()).is_none() {
+                    tracing::warn!("waiting to join: {error}");
+                }
+            }
+            joined => return joined,
+        }
+        tokio::time::sleep(PAUSE).await;
+    }
+    Err(Error::Unavailable(format!(
+        "cannot join a cluster ({}); give --join the --listen address of another node that runs, \
+         or leave it out to found a new cluster",
+        cause.as_deref().unwrap_or("--join names no other node")
+    )))
+}
+
+async fn look(seed: &Link, options: &NodeOptions) -> Result<Catalog> {
+    ask(seed, options, None, SILENCE).await
+}
+
+async fn ask(
+    seed: &Link,
+    options: &NodeOptions,
+    token: Option<ObjectId>,
+    patience: Duration,
+) -> Result<Catalog> {
+    let join = Join { token, address: options.address.clone(), zone: options.zone.clone() };
+    let question = Peers::new(String::new(), None).question(None, Join::TOPIC, &join, vec![])?;
+    let answer = tokio::time::timeout(patience, seed.call(Lane::Control, question)).await;
+    let silent = |_| Error::Unavailable(format!("{} does not answer", seed.address));
+    Ok(Arc::unwrap_or_clone(record::unwrap(&answer.map_err(silent)??)?))
+}

@@ -1,0 +1,138 @@
+//! Copies a replica to a member that the log cannot bring up to date.
+//!
+//! The primary makes a RocksDB checkpoint and sends its files a piece at a time. The member checks
+//! every block, and reads from the copy itself which log index it stands for.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+
+use bson::oid::ObjectId;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use sonde_engine::{Replica, Resources};
+
+use super::encoding::{Applied, Vote, VoteRecord};
+use super::network::{Body, Network};
+use super::{Group, home, machine};
+use crate::error::{Error, Result, blocking};
+use crate::peers::Lane;
+
+const PIECE_BYTES: u64 = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Step {
+    Begin,
+    /// The payload is the file's next bytes.
+    Piece {
+        file: String,
+    },
+    Install {
+        vote: VoteRecord,
+    },
+}
+
+/// A folder that is deleted with this, unless it has been renamed.
+pub(super) struct Staged(PathBuf);
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        // What this leaves, the next start deletes.
+        fs::remove_dir_all(&self.0).ok();
+    }
+}
+
+/// Returns the member's vote.
+pub(super) async fn send(network: &Network, vote: Vote) -> Result<Vote> {
+    let id = ObjectId::new();
+    let send = async |step, payloads| -> Result<Option<VoteRecord>> {
+        network.send(Lane::Bulk, Body::Snapshot(id, step), payloads).await
+    };
+    send(Step::Begin, vec![]).await?;
+    tracing::info!("copying {} to node {}", network.group, network.to.node());
+
+    let staged = Staged(network.home.site.path.join(format!("outgoing-{id}")));
+    let machine = network.home.machine();
+    let checkpoint = move || Ok(machine.replica().checkpoint(&staged.0).map(|()| staged)?);
+    let staged = blocking(checkpoint).await?;
+    for path in files(&staged.0)? {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let mut file = Some(File::open(&path).map_err(Error::storage)?);
+        while let Some(open) = file.take() {
+            let piece;
+            (piece, file) = blocking(move || read_piece(open)).await?;
+            send(Step::Piece { file: name.to_string() }, vec![piece]).await?;
+        }
+    }
+    let installed = send(Step::Install { vote: vote.into() }, vec![]).await;
+    if let Err(Error::Storage(_)) = installed {
+        // If the damage came from here, this replica must stop and let another send its copy.
+        let machine = network.home.machine();
+        blocking(move || Ok(machine.replica().verify()?)).await?;
+    }
+    installed?.map(Into::into).ok_or_else(|| Error::storage("a snapshot got no answer"))
+}
+
+fn files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let paths = fs::read_dir(folder).and_then(|all| all.map(|file| Ok(file?.path())).collect());
+    paths.map_err(Error::storage)
+}
+
+/// Gives the file back if it may hold more.
+fn read_piece(file: File) -> Result<(Bytes, Option<File>)> {
+    let mut piece = Vec::new();
+    let length = (&file).take(PIECE_BYTES).read_to_end(&mut piece).map_err(Error::storage)?;
+    Ok((piece.into(), (length as u64 == PIECE_BYTES).then_some(file)))
+}
+
+pub(super) async fn receive(
+    group: &Group,
+    id: ObjectId,
+    step: Step,
+    payloads: Vec<Bytes>,
+) -> Result<Option<VoteRecord>> {
+    let mut incoming = group.incoming.lock().await;
+    let folder = group.home.site.path.join(format!("incoming-{id}"));
+    let is_current = incoming.as_ref().is_some_and(|staged| staged.0 == folder);
+    match step {
+        Step::Begin => {
+            fs::create_dir(&folder).map_err(Error::storage)?;
+            *incoming = Some(Staged(folder));
+        }
+        _ if !is_current => return Err(Error::Conflict("a newer snapshot is on its way".into())),
+        Step::Piece { file } => blocking(move || append(&folder, &file, &payloads)).await?,
+        Step::Install { vote } => {
+            let (vote, _deleted_after) = (Vote::from(vote), incoming.take());
+            let (path, resources) = (folder.clone(), group.home.site.resources.clone());
+            let applied = blocking(move || examine(&path, &resources)).await?;
+            if applied.last.is_some_and(|last| last.leader_id > vote.leader_id) {
+                return Err(Error::Conflict("the snapshot's sender is no longer primary".into()));
+            }
+            fail::fail_point!("snapshot-before-install");
+            let snapshot = machine::snapshot(applied, Some(folder));
+            let installed = group.raft.install_full_snapshot(vote, snapshot).await;
+            return Ok(Some(installed.map_err(Error::storage)?.vote.into()));
+        }
+    }
+    Ok(None)
+}
+
+fn append(folder: &Path, name: &str, pieces: &[Bytes]) -> Result<()> {
+    if Path::new(name).file_name().is_none_or(|last| last != name) {
+        return Err(Error::Invalid(format!("{name:?} is no file of a snapshot")));
+    }
+    let file = File::options().create(true).append(true).open(folder.join(name));
+    let written = file.and_then(|mut file| pieces.iter().try_for_each(|all| file.write_all(all)));
+    written.map_err(Error::storage)
+}
+
+/// Makes a received replica durable, and checks it.
+fn examine(folder: &Path, resources: &Resources) -> Result<Applied> {
+    for path in files(folder)?.iter().map(PathBuf::as_path).chain([folder]) {
+        home::sync(path).map_err(Error::storage)?;
+    }
+    let replica = Replica::open(folder, resources)?;
+    replica.verify()?;
+    let state = replica.flushed_state()?.ok_or_else(|| Error::storage("a snapshot is empty"))?;
+    Ok(Applied::decode(&state)?.0)
+}

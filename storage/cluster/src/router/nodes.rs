@@ -1,0 +1,84 @@
+//! Nodes that join and leave, and how many replicas a group has.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bson::oid::ObjectId;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::{Call, Router};
+use crate::catalog::{Catalog, Change};
+use crate::error::{Error, Result};
+use crate::ids::NodeId;
+
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+/// Asks any node for the catalog, and to be recorded in it if there is a `token`.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Join {
+    pub token: Option<ObjectId>,
+    pub address: String,
+    pub zone: Option<String>,
+}
+
+impl Call for Join {
+    const TOPIC: &str = "join";
+    type Answer = Arc<Catalog>;
+
+    async fn answer(self, router: &Router, _: Bytes) -> Result<Arc<Catalog>> {
+        let Self { token, address, zone } = self;
+        if address == router.node.address {
+            return Err(Error::Invalid(format!(
+                "{address} is also the address of the node that was asked; give each node its \
+                 own --advertise, where the others can reach it"
+            )));
+        }
+        if let Some(token) = token {
+            router.change(Change::Join { token, address, zone }).await?;
+        }
+        Ok(router.catalog())
+    }
+}
+
+impl Router {
+    pub async fn set_replicas(&self, replicas: u32) -> Result<()> {
+        self.change(Change::SetReplicas { replicas }).await
+    }
+
+    /// Takes an id or an address. Returns once every group has done without the node, which takes
+    /// as long as copying its replicas to the others. If the caller leaves, that still goes on.
+    pub async fn remove_node(&self, name: &str) -> Result<()> {
+        let catalog = self.sync().await?;
+        let named =
+            catalog.nodes.iter().filter(|it| it.address == name || it.id.to_string() == name);
+        // After an empty disk two nodes share an address for a while, and the older is meant.
+        let node = named.map(|node| node.id).min().ok_or_else(|| {
+            Error::NotFound(format!("there is no node {name:?}; see `sonde node list`"))
+        })?;
+        self.await_primaries(node, "the node stays").await?;
+        self.change(Change::RemoveNode { node }).await?;
+        while self.catalog().node(node).is_some() {
+            self.await_primaries(node, "the removal waits").await?;
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+        Ok(())
+    }
+
+    /// Only a primary can change its group's members.
+    async fn await_primaries(&self, node: NodeId, outcome: &str) -> Result<()> {
+        let mut retries = self.retries();
+        loop {
+            let catalog = self.catalog();
+            let mut held = catalog.placements.iter().filter(|at| at.member_on(node).is_some());
+            let stuck = held.find_map(|at| Some((at.group, self.primary(at.group).err()?)));
+            let Some((group, why)) = stuck else { return Ok(()) };
+            retries.after(why).await.map_err(|why| {
+                Error::Conflict(format!(
+                    "{group} cannot give up node {node} ({why}); start a majority of its members, \
+                     and until then {outcome}"
+                ))
+            })?;
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Getting a command into a group's log, from any node.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::future::try_join_all;
+use serde::{Deserialize, Serialize};
+use sonde_model::{Namespace, ShardId};
+
+use super::{Call, Router};
+use crate::catalog::{Catalog, Change, Collection};
+use crate::error::{Error, Result};
+use crate::ids::{GroupId, NodeId};
+use crate::raft::{self, Reply, Ticket};
+use crate::record;
+use crate::shard::Command;
+
+/// What must hold before a write is acknowledged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WriteConcern {
+    /// It is durable at a majority of its shard's voters, and visible at the primary.
+    #[default]
+    Majority,
+    /// It is also visible at every voter.
+    All,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Propose {
+    group: GroupId,
+    ticket: Ticket,
+    wants_catalog: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Proposed {
+    reply: Reply,
+    entries: u64,
+    voters: Vec<NodeId>,
+    catalog: Option<Arc<Catalog>>,
+}
+
+impl Call for Propose {
+    const TOPIC: &str = "propose";
+    const IS_WRITE: bool = true;
+    type Answer = Proposed;
+
+    async fn answer(self, router: &Router, bytes: Bytes) -> Result<Proposed> {
+        let group = router.node.members.group(self.group)?;
+        if self.group != GroupId::Catalog {
+            router.node.upkeep.admit().await?;
+        }
+        let (entries, reply) = group.propose(raft::Command { ticket: self.ticket, bytes }).await?;
+        let voters = group.voters().into_iter().map(|voter| voter.node()).collect();
+        Ok(Proposed {
+            reply,
+            entries,
+            voters,
+            catalog: self.wants_catalog.then(|| router.catalog()),
+        })
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct AwaitApplied {
+    group: GroupId,
+    entries: u64,
+}
+
+impl Call for AwaitApplied {
+    const TOPIC: &str = "await-applied";
+    type Answer = ();
+
+    async fn answer(self, router: &Router, _: Bytes) -> Result<()> {
+        let group = router.node.members.group(self.group)?;
+        // A member that hears from no primary would wait for ever.
+        let wait = tokio::time::timeout(crate::peers::SILENCE, group.await_applied(self.entries));
+        wait.await.map_err(|_| Error::Unavailable("it is behind".into()))?
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct FetchCatalog {
+    known: u64,
+}
+
+impl Call for FetchCatalog {
+    const TOPIC: &str = "catalog";
+    type Answer = Option<Arc<Catalog>>;
+
+    async fn answer(self, router: &Router, _: Bytes) -> Result<Self::Answer> {
+        router.node.members.group(GroupId::Catalog)?.catch_up().await?;
+        Ok(Some(router.catalog()).filter(|catalog| catalog.version > self.known))
+    }
+}
+
+impl Router {
+    /// Applies a command exactly once, however many attempts that takes.
+    async fn propose(&self, group: GroupId, bytes: Bytes, wants_catalog: bool) -> Result<Proposed> {
+        self.node.standing.check_unclaimed()?;
+        let issued = self.node.tickets.issue(group);
+        self.ask_primary(group, Propose { group, ticket: issued.ticket, wants_catalog }, bytes)
+            .await
+    }
+
+    /// Afterwards the cached catalog shows the change, or the reason why it was refused.
+    pub(crate) async fn change(&self, change: Change) -> Result<()> {
+        let bytes = record::encode(&change, &[])?.into();
+        let proposed = self.propose(GroupId::Catalog, bytes, !change.is_progress()).await?;
+        self.keep(proposed.catalog);
+        Ok(proposed.reply?)
+    }
+
+    pub(crate) async fn command(&self, shard: ShardId, command: &Command) -> Result<()> {
+        Ok(self.submit(shard, record::encode(command, &[])?.into()).await??)
+    }
+
+    /// Gives a shard an encoded [`Command`], and meets the write concern.
+    pub(super) async fn submit(&self, shard: ShardId, entry: Bytes) -> Result<Reply> {
+        let group = GroupId::Shard(shard);
+        let Proposed { reply, entries, voters, .. } = self.propose(group, entry, false).await?;
+        if reply.is_ok() && self.concern == WriteConcern::All {
+            let call = AwaitApplied { group, entries };
+            try_join_all(voters.into_iter().map(|voter| self.await_voter(voter, &call))).await?;
+        }
+        Ok(reply)
+    }
+
+    async fn await_voter(&self, voter: NodeId, call: &AwaitApplied) -> Result<()> {
+        let mut retries = self.retries();
+        while let Err(error) = self.ask(voter, call.clone(), Bytes::new()).await {
+            retries.after(error).await.map_err(|why| {
+                Error::OutcomeUnknown(format!(
+                    "the write is stored on a majority of {}, but its write concern is all, and \
+                     node {voter} has not confirmed it ({why}); see `sonde status`",
+                    call.group
+                ))
+            })?;
+        }
+        Ok(())
+    }
+
+    fn keep(&self, catalog: Option<Arc<Catalog>>) -> Arc<Catalog> {
+        catalog.into_iter().for_each(|catalog| self.node.cache.offer(catalog));
+        self.catalog()
+    }
+
+    /// The catalog with every change that was acknowledged before the call.
+    pub async fn sync(&self) -> Result<Arc<Catalog>> {
+        let call = FetchCatalog { known: self.catalog().version };
+        Ok(self.keep(self.ask_primary(GroupId::Catalog, call, Bytes::new()).await?))
+    }
+
+    /// The same if the catalog has a primary just now, and otherwise the cached one.
+    pub async fn refresh(&self) -> Arc<Catalog> {
+        let call = FetchCatalog { known: self.catalog().version };
+        let fetch = async { self.ask(self.primary(GroupId::Catalog)?, call, Bytes::new()).await };
+        self.keep(fetch.await.ok().flatten())
+    }
+
+    /// The collection of that name. A cached one with chunks will do, since shards refuse an old
+    /// map. That it is missing or still uncut, only the catalog can confirm.
+    pub async fn find(&self, name: &Namespace) -> Result<Option<Arc<Collection>>> {
+        match self.catalog().collection(name).filter(|known| known.chunks.is_some()) {
+            Some(known) => Ok(Some(known.clone())),
+            None => Ok(self.sync().await?.collection(name).cloned()),
+        }
+    }
+}

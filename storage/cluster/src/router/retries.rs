@@ -1,0 +1,50 @@
+//! Trying again while shards elect their primaries or the map catches up.
+
+use std::time::{Duration, Instant};
+
+use super::Router;
+use crate::error::{Error, Result};
+
+/// With no deadline. An election takes two seconds, and one may follow another.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// Long enough for a stopping node's own handovers.
+const STOPPING_PATIENCE: Duration = Duration::from_secs(3);
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Retries {
+    router: Router,
+    end: Option<Instant>,
+    pause: Duration,
+}
+
+impl Router {
+    pub fn retries(&self) -> Retries {
+        Retries { router: self.clone(), end: self.deadline, pause: FIRST_PAUSE }
+    }
+}
+
+impl Retries {
+    /// Returns when it is time for another attempt. Gives the error back if another cannot help,
+    /// or if there would be no time left to report it.
+    pub async fn after(&mut self, error: Error) -> Result<()> {
+        let end = *self.end.get_or_insert_with(|| Instant::now() + PATIENCE);
+        let is_over = Instant::now() + 2 * self.pause >= end
+            || self.router.node.standing.stopping_for() > Some(STOPPING_PATIENCE);
+        match error {
+            Error::Stale(why) if is_over => return Err(Error::Unavailable(why)),
+            Error::Stale(_) => {
+                let known = self.router.catalog().layout;
+                if Box::pin(self.router.refresh()).await.layout != known {
+                    return Ok(());
+                }
+            }
+            Error::Unavailable(_) | Error::OutcomeUnknown(_) if !is_over => {}
+            _ => return Err(error),
+        }
+        self.router.node.wants_news.notify_one();
+        tokio::time::sleep(self.pause).await;
+        self.pause = LONGEST_PAUSE.min(2 * self.pause);
+        Ok(())
+    }
+}

@@ -1,0 +1,254 @@
+//! The state of the cluster, as its nodes tell it now.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::future::join_all;
+use futures::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+use sonde_engine::Tally;
+use sonde_model::{CollectionId, ShardId};
+
+use super::{Call, Router, warnings};
+use crate::catalog::{Catalog, NodeRecord, Placement};
+use crate::error::{Result, blocking};
+use crate::ids::{GroupId, MemberId, NodeId};
+use crate::peers::Stopped;
+
+/// Counting may scan an hour, so only a few shards do it at once.
+const COUNTS_AT_ONCE: usize = 4;
+
+#[derive(Clone, Debug)]
+pub struct ClusterStatus {
+    pub catalog: Arc<Catalog>,
+    pub nodes: Vec<NodeStatus>,
+    pub catalog_group: GroupStatus,
+    pub shards: Vec<ShardStatus>,
+    /// Each with the command that mends it.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct NodeStatus {
+    pub record: NodeRecord,
+    pub is_up: bool,
+    /// Of shards.
+    pub replicas: usize,
+    pub primaries: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct ShardStatus {
+    pub id: ShardId,
+    pub zone: Option<String>,
+    pub group: GroupStatus,
+    pub chunks: usize,
+    /// Empty if no member answered.
+    pub collections: Vec<(CollectionId, Tally)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct GroupStatus {
+    /// It rises with each election.
+    pub term: u64,
+    pub members: Vec<MemberStatus>,
+}
+
+#[derive(Clone, Debug)]
+pub struct MemberStatus {
+    pub node: NodeId,
+    pub address: String,
+    pub role: Role,
+    pub is_voter: bool,
+    /// How many committed log entries it has not applied.
+    pub lag: Option<u64>,
+    /// What stopped it, and the remedy.
+    pub fault: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Primary,
+    Secondary,
+    /// It is being brought up to date, and has no vote yet.
+    Learner,
+    Stopped,
+    Down,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Primary => "primary",
+            Self::Secondary => "secondary",
+            Self::Learner => "learner",
+            Self::Stopped => "stopped",
+            Self::Down => "down",
+        }
+    }
+}
+
+impl GroupStatus {
+    pub fn primary(&self) -> Option<&MemberStatus> {
+        self.members.iter().find(|member| member.role == Role::Primary)
+    }
+
+    pub fn voters(&self) -> impl Iterator<Item = &MemberStatus> {
+        self.members.iter().filter(|member| member.is_voter)
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Describe;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Description {
+    running: Vec<Running>,
+    stopped: Vec<Stopped>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Running {
+    group: GroupId,
+    member: MemberId,
+    leads: bool,
+    term: u64,
+    committed: u64,
+    applied: u64,
+    voters: Vec<MemberId>,
+}
+
+impl Call for Describe {
+    const TOPIC: &str = "describe";
+    type Answer = Description;
+
+    async fn answer(self, router: &Router, _: Bytes) -> Result<Description> {
+        let running = router.node.members.groups().into_iter().map(|group| Running {
+            group: group.id,
+            member: group.member,
+            leads: group.leads().is_some(),
+            term: group.term(),
+            committed: group.committed(),
+            applied: group.applied(),
+            voters: group.voters(),
+        });
+        Ok(Description { running: running.collect(), stopped: router.node.members.stopped() })
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Count(ShardId);
+
+impl Call for Count {
+    const TOPIC: &str = "count";
+    type Answer = Vec<(CollectionId, Tally)>;
+
+    async fn answer(self, router: &Router, _: Bytes) -> Result<Self::Answer> {
+        // A secondary's count is better than none.
+        let any = |_| Result::Ok(router.node.members.shard(self.0)?.1);
+        let shard = router.current_shard(self.0).await.or_else(any)?;
+        blocking(move || {
+            shard.collections().into_iter().map(|id| Ok((id, shard.tally(id)?))).collect()
+        })
+        .await
+    }
+}
+
+impl Router {
+    /// It waits for no election: what cannot be asked just now shows as down.
+    pub async fn status(&self) -> ClusterStatus {
+        let mut status = self.roles().await;
+        let shards = stream::iter(std::mem::take(&mut status.shards));
+        status.shards =
+            shards.map(|shard| self.count(shard)).buffered(COUNTS_AT_ONCE).collect().await;
+        status
+    }
+
+    /// The same without the counts, which can take a while.
+    pub async fn roles(&self) -> ClusterStatus {
+        let catalog = self.refresh().await;
+        let describe = async |id| Some((id, self.ask(id, Describe, Bytes::new()).await.ok()?));
+        let told = join_all(catalog.nodes.iter().map(|node| describe(node.id))).await;
+        let told: BTreeMap<_, _> = told.into_iter().flatten().collect();
+        let group = |id| group_status(catalog.placement(id), &catalog, &told);
+        let chunks =
+            || catalog.collections.iter().flat_map(|it| &it.chunks).flat_map(|it| it.chunks());
+        let shard = |&id: &ShardId| ShardStatus {
+            id,
+            zone: None,
+            group: group(GroupId::Shard(id)),
+            chunks: chunks().filter(|chunk| chunk.shard == id).count(),
+            collections: Vec::new(),
+        };
+        let shards: Vec<_> = catalog.shards.iter().map(shard).collect();
+        let node = |record: &NodeRecord| {
+            let members = shards.iter().flat_map(|shard| &shard.group.members);
+            let held = members.filter(|member| member.node == record.id);
+            NodeStatus {
+                record: record.clone(),
+                is_up: told.contains_key(&record.id),
+                replicas: held.clone().count(),
+                primaries: held.filter(|member| member.role == Role::Primary).count(),
+            }
+        };
+        let (nodes, catalog_group) =
+            (catalog.nodes.iter().map(node).collect(), group(GroupId::Catalog));
+        let claimed = self.node.standing.check_unclaimed().err().map(|error| error.to_string());
+        let mut status = ClusterStatus { catalog, nodes, catalog_group, shards, warnings: vec![] };
+        status.warnings = claimed.into_iter().chain(warnings::of(&status)).collect();
+        status
+    }
+
+    async fn count(&self, mut shard: ShardStatus) -> ShardStatus {
+        let mut members: Vec<_> = shard.group.members.iter().collect();
+        members.sort_by_key(|member| (member.role, member.lag));
+        for member in members.into_iter().filter(|member| member.role <= Role::Secondary) {
+            if let Ok(collections) = self.ask(member.node, Count(shard.id), Bytes::new()).await {
+                shard.collections = collections;
+                break;
+            }
+        }
+        shard
+    }
+}
+
+fn group_status(
+    placement: Option<&Placement>,
+    catalog: &Catalog,
+    told: &BTreeMap<NodeId, Description>,
+) -> GroupStatus {
+    let Some(placement) = placement else { return GroupStatus { term: 0, members: Vec::new() } };
+    let running = |member: MemberId| {
+        let mut all = told.get(&member.node())?.running.iter();
+        all.find(|each| (each.group, each.member) == (placement.group, member))
+    };
+    let latest =
+        placement.all().filter_map(running).max_by_key(|it| (it.term, it.leads, it.committed));
+    let member = |id: MemberId| {
+        let is_voter = latest.is_none_or(|latest| latest.voters.contains(&id));
+        let stopped = told.get(&id.node()).map(|node| {
+            node.stopped.iter().find(|each| (each.group, each.member) == (placement.group, id))
+        });
+        let role = match (running(id), stopped) {
+            (_, None) => Role::Down,
+            (_, Some(Some(_))) => Role::Stopped,
+            _ if latest.is_some_and(|latest| latest.leads && latest.member == id) => Role::Primary,
+            (Some(_), _) if is_voter => Role::Secondary,
+            _ => Role::Learner,
+        };
+        Some(MemberStatus {
+            node: id.node(),
+            address: catalog.node(id.node())?.address.clone(),
+            role,
+            is_voter,
+            lag: latest
+                .zip(running(id))
+                .map(|(latest, own)| latest.committed.saturating_sub(own.applied)),
+            fault: stopped.flatten().map(|stopped| stopped.why.clone()),
+        })
+    };
+    let mut members: Vec<_> = placement.all().filter_map(member).collect();
+    members.sort_by_key(|member| member.node);
+    GroupStatus { term: latest.map_or(0, |latest| latest.term), members }
+}

@@ -1,0 +1,195 @@
+//! Keeps a node in step with the catalog, and the catalog in step with the nodes.
+//!
+//! Nothing here is an order to another node. The catalog's primary records where each group
+//! should be. Every node starts the members placed on it, each group's primary changes its Raft
+//! membership to match and reports who has been retired, and only then is their data deleted. Any
+//! of them may crash at any point, and whoever comes next sees what is left to do.
+
+mod pings;
+mod placement;
+mod primary;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::Mutex;
+use tokio::task::JoinSet;
+
+pub(crate) use self::pings::Ping;
+use self::placement::Survey;
+use self::primary::Duties;
+use crate::catalog::Change;
+use crate::error::{Error, Result};
+use crate::ids::{GroupId, NodeId};
+use crate::peers::Link;
+use crate::router::Router;
+use crate::shard::{Command, Shard};
+
+const TICK: Duration = Duration::from_millis(200);
+/// How long a stopping node waits for others to take over its groups.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
+
+pub(crate) struct Steward {
+    pub router: Router,
+    pub zone: Option<String>,
+}
+
+impl Steward {
+    /// Starts the node's members. Groups that have no other voter are ready when this returns.
+    pub async fn open(&self) -> Result<()> {
+        let (router, members) = (&self.router, &self.router.node.members);
+        let catalog = router.catalog();
+        members.follow(&catalog).await?;
+        let is_only = |group| catalog.placement(group).is_some_and(|at| at.all().count() == 1);
+        if let Some(stopped) = members.stopped().into_iter().find(|it| is_only(it.group)) {
+            return Err(Error::DataFolder(format!(
+                "{} cannot start: {}",
+                stopped.group, stopped.why
+            )));
+        }
+        let groups = members.groups();
+        futures::future::try_join_all(groups.iter().map(|group| group.recover_alone())).await?;
+        if members.group(GroupId::Catalog).is_ok_and(|group| group.leads().is_some()) {
+            self.introduce().await?;
+            members.follow(&router.catalog()).await?;
+        }
+        if router.node_id().is_none() {
+            pings::greet(router).await;
+        } else if router.catalog().nodes.len() == 1 {
+            // Their writers ended with this node's last run.
+            for group in groups.iter().filter(|group| group.leads().is_some()) {
+                if let (GroupId::Shard(id), Some(shard)) = (group.id, group.machine_as::<Shard>())
+                    && !shard.drafts().is_empty()
+                {
+                    router.command(id, &Command::Abandon { draft: None }).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs until the node can no longer be part of the cluster, and says why.
+    pub async fn run(self, seeds: Vec<Link>) -> Error {
+        tokio::select! {
+            error = self.host() => error,
+            never = pings::run(self.router.clone(), seeds) => never,
+            never = self.lead() => never,
+            never = self.administer() => never,
+        }
+    }
+
+    async fn host(&self) -> Error {
+        let (members, mut catalog) = (&self.router.node.members, self.router.watch_catalog());
+        let mut followed = None;
+        loop {
+            let current = catalog.borrow_and_update().clone();
+            if let Some(why) = members.disk.as_ref().and_then(|disk| disk.log.fault()) {
+                return Error::Storage(format!(
+                    "the log has failed ({why}), so nothing more can be made durable; mend the \
+                     disk and start again"
+                ));
+            } else if followed.replace(current.layout) != Some(current.layout)
+                && let Err(error) = members.follow(&current).await
+            {
+                return error;
+            } else if self.router.node_id().is_some_and(|own| current.node(own).is_none()) {
+                return Error::Conflict(
+                    "this node has been removed from its cluster; to add it again, start it with \
+                     --join and an empty --data"
+                        .into(),
+                );
+            }
+            members.stop_faulty().await;
+            tokio::time::timeout(TICK, catalog.changed()).await.ok();
+        }
+    }
+
+    /// Gives each group that this node leads a round of its own, so that a slow one delays no other.
+    async fn lead(&self) -> Error {
+        let (mut duties, mut rounds) = (BTreeMap::<_, Arc<Mutex<Duties>>>::new(), JoinSet::new());
+        loop {
+            while rounds.try_join_next().is_some() {}
+            for group in self.router.node.members.groups() {
+                let duties = duties.entry(group.id).or_default().clone().try_lock_owned();
+                let (Some(_), Ok(mut duties)) = (group.leads(), duties) else { continue };
+                let router = self.router.clone();
+                rounds.spawn(async move {
+                    if let Err(error) = duties.round(&router, &group).await {
+                        tracing::debug!("{}: {error}", group.id);
+                    }
+                });
+            }
+            tokio::time::sleep(TICK).await;
+        }
+    }
+
+    async fn administer(&self) -> Error {
+        loop {
+            if let Err(error) = self.introduce().await.and(self.place().await) {
+                tracing::debug!("the catalog: {error}");
+            }
+            tokio::time::sleep(TICK).await;
+        }
+    }
+
+    /// Has the catalog record a new cluster, or this node's new address or zone.
+    async fn introduce(&self) -> Result<()> {
+        let (catalog, address) = (self.router.catalog(), &self.router.node.address);
+        if catalog.version == 0 {
+            self.router.change(Change::Found { catalog: Box::new((*catalog).clone()) }).await?;
+        }
+        match self.router.node_id().and_then(|own| catalog.node(own)) {
+            Some(own) if (&own.address, &own.zone) != (address, &self.zone) => {
+                let (node, address, zone) = (own.id, address.clone(), self.zone.clone());
+                self.router.change(Change::UpdateNode { node, address, zone }).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn place(&self) -> Result<()> {
+        let (router, catalog) = (&self.router, self.router.catalog());
+        if !router.node.members.group(GroupId::Catalog).is_ok_and(|group| group.leads().is_some()) {
+            return Ok(());
+        }
+        let mut reports =
+            router.node.peers.reports(|it| (!it.is_stopping).then(|| it.stopped.clone()));
+        reports.extend(router.node_id().map(|own: NodeId| (own, router.node.members.stopped())));
+        let lost = reports.iter().flat_map(|report| &report.1).filter(|stopped| stopped.is_lost);
+        let survey = Survey {
+            lost: lost.map(|stopped| (stopped.group, stopped.member)).collect(),
+            up: reports.iter().map(|report| report.0).collect(),
+        };
+        let placements = placement::plan(&catalog, &survey);
+        if placements == catalog.placements {
+            return Ok(());
+        }
+        router.change(Change::Place { layout: catalog.layout, placements }).await
+    }
+}
+
+/// Has other nodes take over the groups that this one leads, as far as any can.
+pub(crate) async fn step_aside(router: &Router) {
+    router.node.standing.begin_stopping();
+    let (groups, began) = (router.node.members.groups(), Instant::now());
+    groups.iter().filter(|group| group.voters().len() > 1).for_each(|group| group.stand_down());
+    let hand_over = async |group: &Arc<crate::raft::Group>| {
+        let mut is_asked = false;
+        while began.elapsed() < HANDOVER_PATIENCE
+            && let (Some(roll), Some(placement)) =
+                (group.roll(), router.catalog().placement(group.id))
+            && roll.voters.iter().any(|it| *it != group.member && router.is_up(it.node()))
+        {
+            if !is_asked && let Some(heir) = primary::heir(router, group, &roll, placement) {
+                is_asked = group.hand_over(heir).await.is_ok();
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    futures::future::join_all(groups.iter().map(hand_over)).await;
+    if router.catalog().nodes.len() > 1 {
+        // The new primaries' first entries, and the others' next pings, need a moment.
+        tokio::time::sleep(2 * TICK).await;
+    }
+}

@@ -1,0 +1,96 @@
+//! What the primary of a group does for it, besides serving it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bson::oid::ObjectId;
+
+use crate::catalog::{Change, Placement};
+use crate::error::Result;
+use crate::ids::{GroupId, MemberId};
+use crate::raft::{Group, Roll};
+use crate::router::Router;
+use crate::shard::{Command, Shard};
+
+/// A handover that fails pauses writes for an election, so the next waits this long.
+const HANDOVER_EVERY: Duration = Duration::from_secs(5);
+/// A draft that has not grown for this long has lost its writer.
+const DRAFT_PATIENCE: Duration = Duration::from_secs(3600);
+
+/// What a primary remembers between its rounds.
+#[derive(Default)]
+pub(super) struct Duties {
+    handed_over: Option<Instant>,
+    /// Each draft and its length, with when it was first seen so.
+    drafts: HashMap<(ObjectId, u32), Instant>,
+}
+
+impl Duties {
+    pub async fn round(&mut self, router: &Router, group: &Arc<Group>) -> Result<()> {
+        let (Some(roll), catalog) = (group.roll(), router.catalog()) else { return Ok(()) };
+        let Some(placement) = catalog.placement(group.id) else { return Ok(()) };
+        if self.handed_over.is_none_or(|at| at.elapsed() >= HANDOVER_EVERY)
+            && let Some(heir) = heir(router, group, &roll, placement)
+        {
+            tracing::info!("handing {} over to node {}", group.id, heir.node());
+            self.handed_over = Some(Instant::now());
+            return group.hand_over(heir).await;
+        }
+        let is_rid = |member| roll.is_rid_of(member);
+        if roll.next_step(&placement.members).is_some() || placement.retiring.iter().any(is_rid) {
+            change_members(router, group, &roll).await?;
+        }
+        if let (GroupId::Shard(id), Some(shard)) = (group.id, group.machine_as::<Shard>()) {
+            for collection in shard.collections().into_iter().filter(|&it| catalog.has_dropped(it))
+            {
+                router.command(id, &Command::Drop { collection }).await?;
+            }
+            let since =
+                |draft| (draft, self.drafts.get(&draft).copied().unwrap_or_else(Instant::now));
+            self.drafts = shard.drafts().into_iter().map(since).collect();
+            for (&(draft, _), _) in self.drafts.iter().filter(|it| it.1.elapsed() > DRAFT_PATIENCE)
+            {
+                router.command(id, &Command::Abandon { draft: Some(draft) }).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The voter that should lead in this member's place, if there is one.
+pub(super) fn heir(
+    router: &Router,
+    group: &Group,
+    roll: &Roll,
+    placement: &Placement,
+) -> Option<MemberId> {
+    let standing = &router.node.standing;
+    let is_leaving = standing.should_yield() || !placement.members.contains(&group.member);
+    // A node that is stopping cannot wait for the others to settle.
+    let is_hurried = standing.stopping_for().is_some();
+    let fit =
+        router.node.peers.reports(|it| (it.is_fit || is_hurried && !it.is_stopping).then_some(()));
+    let heirs = placement.members.iter().take(if is_leaving { usize::MAX } else { 1 });
+    heirs.copied().find(|member| {
+        let is_ready = roll.voters.contains(member) && roll.ready.contains(member);
+        is_ready && fit.iter().any(|peer| peer.0 == member.node())
+    })
+}
+
+/// A retired member deletes its data, so this must never act on an old placement. It reads the
+/// catalog afresh, within a reign that each step is then bound to.
+async fn change_members(router: &Router, group: &Group, before: &Roll) -> Result<()> {
+    let catalog = router.sync().await?;
+    group.catch_up().await?;
+    let roll = group.roll().filter(|roll| roll.is_of_reign(before));
+    let (Some(roll), Some(placement)) = (roll, catalog.placement(group.id)) else { return Ok(()) };
+    let members: Vec<_> =
+        placement.retiring.iter().copied().filter(|it| roll.is_rid_of(it)).collect();
+    if !members.is_empty() {
+        router.change(Change::Retired { group: group.id, members }).await?;
+    }
+    let Some(step) = roll.next_step(&placement.members) else { return Ok(()) };
+    tracing::info!("{}: {step}", group.id);
+    group.take(step, &roll).await
+}
