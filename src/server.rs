@@ -2,10 +2,9 @@
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use sonde_cluster::{Node, NodeOptions};
 use sonde_ingest::Sources;
 use sonde_query::{Jobs, Queries};
@@ -17,15 +16,12 @@ use crate::grpc;
 use crate::operations::Operations;
 
 /// How long calls in flight get to finish. A client that has stopped reading never would.
-const DRAIN: Duration = Duration::from_secs(2);
+const DRAIN: Duration = grpc::GRACE.saturating_add(Duration::from_millis(500));
 
 pub struct ServerOptions {
-    pub data: PathBuf,
     pub listen: String,
-    pub advertise: Option<String>,
-    pub shards: u32,
-    pub replicas: u32,
-    pub memory: u64,
+    /// An empty address is the one that it listens on.
+    pub node: NodeOptions,
 }
 
 pub struct Server {
@@ -40,20 +36,26 @@ pub struct Server {
 
 impl Server {
     pub async fn start(options: ServerOptions) -> Result<Self> {
-        let ServerOptions { data, listen, advertise, shards, replicas, memory } = options;
+        let ServerOptions { listen, mut node } = options;
         // The port comes first, so that a mistake in it leaves the data folder untouched.
         let listener = bind(&listen).await?;
         let address = listener.local_addr()?;
-        let advertised = advertise.unwrap_or_else(|| address.to_string());
-        let node =
-            Node::open(NodeOptions { data, address: advertised, shards, replicas, memory }).await?;
+        if node.address.is_empty() {
+            ensure!(
+                !address.ip().is_unspecified() || node.join.is_empty() || node.is_router_only,
+                "other nodes cannot reach {address}; give --advertise an address that they can"
+            );
+            node.address = address.to_string();
+        }
+        let node = Node::open(node).await?;
         let queries = Queries::new(node.router());
         let jobs = Jobs::start(queries.clone()).await?;
         let sources = Sources::start(node.router());
         let (stop, stopping) = watch::channel(false);
         let operations =
             Operations::new(node.router(), queries.clone(), sources.clone(), jobs.clone());
-        let grpc = tokio::spawn(grpc::serve(listener, operations, grpc::Stopping(stopping)));
+        let peers = node.peer_service(vec![]);
+        let grpc = tokio::spawn(grpc::serve(listener, operations, peers, grpc::Stopping(stopping)));
         Ok(Self { address, node, sources, jobs, queries, stop, grpc })
     }
 
@@ -72,10 +74,11 @@ impl Server {
             fault = self.node.failure() => {
                 // Nothing more can be made durable, so a flush would only hang or fail. The logs
                 // hold every acknowledged write.
-                return Err(fault).context("storage has stopped; mend the cause and start again");
+                return Err(fault.into());
             }
             ended = &mut self.grpc => ended?.and(Err(anyhow!("the listener has closed"))),
         };
+        self.node.step_aside().await;
         self.stop.send_replace(true);
         let drained = async {
             if !self.grpc.is_finished()

@@ -65,9 +65,7 @@ fn name() -> Namespace {
 }
 
 async fn open(folder: &tempfile::TempDir, shards: u32) -> (Node, Sources) {
-    let address = "127.0.0.1:0".into();
-    let options =
-        NodeOptions { data: folder.path().into(), address, shards, replicas: 1, memory: 512 << 20 };
+    let options = NodeOptions::alone(folder.path().into(), shards, 512 << 20);
     let node = Node::open(options).await.unwrap();
     let sources = Sources::start(node.router());
     (node, sources)
@@ -95,7 +93,7 @@ async fn drained(sources: &Sources) -> SourceStatus {
 }
 
 async fn readings_by_shard(router: &Router) -> Vec<u64> {
-    let shards = router.shard_status().await.unwrap();
+    let shards = router.status().await.shards;
     shards
         .iter()
         .map(|shard| shard.collections.iter().map(|(_, tally)| tally.readings).sum())
@@ -107,7 +105,8 @@ async fn documents(router: &Router, name: &Namespace) -> Vec<Document> {
     let targets =
         router.target(&collection, &sonde_model::DeviceSet::all(), sonde_model::TimeRange::ALL);
     let (shard, ranges) = targets.into_iter().next().unwrap();
-    let reader = router.read(shard, collection.id, ranges).await.unwrap();
+    let route = router.route(shard, Default::default(), 0).unwrap();
+    let reader = router.read(route, collection.id, ranges).await.unwrap();
     let snapshot = reader.snapshot().unwrap();
     let all = KeyRange::all();
     snapshot

@@ -91,8 +91,10 @@ impl From<sonde_cluster::Error> for Error {
             Cluster::Invalid(_) => (ErrorKind::Invalid, code::BAD_VALUE),
             Cluster::NotFound(_) => (ErrorKind::NotFound, 26),
             Cluster::AlreadyExists(_) => (ErrorKind::AlreadyExists, 48),
-            Cluster::Conflict(_) => (ErrorKind::Conflict, 20),
-            Cluster::Unavailable(_) => (ErrorKind::Unavailable, code::HOST_UNREACHABLE),
+            Cluster::Conflict(_) | Cluster::Fenced { .. } => (ErrorKind::Conflict, 20),
+            Cluster::Unavailable(_) | Cluster::Stale(_) => {
+                (ErrorKind::Unavailable, code::HOST_UNREACHABLE)
+            }
             Cluster::OutcomeUnknown(_) => (ErrorKind::OutcomeUnknown, 64),
             Cluster::DataFolder(_) | Cluster::Storage(_) => (ErrorKind::Internal, code::INTERNAL),
         };

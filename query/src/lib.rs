@@ -37,10 +37,10 @@ mod tests;
 mod value;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bson::{Bson, Document};
-use sonde_cluster::Router;
+use sonde_cluster::{ReadFrom, Router};
 use sonde_model::{Namespace, TimeRange};
 
 pub use error::{Error, ErrorKind};
@@ -66,11 +66,15 @@ pub struct Request {
     pub variables: Document,
     /// The query fails with code 50 if its last row is not ready this long after it starts.
     pub timeout: Option<Duration>,
+    /// Until when it waits for shards to elect their primaries.
+    pub deadline: Option<Instant>,
+    pub read_from: ReadFrom,
 }
 
 impl Request {
     pub fn new(collection: Namespace, pipeline: Vec<Bson>) -> Self {
-        Self { collection, pipeline, variables: Document::new(), timeout: None }
+        let (variables, timeout, deadline, read_from) = Default::default();
+        Self { collection, pipeline, variables, timeout, deadline, read_from }
     }
 
     fn bind(&self) -> Result<Variables, Error> {

@@ -19,7 +19,9 @@ use super::status::overwrite_hint;
 use super::{Session, counted, integer};
 use crate::client::{Answer, Client};
 use crate::v1::write_request::Documents;
-use crate::v1::{Collection, CreateCollectionRequest, WriteBatchRequest, WriteRequest};
+use crate::v1::{
+    Collection, CreateCollectionRequest, WriteBatchRequest, WriteConcern, WriteRequest,
+};
 
 /// Rejected rows beyond these are only counted, when a person is watching.
 const REJECTIONS_ON_A_TERMINAL: u64 = 100;
@@ -46,9 +48,21 @@ pub struct Import {
     /// The zone of times that name none, like Europe/Brussels or +02:00 [default: UTC]
     #[arg(long, value_name = "ZONE", allow_hyphen_values = true)]
     timezone: Option<String>,
+    /// What each write waits for: a majority of its shard's members (1 is served as that), or all
+    #[arg(long, value_name = "majority|all", default_value = "majority", value_parser = concern)]
+    write_concern: WriteConcern,
     /// Print the rows as they would be stored; needs no server
     #[arg(long)]
     dry_run: bool,
+}
+
+fn concern(name: &str) -> Result<WriteConcern, &'static str> {
+    match name {
+        "majority" => Ok(WriteConcern::Majority),
+        "all" => Ok(WriteConcern::All),
+        "1" => Ok(WriteConcern::One),
+        _ => Err("use majority or all"),
+    }
 }
 
 impl Import {
@@ -98,7 +112,7 @@ impl Import {
         let overwrites_before =
             if existing.is_some() { overwrites(&client, name).await? } else { 0 };
         let mut progress = Progress::new(bar(file.size())?);
-        let sent = send(&client, name, existing, file, &mut progress).await;
+        let sent = send(&client, name, existing, file, self.write_concern, &mut progress).await;
         progress.bar.finish_and_clear();
         let Progress { stored, rejected, .. } = progress;
         sent.with_context(|| format!("the import stopped after {}", counted(stored, noun)))?;
@@ -133,6 +147,7 @@ async fn send(
     name: &Namespace,
     mut collection: Option<Collection>,
     file: sonde_ingest::Import,
+    concern: WriteConcern,
     progress: &mut Progress,
 ) -> Result<()> {
     let create = CreateCollectionRequest {
@@ -168,13 +183,14 @@ async fn send(
                     collection_id: collection.id,
                     batch,
                     device_sample: std::mem::take(&mut device_sample),
+                    write_concern: concern.into(),
                 };
                 let written = client.ingest().write_batch(request).await.answer()?;
                 progress.stored += u64::from(written.stored);
             }
             Some((Payload::Documents(requests), _)) => {
                 for documents in requests {
-                    send_documents(client, &create, documents, progress).await?;
+                    send_documents(client, &create, documents, concern, progress).await?;
                 }
             }
             None => {}
@@ -188,13 +204,14 @@ async fn send_documents(
     client: &Client,
     into: &CreateCollectionRequest,
     documents: Bytes,
+    concern: WriteConcern,
     progress: &mut Progress,
 ) -> Result<()> {
     let request = WriteRequest {
         collection: into.collection.clone(),
         documents: Some(Documents::DocumentsBson(documents)),
         options: into.options.clone(),
-        ..Default::default()
+        write_concern: concern.into(),
     };
     let written = client.ingest().write(request).await.answer()?;
     progress.stored += u64::from(written.stored);

@@ -5,6 +5,7 @@ mod demo;
 mod duration;
 mod import;
 mod job;
+mod node;
 mod output;
 mod process;
 mod query;
@@ -51,6 +52,14 @@ impl Session {
         Client::connect(&self.server).await
     }
 
+    /// Null in JSON, and an empty cell elsewhere.
+    fn optional(&self, text: Option<&str>) -> Bson {
+        match text {
+            None if self.output.format() == Format::Json => Bson::Null,
+            text => text.unwrap_or_default().into(),
+        }
+    }
+
     /// A size that people can read in a table, and programs elsewhere.
     fn bytes(&self, bytes: u64) -> Bson {
         match self.output.format() {
@@ -68,6 +77,11 @@ enum Command {
     Serve(serve::Serve),
     /// Show the nodes, shards and sources
     Status,
+    /// List and remove nodes
+    #[command(subcommand)]
+    Node(node::Command),
+    /// Show or change how many replicas each shard has
+    Replicas(node::Replicas),
     /// Create, list and drop collections
     #[command(subcommand)]
     Collection(collection::Command),
@@ -108,6 +122,8 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Demo(demo) => demo.run().await,
             Command::Serve(serve) => serve.run().await,
             Command::Status => status::run(session).await,
+            Command::Node(command) => command.run(session).await,
+            Command::Replicas(replicas) => replicas.run(session).await,
             Command::Collection(command) => command.run(session).await,
             Command::Source(command) => command.run(session).await,
             Command::Import(import) => import.run(session).await,

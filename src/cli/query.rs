@@ -1,13 +1,13 @@
 //! `sonde query`.
 
 use anyhow::{Context, Result};
-use clap::Args;
+use clap::{Args, ValueEnum};
 use sonde_model::Namespace;
 
 use super::output::{Format, note};
 use super::{Session, duration};
 use crate::client;
-use crate::v1::AggregateRequest;
+use crate::v1::{AggregateRequest, ReadFrom};
 
 const EXAMPLES: &str = r#"Examples:
   sonde query plant.readings '[{"$count": "n"}]'
@@ -25,6 +25,9 @@ pub struct Query {
     /// Run it, and print its plan and what it read in place of its results
     #[arg(long)]
     explain: bool,
+    /// Which member of each shard to read. A secondary may miss the latest writes
+    #[arg(long, value_enum, default_value_t = Member::Primary)]
+    read: Member,
     /// An object whose fields the pipeline reads as $$name
     #[arg(long = "let", value_name = "JSON")]
     variables: Option<String>,
@@ -33,12 +36,23 @@ pub struct Query {
     timeout: Option<u64>,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Member {
+    Primary,
+    Secondary,
+}
+
 impl Query {
     pub async fn run(self, session: &Session) -> Result<()> {
         let pipeline = read_pipeline(self.pipeline)?;
         let request = AggregateRequest {
             let_json: self.variables.unwrap_or_default(),
             timeout_millis: self.timeout.unwrap_or_default(),
+            read: match self.read {
+                Member::Primary => ReadFrom::Primary,
+                Member::Secondary => ReadFrom::Secondary,
+            }
+            .into(),
             ..client::request(self.collection.as_str(), &pipeline)
         };
         let (client, collection) = (session.connect().await?, self.collection.as_str());

@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, value_parser};
 use indicatif::HumanBytes;
+use sonde_cluster::{MAX_REPLICAS, MAX_SHARDS, NodeOptions};
 use tracing::{info, warn};
 
 use super::{DEFAULT_ADDRESS, process, size};
@@ -18,19 +20,28 @@ const MIN_MEMORY: u64 = 32 << 20;
                         shows more.\nRestarting with the same command line is always right.")]
 pub struct Serve {
     /// The folder that holds this node's data; created if missing
-    #[arg(long, value_name = "DIR")]
-    data: PathBuf,
-    /// Where to serve gRPC
+    #[arg(long, value_name = "DIR", required_unless_present = "router_only")]
+    data: Option<PathBuf>,
+    /// Where to serve gRPC, to clients and to other nodes
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADDRESS, value_parser = address)]
     listen: String,
     /// The address that others reach this node at [default: --listen]
     #[arg(long, value_name = "ADDR", value_parser = address)]
     advertise: Option<String>,
+    /// Nodes of the cluster to join, separated by commas [default: found a new cluster]
+    #[arg(long, value_name = "ADDRS", value_delimiter = ',', value_parser = address)]
+    join: Vec<String>,
+    /// Hold no data, and only route requests to the nodes that do
+    #[arg(long, requires = "join")]
+    router_only: bool,
+    /// The zone that this node is in
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    zone: Option<String>,
     /// How many shards a new cluster has
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=256))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(MAX_SHARDS)))]
     shards: u32,
     /// The most members that a shard of a new cluster may have, one on each node
-    #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..=7))]
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..=i64::from(MAX_REPLICAS)))]
     replicas: u32,
     /// The memory for storage, sources and queries together; at least 32MiB
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = memory)]
@@ -48,16 +59,25 @@ impl Serve {
         process::start_logs("info");
         process::abort_on_panic();
         let stop_requested = process::stop_requested()?;
-        let Self { data, listen, advertise, shards, replicas, memory, http, mongo } = self;
-        let server = Server::start(ServerOptions {
+        let Self { listen, join, zone, shards, replicas, memory, http, mongo, .. } = self;
+        let temporary = self.data.is_none().then(tempfile::tempdir).transpose()?;
+        let data = temporary.as_ref().map(|it| it.path().into()).or(self.data).unwrap_or_default();
+        let node = NodeOptions {
             data: data.clone(),
-            listen,
-            advertise,
+            address: self.advertise.unwrap_or_default(),
+            join,
+            zone,
+            is_router_only: self.router_only,
             shards,
             replicas,
             memory,
-        })
-        .await?;
+        };
+        let mut stop_requested = std::pin::pin!(stop_requested);
+        let server = tokio::select! {
+            server = Server::start(ServerOptions { listen, node }) => server?,
+            // It may be waiting for a cluster to join, and any step of a start can be cut short.
+            () = &mut stop_requested => return Ok(()),
+        };
 
         let (address, shards) = (server.address(), server.shards());
         if http.is_some() || mongo.is_some() {

@@ -4,12 +4,12 @@ use anyhow::Result;
 use bson::{Bson, Document, doc};
 
 use super::output::{Format, line};
-use super::{Session, collection, counted, integer, source};
-use crate::v1::{ShardStatus, StatusResponse};
+use super::{Session, collection, counted, integer, node, source};
+use crate::v1::{ReplicaSet, ReplicaStatus, ShardStatus, StatusResponse};
 
 pub async fn run(session: &Session) -> Result<()> {
     let status = session.connect().await?.status().await?;
-    let nodes = status.nodes.iter().map(|node| doc! { "address": &node.address, "up": node.up });
+    let nodes = status.nodes.iter().map(|each| node::row(session, each));
     let shards = status.shards.iter().map(|shard| shard_row(session, shard));
     let output = session.output;
     match output.format() {
@@ -17,10 +17,13 @@ pub async fn run(session: &Session) -> Result<()> {
             let collections = status.collections.iter().map(|each| collection::row(session, each));
             output.print([doc! {
                 "clusterId": &status.cluster_id,
+                "replicas": integer(status.replicas.into()),
+                "catalog": replica_set(session, status.catalog.clone().unwrap_or_default()),
                 "nodes": nodes.collect::<Vec<_>>(),
                 "shards": shards.collect::<Vec<_>>(),
                 "collections": collections.collect::<Vec<_>>(),
                 "sources": status.sources.iter().map(source::details).collect::<Vec<_>>(),
+                "warnings": remarks(&status),
             }])
         }
         Format::Csv => output.print(shards),
@@ -29,13 +32,17 @@ pub async fn run(session: &Session) -> Result<()> {
             output.print(nodes)?;
             heading("Shards")?;
             output.print(shards)?;
+            if status.nodes.len() > 1 {
+                heading("Catalog")?;
+                output.print([replica_set(session, status.catalog.clone().unwrap_or_default())])?;
+            }
             if !status.sources.is_empty() {
                 heading("Sources")?;
                 output.print(status.sources.iter().map(source::row))?;
             }
             let remarks = remarks(&status);
             if !remarks.is_empty() {
-                heading("Notes")?;
+                heading("Warnings")?;
             }
             remarks.iter().try_for_each(|remark| line(remark))
         }
@@ -49,21 +56,47 @@ fn heading(title: &str) -> Result<()> {
 
 fn shard_row(session: &Session, shard: &ShardStatus) -> Document {
     let tally = shard.tally.unwrap_or_default();
-    let is_json = session.output.format() == Format::Json;
-    let optional = |text: &Option<String>| match text {
-        None if is_json => Bson::Null,
-        text => text.as_deref().unwrap_or_default().into(),
-    };
-    doc! {
+    let mut row = doc! {
         "id": integer(shard.id.into()),
-        "zone": optional(&shard.zone),
-        "primary": optional(&shard.primary),
-        "members": if is_json { Bson::from(&shard.members) } else { shard.members.join(",").into() },
+        "zone": session.optional(shard.zone.as_deref()),
+    };
+    row.extend(replica_set(session, shard.replica_set.clone().unwrap_or_default()));
+    row.extend(doc! {
         "chunks": integer(shard.chunks.into()),
         "readings": integer(tally.readings),
         "documents": integer(tally.documents),
         "overwrites": integer(tally.overwrites),
         "bytes": session.bytes(tally.bytes),
+    });
+    row
+}
+
+fn replica_set(session: &Session, set: ReplicaSet) -> Document {
+    let primary = session.optional(set.primary.as_deref());
+    let lag =
+        set.replicas.iter().filter_map(|replica| replica.lag).max().map_or(Bson::Null, integer);
+    match session.output.format() {
+        Format::Json => {
+            let replica = |ReplicaStatus { address, role, lag, error }| {
+                doc! { "address": address, "role": role, "lag": lag.map(integer), "error": error }
+            };
+            doc! {
+                "primary": primary,
+                "members": set.members,
+                "replicas": set.replicas.into_iter().map(replica).collect::<Vec<_>>(),
+                "term": integer(set.term),
+                "lag": lag,
+            }
+        }
+        Format::Csv => doc! { "primary": primary, "members": set.members.join(","), "lag": lag },
+        Format::Table => {
+            let others = set.replicas.iter().filter(|replica| replica.role != "primary");
+            let named = others.map(|replica| match replica.role.as_str() {
+                "secondary" => replica.address.clone(),
+                role => format!("{} ({role})", replica.address),
+            });
+            doc! { "primary": primary, "secondaries": named.collect::<Vec<_>>().join(", "), "lag": lag }
+        }
     }
 }
 
@@ -73,7 +106,8 @@ fn remarks(status: &StatusResponse) -> Vec<String> {
         let (name, overwrites) = (&status.collection.as_ref()?.name, status.tally?.overwrites);
         (overwrites > 0).then(|| format!("{name}: {}", overwrite_hint(overwrites)))
     });
-    overwritten.chain(status.sources.iter().flat_map(source::remarks)).collect()
+    let of_sources = status.sources.iter().flat_map(source::remarks);
+    status.warnings.iter().cloned().chain(overwritten).chain(of_sources).collect()
 }
 
 pub fn overwrite_hint(overwrites: u64) -> String {

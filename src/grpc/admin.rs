@@ -15,35 +15,59 @@ use crate::v1::*;
 #[tonic::async_trait]
 impl Admin for Service {
     async fn status(&self, _: Request<StatusRequest>) -> Reply<StatusResponse> {
-        let status = self.operations.status().await?;
-        // The only node of a cluster is the one that is answering.
-        let nodes = status.catalog.nodes.iter();
-        let nodes = nodes.map(|node| NodeStatus { address: node.address.clone(), up: true });
+        let status = self.operations.status().await;
+        let cluster = status.cluster;
         Ok(Response::new(StatusResponse {
-            cluster_id: status.catalog.cluster_id.clone(),
-            nodes: nodes.collect(),
-            shards: all(status.shards),
+            cluster_id: cluster.catalog.cluster_id.clone(),
+            replicas: cluster.catalog.replicas,
+            nodes: all(cluster.nodes),
+            catalog: Some(cluster.catalog_group.into()),
+            shards: all(cluster.shards),
             collections: all(status.collections),
             sources: all(status.sources),
+            warnings: cluster.warnings,
         }))
+    }
+
+    async fn list_nodes(&self, _: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
+        let cluster = self.operations.roles().await;
+        let (nodes, replicas) = (all(cluster.nodes), cluster.catalog.replicas);
+        Ok(Response::new(ListNodesResponse { nodes, replicas }))
+    }
+
+    async fn remove_node(&self, request: Request<RemoveNodeRequest>) -> Reply<RemoveNodeResponse> {
+        self.operations(&request).remove_node(&request.get_ref().node).await?;
+        Ok(Response::new(RemoveNodeResponse {}))
+    }
+
+    async fn set_replicas(
+        &self,
+        request: Request<SetReplicasRequest>,
+    ) -> Reply<SetReplicasResponse> {
+        self.operations(&request).set_replicas(request.get_ref().replicas).await?;
+        Ok(Response::new(SetReplicasResponse {}))
     }
 
     async fn create_collection(
         &self,
         request: Request<CreateCollectionRequest>,
     ) -> Reply<Collection> {
+        let operations = self.operations(&request);
         let CreateCollectionRequest { collection, options, if_missing } = request.into_inner();
         let (name, options) = (namespace(&collection)?, options.unwrap_or_default().try_into()?);
         let collection = if if_missing {
-            self.operations.ensure_collection(&name, &options).await?
+            operations.ensure_collection(&name, &options).await?
         } else {
-            self.operations.create_collection(&name, &options).await?
+            operations.create_collection(&name, &options).await?
         };
         Ok(Response::new(collection.as_ref().into()))
     }
 
     async fn get_collection(&self, request: Request<GetCollectionRequest>) -> Reply<Collection> {
-        let collection = self.operations.collection(&namespace(&request.get_ref().collection)?)?;
+        let collection = self
+            .operations(&request)
+            .collection(&namespace(&request.get_ref().collection)?)
+            .await?;
         Ok(Response::new(collection.as_ref().into()))
     }
 
@@ -51,7 +75,7 @@ impl Admin for Service {
         &self,
         _: Request<ListCollectionsRequest>,
     ) -> Reply<ListCollectionsResponse> {
-        let collections = all(self.operations.collections().await?);
+        let collections = all(self.operations.collections().await);
         Ok(Response::new(ListCollectionsResponse { collections }))
     }
 
@@ -59,17 +83,20 @@ impl Admin for Service {
         &self,
         request: Request<DropCollectionRequest>,
     ) -> Reply<DropCollectionResponse> {
-        self.operations.drop_collection(&namespace(&request.get_ref().collection)?).await?;
+        self.operations(&request)
+            .drop_collection(&namespace(&request.get_ref().collection)?)
+            .await?;
         Ok(Response::new(DropCollectionResponse {}))
     }
 
     async fn add_source(&self, request: Request<AddSourceRequest>) -> Reply<AddSourceResponse> {
+        let operations = self.operations(&request);
         let AddSourceRequest { name, collection, options, brokers, topic, properties } =
             request.into_inner();
         let (into, options) = (namespace(&collection)?, options.unwrap_or_default().try_into()?);
         let properties = properties.into_iter().map(|Property { key, value }| (key, value));
         let settings = SourceSettings { brokers, topic, properties: properties.collect() };
-        let collection = self.operations.add_source(&name, &settings, &into, &options).await?;
+        let collection = operations.add_source(&name, &settings, &into, &options).await?;
         Ok(Response::new(AddSourceResponse { collection: Some(collection.as_ref().into()) }))
     }
 

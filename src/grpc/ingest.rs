@@ -5,7 +5,7 @@ use tonic::{Request, Response, Streaming};
 
 use super::messages::namespace;
 use super::status::shorten;
-use super::{Replies, Reply, Service, send};
+use super::{Replies, Reply, STOPPING, Service, send};
 use crate::operations::{Kind, Operations, Payload, Result, Written};
 use crate::v1::ingest_server::Ingest;
 use crate::v1::write_request::Documents;
@@ -18,7 +18,7 @@ const MAX_REASON_BYTES: usize = 380;
 #[tonic::async_trait]
 impl Ingest for Service {
     async fn write(&self, request: Request<WriteRequest>) -> Reply<WriteResponse> {
-        Ok(Response::new(write(&self.operations, request.into_inner()).await?))
+        Ok(Response::new(write(&self.operations(&request), request.into_inner()).await?))
     }
 
     type WriteStreamStream = Replies<WriteResponse>;
@@ -27,29 +27,43 @@ impl Ingest for Service {
         &self,
         requests: Request<Streaming<WriteRequest>>,
     ) -> Reply<Self::WriteStreamStream> {
-        let (operations, mut requests) = (self.operations.clone(), requests.into_inner());
+        let (operations, stopping) = (self.operations(&requests), self.stopping.clone());
+        let mut requests = requests.into_inner();
         self.stream(|outbox| async move {
-            while let Some(request) = requests.message().await? {
+            loop {
+                let request = tokio::select! {
+                    biased;
+                    () = stopping.clone().wait() => Err(Kind::Unavailable.error(STOPPING))?,
+                    request = requests.message() => request?,
+                };
+                let Some(request) = request else { return Ok(()) };
                 send(&outbox, write(&operations, request).await?).await?;
             }
-            Ok(())
         })
     }
 
     async fn write_batch(&self, request: Request<WriteBatchRequest>) -> Reply<WriteResponse> {
-        let WriteBatchRequest { collection, collection_id, batch, device_sample } =
+        let operations = with_concern(&self.operations(&request), request.get_ref().write_concern)?;
+        let WriteBatchRequest { collection, collection_id, batch, device_sample, .. } =
             request.into_inner();
         let (name, id) = (namespace(&collection)?, CollectionId(collection_id));
-        let written = self.operations.write_batch(&name, id, batch, &device_sample).await?;
+        let written = operations.write_batch(&name, id, batch, &device_sample).await?;
         Ok(Response::new(written.into()))
     }
 }
 
+fn with_concern(operations: &Operations, concern: i32) -> Result<Operations> {
+    Ok(operations.with_concern(match WriteConcern::try_from(concern) {
+        Ok(WriteConcern::All) => sonde_cluster::WriteConcern::All,
+        Ok(_) => sonde_cluster::WriteConcern::Majority,
+        Err(_) => {
+            return Err(Kind::Invalid.error("the write concern is unknown; use MAJORITY or ALL"));
+        }
+    }))
+}
+
 async fn write(operations: &Operations, request: WriteRequest) -> Result<WriteResponse> {
-    // Every write waits for a majority, which meets any concern.
-    WriteConcern::try_from(request.write_concern).map_err(|_| {
-        Kind::Invalid.error("the write concern is unknown; use MAJORITY or PRIMARY")
-    })?;
+    let operations = with_concern(operations, request.write_concern)?;
     let payload = match request.documents {
         Some(Documents::DocumentsJson(text)) => Payload::Json(text.into()),
         Some(Documents::DocumentsBson(bytes)) => Payload::Bson(bytes),

@@ -1,7 +1,7 @@
 //! Conversions between messages and what they describe.
 
 use bson::Bson;
-use sonde_cluster::{Collection, ShardStatus, Tally};
+use sonde_cluster::{Collection, GroupStatus, MemberStatus, NodeStatus, ShardStatus, Tally};
 use sonde_ingest::SourceStatus;
 use sonde_model::{Namespace, ReadingsSpec};
 
@@ -73,6 +73,37 @@ impl From<CollectionStatus> for v1::CollectionStatus {
     }
 }
 
+impl From<NodeStatus> for v1::NodeStatus {
+    fn from(NodeStatus { record, is_up, replicas, primaries }: NodeStatus) -> Self {
+        Self {
+            id: record.id.0,
+            address: record.address,
+            up: is_up,
+            zone: record.zone,
+            replicas: replicas as u32,
+            primaries: primaries as u32,
+            leaving: record.is_leaving,
+        }
+    }
+}
+
+impl From<GroupStatus> for v1::ReplicaSet {
+    fn from(group: GroupStatus) -> Self {
+        let replica = |MemberStatus { address, role, lag, fault, .. }| v1::ReplicaStatus {
+            address,
+            role: role.name().into(),
+            lag,
+            error: fault,
+        };
+        Self {
+            term: group.term,
+            primary: group.primary().map(|primary| primary.address.clone()),
+            members: group.voters().map(|voter| voter.address.clone()).collect(),
+            replicas: group.members.into_iter().map(replica).collect(),
+        }
+    }
+}
+
 impl From<ShardStatus> for v1::ShardStatus {
     fn from(shard: ShardStatus) -> Self {
         let mut total = Tally::default();
@@ -80,8 +111,7 @@ impl From<ShardStatus> for v1::ShardStatus {
         Self {
             id: shard.id.0,
             zone: shard.zone,
-            primary: shard.primary,
-            members: shard.members,
+            replica_set: Some(shard.group.into()),
             chunks: shard.chunks as u32,
             tally: Some(total.into()),
         }

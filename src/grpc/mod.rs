@@ -1,6 +1,7 @@
 //! The `sonde.v1` services, with reflection and health. They only translate to [`Operations`].
 
 mod admin;
+mod deadline;
 mod ingest;
 mod messages;
 mod query;
@@ -8,11 +9,12 @@ mod status;
 
 use std::time::Duration;
 
+use sonde_cluster::{PeerServer, PeerService};
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::server::{Server, TcpIncoming};
-use tonic::{Response, Status};
+use tonic::{Request, Response, Status};
 use tonic_health::ServingStatus;
 
 use crate::operations::{Kind, Operations};
@@ -30,6 +32,11 @@ pub const CONNECTION_WINDOW: u32 = 16 << 20;
 pub const FRAME_BYTES: u32 = 1 << 20;
 /// Finds clients that vanished, whose queries would otherwise keep their snapshots.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
+
+/// How long a streamed call may go on once the server is stopping.
+pub const GRACE: Duration = Duration::from_secs(3);
+
+const STOPPING: &str = "the server is stopping; try another node, or this one later";
 
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
@@ -55,6 +62,10 @@ type Replies<T> = ReceiverStream<Result<T, Status>>;
 type Outbox<T> = mpsc::Sender<Result<T, Status>>;
 
 impl Service {
+    fn operations<T>(&self, request: &Request<T>) -> Operations {
+        self.operations.until(deadline::of(request))
+    }
+
     /// Runs `produce` until it ends, the client leaves or the server stops. It has a task of its
     /// own, so that it lets go of what it holds even if the client has stopped reading.
     fn stream<T, F>(&self, produce: impl FnOnce(Outbox<T>) -> F) -> Reply<Replies<T>>
@@ -68,8 +79,8 @@ impl Service {
             let outcome = tokio::select! {
                 outcome = produce => outcome,
                 () = outbox.closed() => Ok(()),
-                () = stopping.wait() => {
-                    Err(Kind::Unavailable.error("the server is stopping; try again later").into())
+                () = async { stopping.wait().await; tokio::time::sleep(GRACE).await } => {
+                    Err(Kind::OutcomeUnknown.error(STOPPING).into())
                 }
             };
             if let Err(status) = outcome {
@@ -87,6 +98,7 @@ async fn send<T>(outbox: &Outbox<T>, reply: T) -> Result<(), Status> {
 pub async fn serve(
     listener: TcpListener,
     operations: Operations,
+    peers: PeerServer<PeerService>,
     stopping: Stopping,
 ) -> anyhow::Result<()> {
     let (reporter, health) = tonic_health::server::health_reporter();
@@ -117,6 +129,7 @@ pub async fn serve(
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(FRAME_BYTES)
         .add_service(health)
+        .add_service(peers)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
         .add_service(admin_server::AdminServer::new(service))

@@ -6,13 +6,13 @@ use bson::{Bson, Document};
 use bytes::Bytes;
 use tonic::{Request, Response};
 
-use super::{Replies, Reply, Service, send};
+use super::{Replies, Reply, Service, deadline, send};
 use crate::documents::{from_bson, to_json};
 use crate::operations::{Error, Kind, Result};
 use crate::v1::aggregate_request::Pipeline;
 use crate::v1::explain_response::Plan;
 use crate::v1::query_server::Query;
-use crate::v1::{AggregateRequest, AggregateResponse, Encoding, ExplainResponse};
+use crate::v1::{AggregateRequest, AggregateResponse, Encoding, ExplainResponse, ReadFrom};
 
 /// Well under the 4 MiB that clients accept by default.
 const MESSAGE_BYTES: usize = 1 << 20;
@@ -25,7 +25,7 @@ impl Query for Service {
     type AggregateStream = Replies<AggregateResponse>;
 
     async fn aggregate(&self, request: Request<AggregateRequest>) -> Reply<Self::AggregateStream> {
-        let (request, encoding) = parse(request.into_inner())?;
+        let (request, encoding) = parse(request)?;
         let operations = self.operations.clone();
         self.stream(|outbox| async move {
             let mut cursor = operations.aggregate(request).await?;
@@ -52,7 +52,7 @@ impl Query for Service {
     }
 
     async fn explain(&self, request: Request<AggregateRequest>) -> Reply<ExplainResponse> {
-        let (request, encoding) = parse(request.into_inner())?;
+        let (request, encoding) = parse(request)?;
         let plan = match encode(self.operations.explain(request).await?, encoding)? {
             Encoded::Json(text) => Plan::PlanJson(text),
             Encoded::Bson(bytes) => Plan::PlanBson(bytes),
@@ -82,7 +82,8 @@ fn parse_let(text: &str) -> Result<Document> {
     Err(Kind::Invalid.error(format!(r#"cannot read let: {why}; write it like {{"limit": 60}}"#)))
 }
 
-fn parse(request: AggregateRequest) -> Result<(sonde_query::Request, Encoding)> {
+fn parse(request: Request<AggregateRequest>) -> Result<(sonde_query::Request, Encoding)> {
+    let (deadline, request) = (deadline::of(&request), request.into_inner());
     let encoding = Encoding::try_from(request.encoding).map_err(|_| {
         Kind::Invalid.error("the encoding is unknown; use RELAXED_JSON, CANONICAL_JSON or BSON")
     })?;
@@ -100,6 +101,12 @@ fn parse(request: AggregateRequest) -> Result<(sonde_query::Request, Encoding)> 
     let mut query = sonde_query::Request::new(request.collection.parse()?, stages);
     query.variables = parse_let(&request.let_json)?;
     query.timeout = Some(Duration::from_millis(request.timeout_millis)).filter(|t| !t.is_zero());
+    query.deadline = deadline;
+    query.read_from = match ReadFrom::try_from(request.read) {
+        Ok(ReadFrom::Secondary) => sonde_cluster::ReadFrom::Secondary,
+        Ok(_) => sonde_cluster::ReadFrom::Primary,
+        Err(_) => return Err(Kind::Invalid.error("read is unknown; use PRIMARY or SECONDARY")),
+    };
     Ok((query, encoding))
 }
 

@@ -73,8 +73,9 @@ impl CollectionOptions {
 }
 
 impl Operations {
-    pub fn collection(&self, name: &Namespace) -> Result<Arc<Collection>> {
-        self.router.catalog().collection(name).cloned().ok_or_else(|| {
+    pub async fn collection(&self, name: &Namespace) -> Result<Arc<Collection>> {
+        self.router.refresh().await;
+        self.router.find(name).await?.ok_or_else(|| {
             Kind::NotFound
                 .error(format!("there is no collection {name}; see `sonde collection list`"))
         })
@@ -94,9 +95,9 @@ impl Operations {
         name: &Namespace,
         options: &CollectionOptions,
     ) -> Result<Arc<Collection>> {
-        let collection = match self.collection(name) {
-            Ok(collection) => collection,
-            Err(_) => self.router.ensure_collection(name, options.spec()?).await?,
+        let collection = match self.router.refresh().await.collection(name) {
+            Some(collection) => collection.clone(),
+            None => self.router.ensure_collection(name, options.spec()?).await?,
         };
         options.check(&collection)?;
         Ok(collection)

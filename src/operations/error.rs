@@ -65,8 +65,8 @@ impl From<sonde_cluster::Error> for Error {
             Cluster::Invalid(_) => Kind::Invalid,
             Cluster::NotFound(_) => Kind::NotFound,
             Cluster::AlreadyExists(_) => Kind::AlreadyExists,
-            Cluster::Conflict(_) => Kind::Conflict,
-            Cluster::Unavailable(_) => Kind::Unavailable,
+            Cluster::Conflict(_) | Cluster::Fenced { .. } => Kind::Conflict,
+            Cluster::Unavailable(_) | Cluster::Stale(_) => Kind::Unavailable,
             Cluster::OutcomeUnknown(_) => Kind::OutcomeUnknown,
             Cluster::DataFolder(_) | Cluster::Storage(_) => Kind::Internal,
         };

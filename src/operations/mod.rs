@@ -7,9 +7,10 @@ mod status;
 mod write;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use bson::Document;
-use sonde_cluster::{Collection, Router};
+use sonde_cluster::{Collection, Router, WriteConcern};
 use sonde_ingest::{SourceSettings, SourceStatus, Sources};
 use sonde_model::Namespace;
 use sonde_query::{Cursor, JobSettings, JobStatus, Jobs, Queries, Request};
@@ -36,6 +37,15 @@ impl Operations {
         Self { router, queries, sources, jobs, admission }
     }
 
+    /// Retries through elections until then.
+    pub fn until(&self, deadline: Option<Instant>) -> Self {
+        Self { router: self.router.until(deadline), ..self.clone() }
+    }
+
+    pub fn with_concern(&self, concern: WriteConcern) -> Self {
+        Self { router: self.router.with_concern(concern), ..self.clone() }
+    }
+
     pub async fn aggregate(&self, request: Request) -> Result<Cursor> {
         Ok(self.queries.aggregate(request).await?)
     }
@@ -54,7 +64,7 @@ impl Operations {
         // A refused source should leave no collection behind, so what can be checked comes first.
         check_name("source", name)?;
         settings.check()?;
-        if self.router.catalog().source(name).is_some() {
+        if self.router.sync().await?.source(name).is_some() {
             return Err(Kind::AlreadyExists.error(format!(
                 "source {name:?} exists; remove it first, or choose another name"
             )));
@@ -94,6 +104,14 @@ impl Operations {
 
     pub async fn drop_job(&self, name: &str) -> Result<()> {
         Ok(self.jobs.remove(name).await?)
+    }
+
+    pub async fn remove_node(&self, name: &str) -> Result<()> {
+        Ok(self.router.remove_node(name).await?)
+    }
+
+    pub async fn set_replicas(&self, replicas: u32) -> Result<()> {
+        Ok(self.router.set_replicas(replicas).await?)
     }
 
     pub async fn compact(&self) -> Result<()> {

@@ -3,14 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use sonde_cluster::{Catalog, Collection, ShardStatus, Tally};
+use sonde_cluster::{ClusterStatus, Collection, Tally};
 use sonde_ingest::SourceStatus;
 
-use super::{Operations, Result};
+use super::Operations;
 
 pub struct Status {
-    pub catalog: Arc<Catalog>,
-    pub shards: Vec<ShardStatus>,
+    pub cluster: ClusterStatus,
     pub collections: Vec<CollectionStatus>,
     pub sources: Vec<SourceStatus>,
 }
@@ -21,21 +20,24 @@ pub struct CollectionStatus {
 }
 
 impl Operations {
-    pub async fn status(&self) -> Result<Status> {
+    pub async fn status(&self) -> Status {
         // Sources first: once they show no lag, the shards' counts must include all they wrote.
         let sources = self.sources().await;
-        let shards = self.router.shard_status().await?;
-        let catalog = self.router.catalog();
-        Ok(Status { collections: by_collection(&catalog, &shards), catalog, shards, sources })
+        let cluster = self.router.status().await;
+        Status { collections: by_collection(&cluster), cluster, sources }
     }
 
-    pub async fn collections(&self) -> Result<Vec<CollectionStatus>> {
-        let shards = self.router.shard_status().await?;
-        Ok(by_collection(&self.router.catalog(), &shards))
+    /// The cluster's status without its counts.
+    pub async fn roles(&self) -> ClusterStatus {
+        self.router.roles().await
+    }
+
+    pub async fn collections(&self) -> Vec<CollectionStatus> {
+        by_collection(&self.router.status().await)
     }
 }
 
-fn by_collection(catalog: &Catalog, shards: &[ShardStatus]) -> Vec<CollectionStatus> {
+fn by_collection(ClusterStatus { catalog, shards, .. }: &ClusterStatus) -> Vec<CollectionStatus> {
     let mut tallies: HashMap<_, Tally> = HashMap::new();
     for &(id, tally) in shards.iter().flat_map(|shard| &shard.collections) {
         *tallies.entry(id).or_default() += tally;

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sonde_cluster::Collection;
 use sonde_ingest::{Decoded, Decoder, Rejection, Rows};
 use sonde_model::{CollectionId, Namespace, ReadingsSpec, key};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::{CollectionOptions, Kind, Operations, Result};
+use super::{CollectionOptions, Error, Kind, Operations, Result};
 
 /// A payload this small decodes in less time than it takes to hand it to another thread and back.
 const INLINE_DECODE_BYTES: usize = 32 << 10;
@@ -77,15 +78,39 @@ impl Operations {
         payload: Payload,
     ) -> Result<Written> {
         let _admitted = self.admission.admit(payload.len()).await?;
-        let spec = match self.collection(name) {
-            Ok(collection) => options.check(&collection).map(|()| collection.spec.clone())?,
-            Err(_) => options.spec()?,
+        let known = self.router.catalog().collection(name).cloned();
+        let written = self.write_into(name, known.clone(), options, &payload).await;
+        let is_in_doubt = |error: &Error| error.kind.is_retryable();
+        if written.as_ref().map_or_else(is_in_doubt, |written| written.stored > 0) {
+            return written;
+        }
+        // The name may have come to mean another collection, through another node.
+        let current = self.router.refresh().await.collection(name).cloned();
+        match current.as_ref().map(|it| it.id) == known.map(|it| it.id) {
+            true => written,
+            false => self.write_into(name, current, options, &payload).await,
+        }
+    }
+
+    async fn write_into(
+        &self,
+        name: &Namespace,
+        known: Option<Arc<Collection>>,
+        options: &CollectionOptions,
+        payload: &Payload,
+    ) -> Result<Written> {
+        let spec = match &known {
+            Some(collection) => options.check(collection).map(|()| collection.spec.clone())?,
+            None => options.spec()?,
         };
         let mut decoded = payload.decode(spec.as_ref()).await?;
         if decoded.rows.is_empty() {
             return Ok(Written { stored: 0, rejections: decoded.rejections });
         }
-        let collection = self.ensure_collection(name, options).await?;
+        let collection = match known {
+            Some(collection) => collection,
+            None => self.ensure_collection(name, options).await?,
+        };
         if collection.spec != spec {
             // Someone else created it meanwhile.
             decoded = payload.decode(collection.spec.as_ref()).await?;
@@ -108,11 +133,19 @@ impl Operations {
         device_sample: &[Bytes],
     ) -> Result<Written> {
         let _admitted = self.admission.admit(batch.len()).await?;
+        if self.router.catalog().collection(name).is_none_or(|known| known.id != id) {
+            self.router.sync().await?;
+        }
         let find = || {
-            self.collection(name).ok().filter(|collection| collection.id == id).ok_or_else(|| {
-                Kind::Conflict
-                    .error(format!("{name} was dropped meanwhile; start the import again"))
-            })
+            self.router
+                .catalog()
+                .collection(name)
+                .cloned()
+                .filter(|collection| collection.id == id)
+                .ok_or_else(|| {
+                    Kind::Conflict
+                        .error(format!("{name} was dropped meanwhile; start the import again"))
+                })
         };
         // Only a real key may become a chunk's edge. A hashed key needs no sample.
         let is_key = |bytes: &&[u8]| key::values(bytes).is_some_and(|values| !values.is_empty());

@@ -131,7 +131,8 @@ async fn errors_carry_a_status_a_mongodb_code_and_whether_to_retry() {
     for (collection_id, code) in [(id, Code::InvalidArgument), (id + 1, Code::FailedPrecondition)] {
         let (collection, batch) = (READINGS.into(), vec![1; 64].into());
         let device_sample = vec![vec![].into(), vec![0xff; 3].into(), vec![0xff; 4].into()];
-        let request = WriteBatchRequest { collection, collection_id, batch, device_sample };
+        let request =
+            WriteBatchRequest { collection, collection_id, batch, device_sample, write_concern: 0 };
         assert_eq!(client.ingest().write_batch(request).await.unwrap_err().code(), code);
     }
     let reading = doc! { "deviceId": 1, "timestamp": START_MILLIS };

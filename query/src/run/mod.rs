@@ -68,7 +68,9 @@ pub async fn measure(plan: Plan, context: Context) -> Result<Document> {
 pub async fn start(plan: Plan, context: Context) -> Result<Cursor> {
     let reads = plan.collection.iter().flat_map(|&collection| {
         let router = &context.router;
-        plan.targets.iter().map(move |(id, ranges)| router.read(*id, collection, ranges.clone()))
+        plan.targets.iter().map(move |(id, ranges)| async move {
+            router.read(router.route(*id, Default::default(), 0)?, collection, ranges.clone()).await
+        })
     });
     let reads = try_join_all(reads);
     let mut readers = context.in_time(async { Ok(reads.await?) }).await?;

@@ -78,8 +78,7 @@ struct Store {
 impl Store {
     async fn open(shards: u32, spec: Option<ReadingsSpec>) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let (data, address) = (folder.path().into(), "127.0.0.1:7400".into());
-        let options = NodeOptions { data, address, shards, replicas: 1, memory: 256 << 20 };
+        let options = NodeOptions::alone(folder.path().into(), shards, 256 << 20);
         let node = Node::open(options).await.unwrap();
         let name: Namespace = "plant.readings".parse().unwrap();
         node.router().create_collection(&name, spec).await.unwrap();

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bson::doc;
 use clap::{Args, value_parser};
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+use sonde_cluster::NodeOptions;
 
 use super::output::{Output, line};
 use super::{DEFAULT_ADDRESS, counted, integer, process, serve};
@@ -55,12 +56,11 @@ impl Demo {
         let data = data.context("cannot make a temporary folder; set TMPDIR to a writable one")?;
         let listen = if self.keep { DEFAULT_ADDRESS } else { "127.0.0.1:0" };
         let server = Server::start(ServerOptions {
-            data: data.path().into(),
             listen: self.listen.clone().unwrap_or_else(|| listen.into()),
-            advertise: None,
-            shards: SHARDS,
-            replicas: 1,
-            memory: MEMORY,
+            node: NodeOptions {
+                address: String::new(),
+                ..NodeOptions::alone(data.path().into(), SHARDS, MEMORY)
+            },
         })
         .await?;
 

@@ -146,7 +146,7 @@ impl Folder {
     pub async fn delete(&self, group: GroupId) -> Result<()> {
         let path = self.group(group);
         // RocksDB may still add a file for a last reader. What this leaves, the next start deletes.
-        blocking(move || Ok(drop(fs::remove_dir_all(path)))).await
+        blocking(move || fs::remove_dir_all(path).or(Ok(()))).await
     }
 }
 

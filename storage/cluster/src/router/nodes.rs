@@ -1,5 +1,6 @@
 //! Nodes that join and leave, and how many replicas a group has.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,6 +33,14 @@ impl Call for Join {
             return Err(Error::Invalid(format!(
                 "{address} is also the address of the node that was asked; give each node its \
                  own --advertise, where the others can reach it"
+            )));
+        }
+        let own = router.node.address.parse::<SocketAddr>();
+        if own.is_ok_and(|own| own.ip().is_unspecified()) && router.node_id().is_some() {
+            return Err(Error::Invalid(format!(
+                "the node that was asked calls itself {}, which others cannot reach; restart it \
+                 with --advertise",
+                router.node.address
             )));
         }
         if let Some(token) = token {
