@@ -3,6 +3,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod answers;
+#[path = "../support/cluster.rs"]
+mod cluster;
 #[path = "../support/kafka.rs"]
 mod kafka;
 #[path = "../support/process.rs"]

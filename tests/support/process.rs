@@ -14,6 +14,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// Only a failing run waits this long, so it allows for a busy machine and a full-size workload.
+/// `SONDE_TEST_PATIENCE` gives another number of seconds.
 const PATIENCE: Duration = Duration::from_secs(600);
 
 /// The `sonde` that was just built, or the one named by `SONDE_BIN`.
@@ -27,7 +28,8 @@ pub fn binary() -> Command {
 /// Returns the first value that `check` gives.
 #[track_caller]
 pub fn until<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let seconds = env::var("SONDE_TEST_PATIENCE").ok().and_then(|text| text.parse().ok());
+    let deadline = Instant::now() + seconds.map_or(PATIENCE, Duration::from_secs);
     loop {
         if let Some(value) = check() {
             return value;
@@ -65,20 +67,30 @@ pub fn json_lines(text: &str) -> Vec<Value> {
 
 /// The server is killed, and its data removed, when this is dropped.
 pub struct Sonde {
-    /// It changes at each start: a port that was let go may have been taken since.
+    /// Unless `listen` names a port, it changes at each start.
     pub address: String,
+    /// These two are for the next start.
+    pub listen: String,
+    pub flags: Vec<String>,
     folder: TempDir,
-    flags: Vec<String>,
+    earlier_logs: String,
     process: Option<Child>,
 }
 
 impl Sonde {
     pub fn start(flags: &[&str]) -> Self {
-        let folder = tempfile::Builder::new().prefix("sonde-").tempdir().expect("a folder");
-        let flags = flags.iter().map(|&flag| flag.into()).collect();
-        let mut sonde = Self { address: String::new(), folder, flags, process: None };
+        // A port that was let go may have been taken since, so each start finds its own.
+        let mut sonde = Self::new("127.0.0.1:0", flags);
         sonde.restart();
         sonde
+    }
+
+    /// A server that has not been started.
+    pub fn new(listen: &str, flags: &[&str]) -> Self {
+        let folder = tempfile::Builder::new().prefix("sonde-").tempdir().expect("a folder");
+        let flags = flags.iter().map(|&flag| flag.into()).collect();
+        let (address, listen) = (listen.into(), listen.into());
+        Self { address, listen, flags, folder, earlier_logs: String::new(), process: None }
     }
 
     /// Kills the server if it runs, starts it on the same data, and waits until it serves.
@@ -91,10 +103,11 @@ impl Sonde {
     /// Like `restart`, with fail points armed, and without waiting.
     pub fn launch(&mut self, fail_points: &str) {
         self.kill();
+        self.earlier_logs += &self.log();
         let log = File::create(self.path("log")).expect("a log file");
         let mut serve = binary();
         serve
-            .args(["serve", "--listen", "127.0.0.1:0", "--data"])
+            .args(["serve", "--listen", &self.listen, "--data"])
             .arg(self.data())
             .args(&self.flags);
         serve.current_dir(self.folder.path()).env("FAILPOINTS", fail_points).stderr(log);
@@ -116,6 +129,10 @@ impl Sonde {
 
     pub fn ended(&mut self) -> Option<ExitStatus> {
         self.process.as_mut().expect("a server").try_wait().expect("the server's status")
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.process.is_some() && self.ended().is_none()
     }
 
     /// `kill -9`.
@@ -223,7 +240,7 @@ impl Drop for Sonde {
     fn drop(&mut self) {
         self.kill();
         if thread::panicking() {
-            eprintln!("The server's log:\n{}", self.log());
+            eprintln!("The log of {}:\n{}{}", self.address, self.earlier_logs, self.log());
         }
     }
 }
