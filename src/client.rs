@@ -8,7 +8,7 @@ use bson::Document;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status, Streaming};
 
-use crate::grpc::{CONNECTION_WINDOW, FRAME_BYTES, RETRYABLE_KEY, STREAM_WINDOW};
+use crate::grpc::{CODE_KEY, CONNECTION_WINDOW, FRAME_BYTES, RETRYABLE_KEY, STREAM_WINDOW};
 use crate::v1::admin_client::AdminClient;
 use crate::v1::aggregate_request::Pipeline;
 use crate::v1::explain_response::Plan;
@@ -90,7 +90,7 @@ impl Client {
     }
 
     pub async fn aggregate_request(&self, request: AggregateRequest) -> Result<Results> {
-        self.query().aggregate(request).await.answer().map(Results)
+        Ok(Results(self.query().aggregate(request).await.map_err(with_code)?.into_inner()))
     }
 
     pub async fn explain(&self, collection: &str, pipeline: &str) -> Result<Document> {
@@ -98,7 +98,7 @@ impl Client {
     }
 
     pub async fn explain_request(&self, request: AggregateRequest) -> Result<Document> {
-        match self.query().explain(request).await.answer()?.plan {
+        match self.query().explain(request).await.map_err(with_code)?.into_inner().plan {
             Some(Plan::PlanBson(bytes)) => Ok(Document::from_reader(&bytes[..])?),
             _ => Err(anyhow!("the server sent no plan")),
         }
@@ -120,7 +120,7 @@ pub struct Results(Streaming<AggregateResponse>);
 
 impl Results {
     pub async fn next_batch(&mut self) -> Result<Option<Vec<Document>>> {
-        let Some(message) = self.0.message().await.map_err(explain)? else { return Ok(None) };
+        let Some(message) = self.0.message().await.map_err(with_code)? else { return Ok(None) };
         let documents =
             message.documents_bson.iter().map(|bytes| Document::from_reader(&bytes[..]));
         Ok(Some(documents.collect::<Result<_, _>>()?))
@@ -143,6 +143,14 @@ pub trait Answer<T> {
 impl<T> Answer<T> for Result<tonic::Response<T>, Status> {
     fn answer(self) -> Result<T> {
         self.map(tonic::Response::into_inner).map_err(explain)
+    }
+}
+
+/// A pipeline's error, with the code by which MongoDB's manual and Sonde's know it.
+fn with_code(status: Status) -> anyhow::Error {
+    match status.metadata().get(CODE_KEY).and_then(|code| code.to_str().ok()) {
+        Some(code) => anyhow!("{} (code {code})", status.message()),
+        None => explain(status),
     }
 }
 

@@ -20,7 +20,7 @@ use tonic_health::ServingStatus;
 use crate::operations::{Kind, Operations};
 use crate::v1::{admin_server, ingest_server, query_server};
 
-pub use status::RETRYABLE_KEY;
+pub use status::{CODE_KEY, RETRYABLE_KEY};
 
 /// The same as MongoDB's, so that any batch from one of its drivers fits.
 const MAX_WRITE_BYTES: usize = 48 << 20;

@@ -6,7 +6,7 @@ use tonic::{Code, Status};
 use crate::operations::{Error, Kind};
 
 /// Holds MongoDB's code for the error.
-const CODE_KEY: &str = "sonde-code";
+pub const CODE_KEY: &str = "sonde-code";
 /// Holds `true` if the same request is harmless to send again, and may then succeed.
 pub const RETRYABLE_KEY: &str = "sonde-retryable";
 
