@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -54,7 +55,7 @@ impl Server {
         let (stop, stopping) = watch::channel(false);
         let operations =
             Operations::new(node.router(), queries.clone(), sources.clone(), jobs.clone());
-        let peers = node.peer_service(vec![]);
+        let peers = node.peer_service(vec![Arc::new(queries.clone())]);
         let grpc = tokio::spawn(grpc::serve(listener, operations, peers, grpc::Stopping(stopping)));
         Ok(Self { address, node, sources, jobs, queries, stop, grpc })
     }

@@ -1,5 +1,11 @@
 //! Why a query failed, with the code that MongoDB gives for the same cause.
 
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+use sonde_cluster::Error as Cluster;
+use sonde_model::ShardId;
+
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// MongoDB's named codes. The rest are only numbers there too, and stand beside their messages.
@@ -15,7 +21,7 @@ pub(crate) mod code {
     pub const INTERRUPTED: i32 = 11601;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ErrorKind {
     /// The pipeline is malformed, or cannot be applied to a value that it met.
     Invalid,
@@ -35,12 +41,22 @@ pub enum ErrorKind {
     Internal,
 }
 
-#[derive(Clone, Debug, thiserror::Error)]
+/// A reason to hope that another attempt at a query will do better.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Setback {
+    Unreachable,
+    OldMap,
+    /// The replica stops by itself, and another takes over. It is yet to be named.
+    Damage,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
     code: i32,
     message: String,
+    setback: Option<Setback>,
 }
 
 impl Error {
@@ -54,7 +70,7 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, code: i32, message: impl Into<String>) -> Self {
-        Self { kind, code, message: message.into() }
+        Self { kind, code, message: message.into(), setback: None }
     }
 
     pub(crate) fn invalid(code: i32, message: impl Into<String>) -> Self {
@@ -76,17 +92,57 @@ impl Error {
     pub(crate) fn internal(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Internal, code::INTERNAL, message)
     }
+
+    fn set_back(setback: Setback, message: String) -> Self {
+        let error = Self::new(ErrorKind::Unavailable, code::HOST_UNREACHABLE, message);
+        Self { setback: Some(setback), ..error }
+    }
+
+    pub(crate) fn unreachable(shards: &[ShardId], why: impl Display) -> Self {
+        let names = Vec::from_iter(shards.iter().map(|shard| format!("shard {shard}"))).join(", ");
+        let verb = if shards.len() == 1 { "is" } else { "are" };
+        let message = format!("{names} {verb} not available ({why}); see `sonde status`");
+        Self::set_back(Setback::Unreachable, message)
+    }
+
+    /// For one attempt to open a shard.
+    pub(crate) fn of_read(error: Cluster) -> Self {
+        match error {
+            Cluster::Unavailable(why) | Cluster::OutcomeUnknown(why) => {
+                Self::set_back(Setback::Unreachable, why)
+            }
+            Cluster::Stale(why) => Self::set_back(Setback::OldMap, why),
+            other => other.into(),
+        }
+    }
+
+    /// Names the shard, if its replica is at fault.
+    pub(crate) fn at(self, shard: ShardId) -> Self {
+        if self.setback == Some(Setback::Damage) { Self::unreachable(&[shard], self) } else { self }
+    }
+
+    /// What to tell the router's retries, if another attempt may help.
+    pub(crate) fn setback(&self) -> Option<Cluster> {
+        Some(match self.setback? {
+            Setback::OldMap => Cluster::Stale(self.message.clone()),
+            Setback::Unreachable | Setback::Damage => Cluster::Unavailable(self.message.clone()),
+        })
+    }
+
+    /// The same, once there is no time for another attempt.
+    pub(crate) fn settled(self) -> Self {
+        Self { setback: None, ..self }
+    }
 }
 
 impl From<sonde_engine::Error> for Error {
     fn from(error: sonde_engine::Error) -> Self {
-        Self::internal(error.to_string())
+        Self::set_back(Setback::Damage, error.to_string())
     }
 }
 
-impl From<sonde_cluster::Error> for Error {
-    fn from(error: sonde_cluster::Error) -> Self {
-        use sonde_cluster::Error as Cluster;
+impl From<Cluster> for Error {
+    fn from(error: Cluster) -> Self {
         let (kind, code) = match error {
             Cluster::Invalid(_) => (ErrorKind::Invalid, code::BAD_VALUE),
             Cluster::NotFound(_) => (ErrorKind::NotFound, 26),

@@ -7,7 +7,7 @@
 //!
 //! Four modules define the language, a document at a time: `expression`, `filter`, `accumulator`
 //! and `stage`. Whatever they answer is the answer. `plan` picks the shards and divides the stages
-//! between them and the merger, and `run` gives each part a thread. `scan` is the fast way through
+//! between them and the merger, and `run` gives each part a thread on its node. `scan` is the fast way through
 //! a shard's readings: hourly summaries, then 5-minute summaries, then columns. Each step takes
 //! only what it can answer exactly, and leaves the rest to the next.
 //! `output` stores results for `$merge` and `$out`, and `job` keeps them current, window by window.
@@ -25,6 +25,7 @@ mod error;
 mod expression;
 mod filter;
 mod job;
+mod lifetime;
 mod memory;
 mod output;
 mod plan;
@@ -48,10 +49,11 @@ pub use job::{JobSettings, JobStatus, Jobs};
 pub use run::Cursor;
 
 use expression::Variables;
+use lifetime::TimeLimit;
 use memory::Budget;
 use output::Output;
-use plan::Plan;
-use run::{Context, Threads};
+use plan::Work;
+use run::{Owned, Terms, Threads};
 
 /// How long a query's results wait for a reader that takes none. It is MongoDB's cursor timeout.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -76,14 +78,10 @@ impl Request {
         let (variables, timeout, deadline, read_from) = Default::default();
         Self { collection, pipeline, variables, timeout, deadline, read_from }
     }
-
-    fn bind(&self) -> Result<Variables, Error> {
-        let now = Some(bson::DateTime::now().into());
-        Variables::default().with_constant("NOW", now).with_let(&self.variables)
-    }
 }
 
-/// Runs a node's queries. Together they may hold a quarter of its memory.
+/// Runs a node's queries, and as a [`sonde_cluster::Service`] the parts of other nodes' queries that
+/// read its shards. Together they may hold a quarter of its memory.
 #[derive(Clone)]
 pub struct Queries {
     router: Router,
@@ -115,8 +113,8 @@ impl Queries {
     /// Starts a query, which sees every write acknowledged before the call. One that ends in
     /// `$merge` or `$out` returns once its results are durable, with none left in the cursor.
     pub async fn aggregate(&self, request: Request) -> Result<Cursor, Error> {
-        let (plan, output) = self.plan(&request).await?;
-        let mut cursor = run::start(plan, self.context(&request, false)).await?;
+        let (context, work, output) = self.prepare(request, false).await?;
+        let mut cursor = Cursor::open(context, work).await?;
         if let Some(output) = output {
             output.write(&mut cursor, self).await?;
         }
@@ -125,41 +123,52 @@ impl Queries {
 
     /// Runs a query to its end, and describes its plan and what it read. It stores nothing.
     pub async fn explain(&self, request: Request) -> Result<Document, Error> {
-        let (plan, output) = self.plan(&request).await?;
-        let mut description = plan.describe();
+        let last = request.pipeline.last().cloned();
+        let (context, work, output) = self.prepare(request, true).await?;
+        let (mut description, measurements) = Cursor::open(context, work).await?.explain().await?;
         if let (Some(_), Ok(stages)) = (output, description.get_array_mut("mergerPart")) {
-            stages.extend(request.pipeline.last().cloned());
+            stages.extend(last);
         }
-        description.extend(run::measure(plan, self.context(&request, true)).await?);
+        description.extend(measurements);
         Ok(description)
     }
 
-    /// The plan for all of a pipeline but a last `$merge` or `$out`, and that stage.
-    async fn plan(&self, request: &Request) -> Result<(Plan, Option<Output>), Error> {
-        let (request, router) = (request.clone(), self.router.clone());
-        // Planning folds constants, which can be as much work as any expression.
-        let plan = move || {
-            let (Request { collection, pipeline, .. }, variables) = (&request, request.bind()?);
-            let output = pipeline.last().map(|last| Output::parse(last, collection, &variables));
-            let output = output.transpose()?.flatten();
-            let stages = &pipeline[..pipeline.len() - usize::from(output.is_some())];
-            Ok((Plan::new(collection, stages, &variables, &router)?, output))
-        };
-        self.threads.run(plan).await?
+    /// Finds what is wrong with a query, short of running it.
+    async fn check(&self, request: Request) -> Result<(), Error> {
+        let (context, work, _) = self.prepare(request, false).await?;
+        run::plan(&context, &Arc::new(work)).await.map(drop)
     }
 
-    /// Starts a query that has no output stage.
-    async fn read(&self, request: &Request) -> Result<Cursor, Error> {
-        run::start(self.plan(request).await?.0, self.context(request, false)).await
+    /// Starts the clock, binds the variables, and sets a last `$merge` or `$out` apart.
+    async fn prepare(
+        &self,
+        request: Request,
+        is_explained: bool,
+    ) -> Result<(Owned, Work, Option<Output>), Error> {
+        let Request { collection, mut pipeline, variables, timeout, deadline, read_from } = request;
+        let limit = timeout.and_then(|given| TimeLimit::from_now(given, given));
+        let terms = Terms { limit, deadline, read_from, is_explained };
+        let context = Owned::new(self, collection.clone(), terms);
+        let now = Some(bson::DateTime::now().into());
+        let bound = Variables::within(context.lifetime.clone()).with_constant("NOW", now);
+        if variables.is_empty() && pipeline.last().and_then(Output::stage).is_none() {
+            return Ok((context, Work::Pipeline(pipeline, bound), None));
+        }
+        // Both evaluate expressions.
+        let bind = move || -> Result<_, Error> {
+            let bound = bound.with_let(&variables)?;
+            let output = pipeline.last().map(|last| Output::parse(last, &collection, &bound));
+            let output = output.transpose()?.flatten();
+            pipeline.truncate(pipeline.len() - usize::from(output.is_some()));
+            Ok((Work::Pipeline(pipeline, bound), output))
+        };
+        let (work, output) = self.threads.run(bind).await??;
+        Ok((context, work, output))
     }
 
     /// A summary of each device's readings within `time`.
     async fn summarise(&self, collection: &Namespace, time: TimeRange) -> Result<Cursor, Error> {
-        let plan = Plan::summary_by_device(collection, time, &self.router);
-        run::start(plan, Context::new(self, collection.clone(), None, false)).await
-    }
-
-    fn context(&self, request: &Request, explained: bool) -> Context {
-        Context::new(self, request.collection.clone(), request.timeout, explained)
+        let context = Owned::new(self, collection.clone(), Terms::default());
+        Cursor::open(context, Work::SummaryByDevice(time)).await
     }
 }

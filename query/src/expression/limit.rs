@@ -11,8 +11,8 @@ use crate::value::footprint;
 const MAX_BYTES: usize = 100 << 20;
 /// Twice what can be stored. Values are cloned, compared and dropped by recursion.
 const MAX_DEPTH: usize = 200;
-/// The bytes that may pass through one evaluation. It ends nested loops that nobody watches, such
-/// as those that are folded to constants.
+/// The bytes that may pass through one evaluation. It ends nested loops in a query that has no
+/// time limit.
 const MAX_WORK: u64 = 64 << 30;
 /// So many bytes pass in about a millisecond.
 const WORK_BETWEEN_CHECKS: u64 = 1 << 20;
@@ -22,7 +22,7 @@ const EXCEEDED_MEMORY_LIMIT: i32 = 146;
 /// Fails once the query that an expression serves has ended.
 pub type Watch<'a> = &'a dyn Fn() -> Result<()>;
 
-pub const UNWATCHED: Watch<'static> = &|| Ok(());
+pub(super) const UNWATCHED: Watch<'static> = &|| Ok(());
 
 /// Measures values that are held together.
 #[derive(Default)]

@@ -13,7 +13,7 @@ mod variable;
 
 use bson::{Bson, Document};
 
-pub use limit::{UNWATCHED, Watch};
+pub use limit::Watch;
 pub use operators::{Arithmetic, Operator, Shortcut};
 pub use variable::{Scope, Variable, Variables};
 

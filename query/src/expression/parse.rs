@@ -4,7 +4,7 @@ use bson::{Bson, Document};
 
 use super::binding::{self, Binding};
 use super::operators::GET_FIELD;
-use super::{Expr, Scope, Variable, Variables, operators, variable};
+use super::{Expr, Variable, Variables, operators, variable};
 use crate::error::{Error, ErrorKind, Result};
 use crate::value::{FieldPath, footprint};
 
@@ -41,10 +41,10 @@ impl Expr {
         if !self.is_closed(variables.depth()) {
             return Ok(self);
         }
-        match self.evaluate(&Scope::of(&Document::new())) {
+        match variables.evaluate(&self) {
             Ok(Some(value)) if self.computes() && footprint(&value) > MAX_FOLDED_BYTES => Ok(self),
             Ok(value) => Ok(Self::Constant(value)),
-            Err(_) if variables.is_in_branch() => Ok(self),
+            Err(_) if variables.is_in_branch() => variables.check().map(|()| self),
             Err(error) => Err(error),
         }
     }

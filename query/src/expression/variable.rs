@@ -10,6 +10,7 @@ use bson::{Bson, Document};
 use super::Expr;
 use super::limit::{Hold, Ledger, Meter, UNWATCHED, Watch};
 use crate::error::{Error, Result, code};
+use crate::lifetime::Lifetime;
 use crate::value::{FieldPath, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,9 +31,29 @@ pub struct Variables {
     locals: Vec<String>,
     /// Whether what is parsed here might never be evaluated.
     in_branch: bool,
+    /// That of the query, which folding must not outlast.
+    lifetime: Option<Arc<Lifetime>>,
 }
 
 impl Variables {
+    pub fn within(lifetime: Arc<Lifetime>) -> Self {
+        Self { lifetime: Some(lifetime), ..Self::default() }
+    }
+
+    /// Fails once their query has ended.
+    pub fn check(&self) -> Result<()> {
+        self.lifetime.as_ref().map_or(Ok(()), |lifetime| lifetime.check())
+    }
+
+    /// The value of an expression that reads no document.
+    pub fn evaluate(&self, expr: &Expr) -> Result<Value> {
+        expr.evaluate(&Scope::watched(&Document::new(), &|| self.check())?)
+    }
+
+    pub fn constants(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.constants.iter().map(|(name, value)| (name.as_str(), &**value))
+    }
+
     pub fn with_constant(mut self, name: &str, value: Value) -> Self {
         self.constants.push((name.into(), Arc::new(value)));
         self
@@ -48,7 +69,7 @@ impl Variables {
                 let message = format!("the variable {name} reads a field; give it a value");
                 return Err(Error::invalid(4890500, message));
             }
-            let value = expr.evaluate(&Scope::of(&Document::new()))?;
+            let value = variables.evaluate(&expr)?;
             meter.add(value.as_ref())?;
             Ok(variables.with_constant(name, value))
         })

@@ -170,7 +170,7 @@ impl Runner {
         let from = self.collection(&self.job.from)?;
         let time_field = from.spec.as_ref().map_or("", |spec| &spec.time_field);
         let mut rows = match self.settings.request(&from.name, time_field, window) {
-            Some(request) => self.queries.read(&request).await?,
+            Some(request) => self.queries.aggregate(request).await?,
             None => self.queries.summarise(&from.name, window.time()).await?,
         };
         let mut draft = self.queries.router.draft(&*self.collection(&self.job.into)?)?;

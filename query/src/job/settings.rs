@@ -53,7 +53,7 @@ impl JobSettings {
             );
         }
         match self.request(from, "time", window) {
-            Some(request) => queries.plan(&request).await.map(drop),
+            Some(request) => queries.check(request).await,
             None => Ok(()),
         }
     }

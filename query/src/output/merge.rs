@@ -8,11 +8,13 @@ use sonde_model::{Namespace, key, order};
 
 use super::target::Target;
 use super::{DUPLICATE_KEY, with_id_first};
+use crate::Queries;
 use crate::error::{Error, Result};
+use crate::expression::Variables;
+use crate::plan::Work;
 use crate::run::Cursor;
 use crate::stage::Update;
 use crate::value::{FieldPath, document_footprint};
-use crate::{Queries, Request};
 
 /// Matching on fields other than `_id` reads the whole target for each batch, so they are large.
 const BATCH_BYTES: usize = 8 << 20;
@@ -44,14 +46,25 @@ type Matches = HashMap<Vec<u8>, (Document, bool)>;
 
 impl Merge {
     pub async fn write(self, results: &mut Cursor, queries: &Queries) -> Result<()> {
-        let target = Arc::new(Target::open(&self.into, self.on.clone(), queries).await?);
+        let target = Arc::new(Target::open(&self.into, self.on.clone(), results.context()).await?);
         let (merge, mut batch, mut bytes) = (Arc::new(self), Vec::new(), 0);
-        while let Some(documents) = results.next_batch().await? {
+        let mut has_written = false;
+        loop {
+            let documents = match results.next_batch().await {
+                Ok(Some(documents)) => documents,
+                Ok(None) => break,
+                Err(error) if has_written => return Err(error),
+                Err(_) => {
+                    results.recover().await?;
+                    (batch, bytes) = (Vec::new(), 0);
+                    continue;
+                }
+            };
             bytes += documents.iter().map(document_footprint).sum::<usize>();
             batch.extend(documents);
             if bytes >= BATCH_BYTES {
                 merge.write_batch(std::mem::take(&mut batch), &target, queries).await?;
-                bytes = 0;
+                (bytes, has_written) = (0, true);
             }
         }
         if batch.is_empty() { Ok(()) } else { merge.write_batch(batch, &target, queries).await }
@@ -72,8 +85,9 @@ impl Merge {
         if !target.holds_readings() && target.on.iter().any(|path| path.as_str() == "_id") {
             results = results.into_iter().map(with_id_first).collect::<Result<_>>()?;
         }
-        let _turn = queries.merge_turn.lock().await;
-        let mut matches = self.fetch(&results, &target.on, queries).await?;
+        let turn = async { Ok(queries.merge_turn.lock().await) };
+        let _turn = target.context.lifetime.in_time(turn).await?;
+        let mut matches = self.fetch(&results, target).await?;
         let (merge, shared) = (self.clone(), target.clone());
         let resolve = move || {
             // As in MongoDB, what came before a failure is stored.
@@ -86,20 +100,16 @@ impl Merge {
     }
 
     /// The stored documents that `results` match.
-    async fn fetch(
-        &self,
-        results: &[Document],
-        on: &[FieldPath],
-        queries: &Queries,
-    ) -> Result<Matches> {
+    async fn fetch(&self, results: &[Document], target: &Target) -> Result<Matches> {
+        let (on, context) = (&target.on, target.context.target(self.into.clone()));
         let among = |path: &FieldPath| {
             let values: Vec<Bson> =
                 results.iter().filter_map(|new| on_value(new, path).ok()).collect();
             (path.as_str().to_owned(), bson!({ "$in": values }))
         };
         let filter: Document = on.iter().map(among).collect();
-        let request = Request::new(self.into.clone(), vec![doc! { "$match": filter }.into()]);
-        let mut stored = queries.read(&request).await?;
+        let work = Work::Pipeline(vec![doc! { "$match": filter }.into()], Variables::default());
+        let mut stored = Cursor::open(context, work).await?;
         let wanted: foldhash::HashSet<_> =
             results.iter().filter_map(|new| on_key(new, on).ok()).collect();
         let mut matches = Matches::default();
@@ -142,7 +152,9 @@ impl Merge {
             }
             WhenMatched::Replace => new,
             WhenMatched::Merge => old.clone().into_iter().chain(new).collect(),
-            WhenMatched::Update(update) => update.apply(old.clone(), &new)?,
+            WhenMatched::Update(update) => {
+                update.apply(old.clone(), &new, &|| target.context.check())?
+            }
         };
         let immutable = |what: &str| {
             Error::invalid(66, format!("$merge cannot change {what} of a document of {into}"))

@@ -26,14 +26,14 @@ impl Output {
     pub async fn write(self, results: &mut Cursor, queries: &Queries) -> Result<()> {
         match self {
             Self::Merge(merge) => merge.write(results, queries).await,
-            Self::Replace(name) => replace(&name, results, queries).await,
+            Self::Replace(name) => replace(&name, results).await,
         }
     }
 }
 
-async fn replace(name: &Namespace, results: &mut Cursor, queries: &Queries) -> Result<()> {
-    let router = &queries.router;
-    if let Some(job) = router.catalog().job_into(name) {
+async fn replace(name: &Namespace, results: &mut Cursor) -> Result<()> {
+    let router = results.context().router.clone();
+    if let Some(job) = router.refresh().await.job_into(name) {
         let message =
             format!("{name} is the output of the job {:?}; name another in $out", job.name);
         return Err(Error::invalid(20, message));

@@ -4,12 +4,12 @@ use bson::{Bson, Document};
 use sonde_model::{Batch, BatchBuilder, MILLI_NANOS, Namespace, ReadingsSpec};
 
 use super::with_id_first;
-use crate::Queries;
 use crate::error::{Error, Result, code};
+use crate::run::Context;
 use crate::value::FieldPath;
 
 pub(super) struct Target {
-    queries: Queries,
+    pub context: Context,
     name: Namespace,
     /// `None` for a plain collection, which the first write creates if it is missing.
     spec: Option<ReadingsSpec>,
@@ -20,14 +20,14 @@ impl Target {
     pub async fn open(
         name: &Namespace,
         on: Option<Vec<FieldPath>>,
-        queries: &Queries,
+        context: &Context,
     ) -> Result<Self> {
-        let collection = queries.router.catalog().collection(name).cloned();
-        let (queries, name) = (queries.clone(), name.clone());
+        let collection = context.router.find(name).await?;
+        let (context, name) = (context.clone(), name.clone());
         let Some((collection, spec)) = collection.as_ref().and_then(|c| Some((c, c.spec.clone()?)))
         else {
             let on = on.unwrap_or_else(|| vec![FieldPath::lenient("_id")]);
-            return Ok(Self { queries, name, spec: None, on });
+            return Ok(Self { context, name, spec: None, on });
         };
         let fields: Vec<&String> = spec.device_fields.iter().chain([&spec.time_field]).collect();
         let identity: Vec<FieldPath> = fields.iter().map(|name| FieldPath::lenient(name)).collect();
@@ -40,14 +40,14 @@ impl Target {
             return Err(Error::invalid(51183, message));
         }
         // A result would land beside such a reading, which would then count twice.
-        if queries.router.has_fine_times(collection).await? {
+        if context.router.has_fine_times(collection).await? {
             let message = format!(
                 "{name} has times finer than the milliseconds that pipelines see, so $merge cannot \
                  match its readings; merge into another collection"
             );
             return Err(Error::invalid(code::BAD_VALUE, message));
         }
-        Ok(Self { queries, name, spec: Some(spec), on: identity })
+        Ok(Self { context, name, spec: Some(spec), on: identity })
     }
 
     pub fn holds_readings(&self) -> bool {
@@ -59,7 +59,7 @@ impl Target {
         if documents.is_empty() {
             return Ok(());
         }
-        let Queries { router, threads, .. } = &self.queries;
+        let Context { router, threads, .. } = &self.context;
         let collection = router.ensure_collection(&self.name, self.spec.clone()).await?;
         let Some(spec) = self.spec.clone() else {
             let documents = documents.into_iter().map(with_id_first).collect::<Result<_>>()?;

@@ -1,9 +1,9 @@
 //! Plans whose rows are summaries: the `.buckets` view, and a job's default output.
 
 use sonde_cluster::Router;
-use sonde_model::{BUCKET_NANOS, DeviceSet, Namespace, ReadingsSpec, Span, TimeRange};
+use sonde_model::{BUCKET_NANOS, DeviceSet, ReadingsSpec, Span, TimeRange};
 
-use super::{Input, Merge, Plan, Readings, ShardPart, Step, selection};
+use super::{Input, Merge, Plan, Readings, Recipe, ShardPart, Step, selection};
 use crate::filter::Filter;
 use crate::value::{FieldPath, Needs};
 
@@ -16,18 +16,10 @@ pub enum Grain {
     Whole,
 }
 
-/// The collection that a name is the `.buckets` view of.
-pub(super) fn viewed(name: &Namespace) -> Option<Namespace> {
-    name.as_str().strip_suffix(".buckets")?.parse().ok()
-}
-
 impl Plan {
-    /// A row for each device with readings in `time`, in order of device:
-    /// `{_id: device, count, <field>: {count, sum, min, max, avg}}`. With several device fields,
-    /// `_id` is a document of them. A missing or plain collection gives no rows.
-    pub fn summary_by_device(name: &Namespace, time: TimeRange, router: &Router) -> Self {
-        let (catalog, devices, mut needs) = (router.catalog(), DeviceSet::all(), Needs::default());
-        let collection = catalog.collection(name).filter(|found| found.spec.is_some());
+    pub(super) fn summary_by_device(recipe: Recipe, time: TimeRange, router: &Router) -> Self {
+        let (devices, mut needs) = (DeviceSet::all(), Needs::default());
+        let collection = recipe.subject.collection.as_ref().filter(|found| found.spec.is_some());
         let spec = collection.and_then(|found| found.spec.clone()).unwrap_or_default();
         let targets = collection.map(|found| router.target(found, &devices, time));
         needs.add_everything();
@@ -43,6 +35,7 @@ impl Plan {
             },
             merge: Merge::ByRank,
             merger_part: Vec::new(),
+            recipe,
         }
     }
 }

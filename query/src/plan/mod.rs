@@ -4,6 +4,7 @@ mod digest;
 mod explain;
 mod ids;
 mod pushdown;
+mod recipe;
 mod rewrite;
 mod selection;
 mod split;
@@ -11,14 +12,14 @@ mod substitute;
 
 use bson::Bson;
 use sonde_cluster::Router;
-use sonde_model::{CollectionId, DeviceSet, KeyRange, Namespace, ReadingsSpec, ShardId, TimeRange};
+use sonde_model::{CollectionId, DeviceSet, KeyRange, ReadingsSpec, ShardId, TimeRange};
 
 pub use digest::{BUCKET_START, Grain};
 pub use ids::Ids;
+pub use recipe::{Recipe, Subject, Work};
 pub use selection::times;
 
 use crate::error::Result;
-use crate::expression::Variables;
 use crate::filter::Filter;
 use crate::stage::{Group, Sort, Stage, parse_pipeline};
 use crate::value::Needs;
@@ -27,6 +28,7 @@ use crate::value::Needs;
 const FEW_BLOCKS: usize = 500;
 
 pub struct Plan {
+    pub recipe: Recipe,
     /// `None` if the collection does not exist.
     pub collection: Option<CollectionId>,
     pub targets: Vec<(ShardId, Vec<KeyRange>)>,
@@ -120,30 +122,28 @@ impl Step {
 }
 
 impl Plan {
-    pub fn new(
-        name: &Namespace,
-        pipeline: &[Bson],
-        variables: &Variables,
-        router: &Router,
-    ) -> Result<Self> {
+    /// The router only does the arithmetic of chunks here. Its catalog is not consulted.
+    pub fn new(recipe: Recipe, router: &Router) -> Result<Self> {
+        let (pipeline, variables) = match &*recipe.work {
+            Work::Pipeline(pipeline, variables) => (pipeline, variables),
+            &Work::SummaryByDevice(time) => {
+                return Ok(Self::summary_by_device(recipe, time, router));
+            }
+        };
         let stages = parse_pipeline(pipeline, variables)?.into_iter().zip(pipeline);
         let steps = stages.map(|(stage, source)| Step { stage, source: vec![source.clone()] });
         let mut steps = rewrite::simplify(steps);
         let (mut filter, filter_source) = rewrite::take_filter(&mut steps);
 
-        let catalog = router.catalog();
-        let viewed = digest::viewed(name);
-        let collection = match &viewed {
-            Some(viewed) => catalog.collection(viewed).filter(|found| found.spec.is_some()),
-            None => catalog.collection(name),
-        };
+        let Subject { collection, is_view, is_job_output } = &recipe.subject;
+        let collection = collection.as_ref();
         let mut spec = collection.and_then(|collection| collection.spec.as_ref());
-        let input = match (spec.take_if(|_| viewed.is_some()), spec) {
+        let input = match (spec.take_if(|_| *is_view), spec) {
             (Some(spec), _) => {
                 Input::Digest(Readings::of_buckets(spec, &filter, &steps), Grain::Bucket)
             }
             (_, Some(spec)) => Input::Readings(Readings::new(spec, &mut filter, &mut steps)),
-            _ => Input::Documents(Ids::new(&filter, catalog.job_into(name).is_some())),
+            _ => Input::Documents(Ids::new(&filter, *is_job_output)),
         };
         let targets = collection.map_or_else(Vec::new, |collection| match input.readings() {
             Some(readings) => router.target(collection, &readings.devices, readings.time),
@@ -151,7 +151,8 @@ impl Plan {
         });
         let (steps, merge, merger_part) = split::split(steps, spec, targets.len());
         let shard_part = ShardPart { input, filter, filter_source, steps };
-        Ok(Self { collection: collection.map(|c| c.id), targets, shard_part, merge, merger_part })
+        let collection = collection.map(|found| found.id);
+        Ok(Self { recipe, collection, targets, shard_part, merge, merger_part })
     }
 
     /// The `$group` that the shards start and the merger finishes.

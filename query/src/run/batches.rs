@@ -12,7 +12,7 @@ use super::{Context, threads};
 use crate::error::{Error, ErrorKind, Result};
 
 /// How often a sender that is kept waiting asks whether its query should go on.
-const CHECK_EVERY: Duration = Duration::from_millis(100);
+pub const CHECK_EVERY: Duration = Duration::from_millis(100);
 const CURSOR_NOT_FOUND: i32 = 43;
 const MAX_ITEMS: usize = 1_000;
 const MAX_BYTES: usize = 1 << 20;
@@ -101,6 +101,10 @@ impl<T> Receiver<T> {
         let Some(channel) = &mut self.channel else { return Ok(None) };
         let received = channel.recv().await;
         self.unpack(received)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.channel.is_none()
     }
 
     /// The items one by one, for a thread that may block.

@@ -1,99 +1,135 @@
 //! What the threads of one query share.
 
+use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use sonde_cluster::Router;
+use sonde_cluster::{ReadFrom, Router};
 use sonde_model::Namespace;
 
 use super::meter::Meter;
 use super::threads::Threads;
 use crate::Queries;
-use crate::error::{Error, ErrorKind, Result, code};
+use crate::error::{Error, Result};
+use crate::lifetime::{Lifetime, TimeLimit};
 use crate::memory::Budget;
+use crate::plan::Subject;
 
-const MAX_TIME_EXPIRED: i32 = 50;
+/// What a caller chooses about how its query runs.
+#[derive(Clone, Copy, Default)]
+pub struct Terms {
+    pub limit: Option<TimeLimit>,
+    /// Until when it waits for shards.
+    pub deadline: Option<Instant>,
+    pub read_from: ReadFrom,
+    pub is_explained: bool,
+}
 
+#[derive(Clone)]
 pub struct Context {
+    /// It retries until the deadline or the time limit, whichever is first.
     pub(crate) router: Router,
     /// The collection that the query runs on.
     pub(crate) collection: Namespace,
     pub budget: Budget,
     /// Shared with its subqueries.
     pub meter: Arc<Meter>,
-    pub(super) threads: Threads,
-    /// When the query must end, and how long it was given.
-    pub(super) deadline: Option<(Instant, Duration)>,
+    pub lifetime: Arc<Lifetime>,
+    pub(crate) threads: Threads,
+    pub(super) deadline: Option<Instant>,
+    pub(super) read_from: ReadFrom,
     /// How long its results wait for their reader. `None` for a subquery, which ends with its query.
     pub(super) patience: Option<Duration>,
+    /// Its reader is one of the query threads, and so can do its planning.
+    pub(super) has_thread: bool,
     /// Why the query failed, in case its reader was too far behind to be told.
     pub(super) failure: OnceLock<Error>,
-    /// The node's flag, those of the queries that this one is part of, and its own.
-    stopped: Vec<Arc<AtomicBool>>,
+    /// The cached catalog is known to show all that was done before the outermost query began.
+    is_synced: Arc<AtomicBool>,
+}
+
+/// A context that is stopped when this is dropped.
+pub struct Owned(pub(super) Arc<Context>);
+
+impl Deref for Owned {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.0
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        self.lifetime.stop();
+    }
+}
+
+impl Owned {
+    pub fn new(queries: &Queries, collection: Namespace, terms: Terms) -> Self {
+        let Terms { limit, deadline, read_from, is_explained } = terms;
+        let ends = deadline.into_iter().chain(limit.map(|limit| limit.end));
+        Self(Arc::new(Context {
+            router: queries.router.until(ends.min()),
+            collection,
+            budget: queries.budget.for_query(),
+            meter: Arc::new(Meter::new(is_explained)),
+            lifetime: Arc::new(Lifetime::new(limit, queries.threads.stopping.clone())),
+            threads: queries.threads.clone(),
+            deadline,
+            read_from,
+            patience: Some(queries.patience),
+            has_thread: false,
+            failure: OnceLock::new(),
+            is_synced: Arc::default(),
+        }))
+    }
 }
 
 impl Context {
-    pub fn new(
-        queries: &Queries,
-        collection: Namespace,
-        timeout: Option<Duration>,
-        explained: bool,
-    ) -> Self {
-        Self {
-            router: queries.router.clone(),
-            collection,
-            budget: queries.budget.for_query(),
-            meter: Arc::new(Meter::new(explained)),
-            threads: queries.threads.clone(),
-            deadline: timeout.and_then(|given| Some((Instant::now().checked_add(given)?, given))),
-            patience: Some(queries.patience),
-            failure: OnceLock::new(),
-            stopped: vec![queries.threads.stopping.clone(), Arc::default()],
-        }
+    /// Something that shares this query's bounds, and ends with it.
+    fn part(&self) -> Self {
+        Self { lifetime: Arc::new(self.lifetime.part()), failure: OnceLock::new(), ..self.clone() }
     }
 
-    /// For a subquery, which shares this query's bounds and counts.
-    pub(crate) fn within(&self, collection: Namespace) -> Self {
-        Self {
-            router: self.router.clone(),
-            collection,
-            budget: self.budget.clone(),
-            meter: self.meter.clone(),
-            threads: self.threads.clone(),
-            deadline: self.deadline,
-            patience: None,
-            failure: OnceLock::new(),
-            stopped: self.stopped.iter().cloned().chain([Arc::default()]).collect(),
+    /// For one attempt. What an earlier one read is not counted.
+    pub(super) fn attempt(&self) -> Owned {
+        let mut attempt = self.part();
+        if self.patience.is_some() {
+            attempt.meter = Arc::new(Meter::new(self.meter.is_explained));
         }
+        Owned(Arc::new(attempt))
     }
 
-    pub(super) fn stop(&self) {
-        self.stopped.last().inspect(|own| own.store(true, Relaxed));
+    /// For a stage's subquery, which shares this query's counts too.
+    pub(super) fn within(&self, collection: Namespace) -> Owned {
+        Owned(Arc::new(Self { collection, patience: None, has_thread: true, ..self.part() }))
+    }
+
+    /// For reading what the query's output is about to change.
+    pub(crate) fn target(&self, collection: Namespace) -> Owned {
+        let read_from = ReadFrom::Primary;
+        Owned(Arc::new(Self { collection, patience: None, read_from, ..self.part() }))
+    }
+
+    /// Resolves the name as [`Router::find`] does, but asks the catalog once at most for a query
+    /// and all its subqueries.
+    pub(super) async fn subject(&self) -> Result<Subject> {
+        let is_synced = self.is_synced.load(Relaxed);
+        let cached = Subject::of(&self.collection, &self.router.catalog());
+        if cached.has_chunks() || is_synced {
+            return Ok(cached);
+        }
+        let catalog = self.router.sync().await;
+        self.check()?;
+        let subject = Subject::of(&self.collection, &*catalog?);
+        self.is_synced.store(true, Relaxed);
+        Ok(subject)
     }
 
     /// Fails once the query's time is up, or nobody wants its rows.
     pub fn check(&self) -> Result<()> {
-        if self.deadline.is_some_and(|(end, _)| Instant::now() >= end) {
-            return Err(self.expiry());
-        } else if self.stopped.iter().any(|flag| flag.load(Relaxed)) {
-            let message = "the query was cancelled";
-            return Err(Error::new(ErrorKind::Cancelled, code::INTERRUPTED, message));
-        }
-        Ok(())
-    }
-
-    /// Waits for `work` until the deadline at most.
-    pub(super) async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let Some((end, _)) = self.deadline else { return work.await };
-        tokio::time::timeout_at(end.into(), work).await.map_err(|_| self.expiry())?
-    }
-
-    fn expiry(&self) -> Error {
-        let given = self.deadline.map(|(_, given)| given).unwrap_or_default();
-        let message = format!(
-            "the query exceeded its time limit of {given:?}; narrow it, or allow it longer"
-        );
-        Error::new(ErrorKind::Deadline, MAX_TIME_EXPIRED, message)
+        self.lifetime.check()
     }
 }

@@ -6,6 +6,7 @@ use sonde_model::{KeyRange, key, value};
 
 use super::Context;
 use crate::error::{Error, Result};
+use crate::expression::Scope;
 use crate::filter::Filter;
 use crate::plan::Ids;
 use crate::stage::{Row, Rows};
@@ -18,12 +19,12 @@ pub fn rows<'a>(
     context: &'a Context,
 ) -> Result<Rows<'a>> {
     let row = move |stored: Result<Vec<u8>, sonde_engine::Error>| {
-        context.check()?;
         context.meter.documents.add(1);
         let document = value::parse_document(&stored?)
             .map_err(|why| Error::internal(format!("a stored document is damaged: {why}")))?;
         let rank = |document: &Document| document.get("_id").map(key::of).unwrap_or_default();
-        Ok(filter.matches(&document)?.then(|| Row { rank: rank(&document), document }))
+        let matches = filter.matches_in(&Scope::watched(&document, &|| context.check())?)?;
+        Ok(matches.then(|| Row { rank: rank(&document), document }))
     };
     let first_id = |range: &KeyRange| context.check().and_then(|()| Ok(snapshot.first_id(range)?));
     let ranges = ids.ranges(filter, first_id)?;

@@ -3,11 +3,11 @@
 use bson::Bson;
 use tokio::runtime::Handle;
 
-use super::Context;
+use super::{Context, Cursor};
 use crate::error::{Error, Result};
 use crate::expression::Variables;
 use crate::memory::Budget;
-use crate::plan::Plan;
+use crate::plan::Work;
 use crate::stage::{Documents, Host};
 
 impl Host for Context {
@@ -27,12 +27,16 @@ impl Host for Context {
     ) -> Result<Documents> {
         let name = format!("{}.{collection}", self.collection.database()).parse();
         let name = name.map_err(|why| Error::invalid(73, format!("{why}")))?;
-        let plan = Plan::new(&name, pipeline, variables, &self.router)?;
-        let context = self.within(name);
+        let work = Work::Pipeline(pipeline.into(), variables.clone());
         self.meter.subqueries.add(1);
         let runtime = Handle::current();
-        let mut cursor = runtime.block_on(super::start(plan, context))?;
-        let batches = std::iter::from_fn(move || runtime.block_on(cursor.next_batch()).transpose());
+        let mut cursor = runtime.block_on(Cursor::open(self.within(name), work))?;
+        let mut has_failed = false;
+        let batches = std::iter::from_fn(move || {
+            let batch = (!has_failed).then(|| runtime.block_on(cursor.next_batch()))?;
+            has_failed = batch.is_err();
+            batch.transpose()
+        });
         Ok(Box::new(batches.flat_map(|batch| match batch {
             Ok(documents) => documents.into_iter().map(Ok).collect(),
             Err(error) => vec![Err(error)],

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bson::{Document, doc};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::shard::Output;
 
@@ -41,9 +42,41 @@ pub struct Meter {
     reasons: Mutex<BTreeSet<String>>,
 }
 
+/// What another node's meter has counted.
+#[derive(Serialize, Deserialize)]
+pub struct Counts {
+    counters: Vec<usize>,
+    reasons: BTreeSet<String>,
+}
+
 impl Meter {
     pub(super) fn new(is_explained: bool) -> Self {
         Self { is_explained, ..Self::default() }
+    }
+
+    fn counters(&self) -> [&Counter; 9] {
+        [
+            &self.hours,
+            &self.hourly_summaries,
+            &self.bucket_summaries,
+            &self.blocks_decoded,
+            &self.readings,
+            &self.documents,
+            &self.subqueries,
+            &self.rows_to_merger,
+            &self.bytes_to_merger,
+        ]
+    }
+
+    /// Starts again from nothing.
+    pub(super) fn take(&self) -> Counts {
+        let counters = self.counters().map(|counter| counter.0.swap(0, Relaxed)).into();
+        Counts { counters, reasons: std::mem::take(&mut self.reasons.lock()) }
+    }
+
+    pub(super) fn add(&self, counts: Counts) {
+        self.counters().iter().zip(counts.counters).for_each(|(own, count)| own.add(count));
+        counts.reasons.into_iter().for_each(|reason| self.note_raw(|| reason));
     }
 
     /// Records why summaries would not do.

@@ -1,11 +1,12 @@
 //! Runs a shard part on the shards of one lane.
 
 use bson::{Document, doc};
-use serde::{Deserialize, Serialize};
 use sonde_cluster::{ShardReader, ShardSnapshot};
+use sonde_model::ShardId;
 
 use super::{Context, documents, merger};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::expression::Scope;
 use crate::filter::Filter;
 use crate::plan::{Input, Merge, Plan, Step};
 use crate::scan::Scan;
@@ -14,7 +15,7 @@ use crate::stage::{Groups, PartialGroup, Row, Stage, apply_all};
 static NO_FILTER: Filter = Filter::And(Vec::new());
 
 /// What a shard sends to the merger.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub enum Output {
     Row(Row),
     Group(PartialGroup),
@@ -42,16 +43,20 @@ impl Output {
     }
 }
 
+/// Fails if any shard refuses.
+pub fn snapshots(lane: &[(ShardId, ShardReader)]) -> Result<Vec<(ShardId, ShardSnapshot<'_>)>> {
+    lane.iter().map(|(id, reader)| Ok((*id, reader.snapshot().map_err(Error::of_read)?))).collect()
+}
+
 /// Hands the shards' joined outputs to `consume`. They borrow snapshots, so they cannot be returned.
 pub fn run<T>(
     plan: &Plan,
-    lane: &[ShardReader],
+    snapshots: &[(ShardId, ShardSnapshot<'_>)],
     context: &Context,
     consume: impl FnOnce(Outputs<'_>) -> Result<T>,
 ) -> Result<T> {
     let part = &plan.shard_part;
-    let snapshots = lane.iter().map(ShardReader::snapshot).collect::<Result<Vec<_>, _>>()?;
-    let scans = snapshots.iter().map(|snapshot| {
+    let scans = snapshots.iter().map(|(_, snapshot)| {
         let (readings, filter) = match &part.input {
             Input::Readings(readings) => (readings, &part.filter),
             // The filter is of the summaries' documents, and not of the readings.
@@ -62,7 +67,11 @@ pub fn run<T>(
     });
     let scans: Vec<_> = scans.collect();
     let shards = snapshots.iter().zip(&scans);
-    let outputs = shards.map(|(snapshot, scan)| outputs(plan, snapshot, scan.as_ref(), context));
+    let outputs = shards.map(|((shard, snapshot), scan)| {
+        let named = move |error: Error| error.at(*shard);
+        let outputs = outputs(plan, snapshot, scan.as_ref(), context).map_err(named)?;
+        Ok(Box::new(outputs.map(move |output| output.map_err(named))) as Outputs<'_>)
+    });
     consume(merger::join(plan.merge, outputs.collect::<Result<_>>()?))
 }
 
@@ -78,7 +87,11 @@ fn outputs<'a>(
         (Input::Documents(ids), _) => documents::rows(snapshot, ids, &part.filter, context)?,
         (_, None) => Box::new(std::iter::empty()),
         (Input::Digest(_, grain), Some(scan)) => {
-            let keep = |row: Row| Ok(part.filter.matches(&row.document)?.then_some(row));
+            let keep = |row: Row| {
+                let watch = || context.check();
+                let matches = part.filter.matches_in(&Scope::watched(&row.document, &watch)?)?;
+                Ok(matches.then_some(row))
+            };
             Box::new(scan.digest(*grain)?.filter_map(move |row| row.and_then(keep).transpose()))
         }
         (Input::Readings(_), Some(scan)) => {
@@ -103,7 +116,9 @@ fn outputs<'a>(
     let finished = &steps[..steps.len() - usize::from(unfinished.is_some())];
     rows = apply_all(finished.iter().map(|step| &step.stage), rows, context)?;
     Ok(match unfinished {
-        Some(group) => partials(Groups::of(group, rows, budget)?, context),
+        Some(group) => {
+            partials(Groups::watched(group, rows, budget, &|| context.check())?, context)
+        }
         None => sent(rows.map(|row| row.map(Output::Row)), context),
     })
 }

@@ -10,13 +10,12 @@ use std::iter::Peekable;
 use bson::{Bson, Document, doc};
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
-use serde::{Deserialize, Serialize};
 use sonde_model::{Dictionary, key};
 
 use super::{Group, Row, Rows, Sort};
 use crate::accumulator::States;
 use crate::error::{Error, Result};
-use crate::expression::{Scope, UNWATCHED, Watch};
+use crate::expression::{Scope, Watch};
 use crate::memory::{Budget, Reservation};
 use crate::spill::{self, Runs, Sorted};
 use crate::value::{Scalar, compare_spellings};
@@ -25,18 +24,18 @@ use crate::value::{Scalar, compare_spellings};
 const FINISHING_BYTES: usize = 8 << 10;
 
 /// One group's unfinished states, on their way to the merger.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct PartialGroup {
     pub id: Bson,
     pub states: Vec<Bson>,
 }
 
 impl PartialGroup {
-    fn encode(self) -> Result<Vec<u8>> {
+    pub fn encode(self) -> Result<Vec<u8>> {
         spill::encode(&doc! { "id": self.id, "states": Bson::Array(self.states) })
     }
 
-    fn decode(bytes: &[u8]) -> Result<Self> {
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
         let mut fields = spill::decode(bytes)?.into_iter().map(|(_, value)| value);
         match (fields.next(), fields.next()) {
             (Some(id), Some(Bson::Array(states))) => Ok(Self { id, states }),
@@ -86,10 +85,6 @@ impl<'a> Groups<'a> {
             reservation: budget.reserve("$group"),
             spilled: None,
         }
-    }
-
-    pub fn of(group: &'a Group, input: Rows<'_>, budget: &Budget) -> Result<Self> {
-        Self::watched(group, input, budget, UNWATCHED)
     }
 
     pub fn watched(

@@ -25,7 +25,6 @@ mod window;
 use std::sync::Arc;
 
 use bson::{Bson, Document};
-use serde::{Deserialize, Serialize};
 
 pub use group::Group;
 pub use groups::{Groups, PartialGroup};
@@ -45,7 +44,7 @@ use facet::Facet;
 use lookup::Lookup;
 use unwind::Unwind;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Row {
     /// The row's place in its stream. No rank is another's prefix.
     pub rank: Vec<u8>,

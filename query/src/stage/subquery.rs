@@ -5,7 +5,7 @@ use bson::{Bson, doc};
 use super::bindings::{Bindings, mentions};
 use super::{Documents, Host, Row, apply_all, options, parse, reshape};
 use crate::error::{Error, Result, code};
-use crate::expression::{Expr, Scope, Variables};
+use crate::expression::{Expr, Variables};
 
 #[derive(Clone, Debug)]
 pub(super) struct Subquery {
@@ -87,7 +87,7 @@ fn run_on_listed(
     variables: &Variables,
     host: &dyn Host,
 ) -> Result<Documents> {
-    let value = Expr::parse(listed, variables)?.evaluate(&Scope::of(&doc! {}))?;
+    let value = variables.evaluate(&Expr::parse(listed, variables)?)?;
     let Some(Bson::Array(items)) = value else {
         return Err(options::needs("$documents", 5858203, "an array of objects", listed));
     };

@@ -5,7 +5,7 @@ use bson::{Bson, Document};
 use super::bindings::Bindings;
 use super::{Stage, bounds, parse, reshape};
 use crate::error::{Error, Result};
-use crate::expression::{UNWATCHED, Variables};
+use crate::expression::{Variables, Watch};
 
 #[derive(Clone, Debug)]
 pub struct Update {
@@ -38,11 +38,11 @@ impl Update {
     }
 
     /// What `stored` becomes when the row `new` matches it.
-    pub fn apply(&self, stored: Document, new: &Document) -> Result<Document> {
-        let variables = self.bindings.variables(&self.bindings.values(new, UNWATCHED)?);
+    pub fn apply(&self, stored: Document, new: &Document, watch: Watch<'_>) -> Result<Document> {
+        let variables = self.bindings.variables(&self.bindings.values(new, watch)?);
         self.stages.iter().try_fold(stored, |document, source| {
             match parse::parse_stage(source, &variables)? {
-                Stage::Reshape(reshape) => reshape.apply(document, UNWATCHED),
+                Stage::Reshape(reshape) => reshape.apply(document, watch),
                 _ => Err(Error::internal("an update has a stage that does not reshape")),
             }
         })

@@ -93,6 +93,30 @@ async fn a_deadline_ends_a_long_expression_in_any_stage() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_deadline_ends_planning_and_a_merges_update() {
+    let store = fleet(2, 1, 1).await;
+    let long = |start: Bson| {
+        bson!({ "$reduce": {
+            "input": { "$range": [0, 20_000] }, "initialValue": start,
+            "in": { "$size": { "$range": ["$$this", 20_000] } },
+        } })
+    };
+    let merge = |when: Bson| bson!([{ "$set": { "_id": 1 } }, { "$merge": { "into": "kept", "whenMatched": when } }]);
+    store.run(&merge(bson!("merge"))).await.unwrap();
+    for pipeline in [
+        bson!([{ "$match": { "deviceId": "none" } }, { "$set": { "x": long(bson!(0)) } }]),
+        merge(bson!([{ "$set": { "x": long(bson!("$t")) } }])),
+    ] {
+        let mut request = store.request(&pipeline);
+        request.timeout = Some(Duration::from_millis(200));
+        let code = store.queries.aggregate(request).await.err().map(|error| error.code());
+        assert_eq!(code, Some(50), "{pipeline}");
+        store.queries.threads.idle().await;
+    }
+    store.close().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cursor_that_is_dropped_or_left_unread_frees_its_threads() {
     let mut store = fleet(2, 200, 60).await;
     drop(store.queries.aggregate(store.request(&bson!([]))).await.unwrap());

@@ -5,8 +5,7 @@ use sonde_model::{MILLI_NANOS, ReadingsSpec, TimeRange};
 
 use super::plans::{counts, fleet, minute, reading};
 use super::{Store, is_same};
-use crate::plan::Plan;
-use crate::{Request, run};
+use crate::Request;
 
 fn view(store: &Store, pipeline: Bson) -> Request {
     let mut request = store.request(&pipeline);
@@ -25,9 +24,7 @@ async fn all(mut cursor: crate::Cursor) -> Bson {
 async fn by_device(store: &Store, from: i64, to: i64) -> Bson {
     let nanos = |at| minute(at).timestamp_millis() * MILLI_NANOS;
     let time = TimeRange { first: nanos(from), last: nanos(to) - 1 };
-    let plan = Plan::summary_by_device(&store.name, time, &store.node.router());
-    let context = store.queries.context(&store.request(&bson!([])), false);
-    all(run::start(plan, context).await.unwrap()).await
+    all(store.queries.summarise(&store.name, time).await.unwrap()).await
 }
 
 fn assert_same(actual: Bson, expected: Bson) {

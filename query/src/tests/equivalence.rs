@@ -7,7 +7,7 @@ use sonde_model::{MILLI_NANOS, ReadingsSpec, ShardKey, key};
 
 use super::{NOON_MILLIS, Store, is_same, row_wise};
 use crate::expression::Variables;
-use crate::plan::{Input, Plan};
+use crate::plan::{Input, Plan, Recipe, Subject, Work};
 
 const MINUTE: i64 = 60_000;
 const PIPELINES: usize = 150;
@@ -276,7 +276,10 @@ async fn check(seed: u64, shards: u32, shard_key: ShardKey) {
             store.node.router().compact().await.unwrap();
         }
         let stages = pipeline(rng);
-        let plan = Plan::new(&store.name, &stages, &Variables::default(), &store.node.router());
+        let (router, work) =
+            (store.node.router(), Work::Pipeline(stages.clone(), Variables::default()));
+        let subject = Subject::of(&store.name, &router.catalog());
+        let plan = Plan::new(Recipe { subject, work: work.into() }, &router);
         let input = plan.unwrap().shard_part.input;
         let newest_first = matches!(input, Input::Readings(readings) if readings.newest_first);
         let expected = Bson::from(row_wise(&ranked[usize::from(newest_first)], &stages).unwrap());

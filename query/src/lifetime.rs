@@ -1,0 +1,68 @@
+//! When a query must end: at its time limit, or once nobody wants its rows.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, ErrorKind, Result, code};
+
+const MAX_TIME_EXPIRED: i32 = 50;
+
+#[derive(Clone, Copy, Debug)]
+pub struct TimeLimit {
+    pub end: Instant,
+    pub given: Duration,
+}
+
+impl TimeLimit {
+    pub fn from_now(left: Duration, given: Duration) -> Option<Self> {
+        Some(Self { end: Instant::now().checked_add(left)?, given })
+    }
+
+    fn expiry(self) -> Error {
+        let given = self.given;
+        let message = format!(
+            "the query exceeded its time limit of {given:?}; narrow it, or allow it longer"
+        );
+        Error::new(ErrorKind::Deadline, MAX_TIME_EXPIRED, message)
+    }
+}
+
+#[derive(Debug)]
+pub struct Lifetime {
+    pub limit: Option<TimeLimit>,
+    /// The node's flag, those of the queries that this one is part of, and its own.
+    stopped: Vec<Arc<AtomicBool>>,
+}
+
+impl Lifetime {
+    pub fn new(limit: Option<TimeLimit>, node_is_stopping: Arc<AtomicBool>) -> Self {
+        Self { limit, stopped: vec![node_is_stopping, Arc::default()] }
+    }
+
+    /// One that ends with this one, or sooner.
+    pub fn part(&self) -> Self {
+        let stopped = self.stopped.iter().cloned().chain([Arc::default()]).collect();
+        Self { limit: self.limit, stopped }
+    }
+
+    pub fn stop(&self) {
+        self.stopped.last().inspect(|own| own.store(true, Relaxed));
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if let Some(limit) = self.limit.filter(|limit| Instant::now() >= limit.end) {
+            return Err(limit.expiry());
+        } else if self.stopped.iter().any(|flag| flag.load(Relaxed)) {
+            let message = "the query was cancelled";
+            return Err(Error::new(ErrorKind::Cancelled, code::INTERRUPTED, message));
+        }
+        Ok(())
+    }
+
+    /// Waits for `work` until the time limit at most.
+    pub async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let Some(limit) = self.limit else { return work.await };
+        tokio::time::timeout_at(limit.end.into(), work).await.map_err(|_| limit.expiry())?
+    }
+}

@@ -1,0 +1,72 @@
+//! One run of a plan: its shards here, one call to each other node, and the merger.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bson::Document;
+use futures::future::{try_join, try_join_all};
+use sonde_cluster::{NodeId, Route};
+use tokio::task::JoinHandle;
+
+use super::batches::{Receiver, Sender};
+use super::remote::Call;
+use super::shard::Outputs;
+use super::{Owned, lanes, merger};
+use crate::error::{Error, Result};
+use crate::plan::Plan;
+use crate::value::document_footprint;
+
+pub struct Attempt {
+    pub plan: Arc<Plan>,
+    context: Owned,
+    documents: Receiver<Document>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Attempt {
+    /// `number` counts from 0, and varies the members that a secondary read asks.
+    pub async fn start(plan: Plan, context: Owned, number: usize) -> Result<Self> {
+        let (plan, mut nodes) = (Arc::new(plan), BTreeMap::<NodeId, Vec<Route>>::new());
+        for &(shard, _) in &plan.targets {
+            let route = context.router.route(shard, context.read_from, number);
+            let route = route.map_err(Error::of_read)?;
+            nodes.entry(route.node).or_default().push(route);
+        }
+        let own = context.router.node_id().and_then(|own| nodes.remove(&own)).unwrap_or_default();
+        let calls = nodes.into_iter().map(|(node, all)| Call::open(node, all, &plan, &context.0));
+        let (shards, calls) =
+            try_join(lanes::open(&own, &plan, &context), try_join_all(calls)).await?;
+
+        let merge = move |plan: &Plan, mut streams: Vec<Outputs<'_>>, sender: &Sender<_>| {
+            streams.extend(calls.into_iter().map(|call| Box::new(call) as Outputs<'_>));
+            merge(plan, streams, sender)
+        };
+        let (documents, threads) =
+            lanes::spawn(&plan, shards, &context.0, context.patience, || (), merge)?;
+        Ok(Self { plan, context, documents, threads })
+    }
+
+    pub async fn next_batch(&mut self) -> Result<Option<Vec<Document>>> {
+        self.context.lifetime.in_time(self.documents.next()).await
+    }
+
+    /// What it read and sent, once it has ended.
+    pub async fn measure(self) -> Result<Document> {
+        lanes::join(self.threads).await?;
+        let mut measurements = self.context.meter.describe();
+        measurements.insert("bytesSpilled", self.context.budget.spilled() as i64);
+        Ok(measurements)
+    }
+}
+
+fn merge(plan: &Plan, mut streams: Vec<Outputs<'_>>, sender: &Sender<Document>) -> Result<()> {
+    let context = sender.context();
+    let rows = merger::run(plan, &mut streams, context)?;
+    let documents = rows.map(|row| context.check().and(row).map(|row| row.document));
+    sender.send_all(documents, document_footprint)?;
+    // Shards with a limit of their own get to reach it, so that counts do not vary by race.
+    if context.meter.is_explained && plan.shard_part.is_limited() {
+        streams.into_iter().flatten().map_while(Result::ok).for_each(drop);
+    }
+    Ok(())
+}

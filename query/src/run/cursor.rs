@@ -1,0 +1,105 @@
+//! A query from its first attempt to its last row.
+//!
+//! An attempt that loses a shard, or was planned by an old map, is made again from the start for as
+//! long as that cannot repeat a row.
+
+use std::sync::Arc;
+
+use bson::Document;
+use sonde_cluster::Retries;
+
+use super::Owned;
+use super::attempt::Attempt;
+use crate::error::{Error, ErrorKind, Result};
+use crate::plan::{Plan, Recipe, Work};
+
+/// A query's results. Dropping it cancels the query.
+pub struct Cursor {
+    context: Owned,
+    work: Arc<Work>,
+    attempt: Result<Attempt>,
+    attempts: usize,
+    retries: Retries,
+    has_given_rows: bool,
+}
+
+impl Cursor {
+    /// Returns once some attempt has reached every shard.
+    pub(crate) async fn open(context: Owned, work: Work) -> Result<Self> {
+        let (work, retries) = (Arc::new(work), context.router.retries());
+        let attempt = attempt(&context, &work, 0).await;
+        let mut cursor =
+            Self { context, work, attempt, attempts: 1, retries, has_given_rows: false };
+        cursor.recover().await.map(|()| cursor)
+    }
+
+    /// One or more documents, or `None` at the end.
+    pub async fn next_batch(&mut self) -> Result<Option<Vec<Document>>, Error> {
+        loop {
+            match &mut self.attempt {
+                Ok(attempt) => match attempt.next_batch().await {
+                    Ok(batch) => {
+                        self.has_given_rows = true;
+                        return Ok(batch);
+                    }
+                    Err(error) => self.attempt = Err(error),
+                },
+                Err(error) if self.has_given_rows => return Err(error.clone()),
+                Err(_) => self.recover().await?,
+            }
+        }
+    }
+
+    /// After a failure, goes back to the first row if another attempt can help. It is for a reader
+    /// that has done nothing with its rows yet.
+    pub(crate) async fn recover(&mut self) -> Result<()> {
+        while let Err(error) = &mut self.attempt {
+            let Some(setback) = error.setback() else { return Err(error.clone()) };
+            if self.retries.after(setback).await.is_err() {
+                *error = error.clone().settled();
+                continue;
+            }
+            self.attempt = match attempt(&self.context, &self.work, self.attempts).await {
+                // What kept it waiting says more.
+                Err(late) if late.kind() == ErrorKind::Deadline => Err(error.clone().settled()),
+                attempt => attempt,
+            };
+            (self.attempts, self.has_given_rows) = (self.attempts + 1, false);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn context(&self) -> &Owned {
+        &self.context
+    }
+
+    /// Runs to the end, and gives the plan's description and what it read and sent.
+    pub(crate) async fn explain(mut self) -> Result<(Document, Document)> {
+        let mut returned = 0;
+        loop {
+            match self.next_batch().await {
+                Ok(Some(batch)) => returned += batch.len() as i64,
+                Ok(None) => break,
+                Err(_) => returned = self.recover().await.map(|()| 0)?,
+            }
+        }
+        let attempt = self.attempt?;
+        let description = attempt.plan.describe();
+        let mut measurements = attempt.measure().await?;
+        measurements.insert("rowsReturned", returned);
+        Ok((description, measurements))
+    }
+}
+
+async fn attempt(query: &Owned, work: &Arc<Work>, number: usize) -> Result<Attempt> {
+    let start = async { Attempt::start(plan(query, work).await?, query.attempt(), number).await };
+    query.lifetime.in_time(Box::pin(start)).await
+}
+
+pub async fn plan(query: &Owned, work: &Arc<Work>) -> Result<Plan> {
+    let recipe = Recipe { subject: query.subject().await?, work: work.clone() };
+    let router = query.router.clone();
+    // Planning folds constants, which can be as much work as any expression.
+    let plan = move || Plan::new(recipe, &router);
+    if query.has_thread { plan() } else { query.threads.run(plan).await? }
+}
