@@ -24,6 +24,7 @@ mod imports;
 mod jobs;
 mod output;
 mod pipelines;
+mod replication;
 mod serving;
 mod sharding;
 mod sources;

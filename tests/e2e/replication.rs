@@ -1,0 +1,307 @@
+//! Nodes that join, move, die and are replaced, and what writes and reads do meanwhile.
+
+use std::fs;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use sonde::client::Client;
+use sonde::v1::WriteRequest;
+use sonde::v1::write_request::Documents;
+use tonic::{Code, Status};
+
+use crate::cluster::{Cluster, groups};
+use crate::process::{Sonde, assert_refused, json_lines, success, until};
+use crate::workload::READINGS;
+
+const DEVICES: u64 = 20;
+
+/// A reading of every device in each round, whose `n` is the round.
+fn rounds(rounds: Range<u64>) -> String {
+    let reading = |round: u64, device| {
+        json!({"deviceId": device, "timestamp": 1_718_452_800 + round, "n": round}).to_string()
+    };
+    let all = rounds.flat_map(|round| (0..DEVICES).map(move |device| reading(round, device)));
+    all.collect::<Vec<_>>().join("\n")
+}
+
+#[track_caller]
+fn store(sonde: &Sonde, range: Range<u64>, concern: &str) {
+    success(sonde.import(READINGS, &rounds(range), &["--write-concern", concern]));
+}
+
+/// Checks that a node sees exactly the rounds before `end`.
+#[track_caller]
+fn assert_has(sonde: &Sonde, read: &str, end: u64) {
+    let totals = r#"[{"$group": {"_id": null, "count": {"$sum": 1}, "n": {"$sum": "$n"}}}]"#;
+    let expected =
+        json!({"_id": null, "count": DEVICES * end, "n": DEVICES * (0..end).sum::<u64>()});
+    assert_eq!(sonde.json(&["query", READINGS, totals, "--read", read]), [expected]);
+}
+
+/// Checks every data node's own replicas, which a secondary read prefers, after one more round.
+#[track_caller]
+fn assert_all_have(cluster: &mut Cluster, nodes: &[usize], end: u64) {
+    cluster.converge();
+    store(&cluster[nodes[0]], end..end + 1, "all");
+    nodes.iter().for_each(|&node| assert_has(&cluster[node], "secondary", end + 1));
+}
+
+fn write(address: &str, range: Range<u64>, concern: i32, deadline: Duration) -> Result<(), Status> {
+    let mut request = tonic::Request::new(WriteRequest {
+        collection: READINGS.into(),
+        documents: Some(Documents::DocumentsJson(rounds(range))),
+        write_concern: concern,
+        options: None,
+    });
+    request.set_timeout(deadline);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async {
+        Client::connect(address).await.unwrap().ingest().write(request).await
+    })?;
+    Ok(())
+}
+
+/// Runs `events` while a node takes writes and primary reads, none of which may fail. Returns how
+/// many rounds there are afterwards.
+fn under_traffic(address: &str, start: u64, events: impl FnOnce()) -> u64 {
+    struct Done<'a>(&'a AtomicBool);
+    impl Drop for Done<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+    let is_done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let traffic = scope.spawn(|| {
+            let mut end = start;
+            while !is_done.load(Ordering::Relaxed) {
+                write(address, end..end + 1, 0, Duration::from_secs(60)).unwrap();
+                end += 1;
+                let mut count = crate::process::binary();
+                count.args(["--server", address, "--format", "json", "query", READINGS]);
+                let count = success(count.arg(r#"[{"$count": "n"}]"#).output().unwrap());
+                assert_eq!(json_lines(&count), [json!({"n": end * DEVICES})]);
+            }
+            end
+        });
+        let done = Done(&is_done);
+        events();
+        drop(done);
+        traffic.join().unwrap()
+    })
+}
+
+#[track_caller]
+fn await_warning(sonde: &Sonde, words: &[&str]) {
+    until(&format!("a warning with {words:?}"), || {
+        let has_all =
+            |warning: &Value| words.iter().all(|it| warning.as_str().unwrap().contains(it));
+        sonde.status()["warnings"].as_array().unwrap().iter().any(has_all).then_some(())
+    });
+}
+
+#[test]
+fn one_node_with_data_grows_to_three_and_restarts_in_turn_with_no_failed_request() {
+    let mut cluster = Cluster::start(1, &["--shards", "3"]);
+    store(&cluster[0], 0..500, "1");
+    cluster[0].ok(&["compact"]);
+    await_warning(&cluster[0], &["under-replicated", "--join"]);
+    let router = cluster.add_router();
+
+    let end = under_traffic(&cluster.address(router), 500, || {
+        cluster.add_node(&[]);
+        await_warning(&cluster[0], &["two voters", "--join"]);
+        cluster.add_node(&[]);
+        let status = cluster.spread();
+        assert_eq!(status["warnings"], json!([]));
+        assert!(groups(&status).all(|group| group["members"].as_array().unwrap().len() == 3));
+        assert!(cluster[0].log().contains("copying shard 0"), "the log had been trimmed");
+        for node in [0, 2, 3] {
+            cluster.stop(node);
+            assert!(cluster[node].log().contains("stopped"));
+            let status = cluster[router].status();
+            assert!(groups(&status).all(|group| group["primary"].is_string()), "{status}");
+            cluster.restart(node);
+            cluster.spread();
+        }
+    });
+    assert_all_have(&mut cluster, &[0, 2, 3], end);
+}
+
+#[test]
+fn a_member_that_is_far_behind_catches_up_from_a_copy_despite_crashes() {
+    let mut cluster = Cluster::start(3, &["--shards", "2"]);
+    store(&cluster[0], 0..100, "all");
+    cluster.kill(2);
+    store(&cluster[0], 100..3000, "majority");
+    cluster[0].ok(&["compact"]);
+    for point in ["snapshot-before-install", "snapshot-after-install"] {
+        cluster.launch(2, &format!("{point}=panic"));
+        until("the crash", || cluster[2].ended());
+        assert!(cluster[2].log().contains(point));
+    }
+    cluster.restart(2);
+    assert_all_have(&mut cluster, &[2, 0, 1], 3000);
+}
+
+#[test]
+fn nodes_move_and_are_replaced_and_the_replica_count_changes() {
+    let mut cluster = Cluster::start(3, &["--shards", "2"]);
+    store(&cluster[0], 0..100, "majority");
+    cluster.restart_elsewhere(1);
+    cluster.settle();
+    cluster.restart_empty(2);
+    let ids = |sonde: &Sonde| {
+        Vec::from_iter(sonde.json(&["node", "list"]).iter().map(|it| it["id"].clone()))
+    };
+    until("the old node to go", || (ids(&cluster[0]) == [1, 2, 4]).then_some(()));
+    assert_all_have(&mut cluster, &[0, 1, 2], 100);
+
+    cluster.kill(0);
+    let (dead, new) = (cluster.address(0), cluster.add_node(&[]));
+    await_warning(&cluster[new], &[&format!("sonde node remove {dead}")]);
+    await_warning(&cluster[new], &["idle", &cluster.address(new)]);
+    assert_refused(&cluster[1].run(&["node", "remove", "nobody:1"]), &["node list"]);
+    cluster[1].ok(&["node", "remove", &dead]);
+    assert_all_have(&mut cluster, &[1, 2, new], 101);
+    cluster.launch(0, "");
+    assert!(!until("the removed node to exit", || cluster[0].ended()).success());
+    assert!(cluster[0].log().contains("has been removed"));
+
+    let end = under_traffic(&cluster.address(1), 102, || {
+        cluster[1].ok(&["replicas", "1"]);
+        cluster.settle();
+        let folders = || [1, 2, new].map(|node| cluster[node].data().join("shard-0"));
+        until("the extra copies to go", || {
+            (folders().iter().filter(|it| it.exists()).count() == 1).then_some(())
+        });
+        cluster[1].ok(&["node", "remove", &cluster.address(2)]);
+        cluster[1].ok(&["replicas", "2"]);
+        cluster.settle();
+    });
+    assert_all_have(&mut cluster, &[1, new], end);
+}
+
+#[test]
+fn a_first_node_on_an_empty_disk_takes_no_writes_until_it_joins() {
+    let mut cluster = Cluster::start(3, &[]);
+    store(&cluster[0], 0..10, "majority");
+    cluster.wipe(0);
+    cluster.restart(0);
+    await_warning(&cluster[0], &["another", "--join"]);
+    assert_refused(&cluster[0].import(READINGS, &rounds(10..11), &[]), &["--join"]);
+
+    cluster[0].flags.extend(["--join".into(), cluster.address(1)]);
+    cluster[0].restart();
+    until("the node to be replaced", || {
+        (cluster[0].json(&["node", "list"])[0]["id"] == 2).then_some(())
+    });
+    assert_all_have(&mut cluster, &[0, 1, 2], 10);
+
+    let mut stranger = Sonde::start(&[]);
+    store(&stranger, 0..1, "majority");
+    stranger.flags.extend(["--join".into(), cluster.address(1)]);
+    stranger.launch("");
+    assert!(!stranger.comes_up() && stranger.log().contains("belongs to another cluster"));
+}
+
+#[test]
+fn a_primary_that_is_cut_off_acknowledges_nothing_and_converges_after_healing() {
+    let mut cluster = Cluster::partitionable(3, &[]);
+    store(&cluster[0], 0..10, "all");
+    let old = cluster.primary(0);
+    let (address, other) = (cluster[old].address.clone(), cluster.others(old)[0]);
+    cluster.isolate(old);
+    let patience = Duration::from_secs(5);
+    let in_doubt = write(&address, 50..51, 0, patience).unwrap_err();
+    assert!(matches!(in_doubt.code(), Code::DeadlineExceeded | Code::Unavailable), "{in_doubt}");
+    store(&cluster[other], 10..20, "majority");
+
+    let refused = write(&address, 60..61, 0, patience).unwrap_err();
+    assert!(refused.code() == Code::Unavailable && refused.message().contains("not written"));
+    let read = cluster[old].run(&["query", READINGS, "[]", "--timeout", "3s"]);
+    assert_refused(&read, &["shard 0"]);
+    assert_has(&cluster[old], "secondary", 10);
+    let partly = write(&cluster[other].address, 20..21, 3, patience).unwrap_err();
+    assert!(partly.code() == Code::DeadlineExceeded && partly.message().contains("majority"));
+
+    cluster.heal();
+    assert_all_have(&mut cluster, &[0, 1, 2], 21);
+}
+
+#[test]
+fn reads_and_writes_go_on_with_the_catalogs_majority_down() {
+    let mut cluster = Cluster::start(2, &["--shards", "2", "--replicas", "1"]);
+    cluster.spread();
+    let router = cluster.add_router();
+    let catalog = cluster.catalog_primary();
+    let elsewhere = (0..2).find(|&shard| cluster.primary(shard) != catalog).unwrap();
+    store(&cluster[router], 0..10, "majority");
+    let on = |device: &u64| {
+        let plan = cluster[router].explain(READINGS, &json!([{"$match": {"deviceId": device}}]));
+        plan["shards"] == json!([elsewhere])
+    };
+    let device = (0..DEVICES).find(on).unwrap();
+    let of_device = json!([{"$match": {"deviceId": device}}, {"$count": "n"}]);
+    assert_eq!(cluster[1 - catalog].query(READINGS, &of_device), [json!({"n": 10})]);
+
+    cluster.kill(catalog);
+    cluster.stop(1 - catalog);
+    cluster.restart(1 - catalog);
+    for (node, count) in [(router, 11), (1 - catalog, 12)] {
+        let reading = json!({"deviceId": device, "timestamp": 1_800_000_000 + count});
+        success(cluster[node].import(READINGS, &reading.to_string(), &[]));
+        assert_eq!(cluster[node].query(READINGS, &of_device), [json!({"n": count})]);
+    }
+    let whole = cluster[router].run(&["query", READINGS, "[]", "--timeout", "1s"]);
+    assert_refused(&whole, &[&format!("shard {}", 1 - elsewhere)]);
+}
+
+fn largest_table(folder: &Path) -> PathBuf {
+    let entries = |path: &Path| fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path());
+    let files = entries(folder).flat_map(|replica| entries(&replica));
+    let tables = files.filter(|file| file.extension().is_some_and(|it| it == "sst"));
+    tables.max_by_key(|table| table.metadata().unwrap().len()).unwrap()
+}
+
+#[test]
+fn a_corrupt_block_stops_its_replica_and_a_failed_fsync_its_node() {
+    let mut cluster = Cluster::start(3, &[]);
+    store(&cluster[0], 0..10, "majority");
+    // Incompressible, so that most of the file is blocks of readings.
+    let noise = |at: u64| json!({"deviceId": at % 50, "timestamp": 1_718_452_800 + at, "x": (at as f64).sin()});
+    let text = Vec::from_iter((0..40_000).map(|at| noise(at).to_string())).join("\n");
+    success(cluster[0].import("plant.noise", &text, &["--write-concern", "all"]));
+    cluster[0].ok(&["compact"]);
+    let scan = r#"[{"$group": {"_id": null, "x": {"$max": {"$abs": "$x"}}, "n": {"$sum": 1}}}]"#;
+    let scan = |sonde: &Sonde| sonde.json(&["query", "plant.noise", scan, "--read", "secondary"]);
+    let right = scan(&cluster[0]);
+
+    cluster.stop(2);
+    let folder = cluster[2].data().join("shard-0");
+    let table = largest_table(&folder);
+    let mut bytes = fs::read(&table).unwrap();
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 1;
+    fs::write(table, bytes).unwrap();
+    cluster.restart(2);
+    until("the damage to be met", || {
+        assert_eq!(scan(&cluster[2]), right);
+        cluster[2].log().contains("checksum").then_some(())
+    });
+    await_warning(&cluster[0], &["shard 0 has stopped", "checksum", &folder.display().to_string()]);
+    assert_eq!(scan(&cluster[2]), right);
+    cluster.kill(2);
+    fs::remove_dir_all(folder).unwrap();
+    cluster.restart(2);
+    assert_all_have(&mut cluster, &[2, 0, 1], 10);
+
+    cluster.launch(1, "log-sync=return");
+    store(&cluster[0], 11..12, "majority");
+    assert!(!until("the node to exit", || cluster[1].ended()).success());
+    assert!(cluster[1].log().contains("fsync failed"));
+    assert_has(&cluster[0], "primary", 12);
+}
