@@ -30,6 +30,8 @@ const MAX_QUERY_BYTES: usize = 17 << 20;
 pub const STREAM_WINDOW: u32 = 4 << 20;
 pub const CONNECTION_WINDOW: u32 = 16 << 20;
 pub const FRAME_BYTES: u32 = 1 << 20;
+/// A node that was paused finds this many calls given up, without taking it for an attack.
+const ABANDONED_CALLS: usize = 2048;
 /// Finds clients that vanished, whose queries would otherwise keep their snapshots.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
 
@@ -128,6 +130,7 @@ pub async fn serve(
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(FRAME_BYTES)
+        .http2_max_pending_accept_reset_streams(Some(ABANDONED_CALLS))
         .add_service(health)
         .add_service(peers)
         .add_service(reflection().build_v1()?)

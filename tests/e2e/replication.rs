@@ -194,7 +194,8 @@ fn a_first_node_on_an_empty_disk_takes_no_writes_until_it_joins() {
     await_warning(&cluster[0], &["another", "--join"]);
     assert_refused(&cluster[0].import(READINGS, &rounds(10..11), &[]), &["--join"]);
 
-    cluster[0].flags.extend(["--join".into(), cluster.address(1)]);
+    let join = ["--join".into(), cluster.address(1)];
+    cluster[0].flags.extend(join.clone());
     cluster[0].restart();
     until("the node to be replaced", || {
         (cluster[0].json(&["node", "list"])[0]["id"] == 2).then_some(())
@@ -203,7 +204,7 @@ fn a_first_node_on_an_empty_disk_takes_no_writes_until_it_joins() {
 
     let mut stranger = Sonde::start(&[]);
     store(&stranger, 0..1, "majority");
-    stranger.flags.extend(["--join".into(), cluster.address(1)]);
+    stranger.flags.extend(join);
     stranger.launch("");
     assert!(!stranger.comes_up() && stranger.log().contains("belongs to another cluster"));
 }

@@ -76,9 +76,10 @@ fn config() -> Result<Config> {
     let config = Config {
         // A member stands 1.6 to 2 s after its last heartbeat: the longest timeout, which is the
         // lease, and then one of these. Less would not survive three nodes on two busy cores.
-        heartbeat_interval: 250,
         election_timeout_min: 600,
         election_timeout_max: 1000,
+        // Also how long a heartbeat's answer may take and still count.
+        heartbeat_interval: 400,
         // A member that was cut off must not depose a working primary when it returns.
         enable_pre_vote: Some(true),
         // A primary that is heard but cannot hear falls silent, so that another is elected.

@@ -139,8 +139,15 @@ impl RaftNetworkV2<Types> for Network {
         };
         let lane = if request.entries.is_empty() { Lane::Control } else { Lane::Bulk };
         let entries = request.entries.into_iter().map(|e| Ok(encoding::encode_entry(&e)?.into()));
-        let sent = async { self.send(lane, body, entries.collect::<Result<_>>()?).await };
-        Ok(match sent.await.map_err(unreachable::<RPCError<Types>>)? {
+        let entries: Result<Vec<_>> = entries.collect();
+        let this = self.clone();
+        let send = async move { this.send(lane, body, entries?).await };
+        let sent = match lane {
+            Lane::Bulk => send.await,
+            // openraft gives up on a late heartbeat, but a busy member should still get it.
+            Lane::Control => tokio::spawn(send).await.unwrap_or_else(|e| Err(Error::storage(e))),
+        };
+        Ok(match sent.map_err(unreachable::<RPCError<Types>>)? {
             Appended::All => AppendEntriesResponse::Success,
             Appended::UpTo(last) => AppendEntriesResponse::PartialSuccess(last.map(Into::into)),
             Appended::Conflict => AppendEntriesResponse::Conflict,
