@@ -50,12 +50,12 @@ impl Server {
         }
         let node = Node::open(node).await?;
         let queries = Queries::new(node.router());
-        let jobs = Jobs::start(queries.clone()).await?;
+        let jobs = Jobs::start(queries.clone());
         let sources = Sources::start(node.router());
         let (stop, stopping) = watch::channel(false);
         let operations =
             Operations::new(node.router(), queries.clone(), sources.clone(), jobs.clone());
-        let peers = node.peer_service(vec![Arc::new(queries.clone())]);
+        let peers = node.peer_service(vec![Arc::new(queries.clone()), Arc::new(jobs.clone())]);
         let grpc = tokio::spawn(grpc::serve(listener, operations, peers, grpc::Stopping(stopping)));
         Ok(Self { address, node, sources, jobs, queries, stop, grpc })
     }

@@ -1,7 +1,9 @@
 //! Why a query failed, with the code that MongoDB gives for the same cause.
 
 use std::fmt::Display;
+use std::sync::LazyLock;
 
+use regex::{Captures, Regex};
 use serde::{Deserialize, Serialize};
 use sonde_cluster::Error as Cluster;
 use sonde_model::ShardId;
@@ -70,7 +72,7 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, code: i32, message: impl Into<String>) -> Self {
-        Self { kind, code, message: message.into(), setback: None }
+        Self { kind, code, message: with_plain_dates(message.into()), setback: None }
     }
 
     pub(crate) fn invalid(code: i32, message: impl Into<String>) -> Self {
@@ -99,7 +101,7 @@ impl Error {
     }
 
     pub(crate) fn unreachable(shards: &[ShardId], why: impl Display) -> Self {
-        let names = Vec::from_iter(shards.iter().map(|shard| format!("shard {shard}"))).join(", ");
+        let names = named(shards);
         let verb = if shards.len() == 1 { "is" } else { "are" };
         let message = format!("{names} {verb} not available ({why}); see `sonde status`");
         Self::set_back(Setback::Unreachable, message)
@@ -132,6 +134,25 @@ impl Error {
     /// The same, once there is no time for another attempt.
     pub(crate) fn settled(self) -> Self {
         Self { setback: None, ..self }
+    }
+}
+
+pub(crate) fn named(shards: &[ShardId]) -> String {
+    Vec::from_iter(shards.iter().map(|shard| format!("shard {shard}"))).join(", ")
+}
+
+/// Messages quote values as the bson crate prints them, and this respells its dates as users do.
+fn with_plain_dates(message: String) -> String {
+    static DATE: LazyLock<Option<Regex>> = LazyLock::new(|| {
+        Regex::new(r#"DateTime\("(\S+) (\d+):(\d+:\d+)(?:\.0|(\.\d+)) \+00:00:00"\)"#).ok()
+    });
+    let plain = |date: &Captures<'_>| {
+        let fraction = date.get(4).map_or("", |fraction| fraction.as_str());
+        format!(r#"{{"$date": "{}T{:0>2}:{}{fraction}Z"}}"#, &date[1], &date[2], &date[3])
+    };
+    match message.contains("DateTime(").then(|| DATE.as_ref()).flatten() {
+        Some(date) => date.replace_all(&message, plain).into_owned(),
+        None => message,
     }
 }
 

@@ -60,6 +60,26 @@ impl Lifetime {
         Ok(())
     }
 
+    /// Waits for another node until the time limit at most, and names what had not answered.
+    pub async fn awaiting<T>(
+        &self,
+        what: impl FnOnce() -> String,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let Some(TimeLimit { end, given }) = self.limit else { return work.await };
+        match tokio::time::timeout_at(end.into(), work).await {
+            Ok(outcome) if outcome.is_ok() || Instant::now() < end => outcome,
+            _ => {
+                let message = format!(
+                    "the query exceeded its time limit of {given:?} while it waited for {}; allow \
+                     it longer, or see `sonde status`",
+                    what()
+                );
+                Err(Error::new(ErrorKind::Deadline, MAX_TIME_EXPIRED, message))
+            }
+        }
+    }
+
     /// Waits for `work` until the time limit at most.
     pub async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let Some(limit) = self.limit else { return work.await };

@@ -23,7 +23,7 @@ pub enum Command {
     /// The job backfills, then reruns the windows whose readings change. Its rows have
     /// `_id: {window, key}`, where `key` is the row's own `_id`.
     Create(Create),
-    /// List the jobs, how stale each is, and its last error
+    /// List the jobs, where they run, how stale each is, and its last error
     #[command(alias = "ls")]
     List,
     /// Bring a job up to date, and wait for it
@@ -46,7 +46,7 @@ pub struct Create {
     /// The readings
     #[arg(long, value_name = "DB.COLL")]
     from: Namespace,
-    /// A plain collection; created if missing
+    /// A plain collection; created if missing, and cleared of an earlier job's rows
     #[arg(long, value_name = "DB.COLL")]
     into: Namespace,
     /// Whole days, or an even part of a day
@@ -135,6 +135,7 @@ fn row(job: &JobStatus, is_brief: bool) -> Document {
         "into": &job.into,
         "window": duration::format(job.window_millis),
         "refresh": duration::format(job.refresh_millis),
+        "node": &job.node,
         "pendingWindows": integer(job.pending_windows),
         "staleSeconds": job.stale_millis as f64 / 1000.0,
         "windowsRun": integer(job.windows_run),

@@ -157,6 +157,7 @@ impl From<sonde_query::JobStatus> for v1::JobStatus {
             stale_millis: millis(job.stale),
             windows_run: job.windows_run,
             last_error: job.last_error,
+            node: job.node,
         }
     }
 }

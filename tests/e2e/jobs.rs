@@ -194,6 +194,45 @@ fn a_job_that_cannot_work_is_refused_when_it_is_created() {
 }
 
 #[test]
+fn a_new_job_clears_an_earlier_jobs_rows_and_refuses_other_documents() {
+    let sonde = Sonde::start(&[]);
+    send(&sonde, &[("a", 0, 1), ("a", 1, 2)]);
+    create(&sonde, PEAKS);
+    run(&sonde);
+    sonde.ok(&["job", "drop", "it"]);
+    let other = json!({"deviceId": "b", "timestamp": START_MILLIS + 5 * HOUR_MILLIS, "t": 3});
+    success(sonde.import("plant.other", &other.to_string(), &[]));
+    sonde.ok(&[
+        "job",
+        "create",
+        "it",
+        "--from",
+        "plant.other",
+        "--into",
+        OUTPUT,
+        "--pipeline",
+        PEAKS,
+    ]);
+    run(&sonde);
+    assert_eq!(output(&sonde), json!([["b", 5, 3]]));
+
+    success(sonde.import("plant.devices", r#"{"_id": "a", "room": 1}"#, &["--plain"]));
+    let words = ["job", "create", "wrong", "--from", READINGS, "--into", "plant.devices"];
+    assert_refused(&sonde.run(&words), &["plant.devices", "not a job's rows"]);
+    assert_eq!(sonde.json(&["job", "list"]).len(), 1);
+}
+
+#[test]
+fn an_error_spells_dates_as_a_pipeline_does() {
+    let sonde = Sonde::start(&[]);
+    send(&sonde, &[("a", 0, 1), ("b", 0, 2)]);
+    create(&sonde, r#"[{"$set": {"_id": {"$date": "2024-01-02T03:04:05.678Z"}}}]"#);
+    let window = DateTime::from_millis(START_MILLIS).try_to_rfc3339_string().unwrap();
+    let dates = [&window, "2024-01-02T03:04:05.678Z"].map(|it| format!(r#"{{"$date": "{it}"}}"#));
+    assert_refused(&sonde.run(&["job", "run", "it"]), &[&dates[0], &dates[1]]);
+}
+
+#[test]
 fn a_job_resumes_after_a_crash_in_its_backfill_or_in_a_rerun() {
     let mut sonde = Sonde::start(&["--shards", "2"]);
     let mut readings: Vec<_> = (0..4).flat_map(|hour| [("a", hour, 1), ("b", hour, 2)]).collect();

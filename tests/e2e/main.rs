@@ -12,6 +12,7 @@ mod process;
 mod session;
 mod workload;
 
+mod cluster_queries;
 mod collections;
 mod conformance;
 mod crashes;

@@ -7,45 +7,43 @@
 //! A window's rows are keyed `{window, key}`, so they are one range of the output. They go to a
 //! draft, which one log entry swaps in: rows that no longer apply vanish, and no reader sees half.
 
+mod calls;
+mod host;
 mod pass;
 mod progress;
 mod settings;
 mod window;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bson::DateTime;
-use parking_lot::Mutex;
-use sonde_cluster::Job;
+use bson::bson;
+use serde::{Deserialize, Serialize};
 use sonde_model::Namespace;
-use tokio::task::JoinHandle;
+use tokio::task::AbortHandle;
 
-use crate::Queries;
-use crate::error::{Error, Result, code};
-use pass::Runner;
+use crate::error::{Error, ErrorKind, Result};
+use crate::{Queries, Request};
+use calls::Question;
+use host::Host;
 use progress::Progress;
 pub use settings::JobSettings;
 
-/// Runs the catalog's jobs on a node.
+/// The cluster's jobs, from any node. Other nodes reach it as a [`sonde_cluster::Service`].
 #[derive(Clone)]
 pub struct Jobs {
-    queries: Queries,
-    running: Arc<Mutex<HashMap<String, Running>>>,
+    host: Arc<Host>,
+    following: AbortHandle,
 }
 
-struct Running {
-    runner: Arc<Runner>,
-    refreshes: JoinHandle<()>,
-}
-
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobStatus {
     pub name: String,
     pub from: Namespace,
     pub into: Namespace,
     pub settings: JobSettings,
+    /// The address of the node that runs it.
+    pub node: String,
     /// Windows whose output is behind their readings.
     pub pending_windows: u64,
     /// How long ago the output was last known to be current. Zero if it is now.
@@ -55,12 +53,10 @@ pub struct JobStatus {
 }
 
 impl Jobs {
-    pub async fn start(queries: Queries) -> Result<Self> {
-        let jobs = Self { queries, running: Arc::default() };
-        for job in &jobs.queries.router.catalog().jobs {
-            jobs.take_on(&job.name).await?;
-        }
-        Ok(jobs)
+    /// The node runs the jobs whenever it is the catalog's primary.
+    pub fn start(queries: Queries) -> Self {
+        let host = Arc::new(Host::new(queries));
+        Self { following: tokio::spawn(host.clone().follow()).abort_handle(), host }
     }
 
     /// Returns at once; the backfill runs in the background.
@@ -71,70 +67,55 @@ impl Jobs {
         into: &Namespace,
         settings: JobSettings,
     ) -> Result<()> {
-        settings.check(from, &self.queries).await?;
-        self.queries.router.create_job(name, from, into, settings.to_document()?).await?;
-        self.take_on(name).await
-    }
-
-    async fn take_on(&self, name: &str) -> Result<()> {
-        let job = self.queries.router.claim_job(name).await?;
-        let runner = Arc::new(Runner::new(job, self.queries.clone(), DateTime::now())?);
-        let refreshes = tokio::spawn(refresh(runner.clone()));
-        let replaced = self.running.lock().insert(name.to_owned(), Running { runner, refreshes });
-        replaced.into_iter().for_each(|old| old.refreshes.abort());
-        Ok(())
-    }
-
-    fn runner(&self, job: &Job) -> Option<Arc<Runner>> {
-        self.running.lock().get(&job.name).map(|running| running.runner.clone())
+        let queries = &self.host.queries;
+        settings.check(from, queries).await?;
+        check_output(into, queries).await?;
+        Ok(queries.router.create_job(name, from, into, settings.to_document()?).await?)
     }
 
     /// Brings a job up to date now, or runs `all` its windows again. Returns how many it ran.
     pub async fn run(&self, name: &str, all: bool) -> Result<u64> {
-        let runner = self.runner(self.queries.router.catalog().job(name)?);
-        let starting = || Error::invalid(code::BAD_VALUE, "the job is only starting; try again");
-        runner.ok_or_else(starting)?.pass(all, DateTime::now()).await
+        self.ask(Question::Run { name: name.into(), all }).await
     }
 
     /// The output stays.
     pub async fn remove(&self, name: &str) -> Result<()> {
-        self.queries.router.drop_job(name).await?;
-        let running = self.running.lock().remove(name);
-        if let Some(running) = running {
-            running.stop().await;
-        }
+        self.host.queries.router.drop_job(name).await?;
+        // A host that cannot be told stops by itself when it hears.
+        drop(self.ask::<bool>(Question::Follow).await);
         Ok(())
     }
 
     pub async fn status(&self) -> Result<Vec<JobStatus>> {
-        let (catalog, mut all) = (self.queries.router.catalog(), Vec::new());
-        for runner in catalog.jobs.iter().filter_map(|job| self.runner(job)) {
-            all.push(runner.status(DateTime::now()).await?);
-        }
-        all.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(all)
+        self.ask(Question::Status).await
     }
 
     pub async fn shutdown(&self) {
-        let running = std::mem::take(&mut *self.running.lock());
-        for running in running.into_values() {
-            running.stop().await;
-        }
+        self.following.abort();
+        self.host.shutdown().await;
     }
 }
 
-impl Running {
-    async fn stop(self) {
-        self.refreshes.abort();
-        drop(self.refreshes.await);
+/// Refuses a collection that is in use for something else.
+async fn check_output(into: &Namespace, queries: &Queries) -> Result<()> {
+    let catalog = queries.router.sync().await?;
+    // The catalog has its own words for a readings collection and another job's output.
+    if catalog.collection(into).is_none_or(|found| found.spec.is_some())
+        || catalog.job_into(into).is_some()
+    {
+        return Ok(());
     }
-}
-
-async fn refresh(runner: Arc<Runner>) {
-    loop {
-        if let Err(error) = runner.pass(false, DateTime::now()).await {
-            tracing::warn!(job = runner.job.name, "{error}");
-        }
-        tokio::time::sleep(runner.settings.refresh).await;
+    let is_foreign = bson!({ "$or": [
+        { "$ne": ["$_id", { "window": "$_id.window", "key": "$_id.key" }] },
+        { "$ne": [{ "$type": "$_id.window" }, "date"] },
+    ] });
+    let pipeline = vec![bson!({ "$match": { "$expr": is_foreign } }), bson!({ "$limit": 1 })];
+    if queries.aggregate(Request::new(into.clone(), pipeline)).await?.next_batch().await?.is_none()
+    {
+        return Ok(());
     }
+    let message = format!(
+        "{into} holds documents that are not a job's rows; give --into a new or empty collection"
+    );
+    Err(Error::new(ErrorKind::Conflict, 20, message))
 }

@@ -41,11 +41,14 @@ impl Runner {
         let progress = self.progress.lock().clone();
         let pending = self.pending(&progress, now).await?.0.len() as u64;
         let since = progress.current_at.filter(|_| pending > 0);
+        let catalog = self.queries.router.catalog();
+        let node = catalog.nodes.iter().find(|node| Some(node.id) == self.job.runner);
         Ok(JobStatus {
             name: self.job.name.clone(),
             from: self.job.from.clone(),
             into: self.job.into.clone(),
             settings: self.settings.clone(),
+            node: node.map(|node| node.address.clone()).unwrap_or_default(),
             pending_windows: pending,
             stale: since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since)),
             windows_run: progress.windows_run,
@@ -79,6 +82,10 @@ impl Runner {
     }
 
     async fn catch_up(&self, progress: &mut Progress, now: DateTime) -> Result<()> {
+        // An earlier job's rows, for other windows or readings, would count beside this one's.
+        if progress.is_fresh() {
+            self.delete_before(i64::MAX).await?;
+        }
         self.expire(progress, now).await?;
         let (pending, goal) = self.pending(progress, now).await?;
         let (mut saved, mut failure) = (Instant::now(), None);
@@ -132,11 +139,15 @@ impl Runner {
 
     async fn expire(&self, progress: &mut Progress, now: DateTime) -> Result<()> {
         if let Some(end) = self.cutoff(now).filter(|&cutoff| Some(cutoff) > progress.kept_from) {
-            let nothing = self.queries.router.draft(&*self.collection(&self.job.into)?)?;
-            nothing.publish(Window { start: i64::MIN, end }.ids(), Some(self.job.epoch)).await?;
+            self.delete_before(end).await?;
             progress.kept_from = Some(end);
         }
         Ok(())
+    }
+
+    async fn delete_before(&self, end: i64) -> Result<()> {
+        let nothing = self.queries.router.draft(&*self.collection(&self.job.into)?)?;
+        Ok(nothing.publish(Window { start: i64::MIN, end }.ids(), Some(self.job.epoch)).await?)
     }
 
     /// The windows that are behind, and the log indexes that running them will have read.
@@ -185,9 +196,10 @@ impl Runner {
     }
 }
 
-/// Whether an error is about the node's state, and so would meet every other window too.
-fn is_passing(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Cancelled | ErrorKind::Conflict)
+/// Whether an error is about the cluster's state, and so would meet every other window too.
+pub(super) fn is_passing(error: &Error) -> bool {
+    use ErrorKind::{Cancelled, Conflict, OutcomeUnknown, Unavailable};
+    matches!(error.kind(), Unavailable | OutcomeUnknown | Cancelled | Conflict)
 }
 
 /// A row with no `_id` of its own is keyed by its position in the window.

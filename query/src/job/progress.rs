@@ -48,6 +48,11 @@ impl Progress {
             .map_err(|why| Error::internal(why.to_string()))
     }
 
+    /// Whether it has yet to run a window.
+    pub fn is_fresh(&self) -> bool {
+        self.seen.is_empty() && self.unfinished.is_none() && self.windows_run == 0
+    }
+
     /// Whether the unfinished pass has dealt with a shard's change to the window at `start`.
     pub fn has_run(&self, shard: ShardId, index: u64, start: i64) -> bool {
         let covers = |pass: &Unfinished| start >= pass.reached && index <= mark(&pass.goal, shard);

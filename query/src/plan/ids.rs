@@ -1,7 +1,7 @@
 //! The `_id`s of a plain collection outside which a filter matches nothing.
 //!
 //! A job's rows have `_id: {window, key}`. So a range of windows is a range of `_id`s, and a key is
-//! one seek in each window.
+//! one seek in each window. So is the first field of a compound key.
 
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, bson};
@@ -10,6 +10,7 @@ use sonde_model::{KeyRange, MILLI_NANOS, TimeRange, key};
 use super::selection::{Interval, intervals, times};
 use crate::error::Result;
 use crate::filter::{Comparison, Filter, Predicate};
+use crate::value::Needs;
 
 const WINDOW: &str = "_id.window";
 
@@ -19,6 +20,7 @@ pub struct Ids {
     ranges: Vec<KeyRange>,
     /// The keys to seek in each window of those ranges. `None` to read the ranges whole.
     keys: Option<Vec<Interval>>,
+    names_key_field: bool,
 }
 
 impl Ids {
@@ -26,22 +28,36 @@ impl Ids {
         if let Some(ids) = intervals(filter, "_id") {
             let ranges = ids.iter().map(|(low, high)| between(low, high));
             let ranges = ranges.map(|range| without_open_ends(range, filter));
-            return Self { ranges: KeyRange::union(ranges.collect()), keys: None };
+            return Self {
+                ranges: KeyRange::union(ranges.collect()),
+                keys: None,
+                names_key_field: false,
+            };
         } else if !is_job_output {
-            return Self { ranges: vec![KeyRange::all()], keys: None };
+            return Self { ranges: vec![KeyRange::all()], keys: None, names_key_field: false };
         }
         let windows = times(filter, WINDOW, TimeRange::ALL);
         let mut keys = intervals(filter, "_id.key");
         // A key that is an array matches by its elements.
         let after_arrays = Binary { subtype: BinarySubtype::Generic, bytes: Vec::new() };
         keys.iter_mut().for_each(|keys| keys.push((bson!([]), after_arrays.clone().into())));
+        let mut needs = Needs::default();
+        filter.add_needs(&mut needs);
+        let names_key_field = needs.paths().iter().any(|it| it.as_str().starts_with("_id.key."));
+        if names_key_field {
+            keys.get_or_insert_with(|| vec![EVERY_KEY]);
+        }
         if windows == TimeRange::ALL {
-            return Self { ranges: vec![KeyRange::all()], keys };
+            return Self { ranges: vec![KeyRange::all()], keys, names_key_field };
         }
         let date = |time: i64| DateTime::from_millis(time.div_euclid(MILLI_NANOS));
         let (first, last) = (date(windows.first), date(windows.last));
         let range = between(&row_id(first, &Bson::MinKey), &row_id(last, &Bson::MaxKey));
-        Self { ranges: KeyRange::union(vec![range]), keys: keys.or_else(|| Some(vec![EVERY_KEY])) }
+        Self {
+            ranges: KeyRange::union(vec![range]),
+            keys: keys.or_else(|| Some(vec![EVERY_KEY])),
+            names_key_field,
+        }
     }
 
     pub(super) fn is_all(&self) -> bool {
@@ -70,7 +86,10 @@ impl Ids {
                     |(low, high): &Interval| between(&row_id(window, low), &row_id(window, high));
                 let time = window.timestamp_millis().saturating_mul(MILLI_NANOS);
                 if !times(filter, WINDOW, TimeRange { first: time, last: time }).is_empty() {
-                    ranges.extend(keys.iter().map(within));
+                    match self.names_key_field && keys[..] == [EVERY_KEY] {
+                        true => narrow(within(&EVERY_KEY), window, filter, &first_id, &mut ranges)?,
+                        false => ranges.extend(keys.iter().map(within)),
+                    }
                 }
                 rest.min = within(&EVERY_KEY).max;
             }
@@ -83,6 +102,47 @@ const EVERY_KEY: Interval = (Bson::MinKey, Bson::MaxKey);
 
 fn row_id(window: DateTime, key: &Bson) -> Bson {
     bson!({ "window": window, "key": key })
+}
+
+/// Adds the parts of `rest`, a range of one window, that conditions on a key's first field allow.
+fn narrow(
+    mut rest: KeyRange,
+    window: DateTime,
+    filter: &Filter,
+    first_id: impl Fn(&KeyRange) -> Result<Option<Vec<u8>>>,
+    ranges: &mut Vec<KeyRange>,
+) -> Result<()> {
+    while rest.min < rest.max
+        && let Some((name, value)) = first_id(&rest)?.and_then(|id| first_field_of_key(&id))
+        && let Some(wanted) = intervals(filter, &format!("_id.key.{name}"))
+    {
+        // Less the bytes that end the key and the `_id`, and `cut` more.
+        let starting_with = |value: &Bson, cut: usize| {
+            let mut prefix = key::of(&row_id(window, &bson!({ &name: value })));
+            prefix.truncate(prefix.len() - 2 - cut);
+            KeyRange::with_prefix(prefix)
+        };
+        // Documents sort by their first field's type, then its name, then its value.
+        let alike = starting_with(&value, key::of(&value).len() - 1);
+        let (min, max) = (alike.min.max(rest.min), alike.max.min(rest.max.clone()));
+        let parts = wanted.iter().map(|(low, high)| KeyRange {
+            min: starting_with(low, 0).min.max(min.clone()),
+            max: starting_with(high, 0).max.min(max.clone()),
+        });
+        ranges.extend(parts.filter(|part| part.min < part.max));
+        rest.min = max;
+    }
+    ranges.extend((rest.min < rest.max).then_some(rest));
+    Ok(())
+}
+
+/// `None` unless a filter can match it only by comparing it whole.
+fn first_field_of_key(id: &[u8]) -> Option<(String, Bson)> {
+    let Bson::Document(mut id) = key::value_at(id, 0)? else { return None };
+    let Bson::Document(key) = id.remove("key")? else { return None };
+    let (name, value) = key.into_iter().next()?;
+    let is_plain = !matches!(value, Bson::Array(_) | Bson::Undefined) && !name.contains('.');
+    is_plain.then_some((name, value))
 }
 
 /// `None` unless the key is that of a job's row.

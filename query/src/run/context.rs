@@ -121,11 +121,10 @@ impl Context {
         if cached.has_chunks() || is_synced {
             return Ok(cached);
         }
-        let catalog = self.router.sync().await;
-        self.check()?;
-        let subject = Subject::of(&self.collection, &*catalog?);
+        let sync = async { Ok(self.router.sync().await?) };
+        let catalog = self.lifetime.awaiting(|| "the catalog".into(), sync).await?;
         self.is_synced.store(true, Relaxed);
-        Ok(subject)
+        Ok(Subject::of(&self.collection, &catalog))
     }
 
     /// Fails once the query's time is up, or nobody wants its rows.

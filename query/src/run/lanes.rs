@@ -15,7 +15,7 @@ use tokio::task::JoinHandle;
 use super::batches::{self, Receiver, Sender};
 use super::shard::{self, Output, Outputs};
 use super::{CORES, Context};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, named};
 use crate::plan::Plan;
 
 pub type Shards = Vec<(ShardId, ShardReader)>;
@@ -40,6 +40,7 @@ pub async fn by_deadline<T>(
     context: &Context,
     accept: impl Future<Output = Result<T>>,
 ) -> Result<T> {
+    let accept = context.lifetime.awaiting(|| named(shards), accept);
     let Some(deadline) = context.deadline else { return accept.await };
     let late = |_| Error::unreachable(shards, "no answer before the deadline");
     tokio::time::timeout_at(deadline.into(), accept).await.map_err(late)?

@@ -239,3 +239,34 @@ async fn a_jobs_rows_are_read_by_window_and_key() {
     }
     store.close().await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_jobs_rows_are_read_by_the_first_field_of_their_key() {
+    let store = Store::open(1, None).await;
+    let (router, from) = (store.node.router(), "plant.raw".parse().unwrap());
+    router.create_collection(&from, Some(ReadingsSpec::default())).await.unwrap();
+    router.create_job("hourly", &from, &store.name, doc! {}).await.unwrap();
+    let row = |hour: i64, key: Bson| doc! { "_id": { "window": minute(60 * hour), "key": key } };
+    let devices = [bson!(1), bson!(2.5), bson!("a"), bson!("b"), Bson::Null];
+    let keys = devices.iter().flat_map(|d| (0..3).map(move |n| bson!({ "d": d, "n": n })));
+    let mut rows: Vec<_> = keys.flat_map(|key| [row(0, key.clone()), row(1, key)]).collect();
+    let odd =
+        bson!([{ "d": "a" }, { "d": ["a", 1] }, { "n": 0, "d": "a" }, { "e": "a" }, [{ "d": 1 }]]);
+    rows.extend(odd.as_array().unwrap().iter().map(|key| row(2, key.clone())));
+    let collection = router.catalog().collection(&store.name).unwrap().clone();
+    router.write_documents(&collection, rows).await.unwrap();
+    for (condition, count) in [
+        (bson!("a"), 6),
+        (Bson::Null, 6),
+        (bson!({ "$in": [1.0, "b"] }), 12),
+        (bson!({ "$gte": 2 }), 6),
+    ] {
+        let filter = bson!({ "$match": { "_id.key.d": condition } });
+        let unplanned = store.run(&bson!([{ "$skip": 0 }, &filter])).await.unwrap();
+        assert_eq!(store.run(&bson!([&filter])).await.unwrap(), unplanned, "{filter}");
+        let regular = bson!({ "$match": { "_id.window": { "$lt": minute(120) } } });
+        let plan = store.explain(&bson!([regular, &filter])).await;
+        assert_eq!(counts(&plan, ["documentsRead", "rowsReturned"]), [count; 2], "{filter}");
+    }
+    store.close().await;
+}

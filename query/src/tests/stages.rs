@@ -143,7 +143,7 @@ async fn the_longest_pipelines_end_in_an_answer_or_an_error() {
 fn an_update_sees_the_stored_document_and_the_new_one() {
     let update = |stage: Bson, definitions: Option<Document>| -> Result<Document> {
         let update = Update::parse(&[stage], definitions.as_ref(), &Variables::default())?;
-        update.apply(doc! { "n": 1 }, &doc! { "n": 2 })
+        update.apply(doc! { "n": 1 }, &doc! { "n": 2 }, &|| Ok(()))
     };
     let add = |other: &str| bson!({ "$set": { "n": { "$add": ["$n", other] } } });
     assert_eq!(update(add("$$new.n"), None).unwrap(), doc! { "n": 3 });

@@ -1,0 +1,141 @@
+//! Queries and jobs whose shards are on several nodes.
+
+use serde_json::{Value, json};
+use sonde::fleet::START_MILLIS;
+
+use crate::cluster::Cluster;
+use crate::process::{Sonde, assert_refused, success, until};
+use crate::workload::READINGS;
+
+const DEVICES: i64 = 40;
+const HOUR_MILLIS: i64 = 3_600_000;
+
+/// A reading for each device and ten minutes of one hour.
+fn send(sonde: &Sonde, hour: i64) {
+    let line = |n: i64| {
+        let time = START_MILLIS + hour * HOUR_MILLIS + n / DEVICES * 600_000;
+        format!("{}\n", json!({"deviceId": n % DEVICES, "timestamp": time, "t": n}))
+    };
+    success(sonde.import(READINGS, &(0..6 * DEVICES).map(line).collect::<String>(), &[]));
+}
+
+#[test]
+fn answers_counts_and_errors_are_the_same_through_any_node_as_on_one() {
+    let mut cluster = Cluster::start(3, &["--shards", "4"]);
+    let router = cluster.add_router();
+    cluster.spread();
+    let alone = Sonde::start(&["--shards", "4"]);
+    send(&alone, 0);
+    send(&cluster[router], 0);
+    let same_device = json!({"$match": {"$expr": {"$eq": ["$deviceId", "$$d"]}}});
+    let pipelines = [
+        json!([{"$group": {"_id": null, "n": {"$sum": 1}, "last": {"$last": "$t"}}}]),
+        json!([{"$match": {"t": {"$gte": 100}}}, {"$set": {"l": {"$toLong": "$t"}}}, {"$sort": {"t": -1}}]),
+        json!([{"$group": {"_id": "$deviceId"}}, {"$lookup": {
+            "from": "readings.buckets", "let": {"d": "$_id"}, "pipeline": [same_device], "as": "all",
+        }}]),
+    ];
+    let failing = r#"[{"$set": {"t": {"$divide": [1, "$t"]}}}, {"$sort": {"t": 1}}]"#;
+    for node in [0, router] {
+        for pipeline in &pipelines {
+            assert_eq!(cluster[node].query(READINGS, pipeline), alone.query(READINGS, pipeline));
+            let [across, on_one] =
+                [&cluster[node], &alone].map(|it| it.explain(READINGS, pipeline));
+            for count in
+                ["hoursVisited", "readingsRead", "rowsToMerger", "subqueries", "whyNotSummaries"]
+            {
+                assert_eq!(across[count], on_one[count], "{count} of {pipeline}");
+            }
+        }
+        assert_refused(&cluster[node].run(&["query", READINGS, failing]), &["zero", "code 2"]);
+    }
+}
+
+#[test]
+fn a_query_waits_out_an_election_and_names_a_shard_that_stays_down() {
+    let mut cluster = Cluster::start(3, &["--shards", "4"]);
+    let router = cluster.add_router();
+    cluster.spread();
+    send(&cluster[router], 0);
+    let first = cluster.primary(0);
+    cluster.pause(first);
+    assert_eq!(cluster[router].count(READINGS), 240);
+
+    cluster.kill((first + 1) % 3);
+    let count = ["query", READINGS, r#"[{"$count": "n"}]"#, "--timeout", "3s"];
+    let output = cluster[router].run(&count);
+    assert_refused(&output, &["shard ", "sonde status"]);
+    assert!(output.stdout.is_empty());
+    let secondary = cluster[router].json(&[&count[..], &["--read", "secondary"]].concat());
+    assert_eq!(secondary, [json!({"n": 240})]);
+}
+
+/// Whether a node has a query thread that is at work.
+#[cfg(target_os = "linux")]
+fn is_querying(sonde: &Sonde) -> bool {
+    let threads = std::fs::read_dir(format!("/proc/{}/task", sonde.pid())).unwrap();
+    let mut states =
+        threads.filter_map(|it| std::fs::read_to_string(it.ok()?.path().join("stat")).ok());
+    states.any(|state| state.contains("(query) R"))
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_caller_that_leaves_stops_the_work_on_the_other_node() {
+    let mut cluster = Cluster::start(2, &["--shards", "4"]);
+    cluster.spread();
+    send(&cluster[0], 0);
+    let long = json!({"$reduce": {
+        "input": {"$range": [0, 20_000]}, "initialValue": "$t",
+        "in": {"$size": {"$range": ["$$this", 20_000]}},
+    }});
+    let pipeline = json!([{"$set": {"t": long}}, {"$sort": {"t": 1}}]).to_string();
+    let mut command = cluster[0].command(&["query", READINGS, &pipeline]);
+    let mut caller = command.stdout(std::process::Stdio::null()).spawn().unwrap();
+    let stays = |is_busy: bool| {
+        let look = |_| {
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            is_querying(&cluster[1]) == is_busy
+        };
+        (0..10).all(look).then_some(())
+    };
+    until("the other node to work", || stays(true));
+    caller.kill().unwrap();
+    caller.wait().unwrap();
+    until("the other node to stop", || stays(false));
+}
+
+#[test]
+fn a_job_moves_when_its_node_dies() {
+    let mut cluster = Cluster::start(3, &["--shards", "4"]);
+    let router = cluster.add_router();
+    send(&cluster[router], 0);
+    let create = ["job", "create", "it", "--from", READINGS, "--into", "plant.hourly"];
+    cluster[router].ok(&[&create[..], &["--refresh", "200ms"]].concat());
+    cluster[router].ok(&["job", "run", "it"]);
+    let host = |cluster: &Cluster| {
+        let job = cluster[router].json(&["job", "list"]).remove(0);
+        cluster.node_at(job["node"].as_str().unwrap()).unwrap()
+    };
+    let counted = |cluster: &Cluster| -> Value {
+        let total = json!([{"$group": {"_id": null, "n": {"$sum": "$count"}}}]);
+        cluster[router].query("plant.hourly", &total).remove(0)["n"].take()
+    };
+    assert_eq!(counted(&cluster), 240);
+
+    let first = host(&cluster);
+    cluster.kill(first);
+    send(&cluster[router], 1);
+    until("the job to go on by itself", || (counted(&cluster) == 480).then_some(()));
+    let second = host(&cluster);
+    assert_ne!(second, first);
+
+    cluster.restart(first);
+    cluster.converge();
+    cluster.pause(second);
+    assert_eq!(cluster[router].json(&["job", "run", "it", "--all"])[0]["windows"], 2);
+    cluster.resume(second);
+    assert_eq!(counted(&cluster), 480);
+    cluster[first].ok(&["job", "drop", "it"]);
+    assert!(cluster[second].json(&["job", "list"]).is_empty());
+}
