@@ -55,7 +55,11 @@ impl Server {
         let (stop, stopping) = watch::channel(false);
         let operations =
             Operations::new(node.router(), queries.clone(), sources.clone(), jobs.clone());
-        let peers = node.peer_service(vec![Arc::new(queries.clone()), Arc::new(jobs.clone())]);
+        let peers = node.peer_service(vec![
+            Arc::new(queries.clone()),
+            Arc::new(jobs.clone()),
+            sources.service(),
+        ]);
         let grpc = tokio::spawn(grpc::serve(listener, operations, peers, grpc::Stopping(stopping)));
         Ok(Self { address, node, sources, jobs, queries, stop, grpc })
     }

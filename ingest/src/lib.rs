@@ -18,6 +18,8 @@
 //! A source commits a Kafka offset only when every reading and dead letter before it is durable.
 //! After a crash some messages come again, and change nothing: a reading is identified by its
 //! device and time, a dead letter by its origin, and neither ever depends on the wall clock.
+//! Every data node consumes each source, and the shards refuse the writes of a consumer that has
+//! lost its partitions without knowing it.
 
 mod decode;
 mod import;
@@ -29,7 +31,7 @@ mod time;
 pub use decode::{Decoded, Decoder, Rejection, Rows};
 pub use import::{Destination, Import, ImportOptions, Part, Parts};
 pub use json::parse_json;
-pub use kafka::{Sample, SourceSettings, SourceState, SourceStatus, Sources};
+pub use kafka::{Sample, SourceConsumer, SourceSettings, SourceState, SourceStatus, Sources};
 
 /// Its message names the cause and the remedy.
 #[derive(Debug, thiserror::Error)]

@@ -12,7 +12,7 @@ use super::collection::{self, Fields};
 use super::output::{Format, note};
 use super::{Session, counted, import, integer};
 use crate::client::Answer;
-use crate::v1::{AddSourceRequest, Property, RemoveSourceRequest, SourceStatus};
+use crate::v1::{AddSourceRequest, Property, RemoveSourceRequest, SourceConsumer, SourceStatus};
 
 /// How long a broker may take to show a topic's first messages. Adding a source can do without.
 const SAMPLE_PATIENCE: Duration = Duration::from_secs(3);
@@ -177,12 +177,15 @@ pub fn row(source: &SourceStatus) -> Document {
 
 pub fn details(source: &SourceStatus) -> Document {
     let properties = source.properties.iter().map(|each| (each.key.clone(), (&each.value).into()));
+    let consumer =
+        |each: &SourceConsumer| doc! { "node": &each.node, "partitions": &each.partitions };
     let mut details = row(source);
     details.extend(doc! {
         "deviceFromKey": integer(source.device_from_key),
         "timeFromRecord": integer(source.time_from_record),
         "error": &source.error,
         "group": &source.group,
+        "consumers": source.consumers.iter().map(consumer).collect::<Vec<_>>(),
         "properties": properties.collect::<Document>(),
     });
     details

@@ -121,6 +121,7 @@ impl From<ShardStatus> for v1::ShardStatus {
 impl From<SourceStatus> for v1::SourceStatus {
     fn from(source: SourceStatus) -> Self {
         let properties = source.properties.into_iter();
+        let consumers = source.consumers.into_iter();
         Self {
             name: source.name,
             collection: source.collection.to_string(),
@@ -130,6 +131,9 @@ impl From<SourceStatus> for v1::SourceStatus {
             properties: properties.map(|(key, value)| v1::Property { key, value }).collect(),
             state: source.state.name().into(),
             error: source.error,
+            consumers: consumers
+                .map(|it| v1::SourceConsumer { node: it.node, partitions: it.partitions })
+                .collect(),
             lag: source.lag,
             stored: source.stored,
             rejected: source.rejected,

@@ -13,6 +13,7 @@ mod session;
 mod workload;
 
 mod cluster_queries;
+mod cluster_sources;
 mod collections;
 mod conformance;
 mod crashes;

@@ -5,31 +5,70 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::error::KafkaError;
-use rdkafka::{ClientContext, Offset, TopicPartitionList};
+use sonde_cluster::Epoch;
+use tokio::task::AbortHandle;
 
+use super::commits::{Commit, Commits};
 use super::health::{Health, Trouble};
+use super::membership::Membership;
 use super::queue::RecordQueue;
 
+/// How long a rebalance or a shutdown waits for the write in flight. The whole group waits with
+/// it, and giving the write up costs only a replay, since it cannot overtake a later one.
+const WRITE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Why a session cannot go on.
+#[derive(Clone)]
+pub(super) enum Failure {
+    /// A consumer with this epoch has written from one of its partitions.
+    Fenced(Epoch),
+    Storage(String),
+    Other(String),
+}
+
+impl From<String> for Failure {
+    fn from(why: String) -> Self {
+        Self::Other(why)
+    }
+}
+
+/// Dropping it gives the write up.
 pub(super) struct InFlight {
-    pub outcome: Receiver<Result<(), String>>,
-    pub offsets: Vec<(i32, i64)>,
+    pub task: AbortHandle,
+    pub outcome: Receiver<Result<(), Failure>>,
+    pub commits: Vec<Commit>,
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Assignment {
+    pub partitions: Vec<i32>,
+    /// The group's, when it gave them. `None` if the place in the group was lost at once.
+    pub generation: Option<i32>,
 }
 
 #[derive(Default)]
 pub(super) struct State {
     pub in_flight: Option<InFlight>,
     /// Why a write failed. No later one may start, or its offsets would cover the gap.
-    failure: Option<String>,
-    /// The partitions that a rebalance left, until the member has started afresh with them.
-    pub reassigned: Option<Vec<i32>>,
+    failure: Option<Failure>,
+    /// What a rebalance left, until the member has started afresh with it.
+    pub reassigned: Option<Assignment>,
 }
 
 /// Answers librdkafka's calls, which come on the member's thread while it polls.
 pub(super) struct Events {
     pub topic: String,
+    pub commits: Commits,
     pub health: Arc<Health>,
     pub queue: OnceLock<Weak<RecordQueue<Self>>>,
     pub state: Mutex<State>,
@@ -37,15 +76,17 @@ pub(super) struct Events {
 
 impl Events {
     /// Serves the group's events, and fails if the session cannot go on.
-    pub(super) fn serve(&self, consumer: &BaseConsumer<Self>) -> Result<(), String> {
+    pub(super) fn serve(&self, consumer: &BaseConsumer<Self>) -> Result<(), Failure> {
         while let Some(event) = consumer.poll(Duration::ZERO) {
             match event {
                 Ok(_) | Err(KafkaError::PartitionEOF(_)) => {
-                    return Err("a partition's records took the wrong queue".into());
+                    return Err(Failure::Other(
+                        "a partition's records took the wrong queue".into(),
+                    ));
                 }
                 Err(error @ KafkaError::MessageConsumptionFatal(_)) => {
                     let fatal = consumer.client().fatal_error();
-                    return Err(fatal.map_or_else(|| error.to_string(), |(_, why)| why));
+                    return Err(fatal.map_or_else(|| error.to_string(), |(_, why)| why).into());
                 }
                 // It has been reported to `error`.
                 Err(_) => {}
@@ -61,14 +102,14 @@ impl Events {
             match write.outcome.recv_timeout(patience) {
                 Err(RecvTimeoutError::Timeout) => return false,
                 Err(RecvTimeoutError::Disconnected) => {
-                    state.failure = Some("a write was abandoned".into())
+                    state.failure = Some(Failure::Other("a write was abandoned".into()))
                 }
-                Ok(Err(why)) => state.failure = Some(why),
-                Ok(Ok(())) if write.offsets.is_empty() => {}
+                Ok(Err(failure)) => state.failure = Some(failure),
+                Ok(Ok(())) if write.commits.is_empty() => {}
                 Ok(Ok(())) => {
                     fail::fail_point!("source-before-commit");
                     self.health.clear(&[Trouble::Source]);
-                    if let Err(error) = self.commit(consumer, &write.offsets) {
+                    if let Err(error) = self.commit(consumer, &write.commits) {
                         tracing::debug!(%error, "offsets not committed; their records will come again");
                     }
                 }
@@ -78,16 +119,14 @@ impl Events {
         state.failure.is_none()
     }
 
-    fn commit(
-        &self,
-        consumer: &BaseConsumer<Self>,
-        offsets: &[(i32, i64)],
-    ) -> Result<(), KafkaError> {
-        let mut list = TopicPartitionList::new();
-        for &(partition, offset) in offsets {
-            list.add_partition_offset(&self.topic, partition, Offset::Offset(offset))?;
-        }
-        consumer.store_offsets(&list)?;
+    /// Like `settle`, but gives up a write that takes too long.
+    pub(super) fn finish(&self, consumer: &BaseConsumer<Self>) {
+        self.settle(consumer, WRITE_PATIENCE);
+        self.state.lock().in_flight = None;
+    }
+
+    fn commit(&self, consumer: &BaseConsumer<Self>, commits: &[Commit]) -> Result<(), KafkaError> {
+        consumer.store_offsets(&self.commits.list(commits)?)?;
         consumer.commit_consumer_state(CommitMode::Async)
     }
 }
@@ -109,16 +148,19 @@ impl ClientContext for Events {
 
 impl ConsumerContext for Events {
     fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
-        // The next owner must not overtake a write of this one's, or a correction would be undone.
-        self.settle(consumer, Duration::MAX);
-        let mut partitions = Vec::new();
+        self.finish(consumer);
+        let mut assignment = Assignment::default();
         if let (Rebalance::Assign(list), Some(queue)) =
             (rebalance, self.queue.get().and_then(Weak::upgrade))
         {
-            partitions.extend(list.elements().iter().map(|element| element.partition()));
+            let partitions: Vec<_> = list.elements().iter().map(|it| it.partition()).collect();
             partitions.iter().for_each(|&partition| queue.attract(&self.topic, partition));
-            self.health.joined();
+            self.health.joined(&partitions);
+            // librdkafka joins no later generation until this call has returned.
+            assignment = Assignment { partitions, generation: Membership::of(consumer).generation };
+        } else {
+            self.health.revoked();
         }
-        self.state.lock().reassigned = Some(partitions);
+        self.state.lock().reassigned = Some(assignment);
     }
 }

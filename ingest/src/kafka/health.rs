@@ -1,14 +1,12 @@
 //! What is keeping a source from its work.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use parking_lot::Mutex;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
 /// Each kind of trouble has its own sign of being over.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Trouble {
-    /// Storage or the consumer failed. Over when a write is durable.
+    /// Storage or the consumer failed. Over when a write is durable, or others have the partitions.
     Source,
     /// Over when a broker answers.
     Broker,
@@ -18,18 +16,15 @@ pub(super) enum Trouble {
 
 pub(super) struct Health {
     source: String,
-    has_joined: AtomicBool,
+    /// `None` until it has joined its group.
+    partitions: Mutex<Option<Vec<i32>>>,
     /// By kind of trouble.
     troubles: Mutex<[Option<String>; 3]>,
 }
 
 impl Health {
     pub(super) fn new(source: &str) -> Self {
-        Self {
-            source: source.into(),
-            has_joined: AtomicBool::new(false),
-            troubles: Mutex::default(),
-        }
+        Self { source: source.into(), partitions: Mutex::default(), troubles: Mutex::default() }
     }
 
     pub(super) fn report(&self, trouble: Trouble, why: String) {
@@ -63,13 +58,20 @@ impl Health {
         }
     }
 
-    pub(super) fn joined(&self) {
-        self.has_joined.store(true, Ordering::Relaxed);
+    pub(super) fn joined(&self, partitions: &[i32]) {
+        *self.partitions.lock() = Some(partitions.to_vec());
         self.clear(&[Trouble::Broker, Trouble::Topic]);
+        if partitions.is_empty() {
+            self.clear(&[Trouble::Source]);
+        }
     }
 
-    pub(super) fn has_joined(&self) -> bool {
-        self.has_joined.load(Ordering::Relaxed)
+    pub(super) fn revoked(&self) {
+        self.partitions.lock().iter_mut().for_each(Vec::clear);
+    }
+
+    pub(super) fn partitions(&self) -> Option<Vec<i32>> {
+        self.partitions.lock().clone()
     }
 
     pub(super) fn trouble(&self) -> Option<String> {

@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, Document, doc};
-use sonde_cluster::{Collection, Router};
+use sonde_cluster::{Collection, Epoch, Fence, Router};
 
-use super::progress::{Counters, Progress};
+use super::commits::Commit;
+use super::progress::{Counters, Furthest, Progress};
 use super::queue::Record;
+use super::takeover::Takeover;
 use crate::decode::{Decoder, Envelope, Rejection, Rows};
 
 /// Enough to spread the cost of a durable write.
@@ -74,15 +76,14 @@ impl Intake {
         }
     }
 
-    /// Expects these partitions, whose counters go on from `progress`.
-    pub(super) fn assign(&mut self, partitions: &[i32], progress: &Document, is_sampling: bool) {
-        self.is_sampling = is_sampling;
-        self.topic.id = Progress::topic_id(progress).map(String::from);
-        for &number in partitions {
+    /// Expects the partitions that were taken over.
+    pub(super) fn assign(&mut self, takeover: Takeover, is_sampling: bool) {
+        (self.is_sampling, self.topic.id) = (is_sampling, takeover.topic_id);
+        for (number, progress) in takeover.partitions {
             let length = self.partitions.len().max(number as usize + 1);
             self.partitions.resize(length, Partition::default());
             let partition = &mut self.partitions[number as usize];
-            (partition.progress, partition.is_awaited) = (Progress::load(progress, number), true);
+            (partition.progress, partition.is_awaited) = (progress, true);
         }
     }
 
@@ -172,20 +173,23 @@ impl Intake {
     }
 
     /// Takes what is gathered, with the offsets that it makes safe to commit.
-    pub(super) fn take(&mut self) -> (Write, Vec<(i32, i64)>) {
-        let (mut progress, mut offsets) = (Document::new(), Vec::new());
+    pub(super) fn take(&mut self) -> (Write, Vec<Commit>) {
+        let (mut counted, mut commits) = (Furthest::default(), Vec::new());
         for (number, partition) in (0..).zip(&mut self.partitions) {
-            offsets.extend(partition.next.take().map(|offset| (number, offset)));
+            let Some(offset) = partition.next.take() else { continue };
+            let progress = partition.progress.clone();
             if std::mem::take(&mut partition.has_counted) {
-                partition.progress.save(&mut progress, number);
+                counted.offer(number, progress.clone());
             }
+            commits.push(Commit { partition: number, offset, progress: Some(progress) });
         }
+        let partitions = commits.iter().map(|commit| commit.partition).collect();
         let rows = self.decoder.finish().rows;
         self.is_sampling &= rows.is_empty();
         (self.bytes, self.since) = (0, None);
         let (collection, dead_letters) =
             (self.collection.clone(), std::mem::take(&mut self.dead_letters));
-        (Write { collection, rows, dead_letters, progress }, offsets)
+        (Write { collection, rows, dead_letters, partitions, counted }, commits)
     }
 }
 
@@ -227,15 +231,24 @@ pub(super) struct Write {
     collection: Arc<Collection>,
     rows: Rows,
     dead_letters: Vec<Document>,
-    progress: Document,
+    partitions: Vec<i32>,
+    counted: Furthest,
 }
 
 impl Write {
+    /// Returns the progress that has now come true.
     pub(super) async fn make_durable(
         self,
         router: &Router,
         source: u32,
-    ) -> Result<(), sonde_cluster::Error> {
+        epoch: Epoch,
+    ) -> Result<Furthest, sonde_cluster::Error> {
+        let router = router.with_fence(Fence { source, epoch, partitions: self.partitions });
+        if !self.rows.is_empty() {
+            // One action at each: a test has the first announce that the second will sleep.
+            fail::fail_point!("source-write-in-hand");
+            fail::fail_point!("source-before-write");
+        }
         let name = &self.collection.name;
         // The collection may have been cut since the source began.
         let collection = router.catalog().collection(name).unwrap_or(&self.collection).clone();
@@ -248,9 +261,6 @@ impl Write {
             let rejected = router.ensure_collection(&name.rejected(), None).await?;
             router.write_documents(&rejected, self.dead_letters).await?;
         }
-        if !self.progress.is_empty() {
-            router.record_progress(source, self.progress).await?;
-        }
-        Ok(())
+        Ok(self.counted)
     }
 }

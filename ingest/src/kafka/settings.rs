@@ -6,6 +6,7 @@ use bson::{Document, doc};
 use rdkafka::ClientConfig;
 use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaError;
+use sonde_cluster::NodeId;
 
 use crate::{Error, Result};
 
@@ -41,7 +42,8 @@ const DEFAULTS: [(&str, &str); 10] = [
     ("client.id", "sonde"),
     ("auto.offset.reset", "earliest"),
     ("auto.commit.interval.ms", "1000"),
-    ("session.timeout.ms", "10000"),
+    // How long a dead node keeps its partitions. Brokers allow no less unless they are told to.
+    ("session.timeout.ms", "6000"),
     ("heartbeat.interval.ms", "1000"),
     // A full prefetch queue would otherwise stop fetching for a second.
     ("fetch.queue.backoff.ms", "10"),
@@ -121,6 +123,18 @@ impl SourceSettings {
         self.properties.iter().rfind(|property| property.0 == name).map(|property| &*property.1)
     }
 
+    /// A new source gets a new group, and so reads its topic from the start.
+    pub(super) fn group(&self, cluster: &str, source: u32) -> String {
+        self.property("group.id").map_or_else(|| label(cluster, source), String::from)
+    }
+
+    /// Under the same name, a restarted node takes its old place in the group at once, where a
+    /// stranger would wait for that place to time out. Two nodes of one name would evict each other.
+    pub(super) fn instance(&self, cluster: &str, source: u32, node: NodeId) -> String {
+        let default = label(cluster, source);
+        format!("{}-{node}", self.property("group.instance.id").unwrap_or(&default))
+    }
+
     /// Whether both name one topic, as far as the brokers' addresses tell.
     pub(super) fn shares_topic(&self, other: &Self) -> bool {
         let address = |broker: &str| {
@@ -173,6 +187,11 @@ impl SourceSettings {
             other => format!("the -X settings for {} cannot be used: {other}", self.brokers),
         })
     }
+}
+
+/// Tells a source from every other, in any cluster.
+pub(super) fn label(cluster: &str, source: u32) -> String {
+    format!("sonde-{cluster}-{source}")
 }
 
 fn is_secret(name: &str) -> bool {

@@ -1,13 +1,13 @@
 //! Questions about a topic that need no membership of a group. They block.
 
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
-
-use super::topic_id;
 
 /// For a client whose failures are reported by the calls that they fail.
 pub(super) struct Quiet;
@@ -52,50 +52,19 @@ pub(super) fn partitions<C: ConsumerContext>(
     if list.count() == 0 { Err(Unanswered::NoTopic(topic.into())) } else { Ok(list) }
 }
 
-/// How many offsets lie between the group's commits and the topic's end. A commit follows a
-/// durable write and the end is asked for last, so 0 means that all sent before the call is safe.
-/// The commits belong to the topic whose id is `known`.
-pub(super) fn lag<C: ConsumerContext>(
+/// The first or last offset of each of `partitions`.
+pub(super) fn edges<C: ConsumerContext>(
     consumer: &BaseConsumer<C>,
-    topic: &str,
-    known: Option<&str>,
-    patience: Duration,
-) -> Result<u64, Unanswered> {
-    let deadline = Instant::now() + patience;
-    let left = || deadline.saturating_duration_since(Instant::now());
-    let offsets = |list: TopicPartitionList| -> Result<Vec<Option<i64>>, KafkaError> {
-        let mut offsets = vec![None; list.count()];
-        for element in list.elements() {
-            element.error()?;
-            if let (Some(slot), Offset::Offset(offset)) =
-                (offsets.get_mut(element.partition() as usize), element.offset())
-            {
-                *slot = Some(offset);
-            }
-        }
-        Ok(offsets)
+    partitions: &TopicPartitionList,
+    edge: Offset,
+    timeout: Duration,
+) -> Result<BTreeMap<i32, i64>, KafkaError> {
+    let mut list = partitions.clone();
+    list.set_all_offsets(edge)?;
+    let list = consumer.offsets_for_times(list, timeout)?;
+    let offset = |element: &TopicPartitionListElem<'_>| match (element.error()?, element.offset()) {
+        ((), Offset::Offset(offset)) => Ok((element.partition(), offset)),
+        _ => Err(KafkaError::OffsetFetch(RDKafkaErrorCode::OffsetNotAvailable)),
     };
-    let list = partitions(consumer, topic, Offset::Invalid, left())?;
-    let edge = |edge: Offset| {
-        let mut list = list.clone();
-        list.set_all_offsets(edge)?;
-        offsets(consumer.offsets_for_times(list, left())?)
-    };
-    let mut commits = offsets(consumer.committed_offsets(list.clone(), left())?)?;
-    let (starts, ends) = (edge(Offset::Beginning)?, edge(Offset::End)?);
-    if known
-        .is_some_and(|known| topic_id::ask(consumer, topic, left()).is_some_and(|id| id != known))
-    {
-        commits.fill(None);
-    }
-    let mut lag = 0;
-    for ((commit, start), end) in commits.into_iter().zip(starts).zip(ends) {
-        let (Some(start), Some(end)) = (start, end) else {
-            return Err(KafkaError::OffsetFetch(RDKafkaErrorCode::OffsetNotAvailable).into());
-        };
-        // A commit outside the partition has aged out, or was for an earlier topic of this name.
-        lag +=
-            (end - commit.filter(|commit| (start..=end).contains(commit)).unwrap_or(start)).max(0);
-    }
-    Ok(lag as u64)
+    list.elements().iter().map(offset).collect()
 }

@@ -27,7 +27,7 @@ pub enum Error {
     Stale(String),
     /// The write carried a [`crate::Fence`] that a consumer with this epoch has overtaken.
     #[error("a newer consumer has taken the partition over")]
-    Fenced { epoch: u64 },
+    Fenced { epoch: crate::Epoch },
     #[error("storage fault: {0}")]
     Storage(String),
 }

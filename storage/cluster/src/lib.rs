@@ -43,5 +43,5 @@ pub use peers::wire::peer_server::PeerServer;
 pub use router::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
 pub use router::{Draft, ReadFrom, Retries, Route, Router, ShardReader, WriteConcern};
 pub use service::{PeerService, Service};
-pub use shard::{Fence, ShardSnapshot};
+pub use shard::{Epoch, Fence, ShardSnapshot};
 pub use sonde_engine::{Tally, encode_batch};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bson::{Document, oid::ObjectId};
+use bson::{Bson, Document, oid::ObjectId};
 use serde::{Deserialize, Serialize};
 use sonde_model::{ChunkMap, CollectionId, Namespace, Point, ReadingsSpec, ShardKey};
 
@@ -67,6 +67,11 @@ pub(crate) enum Change {
         source: u32,
         progress: Document,
     },
+    /// Has no effect on a source that is past that era.
+    EndEra {
+        source: u32,
+        era: u32,
+    },
     /// Also creates a missing output collection.
     CreateJob {
         name: String,
@@ -126,7 +131,7 @@ impl Catalog {
                     )));
                 }
                 let (id, progress) = (self.take_id(), Document::new());
-                self.sources.push(Source { id, name, collection, settings, progress });
+                self.sources.push(Source { id, name, collection, era: 0, settings, progress });
             }
             Change::RemoveSource { name } => {
                 let id = self.source(&name).map(|source| source.id).ok_or_else(|| {
@@ -136,7 +141,17 @@ impl Catalog {
             }
             Change::RecordProgress { source, progress } => {
                 if let Some(source) = self.sources.iter_mut().find(|known| known.id == source) {
-                    source.progress.extend(progress);
+                    let rank = |value: &Bson| value.as_document()?.get_i64("rank").ok();
+                    for (key, value) in progress {
+                        if rank(&value) >= source.progress.get(&key).and_then(rank) {
+                            source.progress.insert(key, value);
+                        }
+                    }
+                }
+            }
+            Change::EndEra { source, era } => {
+                if let Some(source) = self.sources.iter_mut().find(|known| known.id == source) {
+                    source.era = source.era.max(era.saturating_add(1));
                 }
             }
             Change::CreateJob { name, from, into, settings } => {
@@ -263,5 +278,27 @@ impl Catalog {
         let rejected = name.rejected();
         self.collections.retain(|collection| ![name, &rejected].contains(&&collection.name));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::doc;
+
+    use super::*;
+
+    #[test]
+    fn a_late_consumer_moves_neither_progress_nor_the_era_backwards() {
+        let mut catalog = Catalog::first("node".into(), None, 1, 1).unwrap();
+        let (collection, settings) = ("a.b".parse::<Namespace>().unwrap(), Document::new());
+        catalog.apply(Change::CreateCollection { name: collection.clone(), spec: None }).unwrap();
+        catalog.apply(Change::AddSource { name: "s".into(), collection, settings }).unwrap();
+        let source = catalog.sources[0].id;
+        let ranks = |first: i64, second: i64| doc! { "0": {"rank": first}, "1": {"rank": second} };
+        for (progress, era) in [(ranks(7, 2), 0), (ranks(3, 4), 1), (ranks(1, 1), 0)] {
+            catalog.apply(Change::RecordProgress { source, progress }).unwrap();
+            catalog.apply(Change::EndEra { source, era }).unwrap();
+        }
+        assert_eq!((&catalog.sources[0].progress, catalog.sources[0].era), (&ranks(7, 4), 2));
     }
 }

@@ -52,13 +52,17 @@ pub struct Collection {
     pub chunks: Option<ChunkMap>,
 }
 
-/// A stream that feeds a collection. The catalog keeps its two documents without reading them.
+/// A stream that feeds a collection. Of its two documents, the catalog reads only the ranks that
+/// [`crate::Router::record_progress`] describes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Source {
     /// Never reused.
     pub id: u32,
     pub name: String,
     pub collection: Namespace,
+    /// Rises when its consumer group has begun to count its generations anew.
+    #[serde(default)]
+    pub era: u32,
     pub settings: Document,
     pub progress: Document,
 }

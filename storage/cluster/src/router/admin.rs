@@ -82,9 +82,15 @@ impl Router {
         self.change(Change::RemoveSource { name: name.to_owned() }).await
     }
 
-    /// Durably sets these top-level fields of a source's progress.
+    /// Durably sets these top-level fields of a source's progress. One that is a document with
+    /// an int64 `rank` is never replaced by a lower rank, so a late call undoes nothing.
     pub async fn record_progress(&self, source: u32, progress: Document) -> Result<()> {
         self.change(Change::RecordProgress { source, progress }).await
+    }
+
+    /// Moves a source past `era`, unless another consumer has done so.
+    pub async fn end_era(&self, source: u32, era: u32) -> Result<()> {
+        self.change(Change::EndEra { source, era }).await
     }
 
     /// On every node that is up: flushes, merges each hour into one run, and trims the log.

@@ -4,18 +4,28 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
-/// Says which consumer a write comes from. Whoever gains a partition must have a higher epoch than
-/// whoever had it before.
+/// Orders the owners of a partition: whoever gains it has a higher epoch than whoever had it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Epoch {
+    /// The source's [`crate::Source::era`].
+    pub era: u32,
+    /// The consumer group's, which rises whenever a partition moves to another node.
+    pub generation: i32,
+    /// Orders the turns that one node has within a generation, as when it restarts.
+    pub turn: i64,
+}
+
+/// Says which consumer a write comes from, and which partitions its records do.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fence {
     pub source: u32,
-    pub epoch: u64,
+    pub epoch: Epoch,
     pub partitions: Vec<i32>,
 }
 
 /// The highest epoch that has written from each source's each partition, sorted by those two.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Fences(Vec<((u32, i32), u64)>);
+pub(crate) struct Fences(Vec<((u32, i32), Epoch)>);
 
 impl Fences {
     fn position(&self, key: (u32, i32)) -> std::result::Result<usize, usize> {
@@ -33,10 +43,29 @@ impl Fences {
         Ok(())
     }
 
-    fn raise(&mut self, key: (u32, i32), epoch: u64) {
+    fn raise(&mut self, key: (u32, i32), epoch: Epoch) {
         match self.position(key) {
             Ok(at) => self.0[at].1 = epoch.max(self.0[at].1),
             Err(at) => self.0.insert(at, (key, epoch)),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_later_owner_of_the_same_partition_fences_a_writer() {
+        let mut fences = Fences::default();
+        let mut passes = |source, (era, generation, turn), partitions: &[i32]| {
+            let (epoch, partitions) = (Epoch { era, generation, turn }, partitions.to_vec());
+            fences.pass(&Fence { source, epoch, partitions }).is_ok()
+        };
+        assert!(passes(1, (0, 5, 20), &[0, 1]) && passes(1, (0, 5, 20), &[1]));
+        assert!(!passes(1, (0, 5, 19), &[1]) && !passes(1, (0, 4, 99), &[2, 0]));
+        assert!(passes(1, (0, 3, 0), &[2]), "a refused write must leave no mark");
+        assert!(passes(2, (0, 1, 0), &[0]));
+        assert!(passes(1, (1, 1, 0), &[0]) && !passes(1, (0, 6, 99), &[0]));
     }
 }

@@ -16,7 +16,7 @@ use sonde_engine::{Replica, Tally};
 use sonde_model::{Batch, CollectionId, KeyRange, MILLI_NANOS, ShardId};
 
 use self::areas::Areas;
-pub use self::fence::Fence;
+pub use self::fence::{Epoch, Fence};
 pub use self::snapshot::ShardSnapshot;
 pub(crate) use self::state::Holding;
 use self::state::State;

@@ -1,0 +1,152 @@
+//! This node's members, one for each source, and its answers about them to other nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::future::join_all;
+use futures::{StreamExt, stream};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use sonde_cluster::{Error, Frames, NodeId, Router, Service};
+use tokio::sync::watch;
+
+use super::BROKER_PATIENCE;
+use super::member::{Member, Order, Phase};
+use super::status::Report;
+
+const TOPIC: &str = "sources";
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Request {
+    Report,
+    /// The source has been removed. The answer is empty, and comes once its member writes no more.
+    Stop {
+        source: u32,
+    },
+}
+
+#[derive(Default)]
+struct Roll {
+    /// By source id.
+    members: BTreeMap<u32, Arc<Member>>,
+    /// Word of a removal may come before the catalog that shows it.
+    removed: BTreeSet<u32>,
+}
+
+#[derive(Clone)]
+pub(super) struct Crew {
+    router: Router,
+    roll: Arc<Mutex<Roll>>,
+    is_closed: watch::Sender<bool>,
+}
+
+impl Crew {
+    pub(super) fn start(router: Router) -> Self {
+        let (is_closed, mut closing) = watch::channel(false);
+        let mut catalog = router.watch_catalog();
+        let crew = Self { router, roll: Arc::default(), is_closed };
+        let this = crew.clone();
+        tokio::spawn(async move {
+            loop {
+                this.follow_catalog();
+                tokio::select! {
+                    Ok(()) = catalog.changed() => {}
+                    _ = closing.changed() => return,
+                }
+            }
+        });
+        crew
+    }
+
+    /// Starts and stops members to match the catalog. Returns all whose threads may still run.
+    fn follow_catalog(&self) -> Vec<Arc<Member>> {
+        let Roll { members, removed } = &mut *self.roll.lock();
+        let (catalog, is_closed) = (self.router.catalog(), *self.is_closed.borrow());
+        let own = self.router.node_id().and_then(|id| catalog.node(id));
+        let mut wanted = BTreeSet::new();
+        if let Some(node) = own.filter(|node| !node.is_leaving && !is_closed) {
+            for source in catalog.sources.iter().filter(|source| !removed.contains(&source.id)) {
+                let start = || Member::start(self.router.clone(), node.id, source.clone());
+                members.entry(source.id).or_insert_with(start);
+                wanted.insert(source.id);
+            }
+        }
+        members.retain(|id, member| {
+            if !wanted.contains(id) {
+                *member.order.lock() = if is_closed { Order::Close } else { Order::Stop };
+            }
+            wanted.contains(id) || member.phase.has_changed().is_ok()
+        });
+        members.values().cloned().collect()
+    }
+
+    pub(super) async fn close(&self) {
+        self.is_closed.send_replace(true);
+        await_stops(self.follow_catalog()).await;
+    }
+
+    /// Fails if the node is down, or falls silent.
+    pub(super) async fn ask(&self, node: NodeId, request: Request) -> Result<Vec<Report>, Error> {
+        if Some(node) == self.router.node_id() {
+            return Ok(self.serve(request).await);
+        }
+        let answer = self.router.call(node, TOPIC, encode(&request)?).await?.next().await;
+        decode(&answer.ok_or_else(|| Error::Unavailable(format!("node {node} gave no answer")))??)
+    }
+
+    async fn serve(&self, request: Request) -> Vec<Report> {
+        match request {
+            Request::Report => {
+                let running = self.follow_catalog().into_iter().filter(|it| !it.is_stopping());
+                let report = |it: Arc<Member>| tokio::task::spawn_blocking(move || Report::of(&it));
+                join_all(running.map(report)).await.into_iter().flatten().collect()
+            }
+            Request::Stop { source } => {
+                self.roll.lock().removed.insert(source);
+                let mut members = self.follow_catalog();
+                members.retain(|member| member.source.id == source);
+                await_stops(members).await;
+                Vec::new()
+            }
+        }
+    }
+}
+
+impl Service for Crew {
+    fn topic(&self) -> &'static str {
+        TOPIC
+    }
+
+    fn answer(&self, request: Bytes) -> Frames {
+        let this = self.clone();
+        stream::once(async move { encode(&this.serve(decode(&request)?).await) }).boxed()
+    }
+}
+
+async fn await_stops(members: Vec<Arc<Member>>) {
+    let mut phases: Vec<_> = members.into_iter().map(|member| member.phase.clone()).collect();
+    for phase in &mut phases {
+        // An error means that the thread has ended, which is as good.
+        phase.wait_for(|phase| *phase == Phase::Leaving).await.ok();
+    }
+    // A last commit that is lost costs only a short replay.
+    let ends = async {
+        for phase in &mut phases {
+            while phase.changed().await.is_ok() {}
+        }
+    };
+    tokio::time::timeout(BROKER_PATIENCE, ends).await.ok();
+}
+
+fn encode(value: &impl Serialize) -> Result<Bytes, Error> {
+    serde_json::to_vec(value).map(Bytes::from).map_err(unreadable)
+}
+
+fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Error> {
+    serde_json::from_slice(bytes).map_err(unreadable)
+}
+
+fn unreadable(error: serde_json::Error) -> Error {
+    Error::Invalid(format!("a message about sources is unreadable ({error}); upgrade every node"))
+}

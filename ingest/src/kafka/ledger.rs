@@ -1,0 +1,62 @@
+//! Copies progress to the catalog, which keeps it when the broker is down or forgets the group.
+//! Ingest does not depend on that, so what the catalog cannot take now waits for a later write.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use sonde_cluster::{GroupId, Router};
+
+use super::CATALOG_PATIENCE;
+use super::progress::Furthest;
+
+/// After a failure, so that few writes wait for a catalog that does not answer.
+const REST: Duration = Duration::from_secs(3);
+
+pub(super) struct Ledger {
+    router: Router,
+    source: u32,
+    unrecorded: Mutex<Furthest>,
+    failed: Mutex<Option<Instant>>,
+}
+
+impl Ledger {
+    pub(super) fn new(router: Router, source: u32) -> Self {
+        Self { router, source, unrecorded: Mutex::default(), failed: Mutex::default() }
+    }
+
+    /// All that this node knows without asking.
+    pub(super) fn known(&self) -> Furthest {
+        let mut known = self.unrecorded.lock().clone();
+        known.merge(self.recorded());
+        known
+    }
+
+    fn recorded(&self) -> Furthest {
+        let catalog = self.router.catalog();
+        let source = catalog.sources.iter().find(|source| source.id == self.source);
+        source.map(|source| Furthest::load(&source.progress)).unwrap_or_default()
+    }
+
+    /// Takes progress whose records are durable, and tries briefly to record all that waits.
+    pub(super) async fn record(&self, progress: Furthest) {
+        let waiting = {
+            let mut unrecorded = self.unrecorded.lock();
+            unrecorded.merge(progress);
+            unrecorded.clone()
+        };
+        if waiting.is_empty()
+            || self.router.primary(GroupId::Catalog).is_err()
+            || self.failed.lock().is_some_and(|at| at.elapsed() < REST)
+        {
+            return;
+        }
+        let router = self.router.until(Some(Instant::now() + CATALOG_PATIENCE));
+        match router.record_progress(self.source, waiting.to_document()).await {
+            Ok(()) => self.unrecorded.lock().subtract(&waiting),
+            Err(error) => {
+                tracing::debug!(%error, "a source's counters will be recorded later");
+                *self.failed.lock() = Some(Instant::now());
+            }
+        }
+    }
+}
