@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use bson::{Bson, Document};
 
 use crate::answers::{Answer, Refusal, difference, documents, parse};
+use crate::cluster::Cluster;
 use crate::process::Sonde;
 use crate::session::Session;
 use crate::workload::{READINGS, shard_readings};
@@ -22,31 +23,61 @@ fn every_case_passes_on_four_shards() {
     passes_on(4);
 }
 
+#[test]
+fn every_case_passes_through_a_router_with_one_of_three_nodes_down() {
+    let mut cluster = Cluster::start(3, &["--shards", "4"]);
+    let router = cluster.add_router();
+    let mut trial = Trial::load(&cluster[router], 4);
+    cluster.spread();
+    let down = cluster.catalog_primary();
+    cluster.kill(down);
+    trial.check(&cluster[router], "from the head");
+    cluster[router].ok(&["compact"]);
+    trial.check(&cluster[router], "after a flush");
+    trial.assert_passed();
+}
+
 fn passes_on(shards: usize) {
-    let (readings, cases) = (corpus("readings"), corpus("cases"));
-    assert_eq!((readings.len(), cases.len()), (2973, 162));
-    let cases: Vec<_> = cases.iter().map(|case| Case::new(case, &readings)).collect();
-
     let mut sonde = Sonde::start(&["--shards", &shards.to_string()]);
-    let session = Session::open(&sonde);
-    session.write_readings(READINGS, &readings);
-    session.write_plain("plant.sensors", &corpus("sensors"));
-    assert_eq!(shard_readings(&sonde).iter().filter(|&&held| held > 0).count(), shards);
-
-    let mut failures = Vec::new();
-    let mut check = |sonde: &Sonde, state: &str| {
-        let session = Session::open(sonde);
-        for case in &cases {
-            failures
-                .extend(case.failure(&session).map(|it| format!("{}, {state}:\n{it}", case.name)));
-        }
-    };
-    check(&sonde, "from the head");
+    let mut trial = Trial::load(&sonde, shards);
+    trial.check(&sonde, "from the head");
     sonde.ok(&["compact"]);
-    check(&sonde, "after a flush");
+    trial.check(&sonde, "after a flush");
     sonde.restart();
-    check(&sonde, "after a restart");
-    assert!(failures.is_empty(), "{} failures\n\n{}", failures.len(), failures.join("\n\n"));
+    trial.check(&sonde, "after a restart");
+    trial.assert_passed();
+}
+
+struct Trial {
+    cases: Vec<Case>,
+    failures: Vec<String>,
+}
+
+impl Trial {
+    fn load(sonde: &Sonde, shards: usize) -> Self {
+        let (readings, cases) = (corpus("readings"), corpus("cases"));
+        assert_eq!((readings.len(), cases.len()), (2973, 162));
+        let session = Session::open(sonde);
+        session.write_readings(READINGS, &readings);
+        session.write_plain("plant.sensors", &corpus("sensors"));
+        assert_eq!(shard_readings(sonde).iter().filter(|&&held| held > 0).count(), shards);
+        let cases = cases.iter().map(|case| Case::new(case, &readings)).collect();
+        Self { cases, failures: Vec::new() }
+    }
+
+    fn check(&mut self, sonde: &Sonde, state: &str) {
+        let session = Session::open(sonde);
+        for case in &self.cases {
+            let failure = case.failure(&session);
+            self.failures.extend(failure.map(|it| format!("{}, {state}:\n{it}", case.name)));
+        }
+    }
+
+    #[track_caller]
+    fn assert_passed(&self) {
+        let failures = &self.failures;
+        assert!(failures.is_empty(), "{} failures\n\n{}", failures.len(), failures.join("\n\n"));
+    }
 }
 
 fn corpus(name: &str) -> Vec<Document> {

@@ -20,6 +20,7 @@ mod crashes;
 mod demo;
 mod differential;
 mod exactness;
+mod faults;
 mod formats;
 mod grpc;
 mod imports;

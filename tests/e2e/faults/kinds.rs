@@ -1,0 +1,118 @@
+//! The faults. Each strikes a whole cluster, and puts back what it took away.
+
+use std::thread;
+use std::time::Duration;
+
+use rand::Rng;
+
+use super::run::{DATA_NODES, Run, SHARDS};
+
+pub type Fault = fn(&mut Run);
+
+/// A run goes through all of these in a random order, again and again.
+pub const FAULTS: &[Fault] = &[
+    kill_a_primary,
+    kill_the_catalogs_primary,
+    kill_every_node,
+    stop_a_primary_and_trim_the_logs,
+    pause_a_primary,
+    isolate_a_primary,
+    mute_a_primary,
+    deafen_a_primary,
+    block_calls_of_a_primary,
+    part_two_nodes,
+];
+
+fn kill_a_primary(run: &mut Run) {
+    let node = a_primary(run, "kill -9");
+    run.cluster.kill(node);
+    run.await_writes();
+    run.restart(node);
+}
+
+fn kill_the_catalogs_primary(run: &mut Run) {
+    let node = run.cluster.catalog_primary();
+    run.note(format!("kill -9 node {node}, the catalog's primary"));
+    run.cluster.kill(node);
+    run.await_writes();
+    run.restart(node);
+}
+
+pub fn kill_every_node(run: &mut Run) {
+    run.note("kill -9 every node".into());
+    let router = DATA_NODES;
+    (0..=router).for_each(|node| run.cluster.kill(node));
+    let first = run.rng.random_range(0..DATA_NODES);
+    (0..DATA_NODES).for_each(|step| run.restart((first + step) % DATA_NODES));
+    run.restart(router);
+}
+
+/// So that it may need snapshots when it is back.
+fn stop_a_primary_and_trim_the_logs(run: &mut Run) {
+    let node = a_primary(run, "stop, and compact without,");
+    run.cluster.stop(node);
+    run.await_writes();
+    run.cluster[(node + 1) % DATA_NODES].ok(&["compact"]);
+    run.restart(node);
+}
+
+fn pause_a_primary(run: &mut Run) {
+    let node = a_primary(run, "pause");
+    run.cluster.pause(node);
+    endure(run);
+    run.cluster.resume(node);
+}
+
+fn isolate_a_primary(run: &mut Run) {
+    let node = a_primary(run, "isolate");
+    run.cluster.isolate(node);
+    endure_and_heal(run);
+}
+
+fn mute_a_primary(run: &mut Run) {
+    let node = a_primary(run, "drop all that comes from");
+    run.cluster.others(node).into_iter().for_each(|other| run.cluster.mute(node, other));
+    endure_and_heal(run);
+}
+
+fn deafen_a_primary(run: &mut Run) {
+    let node = a_primary(run, "drop all that goes to");
+    run.cluster.others(node).into_iter().for_each(|other| run.cluster.mute(other, node));
+    endure_and_heal(run);
+}
+
+fn block_calls_of_a_primary(run: &mut Run) {
+    let is_outward = run.rng.random();
+    let node = a_primary(run, if is_outward { "block calls from" } else { "block calls to" });
+    for other in run.cluster.others(node) {
+        let (from, to) = if is_outward { (node, other) } else { (other, node) };
+        run.cluster.block_calls(from, to);
+    }
+    endure_and_heal(run);
+}
+
+/// The third node still reaches both.
+fn part_two_nodes(run: &mut Run) {
+    let node = a_primary(run, "part the next node from");
+    run.cluster.partition(node, (node + 1) % DATA_NODES);
+    endure_and_heal(run);
+}
+
+/// Chooses a shard's primary, and notes what is about to be done to it.
+fn a_primary(run: &mut Run, deed: &str) -> usize {
+    let shard = run.rng.random_range(0..SHARDS);
+    let node = run.cluster.primary(shard);
+    run.note(format!("{deed} node {node}, the primary of shard {shard}"));
+    node
+}
+
+/// Outlasts an election and a Kafka consumer's session. The majority must take writes meanwhile.
+fn endure(run: &mut Run) {
+    thread::sleep(Duration::from_millis(run.rng.random_range(3_000..4_500)));
+    run.await_writes();
+}
+
+fn endure_and_heal(run: &mut Run) {
+    endure(run);
+    run.cluster.heal();
+}
