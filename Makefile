@@ -4,7 +4,11 @@ WITH := scripts/with
 SONDE := $(or $(CARGO_TARGET_DIR),target)/release/sonde
 PYTHON_FILES = $(shell find . -name '*.py' -print -o -type d \( -name target -o -name '.?*' \) -prune)
 
-.PHONY: build demo test lint bench
+BENCH := fleet
+MINUTES := 30
+SEED := $(shell date +%s)
+
+.PHONY: build demo cluster test soak lint bench
 
 build:
 	$(WITH) build -- cargo build --release --locked
@@ -12,8 +16,15 @@ build:
 demo: build
 	$(SONDE) demo $(ARGS)
 
+cluster: build
+	scripts/cluster $(SONDE) $(ARGS)
+
 test:
 	$(WITH) build test-tools -- cargo test --workspace --locked $(ARGS)
+
+soak:
+	SONDE_TEST_SEED=$(SEED) SONDE_TEST_MINUTES=$(MINUTES) $(WITH) build test-tools -- \
+		cargo test --workspace --locked --test e2e -- --nocapture no_fault_breaks_a_promise
 
 lint:
 	$(WITH) linters -- cargo fmt --all --check
@@ -22,4 +33,4 @@ lint:
 	$(if $(PYTHON_FILES),$(WITH) python -- mypy --cache-dir target/mypy --ignore-missing-imports $(PYTHON_FILES))
 
 bench:
-	$(WITH) build -- cargo bench --locked $(ARGS)
+	$(WITH) build -- cargo bench --locked --bench $(BENCH) -- $(ARGS)

@@ -1,11 +1,14 @@
 //! Measures a real `sonde serve` process: ingest, latency, memory and size.
 //!
-//! `cargo bench -- --help` lists the arguments. CPU and memory are read from Linux's `/proc`.
+//! `make bench ARGS=--help` lists the arguments. CPU and memory are read from Linux's `/proc`.
 
 mod ingest;
 mod latency;
 #[path = "../../tests/support/process.rs"]
 mod process;
+#[path = "../support/report.rs"]
+mod report;
+#[path = "../support/usage.rs"]
 mod usage;
 mod workload;
 
@@ -14,17 +17,18 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 use sonde::client::Client;
 
 use process::Sonde;
+use report::{Report, rounded};
 use workload::Shape;
 
 const COLLECTION: &str = "bench.readings";
 
 /// Ingest rate, write and query latency, peak memory and size on disk
 #[derive(Parser)]
-#[command(name = "cargo bench --")]
+#[command(name = "cargo bench --bench fleet --")]
 struct Arguments {
     /// The workload to generate
     #[arg(long, value_enum, default_value_t = Shape::Fleet)]
@@ -61,33 +65,6 @@ struct Arguments {
     bench: bool,
 }
 
-/// Figures by name, printed as they come.
-struct Report {
-    json: bool,
-    figures: Map<String, Value>,
-}
-
-impl Report {
-    fn add(&mut self, name: &str, figure: Value) {
-        if !self.json {
-            let text = match &figure {
-                Value::Object(parts) => parts
-                    .iter()
-                    .map(|(name, part)| format!("{name} {part}"))
-                    .collect::<Vec<_>>()
-                    .join("  "),
-                figure => figure.to_string(),
-            };
-            println!("{name:25}{text}");
-        }
-        self.figures.insert(name.into(), figure);
-    }
-}
-
-fn rounded(value: f64) -> f64 {
-    (value * 1e3).round() / 1e3
-}
-
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let mut arguments = Arguments::parse();
@@ -108,7 +85,7 @@ async fn main() -> Result<()> {
             (path, Some(readings))
         }
     };
-    let mut report = Report { json: arguments.json, figures: Map::new() };
+    let mut report = Report::new(arguments.json);
 
     let client = Client::connect(&sonde.address).await?;
     let ingest = match &arguments.brokers {
@@ -143,8 +120,6 @@ async fn main() -> Result<()> {
         report.add("fsync ms", latency::fsyncs(&sonde.path("fsync"), seconds).await?);
         latency::writes(&Client::connect(&sonde.address).await?, seconds, &mut report).await?;
     }
-    if report.json {
-        println!("{}", Value::Object(report.figures));
-    }
+    report.finish();
     Ok(())
 }

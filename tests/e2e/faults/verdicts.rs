@@ -59,10 +59,12 @@ fn each_breach_is_found() {
     assert_finds(&history(&[Sent(1, Unknown), Saw(&[1]), done(2)], &[1]), &[Breach::Undone]);
     let corrected = [Produced(1, Unknown), Produced(2, Acknowledged)];
     assert_finds(&history(&corrected, &[1]), &[Breach::Undone]);
-    assert_finds(&history(&[done(1), Saw(&[])], &[1]), &[Breach::Stale]);
-    assert_finds(&history(&[done(1), done(2), Saw(&[1])], &[2]), &[Breach::Stale]);
+    // The last read then contradicts the stale one, and is blamed too.
+    let stale = [Breach::Undone, Breach::Stale];
+    assert_finds(&history(&[done(1), Saw(&[])], &[1]), &stale);
+    assert_finds(&history(&[done(1), done(2), Saw(&[1])], &[2]), &stale);
     let back = [done(1), Sent(2, Unknown), Saw(&[2]), Saw(&[1])];
-    assert_finds(&history(&back, &[2]), &[Breach::Undone, Breach::Stale]);
+    assert_finds(&history(&back, &[2]), &stale);
     assert_finds(&history(&[done(1), Saw(&[1, 1])], &[1]), &[Breach::CountedWrongly]);
     assert_finds(&history(&[Sent(1, NotWritten)], &[1]), &[Breach::RefusedYetPresent]);
     assert_finds(&history(&[Sent(1, Unknown)], &[2]), &[Breach::NeverSent]);

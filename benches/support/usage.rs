@@ -1,5 +1,8 @@
 //! What a process has used.
 
+// Each benchmark uses its own part of this module.
+#![allow(dead_code)]
+
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
