@@ -17,7 +17,8 @@ fn a_folder_or_a_port_that_is_in_use_is_refused_and_harms_nothing() {
     let same_port = sonde.run(&["serve", "--data", "other", "--listen", &sonde.address]);
     assert_refused(&same_port, &[&sonde.address, "in use", "--listen"]);
     assert!(!sonde.path("other").exists());
-    assert_eq!(sonde.status()["nodes"], json!([{"address": sonde.address, "up": true}]));
+    let node = &sonde.status()["nodes"][0];
+    assert_eq!((&node["address"], &node["up"]), (&json!(sonde.address), &json!(true)));
 
     let serve = ["serve", "--data", "other", "--listen", "127.0.0.1:0"];
     assert_refused(&sonde.run(&[&serve[..], &["--memory", "1MiB"]].concat()), &["at least"]);

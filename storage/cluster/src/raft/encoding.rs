@@ -95,7 +95,7 @@ struct EntryRecord {
 pub(super) fn encode_entry(entry: &Entry) -> Result<Vec<u8>> {
     let (membership, ticket, command): (_, _, &[u8]) = match &entry.payload {
         EntryPayload::Blank => (None, None, &[]),
-        EntryPayload::Normal(command) => (None, Some(command.ticket), &command.bytes),
+        EntryPayload::Normal(command) => (None, Some(command.ticket.clone()), &command.bytes),
         EntryPayload::Membership(membership) => (Some(membership.into()), None, &[]),
     };
     record::encode(&EntryRecord { id: entry.log_id.into(), membership, ticket }, command)

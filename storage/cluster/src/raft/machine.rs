@@ -87,12 +87,12 @@ impl Applier {
 
     async fn run(&mut self, index: u64, Command { ticket, bytes }: Command) -> Result<Reply> {
         self.progress.count_entry(bytes.len());
-        if let Some(reply) = self.applied.sessions.recall(ticket) {
+        if let Some(reply) = self.applied.sessions.recall(&ticket) {
             return Ok(reply);
         }
         let machine = self.home.machine();
         let reply = blocking(move || machine.apply(index, &bytes)).await?;
-        self.applied.sessions.remember(ticket, reply.clone());
+        self.applied.sessions.remember(&ticket, reply.clone());
         Ok(reply)
     }
 }

@@ -16,48 +16,61 @@ use crate::ids::GroupId;
 /// Every start of a process is a new session, so the longest unused are forgotten.
 const MAX_SESSIONS: usize = 1024;
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Ticket {
     session: i64,
     number: u64,
     /// The router waits for no lower number.
     floor: u64,
+    /// Nor for these, which it gave up while a lower one was still in use.
+    given_up: Vec<u64>,
 }
 
 /// A router's side.
 pub(crate) struct Tickets {
     session: i64,
-    /// For each group, how many were issued, and those still in use.
-    issued: Mutex<BTreeMap<GroupId, (u64, BTreeSet<u64>)>>,
+    books: Mutex<BTreeMap<GroupId, Book>>,
+}
+
+#[derive(Default)]
+struct Book {
+    issued: u64,
+    in_use: BTreeSet<u64>,
+    given_up: Vec<u64>,
 }
 
 /// A ticket is in use until this is dropped.
 pub(crate) struct Issued<'a> {
     pub ticket: Ticket,
+    pub is_answered: bool,
     group: GroupId,
     tickets: &'a Tickets,
 }
 
 impl Tickets {
     pub fn new() -> Self {
-        Self { session: rand::random(), issued: Mutex::default() }
+        Self { session: rand::random(), books: Mutex::default() }
     }
 
     pub fn issue(&self, group: GroupId) -> Issued<'_> {
-        let mut issued = self.issued.lock();
-        let (number, in_use) = issued.entry(group).or_default();
-        *number += 1;
-        in_use.insert(*number);
-        let floor = in_use.first().copied().unwrap_or(*number);
-        let ticket = Ticket { session: self.session, number: *number, floor };
-        Issued { ticket, group, tickets: self }
+        let mut books = self.books.lock();
+        let book = books.entry(group).or_default();
+        book.issued += 1;
+        book.in_use.insert(book.issued);
+        let (number, floor) = (book.issued, book.in_use.first().copied().unwrap_or(book.issued));
+        book.given_up.retain(|&number| number > floor);
+        let ticket =
+            Ticket { session: self.session, number, floor, given_up: book.given_up.clone() };
+        Issued { ticket, is_answered: false, group, tickets: self }
     }
 }
 
 impl Drop for Issued<'_> {
     fn drop(&mut self) {
-        let mut issued = self.tickets.issued.lock();
-        issued.entry(self.group).or_default().1.remove(&self.ticket.number);
+        let mut books = self.tickets.books.lock();
+        let book = books.entry(self.group).or_default();
+        book.in_use.remove(&self.ticket.number);
+        book.given_up.extend((!self.is_answered).then_some(self.ticket.number));
     }
 }
 
@@ -69,26 +82,34 @@ pub(super) struct Sessions(Vec<Session>);
 struct Session {
     id: i64,
     floor: u64,
+    given_up: BTreeSet<u64>,
     replies: Vec<(u64, Reply)>,
 }
 
 impl Sessions {
     /// The reply to a command that must not be applied.
-    pub fn recall(&self, ticket: Ticket) -> Option<Reply> {
+    pub fn recall(&self, ticket: &Ticket) -> Option<Reply> {
         let session = self.0.iter().rfind(|session| session.id == ticket.session)?;
-        if ticket.number < session.floor {
+        if ticket.number < session.floor || session.given_up.contains(&ticket.number) {
             return Some(Err(Error::Unavailable("its sender gave the write up".into()).into()));
         }
         let known = session.replies.iter().find(|(number, _)| *number == ticket.number);
         known.map(|(_, reply)| reply.clone())
     }
 
-    pub fn remember(&mut self, ticket: Ticket, reply: Reply) {
+    pub fn remember(&mut self, ticket: &Ticket, reply: Reply) {
         let mut session = match self.0.iter().rposition(|session| session.id == ticket.session) {
             Some(at) => self.0.remove(at),
-            None => Session { id: ticket.session, floor: 0, replies: Vec::new() },
+            None => Session {
+                id: ticket.session,
+                floor: 0,
+                given_up: BTreeSet::new(),
+                replies: Vec::new(),
+            },
         };
         session.floor = session.floor.max(ticket.floor);
+        session.given_up.extend(&ticket.given_up);
+        session.given_up.retain(|number| *number >= session.floor);
         session.replies.retain(|(number, _)| *number >= session.floor);
         session.replies.push((ticket.number, reply));
         self.0.push(session);
@@ -105,18 +126,27 @@ mod tests {
     fn a_copy_repeats_its_reply_until_the_router_moves_on_and_is_refused_after() {
         let (tickets, mut sessions) = (Tickets::new(), Sessions::default());
         let [lost, first, beside] = [(); 3].map(|()| tickets.issue(GroupId::Catalog));
-        let copies = [lost.ticket, first.ticket];
-        sessions.remember(beside.ticket, Err(Refusal::Unadopted));
-        assert!(sessions.recall(first.ticket).is_none(), "it was overtaken, but is still awaited");
-        sessions.remember(first.ticket, Ok(()));
-        assert!(matches!(sessions.recall(first.ticket), Some(Ok(()))));
-        assert!(matches!(sessions.recall(beside.ticket), Some(Err(Refusal::Unadopted))));
+        let copies = [lost.ticket.clone(), first.ticket.clone()];
+        sessions.remember(&beside.ticket, Err(Refusal::Unadopted));
+        assert!(sessions.recall(&first.ticket).is_none(), "it was overtaken, but is still awaited");
+        sessions.remember(&first.ticket, Ok(()));
+        assert!(matches!(sessions.recall(&first.ticket), Some(Ok(()))));
+        assert!(matches!(sessions.recall(&beside.ticket), Some(Err(Refusal::Unadopted))));
 
         drop((lost, first, beside));
-        sessions.remember(tickets.issue(GroupId::Catalog).ticket, Ok(()));
+        sessions.remember(&tickets.issue(GroupId::Catalog).ticket, Ok(()));
         for late in copies {
-            assert!(matches!(sessions.recall(late), Some(Err(Refusal::Error(_)))));
+            assert!(matches!(sessions.recall(&late), Some(Err(Refusal::Error(_)))));
         }
         assert_eq!(sessions.0[0].replies.len(), 1);
+    }
+
+    #[test]
+    fn a_write_that_was_given_up_is_refused_though_an_earlier_one_is_still_awaited() {
+        let (tickets, mut sessions) = (Tickets::new(), Sessions::default());
+        let slow = tickets.issue(GroupId::Catalog);
+        let late = tickets.issue(GroupId::Catalog).ticket.clone();
+        sessions.remember(&tickets.issue(GroupId::Catalog).ticket, Ok(()));
+        assert!(sessions.recall(&slow.ticket).is_none() && sessions.recall(&late).is_some());
     }
 }

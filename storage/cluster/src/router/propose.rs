@@ -98,9 +98,9 @@ impl Router {
     /// Applies a command exactly once, however many attempts that takes.
     async fn propose(&self, group: GroupId, bytes: Bytes, wants_catalog: bool) -> Result<Proposed> {
         self.node.standing.check_unclaimed()?;
-        let issued = self.node.tickets.issue(group);
-        self.ask_primary(group, Propose { group, ticket: issued.ticket, wants_catalog }, bytes)
-            .await
+        let mut issued = self.node.tickets.issue(group);
+        let call = Propose { group, ticket: issued.ticket.clone(), wants_catalog };
+        self.ask_primary(group, call, bytes).await.inspect(|_| issued.is_answered = true)
     }
 
     /// Afterwards the cached catalog shows the change, or the reason why it was refused.
