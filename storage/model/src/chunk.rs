@@ -1,13 +1,14 @@
-//! Ranges of the shard key's line, and which shard holds each.
+//! How a collection's line is cut into chunks, and which shard holds each.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use crate::batch::Batch;
-use crate::key;
+use crate::range::KeyRange;
 use crate::shard_key::{Point, ShardKey};
-use crate::time::Hour;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ShardId(pub u32);
@@ -18,80 +19,12 @@ impl fmt::Display for ShardId {
     }
 }
 
-/// The points from `min` up to, but not including, `max`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct KeyRange {
-    pub min: Point,
-    pub max: Point,
-}
-
-impl KeyRange {
-    pub fn all() -> Self {
-        Self { min: Point::min(), max: Point::max() }
-    }
-
-    /// The tuples that begin with the whole keys in `prefix`.
-    pub fn with_prefix(prefix: Vec<u8>) -> Self {
-        let max = Point([&prefix[..], &[key::AFTER]].concat());
-        Self { min: Point(prefix), max }
-    }
-
-    pub fn is_all(&self) -> bool {
-        self.min.0.is_empty() && self.max.0 == [key::AFTER]
-    }
-
-    pub fn covers(&self, other: &Self) -> bool {
-        self.min <= other.min && other.max <= self.max
-    }
-
-    pub fn intersection(&self, other: &Self) -> Option<Self> {
-        let (min, max) = ((&self.min).max(&other.min), (&self.max).min(&other.max));
-        (min < max).then(|| Self { min: min.clone(), max: max.clone() })
-    }
-
-    /// The same points as sorted ranges that neither overlap nor touch.
-    pub fn union(mut ranges: Vec<Self>) -> Vec<Self> {
-        ranges.retain(|range| range.min < range.max);
-        ranges.sort_unstable_by(|a, b| a.min.cmp(&b.min));
-        ranges.dedup_by(|next, kept| {
-            let joins = next.min <= kept.max;
-            if joins && next.max > kept.max {
-                std::mem::swap(&mut kept.max, &mut next.max);
-            }
-            joins
-        });
-        ranges
-    }
-
-    /// For each row of a batch, which of the sorted, disjoint `ranges` holds it. `None` if some
-    /// row is in none of them.
-    pub fn locate(ranges: &[&Self], shard_key: ShardKey, batch: &Batch) -> Option<Vec<u32>> {
-        let mut point = Vec::new();
-        // A device's rows in one batch are nearly always in one hour.
-        let mut known: Vec<Option<(Hour, u32)>> = vec![None; batch.devices.len()];
-        let mut places = Vec::with_capacity(batch.len());
-        for (&device, &time) in batch.device.iter().zip(&batch.time) {
-            let hour = Hour::of(time);
-            let place = match known[device as usize] {
-                Some((known_hour, place)) if known_hour == hour => place,
-                _ => {
-                    shard_key.write_point(batch.devices.get(device), hour, &mut point);
-                    let at = ranges.partition_point(|range| range.max.0 <= point);
-                    ranges.get(at).filter(|range| range.min.0 <= point)?;
-                    known[device as usize] = Some((hour, at as u32));
-                    at as u32
-                }
-            };
-            places.push(place);
-        }
-        Some(places)
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Chunk {
     pub range: KeyRange,
     pub shard: ShardId,
+    /// The version of the map that last changed it.
+    pub stamp: u32,
 }
 
 /// A collection's chunks in order. They cover the whole line.
@@ -99,28 +32,66 @@ pub struct Chunk {
 pub struct ChunkMap(Vec<Chunk>);
 
 impl ChunkMap {
-    /// Cuts the line at sorted points, and deals the pieces to `shards` in turn.
-    pub fn new(cuts: &[Point], shards: &[ShardId]) -> Self {
+    /// Cuts the line at sorted points, and gives each piece to its `owner`.
+    pub fn new(cuts: &[Point], stamp: u32, mut owner: impl FnMut(&KeyRange) -> ShardId) -> Self {
         let mins = [Point::min()].into_iter().chain(cuts.iter().cloned());
         let maxes = cuts.iter().cloned().chain([Point::max()]);
         let ranges = mins.zip(maxes).map(|(min, max)| KeyRange { min, max });
-        let owners = shards.iter().copied().cycle();
-        Self(ranges.zip(owners).map(|(range, shard)| Chunk { range, shard }).collect())
+        Self(ranges.map(|range| Chunk { shard: owner(&range), range, stamp }).collect())
     }
 
     pub fn chunks(&self) -> &[Chunk] {
         &self.0
     }
 
-    /// The shards that hold any of the sorted, disjoint `wanted`, each with its part of them.
+    /// The end of the line counts as part of the last chunk.
+    pub fn containing(&self, point: &Point) -> &Chunk {
+        &self.0[self.0.partition_point(|chunk| chunk.range.max <= *point).min(self.0.len() - 1)]
+    }
+
+    fn span(&self, range: &KeyRange) -> Range<usize> {
+        let from = self.0.partition_point(|chunk| chunk.range.max <= range.min);
+        from..from + self.0[from..].partition_point(|chunk| chunk.range.min < range.max)
+    }
+
+    pub fn overlapping(&self, range: &KeyRange) -> &[Chunk] {
+        &self.0[self.span(range)]
+    }
+
+    pub fn on(&self, shard: ShardId) -> impl Iterator<Item = &KeyRange> {
+        self.0.iter().filter(move |chunk| chunk.shard == shard).map(|chunk| &chunk.range)
+    }
+
+    /// Makes a chunk begin at `point`, unless one does.
+    pub fn split(&mut self, point: &Point, stamp: u32) {
+        let at = self.0.partition_point(|chunk| chunk.range.max <= *point);
+        let Some(left) = self.0.get_mut(at).filter(|chunk| chunk.range.min < *point) else { return };
+        left.stamp = stamp;
+        let max = std::mem::replace(&mut left.range.max, point.clone());
+        let right = Chunk { range: KeyRange { min: point.clone(), max }, shard: left.shard, stamp };
+        self.0.insert(at + 1, right);
+    }
+
+    /// Puts one chunk in place of whatever covers its range.
+    pub fn replace(&mut self, chunk: Chunk) {
+        self.split(&chunk.range.min, chunk.stamp);
+        self.split(&chunk.range.max, chunk.stamp);
+        self.0.splice(self.span(&chunk.range), [chunk]);
+    }
+
+    pub fn reassign(&mut self, range: &KeyRange, shard: ShardId, stamp: u32) {
+        let span = self.span(range);
+        self.0[span].iter_mut().for_each(|chunk| (chunk.shard, chunk.stamp) = (shard, stamp));
+    }
+
+    /// The shards that hold any of the sorted, disjoint `wanted`, each with the chunks that do.
     pub fn target(&self, wanted: &[KeyRange]) -> Vec<(ShardId, Vec<KeyRange>)> {
-        let mut parts = std::collections::BTreeMap::<ShardId, Vec<KeyRange>>::new();
-        for range in wanted {
-            let from = self.0.partition_point(|chunk| chunk.range.max <= range.min);
-            for chunk in &self.0[from..] {
-                let Some(part) = chunk.range.intersection(range) else { break };
-                parts.entry(chunk.shard).or_default().push(part);
+        let (mut parts, mut next) = (BTreeMap::<ShardId, Vec<KeyRange>>::new(), 0);
+        for span in wanted.iter().map(|range| self.span(range)) {
+            for chunk in &self.0[span.start.max(next).min(span.end)..span.end] {
+                parts.entry(chunk.shard).or_default().push(chunk.range.clone());
             }
+            next = span.end;
         }
         parts.into_iter().map(|(shard, ranges)| (shard, KeyRange::union(ranges))).collect()
     }

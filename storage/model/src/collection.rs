@@ -6,10 +6,11 @@ use std::str::FromStr;
 use bson::{Bson, Document};
 use serde::{Deserialize, Serialize};
 
-use crate::chunk::KeyRange;
+use crate::range::KeyRange;
 use crate::key;
+use crate::selection::{DeviceSet, TimeRange};
 use crate::shard_key::ShardKey;
-use crate::time::Precision;
+use crate::time::{Hour, Precision};
 
 /// A name or a setting that cannot be used, with the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -132,6 +133,9 @@ impl ReadingsSpec {
 
     /// The keys of the devices whose leading fields equal `leading`.
     pub fn devices_with(&self, leading: &[Bson]) -> KeyRange {
+        if self.is_unordered(leading.len()) {
+            return KeyRange::all();
+        }
         let mut prefix = Vec::new();
         leading.iter().for_each(|value| key::append(value, &mut prefix));
         KeyRange::with_prefix(self.shard_key.device_key(&prefix))
@@ -140,11 +144,56 @@ impl ReadingsSpec {
     /// The keys of the devices whose leading fields equal `leading`, and whose next field lies
     /// from `low` to `high`, both included. A hash keeps no order, so its range is everything.
     pub fn devices_between(&self, leading: &[Bson], low: &Bson, high: &Bson) -> KeyRange {
-        if leading.is_empty() && self.shard_key == ShardKey::HashedDevice {
+        if self.is_unordered(leading.len()) {
             return KeyRange::all();
         }
         let with = |next: &Bson| self.devices_with(&[leading, std::slice::from_ref(next)].concat());
         KeyRange { min: with(low).min, max: with(high).max }
+    }
+
+    /// Whether a hash scatters the devices that share so many leading values.
+    fn is_unordered(&self, leading: usize) -> bool {
+        match self.shard_key {
+            ShardKey::HashedDevice => leading == 0,
+            ShardKey::HashedTime => leading < self.device_fields.len(),
+            _ => false,
+        }
+    }
+
+    /// Sorted, disjoint ranges of the line that hold every reading of `devices` within `time`.
+    pub fn ranges(&self, devices: &DeviceSet, time: TimeRange) -> Vec<KeyRange> {
+        /// Beyond this many device-hours, naming each costs more than asking every shard.
+        const MAX_POINTS: usize = 10_000;
+        let (key, (first, last)) = (self.shard_key, time.hours());
+        let is_one_device = |range: &KeyRange| {
+            range.max.0.strip_suffix(&[key::AFTER]) == Some(&range.min.0)
+                && key::values(&range.min.0).is_some_and(|all| all.len() == self.device_fields.len())
+        };
+        let at = |device: &KeyRange, hour| KeyRange::with_prefix(key.point(&device.min.0, hour).0);
+        let (devices, hours) = (devices.ranges(), (first.0..=last.0).map(Hour));
+        let is_few = || {
+            devices.len().saturating_mul(hours.size_hint().0) <= MAX_POINTS
+                && devices.iter().all(is_one_device)
+        };
+        match key {
+            _ if time.is_empty() || devices.is_empty() => Vec::new(),
+            ShardKey::DeviceAndTime if time != TimeRange::ALL => {
+                let narrow = |range: &KeyRange| match is_one_device(range) {
+                    true => KeyRange { min: at(range, first).min, max: at(range, last).max },
+                    false => range.clone(),
+                };
+                devices.iter().map(narrow).collect()
+            }
+            ShardKey::DeviceAndTime | ShardKey::Device | ShardKey::HashedDevice => devices.to_vec(),
+            ShardKey::Time | ShardKey::HashedTime if is_few() => {
+                let points = hours.flat_map(|hour| devices.iter().map(move |device| at(device, hour)));
+                KeyRange::union(points.collect())
+            }
+            ShardKey::Time => {
+                vec![KeyRange { min: key.point(&[], first), max: key.point(&[key::AFTER], last) }]
+            }
+            ShardKey::HashedTime => vec![KeyRange::all()],
+        }
     }
 }
 

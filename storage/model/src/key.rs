@@ -152,10 +152,16 @@ pub(crate) fn hash_prefix(key: &[u8]) -> [u8; HASH_LEN] {
     [HASH, digest[0], digest[1], digest[2], digest[3]]
 }
 
-/// The prefix that stands `part / parts` of the way through all hashes.
-pub(crate) fn hash_quantile(part: usize, parts: usize) -> Vec<u8> {
-    let position = (((part as u64) << 32) / parts as u64) as u32;
-    [HASH].into_iter().chain(position.to_be_bytes()).collect()
+/// The prefix of the hash with that value.
+pub(crate) fn hash_at(position: u32) -> [u8; HASH_LEN] {
+    let [a, b, c, d] = position.to_be_bytes();
+    [HASH, a, b, c, d]
+}
+
+/// The value of the hash that bytes begin with, and the bytes after it.
+pub(crate) fn split_hash(bytes: &[u8]) -> Option<(u32, &[u8])> {
+    let (hash, rest) = bytes.strip_prefix(&[HASH])?.split_first_chunk()?;
+    Some((u32::from_be_bytes(*hash), rest))
 }
 
 /// The values in a tuple of keys, skipping any hash prefix.

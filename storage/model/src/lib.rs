@@ -9,11 +9,14 @@
 //! compare the same way.
 
 mod batch;
+mod bound;
 mod chunk;
 mod collection;
 mod decimal;
 pub mod key;
 pub mod order;
+mod range;
+mod region;
 mod selection;
 mod shard_key;
 mod summary;
@@ -24,9 +27,11 @@ pub use batch::{
     Batch, BatchBuilder, Column, Dictionary, Field, FieldId, Kind, MalformedBatch, Path, Presence,
     Projection, Settled, ShapeId,
 };
-pub use chunk::{Chunk, ChunkMap, KeyRange, ShardId};
+pub use chunk::{Chunk, ChunkMap, ShardId};
 pub use collection::{CollectionId, InvalidSpec, Namespace, ReadingsSpec};
 pub use decimal::Decimal;
+pub use range::KeyRange;
+pub use region::Region;
 pub use selection::{DeviceSet, TimeRange};
 pub use shard_key::{Point, ShardKey};
 pub use summary::{ColumnSummaries, Span, Sum, Summaries, Summary};

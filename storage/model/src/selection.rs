@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::chunk::KeyRange;
+use crate::range::KeyRange;
 use crate::time::{Hour, MAX_TIME, MIN_TIME};
 
 /// Nanoseconds from `first` to `last`, both included.
@@ -55,6 +55,18 @@ impl DeviceSet {
 
     pub fn is_all(&self) -> bool {
         matches!(&self.0[..], [only] if only.is_all())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn intersection(&self, other: &Self) -> Self {
+        Self(KeyRange::common(&self.0, &other.0))
+    }
+
+    pub fn without(&self, other: &Self) -> Self {
+        Self(KeyRange::without(&self.0, &other.0))
     }
 
     pub fn contains(&self, device: &[u8]) -> bool {

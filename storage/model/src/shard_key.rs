@@ -3,10 +3,8 @@
 use bson::{Binary, Bson, Document, spec::BinarySubtype};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::chunk::KeyRange;
 use crate::collection::InvalidSpec;
 use crate::key;
-use crate::selection::{DeviceSet, TimeRange};
 use crate::time::Hour;
 
 /// A place on a line of byte strings.
@@ -20,6 +18,11 @@ impl Point {
 
     pub fn max() -> Self {
         Self(vec![key::AFTER])
+    }
+
+    /// The inverse of [`Self::as_bytes`].
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        Self(bytes.to_vec())
     }
 
     #[inline]
@@ -51,22 +54,31 @@ pub enum ShardKey {
     Device,
     /// `{deviceId: "hashed"}`: the point is the device, whose key leads with an MD5.
     HashedDevice,
+    /// `{timestamp: 1}`: the point is the hour, then the device.
+    Time,
+    /// `{timestamp: "hashed"}`: the point is the device's MD5 plus the hour's, wrapping round. So
+    /// within one hour a range of the line is still one or two ranges of stored devices.
+    HashedTime,
 }
 
 impl ShardKey {
+    pub const ALL: [Self; 5] =
+        [Self::DeviceAndTime, Self::Device, Self::HashedDevice, Self::Time, Self::HashedTime];
+
     pub(crate) fn parse(
         key: &Document,
         device_fields: &[String],
         time_field: &str,
     ) -> Result<Self, InvalidSpec> {
-        let known = [Self::DeviceAndTime, Self::Device, Self::HashedDevice];
-        let spelled = known.map(|known| known.to_document(device_fields, time_field));
-        match spelled.iter().position(|known| crate::order::compare_documents(known, key).is_eq()) {
-            Some(at) => Ok(known[at]),
+        let spelled = Self::ALL.map(|known| known.to_document(device_fields, time_field));
+        // The time key may also be spelled with the device that it implies.
+        let in_full = spelled[3].clone().into_iter().chain(spelled[1].clone()).collect();
+        let mut spellings = spelled.iter().zip(Self::ALL).chain([(&in_full, Self::Time)]);
+        match spellings.find(|(known, _)| crate::order::compare_documents(known, key).is_eq()) {
+            Some((_, known)) => Ok(known),
             None => Err(InvalidSpec(format!(
-                "the shard key {key} is not supported with time field {time_field:?}; \
-                 use {}, {} or {}",
-                spelled[0], spelled[1], spelled[2]
+                "the shard key {key} is not supported with time field {time_field:?}; use one of {}",
+                spelled.map(|known| known.to_string()).join(", ")
             ))),
         }
     }
@@ -74,50 +86,103 @@ impl ShardKey {
     pub(crate) fn to_document(self, device_fields: &[String], time_field: &str) -> Document {
         let devices = device_fields.iter().map(String::as_str);
         let ascending = |name: &str| (name.to_owned(), Bson::Int32(1));
+        let hashed = |name: &str| (name.to_owned(), "hashed".into());
         match self {
             Self::DeviceAndTime => devices.chain([time_field]).map(ascending).collect(),
             Self::Device => devices.map(ascending).collect(),
-            Self::HashedDevice => {
-                devices.take(1).map(|name| (name.into(), "hashed".into())).collect()
-            }
+            Self::HashedDevice => devices.take(1).map(hashed).collect(),
+            Self::Time => [ascending(time_field)].into_iter().collect(),
+            Self::HashedTime => [hashed(time_field)].into_iter().collect(),
         }
+    }
+
+    /// Whether a device's key leads with a hash.
+    pub fn is_hashed(self) -> bool {
+        matches!(self, Self::HashedDevice | Self::HashedTime)
     }
 
     /// A device's key, from the concatenated keys of its values.
     pub(crate) fn device_key(self, tuple: &[u8]) -> Vec<u8> {
-        match (self, key::first_len(tuple)) {
-            (Self::HashedDevice, Some(first)) => {
-                [&key::hash_prefix(&tuple[..first]), tuple].concat()
-            }
-            _ => tuple.to_vec(),
-        }
+        let hashed = match self {
+            Self::HashedDevice => key::first_len(tuple),
+            Self::HashedTime => Some(tuple.len()),
+            _ => None,
+        };
+        hashed.map_or_else(|| tuple.to_vec(), |len| [&key::hash_prefix(&tuple[..len]), tuple].concat())
+    }
+
+    pub fn point(self, device: &[u8], hour: Hour) -> Point {
+        let mut point = Vec::new();
+        self.write_point(device, hour, &mut point);
+        Point(point)
     }
 
     /// Writes a device-hour's point over `out`.
     #[inline]
     pub(crate) fn write_point(self, device: &[u8], hour: Hour, out: &mut Vec<u8>) {
         out.clear();
-        out.extend_from_slice(device);
-        if self == Self::DeviceAndTime {
-            out.extend_from_slice(&hour.to_key());
-        }
+        let parts: [&[u8]; 2] = match self {
+            Self::Device | Self::HashedDevice => [device, &[]],
+            Self::DeviceAndTime => [device, &hour.to_key()],
+            Self::Time => [&hour.to_key(), device],
+            Self::HashedTime => {
+                let hash = key::split_hash(device).map_or(0, |(hash, _)| hash);
+                [&key::hash_at(hash.wrapping_add(hash_of(hour))), &[]]
+            }
+        };
+        parts.into_iter().for_each(|part| out.extend_from_slice(part));
     }
 
-    /// Ranges of the line that hold every reading of `devices` within `time`.
-    pub fn ranges(self, devices: &DeviceSet, time: TimeRange) -> Vec<KeyRange> {
-        // Chunks begin at whole devices, so time narrows nothing further.
-        if time.is_empty() { Vec::new() } else { devices.ranges().to_vec() }
-    }
-
-    /// Where to cut a new collection into at most `parts`: a hash evenly, and a ranged key at the
-    /// quantiles of a sample of distinct devices.
+    /// Where to cut a new collection into at most `parts`: a hash evenly, and a key that leads with
+    /// the device at the quantiles of a sample of distinct devices.
     pub fn first_cuts(self, mut sample: Vec<&[u8]>, parts: usize) -> Vec<Point> {
-        if self == Self::HashedDevice {
-            return (1..parts).map(|part| Point(key::hash_quantile(part, parts))).collect();
+        if self.is_hashed() {
+            let position = |part| (((part as u64) << 32) / parts as u64) as u32;
+            return (1..parts).map(|part| Point(key::hash_at(position(part)).into())).collect();
         }
         sample.sort_unstable();
         sample.dedup();
-        let parts = parts.min(sample.len());
+        let parts = if self == Self::Time { 1 } else { parts.min(sample.len()) };
         (1..parts).map(|part| Point(sample[part * sample.len() / parts].to_vec())).collect()
     }
+
+    /// Where to cut sorted, weighted points so that about `share` of the weight lies before the cut.
+    /// It falls between devices, hashes or hours where that is nearly as good. `None` if all the
+    /// weight is at one point.
+    pub fn cut(self, points: &[(Point, u64)], share: f64) -> Option<Point> {
+        let total: u64 = points.iter().map(|point| point.1).sum();
+        let best = |shorten: &dyn Fn(&[u8]) -> usize| {
+            let mut before = 0;
+            let candidates = points.windows(2).filter_map(|pair| {
+                let [left, right] = [&pair[0].0.0, &pair[1].0.0].map(|all| &all[..shorten(all)]);
+                before += pair[0].1;
+                let miss = (before as f64 / total as f64 - share).abs();
+                (left != right).then_some((miss, right))
+            });
+            candidates.min_by(|a, b| a.0.total_cmp(&b.0))
+        };
+        let fine = best(&<[u8]>::len)?;
+        let coarse = best(&|point| match self {
+            Self::DeviceAndTime => point.len().saturating_sub(HOUR_LEN),
+            Self::Time => HOUR_LEN.min(point.len()),
+            Self::HashedDevice => key::HASH_LEN.min(point.len()),
+            Self::Device | Self::HashedTime => point.len(),
+        });
+        let coarse = coarse.filter(|coarse| coarse.0 <= fine.0 + share.min(1.0 - share) / 10.0);
+        Some(Point(coarse.unwrap_or(fine).1.to_vec()))
+    }
+}
+
+pub(crate) const HOUR_LEN: usize = 4;
+
+pub(crate) fn hash_of(hour: Hour) -> u32 {
+    key::split_hash(&key::hash_prefix(&hour.to_key())).map_or(0, |(hash, _)| hash)
+}
+
+/// The device and the hour of a point that is inside one device's history. No key begins as an
+/// hour does, so no tuple of keys ends in one.
+pub(crate) fn split_hour(point: &[u8]) -> Option<(&[u8], Hour)> {
+    let (device, hour) = point.split_last_chunk::<HOUR_LEN>()?;
+    let is_hour = matches!(hour[0], 0x7f | 0x80) && key::values(device).is_some();
+    is_hour.then(|| (device, Hour::from_key(*hour)))
 }

@@ -97,7 +97,7 @@ impl BatchBuilder {
 
     /// The pushed rows, with their devices keyed for a collection's shard key.
     pub fn finish(mut self, shard_key: ShardKey) -> Batch {
-        if shard_key == ShardKey::HashedDevice {
+        if shard_key.is_hashed() {
             let mut hashed = Dictionary::default();
             for tuple in self.batch.devices.iter() {
                 hashed.push(&shard_key.device_key(tuple));

@@ -6,7 +6,6 @@ use foldhash::HashSet;
 
 use super::{Batch, Kind, Path};
 use crate::collection::ReadingsSpec;
-use crate::shard_key::ShardKey;
 use crate::time::{MAX_TIME, MIN_TIME};
 use crate::{key, value};
 
@@ -59,7 +58,7 @@ impl Batch {
 }
 
 fn is_device_key(device: &[u8], spec: &ReadingsSpec) -> bool {
-    let is_hashed = spec.shard_key == ShardKey::HashedDevice;
+    let is_hashed = spec.shard_key.is_hashed();
     if !is_hashed && spec.device_fields.len() == 1 && key::is_plain_string(device) {
         return true;
     }

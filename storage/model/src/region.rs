@@ -1,0 +1,118 @@
+//! Part of a collection's line, seen as storage sees it: the devices that it has in each hour.
+
+use crate::key::{self, AFTER};
+use crate::range::KeyRange;
+use crate::selection::{DeviceSet, TimeRange};
+use crate::shard_key::{Point, ShardKey, hash_of, split_hour};
+use crate::time::Hour;
+
+const HASHES: u64 = 1 << 32;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Region {
+    key: ShardKey,
+    ranges: DeviceSet,
+    /// Whether the ranges are also its devices, in every hour.
+    is_timeless: bool,
+}
+
+impl Region {
+    pub fn new(key: ShardKey, ranges: Vec<KeyRange>) -> Self {
+        let ranges = DeviceSet::new(ranges);
+        let mut bounds = ranges.ranges().iter().flat_map(|range| [&range.min, &range.max]);
+        let is_timeless = match key {
+            ShardKey::Device | ShardKey::HashedDevice => true,
+            ShardKey::DeviceAndTime => bounds.all(|bound| split_hour(&bound.0).is_none()),
+            ShardKey::Time | ShardKey::HashedTime => ranges.is_all() || ranges.is_empty(),
+        };
+        Self { key, ranges, is_timeless }
+    }
+
+    pub fn key(&self) -> ShardKey {
+        self.key
+    }
+
+    /// Sorted, and not touching.
+    pub fn ranges(&self) -> &[KeyRange] {
+        self.ranges.ranges()
+    }
+
+    pub fn is_all(&self) -> bool {
+        self.ranges.is_all()
+    }
+
+    /// Exactly the devices whose readings of that hour it holds.
+    pub fn devices(&self, hour: Hour) -> DeviceSet {
+        self.gather(|range| self.devices_of(range, hour))
+    }
+
+    /// At least the devices that it holds in some hour.
+    pub fn devices_ever(&self) -> DeviceSet {
+        let (first, last) = TimeRange::ALL.hours();
+        self.gather(|range| match self.key {
+            ShardKey::DeviceAndTime => {
+                vec![KeyRange { min: self.edge(&range.min, last), max: self.edge(&range.max, first) }]
+            }
+            _ => vec![KeyRange::all()],
+        })
+    }
+
+    /// At most the devices whose every reading within `time` it holds.
+    pub fn devices_throughout(&self, time: TimeRange) -> DeviceSet {
+        let (first, last) = time.hours();
+        self.gather(|range| match self.key {
+            ShardKey::HashedTime if first != last => Vec::new(),
+            _ if first == last => self.devices_of(range, first),
+            _ => KeyRange::common(&self.devices_of(range, first), &self.devices_of(range, last)),
+        })
+    }
+
+    fn gather(&self, devices: impl Fn(&KeyRange) -> Vec<KeyRange>) -> DeviceSet {
+        match self.is_timeless {
+            true => self.ranges.clone(),
+            false => DeviceSet::new(self.ranges().iter().flat_map(devices).collect()),
+        }
+    }
+
+    fn devices_of(&self, range: &KeyRange, hour: Hour) -> Vec<KeyRange> {
+        if self.key != ShardKey::HashedTime {
+            return vec![KeyRange { min: self.edge(&range.min, hour), max: self.edge(&range.max, hour) }];
+        }
+        let start = (position(&range.min) + HASHES - u64::from(hash_of(hour))) % HASHES;
+        let end = start + position(&range.max) - position(&range.min);
+        let between = |from, to| KeyRange { min: at(from), max: at(to) };
+        vec![between(start, end), between(0, end.saturating_sub(HASHES))]
+    }
+
+    /// The place among one hour's devices where a bound falls.
+    fn edge(&self, bound: &Point, hour: Hour) -> Point {
+        let start = hour.to_key();
+        match (self.key, bound.0.strip_prefix(&start)) {
+            (ShardKey::Time, Some(device)) => Point(device.to_vec()),
+            (ShardKey::Time, None) if bound.0[..] < start[..] => Point::min(),
+            (ShardKey::Time, None) => Point::max(),
+            _ => match split_hour(&bound.0) {
+                Some((device, from)) if from <= hour => Point(device.to_vec()),
+                Some((device, _)) => Point([device, &[AFTER]].concat()),
+                None => bound.clone(),
+            },
+        }
+    }
+}
+
+/// The first hash at or after a bound.
+fn position(bound: &Point) -> u64 {
+    match key::split_hash(&bound.0) {
+        Some((hash, rest)) => u64::from(hash) + u64::from(!rest.is_empty()),
+        None if bound.0.is_empty() => 0,
+        None => HASHES,
+    }
+}
+
+fn at(position: u64) -> Point {
+    match u32::try_from(position) {
+        Ok(0) => Point::min(),
+        Ok(hash) => Point(key::hash_at(hash).into()),
+        Err(_) => Point::max(),
+    }
+}
