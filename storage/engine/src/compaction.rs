@@ -7,6 +7,7 @@ use rocksdb::WriteBatch;
 use sonde_model::{BatchBuilder, DeviceSet, Projection, TimeRange};
 
 use crate::directory::Run;
+use crate::erasure::{self, Erasure, spared};
 use crate::error::Result;
 use crate::keys::Space;
 use crate::pieces::{Pieces, segment_rows};
@@ -56,7 +57,7 @@ impl Replica {
     pub fn compact(&self, effort: Effort, should_stop: &dyn Fn() -> bool) -> Result<()> {
         let _alone = self.compacting.lock();
         let fragmented = self.fragmented.lock().clone();
-        let mut has_merged = false;
+        let mut has_merged = self.purge(should_stop)?;
         for (at @ (collection, hour), since) in fragmented {
             if should_stop() {
                 break;
@@ -88,7 +89,9 @@ impl Replica {
         let mut run = staging.begin(newest.key.collection, newest.key.hour);
         run.age = newest.age;
 
-        let sources = inputs.iter().map(|run| Source::stored(view, run.clone())).collect();
+        let erasures = Erasure::list(view, newest.key.collection)?;
+        let visible = |run: &Run| spared(DeviceSet::all(), run.key.hour, erasure::over(&erasures, run));
+        let sources = inputs.iter().map(|run| Source::stored(view, visible(run), run.clone())).collect();
         let devices = DeviceSet::all();
         let mut scan = Scan::new(sources, &devices, TimeRange::ALL, Projection::All)?;
         let mut pending = BatchBuilder::default();
@@ -107,16 +110,26 @@ impl Replica {
         let mut commit = WriteBatch::default();
         for input in inputs {
             commit.delete(input.directory_key());
-            for ordinal in 0..input.segments() {
+            for ordinal in (0..input.segments()).map(|at| input.ordinal(at)) {
                 Space::SEGMENT.iter().for_each(|&s| commit.delete(input.key.segment(s, ordinal)));
             }
         }
         staging.finish(std::slice::from_ref(&run), &mut commit)?;
+        if run.segments() == 0 {
+            commit.delete(run.directory_key());
+        }
         fail_point!("compaction-before-commit");
+        match self.replace_runs(newest, commit)? {
+            true => Ok(true),
+            false => staging::discard(&self.store, run.key).map(|()| false),
+        }
+    }
+
+    /// Changes the directory, unless `old` has gone from it: its collection has been dropped.
+    pub(crate) fn replace_runs(&self, old: &Run, commit: WriteBatch) -> Result<bool> {
         let _heads = self.heads.write();
-        // The collection may have been dropped meanwhile.
-        if self.store.view().get(&newest.directory_key())?.is_none() {
-            return staging::discard(&self.store, run.key).map(|()| false);
+        if self.store.view().get(&old.directory_key())?.is_none() {
+            return Ok(false);
         }
         self.store.write(commit).map(|()| true)
     }

@@ -1,12 +1,13 @@
 //! The directory: which hours hold data, in which runs, and where each run's segments begin and end.
 
-use sonde_model::{CollectionId, Dictionary, Hour, TimeRange};
+use rocksdb::WriteBatch;
+use sonde_model::{Batch, CollectionId, Dictionary, Hour, TimeRange};
 
 use crate::codec::bytes::{FORMAT, Reader, put_varint};
 use crate::codec::{cells, names};
 use crate::error::{Result, ensure};
 use crate::keys::{self, RunKey, Space};
-use crate::segment::BlockIndex;
+use crate::segment::{self, BlockIndex};
 use crate::store::View;
 
 /// Segments of one hour, in order of device and time, with no identity twice.
@@ -17,18 +18,26 @@ pub(crate) struct Run {
     /// Orders an hour's runs, oldest first. A merged run takes its newest input's.
     pub age: u64,
     pub readings: u64,
-    pub bytes: u64,
     pub overwrites: u64,
     /// Each segment's first device, then its last.
     devices: Dictionary,
     /// Each segment's earliest time, then its latest.
     times: Vec<i64>,
+    segments: Vec<Stored>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Stored {
+    /// Its place in the keys, where an erasure may have left gaps.
+    ordinal: u32,
+    readings: u32,
+    bytes: u64,
 }
 
 impl Run {
     pub fn new(key: RunKey, age: u64) -> Self {
-        let (devices, times) = Default::default();
-        Self { key, age, readings: 0, bytes: 0, overwrites: 0, devices, times }
+        let (devices, times, segments) = Default::default();
+        Self { key, age, readings: 0, overwrites: 0, devices, times, segments }
     }
 
     /// The runs of a collection from hour `first` to hour `last`, by hour and then age.
@@ -42,16 +51,47 @@ impl Run {
     }
 
     pub fn segments(&self) -> u32 {
-        self.times.len() as u32 / 2
+        self.segments.len() as u32
     }
 
-    pub fn add_segment(&mut self, index: &BlockIndex, bytes: usize) {
+    pub fn ordinal(&self, segment: u32) -> u32 {
+        self.segments[segment as usize].ordinal
+    }
+
+    pub fn size(&self, segment: u32) -> u64 {
+        self.segments[segment as usize].bytes
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.segments.iter().map(|segment| segment.bytes).sum()
+    }
+
+    /// Adds a settled batch, which follows the run's earlier ones, as its next segment.
+    pub fn put_segment(&mut self, ordinal: u32, batch: &Batch, writes: &mut WriteBatch) {
+        let (index, before) = (BlockIndex::of(batch), writes.size_in_bytes());
+        for (space, value) in segment::encode(batch, &index) {
+            writes.put(self.key.segment(space, ordinal), value);
+        }
         self.devices.push(index.devices.get(0));
         self.devices.push(index.devices.get(index.len() as u32 - 1));
         self.times.extend(index.first_time.iter().min());
         self.times.extend(index.last_time.iter().max());
-        self.readings += index.extents.total() as u64;
-        self.bytes += bytes as u64;
+        let bytes = (writes.size_in_bytes() - before) as u64;
+        self.push(Stored { ordinal, readings: batch.len() as u32, bytes });
+    }
+
+    /// Adds a segment of the same run's older entry, as it is.
+    pub fn keep_segment(&mut self, older: &Self, segment: u32) {
+        let ((first, last), time) = (older.devices(segment), older.time(segment));
+        self.devices.push(first);
+        self.devices.push(last);
+        self.times.extend([time.first, time.last]);
+        self.push(older.segments[segment as usize]);
+    }
+
+    fn push(&mut self, segment: Stored) {
+        self.readings += u64::from(segment.readings);
+        self.segments.push(segment);
     }
 
     /// A segment's first and last device.
@@ -70,22 +110,28 @@ impl Run {
 
     pub fn encode(&self) -> Vec<u8> {
         let mut out = vec![FORMAT];
-        for number in [self.key.number, self.readings, self.bytes, self.overwrites] {
+        for number in [self.key.number, self.overwrites] {
             put_varint(&mut out, number);
         }
         names::encode_dictionary(&self.devices, &mut out);
         cells::encode_time_list(self.times.clone(), &mut out);
+        for Stored { ordinal, readings, bytes } in self.segments.iter().copied() {
+            [ordinal.into(), readings.into(), bytes].into_iter().for_each(|n| put_varint(&mut out, n));
+        }
         out
     }
 
     fn decode(key: &[u8], value: &[u8]) -> Result<Self> {
         let (by_age, mut reader) = (RunKey::decode(key)?, Reader::tagged(value)?);
         let mut run = Self::new(RunKey { number: reader.varint()?, ..by_age }, by_age.number);
-        (run.readings, run.bytes) = (reader.varint()?, reader.varint()?);
         run.overwrites = reader.varint()?;
         run.devices = names::decode_dictionary(&mut reader)?;
         ensure(run.devices.len() % 2 == 0, "half a segment in the directory")?;
         run.times = cells::decode_time_list(&mut reader, run.devices.len())?;
+        for _ in 0..run.devices.len() / 2 {
+            let (ordinal, readings) = (reader.varint()? as u32, reader.varint()? as u32);
+            run.push(Stored { ordinal, readings, bytes: reader.varint()? });
+        }
         Ok(run)
     }
 }

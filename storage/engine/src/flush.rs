@@ -6,11 +6,12 @@ use std::time::Instant;
 
 use fail::fail_point;
 use rocksdb::WriteBatch;
-use sonde_model::{CollectionId, DeviceSet, KeyRange, Projection, TimeRange};
+use sonde_model::{CollectionId, KeyRange, Projection, TimeRange};
 
 use crate::codec::bytes::FORMAT;
 use crate::directory::Run;
 use crate::documents;
+use crate::erasure::Erasure;
 use crate::error::Result;
 use crate::head::Head;
 use crate::keys::{self, Space};
@@ -28,10 +29,7 @@ impl Replica {
     /// Marks the point in the writes that a flush will make durable. Only the writer may call it.
     pub fn freeze(&self) -> Frozen {
         let mut heads = self.heads.write();
-        let generation = heads.active.generation;
-        let next = Head { generation: generation + 1, ..Head::default() };
-        let frozen = std::mem::replace(&mut heads.active, next);
-        heads.frozen.push(frozen);
+        let generation = heads.rotate();
         self.head_rows_scanned.store(0, Ordering::Relaxed);
         Frozen { generation }
     }
@@ -81,11 +79,14 @@ impl Replica {
     ) -> Result<Vec<Run>> {
         let (mut staging, mut runs) = (Staging::new(&self.store, &self.run_ids)?, Vec::new());
         let (first, last) = TimeRange::ALL.hours();
+        for (&collection, region) in &head.erased {
+            Erasure { age: staging.id, region: region.clone() }.store(collection, commit);
+        }
         for (&collection, arrivals) in &head.readings {
             let roster = rosters.entry(collection).or_default();
             for (hour, _) in arrivals.hours(first, last) {
                 let mut run = staging.begin(collection, hour);
-                for settled in arrivals.run(hour, &DeviceSet::all(), &Projection::All) {
+                for settled in arrivals.run(hour, &[], &Projection::All) {
                     run.overwrites += settled.overwrites;
                     settled.batch.devices.iter().for_each(|key| roster.push((key, hour, hour)));
                     staging.add(&mut run, &settled.batch)?;

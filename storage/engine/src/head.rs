@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use sonde_model::{Batch, BatchBuilder, CollectionId, DeviceSet, Hour, Projection, Settled};
+use sonde_model::{Batch, BatchBuilder, CollectionId, DeviceSet, Hour, Projection, Region, Settled};
 
 use crate::documents::Overlay;
 use crate::pieces::Pieces;
@@ -19,6 +19,8 @@ pub(crate) struct Head {
     pub documents: BTreeMap<CollectionId, Overlay>,
     /// Collections whose stored data goes with this head's flush.
     pub dropped: Vec<CollectionId>,
+    /// Regions that are gone from everything older than this head.
+    pub erased: BTreeMap<CollectionId, Region>,
 }
 
 impl Head {
@@ -37,7 +39,7 @@ impl Head {
 #[derive(Clone, Default)]
 pub(crate) struct Arrivals {
     shared: Arc<RwLock<Rows>>,
-    len: usize,
+    pub len: usize,
     pub bytes: usize,
 }
 
@@ -92,20 +94,41 @@ impl Arrivals {
         &rows[..rows.partition_point(|&row| (row as usize) < self.len)]
     }
 
-    /// An hour's readings of some devices, as the segments that a flush would make of them.
-    pub fn run(&self, hour: Hour, devices: &DeviceSet, projection: &Projection) -> HeadRun<'_> {
+    /// Gives each of `devices` that has readings in an hour, and how many.
+    pub fn visit_devices(&self, hour: Hour, devices: &DeviceSet, mut visit: impl FnMut(&[u8], u32)) {
+        let rows = self.shared.read();
+        let Some(in_hour) = rows.by_hour.get(&hour).map(|all| self.visible(all)) else { return };
+        let batch = rows.builder.batch();
+        let of_rows = in_hour.iter().map(|&row| batch.device[row as usize]);
+        let mut give = |device, count| {
+            Some(batch.devices.get(device)).filter(|key| devices.contains(key)).map(|key| visit(key, count))
+        };
+        // A table over all devices is faster, unless the rows are far fewer than they are.
+        if in_hour.len() < batch.devices.len() / 16 {
+            return of_rows.filter_map(|device| give(device, 1)).for_each(drop);
+        }
+        let mut counts = vec![0; batch.devices.len()];
+        of_rows.for_each(|device| counts[device as usize] += 1);
+        for (device, count) in (0..).zip(counts).filter(|(_, count)| *count > 0) {
+            give(device, count);
+        }
+    }
+
+    /// An hour's readings of the devices that are in all `sets`, as the segments that a flush would
+    /// make of them.
+    pub fn run(&self, hour: Hour, sets: &[&DeviceSet], projection: &Projection) -> HeadRun<'_> {
         let rows = self.shared.read();
         let batch = rows.builder.batch();
         let in_hour = self.visible(rows.by_hour.get(&hour).map_or(&[], Vec::as_slice));
         let selected: Vec<u32>;
-        let wanted = if devices.is_all() {
+        let wanted = if sets.iter().all(|set| set.is_all()) {
             in_hour
         } else {
             let mut known = vec![None; batch.devices.len()];
             let is_wanted = |row: &u32| {
                 let device = batch.device[*row as usize];
                 *known[device as usize]
-                    .get_or_insert_with(|| devices.contains(batch.devices.get(device)))
+                    .get_or_insert_with(|| sets.iter().all(|set| set.contains(batch.devices.get(device))))
             };
             selected = in_hour.iter().copied().filter(is_wanted).collect();
             &selected

@@ -24,17 +24,20 @@ pub(crate) enum Space {
     Documents = 6,
     /// Pages of devices.
     Roster = 7,
+    /// Regions that are hidden until they have been deleted, by age.
+    Erasures = 8,
 }
 
 impl Space {
     pub const SEGMENT: [Self; 3] = [Self::Index, Self::Buckets, Self::Readings];
-    pub const DATA: [Self; 6] = [
+    pub const DATA: [Self; 7] = [
         Self::Directory,
         Self::Index,
         Self::Buckets,
         Self::Readings,
         Self::Documents,
         Self::Roster,
+        Self::Erasures,
     ];
 
     /// The bounds of all its keys.
@@ -101,6 +104,11 @@ impl RunKey {
 pub(crate) fn hours(collection: CollectionId, first: Hour, last: Hour) -> (Vec<u8>, Vec<u8>) {
     let key = |hour, number| RunKey { collection, hour, number }.encode(Space::Directory);
     (key(first, 0), key(last, u64::MAX))
+}
+
+pub(crate) fn collection(key: &[u8]) -> Result<CollectionId> {
+    let id = key.get(1..).and_then(<[u8]>::first_chunk).ok_or(Error::Corrupt("a malformed key"))?;
+    Ok(CollectionId(u32::from_be_bytes(*id)))
 }
 
 /// The inverse of [`Space::key`].

@@ -12,6 +12,7 @@
 //!    in time are merged by identity, the newer winning; all others pass through undecoded, so
 //!    their summaries simply add.
 //! 4. **Compaction** is that same scan, written back as one run.
+//! 5. An **erasure** hides a region in all older runs, until a compaction has cut it out of them.
 //!
 //! A [`Snapshot`] takes the head and RocksDB at one instant. `docs/format.md` has the bytes.
 
@@ -20,11 +21,13 @@ mod codec;
 mod compaction;
 mod directory;
 mod documents;
+mod erasure;
 mod error;
 mod flush;
 mod head;
 mod keys;
 mod pieces;
+mod profile;
 mod replica;
 mod roster;
 mod scan;
@@ -44,4 +47,4 @@ pub use roster::Roster;
 pub use scan::Scan;
 pub use snapshot::Snapshot;
 pub use store::Resources;
-pub use tally::Tally;
+pub use tally::{Census, Rigour, Tally};

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
-use sonde_model::{Batch, CollectionId, Hour};
+use sonde_model::{Batch, CollectionId, Hour, Region};
 
 use crate::codec::bytes::Reader;
 use crate::error::Result;
@@ -40,6 +40,16 @@ pub(crate) struct Heads {
     pub document_writes: BTreeMap<CollectionId, u64>,
 }
 
+impl Heads {
+    /// Closes the active head, and returns its generation.
+    pub fn rotate(&mut self) -> u64 {
+        let generation = self.active.generation;
+        let next = Head { generation: generation + 1, ..Head::default() };
+        self.frozen.push(std::mem::replace(&mut self.active, next));
+        generation
+    }
+}
+
 /// What is in memory, for deciding when to flush.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct HeadLoad {
@@ -49,6 +59,8 @@ pub struct HeadLoad {
     pub frozen_bytes: usize,
     /// How many unsorted rows readers have gone through since the last flush began.
     pub rows_scanned: usize,
+    /// An erasure frees nothing, in memory or on disk, before a flush.
+    pub has_erasures: bool,
 }
 
 impl Replica {
@@ -126,12 +138,20 @@ impl Replica {
         active.dropped.push(collection);
     }
 
+    /// Deletes a region's readings. Those that are written there afterwards count.
+    pub fn erase(&self, collection: CollectionId, region: Region) {
+        let mut heads = self.heads.write();
+        heads.rotate();
+        heads.active.erased.insert(collection, region);
+    }
+
     pub fn snapshot(&self) -> Snapshot<'_> {
         let heads = self.heads.read();
         Snapshot {
             view: self.store.view(),
             heads: heads.frozen.iter().chain([&heads.active]).cloned().collect(),
             head_rows_scanned: &self.head_rows_scanned,
+            region: None,
         }
     }
 
@@ -141,6 +161,7 @@ impl Replica {
             active_bytes: heads.active.bytes(),
             active_rows: heads.active.rows(),
             frozen_bytes: heads.frozen.iter().map(Head::bytes).sum(),
+            has_erasures: !heads.active.erased.is_empty(),
             rows_scanned: self.head_rows_scanned.load(Ordering::Relaxed),
         }
     }

@@ -20,13 +20,20 @@ use crate::store::View;
 type Position = (Vec<u8>, i64);
 
 pub(crate) enum Source<'a> {
-    Stored { view: &'a View<'a>, run: Run, ordinals: Range<u32> },
+    Stored { view: &'a View<'a>, run: Run, visible: DeviceSet, segments: Range<u32> },
     Head(HeadRun<'a>),
 }
 
 impl<'a> Source<'a> {
-    pub fn stored(view: &'a View<'a>, run: Run) -> Self {
-        Self::Stored { view, ordinals: 0..run.segments(), run }
+    pub fn stored(view: &'a View<'a>, visible: DeviceSet, run: Run) -> Self {
+        Self::Stored { view, visible, segments: 0..run.segments(), run }
+    }
+
+    /// What else the current segment's blocks must be in, unless all of them are.
+    fn filter(&self) -> Option<&DeviceSet> {
+        let Self::Stored { run, visible, segments, .. } = self else { return None };
+        let (first, last) = run.devices(segments.start - 1);
+        Some(visible).filter(|visible| !visible.covers(first, last))
     }
 }
 
@@ -91,10 +98,11 @@ impl<'a> Scan<'a> {
     /// Adds a cursor on the source's next segment that has a selected block, if there is one.
     fn resume(&mut self, mut source: Source<'a>) -> Result<()> {
         while let Some(segment) = self.next_segment(&mut source)? {
-            let (index, is_all) = (&segment.index, self.devices.is_all());
+            let (index, is_all, filter) = (&segment.index, self.devices.is_all(), source.filter());
             let is_selected = |block: &u32| {
                 self.time.overlaps(index.time(*block as usize))
                     && (is_all || self.devices.contains(index.devices.get(*block)))
+                    && filter.is_none_or(|visible| visible.contains(index.devices.get(*block)))
             };
             let selected: Vec<u32> = (0..index.len() as u32).filter(is_selected).collect();
             if !selected.is_empty() {
@@ -114,12 +122,15 @@ impl<'a> Scan<'a> {
 
     fn next_segment(&mut self, source: &mut Source<'a>) -> Result<Option<Segment<'a>>> {
         match source {
-            Source::Stored { view, run, ordinals } => {
-                let may_match = |&ordinal: &u32| {
-                    let (first, last) = run.devices(ordinal);
-                    self.time.overlaps(run.time(ordinal)) && self.devices.touches(first, last)
+            Source::Stored { view, run, visible, segments } => {
+                let may_match = |&at: &u32| {
+                    let (first, last) = run.devices(at);
+                    self.time.overlaps(run.time(at))
+                        && self.devices.touches(first, last)
+                        && visible.touches(first, last)
                 };
-                ordinals.find(may_match).map(|at| Segment::open(view, run.key, at)).transpose()
+                let open = |at| Segment::open(view, run.key, run.ordinal(at));
+                segments.find(may_match).map(open).transpose()
             }
             Source::Head(head) => Ok(head.next().map(|settled| {
                 self.overwrites += settled.overwrites;

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use sonde_model::{CollectionId, DeviceSet, Hour, KeyRange, Projection, TimeRange};
+use sonde_model::{CollectionId, DeviceSet, Hour, KeyRange, Projection, Region, ShardKey, TimeRange};
 
 use crate::directory::Run;
 use crate::documents::{Documents, Overlay};
+use crate::erasure::{self, Erasure, spared};
 use crate::error::Result;
-use crate::head::Head;
+use crate::head::{Arrivals, Head};
 use crate::keys::{self, RunKey, Space};
 use crate::roster::Roster;
 use crate::scan::{Scan, Source};
@@ -19,10 +20,39 @@ pub struct Snapshot<'a> {
     /// Oldest first.
     pub(crate) heads: Vec<Head>,
     pub(crate) head_rows_scanned: &'a AtomicUsize,
+    pub(crate) region: Option<Region>,
 }
 
 impl Snapshot<'_> {
-    /// The hours within `time` that hold readings, ascending.
+    /// The same with no readings outside a region.
+    pub fn within(self, region: Region) -> Self {
+        Self { region: Some(region), ..self }
+    }
+
+    /// The devices that can be seen in an hour, in what is older than the head at `newer`.
+    fn visible(&self, collection: CollectionId, hour: Hour, newer: usize) -> DeviceSet {
+        let within = self.region.as_ref().map_or_else(DeviceSet::all, |region| region.devices(hour));
+        spared(within, hour, self.heads[newer..].iter().filter_map(|it| it.erased.get(&collection)))
+    }
+
+    pub(crate) fn visible_in(&self, run: &Run, erasures: &[Erasure]) -> DeviceSet {
+        let RunKey { collection, hour, .. } = run.key;
+        spared(self.visible(collection, hour, 0), hour, erasure::over(erasures, run))
+    }
+
+    /// Each head's generation and readings, with the devices that can be seen in an hour of them.
+    pub(crate) fn arrivals(
+        &self,
+        collection: CollectionId,
+        hour: Hour,
+    ) -> impl Iterator<Item = (u64, &Arrivals, DeviceSet)> {
+        self.heads.iter().zip(1..).filter_map(move |(head, newer)| {
+            let arrivals = head.readings.get(&collection)?;
+            Some((head.generation, arrivals, self.visible(collection, hour, newer)))
+        })
+    }
+
+    /// The hours within `time` that may hold readings, ascending.
     pub fn hours(&self, collection: CollectionId, time: TimeRange) -> Result<Vec<Hour>> {
         if time.is_empty() {
             return Ok(Vec::new());
@@ -34,11 +64,16 @@ impl Snapshot<'_> {
         for arrivals in self.heads.iter().filter_map(|head| head.readings.get(&collection)) {
             hours.extend(arrivals.hours(first, last).into_iter().map(|(hour, _)| hour));
         }
+        if let Some(region) = self.region.as_ref().filter(|it| it.key() == ShardKey::Time) {
+            hours.retain(|&hour| !region.devices(hour).is_empty());
+        }
         Ok(hours.into_iter().collect())
     }
 
-    /// Those of `devices` that have readings.
+    /// Those of `devices` that have readings. It may also name devices and hours that were erased.
     pub fn roster(&self, collection: CollectionId, devices: &DeviceSet) -> Result<Roster> {
+        let within = self.region.as_ref().map(|it| it.devices_ever().intersection(devices));
+        let devices = within.as_ref().unwrap_or(devices);
         let mut roster = Roster::read(&self.view, collection, devices)?;
         let mut heads =
             self.heads.iter().filter_map(|head| head.readings.get(&collection)).peekable();
@@ -61,10 +96,11 @@ impl Snapshot<'_> {
     ) -> Result<Scan<'s>> {
         let projection = projection.roots();
         let runs = Run::list(&self.view, collection, hour, hour)?;
-        let mut sources: Vec<_> =
-            runs.into_iter().map(|run| Source::stored(&self.view, run)).collect();
-        for arrivals in self.heads.iter().filter_map(|head| head.readings.get(&collection)) {
-            let run = arrivals.run(hour, devices, &projection);
+        let erasures = Erasure::list(&self.view, collection)?;
+        let stored = |run| Source::stored(&self.view, self.visible_in(&run, &erasures), run);
+        let mut sources: Vec<_> = runs.into_iter().map(stored).collect();
+        for (_, arrivals, visible) in self.arrivals(collection, hour) {
+            let run = arrivals.run(hour, &[devices, &visible], &projection);
             self.head_rows_scanned.fetch_add(run.rows_examined, Ordering::Relaxed);
             sources.push(Source::Head(run));
         }

@@ -12,7 +12,6 @@ use crate::codec::bytes::{FORMAT, Reader, put_varint};
 use crate::directory::Run;
 use crate::error::Result;
 use crate::keys::{self, RunKey, Space};
-use crate::segment::{self, BlockIndex};
 use crate::store::{Store, View};
 
 const WRITE_BYTES: usize = 2 << 20;
@@ -40,7 +39,7 @@ impl RunIds {
 pub(crate) struct Staging<'a> {
     store: &'a Store,
     /// The id of every run staged here; they differ in collection or hour.
-    id: u64,
+    pub id: u64,
     pending: WriteBatch,
 }
 
@@ -58,11 +57,7 @@ impl<'a> Staging<'a> {
 
     /// Adds a settled batch, which follows the run's earlier ones, as its next segment.
     pub fn add(&mut self, run: &mut Run, batch: &Batch) -> Result<()> {
-        let (index, before) = (BlockIndex::of(batch), self.pending.size_in_bytes());
-        for (space, value) in segment::encode(batch, &index) {
-            self.pending.put(run.key.segment(space, run.segments()), value);
-        }
-        run.add_segment(&index, self.pending.size_in_bytes() - before);
+        run.put_segment(run.segments(), batch, &mut self.pending);
         if self.pending.size_in_bytes() >= WRITE_BYTES {
             self.store.write(std::mem::take(&mut self.pending))?;
         }

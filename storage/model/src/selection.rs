@@ -73,6 +73,12 @@ impl DeviceSet {
         self.touches(device, device)
     }
 
+    /// Whether the set holds every device from `first` to `last`, both included.
+    pub fn covers(&self, first: &[u8], last: &[u8]) -> bool {
+        let at = self.0.partition_point(|range| range.max.as_bytes() <= last);
+        self.0.get(at).is_some_and(|range| range.min.as_bytes() <= first)
+    }
+
     /// Whether the set may hold a device from `first` to `last`, both included.
     pub fn touches(&self, first: &[u8], last: &[u8]) -> bool {
         let at = self.0.partition_point(|range| range.max.as_bytes() <= first);

@@ -1,0 +1,136 @@
+//! Splitting and moving chunks, adding and draining shards, and zones.
+
+use std::time::Duration;
+
+use sonde_model::{Chunk, CollectionId, KeyRange, Namespace, Point, ShardId};
+
+use super::Router;
+use crate::catalog::{Catalog, Change, Migration, ZoneRange};
+use crate::error::{Error, Result};
+use crate::ids::GroupId;
+
+/// Changes come by themselves, but sooner if they are asked for.
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+
+impl Router {
+    /// Makes chunks begin at these points. It moves no data.
+    pub async fn split(&self, collection: CollectionId, points: Vec<Point>) -> Result<()> {
+        self.change(Change::Split { collection, points }).await
+    }
+
+    /// Makes one chunk of a range that is all on one shard.
+    pub(crate) async fn merge(&self, collection: CollectionId, range: KeyRange) -> Result<()> {
+        self.change(Change::Merge { collection, range }).await
+    }
+
+    /// Waits until `pick` finds something in the catalog.
+    async fn watch<T>(&self, mut pick: impl FnMut(&Catalog) -> Result<Option<T>>) -> Result<T> {
+        let mut changes = self.watch_catalog();
+        loop {
+            let catalog = changes.borrow_and_update().clone();
+            if let Some(found) = pick(&catalog)? {
+                return Ok(found);
+            } else if tokio::time::timeout(LOOK_EVERY, changes.changed()).await.is_err() {
+                self.refresh().await;
+            }
+        }
+    }
+
+    /// Moves a range, splitting chunks at its ends, and returns when it has moved. It fails with
+    /// [`Error::Stale`] if the range is not all on `from`, or either shard is busy with another.
+    /// Once begun, it goes on even if the caller leaves. The id is ignored.
+    pub(crate) async fn migrate(&self, migration: Migration) -> Result<()> {
+        self.change(Change::BeginMigration { migration: migration.clone() }).await?;
+        let is_it = |it: &Migration| Migration { id: migration.id, ..it.clone() } == migration;
+        let mut retries = self.retries();
+        loop {
+            let stuck = self.watch(|catalog| match catalog.balancing.migrations.iter().any(is_it) {
+                true => Ok(self.primary(GroupId::Shard(migration.from)).err().map(Some)),
+                false => Ok(Some(None)),
+            });
+            let Some(why) = stuck.await? else { break };
+            retries.after(why).await.map_err(|why| {
+                Error::OutcomeUnknown(format!(
+                    "the move has begun, and goes on when shard {} is back ({why}); see `sonde \
+                     balancer status`",
+                    migration.from
+                ))
+            })?;
+        }
+        let catalog = self.catalog();
+        catalog.collection_with(migration.collection)?;
+        let ended = catalog.balancing.history.iter().rfind(|ended| is_it(&ended.migration));
+        ended.and_then(|ended| ended.failure.as_ref()).map_or(Ok(()), |why| {
+            Err(Error::Unavailable(format!("the move was rolled back, and nothing is lost: {why}")))
+        })
+    }
+
+    /// Moves the chunk that holds a point, after any move that either shard is busy with. Returns
+    /// the chunk as it was.
+    pub async fn move_chunk(&self, name: &Namespace, point: &Point, to: ShardId) -> Result<Chunk> {
+        let collection = self.sync().await?.existing(name)?.id;
+        self.change(Change::Cut { collection, cuts: Vec::new() }).await?;
+        loop {
+            let chunk = self.watch(|catalog| {
+                let chunk = catalog.collection_with(collection)?.map()?.containing(point);
+                let busy = catalog.migration_of(chunk.shard).or(catalog.migration_of(catalog.shard(to)?.id));
+                Ok(busy.is_none().then(|| chunk.clone()))
+            });
+            let chunk = chunk.await?;
+            let (range, from, reason) = (chunk.range.clone(), chunk.shard, "asked for by hand".into());
+            if from == to {
+                return Ok(chunk);
+            }
+            match self.migrate(Migration { id: 0, collection, range, from, to, reason }).await {
+                Err(Error::Stale(_)) => {}
+                moved => return moved.map(|()| chunk),
+            }
+        }
+    }
+
+    /// Returns once the shard has a primary. Its other members follow.
+    pub async fn add_shard(&self, zone: Option<String>) -> Result<ShardId> {
+        let (mut catalog, mut retries) = (self.sync().await?, self.retries());
+        let id = loop {
+            let load = |node| catalog.placements.iter().filter_map(|at| at.member_on(node)).count();
+            let nodes = catalog.nodes.iter().filter(|node| !node.is_leaving && self.is_up(node.id));
+            let nodes = nodes.filter(|node| zone.is_none() || node.zone == zone).map(|node| node.id);
+            let node = nodes.min_by_key(|&node| load(node)).ok_or_else(|| {
+                let zone = zone.as_deref().unwrap_or_default();
+                Error::Conflict(format!(
+                    "no node of the zone {zone:?} is up; start one with `sonde serve --zone {zone}`"
+                ))
+            })?;
+            let id = catalog.next_shard();
+            match self.change(Change::AddShard { id, zone: zone.clone(), node }).await {
+                Err(stale @ Error::Stale(_)) => retries.after(stale).await?,
+                added => break added.map(|()| id)?,
+            }
+            catalog = self.catalog();
+        };
+        while let Err(why) = self.primary(GroupId::Shard(id)) {
+            retries.after(why).await?;
+        }
+        Ok(id)
+    }
+
+    /// Returns once the balancer, on or off, has moved the shard's chunks and removed it. That goes
+    /// on even if the caller leaves.
+    pub async fn drain_shard(&self, shard: ShardId) -> Result<()> {
+        self.change(Change::DrainShard { shard }).await?;
+        self.watch(|catalog| Ok(catalog.shard(shard).is_err().then_some(()))).await
+    }
+
+    pub async fn set_balancer(&self, is_on: bool) -> Result<()> {
+        self.change(Change::SetBalancer { is_on }).await
+    }
+
+    /// The balancer moves the chunks afterwards.
+    pub async fn assign_zone(&self, name: &Namespace, zone: String, range: KeyRange) -> Result<()> {
+        self.change(Change::AssignZone { name: name.clone(), zone: ZoneRange { zone, range } }).await
+    }
+
+    pub async fn remove_zone(&self, name: &Namespace, zone: String) -> Result<()> {
+        self.change(Change::RemoveZone { name: name.clone(), zone }).await
+    }
+}

@@ -1,0 +1,71 @@
+//! How large and how busy a shard's ranges are, and where to cut one.
+
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use sonde_engine::{Census, Rigour, Tally};
+use sonde_model::{CollectionId, KeyRange, Point};
+
+use super::Shard;
+use crate::error::Result;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Weight {
+    pub census: Census,
+    /// Readings a second, over the last ten seconds and the ten before.
+    pub writes: [f64; 2],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Measure {
+    Bytes,
+    Writes,
+}
+
+impl Shard {
+    /// For sorted, disjoint ranges. One that the shard does not own weighs nothing.
+    pub fn weigh(&self, collection: CollectionId, ranges: &[KeyRange], rigour: Rigour) -> Result<Vec<Weight>> {
+        let held = self.state.read().get(collection).map(|it| (it.holding.clone(), it.areas.all()));
+        let Ok((holding, areas)) = held else { return Ok(vec![Weight::default(); ranges.len()]) };
+        let censuses = match holding.shard_key {
+            Some(key) => self.replica.census(collection, key, ranges, rigour)?,
+            None => {
+                let mut tally = Tally::default();
+                for area in areas {
+                    tally += self.replica.tally(area)?;
+                }
+                vec![Census { tally, settled: tally }]
+            }
+        };
+        let rates = self.heat.lock().entry(collection).or_default().rates(ranges, Instant::now());
+        let weight = |(range, (census, writes))| match holding.owns(range) {
+            true => Weight { census, writes },
+            false => Weight::default(),
+        };
+        Ok(ranges.iter().zip(censuses.into_iter().zip(rates)).map(weight).collect())
+    }
+
+    /// Ascending points inside a range, with about those shares of it before them. Fewer, or none,
+    /// where one point holds more than a share.
+    pub fn find_cuts(
+        &self,
+        collection: CollectionId,
+        range: &KeyRange,
+        measure: Measure,
+        shares: &[f64],
+    ) -> Result<Vec<Point>> {
+        let Some(key) = self.shard_key(collection) else { return Ok(Vec::new()) };
+        let profile = match measure {
+            Measure::Bytes => {
+                self.snapshot(collection, std::slice::from_ref(range))?.profile(collection, key)?
+            }
+            Measure::Writes => {
+                self.heat.lock().entry(collection).or_default().profile(range, Instant::now())
+            }
+        };
+        let mut cuts: Vec<_> = shares.iter().filter_map(|&share| key.cut(&profile, share)).collect();
+        cuts.sort();
+        cuts.dedup();
+        Ok(cuts)
+    }
+}

@@ -1,0 +1,165 @@
+//! Reads a range for its migration: all that it holds at one instant, then every write since.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use sonde_engine::encode_batch;
+use sonde_model::{Batch, BatchBuilder, CollectionId, DeviceSet, Hour, KeyRange, Projection, TimeRange};
+
+use super::{Command, Shard, ShardSnapshot};
+use crate::error::{Error, Result};
+use crate::record;
+
+/// Small enough that the recipient's other writes never wait long behind one.
+const PAGE_BYTES: usize = 2 << 20;
+const BROKEN: u64 = u64::MAX;
+
+/// One entry's worth for the recipient.
+pub(crate) struct Page {
+    pub cleared: Option<KeyRange>,
+    pub payload: Vec<u8>,
+}
+
+/// Takes a page, or fails to end the reading.
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(Page) -> Result<()>;
+
+/// The entries that a collection has accepted, in a temporary file, so that a long copy under heavy
+/// writes takes no memory.
+pub(crate) struct Tap {
+    pub(super) collection: CollectionId,
+    range: KeyRange,
+    file: File,
+    written: AtomicU64,
+    read: AtomicU64,
+}
+
+impl Tap {
+    pub fn new(collection: CollectionId, range: KeyRange, scratch: &Path) -> Result<Arc<Self>> {
+        let file = tempfile::tempfile_in(scratch).map_err(Error::storage)?;
+        Ok(Arc::new(Self { collection, range, file, written: 0.into(), read: 0.into() }))
+    }
+
+    /// A failure spoils the migration's attempt, and not the write.
+    pub(super) fn record(&self, entry: &[u8]) {
+        let (at, length) = (self.written.load(Ordering::Acquire), entry.len() as u64);
+        if at != BROKEN {
+            let written = (self.file.write_all_at(&length.to_le_bytes(), at))
+                .and_then(|()| self.file.write_all_at(entry, at + 8));
+            self.written.store(written.map_or(BROKEN, |()| at + 8 + length), Ordering::Release);
+        }
+    }
+
+    /// The entries that have come since the last call.
+    fn take(&self) -> Result<impl Iterator<Item = Result<Vec<u8>>>> {
+        let end = self.written.load(Ordering::Acquire);
+        if end == BROKEN {
+            return Err(Error::storage("the writes to a moving chunk do not fit on the disk"));
+        }
+        let mut at = self.read.swap(end, Ordering::AcqRel);
+        let next = move |at: &mut u64| {
+            let mut length = [0; 8];
+            self.file.read_exact_at(&mut length, *at)?;
+            let mut entry = vec![0; u64::from_le_bytes(length) as usize];
+            self.file.read_exact_at(&mut entry, *at + 8)?;
+            *at += 8 + entry.len() as u64;
+            std::io::Result::Ok(entry)
+        };
+        Ok(std::iter::from_fn(move || (at < end).then(|| next(&mut at).map_err(Error::storage))))
+    }
+}
+
+/// Joins small batches into pages.
+struct Pages<'a> {
+    pending: BatchBuilder,
+    sink: Sink<'a>,
+}
+
+impl Pages<'_> {
+    fn add(&mut self, batch: &Batch) -> Result<()> {
+        self.pending.append(batch);
+        if self.pending.batch().heap_bytes() >= PAGE_BYTES { self.finish() } else { Ok(()) }
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        match std::mem::take(&mut self.pending).into_batch() {
+            batch if batch.is_empty() => Ok(()),
+            batch => (self.sink)(Page { cleared: None, payload: encode_batch(&batch) }),
+        }
+    }
+}
+
+impl Shard {
+    /// Gives all that the tap's range holds. Later writes go to the tap for as long as it lives.
+    pub fn read_range(&self, tap: &Arc<Tap>, sink: Sink<'_>) -> Result<()> {
+        let (collection, snapshot) = (tap.collection, {
+            let mut attached = self.tap.lock();
+            *attached = Arc::downgrade(tap);
+            self.snapshot(tap.collection, std::slice::from_ref(&tap.range))?
+        });
+        if self.shard_key(collection).is_none() {
+            return read_documents(&snapshot, tap.range.clone(), sink);
+        }
+        let (mut pages, devices) = (Pages { pending: BatchBuilder::default(), sink }, DeviceSet::all());
+        for hour in snapshot.hours(collection, TimeRange::ALL)? {
+            for blocks in snapshot.scan(collection, hour, &devices, TimeRange::ALL, &Projection::All)? {
+                let blocks = blocks?;
+                pages.add(&blocks.read(&Vec::from_iter(0..blocks.len() as u32), &Projection::All)?)?;
+            }
+        }
+        pages.finish()
+    }
+
+    /// Gives the range's part of the writes since the last call, in their order.
+    pub fn read_writes(&self, tap: &Tap, sink: Sink<'_>) -> Result<()> {
+        let key = self.shard_key(tap.collection);
+        let mut pages = Pages { pending: BatchBuilder::default(), sink };
+        let mut documents = Vec::new();
+        for entry in tap.take()? {
+            let entry = entry?;
+            match (record::decode(&entry)?, key) {
+                ((_, payload), Some(key)) => {
+                    let batch = sonde_engine::decode_batch(payload)?;
+                    let is_within = |&row: &u32| {
+                        let (device, time) = batch.identity(row as usize);
+                        tap.range.contains(&key.point(device, Hour::of(time)))
+                    };
+                    let rows: Vec<u32> = (0..batch.len() as u32).filter(is_within).collect();
+                    pages.add(&batch.take(&rows, &Projection::All))?;
+                }
+                // Its documents may be newer than the entry, but the later entries all follow.
+                ((Command::Publish { ids, .. }, _), None) => {
+                    send_documents(&mut documents, &mut None, pages.sink)?;
+                    let snapshot = self.snapshot(tap.collection, std::slice::from_ref(&tap.range))?;
+                    read_documents(&snapshot, ids, pages.sink)?;
+                }
+                ((_, payload), None) => documents.extend(payload),
+            }
+            if documents.len() >= PAGE_BYTES {
+                send_documents(&mut documents, &mut None, pages.sink)?;
+            }
+        }
+        send_documents(&mut documents, &mut None, pages.sink)?;
+        pages.finish()
+    }
+}
+
+fn read_documents(snapshot: &ShardSnapshot<'_>, ids: KeyRange, sink: Sink<'_>) -> Result<()> {
+    let (mut documents, mut cleared) = (Vec::new(), Some(ids.clone()));
+    for document in snapshot.documents(&ids) {
+        documents.extend(document?);
+        if documents.len() >= PAGE_BYTES {
+            send_documents(&mut documents, &mut cleared, sink)?;
+        }
+    }
+    send_documents(&mut documents, &mut cleared, sink)
+}
+
+fn send_documents(documents: &mut Vec<u8>, cleared: &mut Option<KeyRange>, sink: Sink<'_>) -> Result<()> {
+    match (std::mem::take(documents), cleared.take()) {
+        (payload, None) if payload.is_empty() => Ok(()),
+        (payload, cleared) => sink(Page { cleared, payload }),
+    }
+}
