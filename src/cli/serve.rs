@@ -46,6 +46,9 @@ pub struct Serve {
     /// The memory for storage, sources and queries together; at least 32MiB
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = memory)]
     memory: u64,
+    /// Split the cluster's chunks when they grow past this [default: as it was, at first 64MiB]
+    #[arg(long, value_name = "SIZE", value_parser = chunk_size)]
+    chunk_size: Option<u64>,
     /// Reserved for HTTP, which this version does not serve: nothing is bound
     #[arg(long, value_name = "ADDR", value_parser = address)]
     http: Option<String>,
@@ -71,6 +74,7 @@ impl Serve {
             shards,
             replicas,
             memory,
+            chunk_size: self.chunk_size,
         };
         let mut stop_requested = std::pin::pin!(stop_requested);
         let server = tokio::select! {
@@ -104,6 +108,11 @@ pub fn address(text: &str) -> Result<String, &'static str> {
         Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(text.into()),
         _ => Err("it needs a host and a port, like 127.0.0.1:7400"),
     }
+}
+
+fn chunk_size(text: &str) -> Result<u64, String> {
+    let fits = |bytes: &u64| (1 << 10..=1 << 40).contains(bytes);
+    Some(size::parse(text)?).filter(fits).ok_or_else(|| "it must be from 1KiB to 1TiB".into())
 }
 
 fn memory(text: &str) -> Result<u64, String> {

@@ -159,7 +159,7 @@ impl Runner {
         let (router, from) = (&self.queries.router, self.collection(&self.job.from)?);
         let failed = progress.failed.iter().map(|&start| self.windows.containing(start));
         let (mut pending, mut goal) = (failed.collect::<Result<BTreeSet<_>>>()?, Marks::new());
-        for &shard in &router.catalog().shards {
+        for shard in router.catalog().shards.iter().map(|shard| shard.id) {
             let mut latest = mark(&progress.seen, shard);
             for (start, index) in router.changes(shard, from.id, latest).await? {
                 let windows = self

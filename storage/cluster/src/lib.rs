@@ -34,14 +34,15 @@ mod standing;
 mod steward;
 mod upkeep;
 
+pub use catalog::{Balancing, Migration, Move, ShardRecord, ZoneRange};
 pub use catalog::{Catalog, Collection, Job, MAX_REPLICAS, MAX_SHARDS, NodeRecord, Source};
 pub use error::{Error, Result};
 pub use ids::{GroupId, NodeId};
 pub use node::{Node, NodeOptions};
 pub use peers::Frames;
 pub use peers::wire::peer_server::PeerServer;
+pub use router::{ChunkWeight, Draft, ReadFrom, Retries, Route, Router, ShardReader, WriteConcern};
 pub use router::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
-pub use router::{Draft, ReadFrom, Retries, Route, Router, ShardReader, WriteConcern};
 pub use service::{PeerService, Service};
-pub use shard::{Epoch, Fence, ShardSnapshot};
+pub use shard::{Epoch, Fence, ShardSnapshot, Weight};
 pub use sonde_engine::{Tally, encode_batch};

@@ -40,13 +40,25 @@ pub struct NodeOptions {
     pub shards: u32,
     pub replicas: u32,
     pub memory: u64,
+    /// Sets the whole cluster's.
+    pub chunk_size: Option<u64>,
 }
 
 impl NodeOptions {
     /// For a node that nothing else will call.
     pub fn alone(data: PathBuf, shards: u32, memory: u64) -> Self {
         let (address, join) = ("127.0.0.1:0".into(), Vec::new());
-        Self { data, address, join, zone: None, is_router_only: false, shards, replicas: 1, memory }
+        Self {
+            data,
+            address,
+            join,
+            zone: None,
+            is_router_only: false,
+            shards,
+            replicas: 1,
+            memory,
+            chunk_size: None,
+        }
     }
 
     fn share(&self, percent: u64) -> usize {
@@ -89,7 +101,7 @@ impl Node {
         let cache = CatalogCache::new(catalog);
         let members = Arc::new(Members::new(disk, peers.clone(), cache.clone()));
         let upkeep = Arc::new(Upkeep::new(members.clone(), options.share(HEADS_SHARE)));
-        let NodeOptions { address, zone, memory, .. } = options;
+        let NodeOptions { address, zone, memory, chunk_size, .. } = options;
         let (tickets, standing, wants_news) =
             (Tickets::new(), Default::default(), Default::default());
         let router = Router::new(Parts {
@@ -105,7 +117,7 @@ impl Node {
             members,
         });
         let upkeep = tokio::spawn(upkeep.run());
-        let steward = Steward { router: router.clone(), zone };
+        let steward = Steward { router: router.clone(), zone, chunk_size };
         steward.open().await.inspect_err(|_| router.node.upkeep.stop())?;
         let steward = tokio::spawn(steward.run(seeds));
         let (steward, failure) = (steward.abort_handle(), steward);

@@ -19,6 +19,9 @@ const IDLE: Duration = Duration::from_secs(1);
 const ASLEEP: Duration = Duration::from_secs(60);
 /// Readers sort the head themselves, which is cheap below this many rows.
 const LARGE_HEAD_ROWS: usize = 50_000;
+/// After this long, a head of this many rows is flushed, so that its size is no longer a guess.
+const RESTING: Duration = Duration::from_secs(3);
+const SMALL_HEAD_ROWS: usize = 2_000;
 /// Bounds the log that a restart replays for one group.
 const MAX_UNFLUSHED_BYTES: u64 = 64 << 20;
 
@@ -37,6 +40,8 @@ pub(crate) struct Upkeep {
 fn is_flush_due(head: HeadLoad, unflushed_bytes: u64, quiet: Duration) -> bool {
     let is_read_often = head.rows_scanned >= 4 * head.active_rows;
     unflushed_bytes >= MAX_UNFLUSHED_BYTES
+        || head.has_erasures
+        || (head.active_rows >= SMALL_HEAD_ROWS && quiet >= RESTING)
         || (head.active_rows >= LARGE_HEAD_ROWS && (quiet >= IDLE || is_read_often))
         || (unflushed_bytes > 0 && quiet >= ASLEEP)
 }

@@ -90,8 +90,10 @@ impl Replica {
         run.age = newest.age;
 
         let erasures = Erasure::list(view, newest.key.collection)?;
-        let visible = |run: &Run| spared(DeviceSet::all(), run.key.hour, erasure::over(&erasures, run));
-        let sources = inputs.iter().map(|run| Source::stored(view, visible(run), run.clone())).collect();
+        let visible =
+            |run: &Run| spared(DeviceSet::all(), run.key.hour, erasure::over(&erasures, run));
+        let sources =
+            inputs.iter().map(|run| Source::stored(view, visible(run), run.clone())).collect();
         let devices = DeviceSet::all();
         let mut scan = Scan::new(sources, &devices, TimeRange::ALL, Projection::All)?;
         let mut pending = BatchBuilder::default();

@@ -116,7 +116,9 @@ impl Run {
         names::encode_dictionary(&self.devices, &mut out);
         cells::encode_time_list(self.times.clone(), &mut out);
         for Stored { ordinal, readings, bytes } in self.segments.iter().copied() {
-            [ordinal.into(), readings.into(), bytes].into_iter().for_each(|n| put_varint(&mut out, n));
+            [ordinal.into(), readings.into(), bytes]
+                .into_iter()
+                .for_each(|n| put_varint(&mut out, n));
         }
         out
     }

@@ -37,14 +37,18 @@ pub(crate) fn spared<'a>(
 }
 
 /// The regions that are hidden in a run.
-pub(crate) fn over<'a>(erasures: &'a [Erasure], run: &Run) -> impl Iterator<Item = &'a Region> + use<'a> {
+pub(crate) fn over<'a>(
+    erasures: &'a [Erasure],
+    run: &Run,
+) -> impl Iterator<Item = &'a Region> + use<'a> {
     let age = run.age;
     erasures.iter().filter(move |erasure| age < erasure.age).map(|erasure| &erasure.region)
 }
 
 impl Erasure {
     pub fn list(view: &View, collection: CollectionId) -> Result<Vec<Self>> {
-        view.range(Space::Erasures.collection_bounds(collection)).map_all(|_, value| Self::decode(value))
+        view.range(Space::Erasures.collection_bounds(collection))
+            .map_all(|_, value| Self::decode(value))
     }
 
     fn key(&self, collection: CollectionId) -> Vec<u8> {
@@ -76,7 +80,8 @@ impl Replica {
     /// Deletes what the stored erasures hide, and then them. Returns whether it found any.
     pub(crate) fn purge(&self, should_stop: &dyn Fn() -> bool) -> Result<bool> {
         let (view, (first, last)) = (self.store.view(), TimeRange::ALL.hours());
-        let erased = view.range(Space::Erasures.bounds()).map_all(|key, _| keys::collection(key))?;
+        let erased =
+            view.range(Space::Erasures.bounds()).map_all(|key, _| keys::collection(key))?;
         for &collection in &BTreeSet::from_iter(&erased) {
             let erasures = Erasure::list(&view, *collection)?;
             for run in Run::list(&view, *collection, first, last)? {
@@ -104,13 +109,22 @@ impl Replica {
             let segment = kept.touches(first, last).then(|| Segment::open(view, run.key, ordinal));
             let segment = segment.transpose()?;
             let devices = segment.iter().flat_map(|segment| segment.index.devices.iter());
-            let blocks: Vec<u32> = (0..).zip(devices).filter(|it| kept.contains(it.1)).map(|it| it.0).collect();
+            let blocks: Vec<u32> =
+                (0..).zip(devices).filter(|it| kept.contains(it.1)).map(|it| it.0).collect();
             match segment.filter(|_| !blocks.is_empty()) {
-                None => Space::SEGMENT.iter().for_each(|&it| commit.delete(run.key.segment(it, ordinal))),
+                None => Space::SEGMENT
+                    .iter()
+                    .for_each(|&it| commit.delete(run.key.segment(it, ordinal))),
                 Some(whole) if whole.index.len() == blocks.len() => left.keep_segment(run, at),
                 Some(segment) => {
-                    Space::SEGMENT.iter().for_each(|&it| commit.delete(run.key.segment(it, ordinal)));
-                    left.put_segment(ordinal, &segment.read(&blocks, &Projection::All)?, &mut commit);
+                    Space::SEGMENT
+                        .iter()
+                        .for_each(|&it| commit.delete(run.key.segment(it, ordinal)));
+                    left.put_segment(
+                        ordinal,
+                        &segment.read(&blocks, &Projection::All)?,
+                        &mut commit,
+                    );
                 }
             }
         }

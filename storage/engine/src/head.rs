@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use sonde_model::{Batch, BatchBuilder, CollectionId, DeviceSet, Hour, Projection, Region, Settled};
+use sonde_model::{
+    Batch, BatchBuilder, CollectionId, DeviceSet, Hour, Projection, Region, Settled,
+};
 
 use crate::documents::Overlay;
 use crate::pieces::Pieces;
@@ -95,13 +97,20 @@ impl Arrivals {
     }
 
     /// Gives each of `devices` that has readings in an hour, and how many.
-    pub fn visit_devices(&self, hour: Hour, devices: &DeviceSet, mut visit: impl FnMut(&[u8], u32)) {
+    pub fn visit_devices(
+        &self,
+        hour: Hour,
+        devices: &DeviceSet,
+        mut visit: impl FnMut(&[u8], u32),
+    ) {
         let rows = self.shared.read();
         let Some(in_hour) = rows.by_hour.get(&hour).map(|all| self.visible(all)) else { return };
         let batch = rows.builder.batch();
         let of_rows = in_hour.iter().map(|&row| batch.device[row as usize]);
         let mut give = |device, count| {
-            Some(batch.devices.get(device)).filter(|key| devices.contains(key)).map(|key| visit(key, count))
+            Some(batch.devices.get(device))
+                .filter(|key| devices.contains(key))
+                .map(|key| visit(key, count))
         };
         // A table over all devices is faster, unless the rows are far fewer than they are.
         if in_hour.len() < batch.devices.len() / 16 {
@@ -127,8 +136,9 @@ impl Arrivals {
             let mut known = vec![None; batch.devices.len()];
             let is_wanted = |row: &u32| {
                 let device = batch.device[*row as usize];
-                *known[device as usize]
-                    .get_or_insert_with(|| sets.iter().all(|set| set.contains(batch.devices.get(device))))
+                *known[device as usize].get_or_insert_with(|| {
+                    sets.iter().all(|set| set.contains(batch.devices.get(device)))
+                })
             };
             selected = in_hour.iter().copied().filter(is_wanted).collect();
             &selected

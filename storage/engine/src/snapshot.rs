@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use sonde_model::{CollectionId, DeviceSet, Hour, KeyRange, Projection, Region, ShardKey, TimeRange};
+use sonde_model::{
+    CollectionId, DeviceSet, Hour, KeyRange, Projection, Region, ShardKey, TimeRange,
+};
 
 use crate::directory::Run;
 use crate::documents::{Documents, Overlay};
@@ -31,7 +33,8 @@ impl Snapshot<'_> {
 
     /// The devices that can be seen in an hour, in what is older than the head at `newer`.
     fn visible(&self, collection: CollectionId, hour: Hour, newer: usize) -> DeviceSet {
-        let within = self.region.as_ref().map_or_else(DeviceSet::all, |region| region.devices(hour));
+        let within =
+            self.region.as_ref().map_or_else(DeviceSet::all, |region| region.devices(hour));
         spared(within, hour, self.heads[newer..].iter().filter_map(|it| it.erased.get(&collection)))
     }
 

@@ -5,7 +5,9 @@ use std::ops::AddAssign;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use sonde_model::{CollectionId, DeviceSet, Hour, KeyRange, Projection, Region, ShardKey, TimeRange};
+use sonde_model::{
+    CollectionId, DeviceSet, Hour, KeyRange, Projection, Region, ShardKey, TimeRange,
+};
 
 use crate::directory::Run;
 use crate::erasure::Erasure;
@@ -48,7 +50,11 @@ pub enum Rigour {
     Exact,
 }
 
-/// Each result is kept with numbers that change whenever its inputs do.
+/// Numbers that change whenever the inputs of a count do.
+type Version = Vec<u64>;
+/// Readings and bytes.
+type Size = (u32, u32);
+
 pub(crate) type TallyCache = Mutex<BTreeMap<CollectionId, Counted>>;
 
 #[derive(Default)]
@@ -56,16 +62,17 @@ pub(crate) struct Counted {
     documents: Option<(Option<u64>, Tally)>,
     ranges: Vec<KeyRange>,
     /// For each range, a run's readings and bytes, if they have been counted.
-    runs: HashMap<(Hour, u64), (Vec<u64>, Vec<Option<(u32, u32)>>)>,
+    runs: HashMap<(Hour, u64), (Version, Vec<Option<Size>>)>,
     /// For each range, the distinct readings of an hour that needs merging; and its overwrites.
-    merged: HashMap<Hour, (Vec<u64>, Vec<u64>, u64)>,
+    merged: HashMap<Hour, (Version, Vec<u64>, u64)>,
 }
 
 impl Counted {
     /// Keeps what is known of the ranges that have not changed.
     fn set_ranges(&mut self, ranges: &[KeyRange]) {
         if self.ranges != ranges {
-            let old: Vec<_> = ranges.iter().map(|new| self.ranges.binary_search(new).ok()).collect();
+            let old: Vec<_> =
+                ranges.iter().map(|new| self.ranges.binary_search(new).ok()).collect();
             for (_, counts) in self.runs.values_mut() {
                 *counts = old.iter().map(|at| counts[(*at)?]).collect();
             }
@@ -109,7 +116,8 @@ impl Replica {
         let (first, last) = TimeRange::ALL.hours();
         let runs = Run::list(&snapshot.view, collection, first, last)?;
         let head_density = snapshot.head_density(collection, &runs);
-        let (mut totals, mut old) = (vec![Census::default(); ranges.len()], std::mem::take(&mut known.runs));
+        let (mut totals, mut old) =
+            (vec![Census::default(); ranges.len()], std::mem::take(&mut known.runs));
         for hour in snapshot.hours(collection, TimeRange::ALL)? {
             let from = runs.partition_point(|run| run.key.hour < hour);
             let runs = &runs[from..runs.partition_point(|run| run.key.hour <= hour)];
@@ -163,15 +171,16 @@ impl Count<'_> {
         self.ranges.partition_point(|range| range.max <= point).min(self.ranges.len() - 1)
     }
 
-    fn version(&self, run: &Run) -> Vec<u64> {
+    fn version(&self, run: &Run) -> Version {
         let stored = self.erasures.iter().map(|erasure| erasure.age).filter(|&age| run.age < age);
-        let heads = self.snapshot.heads.iter().filter(|it| it.erased.contains_key(&self.collection));
+        let heads =
+            self.snapshot.heads.iter().filter(|it| it.erased.contains_key(&self.collection));
         let pending = heads.map(|head| u64::MAX - head.generation);
         [run.key.number, run.readings].into_iter().chain(stored).chain(pending).collect()
     }
 
     /// Counts the ranges that are not in `counts` yet, and adds all to `tallies`.
-    fn run(&self, run: &Run, counts: &mut [Option<(u32, u32)>], tallies: &mut [Tally]) -> Result<()> {
+    fn run(&self, run: &Run, counts: &mut [Option<Size>], tallies: &mut [Tally]) -> Result<()> {
         let (hour, visible) = (run.key.hour, self.snapshot.visible_in(run, &self.erasures));
         tallies[0].overwrites += run.overwrites;
         if let ([only], true) = (&mut *tallies, visible.is_all()) {
@@ -198,7 +207,7 @@ impl Count<'_> {
     }
 
     /// Returns how many rows the heads add.
-    fn heads(&self, hour: Hour, density: f64, tallies: &mut [Tally], version: &mut Vec<u64>) -> u64 {
+    fn heads(&self, hour: Hour, density: f64, tallies: &mut [Tally], version: &mut Version) -> u64 {
         let mut rows = vec![0u64; tallies.len()];
         for (generation, arrivals, visible) in self.snapshot.arrivals(self.collection, hour) {
             arrivals.visit_devices(hour, &visible, |device, count| {
@@ -229,7 +238,11 @@ impl Count<'_> {
         };
         // Values matter only if some identity came twice.
         let by_identity = count(&Projection::NONE)?;
-        if by_identity.0.iter().sum::<u64>() == rows { Ok(by_identity) } else { count(&Projection::All) }
+        if by_identity.0.iter().sum::<u64>() == rows {
+            Ok(by_identity)
+        } else {
+            count(&Projection::All)
+        }
     }
 }
 

@@ -36,14 +36,16 @@ impl ReadingsSpec {
             return Err(refuse(format!("{stranger:?} is no device or time field")));
         }
         let given: Vec<_> = line.iter().map(|name| (*name, lookup(bound, name))).collect();
-        let is_open = |value: &Option<&Bson>| matches!(value, None | Some(Bson::MinKey | Bson::MaxKey));
+        let is_open =
+            |value: &Option<&Bson>| matches!(value, None | Some(Bson::MinKey | Bson::MaxKey));
         let (values, rest) = given.split_at(given.iter().take_while(|it| !is_open(&it.1)).count());
         if let Some((name, _)) = rest.iter().find(|(_, value)| !is_open(value)) {
             return Err(refuse(format!("{name} is given, but {} is not", rest[0].0)));
         } else if given[0].1.is_none() {
             return Err(refuse(format!("{} is missing", line[0])));
         }
-        let values: Vec<_> = values.iter().filter_map(|&(name, value)| Some((name, value?))).collect();
+        let values: Vec<_> =
+            values.iter().filter_map(|&(name, value)| Some((name, value?))).collect();
         let is_whole = rest.is_empty();
         let mut point = match values.first().and_then(|first| self.as_hash(first.1)) {
             Some(hash) => key::hash_at(hash).into(),
@@ -54,7 +56,8 @@ impl ReadingsSpec {
     }
 
     fn as_hash(&self, value: &Bson) -> Option<u32> {
-        let only = value.as_document().filter(|all| all.len() == 1 && self.shard_key.is_hashed())?;
+        let only =
+            value.as_document().filter(|all| all.len() == 1 && self.shard_key.is_hashed())?;
         let hash = only.get("hash")?;
         hash.as_i64().or(hash.as_i32().map(i64::from))?.try_into().ok()
     }
@@ -63,9 +66,11 @@ impl ReadingsSpec {
         let (mut tuple, mut hour) = (Vec::new(), None);
         for &(name, value) in values {
             match name == self.time_field {
-                true => hour = Some(hour_of(value).ok_or(format!(
-                    "{name} must be a date, like {{\"$date\": \"2024-06-15T12:00:00Z\"}}"
-                ))?),
+                true => {
+                    hour = Some(hour_of(value).ok_or(format!(
+                        "{name} must be a date, like {{\"$date\": \"2024-06-15T12:00:00Z\"}}"
+                    ))?)
+                }
                 false => key::append(value, &mut tuple),
             }
         }
@@ -87,7 +92,9 @@ impl ReadingsSpec {
         let is_after = |bytes: &[u8]| self.values(bytes).map(|values| (values, Bson::MaxKey));
         let (values, open) = match self.values(&point.0) {
             Some(values) => (values, Bson::MinKey),
-            None => point.0.strip_suffix(&[AFTER]).and_then(is_after).unwrap_or((vec![], Bson::MaxKey)),
+            None => {
+                point.0.strip_suffix(&[AFTER]).and_then(is_after).unwrap_or((vec![], Bson::MaxKey))
+            }
         };
         let shown = values.len().max(self.shard_key_document().len());
         // A MaxKey that follows the last value must be shown, though the key does not name it.

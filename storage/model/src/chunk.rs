@@ -65,7 +65,9 @@ impl ChunkMap {
     /// Makes a chunk begin at `point`, unless one does.
     pub fn split(&mut self, point: &Point, stamp: u32) {
         let at = self.0.partition_point(|chunk| chunk.range.max <= *point);
-        let Some(left) = self.0.get_mut(at).filter(|chunk| chunk.range.min < *point) else { return };
+        let Some(left) = self.0.get_mut(at).filter(|chunk| chunk.range.min < *point) else {
+            return;
+        };
         left.stamp = stamp;
         let max = std::mem::replace(&mut left.range.max, point.clone());
         let right = Chunk { range: KeyRange { min: point.clone(), max }, shard: left.shard, stamp };

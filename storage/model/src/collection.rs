@@ -6,8 +6,8 @@ use std::str::FromStr;
 use bson::{Bson, Document};
 use serde::{Deserialize, Serialize};
 
-use crate::range::KeyRange;
 use crate::key;
+use crate::range::KeyRange;
 use crate::selection::{DeviceSet, TimeRange};
 use crate::shard_key::ShardKey;
 use crate::time::{Hour, Precision};
@@ -167,7 +167,8 @@ impl ReadingsSpec {
         let (key, (first, last)) = (self.shard_key, time.hours());
         let is_one_device = |range: &KeyRange| {
             range.max.0.strip_suffix(&[key::AFTER]) == Some(&range.min.0)
-                && key::values(&range.min.0).is_some_and(|all| all.len() == self.device_fields.len())
+                && key::values(&range.min.0)
+                    .is_some_and(|all| all.len() == self.device_fields.len())
         };
         let at = |device: &KeyRange, hour| KeyRange::with_prefix(key.point(&device.min.0, hour).0);
         let (devices, hours) = (devices.ranges(), (first.0..=last.0).map(Hour));
@@ -186,7 +187,8 @@ impl ReadingsSpec {
             }
             ShardKey::DeviceAndTime | ShardKey::Device | ShardKey::HashedDevice => devices.to_vec(),
             ShardKey::Time | ShardKey::HashedTime if is_few() => {
-                let points = hours.flat_map(|hour| devices.iter().map(move |device| at(device, hour)));
+                let points =
+                    hours.flat_map(|hour| devices.iter().map(move |device| at(device, hour)));
                 KeyRange::union(points.collect())
             }
             ShardKey::Time => {

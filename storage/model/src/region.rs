@@ -19,10 +19,10 @@ pub struct Region {
 impl Region {
     pub fn new(key: ShardKey, ranges: Vec<KeyRange>) -> Self {
         let ranges = DeviceSet::new(ranges);
-        let mut bounds = ranges.ranges().iter().flat_map(|range| [&range.min, &range.max]);
+        let bounds = || ranges.ranges().iter().flat_map(|range| [&range.min, &range.max]);
         let is_timeless = match key {
             ShardKey::Device | ShardKey::HashedDevice => true,
-            ShardKey::DeviceAndTime => bounds.all(|bound| split_hour(&bound.0).is_none()),
+            ShardKey::DeviceAndTime => bounds().all(|bound| split_hour(&bound.0).is_none()),
             ShardKey::Time | ShardKey::HashedTime => ranges.is_all() || ranges.is_empty(),
         };
         Self { key, ranges, is_timeless }
@@ -51,7 +51,10 @@ impl Region {
         let (first, last) = TimeRange::ALL.hours();
         self.gather(|range| match self.key {
             ShardKey::DeviceAndTime => {
-                vec![KeyRange { min: self.edge(&range.min, last), max: self.edge(&range.max, first) }]
+                vec![KeyRange {
+                    min: self.edge(&range.min, last),
+                    max: self.edge(&range.max, first),
+                }]
             }
             _ => vec![KeyRange::all()],
         })
@@ -76,7 +79,10 @@ impl Region {
 
     fn devices_of(&self, range: &KeyRange, hour: Hour) -> Vec<KeyRange> {
         if self.key != ShardKey::HashedTime {
-            return vec![KeyRange { min: self.edge(&range.min, hour), max: self.edge(&range.max, hour) }];
+            return vec![KeyRange {
+                min: self.edge(&range.min, hour),
+                max: self.edge(&range.max, hour),
+            }];
         }
         let start = (position(&range.min) + HASHES - u64::from(hash_of(hour))) % HASHES;
         let end = start + position(&range.max) - position(&range.min);

@@ -78,7 +78,7 @@ impl ShardKey {
             Some((_, known)) => Ok(known),
             None => Err(InvalidSpec(format!(
                 "the shard key {key} is not supported with time field {time_field:?}; use one of {}",
-                spelled.map(|known| known.to_string()).join(", ")
+                spelled.each_ref().map(ToString::to_string).join(", ")
             ))),
         }
     }
@@ -108,7 +108,10 @@ impl ShardKey {
             Self::HashedTime => Some(tuple.len()),
             _ => None,
         };
-        hashed.map_or_else(|| tuple.to_vec(), |len| [&key::hash_prefix(&tuple[..len]), tuple].concat())
+        hashed.map_or_else(
+            || tuple.to_vec(),
+            |len| [&key::hash_prefix(&tuple[..len]), tuple].concat(),
+        )
     }
 
     pub fn point(self, device: &[u8], hour: Hour) -> Point {

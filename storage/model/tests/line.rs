@@ -6,14 +6,18 @@ use bson::{Bson, DateTime, doc};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use sonde_model::{
-    ChunkMap, DeviceSet, HOUR_NANOS, Hour, KeyRange, Point, ReadingsSpec, Region, ShardId, ShardKey,
-    TimeRange,
+    ChunkMap, DeviceSet, HOUR_NANOS, Hour, KeyRange, Point, ReadingsSpec, Region, ShardId,
+    ShardKey, TimeRange,
 };
 
 const HOURS: std::ops::Range<i32> = -2..3;
 
 fn spec(shard_key: ShardKey) -> ReadingsSpec {
-    ReadingsSpec { device_fields: vec!["region".into(), "id".into()], shard_key, ..Default::default() }
+    ReadingsSpec {
+        device_fields: vec!["region".into(), "id".into()],
+        shard_key,
+        ..Default::default()
+    }
 }
 
 fn devices() -> Vec<[Bson; 2]> {
@@ -24,7 +28,8 @@ fn devices() -> Vec<[Bson; 2]> {
 /// Points of device-hours, the shorter ones that cuts make, and those that users write.
 fn bounds(spec: &ReadingsSpec) -> Vec<Point> {
     let keys = devices().into_iter().map(|device| spec.devices_with(&device).min);
-    let points = keys.flat_map(|key| HOURS.map(move |h| spec.shard_key.point(key.as_bytes(), Hour(h))));
+    let points =
+        keys.flat_map(|key| HOURS.map(move |h| spec.shard_key.point(key.as_bytes(), Hour(h))));
     let mut points: Vec<_> = points.map(|point| (point, 1)).collect();
     points.sort();
     let cuts = (1..10).filter_map(|tenth| spec.shard_key.cut(&points, f64::from(tenth) / 10.0));
@@ -48,7 +53,8 @@ fn a_bound_reads_back_as_it_is_shown() {
         }
     }
     let spec = spec(ShardKey::DeviceAndTime);
-    for bad in [doc! {}, doc! {"id": 1}, doc! {"x": 1}, doc! {"region": 1, "id": 1, "timestamp": 1}] {
+    for bad in [doc! {}, doc! {"id": 1}, doc! {"x": 1}, doc! {"region": 1, "id": 1, "timestamp": 1}]
+    {
         assert!(spec.point(&bad).unwrap_err().to_string().contains("region, id, timestamp"));
     }
 }

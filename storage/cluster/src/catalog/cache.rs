@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::Catalog;
+use super::{Catalog, News};
 
 #[derive(Clone)]
 pub(crate) struct CatalogCache(watch::Sender<Arc<Catalog>>);
@@ -20,6 +20,14 @@ impl CatalogCache {
 
     pub fn watch(&self) -> watch::Receiver<Arc<Catalog>> {
         self.0.subscribe()
+    }
+
+    /// `news` must have been asked for with the layout of a catalog from this cache.
+    pub fn hear(&self, news: Option<News>) -> Arc<Catalog> {
+        news.and_then(|news| self.get().after(news))
+            .into_iter()
+            .for_each(|it| self.offer(it.into()));
+        self.get()
     }
 
     /// Keeps it if it is newer.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use bson::{Bson, Document, oid::ObjectId};
 use serde::{Deserialize, Serialize};
-use sonde_model::{ChunkMap, CollectionId, Namespace, Point, ReadingsSpec, ShardKey};
+use sonde_model::{CollectionId, KeyRange, Namespace, Point, ReadingsSpec, ShardId, ShardKey};
 
-use super::{Catalog, Collection, Job, Placement, Source};
+use super::{Catalog, Collection, Job, Migration, Move, Placement, Source, ZoneRange};
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, MemberId, NodeId};
 
@@ -51,6 +51,48 @@ pub(crate) enum Change {
     Cut {
         collection: CollectionId,
         cuts: Vec<Point>,
+    },
+    Split {
+        collection: CollectionId,
+        points: Vec<Point>,
+    },
+    Merge {
+        collection: CollectionId,
+        range: KeyRange,
+    },
+    /// It is given its id here.
+    BeginMigration {
+        migration: Migration,
+    },
+    /// Has no effect a second time.
+    EndMigration {
+        ended: Move,
+    },
+    /// A compare-and-set on the id.
+    AddShard {
+        id: ShardId,
+        zone: Option<String>,
+        node: NodeId,
+    },
+    DrainShard {
+        shard: ShardId,
+    },
+    RemoveShard {
+        shard: ShardId,
+    },
+    AssignZone {
+        name: Namespace,
+        zone: ZoneRange,
+    },
+    RemoveZone {
+        name: Namespace,
+        zone: String,
+    },
+    SetBalancer {
+        is_on: bool,
+    },
+    SetChunkSize {
+        bytes: u64,
     },
     DropCollection {
         name: Namespace,
@@ -115,13 +157,18 @@ impl Catalog {
             Change::Place { layout, placements } => self.place(layout, placements)?,
             Change::Retired { group, members } => self.retire(group, &members),
             Change::CreateCollection { name, spec } => self.create_collection(name, spec)?,
-            Change::Cut { collection, cuts } => {
-                let chunks = self.deal(collection, &cuts);
-                let is_uncut = |c: &&mut Arc<Collection>| c.id == collection && c.chunks.is_none();
-                if let Some(uncut) = self.collections.iter_mut().find(is_uncut) {
-                    Arc::make_mut(uncut).chunks = Some(chunks);
-                }
-            }
+            Change::Cut { collection, cuts } => self.cut(collection, cuts)?,
+            Change::Split { collection, points } => self.split(collection, &points)?,
+            Change::Merge { collection, range } => self.merge(collection, range)?,
+            Change::BeginMigration { migration } => self.begin_migration(migration)?,
+            Change::EndMigration { ended } => self.end_migration(ended)?,
+            Change::AddShard { id, zone, node } => self.add_shard(id, zone, node)?,
+            Change::DrainShard { shard } => self.drain_shard(shard)?,
+            Change::RemoveShard { shard } => self.remove_shard(shard)?,
+            Change::AssignZone { name, zone } => self.assign_zone(&name, zone)?,
+            Change::RemoveZone { name, zone } => self.remove_zone(&name, &zone)?,
+            Change::SetBalancer { is_on } => self.balancing.is_off = !is_on,
+            Change::SetChunkSize { bytes } => self.balancing.chunk_size = bytes,
             Change::DropCollection { name } => self.drop_collection(&name)?,
             Change::AddSource { name, collection, settings } => {
                 self.existing(&collection)?;
@@ -185,16 +232,9 @@ impl Catalog {
         })
     }
 
-    fn take_id(&mut self) -> u32 {
+    pub(super) fn take_id(&mut self) -> u32 {
         self.next_id += 1;
         self.next_id - 1
-    }
-
-    /// Each collection starts at another shard, so that small ones spread out.
-    fn deal(&self, collection: CollectionId, cuts: &[Point]) -> ChunkMap {
-        let mut shards = self.shards.clone();
-        shards.rotate_left(collection.0 as usize % self.shards.len());
-        ChunkMap::new(cuts, &shards)
     }
 
     fn create_collection(&mut self, name: Namespace, spec: Option<ReadingsSpec>) -> Result<()> {
@@ -216,16 +256,16 @@ impl Catalog {
             None => {}
         }
         let id = CollectionId(self.take_id());
+        // A key that leads with the device waits for a sample of the devices.
+        let shards = self.shards_for(None).len();
         let cuts = match spec.as_ref().map(|spec| spec.shard_key) {
-            Some(key @ ShardKey::HashedDevice) => {
-                Some(key.first_cuts(Vec::new(), self.shards.len()))
-            }
-            Some(_) if self.shards.len() > 1 => None,
-            _ => Some(Vec::new()),
+            Some(ShardKey::DeviceAndTime | ShardKey::Device) if self.shards.len() > 1 => None,
+            key => Some(key.map_or_else(Vec::new, |key| key.first_cuts(Vec::new(), shards))),
         };
-        let chunks = cuts.map(|cuts| self.deal(id, &cuts));
-        self.collections.insert(at, Arc::new(Collection { id, name, spec, chunks }));
-        Ok(())
+        let (zones, stamp) = (Vec::new(), self.stamp());
+        self.collections
+            .insert(at, Arc::new(Collection { id, name, spec, chunks: None, zones, stamp }));
+        cuts.map_or(Ok(()), |cuts| self.cut(id, cuts))
     }
 
     fn create_job(
@@ -277,6 +317,8 @@ impl Catalog {
         }
         let rejected = name.rejected();
         self.collections.retain(|collection| ![name, &rejected].contains(&&collection.name));
+        let exists = |id| self.collections.iter().any(|collection| collection.id == id);
+        self.balancing.migrations.retain(|migration| exists(migration.collection));
         Ok(())
     }
 }

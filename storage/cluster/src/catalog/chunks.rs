@@ -100,7 +100,8 @@ impl Catalog {
     /// anywhere if every shard has a zone.
     pub fn shards_for(&self, zone: Option<&str>) -> Vec<ShardId> {
         let open = || self.shards.iter().filter(|shard| !shard.is_draining);
-        let fitting: Vec<_> = open().filter(|it| it.zone.as_deref() == zone).map(|it| it.id).collect();
+        let fitting: Vec<_> =
+            open().filter(|it| it.zone.as_deref() == zone).map(|it| it.id).collect();
         if fitting.is_empty() { open().map(|shard| shard.id).collect() } else { fitting }
     }
 
@@ -122,7 +123,11 @@ impl Catalog {
     }
 
     fn edit_map(&mut self, id: CollectionId, edit: impl FnOnce(&mut ChunkMap, u32)) -> Result<()> {
-        self.edit(id, |collection, stamp| drop(collection.chunks.as_mut().map(|map| edit(map, stamp))))
+        self.edit(id, |collection, stamp| {
+            if let Some(map) = &mut collection.chunks {
+                edit(map, stamp);
+            }
+        })
     }
 
     /// Makes a collection's first chunks, unless it has some. Each collection starts at another
@@ -139,7 +144,8 @@ impl Catalog {
         let mut dealt = std::collections::HashMap::new();
         let map = ChunkMap::new(&cuts, self.stamp(), |range| {
             let zone = collection.zone_of(range);
-            let (shards, turn) = (self.shards_for(zone), dealt.entry(zone).or_insert(id.0 as usize));
+            let (shards, turn) =
+                (self.shards_for(zone), dealt.entry(zone).or_insert(id.0 as usize));
             *turn += 1;
             shards[(*turn - 1) % shards.len()]
         });
@@ -196,7 +202,9 @@ impl Catalog {
         {
             return Err(Error::Stale("one of the shards is busy with another move".into()));
         }
-        self.edit_map(id, |map, stamp| [range.min, range.max].iter().for_each(|at| map.split(at, stamp)))?;
+        self.edit_map(id, |map, stamp| {
+            [range.min, range.max].iter().for_each(|at| map.split(at, stamp))
+        })?;
         migration.id = self.take_id();
         self.balancing.migrations.push(migration);
         Ok(())
@@ -219,7 +227,12 @@ impl Catalog {
     }
 
     /// It begins on one node, and gains its other members as any shard does.
-    pub(super) fn add_shard(&mut self, id: ShardId, zone: Option<String>, node: NodeId) -> Result<()> {
+    pub(super) fn add_shard(
+        &mut self,
+        id: ShardId,
+        zone: Option<String>,
+        node: NodeId,
+    ) -> Result<()> {
         if self.shards.len() >= MAX_SHARDS as usize {
             return Err(Error::Conflict(format!("a cluster has at most {MAX_SHARDS} shards")));
         } else if id != self.next_shard() || self.node(node).is_none_or(|node| node.is_leaving) {
@@ -239,7 +252,8 @@ impl Catalog {
         let zone = self.shard(id)?.zone.clone();
         self.shards.iter_mut().for_each(|shard| shard.is_draining |= shard.id == id);
         let mut staying = self.shards.iter().filter(|shard| !shard.is_draining);
-        let pins = |it: &&Arc<Collection>| it.zones.iter().any(|it| Some(&it.zone) == zone.as_ref());
+        let pins =
+            |it: &&Arc<Collection>| it.zones.iter().any(|it| Some(&it.zone) == zone.as_ref());
         match (self.collections.iter().find(pins), &zone) {
             _ if staying.clone().count() == 0 => Err(Error::Conflict(format!(
                 "shard {id} is the last one; run `sonde shard add` first"

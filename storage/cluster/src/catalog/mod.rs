@@ -2,18 +2,22 @@
 
 mod cache;
 mod change;
+mod chunks;
 mod machine;
+mod news;
 mod topology;
 
 use std::sync::Arc;
 
-use bson::Document;
+use bson::{Bson, Document, doc};
 use serde::{Deserialize, Serialize};
-use sonde_model::{ChunkMap, CollectionId, Namespace, ReadingsSpec, ShardId};
+use sonde_model::{ChunkMap, CollectionId, KeyRange, Namespace, Point, ReadingsSpec};
 
 pub(crate) use self::cache::CatalogCache;
 pub(crate) use self::change::Change;
+pub use self::chunks::{Balancing, Migration, Move, ShardRecord, ZoneRange};
 pub(crate) use self::machine::CatalogMachine;
+pub(crate) use self::news::News;
 pub(crate) use self::topology::Placement;
 pub use self::topology::{MAX_REPLICAS, MAX_SHARDS, NodeRecord};
 use crate::error::{Error, Result};
@@ -29,17 +33,19 @@ pub struct Catalog {
     /// How many members a shard has once there are that many nodes.
     pub replicas: u32,
     pub nodes: Vec<NodeRecord>,
-    pub shards: Vec<ShardId>,
+    pub shards: Vec<ShardRecord>,
     /// The catalog's, then each shard's.
     pub(crate) placements: Vec<Placement>,
     /// In order of name.
     pub collections: Vec<Arc<Collection>>,
     pub sources: Vec<Source>,
     pub jobs: Vec<Job>,
-    /// For the next collection, source, job or epoch.
+    pub balancing: Balancing,
+    /// For the next collection, source, job, epoch or migration.
     next_id: u32,
     /// How many nodes have ever joined.
     nodes_joined: u32,
+    shards_made: u32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,6 +56,28 @@ pub struct Collection {
     pub spec: Option<ReadingsSpec>,
     /// `None` until the first write to a ranged key shows where to cut it.
     pub chunks: Option<ChunkMap>,
+    /// Sorted and disjoint. Chunks begin and end where they do.
+    pub zones: Vec<ZoneRange>,
+    /// The layout that last changed it.
+    pub(crate) stamp: u32,
+}
+
+impl Collection {
+    /// A point as users write it. A plain collection has only the two ends.
+    pub fn bound(&self, point: &Point) -> Document {
+        match &self.spec {
+            Some(spec) => spec.bound(point),
+            None if *point == Point::min() => doc! { "_id": Bson::MinKey },
+            None => doc! { "_id": Bson::MaxKey },
+        }
+    }
+
+    /// A range, for the log.
+    pub(crate) fn describe(&self, range: &KeyRange) -> String {
+        let [min, max] =
+            [&range.min, &range.max].map(|it| Bson::from(self.bound(it)).into_relaxed_extjson());
+        format!("{} from {min} to {max}", self.name)
+    }
 }
 
 /// A stream that feeds a collection. Of its two documents, the catalog reads only the ranks that
@@ -61,7 +89,6 @@ pub struct Source {
     pub name: String,
     pub collection: Namespace,
     /// Rises when its consumer group has begun to count its generations anew.
-    #[serde(default)]
     pub era: u32,
     pub settings: Document,
     pub progress: Document,

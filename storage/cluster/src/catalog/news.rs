@@ -57,7 +57,10 @@ impl Catalog {
             }
         };
         let News { rest, collections } = Some(news).filter(|it| it.rest.version > self.version)?;
-        Some(Self { collections: collections.into_iter().map(collection).collect::<Option<_>>()?, ..rest })
+        Some(Self {
+            collections: collections.into_iter().map(collection).collect::<Option<_>>()?,
+            ..rest
+        })
     }
 }
 
@@ -99,21 +102,28 @@ mod tests {
         let (mut random, collection) = (StdRng::seed_from_u64(1), CollectionId(0));
         let mut versions = vec![with_chunks(5)];
         while versions.len() < 200 {
-            let mut next = Catalog { version: versions.len() as u64, ..versions[versions.len() - 1].clone() };
-            let (at, [from, to]) = (random.random_range(0..50), [(); 2].map(|()| ShardId(random.random_range(0..3))));
+            let mut next =
+                Catalog { version: versions.len() as u64, ..versions[versions.len() - 1].clone() };
+            let (at, [from, to]) =
+                (random.random_range(0..50), [(); 2].map(|()| ShardId(random.random_range(0..3))));
             let range = KeyRange { min: point(at), max: point(at + random.random_range(1..9)) };
-            let change = match (random.random_range(0..4), next.balancing.migrations.first().cloned()) {
-                (0, _) => Change::Split { collection, points: vec![range.min] },
-                (1, _) => Change::Merge { collection, range },
-                (_, Some(migration)) => {
-                    let at = bson::DateTime::MIN;
-                    Change::EndMigration { ended: Move { migration, at, bytes: 0, failure: None } }
-                }
-                _ => {
-                    let reason = String::new();
-                    Change::BeginMigration { migration: Migration { id: 0, collection, range, from, to, reason } }
-                }
-            };
+            let change =
+                match (random.random_range(0..4), next.balancing.migrations.first().cloned()) {
+                    (0, _) => Change::Split { collection, points: vec![range.min] },
+                    (1, _) => Change::Merge { collection, range },
+                    (_, Some(migration)) => {
+                        let at = bson::DateTime::MIN;
+                        Change::EndMigration {
+                            ended: Move { migration, at, bytes: 0, failure: None },
+                        }
+                    }
+                    _ => {
+                        let reason = String::new();
+                        Change::BeginMigration {
+                            migration: Migration { id: 0, collection, range, from, to, reason },
+                        }
+                    }
+                };
             versions.extend(next.apply(change).ok().map(|()| next));
         }
         for _ in 0..2000 {

@@ -4,7 +4,7 @@ use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
 use sonde_model::ShardId;
 
-use super::Catalog;
+use super::{Balancing, Catalog, ShardRecord};
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, MemberId, NodeId};
 
@@ -12,6 +12,9 @@ use crate::ids::{GroupId, MemberId, NodeId};
 pub const MAX_SHARDS: u32 = 256;
 /// More would only slow writes down.
 pub const MAX_REPLICAS: u32 = 7;
+
+/// Small enough to move in seconds, and large enough that a terabyte has few chunks.
+const CHUNK_SIZE: u64 = 64 << 20;
 
 /// A node with data. Routers are not recorded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,13 +66,19 @@ impl Catalog {
             return Err(Error::Invalid(format!("--shards must be from 1 to {MAX_SHARDS}")));
         }
         let token = ObjectId::new();
-        let shards = (0..shards).map(ShardId).collect();
-        let mut catalog = Self { cluster_id: token.to_hex(), shards, ..Self::default() };
+        let shard = |id| ShardRecord { id: ShardId(id), zone: None, is_draining: false };
+        let mut catalog = Self {
+            cluster_id: token.to_hex(),
+            shards: (0..shards).map(shard).collect(),
+            shards_made: shards,
+            balancing: Balancing { chunk_size: CHUNK_SIZE, ..Balancing::default() },
+            ..Self::default()
+        };
         catalog.set_replicas(replicas)?;
         catalog.join(token, address, zone);
         let founder = MemberId::new(catalog.nodes[0].id, 0);
         let groups = [GroupId::Catalog].into_iter();
-        let groups = groups.chain(catalog.shards.iter().copied().map(GroupId::Shard));
+        let groups = groups.chain(catalog.shards.iter().map(|shard| GroupId::Shard(shard.id)));
         catalog.placements = groups.map(|group| Placement::new(group, founder)).collect();
         Ok(catalog)
     }
@@ -105,6 +114,17 @@ impl Catalog {
             let message = "that is the last node; start another with --join, then remove this one";
             return Err(Error::Conflict(message.into()));
         }
+        let staying =
+            |zone| self.nodes.iter().any(|it| !it.is_leaving && it.zone.as_ref() == Some(zone));
+        let mut zones =
+            self.shards.iter().filter_map(|shard| Some((shard.id, shard.zone.as_ref()?)));
+        let own = self.node(id).and_then(|node| node.zone.as_ref());
+        if let Some((shard, zone)) = zones.find(|&(_, zone)| own == Some(zone) && !staying(zone)) {
+            return Err(Error::Conflict(format!(
+                "that is the last node of the zone {zone:?}, which shard {shard} must stay in; \
+                 start another with --zone, or run `sonde shard drain {shard}` first"
+            )));
+        }
         self.forget_departed();
         Ok(())
     }
@@ -132,7 +152,7 @@ impl Catalog {
         self.forget_departed();
     }
 
-    fn forget_departed(&mut self) {
+    pub(super) fn forget_departed(&mut self) {
         let is_needed = |id| self.placements.iter().any(|group| group.member_on(id).is_some());
         self.nodes.retain(|node| !node.is_leaving || is_needed(node.id));
     }

@@ -63,7 +63,7 @@ impl Router {
         let (after, router) = (self.catalog(), self.until(Some(Instant::now() + DROP_PATIENCE)));
         for dropped in before.collections.iter().filter(|known| after.has_dropped(known.id)) {
             let command = Command::Drop { collection: dropped.id };
-            join_all(after.shards.iter().map(|&shard| router.command(shard, &command))).await;
+            join_all(after.shards.iter().map(|shard| router.command(shard.id, &command))).await;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Router, admin, jobs, nodes, propose, read, status};
+use super::{Router, admin, jobs, nodes, propose, read, status, weights};
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, NodeId};
 use crate::peers::{Frames, Lane, Report};
@@ -41,7 +41,8 @@ pub(crate) async fn dispatch(
         };
     }
     one_of!(propose::Propose, propose::AwaitApplied, propose::FetchCatalog, read::HasFineTimes);
-    one_of!(jobs::Changes, admin::Compact, nodes::Join, status::Describe, status::Count);
+    one_of!(jobs::Changes, admin::Compact, nodes::Join, status::Describe);
+    one_of!(weights::Weigh, weights::FindCuts);
     Err(Error::Invalid(format!("this node does not know the call {topic:?}; upgrade it")))
 }
 
@@ -61,8 +62,10 @@ impl Router {
 
     fn without_primary(&self, group: GroupId) -> Error {
         let catalog = self.catalog();
-        let members = catalog.placement(group).into_iter().flat_map(|placement| placement.all());
-        let down = members.filter_map(|member| catalog.node(member.node()));
+        let Some(placement) = catalog.placement(group) else {
+            return Error::Stale(format!("{group} has been drained"));
+        };
+        let down = placement.all().filter_map(|member| catalog.node(member.node()));
         let down = down.filter(|node| !self.is_up(node.id));
         let mut causes: Vec<_> = down.map(|node| format!("{} is down", node.address)).collect();
         let faults = |report: &Report| Some(report.stopped.clone());
@@ -129,5 +132,8 @@ impl Router {
 }
 
 pub(super) fn unavailable(group: GroupId, why: Error) -> Error {
+    if let Error::Stale(_) = why {
+        return why;
+    }
     Error::Unavailable(format!("{group} is not available ({why}); see `sonde status`"))
 }

@@ -44,10 +44,11 @@ impl Router {
         let is_it = |it: &Migration| Migration { id: migration.id, ..it.clone() } == migration;
         let mut retries = self.retries();
         loop {
-            let stuck = self.watch(|catalog| match catalog.balancing.migrations.iter().any(is_it) {
-                true => Ok(self.primary(GroupId::Shard(migration.from)).err().map(Some)),
-                false => Ok(Some(None)),
-            });
+            let stuck =
+                self.watch(|catalog| match catalog.balancing.migrations.iter().any(is_it) {
+                    true => Ok(self.primary(GroupId::Shard(migration.from)).err().map(Some)),
+                    false => Ok(Some(None)),
+                });
             let Some(why) = stuck.await? else { break };
             retries.after(why).await.map_err(|why| {
                 Error::OutcomeUnknown(format!(
@@ -73,11 +74,14 @@ impl Router {
         loop {
             let chunk = self.watch(|catalog| {
                 let chunk = catalog.collection_with(collection)?.map()?.containing(point);
-                let busy = catalog.migration_of(chunk.shard).or(catalog.migration_of(catalog.shard(to)?.id));
+                let busy = catalog
+                    .migration_of(chunk.shard)
+                    .or(catalog.migration_of(catalog.shard(to)?.id));
                 Ok(busy.is_none().then(|| chunk.clone()))
             });
             let chunk = chunk.await?;
-            let (range, from, reason) = (chunk.range.clone(), chunk.shard, "asked for by hand".into());
+            let (range, from, reason) =
+                (chunk.range.clone(), chunk.shard, "asked for by hand".into());
             if from == to {
                 return Ok(chunk);
             }
@@ -94,7 +98,8 @@ impl Router {
         let id = loop {
             let load = |node| catalog.placements.iter().filter_map(|at| at.member_on(node)).count();
             let nodes = catalog.nodes.iter().filter(|node| !node.is_leaving && self.is_up(node.id));
-            let nodes = nodes.filter(|node| zone.is_none() || node.zone == zone).map(|node| node.id);
+            let nodes =
+                nodes.filter(|node| zone.is_none() || node.zone == zone).map(|node| node.id);
             let node = nodes.min_by_key(|&node| load(node)).ok_or_else(|| {
                 let zone = zone.as_deref().unwrap_or_default();
                 Error::Conflict(format!(
@@ -127,7 +132,8 @@ impl Router {
 
     /// The balancer moves the chunks afterwards.
     pub async fn assign_zone(&self, name: &Namespace, zone: String, range: KeyRange) -> Result<()> {
-        self.change(Change::AssignZone { name: name.clone(), zone: ZoneRange { zone, range } }).await
+        self.change(Change::AssignZone { name: name.clone(), zone: ZoneRange { zone, range } })
+            .await
     }
 
     pub async fn remove_zone(&self, name: &Namespace, zone: String) -> Result<()> {

@@ -67,6 +67,10 @@ impl Router {
         seen: u64,
     ) -> Result<Vec<(i64, u64)>> {
         let call = Changes { shard, collection, seen };
-        self.ask_primary(GroupId::Shard(shard), call, Bytes::new()).await
+        match self.ask_primary(GroupId::Shard(shard), call, Bytes::new()).await {
+            // It has been drained, and receiving its chunks counted as a change elsewhere.
+            Err(Error::Stale(_)) => Ok(Vec::new()),
+            changes => changes,
+        }
     }
 }

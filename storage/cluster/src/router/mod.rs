@@ -2,6 +2,7 @@
 
 mod admin;
 mod calls;
+mod chunks;
 mod documents;
 mod jobs;
 mod nodes;
@@ -10,6 +11,7 @@ mod read;
 mod retries;
 mod status;
 mod warnings;
+mod weights;
 mod write;
 
 use std::path::PathBuf;
@@ -25,6 +27,8 @@ pub use self::propose::WriteConcern;
 pub use self::read::{ReadFrom, Route, ShardReader};
 pub use self::retries::Retries;
 pub use self::status::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
+pub use self::weights::ChunkWeight;
+pub(crate) use self::weights::{FindCuts, Weigh};
 use crate::catalog::{Catalog, CatalogCache};
 use crate::ids::NodeId;
 use crate::members::Members;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use sonde_model::{Namespace, ShardId};
 
 use super::{Call, Router};
-use crate::catalog::{Catalog, Change, Collection};
+use crate::catalog::{Catalog, Change, Collection, News};
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, NodeId};
 use crate::raft::{self, Reply, Ticket};
@@ -29,7 +29,8 @@ pub enum WriteConcern {
 pub(super) struct Propose {
     group: GroupId,
     ticket: Ticket,
-    wants_catalog: bool,
+    /// The layout to bring up to date, if the sender wants that.
+    known: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,7 +38,7 @@ pub(super) struct Proposed {
     reply: Reply,
     entries: u64,
     voters: Vec<NodeId>,
-    catalog: Option<Arc<Catalog>>,
+    news: Option<News>,
 }
 
 impl Call for Propose {
@@ -56,7 +57,7 @@ impl Call for Propose {
             reply,
             entries,
             voters,
-            catalog: self.wants_catalog.then(|| router.catalog()),
+            news: self.known.map(|known| router.catalog().news_since(known)),
         })
     }
 }
@@ -81,33 +82,42 @@ impl Call for AwaitApplied {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct FetchCatalog {
-    known: u64,
+    version: u64,
+    layout: u32,
+}
+
+impl FetchCatalog {
+    fn after(known: &Catalog) -> Self {
+        Self { version: known.version, layout: known.layout }
+    }
 }
 
 impl Call for FetchCatalog {
     const TOPIC: &str = "catalog";
-    type Answer = Option<Arc<Catalog>>;
+    type Answer = Option<News>;
 
     async fn answer(self, router: &Router, _: Bytes) -> Result<Self::Answer> {
         router.node.members.group(GroupId::Catalog)?.catch_up().await?;
-        Ok(Some(router.catalog()).filter(|catalog| catalog.version > self.known))
+        let catalog = router.catalog();
+        Ok((catalog.version > self.version).then(|| catalog.news_since(self.layout)))
     }
 }
 
 impl Router {
     /// Applies a command exactly once, however many attempts that takes.
-    async fn propose(&self, group: GroupId, bytes: Bytes, wants_catalog: bool) -> Result<Proposed> {
+    async fn propose(&self, group: GroupId, bytes: Bytes, known: Option<u32>) -> Result<Proposed> {
         self.node.standing.check_unclaimed()?;
         let mut issued = self.node.tickets.issue(group);
-        let call = Propose { group, ticket: issued.ticket.clone(), wants_catalog };
+        let call = Propose { group, ticket: issued.ticket.clone(), known };
         self.ask_primary(group, call, bytes).await.inspect(|_| issued.is_answered = true)
     }
 
     /// Afterwards the cached catalog shows the change, or the reason why it was refused.
     pub(crate) async fn change(&self, change: Change) -> Result<()> {
         let bytes = record::encode(&change, &[])?.into();
-        let proposed = self.propose(GroupId::Catalog, bytes, !change.is_progress()).await?;
-        self.keep(proposed.catalog);
+        let known = (!change.is_progress()).then(|| self.catalog().layout);
+        let proposed = self.propose(GroupId::Catalog, bytes, known).await?;
+        self.node.cache.hear(proposed.news);
         Ok(proposed.reply?)
     }
 
@@ -116,9 +126,9 @@ impl Router {
     }
 
     /// Gives a shard an encoded [`Command`], and meets the write concern.
-    pub(super) async fn submit(&self, shard: ShardId, entry: Bytes) -> Result<Reply> {
+    pub(crate) async fn submit(&self, shard: ShardId, entry: Bytes) -> Result<Reply> {
         let group = GroupId::Shard(shard);
-        let Proposed { reply, entries, voters, .. } = self.propose(group, entry, false).await?;
+        let Proposed { reply, entries, voters, .. } = self.propose(group, entry, None).await?;
         if reply.is_ok() && self.concern == WriteConcern::All {
             let call = AwaitApplied { group, entries };
             try_join_all(voters.into_iter().map(|voter| self.await_voter(voter, &call))).await?;
@@ -140,22 +150,17 @@ impl Router {
         Ok(())
     }
 
-    fn keep(&self, catalog: Option<Arc<Catalog>>) -> Arc<Catalog> {
-        catalog.into_iter().for_each(|catalog| self.node.cache.offer(catalog));
-        self.catalog()
-    }
-
     /// The catalog with every change that was acknowledged before the call.
     pub async fn sync(&self) -> Result<Arc<Catalog>> {
-        let call = FetchCatalog { known: self.catalog().version };
-        Ok(self.keep(self.ask_primary(GroupId::Catalog, call, Bytes::new()).await?))
+        let call = FetchCatalog::after(&self.catalog());
+        Ok(self.node.cache.hear(self.ask_primary(GroupId::Catalog, call, Bytes::new()).await?))
     }
 
     /// The same if the catalog has a primary just now, and otherwise the cached one.
     pub async fn refresh(&self) -> Arc<Catalog> {
-        let call = FetchCatalog { known: self.catalog().version };
+        let call = FetchCatalog::after(&self.catalog());
         let fetch = async { self.ask(self.primary(GroupId::Catalog)?, call, Bytes::new()).await };
-        self.keep(fetch.await.ok().flatten())
+        self.node.cache.hear(fetch.await.ok().flatten())
     }
 
     /// The collection of that name. A cached one with chunks will do, since shards refuse an old

@@ -43,7 +43,8 @@ pub struct ShardReader {
 }
 
 impl ShardReader {
-    /// Fails whole with [`Error::Stale`], before any row, unless the shard owns every range.
+    /// Fails whole with [`Error::Stale`], before any row, unless the shard owns every range. It shows
+    /// nothing outside them.
     pub fn snapshot(&self) -> Result<ShardSnapshot<'_>> {
         self.shard.snapshot(self.collection, &self.ranges)
     }
@@ -65,7 +66,7 @@ impl Call for HasFineTimes {
 }
 
 impl Router {
-    /// The shards that may hold readings of `devices` within `time`, each with its ranges.
+    /// The shards that may hold readings of `devices` within `time`, each with the ranges of the chunks that do.
     pub fn target(
         &self,
         collection: &Collection,
@@ -73,7 +74,7 @@ impl Router {
         time: TimeRange,
     ) -> Vec<(ShardId, Vec<KeyRange>)> {
         let wanted = match &collection.spec {
-            Some(spec) => spec.shard_key.ranges(devices, time),
+            Some(spec) => spec.ranges(devices, time),
             None => vec![KeyRange::all()],
         };
         collection.chunks.as_ref().map_or_else(Vec::new, |chunks| chunks.target(&wanted))

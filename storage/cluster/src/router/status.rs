@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use sonde_engine::Tally;
 use sonde_model::{CollectionId, ShardId};
 
-use super::{Call, Router, warnings};
-use crate::catalog::{Catalog, NodeRecord, Placement};
-use crate::error::{Result, blocking};
+use super::{Call, ChunkWeight, Router, Weigh, warnings};
+use crate::catalog::{Catalog, NodeRecord, Placement, ShardRecord};
+use crate::error::Result;
 use crate::ids::{GroupId, MemberId, NodeId};
 use crate::peers::Stopped;
 
@@ -42,10 +42,13 @@ pub struct NodeStatus {
 pub struct ShardStatus {
     pub id: ShardId,
     pub zone: Option<String>,
+    pub is_draining: bool,
     pub group: GroupStatus,
     pub chunks: usize,
     /// Empty if no member answered.
     pub collections: Vec<(CollectionId, Tally)>,
+    /// Readings a second, over the last ten seconds.
+    pub writes: f64,
 }
 
 #[derive(Clone, Debug)]
@@ -137,24 +140,6 @@ impl Call for Describe {
     }
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Count(ShardId);
-
-impl Call for Count {
-    const TOPIC: &str = "count";
-    type Answer = Vec<(CollectionId, Tally)>;
-
-    async fn answer(self, router: &Router, _: Bytes) -> Result<Self::Answer> {
-        // A secondary's count is better than none.
-        let any = |_| Result::Ok(router.node.members.shard(self.0)?.1);
-        let shard = router.current_shard(self.0).await.or_else(any)?;
-        blocking(move || {
-            shard.collections().into_iter().map(|id| Ok((id, shard.tally(id)?))).collect()
-        })
-        .await
-    }
-}
-
 impl Router {
     /// It waits for no election: what cannot be asked just now shows as down.
     pub async fn status(&self) -> ClusterStatus {
@@ -162,6 +147,7 @@ impl Router {
         let shards = stream::iter(std::mem::take(&mut status.shards));
         status.shards =
             shards.map(|shard| self.count(shard)).buffered(COUNTS_AT_ONCE).collect().await;
+        status.warnings.extend(warnings::of_load(&status));
         status
     }
 
@@ -174,12 +160,14 @@ impl Router {
         let group = |id| group_status(catalog.placement(id), &catalog, &told);
         let chunks =
             || catalog.collections.iter().flat_map(|it| &it.chunks).flat_map(|it| it.chunks());
-        let shard = |&id: &ShardId| ShardStatus {
+        let shard = |&ShardRecord { id, ref zone, is_draining }| ShardStatus {
             id,
-            zone: None,
+            zone: zone.clone(),
+            is_draining,
             group: group(GroupId::Shard(id)),
             chunks: chunks().filter(|chunk| chunk.shard == id).count(),
             collections: Vec::new(),
+            writes: 0.0,
         };
         let shards: Vec<_> = catalog.shards.iter().map(shard).collect();
         let node = |record: &NodeRecord| {
@@ -204,8 +192,14 @@ impl Router {
         let mut members: Vec<_> = shard.group.members.iter().collect();
         members.sort_by_key(|member| (member.role, member.lag));
         for member in members.into_iter().filter(|member| member.role <= Role::Secondary) {
-            if let Ok(collections) = self.ask(member.node, Count(shard.id), Bytes::new()).await {
-                shard.collections = collections;
+            let call = Weigh { shard: shard.id, layout: self.catalog().layout, is_exact: true };
+            if let Ok(chunks) = self.ask(member.node, call, Bytes::new()).await {
+                let mut tallies = BTreeMap::<_, Tally>::new();
+                for ChunkWeight { collection, weight, .. } in chunks {
+                    *tallies.entry(collection).or_default() += weight.census.tally;
+                    shard.writes += weight.writes[0];
+                }
+                shard.collections = tallies.into_iter().collect();
                 break;
             }
         }

@@ -1,5 +1,7 @@
 //! What in a cluster's state deserves the operator's attention, and the command that mends it.
 
+use sonde_model::ShardKey;
+
 use super::{ClusterStatus, GroupStatus, Role};
 
 pub(super) fn of(status: &ClusterStatus) -> Vec<String> {
@@ -20,9 +22,7 @@ pub(super) fn of(status: &ClusterStatus) -> Vec<String> {
         } else if node.replicas == 0 {
             let remedy = match is_any_down {
                 true => "It takes a dead node's place after `sonde node remove ADDR`".into(),
-                false => {
-                    format!("Give the shards more replicas with `sonde replicas {}`", replicas + 1)
-                }
+                false => "Give it work with `sonde shard add`".to_owned(),
             };
             warnings.push(format!("{address} is idle: it holds no shard. {remedy}"));
         }
@@ -40,6 +40,9 @@ pub(super) fn of(status: &ClusterStatus) -> Vec<String> {
         () if nodes < replicas => {
             format!("Add a node with {join}, or ask for fewer with `sonde replicas {nodes}`")
         }
+        () if status.shards.iter().any(|shard| shard.zone.is_some()) => {
+            format!("A shard with a zone needs nodes in it: add one with {join} and --zone")
+        }
         () => "New members are catching up, unless one is named below".into(),
     };
     let what = format!("under-replicated, with fewer than {replicas} working replicas. {remedy}");
@@ -48,7 +51,7 @@ pub(super) fn of(status: &ClusterStatus) -> Vec<String> {
         (..3, ..3) => format!("Add a node with {join}, and run `sonde replicas 3`"),
         (..3, _) => format!("Add a node with {join}"),
         (_, ..3) => "Run `sonde replicas 3`".into(),
-        _ => "A third is on its way".into(),
+        _ => "A third joins as soon as a node can take it".into(),
     };
     let what = format!("two voters, so the loss of either stops writes. {remedy}");
     warn(&|group| group.voters().count() == 2, &what);
@@ -59,6 +62,33 @@ pub(super) fn of(status: &ClusterStatus) -> Vec<String> {
         warnings.extend(faults.map(|(at, why)| format!("{name} has stopped on {at}: {why}")));
     }
     warnings
+}
+
+/// Names a shard that takes far more than its share of the writes.
+pub(super) fn of_load(status: &ClusterStatus) -> Option<String> {
+    /// Below this many readings a second, no shard is busy.
+    const BUSY: f64 = 100.0;
+    let hottest = status.shards.iter().max_by(|a, b| a.writes.total_cmp(&b.writes))?;
+    let total: f64 = status.shards.iter().map(|shard| shard.writes).sum();
+    let others = (total - hottest.writes) / (status.shards.len() - 1) as f64;
+    let mut held =
+        hottest.collections.iter().filter_map(|it| status.catalog.collection_with(it.0).ok());
+    let by_time = held.find(|it| it.spec.as_ref().is_some_and(|it| it.shard_key == ShardKey::Time));
+    let remedy = match by_time {
+        Some(collection) => format!(
+            "The shard key of {} only grows, so all its new readings go to one shard; copy it into \
+             a collection whose key leads with the device",
+            collection.name
+        ),
+        None if status.catalog.balancing.is_off => "Run `sonde balancer on`".into(),
+        None => {
+            "The balancer spreads them, unless they are one device's or pinned to a zone".into()
+        }
+    };
+    (hottest.writes >= BUSY && hottest.writes > 3.0 * others).then(|| {
+        let percent = 100.0 * hottest.writes / total;
+        format!("shard {} is hot: it takes {percent:.0}% of the writes. {remedy}", hottest.id)
+    })
 }
 
 /// The groups that something applies to, if any.

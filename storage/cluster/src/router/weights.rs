@@ -35,9 +35,12 @@ impl Call for Weigh {
             router.refresh().await;
         }
         // A secondary's count is better than none.
-        let current = if self.is_exact { router.current_shard(self.shard).await.ok() } else { None };
-        let shard = current.map_or_else(|| router.node.members.shard(self.shard).map(|it| it.1), Ok)?;
-        let (catalog, rigour) = (router.catalog(), if self.is_exact { Rigour::Exact } else { Rigour::Rough });
+        let current =
+            if self.is_exact { router.current_shard(self.shard).await.ok() } else { None };
+        let shard =
+            current.map_or_else(|| router.node.members.shard(self.shard).map(|it| it.1), Ok)?;
+        let (catalog, rigour) =
+            (router.catalog(), if self.is_exact { Rigour::Exact } else { Rigour::Rough });
         blocking(move || {
             let mut chunks = Vec::new();
             for collection in &catalog.collections {
@@ -68,7 +71,8 @@ impl Call for FindCuts {
 
     async fn answer(self, router: &Router, _: Bytes) -> Result<Vec<Point>> {
         let shard = router.current_shard(self.shard).await?;
-        blocking(move || shard.find_cuts(self.collection, &self.range, self.measure, &self.shares)).await
+        blocking(move || shard.find_cuts(self.collection, &self.range, self.measure, &self.shares))
+            .await
     }
 }
 

@@ -48,7 +48,7 @@ impl Router {
         if sample.is_empty() || self.current(collection)?.chunks.is_some() {
             return Ok(());
         }
-        let shards = self.catalog().shards.len();
+        let shards = self.catalog().shards_for(None).len();
         let cuts = readings_spec(collection)?.shard_key.first_cuts(sample, shards);
         self.change(Change::Cut { collection: collection.id, cuts }).await
     }
@@ -116,11 +116,21 @@ impl Router {
         let mut reply: Reply = self.submit(shard, entry.clone()).await?;
         if let Err(Refusal::Unadopted) = reply {
             self.refresh().await;
-            let holding = holding(&*self.current(collection)?, shard)?;
-            self.command(shard, &Command::Adopt { holding }).await?;
+            self.adopt(&*self.current(collection)?, shard).await?;
             reply = self.submit(shard, entry.clone()).await?;
         }
         Ok(reply?)
+    }
+
+    /// Tells a shard what the first cut gave it. Any map will do: a shard's chunks change only by
+    /// migrations, and before its first it has been told.
+    pub(crate) async fn adopt(&self, collection: &Collection, shard: ShardId) -> Result<()> {
+        let holding = Holding {
+            collection: collection.id,
+            shard_key: collection.spec.as_ref().map(|spec| spec.shard_key),
+            ranges: KeyRange::union(chunk_map(collection)?.on(shard).cloned().collect()),
+        };
+        self.command(shard, &Command::Adopt { holding }).await
     }
 }
 
@@ -155,15 +165,6 @@ pub(super) fn chunk_map(collection: &Collection) -> Result<&ChunkMap> {
     collection.chunks.as_ref().ok_or_else(uncut)
 }
 
-fn holding(collection: &Collection, shard: ShardId) -> Result<Holding> {
-    let own = chunk_map(collection)?.chunks().iter().filter(|chunk| chunk.shard == shard);
-    Ok(Holding {
-        collection: collection.id,
-        shard_key: collection.spec.as_ref().map(|spec| spec.shard_key),
-        ranges: KeyRange::union(own.map(|chunk| chunk.range.clone()).collect()),
-    })
-}
-
 fn split(
     collection: &Collection,
     batch: &Batch,
@@ -173,9 +174,10 @@ fn split(
     let command = Command::WriteReadings { collection: collection.id, fence };
     let entry = |payload: &[u8]| Ok(Bytes::from(record::encode(&command, payload)?));
     let (map, pieces) = (chunk_map(collection)?, batch.heap_bytes().div_ceil(MAX_ENTRY_BYTES));
-    if let ([only], 1) = (map.chunks(), pieces) {
+    let only = map.chunks()[0].shard;
+    if pieces == 1 && map.chunks().iter().all(|chunk| chunk.shard == only) {
         let payload = encoded.unwrap_or_else(|| encode_batch(batch).into());
-        return Ok(vec![(only.shard, vec![entry(&payload)?])]);
+        return Ok(vec![(only, vec![entry(&payload)?])]);
     }
     let parts = map.route(readings_spec(collection)?.shard_key, batch);
     let parts =

@@ -21,6 +21,11 @@ impl Changes {
         }
     }
 
+    /// Counts all that `other` has as changed at `index`.
+    pub fn absorb(&mut self, other: &Self, index: u64) {
+        self.0.extend(other.0.keys().map(|&bucket| (bucket, index)));
+    }
+
     /// The start of each bucket that changed after log index `seen`, ascending, with its index.
     pub fn since(&self, seen: u64) -> Vec<(i64, u64)> {
         let changed = self.0.iter().filter(|(_, index)| **index > seen);

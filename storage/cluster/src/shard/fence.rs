@@ -43,6 +43,11 @@ impl Fences {
         Ok(())
     }
 
+    /// Takes on another shard's, with its chunk.
+    pub fn absorb(&mut self, other: Self) {
+        other.0.into_iter().for_each(|(key, epoch)| self.raise(key, epoch));
+    }
+
     fn raise(&mut self, key: (u32, i32), epoch: Epoch) {
         match self.position(key) {
             Ok(at) => self.0[at].1 = epoch.max(self.0[at].1),

@@ -30,16 +30,26 @@ pub(crate) struct Attempt {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Step {
-    Offer { range: KeyRange },
+    Offer {
+        range: KeyRange,
+    },
     /// Writes to the range are refused from now on. Reads go on.
     Freeze,
-    Release { bytes: u64 },
+    Release {
+        bytes: u64,
+    },
     Withdraw,
-    Receive { range: KeyRange },
+    Receive {
+        range: KeyRange,
+    },
     /// The payload is a batch, or documents. Those within `cleared` are deleted first.
-    Copy { cleared: Option<KeyRange> },
+    Copy {
+        cleared: Option<KeyRange>,
+    },
     /// The copy is whole.
-    Seal { legacy: Legacy },
+    Seal {
+        legacy: Legacy,
+    },
     Own,
     /// The catalog no longer has the migration.
     Discard,
@@ -116,7 +126,10 @@ impl Shard {
         payload: &[u8],
     ) -> Result<Reply> {
         let is_plain = match self.state.read().get(collection) {
-            Ok(held) if held.received == attempt && held.incoming.as_ref().is_some_and(|it| !it.is_sealed) => {
+            Ok(held)
+                if held.received == attempt
+                    && held.incoming.as_ref().is_some_and(|it| !it.is_sealed) =>
+            {
                 held.holding.shard_key.is_none()
             }
             _ => return Ok(overtaken()),
@@ -150,12 +163,13 @@ impl Shard {
         let is_current = is_open && last.is_some_and(|last| last.0 == attempt);
         let is_sealed = held.incoming.as_ref().map(|incoming| incoming.is_sealed);
         let is_arriving = held.received.migration == attempt.migration && is_sealed.is_some();
-        let set_phase = |held: &mut Held, phase| held.outgoing.iter_mut().for_each(|it| it.phase = phase);
+        let set_phase =
+            |held: &mut Held, phase| held.outgoing.iter_mut().for_each(|it| it.phase = phase);
         match step {
             Step::Offer { range }
                 if last.is_none_or(|last| last.0 < attempt)
                     && (is_open || phase.is_none())
-                    && held.holding.ranges.iter().any(|own| own.covers(&range)) =>
+                    && held.holding.owns(&range) =>
             {
                 held.outgoing = Some(Outgoing { attempt, range, phase: Phase::Copying });
             }

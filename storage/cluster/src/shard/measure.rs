@@ -24,7 +24,12 @@ pub enum Measure {
 
 impl Shard {
     /// For sorted, disjoint ranges. One that the shard does not own weighs nothing.
-    pub fn weigh(&self, collection: CollectionId, ranges: &[KeyRange], rigour: Rigour) -> Result<Vec<Weight>> {
+    pub fn weigh(
+        &self,
+        collection: CollectionId,
+        ranges: &[KeyRange],
+        rigour: Rigour,
+    ) -> Result<Vec<Weight>> {
         let held = self.state.read().get(collection).map(|it| (it.holding.clone(), it.areas.all()));
         let Ok((holding, areas)) = held else { return Ok(vec![Weight::default(); ranges.len()]) };
         let censuses = match holding.shard_key {
@@ -63,7 +68,8 @@ impl Shard {
                 self.heat.lock().entry(collection).or_default().profile(range, Instant::now())
             }
         };
-        let mut cuts: Vec<_> = shares.iter().filter_map(|&share| key.cut(&profile, share)).collect();
+        let mut cuts: Vec<_> =
+            shares.iter().filter_map(|&share| key.cut(&profile, share)).collect();
         cuts.sort();
         cuts.dedup();
         Ok(cuts)

@@ -4,22 +4,33 @@ mod areas;
 mod changes;
 mod documents;
 mod fence;
+mod handoff;
+mod heat;
+mod measure;
 mod snapshot;
 mod state;
+mod tap;
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use bson::oid::ObjectId;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
-use sonde_engine::{Replica, Tally};
-use sonde_model::{Batch, CollectionId, KeyRange, MILLI_NANOS, ShardId};
+use sonde_engine::Replica;
+use sonde_model::{Batch, CollectionId, KeyRange, MILLI_NANOS, Region, ShardId, ShardKey};
 
 use self::areas::Areas;
 pub use self::fence::{Epoch, Fence};
+pub(crate) use self::handoff::{Attempt, Phase, Step};
+use self::heat::Heat;
+pub(crate) use self::heat::WINDOW as HEAT_WINDOW;
+pub use self::measure::{Measure, Weight};
 pub use self::snapshot::ShardSnapshot;
 pub(crate) use self::state::Holding;
 use self::state::State;
+pub(crate) use self::tap::{Page, Sink, Tap};
 use crate::error::{Error, Result};
 use crate::raft::{Machine, Refusal, Reply};
 use crate::record;
@@ -60,17 +71,31 @@ pub(crate) enum Command {
     Drop {
         collection: CollectionId,
     },
+    HandOff {
+        collection: CollectionId,
+        attempt: Attempt,
+        step: Step,
+    },
 }
 
 pub(crate) struct Shard {
     id: ShardId,
     replica: Replica,
     state: RwLock<State>,
+    /// Held while a write is applied, so that each is in a migration's snapshot or in its tap.
+    tap: Mutex<Weak<Tap>>,
+    heat: Mutex<BTreeMap<CollectionId, Heat>>,
 }
 
 impl Shard {
     pub fn new(id: ShardId, replica: Replica) -> Self {
-        Self { id, replica, state: RwLock::default() }
+        Self {
+            id,
+            replica,
+            state: RwLock::default(),
+            tap: Mutex::default(),
+            heat: Mutex::default(),
+        }
     }
 
     pub fn collections(&self) -> Vec<CollectionId> {
@@ -83,13 +108,12 @@ impl Shard {
         state.held.iter().flat_map(|held| &held.drafts).map(|it| (it.id, it.pages)).collect()
     }
 
-    pub fn tally(&self, collection: CollectionId) -> Result<Tally> {
-        let areas = self.state.read().get(collection).map(|held| held.areas.all());
-        let mut total = Tally::default();
-        for area in areas.unwrap_or_default() {
-            total += self.replica.tally(area)?;
-        }
-        Ok(total)
+    pub fn has_drafts(&self, collection: CollectionId) -> bool {
+        self.state.read().get(collection).is_ok_and(|held| !held.drafts.is_empty())
+    }
+
+    fn shard_key(&self, collection: CollectionId) -> Option<ShardKey> {
+        self.state.read().get(collection).ok()?.holding.shard_key
     }
 
     /// The five-minute buckets that changed after log index `seen`, each with its last change.
@@ -101,40 +125,73 @@ impl Shard {
         self.state.read().get(collection).is_ok_and(|held| held.has_fine_times)
     }
 
-    /// A snapshot, provided that the shard owns all of `ranges` at that same instant.
+    /// A snapshot of `ranges`, provided that the shard owns them all at that same instant.
     pub fn snapshot(
         &self,
         collection: CollectionId,
         ranges: &[KeyRange],
     ) -> Result<ShardSnapshot<'_>> {
         let state = self.state.read();
-        let owns = |holding: &Holding, range| holding.ranges.iter().any(|own| own.covers(range));
-        let areas = match state.get(collection) {
-            Ok(held) if ranges.iter().all(|range| owns(&held.holding, range)) => held.areas.clone(),
+        let (areas, key) = match state.get(collection) {
+            Ok(held) if ranges.iter().all(|range| held.holding.owns(range)) => {
+                (held.areas.clone(), held.holding.shard_key)
+            }
             Ok(_) => return Err(self.stale()),
             Err(Refusal::Error(error)) => return Err(error),
             // A shard adopts its ranges with their first write, so until then they are empty.
-            Err(Refusal::Unadopted) => Arc::new(Areas::new(collection)),
+            Err(Refusal::Unadopted) => (Arc::new(Areas::new(collection)), None),
         };
-        Ok(ShardSnapshot { data: self.replica.snapshot(), areas })
+        let region = Region::new(key.unwrap_or(ShardKey::Device), ranges.to_vec());
+        Ok(ShardSnapshot { data: self.replica.snapshot().within(region), areas })
     }
 
     fn stale(&self) -> Error {
-        Error::Stale(format!("shard {} does not own those devices; try again", self.id))
+        Error::Stale(format!(
+            "the chunk is moving, or has moved, from shard {}; try again",
+            self.id
+        ))
     }
 
-    fn pass(&self, collection: CollectionId, fence: Option<Fence>) -> Reply {
+    /// Refuses a write whole unless the shard takes writes to all of it: the `readings`, or else
+    /// the whole of a plain collection.
+    fn admit(
+        &self,
+        collection: CollectionId,
+        readings: Option<&Batch>,
+        fence: Option<Fence>,
+    ) -> Reply {
+        let (ranges, key) =
+            self.state.read().get(collection).map(|it| (it.writable(), it.holding.shard_key))?;
+        let takes_each =
+            |(batch, key)| KeyRange::locate(&Vec::from_iter(&ranges), key, batch).is_some();
+        if key.is_some() != readings.is_some() {
+            return Err(Error::Invalid("the write does not fit its collection".into()).into());
+        } else if !ranges.iter().any(KeyRange::is_all) && !readings.zip(key).is_some_and(takes_each)
+        {
+            return Err(self.stale().into());
+        }
         let Some(fence) = fence else { return Ok(()) };
         Ok(self.state.write().get_mut(collection)?.fences.pass(&fence)?)
     }
 
+    /// Applies a write, and passes its entry to any migration that is reading the collection.
+    fn tapped(
+        &self,
+        collection: CollectionId,
+        entry: &[u8],
+        write: impl FnOnce() -> Reply,
+    ) -> Reply {
+        let tap = self.tap.lock();
+        write()?;
+        tap.upgrade().filter(|tap| tap.collection == collection).inspect(|tap| tap.record(entry));
+        Ok(())
+    }
+
     fn write_readings(&self, index: u64, collection: CollectionId, batch: &Batch) -> Reply {
-        let Holding { shard_key, ranges, .. } = self.state.read().get(collection)?.holding.clone();
-        let owns_each = |key| KeyRange::locate(&Vec::from_iter(&ranges), key, batch).is_some();
-        if !shard_key.is_some_and(|key| ranges.iter().any(KeyRange::is_all) || owns_each(key)) {
-            return Err(self.stale().into());
-        }
         self.replica.write_readings(collection, batch);
+        if let Some(key) = self.shard_key(collection) {
+            self.heat.lock().entry(collection).or_default().record(key, batch, Instant::now());
+        }
         // Only now, so that a job which sees the change also sees the readings.
         let mut state = self.state.write();
         let held = state.get_mut(collection)?;
@@ -144,6 +201,7 @@ impl Shard {
     }
 
     fn drop_collection(&self, collection: CollectionId) {
+        self.heat.lock().remove(&collection);
         let mut state = self.state.write();
         if !state.dropped.contains(&collection) {
             state.dropped.push(collection);
@@ -155,41 +213,69 @@ impl Shard {
     }
 }
 
+/// The outer error is a fault of this replica.
+fn decode_batch(payload: &[u8]) -> Result<Reply<Batch>> {
+    match sonde_engine::decode_batch(payload) {
+        Ok(batch) => Ok(Ok(batch)),
+        // The log is checksummed, so the sender built it wrong and every member agrees.
+        Err(error @ sonde_engine::Error::Corrupt(_)) => Ok(Err(Error::from(error).into())),
+        Err(error) => Err(error.into()),
+    }
+}
+
 impl Machine for Shard {
     fn replica(&self) -> &Replica {
         &self.replica
     }
 
-    fn apply(&self, index: u64, command: &[u8]) -> Result<Reply> {
-        let (command, payload) = record::decode(command)?;
-        match command {
-            Command::Adopt { holding } => self.state.write().adopt(holding),
+    fn apply(&self, index: u64, entry: &[u8]) -> Result<Reply> {
+        let (command, payload) = record::decode(entry)?;
+        Ok(match command {
+            Command::Adopt { holding } => {
+                self.state.write().adopt(holding);
+                Ok(())
+            }
             Command::WriteReadings { collection, fence } => {
-                return match sonde_engine::decode_batch(payload) {
-                    Ok(batch) => Ok(self
-                        .pass(collection, fence)
-                        .and_then(|()| self.write_readings(index, collection, &batch))),
-                    // The log is checksummed, so the sender built it wrong and every member agrees.
-                    Err(error @ sonde_engine::Error::Corrupt(_)) => {
-                        Ok(Err(Error::from(error).into()))
-                    }
-                    Err(error) => Err(error.into()),
-                };
+                decode_batch(payload)?.and_then(|batch| {
+                    self.admit(collection, Some(&batch), fence)?;
+                    self.tapped(collection, entry, || {
+                        self.write_readings(index, collection, &batch)
+                    })
+                })
             }
             Command::WriteDocuments { collection, fence } => {
-                let passed = self.pass(collection, fence);
-                return Ok(passed.and_then(|()| self.write_documents(collection, payload)));
+                self.admit(collection, None, fence).and_then(|()| {
+                    self.tapped(collection, entry, || self.write_documents(collection, payload))
+                })
             }
             Command::ExtendDraft { collection, draft } => {
-                return self.extend_draft(collection, draft, payload);
+                match self.admit(collection, None, None) {
+                    Ok(()) => self.extend_draft(collection, draft, payload)?,
+                    refused => refused,
+                }
             }
             Command::Publish { collection, draft, pages, ids, epoch } => {
-                return Ok(self.publish(collection, (draft, pages), ids, epoch));
+                self.admit(collection, None, None).and_then(|()| {
+                    self.tapped(collection, entry, || {
+                        self.publish(collection, (draft, pages), ids, epoch)
+                    })
+                })
             }
-            Command::Abandon { draft } => self.abandon(draft),
-            Command::Drop { collection } => self.drop_collection(collection),
-        }
-        Ok(Ok(()))
+            Command::Abandon { draft } => {
+                self.abandon(draft);
+                Ok(())
+            }
+            Command::Drop { collection } => {
+                self.drop_collection(collection);
+                Ok(())
+            }
+            Command::HandOff { collection, attempt, step: Step::Copy { cleared } } => {
+                self.copy((collection, attempt), cleared, payload)?
+            }
+            Command::HandOff { collection, attempt, step } => {
+                self.hand_off(index, (collection, attempt), step)
+            }
+        })
     }
 
     fn save(&self) -> Result<Vec<u8>> {

@@ -9,6 +9,7 @@ use sonde_model::{CollectionId, KeyRange, ShardKey};
 use super::areas::Areas;
 use super::changes::Changes;
 use super::fence::Fences;
+use super::handoff::{Attempt, Incoming, Outgoing};
 use crate::error::Error;
 use crate::raft::Refusal;
 
@@ -22,6 +23,13 @@ pub(crate) struct Holding {
     pub ranges: Vec<KeyRange>,
 }
 
+impl Holding {
+    pub fn owns(&self, range: &KeyRange) -> bool {
+        let at = self.ranges.partition_point(|own| own.max <= range.min);
+        self.ranges.get(at).is_some_and(|own| own.covers(range))
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Held {
     pub holding: Holding,
@@ -33,6 +41,10 @@ pub(super) struct Held {
     /// The highest epoch that has published here. Lower ones are refused.
     pub epoch: u32,
     pub fences: Fences,
+    pub outgoing: Option<Outgoing>,
+    pub incoming: Option<Incoming>,
+    /// The latest attempt to bring a range here. Earlier ones are refused.
+    pub received: Attempt,
 }
 
 /// Documents that no reader sees until they are published.
@@ -82,6 +94,9 @@ impl State {
                 drafts: Vec::new(),
                 epoch: 0,
                 fences: Fences::default(),
+                outgoing: None,
+                incoming: None,
+                received: Attempt::default(),
             });
         }
     }

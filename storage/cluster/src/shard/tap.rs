@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use sonde_engine::encode_batch;
-use sonde_model::{Batch, BatchBuilder, CollectionId, DeviceSet, Hour, KeyRange, Projection, TimeRange};
+use sonde_model::{
+    Batch, BatchBuilder, CollectionId, DeviceSet, Hour, KeyRange, Projection, TimeRange,
+};
 
 use super::{Command, Shard, ShardSnapshot};
 use crate::error::{Error, Result};
@@ -102,11 +104,16 @@ impl Shard {
         if self.shard_key(collection).is_none() {
             return read_documents(&snapshot, tap.range.clone(), sink);
         }
-        let (mut pages, devices) = (Pages { pending: BatchBuilder::default(), sink }, DeviceSet::all());
+        let (mut pages, devices) =
+            (Pages { pending: BatchBuilder::default(), sink }, DeviceSet::all());
         for hour in snapshot.hours(collection, TimeRange::ALL)? {
-            for blocks in snapshot.scan(collection, hour, &devices, TimeRange::ALL, &Projection::All)? {
+            for blocks in
+                snapshot.scan(collection, hour, &devices, TimeRange::ALL, &Projection::All)?
+            {
                 let blocks = blocks?;
-                pages.add(&blocks.read(&Vec::from_iter(0..blocks.len() as u32), &Projection::All)?)?;
+                pages.add(
+                    &blocks.read(&Vec::from_iter(0..blocks.len() as u32), &Projection::All)?,
+                )?;
             }
         }
         pages.finish()
@@ -132,7 +139,8 @@ impl Shard {
                 // Its documents may be newer than the entry, but the later entries all follow.
                 ((Command::Publish { ids, .. }, _), None) => {
                     send_documents(&mut documents, &mut None, pages.sink)?;
-                    let snapshot = self.snapshot(tap.collection, std::slice::from_ref(&tap.range))?;
+                    let snapshot =
+                        self.snapshot(tap.collection, std::slice::from_ref(&tap.range))?;
                     read_documents(&snapshot, ids, pages.sink)?;
                 }
                 ((_, payload), None) => documents.extend(payload),
@@ -157,7 +165,11 @@ fn read_documents(snapshot: &ShardSnapshot<'_>, ids: KeyRange, sink: Sink<'_>) -
     send_documents(&mut documents, &mut cleared, sink)
 }
 
-fn send_documents(documents: &mut Vec<u8>, cleared: &mut Option<KeyRange>, sink: Sink<'_>) -> Result<()> {
+fn send_documents(
+    documents: &mut Vec<u8>,
+    cleared: &mut Option<KeyRange>,
+    sink: Sink<'_>,
+) -> Result<()> {
     match (std::mem::take(documents), cleared.take()) {
         (payload, None) if payload.is_empty() => Ok(()),
         (payload, cleared) => sink(Page { cleared, payload }),

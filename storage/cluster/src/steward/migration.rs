@@ -27,6 +27,7 @@ const ROUNDS: usize = 10;
 const FROZEN_PATIENCE: Duration = Duration::from_secs(3);
 /// How long a move waits for a `$out` or a job's window, which it would make fail.
 const DRAFT_PATIENCE: Duration = Duration::from_secs(10);
+const PAUSE: Duration = Duration::from_millis(200);
 const LOOK_EVERY: Duration = Duration::from_millis(2);
 
 /// Returns when the migration has ended, or this node should leave it to another.
@@ -37,7 +38,8 @@ pub(super) async fn carry_out(router: &Router, migration: &Migration) -> Result<
         group.catch_up().await?;
         let last = shard.outgoing(migration.collection);
         let last = last.filter(|last| last.attempt.migration == migration.id);
-        let attempt = last.as_ref().map_or(Attempt { migration: migration.id, number: 0 }, |it| it.attempt);
+        let attempt =
+            last.as_ref().map_or(Attempt { migration: migration.id, number: 0 }, |it| it.attempt);
         let mut run = Run { router: router.clone(), shard, migration, attempt };
         match last.map(|last| last.phase) {
             Some(Phase::Released { bytes }) => return run.finish(bytes).await,
@@ -45,10 +47,15 @@ pub(super) async fn carry_out(router: &Router, migration: &Migration) -> Result<
             Some(_) if failures.0 >= ATTEMPTS => run.donor(Step::Withdraw).await?,
             _ => match run.release().await {
                 Ok(bytes) => return run.finish(bytes).await,
-                Err(error) if !router.catalog().balancing.migrations.contains(migration) => return Err(error),
+                Err(error) if !router.catalog().balancing.migrations.contains(migration) => {
+                    return Err(error);
+                }
                 Err(error) => {
                     tracing::warn!("an attempt at migration {} failed: {error}", migration.id);
                     failures = (failures.0 + 1, error);
+                    if run.phase() != Some(Phase::Frozen) {
+                        tokio::time::sleep(PAUSE).await;
+                    }
                 }
             },
         }
@@ -64,7 +71,8 @@ struct Run<'a> {
 
 impl Run<'_> {
     async fn submit(&self, shard: ShardId, step: Step, payload: &[u8]) -> Result<()> {
-        let command = Command::HandOff { collection: self.migration.collection, attempt: self.attempt, step };
+        let command =
+            Command::HandOff { collection: self.migration.collection, attempt: self.attempt, step };
         let is_frozen = self.phase() == Some(Phase::Frozen) && shard == self.migration.to;
         let router = self.router.until(is_frozen.then(|| Instant::now() + FROZEN_PATIENCE));
         Ok(router.submit(shard, record::encode(&command, payload)?.into()).await??)
@@ -159,9 +167,12 @@ impl Run<'_> {
                     tokio::time::sleep(began.elapsed()).await;
                 }
                 // The next primary has begun an attempt of its own.
-                self.router.node.members.group(GroupId::Shard(self.migration.from))?.leads().ok_or_else(|| {
-                    Error::Unavailable("the donor has another primary".into())
-                })?;
+                self.router
+                    .node
+                    .members
+                    .group(GroupId::Shard(self.migration.from))?
+                    .leads()
+                    .ok_or_else(|| Error::Unavailable("the donor has another primary".into()))?;
             }
             Ok(())
         };
@@ -177,14 +188,17 @@ impl Run<'_> {
     }
 
     async fn end(&self, bytes: u64, failure: Option<String>) -> Result<()> {
-        let (Migration { collection, range, from, to, reason, .. }, catalog) = (self.migration, self.router.catalog());
+        let (Migration { collection, range, from, to, reason, .. }, catalog) =
+            (self.migration, self.router.catalog());
         let what = catalog.collection_with(*collection)?.describe(range);
         let (migration, at) = (self.migration.clone(), bson::DateTime::now());
         let ended = Move { migration, at, bytes, failure: failure.clone() };
         self.router.change(Change::EndMigration { ended }).await?;
         match failure {
             None => tracing::info!(bytes, "moved {what} from shard {from} to shard {to}: {reason}"),
-            Some(why) => tracing::warn!("gave up moving {what} from shard {from} to shard {to}: {why}"),
+            Some(why) => {
+                tracing::warn!("gave up moving {what} from shard {from} to shard {to}: {why}")
+            }
         }
         Ok(())
     }

@@ -5,11 +5,12 @@
 //! membership to match and reports who has been retired, and only then is their data deleted. Any
 //! of them may crash at any point, and whoever comes next sees what is left to do.
 
+mod migration;
 mod pings;
 mod placement;
 mod primary;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -33,6 +34,7 @@ const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
 pub(crate) struct Steward {
     pub router: Router,
     pub zone: Option<String>,
+    pub chunk_size: Option<u64>,
 }
 
 impl Steward {
@@ -75,6 +77,7 @@ impl Steward {
             error = self.host() => error,
             never = pings::run(self.router.clone(), seeds) => never,
             never = self.lead() => never,
+            never = self.donate() => never,
             never = self.administer() => never,
         }
     }
@@ -124,8 +127,42 @@ impl Steward {
         }
     }
 
-    async fn administer(&self) -> Error {
+    /// Carries out the migrations from the shards that this node leads.
+    async fn donate(&self) -> Error {
+        let (mut changes, mut runs, mut running) =
+            (self.router.watch_catalog(), JoinSet::new(), BTreeSet::new());
         loop {
+            while let Some(Ok(ended)) = runs.try_join_next() {
+                running.remove(&ended);
+            }
+            let catalog = changes.borrow_and_update().clone();
+            for migration in &catalog.balancing.migrations {
+                let group = self.router.node.members.group(GroupId::Shard(migration.from));
+                if group.is_ok_and(|group| group.leads().is_some()) && running.insert(migration.id)
+                {
+                    let (router, migration) = (self.router.clone(), migration.clone());
+                    runs.spawn(async move {
+                        if let Err(error) = migration::carry_out(&router, &migration).await {
+                            tracing::warn!("migration {} is held up: {error}", migration.id);
+                            tokio::time::sleep(TICK).await;
+                        }
+                        migration.id
+                    });
+                }
+            }
+            tokio::time::timeout(TICK, changes.changed()).await.ok();
+        }
+    }
+
+    async fn administer(&self) -> Error {
+        let mut chunk_size =
+            self.chunk_size.filter(|&it| it != self.router.catalog().balancing.chunk_size);
+        loop {
+            if let Some(bytes) = chunk_size
+                && self.router.change(Change::SetChunkSize { bytes }).await.is_ok()
+            {
+                chunk_size = None;
+            }
             if let Err(error) = self.introduce().await.and(self.place().await) {
                 tracing::debug!("the catalog: {error}");
             }

@@ -2,13 +2,12 @@
 //! who leads what, and changes to the catalog.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
-use crate::catalog::Catalog;
+use crate::catalog::News;
 use crate::error::{Error, Result};
 use crate::ids::NodeId;
 use crate::peers::{Lane, Link, Report, SILENCE};
@@ -31,8 +30,8 @@ pub(crate) struct Pong {
     from: Option<NodeId>,
     address: String,
     report: Report,
-    /// If it is newer than the caller's.
-    catalog: Option<Arc<Catalog>>,
+    /// If the caller's catalog is older.
+    news: Option<News>,
 }
 
 impl Ping {
@@ -59,8 +58,9 @@ impl Ping {
             is_stopping: node.standing.stopping_for().is_some(),
             stopped: node.members.stopped(),
         };
-        let catalog = Some(router.catalog()).filter(|catalog| catalog.layout > self.layout);
-        Pong { from: router.node_id(), address: node.address.clone(), report, catalog }
+        let catalog = router.catalog();
+        let news = (catalog.layout > self.layout).then(|| catalog.news_since(self.layout));
+        Pong { from: router.node_id(), address: node.address.clone(), report, news }
     }
 }
 
@@ -125,7 +125,7 @@ async fn ask_seed(router: &Router, seed: &Link) -> Result<()> {
 }
 
 fn take_news(router: &Router, pong: Pong) -> Report {
-    pong.catalog.into_iter().for_each(|catalog| router.node.cache.offer(catalog));
+    router.node.cache.hear(pong.news);
     pong.from.into_iter().for_each(|node| router.node.peers.locate(node, &pong.address));
     pong.report
 }

@@ -46,9 +46,20 @@ impl Plan<'_> {
         firsts.filter(|first| first.node() == node).count()
     }
 
+    /// Whether a node is staying, and is in the group's zone if that has one.
+    fn suits(&self, at: usize, node: NodeId) -> bool {
+        let zone = match self.groups[at].group {
+            GroupId::Shard(id) => self.catalog.shard(id).ok().and_then(|shard| shard.zone.as_ref()),
+            GroupId::Catalog => None,
+        };
+        let node = self.catalog.node(node).filter(|node| !node.is_leaving);
+        node.is_some_and(|node| zone.is_none() || node.zone.as_ref() == zone)
+    }
+
     /// The best node for another member of a group.
     fn vacancy(&self, at: usize) -> Option<NodeId> {
-        let nodes = self.catalog.nodes.iter().filter(|node| !node.is_leaving).map(|node| node.id);
+        let nodes =
+            self.catalog.nodes.iter().map(|node| node.id).filter(|&node| self.suits(at, node));
         let is_free = |&node: &NodeId| self.groups[at].member_on(node).is_none();
         nodes
             .filter(|node| self.survey.up.contains(node))
@@ -69,8 +80,7 @@ impl Plan<'_> {
     fn staff(&mut self, at: usize) {
         let (group, replicas) = (self.groups[at].group, self.catalog.replicas as usize);
         let must_go = |member: &MemberId| {
-            self.catalog.node(member.node()).is_none_or(|node| node.is_leaving)
-                || self.survey.lost.contains(&(group, *member))
+            !self.suits(at, member.node()) || self.survey.lost.contains(&(group, *member))
         };
         let going: Vec<_> = self.groups[at].members.iter().copied().filter(must_go).collect();
         while self.groups[at].members.len() - going.len() < replicas

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use bson::oid::ObjectId;
 
-use crate::catalog::{Change, Placement};
+use crate::catalog::{Catalog, Change, Placement};
 use crate::error::Result;
 use crate::ids::{GroupId, MemberId};
 use crate::raft::{Group, Roll};
 use crate::router::Router;
-use crate::shard::{Command, Shard};
+use crate::shard::{Command, Shard, Step};
 
 /// A handover that fails pauses writes for an election, so the next waits this long.
 const HANDOVER_EVERY: Duration = Duration::from_secs(5);
@@ -45,6 +45,16 @@ impl Duties {
             for collection in shard.collections().into_iter().filter(|&it| catalog.has_dropped(it))
             {
                 router.command(id, &Command::Drop { collection }).await?;
+            }
+            for (collection, attempt) in shard.incoming() {
+                let is_over = |catalog: &Catalog| {
+                    catalog.migration_of(id).is_none_or(|it| it.id != attempt.migration)
+                };
+                if is_over(&catalog) && is_over(&*router.sync().await?) {
+                    router
+                        .command(id, &Command::HandOff { collection, attempt, step: Step::Discard })
+                        .await?;
+                }
             }
             let since =
                 |draft| (draft, self.drafts.get(&draft).copied().unwrap_or_else(Instant::now));
