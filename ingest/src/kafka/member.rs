@@ -158,7 +158,7 @@ impl Member {
 
     fn is_cut_off(&self) -> bool {
         let catalog = self.router.catalog();
-        catalog.shards.iter().all(|&shard| self.router.primary(GroupId::Shard(shard)).is_err())
+        catalog.shards.iter().all(|shard| self.router.primary(GroupId::Shard(shard.id)).is_err())
     }
 
     fn rest(&self, why: String) {
