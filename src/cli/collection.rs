@@ -22,9 +22,14 @@ pub enum Command {
         name: Namespace,
         #[command(flatten)]
         fields: Fields,
-        /// {"deviceId": 1, "timestamp": 1} (the default), {"deviceId": 1} or
-        /// {"deviceId": "hashed"}. Alone, it also names the device fields
-        #[arg(long, value_name = "JSON", conflicts_with = "plain")]
+        /// How readings are spread over shards. Alone, it also names the device fields
+        ///   {"deviceId": 1, "timestamp": 1}  the default; splits inside a device too
+        ///   {"deviceId": 1}                  a device stays on one shard
+        ///   {"deviceId": "hashed"}           the same, spread evenly from the start
+        ///   {"region": 1, "deviceId": 1, "timestamp": 1}  a prefix to pin to zones
+        ///   {"timestamp": "hashed"}          each hour of a device goes anywhere
+        ///   {"timestamp": 1}                 by age; all new readings go to one shard
+        #[arg(long, value_name = "JSON", conflicts_with = "plain", verbatim_doc_comment)]
         shard_key: Option<String>,
         /// Floor times to ns (the default), us, ms or s
         #[arg(long, value_name = "UNIT", conflicts_with = "plain")]
@@ -84,6 +89,9 @@ impl Command {
                     if_missing: false,
                 };
                 let created = client.admin().create_collection(request).await.answer()?;
+                if let Some(warning) = &created.warning {
+                    note(&format!("warning: {warning}"));
+                }
                 let sentence = format!("Created {}", describe(&created));
                 session.output.report(&sentence, definition(session, &created))
             }

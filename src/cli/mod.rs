@@ -1,5 +1,7 @@
 //! The command line. Results go to stdout, and everything else to stderr.
 
+mod balancer;
+mod chunk;
 mod collection;
 mod demo;
 mod duration;
@@ -10,9 +12,11 @@ mod output;
 mod process;
 mod query;
 mod serve;
+mod shard;
 mod size;
 mod source;
 mod status;
+mod zone;
 
 use std::time::Duration;
 
@@ -95,6 +99,18 @@ enum Command {
     /// Create, list, run and drop jobs, which keep a pipeline's results for each time window
     #[command(subcommand)]
     Job(job::Command),
+    /// List, split and move a collection's chunks
+    #[command(subcommand)]
+    Chunk(chunk::Command),
+    /// Add and drain shards
+    #[command(subcommand)]
+    Shard(shard::Command),
+    /// Pin ranges of a collection to the shards of a zone
+    #[command(subcommand)]
+    Zone(zone::Command),
+    /// Turn the balancer on or off, or show what it has moved
+    #[command(subcommand)]
+    Balancer(balancer::Command),
     /// Flush, compact and trim the logs
     Compact,
 }
@@ -129,6 +145,10 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Import(import) => import.run(session).await,
             Command::Query(query) => query.run(session).await,
             Command::Job(command) => command.run(session).await,
+            Command::Chunk(command) => command.run(session).await,
+            Command::Shard(command) => command.run(session).await,
+            Command::Zone(command) => command.run(session).await,
+            Command::Balancer(command) => command.run(session).await,
             Command::Compact => compact(session).await,
         }
     });
@@ -149,6 +169,11 @@ async fn compact(session: &Session) -> Result<()> {
 /// BSON has no unsigned integers.
 fn integer(count: u64) -> Bson {
     Bson::Int64(count.try_into().unwrap_or(i64::MAX))
+}
+
+/// A rate per second, to the tenth.
+fn rate(per_second: f64) -> Bson {
+    Bson::Double((per_second * 10.0).round() / 10.0)
 }
 
 /// `1 reading`, `7,200 readings`.

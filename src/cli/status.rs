@@ -3,8 +3,8 @@
 use anyhow::Result;
 use bson::{Bson, Document, doc};
 
-use super::output::{Format, line};
-use super::{Session, collection, counted, integer, node, source};
+use super::output::{Format, heading, line};
+use super::{Session, collection, counted, integer, node, rate, source};
 use crate::v1::{ReplicaSet, ReplicaStatus, ShardStatus, StatusResponse};
 
 pub async fn run(session: &Session) -> Result<()> {
@@ -49,11 +49,6 @@ pub async fn run(session: &Session) -> Result<()> {
     }
 }
 
-fn heading(title: &str) -> Result<()> {
-    line("")?;
-    line(title)
-}
-
 fn shard_row(session: &Session, shard: &ShardStatus) -> Document {
     let tally = shard.tally.unwrap_or_default();
     let mut row = doc! {
@@ -67,6 +62,8 @@ fn shard_row(session: &Session, shard: &ShardStatus) -> Document {
         "documents": integer(tally.documents),
         "overwrites": integer(tally.overwrites),
         "bytes": session.bytes(tally.bytes),
+    "writes": rate(shard.writes),
+    "draining": shard.draining,
     });
     row
 }

@@ -3,12 +3,16 @@
 use std::time::Duration;
 
 use sonde_ingest::SourceSettings;
+use sonde_model::ShardId;
 use sonde_query::JobSettings;
 use tonic::{Request, Response};
 
-use super::messages::namespace;
+use super::messages::{all, namespace};
 use super::query::parse_pipeline;
+use super::sharding::{bound, optional_bound};
 use super::{Reply, Service};
+use crate::documents::to_json;
+use crate::operations::Kind;
 use crate::v1::admin_server::Admin;
 use crate::v1::*;
 
@@ -142,12 +146,75 @@ impl Admin for Service {
         Ok(Response::new(DropJobResponse {}))
     }
 
+    async fn list_chunks(&self, request: Request<ListChunksRequest>) -> Reply<ListChunksResponse> {
+        let name = namespace(&request.get_ref().collection)?;
+        let chunks = all(self.operations(&request).chunks(&name).await?);
+        Ok(Response::new(ListChunksResponse { chunks }))
+    }
+
+    async fn split_chunk(&self, request: Request<SplitChunkRequest>) -> Reply<SplitChunkResponse> {
+        let SplitChunkRequest { collection, at_json } = request.get_ref();
+        let (name, at) = (namespace(collection)?, bound(at_json)?);
+        let split = self.operations(&request).split_chunk(&name, &at).await?;
+        let at_json = to_json(split.at, false);
+        Ok(Response::new(SplitChunkResponse { at_json, split: split.is_new }))
+    }
+
+    async fn move_chunk(&self, request: Request<MoveChunkRequest>) -> Reply<MoveChunkResponse> {
+        let MoveChunkRequest { collection, containing_json, to } = request.get_ref();
+        let (name, within) = (namespace(collection)?, bound(containing_json)?);
+        let (bounds, from) =
+            self.operations(&request).move_chunk(&name, &within, ShardId(*to)).await?;
+        Ok(Response::new(MoveChunkResponse { range: Some(bounds.into()), from: from.0 }))
+    }
+
+    async fn add_shard(&self, request: Request<AddShardRequest>) -> Reply<AddShardResponse> {
+        let shard = self.operations(&request).add_shard(request.into_inner().zone).await?;
+        Ok(Response::new(AddShardResponse { shard: shard.0 }))
+    }
+
+    async fn drain_shard(&self, request: Request<DrainShardRequest>) -> Reply<DrainShardResponse> {
+        let missing = || Kind::Invalid.error("`shard` is missing; set it to a shard's id");
+        let shard = request.get_ref().shard.ok_or_else(missing)?;
+        self.operations(&request).drain_shard(ShardId(shard)).await?;
+        Ok(Response::new(DrainShardResponse {}))
+    }
+
+    async fn assign_zone(&self, request: Request<AssignZoneRequest>) -> Reply<AssignZoneResponse> {
+        let operations = self.operations(&request);
+        let AssignZoneRequest { collection, zone, range } = request.into_inner();
+        let KeyRange { min_json, max_json } = range.unwrap_or_default();
+        let (min, max) = (optional_bound(&min_json)?, optional_bound(&max_json)?);
+        let assigned = operations.assign_zone(&namespace(&collection)?, zone, min, max).await?;
+        let (assigned, balancer_on) = (Some(assigned.into()), operations.is_balancer_on());
+        Ok(Response::new(AssignZoneResponse { assigned, balancer_on }))
+    }
+
+    async fn list_zones(&self, request: Request<ListZonesRequest>) -> Reply<ListZonesResponse> {
+        let name = &request.get_ref().collection;
+        let name = (!name.is_empty()).then(|| namespace(name)).transpose()?;
+        let zones = all(self.operations(&request).zones(name.as_ref()).await?);
+        Ok(Response::new(ListZonesResponse { zones }))
+    }
+
+    async fn remove_zone(&self, request: Request<RemoveZoneRequest>) -> Reply<RemoveZoneResponse> {
+        let operations = self.operations(&request);
+        let RemoveZoneRequest { collection, zone } = request.into_inner();
+        operations.remove_zone(&namespace(&collection)?, zone).await?;
+        Ok(Response::new(RemoveZoneResponse {}))
+    }
+
+    async fn get_balancer(&self, _: Request<GetBalancerRequest>) -> Reply<Balancer> {
+        Ok(Response::new(self.operations.balancer().await.into()))
+    }
+
+    async fn set_balancer(&self, request: Request<SetBalancerRequest>) -> Reply<Balancer> {
+        let balancer = self.operations(&request).set_balancer(request.get_ref().on).await?;
+        Ok(Response::new(balancer.into()))
+    }
+
     async fn compact(&self, _: Request<CompactRequest>) -> Reply<CompactResponse> {
         self.operations.compact().await?;
         Ok(Response::new(CompactResponse {}))
     }
-}
-
-fn all<T, Message: From<T>>(items: Vec<T>) -> Vec<Message> {
-    items.into_iter().map(Message::from).collect()
 }

@@ -6,11 +6,17 @@ use sonde_ingest::SourceStatus;
 use sonde_model::{Namespace, ReadingsSpec};
 
 use crate::documents::to_json;
-use crate::operations::{CollectionOptions, CollectionStatus, Error, Kind, Result};
+use crate::operations::{
+    CollectionOptions, CollectionStatus, Error, Kind, Result, shard_key_warning,
+};
 use crate::v1;
 
 pub fn namespace(name: &str) -> Result<Namespace> {
     Ok(name.parse()?)
+}
+
+pub fn all<T, Message: From<T>>(items: Vec<T>) -> Vec<Message> {
+    items.into_iter().map(Message::from).collect()
 }
 
 impl TryFrom<v1::CollectionOptions> for CollectionOptions {
@@ -57,6 +63,7 @@ impl From<&Collection> for v1::Collection {
             id: collection.id.0,
             options: Some(collection.spec.as_ref().into()),
             chunks: collection.chunks.as_ref().map_or(0, |map| map.chunks().len() as u32),
+            warning: collection.spec.as_ref().and_then(shard_key_warning),
         }
     }
 }
@@ -114,6 +121,8 @@ impl From<ShardStatus> for v1::ShardStatus {
             replica_set: Some(shard.group.into()),
             chunks: shard.chunks as u32,
             tally: Some(total.into()),
+            writes: shard.writes,
+            draining: shard.is_draining,
         }
     }
 }

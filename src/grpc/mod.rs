@@ -5,6 +5,7 @@ mod deadline;
 mod ingest;
 mod messages;
 mod query;
+mod sharding;
 mod status;
 
 use std::time::Duration;

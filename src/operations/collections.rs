@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use bson::Document;
 use sonde_cluster::Collection;
-use sonde_model::{Namespace, Precision, ReadingsSpec};
+use sonde_model::{Namespace, Precision, ReadingsSpec, ShardKey};
 
 use super::{Kind, Operations, Result};
+use crate::documents::to_json;
 
 /// What a caller said about a collection. The rest is the default, or what the collection has.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -70,6 +71,21 @@ impl CollectionOptions {
             Ok(())
         }
     }
+}
+
+/// For a key that only grows.
+pub fn shard_key_warning(spec: &ReadingsSpec) -> Option<String> {
+    let spelled =
+        |shard_key| to_json(ReadingsSpec { shard_key, ..spec.clone() }.shard_key_document(), false);
+    (spec.shard_key == ShardKey::Time).then(|| {
+        format!(
+            "the shard key {} only grows, so all new readings go to one shard however many there \
+             are. Unless it is to keep old data in a zone, use {} (the default) or {}",
+            spelled(ShardKey::Time),
+            spelled(ShardKey::DeviceAndTime),
+            spelled(ShardKey::HashedDevice)
+        )
+    })
 }
 
 impl Operations {

@@ -1,10 +1,13 @@
 //! What a node can be asked to do, in no protocol's terms. Adapters translate to this, and hold
 //! no logic of their own.
 
+mod balancer;
+mod chunks;
 mod collections;
 mod error;
 mod status;
 mod write;
+mod zones;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -15,10 +18,13 @@ use sonde_ingest::{SourceSettings, SourceStatus, Sources};
 use sonde_model::Namespace;
 use sonde_query::{Cursor, JobSettings, JobStatus, Jobs, Queries, Request};
 
-pub use collections::CollectionOptions;
+pub use balancer::{BalancerStatus, Drain, MoveStatus};
+pub use chunks::{Bounds, ChunkStatus};
+pub use collections::{CollectionOptions, shard_key_warning};
 pub use error::{Error, Kind, Result};
 pub use status::CollectionStatus;
 pub use write::{Payload, Written};
+pub use zones::ZoneStatus;
 
 const MAX_NAME: usize = 128;
 

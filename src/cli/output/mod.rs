@@ -98,6 +98,12 @@ pub fn line(text: &str) -> Result<()> {
     Ok(writeln!(Stdout, "{}", printable(text))?)
 }
 
+/// Begins another section of a report.
+pub fn heading(title: &str) -> Result<()> {
+    line("")?;
+    line(title)
+}
+
 /// Tells the user something on stderr. A stderr that is closed stops nothing.
 pub fn note(text: &str) {
     for line in text.lines() {
