@@ -14,9 +14,11 @@
 //! or meets a local fault, which stops that member alone.
 //!
 //! ```text
-//! peers <- raft <- catalog, shard <- members, upkeep <- router <- steward <- service <- node
+//! peers <- raft <- catalog, shard <- members, upkeep, balancer <- router <- steward <- service <- node
 //! ```
 
+#[doc(hidden)]
+pub mod balancer;
 mod catalog;
 mod error;
 mod folder;

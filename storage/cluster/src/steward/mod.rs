@@ -5,6 +5,9 @@
 //! membership to match and reports who has been retired, and only then is their data deleted. Any
 //! of them may crash at any point, and whoever comes next sees what is left to do.
 
+mod balancing;
+mod balancing_moves;
+mod balancing_survey;
 mod migration;
 mod pings;
 mod placement;
@@ -79,6 +82,7 @@ impl Steward {
             never = self.lead() => never,
             never = self.donate() => never,
             never = self.administer() => never,
+            never = balancing::run(&self.router) => never,
         }
     }
 
