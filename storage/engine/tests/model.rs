@@ -1,14 +1,15 @@
-//! A replica against a simple model, under duplicates, corrections, late data, flushes,
-//! compactions and restarts in seeded random order.
+//! A replica against a simple model, under duplicates, corrections, late data, erasures, flushes,
+//! compactions and restarts in seeded random order. The seed also picks the shard key.
 
 use std::collections::BTreeMap;
 
 use bson::{Bson, DateTime, Document, bson, doc};
 use rand::prelude::*;
-use sonde_engine::{Effort, Replica, Resources, decode_batch, encode_batch};
+use sonde_engine::{Effort, Replica, Resources, Rigour, decode_batch, encode_batch};
 use sonde_model::{
     BatchBuilder, CollectionId, DeviceSet, HOUR_NANOS, Hour, Kind, MILLI_NANOS, Path,
 };
+use sonde_model::{KeyRange, Point, Region, ShardKey};
 use sonde_model::{Projection, ReadingsSpec, Span, Sum, TimeRange, key, order};
 use tempfile::TempDir;
 
@@ -88,6 +89,34 @@ fn reading(rng: &mut StdRng, workload: &Workload) -> (i64, Document) {
     (time, reading)
 }
 
+fn identity(key: ShardKey, time: i64, reading: &Document) -> Identity {
+    (key.device_key(&key::of(reading.get("deviceId").expect("a device"))), time)
+}
+
+/// Some of the pieces of a line that is cut at random, in order. They may touch.
+fn ranges(rng: &mut StdRng, key: ShardKey, workload: &Workload) -> Vec<KeyRange> {
+    let mut cuts = vec![Point::min(), Point::max()];
+    for _ in 0..rng.random_range(0..5) {
+        let (time, reading) = reading(rng, workload);
+        let (device, hour) = (identity(key, time, &reading).0, Hour::of(time));
+        cuts.push(match (key, rng.random_bool(0.3)) {
+            (ShardKey::DeviceAndTime, true) => Point::from_bytes(&device),
+            (ShardKey::Time, true) => key.point(&[], hour),
+            _ => key.point(&device, hour),
+        });
+    }
+    cuts.sort();
+    cuts.dedup();
+    let pieces =
+        cuts.windows(2).map(|ends| KeyRange { min: ends[0].clone(), max: ends[1].clone() });
+    pieces.filter(|_| rng.random_bool(0.6)).collect()
+}
+
+fn lies_in(ranges: &[KeyRange], key: ShardKey, (device, time): &Identity) -> bool {
+    let point = key.point(device, Hour::of(*time));
+    ranges.iter().any(|range| range.contains(&point))
+}
+
 /// Per device and span: the readings, then `t`'s numbers as a count, least, greatest and sum.
 #[derive(Debug, Default)]
 struct Stats {
@@ -136,10 +165,20 @@ fn model_stats(model: &Model, span: Span) -> BTreeMap<Identity, Stats> {
     all
 }
 
-fn check(replica: &Replica, model: &Model, devices: &DeviceSet) -> sonde_engine::Result<()> {
-    let model: Model =
-        model.clone().into_iter().filter(|(id, _)| devices.contains(&id.0)).collect();
-    let (snapshot, only_t) = (replica.snapshot(), Projection::Only(vec![Path::dotted("t")]));
+/// Once there have been erasures, or within a region, the roster may say too much.
+fn check(
+    replica: &Replica,
+    model: &Model,
+    (devices, region): (&DeviceSet, Option<Region>),
+    has_erased: bool,
+) -> sonde_engine::Result<()> {
+    let mut model = model.clone();
+    model.retain(|id, _| {
+        devices.contains(&id.0) && region.iter().all(|it| lies_in(it.ranges(), it.key(), id))
+    });
+    let is_roster_exact = !has_erased && region.is_none();
+    let snapshot = region.into_iter().fold(replica.snapshot(), |all, region| all.within(region));
+    let only_t = Projection::Only(vec![Path::dotted("t")]);
     let hours = snapshot.hours(COLLECTION, TimeRange::ALL)?;
     let scan =
         |hour, projection| snapshot.scan(COLLECTION, hour, devices, TimeRange::ALL, projection);
@@ -147,7 +186,13 @@ fn check(replica: &Replica, model: &Model, devices: &DeviceSet) -> sonde_engine:
     for (device, hour) in model.keys().map(|(device, time)| (&device[..], Hour::of(*time))) {
         spans.entry(device).or_insert((device, hour, hour)).2 = hour;
     }
-    assert!(snapshot.roster(COLLECTION, devices)?.iter().eq(spans.into_values()));
+    let roster = snapshot.roster(COLLECTION, devices)?;
+    for &(device, first, last) in spans.values() {
+        assert!(
+            roster.iter().any(|entry| entry.0 == device && entry.1 <= first && last <= entry.2)
+        );
+    }
+    assert!(!is_roster_exact || roster.iter().eq(spans.into_values()));
 
     let mut raw = Model::new();
     for &hour in &hours {
@@ -196,22 +241,60 @@ fn check(replica: &Replica, model: &Model, devices: &DeviceSet) -> sonde_engine:
     Ok(())
 }
 
+fn check_census(
+    replica: &Replica,
+    model: &Model,
+    key: ShardKey,
+    ranges: &[KeyRange],
+) -> sonde_engine::Result<()> {
+    let count = |range| model.keys().filter(|id| lies_in(range, key, id)).count() as u64;
+    let expected: Vec<u64> = ranges.chunks(1).map(count).collect();
+    let exact = replica.census(COLLECTION, key, ranges, Rigour::Exact)?;
+    assert_eq!(Vec::from_iter(exact.iter().map(|census| census.tally.readings)), expected);
+    let rough = replica.census(COLLECTION, key, ranges, Rigour::Rough)?;
+    for (census, readings) in rough.iter().zip(expected) {
+        assert!(census.settled.readings <= readings && readings <= census.tally.readings);
+        assert_eq!(census.tally.readings == 0, readings == 0);
+        assert!(readings > 0 || census.tally.bytes == 0);
+    }
+    Ok(())
+}
+
+/// What a Raft log would hold.
+enum Entry {
+    Write(Vec<u8>),
+    Erase(Region),
+}
+
+impl Entry {
+    fn apply(&self, replica: &Replica) -> sonde_engine::Result<()> {
+        match self {
+            Self::Write(batch) => replica.write_readings(COLLECTION, &decode_batch(batch)?),
+            Self::Erase(region) => replica.erase(COLLECTION, region.clone()),
+        }
+        Ok(())
+    }
+}
+
 fn run(seed: u64, workload: &Workload, steps: usize) -> sonde_engine::Result<()> {
     println!("seed {seed}");
     let mut rng = StdRng::seed_from_u64(seed);
     let (folder, resources) = (TempDir::new().expect("a folder"), Resources::new(8 << 20));
     let mut replica = Replica::open(folder.path(), &resources)?;
-    let (spec, mut model) = (ReadingsSpec::default(), Model::new());
-    // What a Raft log would hold, and how much of it a frozen head has.
-    let (mut log, mut frozen) = (Vec::<Vec<u8>>::new(), None);
+    let key = ShardKey::ALL[seed as usize % ShardKey::ALL.len()];
+    let (spec, mut model) = (ReadingsSpec { shard_key: key, ..Default::default() }, Model::new());
+    // A frozen head goes with how much of the log it has.
+    let (mut log, mut frozen) = (Vec::<Entry>::new(), None);
+    // These seldom change, so that what a census keeps is put to use.
+    let (mut counted, mut has_erased) = (ranges(&mut rng, key, workload), false);
     for _ in 0..steps {
-        match rng.random_range(0..12) {
+        match rng.random_range(0..15) {
             0..6 => {
                 let (mut builder, replaces) = (BatchBuilder::default(), rng.random_bool(0.1));
                 for _ in 0..rng.random_range(1..=workload.batch) {
                     let (time, mut reading) = reading(&mut rng, workload);
                     builder.push_document(&reading, time, &spec).expect("a reading");
-                    let identity = (key::of(reading.get("deviceId").expect("a device")), time);
+                    let identity = identity(key, time, &reading);
                     if let Some(older) = model.get_mut(&identity).filter(|_| !replaces) {
                         reading.remove("_id");
                         merge(older, &reading);
@@ -220,10 +303,10 @@ fn run(seed: u64, workload: &Workload, steps: usize) -> sonde_engine::Result<()>
                     }
                 }
                 let batch = builder.finish(spec.shard_key);
-                log.push(encode_batch(&if replaces { batch.into_replacements() } else { batch }));
-                let batch = decode_batch(&log[log.len() - 1])?;
-                batch.validate(&spec).expect("a valid batch");
-                replica.write_readings(COLLECTION, &batch);
+                let bytes = encode_batch(&if replaces { batch.into_replacements() } else { batch });
+                decode_batch(&bytes)?.validate(&spec).expect("a valid batch");
+                log.push(Entry::Write(bytes));
+                log[log.len() - 1].apply(&replica)?;
             }
             6 => frozen = Some((replica.freeze(), log.len())),
             7 | 8 => {
@@ -238,19 +321,39 @@ fn run(seed: u64, workload: &Workload, steps: usize) -> sonde_engine::Result<()>
                 let state =
                     replica.flushed_state()?.map(|state| state.try_into().expect("an index"));
                 for entry in &log[state.map_or(0, usize::from_le_bytes)..] {
-                    replica.write_readings(COLLECTION, &decode_batch(entry)?);
+                    entry.apply(&replica)?;
                 }
+            }
+            11 => {
+                let erased = ranges(&mut rng, key, workload);
+                model.retain(|id, _| !lies_in(&erased, key, id));
+                log.push(Entry::Erase(Region::new(key, erased)));
+                log[log.len() - 1].apply(&replica)?;
+                has_erased = true;
+            }
+            12 => {
+                let kept = counted.iter().filter(|_| rng.random()).cloned().collect::<Vec<_>>();
+                counted = KeyRange::without(&ranges(&mut rng, key, workload), &kept);
+                counted.extend(kept);
+                counted.sort();
             }
             _ => {
                 let some = [bson!(0), bson!("sensor-1"), bson!("sensor-5")];
-                let ranges = some.iter().map(|id| spec.devices_with(std::slice::from_ref(id)));
-                check(&replica, &model, &DeviceSet::new(ranges.collect()))?;
-                check(&replica, &model, &DeviceSet::all())?;
+                let some = some.map(|id| spec.devices_with(&[id]));
+                for devices in [DeviceSet::new(some.into()), DeviceSet::all()] {
+                    let region = Region::new(key, ranges(&mut rng, key, workload));
+                    check(&replica, &model, (&devices, Some(region)), has_erased)?;
+                    check(&replica, &model, (&devices, None), has_erased)?;
+                }
             }
         }
-        assert_eq!(replica.tally(COLLECTION)?.readings, model.len() as u64);
+        // A tally is a census of other ranges, so each makes the other start anew.
+        if rng.random_bool(0.3) {
+            assert_eq!(replica.tally(COLLECTION)?.readings, model.len() as u64);
+        }
+        check_census(&replica, &model, key, &counted)?;
     }
-    check(&replica, &model, &DeviceSet::all())
+    check(&replica, &model, (&DeviceSet::all(), None), has_erased)
 }
 
 const MINUTE: i64 = HOUR_NANOS / 60;
@@ -259,7 +362,7 @@ const MINUTE: i64 = HOUR_NANOS / 60;
 fn sparse_readings_that_collide_and_change_type() {
     let workload =
         Workload { devices: 7, times: 12, step: 13 * MINUTE, batch: 40, odd: 0.6, padding: 0 };
-    (0..20).try_for_each(|seed| run(seed, &workload, 50)).unwrap();
+    (0..20).try_for_each(|seed| run(seed, &workload, 70)).unwrap();
 }
 
 #[test]
