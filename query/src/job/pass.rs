@@ -12,8 +12,9 @@ use sonde_model::{BUCKET_NANOS, MILLI_NANOS, Namespace};
 use super::progress::{Marks, Unfinished, mark};
 use super::window::{Window, Windows};
 use super::{JobSettings, JobStatus, Progress};
+use crate::Queries;
 use crate::error::{Error, ErrorKind, Result};
-use crate::{Queries, output};
+use crate::output::Replacement;
 
 /// A crash costs at most this much work.
 const CHECKPOINT: Duration = Duration::from_millis(250);
@@ -184,15 +185,10 @@ impl Runner {
             Some(request) => self.queries.aggregate(request).await?,
             None => self.queries.summarise(&from.name, window.time()).await?,
         };
-        let mut draft = self.queries.router.draft(&*self.collection(&self.job.into)?)?;
-        let mut positions = 0i64..;
-        while let Some(batch) = rows.next_batch().await? {
-            let keyed =
-                batch.into_iter().zip(&mut positions).map(|(row, at)| keyed(row, window, at));
-            output::extend(&mut draft, keyed.collect()).await?;
-        }
-        fail::fail_point!("job-before-publish");
-        Ok(draft.publish(window.ids(), Some(self.job.epoch)).await?)
+        let (into, first) = (self.collection(&self.job.into)?, rows.next_batch().await?);
+        let replacement =
+            Replacement { collection: &into, ids: window.ids(), epoch: Some(self.job.epoch) };
+        replacement.write(first, &mut rows, |row, at| Ok(keyed(row, window, at))).await
     }
 }
 

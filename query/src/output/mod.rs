@@ -5,7 +5,7 @@ mod parse;
 mod target;
 
 use bson::{Bson, Document};
-use sonde_cluster::Draft;
+use sonde_cluster::{Collection, Draft};
 use sonde_model::{KeyRange, Namespace};
 
 use crate::error::{Error, Result};
@@ -39,22 +39,55 @@ async fn replace(name: &Namespace, results: &mut Cursor) -> Result<()> {
         return Err(Error::invalid(20, message));
     }
     // A pipeline that fails at once leaves no collection behind.
-    let mut batch = results.next_batch().await?;
+    let first = results.next_batch().await?;
     let collection = router.ensure_collection(name, None).await?;
     if collection.spec.is_some() {
         let message = format!("$out cannot replace {name}, which holds readings; use $merge");
         return Err(Error::invalid(28769, message));
     }
-    let mut draft = router.draft(&collection)?;
-    while let Some(documents) = batch {
-        extend(&mut draft, documents.into_iter().map(with_id_first).collect::<Result<_>>()?)
-            .await?;
-        batch = results.next_batch().await?;
-    }
-    Ok(draft.publish(KeyRange::all(), None).await?)
+    let replacement = Replacement { collection: &collection, ids: KeyRange::all(), epoch: None };
+    replacement.write(first, results, |document, _| with_id_first(document)).await
 }
 
-pub async fn extend(draft: &mut Draft, documents: Vec<Document>) -> Result<()> {
+/// A range of a plain collection, which a query's results are to replace in one step.
+pub struct Replacement<'a> {
+    pub collection: &'a Collection,
+    pub ids: KeyRange,
+    /// A job's.
+    pub epoch: Option<u32>,
+}
+
+impl Replacement<'_> {
+    /// `batch` is the first of `results`, and `stored` makes a document of the row at a position.
+    /// A draft stays behind when its collection moves, so then the query runs again.
+    pub async fn write(
+        self,
+        mut batch: Option<Vec<Document>>,
+        results: &mut Cursor,
+        mut stored: impl FnMut(Document, i64) -> Result<Document>,
+    ) -> Result<()> {
+        loop {
+            let (mut draft, mut positions) =
+                (results.context().router.draft(self.collection)?, 0..);
+            while let Some(rows) = batch {
+                let documents =
+                    rows.into_iter().zip(&mut positions).map(|(row, at)| stored(row, at));
+                let documents = documents.collect::<Result<_>>()?;
+                extend(&mut draft, documents).await?;
+                batch = results.next_batch().await?;
+            }
+            if self.epoch.is_some() {
+                fail::fail_point!("job-before-publish");
+            }
+            match draft.publish(self.ids.clone(), self.epoch).await {
+                Err(sonde_cluster::Error::Stale(_)) => batch = results.rewind().await?,
+                outcome => return Ok(outcome?),
+            }
+        }
+    }
+}
+
+async fn extend(draft: &mut Draft, documents: Vec<Document>) -> Result<()> {
     draft.extend(documents).await.map_err(|error| match error {
         sonde_cluster::Error::AlreadyExists(message) => Error::invalid(DUPLICATE_KEY, message),
         other => other.into(),

@@ -3,7 +3,7 @@
 use sonde_cluster::Router;
 use sonde_model::{BUCKET_NANOS, DeviceSet, ReadingsSpec, Span, TimeRange};
 
-use super::{Input, Merge, Plan, Readings, Recipe, ShardPart, Step, selection};
+use super::{Input, Merge, Plan, Readings, Recipe, ShardPart, Step, Straddlers, selection};
 use crate::filter::Filter;
 use crate::value::{FieldPath, Needs};
 
@@ -21,17 +21,19 @@ impl Plan {
         let (devices, mut needs) = (DeviceSet::all(), Needs::default());
         let collection = recipe.subject.collection.as_ref().filter(|found| found.spec.is_some());
         let spec = collection.and_then(|found| found.spec.clone()).unwrap_or_default();
-        let targets = collection.map(|found| router.target(found, &devices, time));
+        let targets = collection.map_or_else(Vec::new, |it| router.target(it, &devices, time));
         needs.add_everything();
         let readings = Readings { spec, devices, time, needs, newest_first: false };
+        let straddlers = Straddlers::of(&readings, &targets);
         Self {
             collection: collection.map(|found| found.id),
-            targets: targets.unwrap_or_default(),
+            targets,
             shard_part: ShardPart {
-                input: Input::Digest(readings, Grain::Whole),
+                input: Input::Digest(readings, Grain::Whole, straddlers),
                 filter: Filter::And(Vec::new()),
                 filter_source: Vec::new(),
                 steps: Vec::new(),
+                seam: None,
             },
             merge: Merge::ByRank,
             merger_part: Vec::new(),

@@ -1,7 +1,7 @@
 //! A plan, for people.
 
 use bson::{Bson, DateTime, Document, doc};
-use sonde_model::{MAX_TIME, MILLI_NANOS, MIN_TIME, Projection};
+use sonde_model::{DeviceSet, MAX_TIME, MILLI_NANOS, MIN_TIME, Projection, TimeRange};
 
 use super::{Input, Merge, Plan, Readings, Step};
 
@@ -22,7 +22,7 @@ impl Plan {
             }
         };
         // A plain collection is on one shard.
-        let targeted = part.input.readings().is_none_or(|readings| !readings.devices.is_all());
+        let targeted = part.input.readings().is_none_or(Readings::is_targeted);
         let shards: Vec<i64> = self.targets.iter().map(|(shard, _)| shard.0.into()).collect();
         doc! {
             "targeted": targeted,
@@ -39,7 +39,7 @@ impl Input {
     fn describe(&self) -> String {
         match self {
             Self::Readings(readings) => readings.describe(),
-            Self::Digest(readings, _) => format!("summaries of {}", readings.describe()),
+            Self::Digest(readings, ..) => format!("summaries of {}", readings.describe()),
             Self::Documents(ids) if ids.is_all() => "all documents".into(),
             Self::Documents(_) => "the documents whose _id can match".into(),
         }
@@ -47,6 +47,12 @@ impl Input {
 }
 
 impl Readings {
+    /// Whether the shard key rules out part of the line, however that is cut just now.
+    fn is_targeted(&self) -> bool {
+        self.spec.ranges(&self.devices, self.time)
+            != self.spec.ranges(&DeviceSet::all(), TimeRange::ALL)
+    }
+
     fn describe(&self) -> String {
         let fields = match self.needs.projection() {
             Projection::All => "all fields".into(),

@@ -8,6 +8,7 @@ mod recipe;
 mod rewrite;
 mod selection;
 mod split;
+mod straddlers;
 mod substitute;
 
 use bson::Bson;
@@ -18,11 +19,14 @@ pub use digest::{BUCKET_START, Grain};
 pub use ids::Ids;
 pub use recipe::{Recipe, Subject, Work};
 pub use selection::times;
+pub use split::Seam;
+pub use straddlers::Straddlers;
 
 use crate::error::Result;
 use crate::filter::Filter;
 use crate::stage::{Group, Sort, Stage, parse_pipeline};
 use crate::value::Needs;
+use split::{Origin, Split};
 
 /// Summarising this many blocks takes about as long as handing them to another thread.
 const FEW_BLOCKS: usize = 500;
@@ -53,13 +57,14 @@ pub struct ShardPart {
     pub filter: Filter,
     filter_source: Vec<Bson>,
     pub steps: Vec<Step>,
+    pub seam: Option<Seam>,
 }
 
 #[derive(Clone, Debug)]
 pub enum Input {
     Readings(Readings),
-    /// The summaries of these readings, as documents.
-    Digest(Readings, Grain),
+    /// The summaries of these readings, as documents. A straddler's comes in fragments.
+    Digest(Readings, Grain, Option<Straddlers>),
     /// A plain collection's documents.
     Documents(Ids),
 }
@@ -79,7 +84,7 @@ pub struct Readings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Merge {
     Concatenate,
-    /// Each shard's rows are in order of rank.
+    /// Each shard's rows are in order of rank, after any fragments of groups.
     ByRank,
     /// The shard part's last step is a `$group`, which the merger finishes.
     Groups,
@@ -88,7 +93,7 @@ pub enum Merge {
 impl Input {
     pub fn readings(&self) -> Option<&Readings> {
         match self {
-            Self::Readings(readings) | Self::Digest(readings, _) => Some(readings),
+            Self::Readings(readings) | Self::Digest(readings, ..) => Some(readings),
             Self::Documents(_) => None,
         }
     }
@@ -106,6 +111,12 @@ impl Input {
 }
 
 impl ShardPart {
+    /// The `$group` whose straddlers the merger finishes.
+    pub fn seamed_group(&self) -> Option<(&Seam, &Group)> {
+        let seam = self.seam.as_ref()?;
+        Some((seam, self.steps[seam.step].as_group()?))
+    }
+
     pub fn is_limited(&self) -> bool {
         self.steps.last().is_some_and(|step| matches!(step.stage, Stage::Limit(_)))
     }
@@ -137,20 +148,28 @@ impl Plan {
 
         let Subject { collection, is_view, is_job_output } = &recipe.subject;
         let collection = collection.as_ref();
-        let mut spec = collection.and_then(|collection| collection.spec.as_ref());
-        let input = match (spec.take_if(|_| *is_view), spec) {
-            (Some(spec), _) => {
-                Input::Digest(Readings::of_buckets(spec, &filter, &steps), Grain::Bucket)
+        let input = match collection.and_then(|collection| collection.spec.as_ref()) {
+            Some(spec) if *is_view => {
+                Input::Digest(Readings::of_buckets(spec, &filter, &steps), Grain::Bucket, None)
             }
-            (_, Some(spec)) => Input::Readings(Readings::new(spec, &mut filter, &mut steps)),
-            _ => Input::Documents(Ids::new(&filter, *is_job_output)),
+            Some(spec) => Input::Readings(Readings::new(spec, &mut filter, &mut steps)),
+            None => Input::Documents(Ids::new(&filter, *is_job_output)),
         };
         let targets = collection.map_or_else(Vec::new, |collection| match input.readings() {
             Some(readings) => router.target(collection, &readings.devices, readings.time),
             None => router.target(collection, &DeviceSet::all(), TimeRange::ALL),
         });
-        let (steps, merge, merger_part) = split::split(steps, spec, targets.len());
-        let shard_part = ShardPart { input, filter, filter_source, steps };
+        let origin = match &input {
+            Input::Readings(readings) => Origin {
+                device_fields: Some(&readings.spec.device_fields),
+                time_field: Some(&readings.spec.time_field),
+                straddlers: Straddlers::of(readings, &targets),
+            },
+            _ => Origin::default(),
+        };
+        let Split { shard_steps: steps, seam, merge, merger_steps: merger_part } =
+            split::split(steps, origin, targets.len());
+        let shard_part = ShardPart { input, filter, filter_source, steps, seam };
         let collection = collection.map(|found| found.id);
         Ok(Self { recipe, collection, targets, shard_part, merge, merger_part })
     }

@@ -69,6 +69,14 @@ impl Cursor {
         Ok(())
     }
 
+    /// Runs the query again, and gives its first batch.
+    pub(crate) async fn rewind(&mut self) -> Result<Option<Vec<Document>>> {
+        self.attempt = attempt(&self.context, &self.work, 0).await;
+        (self.attempts, self.retries, self.has_given_rows) =
+            (1, self.context.router.retries(), false);
+        self.next_batch().await
+    }
+
     pub(crate) fn context(&self) -> &Owned {
         &self.context
     }

@@ -1,9 +1,10 @@
 //! Joins the shards' outputs, and runs the merger part on them.
 
 use super::Context;
-use super::shard::{Output, Outputs};
+use super::shard::{self, Output, Outputs};
 use crate::error::{Error, Result};
-use crate::plan::{Merge, Plan, Step};
+use crate::plan::{Input, Merge, Plan, Step};
+use crate::scan::join_fragments;
 use crate::stage::{Groups, Rows, apply_all};
 
 pub fn run<'a>(
@@ -11,18 +12,36 @@ pub fn run<'a>(
     shards: &'a mut [Outputs<'_>],
     context: &'a Context,
 ) -> Result<Rows<'a>> {
+    let shards = shards.iter_mut().map(|lane| Box::new(lane) as Outputs<'_>);
+    let mut outputs = join(plan.merge, shards.collect());
+    let mut seamed = (plan.shard_part.seamed_group())
+        .map(|(seam, group)| (seam.step, Groups::new(group, &context.budget)));
+    let finish = |(step, groups)| shard::after_whole_groups(plan, step, groups, context);
     let merged = if let Some(group) = plan.unfinished_group() {
         let mut groups = Groups::new(group, &context.budget);
-        for output in shards.iter_mut().flatten() {
-            let Output::Group(partial) = output? else { return Err(mismatch()) };
-            groups.merge(partial)?;
+        loop {
+            for output in outputs {
+                match (output?, &mut seamed) {
+                    (Output::Group(partial), _) => groups.merge(partial)?,
+                    (Output::Fragment(partial), Some((_, cut))) => cut.merge(partial)?,
+                    _ => return Err(mismatch()),
+                }
+            }
+            let Some(cut) = seamed.take() else { break };
+            outputs = finish(cut)?;
         }
         groups.into_rows_for(plan.merger_part.first().and_then(Step::as_sort))?
+    } else if let Some((step, mut cut)) = seamed {
+        let mut outputs = outputs.peekable();
+        while let Some(output) = outputs.next_if(|next| !matches!(next, Ok(Output::Row(_)))) {
+            let Output::Fragment(partial) = output? else { return Err(mismatch()) };
+            cut.merge(partial)?;
+        }
+        rows(by_rank(vec![Box::new(outputs), finish((step, cut))?]))
+    } else if let Input::Digest(readings, _, Some(_)) = &plan.shard_part.input {
+        join_fragments(rows(outputs), &readings.spec)
     } else {
-        rows(join(
-            plan.merge,
-            shards.iter_mut().map(|lane| Box::new(lane) as Outputs<'_>).collect(),
-        ))
+        rows(outputs)
     };
     apply_all(plan.merger_part.iter().map(|step| &step.stage), merged, context)
 }
@@ -42,11 +61,11 @@ fn mismatch() -> Error {
 fn rows(outputs: Outputs<'_>) -> Rows<'_> {
     Box::new(outputs.map(|output| match output? {
         Output::Row(row) => Ok(row),
-        Output::Group(_) => Err(mismatch()),
+        Output::Group(_) | Output::Fragment(_) => Err(mismatch()),
     }))
 }
 
-/// Merges sorted streams as a balanced tree of pairs. An error goes first.
+/// Merges sorted streams as a balanced tree of pairs. Errors and fragments go first.
 fn by_rank(mut streams: Vec<Outputs<'_>>) -> Outputs<'_> {
     if streams.len() <= 1 {
         return streams.pop().unwrap_or_else(|| Box::new(std::iter::empty()));

@@ -10,7 +10,7 @@ use crate::expression::Scope;
 use crate::filter::Filter;
 use crate::plan::{Input, Merge, Plan, Step};
 use crate::scan::Scan;
-use crate::stage::{Groups, PartialGroup, Row, Stage, apply_all};
+use crate::stage::{Groups, PartialGroup, Row, Rows, Stage, apply_all};
 
 static NO_FILTER: Filter = Filter::And(Vec::new());
 
@@ -18,7 +18,10 @@ static NO_FILTER: Filter = Filter::And(Vec::new());
 #[derive(Debug)]
 pub enum Output {
     Row(Row),
+    /// Of the `$group` that is the shard part's last step.
     Group(PartialGroup),
+    /// Of the `$group` at the shard part's seam.
+    Fragment(PartialGroup),
 }
 
 pub type Outputs<'a> = Box<dyn Iterator<Item = Result<Output>> + 'a>;
@@ -29,14 +32,16 @@ impl Output {
         let len = |document: &Document| document.to_vec().map_or(0, |bytes| bytes.len());
         match self {
             Self::Row(row) => row.rank.len() + len(&row.document),
-            Self::Group(group) => len(&doc! { "_id": &group.id, "states": &group.states }),
+            Self::Group(group) | Self::Fragment(group) => {
+                len(&doc! { "_id": &group.id, "states": &group.states })
+            }
         }
     }
 
     pub fn footprint(&self) -> usize {
         match self {
             Self::Row(row) => row.footprint(),
-            Self::Group(group) => {
+            Self::Group(group) | Self::Fragment(group) => {
                 group.states.iter().chain([&group.id]).map(crate::value::footprint).sum()
             }
         }
@@ -60,7 +65,7 @@ pub fn run<T>(
         let (readings, filter) = match &part.input {
             Input::Readings(readings) => (readings, &part.filter),
             // The filter is of the summaries' documents, and not of the readings.
-            Input::Digest(readings, _) => (readings, &NO_FILTER),
+            Input::Digest(readings, ..) => (readings, &NO_FILTER),
             Input::Documents(_) => return None,
         };
         Some(Scan::new(snapshot, plan.collection?, readings, filter, context))
@@ -81,50 +86,80 @@ fn outputs<'a>(
     scan: Option<&'a Scan<'a>>,
     context: &'a Context,
 ) -> Result<Outputs<'a>> {
-    let (part, budget) = (&plan.shard_part, &context.budget);
-    let mut steps = &part.steps[..];
-    let mut rows = match (&part.input, scan) {
+    let (part, mut done) = (&plan.shard_part, 0);
+    let rows = match (&part.input, scan) {
         (Input::Documents(ids), _) => documents::rows(snapshot, ids, &part.filter, context)?,
         (_, None) => Box::new(std::iter::empty()),
-        (Input::Digest(_, grain), Some(scan)) => {
+        (Input::Digest(_, grain, straddlers), Some(scan)) => {
             let keep = |row: Row| {
                 let watch = || context.check();
                 let matches = part.filter.matches_in(&Scope::watched(&row.document, &watch)?)?;
                 Ok(matches.then_some(row))
             };
-            Box::new(scan.digest(*grain)?.filter_map(move |row| row.and_then(keep).transpose()))
+            let rows = scan.digest(*grain, straddlers.as_ref())?;
+            Box::new(rows.filter_map(move |row| row.and_then(keep).transpose()))
         }
-        (Input::Readings(_), Some(scan)) => {
-            match steps.split_first().map(|(first, rest)| (&first.stage, rest)) {
-                Some((Stage::Group(group), rest)) => {
-                    let groups = scan.group(group, plan.targets.len())?;
-                    if rest.is_empty() && plan.merge == Merge::Groups {
-                        return Ok(partials(groups, context));
-                    }
-                    steps = rest;
-                    groups.into_rows_for(rest.first().and_then(Step::as_sort))?
-                }
-                Some((Stage::Sort(sort), rest)) if sort.limit.is_some() => {
-                    steps = rest;
-                    scan.top(sort)?
-                }
-                _ => scan.rows()?,
+        (Input::Readings(_), Some(scan)) => match part.steps.first().map(|step| &step.stage) {
+            Some(Stage::Group(group)) => {
+                let groups = scan.group(group, plan.targets.len())?;
+                return Ok(sent(after_group(plan, 0, groups, context)?, context));
             }
-        }
+            Some(Stage::Sort(sort)) if sort.limit.is_some() => {
+                done = 1;
+                scan.top(sort)?
+            }
+            _ => scan.rows()?,
+        },
     };
-    let unfinished = plan.unfinished_group();
-    let finished = &steps[..steps.len() - usize::from(unfinished.is_some())];
-    rows = apply_all(finished.iter().map(|step| &step.stage), rows, context)?;
-    Ok(match unfinished {
-        Some(group) => {
-            partials(Groups::watched(group, rows, budget, &|| context.check())?, context)
-        }
-        None => sent(rows.map(|row| row.map(Output::Row)), context),
-    })
+    Ok(sent(from_step(plan, done, rows, context)?, context))
 }
 
-fn partials<'a>(groups: Groups<'a>, context: &'a Context) -> Outputs<'a> {
-    sent(groups.into_partials().map(|partial| partial.map(Output::Group)), context)
+/// Runs the shard part's steps from `first` on.
+fn from_step<'a>(
+    plan: &'a Plan,
+    first: usize,
+    rows: Rows<'a>,
+    context: &'a Context,
+) -> Result<Outputs<'a>> {
+    let part = &plan.shard_part;
+    let seamed = part.seamed_group().map(|(seam, group)| (seam.step, group));
+    let last = plan.unfinished_group().map(|group| (part.steps.len() - 1, group));
+    let shared = seamed.filter(|(step, _)| *step >= first).or(last);
+    let own = &part.steps[first..shared.map_or(part.steps.len(), |(step, _)| step)];
+    let rows = apply_all(own.iter().map(|step| &step.stage), rows, context)?;
+    let Some((step, group)) = shared else {
+        return Ok(Box::new(rows.map(|row| row.map(Output::Row))));
+    };
+    let groups = Groups::watched(group, rows, &context.budget, &|| context.check())?;
+    after_group(plan, step, groups, context)
+}
+
+/// Goes on from the groups that `step` has gathered on one shard.
+fn after_group<'a>(
+    plan: &'a Plan,
+    step: usize,
+    mut groups: Groups<'a>,
+    context: &'a Context,
+) -> Result<Outputs<'a>> {
+    if plan.merge == Merge::Groups && step + 1 == plan.shard_part.steps.len() {
+        return Ok(Box::new(groups.into_partials().map(|partial| partial.map(Output::Group))));
+    }
+    let seam = plan.shard_part.seam.as_ref().filter(|seam| seam.step == step);
+    let cut = seam.map(|seam| groups.set_aside(|key| seam.cuts(key))).transpose()?;
+    let fragments = cut.into_iter().flat_map(Groups::into_partials);
+    let fragments = fragments.map(|partial| partial.map(Output::Fragment));
+    Ok(Box::new(fragments.chain(after_whole_groups(plan, step, groups, context)?)))
+}
+
+/// Finishes groups of `step` that have all their rows, and runs the steps after it.
+pub fn after_whole_groups<'a>(
+    plan: &'a Plan,
+    step: usize,
+    groups: Groups<'a>,
+    context: &'a Context,
+) -> Result<Outputs<'a>> {
+    let rows = groups.into_rows_for(plan.shard_part.steps.get(step + 1).and_then(Step::as_sort))?;
+    from_step(plan, step + 1, rows, context)
 }
 
 fn sent<'a>(

@@ -7,14 +7,15 @@ use bson::{Bson, DateTime, Document};
 use foldhash::HashMap;
 use sonde_engine::Blocks;
 use sonde_model::{
-    Batch, ColumnSummaries, Field, Hour, Kind, Path, Projection, Span, Sum, Summaries, Summary, key,
+    Batch, ColumnSummaries, Field, Hour, Kind, Path, Projection, ReadingsSpec, Span, Sum,
+    Summaries, Summary, key,
 };
 
 use super::layout::millis;
 use super::statistics::{Term, describe, place};
-use super::{Scan, Stretch};
+use super::{Scan, Stretch, fragment};
 use crate::error::{Error, Result};
-use crate::plan::{BUCKET_START, Grain};
+use crate::plan::{BUCKET_START, Grain, Straddlers};
 use crate::spill::Records;
 use crate::stage::{Row, Rows};
 use crate::value::Number;
@@ -31,13 +32,17 @@ struct Digest<'a> {
 
 impl Scan<'_> {
     /// One row for each device and grain, in order of time and then device.
-    pub fn digest(&self, grain: Grain) -> Result<Rows<'_>> {
+    pub fn digest<'r>(
+        &'r self,
+        grain: Grain,
+        straddlers: Option<&'r Straddlers>,
+    ) -> Result<Rows<'r>> {
         let hours = self.hours()?;
         if grain == Grain::Whole {
-            return Digest::new(self, grain).rows(hours);
+            return Digest::new(self, grain).rows(hours, straddlers);
         }
         Ok(Box::new(hours.into_iter().flat_map(move |hour| {
-            let rows = Digest::new(self, grain).rows(vec![hour]);
+            let rows = Digest::new(self, grain).rows(vec![hour], None);
             rows.unwrap_or_else(|error| Box::new([Err(error)].into_iter()))
         })))
     }
@@ -46,17 +51,11 @@ impl Scan<'_> {
 impl<'a> Digest<'a> {
     fn new(scan: &'a Scan<'a>, grain: Grain) -> Self {
         let records = Records::new("summarising", &scan.context.budget);
-        let device_paths = scan.readings.spec.device_fields.iter().map(|f| Path::dotted(f));
-        Self {
-            scan,
-            grain,
-            records,
-            device_paths: device_paths.collect(),
-            fields: HashMap::default(),
-        }
+        let device_paths = device_paths(&scan.readings.spec);
+        Self { scan, grain, records, device_paths, fields: HashMap::default() }
     }
 
-    fn rows(mut self, hours: Vec<Hour>) -> Result<Rows<'a>> {
+    fn rows(mut self, hours: Vec<Hour>, straddlers: Option<&'a Straddlers>) -> Result<Rows<'a>> {
         let scan = self.scan;
         for blocks in scan.blocks(hours, &scan.readings.devices) {
             let blocks = blocks?;
@@ -78,16 +77,16 @@ impl<'a> Digest<'a> {
             let Some((rank, first)) = records.next().transpose()? else { return Ok(None) };
             let (mut count, mut terms, mut next) = (0, Vec::new(), Some(first));
             while let Some((readings, rest)) = next.as_deref().and_then(<[u8]>::split_first_chunk) {
-                count += i128::from(u32::from_le_bytes(*readings));
+                count += i64::from(u32::from_le_bytes(*readings));
                 terms.extend(rest.as_chunks().0.iter().map(|term| Term::read(term, &fields)));
                 let same =
                     records.next_if(|record| !matches!(record, Ok((key, _)) if *key != rank));
                 next = same.transpose()?.map(|(_, value)| value);
             }
-            let count = Number::integer(count, false).into();
-            let mut document = heading(grain, &rank, &device_paths, count)
-                .ok_or_else(|| Error::internal("a device's key is damaged"))?;
-            describe(grain, &mut terms, &fields, &mut document);
+            let document = match straddlers.is_some_and(|them| them.include(&rank)) {
+                true => fragment::encode(count, &terms, &fields),
+                false => summary(grain, &rank, &device_paths, count, &mut terms, &fields)?,
+            };
             Ok(Some(Row { rank, document }))
         };
         Ok(Box::new(std::iter::from_fn(move || {
@@ -215,6 +214,26 @@ fn repeated_decimal(value: &Bson, count: u32) -> Option<Summary> {
     let Bson::Decimal128(decimal) = value else { return None };
     let sum = Sum::Whole(i128::from_le_bytes(decimal.bytes()));
     Some(Summary { count, before: 0, after: 0, first: 0, last: 0, min: 0, max: 0, sum })
+}
+
+pub(super) fn device_paths(spec: &ReadingsSpec) -> Vec<Path> {
+    spec.device_fields.iter().map(|field| Path::dotted(field)).collect()
+}
+
+/// The document for the records under one key.
+pub(super) fn summary(
+    grain: Grain,
+    key: &[u8],
+    device_paths: &[Path],
+    count: i64,
+    terms: &mut [Term],
+    fields: &[Field],
+) -> Result<Document> {
+    let count = Number::integer(count.into(), false).into();
+    let mut document = heading(grain, key, device_paths, count)
+        .ok_or_else(|| Error::internal("a device's key is damaged"))?;
+    describe(grain, terms, fields, &mut document);
+    Ok(document)
 }
 
 /// The fields that come before a document's statistics.

@@ -86,8 +86,8 @@ pub(super) struct Identity<'a> {
 
 impl<'a> Identity<'a> {
     pub fn new(readings: &'a Readings) -> Self {
-        let with_hash = readings.spec.devices_with(&[Bson::Null]).min.as_bytes().len();
-        Self { readings, hash_len: with_hash - key::of(&Bson::Null).len() }
+        let tuple = key::of(&Bson::Null);
+        Self { readings, hash_len: readings.spec.shard_key.device_key(&tuple).len() - tuple.len() }
     }
 
     /// The keys of a device's values.

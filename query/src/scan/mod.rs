@@ -14,12 +14,14 @@
 //! | `fold`, `grouping` | both | groups |
 //! | `latest` | both | groups that need only each device's first or last reading |
 //! | `digest`, `statistics` | both | summaries as documents |
+//! | `fragment` | several shards' parts of such a document | the whole |
 //! | `rows` | both | documents, or the first k in some order |
 //! | `reason` | what summaries left | words for explain |
 
 mod digest;
 mod entry;
 mod fold;
+mod fragment;
 mod grouping;
 mod known;
 mod latest;
@@ -41,6 +43,7 @@ use crate::filter::Filter;
 use crate::plan::{self, Readings};
 use crate::run::Context;
 use entry::{Entries, Entry};
+pub use fragment::join_fragments;
 use layout::{Identity, Layouts};
 
 /// Trying so few hours costs less than asking the roster which of them to try.

@@ -90,6 +90,12 @@ impl Group {
         self.names.is_none() && self.key[0].is_field(field)
     }
 
+    /// The field of `_id` that is exactly this field.
+    pub fn name_of(&self, field: &str) -> Option<&str> {
+        let at = self.key.iter().position(|expr| expr.is_field(field))?;
+        Some(&self.names.as_ref()?[at])
+    }
+
     pub fn needs_rank(&self) -> bool {
         self.accumulators.iter().any(Accumulator::needs_rank)
     }

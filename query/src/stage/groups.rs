@@ -58,6 +58,8 @@ pub struct Groups<'a> {
     budget: Budget,
     reservation: Reservation,
     spilled: Option<Runs>,
+    /// The groups that [`Self::set_aside`] took, ascending.
+    taken: Vec<u32>,
 }
 
 /// Whether decoding the value's key is sure to give it back.
@@ -84,6 +86,7 @@ impl<'a> Groups<'a> {
             budget: budget.clone(),
             reservation: budget.reserve("$group"),
             spilled: None,
+            taken: Vec::new(),
         }
     }
 
@@ -222,11 +225,33 @@ impl<'a> Groups<'a> {
         held.chain(spilled.map(|record| PartialGroup::decode(&record?.1)))
     }
 
+    /// Moves the groups with some keys to a table of their own. The rest can then only be finished.
+    pub fn set_aside(&mut self, is_chosen: impl Fn(&[u8]) -> bool) -> Result<Self> {
+        let mut chosen = Self::new(self.group, &self.budget);
+        if self.spilled.is_some() {
+            for record in self.spill()?.merge() {
+                let (key, partial) = record?;
+                let table = if is_chosen(&key) { &mut chosen } else { &mut *self };
+                table.merge(PartialGroup::decode(&partial)?)?;
+            }
+        } else {
+            self.taken = self.numbers().filter(|&at| is_chosen(self.keys.get(at))).collect();
+            self.taken.iter().try_for_each(|&at| chosen.merge(self.partial(at)?))?;
+        }
+        Ok(chosen)
+    }
+
+    /// Those of the groups in memory that have not been set aside.
+    fn numbers(&self) -> impl Iterator<Item = u32> {
+        let mut taken = self.taken.iter().peekable();
+        (0..self.keys.len() as u32).filter(move |at| taken.next_if_eq(&at).is_none())
+    }
+
     /// The finished groups, in order of key.
     pub fn into_rows(mut self) -> Rows<'a> {
         let failed = |error| -> Rows<'a> { Box::new([Err(error)].into_iter()) };
         if self.spilled.is_none() {
-            let all = (0..self.keys.len() as u32).collect();
+            let all = self.numbers().collect();
             return self.finish(all);
         }
         let mut records = match self.spill() {
@@ -274,7 +299,7 @@ impl<'a> Groups<'a> {
         let (Some(limit), Some(outputs)) = (limit, outputs) else { return Ok(None) };
         let mut best = BinaryHeap::<(Vec<u8>, u32)>::new();
         let mut rank = Vec::new();
-        'groups: for at in 0..self.keys.len() as u32 {
+        'groups: for at in self.numbers() {
             let cutoff = best.peek().filter(|_| best.len() == limit).map(|worst| &worst.0);
             rank.clear();
             for (key, output) in sort.keys.iter().zip(&outputs) {

@@ -7,13 +7,13 @@ use super::plans::{counts, fleet, minute, reading};
 use super::{Store, is_same};
 use crate::Request;
 
-fn view(store: &Store, pipeline: Bson) -> Request {
+pub(super) fn view(store: &Store, pipeline: Bson) -> Request {
     let mut request = store.request(&pipeline);
     request.collection = format!("{}.buckets", store.name).parse().unwrap();
     request
 }
 
-async fn all(mut cursor: crate::Cursor) -> Bson {
+pub(super) async fn all(mut cursor: crate::Cursor) -> Bson {
     let mut documents = Vec::new();
     while let Some(batch) = cursor.next_batch().await.unwrap() {
         documents.extend(batch);
@@ -21,13 +21,13 @@ async fn all(mut cursor: crate::Cursor) -> Bson {
     documents.into()
 }
 
-async fn by_device(store: &Store, from: i64, to: i64) -> Bson {
+pub(super) async fn by_device(store: &Store, from: i64, to: i64) -> Bson {
     let nanos = |at| minute(at).timestamp_millis() * MILLI_NANOS;
     let time = TimeRange { first: nanos(from), last: nanos(to) - 1 };
     all(store.queries.summarise(&store.name, time).await.unwrap()).await
 }
 
-fn assert_same(actual: Bson, expected: Bson) {
+pub(super) fn assert_same(actual: Bson, expected: Bson) {
     assert!(is_same(&actual, &expected), "gave {actual}\nnot  {expected}");
 }
 

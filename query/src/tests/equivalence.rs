@@ -1,4 +1,4 @@
-//! Seeded readings and pipelines: every layout of shards and storage gives the row-wise answer.
+//! Seeded readings and pipelines: every layout of chunks and storage gives the row-wise answer.
 
 use bson::{Bson, DateTime, Document, bson, doc};
 use rand::rngs::StdRng;
@@ -138,7 +138,11 @@ fn sort(rng: &mut StdRng, first: &str, second: &str) -> Bson {
 
 fn group(rng: &mut StdRng) -> Bson {
     let (one, other) = (expression(rng), expression(rng));
-    let keys = bson!([null, "$deviceId", "$deviceId", &one, { "d": "$deviceId", "k": &one }, { "k": other }]);
+    let bin = bson!({ "date": "$timestamp", "unit": "minute", "binSize": pick(rng, bson!([30, 40, 60, 120])) });
+    let keys = bson!([
+        null, "$deviceId", "$deviceId", &one, { "d": "$deviceId", "k": &one }, { "k": other },
+        { "at": { "$dateTrunc": bin }, "d": "$deviceId" },
+    ]);
     let mut group = doc! { "_id": pick(rng, keys), "n": { "$sum": 1 } };
     for name in ["x", "y"] {
         let operator = pick(rng, bson!(["$sum", "$avg", "$min", "$max", "$first", "$last"]));
@@ -170,6 +174,7 @@ fn reshapes(rng: &mut StdRng) -> Vec<Bson> {
             { "$set": { &name: &value } },
             { "$set": { &name: &value } },
             { "$unset": &name },
+            { "$set": { "timestamp": { "$max": ["$timestamp", date(rng)] } } },
             { "$project": { "timestamp": 1, "h": 1, &name: 1 } },
             { "$project": { "timestamp": 1, "h": 1, &name: &value } },
             { "$replaceWith": { "timestamp": "$timestamp", "h": "$h", "t": &path, "site": &value } },
@@ -264,6 +269,7 @@ async fn check(seed: u64, shards: u32, shard_key: ShardKey) {
     };
     store.write(&early).await;
     store.node.router().compact().await.unwrap();
+    store.scatter(rng, &readings, 1).await;
     store.write(&readings.iter().filter(is_late).cloned().collect::<Vec<_>>()).await;
 
     let ranked = [false, true].map(|newest_first| {
@@ -274,6 +280,9 @@ async fn check(seed: u64, shards: u32, shard_key: ShardKey) {
     for nth in 0..PIPELINES {
         if nth == PIPELINES / 2 {
             store.node.router().compact().await.unwrap();
+        }
+        if nth % 15 == 14 {
+            store.scatter(rng, &readings, 1).await;
         }
         let stages = pipeline(rng);
         let (router, work) =
@@ -303,4 +312,19 @@ async fn four_ranged_shards_give_the_row_wise_answer() {
 #[tokio::test(flavor = "multi_thread")]
 async fn four_hashed_shards_give_the_row_wise_answer() {
     check(3, 4, ShardKey::HashedDevice).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_device_key_gives_the_row_wise_answer() {
+    check(4, 3, ShardKey::Device).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_time_key_gives_the_row_wise_answer() {
+    check(5, 3, ShardKey::Time).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_hashed_time_key_gives_the_row_wise_answer() {
+    check(6, 3, ShardKey::HashedTime).await;
 }

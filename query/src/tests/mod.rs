@@ -3,6 +3,7 @@
 
 mod bounds;
 mod buckets;
+mod chunks;
 mod equivalence;
 mod expressions;
 mod language;
@@ -11,8 +12,10 @@ mod stages;
 mod windows;
 
 use bson::{Bson, Document};
+use rand::Rng;
+use rand::rngs::StdRng;
 use sonde_cluster::{Node, NodeOptions};
-use sonde_model::{BatchBuilder, Namespace, ReadingsSpec};
+use sonde_model::{BatchBuilder, Hour, Namespace, ReadingsSpec, ShardId};
 
 use crate::error::Result;
 use crate::expression::Variables;
@@ -81,6 +84,7 @@ impl Store {
         let options = NodeOptions::alone(folder.path().into(), shards, 256 << 20);
         let node = Node::open(options).await.unwrap();
         let name: Namespace = "plant.readings".parse().unwrap();
+        node.router().set_balancer(false).await.unwrap();
         node.router().create_collection(&name, spec).await.unwrap();
         Self { queries: Queries::new(node.router()), node, name, _folder: folder }
     }
@@ -94,6 +98,30 @@ impl Store {
             builder.push_document(document, *time, spec).unwrap();
         }
         router.write_readings(&collection, builder.finish(spec.shard_key)).await.unwrap();
+    }
+
+    /// Makes a chunk begin at a reading's device and hour, and moves it so many shards on.
+    async fn cut_at(&self, (time, document): &(i64, Document), shards_on: u32) {
+        let (router, mut builder) = (self.node.router(), BatchBuilder::default());
+        let catalog = router.catalog();
+        let collection = catalog.collection(&self.name).unwrap();
+        let spec = collection.spec.as_ref().unwrap();
+        builder.push_document(document, *time, spec).unwrap();
+        let batch = builder.finish(spec.shard_key);
+        let point = spec.shard_key.point(batch.identity(0).0, Hour::of(*time));
+        let from = collection.chunks.as_ref().unwrap().containing(&point).shard;
+        router.split(collection.id, vec![point.clone()]).await.unwrap();
+        let to = ShardId((from.0 + shards_on) % catalog.shards.len() as u32);
+        router.move_chunk(&self.name, &point, to).await.unwrap();
+    }
+
+    /// Cuts at some of the readings, and moves each new chunk to another shard if there is one.
+    async fn scatter(&self, rng: &mut StdRng, readings: &[(i64, Document)], cuts: usize) {
+        let shards = self.node.router().catalog().shards.len() as u32;
+        for _ in 0..cuts {
+            let reading = &readings[rng.random_range(0..readings.len())];
+            self.cut_at(reading, rng.random_range(1..shards.max(2))).await;
+        }
     }
 
     fn request(&self, pipeline: &Bson) -> Request {

@@ -102,7 +102,7 @@ impl ShardKey {
     }
 
     /// A device's key, from the concatenated keys of its values.
-    pub(crate) fn device_key(self, tuple: &[u8]) -> Vec<u8> {
+    pub fn device_key(self, tuple: &[u8]) -> Vec<u8> {
         let hashed = match self {
             Self::HashedDevice => key::first_len(tuple),
             Self::HashedTime => Some(tuple.len()),

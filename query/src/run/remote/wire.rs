@@ -21,6 +21,7 @@ use crate::stage::{PartialGroup, Row};
 
 const ROW: u8 = 0;
 const GROUP: u8 = 1;
+const FRAGMENT: u8 = 2;
 
 /// The [`Work`] follows it.
 #[derive(Serialize, Deserialize)]
@@ -108,6 +109,7 @@ pub fn encode_output(output: Output) -> Result<Vec<u8>> {
             [&[ROW][..], &len, &rank, &spill::encode(&document)?].concat()
         }
         Output::Group(group) => [&[GROUP][..], &group.encode()?].concat(),
+        Output::Fragment(group) => [&[FRAGMENT][..], &group.encode()?].concat(),
     })
 }
 
@@ -119,6 +121,7 @@ pub fn take_output(bytes: &mut Bytes) -> Result<Output> {
             Ok(Output::Row(Row { rank, document: take_document(bytes)? }))
         }
         GROUP => Ok(Output::Group(PartialGroup::decode(&take_sized(bytes)?)?)),
+        FRAGMENT => Ok(Output::Fragment(PartialGroup::decode(&take_sized(bytes)?)?)),
         _ => Err(damaged()),
     }
 }
@@ -133,12 +136,12 @@ mod tests {
             doc! { "a": { "$date": 5 }, "b": { "$numberLong": "7" }, "c": 1i64, "d": 1.0 };
         let row = Output::Row(Row { rank: vec![0, 1], document: document.clone() });
         let group = PartialGroup { id: document.clone().into(), states: vec![Bson::Int32(1)] };
-        let outputs = [row, Output::Group(group)];
+        let outputs = [row, Output::Group(group.clone()), Output::Fragment(group)];
         let sent = format!("{outputs:?}");
         let mut bytes =
             encode(&Frame::default(), &outputs.map(|it| encode_output(it).unwrap())).unwrap();
         take_header::<Frame>(&mut bytes).unwrap();
-        assert_eq!(format!("{:?}", [(); 2].map(|()| take_output(&mut bytes).unwrap())), sent);
+        assert_eq!(format!("{:?}", [(); 3].map(|()| take_output(&mut bytes).unwrap())), sent);
 
         let variables = Variables::default().with_constant("x", Some(Bson::Null));
         let variables =

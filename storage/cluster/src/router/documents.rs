@@ -70,14 +70,24 @@ impl Draft {
     }
 
     /// Makes the draft all that the collection has within `ids`, which must hold its documents.
-    /// A job gives its epoch, and is refused if a later one has published.
+    /// A job gives its epoch, and is refused if a later one has published. It fails with
+    /// [`Error::Stale`] if the collection has moved and left part of the draft behind.
     pub async fn publish(mut self, ids: KeyRange, epoch: Option<u32>) -> Result<()> {
         let (collection, draft, pages) = (self.collection.id, self.id, self.pages);
         let entry =
             record::encode(&Command::Publish { collection, draft, pages, ids, epoch }, &[])?;
-        self.router.deliver(&self.collection, (self.shard, vec![entry.into()])).await?;
-        self.is_staged = false;
-        Ok(())
+        match self.router.deliver(&self.collection, (self.shard, vec![entry.into()])).await {
+            Err(Error::Unavailable(why)) if self.is_staged && self.moved_to().is_some() => {
+                Err(Error::Stale(why))
+            }
+            outcome => outcome.inspect(|()| self.is_staged = false),
+        }
+    }
+
+    /// Where the collection is now, if it has moved since the draft began, even there and back.
+    fn moved_to(&self) -> Option<ShardId> {
+        let (now, shard) = self.router.plain(&self.collection).ok()?;
+        (now.chunks != self.collection.chunks).then_some(shard)
     }
 }
 
@@ -85,7 +95,8 @@ impl Drop for Draft {
     fn drop(&mut self) {
         // If this fails, the shard's primary deletes the draft later.
         if let (true, Ok(runtime)) = (self.is_staged, tokio::runtime::Handle::try_current()) {
-            let (router, shard, draft) = (self.router.until(None), self.shard, Some(self.id));
+            let (router, shard, draft) =
+                (self.router.until(None), self.moved_to().unwrap_or(self.shard), Some(self.id));
             runtime.spawn(async move { router.command(shard, &Command::Abandon { draft }).await });
         }
     }

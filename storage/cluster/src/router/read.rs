@@ -82,13 +82,24 @@ impl Router {
 
     /// Whether any reading's time has been finer than the millisecond that pipelines see.
     pub async fn has_fine_times(&self, collection: &Collection) -> Result<bool> {
-        for (shard, _) in self.target(collection, &DeviceSet::all(), TimeRange::ALL) {
-            let call = HasFineTimes { shard, collection: collection.id };
-            if self.ask_primary(GroupId::Shard(shard), call, Bytes::new()).await? {
-                return Ok(true);
+        let mut retries = self.retries();
+        // No shard refuses this question, so an old map would overlook a new one.
+        self.refresh().await;
+        'map: loop {
+            let collection = self.current(collection)?;
+            for (shard, _) in self.target(&collection, &DeviceSet::all(), TimeRange::ALL) {
+                let call = HasFineTimes { shard, collection: collection.id };
+                match self.ask_primary(GroupId::Shard(shard), call, Bytes::new()).await {
+                    Ok(false) => {}
+                    Err(drained @ Error::Stale(_)) => {
+                        retries.after(drained).await?;
+                        continue 'map;
+                    }
+                    answer => return answer,
+                }
             }
+            return Ok(false);
         }
-        Ok(false)
     }
 
     /// Chooses a member for a read's `attempt`, counted from 0. A secondary read prefers this node,
@@ -146,9 +157,10 @@ impl Router {
 
     fn secondary(&self, id: ShardId, collection: CollectionId) -> Result<Arc<Shard>> {
         let (group, shard) = self.node.members.shard(id)?;
-        let is_behind = |lag| lag > MAX_LAG || !shard.collections().contains(&collection);
         match group.lag() {
-            Some(lag) if is_behind(lag) && self.primary(group.id).is_ok() => {}
+            // It cannot tell whether it has missed a first write or a whole chunk's arrival.
+            _ if !shard.collections().contains(&collection) => {}
+            Some(lag) if lag > MAX_LAG && self.primary(group.id).is_ok() => {}
             Some(_) if group.voters().contains(&group.member) => {
                 return check_sound(&group).map(|()| shard);
             }
