@@ -10,6 +10,7 @@ mod kafka;
 #[path = "../support/process.rs"]
 mod process;
 mod session;
+mod traffic;
 mod workload;
 
 mod cluster_queries;
@@ -25,6 +26,7 @@ mod formats;
 mod grpc;
 mod imports;
 mod jobs;
+mod migrations;
 mod output;
 mod pipelines;
 mod replication;

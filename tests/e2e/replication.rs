@@ -1,98 +1,16 @@
 //! Nodes that join, move, die and are replaced, and what writes and reads do meanwhile.
 
 use std::fs;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use sonde::client::Client;
-use sonde::v1::WriteRequest;
-use sonde::v1::write_request::Documents;
-use tonic::{Code, Status};
+use tonic::Code;
 
 use crate::cluster::{Cluster, groups};
-use crate::process::{Sonde, assert_refused, json_lines, success, until};
+use crate::process::{Sonde, assert_refused, success, until};
+use crate::traffic::{DEVICES, assert_all_have, assert_has, rounds, store, under_traffic, write};
 use crate::workload::READINGS;
-
-const DEVICES: u64 = 20;
-
-/// A reading of every device in each round, whose `n` is the round.
-fn rounds(rounds: Range<u64>) -> String {
-    let reading = |round: u64, device| {
-        json!({"deviceId": device, "timestamp": 1_718_452_800 + round, "n": round}).to_string()
-    };
-    let all = rounds.flat_map(|round| (0..DEVICES).map(move |device| reading(round, device)));
-    all.collect::<Vec<_>>().join("\n")
-}
-
-#[track_caller]
-fn store(sonde: &Sonde, range: Range<u64>, concern: &str) {
-    success(sonde.import(READINGS, &rounds(range), &["--write-concern", concern]));
-}
-
-/// Checks that a node sees exactly the rounds before `end`.
-#[track_caller]
-fn assert_has(sonde: &Sonde, read: &str, end: u64) {
-    let totals = r#"[{"$group": {"_id": null, "count": {"$sum": 1}, "n": {"$sum": "$n"}}}]"#;
-    let expected =
-        json!({"_id": null, "count": DEVICES * end, "n": DEVICES * (0..end).sum::<u64>()});
-    assert_eq!(sonde.json(&["query", READINGS, totals, "--read", read]), [expected]);
-}
-
-/// Checks every data node's own replicas, which a secondary read prefers, after one more round.
-#[track_caller]
-fn assert_all_have(cluster: &mut Cluster, nodes: &[usize], end: u64) {
-    cluster.converge();
-    store(&cluster[nodes[0]], end..end + 1, "all");
-    nodes.iter().for_each(|&node| assert_has(&cluster[node], "secondary", end + 1));
-}
-
-fn write(address: &str, range: Range<u64>, concern: i32, deadline: Duration) -> Result<(), Status> {
-    let mut request = tonic::Request::new(WriteRequest {
-        collection: READINGS.into(),
-        documents: Some(Documents::DocumentsJson(rounds(range))),
-        write_concern: concern,
-        options: None,
-    });
-    request.set_timeout(deadline);
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(async {
-        Client::connect(address).await.unwrap().ingest().write(request).await
-    })?;
-    Ok(())
-}
-
-/// Runs `events` while a node takes writes and primary reads, none of which may fail. Returns how
-/// many rounds there are afterwards.
-fn under_traffic(address: &str, start: u64, events: impl FnOnce()) -> u64 {
-    struct Done<'a>(&'a AtomicBool);
-    impl Drop for Done<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Ordering::Relaxed);
-        }
-    }
-    let is_done = AtomicBool::new(false);
-    std::thread::scope(|scope| {
-        let traffic = scope.spawn(|| {
-            let mut end = start;
-            while !is_done.load(Ordering::Relaxed) {
-                write(address, end..end + 1, 0, Duration::from_secs(60)).unwrap();
-                end += 1;
-                let mut count = crate::process::binary();
-                count.args(["--server", address, "--format", "json", "query", READINGS]);
-                let count = success(count.arg(r#"[{"$count": "n"}]"#).output().unwrap());
-                assert_eq!(json_lines(&count), [json!({"n": end * DEVICES})]);
-            }
-            end
-        });
-        let done = Done(&is_done);
-        events();
-        drop(done);
-        traffic.join().unwrap()
-    })
-}
 
 #[track_caller]
 fn await_warning(sonde: &Sonde, words: &[&str]) {

@@ -4,8 +4,11 @@ use std::thread;
 use std::time::Duration;
 
 use rand::Rng;
+use serde_json::json;
 
+use super::readings::DEVICES;
 use super::run::{DATA_NODES, Run, SHARDS};
+use crate::workload::READINGS;
 
 pub type Fault = fn(&mut Run);
 
@@ -21,6 +24,7 @@ pub const FAULTS: &[Fault] = &[
     deafen_a_primary,
     block_calls_of_a_primary,
     part_two_nodes,
+    add_a_shard_and_drain_it,
 ];
 
 fn kill_a_primary(run: &mut Run) {
@@ -96,6 +100,16 @@ fn part_two_nodes(run: &mut Run) {
     let node = a_primary(run, "part the next node from");
     run.cluster.partition(node, (node + 1) % DATA_NODES);
     endure_and_heal(run);
+}
+
+fn add_a_shard_and_drain_it(run: &mut Run) {
+    let added = run.cluster[DATA_NODES].json(&["shard", "add"]).remove(0)["id"].to_string();
+    run.note(format!("add shard {added}, move a chunk there, and drain it"));
+    let (device, router) = (run.rng.random_range(0..DEVICES), &run.cluster[DATA_NODES]);
+    let within = json!({"deviceId": device}).to_string();
+    router.ok(&["chunk", "move", READINGS, "--containing", &within, "--to", &added]);
+    run.await_writes();
+    router.ok(&["shard", "drain", &added]);
 }
 
 /// Chooses a shard's primary, and notes what is about to be done to it.

@@ -23,8 +23,8 @@ const ATTEMPTS: u32 = 3;
 /// The range is frozen once catching up takes no longer than this, or after so many rounds.
 const SHORT_ROUND: Duration = Duration::from_millis(25);
 const ROUNDS: usize = 10;
-/// Writers are waiting, so a step that takes longer ends the attempt, which thaws the range.
-const FROZEN_PATIENCE: Duration = Duration::from_secs(3);
+/// For a recipient to answer at all, and for each step while writers wait. It outlasts an election.
+const BRIEF_PATIENCE: Duration = Duration::from_secs(3);
 /// How long a move waits for a `$out` or a job's window, which it would make fail.
 const DRAFT_PATIENCE: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(200);
@@ -62,6 +62,18 @@ pub(super) async fn carry_out(router: &Router, migration: &Migration) -> Result<
     }
 }
 
+/// Tests name a step in the fail point, and crash a node while the migration lingers there.
+async fn reach(step: &str) {
+    let is_named = || {
+        fail_point!("migration", |named: Option<String>| named.as_deref() == Some(step));
+        false
+    };
+    if is_named() {
+        tracing::info!("a migration lingers {step}");
+        tokio::time::sleep(PAUSE).await;
+    }
+}
+
 struct Run<'a> {
     router: Router,
     shard: Arc<Shard>,
@@ -74,7 +86,7 @@ impl Run<'_> {
         let command =
             Command::HandOff { collection: self.migration.collection, attempt: self.attempt, step };
         let is_frozen = self.phase() == Some(Phase::Frozen) && shard == self.migration.to;
-        let router = self.router.until(is_frozen.then(|| Instant::now() + FROZEN_PATIENCE));
+        let router = self.router.until(is_frozen.then(|| Instant::now() + BRIEF_PATIENCE));
         Ok(router.submit(shard, record::encode(&command, payload)?.into()).await??)
     }
 
@@ -106,14 +118,14 @@ impl Run<'_> {
         self.router.adopt(&record, from).await?;
         self.donor(Step::Offer { range: range.clone() }).await?;
         self.expect(Phase::Copying)?;
-        fail_point!("migration-after-offer");
-        self.router.adopt(&record, to).await?;
+        reach("after-offer").await;
+        self.router.until(Some(Instant::now() + BRIEF_PATIENCE)).adopt(&record, to).await?;
         self.recipient(Step::Receive { range: range.clone() }).await?;
 
         let tap = Tap::new(collection, range.clone(), &self.router.scratch())?;
         let attached = tap.clone();
         self.send(true, move |shard, sink| shard.read_range(&attached, sink)).await?;
-        fail_point!("migration-after-copy");
+        reach("after-copy").await;
         let (shard, began) = (self.shard.clone(), Instant::now());
         let chunks: Vec<_> = record.map()?.on(from).cloned().collect();
         let weigh = move || {
@@ -136,10 +148,10 @@ impl Run<'_> {
 
         self.donor(Step::Freeze).await?;
         self.expect(Phase::Frozen)?;
-        fail_point!("migration-after-freeze");
+        reach("after-freeze").await;
         self.catch_up(&tap).await?;
         self.recipient(Step::Seal { legacy: self.shard.legacy(collection)? }).await?;
-        fail_point!("migration-after-seal");
+        reach("after-seal").await;
         self.donor(Step::Release { bytes }).await.map(|()| bytes)
     }
 
@@ -162,7 +174,7 @@ impl Run<'_> {
             while let Some(Page { cleared, payload }) = pages.recv().await {
                 let began = Instant::now();
                 self.submit(self.migration.to, Step::Copy { cleared }, &payload).await?;
-                fail_point!("migration-during-copy");
+                reach("during-copy").await;
                 if is_throttled && !pages.is_closed() {
                     tokio::time::sleep(began.elapsed()).await;
                 }
@@ -181,9 +193,9 @@ impl Run<'_> {
     }
 
     async fn finish(&self, bytes: u64) -> Result<()> {
-        fail_point!("migration-after-release");
+        reach("after-release").await;
         self.recipient(Step::Own).await?;
-        fail_point!("migration-after-own");
+        reach("after-own").await;
         self.end(bytes, None).await
     }
 
