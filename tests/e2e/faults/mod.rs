@@ -1,4 +1,4 @@
-//! A cluster under load and faults keeps its promises.
+//! A cluster under load, faults and moving chunks keeps its promises.
 //!
 //! [`clients`] and [`feed`] write, correct and read while the faults of [`kinds`] strike, and record
 //! a [`history`] that [`checker`] judges at the end. The seed fixes the faults and the clients'
@@ -10,6 +10,7 @@ mod feed;
 mod history;
 mod journal;
 mod kinds;
+mod mover;
 mod readings;
 mod run;
 mod verdicts;
@@ -29,6 +30,7 @@ fn no_fault_breaks_a_promise() {
     println!("seed {seed}");
     let kafka = Kafka::start();
     let mut run = Run::start(seed, Some(&kafka), "");
+    run.start_moving_chunks();
     let (end, mut faults) =
         (Instant::now() + Duration::from_secs_f64(minutes * 60.0), kinds::FAULTS.to_vec());
     loop {
@@ -44,7 +46,9 @@ fn no_fault_breaks_a_promise() {
     }
 
     let history = run.finish();
-    println!("{}", history.summary());
+    let moves = run.cluster[0].json(&["balancer", "status"])[0]["moves"].as_u64().unwrap();
+    println!("{}; {moves} moves", history.summary());
+    assert!(moves > 1, "the faults met no migration");
     let verdict = check(&history);
     if !verdict.is_empty() {
         let path = format!("{}/history-{seed}.txt", env!("CARGO_TARGET_TMPDIR"));

@@ -58,7 +58,7 @@ pub fn integer(row: &Document, name: &str) -> u64 {
     row.get_i32(name).map(i64::from).or(row.get_i64(name)).unwrap() as u64
 }
 
-fn date(slot: u32) -> Value {
+pub fn date(slot: u32) -> Value {
     json!({"$date": {"$numberLong": (START_MILLIS + i64::from(slot) * SLOT_MILLIS).to_string()}})
 }
 

@@ -16,6 +16,7 @@ use super::clients::Clients;
 use super::feed::{self, Feed};
 use super::history::{Contents, Door, History, Key, Outcome};
 use super::journal::Journal;
+use super::mover;
 use super::readings::{self, DEVICES, LANES};
 use crate::cluster::{Cluster, groups};
 use crate::kafka::Kafka;
@@ -33,6 +34,7 @@ pub struct Run {
     clients: Clients,
     tasks: JoinSet<()>,
     feed: Option<thread::JoinHandle<()>>,
+    mover: Option<thread::JoinHandle<()>>,
     runtime: Runtime,
 }
 
@@ -47,7 +49,7 @@ impl Run {
         let (nodes, journal) = ((0..=router).map(connect).collect(), Arc::new(Journal::new()));
         let (clients, rng) = (Clients { nodes, journal }, StdRng::seed_from_u64(seed));
         let tasks = JoinSet::new();
-        let mut run = Self { cluster, rng, fail_points, clients, tasks, feed: None, runtime };
+        let mut run = Self { cluster, rng, fail_points, clients, tasks, feed: None, mover: None, runtime };
         run.cut_collection();
         if !fail_points.is_empty() {
             (0..DATA_NODES).for_each(|node| run.restart(node));
@@ -80,6 +82,12 @@ impl Run {
         for node in 0..self.clients.nodes.len() {
             self.tasks.spawn_on(self.clients.clone().keep_reading(node, rng()), runtime);
         }
+    }
+
+    pub fn start_moving_chunks(&mut self) {
+        let (router, journal) = (self.cluster[DATA_NODES].address.clone(), self.clients.journal.clone());
+        let rng = StdRng::seed_from_u64(self.rng.random());
+        self.mover = Some(thread::spawn(move || mover::keep_moving(&router, &journal, rng)));
     }
 
     pub fn note(&self, what: String) {
@@ -135,7 +143,8 @@ impl Run {
     pub fn finish(&mut self) -> History {
         self.clients.journal.close();
         self.runtime.block_on(std::mem::take(&mut self.tasks).join_all());
-        self.feed.take().into_iter().for_each(|feed| feed.join().unwrap());
+        self.feed.take().into_iter().chain(self.mover.take()).for_each(|it| it.join().unwrap());
+        self.cluster[0].ok(&["balancer", "off"]);
         let mut contents = until("the cluster to come to rest", || self.all_contents(""));
         self.cluster[0].ok(&["compact"]);
         contents.extend(until("the cluster to come to rest", || self.all_contents(", compacted")));

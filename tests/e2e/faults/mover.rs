@@ -1,0 +1,31 @@
+//! Splits and moves chunks at random for the whole run, so that every fault meets a migration.
+
+use std::thread;
+use std::time::Duration;
+
+use rand::Rng;
+use rand::rngs::StdRng;
+use serde_json::json;
+
+use super::journal::Journal;
+use super::readings::{DEVICES, date};
+use super::run::SHARDS;
+use crate::process::binary;
+use crate::workload::READINGS;
+
+const PACE: Duration = Duration::from_millis(400);
+
+/// A fault may make any order fail. What matters is what the readings do meanwhile.
+pub fn keep_moving(router: &str, journal: &Journal, mut rng: StdRng) {
+    while journal.is_open() {
+        let (device, slot) = (rng.random_range(0..DEVICES), rng.random_range(0..720));
+        let point = json!({"deviceId": device, "timestamp": date(slot)}).to_string();
+        let to = rng.random_range(0..SHARDS).to_string();
+        let order: &[&str] = match rng.random_ratio(1, 3) {
+            true => &["split", READINGS, "--at", &point],
+            false => &["move", READINGS, "--containing", &point, "--to", &to],
+        };
+        binary().args(["--server", router, "chunk"]).args(order).output().unwrap();
+        thread::sleep(PACE);
+    }
+}
