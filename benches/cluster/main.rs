@@ -1,7 +1,9 @@
-//! Measures three real `sonde serve` processes: failover, rolling restarts, ingest and idling.
+//! Measures three real `sonde serve` processes: failover, rolling restarts, ingest, idling and
+//! moving chunks.
 //!
 //! `make bench BENCH=cluster ARGS=--help` lists the arguments. CPU is read from Linux's `/proc`.
 
+mod chunks;
 #[path = "../../tests/support/cluster.rs"]
 mod cluster;
 mod ingest;
@@ -38,6 +40,10 @@ enum Part {
     Ingest,
     /// Each node's CPU with no requests
     Idle,
+    /// How long writes to a moving chunk are held
+    Moves,
+    /// Each shard's share of the writes under each shard key
+    Keys,
 }
 
 /// What replication costs, and what the loss of a node does
@@ -50,6 +56,9 @@ struct Arguments {
     /// How many primaries to kill, and how many nodes to restart
     #[arg(long, value_name = "N", default_value_t = 9, value_parser = value_parser!(u32).range(1..))]
     trials: u32,
+    /// How many times to move a chunk
+    #[arg(long, value_name = "N", default_value_t = 200)]
+    moves: u32,
     /// How long to ingest into three nodes
     #[arg(long, value_name = "N", default_value_t = 10.0)]
     minutes: f64,
@@ -78,6 +87,7 @@ fn main() -> Result<()> {
     if !arguments.bench {
         // Run as a test, it only shows that it works.
         (arguments.trials, arguments.minutes, arguments.idle_seconds) = (1, 0.01, 1.0);
+        arguments.moves = 2;
     }
     let Arguments { parts, trials, minutes, shards, memory, .. } = &arguments;
     let start = |nodes: usize| {
@@ -100,6 +110,13 @@ fn main() -> Result<()> {
                 report.add("ingest, three replicas", figures);
                 let figures = ingest::run(start(1), 1, seconds(baseline * 60.0)?)?;
                 report.add("ingest, one replica", figures);
+            }
+            Part::Moves => {
+                let rounds = if arguments.bench { 20_000 } else { 10 };
+                report.add("moving a chunk", chunks::moves(start(NODES), arguments.moves, rounds)?);
+            }
+            Part::Keys => {
+                report.add("% of writes", chunks::keys(if arguments.bench { 60 } else { 1 })?)
             }
             Part::Idle => {
                 report

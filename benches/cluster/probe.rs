@@ -14,7 +14,7 @@ use tokio::runtime::Runtime;
 use crate::COLLECTION;
 use crate::process::Sonde;
 
-const DEVICES: u32 = 256;
+pub const DEVICES: u32 = 256;
 const PACE: Duration = Duration::from_millis(5);
 
 /// Counts across probes, so that every write is of new readings.

@@ -49,7 +49,8 @@ impl Run {
         let (nodes, journal) = ((0..=router).map(connect).collect(), Arc::new(Journal::new()));
         let (clients, rng) = (Clients { nodes, journal }, StdRng::seed_from_u64(seed));
         let tasks = JoinSet::new();
-        let mut run = Self { cluster, rng, fail_points, clients, tasks, feed: None, mover: None, runtime };
+        let mut run =
+            Self { cluster, rng, fail_points, clients, tasks, feed: None, mover: None, runtime };
         run.cut_collection();
         if !fail_points.is_empty() {
             (0..DATA_NODES).for_each(|node| run.restart(node));
@@ -85,7 +86,8 @@ impl Run {
     }
 
     pub fn start_moving_chunks(&mut self) {
-        let (router, journal) = (self.cluster[DATA_NODES].address.clone(), self.clients.journal.clone());
+        let (router, journal) =
+            (self.cluster[DATA_NODES].address.clone(), self.clients.journal.clone());
         let rng = StdRng::seed_from_u64(self.rng.random());
         self.mover = Some(thread::spawn(move || mover::keep_moving(&router, &journal, rng)));
     }

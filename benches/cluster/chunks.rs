@@ -1,0 +1,87 @@
+//! What moving a chunk costs its writers, and how each shard key spreads writes.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use hdrhistogram::Histogram;
+use serde_json::{Map, Value, json};
+use sonde::fleet::{Fleet, device_id};
+
+use crate::COLLECTION;
+use crate::cluster::Cluster;
+use crate::probe::{DEVICES, Probe, Sample};
+use crate::process::{Sonde, success};
+use crate::report::rounded;
+
+const KEYS: [&str; 4] = [
+    r#"{"timestamp": 1}"#,
+    r#"{"timestamp": "hashed"}"#,
+    r#"{"deviceId": "hashed"}"#,
+    r#"{"deviceId": 1, "timestamp": 1}"#,
+];
+
+fn import(sonde: &Sonde, fleet: Fleet) {
+    let text: String = fleet.readings().map(|reading| format!("{reading}\n")).collect();
+    success(sonde.import(COLLECTION, &text, &[]));
+}
+
+/// Moves one chunk to and fro while every write touches it. A move holds just one of a lone
+/// writer's requests, so the slowest of each move is what counts, and not the many before it.
+pub fn moves(mut cluster: Cluster, moves: u32, rounds: u32) -> Result<Value> {
+    let router = cluster.add_router();
+    let (sonde, chunk) = (&cluster[router], json!({"deviceId": device_id(0)}).to_string());
+    sonde.ok(&["balancer", "off"]);
+    let probe = Probe::connect(sonde)?;
+    import(sonde, Fleet { devices: DEVICES, rounds, ..Fleet::default() });
+    let first = sonde.json(&["chunk", "list", COLLECTION]).remove(0);
+    let from = first["shard"].as_u64().context("no shard")?;
+    let shift = |nth: u32| {
+        let (to, began) = ((from ^ u64::from(!nth & 1)).to_string(), Instant::now());
+        sonde.ok(&["chunk", "move", COLLECTION, "--containing", &chunk, "--to", &to]);
+        (began, Instant::now())
+    };
+    let (writes, spans) = probe.during(Probe::write, || Vec::from_iter((0..moves).map(shift)));
+    let micros = |write: &Sample| (write.ended - write.began).as_micros() as u64;
+    let slowest = spans.iter().filter_map(|&(began, ended)| {
+        writes.iter().filter(|it| it.began < ended && it.ended > began).map(micros).max()
+    });
+    let lengths = spans.iter().map(|(began, ended)| (*ended - *began).as_micros() as u64);
+    Ok(json!({
+        "moves": moves,
+        "readings in the chunk": first["readings"],
+        "failed writes": writes.iter().filter(|write| write.failure.is_some()).count(),
+        "slowest write of each move, ms": percentiles(slowest)?,
+        "all writes, ms": percentiles(writes.iter().map(micros))?,
+        "a move, ms": percentiles(lengths)?,
+    }))
+}
+
+fn percentiles(micros: impl Iterator<Item = u64>) -> Result<Value> {
+    let mut histogram = Histogram::<u64>::new(3)?;
+    for value in micros {
+        histogram.record(value)?;
+    }
+    let at = |quantile| rounded(histogram.value_at_quantile(quantile) as f64 / 1000.0);
+    Ok(json!({"p50": at(0.5), "p99": at(0.99), "max": at(1.0)}))
+}
+
+/// Each of four shards' percentage of an hour's first readings, with the balancer off.
+pub fn keys(rounds: u32) -> Result<Value> {
+    let (sonde, mut shares) = (Sonde::start(&["--shards", "4"]), Map::new());
+    sonde.ok(&["balancer", "off"]);
+    for key in KEYS {
+        let fleet = Fleet { rounds, ..Fleet::default() };
+        sonde.ok(&["collection", "create", COLLECTION, "--shard-key", key]);
+        import(&sonde, fleet);
+        let share = |shard: &Value| {
+            rounded(100.0 * shard["readings"].as_f64().unwrap_or(0.0) / fleet.total() as f64)
+        };
+        let status = sonde.status();
+        shares.insert(
+            key.into(),
+            status["shards"].as_array().context("no shards")?.iter().map(share).collect(),
+        );
+        sonde.ok(&["collection", "drop", COLLECTION, "--yes"]);
+    }
+    Ok(shares.into())
+}
