@@ -76,10 +76,12 @@ impl Server {
     pub async fn run(mut self, until: impl Future<Output = Result<()>>) -> Result<()> {
         let outcome = tokio::select! {
             outcome = until => outcome,
-            fault = self.node.failure() => {
-                // Nothing more can be made durable, so a flush would only hang or fail. The logs
-                // hold every acknowledged write.
-                return Err(fault.into());
+            end = self.node.end() => {
+                // After a fault nothing more can be made durable, so a flush would only hang or
+                // fail. The logs hold every acknowledged write.
+                end?;
+                tracing::info!("this node has been removed, and the others have its replicas");
+                Ok(())
             }
             ended = &mut self.grpc => ended?.and(Err(anyhow!("the listener has closed"))),
         };

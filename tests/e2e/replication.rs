@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -97,6 +98,7 @@ fn nodes_move_and_are_replaced_and_the_replica_count_changes() {
             (folders().iter().filter(|it| it.exists()).count() == 1).then_some(())
         });
         cluster[1].ok(&["node", "remove", &cluster.address(2)]);
+        assert!(until("the retired node to exit", || cluster[2].ended()).success());
         cluster[1].ok(&["replicas", "2"]);
         cluster.settle();
     });
@@ -111,6 +113,9 @@ fn a_first_node_on_an_empty_disk_takes_no_writes_until_it_joins() {
     cluster.restart(0);
     await_warning(&cluster[0], &["another", "--join"]);
     assert_refused(&cluster[0].import(READINGS, &rounds(10..11), &[]), &["--join"]);
+    assert_refused(&cluster[0].run(&["query", READINGS, "[]"]), &["--join"]);
+    let router = cluster.add_router();
+    assert_has(&cluster[router], "primary", 10);
 
     let join = ["--join".into(), cluster.address(1)];
     cluster[0].flags.extend(join.clone());
@@ -125,6 +130,32 @@ fn a_first_node_on_an_empty_disk_takes_no_writes_until_it_joins() {
     stranger.flags.extend(join);
     stranger.launch("");
     assert!(!stranger.comes_up() && stranger.log().contains("belongs to another cluster"));
+}
+
+#[test]
+fn an_older_copy_of_a_folder_and_a_borrowed_address_are_refused() {
+    let mut cluster = Cluster::start(1, &[]);
+    store(&cluster[0], 0..10, "majority");
+    cluster.stop(0);
+    let (data, copy) = (cluster[0].data(), cluster[0].path("copy"));
+    success(Command::new("cp").arg("-R").args([&data, &copy]).output().unwrap());
+    cluster.restart(0);
+    let others = [(); 2].map(|()| cluster.add_node(&[]));
+    cluster.settle();
+    store(&cluster[0], 10..20, "all");
+
+    cluster.wipe(0);
+    fs::rename(copy, data).unwrap();
+    for _ in ["when it is called", "from then on"] {
+        cluster.launch(0, "");
+        assert!(!until("the node to exit", || cluster[0].ended()).success());
+        assert!(cluster[0].log().contains("older copy"));
+    }
+    let (taken, seed) = (cluster.address(others[0]), cluster.address(others[1]));
+    let mut borrower = Sonde::new("127.0.0.1:0", &["--advertise", &taken, "--join", &seed]);
+    borrower.launch("");
+    until("the refusal", || borrower.log().contains("own --advertise").then_some(()));
+    assert_has(&cluster[others[1]], "primary", 20);
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
 use sonde_model::ShardId;
 
@@ -15,6 +16,8 @@ use crate::record;
 const FORMAT: u64 = 1;
 const IDENTITY: &str = "node.json";
 const CATALOG_COPY: &str = "catalog.copy";
+const RUNS: &str = "runs";
+const OUTDATED: &str = "outdated";
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -96,6 +99,29 @@ impl Folder {
         let deleted = self.databases().iter().try_for_each(fs::remove_dir_all);
         let deleted = deleted.and_then(|()| fs::remove_file(self.path.join(IDENTITY)));
         deleted.map_err(|error| unusable(&self.path, error))
+    }
+
+    /// Durably adds this start to the folder's list of them, and returns the list.
+    pub async fn begin_run(&self) -> Result<Vec<ObjectId>> {
+        if self.path.join(OUTDATED).exists() {
+            return Err(self.outdated());
+        }
+        let mut runs = fs::read(self.path.join(RUNS)).unwrap_or_default();
+        runs.extend(ObjectId::new().bytes());
+        self.replace(RUNS, runs.clone()).await?;
+        Ok(runs.as_chunks().0.iter().copied().map(ObjectId::from_bytes).collect())
+    }
+
+    /// Keeps it from being used again, and says why.
+    pub async fn mark_outdated(&self) -> Error {
+        self.replace(OUTDATED, Vec::new()).await.err().unwrap_or_else(|| self.outdated())
+    }
+
+    fn outdated(&self) -> Error {
+        self.problem(
+            "is an older copy of this node's, and lacks what the node has since acknowledged; put \
+             the current one back, or start with an empty --data and --join",
+        )
     }
 
     pub async fn save_catalog(&self, catalog: &Catalog) -> Result<()> {

@@ -80,7 +80,7 @@ pub(crate) async fn join(
     }
     Err(Error::Unavailable(format!(
         "cannot join a cluster ({}); give --join the --listen address of another node that runs, \
-         or leave it out to found a new cluster",
+         with a majority of the catalog's members up",
         cause.as_deref().unwrap_or("--join names no other node")
     )))
 }

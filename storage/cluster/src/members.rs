@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use bson::oid::ObjectId;
 use futures::future::join_all;
 use parking_lot::{Mutex, RwLock};
 use sonde_engine::Resources;
@@ -19,6 +20,8 @@ use crate::shard::Shard;
 /// What a node has unless it is only a router.
 pub(crate) struct Disk {
     pub node: NodeId,
+    /// Each start of the node, this one last.
+    pub runs: Vec<ObjectId>,
     pub resources: Resources,
     pub log: Log,
     /// Last, so that the lock outlives the databases.
@@ -115,14 +118,17 @@ impl Members {
     fn note_stop(&self, mut stopped: Stopped) {
         let Stopped { group, why, is_lost, .. } = &stopped;
         let folder = self.disk.as_ref().map(|disk| disk.folder.group(*group)).unwrap_or_default();
-        let is_only = self.cache.get().placement(*group).is_none_or(|at| at.all().count() == 1);
-        let remedy = match (is_only, is_lost) {
-            (true, true) => "it has no other replica, so restore the whole data folder".into(),
-            (true, false) => {
-                "mend the cause and restart the node, or restore the whole data folder".into()
+        let members = self.cache.get().placement(*group).map_or(1, |at| at.all().count());
+        let remedy = match (members > 2, is_lost) {
+            (false, true) => {
+                "no majority can replace it, so put its files back, or restore the whole cluster"
+                    .into()
             }
-            (false, true) => "it will be copied from the other replicas".into(),
-            (false, false) => format!(
+            (false, false) => "no majority can replace it, so keep its files; mend the cause and \
+                               restart the node, or restore the whole cluster"
+                .into(),
+            (true, true) => "it will be copied from the other replicas".into(),
+            (true, false) => format!(
                 "mend the cause and restart the node; if its files are damaged, first delete {} \
                  and it will be copied from the other replicas",
                 folder.display()

@@ -70,7 +70,7 @@ pub struct Node {
     router: Router,
     upkeep: JoinHandle<()>,
     steward: AbortHandle,
-    failure: Shared<BoxFuture<'static, Error>>,
+    end: Shared<BoxFuture<'static, Result<()>>>,
 }
 
 impl Node {
@@ -87,7 +87,8 @@ impl Node {
             let resources = Resources::new(options.share(CACHE_SHARE));
             let buffer_bytes = options.share(LOG_BUFFER_SHARE).min(64 << 20);
             let log = Log::open(&folder.log(), &resources, buffer_bytes)?;
-            (Some(Disk { node, resources, log, folder }), catalog)
+            let runs = folder.begin_run().await?;
+            (Some(Disk { node, runs, resources, log, folder }), catalog)
         };
         if options.join.is_empty() && catalog.shards.len() != options.shards as usize {
             let shards = catalog.shards.len();
@@ -120,9 +121,9 @@ impl Node {
         let steward = Steward { router: router.clone(), zone, chunk_size };
         steward.open().await.inspect_err(|_| router.node.upkeep.stop())?;
         let steward = tokio::spawn(steward.run(seeds));
-        let (steward, failure) = (steward.abort_handle(), steward);
-        let failure = failure.map(|ended| ended.unwrap_or_else(Error::storage)).boxed().shared();
-        Ok(Self { router, upkeep, steward, failure })
+        let (steward, end) = (steward.abort_handle(), steward);
+        let end = end.map(|ended| ended.map_err(Error::storage)?).boxed().shared();
+        Ok(Self { router, upkeep, steward, end })
     }
 
     pub fn router(&self) -> Router {
@@ -134,10 +135,10 @@ impl Node {
         PeerService::server(self.router(), services)
     }
 
-    /// Resolves only if the node should exit: its log has failed, or it has been removed. A fault
-    /// in one replica stops only that replica.
-    pub async fn failure(&self) -> Error {
-        self.failure.clone().await
+    /// Resolves only if the node should exit: it has been retired, or cannot go on. A fault in one
+    /// replica stops only that replica.
+    pub async fn end(&self) -> Result<()> {
+        self.end.clone().await
     }
 
     /// The first step of a clean stop, while the peer service still runs: other nodes take over
@@ -150,7 +151,7 @@ impl Node {
     pub async fn shutdown(self) -> Result<()> {
         let node = self.router.node;
         self.steward.abort();
-        self.failure.await;
+        self.end.await.ok();
         node.upkeep.stop();
         self.upkeep.await.map_err(Error::storage)?;
         let flushed = node.upkeep.flush_all(false).await;

@@ -1,6 +1,7 @@
 //! Answers the other nodes.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use futures::stream::{self, BoxStream, StreamExt};
@@ -47,6 +48,11 @@ impl PeerService {
             refuse("a node of another cluster")
         } else if question.to != 0 && node.peers.own.is_none_or(|own| own.0 != question.to) {
             refuse("another node's address now")
+        } else if let (Some(disk), false) = (&node.members.disk, question.run.is_empty())
+            && disk.runs.iter().rev().all(|run| run.bytes() != question.run[..])
+        {
+            node.standing.is_outdated.store(true, Ordering::Relaxed);
+            refuse("running on an older copy of its folder")
         } else {
             Ok(())
         }

@@ -1,6 +1,7 @@
 //! What a node knows of its own place among the others.
 
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -19,6 +20,8 @@ pub(crate) struct Standing {
     touch: Mutex<Option<(bool, Instant)>>,
     /// When another cluster last took this one-node cluster for a node of its own.
     claimed: Mutex<Option<Instant>>,
+    /// Whether another node knows of a later run than this one's folder does.
+    pub is_outdated: AtomicBool,
 }
 
 impl Standing {
@@ -64,7 +67,7 @@ impl Standing {
             false => Ok(()),
             true => Err(Error::Conflict(
                 "this node has founded a cluster of its own, but nodes of another expect one of \
-                 theirs at its address, so it takes no writes. If its disk was replaced, restart \
+                 theirs at its address, so it serves nothing. If its disk was replaced, restart \
                  it with --join and the address of one of them; if not, give it another --listen"
                     .into(),
             )),

@@ -24,6 +24,7 @@ pub(crate) enum Change {
     },
     UpdateNode {
         node: NodeId,
+        run: ObjectId,
         address: String,
         zone: Option<String>,
     },
@@ -148,9 +149,9 @@ impl Catalog {
             Change::Found { catalog } if self.cluster_id.is_empty() => *self = *catalog,
             Change::Found { .. } => {}
             Change::Join { token, address, zone } => self.join(token, address, zone),
-            Change::UpdateNode { node, address, zone } => {
+            Change::UpdateNode { node, run, address, zone } => {
                 let record = self.node_mut(node)?;
-                (record.address, record.zone) = (address, zone);
+                (record.run, record.address, record.zone) = (Some(run), address, zone);
             }
             Change::RemoveNode { node } => self.remove_node(node)?,
             Change::SetReplicas { replicas } => self.set_replicas(replicas)?,

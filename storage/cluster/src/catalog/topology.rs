@@ -26,6 +26,8 @@ pub struct NodeRecord {
     pub is_leaving: bool,
     /// What it chose when it asked to join, so that asking again makes no second node.
     pub(crate) token: ObjectId,
+    /// Its latest start. A folder that does not remember it is an older copy.
+    pub(crate) run: Option<ObjectId>,
 }
 
 /// Where a group should be. The group's primary changes its Raft membership to match.
@@ -104,7 +106,7 @@ impl Catalog {
         self.nodes.iter_mut().for_each(|node| node.is_leaving |= node.address == address);
         self.nodes_joined += 1;
         let id = NodeId(self.nodes_joined);
-        self.nodes.push(NodeRecord { id, address, zone, is_leaving: false, token });
+        self.nodes.push(NodeRecord { id, address, zone, is_leaving: false, token, run: None });
         self.forget_departed();
     }
 

@@ -13,6 +13,7 @@ pub(crate) mod wire {
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use bson::oid::ObjectId;
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use parking_lot::RwLock;
@@ -55,6 +56,7 @@ struct Peer {
     link: Link,
     /// The catalog's address for it, which its own word overrides until the catalog changes.
     recorded: String,
+    run: Option<ObjectId>,
     answered: Option<Instant>,
     /// Why the last ping failed.
     trouble: Option<String>,
@@ -94,18 +96,19 @@ impl Peers {
     }
 
     /// Follows the catalog's list of nodes.
-    pub fn record(&self, nodes: &[(NodeId, &str)]) {
+    pub fn record(&self, nodes: &[(NodeId, &str, Option<ObjectId>)]) {
         let mut known = self.known.write();
         known.retain(|id, _| nodes.iter().any(|node| node.0 == *id));
-        for &(id, address) in nodes.iter().filter(|node| Some(node.0) != self.own) {
+        for &(id, address, run) in nodes.iter().filter(|node| Some(node.0) != self.own) {
             let recorded = address.to_owned();
             if let Some(peer) = known.get_mut(&id) {
+                peer.run = run;
                 if std::mem::replace(&mut peer.recorded, recorded) != address {
                     peer.move_to(address);
                 }
             } else if let Ok(link) = Link::new(address) {
                 let (answered, trouble, report, called) = Default::default();
-                known.insert(id, Peer { link, recorded, answered, trouble, report, called });
+                known.insert(id, Peer { link, recorded, run, answered, trouble, report, called });
             }
         }
     }
@@ -164,8 +167,17 @@ impl Peers {
         header: &impl Serialize,
         payloads: Vec<Bytes>,
     ) -> Result<Question> {
+        let run = to.and_then(|node| self.known.read().get(&node)?.run);
+        let run = run.map(|run| Bytes::from_owner(run.bytes())).unwrap_or_default();
         let (cluster, to) = (self.cluster.clone(), to.map_or(0, |node| node.0));
-        Ok(Question { cluster, to, topic: topic.into(), header: record::wrap(header)?, payloads })
+        Ok(Question {
+            cluster,
+            to,
+            topic: topic.into(),
+            header: record::wrap(header)?,
+            payloads,
+            run,
+        })
     }
 
     fn link(&self, node: NodeId, lane: Lane) -> Result<Link> {

@@ -43,6 +43,8 @@ openraft::declare_raft_types!(pub(crate) Types: D = Command, R = Reply, Node = E
 
 /// A primary that no majority has answered for this long gives up on what it was asked.
 const CUT_OFF: Duration = Duration::from_secs(2);
+/// So does one whose members answer heartbeats, but have taken no entry for this long.
+const STALLED: Duration = Duration::from_secs(15);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// How much flushed log is kept for a member that is away, and for one that is catching up.
 const KEEP_FOR_ABSENT: u64 = 128 << 20;
@@ -226,9 +228,13 @@ impl Group {
     /// Runs `work` until this member stops being the primary, which Raft alone might never say.
     async fn while_primary<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         let deposed = async {
+            let mut moved = (self.applied(), std::time::Instant::now());
             tokio::time::sleep(LOOK_EVERY).await;
-            while self.leads().is_some() {
+            while self.leads().is_some() && moved.1.elapsed() < STALLED {
                 tokio::time::sleep(LOOK_EVERY).await;
+                if self.applied() != moved.0 {
+                    moved = (self.applied(), std::time::Instant::now());
+                }
             }
         };
         tokio::select! {

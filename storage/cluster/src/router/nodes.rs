@@ -43,7 +43,22 @@ impl Call for Join {
                 router.node.address
             )));
         }
+        // Being unavailable, it sends the caller on to its next seed.
+        router
+            .node
+            .standing
+            .check_unclaimed()
+            .map_err(|why| Error::Unavailable(why.to_string()))?;
         if let Some(token) = token {
+            let catalog = router.catalog();
+            let mut there =
+                catalog.nodes.iter().filter(|it| it.address == address && it.token != token);
+            if let Some(node) = there.find(|node| router.is_up(node.id)) {
+                return Err(Error::Unavailable(format!(
+                    "node {} is running at {address}; give each node its own --advertise",
+                    node.id
+                )));
+            }
             router.change(Change::Join { token, address, zone }).await?;
         }
         Ok(router.catalog())
@@ -61,10 +76,11 @@ impl Router {
         let catalog = self.sync().await?;
         let named =
             catalog.nodes.iter().filter(|it| it.address == name || it.id.to_string() == name);
-        // After an empty disk two nodes share an address for a while, and the older is meant.
-        let node = named.map(|node| node.id).min().ok_or_else(|| {
-            Error::NotFound(format!("there is no node {name:?}; see `sonde node list`"))
-        })?;
+        // Of two that have had one address, the one that is gone is meant.
+        let node =
+            named.map(|node| node.id).min_by_key(|&id| (self.is_up(id), id)).ok_or_else(|| {
+                Error::NotFound(format!("there is no node {name:?}; see `sonde node list`"))
+            })?;
         self.await_primaries(node, "the node stays").await?;
         self.change(Change::RemoveNode { node }).await?;
         while self.catalog().node(node).is_some() {

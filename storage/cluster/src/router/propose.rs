@@ -47,6 +47,7 @@ impl Call for Propose {
     type Answer = Proposed;
 
     async fn answer(self, router: &Router, bytes: Bytes) -> Result<Proposed> {
+        router.node.standing.check_unclaimed()?;
         let group = router.node.members.group(self.group)?;
         if self.group != GroupId::Catalog {
             router.node.upkeep.admit().await?;
@@ -97,6 +98,7 @@ impl Call for FetchCatalog {
     type Answer = Option<News>;
 
     async fn answer(self, router: &Router, _: Bytes) -> Result<Self::Answer> {
+        router.node.standing.check_unclaimed()?;
         router.node.members.group(GroupId::Catalog)?.catch_up().await?;
         let catalog = router.catalog();
         Ok((catalog.version > self.version).then(|| catalog.news_since(self.layout)))
@@ -106,7 +108,6 @@ impl Call for FetchCatalog {
 impl Router {
     /// Applies a command exactly once, however many attempts that takes.
     async fn propose(&self, group: GroupId, bytes: Bytes, known: Option<u32>) -> Result<Proposed> {
-        self.node.standing.check_unclaimed()?;
         let mut issued = self.node.tickets.issue(group);
         let call = Propose { group, ticket: issued.ticket.clone(), known };
         self.ask_primary(group, call, bytes).await.inspect(|_| issued.is_answered = true)

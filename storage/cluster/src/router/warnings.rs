@@ -12,6 +12,13 @@ pub(super) fn of(status: &ClusterStatus) -> Vec<String> {
     let join = format!("`sonde serve --data DIR --listen ADDR --join {seed}`");
     let is_any_down = staying().any(|node| !node.is_up);
 
+    for node in status.nodes.iter().filter(|node| node.record.is_leaving) {
+        warnings.push(format!(
+            "node {} at {} is being removed. That waits until its shards have primaries, and \
+             their new members have caught up",
+            node.record.id, node.record.address
+        ));
+    }
     for node in staying() {
         let address = &node.record.address;
         if !node.is_up {

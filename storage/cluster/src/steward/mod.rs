@@ -15,6 +15,7 @@ mod primary;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use tokio::sync::Mutex;
@@ -74,40 +75,47 @@ impl Steward {
         Ok(())
     }
 
-    /// Runs until the node can no longer be part of the cluster, and says why.
-    pub async fn run(self, seeds: Vec<Link>) -> Error {
+    /// Runs until the node has been retired, or can no longer be part of the cluster.
+    pub async fn run(self, seeds: Vec<Link>) -> Result<()> {
         tokio::select! {
-            error = self.host() => error,
-            never = pings::run(self.router.clone(), seeds) => never,
-            never = self.lead() => never,
-            never = self.donate() => never,
-            never = self.administer() => never,
-            never = balancing::run(&self.router) => never,
+            end = self.host() => end,
+            never = pings::run(self.router.clone(), seeds) => Err(never),
+            never = self.lead() => Err(never),
+            never = self.donate() => Err(never),
+            never = self.administer() => Err(never),
+            never = balancing::run(&self.router) => Err(never),
         }
     }
 
-    async fn host(&self) -> Error {
-        let (members, mut catalog) = (&self.router.node.members, self.router.watch_catalog());
-        let mut followed = None;
+    async fn host(&self) -> Result<()> {
+        let (node, mut catalog) = (&self.router.node, self.router.watch_catalog());
+        let Some(disk) = &node.members.disk else { return std::future::pending().await };
+        let (mut followed, mut was_leaving) = (None, false);
         loop {
             let current = catalog.borrow_and_update().clone();
-            if let Some(why) = members.disk.as_ref().and_then(|disk| disk.log.fault()) {
-                return Error::Storage(format!(
+            let own = current.node(disk.node);
+            if let Some(why) = disk.log.fault() {
+                return Err(Error::Storage(format!(
                     "the log has failed ({why}), so nothing more can be made durable; mend the \
                      disk and start again"
-                ));
-            } else if followed.replace(current.layout) != Some(current.layout)
-                && let Err(error) = members.follow(&current).await
-            {
-                return error;
-            } else if self.router.node_id().is_some_and(|own| current.node(own).is_none()) {
-                return Error::Conflict(
-                    "this node has been removed from its cluster; to add it again, start it with \
-                     --join and an empty --data"
-                        .into(),
-                );
+                )));
+            } else if node.standing.is_outdated.load(Ordering::Relaxed) {
+                return Err(disk.folder.mark_outdated().await);
+            } else if followed.replace(current.layout) != Some(current.layout) {
+                node.members.follow(&current).await?;
             }
-            members.stop_faulty().await;
+            match own {
+                Some(own) => was_leaving = own.is_leaving,
+                None if was_leaving => return Ok(()),
+                None => {
+                    return Err(Error::Conflict(
+                        "this node has been removed from its cluster; to add it again, start it \
+                         with --join and an empty --data"
+                            .into(),
+                    ));
+                }
+            }
+            node.members.stop_faulty().await;
             tokio::time::timeout(TICK, catalog.changed()).await.ok();
         }
     }
@@ -174,16 +182,17 @@ impl Steward {
         }
     }
 
-    /// Has the catalog record a new cluster, or this node's new address or zone.
+    /// Has the catalog record a new cluster, and this run of the node, with its address and zone.
     async fn introduce(&self) -> Result<()> {
         let (catalog, address) = (self.router.catalog(), &self.router.node.address);
         if catalog.version == 0 {
             self.router.change(Change::Found { catalog: Box::new((*catalog).clone()) }).await?;
         }
-        match self.router.node_id().and_then(|own| catalog.node(own)) {
-            Some(own) if (&own.address, &own.zone) != (address, &self.zone) => {
+        let disk = self.router.node.members.disk.as_ref();
+        match disk.and_then(|disk| catalog.node(disk.node).zip(disk.runs.last())) {
+            Some((own, &run)) if own.run != Some(run) => {
                 let (node, address, zone) = (own.id, address.clone(), self.zone.clone());
-                self.router.change(Change::UpdateNode { node, address, zone }).await
+                self.router.change(Change::UpdateNode { node, run, address, zone }).await
             }
             _ => Ok(()),
         }

@@ -105,7 +105,8 @@ pub(super) async fn run(router: Router, seeds: Vec<Link>) -> Error {
 
 fn others(router: &Router) -> Vec<NodeId> {
     let catalog = router.catalog();
-    let nodes: Vec<_> = catalog.nodes.iter().map(|node| (node.id, node.address.as_str())).collect();
+    let nodes: Vec<_> =
+        catalog.nodes.iter().map(|node| (node.id, node.address.as_str(), node.run)).collect();
     router.node.peers.record(&nodes);
     nodes.iter().map(|node| node.0).filter(|&node| Some(node) != router.node_id()).collect()
 }

@@ -83,6 +83,13 @@ impl Plan<'_> {
             !self.suits(at, member.node()) || self.survey.lost.contains(&(group, *member))
         };
         let going: Vec<_> = self.groups[at].members.iter().copied().filter(must_go).collect();
+        // One that was on its way out may be needed after all, and has the data still.
+        let is_fit = |it: &&MemberId| !must_go(it) && self.survey.up.contains(&it.node());
+        let wanted = replicas.saturating_sub(self.groups[at].members.len() - going.len());
+        let back: Vec<_> =
+            self.groups[at].retiring.iter().filter(is_fit).take(wanted).copied().collect();
+        self.groups[at].retiring.retain(|member| !back.contains(member));
+        self.groups[at].members.extend(back);
         while self.groups[at].members.len() - going.len() < replicas
             && let Some(node) = self.vacancy(at)
         {
@@ -186,6 +193,19 @@ mod tests {
         catalog.apply(Change::RemoveNode { node: NodeId(2) }).unwrap();
         assert_eq!(settle(&mut catalog, &[2]), 6 + 1, "six shards and the catalog");
         assert!(shares(&catalog).iter().all(|share| share.0 == 8) && catalog.nodes.len() == 3);
+    }
+
+    #[test]
+    fn a_replica_stays_where_it_is_if_the_node_that_it_was_moving_to_is_removed() {
+        let mut catalog = cluster(2, 1, 1);
+        catalog
+            .apply(Change::Join { token: ObjectId::new(), address: "2".into(), zone: None })
+            .unwrap();
+        catalog.placements =
+            plan(&catalog, &Survey { up: [1, 2].map(NodeId).into(), lost: vec![] });
+        assert_eq!(shares(&catalog), [(1, 1), (1, 1)]);
+        catalog.apply(Change::RemoveNode { node: NodeId(2) }).unwrap();
+        assert_eq!((settle(&mut catalog, &[2]), shares(&catalog)), (0, vec![(2, 2)]));
     }
 
     #[test]
