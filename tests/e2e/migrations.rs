@@ -35,7 +35,10 @@ struct Scene {
 impl Scene {
     fn start() -> Self {
         let mut cluster = Cluster::start(3, &["--shards", "3", "--replicas", "1"]);
-        cluster.spread();
+        cluster.until("a shard on each node", |status| {
+            status["nodes"].as_array()?.iter().all(|node| node["replicas"] == 1).then_some(())
+        });
+        cluster.settle();
         let (router, catalog) = (cluster.add_router(), cluster.catalog_primary());
         let shards = (0..3).map(|shard| (shard, cluster.primary(shard)));
         let sides: Vec<_> = shards.filter(|side| side.1 != catalog).collect();
@@ -76,7 +79,7 @@ impl Scene {
     fn assert_only_on(&self, side: usize) {
         let sonde = &self.cluster[self.router];
         until("the move to end", || {
-            (sonde.json(&["balancer", "status"])[0]["migrations"] == json!([])).then_some(())
+            (sonde.json(&["balancer", "status"])[0]["underWay"] == json!([])).then_some(())
         });
         assert_eq!(sonde.json(&["chunk", "list", READINGS])[0]["shard"], self.sides[side].0);
         let stored = |(shard, node): (usize, usize)| {
