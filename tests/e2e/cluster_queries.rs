@@ -1,10 +1,12 @@
 //! Queries and jobs whose shards are on several nodes.
 
+use std::process::Stdio;
+
 use serde_json::{Value, json};
 use sonde::fleet::START_MILLIS;
 
 use crate::cluster::Cluster;
-use crate::process::{Sonde, assert_refused, success, until};
+use crate::process::{Sonde, assert_refused, json_lines, success, until};
 use crate::workload::READINGS;
 
 const DEVICES: i64 = 40;
@@ -68,6 +70,38 @@ fn a_query_waits_out_an_election_and_names_a_shard_that_stays_down() {
     assert!(output.stdout.is_empty());
     let secondary = cluster[router].json(&[&count[..], &["--read", "secondary"]].concat());
     assert_eq!(secondary, [json!({"n": 240})]);
+}
+
+#[test]
+fn nodes_that_slept_through_a_move_or_a_drain_count_each_reading_once() {
+    let mut cluster = Cluster::start(3, &["--shards", "2"]);
+    let router = cluster.add_router();
+    cluster[router].ok(&["balancer", "off"]);
+    (0..2).for_each(|hour| send(&cluster[router], hour));
+    let at = r#"{"deviceId": 7, "timestamp": {"$date": "2024-06-15T13:00:00Z"}}"#;
+    cluster[router].ok(&["chunk", "split", READINGS, "--at", at]);
+    let counts = r#"[{"$group": {"_id": "$deviceId", "n": {"$sum": 1}}}, {"$sortByCount": "$n"}]"#;
+    let changes: [&[&str]; 2] =
+        [&["chunk", "move", READINGS, "--containing", at, "--to", "1"], &["shard", "drain", "1"]];
+    for change in changes {
+        cluster.converge();
+        let awake = cluster.catalog_primary();
+        let sleepers = [(awake + 1) % 3, router];
+        sleepers.iter().for_each(|&node| cluster.pause(node));
+        cluster[awake].ok(change);
+        // The questions race the news.
+        let mut queries = Vec::new();
+        for (node, from) in sleepers.iter().flat_map(|&it| [(it, "primary"), (it, "secondary")]) {
+            let mut query = cluster[node].command(&["query", READINGS, counts, "--read", from]);
+            query.args(["--format", "json"]).stdout(Stdio::piped()).stderr(Stdio::piped());
+            queries.push(query.spawn().unwrap());
+        }
+        sleepers.iter().for_each(|&node| cluster.resume(node));
+        for query in queries {
+            let rows = json_lines(&success(query.wait_with_output().unwrap()));
+            assert_eq!(rows, [json!({"_id": 12, "count": DEVICES})], "after {change:?}");
+        }
+    }
 }
 
 /// Whether a node has a query thread that is at work.

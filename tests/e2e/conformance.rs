@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use bson::{Bson, Document};
+use serde_json::{Value, json};
 
 use crate::answers::{Answer, Refusal, difference, documents, parse};
 use crate::cluster::Cluster;
@@ -34,6 +35,42 @@ fn every_case_passes_through_a_router_with_one_of_three_nodes_down() {
     trial.check(&cluster[router], "from the head");
     cluster[router].ok(&["compact"]);
     trial.check(&cluster[router], "after a flush");
+    trial.assert_passed();
+}
+
+#[test]
+fn every_case_passes_with_devices_split_across_shards() {
+    passes_when_cut(
+        &json!({"deviceId": 1, "timestamp": 1}),
+        &[("mtr-01", "27T01"), ("th-01", "26T12")],
+    );
+}
+
+#[test]
+fn every_case_passes_under_the_time_key() {
+    passes_when_cut(&json!({"timestamp": 1}), &[("mtr-01", "26T12"), ("th-01", "27T01")]);
+}
+
+#[test]
+fn every_case_passes_under_the_hashed_time_key() {
+    passes_when_cut(&json!({"timestamp": "hashed"}), &[("th-01", "26T12")]);
+}
+
+/// Each cut is at a device and an hour of October 2024, and what follows it moves to the next shard.
+fn passes_when_cut(key: &Value, cuts: &[(&str, &str)]) {
+    let sonde = Sonde::start(&["--shards", "1"]);
+    sonde.ok(&["balancer", "off"]);
+    sonde.ok(&["collection", "create", READINGS, "--shard-key", &key.to_string()]);
+    let mut trial = Trial::load(&sonde, 1);
+    for (shard, (device, hour)) in (1..).zip(cuts) {
+        let time = json!({"$date": format!("2024-10-{hour}:00:00Z")});
+        let at = json!({"deviceId": device, "timestamp": time}).to_string();
+        sonde.ok(&["shard", "add"]);
+        sonde.ok(&["chunk", "split", READINGS, "--at", &at]);
+        sonde.ok(&["chunk", "move", READINGS, "--containing", &at, "--to", &format!("{shard}")]);
+    }
+    assert_eq!(shard_readings(&sonde).iter().filter(|&&held| held > 0).count(), cuts.len() + 1);
+    trial.check(&sonde, "after moves");
     trial.assert_passed();
 }
 
