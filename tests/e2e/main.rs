@@ -13,6 +13,7 @@ mod session;
 mod traffic;
 mod workload;
 
+mod balancing;
 mod cluster_queries;
 mod cluster_sources;
 mod collections;

@@ -22,11 +22,16 @@ pub(super) struct Levels {
 
 impl Levels {
     pub fn new(draft: &Draft, pool: usize) -> Self {
+        Self::above(draft, pool, |shard| least_of(draft, shard, pool))
+    }
+
+    /// As even as the pool can be if each shard keeps its `least`.
+    fn above(draft: &Draft, pool: usize, least: impl Fn(usize) -> Size) -> Self {
         let survey = draft.survey;
         let shards = survey.pools[pool].shards.iter().copied();
         let shards: Vec<_> = shards.filter(|&shard| survey.shards[shard].is_available).collect();
         let total = shards.iter().fold(draft.awaited[pool], |sum, &it| sum + draft.shards[it].size);
-        let least: Vec<_> = shards.iter().map(|&shard| least_of(draft, shard, pool)).collect();
+        let least: Vec<_> = shards.iter().copied().map(least).collect();
         let mean = Size::from_fn(|by| water_level(total[by], least.iter().map(|it| it[by])));
         let few_bytes = (survey.chunk_size / 4).clamp(1, FEW_BYTES) as f64;
         let few = Size { bytes: few_bytes, writes: FEW_WRITES };
@@ -48,10 +53,11 @@ impl Levels {
         self.excesses(draft).any(|(_, excess)| excess[measure].abs() > BAND[measure])
     }
 
-    pub fn mark_donors(&self, draft: &mut Draft, measure: Measure) {
+    pub fn mark_donors(&self, draft: &mut Draft) {
         for &(shard, target) in &self.targets {
             let account = &mut draft.shards[shard];
-            account.is_donor |= account.size[measure] > target[measure];
+            account.is_donor |=
+                account.size.bytes > target.bytes || account.size.writes > target.writes;
         }
     }
 
@@ -96,7 +102,8 @@ impl Levels {
             };
             draft.accept(&offer, to, measure, reason(draft, from, to, measure));
             draft.shards[from].size -= offer.size;
-            has_acted = true;
+            // What takes it past the mean may be a part that is yet to be cut, and is a guess.
+            (is_spent[to], has_acted) = (true, true);
         }
     }
 }
@@ -107,7 +114,7 @@ pub(super) fn send_home(draft: &mut Draft, pool: usize) {
     if strays.is_empty() {
         return;
     }
-    let levels = Levels::new(draft, pool);
+    let levels = Levels::above(draft, pool, |shard| draft.shards[shard].size);
     for (from, chunks) in strays {
         let id = survey.shards[from].id;
         let reason = match &survey.pools[pool].zone {

@@ -101,15 +101,20 @@ impl Balancer {
     /// Writes come first, since the bytes that go with them may be bytes that had to go anyway.
     fn level(&mut self, draft: &mut Draft, pool: usize, is_load_known: bool) {
         let levels = Levels::new(draft, pool);
-        for measure in [Measure::Writes, Measure::Bytes] {
-            let task = (draft.survey.pools[pool].zone.clone(), measure);
-            if !levels.is_uneven(draft, measure) && !self.levelling.contains(&task) {
+        let zone = &draft.survey.pools[pool].zone;
+        let mut measures = vec![Measure::Writes, Measure::Bytes];
+        let is_due = |draft: &Draft, levelling: &BTreeSet<_>, measure| {
+            levels.is_uneven(draft, measure) || levelling.contains(&(zone.clone(), measure))
+        };
+        if measures.iter().any(|&measure| is_due(draft, &self.levelling, measure)) {
+            levels.mark_donors(draft);
+        }
+        measures.retain(|&measure| measure == Measure::Bytes || is_load_known);
+        for measure in measures {
+            if !is_due(draft, &self.levelling, measure) {
                 continue;
             }
-            levels.mark_donors(draft, measure);
-            if measure == Measure::Writes && !is_load_known {
-                continue;
-            }
+            let task = (zone.clone(), measure);
             let (moves, cuts) = (draft.moves.len(), draft.cuts.len());
             match levels.level(draft, measure) {
                 true => self.levelling.insert(task),

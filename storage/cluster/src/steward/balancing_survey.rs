@@ -148,8 +148,11 @@ impl Surveyor {
             Vec::from_iter(catalog.shards.iter().map(|it| weights.contains_key(&it.id)));
         if self.shards.1 != available {
             // A replica that has just started has missed writes, and counts its replay as new ones.
-            (self.shards_changed, self.owners_changed) = (Instant::now(), Instant::now());
-            self.shards.1 = available;
+            let mut shards = catalog.shards.iter().zip(&self.shards.1);
+            if shards.any(|(it, was)| !was && weights.get(&it.id).is_some_and(|it| it.len() > 0)) {
+                self.owners_changed = Instant::now();
+            }
+            (self.shards.1, self.shards_changed) = (available, Instant::now());
         }
         let shard = |(record, &is_available): (&ShardRecord, _)| ShardFacts {
             id: record.id,
