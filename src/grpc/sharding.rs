@@ -29,7 +29,7 @@ impl From<Bounds> for v1::KeyRange {
 }
 
 impl From<ChunkStatus> for v1::Chunk {
-    fn from(ChunkStatus { bounds, shard, zone, weight }: ChunkStatus) -> Self {
+    fn from(ChunkStatus { bounds, shard, zone, weight, .. }: ChunkStatus) -> Self {
         let tally = weight.census.tally;
         Self {
             range: Some(bounds.into()),

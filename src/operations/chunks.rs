@@ -22,6 +22,7 @@ impl Bounds {
 }
 
 pub struct ChunkStatus {
+    pub start: Point,
     pub bounds: Bounds,
     pub shard: ShardId,
     pub zone: Option<String>,
@@ -92,7 +93,8 @@ impl Operations {
         to: ShardId,
     ) -> Result<(Bounds, ShardId)> {
         let collection = self.collection(name).await?;
-        let chunk = self.router.move_chunk(name, &locate(&collection, containing)?, to).await?;
+        let point = locate(&collection, containing)?;
+        let chunk = self.router.move_chunk(name, &point, to).await?;
         Ok((Bounds::of(&collection, &chunk.range), chunk.shard))
     }
 }
@@ -131,6 +133,7 @@ fn describe(
     let status = |Chunk { range, shard, .. }: &Chunk| {
         Some(ChunkStatus {
             weight: *weights.get(range)?,
+            start: range.min.clone(),
             bounds: Bounds::of(collection, range),
             shard: *shard,
             zone: collection.zone_of(range).map(String::from),

@@ -1,8 +1,8 @@
 //! Pinning ranges to zones.
 
-use bson::Document;
+use bson::{Bson, Document};
 use sonde_cluster::{Catalog, Collection, ZoneRange};
-use sonde_model::{KeyRange, Namespace, Point, ShardId};
+use sonde_model::{KeyRange, Namespace, Point, ShardId, ShardKey};
 
 use super::{Bounds, Kind, Operations, Result};
 
@@ -16,7 +16,8 @@ pub struct ZoneStatus {
 }
 
 impl Operations {
-    /// A bound that is left out is that end of the collection.
+    /// A bound that is left out is that end of the collection. Chunks that are empty move before
+    /// it returns, so that a range which is pinned before its first write is never stored elsewhere.
     pub async fn assign_zone(
         &self,
         name: &Namespace,
@@ -25,6 +26,7 @@ impl Operations {
         max: Option<Document>,
     ) -> Result<ZoneStatus> {
         let collection = self.collection(name).await?;
+        let has_values = min.iter().chain(&max).any(names_a_value);
         let point = |bound: Option<Document>, end: Point| match (bound, &collection.spec) {
             (Some(bound), Some(spec)) => Ok(spec.point(&bound)?),
             (Some(bound), None) if bound != collection.bound(&end) => Err(Kind::Invalid.error(
@@ -33,9 +35,35 @@ impl Operations {
             _ => Ok(end),
         };
         let range = KeyRange { min: point(min, Point::min())?, max: point(max, Point::max())? };
+        if has_values && is_scattered(&collection, &range) {
+            return Err(Kind::Invalid.error(format!(
+                "the shard key of {name} is hashed, so the values between two bounds are not a \
+                 range of it; give bounds of {{\"hash\": N}}, or use a key that is not hashed"
+            )));
+        }
         self.router.assign_zone(name, zone.clone(), range.clone()).await?;
+        if let Err(error) = self.move_empty_chunks(name, &zone).await {
+            tracing::warn!("left the empty chunks of {name} to the balancer: {error}");
+        }
         let catalog = self.router.catalog();
         Ok(describe(&catalog, catalog.collection_with(collection.id)?, &ZoneRange { zone, range }))
+    }
+
+    async fn move_empty_chunks(&self, name: &Namespace, zone: &str) -> Result<()> {
+        let shards = self.router.catalog().shards_for(Some(zone));
+        if self.zones(Some(name)).await?.iter().all(|it| it.zone != zone || it.misplaced == 0) {
+            return Ok(());
+        }
+        let empty = self.chunks(name).await?.into_iter().filter(|chunk| {
+            let tally = chunk.weight.census.tally;
+            chunk.zone.as_deref() == Some(zone)
+                && !shards.contains(&chunk.shard)
+                && tally.readings + tally.documents == 0
+        });
+        for (chunk, &to) in empty.zip(shards.iter().cycle()) {
+            self.router.move_chunk(name, &chunk.start, to).await?;
+        }
+        Ok(())
     }
 
     /// Of one collection, or of all.
@@ -54,6 +82,22 @@ impl Operations {
     pub async fn remove_zone(&self, name: &Namespace, zone: String) -> Result<()> {
         Ok(self.router.remove_zone(name, zone).await?)
     }
+}
+
+/// Whether a bound has more than MinKey, MaxKey and hashes.
+fn names_a_value(bound: &Document) -> bool {
+    bound.values().any(|value| match value {
+        Bson::MinKey | Bson::MaxKey => false,
+        Bson::Document(inner) => !inner.contains_key("hash") && names_a_value(inner),
+        _ => true,
+    })
+}
+
+/// Whether a hash scatters the values between a range's bounds. Under one first value it does not.
+fn is_scattered(collection: &Collection, KeyRange { min, max }: &KeyRange) -> bool {
+    let key = collection.spec.as_ref().map(|spec| spec.shard_key);
+    let is_one_value = *min != Point::min() && max.as_bytes().starts_with(min.as_bytes());
+    key == Some(ShardKey::HashedTime) || key == Some(ShardKey::HashedDevice) && !is_one_value
 }
 
 fn describe(catalog: &Catalog, collection: &Collection, pinned: &ZoneRange) -> ZoneStatus {

@@ -14,6 +14,7 @@ mod traffic;
 mod workload;
 
 mod balancing;
+mod chunks;
 mod cluster_queries;
 mod cluster_sources;
 mod collections;
@@ -30,6 +31,7 @@ mod jobs;
 mod migrations;
 mod output;
 mod pipelines;
+mod recipes;
 mod replication;
 mod serving;
 mod sharding;
