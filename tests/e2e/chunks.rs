@@ -114,13 +114,13 @@ fn a_chunk_that_cannot_be_split_still_moves() {
     let sonde = Sonde::start(&["--chunk-size", "1KiB"]);
     ok(&sonde, "balancer off");
     ok(&sonde, r#"collection create C --shard-key {"deviceId":1}"#);
-    success(sonde.import(READINGS, &readings(1, 100), &[]));
+    success(sonde.import(READINGS, &readings(1, 300), &[]));
     ok(&sonde, "shard add");
     let to_1 = r#"chunk move C --containing {"deviceId":"d0"} --to 1"#;
     assert_eq!(ok(&sonde, to_1)[0]["from"], 0);
     assert!(sonde.ok(&words(to_1)).starts_with("Shard 1 already has"));
     assert!(column(&ok(&sonde, "chunk list C"), "bytes").iter().any(|&bytes| bytes > 1024));
-    assert_eq!((shards(&sonde, "readings"), sonde.count(READINGS)), (vec![0, 200], 200));
+    assert_eq!((shards(&sonde, "readings"), sonde.count(READINGS)), (vec![0, 600], 600));
 
     let balancer = ok(&sonde, "balancer status").remove(0);
     assert_eq!((&balancer["state"], &balancer["chunkSize"]), (&json!("off"), &json!(1024)));

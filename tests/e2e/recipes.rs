@@ -34,9 +34,10 @@ fn a_regions_readings_reach_only_its_own_nodes_disks() {
         cluster.add_node(&["--zone", zone]);
     }
     let sonde = &cluster[0];
+    ok(sonde, "shard add --zone eu");
+    ok(sonde, "shard add --zone us");
     ok(sonde, r#"collection create C --shard-key {"region":1,"deviceId":1,"timestamp":1}"#);
     for zone in ["eu", "us"] {
-        ok(sonde, &format!("shard add --zone {zone}"));
         let (min, max) =
             (json!({"region": zone}), json!({"region": zone, "deviceId": {"$maxKey": 1}}));
         ok(sonde, &format!("zone assign C {zone} --min {min} --max {max}"));
