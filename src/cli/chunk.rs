@@ -74,7 +74,7 @@ impl Command {
                 let (chunk, from) = (describe(name.as_str(), &reply.range), reply.from);
                 let sentence = match from == to {
                     true => format!("Shard {to} already has {chunk}"),
-                    false => format!("Shard {from} has handed shard {to} {chunk}"),
+                    false => format!("Moved {chunk}, which was on shard {from}, to shard {to}"),
                 };
                 let mut moved = bounds(session, reply.range);
                 moved.extend(doc! { "from": integer(from.into()), "to": integer(to.into()) });
