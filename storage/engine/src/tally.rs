@@ -54,6 +54,7 @@ pub enum Rigour {
 type Version = Vec<u64>;
 /// Readings and bytes.
 type Size = (u32, u32);
+type Sizes = Vec<Option<Size>>;
 
 pub(crate) type TallyCache = Mutex<BTreeMap<CollectionId, Counted>>;
 
@@ -62,7 +63,7 @@ pub(crate) struct Counted {
     documents: Option<(Option<u64>, Tally)>,
     ranges: Vec<KeyRange>,
     /// For each range, a run's readings and bytes, if they have been counted.
-    runs: HashMap<(Hour, u64), (Version, Vec<Option<Size>>)>,
+    runs: HashMap<(Hour, u64), (Version, Sizes)>,
     /// For each range, the distinct readings of an hour that needs merging; and its overwrites.
     merged: HashMap<Hour, (Version, Vec<u64>, u64)>,
 }
