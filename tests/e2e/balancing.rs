@@ -120,25 +120,22 @@ fn writes_to_one_shards_devices_are_spread_and_the_bytes_end_even_again() {
     let sonde = Sonde::start(&["--shards", "4"]);
     let mut feed = Feed::start(&sonde);
     assert!(is_within(0.1, &of_shards(&sonde, "bytes")));
-    until("even writes and bytes", || {
-        feed.send(8, DEVICES / 4);
-        let reasons = sonde.json(&["balancer", "status"])[0]["recent"].to_string();
-        // The first import's writes were even too, and stay in the window for a while.
-        let is_even = reasons.contains("readings a second")
-            && is_within(0.3, &of_shards(&sonde, "writes"))
-            && is_within(0.2, &of_shards(&sonde, "readings"));
-        is_even.then_some(())
+    let mut shares = || {
+        let before = of_shards(&sonde, "readings");
+        feed.send(5, DEVICES / 4);
+        let after = of_shards(&sonde, "readings");
+        Vec::from_iter(after.iter().zip(before).map(|(after, before)| after - before))
+    };
+    assert_eq!(shares().iter().filter(|&&share| share > 0.0).count(), 1);
+    let shares = until("even writes and bytes", || {
+        let (moves, shares) = (figure(&sonde, "moves"), shares());
+        let is_even = is_within(0.3, &shares) && is_within(0.15, &of_shards(&sonde, "readings"));
+        (is_even && figure(&sonde, "moves") == moves).then_some(shares)
     });
-    sonde.ok(&["balancer", "off"]);
-
-    let before = of_shards(&sonde, "readings");
-    feed.send(1, DEVICES / 4);
-    let after = of_shards(&sonde, "readings");
-    let shares = Vec::from_iter(after.iter().zip(before).map(|(after, before)| after - before));
-    assert!(is_within(0.4, &shares), "one round of readings went {shares:?}");
-    sonde.ok(&["compact"]);
-    let bytes = of_shards(&sonde, "bytes");
-    assert!(is_within(0.2, &bytes), "{bytes:?}");
+    let bytes = until("even bytes on disk", || {
+        sonde.ok(&["compact"]);
+        Some(of_shards(&sonde, "bytes")).filter(|bytes| is_within(0.2, bytes))
+    });
     println!(
         "{} moves left the writes {shares:?} and the bytes {bytes:?}",
         figure(&sonde, "moves")

@@ -60,7 +60,8 @@ impl Simulation {
         while cluster.points.len() < chunks {
             let shard = (random() * old as f64) as usize;
             let pool = (pools[shard] + usize::from(random() < 0.01)) % 3;
-            let heat = if shard % 21 == 0 { 2000.0 } else { 200.0 } * f64::from(random() < 0.2);
+            let heat =
+                if shard.is_multiple_of(21) { 2000.0 } else { 200.0 } * f64::from(random() < 0.2);
             for _ in 0..(1 + (random() * 8.0) as usize).min(chunks - cluster.points.len()) {
                 let bytes = CHUNK_SIZE as f64 * fullness[shard] * (0.5 + random() / 2.0);
                 cluster.add(shard, bytes, heat * random(), 1000).pool = pool;
