@@ -109,6 +109,8 @@ fn add_a_shard_and_drain_it(run: &mut Run) {
     let within = json!({"deviceId": device}).to_string();
     router.ok(&["chunk", "move", READINGS, "--containing", &within, "--to", &added]);
     run.await_writes();
+    // Moves by hand go first, and would make the drain a long one.
+    let _turn = run.movers_turn.lock();
     router.ok(&["shard", "drain", &added]);
 }
 

@@ -1,5 +1,6 @@
 //! Splits and moves chunks at random for the whole run, so that every fault meets a migration.
 
+use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use crate::workload::READINGS;
 const PACE: Duration = Duration::from_millis(400);
 
 /// A fault may make any order fail. What matters is what the readings do meanwhile.
-pub fn keep_moving(router: &str, journal: &Journal, mut rng: StdRng) {
+pub fn keep_moving(router: &str, journal: &Journal, turn: &Mutex<()>, mut rng: StdRng) {
     while journal.is_open() {
         let (device, slot) = (rng.random_range(0..DEVICES), rng.random_range(0..720));
         let point = json!({"deviceId": device, "timestamp": date(slot)}).to_string();
@@ -25,7 +26,9 @@ pub fn keep_moving(router: &str, journal: &Journal, mut rng: StdRng) {
             true => &["split", READINGS, "--at", &point],
             false => &["move", READINGS, "--containing", &point, "--to", &to],
         };
+        let turn = turn.lock();
         binary().args(["--server", router, "chunk"]).args(order).output().unwrap();
+        drop(turn);
         thread::sleep(PACE);
     }
 }

@@ -1,6 +1,6 @@
 //! One run: three nodes and a router under load, from the first write to the finished history.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
@@ -29,6 +29,8 @@ pub const SHARDS: usize = 4;
 pub struct Run {
     pub cluster: Cluster,
     pub rng: StdRng,
+    /// Holding it keeps the mover from giving orders.
+    pub movers_turn: Arc<Mutex<()>>,
     /// What a data node is restarted with.
     fail_points: &'static str,
     clients: Clients,
@@ -49,8 +51,17 @@ impl Run {
         let (nodes, journal) = ((0..=router).map(connect).collect(), Arc::new(Journal::new()));
         let (clients, rng) = (Clients { nodes, journal }, StdRng::seed_from_u64(seed));
         let tasks = JoinSet::new();
-        let mut run =
-            Self { cluster, rng, fail_points, clients, tasks, feed: None, mover: None, runtime };
+        let mut run = Self {
+            cluster,
+            rng,
+            fail_points,
+            clients,
+            tasks,
+            feed: None,
+            mover: None,
+            movers_turn: Arc::default(),
+            runtime,
+        };
         run.cut_collection();
         if !fail_points.is_empty() {
             (0..DATA_NODES).for_each(|node| run.restart(node));
@@ -88,8 +99,8 @@ impl Run {
     pub fn start_moving_chunks(&mut self) {
         let (router, journal) =
             (self.cluster[DATA_NODES].address.clone(), self.clients.journal.clone());
-        let rng = StdRng::seed_from_u64(self.rng.random());
-        self.mover = Some(thread::spawn(move || mover::keep_moving(&router, &journal, rng)));
+        let (turn, rng) = (self.movers_turn.clone(), StdRng::seed_from_u64(self.rng.random()));
+        self.mover = Some(thread::spawn(move || mover::keep_moving(&router, &journal, &turn, rng)));
     }
 
     pub fn note(&self, what: String) {
