@@ -116,6 +116,34 @@ fn one_shard_grows_to_four_under_ingest_then_rests_and_drains_back() {
 }
 
 #[test]
+fn devices_of_unlike_width_end_even_in_bytes_and_stay_put() {
+    let sonde = Sonde::start(&[]);
+    let reading = |at: u32| {
+        let (device, time) = (at % 200, 1_718_452_800 + at / 200 * 30);
+        let mut reading = json!({"deviceId": device, "timestamp": time, "t": at % 97});
+        if device < 50 {
+            reading["noise"] = json!([f64::from(at).sin(), f64::from(at).cos()]);
+        }
+        reading.to_string()
+    };
+    success(sonde.import(READINGS, &Vec::from_iter((0..80_000).map(reading)).join("\n"), &[]));
+    (1..4).for_each(|_| _ = sonde.ok(&["shard", "add"]));
+    let (mut moves, mut last_move) = (0, Instant::now());
+    until("the balancer to rest", || {
+        let so_far = figure(&sonde, "moves");
+        assert!(so_far < 20, "it does not rest");
+        if so_far > moves {
+            (moves, last_move) = (so_far, Instant::now());
+        }
+        thread::sleep(Duration::from_millis(500));
+        (moves > 0 && last_move.elapsed() > REST / 3).then_some(())
+    });
+    let bytes = of_shards(&sonde, "bytes");
+    assert!(is_within(0.2, &bytes), "{bytes:?}");
+    assert_eq!(sonde.count(READINGS), 80_000);
+}
+
+#[test]
 fn writes_to_one_shards_devices_are_spread_and_the_bytes_end_even_again() {
     let sonde = Sonde::start(&["--shards", "4"]);
     let mut feed = Feed::start(&sonde);

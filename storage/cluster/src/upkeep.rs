@@ -40,7 +40,7 @@ pub(crate) struct Upkeep {
 fn is_flush_due(head: HeadLoad, unflushed_bytes: u64, quiet: Duration) -> bool {
     let is_read_often = head.rows_scanned >= 4 * head.active_rows;
     unflushed_bytes >= MAX_UNFLUSHED_BYTES
-        || head.has_erasures
+        || (head.is_urgent && unflushed_bytes > 0)
         || (head.active_rows >= SMALL_HEAD_ROWS && quiet >= RESTING)
         || (head.active_rows >= LARGE_HEAD_ROWS && (quiet >= IDLE || is_read_often))
         || (unflushed_bytes > 0 && quiet >= ASLEEP)

@@ -23,6 +23,7 @@ pub(crate) struct Head {
     pub dropped: Vec<CollectionId>,
     /// Regions that are gone from everything older than this head.
     pub erased: BTreeMap<CollectionId, Region>,
+    pub is_urgent: bool,
 }
 
 impl Head {

@@ -27,7 +27,7 @@ impl Snapshot<'_> {
         let erasures = Erasure::list(&self.view, collection)?;
         let runs = Run::list(&self.view, collection, first, last)?;
         for run in &runs {
-            let visit = |device: &[u8], _, bytes| add(key.point(device, run.key.hour), bytes);
+            let visit = |device: &[u8], bytes| add(key.point(device, run.key.hour), bytes);
             self.visit_blocks(run, &self.visible_in(run, &erasures), visit)?;
         }
         let density = self.head_density(collection, &runs);
@@ -42,12 +42,12 @@ impl Snapshot<'_> {
         Ok(points)
     }
 
-    /// Gives each block's device, its readings, and its share of its segment's bytes.
-    pub(crate) fn visit_blocks(
+    /// Gives each block's device, and its share of its segment's bytes by readings.
+    fn visit_blocks(
         &self,
         run: &Run,
         devices: &DeviceSet,
-        mut visit: impl FnMut(&[u8], u32, f64),
+        mut visit: impl FnMut(&[u8], f64),
     ) -> Result<()> {
         for at in 0..run.segments() {
             let (first, last) = run.devices(at);
@@ -57,7 +57,7 @@ impl Snapshot<'_> {
                 for (block, device) in index.devices.iter().enumerate() {
                     let readings = index.extents.get(block).len() as u32;
                     if devices.contains(device) {
-                        visit(device, readings, f64::from(readings) * density);
+                        visit(device, f64::from(readings) * density);
                     }
                 }
             }
@@ -70,7 +70,7 @@ impl Snapshot<'_> {
         let heads = || self.heads.iter().filter_map(|head| head.readings.get(&collection));
         let in_head: u64 = heads().map(|arrivals| arrivals.len as u64).sum();
         let stored: u64 = runs.iter().map(|run| run.readings).sum();
-        match stored > in_head / 4 {
+        match stored > (in_head / 4).min(1000) {
             true => runs.iter().map(Run::bytes).sum::<u64>() as f64 / stored as f64,
             false => {
                 let memory: usize = heads().map(|arrivals| arrivals.bytes).sum();

@@ -59,8 +59,8 @@ pub struct HeadLoad {
     pub frozen_bytes: usize,
     /// How many unsorted rows readers have gone through since the last flush began.
     pub rows_scanned: usize,
-    /// An erasure frees nothing, in memory or on disk, before a flush.
-    pub has_erasures: bool,
+    /// An erasure frees nothing before a flush, and what has arrived has no known size.
+    pub is_urgent: bool,
 }
 
 impl Replica {
@@ -143,6 +143,12 @@ impl Replica {
         let mut heads = self.heads.write();
         heads.rotate();
         heads.active.erased.insert(collection, region);
+        heads.active.is_urgent = true;
+    }
+
+    /// Asks whoever decides on flushes for one soon.
+    pub fn urge_flush(&self) {
+        self.heads.write().active.is_urgent = true;
     }
 
     pub fn snapshot(&self) -> Snapshot<'_> {
@@ -161,7 +167,7 @@ impl Replica {
             active_bytes: heads.active.bytes(),
             active_rows: heads.active.rows(),
             frozen_bytes: heads.frozen.iter().map(Head::bytes).sum(),
-            has_erasures: !heads.active.erased.is_empty(),
+            is_urgent: heads.frozen.iter().chain([&heads.active]).any(|head| head.is_urgent),
             rows_scanned: self.head_rows_scanned.load(Ordering::Relaxed),
         }
     }

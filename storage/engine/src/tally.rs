@@ -1,5 +1,6 @@
 //! How much a replica holds, in all and in each range of a collection's line.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::AddAssign;
 
@@ -13,7 +14,11 @@ use crate::directory::Run;
 use crate::erasure::Erasure;
 use crate::error::Result;
 use crate::replica::Replica;
+use crate::segment::{self, BlockIndex, Segment};
 use crate::snapshot::Snapshot;
+
+/// In one census. Each takes a few milliseconds, and its result is kept.
+const TRIALS: u32 = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tally {
@@ -39,8 +44,8 @@ impl AddAssign for Tally {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Census {
     pub tally: Tally,
-    /// The part in hours that are one run, whose size no flush or compaction is about to change.
-    pub settled: Tally,
+    /// About what it will take once it is flushed and compacted. Neither changes that much.
+    pub steady_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,44 +118,92 @@ impl Replica {
         known.set_ranges(ranges);
         let snapshot = self.snapshot().within(Region::new(key, ranges.to_vec()));
         let erasures = Erasure::list(&snapshot.view, collection)?;
-        let count = Count { snapshot: &snapshot, collection, key, ranges, erasures };
+        let count = Count { snapshot: &snapshot, collection, key, ranges, erasures, trials: TRIALS.into() };
         let (first, last) = TimeRange::ALL.hours();
         let runs = Run::list(&snapshot.view, collection, first, last)?;
         let head_density = snapshot.head_density(collection, &runs);
-        let (mut totals, mut old) =
-            (vec![Census::default(); ranges.len()], std::mem::take(&mut known.runs));
+        let (mut totals, mut old) = (vec![Total::default(); ranges.len()], std::mem::take(&mut known.runs));
+        let mut overwrites = runs.iter().map(|run| run.overwrites).sum();
         for hour in snapshot.hours(collection, TimeRange::ALL)? {
             let from = runs.partition_point(|run| run.key.hour < hour);
             let runs = &runs[from..runs.partition_point(|run| run.key.hour <= hour)];
-            let (mut tallies, mut version) = (vec![Tally::default(); ranges.len()], Vec::new());
+            let (mut parts, mut version) = (vec![Part::default(); ranges.len()], Vec::new());
             for run in runs {
                 let (id, current) = ((hour, run.key.number), count.version(run));
                 let counts = old.remove(&id).filter(|(seen, _)| *seen == current).map(|it| it.1);
                 let mut counts = counts.unwrap_or_else(|| vec![None; ranges.len()]);
-                count.run(run, &mut counts, &mut tallies)?;
+                count.run(run, &mut counts, &mut parts)?;
                 version.extend(&current);
                 known.runs.insert(id, (current, counts));
             }
-            let in_head = count.heads(hour, head_density, &mut tallies, &mut version);
-            let is_settled = runs.len() == 1 && in_head == 0;
-            if rigour == Rigour::Exact && !is_settled {
-                let rows = tallies.iter().map(|tally| tally.readings).sum();
-                if known.merged.get(&hour).is_none_or(|merged| merged.0 != version) {
-                    let (readings, overwrites) = count.merged(hour, rows)?;
-                    known.merged.insert(hour, (version, readings, overwrites));
-                }
-                let (_, readings, overwrites) = &known.merged[&hour];
-                tallies.iter_mut().zip(readings).for_each(|(tally, &exact)| tally.readings = exact);
-                tallies[0].overwrites += overwrites;
-            } else if is_settled {
+            count.heads(hour, &mut parts, &mut version);
+            let mut readings = Vec::from_iter(parts.iter().map(|part| part.stored + part.in_head));
+            if runs.len() == 1 && parts.iter().all(|part| part.in_head == 0) {
                 known.merged.remove(&hour);
+            } else if rigour == Rigour::Exact {
+                if known.merged.get(&hour).is_none_or(|merged| merged.0 != version) {
+                    let (exact, changed) = count.merged(hour, readings.iter().sum())?;
+                    known.merged.insert(hour, (version, exact, changed));
+                }
+                let (_, exact, changed) = &known.merged[&hour];
+                (readings, overwrites) = (exact.clone(), overwrites + changed);
             }
-            for (total, tally) in totals.iter_mut().zip(tallies) {
-                total.tally += tally;
-                total.settled += if is_settled { tally } else { Tally::default() };
+            for ((total, part), readings) in totals.iter_mut().zip(parts).zip(readings) {
+                total.add(part, readings);
             }
         }
-        Ok(totals)
+        let mut censuses = Vec::from_iter(totals.iter().map(|total| total.census(head_density)));
+        censuses[0].tally.overwrites = overwrites;
+        Ok(censuses)
+    }
+}
+
+/// One range's part of one hour, unmerged.
+#[derive(Clone, Copy, Default)]
+struct Part {
+    stored: u64,
+    bytes: u64,
+    /// The readings and bytes in the run that has most of them, which is packed best.
+    largest: (u64, u64),
+    in_head: u64,
+}
+
+impl Part {
+    fn add_run(&mut self, readings: u64, bytes: u64) {
+        (self.stored, self.bytes) = (self.stored + readings, self.bytes + bytes);
+        self.largest = self.largest.max((readings, bytes));
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Total {
+    readings: u64,
+    stored: u64,
+    bytes: u64,
+    steady_bytes: f64,
+    in_head: u64,
+}
+
+impl Total {
+    /// So many stored readings say what the range's others will take.
+    const SAMPLE: u64 = 1000;
+
+    fn add(&mut self, Part { stored, bytes, largest, in_head }: Part, readings: u64) {
+        self.readings += readings;
+        self.stored += stored;
+        self.bytes += bytes;
+        self.steady_bytes += stored as f64 * largest.1 as f64 / largest.0.max(1) as f64;
+        self.in_head += in_head;
+    }
+
+    fn census(&self, usual_density: f64) -> Census {
+        let density = match self.stored > Self::SAMPLE.min(self.in_head / 4) {
+            true => self.steady_bytes / self.stored as f64,
+            false => usual_density,
+        };
+        let head = (self.in_head as f64 * density).ceil() as u64;
+        let tally = Tally { readings: self.readings, bytes: self.bytes + head, ..Tally::default() };
+        Census { tally, steady_bytes: self.steady_bytes.round() as u64 + head }
     }
 }
 
@@ -160,6 +213,8 @@ struct Count<'a> {
     key: ShardKey,
     ranges: &'a [KeyRange],
     erasures: Vec<Erasure>,
+    /// How many more segments may be encoded on trial.
+    trials: Cell<u32>,
 }
 
 impl Count<'_> {
@@ -180,47 +235,69 @@ impl Count<'_> {
         [run.key.number, run.readings].into_iter().chain(stored).chain(pending).collect()
     }
 
-    /// Counts the ranges that are not in `counts` yet, and adds all to `tallies`.
-    fn run(&self, run: &Run, counts: &mut [Option<Size>], tallies: &mut [Tally]) -> Result<()> {
-        let (hour, visible) = (run.key.hour, self.snapshot.visible_in(run, &self.erasures));
-        tallies[0].overwrites += run.overwrites;
-        if let ([only], true) = (&mut *tallies, visible.is_all()) {
-            *only += Tally { readings: run.readings, bytes: run.bytes(), ..Tally::default() };
+    /// Counts the ranges that are not in `counts` yet, and adds all to `parts`.
+    fn run(&self, run: &Run, counts: &mut [Option<Size>], parts: &mut [Part]) -> Result<()> {
+        let visible = self.snapshot.visible_in(run, &self.erasures);
+        if let ([only], true) = (&mut *parts, visible.is_all()) {
+            only.add_run(run.readings, run.bytes());
             return Ok(());
         }
         if counts.contains(&None) {
             let missing = self.ranges.iter().zip(&*counts).filter(|(_, count)| count.is_none());
             let missing = Region::new(self.key, missing.map(|(range, _)| range.clone()).collect());
+            let wanted = visible.intersection(&missing.devices(run.key.hour));
             let mut found = vec![(0u32, 0.0); counts.len()];
-            let devices = visible.intersection(&missing.devices(hour));
-            self.snapshot.visit_blocks(run, &devices, |device, readings, bytes| {
-                let sums = &mut found[self.place(device, hour)];
-                *sums = (sums.0.saturating_add(readings), sums.1 + bytes);
-            })?;
+            let is_wanted = |&at: &u32| wanted.touches(run.devices(at).0, run.devices(at).1);
+            for at in (0..run.segments()).filter(is_wanted) {
+                self.divide(run, at, &visible, &mut found)?;
+            }
             for (count, (readings, bytes)) in counts.iter_mut().zip(found) {
                 count.get_or_insert((readings, bytes.round() as u32));
             }
         }
-        for (tally, &(readings, bytes)) in tallies.iter_mut().zip(counts.iter().flatten()) {
-            *tally += Tally { readings: readings.into(), bytes: bytes.into(), ..Tally::default() };
+        for (part, &(readings, bytes)) in parts.iter_mut().zip(counts.iter().flatten()) {
+            part.add_run(readings.into(), bytes.into());
         }
         Ok(())
     }
 
-    /// Returns how many rows the heads add.
-    fn heads(&self, hour: Hour, density: f64, tallies: &mut [Tally], version: &mut Version) -> u64 {
-        let mut rows = vec![0u64; tallies.len()];
+    /// Adds a segment's readings and bytes to its ranges. Some devices' readings are far wider than
+    /// others', so each range gets the share that it takes when encoded alone, while trials last.
+    fn divide(&self, run: &Run, at: u32, visible: &DeviceSet, found: &mut [(u32, f64)]) -> Result<()> {
+        let segment = Segment::open(&self.snapshot.view, run.key, run.ordinal(at))?;
+        let mut pieces = BTreeMap::<Option<usize>, (Vec<u32>, u32)>::new();
+        for (block, device) in (0..).zip(segment.index.devices.iter()) {
+            let place = visible.contains(device).then(|| self.place(device, run.key.hour));
+            let (blocks, readings) = pieces.entry(place).or_default();
+            blocks.push(block);
+            *readings += segment.index.extents.get(block as usize).len() as u32;
+        }
+        let is_tried = pieces.len() > 1 && self.trials.get() > 0;
+        self.trials.set(self.trials.get() - u32::from(is_tried));
+        let weigh = |(blocks, readings): &(Vec<u32>, u32)| {
+            if !is_tried {
+                return Ok(*readings as usize);
+            }
+            let batch = segment.read(blocks, &Projection::All)?;
+            Ok(segment::encode(&batch, &BlockIndex::of(&batch)).into_iter().map(|it| it.1.len()).sum())
+        };
+        let weights: Vec<usize> = pieces.values().map(weigh).collect::<Result<_>>()?;
+        let scale = run.size(at) as f64 / weights.iter().sum::<usize>() as f64;
+        for ((place, (_, readings)), weight) in pieces.into_iter().zip(weights) {
+            if let Some(sums) = place.map(|place| &mut found[place]) {
+                *sums = (sums.0.saturating_add(readings), sums.1 + weight as f64 * scale);
+            }
+        }
+        Ok(())
+    }
+
+    fn heads(&self, hour: Hour, parts: &mut [Part], version: &mut Version) {
         for (generation, arrivals, visible) in self.snapshot.arrivals(self.collection, hour) {
             arrivals.visit_devices(hour, &visible, |device, count| {
-                rows[self.place(device, hour)] += u64::from(count);
+                parts[self.place(device, hour)].in_head += u64::from(count);
             });
-            version.extend([generation, rows.iter().sum()]);
+            version.extend([generation, parts.iter().map(|part| part.in_head).sum()]);
         }
-        for (tally, &readings) in tallies.iter_mut().zip(&rows) {
-            let bytes = (readings as f64 * density).ceil() as u64;
-            *tally += Tally { readings, bytes, ..Tally::default() };
-        }
-        rows.iter().sum()
     }
 
     /// Each range's distinct readings, and the overwrites. `rows` is the hour's size unmerged.

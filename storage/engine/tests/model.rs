@@ -253,7 +253,7 @@ fn check_census(
     assert_eq!(Vec::from_iter(exact.iter().map(|census| census.tally.readings)), expected);
     let rough = replica.census(COLLECTION, key, ranges, Rigour::Rough)?;
     for (census, readings) in rough.iter().zip(expected) {
-        assert!(census.settled.readings <= readings && readings <= census.tally.readings);
+        assert!(readings <= census.tally.readings && census.steady_bytes.min(1) == readings.min(1));
         assert_eq!(census.tally.readings == 0, readings == 0);
         assert!(readings > 0 || census.tally.bytes == 0);
     }

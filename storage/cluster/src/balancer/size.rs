@@ -2,12 +2,13 @@
 
 use std::ops::{Add, AddAssign, Index, Mul, Sub, SubAssign};
 
-use sonde_engine::Census;
-
 use super::{Measure, Survey};
+use crate::shard::Weight;
 
 /// Readings a second that are not worth a move or a split.
 pub(super) const FEW_WRITES: f64 = 50.0;
+/// How far the size of readings that are still being written may be from what it will be.
+const YOUNG_DOUBT: f64 = 0.35;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Size {
@@ -76,21 +77,18 @@ impl SubAssign for Size {
     }
 }
 
-/// The bytes of one collection's chunks. What an hour takes swings with flushes and compactions
-/// until it has settled, and a move unsettles it, so such readings all count at one rate.
-pub(crate) fn steady_bytes(chunks: &[Census]) -> impl Iterator<Item = f64> {
-    let mut all = Census::default();
-    for chunk in chunks {
-        all.tally += chunk.tally;
-        all.settled += chunk.settled;
-    }
-    // A few settled hours say little about the rest, and would count at another rate than it.
-    let is_mostly_settled = 2 * all.settled.readings >= all.tally.readings;
-    let sample = if is_mostly_settled { all.settled } else { all.tally };
-    let rate = sample.bytes as f64 / sample.readings.max(1) as f64;
-    chunks.iter().map(move |Census { tally, settled }| match is_mostly_settled {
-        true => settled.bytes as f64 + (tally.readings - settled.readings) as f64 * rate,
-        false => tally.readings as f64 * rate,
+/// The bytes of one collection's chunks. How densely a young hour is packed depends on when it was
+/// last flushed, so the more of the collection is young, the larger a difference in density it
+/// takes to count. No move changes that share, so none changes what is being levelled.
+pub(crate) fn steady_bytes(chunks: &[Weight]) -> impl Iterator<Item = f64> {
+    let sum = |of: fn(&Weight) -> f64| chunks.iter().map(of).sum::<f64>();
+    let readings = sum(|it| it.census.tally.readings as f64).max(1.0);
+    let rate = sum(|it| it.census.steady_bytes as f64) / readings;
+    let young = (3600.0 * sum(|it| it.writes[0].max(it.writes[1])) / readings).min(1.0);
+    let doubt = 1.0 + YOUNG_DOUBT * young;
+    chunks.iter().map(move |Weight { census, .. }| {
+        let bytes = census.steady_bytes as f64;
+        (census.tally.readings as f64 * rate).clamp(bytes / doubt, bytes * doubt)
     })
 }
 

@@ -4,6 +4,7 @@ use sonde_engine::{Census, Tally};
 
 use super::simulation::{CHUNK_SIZE, Simulation};
 use super::*;
+use crate::shard::Weight;
 
 const MB: f64 = 1e6;
 const MANY: u32 = 1000;
@@ -240,10 +241,13 @@ fn any_small_cluster_comes_to_rest() {
 }
 
 #[test]
-fn sizes_do_not_follow_flushes() {
-    let tally = |readings, bytes| Tally { readings, bytes, ..Tally::default() };
-    let settled = Census { tally: tally(1000, 2000), settled: tally(1000, 2000) };
-    let in_pieces = Census { tally: tally(1000, 9000), settled: tally(100, 200) };
-    assert!(steady_bytes(&[settled, in_pieces]).eq([2000.0; 2]));
-    assert!(steady_bytes(&[settled, in_pieces, in_pieces, in_pieces]).eq([7250.0; 4]));
+fn small_differences_in_density_count_only_at_rest() {
+    let bytes = |sizes: [u64; 2], writes: f64| {
+        let tally = Tally { readings: 1000, ..Tally::default() };
+        let weight = |steady_bytes| Weight { census: Census { tally, steady_bytes }, writes: [writes; 2] };
+        Vec::from_iter(steady_bytes(&sizes.map(weight)).map(f64::round))
+    };
+    assert_eq!(bytes([2000, 3000], 0.0), [2000.0, 3000.0]);
+    assert_eq!(bytes([2000, 3000], 10.0), [2500.0, 2500.0]);
+    assert_eq!(bytes([2000, 27000], 10.0), [2700.0, 20000.0]);
 }

@@ -34,6 +34,11 @@ impl Call for Weigh {
         if router.catalog().layout < self.layout {
             router.refresh().await;
         }
+        // A chunk that has just arrived has only a guessed size until then.
+        let group = router.node.members.group(GroupId::Shard(self.shard))?;
+        if group.machine().replica().head_load().is_urgent {
+            group.flush().await?;
+        }
         // A secondary's count is better than none.
         let current =
             if self.is_exact { router.current_shard(self.shard).await.ok() } else { None };

@@ -205,6 +205,7 @@ impl Shard {
                     held.holding.ranges = KeyRange::union(ranges);
                     // Jobs run these windows again, in case the donor's last changes escaped them.
                     held.changes.absorb(&changes, index);
+                    self.replica.urge_flush();
                 }
             }
             Step::Discard if is_arriving => {

@@ -39,7 +39,7 @@ impl Shard {
                 for area in areas {
                     tally += self.replica.tally(area)?;
                 }
-                vec![Census { tally, settled: tally }]
+                vec![Census { tally, steady_bytes: tally.bytes }]
             }
         };
         let rates = self.heat.lock().entry(collection).or_default().rates(ranges, Instant::now());

@@ -184,7 +184,7 @@ impl Surveyor {
         let places: HashMap<_, _> = catalog.shards.iter().map(|shard| shard.id).zip(0..).collect();
         let settled = self.layouts.front().filter(|it| it.1.elapsed() >= FRESH).map(|it| it.0);
         for (place, collection) in catalog.collections.iter().enumerate() {
-            let (start, mut censuses) = (survey.chunks.len(), Vec::new());
+            let (start, mut weighed) = (survey.chunks.len(), Vec::new());
             // Its writes are always at the end of the line, wherever that is moved.
             let is_by_time =
                 collection.spec.as_ref().is_some_and(|it| it.shard_key == ShardKey::Time);
@@ -202,7 +202,7 @@ impl Surveyor {
                     survey.pools.push(Pool { zone: zone.map(String::from), shards });
                 }
                 *is_written |= weight.writes != [0.0; 2];
-                censuses.push(weight.census);
+                weighed.push(weight);
                 survey.chunks.push(ChunkFacts {
                     collection: place as u32,
                     shard: *places.get(&chunk.shard)?,
@@ -213,7 +213,7 @@ impl Surveyor {
                     ..ChunkFacts::default()
                 });
             }
-            let sizes = survey.chunks[start..].iter_mut().zip(balancer::steady_bytes(&censuses));
+            let sizes = survey.chunks[start..].iter_mut().zip(balancer::steady_bytes(&weighed));
             sizes.for_each(|(chunk, bytes)| chunk.bytes = bytes);
             starts.push(start);
         }
