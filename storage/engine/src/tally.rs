@@ -118,11 +118,13 @@ impl Replica {
         known.set_ranges(ranges);
         let snapshot = self.snapshot().within(Region::new(key, ranges.to_vec()));
         let erasures = Erasure::list(&snapshot.view, collection)?;
-        let count = Count { snapshot: &snapshot, collection, key, ranges, erasures, trials: TRIALS.into() };
+        let count =
+            Count { snapshot: &snapshot, collection, key, ranges, erasures, trials: TRIALS.into() };
         let (first, last) = TimeRange::ALL.hours();
         let runs = Run::list(&snapshot.view, collection, first, last)?;
         let head_density = snapshot.head_density(collection, &runs);
-        let (mut totals, mut old) = (vec![Total::default(); ranges.len()], std::mem::take(&mut known.runs));
+        let (mut totals, mut old) =
+            (vec![Total::default(); ranges.len()], std::mem::take(&mut known.runs));
         let mut overwrites = runs.iter().map(|run| run.overwrites).sum();
         for hour in snapshot.hours(collection, TimeRange::ALL)? {
             let from = runs.partition_point(|run| run.key.hour < hour);
@@ -263,7 +265,13 @@ impl Count<'_> {
 
     /// Adds a segment's readings and bytes to its ranges. Some devices' readings are far wider than
     /// others', so each range gets the share that it takes when encoded alone, while trials last.
-    fn divide(&self, run: &Run, at: u32, visible: &DeviceSet, found: &mut [(u32, f64)]) -> Result<()> {
+    fn divide(
+        &self,
+        run: &Run,
+        at: u32,
+        visible: &DeviceSet,
+        found: &mut [(u32, f64)],
+    ) -> Result<()> {
         let segment = Segment::open(&self.snapshot.view, run.key, run.ordinal(at))?;
         let mut pieces = BTreeMap::<Option<usize>, (Vec<u32>, u32)>::new();
         for (block, device) in (0..).zip(segment.index.devices.iter()) {
@@ -279,7 +287,10 @@ impl Count<'_> {
                 return Ok(*readings as usize);
             }
             let batch = segment.read(blocks, &Projection::All)?;
-            Ok(segment::encode(&batch, &BlockIndex::of(&batch)).into_iter().map(|it| it.1.len()).sum())
+            Ok(segment::encode(&batch, &BlockIndex::of(&batch))
+                .into_iter()
+                .map(|it| it.1.len())
+                .sum())
         };
         let weights: Vec<usize> = pieces.values().map(weigh).collect::<Result<_>>()?;
         let scale = run.size(at) as f64 / weights.iter().sum::<usize>() as f64;
