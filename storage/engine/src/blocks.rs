@@ -44,6 +44,11 @@ impl Blocks<'_> {
         self.segment.summaries(&self.selected, span, projection)
     }
 
+    /// All of them as a settled batch, which holds nothing of any other block.
+    pub fn extract(&self) -> Result<Batch> {
+        self.segment.extract(&self.selected)
+    }
+
     /// The ascending `blocks` as a settled batch, whose device `i` is that of `blocks[i]`.
     pub fn read(&self, blocks: &[u32], projection: &Projection) -> Result<Batch> {
         let blocks: Vec<u32> = blocks.iter().map(|&block| self.selected[block as usize]).collect();

@@ -8,9 +8,7 @@
 use std::collections::BTreeSet;
 
 use rocksdb::WriteBatch;
-use sonde_model::{
-    CollectionId, DeviceSet, Hour, KeyRange, Point, Projection, Region, ShardKey, TimeRange,
-};
+use sonde_model::{CollectionId, DeviceSet, Hour, KeyRange, Point, Region, ShardKey, TimeRange};
 
 use crate::codec::bytes::{FORMAT, Reader, put_count, put_section, put_varint};
 use crate::directory::Run;
@@ -120,11 +118,7 @@ impl Replica {
                     Space::SEGMENT
                         .iter()
                         .for_each(|&it| commit.delete(run.key.segment(it, ordinal)));
-                    left.put_segment(
-                        ordinal,
-                        &segment.read(&blocks, &Projection::All)?,
-                        &mut commit,
-                    );
+                    left.put_segment(ordinal, &segment.extract(&blocks)?, &mut commit);
                 }
             }
         }

@@ -286,7 +286,7 @@ impl Count<'_> {
             if !is_tried {
                 return Ok(*readings as usize);
             }
-            let batch = segment.read(blocks, &Projection::All)?;
+            let batch = segment.extract(blocks)?;
             Ok(segment::encode(&batch, &BlockIndex::of(&batch))
                 .into_iter()
                 .map(|it| it.1.len())

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sonde_model::{Chunk, CollectionId, KeyRange, Namespace, Point, ShardId};
 
 use super::Router;
-use crate::catalog::{Catalog, Change, Migration, ZoneRange};
+use crate::catalog::{Catalog, Change, Migration, NodeRecord, ZoneRange};
 use crate::error::{Error, Result};
 use crate::ids::GroupId;
 
@@ -97,15 +97,20 @@ impl Router {
         let (mut catalog, mut retries) = (self.sync().await?, self.retries());
         let id = loop {
             let load = |node| catalog.placements.iter().filter_map(|at| at.member_on(node)).count();
-            let nodes = catalog.nodes.iter().filter(|node| !node.is_leaving && self.is_up(node.id));
-            let nodes =
-                nodes.filter(|node| zone.is_none() || node.zone == zone).map(|node| node.id);
-            let node = nodes.min_by_key(|&node| load(node)).ok_or_else(|| {
+            let suits =
+                |node: &&NodeRecord| !node.is_leaving && (zone.is_none() || node.zone == zone);
+            let nodes = Vec::from_iter(catalog.nodes.iter().filter(suits).map(|node| node.id));
+            let up = nodes.iter().copied().filter(|&node| self.is_up(node));
+            let Some(node) = up.min_by_key(|&node| load(node)) else {
                 let zone = zone.as_deref().unwrap_or_default();
-                Error::Conflict(format!(
+                let why = format!(
                     "no node of the zone {zone:?} is up; start one with `sonde serve --zone {zone}`"
-                ))
-            })?;
+                );
+                // One that has only just joined has not answered a ping yet.
+                let kind = if nodes.is_empty() { Error::Conflict } else { Error::Unavailable };
+                retries.after(kind(why)).await?;
+                continue;
+            };
             let id = catalog.next_shard();
             match self.change(Change::AddShard { id, zone: zone.clone(), node }).await {
                 Err(stale @ Error::Stale(_)) => retries.after(stale).await?,

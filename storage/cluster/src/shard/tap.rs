@@ -110,10 +110,7 @@ impl Shard {
             for blocks in
                 snapshot.scan(collection, hour, &devices, TimeRange::ALL, &Projection::All)?
             {
-                let blocks = blocks?;
-                pages.add(
-                    &blocks.read(&Vec::from_iter(0..blocks.len() as u32), &Projection::All)?,
-                )?;
+                pages.add(&blocks?.extract()?)?;
             }
         }
         pages.finish()

@@ -89,6 +89,12 @@ impl<'a> Segment<'a> {
         Ok(Self { index, body: Body::Stored(stored) })
     }
 
+    /// The ascending `blocks` whole, with none of the other blocks' text in their dictionaries.
+    pub fn extract(&self, blocks: &[u32]) -> Result<Batch> {
+        let batch = self.read(blocks, &Projection::All)?;
+        Ok(batch.take(&Vec::from_iter(0..batch.len() as u32), &Projection::All))
+    }
+
     /// The ascending `blocks` as a settled batch.
     pub fn read(&self, blocks: &[u32], projection: &Projection) -> Result<Batch> {
         let stored = match &self.body {
