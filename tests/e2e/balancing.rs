@@ -122,7 +122,7 @@ fn devices_of_unlike_width_end_even_in_bytes_and_stay_put() {
         let (device, time) = (at % 200, 1_718_452_800 + at / 200 * 30);
         let mut reading = json!({"deviceId": device, "timestamp": time, "t": at % 97});
         if device < 50 {
-            reading["noise"] = json!([f64::from(at).sin(), f64::from(at).cos()]);
+            reading["noise"] = (0..8).map(|nth| f64::from(8 * at + nth).sin()).collect();
         }
         reading.to_string()
     };

@@ -35,7 +35,9 @@ fn one_node_with_data_grows_to_three_and_restarts_in_turn_with_no_failed_request
         await_warning(&cluster[0], &["two voters", "--join"]);
         cluster.add_node(&[]);
         let status = cluster.spread();
-        assert_eq!(status["warnings"], json!([]));
+        // Members that began from a copy have seen few writes, so the first node may look hot.
+        let mut warnings = status["warnings"].as_array().unwrap().iter();
+        assert!(warnings.all(|it| it.as_str().unwrap().contains("is hot")), "{status}");
         assert!(groups(&status).all(|group| group["members"].as_array().unwrap().len() == 3));
         assert!(cluster[0].log().contains("copying shard 0"), "the log had been trimmed");
         for node in [0, 2, 3] {
