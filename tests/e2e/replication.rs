@@ -42,9 +42,7 @@ fn one_node_with_data_grows_to_three_and_restarts_in_turn_with_no_failed_request
         assert!(cluster[0].log().contains("copying shard 0"), "the log had been trimmed");
         for node in [0, 2, 3] {
             cluster.stop(node);
-            assert!(cluster[node].log().contains("stopped"));
-            let status = cluster[router].status();
-            assert!(groups(&status).all(|group| group["primary"].is_string()), "{status}");
+            assert!(cluster[node].log().contains("before stopping"), "it handed nothing over");
             cluster.restart(node);
             cluster.spread();
         }

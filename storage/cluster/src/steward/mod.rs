@@ -34,6 +34,8 @@ use crate::shard::{Command, Shard};
 const TICK: Duration = Duration::from_millis(200);
 /// How long a stopping node waits for others to take over its groups.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
+/// How long it then stays, for the new primaries' first entries and the others' next two pings.
+const FAREWELL: Duration = Duration::from_millis(700);
 
 pub(crate) struct Steward {
     pub router: Router,
@@ -224,22 +226,31 @@ pub(crate) async fn step_aside(router: &Router) {
     router.node.standing.begin_stopping();
     let (groups, began) = (router.node.members.groups(), Instant::now());
     groups.iter().filter(|group| group.voters().len() > 1).for_each(|group| group.stand_down());
+    if router.catalog().nodes.len() == 1 {
+        return;
+    }
+    // Until the others have heard that it is stopping, one may still hand it a group.
     let hand_over = async |group: &Arc<crate::raft::Group>| {
-        let mut is_asked = false;
-        while began.elapsed() < HANDOVER_PATIENCE
-            && let (Some(roll), Some(placement)) =
+        let (mut led, mut asked) = (began, None::<Instant>);
+        while began.elapsed() < HANDOVER_PATIENCE && led.elapsed() < FAREWELL {
+            if let (Some(roll), Some(placement)) =
                 (group.roll(), router.catalog().placement(group.id))
-            && roll.voters.iter().any(|it| *it != group.member && router.is_up(it.node()))
-        {
-            if !is_asked && let Some(heir) = primary::heir(router, group, &roll, placement) {
-                is_asked = group.hand_over(heir).await.is_ok();
+                && roll.voters.iter().any(|it| *it != group.member && router.is_up(it.node()))
+            {
+                led = Instant::now();
+                if asked.is_none_or(|at| at.elapsed() > FAREWELL)
+                    && let Some(heir) = primary::heir(router, group, &roll, placement)
+                {
+                    tracing::info!(
+                        "handing {} over to node {} before stopping",
+                        group.id,
+                        heir.node()
+                    );
+                    asked = group.hand_over(heir).await.ok().map(|()| led);
+                }
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     };
     futures::future::join_all(groups.iter().map(hand_over)).await;
-    if router.catalog().nodes.len() > 1 {
-        // The new primaries' first entries, and the others' next pings, need a moment.
-        tokio::time::sleep(2 * TICK).await;
-    }
 }

@@ -30,7 +30,9 @@ impl Duties {
     pub async fn round(&mut self, router: &Router, group: &Arc<Group>) -> Result<()> {
         let (Some(roll), catalog) = (group.roll(), router.catalog()) else { return Ok(()) };
         let Some(placement) = catalog.placement(group.id) else { return Ok(()) };
-        if self.handed_over.is_none_or(|at| at.elapsed() >= HANDOVER_EVERY)
+        // A node that is stopping hands over by itself, and two heirs at once would compete.
+        if router.node.standing.stopping_for().is_none()
+            && self.handed_over.is_none_or(|at| at.elapsed() >= HANDOVER_EVERY)
             && let Some(heir) = heir(router, group, &roll, placement)
         {
             tracing::info!("handing {} over to node {}", group.id, heir.node());
