@@ -20,11 +20,14 @@
 //! device and time, a dead letter by its origin, and neither ever depends on the wall clock.
 //! Every data node consumes each source, and the shards refuse the writes of a consumer that has
 //! lost its partitions without knowing it.
+//!
+//! [`migrate`] feeds the same decoder from a MongoDB collection.
 
 mod decode;
 mod import;
 mod json;
 mod kafka;
+pub mod migrate;
 mod names;
 mod time;
 

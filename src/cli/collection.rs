@@ -16,7 +16,7 @@ use crate::v1::{self, CreateCollectionRequest, DropCollectionRequest};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Create a collection. `import` and `source add` also create a missing one
+    /// Create a collection. `import`, `migrate` and `source add` also create a missing one
     Create {
         #[arg(value_name = "DB.COLL")]
         name: Namespace,

@@ -7,6 +7,7 @@ mod demo;
 mod duration;
 mod import;
 mod job;
+mod migrate;
 mod node;
 mod output;
 mod process;
@@ -94,6 +95,8 @@ enum Command {
     Source(source::Command),
     /// Load a JSON Lines or CSV file
     Import(import::Import),
+    /// Copy a collection from MongoDB
+    Migrate(Box<migrate::Migrate>),
     /// Run a MongoDB aggregation pipeline
     Query(query::Query),
     /// Create, list, run and drop jobs, which keep a pipeline's results for each time window
@@ -143,6 +146,7 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Collection(command) => command.run(session).await,
             Command::Source(command) => command.run(session).await,
             Command::Import(import) => import.run(session).await,
+            Command::Migrate(migrate) => migrate.run(session).await,
             Command::Query(query) => query.run(session).await,
             Command::Job(command) => command.run(session).await,
             Command::Chunk(command) => command.run(session).await,

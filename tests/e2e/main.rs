@@ -5,6 +5,8 @@
 mod answers;
 #[path = "../support/cluster.rs"]
 mod cluster;
+#[path = "../support/deployment.rs"]
+mod deployment;
 #[path = "../support/kafka.rs"]
 mod kafka;
 #[path = "../support/process.rs"]
@@ -28,6 +30,7 @@ mod formats;
 mod grpc;
 mod imports;
 mod jobs;
+mod migrate;
 mod migrations;
 mod output;
 mod pipelines;

@@ -222,6 +222,39 @@ impl Fields {
         Ok((spec.map_err(|why| why.to_string())?, notes))
     }
 
+    /// `meta_field` is a time-series collection's, and is the device if nothing else looks like it.
+    pub(crate) fn choose_for_migration(
+        &self,
+        options: &ImportOptions,
+        existing: Option<&ReadingsSpec>,
+        meta_field: Option<&str>,
+    ) -> Result<(ReadingsSpec, Vec<String>), String> {
+        let (mut options, mut notes) = (options.clone(), Vec::new());
+        if let (None, [], Some(field)) = (existing, &options.device_fields[..], meta_field)
+            && self.device()?.is_none()
+        {
+            notes.push(device_note(field));
+            options.device_fields.push(field.into());
+        }
+        let spec = match existing {
+            Some(spec) => agree(spec, &options)?,
+            None => self.new_spec(&options, &mut notes)?,
+        };
+        let devices = spec.device_fields.iter().map(|field| ("device", field));
+        let mut all = devices.chain(std::iter::once(("time", &spec.time_field)));
+        if let Some((what, field)) = all.find(|(_, field)| !self.may_have(field)) {
+            let remedy = match existing {
+                Some(_) => "migrate into a new collection".into(),
+                None => format!("name it with --{what}-field, or use --plain"),
+            };
+            return Err(format!(
+                "it lacks the {what} field {field:?} ({}); {remedy}",
+                self.listed()
+            ));
+        }
+        Ok((spec, notes))
+    }
+
     fn new_spec(
         &self,
         options: &ImportOptions,

@@ -226,7 +226,10 @@ fn enough_to_detect(head: &[u8]) -> usize {
     if is_enough { head.len() } else { 0 }
 }
 
-fn is_plain(options: &ImportOptions, destination: Destination<'_>) -> Result<bool, String> {
+pub(crate) fn is_plain(
+    options: &ImportOptions,
+    destination: Destination<'_>,
+) -> Result<bool, String> {
     let names_fields = !options.device_fields.is_empty()
         || options.device.is_some()
         || options.time_field.is_some();

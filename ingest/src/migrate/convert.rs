@@ -1,0 +1,102 @@
+//! A source's raw documents to columnar batches and dead letters.
+
+use bson::spec::BinarySubtype;
+use bson::{Binary, Bson, Document, RawDocument, doc};
+use sonde_model::{Batch, ReadingsSpec, value};
+
+use super::reshape::Reshape;
+use crate::decode::{Decoder, Rows};
+
+/// Unwinding can make far more readings of one reply than a write should hold.
+const PART_READINGS: usize = 60_000;
+/// A dead letter must itself stay under 16 MiB.
+const LETTER_BYTES: usize = 15 << 20;
+
+/// Where a reading came from: its document's place in a reply, and its own in that document.
+#[derive(Clone, Copy)]
+pub(super) struct Origin {
+    pub document: usize,
+    pub item: u32,
+}
+
+pub(super) struct Part {
+    pub batch: Batch,
+    /// For each row.
+    pub origins: Vec<Origin>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Converter {
+    /// `None` for a plain collection, whose documents go as they are.
+    pub spec: Option<ReadingsSpec>,
+    pub(super) reshape: Reshape,
+    pub(super) from: String,
+    /// A time-series collection's `_id`s may be missing, or repeat.
+    pub(super) has_unique_ids: bool,
+}
+
+impl Converter {
+    /// The readings of some documents, and dead letters for what is not one.
+    pub(super) fn readings(&self, documents: &[&RawDocument]) -> (Vec<Part>, Vec<Document>) {
+        let (mut decoder, mut scratch) = (Decoder::new(self.spec.as_ref()), Vec::new());
+        let (mut parts, mut origins, mut letters) = (Vec::new(), Vec::new(), Vec::new());
+        let mut finish = |decoder: &mut Decoder, origins: &mut Vec<Origin>| {
+            if let Rows::Readings(batch) = decoder.finish().rows
+                && !batch.is_empty()
+            {
+                parts.push(Part { batch, origins: std::mem::take(origins) });
+            }
+        };
+        for (at, document) in documents.iter().enumerate() {
+            let mut item = 0;
+            self.reshape.apply(document, &mut scratch, |reading| {
+                let refusal = reading.map_or_else(Some, |bytes| {
+                    decoder.bson(bytes, 0);
+                    decoder.rejections().pop().map(|rejection| (bytes, rejection.reason))
+                });
+                match refusal {
+                    Some((bytes, why)) => letters.push(self.letter(document, item, bytes, &why)),
+                    None => origins.push(Origin { document: at, item }),
+                }
+                item += 1;
+                if origins.len() == PART_READINGS {
+                    finish(&mut decoder, &mut origins);
+                }
+            });
+        }
+        finish(&mut decoder, &mut origins);
+        (parts, letters)
+    }
+
+    /// Its `_id` is its origin, so making it again adds none. It holds the whole `document`, or
+    /// just the `reading` if that was unwound from it.
+    pub(super) fn letter(
+        &self,
+        document: &RawDocument,
+        item: u32,
+        reading: &[u8],
+        reason: &str,
+    ) -> Document {
+        let id = document.get("_id").ok().flatten().and_then(|id| Bson::try_from(id).ok());
+        let has_unique_id = self.has_unique_ids && id.is_some();
+        let mut origin = doc! { "from": &self.from, "id": id, "item": item as i32 };
+        if !has_unique_id {
+            origin.insert("digest", digest(document.as_bytes()));
+        }
+        let bytes = if self.reshape.unwind.is_some() { reading } else { document.as_bytes() };
+        let mut letter = doc! { "_id": origin, "reason": format!("{reason:.1000}"), "length": bytes.len() as i64 };
+        if let Ok(parsed) = value::parse_document(bytes) {
+            let text = Bson::from(parsed).into_relaxed_extjson().to_string();
+            letter.insert("preview", format!("{text:.200}"));
+        }
+        let bytes = bytes[..bytes.len().min(LETTER_BYTES)].to_vec();
+        letter.insert("bytes", Binary { subtype: BinarySubtype::Generic, bytes });
+        letter
+    }
+}
+
+/// FNV-1a, which is the same in every version and on every machine.
+fn digest(bytes: &[u8]) -> i64 {
+    let step = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, step) as i64
+}

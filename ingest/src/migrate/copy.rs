@@ -1,0 +1,230 @@
+//! One run of a migration: plan what is new, copy what is unfinished, and check the counts.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use bson::{Bson, Document, doc};
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use mongodb::raw_batch_cursor::RawBatch;
+use sonde_cluster::encode_batch;
+
+use super::audit::{Audit, Collisions};
+use super::convert::Converter;
+use super::fault::{Fault, Result, off_thread, retry};
+use super::ledger::{Ledger, Tally};
+use super::partition::{self, PlanOptions, Survey};
+use super::range::Range;
+use super::source::{Source, documents};
+use super::target::{self, Target};
+
+pub enum Event<'a> {
+    Note(&'a str),
+    /// So many more documents are to be read than was known, or fewer.
+    Expect(i64),
+    Read(u64),
+}
+
+/// All but `copied` and `read` cover earlier runs too.
+#[derive(Debug, Default)]
+pub struct Outcome {
+    pub slices: u64,
+    /// The slices that this run copied, and the documents it read for that, retries included.
+    pub copied: u64,
+    pub read: u64,
+    /// The source's documents up to the cut-off.
+    pub documents: u64,
+    /// The readings, or plain documents, that they made.
+    pub written: u64,
+    pub rejected: u64,
+    /// Readings with the device and time of another.
+    pub repeated: u64,
+    /// Readings that lost a value to another.
+    pub overwritten: u64,
+    /// Slices that the source could not count, or whose count changed again.
+    pub unverified: u64,
+}
+
+pub struct Migration<'a, T> {
+    pub source: &'a Source,
+    pub target: &'a T,
+    pub converter: Arc<Converter>,
+    pub options: PlanOptions,
+    pub workers: usize,
+    /// Whether to forget earlier runs.
+    pub restarts: bool,
+    pub observer: &'a dyn Fn(Event<'_>),
+}
+
+impl<T: Target> Migration<'_, T> {
+    pub async fn run(&self) -> Result<Outcome> {
+        let mut ledger = Ledger::open(self.target, self.identity(), self.restarts).await?;
+        if !ledger.entries.is_empty() {
+            let done = ledger.entries.iter().filter(|entry| entry.done.is_some()).count();
+            self.note(&format!("Resuming: {done} of {} slices are done.", ledger.entries.len()));
+        }
+        let plan = partition::plan(self.source, self.options, &ledger.cutoffs()).await?;
+        plan.notes.iter().for_each(|note| self.note(note));
+        ledger.extend(plan.slices).await?;
+
+        let all: Vec<_> = (0..ledger.entries.len()).collect();
+        let unfinished: Vec<_> =
+            all.iter().copied().filter(|&at| ledger.entries[at].done.is_none()).collect();
+        let read = Cell::new(0);
+        self.copy(&mut ledger, &unfinished, &read).await?;
+        // A live source gains keys below the cut-off too. Once more must do: it may never rest.
+        let (changed, uncounted) = self.verify(&ledger, &all).await;
+        self.copy(&mut ledger, &changed, &read).await?;
+        let (still_changing, uncounted_again) = self.verify(&ledger, &changed).await;
+
+        let Collisions { repeated, overwritten } = self.collisions(&mut ledger).await?;
+        let Tally { documents, written, rejected } = ledger.total();
+        let reopened = changed.iter().filter(|at| unfinished.binary_search(at).is_err()).count();
+        Ok(Outcome {
+            slices: all.len() as u64,
+            copied: (unfinished.len() + reopened) as u64,
+            read: read.get(),
+            documents,
+            written,
+            rejected,
+            repeated,
+            overwritten,
+            unverified: uncounted + uncounted_again + still_changing.len() as u64,
+        })
+    }
+
+    fn note(&self, note: &str) {
+        (self.observer)(Event::Note(note));
+    }
+
+    fn identity(&self) -> String {
+        let identity = doc! {
+            "from": &self.source.name,
+            "uuid": self.source.uuid.clone(),
+            "into": i64::from(self.target.id()),
+            "filter": &self.source.filter,
+            "idType": self.options.id_type.map(|it| it.name()),
+            "unwind": self.converter.reshape.unwind.clone(),
+            "keepId": self.converter.reshape.keeps_id,
+        };
+        Bson::from(identity).into_relaxed_extjson().to_string()
+    }
+
+    async fn copy(
+        &self,
+        ledger: &mut Ledger<'_, T>,
+        slices: &[usize],
+        read: &Cell<u64>,
+    ) -> Result<()> {
+        if !slices.is_empty() && ledger.collisions.take().is_some() {
+            ledger.save_header().await?;
+        }
+        let estimate = |at: usize| ledger.entries[at].slice.estimate as i64;
+        (self.observer)(Event::Expect(slices.iter().map(|&at| estimate(at)).sum()));
+        let shared = &*ledger;
+        let copies = stream::iter(slices).map(|&at| async move {
+            let slice = &shared.entries[at].slice;
+            let tally = retry(async || {
+                let mut tally = Tally::default();
+                let copied = self.copy_slice(&slice.range, &mut tally).await;
+                read.set(read.get() + tally.documents);
+                if let Err(Fault::Passing(why)) = &copied {
+                    self.note(&format!("Slice {at} failed, and starts again: {why}"));
+                    (self.observer)(Event::Expect(tally.documents as i64));
+                }
+                copied.map(|()| tally)
+            });
+            let tally = tally.await?;
+            shared.save_done(at, tally).await?;
+            (self.observer)(Event::Expect(tally.documents as i64 - slice.estimate as i64));
+            Ok::<_, Fault>((at, tally))
+        });
+        let done: Vec<_> = copies.buffer_unordered(self.workers).try_collect().await?;
+        for (at, tally) in done {
+            ledger.entries[at].done = Some(tally);
+        }
+        Ok(())
+    }
+
+    async fn copy_slice(&self, range: &Range, tally: &mut Tally) -> Result<()> {
+        let mut reader = self.source.read(range).await?;
+        while let Some(reply) = reader.next().await? {
+            let stored = match self.converter.spec {
+                Some(_) => self.store_readings(reply).await?,
+                None => self.store_documents(&reply).await?,
+            };
+            *tally += stored;
+            (self.observer)(Event::Read(stored.documents));
+        }
+        Ok(())
+    }
+
+    async fn store_readings(&self, reply: RawBatch) -> Result<Tally> {
+        let converter = self.converter.clone();
+        let (batches, letters, tally) = off_thread(move || {
+            let documents = documents(&reply)?;
+            let (parts, letters) = converter.readings(&documents);
+            let tally = Tally {
+                documents: documents.len() as u64,
+                written: parts.iter().map(|part| part.batch.len() as u64).sum(),
+                rejected: letters.len() as u64,
+            };
+            let batches = parts.iter().map(|part| Bytes::from(encode_batch(&part.batch)));
+            Ok((batches.collect::<Vec<_>>(), letters, tally))
+        })
+        .await?;
+        for batch in batches {
+            self.target.write_batch(batch).await?;
+        }
+        self.keep_letters(&letters).await.map(|()| tally)
+    }
+
+    async fn store_documents(&self, reply: &RawBatch) -> Result<Tally> {
+        let documents = documents(reply)?;
+        let bytes: Vec<_> = documents.iter().map(|document| document.as_bytes()).collect();
+        let refused = target::write_all(self.target, self.target.name().as_str(), &bytes).await?;
+        let letter = |(at, why): &(usize, String)| {
+            documents.get(*at).map(|it| self.converter.letter(it, 0, it.as_bytes(), why))
+        };
+        let letters: Vec<_> = refused.iter().filter_map(letter).collect();
+        self.keep_letters(&letters).await?;
+        let (documents, rejected) = (documents.len() as u64, letters.len() as u64);
+        Ok(Tally { documents, written: documents.saturating_sub(rejected), rejected })
+    }
+
+    async fn keep_letters(&self, letters: &[Document]) -> Result<()> {
+        target::keep(self.target, self.target.name().rejected().as_str(), letters).await
+    }
+
+    /// The slices that now hold another number of documents, and how many could not be counted.
+    async fn verify(&self, ledger: &Ledger<'_, T>, slices: &[usize]) -> (Vec<usize>, u64) {
+        let counts = stream::iter(slices).map(|&at| async move {
+            (at, self.source.count(&ledger.entries[at].slice.range).await)
+        });
+        let (mut changed, mut uncounted) = (Vec::new(), 0);
+        for (at, count) in counts.buffered(self.workers).collect::<Vec<_>>().await {
+            match count {
+                Ok(count) if ledger.entries[at].done.is_some_and(|it| it.documents == count) => {}
+                Ok(_) => changed.push(at),
+                Err(_) => uncounted += 1,
+            }
+        }
+        (changed, uncounted)
+    }
+
+    async fn collisions(&self, ledger: &mut Ledger<'_, T>) -> Result<Collisions> {
+        let (Some(spec), None) = (&self.converter.spec, ledger.collisions) else {
+            return Ok(ledger.collisions.unwrap_or_default());
+        };
+        let (written, mut found) = (ledger.total().written, Collisions::default());
+        if target::stored(self.target).await? != ledger.baseline + written {
+            self.note("Reading the source again, to find readings that share a device and time.");
+            let ranges: Vec<_> = ledger.entries.iter().map(|entry| &entry.slice.range).collect();
+            let Self { source, target, workers, .. } = *self;
+            let audit = Audit { source, target, converter: &self.converter, spec, workers };
+            found = audit.run(&ranges, written).await?;
+        }
+        ledger.collisions = Some(found);
+        ledger.save_header().await.map(|()| found)
+    }
+}

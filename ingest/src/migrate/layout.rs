@@ -1,0 +1,133 @@
+//! Settles how a source's documents become readings, from the flags and the first documents.
+
+use bson::RawDocumentBuf;
+use bytes::Bytes;
+use sonde_model::{Precision, ReadingsSpec, value};
+
+use super::convert::Converter;
+use super::fault::{Fault, Result};
+use super::reshape::Reshape;
+use super::source::Source;
+use crate::import::{Destination, Fields, ImportOptions, is_plain};
+
+/// How many documents, and readings of them, tell the fields.
+const HEAD: usize = 1000;
+const DEVICE_SAMPLE: i64 = 2000;
+
+#[derive(Clone, Debug, Default)]
+pub struct LayoutOptions {
+    pub device_fields: Vec<String>,
+    pub time_field: Option<String>,
+    pub plain: bool,
+    pub unwind: Option<String>,
+    pub keep_id: bool,
+    pub precision: Option<Precision>,
+}
+
+pub struct Layout {
+    pub converter: Converter,
+    /// The choices made on the user's behalf, to be shown to them.
+    pub notes: Vec<String>,
+    head: Vec<RawDocumentBuf>,
+}
+
+impl Layout {
+    pub async fn choose(
+        source: &Source,
+        options: LayoutOptions,
+        destination: Destination<'_>,
+    ) -> Result<Self> {
+        let refuse = |why: String| Fault::Lasting(format!("cannot migrate {}: {why}", source.name));
+        let LayoutOptions { device_fields, time_field, plain, unwind, keep_id, precision } =
+            options;
+        let mut named = ImportOptions { device_fields, time_field, plain, ..Default::default() };
+        let mut layout = Self {
+            converter: Converter {
+                spec: None,
+                reshape: Reshape { keeps_id: true, unwind },
+                from: source.name.clone(),
+                has_unique_ids: !source.is_time_series,
+            },
+            notes: Vec::new(),
+            head: source.head(HEAD as i64).await?,
+        };
+        if is_plain(&named, destination).map_err(refuse)? {
+            if layout.converter.reshape.unwind.is_some() || source.is_time_series {
+                let why = "its readings have no unique _id; copy them into a readings collection";
+                return Err(refuse(why.into()));
+            }
+            return Ok(layout);
+        }
+        let existing = if let Destination::Readings(it) = destination { Some(it) } else { None };
+        if source.is_time_series && existing.is_none() {
+            named.time_field.get_or_insert_with(|| source.key.clone());
+        }
+        let fields = layout.fields().map_err(refuse)?;
+        let meta_field = source.meta_field.as_deref();
+        let (mut spec, notes) =
+            fields.choose_for_migration(&named, existing, meta_field).map_err(refuse)?;
+        layout.notes = notes;
+        match precision {
+            _ if existing.is_none() => spec.precision = precision.unwrap_or(Precision::Millisecond),
+            Some(asked) if asked != spec.precision => {
+                let kept = spec.precision.name();
+                let why = format!("the collection's precision is {kept}; leave out --precision");
+                return Err(refuse(why));
+            }
+            _ => {}
+        }
+        layout.settle(spec, keep_id, existing.is_none());
+        Ok(layout)
+    }
+
+    fn fields(&self) -> std::result::Result<Fields, String> {
+        let (mut rows, mut refusal) = (Vec::new(), None);
+        for document in &self.head {
+            self.converter.reshape.apply(document, &mut Vec::new(), |item| match item {
+                Ok(bytes) if rows.len() < HEAD => rows.extend(value::parse_document(bytes).ok()),
+                Ok(_) => {}
+                Err((_, why)) => refusal = Some(why),
+            });
+        }
+        match refusal {
+            Some(why) if rows.is_empty() => Err(why),
+            _ => Ok(Fields::new(&[], &rows)),
+        }
+    }
+
+    fn settle(&mut self, spec: ReadingsSpec, keep_id: bool, is_new: bool) {
+        let mut identity = spec.device_fields.iter().chain(std::iter::once(&spec.time_field));
+        let keeps_id = keep_id || identity.any(|path| path.split('.').next() == Some("_id"));
+        if !keeps_id {
+            self.notes.push("Each reading's _id is dropped. Keep it with --keep-id.".into());
+        }
+        let unit = match spec.precision {
+            Precision::Nanosecond => "nanosecond",
+            Precision::Microsecond => "microsecond",
+            Precision::Millisecond => "millisecond",
+            Precision::Second => "second",
+        };
+        let remedy = if is_new { " Change that with --precision." } else { "" };
+        self.notes.push(format!("Times are kept to the {unit}.{remedy}"));
+        (self.converter.spec, self.converter.reshape.keeps_id) = (Some(spec), keeps_id);
+    }
+
+    pub fn is_source_empty(&self) -> bool {
+        self.head.is_empty()
+    }
+
+    /// Device keys from all over the source, which cut a new collection evenly.
+    pub async fn device_sample(&self, source: &Source) -> Vec<Bytes> {
+        // The balancer evens out a poorer cut, so this is not worth failing for.
+        let scattered = source.scattered(DEVICE_SAMPLE).await.unwrap_or_default();
+        let documents = if scattered.is_empty() { &self.head } else { &scattered };
+        let (parts, _) = self.converter.readings(&Vec::from_iter(documents.iter().map(|it| &**it)));
+        let keys = parts.iter().map(|part| &part.batch.devices).flat_map(|devices| {
+            (0..devices.len() as u32).map(|device| Bytes::copy_from_slice(devices.get(device)))
+        });
+        let mut keys: Vec<_> = keys.collect();
+        keys.sort();
+        keys.dedup();
+        keys
+    }
+}

@@ -1,0 +1,33 @@
+//! Copies a MongoDB collection, in slices of `_id` that parallel workers copy, retry and mark done
+//! independently. It runs in the client.
+//!
+//! ```text
+//! Source -> partition -> Ledger -> copy -> count again -> audit
+//!           a plan       in Sonde  raw BSON to batches    only if readings collided
+//! ```
+//!
+//! The greatest key of each type at planning is the *cut-off*. Slices cover everything up to it,
+//! with no gap and no overlap, and a later run plans what lies beyond. A slice is marked done only
+//! once its readings and dead letters are durable. Copying it twice changes nothing, so a failure
+//! or a count that has changed is answered by copying the slice again.
+
+mod audit;
+mod convert;
+mod copy;
+mod fault;
+mod layout;
+mod ledger;
+mod partition;
+mod range;
+mod reshape;
+mod source;
+mod target;
+
+pub use convert::Converter;
+pub use copy::{Event, Migration, Outcome};
+pub use fault::Fault;
+pub use layout::{Layout, LayoutOptions};
+pub use partition::{Plan, PlanOptions, Slice, Strategy};
+pub use range::{IdType, Range};
+pub use source::Source;
+pub use target::Target;

@@ -1,0 +1,164 @@
+//! A source's document to the readings in it, as bytes: without its `_id`, and unwound.
+
+use bson::error::Result;
+use bson::{RawBsonRef, RawDocument};
+
+#[derive(Clone, Debug)]
+pub(super) struct Reshape {
+    pub keeps_id: bool,
+    /// The dotted path of an array of readings.
+    pub unwind: Option<String>,
+}
+
+/// A reading, or the bytes of what cannot be one and why.
+pub(super) type Item<'a> = std::result::Result<&'a [u8], (&'a [u8], String)>;
+
+impl Reshape {
+    /// Gives `each` the document's readings in order. `scratch` is only reused memory.
+    pub(super) fn apply(
+        &self,
+        document: &RawDocument,
+        scratch: &mut Vec<u8>,
+        mut each: impl FnMut(Item<'_>),
+    ) {
+        let outcome = match &self.unwind {
+            None => self.write(document, None, scratch).map(|()| each(Ok(&scratch[..]))),
+            Some(path) => self.unwind(document, path, scratch, &mut each),
+        };
+        if let Err(error) = outcome {
+            each(Err((document.as_bytes(), format!("invalid BSON: {error}"))));
+        }
+    }
+
+    fn unwind(
+        &self,
+        bucket: &RawDocument,
+        path: &str,
+        scratch: &mut Vec<u8>,
+        each: &mut impl FnMut(Item<'_>),
+    ) -> Result<()> {
+        let mut found = Some(RawBsonRef::Document(bucket));
+        for name in path.split('.') {
+            found = found.and_then(|it| it.as_document()).map_or(Ok(None), |it| it.get(name))?;
+        }
+        let Some(items) = found.and_then(|it| it.as_array()) else {
+            let reason = format!("the field {path:?} is not an array of readings; check --unwind");
+            each(Err((bucket.as_bytes(), reason)));
+            return Ok(());
+        };
+        for element in elements(RawDocument::from_bytes(items.as_bytes())?) {
+            let (_, bytes, element) = element?;
+            match element.value()?.as_document() {
+                Some(item) => {
+                    self.write(bucket, Some(item), scratch)?;
+                    each(Ok(&scratch[..]));
+                }
+                None => {
+                    let mut alone = Vec::new();
+                    framed(&mut alone, |out| {
+                        out.extend(bytes);
+                        Ok(())
+                    })?;
+                    each(Err((&alone[..], format!("an item of {path:?} is not a document"))));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The document's fields, then the item's, which win over the same names.
+    fn write(
+        &self,
+        document: &RawDocument,
+        item: Option<&RawDocument>,
+        out: &mut Vec<u8>,
+    ) -> Result<()> {
+        let is_dropped = |name: &str| name == "_id" && !self.keeps_id;
+        let is_hidden = |name: &str| item.is_some_and(|item| matches!(item.get(name), Ok(Some(_))));
+        out.clear();
+        framed(out, |out| {
+            copy(document, self.unwind.as_deref(), &|it| is_dropped(it) || is_hidden(it), out)?;
+            item.map_or(Ok(()), |item| copy(item, None, &is_dropped, out))
+        })
+    }
+}
+
+/// Appends a document's elements, but for the dotted path `without` and the names that `skips`.
+fn copy(
+    document: &RawDocument,
+    without: Option<&str>,
+    skips: &dyn Fn(&str) -> bool,
+    out: &mut Vec<u8>,
+) -> Result<()> {
+    for element in elements(document) {
+        let (name, bytes, element) = element?;
+        if skips(name) || without == Some(name) {
+            continue;
+        }
+        if let Some(below) = without.and_then(|path| path.strip_prefix(name)?.strip_prefix('.'))
+            && let Some(inner) = element.value()?.as_document()
+        {
+            out.extend(&bytes[..bytes.len() - element.size()]);
+            framed(out, |out| copy(inner, Some(below), &|_| false, out))?;
+        } else {
+            out.extend_from_slice(bytes);
+        }
+    }
+    Ok(())
+}
+
+/// Each element's name and all of its bytes: its type, its name, a zero and its value.
+fn elements(
+    document: &RawDocument,
+) -> impl Iterator<Item = Result<(&str, &[u8], bson::raw::RawElement<'_>)>> {
+    let mut rest = &document.as_bytes()[4..];
+    document.iter_elements().map(move |element| {
+        let element = element?;
+        let name = element.key().as_str();
+        let bytes;
+        (bytes, rest) = rest.split_at(rest.len().min(name.len() + 2 + element.size()));
+        Ok((name, bytes, element))
+    })
+}
+
+/// Makes a document of the elements that `fill` appends.
+fn framed(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<()> {
+    let start = out.len();
+    out.extend([0; 4]);
+    fill(out)?;
+    out.push(0);
+    let length = (out.len() - start) as u32;
+    out[start..start + 4].copy_from_slice(&length.to_le_bytes());
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::{Document, RawDocumentBuf, doc};
+
+    use super::*;
+
+    fn apply(keeps_id: bool, unwind: Option<&str>, document: &Document) -> Vec<Option<Document>> {
+        let (reshape, mut items) = (Reshape { keeps_id, unwind: unwind.map(Into::into) }, vec![]);
+        reshape.apply(&RawDocumentBuf::try_from(document).unwrap(), &mut Vec::new(), |item| {
+            items.push(item.ok().map(|bytes| Document::from_reader(bytes).unwrap()));
+        });
+        items
+    }
+
+    #[test]
+    fn only_the_top_id_is_dropped() {
+        let document = doc! { "a": "x", "_id": [1], "b": { "_id": 2.5 }, "c": null };
+        let without = doc! { "a": "x", "b": { "_id": 2.5 }, "c": null };
+        assert_eq!(apply(false, None, &document), [Some(without)]);
+        assert_eq!(apply(true, None, &document), [Some(document)]);
+    }
+
+    #[test]
+    fn items_take_their_buckets_other_fields() {
+        let bucket = doc! { "_id": 1, "t": 0, "in": { "all": [{ "t": 1 }, 7, {}], "unit": "C" } };
+        let reading = |t| Some(doc! { "in": { "unit": "C" }, "t": t });
+        assert_eq!(apply(false, Some("in.all"), &bucket), [reading(1), None, reading(0)]);
+        assert_eq!(apply(false, Some("t.all"), &bucket), [None]);
+    }
+}

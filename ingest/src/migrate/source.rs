@@ -1,0 +1,292 @@
+//! A MongoDB collection, through the official driver. No message here holds the URI.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use bson::{Bson, Document, RawDocument, RawDocumentBuf, doc};
+use futures::TryStreamExt;
+use mongodb::error::ErrorKind;
+use mongodb::options::ClientOptions;
+use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
+use mongodb::{Client, Collection, Database};
+use tokio::time::Instant;
+
+use super::fault::{Fault, Result, retry};
+use super::partition::{self, Plan, PlanOptions, Survey};
+use super::range::Range;
+
+/// How long one try waits for a server, unless the URI says.
+const SERVER_WAIT: Duration = Duration::from_secs(10);
+const COUNT_LIMIT: Duration = Duration::from_secs(60);
+const SAMPLE_LIMIT: Duration = Duration::from_secs(600);
+/// Large enough to spread the cost of a durable write. The server also stops at 16 MiB.
+const BATCH_DOCUMENTS: u32 = 50_000;
+/// The most that a bucket of a time-series collection holds by default.
+const BUCKET_READINGS: u64 = 1000;
+/// BadValue, FailedToParse, Unauthorized, TypeMismatch, AuthenticationFailed, NamespaceNotFound and
+/// InvalidPipelineOperator.
+const LASTING_CODES: [i32; 7] = [2, 9, 13, 14, 18, 26, 168];
+
+pub struct Source {
+    database: Database,
+    collection: Collection<Document>,
+    pub(super) name: String,
+    /// Tells it from a namesake on another server, and from one made again.
+    pub(super) uuid: Option<Bson>,
+    pub(super) filter: Document,
+    /// The field that it is sliced by: `_id`, or a time-series collection's time.
+    pub(super) key: String,
+    pub(super) is_time_series: bool,
+    pub(super) meta_field: Option<String>,
+    /// Documents a second, over all cursors.
+    rate: Option<u32>,
+    next_read: Cell<Instant>,
+}
+
+impl From<mongodb::error::Error> for Fault {
+    fn from(error: mongodb::error::Error) -> Self {
+        let message = format!("MongoDB: {}", error.kind);
+        match &*error.kind {
+            ErrorKind::Command(failure) if !LASTING_CODES.contains(&failure.code) => {
+                Self::Passing(message)
+            }
+            ErrorKind::Io(_)
+            | ErrorKind::ConnectionPoolCleared { .. }
+            | ErrorKind::ServerSelection { .. } => Self::Passing(message),
+            _ => Self::Lasting(message),
+        }
+    }
+}
+
+impl Source {
+    pub async fn open(uri: &str, name: &str, filter: Document, rate: Option<u32>) -> Result<Self> {
+        let Some((database, collection)) = name.split_once('.') else {
+            return Err(Fault::Lasting(format!("write --from like plant.readings, not {name:?}")));
+        };
+        let database = connect(uri).await?.database(database);
+        let list = doc! { "listCollections": 1, "filter": { "name": collection } };
+        let listed = database.run_command(list).await.map_err(|error| {
+            Fault::Lasting(format!(
+                "cannot open {name}: {}; check the URI, and that the server is running",
+                Fault::from(error)
+            ))
+        })?;
+        let found = listed.get_document("cursor")?.get_array("firstBatch")?.first();
+        let Some(found) = found.and_then(Bson::as_document) else {
+            return Err(Fault::Lasting(format!(
+                "the source has no collection {name}; check --from"
+            )));
+        };
+        if found.get_str("type").is_ok_and(|it| it == "view") {
+            return Err(Fault::Lasting(format!(
+                "{name} is a view, which has no index to slice; migrate the collection behind it"
+            )));
+        }
+        let series =
+            found.get_document("options").and_then(|it| it.get_document("timeseries")).ok();
+        let field = |name: &str| Some(series?.get_str(name).ok()?.to_owned());
+        let source = Self {
+            collection: database.collection(collection),
+            database,
+            name: name.into(),
+            uuid: found.get_document("info").ok().and_then(|info| info.get("uuid")).cloned(),
+            filter,
+            key: field("timeField").unwrap_or_else(|| "_id".into()),
+            is_time_series: series.is_some(),
+            meta_field: field("metaField"),
+            rate,
+            next_read: Cell::new(Instant::now()),
+        };
+        if source.is_filtered() {
+            // Otherwise a mistake in it would pass for a count that timed out.
+            let nothing = doc! { "$and": [&source.filter, { &source.key: { "$in": [] } }] };
+            retry(async || Ok(source.collection.find(nothing.clone()).batch().await?))
+                .await
+                .map_err(|fault| Fault::Lasting(format!("cannot use --filter: {fault}")))?;
+        }
+        Ok(source)
+    }
+
+    /// The slices that a first run would copy.
+    pub async fn plan(&self, options: PlanOptions) -> Result<Plan> {
+        partition::plan(self, options, &[]).await
+    }
+
+    /// The first documents that pass the filter.
+    pub(super) async fn head(&self, limit: i64) -> Result<Vec<RawDocumentBuf>> {
+        let find = || self.collection.find(self.filter.clone()).limit(limit);
+        retry(async || all(find().batch().await?).await).await
+    }
+
+    /// Documents from all over the collection; fewer than `size` with a filter.
+    pub(super) async fn scattered(&self, size: i64) -> Result<Vec<RawDocumentBuf>> {
+        let pipeline = [doc! { "$sample": { "size": size } }, doc! { "$match": &self.filter }];
+        self.aggregate(pipeline.into(), COUNT_LIMIT).await
+    }
+
+    pub(super) async fn read(&self, range: &Range) -> Result<Reader<'_>> {
+        let size = self.rate.map_or(BATCH_DOCUMENTS, |rate| (rate / 10).clamp(1, BATCH_DOCUMENTS));
+        let cursor = self.collection.find(self.matching(range)).batch_size(size).batch().await?;
+        Ok(Reader { source: self, cursor })
+    }
+
+    fn within(&self, range: &Range) -> Document {
+        doc! { &self.key: range.condition() }
+    }
+
+    fn matching(&self, range: &Range) -> Document {
+        match self.is_filtered() {
+            true => doc! { "$and": [self.within(range), &self.filter] },
+            false => self.within(range),
+        }
+    }
+
+    fn only_key(&self) -> Document {
+        let mut projection = doc! { "_id": 0 };
+        projection.insert(&self.key, 1);
+        projection
+    }
+
+    fn keys(&self, documents: &[RawDocumentBuf]) -> Result<Vec<Bson>> {
+        let keys = documents.iter().filter_map(|document| document.get(&self.key).transpose());
+        keys.map(|key| Ok(Bson::try_from(key?)?)).collect()
+    }
+
+    /// It has no time limit: the walk is as long as `skip`, and nothing could stand in for it.
+    async fn key_at(&self, filter: &Document, direction: i32, skip: u64) -> Result<Option<Bson>> {
+        let found = retry(async || {
+            let find = self.collection.find(filter.clone()).sort(doc! { &self.key: direction });
+            all(find.projection(self.only_key()).skip(skip).limit(1).batch().await?).await
+        });
+        Ok(self.keys(&found.await?)?.pop())
+    }
+
+    async fn aggregate(
+        &self,
+        stages: Vec<Document>,
+        limit: Duration,
+    ) -> Result<Vec<RawDocumentBuf>> {
+        let aggregate = self.collection.aggregate(stages).max_time(limit).allow_disk_use(true);
+        all(aggregate.batch().await?).await
+    }
+}
+
+impl Survey for Source {
+    fn is_filtered(&self) -> bool {
+        !self.filter.is_empty()
+    }
+
+    async fn ends(&self, range: Option<&Range>) -> Result<Option<(Bson, Bson)>> {
+        let filter = range.map(|range| self.within(range)).unwrap_or_default();
+        let Some(least) = self.key_at(&filter, 1, 0).await? else { return Ok(None) };
+        Ok(self.key_at(&filter, -1, 0).await?.map(|greatest| (least, greatest)))
+    }
+
+    async fn size(&self) -> Result<u64> {
+        if let Ok(size) = self.collection.estimated_document_count().max_time(COUNT_LIMIT).await {
+            return Ok(size);
+        }
+        let stats = self.database.run_command(doc! { "collStats": self.collection.name() }).await?;
+        let size = match stats.get_document("timeseries") {
+            Ok(series) => number(series.get("bucketCount")).map(|it| it * BUCKET_READINGS),
+            Err(_) => number(stats.get("count")),
+        };
+        size.ok_or_else(|| Fault::Lasting("the source does not tell its size".into()))
+    }
+
+    async fn count(&self, range: &Range) -> Result<u64> {
+        Ok(self.collection.count_documents(self.matching(range)).max_time(COUNT_LIMIT).await?)
+    }
+
+    async fn sample(&self, range: &Range, size: u64, is_whole: bool) -> Result<Vec<Bson>> {
+        let sample = doc! { "$sample": { "size": size as i64 } };
+        let matching = doc! { "$match": self.matching(range) };
+        let project = doc! { "$project": self.only_key() };
+        // Only as the first stage does `$sample` avoid a scan.
+        let mut stages = match is_whole {
+            true => vec![sample, matching, project],
+            false => vec![matching, project, sample],
+        };
+        stages.push(doc! { "$sort": { &self.key: 1 } });
+        self.keys(&self.aggregate(stages, SAMPLE_LIMIT).await?)
+    }
+
+    async fn skip(&self, range: &Range, skip: u64) -> Result<Option<Bson>> {
+        self.key_at(&self.matching(range), 1, skip).await
+    }
+}
+
+/// A slice's documents, in batches as the server sent them.
+pub(super) struct Reader<'a> {
+    source: &'a Source,
+    cursor: RawBatchCursor,
+}
+
+impl Reader<'_> {
+    pub(super) async fn next(&mut self) -> Result<Option<RawBatch>> {
+        let Some(batch) = self.cursor.try_next().await? else { return Ok(None) };
+        if let Some(rate) = self.source.rate {
+            let cost = Duration::from_secs(documents(&batch)?.len() as u64) / rate.max(1);
+            let turn = self.source.next_read.get().max(Instant::now());
+            self.source.next_read.set(turn + cost);
+            tokio::time::sleep_until(turn).await;
+        }
+        Ok(Some(batch))
+    }
+}
+
+pub(super) fn documents(batch: &RawBatch) -> Result<Vec<&RawDocument>> {
+    let mut documents = Vec::new();
+    for item in batch.doc_slices()? {
+        let strange = || Fault::Lasting("the source sent a value in place of a document".into());
+        documents.push(item?.as_document().ok_or_else(strange)?);
+    }
+    Ok(documents)
+}
+
+async fn all(mut cursor: RawBatchCursor) -> Result<Vec<RawDocumentBuf>> {
+    let mut all = Vec::new();
+    while let Some(batch) = cursor.try_next().await? {
+        all.extend(documents(&batch)?.into_iter().map(ToOwned::to_owned));
+    }
+    Ok(all)
+}
+
+pub(super) fn number(value: Option<&Bson>) -> Option<u64> {
+    match value? {
+        Bson::Int32(number) => u64::try_from(*number).ok(),
+        Bson::Int64(number) => u64::try_from(*number).ok(),
+        other => other.as_f64().map(|number| number as u64),
+    }
+}
+
+async fn connect(uri: &str) -> Result<Client> {
+    let invalid = |why: &str| {
+        Fault::Lasting(format!(
+            "the URI cannot be used{why}; write it like mongodb://user:password@host:27017, and \
+             percent-encode any : / ? # @ or % in the password"
+        ))
+    };
+    if uri.starts_with("mongodb+srv://") {
+        return Err(Fault::Lasting(
+            "mongodb+srv:// is not supported; list the hosts, as in \
+             mongodb://a:27017,b:27017/?tls=true&authSource=admin"
+                .into(),
+        ));
+    }
+    // Part of such a password would be taken for a host, and named in errors.
+    let rest = uri.split_once("://").map_or(uri, |(_, rest)| rest);
+    if rest.split_once(['/', '?']).is_some_and(|(_, after)| after.contains('@')) {
+        return Err(invalid(""));
+    }
+    let has_secret = uri.contains('@') || uri.to_lowercase().contains("password");
+    // The driver's reasons quote the URI.
+    let explain = |error: mongodb::error::Error| match has_secret {
+        true => invalid(""),
+        false => invalid(&format!(": {}", error.kind)),
+    };
+    let mut options = ClientOptions::parse(uri).await.map_err(explain)?;
+    options.server_selection_timeout.get_or_insert(SERVER_WAIT);
+    options.app_name.get_or_insert_with(|| "sonde migrate".into());
+    Client::with_options(options).map_err(explain)
+}

@@ -1,0 +1,290 @@
+//! `sonde migrate`. Like `import`, it decodes in the client and sends columnar batches.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, bail};
+use bson::{Bson, Document, doc};
+use bytes::Bytes;
+use clap::builder::NonEmptyStringValueParser;
+use clap::{Args, value_parser};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use sonde_ingest::Destination;
+use sonde_ingest::migrate::{
+    Event, Fault, IdType, Layout, LayoutOptions, Migration, Outcome, PlanOptions, Source, Strategy,
+    Target,
+};
+use sonde_model::{Namespace, Precision};
+use tonic::{Code, Response, Status};
+
+use super::collection::{self, Fields};
+use super::output::note;
+use super::{Session, counted, integer};
+use crate::client::{self, Answer, Client};
+use crate::v1::aggregate_request::Pipeline;
+use crate::v1::write_request::Documents;
+use crate::v1::{
+    AggregateRequest, CollectionOptions, CreateCollectionRequest, WriteBatchRequest, WriteRequest,
+};
+
+#[derive(Args)]
+#[command(
+    after_help = "Run it again to resume after a failure, or to catch up with a live source."
+)]
+pub struct Migrate {
+    /// The source, like mongodb://user:password@host:27017
+    #[arg(value_name = "MONGODB_URI", env = "SONDE_MONGODB_URI", hide_env_values = true)]
+    uri: String,
+    /// The MongoDB collection
+    #[arg(long, value_name = "DB.COLL")]
+    from: String,
+    /// Where it goes; created if missing
+    #[arg(long, value_name = "DB.COLL", required_unless_present = "plan")]
+    collection: Option<Namespace>,
+    #[command(flatten)]
+    fields: Fields,
+    /// Copy only the documents that match this MongoDB query
+    #[arg(long, value_name = "JSON")]
+    filter: Option<String>,
+    /// An array whose items are the readings; each also gets its document's other fields
+    #[arg(long, value_name = "PATH", conflicts_with = "plain", value_parser = NonEmptyStringValueParser::new())]
+    unwind: Option<String>,
+    /// Store each reading's _id
+    #[arg(long)]
+    keep_id: bool,
+    /// Floor a new collection's times to ns, us, ms (the default) or s
+    #[arg(long, value_name = "UNIT", conflicts_with = "plain")]
+    precision: Option<Precision>,
+    /// How slices are found: auto, sample, time, adjusted-time or pagination
+    #[arg(long, value_name = "NAME", default_value = "auto")]
+    strategy: Strategy,
+    /// Scales down the least size of a slice, which is 100,000 documents
+    #[arg(long, value_name = "PERCENT", default_value = "100", value_parser = percent)]
+    partition_factor: f64,
+    /// Copy only the _ids of this type, like objectId, string or number
+    #[arg(long, value_name = "TYPE")]
+    id_type: Option<IdType>,
+    /// How many slices are copied at once
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u16).range(1..=256))]
+    workers: u16,
+    /// Read at most this many documents a second
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    rate: Option<u32>,
+    /// Forget earlier runs, and copy everything again
+    #[arg(long)]
+    restart: bool,
+    /// Print the slices and copy nothing; needs no Sonde server
+    #[arg(long)]
+    plan: bool,
+}
+
+fn percent(text: &str) -> Result<f64, &'static str> {
+    let number = text.strip_suffix('%').unwrap_or(text).parse::<f64>().ok();
+    number.filter(|it| *it > 0.0 && *it <= 100.0).ok_or("use a number above 0, up to 100")
+}
+
+impl Migrate {
+    pub async fn run(self, session: &Session) -> Result<()> {
+        let filter = match self.filter.as_deref().map(sonde_ingest::parse_json) {
+            None => Document::new(),
+            Some(Ok(Bson::Document(filter))) => filter,
+            Some(Ok(_)) => bail!(r#"--filter must be an object, like {{"site": "north"}}"#),
+            Some(Err(error)) => bail!("cannot read --filter: {error}"),
+        };
+        let source = Source::open(&self.uri, &self.from, filter, self.rate).await?;
+        match &self.collection {
+            Some(name) if !self.plan => self.copy(session, &source, name).await,
+            _ => self.preview(session, &source).await,
+        }
+    }
+
+    fn options(&self) -> PlanOptions {
+        let Self { strategy, partition_factor: percent, id_type, plan: is_preview, .. } = *self;
+        PlanOptions { strategy, percent, id_type, is_preview }
+    }
+
+    async fn preview(&self, session: &Session, source: &Source) -> Result<()> {
+        let plan = source.plan(self.options()).await?;
+        plan.notes.iter().for_each(|choice| note(choice));
+        session.output.print(plan.slices.iter().map(|slice| {
+            doc! {
+                "min": &slice.range.min,
+                "max": slice.range.max().cloned(),
+                "idType": slice.range.id_type().name(),
+                "estimate": integer(slice.estimate),
+            }
+        }))
+    }
+
+    async fn copy(&self, session: &Session, source: &Source, name: &Namespace) -> Result<()> {
+        let client = session.connect().await?;
+        let existing = client.collection(name.as_str()).await?;
+        let spec = existing.as_ref().map(|it| collection::spec(it.options.clone())).transpose()?;
+        let destination = match &spec {
+            None => Destination::New,
+            Some(None) => Destination::Plain,
+            Some(Some(spec)) => Destination::Readings(spec),
+        };
+        let options = LayoutOptions {
+            device_fields: self.fields.device_field.clone(),
+            time_field: self.fields.time_field.clone(),
+            plain: self.fields.plain,
+            unwind: self.unwind.clone(),
+            keep_id: self.keep_id,
+            precision: self.precision,
+        };
+        let layout = Layout::choose(source, options, destination).await?;
+        let noun = if layout.converter.spec.is_some() { "reading" } else { "document" };
+        let collection = match existing {
+            Some(collection) => collection,
+            None if layout.is_source_empty() => {
+                note(&format!("There is nothing to copy, so {name} is not created."));
+                return report(session, name, noun, &Outcome::default());
+            }
+            None => {
+                let request = CreateCollectionRequest {
+                    collection: name.to_string(),
+                    options: Some(layout.converter.spec.as_ref().into()),
+                    if_missing: true,
+                };
+                client.admin().create_collection(request).await.answer()?
+            }
+        };
+        layout.notes.iter().for_each(|choice| note(choice));
+        let is_uncut = collection.chunks == 0 && layout.converter.spec.is_some();
+        let sample = if is_uncut { layout.device_sample(source).await } else { Vec::new() };
+        let target = Server { client, name, id: collection.id, device_sample: sample.into() };
+
+        // It draws only on a terminal.
+        let style = "{bar:32} {human_pos} of {human_len} documents, {eta} left";
+        let bar = ProgressBar::new(0)
+            .with_style(ProgressStyle::with_template(style)?)
+            .with_finish(ProgressFinish::AndClear);
+        let migration = Migration {
+            source,
+            target: &target,
+            converter: Arc::new(layout.converter),
+            options: self.options(),
+            workers: self.workers.into(),
+            restarts: self.restart,
+            observer: &|event| match event {
+                Event::Note(text) => bar.suspend(|| note(text)),
+                Event::Expect(more) => {
+                    bar.set_length(bar.length().unwrap_or(0).saturating_add_signed(more));
+                }
+                Event::Read(documents) => bar.inc(documents),
+            },
+        };
+        let outcome = migration.run().await;
+        bar.finish_and_clear();
+        let outcome = outcome.map_err(|fault| {
+            anyhow!("the migration stopped: {fault}; the same command resumes it")
+        })?;
+        report(session, name, noun, &outcome)
+    }
+}
+
+fn report(session: &Session, name: &Namespace, noun: &str, outcome: &Outcome) -> Result<()> {
+    let warn = |count: u64, noun: &str, what: &str| {
+        if count > 0 {
+            note(&format!("warning: {} {what}", counted(count, noun)));
+        }
+    };
+    let letters = format!("see the dead letters in {}", name.rejected());
+    warn(outcome.rejected, noun, &format!("could not be stored; {letters}"));
+    warn(outcome.repeated, noun, "had the device and time of another, and merged with it");
+    let what = format!("had values overwritten, so a device field may be missing; {letters}");
+    warn(outcome.overwritten, noun, &what);
+    let what = "could not be counted on the source, or changed meanwhile; run again to verify";
+    warn(outcome.unverified, "slice", what);
+    let stored = outcome.written.saturating_sub(outcome.repeated);
+    session.output.report(
+        &format!(
+            "Migrated {} into {name}; this run copied {} of {}",
+            counted(stored, noun),
+            outcome.copied,
+            counted(outcome.slices, "slice")
+        ),
+        doc! {
+            "collection": name.as_str(),
+            "documents": integer(outcome.documents),
+            "stored": integer(stored),
+            "rejected": integer(outcome.rejected),
+            "repeated": integer(outcome.repeated),
+            "overwritten": integer(outcome.overwritten),
+            "slices": integer(outcome.slices),
+            "unverified": integer(outcome.unverified),
+            "slicesCopied": integer(outcome.copied),
+            "documentsRead": integer(outcome.read),
+        },
+    )
+}
+
+/// A collection on a Sonde server, as a migration's target.
+struct Server<'a> {
+    client: Client,
+    name: &'a Namespace,
+    id: u32,
+    /// It goes with every write until one succeeds, since any worker's may be the first.
+    device_sample: RefCell<Vec<Bytes>>,
+}
+
+impl Target for Server<'_> {
+    fn name(&self) -> &Namespace {
+        self.name
+    }
+
+    fn id(&self) -> u32 {
+        self.id
+    }
+
+    async fn write_batch(&self, batch: Bytes) -> Result<(), Fault> {
+        let request = WriteBatchRequest {
+            collection: self.name.to_string(),
+            collection_id: self.id,
+            batch,
+            device_sample: self.device_sample.borrow().clone(),
+            ..Default::default()
+        };
+        answer(self.client.ingest().write_batch(request).await)?;
+        self.device_sample.borrow_mut().clear();
+        Ok(())
+    }
+
+    async fn write_documents(&self, name: &str, bson: Bytes) -> Result<Vec<(u32, String)>, Fault> {
+        let request = WriteRequest {
+            collection: name.into(),
+            documents: Some(Documents::DocumentsBson(bson)),
+            options: Some(CollectionOptions { plain: true, ..Default::default() }),
+            ..Default::default()
+        };
+        let written = answer(self.client.ingest().write(request).await)?;
+        Ok(written.rejections.into_iter().map(|it| (it.index, it.reason)).collect())
+    }
+
+    async fn aggregate(&self, name: &str, pipeline: &[Document]) -> Result<Vec<Document>, Fault> {
+        let mut stages = Vec::new();
+        pipeline.iter().try_for_each(|stage| stage.to_writer(&mut stages))?;
+        let pipeline = Some(Pipeline::PipelineBson(stages.into()));
+        let request = AggregateRequest { pipeline, ..client::request(name, "") };
+        let results = async {
+            match self.client.collection(name).await? {
+                Some(_) => self.client.aggregate_request(request).await?.all().await,
+                None => Ok(Vec::new()),
+            }
+        };
+        results.await.map_err(|error: anyhow::Error| Fault::Passing(error.to_string()))
+    }
+}
+
+/// Every write of a migration may be sent twice, so only a refusal is final.
+fn answer<T>(reply: Result<Response<T>, Status>) -> Result<T, Fault> {
+    use Code::{AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, OutOfRange};
+    let code = reply.as_ref().err().map(Status::code);
+    reply.answer().map_err(|error| match code {
+        Some(AlreadyExists | FailedPrecondition | InvalidArgument | NotFound | OutOfRange) => {
+            Fault::Lasting(error.to_string())
+        }
+        _ => Fault::Passing(error.to_string()),
+    })
+}
