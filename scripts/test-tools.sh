@@ -1,7 +1,10 @@
 # shellcheck shell=bash disable=SC2154
-# The programs that the tests run: Java, Apache Kafka, grpcurl and mongod.
+# The programs that the tests run: Java, Apache Kafka, grpcurl, mongod, and MongoDB's tools and
+# drivers.
 
 kafka_version=4.1.1
+java_driver_version=5.5.1
+pymongo_version=4.15
 
 # The tests find everything through one folder of links, wherever it is installed.
 need_test_tools() {
@@ -16,6 +19,28 @@ link_test_tools() {
     link_program mongod mongodb-8 'mongodb=8'
     cached "kafka-$kafka_version" fetch_kafka
     link "$cache/kafka-$kafka_version" "$SONDE_TEST_TOOLS/kafka"
+    link_mongo_clients
+}
+
+link_mongo_clients() {
+    local tool
+    for tool in mongoimport mongoexport mongodump mongorestore; do
+        link_program "$tool" mongo-tools mongo-tools
+    done
+    cached "java-driver-$java_driver_version" fetch_java_driver
+    link "$cache/java-driver-$java_driver_version" "$SONDE_TEST_TOOLS/java-driver"
+    cached "pymongo-$pymongo_version" fetch_pymongo
+    link "$cache/pymongo-$pymongo_version" "$SONDE_TEST_TOOLS/pymongo"
+}
+
+fetch_pymongo() {
+    if have micromamba; then
+        conda_env "$1" "pymongo=$pymongo_version"
+    else
+        python3 -m venv "$1" ||
+            die "pymongo needs micromamba, or Python with venv (Debian: python3-venv)."
+        "$1/bin/pip" install --quiet "pymongo==$pymongo_version.*"
+    fi
 }
 
 link() { [[ $2 -ef $1 ]] || ln -sfn "$1" "$2"; }
@@ -44,7 +69,12 @@ link_java() {
 }
 
 # No distribution packages the broker, but its jars are ordinary Maven artifacts.
-fetch_kafka() {
+fetch_kafka() { fetch_jars "$1" kafka-pom.xml -Dkafka.version="$kafka_version"; }
+
+fetch_java_driver() { fetch_jars "$1" java-driver-pom.xml -Ddriver.version="$java_driver_version"; }
+
+# fetch_jars FOLDER POM PROPERTY
+fetch_jars() {
     local mvn=mvn java_home trusted=/etc/ssl/certs/java/cacerts
     if ! have mvn; then
         conda_or_explain maven "Maven (Debian: maven)" --no-deps maven
@@ -56,8 +86,8 @@ fetch_kafka() {
     if [[ $java_home -ef $cache/openjdk-17/lib/jvm && -r $trusted ]]; then
         export MAVEN_OPTS="-Djavax.net.ssl.trustStore=$trusted ${MAVEN_OPTS:-}"
     fi
-    JAVA_HOME=$java_home "$mvn" --batch-mode --quiet --file "$scripts/kafka-pom.xml" \
-        -Dmaven.repo.local="$cache/maven-repository" -Dkafka.version="$kafka_version" \
+    JAVA_HOME=$java_home "$mvn" --batch-mode --quiet --file "$scripts/$2" \
+        -Dmaven.repo.local="$cache/maven-repository" "$3" \
         -DoutputDirectory="$1" -DincludeScope=runtime \
         org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies
 }

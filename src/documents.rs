@@ -21,3 +21,12 @@ pub fn from_bson(mut bytes: &[u8]) -> Result<Vec<Document>, String> {
     }
     Ok(documents)
 }
+
+/// The lengths of BSON documents that lie end to end, up to the first that is cut short.
+pub fn lengths(mut bytes: &[u8]) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let length = u32::from_le_bytes(*bytes.first_chunk()?) as usize;
+        bytes = bytes.get(length..).filter(|_| length > 0)?;
+        Some(length)
+    })
+}

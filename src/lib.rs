@@ -1,20 +1,25 @@
-//! Sonde's front: the server process, its gRPC interface, and the command line.
+//! Sonde's front: the server process, its two protocols, and the command line.
 //!
 //! ```text
-//! cli -> client ==gRPC==> grpc -> operations -> sonde-query, sonde-ingest, sonde-cluster
+//! cli -> client ==gRPC==> grpc  -+-> operations -> sonde-query, sonde-ingest, sonde-cluster
+//! MongoDB's drivers ====> mongo -+
 //! ```
 //!
-//! `operations` is everything that a node can be asked to do, in no protocol's terms. `grpc` only
-//! translates to it, and `server` starts and stops the whole. Every command but `serve` is a gRPC
-//! client, so whatever the command line can do, a program can.
+//! `operations` is everything that a node can be asked to do, in no protocol's terms. `grpc` and
+//! `mongo` only translate to it, and `server` starts and stops the whole. Every command but `serve`
+//! is a gRPC client, so whatever the command line can do, a program can.
 //!
 //! The library exists for the benchmarks and the tests. It is not a stable interface.
+
+// To prove that a future is Send, the compiler descends through every call that it awaits.
+#![recursion_limit = "256"]
 
 pub mod cli;
 pub mod client;
 mod documents;
 pub mod fleet;
 mod grpc;
+mod mongo;
 mod operations;
 mod server;
 

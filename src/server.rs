@@ -1,4 +1,4 @@
-//! A running node: its storage, its sources, its jobs and its listener, started and stopped in order.
+//! A running node: its storage, its sources, its jobs and its listeners, started and stopped in order.
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -13,34 +13,46 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use crate::grpc;
 use crate::operations::Operations;
+use crate::{grpc, mongo};
 
 /// How long calls in flight get to finish. A client that has stopped reading never would.
 const DRAIN: Duration = grpc::GRACE.saturating_add(Duration::from_millis(500));
 
 pub struct ServerOptions {
     pub listen: String,
+    pub mongo: Option<MongoAddress>,
     /// An empty address is the one that it listens on.
     pub node: NodeOptions,
 }
 
+/// Where to serve the MongoDB protocol.
+pub enum MongoAddress {
+    Required(String),
+    /// A default, which another server on the machine may have taken.
+    IfFree(String),
+}
+
 pub struct Server {
     address: SocketAddr,
+    mongo_address: Option<SocketAddr>,
     node: Node,
     sources: Sources,
     jobs: Jobs,
     queries: Queries,
     stop: watch::Sender<bool>,
     grpc: JoinHandle<Result<()>>,
+    mongo: Option<JoinHandle<()>>,
 }
 
 impl Server {
     pub async fn start(options: ServerOptions) -> Result<Self> {
-        let ServerOptions { listen, mut node } = options;
-        // The port comes first, so that a mistake in it leaves the data folder untouched.
-        let listener = bind(&listen).await?;
+        let ServerOptions { listen, mongo, mut node } = options;
+        // The ports come first, so that a mistake in one leaves the data folder untouched.
+        let listener = bind(&listen, "--listen").await?;
         let address = listener.local_addr()?;
+        let mongo = bind_mongo(mongo).await?;
+        let mongo_address = mongo.as_ref().map(TcpListener::local_addr).transpose()?;
         if node.address.is_empty() {
             ensure!(
                 !address.ip().is_unspecified() || node.join.is_empty() || node.is_router_only,
@@ -60,12 +72,18 @@ impl Server {
             Arc::new(jobs.clone()),
             sources.service(),
         ]);
+        let mongo =
+            mongo.map(|it| tokio::spawn(mongo::serve(it, operations.clone(), stopping.clone())));
         let grpc = tokio::spawn(grpc::serve(listener, operations, peers, grpc::Stopping(stopping)));
-        Ok(Self { address, node, sources, jobs, queries, stop, grpc })
+        Ok(Self { address, mongo_address, node, sources, jobs, queries, stop, grpc, mongo })
     }
 
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    pub fn mongo_address(&self) -> Option<SocketAddr> {
+        self.mongo_address
     }
 
     pub fn shards(&self) -> usize {
@@ -87,13 +105,7 @@ impl Server {
         };
         self.node.step_aside().await;
         self.stop.send_replace(true);
-        let drained = async {
-            if !self.grpc.is_finished()
-                && tokio::time::timeout(DRAIN, &mut self.grpc).await.is_err()
-            {
-                self.grpc.abort();
-            }
-        };
+        let drained = futures::future::join(drain(Some(self.grpc)), drain(self.mongo));
         tokio::join!(self.sources.shutdown(), self.jobs.shutdown(), drained);
         self.queries.shutdown().await;
         let flushed = self.node.shutdown().await;
@@ -101,14 +113,48 @@ impl Server {
     }
 }
 
-async fn bind(address: &str) -> Result<TcpListener> {
+async fn drain<T>(listener: Option<JoinHandle<T>>) {
+    if let Some(mut listener) = listener.filter(|it| !it.is_finished())
+        && tokio::time::timeout(DRAIN, &mut listener).await.is_err()
+    {
+        listener.abort();
+    }
+}
+
+async fn bind_mongo(address: Option<MongoAddress>) -> Result<Option<TcpListener>> {
+    Ok(match address {
+        None => None,
+        Some(MongoAddress::Required(address)) => Some(bind(&address, "--mongo").await?),
+        Some(MongoAddress::IfFree(address)) => {
+            let warn =
+                |error: &anyhow::Error| tracing::warn!("not serving the MongoDB protocol: {error}");
+            bind(&address, "--mongo").await.inspect_err(warn).ok()
+        }
+    })
+}
+
+async fn bind(address: &str, flag: &str) -> Result<TcpListener> {
     TcpListener::bind(address).await.map_err(|error| match error.kind() {
         ErrorKind::AddrInUse => anyhow!(
-            "{address} is already in use; stop what listens there, or choose another --listen"
+            "{address} is already in use; stop what listens there, or choose another {flag}"
         ),
         _ => anyhow!(
-            "cannot listen on {address}: {error}; give --listen one of this machine's addresses \
+            "cannot listen on {address}: {error}; give {flag} one of this machine's addresses \
              and a port, like 127.0.0.1:7400"
         ),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_mongo_port_that_is_taken_is_an_error_only_if_it_was_asked_for() {
+        let taken = bind("127.0.0.1:0", "").await.unwrap();
+        let address = taken.local_addr().unwrap().to_string();
+        assert!(bind_mongo(Some(MongoAddress::IfFree(address.clone()))).await.unwrap().is_none());
+        let refusal = bind_mongo(Some(MongoAddress::Required(address))).await.unwrap_err();
+        assert!(refusal.to_string().contains("--mongo"), "{refusal}");
+    }
 }

@@ -35,6 +35,7 @@ pub use decode::{Decoded, Decoder, Rejection, Rows};
 pub use import::{Destination, Import, ImportOptions, Part, Parts};
 pub use json::parse_json;
 pub use kafka::{Sample, SourceConsumer, SourceSettings, SourceState, SourceStatus, Sources};
+pub use names::{is_time_name, leaves, likely_device_field, likely_time_field};
 
 /// Its message names the cause and the remedy.
 #[derive(Debug, thiserror::Error)]

@@ -10,8 +10,9 @@ use sonde_cluster::{MAX_REPLICAS, MAX_SHARDS, NodeOptions};
 use tracing::{info, warn};
 
 use super::{DEFAULT_ADDRESS, process, size};
-use crate::server::{Server, ServerOptions};
+use crate::server::{MongoAddress, Server, ServerOptions};
 
+const DEFAULT_MONGO_ADDRESS: &str = "127.0.0.1:7402";
 /// Below this, fixed costs leave too little for the heads, and every write would force a flush.
 const MIN_MEMORY: u64 = 32 << 20;
 
@@ -52,7 +53,8 @@ pub struct Serve {
     /// Reserved for HTTP, which this version does not serve: nothing is bound
     #[arg(long, value_name = "ADDR", value_parser = address)]
     http: Option<String>,
-    /// Reserved for the MongoDB protocol, which this version does not serve: nothing is bound
+    /// Where to serve MongoDB's drivers [default: 127.0.0.1:7402, if that is free and --listen is
+    /// the default]
     #[arg(long, value_name = "ADDR", value_parser = address)]
     mongo: Option<String>,
 }
@@ -76,19 +78,27 @@ impl Serve {
             memory,
             chunk_size: self.chunk_size,
         };
+        let mongo = mongo_address(mongo, &listen);
+        if mongo.is_none() {
+            warn!("not serving the MongoDB protocol: with another --listen, give --mongo too");
+        }
         let mut stop_requested = std::pin::pin!(stop_requested);
         let server = tokio::select! {
-            server = Server::start(ServerOptions { listen, node }) => server?,
+            server = Server::start(ServerOptions { listen, mongo, node }) => server?,
             // It may be waiting for a cluster to join, and any step of a start can be cut short.
             () = &mut stop_requested => return Ok(()),
         };
 
         let (address, shards) = (server.address(), server.shards());
-        if http.is_some() || mongo.is_some() {
-            warn!("--http and --mongo have no effect: this version serves only gRPC");
+        if http.is_some() {
+            warn!("--http has no effect: this version does not serve HTTP");
         }
-        if !address.ip().is_loopback() {
-            warn!("anyone who can reach {address} can read, write and drop collections");
+        let bound = [address].into_iter().chain(server.mongo_address());
+        for open in bound.filter(|address| !address.ip().is_loopback()) {
+            warn!("anyone who can reach {open} can read, write and drop collections");
+        }
+        if let Some(address) = server.mongo_address() {
+            info!("serving MongoDB's drivers on mongodb://{address}");
         }
         let memory = HumanBytes(memory);
         info!(data = %data.display(), shards, %memory, "serving gRPC on {address}");
@@ -101,6 +111,13 @@ impl Serve {
         info!("stopped");
         Ok(())
     }
+}
+
+/// The default port goes with the default `--listen`, so that drivers and the command line reach the
+/// same server.
+pub fn mongo_address(given: Option<String>, listen: &str) -> Option<MongoAddress> {
+    let default = || MongoAddress::IfFree(DEFAULT_MONGO_ADDRESS.into());
+    given.map(MongoAddress::Required).or_else(|| (listen == DEFAULT_ADDRESS).then(default))
 }
 
 pub fn address(text: &str) -> Result<String, &'static str> {

@@ -97,6 +97,34 @@ impl Operations {
         let chunk = self.router.move_chunk(name, &point, to).await?;
         Ok((Bounds::of(&collection, &chunk.range), chunk.shard))
     }
+
+    /// Splits at the ends of a range, and moves the chunks between. With no `max`, that is one.
+    pub async fn move_range(
+        &self,
+        name: &Namespace,
+        min: &Document,
+        max: Option<&Document>,
+        to: ShardId,
+    ) -> Result<()> {
+        let collection = self.collection(name).await?;
+        let mut start = locate(&collection, min)?;
+        let max = max.filter(|_| collection.spec.is_some());
+        let end = max.map(|max| locate(&collection, max)).transpose()?;
+        if start >= end.clone().unwrap_or_else(Point::max) {
+            return Err(Kind::Invalid.error("min must be below max, which is not included"));
+        }
+        let mut ends: Vec<_> = [start.clone()].into_iter().chain(end.clone()).collect();
+        ends.retain(|point| Point::min() < *point && *point < Point::max());
+        if !ends.is_empty() {
+            self.router.split(collection.id, ends).await?;
+        }
+        loop {
+            start = self.router.move_chunk(name, &start, to).await?.range.max;
+            if end.as_ref().is_none_or(|end| start >= *end) {
+                return Ok(());
+            }
+        }
+    }
 }
 
 /// A plain collection is one chunk, which any bound names.

@@ -122,4 +122,23 @@ impl Operations {
     pub async fn drop_collection(&self, name: &Namespace) -> Result<()> {
         Ok(self.router.drop_collection(name).await?)
     }
+
+    pub async fn drop_database(&self, database: &str) -> Result<()> {
+        let catalog = self.router.sync().await?;
+        let names = catalog.collections.iter().map(|collection| &collection.name);
+        let mut names: Vec<_> = names.filter(|name| name.database() == database).collect();
+        // One that is in use is refused, and that should happen before any other has gone.
+        names.sort_by_key(|&name| {
+            catalog.sources.iter().all(|source| source.collection != *name)
+                && catalog.jobs.iter().all(|job| job.from != *name && job.into != *name)
+        });
+        for name in names {
+            match self.drop_collection(name).await {
+                // Dead letters go with their collection.
+                Err(gone) if gone.kind == Kind::NotFound => {}
+                dropped => dropped?,
+            }
+        }
+        Ok(())
+    }
 }

@@ -4,7 +4,11 @@
 mod balancer;
 mod chunks;
 mod collections;
+mod documents;
 mod error;
+mod insert;
+mod lookalikes;
+mod shard_keys;
 mod status;
 mod write;
 mod zones;
@@ -13,7 +17,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bson::Document;
-use sonde_cluster::{Collection, Router, WriteConcern};
+use sonde_cluster::{Catalog, Collection, Router, WriteConcern};
 use sonde_ingest::{SourceSettings, SourceStatus, Sources};
 use sonde_model::Namespace;
 use sonde_query::{Cursor, JobSettings, JobStatus, Jobs, Queries, Request};
@@ -21,6 +25,7 @@ use sonde_query::{Cursor, JobSettings, JobStatus, Jobs, Queries, Request};
 pub use balancer::{BalancerStatus, Drain, MoveStatus};
 pub use chunks::{Bounds, ChunkStatus};
 pub use collections::{CollectionOptions, shard_key_warning};
+pub use documents::Inserted;
 pub use error::{Error, Kind, Result};
 pub use status::CollectionStatus;
 pub use write::{Payload, Written};
@@ -50,6 +55,39 @@ impl Operations {
 
     pub fn with_concern(&self, concern: WriteConcern) -> Self {
         Self { router: self.router.with_concern(concern), ..self.clone() }
+    }
+
+    /// The least write concern that makes so many copies.
+    pub fn with_copies(&self, copies: usize) -> Result<Self> {
+        const UNSATISFIABLE_WRITE_CONCERN: i32 = 100;
+        let catalog = self.router.catalog();
+        let voters = catalog.nodes.len().min(catalog.replicas as usize);
+        if copies > voters {
+            let message = format!(
+                "the write concern asks for {copies} copies, and a shard has {voters}; ask for a \
+                 majority, or add nodes"
+            );
+            return Err(Error {
+                code: UNSATISFIABLE_WRITE_CONCERN,
+                ..Kind::Conflict.error(message)
+            });
+        }
+        let is_majority_enough = copies <= voters / 2 + 1;
+        Ok(self.with_concern(if is_majority_enough {
+            WriteConcern::Majority
+        } else {
+            WriteConcern::All
+        }))
+    }
+
+    /// The node's whole budget.
+    pub fn memory(&self) -> u64 {
+        self.router.memory()
+    }
+
+    /// With the changes made through other nodes, if the catalog can be reached.
+    pub async fn catalog(&self) -> Arc<Catalog> {
+        self.router.refresh().await
     }
 
     pub async fn aggregate(&self, request: Request) -> Result<Cursor> {

@@ -23,8 +23,10 @@ impl Operations {
     pub async fn status(&self) -> Status {
         // Sources first: once they show no lag, the shards' counts must include all they wrote.
         let sources = self.sources().await;
-        let cluster = self.router.status().await;
-        Status { collections: by_collection(&cluster), cluster, sources }
+        let mut cluster = self.router.status().await;
+        let collections = by_collection(&cluster);
+        cluster.warnings.extend(self.lookalike_warnings(&cluster.catalog, &collections).await);
+        Status { cluster, collections, sources }
     }
 
     /// The cluster's status without its counts.

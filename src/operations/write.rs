@@ -41,7 +41,7 @@ impl Admission {
     }
 
     /// A request over the limit runs alone.
-    async fn admit(&self, bytes: usize) -> Result<SemaphorePermit<'_>> {
+    pub(super) async fn admit(&self, bytes: usize) -> Result<SemaphorePermit<'_>> {
         let wanted = bytes.div_ceil(1024).min(self.limit as usize) as u32;
         self.kibibytes.acquire_many(wanted).await.map_err(|error| Kind::Internal.error(error))
     }
@@ -53,7 +53,7 @@ impl Payload {
         bytes.len()
     }
 
-    async fn decode(&self, spec: Option<&ReadingsSpec>) -> Result<Decoded> {
+    pub(super) async fn decode(&self, spec: Option<&ReadingsSpec>) -> Result<Decoded> {
         let (payload, mut decoder) = (self.clone(), Decoder::new(spec));
         let mut decode = move || {
             match &payload {

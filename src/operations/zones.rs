@@ -27,14 +27,7 @@ impl Operations {
     ) -> Result<ZoneStatus> {
         let collection = self.collection(name).await?;
         let has_values = min.iter().chain(&max).any(names_a_value);
-        let point = |bound: Option<Document>, end: Point| match (bound, &collection.spec) {
-            (Some(bound), Some(spec)) => Ok(spec.point(&bound)?),
-            (Some(bound), None) if bound != collection.bound(&end) => Err(Kind::Invalid.error(
-                format!("{name} is plain, so it is pinned whole; leave --min and --max out"),
-            )),
-            _ => Ok(end),
-        };
-        let range = KeyRange { min: point(min, Point::min())?, max: point(max, Point::max())? };
+        let range = range_of(&collection, min.as_ref(), max.as_ref())?;
         if has_values && is_scattered(&collection, &range) {
             return Err(Kind::Invalid.error(format!(
                 "the shard key of {name} is hashed, so the values between two bounds are not a \
@@ -82,6 +75,32 @@ impl Operations {
     pub async fn remove_zone(&self, name: &Namespace, zone: String) -> Result<()> {
         Ok(self.router.remove_zone(name, zone).await?)
     }
+
+    /// Takes a range out of whichever zones it is in.
+    pub async fn unpin_range(
+        &self,
+        name: &Namespace,
+        min: &Document,
+        max: &Document,
+    ) -> Result<()> {
+        let range = range_of(&*self.collection(name).await?, Some(min), Some(max))?;
+        Ok(self.router.unpin(name, range).await?)
+    }
+}
+
+fn range_of(
+    collection: &Collection,
+    min: Option<&Document>,
+    max: Option<&Document>,
+) -> Result<KeyRange> {
+    let name = &collection.name;
+    let point = |bound: Option<&Document>, end: Point| match (bound, &collection.spec) {
+        (Some(bound), Some(spec)) => Ok(spec.point(bound)?),
+        (Some(bound), None) if *bound != collection.bound(&end) => Err(Kind::Invalid
+            .error(format!("{name} is plain, so it is pinned whole; leave --min and --max out"))),
+        _ => Ok(end),
+    };
+    Ok(KeyRange { min: point(min, Point::min())?, max: point(max, Point::max())? })
 }
 
 /// Whether a bound has more than MinKey, MaxKey and hashes.

@@ -31,7 +31,7 @@ pub fn tools() -> PathBuf {
         let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
         cache.unwrap_or_default().join("sonde/tools")
     });
-    for tool in ["bin/java", "bin/grpcurl", "bin/mongod", "kafka"] {
+    for tool in ["bin/java", "bin/grpcurl", "bin/mongod", "kafka", "java-driver", "pymongo"] {
         let path = folder.join(tool);
         assert!(path.exists(), "{} is missing: run `make test`, which installs it", path.display());
     }

@@ -127,6 +127,13 @@ impl Sonde {
         })
     }
 
+    /// For a server that was given `--mongo`.
+    pub fn mongo_address(&self) -> String {
+        let log = self.log();
+        let (_, rest) = log.split_once("mongodb://").expect("a server with --mongo");
+        rest.lines().next().unwrap_or_default().into()
+    }
+
     pub fn ended(&mut self) -> Option<ExitStatus> {
         self.process.as_mut().expect("a server").try_wait().expect("the server's status")
     }

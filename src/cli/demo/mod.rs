@@ -4,6 +4,7 @@
 mod dashboard;
 mod kafka;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -42,6 +43,9 @@ pub struct Demo {
     /// Where to serve gRPC [default: 127.0.0.1:7400 with --keep, or else a free port]
     #[arg(long, value_name = "ADDR", value_parser = serve::address)]
     listen: Option<String>,
+    /// Where to serve MongoDB's drivers [default: 127.0.0.1:7402, if gRPC is on 127.0.0.1:7400]
+    #[arg(long, value_name = "ADDR", value_parser = serve::address)]
+    mongo: Option<String>,
     /// How many sensors report, every 5 seconds for an hour
     #[arg(long, value_name = "N", default_value_t = 1_000, value_parser = value_parser!(u32).range(1..=100_000))]
     devices: u32,
@@ -55,8 +59,10 @@ impl Demo {
         let data = tempfile::Builder::new().prefix("sonde-demo-").tempdir();
         let data = data.context("cannot make a temporary folder; set TMPDIR to a writable one")?;
         let listen = if self.keep { DEFAULT_ADDRESS } else { "127.0.0.1:0" };
+        let listen = self.listen.as_deref().unwrap_or(listen);
         let server = Server::start(ServerOptions {
-            listen: self.listen.clone().unwrap_or_else(|| listen.into()),
+            listen: listen.into(),
+            mongo: serve::mongo_address(self.mongo.clone(), listen),
             node: NodeOptions {
                 address: String::new(),
                 ..NodeOptions::alone(data.path().into(), SHARDS, MEMORY)
@@ -65,11 +71,12 @@ impl Demo {
         .await?;
 
         let (address, flow) = (server.address().to_string(), Arc::new(Flow::default()));
+        let mongo = server.mongo_address();
         // The topic outlives the server, whose source would otherwise complain of its loss.
         let mut topic = None;
         let show = async {
             let topic = topic.insert(Topic::create(self.brokers.as_deref()).await?);
-            self.show(&address, topic, &flow).await
+            self.show(&address, mongo, topic, &flow).await
         };
         let until = async {
             let outcome =
@@ -84,7 +91,13 @@ impl Demo {
         outcome
     }
 
-    async fn show(&self, address: &str, topic: &Topic, flow: &Arc<Flow>) -> Result<()> {
+    async fn show(
+        &self,
+        address: &str,
+        mongo: Option<SocketAddr>,
+        topic: &Topic,
+        flow: &Arc<Flow>,
+    ) -> Result<()> {
         let fleet = Fleet { devices: self.devices, ..Fleet::default() };
         let broker = match self.brokers {
             Some(_) => "your cluster",
@@ -118,6 +131,9 @@ impl Demo {
         line(&format!("  sonde status{server}"))?;
         let alarms = r#"[{"$match": {"status": "alarm"}}, {"$sort": {"temperature": -1}}]"#;
         line(&format!("  sonde query {COLLECTION} '{alarms}'{server}"))?;
+        if let Some(mongo) = mongo {
+            line(&format!("  mongoexport mongodb://{mongo}/plant -c readings --limit 3"))?;
+        }
         std::future::pending().await
     }
 }

@@ -48,6 +48,17 @@ pub(crate) enum Change {
         name: Namespace,
         spec: Option<ReadingsSpec>,
     },
+    /// It has no chunks until its first write, whatever its key.
+    CreateUncut {
+        name: Namespace,
+        spec: ReadingsSpec,
+    },
+    /// Has no effect on a collection that has been cut, and so may have been written to. Its id
+    /// changes, which turns away any writer that decoded by the old spec.
+    Respecify {
+        collection: CollectionId,
+        spec: ReadingsSpec,
+    },
     /// A compare-and-set: of two first writers, one cuts, and both use that map.
     Cut {
         collection: CollectionId,
@@ -84,6 +95,10 @@ pub(crate) enum Change {
     AssignZone {
         name: Namespace,
         zone: ZoneRange,
+    },
+    Unpin {
+        name: Namespace,
+        range: KeyRange,
     },
     RemoveZone {
         name: Namespace,
@@ -158,6 +173,8 @@ impl Catalog {
             Change::Place { layout, placements } => self.place(layout, placements)?,
             Change::Retired { group, members } => self.retire(group, &members),
             Change::CreateCollection { name, spec } => self.create_collection(name, spec)?,
+            Change::CreateUncut { name, spec } => drop(self.add_collection(name, Some(spec))?),
+            Change::Respecify { collection, spec } => self.respecify(collection, spec),
             Change::Cut { collection, cuts } => self.cut(collection, cuts)?,
             Change::Split { collection, points } => self.split(collection, &points)?,
             Change::Merge { collection, range } => self.merge(collection, range)?,
@@ -167,6 +184,7 @@ impl Catalog {
             Change::DrainShard { shard } => self.drain_shard(shard)?,
             Change::RemoveShard { shard } => self.remove_shard(shard)?,
             Change::AssignZone { name, zone } => self.assign_zone(&name, zone)?,
+            Change::Unpin { name, range } => self.pin(&name, range, None)?,
             Change::RemoveZone { name, zone } => self.remove_zone(&name, &zone)?,
             Change::SetBalancer { is_on } => self.balancing.is_off = !is_on,
             Change::SetChunkSize { bytes } => self.balancing.chunk_size = bytes,
@@ -239,6 +257,21 @@ impl Catalog {
     }
 
     fn create_collection(&mut self, name: Namespace, spec: Option<ReadingsSpec>) -> Result<()> {
+        // A key that leads with the device waits for a sample of the devices.
+        let shards = self.shards_for(None).len();
+        let cuts = match spec.as_ref().map(|spec| spec.shard_key) {
+            Some(ShardKey::DeviceAndTime | ShardKey::Device) if self.shards.len() > 1 => None,
+            key => Some(key.map_or_else(Vec::new, |key| key.first_cuts(Vec::new(), shards))),
+        };
+        let id = self.add_collection(name, spec)?;
+        cuts.map_or(Ok(()), |cuts| self.cut(id, cuts))
+    }
+
+    fn add_collection(
+        &mut self,
+        name: Namespace,
+        spec: Option<ReadingsSpec>,
+    ) -> Result<CollectionId> {
         let Err(at) = self.position(&name) else {
             return Err(Error::AlreadyExists(format!(
                 "the collection {name} exists; choose another name, or drop it first"
@@ -257,16 +290,27 @@ impl Catalog {
             None => {}
         }
         let id = CollectionId(self.take_id());
-        // A key that leads with the device waits for a sample of the devices.
-        let shards = self.shards_for(None).len();
-        let cuts = match spec.as_ref().map(|spec| spec.shard_key) {
-            Some(ShardKey::DeviceAndTime | ShardKey::Device) if self.shards.len() > 1 => None,
-            key => Some(key.map_or_else(Vec::new, |key| key.first_cuts(Vec::new(), shards))),
-        };
         let (zones, stamp) = (Vec::new(), self.stamp());
         self.collections
             .insert(at, Arc::new(Collection { id, name, spec, chunks: None, zones, stamp }));
-        cuts.map_or(Ok(()), |cuts| self.cut(id, cuts))
+        Ok(id)
+    }
+
+    fn respecify(&mut self, id: CollectionId, spec: ReadingsSpec) {
+        // Sources and jobs have been checked against its fields, and zones lie on its key's line.
+        let is_open = |it: &Arc<Collection>| {
+            let is_same_key = it.spec.as_ref().is_some_and(|old| old.shard_key == spec.shard_key);
+            it.id == id
+                && it.chunks.is_none()
+                && (is_same_key || it.zones.is_empty())
+                && self.sources.iter().all(|source| source.collection != it.name)
+                && self.jobs.iter().all(|job| job.from != it.name)
+        };
+        if let Some(at) = self.collections.iter().position(is_open) {
+            let (id, stamp) = (CollectionId(self.take_id()), self.stamp());
+            let old = Collection::clone(&self.collections[at]);
+            self.collections[at] = Arc::new(Collection { id, spec: Some(spec), stamp, ..old });
+        }
     }
 
     fn create_job(
@@ -329,6 +373,24 @@ mod tests {
     use bson::doc;
 
     use super::*;
+
+    #[test]
+    fn of_two_first_writers_only_one_chooses_the_fields() {
+        let timed = |field: &str| ReadingsSpec { time_field: field.into(), ..Default::default() };
+        let cut = |id| Change::Cut { collection: CollectionId(id), cuts: Vec::new() };
+        let respecify =
+            |id, field| Change::Respecify { collection: CollectionId(id), spec: timed(field) };
+        let mut catalog = Catalog::first("node".into(), None, 1, 1).unwrap();
+        catalog
+            .apply(Change::CreateUncut { name: "a.b".parse().unwrap(), spec: timed("a") })
+            .unwrap();
+        catalog.apply(respecify(0, "b")).unwrap();
+        catalog.apply(respecify(0, "c")).unwrap();
+        assert!(catalog.apply(cut(0)).is_err());
+        catalog.apply(cut(1)).unwrap();
+        catalog.apply(respecify(1, "d")).unwrap();
+        assert_eq!(catalog.collections[0].spec, Some(timed("b")));
+    }
 
     #[test]
     fn a_late_consumer_moves_neither_progress_nor_the_era_backwards() {

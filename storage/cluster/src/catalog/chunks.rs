@@ -288,13 +288,25 @@ impl Catalog {
 
     /// A range takes the place of whatever parts of others it overlaps.
     pub(super) fn assign_zone(&mut self, name: &Namespace, new: ZoneRange) -> Result<()> {
-        let id = self.existing(name)?.id;
+        self.existing(name)?;
         if !self.shards.iter().any(|it| it.zone.as_ref() == Some(&new.zone) && !it.is_draining) {
             return Err(Error::NotFound(format!(
                 "no shard is in the zone {0:?}; run `sonde shard add --zone {0}` first",
                 new.zone
             )));
-        } else if new.range.min >= new.range.max {
+        }
+        self.pin(name, new.range, Some(new.zone))
+    }
+
+    /// Puts a range in a zone, or in none.
+    pub(super) fn pin(
+        &mut self,
+        name: &Namespace,
+        new: KeyRange,
+        zone: Option<String>,
+    ) -> Result<()> {
+        let id = self.existing(name)?.id;
+        if new.min >= new.max {
             return Err(Error::Invalid(
                 "--min must be below --max, which is not included; to take all of a value, end \
                  --max with the next field as {\"$maxKey\": 1}"
@@ -303,10 +315,11 @@ impl Catalog {
         }
         self.edit(id, |collection, stamp| {
             let pieces = collection.zones.drain(..).flat_map(|ZoneRange { zone, range }| {
-                let left = KeyRange::without(&[range], std::slice::from_ref(&new.range));
+                let left = KeyRange::without(&[range], std::slice::from_ref(&new));
                 left.into_iter().map(move |range| ZoneRange { zone: zone.clone(), range })
             });
-            collection.zones = pieces.chain([new.clone()]).collect();
+            collection.zones =
+                pieces.chain(zone.map(|zone| ZoneRange { zone, range: new.clone() })).collect();
             collection.zones.sort_by(|a, b| a.range.cmp(&b.range));
             // So that a boundary which advances each day leaves one range, not one for each day.
             collection.zones.dedup_by(|next, kept| {
@@ -314,7 +327,7 @@ impl Catalog {
                 joins.then(|| kept.range.max = next.range.max.clone()).is_some()
             });
             if let Some(map) = &mut collection.chunks {
-                [&new.range.min, &new.range.max].into_iter().for_each(|at| map.split(at, stamp));
+                [&new.min, &new.max].into_iter().for_each(|at| map.split(at, stamp));
             }
         })
     }

@@ -7,7 +7,7 @@ use bson::Document;
 use bytes::Bytes;
 use futures::future::{join_all, try_join_all};
 use serde::{Deserialize, Serialize};
-use sonde_model::{Namespace, ReadingsSpec};
+use sonde_model::{CollectionId, Namespace, ReadingsSpec};
 
 use super::{Call, Router};
 use crate::catalog::{Change, Collection};
@@ -38,6 +38,21 @@ impl Router {
     ) -> Result<Arc<Collection>> {
         self.change(Change::CreateCollection { name: name.clone(), spec }).await?;
         self.catalog().existing(name).cloned()
+    }
+
+    /// One whose fields [`Self::respecify`] can still change.
+    pub async fn create_uncut(
+        &self,
+        name: &Namespace,
+        spec: ReadingsSpec,
+    ) -> Result<Arc<Collection>> {
+        self.change(Change::CreateUncut { name: name.clone(), spec }).await?;
+        self.catalog().existing(name).cloned()
+    }
+
+    /// Gives a collection another spec and id, unless it has chunks or is in use.
+    pub async fn respecify(&self, collection: CollectionId, spec: ReadingsSpec) -> Result<()> {
+        self.change(Change::Respecify { collection, spec }).await
     }
 
     /// The collection of that name, whatever its spec, or else a new one.

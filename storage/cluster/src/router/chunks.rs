@@ -141,6 +141,10 @@ impl Router {
             .await
     }
 
+    pub async fn unpin(&self, name: &Namespace, range: KeyRange) -> Result<()> {
+        self.change(Change::Unpin { name: name.clone(), range }).await
+    }
+
     pub async fn remove_zone(&self, name: &Namespace, zone: String) -> Result<()> {
         self.change(Change::RemoveZone { name: name.clone(), zone }).await
     }

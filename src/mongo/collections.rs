@@ -1,0 +1,178 @@
+//! Creating, listing and dropping collections and databases.
+
+use std::collections::BTreeMap;
+
+use bson::{Bson, Document, RawDocumentBuf, doc};
+use sonde_cluster::Collection;
+use sonde_model::{Precision, ReadingsSpec};
+
+use super::command::{Command, Fields, number, unsupported};
+use super::cursors::FirstBatch;
+use super::errors::{self, error};
+use super::results::Results;
+use super::{Service, indexes, pipelines};
+use crate::operations::{CollectionOptions, Kind, Operations, Result};
+
+pub const NO_EXPIRY: &str = "nothing expires, so drop the collections that you no longer need";
+
+pub async fn create(operations: &Operations, command: Command<'_>) -> Result<Document> {
+    let fields = command.fields;
+    fields.refuse("expireAfterSeconds", NO_EXPIRY)?;
+    fields.refuse("capped", "leave it out")?;
+    fields.refuse("viewOn", "keep a pipeline's results with `sonde job create`")?;
+    fields.refuse("validator", "check documents before you send them")?;
+    command.allow(&[
+        "timeseries",
+        "readings",
+        "capped",
+        "autoIndexId",
+        "idIndex",
+        "clusteredIndex",
+        "storageEngine",
+        "indexOptionDefaults",
+    ])?;
+    let options = match (fields.nested("timeseries")?, fields.nested("readings")?) {
+        (None, None) => CollectionOptions { plain: true, ..CollectionOptions::default() },
+        (Some(timeseries), None) => from_timeseries(timeseries)?,
+        (None, Some(readings)) => from_readings(readings)?,
+        _ => return Err(error(errors::INVALID_OPTIONS, "give timeseries or readings, not both")),
+    };
+    let name = command.collection()?;
+    match operations.create_collection(&name, &options).await {
+        Err(exists) if exists.kind == Kind::AlreadyExists => {
+            let is_same = operations.collection(&name).await?.spec == options.spec()?;
+            if is_same { Ok(Document::new()) } else { Err(exists) }
+        }
+        created => created.map(|_| Document::new()),
+    }
+}
+
+/// The options about buckets change no answer.
+pub fn from_timeseries(timeseries: Fields<'_>) -> Result<CollectionOptions> {
+    timeseries.allow(&[
+        "timeField",
+        "metaField",
+        "granularity",
+        "bucketMaxSpanSeconds",
+        "bucketRoundingSeconds",
+    ])?;
+    let time_field = timeseries.required("timeField", Fields::text)?;
+    let device_field = timeseries.text("metaField")?.ok_or_else(|| {
+        let remedy = "a reading is identified by its device and time, so name the device's field";
+        unsupported("timeseries without a metaField", remedy)
+    })?;
+    Ok(CollectionOptions {
+        device_fields: vec![device_field.into()],
+        time_field: Some(time_field.into()),
+        ..CollectionOptions::default()
+    })
+}
+
+/// Sonde's own option, which can describe any readings collection.
+fn from_readings(readings: Fields<'_>) -> Result<CollectionOptions> {
+    readings.allow(&["deviceFields", "timeField", "shardKey", "precision"])?;
+    let device_fields = readings.texts("deviceFields")?.unwrap_or_default();
+    let precision = readings.text("precision")?.map(str::parse::<Precision>);
+    Ok(CollectionOptions {
+        device_fields: device_fields.into_iter().map(String::from).collect(),
+        time_field: readings.text("timeField")?.map(String::from),
+        shard_key: readings.document("shardKey")?.cloned(),
+        precision: precision.transpose().map_err(|why: String| error(errors::BAD_VALUE, why))?,
+        ..CollectionOptions::default()
+    })
+}
+
+/// The options with which `create` makes the same collection, as mongorestore has it do. Given
+/// `timeseries`, that would take the readings for MongoDB's buckets.
+fn options(spec: &ReadingsSpec) -> Document {
+    doc! {
+        "readings": {
+            "deviceFields": &spec.device_fields,
+            "timeField": &spec.time_field,
+            "shardKey": spec.shard_key_document(),
+            "precision": spec.precision.name(),
+        },
+    }
+}
+
+/// None has the type `timeseries`, or mongodump would look for MongoDB's buckets behind it.
+pub async fn list(service: &Service, command: Command<'_>) -> Result<RawDocumentBuf> {
+    command.allow(&["filter", "nameOnly", "authorizedCollections", "cursor"])?;
+    let (operations, prefix) = (&service.operations, format!("{}.", command.database));
+    let is_brief = command.fields.is_set("nameOnly")?;
+    let describe = |collection: &Collection| {
+        let name = collection.name.as_str().strip_prefix(&prefix)?;
+        let mut entry = doc! { "name": name, "type": "collection" };
+        if !is_brief {
+            entry.insert("options", collection.spec.as_ref().map(options).unwrap_or_default());
+            entry.insert("info", doc! { "readOnly": false });
+        }
+        if !is_brief && collection.spec.is_none() {
+            entry.insert("idIndex", indexes::own(collection));
+        }
+        Some(entry)
+    };
+    let catalog = operations.catalog().await;
+    let entries = catalog.collections.iter().filter_map(|it| describe(it)).collect();
+    let results = filtered(operations, command, entries).await?;
+    let namespace = format!("{prefix}$cmd.listCollections");
+    service.cursors.open(namespace, results, FirstBatch::of(command)?).await
+}
+
+pub async fn list_databases(operations: &Operations, command: Command<'_>) -> Result<Document> {
+    command.allow(&["filter", "nameOnly", "authorizedDatabases"])?;
+    let is_brief = command.fields.is_set("nameOnly")?;
+    let mut sizes = BTreeMap::<String, u64>::new();
+    if is_brief {
+        let catalog = operations.catalog().await;
+        sizes.extend(catalog.collections.iter().map(|it| (it.name.database().into(), 0)));
+    } else {
+        for status in operations.collections().await {
+            *sizes.entry(status.collection.name.database().into()).or_default() +=
+                status.tally.bytes;
+        }
+    }
+    let describe = |(name, bytes): (String, u64)| match is_brief {
+        true => doc! { "name": name },
+        false => doc! { "name": name, "sizeOnDisk": bytes as i64, "empty": false },
+    };
+    let entries = sizes.into_iter().map(describe).collect();
+    let (mut results, mut databases) = (filtered(operations, command, entries).await?, Vec::new());
+    while let Some(database) = results.next().await? {
+        databases.push(database);
+    }
+    let total: i64 = databases.iter().filter_map(|it| it.get_i64("sizeOnDisk").ok()).sum();
+    let mut reply = doc! { "databases": databases };
+    if !is_brief {
+        reply.extend(doc! { "totalSize": Bson::Int64(total), "totalSizeMb": number(total >> 20) });
+    }
+    Ok(reply)
+}
+
+async fn filtered(
+    operations: &Operations,
+    command: Command<'_>,
+    entries: Vec<Document>,
+) -> Result<Results> {
+    let stages = pipelines::filter(command.fields, "filter")?;
+    if stages.is_empty() {
+        return Ok(Results::of(entries));
+    }
+    let request = pipelines::over(command.database, pipelines::literal(entries), stages)?;
+    Results::open(operations, request, command.time_limit()?).await
+}
+
+pub async fn drop(operations: &Operations, command: Command<'_>) -> Result<Document> {
+    command.allow(&[])?;
+    let name = command.collection()?;
+    match operations.drop_collection(&name).await {
+        Err(missing) if missing.kind == Kind::NotFound => Ok(Document::new()),
+        dropped => dropped.map(|()| doc! { "ns": name.as_str(), "nIndexesWas": 1 }),
+    }
+}
+
+pub async fn drop_database(operations: &Operations, command: Command<'_>) -> Result<Document> {
+    command.allow(&[])?;
+    operations.drop_database(command.database).await?;
+    Ok(doc! { "dropped": command.database })
+}

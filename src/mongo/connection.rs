@@ -1,0 +1,101 @@
+//! One client's connection: a message, its reply, and then the next.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use tokio::time::timeout;
+
+use super::message::{self, Message};
+use super::{Service, dispatch};
+
+/// A message this small never waits for memory, so that a heartbeat is answered under any load. It
+/// is also parsed in less time than it takes to hand it to another thread and back.
+const SMALL_BYTES: usize = 32 << 10;
+/// How long a message may take to arrive once it has begun, or a reply to be taken.
+const TRANSFER_PATIENCE: Duration = Duration::from_secs(60);
+
+/// Bounds the bytes of the messages that are being read or served. Other senders wait their turn.
+pub struct Intake {
+    kibibytes: Semaphore,
+    limit: usize,
+}
+
+impl Intake {
+    pub fn new(memory: u64) -> Self {
+        let limit = (memory / 20 / 1024).clamp(1, 1 << 20) as usize;
+        Self { kibibytes: Semaphore::new(limit), limit }
+    }
+
+    /// A message over the limit is served alone.
+    async fn admit(&self, bytes: usize) -> Result<Option<SemaphorePermit<'_>>> {
+        if bytes <= SMALL_BYTES {
+            return Ok(None);
+        }
+        Ok(Some(self.kibibytes.acquire_many(bytes.div_ceil(1024).min(self.limit) as u32).await?))
+    }
+}
+
+pub async fn stopped(mut stopping: watch::Receiver<bool>) {
+    // An error means that the server is gone, which is as good.
+    let _ = stopping.wait_for(|&stopping| stopping).await;
+}
+
+pub async fn serve(mut stream: TcpStream, service: Arc<Service>, stopping: watch::Receiver<bool>) {
+    let peer = stream.peer_addr().map(|address| address.to_string()).unwrap_or_default();
+    loop {
+        let mut first = [0; 4];
+        tokio::select! {
+            biased;
+            () = stopped(stopping.clone()) => return,
+            read = stream.read_exact(&mut first) => if read.is_err() { return },
+        }
+        match exchange(&mut stream, first, &service).await {
+            Ok(()) => {}
+            Err(error) if error.is::<std::io::Error>() => {
+                return tracing::debug!("lost the MongoDB client at {peer}: {error}");
+            }
+            Err(error) => {
+                return tracing::warn!("closed the MongoDB connection from {peer}: {error:#}");
+            }
+        }
+    }
+}
+
+async fn exchange(stream: &mut TcpStream, first: [u8; 4], service: &Service) -> Result<()> {
+    let length = message::length(first)?;
+    let admitted = service.intake.admit(length).await?;
+    let mut bytes = vec![0; length];
+    bytes[..4].copy_from_slice(&first);
+    let read = timeout(TRANSFER_PATIENCE, stream.read_exact(&mut bytes[4..])).await;
+    read.context("a message stopped arriving")??;
+    let parse = move || Message::parse(&Bytes::from(bytes)).context("cannot read a message");
+    let message = match length <= SMALL_BYTES {
+        true => parse()?,
+        false => tokio::task::spawn_blocking(parse).await??,
+    };
+
+    let envelope = message.envelope;
+    let is_abandonable = envelope.wants_reply && dispatch::is_query(&message);
+    let reply = tokio::select! {
+        reply = dispatch::answer(service, message) => reply,
+        () = closed(stream), if is_abandonable => return Ok(()),
+    };
+    drop(admitted);
+    if envelope.wants_reply {
+        let reply = envelope.reply(reply.as_bytes());
+        let written = timeout(TRANSFER_PATIENCE, stream.write_all(&reply)).await;
+        written.context("it stopped taking a reply")??;
+    }
+    Ok(())
+}
+
+async fn closed(stream: &TcpStream) {
+    if let Ok(1..) = stream.peek(&mut [0]).await {
+        std::future::pending().await
+    }
+}

@@ -1,0 +1,91 @@
+//! Indexes. A collection has the one that its storage gives it, and no others are built. So an
+//! index that would only speed queries up is accepted, and one that promises more is refused unless
+//! the promise holds already.
+
+use bson::{Bson, Document, RawDocumentBuf, doc};
+use sonde_cluster::Collection;
+use sonde_model::{ReadingsSpec, ShardKey};
+
+use super::Service;
+use super::collections::NO_EXPIRY;
+use super::command::{Command, Fields};
+use super::cursors::FirstBatch;
+use super::errors::{self, error};
+use super::results::Results;
+use crate::operations::{CollectionOptions, Error, Operations, Result};
+
+pub fn own(collection: &Collection) -> Document {
+    let Some(spec) = &collection.spec else {
+        return doc! { "v": 2, "key": {"_id": 1}, "name": "_id_" };
+    };
+    let key = identity(spec);
+    let name = Vec::from_iter(key.keys().map(|field| format!("{field}_1"))).join("_");
+    doc! { "v": 2, "key": key, "name": name }
+}
+
+fn identity(spec: &ReadingsSpec) -> Document {
+    ReadingsSpec { shard_key: ShardKey::DeviceAndTime, ..spec.clone() }.shard_key_document()
+}
+
+pub async fn list(service: &Service, command: Command<'_>) -> Result<RawDocumentBuf> {
+    let collection = service.operations.collection(&command.collection()?).await?;
+    let results = Results::of(vec![own(&collection)]);
+    service.cursors.open(collection.name.to_string(), results, FirstBatch::of(command)?).await
+}
+
+pub async fn create(operations: &Operations, command: Command<'_>) -> Result<Document> {
+    command.allow(&["indexes", "commitQuorum", "ignoreUnknownIndexOptions"])?;
+    let name = command.collection()?;
+    let existing = operations.catalog().await.collection(&name).cloned();
+    let spec = existing.as_ref().and_then(|collection| collection.spec.as_ref());
+    let identity = spec.map_or_else(|| doc! { "_id": 1 }, identity);
+    for index in command.fields.required("indexes", Fields::documents)? {
+        check(Fields { name: "index", all: index }, &identity)
+            .map_err(|why| Error { code: errors::CANNOT_CREATE_INDEX, ..why })?;
+    }
+    if existing.is_none() {
+        let plain = CollectionOptions { plain: true, ..CollectionOptions::default() };
+        operations.ensure_collection(&name, &plain).await?;
+    }
+    Ok(doc! {
+        "numIndexesBefore": 1,
+        "numIndexesAfter": 1,
+        "createdCollectionAutomatically": existing.is_none(),
+        "note": "Sonde builds no secondary indexes; queries give the same answers without them",
+    })
+}
+
+fn check(index: Fields<'_>, identity: &Document) -> Result<()> {
+    let key = index.required("key", Fields::document)?;
+    index.refuse("expireAfterSeconds", NO_EXPIRY)?;
+    if !(index.is_set("unique")? || index.is_set("prepareUnique")?) {
+        return Ok(());
+    }
+    index.check_collation()?;
+    if identity.keys().all(|field| key.contains_key(field)) {
+        return Ok(());
+    }
+    let fields = Vec::from_iter(identity.keys().map(String::as_str)).join(" and ");
+    let message = format!(
+        "a unique index on {key} is not supported: this collection is unique only by {fields}. \
+         Leave unique out, or keep those values in a plain collection's _id"
+    );
+    Err(error(errors::CANNOT_CREATE_INDEX, message))
+}
+
+/// Any index that `create` accepted can be dropped.
+pub async fn drop(operations: &Operations, command: Command<'_>) -> Result<Document> {
+    command.allow(&["index"])?;
+    let collection = operations.collection(&command.collection()?).await?;
+    let index = command.fields.required("index", |fields, name| Ok(fields.get(name)))?;
+    let own = own(&collection);
+    let is_own = |index: &Bson| {
+        let is_same = |field| own.get(field).map(|it| sonde_model::order::compare(it, index));
+        ["name", "key"].into_iter().any(|field| is_same(field).is_some_and(|it| it.is_eq()))
+    };
+    if index.as_array().map_or_else(|| is_own(index), |names| names.iter().any(is_own)) {
+        let message = format!("cannot drop the index by which {} is stored", collection.name);
+        return Err(error(errors::INVALID_OPTIONS, message));
+    }
+    Ok(doc! { "nIndexesWas": 1 })
+}

@@ -1,0 +1,242 @@
+//! Messages as bytes. Numbers are little-endian, and each message begins with four of 32 bits: its
+//! length, its id, the id that it answers, and its operation.
+//!
+//! ```text
+//! OP_MSG    flags, sections, [checksum]
+//!           section 0: the command        section 1: length, field name, documents
+//! OP_QUERY  flags, "db.$cmd", skip, count, command, [fields]       only for the first `hello`
+//! OP_REPLY  flags, cursor (64 bits), offset, count, document
+//! ```
+
+use anyhow::{Context, Result, bail, ensure};
+use bson::{Bson, Document};
+use bytes::Bytes;
+use sonde_model::value;
+
+use super::checksum::crc32c;
+use super::{MAX_DOCUMENT_BYTES, MAX_MESSAGE_BYTES};
+
+const HEADER_BYTES: usize = 16;
+const OP_REPLY: u32 = 1;
+const OP_QUERY: u32 = 2004;
+const OP_MSG: u32 = 2013;
+
+const CHECKSUM_PRESENT: u32 = 1;
+const MORE_TO_COME: u32 = 2;
+/// A receiver must understand each of these that is set, and may ignore the others.
+const REQUIRED_FLAGS: u32 = 0xffff;
+/// Room for a command around a document of the largest size.
+const MAX_COMMAND_BYTES: usize = MAX_DOCUMENT_BYTES + (16 << 10);
+
+pub struct Message {
+    pub envelope: Envelope,
+    /// With its sequences as arrays, but for an insert's.
+    pub body: Document,
+    /// An insert's sequence, as it came: readings go from bytes to columns.
+    pub documents: Option<Bytes>,
+}
+
+/// How to answer a message.
+#[derive(Clone, Copy)]
+pub struct Envelope {
+    id: u32,
+    pub is_legacy: bool,
+    pub wants_reply: bool,
+}
+
+/// The length of the message that begins with these bytes.
+pub fn length(first: [u8; 4]) -> Result<usize> {
+    let length = u32::from_le_bytes(first) as usize;
+    ensure!(
+        (HEADER_BYTES..=MAX_MESSAGE_BYTES).contains(&length),
+        "a message claims {length} bytes, and the limit is {MAX_MESSAGE_BYTES}; this port takes \
+         only the MongoDB protocol, without TLS"
+    );
+    Ok(length)
+}
+
+impl Message {
+    pub fn parse(whole: &Bytes) -> Result<Self> {
+        let mut rest = Reader(whole);
+        let [_, id, _, operation] = [rest.word()?, rest.word()?, rest.word()?, rest.word()?];
+        match operation {
+            OP_MSG => Self::sections(id, rest, whole),
+            OP_QUERY => Self::query(id, rest),
+            _ => bail!("the operation {operation} is not supported; use a newer driver"),
+        }
+    }
+
+    fn sections(id: u32, mut rest: Reader<'_>, whole: &Bytes) -> Result<Self> {
+        let flags = rest.word()?;
+        let unknown = flags & REQUIRED_FLAGS & !(CHECKSUM_PRESENT | MORE_TO_COME);
+        ensure!(unknown == 0, "the flags {unknown:#x} are unknown");
+        if flags & CHECKSUM_PRESENT != 0 {
+            let (sections, sum) = rest.0.split_last_chunk::<4>().context("it has no checksum")?;
+            let is_sound = crc32c(&whole[..whole.len() - 4]) == u32::from_le_bytes(*sum);
+            ensure!(is_sound, "its checksum is wrong");
+            rest = Reader(sections);
+        }
+        let (mut body, mut sequences) = (None, Vec::new());
+        while !rest.0.is_empty() {
+            match rest.take(1)? {
+                [0] if body.is_none() => body = Some(value::parse_document(rest.document()?)?),
+                [1] => {
+                    let mut section = Reader(rest.sized()?);
+                    section.word()?;
+                    sequences.push((section.name()?, section));
+                }
+                _ => bail!("it has a second command, or a section of an unknown kind"),
+            }
+        }
+        let (mut body, mut documents) = (body.context("it has no command")?, None);
+        let is_insert = body.keys().next().is_some_and(|name| name == "insert");
+        for (name, mut section) in sequences {
+            let is_raw = is_insert && name == "documents";
+            let is_new = !(body.contains_key(name) || is_raw && documents.is_some());
+            ensure!(is_new, "it has the field {name:?} twice");
+            let (bytes, mut parsed) = (section.0, Vec::new());
+            while !section.0.is_empty() {
+                match is_raw {
+                    true => value::check(section.document()?)?,
+                    false => parsed.push(Bson::from(value::parse_document(section.document()?)?)),
+                }
+            }
+            match is_raw {
+                true => documents = Some(whole.slice_ref(bytes)),
+                false => drop(body.insert(name, parsed)),
+            }
+        }
+        let envelope = Envelope { id, is_legacy: false, wants_reply: flags & MORE_TO_COME == 0 };
+        Ok(Self { envelope, body, documents })
+    }
+
+    fn query(id: u32, mut rest: Reader<'_>) -> Result<Self> {
+        let (_flags, name, _skip_and_count) = (rest.word()?, rest.name()?, rest.take(8)?);
+        let database = name.strip_suffix(".$cmd").context("OP_QUERY is only for commands")?;
+        let mut body = value::parse_document(rest.document()?)?;
+        if let Some(Bson::Document(wrapped)) = body.remove("$query") {
+            body = wrapped;
+        }
+        body.insert("$db", database);
+        let envelope = Envelope { id, is_legacy: true, wants_reply: true };
+        Ok(Self { envelope, body, documents: None })
+    }
+}
+
+impl Envelope {
+    pub fn reply(self, document: &[u8]) -> Vec<u8> {
+        let (operation, preamble): (_, &[u8]) = match self.is_legacy {
+            true => (OP_REPLY, &[0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0]),
+            false => (OP_MSG, &[0; 5]),
+        };
+        let length = (HEADER_BYTES + preamble.len() + document.len()) as u32;
+        let header = [length, self.id, self.id, operation].map(u32::to_le_bytes);
+        [header.as_flattened(), preamble, document].concat()
+    }
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn take(&mut self, length: usize) -> Result<&'a [u8]> {
+        self.0.split_off(..length).context("it is cut short")
+    }
+
+    fn word(&mut self) -> Result<u32> {
+        Ok(u32::from_le_bytes(self.take(4)?.try_into()?))
+    }
+
+    fn name(&mut self) -> Result<&'a str> {
+        let length = self.0.iter().position(|&byte| byte == 0).context("a name has no end")?;
+        Ok(str::from_utf8(&self.take(length + 1)?[..length])?)
+    }
+
+    /// Bytes that begin with their own length.
+    fn sized(&mut self) -> Result<&'a [u8]> {
+        let length = Reader(self.0).word()?;
+        self.take(length as usize)
+    }
+
+    fn document(&mut self) -> Result<&'a [u8]> {
+        let bytes = self.sized()?;
+        ensure!(bytes.len() <= MAX_COMMAND_BYTES, "a document is larger than 16 MiB");
+        Ok(bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::doc;
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    /// Each command has a sequence of two documents, in front of it.
+    fn message(flags: u32, body: &Document, sequence: &str) -> Vec<u8> {
+        let documents = [doc! { "a": [1, {"b": "c"}] }, doc! {}].map(|it| it.to_vec().unwrap());
+        let section = [sequence.as_bytes(), &[0], &documents.concat()].concat();
+        let size = (4 + section.len() as u32).to_le_bytes();
+        let sections = [&[1], &size[..], &section, &[0], &body.to_vec().unwrap()].concat();
+        let length = 20 + sections.len() as u32 + 4 * (flags & CHECKSUM_PRESENT);
+        let header = [length, 7, 0, OP_MSG, flags].map(u32::to_le_bytes);
+        let mut bytes = [header.as_flattened(), &sections].concat();
+        if flags & CHECKSUM_PRESENT != 0 {
+            bytes.extend(crc32c(&bytes).to_le_bytes());
+        }
+        bytes
+    }
+
+    fn parse(bytes: Vec<u8>) -> Result<Message> {
+        Message::parse(&bytes.into())
+    }
+
+    #[test]
+    fn sequences_are_folded_in_but_for_an_inserts() {
+        let update = parse(message(MORE_TO_COME, &doc! { "update": "c" }, "updates")).unwrap();
+        assert_eq!(update.body, doc! { "update": "c", "updates": [{"a": [1, {"b": "c"}]}, {}] });
+        assert!(!update.envelope.wants_reply);
+        let insert = parse(message(1 << 16, &doc! { "insert": "c" }, "documents")).unwrap();
+        assert_eq!(crate::documents::from_bson(&insert.documents.unwrap()).unwrap().len(), 2);
+        assert!(parse(message(0, &doc! { "insert": "c", "documents": [] }, "documents")).is_err());
+        assert!(parse(message(4, &doc! { "insert": "c" }, "documents")).is_err());
+    }
+
+    #[test]
+    fn a_checksum_catches_any_changed_byte() {
+        assert_eq!(crc32c(b"123456789"), 0xe306_9283);
+        let sound = message(CHECKSUM_PRESENT, &doc! { "insert": "c" }, "documents");
+        assert!(parse(sound.clone()).is_ok());
+        for at in 0..sound.len() {
+            let mut changed = sound.clone();
+            changed[at] ^= 0x10;
+            assert!(parse(changed).is_err(), "byte {at}");
+        }
+    }
+
+    #[test]
+    fn damage_never_panics() {
+        let (mut random, mut refused) = (StdRng::seed_from_u64(1), 0);
+        for (name, sequence) in [("insert", "documents"), ("update", "updates")] {
+            let sound = message(0, &doc! { name: "c", "x": {"y": [1.5, "z"]} }, sequence);
+            for length in 0..sound.len() {
+                assert!(parse(sound[..length].to_vec()).is_err(), "{length} bytes");
+            }
+            for _ in 0..20_000 {
+                let mut changed = sound.clone();
+                for _ in 0..random.random_range(1..4) {
+                    changed[random.random_range(0..sound.len())] = random.random::<u8>() >> 3;
+                }
+                refused += usize::from(parse(changed).is_err());
+            }
+        }
+        assert!(refused > 20_000, "{refused}");
+    }
+
+    #[test]
+    fn a_length_has_limits() {
+        let fits = |bytes: usize| length((bytes as u32).to_le_bytes()).is_ok();
+        let lengths = [HEADER_BYTES - 1, HEADER_BYTES, MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES + 1];
+        assert_eq!(lengths.map(fits), [false, true, true, false]);
+    }
+}

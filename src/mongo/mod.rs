@@ -1,0 +1,96 @@
+//! The MongoDB protocol. It only translates to [`Operations`].
+//!
+//! ```text
+//! connection -> message -> command -> dispatch -> reads, insert, collections, sharding, ...
+//! ```
+//!
+//! A node presents itself as a `mongos` without sessions. As a `mongos`, it is sent each read's
+//! preference, and a driver may use any node of a list. Without sessions, drivers neither retry
+//! writes, which would apply an `$inc` twice, nor begin transactions.
+//!
+//! A command that cannot be answered as MongoDB would gets an error. A message that cannot be read
+//! closes its connection, since nothing after it could be trusted to begin where it seems to.
+
+mod checksum;
+mod collections;
+mod command;
+mod config;
+mod connection;
+mod cursors;
+mod dispatch;
+mod errors;
+mod handshake;
+mod indexes;
+mod insert;
+mod message;
+mod pipelines;
+mod reads;
+mod results;
+mod sharding;
+mod statistics;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tonic::transport::server::TcpIncoming;
+
+use self::connection::Intake;
+use self::cursors::Cursors;
+use crate::operations::Operations;
+
+/// MongoDB's limits, which the handshake tells to drivers.
+const MAX_DOCUMENT_BYTES: usize = 16 << 20;
+const MAX_MESSAGE_BYTES: usize = 48_000_000;
+const MAX_WRITES: usize = 100_000;
+
+const MAX_CONNECTIONS: usize = 4_096;
+/// Finds clients that vanished.
+const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
+const SWEEP_EVERY: Duration = Duration::from_secs(10);
+/// A failure to accept is mostly a lack of file descriptors, which trying again at once cannot mend.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
+
+/// What a node's connections share.
+struct Service {
+    operations: Operations,
+    cursors: Cursors,
+    intake: Intake,
+    started: Instant,
+}
+
+/// Once `stopping` is set, it returns when the commands in flight have been answered. Dropping it
+/// closes every connection and cursor.
+pub async fn serve(listener: TcpListener, operations: Operations, stopping: watch::Receiver<bool>) {
+    let memory = operations.memory();
+    let (cursors, intake) = (Cursors::new(memory), Intake::new(memory));
+    let service = Arc::new(Service { operations, cursors, intake, started: Instant::now() });
+    let mut incoming =
+        TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(TCP_KEEPALIVE));
+    let (mut connections, mut sweeps) = (JoinSet::new(), tokio::time::interval(SWEEP_EVERY));
+    loop {
+        tokio::select! {
+            () = connection::stopped(stopping.clone()) => break,
+            _ = sweeps.tick() => service.cursors.close_idle(Instant::now()),
+            Some(_) = connections.join_next() => {}
+            Some(accepted) = incoming.next() => match accepted {
+                Ok(stream) if connections.len() < MAX_CONNECTIONS => {
+                    connections.spawn(connection::serve(stream, service.clone(), stopping.clone()));
+                }
+                Ok(_) => tracing::warn!(
+                    "refused a MongoDB client, as {MAX_CONNECTIONS} are connected; lower the \
+                     clients' maxPoolSize, or add a router"
+                ),
+                Err(error) => {
+                    tracing::warn!("cannot accept a MongoDB client: {error}");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+    drop(incoming);
+    while connections.join_next().await.is_some() {}
+}

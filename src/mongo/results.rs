@@ -1,0 +1,105 @@
+//! A query's results, in batches that fit a reply.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use bson::{Document, RawArrayBuf, RawDocumentBuf};
+use sonde_query::{Cursor, Request};
+
+use super::MAX_DOCUMENT_BYTES;
+use super::errors::{self, error};
+use crate::operations::{Kind, Operations, Result};
+
+/// Leaves room for the rest of the reply.
+pub const MAX_BATCH_BYTES: usize = MAX_DOCUMENT_BYTES - 1024;
+/// An array item's type and name.
+const ITEM_BYTES: usize = 10;
+
+/// As in MongoDB, `maxTimeMS` counts the time that a client waits, not the time between its calls.
+pub struct Allowance {
+    given: Option<Duration>,
+    spent: Duration,
+}
+
+impl Allowance {
+    pub fn new(given: Option<Duration>) -> Self {
+        Self { given, spent: Duration::ZERO }
+    }
+
+    pub async fn spend<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let Some(given) = self.given else { return work.await };
+        let start = Instant::now();
+        let outcome = tokio::time::timeout(given.saturating_sub(self.spent), work).await;
+        self.spent += start.elapsed();
+        outcome.map_err(|_| {
+            Kind::Deadline.error(format!(
+                "the query exceeded its time limit of {given:?}; narrow it, or raise maxTimeMS"
+            ))
+        })?
+    }
+}
+
+/// Dropping it cancels the query.
+pub struct Results {
+    /// `None` once it has given its last row.
+    cursor: Option<Cursor>,
+    ready: VecDeque<Document>,
+    allowance: Allowance,
+}
+
+impl Results {
+    pub async fn open(
+        operations: &Operations,
+        request: Request,
+        time_limit: Option<Duration>,
+    ) -> Result<Self> {
+        let mut allowance = Allowance::new(time_limit);
+        let cursor = allowance.spend(operations.aggregate(request)).await?;
+        Ok(Self { cursor: Some(cursor), ready: VecDeque::new(), allowance })
+    }
+
+    pub fn of(documents: Vec<Document>) -> Self {
+        Self { cursor: None, ready: documents.into(), allowance: Allowance::new(None) }
+    }
+
+    pub fn is_exhausted(&self) -> bool {
+        self.cursor.is_none() && self.ready.is_empty()
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Document>> {
+        if let (true, Some(cursor)) = (self.ready.is_empty(), &mut self.cursor) {
+            match self.allowance.spend(async { Ok(cursor.next_batch().await?) }).await? {
+                Some(documents) => self.ready = documents.into(),
+                None => self.cursor = None,
+            }
+        }
+        Ok(self.ready.pop_front())
+    }
+
+    /// Up to `size` documents, and within `most_bytes` unless there is only one.
+    pub async fn batch(&mut self, size: usize, most_bytes: usize) -> Result<RawArrayBuf> {
+        let (mut batch, mut bytes) = (RawArrayBuf::new(), 0);
+        for _ in 0..size {
+            let Some(document) = self.next().await? else { break };
+            let encoded = encode(&document)?;
+            let length = encoded.as_bytes().len() + ITEM_BYTES;
+            if bytes > 0 && bytes + length > most_bytes {
+                self.ready.push_front(document);
+                break;
+            }
+            bytes += length;
+            batch.push(encoded);
+        }
+        Ok(batch)
+    }
+}
+
+pub fn encode(document: &Document) -> Result<RawDocumentBuf> {
+    let encoded = RawDocumentBuf::try_from(document)
+        .map_err(|why| Kind::Invalid.error(format!("a result is not valid BSON: {why}")))?;
+    if encoded.as_bytes().len() > MAX_DOCUMENT_BYTES {
+        let message = "a result is larger than 16 MiB; ask for fewer fields, or $unwind its arrays";
+        return Err(error(errors::TOO_LARGE, message));
+    }
+    Ok(encoded)
+}

@@ -1,0 +1,91 @@
+//! The sizes of collections and databases. Each is of the stored, compressed bytes.
+
+use bson::{DateTime, Document, doc};
+use sonde_cluster::Tally;
+
+use super::command::{Command, Fields, number};
+use super::{Service, handshake};
+use crate::operations::{CollectionStatus, Operations, Result};
+
+pub async fn collection(operations: &Operations, command: Command<'_>) -> Result<Document> {
+    sizes(operations, command, scale(command.fields)?).await
+}
+
+/// The document of a pipeline's first stage, `$collStats`.
+pub async fn stage(operations: &Operations, command: Command<'_>) -> Result<Document> {
+    let stages = command.fields.required("pipeline", Fields::documents)?;
+    let stage = stages.first().map(|&all| Fields { name: "pipeline", all }.nested("$collStats"));
+    let options = stage.transpose()?.flatten();
+    let storage = options.map(|it| it.nested("storageStats")).transpose()?.flatten();
+    let sizes = sizes(operations, command, storage.map_or(Ok(1), scale)?).await?;
+    let mut row = doc! { "ns": command.collection()?.as_str(), "localTime": DateTime::now() };
+    if options.is_some_and(|options| options.get("count").is_some()) {
+        row.insert("count", sizes.get("count"));
+    }
+    if storage.is_some() {
+        row.insert("storageStats", sizes);
+    }
+    Ok(row)
+}
+
+async fn sizes(operations: &Operations, command: Command<'_>, scale: u64) -> Result<Document> {
+    let collection = operations.collection(&command.collection()?).await?;
+    let is_it = |status: &CollectionStatus| status.collection.id == collection.id;
+    let status = operations.collections().await.into_iter().find(is_it);
+    let Tally { readings, documents, bytes, .. } = status.map(|it| it.tally).unwrap_or_default();
+    let (count, size) = (readings + documents, number(bytes / scale));
+    Ok(doc! {
+        "ns": collection.name.as_str(),
+        "sharded": collection.spec.is_some(),
+        "capped": false,
+        "count": number(count),
+        "avgObjSize": number(bytes / count.max(1)),
+        "size": &size,
+        "storageSize": &size,
+        "totalSize": &size,
+        "nindexes": 1,
+        "totalIndexSize": 0,
+        "indexSizes": {},
+        "nchunks": number(collection.chunks.as_ref().map_or(0, |map| map.chunks().len())),
+        "scaleFactor": number(scale),
+    })
+}
+
+pub async fn database(operations: &Operations, command: Command<'_>) -> Result<Document> {
+    let (scale, mut total, mut collections) = (scale(command.fields)?, Tally::default(), 0_u64);
+    for status in operations.collections().await {
+        if status.collection.name.database() == command.database {
+            total += status.tally;
+            collections += 1;
+        }
+    }
+    let (count, size) = (total.readings + total.documents, number(total.bytes / scale));
+    Ok(doc! {
+        "db": command.database,
+        "collections": number(collections),
+        "views": 0,
+        "objects": number(count),
+        "avgObjSize": number(total.bytes / count.max(1)),
+        "dataSize": &size,
+        "storageSize": &size,
+        "totalSize": &size,
+        "indexes": number(collections),
+        "indexSize": 0,
+        "scaleFactor": number(scale),
+    })
+}
+
+pub fn server(service: &Service) -> Document {
+    doc! {
+        "version": handshake::VERSION,
+        "process": "sonde",
+        "pid": i64::from(std::process::id()),
+        "uptime": service.started.elapsed().as_secs_f64().floor(),
+        "localTime": DateTime::now(),
+        "metrics": {"cursor": {"open": {"total": number(service.cursors.count())}}},
+    }
+}
+
+fn scale(fields: Fields<'_>) -> Result<u64> {
+    Ok(fields.count("scale")?.unwrap_or(1).max(1) as u64)
+}

@@ -1,0 +1,89 @@
+//! MongoDB's insert, into a collection of either kind.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sonde_cluster::Collection;
+use sonde_ingest::{Decoded, Rejection, Rows};
+use sonde_model::Namespace;
+
+use super::{Error, Inserted, Kind, Operations, Payload, Result};
+use crate::documents::{from_bson, lengths};
+
+impl Operations {
+    /// Stores BSON documents that lie end to end. A missing collection becomes a plain one. If
+    /// `ordered`, nothing after the first failure is stored.
+    pub async fn insert(
+        &self,
+        name: &Namespace,
+        documents: Bytes,
+        ordered: bool,
+    ) -> Result<Inserted> {
+        let mut known = self.router.catalog().collection(name).cloned();
+        if known.is_none() {
+            known = self.router.refresh().await.collection(name).cloned();
+        }
+        loop {
+            if let Some(collection) = &known {
+                known = self.complete_key(collection, &documents).await?;
+            }
+            let inserted = match known.as_ref().filter(|it| it.spec.is_some()) {
+                Some(collection) => self.insert_readings(collection, &documents, ordered).await,
+                None => self.insert_plain(name, documents.clone(), ordered).await,
+            };
+            let is_in_doubt = |error: &Error| error.kind.is_retryable();
+            if inserted.as_ref().map_or_else(is_in_doubt, |inserted| inserted.stored > 0) {
+                return inserted;
+            }
+            // The name may have come to mean another collection, through another node.
+            let current = self.router.refresh().await.collection(name).cloned();
+            let readings = |it: &Option<Arc<Collection>>| {
+                it.as_ref().filter(|it| it.spec.is_some()).map(|it| it.id)
+            };
+            if readings(&current) == readings(&known) {
+                return inserted;
+            }
+            known = current;
+        }
+    }
+
+    async fn insert_plain(
+        &self,
+        name: &Namespace,
+        bytes: Bytes,
+        ordered: bool,
+    ) -> Result<Inserted> {
+        let parsed = tokio::task::spawn_blocking(move || from_bson(&bytes)).await;
+        let parsed = parsed.map_err(|error| Kind::Internal.error(error))?;
+        self.insert_documents(name, parsed.map_err(|why| Kind::Invalid.error(why))?, ordered).await
+    }
+
+    async fn insert_readings(
+        &self,
+        collection: &Collection,
+        documents: &Bytes,
+        ordered: bool,
+    ) -> Result<Inserted> {
+        let _admitted = self.admission.admit(documents.len()).await?;
+        let spec = collection.spec.as_ref();
+        let Decoded { mut rows, mut rejections } =
+            Payload::Bson(documents.clone()).decode(spec).await?;
+        if let (true, Some(first)) = (ordered, rejections.first()) {
+            let sound: usize = lengths(documents).take(first.item as usize).sum();
+            rows = Payload::Bson(documents.slice(..sound)).decode(spec).await?.rows;
+            rejections.truncate(1);
+        }
+        let stored = rows.len();
+        if let Rows::Readings(batch) = rows {
+            self.router.write_readings(collection, batch).await?;
+        }
+        let remedy = match collection.chunks.is_none() && stored == 0 {
+            true => ". To use other fields, drop the collection and create it with timeseries",
+            false => "",
+        };
+        let failure = |Rejection { item, reason, .. }| {
+            (item as usize, Kind::Invalid.error(format!("{reason}{remedy}")))
+        };
+        Ok(Inserted { stored, failures: rejections.into_iter().map(failure).collect() })
+    }
+}

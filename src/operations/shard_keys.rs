@@ -1,0 +1,113 @@
+//! Making a readings collection from a shard key alone, as MongoDB's `shardCollection` does.
+//!
+//! A key such as `{sensor: "hashed"}` does not name the time, and `{ts: 1}` does not name the
+//! device. The collection then has the default for that field, and no chunks. Every write begins by
+//! cutting it into chunks, so until then the first insert can safely put another field in its place.
+
+use std::sync::Arc;
+
+use bson::{Bson, Document, bson};
+use sonde_cluster::Collection;
+use sonde_ingest::{is_time_name, leaves, likely_device_field, likely_time_field};
+use sonde_model::{Namespace, ReadingsSpec, order, value};
+use sonde_query::Request;
+
+use super::{CollectionOptions, Kind, Operations, Result};
+use crate::documents::lengths;
+
+impl Operations {
+    /// The collection must be missing or empty, or have that key already. `fields` names its device
+    /// and time, if the caller knows them.
+    pub async fn shard_collection(
+        &self,
+        name: &Namespace,
+        key: &Document,
+        fields: Option<CollectionOptions>,
+    ) -> Result<Arc<Collection>> {
+        if key.is_empty() || key.contains_key("_id") {
+            return Err(Kind::Invalid.error(
+                "only readings are sharded, by their device or time, and a plain collection lives \
+                 on one shard; use a key like {deviceId: 1, timestamp: 1}",
+            ));
+        }
+        let existing = self.router.sync().await?.collection(name).cloned();
+        let earlier = existing.as_ref().and_then(|it| it.spec.clone());
+        if let (Some(existing), Some(spec)) = (&existing, &earlier)
+            && order::compare_documents(&spec.shard_key_document(), key).is_eq()
+        {
+            fields.unwrap_or_default().check(existing)?;
+            return Ok(existing.clone());
+        }
+        let fields = fields.or(earlier.map(|spec| CollectionOptions {
+            device_fields: spec.device_fields,
+            time_field: Some(spec.time_field),
+            precision: Some(spec.precision),
+            ..CollectionOptions::default()
+        }));
+        let are_fields_known = fields.is_some();
+        let fields = fields.unwrap_or_else(|| CollectionOptions {
+            time_field: key.keys().filter(|field| is_time_name(field)).last().cloned(),
+            ..CollectionOptions::default()
+        });
+        let spec = CollectionOptions { shard_key: Some(key.clone()), ..fields }.spec()?;
+        if existing.is_some() {
+            self.drop_empty(name).await?;
+        }
+        Ok(match spec {
+            Some(spec) if !are_fields_known => self.router.create_uncut(name, spec).await?,
+            spec => self.router.create_collection(name, spec).await?,
+        })
+    }
+
+    async fn drop_empty(&self, name: &Namespace) -> Result<()> {
+        // Its dead letters would go with it.
+        for held in [name.clone(), name.rejected()] {
+            let first = Request::new(held.clone(), vec![bson!({ "$limit": 1 })]);
+            if self.aggregate(first).await?.next_batch().await?.is_some() {
+                return Err(Kind::Conflict.error(format!(
+                    "{held} is not empty, and only an empty collection takes a shard key; shard a \
+                     new one, and copy into it with $merge"
+                )));
+            }
+        }
+        self.drop_collection(name).await
+    }
+
+    /// What the collection's name means once it has had the chance to learn from these documents.
+    pub(super) async fn complete_key(
+        &self,
+        collection: &Arc<Collection>,
+        documents: &[u8],
+    ) -> Result<Option<Arc<Collection>>> {
+        let open = collection.spec.as_ref().filter(|_| collection.chunks.is_none());
+        let first = || value::parse_document(&documents[..lengths(documents).next()?]).ok();
+        let Some(spec) = open.and_then(|spec| completed(spec, &first()?)) else {
+            return Ok(Some(collection.clone()));
+        };
+        self.router.respecify(collection.id, spec).await?;
+        Ok(self.router.catalog().collection(&collection.name).cloned())
+    }
+}
+
+/// `None` if the spec should stay as it is.
+fn completed(spec: &ReadingsSpec, first: &Document) -> Option<ReadingsSpec> {
+    let (key, default, leaves) =
+        (spec.shard_key_document(), ReadingsSpec::default(), leaves(first));
+    let (mut devices, mut time) = (spec.device_fields.clone(), spec.time_field.clone());
+    if time == default.time_field && !key.contains_key(&time) {
+        let is_keyed_date =
+            |leaf: &&(String, &Bson)| key.contains_key(&leaf.0) && leaf.1.as_datetime().is_some();
+        time = match leaves.iter().rfind(is_keyed_date) {
+            Some((path, _)) => path.clone(),
+            None if first.contains_key(&time) => time,
+            None => likely_time_field(first)?,
+        };
+        devices.retain(|field| *field != time);
+    }
+    let is_absent = |field: &String| !key.contains_key(field) && !first.contains_key(field);
+    if devices.is_empty() || devices == default.device_fields && devices.iter().all(is_absent) {
+        devices = vec![likely_device_field(first)?];
+    }
+    let completed = ReadingsSpec::new(devices, Some(time), Some(&key), spec.precision).ok()?;
+    (completed != *spec).then_some(completed)
+}
