@@ -18,6 +18,8 @@ pub(crate) mod code {
     pub const FAILED_TO_PARSE: i32 = 9;
     pub const TYPE_MISMATCH: i32 = 14;
     pub const OVERFLOW: i32 = 15;
+    pub const ILLEGAL_OPERATION: i32 = 20;
+    pub const DOLLAR_PREFIXED_NAME: i32 = 52;
     pub const CONVERSION_FAILURE: i32 = 241;
     pub const MEMORY_LIMIT: i32 = 292;
     pub const INTERRUPTED: i32 = 11601;

@@ -11,6 +11,7 @@
 //! a shard's readings: hourly summaries, then 5-minute summaries, then columns. Each step takes
 //! only what it can answer exactly, and leaves the rest to the next.
 //! `output` stores results for `$merge` and `$out`, and `job` keeps them current, window by window.
+//! `edit` inserts, updates and deletes in plain collections.
 //!
 //! # The plan never changes the answer
 //!
@@ -21,6 +22,7 @@
 //! group's key or its `$max`, the narrowest type stands for them.
 
 mod accumulator;
+mod edit;
 mod error;
 mod expression;
 mod filter;
@@ -44,6 +46,7 @@ use bson::{Bson, Document};
 use sonde_cluster::{ReadFrom, Router};
 use sonde_model::{Namespace, TimeRange};
 
+pub use edit::{Edit, Edited, Version};
 pub use error::{Error, ErrorKind};
 pub use job::{JobSettings, JobStatus, Jobs};
 pub use run::Cursor;

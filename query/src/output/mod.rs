@@ -95,7 +95,7 @@ async fn extend(draft: &mut Draft, documents: Vec<Document>) -> Result<()> {
 }
 
 /// A document as a plain collection stores it: its `_id`, made up if need be, comes first.
-fn with_id_first(mut document: Document) -> Result<Document> {
+pub fn with_id_first(mut document: Document) -> Result<Document> {
     let id = document.remove("_id").unwrap_or_else(|| bson::oid::ObjectId::new().into());
     if matches!(id, Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined) {
         let message =

@@ -43,6 +43,7 @@ pub use ids::{GroupId, NodeId};
 pub use node::{Node, NodeOptions};
 pub use peers::Frames;
 pub use peers::wire::peer_server::PeerServer;
+pub use router::Swap;
 pub use router::{ChunkWeight, Draft, ReadFrom, Retries, Route, Router, ShardReader, WriteConcern};
 pub use router::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
 pub use service::{PeerService, Service};

@@ -97,7 +97,11 @@ impl Replica {
         staging.finish(&runs, commit)?;
         for (&collection, overlay) in &head.documents {
             for (id, document) in overlay.range(&KeyRange::all()) {
-                commit.put(Space::Documents.key(collection, id), documents::encode(document));
+                let key = Space::Documents.key(collection, id);
+                match document {
+                    Some(document) => commit.put(key, documents::encode(document)),
+                    None => commit.delete(key),
+                }
             }
         }
         Ok(runs)

@@ -122,7 +122,12 @@ impl Replica {
     }
 
     /// Inserts or replaces BSON documents, each under the [`sonde_model::key`] of its `_id`.
-    pub fn write_documents(&self, collection: CollectionId, documents: Vec<(Vec<u8>, Vec<u8>)>) {
+    /// `None` deletes.
+    pub fn write_documents(
+        &self,
+        collection: CollectionId,
+        documents: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+    ) {
         let mut heads = self.heads.write();
         *heads.document_writes.entry(collection).or_default() += 1;
         let overlay = heads.active.documents.entry(collection).or_default();

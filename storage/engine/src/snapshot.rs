@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use sonde_model::{
-    CollectionId, DeviceSet, Hour, KeyRange, Projection, Region, ShardKey, TimeRange,
+    CollectionId, DeviceSet, Hour, KeyRange, Point, Projection, Region, ShardKey, TimeRange,
 };
 
 use crate::directory::Run;
-use crate::documents::{Documents, Overlay};
+use crate::documents::{self, Documents, Overlay};
 use crate::erasure::{self, Erasure, spared};
 use crate::error::Result;
 use crate::head::{Arrivals, Head};
@@ -124,18 +124,36 @@ impl Snapshot<'_> {
 
     /// The least key of an `_id` within `ids`.
     pub fn first_id(&self, collection: CollectionId, ids: &KeyRange) -> Result<Option<Vec<u8>>> {
-        let stored = self.stored_documents(collection, ids);
-        let stored = stored.peek()?.map(|(key, _)| keys::suffix(key));
-        let unflushed = self.overlays(collection).filter_map(|overlay| overlay.first_id(ids));
-        Ok(unflushed.chain(stored).min().map(<[u8]>::to_vec))
+        let (mut stored, mut rest) = (self.stored_documents(collection, ids), ids.clone());
+        loop {
+            let on_disk = stored.peek()?.map(|(key, _)| keys::suffix(key));
+            let in_heads = self.overlays(collection).filter_map(|overlay| overlay.first_id(&rest));
+            let Some(least) = in_heads.chain(on_disk).min() else { return Ok(None) };
+            if self.unflushed(collection, least) != Some(None) {
+                return Ok(Some(least.to_vec()));
+            }
+            rest.min = Point::from_bytes(&[least, &[0]].concat());
+            if on_disk == Some(least) {
+                stored.advance();
+            }
+        }
     }
 
-    pub fn has_document(&self, collection: CollectionId, id: &[u8]) -> Result<bool> {
-        Ok(self.overlays(collection).any(|overlay| overlay.contains(id))
-            || self.view.get(&Space::Documents.key(collection, id))?.is_some())
+    /// The document with that key of an `_id`.
+    pub fn document(&self, collection: CollectionId, id: &[u8]) -> Result<Option<Vec<u8>>> {
+        if let Some(document) = self.unflushed(collection, id) {
+            return Ok(document.map(<[u8]>::to_vec));
+        }
+        let stored = self.view.get(&Space::Documents.key(collection, id))?;
+        stored.map(|value| documents::decode(&value)).transpose()
     }
 
-    fn overlays(&self, collection: CollectionId) -> impl Iterator<Item = &Overlay> {
+    /// The last write to an `_id`, if the heads have one.
+    fn unflushed(&self, collection: CollectionId, id: &[u8]) -> Option<Option<&[u8]>> {
+        self.overlays(collection).rev().find_map(|overlay| overlay.get(id))
+    }
+
+    fn overlays(&self, collection: CollectionId) -> impl DoubleEndedIterator<Item = &Overlay> {
         self.heads.iter().filter_map(move |head| head.documents.get(&collection))
     }
 

@@ -51,8 +51,9 @@ fn only_changed_values_count_as_overwrites_wherever_the_copies_are() {
 fn documents_replace_by_id_and_a_snapshot_keeps_its_own() {
     let folder = TempDir::new().unwrap();
     let replica = open(&folder);
-    let put =
-        |id, text: &str| replica.write_documents(COLLECTION, vec![(key::of(&id), text.into())]);
+    let put = |id, text: &str| {
+        replica.write_documents(COLLECTION, vec![(key::of(&id), Some(text.into()))])
+    };
     let texts = |snapshot: &sonde_engine::Snapshot| -> Vec<u8> {
         snapshot.documents(COLLECTION, &KeyRange::all()).flat_map(Result::unwrap).collect()
     };

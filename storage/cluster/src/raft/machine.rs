@@ -24,6 +24,8 @@ pub(crate) enum Refusal {
     /// The shard has not been told which part of the collection is its own.
     Unadopted,
     Error(Error),
+    /// The swaps at these places in the entry expected other documents than those stored.
+    Unmet(Vec<u32>),
 }
 
 impl From<Error> for Refusal {
@@ -37,6 +39,7 @@ impl From<Refusal> for Error {
         match refusal {
             Refusal::Error(error) => error,
             Refusal::Unadopted => Self::Unavailable("the shard is not ready; try again".into()),
+            Refusal::Unmet(_) => Self::Conflict("a document has changed; try again".into()),
         }
     }
 }

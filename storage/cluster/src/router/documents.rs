@@ -14,7 +14,7 @@ use crate::record;
 use crate::shard::Command;
 
 /// More documents than this become several entries.
-const MAX_PAYLOAD_BYTES: usize = 4 << 20;
+pub(super) const MAX_PAYLOAD_BYTES: usize = 4 << 20;
 /// MongoDB's limit.
 const MAX_DOCUMENT_BYTES: usize = 16 << 20;
 
@@ -47,7 +47,7 @@ impl Router {
         Ok(Draft { router: self.clone(), collection, shard, id, pages: 0, is_staged: false })
     }
 
-    fn plain(&self, collection: &Collection) -> Result<(Arc<Collection>, ShardId)> {
+    pub(super) fn plain(&self, collection: &Collection) -> Result<(Arc<Collection>, ShardId)> {
         if collection.spec.is_some() {
             return Err(Error::Invalid(format!(
                 "{} holds readings, not documents",
@@ -117,7 +117,7 @@ async fn entries(command: Command, documents: Vec<Document>) -> Result<Vec<Bytes
     .await
 }
 
-fn encode_document(mut document: Document) -> Result<Vec<u8>> {
+pub(super) fn encode_document(mut document: Document) -> Result<Vec<u8>> {
     let invalid = |why: &dyn std::fmt::Display| Error::Invalid(why.to_string());
     match document.get("_id") {
         Some(Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined) => {

@@ -10,6 +10,7 @@ mod propose;
 mod read;
 mod retries;
 mod status;
+mod swaps;
 mod warnings;
 mod weights;
 mod write;
@@ -27,6 +28,7 @@ pub use self::propose::WriteConcern;
 pub use self::read::{ReadFrom, Route, ShardReader};
 pub use self::retries::Retries;
 pub use self::status::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
+pub use self::swaps::Swap;
 pub use self::weights::ChunkWeight;
 pub(crate) use self::weights::{FindCuts, Weigh};
 use crate::catalog::{Catalog, CatalogCache};
@@ -70,6 +72,10 @@ impl Router {
     /// Retries through elections until then. With none, it gives up 15 s after a first failure.
     pub fn until(&self, deadline: Option<Instant>) -> Self {
         Self { deadline, ..self.clone() }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
     }
 
     pub fn with_concern(&self, concern: WriteConcern) -> Self {

@@ -113,13 +113,23 @@ impl Router {
     }
 
     async fn apply(&self, collection: &Collection, shard: ShardId, entry: &Bytes) -> Result<()> {
+        Ok(self.offer(collection, shard, entry).await??)
+    }
+
+    /// A shard's reply to an entry, once it has adopted the collection.
+    pub(super) async fn offer(
+        &self,
+        collection: &Collection,
+        shard: ShardId,
+        entry: &Bytes,
+    ) -> Result<Reply> {
         let mut reply: Reply = self.submit(shard, entry.clone()).await?;
         if let Err(Refusal::Unadopted) = reply {
             self.refresh().await;
             self.adopt(&*self.current(collection)?, shard).await?;
             reply = self.submit(shard, entry.clone()).await?;
         }
-        Ok(reply?)
+        Ok(reply)
     }
 
     /// Tells a shard what the first cut gave it. Any map will do: a shard's chunks change only by

@@ -9,19 +9,29 @@ use sonde_model::{CollectionId, KeyRange, key};
 use super::Shard;
 use super::state::Draft;
 use crate::error::{Error, Result};
-use crate::raft::Reply;
+use crate::raft::{Refusal, Reply};
 use crate::record;
 
-/// Each document of a payload, after its `_id`.
-fn unpack(mut payload: &[u8]) -> Result<Vec<(Bson, &[u8])>> {
+/// In a payload, a document with this field in place of `_id` deletes the one with that `_id`.
+pub(crate) const TOMBSTONE: &str = "deleted";
+
+const EMPTY: &[u8] = &[5, 0, 0, 0, 0];
+
+/// An `_id` and its document, or `None` for a tombstone.
+type Write<'a> = (Bson, Option<&'a [u8]>);
+
+fn unpack(mut payload: &[u8]) -> Result<Vec<Write<'_>>> {
     let mut documents = Vec::new();
     while !payload.is_empty() {
         let document;
         (document, payload) = record::split_document(payload)?;
-        let id = RawDocument::from_bytes(document).and_then(|raw| raw.get("_id"));
-        let id = id.ok().flatten().and_then(|id| id.try_into().ok());
-        documents
-            .push((id.ok_or_else(|| Error::Invalid("a document has no _id".into()))?, document));
+        let field = |name: &str| {
+            let value = RawDocument::from_bytes(document).and_then(|raw| raw.get(name));
+            value.ok().flatten().and_then(|value| Bson::try_from(value).ok())
+        };
+        let write = field("_id").map(|id| (id, Some(document)));
+        let write = write.or_else(|| Some((field(TOMBSTONE)?, None)));
+        documents.push(write.ok_or_else(|| Error::Invalid("a document has no _id".into()))?);
     }
     Ok(documents)
 }
@@ -41,10 +51,42 @@ impl Shard {
                     area
                 }
             };
-            by_area.entry(area).or_default().push((id, document.to_vec()));
+            by_area.entry(area).or_default().push((id, document.map(<[u8]>::to_vec)));
         }
         by_area.into_iter().for_each(|(area, all)| self.replica.write_documents(area, all));
         Ok(())
+    }
+
+    /// The writes of a swap's payload, if each finds what it expects. An `_id` that comes again
+    /// does not. The outer error is a fault of this replica.
+    pub(super) fn check_swaps<'a>(
+        &self,
+        collection: CollectionId,
+        payload: &'a [u8],
+        written: u32,
+    ) -> Result<Reply<&'a [u8]>> {
+        let (writes, mut expected) = payload.split_at(payload.len().min(written as usize));
+        let areas = self.state.read().get(collection).map(|held| held.areas.clone());
+        let (areas, documents) = match (areas, unpack(writes)) {
+            (Ok(areas), Ok(documents)) => (areas, documents),
+            (Err(refusal), _) => return Ok(Err(refusal)),
+            (_, Err(error)) => return Ok(Err(error.into())),
+        };
+        let (snapshot, mut seen, mut unmet) = (self.replica.snapshot(), HashSet::new(), Vec::new());
+        for (at, (id, _)) in (0..).zip(documents) {
+            let old;
+            (old, expected) = match record::split_document(expected) {
+                Ok(parts) => parts,
+                Err(error) => return Ok(Err(error.into())),
+            };
+            let id = key::of(&id);
+            let stored = areas.holding(&id).1.map(|area| snapshot.document(area, &id));
+            let stored = stored.transpose()?.flatten();
+            if stored.as_deref().unwrap_or(EMPTY) != old || !seen.insert(id) {
+                unmet.push(at);
+            }
+        }
+        Ok(if unmet.is_empty() { Ok(writes) } else { Err(Refusal::Unmet(unmet)) })
     }
 
     /// The outer error is a fault of this replica.
@@ -62,11 +104,11 @@ impl Shard {
         let (snapshot, mut seen, mut keyed) = (self.replica.snapshot(), HashSet::new(), Vec::new());
         for (id, document) in documents {
             let key = key::of(&id);
-            if !seen.insert(key.clone()) || snapshot.has_document(area, &key)? {
+            if !seen.insert(key.clone()) || snapshot.document(area, &key)?.is_some() {
                 let message = format!("two documents have the _id {id}; give each its own");
                 return Ok(Err(Error::AlreadyExists(message).into()));
             }
-            keyed.push((key, document.to_vec()));
+            keyed.push((key, document.map(<[u8]>::to_vec)));
         }
         drop(snapshot);
         self.replica.write_documents(area, keyed);

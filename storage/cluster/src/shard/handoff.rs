@@ -42,7 +42,7 @@ pub(crate) enum Step {
     Receive {
         range: KeyRange,
     },
-    /// The payload is a batch, or documents. Those within `cleared` are deleted first.
+    /// The payload is a batch, or documents and tombstones. Those within `cleared` are deleted first.
     Copy {
         cleared: Option<KeyRange>,
     },

@@ -22,6 +22,7 @@ use sonde_engine::Replica;
 use sonde_model::{Batch, CollectionId, KeyRange, MILLI_NANOS, Region, ShardId, ShardKey};
 
 use self::areas::Areas;
+pub(crate) use self::documents::TOMBSTONE;
 pub use self::fence::{Epoch, Fence};
 pub(crate) use self::handoff::{Attempt, Phase, Step};
 use self::heat::Heat;
@@ -75,6 +76,12 @@ pub(crate) enum Command {
         collection: CollectionId,
         attempt: Attempt,
         step: Step,
+    },
+    /// Compare and set, for all or none. The payload is `written` bytes of documents and
+    /// tombstones, and then for each the document that it must find, which is empty for none.
+    SwapDocuments {
+        collection: CollectionId,
+        written: u32,
     },
 }
 
@@ -137,9 +144,9 @@ impl Shard {
                 (held.areas.clone(), held.holding.shard_key)
             }
             Ok(_) => return Err(self.stale()),
-            Err(Refusal::Error(error)) => return Err(error),
             // A shard adopts its ranges with their first write, so until then they are empty.
             Err(Refusal::Unadopted) => (Arc::new(Areas::new(collection)), None),
+            Err(refusal) => return Err(refusal.into()),
         };
         let region = Region::new(key.unwrap_or(ShardKey::Device), ranges.to_vec());
         Ok(ShardSnapshot { data: self.replica.snapshot().within(region), areas })
@@ -246,6 +253,15 @@ impl Machine for Shard {
             Command::WriteDocuments { collection, fence } => {
                 self.admit(collection, None, fence).and_then(|()| {
                     self.tapped(collection, entry, || self.write_documents(collection, payload))
+                })
+            }
+            Command::SwapDocuments { collection, written } => {
+                let checked = match self.admit(collection, None, None) {
+                    Ok(()) => self.check_swaps(collection, payload, written)?,
+                    Err(refusal) => Err(refusal),
+                };
+                checked.and_then(|writes| {
+                    self.tapped(collection, entry, || self.write_documents(collection, writes))
                 })
             }
             Command::ExtendDraft { collection, draft } => {

@@ -140,6 +140,9 @@ impl Shard {
                         self.snapshot(tap.collection, std::slice::from_ref(&tap.range))?;
                     read_documents(&snapshot, ids, pages.sink)?;
                 }
+                ((Command::SwapDocuments { written, .. }, payload), None) => {
+                    documents.extend(payload.iter().take(written as usize));
+                }
                 ((_, payload), None) => documents.extend(payload),
             }
             if documents.len() >= PAGE_BYTES {

@@ -1,0 +1,130 @@
+//! Inserts, updates and deletes in plain collections, as MongoDB defines them.
+//!
+//! An edit reads its documents with an ordinary query, works out what each becomes, and asks the
+//! shard to *swap* the new for the old. The shard refuses if the document has changed meanwhile,
+//! and then the edit reads it again. So each document changes atomically, through whichever node,
+//! and the log holds only results: no replica evaluates an update.
+
+mod arrays;
+mod insert;
+mod operator;
+mod path;
+mod positions;
+mod rewrite;
+mod run;
+mod update;
+
+use std::sync::Arc;
+
+use bson::{Bson, Document};
+use sonde_cluster::{Collection, Router};
+use sonde_model::Namespace;
+
+use crate::error::{Error, ErrorKind, Result, code};
+use crate::output::{DUPLICATE_KEY, with_id_first};
+
+/// One statement of `update` or `delete`, or a `findAndModify`. The default deletes one document.
+#[derive(Clone, Debug, Default)]
+pub struct Edit {
+    pub filter: Document,
+    /// Operators, a replacement or a pipeline. `None` deletes.
+    pub update: Option<Bson>,
+    /// What each `$[name]` in the update selects.
+    pub array_filters: Vec<Document>,
+    /// Inserts a document if none matches.
+    pub upsert: bool,
+    /// Edits every match, and not only the first.
+    pub multi: bool,
+    /// Which match is first. By default, the one with the least `_id`.
+    pub sort: Document,
+    /// MongoDB's `let`.
+    pub variables: Document,
+    /// Which version of the one document to return.
+    pub returns: Option<Version>,
+    /// A projection of what is returned.
+    pub fields: Document,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    Before,
+    After,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Edited {
+    pub matched: u64,
+    /// Those of the matches that were changed or deleted.
+    pub modified: u64,
+    /// The `_id` of the document that was inserted.
+    pub upserted: Option<Bson>,
+    /// What [`Edit::returns`] asked for, if it exists.
+    pub document: Option<Document>,
+}
+
+/// The plain collection of that name, if there is one and users may write to it.
+async fn editable(router: &Router, name: &Namespace) -> Result<Option<Arc<Collection>>> {
+    let objection = |found: &Option<Arc<Collection>>| match router.catalog().job_into(name) {
+        Some(job) => Some(format!(
+            "{name} is the output of the job {:?}, which would overwrite any change; copy it with \
+             $out and change the copy, or drop the job",
+            job.name
+        )),
+        None => found.as_ref().filter(|it| it.spec.is_some()).map(|_| {
+            format!(
+                "{name} holds readings, and only plain collections take updates and deletes; to \
+                 correct a reading, insert it again with the same device and time"
+            )
+        }),
+    };
+    let mut found = router.find(name).await?;
+    if objection(&found).is_some() {
+        // The cached catalog may be behind.
+        found = router.sync().await?.collection(name).cloned();
+    }
+    match objection(&found) {
+        Some(why) => Err(Error::new(ErrorKind::Conflict, code::ILLEGAL_OPERATION, why)),
+        None => Ok(found),
+    }
+}
+
+/// The same, created if it is missing.
+async fn ensure_editable(router: &Router, name: &Namespace) -> Result<Arc<Collection>> {
+    match editable(router, name).await? {
+        Some(collection) => Ok(collection),
+        None => Ok(router.ensure_collection(name, None).await?),
+    }
+}
+
+/// A document as it is stored, and its `_id`.
+fn storable(document: Document) -> Result<(Document, Bson)> {
+    let document = with_id_first(document)?;
+    let id = document.get("_id").cloned().unwrap_or(Bson::Null);
+    if let Some(fields) = id.as_document() {
+        check_names(fields, "an _id")?;
+    }
+    Ok((document, id))
+}
+
+fn check_names(fields: &Document, place: &str) -> Result<()> {
+    let Some(name) = fields.keys().find(|name| path::is_operator(name)) else { return Ok(()) };
+    let message = format!("the field {name} of {place} starts with $; rename it");
+    Err(Error::invalid(code::DOLLAR_PREFIXED_NAME, message))
+}
+
+/// Tools look for these words, so they are MongoDB's.
+fn duplicate(name: &Namespace, id: &Bson) -> Error {
+    let message = format!(
+        "E11000 duplicate key error collection: {name} index: _id_ dup key: {{ _id: {id} }}; use \
+         another _id, or update that document"
+    );
+    Error::new(ErrorKind::AlreadyExists, DUPLICATE_KEY, message)
+}
+
+fn bad(message: impl Into<String>) -> Error {
+    Error::invalid(code::BAD_VALUE, message)
+}
+
+fn malformed(message: impl Into<String>) -> Error {
+    Error::invalid(code::FAILED_TO_PARSE, message)
+}
