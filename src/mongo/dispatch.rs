@@ -7,7 +7,7 @@ use super::command::{Command, no_transactions};
 use super::errors::{self, error};
 use super::message::Message;
 use super::results::encode;
-use super::{Service, collections, handshake, indexes, insert, reads, sharding, statistics};
+use super::{Service, collections, edits, handshake, indexes, insert, reads, sharding, statistics};
 use crate::operations::Result;
 
 /// Whether its work should stop when its client leaves. A write goes on.
@@ -54,6 +54,11 @@ async fn run(
         "explain" => reads::explain(operations, command).await?,
 
         "insert" => insert::insert(&command.writer(operations)?, command, documents).await?,
+        "update" => edits::update(&command.writer(operations)?, command).await?,
+        "delete" => edits::delete(&command.writer(operations)?, command).await?,
+        "findAndModify" | "findandmodify" => {
+            edits::find_and_modify(&command.writer(operations)?, command).await?
+        }
 
         "create" => collections::create(operations, command).await?,
         "drop" => collections::drop(operations, command).await?,

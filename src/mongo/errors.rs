@@ -1,10 +1,11 @@
 //! MongoDB's error codes, and errors as replies.
 
-use bson::{RawDocumentBuf, rawdoc};
+use bson::{Document, RawDocumentBuf, doc, rawdoc};
 
 use crate::operations::{Error, Kind};
 
 pub const BAD_VALUE: i32 = 2;
+pub const FAILED_TO_PARSE: i32 = 9;
 pub const UNAUTHORIZED: i32 = 13;
 pub const TYPE_MISMATCH: i32 = 14;
 pub const INVALID_LENGTH: i32 = 16;
@@ -24,6 +25,8 @@ pub const UNKNOWN_FIELD: i32 = 40415;
 
 /// A reply must fit in a document, and a message may quote one.
 const MAX_MESSAGE_CHARS: usize = 2_000;
+/// Later failures have only their codes, so that any number of them fits a reply.
+const EXPLAINED_FAILURES: usize = 1_000;
 
 pub fn error(code: i32, message: impl ToString) -> Error {
     Error { code, ..Kind::Invalid.error(message) }
@@ -38,12 +41,24 @@ pub fn reply(error: &Error) -> RawDocumentBuf {
     rawdoc! { "ok": 0.0, "errmsg": brief(error), "code": error.code, "codeName": name }
 }
 
+/// Adds the failures of a batch, each after its place in it.
+pub fn with_write_errors(mut reply: Document, failures: &[(usize, Error)]) -> Document {
+    let describe = |(nth, (index, why)): (usize, &(usize, Error))| {
+        let message = if nth < EXPLAINED_FAILURES { brief(why) } else { String::new() };
+        doc! { "index": *index as i32, "code": why.code, "errmsg": message }
+    };
+    if !failures.is_empty() {
+        reply.insert("writeErrors", Vec::from_iter(failures.iter().enumerate().map(describe)));
+    }
+    reply
+}
+
 fn name(code: i32) -> Option<&'static str> {
     Some(match code {
         1 => "InternalError",
         BAD_VALUE => "BadValue",
         6 => "HostUnreachable",
-        9 => "FailedToParse",
+        FAILED_TO_PARSE => "FailedToParse",
         UNAUTHORIZED => "Unauthorized",
         TYPE_MISMATCH => "TypeMismatch",
         15 => "Overflow",

@@ -7,10 +7,7 @@ use super::MAX_WRITES;
 use super::command::{Command, Fields, number, unsupported};
 use super::errors::{self, error};
 use super::results::encode;
-use crate::operations::{Error, Operations, Result};
-
-/// Later failures have only their codes, so that any number of them fits a reply.
-const EXPLAINED_FAILURES: usize = 1_000;
+use crate::operations::{Operations, Result};
 
 pub async fn insert(
     operations: &Operations,
@@ -43,15 +40,5 @@ pub async fn insert(
     }
     let ordered = command.fields.flag("ordered")?.unwrap_or(true);
     let inserted = operations.insert(&command.collection()?, documents, ordered).await?;
-
-    let mut reply = doc! { "n": number(inserted.stored) };
-    let describe = |(nth, (index, why)): (usize, &(usize, Error))| {
-        let message = if nth < EXPLAINED_FAILURES { errors::brief(why) } else { String::new() };
-        doc! { "index": number(*index), "code": why.code, "errmsg": message }
-    };
-    if !inserted.failures.is_empty() {
-        let failures = inserted.failures.iter().enumerate().map(describe);
-        reply.insert("writeErrors", Vec::from_iter(failures));
-    }
-    Ok(reply)
+    Ok(errors::with_write_errors(doc! { "n": number(inserted.stored) }, &inserted.failures))
 }

@@ -18,6 +18,7 @@ mod config;
 mod connection;
 mod cursors;
 mod dispatch;
+mod edits;
 mod errors;
 mod handshake;
 mod indexes;

@@ -1,7 +1,8 @@
-//! Inserts in plain collections.
+//! Inserts, updates and deletes in plain collections.
 
 use bson::Document;
 use sonde_model::Namespace;
+use sonde_query::{Edit, Edited};
 
 use super::{Error, Operations, Result};
 
@@ -12,16 +13,22 @@ pub struct Inserted {
 }
 
 impl Operations {
-    /// Creates the collection if it is missing. A document replaces any with the same `_id`.
+    /// Creates the collection if it is missing, and refuses an `_id` that is taken, with code
+    /// 11000. If `ordered`, nothing after the first failure is stored.
     pub async fn insert_documents(
         &self,
         name: &Namespace,
         documents: Vec<Document>,
-        _ordered: bool,
+        ordered: bool,
     ) -> Result<Inserted> {
-        let (collection, stored) =
-            (self.router.ensure_collection(name, None).await?, documents.len());
-        self.router.write_documents(&collection, documents).await?;
-        Ok(Inserted { stored, failures: Vec::new() })
+        let (stored, failures) =
+            self.queries.insert(&self.router, name, documents, ordered).await?;
+        let failures = failures.into_iter().map(|(at, error)| (at, error.into())).collect();
+        Ok(Inserted { stored, failures })
+    }
+
+    /// Each document changes atomically. Only an upsert creates a missing collection.
+    pub async fn edit(&self, name: &Namespace, edit: Edit) -> Result<Edited> {
+        Ok(self.queries.edit(&self.router, name, edit).await?)
     }
 }

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::ops::Deref;
 use std::process::{Child, Command};
 
 use bson::{Document, doc};
@@ -18,9 +19,20 @@ const HEADER_BYTES: usize = 21;
 
 /// The server is killed, and its data removed, when this is dropped.
 pub struct Mongod {
-    stream: TcpStream,
+    connection: Connection,
     process: Child,
     _folder: TempDir,
+}
+
+/// To mongod, or to Sonde's `--mongo` port.
+pub struct Connection(TcpStream);
+
+impl Deref for Mongod {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.connection
+    }
 }
 
 impl Mongod {
@@ -49,7 +61,13 @@ impl Mongod {
             }
             process.try_wait().unwrap().map(|_| Err(log))
         })?;
-        Ok(Self { stream: TcpStream::connect(address).unwrap(), process, _folder: folder })
+        Ok(Self { connection: Connection::open(&address.to_string()), process, _folder: folder })
+    }
+}
+
+impl Connection {
+    pub fn open(address: &str) -> Self {
+        Self(TcpStream::connect(address).unwrap())
     }
 
     pub fn insert(&self, collection: &str, documents: &[Document]) {
@@ -66,11 +84,11 @@ impl Mongod {
         Ok(documents(cursor.get("firstBatch").unwrap()))
     }
 
-    fn run(&self, mut command: Document) -> Result<Document, Refusal> {
+    pub fn run(&self, mut command: Document) -> Result<Document, Refusal> {
         command.insert("$db", "plant");
         let body = command.to_vec().unwrap();
         let header = [(HEADER_BYTES + body.len()) as u32, 0, 0, OP_MSG, 0].map(u32::to_le_bytes);
-        let mut stream = &self.stream;
+        let mut stream = &self.0;
         stream.write_all(&[header.as_flattened(), &[0], &body].concat()).unwrap();
         stream.read_exact(&mut [0; HEADER_BYTES]).unwrap();
         let reply = Document::from_reader(stream).unwrap();
