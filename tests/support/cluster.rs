@@ -239,6 +239,9 @@ impl Cluster {
     pub fn spread(&mut self) -> Value {
         self.until("the primaries to spread", |status| {
             let holders = items(&status["nodes"]).filter(|node| node["replicas"] != 0);
+            // A node that has only just joined looks idle until it is given its share.
+            let (nodes, shards) = (items(&status["nodes"]).len(), items(&status["shards"]).len());
+            (holders.clone().count() >= nodes.min(shards)).then_some(())?;
             let led = holders.filter_map(|node| node["primaries"].as_u64());
             (is_settled(status) && led.clone().max()? <= led.min()? + 1).then(|| status.clone())
         })
