@@ -113,7 +113,8 @@ impl Drop for Deployment {
     }
 }
 
-struct Server {
+/// It is killed when this is dropped.
+pub struct Server {
     program: &'static str,
     flags: Vec<String>,
     port: u16,
@@ -122,7 +123,7 @@ struct Server {
 }
 
 impl Server {
-    fn start(program: &'static str, flags: &[&str]) -> Self {
+    pub fn start(program: &'static str, flags: &[&str]) -> Self {
         let attempt = || {
             let free = TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr());
             let mut server = Self {
@@ -164,7 +165,7 @@ impl Server {
         })
     }
 
-    fn address(&self) -> String {
+    pub fn address(&self) -> String {
         format!("127.0.0.1:{}", self.port)
     }
 

@@ -54,6 +54,11 @@ impl Members {
         running.ok_or_else(|| Error::Unavailable("the node asked has no replica of it".into()))
     }
 
+    /// Whether this node is the group's primary.
+    pub fn leads(&self, id: GroupId) -> bool {
+        self.group(id).is_ok_and(|group| group.leads().is_some())
+    }
+
     pub fn shard(&self, id: ShardId) -> Result<(Arc<Group>, Arc<Shard>)> {
         let group = self.group(GroupId::Shard(id))?;
         let shard = group.machine_as().ok_or_else(|| Error::storage("a group is no shard"))?;

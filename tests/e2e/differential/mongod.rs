@@ -1,17 +1,13 @@
 //! A real `mongod` on loopback, and just enough of its wire protocol to run commands.
 
-use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::ops::Deref;
-use std::process::{Child, Command};
 
 use bson::{Document, doc};
-use tempfile::TempDir;
 
 use crate::answers::{Answer, Refusal, documents};
-use crate::kafka::tools;
-use crate::process::until;
+use crate::deployment::Server;
 
 const OP_MSG: u32 = 2013;
 /// The length, two ids, the operation and the flags, then the kind of the only section.
@@ -20,8 +16,7 @@ const HEADER_BYTES: usize = 21;
 /// The server is killed, and its data removed, when this is dropped.
 pub struct Mongod {
     connection: Connection,
-    process: Child,
-    _folder: TempDir,
+    _server: Server,
 }
 
 /// To mongod, or to Sonde's `--mongo` port.
@@ -37,31 +32,8 @@ impl Deref for Mongod {
 
 impl Mongod {
     pub fn start() -> Self {
-        // Another test can take a free port before mongod binds it.
-        Self::launch()
-            .or_else(|_| Self::launch())
-            .unwrap_or_else(|log| panic!("mongod did not start:\n{log}"))
-    }
-
-    fn launch() -> Result<Self, String> {
-        let folder = tempfile::Builder::new().prefix("sonde-mongod-").tempdir().unwrap();
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let log = folder.path().join("log");
-        let mut process = Command::new(tools().join("bin/mongod"))
-            .args(["--bind_ip", "127.0.0.1", "--port", &address.port().to_string()])
-            .args(["--nounixsocket", "--wiredTigerCacheSizeGB", "0.25", "--dbpath"])
-            .arg(folder.path())
-            .stdout(File::create(&log).unwrap())
-            .spawn()
-            .expect("mongod to run");
-        until("mongod to start", || {
-            let log = fs::read_to_string(&log).unwrap_or_default();
-            if log.contains("Waiting for connections") {
-                return Some(Ok(()));
-            }
-            process.try_wait().unwrap().map(|_| Err(log))
-        })?;
-        Ok(Self { connection: Connection::open(&address.to_string()), process, _folder: folder })
+        let server = Server::start("mongod", &[]);
+        Self { connection: Connection::open(&server.address()), _server: server }
     }
 }
 
@@ -96,13 +68,5 @@ impl Connection {
             Ok(code) => Err(Refusal { code, message: reply.get_str("errmsg").unwrap().into() }),
             Err(_) => Ok(reply),
         }
-    }
-}
-
-impl Drop for Mongod {
-    fn drop(&mut self) {
-        // These fail only if it has already gone.
-        let _ = self.process.kill();
-        let _ = self.process.wait();
     }
 }

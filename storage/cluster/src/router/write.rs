@@ -93,7 +93,8 @@ impl Router {
         let mut queue: VecDeque<_> = entries.into_iter().map(|entry| (shard, entry)).collect();
         let (mut retries, mut is_partial) = (self.retries(), false);
         while let Some((shard, entry)) = queue.pop_front() {
-            let stale = match self.apply(collection, shard, &entry).await {
+            let reply = self.offer(collection, shard, &entry).await;
+            let stale = match reply.and_then(|reply| Ok(reply?)) {
                 Ok(()) => {
                     is_partial = true;
                     continue;
@@ -110,10 +111,6 @@ impl Router {
             }
         }
         Ok(())
-    }
-
-    async fn apply(&self, collection: &Collection, shard: ShardId, entry: &Bytes) -> Result<()> {
-        Ok(self.offer(collection, shard, entry).await??)
     }
 
     /// A shard's reply to an entry, once it has adopted the collection.

@@ -7,7 +7,7 @@ use bson::{Bson, RawDocument, oid::ObjectId};
 use sonde_model::{CollectionId, KeyRange, key};
 
 use super::Shard;
-use super::state::Draft;
+use super::state::{Draft, Held};
 use crate::error::{Error, Result};
 use crate::raft::{Refusal, Reply};
 use crate::record;
@@ -144,9 +144,14 @@ impl Shard {
         }
         held.epoch = epoch.unwrap_or(held.epoch);
         let area = at.map(|at| held.drafts.remove(at).area);
+        self.point_at(held, ids, area);
+        Ok(())
+    }
+
+    /// Makes `ids` the documents of an area, or none, and deletes the areas left unused.
+    pub(super) fn point_at(&self, held: &mut Held, ids: KeyRange, area: Option<CollectionId>) {
         let unused = Arc::make_mut(&mut held.areas).replace(ids, area);
         unused.into_iter().for_each(|area| self.replica.drop_collection(area));
-        Ok(())
     }
 
     /// Deletes one draft, or all of them.

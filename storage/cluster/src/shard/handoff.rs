@@ -9,8 +9,6 @@
 //! `Release` the donor may begin a new attempt, which thaws the range and fences the last, or
 //! `Withdraw`. After it there is no way back: the sealed copy is the only one.
 
-use std::sync::Arc;
-
 use serde::{Deserialize, Serialize};
 use sonde_model::{CollectionId, KeyRange, Region};
 
@@ -136,7 +134,7 @@ impl Shard {
         };
         if is_plain {
             if let (Some(ids), Ok(held)) = (cleared, self.state.write().get_mut(collection)) {
-                self.clear_documents(held, ids);
+                self.point_at(held, ids, None);
             }
             return Ok(self.write_documents(collection, payload));
         }
@@ -224,13 +222,8 @@ impl Shard {
             Some(key) => self.replica.erase(held.holding.collection, Region::new(key, vec![range])),
             None => {
                 held.drafts.drain(..).for_each(|draft| self.replica.drop_collection(draft.area));
-                self.clear_documents(held, range);
+                self.point_at(held, range, None);
             }
         }
-    }
-
-    fn clear_documents(&self, held: &mut Held, ids: KeyRange) {
-        let unused = Arc::make_mut(&mut held.areas).replace(ids, None);
-        unused.into_iter().for_each(|area| self.replica.drop_collection(area));
     }
 }

@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 use futures::StreamExt;
 
 use super::TICK;
-use super::balancing_moves::{self, leads_catalog};
+use super::balancing_moves;
 use super::balancing_survey::{Findings, Surveyor};
 use crate::balancer::{Balancer, Plan};
 use crate::catalog::Change;
 use crate::error::{Error, Result};
+use crate::ids::GroupId;
 use crate::router::{FindCuts, Router};
 
 const ROUND: Duration = Duration::from_secs(1);
@@ -30,7 +31,7 @@ const CUTS_AT_ONCE: usize = 4;
 
 pub(super) async fn run(router: &Router) -> Error {
     loop {
-        if leads_catalog(router) {
+        if router.node.members.leads(GroupId::Catalog) {
             let mut runner =
                 Runner { router, balancer: Balancer::default(), surveyor: Surveyor::new() };
             runner.run().await;
@@ -49,7 +50,7 @@ impl Runner<'_> {
     /// Returns when this node is no longer the catalog's primary.
     async fn run(&mut self) {
         let (mut aims, mut aims_changed) = (self.router.catalog(), Instant::now());
-        while leads_catalog(self.router) {
+        while self.router.node.members.leads(GroupId::Catalog) {
             let (is_working, is_written) = self.round().await.unwrap_or_else(|error| {
                 tracing::debug!("the balancer: {error}");
                 (false, true)
@@ -110,7 +111,7 @@ impl Runner<'_> {
             let (measure, shares) = (split.measure, split.shares.clone());
             let call = FindCuts { shard, collection: collection.id, range, measure, shares };
             calls.push(async move {
-                router.primary(crate::ids::GroupId::Shard(shard))?;
+                router.primary(GroupId::Shard(shard))?;
                 router.find_cuts(call).await
             });
         }

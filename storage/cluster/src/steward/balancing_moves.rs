@@ -25,10 +25,6 @@ pub(super) struct Outcome {
     pub has_failed: bool,
 }
 
-pub(super) fn leads_catalog(router: &Router) -> bool {
-    router.node.members.group(GroupId::Catalog).is_ok_and(|group| group.leads().is_some())
-}
-
 /// Whether the balancer is asked for the same in both.
 pub(super) fn has_same_aims(old: &Catalog, new: &Catalog) -> bool {
     fn zones(catalog: &Catalog) -> impl Iterator<Item = impl PartialEq> {
@@ -45,7 +41,7 @@ pub(super) async fn carry_out(router: &Router, findings: &Findings, moves: &[Tra
     let ends = |it: &Transfer| [findings.survey.chunks[it.chunks.start].shard, it.to];
     loop {
         let is_current = began.elapsed() < SHELF_LIFE
-            && leads_catalog(router)
+            && router.node.members.leads(GroupId::Catalog)
             && has_same_aims(&findings.catalog, &router.catalog());
         waiting.retain(|&transfer| {
             let is_ready = ends(transfer).iter().all(|shard| !busy.contains(shard));

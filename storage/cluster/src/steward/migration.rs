@@ -179,12 +179,9 @@ impl Run<'_> {
                     tokio::time::sleep(began.elapsed()).await;
                 }
                 // The next primary has begun an attempt of its own.
-                self.router
-                    .node
-                    .members
-                    .group(GroupId::Shard(self.migration.from))?
-                    .leads()
-                    .ok_or_else(|| Error::Unavailable("the donor has another primary".into()))?;
+                if !self.router.node.members.leads(GroupId::Shard(self.migration.from)) {
+                    return Err(Error::Unavailable("the donor has another primary".into()));
+                }
             }
             Ok(())
         };

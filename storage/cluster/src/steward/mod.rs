@@ -58,7 +58,7 @@ impl Steward {
         }
         let groups = members.groups();
         futures::future::try_join_all(groups.iter().map(|group| group.recover_alone())).await?;
-        if members.group(GroupId::Catalog).is_ok_and(|group| group.leads().is_some()) {
+        if members.leads(GroupId::Catalog) {
             self.introduce().await?;
             members.follow(&router.catalog()).await?;
         }
@@ -151,9 +151,8 @@ impl Steward {
             }
             let catalog = changes.borrow_and_update().clone();
             for migration in &catalog.balancing.migrations {
-                let group = self.router.node.members.group(GroupId::Shard(migration.from));
-                if group.is_ok_and(|group| group.leads().is_some()) && running.insert(migration.id)
-                {
+                let is_donor = self.router.node.members.leads(GroupId::Shard(migration.from));
+                if is_donor && running.insert(migration.id) {
                     let (router, migration) = (self.router.clone(), migration.clone());
                     runs.spawn(async move {
                         if let Err(error) = migration::carry_out(&router, &migration).await {
@@ -202,7 +201,7 @@ impl Steward {
 
     async fn place(&self) -> Result<()> {
         let (router, catalog) = (&self.router, self.router.catalog());
-        if !router.node.members.group(GroupId::Catalog).is_ok_and(|group| group.leads().is_some()) {
+        if !router.node.members.leads(GroupId::Catalog) {
             return Ok(());
         }
         let mut reports =
