@@ -31,6 +31,11 @@ pub async fn create(operations: &Operations, command: Command<'_>) -> Result<Doc
         "storageEngine",
         "indexOptionDefaults",
     ])?;
+    if let Some(index) = fields.get("clusteredIndex").and_then(Bson::as_document)
+        && index.get_document("key").is_ok_and(|key| key.keys().ne(["_id"]))
+    {
+        return Err(unsupported("a clusteredIndex on another key than _id", "leave it out"));
+    }
     let options = match (fields.nested("timeseries")?, fields.nested("readings")?) {
         (None, None) => CollectionOptions { plain: true, ..CollectionOptions::default() },
         (Some(timeseries), None) => from_timeseries(timeseries)?,

@@ -60,7 +60,7 @@ async fn run(
             edits::find_and_modify(&command.writer(operations)?, command).await?
         }
 
-        "create" => collections::create(operations, command).await?,
+        "create" => collections::create(&command.writer(operations)?, command).await?,
         "drop" => collections::drop(operations, command).await?,
         "dropDatabase" => collections::drop_database(operations, command).await?,
         "listDatabases" => collections::list_databases(operations, command).await?,

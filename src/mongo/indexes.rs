@@ -37,10 +37,9 @@ pub async fn create(operations: &Operations, command: Command<'_>) -> Result<Doc
     command.allow(&["indexes", "commitQuorum", "ignoreUnknownIndexOptions"])?;
     let name = command.collection()?;
     let existing = operations.catalog().await.collection(&name).cloned();
-    let spec = existing.as_ref().and_then(|collection| collection.spec.as_ref());
-    let identity = spec.map_or_else(|| doc! { "_id": 1 }, identity);
+    let is_plain = existing.as_ref().is_none_or(|collection| collection.spec.is_none());
     for index in command.fields.required("indexes", Fields::documents)? {
-        check(Fields { name: "index", all: index }, &identity)
+        check(Fields { name: "index", all: index }, is_plain)
             .map_err(|why| Error { code: errors::CANNOT_CREATE_INDEX, ..why })?;
     }
     if existing.is_none() {
@@ -55,21 +54,19 @@ pub async fn create(operations: &Operations, command: Command<'_>) -> Result<Doc
     })
 }
 
-fn check(index: Fields<'_>, identity: &Document) -> Result<()> {
+fn check(index: Fields<'_>, is_plain: bool) -> Result<()> {
     let key = index.required("key", Fields::document)?;
     index.refuse("expireAfterSeconds", NO_EXPIRY)?;
     if !(index.is_set("unique")? || index.is_set("prepareUnique")?) {
         return Ok(());
     }
     index.check_collation()?;
-    if identity.keys().all(|field| key.contains_key(field)) {
-        return Ok(());
-    }
-    let fields = Vec::from_iter(identity.keys().map(String::as_str)).join(" and ");
-    let message = format!(
-        "a unique index on {key} is not supported: this collection is unique only by {fields}. \
-         Leave unique out, or keep those values in a plain collection's _id"
-    );
+    let why = match is_plain {
+        true if key.contains_key("_id") => return Ok(()),
+        true => "a plain collection is unique only by _id. Keep those values in it",
+        false => "a second reading of one device and time merges into the first, without an error",
+    };
+    let message = format!("a unique index on {key} is not supported: {why}; leave unique out");
     Err(error(errors::CANNOT_CREATE_INDEX, message))
 }
 

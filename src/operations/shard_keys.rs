@@ -6,11 +6,10 @@
 
 use std::sync::Arc;
 
-use bson::{Bson, Document, bson};
+use bson::{Bson, Document};
 use sonde_cluster::Collection;
 use sonde_ingest::{is_time_name, leaves, likely_device_field, likely_time_field};
 use sonde_model::{Namespace, ReadingsSpec, order, value};
-use sonde_query::Request;
 
 use super::{CollectionOptions, Kind, Operations, Result};
 use crate::documents::lengths;
@@ -50,27 +49,13 @@ impl Operations {
             ..CollectionOptions::default()
         });
         let spec = CollectionOptions { shard_key: Some(key.clone()), ..fields }.spec()?;
-        if existing.is_some() {
-            self.drop_empty(name).await?;
-        }
-        Ok(match spec {
-            Some(spec) if !are_fields_known => self.router.create_uncut(name, spec).await?,
-            spec => self.router.create_collection(name, spec).await?,
-        })
-    }
-
-    async fn drop_empty(&self, name: &Namespace) -> Result<()> {
-        // Its dead letters would go with it.
-        for held in [name.clone(), name.rejected()] {
-            let first = Request::new(held.clone(), vec![bson!({ "$limit": 1 })]);
-            if self.aggregate(first).await?.next_batch().await?.is_some() {
-                return Err(Kind::Conflict.error(format!(
-                    "{held} is not empty, and only an empty collection takes a shard key; shard a \
-                     new one, and copy into it with $merge"
-                )));
+        Ok(match (existing, spec) {
+            (Some(old), Some(spec)) => {
+                self.router.replace_empty(&old, spec, !are_fields_known).await?
             }
-        }
-        self.drop_collection(name).await
+            (_, Some(spec)) if !are_fields_known => self.router.create_uncut(name, spec).await?,
+            (_, spec) => self.router.create_collection(name, spec).await?,
+        })
     }
 
     /// What the collection's name means once it has had the chance to learn from these documents.
@@ -79,7 +64,10 @@ impl Operations {
         collection: &Arc<Collection>,
         documents: &[u8],
     ) -> Result<Option<Arc<Collection>>> {
-        let open = collection.spec.as_ref().filter(|_| collection.chunks.is_none());
+        let open = collection
+            .spec
+            .as_ref()
+            .filter(|_| collection.is_tentative && collection.chunks.is_none());
         let first = || value::parse_document(&documents[..lengths(documents).next()?]).ok();
         let Some(spec) = open.and_then(|spec| completed(spec, &first()?)) else {
             return Ok(Some(collection.clone()));

@@ -3,6 +3,7 @@
 import os
 import time
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 from bson import Int64, MaxKey, MinKey, ObjectId
@@ -205,7 +206,7 @@ class Collections(Case):
         self.refused(72, create, "a", capped=True, size=1000)
         self.refused(72, create, "a", validator={"n": 1})
         series.drop_index(series.create_index("n"))
-        series.create_index([("ts", -1), ("sensor", 1)], unique=True)
+        self.refused(67, series.create_index, [("ts", -1), ("sensor", 1)], unique=True)
         self.refused(67, series.create_index, "sensor", unique=True)
         self.refused(67, series.create_index, "ts", expireAfterSeconds=0)
         self.refused(67, self.db.a.create_index, "email", unique=True)
@@ -258,6 +259,26 @@ class Sharding(Case):
         self.refused(2, shard, "a", {"sensor": -1})
         shard("a", {"ts": 1})
         self.assertIn("timeseries", self.refused(2, self.db.a.insert_one, {"ts": START, "x": 1}))
+
+    def test_named_fields_are_not_replaced_by_the_first_insert(self):
+        self.db.command("create", "a", readings={"shardKey": {"deviceId": 1}})
+        self.refused(2, self.db.a.insert_one, {"deviceId": 1, "installed": START})
+
+    def test_an_insert_that_races_with_sharding_is_kept(self):
+        def shard(name):
+            try:
+                self.admin.command("shardCollection", name, key={"sensor": 1, "ts": 1})
+            except OperationFailure as failure:
+                self.assertIn("not empty", str(failure))
+
+        with ThreadPoolExecutor(1) as pool:
+            for n in range(40):
+                collection = self.db.create_collection(f"c{n}")
+                sharding = pool.submit(shard, collection.full_name)
+                time.sleep(n / 4000)
+                collection.insert_one({"sensor": "a", "ts": START})
+                sharding.result()
+                self.assertEqual(collection.count_documents({}), 1)
 
     def test_splitting_and_moving(self):
         self.admin.command("balancerStop")

@@ -3,8 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use bson::{DateTime, Document, doc};
+use futures::TryStreamExt;
+use mongodb::options::TimeseriesOptions;
 use serde_json::json;
 
+use crate::cluster::Cluster;
 use crate::kafka::tools;
 use crate::process::{Sonde, json_lines, success};
 
@@ -51,6 +55,42 @@ fn the_java_driver_writes_and_reads() {
     java.args(["-XX:TieredStopAtLevel=1", "--class-path"]).arg(tools().join("java-driver/*"));
     success(java.arg(source("drivers/WithJava.java")).arg(uri(&sonde)).output().unwrap());
     assert_eq!(sonde.count("java.readings"), 200);
+}
+
+#[test]
+fn the_rust_driver_goes_on_through_the_loss_of_a_node() {
+    let mut cluster = Cluster::start(3, &["--shards", "3", "--mongo", "127.0.0.1:0"]);
+    let hosts = [0, 1, 2].map(|node| cluster[node].mongo_address()).join(",");
+    let reading = |n: i32| {
+        doc! { "sensor": n % 30, "ts": DateTime::from_millis(i64::from(n) * 1000), "n": n }
+    };
+    let work = async {
+        let database =
+            mongodb::Client::with_uri_str(format!("mongodb://{hosts}")).await?.database("rust");
+        let series =
+            TimeseriesOptions::builder().time_field("ts").meta_field(Some("sensor".into()));
+        database.create_collection("readings").timeseries(series.build()).await?;
+        let readings = database.collection::<Document>("readings");
+        readings.insert_many((0..300).map(reading)).await?;
+
+        let lost = cluster.primary(0);
+        cluster.kill(lost);
+        // The driver learns of the loss from a failure, and sending readings again is safe.
+        for _ in 0..5 {
+            if readings.insert_many((200..600).map(reading)).await.is_ok() {
+                break;
+            }
+        }
+        assert_eq!(readings.count_documents(doc! {}).await?, 600);
+        let found = readings.find(doc! {}).sort(doc! { "n": 1 }).projection(doc! { "_id": 0 });
+        let found: Vec<_> = found.batch_size(50).await?.try_collect().await?;
+        assert_eq!(found, (0..600).map(reading).collect::<Vec<_>>());
+        let total = [doc! { "$group": { "_id": null, "sum": { "$sum": "$n" } } }];
+        let total: Vec<_> = readings.aggregate(total).await?.try_collect().await?;
+        assert_eq!(total, [doc! { "_id": null, "sum": 179_700 }]);
+        mongodb::error::Result::Ok(())
+    };
+    tokio::runtime::Runtime::new().unwrap().block_on(work).unwrap();
 }
 
 #[test]

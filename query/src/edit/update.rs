@@ -64,7 +64,11 @@ impl Update {
         };
         match (old.get("_id"), new.get("_id")) {
             (None, _) => {}
-            (Some(id), Some(kept)) if compare(id, kept).is_eq() => {}
+            (Some(id), Some(kept))
+                if compare(id, kept).is_eq()
+                    && (is_insert
+                        || !matches!(self, Self::Operators(..))
+                        || id.element_type() == kept.element_type()) => {}
             (Some(id), None) if !matches!(self, Self::Operators(..)) => {
                 new.insert("_id", id.clone());
             }

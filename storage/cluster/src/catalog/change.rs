@@ -59,6 +59,14 @@ pub(crate) enum Change {
         collection: CollectionId,
         spec: ReadingsSpec,
     },
+    /// Puts a new collection in the place of an empty one, which has no chunks or else
+    /// `is_vacated`: its only shard has dropped it.
+    Replace {
+        collection: CollectionId,
+        is_vacated: bool,
+        spec: ReadingsSpec,
+        is_uncut: bool,
+    },
     /// A compare-and-set: of two first writers, one cuts, and both use that map.
     Cut {
         collection: CollectionId,
@@ -173,8 +181,17 @@ impl Catalog {
             Change::Place { layout, placements } => self.place(layout, placements)?,
             Change::Retired { group, members } => self.retire(group, &members),
             Change::CreateCollection { name, spec } => self.create_collection(name, spec)?,
-            Change::CreateUncut { name, spec } => drop(self.add_collection(name, Some(spec))?),
+            Change::CreateUncut { name, spec } => {
+                self.add_collection(name, Some(spec), true)?;
+            }
             Change::Respecify { collection, spec } => self.respecify(collection, spec),
+            Change::Replace { collection, is_vacated, spec, is_uncut } => {
+                let name = self.remove_empty(collection, is_vacated)?;
+                match is_uncut {
+                    true => self.add_collection(name, Some(spec), true).map(drop)?,
+                    false => self.create_collection(name, Some(spec))?,
+                }
+            }
             Change::Cut { collection, cuts } => self.cut(collection, cuts)?,
             Change::Split { collection, points } => self.split(collection, &points)?,
             Change::Merge { collection, range } => self.merge(collection, range)?,
@@ -263,7 +280,7 @@ impl Catalog {
             Some(ShardKey::DeviceAndTime | ShardKey::Device) if self.shards.len() > 1 => None,
             key => Some(key.map_or_else(Vec::new, |key| key.first_cuts(Vec::new(), shards))),
         };
-        let id = self.add_collection(name, spec)?;
+        let id = self.add_collection(name, spec, false)?;
         cuts.map_or(Ok(()), |cuts| self.cut(id, cuts))
     }
 
@@ -271,6 +288,7 @@ impl Catalog {
         &mut self,
         name: Namespace,
         spec: Option<ReadingsSpec>,
+        is_tentative: bool,
     ) -> Result<CollectionId> {
         let Err(at) = self.position(&name) else {
             return Err(Error::AlreadyExists(format!(
@@ -291,8 +309,10 @@ impl Catalog {
         }
         let id = CollectionId(self.take_id());
         let (zones, stamp) = (Vec::new(), self.stamp());
-        self.collections
-            .insert(at, Arc::new(Collection { id, name, spec, chunks: None, zones, stamp }));
+        self.collections.insert(
+            at,
+            Arc::new(Collection { id, name, spec, chunks: None, zones, is_tentative, stamp }),
+        );
         Ok(id)
     }
 
@@ -346,8 +366,17 @@ impl Catalog {
         Ok(())
     }
 
-    fn drop_collection(&mut self, name: &Namespace) -> Result<()> {
-        self.existing(name)?;
+    fn remove_empty(&mut self, id: CollectionId, is_vacated: bool) -> Result<Namespace> {
+        let is_empty = |it: &Arc<Collection>| it.id == id && (is_vacated || it.chunks.is_none());
+        let at = self.collections.iter().position(is_empty).ok_or_else(|| {
+            Error::Conflict("the collection was written to or dropped meanwhile".into())
+        })?;
+        self.balancing.migrations.retain(|migration| migration.collection != id);
+        Ok(self.collections.remove(at).name.clone())
+    }
+
+    /// Refuses a collection that a source or a job uses.
+    pub(crate) fn check_unused(&self, name: &Namespace) -> Result<()> {
         if let Some(source) = self.sources.iter().find(|source| source.collection == *name) {
             return Err(Error::Conflict(format!(
                 "the source {0:?} writes to {name}; run `sonde source remove {0}` first",
@@ -360,8 +389,18 @@ impl Catalog {
                 job.name
             )));
         }
-        let rejected = name.rejected();
-        self.collections.retain(|collection| ![name, &rejected].contains(&&collection.name));
+        Ok(())
+    }
+
+    fn drop_collection(&mut self, name: &Namespace) -> Result<()> {
+        self.existing(name)?;
+        self.check_unused(name)?;
+        let is_part = |it: &Collection| {
+            let suffix = it.name.as_str().strip_prefix(name.as_str());
+            suffix == Some("")
+                || it.spec.is_none() && matches!(suffix, Some(".rejected" | ".migration"))
+        };
+        self.collections.retain(|collection| !is_part(collection));
         let exists = |id| self.collections.iter().any(|collection| collection.id == id);
         self.balancing.migrations.retain(|migration| exists(migration.collection));
         Ok(())

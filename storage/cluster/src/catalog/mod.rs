@@ -58,6 +58,9 @@ pub struct Collection {
     pub chunks: Option<ChunkMap>,
     /// Sorted and disjoint. Chunks begin and end where they do.
     pub zones: Vec<ZoneRange>,
+    /// Whether it was made from a shard key alone, so that its first insert may name its fields.
+    #[serde(default)]
+    pub is_tentative: bool,
     /// The layout that last changed it.
     pub(crate) stamp: u32,
 }

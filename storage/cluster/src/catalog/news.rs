@@ -27,7 +27,7 @@ impl Catalog {
     /// For a node that has the catalog as of layout `known`, or a later one.
     pub(crate) fn news_since(&self, known: u32) -> News {
         let item = |collection: &Arc<Collection>| {
-            let Collection { id, name, spec, chunks, zones, stamp } = &**collection;
+            let Collection { id, name, spec, chunks, zones, is_tentative, stamp } = &**collection;
             let chunks = chunks.as_ref().map_or(&[][..], |map| map.chunks());
             let changed = || chunks.iter().filter(|chunk| chunk.stamp > known);
             if *stamp <= known {
@@ -36,7 +36,8 @@ impl Catalog {
                 Item::New(collection.clone())
             } else {
                 let (name, spec, zones) = (name.clone(), spec.clone(), zones.clone());
-                let bare = Collection { id: *id, name, spec, chunks: None, zones, stamp: *stamp };
+                let (id, is_tentative, stamp) = (*id, *is_tentative, *stamp);
+                let bare = Collection { id, name, spec, chunks: None, zones, is_tentative, stamp };
                 Item::Changed(bare, changed().cloned().collect())
             }
         };

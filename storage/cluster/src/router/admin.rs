@@ -12,6 +12,7 @@ use sonde_model::{CollectionId, Namespace, ReadingsSpec};
 use super::{Call, Router};
 use crate::catalog::{Change, Collection};
 use crate::error::{Error, Result};
+use crate::record;
 use crate::shard::Command;
 
 /// How long a drop waits for a shard's election. A later primary finishes it in any case.
@@ -53,6 +54,33 @@ impl Router {
     /// Gives a collection another spec and id, unless it has chunks or is in use.
     pub async fn respecify(&self, collection: CollectionId, spec: ReadingsSpec) -> Result<()> {
         self.change(Change::Respecify { collection, spec }).await
+    }
+
+    /// Puts a readings collection in the place of an empty one. A write that races with this either
+    /// makes it fail or is refused, since the shard finds it empty and drops it in one log entry.
+    pub async fn replace_empty(
+        &self,
+        old: &Collection,
+        spec: ReadingsSpec,
+        is_uncut: bool,
+    ) -> Result<Arc<Collection>> {
+        self.catalog().check_unused(&old.name)?;
+        let collection = old.id;
+        if let Some(map) = &old.chunks {
+            let only = map.chunks()[0].shard;
+            if map.chunks().iter().any(|chunk| chunk.shard != only) {
+                return Err(Error::Conflict(format!(
+                    "{} is already spread over shards by another key; drop it first, or shard a \
+                     new one and copy into it with $merge",
+                    old.name
+                )));
+            }
+            let entry = record::encode(&Command::Vacate { collection }, &[])?;
+            self.deliver(old, (only, vec![entry.into()])).await?;
+        }
+        let is_vacated = old.chunks.is_some();
+        self.change(Change::Replace { collection, is_vacated, spec, is_uncut }).await?;
+        self.catalog().existing(&old.name).cloned()
     }
 
     /// The collection of that name, whatever its spec, or else a new one.

@@ -72,6 +72,10 @@ pub(crate) enum Command {
     Drop {
         collection: CollectionId,
     },
+    /// Drops a collection only if the shard has all of it, and it is empty.
+    Vacate {
+        collection: CollectionId,
+    },
     HandOff {
         collection: CollectionId,
         attempt: Attempt,
@@ -207,6 +211,27 @@ impl Shard {
         Ok(())
     }
 
+    /// The outer error is a fault of this replica.
+    fn vacate(&self, collection: CollectionId) -> Result<Reply> {
+        let is_unwritten = match self.state.read().get(collection) {
+            Ok(held) if !held.writable().iter().any(KeyRange::is_all) => {
+                return Ok(Err(self.stale().into()));
+            }
+            Ok(held) => held.changes.since(0).is_empty() && held.drafts.is_empty(),
+            Err(Refusal::Unadopted) => return Ok(Err(Refusal::Unadopted)),
+            Err(_dropped) => return Ok(Ok(())),
+        };
+        let all = KeyRange::all();
+        let first = self.snapshot(collection, &[])?.documents(&all).next().transpose()?;
+        if !is_unwritten || first.is_some() {
+            let message = "the collection is not empty, and only an empty one takes a shard key; \
+                           shard a new one, and copy into it with $merge";
+            return Ok(Err(Error::Conflict(message.into()).into()));
+        }
+        self.drop_collection(collection);
+        Ok(Ok(()))
+    }
+
     fn drop_collection(&self, collection: CollectionId) {
         self.heat.lock().remove(&collection);
         let mut state = self.state.write();
@@ -285,6 +310,7 @@ impl Machine for Shard {
                 self.drop_collection(collection);
                 Ok(())
             }
+            Command::Vacate { collection } => self.vacate(collection)?,
             Command::HandOff { collection, attempt, step: Step::Copy { cleared } } => {
                 self.copy((collection, attempt), cleared, payload)?
             }
