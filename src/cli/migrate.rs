@@ -92,6 +92,7 @@ impl Migrate {
             Some(Err(error)) => bail!("cannot read --filter: {error}"),
         };
         let source = Source::open(&self.uri, &self.from, filter, self.rate).await?;
+        source.check(self.options())?;
         match &self.collection {
             Some(name) if !self.plan => self.copy(session, &source, name).await,
             _ => self.preview(session, &source).await,
@@ -195,6 +196,7 @@ fn report(session: &Session, name: &Namespace, noun: &str, outcome: &Outcome) ->
     warn(outcome.repeated, noun, "had the device and time of another, and merged with it");
     let what = format!("had values overwritten, so a device field may be missing; {letters}");
     warn(outcome.overwritten, noun, &what);
+    warn(outcome.displaced, noun, &format!("stored earlier had values replaced; {letters}"));
     let what = "could not be counted on the source, or changed meanwhile; run again to verify";
     warn(outcome.unverified, "slice", what);
     let stored = outcome.written.saturating_sub(outcome.repeated);
@@ -212,6 +214,7 @@ fn report(session: &Session, name: &Namespace, noun: &str, outcome: &Outcome) ->
             "rejected": integer(outcome.rejected),
             "repeated": integer(outcome.repeated),
             "overwritten": integer(outcome.overwritten),
+            "displaced": integer(outcome.displaced),
             "slices": integer(outcome.slices),
             "unverified": integer(outcome.unverified),
             "slicesCopied": integer(outcome.copied),

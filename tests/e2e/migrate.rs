@@ -280,12 +280,12 @@ fn time_series_buckets_and_registries_are_sources_and_nothing_is_dropped_silentl
 
     let bucket = |sensor: u32| {
         let items = (sensor..200).step_by(20).map(|n| doc! { "ts": time(n), "n": n });
-        doc! { "sensorId": sensor, "readings": items.collect::<Vec<_>>() }
+        doc! { "sensorId": sensor, "timestamp": time(0), "readings": items.collect::<Vec<_>>() }
     };
     mongo.insert("buckets", (0..20).map(bucket).chain([doc! { "readings": [1, { "n": 1 }] }]));
     assert_eq!(both.migrate("buckets", "a.unwound", &["--unwind", "readings"]).0["rejected"], 2);
     both.assert_holds("a.unwound", 0..200);
-    assert_eq!(first("a.unwound"), json!({"sensorId": 0, "ts": ts, "n": 0}));
+    assert_eq!(first("a.unwound"), json!({"sensorId": 0, "timestamp": ts, "ts": ts, "n": 0}));
 
     mongo.insert("sensors", (0..600).map(|n| doc! { "_id": format!("s{n}"), "n": n }));
     both.migrate("sensors", "a.sensors", &["--plain"]);
@@ -310,10 +310,27 @@ fn time_series_buckets_and_registries_are_sources_and_nothing_is_dropped_silentl
     both.migrate("faulty", "a.ids", &["--keep-id"]);
     assert_eq!(first("a.ids")["_id"], 0);
 
+    let metric = |n: u32| {
+        doc! { "meta": { "sensorId": "s", "type": n % 2 }, "ts": time(n / 2 * 20), "n": n }
+    };
+    mongo.run(doc! { "create": "typed", "timeseries": { "timeField": "ts", "metaField": "meta" } });
+    mongo.insert("typed", (0..20).map(metric));
+    both.migrate("typed", "a.typed", &[]);
+    both.assert_holds("a.typed", 0..20);
+    for (kind, displaced) in [(0, 0), (1, 10)] {
+        let filter = format!(r#"{{"meta.type": {kind}}}"#);
+        let flags = ["--device-field", "meta.sensorId", "--filter", &filter];
+        assert_eq!(both.migrate("typed", "a.mixed", &flags).0["displaced"], displaced);
+    }
+    let letters = sonde.query("a.mixed.rejected", &json!([]));
+    let is_old = |letter: &Value| letter["preview"].as_str().unwrap().contains(r#""type":0"#);
+    assert!(letters.len() == 10 && letters.iter().all(is_old), "{letters:?}");
+
     let refused = |from: &str, flags: &[&str], words: &[&str]| {
         assert_refused(&both.spawn(from, "a.none", flags).wait_with_output().unwrap(), words);
     };
     refused("absent", &[], &["plant.absent", "--from"]);
+    refused("typed", &["--id-type", "objectId"], &["--id-type"]);
     refused("sensors", &[], &["--time-field", "--plain"]);
     refused("faulty", &["--device-field", "rack"], &["rack", "sensorId"]);
     refused("faulty", &["--filter", r#"{"n": {"$nope": 1}}"#], &["--filter", "$nope"]);

@@ -222,7 +222,7 @@ impl Fields {
         Ok((spec.map_err(|why| why.to_string())?, notes))
     }
 
-    /// `meta_field` is a time-series collection's, and is the device if nothing else looks like it.
+    /// `meta_field` is a time-series collection's, whose whole value tells its series apart.
     pub(crate) fn choose_for_migration(
         &self,
         options: &ImportOptions,
@@ -230,9 +230,7 @@ impl Fields {
         meta_field: Option<&str>,
     ) -> Result<(ReadingsSpec, Vec<String>), String> {
         let (mut options, mut notes) = (options.clone(), Vec::new());
-        if let (None, [], Some(field)) = (existing, &options.device_fields[..], meta_field)
-            && self.device()?.is_none()
-        {
+        if let (None, [], Some(field)) = (existing, &options.device_fields[..], meta_field) {
             notes.push(device_note(field));
             options.device_fields.push(field.into());
         }

@@ -2,18 +2,20 @@
 //! letters.
 //!
 //! One pass over the source finds the identities that come twice, by their hashes. A second holds
-//! each reading of those against what is stored.
+//! each reading of those against what is stored. Readings that were there before the run are in no
+//! source, so those are looked up before each write.
 
 use std::hash::BuildHasher;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use bson::{Bson, Document, doc};
+use bson::{Bson, Document, RawDocument, doc};
 use foldhash::quality::FixedState;
 use foldhash::{HashMap, HashSet};
 use futures::{StreamExt, TryStreamExt, stream};
-use sonde_model::{Batch, ReadingsSpec, key, value};
+use sonde_model::{Batch, MILLI_NANOS, ReadingsSpec, key, value};
 
-use super::convert::Converter;
+use super::convert::{Converter, Part, digest, letter};
 use super::fault::{Result, off_thread, retry};
 use super::range::Range;
 use super::source::{Source, documents};
@@ -26,6 +28,8 @@ const LOOKUP_READINGS: usize = 256;
 const REASON: &str = "another document with the same device and time overwrote its values; if \
                       they are separate series, migrate into a new collection with one more \
                       --device-field";
+const DISPLACED: &str = "this reading was stored earlier, and a migrated document with the same \
+                         device and time replaced its values";
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Collisions {
@@ -109,6 +113,46 @@ impl<T: Target> Audit<'_, T> {
         Ok(kept)
     }
 
+    /// The first and last millisecond that the collection has a reading in.
+    pub(super) async fn span(&self) -> Result<Option<RangeInclusive<i64>>> {
+        let time = format!("${}", self.spec.time_field);
+        let ends =
+            [doc! { "$group": { "_id": 0, "min": {"$min": &time}, "max": {"$max": &time} } }];
+        let name = self.target.name().as_str();
+        let found = retry(async || self.target.aggregate(name, &ends).await).await?.pop();
+        let end = |name| Some(found.as_ref()?.get_datetime(name).ok()?.timestamp_millis());
+        Ok(end("min").zip(end("max")).map(|(min, max)| min..=max))
+    }
+
+    /// Dead letters for the stored readings within `span` that would lose a value to a part.
+    pub(super) async fn displaced(
+        &self,
+        part: &Part,
+        documents: &[&RawDocument],
+        span: &RangeInclusive<i64>,
+    ) -> Result<Vec<Document>> {
+        let (time, mut letters) = (&part.batch.time, Vec::new());
+        let is_within = |row: &usize| span.contains(&time[*row].div_euclid(MILLI_NANOS));
+        let mut rows: Vec<_> = (0..time.len()).filter(is_within).collect();
+        rows.sort_by_key(|&row| time[row]);
+        for rows in rows.chunks(LOOKUP_READINGS) {
+            let sent: Vec<_> = rows.iter().map(|&row| part.batch.document(row)).collect();
+            let stored = self.stored(&sent).await?;
+            for (&row, mut reading) in rows.iter().zip(sent) {
+                let mut alike = stored.get(&self.identity(&reading)).into_iter().flatten();
+                reading.remove("_id");
+                if let Some(old) = alike.find(|old| clashes(old, &reading)) {
+                    let origin = part.origins[row];
+                    let mut id = self.converter.origin(documents[origin.document], origin.item);
+                    let old = old.to_vec()?;
+                    id.insert("displaced", digest(&old));
+                    letters.push(letter(id, &old, DISPLACED));
+                }
+            }
+        }
+        Ok(letters)
+    }
+
     /// What is stored for some readings, by identity. Queries see time to the millisecond, so an
     /// identity may have several.
     async fn stored(&self, readings: &[Document]) -> Result<HashMap<Vec<u8>, Vec<Document>>> {
@@ -138,7 +182,7 @@ fn hash(batch: &Batch, row: usize) -> u64 {
     FixedState::default().hash_one(batch.identity(row))
 }
 
-fn at<'d>(document: &'d Document, path: &str) -> Option<&'d Bson> {
+pub(super) fn at<'d>(document: &'d Document, path: &str) -> Option<&'d Bson> {
     let mut names = path.split('.');
     let root = document.get(names.next()?);
     names.fold(root, |value, name| value?.as_document()?.get(name))
@@ -149,6 +193,15 @@ fn holds(stored: &Document, reading: &Document) -> bool {
     reading.iter().all(|(name, sent)| match (stored.get(name), sent) {
         (Some(Bson::Document(stored)), Bson::Document(sent)) => holds(stored, sent),
         (Some(stored), _) => value::to_bytes(stored).ok() == value::to_bytes(sent).ok(),
+        (None, _) => false,
+    })
+}
+
+/// Whether `reading` has another value in some field of `stored`.
+fn clashes(stored: &Document, reading: &Document) -> bool {
+    reading.iter().any(|(name, sent)| match (stored.get(name), sent) {
+        (Some(Bson::Document(stored)), Bson::Document(sent)) => clashes(stored, sent),
+        (Some(stored), _) => key::of(stored) != key::of(sent),
         (None, _) => false,
     })
 }

@@ -77,26 +77,35 @@ impl Converter {
         reading: &[u8],
         reason: &str,
     ) -> Document {
+        let bytes = if self.reshape.unwind.is_some() { reading } else { document.as_bytes() };
+        letter(self.origin(document, item), bytes, reason)
+    }
+
+    pub(super) fn origin(&self, document: &RawDocument, item: u32) -> Document {
         let id = document.get("_id").ok().flatten().and_then(|id| Bson::try_from(id).ok());
         let has_unique_id = self.has_unique_ids && id.is_some();
         let mut origin = doc! { "from": &self.from, "id": id, "item": item as i32 };
         if !has_unique_id {
             origin.insert("digest", digest(document.as_bytes()));
         }
-        let bytes = if self.reshape.unwind.is_some() { reading } else { document.as_bytes() };
-        let mut letter = doc! { "_id": origin, "reason": format!("{reason:.1000}"), "length": bytes.len() as i64 };
-        if let Ok(parsed) = value::parse_document(bytes) {
-            let text = Bson::from(parsed).into_relaxed_extjson().to_string();
-            letter.insert("preview", format!("{text:.200}"));
-        }
-        let bytes = bytes[..bytes.len().min(LETTER_BYTES)].to_vec();
-        letter.insert("bytes", Binary { subtype: BinarySubtype::Generic, bytes });
-        letter
+        origin
     }
 }
 
+pub(super) fn letter(id: Document, bytes: &[u8], reason: &str) -> Document {
+    let mut letter =
+        doc! { "_id": id, "reason": format!("{reason:.1000}"), "length": bytes.len() as i64 };
+    if let Ok(parsed) = value::parse_document(bytes) {
+        let text = Bson::from(parsed).into_relaxed_extjson().to_string();
+        letter.insert("preview", format!("{text:.200}"));
+    }
+    let bytes = bytes[..bytes.len().min(LETTER_BYTES)].to_vec();
+    letter.insert("bytes", Binary { subtype: BinarySubtype::Generic, bytes });
+    letter
+}
+
 /// FNV-1a, which is the same in every version and on every machine.
-fn digest(bytes: &[u8]) -> i64 {
+pub(super) fn digest(bytes: &[u8]) -> i64 {
     let step = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     bytes.iter().fold(0xcbf2_9ce4_8422_2325, step) as i64
 }

@@ -1,6 +1,7 @@
 //! One run of a migration: plan what is new, copy what is unfinished, and check the counts.
 
 use std::cell::Cell;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bson::{Bson, Document, doc};
@@ -25,7 +26,7 @@ pub enum Event<'a> {
     Read(u64),
 }
 
-/// All but `copied` and `read` cover earlier runs too.
+/// All but `copied`, `read` and `displaced` cover earlier runs too.
 #[derive(Debug, Default)]
 pub struct Outcome {
     pub slices: u64,
@@ -41,8 +42,19 @@ pub struct Outcome {
     pub repeated: u64,
     /// Readings that lost a value to another.
     pub overwritten: u64,
+    /// Readings that were stored before this run, and lost a value to it.
+    pub displaced: u64,
     /// Slices that the source could not count, or whose count changed again.
     pub unverified: u64,
+}
+
+/// What one run keeps while it copies.
+#[derive(Default)]
+struct Run {
+    read: Cell<u64>,
+    displaced: Cell<u64>,
+    /// The milliseconds in which the collection had readings beforehand.
+    occupied: Option<RangeInclusive<i64>>,
 }
 
 pub struct Migration<'a, T> {
@@ -70,11 +82,15 @@ impl<T: Target> Migration<'_, T> {
         let all: Vec<_> = (0..ledger.entries.len()).collect();
         let unfinished: Vec<_> =
             all.iter().copied().filter(|&at| ledger.entries[at].done.is_none()).collect();
-        let read = Cell::new(0);
-        self.copy(&mut ledger, &unfinished, &read).await?;
+        let mut run = Run::default();
+        // Whoever restarts has asked for the source's values.
+        if let Some(audit) = self.audit().filter(|_| !self.restarts) {
+            run.occupied = audit.span().await?;
+        }
+        self.copy(&mut ledger, &unfinished, &run).await?;
         // A live source gains keys below the cut-off too. Once more must do: it may never rest.
         let (changed, uncounted) = self.verify(&ledger, &all).await;
-        self.copy(&mut ledger, &changed, &read).await?;
+        self.copy(&mut ledger, &changed, &run).await?;
         let (still_changing, uncounted_again) = self.verify(&ledger, &changed).await;
 
         let Collisions { repeated, overwritten } = self.collisions(&mut ledger).await?;
@@ -83,7 +99,8 @@ impl<T: Target> Migration<'_, T> {
         Ok(Outcome {
             slices: all.len() as u64,
             copied: (unfinished.len() + reopened) as u64,
-            read: read.get(),
+            read: run.read.get(),
+            displaced: run.displaced.get(),
             documents,
             written,
             rejected,
@@ -91,6 +108,13 @@ impl<T: Target> Migration<'_, T> {
             overwritten,
             unverified: uncounted + uncounted_again + still_changing.len() as u64,
         })
+    }
+
+    /// `None` for a plain collection.
+    fn audit(&self) -> Option<Audit<'_, T>> {
+        let Self { source, target, workers, .. } = *self;
+        let spec = self.converter.spec.as_ref()?;
+        Some(Audit { source, target, converter: &self.converter, spec, workers })
     }
 
     fn note(&self, note: &str) {
@@ -110,12 +134,7 @@ impl<T: Target> Migration<'_, T> {
         Bson::from(identity).into_relaxed_extjson().to_string()
     }
 
-    async fn copy(
-        &self,
-        ledger: &mut Ledger<'_, T>,
-        slices: &[usize],
-        read: &Cell<u64>,
-    ) -> Result<()> {
+    async fn copy(&self, ledger: &mut Ledger<'_, T>, slices: &[usize], run: &Run) -> Result<()> {
         if !slices.is_empty() && ledger.collisions.take().is_some() {
             ledger.save_header().await?;
         }
@@ -126,8 +145,8 @@ impl<T: Target> Migration<'_, T> {
             let slice = &shared.entries[at].slice;
             let tally = retry(async || {
                 let mut tally = Tally::default();
-                let copied = self.copy_slice(&slice.range, &mut tally).await;
-                read.set(read.get() + tally.documents);
+                let copied = self.copy_slice(&slice.range, &mut tally, run).await;
+                run.read.update(|read| read + tally.documents);
                 if let Err(Fault::Passing(why)) = &copied {
                     self.note(&format!("Slice {at} failed, and starts again: {why}"));
                     (self.observer)(Event::Expect(tally.documents as i64));
@@ -146,11 +165,11 @@ impl<T: Target> Migration<'_, T> {
         Ok(())
     }
 
-    async fn copy_slice(&self, range: &Range, tally: &mut Tally) -> Result<()> {
+    async fn copy_slice(&self, range: &Range, tally: &mut Tally, run: &Run) -> Result<()> {
         let mut reader = self.source.read(range).await?;
         while let Some(reply) = reader.next().await? {
             let stored = match self.converter.spec {
-                Some(_) => self.store_readings(reply).await?,
+                Some(_) => self.store_readings(reply, run).await?,
                 None => self.store_documents(&reply).await?,
             };
             *tally += stored;
@@ -159,9 +178,9 @@ impl<T: Target> Migration<'_, T> {
         Ok(())
     }
 
-    async fn store_readings(&self, reply: RawBatch) -> Result<Tally> {
+    async fn store_readings(&self, reply: RawBatch, run: &Run) -> Result<Tally> {
         let converter = self.converter.clone();
-        let (batches, letters, tally) = off_thread(move || {
+        let (reply, parts, batches, letters, tally) = off_thread(move || {
             let documents = documents(&reply)?;
             let (parts, letters) = converter.readings(&documents);
             let tally = Tally {
@@ -170,9 +189,18 @@ impl<T: Target> Migration<'_, T> {
                 rejected: letters.len() as u64,
             };
             let batches = parts.iter().map(|part| Bytes::from(encode_batch(&part.batch)));
-            Ok((batches.collect::<Vec<_>>(), letters, tally))
+            let batches: Vec<_> = batches.collect();
+            Ok((reply, parts, batches, letters, tally))
         })
         .await?;
+        if let (Some(audit), Some(span)) = (self.audit(), &run.occupied) {
+            for part in &parts {
+                let displaced = audit.displaced(part, &documents(&reply)?, span).await?;
+                self.keep_letters(&displaced).await?;
+                run.displaced.update(|count| count + displaced.len() as u64);
+            }
+        }
+        drop((reply, parts));
         for batch in batches {
             self.target.write_batch(batch).await?;
         }
@@ -213,15 +241,13 @@ impl<T: Target> Migration<'_, T> {
     }
 
     async fn collisions(&self, ledger: &mut Ledger<'_, T>) -> Result<Collisions> {
-        let (Some(spec), None) = (&self.converter.spec, ledger.collisions) else {
+        let (Some(audit), None) = (self.audit(), ledger.collisions) else {
             return Ok(ledger.collisions.unwrap_or_default());
         };
         let (written, mut found) = (ledger.total().written, Collisions::default());
         if target::stored(self.target).await? != ledger.baseline + written {
             self.note("Reading the source again, to find readings that share a device and time.");
             let ranges: Vec<_> = ledger.entries.iter().map(|entry| &entry.slice.range).collect();
-            let Self { source, target, workers, .. } = *self;
-            let audit = Audit { source, target, converter: &self.converter, spec, workers };
             found = audit.run(&ranges, written).await?;
         }
         ledger.collisions = Some(found);

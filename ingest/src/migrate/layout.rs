@@ -4,11 +4,13 @@ use bson::RawDocumentBuf;
 use bytes::Bytes;
 use sonde_model::{Precision, ReadingsSpec, value};
 
+use super::audit::at;
 use super::convert::Converter;
 use super::fault::{Fault, Result};
 use super::reshape::Reshape;
 use super::source::Source;
 use crate::import::{Destination, Fields, ImportOptions, is_plain};
+use crate::likely_time_field;
 
 /// How many documents, and readings of them, tell the fields.
 const HEAD: usize = 1000;
@@ -62,11 +64,16 @@ impl Layout {
         if source.is_time_series && existing.is_none() {
             named.time_field.get_or_insert_with(|| source.key.clone());
         }
+        if existing.is_none() && named.time_field.is_none() {
+            named.time_field = layout.item_time();
+            let note = |field| format!("The time field is {field:?}, from the unwound items.");
+            layout.notes.extend(named.time_field.iter().map(note));
+        }
         let fields = layout.fields().map_err(refuse)?;
         let meta_field = source.meta_field.as_deref();
         let (mut spec, notes) =
             fields.choose_for_migration(&named, existing, meta_field).map_err(refuse)?;
-        layout.notes = notes;
+        layout.notes.extend(notes);
         match precision {
             _ if existing.is_none() => spec.precision = precision.unwrap_or(Precision::Millisecond),
             Some(asked) if asked != spec.precision => {
@@ -78,6 +85,15 @@ impl Layout {
         }
         layout.settle(spec, keep_id, existing.is_none());
         Ok(layout)
+    }
+
+    /// A bucket may have a time of its own, which all of its items would share.
+    fn item_time(&self) -> Option<String> {
+        let path = self.converter.reshape.unwind.as_ref()?;
+        self.head.iter().find_map(|bucket| {
+            let bucket = value::parse_document(bucket.as_bytes()).ok()?;
+            likely_time_field(at(&bucket, path)?.as_array()?.first()?.as_document()?)
+        })
     }
 
     fn fields(&self) -> std::result::Result<Fields, String> {

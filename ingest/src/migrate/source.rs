@@ -107,6 +107,15 @@ impl Source {
         Ok(source)
     }
 
+    /// Refuses options that cannot apply to it.
+    pub fn check(&self, options: PlanOptions) -> Result<()> {
+        if self.is_time_series && options.id_type.is_some() {
+            let why = "is a time-series collection, which is sliced by time; leave out --id-type";
+            return Err(Fault::Lasting(format!("{} {why}", self.name)));
+        }
+        Ok(())
+    }
+
     /// The slices that a first run would copy.
     pub async fn plan(&self, options: PlanOptions) -> Result<Plan> {
         partition::plan(self, options, &[]).await
@@ -267,13 +276,6 @@ async fn connect(uri: &str) -> Result<Client> {
              percent-encode any : / ? # @ or % in the password"
         ))
     };
-    if uri.starts_with("mongodb+srv://") {
-        return Err(Fault::Lasting(
-            "mongodb+srv:// is not supported; list the hosts, as in \
-             mongodb://a:27017,b:27017/?tls=true&authSource=admin"
-                .into(),
-        ));
-    }
     // Part of such a password would be taken for a host, and named in errors.
     let rest = uri.split_once("://").map_or(uri, |(_, rest)| rest);
     if rest.split_once(['/', '?']).is_some_and(|(_, after)| after.contains('@')) {
@@ -281,9 +283,13 @@ async fn connect(uri: &str) -> Result<Client> {
     }
     let has_secret = uri.contains('@') || uri.to_lowercase().contains("password");
     // The driver's reasons quote the URI.
-    let explain = |error: mongodb::error::Error| match has_secret {
-        true => invalid(""),
-        false => invalid(&format!(": {}", error.kind)),
+    let explain = |error: mongodb::error::Error| match *error.kind {
+        ErrorKind::DnsResolve { message, .. } => Fault::Lasting(format!(
+            "the URI's hosts cannot be looked up: {message}; check its name, or list the hosts, \
+             as in mongodb://a:27017,b:27017/?tls=true"
+        )),
+        _ if has_secret => invalid(""),
+        kind => invalid(&format!(": {kind}")),
     };
     let mut options = ClientOptions::parse(uri).await.map_err(explain)?;
     options.server_selection_timeout.get_or_insert(SERVER_WAIT);
