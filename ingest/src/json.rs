@@ -4,6 +4,7 @@ use bson::{Bson, Document};
 use jiter::{Jiter, JiterError, Peek};
 use sonde_model::value::MAX_DEPTH;
 
+use crate::decode::MAX_READING_BYTES;
 use crate::{Error, Result};
 
 /// The keys that make an object a value of Extended JSON. `$regex` and `$type` are not among
@@ -33,6 +34,8 @@ pub(crate) enum JsonError {
     Syntax(JiterError),
     #[error("the JSON nests more than {MAX_DEPTH} levels deep; flatten it")]
     TooDeep,
+    #[error("the document reaches the limit of 16 MiB; divide it")]
+    TooLarge,
     #[error("the field name {0:?} has a NUL; rename it")]
     Nul(String),
     #[error("invalid Extended JSON in {0}: {1}")]
@@ -48,7 +51,8 @@ impl From<JiterError> for JsonError {
 /// Parses Extended JSON, with bounded depth and keys in order. Query operators are left alone.
 pub fn parse_json(text: &str) -> Result<Bson> {
     let mut jiter = parser(text.as_bytes());
-    let parsed = next_value(&mut jiter, 0).and_then(|value| Ok(jiter.finish().map(|()| value)?));
+    let parsed =
+        next_value(&mut jiter, 0, &mut 0).and_then(|value| Ok(jiter.finish().map(|()| value)?));
     parsed.map_err(|error| {
         Error::Invalid(match error {
             JsonError::Syntax(error) => {
@@ -75,10 +79,15 @@ pub(crate) fn is_wrapper(key: &str) -> bool {
 /// The value that `text` starts with, and its length. It lies `depth` levels down.
 pub(crate) fn first_value(text: &[u8], depth: usize) -> Result<(Bson, usize), JsonError> {
     let mut jiter = parser(text);
-    Ok((next_value(&mut jiter, depth)?, jiter.current_index()))
+    Ok((next_value(&mut jiter, depth, &mut 0)?, jiter.current_index()))
 }
 
-fn next_value(jiter: &mut Jiter<'_>, depth: usize) -> Result<Bson, JsonError> {
+/// `size` gathers a lower bound of the bytes as BSON. A value takes many times the room of its text,
+/// so one that cannot be stored is given up early.
+fn next_value(jiter: &mut Jiter<'_>, depth: usize, size: &mut usize) -> Result<Bson, JsonError> {
+    if *size > MAX_READING_BYTES {
+        return Err(JsonError::TooLarge);
+    }
     Ok(match jiter.peek()? {
         Peek::Null => jiter.known_null().map(|()| Bson::Null)?,
         peek @ (Peek::True | Peek::False) => jiter.known_bool(peek)?.into(),
@@ -87,7 +96,8 @@ fn next_value(jiter: &mut Jiter<'_>, depth: usize) -> Result<Bson, JsonError> {
         Peek::Array => {
             let (mut items, mut next) = (Vec::new(), jiter.known_array()?);
             while next.is_some() {
-                items.push(next_value(jiter, depth + 1)?);
+                *size += 3 + items.len().checked_ilog10().unwrap_or(0) as usize;
+                items.push(next_value(jiter, depth + 1, size)?);
                 next = jiter.array_step()?;
             }
             Bson::Array(items)
@@ -99,7 +109,8 @@ fn next_value(jiter: &mut Jiter<'_>, depth: usize) -> Result<Bson, JsonError> {
                 if name.contains('\0') {
                     return Err(JsonError::Nul(name));
                 }
-                document.insert(name, next_value(jiter, depth + 1)?);
+                *size += if is_wrapper(&name) { 0 } else { 2 + name.len() };
+                document.insert(name, next_value(jiter, depth + 1, size)?);
                 next = jiter.next_key()?.map(String::from);
             }
             unwrap_extended(document)?

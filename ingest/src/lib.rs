@@ -31,7 +31,10 @@ pub mod migrate;
 mod names;
 mod time;
 
-pub use decode::{Decoded, Decoder, Rejection, Rows};
+pub use decode::{
+    Decoded, Decoder, Decoding, Envelope, MAX_MESSAGE_BYTES, Rejection, Rows, Schema, avro_file,
+    line_protocol,
+};
 pub use import::{Destination, Import, ImportOptions, Part, Parts};
 pub use json::parse_json;
 pub use kafka::{Sample, SourceConsumer, SourceSettings, SourceState, SourceStatus, Sources};

@@ -4,7 +4,7 @@ use bson::Bson;
 use jiff::fmt::temporal::Pieces;
 use jiff::tz::{AmbiguousOffset, Offset, TimeZone};
 use jiff::{Timestamp, civil};
-use sonde_model::{MAX_TIME, MILLI_NANOS, MIN_TIME};
+use sonde_model::{MAX_TIME, MILLI_NANOS, MIN_TIME, Precision};
 
 use crate::{Error, json};
 
@@ -39,22 +39,23 @@ fn in_range(nanos: i128) -> Result<i64, BadTime> {
     time.ok_or(BadTime::OutOfRange)
 }
 
-/// The power of ten that makes nanoseconds of a number of this size. Each unit is then right
+/// The power of ten that makes nanoseconds of a number. Told from its size, each unit is right
 /// from March 1973 until past 2261.
 #[inline]
-fn unit(whole: u64) -> u32 {
-    match whole {
-        ..100_000_000_000 => 9,
-        100_000_000_000..100_000_000_000_000 => 6,
-        100_000_000_000_000..100_000_000_000_000_000 => 3,
+fn power(whole: u64, unit: Option<Precision>) -> u32 {
+    match (unit, whole) {
+        (Some(Precision::Second), _) | (None, ..100_000_000_000) => 9,
+        (Some(Precision::Millisecond), _) | (None, 100_000_000_000..100_000_000_000_000) => 6,
+        (Some(Precision::Microsecond), _)
+        | (None, 100_000_000_000_000..100_000_000_000_000_000) => 3,
         _ => 0,
     }
 }
 
 #[inline]
-pub(crate) fn from_integer(number: i64) -> Result<i64, BadTime> {
-    let scale = [1, 1_000, 1_000_000, 1_000_000_000][unit(number.unsigned_abs()) as usize / 3];
-    in_range(i128::from(number) * scale)
+pub(crate) fn from_integer(number: i64, unit: Option<Precision>) -> Result<i64, BadTime> {
+    let power = power(number.unsigned_abs(), unit);
+    in_range(i128::from(number) * [1, 1_000, 1_000_000, 1_000_000_000][power as usize / 3])
 }
 
 pub(crate) fn from_millis(millis: i64) -> Result<i64, BadTime> {
@@ -62,7 +63,7 @@ pub(crate) fn from_millis(millis: i64) -> Result<i64, BadTime> {
 }
 
 /// Reads a decimal from its digits: a double would put `.123` some nanoseconds off.
-fn from_decimal(text: &[u8]) -> Option<Result<i64, BadTime>> {
+fn from_decimal(text: &[u8], unit: Option<Precision>) -> Option<Result<i64, BadTime>> {
     let (sign, text) = text.strip_prefix(b"-").map_or((1, text), |rest| (-1, rest));
     let digits = |text: &[u8]| text.iter().take_while(|byte| byte.is_ascii_digit()).count();
     let (whole, rest) = text.split_at(digits(text));
@@ -81,14 +82,18 @@ fn from_decimal(text: &[u8]) -> Option<Result<i64, BadTime>> {
         let mut digits = whole.iter().chain(fraction).chain(std::iter::repeat(&b'0')).take(count);
         digits.try_fold(0u64, |sum, digit| sum.checked_mul(10)?.checked_add((digit - b'0').into()))
     };
-    let nanos = shifted(0).and_then(|whole| shifted(unit(whole)));
+    let nanos = shifted(0).and_then(|whole| shifted(power(whole, unit)));
     Some(nanos.ok_or(BadTime::OutOfRange).and_then(|nanos| in_range(sign * i128::from(nanos))))
 }
 
 /// A number, or ISO 8601. `zone` is for a time that states none.
-pub(crate) fn from_text(text: &[u8], zone: &TimeZone) -> Result<i64, BadTime> {
+pub(crate) fn from_text(
+    text: &[u8],
+    zone: &TimeZone,
+    unit: Option<Precision>,
+) -> Result<i64, BadTime> {
     let text = text.trim_ascii();
-    from_decimal(text).unwrap_or_else(|| in_range(from_iso(text, zone)?))
+    from_decimal(text, unit).unwrap_or_else(|| in_range(from_iso(text, zone)?))
 }
 
 /// The text of an Extended JSON `$date`, in nanoseconds.
@@ -134,27 +139,37 @@ fn resolve(pieces: &Pieces<'_>, zone: &TimeZone) -> Result<i128, BadTime> {
     }
 }
 
-pub(crate) fn from_bson(value: &Bson, zone: &TimeZone) -> Result<i64, BadTime> {
-    let decimal = |text: String| from_decimal(text.as_bytes()).unwrap_or(Err(BadTime::Unreadable));
+pub(crate) fn from_bson(
+    value: &Bson,
+    zone: &TimeZone,
+    unit: Option<Precision>,
+) -> Result<i64, BadTime> {
+    let decimal =
+        |text: String| from_decimal(text.as_bytes(), unit).unwrap_or(Err(BadTime::Unreadable));
     match value {
         Bson::DateTime(date) => from_millis(date.timestamp_millis()),
-        Bson::Int32(number) => from_integer((*number).into()),
-        Bson::Int64(number) => from_integer(*number),
+        Bson::Int32(number) => from_integer((*number).into(), unit),
+        Bson::Int64(number) => from_integer(*number, unit),
         // The shortest digits that give this double are the ones that its sender meant.
         Bson::Double(number) => decimal(number.to_string()),
         Bson::Decimal128(number) => decimal(number.to_string()),
-        Bson::String(text) => from_text(text.as_bytes(), zone),
+        Bson::String(text) => from_text(text.as_bytes(), zone, unit),
         _ => Err(BadTime::Unreadable),
     }
 }
 
 /// As [`from_bson`], with the digits that `value` lost when it was parsed from `text`.
-pub(crate) fn from_json(value: &Bson, text: &[u8], zone: &TimeZone) -> Result<i64, BadTime> {
+pub(crate) fn from_json(
+    value: &Bson,
+    text: &[u8],
+    zone: &TimeZone,
+    unit: Option<Precision>,
+) -> Result<i64, BadTime> {
     let exact = match value {
-        Bson::Double(_) => from_decimal(text),
+        Bson::Double(_) => from_decimal(text, unit),
         Bson::DateTime(_) => json::text_at(text, "$date")
             .and_then(|date| Some(from_date(json::parser(date).next_str().ok()?.as_bytes()))),
         _ => None,
     };
-    exact.unwrap_or_else(|| from_bson(value, zone))
+    exact.unwrap_or_else(|| from_bson(value, zone, unit))
 }

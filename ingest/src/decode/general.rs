@@ -3,9 +3,10 @@
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, Document};
 use foldhash::HashMap;
-use sonde_model::{HOUR_NANOS, ReadingsSpec, key};
+use sonde_model::{HOUR_NANOS, MAX_PATH_BYTES, ReadingsSpec, key};
 
 use super::Envelope;
+use super::limits::Vocabulary;
 use super::row::RowWriter;
 use crate::json;
 use crate::names::{self, SURE_DEVICE_NAMES, SURE_TIME_NAMES};
@@ -31,6 +32,7 @@ impl RepeatedHour {
 pub(super) fn push(
     row: &mut RowWriter,
     repeated: &mut RepeatedHour,
+    vocabulary: &mut Vocabulary,
     mut document: Document,
     text: Option<&[u8]>,
     envelope: &Envelope<'_>,
@@ -69,8 +71,8 @@ pub(super) fn push(
         format!("no time: the field {field:?} is missing; send it in every reading")
     })?;
     let time = match text.and_then(|text| json::text_at(text, field)) {
-        Some(text) => time::from_json(value, text, &row.zone),
-        None => time::from_bson(value, &row.zone),
+        Some(text) => time::from_json(value, text, &row.zone, row.unit),
+        None => time::from_bson(value, &row.zone, row.unit),
     };
     let time = match time {
         Ok(time) => time,
@@ -80,6 +82,7 @@ pub(super) fn push(
         }
         Err(why) => return Err(format!("{:.80} in the field {field:?} {why}", value.to_string())),
     };
+    vocabulary.check(&document, row.builder.batch())?;
     row.builder.push_document(&document, time, spec).map_err(|why| why.to_string())?;
     row.counts.device_from_key += missing.len() as u64;
     row.counts.time_from_record += u64::from(lacks_time);
@@ -107,6 +110,7 @@ fn refuse_lookalike(
             let path = format!("{prefix}{name}");
             match value {
                 _ if path == spec.time_field || spec.device_fields.contains(&path) => {}
+                _ if path.len() > MAX_PATH_BYTES => {}
                 Bson::Document(inner) => pending.push((format!("{path}."), inner)),
                 Bson::Null => {}
                 _ if names::is_among(&path, ranks) => {
@@ -129,7 +133,7 @@ fn device_from(key: &[u8]) -> Bson {
 }
 
 /// The value at a dotted path. A null names no device and no time, so it counts as missing.
-fn get<'d>(document: &'d Document, path: &str) -> Option<&'d Bson> {
+pub(super) fn get<'d>(document: &'d Document, path: &str) -> Option<&'d Bson> {
     let mut names = path.split('.');
     let root = document.get(names.next()?);
     let value = names.fold(root, |value, name| value?.as_document()?.get(name));

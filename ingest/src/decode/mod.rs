@@ -1,27 +1,39 @@
 //! Messages to rows: finds the readings in a message, and sends each down a fast path or, when
 //! that declines, the general one.
 
+mod avro;
+mod framing;
 mod general;
+mod limits;
+pub mod line_protocol;
 mod raw_bson;
+pub(crate) mod reshape;
 mod row;
 pub(crate) mod scalar;
 mod template;
 #[cfg(test)]
 mod tests;
+mod unwind;
+
+use std::sync::Arc;
 
 use bson::{Bson, Document};
+use foldhash::HashMap;
 use jiff::tz::TimeZone;
-use sonde_model::{Batch, ReadingsSpec, value};
+use sonde_model::{Batch, Precision, ReadingsSpec, value};
 
+pub use self::avro::avro_file;
+pub use self::framing::Schema;
 pub(crate) use self::general::set;
+pub use self::limits::MAX_MESSAGE_BYTES;
+pub(crate) use self::limits::MAX_READING_BYTES;
+use self::limits::{MAX_DOCUMENT_BYTES, MAX_REJECTIONS, Vocabulary};
 pub(crate) use self::row::{Role, RowWriter, Slot};
 use crate::json;
 
 pub(crate) const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 pub(crate) const UNCLOSED_ARRAY: &str =
     "invalid JSON: the array is not closed, so its end may be missing";
-/// A plain collection's limit, less room for an `_id` that is added later.
-const MAX_DOCUMENT_BYTES: usize = (16 << 20) - 512;
 
 #[derive(Debug)]
 pub enum Rows {
@@ -63,7 +75,7 @@ pub struct Decoded {
 
 /// What is known of a message apart from its value.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Envelope<'a> {
+pub struct Envelope<'a> {
     pub origin: u64,
     /// The device of a reading that names none.
     pub key: Option<&'a [u8]>,
@@ -72,6 +84,23 @@ pub(crate) struct Envelope<'a> {
     /// A Kafka record's key and time were not chosen by the user, so they do not stand in for a
     /// field that the reading seems to have under another name.
     pub is_record: bool,
+}
+
+/// What the user said about how to read messages.
+#[derive(Clone, Debug)]
+pub struct Decoding {
+    /// For times that state none.
+    pub zone: TimeZone,
+    /// Of times that are numbers. With `None`, a number's size tells it.
+    pub time_unit: Option<Precision>,
+    /// The dotted path of an array of readings. Each also gets its message's other fields.
+    pub unwind: Option<String>,
+}
+
+impl Default for Decoding {
+    fn default() -> Self {
+        Self { zone: TimeZone::UTC, time_unit: None, unwind: None }
+    }
 }
 
 /// How many readings took something from their envelope.
@@ -93,16 +122,24 @@ pub struct Decoder {
     repeated: general::RepeatedHour,
     /// How many readings of the current message have been added or rejected.
     item: u32,
+    /// How many of those were rejected.
+    rejected: u32,
+    vocabulary: Vocabulary,
+    decoding: Decoding,
+    /// By their ids in a registry.
+    schemas: HashMap<u32, Arc<Schema>>,
+    file_schema: Option<Arc<Schema>>,
 }
 
 impl Decoder {
     /// For a readings collection, or with `None` for a plain one.
     pub fn new(spec: Option<&ReadingsSpec>) -> Self {
-        Self::in_zone(spec, TimeZone::UTC)
+        Self::with(spec, Decoding::default())
     }
 
-    pub(crate) fn in_zone(spec: Option<&ReadingsSpec>, zone: TimeZone) -> Self {
-        Self { row: spec.map(|spec| RowWriter::new(spec.clone(), zone)), ..Self::default() }
+    pub fn with(spec: Option<&ReadingsSpec>, decoding: Decoding) -> Self {
+        let row = spec.map(|spec| RowWriter::new(spec.clone(), &decoding));
+        Self { row, decoding, ..Self::default() }
     }
 
     /// Adds JSON text: an object, an array of them, or several lines.
@@ -118,11 +155,10 @@ impl Decoder {
     /// Takes what was added so far.
     pub fn finish(&mut self) -> Decoded {
         // These remember the columns of the batch that is leaving.
-        (self.templates, self.names) = Default::default();
+        (self.templates, self.names, self.vocabulary) = Default::default();
         let rows = match &mut self.row {
             Some(row) => {
-                let full =
-                    std::mem::replace(row, RowWriter::new(row.spec.clone(), row.zone.clone()));
+                let full = std::mem::replace(row, RowWriter::new(row.spec.clone(), &self.decoding));
                 Rows::Readings(full.builder.finish(full.spec.shard_key))
             }
             None => Rows::Documents(std::mem::take(&mut self.documents)),
@@ -133,6 +169,12 @@ impl Decoder {
     #[inline]
     pub(crate) fn rows(&self) -> usize {
         self.row.as_ref().map_or(self.documents.len(), |row| row.builder.batch().len())
+    }
+
+    /// Whether the rows have so many distinct field names that they should be taken now.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.row.as_ref().is_some_and(|row| limits::is_crowded(row.builder.batch()))
     }
 
     pub(crate) fn counts(&self) -> Counts {
@@ -154,32 +196,51 @@ impl Decoder {
 
     /// Adds a message whose format is not known.
     #[inline]
-    pub(crate) fn message(&mut self, bytes: &[u8], envelope: &Envelope<'_>) {
-        // As a length, the first four bytes of any JSON text exceed 150 MB.
-        if bytes.ends_with(&[0]) && bson_length(bytes).is_some() {
-            return self.bson_in(bytes, envelope);
-        }
+    pub fn message(&mut self, bytes: &[u8], envelope: &Envelope<'_>) {
         match bytes {
-            // Confluent's framing: a zero and a schema's id.
-            [0, _, _, _, _, text @ ..]
-                if matches!(text, [b'{' | b'[', .., b'}' | b']' | b'\n']) =>
-            {
-                self.json_in(text, envelope);
-            }
-            [0, ..] => {
-                self.item = 0;
-                let reason = "the value is binary, perhaps Avro or Protobuf; send JSON or BSON";
-                self.reject(reason.into(), bytes, envelope);
-            }
+            _ if is_bson(bytes) => self.bson_in(bytes, envelope),
+            [0, ..] => self.framed(bytes, envelope),
             // Producers written in C may send a string's terminator too.
-            [text @ .., b'}' | b']' | b'\n', 0] => self.json_in(&bytes[..=text.len()], envelope),
-            _ => self.json_in(bytes, envelope),
+            [text @ .., b'}' | b']' | b'\n' | b'0'..=b'9', 0] => {
+                self.text(&bytes[..=text.len()], envelope)
+            }
+            _ => self.text(bytes, envelope),
         }
     }
 
     #[inline]
+    fn text(&mut self, text: &[u8], envelope: &Envelope<'_>) {
+        match text {
+            [b'{' | b'[', ..] => self.json_in(text, envelope),
+            _ if line_protocol::is_meant(text) => self.line_protocol(text, envelope),
+            _ => self.json_in(text, envelope),
+        }
+    }
+
+    /// Starts on a message, or rejects it for its size.
+    #[inline]
+    fn begin(&mut self, message: &[u8], envelope: &Envelope<'_>) -> bool {
+        self.restart(message.len());
+        let fits = message.len() <= MAX_MESSAGE_BYTES;
+        if !fits {
+            let most = MAX_MESSAGE_BYTES >> 20;
+            let reason = format!("the message is over the limit of {most} MiB; divide it");
+            self.reject(reason, message, envelope);
+        }
+        fits
+    }
+
+    #[inline]
+    fn restart(&mut self, message_bytes: usize) {
+        (self.item, self.rejected) = (0, 0);
+        self.vocabulary.begin(self.rows(), message_bytes);
+    }
+
+    #[inline]
     pub(crate) fn json_in(&mut self, text: &[u8], envelope: &Envelope<'_>) {
-        self.item = 0;
+        if !self.begin(text, envelope) {
+            return;
+        }
         let mut rest = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text).trim_ascii_start();
         while let Some(&first) = rest.first() {
             let length = if first == b'[' {
@@ -216,7 +277,8 @@ impl Decoder {
 
     /// Adds the value that `text` starts with as a message of its own, and returns its length.
     pub(crate) fn element(&mut self, text: &[u8], envelope: &Envelope<'_>) -> usize {
-        self.item = 0;
+        // Only unwinding makes it more than one reading.
+        self.restart(if self.decoding.unwind.is_some() { text.len() } else { 0 });
         self.value(text, envelope, json::extent)
     }
 
@@ -229,7 +291,33 @@ impl Decoder {
         envelope: &Envelope<'_>,
         resume: fn(&[u8]) -> Option<usize>,
     ) -> usize {
-        if let Some(row) = &mut self.row {
+        let Some(path) = self.decoding.unwind.as_ref().filter(|_| text.starts_with(b"{")) else {
+            return self.reading(text, envelope, resume);
+        };
+        let (path, mut jiter) = (path.clone(), json::parser(text));
+        let (length, added) = match jiter.next_skip().map(|()| jiter.current_index()) {
+            Ok(length) => (length, self.unwind_json(&text[..length], &path, envelope)),
+            Err(error) => {
+                (resume(text).unwrap_or(text.len()), Err(json::JsonError::from(error).to_string()))
+            }
+        };
+        match added {
+            Ok(()) => length,
+            refused => self.settle_first(refused, text, length, envelope),
+        }
+    }
+
+    /// The same for a value that is one reading.
+    #[inline]
+    fn reading(
+        &mut self,
+        text: &[u8],
+        envelope: &Envelope<'_>,
+        resume: fn(&[u8]) -> Option<usize>,
+    ) -> usize {
+        if let Some(row) = &mut self.row
+            && !self.vocabulary.is_watching(row.builder.batch())
+        {
             for is_retry in [false, true] {
                 if let Some(length) = self.templates.decode(text, row, envelope) {
                     self.item += 1;
@@ -256,24 +344,41 @@ impl Decoder {
             Ok((other, _)) => (resume(text).unwrap_or(text.len()), Err(not_an_object(&other))),
             Err(error) => (resume(text).unwrap_or(text.len()), Err(error.to_string())),
         };
-        self.settle(added, &text[..length], envelope);
-        length
+        self.settle_first(added, text, length, envelope)
     }
 
     fn bson_in(&mut self, mut rest: &[u8], envelope: &Envelope<'_>) {
-        self.item = 0;
-        while !rest.is_empty() {
-            let (bytes, after) = rest.split_at(bson_length(rest).unwrap_or(rest.len()));
-            let added =
-                match self.row.as_mut().and_then(|row| self.names.decode(bytes, row, envelope)) {
-                    Some(()) => Ok(()),
-                    None => value::parse_document(bytes)
-                        .map_err(|error| error.to_string())
-                        .and_then(|document| self.push(document, None, envelope)),
-                };
-            self.settle(added, bytes, envelope);
-            rest = after;
+        if !self.begin(rest, envelope) {
+            return;
         }
+        while !rest.is_empty() {
+            let length = bson_length(rest).unwrap_or(rest.len());
+            rest = &rest[self.bson_value(rest, length, envelope)..];
+        }
+    }
+
+    /// Adds the document in the first `length` of `bytes`, and returns how many are dealt with.
+    fn bson_value(&mut self, bytes: &[u8], length: usize, envelope: &Envelope<'_>) -> usize {
+        let added = match self.decoding.unwind.clone() {
+            Some(path) => match self.unwind_bson(&bytes[..length], &path, envelope) {
+                Ok(()) => return length,
+                refused => refused,
+            },
+            None => self.bson_reading(&bytes[..length], envelope),
+        };
+        self.settle_first(added, bytes, length, envelope)
+    }
+
+    fn bson_reading(&mut self, bytes: &[u8], envelope: &Envelope<'_>) -> Result<(), String> {
+        if let Some(row) = &mut self.row
+            && !self.vocabulary.is_watching(row.builder.batch())
+            && self.names.decode(bytes, row, envelope).is_some()
+        {
+            return Ok(());
+        }
+        limits::check_size(bytes.len(), MAX_READING_BYTES)?;
+        let document = value::parse_document(bytes).map_err(|error| error.to_string())?;
+        self.push(document, None, envelope)
     }
 
     /// Adds a document by the general route, or says why it cannot be stored.
@@ -283,8 +388,11 @@ impl Decoder {
         text: Option<&[u8]>,
         envelope: &Envelope<'_>,
     ) -> Result<(), String> {
+        let size = document.to_vec().map_err(|error| error.to_string())?.len();
         if let Some(row) = &mut self.row {
-            return general::push(row, &mut self.repeated, document, text, envelope);
+            limits::check_size(size, MAX_READING_BYTES)?;
+            let (repeated, vocabulary) = (&mut self.repeated, &mut self.vocabulary);
+            return general::push(row, repeated, vocabulary, document, text, envelope);
         }
         if let Some(Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined) =
             document.get("_id")
@@ -293,11 +401,29 @@ impl Decoder {
                 "the _id is an array, a regular expression or undefined; send one value".into()
             );
         }
-        if document.to_vec().map_err(|error| error.to_string())?.len() > MAX_DOCUMENT_BYTES {
-            return Err("the document reaches the limit of 16 MiB; divide it".into());
-        }
+        limits::check_size(size, MAX_DOCUMENT_BYTES)?;
         self.documents.push(document);
         Ok(())
+    }
+
+    /// Settles the reading in the first `length` bytes of what is left of a message, and returns
+    /// how many are dealt with: all of them, once too many readings have been rejected.
+    fn settle_first(
+        &mut self,
+        added: Result<(), String>,
+        rest: &[u8],
+        length: usize,
+        envelope: &Envelope<'_>,
+    ) -> usize {
+        let (added, length) = match added {
+            Err(why) if self.rejected >= MAX_REJECTIONS && length < rest.len() => {
+                let also = format!("after {MAX_REJECTIONS} rejections, the rest was not read");
+                (Err(format!("{why} ({also})")), rest.len())
+            }
+            added => (added, length),
+        };
+        self.settle(added, &rest[..length], envelope);
+        length
     }
 
     fn settle(&mut self, added: Result<(), String>, bytes: &[u8], envelope: &Envelope<'_>) {
@@ -310,8 +436,14 @@ impl Decoder {
     fn reject(&mut self, reason: String, bytes: &[u8], envelope: &Envelope<'_>) {
         let (origin, item) = (envelope.origin, self.item);
         self.rejections.push(Rejection { origin, item, reason, bytes: bytes.to_vec() });
-        self.item += 1;
+        (self.item, self.rejected) = (self.item + 1, self.rejected + 1);
     }
+}
+
+/// As a length, the first four bytes of any text exceed 150 MB.
+#[inline]
+fn is_bson(message: &[u8]) -> bool {
+    message.ends_with(&[0]) && bson_length(message).is_some()
 }
 
 /// The length of the BSON document that `bytes` start with, if they hold that many.

@@ -1,9 +1,10 @@
 //! The fast path for BSON, which walks a document's bytes beside a tree of the names seen so far.
 
 use bson::{Bson, RawBsonRef, RawDocument};
-use sonde_model::{Path, value};
+use sonde_model::{MAX_FIELDS, Path, value};
 
 use super::Envelope;
+use super::limits::MAX_READING_BYTES;
 use super::row::{RowWriter, Slot};
 use super::scalar::Scalar;
 
@@ -34,9 +35,12 @@ impl Names {
         row: &mut RowWriter,
         envelope: &Envelope<'_>,
     ) -> Option<()> {
+        if bytes.len() > MAX_READING_BYTES / 2 {
+            return None;
+        }
         self.documents += 1;
         row.begin();
-        let mut walk = Walk { whole: bytes, number: self.documents, row };
+        let mut walk = Walk { whole: bytes, number: self.documents, names_left: MAX_FIELDS, row };
         walk.document(RawDocument::from_bytes(bytes).ok()?, &mut self.top, None, 0)?;
         row.commit(envelope)
     }
@@ -46,6 +50,8 @@ struct Walk<'a> {
     /// The document, until its depth has been checked.
     whole: &'a [u8],
     number: u64,
+    /// A reading that is too wide must not leave a column for each of its names.
+    names_left: usize,
     row: &'a mut RowWriter,
 }
 
@@ -66,16 +72,24 @@ impl Walk<'_> {
                 .find(|&at| *names[at].name == *name)
             {
                 Some(at) => at,
-                None if names.len() == MAX_NAMES => return None,
+                None if names.len() == MAX_NAMES => {
+                    // Names that never come again must not keep out those that do.
+                    names.retain(|name| name.seen_in == self.number);
+                    return None;
+                }
                 None => {
                     let above = parent.into_iter().flat_map(Path::names);
                     let path = Path::from_names(above.chain([name]));
+                    if path.is_too_long() {
+                        return None;
+                    }
                     let slot = Slot::new(path.clone(), &self.row.spec);
                     names.push(Name { path, name: name.into(), slot, inside: vec![], seen_in: 0 });
                     names.len() - 1
                 }
             };
             expected = at + 1;
+            self.names_left = self.names_left.checked_sub(1)?;
             let Name { path, slot, inside, seen_in, .. } = &mut names[at];
             if std::mem::replace(seen_in, self.number) == self.number {
                 return None;

@@ -6,10 +6,12 @@
 
 use bson::Bson;
 use jiff::tz::TimeZone;
-use sonde_model::{BatchBuilder, Field, FieldId, Kind, Path, ReadingsSpec, ShapeId, key, value};
+use sonde_model::{
+    BatchBuilder, Field, FieldId, Kind, Path, Precision, ReadingsSpec, ShapeId, key, value,
+};
 
 use super::scalar::Scalar;
-use super::{Counts, Envelope};
+use super::{Counts, Decoding, Envelope};
 use crate::names::{self, SURE_DEVICE_NAMES, SURE_TIME_NAMES};
 use crate::time;
 
@@ -60,6 +62,7 @@ impl Slot {
 pub(crate) struct RowWriter {
     pub(crate) spec: ReadingsSpec,
     pub(super) zone: TimeZone,
+    pub(super) unit: Option<Precision>,
     pub(super) builder: BatchBuilder,
     pub(super) counts: Counts,
     fields: Vec<FieldId>,
@@ -76,13 +79,14 @@ pub(crate) struct RowWriter {
 }
 
 impl RowWriter {
-    pub(super) fn new(spec: ReadingsSpec, zone: TimeZone) -> Self {
+    pub(super) fn new(spec: ReadingsSpec, decoding: &Decoding) -> Self {
         let identity = spec.device_fields.iter().chain([&spec.time_field]);
         Self {
             stand_ins: identity.map(|field| Slot::new(Path::dotted(field), &spec)).collect(),
             device: vec![Vec::new(); spec.device_fields.len()],
             spec,
-            zone,
+            zone: decoding.zone.clone(),
+            unit: decoding.time_unit,
             builder: BatchBuilder::default(),
             counts: Counts::default(),
             fields: Vec::new(),
@@ -109,11 +113,11 @@ impl RowWriter {
             Role::Device(index) => self.put_device(slot, index, value)?,
             Role::Time => {
                 let time = match value {
-                    Scalar::Int64(number) => time::from_integer(number),
-                    Scalar::Int32(number) => time::from_integer(number.into()),
+                    Scalar::Int64(number) => time::from_integer(number, self.unit),
+                    Scalar::Int32(number) => time::from_integer(number.into(), self.unit),
                     Scalar::Date(millis) => time::from_millis(millis),
-                    Scalar::Text(text) => time::from_text(text, &self.zone),
-                    other => time::from_bson(&other.to_bson(), &self.zone),
+                    Scalar::Text(text) => time::from_text(text, &self.zone, self.unit),
+                    other => time::from_bson(&other.to_bson(), &self.zone, self.unit),
                 };
                 self.put_time(slot, time.ok()?);
             }
@@ -138,7 +142,7 @@ impl RowWriter {
     }
 
     #[inline(always)]
-    pub(super) fn put_time(&mut self, slot: &mut Slot, time: i64) {
+    pub(crate) fn put_time(&mut self, slot: &mut Slot, time: i64) {
         self.time = Some(time);
         self.fields.push(slot.column(0, Kind::Time, &mut self.builder));
     }
@@ -188,6 +192,9 @@ impl RowWriter {
     /// Adds the row.
     #[inline]
     pub(crate) fn commit(&mut self, envelope: &Envelope<'_>) -> Option<()> {
+        if !self.builder.surely_admits(&self.fields) {
+            return None;
+        }
         if self.time.is_none() || self.device.iter().any(Vec::is_empty) {
             self.fill_from(envelope)?;
         }

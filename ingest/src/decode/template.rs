@@ -15,6 +15,7 @@ use jiter::{Jiter, Peek};
 use sonde_model::{Path, ReadingsSpec};
 
 use super::Envelope;
+use super::limits::SURELY_SMALL_BYTES;
 use super::row::{Role, RowWriter, Slot};
 use super::scalar::{self, Scalar};
 use crate::{json, time};
@@ -65,7 +66,9 @@ impl Templates {
             let node = self.nodes.get_mut(at as usize)?;
             if let Some(value) = strip(rest, &node.literal) {
                 let Some((spelling, slot)) = &mut node.leaf else {
-                    return row.commit(envelope).map(|()| text.len() - value.len());
+                    let length = Some(text.len() - value.len());
+                    let length = length.filter(|&length| length <= SURELY_SMALL_BYTES)?;
+                    return row.commit(envelope).map(|()| length);
                 };
                 if let Some(length) = read_leaf(value, *spelling, slot, row) {
                     (rest, at) = (&value[length..], node.next?);
@@ -112,6 +115,8 @@ impl Templates {
             (last, branches) = (Some(at as usize), branches + 1);
         }
         if branches == MAX_BRANCHES {
+            // Names that never come again must not keep out, or stand before, those that do.
+            self.nodes.clear();
             return None;
         }
         let new = self.nodes.len();
@@ -181,7 +186,7 @@ fn read_number(text: &[u8], slot: &mut Slot, row: &mut RowWriter) -> Option<usiz
     let (number, length) = scalar::number(text)?;
     match number {
         Scalar::Double(_) if slot.role == Role::Time => {
-            row.put_time(slot, time::from_text(&text[..length], &row.zone).ok()?);
+            row.put_time(slot, time::from_text(&text[..length], &row.zone, row.unit).ok()?);
         }
         _ => row.put(slot, number)?,
     }
@@ -222,7 +227,9 @@ fn read_any(text: &[u8], slot: &mut Slot, row: &mut RowWriter) -> Option<usize> 
         return None;
     }
     match slot.role {
-        Role::Time => row.put_time(slot, time::from_json(&value, &text[..length], &row.zone).ok()?),
+        Role::Time => {
+            row.put_time(slot, time::from_json(&value, &text[..length], &row.zone, row.unit).ok()?)
+        }
         _ => row.put_bson(slot, &value)?,
     }
     Some(length)
@@ -283,6 +290,9 @@ impl Outline<'_> {
         let start = self.jiter.current_index();
         self.jiter.next_skip().ok()?;
         let path = Path::from_names(self.names.iter().map(String::as_str));
+        if path.is_too_long() {
+            return None;
+        }
         self.leaves.push(Leaf { path, spelling, start, end: self.jiter.current_index() });
         Some(())
     }

@@ -1,6 +1,5 @@
 use bson::{DateTime, doc};
 use rand::prelude::*;
-use sonde_model::Precision;
 
 use super::*;
 
@@ -296,7 +295,7 @@ fn numbers_are_lexed_as_the_general_route_reads_them() {
 fn ordinary_messages_take_the_fast_path() {
     let spec = ReadingsSpec::default();
     let (mut templates, mut row) =
-        (template::Templates::default(), RowWriter::new(spec.clone(), TimeZone::UTC));
+        (template::Templates::default(), RowWriter::new(spec.clone(), &Decoding::default()));
     let first =
         r#"{"deviceId": "a", "timestamp": {"$date": "2024-06-15T12:00:00Z"}, "m": {"t": 25}}"#;
     templates.learn(first.as_bytes(), &spec).unwrap();

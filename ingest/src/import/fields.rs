@@ -80,7 +80,7 @@ impl Fields {
     }
 
     fn time(&self, notes: &mut Vec<String>) -> Result<Option<&str>, String> {
-        let is_time = |value: &Bson| time::from_bson(value, &jiff::tz::TimeZone::UTC).is_ok();
+        let is_time = |value: &Bson| time::from_bson(value, &jiff::tz::TimeZone::UTC, None).is_ok();
         let is_date = |value: &Bson| match value {
             Bson::String(text) => text.contains('-') && time::from_date(text.as_bytes()).is_ok(),
             other => other.as_datetime().is_some(),

@@ -19,7 +19,7 @@ pub(crate) use self::fields::Fields;
 use self::format::Format;
 use self::input::Input;
 pub use self::parts::{Part, Parts};
-use crate::decode::{BYTE_ORDER_MARK, Decoder, Rows};
+use crate::decode::{BYTE_ORDER_MARK, Decoder, Decoding, Rows};
 use crate::{Error, Result, time};
 
 /// How much of a file is read to tell its format and fields, and how far that may go on for want
@@ -66,7 +66,10 @@ struct Layout {
 
 impl Layout {
     fn decoder(&self) -> Decoder {
-        Decoder::in_zone(self.spec.as_ref(), self.zone.clone())
+        Decoder::with(
+            self.spec.as_ref(),
+            Decoding { zone: self.zone.clone(), ..Decoding::default() },
+        )
     }
 
     fn decode(&self, records: &[u8], decoder: &mut Decoder) -> u64 {

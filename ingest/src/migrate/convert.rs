@@ -4,7 +4,7 @@ use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, Document, RawDocument, doc};
 use sonde_model::{Batch, ReadingsSpec, value};
 
-use super::reshape::Reshape;
+use crate::decode::reshape::Reshape;
 use crate::decode::{Decoder, Rows};
 
 /// Unwinding can make far more readings of one reply than a write should hold.

@@ -7,8 +7,8 @@ use sonde_model::{Precision, ReadingsSpec, value};
 use super::audit::at;
 use super::convert::Converter;
 use super::fault::{Fault, Result};
-use super::reshape::Reshape;
 use super::source::Source;
+use crate::decode::reshape::Reshape;
 use crate::import::{Destination, Fields, ImportOptions, is_plain};
 use crate::likely_time_field;
 
@@ -46,7 +46,7 @@ impl Layout {
         let mut layout = Self {
             converter: Converter {
                 spec: None,
-                reshape: Reshape { keeps_id: true, unwind },
+                reshape: Reshape { keeps_id: true, shares_id: true, unwind },
                 from: source.name.clone(),
                 has_unique_ids: !source.is_time_series,
             },

@@ -19,7 +19,6 @@ mod layout;
 mod ledger;
 mod partition;
 mod range;
-mod reshape;
 mod source;
 mod target;
 

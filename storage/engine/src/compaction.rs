@@ -10,7 +10,7 @@ use crate::directory::Run;
 use crate::erasure::{self, Erasure, spared};
 use crate::error::Result;
 use crate::keys::Space;
-use crate::pieces::{Pieces, segment_rows};
+use crate::pieces::{Pieces, row_bytes, segment_rows};
 use crate::replica::Replica;
 use crate::scan::{Scan, Source};
 use crate::staging::{self, Staging};
@@ -102,7 +102,7 @@ impl Replica {
                 return staging::discard(&self.store, run.key).map(|()| false);
             }
             pending.append(&window);
-            if pending.batch().len() > segment_rows(pending.batch()) {
+            if pending.batch().len() > segment_rows(row_bytes(pending.batch())) {
                 pending = write_segments(pending, 1, &mut staging, &mut run)?;
             }
         }
@@ -145,7 +145,8 @@ fn write_segments(
     run: &mut Run,
 ) -> Result<BatchBuilder> {
     let (batch, mut rest) = (pending.into_batch(), BatchBuilder::default());
-    let mut pieces = Pieces::new(&batch, &(0..batch.len() as u32).collect::<Vec<_>>());
+    let mut pieces =
+        Pieces::new(&batch, &(0..batch.len() as u32).collect::<Vec<_>>(), row_bytes(&batch));
     while let Some(rows) = pieces.next_rows() {
         let piece = batch.take(rows, &Projection::All);
         if pieces.remaining() < keep {

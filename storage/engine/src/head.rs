@@ -56,7 +56,7 @@ impl Arrivals {
     /// Only the newest clone may be appended to.
     pub fn append(&mut self, batch: &Batch) {
         let mut rows = self.shared.write();
-        rows.builder.append(batch);
+        let (grown, old_hours) = (rows.builder.append(batch), rows.by_hour.len());
         let mut start = self.len as u32;
         for times in batch.time.chunk_by(|a, b| Hour::of(*a) == Hour::of(*b)) {
             let end = start + times.len() as u32;
@@ -65,7 +65,7 @@ impl Arrivals {
         }
         self.len += batch.len();
         // Each row is listed under its hour, and once more while it is being sorted.
-        self.bytes = rows.builder.batch().heap_bytes() + 8 * self.len + 64 * rows.by_hour.len();
+        self.bytes += grown + 8 * batch.len() + 64 * (rows.by_hour.len() - old_hours);
     }
 
     /// The hours from `first` to `last` that have readings, and how many each has.
@@ -133,6 +133,11 @@ impl Arrivals {
         let selected: Vec<u32>;
         let wanted = if sets.iter().all(|set| set.is_all()) {
             in_hour
+        } else if in_hour.len() < batch.devices.len() / 16 {
+            let is_wanted =
+                |row: &u32| sets.iter().all(|set| set.contains(batch.identity(*row as usize).0));
+            selected = in_hour.iter().copied().filter(is_wanted).collect();
+            &selected
         } else {
             let mut known = vec![None; batch.devices.len()];
             let is_wanted = |row: &u32| {
@@ -144,7 +149,8 @@ impl Arrivals {
             selected = in_hour.iter().copied().filter(is_wanted).collect();
             &selected
         };
-        let pieces = Pieces::new(batch, wanted);
+        let pieces =
+            Pieces::new(batch, wanted, self.bytes.saturating_sub(8 * self.len) / self.len.max(1));
         HeadRun {
             arrivals: self,
             pieces,

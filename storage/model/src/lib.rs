@@ -24,8 +24,8 @@ mod time;
 pub mod value;
 
 pub use batch::{
-    Batch, BatchBuilder, Column, Dictionary, Field, FieldId, Kind, MalformedBatch, Path, Presence,
-    Projection, Settled, ShapeId,
+    Batch, BatchBuilder, Column, Dictionary, Field, FieldId, Kind, MAX_FIELDS, MAX_PATH_BYTES,
+    MalformedBatch, Path, Presence, Projection, Settled, ShapeId,
 };
 pub use chunk::{Chunk, ChunkMap, ShardId};
 pub use collection::{CollectionId, InvalidSpec, Namespace, ReadingsSpec};

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use super::dictionary::Interner;
-use super::{Batch, Column, Dictionary, Field, FieldId, ShapeId};
+use super::{Batch, Column, Dictionary, Field, FieldId, MAX_FIELDS, ShapeId, shape_bytes};
 use crate::shard_key::ShardKey;
 
 /// A parser interns a row's parts, then pushes the row. Ids stay valid for the builder's life, so
@@ -16,6 +16,7 @@ pub struct BatchBuilder {
     shapes: HashMap<Vec<FieldId>, ShapeId>,
     /// One for each column.
     texts: Vec<Interner>,
+    has_long_path: bool,
 }
 
 impl BatchBuilder {
@@ -38,7 +39,16 @@ impl BatchBuilder {
         self.fields.insert(field.clone(), id);
         self.batch.columns.push(Column::new(field.clone()));
         self.texts.push(Interner::default());
+        self.has_long_path |= field.path.is_too_long();
         id
+    }
+
+    /// Whether a row of these fields is within the limits, even if its device and time are yet to
+    /// be added. [`Self::push_document`] decides on any other.
+    #[inline]
+    pub fn surely_admits(&self, fields: &[FieldId]) -> bool {
+        let is_long = |&id: &FieldId| self.batch.columns[id as usize].field.path.is_too_long();
+        fields.len() + 2 <= MAX_FIELDS && !(self.has_long_path && fields.iter().any(is_long))
     }
 
     /// Interns a shape. No path in it may hold another, and a document's fields are adjacent.
@@ -71,11 +81,17 @@ impl BatchBuilder {
         self.batch.shape.push(shape);
     }
 
-    /// Adds every row of a finished batch.
-    pub fn append(&mut self, other: &Batch) {
+    /// Adds every row of a finished batch. Returns how much [`Batch::heap_bytes`] has grown, found
+    /// without a look at the columns that `other` lacks.
+    pub fn append(&mut self, other: &Batch) -> usize {
         let offset = self.batch.len() as u32;
+        let (old_columns, old_shapes) = (self.batch.columns.len(), self.batch.shapes.len());
+        let (mut before, mut after) = (self.batch.devices.heap_bytes(), 16 * other.len());
         let ids: Vec<FieldId> = other.columns.iter().map(|c| self.field(&c.field)).collect();
         for (source, &id) in other.columns.iter().zip(&ids) {
+            if (id as usize) < old_columns {
+                before += self.batch.columns[id as usize].heap_bytes();
+            }
             let codes: Vec<i64> =
                 source.dictionary.iter().map(|text| self.text(id, text)).collect();
             let column = &mut self.batch.columns[id as usize];
@@ -85,6 +101,7 @@ impl BatchBuilder {
             } else {
                 column.cells.extend_from_slice(&source.cells);
             }
+            after += column.heap_bytes();
         }
         let renumber =
             |shape: &[FieldId]| shape.iter().map(|&f| ids[f as usize]).collect::<Vec<_>>();
@@ -93,6 +110,8 @@ impl BatchBuilder {
         self.batch.shape.extend(other.shape.iter().map(|&shape| shapes[shape as usize]));
         self.batch.device.extend(other.device.iter().map(|&device| devices[device as usize]));
         self.batch.time.extend_from_slice(&other.time);
+        after += self.batch.shapes[old_shapes..].iter().map(|it| shape_bytes(it)).sum::<usize>();
+        after + self.batch.devices.heap_bytes() - before
     }
 
     /// The pushed rows, with their devices keyed for a collection's shard key.

@@ -41,7 +41,8 @@ impl Column {
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
-        let fixed = 2 * (size_of::<Self>() + self.field.path.joined().len());
+        // With a builder's tables, and the least that its lists allocate.
+        let fixed = 3 * size_of::<Self>() + 2 * self.field.path.joined().len();
         fixed + 8 * self.cells.len() + self.rows.heap_bytes() + self.dictionary.heap_bytes()
     }
 }

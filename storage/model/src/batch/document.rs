@@ -2,7 +2,9 @@
 
 use bson::{Bson, DateTime, Document};
 
-use super::{Batch, BatchBuilder, Field, FieldId, Kind, MalformedBatch, Path};
+use super::{
+    Batch, BatchBuilder, Field, FieldId, Kind, MAX_FIELDS, MAX_PATH_BYTES, MalformedBatch, Path,
+};
 use crate::collection::ReadingsSpec;
 use crate::time::{MAX_TIME, MILLI_NANOS, MIN_TIME};
 use crate::{key, value};
@@ -56,6 +58,8 @@ impl BatchBuilder {
         if !(MIN_TIME..=MAX_TIME).contains(&time) {
             return Err(MalformedBatch("the time is outside the years 1678 to 2261".into()));
         }
+        // First, so that a refused document leaves no columns behind.
+        check_width(document, 0, &mut 0)?;
         let mut leaves =
             Leaves { builder: self, special: Vec::new(), shape: vec![], cells: vec![] };
         find(document, &spec.time_field)?;
@@ -86,6 +90,33 @@ impl BatchBuilder {
         self.push(device, spec.precision.floor(time), shape, &cells);
         Ok(())
     }
+}
+
+/// Checks the number of leaves and the length of their paths, of which `above` bytes lie outside.
+fn check_width(
+    document: &Document,
+    above: usize,
+    leaves: &mut usize,
+) -> Result<(), MalformedBatch> {
+    for (name, value) in document {
+        if above + name.len() > MAX_PATH_BYTES {
+            return Err(MalformedBatch(format!(
+                "the path of the field \"{name:.40}\" is over {MAX_PATH_BYTES} bytes; shorten it"
+            )));
+        }
+        match value {
+            Bson::Document(inner) if !inner.is_empty() => {
+                check_width(inner, above + name.len() + 1, leaves)?;
+            }
+            _ => *leaves += 1,
+        }
+        if *leaves > MAX_FIELDS {
+            return Err(MalformedBatch(format!(
+                "the reading has more than {MAX_FIELDS} fields; put them in an array, or divide it"
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn find<'a>(document: &'a Document, dotted: &str) -> Result<&'a Bson, MalformedBatch> {

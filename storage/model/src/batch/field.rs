@@ -32,6 +32,10 @@ impl Path {
         self.0.split('\0')
     }
 
+    pub fn is_too_long(&self) -> bool {
+        self.0.len() > super::MAX_PATH_BYTES
+    }
+
     /// The top-level name.
     pub fn root(&self) -> &str {
         self.0.split_once('\0').map_or(&self.0, |(root, _)| root)

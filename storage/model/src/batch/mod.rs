@@ -31,6 +31,11 @@ pub use presence::Presence;
 pub use settle::Settled;
 pub use validate::MalformedBatch;
 
+/// The leaves of one reading as it is sent. A wide PLC export has a few thousand.
+pub const MAX_FIELDS: usize = 10_000;
+/// A dotted path. Every leaf holds its whole path, so a long name above many would multiply.
+pub const MAX_PATH_BYTES: usize = 1024;
+
 /// An index into [`Batch::columns`].
 pub type FieldId = u32;
 /// An index into [`Batch::shapes`].
@@ -62,7 +67,7 @@ impl Batch {
 
     /// Roughly the memory in use. It takes time in the number of columns and shapes.
     pub fn heap_bytes(&self) -> usize {
-        let shapes: usize = self.shapes.iter().map(|shape| 64 + 8 * shape.len()).sum();
+        let shapes: usize = self.shapes.iter().map(|shape| shape_bytes(shape)).sum();
         let columns: usize = self.columns.iter().map(Column::heap_bytes).sum();
         16 * self.len() + self.devices.heap_bytes() + shapes + columns
     }
@@ -81,4 +86,9 @@ impl Batch {
     pub fn identity(&self, row: usize) -> (&[u8], i64) {
         (self.devices.get(self.device[row]), self.time[row])
     }
+}
+
+/// A builder holds each shape twice.
+fn shape_bytes(shape: &[FieldId]) -> usize {
+    96 + 8 * shape.len()
 }

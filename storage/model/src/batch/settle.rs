@@ -3,7 +3,14 @@
 //! Merging is associative, so it does not matter which copies meet first, in the head, on a read
 //! or in a compaction.
 
+use foldhash::HashSet;
+
 use super::{Batch, Column, Field, FieldId, Kind, Path, Projection};
+
+/// A device with a stuck clock and ever-new names grows one reading without end. Past this many
+/// copies of this many leaves, a row for each step of the merge would take quadratic memory.
+const MANY_COPIES: usize = 16;
+const MANY_LEAVES: usize = 64;
 
 pub struct Settled {
     pub batch: Batch,
@@ -32,7 +39,16 @@ impl Batch {
             rows.sort();
             for copies in rows.chunk_by(|a, b| a.0 == b.0) {
                 let mut winner = copies[0].1;
-                for &(_, newer) in &copies[1..] {
+                for (nth, &(_, newer)) in copies.iter().enumerate().skip(1) {
+                    if copies.len() - nth > MANY_COPIES
+                        && self.shape[winner as usize] != self.shape[newer as usize]
+                        && self.shapes[self.shape[winner as usize] as usize].len() > MANY_LEAVES
+                    {
+                        let rest = copies[nth..].iter().map(|copy| copy.1 as usize);
+                        let (merged, changes) = self.merge_many(winner as usize, rest);
+                        (winner, overwrites) = (merged as u32, overwrites + changes);
+                        break;
+                    }
                     let (merged, changed) = self.merge_rows(winner as usize, newer as usize);
                     winner = merged as u32;
                     overwrites += u64::from(changed);
@@ -85,6 +101,49 @@ impl Batch {
             }
         }
         (self.push_leaves(older, &[marks, merged].concat()), changed)
+    }
+
+    /// As [`Self::merge_rows`] for each of `newer` in turn, but it adds one row in all.
+    fn merge_many(&mut self, oldest: usize, newer: impl Iterator<Item = usize>) -> (usize, u64) {
+        let mut marks = self.leaves(oldest);
+        let mut merged = marks.split_off(self.marks(oldest));
+        let (mut met, mut overwrites) = (HashSet::default(), 0);
+        merged.iter().for_each(|leaf| meet(&self.field(leaf.0).path, &mut met));
+        for row in newer {
+            let (leaves, mut changed) = (self.leaves(row), false);
+            if self.marks(row) > 0 {
+                let kept: HashSet<_> = leaves.iter().collect();
+                changed = marks.iter().chain(&merged).any(|leaf| !kept.contains(leaf));
+                (marks, merged) = (leaves[..1].to_vec(), leaves[1..].to_vec());
+                merged.iter().for_each(|leaf| meet(&self.field(leaf.0).path, &mut met));
+            } else {
+                for leaf in leaves {
+                    if is_id(self.field(leaf.0)) {
+                        continue;
+                    }
+                    match self.place_if_new(&self.field(leaf.0).path, &merged, &met) {
+                        Some(at) => merged.insert(at, leaf),
+                        None => changed |= self.overlay(&mut merged, leaf),
+                    }
+                    meet(&self.field(leaf.0).path, &mut met);
+                }
+            }
+            overwrites += u64::from(changed);
+        }
+        (self.push_leaves(oldest, &[marks, merged].concat()), overwrites)
+    }
+
+    /// Where [`Self::overlay`] would put a path that was never `met`, found without its searches.
+    fn place_if_new(&self, path: &Path, leaves: &[Leaf], met: &HashSet<String>) -> Option<usize> {
+        if met.contains(path.joined()) {
+            return None;
+        }
+        let Some(parent) = parents(path).find(|parent| met.contains(*parent)) else {
+            return Some(leaves.len());
+        };
+        let parent = Path::from_joined(parent);
+        let last = leaves.iter().rposition(|leaf| parent.holds(&self.field(leaf.0).path))?;
+        (self.field(leaves[last].0).path != parent).then_some(last + 1)
     }
 
     fn field(&self, id: FieldId) -> &Field {
@@ -153,6 +212,17 @@ impl Batch {
         self.device.push(self.device[like]);
         self.time.push(self.time[like]);
         row
+    }
+}
+
+/// The joined paths of the documents that hold a path, innermost first.
+fn parents(path: &Path) -> impl Iterator<Item = &str> {
+    path.joined().rmatch_indices('\0').map(|(at, _)| &path.joined()[..at])
+}
+
+fn meet(path: &Path, met: &mut HashSet<String>) {
+    if !met.contains(path.joined()) {
+        met.extend(parents(path).chain([path.joined()]).map(String::from));
     }
 }
 

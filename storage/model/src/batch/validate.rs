@@ -4,7 +4,7 @@ use std::hash::Hash;
 
 use foldhash::HashSet;
 
-use super::{Batch, Kind, Path};
+use super::{Batch, FieldId, Kind, MAX_FIELDS, Path};
 use crate::collection::ReadingsSpec;
 use crate::time::{MAX_TIME, MIN_TIME};
 use crate::{key, value};
@@ -38,6 +38,9 @@ impl Batch {
         let fields = self.columns.iter().map(|column| &column.field);
         let is_sound = is_distinct(fields) && self.shapes.iter().all(|s| is_distinct(s.iter()));
         ensure(is_sound, "a field twice")?;
+        let is_long = |&id: &FieldId| self.columns[id as usize].field.path.is_too_long();
+        let fits = |shape: &Vec<FieldId>| shape.len() <= MAX_FIELDS && !shape.iter().any(is_long);
+        ensure(self.shapes.iter().all(fits), "a reading with too many fields, or too long a name")?;
         for column in &self.columns {
             let named = |name: &String| Path::dotted(name) == column.field.path;
             let mut entries = column.dictionary.iter();

@@ -1,21 +1,23 @@
-//! A source's document to the readings in it, as bytes: without its `_id`, and unwound.
+//! A BSON document to the readings in it, as bytes: without its `_id`, and unwound.
 
 use bson::error::Result;
-use bson::{RawBsonRef, RawDocument};
+use bson::{RawArray, RawBsonRef, RawDocument};
 
 #[derive(Clone, Debug)]
-pub(super) struct Reshape {
+pub(crate) struct Reshape {
     pub keeps_id: bool,
+    /// Whether an item that has no `_id` gets that of its document.
+    pub shares_id: bool,
     /// The dotted path of an array of readings.
     pub unwind: Option<String>,
 }
 
 /// A reading, or the bytes of what cannot be one and why.
-pub(super) type Item<'a> = std::result::Result<&'a [u8], (&'a [u8], String)>;
+pub(crate) type Item<'a> = std::result::Result<&'a [u8], (&'a [u8], String)>;
 
 impl Reshape {
     /// Gives `each` the document's readings in order. `scratch` is only reused memory.
-    pub(super) fn apply(
+    pub(crate) fn apply(
         &self,
         document: &RawDocument,
         scratch: &mut Vec<u8>,
@@ -37,13 +39,8 @@ impl Reshape {
         scratch: &mut Vec<u8>,
         each: &mut impl FnMut(Item<'_>),
     ) -> Result<()> {
-        let mut found = Some(RawBsonRef::Document(bucket));
-        for name in path.split('.') {
-            found = found.and_then(|it| it.as_document()).map_or(Ok(None), |it| it.get(name))?;
-        }
-        let Some(items) = found.and_then(|it| it.as_array()) else {
-            let reason = format!("the field {path:?} is not an array of readings; check --unwind");
-            each(Err((bucket.as_bytes(), reason)));
+        let Some(items) = array_at(bucket, path)? else {
+            each(Err((bucket.as_bytes(), not_an_array(path))));
             return Ok(());
         };
         for element in elements(RawDocument::from_bytes(items.as_bytes())?) {
@@ -59,7 +56,7 @@ impl Reshape {
                         out.extend(bytes);
                         Ok(())
                     })?;
-                    each(Err((&alone[..], format!("an item of {path:?} is not a document"))));
+                    each(Err((&alone[..], not_a_document(path))));
                 }
             }
         }
@@ -74,13 +71,33 @@ impl Reshape {
         out: &mut Vec<u8>,
     ) -> Result<()> {
         let is_dropped = |name: &str| name == "_id" && !self.keeps_id;
-        let is_hidden = |name: &str| item.is_some_and(|item| matches!(item.get(name), Ok(Some(_))));
+        let is_hidden = |name: &str| {
+            item.is_some_and(|item| {
+                (name == "_id" && !self.shares_id) || matches!(item.get(name), Ok(Some(_)))
+            })
+        };
         out.clear();
         framed(out, |out| {
             copy(document, self.unwind.as_deref(), &|it| is_dropped(it) || is_hidden(it), out)?;
             item.map_or(Ok(()), |item| copy(item, None, &is_dropped, out))
         })
     }
+}
+
+pub(super) fn array_at<'d>(document: &'d RawDocument, path: &str) -> Result<Option<&'d RawArray>> {
+    let mut found = Some(RawBsonRef::Document(document));
+    for name in path.split('.') {
+        found = found.and_then(|it| it.as_document()).map_or(Ok(None), |it| it.get(name))?;
+    }
+    Ok(found.and_then(|it| it.as_array()))
+}
+
+pub(super) fn not_an_array(path: &str) -> String {
+    format!("the field {path:?} is not an array of readings; check --unwind")
+}
+
+pub(super) fn not_a_document(path: &str) -> String {
+    format!("an item of {path:?} is not a document")
 }
 
 /// Appends a document's elements, but for the dotted path `without` and the names that `skips`.
@@ -139,7 +156,8 @@ mod tests {
     use super::*;
 
     fn apply(keeps_id: bool, unwind: Option<&str>, document: &Document) -> Vec<Option<Document>> {
-        let (reshape, mut items) = (Reshape { keeps_id, unwind: unwind.map(Into::into) }, vec![]);
+        let reshape = Reshape { keeps_id, shares_id: true, unwind: unwind.map(Into::into) };
+        let mut items = Vec::new();
         reshape.apply(&RawDocumentBuf::try_from(document).unwrap(), &mut Vec::new(), |item| {
             items.push(item.ok().map(|bytes| Document::from_reader(bytes).unwrap()));
         });

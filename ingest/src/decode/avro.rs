@@ -1,0 +1,293 @@
+//! Avro values to documents.
+
+use std::io::Read;
+use std::sync::{Arc, Once};
+
+use apache_avro::reader::datum::GenericDatumReader;
+use apache_avro::schema::{NamesRef, ResolvedSchema};
+use apache_avro::types::Value;
+use apache_avro::{BigDecimal, Reader, Schema as Type};
+use bson::spec::BinarySubtype;
+use bson::{Binary, Bson, DateTime, Document, doc};
+use jiff::Timestamp;
+use jiff::tz::Offset;
+use sonde_model::MILLI_NANOS;
+use sonde_model::value::{InvalidBson, MAX_DEPTH};
+
+use super::framing::{Kind, Schema};
+use super::{Decoder, Envelope, not_an_object};
+
+/// What one value may take in memory. A few bytes can claim an array of any length.
+const MAX_ALLOCATION: usize = 32 << 20;
+/// Records, arrays, maps, unions and references by name each count. The library recurses on them.
+const MAX_TYPE_DEPTH: usize = 64;
+/// Twice the digits of a Decimal128. Printing a longer number takes quadratic time.
+const MAX_DECIMAL_BITS: u64 = 256;
+const DAY_NANOS: i128 = 86_400_000_000_000;
+
+/// The library keeps its bounds for the whole process, and fixes them at their first use.
+fn set_bounds() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        apache_avro::util::max_allocation_bytes(MAX_ALLOCATION);
+        apache_avro::util::max_decode_recursion_depth(MAX_TYPE_DEPTH);
+    });
+}
+
+#[derive(Debug)]
+pub(super) struct AvroSchema {
+    root: Type,
+    /// Each follows those that it names.
+    references: Vec<Type>,
+}
+
+impl AvroSchema {
+    pub(super) fn parse(text: &str, references: &[String]) -> Result<Self, String> {
+        set_bounds();
+        let invalid = |why: String| format!("invalid Avro schema: {why:.300}");
+        let mut texts: Vec<&str> = references.iter().map(String::as_str).collect();
+        texts.sort();
+        texts.dedup();
+        // The library panics on a reference that has a name and is not a named type.
+        let parsed = std::panic::catch_unwind(|| Type::parse_str_with_list(text, texts));
+        let (root, mut pending) = parsed
+            .map_err(|_| invalid("a reference is not a record, an enum or a fixed".into()))?
+            .map_err(|error| invalid(error.to_string()))?;
+        let mut references = Vec::new();
+        let fits = |known: &[Type], next: &Type| {
+            ResolvedSchema::new_with_schemata(known.iter().chain([next]).collect()).is_ok()
+        };
+        while let Some(at) = pending.iter().position(|next| fits(&references, next)) {
+            references.push(pending.remove(at));
+        }
+        let schema = Self { root, references };
+        schema.resolve().map_err(invalid)?;
+        Ok(schema)
+    }
+
+    fn resolve(&self) -> Result<ResolvedSchema<'_>, String> {
+        let all = self.references.iter().chain([&self.root]).collect();
+        ResolvedSchema::new_with_schemata(all).map_err(|error| error.to_string())
+    }
+
+    fn read(&self, mut bytes: &[u8]) -> Result<Value, String> {
+        let reader = GenericDatumReader::builder(&self.root)
+            .resolved_writer_schemata(self.resolve()?)
+            .build();
+        let value = reader.and_then(|reader| reader.read_value(&mut bytes));
+        match (value, bytes.len()) {
+            (Ok(value), 0) => Ok(value),
+            (Ok(_), extra) => Err(format!("{extra} bytes follow its end")),
+            (Err(error), _) => Err(error.to_string()),
+        }
+    }
+}
+
+/// Opens an Avro container file. Give its schema to [`Decoder::set_file_schema`].
+pub fn avro_file<R: Read>(input: R) -> Result<(Reader<'static, R>, Arc<Schema>), String> {
+    set_bounds();
+    let reader =
+        Reader::new(input).map_err(|error| format!("invalid Avro: {:.300}", error.to_string()))?;
+    let schema = AvroSchema { root: reader.writer_schema().clone(), references: Vec::new() };
+    Ok((reader, Arc::new(Schema(Kind::Avro(schema.into())))))
+}
+
+impl Decoder {
+    /// The schema of the values given to [`Self::avro_value`], which holds their decimals' scales.
+    pub fn set_file_schema(&mut self, schema: Arc<Schema>) {
+        self.file_schema = Some(schema);
+    }
+
+    /// Adds a record of a container file, or an array of them.
+    pub fn avro_value(&mut self, value: Value, envelope: &Envelope<'_>) {
+        let schema = self.file_schema.clone();
+        let schema = match schema.as_ref().map(|schema| &schema.0) {
+            Some(Kind::Avro(schema)) => Some(&**schema),
+            _ => None,
+        };
+        self.add_avro(value, schema, &[], envelope);
+    }
+
+    /// Adds the `payload` of a framed message.
+    pub(super) fn avro(
+        &mut self,
+        payload: &[u8],
+        schema: &AvroSchema,
+        message: &[u8],
+        envelope: &Envelope<'_>,
+    ) {
+        match schema.read(payload) {
+            Ok(value) => self.add_avro(value, Some(schema), message, envelope),
+            Err(why) => {
+                let reason = format!("invalid Avro: {why:.300}; check it against its schema");
+                self.reject(reason, message, envelope);
+            }
+        }
+    }
+
+    fn add_avro(
+        &mut self,
+        value: Value,
+        schema: Option<&AvroSchema>,
+        message: &[u8],
+        envelope: &Envelope<'_>,
+    ) {
+        self.restart(usize::MAX);
+        let resolved = schema.and_then(|schema| schema.resolve().ok());
+        let mut conversion = Conversion {
+            names: resolved.as_ref().map(ResolvedSchema::get_names),
+            time_field: self.row.as_ref().map(|row| row.spec.time_field.as_str()),
+            unwind: self.decoding.unwind.as_deref(),
+            path: String::new(),
+        };
+        let readings = match conversion.value(value, schema.map(|schema| &schema.root), 0) {
+            Ok(Bson::Array(items)) => items,
+            Ok(one) => vec![one],
+            Err(reason) => return self.reject(reason, message, envelope),
+        };
+        let before = self.rejections.len();
+        for reading in readings {
+            let bytes = match &reading {
+                Bson::Document(document) => document.to_vec().map_err(|error| error.to_string()),
+                other => Err(not_an_object(other)),
+            };
+            match bytes {
+                Ok(bytes) => _ = self.bson_value(&bytes, bytes.len(), envelope),
+                Err(reason) => self.reject(reason, reading.to_string().as_bytes(), envelope),
+            }
+        }
+        // One of several readings has no bytes of its own in the message, so it keeps its BSON.
+        if let (1, [only], [_, ..]) = (self.item, &mut self.rejections[before..], message) {
+            only.bytes = message.to_vec();
+        }
+    }
+}
+
+/// Walks a value beside its type, which alone knows a decimal's scale.
+struct Conversion<'a> {
+    names: Option<&'a NamesRef<'a>>,
+    time_field: Option<&'a str>,
+    unwind: Option<&'a str>,
+    /// Of the value at hand, with a dot before each name.
+    path: String,
+}
+
+impl<'a> Conversion<'a> {
+    fn value(&mut self, value: Value, of: Option<&'a Type>, depth: usize) -> Result<Bson, String> {
+        let of = match of {
+            Some(Type::Ref { name }) => self.names.and_then(|names| names.get(name).copied()),
+            other => other,
+        };
+        match value {
+            Value::Record(_) | Value::Map(_) | Value::Array(_) if depth >= MAX_DEPTH => {
+                Err(InvalidBson::TooDeep.to_string())
+            }
+            Value::Union(index, inner) => {
+                let variant = match of {
+                    Some(Type::Union(union)) => union.variants().get(index as usize),
+                    _ => None,
+                };
+                self.value(*inner, variant, depth)
+            }
+            Value::Array(items) => {
+                let of = if let Some(Type::Array(array)) = of { Some(&*array.items) } else { None };
+                let items = items.into_iter().map(|item| self.value(item, of, depth + 1));
+                items.collect::<Result<_, _>>().map(Bson::Array)
+            }
+            Value::Record(fields) => {
+                let types = if let Some(Type::Record(it)) = of { &it.fields[..] } else { &[] };
+                self.document(fields, &|at| types.get(at).map(|field| &field.schema), depth)
+            }
+            Value::Map(entries) => {
+                let of = if let Some(Type::Map(map)) = of { Some(&*map.types) } else { None };
+                // The library's order is random, and a replay must give the same reading.
+                let mut entries = Vec::from_iter(entries);
+                entries.sort_by(|a, b| a.0.cmp(&b.0));
+                self.document(entries, &|_| of, depth)
+            }
+            leaf => self.leaf(leaf, of),
+        }
+    }
+
+    fn document(
+        &mut self,
+        fields: Vec<(String, Value)>,
+        type_at: &dyn Fn(usize) -> Option<&'a Type>,
+        depth: usize,
+    ) -> Result<Bson, String> {
+        let (mut document, above) = (Document::new(), self.path.len());
+        for (at, (name, value)) in fields.into_iter().enumerate() {
+            self.path.extend([".", name.as_str()]);
+            document.insert(name, self.value(value, type_at(at), depth + 1)?);
+            self.path.truncate(above);
+        }
+        Ok(document.into())
+    }
+
+    fn leaf(&self, value: Value, of: Option<&Type>) -> Result<Bson, String> {
+        let nanos = |count: i64, unit: i128| i128::from(count) * unit;
+        Ok(match value {
+            Value::Boolean(flag) => flag.into(),
+            Value::Int(number) | Value::TimeMillis(number) => number.into(),
+            Value::Long(number) | Value::TimeMicros(number) => number.into(),
+            // Widened as bits, 21.3 would become 21.299999237060547.
+            Value::Float(number) => number.to_string().parse().unwrap_or(f64::from(number)).into(),
+            Value::Double(number) => number.into(),
+            Value::String(text) | Value::Enum(_, text) => text.into(),
+            Value::Uuid(id) => id.to_string().into(),
+            Value::Bytes(bytes) | Value::Fixed(_, bytes) => {
+                Binary { subtype: BinarySubtype::Generic, bytes }.into()
+            }
+            Value::Decimal(digits) => match of {
+                Some(Type::Decimal(of)) => {
+                    self.decimal(&BigDecimal::new(digits.into(), of.scale as i64))?
+                }
+                _ => return Err(format!("the decimal in \"{:.80}\" has no schema", self.field())),
+            },
+            Value::BigDecimal(number) => self.decimal(&number)?,
+            Value::Date(days) => self.time(nanos(days.into(), DAY_NANOS), true),
+            Value::TimestampMillis(count) => self.time(nanos(count, 1_000_000), false),
+            Value::TimestampMicros(count) => self.time(nanos(count, 1_000), false),
+            Value::TimestampNanos(count) => self.time(nanos(count, 1), false),
+            Value::LocalTimestampMillis(count) => self.time(nanos(count, 1_000_000), true),
+            Value::LocalTimestampMicros(count) => self.time(nanos(count, 1_000), true),
+            Value::LocalTimestampNanos(count) => self.time(nanos(count, 1), true),
+            Value::Duration(it) => {
+                let parts = [it.months().into(), it.days().into(), it.millis().into()];
+                let [months, days, millis] = parts.map(|part: u32| i64::from(part));
+                doc! { "months": months, "days": days, "milliseconds": millis }.into()
+            }
+            Value::Null | Value::Union(..) | Value::Array(_) | Value::Map(_) | Value::Record(_) => {
+                Bson::Null
+            }
+        })
+    }
+
+    fn field(&self) -> &str {
+        self.path.strip_prefix('.').unwrap_or_default()
+    }
+
+    /// A date, but text for a reading's own time: that keeps its nanoseconds, and its lack of a zone.
+    fn time(&self, nanos: i128, is_local: bool) -> Bson {
+        let in_item = self.unwind.and_then(|it| self.field().strip_prefix(it)?.strip_prefix('.'));
+        let is_own = self.time_field == Some(in_item.unwrap_or(self.field()));
+        let has_more_than_a_date = is_local || nanos % i128::from(MILLI_NANOS) != 0;
+        let exact = i64::try_from(nanos).ok().filter(|_| is_own && has_more_than_a_date);
+        match exact.and_then(|nanos| Timestamp::from_nanosecond(nanos.into()).ok()) {
+            Some(time) if is_local => Offset::UTC.to_datetime(time).to_string().into(),
+            Some(time) => time.to_string().into(),
+            None => DateTime::from_millis(nanos.div_euclid(MILLI_NANOS.into()) as i64).into(),
+        }
+    }
+
+    /// A Decimal128, or a double if it has too many digits for one.
+    fn decimal(&self, number: &BigDecimal) -> Result<Bson, String> {
+        let (digits, scale) = number.as_bigint_and_exponent();
+        let exponent = i32::try_from(-i128::from(scale)).ok();
+        let exponent =
+            exponent.filter(|it| it.abs_diff(0) < 6000 && digits.bits() <= MAX_DECIMAL_BITS);
+        let text = exponent.map(|exponent| format!("{digits}E{exponent}")).unwrap_or_default();
+        let number = text.parse().map(Bson::Decimal128).or_else(|_| text.parse().map(Bson::Double));
+        number.map_err(|_| format!("the decimal in \"{:.80}\" is too long; round it", self.field()))
+    }
+}

@@ -1,0 +1,109 @@
+//! What one message may hold. `docs/limits.md` lists these.
+//!
+//! No limit looks beyond its message, so a replay is refused the same, however it is batched.
+
+use bson::{Bson, Document};
+use foldhash::HashSet;
+use sonde_model::{Batch, MAX_FIELDS, Path};
+
+/// What MongoDB takes in one message, rounded up.
+pub const MAX_MESSAGE_BYTES: usize = 48 << 20;
+/// As BSON. This is MongoDB's limit for a document.
+pub(crate) const MAX_READING_BYTES: usize = 16 << 20;
+/// A plain collection's limit leaves room for an `_id` that is added later.
+pub(super) const MAX_DOCUMENT_BYTES: usize = MAX_READING_BYTES - 512;
+/// JSON grows less than ninefold as BSON, so the fast paths need not measure a reading this short.
+pub(super) const SURELY_SMALL_BYTES: usize = MAX_READING_BYTES / 16;
+/// As many as MongoDB's drivers send at once. Each takes far more memory than its text may have.
+pub(super) const MAX_REJECTIONS: u32 = 100_000;
+/// Each distinct name is a column, which takes about 500 bytes however little it holds.
+const MAX_NAMES: usize = 50_000;
+/// Below this many columns, no one reading can take a message past [`MAX_NAMES`].
+const CROWDED: usize = MAX_NAMES - MAX_FIELDS;
+/// No format spells a field in fewer bytes.
+const MIN_FIELD_BYTES: usize = 2;
+
+pub(super) fn check_size(bytes: usize, most: usize) -> Result<(), String> {
+    match bytes > most {
+        true => Err("the document reaches the limit of 16 MiB; divide it".into()),
+        false => Ok(()),
+    }
+}
+
+pub(super) fn is_crowded(batch: &Batch) -> bool {
+    batch.columns.len() > CROWDED
+}
+
+/// The distinct field names of one message. They are counted only once the batch is crowded.
+#[derive(Default)]
+pub(super) struct Vocabulary {
+    /// The rows before this are counted, or another message's. `None` if the message is too short
+    /// to reach the limit.
+    counted: Option<usize>,
+    names: Option<HashSet<Path>>,
+}
+
+impl Vocabulary {
+    #[inline]
+    pub(super) fn begin(&mut self, first_row: usize, message_bytes: usize) {
+        self.counted = (message_bytes > CROWDED * MIN_FIELD_BYTES).then_some(first_row);
+        self.names = None;
+    }
+
+    /// Whether readings must pass [`Self::check`], which only the general route asks.
+    #[inline]
+    pub(super) fn is_watching(&self, batch: &Batch) -> bool {
+        self.counted.is_some() && is_crowded(batch)
+    }
+
+    /// Refuses a reading whose names would take its message past the limit.
+    pub(super) fn check(&mut self, document: &Document, batch: &Batch) -> Result<(), String> {
+        let Some(counted) = self.counted.as_mut().filter(|_| is_crowded(batch)) else {
+            return Ok(());
+        };
+        let names = self.names.get_or_insert_default();
+        let shapes: HashSet<_> =
+            batch.shape[std::mem::replace(counted, batch.len())..].iter().collect();
+        for &id in shapes.into_iter().flat_map(|&shape| &batch.shapes[shape as usize]) {
+            names.insert(batch.columns[id as usize].field.path.clone());
+        }
+        // A reading with more leaves than this is refused for that, so the rest need no look.
+        let mut budget = MAX_FIELDS;
+        let new = count_new(document, &mut Vec::new(), names, &mut budget);
+        if names.len() + new > MAX_NAMES {
+            return Err(format!(
+                "the message has more than {MAX_NAMES} distinct field names; if a value is used \
+                 as a name, send it as a value, or else send fewer readings at once"
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn count_new<'d>(
+    document: &'d Document,
+    above: &mut Vec<&'d str>,
+    known: &HashSet<Path>,
+    budget: &mut usize,
+) -> usize {
+    let mut new = 0;
+    for (name, value) in document {
+        above.push(name);
+        let path = Path::from_names(above.iter().copied());
+        match value {
+            _ if *budget == 0 || path.is_too_long() => *budget = 0,
+            Bson::Document(inner) if !inner.is_empty() => {
+                new += count_new(inner, above, known, budget);
+            }
+            _ => {
+                *budget -= 1;
+                new += usize::from(!known.contains(&path));
+            }
+        }
+        above.pop();
+        if *budget == 0 {
+            break;
+        }
+    }
+    new
+}

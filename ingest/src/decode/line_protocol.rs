@@ -1,0 +1,235 @@
+//! InfluxDB's line protocol. A device is a *series*: the measurement with all its tags.
+//!
+//! ```text
+//! cpu,rack=7,host=a idle=97.5 1718452800000000000
+//!
+//! {deviceId: "cpu,host=a,rack=7", timestamp: .., measurement: "cpu",
+//!  tags: {host: "a", rack: "7"}, idle: 97.5}
+//! ```
+
+use bson::{Bson, DateTime, Document};
+use influxdb_line_protocol::{EscapedStr, FieldValue, ParsedLine, parse_lines, split_lines};
+use sonde_model::{MILLI_NANOS, ReadingsSpec};
+
+use super::general::{get, set};
+use super::limits::MAX_READING_BYTES;
+use super::{BYTE_ORDER_MARK, Decoder, Envelope};
+use crate::time;
+
+const SERIES: &str = "deviceId";
+const TIME: &str = "timestamp";
+const MEASUREMENT: &str = "measurement";
+const TAGS: &str = "tags";
+/// How many lines, and how much of a text, tell its format.
+const SAMPLE_LINES: usize = 20;
+const SAMPLE_BYTES: usize = 1 << 20;
+/// InfluxDB's limit for a string. A quote that stays open for longer was not meant to span lines.
+const MAX_QUOTED: usize = 64 << 10;
+
+/// The fields that a new collection of line protocol takes.
+pub fn spec() -> ReadingsSpec {
+    let (device_fields, time_field) = (vec![SERIES.into()], TIME.into());
+    ReadingsSpec { device_fields, time_field, ..ReadingsSpec::default() }
+}
+
+/// Whether at least half of a file's first lines are line protocol. One alone could be a title.
+pub fn looks_like(head: &[u8]) -> bool {
+    let (good, all) = first_lines(head)
+        .fold((0, 0), |(good, all), line| (good + usize::from(is_line(line)), all + 1));
+    good > 0 && 2 * good >= all
+}
+
+/// Whether a message is meant as line protocol, however damaged.
+pub(super) fn is_meant(message: &[u8]) -> bool {
+    let is_shaped = |line: &[u8]| {
+        let fields = memchr::memchr(b' ', line).map_or(&[][..], |at| &line[at..]);
+        line[0].is_ascii_alphabetic() && fields.contains(&b'=') && !line.contains(&b'{')
+    };
+    first_lines(message).next().is_some_and(is_shaped) || first_lines(message).any(is_line)
+}
+
+fn first_lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text);
+    let lines = text[..text.len().min(SAMPLE_BYTES)].split(|&byte| byte == b'\n');
+    lines.map(<[u8]>::trim_ascii).filter(|line| !is_blank(line)).take(SAMPLE_LINES)
+}
+
+fn is_blank(line: &[u8]) -> bool {
+    matches!(line, [] | [b'#', ..])
+}
+
+fn is_line(line: &[u8]) -> bool {
+    !matches!(line, [b'{' | b'[' | b'"', ..]) && parse(line).is_ok()
+}
+
+impl Decoder {
+    /// Adds a line of InfluxDB's line protocol, or several.
+    pub fn line_protocol(&mut self, line: &[u8], envelope: &Envelope<'_>) {
+        if !self.begin(line, envelope) {
+            return;
+        }
+        // A line names its own device, and a tag called `time` is not its time.
+        let envelope = &Envelope { key: None, is_record: false, ..*envelope };
+        let mut rest = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line).trim_ascii();
+        // How much was left beyond the last search for a closing quote, so that none is repeated.
+        let mut unsearched = rest.len();
+        while !rest.is_empty() {
+            let mut length = memchr::memchr(b'\n', rest).unwrap_or(rest.len());
+            if !is_blank(rest) {
+                let mut parsed = parse(&rest[..length]);
+                if parsed.is_err() && rest.len() <= unsearched {
+                    let spanning = with_quoted_line_ends(rest);
+                    match parse(spanning) {
+                        Ok(whole) => (parsed, length) = (Ok(whole), spanning.len()),
+                        Err(_) => unsearched = rest.len() - spanning.len(),
+                    }
+                }
+                let document = parsed.and_then(|parsed| self.document_of(parsed));
+                let added = document.and_then(|document| self.push(document, None, envelope));
+                length = self.settle_first(added, rest, length, envelope);
+            }
+            rest = rest[length..].trim_ascii_start();
+        }
+    }
+
+    fn document_of(&self, line: ParsedLine<'_>) -> Result<Document, String> {
+        let plain;
+        let spec = match &self.row {
+            Some(row) => &row.spec,
+            None => {
+                plain = spec();
+                &plain
+            }
+        };
+        let (series, tags) = series(&line)?;
+        let mut document = Document::new();
+        let is_own = |path: &&String| *path == MEASUREMENT || root(path) == TAGS;
+        for path in spec.device_fields.iter().filter(|path| !is_own(path)) {
+            let named = tags.get(path).cloned().or_else(|| line.field_value(path).map(value));
+            let device = named.filter(|_| path != SERIES).unwrap_or_else(|| series.as_str().into());
+            set(&mut document, path, device)?;
+        }
+        let time = match (line.timestamp, &self.row) {
+            (Some(number), Some(_)) => Some(number.into()),
+            (Some(number), None) => {
+                Some(match time::from_integer(number, self.decoding.time_unit) {
+                    Ok(time) => DateTime::from_millis(time.div_euclid(MILLI_NANOS)).into(),
+                    Err(_) => Bson::Int64(number),
+                })
+            }
+            (None, _) => line.field_value(&spec.time_field).map(value),
+        };
+        if let Some(time) = time {
+            set(&mut document, &spec.time_field, time)?;
+        }
+        document.insert(MEASUREMENT, line.series.measurement.as_str());
+        if !tags.is_empty() {
+            document.insert(TAGS, tags);
+        }
+        let identity = || spec.device_fields.iter().chain([&spec.time_field]);
+        for (name, field) in &line.field_set {
+            let (mut name, field) = (name.to_string(), value(field));
+            if identity().any(|path| *path == name) && get(&document, &name) == Some(&field) {
+                continue;
+            }
+            if [MEASUREMENT, TAGS].contains(&&*name) || identity().any(|path| root(path) == name) {
+                name.push('_');
+                while line.field_value(&name).is_some() {
+                    name.push('_');
+                }
+            }
+            document.insert(name, field);
+        }
+        Ok(document)
+    }
+}
+
+fn root(path: &str) -> &str {
+    path.split_once('.').map_or(path, |(root, _)| root)
+}
+
+/// The line that `text` starts with, if a string in it goes on over line ends.
+fn with_quoted_line_ends(text: &[u8]) -> &[u8] {
+    let first = memchr::memchr(b'\n', text).unwrap_or(text.len());
+    if !text[..first].contains(&b'"') {
+        return &text[..first];
+    }
+    let window = &text[..text.len().min(first + MAX_QUOTED)];
+    let valid = window.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    let length = split_lines(valid).next().map_or(0, str::len);
+    let is_whole = text.get(length).is_none_or(|&next| next == b'\n');
+    &text[..if is_whole { length } else { first }]
+}
+
+fn parse(line: &[u8]) -> Result<ParsedLine<'_>, String> {
+    let invalid = |why: String| {
+        format!(
+            "invalid line protocol: {why:.200}; write it like \
+             cpu,host=a idle=97.5,cores=4i,state=\"on\" 1718452800000000000"
+        )
+    };
+    if line.len() > MAX_READING_BYTES {
+        return Err("the line is over the limit of 16 MiB; divide it".into());
+    }
+    let text = str::from_utf8(line.trim_ascii()).map_err(|_| invalid("it is not UTF-8".into()))?;
+    let mut lines = parse_lines(text);
+    let (Some(parsed), None) = (lines.next(), lines.next()) else {
+        return Err(invalid("it is not one line".into()));
+    };
+    let parsed = parsed.map_err(|error| match error {
+        influxdb_line_protocol::Error::FieldSetMissing => {
+            invalid("its first field is missing, or has no number, boolean or quoted text".into())
+        }
+        other => invalid(other.to_string()),
+    })?;
+    // The library reads `a,b=1`, where `a` has lost its value, as one name.
+    let tags = parsed.series.tag_set.iter().flatten().map(|(name, _)| name);
+    let mut names = tags.chain(parsed.field_set.iter().map(|(name, _)| name));
+    let is_joined = |name: &&EscapedStr<'_>| matches!(name, EscapedStr::SingleSlice(name) if name.len() > 1 && name.contains(','));
+    if let Some(name) = names.find(is_joined) {
+        return Err(invalid(format!("a name in {:?} has no value", name.as_str())));
+    }
+    Ok(parsed)
+}
+
+/// The series, spelled one way whatever the order of its tags, and those tags in that order.
+fn series(line: &ParsedLine<'_>) -> Result<(String, Document), String> {
+    let mut sorted: Vec<_> = line.series.tag_set.iter().flatten().collect();
+    sorted.sort();
+    let (mut series, mut tags) = (String::new(), Document::new());
+    append_escaped(&line.series.measurement, &mut series);
+    for (name, value) in sorted {
+        if tags.insert(name.as_str(), value.as_str()).is_some() {
+            return Err(format!("the tag \"{:.80}\" comes twice; send it once", name.as_str()));
+        }
+        for (separator, text) in [(',', name), ('=', value)] {
+            series.push(separator);
+            append_escaped(text, &mut series);
+        }
+    }
+    Ok((series, tags))
+}
+
+/// Unescaped, the tag `a` of `1,b=2` would be the same series as the tags `a` and `b`.
+fn append_escaped(text: &str, out: &mut String) {
+    for character in text.chars() {
+        if matches!(character, ',' | '=' | ' ' | '\\') {
+            out.push('\\');
+        }
+        out.push(character);
+    }
+}
+
+/// Integers are typed as in JSON.
+fn value(field: &FieldValue<'_>) -> Bson {
+    let integer = |long: i64| i32::try_from(long).map_or(Bson::Int64(long), Bson::Int32);
+    match field {
+        FieldValue::I64(number) => integer(*number),
+        FieldValue::U64(number) => {
+            i64::try_from(*number).map_or(Bson::Double(*number as f64), integer)
+        }
+        FieldValue::F64(number) => Bson::Double(*number),
+        FieldValue::String(text) => text.as_str().into(),
+        FieldValue::Boolean(flag) => Bson::Boolean(*flag),
+    }
+}

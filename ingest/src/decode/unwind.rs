@@ -1,0 +1,146 @@
+//! A message that holds an array of readings. Each item is written out as a reading of its own,
+//! in the message's format, so it keeps every digit and takes the fast paths.
+
+use bson::RawDocument;
+use foldhash::HashSet;
+use jiter::{JiterError, Peek};
+
+use super::reshape::{self, Reshape};
+use super::{Decoder, Envelope};
+use crate::json::{self, JsonError};
+
+/// Each item repeats its message's other fields, so a small message can make a great deal.
+const MAX_UNWOUND_BYTES: usize = 64 << 20;
+/// What even an empty item costs.
+const ITEM_BYTES: usize = 64;
+
+/// A field's name, and its value's text.
+type Member<'t> = (String, &'t [u8]);
+
+/// A JSON message, taken apart.
+struct Bundle<'t> {
+    /// Its other fields' names, and each one's text with its name.
+    shared: Vec<(String, Vec<u8>)>,
+    items: Vec<&'t [u8]>,
+}
+
+impl Decoder {
+    /// Adds the items of the JSON object `text`, or says why it has none.
+    pub(super) fn unwind_json(
+        &mut self,
+        text: &[u8],
+        path: &str,
+        envelope: &Envelope<'_>,
+    ) -> Result<(), String> {
+        let bundle = bundle(text, path).map_err(|error| JsonError::from(error).to_string())?;
+        let Bundle { mut shared, items } = bundle.ok_or_else(|| reshape::not_an_array(path))?;
+        shared.retain(|(name, _)| name != "_id" || self.shares_id());
+        check_growth(shared.iter().map(|(_, text)| text.len()).sum(), items.len())?;
+        let mut reading = Vec::new();
+        for item in items {
+            let Ok(own) = members(item) else {
+                self.reject(reshape::not_a_document(path), item, envelope);
+                continue;
+            };
+            let hidden: HashSet<&str> = own.iter().map(|(name, _)| name.as_str()).collect();
+            reading.clear();
+            reading.push(b'{');
+            for (_, field) in shared.iter().filter(|(name, _)| !hidden.contains(name.as_str())) {
+                reading.extend(field);
+                reading.push(b',');
+            }
+            reading.pop_if(|last| *last == b',' && own.is_empty());
+            reading.extend(&item[1..]);
+            self.reading(&reading, envelope, |_| None);
+        }
+        Ok(())
+    }
+
+    /// The same for one BSON document.
+    pub(super) fn unwind_bson(
+        &mut self,
+        bytes: &[u8],
+        path: &str,
+        envelope: &Envelope<'_>,
+    ) -> Result<(), String> {
+        let invalid = |error| format!("invalid BSON: {error}");
+        let bucket = RawDocument::from_bytes(bytes).map_err(invalid)?;
+        if let Some(items) = reshape::array_at(bucket, path).map_err(invalid)? {
+            let count = items.into_iter().take_while(Result::is_ok).count();
+            check_growth(bytes.len() - items.as_bytes().len(), count)?;
+        }
+        let reshape =
+            Reshape { keeps_id: true, shares_id: self.shares_id(), unwind: Some(path.into()) };
+        reshape.apply(bucket, &mut Vec::new(), |item| match item {
+            Ok(reading) => {
+                let added = self.bson_reading(reading, envelope);
+                self.settle(added, reading, envelope);
+            }
+            Err((bytes, reason)) => self.reject(reason, bytes, envelope),
+        });
+        Ok(())
+    }
+
+    /// In a plain collection, items with one `_id` would overwrite each other.
+    fn shares_id(&self) -> bool {
+        self.row.is_some()
+    }
+}
+
+fn check_growth(shared_bytes: usize, items: usize) -> Result<(), String> {
+    if (shared_bytes + ITEM_BYTES).saturating_mul(items) > MAX_UNWOUND_BYTES {
+        return Err(format!(
+            "the message's other fields, repeated for each of its items, come to more \
+             than {} MiB; send fewer items at once",
+            MAX_UNWOUND_BYTES >> 20
+        ));
+    }
+    Ok(())
+}
+
+fn members(object: &[u8]) -> Result<Vec<Member<'_>>, JiterError> {
+    let (mut jiter, mut members) = (json::parser(object), Vec::new());
+    let mut next = jiter.next_object()?.map(String::from);
+    while let Some(name) = next {
+        let (peek, start) = (jiter.peek()?, jiter.current_index());
+        jiter.known_skip(peek)?;
+        members.push((name, jiter.slice_to_current(start)));
+        next = jiter.next_key()?.map(String::from);
+    }
+    Ok(members)
+}
+
+/// `None` if there is no array at the dotted path. Of repeated keys, the last counts.
+fn bundle<'t>(object: &'t [u8], path: &str) -> Result<Option<Bundle<'t>>, JiterError> {
+    let (first, below) = path.split_once('.').map_or((path, None), |(a, b)| (a, Some(b)));
+    let members = members(object)?;
+    let Some(at) = members.iter().rposition(|(name, _)| name == first) else { return Ok(None) };
+    let (items, rest) = match (below, members[at].1) {
+        (None, array @ [b'[', ..]) => (items(array)?, None),
+        (Some(below), inner @ [b'{', ..]) => {
+            let Some(Bundle { shared, items }) = bundle(inner, below)? else { return Ok(None) };
+            let fields: Vec<_> = shared.into_iter().map(|(_, text)| text).collect();
+            (items, Some([b"{", &fields.join(&b',')[..], b"}"].concat()))
+        }
+        _ => return Ok(None),
+    };
+    let field = |(nth, (name, value)): (usize, Member<'_>)| {
+        let value = if name == first { rest.as_deref().filter(|_| nth == at)? } else { value };
+        let key = serde_json::Value::from(name.as_str()).to_string();
+        Some((name, [key.as_bytes(), b":", value].concat()))
+    };
+    Ok(Some(Bundle { shared: members.into_iter().enumerate().filter_map(field).collect(), items }))
+}
+
+/// Stops once there are more than may be unwound.
+fn items(array: &[u8]) -> Result<Vec<&[u8]>, JiterError> {
+    let (mut jiter, mut items) = (json::parser(array), Vec::new());
+    let mut next: Option<Peek> = jiter.next_array()?;
+    while let Some(peek) = next.filter(|_| items.len() <= MAX_UNWOUND_BYTES / ITEM_BYTES) {
+        let start = jiter.current_index();
+        jiter.known_skip(peek)?;
+        items.push(jiter.slice_to_current(start));
+        next = jiter.array_step()?;
+    }
+    Ok(items)
+}
