@@ -19,8 +19,9 @@ use super::{Decoder, Envelope, not_an_object};
 
 /// What one value may take in memory. A few bytes can claim an array of any length.
 const MAX_ALLOCATION: usize = 32 << 20;
-/// Records, arrays, maps, unions and references by name each count. The library recurses on them.
-const MAX_TYPE_DEPTH: usize = 64;
+/// Records, arrays, maps, unions and references by name each count. The library recurses on them,
+/// and 64 overflow a thread's stack in a debug build.
+const MAX_TYPE_DEPTH: usize = 32;
 /// Twice the digits of a Decimal128. Printing a longer number takes quadratic time.
 const MAX_DECIMAL_BITS: u64 = 256;
 const DAY_NANOS: i128 = 86_400_000_000_000;
