@@ -23,6 +23,7 @@
 //!
 //! [`migrate`] feeds the same decoder from a MongoDB collection.
 
+mod dates;
 mod decode;
 mod import;
 mod json;
@@ -31,11 +32,12 @@ pub mod migrate;
 mod names;
 mod time;
 
+pub use dates::DateOrder;
 pub use decode::{
     Decoded, Decoder, Decoding, Envelope, MAX_MESSAGE_BYTES, Rejection, Rows, Schema, avro_file,
     line_protocol,
 };
-pub use import::{Destination, Import, ImportOptions, Part, Parts};
+pub use import::{Decimal, Destination, Import, ImportOptions, InputFormat, Part, Parts};
 pub use json::parse_json;
 pub use kafka::{Sample, SourceConsumer, SourceSettings, SourceState, SourceStatus, Sources};
 pub use names::{is_time_name, leaves, likely_device_field, likely_time_field};

@@ -23,6 +23,7 @@ pub(crate) const TIME_NAMES: [&[&str]; 3] = [
         "measuredat",
         "observedat",
         "recordedat",
+        "zeitstempel",
     ],
     &["date", "createdat", "dt"],
 ];
@@ -64,11 +65,58 @@ pub(crate) const DEVICE_NAMES: [&[&str]; 4] = [
 pub(crate) const SURE_TIME_NAMES: &[&[&str]] = TIME_NAMES.split_at(2).0;
 pub(crate) const SURE_DEVICE_NAMES: &[&[&str]] = DEVICE_NAMES.split_at(3).0;
 
+/// The columns of a date, and of the time of day that goes with it.
+pub(crate) const DAY_NAMES: &[&str] =
+    &["date", "day", "dateutc", "utcdate", "localdate", "datum", "fecha", "data"];
+pub(crate) const CLOCK_NAMES: &[&str] = &[
+    "time",
+    "timeutc",
+    "utctime",
+    "localtime",
+    "timeofday",
+    "clock",
+    "hour",
+    "zeit",
+    "uhrzeit",
+    "heure",
+    "hora",
+    "ora",
+    "tijd",
+    "tid",
+];
+
+/// In lower case, without punctuation.
+pub(crate) fn plain(name: &str) -> String {
+    name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "")
+}
+
+/// A column's name without its unit or zone: `Time (s)`, `Date Time, GMT-04:00`.
+pub(crate) fn undecorated(name: &str) -> &str {
+    let zone = name.to_ascii_lowercase().find(" gmt");
+    let end = name.find(['(', '[', ',', '（']).into_iter().chain(zone).min();
+    &name[..end.filter(|&end| end > 0).unwrap_or(name.len())]
+}
+
+/// Whether two names differ only in case, punctuation, unit or zone.
+pub(crate) fn are_alike(one: &str, other: &str) -> bool {
+    let name = plain(undecorated(one));
+    one == other || !name.is_empty() && name == plain(undecorated(other))
+}
+
+/// Whether a name is a time's, apart from any unit or zone.
+pub(crate) fn hints_at_time(name: &str) -> bool {
+    is_time_name(undecorated(name))
+}
+
+pub(crate) fn is_identity_name(name: &str) -> bool {
+    hints_at_time(name) || is_among(name, &DEVICE_NAMES)
+}
+
 /// Whether a dotted path, or its last name, is in one of `ranks`.
 pub(crate) fn is_among(path: &str, ranks: &[&[&str]]) -> bool {
     let leaf = path.rsplit('.').next().unwrap_or(path);
     [path, leaf].iter().any(|name| {
-        let plain = name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+        let plain = plain(name);
         ranks.iter().any(|rank| rank.contains(&plain.as_str()))
     })
 }

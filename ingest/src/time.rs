@@ -6,6 +6,7 @@ use jiff::tz::{AmbiguousOffset, Offset, TimeZone};
 use jiff::{Timestamp, civil};
 use sonde_model::{MAX_TIME, MILLI_NANOS, MIN_TIME, Precision};
 
+use crate::dates::Written;
 use crate::{Error, json};
 
 /// Why a value is not a time. Each message continues a sentence that names the value.
@@ -13,6 +14,10 @@ use crate::{Error, json};
 pub(crate) enum BadTime {
     #[error("is not a time; write it like 2024-06-15T12:00:00Z, or as a number since 1970")]
     Unreadable,
+    #[error(
+        "does not show which number is the day; write it like 2024-06-15, or import it with --date-order"
+    )]
+    Ambiguous,
     #[error("is outside the years 1678 to 2261")]
     OutOfRange,
     #[error("never happened, as the clocks went forward over it; check --timezone")]
@@ -86,14 +91,29 @@ fn from_decimal(text: &[u8], unit: Option<Precision>) -> Option<Result<i64, BadT
     Some(nanos.ok_or(BadTime::OutOfRange).and_then(|nanos| in_range(sign * i128::from(nanos))))
 }
 
-/// A number, or ISO 8601. `zone` is for a time that states none.
+/// A number, ISO 8601, or a date that can mean only one thing. `zone` is for a time that states none.
 pub(crate) fn from_text(
     text: &[u8],
     zone: &TimeZone,
     unit: Option<Precision>,
 ) -> Result<i64, BadTime> {
     let text = text.trim_ascii();
-    from_decimal(text, unit).unwrap_or_else(|| in_range(from_iso(text, zone)?))
+    from_decimal(text, unit).unwrap_or_else(|| match from_iso(text, zone) {
+        Err(BadTime::Unreadable) => in_range(from_written(text, zone)?),
+        time => in_range(time?),
+    })
+}
+
+#[cold]
+fn from_written(text: &[u8], zone: &TimeZone) -> Result<i128, BadTime> {
+    let written = Written::parse(text).ok_or(BadTime::Unreadable)?;
+    let mut meanings = written.meanings();
+    let local = meanings.next().ok_or(BadTime::Unreadable)?;
+    if meanings.any(|other| other != local) {
+        return Err(BadTime::Ambiguous);
+    }
+    let pieces = Pieces::from(local);
+    resolve(&written.offset.into_iter().fold(pieces, Pieces::with_offset), zone)
 }
 
 /// The text of an Extended JSON `$date`, in nanoseconds.

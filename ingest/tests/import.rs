@@ -98,11 +98,6 @@ fn what_cannot_be_settled_is_refused_with_the_remedy() {
         ("time,ts\n1,2\n", &none, Destination::New, "--time-field"),
         ("ts,sensor_id,meter_id\n1,a,b\n", &none, Destination::New, "--device-field"),
         ("ts,v\n1,2\n", &origin, Destination::New, "\"origin\""),
-        ("ts,v\r1,2\r", &none, Destination::New, "carriage return"),
-        ("\"ts\",\"v\"\r\"1\",2\r", &none, Destination::New, "carriage return"),
-        ("ts,5\" pipe\r1,2\r", &none, Destination::New, "carriage return"),
-        ("ts,\"a\nb\"\r1,2\r", &none, Destination::New, "carriage return"),
-        ("ts;v\n1;2\n", &none, Destination::New, "commas"),
         ("timestamp,sensor_id\n1,a\n", &none, Destination::Readings(&spec), "\"deviceId\""),
         (
             "timestamp,origin\n1,a\n",

@@ -48,12 +48,63 @@ pub struct Import {
     /// The zone of times that name none, like Europe/Brussels or +02:00 [default: UTC]
     #[arg(long, value_name = "ZONE", allow_hyphen_values = true)]
     timezone: Option<String>,
+    /// An array in each object, whose items are the readings
+    #[arg(long, value_name = "PATH")]
+    unwind: Option<String>,
     /// What each write waits for: a majority of its shard's members (1 is served as that), or all
     #[arg(long, value_name = "majority|all", default_value = "majority", value_parser = concern)]
     write_concern: WriteConcern,
     /// Print the rows as they would be stored; needs no server
     #[arg(long)]
     dry_run: bool,
+    #[command(flatten)]
+    dialect: Dialect,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "How the file is written (found in it by default)")]
+struct Dialect {
+    /// json, bson, csv, tsv, line-protocol or avro
+    #[arg(long, value_name = "FORMAT")]
+    input_format: Option<String>,
+    /// The text's encoding, like windows-1250 or shift_jis
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<String>,
+    /// What is between the cells: tab, or a mark like ';'
+    #[arg(long, value_name = "MARK")]
+    separator: Option<String>,
+    /// The line that names the columns, or 0 if none does
+    #[arg(long, value_name = "N")]
+    header_line: Option<String>,
+    /// The decimal mark, which tells what 1,234 is
+    #[arg(long, value_name = "point|comma")]
+    decimal: Option<String>,
+    /// The order in dates like 03/04/2024
+    #[arg(long, value_name = "dmy|mdy|ymd")]
+    date_order: Option<String>,
+    /// A strptime pattern like '%Y%m%d %H%M', or excel for a spreadsheet's day numbers
+    #[arg(long, value_name = "PATTERN", conflicts_with_all = ["date_order", "time_unit"])]
+    time_format: Option<String>,
+    /// The unit of times that count from 1970
+    #[arg(long, value_name = "s|ms|us|ns")]
+    time_unit: Option<String>,
+}
+
+impl Dialect {
+    fn apply(&self, options: &mut ImportOptions) -> sonde_ingest::Result<()> {
+        let flags = [
+            ("input-format", &self.input_format),
+            ("encoding", &self.encoding),
+            ("separator", &self.separator),
+            ("header-line", &self.header_line),
+            ("decimal", &self.decimal),
+            ("date-order", &self.date_order),
+            ("time-format", &self.time_format),
+            ("time-unit", &self.time_unit),
+        ];
+        let mut given = flags.into_iter().filter_map(|(flag, value)| Some((flag, value.as_ref()?)));
+        given.try_for_each(|(flag, value)| options.set(flag, value))
+    }
 }
 
 fn concern(name: &str) -> Result<WriteConcern, &'static str> {
@@ -74,22 +125,28 @@ impl Import {
     }
 
     fn open(&self, destination: Destination<'_>) -> Result<sonde_ingest::Import> {
-        let options = ImportOptions {
+        let mut options = ImportOptions {
             device_fields: self.fields.device_field.clone(),
             device: self.device.clone(),
             time_field: self.fields.time_field.clone(),
             timezone: self.timezone.clone(),
             plain: self.fields.plain,
+            unwind: self.unwind.clone(),
+            ..ImportOptions::default()
         };
+        self.dialect.apply(&mut options)?;
         let file = sonde_ingest::Import::open(&self.file, &options, destination)?;
         file.notes().iter().for_each(|choice| note(choice));
         Ok(file)
     }
 
     fn preview(&self, session: &Session) -> Result<()> {
-        let mut progress = Progress::new(ProgressBar::hidden());
+        let file = self.open(Destination::New)?;
+        let mut progress = Progress::new(ProgressBar::hidden(), file.unit());
         let mut printer = session.output.printer();
-        for part in self.open(Destination::New)?.parts() {
+        let mut parts = file.parts();
+        while let Some(part) = parts.next() {
+            parts.notes().iter().for_each(|choice| note(choice));
             let Part { rows, rejections, .. } = part?;
             progress.reject(&rejections);
             documents(rows).try_for_each(|document| printer.push(document))?;
@@ -111,7 +168,7 @@ impl Import {
         let noun = if file.spec().is_some() { "reading" } else { "document" };
         let overwrites_before =
             if existing.is_some() { overwrites(&client, name).await? } else { 0 };
-        let mut progress = Progress::new(bar(file.size())?);
+        let mut progress = Progress::new(bar(file.size())?, file.unit());
         let sent = send(&client, name, existing, file, self.write_concern, &mut progress).await;
         progress.bar.finish_and_clear();
         let Progress { stored, rejected, .. } = progress;
@@ -163,12 +220,16 @@ async fn send(
         device_sample = keys.map(Bytes::copy_from_slice).collect();
     }
     let (parsed, mut parts) = mpsc::channel(1);
-    let parser = tokio::task::spawn_blocking(move || {
-        file.parts().try_for_each(|part| {
+    let bar = progress.bar.clone();
+    let parser = tokio::task::spawn_blocking(move || -> Result<()> {
+        let mut parts = file.parts();
+        while let Some(part) = parts.next() {
+            parts.notes().iter().for_each(|choice| bar.suspend(|| note(choice)));
             let Part { rows, rejections, bytes } = part?;
             let sent = parsed.blocking_send((encode(rows)?, rejections, bytes));
-            sent.ok().context("the import was abandoned")
-        })
+            sent.ok().context("the import was abandoned")?;
+        }
+        Ok(())
     });
     while let Some((payload, rejections, bytes)) = parts.recv().await {
         progress.reject(&rejections);
@@ -254,20 +315,22 @@ async fn overwrites(client: &Client, name: &Namespace) -> Result<u64> {
 
 struct Progress {
     bar: ProgressBar,
+    /// What the file's rejections are numbered by.
+    unit: &'static str,
     stored: u64,
     rejected: u64,
 }
 
 impl Progress {
-    fn new(bar: ProgressBar) -> Self {
-        Self { bar, stored: 0, rejected: 0 }
+    fn new(bar: ProgressBar, unit: &'static str) -> Self {
+        Self { bar, unit, stored: 0, rejected: 0 }
     }
 
     fn reject(&mut self, rejections: &[Rejection]) {
         for Rejection { origin, reason, .. } in rejections {
             self.rejected += 1;
             if self.bar.is_hidden() || self.rejected <= REJECTIONS_ON_A_TERMINAL {
-                self.bar.suspend(|| note(&format!("line {origin}: {reason}")));
+                self.bar.suspend(|| note(&format!("{} {origin}: {reason}", self.unit)));
             } else if self.rejected == REJECTIONS_ON_A_TERMINAL + 1 {
                 self.bar.suspend(|| note("... to list the rest, send stderr to a file"));
             }

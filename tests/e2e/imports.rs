@@ -79,3 +79,29 @@ fn a_dry_run_needs_no_server() {
         [json!({"deviceId": "a", "timestamp": {"$date": "2024-06-15T12:00:00Z"}, "t": 25})]
     );
 }
+
+#[test]
+fn a_spreadsheet_is_read_as_saved_and_a_metric_column_is_hinted_at() {
+    let sonde = Sonde::start(&[]);
+    let text = "Roof report\r\nSensor;Date;Time;metric;PT08.S1(CO)\r\n\
+                007;03/04/2024;12.00;low;2,5\r\n007;03/04/2024;12.00;high;1.234,5\r\n";
+    assert_refused(&sonde.import("a.b", text, &[]), &["03/04/2024", "--date-order"]);
+    let import = sonde.import("a.b", text, &["--date-order", "dmy"]);
+    let notes = String::from_utf8_lossy(&import.stderr).into_owned();
+    assert!(
+        notes.contains("decimal comma") && notes.contains("one more --device-field"),
+        "{notes}"
+    );
+    success(import);
+
+    let flags = ["--date-order", "dmy", "--device-field", "Sensor", "--device-field", "metric"];
+    success(sonde.import("a.c", text, &flags));
+    let time_and_device = json!({"time": "$timestamp", "device": "$Sensor"});
+    let sum = json!({"$sum": {"$getField": "PT08.S1(CO)"}});
+    assert_eq!(
+        sonde.query("a.c", &json!([{"$group": {"_id": time_and_device, "sum": sum}}])),
+        [
+            json!({"_id": {"time": {"$date": "2024-04-03T12:00:00Z"}, "device": "007"}, "sum": 1237.0})
+        ]
+    );
+}

@@ -347,7 +347,7 @@ impl Decoder {
         self.settle_first(added, text, length, envelope)
     }
 
-    fn bson_in(&mut self, mut rest: &[u8], envelope: &Envelope<'_>) {
+    pub(crate) fn bson_in(&mut self, mut rest: &[u8], envelope: &Envelope<'_>) {
         if !self.begin(rest, envelope) {
             return;
         }
@@ -447,7 +447,7 @@ fn is_bson(message: &[u8]) -> bool {
 }
 
 /// The length of the BSON document that `bytes` start with, if they hold that many.
-fn bson_length(bytes: &[u8]) -> Option<usize> {
+pub(crate) fn bson_length(bytes: &[u8]) -> Option<usize> {
     let length = u32::from_le_bytes(*bytes.first_chunk()?) as usize;
     (5..=bytes.len()).contains(&length).then_some(length)
 }

@@ -5,7 +5,7 @@ use sonde_model::{Precision, ReadingsSpec};
 
 use super::{ImportOptions, calendar};
 use crate::names::{self, DEVICE_NAMES, TIME_NAMES};
-use crate::time;
+use crate::{dates, time};
 
 /// The fields of a file's first rows, each with its values there.
 #[derive(Default)]
@@ -30,6 +30,10 @@ impl Fields {
         }
         rows.iter().for_each(|row| fields.add(row, ""));
         fields
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.found.len()
     }
 
     fn values(&mut self, path: &str) -> &mut Vec<Bson> {
@@ -79,19 +83,36 @@ impl Fields {
         ranks.iter().map(in_rank).find(|paths| !paths.is_empty()).unwrap_or_default()
     }
 
-    fn time(&self, notes: &mut Vec<String>) -> Result<Option<&str>, String> {
-        let is_time = |value: &Bson| time::from_bson(value, &jiff::tz::TimeZone::UTC, None).is_ok();
+    /// `is_spelled` tells that the user said how to read its values.
+    fn time(&self, is_spelled: bool, notes: &mut Vec<String>) -> Result<Option<&str>, String> {
         let is_date = |value: &Bson| match value {
-            Bson::String(text) => text.contains('-') && time::from_date(text.as_bytes()).is_ok(),
+            Bson::String(text) => {
+                dates::is_date(text.as_bytes())
+                    || text.contains('-') && time::from_date(text.as_bytes()).is_ok()
+            }
             other => other.as_datetime().is_some(),
+        };
+        let is_time = |value: &Bson| {
+            is_date(value) || time::from_bson(value, &jiff::tz::TimeZone::UTC, None).is_ok()
         };
         let mut found = self.named(&TIME_NAMES, |_| true);
         if found.len() > 1 {
             found = self.named(&TIME_NAMES, |values| values.iter().any(is_time));
         }
         if found.is_empty() {
-            let dates = self.found.iter().filter(|(_, v)| !v.is_empty() && v.iter().all(is_date));
+            // A few may be damaged.
+            let are_dates = |all: &[Bson]| {
+                all.iter().take(8).any(is_date)
+                    && 4 * all.iter().filter(|value| is_date(value)).count() >= 3 * all.len()
+            };
+            let dates = self.found.iter().filter(|(_, values)| are_dates(values));
             found = dates.map(|(path, _)| path.as_str()).collect();
+            if found.is_empty() {
+                found = self.found.iter().map(|(path, _)| path.as_str()).collect();
+                found.retain(|path| names::hints_at_time(path));
+            } else if found.iter().any(|path| names::hints_at_time(path)) {
+                found.retain(|path| names::hints_at_time(path));
+            }
         }
         let Some(field) = only(&found, "time", "--time-field")? else { return Ok(None) };
         let values = &self.found[self.index[field]].1;
@@ -100,16 +121,17 @@ impl Fields {
                 && (names::is_among(path, &[&["date", "day"]])
                     || values.first().is_some_and(is_date))
         });
-        if let Some(what) = calendar::disguise(values, has_date) {
+        if let Some(what) = calendar::disguise(values, has_date).filter(|_| !is_spelled) {
             return Err(format!(
                 "the numbers in {field:?}, such as {:.40}, look like {what}, and would be misread \
-                 as time since 1970; write them like 2024-06-15T12:00:00Z, or if they do count \
-                 from 1970, say so with --time-field {field:?}",
+                 as time since 1970; write them like 2024-06-15T12:00:00Z, or import them with a \
+                 --time-format such as %Y%m%d or excel, or if they do count from 1970, say so \
+                 with --time-field {field:?}",
                 values[0].to_string()
             ));
         }
         notes.push(format!("The time field is {field:?}. Change that with --time-field."));
-        if calendar::are_early(values) {
+        if !is_spelled && calendar::are_early(values) {
             notes.push("Its numbers are read as seconds since 1970, and are very early.".into());
         }
         Ok(Some(field))
@@ -209,7 +231,7 @@ impl Fields {
             )
         };
         if time.is_none() {
-            time = self.time(&mut notes)?;
+            time = self.time(false, &mut notes)?;
             notes.extend(time.is_none().then(|| lacking("time", &usual.time_field, "timestamp")));
         }
         if devices.is_empty() {
@@ -260,7 +282,8 @@ impl Fields {
     ) -> Result<ReadingsSpec, String> {
         let (mut devices, mut time) = (options.device_fields.clone(), options.time_field.clone());
         if time.is_none() && !self.found.is_empty() {
-            let field = self.time(notes)?.ok_or_else(|| {
+            let is_spelled = options.time_format.is_some() || options.time_unit.is_some();
+            let field = self.time(is_spelled, notes)?.ok_or_else(|| {
                 format!(
                     "no field looks like the time ({}); name it with --time-field, or use --plain",
                     self.listed()
@@ -277,6 +300,21 @@ impl Fields {
         }
         ReadingsSpec::new(devices, time, None, Precision::default()).map_err(|why| why.to_string())
     }
+}
+
+/// The fields for a format that fills whichever it is given.
+pub(super) fn given(
+    options: &ImportOptions,
+    existing: Option<&ReadingsSpec>,
+    usual: ReadingsSpec,
+) -> Result<ReadingsSpec, String> {
+    if let Some(spec) = existing {
+        return agree(spec, options);
+    }
+    let named = Some(options.device_fields.clone()).filter(|fields| !fields.is_empty());
+    let time = options.time_field.clone().or(Some(usual.time_field));
+    ReadingsSpec::new(named.unwrap_or(usual.device_fields), time, None, usual.precision)
+        .map_err(|why| why.to_string())
 }
 
 fn device_note(field: &str) -> String {

@@ -1,7 +1,12 @@
 //! A file's format: telling it, finding where its records end, and decoding a run of them.
 
-use super::csv::{self, Header};
-use crate::decode::{Decoder, Envelope};
+use std::borrow::Cow;
+use std::ops::Range;
+
+use super::columns::Columns;
+use super::header::Header;
+use super::{ImportOptions, InputFormat, cells};
+use crate::decode::{Decoder, Envelope, bson_length, line_protocol};
 use crate::json;
 
 #[derive(Clone, Debug)]
@@ -10,43 +15,53 @@ pub(super) enum Format {
     JsonLines,
     /// Objects that line ends do not delimit: in an array, or indented over several lines.
     JsonValues,
-    Csv(Header),
+    Csv(Box<Columns>),
+    LineProtocol,
+    /// Documents end to end.
+    Bson,
+    /// Its library finds the records.
+    Avro,
 }
 
 impl Format {
-    /// Tells the format from the start of a file, and how many bytes its header takes.
-    pub(super) fn detect(head: &[u8], name: &str) -> Result<(Self, usize), String> {
+    /// Tells the format of a text from its start.
+    pub(super) fn detect(
+        head: &[u8],
+        name: &str,
+        options: &ImportOptions,
+        has_readings: bool,
+    ) -> Result<Self, String> {
         let text = head.trim_ascii_start();
-        let mut lines = text.split(|&byte| byte == b'\n');
+        let is_array = text
+            .strip_prefix(b"[")
+            .is_some_and(|rest| matches!(rest.trim_ascii_start(), [] | [b'{' | b']', ..]));
         let is_named_json = [".json", ".jsonl", ".ndjson"].iter().any(|end| name.ends_with(end));
-        let format = match text {
-            [0x1f, 0x8b, ..] => return Err("it is compressed; pipe it through `gzip -dc`".into()),
-            [0x28, 0xb5, 0x2f, 0xfd, ..] => {
-                return Err("it is compressed; pipe it through `zstd -dc`".into());
-            }
-            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-                return Err("it is UTF-16; save it as UTF-8".into());
-            }
-            [b'[', rest @ ..] if matches!(rest.trim_ascii_start(), [] | [b'{' | b']', ..]) => {
-                Self::JsonValues
-            }
-            [b'{', ..] if is_indented(text) => Self::JsonValues,
-            [] | [b'{', ..] => Self::JsonLines,
-            // The first line may be the damaged one.
-            _ if is_named_json || lines.nth(1).is_some_and(|line| line.starts_with(b"{\"")) => {
-                Self::JsonLines
-            }
-            _ if has_bare_returns(text) => {
-                return Err("its lines end in a carriage return alone; save it with LF or CRLF \
-                            line ends, or pipe it through `tr '\\r' '\\n'`"
-                    .into());
-            }
-            _ => {
-                let (header, length) = Header::parse(text)?;
-                return Ok((Self::Csv(header), head.len() - text.len() + length));
-            }
+        // The first line may be the damaged one.
+        let second = text.split(|&byte| byte == b'\n').nth(1).unwrap_or_default();
+        let is_json =
+            is_array || is_named_json || text.starts_with(b"{") || second.starts_with(b"{\"");
+        let is_table = options.separator.is_some() || options.header_line.is_some();
+        let format = match options.input_format {
+            _ if text.is_empty() => InputFormat::Json,
+            Some(named) => named,
+            None if is_table => InputFormat::Csv,
+            None if is_json => InputFormat::Json,
+            None if line_protocol::looks_like(text) => InputFormat::LineProtocol,
+            None => InputFormat::Csv,
         };
-        Ok((format, 0))
+        Ok(match format {
+            InputFormat::Json if is_array || is_indented(text) => Self::JsonValues,
+            InputFormat::Json => Self::JsonLines,
+            InputFormat::LineProtocol => Self::LineProtocol,
+            InputFormat::Bson => Self::Bson,
+            InputFormat::Avro => Self::Avro,
+            InputFormat::Csv if options.unwind.is_some() => {
+                return Err("it is a table, which has no arrays; leave out --unwind".into());
+            }
+            InputFormat::Csv => {
+                Self::Csv(Columns::new(Header::find(head, options, has_readings)?).into())
+            }
+        })
     }
 
     /// The length of the whole records that `text` starts with, when more text may follow.
@@ -60,9 +75,15 @@ impl Format {
                     None => return end,
                 }
             },
-            Self::Csv(_) if memchr::memchr(b'"', text).is_some() => {
-                let mut cells = Vec::new();
-                while let Some(record) = csv::split(&text[end..], false, &mut cells) {
+            Self::Bson => {
+                while let Some(length) = bson_length(&text[end..]) {
+                    end += length;
+                }
+                end
+            }
+            Self::Csv(columns) if memchr::memchr(b'"', text).is_some() => {
+                let (separator, mut ranges) = (columns.header.separator, Vec::new());
+                while let Some(record) = cells::split(&text[end..], separator, false, &mut ranges) {
                     end += record.len();
                 }
                 end
@@ -81,12 +102,49 @@ impl Format {
         &text[..self.whole_records(text)]
     }
 
-    /// Adds whole records, numbering their lines from 0. Returns how many line ends they hold.
+    /// Shows each record of JSON with its line, from 0.
+    pub(super) fn each_object(&self, text: &[u8], mut visit: impl FnMut(u64, &[u8])) {
+        let (mut rest, mut line) = (text, 0);
+        loop {
+            let gap = match self {
+                Self::JsonValues => separators(rest),
+                _ => rest.len() - rest.trim_ascii_start().len(),
+            };
+            line += line_ends(&rest[..gap]);
+            rest = &rest[gap..];
+            let length = match self {
+                _ if rest.is_empty() => return,
+                Self::JsonValues => json::extent(rest),
+                _ => memchr::memchr(b'\n', rest),
+            };
+            let (object, after) = rest.split_at(length.unwrap_or(rest.len()));
+            visit(line, object);
+            (rest, line) = (after, line + line_ends(object));
+        }
+    }
+
+    /// Adds whole records that say all there is to know of them, numbering their lines from 0.
+    /// Returns how many line ends they hold. Each BSON document counts as a line.
     pub(super) fn decode(&self, text: &[u8], decoder: &mut Decoder, key: Option<&[u8]>) -> u64 {
         let mut envelope = Envelope { origin: 0, key, ..Envelope::default() };
         let mut start = 0;
         match self {
-            Self::Csv(header) => return header.decode(text, decoder, key),
+            Self::Csv(_) | Self::Avro => {}
+            Self::Bson => {
+                while start < text.len() {
+                    let end = bson_length(&text[start..]).map_or(text.len(), |it| start + it);
+                    decoder.bson_in(&text[start..end], &envelope);
+                    (start, envelope.origin) = (end, envelope.origin + 1);
+                }
+            }
+            Self::LineProtocol => {
+                while start < text.len() {
+                    let line = &text[start..start + line_length(&text[start..])];
+                    decoder.line_protocol(line, &envelope);
+                    (start, envelope.origin) =
+                        (start + line.len(), envelope.origin + line_ends(line));
+                }
+            }
             Self::JsonLines => {
                 for end in memchr::memchr_iter(b'\n', text) {
                     decoder.json_in(text[start..end].trim_ascii_end(), &envelope);
@@ -115,16 +173,44 @@ pub(super) fn line_ends(text: &[u8]) -> u64 {
     memchr::memchr_iter(b'\n', text).count() as u64
 }
 
-/// Whether a CSV header ends in a carriage return alone. One in a quoted cell is part of a name.
-fn has_bare_returns(text: &[u8]) -> bool {
-    let (mut is_quoted, mut last) = (false, b',');
-    let end = text.iter().position(|&byte| {
-        is_quoted ^= byte == b'"' && (is_quoted || matches!(last, b',' | b'"'));
-        last = byte;
-        !is_quoted && matches!(byte, b'\r' | b'\n')
+/// The length of a line of line protocol, whose strings may hold line ends.
+fn line_length(text: &[u8]) -> usize {
+    /// InfluxDB's limit for a string.
+    const MAX_QUOTED: usize = 64 << 10;
+    let first = memchr::memchr(b'\n', text).map_or(text.len(), |at| at + 1);
+    if !text[..first].contains(&b'"') {
+        return first;
+    }
+    let window = &text[..text.len().min(first + MAX_QUOTED)];
+    let (mut is_quoted, mut is_escaped, mut last) = (false, false, b' ');
+    let end = window.iter().position(|&byte| {
+        is_quoted ^= byte == b'"' && !is_escaped && (is_quoted || last == b'=');
+        (is_escaped, last) = (byte == b'\\' && !is_escaped, byte);
+        byte == b'\n' && !is_quoted
     });
-    let rest = &text[end.unwrap_or(text.len())..];
-    rest.iter().take_while(|&&byte| byte != b'\n').any(|byte| !byte.is_ascii_whitespace())
+    end.map_or(first, |at| at + 1)
+}
+
+/// Where a JSON object has its time, and that time's text or digits.
+pub(super) fn time_in<'t>(object: &'t [u8], field: &str) -> Option<(Range<usize>, Cow<'t, [u8]>)> {
+    let value = json::text_at(object, field)?;
+    let start = value.as_ptr().addr() - object.as_ptr().addr();
+    let time = match value {
+        [b'"', ..] => json::parser(value).next_str().ok()?.as_bytes().to_vec().into(),
+        _ => value.into(),
+    };
+    Some((start..start + value.len(), time))
+}
+
+/// Whether the start of a slow pipe is enough to go by. A table needs a row of data, a line of
+/// JSON shows it, and so does the start of an array, which may have no line end.
+pub(super) fn is_enough_to_detect(head: &[u8]) -> bool {
+    let text = head.trim_ascii_start();
+    let Some(end) = memchr::memrchr(b'\n', text) else { return text.starts_with(b"[{") };
+    let last = memchr::memrchr(b'\n', &text[..end]).map(|start| &text[start + 1..end]);
+    matches!(text, [b'{' | b'[', ..])
+        || last.is_some_and(|line| line.iter().any(u8::is_ascii_digit) && !cells::is_comment(line))
+        || line_protocol::looks_like(&text[..end])
 }
 
 /// Whether the last stretch of an array stops between two items. One that stops inside an item
@@ -142,6 +228,7 @@ fn separators(text: &[u8]) -> usize {
 /// Whether the first object goes on past its line, or the next follows on the same one.
 fn is_indented(text: &[u8]) -> bool {
     match json::first_value(text, 0) {
+        _ if !text.starts_with(b"{") => false,
         Ok((_, length)) => {
             text[..length].contains(&b'\n') || matches!(text.get(length), Some(b'{' | b','))
         }

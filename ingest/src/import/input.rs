@@ -1,9 +1,10 @@
 //! A file or a pipe, read a stretch at a time.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
+
+use super::unpack::Reader;
 
 /// How long the first bytes from a pipe wait for others to join them.
 const PATIENCE: Duration = Duration::from_millis(250);
@@ -12,13 +13,14 @@ const BLOCK: usize = 64 << 10;
 const BLOCKS_AHEAD: usize = 64;
 
 pub(super) enum Input {
-    File(File),
+    /// Its reads do not wait for a writer.
+    Stored(Reader),
     /// A read cannot time out, so a thread of its own does the reading.
     Pipe(Receiver<io::Result<Vec<u8>>>),
 }
 
 impl Input {
-    pub(super) fn pipe(mut pipe: impl Read + Send + 'static) -> Self {
+    pub(super) fn pipe(mut pipe: Reader) -> Self {
         let (sender, receiver) = mpsc::sync_channel(BLOCKS_AHEAD);
         std::thread::spawn(move || {
             let mut buffer = vec![0; BLOCK];
@@ -45,7 +47,9 @@ impl Input {
     pub(super) fn fill(&mut self, buffer: &mut Vec<u8>, wanted: usize) -> io::Result<bool> {
         buffer.reserve(wanted + BLOCK);
         let blocks = match self {
-            Self::File(file) => return Ok(file.take(wanted as u64).read_to_end(buffer)? == wanted),
+            Self::Stored(file) => {
+                return Ok(file.take(wanted as u64).read_to_end(buffer)? == wanted);
+            }
             Self::Pipe(blocks) => blocks,
         };
         let full = buffer.len() + wanted;

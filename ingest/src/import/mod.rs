@@ -1,50 +1,70 @@
 //! Files and pipes to rows. It runs in the client, so that a dry run needs no server.
+//!
+//! ```text
+//! bytes -> unpack -> UTF-8 -> Text -> whole records -> Layout -> Decoder -> Part
+//! ```
+//!
+//! [`Import`] first settles a `Layout` from the start of the file: the format, a table's header,
+//! the device and the time. What the start leaves open, a `Survey` looks for further on. Each
+//! choice becomes a note, and what cannot be settled is an error that names the flag.
 
+mod avro;
 mod calendar;
+mod cells;
+mod columns;
 mod csv;
 mod fields;
 mod format;
+mod header;
 mod input;
+mod layout;
+mod numbers;
+mod options;
 mod parts;
+mod spelling;
+mod stated_zone;
+mod survey;
+mod text;
+mod unpack;
 
 use std::f64::consts::GOLDEN_RATIO;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Cursor, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use bytes::Bytes;
 use jiff::tz::TimeZone;
 use sonde_model::{Batch, ReadingsSpec};
 
+use self::avro::Container;
 pub(crate) use self::fields::Fields;
 use self::format::Format;
 use self::input::Input;
+use self::layout::Layout;
+pub use self::numbers::Decimal;
+pub use self::options::{ImportOptions, InputFormat};
 pub use self::parts::{Part, Parts};
-use crate::decode::{BYTE_ORDER_MARK, Decoder, Decoding, Rows};
+use self::survey::Survey;
+use self::text::{Stop, Text};
+use self::unpack::{Reader, Trace, Unpacked, unpack};
+use crate::decode::{Decoding, Rows};
 use crate::{Error, Result, time};
 
-/// How much of a file is read to tell its format and fields, and how far that may go on for want
-/// of one whole record.
+/// How much of a file is read to tell its format and fields.
 const HEAD: usize = 256 << 10;
-const MAX_HEAD: usize = 64 << 20;
+/// How much of a pipe is held while a doubt is settled, and how often it may keep that waiting.
+const MAX_LOOKAHEAD: usize = 16 << 20;
+const MAX_WAITS: usize = 8;
 /// A part is large enough to spread the cost of a durable write, and small enough to hold several.
 const PART_READINGS: usize = 60_000;
 const MAX_PART_BYTES: usize = 8 << 20;
-/// Documents take many times the room of their text.
-const PLAIN_PART_BYTES: usize = 1 << 20;
+/// Documents take many times the room of their text, and a server decodes many requests at once.
+const SMALL_PART_BYTES: usize = 1 << 20;
+/// With more, values are being used as names. Each makes a column, so parts are kept small.
+const MANY_FIELDS: usize = 2000;
 const SAMPLE_WINDOWS: u64 = 256;
 const SAMPLE_WINDOW_BYTES: u64 = 16 << 10;
-
-/// What the user said about a file.
-#[derive(Clone, Debug, Default)]
-pub struct ImportOptions {
-    pub device_fields: Vec<String>,
-    /// The device of rows that name none.
-    pub device: Option<String>,
-    pub time_field: Option<String>,
-    /// An IANA name or an offset, for times that have no zone. The default is UTC.
-    pub timezone: Option<String>,
-    pub plain: bool,
-}
 
 /// What an import goes into.
 #[derive(Clone, Copy, Debug)]
@@ -55,55 +75,62 @@ pub enum Destination<'a> {
     Plain,
 }
 
-/// All that a thread needs to decode a stretch of the file.
-#[derive(Clone)]
-struct Layout {
-    format: Format,
-    spec: Option<ReadingsSpec>,
-    device: Option<String>,
-    zone: TimeZone,
+enum Origin {
+    /// It can be read again.
+    File {
+        path: PathBuf,
+        size: u64,
+    },
+    Pipe,
+    Bytes,
 }
 
-impl Layout {
-    fn decoder(&self) -> Decoder {
-        Decoder::with(
-            self.spec.as_ref(),
-            Decoding { zone: self.zone.clone(), ..Decoding::default() },
-        )
-    }
-
-    fn decode(&self, records: &[u8], decoder: &mut Decoder) -> u64 {
-        self.format.decode(records, decoder, self.device.as_deref().map(str::as_bytes))
+impl Origin {
+    /// The file's name, without `.csv` or `.csv.gz`.
+    fn stem(&self) -> Option<String> {
+        let Self::File { path, .. } = self else { return None };
+        let name = path.file_name()?.to_string_lossy();
+        Some(Path::new(uncompressed(&name)).file_stem()?.to_string_lossy().into())
     }
 }
 
-/// What is left to parse: `unread`, then the rest of the input.
-struct Text {
-    unread: Vec<u8>,
-    input: Input,
-    has_more: bool,
+fn uncompressed(name: &str) -> &str {
+    let is_codec = |end: &str| ["gz", "gzip", "zst", "zstd"].contains(&&*end.to_ascii_lowercase());
+    name.rsplit_once('.').filter(|(_, end)| is_codec(end)).map_or(name, |(name, _)| name)
 }
 
-impl Text {
-    /// Reads on until `length` finds something, which it need not once the input has ended.
-    fn read_until(&mut self, length: impl Fn(&[u8]) -> usize) -> io::Result<&[u8]> {
-        while self.has_more && length(&self.unread) == 0 && self.unread.len() < MAX_HEAD {
-            let wanted = HEAD.max(self.unread.len());
-            self.has_more = self.input.fill(&mut self.unread, wanted)?;
-        }
-        Ok(if self.has_more { &self.unread[..length(&self.unread)] } else { &self.unread })
+enum Records {
+    Text(Text),
+    Avro(Box<Container>),
+}
+
+/// Why a file cannot be imported, before its name is added.
+enum Refusal {
+    Unreadable(io::Error),
+    Invalid(String),
+}
+
+impl From<io::Error> for Refusal {
+    fn from(cause: io::Error) -> Self {
+        Self::Unreadable(cause)
+    }
+}
+
+impl From<String> for Refusal {
+    fn from(why: String) -> Self {
+        Self::Invalid(why)
     }
 }
 
 /// A file whose format and fields are settled. Its calls block.
 pub struct Import {
     name: String,
-    /// With its size, for a file that can be read again.
-    file: Option<(PathBuf, u64)>,
+    origin: Origin,
+    is_verbatim: bool,
     layout: Layout,
     notes: Vec<String>,
-    text: Text,
-    header_bytes: u64,
+    records: Records,
+    trace: Arc<Trace>,
     first_line: u64,
     /// Whether it is a JSON array, which must be closed.
     is_array: bool,
@@ -112,56 +139,190 @@ pub struct Import {
 }
 
 impl Import {
-    /// Reads the file's start. A `path` of `-` is standard input.
+    /// Reads the file's start, or more if that leaves a doubt. A `path` of `-` is standard input.
     pub fn open(
         path: &Path,
         options: &ImportOptions,
         destination: Destination<'_>,
     ) -> Result<Self> {
-        let is_stdin = path == Path::new("-");
-        let name = if is_stdin { "standard input".into() } else { path.display().to_string() };
-        let unreadable = |cause| Error::Read { name: name.clone(), cause };
-        let refuse = |why: String| Error::Invalid(format!("cannot import {name}: {why}"));
-        let zone = options.timezone.as_deref().map_or(Ok(TimeZone::UTC), time::zone)?;
-        let (input, size) = if is_stdin {
-            (Input::pipe(io::stdin()), None)
-        } else {
-            open(path).map_err(unreadable)?
-        };
-
-        let mut text = Text { unread: Vec::new(), input, has_more: true };
-        text.read_until(enough_to_detect).map_err(unreadable)?;
-        let head = text.unread.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&text.unread);
-        let (format, header) = Format::detect(head, &name).map_err(refuse)?;
-        let is_array =
-            matches!(format, Format::JsonValues) && head.trim_ascii_start().starts_with(b"[");
-        let first_line = 1 + format::line_ends(&head[..header]);
-        let header_bytes = text.unread.len() - head.len() + header;
-        text.unread.drain(..header_bytes);
-
-        let records = text.read_until(|text| format.whole_records(text)).map_err(unreadable)?;
-        let mut decoder = Decoder::new(None);
-        format.decode(records, &mut decoder, None);
-        let Rows::Documents(rows) = decoder.finish().rows else {
-            return Err(refuse("its first rows did not decode to documents".into()));
-        };
-        let row_bytes = records.len().div_ceil(rows.len().max(1));
-
-        let mut layout = Layout { format, spec: None, device: None, zone };
-        let (mut notes, mut stretch) = (Vec::new(), PLAIN_PART_BYTES);
-        if !is_plain(options, destination).map_err(refuse)? {
-            let columns =
-                if let Format::Csv(header) = &layout.format { &header.0[..] } else { &[] };
-            let existing =
-                if let Destination::Readings(spec) = destination { Some(spec) } else { None };
-            let stem = size.and(path.file_stem()).map(|stem| stem.to_string_lossy());
-            let choice = Fields::new(columns, &rows).choose(options, existing, stem.as_deref());
-            let choice = choice.map_err(refuse)?;
-            (layout.spec, layout.device, notes) = (Some(choice.spec), choice.device, choice.notes);
-            stretch = (row_bytes * PART_READINGS).clamp(HEAD, MAX_PART_BYTES);
+        if path == Path::new("-") {
+            let pipe = Box::new(io::stdin());
+            return Self::start("standard input", Origin::Pipe, pipe, options, destination);
         }
-        let (file, header_bytes) = (size.map(|size| (path.to_owned(), size)), header_bytes as u64);
-        Ok(Self { name, file, layout, notes, text, header_bytes, first_line, is_array, stretch })
+        let name = path.display().to_string();
+        let unreadable = |cause| Error::Read { name: name.clone(), cause };
+        let file = File::open(path).map_err(unreadable)?;
+        let origin = match file.metadata().map_err(unreadable)? {
+            stored if stored.is_file() => Origin::File { path: path.into(), size: stored.len() },
+            _ => Origin::Pipe,
+        };
+        Self::start(&name, origin, Box::new(file), options, destination)
+    }
+
+    /// For a request's body, which errors call `name`. Like a pipe, it has no default device.
+    pub fn from_bytes(
+        name: &str,
+        bytes: Bytes,
+        options: &ImportOptions,
+        destination: Destination<'_>,
+    ) -> Result<Self> {
+        Self::start(name, Origin::Bytes, Box::new(Cursor::new(bytes)), options, destination)
+    }
+
+    fn start(
+        name: &str,
+        origin: Origin,
+        file: Reader,
+        options: &ImportOptions,
+        destination: Destination<'_>,
+    ) -> Result<Self> {
+        let zone = options.timezone.as_deref().map_or(Ok(TimeZone::UTC), time::zone)?;
+        let decoding =
+            Decoding { zone, time_unit: options.time_unit, unwind: options.unwind.clone() };
+        let settle = || -> Result<Self, Refusal> {
+            let has_readings = !is_plain(options, destination)?;
+            let mut import = Self::detect(name, origin, file, decoding, options, has_readings)?;
+            if has_readings {
+                let existing =
+                    if let Destination::Readings(spec) = destination { Some(spec) } else { None };
+                import.choose_fields(options, existing)?;
+            }
+            import.survey(options)?;
+            import.notes.splice(..0, import.trace.take_notes());
+            Ok(import)
+        };
+        settle().map_err(|refusal| match refusal {
+            Refusal::Unreadable(cause) => Error::Read { name: name.into(), cause },
+            Refusal::Invalid(why) => Error::Invalid(format!("cannot import {name}: {why}")),
+        })
+    }
+
+    /// Tells the format, and reads past any header.
+    fn detect(
+        name: &str,
+        origin: Origin,
+        file: Reader,
+        decoding: Decoding,
+        options: &ImportOptions,
+        has_readings: bool,
+    ) -> Result<Self, Refusal> {
+        let Unpacked { reader, format, is_verbatim, trace } = unpack(file, options)?;
+        let text = |reader| match origin {
+            Origin::Pipe => Text::new(Input::pipe(reader)),
+            _ => Text::new(Input::Stored(reader)),
+        };
+        let (mut notes, mut first_line, mut is_array) = (Vec::new(), 1, false);
+        let (format, records) = match format {
+            Some(InputFormat::Avro) => {
+                (Format::Avro, Records::Avro(Container::open(reader)?.into()))
+            }
+            Some(InputFormat::Bson) => (Format::Bson, Records::Text(text(reader))),
+            _ => {
+                let mut text = text(reader);
+                let head = text.read_head(format::is_enough_to_detect)?;
+                let mut format = Format::detect(head, uncompressed(name), options, has_readings)?;
+                is_array = matches!(format, Format::JsonValues)
+                    && head.trim_ascii_start().starts_with(b"[");
+                if let Format::Csv(columns) = &mut format {
+                    first_line += format::line_ends(&head[..columns.header.length]);
+                    text.unread.drain(..columns.header.length);
+                    notes.append(&mut columns.header.notes);
+                }
+                (format, Records::Text(text))
+            }
+        };
+        Ok(Self {
+            name: name.into(),
+            origin,
+            is_verbatim,
+            layout: Layout { format, spec: None, device: None, decoding, spelling: None },
+            notes,
+            records,
+            trace,
+            first_line,
+            is_array,
+            stretch: SMALL_PART_BYTES,
+        })
+    }
+
+    fn choose_fields(
+        &mut self,
+        options: &ImportOptions,
+        existing: Option<&ReadingsSpec>,
+    ) -> Result<(), Refusal> {
+        let Self { layout, notes, .. } = self;
+        layout.name_columns(options, existing, notes);
+        let (mut decoder, mut length) = (layout.decoder(), 0);
+        match &mut self.records {
+            Records::Avro(container) => container.preview(&mut decoder),
+            Records::Text(text) => {
+                let records = text.read_until(|text| layout.format.whole_records(text))?;
+                layout.decode(records, &mut decoder);
+                length = records.len();
+            }
+        }
+        let first = decoder.finish();
+        let row_bytes = length.div_ceil((first.rows.len() + first.rejections.len()).max(1));
+        let most = if let Origin::Bytes = self.origin { SMALL_PART_BYTES } else { MAX_PART_BYTES };
+        let Rows::Documents(rows) = &first.rows else {
+            return Err("its first rows did not decode to documents".to_owned().into());
+        };
+        let names =
+            if let Format::Csv(columns) = &layout.format { columns.fields() } else { vec![] };
+        let fields = Fields::new(&names, rows);
+        let is_crowded = fields.count() > names.len() + MANY_FIELDS;
+        self.stretch =
+            if is_crowded { HEAD } else { (row_bytes * PART_READINGS).clamp(HEAD, most) };
+        let stem = self.origin.stem();
+        Ok(layout.choose_fields(&fields, options, existing, stem.as_deref(), notes)?)
+    }
+
+    /// Settles dates and numbers. A file is read again for that, and a pipe is read ahead.
+    fn survey(&mut self, options: &ImportOptions) -> Result<(), Refusal> {
+        let (Records::Text(text), layout) = (&mut self.records, &self.layout) else {
+            return Ok(());
+        };
+        let mut survey = Survey::new(layout, options);
+        let mut seen = text.read_until(|text| layout.format.whole_records(text))?.len();
+        survey.add(layout, &text.unread[..seen]);
+        if let Origin::File { path, .. } = &self.origin {
+            if text.has_more && !survey.is_settled() {
+                let reader = unpack(Box::new(File::open(path)?), options)?.reader;
+                let (mut again, mut records) = (Text::new(Input::Stored(reader)), Vec::new());
+                again.read_head(format::is_enough_to_detect)?;
+                let header =
+                    if let Format::Csv(it) = &layout.format { it.header.length } else { 0 };
+                again.unread.drain(..again.unread.len().min(header));
+                while !again.is_done() && !survey.is_settled() {
+                    match again.cut(&layout.format, HEAD, &mut records) {
+                        Ok(()) => survey.add(layout, &records),
+                        Err(Stop::Failed(cause)) => return Err(cause.into()),
+                        Err(Stop::TooLong) => break,
+                    }
+                }
+            }
+        } else {
+            let mut waits = 0;
+            while text.has_more && !survey.is_settled() {
+                let held = text.unread.len();
+                if held >= MAX_LOOKAHEAD || waits == MAX_WAITS {
+                    break;
+                }
+                text.fill(HEAD)?;
+                waits += usize::from(text.unread.len() < held + HEAD);
+                let rest = &text.unread[seen..];
+                let whole =
+                    if text.has_more { layout.format.whole_records(rest) } else { rest.len() };
+                survey.add(layout, &rest[..whole]);
+                seen += whole;
+            }
+        }
+        Ok(survey.conclude(&mut self.layout, options, &mut self.notes)?)
+    }
+
+    /// What a rejection's `origin` counts: `line`, or in a binary file, `record`.
+    pub fn unit(&self) -> &'static str {
+        if let Format::Bson | Format::Avro = self.layout.format { "record" } else { "line" }
     }
 
     /// What the rows are decoded for. `None`: a plain collection.
@@ -176,13 +337,18 @@ impl Import {
 
     /// The file's size; `None` for a pipe.
     pub fn size(&self) -> Option<u64> {
-        self.file.as_ref().map(|file| file.1)
+        if let Origin::File { size, .. } = self.origin { Some(size) } else { None }
     }
 
     /// Readings from across the whole file, whose devices can cut a new collection evenly even if
-    /// the file is sorted by device. `None` for a pipe or a plain collection, or if none is found.
+    /// the file is sorted by device. `None` for a plain collection, if the file can only be read
+    /// from its start, or if none is found.
     pub fn sample(&self) -> Result<Option<Batch>> {
-        let (Some((path, size)), Some(_)) = (&self.file, self.spec()) else { return Ok(None) };
+        let (Origin::File { path, size }, Records::Text(text), Some(_), true) =
+            (&self.origin, &self.records, self.spec(), self.is_verbatim)
+        else {
+            return Ok(None);
+        };
         let unreadable = |cause| Error::Read { name: self.name.clone(), cause };
         let mut file = File::open(path).map_err(unreadable)?;
         let (mut decoder, mut window) = (self.layout.decoder(), Vec::new());
@@ -195,8 +361,9 @@ impl Import {
             window.clear();
             file.seek(SeekFrom::Start(start)).map_err(unreadable)?;
             (&file).take(SAMPLE_WINDOW_BYTES).read_to_end(&mut window).map_err(unreadable)?;
+            text.end_lines(&mut window);
             let records = match (start, &self.layout.format) {
-                (0, Format::JsonLines) => &window,
+                (0, Format::JsonLines | Format::LineProtocol) => &window,
                 (_, format) => format.align(&window),
             };
             self.layout.decode(records, &mut decoder);
@@ -207,26 +374,11 @@ impl Import {
         })
     }
 
-    /// Starts the parsing threads. Dropping the iterator stops them.
+    /// Starts the parsing threads, which dropping the iterator stops. Bytes in memory are parsed
+    /// by the caller's thread instead, a part at a time.
     pub fn parts(self) -> Parts {
         Parts::start(self)
     }
-}
-
-fn open(path: &Path) -> io::Result<(Input, Option<u64>)> {
-    let file = File::open(path)?;
-    let metadata = file.metadata()?;
-    Ok(match metadata.is_file() {
-        true => (Input::File(file), Some(metadata.len())),
-        false => (Input::pipe(file), None),
-    })
-}
-
-/// A whole line shows the format, and so does the start of an array, which may have no line end.
-fn enough_to_detect(head: &[u8]) -> usize {
-    let text = head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(head).trim_ascii_start();
-    let is_enough = text.contains(&b'\n') || text.starts_with(b"[{") || text.len() >= HEAD / 2;
-    if is_enough { head.len() } else { 0 }
 }
 
 pub(crate) fn is_plain(

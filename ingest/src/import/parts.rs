@@ -4,19 +4,20 @@
 //! it holds that turn, queues the place where its result will arrive. The queue is short, which
 //! bounds memory and stops the threads when nobody takes their parts.
 
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, mpsc};
+use std::{io, iter};
 
 use parking_lot::Mutex;
 
-use super::{Import, Layout, Text, format};
-use crate::decode::{Decoded, Rejection, Rows, UNCLOSED_ARRAY};
+use super::avro::Container;
+use super::text::{MAX_RECORD, Stop, Text};
+use super::unpack::Trace;
+use super::{Import, Layout, Origin, Records, format};
+use crate::decode::{Decoded, Decoder, Rejection, Rows, UNCLOSED_ARRAY};
 use crate::{Error, Result};
 
 /// More would outrun any server.
 const MAX_THREADS: usize = 4;
-/// Four times the largest document that MongoDB stores.
-const MAX_RECORD: usize = 64 << 20;
 
 /// A stretch of a file.
 #[derive(Debug)]
@@ -24,45 +25,51 @@ pub struct Part {
     /// May be empty.
     pub rows: Rows,
     pub rejections: Vec<Rejection>,
-    /// How many bytes of the file it covers.
+    /// How many more bytes of the file, as it is stored, were read for it.
     pub bytes: u64,
 }
 
-enum Parsed {
-    /// Its lines are numbered from 0, since only the order of delivery tells where it starts.
-    Stretch {
-        decoded: Decoded,
-        bytes: usize,
-        lines: u64,
-    },
-    TooLong,
-    Failed(std::io::Error),
+/// Its lines are numbered from 0, since only the order of delivery tells where it starts.
+struct Parsed {
+    decoded: Decoded,
+    lines: u64,
+    /// How much of the file had been read when it was cut.
+    position: u64,
 }
 
-/// A file's parts, in order. `next` blocks.
+type Stretches = Box<dyn Iterator<Item = Result<Parsed, Stop>> + Send>;
+
+/// A file's parts, in order. `next` blocks, and an error is the last item.
 pub struct Parts {
     name: String,
-    queue: Receiver<Receiver<Parsed>>,
+    unit: &'static str,
+    stretches: Stretches,
+    trace: Arc<Trace>,
     next_line: u64,
-    /// The header's, which count towards the first part.
-    header_bytes: u64,
+    position: u64,
 }
 
 impl Parts {
     pub(super) fn start(import: Import) -> Self {
-        let Import { name, layout, text, header_bytes, first_line, is_array, stretch, .. } = import;
-        // A repeated hour is told apart by the order of the whole file.
-        let threads = match layout.zone.to_fixed_offset() {
-            Ok(_) => std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS),
-            Err(_) => 1,
+        let unit = import.unit();
+        let Import { name, origin, layout, records, trace, first_line, is_array, stretch, .. } =
+            import;
+        let stretches = match records {
+            Records::Avro(container) => of_avro(container, layout, Arc::clone(&trace)),
+            Records::Text(text) => {
+                let cutter = Cutter { text, is_array, stretch, trace: Arc::clone(&trace) };
+                match origin {
+                    Origin::Bytes => on_demand(cutter, layout),
+                    _ => on_threads(cutter, &layout),
+                }
+            }
         };
-        let (sender, queue) = mpsc::sync_channel(threads);
-        let cutter = Arc::new(Mutex::new(Cutter { text, is_array, stretch, queue: sender }));
-        for _ in 0..threads {
-            let (cutter, layout) = (Arc::clone(&cutter), layout.clone());
-            std::thread::spawn(move || parse(&cutter, &layout));
-        }
-        Self { name, queue, next_line: first_line, header_bytes }
+        Self { name, unit, stretches, trace, next_line: first_line, position: 0 }
+    }
+
+    /// Takes the choices that were made since [`Import::notes`], as more of the file was read.
+    pub fn notes(&mut self) -> Vec<String> {
+        self.trace.take_notes()
     }
 }
 
@@ -70,49 +77,87 @@ impl Iterator for Parts {
     type Item = Result<Part>;
 
     fn next(&mut self) -> Option<Result<Part>> {
-        let parsed = self.queue.recv().ok()?.recv();
-        Some(match parsed.unwrap_or_else(|lost| Parsed::Failed(std::io::Error::other(lost))) {
-            Parsed::Stretch { decoded: Decoded { rows, mut rejections }, bytes, lines } => {
+        let error = match self.stretches.next()? {
+            Ok(Parsed { decoded: Decoded { rows, mut rejections }, lines, position }) => {
                 rejections.iter_mut().for_each(|rejection| rejection.origin += self.next_line);
                 self.next_line += lines;
-                let bytes = bytes as u64 + std::mem::take(&mut self.header_bytes);
-                Ok(Part { rows, rejections, bytes })
+                let bytes = position - std::mem::replace(&mut self.position, position);
+                return Some(Ok(Part { rows, rejections, bytes }));
             }
-            Parsed::TooLong => Err(Error::Invalid(format!(
-                "the record at line {} of {} goes on for more than {} MiB; check its line end, \
-                 brackets and quotes",
+            Err(Stop::TooLong) => Error::Invalid(format!(
+                "{} {} of {} goes on for more than {} MiB; check its line end, brackets and quotes",
+                self.unit,
                 self.next_line,
                 self.name,
                 MAX_RECORD >> 20
-            ))),
-            Parsed::Failed(cause) => Err(Error::Read { name: self.name.clone(), cause }),
-        })
-    }
-}
-
-fn parse(cutter: &Mutex<Cutter>, layout: &Layout) {
-    let (mut decoder, mut buffer) = (layout.decoder(), Vec::new());
-    loop {
-        let Some(Turn { result, is_cut_off }) = cutter.lock().take_turn(layout, &mut buffer) else {
-            return;
+            )),
+            Err(Stop::Failed(cause)) => Error::Read { name: self.name.clone(), cause },
         };
-        let lines = layout.decode(&buffer, &mut decoder);
-        if is_cut_off {
-            let (reason, bytes) = (UNCLOSED_ARRAY.into(), Vec::new());
-            let origin = format::line_ends(buffer.trim_ascii_end());
-            decoder.rejections().push(Rejection { origin, item: 0, reason, bytes });
-        }
-        let parsed = Parsed::Stretch { decoded: decoder.finish(), bytes: buffer.len(), lines };
-        if result.send(parsed).is_err() {
-            return;
-        }
+        self.stretches = Box::new(iter::empty());
+        Some(Err(error))
     }
 }
 
-struct Turn {
-    result: SyncSender<Parsed>,
+fn of_avro(mut container: Box<Container>, layout: Layout, trace: Arc<Trace>) -> Stretches {
+    let mut decoder = layout.decoder();
+    Box::new(iter::from_fn(move || match container.decode(&mut decoder, layout.key()) {
+        Ok(0) => None,
+        Ok(lines) => Some(Ok(Parsed { decoded: decoder.finish(), lines, position: trace.bytes() })),
+        Err(why) => Some(Err(Stop::Failed(io::Error::other(why)))),
+    }))
+}
+
+fn on_demand(mut cutter: Cutter, layout: Layout) -> Stretches {
+    let (mut decoder, mut records) = (layout.decoder(), Vec::new());
+    Box::new(iter::from_fn(move || {
+        let cut = cutter.cut(&layout, &mut records)?;
+        Some(cut.map(|cut| cut.parse(&records, &layout, &mut decoder)))
+    }))
+}
+
+fn on_threads(cutter: Cutter, layout: &Layout) -> Stretches {
+    // A repeated hour is told apart by the order of the whole file.
+    let threads = match layout.decoding.zone.to_fixed_offset() {
+        Ok(_) => std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS),
+        Err(_) => 1,
+    };
+    let (sender, queue) = mpsc::sync_channel(threads);
+    let shared = Arc::new(Mutex::new((cutter, sender)));
+    for _ in 0..threads {
+        let (shared, layout) = (Arc::clone(&shared), layout.clone());
+        std::thread::spawn(move || -> Option<()> {
+            let (mut decoder, mut records) = (layout.decoder(), Vec::new());
+            loop {
+                let mut turn = shared.lock();
+                let cut = turn.0.cut(&layout, &mut records)?;
+                let (result, place) = mpsc::sync_channel(1);
+                turn.1.send(place).ok()?;
+                drop(turn);
+                result.send(cut.map(|cut| cut.parse(&records, &layout, &mut decoder))).ok()?;
+            }
+        });
+    }
+    Box::new(queue.into_iter().map(|place: mpsc::Receiver<Result<Parsed, Stop>>| {
+        place.recv().unwrap_or_else(|lost| Err(Stop::Failed(io::Error::other(lost))))
+    }))
+}
+
+struct Cut {
+    position: u64,
     /// Whether the file ends with this stretch, and leaves its array open.
     is_cut_off: bool,
+}
+
+impl Cut {
+    fn parse(self, records: &[u8], layout: &Layout, decoder: &mut Decoder) -> Parsed {
+        let lines = layout.decode(records, decoder);
+        if self.is_cut_off {
+            let (reason, bytes) = (UNCLOSED_ARRAY.into(), Vec::new());
+            let origin = format::line_ends(records.trim_ascii_end());
+            decoder.rejections().push(Rejection { origin, item: 0, reason, bytes });
+        }
+        Parsed { decoded: decoder.finish(), lines, position: self.position }
+    }
 }
 
 struct Cutter {
@@ -120,44 +165,20 @@ struct Cutter {
     /// Until the array's end has been looked at.
     is_array: bool,
     stretch: usize,
-    queue: SyncSender<Receiver<Parsed>>,
+    trace: Arc<Trace>,
 }
 
 impl Cutter {
-    /// Fills `buffer` with whole records, and returns where their result is to go.
-    fn take_turn(&mut self, layout: &Layout, buffer: &mut Vec<u8>) -> Option<Turn> {
-        let cut = self.cut(layout, buffer);
-        let is_cut_off = !self.text.has_more
+    /// Fills `records` with the next stretch. `None` at the end.
+    fn cut(&mut self, layout: &Layout, records: &mut Vec<u8>) -> Option<Result<Cut, Stop>> {
+        if let Err(stop) = self.text.cut(&layout.format, self.stretch, records) {
+            (self.text.has_more, self.text.unread, self.is_array) = (false, Vec::new(), false);
+            return Some(Err(stop));
+        }
+        let is_cut_off = self.text.is_done()
             && std::mem::take(&mut self.is_array)
-            && format::is_cut_between_items(buffer);
-        if cut.is_ok() && buffer.is_empty() && !is_cut_off {
-            return None;
-        }
-        let (sender, receiver) = mpsc::sync_channel(1);
-        self.queue.send(receiver).ok()?;
-        let Err(failure) = cut else { return Some(Turn { result: sender, is_cut_off }) };
-        (self.text.has_more, self.is_array) = (false, false);
-        sender.send(*failure).ok().and(None)
-    }
-
-    fn cut(&mut self, layout: &Layout, buffer: &mut Vec<u8>) -> Result<(), Box<Parsed>> {
-        let Text { input, unread, has_more } = &mut self.text;
-        buffer.clear();
-        buffer.append(unread);
-        // What was read to tell the format must not wait for a slow pipe's next line.
-        let mut whole = if input.is_pipe() { layout.format.whole_records(buffer) } else { 0 };
-        while *has_more && whole == 0 {
-            if buffer.len() > MAX_RECORD {
-                return Err(Parsed::TooLong.into());
-            }
-            // A record longer than a stretch doubles the buffer, so that it is scanned few times.
-            let wanted = self.stretch.saturating_sub(buffer.len()).max(buffer.len());
-            *has_more = input.fill(buffer, wanted).map_err(Parsed::Failed)?;
-            whole = layout.format.whole_records(buffer);
-        }
-        if *has_more {
-            unread.extend(buffer.drain(whole..));
-        }
-        Ok(())
+            && format::is_cut_between_items(records);
+        (is_cut_off || !records.is_empty())
+            .then(|| Ok(Cut { position: self.trace.bytes(), is_cut_off }))
     }
 }

@@ -1,0 +1,306 @@
+//! Dates as people and spreadsheets write them: `15/06/2024 2:00 PM`, `15 Jun 2024`, `18.00.00`.
+
+use jiff::SignedDuration;
+use jiff::civil::{Date, DateTime, Time};
+use jiff::tz::Offset;
+
+const MONTHS: [&str; 12] = [
+    "january",
+    "february",
+    "march",
+    "april",
+    "may",
+    "june",
+    "july",
+    "august",
+    "september",
+    "october",
+    "november",
+    "december",
+];
+const WEEKDAYS: [&str; 7] =
+    ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+/// As in POSIX, a two-digit year from this one on is in the 1900s.
+const PIVOT_YEAR: i32 = 69;
+
+/// Which of a date's three numbers is which.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum DateOrder {
+    DayFirst,
+    MonthFirst,
+    YearFirst,
+}
+
+impl DateOrder {
+    pub(crate) const ALL: [Self; 3] = [Self::DayFirst, Self::MonthFirst, Self::YearFirst];
+
+    /// As `--date-order` takes it.
+    pub(crate) fn name(self) -> &'static str {
+        ["dmy", "mdy", "ymd"][self as usize]
+    }
+
+    pub(crate) fn in_words(self) -> &'static str {
+        ["day, month, year", "month, day, year", "year, month, day"][self as usize]
+    }
+}
+
+/// A run of digits.
+#[derive(Clone, Copy, Debug)]
+struct Number {
+    value: i32,
+    digits: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Day {
+    Sure(Date),
+    /// Three numbers whose order is not known, and the mark between them.
+    Open([Number; 3], u8),
+}
+
+/// A date, perhaps with a time of day and an offset.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Written {
+    day: Day,
+    /// Since midnight.
+    pub clock: Option<SignedDuration>,
+    pub offset: Option<Offset>,
+}
+
+impl Written {
+    pub(crate) fn parse(text: &[u8]) -> Option<Self> {
+        let mut rest = Rest(str::from_utf8(text).ok()?.trim());
+        rest.attempt(|rest| rest.named(&WEEKDAYS));
+        rest.skip(&[',', '.', ' ']);
+        if let Some(written) = rest.attempt(Rest::unix_date) {
+            return Some(written);
+        }
+        let is_packed = rest.0.bytes().take_while(u8::is_ascii_digit).count() == 8;
+        let day = if is_packed { rest.packed_day()? } else { rest.day()? };
+        if rest.0.is_empty() {
+            // Eight digits alone are a number.
+            return (!is_packed).then_some(Self { day, clock: None, offset: None });
+        }
+        // Web servers write `15/Jun/2024:12:00:00`, but `Jun 15 12:00:00` has no year.
+        rest.skip(if text.contains(&b'/') { &[':'] } else { &[] });
+        rest.skip(&[' ', ',', 'T', 't', '_', '-', '@']);
+        rest.keyword("at");
+        let (clock, offset) = rest.clock_and_offset()?;
+        Some(Self { day, clock: Some(clock), offset })
+    }
+
+    /// The mark between its numbers, if their order is open to doubt.
+    pub(crate) fn open_mark(&self) -> Option<u8> {
+        if let Day::Open(_, mark) = self.day { Some(mark) } else { None }
+    }
+
+    /// `None` if there is no such date in that order.
+    pub(crate) fn local(&self, order: DateOrder) -> Option<DateTime> {
+        let day = match (self.day, order) {
+            (Day::Sure(day), _) => day,
+            (Day::Open([day, month, year], _), DateOrder::DayFirst)
+            | (Day::Open([month, day, year], _), DateOrder::MonthFirst)
+            | (Day::Open([year, month, day], _), DateOrder::YearFirst) => {
+                date(year, month.value, day)?
+            }
+        };
+        day.to_datetime(Time::MIN).checked_add(self.clock.unwrap_or_default()).ok()
+    }
+
+    /// What it may mean, with nothing else to go by. Dots before a year put the day first.
+    pub(crate) fn meanings(&self) -> impl Iterator<Item = DateTime> {
+        let is_dotted = matches!(self.day, Day::Open([.., year], b'.') if year.digits == 4)
+            && self.local(DateOrder::DayFirst).is_some();
+        let orders = if is_dotted { &DateOrder::ALL[..1] } else { &DateOrder::ALL[..] };
+        orders.iter().filter_map(|&order| self.local(order))
+    }
+}
+
+/// A date that exists in some order.
+pub(crate) fn is_date(text: &[u8]) -> bool {
+    Written::parse(text).is_some_and(|written| written.meanings().next().is_some())
+}
+
+/// A time of day with no date.
+pub(crate) fn is_clock(text: &[u8]) -> bool {
+    str::from_utf8(text).is_ok_and(|text| Rest(text.trim()).clock_and_offset().is_some())
+}
+
+/// The offset that `text` starts with: `+2`, `-04:00`, `+0530`.
+pub(crate) fn leading_offset(text: &str) -> Option<Offset> {
+    Rest(text).offset()
+}
+
+fn date(year: Number, month: i32, day: Number) -> Option<Date> {
+    let year = match year.digits {
+        2 if year.value < PIVOT_YEAR => year.value + 2000,
+        2 => year.value + 1900,
+        4 => year.value,
+        _ => return None,
+    };
+    let day = Some(day).filter(|day| day.digits <= 2)?.value;
+    Date::new(year.try_into().ok()?, month.try_into().ok()?, day.try_into().ok()?).ok()
+}
+
+/// The text that is still to be read.
+#[derive(Clone, Copy)]
+struct Rest<'t>(&'t str);
+
+impl<'t> Rest<'t> {
+    /// Takes nothing unless `read` succeeds.
+    fn attempt<T>(&mut self, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
+        let mut ahead = *self;
+        let found = read(&mut ahead)?;
+        *self = ahead;
+        Some(found)
+    }
+
+    fn skip(&mut self, marks: &[char]) {
+        self.0 = self.0.trim_start_matches(marks);
+    }
+
+    fn mark(&mut self, marks: &[char]) -> Option<char> {
+        let mark = self.0.chars().next().filter(|mark| marks.contains(mark))?;
+        self.0 = &self.0[mark.len_utf8()..];
+        Some(mark)
+    }
+
+    fn run(&mut self, belongs: fn(&u8) -> bool) -> &'t str {
+        let (run, rest) = self.0.split_at(self.0.bytes().take_while(belongs).count());
+        self.0 = rest;
+        run
+    }
+
+    fn number(&mut self) -> Option<Number> {
+        let digits = self.run(u8::is_ascii_digit);
+        Some(Number { value: digits.parse().ok()?, digits: digits.len() })
+    }
+
+    /// Minutes or seconds.
+    fn sixtieths(&mut self) -> Option<i32> {
+        self.number().filter(|it| it.digits == 2 && it.value < 60).map(|it| it.value)
+    }
+
+    /// Takes `word` in any case, and the spaces after it.
+    fn keyword(&mut self, word: &str) -> bool {
+        let is_next = self.0.get(..word.len()).is_some_and(|next| next.eq_ignore_ascii_case(word));
+        if is_next {
+            self.0 = self.0[word.len()..].trim_start();
+        }
+        is_next
+    }
+
+    /// The place, from 1, of the name that the next word is or abbreviates.
+    fn named(&mut self, names: &[&str]) -> Option<i32> {
+        let word = Some(self.run(u8::is_ascii_alphabetic)).filter(|word| word.len() >= 3)?;
+        let fits =
+            |name: &str| name.get(..word.len()).is_some_and(|it| it.eq_ignore_ascii_case(word));
+        (1..).zip(names).find(|(_, name)| fits(name)).map(|(place, _)| place)
+    }
+
+    fn packed_day(&mut self) -> Option<Day> {
+        let digits = self.number()?.value;
+        let year = Number { value: digits / 10_000, digits: 4 };
+        let day = Number { value: digits % 100, digits: 2 };
+        date(year, digits / 100 % 100, day)
+            .filter(|_| self.0.starts_with([' ', 'T']))
+            .map(Day::Sure)
+    }
+
+    fn day(&mut self) -> Option<Day> {
+        const GAPS: &[char] = &[' ', '-', '/', '.', ','];
+        let month_name = |rest: &mut Self| {
+            rest.skip(GAPS);
+            let month = rest.named(&MONTHS)?;
+            rest.skip(GAPS);
+            Some(month)
+        };
+        let ordinal = |rest: &mut Self| {
+            let number = rest.number()?;
+            ["st", "nd", "rd", "th"].iter().find(|suffix| rest.keyword(suffix));
+            Some(number)
+        };
+        if let Some(month) = self.attempt(month_name) {
+            let day = ordinal(self)?;
+            self.skip(GAPS);
+            return date(self.number()?, month, day).map(Day::Sure);
+        }
+        let first = ordinal(self)?;
+        if let Some(month) = self.attempt(month_name) {
+            let last = self.number()?;
+            let (year, day) = if first.digits == 4 { (first, last) } else { (last, first) };
+            return date(year, month, day).map(Day::Sure);
+        }
+        let mark = self.mark(&['/', '-', '.'])?;
+        self.skip(&[' ']);
+        let second = self.number().filter(|second| second.digits <= 2)?;
+        self.mark(&[mark])?;
+        self.skip(&[' ']);
+        let third = self.number()?;
+        match first.digits {
+            4 => date(first, second.value, third).map(Day::Sure),
+            _ => Some(Day::Open([first, second, third], mark as u8)),
+        }
+    }
+
+    /// `Jun 15 12:00:00 UTC 2024`, as `date` and C's `ctime` write it.
+    fn unix_date(&mut self) -> Option<Written> {
+        let month = self.named(&MONTHS)?;
+        self.skip(&[' ']);
+        let day = self.number()?;
+        let (middle, year) = self.0.trim_start().rsplit_once(' ')?;
+        let (clock, offset) = Rest(middle).clock_and_offset()?;
+        let year = Number { value: year.parse().ok()?, digits: year.len() };
+        Some(Written { day: Day::Sure(date(year, month, day)?), clock: Some(clock), offset })
+    }
+
+    /// Reads to the end.
+    fn clock_and_offset(&mut self) -> Option<(SignedDuration, Option<Offset>)> {
+        let clock = self.clock()?;
+        let is_utc = ["UTC", "GMT", "Z"].iter().any(|name| self.keyword(name));
+        let offset = self.attempt(Self::offset);
+        if offset.is_some() {
+            // Go and JavaScript add the zone's name.
+            self.0 = self.0.trim_start_matches(|c: char| c.is_alphabetic() || " ()".contains(c));
+        }
+        self.0.is_empty().then_some((clock, offset.or(is_utc.then_some(Offset::UTC))))
+    }
+
+    fn clock(&mut self) -> Option<SignedDuration> {
+        let hour = self.number().filter(|hour| hour.digits <= 2)?.value;
+        let (mut seconds, mut nanos) = (0, 0);
+        let mark = self.mark(&[':', '.']);
+        if let Some(mark) = mark {
+            seconds = 60 * self.sixtieths()?;
+            if self.mark(&[mark]).is_some() {
+                seconds += self.sixtieths()?;
+                if self.mark(&['.', ',']).is_some() {
+                    nanos = format!("{:0<9.9}", self.run(u8::is_ascii_digit)).parse().ok()?;
+                }
+            }
+        }
+        self.0 = self.0.trim_start();
+        let halves = [("am", 0), ("a.m.", 0), ("pm", 12), ("p.m.", 12)];
+        let hour = match halves.iter().find(|(name, _)| self.keyword(name)) {
+            Some((_, start)) if hour <= 12 => hour % 12 + start,
+            // Loggers end a day with 24:00.
+            None if mark.is_some() && (hour < 24 || (hour, seconds, nanos) == (24, 0, 0)) => hour,
+            _ => return None,
+        };
+        Some(SignedDuration::new((hour * 3600 + seconds).into(), nanos))
+    }
+
+    fn offset(&mut self) -> Option<Offset> {
+        let sign = if self.mark(&['+', '-', '−'])? == '+' { 1 } else { -1 };
+        self.skip(&[' ']);
+        let (hours, minutes) = match self.number()? {
+            Number { value, digits: 4 } => (value / 100, value % 100),
+            Number { value, digits: 1 | 2 } if self.mark(&[':']).is_some() => {
+                (value, self.sixtieths()?)
+            }
+            Number { value, digits: 1 | 2 } if !self.0.starts_with('.') => (value, 0),
+            _ => return None,
+        };
+        Offset::from_seconds(sign * (hours * 3600 + minutes * 60)).ok()
+    }
+}

@@ -1,0 +1,65 @@
+//! Avro container files, which carry their schema.
+
+use apache_avro::types::Value;
+
+use super::unpack::Reader;
+use crate::decode::{Decoder, Envelope};
+
+/// A record's size is not known, so this many make a part, and the sample.
+const PART_RECORDS: usize = 4096;
+
+pub(super) struct Container {
+    reader: apache_avro::Reader<'static, Reader>,
+    schema: std::sync::Arc<crate::decode::Schema>,
+    next: Vec<Value>,
+    /// Why no more could be read, which is told after the records before that.
+    failure: Option<String>,
+}
+
+impl Container {
+    pub(super) fn open(file: Reader) -> Result<Self, String> {
+        let (reader, schema) = crate::decode::avro_file(file)?;
+        let mut container = Self { reader, schema, next: Vec::new(), failure: None };
+        container.read_ahead();
+        Ok(container)
+    }
+
+    fn read_ahead(&mut self) {
+        for value in self.reader.by_ref().take(PART_RECORDS) {
+            match value {
+                Ok(value) => self.next.push(value),
+                Err(why) => {
+                    let why = format!("its Avro is damaged or cut off ({why}); get a whole copy");
+                    return self.failure = Some(why);
+                }
+            }
+        }
+    }
+
+    fn add(&self, values: Vec<Value>, decoder: &mut Decoder, key: Option<&[u8]>) {
+        decoder.set_file_schema(self.schema.clone());
+        for (origin, value) in (0..).zip(values) {
+            decoder.avro_value(value, &Envelope { origin, key, ..Envelope::default() });
+        }
+    }
+
+    /// Adds the first records, and keeps them.
+    pub(super) fn preview(&self, decoder: &mut Decoder) {
+        self.add(self.next.clone(), decoder, None);
+    }
+
+    /// Adds the next records, numbering them from 0. Returns how many, which at the end is 0.
+    pub(super) fn decode(
+        &mut self,
+        decoder: &mut Decoder,
+        key: Option<&[u8]>,
+    ) -> Result<u64, String> {
+        if self.next.is_empty() && self.failure.is_none() {
+            self.read_ahead();
+        }
+        let values = std::mem::take(&mut self.next);
+        let count = values.len() as u64;
+        self.add(values, decoder, key);
+        self.failure.take_if(|_| count == 0).map_or(Ok(count), Err)
+    }
+}

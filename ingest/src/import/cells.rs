@@ -1,0 +1,95 @@
+//! Splits a table's text into records and cells.
+//!
+//! This is done here rather than by a library so that a quote left open costs one line: a reader
+//! that cannot go back takes every line up to the next quote into one cell.
+
+use std::ops::Range;
+
+/// A quote that stays open for longer was never meant to span lines.
+const MAX_QUOTED: usize = 1 << 20;
+
+/// One record's length, with its line end.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Record {
+    Whole(usize),
+    /// A line with a stray quote.
+    Broken(usize),
+}
+
+impl Record {
+    pub(super) fn len(self) -> usize {
+        let (Self::Whole(length) | Self::Broken(length)) = self;
+        length
+    }
+}
+
+/// Finds the cells, quotes included, of the record that `text` starts with. `None` if it needs
+/// more text, which `is_all` rules out.
+pub(super) fn split(
+    text: &[u8],
+    separator: u8,
+    is_all: bool,
+    cells: &mut Vec<Range<usize>>,
+) -> Option<Record> {
+    let end_of_text = is_all.then_some(text.len());
+    let broken =
+        || memchr::memchr(b'\n', text).map(|at| at + 1).or(end_of_text).map(Record::Broken);
+    let blanks = |at: usize| text[at..].iter().take_while(|b| matches!(b, b' ' | b'\r')).count();
+    cells.clear();
+    let mut start = 0;
+    loop {
+        let mut end = start + blanks(start);
+        if text.get(end) == Some(&b'"') {
+            let limit = text.len().min(end + MAX_QUOTED);
+            while text.get(end) == Some(&b'"') {
+                match text.get(end + 1..limit).and_then(|rest| memchr::memchr(b'"', rest)) {
+                    Some(inside) => end += inside + 2,
+                    None if is_all || limit < text.len() => return broken(),
+                    None => return None,
+                }
+            }
+            end += blanks(end);
+        } else {
+            end += text[end..]
+                .iter()
+                .take_while(|byte| **byte != separator && **byte != b'\n')
+                .count();
+        }
+        cells.push(start..end);
+        match text.get(end) {
+            Some(&byte) if byte == separator => start = end + 1,
+            Some(b'\n') => return Some(Record::Whole(end + 1)),
+            Some(_) => return broken(),
+            None => return end_of_text.map(Record::Whole),
+        }
+    }
+}
+
+/// A cell's text, without its quotes or the blanks around it.
+#[inline]
+pub(super) fn unquote<'t>(cell: &'t [u8], scratch: &'t mut Vec<u8>) -> &'t [u8] {
+    let cell = cell.trim_ascii();
+    let [b'"', inside @ .., b'"'] = cell else { return cell };
+    scratch.clear();
+    let mut is_escape = false;
+    scratch.extend(inside.iter().filter(|&&byte| {
+        is_escape = byte == b'"' && !is_escape;
+        !is_escape
+    }));
+    scratch
+}
+
+#[inline]
+pub(super) fn is_missing(cell: &[u8]) -> bool {
+    let markers = ["", "na", "n/a", "#n/a", "nan", "-nan", "null"];
+    cell.len() <= 4 && markers.iter().any(|marker| cell.eq_ignore_ascii_case(marker.as_bytes()))
+}
+
+/// `# Exported on Monday`, but not `#,Date,Value`, whose first column numbers the rows.
+pub(super) fn is_comment(record: &[u8]) -> bool {
+    match record {
+        [b'#', b' ', next, ..] => !b",;|\t".contains(next),
+        [b'#', next, ..] => next.is_ascii_alphabetic() || b"#\r\n".contains(next),
+        _ => false,
+    }
+}

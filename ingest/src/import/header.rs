@@ -1,0 +1,339 @@
+//! Finds the table in a file: its separator, and which of the rows above its data names the
+//! columns. The others are titles, comments and units.
+
+use super::ImportOptions;
+use super::cells::{self, Record};
+use super::format::line_ends;
+use super::numbers;
+use crate::{dates, names};
+
+/// The earlier wins a tie, since commas are also found in names and numbers.
+const SEPARATORS: [u8; 4] = [b'\t', b';', b'|', b','];
+/// How many rows are looked at, and as many comments besides.
+const SAMPLE_ROWS: usize = 400;
+const MAX_UNITS_ROWS: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Missing,
+    Number,
+    /// A date or a time of day.
+    Time,
+    Word,
+}
+
+impl Kind {
+    fn of(cell: &str) -> Self {
+        match cell.as_bytes() {
+            bytes if cells::is_missing(bytes) => Self::Missing,
+            bytes if !bytes.iter().any(u8::is_ascii_digit) => Self::Word,
+            _ if numbers::is_number(cell) => Self::Number,
+            bytes if dates::is_date(bytes) || dates::is_clock(bytes) => Self::Time,
+            _ => Self::Word,
+        }
+    }
+
+    fn is_data(self) -> bool {
+        matches!(self, Self::Number | Self::Time)
+    }
+}
+
+/// A record that is not blank. One with a stray quote has no cells.
+struct Row<'t> {
+    text: &'t [u8],
+    /// Where it starts in the file.
+    start: usize,
+    cells: Vec<String>,
+    kinds: Vec<Kind>,
+}
+
+impl Row<'_> {
+    fn count(&self, test: impl Fn(Kind) -> bool) -> usize {
+        self.kinds.iter().filter(|&&kind| test(kind)).count()
+    }
+
+    /// How many cells it has, without the blank ones at its end.
+    fn extent(&self) -> usize {
+        self.cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)
+    }
+
+    fn is_comment(&self) -> bool {
+        cells::is_comment(self.text)
+    }
+}
+
+fn rows(head: &[u8], mut start: usize, separator: u8) -> Vec<Row<'_>> {
+    let (mut rows, mut ranges, mut scratch) = (Vec::new(), Vec::new(), Vec::new());
+    let mut comments = 0;
+    while start < head.len() && rows.len() < SAMPLE_ROWS + comments.min(SAMPLE_ROWS) {
+        let Some(record) = cells::split(&head[start..], separator, true, &mut ranges) else {
+            break;
+        };
+        let text = &head[start..start + record.len()];
+        let is_broken = matches!(record, Record::Broken(_));
+        let cells = ranges.drain(..).filter(|_| !is_broken).map(|cell| {
+            String::from_utf8_lossy(cells::unquote(&text[cell], &mut scratch)).trim().to_owned()
+        });
+        let cells: Vec<_> = cells.collect();
+        let row = Row { text, start, kinds: cells.iter().map(|it| Kind::of(it)).collect(), cells };
+        comments += usize::from(row.is_comment());
+        if is_broken || row.extent() > 0 {
+            rows.push(row);
+        }
+        start += record.len();
+    }
+    rows
+}
+
+/// The shape of the data, going by rows that lie well below any title.
+struct Body<'r> {
+    rows: Vec<&'r Row<'r>>,
+    /// For each column, what most of its cells are, if that is numbers or times.
+    kinds: Vec<Option<Kind>>,
+    /// A middling row's cells, with and without the blank ones at its end.
+    width: usize,
+    extent: usize,
+}
+
+fn median(mut values: Vec<usize>) -> usize {
+    values.sort_unstable();
+    values.get(values.len().saturating_sub(1) / 2).copied().unwrap_or(0)
+}
+
+impl<'r> Body<'r> {
+    fn new(all: &'r [Row<'r>]) -> Self {
+        let mut rows: Vec<_> = all.iter().filter(|row| !row.is_comment()).collect();
+        if rows.iter().any(|row| row.count(Kind::is_data) > 0) {
+            rows.retain(|row| row.count(Kind::is_data) > 0);
+        }
+        rows.drain(..rows.len() / 2);
+        let width = median(rows.iter().map(|row| row.cells.len()).collect());
+        let extent = median(rows.iter().map(|row| row.extent()).collect());
+        let kind = |column: usize| {
+            let count =
+                |kind| rows.iter().filter(|row| row.kinds.get(column) == Some(&kind)).count();
+            let (numbers, times) = (count(Kind::Number), count(Kind::Time));
+            let kind = if times >= numbers { Kind::Time } else { Kind::Number };
+            (numbers + times >= count(Kind::Word).max(1)).then_some(kind)
+        };
+        Self { kinds: (0..width).map(kind).collect(), rows, width, extent }
+    }
+
+    /// How many of a row's cells are what their column holds, and how many are words instead.
+    fn agreement(&self, row: &Row<'_>) -> (usize, usize) {
+        let pairs = || self.kinds.iter().zip(&row.kinds).filter_map(|(a, b)| Some(((*a)?, *b)));
+        let words = pairs().filter(|pair| pair.1 == Kind::Word).count();
+        (pairs().filter(|(usual, found)| usual == found).count(), words)
+    }
+
+    /// The first row that is surely data.
+    fn start(&self, all: &[Row<'_>]) -> Option<usize> {
+        let usual = median(self.rows.iter().map(|row| self.agreement(row).0).collect()).max(1);
+        all.iter().position(|row| {
+            let (agreeing, words) = self.agreement(row);
+            !row.is_comment() && row.cells.len() >= self.extent && words == 0 && agreeing >= usual
+        })
+    }
+
+    /// The row that names the columns, if one does.
+    fn header(&self, all: &[Row<'_>], time_field: Option<&str>) -> Option<usize> {
+        let is_wide = |row: &Row<'_>| {
+            row.cells.len() >= self.extent && 2 * row.count(|it| it != Kind::Missing) > self.extent
+        };
+        let Some(start) = self.start(all) else {
+            let is_header = |row: &Row<'_>| is_wide(row) && !row.is_comment();
+            return all.iter().position(is_header).or((!all.is_empty()).then_some(0));
+        };
+        let names_time = |row: &Row<'_>| {
+            let is_time = |cell: &String| Some(&**cell) == time_field || names::hints_at_time(cell);
+            is_wide(row)
+                && row.count(|kind| kind == Kind::Time) == 0
+                && row.cells.iter().any(is_time)
+        };
+        let rank = |&index: &usize| {
+            let row = &all[index];
+            let fits = row.cells.len() >= self.extent && row.extent() <= self.width;
+            let is_data = self.agreement(row).0 > 0 && row.count(|kind| kind == Kind::Time) > 0;
+            (
+                names_time(row),
+                fits,
+                !is_data,
+                row.count(|kind| kind == Kind::Word),
+                !row.is_comment(),
+            )
+        };
+        // Of equals the first wins, as units come below names.
+        let best = (0..start)
+            .rev()
+            .max_by_key(rank)
+            .filter(|&index| !all[index].is_comment() || all[index].cells.len() >= self.extent);
+        // Names may be numbers, such as years or depths, but then not all of them are.
+        let first = &all[start];
+        let is_data = first.kinds.contains(&Kind::Time) || !first.kinds.contains(&Kind::Word);
+        best.or((!is_data).then_some(start))
+    }
+
+    /// Whether a row below the header has words where the data has numbers, and none of its values.
+    fn is_units(&self, row: &Row<'_>) -> bool {
+        let recurs = |(column, cell): (usize, &String)| {
+            row.kinds[column] == Kind::Word
+                && self.rows.iter().any(|other| other.cells.get(column) == Some(cell))
+        };
+        let (agreeing, words) = self.agreement(row);
+        let time_is_blank = self
+            .kinds
+            .iter()
+            .zip(&row.kinds)
+            .any(|(usual, found)| *usual == Some(Kind::Time) && *found == Kind::Missing);
+        // A unit may be `1`.
+        (agreeing == 0 || (time_is_blank && words > agreeing))
+            && words > 0
+            && !row.kinds.contains(&Kind::Time)
+            && !row.cells.iter().enumerate().any(recurs)
+    }
+}
+
+/// All that stands above a table's data.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Header {
+    pub separator: u8,
+    /// Empty for a column with no name.
+    pub names: Vec<String>,
+    /// For each column, its cells in the units rows.
+    pub units: Vec<String>,
+    pub titles: Vec<String>,
+    /// Its lines, which come again where files were joined.
+    pub lines: Vec<Vec<u8>>,
+    /// The first rows of data.
+    pub sample: Vec<Vec<String>>,
+    pub length: usize,
+    pub notes: Vec<String>,
+}
+
+impl Header {
+    /// `has_readings` tells that every row of data has a time, so a row with none may be units.
+    pub(super) fn find(
+        head: &[u8],
+        options: &ImportOptions,
+        has_readings: bool,
+    ) -> Result<Self, String> {
+        let (stated, mut start) = stated_separator(head).map_or((None, 0), |it| (Some(it.0), it.1));
+        let hint = head[..start].trim_ascii().to_vec();
+        if let Some(line @ 2..) = options.header_line {
+            let end = memchr::memchr_iter(b'\n', head).nth(line as usize - 2);
+            start = 1 + end.ok_or(format!("--header-line {line} is not among its first lines"))?;
+        }
+        let named = options.separator.or(stated);
+        let (separator, all) = match named {
+            Some(separator) => (separator, rows(head, start, separator)),
+            None => best_split(head, start),
+        };
+        let body = Body::new(&all);
+        let at = match options.header_line {
+            Some(line) => (line > 0 && !all.is_empty()).then_some(0),
+            None => body.header(&all, options.time_field.as_deref()),
+        };
+        let below = at.map_or(0, |at| at + 1);
+        let units = all[below..].iter().take(MAX_UNITS_ROWS);
+        let units = units.take_while(|row| has_readings && at.is_some() && body.is_units(row));
+        let (above, data) = all.split_at(below + units.count());
+
+        let mut header = Self { separator, ..Self::default() };
+        header.length = above.last().map_or(start, |row| row.start + row.text.len());
+        header.names = match at {
+            Some(at) => column_names(&above[at])?,
+            None => vec![String::new(); body.width],
+        };
+        let units =
+            |column: usize| above[below..].iter().filter_map(move |row| row.cells.get(column));
+        let units = |column| units(column).map(String::as_str).collect::<Vec<&str>>().join(" ");
+        header.units = (0..header.names.len()).map(units).collect();
+        header.titles = above[..at.unwrap_or(0)].iter().map(|row| row.cells.join(" ")).collect();
+        if body.kinds.iter().any(Option::is_some) {
+            header.lines = above.iter().map(|row| row.text.trim_ascii().to_vec()).collect();
+            header.lines.push(hint);
+        }
+        let data = data.iter().filter(|row| !row.is_comment());
+        header.sample = data.map(|row| row.cells.clone()).collect();
+
+        let line = |row: &Row<'_>| 1 + line_ends(&head[..row.start]);
+        if named.is_none() && separator != b',' {
+            let separator = char::from(separator);
+            header.note(format!("The separator is {separator:?}"), "--separator");
+        }
+        match at {
+            _ if options.header_line.is_some() => {}
+            Some(0) => {}
+            Some(at) => {
+                let line = line(&above[at]);
+                let choice = format!("Line {line} names the columns; what is above it is skipped");
+                header.note(choice, "--header-line");
+            }
+            None => {
+                let choice = "No line names the columns, so they are column1, column2 and so on";
+                header.note(choice.into(), "--header-line");
+            }
+        }
+        let skipped = |row| format!("Line {} is taken for units, and is skipped.", line(row));
+        header.notes.extend(above[below..].iter().map(skipped));
+        Ok(header)
+    }
+
+    fn note(&mut self, choice: String, flag: &str) {
+        self.notes.push(format!("{choice}. Change that with {flag}."));
+    }
+}
+
+/// Excel's first line, `sep=;`, and its length.
+fn stated_separator(head: &[u8]) -> Option<(u8, usize)> {
+    let length = memchr::memchr(b'\n', head)? + 1;
+    let line = &head[..length];
+    match line.strip_prefix(b"\"").unwrap_or(line) {
+        [b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', mark, ..] if SEPARATORS.contains(mark) => {
+            Some((*mark, length))
+        }
+        _ => None,
+    }
+}
+
+/// The right separator splits most rows, the names as well as the data, and sets the most numbers
+/// and times free.
+fn best_split(head: &[u8], start: usize) -> (u8, Vec<Row<'_>>) {
+    let score = |(_, all): &(u8, Vec<Row<'_>>)| {
+        let rows: Vec<_> = all.iter().filter(|row| !row.is_comment()).collect();
+        let split = || rows.iter().filter(|row| row.cells.len() > 1);
+        let width = median(split().map(|row| row.cells.len()).collect());
+        let is_names = |row: &&Row<'_>| row.count(Kind::is_data) == 0 && row.extent() > 1;
+        let has_names =
+            rows.iter().any(|row| is_names(row) && row.cells.len().abs_diff(width) <= 1);
+        let data: usize = split().map(|row| row.count(Kind::is_data)).sum();
+        let splits_end = rows.iter().rev().take(3).any(|row| row.cells.len() > 1);
+        (splits_end && data > 0 && has_names, data, split().count())
+    };
+    let present = SEPARATORS.into_iter().filter(|&mark| memchr::memchr(mark, head).is_some());
+    let best = present.rev().map(|mark| (mark, rows(head, start, mark))).max_by_key(score);
+    let best = best.filter(|(_, rows)| rows.iter().any(|row| row.cells.len() > 1));
+    best.unwrap_or_else(|| (b',', rows(head, start, b',')))
+}
+
+fn column_names(row: &Row<'_>) -> Result<Vec<String>, String> {
+    if row.text.contains(&0) {
+        return Err("it is not text, nor a format that Sonde knows; save it as CSV or JSON".into());
+    } else if str::from_utf8(row.text).is_err() {
+        return Err("its header is not UTF-8; name its encoding with --encoding".into());
+    } else if row.cells.is_empty() {
+        return Err("its header has a stray quote; correct it, or give --separator".into());
+    }
+    let mut names = row.cells.clone();
+    if row.is_comment() && names::is_identity_name(&names[0]) {
+        names[0] = names[0].trim_start_matches(['#', ' ']).into();
+    }
+    let mut seen = foldhash::HashSet::default();
+    match names.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
+        Some(name) => Err(format!(
+            "its header row has {name:?} twice; rename one of the columns, or if that is not the \
+             header, give --header-line"
+        )),
+        None => Ok(names),
+    }
+}

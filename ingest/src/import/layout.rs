@@ -1,0 +1,121 @@
+//! How a file is to be decoded: its format, its device and time, and how it spells them.
+
+use sonde_model::ReadingsSpec;
+
+use super::fields::Fields;
+use super::format::{self, Format};
+use super::spelling::Spelling;
+use super::{ImportOptions, csv};
+use crate::decode::{Decoder, Decoding, Envelope, Rejection, line_protocol};
+
+/// All that a thread needs to decode a stretch of the file.
+#[derive(Clone)]
+pub(super) struct Layout {
+    pub format: Format,
+    pub spec: Option<ReadingsSpec>,
+    pub device: Option<String>,
+    pub decoding: Decoding,
+    pub spelling: Option<Spelling>,
+}
+
+impl Layout {
+    pub(super) fn decoder(&self) -> Decoder {
+        Decoder::with(self.spec.as_ref(), self.decoding.clone())
+    }
+
+    pub(super) fn key(&self) -> Option<&[u8]> {
+        self.device.as_deref().map(str::as_bytes)
+    }
+
+    /// Adds whole records, numbering their lines from 0. Returns how many lines they take.
+    pub(super) fn decode(&self, records: &[u8], decoder: &mut Decoder) -> u64 {
+        match (&self.format, &self.spelling, &self.spec) {
+            (Format::Csv(columns), spelling, _) => {
+                csv::decode(columns, spelling.as_ref(), records, decoder, self.key())
+            }
+            (format, Some(spelling), Some(spec)) => {
+                format.each_object(records, |origin, object| {
+                    let envelope = Envelope { origin, key: self.key(), ..Envelope::default() };
+                    match respell(object, &spec.time_field, spelling) {
+                        Ok(mended) => {
+                            decoder.json_in(mended.as_deref().unwrap_or(object), &envelope)
+                        }
+                        Err(reason) => {
+                            let bytes = object.to_vec();
+                            decoder.rejections().push(Rejection { origin, item: 0, reason, bytes });
+                        }
+                    }
+                });
+                format::line_ends(records)
+            }
+            (format, ..) => format.decode(records, decoder, self.key()),
+        }
+    }
+
+    /// Gives a table's columns the names of the fields that they are to be stored in.
+    pub(super) fn name_columns(
+        &mut self,
+        options: &ImportOptions,
+        existing: Option<&ReadingsSpec>,
+        notes: &mut Vec<String>,
+    ) {
+        let Format::Csv(columns) = &mut self.format else { return };
+        let time = existing.map(|spec| &spec.time_field).or(options.time_field.as_ref());
+        let has_pattern = matches!(Spelling::named(options), Some(Spelling::Pattern(_)));
+        notes.extend(columns.join_time(time.map(String::as_str), has_pattern));
+        let devices = existing.map_or(&options.device_fields, |spec| &spec.device_fields);
+        notes.extend(devices.iter().chain(time).filter_map(|field| columns.adopt(field)));
+    }
+
+    /// Settles the device and the time from the first rows. `stem` is the file's name.
+    pub(super) fn choose_fields(
+        &mut self,
+        fields: &Fields,
+        options: &ImportOptions,
+        existing: Option<&ReadingsSpec>,
+        stem: Option<&str>,
+        notes: &mut Vec<String>,
+    ) -> Result<(), String> {
+        self.spelling = Spelling::named(options);
+        let has_text_times =
+            matches!(self.format, Format::Csv(_) | Format::JsonLines | Format::JsonValues);
+        if self.spelling.is_some() && !has_text_times {
+            return Err(
+                "--time-format and --date-order are for CSV and JSON; leave them out".into()
+            );
+        }
+        if let Format::LineProtocol = self.format {
+            let note = "It is line protocol: a device is a measurement with all its tags.";
+            notes.extend(options.device_fields.is_empty().then(|| note.into()));
+            if options.device.is_some() {
+                return Err("every line names its own device; leave out --device".into());
+            }
+            self.spec = Some(super::fields::given(options, existing, line_protocol::spec())?);
+            return Ok(());
+        }
+        let choice = fields.choose(options, existing, stem)?;
+        notes.extend(choice.notes);
+        if let (Format::Csv(columns), None) = (&self.format, &options.timezone)
+            && let Some((zone, name)) = columns.zone(&choice.spec.time_field)?
+        {
+            notes.push(format!("The header puts times in {name}. Change that with --timezone."));
+            self.decoding.zone = zone;
+        }
+        (self.spec, self.device) = (Some(choice.spec), choice.device);
+        Ok(())
+    }
+}
+
+/// A JSON object with its time in ISO 8601, if it was written another way.
+fn respell(object: &[u8], field: &str, spelling: &Spelling) -> Result<Option<Vec<u8>>, String> {
+    match (format::time_in(object, field), spelling) {
+        (Some((at, time)), _) => Ok(spelling.to_iso(&time)?.map(|iso| {
+            [&object[..at.start], b"\"", iso.as_bytes(), b"\"", &object[at.end..]].concat()
+        })),
+        // The decoder refuses what it cannot be sure of, but would take a number as since 1970.
+        (None, Spelling::Order(_)) => Ok(None),
+        (None, _) => {
+            Err(format!("this is not an object with a {field:?} for --time-format to read"))
+        }
+    }
+}

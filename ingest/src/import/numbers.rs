@@ -1,0 +1,181 @@
+//! Numbers in a table's cells: `2,5`, `1.234,5`, `1 234`, and which of `.` and `,` is the decimal
+//! mark where a cell alone does not tell.
+
+use crate::decode::scalar::{self, Scalar};
+
+/// Marks that only ever group thousands.
+const GROUPERS: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '’'];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Decimal {
+    Point,
+    Comma,
+}
+
+/// How a column writes its numbers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Notation {
+    /// It holds text, so only a number with no grouping and no comma counts as one.
+    Plain,
+    /// The user said so.
+    Named(Decimal),
+    /// The file showed it. A cell that makes sense only with the other mark is read with that.
+    Shown(Decimal),
+    /// Nothing has shown it, so `1,234` is refused. `1.234` is too, unless it `takes_points`.
+    Open { takes_points: bool },
+}
+
+impl Notation {
+    /// Whether a number that JSON would allow means what it does there.
+    #[inline]
+    pub(super) fn takes_points(self) -> bool {
+        use Decimal::Comma;
+        !matches!(
+            self,
+            Self::Named(Comma) | Self::Shown(Comma) | Self::Open { takes_points: false }
+        )
+    }
+
+    /// The number in a cell, if it is one.
+    pub(super) fn read(self, cell: &str) -> Result<Option<Scalar<'static>>, String> {
+        Ok(match self {
+            Self::Plain => read(cell, Decimal::Point)
+                .filter(|_| !cell.contains(|mark| mark == ',' || GROUPERS.contains(&mark))),
+            Self::Named(mark) => read(cell, mark),
+            Self::Shown(Decimal::Point) => {
+                read(cell, Decimal::Point).or_else(|| read(cell, Decimal::Comma))
+            }
+            Self::Shown(Decimal::Comma) => {
+                read(cell, Decimal::Comma).or_else(|| read(cell, Decimal::Point))
+            }
+            Self::Open { takes_points } => {
+                match (read(cell, Decimal::Point), read(cell, Decimal::Comma)) {
+                    (point, _) if takes_points && point.is_some() && cell.contains('.') => point,
+                    (Some(point), Some(comma)) if point != comma => return Err(doubt(cell)),
+                    (point, comma) => point.or(comma),
+                }
+            }
+        })
+    }
+}
+
+/// Continues a sentence that names the cell.
+pub(super) fn doubt(cell: &str) -> String {
+    format!(
+        "may be {} or {}, and nothing in the file settles which; give --decimal point or \
+         --decimal comma",
+        cell.replace(',', "."),
+        cell.replace([',', '.'], "")
+    )
+}
+
+/// The number in a cell, given its decimal mark. `007` is a code, and so is an integer too long
+/// to keep its digits.
+pub(super) fn read(cell: &str, decimal: Decimal) -> Option<Scalar<'static>> {
+    let (mark, grouper) = if decimal == Decimal::Point { ('.', ',') } else { (',', '.') };
+    let is_digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
+    let unsigned = cell.strip_prefix(['-', '−', '+']).unwrap_or(cell);
+    if !unsigned.starts_with(|first: char| first.is_ascii_digit() || first == mark) {
+        return None;
+    }
+    let (digits, exponent) = unsigned.split_at(unsigned.find(['e', 'E']).unwrap_or(unsigned.len()));
+    let (whole, fraction) = match digits.split_once(mark) {
+        Some((whole, "")) if whole.is_empty() || decimal == Decimal::Comma => return None,
+        Some((whole, fraction)) => (whole, Some(fraction)),
+        None if digits.len() > 1 && digits.starts_with('0') => return None,
+        None => (digits, None),
+    };
+    let mut number = String::with_capacity(cell.len());
+    number.extend(cell.starts_with(['-', '−']).then_some('-'));
+    match whole.chars().find(|mark| !mark.is_ascii_digit()) {
+        None => number.push_str(whole),
+        Some(between) if between == grouper || GROUPERS.contains(&between) => {
+            // Longer runs of groups are telephone numbers and network addresses.
+            let most = match (between, fraction) {
+                (' ', None) => 2,
+                ('.', None) => 3,
+                _ => usize::MAX,
+            };
+            for (index, group) in whole.split(between).enumerate() {
+                let fits = match index {
+                    0 => (1..=3).contains(&group.len()) && !group.starts_with('0'),
+                    _ => group.len() == 3 && index < most,
+                };
+                number.push_str(Some(group).filter(|group| fits && is_digits(group))?);
+            }
+        }
+        Some(_) => return None,
+    }
+    if fraction.is_none() && exponent.is_empty() {
+        let integer = scalar::number(number.as_bytes())?.0;
+        return Some(integer).filter(|it| !matches!(it, Scalar::Double(_)));
+    }
+    number.extend([".", Some(fraction.unwrap_or("")).filter(|it| is_digits(it))?, exponent]);
+    number.parse().ok().map(Scalar::Double)
+}
+
+pub(super) fn is_number(cell: &str) -> bool {
+    read(cell, Decimal::Point).or_else(|| read(cell, Decimal::Comma)).is_some()
+}
+
+/// What a column's cells have shown so far.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Marks {
+    numbers: u64,
+    words: u64,
+    points: u64,
+    commas: u64,
+    /// The first cell that either mark fits, with different results.
+    pub doubtful: Option<String>,
+    /// The first cell that is no number.
+    word: Option<String>,
+}
+
+impl Marks {
+    pub(super) fn add(&mut self, cell: &str) {
+        let usual = scalar::number(cell.as_bytes()).filter(|number| number.1 == cell.len());
+        let has_three_decimals = cell.bytes().nth_back(3) == Some(b'.');
+        let meanings = match usual.map(|number| number.0) {
+            number @ Some(Scalar::Int32(_) | Scalar::Int64(_)) => (number, number),
+            number @ Some(_) if cell.contains('.') && !has_three_decimals => (number, None),
+            _ => (read(cell, Decimal::Point), read(cell, Decimal::Comma)),
+        };
+        match meanings {
+            (None, None) => {
+                self.words += 1;
+                self.word.get_or_insert_with(|| cell.into());
+                return;
+            }
+            (Some(_), None) => self.points += 1,
+            (None, Some(_)) => self.commas += 1,
+            (point, comma) if point != comma && self.doubtful.is_none() => {
+                self.doubtful = Some(cell.into())
+            }
+            _ => {}
+        }
+        self.numbers += 1;
+    }
+
+    /// A cell that is text, in a column of numbers.
+    pub(super) fn stray_word(&self) -> Option<&str> {
+        self.word.as_deref().filter(|_| self.numbers > self.words)
+    }
+}
+
+/// Each column's notation: what it shows itself, or else what all the others agree on.
+pub(super) fn notations(columns: &[Marks], separator: u8) -> Vec<Notation> {
+    let numeric = || columns.iter().filter(|column| column.words <= column.numbers);
+    let has_points = numeric().any(|column| column.points > 0);
+    let has_commas = numeric().any(|column| column.commas > 0);
+    let notation = |column: &Marks| match (has_points, has_commas) {
+        _ if column.words > column.numbers => Notation::Plain,
+        _ if column.commas > column.points => Notation::Shown(Decimal::Comma),
+        _ if column.points > 0 => Notation::Shown(Decimal::Point),
+        (true, false) => Notation::Shown(Decimal::Point),
+        // Between commas, one column of `"1,2"` says little about the others.
+        (false, true) if separator != b',' => Notation::Shown(Decimal::Comma),
+        // Semicolons are what a spreadsheet writes where the comma is the decimal mark.
+        _ => Notation::Open { takes_points: separator != b';' && !has_commas },
+    };
+    columns.iter().map(notation).collect()
+}

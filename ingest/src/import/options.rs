@@ -1,0 +1,117 @@
+//! What a user may say about a file.
+
+use encoding_rs::Encoding;
+use sonde_model::Precision;
+
+use super::numbers::Decimal;
+use crate::dates::DateOrder;
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum InputFormat {
+    Json,
+    Bson,
+    Csv,
+    LineProtocol,
+    Avro,
+}
+
+/// What is left out is found in the file.
+#[derive(Clone, Debug, Default)]
+pub struct ImportOptions {
+    pub device_fields: Vec<String>,
+    /// The device of rows that name none.
+    pub device: Option<String>,
+    pub time_field: Option<String>,
+    /// An IANA name or an offset, for times that have no zone. The default is UTC.
+    pub timezone: Option<String>,
+    pub plain: bool,
+    /// An array whose items are the readings.
+    pub unwind: Option<String>,
+    pub input_format: Option<InputFormat>,
+    pub encoding: Option<&'static Encoding>,
+    pub separator: Option<u8>,
+    /// The line that names the columns, from 1; 0 if none does.
+    pub header_line: Option<u64>,
+    pub decimal: Option<Decimal>,
+    pub date_order: Option<DateOrder>,
+    /// A `strptime` pattern, or `excel`.
+    pub time_format: Option<String>,
+    pub time_unit: Option<Precision>,
+}
+
+const FLAGS: &str = "device-field, device, time-field, timezone, plain, unwind, input-format, \
+                     encoding, separator, header-line, decimal, date-order, time-format or \
+                     time-unit";
+
+impl ImportOptions {
+    /// Takes a flag of `sonde import` by its name, such as `date-order`. `device-field` adds one.
+    pub fn set(&mut self, flag: &str, value: &str) -> Result<()> {
+        let refuse =
+            |wanted: &str| Error::Invalid(format!("--{flag} cannot be {value:?}; use {wanted}"));
+        let text = |wanted| if value.is_empty() { Err(refuse(wanted)) } else { Ok(value.into()) };
+        let word = value.to_ascii_lowercase();
+        match flag {
+            "device-field" => self.device_fields.push(text("a field's name")?),
+            "device" => self.device = Some(text("a device's id")?),
+            "time-field" => self.time_field = Some(text("a field's name")?),
+            "timezone" => self.timezone = Some(text("a name like Europe/Brussels")?),
+            "unwind" => self.unwind = Some(text("an array's name")?),
+            "plain" => {
+                self.plain = match &*word {
+                    "" | "true" | "1" => true,
+                    "false" | "0" => false,
+                    _ => return Err(refuse("true or false")),
+                }
+            }
+            "input-format" => {
+                self.input_format = Some(match &*word {
+                    "json" | "jsonl" | "ndjson" => InputFormat::Json,
+                    "bson" => InputFormat::Bson,
+                    "csv" | "tsv" => InputFormat::Csv,
+                    "line-protocol" | "lp" | "influx" => InputFormat::LineProtocol,
+                    "avro" => InputFormat::Avro,
+                    _ => return Err(refuse("json, bson, csv, tsv, line-protocol or avro")),
+                });
+                self.separator = self.separator.or((word == "tsv").then_some(b'\t'));
+            }
+            "encoding" => {
+                let encoding = Encoding::for_label_no_replacement(value.as_bytes());
+                let wanted = "a name like utf-8, utf-16le, windows-1250 or shift_jis";
+                self.encoding = Some(encoding.ok_or_else(|| refuse(wanted))?);
+            }
+            "separator" => {
+                self.separator = Some(match word.as_bytes() {
+                    b"tab" | b"\\t" | b"\t" => b'\t',
+                    b"comma" => b',',
+                    b"semicolon" => b';',
+                    &[mark] if mark.is_ascii_punctuation() && mark != b'"' => mark,
+                    _ => return Err(refuse("tab, or one mark such as ';' or '|'")),
+                });
+            }
+            "header-line" => {
+                let line = value.parse().map_err(|_| refuse("a line's number, or 0 for none"))?;
+                self.header_line = Some(line);
+            }
+            "decimal" => {
+                self.decimal = Some(match &*word {
+                    "point" | "dot" | "." => Decimal::Point,
+                    "comma" | "," => Decimal::Comma,
+                    _ => return Err(refuse("point or comma")),
+                });
+            }
+            "date-order" => {
+                let order = DateOrder::ALL.into_iter().find(|order| order.name() == word);
+                self.date_order = Some(order.ok_or_else(|| refuse("dmy, mdy or ymd"))?);
+            }
+            "time-format" if word == "excel" => self.time_format = Some(word),
+            "time-format" if value.contains('%') => self.time_format = Some(value.into()),
+            "time-format" => return Err(refuse("a pattern like '%Y%m%d %H%M', or excel")),
+            "time-unit" => {
+                self.time_unit = Some(word.parse().map_err(|_| refuse("s, ms, us or ns"))?);
+            }
+            _ => return Err(Error::Invalid(format!("{flag:?} is not an option; use {FLAGS}"))),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! The part of an input that is still to be parsed, cut into whole records.
+
+use std::io;
+
+use super::HEAD;
+use super::format::Format;
+use super::input::Input;
+
+/// Four times the largest document that MongoDB stores.
+pub(super) const MAX_RECORD: usize = 64 << 20;
+
+pub(super) enum Stop {
+    TooLong,
+    Failed(io::Error),
+}
+
+/// `unread`, then the rest of the input.
+pub(super) struct Text {
+    pub unread: Vec<u8>,
+    pub has_more: bool,
+    input: Input,
+    /// Whether lines end in a carriage return alone.
+    has_bare_returns: bool,
+    /// That the input was cut off, which is told after the records before the cut.
+    failure: Option<io::Error>,
+}
+
+impl Text {
+    pub(super) fn new(input: Input) -> Self {
+        Self { unread: Vec::new(), has_more: true, input, has_bare_returns: false, failure: None }
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        !self.has_more && self.unread.is_empty()
+    }
+
+    /// Adds about `wanted` bytes to what is unread, or what a slow pipe has.
+    pub(super) fn fill(&mut self, wanted: usize) -> io::Result<()> {
+        self.failure.take().map_or(Ok(()), Err)?;
+        let start = self.unread.len();
+        match self.input.fill(&mut self.unread, wanted) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                self.failure = Some(error)
+            }
+            filled => self.has_more = filled?,
+        }
+        if self.has_bare_returns {
+            end_lines(&mut self.unread[start..]);
+        }
+        Ok(())
+    }
+
+    /// Reads on until `length` finds something, which it need not once the input has ended.
+    pub(super) fn read_until(&mut self, length: impl Fn(&[u8]) -> usize) -> io::Result<&[u8]> {
+        while self.has_more && length(&self.unread) == 0 && self.unread.len() < MAX_RECORD {
+            self.fill(HEAD.max(self.unread.len()))?;
+        }
+        Ok(if self.has_more { &self.unread[..length(&self.unread)] } else { &self.unread })
+    }
+
+    /// Reads enough text to tell its format, and settles what ends its lines.
+    pub(super) fn read_head(&mut self, is_enough: impl Fn(&[u8]) -> bool) -> io::Result<&[u8]> {
+        while self.has_more && self.unread.len() < HEAD / 2 && !is_enough(&self.unread) {
+            self.fill(HEAD)?;
+            let text = &self.unread;
+            let is_bare = |at: &usize| !matches!(text.get(at + 1), None | Some(b'\r' | b'\n'));
+            let bare = memchr::memchr_iter(b'\r', text).filter(is_bare).count();
+            if bare > memchr::memchr_iter(b'\n', text).count() {
+                self.has_bare_returns = true;
+                end_lines(&mut self.unread);
+            }
+        }
+        let whole = memchr::memrchr(b'\n', &self.unread).filter(|_| self.has_more);
+        Ok(&self.unread[..whole.map_or(self.unread.len(), |at| at + 1)])
+    }
+
+    /// Treats the line ends of a piece of the same file as it does its own.
+    pub(super) fn end_lines(&self, piece: &mut [u8]) {
+        if self.has_bare_returns {
+            end_lines(piece);
+        }
+    }
+
+    /// Replaces `records` with about `stretch` bytes of whole records; with none at the end.
+    pub(super) fn cut(
+        &mut self,
+        format: &Format,
+        stretch: usize,
+        records: &mut Vec<u8>,
+    ) -> Result<(), Stop> {
+        records.clear();
+        let mut whole = match self.unread.len() > stretch {
+            true => format.whole_records(&self.unread[..stretch]),
+            false => 0,
+        };
+        if whole > 0 {
+            records.extend(self.unread.drain(..whole));
+            return Ok(());
+        }
+        // What was read to tell the format must not wait for a slow pipe's next line.
+        if self.input.is_pipe() || self.failure.is_some() {
+            whole = format.whole_records(&self.unread);
+        }
+        while self.has_more && whole == 0 {
+            let length = self.unread.len();
+            if length > MAX_RECORD {
+                return Err(Stop::TooLong);
+            }
+            // A record longer than a stretch doubles the buffer, so that it is scanned few times.
+            self.fill(stretch.saturating_sub(length).max(length)).map_err(Stop::Failed)?;
+            whole = format.whole_records(&self.unread);
+        }
+        std::mem::swap(records, &mut self.unread);
+        if self.has_more {
+            self.unread.extend(records.drain(whole..));
+        }
+        Ok(())
+    }
+}
+
+fn end_lines(text: &mut [u8]) {
+    for at in 0..text.len() {
+        if text[at] == b'\r' && text.get(at + 1) != Some(&b'\n') {
+            text[at] = b'\n';
+        }
+    }
+}

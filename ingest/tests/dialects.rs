@@ -1,0 +1,451 @@
+//! Files as loggers and spreadsheets save them.
+#![allow(clippy::unwrap_used)]
+
+use std::io::Write as _;
+
+use bson::{Bson, DateTime, Document, doc};
+use jiff::civil;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+use sonde_ingest::{Destination, Import, ImportOptions, Rows};
+use sonde_model::ReadingsSpec;
+
+type Flags<'a> = &'a [(&'a str, &'a str)];
+
+#[derive(Debug, Default)]
+struct Outcome {
+    rows: Vec<Document>,
+    rejections: Vec<(u64, String)>,
+    notes: String,
+    error: String,
+}
+
+fn options(flags: Flags<'_>) -> ImportOptions {
+    let mut options = ImportOptions::default();
+    flags.iter().for_each(|(flag, value)| options.set(flag, value).unwrap());
+    options
+}
+
+fn drain(import: sonde_ingest::Result<Import>) -> Outcome {
+    let mut outcome = Outcome::default();
+    let read = import.and_then(|import| {
+        outcome.notes = import.notes().join(" ");
+        let mut parts = import.parts();
+        for part in &mut parts {
+            let part = part?;
+            match part.rows {
+                Rows::Readings(batch) => {
+                    outcome.rows.extend((0..batch.len()).map(|row| batch.document(row)));
+                }
+                Rows::Documents(documents) => outcome.rows.extend(documents),
+            }
+            outcome.rejections.extend(part.rejections.into_iter().map(|it| (it.origin, it.reason)));
+        }
+        outcome.notes.extend(parts.notes());
+        Ok(())
+    });
+    Outcome { error: read.err().map(|error| error.to_string()).unwrap_or_default(), ..outcome }
+}
+
+fn body(bytes: impl AsRef<[u8]>, flags: Flags<'_>) -> Outcome {
+    let bytes = bytes.as_ref().to_vec().into();
+    drain(Import::from_bytes("the body", bytes, &options(flags), Destination::New))
+}
+
+fn file(name: &str, bytes: impl AsRef<[u8]>, flags: Flags<'_>) -> Outcome {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join(name), bytes).unwrap();
+    drain(Import::open(&folder.path().join(name), &options(flags), Destination::New))
+}
+
+#[track_caller]
+fn rows(outcome: Outcome) -> Vec<Document> {
+    assert!(outcome.error.is_empty() && outcome.rejections.is_empty(), "{outcome:?}");
+    outcome.rows
+}
+
+fn log(text: impl AsRef<[u8]>, flags: Flags<'_>) -> Outcome {
+    file("log.csv", text, flags)
+}
+
+fn at(time: &str) -> DateTime {
+    DateTime::parse_rfc3339_str(time).unwrap()
+}
+
+fn noon() -> DateTime {
+    at("2024-06-15T12:00:00Z")
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn zstd(bytes: &[u8]) -> Vec<u8> {
+    zstd::encode_all(bytes, 1).unwrap()
+}
+
+fn avro(count: i64) -> Vec<u8> {
+    let schema = r#"{"type": "record", "name": "r", "fields": [{"name": "device", "type": "string"},
+        {"name": "ts", "type": {"type": "long", "logicalType": "timestamp-millis"}},
+        {"name": "v", "type": "double"}]}"#;
+    let schema = apache_avro::Schema::parse_str(schema).unwrap();
+    let mut writer = apache_avro::Writer::new(&schema, Vec::new()).unwrap();
+    for index in 0..count {
+        use apache_avro::types::Value;
+        let time = Value::TimestampMillis(noon().timestamp_millis() + index);
+        let fields = [("device", "a".into()), ("ts", time), ("v", 2.5.into())];
+        writer.append_value(Value::Record(fields.map(|(k, v)| (k.into(), v)).into())).unwrap();
+    }
+    writer.into_inner().unwrap()
+}
+
+#[test]
+fn a_datalogger_table_with_four_header_lines() {
+    let text = "\"TOA5\",\"Roof\",\"CR300\",\"4711\",\"Std.10\",\"CPU:roof.CR3\",\"12\",\"Hourly\"\r\n\
+                \"TIMESTAMP\",\"RECORD\",\"Spare\",\"AirT_Avg\",\"Probe\"\r\n\
+                \"TS\",\"RN\",\"\",\"°C\",\"\"\r\n\
+                \"\",\"\",\"Smp\",\"Avg\",\"Smp\"\r\n\
+                \"2024-06-15 12:00:00\",7,\"NAN\",2.125,\"P 1\"\r\n";
+    let row = doc! {
+        "TIMESTAMP": noon(), "RECORD": 7, "AirT_Avg": 2.125, "Probe": "P 1", "deviceId": "log",
+    };
+    assert_eq!(rows(log(text.repeat(2), &[])), [row.clone(), row]);
+    assert!(log(text, &[]).notes.contains("Line 2 names the columns"));
+}
+
+#[test]
+fn a_title_a_zone_in_the_header_and_a_twelve_hour_clock() {
+    let text = "\u{feff}\"Plot Title: Pond\"\n\"#\",\"Date Time, GMT-04:00\",\"Temp, °C\",\"Stopped\"\n\
+                1,06/15/24 08:00:00 AM,20.125,\n2,06/15/24 12:30:00 PM,,Logged\n";
+    let time = "Date Time, GMT-04:00";
+    let expected = [
+        doc! { "#": 1, time: noon(), "Temp, °C": 20.125, "deviceId": "log" },
+        doc! { "#": 2, time: at("2024-06-15T16:30:00Z"), "Stopped": "Logged", "deviceId": "log" },
+    ];
+    assert_eq!(rows(log(text, &[])), expected);
+    assert_eq!(rows(log(text.replace("\"#\"", "#"), &[])), expected);
+}
+
+#[test]
+fn a_european_spreadsheet_with_a_date_and_a_time_column() {
+    let text = "Date;Time;PT08.S1(CO);T;;\r\n03/04/2024;23.00.00;1360;13,6;;\r\n\
+                04/04/2024;00.00.00;1.292;-200;;\r\n;;;;;\r\n";
+    let row = |time, co, t: Bson| {
+        doc! { "timestamp": at(time), "PT08.S1(CO)": co, "T": t, "deviceId": "log" }
+    };
+    let expected = [
+        row("2024-04-03T23:00:00Z", 1360, 13.6.into()),
+        row("2024-04-04T00:00:00Z", 1292, (-200).into()),
+    ];
+    assert_eq!(rows(log(text, &[])), expected);
+    let notes = log(text, &[]).notes;
+    assert!(["';'", "joined", "day, month", "decimal comma"].iter().all(|it| notes.contains(it)));
+}
+
+#[test]
+fn every_spelling_of_a_time_is_the_same_time() {
+    let spellings: &[(&str, Flags<'_>)] = &[
+        ("1718452800", &[]),
+        ("1718452800.0", &[]),
+        ("1718452800000", &[]),
+        ("1718452800000000000", &[]),
+        ("2024-06-15 14:00:00+02:00", &[]),
+        ("2024-06-15 12:00:00 +0000 UTC", &[]),
+        ("2024/6/15 12:00", &[]),
+        ("15/06/2024 12:00:00,000", &[]),
+        ("6/15/24 12:00 PM", &[]),
+        ("15.06.24 12.00", &[]),
+        ("15-Jun-24 12:00", &[]),
+        ("June 15th, 2024 at 2:00 p.m. GMT+2", &[]),
+        ("Sat, 15 Jun 2024 12:00:00 GMT", &[]),
+        ("Sat Jun 15 12:00:00 UTC 2024", &[]),
+        ("15/Jun/2024:07:00:00 -0500", &[]),
+        ("2024-06-14 24:00", &[("timezone", "-12:00")]),
+        ("24-06-15 12:00", &[("date-order", "ymd")]),
+        ("45458.5", &[("time-format", "excel")]),
+        ("45458.58333", &[("time-format", "excel"), ("timezone", "+02:00")]),
+        ("202406151200", &[("time-format", "%Y%m%d%H%M")]),
+        ("1718452800000", &[("time-unit", "ms")]),
+    ];
+    for (time, flags) in spellings {
+        let json = format!("{{\"device\": 1, \"ts\": \"{time}\"}}");
+        for text in [format!("device,ts\n1,\"{time}\"\n"), format!("[{json}]"), json] {
+            assert_eq!(rows(body(&text, flags)), [doc! { "device": 1, "ts": noon() }], "{text}");
+        }
+    }
+    let exact = ["1718452800.123", "1718452800,123", "1718452800123"];
+    let read = rows(log(format!("ts;v\n{};1\n", exact.join(";1\n")), &[]));
+    assert!(read.iter().all(|row| row.get("ts") == Some(&at("2024-06-15T12:00:00.123Z").into())));
+    let early = rows(log("ts,v\n1500,1\n", &[("time-unit", "ms")]));
+    assert_eq!(early[0].get_datetime("ts").unwrap().timestamp_millis(), 1500);
+}
+
+#[test]
+fn a_header_may_state_the_zone() {
+    for header in [
+        "Time (Europe/Brussels),v",
+        "time [UTC+2],v",
+        "time (+02:00),v",
+        "time,v\nGMT+02:00,m/s",
+        "# Time zone: UTC+2\ntime,v",
+    ] {
+        let read = rows(log(format!("{header}\n2024-06-15 14:00,1\n"), &[]));
+        assert_eq!(read[0].values().next(), Some(&noon().into()), "{header}");
+    }
+}
+
+#[test]
+fn what_a_file_leaves_open_is_refused_and_a_flag_settles_it() {
+    let april = at("2024-04-03T00:00:00Z");
+    let cases: [(&[u8], &str, &str, Document); 7] = [
+        (b"ts,v\n03/04/2024,1\n05/04/2024,1\n", "date-order", "dmy", doc! { "ts": april }),
+        (b"{\"ts\": \"04/03/2024\"}", "date-order", "mdy", doc! { "ts": april }),
+        (b"ts,v\n24-04-03,1\n", "date-order", "ymd", doc! { "ts": april }),
+        (b"ts;v\n1;1.234\n", "decimal", "point", doc! { "v": 1.234 }),
+        (b"ts,v\n1,\"1,234\"\n", "decimal", "point", doc! { "v": 1234 }),
+        (b"ts (CST)\n2024-04-03 08:00\n", "timezone", "+08:00", doc! { "ts (CST)": april }),
+        (b"ts,\xc4\xe0\xe2\xeb\n1,2\n", "encoding", "windows-1251", doc! { "Давл": 2 }),
+    ];
+    for (text, flag, value, expected) in cases {
+        let refused = log(text, &[]);
+        assert!(refused.error.contains(&format!("--{flag}")), "{refused:?}");
+        let read = rows(log(text, &[(flag, value)]));
+        assert!(expected.iter().all(|(name, value)| read[0].get(name) == Some(value)), "{read:?}");
+    }
+    let wrong = ImportOptions::default().set("date-order", "dym").unwrap_err();
+    assert!(wrong.to_string().contains("dmy, mdy or ymd"));
+}
+
+#[test]
+fn a_doubt_is_settled_from_far_down_a_file_or_a_stream() {
+    let padding = "x".repeat(300);
+    let mut text = b"device;ts;v;note\n".to_vec();
+    text.extend(format!("a;03/04/2024;1.234;{padding}\n").repeat(2000).bytes());
+    text.extend(b"a;03/13/2024;2,5;\xb0C\n");
+    for outcome in [log(&text, &[]), log(gzip(&text), &[]), body(&text, &[])] {
+        assert!(outcome.notes.contains("Windows-1252"), "{}", outcome.notes);
+        let read = rows(outcome);
+        let first =
+            doc! { "device": "a", "ts": at("2024-03-04T00:00:00Z"), "v": 1234, "note": &padding };
+        assert_eq!((read.len(), &read[0]), (2001, &first));
+        assert_eq!(read[2000].get_str("note").unwrap(), "°C");
+    }
+}
+
+#[test]
+fn a_header_is_found_among_other_lines() {
+    let plain: Flags<'_> = &[("plain", "true")];
+    for (text, flags, expected) in [
+        (
+            "Serial,4711\nStart,2024-06-15\n\ntime,10,20\n1,2,3\n",
+            &[][..],
+            &["time", "10", "20"][..],
+        ),
+        ("Site,,Air,\nid,time,t,rh\n,s,°C,%\na,1,2,3\n", &[], &["id", "time", "t", "rh"]),
+        ("# time,t\n1,2\n# paused, for now\n3,4\n", &[], &["time", "t"]),
+        ("2024-06-15,12:00,3\n", &[], &["timestamp", "column3"]),
+        ("ts,tags\n1,1|2|3|4\n2,5|6|7|8\n", &[], &["ts", "tags"]),
+        ("ts\n1\n", &[], &["ts"]),
+        ("name;town\nAnn;Ghent, BE\nBo;Lund, SE\n", plain, &["name", "town"]),
+        ("name,2023,2024\nAnn,1,2\n", plain, &["name", "2023", "2024"]),
+        ("a,b\nc,d\n1,2\n", &[("plain", "true"), ("header-line", "2")], &["c", "d"]),
+    ] {
+        let read = rows(log(text, flags));
+        let names: Vec<_> = read[0].keys().filter(|name| *name != "deviceId").collect();
+        assert_eq!(names, expected, "{text}");
+    }
+}
+
+#[test]
+fn codes_are_not_numbers() {
+    for code in ["007", "192.168.100.200", "555 123 456", "1,2,3", "1.2.3", "12,34.5"] {
+        let read = rows(log(format!("ts;v\n1;2,5\n2;2,5\n3;{code}\n"), &[]));
+        assert_eq!(read[2].get_str("v").unwrap(), code);
+    }
+}
+
+#[test]
+fn an_existing_collection_takes_its_fields_in_other_spellings() {
+    let (spec, none) = (ReadingsSpec::default(), ImportOptions::default());
+    for text in ["Device ID,TIMESTAMP\na,1718452800\n", "device_id,Date,Time\na,2024-06-15,12:00\n"]
+    {
+        let import = Import::from_bytes("it", text.into(), &none, Destination::Readings(&spec));
+        assert_eq!(rows(drain(import)), [doc! { "deviceId": "a", "timestamp": noon() }]);
+    }
+}
+
+#[test]
+fn compressed_streams_may_be_joined_and_one_that_is_cut_off_is_an_error() {
+    let rest: String = (2..30_000).map(|time| format!("{time},{}\n", time * 7919)).collect();
+    for (pack, name) in [(gzip as fn(&[u8]) -> Vec<u8>, "pump.csv.gz"), (zstd, "pump.csv.zst")] {
+        let packed = [pack(b"ts,v\n1,2\n"), pack(rest.as_bytes())].concat();
+        let whole = rows(file(name, &packed, &[]));
+        assert_eq!((whole.len(), whole[0].get_str("deviceId").unwrap()), (29_999, "pump"));
+        let cut = file(name, &packed[..packed.len() * 3 / 4], &[]);
+        assert!(cut.error.contains("cut off") && cut.rejections.is_empty(), "{}", cut.error);
+        assert!(cut.rows.len() > 1 && whole.starts_with(&cut.rows));
+    }
+}
+
+#[test]
+fn a_body_is_expanded_only_as_far_as_it_is_taken() {
+    let line = format!("{{\"device\":1,\"ts\":1,\"note\":\"{}\"}}\n", "x".repeat(1000));
+    let gigabytes = zstd(line.repeat(1000).as_bytes()).repeat(10_000);
+    let none = ImportOptions::default();
+    let import = Import::from_bytes("it", gigabytes.into(), &none, Destination::New).unwrap();
+    let sizes: Vec<_> = import.parts().take(3).map(|part| part.unwrap().rows.len()).collect();
+    assert!(sizes.len() == 3 && sizes.iter().all(|size| (1..2000).contains(size)), "{sizes:?}");
+}
+
+#[test]
+fn binary_formats_and_line_protocol_are_told_from_their_content() {
+    let row = doc! { "device": "a", "ts": noon(), "v": 2.5 };
+    let dump = row.to_vec().unwrap().repeat(3);
+    assert_eq!(rows(body(gzip(&dump), &[])), [row.clone(), row.clone(), row.clone()]);
+    let cut = body(&dump[..dump.len() - 1], &[]);
+    assert_eq!((cut.rows.len(), cut.rejections[0].0), (2, 3));
+
+    let container = avro(5000);
+    let read = rows(body(&container, &[]));
+    assert_eq!((read.len(), &read[0]), (5000, &row));
+    assert!(body(&container[..container.len() - 9], &[]).error.contains("cut off"));
+
+    let lines = "# dump\ncpu,rack=7,host=a idle=97.5,s=\"a\nb\" 1718452800000000000\ncpu idle\n";
+    let read = body([lines, &"cpu,host=b idle=1 1718452800000000000\n".repeat(3)].concat(), &[]);
+    let devices: Vec<_> = read.rows.iter().map(|row| row.get_str("deviceId").unwrap()).collect();
+    assert_eq!(devices[..2], ["cpu,host=a,rack=7", "cpu,host=b"]);
+    assert_eq!((devices.len(), read.rejections[0].0), (4, 4));
+
+    let wrapped = r#"{"device": "a", "data": [{"ts": 1718452800, "v": 2.5}]}"#;
+    assert_eq!(rows(body(wrapped, &[("unwind", "data")])), [row]);
+    assert!(body(b"PK\x03\x04\x14\0", &[]).error.contains("workbook"));
+}
+
+/// A random table in a random dialect, and the rows that it stands for.
+fn table(random: &mut StdRng) -> (Vec<u8>, Vec<Document>) {
+    let separator = *[",", ";", "\t", "|"].choose(random).unwrap();
+    let (point, group) =
+        *[(".", ""), (",", ""), (".", ","), (",", "."), (",", "\u{a0}")].choose(random).unwrap();
+    let days = ["%F", "%d/%m/%Y", "%-m/%-d/%Y", "%d.%m.%Y", "%m/%d/%y", "%d %b %Y", "%b %-d, %Y"];
+    let day = *days.choose(random).unwrap();
+    let clock = *["%T", "%H.%M.%S", "%I:%M:%S %p", "%-H:%M"].choose(random).unwrap();
+    let [is_split, quotes_all, has_title, has_units, has_spare, is_stated] =
+        std::array::from_fn(|_| random.random_bool(0.4));
+    let line = |cells: [&str; 6]| {
+        let time = [cells[1], cells[2]].join(" ");
+        let mut cells = cells.to_vec();
+        if !is_split {
+            cells.splice(1..3, [time.trim()]);
+        }
+        cells.extend(has_spare.then_some(""));
+        let cell = |cell: &&str| match quotes_all || cell.contains(separator) || cell.contains('"')
+        {
+            true => format!("\"{}\"", cell.replace('"', "\"\"")),
+            false => cell.to_string(),
+        };
+        cells.iter().map(cell).collect::<Vec<_>>().join(separator)
+    };
+    let mut lines = Vec::from_iter(is_stated.then(|| format!("sep={separator}")));
+    if has_title {
+        lines.extend(
+            ["# Exported 2024-07-01, by \"Ann\"", "Roof report, week 24", ""].map(String::from),
+        );
+    }
+    let time = if is_split { ["Date", "Time"] } else { ["timestamp", ""] };
+    lines.push(line(["sensor_id", time[0], time[1], "Temp, °C", "count", "note"]));
+    lines.extend(has_units.then(|| line(["", "", "", "°C", "-", ""])));
+    let mut rows = Vec::new();
+    for index in 0..random.random_range(1..12) {
+        let local = civil::date(2024, 6, 13 + index).at(random.random_range(0..24), 30, 0, 0);
+        let instant = jiff::tz::Offset::UTC.to_timestamp(local).unwrap().as_millisecond();
+        let device = *["007", "é-1"].choose(random).unwrap();
+        let (whole, hundredths) = (random.random_range(-9999..9999), random.random_range(0..100));
+        let count = random.random_range(0..5000);
+        let note = *["ok", "a, b; c|d", "5\" pipe", "NA", ""].choose(random).unwrap();
+        let grouped = |number: i32| match number.abs() {
+            ..1000 => number.to_string(),
+            size => format!("{}{group}{:03}", number / 1000, size % 1000),
+        };
+        let value = format!("{}{point}{hundredths:02}", grouped(whole));
+        let (day, clock) = (local.strftime(day).to_string(), local.strftime(clock).to_string());
+        // Between commas, one column's decimal comma does not settle another's.
+        let digits =
+            if separator == "," && group == "." { count.to_string() } else { grouped(count) };
+        lines.push(line([device, &day, &clock, &value, &digits, note]));
+        lines.extend(random.random_bool(0.1).then(|| line([""; 6])));
+        let value: f64 = format!("{whole}.{hundredths:02}").parse().unwrap();
+        let mut row = doc! {
+            "sensor_id": device, "timestamp": DateTime::from_millis(instant), "Temp, °C": value,
+            "count": count,
+        };
+        row.extend((!["NA", ""].contains(&note)).then(|| ("note".to_owned(), Bson::from(note))));
+        rows.push(row);
+    }
+    let end = *["\n", "\r\n", "\r"].choose(random).unwrap();
+    let text = lines.join(end) + if random.random() { end } else { "" };
+    let marked = format!("\u{feff}{text}");
+    let bytes = match random.random_range(0..6) {
+        0 => marked.into_bytes(),
+        1 => marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        2 => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        3 => encoding_rs::WINDOWS_1252.encode(&text).0.into(),
+        _ => text.into_bytes(),
+    };
+    ([gzip, zstd, <[u8]>::to_vec, <[u8]>::to_vec].choose(random).unwrap()(&bytes), rows)
+}
+
+#[test]
+fn a_table_reads_the_same_in_any_dialect() {
+    for seed in 0..600 {
+        let (bytes, expected) = table(&mut StdRng::seed_from_u64(seed));
+        let outcome = body(&bytes, &[]);
+        let is_same = outcome.rows == expected && outcome.rejections.is_empty();
+        assert!(is_same, "seed {seed}: {outcome:?}\n{}", String::from_utf8_lossy(&bytes));
+    }
+}
+
+#[test]
+fn damaged_files_and_any_bytes_give_rows_or_a_reason() {
+    let others = [
+        avro(3),
+        doc! { "device": 1, "ts": noon(), "a": { "b": [1] } }.to_vec().unwrap().repeat(2),
+        b"cpu,host=a idle=1.5,s=\"x\" 1718452800\ncpu,host=b n=2i 1718452801\n".to_vec(),
+        b"[{\"device\":1,\"ts\":\"15/06/24 1:00 PM\"},\n{\"device\":2,\"ts\":{\"$date\":1}}]"
+            .to_vec(),
+    ];
+    let flags: [Flags<'_>; 6] = [
+        &[],
+        &[],
+        &[("plain", "true"), ("header-line", "2")],
+        &[("time-format", "excel"), ("device", "a")],
+        &[("encoding", "shift_jis"), ("date-order", "mdy"), ("header-line", "0")],
+        &[("input-format", "bson")],
+    ];
+    let (mut read, mut refused) = (0, 0);
+    for seed in 0..2000 {
+        let random = &mut StdRng::seed_from_u64(seed);
+        let mut bytes = match seed % 4 {
+            0 => (0..random.random_range(1..40)).map(|_| random.random()).collect(),
+            1 => others.choose(random).unwrap().clone(),
+            _ => table(random).0,
+        };
+        for _ in 0..random.random_range(1..5) {
+            let start = random.random_range(0..=bytes.len());
+            let end = bytes.len().min(start + random.random_range(0..4));
+            let mark = *b"\",;\t\r\n#.:/-0\0\xff\xc3{[".choose(random).unwrap();
+            bytes.splice(
+                start..end,
+                [mark, random.random()].into_iter().take(random.random_range(0..3)),
+            );
+        }
+        let outcome = body(&bytes, flags.choose(random).unwrap());
+        assert!(outcome.error.is_empty() || outcome.error.contains("the body"), "{outcome:?}");
+        assert!(outcome.rejections.iter().all(|(line, why)| *line > 0 && !why.is_empty()));
+        read += outcome.rows.len();
+        refused += outcome.rejections.len() + usize::from(!outcome.error.is_empty());
+    }
+    assert!(read > 500 && refused > 500, "{read} rows, {refused} refusals");
+}
