@@ -1,12 +1,13 @@
-//! Sonde's front: the server process, its two protocols, and the command line.
+//! Sonde's front: the server process, its three protocols, and the command line.
 //!
 //! ```text
 //! cli -> client ==gRPC==> grpc  -+-> operations -> sonde-query, sonde-ingest, sonde-cluster
 //! MongoDB's drivers ====> mongo -+
+//! curl, browsers =======> http  -+
 //! ```
 //!
-//! `operations` is everything that a node can be asked to do, in no protocol's terms. `grpc` and
-//! `mongo` only translate to it, and `server` starts and stops the whole. Every command but `serve`
+//! `operations` is everything that a node can be asked to do, in no protocol's terms. The three
+//! adapters only translate to it, and `server` starts and stops the whole. Every command but `serve`
 //! is a gRPC client, so whatever the command line can do, a program can.
 //!
 //! The library exists for the benchmarks and the tests. It is not a stable interface.
@@ -19,6 +20,7 @@ pub mod client;
 mod documents;
 pub mod fleet;
 mod grpc;
+mod http;
 mod mongo;
 mod operations;
 mod server;

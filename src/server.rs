@@ -14,20 +14,21 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use crate::operations::Operations;
-use crate::{grpc, mongo};
+use crate::{grpc, http, mongo};
 
 /// How long calls in flight get to finish. A client that has stopped reading never would.
 const DRAIN: Duration = grpc::GRACE.saturating_add(Duration::from_millis(500));
 
 pub struct ServerOptions {
     pub listen: String,
-    pub mongo: Option<MongoAddress>,
+    pub mongo: Option<Port>,
+    pub http: Option<Port>,
     /// An empty address is the one that it listens on.
     pub node: NodeOptions,
 }
 
-/// Where to serve the MongoDB protocol.
-pub enum MongoAddress {
+/// Where to serve HTTP, or the MongoDB protocol.
+pub enum Port {
     Required(String),
     /// A default, which another server on the machine may have taken.
     IfFree(String),
@@ -36,6 +37,7 @@ pub enum MongoAddress {
 pub struct Server {
     address: SocketAddr,
     mongo_address: Option<SocketAddr>,
+    http_address: Option<SocketAddr>,
     node: Node,
     sources: Sources,
     jobs: Jobs,
@@ -43,15 +45,18 @@ pub struct Server {
     stop: watch::Sender<bool>,
     grpc: JoinHandle<Result<()>>,
     mongo: Option<JoinHandle<()>>,
+    http: Option<JoinHandle<()>>,
 }
 
 impl Server {
     pub async fn start(options: ServerOptions) -> Result<Self> {
-        let ServerOptions { listen, mongo, mut node } = options;
+        let ServerOptions { listen, mongo, http, mut node } = options;
         // The ports come first, so that a mistake in one leaves the data folder untouched.
         let listener = bind(&listen, "--listen").await?;
         let address = listener.local_addr()?;
-        let mongo = bind_mongo(mongo).await?;
+        let mongo = bind_port(mongo, "--mongo").await?;
+        let http = bind_port(http, "--http").await?;
+        let http_address = http.as_ref().map(TcpListener::local_addr).transpose()?;
         let mongo_address = mongo.as_ref().map(TcpListener::local_addr).transpose()?;
         if node.address.is_empty() {
             ensure!(
@@ -74,8 +79,22 @@ impl Server {
         ]);
         let mongo =
             mongo.map(|it| tokio::spawn(mongo::serve(it, operations.clone(), stopping.clone())));
+        let http =
+            http.map(|it| tokio::spawn(http::serve(it, operations.clone(), stopping.clone())));
         let grpc = tokio::spawn(grpc::serve(listener, operations, peers, grpc::Stopping(stopping)));
-        Ok(Self { address, mongo_address, node, sources, jobs, queries, stop, grpc, mongo })
+        Ok(Self {
+            address,
+            mongo_address,
+            http_address,
+            node,
+            sources,
+            jobs,
+            queries,
+            stop,
+            grpc,
+            mongo,
+            http,
+        })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -84,6 +103,10 @@ impl Server {
 
     pub fn mongo_address(&self) -> Option<SocketAddr> {
         self.mongo_address
+    }
+
+    pub fn http_address(&self) -> Option<SocketAddr> {
+        self.http_address
     }
 
     pub fn shards(&self) -> usize {
@@ -105,7 +128,8 @@ impl Server {
         };
         self.node.step_aside().await;
         self.stop.send_replace(true);
-        let drained = futures::future::join(drain(Some(self.grpc)), drain(self.mongo));
+        let drained =
+            futures::future::join3(drain(Some(self.grpc)), drain(self.mongo), drain(self.http));
         tokio::join!(self.sources.shutdown(), self.jobs.shutdown(), drained);
         self.queries.shutdown().await;
         let flushed = self.node.shutdown().await;
@@ -121,14 +145,13 @@ async fn drain<T>(listener: Option<JoinHandle<T>>) {
     }
 }
 
-async fn bind_mongo(address: Option<MongoAddress>) -> Result<Option<TcpListener>> {
-    Ok(match address {
+async fn bind_port(port: Option<Port>, flag: &str) -> Result<Option<TcpListener>> {
+    Ok(match port {
         None => None,
-        Some(MongoAddress::Required(address)) => Some(bind(&address, "--mongo").await?),
-        Some(MongoAddress::IfFree(address)) => {
-            let warn =
-                |error: &anyhow::Error| tracing::warn!("not serving the MongoDB protocol: {error}");
-            bind(&address, "--mongo").await.inspect_err(warn).ok()
+        Some(Port::Required(address)) => Some(bind(&address, flag).await?),
+        Some(Port::IfFree(address)) => {
+            let warn = |error: &anyhow::Error| tracing::warn!("not serving {flag}: {error}");
+            bind(&address, flag).await.inspect_err(warn).ok()
         }
     })
 }
@@ -153,8 +176,8 @@ mod tests {
     async fn a_mongo_port_that_is_taken_is_an_error_only_if_it_was_asked_for() {
         let taken = bind("127.0.0.1:0", "").await.unwrap();
         let address = taken.local_addr().unwrap().to_string();
-        assert!(bind_mongo(Some(MongoAddress::IfFree(address.clone()))).await.unwrap().is_none());
-        let refusal = bind_mongo(Some(MongoAddress::Required(address))).await.unwrap_err();
+        assert!(bind_port(Some(Port::IfFree(address.clone())), "--mongo").await.unwrap().is_none());
+        let refusal = bind_port(Some(Port::Required(address)), "--mongo").await.unwrap_err();
         assert!(refusal.to_string().contains("--mongo"), "{refusal}");
     }
 }

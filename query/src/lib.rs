@@ -124,6 +124,16 @@ impl Queries {
         Ok(cursor)
     }
 
+    /// What matches a filter, with each reading's time as an int64 of nanoseconds.
+    pub async fn export(&self, collection: Namespace, filter: Document) -> Result<Cursor, Error> {
+        let request = Request::new(collection, vec![bson::bson!({ "$match": filter })]);
+        let (context, work, _) = self.prepare(request, false).await?;
+        let Work::Pipeline(stages, variables) = work else {
+            return Err(Error::internal("a request is not a pipeline"));
+        };
+        Cursor::open(context, Work::Export(stages, variables)).await
+    }
+
     /// Runs a query to its end, and describes its plan and what it read. It stores nothing.
     pub async fn explain(&self, request: Request) -> Result<Document, Error> {
         let last = request.pipeline.last().cloned();

@@ -5,6 +5,7 @@ mod chunk;
 mod collection;
 mod demo;
 mod duration;
+mod export;
 mod import;
 mod job;
 mod migrate;
@@ -95,6 +96,8 @@ enum Command {
     Source(source::Command),
     /// Load a JSON Lines or CSV file
     Import(import::Import),
+    /// Write a collection as JSON Lines that import back unchanged
+    Export(export::Export),
     /// Copy a collection from MongoDB
     Migrate(Box<migrate::Migrate>),
     /// Run a MongoDB aggregation pipeline
@@ -146,6 +149,7 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Collection(command) => command.run(session).await,
             Command::Source(command) => command.run(session).await,
             Command::Import(import) => import.run(session).await,
+            Command::Export(export) => export.run(session).await,
             Command::Migrate(migrate) => migrate.run(session).await,
             Command::Query(query) => query.run(session).await,
             Command::Job(command) => command.run(session).await,

@@ -10,9 +10,10 @@ use sonde_cluster::{MAX_REPLICAS, MAX_SHARDS, NodeOptions};
 use tracing::{info, warn};
 
 use super::{DEFAULT_ADDRESS, process, size};
-use crate::server::{MongoAddress, Server, ServerOptions};
+use crate::server::{Port, Server, ServerOptions};
 
-const DEFAULT_MONGO_ADDRESS: &str = "127.0.0.1:7402";
+pub const DEFAULT_HTTP_ADDRESS: &str = "127.0.0.1:7401";
+pub const DEFAULT_MONGO_ADDRESS: &str = "127.0.0.1:7402";
 /// Below this, fixed costs leave too little for the heads, and every write would force a flush.
 const MIN_MEMORY: u64 = 32 << 20;
 
@@ -50,7 +51,7 @@ pub struct Serve {
     /// Split the cluster's chunks when they grow past this [default: as it was, at first 64MiB]
     #[arg(long, value_name = "SIZE", value_parser = chunk_size)]
     chunk_size: Option<u64>,
-    /// Reserved for HTTP, which this version does not serve: nothing is bound
+    /// Where to serve HTTP [default: 127.0.0.1:7401, if that is free and --listen is the default]
     #[arg(long, value_name = "ADDR", value_parser = address)]
     http: Option<String>,
     /// Where to serve MongoDB's drivers [default: 127.0.0.1:7402, if that is free and --listen is
@@ -78,22 +79,24 @@ impl Serve {
             memory,
             chunk_size: self.chunk_size,
         };
-        let mongo = mongo_address(mongo, &listen);
+        let mongo = port(mongo, DEFAULT_MONGO_ADDRESS, &listen);
+        let http = port(http, DEFAULT_HTTP_ADDRESS, &listen);
         if mongo.is_none() {
             warn!("not serving the MongoDB protocol: with another --listen, give --mongo too");
         }
         let mut stop_requested = std::pin::pin!(stop_requested);
         let server = tokio::select! {
-            server = Server::start(ServerOptions { listen, mongo, node }) => server?,
+            server = Server::start(ServerOptions { listen, mongo, http, node }) => server?,
             // It may be waiting for a cluster to join, and any step of a start can be cut short.
             () = &mut stop_requested => return Ok(()),
         };
 
         let (address, shards) = (server.address(), server.shards());
-        if http.is_some() {
-            warn!("--http has no effect: this version does not serve HTTP");
+        if let Some(address) = server.http_address() {
+            info!("serving HTTP on http://{address}");
         }
-        let bound = [address].into_iter().chain(server.mongo_address());
+        let bound =
+            [address].into_iter().chain(server.mongo_address()).chain(server.http_address());
         for open in bound.filter(|address| !address.ip().is_loopback()) {
             warn!("anyone who can reach {open} can read, write and drop collections");
         }
@@ -115,9 +118,9 @@ impl Serve {
 
 /// The default port goes with the default `--listen`, so that drivers and the command line reach the
 /// same server.
-pub fn mongo_address(given: Option<String>, listen: &str) -> Option<MongoAddress> {
-    let default = || MongoAddress::IfFree(DEFAULT_MONGO_ADDRESS.into());
-    given.map(MongoAddress::Required).or_else(|| (listen == DEFAULT_ADDRESS).then(default))
+pub fn port(given: Option<String>, default: &str, listen: &str) -> Option<Port> {
+    let default = || Port::IfFree(default.into());
+    given.map(Port::Required).or_else(|| (listen == DEFAULT_ADDRESS).then(default))
 }
 
 pub fn address(text: &str) -> Result<String, &'static str> {

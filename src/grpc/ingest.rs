@@ -6,10 +6,13 @@ use tonic::{Request, Response, Streaming};
 use super::messages::namespace;
 use super::status::shorten;
 use super::{Replies, Reply, STOPPING, Service, send};
-use crate::operations::{Kind, Operations, Payload, Result, Written};
+use crate::operations::{Imported, Kind, Operations, Payload, Result, Written, import_options};
 use crate::v1::ingest_server::Ingest;
 use crate::v1::write_request::Documents;
-use crate::v1::{Rejection, WriteBatchRequest, WriteConcern, WriteRequest, WriteResponse};
+use crate::v1::{
+    ImportRequest, ImportResponse, RejectedLine, Rejection, WriteBatchRequest, WriteConcern,
+    WriteRequest, WriteResponse,
+};
 
 /// Together these keep a response under the 4 MiB that clients accept by default.
 const MAX_REJECTIONS: usize = 10_000;
@@ -40,6 +43,13 @@ impl Ingest for Service {
                 send(&outbox, write(&operations, request).await?).await?;
             }
         })
+    }
+
+    async fn import(&self, request: Request<ImportRequest>) -> Reply<ImportResponse> {
+        let operations = with_concern(&self.operations(&request), request.get_ref().write_concern)?;
+        let ImportRequest { collection, file, options, .. } = request.into_inner();
+        let options = import_options(options.iter().map(|it| (&*it.key, &*it.value)))?;
+        Ok(Response::new(operations.import(&namespace(&collection)?, file, options).await?.into()))
     }
 
     async fn write_batch(&self, request: Request<WriteBatchRequest>) -> Reply<WriteResponse> {
@@ -84,5 +94,16 @@ impl From<Written> for WriteResponse {
             reason: shorten(rejection.reason, MAX_REASON_BYTES),
         });
         Self { stored: stored as u32, rejected, rejections: rejections.collect() }
+    }
+}
+
+impl From<Imported> for ImportResponse {
+    fn from(Imported { stored, rejected, rejections, notes }: Imported) -> Self {
+        let rejections = rejections.into_iter().map(|rejection| RejectedLine {
+            line: rejection.origin,
+            reason: shorten(rejection.reason, MAX_REASON_BYTES),
+        });
+        let (stored, rejected) = (stored as u64, rejected as u64);
+        Self { stored, rejected, rejections: rejections.collect(), notes }
     }
 }

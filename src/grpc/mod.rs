@@ -18,13 +18,11 @@ use tonic::transport::server::{Server, TcpIncoming};
 use tonic::{Request, Response, Status};
 use tonic_health::ServingStatus;
 
-use crate::operations::{Kind, Operations};
+use crate::operations::{Kind, MAX_WRITE_BYTES, Operations};
 use crate::v1::{admin_server, ingest_server, query_server};
 
 pub use status::{CODE_KEY, RETRYABLE_KEY};
 
-/// The same as MongoDB's, so that any batch from one of its drivers fits.
-const MAX_WRITE_BYTES: usize = 48 << 20;
 /// Enough for a document of MongoDB's largest size.
 const MAX_QUERY_BYTES: usize = 17 << 20;
 /// HTTP/2's own 64 KiB would stall a batch on a round trip many times over.

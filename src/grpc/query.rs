@@ -4,15 +4,18 @@ use std::time::Duration;
 
 use bson::{Bson, Document};
 use bytes::Bytes;
-use tonic::{Request, Response};
+use tonic::{Request, Response, Status};
 
-use super::{Replies, Reply, Service, deadline, send};
+use super::messages::namespace;
+use super::{Outbox, Replies, Reply, Service, deadline, send};
 use crate::documents::{from_bson, to_json};
 use crate::operations::{Error, Kind, Result};
 use crate::v1::aggregate_request::Pipeline;
 use crate::v1::explain_response::Plan;
 use crate::v1::query_server::Query;
-use crate::v1::{AggregateRequest, AggregateResponse, Encoding, ExplainResponse, ReadFrom};
+use crate::v1::{
+    AggregateRequest, AggregateResponse, Encoding, ExplainResponse, ExportRequest, ReadFrom,
+};
 
 /// Well under the 4 MiB that clients accept by default.
 const MESSAGE_BYTES: usize = 1 << 20;
@@ -30,22 +33,22 @@ impl Query for Service {
         self.stream(|outbox| async move {
             let mut cursor = operations.aggregate(request).await?;
             while let Some(documents) = cursor.next_batch().await.map_err(Error::from)? {
-                let (mut message, mut bytes) = (AggregateResponse::default(), 0);
-                for document in documents {
-                    let encoded = encode(document, encoding)?;
-                    if bytes > 0 && bytes + encoded.len() > MESSAGE_BYTES {
-                        send(&outbox, std::mem::take(&mut message)).await?;
-                        bytes = 0;
-                    }
-                    bytes += encoded.len() + FRAMING_BYTES;
-                    match encoded {
-                        Encoded::Json(text) => message.documents_json.push(text),
-                        Encoded::Bson(bytes) => message.documents_bson.push(bytes),
-                    }
-                }
-                if bytes > 0 {
-                    send(&outbox, message).await?;
-                }
+                send_all(&outbox, documents.into_iter().map(|it| encode(it, encoding))).await?;
+            }
+            Ok(())
+        })
+    }
+
+    type ExportStream = Replies<AggregateResponse>;
+
+    async fn export(&self, request: Request<ExportRequest>) -> Reply<Self::ExportStream> {
+        let operations = self.operations(&request);
+        let ExportRequest { collection, filter_json, canonical } = request.into_inner();
+        let filter = parse_object("the filter", &filter_json, r#"{"deviceId": "a"}"#)?;
+        let mut export = operations.export(&namespace(&collection)?, filter, canonical).await?;
+        self.stream(|outbox| async move {
+            while let Some(lines) = export.next_lines().await? {
+                send_all(&outbox, lines.into_iter().map(|line| Ok(Encoded::Json(line)))).await?;
             }
             Ok(())
         })
@@ -61,6 +64,26 @@ impl Query for Service {
     }
 }
 
+async fn send_all(
+    outbox: &Outbox<AggregateResponse>,
+    documents: impl Iterator<Item = Result<Encoded>>,
+) -> std::result::Result<(), Status> {
+    let (mut message, mut bytes) = (AggregateResponse::default(), 0);
+    for encoded in documents {
+        let encoded = encoded?;
+        if bytes > 0 && bytes + encoded.len() > MESSAGE_BYTES {
+            send(outbox, std::mem::take(&mut message)).await?;
+            bytes = 0;
+        }
+        bytes += encoded.len() + FRAMING_BYTES;
+        match encoded {
+            Encoded::Json(text) => message.documents_json.push(text),
+            Encoded::Bson(bytes) => message.documents_bson.push(bytes),
+        }
+    }
+    if bytes > 0 { send(outbox, message).await } else { Ok(()) }
+}
+
 fn refuse(why: String) -> Error {
     Kind::Invalid.error(format!("{why}; write it like {EXAMPLE}"))
 }
@@ -73,13 +96,14 @@ pub(super) fn parse_pipeline(text: &str) -> Result<Vec<Bson>> {
     }
 }
 
-fn parse_let(text: &str) -> Result<Document> {
+/// Empty text is an empty object.
+pub(super) fn parse_object(what: &str, text: &str, example: &str) -> Result<Document> {
     let why = match sonde_ingest::parse_json(if text.is_empty() { "{}" } else { text }) {
-        Ok(Bson::Document(variables)) => return Ok(variables),
+        Ok(Bson::Document(object)) => return Ok(object),
         Ok(_) => "it is not an object".into(),
         Err(error) => error.to_string(),
     };
-    Err(Kind::Invalid.error(format!(r#"cannot read let: {why}; write it like {{"limit": 60}}"#)))
+    Err(Kind::Invalid.error(format!("cannot read {what}: {why}; write it like {example}")))
 }
 
 fn parse(request: Request<AggregateRequest>) -> Result<(sonde_query::Request, Encoding)> {
@@ -99,7 +123,7 @@ fn parse(request: Request<AggregateRequest>) -> Result<(sonde_query::Request, En
         None => return Err(refuse("the request has no pipeline_json".into())),
     };
     let mut query = sonde_query::Request::new(request.collection.parse()?, stages);
-    query.variables = parse_let(&request.let_json)?;
+    query.variables = parse_object("let", &request.let_json, r#"{"limit": 60}"#)?;
     query.timeout = Some(Duration::from_millis(request.timeout_millis)).filter(|t| !t.is_zero());
     query.deadline = deadline;
     query.read_from = match ReadFrom::try_from(request.read) {

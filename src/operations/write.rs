@@ -10,6 +10,8 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{CollectionOptions, Error, Kind, Operations, Result};
 
+/// The same as MongoDB's, so that any batch from one of its drivers fits.
+pub const MAX_WRITE_BYTES: usize = 48 << 20;
 /// A payload this small decodes in less time than it takes to hand it to another thread and back.
 const INLINE_DECODE_BYTES: usize = 32 << 10;
 

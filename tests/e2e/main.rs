@@ -13,6 +13,8 @@ mod kafka;
 mod process;
 mod session;
 mod traffic;
+#[path = "../support/web.rs"]
+mod web;
 mod workload;
 
 mod balancing;
@@ -26,9 +28,11 @@ mod demo;
 mod differential;
 mod drivers;
 mod exactness;
+mod exports;
 mod faults;
 mod formats;
 mod grpc;
+mod http_writes;
 mod imports;
 mod jobs;
 mod migrate;

@@ -129,8 +129,17 @@ impl Sonde {
 
     /// For a server that was given `--mongo`.
     pub fn mongo_address(&self) -> String {
+        self.logged_after("mongodb://")
+    }
+
+    /// For a server that was given `--http`.
+    pub fn http_address(&self) -> String {
+        self.logged_after("HTTP on http://")
+    }
+
+    fn logged_after(&self, words: &str) -> String {
         let log = self.log();
-        let (_, rest) = log.split_once("mongodb://").expect("a server with --mongo");
+        let (_, rest) = log.split_once(words).expect("a server with that port");
         rest.lines().next().unwrap_or_default().into()
     }
 

@@ -23,7 +23,8 @@ impl Plan {
         let spec = collection.and_then(|found| found.spec.clone()).unwrap_or_default();
         let targets = collection.map_or_else(Vec::new, |it| router.target(it, &devices, time));
         needs.add_everything();
-        let readings = Readings { spec, devices, time, needs, newest_first: false };
+        let readings =
+            Readings { spec, devices, time, needs, newest_first: false, has_exact_times: false };
         let straddlers = Straddlers::of(&readings, &targets);
         Self {
             collection: collection.map(|found| found.id),
@@ -62,6 +63,13 @@ impl Readings {
         if needs.paths().iter().any(|path| path.as_str().split('.').any(|n| n.ends_with('_'))) {
             needs.add_everything();
         }
-        Self { spec: spec.clone(), devices, time, needs, newest_first: false }
+        Self {
+            spec: spec.clone(),
+            devices,
+            time,
+            needs,
+            newest_first: false,
+            has_exact_times: false,
+        }
     }
 }

@@ -78,6 +78,8 @@ pub struct Readings {
     /// Ranks run backward in time. A sort sees only milliseconds, so one by descending time needs
     /// this to put the latest reading of a millisecond first.
     pub newest_first: bool,
+    /// Rows have their time as an int64 of nanoseconds, in place of a date.
+    pub has_exact_times: bool,
 }
 
 /// How the shards' outputs become one stream.
@@ -136,7 +138,9 @@ impl Plan {
     /// The router only does the arithmetic of chunks here. Its catalog is not consulted.
     pub fn new(recipe: Recipe, router: &Router) -> Result<Self> {
         let (pipeline, variables) = match &*recipe.work {
-            Work::Pipeline(pipeline, variables) => (pipeline, variables),
+            Work::Pipeline(pipeline, variables) | Work::Export(pipeline, variables) => {
+                (pipeline, variables)
+            }
             &Work::SummaryByDevice(time) => {
                 return Ok(Self::summary_by_device(recipe, time, router));
             }
@@ -152,7 +156,10 @@ impl Plan {
             Some(spec) if *is_view => {
                 Input::Digest(Readings::of_buckets(spec, &filter, &steps), Grain::Bucket, None)
             }
-            Some(spec) => Input::Readings(Readings::new(spec, &mut filter, &mut steps)),
+            Some(spec) => Input::Readings(Readings {
+                has_exact_times: matches!(*recipe.work, Work::Export(..)),
+                ..Readings::new(spec, &mut filter, &mut steps)
+            }),
             None => Input::Documents(Ids::new(&filter, *is_job_output)),
         };
         let targets = collection.map_or_else(Vec::new, |collection| match input.readings() {
@@ -199,7 +206,7 @@ impl Readings {
         let sort = steps.first().and_then(|s| s.as_sort().or_else(|| s.as_group()?.order.as_ref()));
         let mut keys = sort.into_iter().flat_map(|sort| &sort.keys);
         let newest_first = keys.any(|key| key.descending && key.path.as_str() == spec.time_field);
-        Self { spec: spec.clone(), devices, time, needs, newest_first }
+        Self { spec: spec.clone(), devices, time, needs, newest_first, has_exact_times: false }
     }
 }
 

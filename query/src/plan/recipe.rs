@@ -17,6 +17,8 @@ pub struct Recipe {
 
 pub enum Work {
     Pipeline(Vec<Bson>, Variables),
+    /// The same for a lone `$match`, with each reading's time as an int64 of nanoseconds.
+    Export(Vec<Bson>, Variables),
     /// A row for each device with readings in that time, in order of device:
     /// `{_id: device, count, <field>: {count, sum, min, max, avg}}`. With several device fields,
     /// `_id` is a document of them. A missing or plain collection gives no rows.

@@ -2,7 +2,7 @@
 
 use bson::{Bson, DateTime};
 use sonde_engine::Blocks;
-use sonde_model::{Batch, Span};
+use sonde_model::{Batch, Span, value};
 
 use super::entry::Entry;
 use super::layout::millis;
@@ -87,7 +87,13 @@ impl Scan<'_> {
     fn row(&self, batch: &Batch, row: u32) -> Row {
         let ((device, time), mut rank) = (batch.identity(row as usize), Vec::new());
         self.identity.write_rank(None, device, time, &mut rank);
-        Row { rank, document: batch.document(row as usize) }
+        let mut document = batch.document(row as usize);
+        if self.readings.has_exact_times
+            && let Some(field) = value::at_mut(&mut document, self.time_field())
+        {
+            *field = Bson::Int64(time);
+        }
+        Row { rank, document }
     }
 }
 

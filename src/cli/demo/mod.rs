@@ -46,6 +46,9 @@ pub struct Demo {
     /// Where to serve MongoDB's drivers [default: 127.0.0.1:7402, if gRPC is on 127.0.0.1:7400]
     #[arg(long, value_name = "ADDR", value_parser = serve::address)]
     mongo: Option<String>,
+    /// Where to serve HTTP [default: 127.0.0.1:7401, if gRPC is on 127.0.0.1:7400]
+    #[arg(long, value_name = "ADDR", value_parser = serve::address)]
+    http: Option<String>,
     /// How many sensors report, every 5 seconds for an hour
     #[arg(long, value_name = "N", default_value_t = 1_000, value_parser = value_parser!(u32).range(1..=100_000))]
     devices: u32,
@@ -62,7 +65,8 @@ impl Demo {
         let listen = self.listen.as_deref().unwrap_or(listen);
         let server = Server::start(ServerOptions {
             listen: listen.into(),
-            mongo: serve::mongo_address(self.mongo.clone(), listen),
+            mongo: serve::port(self.mongo.clone(), serve::DEFAULT_MONGO_ADDRESS, listen),
+            http: serve::port(self.http.clone(), serve::DEFAULT_HTTP_ADDRESS, listen),
             node: NodeOptions {
                 address: String::new(),
                 ..NodeOptions::alone(data.path().into(), SHARDS, MEMORY)

@@ -31,8 +31,9 @@ pub fn csv(value: &Bson, canonical: bool) -> String {
 
 /// Quotes text that a spreadsheet would run as a formula.
 pub fn inert(text: &str) -> String {
-    let is_formula =
-        text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
+    // East Asian editions take the full-width signs too.
+    let signs = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
+    let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(signs);
     if is_formula { format!("'{text}") } else { text.to_owned() }
 }
 

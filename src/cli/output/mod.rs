@@ -48,6 +48,10 @@ impl Output {
         self.format.unwrap_or(if self.canonical { Format::Json } else { Format::Table })
     }
 
+    pub fn is_canonical(self) -> bool {
+        self.canonical
+    }
+
     pub fn printer(self) -> Printer {
         let pending = match self.format() {
             Format::Table => Pending::Table(Vec::new()),
@@ -96,6 +100,13 @@ impl Output {
 /// Prints a line of text on stdout.
 pub fn line(text: &str) -> Result<()> {
     Ok(writeln!(Stdout, "{}", printable(text))?)
+}
+
+/// Prints lines that are JSON already.
+pub fn json_lines(lines: &[String]) -> Result<()> {
+    let mut out = BufWriter::with_capacity(1 << 16, Stdout);
+    lines.iter().try_for_each(|line| writeln!(out, "{line}"))?;
+    Ok(out.flush()?)
 }
 
 /// Begins another section of a report.

@@ -48,3 +48,10 @@ pub fn to_bytes(value: &Bson) -> Result<Vec<u8>, InvalidBson> {
 pub fn from_bytes(bytes: &[u8]) -> Option<Bson> {
     parse_document(bytes).ok()?.remove("")
 }
+
+/// The value at a dotted path through documents.
+pub fn at_mut<'d>(document: &'d mut Document, dotted: &str) -> Option<&'d mut Bson> {
+    let mut names = dotted.split('.');
+    let root = document.get_mut(names.next()?);
+    names.fold(root, |value, name| value?.as_document_mut()?.get_mut(name))
+}

@@ -1,0 +1,32 @@
+//! Errors as HTTP responses.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+
+use crate::operations::{Error, Kind};
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let status = match self.kind {
+            Kind::Invalid => StatusCode::BAD_REQUEST,
+            Kind::NotFound => StatusCode::NOT_FOUND,
+            Kind::AlreadyExists | Kind::Conflict => StatusCode::CONFLICT,
+            Kind::MemoryLimit => StatusCode::UNPROCESSABLE_ENTITY,
+            Kind::Cancelled | Kind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Kind::Deadline | Kind::OutcomeUnknown => StatusCode::GATEWAY_TIMEOUT,
+            Kind::Internal => {
+                tracing::error!("{self}");
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
+        };
+        with_status(status, &self)
+    }
+}
+
+pub fn with_status(status: StatusCode, error: &Error) -> Response {
+    let Error { kind, code, message } = error;
+    let body = json!({ "error": message, "code": code, "retryable": kind.is_retryable() });
+    (status, Json(body)).into_response()
+}

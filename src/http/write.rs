@@ -1,0 +1,65 @@
+//! `POST /v1/write/DB.COLL`.
+
+use axum::Json;
+use axum::body::{Body, HttpBody};
+use axum::extract::{Path, Query, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use futures::TryStreamExt;
+use serde_json::json;
+use sonde_cluster::WriteConcern;
+
+use super::errors::with_status;
+use crate::operations::{Imported, Kind, MAX_WRITE_BYTES, Operations, Result, import_options};
+
+const CONCERN: &str = "write-concern";
+
+pub async fn write(
+    State(operations): State<Operations>,
+    Path(collection): Path<String>,
+    Query(flags): Query<Vec<(String, String)>>,
+    body: Body,
+) -> Result<Response> {
+    let name = collection.parse()?;
+    let flags = flags.iter().map(|(flag, value)| (flag.as_str(), value.as_str()));
+    let concern = match flags.clone().rfind(|flag| flag.0 == CONCERN).map(|flag| flag.1) {
+        None | Some("majority" | "1") => WriteConcern::Majority,
+        Some("all") => WriteConcern::All,
+        Some(_) => return Err(Kind::Invalid.error("write-concern is unknown; use majority or all")),
+    };
+    let options = import_options(flags.filter(|flag| flag.0 != CONCERN))?;
+    let Some(file) = read(body, MAX_WRITE_BYTES).await? else {
+        let why = format!(
+            "the body is over {} MiB; compress it, send it in parts, or use `sonde import`",
+            MAX_WRITE_BYTES >> 20
+        );
+        return Ok(with_status(StatusCode::PAYLOAD_TOO_LARGE, &Kind::Invalid.error(why)));
+    };
+    let Imported { stored, rejected, rejections, notes } =
+        operations.with_concern(concern).import(&name, file.into(), options).await?;
+    let rejections: Vec<_> =
+        rejections.iter().map(|it| json!({ "line": it.origin, "reason": it.reason })).collect();
+    let mut report =
+        json!({ "stored": stored, "rejected": rejected, "rejections": rejections, "notes": notes });
+    if rejected == 0 {
+        return Ok(Json(report).into_response());
+    }
+    report["error"] = "some rows could not be stored; correct those and send them again".into();
+    Ok((StatusCode::BAD_REQUEST, Json(report)).into_response())
+}
+
+/// `None` if it is longer than `limit`.
+pub(super) async fn read(body: Body, limit: usize) -> Result<Option<Vec<u8>>> {
+    if body.size_hint().lower() > limit as u64 {
+        return Ok(None);
+    }
+    let cut_short = |why| Kind::Invalid.error(format!("the body is cut short ({why}); resend it"));
+    let (mut pieces, mut bytes) = (body.into_data_stream(), Vec::new());
+    while let Some(piece) = pieces.try_next().await.map_err(cut_short)? {
+        if bytes.len() + piece.len() > limit {
+            return Ok(None);
+        }
+        bytes.extend_from_slice(&piece);
+    }
+    Ok(Some(bytes))
+}

@@ -1,0 +1,64 @@
+//! A collection as lines of Extended JSON that import back unchanged.
+
+use bson::{Bson, Document};
+use serde_json::{Value, json};
+use sonde_model::{Namespace, value};
+use sonde_query::Cursor;
+
+use super::{Kind, Operations, Result};
+
+pub struct Export {
+    cursor: Cursor,
+    /// `None` for a plain collection.
+    time_field: Option<String>,
+    is_canonical: bool,
+}
+
+impl Operations {
+    pub async fn export(
+        &self,
+        name: &Namespace,
+        filter: Document,
+        is_canonical: bool,
+    ) -> Result<Export> {
+        let time_field = self.collection(name).await?.spec.as_ref().map(|it| it.time_field.clone());
+        let cursor = self.queries.export(name.clone(), filter).await?;
+        Ok(Export { cursor, time_field, is_canonical })
+    }
+}
+
+impl Export {
+    pub async fn next_lines(&mut self) -> Result<Option<Vec<String>>> {
+        let Some(documents) = self.cursor.next_batch().await? else { return Ok(None) };
+        let (time_field, is_canonical) = (self.time_field.clone(), self.is_canonical);
+        let line = move |document| line(document, time_field.as_deref(), is_canonical);
+        let lines = tokio::task::spawn_blocking(|| documents.into_iter().map(line).collect());
+        lines.await.map(Some).map_err(|error| Kind::Internal.error(error))
+    }
+}
+
+fn line(mut document: Document, time_field: Option<&str>, is_canonical: bool) -> String {
+    if let Some(time) = time_field.and_then(|field| value::at_mut(&mut document, field))
+        && let Some(Ok(exact)) = time.as_i64().map(|it| jiff::Timestamp::from_nanosecond(it.into()))
+    {
+        // Text is the only spelling of a date that can hold nanoseconds.
+        *time = bson::bson!({ "$date": exact.to_string() });
+    }
+    let document = Bson::Document(document);
+    if is_canonical { document.into_canonical_extjson() } else { relaxed(document) }.to_string()
+}
+
+/// Relaxed Extended JSON, but for the values that it would bring back as others.
+fn relaxed(value: Bson) -> Value {
+    match value {
+        Bson::Document(fields) => {
+            fields.into_iter().map(|(name, it)| (name, relaxed(it))).collect()
+        }
+        Bson::Array(items) => items.into_iter().map(relaxed).collect(),
+        Bson::Int64(small) if i32::try_from(small).is_ok() => {
+            json!({ "$numberLong": small.to_string() })
+        }
+        code @ Bson::JavaScriptCodeWithScope(_) => code.into_canonical_extjson(),
+        other => other.into_relaxed_extjson(),
+    }
+}

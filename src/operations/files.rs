@@ -1,0 +1,115 @@
+//! A whole file that a client sends, in any format that `sonde import` reads.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sonde_cluster::Collection;
+use sonde_ingest::{Destination, Import, ImportOptions, Part, Rejection, Rows};
+use sonde_model::Namespace;
+
+use super::{Error, Kind, Operations, Result};
+
+/// A compressed file can hold any number of bad rows, so the rest are only counted.
+const MAX_REJECTIONS: usize = 10_000;
+/// What a file may grow to at once, beside itself: a part's text and its rows.
+const PART_GROWTH: usize = 16;
+const MAX_PART_BYTES: usize = 16 << 20;
+
+#[derive(Default)]
+pub struct Imported {
+    pub stored: usize,
+    pub rejected: usize,
+    /// The first of them, without their bytes.
+    pub rejections: Vec<Rejection>,
+    /// The choices made on the sender's behalf.
+    pub notes: Vec<String>,
+}
+
+/// The flags of `sonde import`, by their names without the dashes.
+pub fn import_options<'a>(
+    flags: impl IntoIterator<Item = (&'a str, &'a str)>,
+) -> Result<ImportOptions> {
+    let mut options = ImportOptions::default();
+    flags.into_iter().try_for_each(|(flag, value)| options.set(flag, value))?;
+    Ok(options)
+}
+
+impl Operations {
+    /// Stores the good rows durably and in order. A missing collection is created with the first.
+    pub async fn import(
+        &self,
+        name: &Namespace,
+        file: Bytes,
+        options: ImportOptions,
+    ) -> Result<Imported> {
+        let growth = (file.len() * PART_GROWTH).min(MAX_PART_BYTES);
+        let _admitted = self.admission.admit(file.len() + growth).await?;
+        let mut collection = self.router.refresh().await.collection(name).cloned();
+        loop {
+            let mut imported = Imported::default();
+            let (existed, known) = (collection.is_some(), collection.clone());
+            let (file, options) = (file.clone(), options.clone());
+            let import = blocking(move || open(file, &options, known.as_deref())).await??;
+            match self.store(name, &mut collection, import, &mut imported).await {
+                Ok(()) => return Ok(imported),
+                // Another writer created it meanwhile, so its fields hold.
+                Err(error) if error.kind == Kind::AlreadyExists && !existed => {
+                    collection = Some(self.collection(name).await?);
+                }
+                Err(error) if imported.stored == 0 => return Err(error),
+                Err(error) => {
+                    let message = format!("{error} ({} rows were stored first)", imported.stored);
+                    let is_in_doubt = error.kind == Kind::Unavailable;
+                    let kind = if is_in_doubt { Kind::OutcomeUnknown } else { error.kind };
+                    return Err(Error { kind, message, ..error });
+                }
+            }
+        }
+    }
+
+    async fn store(
+        &self,
+        name: &Namespace,
+        collection: &mut Option<Arc<Collection>>,
+        import: Import,
+        imported: &mut Imported,
+    ) -> Result<()> {
+        imported.notes = import.notes().to_vec();
+        let (spec, mut parts) = (import.spec().cloned(), import.parts());
+        loop {
+            let part;
+            (part, parts) = blocking(move || (parts.next(), parts)).await?;
+            imported.notes.extend(parts.notes());
+            let Some(Part { rows, rejections, .. }) = part.transpose()? else { return Ok(()) };
+            imported.rejected += rejections.len();
+            let shown = rejections.into_iter().take(MAX_REJECTIONS - imported.rejections.len());
+            imported.rejections.extend(shown.map(|it| Rejection { bytes: Vec::new(), ..it }));
+            if rows.is_empty() {
+                continue;
+            }
+            let into = match collection {
+                Some(existing) => existing,
+                None => collection.insert(self.router.create_collection(name, spec.clone()).await?),
+            };
+            let stored = rows.len();
+            match rows {
+                Rows::Readings(batch) => self.router.write_readings(into, batch).await?,
+                Rows::Documents(all) => self.router.write_documents(into, all).await?,
+            }
+            imported.stored += stored;
+        }
+    }
+}
+
+fn open(file: Bytes, options: &ImportOptions, into: Option<&Collection>) -> Result<Import> {
+    let destination = match into.map(|collection| &collection.spec) {
+        None => Destination::New,
+        Some(None) => Destination::Plain,
+        Some(Some(spec)) => Destination::Readings(spec),
+    };
+    Ok(Import::from_bytes("the request", file, options, destination)?)
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Kind::Internal.error(error))
+}
