@@ -19,6 +19,7 @@ mod workload;
 
 mod balancing;
 mod chunks;
+mod clocks;
 mod cluster_queries;
 mod cluster_sources;
 mod collections;
@@ -35,6 +36,7 @@ mod grpc;
 mod http_writes;
 mod imports;
 mod jobs;
+mod limits;
 mod migrate;
 mod migrations;
 mod output;

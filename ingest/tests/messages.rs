@@ -1,0 +1,531 @@
+//! The decoder, from outside: line protocol, Avro, unwinding and the limits.
+
+#![allow(clippy::unwrap_used)]
+
+use std::sync::Arc;
+
+use apache_avro::types::Value;
+use apache_avro::writer::datum::GenericDatumWriter;
+use bson::spec::BinarySubtype;
+use bson::{Binary, Bson, DateTime, Document, doc};
+use jiff::tz::TimeZone;
+use rand::prelude::*;
+use serde_json::json;
+use sonde_ingest::{
+    Decoded, Decoder, Decoding, Envelope, MAX_MESSAGE_BYTES, Rejection, Rows, Schema, avro_file,
+    line_protocol,
+};
+use sonde_model::{Batch, MAX_FIELDS, MAX_PATH_BYTES, Precision, ReadingsSpec};
+
+const T: i64 = 1_718_452_800_000_000_000;
+
+fn noon() -> DateTime {
+    DateTime::from_millis(T / 1_000_000)
+}
+
+fn decoder() -> Decoder {
+    Decoder::new(Some(&ReadingsSpec::default()))
+}
+
+fn unwinding(spec: Option<&ReadingsSpec>, path: &str) -> Decoder {
+    Decoder::with(spec, Decoding { unwind: Some(path.into()), ..Decoding::default() })
+}
+
+fn batch(decoder: &mut Decoder, message: impl AsRef<[u8]>) -> (Batch, Vec<Rejection>) {
+    decoder.message(message.as_ref(), &Envelope::default());
+    let Decoded { rows: Rows::Readings(batch), rejections } = decoder.finish() else { panic!() };
+    (batch, rejections)
+}
+
+fn documents(decoder: &mut Decoder, message: impl AsRef<[u8]>) -> (Vec<Document>, Vec<Rejection>) {
+    decoder.message(message.as_ref(), &Envelope::default());
+    let Decoded { rows, rejections } = decoder.finish();
+    match rows {
+        Rows::Readings(all) => ((0..all.len()).map(|row| all.document(row)).collect(), rejections),
+        Rows::Documents(all) => (all, rejections),
+    }
+}
+
+/// In order and in type.
+#[track_caller]
+fn assert_stored(decoder: &mut Decoder, message: impl AsRef<[u8]>, expected: &[Document]) {
+    let (stored, rejections) = documents(decoder, message);
+    assert_eq!((format!("{stored:?}"), rejections), (format!("{expected:?}"), vec![]));
+}
+
+#[track_caller]
+fn assert_rejected(decoder: &mut Decoder, message: impl AsRef<[u8]>, cause: &str) {
+    let (stored, rejections) = documents(decoder, &message);
+    assert_eq!((stored.len(), rejections.len()), (0, 1), "{cause}");
+    assert!(rejections[0].reason.contains(cause), "{}", rejections[0].reason);
+    assert!(rejections[0].bytes == message.as_ref(), "{cause}");
+}
+
+fn json_of(document: &Document) -> Vec<u8> {
+    Bson::from(document).into_relaxed_extjson().to_string().into_bytes()
+}
+
+fn mutate(original: &[u8], rng: &mut StdRng) -> Vec<u8> {
+    let mut bytes = original.to_vec();
+    for _ in 0..rng.random_range(1..4) {
+        let at = rng.random_range(0..=bytes.len());
+        match rng.random_range(0..8) {
+            0 => bytes.truncate(at),
+            1..3 if at < bytes.len() => drop(bytes.remove(at)),
+            3..5 if at < bytes.len() => bytes[at] = rng.random(),
+            _ => bytes.insert(at, *b"\"\\{}[],:= \n\r\t#.-e0iu\0\x01\x7f\xff".choose(rng).unwrap()),
+        }
+    }
+    bytes
+}
+
+/// Damaged copies of a message must give valid rows or rejections, and the same ones again.
+fn assert_survives_damage(new: impl Fn() -> Decoder, message: &[u8]) {
+    let (rng, mut outcomes) = (&mut StdRng::seed_from_u64(7), [0, 0]);
+    let (mut first, mut second) = (new(), new());
+    for _ in 0..1500 {
+        let damaged = mutate(message, rng);
+        let (rows, rejections) = batch(&mut first, &damaged);
+        rows.validate(&ReadingsSpec::default()).unwrap();
+        outcomes = [outcomes[0] + rows.len(), outcomes[1] + rejections.len()];
+        let rows: Vec<_> = (0..rows.len()).map(|row| rows.document(row)).collect();
+        let again = documents(&mut second, &damaged);
+        assert_eq!(format!("{:?}", (rows, rejections)), format!("{again:?}"));
+    }
+    assert!(outcomes.iter().all(|&count| count > 20), "{outcomes:?}");
+}
+
+#[test]
+fn every_spelling_of_a_time_makes_one_reading() {
+    let times = [
+        json!(1718452800),
+        json!(1718452800.0),
+        json!(1718452800000i64),
+        json!("1718452800000"),
+        json!(T),
+        json!("2024-06-15 14:00:00+02:00"),
+        json!({"$date": "2024-06-15T12:00:00Z"}),
+    ];
+    let readings = times.map(|time| json!({"deviceId": "a", "timestamp": time, "t": 1}));
+    for message in [json!(readings).to_string(), readings.map(|it| it.to_string()).join("\n")] {
+        let (rows, _) = batch(&mut decoder(), message);
+        assert_eq!((rows.len(), rows.settle().batch.time), (7, vec![T]));
+    }
+}
+
+#[test]
+fn a_stated_unit_overrides_a_numbers_size() {
+    let decoding = Decoding { time_unit: Some(Precision::Millisecond), ..Decoding::default() };
+    let decoder = &mut Decoder::with(Some(&ReadingsSpec::default()), decoding);
+    for time in ["1500", "1500.0", "\"1500\"", r#"{"$numberLong":"1500"}"#, r#"{"$date":1500}"#] {
+        let message = format!(r#"{{"deviceId":"a","timestamp":{time}}}"#);
+        assert_eq!(batch(decoder, message).0.time, [1_500_000_000], "{time}");
+    }
+    let bson = doc! { "deviceId": "a", "timestamp": 1500 }.to_vec().unwrap();
+    assert_eq!(batch(decoder, bson).0.time, [1_500_000_000]);
+    assert_eq!(batch(decoder, "m v=1 1500").0.time, [1_500_000_000]);
+    assert_rejected(decoder, format!("m v=1 {T}"), "outside the years");
+}
+
+#[test]
+fn items_take_their_messages_other_fields() {
+    let message = doc! {
+        "_id": 9, "deviceId": "a", "u\"": "C",
+        "in": { "all": [{ "timestamp": noon(), "u\"": "F" }, 7, { "timestamp": noon() }], "x": 1 },
+    };
+    let own = doc! { "deviceId": "a", "in": { "x": 1 }, "timestamp": noon(), "u\"": "F" };
+    let inherited = doc! { "deviceId": "a", "u\"": "C", "in": { "x": 1 }, "timestamp": noon() };
+    for bytes in [json_of(&message), message.to_vec().unwrap()] {
+        for spec in [Some(&ReadingsSpec::default()), None] {
+            let (mut stored, rejections) = documents(&mut unwinding(spec, "in.all"), &bytes);
+            assert!(stored.iter_mut().all(|it| it.remove("_id").is_some() == spec.is_some()));
+            assert_eq!(format!("{stored:?}"), format!("{:?}", [&own, &inherited]));
+            assert_eq!((rejections.len(), rejections[0].item), (1, 1));
+            assert_rejected(&mut unwinding(spec, "in.x"), &bytes, "--unwind");
+        }
+        assert_survives_damage(|| unwinding(Some(&ReadingsSpec::default()), "in.all"), &bytes);
+    }
+    let decoder = &mut unwinding(Some(&ReadingsSpec::default()), "all");
+    let exact = r#"[{"timestamp":1,"deviceId":"a","all":[ { } , {"timestamp":1718452800.123456789}]},{"all":[]}]"#;
+    let (rows, rejections) = batch(decoder, exact);
+    assert_eq!((rows.time, rejections), (vec![1_000_000_000, T + 123_456_789], vec![]));
+    let multiplied = json!({"note": "x".repeat(1 << 16), "all": vec![json!({}); 1 << 10]});
+    assert_rejected(decoder, multiplied.to_string(), "64 MiB");
+}
+
+const LINES: &str = "# a comment\r\n\
+    cpu,rack=7,host=a\\ b idle=97,cores=4i,big=5000000000u,on=t,note=\"x\\\"\ny\" 1718452800000000000\r\n\
+    \n\
+    cpu,host=a\\ b,rack=7 timestamp=1,tags=2 1718452800\n";
+
+#[test]
+fn a_line_is_a_reading_of_its_series() {
+    let start = doc! {
+        "deviceId": "cpu,host=a\\ b,rack=7", "timestamp": noon(), "measurement": "cpu",
+        "tags": { "host": "a b", "rack": "7" },
+    };
+    let expected = [
+        doc! { "idle": 97.0, "cores": 4, "big": 5_000_000_000i64, "on": true, "note": "x\"\ny" },
+        doc! { "timestamp_": 1.0, "tags_": 2.0 },
+    ];
+    let expected = expected.map(|fields| start.clone().into_iter().chain(fields).collect());
+    assert_stored(&mut Decoder::new(Some(&line_protocol::spec())), LINES, &expected);
+    assert_stored(&mut Decoder::new(None), LINES, &expected);
+    let lookalikes = "m,a=1,b=2 v=1 1\nm,a=1\\,b\\=2 v=1 1\nm,deviceId=d v=1 1\nn,deviceId=d v=1 1";
+    assert_eq!(batch(&mut decoder(), lookalikes).0.devices.len(), 4);
+    assert_survives_damage(decoder, LINES.as_bytes());
+}
+
+#[test]
+fn lines_fit_a_collection_with_other_fields() {
+    let devices = ["site", "meta.id", "tags.rack"].map(String::from).to_vec();
+    let spec = ReadingsSpec::new(devices, Some("ts".into()), None, Precision::default()).unwrap();
+    let mut decoder = Decoder::new(Some(&spec));
+    let record = Envelope { millis: Some(T / 1_000_000), is_record: true, ..Envelope::default() };
+    decoder.message(b"m,rack=7,site=x time=1", &record);
+    let expected = doc! {
+        "site": "x", "meta": { "id": "m,rack=7,site=x" }, "measurement": "m",
+        "tags": { "rack": "7", "site": "x" }, "time": 1.0, "ts": noon(),
+    };
+    assert_stored(&mut decoder, "", &[expected]);
+}
+
+#[test]
+fn a_bad_line_leaves_its_neighbours() {
+    for (line, cause) in [
+        ("m v=\"open 1", "invalid line protocol"),
+        ("m v=NaN 1", "first field"),
+        ("m v=1,w= 1", "invalid line protocol"),
+        ("m,a,b=1 v=1 1", "has no value"),
+        ("m v,w=1 1", "has no value"),
+        ("m,a=1,a=2 v=1 1", "twice"),
+        ("m v=99999999999999999999i 1", "invalid line protocol"),
+        ("m v=1 1 2", "invalid line protocol"),
+        ("m v=1", "no time"),
+    ] {
+        assert_rejected(&mut decoder(), line, cause);
+        let (rows, rejections) =
+            batch(&mut decoder(), format!("{line}\nm v=\"x\" 1\n{line}\nm v=1 2"));
+        let rejected: Vec<_> = rejections.iter().map(|it| (it.item, &it.bytes[..])).collect();
+        assert_eq!((rows.len(), rejected), (2, vec![(0, line.as_bytes()), (2, line.as_bytes())]));
+    }
+}
+
+#[test]
+fn line_protocol_is_told_from_other_text() {
+    for head in ["m v=1", "\u{feff}# title\nm,a=b v=1 1\nm,a=b v", "damaged\nm v=1 1\nm v=2 2\n"] {
+        assert!(line_protocol::looks_like(head.as_bytes()), "{head}");
+    }
+    for head in ["", "time,t\n1,2\n", "Logger id=5\ntime,t\n1,2\n", "{\"a\": \"b=1\"}"] {
+        assert!(!line_protocol::looks_like(head.as_bytes()), "{head}");
+    }
+}
+
+fn frame(id: u32, payload: &[u8]) -> Vec<u8> {
+    [&[0][..], &id.to_be_bytes(), payload].concat()
+}
+
+fn with_schema(mut decoder: Decoder, schema: &str, references: &[String]) -> Decoder {
+    decoder.add_schema(1, Arc::new(Schema::parse("AVRO", schema, references).unwrap()));
+    decoder
+}
+
+fn record<const N: usize>(fields: [(&str, Value); N]) -> Value {
+    Value::Record(fields.map(|(name, value)| (name.into(), value)).into())
+}
+
+/// A schema, a value of it, and the reading that it is.
+fn every_type() -> (String, Value, Document) {
+    let logical = |of: &str, name: &str| json!({"type": of, "logicalType": name});
+    let decimal = json!({"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2});
+    let price =
+        json!({"type": "record", "name": "Price", "fields": [{"name": "n", "type": decimal}]});
+    let cents =
+        || record([("n", Value::Decimal(apache_avro::Decimal::new([0xfb, 0x2e]).unwrap()))]);
+    let priced = || Bson::from(doc! { "n": Bson::Decimal128("-12.34".parse().unwrap()) });
+    let id = "550e8400-e29b-41d4-a716-446655440000";
+    let counts = ["c", "a", "b"].map(|name| (name.into(), Value::Long(1)));
+    let bytes = Binary { subtype: BinarySubtype::Generic, bytes: vec![1] };
+    let fields: [(&str, _, _, Bson); 11] = [
+        ("deviceId", logical("string", "uuid"), Value::Uuid(id.parse().unwrap()), id.into()),
+        (
+            "timestamp",
+            logical("long", "timestamp-nanos"),
+            Value::TimestampNanos(T + 1),
+            noon().into(),
+        ),
+        (
+            "seen",
+            logical("long", "timestamp-micros"),
+            Value::TimestampMicros(T / 1000),
+            noon().into(),
+        ),
+        ("day", logical("int", "date"), Value::Date(1), DateTime::from_millis(86_400_000).into()),
+        ("t", json!(["null", "float"]), Value::Union(1, Value::Float(21.3).into()), 21.3.into()),
+        ("gone", json!(["null", "int"]), Value::Union(0, Value::Null.into()), Bson::Null),
+        (
+            "state",
+            json!({"type": "enum", "name": "State", "symbols": ["ON"]}),
+            Value::Enum(0, "ON".into()),
+            "ON".into(),
+        ),
+        (
+            "counts",
+            json!({"type": "map", "values": "long"}),
+            Value::Map(counts.into()),
+            doc! { "a": 1i64, "b": 1i64, "c": 1i64 }.into(),
+        ),
+        ("raw", json!("bytes"), Value::Bytes(vec![1]), bytes.into()),
+        ("price", price, cents(), priced()),
+        (
+            "prices",
+            json!({"type": "array", "items": ["null", "Price"]}),
+            Value::Array(vec![Value::Union(1, cents().into())]),
+            vec![priced()].into(),
+        ),
+    ];
+    let types: Vec<_> = fields.iter().map(|it| json!({"name": it.0, "type": it.1})).collect();
+    let schema =
+        json!({"type": "record", "name": "Reading", "namespace": "plant", "fields": types});
+    let expected = fields.iter().map(|it| (it.0.to_owned(), it.3.clone())).collect();
+    (schema.to_string(), record(fields.map(|it| (it.0, it.2))), expected)
+}
+
+fn encode(schema: &str, value: Value) -> Vec<u8> {
+    let schema = apache_avro::Schema::parse_str(schema).unwrap();
+    frame(
+        1,
+        &GenericDatumWriter::builder(&schema).build().unwrap().write_value_to_vec(value).unwrap(),
+    )
+}
+
+#[test]
+fn avro_is_read_by_its_schema() {
+    let (schema, value, expected) = every_type();
+    let (expected, message) = ([expected], encode(&schema, value.clone()));
+    let new = || with_schema(decoder(), &schema, &[]);
+    assert_stored(&mut new(), &message, &expected);
+    assert_stored(&mut with_schema(Decoder::new(None), &schema, &[]), &message, &expected);
+    assert_eq!(batch(&mut new(), &message).0.time, [T + 1]);
+    assert_rejected(&mut new(), &message[..20], "invalid Avro");
+    assert_rejected(&mut new(), [&message[..], b"x"].concat(), "follow its end");
+    assert_survives_damage(new, &message);
+
+    let parsed = apache_avro::Schema::parse_str(&schema).unwrap();
+    let mut writer = apache_avro::Writer::new(&parsed, Vec::new()).unwrap();
+    writer.append_value(value).unwrap();
+    let (file, mut decoder) = (writer.into_inner().unwrap(), decoder());
+    let (values, schema) = avro_file(&file[..]).unwrap();
+    decoder.set_file_schema(schema);
+    values.for_each(|value| decoder.avro_value(value.unwrap(), &Envelope::default()));
+    assert_stored(&mut decoder, "", &expected);
+}
+
+#[test]
+fn a_damaged_schema_is_refused_or_used() {
+    let ((schema, value, _), rng) = (every_type(), &mut StdRng::seed_from_u64(7));
+    let (message, mut used) = (encode(&schema, value), 0);
+    for _ in 0..500 {
+        let damaged = String::from_utf8_lossy(&mutate(schema.as_bytes(), rng)).into_owned();
+        if Schema::parse("AVRO", &damaged, &[]).is_ok() {
+            let (stored, rejections) =
+                documents(&mut with_schema(decoder(), &damaged, &[]), &message);
+            assert_eq!(stored.len() + rejections.len(), 1);
+            used += 1;
+        }
+    }
+    assert!(used > 0);
+    assert!(Schema::parse("AVRO", "\"a\"", &[r#"{"name":"b","type":"int"}"#.into()]).is_err());
+}
+
+#[test]
+fn avro_follows_references_unwinds_and_takes_local_times_in_the_zone() {
+    let local = json!({"type": "long", "logicalType": "local-timestamp-millis"});
+    let of = |name: &str, fields: serde_json::Value| {
+        json!({"type": "record", "name": name, "fields": fields}).to_string()
+    };
+    let unit = json!({"type": "enum", "name": "Unit", "symbols": ["C"]}).to_string();
+    let item =
+        of("Item", json!([{"name": "timestamp", "type": local}, {"name": "u", "type": "Unit"}]));
+    let all = json!({"name": "all", "type": {"type": "array", "items": "Item"}});
+    let root = of("Bundle", json!([{"name": "deviceId", "type": "string"}, all]));
+    let zone = TimeZone::fixed(jiff::tz::offset(2));
+    let decoding = Decoding { zone, unwind: Some("all".into()), ..Decoding::default() };
+    let decoder = Decoder::with(Some(&ReadingsSpec::default()), decoding);
+    let decoder = &mut with_schema(decoder, &root, &[item, unit.clone(), unit]);
+    let reading = |millis: i64| {
+        doc! { "deviceId": "a", "timestamp": DateTime::from_millis(millis - 7_200_000), "u": "C" }
+    };
+    assert_stored(decoder, frame(1, b"\x02a\x04\x02\0\x04\0\0"), &[reading(1), reading(2)]);
+    assert!(Schema::parse("AVRO", &root, &[]).unwrap_err().contains("Item"));
+}
+
+#[test]
+fn only_framed_binary_wants_a_schema() {
+    let reading = doc! { "deviceId": "a", "timestamp": 1, "pad": "x".repeat(210) };
+    let (bson, json, avro) = (reading.to_vec().unwrap(), json_of(&reading), frame(258, b"{\x02}"));
+    assert_eq!(bson[0], 0, "its length starts as a frame does");
+    let mut decoder = decoder();
+    for message in [&bson, &json, &frame(258, &json)] {
+        assert_eq!(decoder.wanted_schema(message), None);
+        assert_eq!(batch(&mut decoder, message).0.len(), 1);
+    }
+    assert_eq!(decoder.wanted_schema(&avro), Some(258));
+    assert_rejected(&mut decoder, frame(258, b"\x02a"), "--schema-registry");
+    let reason = Schema::parse("PROTOBUF", "", &[]).unwrap_err();
+    decoder.add_schema(258, Arc::new(Schema::unusable(reason)));
+    assert_rejected(&mut decoder, &avro, "Protobuf");
+    assert_eq!(decoder.wanted_schema(&avro), None);
+}
+
+#[test]
+fn avro_cannot_claim_endless_memory_or_depth() {
+    let nulls = &mut with_schema(decoder(), r#"{"type":"array","items":"null"}"#, &[]);
+    assert_rejected(nulls, frame(1, b"\x80\x80\x80\x01\0"), "invalid Avro");
+    let list = r#"{"type":"record","name":"L","fields":[{"name":"next","type":["null","L"]}]}"#;
+    let list = &mut with_schema(Decoder::new(None), list, &[]);
+    // Each link is a record, a union and a reference.
+    let chain = |links: usize| frame(1, &[vec![2; links - 1], vec![0]].concat());
+    assert_eq!(documents(list, chain(10)).0.len(), 1);
+    assert_rejected(list, chain(11), "invalid Avro");
+    assert_rejected(list, chain(100_000), "invalid Avro");
+}
+
+fn reading(fields: impl IntoIterator<Item = (String, Bson)>) -> Document {
+    doc! { "deviceId": "a", "timestamp": noon() }.into_iter().chain(fields).collect()
+}
+
+/// The reading made of `most` is stored, and that of one more is rejected, as JSON and as BSON.
+#[track_caller]
+fn assert_limit(most: usize, cause: &str, make: impl Fn(usize) -> Document) {
+    let encodings = |document: Document| {
+        let json = Bson::from(&document).into_relaxed_extjson().to_string();
+        // A number keeps the time from nesting.
+        [
+            json.replace(r#"{"$date":"2024-06-15T12:00:00Z"}"#, &T.to_string()).into(),
+            document.to_vec().unwrap(),
+        ]
+    };
+    for message in encodings(make(most)) {
+        let (rows, rejections): (Batch, Vec<Rejection>) = batch(&mut decoder(), &message);
+        assert_eq!((rows.len(), rejections.first().map(|it| &it.reason)), (1, None));
+        rows.validate(&ReadingsSpec::default()).unwrap();
+    }
+    for message in encodings(make(most + 1)) {
+        assert_rejected(&mut decoder(), message, cause);
+    }
+}
+
+#[test]
+fn a_reading_is_limited_in_fields_names_and_depth() {
+    let fields = |count: usize| (0..count).map(|n| (format!("f{n}"), Bson::Int32(1)));
+    assert_limit(MAX_FIELDS, "10000 fields", |count| reading(fields(count - 2)));
+    assert_limit(MAX_FIELDS, "10000 fields", |count| {
+        let leaves: Vec<_> = fields(count - 2).collect();
+        let groups = leaves.chunks(100).map(|it| Document::from_iter(it.to_vec()).into());
+        reading((0..).map(|n| format!("g{n}")).zip(groups))
+    });
+    let line = |count: usize| {
+        let fields: Vec<_> = fields(count - 3).map(|(name, _)| name + "=1").collect();
+        format!("m {} 1", fields.join(","))
+    };
+    assert_eq!(batch(&mut decoder(), line(MAX_FIELDS)).0.len(), 1);
+    assert_rejected(&mut decoder(), line(MAX_FIELDS + 1), "10000 fields");
+
+    assert_limit(MAX_PATH_BYTES, "1024 bytes", |length| {
+        reading([("in".into(), doc! { "x".repeat(length - 3): 1 }.into())])
+    });
+    let wraps: [fn(Bson) -> Bson; 2] = [|it| doc! { "a": it }.into(), |it| vec![it].into()];
+    for wrap in wraps {
+        let nested = |levels| (1..levels).fold(Bson::Int32(1), |inner, _| wrap(inner));
+        assert_limit(100, "100 levels", |levels| reading([("a".into(), nested(levels))]));
+    }
+}
+
+#[test]
+fn readings_and_messages_are_limited_in_size() {
+    let padded = |bytes: usize| reading([("pad".into(), "x".repeat(bytes).into())]);
+    let empty = padded(0).to_vec().unwrap().len();
+    let fits = padded((16 << 20) - empty);
+    let over = padded((16 << 20) - empty + 1);
+    let as_json = |it: &Document| {
+        let pad = it.get_str("pad").unwrap();
+        format!(r#"{{"deviceId":"a","timestamp":{T},"pad":"{pad}"}}"#).into_bytes()
+    };
+    for message in [as_json(&fits), fits.to_vec().unwrap()] {
+        assert_eq!(batch(&mut decoder(), message).0.len(), 1);
+    }
+    for message in [as_json(&over), over.to_vec().unwrap()] {
+        assert_rejected(&mut decoder(), message, "16 MiB");
+    }
+
+    let mut message = json_of(&padded(0));
+    message.resize(MAX_MESSAGE_BYTES, b' ');
+    assert_eq!(batch(&mut decoder(), &message).0.len(), 1);
+    message.push(b' ');
+    assert_rejected(&mut decoder(), &message, "48 MiB");
+}
+
+#[test]
+fn a_message_is_given_up_after_too_many_rejections() {
+    let message = |bad: usize| format!(r#"[{}{{"deviceId":"a","timestamp":1}}]"#, "1,".repeat(bad));
+    let (rows, rejections) = batch(&mut decoder(), message(100_000));
+    assert_eq!((rows.len(), rejections.len()), (1, 100_000));
+    let (rows, rejections) = batch(&mut decoder(), message(100_001));
+    assert_eq!((rows.len(), rejections.len()), (0, 100_001));
+    assert!(rejections[100_000].bytes.ends_with(b"1}]"));
+}
+
+#[test]
+fn a_message_is_limited_in_names_whatever_came_before_it() {
+    let named = |prefix: &str, names: std::ops::Range<usize>| {
+        reading(names.map(|n| (format!("{prefix}{n}"), Bson::Int32(1))))
+    };
+    // With the device and the time, these have 50,000 names.
+    let mut readings: Vec<_> =
+        (0..50).map(|n| named("k", (n * 1000).max(2)..n * 1000 + 1000)).collect();
+    readings.extend([named("k", 0..1), named("k", 2..5)]);
+    let json = readings.iter().map(json_of).collect::<Vec<_>>().join(&b'\n');
+    let bson: Vec<u8> = readings.iter().flat_map(|it| it.to_vec().unwrap()).collect();
+    for (message, earlier) in [(&json, 0), (&json, 3000), (&bson, 0)] {
+        let mut decoder = decoder();
+        decoder.json(&json_of(&named("other", 0..earlier)), 0);
+        assert!(!decoder.is_crowded());
+        decoder.message(message, &Envelope::default());
+        assert!(decoder.is_crowded());
+        let (rows, rejections) = batch(&mut decoder, json_of(&named("later", 0..1)));
+        assert_eq!((rows.len(), rejections.len(), rejections[0].item), (53, 1, 50));
+        assert!(rejections[0].reason.contains("50000 distinct field names"));
+    }
+}
+
+#[test]
+fn many_copies_merge_as_they_would_one_at_a_time() {
+    let rng = &mut StdRng::seed_from_u64(7);
+    for _ in 0..10 {
+        let copy = |_| {
+            let name = format!("k{}", rng.random_range(0..400));
+            let value = match rng.random_range(0..40) {
+                0 => json!({"in": 1}),
+                1 => json!({"in": {"deep": 2}}),
+                2..10 => json!({"in": {"deep": {name: 1}}}),
+                10..20 => json!({"in": {name: rng.random_range(0..2)}}),
+                _ => json!({name: rng.random_range(0..2)}),
+            };
+            format!("{{\"deviceId\":\"a\",\"timestamp\":1,{}\n", &value.to_string()[1..])
+        };
+        let (all, _) = batch(&mut decoder(), (0..300).map(copy).collect::<String>());
+        let (mut merged, mut overwrites) = (Batch::default(), 0);
+        for row in 0..all.len() as u32 {
+            let mut pair = sonde_model::BatchBuilder::default();
+            let copy = all.take(&[row], &sonde_model::Projection::All);
+            let grown = pair.append(&merged) + pair.append(&copy);
+            assert_eq!(grown, pair.batch().heap_bytes());
+            let settled = pair.into_batch().settle();
+            (merged, overwrites) = (settled.batch, overwrites + settled.overwrites);
+        }
+        let at_once = all.settle();
+        assert_eq!(at_once.batch.document(0).to_string(), merged.document(0).to_string());
+        assert_eq!(at_once.overwrites, overwrites);
+    }
+}
