@@ -39,7 +39,8 @@ pub use decode::{
 };
 pub use import::{Decimal, Destination, Import, ImportOptions, InputFormat, Part, Parts};
 pub use json::parse_json;
-pub use kafka::{Sample, SourceConsumer, SourceSettings, SourceState, SourceStatus, Sources};
+pub use kafka::{Position, Sample, SourceConsumer, SourcePartition};
+pub use kafka::{SourceSettings, SourceState, SourceStatus, Sources};
 pub use names::{is_time_name, leaves, likely_device_field, likely_time_field};
 
 /// Its message names the cause and the remedy.

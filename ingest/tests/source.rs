@@ -39,6 +39,7 @@ impl Broker {
             brokers: self.cluster.bootstrap_servers(),
             topic: TOPIC.into(),
             properties,
+            ..Default::default()
         }
     }
 
@@ -231,6 +232,7 @@ fn settings_that_break_a_promise_are_refused_and_secrets_are_hidden() {
         brokers: "127.0.0.1:1".into(),
         topic: TOPIC.into(),
         properties: vec![(name.into(), value.into())],
+        ..Default::default()
     };
     for (name, value) in [
         ("enable.auto.offset.store", "true"),

@@ -91,7 +91,7 @@ enum Command {
     /// Create, list and drop collections
     #[command(subcommand)]
     Collection(collection::Command),
-    /// Add, list and remove Kafka sources
+    /// Add, list, pause and remove Kafka sources
     #[command(subcommand)]
     Source(source::Command),
     /// Load a JSON Lines or CSV file

@@ -1,18 +1,22 @@
 //! `sonde source`.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bson::{Bson, Document, doc};
 use clap::{Args, Subcommand};
 use sonde_ingest::{Decoded, Sample, SourceSettings};
-use sonde_model::Namespace;
+use sonde_model::{Namespace, Precision};
 
 use super::collection::{self, Fields};
 use super::output::{Format, note};
 use super::{Session, counted, import, integer};
 use crate::client::Answer;
-use crate::v1::{AddSourceRequest, Property, RemoveSourceRequest, SourceConsumer, SourceStatus};
+use crate::v1::{
+    AddSourceRequest, PauseSourceRequest, Property, RemoveSourceRequest, ResumeSourceRequest,
+    SourceConsumer, SourcePartition, SourceStatus,
+};
 
 /// How long a broker may take to show a topic's first messages. Adding a source can do without.
 const SAMPLE_PATIENCE: Duration = Duration::from_secs(3);
@@ -20,16 +24,20 @@ const PREVIEW_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Consume a Kafka topic of JSON or BSON messages into a collection
+    /// Consume Kafka topics into a collection
     ///
-    /// The source starts at the topic's earliest message, and comes back after a restart. A
-    /// message that cannot be stored becomes a dead letter in DB.COLL.rejected. A new
-    /// collection's device and time fields are found in the topic's first messages.
-    Add(Add),
+    /// The source comes back after a restart. A message that cannot be stored becomes a dead
+    /// letter in DB.COLL.rejected. A new collection's device and time fields are found in the
+    /// topic's first messages.
+    Add(Box<Add>),
     /// List the sources and their lag
     #[command(alias = "ls")]
     List,
-    /// Stop a source. What it stored stays
+    /// Stop a source on every node until it is resumed, restarts included
+    Pause { name: String },
+    /// Let a paused source go on from where it stopped
+    Resume { name: String },
+    /// Stop a source for good. What it stored stays
     #[command(alias = "rm")]
     Remove { name: String },
 }
@@ -41,7 +49,7 @@ pub struct Add {
     /// Kafka's bootstrap servers, as host:port separated by commas
     #[arg(long, value_name = "LIST")]
     brokers: String,
-    /// The topic to consume
+    /// The topic to consume, or a pattern that begins with ^, like '^sensors\..*'
     #[arg(long)]
     topic: String,
     /// Where the readings go; created if missing
@@ -50,8 +58,26 @@ pub struct Add {
     /// A librdkafka consumer property, like group.id=plant; may be repeated
     #[arg(short = 'X', value_name = "KEY=VALUE")]
     properties: Vec<String>,
+    /// Where to begin: earliest, latest, or a time like 2024-06-15T12:00:00Z [default: earliest]
+    #[arg(long, value_name = "earliest|latest|TIME")]
+    start: Option<String>,
+    /// Where Avro messages' schemas are, like https://user:password@registry:8081
+    #[arg(long, value_name = "URL")]
+    schema_registry: Option<String>,
+    /// A PEM file with the certificates to trust for the registry
+    #[arg(long, value_name = "FILE", requires = "schema_registry")]
+    schema_registry_ca: Option<PathBuf>,
     #[command(flatten)]
     fields: Fields,
+    /// An array in each message whose items are the readings
+    #[arg(long, value_name = "PATH")]
+    unwind: Option<String>,
+    /// The unit of times that are numbers: s, ms, us or ns [default: by their size]
+    #[arg(long, value_name = "UNIT")]
+    time_unit: Option<Precision>,
+    /// The zone of times that name none, like Europe/Brussels or +02:00 [default: UTC]
+    #[arg(long, value_name = "ZONE", allow_hyphen_values = true)]
+    timezone: Option<String>,
     /// Print the topic's first messages as they would be stored; needs no server
     #[arg(long)]
     dry_run: bool,
@@ -62,6 +88,18 @@ impl Command {
         match self {
             Self::Add(add) => add.run(session).await,
             Self::List => list(session).await,
+            Self::Pause { name } => {
+                let request = PauseSourceRequest { name: name.clone() };
+                session.connect().await?.admin().pause_source(request).await.answer()?;
+                let sentence =
+                    format!("Paused source {name}. `sonde source resume {name}` undoes it");
+                session.output.report(&sentence, doc! { "paused": name })
+            }
+            Self::Resume { name } => {
+                let request = ResumeSourceRequest { name: name.clone() };
+                session.connect().await?.admin().resume_source(request).await.answer()?;
+                session.output.report(&format!("Resumed source {name}"), doc! { "resumed": name })
+            }
             Self::Remove { name } => {
                 let request = RemoveSourceRequest { name: name.clone() };
                 session.connect().await?.admin().remove_source(request).await.answer()?;
@@ -72,39 +110,50 @@ impl Command {
 }
 
 impl Add {
-    async fn run(self, session: &Session) -> Result<()> {
-        let Self { name, brokers, topic, collection, properties, mut fields, dry_run } = self;
+    /// Without the collection's options.
+    fn request(&self) -> Result<AddSourceRequest> {
         // Not parsed by clap, which would echo a mistyped password.
-        let properties = properties.iter().map(|property| {
+        let properties = self.properties.iter().map(|property| {
             let (key, value) = property.split_once('=').context("write each -X as KEY=VALUE")?;
-            Ok((key.to_owned(), value.to_owned()))
+            Ok(Property { key: key.into(), value: value.into() })
         });
-        let properties: Vec<_> = properties.collect::<Result<_>>()?;
-        let settings = SourceSettings { brokers, topic, properties };
+        let authorities = self.schema_registry_ca.as_ref().map(|path| {
+            std::fs::read_to_string(path)
+                .with_context(|| format!("cannot read {} as a PEM file", path.display()))
+        });
+        Ok(AddSourceRequest {
+            name: self.name.clone(),
+            collection: self.collection.to_string(),
+            options: None,
+            brokers: self.brokers.clone(),
+            topic: self.topic.clone(),
+            properties: properties.collect::<Result<_>>()?,
+            start: self.start.clone(),
+            schema_registry: self.schema_registry.clone(),
+            schema_registry_ca: authorities.transpose()?,
+            unwind: self.unwind.clone(),
+            time_unit: self.time_unit.map(|unit| unit.name().into()),
+            timezone: self.timezone.clone(),
+        })
+    }
+
+    async fn run(self, session: &Session) -> Result<()> {
+        let mut request = self.request()?;
+        let settings = SourceSettings::try_from(&request)?;
+        let Self { name, topic, collection, mut fields, dry_run, .. } = self;
         if dry_run {
             return preview(session, &settings, fields);
         }
         let client = session.connect().await?;
         let mut notes = Vec::new();
         if is_open(&fields) && client.collection(collection.as_str()).await?.is_none() {
-            let asked = settings.clone();
-            let sample = tokio::task::spawn_blocking(move || asked.sample(SAMPLE_PATIENCE)).await?;
+            let sample =
+                tokio::task::spawn_blocking(move || settings.sample(SAMPLE_PATIENCE)).await?;
             // The server may reach a broker that this machine cannot, and the topic may come later.
             notes.extend(sample.as_ref().err().map(|why| format!("warning: {why}")));
             notes.extend(choose(&sample.unwrap_or_default(), &mut fields)?);
         }
-        let SourceSettings { brokers, topic, properties } = settings;
-        let request = AddSourceRequest {
-            name: name.clone(),
-            collection: collection.to_string(),
-            options: Some(fields.options()),
-            brokers,
-            topic: topic.clone(),
-            properties: properties
-                .into_iter()
-                .map(|(key, value)| Property { key, value })
-                .collect(),
-        };
+        request.options = Some(fields.options());
         let added = client.admin().add_source(request).await.answer()?;
         notes.iter().for_each(|choice| note(choice));
         let into = collection::describe(&added.collection.unwrap_or_default());
@@ -172,6 +221,7 @@ pub fn row(source: &SourceStatus) -> Document {
         "stored": integer(source.stored),
         "rejected": integer(source.rejected),
         "skipped": integer(source.skipped),
+        "missed": integer(source.missed),
     }
 }
 
@@ -179,6 +229,18 @@ pub fn details(source: &SourceStatus) -> Document {
     let properties = source.properties.iter().map(|each| (each.key.clone(), (&each.value).into()));
     let consumer =
         |each: &SourceConsumer| doc! { "node": &each.node, "partitions": &each.partitions };
+    let partition = |each: &SourcePartition| {
+        doc! {
+            "topic": &each.topic,
+            "partition": each.partition,
+            "node": &each.node,
+            "lag": each.lag.map(integer),
+            "stored": integer(each.stored),
+            "rejected": integer(each.rejected),
+            "skipped": integer(each.skipped),
+            "missed": integer(each.missed),
+        }
+    };
     let mut details = row(source);
     details.extend(doc! {
         "deviceFromKey": integer(source.device_from_key),
@@ -186,6 +248,9 @@ pub fn details(source: &SourceStatus) -> Document {
         "error": &source.error,
         "group": &source.group,
         "consumers": source.consumers.iter().map(consumer).collect::<Vec<_>>(),
+        "partitions": source.partitions.iter().map(partition).collect::<Vec<_>>(),
+        "start": &source.start,
+        "schemaRegistry": &source.schema_registry,
         "properties": properties.collect::<Document>(),
     });
     details
@@ -198,6 +263,9 @@ pub fn remarks(source: &SourceStatus) -> impl Iterator<Item = String> {
     let see = format!("kept; see `sonde query {}.rejected '[]'`", source.collection);
     let remarks = [
         source.error.clone(),
+        (source.state == "paused")
+            .then(|| format!("paused; see `sonde source resume {}`", source.name)),
+        some(source.missed, "message", "aged out unread; raise the topic's retention"),
         some(source.rejected, "dead letter", &see),
         some(source.device_from_key, "reading", "had no device, and took the message's key"),
         some(source.time_from_record, "reading", "had no time, and took the Kafka record's"),

@@ -95,17 +95,32 @@ impl Admin for Service {
 
     async fn add_source(&self, request: Request<AddSourceRequest>) -> Reply<AddSourceResponse> {
         let operations = self.operations(&request);
-        let AddSourceRequest { name, collection, options, brokers, topic, properties } =
-            request.into_inner();
-        let (into, options) = (namespace(&collection)?, options.unwrap_or_default().try_into()?);
-        let properties = properties.into_iter().map(|Property { key, value }| (key, value));
-        let settings = SourceSettings { brokers, topic, properties: properties.collect() };
-        let collection = operations.add_source(&name, &settings, &into, &options).await?;
+        let source = request.into_inner();
+        let settings = SourceSettings::try_from(&source)?;
+        let into = namespace(&source.collection)?;
+        let options = source.options.unwrap_or_default().try_into()?;
+        let collection = operations.add_source(&source.name, settings, &into, &options).await?;
         Ok(Response::new(AddSourceResponse { collection: Some(collection.as_ref().into()) }))
     }
 
     async fn list_sources(&self, _: Request<ListSourcesRequest>) -> Reply<ListSourcesResponse> {
         Ok(Response::new(ListSourcesResponse { sources: all(self.operations.sources().await) }))
+    }
+
+    async fn pause_source(
+        &self,
+        request: Request<PauseSourceRequest>,
+    ) -> Reply<PauseSourceResponse> {
+        self.operations.pause_source(&request.get_ref().name).await?;
+        Ok(Response::new(PauseSourceResponse {}))
+    }
+
+    async fn resume_source(
+        &self,
+        request: Request<ResumeSourceRequest>,
+    ) -> Reply<ResumeSourceResponse> {
+        self.operations.resume_source(&request.get_ref().name).await?;
+        Ok(Response::new(ResumeSourceResponse {}))
     }
 
     async fn remove_source(

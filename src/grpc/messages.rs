@@ -2,7 +2,7 @@
 
 use bson::Bson;
 use sonde_cluster::{Collection, GroupStatus, MemberStatus, NodeStatus, ShardStatus, Tally};
-use sonde_ingest::SourceStatus;
+use sonde_ingest::{SourcePartition, SourceSettings, SourceStatus};
 use sonde_model::{Namespace, ReadingsSpec};
 
 use crate::documents::to_json;
@@ -127,6 +127,35 @@ impl From<ShardStatus> for v1::ShardStatus {
     }
 }
 
+impl TryFrom<&v1::AddSourceRequest> for SourceSettings {
+    type Error = Error;
+
+    fn try_from(source: &v1::AddSourceRequest) -> Result<Self> {
+        let properties = source.properties.iter().map(|it| (it.key.clone(), it.value.clone()));
+        let time_unit = source.time_unit.as_deref().map(str::parse).transpose();
+        Ok(Self {
+            brokers: source.brokers.clone(),
+            topic: source.topic.clone(),
+            properties: properties.collect(),
+            start: source.start.clone(),
+            positions: Vec::new(),
+            schema_registry: source.schema_registry.clone(),
+            schema_registry_ca: source.schema_registry_ca.clone(),
+            unwind: source.unwind.clone(),
+            time_unit: time_unit.map_err(|why: String| Kind::Invalid.error(why))?,
+            timezone: source.timezone.clone(),
+        })
+    }
+}
+
+impl From<SourcePartition> for v1::SourcePartition {
+    fn from(status: SourcePartition) -> Self {
+        let SourcePartition { topic, partition, node, lag, stored, rejected, skipped, missed } =
+            status;
+        Self { topic, partition, node, lag, stored, rejected, skipped, missed }
+    }
+}
+
 impl From<SourceStatus> for v1::SourceStatus {
     fn from(source: SourceStatus) -> Self {
         let properties = source.properties.into_iter();
@@ -149,6 +178,10 @@ impl From<SourceStatus> for v1::SourceStatus {
             skipped: source.skipped,
             device_from_key: source.device_from_key,
             time_from_record: source.time_from_record,
+            missed: source.missed,
+            partitions: all(source.partitions),
+            start: source.start,
+            schema_registry: source.schema_registry,
         }
     }
 }

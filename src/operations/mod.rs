@@ -104,7 +104,7 @@ impl Operations {
     pub async fn add_source(
         &self,
         name: &str,
-        settings: &SourceSettings,
+        settings: SourceSettings,
         collection: &Namespace,
         options: &CollectionOptions,
     ) -> Result<Arc<Collection>> {
@@ -116,7 +116,8 @@ impl Operations {
                 "source {name:?} exists; remove it first, or choose another name"
             )));
         }
-        self.sources.check_group(settings)?;
+        self.sources.check_group(&settings)?;
+        let settings = Sources::fix_start(settings).await?;
         let collection = self.ensure_collection(collection, options).await?;
         self.router.add_source(name, &collection.name, settings.to_document()).await?;
         Ok(collection)
@@ -124,6 +125,14 @@ impl Operations {
 
     pub async fn sources(&self) -> Vec<SourceStatus> {
         self.sources.status().await
+    }
+
+    pub async fn pause_source(&self, name: &str) -> Result<()> {
+        Ok(self.sources.pause(name).await?)
+    }
+
+    pub async fn resume_source(&self, name: &str) -> Result<()> {
+        Ok(self.sources.resume(name).await?)
     }
 
     pub async fn remove_source(&self, name: &str) -> Result<()> {

@@ -11,6 +11,8 @@ mod deployment;
 mod kafka;
 #[path = "../support/process.rs"]
 mod process;
+#[path = "../support/registry/mod.rs"]
+mod registry;
 mod session;
 mod traffic;
 #[path = "../support/web.rs"]
@@ -45,5 +47,6 @@ mod recipes;
 mod replication;
 mod serving;
 mod sharding;
+mod source_options;
 mod sources;
 mod wire;

@@ -10,8 +10,10 @@ use rdkafka::error::KafkaError;
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::progress::Progress;
+use super::topic::{self, Partitions};
 
 pub(super) struct Commit {
+    pub topic: String,
     pub partition: i32,
     pub offset: i64,
     /// `None` if someone else made the commit, as when offsets are reset.
@@ -27,7 +29,6 @@ impl Commit {
 
 #[derive(Clone)]
 pub(super) struct Commits {
-    pub topic: String,
     /// Begins each note, since an earlier source may have used the same group.
     pub label: String,
 }
@@ -35,8 +36,8 @@ pub(super) struct Commits {
 impl Commits {
     pub(super) fn list(&self, commits: &[Commit]) -> Result<TopicPartitionList, KafkaError> {
         let mut list = TopicPartitionList::new();
-        for Commit { partition, offset, progress } in commits {
-            let mut element = list.add_partition(&self.topic, *partition);
+        for Commit { topic, partition, offset, progress } in commits {
+            let mut element = list.add_partition(topic, *partition);
             element.set_offset(Offset::Offset(*offset))?;
             let note = serde_json::to_string(progress).unwrap_or_default();
             element.set_metadata(format!("{} {note}", self.label));
@@ -48,20 +49,18 @@ impl Commits {
     pub(super) fn fetch<C: ConsumerContext>(
         &self,
         consumer: &BaseConsumer<C>,
-        partitions: impl IntoIterator<Item = i32>,
+        partitions: &Partitions,
         patience: Duration,
     ) -> Result<Vec<Commit>, KafkaError> {
-        let mut list = TopicPartitionList::new();
-        for partition in partitions {
-            list.add_partition(&self.topic, partition);
-        }
+        let list = topic::list(partitions, Offset::Invalid)?;
         let mut commits = Vec::new();
         for element in consumer.committed_offsets(list, patience)?.elements() {
             element.error()?;
             if let Offset::Offset(offset) = element.offset() {
                 let note = element.metadata().split_once(' ').filter(|note| note.0 == self.label);
                 let progress = note.and_then(|note| serde_json::from_str(note.1).ok());
-                commits.push(Commit { partition: element.partition(), offset, progress });
+                let (topic, partition) = (element.topic().into(), element.partition());
+                commits.push(Commit { topic, partition, offset, progress });
             }
         }
         Ok(commits)

@@ -24,6 +24,11 @@ pub(super) enum Request {
     Stop {
         source: u32,
     },
+    /// The catalog of that layout has the source paused. The answer is as for `Stop`.
+    Pause {
+        source: u32,
+        layout: u32,
+    },
 }
 
 #[derive(Default)]
@@ -109,6 +114,15 @@ impl Crew {
                 await_stops(members).await;
                 Vec::new()
             }
+            Request::Pause { source, layout } => {
+                // Pings bring it, from the node that asks if from no other.
+                self.router.watch_catalog().wait_for(|it| it.layout() >= layout).await.ok();
+                let member = self.follow_catalog().into_iter().find(|it| it.source.id == source);
+                if let Some(member) = member {
+                    await_pause(&member).await;
+                }
+                Vec::new()
+            }
         }
     }
 }
@@ -128,7 +142,7 @@ async fn await_stops(members: Vec<Arc<Member>>) {
     let mut phases: Vec<_> = members.into_iter().map(|member| member.phase.clone()).collect();
     for phase in &mut phases {
         // An error means that the thread has ended, which is as good.
-        phase.wait_for(|phase| *phase == Phase::Leaving).await.ok();
+        phase.wait_for(|phase| *phase != Phase::Writing).await.ok();
     }
     // A last commit that is lost costs only a short replay.
     let ends = async {
@@ -137,6 +151,20 @@ async fn await_stops(members: Vec<Arc<Member>>) {
         }
     };
     tokio::time::timeout(BROKER_PATIENCE, ends).await.ok();
+}
+
+/// It also returns if the source is resumed first.
+async fn await_pause(member: &Member) {
+    let (mut phase, mut catalog) = (member.phase.clone(), member.router.watch_catalog());
+    while member.is_paused() && *phase.borrow_and_update() == Phase::Writing {
+        tokio::select! {
+            changed = phase.changed() => if changed.is_err() { return },
+            Ok(()) = catalog.changed() => {}
+        }
+    }
+    // Once it has left its group, the group's offsets can be reset.
+    let left = async { phase.wait_for(|phase| *phase != Phase::Leaving).await.is_ok() };
+    tokio::time::timeout(BROKER_PATIENCE, left).await.ok();
 }
 
 fn encode(value: &impl Serialize) -> Result<Bytes, Error> {

@@ -16,6 +16,7 @@ use super::commits::{Commit, Commits};
 use super::health::{Health, Trouble};
 use super::membership::Membership;
 use super::queue::RecordQueue;
+use super::topic::Partitions;
 
 /// How long a rebalance or a shutdown waits for the write in flight. The whole group waits with
 /// it, and giving the write up costs only a replay, since it cannot overtake a later one.
@@ -51,7 +52,7 @@ impl Drop for InFlight {
 
 #[derive(Default)]
 pub(super) struct Assignment {
-    pub partitions: Vec<i32>,
+    pub partitions: Partitions,
     /// The group's, when it gave them. `None` if the place in the group was lost at once.
     pub generation: Option<i32>,
 }
@@ -153,8 +154,11 @@ impl ConsumerContext for Events {
         if let (Rebalance::Assign(list), Some(queue)) =
             (rebalance, self.queue.get().and_then(Weak::upgrade))
         {
-            let partitions: Vec<_> = list.elements().iter().map(|it| it.partition()).collect();
-            partitions.iter().for_each(|&partition| queue.attract(&self.topic, partition));
+            let mut partitions = Partitions::new();
+            for element in list.elements() {
+                queue.attract(element.topic(), element.partition());
+                partitions.entry(element.topic().into()).or_default().push(element.partition());
+            }
             self.health.joined(&partitions);
             // librdkafka joins no later generation until this call has returned.
             assignment = Assignment { partitions, generation: Membership::of(consumer).generation };

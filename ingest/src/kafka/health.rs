@@ -3,6 +3,8 @@
 use parking_lot::Mutex;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
+use super::topic::Partitions;
+
 /// Each kind of trouble has its own sign of being over.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Trouble {
@@ -12,14 +14,16 @@ pub(super) enum Trouble {
     Broker,
     /// The topic or the group cannot be read. Over when records or partitions arrive.
     Topic,
+    /// A schema cannot be fetched. Over when it is, or others have the partitions.
+    Registry,
 }
 
 pub(super) struct Health {
     source: String,
     /// `None` until it has joined its group.
-    partitions: Mutex<Option<Vec<i32>>>,
+    partitions: Mutex<Option<Partitions>>,
     /// By kind of trouble.
-    troubles: Mutex<[Option<String>; 3]>,
+    troubles: Mutex<[Option<String>; 4]>,
 }
 
 impl Health {
@@ -58,19 +62,25 @@ impl Health {
         }
     }
 
-    pub(super) fn joined(&self, partitions: &[i32]) {
-        *self.partitions.lock() = Some(partitions.to_vec());
-        self.clear(&[Trouble::Broker, Trouble::Topic]);
+    pub(super) fn joined(&self, partitions: &Partitions) {
+        *self.partitions.lock() = Some(partitions.clone());
+        self.clear(&[Trouble::Broker, Trouble::Topic, Trouble::Registry]);
         if partitions.is_empty() {
             self.clear(&[Trouble::Source]);
         }
     }
 
     pub(super) fn revoked(&self) {
-        self.partitions.lock().iter_mut().for_each(Vec::clear);
+        self.partitions.lock().iter_mut().for_each(Partitions::clear);
     }
 
-    pub(super) fn partitions(&self) -> Option<Vec<i32>> {
+    /// It is out of its group, and waits for nothing.
+    pub(super) fn paused(&self) {
+        *self.partitions.lock() = None;
+        *self.troubles.lock() = Default::default();
+    }
+
+    pub(super) fn partitions(&self) -> Option<Partitions> {
         self.partitions.lock().clone()
     }
 

@@ -1,17 +1,19 @@
 //! Gathers records into the next write, and makes that write durable.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, Document, doc};
-use sonde_cluster::{Collection, Epoch, Fence, Router};
+use sonde_cluster::{Collection, Fence, Router};
 
 use super::commits::Commit;
 use super::progress::{Counters, Furthest, Progress};
-use super::queue::Record;
+use super::queue::{Fetched, Record};
+use super::schemas::Schemas;
 use super::takeover::Takeover;
-use crate::decode::{Decoder, Envelope, Rejection, Rows};
+use crate::decode::{Decoder, Decoding, Envelope, Rejection, Rows};
 
 /// Enough to spread the cost of a durable write.
 const WRITE_READINGS: usize = 60_000;
@@ -36,10 +38,24 @@ const LETTER_REASON_CHARS: usize = 2000;
 struct Partition {
     progress: Progress,
     has_counted: bool,
-    /// The offset to commit once what is gathered is durable.
-    next: Option<i64>,
+    /// The offset that should come next, which is the one to commit once what is gathered is
+    /// durable. It is `i64::MAX` while the partition is read from wherever it begins.
+    next: i64,
+    has_advanced: bool,
     /// Assigned, with no record or end seen since.
     is_awaited: bool,
+}
+
+impl Partition {
+    /// Of the offsets before `offset` that did not come, those that no earlier owner has counted.
+    fn uncounted(&self, offset: i64) -> Range<i64> {
+        self.next.max(self.progress.next())..offset
+    }
+
+    #[inline]
+    fn advance(&mut self, next: i64) {
+        (self.next, self.has_advanced, self.is_awaited) = (next, true, false);
+    }
 }
 
 struct Topic {
@@ -47,12 +63,30 @@ struct Topic {
     id: Option<String>,
 }
 
-/// The records of one assignment of partitions.
-pub(super) struct Intake {
+/// What is assigned of one topic.
+struct Feed {
     topic: Topic,
-    collection: Arc<Collection>,
     /// By number.
     partitions: Vec<Partition>,
+}
+
+/// Offsets that were never delivered: compacted away, a transaction's, or aged out.
+struct Gap {
+    feed: usize,
+    partition: i32,
+    offsets: Range<i64>,
+}
+
+/// The records of one assignment of partitions.
+pub(super) struct Intake {
+    /// In order of name.
+    feeds: Vec<Feed>,
+    /// The feed that records now come from, if it is in range.
+    current: usize,
+    gaps: Vec<Gap>,
+    collection: Arc<Collection>,
+    decoding: Decoding,
+    schemas: Option<Schemas>,
     decoder: Decoder,
     dead_letters: Vec<Document>,
     bytes: usize,
@@ -62,12 +96,20 @@ pub(super) struct Intake {
 }
 
 impl Intake {
-    pub(super) fn new(topic: &str, collection: Arc<Collection>, max_bytes: usize) -> Self {
+    pub(super) fn new(
+        collection: Arc<Collection>,
+        decoding: Decoding,
+        schemas: Option<Schemas>,
+        max_bytes: usize,
+    ) -> Self {
         Self {
-            topic: Topic { name: topic.into(), id: None },
-            decoder: Decoder::new(collection.spec.as_ref()),
+            feeds: Vec::new(),
+            current: usize::MAX,
+            gaps: Vec::new(),
+            decoder: Decoder::with(collection.spec.as_ref(), decoding.clone()),
             collection,
-            partitions: Vec::new(),
+            decoding,
+            schemas,
             dead_letters: Vec::new(),
             bytes: 0,
             max_bytes,
@@ -76,20 +118,52 @@ impl Intake {
         }
     }
 
-    /// Expects the partitions that were taken over.
-    pub(super) fn assign(&mut self, takeover: Takeover, is_sampling: bool) {
-        (self.is_sampling, self.topic.id) = (is_sampling, takeover.topic_id);
-        for (number, progress) in takeover.partitions {
-            let length = self.partitions.len().max(number as usize + 1);
-            self.partitions.resize(length, Partition::default());
-            let partition = &mut self.partitions[number as usize];
-            (partition.progress, partition.is_awaited) = (progress, true);
+    /// Expects the partitions that were taken over, of topics in order of name.
+    pub(super) fn assign(&mut self, takeovers: Vec<Takeover>, is_sampling: bool) {
+        self.is_sampling = is_sampling;
+        for Takeover { topic, topic_id, partitions: taken, .. } in takeovers {
+            let mut partitions = Vec::new();
+            for (number, offset, progress) in taken {
+                partitions.resize(partitions.len().max(number as usize + 1), Partition::default());
+                let next = offset.unwrap_or(i64::MAX);
+                partitions[number as usize] =
+                    Partition { progress, next, is_awaited: true, ..Partition::default() };
+            }
+            self.feeds.push(Feed { topic: Topic { name: topic, id: topic_id }, partitions });
         }
     }
 
+    /// Returns false for a record whose schema has yet to come. Offer it again, before any other.
     #[inline]
-    pub(super) fn add(&mut self, record: &Record<'_>) {
-        let Some(partition) = self.partitions.get_mut(record.partition as usize) else { return };
+    pub(super) fn accept(&mut self, fetched: Fetched<'_>) -> bool {
+        match fetched {
+            Fetched::Record(record) => {
+                if let Some(schemas) = &mut self.schemas
+                    && let Some(id) = self.decoder.wanted_schema(record.value)
+                {
+                    let Some(schema) = schemas.get(id) else { return false };
+                    self.decoder.add_schema(id, schema);
+                }
+                self.add(&record);
+            }
+            Fetched::Topic(name) => {
+                let found = self.feeds.binary_search_by(|feed| feed.topic.name.as_str().cmp(name));
+                self.current = found.unwrap_or(usize::MAX);
+            }
+            Fetched::End { partition, offset } => self.reach(partition, offset),
+            Fetched::Error(_) => {}
+        }
+        true
+    }
+
+    #[inline]
+    fn add(&mut self, record: &Record<'_>) {
+        let Some(feed) = self.feeds.get_mut(self.current) else { return };
+        let Some(partition) = feed.partitions.get_mut(record.partition as usize) else { return };
+        if record.offset > partition.next {
+            let offsets = partition.uncounted(record.offset);
+            self.gaps.push(Gap { feed: self.current, partition: record.partition, offsets });
+        }
         let (rows, before) = (self.decoder.rows(), self.decoder.counts());
         let key = Some(record.key).filter(|key| !key.is_empty());
         let envelope = Envelope { origin: 0, key, millis: record.millis, is_record: true };
@@ -100,11 +174,12 @@ impl Intake {
             stored: stored as u64,
             rejected: rejected as u64,
             skipped: u64::from(stored + rejected == 0),
+            missed: 0,
             device_from_key: after.device_from_key - before.device_from_key,
             time_from_record: after.time_from_record - before.time_from_record,
         };
         partition.has_counted |= partition.progress.count(record.offset, record.millis, counters);
-        (partition.next, partition.is_awaited) = (Some(record.offset + 1), false);
+        partition.advance(record.offset + 1);
         self.since.get_or_insert_with(Instant::now);
         self.bytes += record.value.len();
         if rejected > 0 || self.collection.spec.is_none() {
@@ -114,10 +189,11 @@ impl Intake {
 
     /// Gives the record's documents ids that a replay will give them again.
     fn identify(&mut self, record: &Record<'_>, first_row: usize) {
+        let topic = &self.feeds[self.current].topic;
         for (item, document) in (0..).zip(self.decoder.documents().iter_mut().skip(first_row)) {
             if !document.contains_key("_id") {
                 let fields =
-                    std::mem::replace(document, doc! { "_id": origin(&self.topic, record, item) });
+                    std::mem::replace(document, doc! { "_id": origin(topic, record, item) });
                 document.extend(fields);
             }
             self.bytes += DOCUMENT_OVERHEAD;
@@ -131,21 +207,56 @@ impl Intake {
             last.bytes = record.value.to_vec();
         }
         for rejection in rejections.drain(..) {
-            self.dead_letters.push(dead_letter(&self.topic, record, rejection));
+            self.dead_letters.push(dead_letter(topic, record, rejection));
             self.bytes += 2 * DOCUMENT_OVERHEAD;
         }
         self.bytes += DOCUMENT_GROWTH * record.value.len();
     }
 
     /// Notes a partition's end, which lies past its last record after a transaction's marker.
-    pub(super) fn reach(&mut self, partition: i32, offset: i64) {
-        if let Some(partition) = self.partitions.get_mut(partition as usize) {
-            (partition.next, partition.is_awaited) = (Some(offset), false);
+    fn reach(&mut self, number: i32, offset: i64) {
+        let Some(feed) = self.feeds.get_mut(self.current) else { return };
+        let Some(partition) = feed.partitions.get_mut(number as usize) else { return };
+        if offset > partition.next {
+            let offsets = partition.uncounted(offset);
+            self.gaps.push(Gap { feed: self.current, partition: number, offsets });
         }
+        partition.advance(offset);
     }
 
-    pub(super) fn topic_id(&self) -> Option<&str> {
-        self.topic.id.as_deref()
+    /// Counts as missed what the gaps so far have below their partitions' `earliest` offsets.
+    pub(super) fn count_missed(&mut self, source: &str, earliest: impl Fn(&str, i32) -> i64) {
+        // Small transactions leave a gap after each record.
+        for gaps in self.gaps.chunk_by(|a, b| (a.feed, a.partition) == (b.feed, b.partition)) {
+            let (Feed { topic, partitions }, number) =
+                (&mut self.feeds[gaps[0].feed], gaps[0].partition);
+            let (partition, earliest) =
+                (&mut partitions[number as usize], earliest(&topic.name, number));
+            let gone = gaps.iter().map(|gap| gap.offsets.start..gap.offsets.end.min(earliest));
+            for offsets in gone.filter(|offsets| !offsets.is_empty()) {
+                let missed = offsets.end - offsets.start;
+                tracing::warn!(
+                    source,
+                    topic = topic.name,
+                    partition = number,
+                    "missed {missed} messages, which aged out before they were read; resuming at \
+                     offset {}",
+                    offsets.end
+                );
+                partition.progress.miss(offsets);
+                partition.has_counted = true;
+            }
+        }
+        self.gaps.clear();
+    }
+
+    /// Each with the id that it had when it was assigned.
+    pub(super) fn topics(&self) -> impl Iterator<Item = (String, Option<String>)> {
+        self.feeds.iter().map(|feed| (feed.topic.name.clone(), feed.topic.id.clone()))
+    }
+
+    fn partitions(&self) -> impl Iterator<Item = &Partition> {
+        self.feeds.iter().flat_map(|feed| &feed.partitions)
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -157,16 +268,16 @@ impl Intake {
             true => (SAMPLE_READINGS, 2 * self.max_bytes),
             false => (WRITE_READINGS, self.max_bytes),
         };
-        self.decoder.rows() >= readings || self.bytes >= bytes
+        self.decoder.rows() >= readings || self.bytes >= bytes || self.decoder.is_crowded()
     }
 
     pub(super) fn is_due(&self) -> bool {
         let Some(since) = self.since else {
-            return self.partitions.iter().any(|partition| partition.next.is_some());
+            return self.partitions().any(|partition| partition.has_advanced);
         };
         let linger = match self.is_sampling {
             false => LINGER,
-            true if self.partitions.iter().any(|partition| partition.is_awaited) => SAMPLE_PATIENCE,
+            true if self.partitions().any(|partition| partition.is_awaited) => SAMPLE_PATIENCE,
             true => SAMPLE_LINGER,
         };
         self.is_full() || since.elapsed() >= linger
@@ -175,21 +286,27 @@ impl Intake {
     /// Takes what is gathered, with the offsets that it makes safe to commit.
     pub(super) fn take(&mut self) -> (Write, Vec<Commit>) {
         let (mut counted, mut commits) = (Furthest::default(), Vec::new());
-        for (number, partition) in (0..).zip(&mut self.partitions) {
-            let Some(offset) = partition.next.take() else { continue };
-            let progress = partition.progress.clone();
-            if std::mem::take(&mut partition.has_counted) {
-                counted.offer(number, progress.clone());
+        for Feed { topic, partitions } in &mut self.feeds {
+            for (number, partition) in (0..).zip(partitions).filter(|it| it.1.has_advanced) {
+                partition.has_advanced = false;
+                let (topic, progress) = (topic.name.clone(), partition.progress.clone());
+                if std::mem::take(&mut partition.has_counted) {
+                    counted.offer(&topic, number, progress.clone());
+                }
+                let (offset, progress) = (partition.next, Some(progress));
+                commits.push(Commit { topic, partition: number, offset, progress });
             }
-            commits.push(Commit { partition: number, offset, progress: Some(progress) });
         }
-        let partitions = commits.iter().map(|commit| commit.partition).collect();
         let rows = self.decoder.finish().rows;
+        // An id that the registry did not know may be registered at any time.
+        if self.schemas.as_mut().is_some_and(Schemas::take_has_given_unknown) {
+            self.decoder = Decoder::with(self.collection.spec.as_ref(), self.decoding.clone());
+        }
         self.is_sampling &= rows.is_empty();
         (self.bytes, self.since) = (0, None);
         let (collection, dead_letters) =
             (self.collection.clone(), std::mem::take(&mut self.dead_letters));
-        (Write { collection, rows, dead_letters, partitions, counted }, commits)
+        (Write { collection, rows, dead_letters, counted }, commits)
     }
 }
 
@@ -231,7 +348,6 @@ pub(super) struct Write {
     collection: Arc<Collection>,
     rows: Rows,
     dead_letters: Vec<Document>,
-    partitions: Vec<i32>,
     counted: Furthest,
 }
 
@@ -240,10 +356,9 @@ impl Write {
     pub(super) async fn make_durable(
         self,
         router: &Router,
-        source: u32,
-        epoch: Epoch,
+        fence: Fence,
     ) -> Result<Furthest, sonde_cluster::Error> {
-        let router = router.with_fence(Fence { source, epoch, partitions: self.partitions });
+        let router = router.with_fence(fence);
         if !self.rows.is_empty() {
             // One action at each: a test has the first announce that the second will sleep.
             fail::fail_point!("source-write-in-hand");

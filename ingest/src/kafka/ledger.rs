@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use sonde_cluster::{GroupId, Router};
 
-use super::CATALOG_PATIENCE;
 use super::progress::Furthest;
+use super::{CATALOG_PATIENCE, SourceSettings};
 
 /// After a failure, so that few writes wait for a catalog that does not answer.
 const REST: Duration = Duration::from_secs(3);
@@ -15,18 +15,29 @@ const REST: Duration = Duration::from_secs(3);
 pub(super) struct Ledger {
     router: Router,
     source: u32,
+    topic: String,
+    start: Furthest,
     unrecorded: Mutex<Furthest>,
     failed: Mutex<Option<Instant>>,
 }
 
 impl Ledger {
-    pub(super) fn new(router: Router, source: u32) -> Self {
-        Self { router, source, unrecorded: Mutex::default(), failed: Mutex::default() }
+    pub(super) fn new(router: Router, source: u32, settings: &SourceSettings) -> Self {
+        let (topic, start) = (settings.topic.clone(), settings.start_progress());
+        Self {
+            router,
+            source,
+            topic,
+            start,
+            unrecorded: Mutex::default(),
+            failed: Mutex::default(),
+        }
     }
 
     /// All that this node knows without asking.
     pub(super) fn known(&self) -> Furthest {
-        let mut known = self.unrecorded.lock().clone();
+        let mut known = self.start.clone();
+        known.merge(self.unrecorded.lock().clone());
         known.merge(self.recorded());
         known
     }
@@ -34,7 +45,7 @@ impl Ledger {
     fn recorded(&self) -> Furthest {
         let catalog = self.router.catalog();
         let source = catalog.sources.iter().find(|source| source.id == self.source);
-        source.map(|source| Furthest::load(&source.progress)).unwrap_or_default()
+        source.map(|source| Furthest::load(&source.progress, &self.topic)).unwrap_or_default()
     }
 
     /// Takes progress whose records are durable, and tries briefly to record all that waits.

@@ -1,7 +1,7 @@
-//! Asks the broker about a source's topic and commits, without joining its group.
+//! Asks the broker about a source's topics and commits, without joining its group.
 //!
 //! A topic may be deleted and made again, and then the old offsets mean nothing. So each write
-//! first asks for the topic's id, and no record of a new topic is taken for one of the old.
+//! first asks for its topics' ids, and no record of a new topic is taken for one of the old.
 
 use std::time::{Duration, Instant};
 
@@ -11,24 +11,27 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
 use super::commits::Commits;
 use super::progress::Furthest;
+use super::subscription::Subscription;
 use super::topic::{self, Quiet, Unanswered};
-use super::{BROKER_PATIENCE, SourceSettings, topic_id};
+use super::topic_id::{self, TopicIds};
+use super::{BROKER_PATIENCE, SourceSettings};
+use crate::Result;
+
+/// Each partition's topic, number and lag.
+pub(super) type Lags = Vec<(String, i32, u64)>;
 
 pub(super) struct Lookout {
+    subscription: Subscription,
     commits: Commits,
+    start: Furthest,
     /// A client of its own, since on the member's a question would wait behind a fetch or a join.
     client: BaseConsumer<Quiet>,
 }
 
 impl Lookout {
-    pub(super) fn new(
-        settings: &SourceSettings,
-        group: &str,
-        commits: Commits,
-    ) -> Result<Self, KafkaError> {
-        let mut config = settings.config(0);
-        config.set("group.id", group).set("enable.auto.commit", "false");
-        Ok(Self { commits, client: config.remove("group.instance.id").create_with_context(Quiet)? })
+    pub(super) fn new(settings: &SourceSettings, group: &str, commits: Commits) -> Result<Self> {
+        let (subscription, start) = (settings.subscription()?, settings.start_progress());
+        Ok(Self { subscription, commits, start, client: settings.onlooker(group)? })
     }
 
     /// Unread, its complaints about connections would pile up.
@@ -36,39 +39,55 @@ impl Lookout {
         while self.client.poll(Duration::ZERO).is_some() {}
     }
 
-    /// `None` if the broker is silent or gives no ids. It blocks.
-    pub(super) fn topic_id(&self) -> Option<String> {
-        topic_id::ask(&self.client, &self.commits.topic, BROKER_PATIENCE / 2)
+    /// The topics to subscribe to, in order. For a pattern, it blocks.
+    pub(super) fn topics(&self) -> Result<Vec<String>, String> {
+        if let Subscription::Topic(name) = &self.subscription {
+            return Ok(vec![name.clone()]);
+        }
+        match self.subscription.partitions(&self.client, BROKER_PATIENCE) {
+            Ok(partitions) => Ok(partitions.into_keys().collect()),
+            Err(why) => Err(why.explain(&self.client)),
+        }
     }
 
-    /// How many offsets lie between the group's commits and the topic's end. A commit follows a
-    /// durable write and the end is asked for last, so 0 means that all sent before the call is
+    /// It blocks.
+    pub(super) fn topic_ids<'a>(&self, topics: impl IntoIterator<Item = &'a String>) -> TopicIds {
+        topic_id::ask(&self.client, topics, BROKER_PATIENCE / 2)
+    }
+
+    /// How many offsets lie between the group's commits and the partitions' ends. A commit follows
+    /// a durable write and the end is asked for last, so 0 means that all sent before the call is
     /// safe. The commits' notes are added to `known`. It blocks.
-    pub(super) fn lag(&self, known: &mut Furthest) -> Result<u64, Unanswered> {
-        let (Self { commits, client }, deadline) = (self, Instant::now() + BROKER_PATIENCE);
+    pub(super) fn lags(&self, known: &mut Furthest) -> Result<Lags, Unanswered> {
+        let (client, deadline) = (&self.client, Instant::now() + BROKER_PATIENCE);
         let left = || deadline.saturating_duration_since(Instant::now());
-        let list = topic::partitions(client, &commits.topic, Offset::Invalid, left())?;
-        let numbers = list.elements().into_iter().map(|element| element.partition());
-        let mut committed = commits.fetch(client, numbers, left())?;
-        for commit in &committed {
-            commit.progress.iter().for_each(|note| known.offer(commit.partition, note.clone()));
+        let partitions = self.subscription.partitions(client, left())?;
+        let committed = self.commits.fetch(client, &partitions, left())?;
+        known.read_notes(&committed);
+        let earliest = topic::offsets(client, &partitions, Offset::Beginning, left())?;
+        let ends = topic::offsets(client, &partitions, Offset::End, left())?;
+        let identified = Vec::from_iter(partitions.keys().filter(|topic| known.has_id(topic)));
+        let ids = topic_id::ask(client, identified.iter().copied(), left());
+        if ids.len() < identified.len() {
+            return Err(KafkaError::MetadataFetch(Code::OperationTimedOut).into());
         }
-        let mut starts = topic::edges(client, &list, Offset::Beginning, left())?;
-        let ends = topic::edges(client, &list, Offset::End, left())?;
-        if known.values().any(|progress| progress.topic_id().is_some()) {
-            let id = topic_id::ask(client, &commits.topic, left());
-            let id = id.ok_or(KafkaError::MetadataFetch(Code::OperationTimedOut))?;
-            committed.retain(|commit| !commit.is_stale(known.get(commit.partition), Some(&id)));
+
+        let id = |topic: &str| ids.get(topic).map(String::as_str);
+        let mut positions = topic::Offsets::new();
+        for (topic, partition, start) in self.start.iter().filter(|it| !it.2.is_stale(id(it.0))) {
+            positions.insert((topic.into(), partition), start.next());
         }
         for commit in committed {
-            // A commit outside the partition has aged out, or was for an earlier topic.
-            if let (Some(start), Some(&end)) =
-                (starts.get_mut(&commit.partition), ends.get(&commit.partition))
-                && (*start..=end).contains(&commit.offset)
-            {
-                *start = commit.offset;
+            if !commit.is_stale(known.get(&commit.topic, commit.partition), id(&commit.topic)) {
+                positions.insert((commit.topic, commit.partition), commit.offset);
             }
         }
-        Ok(ends.values().zip(starts.values()).map(|(end, start)| (end - start).max(0) as u64).sum())
+        let lag = |(key, end): ((String, i32), i64)| {
+            let earliest = earliest.get(&key).copied().unwrap_or_default();
+            // An offset outside the partition has aged out, or was for an earlier topic.
+            let position = positions.get(&key).filter(|offset| (earliest..=end).contains(*offset));
+            (key.0, key.1, (end - position.unwrap_or(&earliest)).max(0) as u64)
+        };
+        Ok(ends.into_iter().map(lag).collect())
     }
 }

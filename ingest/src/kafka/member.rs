@@ -18,15 +18,17 @@ use super::events::Failure;
 use super::health::{Health, Trouble};
 use super::ledger::Ledger;
 use super::lookout::Lookout;
-use super::session::{Session, TICK};
+use super::session::{Ending, Session, TICK};
 use super::settings::{self, SourceSettings};
 
-const RETRY_AFTER: Duration = Duration::from_secs(1);
+pub(super) const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub(super) enum Phase {
+    /// It has no session, and the next will look at its orders before it writes.
+    Idle,
     Writing,
-    /// It will write no more, and is saying goodbye to a broker that may not answer.
+    /// Its session will write no more, and is saying goodbye to a broker that may not answer.
     Leaving,
 }
 
@@ -55,11 +57,12 @@ pub(super) struct Member {
 
 impl Member {
     pub(super) fn start(router: Router, node: NodeId, source: Source) -> Arc<Self> {
-        let (phase_sender, phase) = watch::channel(Phase::Writing);
+        let (phase_sender, phase) = watch::channel(Phase::Idle);
+        let settings = SourceSettings::from_document(&source.settings);
         let member = Arc::new(Self {
-            settings: SourceSettings::from_document(&source.settings),
             health: Arc::new(Health::new(&source.name)),
-            ledger: Arc::new(Ledger::new(router.clone(), source.id)),
+            ledger: Arc::new(Ledger::new(router.clone(), source.id, &settings)),
+            settings,
             router,
             node,
             source,
@@ -83,52 +86,74 @@ impl Member {
         self.order() != Order::Run
     }
 
+    /// While it is, the member stays out of its group.
+    pub(super) fn is_paused(&self) -> bool {
+        self.router.catalog().sources.iter().any(|it| it.id == self.source.id && it.is_paused)
+    }
+
+    pub(super) fn should_consume(&self) -> bool {
+        !self.is_stopping() && !self.is_paused()
+    }
+
     pub(super) fn group(&self) -> String {
         self.settings.group(&self.router.catalog().cluster_id, self.source.id)
     }
 
     pub(super) fn commits(&self) -> Commits {
         let label = settings::label(&self.router.catalog().cluster_id, self.source.id);
-        Commits { topic: self.settings.topic.clone(), label }
+        Commits { label }
     }
 
     fn run(&self, runtime: &Handle, phase: &watch::Sender<Phase>) {
         let Some(lookout) = self.open_lookout() else { return };
         let mut epochs = Epochs::new(self.router.clone(), self.source.id);
         while !self.is_stopping() {
+            if self.is_paused() {
+                self.health.paused();
+                lookout.drain();
+                std::thread::sleep(TICK);
+                continue;
+            }
+            let topics = match lookout.topics() {
+                Ok(topics) => topics,
+                Err(why) => {
+                    self.rest(Trouble::Topic, why);
+                    continue;
+                }
+            };
+            fail::fail_point!("source-before-join");
             epochs.begin_session();
-            let outcome = Session::join(self, &lookout, runtime).and_then(|session| {
+            phase.send_replace(Phase::Writing);
+            let outcome = Session::join(self, &lookout, runtime, topics).and_then(|session| {
                 let outcome = session.consume(&mut epochs);
                 session.finish();
-                if self.is_stopping() {
-                    phase.send_replace(Phase::Leaving);
-                }
-                if self.should_leave(matches!(outcome, Err(Failure::Storage(_)))) {
+                phase.send_replace(Phase::Leaving);
+                if self.should_leave(&outcome) {
                     session.leave();
                 }
                 outcome
             });
             self.health.revoked();
+            phase.send_replace(Phase::Idle);
             match outcome {
-                _ if self.is_stopping() => {}
-                Ok(()) => {}
+                _ if !self.should_consume() => {}
+                Ok(_) => {}
                 Err(Failure::Fenced(epoch)) => {
                     let source = &self.source.name;
                     tracing::info!(source, "a write was fenced: its partition has a newer owner");
                     epochs.note_fence(epoch);
                 }
-                Err(Failure::Other(why)) => self.rest(why),
+                Err(Failure::Other(why)) => self.rest(Trouble::Source, why),
                 Err(Failure::Storage(why)) => {
-                    self.rest(why);
+                    self.rest(Trouble::Source, why);
                     // A node that is cut off would take partitions only to hold them up.
-                    while self.is_cut_off() && !self.is_stopping() {
+                    while self.is_cut_off() && self.should_consume() {
                         lookout.drain();
                         std::thread::sleep(TICK);
                     }
                 }
             }
         }
-        phase.send_replace(Phase::Leaving);
     }
 
     /// `None` if the member is stopped first.
@@ -139,7 +164,7 @@ impl Member {
                     self.lookout.get_or_init(|| Arc::downgrade(&lookout));
                     return Some(lookout);
                 }
-                Err(error) => self.rest(self.settings.explain(error).to_string()),
+                Err(error) => self.rest(Trouble::Source, error.to_string()),
             }
         }
         None
@@ -147,12 +172,17 @@ impl Member {
 
     /// Whether to free the partitions now. A lone node keeps its place instead, since a broker
     /// makes the first member of an empty group wait.
-    fn should_leave(&self, cannot_write: bool) -> bool {
+    fn should_leave(&self, outcome: &Result<Ending, Failure>) -> bool {
         let has_heirs = self.router.catalog().nodes.len() > 1;
-        match self.order() {
-            Order::Run => cannot_write && has_heirs,
-            Order::Stop => true,
-            Order::Close => has_heirs,
+        match (self.order(), outcome) {
+            (Order::Stop, _) => true,
+            (Order::Close, _) => has_heirs,
+            _ if self.is_paused() => true,
+            (_, Err(Failure::Storage(_))) => has_heirs,
+            // With other topics it is another member, which would wait for this one to time out.
+            (_, Ok(Ending::NewTopics)) => true,
+            (_, Err(Failure::Other(_))) => self.settings.is_pattern(),
+            _ => false,
         }
     }
 
@@ -161,8 +191,8 @@ impl Member {
         catalog.shards.iter().all(|shard| self.router.primary(GroupId::Shard(shard.id)).is_err())
     }
 
-    fn rest(&self, why: String) {
-        self.health.report(Trouble::Source, why);
+    fn rest(&self, trouble: Trouble, why: String) {
+        self.health.report(trouble, why);
         let failed = Instant::now();
         while failed.elapsed() < RETRY_AFTER && !self.is_stopping() {
             std::thread::sleep(TICK);

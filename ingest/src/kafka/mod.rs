@@ -7,6 +7,7 @@
 mod commits;
 mod crew;
 mod epochs;
+mod errand;
 mod events;
 mod health;
 mod intake;
@@ -16,10 +17,14 @@ mod member;
 mod membership;
 mod progress;
 mod queue;
+mod registry;
 mod sample;
+mod schemas;
 mod session;
 mod settings;
+mod start;
 mod status;
+mod subscription;
 mod takeover;
 mod topic;
 mod topic_id;
@@ -33,7 +38,8 @@ use sonde_cluster::{NodeRecord, Router, Service};
 use self::crew::{Crew, Request};
 pub use self::sample::Sample;
 pub use self::settings::SourceSettings;
-pub use self::status::{SourceConsumer, SourceState, SourceStatus};
+pub use self::start::Position;
+pub use self::status::{SourceConsumer, SourcePartition, SourceState, SourceStatus};
 use crate::Result;
 
 /// How long a status or a stop waits for a broker.
@@ -96,17 +102,40 @@ impl Sources {
         Ok(())
     }
 
+    /// Gives a new source's settings the positions that their `start` means now.
+    pub async fn fix_start(settings: SourceSettings) -> Result<SourceSettings> {
+        let fixed = tokio::task::spawn_blocking(move || settings.fix_start()).await;
+        fixed.map_err(|error| sonde_cluster::Error::Unavailable(error.to_string()))?
+    }
+
     /// Removes a source from the catalog, and returns once every node that can be reached has
     /// stopped writing. Any other stops when it hears of it.
     pub async fn remove(&self, name: &str) -> Result<()> {
         let source = self.router.sync().await?.source(name).map(|source| source.id);
         self.router.remove_source(name).await?;
         if let Some(source) = source {
-            let catalog = self.router.catalog();
-            let stop = |node: &NodeRecord| self.crew.ask(node.id, Request::Stop { source });
-            join_all(catalog.nodes.iter().map(stop)).await;
+            self.tell_all(Request::Stop { source }).await;
         }
         Ok(())
+    }
+
+    /// Returns once every node that can be reached has stopped writing, as [`Self::remove`] does.
+    pub async fn pause(&self, name: &str) -> Result<()> {
+        self.router.set_source_paused(name, true).await?;
+        let catalog = self.router.catalog();
+        if let Some(source) = catalog.source(name) {
+            self.tell_all(Request::Pause { source: source.id, layout: catalog.layout() }).await;
+        }
+        Ok(())
+    }
+
+    pub async fn resume(&self, name: &str) -> Result<()> {
+        Ok(self.router.set_source_paused(name, false).await?)
+    }
+
+    async fn tell_all(&self, request: Request) {
+        let catalog = self.router.catalog();
+        join_all(catalog.nodes.iter().map(|node| self.crew.ask(node.id, request))).await;
     }
 
     /// Gives the writes in flight a moment to finish, and stops. Call it before the node does.

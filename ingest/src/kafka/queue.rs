@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_void};
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,6 +28,8 @@ pub(super) struct Record<'a> {
 }
 
 pub(super) enum Fetched<'a> {
+    /// What follows is of this topic.
+    Topic(&'a str),
     Record(Record<'a>),
     /// Everything before `offset` has been delivered, and there is no more as yet.
     End {
@@ -69,23 +72,80 @@ impl<C: ConsumerContext> RecordQueue<C> {
         }
     }
 
-    /// Waits up to `timeout` for a full batch, and visits what came. Returns whether any did.
-    pub(super) fn take(&self, timeout: Duration, mut visit: impl FnMut(Fetched<'_>)) -> bool {
-        let mut messages = [ptr::null_mut(); BATCH];
-        let (queue, timeout) = (self.queue.as_ptr(), timeout.as_millis() as i32);
-        // SAFETY: the queue is alive, and `messages` has room for as many as are asked for.
-        let count = unsafe {
-            native::rd_kafka_consume_batch_queue(queue, timeout, messages.as_mut_ptr(), BATCH)
-        };
-        for &message in &messages[..count.max(0) as usize] {
-            // SAFETY: each of these messages is ours until it is destroyed, once, and `visit`
-            // cannot keep what it borrows from one.
+    /// The partition's earliest offset as of its last fetch, or a negative number.
+    pub(super) fn earliest(&self, topic: &str, partition: i32) -> i64 {
+        let (client, mut low, mut high) = (self.consumer.client().native_ptr(), -1, -1);
+        let Ok(topic) = CString::new(topic) else { return low };
+        // SAFETY: the client and the name are alive, and the call only fills the two numbers.
+        unsafe {
+            native::rd_kafka_get_watermark_offsets(
+                client,
+                topic.as_ptr(),
+                partition,
+                &mut low,
+                &mut high,
+            );
+        }
+        low
+    }
+
+    pub(super) fn reader(&self) -> Reader<'_, C> {
+        Reader { queue: self, messages: [ptr::null_mut(); BATCH], unread: 0..0 }
+    }
+}
+
+/// Holds what was taken from a queue until it is accepted.
+pub(super) struct Reader<'a, C: ConsumerContext> {
+    queue: &'a RecordQueue<C>,
+    messages: [*mut native::rd_kafka_message_t; BATCH],
+    /// The messages that are ours, until each is destroyed.
+    unread: Range<usize>,
+}
+
+impl<C: ConsumerContext> Reader<'_, C> {
+    /// Waits up to `timeout` for a full batch, and offers what came. What `accept` declines is
+    /// offered again by the next call, with all after it. Returns whether there was anything.
+    pub(super) fn take(
+        &mut self,
+        timeout: Duration,
+        mut accept: impl FnMut(Fetched<'_>) -> bool,
+    ) -> bool {
+        if self.unread.is_empty() {
+            let (queue, timeout) = (self.queue.queue.as_ptr(), timeout.as_millis() as i32);
+            let messages = self.messages.as_mut_ptr();
+            // SAFETY: the queue is alive, and `messages` has room for as many as are asked for.
+            let count =
+                unsafe { native::rd_kafka_consume_batch_queue(queue, timeout, messages, BATCH) };
+            self.unread = 0..count.max(0) as usize;
+        }
+        // A batch's topics were all alive at once, so their addresses tell them apart.
+        let (has_any, mut topic) = (!self.unread.is_empty(), ptr::null_mut());
+        for &message in &self.messages[self.unread.clone()] {
+            // SAFETY: the message is ours until it is destroyed, once. It keeps its topic alive,
+            // and `accept` cannot keep what it borrows from either.
             unsafe {
-                visit(read(&*message));
+                if (*message).rkt != topic && !(*message).rkt.is_null() {
+                    topic = (*message).rkt;
+                    let name = CStr::from_ptr(native::rd_kafka_topic_name(topic));
+                    accept(Fetched::Topic(name.to_str().unwrap_or_default()));
+                }
+                if !accept(read(&*message)) {
+                    break;
+                }
+                self.unread.start += 1;
                 native::rd_kafka_message_destroy(message);
             }
         }
-        count > 0
+        has_any
+    }
+}
+
+impl<C: ConsumerContext> Drop for Reader<'_, C> {
+    fn drop(&mut self) {
+        for &message in &self.messages[self.unread.clone()] {
+            // SAFETY: these are still ours, and the queue keeps their client alive.
+            unsafe { native::rd_kafka_message_destroy(message) }
+        }
     }
 }
 

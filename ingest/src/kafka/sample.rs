@@ -1,16 +1,18 @@
 //! A topic's first messages, to choose a new collection's fields by and to show in a dry run.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::Consumer;
 use rdkafka::error::KafkaError;
 use rdkafka::message::OwnedMessage;
 use rdkafka::{Message, Offset};
 use sonde_model::ReadingsSpec;
 
 use super::SourceSettings;
-use super::topic::{self, Quiet, Unanswered};
-use crate::decode::{Decoded, Decoder, Envelope, Rows};
+use super::start::Start;
+use super::topic::{self, Unanswered};
+use crate::decode::{Decoded, Decoder, Decoding, Envelope, Rows, Schema};
 use crate::import::Fields;
 use crate::{Error, Result};
 
@@ -20,23 +22,36 @@ const PREVIEW_MESSAGES: usize = 10;
 
 /// The default is that of an empty topic.
 #[derive(Default)]
-pub struct Sample(Vec<OwnedMessage>);
+pub struct Sample {
+    messages: Vec<OwnedMessage>,
+    decoding: Decoding,
+    /// All that the messages need.
+    schemas: Vec<(u32, Arc<Schema>)>,
+}
 
 impl SourceSettings {
-    /// Reads the topic's first messages, joining no group and committing nothing. It blocks.
+    /// Reads the first messages from the source's start, or if there are none yet, the last before
+    /// it. It joins no group and commits nothing. It blocks.
     pub fn sample(&self, patience: Duration) -> Result<Sample> {
         self.check()?;
-        let failed =
-            |why: Unanswered| Error::Invalid(format!("cannot read from {}: {why}", self.brokers));
-        let mut config = self.config(0);
-        // Assigning partitions takes a group's name, though the group is never joined.
-        config.set("group.id", self.property("group.id").unwrap_or("sonde-preview"));
-        config.set("enable.auto.commit", "false");
-        let consumer: BaseConsumer<Quiet> =
-            config.create_with_context(Quiet).map_err(|error| self.explain(error))?;
+        let consumer = self.onlooker(self.property("group.id").unwrap_or("sonde-preview"))?;
+        let failed = |why: Unanswered| {
+            Error::Invalid(format!("cannot read from {}: {}", self.brokers, why.explain(&consumer)))
+        };
         let start = Instant::now();
-        let list = topic::partitions(&consumer, &self.topic, Offset::Beginning, patience)
-            .map_err(failed)?;
+        let partitions = self.subscription()?.partitions(&consumer, patience).map_err(failed)?;
+        let last = || topic::list(&partitions, Offset::OffsetTail(PREVIEW_MESSAGES as i64));
+        let list = match self.start()? {
+            Start::Earliest => topic::list(&partitions, Offset::Beginning),
+            Start::Latest => last(),
+            Start::Millis(millis) => topic::list(&partitions, Offset::Offset(millis))
+                .and_then(|times| consumer.offsets_for_times(times, patience))
+                .and_then(|found| {
+                    let is_past_all = found.elements().iter().all(|it| it.offset() == Offset::End);
+                    if is_past_all { last() } else { Ok(found) }
+                }),
+        };
+        let list = list.map_err(|error| failed(error.into()))?;
         consumer.assign(&list).map_err(|error| failed(error.into()))?;
 
         let (mut messages, mut bytes, mut ended) = (Vec::new(), 0, 0);
@@ -55,7 +70,16 @@ impl SourceSettings {
                 _ => {}
             }
         }
-        Ok(Sample(messages))
+
+        let (decoding, mut schemas) = (self.decoding()?, Vec::new());
+        if let Some(registry) = self.registry()? {
+            let mut decoder = Decoder::with(None, decoding.clone());
+            for message in &messages {
+                let value = message.payload().unwrap_or_default();
+                schemas.extend(registry.supply(&mut decoder, value).map_err(Error::Invalid)?);
+            }
+        }
+        Ok(Sample { messages, decoding, schemas })
     }
 }
 
@@ -66,7 +90,7 @@ impl Sample {
         device_fields: &[String],
         time_field: Option<&str>,
     ) -> Result<(ReadingsSpec, Vec<String>)> {
-        let rows = match decode(&self.0, None).rows {
+        let rows = match self.decode(SAMPLE_MESSAGES, None).rows {
             Rows::Documents(rows) => rows,
             Rows::Readings(_) => Vec::new(),
         };
@@ -77,20 +101,21 @@ impl Sample {
 
     /// A few of the messages, as they would be stored. A rejection's origin is its offset.
     pub fn preview(&self, spec: Option<&ReadingsSpec>) -> Decoded {
-        decode(&self.0[..self.0.len().min(PREVIEW_MESSAGES)], spec)
+        self.decode(PREVIEW_MESSAGES, spec)
     }
-}
 
-fn decode(messages: &[OwnedMessage], spec: Option<&ReadingsSpec>) -> Decoded {
-    let mut decoder = Decoder::new(spec);
-    for message in messages {
-        let envelope = Envelope {
-            origin: message.offset() as u64,
-            key: message.key().filter(|key| !key.is_empty()),
-            millis: message.timestamp().to_millis(),
-            is_record: true,
-        };
-        decoder.message(message.payload().unwrap_or_default(), &envelope);
+    fn decode(&self, count: usize, spec: Option<&ReadingsSpec>) -> Decoded {
+        let mut decoder = Decoder::with(spec, self.decoding.clone());
+        self.schemas.iter().for_each(|(id, schema)| decoder.add_schema(*id, schema.clone()));
+        for message in self.messages.iter().take(count) {
+            let envelope = Envelope {
+                origin: message.offset() as u64,
+                key: message.key().filter(|key| !key.is_empty()),
+                millis: message.timestamp().to_millis(),
+                is_record: true,
+            };
+            decoder.message(message.payload().unwrap_or_default(), &envelope);
+        }
+        decoder.finish()
     }
-    decoder.finish()
 }

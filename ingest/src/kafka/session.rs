@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::KafkaError;
-use sonde_cluster::{Epoch, Error};
+use sonde_cluster::{Epoch, Error, Fence, Partition};
 use tokio::runtime::Handle;
 
 use super::BROKER_PATIENCE;
+use super::commits::Commit;
 use super::epochs::Epochs;
 use super::events::{Assignment, Events, Failure, InFlight};
 use super::health::Trouble;
@@ -20,12 +21,16 @@ use super::intake::Intake;
 use super::lookout::Lookout;
 use super::member::{Member, Order};
 use super::membership::Membership;
-use super::queue::{Fetched, RecordQueue};
+use super::progress::Furthest;
+use super::queue::{Fetched, Reader, RecordQueue};
+use super::registry::Registry;
+use super::schemas::Schemas;
+use super::subscription::Scout;
 use super::takeover::Takeover;
 
 /// The longest that the thread waits without looking at its group, its write and its orders.
 pub(super) const TICK: Duration = Duration::from_millis(25);
-/// How often an idle member checks that its topic is still the same one.
+/// How often a member checks that its idle topics are still the same ones.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Sources share this fraction of the node's memory. Half of a source's part is for prefetching,
 /// and a quarter each for the write in flight and the next.
@@ -37,14 +42,25 @@ pub(super) struct Session<'a> {
     runtime: &'a Handle,
     queue: Arc<RecordQueue<Events>>,
     consumer: Arc<BaseConsumer<Events>>,
+    topics: Vec<String>,
+    registry: Option<Arc<Registry>>,
     write_bytes: usize,
 }
 
+/// Why a session ended without a failure.
+pub(super) enum Ending {
+    /// The member is stopped or paused, or needs a new session for the same topics.
+    Done,
+    /// Its pattern now matches other topics.
+    NewTopics,
+}
+
 /// The partitions that it owns for now.
-struct Turn {
+struct Turn<'a> {
     epoch: Epoch,
     intake: Intake,
-    last_write: Instant,
+    reader: Reader<'a, Events>,
+    last_look: Instant,
 }
 
 impl<'a> Session<'a> {
@@ -52,13 +68,15 @@ impl<'a> Session<'a> {
         member: &'a Member,
         lookout: &'a Arc<Lookout>,
         runtime: &'a Handle,
+        topics: Vec<String>,
     ) -> Result<Self, Failure> {
         let Member { router, settings, source, .. } = member;
         let catalog = router.catalog();
         let memory = router.memory() / MEMORY_SHARE / catalog.sources.len().max(1) as u64;
         let mut config = settings.config(memory / 2);
-        let instance = settings.instance(&catalog.cluster_id, source.id, member.node);
+        let instance = settings.instance(&catalog.cluster_id, source.id, member.node, &topics);
         config.set("group.id", member.group()).set("group.instance.id", instance);
+        let registry = settings.registry().map_err(|error| error.to_string())?.map(Arc::new);
         let events = Events {
             topic: settings.topic.clone(),
             commits: member.commits(),
@@ -72,15 +90,19 @@ impl<'a> Session<'a> {
         let queue = RecordQueue::new(consumer.clone());
         let queue = Arc::new(queue.ok_or_else(|| "cannot make a queue".to_owned())?);
         consumer.context().queue.get_or_init(|| Arc::downgrade(&queue));
-        consumer.subscribe(&[&settings.topic]).map_err(|error| error.to_string())?;
+        let names: Vec<_> = topics.iter().map(String::as_str).collect();
+        consumer.subscribe(&names).map_err(|error| error.to_string())?;
         let write_bytes = (memory / 4).max(1 << 20) as usize;
-        Ok(Self { member, lookout, runtime, queue, consumer, write_bytes })
+        Ok(Self { member, lookout, runtime, queue, consumer, topics, registry, write_bytes })
     }
 
-    /// Returns when the member is stopped, or needs a new session.
-    pub(super) fn consume(&self, epochs: &mut Epochs) -> Result<(), Failure> {
+    pub(super) fn consume(&self, epochs: &mut Epochs) -> Result<Ending, Failure> {
         let (events, mut turn) = (self.consumer.context(), None);
-        while !self.member.is_stopping() {
+        let mut scout = Scout::new(&self.member.settings, self.lookout);
+        while self.member.should_consume() {
+            if scout.as_mut().and_then(Scout::news).is_some_and(|topics| topics != self.topics) {
+                return Ok(Ending::NewTopics);
+            }
             self.lookout.drain();
             events.serve(&self.consumer)?;
             let reassigned = events.state.lock().reassigned.take();
@@ -89,31 +111,37 @@ impl<'a> Session<'a> {
                 if !assignment.partitions.is_empty() {
                     let Some(next) = self.begin_turn(&assignment, epochs)? else { break };
                     turn = Some(next);
+                    // The catalog has just been refreshed, and may show a pause.
+                    continue;
                 }
             }
             let Some(turn) = &mut turn else {
-                self.fetch(None);
+                self.fetch(&mut self.queue.reader(), None);
                 continue;
             };
             if !turn.intake.is_full() {
-                self.fetch(Some(&mut turn.intake));
+                self.fetch(&mut turn.reader, Some(&mut turn.intake));
+                let earliest = |topic: &str, partition| self.queue.earliest(topic, partition);
+                turn.intake.count_missed(&self.member.source.name, earliest);
             }
             let patience = if turn.intake.is_full() { TICK } else { Duration::ZERO };
-            let should_look = turn.intake.is_empty() && turn.last_write.elapsed() > LOOK_EVERY;
+            let should_look = turn.intake.is_empty() && turn.last_look.elapsed() > LOOK_EVERY;
             if events.settle(&self.consumer, patience) && (turn.intake.is_due() || should_look) {
                 events.state.lock().in_flight = Some(self.write(turn));
             }
         }
-        Ok(())
+        Ok(Ending::Done)
     }
 
-    fn fetch(&self, mut intake: Option<&mut Intake>) {
+    fn fetch(&self, reader: &mut Reader<'_, Events>, mut intake: Option<&mut Intake>) {
         let mut error = None;
-        let has_news = self.queue.take(TICK, |fetched| match (fetched, &mut intake) {
-            (Fetched::Record(record), Some(intake)) => intake.add(&record),
-            (Fetched::End { partition, offset }, Some(intake)) => intake.reach(partition, offset),
-            (Fetched::Error(why), _) => error = Some(why),
-            _ => {}
+        let has_news = reader.take(TICK, |fetched| match (fetched, &mut intake) {
+            (Fetched::Error(why), _) => {
+                error = Some(why);
+                true
+            }
+            (fetched, Some(intake)) => intake.accept(fetched),
+            (_, None) => true,
         });
         match error {
             Some(why) => self.member.health.report(Trouble::Topic, why),
@@ -127,25 +155,40 @@ impl<'a> Session<'a> {
         &self,
         Assignment { partitions, generation }: &Assignment,
         epochs: &mut Epochs,
-    ) -> Result<Option<Turn>, String> {
-        let Member { router, settings, source, ledger, .. } = self.member;
+    ) -> Result<Option<Turn<'_>>, String> {
+        let Member { router, settings, source, ledger, health, .. } = self.member;
         let Some(generation) = *generation else { return Ok(None) };
         let Some(epoch) = self.runtime.block_on(epochs.next(generation))? else { return Ok(None) };
 
         let (commits, known) = (&self.consumer.context().commits, ledger.known());
         let unanswered = |error: KafkaError| format!("cannot reach the group's commits: {error}");
-        let committed = commits.fetch(&self.consumer, partitions.iter().copied(), BROKER_PATIENCE);
-        let committed = committed.map_err(unanswered)?;
-        let takeover = Takeover::plan(partitions, &committed, &known, self.lookout.topic_id())
-            .ok_or("the broker did not give the topic's id")?;
-        if !takeover.rewinds.is_empty() {
-            // This comes before the record of it, so that a crash in between only repeats it.
-            let rewinds = commits.list(&takeover.rewinds).map_err(unanswered)?;
-            self.consumer.commit(&rewinds, CommitMode::Sync).map_err(unanswered)?;
-            tracing::warn!(source = source.name, "the topic is new, and is read from its start");
+        let committed = commits.fetch(&self.consumer, partitions, BROKER_PATIENCE);
+        let (committed, mut furthest) = (committed.map_err(unanswered)?, known.clone());
+        furthest.read_notes(&committed);
+        let mut ids = self.lookout.topic_ids(partitions.keys());
+        let (mut takeovers, mut moves, mut news) = (Vec::new(), Vec::new(), Furthest::default());
+        for (topic, numbers) in partitions {
+            let mut takeover =
+                Takeover::plan(topic, numbers, &committed, &furthest, ids.remove(topic))
+                    .ok_or_else(|| {
+                        format!("the broker did not give the id of the topic {topic:?}")
+                    })?;
+            if takeover.moves.iter().any(|commit| commit.offset == 0) {
+                let source = &source.name;
+                tracing::warn!(source, topic, "the topic is new, and is read from its start");
+            }
+            takeover.partitions.iter().for_each(|it| news.offer(topic, it.0, it.2.clone()));
+            moves.append(&mut takeover.moves);
+            takeovers.push(takeover);
         }
-        self.runtime.block_on(ledger.record(takeover.news(&known)));
-        if !takeover.rewinds.is_empty() {
+        if !moves.is_empty() {
+            // This comes before the record of it, so that a crash in between only repeats it.
+            let moves = commits.list(&moves).map_err(unanswered)?;
+            self.consumer.commit(&moves, CommitMode::Sync).map_err(unanswered)?;
+        }
+        news.subtract(&known);
+        self.runtime.block_on(ledger.record(news));
+        if !moves.is_empty() {
             return Ok(None);
         }
 
@@ -154,26 +197,44 @@ impl<'a> Session<'a> {
             catalog.collection(name).ok_or_else(|| format!("{name} does not exist"))?;
         let will_cut =
             collection.spec.is_some() && collection.chunks.is_none() && catalog.shards.len() > 1;
-        let mut intake = Intake::new(&settings.topic, collection.clone(), self.write_bytes);
-        intake.assign(takeover, will_cut);
-        Ok(Some(Turn { epoch, intake, last_write: Instant::now() }))
+        let decoding = settings.decoding().map_err(|error| error.to_string())?;
+        let schemas = self.registry.clone().map(|registry| Schemas::new(registry, health.clone()));
+        let mut intake = Intake::new(collection.clone(), decoding, schemas, self.write_bytes);
+        intake.assign(takeovers, will_cut);
+        Ok(Some(Turn { epoch, intake, reader: self.queue.reader(), last_look: Instant::now() }))
     }
 
     /// Starts to make what is gathered durable, unless it may come from a new topic. If the broker
     /// is silent on that, nothing is lost: whenever a new id is heard, the topic is read again.
-    fn write(&self, turn: &mut Turn) -> InFlight {
-        turn.last_write = Instant::now();
-        let ((write, commits), epoch) = (turn.intake.take(), turn.epoch);
-        let (router, ledger) = (self.member.router.clone(), self.member.ledger.clone());
-        let (source, lookout) = (self.member.source.id, self.lookout.clone());
-        let known = turn.intake.topic_id().map(String::from);
+    fn write(&self, turn: &mut Turn<'_>) -> InFlight {
+        let (write, commits) = turn.intake.take();
+        let mut topics: Vec<_> = turn.intake.topics().collect();
+        if topics.len() == 1 || turn.last_look.elapsed() > LOOK_EVERY {
+            turn.last_look = Instant::now();
+        } else {
+            topics.retain(|(topic, _)| commits.iter().any(|commit| commit.topic == *topic));
+        }
+        let Member { router, ledger, source, settings, .. } = self.member;
+        let partition = |commit: &Commit| match settings.is_pattern() {
+            true => Partition::Of(commit.topic.clone(), commit.partition),
+            false => Partition::Number(commit.partition),
+        };
+        let partitions = commits.iter().map(partition).collect();
+        let fence = Fence { source: source.id, epoch: turn.epoch, partitions };
+        let (router, ledger, lookout) = (router.clone(), ledger.clone(), self.lookout.clone());
+        let find_remade = move || {
+            let ids = lookout.topic_ids(topics.iter().map(|(topic, _)| topic));
+            topics
+                .into_iter()
+                .find(|(topic, id)| ids.get(topic).is_some_and(|it| Some(it) != id.as_ref()))
+        };
         let store = async move {
-            let id = tokio::task::spawn_blocking(move || lookout.topic_id()).await.ok().flatten();
-            if id.is_some() && id != known {
-                let why = "the topic has a new id, as when it is deleted and made again";
-                return Err(Failure::Other(why.into()));
+            if let Ok(Some((topic, _))) = tokio::task::spawn_blocking(find_remade).await {
+                return Err(Failure::Other(format!(
+                    "the topic {topic:?} has a new id, as when it is deleted and made again"
+                )));
             }
-            let counted = write.make_durable(&router, source, epoch).await;
+            let counted = write.make_durable(&router, fence).await;
             let counted = counted.map_err(|error| match error {
                 Error::Fenced { epoch } => Failure::Fenced(epoch),
                 error => Failure::Storage(format!("a write failed, and will be retried: {error}")),

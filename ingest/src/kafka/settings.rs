@@ -1,14 +1,20 @@
 //! A source's settings, and the consumer configuration that they make.
 
 use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
-use bson::{Document, doc};
+use bson::{Bson, Document, doc};
 use rdkafka::ClientConfig;
 use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaError;
 use sonde_cluster::NodeId;
+use sonde_model::Precision;
 
-use crate::{Error, Result};
+use super::Position;
+use super::registry::{self, Registry};
+use super::topic::Quiet;
+use crate::decode::Decoding;
+use crate::{Error, Result, time};
 
 const COMMITS: &str = "an offset is committed only after its readings are durable";
 const REBALANCES: &str = "partitions change hands only between writes";
@@ -36,11 +42,15 @@ const FIXED: [(&str, Option<&str>, &str); 16] = [
     ("internal.termination.signal", None, "a source may not signal the server"),
 ];
 
-const DEFAULTS: [(&str, &str); 10] = [
+/// How soon a topic or a partition that was missing is noticed.
+pub(super) const REFRESH: &str = "topic.metadata.refresh.interval.ms";
+/// A user's value only stands for `--start`, so that what has not aged out is never skipped.
+pub(super) const RESET: [&str; 2] = ["auto.offset.reset", "topic.auto.offset.reset"];
+
+const DEFAULTS: [(&str, &str); 9] = [
     // A batch damaged on the broker's disk or on its way would otherwise be stored as readings.
     ("check.crcs", "true"),
     ("client.id", "sonde"),
-    ("auto.offset.reset", "earliest"),
     ("auto.commit.interval.ms", "1000"),
     // How long a dead node keeps its partitions. Brokers allow no less unless they are told to.
     ("session.timeout.ms", "6000"),
@@ -50,8 +60,7 @@ const DEFAULTS: [(&str, &str); 10] = [
     // A question about offsets waits behind an idle fetch on the same connection.
     ("fetch.wait.max.ms", "100"),
     ("reconnect.backoff.max.ms", "2000"),
-    // How soon a topic or a partition that was missing is noticed.
-    ("topic.metadata.refresh.interval.ms", "3000"),
+    (REFRESH, "3000"),
 ];
 
 const SECRET_WORDS: [&str; 8] = [
@@ -64,15 +73,28 @@ const SECRET_WORDS: [&str; 8] = [
     "jaas",
     "oauthbearer.config",
 ];
-const MASK: &str = "[hidden]";
+pub(super) const MASK: &str = "[hidden]";
 
-/// How to reach a topic. Its `Debug` hides secrets.
+/// How to reach a topic, and read its messages. Its `Debug` hides secrets.
 #[derive(Clone, Default)]
 pub struct SourceSettings {
     pub brokers: String,
+    /// A name, or a regular expression that begins with `^`.
     pub topic: String,
     /// librdkafka's properties, from `-X`.
     pub properties: Vec<(String, String)>,
+    /// `earliest`, `latest` or a time, as the user wrote it. It takes effect through `positions`.
+    pub start: Option<String>,
+    /// Where to begin while the source has neither a commit nor progress of its own. Any other
+    /// partition is read from its earliest offset.
+    pub positions: Vec<Position>,
+    /// A URL, which may hold a password.
+    pub schema_registry: Option<String>,
+    /// Certificates in PEM.
+    pub schema_registry_ca: Option<String>,
+    pub unwind: Option<String>,
+    pub time_unit: Option<Precision>,
+    pub timezone: Option<String>,
 }
 
 impl SourceSettings {
@@ -84,14 +106,15 @@ impl SourceSettings {
                 "a broker's address is empty; write --brokers like kafka1:9092,kafka2:9092".into(),
             );
         }
-        let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-        if !(1..=249).contains(&self.topic.len()) || !self.topic.chars().all(is_legal) {
-            return refuse(format!(
-                "{:?} is not a topic's name, which is up to 249 letters, digits, dots, dashes and \
-                 underscores",
-                self.topic
-            ));
+        if self.unwind.as_ref().is_some_and(|path| path.split('.').any(str::is_empty)) {
+            return refuse("--unwind needs the path of an array, like data.readings".into());
         }
+        if self.schema_registry_ca.is_some() && self.schema_registry.is_none() {
+            return refuse("--schema-registry-ca needs --schema-registry".into());
+        }
+        self.subscription()?;
+        self.start()?;
+        self.registry()?;
         for (name, value) in &self.properties {
             let bare = name.strip_prefix("topic.").unwrap_or(name);
             let fixed = FIXED.iter().find(|fixed| fixed.0 == bare && fixed.1 != Some(value));
@@ -109,33 +132,79 @@ impl SourceSettings {
     pub fn to_document(&self) -> Document {
         let properties: Document =
             self.properties.iter().map(|(k, v)| (k.clone(), v.into())).collect();
-        doc! { "brokers": &self.brokers, "topic": &self.topic, "properties": properties }
+        doc! {
+            "brokers": &self.brokers,
+            "topic": &self.topic,
+            "properties": properties,
+            "start": &self.start,
+            "positions": bson::serialize_to_bson(&self.positions).unwrap_or(Bson::Null),
+            "schemaRegistry": &self.schema_registry,
+            "schemaRegistryCa": &self.schema_registry_ca,
+            "unwind": &self.unwind,
+            "timeUnit": self.time_unit.map(Precision::name),
+            "timezone": &self.timezone,
+        }
     }
 
-    pub(super) fn from_document(document: &Document) -> Self {
-        let text = |name| document.get_str(name).unwrap_or_default().to_owned();
+    pub fn from_document(document: &Document) -> Self {
+        let text = |name| document.get_str(name).ok().map(String::from);
         let properties = document.get_document("properties").into_iter().flatten();
         let properties = properties.filter_map(|(k, v)| Some((k.clone(), v.as_str()?.to_owned())));
-        Self { brokers: text("brokers"), topic: text("topic"), properties: properties.collect() }
+        let positions = document.get("positions").cloned().map(bson::deserialize_from_bson);
+        Self {
+            brokers: text("brokers").unwrap_or_default(),
+            topic: text("topic").unwrap_or_default(),
+            properties: properties.collect(),
+            start: text("start"),
+            positions: positions.and_then(Result::ok).unwrap_or_default(),
+            schema_registry: text("schemaRegistry"),
+            schema_registry_ca: text("schemaRegistryCa"),
+            unwind: text("unwind"),
+            time_unit: text("timeUnit").and_then(|unit| unit.parse().ok()),
+            timezone: text("timezone"),
+        }
+    }
+
+    pub(crate) fn decoding(&self) -> Result<Decoding> {
+        let zone = time::zone(self.timezone.as_deref().unwrap_or("UTC"))?;
+        Ok(Decoding { zone, time_unit: self.time_unit, unwind: self.unwind.clone() })
+    }
+
+    pub(crate) fn registry(&self) -> Result<Option<Registry>> {
+        let authorities = self.schema_registry_ca.as_deref();
+        self.schema_registry.as_ref().map(|url| Registry::new(url, authorities)).transpose()
     }
 
     pub(super) fn property(&self, name: &str) -> Option<&str> {
         self.properties.iter().rfind(|property| property.0 == name).map(|property| &*property.1)
     }
 
-    /// A new source gets a new group, and so reads its topic from the start.
+    /// A new source gets a new group, and so reads its topic from its own start.
     pub(super) fn group(&self, cluster: &str, source: u32) -> String {
         self.property("group.id").map_or_else(|| label(cluster, source), String::from)
     }
 
     /// Under the same name, a restarted node takes its old place in the group at once, where a
     /// stranger would wait for that place to time out. Two nodes of one name would evict each other.
-    pub(super) fn instance(&self, cluster: &str, source: u32, node: NodeId) -> String {
+    /// The old place comes with the old partitions, so for a pattern the name includes its `topics`.
+    pub(super) fn instance(
+        &self,
+        cluster: &str,
+        source: u32,
+        node: NodeId,
+        topics: &[String],
+    ) -> String {
         let default = label(cluster, source);
-        format!("{}-{node}", self.property("group.instance.id").unwrap_or(&default))
+        let name = format!("{}-{node}", self.property("group.instance.id").unwrap_or(&default));
+        if !self.is_pattern() {
+            return name;
+        }
+        let mut hasher = DefaultHasher::new();
+        topics.hash(&mut hasher);
+        format!("{name}-{:x}", hasher.finish())
     }
 
-    /// Whether both name one topic, as far as the brokers' addresses tell.
+    /// Whether both may read one topic, as far as the brokers' addresses tell.
     pub(super) fn shares_topic(&self, other: &Self) -> bool {
         let address = |broker: &str| {
             let broker = broker.rsplit("://").next().unwrap_or(broker).trim().to_lowercase();
@@ -143,12 +212,27 @@ impl SourceSettings {
             format!("{}:{port}", if host == "localhost" { "127.0.0.1" } else { host })
         };
         let theirs: Vec<_> = other.brokers.split(',').map(address).collect();
-        self.topic == other.topic && self.brokers.split(',').any(|it| theirs.contains(&address(it)))
+        (self.topic == other.topic || self.is_pattern() || other.is_pattern())
+            && self.brokers.split(',').any(|it| theirs.contains(&address(it)))
     }
 
     pub(super) fn masked_properties(&self) -> Vec<(String, String)> {
         let mask = |name: &str, value: &str| if is_secret(name) { MASK } else { value }.to_owned();
         self.properties.iter().map(|(name, value)| (name.clone(), mask(name, value))).collect()
+    }
+
+    pub(super) fn masked_registry(&self) -> Option<String> {
+        self.schema_registry.as_deref().map(registry::masked)
+    }
+
+    /// A client that asks about `group` or is assigned partitions, and never joins or commits.
+    pub(super) fn onlooker(&self, group: &str) -> Result<BaseConsumer<Quiet>> {
+        let mut config = self.config(0);
+        config
+            .set("group.id", group)
+            .set("enable.auto.commit", "false")
+            .remove("group.instance.id");
+        config.create_with_context(Quiet::default()).map_err(|error| self.explain(error))
     }
 
     /// For a consumer that fetches about `prefetch` bytes ahead.
@@ -170,6 +254,11 @@ impl SourceSettings {
         }
         for (name, value) in FIXED.iter().filter_map(|fixed| Some((fixed.0, fixed.1?))) {
             config.set(name, value);
+        }
+        config.set(RESET[0], "earliest").remove(RESET[1]);
+        if self.is_pattern() {
+            // By ranges, the first node would get every topic that has one partition.
+            config.set("partition.assignment.strategy", "roundrobin");
         }
         config.set("bootstrap.servers", &self.brokers);
         config

@@ -1,5 +1,6 @@
 //! A source's status, put together from what each node's member says.
 
+use std::collections::BTreeMap;
 use std::sync::Weak;
 
 use serde::{Deserialize, Serialize};
@@ -8,17 +9,20 @@ use sonde_model::Namespace;
 
 use super::SourceSettings;
 use super::health::Trouble;
+use super::lookout::Lags;
 use super::member::Member;
-use super::progress::Furthest;
-use super::topic::Unanswered;
+use super::progress::{Counters, Furthest, Progress};
+use super::topic::{Partitions, Unanswered};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SourceState {
     /// No node has joined its consumer group yet.
     Starting,
     Running,
-    /// For the broker, the topic or storage, on some node. It resumes by itself.
+    /// For the broker, the topic, the schema registry or storage, on some node. It resumes by itself.
     Waiting,
+    /// By the user.
+    Paused,
 }
 
 impl SourceState {
@@ -27,6 +31,7 @@ impl SourceState {
             Self::Starting => "starting",
             Self::Running => "running",
             Self::Waiting => "waiting",
+            Self::Paused => "paused",
         }
     }
 }
@@ -35,7 +40,22 @@ impl SourceState {
 pub struct SourceConsumer {
     /// Its address.
     pub node: String,
+    /// Of all the source's topics, so with a pattern a number may repeat.
     pub partitions: Vec<i32>,
+}
+
+/// One that exists, or that the source has counted messages of.
+#[derive(Clone, Debug)]
+pub struct SourcePartition {
+    pub topic: String,
+    pub partition: i32,
+    /// The address of the node that reads it.
+    pub node: Option<String>,
+    pub lag: Option<u64>,
+    pub stored: u64,
+    pub rejected: u64,
+    pub skipped: u64,
+    pub missed: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -47,6 +67,9 @@ pub struct SourceStatus {
     pub group: String,
     /// The `-X` settings, with secrets masked.
     pub properties: Vec<(String, String)>,
+    pub start: Option<String>,
+    /// With its credentials masked.
+    pub schema_registry: Option<String>,
     pub state: SourceState,
     /// What it is waiting for.
     pub error: Option<String>,
@@ -60,17 +83,20 @@ pub struct SourceStatus {
     pub rejected: u64,
     /// Messages with nothing in them, such as tombstones.
     pub skipped: u64,
+    /// Messages that aged out before they were read.
+    pub missed: u64,
     pub device_from_key: u64,
     pub time_from_record: u64,
+    pub partitions: Vec<SourcePartition>,
 }
 
 /// One member's view.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Report {
     pub source: u32,
-    partitions: Option<Vec<i32>>,
+    partitions: Option<Partitions>,
     error: Option<String>,
-    lag: Option<u64>,
+    lags: Option<Lags>,
     /// It includes the commits that the lag counts from, so it is whole whenever that is 0.
     progress: Furthest,
 }
@@ -81,15 +107,17 @@ impl Report {
         let Member { health, ledger, source, .. } = member;
         let (lookout, mut progress) =
             (member.lookout.get().and_then(Weak::upgrade), ledger.known());
-        let (lag, error) = match lookout.map(|lookout| lookout.lag(&mut progress)) {
-            Some(Ok(lag)) => {
+        let (lags, error) = match lookout.map(|lookout| lookout.lags(&mut progress)) {
+            Some(Ok(lags)) => {
                 health.clear(&[Trouble::Broker]);
-                (Some(lag), health.trouble())
+                (Some(lags), health.trouble())
             }
-            Some(Err(missing @ Unanswered::NoTopic(_))) => (None, Some(missing.to_string())),
+            Some(Err(missing @ (Unanswered::NoTopic(_) | Unanswered::NoMatch(_)))) => {
+                (None, Some(missing.to_string()))
+            }
             _ => (None, health.trouble()),
         };
-        Self { source: source.id, partitions: health.partitions(), error, lag, progress }
+        Self { source: source.id, partitions: health.partitions(), error, lags, progress }
     }
 }
 
@@ -102,13 +130,20 @@ pub(super) fn describe(
     let reports = answers.iter().filter_map(|(node, reports)| {
         Some((*node, reports.iter().find(|report| report.source == source.id)?))
     });
-    let (mut progress, mut consumers) = (Furthest::load(&source.progress), Vec::new());
-    let (mut lag, mut error) = (None, None);
+    let settings = SourceSettings::from_document(&source.settings);
+    let mut progress = Furthest::load(&source.progress, &settings.topic);
+    let (mut consumers, mut owners) = (Vec::new(), BTreeMap::new());
+    let (mut lags, mut error) = (None, None);
     for (node, report) in reports {
         progress.merge(report.progress.clone());
-        let consumer = |partitions| SourceConsumer { node: node.into(), partitions };
-        consumers.extend(report.partitions.clone().map(consumer));
-        lag = lag.or(report.lag);
+        if let Some(held) = &report.partitions {
+            let partitions = held.values().flatten().copied().collect();
+            consumers.push(SourceConsumer { node: node.into(), partitions });
+            for (topic, numbers) in held {
+                owners.extend(numbers.iter().map(|&number| ((topic.as_str(), number), node)));
+            }
+        }
+        lags = lags.or(report.lags.as_ref());
         error = error.or(report.error.as_ref().map(|why| match catalog.nodes.len() {
             1 => why.clone(),
             _ => format!("on {node}: {why}"),
@@ -118,26 +153,40 @@ pub(super) fn describe(
         error = Some("no node with data answers; see `sonde node list`".into());
     }
     let state = match error {
+        _ if source.is_paused => SourceState::Paused,
         Some(_) => SourceState::Waiting,
         None if consumers.is_empty() => SourceState::Starting,
         None => SourceState::Running,
     };
-    let (settings, counters) = (SourceSettings::from_document(&source.settings), progress.total());
+    let mut partitions: BTreeMap<_, _> =
+        progress.iter().map(|(topic, number, _)| ((topic, number), None)).collect();
+    partitions.extend(lags.into_iter().flatten().map(|it| ((it.0.as_str(), it.1), Some(it.2))));
+    let partition = |(key @ (topic, partition), lag): ((&str, i32), _)| {
+        let Counters { stored, rejected, skipped, missed, .. } =
+            progress.get(topic, partition).map(Progress::counters).unwrap_or_default();
+        let (topic, node) = (topic.into(), owners.get(&key).map(|node| node.to_string()));
+        SourcePartition { topic, partition, node, lag, stored, rejected, skipped, missed }
+    };
+    let counters = progress.total();
     SourceStatus {
         name: source.name.clone(),
         collection: source.collection.clone(),
         group: settings.group(&catalog.cluster_id, source.id),
         properties: settings.masked_properties(),
+        schema_registry: settings.masked_registry(),
+        start: settings.start,
         brokers: settings.brokers,
         topic: settings.topic,
         state,
         error,
         consumers,
-        lag,
+        lag: lags.map(|lags| lags.iter().map(|it| it.2).sum()),
         stored: counters.stored,
         rejected: counters.rejected,
         skipped: counters.skipped,
+        missed: counters.missed,
         device_from_key: counters.device_from_key,
         time_from_record: counters.time_from_record,
+        partitions: partitions.into_iter().map(partition).collect(),
     }
 }

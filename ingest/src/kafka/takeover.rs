@@ -3,54 +3,49 @@
 use super::commits::Commit;
 use super::progress::{Furthest, Progress};
 
+/// Of one topic.
 pub(super) struct Takeover {
+    pub topic: String,
     pub topic_id: Option<String>,
-    pub partitions: Vec<(i32, Progress)>,
-    /// These must be committed first, since the group's own are of an earlier topic. Each owner
-    /// rewinds only its own partitions, so none needs to know what the others have seen.
-    pub rewinds: Vec<Commit>,
+    /// Each one's number, committed offset and progress.
+    pub partitions: Vec<(i32, Option<i64>, Progress)>,
+    /// These must be committed first, since the group's own are missing or of an earlier topic.
+    /// Each owner moves only its own partitions, so none needs to know what the others have seen.
+    pub moves: Vec<Commit>,
 }
 
 impl Takeover {
-    /// Returns `None` if there is no `topic_id` although the broker has given one before.
+    /// `furthest` includes the commits' notes. Returns `None` if there is no `topic_id` although
+    /// the broker has given one before.
     pub(super) fn plan(
+        topic: &str,
         partitions: &[i32],
         commits: &[Commit],
-        known: &Furthest,
+        furthest: &Furthest,
         topic_id: Option<String>,
     ) -> Option<Self> {
-        let (id, mut furthest) = (topic_id.as_deref(), known.clone());
-        for commit in commits {
-            commit.progress.iter().for_each(|note| furthest.offer(commit.partition, note.clone()));
-        }
-        if id.is_none() && furthest.values().any(|progress| progress.topic_id().is_some()) {
+        let id = topic_id.as_deref();
+        if id.is_none() && furthest.has_id(topic) {
             return None;
         }
-        let is_remade = furthest.values().any(|any| any.has_moved() || any.is_stale(id));
-        let (mut taken, mut rewinds) = (Vec::new(), Vec::new());
+        let (mut taken, mut moves) = (Vec::new(), Vec::new());
         for &partition in partitions {
-            let before = furthest.get(partition);
-            let must_rewind = match commits.iter().find(|commit| commit.partition == partition) {
-                Some(commit) => commit.is_stale(before, id),
-                // `auto.offset.reset` might skip the beginning of the new topic.
-                None => before.map_or(is_remade, |before| before.is_stale(id)),
-            };
+            let before = furthest.get(topic, partition);
+            let commit = commits.iter().find(|it| it.partition == partition && it.topic == topic);
             let mut progress = before.cloned().unwrap_or_default();
             id.into_iter().for_each(|id| progress.move_to(id));
-            if must_rewind {
-                rewinds.push(Commit { partition, offset: 0, progress: Some(progress.clone()) });
+            let offset = match commit {
+                Some(commit) => commit.is_stale(before, id).then_some(0),
+                // The source is new and has a start, or its group has been deleted or has expired.
+                None => Some(progress.next()).filter(|&next| next > 0),
+            };
+            if let Some(offset) = offset {
+                let (topic, progress) = (topic.into(), Some(progress.clone()));
+                moves.push(Commit { topic, partition, offset, progress });
             }
-            taken.push((partition, progress));
+            taken.push((partition, commit.map(|commit| commit.offset), progress));
         }
-        Some(Self { topic_id, partitions: taken, rewinds })
-    }
-
-    /// The progress that goes beyond what is `known`.
-    pub(super) fn news(&self, known: &Furthest) -> Furthest {
-        let mut news = Furthest::default();
-        self.partitions.iter().for_each(|(number, progress)| news.offer(*number, progress.clone()));
-        news.subtract(known);
-        news
+        Some(Self { topic: topic.into(), topic_id, partitions: taken, moves })
     }
 }
 
@@ -71,11 +66,12 @@ mod tests {
     fn the_furthest_counters_go_on_and_only_offsets_of_an_earlier_topic_are_rewound() {
         let old = |records| counted(Progress::default(), "old", records);
         let new = |records| counted(old(5), "new", records);
-        let commit = |partition, progress| Commit { partition, offset: 3, progress };
+        let commit =
+            |partition, progress| Commit { topic: "t".into(), partition, offset: 3, progress };
         let mut known = Furthest::default();
         (0..)
-            .zip([old(5), new(2), old(5), new(2), old(5)])
-            .for_each(|(at, it)| known.offer(at, it));
+            .zip([old(5), new(2), old(5), new(2), old(5), new(2)])
+            .for_each(|(at, it)| known.offer("t", at, it));
         let commits = [
             // The catalog is behind the commit.
             commit(0, Some(new(3))),
@@ -85,11 +81,13 @@ mod tests {
             commit(2, None),
             commit(3, None),
         ];
-        let all = [0, 1, 2, 3, 4, 5];
-        let takeover = Takeover::plan(&all, &commits, &known, Some("new".into())).unwrap();
-        assert_eq!(Vec::from_iter(takeover.rewinds.iter().map(|it| it.partition)), [1, 2, 4, 5]);
-        let expected = [new(3), new(2), new(0), new(2), new(0)];
-        assert_eq!(takeover.partitions[..5], Vec::from_iter((0..5).zip(expected)));
-        assert!(Takeover::plan(&all, &commits, &known, None).is_none());
+        known.read_notes(&commits);
+        let all = [0, 1, 2, 3, 4, 5, 6];
+        let takeover = Takeover::plan("t", &all, &commits, &known, Some("new".into())).unwrap();
+        let moves = Vec::from_iter(takeover.moves.iter().map(|it| (it.partition, it.offset)));
+        assert_eq!(moves, [(1, 0), (2, 0), (5, 2)]);
+        let progress = Vec::from_iter(takeover.partitions.into_iter().map(|it| it.2));
+        assert_eq!(progress[..6], [new(3), new(2), new(0), new(2), new(0), new(2)]);
+        assert!(Takeover::plan("t", &all, &commits, &known, None).is_none());
     }
 }

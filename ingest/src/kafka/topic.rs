@@ -1,24 +1,36 @@
-//! Questions about a topic that need no membership of a group. They block.
+//! Questions about topics that need no membership of a group. They block.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 
+/// Their numbers, by topic.
+pub(super) type Partitions = BTreeMap<String, Vec<i32>>;
+/// By topic and partition.
+pub(super) type Offsets = BTreeMap<(String, i32), i64>;
+
 /// For a client whose failures are reported by the calls that they fail.
-pub(super) struct Quiet;
+#[derive(Default)]
+pub(super) struct Quiet {
+    /// The last about one broker. It tells a wrong password from a wrong port, as no call does.
+    complaint: Mutex<Option<String>>,
+}
 
 impl ClientContext for Quiet {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
         tracing::debug!(facility, "{message}");
     }
 
-    fn error(&self, _: KafkaError, reason: &str) {
+    fn error(&self, error: KafkaError, reason: &str) {
         tracing::debug!("{reason}");
+        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::AllBrokersDown) {
+            *self.complaint.lock() = Some(reason.into());
+        }
     }
 }
 
@@ -28,43 +40,61 @@ impl ConsumerContext for Quiet {}
 pub(super) enum Unanswered {
     #[error("the topic {0:?} does not exist; create it, or check its name")]
     NoTopic(String),
+    #[error("no topic matches {0}; create one, or check the pattern")]
+    NoMatch(String),
     #[error("the broker did not answer: {0}")]
     Broker(#[from] KafkaError),
 }
 
-/// The topic's partitions, each at `offset`.
-pub(super) fn partitions<C: ConsumerContext>(
-    consumer: &BaseConsumer<C>,
-    topic: &str,
-    offset: Offset,
-    timeout: Duration,
-) -> Result<TopicPartitionList, Unanswered> {
-    let mut list = TopicPartitionList::new();
-    for found in consumer.fetch_metadata(Some(topic), timeout)?.topics() {
-        match found.error().map(RDKafkaErrorCode::from) {
-            None | Some(RDKafkaErrorCode::UnknownTopicOrPartition) => {}
-            Some(code) => return Err(KafkaError::MetadataFetch(code).into()),
+impl Unanswered {
+    /// With what the client that asked knows of the cause.
+    pub(super) fn explain(self, client: &BaseConsumer<Quiet>) -> String {
+        if !matches!(self, Self::Broker(_)) {
+            return self.to_string();
         }
-        for partition in found.partitions() {
-            list.add_partition_offset(topic, partition.id(), offset)?;
+        // Complaints are heard while polling, which a logged line ends early.
+        let began = Instant::now();
+        while began.elapsed() < Duration::from_millis(50) {
+            client.poll(Duration::from_millis(10));
+        }
+        match client.context().complaint.lock().take() {
+            Some(complaint) => format!("cannot reach the broker: {complaint}"),
+            None => self.to_string(),
         }
     }
-    if list.count() == 0 { Err(Unanswered::NoTopic(topic.into())) } else { Ok(list) }
 }
 
-/// The first or last offset of each of `partitions`.
-pub(super) fn edges<C: ConsumerContext>(
-    consumer: &BaseConsumer<C>,
-    partitions: &TopicPartitionList,
-    edge: Offset,
+pub(super) fn list(
+    partitions: &Partitions,
+    offset: Offset,
+) -> Result<TopicPartitionList, KafkaError> {
+    let mut list = TopicPartitionList::new();
+    for (topic, numbers) in partitions {
+        for &number in numbers {
+            list.add_partition(topic, number).set_offset(offset)?;
+        }
+    }
+    Ok(list)
+}
+
+/// Each partition's `Beginning`, its `End`, or its first offset from a time that is given as an
+/// `Offset`. For a time, a partition that has nothing so late is left out.
+pub(super) fn offsets(
+    client: &BaseConsumer<Quiet>,
+    partitions: &Partitions,
+    what: Offset,
     timeout: Duration,
-) -> Result<BTreeMap<i32, i64>, KafkaError> {
-    let mut list = partitions.clone();
-    list.set_all_offsets(edge)?;
-    let list = consumer.offsets_for_times(list, timeout)?;
-    let offset = |element: &TopicPartitionListElem<'_>| match (element.error()?, element.offset()) {
-        ((), Offset::Offset(offset)) => Ok((element.partition(), offset)),
-        _ => Err(KafkaError::OffsetFetch(RDKafkaErrorCode::OffsetNotAvailable)),
-    };
-    list.elements().iter().map(offset).collect()
+) -> Result<Offsets, KafkaError> {
+    let mut offsets = Offsets::new();
+    for element in client.offsets_for_times(list(partitions, what)?, timeout)?.elements() {
+        element.error()?;
+        match (element.offset(), what) {
+            (Offset::Offset(offset), _) => {
+                offsets.insert((element.topic().into(), element.partition()), offset);
+            }
+            (Offset::End, Offset::Offset(_)) => {}
+            _ => return Err(KafkaError::OffsetFetch(RDKafkaErrorCode::OffsetNotAvailable)),
+        }
+    }
+    Ok(offsets)
 }

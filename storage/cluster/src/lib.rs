@@ -47,5 +47,5 @@ pub use router::Swap;
 pub use router::{ChunkWeight, Draft, ReadFrom, Retries, Route, Router, ShardReader, WriteConcern};
 pub use router::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
 pub use service::{PeerService, Service};
-pub use shard::{Epoch, Fence, ShardSnapshot, Weight};
+pub use shard::{Epoch, Fence, Partition, ShardSnapshot, Weight};
 pub use sonde_engine::{Tally, encode_batch};

@@ -129,6 +129,10 @@ pub(crate) enum Change {
     RemoveSource {
         name: String,
     },
+    SetSourcePaused {
+        name: String,
+        is_paused: bool,
+    },
     RecordProgress {
         source: u32,
         progress: Document,
@@ -214,13 +218,23 @@ impl Catalog {
                     )));
                 }
                 let (id, progress) = (self.take_id(), Document::new());
-                self.sources.push(Source { id, name, collection, era: 0, settings, progress });
+                let (era, is_paused) = (0, false);
+                self.sources.push(Source {
+                    id,
+                    name,
+                    collection,
+                    era,
+                    is_paused,
+                    settings,
+                    progress,
+                });
             }
             Change::RemoveSource { name } => {
-                let id = self.source(&name).map(|source| source.id).ok_or_else(|| {
-                    Error::NotFound(format!("there is no source {name:?}; see `sonde source list`"))
-                })?;
+                let id = self.source_mut(&name)?.id;
                 self.sources.retain(|source| source.id != id);
+            }
+            Change::SetSourcePaused { name, is_paused } => {
+                self.source_mut(&name)?.is_paused = is_paused
             }
             Change::RecordProgress { source, progress } => {
                 if let Some(source) = self.sources.iter_mut().find(|known| known.id == source) {
@@ -314,6 +328,12 @@ impl Catalog {
             Arc::new(Collection { id, name, spec, chunks: None, zones, is_tentative, stamp }),
         );
         Ok(id)
+    }
+
+    fn source_mut(&mut self, name: &str) -> Result<&mut Source> {
+        self.sources.iter_mut().find(|source| source.name == name).ok_or_else(|| {
+            Error::NotFound(format!("there is no source {name:?}; see `sonde source list`"))
+        })
     }
 
     fn respecify(&mut self, id: CollectionId, spec: ReadingsSpec) {

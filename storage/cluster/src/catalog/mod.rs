@@ -93,6 +93,8 @@ pub struct Source {
     pub collection: Namespace,
     /// Rises when its consumer group has begun to count its generations anew.
     pub era: u32,
+    #[serde(default)]
+    pub is_paused: bool,
     pub settings: Document,
     pub progress: Document,
 }
@@ -131,6 +133,11 @@ impl Catalog {
 
     pub fn source(&self, name: &str) -> Option<&Source> {
         self.sources.iter().find(|source| source.name == name)
+    }
+
+    /// Rises with every change but one of progress.
+    pub fn layout(&self) -> u32 {
+        self.layout
     }
 
     /// Whether it has never had a second node or a collection.

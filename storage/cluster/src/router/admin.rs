@@ -125,6 +125,10 @@ impl Router {
         self.change(Change::RemoveSource { name: name.to_owned() }).await
     }
 
+    pub async fn set_source_paused(&self, name: &str, is_paused: bool) -> Result<()> {
+        self.change(Change::SetSourcePaused { name: name.to_owned(), is_paused }).await
+    }
+
     /// Durably sets these top-level fields of a source's progress. One that is a document with
     /// an int64 `rank` is never replaced by a lower rank, so a late call undoes nothing.
     pub async fn record_progress(&self, source: u32, progress: Document) -> Result<()> {

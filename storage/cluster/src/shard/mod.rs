@@ -23,7 +23,7 @@ use sonde_model::{Batch, CollectionId, KeyRange, MILLI_NANOS, Region, ShardId, S
 
 use self::areas::Areas;
 pub(crate) use self::documents::TOMBSTONE;
-pub use self::fence::{Epoch, Fence};
+pub use self::fence::{Epoch, Fence, Partition};
 pub(crate) use self::handoff::{Attempt, Phase, Step};
 use self::heat::Heat;
 pub(crate) use self::heat::WINDOW as HEAT_WINDOW;

@@ -1,0 +1,238 @@
+//! A client of Confluent's schema registry.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use parking_lot::Mutex;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use serde::Deserialize;
+use ureq::Agent;
+use ureq::http::Uri;
+use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
+
+use super::settings::MASK;
+use crate::decode::{Decoder, Schema};
+use crate::{Error, Result};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_ANSWER_BYTES: u64 = 8 << 20;
+const MAX_REFERENCES: usize = 200;
+/// The registry's codes for a subject, a version and a schema that it does not have. Any other 404
+/// comes from a wrong path or a proxy, and says nothing of the schema.
+const NOT_FOUND: [i64; 3] = [40401, 40402, 40403];
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Entry {
+    schema: String,
+    schema_type: Option<String>,
+    references: Option<Vec<Reference>>,
+}
+
+#[derive(Clone, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+struct Reference {
+    subject: String,
+    version: i64,
+}
+
+/// Why there is no schema.
+enum Miss {
+    /// The message is at fault, and should become a dead letter.
+    Unusable(String),
+    /// The registry is, and the message should wait.
+    Failing(String),
+}
+
+/// Fetches schemas, and keeps those that it finds. No error of its shows a password.
+pub(crate) struct Registry {
+    /// Without credentials.
+    url: String,
+    authorization: Option<String>,
+    agent: Agent,
+    found: Mutex<HashMap<u32, Arc<Schema>>>,
+}
+
+impl Registry {
+    /// `authorities` are certificates in PEM, to trust in place of the public ones.
+    pub(crate) fn new(url: &str, authorities: Option<&str>) -> Result<Self> {
+        let (scheme, credentials, place) = split(url);
+        let url = format!("{scheme}://{}", place.trim_end_matches('/'));
+        let is_sound = matches!(scheme, "http" | "https")
+            && !place.contains(['?', '#'])
+            && url.parse::<Uri>().is_ok_and(|uri| uri.host().is_some_and(|it| !it.is_empty()));
+        if !is_sound {
+            return Err(Error::Invalid(
+                "--schema-registry is not a URL like https://registry:8081 or \
+                 https://user:password@registry:8081"
+                    .into(),
+            ));
+        }
+        let authorization = credentials.map(|credentials| {
+            let plain: Vec<u8> = percent_decode_str(credentials).collect();
+            format!("Basic {}", BASE64_STANDARD.encode(plain))
+        });
+        let roots = authorities.map_or(Ok(RootCerts::WebPki), certificates)?;
+        let config = Agent::config_builder()
+            .timeout_global(Some(PATIENCE))
+            .http_status_as_error(false)
+            // The credentials are for this server alone.
+            .max_redirects(0)
+            .proxy(None)
+            .tls_config(TlsConfig::builder().root_certs(roots).build());
+        Ok(Self { url, authorization, agent: config.build().into(), found: Mutex::default() })
+    }
+
+    /// Gives the decoder the schema that it needs for `message`, if any, and returns it. It blocks.
+    pub(crate) fn supply(
+        &self,
+        decoder: &mut Decoder,
+        message: &[u8],
+    ) -> Result<Option<(u32, Arc<Schema>)>, String> {
+        let Some(id) = decoder.wanted_schema(message) else { return Ok(None) };
+        let schema = self.schema(id)?;
+        decoder.add_schema(id, schema.clone());
+        Ok(Some((id, schema)))
+    }
+
+    /// A schema that was found before.
+    pub(crate) fn found(&self, id: u32) -> Option<Arc<Schema>> {
+        self.found.lock().get(&id).cloned()
+    }
+
+    /// Fails only if the registry does. An id that it does not know gives a schema that rejects
+    /// every message, and is asked for again next time. It blocks.
+    pub(crate) fn schema(&self, id: u32) -> Result<Arc<Schema>, String> {
+        if let Some(schema) = self.found(id) {
+            return Ok(schema);
+        }
+        match self.fetch(id) {
+            Ok(schema) => Ok(self.found.lock().entry(id).or_insert(Arc::new(schema)).clone()),
+            Err(Miss::Unusable(why)) => Ok(Arc::new(Schema::unusable(why))),
+            Err(Miss::Failing(why)) => Err(format!(
+                "cannot get schema {id} from the schema registry at {}: {why}",
+                self.url
+            )),
+        }
+    }
+
+    fn fetch(&self, id: u32) -> Result<Schema, Miss> {
+        // A registry's ids are signed, and it takes a larger one for a wrong path.
+        let entry = match i32::try_from(id) {
+            Ok(id) => self.get(&format!("schemas/ids/{id}"))?,
+            Err(_) => None,
+        };
+        let entry = entry.ok_or_else(|| {
+            Miss::Unusable(format!(
+                "the schema registry has no schema {id}; check that the producer uses {}",
+                self.url
+            ))
+        })?;
+        let (kind, mut references) = (entry.schema_type.as_deref().unwrap_or("AVRO"), Vec::new());
+        // JSON is read without its schema.
+        if kind == "AVRO" {
+            self.follow(id, &entry, &mut BTreeSet::new(), &mut references)?;
+        }
+        let unusable = |why| Schema::unusable(format!("schema {id} cannot be used: {why}"));
+        Ok(Schema::parse(kind, &entry.schema, &references).unwrap_or_else(unusable))
+    }
+
+    /// Adds the schemas that `entry` refers to, each once, and after those that it refers to.
+    fn follow(
+        &self,
+        id: u32,
+        entry: &Entry,
+        seen: &mut BTreeSet<Reference>,
+        texts: &mut Vec<String>,
+    ) -> Result<(), Miss> {
+        for reference @ Reference { subject, version } in entry.references.iter().flatten() {
+            if !seen.insert(reference.clone()) {
+                continue;
+            }
+            if seen.len() > MAX_REFERENCES {
+                return Err(Miss::Unusable(format!(
+                    "schema {id} refers to more than {MAX_REFERENCES} others; use fewer"
+                )));
+            }
+            let name = utf8_percent_encode(subject, ESCAPED);
+            let entry = self.get(&format!("subjects/{name}/versions/{version}?deleted=true"))?;
+            let entry = entry.ok_or_else(|| {
+                Miss::Unusable(format!(
+                    "schema {id} refers to version {version} of {subject:?}, which the schema \
+                     registry does not have; register it"
+                ))
+            })?;
+            self.follow(id, &entry, seen, texts)?;
+            texts.push(entry.schema);
+        }
+        Ok(())
+    }
+
+    /// `None` if the registry says that it has no such thing.
+    fn get(&self, path: &str) -> Result<Option<Entry>, Miss> {
+        let mut request = self.agent.get(format!("{}/{path}", self.url));
+        request =
+            request.header("Accept", "application/vnd.schemaregistry.v1+json, application/json");
+        if let Some(authorization) = &self.authorization {
+            request = request.header("Authorization", authorization);
+        }
+        let failing = |error: ureq::Error| match error.to_string() {
+            why if why.contains("UnknownIssuer") => {
+                Miss::Failing(format!("{why}; name its authority with --schema-registry-ca"))
+            }
+            why => Miss::Failing(why),
+        };
+        let mut response = request.call().map_err(failing)?;
+        let body = response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec();
+        let (status, body) = (response.status(), body.map_err(failing)?);
+        let code =
+            || serde_json::from_slice::<serde_json::Value>(&body).ok()?["error_code"].as_i64();
+        // The body is never shown, since it may echo the request.
+        let why = match status.as_u16() {
+            200 => match serde_json::from_slice(&body) {
+                Ok(entry) => return Ok(Some(entry)),
+                Err(_) => "its answer is not a schema; check the URL".into(),
+            },
+            404 if code().is_some_and(|code| NOT_FOUND.contains(&code)) => return Ok(None),
+            401 | 403 => format!("it answered {status}; check the user and password in the URL"),
+            300..500 => format!("it answered {status}; check the URL"),
+            _ => format!("it answered {status}"),
+        };
+        Err(Miss::Failing(why))
+    }
+}
+
+/// A URL's scheme, credentials and the rest. Passwords are often pasted with a `/` or an `@`
+/// unescaped, so the credentials run to the last `@`.
+fn split(url: &str) -> (&str, Option<&str>, &str) {
+    let (scheme, rest) = url.trim().split_once("://").unwrap_or(("", url));
+    match rest.rsplit_once('@') {
+        Some((credentials, place)) => (scheme, Some(credentials), place),
+        None => (scheme, None, rest),
+    }
+}
+
+/// A URL that [`Registry::new`] took, fit to be shown.
+pub(super) fn masked(url: &str) -> String {
+    match split(url) {
+        (scheme, Some(_), place) => format!("{scheme}://{MASK}@{place}"),
+        _ => url.into(),
+    }
+}
+
+fn certificates(pem: &str) -> Result<RootCerts> {
+    let certificates =
+        parse_pem(pem.as_bytes()).map_while(Result::ok).filter_map(|item| match item {
+            PemItem::Certificate(certificate) => Some(certificate),
+            _ => None,
+        });
+    let certificates: Vec<_> = certificates.collect();
+    if certificates.is_empty() {
+        return Err(Error::Invalid(
+            "--schema-registry-ca holds no certificate; give it a file in PEM".into(),
+        ));
+    }
+    Ok(certificates.into())
+}

@@ -1,0 +1,92 @@
+//! A stand-in for Confluent's schema registry, on loopback. One port speaks both HTTP and HTTPS.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
+use serde_json::{Value, json};
+
+/// Self-signed, for 127.0.0.1.
+pub const CERTIFICATE: &str = include_str!("certificate.pem");
+
+#[derive(Default)]
+struct State {
+    entries: BTreeMap<String, Value>,
+    outage: Option<u16>,
+    requests: usize,
+}
+
+/// It answers until the test's process ends.
+pub struct Registry {
+    pub address: SocketAddr,
+    state: Arc<Mutex<State>>,
+}
+
+impl Registry {
+    /// It refuses a request without that `Authorization` header.
+    pub fn start(authorization: &'static str) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
+        let address = listener.local_addr().expect("a bound address");
+        let state = Arc::<Mutex<State>>::default();
+        let shared = state.clone();
+        std::thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                const HANDSHAKE: u8 = 22;
+                let mut first = [0];
+                if stream.peek(&mut first).is_ok() && first == [HANDSHAKE] {
+                    answer(StreamOwned::new(tls(), stream), &shared, authorization);
+                } else {
+                    answer(stream, &shared, authorization);
+                }
+            }
+        });
+        Self { address, state }
+    }
+
+    pub fn put(&self, path: &str, entry: Value) {
+        self.state.lock().entries.insert(path.into(), entry);
+    }
+
+    /// Answers everything with that status, as a proxy would, or with 0 hangs up. `None` ends it.
+    pub fn fail(&self, status: Option<u16>) {
+        self.state.lock().outage = status;
+    }
+
+    pub fn requests(&self) -> usize {
+        self.state.lock().requests
+    }
+}
+
+fn tls() -> ServerConnection {
+    let certificate =
+        CertificateDer::from_pem_slice(CERTIFICATE.as_bytes()).expect("a certificate");
+    let key = PrivateKeyDer::from_pem_slice(include_bytes!("key.pem")).expect("a key");
+    let config =
+        ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .and_then(|it| it.with_no_client_auth().with_single_cert(vec![certificate], key));
+    ServerConnection::new(config.expect("TLS settings").into()).expect("a TLS connection")
+}
+
+fn answer(mut stream: impl Read + Write, state: &Mutex<State>, authorization: &str) {
+    let lines = BufReader::new(&mut stream).lines().map_while(Result::ok);
+    let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    let Some(path) = head.first().and_then(|line| line.split([' ', '?']).nth(1)) else { return };
+    let mut state = state.lock();
+    state.requests += 1;
+    let (status, body) = match (state.outage, state.entries.get(path)) {
+        (Some(0), _) => return,
+        (Some(status), _) => (status, "<html>No</html>".into()),
+        _ if !head.iter().any(|line| line.ends_with(authorization)) => (401, String::new()),
+        (_, Some(entry)) => (200, entry.to_string()),
+        (_, None) => (404, json!({"error_code": 40403, "message": "Schema not found"}).to_string()),
+    };
+    let length = body.len();
+    let head = format!("HTTP/1.1 {status} X\r\nContent-Length: {length}\r\nConnection: close");
+    stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).and_then(|()| stream.flush()).ok();
+}
