@@ -260,6 +260,22 @@ fn a_header_is_found_among_other_lines() {
 }
 
 #[test]
+fn a_table_that_changes_midway_is_not_misread() {
+    let moved = log("ts,a,b\n1,1,2\n\"ts\",\"a\",\"b\"\n2,1,2\nts,b,a\n3,2,1\n", &[]);
+    assert!(moved.error.contains("line 5") && moved.rejections.is_empty(), "{moved:?}");
+    assert_eq!(moved.rows.len(), 2);
+    let mixed = log("ts,v\n13/06/2024,1\n06/14/2024,2\n01/02/2024,3\n", &[]);
+    assert!(mixed.error.contains("--date-order dmy or --date-order mdy"), "{mixed:?}");
+}
+
+#[test]
+fn numbers_that_stay_text_are_pointed_out() {
+    for cells in ["1,2.5 kWh\n2,3.5 kWh\n", "1,2.5\n2,(3.5)\n3,4.5\n"] {
+        assert!(log(format!("ts,v\n{cells}"), &[]).notes.contains("stored as text"), "{cells}");
+    }
+}
+
+#[test]
 fn codes_are_not_numbers() {
     for code in ["007", "192.168.100.200", "555 123 456", "1,2,3", "1.2.3", "12,34.5"] {
         let read = rows(log(format!("ts;v\n1;2,5\n2;2,5\n3;{code}\n"), &[]));

@@ -14,6 +14,8 @@ use crate::decode::{self, BYTE_ORDER_MARK, Decoder, Envelope, Rejection, Role, R
 
 const STRAY_QUOTE: &str =
     "a quote is not closed, or text follows it; write a quote inside a quoted cell as \"\"";
+/// The rows below it would go into the wrong fields, so this rejection ends an import.
+pub(super) const OTHER_HEADER: &str = "this is a header with other columns than the first";
 
 /// Adds whole records, numbering their lines from 0. Returns how many lines they take.
 pub(super) fn decode(
@@ -34,8 +36,12 @@ pub(super) fn decode(
             Record::Broken(_) => Err(STRAY_QUOTE.into()),
         };
         if let Err(reason) = added {
+            let is_last = reason == OTHER_HEADER;
             let bytes = bytes.trim_ascii_end().to_vec();
             decoder.rejections().push(Rejection { origin: line, item: 0, reason, bytes });
+            if is_last {
+                break;
+            }
         }
         line += bytes.iter().filter(|&&byte| byte == b'\n').count() as u64;
         text = rest;
@@ -190,6 +196,18 @@ impl<'c> Table<'c> {
         self.columns.header.lines.iter().any(|line| line == record)
     }
 
+    /// If a record has the time column's name for a cell, whether it has all the names in order.
+    fn as_header(&mut self, record: &[u8]) -> Option<bool> {
+        let names = &self.columns.header.names;
+        let time = names.get(self.slots.iter().position(|slot| slot.role == Role::Time)?)?;
+        let Cells { ranges, unquoted, .. } = &mut self.cells;
+        let cells = ranges.iter().map(|cell| unquote(&record[cell.clone()], unquoted).to_vec());
+        let cells: Vec<_> = cells.filter(|cell| !cell.is_empty()).collect();
+        let names = names.iter().filter(|name| !name.is_empty()).map(String::as_bytes);
+        let has_time = cells.len() > 1 && cells.iter().any(|cell| cell == time.as_bytes());
+        has_time.then(|| cells.iter().map(Vec::as_slice).eq(names))
+    }
+
     fn add(
         &mut self,
         record: &[u8],
@@ -212,10 +230,13 @@ impl<'c> Table<'c> {
             false => Err(format!("the row has {found} cells, but the header has {expected}")),
         };
         // A row's first cell may start with `#` too, so only what is no row is a comment.
-        if cells::is_comment(record) && (!fits || record.starts_with(b"# ")) {
-            Ok(())
-        } else {
-            added
+        if added.is_ok() || cells::is_comment(record) && (!fits || record.starts_with(b"# ")) {
+            return Ok(());
+        }
+        match self.as_header(record) {
+            Some(true) => Ok(()),
+            Some(false) => Err(OTHER_HEADER.into()),
+            None => added,
         }
     }
 

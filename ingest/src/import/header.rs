@@ -189,7 +189,7 @@ impl<'r> Body<'r> {
         (agreeing == 0 || (time_is_blank && words > agreeing))
             && words > 0
             && !row.kinds.contains(&Kind::Time)
-            && !row.cells.iter().enumerate().any(recurs)
+            && (words > 2 || !row.cells.iter().enumerate().any(recurs))
     }
 }
 
@@ -274,7 +274,12 @@ impl Header {
                 header.note(choice.into(), "--header-line");
             }
         }
-        let skipped = |row| format!("Line {} is taken for units, and is skipped.", line(row));
+        let skipped = |row| {
+            format!(
+                "Line {} is skipped as units. If it has the names, give --header-line.",
+                line(row)
+            )
+        };
         header.notes.extend(above[below..].iter().map(skipped));
         Ok(header)
     }

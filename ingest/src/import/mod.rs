@@ -297,7 +297,7 @@ impl Import {
                     match again.cut(&layout.format, HEAD, &mut records) {
                         Ok(()) => survey.add(layout, &records),
                         Err(Stop::Failed(cause)) => return Err(cause.into()),
-                        Err(Stop::TooLong) => break,
+                        Err(_) => break,
                     }
                 }
             }

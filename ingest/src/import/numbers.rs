@@ -156,9 +156,13 @@ impl Marks {
         self.numbers += 1;
     }
 
-    /// A cell that is text, in a column of numbers.
+    /// A cell that is text, in a column of numbers or of numbers with a unit: `2.5 kWh`.
     pub(super) fn stray_word(&self) -> Option<&str> {
-        self.word.as_deref().filter(|_| self.numbers > self.words)
+        let has_unit = |word: &str| {
+            let number = word.trim_end_matches(|mark: char| !mark.is_ascii_digit());
+            is_number(number) && word[number.len()..].starts_with([' ', '%', '°'])
+        };
+        self.word.as_deref().filter(|word| self.numbers > self.words || has_unit(word))
     }
 }
 

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::avro::Container;
 use super::text::{MAX_RECORD, Stop, Text};
 use super::unpack::Trace;
-use super::{Import, Layout, Origin, Records, format};
+use super::{Import, Layout, Origin, Records, csv, format};
 use crate::decode::{Decoded, Decoder, Rejection, Rows, UNCLOSED_ARRAY};
 use crate::{Error, Result};
 
@@ -81,6 +81,9 @@ impl Iterator for Parts {
             Ok(Parsed { decoded: Decoded { rows, mut rejections }, lines, position }) => {
                 rejections.iter_mut().for_each(|rejection| rejection.origin += self.next_line);
                 self.next_line += lines;
+                if rejections.pop_if(|last| last.reason == csv::OTHER_HEADER).is_some() {
+                    self.stretches = Box::new(iter::once(Err(Stop::OtherHeader)));
+                }
                 let bytes = position - std::mem::replace(&mut self.position, position);
                 return Some(Ok(Part { rows, rejections, bytes }));
             }
@@ -90,6 +93,11 @@ impl Iterator for Parts {
                 self.next_line,
                 self.name,
                 MAX_RECORD >> 20
+            )),
+            Err(Stop::OtherHeader) => Error::Invalid(format!(
+                "line {} of {} is a header with other columns than the first; import the lines \
+                 from there on as a file of their own",
+                self.next_line, self.name
             )),
             Err(Stop::Failed(cause)) => Error::Read { name: self.name.clone(), cause },
         };

@@ -130,7 +130,8 @@ impl Orders {
     fn candidates(&self) -> Vec<DateOrder> {
         let fewest = self.trials.iter().map(|trial| trial.impossible).min().unwrap_or(0);
         let mut orders = DateOrder::ALL.to_vec();
-        orders.retain(|&order| self.trial(order).impossible <= 4 * fewest);
+        let is_allowed = |trial: &Trial| trial.last.is_some() && trial.impossible <= 4 * fewest;
+        orders.retain(|&order| is_allowed(self.trial(order)));
         let most = orders.iter().map(|&order| self.trial(order).midnights).max().unwrap_or(0);
         orders.retain(|&order| 2 * self.trial(order).midnights >= most);
         orders

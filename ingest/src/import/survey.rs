@@ -102,7 +102,7 @@ impl Survey {
         let mut columns = self.marks.iter().zip(&columns.names);
         if let Some((word, name)) = columns.find_map(|(marks, it)| Some((marks.stray_word()?, it)))
         {
-            notes.push(format!("{word:.40?} among the numbers in {name:?} is stored as text."));
+            notes.push(format!("{word:.40?} in {name:?} is stored as text, not as a number."));
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ pub(super) const MAX_RECORD: usize = 64 << 20;
 
 pub(super) enum Stop {
     TooLong,
+    OtherHeader,
     Failed(io::Error),
 }
 
