@@ -33,6 +33,7 @@ mod output;
 mod plan;
 mod run;
 mod scan;
+mod size;
 mod spill;
 mod stage;
 #[cfg(test)]
@@ -57,6 +58,7 @@ use memory::Budget;
 use output::Output;
 use plan::Work;
 use run::{Owned, Terms, Threads};
+use size::Size;
 
 /// How long a query's results wait for a reader that takes none. It is MongoDB's cursor timeout.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -159,6 +161,9 @@ impl Queries {
         is_explained: bool,
     ) -> Result<(Owned, Work, Option<Output>), Error> {
         let Request { collection, mut pipeline, variables, timeout, deadline, read_from } = request;
+        let mut size = Size::default();
+        size.add_stages(&pipeline)?;
+        size.add_part(&variables)?;
         let limit = timeout.and_then(|given| TimeLimit::from_now(given, given));
         let terms = Terms { limit, deadline, read_from, is_explained };
         let context = Owned::new(self, collection.clone(), terms);

@@ -8,6 +8,7 @@ pub const BAD_VALUE: i32 = 2;
 pub const FAILED_TO_PARSE: i32 = 9;
 pub const UNAUTHORIZED: i32 = 13;
 pub const TYPE_MISMATCH: i32 = 14;
+pub const OVERFLOW: i32 = 15;
 pub const INVALID_LENGTH: i32 = 16;
 pub const AUTHENTICATION_FAILED: i32 = 18;
 pub const ILLEGAL_OPERATION: i32 = 20;
@@ -61,7 +62,7 @@ fn name(code: i32) -> Option<&'static str> {
         FAILED_TO_PARSE => "FailedToParse",
         UNAUTHORIZED => "Unauthorized",
         TYPE_MISMATCH => "TypeMismatch",
-        15 => "Overflow",
+        OVERFLOW => "Overflow",
         INVALID_LENGTH => "InvalidLength",
         AUTHENTICATION_FAILED => "AuthenticationFailed",
         ILLEGAL_OPERATION => "IllegalOperation",

@@ -11,7 +11,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use bson::{Bson, Document};
 use bytes::Bytes;
-use sonde_model::value;
+use sonde_model::value::{self, InvalidBson};
 
 use super::checksum::crc32c;
 use super::{MAX_DOCUMENT_BYTES, MAX_MESSAGE_BYTES};
@@ -34,6 +34,8 @@ pub struct Message {
     pub body: Document,
     /// An insert's sequence, as it came: readings go from bytes to columns.
     pub documents: Option<Bytes>,
+    /// Then it has no body. A driver may send it in good faith, so it is answered.
+    pub is_too_deep: bool,
 }
 
 /// How to answer a message.
@@ -76,6 +78,17 @@ impl Message {
             ensure!(is_sound, "its checksum is wrong");
             rest = Reader(sections);
         }
+        let envelope = Envelope { id, is_legacy: false, wants_reply: flags & MORE_TO_COME == 0 };
+        match Self::contents(rest, whole) {
+            Ok((body, documents)) => Ok(Self { envelope, body, documents, is_too_deep: false }),
+            Err(error) if matches!(error.downcast_ref(), Some(InvalidBson::TooDeep)) => {
+                Ok(Self { envelope, body: Document::new(), documents: None, is_too_deep: true })
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn contents(mut rest: Reader<'_>, whole: &Bytes) -> Result<(Document, Option<Bytes>)> {
         let (mut body, mut sequences) = (None, Vec::new());
         while !rest.0.is_empty() {
             match rest.take(1)? {
@@ -106,8 +119,7 @@ impl Message {
                 false => drop(body.insert(name, parsed)),
             }
         }
-        let envelope = Envelope { id, is_legacy: false, wants_reply: flags & MORE_TO_COME == 0 };
-        Ok(Self { envelope, body, documents })
+        Ok((body, documents))
     }
 
     fn query(id: u32, mut rest: Reader<'_>) -> Result<Self> {
@@ -119,7 +131,7 @@ impl Message {
         }
         body.insert("$db", database);
         let envelope = Envelope { id, is_legacy: true, wants_reply: true };
-        Ok(Self { envelope, body, documents: None })
+        Ok(Self { envelope, body, documents: None, is_too_deep: false })
     }
 }
 

@@ -42,6 +42,7 @@ mod limits;
 mod migrate;
 mod migrations;
 mod output;
+mod pipeline_limits;
 mod pipelines;
 mod recipes;
 mod replication;

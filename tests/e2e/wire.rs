@@ -50,7 +50,6 @@ fn a_bad_message_closes_only_its_connection() {
         (frame(2002, &[command]), "operation 2002"),
         (frame(OP_MSG, &[&[0; 5], &command[..command.len() - 1]]), "cut short"),
         (frame(OP_MSG, &[&[1, 0, 0, 0, 0], command, &[0; 4]]), "checksum is wrong"),
-        (frame(OP_MSG, &[&[0; 5], &nested(100_000)]), "levels deep"),
         (message(doc! { "ping": "x".repeat(17 << 20) }), "larger than 16 MiB"),
     ] {
         let mut stream = TcpStream::connect(&address).unwrap();
@@ -59,6 +58,8 @@ fn a_bad_message_closes_only_its_connection() {
         until("the cause to be logged", || sonde.log().contains(cause).then_some(()));
         assert_eq!(exchange(&bystander, &ping, 21), doc! { "ok": 1.0 });
     }
+    let deep = exchange(&bystander, &frame(OP_MSG, &[&[0; 5], &nested(100_000)]), 21);
+    assert!(deep.get_str("errmsg").unwrap().contains("levels deep"), "{deep}");
     // Neither an idle client nor one that is halfway through a message keeps the server up.
     let mut halfway = TcpStream::connect(&address).unwrap();
     halfway.write_all(&ping[..10]).unwrap();

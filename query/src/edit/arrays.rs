@@ -91,9 +91,9 @@ impl ArrayChange {
         }
     }
 
-    pub fn pull(operand: &Bson) -> Result<Self> {
+    pub fn pull(operand: &Bson, variables: &Variables) -> Result<Self> {
         let parse = |source: &Document| {
-            let filter = Filter::parse(source, &Variables::default())?;
+            let filter = Filter::parse(source, variables)?;
             refuse_expr(&filter, "$pull").map(|()| filter)
         };
         let is_on_values = |name: &String| {

@@ -11,27 +11,28 @@ use super::bad;
 use super::path::Path;
 use super::positions::is_positional;
 use crate::error::{Error, Result, code};
+use crate::expression::Variables;
 use crate::value::{Number, type_name};
 
-type Parser = fn(&Bson) -> Result<Operator>;
+type Parser = fn(&Bson, &Variables) -> Result<Operator>;
 type Bitwise = fn(i64, i64) -> i64;
 
 pub const OPERATORS: [(&str, Parser); 15] = [
-    ("$set", |value| Ok(Operator::Set(value.clone()))),
-    ("$setOnInsert", |value| Ok(Operator::SetOnInsert(value.clone()))),
-    ("$unset", |_| Ok(Operator::Unset)),
-    ("$inc", |by| Ok(Operator::Arithmetic(Number::add, number("$inc", by)?))),
-    ("$mul", |by| Ok(Operator::Arithmetic(Number::multiply, number("$mul", by)?))),
-    ("$min", |value| Ok(Operator::Extreme(Ordering::Less, value.clone()))),
-    ("$max", |value| Ok(Operator::Extreme(Ordering::Greater, value.clone()))),
-    ("$rename", rename),
-    ("$currentDate", current_date),
-    ("$bit", bit),
-    ("$push", |operand| ArrayChange::push(operand).map(Operator::Array)),
-    ("$addToSet", |operand| ArrayChange::add_to_set(operand).map(Operator::Array)),
-    ("$pop", |operand| ArrayChange::pop(operand).map(Operator::Array)),
-    ("$pull", |operand| ArrayChange::pull(operand).map(Operator::Array)),
-    ("$pullAll", |operand| ArrayChange::pull_all(operand).map(Operator::Array)),
+    ("$set", |value, _| Ok(Operator::Set(value.clone()))),
+    ("$setOnInsert", |value, _| Ok(Operator::SetOnInsert(value.clone()))),
+    ("$unset", |_, _| Ok(Operator::Unset)),
+    ("$inc", |by, _| Ok(Operator::Arithmetic(Number::add, number("$inc", by)?))),
+    ("$mul", |by, _| Ok(Operator::Arithmetic(Number::multiply, number("$mul", by)?))),
+    ("$min", |value, _| Ok(Operator::Extreme(Ordering::Less, value.clone()))),
+    ("$max", |value, _| Ok(Operator::Extreme(Ordering::Greater, value.clone()))),
+    ("$rename", |operand, _| rename(operand)),
+    ("$currentDate", |operand, _| current_date(operand)),
+    ("$bit", |operand, _| bit(operand)),
+    ("$push", |operand, _| ArrayChange::push(operand).map(Operator::Array)),
+    ("$addToSet", |operand, _| ArrayChange::add_to_set(operand).map(Operator::Array)),
+    ("$pop", |operand, _| ArrayChange::pop(operand).map(Operator::Array)),
+    ("$pull", |operand, variables| ArrayChange::pull(operand, variables).map(Operator::Array)),
+    ("$pullAll", |operand, _| ArrayChange::pull_all(operand).map(Operator::Array)),
 ];
 
 pub enum Operator {

@@ -8,12 +8,13 @@ use super::{Edit, Version, malformed, storable};
 use crate::error::Result;
 use crate::expression::Variables;
 use crate::filter::Filter;
+use crate::size::Size;
 use crate::stage::{Reshape, Sort};
 
 pub struct Rewrite {
     pub edit: Edit,
     pub variables: Variables,
-    filter: Filter,
+    pub filter: Filter,
     update: Option<Update>,
     projection: Option<Reshape>,
 }
@@ -28,6 +29,7 @@ pub struct Proposal {
 
 impl Rewrite {
     pub fn parse(edit: Edit, variables: Variables) -> Result<Self> {
+        check_size(&edit)?;
         if edit.multi && (edit.returns.is_some() || !edit.sort.is_empty()) {
             return Err(malformed("an edit of many documents cannot sort or return them"));
         } else if !edit.sort.is_empty() {
@@ -87,4 +89,11 @@ impl Rewrite {
             (whole, _) => Ok(whole),
         }
     }
+}
+
+/// A replacement and the operands of operators are data, which only a document's size limits.
+fn check_size(edit: &Edit) -> Result<()> {
+    let (mut size, parts) = (Size::default(), [&edit.filter, &edit.variables, &edit.fields]);
+    parts.into_iter().chain(&edit.array_filters).try_for_each(|part| size.add_part(part))?;
+    edit.update.as_ref().and_then(Bson::as_array).map_or(Ok(()), |it| size.add_stages(it))
 }

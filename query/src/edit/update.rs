@@ -34,7 +34,7 @@ impl Update {
     ) -> Result<Self> {
         match source {
             Bson::Document(fields) if fields.keys().next().is_some_and(|it| is_operator(it)) => {
-                let operators = parse_operators(fields)?;
+                let operators = parse_operators(fields, variables)?;
                 let paths = operators.iter().map(|it| &it.0);
                 let positions = Positions::parse(paths, filter, &edit.array_filters, variables)?;
                 Ok(Self::Operators(operators, positions))
@@ -124,7 +124,7 @@ pub fn reshapes(stages: &[Bson], variables: &Variables) -> Result<Vec<Reshape>> 
     parse_pipeline(stages, variables)?.into_iter().map(reshape).collect()
 }
 
-fn parse_operators(source: &Document) -> Result<Vec<(Path, Operator)>> {
+fn parse_operators(source: &Document, variables: &Variables) -> Result<Vec<(Path, Operator)>> {
     let mut operators = Vec::new();
     for (name, fields) in source {
         let Some((_, parse)) = OPERATORS.iter().find(|known| known.0 == name) else {
@@ -133,7 +133,7 @@ fn parse_operators(source: &Document) -> Result<Vec<(Path, Operator)>> {
         };
         let refuse = || malformed(format!("{name} needs an object of fields, not {fields}"));
         for (dotted, operand) in fields.as_document().ok_or_else(refuse)? {
-            let (path, operator) = (Path::parse(dotted)?, parse(operand)?);
+            let (path, operator) = (Path::parse(dotted)?, parse(operand, variables)?);
             operators.extend(operator.counterpart(&path)?);
             operators.push((path, operator));
         }

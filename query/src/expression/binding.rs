@@ -152,6 +152,7 @@ fn let_variables<'a>(given: &'a Document, outer: &Variables) -> Result<(Vec<&'a 
     let Some(Bson::Document(definitions)) = given.get("vars") else {
         return Err(mismatch("the vars of $let", 10065, "an object", given.get("vars")));
     };
+    Variables::check_count(definitions)?;
     let mut inner = outer.clone();
     for name in definitions.keys() {
         if name != "CURRENT" {

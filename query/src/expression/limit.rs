@@ -17,7 +17,7 @@ const MAX_WORK: u64 = 64 << 30;
 /// So many bytes pass in about a millisecond.
 const WORK_BETWEEN_CHECKS: u64 = 1 << 20;
 
-const EXCEEDED_MEMORY_LIMIT: i32 = 146;
+pub(super) const EXCEEDED_MEMORY_LIMIT: i32 = 146;
 
 /// Fails once the query that an expression serves has ended.
 pub type Watch<'a> = &'a dyn Fn() -> Result<()>;

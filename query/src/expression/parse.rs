@@ -42,7 +42,12 @@ impl Expr {
             return Ok(self);
         }
         match variables.evaluate(&self) {
-            Ok(Some(value)) if self.computes() && footprint(&value) > MAX_FOLDED_BYTES => Ok(self),
+            Ok(Some(value)) if self.computes() => match footprint(&value) {
+                bytes @ ..=MAX_FOLDED_BYTES => {
+                    variables.charge(bytes).map(|()| Self::Constant(Some(value)))
+                }
+                _ => Ok(self),
+            },
             Ok(value) => Ok(Self::Constant(value)),
             Err(_) if variables.is_in_branch() => variables.check().map(|()| self),
             Err(error) => Err(error),

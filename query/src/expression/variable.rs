@@ -4,14 +4,20 @@
 //! variables that were in scope where it was defined.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bson::{Bson, Document};
 
 use super::Expr;
-use super::limit::{Hold, Ledger, Meter, UNWATCHED, Watch};
-use crate::error::{Error, Result, code};
+use super::limit::{EXCEEDED_MEMORY_LIMIT, Hold, Ledger, Meter, UNWATCHED, Watch};
+use crate::error::{Error, ErrorKind, Result, code};
 use crate::lifetime::Lifetime;
-use crate::value::{FieldPath, Value};
+use crate::value::{FieldPath, Value, footprint};
+
+/// In one `let` or `vars`. Names are found by a search through all that are in scope.
+const MAX_VARIABLES: usize = 1000;
+/// A short pipeline could otherwise fill any memory, by naming a large constant many times.
+const MAX_PARSED_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Variable {
@@ -26,13 +32,15 @@ pub enum Variable {
 #[derive(Clone, Debug, Default)]
 pub struct Variables {
     /// A later one hides an earlier one of the same name.
-    constants: Vec<(String, Arc<Value>)>,
+    constants: Arc<Vec<(String, Arc<Value>)>>,
     /// By slot. These hide constants.
-    locals: Vec<String>,
+    locals: Arc<Vec<String>>,
     /// Whether what is parsed here might never be evaluated.
     in_branch: bool,
     /// That of the query, which folding must not outlast.
     lifetime: Option<Arc<Lifetime>>,
+    /// What parsing has made so far, beyond copies of the source.
+    parsed_bytes: Arc<AtomicUsize>,
 }
 
 impl Variables {
@@ -45,6 +53,24 @@ impl Variables {
         self.lifetime.as_ref().map_or(Ok(()), |lifetime| lifetime.check())
     }
 
+    /// The same names, for parsing a pipeline again.
+    pub fn afresh(&self) -> Self {
+        Self { parsed_bytes: Arc::default(), ..self.clone() }
+    }
+
+    /// Counts memory that the parsed pipeline will hold.
+    pub fn charge(&self, bytes: usize) -> Result<()> {
+        if self.parsed_bytes.fetch_add(bytes, Relaxed) + bytes <= MAX_PARSED_BYTES {
+            return self.check();
+        }
+        let message = format!(
+            "a query's computed constants, uses of variables and regular expressions take at most \
+             {} MiB; name large values fewer times, and join patterns with |",
+            MAX_PARSED_BYTES >> 20
+        );
+        Err(Error::new(ErrorKind::MemoryLimit, EXCEEDED_MEMORY_LIMIT, message))
+    }
+
     /// The value of an expression that reads no document.
     pub fn evaluate(&self, expr: &Expr) -> Result<Value> {
         expr.evaluate(&Scope::watched(&Document::new(), &|| self.check())?)
@@ -55,12 +81,13 @@ impl Variables {
     }
 
     pub fn with_constant(mut self, name: &str, value: Value) -> Self {
-        self.constants.push((name.into(), Arc::new(value)));
+        Arc::make_mut(&mut self.constants).push((name.into(), Arc::new(value)));
         self
     }
 
     /// Adds the fields of a `let`, whose expressions may read no document.
     pub fn with_let(self, definitions: &Document) -> Result<Self> {
+        Self::check_count(definitions)?;
         let mut meter = Meter::default();
         definitions.iter().try_fold(self, |variables, (name, source)| {
             Self::check_name(name)?;
@@ -75,6 +102,16 @@ impl Variables {
         })
     }
 
+    pub fn check_count(definitions: &Document) -> Result<()> {
+        if definitions.len() <= MAX_VARIABLES {
+            return Ok(());
+        }
+        let message = format!(
+            "a let defines at most {MAX_VARIABLES} variables; make them the fields of one object"
+        );
+        Err(Error::invalid(code::OVERFLOW, message))
+    }
+
     /// Refuses a name that a pipeline may not define.
     pub fn check_name(name: &str) -> Result<()> {
         check_spelling(name, char::is_ascii_lowercase)
@@ -82,7 +119,7 @@ impl Variables {
 
     /// Gives the name the next slot.
     pub(super) fn with_local(mut self, name: &str) -> Self {
-        self.locals.push(name.into());
+        Arc::make_mut(&mut self.locals).push(name.into());
         self
     }
 
@@ -197,17 +234,20 @@ pub(super) fn parse(text: &str, variables: &Variables) -> Result<Expr> {
         return Ok(Expr::Variable(Variable::Local(slot, path)));
     }
     if let Some((_, value)) = variables.constants.iter().rfind(|known| known.0 == name) {
-        return Ok(Expr::Constant(match (&**value, path) {
+        let value = match (&**value, path) {
             (Some(value), Some(path)) => path.value_within(value),
             (value, _) => value.clone(),
-        }));
+        };
+        variables.charge(value.as_ref().map_or(0, footprint))?;
+        return Ok(Expr::Constant(value));
     }
     match (name, path) {
         ("ROOT" | "CURRENT", None) => Ok(Expr::Variable(Variable::Root)),
         ("ROOT" | "CURRENT", Some(path)) => Ok(Expr::Field(path)),
         ("REMOVE", _) => Ok(Expr::Constant(None)),
         _ => {
-            let defined = variables.constants.iter().map(|known| &known.0).chain(&variables.locals);
+            let defined =
+                variables.constants.iter().map(|known| &known.0).chain(&*variables.locals);
             let known =
                 ["ROOT", "CURRENT", "REMOVE"].into_iter().chain(defined.map(String::as_str));
             Err(Error::unsupported(17276, "variable", &format!("$${name}"), known))

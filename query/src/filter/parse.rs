@@ -22,24 +22,34 @@ fn needs(operator: &str, what: &str, given: &Bson) -> Error {
 
 impl Filter {
     pub fn parse(source: &Document, variables: &Variables) -> Result<Self> {
-        parse_clauses(source, Some(variables))
+        parse_clauses(source, Place { variables, is_element: false })
     }
 }
 
-/// There are no `variables` inside `$elemMatch`.
-fn parse_clauses(source: &Document, variables: Option<&Variables>) -> Result<Filter> {
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    variables: &'a Variables,
+    /// Inside `$elemMatch`, which takes no expressions.
+    is_element: bool,
+}
+
+impl Place<'_> {
+    fn pattern(self, pattern: &str, options: &str) -> Result<Predicate> {
+        let pattern = Pattern::new(pattern, options)?;
+        self.variables.charge(pattern.bytes).map(|()| Predicate::Regex(pattern))
+    }
+}
+
+fn parse_clauses(source: &Document, place: Place<'_>) -> Result<Filter> {
     let parse_clause = |(name, operand): (&String, &Bson)| match name.as_str() {
-        "$and" => parse_branches(name, operand, variables).map(Filter::And),
-        "$or" => parse_branches(name, operand, variables).map(Filter::Or),
-        "$nor" => Ok(Filter::Or(parse_branches(name, operand, variables)?).negated()),
-        "$expr" => {
-            let variables =
-                variables.ok_or_else(|| bad("$expr cannot be used inside $elemMatch"))?;
-            Expr::parse(operand, variables).map(Filter::Expr)
-        }
+        "$and" => parse_branches(name, operand, place).map(Filter::And),
+        "$or" => parse_branches(name, operand, place).map(Filter::Or),
+        "$nor" => Ok(Filter::Or(parse_branches(name, operand, place)?).negated()),
+        "$expr" if place.is_element => Err(bad("$expr cannot be used inside $elemMatch")),
+        "$expr" => Expr::parse(operand, place.variables).map(Filter::Expr),
         "$sampleRate" => {
             let rate = Number::of(operand).map(Number::to_double);
-            let rate = rate.filter(|rate| variables.is_some() && (0.0..=1.0).contains(rate));
+            let rate = rate.filter(|rate| !place.is_element && (0.0..=1.0).contains(rate));
             let rate = rate.ok_or_else(|| needs(name, "a number from 0 to 1", operand))?;
             let test = bson!({ "$lt": [{ "$rand": {} }, rate] });
             Expr::parse(&test, &Variables::default()).map(Filter::Expr)
@@ -51,22 +61,18 @@ fn parse_clauses(source: &Document, variables: Option<&Variables>) -> Result<Fil
         _ => {
             let path = FieldPath::lenient(name);
             match operators(operand) {
-                Some(operators) => parse_operators(&path, operators),
-                None => Ok(Filter::Field(path, equals_or_matches(operand)?)),
+                Some(operators) => parse_operators(&path, operators, place),
+                None => Ok(Filter::Field(path, equals_or_matches(operand, place)?)),
             }
         }
     };
     source.iter().map(parse_clause).collect::<Result<_>>().map(Filter::And)
 }
 
-fn parse_branches(
-    name: &str,
-    operand: &Bson,
-    variables: Option<&Variables>,
-) -> Result<Vec<Filter>> {
+fn parse_branches(name: &str, operand: &Bson, place: Place<'_>) -> Result<Vec<Filter>> {
     let refuse = || needs(name, "an array of one or more objects", operand);
     let branches = operand.as_array().filter(|items| !items.is_empty()).ok_or_else(refuse)?;
-    let parse = |branch: &Bson| parse_clauses(branch.as_document().ok_or_else(refuse)?, variables);
+    let parse = |branch: &Bson| parse_clauses(branch.as_document().ok_or_else(refuse)?, place);
     branches.iter().map(parse).collect()
 }
 
@@ -79,10 +85,10 @@ fn operators(operand: &Bson) -> Option<&Document> {
     operand.as_document().filter(|fields| fields.keys().next().is_some_and(|key| is_operator(key)))
 }
 
-fn equals_or_matches(operand: &Bson) -> Result<Predicate> {
+fn equals_or_matches(operand: &Bson, place: Place<'_>) -> Result<Predicate> {
     match operand {
         Bson::RegularExpression(regex) => {
-            Pattern::new(regex.pattern.as_str(), regex.options.as_str()).map(Predicate::Regex)
+            place.pattern(regex.pattern.as_str(), regex.options.as_str())
         }
         _ => comparison(Comparison::Eq, operand),
     }
@@ -98,12 +104,19 @@ fn comparison(comparison: Comparison, operand: &Bson) -> Result<Predicate> {
     }
 }
 
-fn parse_operators(path: &FieldPath, source: &Document) -> Result<Filter> {
-    let parsed = source.iter().map(|(name, operand)| parse_operator(path, name, operand, source));
+fn parse_operators(path: &FieldPath, source: &Document, place: Place<'_>) -> Result<Filter> {
+    let parsed =
+        source.iter().map(|(name, operand)| parse_operator(path, name, operand, source, place));
     parsed.collect::<Result<_>>().map(Filter::And)
 }
 
-fn parse_operator(path: &FieldPath, name: &str, operand: &Bson, all: &Document) -> Result<Filter> {
+fn parse_operator(
+    path: &FieldPath,
+    name: &str,
+    operand: &Bson,
+    all: &Document,
+    place: Place<'_>,
+) -> Result<Filter> {
     let field = |predicate| Filter::Field(path.clone(), predicate);
     Ok(match name {
         "$eq" => field(comparison(Comparison::Eq, operand)?),
@@ -115,27 +128,32 @@ fn parse_operator(path: &FieldPath, name: &str, operand: &Bson, all: &Document) 
         "$gte" => field(comparison(Comparison::Gte, operand)?),
         "$lt" => field(comparison(Comparison::Lt, operand)?),
         "$lte" => field(comparison(Comparison::Lte, operand)?),
-        "$in" => parse_in(path, name, operand)?,
-        "$nin" => parse_in(path, name, operand)?.negated(),
+        "$in" => parse_in(path, name, operand, place)?,
+        "$nin" => parse_in(path, name, operand, place)?.negated(),
         "$not" => match operand {
-            Bson::RegularExpression(_) => field(equals_or_matches(operand)?).negated(),
-            Bson::Document(inner) if !inner.is_empty() => parse_operators(path, inner)?.negated(),
+            Bson::RegularExpression(_) => field(equals_or_matches(operand, place)?).negated(),
+            Bson::Document(inner) if !inner.is_empty() => {
+                parse_operators(path, inner, place)?.negated()
+            }
             _ => return Err(needs(name, "operators or a regular expression", operand)),
         },
         "$exists" if is_true(Some(operand)) => field(Predicate::Exists),
         "$exists" => field(Predicate::Exists).negated(),
         "$type" => field(parse_types(operand)?),
-        "$regex" => field(parse_regex(operand, all.get("$options"))?),
+        "$regex" => field(parse_regex(operand, all.get("$options"), place)?),
         "$options" if all.contains_key("$regex") => Filter::And(Vec::new()),
         "$options" => return Err(bad("$options needs a $regex beside it")),
         "$mod" => field(parse_mod(operand)?),
-        "$all" => parse_all(path, operand)?,
+        "$all" => parse_all(path, operand, place)?,
         "$size" => {
             let size = whole(operand).and_then(|size| size.try_into().ok());
             field(Predicate::Size(size.ok_or_else(|| needs(name, "a count", operand))?))
         }
-        "$elemMatch" => field(parse_element(path, operand)?),
+        "$elemMatch" => field(parse_element(path, operand, place)?),
         "$bitsAllSet" | "$bitsAllClear" | "$bitsAnySet" | "$bitsAnyClear" => {
+            if let Bson::Binary(mask) = operand {
+                place.variables.charge(mask.bytes.len() * 8 * size_of::<usize>())?;
+            }
             let positions = bit_positions(operand).ok_or_else(|| {
                 let code = Number::of(operand).map_or(code::BAD_VALUE, |_| code::FAILED_TO_PARSE);
                 Error::invalid(code, format!("{name} needs a mask or bit positions, not {operand}"))
@@ -153,13 +171,13 @@ fn parse_operator(path: &FieldPath, name: &str, operand: &Bson, all: &Document) 
     })
 }
 
-fn parse_in(path: &FieldPath, name: &str, operand: &Bson) -> Result<Filter> {
+fn parse_in(path: &FieldPath, name: &str, operand: &Bson, place: Place<'_>) -> Result<Filter> {
     let (mut values, mut choices) = (Vec::new(), Vec::new());
     for item in operand.as_array().ok_or_else(|| needs(name, "an array", operand))? {
         if operators(item).is_some() {
             return Err(needs(name, "values", item));
         }
-        match equals_or_matches(item)? {
+        match equals_or_matches(item, place)? {
             Predicate::Compare(_, value) => values.push(value),
             pattern => choices.push(Filter::Field(path.clone(), pattern)),
         }
@@ -169,13 +187,13 @@ fn parse_in(path: &FieldPath, name: &str, operand: &Bson) -> Result<Filter> {
     Ok(Filter::Or(choices))
 }
 
-fn parse_all(path: &FieldPath, operand: &Bson) -> Result<Filter> {
+fn parse_all(path: &FieldPath, operand: &Bson, place: Place<'_>) -> Result<Filter> {
     let items = operand.as_array().ok_or_else(|| needs("$all", "an array", operand))?;
     let parse = |item: &Bson| {
         let predicate = match operators(item).map(|inner| inner.get("$elemMatch")) {
-            Some(Some(element)) => parse_element(path, element)?,
+            Some(Some(element)) => parse_element(path, element, place)?,
             Some(None) => return Err(needs("$all", "values or $elemMatch", item)),
-            None => equals_or_matches(item)?,
+            None => equals_or_matches(item, place)?,
         };
         Ok(Filter::Field(path.clone(), predicate))
     };
@@ -183,13 +201,16 @@ fn parse_all(path: &FieldPath, operand: &Bson) -> Result<Filter> {
     Ok(if items.is_empty() { Filter::Or(filters) } else { Filter::And(filters) })
 }
 
-fn parse_element(path: &FieldPath, operand: &Bson) -> Result<Predicate> {
+fn parse_element(path: &FieldPath, operand: &Bson, place: Place<'_>) -> Result<Predicate> {
     let source = operand.as_document().ok_or_else(|| needs("$elemMatch", "an object", operand))?;
     let first = source.keys().next().map_or("", String::as_str);
     Ok(if is_operator(first) && !TOP_LEVEL.contains(&first) {
-        Predicate::Element(Box::new(parse_operators(path, source)?))
+        Predicate::Element(Box::new(parse_operators(path, source, place)?))
     } else {
-        Predicate::ElementFields(Box::new(parse_clauses(source, None)?))
+        Predicate::ElementFields(Box::new(parse_clauses(
+            source,
+            Place { is_element: true, ..place },
+        )?))
     })
 }
 
@@ -220,7 +241,7 @@ fn parse_types(operand: &Bson) -> Result<Predicate> {
     Ok(Predicate::Type(types))
 }
 
-fn parse_regex(operand: &Bson, options: Option<&Bson>) -> Result<Predicate> {
+fn parse_regex(operand: &Bson, options: Option<&Bson>, place: Place<'_>) -> Result<Predicate> {
     let (pattern, own) = match operand {
         Bson::String(pattern) => (pattern.as_str(), ""),
         Bson::RegularExpression(regex) => (regex.pattern.as_str(), regex.options.as_str()),
@@ -234,7 +255,7 @@ fn parse_regex(operand: &Bson, options: Option<&Bson>) -> Result<Predicate> {
         }
         Some(other) => return Err(needs("$options", "a string", other)),
     };
-    Pattern::new(pattern, options).map(Predicate::Regex)
+    place.pattern(pattern, options)
 }
 
 fn parse_mod(operand: &Bson) -> Result<Predicate> {

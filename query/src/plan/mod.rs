@@ -28,6 +28,8 @@ use crate::stage::{Group, Sort, Stage, parse_pipeline};
 use crate::value::Needs;
 use split::{Origin, Split};
 
+/// How many stages one rewrite looks back over, so that planning takes linear time.
+const REACH: usize = 50;
 /// Summarising this many blocks takes about as long as handing them to another thread.
 const FEW_BLOCKS: usize = 500;
 
@@ -145,7 +147,7 @@ impl Plan {
                 return Ok(Self::summary_by_device(recipe, time, router));
             }
         };
-        let stages = parse_pipeline(pipeline, variables)?.into_iter().zip(pipeline);
+        let stages = parse_pipeline(pipeline, &variables.afresh())?.into_iter().zip(pipeline);
         let steps = stages.map(|(stage, source)| Step { stage, source: vec![source.clone()] });
         let mut steps = rewrite::simplify(steps);
         let (mut filter, filter_source) = rewrite::take_filter(&mut steps);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bson::{Bson, Document, bson, doc};
 use sonde_model::Projection;
 
-use super::Step;
+use super::{REACH, Step};
 use crate::filter::Filter;
 use crate::stage::{Stage, root};
 use crate::value::Needs;
@@ -76,7 +76,7 @@ fn earliest(steps: &[Step], filter: &Filter) -> usize {
             _ => false,
         }
     };
-    let at = steps.len() - steps.iter().rev().take_while(passes).count();
+    let at = steps.len() - steps.iter().rev().take(REACH).take_while(passes).count();
     at + steps[at..].iter().take_while(|step| matches!(step.stage, Stage::Match(_))).count()
 }
 

@@ -2,7 +2,7 @@
 
 use bson::Bson;
 
-use super::{Step, pushdown, substitute};
+use super::{REACH, Step, pushdown, substitute};
 use crate::filter::Filter;
 use crate::stage::{Stage, root};
 
@@ -34,7 +34,8 @@ fn push(out: &mut Vec<Step>, Step { mut stage, mut source }: Step) {
         }
         Stage::Group(mut group) => {
             let mut has_sorted = false;
-            while let Some(last) = out.last() {
+            for _ in 0..REACH {
+                let Some(last) = out.last() else { break };
                 let is_used = match &last.stage {
                     Stage::Sort(sort) if !has_sorted => {
                         has_sorted = true;

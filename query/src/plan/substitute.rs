@@ -3,10 +3,12 @@
 use super::pushdown::reads_only_kept;
 use crate::expression::Expr;
 use crate::stage::{Group, Reshape, root};
-use crate::value::Needs;
+use crate::value::{Needs, footprint};
 
 /// A chain of stages that each read a field twice would double an expression at every step.
 const MAX_TERMS: usize = 100;
+/// And a group that reads a large field many times would multiply it in one step.
+const MAX_COPIED_BYTES: usize = 4 << 20;
 
 /// A group that makes of the stage's input what `group` makes of its output.
 pub(super) fn group(group: &Group, reshape: &Reshape) -> Option<Group> {
@@ -16,11 +18,11 @@ pub(super) fn group(group: &Group, reshape: &Reshape) -> Option<Group> {
     if !reshape.fails_only_within(&needs) || !sorted.all(|k| reshape.keeps(root(k.path.as_str()))) {
         return None;
     }
-    let mut direct = group.clone();
+    let (mut direct, mut room) = (group.clone(), MAX_COPIED_BYTES);
     let arguments = direct.accumulators.iter_mut().map(|accumulator| &mut accumulator.argument);
     for expr in direct.key.iter_mut().chain(arguments) {
         let most = terms(expr).max(MAX_TERMS);
-        substitute(expr, reshape)?;
+        substitute(expr, reshape, &mut room)?;
         if terms(expr) > most {
             return None;
         }
@@ -28,19 +30,25 @@ pub(super) fn group(group: &Group, reshape: &Reshape) -> Option<Group> {
     Some(direct)
 }
 
-fn substitute(expr: &mut Expr, reshape: &Reshape) -> Option<()> {
+fn substitute(expr: &mut Expr, reshape: &Reshape, room: &mut usize) -> Option<()> {
     match expr {
         Expr::Constant(_) => {}
-        Expr::Field(path) => *expr = reshape.source_of(path).filter(is_repeatable)?,
-        Expr::Object(fields) => {
-            fields.iter_mut().try_for_each(|f| substitute(&mut f.1, reshape))?
+        Expr::Field(path) => {
+            let source = reshape.source_of(path).filter(|source| is_repeatable(source))?;
+            *room = room.checked_sub(bytes(&source))?;
+            *expr = source.into_owned();
         }
-        Expr::Array(items) => items.iter_mut().try_for_each(|item| substitute(item, reshape))?,
+        Expr::Object(fields) => {
+            fields.iter_mut().try_for_each(|f| substitute(&mut f.1, reshape, room))?
+        }
+        Expr::Array(items) => {
+            items.iter_mut().try_for_each(|item| substitute(item, reshape, room))?
+        }
         Expr::Call(_, arguments) => {
             // An operator would take a missing constant for an argument that was left out.
             let is_left_out = |argument: &Expr| matches!(argument, Expr::Constant(None));
             for argument in arguments.iter_mut().filter(|argument| !is_left_out(argument)) {
-                substitute(argument, reshape).filter(|()| !is_left_out(argument))?;
+                substitute(argument, reshape, room).filter(|()| !is_left_out(argument))?;
             }
         }
         _ => {
@@ -59,4 +67,11 @@ fn is_repeatable(expr: &Expr) -> bool {
 
 fn terms(expr: &Expr) -> usize {
     1 + expr.children().into_iter().map(terms).sum::<usize>()
+}
+
+fn bytes(expr: &Expr) -> usize {
+    match expr {
+        Expr::Constant(Some(value)) => footprint(value),
+        _ => size_of::<Expr>() + expr.children().into_iter().map(bytes).sum::<usize>(),
+    }
 }

@@ -3,7 +3,9 @@
 //! A pipeline that reads them is parsed again for each set of values, which are then constants.
 
 use bson::{Bson, Document};
+use foldhash::HashSet;
 
+use super::bounds::Built;
 use super::parse::parse_stage;
 use crate::error::{ErrorKind, Result};
 use crate::expression::{Expr, Scope, Variables, Watch};
@@ -17,6 +19,7 @@ pub(super) struct Bindings {
 
 impl Bindings {
     pub fn parse(definitions: &Document, variables: &Variables) -> Result<Self> {
+        Variables::check_count(definitions)?;
         let parse = |(name, source): (&String, &Bson)| {
             Variables::check_name(name)?;
             Ok((name.clone(), Expr::parse(source, variables)?))
@@ -35,19 +38,22 @@ impl Bindings {
     }
 
     fn is_read_by(&self, stage: &Bson) -> bool {
-        self.definitions.iter().any(|(name, _)| reads(stage, name))
+        let read = variables_in(std::slice::from_ref(stage));
+        self.definitions.iter().any(|(name, _)| read.contains(name.as_str()))
     }
 
     /// Forgets the variables that the stages do not read.
     pub fn keep_read_by(&mut self, stages: &[Bson]) {
-        self.definitions.retain(|(name, _)| stages.iter().any(|stage| reads(stage, name)));
+        let read = variables_in(stages);
+        self.definitions.retain(|(name, _)| read.contains(name.as_str()));
     }
 
     /// The variables' values for a row, without those that are missing.
     pub fn values(&self, row: &Document, watch: Watch<'_>) -> Result<Document> {
         let (scope, mut values) = (Scope::watched(row, watch)?, Document::new());
+        let mut built = Built::default();
         for (name, expr) in &self.definitions {
-            values.extend(expr.evaluate(&scope)?.map(|value| (name.clone(), value)));
+            values.extend(built.keep(expr.evaluate(&scope)?)?.map(|value| (name.clone(), value)));
         }
         Ok(values)
     }
@@ -63,12 +69,19 @@ impl Bindings {
     }
 }
 
-fn reads(source: &Bson, variable: &str) -> bool {
-    mentions(source, &|text| text.strip_prefix("$$").map(super::place::root) == Some(variable))
+fn variables_in(stages: &[Bson]) -> HashSet<&str> {
+    let mut names = HashSet::default();
+    for stage in stages {
+        mentions(stage, &mut |text| {
+            names.extend(text.strip_prefix("$$").map(super::place::root));
+            false
+        });
+    }
+    names
 }
 
 /// Whether any string or field name in `source` passes the test.
-pub(super) fn mentions(source: &Bson, test: &impl Fn(&str) -> bool) -> bool {
+pub(super) fn mentions<'a>(source: &'a Bson, test: &mut impl FnMut(&'a str) -> bool) -> bool {
     match source {
         Bson::String(text) => test(text),
         Bson::Array(items) => items.iter().any(|item| mentions(item, test)),

@@ -4,7 +4,7 @@ use bson::Bson;
 use sonde_model::value::MAX_DEPTH;
 
 use crate::error::{Error, Result, code};
-use crate::value::FieldPath;
+use crate::value::{FieldPath, Value};
 
 /// MongoDB's limit. It also bounds the stack, on which each stage calls the one before.
 const MAX_STAGES: usize = 1000;
@@ -18,7 +18,10 @@ const VALUE_BYTES: usize = 16;
 
 pub(super) fn check_pipeline(pipeline: &[Bson]) -> Result<()> {
     if count_stages(pipeline, 0)? > MAX_STAGES {
-        let message = format!("a pipeline has at most {MAX_STAGES} stages, sub-pipelines included");
+        let message = format!(
+            "a pipeline has at most {MAX_STAGES} stages, sub-pipelines included; join stages of \
+             one kind, or keep a part's results with $out"
+        );
         return Err(Error::invalid(7749501, message));
     } else if pipeline.iter().any(|stage| size(stage, MAX_DEPTH).is_none()) {
         let message = format!("a stage nests more than {MAX_DEPTH} levels deep; flatten it");
@@ -29,7 +32,9 @@ pub(super) fn check_pipeline(pipeline: &[Bson]) -> Result<()> {
 
 fn count_stages(pipeline: &[Bson], depth: usize) -> Result<usize> {
     if depth > MAX_SUB_PIPELINES {
-        let message = format!("sub-pipelines nest more than {MAX_SUB_PIPELINES} deep");
+        let message = format!(
+            "sub-pipelines nest more than {MAX_SUB_PIPELINES} deep; keep the inner results with $out"
+        );
         return Err(Error::invalid(232, message));
     }
     let mut count = pipeline.len().max(1);
@@ -56,18 +61,33 @@ pub(super) fn output_path(dotted: &str) -> Result<FieldPath> {
 }
 
 /// Checks the values that a stage has made for one document.
-pub(super) fn check<'a>(values: impl Iterator<Item = &'a Bson>) -> Result<()> {
-    match values.map(|value| size(value, MAX_BUILT_DEPTH)).sum() {
-        Some(..=MAX_BUILT_BYTES) => Ok(()),
-        Some(_) => {
+pub(super) fn check<'a>(mut values: impl Iterator<Item = &'a Bson>) -> Result<()> {
+    let mut built = Built::default();
+    values.try_for_each(|value| built.add(value))
+}
+
+/// The same, as each is made.
+#[derive(Default)]
+pub(super) struct Built {
+    bytes: usize,
+}
+
+impl Built {
+    pub fn keep(&mut self, value: Value) -> Result<Value> {
+        value.iter().try_for_each(|value| self.add(value)).map(|()| value)
+    }
+
+    fn add(&mut self, value: &Bson) -> Result<()> {
+        self.bytes += size(value, MAX_BUILT_DEPTH).ok_or_else(|| {
+            let message = format!("a stage built a value over {MAX_BUILT_DEPTH} levels deep");
+            Error::invalid(code::OVERFLOW, message)
+        })?;
+        if self.bytes > MAX_BUILT_BYTES {
             let limit = MAX_BUILT_BYTES >> 20;
             let message = format!("a stage built a document of over {limit} MiB; keep less in it");
-            Err(Error::invalid(10334, message))
+            return Err(Error::invalid(10334, message));
         }
-        None => {
-            let message = format!("a stage built a value over {MAX_BUILT_DEPTH} levels deep");
-            Err(Error::invalid(code::OVERFLOW, message))
-        }
+        Ok(())
     }
 }
 

@@ -14,6 +14,7 @@ use super::{Host, Row, Rows, Stage, apply_all, bounds, options, parse};
 use crate::error::{Error, Result};
 use crate::expression::Variables;
 use crate::memory::Reservation;
+use crate::run::STACK_BYTES;
 use crate::value::{FieldPath, Needs};
 
 const BATCH_BYTES: usize = 256 << 10;
@@ -57,7 +58,8 @@ impl Facet {
             let (mut senders, mut threads) = (Vec::new(), Vec::new());
             for (_, stages) in &self.pipelines {
                 let (sender, batches) = sync_channel(1);
-                let thread = thread::Builder::new().spawn_scoped(scope, move || {
+                let thread = thread::Builder::new().stack_size(STACK_BYTES);
+                let thread = thread.spawn_scoped(scope, move || {
                     let _for_subqueries = runtime.as_ref().map(Handle::enter);
                     answer(stages, batches, host)
                 });

@@ -60,8 +60,8 @@ impl Subquery {
 
     /// Whether two runs are meant to differ.
     pub fn is_random(&self) -> bool {
-        let is_random = |name: &str| matches!(name, "$sample" | "$sampleRate" | "$rand");
-        self.stages.iter().any(|stage| mentions(stage, &is_random))
+        let mut is_random = |name: &str| matches!(name, "$sample" | "$sampleRate" | "$rand");
+        self.stages.iter().any(|stage| mentions(stage, &mut is_random))
     }
 
     /// Runs the stages on the documents that pass `filter`.
@@ -87,6 +87,7 @@ fn run_on_listed(
     variables: &Variables,
     host: &dyn Host,
 ) -> Result<Documents> {
+    let variables = &variables.afresh();
     let value = variables.evaluate(&Expr::parse(listed, variables)?)?;
     let Some(Bson::Array(items)) = value else {
         return Err(options::needs("$documents", 5858203, "an array of objects", listed));

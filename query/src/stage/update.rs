@@ -39,7 +39,7 @@ impl Update {
 
     /// What `stored` becomes when the row `new` matches it.
     pub fn apply(&self, stored: Document, new: &Document, watch: Watch<'_>) -> Result<Document> {
-        let variables = self.bindings.variables(&self.bindings.values(new, watch)?);
+        let variables = self.bindings.variables(&self.bindings.values(new, watch)?).afresh();
         self.stages.iter().try_fold(stored, |document, source| {
             match parse::parse_stage(source, &variables)? {
                 Stage::Reshape(reshape) => reshape.apply(document, watch),

@@ -1,18 +1,24 @@
 //! Dotted paths, and MongoDB's two ways of following one through arrays.
 
+use std::sync::Arc;
+
 use bson::{Bson, Document};
+use foldhash::HashSet;
 use sonde_model::{Path, Projection};
 
 use super::Value;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, code};
 
 /// Stands in a path's text for a dot that is part of a name. No name has a NUL.
 const DOT_IN_NAME: &str = "\0";
+/// A nested `$project` repeats an object's path for each field within it.
+const MAX_BYTES: usize = 4096;
 
+/// Clones share their text, since a filter has one for each of a field's conditions.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FieldPath {
-    dotted: String,
-    names: Vec<String>,
+    dotted: Arc<str>,
+    names: Arc<[String]>,
 }
 
 /// Where one branch of a path through arrays ends.
@@ -39,6 +45,10 @@ impl FieldPath {
     }
 
     pub fn parse(dotted: &str) -> Result<Self> {
+        if dotted.len() > MAX_BYTES {
+            let message = format!("a field path has at most {MAX_BYTES} bytes; use shorter names");
+            return Err(Error::invalid(code::OVERFLOW, message));
+        }
         let path = Self::lenient(dotted);
         let is_reserved = |name: &String| {
             name.starts_with('$') && !matches!(name.as_str(), "$id" | "$ref" | "$db")
@@ -138,13 +148,18 @@ fn any_in<'a>(
 pub struct Needs {
     everything: bool,
     paths: Vec<FieldPath>,
+    seen: HashSet<Arc<str>>,
 }
 
 impl Needs {
     pub fn add(&mut self, path: &FieldPath) {
-        if !self.paths.contains(path) {
+        if self.seen.insert(path.dotted.clone()) {
             self.paths.push(path.clone());
         }
+    }
+
+    pub fn has(&self, dotted: &str) -> bool {
+        self.seen.contains(dotted)
     }
 
     pub fn add_everything(&mut self) {

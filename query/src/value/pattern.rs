@@ -10,11 +10,19 @@ use regex::{Regex, RegexBuilder};
 use super::pcre;
 use crate::error::{Error, Result};
 
+/// PCRE's limit, near enough.
+const MAX_SOURCE_BYTES: usize = 32 << 10;
+/// The crate does not tell a compiled pattern's size, so each of these limits is tried in turn.
+/// Nearly all patterns fit the first.
+const SIZES: [usize; 3] = [64 << 10, 1 << 20, 10 << 20];
+
 #[derive(Clone, Debug)]
 pub struct Pattern {
     regex: Regex,
     source: String,
     options: String,
+    /// At most this much memory.
+    pub bytes: usize,
 }
 
 impl Pattern {
@@ -22,6 +30,10 @@ impl Pattern {
         if let Some(flag) = options.chars().find(|flag| !"imsxu".contains(*flag)) {
             let message = format!("{flag:?} is not a regular expression option; use i, m, s or x");
             return Err(Error::invalid(51108, message));
+        } else if pattern.len() > MAX_SOURCE_BYTES {
+            let message =
+                format!("a regular expression has at most {MAX_SOURCE_BYTES} bytes; use $in");
+            return Err(Error::invalid(51091, message));
         }
         let refuse = |why: &dyn Display| {
             Error::invalid(
@@ -31,18 +43,26 @@ impl Pattern {
         };
         let respelled =
             pcre::respell(pattern, options.contains('x')).map_err(|why| refuse(&why))?;
-        let regex = RegexBuilder::new(&respelled)
+        let mut builder = RegexBuilder::new(&respelled);
+        builder
             .case_insensitive(options.contains('i'))
             .multi_line(options.contains('m'))
             .dot_matches_new_line(options.contains('s'))
-            .ignore_whitespace(options.contains('x'))
-            .build()
-            .map_err(|why| {
-                // The lines before the last quote the respelled pattern, which nobody wrote.
-                let why = why.to_string();
-                refuse(&why.lines().last().unwrap_or_default().trim_start_matches("error: "))
-            })?;
-        Ok(Self { regex, source: pattern.into(), options: options.into() })
+            .ignore_whitespace(options.contains('x'));
+        for bytes in SIZES {
+            let (source, options) = (pattern.into(), options.into());
+            match builder.size_limit(bytes).build() {
+                Ok(regex) => return Ok(Self { regex, source, options, bytes }),
+                Err(regex::Error::CompiledTooBig(_)) => {}
+                Err(why) => {
+                    // The lines before the last quote the respelled pattern, which nobody wrote.
+                    let why = why.to_string();
+                    let why = why.lines().last().unwrap_or_default();
+                    return Err(refuse(&why.trim_start_matches("error: ")));
+                }
+            }
+        }
+        Err(refuse(&"it compiles to over 10 MiB; repeat less with {}"))
     }
 
     /// As [`Self::new`], for an expression that names its pattern anew for each document.

@@ -4,7 +4,7 @@
 
 mod edits;
 mod grammar;
-mod mongod;
+pub mod mongod;
 
 use std::collections::BTreeMap;
 

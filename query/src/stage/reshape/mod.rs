@@ -3,6 +3,8 @@
 mod parse;
 mod tree;
 
+use std::borrow::Cow;
+
 use bson::{Bson, Document};
 
 pub(super) use parse::STAGES;
@@ -33,9 +35,9 @@ impl Reshape {
     pub fn apply(&self, mut document: Document, watch: Watch<'_>) -> Result<Document> {
         // Every expression sees the document as it came.
         let scope = Scope::watched(&document, watch)?;
-        let values = self.expressions.iter().map(|expr| expr.evaluate(&scope));
+        let mut built = bounds::Built::default();
+        let values = self.expressions.iter().map(|expr| built.keep(expr.evaluate(&scope)?));
         let mut values = values.collect::<Result<Vec<_>>>()?;
-        bounds::check(values.iter().flatten())?;
         match self.mode {
             Mode::Include => document = self.tree.include(document),
             Mode::Exclude => self.tree.exclude(&mut document),
@@ -62,7 +64,7 @@ impl Reshape {
     }
 
     /// An expression on the input that gives what `path` gives on the output, if there is one.
-    pub fn source_of(&self, path: &FieldPath) -> Option<Expr> {
+    pub fn source_of(&self, path: &FieldPath) -> Option<Cow<'_, Expr>> {
         let names: Vec<&str> = path.as_str().split('.').collect();
         if self.mode == Mode::Replace {
             let root = self.expressions.first().filter(|root| matches!(root, Expr::Object(_)));
@@ -71,19 +73,19 @@ impl Reshape {
         match (self.mode, self.tree.get(names[0])) {
             (_, Some(Node::Computed(at))) => within(&self.expressions[*at], &names[1..]),
             (Mode::Include, None) | (Mode::Exclude, Some(Node::Named)) => {
-                Some(Expr::Constant(None))
+                Some(Cow::Owned(Expr::Constant(None)))
             }
-            (_, None | Some(Node::Named)) => Some(Expr::Field(path.clone())),
+            (_, None | Some(Node::Named)) => Some(Cow::Owned(Expr::Field(path.clone()))),
             (mode, Some(Node::Nested(inner))) => {
                 let is_intact = mode == Mode::Include && inner.passes_whole(&names[1..]);
-                is_intact.then(|| Expr::Field(path.clone()))
+                is_intact.then(|| Cow::Owned(Expr::Field(path.clone())))
             }
         }
     }
 
     /// Whether whatever reads `needs` from the output reads every field whose expression may fail.
     pub fn fails_only_within(&self, needs: &Needs) -> bool {
-        let is_read = |name: &str| needs.paths().iter().any(|path| path.as_str() == name);
+        let is_read = |name: &str| needs.has(name);
         match (self.mode, self.expressions.first()) {
             (Mode::Replace, Some(Expr::Object(fields))) => {
                 fields.iter().all(|(name, expr)| !expr.computes() || is_read(name))
@@ -97,17 +99,17 @@ impl Reshape {
 }
 
 /// An expression for a path within the value of another.
-fn within(expr: &Expr, names: &[&str]) -> Option<Expr> {
-    let Some((name, rest)) = names.split_first() else { return Some(expr.clone()) };
+fn within<'a>(expr: &'a Expr, names: &[&str]) -> Option<Cow<'a, Expr>> {
+    let Some((name, rest)) = names.split_first() else { return Some(Cow::Borrowed(expr)) };
     match expr {
         // A dotted path may gather an array of arrays, in which a second path goes no further.
         Expr::Field(path) if !path.as_str().contains('.') => {
             let joined = format!("{}.{}", path.as_str(), names.join("."));
-            Some(Expr::Field(FieldPath::lenient(&joined)))
+            Some(Cow::Owned(Expr::Field(FieldPath::lenient(&joined))))
         }
         Expr::Object(fields) => match fields.iter().find(|field| field.0 == *name) {
             Some((_, field)) => within(field, rest),
-            None => Some(Expr::Constant(None)),
+            None => Some(Cow::Owned(Expr::Constant(None))),
         },
         _ => None,
     }

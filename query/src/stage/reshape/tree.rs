@@ -2,12 +2,14 @@
 //! stands for each of its elements, at any depth.
 
 use bson::{Bson, Document};
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
 
 use crate::value::Value;
 
 /// In the order written, which is the order in which new fields are added.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Tree(Vec<(String, Node)>);
+pub(super) struct Tree(IndexMap<String, Node, RandomState>);
 
 #[derive(Clone, Debug)]
 pub(super) enum Node {
@@ -42,7 +44,7 @@ impl Tree {
     }
 
     pub fn get(&self, name: &str) -> Option<&Node> {
-        self.fields().find(|field| field.0 == name).map(|field| field.1)
+        self.0.get(name)
     }
 
     pub fn insert(&mut self, dotted: &str, leaf: Node) -> Result<(), Collision> {
@@ -50,21 +52,17 @@ impl Tree {
             if self.get(dotted).is_some() {
                 return Err(Collision::At);
             }
-            self.0.push((dotted.into(), leaf));
+            self.0.insert(dotted.into(), leaf);
             return Ok(());
         };
-        let at = self.0.iter().position(|field| field.0 == name).unwrap_or_else(|| {
-            self.0.push((name.into(), Node::Nested(Self::default())));
-            self.0.len() - 1
-        });
-        match &mut self.0[at].1 {
+        match self.0.entry(name.into()).or_insert_with(|| Node::Nested(Self::default())) {
             Node::Nested(inner) => inner.insert(rest, leaf),
             _ => Err(Collision::Below),
         }
     }
 
     pub fn remove(&mut self, name: &str) {
-        self.0.retain(|field| field.0 != name);
+        self.0.shift_remove(name);
     }
 
     fn computes(&self) -> bool {
