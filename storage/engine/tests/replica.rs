@@ -136,3 +136,10 @@ fn a_damaged_batch_is_refused_or_safe_to_store() {
     replica.write_readings(COLLECTION, &batch(&readings));
     assert_eq!(replica.tally(COLLECTION).unwrap().readings, before);
 }
+
+#[test]
+fn a_few_bytes_cannot_claim_millions_of_devices() {
+    let (count, zeros) = ([0x80, 0x80, 0x80, 0x10], [5, 65, 0, 0x80, 0x80, 0x10]);
+    let error = decode_batch(&[&[1, 1][..], &count, &[0], &zeros, &zeros].concat()).unwrap_err();
+    assert!(error.to_string().contains("more entries"), "{error}");
+}

@@ -26,6 +26,8 @@ pub(crate) fn encode_dictionary(dictionary: &Dictionary, out: &mut Vec<u8>) {
 
 pub(crate) fn decode_dictionary(reader: &mut Reader) -> Result<Dictionary> {
     let count = reader.count()?;
+    // Distinct entries take a bit each at least, and the directory has more after its repeated ones.
+    ensure(count <= 8 * reader.rest().len(), "a dictionary has more entries than bits")?;
     let mut bytes = reader.section()?;
     let (shared, rests) = (integers::decode(reader, count)?, integers::decode(reader, count)?);
     let (mut dictionary, mut entry) = (Dictionary::default(), Vec::new());
