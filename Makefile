@@ -7,8 +7,10 @@ PYTHON_FILES = $(shell find . -name '*.py' -print -o -type d \( -name target -o 
 BENCH := fleet
 MINUTES := 30
 SEED := $(shell date +%s)
+TARGETS := formats segments pipelines mongo
+SECONDS := 600
 
-.PHONY: build demo cluster test soak lint bench
+.PHONY: build demo cluster test soak fuzz lint bench
 
 build:
 	$(WITH) build -- cargo build --release --locked
@@ -25,6 +27,9 @@ test:
 soak:
 	SONDE_TEST_SEED=$(SEED) SONDE_TEST_MINUTES=$(MINUTES) $(WITH) build test-tools -- \
 		cargo test --workspace --locked --test e2e -- --nocapture no_fault_breaks_a_promise
+
+fuzz:
+	$(WITH) build -- scripts/fuzz $(TARGETS) -- -max_total_time=$(SECONDS) $(ARGS)
 
 lint:
 	$(WITH) linters -- cargo fmt --all --check

@@ -25,6 +25,8 @@ mod mongo;
 mod operations;
 mod server;
 
+pub use mongo::Conversations;
+
 /// The messages and services of `proto/sonde/v1`.
 pub mod v1 {
     tonic::include_proto!("sonde.v1");

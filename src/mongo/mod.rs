@@ -16,6 +16,7 @@ mod collections;
 mod command;
 mod config;
 mod connection;
+mod conversations;
 mod cursors;
 mod dispatch;
 mod edits;
@@ -40,6 +41,7 @@ use tokio::task::JoinSet;
 use tonic::transport::server::TcpIncoming;
 
 use self::connection::Intake;
+pub use self::conversations::Conversations;
 use self::cursors::Cursors;
 use crate::operations::Operations;
 
@@ -63,12 +65,18 @@ struct Service {
     started: Instant,
 }
 
+impl Service {
+    fn new(operations: Operations) -> Self {
+        let memory = operations.memory();
+        let (cursors, intake) = (Cursors::new(memory), Intake::new(memory));
+        Self { operations, cursors, intake, started: Instant::now() }
+    }
+}
+
 /// Once `stopping` is set, it returns when the commands in flight have been answered. Dropping it
 /// closes every connection and cursor.
 pub async fn serve(listener: TcpListener, operations: Operations, stopping: watch::Receiver<bool>) {
-    let memory = operations.memory();
-    let (cursors, intake) = (Cursors::new(memory), Intake::new(memory));
-    let service = Arc::new(Service { operations, cursors, intake, started: Instant::now() });
+    let service = Arc::new(Service::new(operations));
     let mut incoming =
         TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(TCP_KEEPALIVE));
     let (mut connections, mut sweeps) = (JoinSet::new(), tokio::time::interval(SWEEP_EVERY));

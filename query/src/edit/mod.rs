@@ -10,6 +10,7 @@ mod insert;
 mod operator;
 mod path;
 mod positions;
+mod rehearse;
 mod rewrite;
 mod run;
 mod update;

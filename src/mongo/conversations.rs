@@ -1,0 +1,53 @@
+//! The protocol without a socket, for the fuzzer and its property test.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use sonde_cluster::Router;
+use sonde_ingest::Sources;
+use sonde_query::{Jobs, Queries};
+
+use super::message::{self, Message};
+use super::{Service, dispatch};
+use crate::operations::Operations;
+
+/// Answers clients whose bytes are all known in advance.
+pub struct Conversations {
+    router: Router,
+    sources: Sources,
+    jobs: Jobs,
+}
+
+impl Conversations {
+    pub fn start(router: Router) -> Self {
+        let jobs = Jobs::start(Queries::new(router.clone()));
+        Self { sources: Sources::start(router.clone()), jobs, router }
+    }
+
+    /// The reply to each message, up to one that would close the connection or takes longer than
+    /// `patience`. It returns once their queries have ended.
+    pub async fn hold(&self, mut sent: Bytes, patience: Duration) -> Vec<Vec<u8>> {
+        let Self { router, sources, jobs } = self;
+        let (queries, mut replies) = (Queries::new(router.clone()), Vec::new());
+        let operations =
+            Operations::new(router.clone(), queries.clone(), sources.clone(), jobs.clone());
+        let service = Service::new(operations);
+        while let Some(message) = next_message(&mut sent) {
+            let (envelope, answer) = (message.envelope, dispatch::answer(&service, message));
+            let Ok(reply) = tokio::time::timeout(patience, answer).await else { break };
+            replies.push(envelope.reply(reply.as_bytes()));
+        }
+        drop(service);
+        queries.shutdown().await;
+        replies
+    }
+
+    pub async fn shutdown(&self) {
+        tokio::join!(self.sources.shutdown(), self.jobs.shutdown());
+    }
+}
+
+fn next_message(sent: &mut Bytes) -> Option<Message> {
+    let length = message::length(*sent.first_chunk()?).ok().filter(|&it| it <= sent.len())?;
+    Message::parse(&sent.split_to(length)).ok()
+}
