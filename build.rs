@@ -6,8 +6,8 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files =
-        ["admin", "ingest", "query", "sharding"].map(|name| format!("sonde/v1/{name}.proto"));
+    let files = ["admin", "ingest", "letters", "query", "sharding"]
+        .map(|name| format!("sonde/v1/{name}.proto"));
     let descriptors = protox::compile(files, ["proto"])?;
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;

@@ -4,12 +4,14 @@
 # The version that librocksdb-sys in Cargo.lock bundles: its headers make the bindings.
 rocksdb_version=11.8
 clang_version=19
+openssl_version=3
 
 need_build_tools() {
     have cargo || die "missing cargo. Install Rust with rustup, and put ~/.cargo/bin on PATH."
     have "${CC:-cc}" && have "${CXX:-c++}" ||
         die "missing a C or C++ compiler. Install both (Debian: build-essential)."
     need_libclang
+    need_openssl
     need_rocksdb
 }
 
@@ -35,6 +37,22 @@ any_exists() {
     local path
     for path; do [[ -e $path ]] && return; done
     return 1
+}
+
+# librdkafka needs it for TLS and SCRAM.
+need_openssl() {
+    if [[ -n ${OPENSSL_DIR:-}${OPENSSL_LIB_DIR:-} ]] || system_has_openssl; then return; fi
+    local name=openssl-$openssl_version
+    conda_or_explain "$name" "OpenSSL's headers (Debian: libssl-dev and pkg-config)" \
+        "libopenssl-static=$openssl_version"
+    # Statically, so that the binary runs without the cache folder.
+    export OPENSSL_DIR=$cache/$name OPENSSL_STATIC=1
+}
+
+# Whether openssl-sys will find it by itself.
+system_has_openssl() {
+    "${PKG_CONFIG:-pkg-config}" --exists openssl 2>/dev/null ||
+        any_exists {/opt/homebrew,/usr/local}/opt/openssl@3/include/openssl/ssl.h
 }
 
 need_rocksdb() {

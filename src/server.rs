@@ -42,6 +42,7 @@ pub struct Server {
     sources: Sources,
     jobs: Jobs,
     queries: Queries,
+    letter_caps: JoinHandle<()>,
     stop: watch::Sender<bool>,
     grpc: JoinHandle<Result<()>>,
     mongo: Option<JoinHandle<()>>,
@@ -72,6 +73,7 @@ impl Server {
         let (stop, stopping) = watch::channel(false);
         let operations =
             Operations::new(node.router(), queries.clone(), sources.clone(), jobs.clone());
+        let letter_caps = tokio::spawn(operations.clone().cap_letters());
         let peers = node.peer_service(vec![
             Arc::new(queries.clone()),
             Arc::new(jobs.clone()),
@@ -90,6 +92,7 @@ impl Server {
             sources,
             jobs,
             queries,
+            letter_caps,
             stop,
             grpc,
             mongo,
@@ -126,6 +129,7 @@ impl Server {
             }
             ended = &mut self.grpc => ended?.and(Err(anyhow!("the listener has closed"))),
         };
+        self.letter_caps.abort();
         self.node.step_aside().await;
         self.stop.send_replace(true);
         let drained =

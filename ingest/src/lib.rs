@@ -28,6 +28,7 @@ mod decode;
 mod import;
 mod json;
 mod kafka;
+mod letters;
 pub mod migrate;
 mod names;
 mod time;
@@ -41,6 +42,7 @@ pub use import::{Decimal, Destination, Import, ImportOptions, InputFormat, Part,
 pub use json::parse_json;
 pub use kafka::{Position, Sample, SourceConsumer, SourcePartition};
 pub use kafka::{SourceSettings, SourceState, SourceStatus, Sources};
+pub use letters::{Reason, Reasons, Replay, ReplayOptions, ReplayReport};
 pub use names::{is_time_name, leaves, likely_device_field, likely_time_field};
 
 /// Its message names the cause and the remedy.

@@ -13,6 +13,7 @@ mod node;
 mod output;
 mod process;
 mod query;
+mod rejected;
 mod serve;
 mod shard;
 mod size;
@@ -98,6 +99,9 @@ enum Command {
     Import(import::Import),
     /// Write a collection as JSON Lines that import back unchanged
     Export(export::Export),
+    /// List, replay and cap dead letters
+    #[command(subcommand)]
+    Rejected(rejected::Command),
     /// Copy a collection from MongoDB
     Migrate(Box<migrate::Migrate>),
     /// Run a MongoDB aggregation pipeline
@@ -150,6 +154,7 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Source(command) => command.run(session).await,
             Command::Import(import) => import.run(session).await,
             Command::Export(export) => export.run(session).await,
+            Command::Rejected(command) => command.run(session).await,
             Command::Migrate(migrate) => migrate.run(session).await,
             Command::Query(query) => query.run(session).await,
             Command::Job(command) => command.run(session).await,

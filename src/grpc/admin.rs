@@ -219,6 +219,20 @@ impl Admin for Service {
         Ok(Response::new(RemoveZoneResponse {}))
     }
 
+    async fn replay_dead_letters(
+        &self,
+        request: Request<ReplayDeadLettersRequest>,
+    ) -> Reply<ReplayDeadLettersResponse> {
+        super::letters::replay(self, request).await
+    }
+
+    async fn cap_dead_letters(
+        &self,
+        request: Request<CapDeadLettersRequest>,
+    ) -> Reply<CapDeadLettersResponse> {
+        super::letters::cap(self, request).await
+    }
+
     async fn get_balancer(&self, _: Request<GetBalancerRequest>) -> Reply<Balancer> {
         Ok(Response::new(self.operations.balancer().await.into()))
     }

@@ -3,6 +3,7 @@
 mod admin;
 mod deadline;
 mod ingest;
+mod letters;
 mod messages;
 mod query;
 mod sharding;

@@ -26,6 +26,7 @@ impl Operations {
         let mut cluster = self.router.status().await;
         let collections = by_collection(&cluster);
         cluster.warnings.extend(self.lookalike_warnings(&cluster.catalog, &collections).await);
+        cluster.warnings.extend(self.dropped_letter_warnings(&cluster.catalog).await);
         Status { cluster, collections, sources }
     }
 

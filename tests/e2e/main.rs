@@ -20,6 +20,7 @@ mod web;
 mod workload;
 
 mod balancing;
+mod broker;
 mod chunks;
 mod clocks;
 mod cluster_queries;
@@ -27,6 +28,7 @@ mod cluster_sources;
 mod collections;
 mod conformance;
 mod crashes;
+mod dead_letters;
 mod demo;
 mod differential;
 mod drivers;

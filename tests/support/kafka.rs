@@ -24,6 +24,11 @@ use tempfile::TempDir;
 const PATIENCE: Duration = Duration::from_secs(180);
 const PAUSE: Duration = Duration::from_millis(20);
 
+/// What a secured broker accepts, by PLAIN and by SCRAM.
+pub const USER: &str = "sonde";
+pub const PASSWORD: &str = "correct-horse-7";
+pub const KEYSTORE_PASSWORD: &str = "battery-staple-9";
+
 /// The folder that `make test` fills with `bin/{java,grpcurl,mongod}` and `kafka/*.jar`.
 pub fn tools() -> PathBuf {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -42,15 +47,26 @@ pub fn tools() -> PathBuf {
 pub struct Kafka {
     folder: TempDir,
     port: u16,
+    /// For TLS and for SASL, if it is secured.
+    secure_ports: Option<[u16; 2]>,
     process: Option<Child>,
 }
 
 impl Kafka {
     /// Starts an empty broker and waits until it answers. It never creates a topic by itself.
     pub fn start() -> Kafka {
+        Kafka::start_with(false)
+    }
+
+    /// The same, with listeners at [`Self::tls_brokers`] and [`Self::sasl_brokers`] too.
+    pub fn secured() -> Kafka {
+        Kafka::start_with(true)
+    }
+
+    fn start_with(is_secured: bool) -> Kafka {
         let mut attempts = 0;
         loop {
-            let mut kafka = Kafka::format();
+            let mut kafka = Kafka::format(is_secured);
             attempts += 1;
             match kafka.launch() {
                 Ok(()) => return kafka,
@@ -66,11 +82,36 @@ impl Kafka {
         format!("127.0.0.1:{}", self.port)
     }
 
+    /// TLS, where a client must show the key in [`Self::keystore`].
+    pub fn tls_brokers(&self) -> String {
+        format!("127.0.0.1:{}", self.secure_ports.expect("a secured broker")[0])
+    }
+
+    /// SASL over TLS.
+    pub fn sasl_brokers(&self) -> String {
+        format!("127.0.0.1:{}", self.secure_ports.expect("a secured broker")[1])
+    }
+
+    /// The broker's own certificate, which signs itself, as PEM.
+    pub fn certificate(&self) -> PathBuf {
+        self.folder.path().join("broker.pem")
+    }
+
+    /// That certificate with its key, as PKCS #12.
+    pub fn keystore(&self) -> PathBuf {
+        self.folder.path().join("broker.p12")
+    }
+
     /// Creates a topic and waits until every partition has a leader.
     pub fn create_topic(&self, name: &str, partitions: i32) {
+        self.create_topic_with(name, partitions, &[]);
+    }
+
+    pub fn create_topic_with(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) {
         let admin: AdminClient<DefaultClientContext> =
             self.client().create().expect("an admin client");
-        let topic = NewTopic::new(name, partitions, TopicReplication::Fixed(1));
+        let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(1));
+        topic.config = settings.to_vec();
         let options = AdminOptions::new().request_timeout(Some(PATIENCE));
         for outcome in block_on(admin.create_topics([&topic], &options)).expect("Kafka's answer") {
             outcome.expect("a new topic");
@@ -139,14 +180,20 @@ impl Kafka {
         }
     }
 
-    fn format() -> Kafka {
+    fn format(is_secured: bool) -> Kafka {
         let folder = tempfile::Builder::new().prefix("sonde-kafka-").tempdir().expect("a folder");
-        let [port, controller] = free_ports();
+        let [port, controller, tls, sasl] = free_ports();
+        let (mut listeners, mut security) =
+            (format!("PLAINTEXT://127.0.0.1:{port}"), String::new());
+        if is_secured {
+            listeners += &format!(",SSL://127.0.0.1:{tls},SASL_SSL://127.0.0.1:{sasl}");
+            security = security_settings();
+        }
         let settings = format!(
             "node.id=1
             process.roles=broker,controller
-            listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller}
-            advertised.listeners=PLAINTEXT://127.0.0.1:{port}
+            listeners={listeners},CONTROLLER://127.0.0.1:{controller}
+            advertised.listeners={listeners}
             controller.listener.names=CONTROLLER
             controller.quorum.voters=1@127.0.0.1:{controller}
             log.dirs=data
@@ -164,18 +211,37 @@ impl Kafka {
             # The default, 128 MiB, would take a quarter of the heap.
             log.cleaner.dedupe.buffer.size=2097152
             num.network.threads=2
-            num.io.threads=2"
+            num.io.threads=2
+            {security}"
         );
         fs::write(folder.path().join("server.properties"), settings).expect("a settings file");
-        let kafka = Kafka { folder, port, process: None };
-        let status = kafka
-            .java("kafka.tools.StorageTool")
-            .args(["format", "--config", "server.properties"])
-            .args(["--cluster-id", "c29uZGUtdGVzdC1rYWZrYQ"])
-            .status()
-            .expect("java to run");
-        assert!(status.success(), "cannot format Kafka's folder:\n{}", kafka.log());
+        let secure_ports = is_secured.then_some([tls, sasl]);
+        let kafka = Kafka { folder, port, secure_ports, process: None };
+        let mut format = "format --config server.properties".to_owned();
+        format += " --cluster-id c29uZGUtdGVzdC1rYWZrYQ";
+        if is_secured {
+            kafka.make_certificate();
+            for bits in [256, 512] {
+                format +=
+                    &format!(" --add-scram SCRAM-SHA-{bits}=[name={USER},password={PASSWORD}]");
+            }
+        }
+        kafka.run_tool("kafka.tools.StorageTool", &format);
         kafka
+    }
+
+    fn make_certificate(&self) {
+        // This is `keytool`, which every Java has.
+        let keytool = "sun.security.tools.keytool.Main";
+        let store = format!("-alias broker -keystore broker.p12 -storepass {KEYSTORE_PASSWORD}");
+        let subject = "-dname CN=broker -ext san=ip:127.0.0.1";
+        self.run_tool(keytool, &format!("-genkeypair -keyalg EC {subject} {store}"));
+        self.run_tool(keytool, &format!("-exportcert -rfc -file broker.pem {store}"));
+    }
+
+    fn run_tool(&self, class: &str, words: &str) {
+        let status = self.java(class).args(words.split(' ')).status().expect("java to run");
+        assert!(status.success(), "{class} failed:\n{}", self.log());
     }
 
     /// Runs the broker until it answers; the error is its log.
@@ -222,7 +288,7 @@ impl Kafka {
         String::from_utf8_lossy(&log).into_owned()
     }
 
-    fn client(&self) -> ClientConfig {
+    pub fn client(&self) -> ClientConfig {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", self.brokers());
         config
@@ -235,9 +301,28 @@ impl Drop for Kafka {
     }
 }
 
-/// Both are held at once, so they differ.
-fn free_ports() -> [u16; 2] {
-    let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").expect("a free port"));
+fn security_settings() -> String {
+    let (prefix, modules) = ("listener.name.sasl_ssl", "org.apache.kafka.common.security");
+    let plain = format!("{modules}.plain.PlainLoginModule required user_{USER}=\"{PASSWORD}\";");
+    let scram = format!("{modules}.scram.ScramLoginModule required;");
+    format!(
+        "listener.security.protocol.map=CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL
+        ssl.keystore.type=PKCS12
+        ssl.keystore.location=broker.p12
+        ssl.keystore.password={KEYSTORE_PASSWORD}
+        ssl.truststore.type=PEM
+        ssl.truststore.location=broker.pem
+        listener.name.ssl.ssl.client.auth=required
+        sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512
+        {prefix}.plain.sasl.jaas.config={plain}
+        {prefix}.scram-sha-256.sasl.jaas.config={scram}
+        {prefix}.scram-sha-512.sasl.jaas.config={scram}"
+    )
+}
+
+/// All are held at once, so they differ.
+fn free_ports() -> [u16; 4] {
+    let listeners = [(); 4].map(|()| TcpListener::bind("127.0.0.1:0").expect("a free port"));
     listeners.map(|listener| listener.local_addr().expect("a bound address").port())
 }
 

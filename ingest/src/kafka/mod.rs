@@ -36,6 +36,7 @@ use futures::future::join_all;
 use sonde_cluster::{NodeRecord, Router, Service};
 
 use self::crew::{Crew, Request};
+pub(crate) use self::registry::Registry;
 pub use self::sample::Sample;
 pub use self::settings::SourceSettings;
 pub use self::start::Position;

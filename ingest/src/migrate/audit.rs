@@ -25,7 +25,7 @@ use super::target::{self, Target};
 const MAX_HASHES: u64 = 64 << 20;
 /// A look-up can return every pair of its devices and times, so it names few.
 const LOOKUP_READINGS: usize = 256;
-const REASON: &str = "another document with the same device and time overwrote its values; if \
+pub(crate) const REASON: &str = "another document with the same device and time overwrote its values; if \
                       they are separate series, migrate into a new collection with one more \
                       --device-field";
 const DISPLACED: &str = "this reading was stored earlier, and a migrated document with the same \

@@ -9,6 +9,7 @@ mod nodes;
 mod propose;
 mod read;
 mod retries;
+mod sizes;
 mod status;
 mod swaps;
 mod warnings;

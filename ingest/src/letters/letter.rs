@@ -1,0 +1,58 @@
+//! What a stored dead letter says about the message that it keeps.
+
+use bson::Document;
+
+use crate::migrate::OVERWRITTEN;
+
+/// A key this long may have been cut short, so it names no device.
+const KEY_BYTES: usize = 64 << 10;
+
+pub(super) struct Letter<'a> {
+    pub origin: &'a Document,
+    pub bytes: &'a [u8],
+    pub reason: &'a str,
+    /// `None` for a migration's letter.
+    pub topic: Option<&'a str>,
+    pub key: Option<&'a [u8]>,
+    pub millis: Option<i64>,
+}
+
+impl<'a> Letter<'a> {
+    /// The error says why it must not be replayed.
+    pub fn read(stored: &'a Document) -> Result<Self, &'a str> {
+        let (Ok(origin), Ok(bytes), Ok(length)) = (
+            stored.get_document("_id"),
+            stored.get_binary_generic("bytes"),
+            stored.get_i64("length"),
+        ) else {
+            return Err("this is not a dead letter: it lacks an origin, bytes or a length");
+        };
+        if (bytes.len() as i64) < length {
+            return Err("only the start of the message was kept; send it again from its origin");
+        }
+        let reason = stored.get_str("reason").unwrap_or_default();
+        // Its bytes are a wrapper that was put around the item, and could pass for a reading.
+        if reason.starts_with("an item of ") && reason.ends_with(" is not a document") {
+            return Err(reason);
+        }
+        // These would decode, and put the value that lost in place of the one that won.
+        if origin.contains_key("displaced") || reason == OVERWRITTEN {
+            return Err("another reading with the same device and time is stored, and a replay \
+                        would overwrite it");
+        }
+        let key = stored.get_binary_generic("key").ok().map(Vec::as_slice);
+        Ok(Self {
+            origin,
+            bytes,
+            reason,
+            topic: origin.get_str("topic").ok(),
+            key: key.filter(|key| key.len() < KEY_BYTES),
+            millis: origin.get_datetime("timestamp").ok().map(|time| time.timestamp_millis()),
+        })
+    }
+}
+
+/// Whether the reason is that a message had no array to unwind.
+pub(super) fn lacks_array(reason: &str) -> bool {
+    reason.contains(" is not an array of readings")
+}

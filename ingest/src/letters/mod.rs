@@ -1,0 +1,10 @@
+//! Dead letters, read back: what they were rejected for, and a second try at storing them.
+
+mod letter;
+mod reader;
+mod reasons;
+mod rename;
+mod replay;
+
+pub use reasons::{Reason, Reasons};
+pub use replay::{Replay, ReplayOptions, ReplayReport};

@@ -1,0 +1,210 @@
+//! Decodes dead letters again. Whoever stores the rows may then delete the letters that they settle.
+
+use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
+
+use bson::{Bson, Document};
+use foldhash::HashMap;
+use sonde_cluster::{Catalog, Collection};
+use sonde_model::{BatchBuilder, Precision, ReadingsSpec};
+
+use super::Reasons;
+use super::letter::{Letter, lacks_array};
+use super::reader::Reader;
+use super::rename::rename;
+use crate::decode::{Decoded, Rows};
+use crate::{Error, Result, SourceSettings};
+
+/// Letters from many senders can have more field names than one write should.
+const WRITE_COLUMNS: usize = 1000;
+
+/// What was wrong with the messages.
+#[derive(Clone, Debug, Default)]
+pub struct ReplayOptions {
+    /// Where they have the collection's device fields, in its order.
+    pub device_fields: Vec<String>,
+    pub time_field: Option<String>,
+    /// These three are in place of their source's. An empty path unwinds nothing.
+    pub timezone: Option<String>,
+    pub time_unit: Option<Precision>,
+    pub unwind: Option<String>,
+    /// Whether a migrated document's `_id` becomes a field of its reading.
+    pub keeps_id: bool,
+    /// Whether to store the readings that pass from a letter whose others do not. It is not the
+    /// default, because a source has stored them already, and they may have been corrected since.
+    pub is_partial: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct ReplayReport {
+    /// Letters that passed whole.
+    pub replayed: u64,
+    /// Readings, or documents.
+    pub stored: u64,
+    /// The letters that stay, by what is wrong with them now.
+    pub kept: Reasons,
+    /// The letters' topics that no source reads into the collection any more.
+    pub orphaned_topics: BTreeSet<String>,
+}
+
+pub struct Replay {
+    /// The collection's, and the same under the messages' names. `None` for a plain collection.
+    specs: Option<(ReadingsSpec, ReadingsSpec)>,
+    options: ReplayOptions,
+    sources: Vec<SourceSettings>,
+    /// By topic.
+    readers: HashMap<Option<String>, Reader>,
+    readings: BatchBuilder,
+    documents: Vec<Document>,
+    pub report: ReplayReport,
+}
+
+impl Replay {
+    pub fn new(catalog: &Catalog, collection: &Collection, options: ReplayOptions) -> Result<Self> {
+        let name = &collection.name;
+        let specs = match &collection.spec {
+            Some(spec) => Some((spec.clone(), as_named(spec, &options)?)),
+            None if options.device_fields.is_empty()
+                && options.time_field.is_none()
+                && !options.is_partial =>
+            {
+                None
+            }
+            None => {
+                return Err(Error::Invalid(format!(
+                    "{name} is a plain collection; leave out --device-field, --time-field and \
+                     --partial"
+                )));
+            }
+        };
+        let sources = catalog.sources.iter().filter(|source| source.collection == *name);
+        let sources = sources.map(|it| SourceSettings::from_document(&it.settings)).collect();
+        // Making this one checks the options, even if there are no letters.
+        let of_migrations = Reader::new(specs.as_ref().map(|(_, named)| named), None, &options)?;
+        let readers = HashMap::from_iter([(None, of_migrations)]);
+        let (readings, documents, report) = Default::default();
+        Ok(Self { specs, options, sources, readers, readings, documents, report })
+    }
+
+    /// Writes of the rows that now pass, each with the `_id`s of the letters that hold nothing
+    /// else. It blocks.
+    pub fn decode(&mut self, letters: &[Document]) -> Result<Vec<(Rows, Vec<Bson>)>> {
+        let (mut writes, mut settled) = (Vec::new(), Vec::new());
+        for stored in letters {
+            let outcome = match Letter::read(stored) {
+                // A migration leaves no settings behind to say where its array should have been.
+                Ok(Letter { topic: None, reason, .. })
+                    if lacks_array(reason) && self.options.unwind.is_none() =>
+                {
+                    Err(reason.into())
+                }
+                Ok(letter) => {
+                    let decoded = self.reader(letter.topic)?.read(&letter)?;
+                    self.gather(&letter, decoded)
+                }
+                Err(why) => Err(why.into()),
+            };
+            match outcome {
+                Ok(()) => settled.extend(stored.get("_id").cloned()),
+                Err(why) => self.report.kept.add(&why, 1),
+            }
+            if self.readings.batch().columns.len() >= WRITE_COLUMNS {
+                writes.push(self.take(std::mem::take(&mut settled)));
+            }
+        }
+        writes.push(self.take(settled));
+        Ok(writes)
+    }
+
+    fn take(&mut self, settled: Vec<Bson>) -> (Rows, Vec<Bson>) {
+        let rows = match &self.specs {
+            Some((spec, _)) => {
+                Rows::Readings(std::mem::take(&mut self.readings).finish(spec.shard_key))
+            }
+            None => Rows::Documents(std::mem::take(&mut self.documents)),
+        };
+        self.report.replayed += settled.len() as u64;
+        self.report.stored += rows.len() as u64;
+        (rows, settled)
+    }
+
+    fn reader(&mut self, topic: Option<&str>) -> Result<&mut Reader> {
+        let vacant = match self.readers.entry(topic.map(String::from)) {
+            Entry::Occupied(known) => return Ok(known.into_mut()),
+            Entry::Vacant(vacant) => vacant,
+        };
+        let topic = topic.unwrap_or_default();
+        // Of several, the one added last is the likeliest to be right.
+        let source = self.sources.iter().rfind(|source| source.reads(topic));
+        if source.is_none() {
+            self.report.orphaned_topics.insert(topic.into());
+        }
+        let named = self.specs.as_ref().map(|(_, named)| named);
+        Ok(vacant.insert(Reader::new(named, source, &self.options)?))
+    }
+
+    /// Adds a letter's rows to the next write. The error says why the letter stays.
+    fn gather(&mut self, letter: &Letter<'_>, decoded: Decoded) -> Result<(), String> {
+        let Decoded { rows, rejections } = decoded;
+        let refusal = rejections.into_iter().next().map(|rejection| rejection.reason);
+        if rows.is_empty() {
+            return Err(refusal.unwrap_or_else(|| "it holds no reading".into()));
+        }
+        if let (Some(why), false) = (&refusal, self.options.is_partial) {
+            return Err(format!("{why} (other parts of it pass; --partial stores those)"));
+        }
+        match (rows, &self.specs) {
+            (Rows::Readings(batch), Some((spec, named))) => {
+                let drops_id = letter.topic.is_none() && !self.options.keeps_id;
+                for row in 0..batch.len() {
+                    let mut reading = batch.document(row);
+                    rename(&mut reading, named, spec)?;
+                    if drops_id && !names_id(spec) {
+                        reading.remove("_id");
+                    }
+                    let pushed = self.readings.push_document(&reading, batch.time[row], spec);
+                    pushed.map_err(|why| why.to_string())?;
+                }
+            }
+            (Rows::Readings(_), None) => {}
+            (Rows::Documents(documents), _) => {
+                let identified = (0..).zip(documents).map(|(at, it)| identify(it, letter, at));
+                self.documents.extend(identified);
+            }
+        }
+        refusal.map_or(Ok(()), Err)
+    }
+}
+
+/// The collection's spec, with the fields that the messages use.
+fn as_named(spec: &ReadingsSpec, options: &ReplayOptions) -> Result<ReadingsSpec> {
+    let device_fields = match options.device_fields.len() {
+        0 => spec.device_fields.clone(),
+        count if count == spec.device_fields.len() => options.device_fields.clone(),
+        _ => {
+            return Err(Error::Invalid(format!(
+                "the collection's device is {}; give one --device-field for each, in that order",
+                spec.device_fields.join(", ")
+            )));
+        }
+    };
+    let time_field = options.time_field.clone().unwrap_or_else(|| spec.time_field.clone());
+    ReadingsSpec::new(device_fields, Some(time_field), None, spec.precision)
+        .map_err(|why| Error::Invalid(why.to_string()))
+}
+
+/// Whether the device or the time lies in `_id`.
+fn names_id(spec: &ReadingsSpec) -> bool {
+    let mut paths = spec.device_fields.iter().chain([&spec.time_field]);
+    paths.any(|path| path.split('.').next() == Some("_id"))
+}
+
+/// A document with no `_id` gets one that a second replay would give it again.
+fn identify(document: Document, letter: &Letter<'_>, place: i32) -> Document {
+    if document.contains_key("_id") {
+        return document;
+    }
+    let mut id = letter.origin.clone();
+    id.insert("replayed", place);
+    [("_id".to_owned(), id.into())].into_iter().chain(document).collect()
+}

@@ -1,0 +1,214 @@
+//! Keeps each collection's dead letters under a size, and counts those that it drops.
+//!
+//! The primary of the letters' shard looks at their size every few seconds, so no write waits for
+//! it. Caps and counts are documents of [`LEDGER`], by collection id. A cap has the id of the
+//! collection and a count that of its letters, so dropping the letters clears only the count.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use bson::{Bson, Document, bson, doc};
+use indicatif::HumanBytes;
+use sonde_cluster::{Catalog, Collection, ReadFrom};
+use sonde_model::{CollectionId, Namespace};
+use sonde_query::{Edit, Request};
+
+use super::{Kind, Operations, Result};
+
+const LEDGER: &str = "config.deadLetters";
+/// About half a million letters of ordinary messages, and seventeen of the largest.
+const DEFAULT_CAP: u64 = 256 << 20;
+const MIN_CAP: u64 = 1 << 10;
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// Measuring reads the letters if they have changed, so it rests this many times as long.
+const REST: u32 = 20;
+const LONGEST_REST: Duration = Duration::from_secs(30);
+/// What is dropped, and counted, in one step.
+const PAGE_LETTERS: usize = 5_000;
+const PAGE_BYTES: u64 = 8 << 20;
+/// The status waits for no election.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct LetterCap {
+    pub max_bytes: u64,
+    pub dropped: u64,
+}
+
+#[derive(Default)]
+struct Ledger(HashMap<i64, Document>);
+
+impl Ledger {
+    fn number(&self, collection: CollectionId, field: &str) -> Option<u64> {
+        self.0.get(&collection.0.into())?.get_i64(field).ok()?.try_into().ok()
+    }
+
+    fn cap(&self, collection: &Collection, letters: Option<&Collection>) -> LetterCap {
+        LetterCap {
+            max_bytes: self.number(collection.id, "maxBytes").unwrap_or(DEFAULT_CAP),
+            dropped: letters.and_then(|it| self.number(it.id, "dropped")).unwrap_or(0),
+        }
+    }
+}
+
+/// Each collection that has dead letters, and those.
+fn with_letters(catalog: &Catalog) -> impl Iterator<Item = (&Collection, &Collection)> {
+    let all = catalog.collections.iter();
+    all.filter_map(|it| Some((&**it, &**catalog.collection(&it.name.rejected())?)))
+}
+
+impl Operations {
+    /// Changes the cap first, if one is given.
+    pub async fn letter_cap(&self, name: &Namespace, max_bytes: Option<u64>) -> Result<LetterCap> {
+        let collection = self.collection(name).await?;
+        if let Some(bytes) = max_bytes {
+            let bytes =
+                i64::try_from(bytes).ok().filter(|_| bytes >= MIN_CAP).ok_or_else(|| {
+                    Kind::Invalid
+                        .error("a cap is at least 1KiB and under 8EiB; write it like 256MiB")
+                })?;
+            self.record(&collection, doc! { "$set": {"maxBytes": bytes} }).await?;
+        }
+        let letters = self.router.find(&name.rejected()).await?;
+        Ok(self.ledger(ReadFrom::Primary).await?.cap(&collection, letters.as_deref()))
+    }
+
+    pub(super) async fn dropped_letter_warnings(&self, catalog: &Catalog) -> Vec<String> {
+        if catalog.collections.iter().all(|collection| collection.name.as_str() != LEDGER) {
+            return Vec::new();
+        }
+        let mut ledger = Ledger::default();
+        for from in [ReadFrom::Primary, ReadFrom::Secondary] {
+            if let Ok(Ok(read)) = tokio::time::timeout(PATIENCE, self.ledger(from)).await {
+                ledger = read;
+                break;
+            }
+        }
+        let warning = |(collection, letters): (&Collection, &Collection)| {
+            let LetterCap { max_bytes, dropped } = ledger.cap(collection, Some(letters));
+            (dropped > 0).then(|| {
+                format!(
+                    "{}: {dropped} of the oldest dead letters were dropped at the cap, which is {}. \
+                     Replay or delete the rest, or raise it with `sonde rejected cap {} SIZE`",
+                    letters.name,
+                    HumanBytes(max_bytes),
+                    collection.name
+                )
+            })
+        };
+        with_letters(catalog).filter_map(warning).collect()
+    }
+
+    /// Caps the dead letters on the shards that this node leads, for ever.
+    pub async fn cap_letters(self) {
+        let (mut rest, mut was_failing) = (LOOK_EVERY, false);
+        loop {
+            tokio::time::sleep(rest).await;
+            let (catalog, mut measuring, mut is_failing) =
+                (self.router.catalog(), Duration::ZERO, false);
+            let all: Vec<_> = with_letters(&catalog).collect();
+            for (collection, letters) in all {
+                let start = Instant::now();
+                let size = self.router.size_if_primary(letters).await;
+                measuring += start.elapsed();
+                let outcome = match size {
+                    Ok(Some(bytes)) if bytes > MIN_CAP => {
+                        self.enforce(collection, letters, bytes).await
+                    }
+                    other => other.map(drop).map_err(Into::into),
+                };
+                if let (Err(error), false) = (&outcome, was_failing) {
+                    tracing::warn!("cannot keep {} under its cap just now: {error}", letters.name);
+                }
+                is_failing |= outcome.is_err();
+            }
+            (rest, was_failing) = ((measuring * REST).clamp(LOOK_EVERY, LONGEST_REST), is_failing);
+        }
+    }
+
+    async fn enforce(&self, owner: &Collection, letters: &Collection, bytes: u64) -> Result<()> {
+        let cap = self.ledger(ReadFrom::Primary).await?.cap(owner, None).max_bytes;
+        if bytes <= cap {
+            return Ok(());
+        }
+        let mut dropped = 0;
+        // The spare tenth saves sorting them all again for each new letter.
+        let outcome = self.drop_oldest(letters, cap - cap / 10, &mut dropped).await;
+        if dropped > 0 {
+            let (name, cap) = (&letters.name, HumanBytes(cap));
+            tracing::warn!("dropped the {dropped} oldest dead letters of {name}, to fit in {cap}");
+        }
+        outcome
+    }
+
+    /// Keeps the newest letters that fit in `room`.
+    async fn drop_oldest(&self, letters: &Collection, room: u64, dropped: &mut u64) -> Result<()> {
+        // A migration's letters have no time and so go first, since MongoDB still has their
+        // documents. Nothing else has a reading that it displaced, so those go last.
+        let newest_first = vec![
+            bson!({ "$project": {"bytes": {"$bsonSize": "$$ROOT"}} }),
+            bson!({ "$sort": {"_id.displaced": -1, "_id.timestamp": -1, "_id": -1} }),
+        ];
+        let mut cursor = self.aggregate(Request::new(letters.name.clone(), newest_first)).await?;
+        let (mut seen, mut page, mut page_bytes) = (0, Vec::new(), 0);
+        while let Some(batch) = cursor.next_batch().await? {
+            for mut letter in batch {
+                let bytes = letter.get_i32("bytes").unwrap_or(0) as u64;
+                // One that could never fit takes no others with it.
+                if bytes <= room {
+                    seen += bytes;
+                    if seen <= room {
+                        continue;
+                    }
+                }
+                page.extend(letter.remove("_id"));
+                page_bytes += bytes;
+                if page.len() == PAGE_LETTERS || page_bytes >= PAGE_BYTES {
+                    *dropped += self.drop_page(letters, std::mem::take(&mut page)).await?;
+                    page_bytes = 0;
+                }
+            }
+        }
+        if !page.is_empty() {
+            *dropped += self.drop_page(letters, page).await?;
+        }
+        Ok(())
+    }
+
+    /// They are counted before they go, so a crash in between counts too many and never too few.
+    async fn drop_page(&self, letters: &Collection, ids: Vec<Bson>) -> Result<u64> {
+        let counted = ids.len() as i64;
+        self.record(letters, doc! { "$inc": {"dropped": counted} }).await?;
+        let outcome = self.delete_letters(&letters.name, ids).await;
+        let spared = match &outcome {
+            Ok(deleted) => counted - *deleted as i64,
+            Err(error) if error.kind == Kind::Unavailable => counted,
+            Err(_) => 0,
+        };
+        if spared > 0 {
+            self.record(letters, doc! { "$inc": {"dropped": -spared} }).await?;
+        }
+        outcome
+    }
+
+    async fn record(&self, collection: &Collection, mut update: Document) -> Result<()> {
+        update.insert("$setOnInsert", doc! { "collection": collection.name.as_str() });
+        let filter = doc! { "_id": i64::from(collection.id.0) };
+        let edit = Edit { filter, update: Some(update.into()), upsert: true, ..Edit::default() };
+        self.edit(&LEDGER.parse()?, edit).await.map(drop)
+    }
+
+    async fn ledger(&self, from: ReadFrom) -> Result<Ledger> {
+        let (name, mut ledger) = (LEDGER.parse()?, Ledger::default());
+        // A query would wait for the catalog to confirm that it is missing.
+        if self.router.refresh().await.collection(&name).is_none() {
+            return Ok(ledger);
+        }
+        let mut request = Request::new(name, Vec::new());
+        request.read_from = from;
+        let mut cursor = self.aggregate(request).await?;
+        while let Some(batch) = cursor.next_batch().await? {
+            ledger.0.extend(batch.into_iter().filter_map(|it| Some((it.get_i64("_id").ok()?, it))));
+        }
+        Ok(ledger)
+    }
+}

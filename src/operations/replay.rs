@@ -1,0 +1,98 @@
+//! Stores the dead letters that now pass, and then deletes them.
+
+use bson::{Bson, Document, bson, doc};
+use sonde_cluster::Collection;
+use sonde_ingest::{Replay, ReplayOptions, ReplayReport, Rows};
+use sonde_model::Namespace;
+use sonde_query::{Edit, Request};
+
+use super::{Kind, Operations, Result};
+
+/// What one write, and the delete after it, take on.
+const PAGE_LETTERS: usize = 5_000;
+const PAGE_BYTES: usize = 4 << 20;
+const PREVIEW_ROWS: usize = 10;
+
+pub struct Replayed {
+    pub report: ReplayReport,
+    /// A dry run's first rows.
+    pub preview: Vec<Document>,
+}
+
+impl Operations {
+    /// A letter is deleted only once its rows are durable, and storing them again changes nothing,
+    /// so a replay may be cut short or repeated at any point.
+    pub async fn replay(
+        &self,
+        name: &Namespace,
+        filter: Document,
+        options: ReplayOptions,
+        is_dry_run: bool,
+    ) -> Result<Replayed> {
+        let collection = self.collection(name).await?;
+        let mut replay = Replay::new(&self.router.catalog(), &collection, options)?;
+        // In order of `_id`, which is the order of each partition.
+        let request = Request::new(name.rejected(), vec![bson!({ "$match": filter })]);
+        let mut cursor = self.aggregate(request).await?;
+        let (mut preview, mut waiting) = (Vec::new(), Vec::<Document>::new().into_iter());
+        let mut is_read = false;
+        while !is_read {
+            let (mut page, mut bytes) = (Vec::new(), 0);
+            while page.len() < PAGE_LETTERS && bytes < PAGE_BYTES && !is_read {
+                match waiting.next() {
+                    Some(letter) => {
+                        bytes += kept_bytes(&letter);
+                        page.push(letter);
+                    }
+                    None => match cursor.next_batch().await? {
+                        Some(batch) => waiting = batch.into_iter(),
+                        None => is_read = true,
+                    },
+                }
+            }
+            let _admitted = self.admission.admit(bytes).await?;
+            let decode = tokio::task::spawn_blocking(move || (replay.decode(&page), replay));
+            let decoded;
+            (decoded, replay) = decode.await.map_err(|error| Kind::Internal.error(error))?;
+            for (rows, settled) in decoded? {
+                if is_dry_run {
+                    preview.extend(first_rows(rows, PREVIEW_ROWS - preview.len()));
+                } else {
+                    self.store_replayed(&collection, rows).await?;
+                    fail::fail_point!("replay-before-delete");
+                    self.delete_letters(&name.rejected(), settled).await?;
+                }
+            }
+        }
+        Ok(Replayed { report: replay.report, preview })
+    }
+
+    async fn store_replayed(&self, collection: &Collection, rows: Rows) -> Result<()> {
+        match rows {
+            rows if rows.is_empty() => {}
+            Rows::Readings(batch) => self.router.write_readings(collection, batch).await?,
+            Rows::Documents(all) => self.router.write_documents(collection, all).await?,
+        }
+        Ok(())
+    }
+
+    /// Returns how many were still there.
+    pub(super) async fn delete_letters(&self, letters: &Namespace, ids: Vec<Bson>) -> Result<u64> {
+        if ids.is_empty() {
+            return Ok(0);
+        }
+        let edit = Edit { filter: doc! { "_id": {"$in": ids} }, multi: true, ..Edit::default() };
+        Ok(self.edit(letters, edit).await?.modified)
+    }
+}
+
+fn kept_bytes(letter: &Document) -> usize {
+    ["bytes", "key"].iter().flat_map(|field| letter.get_binary_generic(field)).map(Vec::len).sum()
+}
+
+fn first_rows(rows: Rows, most: usize) -> Vec<Document> {
+    match rows {
+        Rows::Readings(batch) => (0..batch.len()).take(most).map(|it| batch.document(it)).collect(),
+        Rows::Documents(documents) => documents.into_iter().take(most).collect(),
+    }
+}
