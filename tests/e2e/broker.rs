@@ -139,7 +139,7 @@ fn verbose_server() -> (Sonde, Server) {
     let mut sonde = Sonde::new("127.0.0.1:0", &[]);
     let mut serve = binary();
     serve.args(["serve", "--listen", &sonde.listen, "--data"]).arg(sonde.data());
-    serve.env("SONDE_LOG", "info,sonde=trace,rdkafka=trace,librdkafka=trace");
+    serve.env("SONDE_LOG", "info,sonde=trace,rdkafka=debug,librdkafka=debug");
     let server = Server(serve.stderr(File::create(sonde.path("log")).unwrap()).spawn().unwrap());
     sonde.address = until("the server to start", || {
         Some(sonde.log().split_once("serving gRPC on ")?.1.split_once(' ')?.0.into())

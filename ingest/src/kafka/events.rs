@@ -15,6 +15,7 @@ use tokio::task::AbortHandle;
 use super::commits::{Commit, Commits};
 use super::health::{Health, Trouble};
 use super::membership::Membership;
+use super::polling;
 use super::queue::RecordQueue;
 use super::topic::Partitions;
 
@@ -78,7 +79,7 @@ pub(super) struct Events {
 impl Events {
     /// Serves the group's events, and fails if the session cannot go on.
     pub(super) fn serve(&self, consumer: &BaseConsumer<Self>) -> Result<(), Failure> {
-        while let Some(event) = consumer.poll(Duration::ZERO) {
+        while let Some(event) = polling::next(consumer) {
             match event {
                 Ok(_) | Err(KafkaError::PartitionEOF(_)) => {
                     return Err(Failure::Other(
@@ -134,6 +135,7 @@ impl Events {
 
 impl ClientContext for Events {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        polling::note_line();
         // A failed connection is also an error, which `Health` logs once instead of every time.
         if level as i32 <= RDKafkaLogLevel::Warning as i32 && facility != "FAIL" {
             tracing::warn!(topic = self.topic, facility, "{message}");

@@ -3,7 +3,7 @@
 //! A topic may be deleted and made again, and then the old offsets mean nothing. So each write
 //! first asks for its topics' ids, and no record of a new topic is taken for one of the old.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rdkafka::Offset;
 use rdkafka::consumer::BaseConsumer;
@@ -36,7 +36,7 @@ impl Lookout {
 
     /// Unread, its complaints about connections would pile up.
     pub(super) fn drain(&self) {
-        while self.client.poll(Duration::ZERO).is_some() {}
+        while super::polling::next(&self.client).is_some() {}
     }
 
     /// The topics to subscribe to, in order. For a pattern, it blocks.

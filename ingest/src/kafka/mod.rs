@@ -15,6 +15,7 @@ mod ledger;
 mod lookout;
 mod member;
 mod membership;
+mod polling;
 mod progress;
 mod queue;
 mod registry;

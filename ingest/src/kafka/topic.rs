@@ -23,6 +23,7 @@ pub(super) struct Quiet {
 
 impl ClientContext for Quiet {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
+        super::polling::note_line();
         tracing::debug!(facility, "{message}");
     }
 
