@@ -260,7 +260,7 @@ pub fn details(source: &SourceStatus) -> Document {
 pub fn remarks(source: &SourceStatus) -> impl Iterator<Item = String> {
     let some =
         |count, noun, what: &str| (count > 0).then(|| format!("{} {what}", counted(count, noun)));
-    let see = format!("kept; see `sonde query {}.rejected '[]'`", source.collection);
+    let see = format!("kept; see `sonde rejected list {}`", source.collection);
     let remarks = [
         source.error.clone(),
         (source.state == "paused")

@@ -65,7 +65,7 @@ fn an_unreadable_message_becomes_one_dead_letter_and_stops_nothing() {
             assert!(letters[0].to_string().contains(part), "{part} is not in {}", letters[0]);
         }
     }
-    assert!(sonde.ok(&["status"]).contains("sonde query plant.readings.rejected"));
+    assert!(sonde.ok(&["status"]).contains("sonde rejected list plant.readings"));
 }
 
 #[test]
