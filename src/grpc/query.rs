@@ -89,6 +89,7 @@ fn refuse(why: String) -> Error {
 }
 
 pub(super) fn parse_pipeline(text: &str) -> Result<Vec<Bson>> {
+    sonde_query::Request::check_text(text)?;
     match sonde_ingest::parse_json(text) {
         Ok(Bson::Array(stages)) => Ok(stages),
         Ok(_) => Err(refuse("the pipeline must be an array of stages".into())),
@@ -98,6 +99,7 @@ pub(super) fn parse_pipeline(text: &str) -> Result<Vec<Bson>> {
 
 /// Empty text is an empty object.
 pub(super) fn parse_object(what: &str, text: &str, example: &str) -> Result<Document> {
+    sonde_query::Request::check_text(text)?;
     let why = match sonde_ingest::parse_json(if text.is_empty() { "{}" } else { text }) {
         Ok(Bson::Document(object)) => return Ok(object),
         Ok(_) => "it is not an object".into(),
