@@ -23,8 +23,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// Measuring reads the letters if they have changed, so it rests this many times as long.
 const REST: u32 = 20;
 const LONGEST_REST: Duration = Duration::from_secs(30);
-/// What is dropped, and counted, in one step.
-const PAGE_LETTERS: usize = 5_000;
+/// What is dropped, and counted, in one step. Their `_id`s must fit in one filter.
+const PAGE_LETTERS: usize = 1_000;
 const PAGE_BYTES: u64 = 8 << 20;
 /// The status waits for no election.
 const PATIENCE: Duration = Duration::from_secs(1);

@@ -8,8 +8,8 @@ use sonde_query::{Edit, Request};
 
 use super::{Kind, Operations, Result};
 
-/// What one write, and the delete after it, take on.
-const PAGE_LETTERS: usize = 5_000;
+/// What one write, and the delete after it, take on. Their `_id`s must fit in one filter.
+const PAGE_LETTERS: usize = 1_000;
 const PAGE_BYTES: usize = 4 << 20;
 const PREVIEW_ROWS: usize = 10;
 
