@@ -45,6 +45,9 @@ pub use kafka::{SourceSettings, SourceState, SourceStatus, Sources};
 pub use letters::{Reason, Reasons, Replay, ReplayOptions, ReplayReport};
 pub use names::{is_time_name, leaves, likely_device_field, likely_time_field};
 
+/// Ends the reason of a dead letter that holds its message's stored readings too.
+const WHOLE_MESSAGE: &str = "this is the whole message)";
+
 /// Its message names the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

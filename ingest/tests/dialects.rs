@@ -465,3 +465,49 @@ fn damaged_files_and_any_bytes_give_rows_or_a_reason() {
     }
     assert!(read > 500 && refused > 500, "{read} rows, {refused} refusals");
 }
+
+#[test]
+fn data_is_never_skipped_as_a_title_a_header_or_a_comment() {
+    let hours = |from: u32, to: u32, rest: &str| -> String {
+        (from..to).map(|hour| format!("2024-06-15 {hour:02}:00,{rest}\n")).collect()
+    };
+    let widened =
+        log(format!("time,a\n{}time,a,b\n{}", hours(0, 3, "1"), hours(3, 20, "1,2")), &[]);
+    assert!(widened.error.contains("--header-line 5"), "{widened:?}");
+    for first in [",1", "ERR,1", "NA,NA"] {
+        assert_eq!(rows(log(hours(0, 1, first) + &hours(1, 5, "2,1"), &[])).len(), 5, "{first}");
+    }
+    let short = log("v,time,w\n1,2024-06-15 09:00,1\n#N/A,2024-06-15 10:00\n#end\n", &[]);
+    assert_eq!(Vec::from_iter(short.rejections.iter().map(|it| it.0)), [3], "{short:?}");
+}
+
+#[test]
+fn what_could_be_misread_is_asked_about() {
+    let yearly: String = (18..25).map(|year| format!("31.12.{year},1\n")).collect();
+    assert!(log(format!("date,v\n{yearly}"), &[]).error.contains("--date-order"));
+    let table = "time,v\n2024-06-15T14:00,1\n2024-06-15T15:00,2\n";
+    let station = "latitude,utc_offset_seconds,timezone\n52.5,7200,Europe/Berlin\n\n";
+    assert!(log(format!("{station}{table}"), &[]).error.contains("--timezone"));
+    for title in ["# UTC offset: +02:00", "# Times are in GMT+02:00"] {
+        let first = rows(log(format!("{title}\n{table}"), &[])).remove(0);
+        assert_eq!(first.get_datetime("time").unwrap().timestamp_millis(), 1_718_452_800_000);
+    }
+    let decimal = rows(log("device,ts\n1.1,1718452800\n1.10,1718452800\n", &[]));
+    assert_eq!(decimal[1].get_str("device").unwrap(), "1.10");
+}
+
+#[test]
+fn a_repeated_hour_allows_for_duplicates_and_newest_first() {
+    let minutes = |clocks: &str| {
+        let text: String = clocks.split(' ').map(|it| format!("2024-10-27 {it},1\n")).collect();
+        let outcome = log(format!("time,v\n{text}"), &[("timezone", "Europe/Brussels")]);
+        let minute = |row: &Document| {
+            (row.get_datetime("time").unwrap().timestamp_millis() - 1_729_987_200_000) / 60_000
+        };
+        (Vec::from_iter(outcome.rows.iter().map(minute)), outcome.rejections.len())
+    };
+    assert_eq!(minutes("01:00 02:00 02:00 03:00"), (vec![-60, 0, 60, 120], 0));
+    assert_eq!(minutes("01:30 02:00 02:00 02:30 02:00 02:30"), (vec![-30, 0, 0, 30, 60, 90], 0));
+    assert_eq!(minutes("03:00 02:30 02:00 02:30 02:00 01:30"), (vec![120, 90, 60, 30, 0, -30], 0));
+    assert_eq!(minutes("02:30 02:00 02:30 02:00").1, 1);
+}

@@ -143,10 +143,12 @@ impl Operations {
     /// Keeps the newest letters that fit in `room`.
     async fn drop_oldest(&self, letters: &Collection, room: u64, dropped: &mut u64) -> Result<()> {
         // A migration's letters have no time and so go first, since MongoDB still has their
-        // documents. Nothing else has a reading that it displaced, so those go last.
+        // documents. Nothing else has a reading that it displaced, so those go last. A producer
+        // whose clock is ahead must not push everyone else's out.
+        let is_ahead = bson!({ "$gt": ["$_id.timestamp", { "$add": ["$$NOW", 3_600_000] }] });
         let newest_first = vec![
-            bson!({ "$project": {"bytes": {"$bsonSize": "$$ROOT"}} }),
-            bson!({ "$sort": {"_id.displaced": -1, "_id.timestamp": -1, "_id": -1} }),
+            bson!({ "$project": {"bytes": {"$bsonSize": "$$ROOT"}, "isAhead": is_ahead} }),
+            bson!({ "$sort": {"_id.displaced": -1, "isAhead": 1, "_id.timestamp": -1, "_id": -1} }),
         ];
         let mut cursor = self.aggregate(Request::new(letters.name.clone(), newest_first)).await?;
         let (mut seen, mut page, mut page_bytes) = (0, Vec::new(), 0);

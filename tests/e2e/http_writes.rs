@@ -48,6 +48,10 @@ fn a_body_is_read_as_a_file_is() {
     );
     assert_eq!((&report["rejections"][0]["line"], sonde.count("a.lines")), (&json!(2), 1));
 
+    let metrics = "device,ts,metric,v\na,1718452800,t,1\na,1718452800,h,2\n";
+    assert!(post(&http, "/v1/write/a.metrics", metrics).body.contains("overwrote"));
+    assert!(!written.body.contains("overwrote"));
+
     for (path, word) in [("a.none?colour=red", "colour"), ("none", "none"), ("a.none", "time")] {
         let refused = post(&http, &format!("/v1/write/{path}"), "x,y\n1,2\n");
         assert!(refused.status == 400 && refused.body.contains(word), "{refused:?}");

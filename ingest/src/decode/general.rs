@@ -2,31 +2,15 @@
 
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, Document};
-use foldhash::HashMap;
-use sonde_model::{HOUR_NANOS, MAX_PATH_BYTES, ReadingsSpec, key};
+use sonde_model::{MAX_PATH_BYTES, MILLI_NANOS, ReadingsSpec, key};
 
 use super::Envelope;
 use super::limits::Vocabulary;
+use super::repeated_hour::RepeatedHour;
 use super::row::RowWriter;
 use crate::json;
 use crate::names::{self, SURE_DEVICE_NAMES, SURE_TIME_NAMES};
 use crate::time::{self, BadTime};
-
-/// Tells apart the local times that happen twice as the clocks go back: a device's second pass
-/// through them begins when its time stops rising.
-#[derive(Default)]
-pub(super) struct RepeatedHour {
-    latest: HashMap<Vec<u8>, i64>,
-}
-
-impl RepeatedHour {
-    fn choose(&mut self, device: Vec<u8>, earlier: i64, later: i64) -> i64 {
-        let latest = self.latest.entry(device).or_insert(i64::MIN);
-        let is_second_pass = (earlier..later + 2 * HOUR_NANOS).contains(latest);
-        *latest = if is_second_pass { later } else { earlier };
-        *latest
-    }
-}
 
 /// Adds a reading. `text` is the JSON that the document came from, if it did.
 pub(super) fn push(
@@ -76,9 +60,20 @@ pub(super) fn push(
     };
     let time = match time {
         Ok(time) => time,
+        // A record may come again, to any consumer, so only the record itself may decide.
+        Err(BadTime::Twice { earlier, later }) if envelope.is_record => {
+            let is_later = |sent: i64| sent >= later.midpoint(earlier) / MILLI_NANOS;
+            if envelope.millis.is_some_and(is_later) { later } else { earlier }
+        }
         Err(BadTime::Twice { earlier, later }) => {
             let device = spec.device_fields.iter().filter_map(|field| get(&document, field));
-            repeated.choose(device.flat_map(key::of).collect(), earlier, later)
+            let device = device.flat_map(key::of).collect();
+            repeated.choose(device, (earlier, later), row.builder.batch()).ok_or_else(|| {
+                format!(
+                    "{value} happens twice as the clocks go back, and the rows' order does not \
+                     tell which this is; write the times of that hour with their offsets"
+                )
+            })?
         }
         Err(why) => return Err(format!("{:.80} in the field {field:?} {why}", value.to_string())),
     };

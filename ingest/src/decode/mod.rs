@@ -7,6 +7,7 @@ mod general;
 mod limits;
 pub mod line_protocol;
 mod raw_bson;
+mod repeated_hour;
 pub(crate) mod reshape;
 mod row;
 pub(crate) mod scalar;
@@ -119,7 +120,7 @@ pub struct Decoder {
     rejections: Vec<Rejection>,
     templates: template::Templates,
     names: raw_bson::Names,
-    repeated: general::RepeatedHour,
+    repeated: repeated_hour::RepeatedHour,
     /// How many readings of the current message have been added or rejected.
     item: u32,
     /// How many of those were rejected.

@@ -121,7 +121,15 @@ impl Columns {
         let clock = self.pair.filter(|pair| pair.day == time).map(|pair| pair.clock);
         let columns = clock.into_iter().chain([time]);
         let labels = columns.flat_map(|column| [&names[column], &units[column]]);
-        let titles = titles.iter().filter(|title| names::plain(title).contains("timezone"));
+        let tells_zone = |title: &&String| {
+            let title = names::plain(title);
+            ["timezone", "utcoffset", "gmtoffset"].iter().any(|words| title.contains(words))
+                || ["timesare", "timesin", "stampsare", "stampsin"]
+                    .iter()
+                    .any(|it| title.contains(it))
+                    && ["utc", "gmt"].iter().any(|zone| title.contains(zone))
+        };
+        let titles = titles.iter().filter(tells_zone);
         let titles = titles.map(|title| stated_zone::find(title).unwrap_or(Err(title)));
         let needs_none = |cell: &[u8]| match Written::parse(cell) {
             Some(written) => written.offset.is_some(),

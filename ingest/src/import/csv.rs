@@ -229,8 +229,14 @@ impl<'c> Table<'c> {
             true => self.document(record).and_then(|row| decoder.push(row, None, envelope)),
             false => Err(format!("the row has {found} cells, but the header has {expected}")),
         };
+        if added.is_ok() {
+            return Ok(());
+        }
         // A row's first cell may start with `#` too, so only what is no row is a comment.
-        if added.is_ok() || cells::is_comment(record) && (!fits || record.starts_with(b"# ")) {
+        let mut all = record.split(|&byte| byte == self.columns.header.separator);
+        let is_row = !record.starts_with(b"# ")
+            && (fits || all.any(|cell| crate::dates::is_date(cell.trim_ascii())));
+        if cells::is_comment(record) && !is_row {
             return Ok(());
         }
         match self.as_header(record) {

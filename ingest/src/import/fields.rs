@@ -144,9 +144,9 @@ impl Fields {
             other => other.as_array().is_some(),
         };
         let is_id = |values: &[Bson]| !values.iter().any(is_measure);
-        let mut found = self.named(&DEVICE_NAMES[..2], |_| true);
+        let mut found = self.named(&DEVICE_NAMES[..3], |_| true);
         if found.is_empty() {
-            found = self.named(&DEVICE_NAMES[2..], is_id);
+            found = self.named(&DEVICE_NAMES[3..], is_id);
         }
         if found.is_empty() {
             // An `id` that never repeats may number the rows instead.

@@ -129,10 +129,16 @@ impl<'r> Body<'r> {
     /// The first row that is surely data.
     fn start(&self, all: &[Row<'_>]) -> Option<usize> {
         let usual = median(self.rows.iter().map(|row| self.agreement(row).0).collect()).max(1);
-        all.iter().position(|row| {
+        let sure = all.iter().position(|row| {
             let (agreeing, words) = self.agreement(row);
             !row.is_comment() && row.cells.len() >= self.extent && words == 0 && agreeing >= usual
-        })
+        })?;
+        // Whatever else it lacks, a row with a time in its place is no header.
+        let is_timed = |row: &&Row<'_>| {
+            let mut pairs = self.kinds.iter().zip(&row.kinds);
+            !row.is_comment() && pairs.any(|pair| pair == (&Some(Kind::Time), &Kind::Time))
+        };
+        Some(sure - all[..sure].iter().rev().take_while(is_timed).count())
     }
 
     /// The row that names the columns, if one does.
@@ -233,6 +239,16 @@ impl Header {
             Some(line) => (line > 0 && !all.is_empty()).then_some(0),
             None => body.header(&all, options.time_field.as_deref()),
         };
+        let line = |row: &Row<'_>| 1 + line_ends(&head[..row.start]);
+        if let Some(at) = at
+            && let Some(row) = earlier_table(&all[..at])
+        {
+            let (data, header) = (line(row), line(&all[at]));
+            return Err(format!(
+                "line {data} holds data, but line {header} is another header; split the file \
+                 there, or give --header-line {header} to skip what is above it"
+            ));
+        }
         let below = at.map_or(0, |at| at + 1);
         let units = all[below..].iter().take(MAX_UNITS_ROWS);
         let units = units.take_while(|row| has_readings && at.is_some() && body.is_units(row));
@@ -256,7 +272,6 @@ impl Header {
         let data = data.iter().filter(|row| !row.is_comment());
         header.sample = data.map(|row| row.cells.clone()).collect();
 
-        let line = |row: &Row<'_>| 1 + line_ends(&head[..row.start]);
         if named.is_none() && separator != b',' {
             let separator = char::from(separator);
             header.note(format!("The separator is {separator:?}"), "--separator");
@@ -287,6 +302,24 @@ impl Header {
     fn note(&mut self, choice: String, flag: &str) {
         self.notes.push(format!("{choice}. Change that with {flag}."));
     }
+}
+
+/// The first row of data under a header of its own, among what would be skipped as titles.
+fn earlier_table<'r>(titles: &'r [Row<'r>]) -> Option<&'r Row<'r>> {
+    let is_table = |rows: &&[Row<'_>]| {
+        let (names, data) = (&rows[0], &rows[1..]);
+        let is_data = |row: &Row<'_>| {
+            !row.is_comment()
+                && row.cells.len() == names.cells.len()
+                && row.count(Kind::is_data) > 1
+                && row.kinds.contains(&Kind::Number)
+        };
+        names.count(Kind::is_data) == 0
+            && names.cells.iter().any(|cell| names::hints_at_time(cell))
+            && data.iter().all(is_data)
+    };
+    // One row of values under names is a usual way to describe a station.
+    titles.windows(3).find(is_table).map(|rows| &rows[1])
 }
 
 /// Excel's first line, `sep=;`, and its length.

@@ -154,7 +154,8 @@ impl Orders {
         if let [first, .., YearFirst] = orders[..] {
             let span = |order| self.trial(order).span().as_secs();
             if span(first) > 20 * span(YearFirst) {
-                orders = vec![YearFirst];
+                // So do yearly rows, and only with dashes is the year usually first.
+                orders.retain(|&order| order == YearFirst || *mark != b'-');
             } else if *mark != b'-' || span(YearFirst) > 20 * span(first) {
                 orders.pop();
             }

@@ -26,6 +26,9 @@ pub(super) fn find(label: &str) -> Option<Result<(TimeZone, String), &str>> {
     let after = |name: &'static str| lower.match_indices(name).map(|(at, _)| &lower[at + 3..]);
     let mut after = after("utc").chain(after("gmt"));
     if let Some(rest) = after.find(|rest| !rest.starts_with(char::is_alphabetic)) {
+        if let Some(rest) = rest.trim_start_matches([' ', '_']).strip_prefix("offset") {
+            return Some(fixed(rest.trim_start_matches([' ', ':', '='])));
+        }
         let rest = rest.trim_start();
         let has_offset = rest.starts_with(|c: char| c.is_ascii_digit() || "+-−".contains(c));
         return Some(if has_offset { fixed(rest) } else { Ok((TimeZone::UTC, "UTC".into())) });

@@ -13,6 +13,7 @@ use super::progress::{Counters, Furthest, Progress};
 use super::queue::{Fetched, Record};
 use super::schemas::Schemas;
 use super::takeover::Takeover;
+use crate::WHOLE_MESSAGE;
 use crate::decode::{Decoder, Decoding, Envelope, Rejection, Rows};
 
 /// Enough to spread the cost of a durable write.
@@ -203,7 +204,7 @@ impl Intake {
             let others = rejections.len() - LETTERS_PER_RECORD;
             rejections.truncate(LETTERS_PER_RECORD);
             let last = &mut rejections[LETTERS_PER_RECORD - 1];
-            last.reason += &format!(" ({others} more were rejected; this is the whole message)");
+            last.reason += &format!(" ({others} more were rejected; {WHOLE_MESSAGE}");
             last.bytes = record.value.to_vec();
         }
         for rejection in rejections.drain(..) {

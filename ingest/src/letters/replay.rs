@@ -153,6 +153,11 @@ impl Replay {
         if let (Some(why), false) = (&refusal, self.options.is_partial) {
             return Err(format!("{why} (other parts of it pass; --partial stores those)"));
         }
+        if letter.reason.ends_with(crate::WHOLE_MESSAGE) && !self.options.is_partial {
+            return Err("it is a whole message, part of which may be stored already; --partial \
+                        stores all of it again"
+                .into());
+        }
         match (rows, &self.specs) {
             (Rows::Readings(batch), Some((spec, named))) => {
                 let drops_id = letter.topic.is_none() && !self.options.keeps_id;

@@ -1,0 +1,50 @@
+//! Tells apart the local times that happen twice as the clocks go back, by their order in a file.
+
+use foldhash::HashMap;
+use sonde_model::Batch;
+
+/// A device's way through the repeated hour. Its second pass begins when its time turns back.
+struct Passage {
+    /// The first instant of its last local time.
+    last: i64,
+    is_second_pass: bool,
+    /// The file has its newest rows first.
+    is_falling: bool,
+    /// It reports more than once a pass, so the same time again is the same reading.
+    is_dense: bool,
+}
+
+#[derive(Default)]
+pub(super) struct RepeatedHour {
+    passages: HashMap<Vec<u8>, Passage>,
+}
+
+impl RepeatedHour {
+    /// `None` if the order does not tell. `so_far` has the rows before this one.
+    pub(super) fn choose(
+        &mut self,
+        device: Vec<u8>,
+        (earlier, later): (i64, i64),
+        so_far: &Batch,
+    ) -> Option<i64> {
+        let shift = later - earlier;
+        let known = self.passages.get_mut(&device);
+        let Some(passage) = known.filter(|it| it.last.abs_diff(earlier) <= shift as u64) else {
+            let mut rows = (0..so_far.len()).rev().map(|row| so_far.identity(row));
+            let before = rows.find(|row| row.0 == device).map(|row| row.1);
+            let is_falling = before.is_some_and(|before| before > later);
+            let first = if is_falling { later } else { earlier };
+            let is_dense = before.is_some_and(|before| before.abs_diff(first) < shift as u64);
+            let passage = Passage { last: earlier, is_second_pass: false, is_falling, is_dense };
+            self.passages.insert(device, passage);
+            return Some(first);
+        };
+        let step = (earlier - passage.last) * if passage.is_falling { -1 } else { 1 };
+        if step < 0 && passage.is_second_pass {
+            return None;
+        }
+        passage.is_second_pass |= step < 0 || (step == 0 && !passage.is_dense);
+        (passage.last, passage.is_dense) = (earlier, passage.is_dense || step != 0);
+        Some(if passage.is_second_pass == passage.is_falling { earlier } else { later })
+    }
+}
