@@ -174,6 +174,7 @@ impl From<Cluster> for Error {
             Cluster::Unavailable(_) | Cluster::Stale(_) => {
                 (ErrorKind::Unavailable, code::HOST_UNREACHABLE)
             }
+            Cluster::DiskFull(_) => (ErrorKind::Conflict, 14031),
             Cluster::OutcomeUnknown(_) => (ErrorKind::OutcomeUnknown, 64),
             Cluster::DataFolder(_) | Cluster::Storage(_) => (ErrorKind::Internal, code::INTERNAL),
         };

@@ -1,5 +1,6 @@
 //! The command line. Results go to stdout, and everything else to stderr.
 
+mod backup;
 mod balancer;
 mod chunk;
 mod collection;
@@ -123,6 +124,10 @@ enum Command {
     Balancer(balancer::Command),
     /// Flush, compact and trim the logs
     Compact,
+    /// Copy the whole cluster into a folder, while it runs
+    Backup(backup::Backup),
+    /// Make a backup into the data folder of a new cluster
+    Restore(backup::Restore),
 }
 
 pub fn main() -> ! {
@@ -163,6 +168,8 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Zone(command) => command.run(session).await,
             Command::Balancer(command) => command.run(session).await,
             Command::Compact => compact(session).await,
+            Command::Backup(backup) => backup.run(session).await,
+            Command::Restore(restore) => restore.run(session).await,
         }
     });
     // Dropping the tasks closes a node's databases. A thread that waits for input never ends.

@@ -246,4 +246,10 @@ impl Admin for Service {
         self.operations.compact().await?;
         Ok(Response::new(CompactResponse {}))
     }
+
+    type BackupStream = super::Replies<BackupResponse>;
+
+    async fn backup(&self, _: Request<BackupRequest>) -> Reply<Self::BackupStream> {
+        self.stream(|outbox| super::backup::stream(self.operations.clone(), outbox))
+    }
 }

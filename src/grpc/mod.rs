@@ -1,6 +1,7 @@
 //! The `sonde.v1` services, with reflection and health. They only translate to [`Operations`].
 
 mod admin;
+mod backup;
 mod deadline;
 mod ingest;
 mod letters;

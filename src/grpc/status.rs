@@ -20,7 +20,7 @@ impl From<Error> for Status {
             Kind::NotFound => Code::NotFound,
             Kind::AlreadyExists => Code::AlreadyExists,
             Kind::Conflict => Code::FailedPrecondition,
-            Kind::MemoryLimit => Code::ResourceExhausted,
+            Kind::MemoryLimit | Kind::DiskFull => Code::ResourceExhausted,
             Kind::Cancelled => Code::Cancelled,
             Kind::Deadline | Kind::OutcomeUnknown => Code::DeadlineExceeded,
             Kind::Unavailable => Code::Unavailable,

@@ -14,6 +14,7 @@ impl IntoResponse for Error {
             Kind::NotFound => StatusCode::NOT_FOUND,
             Kind::AlreadyExists | Kind::Conflict => StatusCode::CONFLICT,
             Kind::MemoryLimit => StatusCode::UNPROCESSABLE_ENTITY,
+            Kind::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
             Kind::Cancelled | Kind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             Kind::Deadline | Kind::OutcomeUnknown => StatusCode::GATEWAY_TIMEOUT,
             Kind::Internal => {

@@ -89,6 +89,7 @@ fn name(code: i32) -> Option<&'static str> {
         TOO_LARGE => "BSONObjectTooLarge",
         11000 => "DuplicateKey",
         11601 => "Interrupted",
+        14031 => "OutOfDiskSpace",
         MISSING_FIELD => "IDLFailedToParse",
         UNKNOWN_FIELD => "IDLUnknownField",
         _ => return None,

@@ -20,6 +20,8 @@ pub enum Kind {
     /// The request is sound, but something else must change first.
     Conflict,
     MemoryLimit,
+    /// Part of the write may have been stored.
+    DiskFull,
     Cancelled,
     Deadline,
     /// Nothing was done.
@@ -32,7 +34,7 @@ pub enum Kind {
 impl Kind {
     /// Whether the same request is harmless to send again, and may then succeed.
     pub fn is_retryable(self) -> bool {
-        matches!(self, Self::Unavailable | Self::OutcomeUnknown | Self::Deadline)
+        matches!(self, Self::Unavailable | Self::OutcomeUnknown | Self::Deadline | Self::DiskFull)
     }
 
     pub fn error(self, message: impl ToString) -> Error {
@@ -42,6 +44,7 @@ impl Kind {
             Self::AlreadyExists => 48,  // NamespaceExists
             Self::Conflict => 20,       // IllegalOperation
             Self::MemoryLimit => 146,   // ExceededMemoryLimit
+            Self::DiskFull => 14031,    // OutOfDiskSpace
             Self::Cancelled => 11601,   // Interrupted
             Self::Deadline => 50,       // MaxTimeMSExpired
             Self::Unavailable => 6,     // HostUnreachable
@@ -67,6 +70,7 @@ impl From<sonde_cluster::Error> for Error {
             Cluster::AlreadyExists(_) => Kind::AlreadyExists,
             Cluster::Conflict(_) | Cluster::Fenced { .. } => Kind::Conflict,
             Cluster::Unavailable(_) | Cluster::Stale(_) => Kind::Unavailable,
+            Cluster::DiskFull(_) => Kind::DiskFull,
             Cluster::OutcomeUnknown(_) => Kind::OutcomeUnknown,
             Cluster::DataFolder(_) | Cluster::Storage(_) => Kind::Internal,
         };
@@ -90,6 +94,7 @@ impl From<sonde_query::Error> for Error {
             Query::Invalid | Query::Unsupported => Kind::Invalid,
             Query::NotFound => Kind::NotFound,
             Query::AlreadyExists => Kind::AlreadyExists,
+            Query::Conflict if error.code() == 14031 => Kind::DiskFull,
             Query::Conflict => Kind::Conflict,
             Query::OutcomeUnknown => Kind::OutcomeUnknown,
             Query::MemoryLimit => Kind::MemoryLimit,

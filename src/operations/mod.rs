@@ -1,6 +1,7 @@
 //! What a node can be asked to do, in no protocol's terms. Adapters translate to this, and hold
 //! no logic of their own.
 
+mod backup;
 mod balancer;
 mod chunks;
 mod collections;

@@ -19,6 +19,7 @@ mod traffic;
 mod web;
 mod workload;
 
+mod backups;
 mod balancing;
 mod broker;
 mod chunks;
@@ -36,6 +37,7 @@ mod exactness;
 mod exports;
 mod faults;
 mod formats;
+mod full_disk;
 mod grpc;
 mod http_writes;
 mod imports;

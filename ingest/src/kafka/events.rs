@@ -29,6 +29,7 @@ pub(super) enum Failure {
     /// A consumer with this epoch has written from one of its partitions.
     Fenced(Epoch),
     Storage(String),
+    DiskFull(String),
     Other(String),
 }
 

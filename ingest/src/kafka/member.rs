@@ -144,6 +144,19 @@ impl Member {
                     epochs.note_fence(epoch);
                 }
                 Err(Failure::Other(why)) => self.rest(Trouble::Source, why),
+                Err(Failure::DiskFull(why)) => {
+                    self.rest(Trouble::Source, why);
+                    // Trying sooner would store the other shards' parts again and again.
+                    let full = self.router.full_nodes();
+                    while !full.is_empty()
+                        && self.router.full_nodes() == full
+                        && self.should_consume()
+                    {
+                        lookout.drain();
+                        std::thread::sleep(TICK);
+                    }
+                    self.health.clear(&[Trouble::Source]);
+                }
                 Err(Failure::Storage(why)) => {
                     self.rest(Trouble::Source, why);
                     // A node that is cut off would take partitions only to hold them up.
@@ -178,7 +191,7 @@ impl Member {
             (Order::Stop, _) => true,
             (Order::Close, _) => has_heirs,
             _ if self.is_paused() => true,
-            (_, Err(Failure::Storage(_))) => has_heirs,
+            (_, Err(Failure::Storage(_) | Failure::DiskFull(_))) => has_heirs,
             // With other topics it is another member, which would wait for this one to time out.
             (_, Ok(Ending::NewTopics)) => true,
             (_, Err(Failure::Other(_))) => self.settings.is_pattern(),

@@ -34,7 +34,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use sonde_cluster::{NodeRecord, Router, Service};
+use sonde_cluster::{NodeRecord, Router, Service, Source};
 
 use self::crew::{Crew, Request};
 pub(crate) use self::registry::Registry;
@@ -102,6 +102,17 @@ impl Sources {
             }
         }
         Ok(())
+    }
+
+    /// Gives a source of a restored `cluster` a consumer group of its own, where it has named one.
+    /// The name keeps its beginning, which a broker's ACLs may go by.
+    pub fn detach(source: &mut Source, cluster: &str) {
+        if let Ok(properties) = source.settings.get_document_mut("properties")
+            && let Ok(group) = properties.get_str("group.id")
+        {
+            let own = format!("{group}-{cluster}");
+            properties.insert("group.id", own);
+        }
     }
 
     /// Gives a new source's settings the positions that their `start` means now.

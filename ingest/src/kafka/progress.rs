@@ -77,6 +77,14 @@ impl Progress {
         self.topic_id = Some(id.into());
     }
 
+    /// Begins at a commit that someone else made, unless it has begun. A restored cluster has no
+    /// commits, and would otherwise read all that came before.
+    pub(super) fn begin_at(&mut self, offset: i64) {
+        if self.counters == Counters::default() {
+            self.next = offset;
+        }
+    }
+
     /// It rises with each record counted, with each new topic, and when the topic's id is learnt.
     fn rank(&self) -> i64 {
         let Counters { stored, rejected, skipped, missed, .. } = self.counters;

@@ -237,6 +237,7 @@ impl<'a> Session<'a> {
             let counted = write.make_durable(&router, fence).await;
             let counted = counted.map_err(|error| match error {
                 Error::Fenced { epoch } => Failure::Fenced(epoch),
+                Error::DiskFull(why) => Failure::DiskFull(format!("paused, because {why}")),
                 error => Failure::Storage(format!("a write failed, and will be retried: {error}")),
             })?;
             ledger.record(counted).await;

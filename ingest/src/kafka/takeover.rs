@@ -39,6 +39,9 @@ impl Takeover {
                 // The source is new and has a start, or its group has been deleted or has expired.
                 None => Some(progress.next()).filter(|&next| next > 0),
             };
+            if let (Some(commit), None) = (commit, offset) {
+                progress.begin_at(commit.offset);
+            }
             if let Some(offset) = offset {
                 let (topic, progress) = (topic.into(), Some(progress.clone()));
                 moves.push(Commit { topic, partition, offset, progress });

@@ -28,6 +28,9 @@ pub enum Error {
     /// The write carried a [`crate::Fence`] that a consumer with this epoch has overtaken.
     #[error("a newer consumer has taken the partition over")]
     Fenced { epoch: crate::Epoch },
+    /// A disk that the write needs is full. Other shards may have stored their parts of it.
+    #[error("{0}")]
+    DiskFull(String),
     #[error("storage fault: {0}")]
     Storage(String),
 }

@@ -13,10 +13,12 @@ use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, NodeId};
 use crate::record;
 
-const FORMAT: u64 = 1;
+pub(crate) const FORMAT: u64 = 1;
+pub(crate) const LOCK: &str = "lock";
 const IDENTITY: &str = "node.json";
 const CATALOG_COPY: &str = "catalog.copy";
 const RUNS: &str = "runs";
+const CHECKPOINTS: &str = "checkpoints";
 const OUTDATED: &str = "outdated";
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -44,7 +46,7 @@ fn unusable(path: &Path, error: io::Error) -> Error {
 impl Folder {
     /// Takes the folder for this process.
     pub fn lock(path: &Path) -> Result<Self> {
-        let open = || File::options().create(true).append(true).open(path.join("lock"));
+        let open = || File::options().create(true).append(true).open(path.join(LOCK));
         let lock = fs::create_dir_all(path).and_then(|()| open());
         let lock = lock.map_err(|error| unusable(path, error))?;
         lock.try_lock().map_err(|error| match error {
@@ -106,6 +108,8 @@ impl Folder {
         if self.path.join(OUTDATED).exists() {
             return Err(self.outdated());
         }
+        // The backups that they were for ended with the last run.
+        fs::remove_dir_all(self.path.join(CHECKPOINTS)).ok();
         let mut runs = fs::read(self.path.join(RUNS)).unwrap_or_default();
         runs.extend(ObjectId::new().bytes());
         self.replace(RUNS, runs.clone()).await?;
@@ -144,6 +148,13 @@ impl Folder {
 
     pub fn log(&self) -> PathBuf {
         self.path.join("log")
+    }
+
+    /// A place for a replica's checkpoint, while a backup reads it.
+    pub fn new_checkpoint(&self) -> Result<PathBuf> {
+        let all = self.path.join(CHECKPOINTS);
+        fs::create_dir_all(&all).map_err(Error::storage)?;
+        Ok(all.join(ObjectId::new().to_hex()))
     }
 
     pub fn group(&self, group: GroupId) -> PathBuf {

@@ -17,6 +17,7 @@
 //! peers <- raft <- catalog, shard <- members, upkeep, balancer <- router <- steward <- service <- node
 //! ```
 
+mod backup;
 #[doc(hidden)]
 pub mod balancer;
 mod catalog;
@@ -29,6 +30,7 @@ mod node;
 mod peers;
 mod raft;
 mod record;
+mod room;
 mod router;
 mod service;
 mod shard;
@@ -36,6 +38,7 @@ mod standing;
 mod steward;
 mod upkeep;
 
+pub use backup::{Backup, BackupFile, BackupWriter, Contents, Piece, Restored, restore};
 pub use catalog::{Balancing, Migration, Move, ShardRecord, ZoneRange};
 pub use catalog::{Catalog, Collection, Job, MAX_REPLICAS, MAX_SHARDS, NodeRecord, Source};
 pub use error::{Error, Result};

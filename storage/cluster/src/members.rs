@@ -15,6 +15,7 @@ use crate::folder::Folder;
 use crate::ids::{GroupId, MemberId, NodeId};
 use crate::peers::{Peers, Stopped};
 use crate::raft::{Group, Log, MakeMachine, Site};
+use crate::room::{Room, Shortage};
 use crate::shard::Shard;
 
 /// What a node has unless it is only a router.
@@ -24,6 +25,7 @@ pub(crate) struct Disk {
     pub runs: Vec<ObjectId>,
     pub resources: Resources,
     pub log: Log,
+    pub room: Arc<Room>,
     /// Last, so that the lock outlives the databases.
     pub folder: Folder,
 }
@@ -47,6 +49,10 @@ impl Members {
 
     pub fn stopped(&self) -> Vec<Stopped> {
         self.stopped.lock().clone()
+    }
+
+    pub fn shortage(&self) -> Option<Shortage> {
+        self.disk.as_ref()?.room.shortage()
     }
 
     pub fn group(&self, id: GroupId) -> Result<Arc<Group>> {
@@ -99,7 +105,8 @@ impl Members {
             }
             GroupId::Shard(shard) => Box::new(move |replica| Arc::new(Shard::new(shard, replica))),
         };
-        let site = Site { path: disk.folder.group(id), resources: disk.resources.clone(), make };
+        let (resources, room) = (disk.resources.clone(), disk.room.clone());
+        let site = Site { path: disk.folder.group(id), resources, room, make };
         let ids = (member, placement.founder);
         match Group::start(id, ids, site, &disk.log, self.peers.clone()).await {
             Ok(group) => drop(self.running.write().insert(id, Arc::new(group))),

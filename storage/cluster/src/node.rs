@@ -16,6 +16,7 @@ use crate::members::{Disk, Members};
 use crate::peers::wire::peer_server::PeerServer;
 use crate::peers::{Link, Peers};
 use crate::raft::{Log, Tickets};
+use crate::room::Room;
 use crate::router::{Parts, Router};
 use crate::service::{PeerService, Service};
 use crate::steward::{self, Steward};
@@ -42,6 +43,8 @@ pub struct NodeOptions {
     pub memory: u64,
     /// Sets the whole cluster's.
     pub chunk_size: Option<u64>,
+    /// Writes stop when less of the disk is free. By default it suits the memory and the disk.
+    pub disk_reserve: Option<u64>,
 }
 
 impl NodeOptions {
@@ -58,6 +61,7 @@ impl NodeOptions {
             replicas: 1,
             memory,
             chunk_size: None,
+            disk_reserve: None,
         }
     }
 
@@ -88,7 +92,8 @@ impl Node {
             let buffer_bytes = options.share(LOG_BUFFER_SHARE).min(64 << 20);
             let log = Log::open(&folder.log(), &resources, buffer_bytes)?;
             let runs = folder.begin_run().await?;
-            (Some(Disk { node, runs, resources, log, folder }), catalog)
+            let room = Arc::new(Room::new(&options.data, options.disk_reserve, options.memory));
+            (Some(Disk { node, runs, resources, log, room, folder }), catalog)
         };
         if options.join.is_empty() && catalog.shards.len() != options.shards as usize {
             let shards = catalog.shards.len();
@@ -114,6 +119,7 @@ impl Node {
             tickets,
             standing,
             wants_news,
+            backups: Default::default(),
             upkeep: upkeep.clone(),
             members,
         });

@@ -9,6 +9,7 @@ use sonde_engine::{Effort, HeadLoad};
 use tokio::sync::Notify;
 
 use crate::error::{Error, Result, blocking};
+use crate::ids::GroupId;
 use crate::members::Members;
 use crate::raft::Group;
 
@@ -108,18 +109,31 @@ impl Upkeep {
         self.members.groups().into_iter().filter(|group| group.fault().is_none())
     }
 
+    /// A flush or a compaction that meets the end of the disk stops its replica, and so its reads.
+    fn check_unexhausted(&self) -> Result<()> {
+        self.members.disk.iter().try_for_each(|disk| disk.room.check_unexhausted("a node"))
+    }
+
     fn next_to_flush(&self) -> Option<Arc<Group>> {
         let heads: Vec<_> = self.sound_groups().map(|group| (head_load(&group), group)).collect();
         let is_full =
             heads.iter().map(|(h, _)| h.active_bytes).sum::<usize>() >= self.head_budget / 2;
+        // The log takes more room than what it is flushed to, and a drop frees none before a flush.
+        let is_short = self.members.shortage().is_some();
         let is_due = |(head, group): &(HeadLoad, Arc<Group>)| {
-            is_full || is_flush_due(*head, group.unflushed_bytes(), self.quiet())
+            is_full
+                || (is_short && group.id != GroupId::Catalog && group.unflushed_bytes() > 0)
+                || is_flush_due(*head, group.unflushed_bytes(), self.quiet())
         };
         heads.into_iter().filter(is_due).max_by_key(|(head, _)| head.active_bytes).map(|due| due.1)
     }
 
     async fn run_flushes(&self) {
         while !self.is_stopping() {
+            if self.check_unexhausted().is_err() {
+                tokio::time::sleep(TICK).await;
+                continue;
+            }
             match self.next_to_flush() {
                 Some(group) => self.flush(&group).await.unwrap_or_else(|e| group.note_fault(&e)),
                 None => drop(tokio::time::timeout(TICK, self.wants_flush.notified()).await),
@@ -140,6 +154,10 @@ impl Upkeep {
     async fn run_compactions(self: &Arc<Self>) {
         let mut is_tidy = false;
         while !self.is_stopping() {
+            if self.check_unexhausted().is_err() {
+                tokio::time::sleep(TICK).await;
+                continue;
+            }
             let has_new_runs =
                 tokio::time::timeout(TICK, self.wants_compaction.notified()).await.is_ok();
             is_tidy &= !has_new_runs;
@@ -176,6 +194,7 @@ impl Upkeep {
 
     /// `trims_all` of the flushed log, or only what no other member needs.
     pub async fn flush_all(&self, trims_all: bool) -> Result<()> {
+        self.check_unexhausted()?;
         for group in self.sound_groups() {
             self.flush(&group).await?;
             group.trim(trims_all || group.voters() == [group.member]).await?;

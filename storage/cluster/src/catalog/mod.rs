@@ -5,6 +5,7 @@ mod change;
 mod chunks;
 mod machine;
 mod news;
+mod restored;
 mod topology;
 
 use std::sync::Arc;

@@ -40,6 +40,8 @@ pub(crate) struct Report {
     pub is_fit: bool,
     pub is_stopping: bool,
     pub stopped: Vec<Stopped>,
+    #[serde(default)]
+    pub shortage: Option<crate::room::Shortage>,
 }
 
 /// A member that a fault has stopped.

@@ -17,7 +17,7 @@ pub(super) type LogId = LogIdOf<Types>;
 pub(super) type Entry = EntryOf<Types>;
 pub(super) type Vote = VoteOf<Types>;
 pub(super) type StoredMembership = StoredMembershipOf<Types>;
-type Membership = openraft::Membership<u64, EmptyNode>;
+pub(super) type Membership = openraft::Membership<u64, EmptyNode>;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct LogIdRecord {

@@ -14,12 +14,14 @@ use sonde_engine::{Replica, Resources};
 use super::Machine;
 use crate::error::{Error, Result};
 use crate::ids::MemberId;
+use crate::room::Room;
 
 pub(crate) type MakeMachine = Box<dyn Fn(Replica) -> Arc<dyn Machine> + Send + Sync>;
 
 pub(crate) struct Site {
     pub path: PathBuf,
     pub resources: Resources,
+    pub room: Arc<Room>,
     pub make: MakeMachine,
 }
 
@@ -35,7 +37,7 @@ impl Site {
     }
 
     fn replica(&self, member: MemberId, generation: u32) -> PathBuf {
-        self.path.join(format!("{}-{generation}", member.stamp()))
+        replica_in(&self.path, member, generation)
     }
 
     pub(super) fn last_generation(&self, member: MemberId) -> Option<u32> {
@@ -50,6 +52,10 @@ impl Site {
         path.ancestors().skip(1).take(2).try_for_each(sync).map_err(Error::storage)?;
         Ok((self.make)(replica))
     }
+}
+
+pub(super) fn replica_in(folder: &Path, member: MemberId, generation: u32) -> PathBuf {
+    folder.join(format!("{}-{generation}", member.stamp()))
 }
 
 pub(super) fn sync(path: &Path) -> io::Result<()> {

@@ -8,6 +8,7 @@ mod machine;
 mod membership;
 mod network;
 mod progress;
+mod refound;
 mod sessions;
 #[cfg(test)]
 mod tests;
@@ -34,7 +35,9 @@ pub(crate) use self::membership::Roll;
 pub(crate) use self::network::Message;
 use self::network::Network;
 use self::progress::Progress;
+pub(crate) use self::refound::{first_replica, refound};
 pub(crate) use self::sessions::{Ticket, Tickets};
+pub(crate) use self::transfer::{Staged, file_in};
 use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, MemberId};
 use crate::peers::Peers;
@@ -106,7 +109,7 @@ pub(crate) struct Group {
     raft: Raft<Types, Applier>,
     home: Arc<Home>,
     progress: Arc<Progress>,
-    incoming: tokio::sync::Mutex<Option<transfer::Staged>>,
+    incoming: tokio::sync::Mutex<Option<Staged>>,
     fault: OnceLock<String>,
 }
 
@@ -305,6 +308,11 @@ impl Group {
             self.raft.trigger().snapshot().await.map_err(|error| self.unavailable(error))?;
             wait.metrics(|metrics| metrics.snapshot != last, "flush").await.ok();
         }
+    }
+
+    /// Makes a new folder that opens as of the last flush.
+    pub async fn checkpoint(&self, path: std::path::PathBuf) -> Result<Staged> {
+        Staged::checkpoint(self.machine(), path).await
     }
 
     /// Deletes flushed log that no member needs, or `all` of it.

@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bson::oid::ObjectId;
 use bytes::Bytes;
@@ -14,8 +15,9 @@ use sonde_engine::{Replica, Resources};
 
 use super::encoding::{Applied, Vote, VoteRecord};
 use super::network::{Body, Network};
-use super::{Group, home, machine};
+use super::{Group, Machine, home, machine};
 use crate::error::{Error, Result, blocking};
+use crate::ids::GroupId;
 use crate::peers::Lane;
 
 const PIECE_BYTES: u64 = 1 << 20;
@@ -33,7 +35,18 @@ pub(super) enum Step {
 }
 
 /// A folder that is deleted with this, unless it has been renamed.
-pub(super) struct Staged(PathBuf);
+pub(crate) struct Staged(PathBuf);
+
+impl Staged {
+    pub(super) async fn checkpoint(machine: Arc<dyn Machine>, path: PathBuf) -> Result<Self> {
+        let staged = Self(path);
+        blocking(move || Ok(machine.replica().checkpoint(&staged.0).map(|()| staged)?)).await
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+}
 
 impl Drop for Staged {
     fn drop(&mut self) {
@@ -51,10 +64,8 @@ pub(super) async fn send(network: &Network, vote: Vote) -> Result<Vote> {
     send(Step::Begin, vec![]).await?;
     tracing::info!("copying {} to node {}", network.group, network.to.node());
 
-    let staged = Staged(network.home.site.path.join(format!("outgoing-{id}")));
-    let machine = network.home.machine();
-    let checkpoint = move || Ok(machine.replica().checkpoint(&staged.0).map(|()| staged)?);
-    let staged = blocking(checkpoint).await?;
+    let outgoing = network.home.site.path.join(format!("outgoing-{id}"));
+    let staged = Staged::checkpoint(network.home.machine(), outgoing).await?;
     for path in files(&staged.0)? {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let mut file = Some(File::open(&path).map_err(Error::storage)?);
@@ -94,6 +105,12 @@ pub(super) async fn receive(
     let mut incoming = group.incoming.lock().await;
     let folder = group.home.site.path.join(format!("incoming-{id}"));
     let is_current = incoming.as_ref().is_some_and(|staged| staged.0 == folder);
+    if let (Step::Begin | Step::Piece { .. }, Some(shortage)) =
+        (&step, group.home.site.room.shortage().filter(|_| group.id != GroupId::Catalog))
+    {
+        *incoming = None;
+        return Err(Error::DiskFull(shortage.explain("the snapshot's receiver")));
+    }
     match step {
         Step::Begin => {
             fs::create_dir(&folder).map_err(Error::storage)?;
@@ -117,11 +134,16 @@ pub(super) async fn receive(
     Ok(None)
 }
 
-fn append(folder: &Path, name: &str, pieces: &[Bytes]) -> Result<()> {
-    if Path::new(name).file_name().is_none_or(|last| last != name) {
-        return Err(Error::Invalid(format!("{name:?} is no file of a snapshot")));
+/// Refuses a name from another node that would lead out of the folder.
+pub(crate) fn file_in(folder: &Path, name: &str) -> Result<PathBuf> {
+    match Path::new(name).file_name().is_some_and(|last| last == name) {
+        true => Ok(folder.join(name)),
+        false => Err(Error::Invalid(format!("{name:?} is no file of a snapshot"))),
     }
-    let file = File::options().create(true).append(true).open(folder.join(name));
+}
+
+fn append(folder: &Path, name: &str, pieces: &[Bytes]) -> Result<()> {
+    let file = File::options().create(true).append(true).open(file_in(folder, name)?);
     let written = file.and_then(|mut file| pieces.iter().try_for_each(|all| file.write_all(all)));
     written.map_err(Error::storage)
 }

@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Router, admin, jobs, nodes, propose, read, status, weights};
+use crate::backup;
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, NodeId};
 use crate::peers::{Frames, Lane, Report};
@@ -42,6 +43,7 @@ pub(crate) async fn dispatch(
     }
     one_of!(propose::Propose, propose::AwaitApplied, propose::FetchCatalog, read::HasFineTimes);
     one_of!(jobs::Changes, admin::Compact, nodes::Join, status::Describe);
+    one_of!(backup::Renew, backup::Checkpoint, backup::Verify, backup::ReadPiece);
     one_of!(weights::Weigh, weights::FindCuts);
     Err(Error::Invalid(format!("this node does not know the call {topic:?}; upgrade it")))
 }

@@ -3,6 +3,7 @@
 mod admin;
 mod calls;
 mod chunks;
+mod disks;
 mod documents;
 mod jobs;
 mod nodes;
@@ -32,6 +33,7 @@ pub use self::status::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Rol
 pub use self::swaps::Swap;
 pub use self::weights::ChunkWeight;
 pub(crate) use self::weights::{FindCuts, Weigh};
+use crate::backup::Leases;
 use crate::catalog::{Catalog, CatalogCache};
 use crate::ids::NodeId;
 use crate::members::Members;
@@ -52,6 +54,7 @@ pub(crate) struct Parts {
     pub standing: Standing,
     /// Has the other nodes pinged now, since what is known of them has proved wrong.
     pub wants_news: Notify,
+    pub backups: Leases,
     pub upkeep: Arc<Upkeep>,
     pub members: Arc<Members>,
 }

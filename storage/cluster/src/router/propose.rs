@@ -49,6 +49,8 @@ impl Call for Propose {
     async fn answer(self, router: &Router, bytes: Bytes) -> Result<Proposed> {
         router.node.standing.check_unclaimed()?;
         let group = router.node.members.group(self.group)?;
+        router.check_room(self.group, &bytes)?;
+        router.node.backups.admit(&router.catalog(), self.group, &bytes).await;
         if self.group != GroupId::Catalog {
             router.node.upkeep.admit().await?;
         }

@@ -185,6 +185,7 @@ impl Router {
         let claimed = self.node.standing.check_unclaimed().err().map(|error| error.to_string());
         let mut status = ClusterStatus { catalog, nodes, catalog_group, shards, warnings: vec![] };
         status.warnings = claimed.into_iter().chain(warnings::of(&status)).collect();
+        status.warnings.extend(self.explain_full(|_| true));
         status
     }
 

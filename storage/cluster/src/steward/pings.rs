@@ -57,6 +57,7 @@ impl Ping {
             is_fit: node.standing.is_fit(),
             is_stopping: node.standing.stopping_for().is_some(),
             stopped: node.members.stopped(),
+            shortage: node.members.shortage(),
         };
         let catalog = router.catalog();
         let news = (catalog.layout > self.layout).then(|| catalog.news_since(self.layout));

@@ -1,0 +1,116 @@
+//! `sonde backup` and `sonde restore`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use bson::doc;
+use clap::Args;
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use sonde_cluster::{BackupWriter, Contents, Piece, Restored};
+use sonde_ingest::Sources;
+
+use super::{Session, counted, integer, process};
+use crate::client::Answer;
+use crate::v1::backup_response::Part;
+use crate::v1::{BackupPiece, BackupRequest};
+
+#[derive(Args)]
+#[command(after_help = "Reads and writes go on meanwhile. It holds every write that was \
+                        acknowledged before it began,\nand the sources' passwords.")]
+pub struct Backup {
+    /// A new or empty folder on this machine
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+}
+
+#[derive(Args)]
+#[command(after_help = "It needs no server. `sonde serve --data DIR` then starts a new cluster, \
+                        whose sources go on\nfrom the backup's offsets in consumer groups of their \
+                        own.")]
+pub struct Restore {
+    /// A folder that `sonde backup` made
+    #[arg(value_name = "DIR")]
+    backup: PathBuf,
+    /// A new or empty folder, for the new cluster's first node
+    #[arg(long, value_name = "DIR")]
+    data: PathBuf,
+}
+
+/// It is drawn only on a terminal.
+fn progress(template: &str) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template(template)?;
+    Ok(ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear))
+}
+
+impl Backup {
+    pub async fn run(self, session: &Session) -> Result<()> {
+        let stop_requested = process::stop_requested()?;
+        let contents = tokio::select! {
+            contents = self.copy(session) => contents?,
+            () = stop_requested => bail!("the backup was interrupted, and has been deleted"),
+        };
+        let (folder, taken_at) =
+            (self.folder.display(), contents.taken_at.try_to_rfc3339_string()?);
+        let bytes = contents.files.iter().map(|file| file.bytes).sum();
+        let sentence = format!("Backed up {} into {folder}, as of {taken_at}", HumanBytes(bytes));
+        let report = doc! {
+            "folder": folder.to_string(),
+            "clusterId": contents.cluster_id,
+            "takenAt": taken_at,
+            "bytes": integer(bytes),
+        };
+        session.output.report(&sentence, report)
+    }
+
+    async fn copy(&self, session: &Session) -> Result<Contents> {
+        const GARBLED: &str = "the server's answer is no backup; use a `sonde` of its version";
+        let mut admin = session.connect().await?.admin();
+        let mut writer = BackupWriter::create(&self.folder)?;
+        let mut messages = admin.backup(BackupRequest {}).await.answer()?;
+        let mut next = async || -> Result<_> {
+            let message = messages.message().await.map(tonic::Response::new).answer()?;
+            Ok(message.and_then(|message| message.part))
+        };
+        let Some(Part::Contents(contents)) = next().await? else { bail!(GARBLED) };
+        let contents = Contents::from(contents);
+        writer.expect(&contents.files)?;
+        let bar = progress("{bar:30} {bytes} of {total_bytes}, {eta} to go")?;
+        bar.set_length(contents.files.iter().map(|file| file.bytes).sum());
+        while let Some(part) = next().await? {
+            let Part::Piece(BackupPiece { path, data, crc32 }) = part else { bail!(GARBLED) };
+            bar.inc(data.len() as u64);
+            writer.write(Piece { path, data, crc32 })?;
+        }
+        writer.finish(&contents)?;
+        Ok(contents)
+    }
+}
+
+impl Restore {
+    pub async fn run(self, session: &Session) -> Result<()> {
+        let bar = progress("{bar:30} {percent}%, {eta} to go")?;
+        let report = move |done, total| {
+            bar.set_length(total);
+            bar.set_position(done);
+        };
+        let Restored { catalog, taken_at, bytes } =
+            sonde_cluster::restore(&self.backup, &self.data, Sources::detach, report).await?;
+        let (data, shards) = (self.data.display(), catalog.shards.len() as u64);
+        let collections = catalog.collections.len() as u64;
+        let sentence = format!(
+            "Restored {} on {}, as of {taken_at}. Start the new cluster with `sonde serve --data \
+             {data}`",
+            counted(collections, "collection"),
+            counted(shards, "shard"),
+        );
+        let report = doc! {
+            "data": data.to_string(),
+            "clusterId": catalog.cluster_id,
+            "takenAt": taken_at,
+            "shards": integer(shards),
+            "collections": integer(collections),
+            "bytes": integer(bytes),
+        };
+        session.output.report(&sentence, report)
+    }
+}
