@@ -1,8 +1,9 @@
 # shellcheck shell=bash disable=SC2154
-# The linters. Python's are pinned, so that a new release cannot fail unchanged code.
+# The linters. All but Rust's are pinned, so that a new release cannot fail unchanged code.
 
 ruff_version=0.16
 mypy_version=2.3
+typescript_version=5.9
 
 need_rust_linters() {
     if cargo fmt --version >/dev/null 2>&1 && cargo clippy --version >/dev/null 2>&1; then return; fi
@@ -23,5 +24,20 @@ fetch_python_linters() {
         python3 -m venv "$1" ||
             die "ruff and mypy need micromamba, or Python with venv (Debian: python3-venv)."
         "$1/bin/pip" install --quiet "ruff==$ruff_version.*" "mypy==$mypy_version.*"
+    fi
+}
+
+need_typescript() {
+    local name=typescript-$typescript_version
+    cached "$name" fetch_typescript
+    PATH=$cache/$name/bin:$PATH
+}
+
+fetch_typescript() {
+    if have micromamba; then
+        conda_env "$1" "typescript=$typescript_version"
+    else
+        have npm || die "tsc needs micromamba, or npm (Debian: npm)."
+        npm install --silent --global --prefix "$1" "typescript@$typescript_version"
     fi
 }

@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2154
-# The programs that the tests run: Java, Apache Kafka, grpcurl, mongod, and MongoDB's tools and
-# drivers.
+# The programs that the tests run: Java, Apache Kafka, grpcurl, promtool, Chromium, mongod, and
+# MongoDB's tools and drivers.
 
 kafka_version=4.1.1
 java_driver_version=5.5.1
@@ -17,6 +17,8 @@ link_test_tools() {
     link_java
     link_program grpcurl grpcurl grpcurl
     link_program mongod mongodb-8 'mongodb=8'
+    link_promtool
+    need_chromium
     cached "kafka-$kafka_version" fetch_kafka
     link "$cache/kafka-$kafka_version" "$SONDE_TEST_TOOLS/kafka"
     link_mongo_clients
@@ -55,6 +57,47 @@ link_program() {
         conda_or_explain "$name" "$program" "$spec"
         link "$cache/$name/bin/$program" "$SONDE_TEST_TOOLS/bin/$program"
     fi
+}
+
+link_promtool() {
+    if have promtool; then
+        link "$(command -v promtool)" "$SONDE_TEST_TOOLS/bin/promtool"
+    else
+        cached promtool fetch_promtool
+        link "$cache/promtool/promtool" "$SONDE_TEST_TOOLS/bin/promtool"
+    fi
+}
+
+# conda-forge's Prometheus leaves it out. Debian's is only unpacked, so that no service is started.
+fetch_promtool() {
+    local package=prometheus missing="missing promtool. Put it on PATH (Debian: prometheus)."
+    have apt-get || die "$missing"
+    apt-cache show prometheus >/dev/null 2>&1 || as_root apt-get update -qq || die "$missing"
+    # Later releases package it apart.
+    if apt-cache show promtool 2>/dev/null | grep '^Package' >/dev/null; then package=promtool; fi
+    mkdir -p "$1"
+    (
+        cd "$1" || exit
+        apt-get download -qq "$package" ||
+            { as_root apt-get update -qq && apt-get download -qq "$package"; } || die "$missing"
+        dpkg-deb --fsys-tarfile ./*.deb | tar -x --strip-components 3 ./usr/bin/promtool
+        rm ./*.deb
+    )
+}
+
+# conda-forge has neither, and the browser needs too many libraries to be unpacked in the cache.
+need_chromium() {
+    if have chromium && have chromedriver; then return; fi
+    say "installing chromium and chromium-driver with apt"
+    { have apt-get && as_root apt-get update -qq &&
+        as_root env DEBIAN_FRONTEND=noninteractive \
+            apt-get install -qq --yes --no-install-recommends chromium chromium-driver; } ||
+        die "missing chromium or chromedriver. Put both on PATH (Debian: chromium chromium-driver)."
+}
+
+# It fails where sudo would ask for a password.
+as_root() {
+    if ((EUID == 0)); then "$@"; else have sudo && sudo --non-interactive "$@"; fi
 }
 
 link_java() {
