@@ -34,6 +34,7 @@ fuzz:
 lint:
 	$(WITH) linters -- cargo fmt --all --check
 	$(WITH) build -- cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(WITH) typescript -- tsc --checkJs --noEmit --project console
 	$(if $(PYTHON_FILES),$(WITH) python -- ruff check --no-cache $(PYTHON_FILES))
 	$(if $(PYTHON_FILES),$(WITH) python -- mypy --cache-dir target/mypy --ignore-missing-imports $(PYTHON_FILES))
 

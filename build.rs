@@ -11,6 +11,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let descriptors = protox::compile(files, ["proto"])?;
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
-    tonic_prost_build::configure().bytes(".sonde.v1").compile_fds(descriptors)?;
+    // HTTP reports the same messages as JSON.
+    let as_json = r#"#[derive(serde::Serialize)] #[serde(rename_all = "camelCase")]"#;
+    let messages = tonic_prost_build::configure().bytes(".sonde.v1");
+    messages.type_attribute(".sonde.v1", as_json).compile_fds(descriptors)?;
     Ok(())
 }

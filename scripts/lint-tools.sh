@@ -31,6 +31,8 @@ need_typescript() {
     local name=typescript-$typescript_version
     cached "$name" fetch_typescript
     PATH=$cache/$name/bin:$PATH
+    # conda's tsc finds itself by this.
+    export CONDA_PREFIX=$cache/$name
 }
 
 fetch_typescript() {

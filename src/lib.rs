@@ -18,11 +18,13 @@
 pub mod cli;
 pub mod client;
 mod documents;
+mod duration;
 pub mod fleet;
 mod grpc;
 mod http;
 mod mongo;
 mod operations;
+mod rows;
 mod server;
 
 pub use mongo::Conversations;

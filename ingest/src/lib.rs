@@ -44,6 +44,7 @@ pub use kafka::{Position, Sample, SourceConsumer, SourcePartition};
 pub use kafka::{SourceSettings, SourceState, SourceStatus, Sources};
 pub use letters::{Reason, Reasons, Replay, ReplayOptions, ReplayReport};
 pub use names::{is_time_name, leaves, likely_device_field, likely_time_field};
+pub use time::parse_date;
 
 /// Ends the reason of a dead letter that holds its message's stored readings too.
 const WHOLE_MESSAGE: &str = "this is the whole message)";

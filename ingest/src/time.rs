@@ -178,6 +178,19 @@ pub(crate) fn from_bson(
     }
 }
 
+/// Any spelling of a reading's time, in UTC unless it says otherwise. An error continues a sentence
+/// that names the value.
+pub fn parse_date(value: &Bson) -> Result<bson::DateTime, String> {
+    if let Bson::DateTime(date) = value {
+        return Ok(*date);
+    }
+    match from_bson(value, &TimeZone::UTC, None) {
+        Ok(nanos) => Ok(bson::DateTime::from_millis(nanos.div_euclid(MILLI_NANOS))),
+        Err(BadTime::OutOfRange) => Err(BadTime::OutOfRange.to_string()),
+        Err(_) => Err(BadTime::Unreadable.to_string()),
+    }
+}
+
 /// As [`from_bson`], with the digits that `value` lost when it was parsed from `text`.
 pub(crate) fn from_json(
     value: &Bson,

@@ -5,7 +5,6 @@ mod balancer;
 mod chunk;
 mod collection;
 mod demo;
-mod duration;
 mod export;
 mod import;
 mod job;
@@ -30,6 +29,7 @@ use clap::{Parser, Subcommand};
 use indicatif::{HumanBytes, HumanCount};
 
 use crate::client::{Answer, Client};
+use crate::duration;
 use crate::v1::CompactRequest;
 use output::{Format, Output};
 

@@ -1,7 +1,11 @@
 //! The routes on `--http`. They only translate to [`Operations`].
 
+mod answer;
+mod console;
 mod errors;
 mod origin;
+mod query;
+mod reports;
 mod write;
 
 use axum::routing::post;
@@ -17,6 +21,7 @@ pub async fn serve(listener: TcpListener, operations: Operations, mut stop: watc
     let unknown = async || Kind::NotFound.error("there is no such route; see docs/http.md");
     let routes = Router::new()
         .route("/v1/write/{collection}", post(write::write))
+        .merge(console::routes())
         .fallback(unknown)
         .layer(middleware::from_fn_with_state(is_loopback, origin::refuse_foreign_pages))
         .with_state(operations);

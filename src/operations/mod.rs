@@ -93,6 +93,11 @@ impl Operations {
         self.router.memory()
     }
 
+    /// The folder for files that have no names.
+    pub fn scratch(&self) -> std::path::PathBuf {
+        self.router.scratch()
+    }
+
     /// With the changes made through other nodes, if the catalog can be reached.
     pub async fn catalog(&self) -> Arc<Catalog> {
         self.router.refresh().await

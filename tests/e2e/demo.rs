@@ -28,9 +28,14 @@ fn the_demo_takes_a_real_broker_and_goes_on_serving() {
     let mut demo =
         demo.args(["--brokers", &kafka.brokers()]).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(demo.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let console = lines.find_map(|line| {
+        let address = line.strip_prefix("The console is at http://")?.trim_end_matches('/');
+        Some(crate::web::get(address, "/"))
+    });
     let hint = lines.find(|line| line.starts_with("  sonde status"));
     let status = hint.map(|hint| binary().args(hint.split_whitespace().skip(1)).output().unwrap());
     signal(demo.id(), "INT");
     assert!(demo.wait().unwrap().success());
+    assert!(console.expect("the console's address").body.contains("<title>Sonde"));
     assert!(success(status.expect("a command to try")).contains("8640"));
 }

@@ -3,6 +3,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod answers;
+#[path = "../support/browser.rs"]
+mod browser;
 #[path = "../support/cluster.rs"]
 mod cluster;
 #[path = "../support/deployment.rs"]
@@ -28,6 +30,7 @@ mod cluster_queries;
 mod cluster_sources;
 mod collections;
 mod conformance;
+mod console;
 mod crashes;
 mod dead_letters;
 mod demo;
@@ -39,6 +42,7 @@ mod faults;
 mod formats;
 mod full_disk;
 mod grpc;
+mod http_queries;
 mod http_writes;
 mod imports;
 mod jobs;

@@ -19,7 +19,7 @@ use super::output::{Output, line};
 use super::{DEFAULT_ADDRESS, counted, integer, process, serve};
 use crate::client::{Answer, Client};
 use crate::fleet::Fleet;
-use crate::server::{Server, ServerOptions};
+use crate::server::{Port, Server, ServerOptions};
 use crate::v1::AddSourceRequest;
 use kafka::{Flow, Topic};
 
@@ -46,7 +46,8 @@ pub struct Demo {
     /// Where to serve MongoDB's drivers [default: 127.0.0.1:7402, if gRPC is on 127.0.0.1:7400]
     #[arg(long, value_name = "ADDR", value_parser = serve::address)]
     mongo: Option<String>,
-    /// Where to serve HTTP [default: 127.0.0.1:7401, if gRPC is on 127.0.0.1:7400]
+    /// Where to serve HTTP and the console [default: 127.0.0.1:7401 if gRPC is on 127.0.0.1:7400,
+    /// or else a free port with --keep]
     #[arg(long, value_name = "ADDR", value_parser = serve::address)]
     http: Option<String>,
     /// How many sensors report, every 5 seconds for an hour
@@ -63,10 +64,13 @@ impl Demo {
         let data = data.context("cannot make a temporary folder; set TMPDIR to a writable one")?;
         let listen = if self.keep { DEFAULT_ADDRESS } else { "127.0.0.1:0" };
         let listen = self.listen.as_deref().unwrap_or(listen);
+        // The console is worth a port of its own, wherever gRPC is.
+        let any_port = || self.keep.then(|| Port::Required("127.0.0.1:0".into()));
         let server = Server::start(ServerOptions {
             listen: listen.into(),
             mongo: serve::port(self.mongo.clone(), serve::DEFAULT_MONGO_ADDRESS, listen),
-            http: serve::port(self.http.clone(), serve::DEFAULT_HTTP_ADDRESS, listen),
+            http: serve::port(self.http.clone(), serve::DEFAULT_HTTP_ADDRESS, listen)
+                .or_else(any_port),
             node: NodeOptions {
                 address: String::new(),
                 ..NodeOptions::alone(data.path().into(), SHARDS, MEMORY)
@@ -75,12 +79,12 @@ impl Demo {
         .await?;
 
         let (address, flow) = (server.address().to_string(), Arc::new(Flow::default()));
-        let mongo = server.mongo_address();
+        let (mongo, http) = (server.mongo_address(), server.http_address());
         // The topic outlives the server, whose source would otherwise complain of its loss.
         let mut topic = None;
         let show = async {
             let topic = topic.insert(Topic::create(self.brokers.as_deref()).await?);
-            self.show(&address, mongo, topic, &flow).await
+            self.show(&address, mongo, http, topic, &flow).await
         };
         let until = async {
             let outcome =
@@ -99,6 +103,7 @@ impl Demo {
         &self,
         address: &str,
         mongo: Option<SocketAddr>,
+        http: Option<SocketAddr>,
         topic: &Topic,
         flow: &Arc<Flow>,
     ) -> Result<()> {
@@ -131,6 +136,9 @@ impl Demo {
             return line("To ask your own questions of this fleet, run `sonde demo --keep`.");
         }
         let server = if address == DEFAULT_ADDRESS { "" } else { &format!(" --server {address}") };
+        if let Some(http) = http {
+            line(&format!("The console is at http://{http}/"))?;
+        }
         line("Still serving. Ctrl-C stops it and deletes the data. In another terminal, try:")?;
         line(&format!("  sonde status{server}"))?;
         let alarms = r#"[{"$match": {"status": "alarm"}}, {"$sort": {"temperature": -1}}]"#;

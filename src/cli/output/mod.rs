@@ -1,21 +1,16 @@
 //! Results on stdout: a table for people, JSON for programs, CSV for spreadsheets.
 
-mod cell;
-mod columns;
-
-use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
+use std::io::{self, BufWriter, Write};
 use std::{iter, slice};
 
 use anyhow::{Context, Result};
 use bson::{Array, Document};
 use clap::{Args, ValueEnum};
 use comfy_table::{CellAlignment, Table, presets};
-use tempfile::SpooledTempFile;
-
-pub use cell::printable;
-use columns::Columns;
 
 use crate::documents::to_json;
+pub use crate::rows::cell::printable;
+use crate::rows::{Columns, Csv, cell};
 
 /// A table is laid out from rows held in memory, so a long one is printed in pages.
 const TABLE_PAGE_ROWS: usize = 10_000;
@@ -56,10 +51,7 @@ impl Output {
         let pending = match self.format() {
             Format::Table => Pending::Table(Vec::new()),
             Format::Json => Pending::Json,
-            Format::Csv => Pending::Csv(
-                Columns::default(),
-                BufWriter::new(tempfile::spooled_tempfile(CSV_MEMORY_BYTES)),
-            ),
+            Format::Csv => Pending::Csv(Csv::new(tempfile::spooled_tempfile(CSV_MEMORY_BYTES))),
         };
         Printer { out: BufWriter::new(Stdout), canonical: self.canonical, pending }
     }
@@ -132,8 +124,7 @@ pub struct Printer {
 enum Pending {
     Json,
     Table(Vec<Document>),
-    /// Any document may add a column, so the header is known only after the last.
-    Csv(Columns, BufWriter<SpooledTempFile>),
+    Csv(Csv),
 }
 
 impl Printer {
@@ -146,9 +137,8 @@ impl Printer {
                 }
                 page.push(document);
             }
-            Pending::Csv(columns, spool) => {
-                columns.place(&document);
-                document.to_writer(spool).context("cannot keep CSV rows in a temporary file")?;
+            Pending::Csv(csv) => {
+                csv.push(&document).context("cannot keep CSV rows in a temporary file")?;
             }
         }
         Ok(())
@@ -159,11 +149,7 @@ impl Printer {
             Pending::Json => {}
             Pending::Table(page) if page.is_empty() => {}
             Pending::Table(page) => writeln!(self.out, "{}", table(&page, self.canonical))?,
-            Pending::Csv(columns, spool) => {
-                let mut spool = spool.into_inner().map_err(|error| error.into_error())?;
-                spool.rewind()?;
-                write_csv(columns, BufReader::new(spool), self.canonical, &mut self.out)?;
-            }
+            Pending::Csv(csv) => csv.write(self.canonical, &mut self.out)?,
         }
         Ok(self.out.flush()?)
     }
@@ -185,33 +171,6 @@ fn table(documents: &[Document], canonical: bool) -> String {
         }
     }
     table.trim_fmt()
-}
-
-fn write_csv(
-    mut columns: Columns,
-    mut documents: impl BufRead,
-    canonical: bool,
-    out: &mut impl Write,
-) -> Result<()> {
-    if columns.names().next().is_none() {
-        return Ok(());
-    }
-    let mut csv = csv::Writer::from_writer(out);
-    csv.write_record(columns.names().map(cell::inert)).map_err(io_cause)?;
-    while !documents.fill_buf()?.is_empty() {
-        let document = Document::from_reader(&mut documents)?;
-        let row = columns.place(&document).into_iter();
-        let row = row.map(|value| value.map(|v| cell::csv(v, canonical)).unwrap_or_default());
-        csv.write_record(row).map_err(io_cause)?;
-    }
-    Ok(csv.flush()?)
-}
-
-fn io_cause(error: csv::Error) -> io::Error {
-    match error.into_kind() {
-        csv::ErrorKind::Io(error) => error,
-        other => io::Error::other(format!("{other:?}")),
-    }
 }
 
 /// Stdout, with a closed pipe told apart from any other broken pipe, such as the server's.

@@ -1,0 +1,119 @@
+//! A query's rows as a response, in which a failure never passes for the end.
+//!
+//! JSON is streamed once it is long. If the query fails after that, the array is left open and the
+//! connection is cut. CSV has no closing mark, and its header needs every row, so it is spooled and
+//! then sent with its length.
+
+use std::io::{self, Read, Seek};
+use std::path::PathBuf;
+
+use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use bson::Document;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use serde_json::json;
+use tempfile::SpooledTempFile;
+
+use crate::documents::to_json;
+use crate::operations::{Error, Kind, Result};
+use crate::rows::{Csv, flat_json};
+
+/// So much is held in memory. A JSON answer that fails within it still gets an error's status.
+const HELD_BYTES: usize = 1 << 20;
+
+type Batches = BoxStream<'static, Result<Vec<Document>>>;
+
+#[derive(Clone, Copy)]
+pub enum Format {
+    Json,
+    Csv,
+    /// Whole documents, in canonical Extended JSON.
+    Canonical,
+}
+
+pub async fn respond(batches: Batches, format: Format, scratch: PathBuf) -> Result<Response> {
+    let json = "application/json";
+    let (media_type, response) = match format {
+        Format::Json => (json, array(batches, |row| flat_json(&row)).await?),
+        Format::Canonical => (json, array(batches, |row| to_json(row, true)).await?),
+        Format::Csv => ("text/csv; charset=utf-8", sheet(batches, scratch).await?),
+    };
+    let headers = [(header::CONTENT_TYPE, media_type), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    Ok((headers, response).into_response())
+}
+
+async fn array(batches: Batches, encode: fn(Document) -> String) -> Result<Response> {
+    let mut lead = "\n";
+    let rows = batches.and_then(move |batch| {
+        let lead = std::mem::replace(&mut lead, ",\n");
+        off_thread(move || {
+            let rows: Vec<_> = batch.into_iter().map(encode).collect();
+            Ok(format!("{lead}{}", rows.join(",\n")))
+        })
+    });
+    let mut rest = rows.chain(stream::iter([Ok(String::from("\n]\n"))])).boxed();
+    let mut held = String::from("[");
+    while held.len() < HELD_BYTES {
+        match rest.try_next().await? {
+            Some(piece) => held.push_str(&piece),
+            None => return Ok(held.into_response()),
+        }
+    }
+    let pieces = stream::iter([Ok(held)]).chain(rest).flat_map(|piece| match piece {
+        Ok(piece) => stream::iter([Ok(piece)]).boxed(),
+        Err(error) => last_words(error),
+    });
+    Ok(Body::from_stream(pieces).into_response())
+}
+
+/// A line that says why, and then the error, on which the server cuts the connection.
+fn last_words(error: Error) -> BoxStream<'static, Result<String>> {
+    let why = json!({ "error": error.message, "code": error.code });
+    let cut = async move {
+        // The server sends what it has whenever the body makes it wait.
+        tokio::task::yield_now().await;
+        Err(error)
+    };
+    stream::iter([Ok(format!("\n{why}\n"))]).chain(stream::once(cut)).boxed()
+}
+
+async fn sheet(mut batches: Batches, scratch: PathBuf) -> Result<Response> {
+    let spool = || SpooledTempFile::new_in(HELD_BYTES, &scratch);
+    let (mut csv, mut text) = (Csv::new(spool()), spool());
+    while let Some(batch) = batches.try_next().await? {
+        csv = off_thread(move || {
+            batch.iter().try_for_each(|row| csv.push(row)).map_err(unspooled)?;
+            Ok(csv)
+        })
+        .await?;
+    }
+    let (text, length) = off_thread(move || {
+        csv.write(false, &mut text).map_err(unspooled)?;
+        let length = text.stream_position().map_err(unspooled)?;
+        text.rewind().map_err(unspooled)?;
+        Ok((text, length))
+    })
+    .await?;
+    let pieces = stream::try_unfold(text, |mut text| {
+        off_thread(move || {
+            let mut piece = Vec::new();
+            (&mut text).take(HELD_BYTES as u64).read_to_end(&mut piece).map_err(unspooled)?;
+            Ok((!piece.is_empty()).then_some((piece, text)))
+        })
+    });
+    Ok(([(header::CONTENT_LENGTH, length.to_string())], Body::from_stream(pieces)).into_response())
+}
+
+fn unspooled(error: io::Error) -> Error {
+    Kind::Unavailable.error(format!(
+        "cannot keep CSV rows in the data folder ({error}); ask for JSON, or for fewer rows"
+    ))
+}
+
+pub async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Kind::Internal.error(error))?
+}
