@@ -20,6 +20,8 @@ pub(crate) mod code {
     pub const OVERFLOW: i32 = 15;
     pub const ILLEGAL_OPERATION: i32 = 20;
     pub const DOLLAR_PREFIXED_NAME: i32 = 52;
+    /// SnapshotTooOld, which is the nearest.
+    pub const EXPIRED: i32 = 239;
     pub const CONVERSION_FAILURE: i32 = 241;
     pub const MEMORY_LIMIT: i32 = 292;
     pub const INTERRUPTED: i32 = 11601;
@@ -52,6 +54,8 @@ enum Setback {
     OldMap,
     /// The replica stops by itself, and another takes over. It is yet to be named.
     Damage,
+    /// It needs readings that have expired, but named no start, and so can do without them.
+    Expired,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
@@ -97,6 +101,16 @@ impl Error {
         Self::new(ErrorKind::Internal, code::INTERNAL, message)
     }
 
+    pub(crate) fn expired(why: impl Display, is_open_ended: bool) -> Self {
+        let error = Self::invalid(code::EXPIRED, format!("the range has expired: {why}"));
+        Self { setback: is_open_ended.then_some(Setback::Expired), ..error }
+    }
+
+    /// Whether an attempt that leaves out the expired hours would be the answer.
+    pub(crate) fn can_skip_expired(&self) -> bool {
+        self.setback == Some(Setback::Expired)
+    }
+
     fn set_back(setback: Setback, message: String) -> Self {
         let error = Self::new(ErrorKind::Unavailable, code::HOST_UNREACHABLE, message);
         Self { setback: Some(setback), ..error }
@@ -128,6 +142,7 @@ impl Error {
     /// What to tell the router's retries, if another attempt may help.
     pub(crate) fn setback(&self) -> Option<Cluster> {
         Some(match self.setback? {
+            Setback::Expired => return None,
             Setback::OldMap => Cluster::Stale(self.message.clone()),
             Setback::Unreachable | Setback::Damage => Cluster::Unavailable(self.message.clone()),
         })

@@ -76,12 +76,15 @@ pub struct Request {
     /// Until when it waits for shards to elect their primaries.
     pub deadline: Option<Instant>,
     pub read_from: ReadFrom,
+    /// Widens the leading `$match`'s time range to whole 5-minute buckets, so that summaries
+    /// answer for its edges too.
+    pub snaps: bool,
 }
 
 impl Request {
     pub fn new(collection: Namespace, pipeline: Vec<Bson>) -> Self {
-        let (variables, timeout, deadline, read_from) = Default::default();
-        Self { collection, pipeline, variables, timeout, deadline, read_from }
+        let (variables, timeout, deadline, read_from, snaps) = Default::default();
+        Self { collection, pipeline, variables, timeout, deadline, read_from, snaps }
     }
 }
 
@@ -151,7 +154,7 @@ impl Queries {
     /// Finds what is wrong with a query, short of running it.
     async fn check(&self, request: Request) -> Result<(), Error> {
         let (context, work, _) = self.prepare(request, false).await?;
-        run::plan(&context, &Arc::new(work)).await.map(drop)
+        run::plan(&context, &Arc::new(work), false).await.map(drop)
     }
 
     /// Starts the clock, binds the variables, and sets a last `$merge` or `$out` apart.
@@ -160,12 +163,13 @@ impl Queries {
         request: Request,
         is_explained: bool,
     ) -> Result<(Owned, Work, Option<Output>), Error> {
-        let Request { collection, mut pipeline, variables, timeout, deadline, read_from } = request;
+        let Request { collection, mut pipeline, variables, timeout, deadline, read_from, snaps } =
+            request;
         let mut size = Size::default();
         size.add_stages(&pipeline)?;
         size.add_part(&variables)?;
         let limit = timeout.and_then(|given| TimeLimit::from_now(given, given));
-        let terms = Terms { limit, deadline, read_from, is_explained };
+        let terms = Terms { limit, deadline, read_from, is_explained, snaps };
         let context = Owned::new(self, collection.clone(), terms);
         let now = Some(bson::DateTime::now().into());
         let bound = Variables::within(context.lifetime.clone()).with_constant("NOW", now);

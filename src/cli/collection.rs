@@ -3,16 +3,18 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Result, bail, ensure};
-use bson::{Bson, Document, doc};
+use bson::{Bson, DateTime, Document, doc};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand};
-use sonde_model::{Namespace, Precision, ReadingsSpec};
+use sonde_model::{Expiry, Hour, MILLI_NANOS, Namespace, Precision, ReadingsSpec};
 
 use super::output::{Format, note};
-use super::{Session, integer};
-use crate::client::Answer;
+use super::{Session, duration, integer};
+use crate::client::{Answer, Client};
 use crate::operations::CollectionOptions;
-use crate::v1::{self, CreateCollectionRequest, DropCollectionRequest};
+use crate::v1::{self, CreateCollectionRequest, DropCollectionRequest, SetRetentionRequest};
+
+const FOREVER: &str = "forever";
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -34,6 +36,18 @@ pub enum Command {
         /// Floor times to ns (the default), us, ms or s
         #[arg(long, value_name = "UNIT", conflicts_with = "plain")]
         precision: Option<Precision>,
+        #[command(flatten)]
+        keep: Keep,
+    },
+    /// Change how long a collection keeps its data. What is older is deleted for good
+    Set {
+        #[arg(value_name = "DB.COLL")]
+        name: Namespace,
+        #[command(flatten)]
+        keep: Keep,
+        /// Do not ask first, as it does on a terminal
+        #[arg(long, short)]
+        yes: bool,
     },
     /// List the collections and their sizes
     #[command(alias = "ls")]
@@ -46,6 +60,25 @@ pub enum Command {
         #[arg(long, short)]
         yes: bool,
     },
+}
+
+/// In milliseconds, where 0 is for ever.
+#[derive(Args)]
+pub struct Keep {
+    /// How long raw readings stay, like 30d, or forever. Older ones are rejected
+    #[arg(long, value_name = "DURATION", value_parser = keep_millis)]
+    keep_raw: Option<u64>,
+    /// How long summaries stay, like 730d, or forever. No reading outlasts its summaries
+    #[arg(long, value_name = "DURATION", value_parser = keep_millis)]
+    keep_summaries: Option<u64>,
+}
+
+fn keep_millis(text: &str) -> Result<u64, String> {
+    if text == FOREVER { Ok(0) } else { duration::parse(text).map_err(|why| why + ", or forever") }
+}
+
+fn keep_text(millis: u64) -> String {
+    if millis == 0 { FOREVER.into() } else { duration::format(millis) }
 }
 
 /// What identifies a collection's documents.
@@ -77,10 +110,12 @@ impl Command {
     pub async fn run(self, session: &Session) -> Result<()> {
         let client = session.connect().await?;
         match self {
-            Self::Create { name, fields, shard_key, precision } => {
+            Self::Create { name, fields, shard_key, precision, keep } => {
                 let options = Some(v1::CollectionOptions {
                     shard_key_json: shard_key.unwrap_or_default(),
                     precision: precision.map(Precision::name).unwrap_or_default().into(),
+                    keep_raw_millis: keep.keep_raw.unwrap_or_default(),
+                    keep_summaries_millis: keep.keep_summaries.unwrap_or_default(),
                     ..fields.options()
                 });
                 let request = CreateCollectionRequest {
@@ -95,6 +130,7 @@ impl Command {
                 let sentence = format!("Created {}", describe(&created));
                 session.output.report(&sentence, definition(session, &created))
             }
+            Self::Set { name, keep, yes } => set(session, &client, &name, keep, yes).await,
             Self::List => {
                 let collections = client.collections().await?;
                 if collections.is_empty() && session.output.format() == Format::Table {
@@ -116,15 +152,63 @@ impl Command {
     }
 }
 
+async fn set(
+    session: &Session,
+    client: &Client,
+    name: &Namespace,
+    keep: Keep,
+    yes: bool,
+) -> Result<()> {
+    let Keep { keep_raw, keep_summaries } = keep;
+    ensure!(keep_raw.or(keep_summaries).is_some(), "give --keep-raw, --keep-summaries or both");
+    let shortest = [keep_raw, keep_summaries].into_iter().flatten().filter(|&it| it > 0).min();
+    if let Some(millis) = shortest.filter(|_| !yes && io::stdin().is_terminal()) {
+        let age = duration::format(millis);
+        let question = format!("Delete the readings of {name} for good once they are {age} old?");
+        ensure!(agrees(&question)?, "{name} was not changed");
+    }
+    let request = SetRetentionRequest {
+        collection: name.to_string(),
+        keep_raw_millis: keep_raw,
+        keep_summaries_millis: keep_summaries,
+    };
+    let changed = client.admin().set_retention(request).await.answer()?;
+    let (raw, summaries) = kept(&changed.options.clone().unwrap_or_default());
+    let sentence = format!("{name} keeps raw readings: {raw}; summaries: {summaries}");
+    session.output.report(&sentence, definition(session, &changed))
+}
+
+/// How long raw readings are kept in effect, and how long summaries are.
+fn kept(options: &v1::CollectionOptions) -> (String, String) {
+    let (raw, summaries) = (options.keep_raw_millis, options.keep_summaries_millis);
+    (keep_text(if raw == 0 { summaries } else { raw }), keep_text(summaries))
+}
+
 fn confirm_drop(name: &Namespace) -> Result<()> {
     if !io::stdin().is_terminal() {
         bail!("dropping {name} deletes its data for good; add --yes to go ahead");
     }
-    write!(io::stderr(), "Drop {name} and delete its data for good? [y/N] ")?;
+    ensure!(agrees(&format!("Drop {name} and delete its data for good?"))?, "{name} was kept");
+    Ok(())
+}
+
+fn agrees(question: &str) -> Result<bool> {
+    write!(io::stderr(), "{question} [y/N] ")?;
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
-    ensure!(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"), "{name} was kept");
-    Ok(())
+    Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+}
+
+/// An existing collection's spec, with the server's watermarks and not this machine's.
+pub fn stored_spec(collection: &v1::Collection) -> Result<Option<ReadingsSpec>> {
+    let hour = |millis: Option<i64>| {
+        millis.map_or(Expiry::NONE.raw, |millis| Hour::of(millis.saturating_mul(MILLI_NANOS)))
+    };
+    let (raw, summaries) =
+        (hour(collection.raw_from_millis), hour(collection.summaries_from_millis));
+    let mut spec = spec(collection.options.clone())?;
+    spec.iter_mut().for_each(|spec| spec.retention.expiry = Expiry { raw, summaries });
+    Ok(spec)
 }
 
 /// `None` for a plain collection.
@@ -145,6 +229,7 @@ pub fn describe(collection: &v1::Collection) -> String {
 
 fn definition(session: &Session, collection: &v1::Collection) -> Document {
     let options = collection.options.clone().unwrap_or_default();
+    let (keep_raw, keep_summaries) = kept(&options);
     let (device_fields, shard_key): (Bson, Bson) = match session.output.format() {
         Format::Json => {
             let shard_key = sonde_ingest::parse_json(&options.shard_key_json);
@@ -152,14 +237,27 @@ fn definition(session: &Session, collection: &v1::Collection) -> Document {
         }
         _ => (options.device_fields.join(",").into(), options.shard_key_json.into()),
     };
-    doc! {
+    let mut definition = doc! {
         "name": &collection.name,
         "kind": if options.plain { "plain" } else { "readings" },
         "deviceFields": device_fields,
         "timeField": options.time_field,
         "shardKey": shard_key,
         "precision": options.precision,
+    };
+    if let Some(raw_from) = collection.raw_from_millis {
+        definition.extend(doc! {
+            "keepRaw": keep_raw,
+            "keepSummaries": keep_summaries,
+            "rawFrom": DateTime::from_millis(raw_from),
+        });
     }
+    if let Some(from) =
+        collection.summaries_from_millis.filter(|_| session.output.format() == Format::Json)
+    {
+        definition.insert("summariesFrom", DateTime::from_millis(from));
+    }
+    definition
 }
 
 pub fn row(session: &Session, status: &v1::CollectionStatus) -> Document {

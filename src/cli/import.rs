@@ -159,7 +159,7 @@ impl Import {
     async fn store(&self, session: &Session, name: &Namespace) -> Result<()> {
         let client = session.connect().await?;
         let existing = client.collection(name.as_str()).await?;
-        let spec = existing.as_ref().map(|it| collection::spec(it.options.clone())).transpose()?;
+        let spec = existing.as_ref().map(collection::stored_spec).transpose()?;
         let file = self.open(match &spec {
             None => Destination::New,
             Some(None) => Destination::Plain,

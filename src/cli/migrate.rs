@@ -14,7 +14,7 @@ use sonde_ingest::migrate::{
     Event, Fault, IdType, Layout, LayoutOptions, Migration, Outcome, PlanOptions, Source, Strategy,
     Target,
 };
-use sonde_model::{Namespace, Precision};
+use sonde_model::{Expiry, Namespace, Precision};
 use tonic::{Code, Response, Status};
 
 use super::collection::{self, Fields};
@@ -120,7 +120,17 @@ impl Migrate {
     async fn copy(&self, session: &Session, source: &Source, name: &Namespace) -> Result<()> {
         let client = session.connect().await?;
         let existing = client.collection(name.as_str()).await?;
-        let spec = existing.as_ref().map(|it| collection::spec(it.options.clone())).transpose()?;
+        let spec = existing.as_ref().map(collection::stored_spec).transpose()?;
+        if let Some(Some(spec)) = &spec
+            && spec.retention.expiry != Expiry::NONE
+        {
+            note(&format!(
+                "warning: {name} takes no readings before {} (--keep-raw), so any older history \
+                 will become dead letters. Leave it out with --filter; or to keep its summaries, \
+                 migrate into a new collection, and run `sonde collection set` afterwards",
+                spec.retention.expiry.raw
+            ));
+        }
         let destination = match &spec {
             None => Destination::New,
             Some(None) => Destination::Plain,

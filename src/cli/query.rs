@@ -34,6 +34,9 @@ pub struct Query {
     /// Give up after this long, like 30s
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     timeout: Option<u64>,
+    /// Widen the time range to whole 5-minute buckets, so that summaries answer for its edges
+    #[arg(long)]
+    snap: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -48,6 +51,7 @@ impl Query {
         let request = AggregateRequest {
             let_json: self.variables.unwrap_or_default(),
             timeout_millis: self.timeout.unwrap_or_default(),
+            snap: self.snap,
             read: match self.read {
                 Member::Primary => ReadFrom::Primary,
                 Member::Secondary => ReadFrom::Secondary,

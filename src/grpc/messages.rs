@@ -3,7 +3,7 @@
 use bson::Bson;
 use sonde_cluster::{Collection, GroupStatus, MemberStatus, NodeStatus, ShardStatus, Tally};
 use sonde_ingest::{SourcePartition, SourceSettings, SourceStatus};
-use sonde_model::{Namespace, ReadingsSpec};
+use sonde_model::{Expiry, Hour, Keep, MILLI_NANOS, Namespace, ReadingsSpec};
 
 use crate::documents::to_json;
 use crate::operations::{
@@ -39,6 +39,10 @@ impl TryFrom<v1::CollectionOptions> for CollectionOptions {
             time_field: given(options.time_field),
             shard_key: shard_key.transpose()?,
             precision: precision.transpose().map_err(|why: String| Kind::Invalid.error(why))?,
+            keep: Keep {
+                raw: Some(options.keep_raw_millis).filter(|&millis| millis > 0),
+                summaries: Some(options.keep_summaries_millis).filter(|&millis| millis > 0),
+            },
         })
     }
 }
@@ -52,18 +56,24 @@ impl From<Option<&ReadingsSpec>> for v1::CollectionOptions {
             time_field: spec.time_field.clone(),
             shard_key_json: to_json(spec.shard_key_document(), false),
             precision: spec.precision.name().into(),
+            keep_raw_millis: spec.retention.raw.unwrap_or_default(),
+            keep_summaries_millis: spec.retention.summaries.unwrap_or_default(),
         }
     }
 }
 
 impl From<&Collection> for v1::Collection {
     fn from(collection: &Collection) -> Self {
+        let Expiry { raw, summaries } = collection.retention().expiry;
+        let millis = |hour: Hour| (hour != Expiry::NONE.raw).then(|| hour.start() / MILLI_NANOS);
         Self {
             name: collection.name.to_string(),
             id: collection.id.0,
             options: Some(collection.spec.as_ref().into()),
             chunks: collection.chunks.as_ref().map_or(0, |map| map.chunks().len() as u32),
             warning: collection.spec.as_ref().and_then(shard_key_warning),
+            raw_from_millis: millis(raw),
+            summaries_from_millis: millis(summaries),
         }
     }
 }

@@ -128,6 +128,7 @@ fn parse(request: Request<AggregateRequest>) -> Result<(sonde_query::Request, En
     query.variables = parse_object("let", &request.let_json, r#"{"limit": 60}"#)?;
     query.timeout = Some(Duration::from_millis(request.timeout_millis)).filter(|t| !t.is_zero());
     query.deadline = deadline;
+    query.snaps = request.snap;
     query.read_from = match ReadFrom::try_from(request.read) {
         Ok(ReadFrom::Secondary) => sonde_cluster::ReadFrom::Secondary,
         Ok(_) => sonde_cluster::ReadFrom::Primary,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bson::{Bson, Document, RawDocumentBuf, doc};
 use sonde_cluster::Collection;
-use sonde_model::{Precision, ReadingsSpec};
+use sonde_model::{Keep, Precision, ReadingsSpec};
 
 use super::command::{Command, Fields, number, unsupported};
 use super::cursors::FirstBatch;
@@ -13,17 +13,18 @@ use super::results::Results;
 use super::{Service, indexes, pipelines};
 use crate::operations::{CollectionOptions, Kind, Operations, Result};
 
-pub const NO_EXPIRY: &str = "nothing expires, so drop the collections that you no longer need";
+pub const NO_EXPIRY: &str =
+    "only readings expire; give it to `create` with timeseries, or run `sonde collection set`";
 
 pub async fn create(operations: &Operations, command: Command<'_>) -> Result<Document> {
     let fields = command.fields;
-    fields.refuse("expireAfterSeconds", NO_EXPIRY)?;
     fields.refuse("capped", "leave it out")?;
     fields.refuse("viewOn", "keep a pipeline's results with `sonde job create`")?;
     fields.refuse("validator", "check documents before you send them")?;
     command.allow(&[
         "timeseries",
         "readings",
+        "expireAfterSeconds",
         "capped",
         "autoIndexId",
         "idIndex",
@@ -36,16 +37,25 @@ pub async fn create(operations: &Operations, command: Command<'_>) -> Result<Doc
     {
         return Err(unsupported("a clusteredIndex on another key than _id", "leave it out"));
     }
-    let options = match (fields.nested("timeseries")?, fields.nested("readings")?) {
+    let mut options = match (fields.nested("timeseries")?, fields.nested("readings")?) {
         (None, None) => CollectionOptions { plain: true, ..CollectionOptions::default() },
         (Some(timeseries), None) => from_timeseries(timeseries)?,
         (None, Some(readings)) => from_readings(readings)?,
         _ => return Err(error(errors::INVALID_OPTIONS, "give timeseries or readings, not both")),
     };
+    if options.plain {
+        fields.refuse("expireAfterSeconds", NO_EXPIRY)?;
+    } else if let Some(seconds) = fields.count("expireAfterSeconds")? {
+        // MongoDB keeps nothing of an expired document, so the summaries go too.
+        let millis = Some(seconds.unsigned_abs().saturating_mul(1000).max(1));
+        options.keep = Keep { raw: millis, summaries: millis };
+    }
     let name = command.collection()?;
     match operations.create_collection(&name, &options).await {
         Err(exists) if exists.kind == Kind::AlreadyExists => {
-            let is_same = operations.collection(&name).await?.spec == options.spec()?;
+            let (existing, mut asked) = (operations.collection(&name).await?, options.spec()?);
+            asked.iter_mut().for_each(|spec| spec.retention.expiry = existing.retention().expiry);
+            let is_same = existing.spec == asked;
             if is_same { Ok(Document::new()) } else { Err(exists) }
         }
         created => created.map(|_| Document::new()),
@@ -90,14 +100,18 @@ fn from_readings(readings: Fields<'_>) -> Result<CollectionOptions> {
 /// The options with which `create` makes the same collection, as mongorestore has it do. Given
 /// `timeseries`, that would take the readings for MongoDB's buckets.
 fn options(spec: &ReadingsSpec) -> Document {
-    doc! {
+    let mut options = doc! {
         "readings": {
             "deviceFields": &spec.device_fields,
             "timeField": &spec.time_field,
             "shardKey": spec.shard_key_document(),
             "precision": spec.precision.name(),
         },
+    };
+    if let Some(millis) = spec.retention.summaries {
+        options.insert("expireAfterSeconds", number(millis / 1000));
     }
+    options
 }
 
 /// None has the type `timeseries`, or mongodump would look for MongoDB's buckets behind it.

@@ -1,10 +1,10 @@
-//! Creating, finding and dropping collections.
+//! Creating, finding, changing and dropping collections.
 
 use std::sync::Arc;
 
-use bson::Document;
+use bson::{DateTime, Document};
 use sonde_cluster::Collection;
-use sonde_model::{Namespace, Precision, ReadingsSpec, ShardKey};
+use sonde_model::{Keep, Namespace, Precision, ReadingsSpec, Retention, ShardKey};
 
 use super::{Kind, Operations, Result};
 use crate::documents::to_json;
@@ -17,23 +17,26 @@ pub struct CollectionOptions {
     pub time_field: Option<String>,
     pub shard_key: Option<Document>,
     pub precision: Option<Precision>,
+    pub keep: Keep,
 }
 
 impl CollectionOptions {
     /// The spec of a new collection: `None` for a plain one.
     pub fn spec(&self) -> Result<Option<ReadingsSpec>> {
         if !self.plain {
-            return Ok(Some(ReadingsSpec::new(
+            let spec = ReadingsSpec::new(
                 self.device_fields.clone(),
                 self.time_field.clone(),
                 self.shard_key.as_ref(),
                 self.precision.unwrap_or_default(),
-            )?));
+            )?;
+            let retention = Retention::default().with(self.keep)?.at(DateTime::now());
+            return Ok(Some(ReadingsSpec { retention, ..spec }));
         }
         if *self != (Self { plain: true, ..Self::default() }) {
             return Err(Kind::Invalid.error(
-                "a plain collection has no device field, time field, shard key or precision; \
-                 leave them out",
+                "a plain collection has no device field, time field, shard key, precision or \
+                 retention; leave them out",
             ));
         }
         Ok(None)
@@ -67,6 +70,8 @@ impl CollectionOptions {
             differs(format!("its shard key is {shard_key}"))
         } else if self.precision.is_some_and(|precision| precision != spec.precision) {
             differs(format!("its precision is {}", spec.precision.name()))
+        } else if spec.retention.with(self.keep).ok() != Some(spec.retention) {
+            differs("has another retention, which `sonde collection set` changes".into())
         } else {
             Ok(())
         }
@@ -117,6 +122,11 @@ impl Operations {
         };
         options.check(&collection)?;
         Ok(collection)
+    }
+
+    pub async fn set_retention(&self, name: &Namespace, keep: Keep) -> Result<Arc<Collection>> {
+        self.router.retain(self.collection(name).await?.id, keep, DateTime::now()).await?;
+        Ok(self.router.catalog().existing(name)?.clone())
     }
 
     pub async fn drop_collection(&self, name: &Namespace) -> Result<()> {

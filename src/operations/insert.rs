@@ -38,7 +38,7 @@ impl Operations {
             // The name may have come to mean another collection, through another node.
             let current = self.router.refresh().await.collection(name).cloned();
             let readings = |it: &Option<Arc<Collection>>| {
-                it.as_ref().filter(|it| it.spec.is_some()).map(|it| it.id)
+                it.as_ref().filter(|it| it.spec.is_some()).map(|it| (it.id, it.retention()))
             };
             if readings(&current) == readings(&known) {
                 return inserted;
@@ -77,7 +77,9 @@ impl Operations {
         if let Rows::Readings(batch) = rows {
             self.router.write_readings(collection, batch).await?;
         }
-        let remedy = match collection.chunks.is_none() && stored == 0 {
+        let too_old = collection.retention().expiry.refusal();
+        let may_be_misnamed = stored == 0 && rejections.iter().all(|it| it.reason != too_old);
+        let remedy = match collection.chunks.is_none() && may_be_misnamed {
             true => ". To use other fields, drop the collection and create it with timeseries",
             false => "",
         };

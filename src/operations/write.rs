@@ -86,9 +86,10 @@ impl Operations {
         if written.as_ref().map_or_else(is_in_doubt, |written| written.stored > 0) {
             return written;
         }
-        // The name may have come to mean another collection, through another node.
+        // The name may have come to mean another collection, or more of it have expired.
         let current = self.router.refresh().await.collection(name).cloned();
-        match current.as_ref().map(|it| it.id) == known.map(|it| it.id) {
+        let version = |it: &Arc<Collection>| (it.id, it.retention());
+        match current.as_ref().map(version) == known.as_ref().map(version) {
             true => written,
             false => self.write_into(name, current, options, &payload).await,
         }

@@ -200,7 +200,11 @@ class Collections(Case):
 
     def test_promises_are_kept_or_refused(self):
         create, series = self.db.create_collection, self.series(0)
-        self.refused(72, create, "a", timeseries=TIMESERIES, expireAfterSeconds=60)
+        self.refused(72, create, "a", expireAfterSeconds=60)
+        brief = create("brief", timeseries=TIMESERIES, expireAfterSeconds=60)
+        self.assertEqual(brief.options()["expireAfterSeconds"], 60)
+        self.assertIn("expired", self.refused(2, brief.insert_one, {"sensor": 1, "ts": 1718452800}))
+        brief.drop()
         self.assertIn("metaField", self.refused(72, create, "a", timeseries={"timeField": "ts"}))
         self.refused(72, self.db["system.buckets.readings"].insert_one, {})
         self.refused(72, create, "a", capped=True, size=1000)

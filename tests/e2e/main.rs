@@ -54,6 +54,7 @@ mod pipeline_limits;
 mod pipelines;
 mod recipes;
 mod replication;
+mod retention;
 mod serving;
 mod sharding;
 mod source_options;

@@ -77,6 +77,9 @@ pub(super) fn push(
         }
         Err(why) => return Err(format!("{:.80} in the field {field:?} {why}", value.to_string())),
     };
+    if row.is_expired(time) {
+        return Err(spec.retention.expiry.refusal());
+    }
     vocabulary.check(&document, row.builder.batch())?;
     row.builder.push_document(&document, time, spec).map_err(|why| why.to_string())?;
     row.counts.device_from_key += missing.len() as u64;

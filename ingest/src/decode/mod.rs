@@ -143,6 +143,11 @@ impl Decoder {
         Self { row, decoding, ..Self::default() }
     }
 
+    /// Readings that are added from now on are rejected by its watermark.
+    pub(crate) fn set_retention(&mut self, retention: sonde_model::Retention) {
+        self.row.iter_mut().for_each(|row| row.spec.retention = retention);
+    }
+
     /// Adds JSON text: an object, an array of them, or several lines.
     pub fn json(&mut self, text: &[u8], origin: u64) {
         self.json_in(text, &Envelope { origin, ..Envelope::default() });

@@ -192,7 +192,9 @@ impl RowWriter {
     /// Adds the row.
     #[inline]
     pub(crate) fn commit(&mut self, envelope: &Envelope<'_>) -> Option<()> {
-        if !self.builder.surely_admits(&self.fields) {
+        if !self.builder.surely_admits(&self.fields)
+            || self.time.is_some_and(|it| self.is_expired(it))
+        {
             return None;
         }
         if self.time.is_none() || self.device.iter().any(Vec::is_empty) {
@@ -215,6 +217,11 @@ impl RowWriter {
         Some(())
     }
 
+    #[inline]
+    pub(super) fn is_expired(&self, time: i64) -> bool {
+        self.spec.retention.expiry.refuses(time)
+    }
+
     fn fill_from(&mut self, envelope: &Envelope<'_>) -> Option<()> {
         let mut missing = (0..self.device.len()).filter(|&index| self.device[index].is_empty());
         let (device, None) = (missing.next(), missing.next()) else { return None };
@@ -228,7 +235,8 @@ impl RowWriter {
             self.stand_in(index, Kind::Device(index as u8))?;
         }
         if lacks_time {
-            self.time = Some(time::from_millis(envelope.millis?).ok()?);
+            self.time =
+                Some(time::from_millis(envelope.millis?).ok().filter(|&it| !self.is_expired(it))?);
             self.stand_in(self.device.len(), Kind::Time)?;
         }
         self.counts.device_from_key += u64::from(device.is_some());

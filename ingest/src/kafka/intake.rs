@@ -85,6 +85,7 @@ pub(super) struct Intake {
     /// The feed that records now come from, if it is in range.
     current: usize,
     gaps: Vec<Gap>,
+    router: Router,
     collection: Arc<Collection>,
     decoding: Decoding,
     schemas: Option<Schemas>,
@@ -98,6 +99,7 @@ pub(super) struct Intake {
 
 impl Intake {
     pub(super) fn new(
+        router: Router,
         collection: Arc<Collection>,
         decoding: Decoding,
         schemas: Option<Schemas>,
@@ -108,6 +110,7 @@ impl Intake {
             current: usize::MAX,
             gaps: Vec::new(),
             decoder: Decoder::with(collection.spec.as_ref(), decoding.clone()),
+            router,
             collection,
             decoding,
             schemas,
@@ -159,6 +162,12 @@ impl Intake {
 
     #[inline]
     fn add(&mut self, record: &Record<'_>) {
+        // A watermark that passes a gathered reading fails its write, and the record comes again.
+        if self.since.is_none()
+            && let Some(current) = self.router.catalog().collection(&self.collection.name)
+        {
+            self.decoder.set_retention(current.retention());
+        }
         let Some(feed) = self.feeds.get_mut(self.current) else { return };
         let Some(partition) = feed.partitions.get_mut(record.partition as usize) else { return };
         if record.offset > partition.next {

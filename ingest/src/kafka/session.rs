@@ -199,7 +199,8 @@ impl<'a> Session<'a> {
             collection.spec.is_some() && collection.chunks.is_none() && catalog.shards.len() > 1;
         let decoding = settings.decoding().map_err(|error| error.to_string())?;
         let schemas = self.registry.clone().map(|registry| Schemas::new(registry, health.clone()));
-        let mut intake = Intake::new(collection.clone(), decoding, schemas, self.write_bytes);
+        let mut intake =
+            Intake::new(router.clone(), collection.clone(), decoding, schemas, self.write_bytes);
         intake.assign(takeovers, will_cut);
         Ok(Some(Turn { epoch, intake, reader: self.queue.reader(), last_look: Instant::now() }))
     }

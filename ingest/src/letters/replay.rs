@@ -195,6 +195,7 @@ fn as_named(spec: &ReadingsSpec, options: &ReplayOptions) -> Result<ReadingsSpec
     };
     let time_field = options.time_field.clone().unwrap_or_else(|| spec.time_field.clone());
     ReadingsSpec::new(device_fields, Some(time_field), None, spec.precision)
+        .map(|named| ReadingsSpec { retention: spec.retention, ..named })
         .map_err(|why| Error::Invalid(why.to_string()))
 }
 

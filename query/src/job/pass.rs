@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use bson::{Bson, DateTime, Document, doc};
 use parking_lot::Mutex;
 use sonde_cluster::{Collection, Job};
-use sonde_model::{BUCKET_NANOS, MILLI_NANOS, Namespace};
+use sonde_model::{BUCKET_NANOS, Expiry, MILLI_NANOS, Namespace};
 
 use super::progress::{Marks, Unfinished, mark};
 use super::window::{Window, Windows};
 use super::{JobSettings, JobStatus, Progress};
 use crate::Queries;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, code};
 use crate::output::Replacement;
 
 /// A crash costs at most this much work.
@@ -84,8 +84,10 @@ impl Runner {
 
     async fn catch_up(&self, progress: &mut Progress, now: DateTime) -> Result<()> {
         // An earlier job's rows, for other windows or readings, would count beside this one's.
+        // Those of expired readings stay, since they could never be made again.
         if progress.is_fresh() {
-            self.delete_before(i64::MAX).await?;
+            let start = self.raw_from()?.unwrap_or(i64::MIN);
+            self.delete(Window { start, end: i64::MAX }).await?;
         }
         self.expire(progress, now).await?;
         let (pending, goal) = self.pending(progress, now).await?;
@@ -102,6 +104,20 @@ impl Runner {
             }
             match outcome {
                 Ok(()) => progress.windows_run += 1,
+                // It keeps the rows that it has. An open window would never get its last ones.
+                Err(error)
+                    if error.code() == code::EXPIRED
+                        && Some(window.start) < self.raw_from()?
+                        && window.end <= now.timestamp_millis() =>
+                {
+                    if Some(window.end) > self.raw_from()? {
+                        let (job, start) = (&self.job.name, window.name());
+                        tracing::warn!(
+                            job,
+                            "the window from {start} has partly expired, so it stays as it was"
+                        );
+                    }
+                }
                 Err(error) => {
                     progress.failed.push(window.start);
                     let message = format!("the window from {} failed: {error}", window.name());
@@ -132,6 +148,12 @@ impl Runner {
         Ok(self.queries.router.catalog().existing(name)?.clone())
     }
 
+    /// The millisecond before which the raw readings have expired, if any have.
+    fn raw_from(&self) -> Result<Option<i64>> {
+        let expiry = self.collection(&self.job.from)?.retention().expiry;
+        Ok((expiry != Expiry::NONE).then(|| expiry.raw.start() / MILLI_NANOS))
+    }
+
     /// The start of the oldest window to keep.
     fn cutoff(&self, now: DateTime) -> Option<i64> {
         let keep = i64::try_from(self.settings.keep?.as_millis()).ok()?;
@@ -140,15 +162,15 @@ impl Runner {
 
     async fn expire(&self, progress: &mut Progress, now: DateTime) -> Result<()> {
         if let Some(end) = self.cutoff(now).filter(|&cutoff| Some(cutoff) > progress.kept_from) {
-            self.delete_before(end).await?;
+            self.delete(Window { start: i64::MIN, end }).await?;
             progress.kept_from = Some(end);
         }
         Ok(())
     }
 
-    async fn delete_before(&self, end: i64) -> Result<()> {
+    async fn delete(&self, windows: Window) -> Result<()> {
         let nothing = self.queries.router.draft(&*self.collection(&self.job.into)?)?;
-        Ok(nothing.publish(Window { start: i64::MIN, end }.ids(), Some(self.job.epoch)).await?)
+        Ok(nothing.publish(windows.ids(), Some(self.job.epoch)).await?)
     }
 
     /// The windows that are behind, and the log indexes that running them will have read.

@@ -4,6 +4,7 @@ use sonde_cluster::Router;
 use sonde_model::{BUCKET_NANOS, DeviceSet, ReadingsSpec, Span, TimeRange};
 
 use super::{Input, Merge, Plan, Readings, Recipe, ShardPart, Step, Straddlers, selection};
+use crate::error::Result;
 use crate::filter::Filter;
 use crate::value::{FieldPath, Needs};
 
@@ -17,16 +18,20 @@ pub enum Grain {
 }
 
 impl Plan {
-    pub(super) fn summary_by_device(recipe: Recipe, time: TimeRange, router: &Router) -> Self {
+    pub(super) fn summary_by_device(
+        recipe: Recipe,
+        time: TimeRange,
+        router: &Router,
+    ) -> Result<Self> {
         let (devices, mut needs) = (DeviceSet::all(), Needs::default());
         let collection = recipe.subject.collection.as_ref().filter(|found| found.spec.is_some());
         let spec = collection.and_then(|found| found.spec.clone()).unwrap_or_default();
         let targets = collection.map_or_else(Vec::new, |it| router.target(it, &devices, time));
         needs.add_everything();
-        let readings =
-            Readings { spec, devices, time, needs, newest_first: false, has_exact_times: false };
+        let mut readings = Readings::within(spec, devices, time, needs);
+        readings.fit_to_retention(true)?;
         let straddlers = Straddlers::of(&readings, &targets);
-        Self {
+        Ok(Self {
             collection: collection.map(|found| found.id),
             targets,
             shard_part: ShardPart {
@@ -39,7 +44,7 @@ impl Plan {
             merge: Merge::ByRank,
             merger_part: Vec::new(),
             recipe,
-        }
+        })
     }
 }
 
@@ -63,13 +68,6 @@ impl Readings {
         if needs.paths().iter().any(|path| path.as_str().split('.').any(|n| n.ends_with('_'))) {
             needs.add_everything();
         }
-        Self {
-            spec: spec.clone(),
-            devices,
-            time,
-            needs,
-            newest_first: false,
-            has_exact_times: false,
-        }
+        Self::within(spec.clone(), devices, time, needs)
     }
 }

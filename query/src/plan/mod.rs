@@ -1,6 +1,7 @@
 //! The planner: which shards to ask, what each reads, and which stages run where.
 
 mod digest;
+mod expiry;
 mod explain;
 mod ids;
 mod pushdown;
@@ -82,6 +83,8 @@ pub struct Readings {
     pub newest_first: bool,
     /// Rows have their time as an int64 of nanoseconds, in place of a date.
     pub has_exact_times: bool,
+    /// The query named no start, so `time` begins with whatever has not expired.
+    pub is_open_ended: bool,
 }
 
 /// How the shards' outputs become one stream.
@@ -144,7 +147,7 @@ impl Plan {
                 (pipeline, variables)
             }
             &Work::SummaryByDevice(time) => {
-                return Ok(Self::summary_by_device(recipe, time, router));
+                return Self::summary_by_device(recipe, time, router);
             }
         };
         let stages = parse_pipeline(pipeline, &variables.afresh())?.into_iter().zip(pipeline);
@@ -152,9 +155,9 @@ impl Plan {
         let mut steps = rewrite::simplify(steps);
         let (mut filter, filter_source) = rewrite::take_filter(&mut steps);
 
-        let Subject { collection, is_view, is_job_output } = &recipe.subject;
+        let Subject { collection, is_view, is_job_output, .. } = &recipe.subject;
         let collection = collection.as_ref();
-        let input = match collection.and_then(|collection| collection.spec.as_ref()) {
+        let mut input = match collection.and_then(|collection| collection.spec.as_ref()) {
             Some(spec) if *is_view => {
                 Input::Digest(Readings::of_buckets(spec, &filter, &steps), Grain::Bucket, None)
             }
@@ -164,6 +167,7 @@ impl Plan {
             }),
             None => Input::Documents(Ids::new(&filter, *is_job_output)),
         };
+        input.fit_to_retention(&recipe.subject, &steps)?;
         let targets = collection.map_or_else(Vec::new, |collection| match input.readings() {
             Some(readings) => router.target(collection, &readings.devices, readings.time),
             None => router.target(collection, &DeviceSet::all(), TimeRange::ALL),
@@ -208,7 +212,12 @@ impl Readings {
         let sort = steps.first().and_then(|s| s.as_sort().or_else(|| s.as_group()?.order.as_ref()));
         let mut keys = sort.into_iter().flat_map(|sort| &sort.keys);
         let newest_first = keys.any(|key| key.descending && key.path.as_str() == spec.time_field);
-        Self { spec: spec.clone(), devices, time, needs, newest_first, has_exact_times: false }
+        Self { newest_first, ..Self::within(spec.clone(), devices, time, needs) }
+    }
+
+    fn within(spec: ReadingsSpec, devices: DeviceSet, time: TimeRange, needs: Needs) -> Self {
+        let (newest_first, has_exact_times, is_open_ended) = Default::default();
+        Self { spec, devices, time, needs, newest_first, has_exact_times, is_open_ended }
     }
 }
 

@@ -25,7 +25,7 @@ pub enum Work {
     SummaryByDevice(TimeRange),
 }
 
-/// What the name in a query stands for.
+/// What the name in a query stands for, and how much of it to read.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Subject {
     /// `None` if it does not exist.
@@ -33,6 +33,12 @@ pub struct Subject {
     /// The name is that of the collection's `.buckets` view.
     pub(super) is_view: bool,
     pub(super) is_job_output: bool,
+    /// The time range is widened to whole buckets.
+    #[serde(default)]
+    pub snaps: bool,
+    /// A range with no start begins with the raw readings, since summaries have proved too little.
+    #[serde(default)]
+    pub skips_expired: bool,
 }
 
 impl Subject {
@@ -46,6 +52,8 @@ impl Subject {
             collection: collection.cloned(),
             is_view: viewed.is_some(),
             is_job_output: catalog.job_into(name).is_some(),
+            snaps: false,
+            skips_expired: false,
         }
     }
 

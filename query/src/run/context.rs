@@ -24,6 +24,7 @@ pub struct Terms {
     pub deadline: Option<Instant>,
     pub read_from: ReadFrom,
     pub is_explained: bool,
+    pub snaps: bool,
 }
 
 #[derive(Clone)]
@@ -39,6 +40,8 @@ pub struct Context {
     pub(crate) threads: Threads,
     pub(super) deadline: Option<Instant>,
     pub(super) read_from: ReadFrom,
+    /// Its time range is widened to whole buckets. A subquery's is not.
+    pub(super) snaps: bool,
     /// How long its results wait for their reader. `None` for a subquery, which ends with its query.
     pub(super) patience: Option<Duration>,
     /// Its reader is one of the query threads, and so can do its planning.
@@ -68,7 +71,7 @@ impl Drop for Owned {
 
 impl Owned {
     pub fn new(queries: &Queries, collection: Namespace, terms: Terms) -> Self {
-        let Terms { limit, deadline, read_from, is_explained } = terms;
+        let Terms { limit, deadline, read_from, is_explained, snaps } = terms;
         let ends = deadline.into_iter().chain(limit.map(|limit| limit.end));
         Self(Arc::new(Context {
             router: queries.router.until(ends.min()),
@@ -79,6 +82,7 @@ impl Owned {
             threads: queries.threads.clone(),
             deadline,
             read_from,
+            snaps,
             patience: Some(queries.patience),
             has_thread: false,
             failure: OnceLock::new(),
@@ -104,13 +108,19 @@ impl Context {
 
     /// For a stage's subquery, which shares this query's counts too.
     pub(super) fn within(&self, collection: Namespace) -> Owned {
-        Owned(Arc::new(Self { collection, patience: None, has_thread: true, ..self.part() }))
+        Owned(Arc::new(Self {
+            collection,
+            patience: None,
+            has_thread: true,
+            snaps: false,
+            ..self.part()
+        }))
     }
 
     /// For reading what the query's output is about to change.
     pub(crate) fn target(&self, collection: Namespace) -> Owned {
         let read_from = ReadFrom::Primary;
-        Owned(Arc::new(Self { collection, patience: None, read_from, ..self.part() }))
+        Owned(Arc::new(Self { collection, patience: None, read_from, snaps: false, ..self.part() }))
     }
 
     /// Resolves the name as [`Router::find`] does, but asks the catalog once at most for a query

@@ -65,7 +65,7 @@ pub fn spawn<T: Send + 'static>(
         let (lane, refuse) = (shards.split_off(shards.len() - lane_len), refuse.clone());
         let ((sender, receiver), plan) = (batches::channel(context, None), plan.clone());
         others.insert(0, receiver);
-        threads.push(context.threads.spawn(move || match shard::snapshots(&lane) {
+        threads.push(context.threads.spawn(move || match shard::snapshots(&plan, &lane) {
             Ok(snapshots) => {
                 drop(refuse);
                 let send = |outputs: Outputs<'_>| sender.send_all(outputs, Output::footprint);
@@ -80,7 +80,7 @@ pub fn spawn<T: Send + 'static>(
     threads.push(context.threads.spawn(move || {
         let first_lane = || {
             sender.context().check()?;
-            let snapshots = shard::snapshots(&shards)?;
+            let snapshots = shard::snapshots(&plan, &shards)?;
             refusals.recv().map_or(Ok(()), Err)?;
             accepted();
             shard::run(&plan, &snapshots, sender.context(), |own| {

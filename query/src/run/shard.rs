@@ -49,8 +49,18 @@ impl Output {
 }
 
 /// Fails if any shard refuses.
-pub fn snapshots(lane: &[(ShardId, ShardReader)]) -> Result<Vec<(ShardId, ShardSnapshot<'_>)>> {
-    lane.iter().map(|(id, reader)| Ok((*id, reader.snapshot().map_err(Error::of_read)?))).collect()
+pub fn snapshots<'a>(
+    plan: &Plan,
+    lane: &'a [(ShardId, ShardReader)],
+) -> Result<Vec<(ShardId, ShardSnapshot<'a>)>> {
+    let take = |(id, reader): &'a (ShardId, ShardReader)| {
+        let snapshot = reader.snapshot().map_err(Error::of_read)?;
+        if let Some(readings) = plan.shard_part.input.readings() {
+            readings.check_watermarks(snapshot.expiry())?;
+        }
+        Ok((*id, snapshot))
+    };
+    lane.iter().map(take).collect()
 }
 
 /// Hands the shards' joined outputs to `consume`. They borrow snapshots, so they cannot be returned.

@@ -106,7 +106,9 @@ impl<'a> Digest<'a> {
             return Ok(left);
         }
         let summaries = blocks.summaries(span, &scan.projection)?;
-        let columns = self.numbered(&summaries);
+        let mut columns = self.numbered(&summaries);
+        columns
+            .retain(|(_, column)| column.field.kind != Kind::Other || blocks.may_have_decimals());
         for (entry, stretch) in scan.entries_within(&summaries, span, blocks, of) {
             // A summary does not tell whether rarer values that vary are decimals.
             let varies = |(_, column): &&(_, &ColumnSummaries)| {

@@ -195,9 +195,8 @@ impl<'a> Scan<'a> {
 
     /// Decodes stretches, which are in order of block and time, and filters their readings.
     fn read(&self, blocks: &Blocks<'_>, stretches: &[Stretch]) -> Result<Option<Matches<'a>>> {
-        if stretches.is_empty() {
-            return Ok(None);
-        }
+        let Some(first) = stretches.first() else { return Ok(None) };
+        self.readings.check_raw(first.time.first)?;
         let by_block = || stretches.chunk_by(|a, b| a.block == b.block);
         let chosen: Vec<u32> = by_block().map(|same| same[0].block).collect();
         self.context.meter.blocks_decoded.add(chosen.len());

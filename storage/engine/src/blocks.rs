@@ -3,7 +3,7 @@
 use sonde_model::{Batch, Projection, Span, Summaries, TimeRange};
 
 use crate::error::Result;
-use crate::segment::Segment;
+use crate::segment::{Remnant, Segment};
 
 /// Blocks of one hour, each of a different device, in order of device. They share no identity with
 /// any others of their scan, so summaries add. Nothing is decoded until it is asked for.
@@ -47,6 +47,16 @@ impl Blocks<'_> {
     /// All of them as a settled batch, which holds nothing of any other block.
     pub fn extract(&self) -> Result<Batch> {
         self.segment.extract(&self.selected)
+    }
+
+    /// All of them as they are once their readings have expired.
+    pub fn remnant(&self) -> Result<Remnant> {
+        self.segment.remnant(&self.selected)
+    }
+
+    /// False if it is known that no field of theirs holds a decimal, which only a remnant knows.
+    pub fn may_have_decimals(&self) -> bool {
+        self.segment.may_have_decimals()
     }
 
     /// The ascending `blocks` as a settled batch, whose device `i` is that of `blocks[i]`.

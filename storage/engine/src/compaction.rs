@@ -56,6 +56,12 @@ impl Replica {
     /// Merges runs until there is no more to do, or `should_stop`, which is asked often, says so.
     pub fn compact(&self, effort: Effort, should_stop: &dyn Fn() -> bool) -> Result<()> {
         let _alone = self.compacting.lock();
+        let dropped = std::mem::take(&mut *self.unreclaimed.lock());
+        for (collection, space) in dropped.iter().flat_map(|&id| Space::SEGMENT.map(|it| (id, it)))
+        {
+            self.store.reclaim_range(space.collection_bounds(collection))?;
+        }
+        self.apply_expiries(should_stop)?;
         let fragmented = self.fragmented.lock().clone();
         let mut has_merged = self.purge(should_stop)?;
         for (at @ (collection, hour), since) in fragmented {
@@ -65,9 +71,10 @@ impl Replica {
             let effort = if since.elapsed() > QUIET { effort.max(Effort::Idle) } else { effort };
             let view = self.store.view();
             let mut runs = Run::list(&view, collection, hour, hour)?;
+            runs.retain(|run| !run.is_remnant);
             let sizes: Vec<u64> = runs.iter().map(|run| run.readings).collect();
             let inputs = runs.split_off(runs.len() - effort.runs_to_merge(&sizes));
-            let is_merged = !inputs.is_empty() && self.merge(&view, &inputs, should_stop)?;
+            let is_merged = self.merge(&view, &inputs, false, should_stop)?;
             has_merged |= is_merged;
             let mut fragmented = self.fragmented.lock();
             let is_one_run = sizes.len() <= 1 || (is_merged && runs.is_empty());
@@ -82,12 +89,18 @@ impl Replica {
         }
     }
 
-    /// Replaces runs of consecutive ages with one. Returns whether it got that far.
-    fn merge(&self, view: &View, inputs: &[Run], should_stop: &dyn Fn() -> bool) -> Result<bool> {
+    /// Replaces raw runs of consecutive ages with one. Returns whether it got that far.
+    pub(crate) fn merge(
+        &self,
+        view: &View,
+        inputs: &[Run],
+        is_expired: bool,
+        should_stop: &dyn Fn() -> bool,
+    ) -> Result<bool> {
         let Some(newest) = inputs.last() else { return Ok(false) };
         let mut staging = Staging::new(&self.store, &self.run_ids)?;
         let mut run = staging.begin(newest.key.collection, newest.key.hour);
-        run.age = newest.age;
+        (run.age, run.is_remnant) = (newest.age, is_expired);
 
         let erasures = Erasure::list(view, newest.key.collection)?;
         let visible =
@@ -110,12 +123,7 @@ impl Replica {
         run.overwrites = scan.overwrites() + inputs.iter().map(|run| run.overwrites).sum::<u64>();
 
         let mut commit = WriteBatch::default();
-        for input in inputs {
-            commit.delete(input.directory_key());
-            for ordinal in (0..input.segments()).map(|at| input.ordinal(at)) {
-                Space::SEGMENT.iter().for_each(|&s| commit.delete(input.key.segment(s, ordinal)));
-            }
-        }
+        inputs.iter().for_each(|input| input.delete(&mut commit));
         staging.finish(std::slice::from_ref(&run), &mut commit)?;
         if run.segments() == 0 {
             commit.delete(run.directory_key());

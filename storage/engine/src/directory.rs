@@ -7,7 +7,7 @@ use crate::codec::bytes::{FORMAT, Reader, put_varint};
 use crate::codec::{cells, names};
 use crate::error::{Result, ensure};
 use crate::keys::{self, RunKey, Space};
-use crate::segment::{self, BlockIndex};
+use crate::segment::{self, BlockIndex, Remnant};
 use crate::store::View;
 
 /// Segments of one hour, in order of device and time, with no identity twice.
@@ -19,6 +19,8 @@ pub(crate) struct Run {
     pub age: u64,
     pub readings: u64,
     pub overwrites: u64,
+    /// Its segments are [`Remnant`]s. They overlap nothing, so they need be in no order.
+    pub is_remnant: bool,
     /// Each segment's first device, then its last.
     devices: Dictionary,
     /// Each segment's earliest time, then its latest.
@@ -37,7 +39,7 @@ struct Stored {
 impl Run {
     pub fn new(key: RunKey, age: u64) -> Self {
         let (devices, times, segments) = Default::default();
-        Self { key, age, readings: 0, overwrites: 0, devices, times, segments }
+        Self { key, age, readings: 0, overwrites: 0, is_remnant: false, devices, times, segments }
     }
 
     /// The runs of a collection from hour `first` to hour `last`, by hour and then age.
@@ -68,8 +70,26 @@ impl Run {
 
     /// Adds a settled batch, which follows the run's earlier ones, as its next segment.
     pub fn put_segment(&mut self, ordinal: u32, batch: &Batch, writes: &mut WriteBatch) {
-        let (index, before) = (BlockIndex::of(batch), writes.size_in_bytes());
-        for (space, value) in segment::encode(batch, &index) {
+        if self.is_remnant {
+            return self.put_remnant(ordinal, &Remnant::of(batch), writes);
+        }
+        let index = BlockIndex::of(batch);
+        self.put(ordinal, &index, segment::encode(batch, &index), writes);
+    }
+
+    pub fn put_remnant(&mut self, ordinal: u32, remnant: &Remnant, writes: &mut WriteBatch) {
+        self.put(ordinal, &remnant.index, remnant.values(), writes);
+    }
+
+    fn put(
+        &mut self,
+        ordinal: u32,
+        index: &BlockIndex,
+        values: impl IntoIterator<Item = (Space, impl AsRef<[u8]>)>,
+        writes: &mut WriteBatch,
+    ) {
+        let before = writes.size_in_bytes();
+        for (space, value) in values {
             writes.put(self.key.segment(space, ordinal), value);
         }
         self.devices.push(index.devices.get(0));
@@ -77,7 +97,7 @@ impl Run {
         self.times.extend(index.first_time.iter().min());
         self.times.extend(index.last_time.iter().max());
         let bytes = (writes.size_in_bytes() - before) as u64;
-        self.push(Stored { ordinal, readings: batch.len() as u32, bytes });
+        self.push(Stored { ordinal, readings: index.extents.total() as u32, bytes });
     }
 
     /// Adds a segment of the same run's older entry, as it is.
@@ -108,6 +128,14 @@ impl Run {
         RunKey { number: self.age, ..self.key }.encode(Space::Directory)
     }
 
+    /// Adds to `commit` what removes it and its segments.
+    pub fn delete(&self, commit: &mut WriteBatch) {
+        commit.delete(self.directory_key());
+        for Stored { ordinal, .. } in &self.segments {
+            Space::SEGMENT.iter().for_each(|&it| commit.delete(self.key.segment(it, *ordinal)));
+        }
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let mut out = vec![FORMAT];
         for number in [self.key.number, self.overwrites] {
@@ -120,6 +148,7 @@ impl Run {
                 .into_iter()
                 .for_each(|n| put_varint(&mut out, n));
         }
+        out.extend(self.is_remnant.then_some(1u8));
         out
     }
 
@@ -134,6 +163,7 @@ impl Run {
             let (ordinal, readings) = (reader.varint()? as u32, reader.varint()? as u32);
             run.push(Stored { ordinal, readings, bytes: reader.varint()? });
         }
+        run.is_remnant = !reader.rest().is_empty();
         Ok(run)
     }
 }

@@ -98,6 +98,7 @@ impl Replica {
 
     fn purge_run(&self, view: &View, run: &Run, kept: &DeviceSet) -> Result<()> {
         let (mut left, mut commit) = (Run::new(run.key, run.age), WriteBatch::default());
+        left.is_remnant = run.is_remnant;
         for at in 0..run.segments() {
             let ((first, last), ordinal) = (run.devices(at), run.ordinal(at));
             if kept.covers(first, last) {
@@ -118,7 +119,10 @@ impl Replica {
                     Space::SEGMENT
                         .iter()
                         .for_each(|&it| commit.delete(run.key.segment(it, ordinal)));
-                    left.put_segment(ordinal, &segment.extract(&blocks)?, &mut commit);
+                    match run.is_remnant {
+                        true => left.put_remnant(ordinal, &segment.remnant(&blocks)?, &mut commit),
+                        false => left.put_segment(ordinal, &segment.extract(&blocks)?, &mut commit),
+                    }
                 }
             }
         }

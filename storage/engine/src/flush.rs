@@ -6,13 +6,14 @@ use std::time::Instant;
 
 use fail::fail_point;
 use rocksdb::WriteBatch;
-use sonde_model::{CollectionId, KeyRange, Projection, TimeRange};
+use sonde_model::{CollectionId, DeviceSet, KeyRange, Projection, TimeRange};
 
 use crate::codec::bytes::FORMAT;
 use crate::directory::Run;
 use crate::documents;
 use crate::erasure::Erasure;
 use crate::error::Result;
+use crate::expiry;
 use crate::head::Head;
 use crate::keys::{self, Space};
 use crate::replica::Replica;
@@ -50,7 +51,10 @@ impl Replica {
         for (collection, roster) in rosters {
             roster.store(&self.store.view(), collection, &mut commit)?;
         }
+        let mut unreclaimed = Vec::new();
         for &collection in due.iter().flat_map(|head| &head.dropped) {
+            let runs = Space::Directory.collection_bounds(collection);
+            unreclaimed.extend(self.store.view().range(runs).peek()?.map(|_| collection));
             for (from, before) in Space::DATA.map(|space| space.collection_bounds(collection)) {
                 commit.delete_range(from, before);
             }
@@ -64,6 +68,7 @@ impl Replica {
         for collection in due.into_iter().flat_map(|head| head.dropped) {
             self.tallies.lock().remove(&collection);
         }
+        self.unreclaimed.lock().extend(unreclaimed);
         let hours = runs.iter().map(|run| ((run.key.collection, run.key.hour), Instant::now()));
         self.fragmented.lock().extend(hours);
         fail_point!("flush-before-sync");
@@ -82,6 +87,9 @@ impl Replica {
         for (&collection, region) in &head.erased {
             Erasure { age: staging.id, region: region.clone() }.store(collection, commit);
         }
+        for (&collection, &watermarks) in &head.expiries {
+            expiry::store(collection, staging.id, watermarks, commit);
+        }
         for (&collection, arrivals) in &head.readings {
             let roster = rosters.entry(collection).or_default();
             for (hour, _) in arrivals.hours(first, last) {
@@ -95,6 +103,7 @@ impl Replica {
             }
         }
         staging.finish(&runs, commit)?;
+        self.stage_remnants(head, rosters, commit)?;
         for (&collection, overlay) in &head.documents {
             for (id, document) in overlay.range(&KeyRange::all()) {
                 let key = Space::Documents.key(collection, id);
@@ -105,5 +114,28 @@ impl Replica {
             }
         }
         Ok(runs)
+    }
+
+    /// They take an id of their own, since their hour may have a run of readings too.
+    fn stage_remnants(
+        &self,
+        head: &Head,
+        rosters: &mut BTreeMap<CollectionId, Roster>,
+        commit: &mut WriteBatch,
+    ) -> Result<()> {
+        if head.remnants.is_empty() {
+            return Ok(());
+        }
+        let (mut staging, mut runs) = (Staging::new(&self.store, &self.run_ids)?, Vec::new());
+        for (&(collection, hour), remnants) in &head.remnants {
+            let mut run = staging.begin(collection, hour);
+            run.is_remnant = true;
+            for remnant in remnants {
+                remnant.enrol(&DeviceSet::all(), rosters.entry(collection).or_default());
+                staging.add_remnant(&mut run, remnant)?;
+            }
+            runs.push(run);
+        }
+        staging.finish(&runs, commit)
     }
 }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 use sonde_model::{
-    Batch, BatchBuilder, CollectionId, DeviceSet, Hour, Projection, Region, Settled,
+    Batch, BatchBuilder, CollectionId, DeviceSet, Expiry, Hour, Projection, Region, Settled,
 };
 
 use crate::documents::Overlay;
 use crate::pieces::Pieces;
 use crate::roster::Roster;
+use crate::segment::Remnant;
 
 /// A clone is a snapshot: later writes do not show in it.
 #[derive(Clone, Default)]
@@ -23,13 +24,18 @@ pub(crate) struct Head {
     pub dropped: Vec<CollectionId>,
     /// Regions that are gone from everything older than this head.
     pub erased: BTreeMap<CollectionId, Region>,
+    /// Summaries of expired readings, which have come with a chunk.
+    pub remnants: BTreeMap<(CollectionId, Hour), Vec<Arc<Remnant>>>,
+    /// Watermarks that take effect once this head is flushed.
+    pub expiries: BTreeMap<CollectionId, Expiry>,
     pub is_urgent: bool,
 }
 
 impl Head {
     pub fn bytes(&self) -> usize {
         let readings: usize = self.readings.values().map(|arrivals| arrivals.bytes).sum();
-        readings + self.documents.values().map(Overlay::bytes).sum::<usize>()
+        let remnants: usize = self.remnants.values().flatten().map(|it| it.bytes()).sum();
+        readings + remnants + self.documents.values().map(Overlay::bytes).sum::<usize>()
     }
 
     pub fn rows(&self) -> usize {

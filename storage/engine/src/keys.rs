@@ -9,7 +9,7 @@ pub(crate) const STATE: &[u8] = b"\0state";
 /// The least run id that has never been used.
 pub(crate) const NEXT_RUN: &[u8] = b"\0next-run";
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Space {
     Directory = 1,
     /// Runs whose segments are being written, and are in no directory entry yet.
@@ -26,11 +26,13 @@ pub(crate) enum Space {
     Roster = 7,
     /// Regions that are hidden until they have been deleted, by age.
     Erasures = 8,
+    /// Watermarks that compaction has yet to apply, by age.
+    Expiries = 9,
 }
 
 impl Space {
     pub const SEGMENT: [Self; 3] = [Self::Index, Self::Buckets, Self::Readings];
-    pub const DATA: [Self; 7] = [
+    pub const DATA: [Self; 8] = [
         Self::Directory,
         Self::Index,
         Self::Buckets,
@@ -38,6 +40,7 @@ impl Space {
         Self::Documents,
         Self::Roster,
         Self::Erasures,
+        Self::Expiries,
     ];
 
     /// The bounds of all its keys.
@@ -48,6 +51,17 @@ impl Space {
     /// The bounds of a collection's keys.
     pub fn collection_bounds(self, collection: CollectionId) -> (Vec<u8>, Vec<u8>) {
         (self.prefix(collection), self.prefix(CollectionId(collection.0 + 1)))
+    }
+
+    /// The bounds of a collection's runs from hour `first` to hour `last`.
+    pub fn hour_bounds(
+        self,
+        collection: CollectionId,
+        first: Hour,
+        last: Hour,
+    ) -> (Vec<u8>, Vec<u8>) {
+        let key = |hour, number| RunKey { collection, hour, number }.encode(self);
+        (key(first, 0), key(last, u64::MAX))
     }
 
     pub fn key(self, collection: CollectionId, suffix: &[u8]) -> Vec<u8> {
@@ -102,8 +116,7 @@ impl RunKey {
 
 /// The bounds of a collection's directory entries from hour `first` to hour `last`.
 pub(crate) fn hours(collection: CollectionId, first: Hour, last: Hour) -> (Vec<u8>, Vec<u8>) {
-    let key = |hour, number| RunKey { collection, hour, number }.encode(Space::Directory);
-    (key(first, 0), key(last, u64::MAX))
+    Space::Directory.hour_bounds(collection, first, last)
 }
 
 pub(crate) fn collection(key: &[u8]) -> Result<CollectionId> {

@@ -13,6 +13,8 @@
 //!    their summaries simply add.
 //! 4. **Compaction** is that same scan, written back as one run.
 //! 5. An **erasure** hides a region in all older runs, until a compaction has cut it out of them.
+//! 6. **Expiry** has a compaction rewrite old hours as **remnants**, which are segments with their
+//!    summaries and no readings, and delete still older ones.
 //!
 //! A [`Snapshot`] takes the head and RocksDB at one instant. `docs/format.md` has the bytes.
 
@@ -23,6 +25,7 @@ mod directory;
 mod documents;
 mod erasure;
 mod error;
+mod expiry;
 mod flush;
 mod head;
 mod keys;
@@ -47,6 +50,7 @@ pub use probe::Probe;
 pub use replica::{HeadLoad, Replica};
 pub use roster::Roster;
 pub use scan::Scan;
+pub use segment::Remnant;
 pub use snapshot::Snapshot;
 pub use store::Resources;
 pub use tally::{Census, Rigour, Tally};

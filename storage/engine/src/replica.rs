@@ -25,6 +25,8 @@ pub struct Replica {
     pub(crate) run_ids: RunIds,
     /// Hours that may have several runs, and when each last gained one.
     pub(crate) fragmented: Mutex<BTreeMap<(CollectionId, Hour), Instant>>,
+    /// Dropped collections whose readings still take up the disk.
+    pub(crate) unreclaimed: Mutex<Vec<CollectionId>>,
     pub(crate) flushing: Mutex<()>,
     pub(crate) compacting: Mutex<()>,
     pub(crate) tallies: TallyCache,
@@ -79,6 +81,7 @@ impl Replica {
             store,
             run_ids,
             heads: RwLock::default(),
+            unreclaimed: Mutex::default(),
             flushing: Mutex::default(),
             compacting: Mutex::default(),
             tallies: TallyCache::default(),
@@ -140,6 +143,8 @@ impl Replica {
         document_writes.remove(&collection);
         active.readings.remove(&collection);
         active.documents.remove(&collection);
+        active.remnants.retain(|at, _| at.0 != collection);
+        active.expiries.remove(&collection);
         active.dropped.push(collection);
     }
 

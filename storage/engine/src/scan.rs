@@ -4,6 +4,7 @@
 //! *windows*: a window ends where the first of the runs' current segments does, so it holds at most
 //! a segment of each run however dense a device is. Within a window, a block that overlaps no other
 //! passes through untouched. The rest are decoded, oldest run first, and settled.
+//! Remnants overlap nothing, and follow one at a time.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -14,14 +15,24 @@ use crate::blocks::Blocks;
 use crate::directory::Run;
 use crate::error::Result;
 use crate::head::HeadRun;
-use crate::segment::Segment;
+use crate::segment::{Remnant, Segment};
 use crate::store::View;
 
 type Position = (Vec<u8>, i64);
 
 pub(crate) enum Source<'a> {
-    Stored { view: &'a View<'a>, run: Run, visible: DeviceSet, segments: Range<u32> },
+    Stored {
+        view: &'a View<'a>,
+        run: Run,
+        visible: DeviceSet,
+        segments: Range<u32>,
+    },
     Head(HeadRun<'a>),
+    /// One that is in a head, until it has been taken.
+    Remnant {
+        remnant: Option<&'a Remnant>,
+        visible: DeviceSet,
+    },
 }
 
 impl<'a> Source<'a> {
@@ -31,9 +42,22 @@ impl<'a> Source<'a> {
 
     /// What else the current segment's blocks must be in, unless all of them are.
     fn filter(&self) -> Option<&DeviceSet> {
-        let Self::Stored { run, visible, segments, .. } = self else { return None };
-        let (first, last) = run.devices(segments.start - 1);
-        Some(visible).filter(|visible| !visible.covers(first, last))
+        match self {
+            Self::Stored { run, visible, segments, .. } => {
+                let (first, last) = run.devices(segments.start - 1);
+                Some(visible).filter(|visible| !visible.covers(first, last))
+            }
+            Self::Remnant { visible, .. } => Some(visible),
+            Self::Head(_) => None,
+        }
+    }
+
+    fn is_remnant(&self) -> bool {
+        match self {
+            Self::Stored { run, .. } => run.is_remnant,
+            Self::Remnant { .. } => true,
+            Self::Head(_) => false,
+        }
     }
 }
 
@@ -70,6 +94,8 @@ pub struct Scan<'a> {
     projection: Projection,
     /// Oldest run first.
     cursors: Vec<Cursor<'a>>,
+    /// Those that are left for when the cursors have ended.
+    remnants: Vec<Source<'a>>,
     /// Where the last window ended.
     reached: Position,
     ready: VecDeque<Blocks<'a>>,
@@ -85,7 +111,10 @@ impl<'a> Scan<'a> {
         projection: Projection,
     ) -> Result<Self> {
         let (cursors, reached, ready) = Default::default();
-        let mut scan = Self { devices, time, projection, cursors, reached, ready, overwrites: 0 };
+        let (remnants, sources): (Vec<_>, Vec<_>) =
+            sources.into_iter().partition(Source::is_remnant);
+        let mut scan =
+            Self { devices, time, projection, cursors, remnants, reached, ready, overwrites: 0 };
         sources.into_iter().try_for_each(|source| scan.resume(source))?;
         Ok(scan)
     }
@@ -132,6 +161,7 @@ impl<'a> Scan<'a> {
                 let open = |at| Segment::open(view, run.key, run.ordinal(at));
                 segments.find(may_match).map(open).transpose()
             }
+            Source::Remnant { remnant, .. } => remnant.take().map(Segment::of_remnant).transpose(),
             Source::Head(head) => Ok(head.next().map(|settled| {
                 self.overwrites += settled.overwrites;
                 Segment::in_memory(settled.batch)
@@ -254,9 +284,16 @@ impl<'a> Iterator for Scan<'a> {
     type Item = Result<Blocks<'a>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        while self.ready.is_empty() && !self.cursors.is_empty() {
-            if let Err(error) = self.step() {
+        while self.ready.is_empty() {
+            let stepped = if self.cursors.is_empty() {
+                let source = self.remnants.pop()?;
+                self.resume(source)
+            } else {
+                self.step()
+            };
+            if let Err(error) = stepped {
                 self.cursors.clear();
+                self.remnants.clear();
                 return Some(Err(error));
             }
         }

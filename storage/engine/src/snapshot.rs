@@ -15,6 +15,7 @@ use crate::head::{Arrivals, Head};
 use crate::keys::{self, RunKey, Space};
 use crate::roster::Roster;
 use crate::scan::{Scan, Source};
+use crate::segment::Remnant;
 use crate::store::{Entries, View};
 
 pub struct Snapshot<'a> {
@@ -55,6 +56,21 @@ impl Snapshot<'_> {
         })
     }
 
+    /// The heads' remnants of some hours, each with its head's generation and the devices that can
+    /// be seen in it.
+    pub(crate) fn remnants(
+        &self,
+        collection: CollectionId,
+        (first, last): (Hour, Hour),
+    ) -> impl Iterator<Item = (u64, &Remnant, DeviceSet)> {
+        self.heads.iter().zip(1..).flat_map(move |(head, newer)| {
+            let within = head.remnants.range((collection, first)..=(collection, last));
+            within.flat_map(|(_, remnants)| remnants).map(move |remnant| {
+                (head.generation, &**remnant, self.visible(collection, remnant.hour(), newer))
+            })
+        })
+    }
+
     /// The hours within `time` that may hold readings, ascending.
     pub fn hours(&self, collection: CollectionId, time: TimeRange) -> Result<Vec<Hour>> {
         if time.is_empty() {
@@ -67,6 +83,7 @@ impl Snapshot<'_> {
         for arrivals in self.heads.iter().filter_map(|head| head.readings.get(&collection)) {
             hours.extend(arrivals.hours(first, last).into_iter().map(|(hour, _)| hour));
         }
+        hours.extend(self.remnants(collection, (first, last)).map(|it| it.1.hour()));
         if let Some(region) = self.region.as_ref().filter(|it| it.key() == ShardKey::Time) {
             hours.retain(|&hour| !region.devices(hour).is_empty());
         }
@@ -80,9 +97,11 @@ impl Snapshot<'_> {
         let mut roster = Roster::read(&self.view, collection, devices)?;
         let mut heads =
             self.heads.iter().filter_map(|head| head.readings.get(&collection)).peekable();
-        if heads.peek().is_none() {
+        let mut remnants = self.remnants(collection, TimeRange::ALL.hours()).peekable();
+        if heads.peek().is_none() && remnants.peek().is_none() {
             return Ok(roster);
         }
+        remnants.for_each(|(_, remnant, _)| remnant.enrol(devices, &mut roster));
         heads.for_each(|arrivals| arrivals.enrol(devices, &mut roster));
         Ok(roster.iter().collect())
     }
@@ -106,6 +125,9 @@ impl Snapshot<'_> {
             let run = arrivals.run(hour, &[devices, &visible], &projection);
             self.head_rows_scanned.fetch_add(run.rows_examined, Ordering::Relaxed);
             sources.push(Source::Head(run));
+        }
+        for (_, remnant, visible) in self.remnants(collection, (hour, hour)) {
+            sources.push(Source::Remnant { remnant: Some(remnant), visible });
         }
         Scan::new(sources, devices, time, projection)
     }

@@ -12,6 +12,7 @@ use crate::codec::bytes::{FORMAT, Reader, put_varint};
 use crate::directory::Run;
 use crate::error::Result;
 use crate::keys::{self, RunKey, Space};
+use crate::segment::Remnant;
 use crate::store::{Store, View};
 
 const WRITE_BYTES: usize = 2 << 20;
@@ -58,6 +59,15 @@ impl<'a> Staging<'a> {
     /// Adds a settled batch, which follows the run's earlier ones, as its next segment.
     pub fn add(&mut self, run: &mut Run, batch: &Batch) -> Result<()> {
         run.put_segment(run.segments(), batch, &mut self.pending);
+        self.write_if_full()
+    }
+
+    pub fn add_remnant(&mut self, run: &mut Run, remnant: &Remnant) -> Result<()> {
+        run.put_remnant(run.segments(), remnant, &mut self.pending);
+        self.write_if_full()
+    }
+
+    fn write_if_full(&mut self) -> Result<()> {
         if self.pending.size_in_bytes() >= WRITE_BYTES {
             self.store.write(std::mem::take(&mut self.pending))?;
         }

@@ -74,6 +74,8 @@ impl Store {
         options.set_compression_options(-14, 1, 0, 0);
         // The head is the real write buffer. This one only carries segments to their file.
         options.set_write_buffer_size(8 << 20);
+        // A compaction needs free room for a copy of what it reads.
+        options.set_max_compaction_bytes(256 << 20);
         let db = DB::open(&options, path)?;
         Ok(Self { db, fault: Fault::default(), discarded: Discarded::default() })
     }
@@ -92,10 +94,19 @@ impl Store {
 
     /// Gives back the space of everything deleted.
     pub fn reclaim(&self) -> Result<()> {
+        self.compact(None, None)
+    }
+
+    /// The same for a range of keys.
+    pub fn reclaim_range(&self, (from, before): (Vec<u8>, Vec<u8>)) -> Result<()> {
+        self.compact(Some(&from), Some(&before))
+    }
+
+    fn compact(&self, from: Option<&[u8]>, to: Option<&[u8]>) -> Result<()> {
         self.sync()?;
         let mut options = rocksdb::CompactOptions::default();
         options.set_bottommost_level_compaction(rocksdb::BottommostLevelCompaction::ForceOptimized);
-        self.db.compact_range_opt(None::<&[u8]>, None::<&[u8]>, &options);
+        self.db.compact_range_opt(from, to, &options);
         Ok(())
     }
 

@@ -280,7 +280,7 @@ impl Count<'_> {
             blocks.push(block);
             *readings += segment.index.extents.get(block as usize).len() as u32;
         }
-        let is_tried = pieces.len() > 1 && self.trials.get() > 0;
+        let is_tried = pieces.len() > 1 && !run.is_remnant && self.trials.get() > 0;
         self.trials.set(self.trials.get() - u32::from(is_tried));
         let weigh = |(blocks, readings): &(Vec<u32>, u32)| {
             if !is_tried {
@@ -307,6 +307,15 @@ impl Count<'_> {
             arrivals.visit_devices(hour, &visible, |device, count| {
                 parts[self.place(device, hour)].in_head += u64::from(count);
             });
+            version.extend([generation, parts.iter().map(|part| part.in_head).sum()]);
+        }
+        for (generation, remnant, visible) in self.snapshot.remnants(self.collection, (hour, hour))
+        {
+            for (device, rows) in remnant.index.devices.iter().zip(remnant.index.extents.iter()) {
+                if visible.contains(device) {
+                    parts[self.place(device, hour)].in_head += rows.len() as u64;
+                }
+            }
             version.extend([generation, parts.iter().map(|part| part.in_head).sum()]);
         }
     }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::key;
 use crate::range::KeyRange;
+use crate::retention::Retention;
 use crate::selection::{DeviceSet, TimeRange};
 use crate::shard_key::ShardKey;
 use crate::time::{Hour, Precision};
@@ -75,7 +76,7 @@ impl fmt::Display for Namespace {
     }
 }
 
-/// How a readings collection identifies and places its readings.
+/// How a readings collection identifies, places and keeps its readings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReadingsSpec {
     /// Dotted paths. The device is the tuple of their values.
@@ -83,6 +84,8 @@ pub struct ReadingsSpec {
     pub time_field: String,
     pub shard_key: ShardKey,
     pub precision: Precision,
+    #[serde(default)]
+    pub retention: Retention,
 }
 
 impl Default for ReadingsSpec {
@@ -92,6 +95,7 @@ impl Default for ReadingsSpec {
             time_field: "timestamp".into(),
             shard_key: ShardKey::DeviceAndTime,
             precision: Precision::default(),
+            retention: Retention::default(),
         }
     }
 }
@@ -123,7 +127,7 @@ impl ReadingsSpec {
             Some(key) => ShardKey::parse(key, &device_fields, &time_field)?,
             None => default.shard_key,
         };
-        Ok(Self { device_fields, time_field, shard_key, precision })
+        Ok(Self { device_fields, time_field, shard_key, precision, retention: default.retention })
     }
 
     /// The shard key as MongoDB spells it.

@@ -1,5 +1,6 @@
 //! Time is nanoseconds since the Unix epoch, in an `i64`.
 
+use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -35,6 +36,14 @@ impl Hour {
 
     pub fn from_key(key: [u8; 4]) -> Self {
         Self(i32::from_be_bytes(key) ^ i32::MIN)
+    }
+}
+
+/// Its start, like 2024-06-15T12:00:00Z.
+impl fmt::Display for Hour {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let start = bson::DateTime::from_millis(self.start() / MILLI_NANOS);
+        f.write_str(&start.try_to_rfc3339_string().map_err(|_| fmt::Error)?)
     }
 }
 

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use bson::{Bson, Document, oid::ObjectId};
+use bson::{Bson, DateTime, Document, oid::ObjectId};
 use serde::{Deserialize, Serialize};
-use sonde_model::{CollectionId, KeyRange, Namespace, Point, ReadingsSpec, ShardId, ShardKey};
+use sonde_model::{
+    CollectionId, Expiry, Keep, KeyRange, Namespace, Point, ReadingsSpec, ShardId, ShardKey,
+};
 
 use super::{Catalog, Collection, Job, Migration, Move, Placement, Source, ZoneRange};
 use crate::error::{Error, Result};
@@ -66,6 +68,17 @@ pub(crate) enum Change {
         is_vacated: bool,
         spec: ReadingsSpec,
         is_uncut: bool,
+    },
+    /// Sets how long a collection keeps its data, and expires what is older than that at `now`.
+    Retain {
+        collection: CollectionId,
+        keep: Keep,
+        now: DateTime,
+    },
+    /// A shard has got this far, as it may have in a restored backup.
+    Expired {
+        collection: CollectionId,
+        expiry: Expiry,
     },
     /// A compare-and-set: of two first writers, one cuts, and both use that map.
     Cut {
@@ -189,13 +202,16 @@ impl Catalog {
                 self.add_collection(name, Some(spec), true)?;
             }
             Change::Respecify { collection, spec } => self.respecify(collection, spec),
-            Change::Replace { collection, is_vacated, spec, is_uncut } => {
+            Change::Replace { collection, is_vacated, mut spec, is_uncut } => {
+                spec.retention = self.retention(collection).unwrap_or(spec.retention);
                 let name = self.remove_empty(collection, is_vacated)?;
                 match is_uncut {
                     true => self.add_collection(name, Some(spec), true).map(drop)?,
                     false => self.create_collection(name, Some(spec))?,
                 }
             }
+            Change::Retain { collection, keep, now } => self.retain(collection, keep, now)?,
+            Change::Expired { collection, expiry } => self.note_expired(collection, expiry)?,
             Change::Cut { collection, cuts } => self.cut(collection, cuts)?,
             Change::Split { collection, points } => self.split(collection, &points)?,
             Change::Merge { collection, range } => self.merge(collection, range)?,
@@ -336,7 +352,8 @@ impl Catalog {
         })
     }
 
-    fn respecify(&mut self, id: CollectionId, spec: ReadingsSpec) {
+    fn respecify(&mut self, id: CollectionId, mut spec: ReadingsSpec) {
+        spec.retention = self.retention(id).unwrap_or(spec.retention);
         // Sources and jobs have been checked against its fields, and zones lie on its key's line.
         let is_open = |it: &Arc<Collection>| {
             let is_same_key = it.spec.as_ref().is_some_and(|old| old.shard_key == spec.shard_key);

@@ -114,7 +114,11 @@ impl Catalog {
         self.layout + 1
     }
 
-    fn edit(&mut self, id: CollectionId, edit: impl FnOnce(&mut Collection, u32)) -> Result<()> {
+    pub(super) fn edit(
+        &mut self,
+        id: CollectionId,
+        edit: impl FnOnce(&mut Collection, u32),
+    ) -> Result<()> {
         let (mut collection, stamp) = (Collection::clone(self.collection_with(id)?), self.stamp());
         edit(&mut collection, stamp);
         let edited = Arc::new(Collection { stamp, ..collection });

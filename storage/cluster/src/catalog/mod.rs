@@ -6,6 +6,7 @@ mod chunks;
 mod machine;
 mod news;
 mod restored;
+mod retention;
 mod topology;
 
 use std::sync::Arc;

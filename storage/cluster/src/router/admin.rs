@@ -140,8 +140,10 @@ impl Router {
         self.change(Change::EndEra { source, era }).await
     }
 
-    /// On every node that is up: flushes, merges each hour into one run, and trims the log.
+    /// Expires what is due. Then, on every node that is up: flushes, merges each hour into one
+    /// run, and trims the log.
     pub async fn compact(&self) -> Result<()> {
+        self.expire(bson::DateTime::now()).await?;
         let catalog = self.catalog();
         let up = catalog.nodes.iter().filter(|node| self.is_up(node.id));
         try_join_all(up.map(|node| self.ask(node.id, Compact, Bytes::new()))).await.map(drop)

@@ -9,6 +9,7 @@ mod jobs;
 mod nodes;
 mod propose;
 mod read;
+mod retention;
 mod retries;
 mod sizes;
 mod status;

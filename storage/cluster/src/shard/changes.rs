@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use sonde_model::{BUCKET_NANOS, Batch};
+use sonde_model::{BUCKET_NANOS, Batch, HOUR_NANOS, Hour};
+
+const BUCKETS_PER_HOUR: i32 = (HOUR_NANOS / BUCKET_NANOS) as i32;
 
 /// Saved as packed pairs, since a year has a hundred thousand of them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -19,6 +21,14 @@ impl Changes {
                 self.0.insert(bucket, index);
             }
         }
+    }
+
+    pub fn record_hour(&mut self, hour: Hour, index: u64) {
+        self.0.extend((0..BUCKETS_PER_HOUR).map(|nth| (hour.0 * BUCKETS_PER_HOUR + nth, index)));
+    }
+
+    pub fn forget_before(&mut self, hour: Hour) {
+        self.0 = self.0.split_off(&hour.0.saturating_mul(BUCKETS_PER_HOUR));
     }
 
     /// Counts all that `other` has as changed at `index`.

@@ -10,7 +10,8 @@
 //! `Withdraw`. After it there is no way back: the sealed copy is the only one.
 
 use serde::{Deserialize, Serialize};
-use sonde_model::{CollectionId, KeyRange, Region};
+use sonde_engine::Remnant;
+use sonde_model::{CollectionId, Expiry, KeyRange, Region};
 
 use super::changes::Changes;
 use super::fence::Fences;
@@ -44,6 +45,8 @@ pub(crate) enum Step {
     Copy {
         cleared: Option<KeyRange>,
     },
+    /// The payload is remnants end to end: the summaries of hours that have expired.
+    CopyRemnants,
     /// The copy is whole.
     Seal {
         legacy: Legacy,
@@ -59,6 +62,8 @@ pub(crate) struct Legacy {
     fences: Fences,
     has_fine_times: bool,
     epoch: u32,
+    #[serde(default)]
+    expiry: Expiry,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,6 +95,10 @@ fn overtaken() -> Reply {
 }
 
 impl Held {
+    fn is_receiving(&self, attempt: Attempt) -> bool {
+        self.received == attempt && self.incoming.as_ref().is_some_and(|it| !it.is_sealed)
+    }
+
     /// The ranges that take writes.
     pub fn writable(&self) -> Vec<KeyRange> {
         let frozen = self.outgoing.iter().filter(|outgoing| outgoing.phase == Phase::Frozen);
@@ -112,8 +121,13 @@ impl Shard {
 
     pub fn legacy(&self, collection: CollectionId) -> Result<Legacy> {
         let state = self.state.read();
-        let Held { fences, has_fine_times, epoch, .. } = state.get(collection)?;
-        Ok(Legacy { fences: fences.clone(), has_fine_times: *has_fine_times, epoch: *epoch })
+        let Held { fences, has_fine_times, epoch, expiry, .. } = state.get(collection)?;
+        Ok(Legacy {
+            fences: fences.clone(),
+            has_fine_times: *has_fine_times,
+            epoch: *epoch,
+            expiry: *expiry,
+        })
     }
 
     /// The outer error is a fault of this replica.
@@ -124,12 +138,7 @@ impl Shard {
         payload: &[u8],
     ) -> Result<Reply> {
         let is_plain = match self.state.read().get(collection) {
-            Ok(held)
-                if held.received == attempt
-                    && held.incoming.as_ref().is_some_and(|it| !it.is_sealed) =>
-            {
-                held.holding.shard_key.is_none()
-            }
+            Ok(held) if held.is_receiving(attempt) => held.holding.shard_key.is_none(),
             _ => return Ok(overtaken()),
         };
         if is_plain {
@@ -139,12 +148,31 @@ impl Shard {
             return Ok(self.write_documents(collection, payload));
         }
         Ok(decode_batch(payload)?.and_then(|batch| {
+            self.state.read().get(collection)?.check_unexpired(&batch)?;
             self.replica.write_readings(collection, &batch);
             let mut state = self.state.write();
             let incoming = state.get_mut(collection)?.incoming.iter_mut();
             incoming.for_each(|incoming| incoming.changes.record(&batch, 0));
             Ok(())
         }))
+    }
+
+    pub(super) fn copy_remnants(
+        &self,
+        (collection, attempt): (CollectionId, Attempt),
+        payload: &[u8],
+    ) -> Reply {
+        let remnants = Remnant::decode_all(payload).map_err(Error::from)?;
+        let mut state = self.state.write();
+        let held = state.get_mut(collection)?;
+        if !held.is_receiving(attempt) {
+            return overtaken();
+        }
+        if let Some(incoming) = &mut held.incoming {
+            remnants.iter().for_each(|remnant| incoming.changes.record_hour(remnant.hour(), 0));
+        }
+        self.replica.write_remnants(collection, remnants);
+        Ok(())
     }
 
     pub(super) fn hand_off(
@@ -196,6 +224,7 @@ impl Shard {
                 held.fences.absorb(legacy.fences);
                 held.has_fine_times |= legacy.has_fine_times;
                 held.epoch = held.epoch.max(legacy.epoch);
+                self.advance_expiry(held, legacy.expiry);
             }
             Step::Own if held.received == attempt && is_sealed == Some(true) => {
                 if let Some(Incoming { range, changes, .. }) = held.incoming.take() {

@@ -3,6 +3,7 @@
 mod areas;
 mod changes;
 mod documents;
+mod expiry;
 mod fence;
 mod handoff;
 mod heat;
@@ -19,7 +20,7 @@ use bson::oid::ObjectId;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use sonde_engine::Replica;
-use sonde_model::{Batch, CollectionId, KeyRange, MILLI_NANOS, Region, ShardId, ShardKey};
+use sonde_model::{Batch, CollectionId, Expiry, KeyRange, MILLI_NANOS, Region, ShardId, ShardKey};
 
 use self::areas::Areas;
 pub(crate) use self::documents::TOMBSTONE;
@@ -75,6 +76,11 @@ pub(crate) enum Command {
     /// Drops a collection only if the shard has all of it, and it is empty.
     Vacate {
         collection: CollectionId,
+    },
+    /// Advances the watermarks. It has no effect while a range is arriving.
+    Expire {
+        collection: CollectionId,
+        expiry: Expiry,
     },
     HandOff {
         collection: CollectionId,
@@ -153,7 +159,8 @@ impl Shard {
             Err(refusal) => return Err(refusal.into()),
         };
         let region = Region::new(key.unwrap_or(ShardKey::Device), ranges.to_vec());
-        Ok(ShardSnapshot { data: self.replica.snapshot().within(region), areas })
+        let expiry = state.get(collection).map(|held| held.expiry).unwrap_or_default();
+        Ok(ShardSnapshot { data: self.replica.snapshot().within(region), areas, expiry })
     }
 
     fn stale(&self) -> Error {
@@ -180,6 +187,9 @@ impl Shard {
         } else if !ranges.iter().any(KeyRange::is_all) && !readings.zip(key).is_some_and(takes_each)
         {
             return Err(self.stale().into());
+        }
+        if let Some(batch) = readings {
+            self.state.read().get(collection)?.check_unexpired(batch)?;
         }
         let Some(fence) = fence else { return Ok(()) };
         Ok(self.state.write().get_mut(collection)?.fences.pass(&fence)?)
@@ -313,6 +323,10 @@ impl Machine for Shard {
             Command::Vacate { collection } => self.vacate(collection)?,
             Command::HandOff { collection, attempt, step: Step::Copy { cleared } } => {
                 self.copy((collection, attempt), cleared, payload)?
+            }
+            Command::Expire { collection, expiry } => self.expire(collection, expiry),
+            Command::HandOff { collection, attempt, step: Step::CopyRemnants } => {
+                self.copy_remnants((collection, attempt), payload)
             }
             Command::HandOff { collection, attempt, step } => {
                 self.hand_off(index, (collection, attempt), step)

@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use sonde_engine::{Result, Snapshot};
-use sonde_model::KeyRange;
+use sonde_model::{Expiry, KeyRange};
 
 use super::areas::Areas;
 
@@ -12,6 +12,7 @@ use super::areas::Areas;
 pub struct ShardSnapshot<'a> {
     pub(super) data: Snapshot<'a>,
     pub(super) areas: Arc<Areas>,
+    pub(super) expiry: Expiry,
 }
 
 impl<'a> Deref for ShardSnapshot<'a> {
@@ -23,6 +24,11 @@ impl<'a> Deref for ShardSnapshot<'a> {
 }
 
 impl ShardSnapshot<'_> {
+    /// What lies before these watermarks may be gone, and must not be read.
+    pub fn expiry(&self) -> Expiry {
+        self.expiry
+    }
+
     /// A plain collection's documents as BSON, in order of `_id`, for a range of their keys.
     pub fn documents<'s>(
         &'s self,

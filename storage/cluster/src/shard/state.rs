@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
-use sonde_model::{CollectionId, KeyRange, ShardKey};
+use sonde_model::{CollectionId, Expiry, KeyRange, ShardKey};
 
 use super::areas::Areas;
 use super::changes::Changes;
@@ -45,6 +45,8 @@ pub(super) struct Held {
     pub incoming: Option<Incoming>,
     /// The latest attempt to bring a range here. Earlier ones are refused.
     pub received: Attempt,
+    #[serde(default)]
+    pub expiry: Expiry,
 }
 
 /// Documents that no reader sees until they are published.
@@ -97,6 +99,7 @@ impl State {
                 outgoing: None,
                 incoming: None,
                 received: Attempt::default(),
+                expiry: Expiry::NONE,
             });
         }
     }

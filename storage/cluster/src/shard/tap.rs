@@ -23,6 +23,7 @@ const BROKEN: u64 = u64::MAX;
 pub(crate) struct Page {
     pub cleared: Option<KeyRange>,
     pub payload: Vec<u8>,
+    pub are_remnants: bool,
 }
 
 /// Takes a page, or fails to end the reading.
@@ -88,7 +89,11 @@ impl Pages<'_> {
     fn finish(&mut self) -> Result<()> {
         match std::mem::take(&mut self.pending).into_batch() {
             batch if batch.is_empty() => Ok(()),
-            batch => (self.sink)(Page { cleared: None, payload: encode_batch(&batch) }),
+            batch => (self.sink)(Page {
+                cleared: None,
+                payload: encode_batch(&batch),
+                are_remnants: false,
+            }),
         }
     }
 }
@@ -104,9 +109,11 @@ impl Shard {
         if self.shard_key(collection).is_none() {
             return read_documents(&snapshot, tap.range.clone(), sink);
         }
+        read_remnants(&snapshot, collection, sink)?;
         let (mut pages, devices) =
             (Pages { pending: BatchBuilder::default(), sink }, DeviceSet::all());
-        for hour in snapshot.hours(collection, TimeRange::ALL)? {
+        let hours = snapshot.hours(collection, TimeRange::ALL)?;
+        for hour in hours.into_iter().filter(|&hour| hour >= snapshot.expiry().raw) {
             for blocks in
                 snapshot.scan(collection, hour, &devices, TimeRange::ALL, &Projection::All)?
             {
@@ -154,6 +161,26 @@ impl Shard {
     }
 }
 
+/// Gives the summaries of the hours whose readings have expired, whether or not those are gone yet.
+fn read_remnants(
+    snapshot: &ShardSnapshot<'_>,
+    collection: CollectionId,
+    sink: Sink<'_>,
+) -> Result<()> {
+    let (expiry, devices, mut pending) = (snapshot.expiry(), DeviceSet::all(), Vec::new());
+    let mut send = |payload| sink(Page { cleared: None, payload, are_remnants: true });
+    let hours = snapshot.hours(collection, TimeRange::ALL)?;
+    for hour in hours.into_iter().filter(|hour| (expiry.summaries..expiry.raw).contains(hour)) {
+        for blocks in snapshot.scan(collection, hour, &devices, TimeRange::ALL, &Projection::All)? {
+            blocks?.remnant()?.encode(&mut pending);
+            if pending.len() >= PAGE_BYTES {
+                send(std::mem::take(&mut pending))?;
+            }
+        }
+    }
+    if pending.is_empty() { Ok(()) } else { send(pending) }
+}
+
 fn read_documents(snapshot: &ShardSnapshot<'_>, ids: KeyRange, sink: Sink<'_>) -> Result<()> {
     let (mut documents, mut cleared) = (Vec::new(), Some(ids.clone()));
     for document in snapshot.documents(&ids) {
@@ -172,6 +199,6 @@ fn send_documents(
 ) -> Result<()> {
     match (std::mem::take(documents), cleared.take()) {
         (payload, None) if payload.is_empty() => Ok(()),
-        (payload, cleared) => sink(Page { cleared, payload }),
+        (payload, cleared) => sink(Page { cleared, payload, are_remnants: false }),
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use fail::fail_point;
 use sonde_engine::Rigour;
-use sonde_model::ShardId;
+use sonde_model::{Retention, ShardId};
 use tokio::sync::mpsc;
 
 use crate::catalog::{Change, Migration, Move};
@@ -121,6 +121,10 @@ impl Run<'_> {
         reach("after-offer").await;
         self.router.until(Some(Instant::now() + BRIEF_PATIENCE)).adopt(&record, to).await?;
         self.recipient(Step::Receive { range: range.clone() }).await?;
+        // The recipient's watermarks now stand still, and it refuses readings below them.
+        if let Some(Retention { expiry, .. }) = self.router.catalog().retention(collection) {
+            self.router.command(from, &Command::Expire { collection, expiry }).await?;
+        }
 
         let tap = Tap::new(collection, range.clone(), &self.router.scratch())?;
         let attached = tap.clone();
@@ -171,9 +175,10 @@ impl Run<'_> {
             read(&shard, &mut |page| sender.blocking_send(page).map_err(Error::storage))
         });
         let sending = async move {
-            while let Some(Page { cleared, payload }) = pages.recv().await {
+            while let Some(Page { cleared, payload, are_remnants }) = pages.recv().await {
                 let began = Instant::now();
-                self.submit(self.migration.to, Step::Copy { cleared }, &payload).await?;
+                let step = if are_remnants { Step::CopyRemnants } else { Step::Copy { cleared } };
+                self.submit(self.migration.to, step, &payload).await?;
                 reach("during-copy").await;
                 if is_throttled && !pages.is_closed() {
                     tokio::time::sleep(began.elapsed()).await;

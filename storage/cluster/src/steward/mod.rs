@@ -179,6 +179,11 @@ impl Steward {
             if let Err(error) = self.introduce().await.and(self.place().await) {
                 tracing::debug!("the catalog: {error}");
             }
+            if self.router.node.members.leads(GroupId::Catalog)
+                && let Err(error) = self.router.advance_expiry(bson::DateTime::now()).await
+            {
+                tracing::debug!("retention: {error}");
+            }
             tokio::time::sleep(TICK).await;
         }
     }

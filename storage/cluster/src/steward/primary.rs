@@ -48,6 +48,14 @@ impl Duties {
             {
                 router.command(id, &Command::Drop { collection }).await?;
             }
+            for (collection, own) in shard.expiries() {
+                let expiry = catalog.retention(collection).unwrap_or_default().expiry;
+                if !own.has_reached(expiry) {
+                    router.command(id, &Command::Expire { collection, expiry }).await?;
+                } else if own != expiry && catalog.collection_with(collection).is_ok() {
+                    router.change(Change::Expired { collection, expiry: own }).await?;
+                }
+            }
             for (collection, attempt) in shard.incoming() {
                 let is_over = |catalog: &Catalog| {
                     catalog.migration_of(id).is_none_or(|it| it.id != attempt.migration)

@@ -29,6 +29,21 @@ impl BlockIndex {
         Self { devices, extents, first_time, last_time }
     }
 
+    /// The index of some of its blocks.
+    pub fn select(&self, blocks: &[u32]) -> Self {
+        let mut devices = Dictionary::default();
+        for &block in blocks {
+            devices.push(self.devices.get(block));
+        }
+        let chosen = || blocks.iter().map(|&block| block as usize);
+        Self {
+            devices,
+            extents: Extents::new(chosen().map(|block| self.extents.get(block).len())),
+            first_time: chosen().map(|block| self.first_time[block]).collect(),
+            last_time: chosen().map(|block| self.last_time[block]).collect(),
+        }
+    }
+
     pub fn len(&self) -> usize {
         self.extents.len()
     }

@@ -2,16 +2,19 @@
 //!
 //! It is stored as up to three values, so that a query fetches only what it needs: the block index
 //! with the hourly summaries, the five-minute summaries, and the raw columns. Readings that are not
-//! stored yet, or were merged on read, take the same form in memory.
+//! stored yet, or were merged on read, take the same form in memory. Expiry leaves a remnant, which
+//! has the first two.
 
 mod index;
+mod remnant;
 mod summaries;
 
-use rocksdb::DBPinnableSlice;
 use sonde_model::{Batch, Projection, Span, Summaries};
 
 pub(crate) use self::index::BlockIndex;
+pub use self::remnant::Remnant;
 use crate::codec::bytes::{FORMAT, Reader};
+use crate::codec::cells::Grid;
 use crate::codec::rows;
 use crate::error::{Error, Result};
 use crate::keys::{RunKey, Space};
@@ -25,9 +28,7 @@ const MIN_READINGS_PER_SUMMARY: usize = 24;
 pub(crate) fn encode(batch: &Batch, index: &BlockIndex) -> Vec<(Space, Vec<u8>)> {
     let mut readings = Vec::with_capacity(4 * batch.len());
     readings.push(FORMAT);
-    let grids = rows::encode(batch, &index.layout(), &mut readings);
-    let summarised = grids.into_iter().zip(&batch.columns).filter(|(_, c)| !c.cells.is_empty());
-    let grids: Vec<_> = summarised.map(|(grid, _)| grid).collect();
+    let grids = encode_rows(batch, index, &mut readings);
 
     let is_worth = |entries: usize| batch.len() >= MIN_READINGS_PER_SUMMARY * entries;
     let has_hourly = is_worth(index.len());
@@ -47,6 +48,13 @@ pub(crate) fn encode(batch: &Batch, index: &BlockIndex) -> Vec<(Space, Vec<u8>)>
     values
 }
 
+/// Returns the grid of each column that has summaries.
+fn encode_rows(batch: &Batch, index: &BlockIndex, out: &mut Vec<u8>) -> Vec<Option<Grid>> {
+    let grids = rows::encode(batch, &index.layout(), out);
+    let summarised = grids.into_iter().zip(&batch.columns).filter(|(_, c)| !c.cells.is_empty());
+    summarised.map(|(grid, _)| grid).collect()
+}
+
 pub(crate) struct Segment<'a> {
     pub index: BlockIndex,
     body: Body<'a>,
@@ -58,18 +66,32 @@ enum Body<'a> {
 }
 
 struct Stored<'a> {
-    view: &'a View<'a>,
-    run: RunKey,
-    ordinal: u32,
-    /// How many spans have stored summaries: none, hours, or hours and buckets.
+    place: Place<'a>,
+    /// How many spans have stored summaries: none, hours, or hours and buckets. A remnant has both,
+    /// and says so with a number of its own.
     spans: u8,
     hourly: Vec<u8>,
 }
 
-impl<'a> Stored<'a> {
-    fn fetch(&self, space: Space) -> Result<DBPinnableSlice<'a>> {
-        let value = self.view.get(&self.run.segment(space, self.ordinal))?;
-        value.ok_or(Error::Corrupt("a segment in the directory is missing"))
+#[derive(Clone, Copy)]
+enum Place<'a> {
+    Run { view: &'a View<'a>, run: RunKey, ordinal: u32 },
+    Head(&'a Remnant),
+}
+
+impl Place<'_> {
+    fn read<T>(self, space: Space, read: impl FnOnce(Reader<'_>) -> Result<T>) -> Result<T> {
+        let missing = || Error::Corrupt("a segment in the directory is missing");
+        match self {
+            Self::Run { view, run, ordinal } => {
+                let value = view.get(&run.segment(space, ordinal))?.ok_or_else(missing)?;
+                read(Reader::tagged(&value)?)
+            }
+            Self::Head(remnant) => {
+                let value = remnant.values().into_iter().find(|value| value.0 == space);
+                read(Reader::tagged(value.ok_or_else(missing)?.1)?)
+            }
+        }
     }
 }
 
@@ -80,13 +102,19 @@ impl<'a> Segment<'a> {
     }
 
     pub fn open(view: &'a View<'a>, run: RunKey, ordinal: u32) -> Result<Self> {
-        let mut stored = Stored { view, run, ordinal, spans: 0, hourly: Vec::new() };
-        let value = stored.fetch(Space::Index)?;
-        let mut reader = Reader::tagged(&value)?;
-        stored.spans = reader.byte()?;
-        let index = BlockIndex::decode(&mut reader)?;
-        stored.hourly = reader.rest().to_vec();
-        Ok(Self { index, body: Body::Stored(stored) })
+        Self::at(Place::Run { view, run, ordinal })
+    }
+
+    pub fn of_remnant(remnant: &'a Remnant) -> Result<Self> {
+        Self::at(Place::Head(remnant))
+    }
+
+    fn at(place: Place<'a>) -> Result<Self> {
+        place.read(Space::Index, |mut reader| {
+            let (spans, index) = (reader.byte()?, BlockIndex::decode(&mut reader)?);
+            let stored = Stored { place, spans, hourly: reader.rest().to_vec() };
+            Ok(Self { index, body: Body::Stored(stored) })
+        })
     }
 
     /// The ascending `blocks` whole, with none of the other blocks' text in their dictionaries.
@@ -104,9 +132,9 @@ impl<'a> Segment<'a> {
                 return Ok(batch.take(&rows.collect::<Vec<_>>(), projection));
             }
         };
-        let value = stored.fetch(Space::Readings)?;
-        let layout = self.index.layout();
-        let mut batch = rows::decode(&mut Reader::tagged(&value)?, &layout, blocks, projection)?;
+        let mut batch = stored.place.read(Space::Readings, |mut reader| {
+            rows::decode(&mut reader, &self.index.layout(), blocks, projection)
+        })?;
         batch.device.reserve(batch.len());
         for &block in blocks {
             let device = batch.devices.push(self.index.devices.get(block));
@@ -129,11 +157,11 @@ impl<'a> Segment<'a> {
                 all
             }
             (Body::Stored(stored), Span::Bucket) if stored.spans >= 2 => {
-                let value = stored.fetch(Space::Buckets)?;
-                let mut reader = Reader::tagged(&value)?;
-                let mut all = summaries::decode_buckets(&mut reader, &self.index)?;
-                all.columns = summaries::decode_columns(&mut reader, &all, wanted)?;
-                all
+                stored.place.read(Space::Buckets, |mut reader| {
+                    let mut all = summaries::decode_buckets(&mut reader, &self.index)?;
+                    all.columns = summaries::decode_columns(&mut reader, &all, wanted)?;
+                    Ok(all)
+                })?
             }
             _ => return Ok(Summaries::of(&self.read(blocks, wanted)?, span)),
         };

@@ -40,6 +40,13 @@ impl Column {
         self.field.kind.value(self.cell(row)?, &self.dictionary)
     }
 
+    pub fn has_decimals(&self) -> bool {
+        let is_decimal = |&cell: &i64| {
+            matches!(Kind::Other.value(cell, &self.dictionary), Some(Bson::Decimal128(_)))
+        };
+        self.field.kind == Kind::Other && self.cells.iter().any(is_decimal)
+    }
+
     pub(super) fn heap_bytes(&self) -> usize {
         // With a builder's tables, and the least that its lists allocate.
         let fixed = 3 * size_of::<Self>() + 2 * self.field.path.joined().len();
