@@ -10,10 +10,13 @@ SEED := $(shell date +%s)
 TARGETS := formats segments pipelines mongo
 SECONDS := 600
 
-.PHONY: build demo cluster test soak fuzz lint bench
+.PHONY: build dist demo cluster test soak fuzz lint bench
 
 build:
 	$(WITH) build -- cargo build --release --locked
+
+dist: build
+	scripts/dist $(SONDE) $(or $(CARGO_TARGET_DIR),target)/dist
 
 demo: build
 	$(SONDE) demo $(ARGS)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use sonde_cluster::{Node, NodeOptions};
+use sonde_cluster::{Door, Node, NodeOptions};
 use sonde_ingest::Sources;
 use sonde_query::{Jobs, Queries};
 use tokio::net::TcpListener;
@@ -23,6 +23,8 @@ pub struct ServerOptions {
     pub listen: String,
     pub mongo: Option<Port>,
     pub http: Option<Port>,
+    /// Queries that take this long are logged.
+    pub slow_query: Option<Duration>,
     /// An empty address is the one that it listens on.
     pub node: NodeOptions,
 }
@@ -51,7 +53,7 @@ pub struct Server {
 
 impl Server {
     pub async fn start(options: ServerOptions) -> Result<Self> {
-        let ServerOptions { listen, mongo, http, mut node } = options;
+        let ServerOptions { listen, mongo, http, slow_query, mut node } = options;
         // The ports come first, so that a mistake in one leaves the data folder untouched.
         let listener = bind(&listen, "--listen").await?;
         let address = listener.local_addr()?;
@@ -72,17 +74,20 @@ impl Server {
         let sources = Sources::start(node.router());
         let (stop, stopping) = watch::channel(false);
         let operations =
-            Operations::new(node.router(), queries.clone(), sources.clone(), jobs.clone());
+            Operations::new(node.router(), queries.clone(), sources.clone(), jobs.clone())
+                .with_slow_query(slow_query);
         let letter_caps = tokio::spawn(operations.clone().cap_letters());
         let peers = node.peer_service(vec![
             Arc::new(queries.clone()),
             Arc::new(jobs.clone()),
             sources.service(),
         ]);
-        let mongo =
-            mongo.map(|it| tokio::spawn(mongo::serve(it, operations.clone(), stopping.clone())));
-        let http =
-            http.map(|it| tokio::spawn(http::serve(it, operations.clone(), stopping.clone())));
+        let mongo = mongo.map(|it| {
+            tokio::spawn(mongo::serve(it, operations.through(Door::Mongo), stopping.clone()))
+        });
+        let http = http.map(|it| {
+            tokio::spawn(http::serve(it, operations.through(Door::Http), stopping.clone()))
+        });
         let grpc = tokio::spawn(grpc::serve(listener, operations, peers, grpc::Stopping(stopping)));
         Ok(Self {
             address,

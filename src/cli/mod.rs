@@ -4,6 +4,7 @@ mod backup;
 mod balancer;
 mod chunk;
 mod collection;
+mod completions;
 mod demo;
 mod export;
 mod import;
@@ -15,6 +16,7 @@ mod process;
 mod query;
 mod rejected;
 mod serve;
+mod settings;
 mod shard;
 mod size;
 mod source;
@@ -82,7 +84,7 @@ enum Command {
     /// Stream a simulated fleet through Kafka into 4 shards, and query it
     Demo(demo::Demo),
     /// Run a node
-    Serve(serve::Serve),
+    Serve(Box<serve::Serve>),
     /// Show the nodes, shards and sources
     Status,
     /// List and remove nodes
@@ -128,15 +130,17 @@ enum Command {
     Backup(backup::Backup),
     /// Make a backup into the data folder of a new cluster
     Restore(backup::Restore),
+    /// Print a script that completes commands and flags in a shell
+    Completions(completions::Completions),
 }
 
 pub fn main() -> ! {
-    let Arguments { command, session } = Arguments::parse();
+    let Arguments { command, session } = settings::parse();
     match run(command, &session) {
         Ok(()) => process::exit(0),
         Err(error) if output::is_closed_stdout(&error) => process::exit(0),
         Err(error) => {
-            output::note(&format!("error: {error:#}"));
+            process::report_failure(&error);
             process::exit(1)
         }
     }
@@ -170,6 +174,7 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Compact => compact(session).await,
             Command::Backup(backup) => backup.run(session).await,
             Command::Restore(restore) => restore.run(session).await,
+            Command::Completions(completions) => completions.run(),
         }
     });
     // Dropping the tasks closes a node's databases. A thread that waits for input never ends.

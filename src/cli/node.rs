@@ -42,6 +42,7 @@ pub fn row(session: &Session, node: &NodeStatus) -> Document {
         "id": integer(node.id.into()),
         "address": &node.address,
         "up": node.up,
+        "version": session.optional(node.version.as_deref()),
         "zone": session.optional(node.zone.as_deref()),
         "replicas": integer(node.replicas.into()),
         "primaries": integer(node.primaries.into()),

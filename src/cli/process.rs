@@ -1,21 +1,78 @@
 //! What a process that hosts a node needs: logs, signals, and an end to it on a panic.
 
+use std::backtrace::Backtrace;
 use std::io::{self, IsTerminal};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use clap::{Args, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::LevelFilter;
 
-/// Logs to stderr at `default` levels, unless `SONDE_LOG` or `RUST_LOG` names others.
-pub fn start_logs(default: &str) {
-    let chosen = std::env::var("SONDE_LOG").or_else(|_| std::env::var("RUST_LOG"));
-    // openraft narrates every step, and what stops it is reported as the node's failure.
-    let filter = format!("openraft=off,{}", chosen.as_deref().unwrap_or(default));
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::new(filter))
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
-        .log_internal_errors(false)
-        .init();
+use super::output;
+
+/// Whether stderr is read as JSON, so that a failure must be written as JSON too.
+static IS_JSON: AtomicBool = AtomicBool::new(false);
+
+#[derive(Args, Default)]
+pub struct Logs {
+    /// What to log, like debug or warn,sonde_ingest=debug [default: RUST_LOG, or else info]
+    #[arg(long, value_name = "LEVELS", value_parser = levels)]
+    log: Option<String>,
+    /// How logs are written to stderr
+    #[arg(long, value_name = "FORMAT", value_enum, default_value_t)]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+impl Logs {
+    /// At `default` levels, unless the flag, `SONDE_LOG` or `RUST_LOG` names others.
+    pub fn start(&self, default: &str) {
+        let variable = |name: &str| std::env::var(name).ok().filter(|levels| !levels.is_empty());
+        let chosen = self.log.clone().or(variable("SONDE_LOG")).or(variable("RUST_LOG"));
+        // openraft narrates every step, and what stops it is reported as the node's failure.
+        let filter = format!("openraft=off,{}", chosen.as_deref().unwrap_or(default));
+        let logs = tracing_subscriber::fmt()
+            .with_env_filter(EnvFilter::new(filter))
+            .with_writer(io::stderr)
+            .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+            .log_internal_errors(false);
+        match self.log_format {
+            LogFormat::Text => logs.init(),
+            LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).init(),
+        }
+        IS_JSON.store(self.log_format == LogFormat::Json, Relaxed);
+    }
+}
+
+/// A lone word that is no level would be taken for a module's name, and silence all the others.
+fn levels(text: &str) -> Result<String, String> {
+    let is_level = |word: &str| word.parse::<LevelFilter>().is_ok();
+    let is_sound = |part: &str| is_level(part) || part.contains(['=', '_', ':']) || part == "sonde";
+    match EnvFilter::try_new(text) {
+        Ok(_) if text.split(',').any(is_sound) => Ok(text.into()),
+        _ => Err("use error, warn, info, debug or trace, and then any MODULE=LEVEL".into()),
+    }
+}
+
+fn logs_errors_as_json() -> bool {
+    IS_JSON.load(Relaxed) && tracing::enabled!(Level::ERROR)
+}
+
+/// Says why the process is about to end.
+pub fn report_failure(error: &anyhow::Error) {
+    if logs_errors_as_json() {
+        tracing::error!("{error:#}");
+    } else {
+        output::note(&format!("error: {error:#}"));
+    }
 }
 
 /// A node that has lost a thread may hold half-changed state. Recovery from the logs is safe, and
@@ -23,7 +80,11 @@ pub fn start_logs(default: &str) {
 pub fn abort_on_panic() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+        if logs_errors_as_json() {
+            tracing::error!(backtrace = %Backtrace::capture(), "{panic}");
+        } else {
+            report(panic);
+        }
         std::process::abort();
     }));
 }

@@ -1,6 +1,7 @@
 //! `sonde serve`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
@@ -9,7 +10,7 @@ use indicatif::HumanBytes;
 use sonde_cluster::{MAX_REPLICAS, MAX_SHARDS, NodeOptions};
 use tracing::{info, warn};
 
-use super::{DEFAULT_ADDRESS, process, size};
+use super::{DEFAULT_ADDRESS, duration, process, size};
 use crate::server::{Port, Server, ServerOptions};
 
 pub const DEFAULT_HTTP_ADDRESS: &str = "127.0.0.1:7401";
@@ -18,9 +19,15 @@ pub const DEFAULT_MONGO_ADDRESS: &str = "127.0.0.1:7402";
 const MIN_MEMORY: u64 = 32 << 20;
 
 #[derive(Args)]
-#[command(after_help = "SIGTERM or Ctrl-C stops it cleanly. Logs go to stderr; SONDE_LOG=debug \
-                        shows more.\nRestarting with the same command line is always right.")]
+#[command(
+    after_help = "A flag that is left out is taken from its variable, like SONDE_CHUNK_SIZE, \
+                        and then from --config.\nSIGTERM or Ctrl-C stops it cleanly. Restarting \
+                        with the same command line is always right."
+)]
 pub struct Serve {
+    /// A TOML file whose keys are these flags, like `chunk-size = "64MiB"`
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// The folder that holds this node's data; created if missing
     #[arg(long, value_name = "DIR", required_unless_present = "router_only")]
     data: Option<PathBuf>,
@@ -55,6 +62,11 @@ pub struct Serve {
     /// Split the cluster's chunks when they grow past this [default: as it was, at first 64MiB]
     #[arg(long, value_name = "SIZE", value_parser = chunk_size)]
     chunk_size: Option<u64>,
+    /// Log each query that takes this long, with its pipeline and plan [default: none]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    slow_query: Option<u64>,
+    #[command(flatten)]
+    logs: process::Logs,
     /// Where to serve HTTP [default: 127.0.0.1:7401, if that is free and --listen is the default]
     #[arg(long, value_name = "ADDR", value_parser = address)]
     http: Option<String>,
@@ -66,8 +78,12 @@ pub struct Serve {
 
 impl Serve {
     pub async fn run(self) -> Result<()> {
-        process::start_logs("info");
+        self.logs.start("info");
         process::abort_on_panic();
+        if let Some(config) = &self.config {
+            info!("read settings from {}", config.display());
+        }
+        let slow_query = self.slow_query.map(Duration::from_millis);
         let stop_requested = process::stop_requested()?;
         let Self { listen, join, zone, shards, replicas, memory, http, mongo, .. } = self;
         let temporary = self.data.is_none().then(tempfile::tempdir).transpose()?;
@@ -91,7 +107,7 @@ impl Serve {
         }
         let mut stop_requested = std::pin::pin!(stop_requested);
         let server = tokio::select! {
-            server = Server::start(ServerOptions { listen, mongo, http, node }) => server?,
+            server = Server::start(ServerOptions { listen, mongo, http, slow_query, node }) => server?,
             // It may be waiting for a cluster to join, and any step of a start can be cut short.
             () = &mut stop_requested => return Ok(()),
         };

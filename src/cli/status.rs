@@ -62,8 +62,8 @@ fn shard_row(session: &Session, shard: &ShardStatus) -> Document {
         "documents": integer(tally.documents),
         "overwrites": integer(tally.overwrites),
         "bytes": session.bytes(tally.bytes),
-    "writes": rate(shard.writes),
-    "draining": shard.draining,
+        "writes": rate(shard.writes),
+        "draining": shard.draining,
     });
     row
 }

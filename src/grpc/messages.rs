@@ -91,11 +91,12 @@ impl From<CollectionStatus> for v1::CollectionStatus {
 }
 
 impl From<NodeStatus> for v1::NodeStatus {
-    fn from(NodeStatus { record, is_up, replicas, primaries }: NodeStatus) -> Self {
+    fn from(NodeStatus { record, is_up, version, replicas, primaries }: NodeStatus) -> Self {
         Self {
             id: record.id.0,
             address: record.address,
             up: is_up,
+            version,
             zone: record.zone,
             replicas: replicas as u32,
             primaries: primaries as u32,

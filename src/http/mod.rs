@@ -3,6 +3,7 @@
 mod answer;
 mod console;
 mod errors;
+mod monitoring;
 mod origin;
 mod query;
 mod reports;
@@ -22,6 +23,7 @@ pub async fn serve(listener: TcpListener, operations: Operations, mut stop: watc
     let routes = Router::new()
         .route("/v1/write/{collection}", post(write::write))
         .merge(console::routes())
+        .merge(monitoring::routes())
         .fallback(unknown)
         .layer(middleware::from_fn_with_state(is_loopback, origin::refuse_foreign_pages))
         .with_state(operations);

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use bson::{Document, RawArrayBuf, RawDocumentBuf};
-use sonde_query::{Cursor, Request};
+use sonde_query::Request;
 
 use super::MAX_DOCUMENT_BYTES;
 use super::errors::{self, error};
-use crate::operations::{Kind, Operations, Result};
+use crate::operations::{Cursor, Kind, Operations, Result};
 
 /// Leaves room for the rest of the reply.
 pub const MAX_BATCH_BYTES: usize = MAX_DOCUMENT_BYTES - 1024;

@@ -46,6 +46,7 @@ impl Operations {
         file: Bytes,
         options: ImportOptions,
     ) -> Result<Imported> {
+        let writing = self.router.begin_write(self.door, file.len());
         let growth = (file.len() * PART_GROWTH).min(MAX_PART_BYTES);
         let _admitted = self.admission.admit(file.len() + growth).await?;
         let mut collection = self.router.refresh().await.collection(name).cloned();
@@ -55,7 +56,10 @@ impl Operations {
             let (file, options) = (file.clone(), options.clone());
             let import = blocking(move || open(file, &options, known.as_deref())).await??;
             match self.store(name, &mut collection, import, &mut imported).await {
-                Ok(()) => return Ok(imported),
+                Ok(()) => {
+                    writing.acknowledge(imported.stored, imported.rejected);
+                    return Ok(imported);
+                }
                 // Another writer created it meanwhile, so its fields hold.
                 Err(error) if error.kind == Kind::AlreadyExists && !existed => {
                     collection = Some(self.collection(name).await?);

@@ -19,6 +19,8 @@ impl Operations {
         documents: Bytes,
         ordered: bool,
     ) -> Result<Inserted> {
+        let writing = self.router.begin_write(self.door, documents.len());
+        let acknowledge = |it: &Inserted| writing.acknowledge(it.stored, it.failures.len());
         let mut known = self.router.catalog().collection(name).cloned();
         if known.is_none() {
             known = self.router.refresh().await.collection(name).cloned();
@@ -33,7 +35,7 @@ impl Operations {
             };
             let is_in_doubt = |error: &Error| error.kind.is_retryable();
             if inserted.as_ref().map_or_else(is_in_doubt, |inserted| inserted.stored > 0) {
-                return inserted;
+                return inserted.inspect(acknowledge);
             }
             // The name may have come to mean another collection, through another node.
             let current = self.router.refresh().await.collection(name).cloned();
@@ -41,7 +43,7 @@ impl Operations {
                 it.as_ref().filter(|it| it.spec.is_some()).map(|it| (it.id, it.retention()))
             };
             if readings(&current) == readings(&known) {
-                return inserted;
+                return inserted.inspect(acknowledge);
             }
             known = current;
         }

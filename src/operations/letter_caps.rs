@@ -150,7 +150,8 @@ impl Operations {
             bson!({ "$project": {"bytes": {"$bsonSize": "$$ROOT"}, "isAhead": is_ahead} }),
             bson!({ "$sort": {"_id.displaced": -1, "isAhead": 1, "_id.timestamp": -1, "_id": -1} }),
         ];
-        let mut cursor = self.aggregate(Request::new(letters.name.clone(), newest_first)).await?;
+        let mut cursor =
+            self.queries.aggregate(Request::new(letters.name.clone(), newest_first)).await?;
         let (mut seen, mut page, mut page_bytes) = (0, Vec::new(), 0);
         while let Some(batch) = cursor.next_batch().await? {
             for mut letter in batch {
@@ -207,7 +208,7 @@ impl Operations {
         }
         let mut request = Request::new(name, Vec::new());
         request.read_from = from;
-        let mut cursor = self.aggregate(request).await?;
+        let mut cursor = self.queries.aggregate(request).await?;
         while let Some(batch) = cursor.next_batch().await? {
             ledger.0.extend(batch.into_iter().filter_map(|it| Some((it.get_i64("_id").ok()?, it))));
         }

@@ -57,6 +57,6 @@ impl Operations {
     async fn first_row(&self, name: &Namespace, pipeline: Vec<Bson>) -> Option<Document> {
         let mut request = Request::new(name.clone(), pipeline);
         request.read_from = ReadFrom::Secondary;
-        self.aggregate(request).await.ok()?.next_batch().await.ok()??.into_iter().next()
+        self.queries.aggregate(request).await.ok()?.next_batch().await.ok()??.into_iter().next()
     }
 }

@@ -12,6 +12,8 @@ mod files;
 mod insert;
 mod letter_caps;
 mod lookalikes;
+mod metrics;
+mod queries;
 mod replay;
 mod shard_keys;
 mod status;
@@ -19,13 +21,13 @@ mod write;
 mod zones;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bson::Document;
-use sonde_cluster::{Catalog, Collection, Router, WriteConcern};
+use sonde_cluster::{Catalog, Collection, Door, Router, WriteConcern};
 use sonde_ingest::{SourceSettings, SourceStatus, Sources};
 use sonde_model::Namespace;
-use sonde_query::{Cursor, JobSettings, JobStatus, Jobs, Queries, Request};
+use sonde_query::{JobSettings, JobStatus, Jobs, Queries, Request};
 
 pub use balancer::{BalancerStatus, Drain, MoveStatus};
 pub use chunks::{Bounds, ChunkStatus};
@@ -34,6 +36,7 @@ pub use documents::Inserted;
 pub use error::{Error, Kind, Result};
 pub use files::{Imported, import_options};
 pub use letter_caps::LetterCap;
+pub use queries::Cursor;
 pub use replay::Replayed;
 pub use status::CollectionStatus;
 pub use write::{MAX_WRITE_BYTES, Payload, Written};
@@ -47,13 +50,27 @@ pub struct Operations {
     queries: Queries,
     sources: Sources,
     jobs: Jobs,
+    door: Door,
+    slow_query: Option<Duration>,
+    scrapes: metrics::Scrapes,
     admission: write::Admission,
 }
 
 impl Operations {
     pub fn new(router: Router, queries: Queries, sources: Sources, jobs: Jobs) -> Self {
         let admission = write::Admission::new(router.memory());
-        Self { router, queries, sources, jobs, admission }
+        let (door, slow_query, scrapes) = (Door::Grpc, None, metrics::Scrapes::new());
+        Self { router, queries, sources, jobs, door, slow_query, scrapes, admission }
+    }
+
+    /// Its writes and queries are counted as that door's.
+    pub fn through(&self, door: Door) -> Self {
+        Self { door, ..self.clone() }
+    }
+
+    /// Logs the queries that take this long.
+    pub fn with_slow_query(self, slow_query: Option<Duration>) -> Self {
+        Self { slow_query, ..self }
     }
 
     /// Retries through elections until then.
@@ -104,11 +121,11 @@ impl Operations {
     }
 
     pub async fn aggregate(&self, request: Request) -> Result<Cursor> {
-        Ok(self.queries.aggregate(request).await?)
+        Ok(self.run_query(request).await?)
     }
 
     pub async fn explain(&self, request: Request) -> Result<Document> {
-        Ok(self.queries.explain(request).await?)
+        Ok(self.explain_query(request).await?)
     }
 
     pub async fn add_source(

@@ -35,6 +35,11 @@ impl Operations {
         self.router.roles().await
     }
 
+    /// Why this node is not ready for clients, if it is not.
+    pub fn obstacles(&self) -> Vec<String> {
+        self.router.obstacles()
+    }
+
     pub async fn collections(&self) -> Vec<CollectionStatus> {
         by_collection(&self.router.status().await)
     }

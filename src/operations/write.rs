@@ -79,20 +79,23 @@ impl Operations {
         options: &CollectionOptions,
         payload: Payload,
     ) -> Result<Written> {
+        let writing = self.router.begin_write(self.door, payload.len());
+        let acknowledge = |it: &Written| writing.acknowledge(it.stored, it.rejections.len());
         let _admitted = self.admission.admit(payload.len()).await?;
         let known = self.router.catalog().collection(name).cloned();
         let written = self.write_into(name, known.clone(), options, &payload).await;
         let is_in_doubt = |error: &Error| error.kind.is_retryable();
         if written.as_ref().map_or_else(is_in_doubt, |written| written.stored > 0) {
-            return written;
+            return written.inspect(acknowledge);
         }
         // The name may have come to mean another collection, or more of it have expired.
         let current = self.router.refresh().await.collection(name).cloned();
         let version = |it: &Arc<Collection>| (it.id, it.retention());
-        match current.as_ref().map(version) == known.as_ref().map(version) {
+        let written = match current.as_ref().map(version) == known.as_ref().map(version) {
             true => written,
             false => self.write_into(name, current, options, &payload).await,
-        }
+        };
+        written.inspect(acknowledge)
     }
 
     async fn write_into(
@@ -135,6 +138,7 @@ impl Operations {
         batch: Bytes,
         device_sample: &[Bytes],
     ) -> Result<Written> {
+        let writing = self.router.begin_write(self.door, batch.len());
         let _admitted = self.admission.admit(batch.len()).await?;
         if self.router.catalog().collection(name).is_none_or(|known| known.id != id) {
             self.router.sync().await?;
@@ -155,6 +159,7 @@ impl Operations {
         let sample = device_sample.iter().map(|bytes| &bytes[..]).filter(is_key).collect();
         self.router.cut(&*find()?, sample).await?;
         let stored = self.router.write_encoded(&*find()?, batch).await?;
+        writing.acknowledge(stored, 0);
         Ok(Written { stored, rejections: Vec::new() })
     }
 }

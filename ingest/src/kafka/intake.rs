@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, Document, doc};
-use sonde_cluster::{Collection, Fence, Router};
+use sonde_cluster::{Collection, Door, Fence, Router};
 
 use super::commits::Commit;
 use super::progress::{Counters, Furthest, Progress};
@@ -91,6 +91,8 @@ pub(super) struct Intake {
     schemas: Option<Schemas>,
     decoder: Decoder,
     dead_letters: Vec<Document>,
+    /// Of the messages, without what decoding adds.
+    received_bytes: usize,
     bytes: usize,
     max_bytes: usize,
     since: Option<Instant>,
@@ -115,6 +117,7 @@ impl Intake {
             decoding,
             schemas,
             dead_letters: Vec::new(),
+            received_bytes: 0,
             bytes: 0,
             max_bytes,
             since: None,
@@ -191,6 +194,7 @@ impl Intake {
         partition.has_counted |= partition.progress.count(record.offset, record.millis, counters);
         partition.advance(record.offset + 1);
         self.since.get_or_insert_with(Instant::now);
+        self.received_bytes += record.value.len();
         self.bytes += record.value.len();
         if rejected > 0 || self.collection.spec.is_none() {
             self.identify(record, rows);
@@ -316,7 +320,8 @@ impl Intake {
         (self.bytes, self.since) = (0, None);
         let (collection, dead_letters) =
             (self.collection.clone(), std::mem::take(&mut self.dead_letters));
-        (Write { collection, rows, dead_letters, counted }, commits)
+        let received_bytes = std::mem::take(&mut self.received_bytes);
+        (Write { collection, rows, dead_letters, counted, received_bytes }, commits)
     }
 }
 
@@ -359,6 +364,7 @@ pub(super) struct Write {
     rows: Rows,
     dead_letters: Vec<Document>,
     counted: Furthest,
+    received_bytes: usize,
 }
 
 impl Write {
@@ -369,6 +375,8 @@ impl Write {
         fence: Fence,
     ) -> Result<Furthest, sonde_cluster::Error> {
         let router = router.with_fence(fence);
+        let writing = router.begin_write(Door::Kafka, self.received_bytes);
+        let (stored, rejected) = (self.rows.len(), self.dead_letters.len());
         if !self.rows.is_empty() {
             // One action at each: a test has the first announce that the second will sleep.
             fail::fail_point!("source-write-in-hand");
@@ -386,6 +394,7 @@ impl Write {
             let rejected = router.ensure_collection(&name.rejected(), None).await?;
             router.write_documents(&rejected, self.dead_letters).await?;
         }
+        writing.acknowledge(stored, rejected);
         Ok(self.counted)
     }
 }

@@ -9,6 +9,7 @@ use sonde_cluster::{NodeId, Route};
 use tokio::task::JoinHandle;
 
 use super::batches::{Receiver, Sender};
+use super::meter::Meter;
 use super::remote::Call;
 use super::shard::Outputs;
 use super::{Owned, lanes, merger};
@@ -48,6 +49,10 @@ impl Attempt {
 
     pub async fn next_batch(&mut self) -> Result<Option<Vec<Document>>> {
         self.context.lifetime.in_time(self.documents.next()).await
+    }
+
+    pub fn trace(&self) -> (Arc<Plan>, Arc<Meter>) {
+        (self.plan.clone(), self.context.meter.clone())
     }
 
     /// What it read and sent, once it has ended.

@@ -10,6 +10,7 @@ use sonde_cluster::Retries;
 
 use super::Owned;
 use super::attempt::Attempt;
+use super::meter::Meter;
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{Plan, Recipe, Work};
 
@@ -18,6 +19,8 @@ pub struct Cursor {
     context: Owned,
     work: Arc<Work>,
     attempt: Result<Attempt>,
+    /// The plan and the counts of the last attempt that failed midway.
+    failed: Option<(Arc<Plan>, Arc<Meter>)>,
     attempts: usize,
     retries: Retries,
     has_given_rows: bool,
@@ -34,6 +37,7 @@ impl Cursor {
             context,
             work,
             attempt,
+            failed: None,
             attempts: 1,
             retries,
             has_given_rows: false,
@@ -51,12 +55,28 @@ impl Cursor {
                         self.has_given_rows = true;
                         return Ok(batch);
                     }
-                    Err(error) => self.attempt = Err(error),
+                    Err(error) => {
+                        self.failed = Some(attempt.trace());
+                        self.attempt = Err(error);
+                    }
                 },
                 Err(error) if self.has_given_rows => return Err(error.clone()),
                 Err(_) => self.recover().await?,
             }
         }
+    }
+
+    /// What it has read so far, and its plan. It lacks what is measured only for an explanation.
+    pub fn describe(&self) -> Option<Document> {
+        let running = self.attempt.as_ref().ok().map(Attempt::trace);
+        let (plan, meter) = running.or_else(|| self.failed.clone())?;
+        let mut description = meter.describe();
+        for unmeasured in ["whyNotSummaries", "rowsToMerger", "bytesToMerger"] {
+            description.remove(unmeasured);
+        }
+        description.insert("bytesSpilled", self.context.budget.spilled() as i64);
+        description.extend(plan.describe());
+        Some(description)
     }
 
     /// After a failure, goes back to the first row if another attempt can help. It is for a reader

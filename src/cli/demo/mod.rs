@@ -57,7 +57,7 @@ pub struct Demo {
 
 impl Demo {
     pub async fn run(self) -> Result<()> {
-        process::start_logs("warn");
+        process::Logs::default().start("warn");
         process::abort_on_panic();
         let stop_requested = process::stop_requested()?;
         let data = tempfile::Builder::new().prefix("sonde-demo-").tempdir();
@@ -71,6 +71,7 @@ impl Demo {
             mongo: serve::port(self.mongo.clone(), serve::DEFAULT_MONGO_ADDRESS, listen),
             http: serve::port(self.http.clone(), serve::DEFAULT_HTTP_ADDRESS, listen)
                 .or_else(any_port),
+            slow_query: None,
             node: NodeOptions {
                 address: String::new(),
                 ..NodeOptions::alone(data.path().into(), SHARDS, MEMORY)

@@ -117,6 +117,7 @@ impl Node {
             cache,
             peers,
             tickets,
+            doors: Default::default(),
             standing,
             wants_news,
             backups: Default::default(),

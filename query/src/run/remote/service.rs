@@ -94,13 +94,13 @@ impl Answer {
         }
         let outputs = self.outputs.next().await?.unwrap_or_default();
         let mut frame = Frame { is_last: self.outputs.has_ended(), ..Frame::default() };
-        if self.context.meter.is_explained {
-            if frame.is_last {
+        if frame.is_last {
+            if self.context.meter.is_explained {
                 lanes::join(std::mem::take(&mut self.threads)).await?;
-                frame.bytes_spilled = self.context.budget.spilled();
             }
-            frame.counts = Some(self.context.meter.take());
+            frame.bytes_spilled = self.context.budget.spilled();
         }
+        frame.counts = Some(self.context.meter.take());
         Ok((frame, outputs))
     }
 }

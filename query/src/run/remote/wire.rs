@@ -37,7 +37,7 @@ pub struct Question {
 /// Any number of [`Output`]s follow it.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Frame {
-    /// Since the frame before, if the query is explained.
+    /// Since the frame before.
     pub counts: Option<Counts>,
     pub bytes_spilled: usize,
     pub failure: Option<Error>,

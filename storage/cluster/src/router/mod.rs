@@ -5,6 +5,7 @@ mod calls;
 mod chunks;
 mod disks;
 mod documents;
+mod health;
 mod jobs;
 mod nodes;
 mod propose;
@@ -14,6 +15,7 @@ mod retries;
 mod sizes;
 mod status;
 mod swaps;
+mod traffic;
 mod warnings;
 mod weights;
 mod write;
@@ -26,12 +28,14 @@ use tokio::sync::{Notify, watch};
 
 pub(crate) use self::calls::{Call, dispatch};
 pub use self::documents::Draft;
+pub use self::health::Unflushed;
 pub(crate) use self::nodes::Join;
 pub use self::propose::WriteConcern;
 pub use self::read::{ReadFrom, Route, ShardReader};
 pub use self::retries::Retries;
 pub use self::status::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
 pub use self::swaps::Swap;
+pub use self::traffic::{Door, Traffic, Writing};
 pub use self::weights::ChunkWeight;
 pub(crate) use self::weights::{FindCuts, Weigh};
 use crate::backup::Leases;
@@ -52,6 +56,7 @@ pub(crate) struct Parts {
     pub cache: CatalogCache,
     pub peers: Arc<Peers>,
     pub tickets: Tickets,
+    pub doors: traffic::Doors,
     pub standing: Standing,
     /// Has the other nodes pinged now, since what is known of them has proved wrong.
     pub wants_news: Notify,

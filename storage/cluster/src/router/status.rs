@@ -33,6 +33,8 @@ pub struct ClusterStatus {
 pub struct NodeStatus {
     pub record: NodeRecord,
     pub is_up: bool,
+    /// `None` while it is down.
+    pub version: Option<String>,
     /// Of shards.
     pub replicas: usize,
     pub primaries: usize,
@@ -109,6 +111,8 @@ pub(super) struct Describe;
 pub(super) struct Description {
     running: Vec<Running>,
     stopped: Vec<Stopped>,
+    #[serde(default)]
+    version: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -136,18 +140,29 @@ impl Call for Describe {
             applied: group.applied(),
             voters: group.voters(),
         });
-        Ok(Description { running: running.collect(), stopped: router.node.members.stopped() })
+        let (running, stopped) = (running.collect(), router.node.members.stopped());
+        Ok(Description { running, stopped, version: Some(env!("CARGO_PKG_VERSION").into()) })
     }
 }
 
 impl Router {
     /// It waits for no election: what cannot be asked just now shows as down.
     pub async fn status(&self) -> ClusterStatus {
-        let mut status = self.roles().await;
-        let shards = stream::iter(std::mem::take(&mut status.shards));
-        status.shards =
-            shards.map(|shard| self.count(shard)).buffered(COUNTS_AT_ONCE).collect().await;
+        let mut status = self.with_counts(self.roles().await, true).await;
         status.warnings.extend(warnings::of_load(&status));
+        status
+    }
+
+    /// Adds to [`Self::roles`] the counts that take no merging. A reading that was sent again
+    /// counts again, until its hour is compacted.
+    pub async fn with_rough_counts(&self, roles: ClusterStatus) -> ClusterStatus {
+        self.with_counts(roles, false).await
+    }
+
+    async fn with_counts(&self, mut status: ClusterStatus, is_exact: bool) -> ClusterStatus {
+        let shards = stream::iter(std::mem::take(&mut status.shards));
+        let counted = shards.map(|shard| self.count(shard, is_exact));
+        status.shards = counted.buffered(COUNTS_AT_ONCE).collect().await;
         status
     }
 
@@ -176,6 +191,7 @@ impl Router {
             NodeStatus {
                 record: record.clone(),
                 is_up: told.contains_key(&record.id),
+                version: told.get(&record.id).and_then(|node| node.version.clone()),
                 replicas: held.clone().count(),
                 primaries: held.filter(|member| member.role == Role::Primary).count(),
             }
@@ -189,11 +205,11 @@ impl Router {
         status
     }
 
-    async fn count(&self, mut shard: ShardStatus) -> ShardStatus {
+    async fn count(&self, mut shard: ShardStatus, is_exact: bool) -> ShardStatus {
         let mut members: Vec<_> = shard.group.members.iter().collect();
         members.sort_by_key(|member| (member.role, member.lag));
         for member in members.into_iter().filter(|member| member.role <= Role::Secondary) {
-            let call = Weigh { shard: shard.id, layout: self.catalog().layout, is_exact: true };
+            let call = Weigh { shard: shard.id, layout: self.catalog().layout, is_exact };
             if let Ok(chunks) = self.ask(member.node, call, Bytes::new()).await {
                 let mut tallies = BTreeMap::<_, Tally>::new();
                 for ChunkWeight { collection, weight, .. } in chunks {

@@ -1,0 +1,28 @@
+//! The routes for Prometheus, load balancers and process supervisors.
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use axum::routing::get;
+use axum::{Json, Router};
+use serde_json::json;
+
+use crate::operations::Operations;
+
+pub fn routes() -> Router<Operations> {
+    Router::new()
+        .route("/metrics", get(metrics))
+        .route("/healthz", get(async || Json(json!({ "alive": true }))))
+        .route("/readyz", get(readiness))
+}
+
+async fn metrics(State(operations): State<Operations>) -> impl IntoResponse {
+    let media_type = [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
+    (media_type, operations.metrics().await)
+}
+
+async fn readiness(State(operations): State<Operations>) -> impl IntoResponse {
+    let reasons = operations.obstacles();
+    let status = if reasons.is_empty() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    (status, Json(json!({ "ready": reasons.is_empty(), "reasons": reasons })))
+}

@@ -1,0 +1,72 @@
+//! The metrics that differ from node to node: its traffic, its memory and its disk.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use sonde_cluster::{Door, Router, Traffic};
+
+use super::page::{Labels, Page, label};
+
+pub fn describe(page: &mut Page, router: &Router) {
+    let build = label("version", env!("CARGO_PKG_VERSION"));
+    let build = build.and("cluster_id", &router.catalog().cluster_id);
+    page.family("sonde_build_info", "This node's version and cluster.", [(build, true)]);
+    page.single("sonde_ready", "Whether /readyz succeeds.", router.obstacles().is_empty());
+
+    let traffic = |door: Door| (label("door", door.name()), router.traffic(door).clone());
+    writes(page, &mut Vec::from_iter(Door::ALL.map(traffic)));
+    queries(page, &mut Vec::from_iter([Door::Grpc, Door::Http, Door::Mongo].map(traffic)));
+
+    let unflushed = router.unflushed();
+    page.single("sonde_memory_budget_bytes", "The value of --memory.", router.memory());
+    page.single("sonde_head_bytes", "Memory that holds unflushed writes.", unflushed.head_bytes);
+    page.single("sonde_unflushed_log_bytes", "Log that a restart replays.", unflushed.log_bytes);
+}
+
+fn writes(page: &mut Page, doors: &mut [(Labels, Traffic)]) {
+    let mut count = |name, help, pick: fn(&Traffic) -> u64| {
+        page.family(name, help, doors.iter().map(|(door, it)| (door.clone(), pick(it))));
+    };
+    count("sonde_written_readings_total", "Readings and documents stored.", |it| it.stored);
+    count("sonde_rejected_readings_total", "Rows refused, or made dead letters.", |it| it.rejected);
+    count("sonde_written_bytes_total", "Bytes of acknowledged writes, as sent.", |it| it.bytes);
+    count("sonde_write_errors_total", "Writes that failed whole.", |it| it.writes.errors);
+    count("sonde_writes_running", "Writes under way.", |it| it.writes.running);
+    let latencies = doors.iter_mut().map(|(door, it)| (door.clone(), &mut it.writes.latency));
+    page.summary("sonde_write_duration_seconds", "Time until a write is durable.", latencies);
+}
+
+fn queries(page: &mut Page, doors: &mut [(Labels, Traffic)]) {
+    let mut count = |name, help, pick: fn(&Traffic) -> u64| {
+        page.family(name, help, doors.iter().map(|(door, it)| (door.clone(), pick(it))));
+    };
+    count("sonde_query_errors_total", "Queries that failed.", |it| it.queries.errors);
+    count("sonde_slow_queries_total", "Queries that reached --slow-query.", |it| it.slow_queries);
+    count("sonde_queries_running", "Queries under way, and cursors.", |it| it.queries.running);
+    let latencies = doors.iter_mut().map(|(door, it)| (door.clone(), &mut it.queries.latency));
+    page.summary("sonde_query_duration_seconds", "Time that a query's caller waited.", latencies);
+}
+
+pub async fn survey_disk(folder: PathBuf) -> Page {
+    let measure = move || {
+        let mut page = Page::default();
+        page.single("sonde_data_bytes", "The files in the data folder.", bytes_in(&folder));
+        if let Ok(disk) = rustix::fs::statvfs(&folder) {
+            let (size, free) = (disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize);
+            page.single("sonde_disk_size_bytes", "The size of the data's file system.", size);
+            page.single("sonde_disk_available_bytes", "The room left on it.", free);
+        }
+        page
+    };
+    tokio::task::spawn_blocking(measure).await.unwrap_or_default()
+}
+
+/// Files come and go meanwhile, so one that cannot be read counts for nothing.
+fn bytes_in(folder: &Path) -> u64 {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let bytes = entries.map(|entry| match entry.metadata() {
+        Ok(found) if found.is_dir() => bytes_in(&entry.path()),
+        found => found.map_or(0, |file| file.len()),
+    });
+    bytes.sum()
+}

@@ -1,0 +1,136 @@
+//! Clients' queries, timed for the metrics and the slow-query log.
+//!
+//! As in MongoDB, a query's time is what its caller spends waiting for it. A caller that is slow
+//! to take its rows does not make the query slow.
+
+use std::time::{Duration, Instant};
+
+use bson::{Bson, Document};
+use sonde_cluster::{Door, Router};
+use sonde_query::{Error, Request};
+
+use super::Operations;
+
+/// Of each JSON field in the log. A pipeline may be a thousand times as long.
+const MAX_LOGGED_BYTES: usize = 16 << 10;
+
+/// A query's results. Dropping it cancels the query.
+pub struct Cursor {
+    rows: sonde_query::Cursor,
+    run: Run,
+}
+
+impl Cursor {
+    /// One or more documents, or `None` at the end.
+    pub async fn next_batch(&mut self) -> Result<Option<Vec<Document>>, Error> {
+        let batch = self.run.wait(self.rows.next_batch()).await?;
+        self.run.returned += batch.as_ref().map_or(0, Vec::len) as u64;
+        Ok(batch)
+    }
+}
+
+impl Drop for Cursor {
+    fn drop(&mut self) {
+        if self.run.is_slow() {
+            self.run.plan = self.rows.describe();
+        }
+    }
+}
+
+impl Operations {
+    pub(super) async fn run_query(&self, request: Request) -> Result<Cursor, Error> {
+        let mut run = Run::begin(self, &request);
+        let rows = run.wait(self.queries.aggregate(request)).await?;
+        Ok(Cursor { rows, run })
+    }
+
+    pub(super) async fn explain_query(&self, request: Request) -> Result<Document, Error> {
+        let mut run = Run::begin(self, &request);
+        let plan = run.wait(self.queries.explain(request)).await?;
+        run.plan = run.is_slow().then(|| plan.clone());
+        Ok(plan)
+    }
+}
+
+/// It is recorded when it is dropped, however the query ends.
+struct Run {
+    router: Router,
+    door: Door,
+    /// The threshold and the request, if slow queries are logged.
+    watched: Option<(Duration, Request)>,
+    waited: Duration,
+    waiting_since: Option<Instant>,
+    returned: u64,
+    failure: Option<String>,
+    plan: Option<Document>,
+}
+
+impl Run {
+    fn begin(operations: &Operations, request: &Request) -> Self {
+        let (router, door) = (operations.router.clone(), operations.door);
+        router.traffic(door).queries.begin();
+        Self {
+            router,
+            door,
+            watched: operations.slow_query.map(|threshold| (threshold, request.clone())),
+            waited: Duration::ZERO,
+            waiting_since: None,
+            returned: 0,
+            failure: None,
+            plan: None,
+        }
+    }
+
+    async fn wait<T>(&mut self, step: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        self.waiting_since.get_or_insert_with(Instant::now);
+        let outcome = step.await;
+        (self.waited, self.waiting_since) = (self.took(), None);
+        outcome.inspect_err(|error| self.failure = Some(error.to_string()))
+    }
+
+    fn took(&self) -> Duration {
+        self.waited + self.waiting_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    fn is_slow(&self) -> bool {
+        self.watched.as_ref().is_some_and(|(threshold, _)| self.took() >= *threshold)
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        let (took, is_slow) = (self.took(), self.is_slow());
+        let abandoned = self.waiting_since.map(|_| "its caller stopped waiting");
+        let error = self.failure.as_deref().or(abandoned);
+        {
+            let mut traffic = self.router.traffic(self.door);
+            traffic.queries.end(took, error.is_some());
+            traffic.slow_queries += u64::from(is_slow);
+        }
+        let Some((_, request)) = self.watched.take().filter(|_| is_slow) else { return };
+        let variables = Some(request.variables).filter(|variables| !variables.is_empty());
+        let (pipeline, variables) = (json(request.pipeline), variables.map(json));
+        let plan = self.plan.take().map(json);
+        tracing::warn!(
+            target: "slow_query",
+            millis = took.as_millis() as u64,
+            door = self.door.name(),
+            collection = request.collection.as_str(),
+            returned = self.returned,
+            error,
+            pipeline = %pipeline,
+            variables = variables.map(tracing::field::display),
+            plan = plan.map(tracing::field::display),
+            "slow query"
+        );
+    }
+}
+
+fn json(value: impl Into<Bson>) -> String {
+    let mut text = value.into().into_relaxed_extjson().to_string();
+    if text.len() > MAX_LOGGED_BYTES {
+        text.truncate(text.floor_char_boundary(MAX_LOGGED_BYTES));
+        text.push('…');
+    }
+    text
+}
