@@ -55,8 +55,8 @@ pub struct Serve {
     /// The memory for storage, sources and queries together; at least 32MiB
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = memory)]
     memory: u64,
-    /// Refuse writes while less of the disk is free [default: 256MiB and half of --memory, up to a
-    /// quarter of the disk]
+    /// Refuse writes while less of the disk is free [default: 256MiB and half of --memory, up to
+    /// half of the disk]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     disk_reserve: Option<u64>,
     /// Split the cluster's chunks when they grow past this [default: as it was, at first 64MiB]

@@ -9,7 +9,7 @@ use std::thread;
 use serde_json::{Value, json};
 use sonde::fleet::{Fleet, device_id};
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, groups};
 use crate::kafka::Kafka;
 use crate::process::{Sonde, assert_refused, success, until};
 use crate::traffic::{assert_has, store};
@@ -92,17 +92,21 @@ fn a_backup_during_ingest_and_moves_restores_beside_the_original_and_both_end_ex
     damage("late");
     original.caught_up("fleet");
 
-    let mut restored = Cluster::start(0, &[]);
-    restored.prepare(&[]);
-    success(restore(&restored[0], &backup));
-    restored.restart(0);
-    restored.add_node(&[]);
-    let status = restored.converge();
+    let mut restored = Sonde::new("127.0.0.1:0", &[]);
+    success(restore(&restored, &backup));
+    restored.restart();
+    let joined = Sonde::start(&["--join", &restored.address]);
+    let status = until("the new cluster to replicate", || {
+        let status = joined.status();
+        let is_pair = |group: &Value| group["members"].as_array().is_some_and(|it| it.len() == 2);
+        let is_replicated = groups(&status).all(is_pair);
+        is_replicated.then_some(status)
+    });
     assert_ne!(status["clusterId"], original.status()["clusterId"]);
     produce(&kafka, TOPIC, readings);
     assert_eq!(assert_ends_exact(original, fleet, 2)["group"], "plant");
     let group = format!("plant-{}", status["clusterId"].as_str().unwrap());
-    assert_eq!(assert_ends_exact(&restored[1], fleet, 2)["group"], group);
+    assert_eq!(assert_ends_exact(&joined, fleet, 2)["group"], group);
 }
 
 #[test]

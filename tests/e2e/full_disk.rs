@@ -2,6 +2,8 @@
 
 use std::fs::{self, File};
 
+use rand::distr::{Alphanumeric, SampleString};
+use rand::prelude::{SeedableRng, StdRng};
 use serde_json::{Value, json};
 use sonde::fleet::Fleet;
 
@@ -73,10 +75,10 @@ fn dropping_a_collection_frees_a_full_disk_and_one_with_no_room_at_all_still_ans
     sonde.launch(&small_disk());
     assert!(sonde.comes_up());
     store(&sonde, 0..2, "majority");
-    // About 2 MiB that cannot be compressed.
-    let noise = |device: u32| {
-        let noise = (0..26_000).map(|at| f64::from(at * 10 + device).sin());
-        json!({"deviceId": device, "timestamp": 1_718_452_800, "noise": Vec::from_iter(noise)})
+    // About 2 MiB once compressed.
+    let noise = |device: u64| {
+        let noise = Alphanumeric.sample_string(&mut StdRng::seed_from_u64(device), 280_000);
+        json!({"deviceId": device, "timestamp": 1_718_452_800, "noise": noise})
     };
     let lines = Vec::from_iter((0..10).map(|device| noise(device).to_string()));
     success(sonde.import("a.noise", &lines.join("\n"), &[]));

@@ -89,10 +89,11 @@ impl Node {
             let folder = Folder::lock(&options.data)?;
             let (node, catalog) = join::identify(&folder, &options, &seeds).await?;
             let resources = Resources::new(options.share(CACHE_SHARE));
-            let buffer_bytes = options.share(LOG_BUFFER_SHARE).min(64 << 20);
+            let room = Arc::new(Room::new(&options.data, options.disk_reserve, options.memory));
+            let most = (room.max_unflushed_bytes() / 2).min(64 << 20);
+            let buffer_bytes = options.share(LOG_BUFFER_SHARE).min(most as usize);
             let log = Log::open(&folder.log(), &resources, buffer_bytes)?;
             let runs = folder.begin_run().await?;
-            let room = Arc::new(Room::new(&options.data, options.disk_reserve, options.memory));
             (Some(Disk { node, runs, resources, log, room, folder }), catalog)
         };
         if options.join.is_empty() && catalog.shards.len() != options.shards as usize {

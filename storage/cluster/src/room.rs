@@ -42,6 +42,7 @@ impl Shortage {
 
 pub(crate) struct Room {
     folder: PathBuf,
+    size: u64,
     reserve: u64,
     last: Mutex<Option<(Instant, Option<Shortage>)>>,
 }
@@ -49,10 +50,17 @@ pub(crate) struct Room {
 impl Room {
     pub fn new(folder: &Path, reserve: Option<u64>, memory: u64) -> Self {
         let size = measure(folder).map_or(u64::MAX, |(size, _)| size);
-        let reserve = reserve.unwrap_or((COMPACTION_BYTES + memory / 2).min(size / 4));
+        // With half of a disk free, all the data can be rewritten.
+        let reserve = reserve.unwrap_or((COMPACTION_BYTES + memory / 2).min(size / 2));
         // Pings carry it as BSON, which has no unsigned numbers.
         let reserve = reserve.clamp(LAST_BYTES, 1 << 62);
-        Self { folder: folder.to_owned(), reserve, last: Mutex::default() }
+        Self { folder: folder.to_owned(), size, reserve, last: Mutex::default() }
+    }
+
+    /// The most log to leave unflushed. Flushing it and compacting it each take as much again,
+    /// which the reserve of a small disk must hold.
+    pub fn max_unflushed_bytes(&self) -> u64 {
+        self.size / 16
     }
 
     pub fn shortage(&self) -> Option<Shortage> {

@@ -9,7 +9,6 @@ use sonde_engine::{Effort, HeadLoad};
 use tokio::sync::Notify;
 
 use crate::error::{Error, Result, blocking};
-use crate::ids::GroupId;
 use crate::members::Members;
 use crate::raft::Group;
 
@@ -119,10 +118,13 @@ impl Upkeep {
         let is_full =
             heads.iter().map(|(h, _)| h.active_bytes).sum::<usize>() >= self.head_budget / 2;
         // The log takes more room than what it is flushed to, and a drop frees none before a flush.
-        let is_short = self.members.shortage().is_some();
+        let unflushed: u64 = heads.iter().map(|(_, group)| group.unflushed_bytes()).sum();
+        let is_short = self.members.disk.as_ref().is_some_and(|disk| {
+            disk.room.shortage().is_some() || unflushed >= disk.room.max_unflushed_bytes()
+        });
         let is_due = |(head, group): &(HeadLoad, Arc<Group>)| {
             is_full
-                || (is_short && group.id != GroupId::Catalog && group.unflushed_bytes() > 0)
+                || (is_short && group.unflushed_bytes() > 0)
                 || is_flush_due(*head, group.unflushed_bytes(), self.quiet())
         };
         heads.into_iter().filter(is_due).max_by_key(|(head, _)| head.active_bytes).map(|due| due.1)
