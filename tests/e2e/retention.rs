@@ -172,7 +172,7 @@ fn chunks_split_and_move_with_their_summaries() {
 fn an_old_reading_is_rejected_alone_at_every_door() {
     let kafka = Kafka::start();
     kafka.create_topic("late", 1);
-    let sonde = Sonde::start(&[]);
+    let sonde = Sonde::start(&["--http", "127.0.0.1:0"]);
     sonde.ok(&["collection", "create", READINGS, "--keep-raw", "30d"]);
     add_source(&sonde, &kafka, "late", "late", &[]);
     let pair = |device| [ago(50), ago(1)].map(|millis| reading(device, millis));
