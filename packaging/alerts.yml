@@ -21,6 +21,11 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Shard {{ $labels.shard }} is {{ $labels.role }} on {{ $labels.address }}. See `sonde status`."
+      - alert: SondeDiskFull
+        expr: sonde_disk_full == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "The disk of {{ $labels.instance }} is full, so writes are refused."
       - alert: SondeDiskFilling
         expr: >-
           sonde_disk_available_bytes < 0.1 * sonde_disk_size_bytes

@@ -90,6 +90,8 @@ fn metrics_count_each_door_and_outlast_the_broker() {
     let rooms = [1, 2, 3, 4, 4].map(|id| doc! { "_id": id }).to_vec();
     mongo(&sonde, doc! { "insert": "rooms", "documents": rooms }).unwrap();
     mongo(&sonde, doc! { "find": "rooms" }).unwrap();
+    let asked = post(&sonde.http_address(), "/v1/query/plant.rooms", r#"{"pipeline": []}"#);
+    assert_eq!(asked.status, 200, "{asked:?}");
     assert_refused(&sonde.run(&["query", READINGS, r#"[{"$grup": {}}]"#]), &["$grup"]);
     assert_eq!(sonde.count(READINGS), 1);
     sonde.ok(&["job", "create", "hourly", "--from", READINGS, "--into", "plant.hourly"]);
@@ -109,8 +111,10 @@ fn metrics_count_each_door_and_outlast_the_broker() {
         ("sonde_write_duration_seconds_count", "http", 2.0),
         ("sonde_query_duration_seconds_count", "grpc", 2.0),
         ("sonde_query_duration_seconds_count", "mongo", 1.0),
+        ("sonde_query_duration_seconds_count", "http", 1.0),
         ("sonde_query_errors_total", "", 1.0),
         ("sonde_queries_running", "", 0.0),
+        ("sonde_disk_full", "", 0.0),
         ("sonde_slow_queries_total", "", 0.0),
         ("sonde_stored_readings", r#"collection="plant.a\"b\\n{é}""#, 1.0),
         ("sonde_stored_documents", "plant.rooms", 4.0),
@@ -169,7 +173,7 @@ fn a_node_without_a_majority_is_alive_and_says_why_it_is_not_ready() {
     // A router reads nothing itself, so the count is the other nodes'.
     assert_eq!(cluster[router].query(READINGS, &json!([])).len(), 1000);
     assert!(cluster[router].log().contains(r#""readingsRead":1000,"#));
-    mongo(&cluster[router], doc! { "count": "readings" }).unwrap();
+    mongo(&cluster[router], doc! { "find": "readings", "batchSize": 2000 }).unwrap();
     assert!(cluster[router].log().contains(r#"door="mongo""#));
 
     cluster.kill(1);
@@ -193,6 +197,12 @@ fn a_node_without_a_majority_is_alive_and_says_why_it_is_not_ready() {
     readiness(&cluster[0], 200);
     let status = cluster.settle();
     assert_eq!(versions(status["nodes"].as_array().unwrap()), [VERSION; 2]);
+}
+
+#[test]
+fn a_node_with_a_full_disk_says_so_and_stays_ready() {
+    let sonde = Sonde::start(&["--http", "127.0.0.1:0", "--disk-reserve", "1000000TiB"]);
+    Scrape::when(&sonde, "sonde_disk_full", "", 1.0).assert(&[("sonde_ready", "", 1.0)]);
 }
 
 #[test]

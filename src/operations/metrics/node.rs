@@ -17,6 +17,8 @@ pub fn describe(page: &mut Page, router: &Router) {
     writes(page, &mut Vec::from_iter(Door::ALL.map(traffic)));
     queries(page, &mut Vec::from_iter([Door::Grpc, Door::Http, Door::Mongo].map(traffic)));
 
+    let is_full = router.node_id().is_some_and(|own| router.full_nodes().contains(&own));
+    page.single("sonde_disk_full", "Whether it refuses writes for lack of room.", is_full);
     let unflushed = router.unflushed();
     page.single("sonde_memory_budget_bytes", "The value of --memory.", router.memory());
     page.single("sonde_head_bytes", "Memory that holds unflushed writes.", unflushed.head_bytes);
