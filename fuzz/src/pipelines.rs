@@ -46,6 +46,7 @@ impl Pipelines {
                 variables: part("let"),
                 returns: (!multi).then_some(Version::After),
                 fields: part("fields"),
+                is_dry_run: false,
             };
             return Some(queries.rehearse(edit, self.edited.clone(), PATIENCE).await);
         }

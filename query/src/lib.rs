@@ -11,7 +11,7 @@
 //! a shard's readings: hourly summaries, then 5-minute summaries, then columns. Each step takes
 //! only what it can answer exactly, and leaves the rest to the next.
 //! `output` stores results for `$merge` and `$out`, and `job` keeps them current, window by window.
-//! `edit` inserts, updates and deletes in plain collections.
+//! `edit` inserts in plain collections, and updates and deletes in any.
 //!
 //! # The plan never changes the answer
 //!

@@ -6,6 +6,7 @@ mod chunk;
 mod collection;
 mod completions;
 mod demo;
+mod edit;
 mod export;
 mod import;
 mod job;
@@ -109,6 +110,10 @@ enum Command {
     Migrate(Box<migrate::Migrate>),
     /// Run a MongoDB aggregation pipeline
     Query(query::Query),
+    /// Change the readings or documents that match a filter
+    Update(edit::Update),
+    /// Delete the readings or documents that match a filter
+    Delete(edit::Delete),
     /// Create, list, run and drop jobs, which keep a pipeline's results for each time window
     #[command(subcommand)]
     Job(job::Command),
@@ -166,6 +171,8 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Rejected(command) => command.run(session).await,
             Command::Migrate(migrate) => migrate.run(session).await,
             Command::Query(query) => query.run(session).await,
+            Command::Update(update) => update.run(session).await,
+            Command::Delete(delete) => delete.run(session).await,
             Command::Job(command) => command.run(session).await,
             Command::Chunk(command) => command.run(session).await,
             Command::Shard(command) => command.run(session).await,

@@ -5,10 +5,11 @@ use tonic::{Request, Response, Streaming};
 
 use super::messages::namespace;
 use super::status::shorten;
-use super::{Replies, Reply, STOPPING, Service, send};
+use super::{Replies, Reply, STOPPING, Service, edits, send};
 use crate::operations::{Imported, Kind, Operations, Payload, Result, Written, import_options};
 use crate::v1::ingest_server::Ingest;
 use crate::v1::write_request::Documents;
+use crate::v1::{DeleteRequest, EditResponse, UpdateRequest};
 use crate::v1::{
     ImportRequest, ImportResponse, RejectedLine, Rejection, WriteBatchRequest, WriteConcern,
     WriteRequest, WriteResponse,
@@ -50,6 +51,16 @@ impl Ingest for Service {
         let ImportRequest { collection, file, options, .. } = request.into_inner();
         let options = import_options(options.iter().map(|it| (&*it.key, &*it.value)))?;
         Ok(Response::new(operations.import(&namespace(&collection)?, file, options).await?.into()))
+    }
+
+    async fn update(&self, request: Request<UpdateRequest>) -> Reply<EditResponse> {
+        let operations = with_concern(&self.operations(&request), request.get_ref().write_concern)?;
+        Ok(Response::new(edits::update(&operations, request.into_inner()).await?))
+    }
+
+    async fn delete(&self, request: Request<DeleteRequest>) -> Reply<EditResponse> {
+        let operations = with_concern(&self.operations(&request), request.get_ref().write_concern)?;
+        Ok(Response::new(edits::delete(&operations, request.into_inner()).await?))
     }
 
     async fn write_batch(&self, request: Request<WriteBatchRequest>) -> Reply<WriteResponse> {

@@ -3,6 +3,7 @@
 mod admin;
 mod backup;
 mod deadline;
+mod edits;
 mod ingest;
 mod letters;
 mod messages;

@@ -1,4 +1,4 @@
-//! Inserts, updates and deletes in plain collections.
+//! Inserts in plain collections, and updates and deletes in any.
 
 use bson::Document;
 use sonde_model::Namespace;
@@ -27,7 +27,7 @@ impl Operations {
         Ok(Inserted { stored, failures })
     }
 
-    /// Each document changes atomically. Only an upsert creates a missing collection.
+    /// Each document or reading changes atomically. Only an upsert creates a missing collection.
     pub async fn edit(&self, name: &Namespace, edit: Edit) -> Result<Edited> {
         Ok(self.queries.edit(&self.router, name, edit).await?)
     }

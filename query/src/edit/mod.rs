@@ -1,15 +1,21 @@
-//! Inserts, updates and deletes in plain collections, as MongoDB defines them.
+//! Inserts, updates and deletes, as MongoDB defines them.
 //!
 //! An edit reads its documents with an ordinary query, works out what each becomes, and asks the
 //! shard to *swap* the new for the old. The shard refuses if the document has changed meanwhile,
 //! and then the edit reads it again. So each document changes atomically, through whichever node,
 //! and the log holds only results: no replica evaluates an update.
+//!
+//! Readings go the same way, but as *corrections*, which a `ledger` gathers in columns first.
 
 mod arrays;
+mod expired;
+mod identity;
 mod insert;
+mod ledger;
 mod operator;
 mod path;
 mod positions;
+mod readings;
 mod rehearse;
 mod rewrite;
 mod run;
@@ -36,7 +42,7 @@ pub struct Edit {
     pub upsert: bool,
     /// Edits every match, and not only the first.
     pub multi: bool,
-    /// Which match is first. By default, the one with the least `_id`.
+    /// Which match is first. By default, the one with the least `_id`, or the earliest reading.
     pub sort: Document,
     /// MongoDB's `let`.
     pub variables: Document,
@@ -44,6 +50,8 @@ pub struct Edit {
     pub returns: Option<Version>,
     /// A projection of what is returned.
     pub fields: Document,
+    /// Counts what it would do, and changes nothing. It does not upsert.
+    pub is_dry_run: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,38 +71,42 @@ pub struct Edited {
     pub document: Option<Document>,
 }
 
-/// The plain collection of that name, if there is one and users may write to it.
+/// The collection of that name, if there is one and users may write to it.
 async fn editable(router: &Router, name: &Namespace) -> Result<Option<Arc<Collection>>> {
-    let objection = |found: &Option<Arc<Collection>>| match router.catalog().job_into(name) {
-        Some(job) => Some(format!(
-            "{name} is the output of the job {:?}, which would overwrite any change; copy it with \
-             $out and change the copy, or drop the job",
-            job.name
-        )),
-        None => found.as_ref().filter(|it| it.spec.is_some()).map(|_| {
-            format!(
-                "{name} holds readings, and only plain collections take updates and deletes; to \
-                 correct a reading, insert it again with the same device and time"
-            )
-        }),
-    };
     let mut found = router.find(name).await?;
-    if objection(&found).is_some() {
+    if router.catalog().job_into(name).is_some() {
         // The cached catalog may be behind.
         found = router.sync().await?.collection(name).cloned();
     }
-    match objection(&found) {
-        Some(why) => Err(Error::new(ErrorKind::Conflict, code::ILLEGAL_OPERATION, why)),
+    match router.catalog().job_into(name) {
+        Some(job) => Err(illegal(format!(
+            "{name} is the output of the job {:?}, which would overwrite any change; copy it with \
+             $out and change the copy, or drop the job",
+            job.name
+        ))),
         None => Ok(found),
     }
 }
 
-/// The same, created if it is missing.
+/// The same for adding documents: a plain collection, created if it is missing.
 async fn ensure_editable(router: &Router, name: &Namespace) -> Result<Arc<Collection>> {
-    match editable(router, name).await? {
+    let mut found = editable(router, name).await?;
+    if found.as_ref().is_some_and(|it| it.spec.is_some()) {
+        router.sync().await?;
+        found = editable(router, name).await?;
+    }
+    match found {
+        Some(collection) if collection.spec.is_some() => Err(illegal(format!(
+            "{name} holds readings, which an upsert does not add; insert the reading, and it \
+             merges into any with the same device and time"
+        ))),
         Some(collection) => Ok(collection),
         None => Ok(router.ensure_collection(name, None).await?),
     }
+}
+
+fn illegal(message: String) -> Error {
+    Error::new(ErrorKind::Conflict, code::ILLEGAL_OPERATION, message)
 }
 
 /// A document as it is stored, and its `_id`.

@@ -68,6 +68,14 @@ impl Rewrite {
         Ok(Proposal { id, swap: Swap::replace(&old, new)?, returned })
     }
 
+    /// What a reading becomes, or `None` if it is deleted. It is given no `_id`.
+    pub fn updated(&self, old: &Document) -> Result<Option<Document>> {
+        let Some(update) = &self.update else { return Ok(None) };
+        let new = update.apply(old, false, &|| self.variables.check())?;
+        let has_id_first = |it: &Document| it.keys().next().is_some_and(|name| name == "_id");
+        Ok(Some(if has_id_first(old) && !has_id_first(&new) { storable(new)?.0 } else { new }))
+    }
+
     /// What to insert when nothing matches, if anything.
     pub fn upsert(&self) -> Result<Option<Proposal>> {
         let Some(update) = self.update.as_ref().filter(|_| self.edit.upsert) else {
@@ -79,7 +87,11 @@ impl Rewrite {
         Ok(Some(Proposal { id, swap: Swap::insert(new)?, returned }))
     }
 
-    fn returned(&self, old: Option<&Document>, new: Option<&Document>) -> Result<Option<Document>> {
+    pub fn returned(
+        &self,
+        old: Option<&Document>,
+        new: Option<&Document>,
+    ) -> Result<Option<Document>> {
         let version =
             self.edit.returns.and_then(|it| if it == Version::Before { old } else { new });
         match (version.cloned(), &self.projection) {

@@ -26,8 +26,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 const WRITE_CONFLICT: i32 = 112;
 
 impl Queries {
-    /// Updates or deletes in a plain collection, within `router`'s deadline and with its write
-    /// concern. After an error, the documents that were changed before it stay changed.
+    /// Updates or deletes documents or readings, within `router`'s deadline and with its write
+    /// concern. After an error, those that were changed before it stay changed.
     pub async fn edit(
         &self,
         router: &Router,
@@ -52,20 +52,33 @@ impl Queries {
             router.sync().await?;
             outcome = run.all().await;
         }
-        match outcome {
-            Err(error) if error.kind() == ErrorKind::Unavailable && run.edited.modified > 0 => {
-                let why = format!("only some of the documents were changed: {error}");
-                Err(sonde_cluster::Error::OutcomeUnknown(why).into())
-            }
-            outcome => outcome.map(|()| run.edited),
-        }
+        let made = if run.rewrite.edit.is_dry_run { 0 } else { run.edited.modified };
+        outcome.map(|()| run.edited).map_err(|error| after(made, error))
     }
 }
 
-struct Run {
-    context: Owned,
-    rewrite: Arc<Rewrite>,
-    edited: Edited,
+/// An error that came after `made` changes, which stay.
+fn after(made: u64, error: Error) -> Error {
+    let why = match (error.kind(), made) {
+        // The router's advice is for inserts.
+        (ErrorKind::OutcomeUnknown, _) => format!(
+            "{}. At least {made} of the matches were changed; look at them before repeating an \
+             $inc, $mul or $push",
+            error.to_string().trim_end_matches(". Sending readings again is harmless")
+        ),
+        (_, 0) => return error,
+        _ => format!("only {made} of the matches were changed: {error}"),
+    };
+    match error.kind() {
+        ErrorKind::Unavailable => sonde_cluster::Error::OutcomeUnknown(why).into(),
+        kind => Error::new(kind, error.code(), why),
+    }
+}
+
+pub(super) struct Run {
+    pub context: Owned,
+    pub rewrite: Arc<Rewrite>,
+    pub edited: Edited,
 }
 
 impl Run {
@@ -78,7 +91,10 @@ impl Run {
             {
                 rivalry.pause(&name).await?;
                 continue;
-            } else if self.edited.matched > 0 || !self.rewrite.edit.upsert {
+            } else if self.edited.matched > 0
+                || !self.rewrite.edit.upsert
+                || self.rewrite.edit.is_dry_run
+            {
                 return Ok(());
             }
             let rewrite = self.rewrite.clone();
@@ -98,6 +114,9 @@ impl Run {
 
     /// Edits what matches. Returns false if it lost its only document, and must choose again.
     async fn matches(&mut self, collection: &Collection) -> Result<bool> {
+        if let Some(spec) = &collection.spec {
+            return self.readings(collection, spec).await;
+        }
         let mut candidates = self.open(None).await?;
         while let Some(batch) = next_batch(&mut candidates).await? {
             let (mut lost, mut rivalry) = (self.change(collection, batch).await?, Rivalry::new());
@@ -115,7 +134,7 @@ impl Run {
         Ok(true)
     }
 
-    async fn open(&self, among: Option<Vec<Bson>>) -> Result<Cursor> {
+    pub async fn open(&self, among: Option<Vec<Bson>>) -> Result<Cursor> {
         let work = Work::Pipeline(self.rewrite.candidates(among), self.rewrite.variables.clone());
         Cursor::open(self.context.target(self.context.collection.clone()), work).await
     }
@@ -142,7 +161,10 @@ impl Run {
                     ids.push(id);
                 }
             }
-            let unmet = self.context.router.swap_documents(collection, &swaps, false).await?;
+            let unmet = match self.rewrite.edit.is_dry_run {
+                true => Vec::new(),
+                false => self.context.router.swap_documents(collection, &swaps, false).await?,
+            };
             let made = (swaps.len() - unmet.len()) as u64;
             self.edited.matched += made;
             self.edited.modified += made;
@@ -175,7 +197,7 @@ fn propose(rewrite: &Rewrite, documents: &mut VecDeque<Document>) -> (Vec<Propos
 }
 
 /// Joins a cursor's batches, since each batch of swaps waits for a disk.
-async fn next_batch(cursor: &mut Cursor) -> Result<Option<VecDeque<Document>>> {
+pub(super) async fn next_batch(cursor: &mut Cursor) -> Result<Option<VecDeque<Document>>> {
     let (mut batch, mut bytes) = (VecDeque::new(), 0);
     while bytes < BATCH_BYTES
         && let Some(documents) = cursor.next_batch().await?
@@ -187,17 +209,17 @@ async fn next_batch(cursor: &mut Cursor) -> Result<Option<VecDeque<Document>>> {
 }
 
 /// Spreads out writers that want the same document.
-struct Rivalry {
+pub(super) struct Rivalry {
     since: Option<Instant>,
     longest: Duration,
 }
 
 impl Rivalry {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self { since: None, longest: Duration::from_millis(2) }
     }
 
-    async fn pause(&mut self, name: &Namespace) -> Result<()> {
+    pub async fn pause(&mut self, name: &Namespace) -> Result<()> {
         if self.since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
             let message = format!(
                 "other writers kept changing a document of {name} first for {PATIENCE:?}; try \

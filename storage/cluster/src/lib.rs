@@ -53,5 +53,6 @@ pub use router::{ChunkWeight, Draft, ReadFrom, Retries, Route, Router, ShardRead
 pub use router::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
 pub use router::{Door, Traffic, Unflushed, Writing};
 pub use service::{PeerService, Service};
+pub use shard::{Corrections, CorrectionsBuilder, Identity};
 pub use shard::{Epoch, Fence, Partition, ShardSnapshot, Weight};
 pub use sonde_engine::{Tally, encode_batch};

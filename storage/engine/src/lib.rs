@@ -33,6 +33,7 @@ mod pieces;
 mod probe;
 mod profile;
 mod replica;
+mod rewrite;
 mod roster;
 mod scan;
 mod segment;

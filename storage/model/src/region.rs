@@ -43,7 +43,14 @@ impl Region {
 
     /// Exactly the devices whose readings of that hour it holds.
     pub fn devices(&self, hour: Hour) -> DeviceSet {
-        self.gather(|range| self.devices_of(range, hour))
+        if self.key != ShardKey::Time {
+            return self.gather(|range| self.devices_of(range, hour));
+        }
+        // A correction's erasure has thousands of ranges, and most hours have none of them.
+        let [start, end] = [hour, Hour(hour.0.saturating_add(1))].map(Hour::to_key);
+        let rest = &self.ranges()[self.ranges().partition_point(|it| it.max.0[..] <= start[..])..];
+        let within = rest.iter().take_while(|range| range.min.0[..] < end[..]);
+        DeviceSet::new(within.flat_map(|range| self.devices_of(range, hour)).collect())
     }
 
     /// At least the devices that it holds in some hour.

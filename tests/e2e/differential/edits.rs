@@ -98,7 +98,7 @@ fn large_edits_span_batches_and_outlast_a_flush_and_a_crash() {
 }
 
 #[test]
-fn readings_and_a_jobs_output_are_refused_with_the_remedy() {
+fn a_jobs_output_is_refused_with_the_remedy() {
     let sonde = Sonde::start(&MONGO);
     success(sonde.import(
         "plant.r",
@@ -106,11 +106,9 @@ fn readings_and_a_jobs_output_are_refused_with_the_remedy() {
         &[],
     ));
     sonde.ok(&["job", "create", "hourly", "--from", "plant.r", "--into", "plant.hourly"]);
-    for (name, remedy) in [("r", "insert it again"), ("hourly", "$out")] {
-        let refusal =
-            connect(&sonde).run(doc! { "findAndModify": name, "remove": true }).unwrap_err();
-        assert!(refusal.code == 20 && refusal.message.contains(remedy), "{refusal:?}");
-    }
+    let refusal =
+        connect(&sonde).run(doc! { "findAndModify": "hourly", "remove": true }).unwrap_err();
+    assert!(refusal.code == 20 && refusal.message.contains("$out"), "{refusal:?}");
 }
 
 #[test]

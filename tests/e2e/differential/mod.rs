@@ -2,6 +2,7 @@
 //!
 //! `SONDE_TEST_SEED` picks other data and pipelines, and `SONDE_TEST_CASES` says how many.
 
+mod corrections;
 mod edits;
 mod grammar;
 pub mod mongod;

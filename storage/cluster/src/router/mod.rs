@@ -3,6 +3,7 @@
 mod admin;
 mod calls;
 mod chunks;
+mod corrections;
 mod disks;
 mod documents;
 mod health;

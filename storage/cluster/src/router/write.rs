@@ -161,7 +161,7 @@ fn reroute(collection: &Collection, entry: Bytes) -> Result<Vec<Entries>> {
     }
 }
 
-fn readings_spec(collection: &Collection) -> Result<&ReadingsSpec> {
+pub(super) fn readings_spec(collection: &Collection) -> Result<&ReadingsSpec> {
     let plain =
         || Error::Invalid(format!("{} is a plain collection, not readings", collection.name));
     collection.spec.as_ref().ok_or_else(plain)

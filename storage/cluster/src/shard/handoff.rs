@@ -47,6 +47,8 @@ pub(crate) enum Step {
     },
     /// The payload is remnants end to end: the summaries of hours that have expired.
     CopyRemnants,
+    /// The payload is corrections that the donor has made.
+    Correct,
     /// The copy is whole.
     Seal {
         legacy: Legacy,
@@ -86,16 +88,16 @@ pub(crate) struct Outgoing {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Incoming {
     range: KeyRange,
-    changes: Changes,
+    pub changes: Changes,
     is_sealed: bool,
 }
 
-fn overtaken() -> Reply {
+pub(super) fn overtaken() -> Reply {
     Err(Error::Conflict("a later attempt at the migration has taken over".into()).into())
 }
 
 impl Held {
-    fn is_receiving(&self, attempt: Attempt) -> bool {
+    pub fn is_receiving(&self, attempt: Attempt) -> bool {
         self.received == attempt && self.incoming.as_ref().is_some_and(|it| !it.is_sealed)
     }
 

@@ -2,12 +2,14 @@
 
 mod areas;
 mod changes;
+mod corrections;
 mod documents;
 mod expiry;
 mod fence;
 mod handoff;
 mod heat;
 mod measure;
+mod rewrite;
 mod snapshot;
 mod state;
 mod tap;
@@ -23,6 +25,8 @@ use sonde_engine::Replica;
 use sonde_model::{Batch, CollectionId, Expiry, KeyRange, MILLI_NANOS, Region, ShardId, ShardKey};
 
 use self::areas::Areas;
+pub(crate) use self::corrections::DeviceHour;
+pub use self::corrections::{Corrections, CorrectionsBuilder, Identity};
 pub(crate) use self::documents::TOMBSTONE;
 pub use self::fence::{Epoch, Fence, Partition};
 pub(crate) use self::handoff::{Attempt, Phase, Step};
@@ -47,6 +51,10 @@ pub(crate) enum Command {
     WriteReadings {
         collection: CollectionId,
         fence: Option<Fence>,
+    },
+    /// Compare and set, for all or none. The payload is encoded [`Corrections`].
+    CorrectReadings {
+        collection: CollectionId,
     },
     /// The payload is BSON documents end to end, each with an `_id`.
     WriteDocuments {
@@ -285,6 +293,9 @@ impl Machine for Shard {
                     })
                 })
             }
+            Command::CorrectReadings { collection } => {
+                self.correct(index, collection, entry, payload)?
+            }
             Command::WriteDocuments { collection, fence } => {
                 self.admit(collection, None, fence).and_then(|()| {
                     self.tapped(collection, entry, || self.write_documents(collection, payload))
@@ -327,6 +338,9 @@ impl Machine for Shard {
             Command::Expire { collection, expiry } => self.expire(collection, expiry),
             Command::HandOff { collection, attempt, step: Step::CopyRemnants } => {
                 self.copy_remnants((collection, attempt), payload)
+            }
+            Command::HandOff { collection, attempt, step: Step::Correct } => {
+                self.copy_corrections((collection, attempt), payload)?
             }
             Command::HandOff { collection, attempt, step } => {
                 self.hand_off(index, (collection, attempt), step)

@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use sonde_engine::encode_batch;
 use sonde_model::{
-    Batch, BatchBuilder, CollectionId, DeviceSet, Hour, KeyRange, Projection, TimeRange,
+    Batch, BatchBuilder, CollectionId, DeviceSet, Hour, KeyRange, Projection, ShardKey, TimeRange,
 };
 
-use super::{Command, Shard, ShardSnapshot};
+use super::{Command, Corrections, Shard, ShardSnapshot, Step};
 use crate::error::{Error, Result};
 use crate::record;
 
@@ -21,9 +21,8 @@ const BROKEN: u64 = u64::MAX;
 
 /// One entry's worth for the recipient.
 pub(crate) struct Page {
-    pub cleared: Option<KeyRange>,
+    pub step: Step,
     pub payload: Vec<u8>,
-    pub are_remnants: bool,
 }
 
 /// Takes a page, or fails to end the reading.
@@ -53,6 +52,14 @@ impl Tap {
                 .and_then(|()| self.file.write_all_at(entry, at + 8));
             self.written.store(written.map_or(BROKEN, |()| at + 8 + length), Ordering::Release);
         }
+    }
+
+    fn rows_within(&self, key: ShardKey, batch: &Batch) -> Vec<u32> {
+        let is_within = |&row: &u32| {
+            let (device, time) = batch.identity(row as usize);
+            self.range.contains(&key.point(device, Hour::of(time)))
+        };
+        (0..batch.len() as u32).filter(is_within).collect()
     }
 
     /// The entries that have come since the last call.
@@ -90,9 +97,8 @@ impl Pages<'_> {
         match std::mem::take(&mut self.pending).into_batch() {
             batch if batch.is_empty() => Ok(()),
             batch => (self.sink)(Page {
-                cleared: None,
+                step: Step::Copy { cleared: None },
                 payload: encode_batch(&batch),
-                are_remnants: false,
             }),
         }
     }
@@ -131,14 +137,18 @@ impl Shard {
         for entry in tap.take()? {
             let entry = entry?;
             match (record::decode(&entry)?, key) {
+                ((Command::CorrectReadings { .. }, payload), Some(key)) => {
+                    let corrections = Corrections::decode(payload)?;
+                    let rows = tap.rows_within(key, &corrections.expected);
+                    if !rows.is_empty() {
+                        pages.finish()?;
+                        let payload = corrections.take(&rows).encode()?;
+                        (pages.sink)(Page { step: Step::Correct, payload })?;
+                    }
+                }
                 ((_, payload), Some(key)) => {
                     let batch = sonde_engine::decode_batch(payload)?;
-                    let is_within = |&row: &u32| {
-                        let (device, time) = batch.identity(row as usize);
-                        tap.range.contains(&key.point(device, Hour::of(time)))
-                    };
-                    let rows: Vec<u32> = (0..batch.len() as u32).filter(is_within).collect();
-                    pages.add(&batch.take(&rows, &Projection::All))?;
+                    pages.add(&batch.take(&tap.rows_within(key, &batch), &Projection::All))?;
                 }
                 // Its documents may be newer than the entry, but the later entries all follow.
                 ((Command::Publish { ids, .. }, _), None) => {
@@ -168,7 +178,7 @@ fn read_remnants(
     sink: Sink<'_>,
 ) -> Result<()> {
     let (expiry, devices, mut pending) = (snapshot.expiry(), DeviceSet::all(), Vec::new());
-    let mut send = |payload| sink(Page { cleared: None, payload, are_remnants: true });
+    let mut send = |payload| sink(Page { step: Step::CopyRemnants, payload });
     let hours = snapshot.hours(collection, TimeRange::ALL)?;
     for hour in hours.into_iter().filter(|hour| (expiry.summaries..expiry.raw).contains(hour)) {
         for blocks in snapshot.scan(collection, hour, &devices, TimeRange::ALL, &Projection::All)? {
@@ -199,6 +209,6 @@ fn send_documents(
 ) -> Result<()> {
     match (std::mem::take(documents), cleared.take()) {
         (payload, None) if payload.is_empty() => Ok(()),
-        (payload, cleared) => sink(Page { cleared, payload, are_remnants: false }),
+        (payload, cleared) => sink(Page { step: Step::Copy { cleared }, payload }),
     }
 }

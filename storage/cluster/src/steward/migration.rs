@@ -175,9 +175,8 @@ impl Run<'_> {
             read(&shard, &mut |page| sender.blocking_send(page).map_err(Error::storage))
         });
         let sending = async move {
-            while let Some(Page { cleared, payload, are_remnants }) = pages.recv().await {
+            while let Some(Page { step, payload }) = pages.recv().await {
                 let began = Instant::now();
-                let step = if are_remnants { Step::CopyRemnants } else { Step::Copy { cleared } };
                 self.submit(self.migration.to, step, &payload).await?;
                 reach("during-copy").await;
                 if is_throttled && !pages.is_closed() {

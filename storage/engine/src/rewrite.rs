@@ -1,0 +1,20 @@
+//! Changes and deletes readings by writing their device-hours anew.
+
+use sonde_model::{Batch, CollectionId, Region};
+
+use crate::head::Arrivals;
+use crate::replica::Replica;
+
+impl Replica {
+    /// Erases a region and puts `readings` in its place, in one step for every reader. They merge
+    /// with nothing older, so none counts as an overwrite.
+    pub fn rewrite(&self, collection: CollectionId, region: Region, readings: Vec<Batch>) {
+        let mut arrivals = Arrivals::default();
+        readings.into_iter().filter(|it| !it.is_empty()).for_each(|batch| arrivals.append(&batch));
+        let mut heads = self.heads.write();
+        heads.rotate();
+        heads.active.erased.insert(collection, region);
+        heads.active.readings.extend((arrivals.len > 0).then_some((collection, arrivals)));
+        heads.active.is_urgent = true;
+    }
+}
