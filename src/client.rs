@@ -1,13 +1,21 @@
 //! A connection to a node.
 
 use std::error::Error;
+use std::io;
+use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bson::Document;
-use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Status, Streaming};
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
+use tonic::{Code, Request, Status, Streaming};
 
+use crate::access::tls::read_certificates;
 use crate::grpc::{CODE_KEY, CONNECTION_WINDOW, FRAME_BYTES, RETRYABLE_KEY, STREAM_WINDOW};
 use crate::v1::admin_client::AdminClient;
 use crate::v1::aggregate_request::Pipeline;
@@ -20,6 +28,39 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A call may take any time, but a server that leaves a ping unanswered this long is given up on.
 const PING_TIMEOUT: Duration = Duration::from_secs(30);
 
+#[derive(Default)]
+pub struct Login {
+    /// A file with the authority of the server's certificate. With one, the connection has TLS.
+    pub authority: Option<PathBuf>,
+    /// A name and its password.
+    pub user: Option<(String, String)>,
+}
+
+/// Sent with each call.
+#[derive(Clone)]
+pub struct Credentials(Option<AsciiMetadataValue>);
+
+impl Credentials {
+    fn new(user: Option<(String, String)>) -> Result<Self> {
+        let Some((name, password)) = user else { return Ok(Self(None)) };
+        let encoded = BASE64_STANDARD.encode(format!("{name}:{password}"));
+        let mut header: AsciiMetadataValue = format!("Basic {encoded}").parse()?;
+        header.set_sensitive(true);
+        Ok(Self(Some(header)))
+    }
+}
+
+impl Interceptor for Credentials {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(header) = &self.0 {
+            request.metadata_mut().insert("authorization", header.clone());
+        }
+        Ok(request)
+    }
+}
+
+pub type Channel = InterceptedService<tonic::transport::Channel, Credentials>;
+
 #[derive(Clone)]
 pub struct Client {
     channel: Channel,
@@ -27,12 +68,11 @@ pub struct Client {
 
 impl Client {
     pub async fn connect(address: &str) -> Result<Self> {
-        let host = address.strip_prefix("http://").unwrap_or(address);
-        let endpoint = Endpoint::from_shared(format!("http://{host}")).ok();
-        let endpoint = endpoint.filter(|at| at.uri().port().is_some()).with_context(|| {
-            format!("{address:?} is not a server address; write it like 127.0.0.1:7400")
-        })?;
-        let endpoint = endpoint
+        Self::connect_as(address, Login::default()).await
+    }
+
+    pub async fn connect_as(address: &str, login: Login) -> Result<Self> {
+        let endpoint = endpoint(address, &login)?
             .connect_timeout(CONNECT_TIMEOUT)
             .tcp_nodelay(true)
             .http2_keep_alive_interval(PING_TIMEOUT / 3)
@@ -41,13 +81,21 @@ impl Client {
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_frame_size(FRAME_BYTES);
         let channel = endpoint.connect().await.map_err(|error| {
+            let cause = root_cause(&error);
+            let is_unheard =
+                cause.downcast_ref::<io::Error>().is_some_and(|it| it.raw_os_error().is_some());
+            if login.authority.is_some() && !is_unheard {
+                return anyhow!(
+                    "no TLS connection to {address}: {cause}; check that the server has TLS, with \
+                     a certificate that --tls-ca signed for that name or address"
+                );
+            }
             anyhow!(
-                "no server answers at {address}: {}; start one with `sonde serve --data DIR`, \
-                 or name another with --server or SONDE_SERVER",
-                root_cause(&error)
+                "no server answers at {address}: {cause}; start one with `sonde serve --data DIR`, \
+                 or name another with --server or SONDE_SERVER"
             )
         })?;
-        Ok(Self { channel })
+        Ok(Self { channel: InterceptedService::new(channel, Credentials::new(login.user)?) })
     }
 
     pub fn admin(&self) -> AdminClient<Channel> {
@@ -105,6 +153,33 @@ impl Client {
     }
 }
 
+fn endpoint(address: &str, login: &Login) -> Result<Endpoint> {
+    let (asked, host) = address.split_once("://").unwrap_or(("", address));
+    let scheme = if login.authority.is_some() { "https" } else { "http" };
+    ensure!(
+        asked.is_empty() || asked == scheme,
+        "{address:?} is not a server address here; write it like 127.0.0.1:7400, with --tls-ca if \
+         the server has TLS"
+    );
+    let endpoint = Endpoint::from_shared(format!("{scheme}://{host}")).ok();
+    let endpoint = endpoint.filter(|at| at.uri().port().is_some()).with_context(|| {
+        format!("{address:?} is not a server address; write it like 127.0.0.1:7400")
+    })?;
+    if let Some(path) = &login.authority {
+        let authority = Certificate::from_pem(read_certificates(path, "--tls-ca")?.0);
+        let tls = ClientTlsConfig::new().ca_certificate(authority).timeout(PING_TIMEOUT);
+        return Ok(endpoint.tls_config(tls)?);
+    }
+    let name = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
+    let is_local = name == "localhost" || name.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    ensure!(
+        login.user.is_none() || is_local || asked == "http",
+        "the password would cross the network unencrypted; give --tls-ca, or accept that by \
+         writing the address as http://{host}"
+    );
+    Ok(endpoint)
+}
+
 /// A request whose results a [`Client`] can read.
 pub fn request(collection: &str, pipeline: &str) -> AggregateRequest {
     AggregateRequest {
@@ -159,16 +234,17 @@ fn explain(status: Status) -> anyhow::Error {
     if status.metadata().contains_key(RETRYABLE_KEY) || status.code() == Code::OutOfRange {
         return anyhow!("{}", status.message());
     }
-    let cause = status.source().map_or_else(|| status.message().into(), root_cause);
+    let cause =
+        status.source().map_or_else(|| status.message().into(), |it| root_cause(it).to_string());
     anyhow!(
-        "the server did not complete the call: {cause}; check that it is still running, and that \
-         --server is its --listen address"
+        "the server did not complete the call: {cause}; check that it is still running, that \
+         --server is its --listen address, and that you give --tls-ca if it has TLS"
     )
 }
 
-fn root_cause(mut error: &(dyn Error + 'static)) -> String {
+fn root_cause<'a>(mut error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
     while let Some(cause) = error.source() {
         error = cause;
     }
-    error.to_string()
+    error
 }

@@ -15,6 +15,7 @@
 // To prove that a future is Send, the compiler descends through every call that it awaits.
 #![recursion_limit = "256"]
 
+pub mod access;
 pub mod cli;
 pub mod client;
 mod documents;

@@ -6,20 +6,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use sonde_cluster::{Door, Node, NodeOptions};
+use sonde_cluster::{Catalog, Door, Node, NodeOptions};
 use sonde_ingest::Sources;
 use sonde_query::{Jobs, Queries};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, JoinSet};
 
-use crate::operations::Operations;
+use crate::access::AccessOptions;
+use crate::access::tls::Tls;
+use crate::operations::{Caller, Operations};
 use crate::{grpc, http, mongo};
 
 /// How long calls in flight get to finish. A client that has stopped reading never would.
 const DRAIN: Duration = grpc::GRACE.saturating_add(Duration::from_millis(500));
+/// A new cluster has its first user by then. One that waits for a majority starts without.
+const FIRST_ADMIN_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct ServerOptions {
+    pub access: AccessOptions,
     pub listen: String,
     pub mongo: Option<Port>,
     pub http: Option<Port>,
@@ -40,6 +45,8 @@ pub struct Server {
     address: SocketAddr,
     mongo_address: Option<SocketAddr>,
     http_address: Option<SocketAddr>,
+    has_tls: bool,
+    first_admin: JoinSet<()>,
     node: Node,
     sources: Sources,
     jobs: Jobs,
@@ -53,7 +60,7 @@ pub struct Server {
 
 impl Server {
     pub async fn start(options: ServerOptions) -> Result<Self> {
-        let ServerOptions { listen, mongo, http, slow_query, mut node } = options;
+        let ServerOptions { access, listen, mongo, http, slow_query, mut node } = options;
         // The ports come first, so that a mistake in one leaves the data folder untouched.
         let listener = bind(&listen, "--listen").await?;
         let address = listener.local_addr()?;
@@ -61,6 +68,8 @@ impl Server {
         let http = bind_port(http, "--http").await?;
         let http_address = http.as_ref().map(TcpListener::local_addr).transpose()?;
         let mongo_address = mongo.as_ref().map(TcpListener::local_addr).transpose()?;
+        let mut bound = [address].into_iter().chain(mongo_address).chain(http_address);
+        bound.try_for_each(|address| access.check_exposure(address))?;
         if node.address.is_empty() {
             ensure!(
                 !address.ip().is_unspecified() || node.join.is_empty() || node.is_router_only,
@@ -68,7 +77,8 @@ impl Server {
             );
             node.address = address.to_string();
         }
-        let node = Node::open(node).await?;
+        let tls = access.tls;
+        let node = Node::open_with_tls(node, tls.as_ref().map(Tls::for_peers)).await?;
         let queries = Queries::new(node.router());
         let jobs = Jobs::start(queries.clone());
         let sources = Sources::start(node.router());
@@ -77,19 +87,42 @@ impl Server {
             Operations::new(node.router(), queries.clone(), sources.clone(), jobs.clone())
                 .with_slow_query(slow_query);
         let letter_caps = tokio::spawn(operations.clone().cap_letters());
+        let mut first_admin = JoinSet::new();
+        if let Some(verifier) = access.first_admin {
+            first_admin.spawn(operations.clone().add_first_admin(verifier));
+        } else {
+            warn_about_users(&node.router().catalog(), access.needs_sign_in);
+        }
+        let caller = if access.needs_sign_in { Caller::Stranger } else { Caller::Trusted };
+        let operations = operations.on_behalf_of(caller);
         let peers = node.peer_service(vec![
             Arc::new(queries.clone()),
             Arc::new(jobs.clone()),
             sources.service(),
         ]);
         let mongo = mongo.map(|it| {
-            tokio::spawn(mongo::serve(it, operations.through(Door::Mongo), stopping.clone()))
+            tokio::spawn(mongo::serve(
+                it,
+                tls.clone(),
+                operations.through(Door::Mongo),
+                stopping.clone(),
+            ))
         });
         let http = http.map(|it| {
-            tokio::spawn(http::serve(it, operations.through(Door::Http), stopping.clone()))
+            tokio::spawn(http::serve(
+                it,
+                tls.clone(),
+                operations.through(Door::Http),
+                stopping.clone(),
+            ))
         });
-        let grpc = tokio::spawn(grpc::serve(listener, operations, peers, grpc::Stopping(stopping)));
+        let has_tls = tls.is_some();
+        let grpc =
+            tokio::spawn(grpc::serve(listener, tls, operations, peers, grpc::Stopping(stopping)));
+        drop(tokio::time::timeout(FIRST_ADMIN_PATIENCE, first_admin.join_next()).await);
         Ok(Self {
+            has_tls,
+            first_admin,
             address,
             mongo_address,
             http_address,
@@ -117,6 +150,10 @@ impl Server {
         self.http_address
     }
 
+    pub fn http_scheme(&self) -> &'static str {
+        if self.has_tls { "https" } else { "http" }
+    }
+
     pub fn shards(&self) -> usize {
         self.node.router().catalog().shards.len()
     }
@@ -135,6 +172,7 @@ impl Server {
             ended = &mut self.grpc => ended?.and(Err(anyhow!("the listener has closed"))),
         };
         self.letter_caps.abort();
+        self.first_admin.shutdown().await;
         self.node.step_aside().await;
         self.stop.send_replace(true);
         let drained =
@@ -143,6 +181,14 @@ impl Server {
         self.queries.shutdown().await;
         let flushed = self.node.shutdown().await;
         outcome.and(flushed.context("the last flush failed; the next start recovers from the logs"))
+    }
+}
+
+fn warn_about_users(catalog: &Catalog, needs_sign_in: bool) {
+    if needs_sign_in && catalog.users.is_empty() {
+        tracing::warn!("the cluster has no users to sign in; start with --admin-password-file");
+    } else if !needs_sign_in && !catalog.users.is_empty() {
+        tracing::warn!("the cluster has users, but without --auth this node lets anyone in");
     }
 }
 

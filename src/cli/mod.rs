@@ -1,5 +1,6 @@
 //! The command line. Results go to stdout, and everything else to stderr.
 
+mod access;
 mod backup;
 mod balancer;
 mod chunk;
@@ -22,6 +23,7 @@ mod shard;
 mod size;
 mod source;
 mod status;
+mod user;
 mod zone;
 
 use std::time::Duration;
@@ -55,12 +57,14 @@ struct Session {
     #[arg(long, global = true, value_name = "ADDR", env = "SONDE_SERVER", default_value = DEFAULT_ADDRESS)]
     server: String,
     #[command(flatten)]
+    login: access::LoginFlags,
+    #[command(flatten)]
     output: Output,
 }
 
 impl Session {
     async fn connect(&self) -> Result<Client> {
-        Client::connect(&self.server).await
+        Client::connect_as(&self.server, self.login.login()?).await
     }
 
     /// Null in JSON, and an empty cell elsewhere.
@@ -91,6 +95,9 @@ enum Command {
     /// List and remove nodes
     #[command(subcommand)]
     Node(node::Command),
+    /// Add, list and remove users, and change their rights and passwords
+    #[command(subcommand)]
+    User(user::Command),
     /// Show or change how many replicas each shard has
     Replicas(node::Replicas),
     /// Create, list and drop collections
@@ -163,6 +170,7 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Serve(serve) => serve.run().await,
             Command::Status => status::run(session).await,
             Command::Node(command) => command.run(session).await,
+            Command::User(command) => command.run(session).await,
             Command::Replicas(replicas) => replicas.run(session).await,
             Command::Collection(command) => command.run(session).await,
             Command::Source(command) => command.run(session).await,

@@ -74,6 +74,8 @@ pub struct Serve {
     /// the default]
     #[arg(long, value_name = "ADDR", value_parser = address)]
     mongo: Option<String>,
+    #[command(flatten)]
+    access: super::access::Flags,
 }
 
 impl Serve {
@@ -85,6 +87,7 @@ impl Serve {
         }
         let slow_query = self.slow_query.map(Duration::from_millis);
         let stop_requested = process::stop_requested()?;
+        let access = self.access.options(!self.join.is_empty())?;
         let Self { listen, join, zone, shards, replicas, memory, http, mongo, .. } = self;
         let temporary = self.data.is_none().then(tempfile::tempdir).transpose()?;
         let data = temporary.as_ref().map(|it| it.path().into()).or(self.data).unwrap_or_default();
@@ -106,20 +109,16 @@ impl Serve {
             warn!("not serving the MongoDB protocol: with another --listen, give --mongo too");
         }
         let mut stop_requested = std::pin::pin!(stop_requested);
+        let options = ServerOptions { access, listen, mongo, http, slow_query, node };
         let server = tokio::select! {
-            server = Server::start(ServerOptions { listen, mongo, http, slow_query, node }) => server?,
+            server = Server::start(options) => server?,
             // It may be waiting for a cluster to join, and any step of a start can be cut short.
             () = &mut stop_requested => return Ok(()),
         };
 
         let (address, shards) = (server.address(), server.shards());
         if let Some(address) = server.http_address() {
-            info!("serving HTTP on http://{address}");
-        }
-        let bound =
-            [address].into_iter().chain(server.mongo_address()).chain(server.http_address());
-        for open in bound.filter(|address| !address.ip().is_loopback()) {
-            warn!("anyone who can reach {open} can read, write and drop collections");
+            info!("serving HTTP on {}://{address}", server.http_scheme());
         }
         if let Some(address) = server.mongo_address() {
             info!("serving MongoDB's drivers on mongodb://{address}");

@@ -10,6 +10,7 @@ use tonic::{Request, Response};
 use super::messages::{all, namespace};
 use super::query::parse_pipeline;
 use super::sharding::{bound, optional_bound};
+use super::users::grant;
 use super::{Reply, Service};
 use crate::documents::to_json;
 use crate::operations::Kind;
@@ -50,6 +51,47 @@ impl Admin for Service {
     ) -> Reply<SetReplicasResponse> {
         self.operations(&request).set_replicas(request.get_ref().replicas).await?;
         Ok(Response::new(SetReplicasResponse {}))
+    }
+
+    async fn add_user(&self, request: Request<AddUserRequest>) -> Reply<AddUserResponse> {
+        let AddUserRequest { name, password, grants } = request.into_inner();
+        let rights = grants.into_iter().map(grant).collect::<Result<_, _>>()?;
+        self.operations.add_user(name, password, rights).await?;
+        Ok(Response::new(AddUserResponse {}))
+    }
+
+    async fn list_users(&self, _: Request<ListUsersRequest>) -> Reply<ListUsersResponse> {
+        Ok(Response::new(ListUsersResponse { users: all(self.operations.users().await?) }))
+    }
+
+    async fn remove_user(&self, request: Request<RemoveUserRequest>) -> Reply<RemoveUserResponse> {
+        self.operations.remove_user(request.into_inner().name).await?;
+        Ok(Response::new(RemoveUserResponse {}))
+    }
+
+    async fn grant_right(&self, request: Request<GrantRightRequest>) -> Reply<GrantRightResponse> {
+        let request = request.into_inner();
+        let (database, right) = grant(request.grant.unwrap_or_default())?;
+        self.operations.grant(request.name, database, Some(right)).await?;
+        Ok(Response::new(GrantRightResponse {}))
+    }
+
+    async fn revoke_right(
+        &self,
+        request: Request<RevokeRightRequest>,
+    ) -> Reply<RevokeRightResponse> {
+        let RevokeRightRequest { name, database } = request.into_inner();
+        self.operations.grant(name, database, None).await?;
+        Ok(Response::new(RevokeRightResponse {}))
+    }
+
+    async fn set_password(
+        &self,
+        request: Request<SetPasswordRequest>,
+    ) -> Reply<SetPasswordResponse> {
+        let SetPasswordRequest { name, password } = request.into_inner();
+        self.operations.set_password(name, password).await?;
+        Ok(Response::new(SetPasswordResponse {}))
     }
 
     async fn create_collection(

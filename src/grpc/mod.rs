@@ -4,23 +4,28 @@ mod admin;
 mod backup;
 mod deadline;
 mod edits;
+mod gate;
 mod ingest;
 mod letters;
 mod messages;
 mod query;
 mod sharding;
 mod status;
+mod users;
 
 use std::time::Duration;
 
+use axum::middleware::from_fn_with_state;
 use sonde_cluster::{PeerServer, PeerService};
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::service::Routes;
 use tonic::transport::server::{Server, TcpIncoming};
 use tonic::{Request, Response, Status};
 use tonic_health::ServingStatus;
 
+use crate::access::tls::Tls;
 use crate::operations::{Kind, MAX_WRITE_BYTES, Operations};
 use crate::v1::{admin_server, ingest_server, query_server};
 
@@ -66,6 +71,15 @@ type Replies<T> = ReceiverStream<Result<T, Status>>;
 type Outbox<T> = mpsc::Sender<Result<T, Status>>;
 
 impl Service {
+    fn add_to(self, routes: Routes) -> Routes {
+        let ingest = ingest_server::IngestServer::new(self.clone());
+        let query = query_server::QueryServer::new(self.clone());
+        routes
+            .add_service(admin_server::AdminServer::new(self))
+            .add_service(ingest.max_decoding_message_size(MAX_WRITE_BYTES))
+            .add_service(query.max_decoding_message_size(MAX_QUERY_BYTES))
+    }
+
     fn operations<T>(&self, request: &Request<T>) -> Operations {
         self.operations.until(deadline::of(request))
     }
@@ -101,6 +115,7 @@ async fn send<T>(outbox: &Outbox<T>, reply: T) -> Result<(), Status> {
 
 pub async fn serve(
     listener: TcpListener,
+    tls: Option<Tls>,
     operations: Operations,
     peers: PeerServer<PeerService>,
     stopping: Stopping,
@@ -124,22 +139,25 @@ pub async fn serve(
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let service = Service { operations, stopping: stopping.clone() };
-    let ingest = ingest_server::IngestServer::new(service.clone());
-    let query = query_server::QueryServer::new(service.clone());
+    let mut routes = (service.clone().add_to(Routes::new(health)))
+        .add_service(peers)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?);
+    if tls.is_some() || service.operations.checks_rights() {
+        routes = routes.into_axum_router().layer(from_fn_with_state(service, gate::guard)).into();
+    }
+    let mut server = Server::builder();
+    if let Some(tls) = tls {
+        server = server.tls_config(tls.for_grpc())?;
+    }
     let incoming =
         TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(TCP_KEEPALIVE));
-    Server::builder()
+    server
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(FRAME_BYTES)
         .http2_max_pending_accept_reset_streams(Some(ABANDONED_CALLS))
-        .add_service(health)
-        .add_service(peers)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
-        .add_service(admin_server::AdminServer::new(service))
-        .add_service(ingest.max_decoding_message_size(MAX_WRITE_BYTES))
-        .add_service(query.max_decoding_message_size(MAX_QUERY_BYTES))
+        .add_routes(routes)
         .serve_with_incoming_shutdown(incoming, async {
             stopping.wait().await;
             report(ServingStatus::NotServing).await;

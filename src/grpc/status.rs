@@ -21,6 +21,8 @@ impl From<Error> for Status {
             Kind::AlreadyExists => Code::AlreadyExists,
             Kind::Conflict => Code::FailedPrecondition,
             Kind::MemoryLimit | Kind::DiskFull => Code::ResourceExhausted,
+            Kind::Unauthenticated => Code::Unauthenticated,
+            Kind::Forbidden => Code::PermissionDenied,
             Kind::Cancelled => Code::Cancelled,
             Kind::Deadline | Kind::OutcomeUnknown => Code::DeadlineExceeded,
             Kind::Unavailable => Code::Unavailable,

@@ -1,7 +1,7 @@
 //! Errors as HTTP responses.
 
 use axum::Json;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
@@ -13,6 +13,12 @@ impl IntoResponse for Error {
             Kind::Invalid => StatusCode::BAD_REQUEST,
             Kind::NotFound => StatusCode::NOT_FOUND,
             Kind::AlreadyExists | Kind::Conflict => StatusCode::CONFLICT,
+            Kind::Unauthenticated => {
+                // It has a browser ask for a user and a password.
+                let ask = [(header::WWW_AUTHENTICATE, r#"Basic realm="Sonde", charset="UTF-8""#)];
+                return (ask, with_status(StatusCode::UNAUTHORIZED, &self)).into_response();
+            }
+            Kind::Forbidden => StatusCode::FORBIDDEN,
             Kind::MemoryLimit => StatusCode::UNPROCESSABLE_ENTITY,
             Kind::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
             Kind::Cancelled | Kind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,

@@ -11,7 +11,7 @@ use super::cursors::FirstBatch;
 use super::errors::{self, error};
 use super::results::Results;
 use super::{Service, indexes, pipelines};
-use crate::operations::{CollectionOptions, Kind, Operations, Result};
+use crate::operations::{Caller, CollectionOptions, Kind, Operations, Result};
 
 pub const NO_EXPIRY: &str =
     "only readings expire; give it to `create` with timeseries, or run `sonde collection set`";
@@ -144,7 +144,8 @@ pub async fn list_databases(operations: &Operations, command: Command<'_>) -> Re
     let mut sizes = BTreeMap::<String, u64>::new();
     if is_brief {
         let catalog = operations.catalog().await;
-        sizes.extend(catalog.collections.iter().map(|it| (it.name.database().into(), 0)));
+        let readable = catalog.collections.iter().filter(|it| operations.may_read(&it.name));
+        sizes.extend(readable.map(|it| (it.name.database().into(), 0)));
     } else {
         for status in operations.collections().await {
             *sizes.entry(status.collection.name.database().into()).or_default() +=
@@ -178,7 +179,8 @@ async fn filtered(
         return Ok(Results::of(entries));
     }
     let request = pipelines::over(command.database, pipelines::literal(entries), stages)?;
-    Results::open(operations, request, command.time_limit()?).await
+    // It reads only the entries, so it needs no right on the database that it was sent to.
+    Results::open(&operations.on_behalf_of(Caller::Trusted), request, command.time_limit()?).await
 }
 
 pub async fn drop(operations: &Operations, command: Command<'_>) -> Result<Document> {

@@ -1,21 +1,26 @@
 //! The collections of the `config` database, where MongoDB's users look up how data is sharded.
 
 use bson::{Document, doc};
-use sonde_cluster::{Catalog, Collection, ShardRecord};
+use sonde_cluster::{ALL_DATABASES, Catalog, Collection, Right, ShardRecord};
 use sonde_model::{Chunk, Namespace};
 
-use crate::operations::Operations;
+use crate::operations::{Operations, Result};
 
 /// `None` for any other collection.
-pub async fn documents(operations: &Operations, name: &Namespace) -> Option<Vec<Document>> {
-    let of_collection: fn(&Collection) -> Vec<Document> = match name.as_str() {
-        "config.shards" => return Some(shards(&*operations.catalog().await)),
-        "config.collections" => sharded,
-        "config.chunks" => chunks,
-        "config.tags" => zones,
-        _ => return None,
+pub async fn documents(operations: &Operations, name: &Namespace) -> Result<Option<Vec<Document>>> {
+    let of_collection: Option<fn(&Collection) -> Vec<Document>> = match name.as_str() {
+        "config.shards" => None,
+        "config.collections" => Some(sharded),
+        "config.chunks" => Some(chunks),
+        "config.tags" => Some(zones),
+        _ => return Ok(None),
     };
-    Some(operations.catalog().await.collections.iter().flat_map(|it| of_collection(it)).collect())
+    operations.allow_database(Right::Read, ALL_DATABASES)?;
+    let catalog = operations.catalog().await;
+    Ok(Some(match of_collection {
+        Some(describe) => catalog.collections.iter().flat_map(|it| describe(it)).collect(),
+        None => shards(&catalog),
+    }))
 }
 
 /// A shard has no host of its own to connect to.

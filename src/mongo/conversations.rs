@@ -8,6 +8,7 @@ use sonde_ingest::Sources;
 use sonde_query::{Jobs, Queries};
 
 use super::message::{self, Message};
+use super::session::Session;
 use super::{Service, dispatch};
 use crate::operations::Operations;
 
@@ -31,13 +32,13 @@ impl Conversations {
         let (queries, mut replies) = (Queries::new(router.clone()), Vec::new());
         let operations =
             Operations::new(router.clone(), queries.clone(), sources.clone(), jobs.clone());
-        let service = Service::new(operations);
+        let mut session = Session::new(Service::new(operations));
         while let Some(message) = next_message(&mut sent) {
-            let (envelope, answer) = (message.envelope, dispatch::answer(&service, message));
+            let (envelope, answer) = (message.envelope, dispatch::answer(&mut session, message));
             let Ok(reply) = tokio::time::timeout(patience, answer).await else { break };
             replies.push(envelope.reply(reply.as_bytes()));
         }
-        drop(service);
+        drop(session);
         queries.shutdown().await;
         replies
     }

@@ -1,4 +1,5 @@
-//! A node's open cursors. Any of its connections may go on with one, as a driver's pool does.
+//! A node's open cursors. Any of its owner's connections may go on with one, as a driver's
+//! pool does.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,13 +21,17 @@ const MEMORY_PER_CURSOR: u64 = 4 << 20;
 /// Many clients may each be sent a batch at once, so one is a small part of the memory.
 const BATCHES_PER_MEMORY: u64 = 512;
 
+#[derive(Clone)]
 pub struct Cursors {
-    open: Mutex<HashMap<i64, Open>>,
+    open: Arc<Mutex<HashMap<i64, Open>>>,
+    /// To this user, the others' cursors do not exist.
+    user: Option<String>,
     limit: usize,
     batch_bytes: usize,
 }
 
 struct Open {
+    owner: Option<String>,
     namespace: String,
     results: Arc<tokio::sync::Mutex<Results>>,
     used: Instant,
@@ -56,10 +61,15 @@ impl FirstBatch {
 impl Cursors {
     pub fn new(memory: u64) -> Self {
         Self {
-            open: Mutex::default(),
+            open: Arc::default(),
+            user: None,
             limit: (memory / MEMORY_PER_CURSOR).clamp(8, 4096) as usize,
             batch_bytes: (memory / BATCHES_PER_MEMORY).min(MAX_BATCH_BYTES as u64) as usize,
         }
+    }
+
+    pub fn of(&self, user: Option<&str>) -> Self {
+        Self { user: user.map(String::from), ..self.clone() }
     }
 
     pub fn count(&self) -> usize {
@@ -94,7 +104,10 @@ impl Cursors {
         // At random, so that an id from before a restart or from another node finds nothing.
         let id = rand::random_range(1..i64::MAX);
         let results = Arc::new(tokio::sync::Mutex::new(results));
-        open.insert(id, Open { namespace, results, used: Instant::now() });
+        open.insert(
+            id,
+            Open { owner: self.user.clone(), namespace, results, used: Instant::now() },
+        );
         id
     }
 
@@ -118,7 +131,7 @@ impl Cursors {
     }
 
     fn find(&self, id: i64, namespace: &str) -> Result<Arc<tokio::sync::Mutex<Results>>> {
-        match self.open.lock().get(&id) {
+        match self.open.lock().get(&id).filter(|open| open.owner == self.user) {
             Some(open) if open.namespace == namespace => Ok(open.results.clone()),
             Some(open) => {
                 let message = format!("cursor id {id} is of {}, not {namespace}", open.namespace);
@@ -138,7 +151,9 @@ impl Cursors {
     pub fn kill(&self, command: Command<'_>) -> Result<Document> {
         let ids = command.fields.required("cursors", Fields::array)?.iter().filter_map(integer);
         let mut open = self.open.lock();
-        let (killed, unknown): (Vec<_>, Vec<_>) = ids.partition(|id| open.remove(id).is_some());
+        let (killed, unknown): (Vec<_>, Vec<_>) = ids.partition(|id| {
+            open.get(id).is_some_and(|it| it.owner == self.user) && open.remove(id).is_some()
+        });
         Ok(doc! {
             "cursorsKilled": Bson::from(killed),
             "cursorsNotFound": Bson::from(unknown),

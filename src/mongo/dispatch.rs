@@ -8,7 +8,8 @@ use super::command::{Command, no_transactions};
 use super::errors::{self, error};
 use super::message::Message;
 use super::results::encode;
-use super::{Service, collections, edits, handshake, indexes, insert, reads, sharding, statistics};
+use super::session::Session;
+use super::{collections, edits, handshake, indexes, insert, reads, sharding, statistics};
 use crate::operations::Result;
 
 /// Whether its work should stop when its client leaves. A write goes on.
@@ -17,7 +18,7 @@ pub fn is_query(message: &Message) -> bool {
     message.body.keys().next().is_some_and(|name| queries.contains(&name.as_str()))
 }
 
-pub async fn answer(service: &Service, message: Message) -> RawDocumentBuf {
+pub async fn answer(session: &mut Session, message: Message) -> RawDocumentBuf {
     let Message { envelope, body, documents, is_too_deep } = message;
     let answer = async {
         if is_too_deep {
@@ -28,8 +29,9 @@ pub async fn answer(service: &Service, message: Message) -> RawDocumentBuf {
             let message = "OP_QUERY is only for hello; use a newer driver";
             return Err(error(errors::UNSUPPORTED_OP_QUERY, message));
         }
+        session.admit(command)?;
         // On the heap, or each idle connection would hold room for the largest command's state.
-        Box::pin(run(service, command, documents)).await
+        Box::pin(run(session, command, documents)).await
     };
     match answer.await {
         Ok(mut reply) => {
@@ -41,10 +43,11 @@ pub async fn answer(service: &Service, message: Message) -> RawDocumentBuf {
 }
 
 async fn run(
-    service: &Service,
+    session: &mut Session,
     command: Command<'_>,
     documents: Option<Bytes>,
 ) -> Result<RawDocumentBuf> {
+    let service = &session.service;
     let operations = &service.operations;
     let reply = match command.fields.name {
         "find" => return reads::find(service, command).await,
@@ -87,19 +90,18 @@ async fn run(
         "balancerStop" => sharding::set_balancer(operations, false).await?,
         "balancerStatus" => sharding::balancer_status(operations).await,
 
-        _ if handshake::is_hello(command) => handshake::hello(command),
-        "ping" | "endSessions" | "refreshSessions" | "killSessions" | "logout" => Document::new(),
+        _ if handshake::is_hello(command) => handshake::hello(operations, command),
+        "ping" | "endSessions" | "refreshSessions" | "killSessions" => Document::new(),
         "buildInfo" | "buildinfo" => handshake::build_info(),
-        "getParameter" => handshake::parameters(command)?,
-        "connectionStatus" => handshake::connection_status(),
+        "getParameter" => handshake::parameters(operations, command)?,
+        "connectionStatus" => handshake::connection_status(operations),
         "hostInfo" => handshake::host_info(),
         "getLog" => doc! { "totalLinesWritten": 0, "log": [] },
         "getCmdLineOpts" => doc! { "argv": [], "parsed": {} },
         "isdbgrid" => doc! { "isdbgrid": 1 },
-        "saslStart" | "authenticate" => {
-            let message = "Sonde has no authentication; take the credentials out of the URI";
-            return Err(error(errors::AUTHENTICATION_FAILED, message));
-        }
+        "saslStart" | "authenticate" => session.start(command).await?,
+        "saslContinue" => session.proceed(command)?,
+        "logout" => session.log_out(),
         "commitTransaction" | "abortTransaction" => return Err(no_transactions()),
         name => return Err(error(errors::COMMAND_NOT_FOUND, format!("no such command: '{name}'"))),
     };

@@ -5,7 +5,8 @@ use bson::{DateTime, Document, doc};
 use super::command::{Command, number};
 use super::errors::{self, error};
 use super::{MAX_DOCUMENT_BYTES, MAX_MESSAGE_BYTES, MAX_WRITES};
-use crate::operations::Result;
+use crate::access::scram::MECHANISM;
+use crate::operations::{Operations, Result};
 
 /// Clients choose their commands by these, which must name the same release.
 pub const VERSION: &str = "7.0.0";
@@ -17,9 +18,9 @@ pub fn is_hello(command: Command<'_>) -> bool {
 
 /// It has no `logicalSessionTimeoutMinutes`, which would turn retryable writes on, and no
 /// `topologyVersion`, so drivers poll.
-pub fn hello(command: Command<'_>) -> Document {
+pub fn hello(operations: &Operations, command: Command<'_>) -> Document {
     let role = if command.fields.name == "hello" { "isWritablePrimary" } else { "ismaster" };
-    doc! {
+    let mut reply = doc! {
         role: true,
         "helloOk": true,
         "msg": "isdbgrid",
@@ -29,7 +30,12 @@ pub fn hello(command: Command<'_>) -> Document {
         "localTime": DateTime::now(),
         "minWireVersion": 0,
         "maxWireVersion": WIRE_VERSION,
+    };
+    // The same for any name, so that it gives away none.
+    if command.fields.get("saslSupportedMechs").is_some() && operations.checks_rights() {
+        reply.insert("saslSupportedMechs", vec![MECHANISM]);
     }
+    reply
 }
 
 pub fn build_info() -> Document {
@@ -45,10 +51,11 @@ pub fn build_info() -> Document {
     }
 }
 
-pub fn parameters(command: Command<'_>) -> Result<Document> {
+pub fn parameters(operations: &Operations, command: Command<'_>) -> Result<Document> {
+    let mechanisms = Vec::from_iter(operations.checks_rights().then_some(MECHANISM));
     let all = doc! {
         "featureCompatibilityVersion": {"version": "7.0"},
-        "authenticationMechanisms": [],
+        "authenticationMechanisms": mechanisms,
     };
     let wants_all = command.subject().is_ok_and(|which| which == "*");
     let is_wanted = |name: &str| wants_all || command.fields.all.contains_key(name);
@@ -59,10 +66,11 @@ pub fn parameters(command: Command<'_>) -> Result<Document> {
     }
 }
 
-pub fn connection_status() -> Document {
+pub fn connection_status(operations: &Operations) -> Document {
+    let users = Vec::from_iter(operations.user_name().map(|it| doc! { "user": it, "db": "admin" }));
     doc! {
         "authInfo": {
-            "authenticatedUsers": [],
+            "authenticatedUsers": users,
             "authenticatedUserRoles": [],
             "authenticatedUserPrivileges": [],
         },

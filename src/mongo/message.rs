@@ -52,7 +52,7 @@ pub fn length(first: [u8; 4]) -> Result<usize> {
     ensure!(
         (HEADER_BYTES..=MAX_MESSAGE_BYTES).contains(&length),
         "a message claims {length} bytes, and the limit is {MAX_MESSAGE_BYTES}; this port takes \
-         only the MongoDB protocol, without TLS"
+         only the MongoDB protocol, with TLS only if the node has --tls-cert"
     );
     Ok(length)
 }

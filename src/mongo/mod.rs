@@ -28,6 +28,7 @@ mod message;
 mod pipelines;
 mod reads;
 mod results;
+mod session;
 mod sharding;
 mod statistics;
 
@@ -43,6 +44,7 @@ use tonic::transport::server::TcpIncoming;
 use self::connection::Intake;
 pub use self::conversations::Conversations;
 use self::cursors::Cursors;
+use crate::access::tls::Tls;
 use crate::operations::Operations;
 
 /// MongoDB's limits, which the handshake tells to drivers.
@@ -57,26 +59,32 @@ const SWEEP_EVERY: Duration = Duration::from_secs(10);
 /// A failure to accept is mostly a lack of file descriptors, which trying again at once cannot mend.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
 
-/// What a node's connections share.
+/// What a node's connections share, as one of them sees it.
+#[derive(Clone)]
 struct Service {
     operations: Operations,
     cursors: Cursors,
-    intake: Intake,
+    intake: Arc<Intake>,
     started: Instant,
 }
 
 impl Service {
     fn new(operations: Operations) -> Self {
         let memory = operations.memory();
-        let (cursors, intake) = (Cursors::new(memory), Intake::new(memory));
+        let (cursors, intake) = (Cursors::new(memory), Arc::new(Intake::new(memory)));
         Self { operations, cursors, intake, started: Instant::now() }
     }
 }
 
 /// Once `stopping` is set, it returns when the commands in flight have been answered. Dropping it
 /// closes every connection and cursor.
-pub async fn serve(listener: TcpListener, operations: Operations, stopping: watch::Receiver<bool>) {
-    let service = Arc::new(Service::new(operations));
+pub async fn serve(
+    listener: TcpListener,
+    tls: Option<Tls>,
+    operations: Operations,
+    stopping: watch::Receiver<bool>,
+) {
+    let service = Service::new(operations);
     let mut incoming =
         TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(TCP_KEEPALIVE));
     let (mut connections, mut sweeps) = (JoinSet::new(), tokio::time::interval(SWEEP_EVERY));
@@ -87,7 +95,8 @@ pub async fn serve(listener: TcpListener, operations: Operations, stopping: watc
             Some(_) = connections.join_next() => {}
             Some(accepted) = incoming.next() => match accepted {
                 Ok(stream) if connections.len() < MAX_CONNECTIONS => {
-                    connections.spawn(connection::serve(stream, service.clone(), stopping.clone()));
+                    let (tls, service) = (tls.clone(), service.clone());
+                    connections.spawn(connection::serve(stream, tls, service, stopping.clone()));
                 }
                 Ok(_) => tracing::warn!(
                     "refused a MongoDB client, as {MAX_CONNECTIONS} are connected; lower the \

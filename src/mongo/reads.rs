@@ -107,7 +107,7 @@ async fn with_source(
         }
         _ => {
             let name = command.collection()?;
-            return match config::documents(operations, &name).await {
+            return match config::documents(operations, &name).await? {
                 Some(all) => pipelines::over(command.database, pipelines::literal(all), stages),
                 None => Ok(Request::new(name, stages)),
             };

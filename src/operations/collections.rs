@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bson::{DateTime, Document};
-use sonde_cluster::Collection;
+use sonde_cluster::{Collection, Right};
 use sonde_model::{Keep, Namespace, Precision, ReadingsSpec, Retention, ShardKey};
 
 use super::{Kind, Operations, Result};
@@ -95,6 +95,7 @@ pub fn shard_key_warning(spec: &ReadingsSpec) -> Option<String> {
 
 impl Operations {
     pub async fn collection(&self, name: &Namespace) -> Result<Arc<Collection>> {
+        self.allow(Right::Read, name)?;
         self.router.refresh().await;
         self.router.find(name).await?.ok_or_else(|| {
             Kind::NotFound
@@ -107,6 +108,7 @@ impl Operations {
         name: &Namespace,
         options: &CollectionOptions,
     ) -> Result<Arc<Collection>> {
+        self.allow(Right::Write, name)?;
         Ok(self.router.create_collection(name, options.spec()?).await?)
     }
 
@@ -116,6 +118,7 @@ impl Operations {
         name: &Namespace,
         options: &CollectionOptions,
     ) -> Result<Arc<Collection>> {
+        self.allow(Right::Write, name)?;
         let collection = match self.router.refresh().await.collection(name) {
             Some(collection) => collection.clone(),
             None => self.router.ensure_collection(name, options.spec()?).await?,
@@ -125,11 +128,13 @@ impl Operations {
     }
 
     pub async fn set_retention(&self, name: &Namespace, keep: Keep) -> Result<Arc<Collection>> {
+        self.allow(Right::Admin, name)?;
         self.router.retain(self.collection(name).await?.id, keep, DateTime::now()).await?;
         Ok(self.router.catalog().existing(name)?.clone())
     }
 
     pub async fn drop_collection(&self, name: &Namespace) -> Result<()> {
+        self.allow(Right::Admin, name)?;
         Ok(self.router.drop_collection(name).await?)
     }
 

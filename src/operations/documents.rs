@@ -1,6 +1,7 @@
 //! Inserts in plain collections, and updates and deletes in any.
 
 use bson::Document;
+use sonde_cluster::Right;
 use sonde_model::Namespace;
 use sonde_query::{Edit, Edited};
 
@@ -29,6 +30,7 @@ impl Operations {
 
     /// Each document or reading changes atomically. Only an upsert creates a missing collection.
     pub async fn edit(&self, name: &Namespace, edit: Edit) -> Result<Edited> {
+        self.allow(Right::Write, name)?;
         Ok(self.queries.edit(&self.router, name, edit).await?)
     }
 }

@@ -19,6 +19,9 @@ pub enum Kind {
     AlreadyExists,
     /// The request is sound, but something else must change first.
     Conflict,
+    /// The caller has not shown who they are.
+    Unauthenticated,
+    Forbidden,
     MemoryLimit,
     /// Part of the write may have been stored.
     DiskFull,
@@ -39,17 +42,19 @@ impl Kind {
 
     pub fn error(self, message: impl ToString) -> Error {
         let code = match self {
-            Self::Invalid => 2,         // BadValue
-            Self::NotFound => 26,       // NamespaceNotFound
-            Self::AlreadyExists => 48,  // NamespaceExists
-            Self::Conflict => 20,       // IllegalOperation
-            Self::MemoryLimit => 146,   // ExceededMemoryLimit
-            Self::DiskFull => 14031,    // OutOfDiskSpace
-            Self::Cancelled => 11601,   // Interrupted
-            Self::Deadline => 50,       // MaxTimeMSExpired
-            Self::Unavailable => 6,     // HostUnreachable
-            Self::OutcomeUnknown => 64, // WriteConcernTimeout
-            Self::Internal => 1,        // InternalError
+            Self::Invalid => 2,          // BadValue
+            Self::NotFound => 26,        // NamespaceNotFound
+            Self::AlreadyExists => 48,   // NamespaceExists
+            Self::Conflict => 20,        // IllegalOperation
+            Self::Unauthenticated => 13, // Unauthorized
+            Self::Forbidden => 13,       // Unauthorized
+            Self::MemoryLimit => 146,    // ExceededMemoryLimit
+            Self::DiskFull => 14031,     // OutOfDiskSpace
+            Self::Cancelled => 11601,    // Interrupted
+            Self::Deadline => 50,        // MaxTimeMSExpired
+            Self::Unavailable => 6,      // HostUnreachable
+            Self::OutcomeUnknown => 64,  // WriteConcernTimeout
+            Self::Internal => 1,         // InternalError
         };
         Error { kind: self, code, message: message.to_string() }
     }

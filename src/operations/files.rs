@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sonde_cluster::Collection;
+use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Destination, Import, ImportOptions, Part, Rejection, Rows};
 use sonde_model::{Namespace, Projection};
 
@@ -46,6 +46,7 @@ impl Operations {
         file: Bytes,
         options: ImportOptions,
     ) -> Result<Imported> {
+        self.allow(Right::Write, name)?;
         let writing = self.router.begin_write(self.door, file.len());
         let growth = (file.len() * PART_GROWTH).min(MAX_PART_BYTES);
         let _admitted = self.admission.admit(file.len() + growth).await?;

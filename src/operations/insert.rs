@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sonde_cluster::Collection;
+use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Decoded, Rejection, Rows};
 use sonde_model::Namespace;
 
@@ -19,6 +19,7 @@ impl Operations {
         documents: Bytes,
         ordered: bool,
     ) -> Result<Inserted> {
+        self.allow(Right::Write, name)?;
         let writing = self.router.begin_write(self.door, documents.len());
         let acknowledge = |it: &Inserted| writing.acknowledge(it.stored, it.failures.len());
         let mut known = self.router.catalog().collection(name).cloned();

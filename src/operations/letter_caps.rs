@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use bson::{Bson, Document, bson, doc};
 use indicatif::HumanBytes;
-use sonde_cluster::{Catalog, Collection, ReadFrom};
+use sonde_cluster::{Catalog, Collection, ReadFrom, Right};
 use sonde_model::{CollectionId, Namespace};
 use sonde_query::{Edit, Request};
 
-use super::{Kind, Operations, Result};
+use super::{Caller, Kind, Operations, Result};
 
 const LEDGER: &str = "config.deadLetters";
 /// About half a million letters of ordinary messages, and seventeen of the largest.
@@ -59,6 +59,9 @@ fn with_letters(catalog: &Catalog) -> impl Iterator<Item = (&Collection, &Collec
 impl Operations {
     /// Changes the cap first, if one is given.
     pub async fn letter_cap(&self, name: &Namespace, max_bytes: Option<u64>) -> Result<LetterCap> {
+        self.allow(if max_bytes.is_some() { Right::Admin } else { Right::Read }, name)?;
+        // The ledger is in another database.
+        let own = self.on_behalf_of(Caller::Trusted);
         let collection = self.collection(name).await?;
         if let Some(bytes) = max_bytes {
             let bytes =
@@ -66,10 +69,10 @@ impl Operations {
                     Kind::Invalid
                         .error("a cap is at least 1KiB and under 8EiB; write it like 256MiB")
                 })?;
-            self.record(&collection, doc! { "$set": {"maxBytes": bytes} }).await?;
+            own.record(&collection, doc! { "$set": {"maxBytes": bytes} }).await?;
         }
         let letters = self.router.find(&name.rejected()).await?;
-        Ok(self.ledger(ReadFrom::Primary).await?.cap(&collection, letters.as_deref()))
+        Ok(own.ledger(ReadFrom::Primary).await?.cap(&collection, letters.as_deref()))
     }
 
     pub(super) async fn dropped_letter_warnings(&self, catalog: &Catalog) -> Vec<String> {

@@ -15,8 +15,10 @@ mod lookalikes;
 mod metrics;
 mod queries;
 mod replay;
+mod rights;
 mod shard_keys;
 mod status;
+mod users;
 mod write;
 mod zones;
 
@@ -38,14 +40,20 @@ pub use files::{Imported, import_options};
 pub use letter_caps::LetterCap;
 pub use queries::Cursor;
 pub use replay::Replayed;
+pub use rights::Caller;
 pub use status::CollectionStatus;
+pub use users::wrong_password;
 pub use write::{MAX_WRITE_BYTES, Payload, Written};
 pub use zones::ZoneStatus;
+
+use crate::access::Passwords;
 
 const MAX_NAME: usize = 128;
 
 #[derive(Clone)]
 pub struct Operations {
+    caller: Caller,
+    passwords: Arc<Passwords>,
     router: Router,
     queries: Queries,
     sources: Sources,
@@ -60,7 +68,19 @@ impl Operations {
     pub fn new(router: Router, queries: Queries, sources: Sources, jobs: Jobs) -> Self {
         let admission = write::Admission::new(router.memory());
         let (door, slow_query, scrapes) = (Door::Grpc, None, metrics::Scrapes::new());
-        Self { router, queries, sources, jobs, door, slow_query, scrapes, admission }
+        let (caller, passwords) = (Caller::Trusted, Arc::default());
+        Self {
+            caller,
+            passwords,
+            router,
+            queries,
+            sources,
+            jobs,
+            door,
+            slow_query,
+            scrapes,
+            admission,
+        }
     }
 
     /// Its writes and queries are counted as that door's.
@@ -121,10 +141,12 @@ impl Operations {
     }
 
     pub async fn aggregate(&self, request: Request) -> Result<Cursor> {
+        self.allow_query(&request)?;
         Ok(self.run_query(request).await?)
     }
 
     pub async fn explain(&self, request: Request) -> Result<Document> {
+        self.allow_query(&request)?;
         Ok(self.explain_query(request).await?)
     }
 
@@ -151,7 +173,8 @@ impl Operations {
     }
 
     pub async fn sources(&self) -> Vec<SourceStatus> {
-        self.sources.status().await
+        let all = self.sources.status().await.into_iter();
+        all.filter(|source| self.may_read(&source.collection)).collect()
     }
 
     pub async fn pause_source(&self, name: &str) -> Result<()> {
@@ -173,19 +196,23 @@ impl Operations {
         into: &Namespace,
         settings: JobSettings,
     ) -> Result<()> {
+        self.allow_job_between(from, into)?;
         check_name("job", name)?;
         Ok(self.jobs.create(name, from, into, settings).await?)
     }
 
     pub async fn jobs(&self) -> Result<Vec<JobStatus>> {
-        Ok(self.jobs.status().await?)
+        let all = self.jobs.status().await?.into_iter();
+        Ok(all.filter(|job| self.may_read(&job.from) && self.may_read(&job.into)).collect())
     }
 
     pub async fn run_job(&self, name: &str, all: bool) -> Result<u64> {
+        self.allow_job(name).await?;
         Ok(self.jobs.run(name, all).await?)
     }
 
     pub async fn drop_job(&self, name: &str) -> Result<()> {
+        self.allow_job(name).await?;
         Ok(self.jobs.remove(name).await?)
     }
 

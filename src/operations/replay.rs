@@ -1,7 +1,7 @@
 //! Stores the dead letters that now pass, and then deletes them.
 
 use bson::{Bson, Document, bson, doc};
-use sonde_cluster::Collection;
+use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Replay, ReplayOptions, ReplayReport, Rows};
 use sonde_model::Namespace;
 use sonde_query::{Edit, Request};
@@ -29,6 +29,7 @@ impl Operations {
         options: ReplayOptions,
         is_dry_run: bool,
     ) -> Result<Replayed> {
+        self.allow(Right::Write, name)?;
         let collection = self.collection(name).await?;
         let mut replay = Replay::new(&self.router.catalog(), &collection, options)?;
         // In order of `_id`, which is the order of each partition.

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use bson::{Bson, Document};
-use sonde_cluster::Collection;
+use sonde_cluster::{Collection, Right};
 use sonde_ingest::{is_time_name, leaves, likely_device_field, likely_time_field};
 use sonde_model::{Namespace, ReadingsSpec, order, value};
 
@@ -23,6 +23,7 @@ impl Operations {
         key: &Document,
         fields: Option<CollectionOptions>,
     ) -> Result<Arc<Collection>> {
+        self.allow(Right::Admin, name)?;
         if key.is_empty() || key.contains_key("_id") {
             return Err(Kind::Invalid.error(
                 "only readings are sharded, by their device or time, and a plain collection lives \

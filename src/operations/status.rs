@@ -41,7 +41,8 @@ impl Operations {
     }
 
     pub async fn collections(&self) -> Vec<CollectionStatus> {
-        by_collection(&self.router.status().await)
+        let all = by_collection(&self.router.status().await).into_iter();
+        all.filter(|status| self.may_read(&status.collection.name)).collect()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sonde_cluster::Collection;
+use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Decoded, Decoder, Rejection, Rows};
 use sonde_model::{CollectionId, Namespace, ReadingsSpec, key};
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -79,6 +79,7 @@ impl Operations {
         options: &CollectionOptions,
         payload: Payload,
     ) -> Result<Written> {
+        self.allow(Right::Write, name)?;
         let writing = self.router.begin_write(self.door, payload.len());
         let acknowledge = |it: &Written| writing.acknowledge(it.stored, it.rejections.len());
         let _admitted = self.admission.admit(payload.len()).await?;
@@ -138,6 +139,7 @@ impl Operations {
         batch: Bytes,
         device_sample: &[Bytes],
     ) -> Result<Written> {
+        self.allow(Right::Write, name)?;
         let writing = self.router.begin_write(self.door, batch.len());
         let _admitted = self.admission.admit(batch.len()).await?;
         if self.router.catalog().collection(name).is_none_or(|known| known.id != id) {

@@ -21,6 +21,7 @@ mod traffic;
 mod web;
 mod workload;
 
+mod access;
 mod backups;
 mod balancing;
 mod broker;

@@ -21,6 +21,9 @@ const PATIENCE: Duration = Duration::from_secs(600);
 pub fn binary() -> Command {
     let path = env::var_os("SONDE_BIN").unwrap_or_else(|| env!("CARGO_BIN_EXE_sonde").into());
     let mut command = Command::new(std::path::absolute(path).expect("the binary's path"));
+    for variable in ["SONDE_USER", "SONDE_PASSWORD", "SONDE_TLS_CA"] {
+        command.env_remove(variable);
+    }
     command.env_remove("SONDE_LOG").env_remove("RUST_LOG").stdin(Stdio::null());
     command
 }
@@ -72,6 +75,8 @@ pub struct Sonde {
     /// These two are for the next start.
     pub listen: String,
     pub flags: Vec<String>,
+    /// For its client commands.
+    pub environment: Vec<(&'static str, String)>,
     folder: TempDir,
     earlier_logs: String,
     process: Option<Child>,
@@ -90,7 +95,8 @@ impl Sonde {
         let folder = tempfile::Builder::new().prefix("sonde-").tempdir().expect("a folder");
         let flags = flags.iter().map(|&flag| flag.into()).collect();
         let (address, listen) = (listen.into(), listen.into());
-        Self { address, listen, flags, folder, earlier_logs: String::new(), process: None }
+        let (environment, earlier_logs, process) = Default::default();
+        Self { address, listen, flags, environment, folder, earlier_logs, process }
     }
 
     /// Kills the server if it runs, starts it on the same data, and waits until it serves.
@@ -134,7 +140,7 @@ impl Sonde {
 
     /// For a server that was given `--http`.
     pub fn http_address(&self) -> String {
-        self.logged_after("HTTP on http://")
+        self.logged_after("HTTP on http").trim_start_matches(['s', ':', '/']).into()
     }
 
     fn logged_after(&self, words: &str) -> String {
@@ -190,6 +196,7 @@ impl Sonde {
     pub fn command(&self, words: &[&str]) -> Command {
         let mut command = binary();
         command.args(words).env("SONDE_SERVER", &self.address).current_dir(self.folder.path());
+        command.envs(self.environment.iter().cloned());
         command
     }
 

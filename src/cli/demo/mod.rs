@@ -17,6 +17,7 @@ use sonde_cluster::NodeOptions;
 
 use super::output::{Output, line};
 use super::{DEFAULT_ADDRESS, counted, integer, process, serve};
+use crate::access::AccessOptions;
 use crate::client::{Answer, Client};
 use crate::fleet::Fleet;
 use crate::server::{Port, Server, ServerOptions};
@@ -53,6 +54,9 @@ pub struct Demo {
     /// How many sensors report, every 5 seconds for an hour
     #[arg(long, value_name = "N", default_value_t = 1_000, value_parser = value_parser!(u32).range(1..=100_000))]
     devices: u32,
+    /// Allow listening beyond loopback, where anyone can read and write
+    #[arg(long)]
+    insecure: bool,
 }
 
 impl Demo {
@@ -67,6 +71,7 @@ impl Demo {
         // The console is worth a port of its own, wherever gRPC is.
         let any_port = || self.keep.then(|| Port::Required("127.0.0.1:0".into()));
         let server = Server::start(ServerOptions {
+            access: AccessOptions { is_insecure: self.insecure, ..AccessOptions::default() },
             listen: listen.into(),
             mongo: serve::port(self.mongo.clone(), serve::DEFAULT_MONGO_ADDRESS, listen),
             http: serve::port(self.http.clone(), serve::DEFAULT_HTTP_ADDRESS, listen)

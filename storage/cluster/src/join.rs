@@ -80,7 +80,7 @@ pub(crate) async fn join(
     }
     Err(Error::Unavailable(format!(
         "cannot join a cluster ({}); give --join the --listen address of another node that runs, \
-         with a majority of the catalog's members up",
+         with a majority of the catalog's members up, and give all nodes TLS or none",
         cause.as_deref().unwrap_or("--join names no other node")
     )))
 }

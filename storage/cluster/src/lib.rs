@@ -40,6 +40,7 @@ mod steward;
 mod upkeep;
 
 pub use backup::{Backup, BackupFile, BackupWriter, Contents, Piece, Restored, restore};
+pub use catalog::{ALL_DATABASES, Right, User, UserChange};
 pub use catalog::{Balancing, Migration, Move, ShardRecord, ZoneRange};
 pub use catalog::{Catalog, Collection, Job, MAX_REPLICAS, MAX_SHARDS, NodeRecord, Source};
 pub use error::{Error, Result};

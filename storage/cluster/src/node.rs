@@ -7,6 +7,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use sonde_engine::Resources;
 use tokio::task::{AbortHandle, JoinHandle};
+use tonic::transport::ClientTlsConfig;
 
 use crate::catalog::CatalogCache;
 use crate::error::{Error, Result, blocking};
@@ -81,8 +82,13 @@ impl Node {
     /// Locks the data folder and recovers it, or joins or founds a cluster. It does not wait for
     /// other members, which cannot call until [`Self::peer_service`] is served.
     pub async fn open(options: NodeOptions) -> Result<Self> {
+        Self::open_with_tls(options, None).await
+    }
+
+    /// `tls` is for its calls to other nodes. Whoever serves the peer service checks their calls.
+    pub async fn open_with_tls(options: NodeOptions, tls: Option<ClientTlsConfig>) -> Result<Self> {
         let others = options.join.iter().filter(|seed| **seed != options.address);
-        let seeds = others.map(|seed| Link::new(seed)).collect::<Result<Vec<_>>>()?;
+        let seeds = others.map(|seed| Link::new(seed, tls.as_ref())).collect::<Result<Vec<_>>>()?;
         let (disk, catalog) = if options.is_router_only {
             (None, join::join(&seeds, &options, None).await?)
         } else {
@@ -104,7 +110,7 @@ impl Node {
         std::fs::create_dir_all(&scratch).map_err(Error::storage)?;
 
         let own = disk.as_ref().map(|disk| disk.node);
-        let peers = Arc::new(Peers::new(catalog.cluster_id.clone(), own));
+        let peers = Arc::new(Peers::new(catalog.cluster_id.clone(), own).with_tls(tls));
         let cache = CatalogCache::new(catalog);
         let members = Arc::new(Members::new(disk, peers.clone(), cache.clone()));
         let upkeep = Arc::new(Upkeep::new(members.clone(), options.share(HEADS_SHARE)));

@@ -9,6 +9,7 @@ use sonde_model::{
 };
 
 use super::{Catalog, Collection, Job, Migration, Move, Placement, Source, ZoneRange};
+use crate::catalog::UserChange;
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, MemberId, NodeId};
 
@@ -29,6 +30,9 @@ pub(crate) enum Change {
         run: ObjectId,
         address: String,
         zone: Option<String>,
+    },
+    User {
+        change: UserChange,
     },
     RemoveNode {
         node: NodeId,
@@ -193,6 +197,7 @@ impl Catalog {
                 let record = self.node_mut(node)?;
                 (record.run, record.address, record.zone) = (Some(run), address, zone);
             }
+            Change::User { change } => self.change_user(change)?,
             Change::RemoveNode { node } => self.remove_node(node)?,
             Change::SetReplicas { replicas } => self.set_replicas(replicas)?,
             Change::Place { layout, placements } => self.place(layout, placements)?,

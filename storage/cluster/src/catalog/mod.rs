@@ -8,6 +8,7 @@ mod news;
 mod restored;
 mod retention;
 mod topology;
+mod users;
 
 use std::sync::Arc;
 
@@ -22,6 +23,7 @@ pub(crate) use self::machine::CatalogMachine;
 pub(crate) use self::news::News;
 pub(crate) use self::topology::Placement;
 pub use self::topology::{MAX_REPLICAS, MAX_SHARDS, NodeRecord};
+pub use self::users::{ALL_DATABASES, Right, User, UserChange};
 use crate::error::{Error, Result};
 use crate::ids::NodeId;
 
@@ -43,6 +45,9 @@ pub struct Catalog {
     pub sources: Vec<Source>,
     pub jobs: Vec<Job>,
     pub balancing: Balancing,
+    /// In order of name.
+    #[serde(default)]
+    pub users: Vec<User>,
     /// For the next collection, source, job, epoch or migration.
     next_id: u32,
     /// How many nodes have ever joined.

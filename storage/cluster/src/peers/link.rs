@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use tonic::Status;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 
 use super::wire::answer::Outcome;
 use super::wire::peer_client::PeerClient;
@@ -42,8 +42,9 @@ pub(crate) struct Link {
 
 impl Link {
     /// It connects when it is first used, and again after any failure.
-    pub fn new(address: &str) -> Result<Self> {
-        let endpoint = Endpoint::from_shared(format!("http://{address}"))
+    pub fn new(address: &str, tls: Option<&ClientTlsConfig>) -> Result<Self> {
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        let mut endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))
             .map_err(|_| {
                 Error::Invalid(format!("{address:?} is no address; write it like 127.0.0.1:7400"))
             })?
@@ -53,6 +54,10 @@ impl Link {
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_frame_size(FRAME_BYTES);
+        if let Some(tls) = tls {
+            let unusable = |why| Error::Invalid(format!("cannot use TLS with {address}: {why}"));
+            endpoint = endpoint.tls_config(tls.clone()).map_err(unusable)?;
+        }
         let (control, bulk) = (endpoint.connect_lazy(), endpoint.connect_lazy());
         Ok(Self { address: address.to_owned(), control, bulk })
     }
@@ -84,12 +89,12 @@ fn body(answer: Answer) -> Result<Bytes> {
     }
 }
 
-/// Only a question that found no connection, or no such service, is known not to have been heard.
+/// Only a question that found no connection, no such service or no welcome is known not to have been heard.
 fn failure(address: &str, status: &Status) -> Error {
     let causes = || std::iter::successors(status.source(), |&cause| cause.source());
     let root = causes().last().map_or_else(|| status.message().to_owned(), ToString::to_string);
     let message = format!("no answer from {address}: {root}");
     let is_unheard = causes().any(|cause| cause.is::<tonic::ConnectError>())
-        || status.code() == tonic::Code::Unimplemented;
+        || matches!(status.code(), tonic::Code::Unimplemented | tonic::Code::PermissionDenied);
     if is_unheard { Error::Unavailable(message) } else { Error::OutcomeUnknown(message) }
 }

@@ -19,6 +19,7 @@ use futures::{StreamExt, stream};
 use parking_lot::RwLock;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tonic::transport::ClientTlsConfig;
 
 pub use self::link::Frames;
 pub(crate) use self::link::{Lane, Link};
@@ -76,9 +77,9 @@ impl Peer {
         self.trouble.is_none() && is_recent(self.answered)
     }
 
-    fn move_to(&mut self, address: &str) {
+    fn move_to(&mut self, address: &str, tls: Option<&ClientTlsConfig>) {
         if self.link.address != address
-            && let Ok(link) = Link::new(address)
+            && let Ok(link) = Link::new(address, tls)
         {
             self.link = link;
         }
@@ -90,11 +91,16 @@ pub(crate) struct Peers {
     /// `None` on a router.
     pub own: Option<NodeId>,
     known: RwLock<BTreeMap<NodeId, Peer>>,
+    tls: Option<ClientTlsConfig>,
 }
 
 impl Peers {
     pub fn new(cluster: String, own: Option<NodeId>) -> Self {
-        Self { cluster, own, known: RwLock::default() }
+        Self { cluster, own, known: RwLock::default(), tls: None }
+    }
+
+    pub fn with_tls(self, tls: Option<ClientTlsConfig>) -> Self {
+        Self { tls, ..self }
     }
 
     /// Follows the catalog's list of nodes.
@@ -106,9 +112,9 @@ impl Peers {
             if let Some(peer) = known.get_mut(&id) {
                 peer.run = run;
                 if std::mem::replace(&mut peer.recorded, recorded) != address {
-                    peer.move_to(address);
+                    peer.move_to(address, self.tls.as_ref());
                 }
-            } else if let Ok(link) = Link::new(address) {
+            } else if let Ok(link) = Link::new(address, self.tls.as_ref()) {
                 let (answered, trouble, report, called) = Default::default();
                 known.insert(id, Peer { link, recorded, run, answered, trouble, report, called });
             }
@@ -117,7 +123,7 @@ impl Peers {
 
     /// Notes a node's own word on where it is, which may come before the catalog can record it.
     pub fn locate(&self, node: NodeId, address: &str) {
-        self.known.write().entry(node).and_modify(|peer| peer.move_to(address));
+        self.known.write().entry(node).and_modify(|peer| peer.move_to(address, self.tls.as_ref()));
     }
 
     pub fn note_call(&self, node: NodeId) {

@@ -17,6 +17,7 @@ mod sizes;
 mod status;
 mod swaps;
 mod traffic;
+mod users;
 mod warnings;
 mod weights;
 mod write;

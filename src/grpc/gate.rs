@@ -1,0 +1,61 @@
+//! Stands before every RPC of a node that has TLS or `--auth`.
+
+use axum::extract::{Request, State};
+use axum::http::header::AUTHORIZATION;
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use sonde_cluster::{PeerServer, PeerService};
+use tonic::Status;
+use tonic::body::Body;
+use tonic::codegen::Service as _;
+use tonic::server::NamedService;
+use tonic::service::Routes;
+use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
+
+use super::Service;
+use crate::access::{rules, tls};
+use crate::operations::{Error, Kind};
+
+const PEERS: &str = <PeerServer<PeerService> as NamedService>::NAME;
+const PACKAGE: &str = "sonde.v1.";
+
+pub(super) async fn guard(
+    State(service): State<Service>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let rpc = request.uri().path().trim_start_matches('/');
+    if rpc.starts_with(PEERS) {
+        if is_from_node(&request) {
+            return next.run(request).await;
+        }
+        return refuse(Kind::Forbidden.error(
+            "only a node's certificate may use the peer service; give every node --tls-cert, \
+             --tls-key and the same --tls-ca",
+        ));
+    } else if !service.operations.checks_rights() {
+        return next.run(request).await;
+    }
+    let (rule, is_own) = (rules::of_rpc(rpc), rpc.starts_with(PACKAGE));
+    let authorization = request.headers().get(AUTHORIZATION).cloned();
+    match service.operations.enter(rule, authorization.as_ref().map(|it| it.as_bytes())).await {
+        Err(error) => refuse(error),
+        // The services are made anew around the caller's operations, so no handler can use others.
+        Ok(operations) if is_own => {
+            let mut routes = Service { operations, ..service }.add_to(Routes::default());
+            routes.call(request).await.into_response()
+        }
+        Ok(_) => next.run(request).await,
+    }
+}
+
+/// The handshake has checked that `--tls-ca` signed any certificate that is here.
+fn is_from_node(request: &Request) -> bool {
+    let connection = request.extensions().get::<TlsConnectInfo<TcpConnectInfo>>();
+    let chain = connection.and_then(TlsConnectInfo::peer_certs);
+    chain.is_some_and(|chain| chain.first().is_some_and(tls::names_a_node))
+}
+
+fn refuse(error: Error) -> Response {
+    Status::from(error).into_http::<Body>().into_response()
+}

@@ -1,0 +1,116 @@
+//! Whom the operations are done for, and whether they are allowed.
+
+use std::sync::Arc;
+
+use bson::Bson;
+use sonde_cluster::{ALL_DATABASES, Right, User};
+use sonde_model::Namespace;
+use sonde_query::Request;
+
+use super::{Kind, Operations, Result};
+use crate::access::rules::Rule;
+
+#[derive(Clone)]
+pub enum Caller {
+    /// The node itself, or anyone on a node without `--auth`.
+    Trusted,
+    Stranger,
+    /// As they signed in. Only the name and the verifier count: the rights may have changed since.
+    User(Arc<User>),
+}
+
+impl Operations {
+    pub fn on_behalf_of(&self, caller: Caller) -> Self {
+        Self { caller, ..self.clone() }
+    }
+
+    pub fn checks_rights(&self) -> bool {
+        !matches!(self.caller, Caller::Trusted)
+    }
+
+    pub fn user_name(&self) -> Option<&str> {
+        match &self.caller {
+            Caller::User(user) => Some(&user.name),
+            Caller::Trusted | Caller::Stranger => None,
+        }
+    }
+
+    /// Refuses a caller who could not be allowed, whichever database the request names.
+    pub fn admit(&self, rule: Rule) -> Result<()> {
+        match rule {
+            Rule::Open => Ok(()),
+            Rule::User => self.require(|_| None),
+            Rule::Database(right) => self.require(|user| {
+                let has_it = user.rights.values().any(|&held| held >= right);
+                (!has_it).then(|| format!("{right} on the database"))
+            }),
+            Rule::Cluster(right) => self.allow_database(right, ALL_DATABASES),
+        }
+    }
+
+    pub fn allow(&self, right: Right, name: &Namespace) -> Result<()> {
+        self.allow_database(right, name.database())
+    }
+
+    pub fn allow_database(&self, right: Right, database: &str) -> Result<()> {
+        self.require(|user| (!user.may(right, database)).then(|| format!("{right} on {database}")))
+    }
+
+    pub fn may_read(&self, name: &Namespace) -> bool {
+        self.allow(Right::Read, name).is_ok()
+    }
+
+    /// `$lookup` and `$unionWith` cannot leave the database, nor hold a stage that writes.
+    pub(super) fn allow_query(&self, request: &Request) -> Result<()> {
+        self.allow(Right::Read, &request.collection)?;
+        let stages = request.pipeline.iter().filter_map(Bson::as_document).flatten();
+        for (_, operand) in stages.filter(|(name, _)| matches!(name.as_str(), "$out" | "$merge")) {
+            let target = operand.as_document().and_then(|it| it.get("into")).unwrap_or(operand);
+            let database = target.as_document().and_then(|it| it.get_str("db").ok());
+            self.allow_database(Right::Write, database.unwrap_or(request.collection.database()))?;
+        }
+        Ok(())
+    }
+
+    /// A job goes on copying whatever becomes of its maker's rights, so it is for those who
+    /// administer both its ends.
+    pub(super) fn allow_job_between(&self, from: &Namespace, into: &Namespace) -> Result<()> {
+        self.allow(Right::Admin, from)?;
+        self.allow(Right::Admin, into)
+    }
+
+    pub(super) async fn allow_job(&self, name: &str) -> Result<()> {
+        if !self.checks_rights() {
+            return Ok(());
+        }
+        let catalog = self.router.sync().await?;
+        let job = catalog.job(name)?;
+        self.allow_job_between(&job.from, &job.into)
+    }
+
+    /// `lacks` names the right that the user would need, if any.
+    fn require(&self, lacks: impl FnOnce(&User) -> Option<String>) -> Result<()> {
+        let signed_in = match &self.caller {
+            Caller::Trusted => return Ok(()),
+            Caller::User(user) => user,
+            Caller::Stranger => {
+                return Err(Kind::Unauthenticated.error(
+                    "this server requires authentication; give a user and a password, as with \
+                     --user and SONDE_PASSWORD",
+                ));
+            }
+        };
+        let (catalog, name) = (self.router.catalog(), &signed_in.name);
+        let Some(user) = catalog.user(name).filter(|it| it.verifier == signed_in.verifier) else {
+            return Err(Kind::Unauthenticated.error(format!(
+                "the user {name:?} was removed, or has a new password; sign in again"
+            )));
+        };
+        lacks(user).map_or(Ok(()), |right| {
+            Err(Kind::Forbidden.error(format!(
+                "{name:?} is not authorized: this needs {right}; an admin can give it with `sonde \
+                 user grant`"
+            )))
+        })
+    }
+}
