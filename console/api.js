@@ -1,9 +1,10 @@
 // Calls to the node that served the page.
 
 export class Failure extends Error {
-  /** @param {string} message @param {number} [status] */
-  constructor(message, status = 0) {
+  /** @param {string} message @param {number} [status] @param {number} [code] MongoDB's */
+  constructor(message, status = 0, code = 0) {
     super(message);
+    this.hasExpired = code === 239;
     this.isForbidden = status === 401 || status === 403;
   }
 
@@ -25,8 +26,9 @@ async function call(path, request) {
   });
   if (response.ok) return text;
   const isSondes = response.headers.get("content-type")?.includes("json");
-  const why = isSondes ? JSON.parse(text).error : null;
-  throw new Failure(why ?? `The request failed with status ${response.status}.`, response.status);
+  const { error, code } = isSondes ? JSON.parse(text) : { error: null, code: 0 };
+  const { status } = response;
+  throw new Failure(error ?? `The request failed with status ${status}.`, status, code);
 }
 
 /** @param {string} path @param {AbortSignal} [signal] @returns {Promise<any>} */

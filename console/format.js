@@ -74,7 +74,9 @@ export function plain(value) {
   if ("$date" in value)
     return time(Date.parse(value.$date) || Number(value.$date.$numberLong ?? 0));
   const [key] = Object.keys(value);
-  return /^\$(number|oid)/.test(key ?? "") ? String(value[key]) : JSON.stringify(value);
+  if (/^\$(number|oid)/.test(key ?? "")) return String(value[key]);
+  const parts = Object.entries(value).map(([name, part]) => `${name}: ${plain(part)}`);
+  return Array.isArray(value) ? `[${value.map(plain).join(", ")}]` : `{${parts.join(", ")}}`;
 }
 
 /** JSON, with the integers that a double would round kept exact. @param {string} text */

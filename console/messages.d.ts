@@ -11,7 +11,14 @@ interface Collection {
   name: string;
   chunks: number;
   warning: string | null;
-  options: { plain: boolean; deviceFields: string[]; timeField: string; shardKeyJson: string };
+  options: {
+    plain: boolean;
+    deviceFields: string[];
+    timeField: string;
+    shardKeyJson: string;
+    keepRawMillis: number;
+    keepSummariesMillis: number;
+  };
 }
 
 interface CollectionStatus {
@@ -27,7 +34,7 @@ interface NodeStatus {
   zone: string | null;
   replicas: number;
   primaries: number;
-  version?: string | null;
+  version: string | null;
 }
 
 interface ReplicaSet {

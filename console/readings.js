@@ -1,13 +1,13 @@
 // The chart's questions, as pipelines on any readings collection.
 
-import { query } from "./api.js";
+import { Failure, query } from "./api.js";
 import { DAY, HOUR, MINUTE, SECOND, plain, sum } from "./format.js";
 
 /** @typedef {unknown[]} Device a value for each device field, in canonical Extended JSON */
 /** @typedef {string[]} Field the names that lead to it, which may hold dots */
 /** @typedef {{ from: number, to: number }} Period */
 /** @typedef {[time: number, mean: number, min: number, max: number, readings: number]} Point */
-/** @typedef {{ step: number, lines: Point[][], remark?: string }} Trace a step of 0 is raw */
+/** @typedef {{ step: number, lines: Point[][], hasExpired: boolean }} Trace a step of 0 is raw */
 
 export const BUCKET = 5 * MINUTE;
 export const LISTED_DEVICES = 50;
@@ -82,15 +82,22 @@ export class Readings {
 
   /** The numeric fields of their latest readings. @param {Device[]} devices @returns {Promise<Field[]>} */
   async fields(devices) {
-    const latest = devices.map((device) => {
-      const stages = [
-        { $match: this.#is(device) },
-        { $sort: { [this.timeField]: -1 } },
-        { $limit: 50 },
-      ];
-      return query(this.name, stages, this.signal, "canonical");
+    const latest = devices.map(async (device) => {
+      const $match = this.#is(device);
+      const stages = [{ $match }, { $sort: { [this.timeField]: -1 } }, { $limit: 50 }];
+      const rows = await query(this.name, stages, this.signal, "canonical");
+      if (rows.length > 0) return rows.flatMap(numericFields);
+      // Only its summaries may be left.
+      const buckets = await query(
+        `${this.name}.buckets`,
+        [{ $match }, { $limit: 1 }],
+        this.signal,
+        "canonical",
+      );
+      const sums = buckets.flatMap(numericFields).filter((field) => field.at(-1) === "sum");
+      return sums.map((field) => field.slice(0, -1));
     });
-    const found = (await Promise.all(latest)).flat().flatMap(numericFields);
+    const found = (await Promise.all(latest)).flat();
     const distinct = new Map(found.map((field) => [JSON.stringify(field), field]));
     const taken = ["_id", this.timeField, ...this.deviceFields];
     return [...distinct.values()].filter((field) => !taken.includes(field.join(".")));
@@ -125,18 +132,15 @@ export class Readings {
       const lines = devices.map((device) => this.#line(device, field, whole, step));
       return { step, lines: await Promise.all(lines) };
     };
-    /** Raw readings may have expired. @param {unknown} error */
-    const summarised = async (error) => {
-      const remark = error instanceof Error ? error.message : String(error);
-      return { ...(await draw(Math.max(step, BUCKET))), remark };
-    };
-    /** @type {Trace} */
-    const trace = await (step < BUCKET ? draw(step).catch(summarised) : draw(step));
-    const areFew = trace.lines.every((line) => sum(line, (point) => point[4]) <= MOST_RAW);
-    const best = areFew && !trace.remark ? await draw(0).catch(() => trace) : trace;
+    /** @param {unknown} error */
+    const unlessExpired = (error) => (Failure.of(error).hasExpired ? null : Promise.reject(error));
+    const fine = await draw(step).catch(unlessExpired);
+    const areFew = fine?.lines.every((line) => sum(line, (point) => point[4]) <= MOST_RAW);
+    const raw = areFew ? await draw(0).catch(unlessExpired) : null;
+    const best = raw ?? fine ?? (await draw(Math.max(step, BUCKET)));
     // Readings without the field count above, since drawing raw ones would fetch them all.
     const lines = best.lines.map((line) => line.filter((point) => Number.isFinite(point[1])));
-    return { ...best, lines };
+    return { step: best.step, lines, hasExpired: !raw && (!fine || !!areFew) };
   }
 
   /**

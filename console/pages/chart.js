@@ -2,7 +2,7 @@
 
 import { Failure, collections, repeat } from "../api.js";
 import { deviceFinder } from "../devices.js";
-import { address, box, button, collectionPicker, element, empty, fill } from "../dom.js";
+import { address, badge, box, button, collectionPicker, element, empty, fill } from "../dom.js";
 import { heading, labelled, notice, outlet, span, table } from "../dom.js";
 import { DAY, HOUR, count, duration, measure, sum, time } from "../format.js";
 import { COLOURS, axes, colour, plot, withGaps } from "../plot.js";
@@ -261,7 +261,7 @@ class Chart {
   }
 
   /** @param {Trace} trace @param {Period} period */
-  draw({ step, lines, remark }, period) {
+  draw({ step, lines, hasExpired }, period) {
     this.shown = period;
     const names = this.devices.map(deviceName);
     const kind = step >= BUCKET ? "from summaries" : "from raw readings";
@@ -271,11 +271,12 @@ class Chart {
       this.caption,
       element("strong", {}, resolution),
       span("muted", `${ends[0]} to ${ends[1]} UTC`),
+      hasExpired && badge("raw expired", "calm"),
     );
-    fill(this.remarks, remark ? notice(remark, "warn") : null);
+    fill(this.remarks);
     this.clear();
-    if (lines.every((line) => line.length === 0))
-      this.canvas.append(empty("No values in this period."));
+    const isEmpty = lines.every((line) => line.length === 0);
+    if (isEmpty) this.canvas.append(empty("No values in this period."));
 
     // Each device has three series: its means, its minimums and its maximums.
     const tables = lines
@@ -312,7 +313,7 @@ class Chart {
         series: [{}, ...series],
         bands: step ? bands : [],
         axes: axes(),
-        padding: [12, 24, 0, 0],
+        padding: [12, 24, 0, isEmpty ? 44 : 0],
         scales: { x: { range: [period.from, period.to] } },
         cursor: {
           y: false,

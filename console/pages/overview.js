@@ -15,7 +15,7 @@ import {
   span,
   table,
 } from "../dom.js";
-import { bytes, count, counted, rate, short, sum } from "../format.js";
+import { bytes, count, counted, duration, rate, short, sum } from "../format.js";
 import { colour, plot, withGaps } from "../plot.js";
 import { HISTORY_MILLIS, concerns, samples, watch } from "../status.js";
 
@@ -165,6 +165,7 @@ function collections(all) {
       ({ collection: { options } }) =>
         options.plain ? span("muted", "plain, on one shard") : span("code", options.shardKeyJson),
     ],
+    ["Keeps", ({ collection }) => retention(collection.options)],
     [
       "Chunks",
       ({ collection }) => link("chunks", { collection: collection.name }, count(collection.chunks)),
@@ -174,4 +175,10 @@ function collections(all) {
     ["Overwrites", ({ tally }) => count(tally.overwrites), "number"],
     ["Size", ({ tally }) => meter(bytes(tally.bytes), tally.bytes / largest), "number"],
   ]);
+}
+
+/** @param {Collection["options"]} options */
+function retention({ keepRawMillis: raw, keepSummariesMillis: summaries }) {
+  const limits = [raw && `raw ${duration(raw)}`, summaries && `summaries ${duration(summaries)}`];
+  return limits.filter(Boolean).join(", ") || span("muted", "everything");
 }

@@ -8,9 +8,9 @@ use axum::body::Body;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use bson::{Bson, Document, bson, doc};
+use bson::{Bson, DateTime, Document, bson, doc};
 use sonde_cluster::ReadFrom;
-use sonde_model::Namespace;
+use sonde_model::{BUCKET_NANOS, MILLI_NANOS, Namespace};
 use sonde_query::Request;
 
 use super::answer::{self, Format};
@@ -22,7 +22,7 @@ use crate::operations::{Error, Kind, Operations, Result};
 const MAX_BODY_BYTES: usize = 16 << 20;
 const EXAMPLE: &str = r#"{"pipeline": [{"$count": "n"}]}"#;
 const KEYS: &str =
-    "pipeline, from, to, interval, devices, let, format, limit, explain, timeout or read";
+    "pipeline, from, to, interval, devices, let, snap, format, limit, explain, timeout or read";
 
 pub async fn query(
     State(operations): State<Operations>,
@@ -96,11 +96,14 @@ impl Question {
                 _ => question.set(&key, value).map_err(refuse)?,
             }
         }
-        let Request { pipeline, variables, .. } = &mut question.request;
+        let Request { pipeline, variables, snaps, .. } = &mut question.request;
         if let (Ok(from), Ok(to)) = (variables.get_datetime("from"), variables.get_datetime("to"))
             && from > to
         {
             return Err(Kind::Invalid.error(r#""from" is later than "to"; exchange them"#));
+        }
+        if *snaps {
+            widen_range(variables);
         }
         // These return no rows, and must stay last.
         let stores = |stage: &Document| stage.contains_key("$merge") || stage.contains_key("$out");
@@ -131,6 +134,7 @@ impl Question {
                 _ => return expected("json, csv or canonical"),
             },
             ("explain", switch) => self.is_explained = is_on(&switch)?,
+            ("snap", switch) => self.request.snaps = is_on(&switch)?,
             ("timeout", length) => {
                 self.request.timeout = Some(Duration::from_millis(millis(&length)?.unsigned_abs()));
             }
@@ -148,6 +152,17 @@ impl Question {
         match self.request.variables.insert(name, value) {
             None => Ok(()),
             Some(_) => Err(format!("binds $${name} a second time; rename the one in \"let\"")),
+        }
+    }
+}
+
+/// To whole buckets. The planner widens only what it scans, and an `$expr` would narrow that again.
+fn widen_range(variables: &mut Document) {
+    const BUCKET_MILLIS: i64 = BUCKET_NANOS / MILLI_NANOS;
+    for (name, slack) in [("from", 0), ("to", BUCKET_MILLIS - 1)] {
+        if let Some(Bson::DateTime(date)) = variables.get_mut(name) {
+            let millis = date.timestamp_millis().saturating_add(slack);
+            *date = DateTime::from_millis(millis.saturating_sub(millis.rem_euclid(BUCKET_MILLIS)));
         }
     }
 }

@@ -53,6 +53,9 @@ fn the_console_shows_every_page_and_only_ever_text() {
     visit("pipeline", &["Run"]);
     run_pipelines(&browser);
 
+    sonde.ok(&["collection", "set", "plant.air", "--keep-raw", "1d", "--yes"]);
+    visit("chart", &["per 5m, from summaries", "raw expired", "400"]);
+
     drop(sonde);
     browser.shows("#health", &["No answer"]);
 }
