@@ -128,7 +128,7 @@ fn the_commands_tell_nanoseconds_apart_and_refuse_what_they_cannot_do() {
         sonde.run(&["update", "plant.c", "--filter", filter, "--update", update])
     };
     let increment = r#"{"$inc": {"v": 10}}"#;
-    assert_refused(&update("{}", increment), &["$inc"]);
+    assert_refused(&update("{}", increment), &["needs a number"]);
     assert_refused(&update("", increment), &["filter is empty"]);
     assert_refused(&update("{}", ""), &["cannot read the update"]);
     assert_refused(&update("{}", r#"{"v": 1}"#), &["$set"]);
