@@ -34,6 +34,9 @@ pub struct Restore {
     /// A new or empty folder, for the new cluster's first node
     #[arg(long, value_name = "DIR")]
     data: PathBuf,
+    /// Turn retention off, so that nothing in an old backup expires when the server starts
+    #[arg(long)]
+    keep_all: bool,
 }
 
 /// It is drawn only on a terminal.
@@ -93,8 +96,24 @@ impl Restore {
             bar.set_length(total);
             bar.set_position(done);
         };
-        let Restored { catalog, taken_at, bytes } =
-            sonde_cluster::restore(&self.backup, &self.data, Sources::detach, report).await?;
+        let Restored { catalog, taken_at, bytes } = sonde_cluster::restore(
+            &self.backup,
+            &self.data,
+            self.keep_all,
+            Sources::detach,
+            report,
+        )
+        .await?;
+        for collection in &catalog.collections {
+            let retention = collection.retention();
+            if retention.raw.or(retention.summaries).is_some() {
+                super::output::note(&format!(
+                    "warning: what is too old for the retention of {} is deleted when the server \
+                     starts; to keep it, restore with --keep-all",
+                    collection.name
+                ));
+            }
+        }
         let (data, shards) = (self.data.display(), catalog.shards.len() as u64);
         let collections = catalog.collections.len() as u64;
         let sentence = format!(

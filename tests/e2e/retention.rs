@@ -230,3 +230,21 @@ fn the_disk_is_given_back_without_being_asked() {
     until("the space", || (table_bytes(&shard) < full / 5).then_some(()));
     assert_eq!(sonde.count(READINGS), 20_000);
 }
+
+#[test]
+fn a_restore_warns_of_expiry_and_can_turn_it_off() {
+    let sonde = Sonde::start(&[]);
+    success(sonde.import(READINGS, &reading("a", ago(2)), &[]));
+    let retention = |sonde: &Sonde| sonde.json(&["collection", "list"])[0]["keepRaw"].clone();
+    let forever = retention(&sonde);
+    keep(&sonde, &["--keep-raw", "1d"]);
+    assert_ne!(retention(&sonde), forever);
+    sonde.ok(&["backup", "backup"]);
+    let warned = sonde.run(&["restore", "backup", "--data", "usual"]);
+    assert!(String::from_utf8_lossy(&warned.stderr).contains("--keep-all"), "{warned:?}");
+
+    let mut restored = Sonde::new("127.0.0.1:0", &[]);
+    sonde.ok(&["restore", "backup", "--keep-all", "--data", restored.data().to_str().unwrap()]);
+    restored.restart();
+    assert_eq!((retention(&restored), restored.count(READINGS)), (forever, 1));
+}

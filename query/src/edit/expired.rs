@@ -49,7 +49,9 @@ impl Run {
 /// Gathers a filter's conditions that must hold of device fields.
 fn of_devices(filter: &Document, spec: &ReadingsSpec, conditions: &mut Vec<Document>) {
     for (name, value) in filter {
-        if spec.device_fields.contains(name) {
+        // The view has fields of its own by these names.
+        let is_hidden = matches!(name.split('.').next(), Some("_id" | "count" | BUCKET_START));
+        if spec.device_fields.contains(name) && !is_hidden {
             conditions.push(Document::from_iter([(name.clone(), value.clone())]));
         } else if let ("$and", Bson::Array(all)) = (name.as_str(), value) {
             let all = all.iter().filter_map(Bson::as_document);

@@ -29,11 +29,13 @@ pub struct Restored {
 
 /// Checks all of a backup before it writes anything. It blocks, and needs no server.
 ///
+/// With `keeps_all`, nothing more expires in the new cluster.
 /// `detach` is given each source and the new cluster's id, to part it from the original's consumers.
 /// `report` is told how many bytes have been read, and of how many.
 pub async fn restore(
     backup: &Path,
     data: &Path,
+    keeps_all: bool,
     detach: impl Fn(&mut Source, &str),
     report: impl Fn(u64, u64),
 ) -> Result<Restored> {
@@ -59,6 +61,9 @@ pub async fn restore(
     let (mut catalog, founder) =
         record::unwrap::<Catalog>(&record).map_err(unreadable)?.restored()?;
     catalog.sources.iter_mut().for_each(|source| detach(source, &catalog.cluster_id));
+    if keeps_all {
+        catalog.stop_expiry();
+    }
     let mut shards = Vec::new();
     for shard in &catalog.shards {
         let prefix = shard_folder(shard.id);

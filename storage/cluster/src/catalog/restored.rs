@@ -1,5 +1,7 @@
 //! The catalog of a backup, and of the cluster that is restored from it.
 
+use std::sync::Arc;
+
 use super::{Catalog, Placement};
 use crate::error::Result;
 use crate::ids::MemberId;
@@ -24,6 +26,13 @@ impl Catalog {
             job.progress = before.map(|it| it.progress.clone()).unwrap_or_default();
         }
         self
+    }
+
+    /// What has expired stays so.
+    pub(crate) fn stop_expiry(&mut self) {
+        for spec in self.collections.iter_mut().filter_map(|it| Arc::make_mut(it).spec.as_mut()) {
+            (spec.retention.raw, spec.retention.summaries) = (None, None);
+        }
     }
 
     /// A new cluster's with the same contents, all on its first node. That node gives its address
