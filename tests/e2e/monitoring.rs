@@ -156,6 +156,8 @@ fn assert_documented(scrape: &Scrape) {
 fn a_node_without_a_majority_is_alive_and_says_why_it_is_not_ready() {
     let flags = [&PORTS[..], &["--shards", "2", "--slow-query", "1ms"]].concat();
     let mut cluster = Cluster::start(2, &flags);
+    // A shard has no primary for a moment as it is handed over.
+    cluster.spread();
     let router = cluster.add_router();
     let readiness = |sonde: &Sonde, status| {
         let ask = || Some(get(&sonde.http_address(), "/readyz")).filter(|it| it.status == status);

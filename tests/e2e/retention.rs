@@ -236,9 +236,8 @@ fn a_restore_warns_of_expiry_and_can_turn_it_off() {
     let sonde = Sonde::start(&[]);
     success(sonde.import(READINGS, &reading("a", ago(2)), &[]));
     let retention = |sonde: &Sonde| sonde.json(&["collection", "list"])[0]["keepRaw"].clone();
-    let forever = retention(&sonde);
     keep(&sonde, &["--keep-raw", "1d"]);
-    assert_ne!(retention(&sonde), forever);
+    assert_eq!(retention(&sonde), "1d");
     sonde.ok(&["backup", "backup"]);
     let warned = sonde.run(&["restore", "backup", "--data", "usual"]);
     assert!(String::from_utf8_lossy(&warned.stderr).contains("--keep-all"), "{warned:?}");
@@ -246,5 +245,5 @@ fn a_restore_warns_of_expiry_and_can_turn_it_off() {
     let mut restored = Sonde::new("127.0.0.1:0", &[]);
     sonde.ok(&["restore", "backup", "--keep-all", "--data", restored.data().to_str().unwrap()]);
     restored.restart();
-    assert_eq!((retention(&restored), restored.count(READINGS)), (forever, 1));
+    assert_eq!((retention(&restored), restored.count(READINGS)), (json!("forever"), 1));
 }
