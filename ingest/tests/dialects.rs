@@ -511,3 +511,18 @@ fn a_repeated_hour_allows_for_duplicates_and_newest_first() {
     assert_eq!(minutes("03:00 02:30 02:00 02:30 02:00 01:30"), (vec![120, 90, 60, 30, 0, -30], 0));
     assert_eq!(minutes("02:30 02:00 02:30 02:00").1, 1);
 }
+
+#[test]
+fn a_time_that_leaves_a_part_elsewhere_is_asked_about() {
+    let cases = [
+        ("time,half,v\n2024-06-15 01:00,AM,1\n2024-06-15 01:00,PM,2\n", "AM or PM"),
+        ("Date,Time,v\n2024-06-15,1899-12-30 10:00:00,1\n", "day zero"),
+        ("time_ms,v\n1000,1\n2000,2\n", "--time-unit ms"),
+        ("time,v\n240615120000,1\n240615120100,2\n", "--time-format"),
+    ];
+    for (text, words) in cases {
+        let outcome = log(text, &[]);
+        assert!(outcome.error.contains(words), "{outcome:?}");
+    }
+    assert_eq!(rows(log(cases[2].0, &[("time-unit", "ms")])).len(), 2);
+}

@@ -49,7 +49,11 @@ fn is_packed_date(number: f64) -> bool {
     let digits = (number as u64).to_string();
     // Ten digits below these are also seconds in the years about now.
     let years = if digits.len() == 10 { 1990..2100 } else { 1900..2100 };
-    matches!(digits.len(), 8 | 10 | 12 | 14)
-        && DateTime::strptime("%Y%m%d%H%M%S", format!("{digits:0<14}"))
-            .is_ok_and(|time| years.contains(&time.year()))
+    let parse = |text: String| DateTime::strptime("%Y%m%d%H%M%S", text);
+    // As milliseconds, twelve digits with a two-digit year would lie in the 1970s.
+    let has_short_year =
+        digits.len() == 12 && number < 4e11 && parse(format!("20{digits}")).is_ok();
+    has_short_year
+        || matches!(digits.len(), 8 | 10 | 12 | 14)
+            && parse(format!("{digits:0<14}")).is_ok_and(|time| years.contains(&time.year()))
 }

@@ -130,11 +130,38 @@ impl Fields {
                 values[0].to_string()
             ));
         }
+        if let Some(why) = self.lacking_part(field).filter(|_| !is_spelled) {
+            return Err(format!(
+                "the times in {field:?} {why}, or if they are right as they are, say so with \
+                 --time-field {field:?}"
+            ));
+        }
         notes.push(format!("The time field is {field:?}. Change that with --time-field."));
         if !is_spelled && calendar::are_early(values) {
             notes.push("Its numbers are read as seconds since 1970, and are very early.".into());
         }
         Ok(Some(field))
+    }
+
+    /// What a time field's values leave to another column or to its name, and the remedy.
+    fn lacking_part(&self, field: &str) -> Option<String> {
+        let all = |values: &[Bson], test: fn(&str) -> bool| {
+            !values.is_empty() && values.iter().all(|value| value.as_str().is_some_and(test))
+        };
+        let values = &self.found[self.index[field]].1;
+        let is_half = |text: &str| ["am", "pm"].iter().any(|it| it.eq_ignore_ascii_case(text));
+        let says_half = |text: &str| text.ends_with(['m', 'M']);
+        let half = self.found.iter().find(|(_, values)| all(values, is_half));
+        let has_unit = ["ms", "millis"].iter().any(|unit| names::plain(field).ends_with(unit));
+        if let Some((half, _)) = half.filter(|_| !all(values, says_half)) {
+            Some(format!("have their AM or PM in {half:?}; join the two columns"))
+        } else if all(values, |text| text.starts_with("1899-12-3")) {
+            Some("are on a spreadsheet's day zero; join them with their dates".into())
+        } else if has_unit && calendar::are_early(values) {
+            Some("would be read as seconds; give --time-unit ms".into())
+        } else {
+            None
+        }
     }
 
     fn device(&self) -> Result<Option<&str>, String> {
