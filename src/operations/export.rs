@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use sonde_model::{Namespace, value};
 use sonde_query::Cursor;
 
-use super::{Kind, Operations, Result};
+use super::{Operations, Result, blocking};
 
 pub struct Export {
     cursor: Cursor,
@@ -32,8 +32,7 @@ impl Export {
         let Some(documents) = self.cursor.next_batch().await? else { return Ok(None) };
         let (time_field, is_canonical) = (self.time_field.clone(), self.is_canonical);
         let line = move |document| line(document, time_field.as_deref(), is_canonical);
-        let lines = tokio::task::spawn_blocking(|| documents.into_iter().map(line).collect());
-        lines.await.map(Some).map_err(|error| Kind::Internal.error(error))
+        blocking(|| documents.into_iter().map(line).collect()).await.map(Some)
     }
 }
 

@@ -7,7 +7,7 @@ use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Destination, Import, ImportOptions, Part, Rejection, Rows};
 use sonde_model::{Namespace, Projection};
 
-use super::{Error, Kind, Operations, Result};
+use super::{Error, Kind, Operations, Result, blocking};
 
 /// A compressed file can hold any number of bad rows, so the rest are only counted.
 const MAX_REJECTIONS: usize = 10_000;
@@ -130,8 +130,4 @@ fn open(file: Bytes, options: &ImportOptions, into: Option<&Collection>) -> Resu
         Some(Some(spec)) => Destination::Readings(spec),
     };
     Ok(Import::from_bytes("the request", file, options, destination)?)
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Kind::Internal.error(error))
 }

@@ -7,7 +7,7 @@ use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Decoded, Rejection, Rows};
 use sonde_model::Namespace;
 
-use super::{Error, Inserted, Kind, Operations, Payload, Result};
+use super::{Error, Inserted, Kind, Operations, Payload, Result, blocking};
 use crate::documents::{from_bson, lengths};
 
 impl Operations {
@@ -56,8 +56,7 @@ impl Operations {
         bytes: Bytes,
         ordered: bool,
     ) -> Result<Inserted> {
-        let parsed = tokio::task::spawn_blocking(move || from_bson(&bytes)).await;
-        let parsed = parsed.map_err(|error| Kind::Internal.error(error))?;
+        let parsed = blocking(move || from_bson(&bytes)).await?;
         self.insert_documents(name, parsed.map_err(|why| Kind::Invalid.error(why))?, ordered).await
     }
 

@@ -229,6 +229,11 @@ impl Operations {
     }
 }
 
+/// Runs work that blocks or computes at length away from the async threads.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Kind::Internal.error(error))
+}
+
 /// A name is typed on command lines, and a source's becomes part of its consumer group's.
 fn check_name(noun: &str, name: &str) -> Result<()> {
     let is_allowed = |c: char| c.is_alphanumeric() || matches!(c, '.' | '_' | '-');

@@ -8,7 +8,7 @@ use sonde_ingest::{Decoded, Decoder, Rejection, Rows};
 use sonde_model::{CollectionId, Namespace, ReadingsSpec, key};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::{CollectionOptions, Error, Kind, Operations, Result};
+use super::{CollectionOptions, Error, Kind, Operations, Result, blocking};
 
 /// The same as MongoDB's, so that any batch from one of its drivers fits.
 pub const MAX_WRITE_BYTES: usize = 48 << 20;
@@ -67,7 +67,7 @@ impl Payload {
         if self.len() <= INLINE_DECODE_BYTES {
             return Ok(decode());
         }
-        tokio::task::spawn_blocking(decode).await.map_err(|error| Kind::Internal.error(error))
+        blocking(decode).await
     }
 }
 
