@@ -4,6 +4,8 @@ use jiff::SignedDuration;
 use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::Offset;
 
+use crate::width::narrow;
+
 const MONTHS: [&str; 12] = [
     "january",
     "february",
@@ -20,6 +22,8 @@ const MONTHS: [&str; 12] = [
 ];
 const WEEKDAYS: [&str; 7] =
     ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+/// Each half of the day, with its first hour.
+const HALVES: [(&str, i32); 4] = [("am", 0), ("a.m.", 0), ("pm", 12), ("p.m.", 12)];
 /// As in POSIX, a two-digit year from this one on is in the 1900s.
 const PIVOT_YEAR: i32 = 69;
 
@@ -69,7 +73,8 @@ pub(crate) struct Written {
 
 impl Written {
     pub(crate) fn parse(text: &[u8]) -> Option<Self> {
-        let mut rest = Rest(str::from_utf8(text).ok()?.trim());
+        let narrowed = narrow(str::from_utf8(text).ok()?);
+        let mut rest = Rest(narrowed.trim());
         rest.attempt(|rest| rest.named(&WEEKDAYS));
         rest.skip(&[',', '.', ' ']);
         if let Some(written) = rest.attempt(Rest::unix_date) {
@@ -123,7 +128,27 @@ pub(crate) fn is_date(text: &[u8]) -> bool {
 
 /// A time of day with no date.
 pub(crate) fn is_clock(text: &[u8]) -> bool {
-    str::from_utf8(text).is_ok_and(|text| Rest(text.trim()).clock_and_offset().is_some())
+    str::from_utf8(text).is_ok_and(|text| Rest(narrow(text).trim()).clock_and_offset().is_some())
+}
+
+/// `AM` or `PM`.
+pub(crate) fn is_half(text: &[u8]) -> bool {
+    HALVES.iter().any(|(name, _)| text.eq_ignore_ascii_case(name.as_bytes()))
+}
+
+/// Whether a time ends with `AM` or `PM`.
+pub(crate) fn has_half(text: &[u8]) -> bool {
+    [2, 4].iter().any(|length| is_half(&text[text.len().saturating_sub(*length)..]))
+}
+
+/// Whether some of these are dates, and none shows which half of its day it is in.
+pub(crate) fn lack_half<'t>(times: impl Iterator<Item = &'t [u8]>) -> bool {
+    let mut times = times.filter_map(|text| Some((text, Written::parse(text)?))).peekable();
+    times.peek().is_some()
+        && times.all(|(text, time)| {
+            let is_open = time.clock.is_none_or(|clock| (1..=12).contains(&clock.as_hours()));
+            is_open && time.offset.is_none() && !has_half(text)
+        })
 }
 
 /// The offset that `text` starts with: `+2`, `-04:00`, `+0530`.
@@ -280,9 +305,9 @@ impl<'t> Rest<'t> {
             }
         }
         self.0 = self.0.trim_start();
-        let halves = [("am", 0), ("a.m.", 0), ("pm", 12), ("p.m.", 12)];
-        let hour = match halves.iter().find(|(name, _)| self.keyword(name)) {
+        let hour = match HALVES.iter().find(|(name, _)| self.keyword(name)) {
             Some((_, start)) if hour <= 12 => hour % 12 + start,
+            Some((_, 12)) if hour < 24 => hour,
             // Loggers end a day with 24:00.
             None if mark.is_some() && (hour < 24 || (hour, seconds, nanos) == (24, 0, 0)) => hour,
             _ => return None,

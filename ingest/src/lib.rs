@@ -32,6 +32,7 @@ mod letters;
 pub mod migrate;
 mod names;
 mod time;
+mod width;
 
 pub use dates::DateOrder;
 pub use decode::{

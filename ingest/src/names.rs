@@ -1,6 +1,7 @@
 //! The names that time and device fields usually have.
 
 use bson::{Bson, Document};
+use sonde_model::Precision;
 
 /// Names in lower case, without punctuation. A name in an earlier rank beats any in a later one.
 pub(crate) const TIME_NAMES: [&[&str]; 3] = [
@@ -84,6 +85,8 @@ pub(crate) const CLOCK_NAMES: &[&str] = &[
     "tijd",
     "tid",
 ];
+pub(crate) const HOUR_NAMES: &[&str] =
+    &["hour", "hr", "hh", "hourutc", "hourofday", "stunde", "heure", "hora", "ora", "uur"];
 
 /// In lower case, without punctuation.
 pub(crate) fn plain(name: &str) -> String {
@@ -106,6 +109,21 @@ pub(crate) fn are_alike(one: &str, other: &str) -> bool {
 /// Whether a name is a time's, apart from any unit or zone.
 pub(crate) fn hints_at_time(name: &str) -> bool {
     is_time_name(undecorated(name))
+}
+
+/// The unit below a second that a time's name ends with: `time_ms`, `Time (µs)`.
+pub(crate) fn time_unit(name: &str) -> Option<Precision> {
+    let units: [(&[&str], _); 3] = [
+        (&["ms", "msec", "millis", "milliseconds"], Precision::Millisecond),
+        (&["µs", "μs", "us", "usec", "micros", "microseconds"], Precision::Microsecond),
+        (&["ns", "nsec", "nanos", "nanoseconds"], Precision::Nanosecond),
+    ];
+    let last_word = name.rsplit(|c: char| !c.is_alphanumeric()).find(|word| !word.is_empty())?;
+    let last_word = last_word.to_lowercase();
+    let ends_with = |unit: &&str| {
+        last_word.strip_suffix(unit).is_some_and(|rest| rest.is_empty() || is_time_name(rest))
+    };
+    units.into_iter().find(|(spellings, _)| spellings.iter().any(ends_with)).map(|(_, unit)| unit)
 }
 
 pub(crate) fn is_identity_name(name: &str) -> bool {

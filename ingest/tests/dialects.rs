@@ -168,6 +168,9 @@ fn every_spelling_of_a_time_is_the_same_time() {
         ("45458.5", &[("time-format", "excel")]),
         ("45458.58333", &[("time-format", "excel"), ("timezone", "+02:00")]),
         ("202406151200", &[("time-format", "%Y%m%d%H%M")]),
+        ("202406151200", &[]),
+        ("20240615120000", &[]),
+        ("２０２４／０６／１５ １２：００", &[]),
         ("1718452800000", &[("time-unit", "ms")]),
     ];
     for (time, flags) in spellings {
@@ -247,6 +250,9 @@ fn a_header_is_found_among_other_lines() {
         ("Site,,Air,\nid,time,t,rh\n,s,°C,%\na,1,2,3\n", &[], &["id", "time", "t", "rh"]),
         ("# time,t\n1,2\n# paused, for now\n3,4\n", &[], &["time", "t"]),
         ("2024-06-15,12:00,3\n", &[], &["timestamp", "column3"]),
+        ("Roof\nWeek 24, raw\n2024-06-15,1,3\n", &[], &["column1", "column2", "column3"]),
+        ("Roof,\n2024-06-15,1\n", &[], &["column1", "column2"]),
+        ("Roof\n1,2\n", &[("plain", "true"), ("header-line", "0")], &["column1", "column2"]),
         ("ts,tags\n1,1|2|3|4\n2,5|6|7|8\n", &[], &["ts", "tags"]),
         ("ts\n1\n", &[], &["ts"]),
         ("name;town\nAnn;Ghent, BE\nBo;Lund, SE\n", plain, &["name", "town"]),
@@ -513,16 +519,98 @@ fn a_repeated_hour_allows_for_duplicates_and_newest_first() {
 }
 
 #[test]
-fn a_time_that_leaves_a_part_elsewhere_is_asked_about() {
-    let cases = [
-        ("time,half,v\n2024-06-15 01:00,AM,1\n2024-06-15 01:00,PM,2\n", "AM or PM"),
-        ("Date,Time,v\n2024-06-15,1899-12-30 10:00:00,1\n", "day zero"),
-        ("time_ms,v\n1000,1\n2000,2\n", "--time-unit ms"),
-        ("time,v\n240615120000,1\n240615120100,2\n", "--time-format"),
-    ];
-    for (text, words) in cases {
-        let outcome = log(text, &[]);
-        assert!(outcome.error.contains(words), "{outcome:?}");
+fn a_time_in_several_columns_is_joined() {
+    let spec = ReadingsSpec::default();
+    for (names, cells, time) in [
+        ("date,hour", "2024-06-15,7", "07:00:00"),
+        ("date,hr", "14/06/2024,24.0", "00:00:00"),
+        ("date,hour,min", "20240615,7,5", "07:05:00"),
+        ("Year,Month,Day,Hour,Minute,Second", "2024,6,15,17,5,9", "17:05:09"),
+        ("year,month,day", "2024,6,15", "00:00:00"),
+        ("date,hour,ampm", "2024-06-15,12,am", "00:00:00"),
+        ("Date,Time,AM/PM", "6/15/2024,1:30:00,PM", "13:30:00"),
+        ("timestamp,half", "2024-06-15 01:00,PM", "13:00:00"),
+        ("Date,Time", "2024-06-15,1899-12-30 10:00:00", "10:00:00"),
+        ("Date,Time", "6/15/2024 0:00,12/30/1899 1:00 PM", "13:00:00"),
+    ] {
+        let text = format!("deviceId,{names},v\na,{cells},1\n");
+        let time = at(&format!("2024-06-15T{time}Z"));
+        let expected = [doc! { "deviceId": "a", "timestamp": time, "v": 1 }];
+        assert_eq!(rows(log(&text, &[])), expected, "{text}");
+        assert_eq!(rows(log(&text, &[("time-field", "timestamp")])), expected, "{text}");
+        let into = Destination::Readings(&spec);
+        assert_eq!(
+            rows(drain(Import::from_bytes("it", text.into(), &options(&[]), into))),
+            expected
+        );
     }
-    assert_eq!(rows(log(cases[2].0, &[("time-unit", "ms")])).len(), 2);
+    let pattern = [("time-format", "%d%m%Y %H %M")];
+    let read = rows(log("date,hour,minute\n15062024,12,0\n", &pattern));
+    assert_eq!(read[0].get("timestamp"), Some(&noon().into()));
+}
+
+#[test]
+fn columns_that_only_look_like_parts_of_the_time_are_kept() {
+    for (text, kept) in [
+        ("date,hour,min,max\n2024-06-15,12,3,9\n", "min"),
+        ("date,hr\n2024-06-15,62\n", "hr"),
+        ("date,hour,ts\n2024-06-15,8,1718452800\n", "hour"),
+        ("time,shift\n2024-06-15 02:00,PM\n2024-06-15 22:00,PM\n", "shift"),
+    ] {
+        assert!(rows(log(text, &[]))[0].contains_key(kept), "{text}");
+    }
+}
+
+#[test]
+fn a_time_whose_parts_cannot_be_joined_is_asked_about() {
+    for (text, field, words) in [
+        (r#"{"time": "2024-06-15 01:00", "half": "PM"}"#, "time", "AM or PM"),
+        (r#"{"date": "2024-06-15", "hour": 7}"#, "date", "time of day"),
+        ("date,hour\n2024-06-15,0100\n", "date", "time of day"),
+        ("Time,v\n1899-12-30 10:00:00,1\n", "Time", "day zero"),
+    ] {
+        for flags in [&[][..], &[("time-field", field)]] {
+            let outcome = log(text, flags);
+            assert!(outcome.error.contains(words), "{outcome:?}");
+        }
+    }
+}
+
+#[test]
+fn packed_dates_and_a_unit_in_the_name_are_read() {
+    for (text, time) in [
+        ("date,v\n20240615,1\n", "2024-06-15T00:00:00Z"),
+        ("time,v\n240615230000,1\n240616000000,2\n", "2024-06-15T23:00:00Z"),
+        ("time,v\n150624230000,1\n160624000000,2\n", "2024-06-15T23:00:00Z"),
+        ("time_ms,v\n1500,1\n", "1970-01-01T00:00:01.5Z"),
+        ("Time (µs),v\n2000,1\n", "1970-01-01T00:00:00.002Z"),
+        ("time_ms,v\n1718452800000,1\n", "2024-06-15T12:00:00Z"),
+    ] {
+        assert_eq!(rows(log(text, &[]))[0].values().next(), Some(&at(time).into()), "{text}");
+    }
+}
+
+#[test]
+fn a_message_from_a_wrong_clock_is_stored() {
+    let (spec, text) = (ReadingsSpec::default(), r#"{"deviceId": "a", "timestamp": 45458}"#);
+    let import = Import::from_bytes("it", text.into(), &options(&[]), Destination::Readings(&spec));
+    assert_eq!(rows(drain(import)).len(), 1);
+}
+
+#[test]
+fn thousands_grouped_by_the_decimal_mark_are_asked_about() {
+    let table = |cells: [&str; 3]| format!("ts;t;v\n1;2,6;{}\n", cells.join("\n2;2,5;"));
+    let grouped = table(["1,360", "948", "955"]);
+    assert!(log(&grouped, &[]).error.contains("--decimal comma"));
+    assert_eq!(rows(log(&grouped, &[("decimal", "comma")]))[0].get("v"), Some(&1.36.into()));
+    for cells in [["1,360", "1,292", "2"], ["1,360", "999", "999"], ["1,360", "948", "0,5"]] {
+        assert_eq!(rows(log(table(cells), &[]))[0].get("v"), Some(&1.36.into()));
+    }
+}
+
+#[test]
+fn full_width_digits_are_numbers() {
+    let read = rows(log("ts,a,b,c\n1,１３６０,－２．５,００７\n", &[]));
+    let values: Vec<_> = read[0].values().skip(1).take(3).cloned().collect();
+    assert_eq!(values, [1360.into(), (-2.5).into(), Bson::from("００７")]);
 }

@@ -90,6 +90,27 @@ fn a_file_with_no_device_is_one_device() {
 }
 
 #[test]
+fn a_given_device_is_the_one_that_a_cell_would_name() {
+    for id in ["7", "-7", "12345678901", "007", "1.10", "7b", "89014103211118510720"] {
+        let cell = import(&format!("ts,deviceId\n1,{id}\n")).rows;
+        let options = ImportOptions { device: Some(id.into()), ..ImportOptions::default() };
+        for text in ["ts\n1\n", "{\"ts\":1}", "{\"ts\":1,\"a\":[{\"$numberLong\":\"1\"}]}"] {
+            let given = import_into(text, &options, Destination::New).unwrap().rows;
+            assert_eq!(given[0].get("deviceId"), cell[0].get("deviceId"), "{text}");
+        }
+    }
+}
+
+#[test]
+fn decimals_are_a_device_if_they_tell_rows_apart() {
+    let ids = import("ts,sensor,v\n1,1.1,5\n1,1.2,6\n2,1.1,5\n2,1.2,7\n");
+    assert_eq!(ids.rows[1], doc! { "ts": second(1), "sensor": "1.2", "v": 6 });
+    let measured = import("ts,sensor\n1,1.1\n2,1.2\n3,1.1\n3,1.2\n");
+    assert_eq!(measured.rows[0], doc! { "ts": second(1), "sensor": 1.1, "deviceId": "boiler" });
+    assert!(measured.notes.contains("measurements"));
+}
+
+#[test]
 fn what_cannot_be_settled_is_refused_with_the_remedy() {
     let (none, spec) = (ImportOptions::default(), ReadingsSpec::default());
     let origin = ImportOptions { device_fields: vec!["origin".into()], ..none.clone() };
@@ -195,18 +216,26 @@ fn a_device_number_beyond_int64_keeps_its_digits() {
 }
 
 #[test]
-fn numbers_that_are_dates_are_refused_unless_the_field_is_named() {
+fn numbers_that_may_be_dates_are_refused_until_their_unit_is_given() {
     for (text, field, cause) in [
-        ("date,v\n20240615,1\n", "date", "digits"),
-        ("{\"time\":\"202406151200\"}", "time", "digits"),
+        ("{\"time\":\"240615120000\"}", "time", "%y%m%d%H%M%S or %d%m%y%H%M%S"),
+        ("time_ms,v\n1718452800,1\n", "time_ms", "--time-unit ms"),
         ("time,v\n2024061512,1\n", "time", "digits"),
         ("time,v\n45458.5,1\n", "time", "spreadsheet"),
         ("date,v\n202406,1\n", "date", "months"),
         ("date,time\n2024-06-15,0900\n2024-06-15,1200\n", "time", "times of day"),
     ] {
-        let error = import_into(text, &ImportOptions::default(), Destination::New).unwrap_err();
-        assert!(error.contains(cause) && error.contains("--time-field"), "{error}");
-        let named = ImportOptions { time_field: Some(field.into()), ..ImportOptions::default() };
+        let none = ImportOptions::default();
+        let mut named = ImportOptions { time_field: Some(field.into()), ..none.clone() };
+        let spec = ReadingsSpec { time_field: field.into(), ..ReadingsSpec::default() };
+        let existing = Destination::Readings(&spec);
+        for (options, into) in
+            [(&none, Destination::New), (&named, Destination::New), (&none, existing)]
+        {
+            let error = import_into(text, options, into).unwrap_err();
+            assert!(error.contains(cause) && error.contains("--time-unit s"), "{error}");
+        }
+        named.set("time-unit", "ms").unwrap();
         assert!(!import_into(text, &named, Destination::New).unwrap().rows.is_empty());
     }
     assert_eq!(import("date,time\n2024-06-15,1718452800\n").rows.len(), 1);

@@ -40,7 +40,10 @@ pub(super) fn push(
     }
     match (&missing[..], envelope.key) {
         ([], _) => {}
-        ([field], Some(key)) => set(&mut document, field, device_from(key))?,
+        ([field], Some(key)) => {
+            let device = envelope.numbered_device().unwrap_or_else(|| device_from(key));
+            set(&mut document, field, device)?
+        }
         ([field, ..], _) => {
             return Err(format!(
                 "no device: the field {field:?} is missing; send it in every reading"

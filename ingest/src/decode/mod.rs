@@ -87,6 +87,22 @@ pub struct Envelope<'a> {
     pub is_record: bool,
 }
 
+impl Envelope<'_> {
+    /// The key as a number, if the user gave it and a table's cell would be one: `7`, not `007`.
+    #[inline]
+    fn numbered_device(&self) -> Option<bson::Bson> {
+        use scalar::Scalar::{Int32, Int64};
+
+        let key = self.key.filter(|_| !self.is_record)?;
+        match scalar::number(key)? {
+            (number @ (Int32(_) | Int64(_)), length) if length == key.len() => {
+                Some(number.to_bson())
+            }
+            _ => None,
+        }
+    }
+}
+
 /// What the user said about how to read messages.
 #[derive(Clone, Debug)]
 pub struct Decoding {

@@ -231,7 +231,10 @@ impl RowWriter {
         }
         if let Some(index) = device {
             let key = str::from_utf8(envelope.key?).ok()?;
-            key::append_str(key.as_bytes(), &mut self.device[index]);
+            match envelope.numbered_device() {
+                Some(number) => key::append(&number, &mut self.device[index]),
+                None => key::append_str(key.as_bytes(), &mut self.device[index]),
+            }
             self.stand_in(index, Kind::Device(index as u8))?;
         }
         if lacks_time {

@@ -3,8 +3,23 @@
 use bson::Bson;
 use jiff::civil::DateTime;
 
+use super::spelling::OVERNIGHT;
+
 /// Early in 1973. No logger's clock is below it, but most other ways to number a day are.
 const EARLY: f64 = 1e8;
+
+/// Ways to pack a date, by their digits. Ten digits are left out, as they are also seconds.
+const PACKINGS: [(usize, &str); 6] = [
+    (8, "%Y%m%d"),
+    (12, "%Y%m%d%H%M"),
+    (12, "%y%m%d%H%M%S"),
+    (12, "%d%m%y%H%M%S"),
+    (12, "%m%d%y%H%M%S"),
+    (14, "%Y%m%d%H%M%S"),
+];
+/// Those that a small count of seconds fits too often for them to be read unasked.
+const SHORT_PACKINGS: [(usize, &str); 6] =
+    [(6, "%y%m%d"), (6, "%d%m%y"), (6, "%m%d%y"), (7, "%Y%j"), (8, "%d%m%Y"), (8, "%m%d%Y")];
 
 /// The values as numbers, or none if most of them are something else.
 fn numbers(values: &[Bson]) -> Vec<f64> {
@@ -19,29 +34,75 @@ fn numbers(values: &[Bson]) -> Vec<f64> {
     if 2 * numbers.len() > values.len() { numbers } else { Vec::new() }
 }
 
-/// What the values seem to be instead. `has_date` tells that another field holds the day.
-pub(super) fn disguise(values: &[Bson], has_date: bool) -> Option<&'static str> {
+/// What the values seem to be instead. `has_date` tells that another field holds the day. A field
+/// that `is_guessed` gets less benefit of the doubt.
+pub(super) fn disguise(values: &[Bson], has_date: bool, is_guessed: bool) -> Option<&'static str> {
     let numbers = numbers(values);
     // A few may be damaged, or stand for a missing time.
     let are = |test: fn(f64) -> bool| {
         10 * numbers.iter().filter(|&&number| test(number)).count() > 9 * numbers.len()
     };
-    if are(is_packed_date) {
+    if are(is_packed_date) || !patterns(values).is_empty() {
         Some("dates written as digits")
     } else if has_date && are(|number| number <= 240_000.0) {
         Some("times of day, with the date in another field")
     } else if are(|number| (20_000.0..80_000.0).contains(&number)) {
         Some("a spreadsheet's day numbers")
-    } else if are(|number| (1900.0..2100.0).contains(&number) || (1e5..EARLY).contains(&number)) {
+    } else if are(is_short_date)
+        || is_guessed
+            && are(|number| (1900.0..2100.0).contains(&number) || (1e5..EARLY).contains(&number))
+    {
         Some("years, months or days")
     } else {
         None
     }
 }
 
+pub(super) fn latest(values: &[Bson]) -> Option<f64> {
+    numbers(values).into_iter().reduce(f64::max)
+}
+
 /// Whether the values are so small that they probably count from the start of a run.
 pub(super) fn are_early(values: &[Bson]) -> bool {
-    numbers(values).into_iter().reduce(f64::max).is_some_and(|latest| latest < EARLY)
+    latest(values).is_some_and(|latest| latest < EARLY)
+}
+
+fn unpack(digits: &str, (length, pattern): (usize, &str)) -> Option<DateTime> {
+    let time = DateTime::strptime(pattern, Some(digits).filter(|it| it.len() == length)?);
+    time.ok().filter(|time| (1900..2100).contains(&time.year()))
+}
+
+/// The patterns that the values may be dates in. Rows that run across midnight tell them apart.
+pub(super) fn patterns(values: &[Bson]) -> Vec<&'static str> {
+    let digits = |value: &Bson| match value {
+        Bson::Int32(_) | Bson::Int64(_) => Some(value.to_string()),
+        Bson::String(text) if text.bytes().all(|it| it.is_ascii_digit()) => Some(text.clone()),
+        _ => None,
+    };
+    let digits: Vec<_> = values.iter().filter_map(digits).collect();
+    let trial = |packing: (usize, &'static str)| {
+        let times: Vec<_> = digits.iter().filter_map(|it| unpack(it, packing)).collect();
+        let is_overnight = |pair: &[DateTime]| {
+            pair[0].date() != pair[1].date() && pair[1].duration_since(pair[0]).abs() <= OVERNIGHT
+        };
+        (10 * times.len() > 9 * values.len())
+            .then(|| (packing.1, times.windows(2).any(is_overnight)))
+    };
+    let mut fitting: Vec<_> = PACKINGS.into_iter().filter_map(trial).collect();
+    if fitting.iter().any(|&(_, has_midnight)| has_midnight) {
+        fitting.retain(|&(_, has_midnight)| has_midnight);
+    }
+    fitting.into_iter().map(|(pattern, _)| pattern).collect()
+}
+
+/// `202406`, `240615`, `2024167` or `15062024`, perhaps without its first zero.
+fn is_short_date(number: f64) -> bool {
+    let digits = number.to_string();
+    let fits = |digits: &str| SHORT_PACKINGS.iter().any(|&it| unpack(digits, it).is_some());
+    (1e5..EARLY).contains(&number)
+        && (fits(&digits)
+            || fits(&format!("0{digits}"))
+            || unpack(&format!("{digits}01"), PACKINGS[0]).is_some())
 }
 
 /// `20240615`, perhaps followed by the hour, the minute and the second.

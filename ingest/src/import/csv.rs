@@ -6,7 +6,7 @@ use bson::Document;
 use sonde_model::{Path, ReadingsSpec};
 
 use super::cells::{self, Record, is_missing, unquote};
-use super::columns::{self, Columns};
+use super::columns::Columns;
 use super::numbers::{self, Decimal, Notation};
 use super::spelling::Spelling;
 use crate::decode::scalar::{self, Scalar};
@@ -97,22 +97,27 @@ impl<'c> Cells<'c> {
             && self.are_blank(record, self.columns.names.len())
     }
 
-    /// A cell's text, unless it is missing. A date comes with its time of day.
+    /// A cell's text, unless it is missing. A time comes with its other columns.
     #[inline]
     fn get<'t>(&'t mut self, record: &'t [u8], column: usize) -> Option<&'t [u8]> {
         let raw = |column: usize| self.ranges.get(column).map(|range| &record[range.clone()]);
-        match self.columns.pair {
-            Some(pair) if column == pair.clock => None,
-            Some(pair) if column == pair.day => {
+        let time = &self.columns.joined;
+        match time.place(column) {
+            Some(0) => {
                 self.joined.clear();
-                let day = unquote(raw(pair.day)?, &mut self.unquoted);
-                self.joined.extend(columns::without_midnight(day));
-                self.joined.push(b' ');
-                let clock = unquote(raw(pair.clock)?, &mut self.unquoted);
-                self.joined.extend(Some(clock).filter(|clock| !is_missing(clock))?);
+                for (place, column) in time.columns().enumerate() {
+                    time.append(
+                        place,
+                        unquote(raw(column)?, &mut self.unquoted),
+                        &mut self.joined,
+                    )?;
+                }
                 Some(&self.joined)
             }
-            _ => Some(unquote(raw(column)?, &mut self.unquoted)).filter(|cell| !is_missing(cell)),
+            Some(_) => None,
+            None => {
+                Some(unquote(raw(column)?, &mut self.unquoted)).filter(|cell| !is_missing(cell))
+            }
         }
     }
 }

@@ -3,9 +3,10 @@
 use bson::{Bson, Document};
 use sonde_model::{Precision, ReadingsSpec};
 
-use super::{ImportOptions, calendar};
+use super::ImportOptions;
+use super::time_field::{TimeField, is_date};
 use crate::names::{self, DEVICE_NAMES, TIME_NAMES};
-use crate::{dates, time};
+use crate::time;
 
 /// The fields of a file's first rows, each with its values there.
 #[derive(Default)]
@@ -34,6 +35,14 @@ impl Fields {
 
     pub(super) fn count(&self) -> usize {
         self.found.len()
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = (&str, &[Bson])> {
+        self.found.iter().map(|(path, values)| (path.as_str(), values.as_slice()))
+    }
+
+    pub(super) fn of(&self, path: &str) -> &[Bson] {
+        self.index.get(path).map_or(&[], |&at| &self.found[at].1)
     }
 
     fn values(&mut self, path: &str) -> &mut Vec<Bson> {
@@ -83,15 +92,7 @@ impl Fields {
         ranks.iter().map(in_rank).find(|paths| !paths.is_empty()).unwrap_or_default()
     }
 
-    /// `is_spelled` tells that the user said how to read its values.
-    fn time(&self, is_spelled: bool, notes: &mut Vec<String>) -> Result<Option<&str>, String> {
-        let is_date = |value: &Bson| match value {
-            Bson::String(text) => {
-                dates::is_date(text.as_bytes())
-                    || text.contains('-') && time::from_date(text.as_bytes()).is_ok()
-            }
-            other => other.as_datetime().is_some(),
-        };
+    fn time(&self, notes: &mut Vec<String>) -> Result<Option<&str>, String> {
         let is_time = |value: &Bson| {
             is_date(value) || time::from_bson(value, &jiff::tz::TimeZone::UTC, None).is_ok()
         };
@@ -115,56 +116,19 @@ impl Fields {
             }
         }
         let Some(field) = only(&found, "time", "--time-field")? else { return Ok(None) };
-        let values = &self.found[self.index[field]].1;
-        let has_date = self.found.iter().any(|(path, values)| {
-            path != field
-                && (names::is_among(path, &[&["date", "day"]])
-                    || values.first().is_some_and(is_date))
-        });
-        if let Some(what) = calendar::disguise(values, has_date).filter(|_| !is_spelled) {
-            return Err(format!(
-                "the numbers in {field:?}, such as {:.40}, look like {what}, and would be misread \
-                 as time since 1970; write them like 2024-06-15T12:00:00Z, or import them with a \
-                 --time-format such as %Y%m%d or excel, or if they do count from 1970, say so \
-                 with --time-field {field:?}",
-                values[0].to_string()
-            ));
-        }
-        if let Some(why) = self.lacking_part(field).filter(|_| !is_spelled) {
-            return Err(format!(
-                "the times in {field:?} {why}, or if they are right as they are, say so with \
-                 --time-field {field:?}"
-            ));
-        }
         notes.push(format!("The time field is {field:?}. Change that with --time-field."));
-        if !is_spelled && calendar::are_early(values) {
-            notes.push("Its numbers are read as seconds since 1970, and are very early.".into());
-        }
         Ok(Some(field))
     }
 
-    /// What a time field's values leave to another column or to its name, and the remedy.
-    fn lacking_part(&self, field: &str) -> Option<String> {
-        let all = |values: &[Bson], test: fn(&str) -> bool| {
-            !values.is_empty() && values.iter().all(|value| value.as_str().is_some_and(test))
-        };
-        let values = &self.found[self.index[field]].1;
-        let is_half = |text: &str| ["am", "pm"].iter().any(|it| it.eq_ignore_ascii_case(text));
-        let says_half = |text: &str| text.ends_with(['m', 'M']);
-        let half = self.found.iter().find(|(_, values)| all(values, is_half));
-        let has_unit = ["ms", "millis"].iter().any(|unit| names::plain(field).ends_with(unit));
-        if let Some((half, _)) = half.filter(|_| !all(values, says_half)) {
-            Some(format!("have their AM or PM in {half:?}; join the two columns"))
-        } else if all(values, |text| text.starts_with("1899-12-3")) {
-            Some("are on a spreadsheet's day zero; join them with their dates".into())
-        } else if has_unit && calendar::are_early(values) {
-            Some("would be read as seconds; give --time-unit ms".into())
-        } else {
-            None
-        }
+    /// Where times cannot be respelled, a field that would be misread is not taken unasked.
+    fn check_guess(&self, time: &str) -> Result<(), String> {
+        let (field, flag) = (TimeField::new(self, time), format!("--time-field {time:?}"));
+        field.check_numbers(true, &flag)?;
+        field.check_parts(&flag)
     }
 
-    fn device(&self) -> Result<Option<&str>, String> {
+    /// `time` is the time field, if there is one.
+    fn device(&self, time: Option<&str>) -> Result<Option<&str>, String> {
         // An integer beyond int64 was sampled as a double.
         let is_measure = |value: &Bson| match value {
             Bson::Double(number) => number.abs() < i64::MAX as f64,
@@ -174,6 +138,9 @@ impl Fields {
         let mut found = self.named(&DEVICE_NAMES[..3], |_| true);
         if found.is_empty() {
             found = self.named(&DEVICE_NAMES[3..], is_id);
+        }
+        if let (true, Some(time)) = (found.is_empty(), time) {
+            found = self.named(&DEVICE_NAMES[3..], |values| tell_apart(values, self.of(time)));
         }
         if found.is_empty() {
             // An `id` that never repeats may number the rows instead.
@@ -207,7 +174,8 @@ impl Fields {
         }
         let mut device = options.device.clone();
         let missing: Vec<_> = spec.device_fields.iter().filter(|f| !self.may_have(f)).collect();
-        let names_none = options.device_fields.is_empty() && self.device() == Ok(None);
+        let names_none =
+            options.device_fields.is_empty() && self.device(Some(&spec.time_field)) == Ok(None);
         match (&missing[..], &device, stem) {
             ([], None, _) | ([_], Some(_), _) => {}
             ([], Some(device), _) => notes.push(format!(
@@ -219,6 +187,9 @@ impl Fields {
                     "No field looks like a device, so all rows are one device, named after the \
                      file: {field} = {stem:?}. Change that with --device-field or --device."
                 ));
+                notes.extend(self.named(&DEVICE_NAMES[3..], |_| true).first().map(|field| {
+                    format!("{field:?} seems to hold measurements, not the ids of devices.")
+                }));
                 device = Some(stem.to_owned());
             }
             ([_], None, None) if names_none => {
@@ -258,11 +229,12 @@ impl Fields {
             )
         };
         if time.is_none() {
-            time = self.time(false, &mut notes)?;
+            time = self.time(&mut notes)?;
+            time.map_or(Ok(()), |time| self.check_guess(time))?;
             notes.extend(time.is_none().then(|| lacking("time", &usual.time_field, "timestamp")));
         }
         if devices.is_empty() {
-            let field = self.device()?;
+            let field = self.device(time)?;
             let default = || lacking("device", &usual.device_fields.concat(), "key");
             notes.push(field.map_or_else(default, device_note));
             devices.extend(field.map(String::from));
@@ -287,6 +259,9 @@ impl Fields {
             Some(spec) => agree(spec, &options)?,
             None => self.new_spec(&options, &mut notes)?,
         };
+        if existing.is_none() && options.time_field.is_none() {
+            self.check_guess(&spec.time_field)?;
+        }
         let devices = spec.device_fields.iter().map(|field| ("device", field));
         let mut all = devices.chain(std::iter::once(("time", &spec.time_field)));
         if let Some((what, field)) = all.find(|(_, field)| !self.may_have(field)) {
@@ -309,8 +284,7 @@ impl Fields {
     ) -> Result<ReadingsSpec, String> {
         let (mut devices, mut time) = (options.device_fields.clone(), options.time_field.clone());
         if time.is_none() && !self.found.is_empty() {
-            let is_spelled = options.time_format.is_some() || options.time_unit.is_some();
-            let field = self.time(is_spelled, notes)?.ok_or_else(|| {
+            let field = self.time(notes)?.ok_or_else(|| {
                 format!(
                     "no field looks like the time ({}); name it with --time-field, or use --plain",
                     self.listed()
@@ -320,7 +294,7 @@ impl Fields {
         }
         if devices.is_empty()
             && options.device.is_none()
-            && let Some(field) = self.device()?
+            && let Some(field) = self.device(time.as_deref())?
         {
             notes.push(device_note(field));
             devices.push(field.to_owned());
@@ -342,6 +316,21 @@ pub(super) fn given(
     let time = options.time_field.clone().or(Some(usual.time_field));
     ReadingsSpec::new(named.unwrap_or(usual.device_fields), time, None, usual.precision)
         .map_err(|why| why.to_string())
+}
+
+/// Whether decimals are ids such as `1.1`: rows share their times, and at each time the same few
+/// values come, about once each.
+fn tell_apart(values: &[Bson], times: &[Bson]) -> bool {
+    let distinct =
+        |all: &mut dyn Iterator<Item = String>| all.collect::<foldhash::HashSet<_>>().len();
+    let ids = distinct(&mut values.iter().map(Bson::to_string));
+    let instants = distinct(&mut times.iter().map(Bson::to_string));
+    let pairs = distinct(&mut values.iter().zip(times).map(|(id, time)| format!("{id} {time}")));
+    values.len() == times.len()
+        && values.iter().all(|value| value.as_array().is_none())
+        && 2 * pairs >= 3 * instants
+        && 3 * pairs >= 2 * values.len()
+        && ids * instants <= 2 * pairs
 }
 
 fn device_note(field: &str) -> String {

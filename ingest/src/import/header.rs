@@ -26,7 +26,7 @@ impl Kind {
     fn of(cell: &str) -> Self {
         match cell.as_bytes() {
             bytes if cells::is_missing(bytes) => Self::Missing,
-            bytes if !bytes.iter().any(u8::is_ascii_digit) => Self::Word,
+            _ if !cell.contains(char::is_numeric) => Self::Word,
             _ if numbers::is_number(cell) => Self::Number,
             bytes if dates::is_date(bytes) || dates::is_clock(bytes) => Self::Time,
             _ => Self::Word,
@@ -141,6 +141,17 @@ impl<'r> Body<'r> {
         Some(sure - all[..sure].iter().rev().take_while(is_timed).count())
     }
 
+    /// How many rows are above the data, if none of them could name its columns.
+    fn only_titles(&self, all: &[Row<'_>]) -> Option<usize> {
+        let is_title = |row: &Row<'_>| {
+            let is_narrow = row.cells.len() < self.extent || row.extent() == 1 && self.extent > 1;
+            is_narrow
+                && row.kinds.first() == Some(&Kind::Word)
+                && !row.cells.iter().any(|cell| names::is_identity_name(cell))
+        };
+        self.start(all).filter(|&start| start > 0 && all[..start].iter().all(is_title))
+    }
+
     /// The row that names the columns, if one does.
     fn header(&self, all: &[Row<'_>], time_field: Option<&str>) -> Option<usize> {
         let is_wide = |row: &Row<'_>| {
@@ -235,8 +246,13 @@ impl Header {
             None => best_split(head, start),
         };
         let body = Body::new(&all);
+        let titles = body.only_titles(&all).filter(|&start| {
+            // Above numbers alone, a short row is more likely a header that lacks a name.
+            all[start].kinds.contains(&Kind::Time) || options.header_line == Some(0)
+        });
         let at = match options.header_line {
             Some(line) => (line > 0 && !all.is_empty()).then_some(0),
+            None if titles.is_some() => None,
             None => body.header(&all, options.time_field.as_deref()),
         };
         let line = |row: &Row<'_>| 1 + line_ends(&head[..row.start]);
@@ -249,7 +265,7 @@ impl Header {
                  there, or give --header-line {header} to skip what is above it"
             ));
         }
-        let below = at.map_or(0, |at| at + 1);
+        let below = at.map_or(titles.unwrap_or(0), |at| at + 1);
         let units = all[below..].iter().take(MAX_UNITS_ROWS);
         let units = units.take_while(|row| has_readings && at.is_some() && body.is_units(row));
         let (above, data) = all.split_at(below + units.count());
@@ -264,7 +280,8 @@ impl Header {
             |column: usize| above[below..].iter().filter_map(move |row| row.cells.get(column));
         let units = |column| units(column).map(String::as_str).collect::<Vec<&str>>().join(" ");
         header.units = (0..header.names.len()).map(units).collect();
-        header.titles = above[..at.unwrap_or(0)].iter().map(|row| row.cells.join(" ")).collect();
+        header.titles =
+            above[..at.unwrap_or(below)].iter().map(|row| row.cells.join(" ")).collect();
         if body.kinds.iter().any(Option::is_some) {
             header.lines = above.iter().map(|row| row.text.trim_ascii().to_vec()).collect();
             header.lines.push(hint);
@@ -288,6 +305,12 @@ impl Header {
                 let choice = "No line names the columns, so they are column1, column2 and so on";
                 header.note(choice.into(), "--header-line");
             }
+        }
+        if let (None, Some(first)) = (at, titles) {
+            let line = line(&all[first]);
+            header
+                .notes
+                .push(format!("The data starts on line {line}; what is above it is skipped."));
         }
         let skipped = |row| {
             format!(

@@ -5,6 +5,7 @@ use sonde_model::ReadingsSpec;
 use super::fields::Fields;
 use super::format::{self, Format};
 use super::spelling::Spelling;
+use super::time_field::TimeField;
 use super::{ImportOptions, csv};
 use crate::decode::{Decoder, Decoding, Envelope, Rejection, line_protocol};
 
@@ -61,8 +62,8 @@ impl Layout {
     ) {
         let Format::Csv(columns) = &mut self.format else { return };
         let time = existing.map(|spec| &spec.time_field).or(options.time_field.as_ref());
-        let has_pattern = matches!(Spelling::named(options), Some(Spelling::Pattern(_)));
-        notes.extend(columns.join_time(time.map(String::as_str), has_pattern));
+        let pattern = options.time_format.as_deref().filter(|format| format.contains('%'));
+        notes.extend(columns.join_time(time.map(String::as_str), pattern));
         let devices = existing.map_or(&options.device_fields, |spec| &spec.device_fields);
         notes.extend(devices.iter().chain(time).filter_map(|field| columns.adopt(field)));
     }
@@ -77,9 +78,7 @@ impl Layout {
         notes: &mut Vec<String>,
     ) -> Result<(), String> {
         self.spelling = Spelling::named(options);
-        let has_text_times =
-            matches!(self.format, Format::Csv(_) | Format::JsonLines | Format::JsonValues);
-        if self.spelling.is_some() && !has_text_times {
+        if self.spelling.is_some() && !self.has_text_times() {
             return Err(
                 "--time-format and --date-order are for CSV and JSON; leave them out".into()
             );
@@ -103,6 +102,48 @@ impl Layout {
         }
         (self.spec, self.device) = (Some(choice.spec), choice.device);
         Ok(())
+    }
+
+    fn has_text_times(&self) -> bool {
+        matches!(self.format, Format::Csv(_) | Format::JsonLines | Format::JsonValues)
+    }
+
+    /// Settles what the numbers in the time field mean, and refuses times that would be misread.
+    pub(super) fn read_times(
+        &mut self,
+        fields: &Fields,
+        options: &ImportOptions,
+        is_guessed: bool,
+        notes: &mut Vec<String>,
+    ) -> Result<(), String> {
+        let Some(spec) = &self.spec else { return Ok(()) };
+        if options.time_format.is_some()
+            || options.time_unit.is_some()
+            || matches!(self.format, Format::LineProtocol)
+        {
+            return Ok(());
+        }
+        let time = TimeField::new(fields, &spec.time_field);
+        let can_respell = self.has_text_times() && options.unwind.is_none();
+        if let Some(unit) = time.unit() {
+            notes.push(format!(
+                "Times are read as {} since 1970, as their name says, and are very early. Change \
+                 that with --time-unit.",
+                unit.name()
+            ));
+            self.decoding.time_unit = Some(unit);
+        } else if let Some(pattern) = time.pattern().filter(|_| can_respell) {
+            notes.push(format!(
+                "Times are read as {pattern}. Change that with --time-format or --time-unit."
+            ));
+            self.spelling = Some(Spelling::Pattern(pattern.into()));
+        } else {
+            time.check_numbers(is_guessed, "--time-unit s")?;
+            if time.is_early() {
+                notes.push("Times are read as seconds since 1970, and are very early.".into());
+            }
+        }
+        if can_respell { time.check_parts("--time-format") } else { Ok(()) }
     }
 }
 

@@ -17,6 +17,7 @@ mod fields;
 mod format;
 mod header;
 mod input;
+mod joining;
 mod layout;
 mod numbers;
 mod options;
@@ -25,6 +26,7 @@ mod spelling;
 mod stated_zone;
 mod survey;
 mod text;
+mod time_field;
 mod unpack;
 
 use std::f64::consts::GOLDEN_RATIO;
@@ -274,7 +276,14 @@ impl Import {
         self.stretch =
             if is_crowded { HEAD } else { (row_bytes * PART_READINGS).clamp(HEAD, most) };
         let stem = self.origin.stem();
-        Ok(layout.choose_fields(&fields, options, existing, stem.as_deref(), notes)?)
+        layout.choose_fields(&fields, options, existing, stem.as_deref(), notes)?;
+        // A device with a wrong clock posts times that look like anything, and they are stored.
+        let is_message = matches!(self.origin, Origin::Bytes)
+            && existing.is_some()
+            && !matches!(layout.format, Format::Csv(_));
+        let is_guessed = existing.is_none() && options.time_field.is_none();
+        let read = layout.read_times(&fields, options, is_guessed, notes);
+        Ok(read.or_else(|why| if is_message { Ok(()) } else { Err(why) })?)
     }
 
     /// Settles dates and numbers. A file is read again for that, and a pipe is read ahead.

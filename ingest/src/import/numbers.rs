@@ -2,6 +2,7 @@
 //! mark where a cell alone does not tell.
 
 use crate::decode::scalar::{self, Scalar};
+use crate::width::narrow;
 
 /// Marks that only ever group thousands.
 const GROUPERS: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '’'];
@@ -38,6 +39,7 @@ impl Notation {
 
     /// The number in a cell, if it is one.
     pub(super) fn read(self, cell: &str) -> Result<Option<Scalar<'static>>, String> {
+        let cell = &*narrow(cell);
         Ok(match self {
             Self::Plain => read(cell, Decimal::Point)
                 .filter(|_| !cell.contains(|mark| mark == ',' || GROUPERS.contains(&mark))),
@@ -115,6 +117,7 @@ pub(super) fn read(cell: &str, decimal: Decimal) -> Option<Scalar<'static>> {
 }
 
 pub(super) fn is_number(cell: &str) -> bool {
+    let cell = &*narrow(cell);
     read(cell, Decimal::Point).or_else(|| read(cell, Decimal::Comma)).is_some()
 }
 
@@ -127,12 +130,15 @@ pub(super) struct Marks {
     commas: u64,
     /// The first cell that either mark fits, with different results.
     pub doubtful: Option<String>,
+    /// The first two different whole numbers of three digits. One alone may be a sentinel.
+    hundreds: [Option<i32>; 2],
     /// The first cell that is no number.
     word: Option<String>,
 }
 
 impl Marks {
-    pub(super) fn add(&mut self, cell: &str) {
+    pub(super) fn add(&mut self, written: &str) {
+        let cell = &*narrow(written);
         let usual = scalar::number(cell.as_bytes()).filter(|number| number.1 == cell.len());
         let has_three_decimals = cell.bytes().nth_back(3) == Some(b'.');
         let meanings = match usual.map(|number| number.0) {
@@ -143,7 +149,7 @@ impl Marks {
         match meanings {
             (None, None) => {
                 self.words += 1;
-                self.word.get_or_insert_with(|| cell.into());
+                self.word.get_or_insert_with(|| written.into());
                 return;
             }
             (Some(_), None) => self.points += 1,
@@ -151,9 +157,24 @@ impl Marks {
             (point, comma) if point != comma && self.doubtful.is_none() => {
                 self.doubtful = Some(cell.into())
             }
+            (Some(Scalar::Int32(whole @ 100..1000)), _) if self.hundreds[0] != Some(whole) => {
+                self.hundreds[usize::from(self.hundreds[0].is_some())].get_or_insert(whole);
+            }
             _ => {}
         }
         self.numbers += 1;
+    }
+
+    /// A cell like `1,360` and a whole number like `948`, if the column looks grouped by the mark
+    /// that only other columns show to be the decimal one.
+    pub(super) fn seems_grouped(&self, notation: Notation, separator: u8) -> Option<(&str, i32)> {
+        let mark = match notation {
+            _ if self.points + self.commas > 0 => return None,
+            Notation::Shown(Decimal::Comma) => ',',
+            Notation::Shown(Decimal::Point) if separator != b',' => '.',
+            _ => return None,
+        };
+        self.doubtful.as_deref().filter(|cell| cell.contains(mark)).zip(self.hundreds[1])
     }
 
     /// A cell that is text, in a column of numbers or of numbers with a unit: `2.5 kWh`.

@@ -10,7 +10,7 @@ use crate::dates::{DateOrder, Written};
 
 const DAY_MILLIS: f64 = 86_400_000.0;
 /// Rows this close together that lie on either side of midnight are on consecutive days.
-const OVERNIGHT: SignedDuration = SignedDuration::from_hours(6);
+pub(super) const OVERNIGHT: SignedDuration = SignedDuration::from_hours(6);
 
 /// How a file writes its times.
 #[derive(Clone, Debug)]

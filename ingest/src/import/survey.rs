@@ -61,8 +61,17 @@ impl Survey {
         doubts.filter(|(_, cell, it)| self.separator != b',' || it.read(cell).is_err()).collect()
     }
 
+    /// The first column that seems to group thousands with the others' decimal mark.
+    fn grouped(&self) -> Option<(usize, (&str, i32))> {
+        let notations = numbers::notations(&self.marks, self.separator);
+        let mut columns = self.marks.iter().zip(notations).enumerate();
+        columns.find_map(|(at, (marks, it))| Some((at, marks.seems_grouped(it, self.separator)?)))
+    }
+
     pub(super) fn is_settled(&self) -> bool {
-        self.orders.as_ref().is_none_or(Orders::is_settled) && self.doubts().is_empty()
+        self.orders.as_ref().is_none_or(Orders::is_settled)
+            && self.doubts().is_empty()
+            && self.grouped().is_none()
     }
 
     /// Tells `layout` what was found, once there is no more to see.
@@ -82,6 +91,17 @@ impl Survey {
             return Ok(());
         }
         columns.notations = numbers::notations(&self.marks, self.separator);
+        if let Some((column, (cell, whole))) = self.grouped() {
+            return Err(format!(
+                "{cell:?} in {:?} is {} by the other columns' decimal mark, but beside {whole} it \
+                 looks like {}; save the file without marks between thousands, or if it is a \
+                 fraction, give --decimal {}",
+                columns.names[column],
+                cell.replace(',', "."),
+                cell.replace([',', '.'], ""),
+                if cell.contains(',') { "comma" } else { "point" }
+            ));
+        }
         let doubts = self.doubts();
         for (column, cell, notation) in &doubts {
             let name = &columns.names[*column];

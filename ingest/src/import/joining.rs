@@ -1,0 +1,240 @@
+//! A time that is spread over several columns: finding them, and putting their cells together.
+
+use super::cells::is_missing;
+use super::columns::Columns;
+use crate::dates::{self, Written};
+use crate::names::{self, CLOCK_NAMES, DAY_NAMES, HOUR_NAMES};
+
+/// What spreadsheets, and programs that read them, put before a time of day that has no date.
+const DAY_ZERO: [&str; 10] = [
+    "1899-12-30",
+    "1899-12-31",
+    "1899/12/30",
+    "1900-01-01",
+    "12/30/1899",
+    "12/31/1899",
+    "30/12/1899",
+    "31/12/1899",
+    "30.12.1899",
+    "31.12.1899",
+];
+
+/// What a column adds to the time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Piece {
+    /// A date, without the midnight that a spreadsheet may give it.
+    Date,
+    /// The start of the time, as it is written: a year, or all but the AM or PM.
+    Start,
+    MonthOrDay,
+    Clock,
+    /// An hour with no column of minutes.
+    WholeHour,
+    /// Minutes or seconds.
+    Sixtieths,
+    /// After a space, as it is written.
+    Word,
+}
+
+/// The columns of a time, in the order that it is written. The first stands for all.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Joined(Vec<(usize, Piece)>);
+
+impl Joined {
+    /// `wanted` is the time field, if that is known. With a `pattern`, names are enough.
+    pub(super) fn find(table: &Columns, wanted: Option<&str>, pattern: Option<&str>) -> Self {
+        let search = Search { table, wanted, pattern };
+        let mut joined =
+            Self(search.date_and_clock().or_else(|| search.whole()).unwrap_or_default());
+        joined.0.extend(search.half(&joined).map(|column| (column, Piece::Word)));
+        if joined.0.len() > 1 { joined } else { Self::default() }
+    }
+
+    pub(super) fn columns(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().map(|&(column, _)| column)
+    }
+
+    /// Where a column comes in the time, if it is a part of it.
+    #[inline]
+    pub(super) fn place(&self, column: usize) -> Option<usize> {
+        self.columns().position(|other| other == column)
+    }
+
+    /// Whether the first column lacks only its AM or PM, so that its name fits the whole.
+    pub(super) fn keeps_name(&self) -> bool {
+        matches!(self.0[..], [(_, Piece::Start), (_, Piece::Word)])
+    }
+
+    /// Adds the cell at a place to `time`. `None` if it is missing.
+    pub(super) fn append(&self, place: usize, cell: &[u8], time: &mut Vec<u8>) -> Option<()> {
+        let cell = Some(cell).filter(|cell| !is_missing(cell))?;
+        let number = without_zero_fraction(cell);
+        let zero = if number.len() == 1 { "0" } else { "" };
+        let (before, pad, text, after) = match self.0.get(place)?.1 {
+            Piece::Date => ("", "", without_midnight(cell), ""),
+            Piece::Start => ("", "", number, ""),
+            Piece::MonthOrDay => ("-", zero, number, ""),
+            Piece::Clock => (" ", "", without_day_zero(cell), ""),
+            Piece::WholeHour => (" ", zero, number, ":00"),
+            Piece::Sixtieths => (":", zero, number, ""),
+            Piece::Word => (" ", "", number, ""),
+        };
+        for part in [before.as_bytes(), pad.as_bytes(), text, after.as_bytes()] {
+            time.extend_from_slice(part);
+        }
+        Some(())
+    }
+
+    fn of(&self, row: &[String]) -> Option<Vec<u8>> {
+        let mut time = Vec::new();
+        for (place, column) in self.columns().enumerate() {
+            self.append(place, row.get(column)?.as_bytes(), &mut time)?;
+        }
+        Some(time)
+    }
+}
+
+struct Search<'t> {
+    table: &'t Columns,
+    wanted: Option<&'t str>,
+    pattern: Option<&'t str>,
+}
+
+impl Search<'_> {
+    fn all(&self) -> std::ops::Range<usize> {
+        0..self.table.names.len()
+    }
+
+    /// Whether the pattern, if there is one, has a place for one of these directives.
+    fn allows(&self, directives: &[char]) -> bool {
+        self.pattern.is_none_or(|pattern| pattern.contains(directives))
+    }
+
+    /// The column with one of these names whose cells are whole numbers up to `most`.
+    fn counter(&self, usual: &[&str], most: u32) -> Option<usize> {
+        let fits = |cell: &[u8]| {
+            let digits = str::from_utf8(without_zero_fraction(cell));
+            digits.is_ok_and(|digits| digits.parse().is_ok_and(|number: u32| number <= most))
+        };
+        self.all().find(|&column| {
+            let (fitting, all) = self.table.tally(column, usize::MAX, fits);
+            // A few may be damaged.
+            self.table.is_named(column, usual) && 4 * fitting >= 3 * all.max(1)
+        })
+    }
+
+    fn is_whole(&self, column: usize) -> bool {
+        let name = &self.table.names[column];
+        match self.wanted {
+            Some(field) => names::are_alike(name, field),
+            None => names::is_among(name, names::SURE_TIME_NAMES),
+        }
+    }
+
+    /// Unless another column has the whole time.
+    fn date_and_clock(&self) -> Option<Vec<(usize, Piece)>> {
+        let mut pieces = self.date().map(|day| vec![(day, Piece::Date)]).or_else(|| self.ymd())?;
+        let day = pieces.last()?.0;
+        pieces.extend(self.clock(day).or_else(|| self.hms()).unwrap_or_default());
+        let mut others = self.all().filter(|column| pieces.iter().all(|it| it.0 != *column));
+        (!others.any(|column| self.is_whole(column))).then_some(pieces)
+    }
+
+    fn date(&self) -> Option<usize> {
+        let table = self.table;
+        let is_day = |cell: &[u8]| dates::is_date(&[without_midnight(cell), b" 0:00"].concat());
+        let mut days: Vec<_> = self.all().filter(|&column| table.holds(column, is_day)).collect();
+        days.retain(|&column| !table.is_named(column, CLOCK_NAMES));
+        if days.len() != 1 {
+            let named = self.all().filter(|&column| table.is_named(column, DAY_NAMES));
+            days = named.filter(|column| self.pattern.is_some() || days.contains(column)).collect();
+        }
+        days.pop().filter(|_| days.is_empty())
+    }
+
+    fn ymd(&self) -> Option<Vec<(usize, Piece)>> {
+        let year = self.counter(&["year", "yr", "yyyy", "jahr"], 9999)?;
+        let month = self.counter(&["month", "mo", "mon", "monat"], 12)?;
+        let day = self.counter(&["day", "dy", "dd", "tag"], 31)?;
+        let has_dates = self.all().any(|column| self.table.holds(column, dates::is_date));
+        let pieces = [(year, Piece::Start), (month, Piece::MonthOrDay), (day, Piece::MonthOrDay)];
+        (!has_dates && self.pattern.is_none()).then(|| pieces.into())
+    }
+
+    fn clock(&self, day: usize) -> Option<Vec<(usize, Piece)>> {
+        let table = self.table;
+        let is_clock = |&column: &usize| {
+            let is_named = table.is_named(column, CLOCK_NAMES);
+            let is_beside = column == day + 1 && table.header.names[column].is_empty();
+            let has_clocks = || table.holds(column, |cell| dates::is_clock(without_day_zero(cell)));
+            let fits_pattern = || self.pattern.is_some() && self.hms().is_none();
+            column != day && (is_named && fits_pattern() || (is_named || is_beside) && has_clocks())
+        };
+        Some(vec![(self.all().find(is_clock)?, Piece::Clock)])
+    }
+
+    fn hms(&self) -> Option<Vec<(usize, Piece)>> {
+        let hour = self.counter(HOUR_NAMES, 24).filter(|_| self.allows(&['H', 'I', 'k', 'l']))?;
+        // Elsewhere, or with a `max`, `min` is a minimum.
+        let has_max = self.all().any(|column| self.table.is_named(column, &["max"]));
+        let minute = self
+            .counter(&["minute", "minuto"], 59)
+            .or_else(|| {
+                self.counter(&["min", "minutes"], 59).filter(|&it| it == hour + 1 && !has_max)
+            })
+            .filter(|_| self.allows(&['M']));
+        let second = self.counter(&["second", "sec", "sekunde", "seconds"], 59);
+        let second = second.filter(|&it| minute == it.checked_sub(1) && self.allows(&['S']));
+        let (first, rest) = match (self.pattern, minute) {
+            (Some(_), _) => (Piece::Word, Piece::Word),
+            (None, Some(_)) => (Piece::Word, Piece::Sixtieths),
+            (None, None) => (Piece::WholeHour, Piece::Sixtieths),
+        };
+        let smaller = minute.into_iter().chain(minute.and(second)).map(|column| (column, rest));
+        Some([(hour, first)].into_iter().chain(smaller).collect())
+    }
+
+    /// The one column with both a date and a time of day.
+    fn whole(&self) -> Option<Vec<(usize, Piece)>> {
+        let mut found: Vec<_> = self.all().filter(|&column| self.is_whole(column)).collect();
+        if found.is_empty() && self.wanted.is_none() {
+            found.extend(self.all().filter(|&column| self.table.holds(column, dates::is_date)));
+        }
+        let [column] = found[..] else { return None };
+        Some(vec![(column, Piece::Start)])
+    }
+
+    /// The column of AM and PM, if the time so far is on a twelve-hour clock.
+    fn half(&self, time: &Joined) -> Option<usize> {
+        let mut halves = self.all().filter(|&column| self.table.holds(column, dates::is_half));
+        let times: Vec<_> =
+            self.table.header.sample.iter().filter_map(|row| time.of(row)).collect();
+        let has_clock = |time: &Vec<u8>| Written::parse(time).is_some_and(|it| it.clock.is_some());
+        let is_needed = match self.pattern {
+            Some(_) => self.allows(&['p', 'P']) && !times.iter().any(|it| dates::has_half(it)),
+            None => {
+                times.iter().any(has_clock) && dates::lack_half(times.iter().map(Vec::as_slice))
+            }
+        };
+        halves.next().filter(|_| is_needed && !time.0.is_empty() && halves.next().is_none())
+    }
+}
+
+fn without_midnight(day: &[u8]) -> &[u8] {
+    let midnights = [" 00:00:00", "T00:00:00", " 00:00", " 0:00", " 12:00:00 AM"];
+    midnights.iter().find_map(|midnight| day.strip_suffix(midnight.as_bytes())).unwrap_or(day)
+}
+
+pub(super) fn without_day_zero(clock: &[u8]) -> &[u8] {
+    match DAY_ZERO.iter().find_map(|day| clock.strip_prefix(day.as_bytes())) {
+        Some([]) => b"0:00",
+        Some([b' ' | b'T', rest @ ..]) => rest,
+        _ => clock,
+    }
+}
+
+/// Data frames write `7.0` in a column of integers that has gaps.
+fn without_zero_fraction(cell: &[u8]) -> &[u8] {
+    let whole = cell.strip_suffix(b".0").or_else(|| cell.strip_suffix(b",0"));
+    whole.filter(|whole| whole.iter().all(u8::is_ascii_digit)).unwrap_or(cell)
+}

@@ -1,0 +1,128 @@
+//! What a time field's first values show: how to read them, or that they would be misread.
+
+use bson::Bson;
+use sonde_model::Precision;
+
+use super::fields::Fields;
+use super::{calendar, joining};
+use crate::dates::{self, Written};
+use crate::names::{self, CLOCK_NAMES, HOUR_NAMES};
+use crate::time;
+
+/// Seconds since 1970 in 2001, and the number from which the size alone means milliseconds.
+const RECENT_SECONDS: std::ops::Range<f64> = 1e9..1e11;
+
+pub(super) fn is_date(value: &Bson) -> bool {
+    match value {
+        Bson::String(text) => {
+            dates::is_date(text.as_bytes())
+                || text.contains('-') && time::from_date(text.as_bytes()).is_ok()
+        }
+        other => other.as_datetime().is_some(),
+    }
+}
+
+pub(super) struct TimeField<'f> {
+    fields: &'f Fields,
+    name: &'f str,
+    values: &'f [Bson],
+}
+
+impl<'f> TimeField<'f> {
+    pub(super) fn new(fields: &'f Fields, name: &'f str) -> Self {
+        Self { fields, name, values: fields.of(name) }
+    }
+
+    fn others(&self) -> impl Iterator<Item = (&str, &[Bson])> {
+        self.fields.all().filter(|(path, _)| *path != self.name)
+    }
+
+    fn has_date_elsewhere(&self) -> bool {
+        self.others().any(|(path, values)| {
+            names::is_among(path, &[&["date", "day"]]) || values.first().is_some_and(is_date)
+        })
+    }
+
+    /// The unit in its name, if its numbers are too small for their size to tell it.
+    pub(super) fn unit(&self) -> Option<Precision> {
+        let is_small = calendar::latest(self.values)? < RECENT_SECONDS.start;
+        names::time_unit(self.name).filter(|_| is_small && !self.has_date_elsewhere())
+    }
+
+    /// The one pattern that its digits fit, if they are dates.
+    pub(super) fn pattern(&self) -> Option<&'static str> {
+        let [pattern] = calendar::patterns(self.values)[..] else { return None };
+        Some(pattern)
+    }
+
+    pub(super) fn is_early(&self) -> bool {
+        calendar::are_early(self.values)
+    }
+
+    /// Refuses numbers that do not count from 1970. `flag` is how the user says that they do.
+    pub(super) fn check_numbers(&self, is_guessed: bool, flag: &str) -> Result<(), String> {
+        let (name, values) = (self.name, self.values);
+        if let Some(what) = calendar::disguise(values, self.has_date_elsewhere(), is_guessed) {
+            let patterns = calendar::patterns(values).join(" or ");
+            return Err(format!(
+                "the numbers in {name:?}, such as {:.40}, look like {what}, and would be misread \
+                 as time since 1970; write them like 2024-06-15T12:00:00Z, or import them with a \
+                 --time-format such as {}, or if they do count from 1970, say so with {flag}",
+                values[0].to_string(),
+                if patterns.is_empty() { "%Y%m%d or excel" } else { &patterns }
+            ));
+        }
+        let are_seconds = calendar::latest(values).is_some_and(|it| it < RECENT_SECONDS.end);
+        match names::time_unit(name).filter(|_| are_seconds) {
+            Some(unit) => Err(format!(
+                "the numbers in {name:?} would be read as seconds, which its name contradicts; \
+                 give --time-unit {}, or if they are seconds, {flag}",
+                unit.name()
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses times that leave a part to another field. `flag` is how the user says they do not.
+    pub(super) fn check_parts(&self, flag: &str) -> Result<(), String> {
+        let Some(why) = self.lacking_part() else { return Ok(()) };
+        Err(format!(
+            "the times in {:?} {why}; write each whole in one field, like 2024-06-15T12:00:00Z, \
+             or if they are right as they are, say so with {flag}",
+            self.name
+        ))
+    }
+
+    fn lacking_part(&self) -> Option<String> {
+        let all = |values: &[Bson], test: fn(&[u8]) -> bool| {
+            let passes = |value: &Bson| value.as_str().is_some_and(|text| test(text.as_bytes()));
+            !values.is_empty() && values.iter().all(passes)
+        };
+        let texts = self.values.iter().filter_map(|value| Some(value.as_str()?.as_bytes()));
+        if let Some((half, _)) = self.others().find(|(_, values)| all(values, dates::is_half))
+            && dates::lack_half(texts)
+        {
+            return Some(format!("have their AM or PM in {half:?}"));
+        }
+        if all(self.values, |text| joining::without_day_zero(text) != text) {
+            return Some("are on a spreadsheet's day zero, so they lack their date".into());
+        }
+        let is_bare = |text: &[u8]| {
+            Written::parse(text).is_some_and(|it| it.clock.is_none())
+                || text.len() == 8 && dates::is_date(&[text, b" 0:00"].concat())
+        };
+        let is_day = |value: &Bson| match value {
+            Bson::String(text) => is_bare(text.as_bytes()),
+            Bson::Int32(digits) => is_bare(digits.to_string().as_bytes()),
+            _ => false,
+        };
+        let (clock, _) = self.others().find(|(path, values)| {
+            // `hr` is also a heart rate.
+            let is_hour = names::is_among(path, &[HOUR_NAMES]) && names::plain(path) != "hr";
+            is_hour && calendar::latest(values).is_some_and(|latest| latest <= 2400.0)
+                || names::is_among(path, &[CLOCK_NAMES]) && all(values, dates::is_clock)
+        })?;
+        (!self.values.is_empty() && self.values.iter().all(is_day))
+            .then(|| format!("are dates, with their time of day in {clock:?}"))
+    }
+}
