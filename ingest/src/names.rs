@@ -85,8 +85,19 @@ pub(crate) const CLOCK_NAMES: &[&str] = &[
     "tijd",
     "tid",
 ];
-pub(crate) const HOUR_NAMES: &[&str] =
-    &["hour", "hr", "hh", "hourutc", "hourofday", "stunde", "heure", "hora", "ora", "uur"];
+pub(crate) const HOUR_NAMES: &[&str] = &[
+    "hour",
+    "hr",
+    "hh",
+    "hourutc",
+    "hourofday",
+    "hourending",
+    "stunde",
+    "heure",
+    "hora",
+    "ora",
+    "uur",
+];
 
 /// In lower case, without punctuation.
 pub(crate) fn plain(name: &str) -> String {

@@ -526,6 +526,9 @@ fn a_time_in_several_columns_is_joined() {
         ("date,hr", "14/06/2024,24.0", "00:00:00"),
         ("date,hour,min", "20240615,7,5", "07:05:00"),
         ("Year,Month,Day,Hour,Minute,Second", "2024,6,15,17,5,9", "17:05:09"),
+        ("date,hh,mm,ss", "2024-06-15,7,5,9", "07:05:09"),
+        ("date,Hour Ending", "2024-06-15,7", "07:00:00"),
+        ("date,time", "2024-06-15,1970-01-01 10:00:00", "10:00:00"),
         ("year,month,day", "2024,6,15", "00:00:00"),
         ("date,hour,ampm", "2024-06-15,12,am", "00:00:00"),
         ("Date,Time,AM/PM", "6/15/2024,1:30:00,PM", "13:30:00"),
@@ -553,6 +556,8 @@ fn a_time_in_several_columns_is_joined() {
 fn columns_that_only_look_like_parts_of_the_time_are_kept() {
     for (text, kept) in [
         ("date,hour,min,max\n2024-06-15,12,3,9\n", "min"),
+        ("date,hour,mm\n2024-06-15,12,3\n", "mm"),
+        ("time,v\n1970-01-01 00:00:05,1\n", "time"),
         ("date,hr\n2024-06-15,62\n", "hr"),
         ("date,hour,ts\n2024-06-15,8,1718452800\n", "hour"),
         ("time,shift\n2024-06-15 02:00,PM\n2024-06-15 22:00,PM\n", "shift"),
@@ -567,6 +572,7 @@ fn a_time_whose_parts_cannot_be_joined_is_asked_about() {
         (r#"{"time": "2024-06-15 01:00", "half": "PM"}"#, "time", "AM or PM"),
         (r#"{"date": "2024-06-15", "hour": 7}"#, "date", "time of day"),
         ("date,hour\n2024-06-15,0100\n", "date", "time of day"),
+        ("date,Minute (UTC)\n2024-06-15,90\n", "date", "time of day"),
         ("Time,v\n1899-12-30 10:00:00,1\n", "Time", "day zero"),
     ] {
         for flags in [&[][..], &[("time-field", field)]] {
@@ -574,6 +580,7 @@ fn a_time_whose_parts_cannot_be_joined_is_asked_about() {
             assert!(outcome.error.contains(words), "{outcome:?}");
         }
     }
+    assert!(log("date,hour\n45458,7\n", &[("time-format", "excel")]).error.contains("whole days"));
 }
 
 #[test]

@@ -6,11 +6,12 @@ use crate::dates::{self, Written};
 use crate::names::{self, CLOCK_NAMES, DAY_NAMES, HOUR_NAMES};
 
 /// What spreadsheets, and programs that read them, put before a time of day that has no date.
-const DAY_ZERO: [&str; 10] = [
+const DAY_ZERO: [&str; 11] = [
     "1899-12-30",
     "1899-12-31",
     "1899/12/30",
     "1900-01-01",
+    "1970-01-01",
     "12/30/1899",
     "12/31/1899",
     "30/12/1899",
@@ -177,13 +178,14 @@ impl Search<'_> {
         let hour = self.counter(HOUR_NAMES, 24).filter(|_| self.allows(&['H', 'I', 'k', 'l']))?;
         // Elsewhere, or with a `max`, `min` is a minimum.
         let has_max = self.all().any(|column| self.table.is_named(column, &["max"]));
+        // `mm` is also rain.
+        let short: &[&str] =
+            if self.table.is_named(hour, &["hh"]) { &["min", "mm"] } else { &["min", "minutes"] };
         let minute = self
             .counter(&["minute", "minuto"], 59)
-            .or_else(|| {
-                self.counter(&["min", "minutes"], 59).filter(|&it| it == hour + 1 && !has_max)
-            })
+            .or_else(|| self.counter(short, 59).filter(|&it| it == hour + 1 && !has_max))
             .filter(|_| self.allows(&['M']));
-        let second = self.counter(&["second", "sec", "sekunde", "seconds"], 59);
+        let second = self.counter(&["second", "sec", "ss", "sekunde", "seconds"], 59);
         let second = second.filter(|&it| minute == it.checked_sub(1) && self.allows(&['S']));
         let (first, rest) = match (self.pattern, minute) {
             (Some(_), _) => (Piece::Word, Piece::Word),

@@ -117,13 +117,16 @@ impl Layout {
         notes: &mut Vec<String>,
     ) -> Result<(), String> {
         let Some(spec) = &self.spec else { return Ok(()) };
+        let time = TimeField::new(fields, &spec.time_field);
+        if let Some(Spelling::Spreadsheet) = self.spelling {
+            return time.check_day_numbers();
+        }
         if options.time_format.is_some()
             || options.time_unit.is_some()
             || matches!(self.format, Format::LineProtocol)
         {
             return Ok(());
         }
-        let time = TimeField::new(fields, &spec.time_field);
         let can_respell = self.has_text_times() && options.unwind.is_none();
         if let Some(unit) = time.unit() {
             notes.push(format!(

@@ -104,7 +104,10 @@ impl<'f> TimeField<'f> {
         {
             return Some(format!("have their AM or PM in {half:?}"));
         }
-        if all(self.values, |text| joining::without_day_zero(text) != text) {
+        // A clock that was never set also starts in 1970.
+        if all(self.values, |text| joining::without_day_zero(text) != text)
+            && (self.has_date_elsewhere() || !all(self.values, |text| text.starts_with(b"1970")))
+        {
             return Some("are on a spreadsheet's day zero, so they lack their date".into());
         }
         let is_bare = |text: &[u8]| {
@@ -116,13 +119,34 @@ impl<'f> TimeField<'f> {
             Bson::Int32(digits) => is_bare(digits.to_string().as_bytes()),
             _ => false,
         };
-        let (clock, _) = self.others().find(|(path, values)| {
-            // `hr` is also a heart rate.
-            let is_hour = names::is_among(path, &[HOUR_NAMES]) && names::plain(path) != "hr";
-            is_hour && calendar::latest(values).is_some_and(|latest| latest <= 2400.0)
-                || names::is_among(path, &[CLOCK_NAMES]) && all(values, dates::is_clock)
-        })?;
+        let clock = self.clock_elsewhere()?;
         (!self.values.is_empty() && self.values.iter().all(is_day))
             .then(|| format!("are dates, with their time of day in {clock:?}"))
+    }
+
+    /// Refuses a spreadsheet's whole days, if another field has their time of day.
+    pub(super) fn check_day_numbers(&self) -> Result<(), String> {
+        let are_whole =
+            !self.values.is_empty() && self.values.iter().all(|it| it.as_i32().is_some());
+        let Some(clock) = self.clock_elsewhere().filter(|_| are_whole) else { return Ok(()) };
+        Err(format!(
+            "the numbers in {:?} are whole days, with their time of day in {clock:?}; save them \
+             as dates, or if they are the whole time, rename {clock:?}",
+            self.name
+        ))
+    }
+
+    fn clock_elsewhere(&self) -> Option<&str> {
+        let is_clock =
+            |value: &Bson| value.as_str().is_some_and(|it| dates::is_clock(it.as_bytes()));
+        let found = self.others().find(|(path, values)| {
+            let name = names::undecorated(path);
+            // `hr` is also a heart rate.
+            let counts = names::is_among(name, &[HOUR_NAMES, &["minute", "minuteofday"]])
+                && names::plain(name) != "hr";
+            counts && calendar::latest(values).is_some_and(|latest| latest <= 2400.0)
+                || names::is_among(name, &[CLOCK_NAMES]) && values.first().is_some_and(is_clock)
+        });
+        found.map(|(path, _)| path)
     }
 }
