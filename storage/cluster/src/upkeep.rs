@@ -22,6 +22,9 @@ const LARGE_HEAD_ROWS: usize = 50_000;
 /// After this long, a head of this many rows is flushed, so that its size is no longer a guess.
 const RESTING: Duration = Duration::from_secs(3);
 const SMALL_HEAD_ROWS: usize = 2_000;
+/// About a million readings. Larger heads sort no faster, and would make a long import take more
+/// memory than a short one.
+const FULL_HEAD_BYTES: usize = 64 << 20;
 /// Bounds the log that a restart replays for one group.
 const MAX_UNFLUSHED_BYTES: u64 = 64 << 20;
 
@@ -40,6 +43,7 @@ pub(crate) struct Upkeep {
 fn is_flush_due(head: HeadLoad, unflushed_bytes: u64, quiet: Duration) -> bool {
     let is_read_often = head.rows_scanned >= 4 * head.active_rows;
     unflushed_bytes >= MAX_UNFLUSHED_BYTES
+        || head.active_bytes >= FULL_HEAD_BYTES
         || (head.is_urgent && unflushed_bytes > 0)
         || (head.active_rows >= SMALL_HEAD_ROWS && quiet >= RESTING)
         || (head.active_rows >= LARGE_HEAD_ROWS && (quiet >= IDLE || is_read_often))
@@ -71,12 +75,16 @@ impl Upkeep {
                 return Err(Error::Unavailable("the server is stopping; try again".into()));
             }
             *self.last_write.lock() = Instant::now();
-            let heads = self.members.groups().into_iter().map(|group| head_load(&group));
-            let bytes: usize = heads.map(|head| head.active_bytes + head.frozen_bytes).sum();
-            if bytes >= self.head_budget / 2 {
+            let (mut bytes, mut largest, mut backlog) = (0, 0, 0);
+            for head in self.members.groups().iter().map(|group| head_load(group)) {
+                bytes += head.active_bytes + head.frozen_bytes;
+                largest = largest.max(head.active_bytes);
+                backlog = backlog.max(head.active_bytes + head.frozen_bytes);
+            }
+            if bytes >= self.head_budget / 2 || largest >= FULL_HEAD_BYTES {
                 self.wants_flush.notify_one();
             }
-            if bytes < self.head_budget {
+            if bytes < self.head_budget && backlog < 2 * FULL_HEAD_BYTES {
                 return Ok(());
             }
             // Dropping a collection frees memory too, with no flush.

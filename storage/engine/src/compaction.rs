@@ -69,7 +69,7 @@ impl Replica {
                 break;
             }
             let effort = if since.elapsed() > QUIET { effort.max(Effort::Idle) } else { effort };
-            let view = self.store.view();
+            let view = self.store.view().uncached();
             let mut runs = Run::list(&view, collection, hour, hour)?;
             runs.retain(|run| !run.is_remnant);
             let sizes: Vec<u64> = runs.iter().map(|run| run.readings).collect();

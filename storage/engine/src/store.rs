@@ -111,7 +111,7 @@ impl Store {
     }
 
     pub fn view(&self) -> View<'_> {
-        View(self.db.snapshot(), &self.fault)
+        View { snapshot: self.db.snapshot(), fault: &self.fault, fills_cache: true }
     }
 
     pub fn fault(&self) -> Option<&str> {
@@ -139,19 +139,30 @@ impl Store {
 }
 
 /// RocksDB at one instant.
-pub(crate) struct View<'a>(rocksdb::Snapshot<'a>, &'a Fault);
+pub(crate) struct View<'a> {
+    snapshot: rocksdb::Snapshot<'a>,
+    fault: &'a Fault,
+    fills_cache: bool,
+}
 
 impl View<'_> {
+    /// For reading segments once, which must not push out of the cache what queries use.
+    pub fn uncached(self) -> Self {
+        Self { fills_cache: false, ..self }
+    }
+
     pub fn get(&self, key: &[u8]) -> Result<Option<DBPinnableSlice<'_>>> {
-        self.1.note(self.0.get_pinned(key))
+        let mut options = ReadOptions::default();
+        options.fill_cache(self.fills_cache);
+        self.fault.note(self.snapshot.get_pinned_opt(key, options))
     }
 
     pub fn range(&self, (from, before): (Vec<u8>, Vec<u8>)) -> Entries<'_> {
         let mut options = ReadOptions::default();
         options.set_iterate_upper_bound(before);
-        let mut iterator = self.0.raw_iterator_opt(options);
+        let mut iterator = self.snapshot.raw_iterator_opt(options);
         iterator.seek(from);
-        Entries(iterator, self.1)
+        Entries(iterator, self.fault)
     }
 }
 

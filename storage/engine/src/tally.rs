@@ -117,6 +117,7 @@ impl Replica {
         let known = cache.entry(collection).or_default();
         known.set_ranges(ranges);
         let snapshot = self.snapshot().within(Region::new(key, ranges.to_vec()));
+        let snapshot = Snapshot { view: snapshot.view.uncached(), ..snapshot };
         let erasures = Erasure::list(&snapshot.view, collection)?;
         let count =
             Count { snapshot: &snapshot, collection, key, ranges, erasures, trials: TRIALS.into() };
