@@ -11,19 +11,19 @@ mod calls;
 mod host;
 mod pass;
 mod progress;
+mod rows;
 mod settings;
 mod window;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use bson::bson;
 use serde::{Deserialize, Serialize};
 use sonde_model::Namespace;
 use tokio::task::AbortHandle;
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::{Queries, Request};
+use crate::Queries;
+use crate::error::Result;
 use calls::Question;
 use host::Host;
 use progress::Progress;
@@ -69,7 +69,7 @@ impl Jobs {
     ) -> Result<()> {
         let queries = &self.host.queries;
         settings.check(from, queries).await?;
-        check_output(into, queries).await?;
+        rows::check_output(from, into, &settings.windows()?, queries).await?;
         Ok(queries.router.create_job(name, from, into, settings.to_document()?).await?)
     }
 
@@ -94,28 +94,4 @@ impl Jobs {
         self.following.abort();
         self.host.shutdown().await;
     }
-}
-
-/// Refuses a collection that is in use for something else.
-async fn check_output(into: &Namespace, queries: &Queries) -> Result<()> {
-    let catalog = queries.router.sync().await?;
-    // The catalog has its own words for a readings collection and another job's output.
-    if catalog.collection(into).is_none_or(|found| found.spec.is_some())
-        || catalog.job_into(into).is_some()
-    {
-        return Ok(());
-    }
-    let is_foreign = bson!({ "$or": [
-        { "$ne": ["$_id", { "window": "$_id.window", "key": "$_id.key" }] },
-        { "$ne": [{ "$type": "$_id.window" }, "date"] },
-    ] });
-    let pipeline = vec![bson!({ "$match": { "$expr": is_foreign } }), bson!({ "$limit": 1 })];
-    if queries.aggregate(Request::new(into.clone(), pipeline)).await?.next_batch().await?.is_none()
-    {
-        return Ok(());
-    }
-    let message = format!(
-        "{into} holds documents that are not a job's rows; give --into a new or empty collection"
-    );
-    Err(Error::new(ErrorKind::Conflict, 20, message))
 }

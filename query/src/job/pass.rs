@@ -10,6 +10,7 @@ use sonde_cluster::{Collection, Job};
 use sonde_model::{BUCKET_NANOS, Expiry, MILLI_NANOS, Namespace};
 
 use super::progress::{Marks, Unfinished, mark};
+use super::rows::window_starts;
 use super::window::{Window, Windows};
 use super::{JobSettings, JobStatus, Progress};
 use crate::Queries;
@@ -194,6 +195,12 @@ impl Runner {
                 latest = latest.max(index);
             }
             goal.push((shard, latest));
+        }
+        // A removed shard took along its record of deletions that left no reading to move.
+        if progress.seen.iter().any(|seen| goal.iter().all(|now| now.0 != seen.0)) {
+            for start in window_starts(&self.job.into, &self.queries).await? {
+                pending.insert(self.windows.containing(start)?);
+            }
         }
         let cutoff = self.cutoff(now).max(progress.kept_from);
         pending.retain(|window| cutoff.is_none_or(|cutoff| window.start >= cutoff));

@@ -90,6 +90,13 @@ impl Windows {
         Ok(Window { start, end: end.min(start + length) })
     }
 
+    /// Whether ascending starts are surely of these windows: all fit, and two are neighbours.
+    pub fn are_those_of(&self, starts: &[i64]) -> Result<bool> {
+        let own = starts.iter().map(|&start| self.containing(start)).collect::<Result<Vec<_>>>()?;
+        Ok(own.iter().map(|window| window.start).eq(starts.iter().copied())
+            && own.windows(2).any(|pair| pair[0].end == pair[1].start))
+    }
+
     /// The windows that overlap milliseconds `start..end`.
     pub fn covering(&self, mut start: i64, end: i64) -> Result<Vec<Window>> {
         let mut windows = Vec::new();
@@ -129,6 +136,16 @@ mod tests {
             hours(24, "America/St_Johns", "2006-10-29T02:30Z", "2006-10-29T03:31Z"),
             [25, 24]
         );
+    }
+
+    #[test]
+    fn longer_or_shorter_windows_are_told_from_a_jobs_own() {
+        let hourly = Windows::new(Duration::from_secs(3600), None).unwrap();
+        let fit = |minutes: &[i64]| {
+            hourly.are_those_of(&Vec::from_iter(minutes.iter().map(|it| it * 60_000))).unwrap()
+        };
+        assert!(fit(&[0, 60, 300]));
+        assert!(!fit(&[0, 1440, 2880]) && !fit(&[0, 5, 60]) && !fit(&[0]));
     }
 
     #[test]

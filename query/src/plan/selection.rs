@@ -201,8 +201,23 @@ pub(super) fn take_time(filter: &mut Filter, field: &str) -> TimeRange {
     let time = times(filter, field, TimeRange::ALL);
     if let Filter::And(conjuncts) = filter {
         conjuncts.retain(|conjunct| !Condition::of(conjunct, field).is_time_range());
+        for conjunct in conjuncts {
+            if let Filter::Expr(expr) = conjunct {
+                drop_time_range(expr, field);
+            }
+        }
     }
     time
+}
+
+/// The same within an `$and` that also says other things.
+fn drop_time_range(expr: &mut Expr, field: &str) {
+    if let Expr::Call(operator, arguments) = expr
+        && operator.name == "$and"
+    {
+        arguments.retain(|argument| !Condition::of_expr(argument, field).is_time_range());
+        arguments.iter_mut().for_each(|argument| drop_time_range(argument, field));
+    }
 }
 
 /// A range around the times in `within` that can match, for a field that is always a date.
