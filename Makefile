@@ -10,7 +10,7 @@ SEED := $(shell date +%s)
 TARGETS := formats segments pipelines mongo
 SECONDS := 600
 
-.PHONY: build dist demo cluster test soak fuzz lint bench
+.PHONY: build dist demo cluster test soak fuzz lint bench compare
 
 build:
 	$(WITH) build -- cargo build --release --locked
@@ -42,4 +42,8 @@ lint:
 	$(if $(PYTHON_FILES),$(WITH) python -- mypy --cache-dir target/mypy --ignore-missing-imports $(PYTHON_FILES))
 
 bench:
-	$(WITH) build -- cargo bench --locked --bench $(BENCH) -- $(ARGS)
+	$(WITH) build bench-tools -- cargo bench --locked --bench $(BENCH) -- $(ARGS)
+
+# It runs `cargo bench` itself, for the workload and for `sonde`, so it needs no `make build`.
+compare:
+	@$(WITH) build peers -- python benches/compare/main.py $(ARGS)

@@ -12,17 +12,29 @@ need_test_tools() {
     locked tools link_test_tools
 }
 
+# The benchmarks start a broker too, but must not need root for a browser.
+need_bench_tools() {
+    export SONDE_TEST_TOOLS=$cache/tools
+    locked tools link_servers_and_clients
+}
+
 link_test_tools() {
+    link_servers_and_clients
+    link_promtool
+    need_chromium
+}
+
+link_servers_and_clients() {
     mkdir -p "$SONDE_TEST_TOOLS/bin"
     link_java
     link_program grpcurl grpcurl grpcurl
-    link_program mongod mongodb-8 'mongodb=8'
-    link_promtool
-    need_chromium
+    link_mongod
     cached "kafka-$kafka_version" fetch_kafka
     link "$cache/kafka-$kafka_version" "$SONDE_TEST_TOOLS/kafka"
     link_mongo_clients
 }
+
+link_mongod() { link_program mongod mongodb-8 'mongodb=8'; }
 
 link_mongo_clients() {
     local tool
@@ -68,19 +80,30 @@ link_promtool() {
     fi
 }
 
-# conda-forge's Prometheus leaves it out. Debian's is only unpacked, so that no service is started.
+# conda-forge's Prometheus leaves it out.
 fetch_promtool() {
-    local package=prometheus missing="missing promtool. Put it on PATH (Debian: prometheus)."
-    have apt-get || die "$missing"
-    apt-cache show prometheus >/dev/null 2>&1 || as_root apt-get update -qq || die "$missing"
+    local package=prometheus
+    need_apt_lists promtool prometheus
     # Later releases package it apart.
     if apt-cache show promtool 2>/dev/null | grep '^Package' >/dev/null; then package=promtool; fi
+    unpack_program "$1" promtool "$package"
+}
+
+# need_apt_lists PROGRAM PACKAGE
+need_apt_lists() {
+    { have apt-get && { apt-cache show "$2" >/dev/null 2>&1 || as_root apt-get update -qq; }; } ||
+        die "missing $1. Put it on PATH (Debian: $2)."
+}
+
+# unpack_program FOLDER PROGRAM PACKAGE: only unpacks Debian's package, so that no service starts.
+unpack_program() {
     mkdir -p "$1"
     (
         cd "$1" || exit
-        apt-get download -qq "$package" ||
-            { as_root apt-get update -qq && apt-get download -qq "$package"; } || die "$missing"
-        dpkg-deb --fsys-tarfile ./*.deb | tar -x --strip-components 3 ./usr/bin/promtool
+        apt-get download -qq "$3" || { as_root apt-get update -qq && apt-get download -qq "$3"; } ||
+            die "missing $2. Put it on PATH (Debian: $3)."
+        dpkg-deb --fsys-tarfile ./*.deb | tar -x --strip-components 3 "./usr/bin/$2"
+        dpkg-deb --field ./*.deb Version >version
         rm ./*.deb
     )
 }

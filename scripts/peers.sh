@@ -1,0 +1,41 @@
+# shellcheck shell=bash disable=SC2154
+# The systems that `make compare` measures beside Sonde.
+
+chdb_version=4.5.1
+# This is ClickHouse's own version.
+chdb_core_version=26.11.1
+questdb_version=9.3.4
+
+need_peers() {
+    local python=chdb-$chdb_core_version-pymongo-$pymongo_version
+    export SONDE_TEST_TOOLS=$cache/tools SONDE_QUESTDB=$cache/questdb-$questdb_version
+    locked tools link_peers
+    cached "$python" fetch_chdb
+    cached "questdb-$questdb_version" fetch_questdb
+    PATH=$cache/$python/bin:$SONDE_TEST_TOOLS/bin:$PATH
+    if ! have victoria-metrics; then
+        cached victoria-metrics fetch_victoria_metrics
+        PATH=$cache/victoria-metrics:$PATH
+        SONDE_VICTORIA_METRICS_VERSION=$(<"$cache/victoria-metrics/version")
+        export SONDE_VICTORIA_METRICS_VERSION
+    fi
+}
+
+link_peers() {
+    mkdir -p "$SONDE_TEST_TOOLS/bin"
+    link_java
+    link_mongod
+}
+
+fetch_chdb() {
+    python3 -m venv "$1" || die "chdb needs Python 3.11 or later with venv (Debian: python3-venv)."
+    "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile \
+        "chdb==$chdb_version" "chdb-core==$chdb_core_version" "pymongo==$pymongo_version.*"
+}
+
+fetch_questdb() { fetch_jars "$1" questdb-pom.xml -Dquestdb.version="$questdb_version"; }
+
+fetch_victoria_metrics() {
+    need_apt_lists victoria-metrics victoria-metrics
+    unpack_program "$1" victoria-metrics victoria-metrics
+}
