@@ -3,12 +3,12 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use hdrhistogram::Histogram;
 use serde_json::{Map, Value, json};
 use sonde::fleet::{Fleet, device_id};
 
 use crate::COLLECTION;
 use crate::cluster::Cluster;
+use crate::latency::Latencies;
 use crate::probe::{DEVICES, Probe, Sample};
 use crate::process::{Sonde, success};
 use crate::report::rounded;
@@ -20,7 +20,7 @@ const KEYS: [&str; 4] = [
     r#"{"deviceId": 1, "timestamp": 1}"#,
 ];
 
-fn import(sonde: &Sonde, fleet: Fleet) {
+pub fn import(sonde: &Sonde, fleet: Fleet) {
     let text: String = fleet.readings().map(|reading| format!("{reading}\n")).collect();
     success(sonde.import(COLLECTION, &text, &[]));
 }
@@ -41,28 +41,19 @@ pub fn moves(mut cluster: Cluster, moves: u32, rounds: u32) -> Result<Value> {
         (began, Instant::now())
     };
     let (writes, spans) = probe.during(Probe::write, || Vec::from_iter((0..moves).map(shift)));
-    let micros = |write: &Sample| (write.ended - write.began).as_micros() as u64;
+    let length = |write: &Sample| write.ended - write.began;
     let slowest = spans.iter().filter_map(|&(began, ended)| {
-        writes.iter().filter(|it| it.began < ended && it.ended > began).map(micros).max()
+        writes.iter().filter(|it| it.began < ended && it.ended > began).map(length).max()
     });
-    let lengths = spans.iter().map(|(began, ended)| (*ended - *began).as_micros() as u64);
+    let lengths = spans.iter().map(|(began, ended)| *ended - *began);
     Ok(json!({
         "moves": moves,
         "readings in the chunk": first["readings"],
         "failed writes": writes.iter().filter(|write| write.failure.is_some()).count(),
-        "slowest write of each move, ms": percentiles(slowest)?,
-        "all writes, ms": percentiles(writes.iter().map(micros))?,
-        "a move, ms": percentiles(lengths)?,
+        "slowest write of each move, ms": Latencies::of(slowest)?.figures(),
+        "all writes, ms": Latencies::of(writes.iter().map(length))?.figures(),
+        "a move, ms": Latencies::of(lengths)?.figures(),
     }))
-}
-
-fn percentiles(micros: impl Iterator<Item = u64>) -> Result<Value> {
-    let mut histogram = Histogram::<u64>::new(3)?;
-    for value in micros {
-        histogram.record(value)?;
-    }
-    let at = |quantile| rounded(histogram.value_at_quantile(quantile) as f64 / 1000.0);
-    Ok(json!({"p50": at(0.5), "p99": at(0.99), "max": at(1.0)}))
 }
 
 /// Each of four shards' percentage of an hour's first readings, with the balancer off.

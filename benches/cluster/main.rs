@@ -1,5 +1,5 @@
-//! Measures three real `sonde serve` processes: failover, rolling restarts, ingest, idling and
-//! moving chunks.
+//! Measures three real `sonde serve` processes: failover, rolling restarts, ingest, latency,
+//! idling and moving chunks.
 //!
 //! `make bench BENCH=cluster ARGS=--help` lists the arguments. CPU is read from Linux's `/proc`.
 
@@ -7,12 +7,18 @@ mod chunks;
 #[path = "../../tests/support/cluster.rs"]
 mod cluster;
 mod ingest;
+#[path = "../support/latency.rs"]
+mod latency;
 mod outages;
 mod probe;
 #[path = "../../tests/support/process.rs"]
 mod process;
+#[path = "../support/queries.rs"]
+mod queries;
 #[path = "../support/report.rs"]
 mod report;
+#[path = "../support/steady.rs"]
+mod steady;
 #[path = "../support/usage.rs"]
 mod usage;
 
@@ -22,6 +28,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use clap::{Parser, ValueEnum, value_parser};
 use serde_json::{Value, json};
+use sonde::client::Client;
+use sonde::fleet::Fleet;
 
 use cluster::Cluster;
 use probe::Probe;
@@ -32,12 +40,14 @@ const NODES: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
-    /// The pause in writes after kill -9 of a primary
+    /// The pause in writes after kill -9 of a primary, and that node's recovery
     Failover,
     /// Failed requests and the worst latency in a rolling restart
     Restart,
     /// Elections, rate and CPU in full-speed ingest, against one node
     Ingest,
+    /// Write and query latency at a steady rate, against one node
+    Latency,
     /// Each node's CPU with no requests
     Idle,
     /// How long writes to a moving chunk are held
@@ -65,6 +75,9 @@ struct Arguments {
     /// How long to ingest into one node [default: --minutes, up to 2]
     #[arg(long, value_name = "N")]
     baseline_minutes: Option<f64>,
+    /// How long to write at a steady rate
+    #[arg(long, value_name = "N", default_value_t = 20.0)]
+    steady_seconds: f64,
     /// How long to measure the idle cluster
     #[arg(long, value_name = "N", default_value_t = 30.0)]
     idle_seconds: f64,
@@ -87,7 +100,7 @@ fn main() -> Result<()> {
     if !arguments.bench {
         // Run as a test, it only shows that it works.
         (arguments.trials, arguments.minutes, arguments.idle_seconds) = (1, 0.01, 1.0);
-        arguments.moves = 2;
+        (arguments.moves, arguments.steady_seconds) = (2, 0.05);
     }
     let Arguments { parts, trials, minutes, shards, memory, .. } = &arguments;
     let start = |nodes: usize| {
@@ -111,6 +124,16 @@ fn main() -> Result<()> {
                 let figures = ingest::run(start(1), 1, seconds(baseline * 60.0)?)?;
                 report.add("ingest, one replica", figures);
             }
+            Part::Latency => {
+                let rounds = if arguments.bench { 60 } else { 1 };
+                for (nodes, name) in [(NODES, "three replicas"), (1, "one replica")] {
+                    let cluster = start(nodes);
+                    chunks::import(&cluster[0], Fleet { rounds, ..Fleet::default() });
+                    let steady = write_steadily(&cluster, arguments.steady_seconds)?;
+                    report.add(&format!("write ms, {name}"), steady.writes.figures());
+                    report.add(&format!("building ms, {name}"), steady.building.figures());
+                }
+            }
             Part::Moves => {
                 let rounds = if arguments.bench { 20_000 } else { 10 };
                 report.add("moving a chunk", chunks::moves(start(NODES), arguments.moves, rounds)?);
@@ -126,6 +149,11 @@ fn main() -> Result<()> {
     }
     report.finish();
     Ok(())
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn write_steadily(cluster: &Cluster, seconds: f64) -> Result<steady::Steady> {
+    steady::run(&Client::connect(&cluster[0].address).await?, seconds).await
 }
 
 fn idle(mut cluster: Cluster, span: Duration) -> Result<Value> {

@@ -12,9 +12,10 @@ use crate::probe::{Probe, Sample};
 use crate::process::until;
 use crate::report::rounded;
 
-/// The time from the kill until a write to every shard, sent after it, is acknowledged.
+/// The time from the kill until a write to every shard, sent after it, is acknowledged, and
+/// from the node's next start until no replica lags.
 pub fn failover(mut cluster: Cluster, trials: u32) -> Result<Value> {
-    let (mut pauses, mut failed) = (Vec::new(), 0);
+    let (mut pauses, mut recoveries, mut failed) = (Vec::new(), Vec::new(), 0);
     for trial in 0..trials as usize {
         let shards = cluster.spread()["shards"].as_array().map_or(1, Vec::len);
         let victim = cluster.primary(trial % shards);
@@ -29,12 +30,18 @@ pub fn failover(mut cluster: Cluster, trials: u32) -> Result<Value> {
         });
         failed += failures(&samples).count();
         pauses.push(rounded(pause.as_secs_f64()));
+        let start = Instant::now();
         cluster.restart(victim);
+        cluster.converge();
+        recoveries.push(rounded(start.elapsed().as_secs_f64()));
     }
     pauses.sort_by(f64::total_cmp);
+    recoveries.sort_by(f64::total_cmp);
     Ok(json!({
         "median seconds": pauses[pauses.len() / 2],
         "worst seconds": pauses.last(),
+        "median recovery seconds": recoveries[recoveries.len() / 2],
+        "worst recovery seconds": recoveries.last(),
         "trials": trials,
         "failed writes": failed,
     }))

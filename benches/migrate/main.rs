@@ -1,6 +1,6 @@
 //! Times `sonde migrate` beside `mongodump | mongorestore` between two mongods.
 //!
-//! `make bench BENCH=migrate ARGS=--help` lists the arguments. `make test` installs the programs.
+//! `make bench BENCH=migrate ARGS=--help` lists the arguments.
 
 #[path = "../../tests/support/deployment.rs"]
 mod deployment;
@@ -93,7 +93,7 @@ fn dump_and_restore(source: &Deployment, documents: u32) -> Result<f64> {
     };
     let (target, start) = (Deployment::start(&[]), Instant::now());
     let dump = tool("mongodump", source).args(["--db", "plant"]).stdout(Stdio::piped()).spawn();
-    let mut dump = dump.context("cannot run mongodump; `make test` installs it")?;
+    let mut dump = dump.context("cannot run mongodump; `make bench` installs it")?;
     let archive = dump.stdout.take().context("mongodump has no output")?;
     // As many writers as `sonde migrate` has by default.
     let workers = "--numInsertionWorkersPerCollection=4";

@@ -1,5 +1,8 @@
 //! Figures by name, printed as they come, or as one JSON object at the end.
 
+// Each benchmark uses its own part of this module.
+#![allow(dead_code)]
+
 use serde_json::{Map, Value};
 
 pub struct Report {
@@ -28,7 +31,7 @@ impl Report {
                     .join("  "),
                 figure => figure.to_string(),
             };
-            println!("{name:25}{text}");
+            println!("{name:31} {text}");
         }
         self.figures.insert(name.into(), figure);
     }

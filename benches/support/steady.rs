@@ -1,0 +1,52 @@
+//! A steady 50,000 readings a second in batches of 100, while dashboards query the same collection.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use sonde::client::{Answer, Client};
+use sonde::fleet::{Fleet, Reading};
+use sonde::v1::WriteRequest;
+use sonde::v1::write_request::Documents;
+
+use crate::latency::{Latencies, arrivals, at_rate};
+use crate::{COLLECTION, queries};
+
+const BATCH_READINGS: usize = 100;
+const BATCH_INTERVAL: Duration = Duration::from_millis(2);
+/// No multiple of the batches' interval, so that queries meet writes at every phase.
+const DASHBOARD_INTERVAL: Duration = Duration::from_micros(10_100);
+/// Past the end of the workloads, so that every reading is new.
+const LATER_MILLIS: i64 = 86_400_000;
+
+pub struct Steady {
+    pub writes: Latencies,
+    pub building: Latencies,
+}
+
+pub async fn run(client: &Client, seconds: f64) -> Result<Steady> {
+    let readings = Fleet { rounds: u32::MAX, ..Fleet::default() }.readings();
+    let mut lines =
+        readings.map(|it| format!("{}\n", Reading { millis: it.millis + LATER_MILLIS, ..it }));
+    let batches: Vec<String> = (0..arrivals(seconds, BATCH_INTERVAL))
+        .map(|_| lines.by_ref().take(BATCH_READINGS).collect())
+        .collect();
+    let writes = at_rate(BATCH_INTERVAL, batches.into_iter().map(|batch| write(client, batch)));
+    let (writes, building) = tokio::try_join!(writes, dashboards(client, seconds))?;
+    Ok(Steady { writes, building })
+}
+
+/// `building`, about 100 times a second.
+pub async fn dashboards(client: &Client, seconds: f64) -> Result<Latencies> {
+    let pipeline = queries::building().to_string();
+    let requests = (0..arrivals(seconds, DASHBOARD_INTERVAL))
+        .map(|_| queries::run(client, COLLECTION, &pipeline));
+    at_rate(DASHBOARD_INTERVAL, requests).await
+}
+
+async fn write(client: &Client, batch: String) -> Result<()> {
+    let documents = Some(Documents::DocumentsJson(batch));
+    let request = WriteRequest { collection: COLLECTION.into(), documents, ..Default::default() };
+    let written = client.ingest().write(request).await.answer()?;
+    ensure!(written.stored as usize == BATCH_READINGS, "a write gave {written:?}");
+    Ok(())
+}
