@@ -43,7 +43,7 @@ fn a_full_secondary_stops_writes_and_sources_but_not_reads_until_it_has_room() {
     let full = cluster.prepare(&[]);
     cluster.restart_with(full, &small_disk());
     cluster.settle();
-    assert_eq!(cluster.primary(0), 0);
+    until("the first node leads", || (cluster.primary(0) == 0).then_some(()));
     let (sonde, address) = (&cluster[0], cluster.address(full));
     add_source(sonde, &kafka, "fleet", "sensors", &[]);
     produce(&kafka, "sensors", readings.by_ref().take(100));

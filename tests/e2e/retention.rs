@@ -128,6 +128,13 @@ fn summaries_and_job_outputs_outlast_the_raw_readings() {
     }
     let snapped = success(attempt(&sonde, &ragged, &["--snap"]));
     assert_eq!(json_lines(&snapped), [json!({"n": 2 * PER_HOUR})]);
+    let both = json!([{"$gte": ["$timestamp", date(ago(50) + 61_000)]}, {"$ne": ["$site", "z"]}]);
+    let ragged = json!([{"$match": {"$expr": {"$and": both}}}, count]);
+    assert_eq!(success(attempt(&sonde, &ragged, &["--snap"])), snapped);
+
+    sonde.ok(&["job", "drop", "plain"]);
+    let daily = ["job", "create", "daily", "--from", READINGS, "--into", "plant.plain"];
+    assert_refused(&sonde.run(&[&daily[..], &["--window", "1d"]].concat()), &["overlap", "--into"]);
 
     assert_refused(
         &sonde.run(&["collection", "set", READINGS, "--keep-summaries", "1h"]),
