@@ -16,15 +16,17 @@ fn copy(from: &Path, to: &Path) {
     success(Command::new("cp").arg("-R").args([from, to]).output().unwrap());
 }
 
-#[test]
-fn a_folder_in_format_1_gives_its_recorded_answers() {
-    let fixture = fixture(1);
+/// A node on a folder that `fill` makes.
+fn node_on(fill: impl FnOnce(&Path)) -> Sonde {
     let mut sonde = Sonde::start(&[]);
     sonde.kill();
     fs::remove_dir_all(sonde.data()).unwrap();
-    copy(&fixture.join("data"), &sonde.data());
+    fill(&sonde.data());
     sonde.restart();
+    sonde
+}
 
+fn assert_recorded_answers(sonde: &Sonde, fixture: &Path) {
     let cases = json_lines(&fs::read_to_string(fixture.join("expected.jsonl")).unwrap());
     assert!(!cases.is_empty());
     for _ in ["as recovered", "compacted"] {
@@ -39,16 +41,38 @@ fn a_folder_in_format_1_gives_its_recorded_answers() {
 }
 
 #[test]
+fn a_folder_in_format_1_gives_its_recorded_answers_and_becomes_format_2() {
+    let sonde = node_on(|data| copy(&fixture(1).join("data"), data));
+    assert_recorded_answers(&sonde, &fixture(1));
+    assert!(fs::read_to_string(sonde.data().join("node.json")).unwrap().contains("\"format\": 2"));
+}
+
+#[test]
+fn a_folder_and_a_backup_in_format_2_give_their_recorded_answers() {
+    let restore = |data: &Path| {
+        let mut restore = binary();
+        restore.arg("restore").arg(fixture(2).join("backup")).arg("--data").arg(data);
+        success(restore.output().unwrap());
+    };
+    for sonde in [node_on(|data| copy(&fixture(2).join("data"), data)), node_on(restore)] {
+        assert_recorded_answers(&sonde, &fixture(2));
+        assert!(sonde.ok(&["user", "list"]).contains("grafana"));
+        let old = "{\"deviceId\": \"a\", \"timestamp\": \"2024-06-15T12:00:00Z\"}\n";
+        assert_refused(&sonde.import("plant.expired", old, &[]), &["expired"]);
+    }
+}
+
+#[test]
 fn a_folder_in_a_newer_format_is_refused_untouched() {
     let folder = tempfile::tempdir().unwrap();
     let [data, before] = ["data", "before"].map(|name| folder.path().join(name));
     copy(&fixture(1).join("data"), &data);
-    // If this opens, there is a format 2, which needs a fixture and a test above.
-    fs::write(data.join("node.json"), r#"{"format": 2}"#).unwrap();
+    // If this opens, there is a format 3, which needs a fixture and a test above.
+    fs::write(data.join("node.json"), r#"{"format": 3}"#).unwrap();
     fs::write(data.join("lock"), "").unwrap();
     copy(&data, &before);
     let mut serve = binary();
     serve.args(["serve", "--listen", "127.0.0.1:0", "--data"]).arg(&data);
-    assert_refused(&serve.output().unwrap(), &["format 2", "upgrade"]);
+    assert_refused(&serve.output().unwrap(), &["format 3", "upgrade"]);
     success(Command::new("diff").arg("-r").args([before, data]).output().unwrap());
 }

@@ -13,7 +13,7 @@ use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, NodeId};
 use crate::record;
 
-pub(crate) const FORMAT: u64 = 1;
+pub(crate) const FORMAT: u64 = 2;
 pub(crate) const LOCK: &str = "lock";
 const IDENTITY: &str = "node.json";
 const CATALOG_COPY: &str = "catalog.copy";
@@ -91,8 +91,17 @@ impl Folder {
     pub async fn claim(&self, node_id: NodeId, catalog: &Catalog) -> Result<()> {
         fs::create_dir_all(self.log()).map_err(|error| unusable(&self.path, error))?;
         self.save_catalog(catalog).await?;
+        self.save_identity(node_id, catalog).await
+    }
+
+    /// It names this build's format, which older builds then refuse, since they would drop what
+    /// they do not know. The databases need no change.
+    pub async fn save_identity(&self, node_id: NodeId, catalog: &Catalog) -> Result<()> {
         let identity = Identity { format: FORMAT, cluster_id: catalog.cluster_id.clone(), node_id };
         let text = serde_json::to_string_pretty(&identity).map_err(Error::storage)? + "\n";
+        if fs::read_to_string(self.path.join(IDENTITY)).is_ok_and(|stored| stored == text) {
+            return Ok(());
+        }
         self.replace(IDENTITY, text.into()).await
     }
 

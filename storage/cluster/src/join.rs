@@ -30,7 +30,7 @@ pub(crate) async fn identify(
             seeds.iter().zip(asked).filter_map(|(at, it)| Some((at, it.ok()?))).collect();
         let is_home = answers.iter().any(|answer| answer.1.cluster_id == catalog.cluster_id);
         match answers.first().filter(|_| !is_home) {
-            None => return Ok((node, catalog)),
+            None => return folder.save_identity(node, &catalog).await.map(|()| (node, catalog)),
             // It was founded by mistake, and has never held anything.
             Some(_) if catalog.is_unused() => folder.release()?,
             Some((seed, _)) => {
