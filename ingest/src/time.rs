@@ -38,7 +38,7 @@ pub(crate) fn zone(name: &str) -> Result<TimeZone, Error> {
     })
 }
 
-#[inline]
+#[inline(always)]
 fn in_range(nanos: i128) -> Result<i64, BadTime> {
     let time = i64::try_from(nanos).ok().filter(|time| (MIN_TIME..=MAX_TIME).contains(time));
     time.ok_or(BadTime::OutOfRange)
@@ -46,7 +46,7 @@ fn in_range(nanos: i128) -> Result<i64, BadTime> {
 
 /// The power of ten that makes nanoseconds of a number. Told from its size, each unit is right
 /// from March 1973 until past 2261.
-#[inline]
+#[inline(always)]
 fn power(whole: u64, unit: Option<Precision>) -> u32 {
     match (unit, whole) {
         (Some(Precision::Second), _) | (None, ..100_000_000_000) => 9,
@@ -57,7 +57,7 @@ fn power(whole: u64, unit: Option<Precision>) -> u32 {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn from_integer(number: i64, unit: Option<Precision>) -> Result<i64, BadTime> {
     let power = power(number.unsigned_abs(), unit);
     in_range(i128::from(number) * [1, 1_000, 1_000_000, 1_000_000_000][power as usize / 3])

@@ -284,7 +284,7 @@ async fn send_documents(
 fn encode(rows: Rows) -> Result<Option<Payload>> {
     Ok(match rows {
         _ if rows.is_empty() => None,
-        Rows::Readings(batch) => Some(Payload::Batch(encode_batch(&batch).into())),
+        Rows::Readings(batch) => Some(Payload::Batch(encode_batch(&batch.clustered()).into())),
         Rows::Documents(documents) => {
             let (mut requests, mut request) = (Vec::new(), Vec::new());
             for document in documents {

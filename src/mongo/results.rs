@@ -88,7 +88,7 @@ impl Results {
                 break;
             }
             bytes += length;
-            batch.push(encoded);
+            batch.push(&*encoded);
         }
         Ok(batch)
     }

@@ -132,10 +132,6 @@ fn summaries_and_job_outputs_outlast_the_raw_readings() {
     let ragged = json!([{"$match": {"$expr": {"$and": both}}}, count]);
     assert_eq!(success(attempt(&sonde, &ragged, &["--snap"])), snapped);
 
-    sonde.ok(&["job", "drop", "plain"]);
-    let daily = ["job", "create", "daily", "--from", READINGS, "--into", "plant.plain"];
-    assert_refused(&sonde.run(&[&daily[..], &["--window", "1d"]].concat()), &["overlap", "--into"]);
-
     assert_refused(
         &sonde.run(&["collection", "set", READINGS, "--keep-summaries", "1h"]),
         &["--keep-raw"],
@@ -149,6 +145,10 @@ fn summaries_and_job_outputs_outlast_the_raw_readings() {
     assert_eq!((sonde.count(READINGS), outputs(&sonde)), (2 * PER_HOUR, rows));
     let too_early = attempt(&sonde, &json!([since(ago(100)), count]), &[]);
     assert_refused(&too_early, &["range has expired", "--keep-summaries"]);
+
+    sonde.ok(&["job", "drop", "plain"]);
+    let daily = ["job", "create", "daily", "--from", READINGS, "--into", "plant.plain"];
+    assert_refused(&sonde.run(&[&daily[..], &["--window", "1d"]].concat()), &["overlap", "--into"]);
 }
 
 #[test]

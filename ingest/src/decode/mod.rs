@@ -4,6 +4,7 @@
 mod avro;
 mod framing;
 mod general;
+mod groove;
 mod limits;
 pub mod line_protocol;
 mod raw_bson;
@@ -271,6 +272,16 @@ impl Decoder {
                 self.value(rest, envelope, next_unindented_object)
             };
             rest = rest[length..].trim_ascii_start();
+        }
+    }
+
+    /// Adds the lines at the start of `text` that are one reading each, spelled like the last few.
+    /// Returns their length and their number.
+    #[inline]
+    pub(crate) fn usual_lines(&mut self, text: &[u8]) -> (usize, u64) {
+        match &mut self.row {
+            Some(row) if self.decoding.unwind.is_none() => self.templates.decode_lines(text, row),
+            _ => (0, 0),
         }
     }
 

@@ -12,9 +12,10 @@
 //! or looked up. A value may be of any type, so `25` turning into `24.6` needs no new template.
 
 use jiter::{Jiter, Peek};
-use sonde_model::{Path, ReadingsSpec};
+use sonde_model::{Path, ReadingsSpec, ShapeId};
 
 use super::Envelope;
+use super::groove::{Groove, strip};
 use super::limits::SURELY_SMALL_BYTES;
 use super::row::{Role, RowWriter, Slot};
 use super::scalar::{self, Scalar};
@@ -24,6 +25,10 @@ use crate::{json, time};
 const MAX_NODES: usize = 8192;
 const MAX_BRANCHES: usize = 64;
 const MAX_DEPTH: usize = 16;
+/// So many messages alike make a groove, and it lasts while it fits two in three.
+const HABIT: u32 = 16;
+/// After so many more, one that did not last is tried again.
+const RETRY: u32 = 256;
 
 /// How a leaf is written.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,12 +48,18 @@ struct Node {
     /// The first of the nodes that may follow this one, and the next to try in its place.
     next: Option<u32>,
     otherwise: Option<u32>,
+    parent: Option<u32>,
 }
 
 /// The first node is the root.
 #[derive(Default)]
 pub(super) struct Templates {
     nodes: Vec<Node>,
+    /// The last message's final node and shape, and how many in a row have had those.
+    streak: ((u32, Option<ShapeId>), u32),
+    groove: Option<Groove>,
+    /// Rises as the groove fits, and falls as it does not.
+    credit: u32,
 }
 
 impl Templates {
@@ -60,6 +71,47 @@ impl Templates {
         row: &mut RowWriter,
         envelope: &Envelope<'_>,
     ) -> Option<usize> {
+        if let Some(groove) = &mut self.groove {
+            if let Some(length) = groove.decode(text, row, |_| true) {
+                self.credit = HABIT.min(self.credit + 1);
+                return Some(length);
+            }
+            self.credit = self.credit.saturating_sub(2);
+            self.groove.take_if(|_| self.credit == 0);
+        }
+        let (length, last) = self.walk(text, row, envelope)?;
+        let spelling = (last, row.builder.batch().shape.last().copied());
+        self.streak =
+            (spelling, if self.streak.0 == spelling { self.streak.1 % RETRY + 1 } else { 1 });
+        if self.streak.1 == HABIT && self.groove.is_none() {
+            (self.groove, self.credit) = (self.groove_to(last, row), HABIT);
+        }
+        Some(length)
+    }
+
+    /// Adds whole lines for as long as the groove fits. Returns their length and their number.
+    pub(super) fn decode_lines(&mut self, text: &[u8], row: &mut RowWriter) -> (usize, u64) {
+        let Some(groove) = &mut self.groove else { return (0, 0) };
+        let (length, lines) = groove.decode_lines(text, row);
+        self.credit = u64::from(HABIT).min(u64::from(self.credit) + lines) as u32;
+        (length, lines)
+    }
+
+    fn groove_to(&self, last: u32, row: &RowWriter) -> Option<Groove> {
+        let path = std::iter::successors(Some(last), |&at| self.nodes[at as usize].parent);
+        let nodes: Vec<&Node> = path.map(|at| &self.nodes[at as usize]).collect();
+        let is_bare = |node: &&Node| node.leaf.as_ref().is_none_or(|leaf| leaf.0 == Spelling::Bare);
+        let literals = nodes.iter().rev().map(|node| node.literal.clone());
+        nodes.iter().all(is_bare).then(|| Groove::new(literals.collect(), row))?
+    }
+
+    /// Finds the object's way through the tree. Returns its length, and the node that ends it.
+    fn walk(
+        &mut self,
+        text: &[u8],
+        row: &mut RowWriter,
+        envelope: &Envelope<'_>,
+    ) -> Option<(usize, u32)> {
         row.begin();
         let (mut rest, mut at) = (text, 0);
         loop {
@@ -68,7 +120,7 @@ impl Templates {
                 let Some((spelling, slot)) = &mut node.leaf else {
                     let length = Some(text.len() - value.len());
                     let length = length.filter(|&length| length <= SURELY_SMALL_BYTES)?;
-                    return row.commit(envelope).map(|()| length);
+                    return row.commit(envelope).map(|()| (length, at));
                 };
                 if let Some(length) = read_leaf(value, *spelling, slot, row) {
                     (rest, at) = (&value[length..], node.next?);
@@ -120,7 +172,8 @@ impl Templates {
             return None;
         }
         let new = self.nodes.len();
-        self.nodes.push(Node { literal: literal.into(), leaf, next: None, otherwise: None });
+        let (literal, above) = (literal.into(), parent.map(|at| at as u32));
+        self.nodes.push(Node { literal, leaf, next: None, otherwise: None, parent: above });
         match (last, parent) {
             (Some(last), _) => self.nodes[last].otherwise = Some(new as u32),
             (None, Some(parent)) => self.nodes[parent].next = Some(new as u32),
@@ -128,22 +181,6 @@ impl Templates {
         }
         Some(new)
     }
-}
-
-/// `strip_prefix`, without a call to `memcmp` for the short literals that most are.
-#[inline(always)]
-fn strip<'t>(text: &'t [u8], literal: &[u8]) -> Option<&'t [u8]> {
-    fn ends_match<const N: usize>(a: &[u8], b: &[u8]) -> bool {
-        a.first_chunk::<N>() == b.first_chunk() && a.last_chunk::<N>() == b.last_chunk()
-    }
-    let (head, rest) = text.split_at_checked(literal.len())?;
-    let is_equal = match literal.len() {
-        1 => head[0] == literal[0],
-        4..8 => ends_match::<4>(head, literal),
-        8..=16 => ends_match::<8>(head, literal),
-        _ => head == literal,
-    };
-    is_equal.then_some(rest)
 }
 
 /// Puts the value that `text` starts with in the row, and returns its length. On `None` the row

@@ -322,3 +322,45 @@ fn a_record_does_not_stand_in_for_a_field_under_another_name() {
     assert!(remedies.eq(["time-field ts", "device-field meta.sensor_id", "device-field sensorId"]));
     assert_eq!(rows.len(), 2);
 }
+
+#[test]
+fn a_long_habit_changes_no_reading() {
+    let mut rng = StdRng::seed_from_u64(3);
+    let usual = [r#""d""#, "1718452800123", "21.5", "7", "3000000000", "true", r#""ok""#];
+    let mut line = |is_odd: bool| {
+        let mut values = usual.map(String::from);
+        if is_odd {
+            values[rng.random_range(0..usual.len())] = random_value(&mut rng, 1);
+        }
+        let [a, b, c, d, e, f, g] = values;
+        let text = format!(
+            r#"{{"deviceId":{a},"timestamp":{b},"c":{c},"m":{{"d":{d},"e":{e}}},"f":{f},"g":{g}}}"#
+        );
+        let mut bytes = text.into_bytes();
+        if is_odd && rng.random_bool(0.2) {
+            damage(&mut bytes, &mut rng);
+        }
+        bytes
+    };
+    let documents = |batch: &Batch| {
+        Vec::from_iter(
+            (0..batch.len()).map(|row| (batch.time[row], batch.document(row).to_vec().unwrap())),
+        )
+    };
+    let mut together = Decoder::new(Some(&ReadingsSpec::default()));
+    let (mut expected, mut rejected, mut in_bulk) = (Vec::new(), 0, 0);
+    for nth in 0..10_000 {
+        let line = line(nth > 20 && nth % 4 == 0);
+        let (alone, rejections) = decode(&line);
+        expected.extend(documents(&alone));
+        rejected += rejections.len();
+        match if nth % 3 == 0 { together.usual_lines(&[&line[..], b"\r\n"].concat()).1 } else { 0 }
+        {
+            0 => together.message(&line, &Envelope::default()),
+            lines => in_bulk += lines,
+        }
+    }
+    let (batch, rejections) = readings(&mut together);
+    assert_eq!((documents(&batch), rejections.len()), (expected, rejected));
+    assert!(in_bulk > 2000, "{in_bulk}");
+}

@@ -146,7 +146,11 @@ impl Format {
                 }
             }
             Self::JsonLines => {
-                for end in memchr::memchr_iter(b'\n', text) {
+                loop {
+                    let (length, lines) = decoder.usual_lines(&text[start..]);
+                    (start, envelope.origin) = (start + length, envelope.origin + lines);
+                    let Some(length) = memchr::memchr(b'\n', &text[start..]) else { break };
+                    let end = start + length;
                     decoder.json_in(text[start..end].trim_ascii_end(), &envelope);
                     (start, envelope.origin) = (end + 1, envelope.origin + 1);
                 }

@@ -27,6 +27,10 @@ impl States for Edges {
         self.held.push(Default::default());
     }
 
+    fn push_many(&mut self, groups: usize) {
+        self.held.resize_with(self.held.len() + groups, Default::default);
+    }
+
     fn add(&mut self, group: usize, value: Option<&Bson>, rank: &[u8]) {
         let held = &mut self.held[group];
         if held.0.is_empty() || rank.cmp(&held.0) == self.wanted {

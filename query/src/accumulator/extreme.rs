@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use bson::Bson;
 use sonde_model::order::{compare, compare_doubles};
-use sonde_model::{Dictionary, Kind};
+use sonde_model::{Dictionary, Kind, Summary};
 
 use super::States;
 use crate::value::{Scalar, compare_spellings, present};
@@ -26,6 +26,10 @@ struct Extremes {
 impl States for Extremes {
     fn push(&mut self) {
         self.held.push(Scalar::Missing);
+    }
+
+    fn push_many(&mut self, groups: usize) {
+        self.held.resize_with(self.held.len() + groups, Scalar::default);
     }
 
     fn add(&mut self, group: usize, value: Option<&Bson>, _: &[u8]) {
@@ -65,6 +69,15 @@ impl States for Extremes {
             Scalar::Cell(same, held) if *same == kind => *held = better(*held, best),
             held @ Scalar::Missing if kind != Kind::Null => *held = Scalar::Cell(kind, best),
             _ => self.add(group, kind.value(best, &Dictionary::default()).as_ref(), &[]),
+        }
+    }
+
+    #[inline(always)]
+    fn add_summary(&mut self, group: usize, kind: Kind, summary: &Summary) {
+        let best = if self.wanted == Ordering::Less { summary.min } else { summary.max };
+        match &mut self.held[group] {
+            held @ Scalar::Missing if kind != Kind::Null => *held = Scalar::Cell(kind, best),
+            _ => self.add_cells(group, kind, &[best]),
         }
     }
 

@@ -15,7 +15,7 @@ mod set;
 mod total;
 
 use bson::Bson;
-use sonde_model::{Dictionary, Kind, Summary};
+use sonde_model::{ColumnSummaries, Dictionary, Kind, Summary};
 
 pub use deviation::Moments;
 pub use function::Function;
@@ -148,10 +148,14 @@ impl Function {
 
 /// One accumulator's state for each of the groups `0..n`.
 ///
-/// The three bulk methods carry no ranks, so they are not for accumulators that need those.
+/// The bulk methods carry no ranks, so they are not for accumulators that need those.
 pub trait States: Send {
     /// Adds a group that has seen nothing.
     fn push(&mut self);
+
+    fn push_many(&mut self, groups: usize) {
+        (0..groups).for_each(|_| self.push());
+    }
 
     fn add(&mut self, group: usize, value: Option<&Bson>, rank: &[u8]);
 
@@ -167,8 +171,23 @@ pub trait States: Send {
     }
 
     /// Adds the cells that a summary stands for, if the accumulator reads totals or extremes.
+    #[inline(always)]
     fn add_summary(&mut self, group: usize, kind: Kind, summary: &Summary) {
         self.add_cells(group, kind, &[summary.min, summary.max]);
+    }
+
+    /// Adds each of a column's summaries to its group.
+    fn add_summaries(&mut self, groups: &[u32], column: &ColumnSummaries) {
+        for (at, &group) in groups.iter().enumerate() {
+            self.add_summary(group as usize, column.field.kind, &column.nth(at));
+        }
+    }
+
+    /// Adds one value to each group, so many times.
+    fn add_each(&mut self, groups: &[u32], value: Option<&Bson>, times: &[u32]) {
+        for (&group, &times) in groups.iter().zip(times) {
+            self.add_repeated(group as usize, value, times);
+        }
     }
 
     /// A group's state, for [`Self::merge`] on another thread or node.
@@ -178,6 +197,22 @@ pub trait States: Send {
     fn merge(&mut self, group: usize, partial: &Bson) -> Option<()>;
 
     fn finish(&self, group: usize) -> Bson;
+
+    /// For groups `0..count`, doubles that are never in the opposite order to their results.
+    /// `None` unless each result is an integer, a double or null.
+    fn estimates(&self, count: usize) -> Option<Vec<f64>> {
+        let mut estimates = Vec::with_capacity(count);
+        for group in 0..count {
+            estimates.push(self.estimate(group)?.max(f64::NEG_INFINITY));
+        }
+        Some(estimates)
+    }
+
+    /// One of those, where NaN stands for the least.
+    #[inline(always)]
+    fn estimate(&self, group: usize) -> Option<f64> {
+        estimate(&self.finish(group))
+    }
 
     fn heap_bytes(&self) -> usize;
 
@@ -197,4 +232,15 @@ pub fn elements<'a>(operator: &str, value: &'a Bson) -> Result<&'a [Bson]> {
 
 fn binary(bytes: &[u8]) -> Bson {
     Bson::Binary(bson::Binary { subtype: bson::spec::BinarySubtype::Generic, bytes: bytes.into() })
+}
+
+#[inline(always)]
+fn estimate(result: &Bson) -> Option<f64> {
+    match *result {
+        Bson::Double(number) => Some(number),
+        Bson::Int32(number) => Some(number.into()),
+        Bson::Int64(number) => Some(number as f64),
+        Bson::Null => Some(f64::NAN),
+        _ => None,
+    }
 }

@@ -59,6 +59,7 @@ impl Total {
         self.count += count;
     }
 
+    #[inline]
     fn to_double(mut self) -> f64 {
         self.add_real(self.whole as f64, 0);
         self.real + self.lost
@@ -142,6 +143,10 @@ impl States for Totals {
         self.totals.push(Total::default());
     }
 
+    fn push_many(&mut self, groups: usize) {
+        self.totals.resize(self.totals.len() + groups, Total::default());
+    }
+
     fn add(&mut self, group: usize, value: Option<&Bson>, _: &[u8]) {
         self.add_repeated(group, value, 1);
     }
@@ -170,6 +175,7 @@ impl States for Totals {
         }
     }
 
+    #[inline(always)]
     fn add_summary(&mut self, group: usize, kind: Kind, summary: &Summary) {
         match summary.sum {
             Sum::NotNumeric => {}
@@ -209,6 +215,17 @@ impl States for Totals {
         let all =
             Subtotal { total: self.totals[group], decimals: self.decimals.get(&group).copied() };
         if self.average { all.average() } else { all.sum() }
+    }
+
+    #[inline(always)]
+    fn estimate(&self, group: usize) -> Option<f64> {
+        match self.totals[group] {
+            // Converting the wide integer would take longer than all the rest.
+            Total { whole: 0, real, lost, count, .. } if self.decimals.is_empty() => {
+                Some(if self.average { (real + lost) / count as f64 } else { real + lost })
+            }
+            _ => super::estimate(&self.finish(group)),
+        }
     }
 
     fn heap_bytes(&self) -> usize {

@@ -72,6 +72,15 @@ fn is_nan(value: &Bson) -> bool {
 }
 
 impl Predicate {
+    /// The comparison, if it is with a number that a double holds exactly.
+    pub fn threshold(&self) -> Option<(Comparison, f64)> {
+        match self {
+            Self::Compare(how, Bson::Int32(bound)) => Some((*how, f64::from(*bound))),
+            Self::Compare(how, Bson::Double(bound)) if !bound.is_nan() => Some((*how, *bound)),
+            _ => None,
+        }
+    }
+
     /// Whether any value that the path reaches passes.
     pub fn accepts_at(&self, path: &FieldPath, document: &Document) -> bool {
         path.any(document, &mut |reached| match reached {

@@ -183,7 +183,7 @@ impl<'a> Digest<'a> {
     ) -> Result<()> {
         let (first_time, last_time) = (summaries.first_time[entry], summaries.last_time[entry]);
         let term = |&(field, column): &(usize, &ColumnSummaries)| {
-            let mut summary = *column.get(entry)?;
+            let mut summary = column.get(entry)?;
             // Readings are at least a nanosecond apart, so these stay within the entry's times.
             let first_at = first_time + i64::from(summary.before);
             let last_at = last_time - i64::from(summary.after);

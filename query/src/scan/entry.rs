@@ -2,17 +2,16 @@
 
 use bson::{Bson, DateTime};
 use sonde_engine::Blocks;
-use sonde_model::{Dictionary, Kind, Sum, Summaries, Summary, TimeRange, key};
+use sonde_model::{ColumnSummaries, Dictionary, Kind, Sum, Summaries, Summary, TimeRange, key};
 
 use super::known::Known;
-use super::layout::{Layout, Layouts, Role, millis};
+use super::layout::{Layout, Layouts, Paths, Role, millis};
 use crate::expression::Expr;
-use crate::plan::Readings;
 use crate::value::{FieldPath, Value};
 
 pub(super) struct Entries<'a> {
-    summaries: &'a Summaries,
-    blocks: &'a Blocks<'a>,
+    pub summaries: &'a Summaries,
+    pub blocks: &'a Blocks<'a>,
     layouts: Layouts<'a>,
 }
 
@@ -36,9 +35,29 @@ enum Origin<'a> {
 }
 
 impl<'a> Entries<'a> {
-    pub fn new(summaries: &'a Summaries, blocks: &'a Blocks<'a>, readings: &'a Readings) -> Self {
+    pub fn new(summaries: &'a Summaries, blocks: &'a Blocks<'a>, paths: &Paths<'a>) -> Self {
         let fields = summaries.columns.iter().map(|column| &column.field).enumerate();
-        Self { summaries, blocks, layouts: Layouts::new(readings, fields) }
+        Self { summaries, blocks, layouts: Layouts::new(paths, fields) }
+    }
+
+    /// The column of a field that every entry has, always in one type with no dictionary.
+    pub fn uniform(&self, path: &FieldPath) -> Option<&'a ColumnSummaries> {
+        let layout = self.layouts.get(path);
+        let (Role::Ordinary, &[only], []) = (layout.role, &layout.exact[..], &layout.nested[..])
+        else {
+            return None;
+        };
+        let column = &self.summaries.columns[only];
+        (column.len() == self.summaries.len() && !column.field.kind.has_dictionary())
+            .then_some(column)
+    }
+
+    /// Whether the path is a device field that no reading spells otherwise than its key.
+    pub fn is_plain_device(&self, path: &FieldPath) -> bool {
+        let layout = self.layouts.get(path);
+        matches!(layout.role, Role::Device(_))
+            && layout.exact.is_empty()
+            && layout.nested.is_empty()
     }
 
     #[inline]
@@ -142,7 +161,7 @@ impl<'a> Entry<'a> {
         }
         let mut lacking = count;
         for column in layout.exact.iter().map(|&at| &columns[at]) {
-            if let Some(&summary) = column.get(self.at) {
+            if let Some(summary) = column.get(self.at) {
                 lacking -= summary.count;
                 let origin = Origin::Column(&column.dictionary);
                 visit(Part { kind: column.field.kind, summary, origin })?;

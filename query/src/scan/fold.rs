@@ -45,11 +45,11 @@ impl<'a> Slice<'a> {
 }
 
 pub(super) struct Fold<'s, 'g> {
-    scan: &'s Scan<'s>,
-    group: &'g Group,
+    pub scan: &'s Scan<'s>,
+    pub group: &'g Group,
     pub groups: Groups<'g>,
     /// The `_id` is the device, so a device's key is its group's.
-    by_device: bool,
+    pub by_device: bool,
     /// Held back until every accumulator is known to be served.
     terms: Vec<(usize, Term)>,
     rank: Vec<u8>,
@@ -64,13 +64,6 @@ impl<'s, 'g> Fold<'s, 'g> {
         let groups = Groups::new(group, &scan.context.budget);
         let (terms, rank, by_time) = Default::default();
         Self { scan, group, groups, by_device, terms, rank, by_time }
-    }
-
-    /// Prepares for so many blocks.
-    pub fn expect(&mut self, blocks: usize) {
-        if self.by_device {
-            self.groups.expect(blocks);
-        }
     }
 
     /// The end of a device's readings that an accumulator takes its value from, if it does so.

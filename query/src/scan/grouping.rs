@@ -7,6 +7,7 @@ use sonde_engine::Blocks;
 use sonde_model::Span;
 
 use super::Scan;
+use super::entry::{Entries, Entry};
 use super::fold::Fold;
 use super::reason::{self, Obstacle};
 use crate::accumulator::{Accumulator, Reads};
@@ -72,25 +73,31 @@ impl Scan<'_> {
         group: &Group,
         fold: &mut Fold<'_, '_>,
     ) -> Result<usize> {
-        fold.expect(blocks.len());
+        let hourly = blocks.summaries(Span::Hour, &self.named)?;
+        let entries = Entries::new(&hourly, blocks, &self.paths);
+        if fold.sweep(&entries) {
+            return fold.groups.account().map(|()| 0);
+        }
         // Five minutes are seldom any more constant than an hour in what they measure.
         let is_hopeless = |accumulator: &Accumulator| {
             accumulator.reads() == Reads::Sequence
                 || accumulator.argument.computes() && !self.identity.decides(&accumulator.argument)
         };
-        let spans = match group.accumulators.iter().any(is_hopeless) {
-            true => &[Span::Hour][..],
-            false => &[Span::Hour, Span::Bucket],
+        let tries_buckets = !group.accumulators.iter().any(is_hopeless);
+        let mut add = |entry: &Entry<'_>, all_match: bool, is_last_chance: bool| {
+            let added = if all_match { fold.add_entry(entry) } else { Err(Obstacle::Selection) };
+            if let Some(obstacle) = added.err().filter(|_| is_last_chance) {
+                self.note_obstacle(obstacle, entry, group);
+            }
+            added.is_ok()
         };
-        let mut left = self.stretches(blocks);
-        for span in spans {
-            left = self.sift(blocks, *span, &left, |entry, all_match| {
-                let added =
-                    if all_match { fold.add_entry(entry) } else { Err(Obstacle::Selection) };
-                if let Some(obstacle) = added.err().filter(|_| spans.last() == Some(span)) {
-                    self.note_obstacle(obstacle, entry, group);
-                }
-                added.is_ok()
+        let all = self.stretches(blocks);
+        let mut left = self.sift_entries(&entries, Span::Hour, &all, |entry, all_match| {
+            add(entry, all_match, !tries_buckets)
+        });
+        if tries_buckets {
+            left = self.sift(blocks, Span::Bucket, &left, |entry, all_match| {
+                add(entry, all_match, true)
             })?;
         }
         let matches = self.read(blocks, &left)?;

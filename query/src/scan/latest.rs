@@ -4,9 +4,9 @@
 //! devices that may have readings there and have not yet had a match.
 
 use sonde_engine::Blocks;
-use sonde_model::{DeviceSet, Hour, KeyRange, Span, TimeRange, key};
+use sonde_model::{DeviceSet, Hour, KeyRange, Span, TimeRange, is_same, key};
 
-use super::entry::Entry;
+use super::entry::{Entries, Entry};
 use super::fold::Fold;
 use super::reason::Obstacle;
 use super::{Scan, Stretch};
@@ -134,17 +134,23 @@ impl Scan<'_> {
     ) -> Result<()> {
         let mut next = 0;
         let mut place = |device: &[u8]| {
-            if sought.get(next).is_some_and(|one| one.device != device) {
+            if !is_same(sought.get(next)?.device, device) {
                 next += sought[next..].partition_point(|one| one.device < device);
+                sought.get(next).filter(|one| one.device == device)?;
             }
-            sought.get(next).filter(|one| one.device == device)?;
             next += 1;
             Some(next - 1)
         };
         let places: Vec<_> = (0..blocks.len()).map(|block| place(blocks.device(block))).collect();
+        if places.iter().all(Option::is_some) && self.filter.accepts_everything() {
+            let hourly = blocks.summaries(Span::Hour, &self.named)?;
+            if fold.sweep(&Entries::new(&hourly, blocks, &self.paths)) {
+                places.into_iter().flatten().for_each(|at| sought[at].is_found = true);
+                return fold.groups.account();
+            }
+        }
         let mut left = self.stretches(blocks);
         left.retain(|stretch| places[stretch.block as usize].is_some());
-        fold.expect(left.len());
 
         // For each block, how near the end a match is known to be.
         let (mut nearest, mut single) = (vec![None; blocks.len()], Vec::new());

@@ -1,7 +1,7 @@
 //! Where the values of a path are kept: in the reading's identity, or in columns.
 
 use bson::{Bson, DateTime};
-use sonde_model::{Field, Kind, MILLI_NANOS, Path, ReadingsSpec, key};
+use sonde_model::{Field, Kind, MILLI_NANOS, Path, ReadingsSpec, is_same, key};
 
 use crate::expression::Expr;
 use crate::plan::Readings;
@@ -43,33 +43,45 @@ pub(super) struct Layout {
     pub nested: Vec<usize>,
 }
 
-/// The layout of every path that a shard part names.
+/// Every path that a shard part names, with what is known of it before any column is seen.
+pub(super) struct Paths<'a>(Vec<(&'a str, Path, Role)>);
+
+impl<'a> Paths<'a> {
+    pub fn new(readings: &'a Readings) -> Self {
+        let describe =
+            |path: &'a FieldPath| (path.as_str(), path.stored(), Role::of(path, &readings.spec));
+        Self(readings.needs.paths().iter().map(describe).collect())
+    }
+}
+
+/// The layout of each of those.
 pub(super) struct Layouts<'a>(Vec<(&'a str, Layout)>);
 
 static UNKNOWN: Layout = Layout { role: Role::Parent, exact: Vec::new(), nested: Vec::new() };
 
 impl<'a> Layouts<'a> {
     pub fn new<'f>(
-        readings: &'a Readings,
+        paths: &Paths<'a>,
         columns: impl Iterator<Item = (usize, &'f Field)> + Clone,
     ) -> Self {
-        let locate = |path: &'a FieldPath| {
-            let (stored, mut exact, mut nested) = (path.stored(), Vec::new(), Vec::new());
+        let locate = |(name, stored, role): &(&'a str, Path, Role)| {
+            let (mut exact, mut nested) = (Vec::new(), Vec::new());
             for (at, Field { path: column, kind }) in columns.clone() {
-                if *column == stored {
+                if column == stored {
                     exact.push(at);
-                } else if stored.holds(column) || (*kind == Kind::Other && column.holds(&stored)) {
+                } else if stored.holds(column) || (*kind == Kind::Other && column.holds(stored)) {
                     nested.push(at);
                 }
             }
-            (path.as_str(), Layout { role: Role::of(path, &readings.spec), exact, nested })
+            (*name, Layout { role: *role, exact, nested })
         };
-        Self(readings.needs.paths().iter().map(locate).collect())
+        Self(paths.0.iter().map(locate).collect())
     }
 
     #[inline]
     pub fn get(&self, path: &FieldPath) -> &Layout {
-        self.0.iter().find(|known| known.0 == path.as_str()).map_or(&UNKNOWN, |known| &known.1)
+        let is_it = |known: &&(&str, Layout)| is_same(known.0.as_bytes(), path.as_str().as_bytes());
+        self.0.iter().find(is_it).map_or(&UNKNOWN, |known| &known.1)
     }
 }
 
@@ -125,11 +137,11 @@ impl<'a> Identity<'a> {
         rank.clear();
         for key in sort.into_iter().flat_map(|sort| &sort.keys) {
             let fields = &self.readings.spec.device_fields;
-            let value = match fields.iter().position(|field| field == key.path.as_str()) {
-                Some(at) => key::value_at(device, at),
-                None => Some(DateTime::from_millis(millis(time)).into()),
-            };
-            key.append(value.as_ref(), rank);
+            match fields.iter().position(|field| field == key.path.as_str()) {
+                Some(_) if fields.len() == 1 => key.append_key(self.tuple(device), rank),
+                Some(at) => key.append(key::value_at(device, at).as_ref(), rank),
+                None => key.append(Some(&DateTime::from_millis(millis(time)).into()), rank),
+            }
         }
         let time = if self.readings.newest_first { !time } else { time };
         rank.extend((time ^ i64::MIN).to_be_bytes());

@@ -53,12 +53,18 @@ pub(super) fn of(
     Ok(live)
 }
 
-/// The rows whose flags are set. It does not branch, since no pattern in them can be foreseen.
+/// The rows whose flags are set. Within a stride it does not branch, since no pattern in them can
+/// be foreseen.
 pub(super) fn rows(mask: &[bool]) -> Vec<u32> {
+    const STRIDE: usize = 32;
     let (mut rows, mut count) = (vec![0; mask.len()], 0);
-    for (row, &flag) in (0..).zip(mask) {
-        rows[count] = row;
-        count += usize::from(flag);
+    for (start, flags) in (0..).step_by(STRIDE).zip(mask.chunks(STRIDE)) {
+        if flags.iter().fold(false, |any, flag| any | flag) {
+            for (row, &flag) in (start..).zip(flags) {
+                rows[count] = row;
+                count += usize::from(flag);
+            }
+        }
     }
     rows.truncate(count);
     rows
@@ -103,12 +109,7 @@ fn of_field(
 fn test_column(predicate: &Predicate, column: &Column, mask: &mut [bool]) {
     let kind = column.field.kind;
     let accepts = |cell| predicate.accepts(kind.value(cell, &column.dictionary).as_ref());
-    let threshold = match predicate {
-        Predicate::Compare(how, Bson::Int32(bound)) => Some((*how, f64::from(*bound))),
-        Predicate::Compare(how, Bson::Double(bound)) if !bound.is_nan() => Some((*how, *bound)),
-        _ => None,
-    };
-    match (kind, threshold) {
+    match (kind, predicate.threshold()) {
         (Kind::Double, Some(threshold)) => {
             compare(column, mask, threshold, |cell| f64::from_bits(cell as u64));
         }

@@ -12,6 +12,7 @@
 //! | `known` | least and greatest values | expressions that are constant between them |
 //! | `mask`, `vector` | columns | filters and expressions for many readings |
 //! | `fold`, `grouping` | both | groups |
+//! | `sweep` | a segment's hourly summaries | groups, where all of them answer alike |
 //! | `latest` | both | groups that need only each device's first or last reading |
 //! | `digest`, `statistics` | both | summaries as documents |
 //! | `fragment` | several shards' parts of such a document | the whole |
@@ -30,6 +31,7 @@ mod mask;
 mod reason;
 mod rows;
 mod statistics;
+mod sweep;
 mod vector;
 mod verdict;
 
@@ -44,7 +46,7 @@ use crate::plan::{self, Readings};
 use crate::run::Context;
 use entry::{Entries, Entry};
 pub use fragment::join_fragments;
-use layout::{Identity, Layouts};
+use layout::{Identity, Layouts, Paths};
 
 /// Trying so few hours costs less than asking the roster which of them to try.
 const FEW_HOURS: usize = 4;
@@ -56,6 +58,9 @@ pub struct Scan<'a> {
     filter: &'a Filter,
     context: &'a Context,
     identity: Identity<'a>,
+    paths: Paths<'a>,
+    /// The columns of `paths`, and those that rows need.
+    named: Projection,
     projection: Projection,
 }
 
@@ -82,7 +87,8 @@ impl<'a> Scan<'a> {
         context: &'a Context,
     ) -> Self {
         let (identity, projection) = (Identity::new(readings), readings.needs.projection());
-        Self { snapshot, collection, readings, filter, context, identity, projection }
+        let (paths, named) = (Paths::new(readings), readings.needs.named());
+        Self { snapshot, collection, readings, filter, context, identity, paths, named, projection }
     }
 
     fn time_field(&self) -> &'a str {
@@ -131,7 +137,9 @@ impl<'a> Scan<'a> {
     /// Every block that touches the time range, whole.
     fn stretches(&self, blocks: &Blocks<'_>) -> Vec<Stretch> {
         let all = (0..blocks.len()).map(|at| Stretch { block: at as u32, time: blocks.time(at) });
-        all.filter(|stretch| stretch.time.overlaps(self.readings.time)).collect()
+        let mut all: Vec<Stretch> = all.collect();
+        all.retain(|stretch| stretch.time.overlaps(self.readings.time));
+        all
     }
 
     /// Offers `settle` each summary of the given blocks that may have matches, and whether all its
@@ -141,15 +149,26 @@ impl<'a> Scan<'a> {
         blocks: &Blocks<'_>,
         span: Span,
         of: &[Stretch],
-        mut settle: impl FnMut(&Entry<'_>, bool) -> bool,
+        settle: impl FnMut(&Entry<'_>, bool) -> bool,
     ) -> Result<Vec<Stretch>> {
-        let mut left = Vec::new();
         if of.is_empty() {
-            return Ok(left);
+            return Ok(Vec::new());
         }
-        let summaries = blocks.summaries(span, &self.readings.needs.named())?;
-        let entries = Entries::new(&summaries, blocks, self.readings);
-        for (at, stretch) in self.entries_within(&summaries, span, blocks, of) {
+        let summaries = blocks.summaries(span, &self.named)?;
+        Ok(self.sift_entries(&Entries::new(&summaries, blocks, &self.paths), span, of, settle))
+    }
+
+    fn sift_entries(
+        &self,
+        entries: &Entries<'_>,
+        span: Span,
+        of: &[Stretch],
+        mut settle: impl FnMut(&Entry<'_>, bool) -> bool,
+    ) -> Vec<Stretch> {
+        let mut within = self.entries_within(entries.summaries, span, entries.blocks, of);
+        verdict::narrow(self.filter, entries, &mut within);
+        let mut left = Vec::new();
+        for (at, stretch) in within {
             let entry = entries.get(at);
             let verdict = verdict::of(self.filter, &entry);
             let all_match = verdict == Some(true) && self.readings.time.covers(stretch.time);
@@ -157,7 +176,7 @@ impl<'a> Scan<'a> {
                 left.push(stretch);
             }
         }
-        Ok(left)
+        left
     }
 
     /// The entries of the given blocks that touch the time range. They count as read.
@@ -214,7 +233,7 @@ impl<'a> Scan<'a> {
             start = end;
         }
         let filled = batch.columns.iter().enumerate().filter(|(_, c)| !c.cells.is_empty());
-        let layouts = Layouts::new(self.readings, filled.map(|(at, column)| (at, &column.field)));
+        let layouts = Layouts::new(&self.paths, filled.map(|(at, column)| (at, &column.field)));
         let rows =
             mask::rows(&mask::of(self.filter, &batch, &layouts, live, &|| self.context.check())?);
         Ok(Some(Matches { batch, layouts, rows }))

@@ -1,8 +1,39 @@
 //! Filters on summaries.
 
-use super::entry::{Entry, Part};
-use crate::filter::{Filter, Predicate};
+use sonde_model::Kind;
+
+use super::Stretch;
+use super::entry::{Entries, Entry, Part};
+use crate::filter::{Comparison, Filter, Predicate};
 use crate::value::is_true;
+
+/// Drops, a column at a time, the entries that a numeric threshold rules out. [`of`] would too.
+pub(super) fn narrow(filter: &Filter, entries: &Entries<'_>, left: &mut Vec<(usize, Stretch)>) {
+    match filter {
+        Filter::And(filters) => filters.iter().for_each(|filter| narrow(filter, entries, left)),
+        Filter::Field(path, predicate) => {
+            let Some((column, (comparison, bound))) =
+                entries.uniform(path).zip(predicate.threshold())
+            else {
+                return;
+            };
+            let number = match column.field.kind {
+                Kind::Double => |cell| f64::from_bits(cell as u64),
+                Kind::Int32 => |cell| cell as f64,
+                _ => return,
+            };
+            // A NaN hides the least value, and fails every one of these.
+            left.retain(|&(at, _)| !match comparison {
+                Comparison::Gt => number(column.max[at]) <= bound,
+                Comparison::Gte => number(column.max[at]) < bound,
+                Comparison::Lt => number(column.min[at]) >= bound,
+                Comparison::Lte => number(column.min[at]) > bound,
+                Comparison::Eq => number(column.max[at]) < bound || number(column.min[at]) > bound,
+            });
+        }
+        _ => {}
+    }
+}
 
 /// Whether the entry's readings match, if its summary shows that they all do or that none does.
 #[inline]

@@ -4,14 +4,12 @@
 //! table starts anew. At the end the runs merge, which brings each group's parts together.
 
 use std::collections::BinaryHeap;
-use std::hash::BuildHasher;
 use std::iter::Peekable;
 
 use bson::{Bson, Document, doc};
-use foldhash::fast::RandomState;
-use hashbrown::HashTable;
-use sonde_model::{Dictionary, key};
+use sonde_model::key;
 
+use super::keys::Keys;
 use super::{Group, Row, Rows, Sort};
 use crate::accumulator::States;
 use crate::error::{Error, Result};
@@ -46,9 +44,7 @@ impl PartialGroup {
 
 pub struct Groups<'a> {
     group: &'a Group,
-    keys: Dictionary,
-    index: HashTable<u32>,
-    hasher: RandomState,
+    keys: Keys,
     /// A group's `_id`, where decoding its key might spell it differently.
     spellings: Vec<Scalar>,
     spelling_bytes: usize,
@@ -76,9 +72,7 @@ impl<'a> Groups<'a> {
     pub fn new(group: &'a Group, budget: &Budget) -> Self {
         Self {
             group,
-            keys: Dictionary::default(),
-            index: HashTable::new(),
-            hasher: RandomState::default(),
+            keys: Keys::default(),
             spellings: Vec::new(),
             spelling_bytes: 0,
             states: group.accumulators.iter().map(|accumulator| accumulator.states()).collect(),
@@ -161,23 +155,26 @@ impl<'a> Groups<'a> {
         at
     }
 
-    /// Makes room in the index at once, which spares rehashing it as it grows.
-    pub fn expect(&mut self, groups: usize) {
-        let more = groups.saturating_sub(self.keys.len());
-        self.index.reserve(more, |&at| self.hasher.hash_one(self.keys.get(at)));
+    /// The same for many.
+    pub fn find_keys<'k>(&mut self, keys: impl Iterator<Item = &'k [u8]>) -> Vec<u32> {
+        let numbers: Vec<u32> = keys.map(|key| self.keys.number(key)).collect();
+        let (known, all) = (self.spellings.len(), self.keys.len());
+        for &at in numbers.iter().filter(|&&at| (at as usize) < known) {
+            self.spellings[at as usize] = Scalar::Missing;
+        }
+        self.spellings.resize_with(all, Scalar::default);
+        self.states.iter_mut().for_each(|states| states.push_many(all - known));
+        numbers
     }
 
     #[inline]
     fn intern(&mut self, key: &[u8]) -> usize {
-        let hash = self.hasher.hash_one(key);
-        if let Some(&at) = self.index.find(hash, |&at| self.keys.get(at) == key) {
-            return at as usize;
+        let at = self.keys.number(key) as usize;
+        if at == self.spellings.len() {
+            self.spellings.push(Scalar::Missing);
+            self.states.iter_mut().for_each(|states| states.push());
         }
-        let at = self.keys.push(key);
-        self.index.insert_unique(hash, at, |&at| self.hasher.hash_one(self.keys.get(at)));
-        self.spellings.push(Scalar::Missing);
-        self.states.iter_mut().for_each(|states| states.push());
-        at as usize
+        at
     }
 
     /// Spills the groups if they have outgrown their memory, after which their numbers mean nothing.
@@ -201,7 +198,7 @@ impl<'a> Groups<'a> {
     fn spill(&mut self) -> Result<Runs> {
         let mut runs = self.spilled.take().unwrap_or_else(|| Runs::new(&self.budget));
         let mut order: Vec<u32> = (0..self.keys.len() as u32).collect();
-        order.sort_unstable_by_key(|&at| self.keys.get(at));
+        self.keys.sort(&mut order);
         runs.write(order.iter().map(|&at| Ok((self.keys.get(at), self.partial(at)?.encode()?))))?;
         *self = Self::new(self.group, &self.budget);
         Ok(runs)
@@ -299,7 +296,7 @@ impl<'a> Groups<'a> {
         let (Some(limit), Some(outputs)) = (limit, outputs) else { return Ok(None) };
         let mut best = BinaryHeap::<(Vec<u8>, u32)>::new();
         let mut rank = Vec::new();
-        'groups: for at in self.numbers() {
+        'groups: for at in self.contenders(outputs[0], sort.keys[0].descending, limit) {
             let cutoff = best.peek().filter(|_| best.len() == limit).map(|worst| &worst.0);
             rank.clear();
             for (key, output) in sort.keys.iter().zip(&outputs) {
@@ -321,8 +318,22 @@ impl<'a> Groups<'a> {
         Ok(Some(best.into_iter().map(|(_, at)| at).collect()))
     }
 
+    /// The groups that may be among the first `limit` by an accumulator's result.
+    fn contenders(&self, accumulator: Option<usize>, descending: bool, limit: usize) -> Vec<u32> {
+        let mut numbers = Vec::with_capacity(self.keys.len());
+        numbers.extend(self.numbers());
+        let estimates = accumulator.and_then(|at| self.states[at].estimates(self.keys.len()));
+        if let Some(estimates) = estimates.filter(|_| (1..numbers.len()).contains(&limit)) {
+            let place = |at: &u32| estimates[*at as usize] * if descending { -1.0 } else { 1.0 };
+            let mut places: Vec<f64> = numbers.iter().map(place).collect();
+            let last = *places.select_nth_unstable_by(limit - 1, f64::total_cmp).1;
+            numbers.retain(|at| place(at) <= last);
+        }
+        numbers
+    }
+
     fn finish(self, mut chosen: Vec<u32>) -> Rows<'a> {
-        chosen.sort_unstable_by_key(|&at| self.keys.get(at));
+        self.keys.sort(&mut chosen);
         Box::new(chosen.into_iter().map(move |at| {
             let mut document = Document::new();
             if self.group.shows_key {

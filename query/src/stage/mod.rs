@@ -8,6 +8,7 @@ mod facet;
 mod granularity;
 mod group;
 mod groups;
+mod keys;
 mod lookup;
 mod options;
 mod parse;

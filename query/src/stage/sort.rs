@@ -84,6 +84,13 @@ impl SortKey {
         self.append_whole(self.representative(value), rank);
     }
 
+    /// The same from the key of a value that is no array.
+    #[inline]
+    pub fn append_key(&self, key: &[u8], rank: &mut Vec<u8>) {
+        let mask = if self.descending { u8::MAX } else { 0 };
+        rank.extend(key.iter().map(|byte| byte ^ mask));
+    }
+
     fn append_whole(&self, value: &Bson, rank: &mut Vec<u8>) {
         let start = rank.len();
         key::append(value, rank);

@@ -10,6 +10,7 @@ pub enum Error {
     RocksDb(#[from] rocksdb::Error),
 }
 
+#[inline(always)]
 pub(crate) fn ensure(holds: bool, problem: &'static str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::Corrupt(problem)) }
 }

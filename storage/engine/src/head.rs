@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 use sonde_model::{
-    Batch, BatchBuilder, CollectionId, DeviceSet, Expiry, Hour, Projection, Region, Settled,
+    Batch, BatchBuilder, CollectionId, DeviceSet, Expiry, HOUR_NANOS, Hour, Projection, Region,
+    Settled,
 };
 
 use crate::documents::Overlay;
@@ -63,11 +64,12 @@ impl Arrivals {
     pub fn append(&mut self, batch: &Batch) {
         let mut rows = self.shared.write();
         let (grown, old_hours) = (rows.builder.append(batch), rows.by_hour.len());
-        let mut start = self.len as u32;
-        for times in batch.time.chunk_by(|a, b| Hour::of(*a) == Hour::of(*b)) {
-            let end = start + times.len() as u32;
-            rows.by_hour.entry(Hour::of(times[0])).or_default().extend(start..end);
-            start = end;
+        let (mut start, mut rest) = (self.len as u32, &batch.time[..]);
+        while let Some(hour) = rest.first().map(|&time| Hour::of(time)) {
+            let within = hour.start()..hour.start().saturating_add(HOUR_NANOS);
+            let count = rest.iter().take_while(|time| within.contains(time)).count().max(1);
+            rows.by_hour.entry(hour).or_default().extend(start..start + count as u32);
+            (start, rest) = (start + count as u32, &rest[count..]);
         }
         self.len += batch.len();
         // Each row is listed under its hour, and once more while it is being sorted.

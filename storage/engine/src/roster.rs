@@ -50,11 +50,13 @@ impl Roster {
     }
 
     /// In order of device key.
+    #[inline]
     pub fn iter(&self) -> impl Iterator<Item = Entry<'_>> {
         self.devices.iter().zip(&self.hours).map(|(device, &(first, last))| (device, first, last))
     }
 
     /// Keeps no order; collecting the entries restores it.
+    #[inline]
     pub(crate) fn push(&mut self, (device, first, last): Entry) {
         self.devices.push(device);
         self.hours.push((first, last));
@@ -70,7 +72,10 @@ impl Roster {
         while let Some((key, page)) = pages.peek()? {
             if devices.touches(&previous, keys::suffix(key)) {
                 let page = Self::decode(page)?;
-                page.iter().filter(|e| devices.contains(e.0)).for_each(|entry| roster.push(entry));
+                let is_all = devices.is_all();
+                page.iter()
+                    .filter(|e| is_all || devices.contains(e.0))
+                    .for_each(|e| roster.push(e));
             }
             previous = keys::suffix(key).to_vec();
             pages.advance();

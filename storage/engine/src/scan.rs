@@ -65,6 +65,8 @@ impl<'a> Source<'a> {
 struct Cursor<'a> {
     source: Source<'a>,
     blocks: Blocks<'a>,
+    /// From the blocks' earliest time to their latest.
+    time: TimeRange,
     /// How many of the blocks are dealt with.
     done: usize,
     /// Whether the last window ended inside block `done`.
@@ -81,9 +83,9 @@ impl Cursor<'_> {
 
     /// The blocks not dealt with that begin no later than `end`.
     fn window(&self, end: (&[u8], i64)) -> Range<usize> {
-        let begins =
-            |block: &usize| (self.blocks.device(*block), self.blocks.time(*block).first) <= end;
-        self.done..self.done + (self.done..self.blocks.len()).take_while(begins).count()
+        let index = &self.blocks.segment.index;
+        let begins = |&at: &u32| (index.devices.get(at), index.first_time[at as usize]) <= end;
+        self.done..self.done + self.blocks.selected[self.done..].partition_point(begins)
     }
 }
 
@@ -133,12 +135,17 @@ impl<'a> Scan<'a> {
                     && (is_all || self.devices.contains(index.devices.get(*block)))
                     && filter.is_none_or(|visible| visible.contains(index.devices.get(*block)))
             };
-            let selected: Vec<u32> = (0..index.len() as u32).filter(is_selected).collect();
+            let mut selected = index.extents.every_block();
+            let time = index.whole_time();
+            if !(is_all && filter.is_none() && self.time.covers(time)) {
+                selected.retain(is_selected);
+            }
             if !selected.is_empty() {
                 let blocks = Blocks { segment, selected };
                 self.cursors.push(Cursor {
                     source,
                     blocks,
+                    time,
                     done: 0,
                     is_cut: false,
                     untouched: vec![],
@@ -202,11 +209,18 @@ impl<'a> Scan<'a> {
         let (mut spans, mut overlapping) = (Vec::new(), Vec::new());
         for (at, cursor) in self.cursors.iter().enumerate() {
             let window = cursor.window(end);
+            // Runs mostly follow each other in time, which rules out nearly every block unsorted.
+            let others = self.cursors.iter().enumerate().filter(|(other, _)| *other != at);
+            let near = others.map(|(_, other)| other.time).filter(|it| it.overlaps(cursor.time));
+            let near: Vec<TimeRange> = near.collect();
             overlapping
                 .push((0..window.len()).map(|nth| nth == 0 && cursor.is_cut).collect::<Vec<_>>());
             let span =
                 |(nth, block)| (cursor.blocks.device(block), cursor.blocks.time(block), at, nth);
-            spans.extend(window.enumerate().map(span));
+            let may_overlap = |(_, block): &(usize, usize)| {
+                near.iter().any(|other| other.overlaps(cursor.blocks.time(*block)))
+            };
+            spans.extend(window.enumerate().filter(may_overlap).map(span));
         }
         spans.sort_by_key(|&(device, time, ..)| (device, time.first));
         let mut longest: Option<(&[u8], TimeRange, usize, usize)> = None;
@@ -251,6 +265,9 @@ impl<'a> Scan<'a> {
         }
         self.reached = end;
         let copies = copies.into_batch();
+        if copies.is_empty() {
+            return Ok(Batch::default());
+        }
         let (sorted, _) = copies.sort_by_device(&(0..copies.len() as u32).collect::<Vec<_>>());
         let settled = copies.take(&sorted, &Projection::All).settle();
         self.overwrites += settled.overwrites;

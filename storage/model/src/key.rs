@@ -38,7 +38,7 @@ pub fn append(value: &Bson, out: &mut Vec<u8>) {
 }
 
 /// The same as [`append`] for a string, from its UTF-8 bytes.
-#[inline]
+#[inline(always)]
 pub fn append_str(text: &[u8], out: &mut Vec<u8>) {
     out.push(STRING);
     append_escaped(text, out);
@@ -96,9 +96,18 @@ fn append_fields(document: &Document, out: &mut Vec<u8>) {
 }
 
 /// Bytes 0 and 1 become `1 1` and `1 2`, which frees 0 to end the text.
-#[inline]
+#[inline(always)]
 fn append_escaped(text: &[u8], out: &mut Vec<u8>) {
-    if text.iter().all(|&byte| byte > 1) {
+    const ONES: u64 = u64::from_le_bytes([1; 8]);
+    let is_plain = |word: &[u8; 8]| {
+        let word = u64::from_le_bytes(*word);
+        word.wrapping_sub(2 * ONES) & !word & (ONES << 7) == 0
+    };
+    let is_plain = match text.last_chunk() {
+        Some(last) => is_plain(last) && text.as_chunks().0.iter().all(is_plain),
+        None => text.iter().all(|&byte| byte > 1),
+    };
+    if is_plain {
         out.extend_from_slice(text);
     } else {
         for &byte in text {
@@ -248,8 +257,11 @@ fn take_body(rank: u8, bytes: &mut &[u8], levels: usize) -> Option<Bson> {
 
 fn take_text(bytes: &mut &[u8]) -> Option<String> {
     let len = bytes.iter().position(|&byte| byte == END)?;
-    let mut escaped = bytes.split_off(..=len)?[..len].iter();
-    let mut text = Vec::with_capacity(len);
+    let escaped = &bytes.split_off(..=len)?[..len];
+    if !escaped.contains(&1) {
+        return str::from_utf8(escaped).ok().map(String::from);
+    }
+    let (mut escaped, mut text) = (escaped.iter(), Vec::with_capacity(len));
     while let Some(&byte) = escaped.next() {
         text.push(if byte == 1 { escaped.next()? - 1 } else { byte });
     }

@@ -26,7 +26,7 @@ pub mod value;
 
 pub use batch::{
     Batch, BatchBuilder, Column, Dictionary, Field, FieldId, Kind, MAX_FIELDS, MAX_PATH_BYTES,
-    MalformedBatch, Path, Presence, Projection, Settled, ShapeId,
+    MalformedBatch, Path, Presence, Projection, Settled, ShapeId, is_same,
 };
 pub use chunk::{Chunk, ChunkMap, ShardId};
 pub use collection::{CollectionId, InvalidSpec, Namespace, ReadingsSpec};

@@ -47,13 +47,23 @@ pub struct Summaries {
     pub columns: Vec<ColumnSummaries>,
 }
 
+/// The parts of a [`Summary`] as lists, each with a value for each of `entries`.
 #[derive(Clone, Debug)]
 pub struct ColumnSummaries {
     pub field: Field,
-    /// One for each of `entries`.
-    pub summaries: Vec<Summary>,
     /// The entries in which some reading has the field.
     pub entries: Presence,
+    pub count: Vec<u32>,
+    pub before: Vec<u32>,
+    pub after: Vec<u32>,
+    pub first: Vec<i64>,
+    pub last: Vec<i64>,
+    pub min: Vec<i64>,
+    pub max: Vec<i64>,
+    /// The sums of an integer field. Empty for any other.
+    pub whole: Vec<i128>,
+    /// The sums of a double field.
+    pub real: Vec<f64>,
     pub dictionary: Dictionary,
 }
 
@@ -90,10 +100,14 @@ impl Summary {
     }
 
     /// Summarises one or more cells.
+    #[inline(always)]
     fn of(cells: &[i64], kind: Kind) -> Self {
         let (first, last) = (cells[0], cells[cells.len() - 1]);
         let (min, max, sum) = match kind {
             Kind::Double => double_statistics(cells),
+            _ if !kind.is_number() && cells.iter().fold(0, |any, &c| any | c ^ first) == 0 => {
+                (first, first, Sum::NotNumeric)
+            }
             _ => {
                 let (min, max) =
                     cells.iter().fold((first, first), |(a, b), &c| (a.min(c), b.max(c)));
@@ -105,14 +119,26 @@ impl Summary {
     }
 }
 
+#[inline(always)]
 fn double_statistics(cells: &[i64]) -> (i64, i64, Sum) {
     let values = cells.iter().map(|&cell| f64::from_bits(cell as u64));
-    let (mut min, mut max, mut sum) = (f64::INFINITY, f64::NEG_INFINITY, 0.0);
-    for value in values.clone() {
-        min = if value < min { value } else { min };
-        max = if value > max { value } else { max };
-        sum += value;
+    let join = |(min, max, sum): (f64, f64, f64), (low, high, term): (f64, f64, f64)| {
+        (if low < min { low } else { min }, if high > max { high } else { max }, sum + term)
+    };
+    let alone = |cell: i64| {
+        (f64::from_bits(cell as u64), f64::from_bits(cell as u64), f64::from_bits(cell as u64))
+    };
+    // Independent lanes let the processor overlap the steps.
+    let (mut mins, mut maxes, mut sums) = ([f64::INFINITY; 4], [f64::NEG_INFINITY; 4], [0.0; 4]);
+    let (chunks, rest) = cells.as_chunks::<4>();
+    for chunk in chunks {
+        for (at, &cell) in chunk.iter().enumerate() {
+            (mins[at], maxes[at], sums[at]) = join((mins[at], maxes[at], sums[at]), alone(cell));
+        }
     }
+    let lanes = (1..4)
+        .fold((mins[0], maxes[0], sums[0]), |all, at| join(all, (mins[at], maxes[at], sums[at])));
+    let (mut min, mut max, sum) = rest.iter().fold(lanes, |all, &cell| join(all, alone(cell)));
     // Plain comparisons pass over NaN, and do not tell -0.0 from 0.0.
     if sum.is_nan() || (min == 0.0 && max == 0.0) {
         let order = |a: &f64, b: &f64| compare_doubles(*a, *b).then(a.total_cmp(b));
@@ -123,6 +149,7 @@ fn double_statistics(cells: &[i64]) -> (i64, i64, Sum) {
 }
 
 impl Summaries {
+    #[inline]
     pub fn len(&self) -> usize {
         self.device.len()
     }
@@ -150,14 +177,13 @@ impl Summaries {
         let (kept, device): (Vec<usize>, _) =
             self.device.iter().enumerate().filter_map(renumber).unzip();
         let select_column = |column: ColumnSummaries| {
-            let (mut summaries, mut entries) = (Vec::new(), Presence::default());
+            let mut chosen = ColumnSummaries::new(column.field.clone());
             for (new, summary) in
                 (0..).zip(&kept).filter_map(|(n, &old)| Some((n, column.get(old)?)))
             {
-                summaries.push(*summary);
-                entries.push(new);
+                chosen.push(new, summary);
             }
-            ColumnSummaries { summaries, entries, ..column }
+            ColumnSummaries { dictionary: column.dictionary, ..chosen }
         };
         Self {
             device,
@@ -184,23 +210,78 @@ impl Summaries {
 }
 
 impl ColumnSummaries {
+    pub fn new(field: Field) -> Self {
+        let (entries, dictionary, count, before, after, whole, real) = Default::default();
+        let (first, last, min, max) = Default::default();
+        Self {
+            field,
+            entries,
+            count,
+            before,
+            after,
+            first,
+            last,
+            min,
+            max,
+            whole,
+            real,
+            dictionary,
+        }
+    }
+
     #[inline]
-    pub fn get(&self, entry: usize) -> Option<&Summary> {
-        self.entries.position(entry as u32).map(|at| &self.summaries[at])
+    pub fn len(&self) -> usize {
+        self.count.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn get(&self, entry: usize) -> Option<Summary> {
+        self.entries.position(entry as u32).map(|at| self.nth(at))
+    }
+
+    /// The summary of one of [`Self::entries`], by its place among them.
+    #[inline(always)]
+    pub fn nth(&self, at: usize) -> Summary {
+        let whole = || self.whole.get(at).map_or(Sum::NotNumeric, |&sum| Sum::Whole(sum));
+        Summary {
+            count: self.count[at],
+            before: self.before[at],
+            after: self.after[at],
+            first: self.first[at],
+            last: self.last[at],
+            min: self.min[at],
+            max: self.max[at],
+            sum: self.real.get(at).map_or_else(whole, |&sum| Sum::Real(sum)),
+        }
+    }
+
+    #[inline(always)]
+    fn push(&mut self, entry: u32, summary: Summary) {
+        self.entries.push(entry);
+        self.count.push(summary.count);
+        self.before.push(summary.before);
+        self.after.push(summary.after);
+        self.first.push(summary.first);
+        self.last.push(summary.last);
+        self.min.push(summary.min);
+        self.max.push(summary.max);
+        match summary.sum {
+            Sum::NotNumeric => {}
+            Sum::Whole(sum) => self.whole.push(sum),
+            Sum::Real(sum) => self.real.push(sum),
+        }
     }
 
     fn of(column: &Column, entries: &[Range<usize>], batch_len: usize) -> Self {
-        let kind = column.field.kind;
-        let mut out = Self {
-            field: column.field.clone(),
-            summaries: Vec::new(),
-            entries: Presence::default(),
-            dictionary: Dictionary::default(),
-        };
+        let (kind, mut out) = (column.field.kind, Self::new(column.field.clone()));
         if column.cells.len() == batch_len {
-            out.summaries
-                .extend(entries.iter().map(|e| Summary::of(&column.cells[e.clone()], kind)));
-            out.entries = Presence::all(entries.len());
+            for (entry, rows) in (0..).zip(entries) {
+                out.push(entry, Summary::of(&column.cells[rows.clone()], kind));
+            }
         } else {
             let rows: Vec<usize> = column.rows.iter().map(|row| row as usize).collect();
             let mut at = 0;
@@ -208,12 +289,12 @@ impl ColumnSummaries {
                 let entry = entries.partition_point(|entry| entry.end <= rows[at]);
                 let Range { start, end } = entries[entry];
                 let count = rows[at..].iter().take_while(|&&row| row < end).count();
-                out.summaries.push(Summary {
+                let summary = Summary {
                     before: (rows[at] - start) as u32,
                     after: (end - 1 - rows[at + count - 1]) as u32,
                     ..Summary::of(&column.cells[at..at + count], kind)
-                });
-                out.entries.push(entry as u32);
+                };
+                out.push(entry as u32, summary);
                 at += count;
             }
         }
@@ -226,16 +307,16 @@ impl ColumnSummaries {
     /// Gives the summaries a dictionary of their own, so that free text does not weigh on them.
     fn keep_constants(&mut self, source: &Dictionary) {
         let mut codes = vec![None; source.len()];
-        for summary in &mut self.summaries {
-            let (min, max) = if summary.is_constant() {
-                let old = summary.min as u32;
+        for (min, max) in self.min.iter_mut().zip(&mut self.max) {
+            (*min, *max) = if min == max {
+                let old = *min as u32;
                 let code = codes[old as usize]
                     .get_or_insert_with(|| self.dictionary.push(source.get(old)));
                 (i64::from(*code), i64::from(*code))
             } else {
                 (0, 1)
             };
-            (summary.first, summary.last, summary.min, summary.max) = (min, min, min, max);
         }
+        (self.first, self.last) = (self.min.clone(), self.min.clone());
     }
 }

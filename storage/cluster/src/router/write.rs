@@ -17,6 +17,8 @@ use crate::shard::{Command, Fence, Holding};
 
 /// A larger batch becomes several entries.
 const MAX_ENTRY_BYTES: usize = 32 << 20;
+/// A batch this small is encoded in less time than it takes to hand it to another thread and back.
+const INLINE_BYTES: usize = 64 << 10;
 
 /// A shard's entries for one write, in order.
 type Entries = (ShardId, Vec<Bytes>);
@@ -75,7 +77,12 @@ impl Router {
         }
         let collection = self.current(collection)?;
         let (target, fence) = (collection.clone(), self.fence.clone());
-        let parts = blocking(move || split(&target, &batch, encoded, fence)).await?;
+        let is_small = batch.heap_bytes() <= INLINE_BYTES;
+        let divide = move || match encoded {
+            Some(_) => split(&target, &batch, encoded, fence),
+            None => split(&target, &batch.clustered(), None, fence),
+        };
+        let parts = if is_small { divide()? } else { blocking(divide).await? };
         // Every part is awaited, so that none is still in flight when the writer goes on.
         let outcomes =
             join_all(parts.into_iter().map(|part| self.deliver(&collection, part))).await;

@@ -8,6 +8,7 @@ pub(crate) const FORMAT: u8 = 1;
 /// The most values that one decode may produce, since a run of equal ones takes almost no bytes.
 pub(crate) const MAX_VALUES: usize = 1 << 25;
 
+#[inline]
 pub(crate) fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     while value >= 0x80 {
         out.push(value as u8 | 0x80);
@@ -20,6 +21,7 @@ pub(crate) fn put_count(out: &mut Vec<u8>, count: usize) {
     put_varint(out, count as u64);
 }
 
+#[inline]
 pub(crate) fn put_signed(out: &mut Vec<u8>, value: i64) {
     put_varint(out, ((value << 1) ^ (value >> 63)) as u64);
 }
@@ -56,9 +58,12 @@ impl<'a> Reader<'a> {
         self.0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, len: usize) -> Result<&'a [u8]> {
-        self.0.split_off(..len).ok_or(Error::Corrupt("a value ends early"))
+        match self.0.split_off(..len) {
+            Some(bytes) => Ok(bytes),
+            None => Err(Error::Corrupt("a value ends early")),
+        }
     }
 
     #[inline]
@@ -85,12 +90,14 @@ impl<'a> Reader<'a> {
         Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
     }
 
+    #[inline]
     pub fn count(&mut self) -> Result<usize> {
         let count = self.varint()?;
         ensure(count <= MAX_VALUES as u64, "a count is too large")?;
         Ok(count as usize)
     }
 
+    #[inline]
     pub fn section(&mut self) -> Result<Self> {
         let len = self.varint()?;
         Ok(Self(self.take(len as usize)?))

@@ -3,6 +3,8 @@
 //! `21.37` is stored as 2137 at exponent 2, because dividing gives back exactly the same bits. The
 //! few values for which it does not are stored apart, and a column with too many keeps its bits.
 
+use multiversion::multiversion;
+
 use super::bytes::{Reader, put_count};
 use super::integers;
 use super::series::{self, Extents};
@@ -33,25 +35,25 @@ impl Grid {
     }
 
     /// The nearest step, for a double within 2^51 steps of zero.
-    #[inline]
+    #[inline(always)]
     pub fn steps(self, cell: i64) -> i64 {
         let shifted = f64::from_bits(cell as u64) * self.power + Self::SHIFTER;
         shifted.to_bits().wrapping_sub(Self::SHIFTER.to_bits()) as i64
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn cell(self, steps: i64) -> i64 {
         let shifted = f64::from_bits(Self::SHIFTER.to_bits().wrapping_add(steps as u64));
         ((shifted - Self::SHIFTER) / self.power).to_bits() as i64
     }
 
     /// Whether [`Self::steps`] rounds this double properly.
-    #[inline]
+    #[inline(always)]
     pub fn reaches(self, value: f64) -> bool {
         (value * self.power).abs() < (1u64 << 50) as f64
     }
 
-    #[inline]
+    #[inline(always)]
     fn holds(self, cell: i64) -> bool {
         self.reaches(f64::from_bits(cell as u64)) & (self.cell(self.steps(cell)) == cell)
     }
@@ -78,6 +80,24 @@ impl Grid {
     }
 }
 
+#[multiversion(targets("x86_64+avx2+bmi1+bmi2+lzcnt"))]
+pub(crate) fn to_doubles(steps: &mut [i64], grid: Grid) {
+    for cell in steps {
+        *cell = grid.cell(*cell);
+    }
+}
+
+/// Also returns whether every one lies on the grid.
+#[multiversion(targets("x86_64+avx2+bmi1+bmi2+lzcnt"))]
+fn to_steps(cells: &[i64], grid: Grid) -> (Vec<i64>, bool) {
+    let (mut steps, mut misses) = (vec![0; cells.len()], 0);
+    for (step, &cell) in steps.iter_mut().zip(cells) {
+        *step = grid.steps(cell);
+        misses |= i64::from(!grid.holds(cell));
+    }
+    (steps, misses == 0)
+}
+
 /// Returns the grid that every value lies on, if there is one.
 pub(crate) fn encode_doubles(cells: &[i64], extents: &Extents, out: &mut Vec<u8>) -> Option<Grid> {
     let Some(grid) = Grid::choose(cells) else {
@@ -85,9 +105,8 @@ pub(crate) fn encode_doubles(cells: &[i64], extents: &Extents, out: &mut Vec<u8>
         series::encode(cells, extents, out);
         return None;
     };
-    let mut steps: Vec<i64> = cells.iter().map(|&cell| grid.steps(cell)).collect();
-    let mut exceptions = Vec::new();
-    if !cells.iter().fold(true, |all, &cell| all & grid.holds(cell)) {
+    let ((mut steps, all_hold), mut exceptions) = (to_steps(cells, grid), Vec::new());
+    if !all_hold {
         exceptions.extend((0..cells.len()).filter(|&at| !grid.holds(cells[at])));
         // Repeating the previous value disturbs the prediction least.
         exceptions.iter().for_each(|&at| steps[at] = if at == 0 { 0 } else { steps[at - 1] });
@@ -114,7 +133,7 @@ pub(crate) fn decode_doubles(
         return Ok(cells);
     }
     let grid = Grid::new(exponent)?;
-    cells.iter_mut().for_each(|cell| *cell = grid.cell(*cell));
+    to_doubles(&mut cells, grid);
     let count = reader.count()?;
     if count == 0 {
         return Ok(cells);
@@ -137,11 +156,14 @@ pub(crate) fn decode_doubles(
 /// Stores nanoseconds in the coarsest of s, ms, µs and ns that loses nothing.
 pub(crate) fn encode_times(mut nanos: Vec<i64>, extents: &Extents, out: &mut Vec<u8>) {
     fn divide<const UNIT: i64>(nanos: &mut [i64]) -> bool {
-        let divides = nanos.iter().all(|time| time % UNIT == 0);
-        if divides {
-            nanos.iter_mut().for_each(|time| *time /= UNIT);
+        for at in 0..nanos.len() {
+            if nanos[at] % UNIT != 0 {
+                nanos[..at].iter_mut().for_each(|time| *time *= UNIT);
+                return false;
+            }
+            nanos[at] /= UNIT;
         }
-        divides
+        true
     }
     out.push(match () {
         () if divide::<1_000_000_000>(&mut nanos) => 9,

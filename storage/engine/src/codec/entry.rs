@@ -1,4 +1,4 @@
-//! A batch in arrival order, as it crosses the network and rests in the Raft log.
+//! A batch with each device's readings in arrival order, as it crosses the network and rests in the Raft log.
 
 use sonde_model::{Batch, Projection};
 

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use bitpacking::{BitPacker, BitPacker4x};
+use multiversion::multiversion;
 
 use super::bytes::{Reader, put_count, put_section, put_signed};
 use crate::error::{Result, ensure};
@@ -12,32 +13,39 @@ const FRAME: usize = BitPacker4x::BLOCK_LEN;
 const REPEAT: u8 = 65;
 
 pub(crate) fn encode(values: &[i64], out: &mut Vec<u8>) {
-    put_section(out, |out| {
-        let packer = BitPacker4x::new();
-        let mut frames = values.chunks(FRAME).peekable();
-        while let Some(frame) = frames.next() {
-            let (min, max) =
-                frame.iter().fold((frame[0], frame[0]), |(a, b), &v| (a.min(v), b.max(v)));
-            let width = (64 - max.wrapping_sub(min).leading_zeros()) as u8;
-            let mut repeats = 0;
-            while width == 0 && frames.next_if(|next| next.iter().all(|&v| v == min)).is_some() {
-                repeats += 1;
-            }
-            out.push(if repeats > 0 { REPEAT } else { width });
-            put_signed(out, min);
-            if repeats > 0 {
-                put_count(out, repeats + 1);
-            } else if is_vectorised(frame.len(), width) {
-                let lanes: [u32; FRAME] =
-                    std::array::from_fn(|i| frame[i].wrapping_sub(min) as u32);
-                let start = out.len();
-                out.resize(start + packed_len(FRAME, width), 0);
-                packer.compress(&lanes, &mut out[start..], width);
-            } else {
-                pack(frame, min, width, out);
-            }
+    put_section(out, |out| encode_frames(values, out));
+}
+
+#[multiversion(targets("x86_64+avx2+bmi1+bmi2+lzcnt"))]
+fn encode_frames(values: &[i64], out: &mut Vec<u8>) {
+    let (packer, mut lanes) = (BitPacker4x::new(), [0; FRAME]);
+    let mut frames = values.chunks(FRAME).peekable();
+    while let Some(frame) = frames.next() {
+        let (mut min, mut max) = (frame[0], frame[0]);
+        for &value in frame {
+            (min, max) = (min.min(value), max.max(value));
         }
-    });
+        let width = (64 - max.wrapping_sub(min).leading_zeros()) as u8;
+        let is_repeat = |next: &&[i64]| next.iter().fold(0, |any, &value| any | value ^ min) == 0;
+        let mut repeats = 0;
+        while width == 0 && frames.next_if(is_repeat).is_some() {
+            repeats += 1;
+        }
+        out.push(if repeats > 0 { REPEAT } else { width });
+        put_signed(out, min);
+        if repeats > 0 {
+            put_count(out, repeats + 1);
+        } else if is_vectorised(frame.len(), width) {
+            for (lane, value) in lanes.iter_mut().zip(frame) {
+                *lane = value.wrapping_sub(min) as u32;
+            }
+            let start = out.len();
+            out.resize(start + packed_len(FRAME, width), 0);
+            packer.compress(&lanes, &mut out[start..], width);
+        } else {
+            pack(frame, min, width, out);
+        }
+    }
 }
 
 pub(crate) fn encode_all<T: Into<i64>>(values: impl IntoIterator<Item = T>, out: &mut Vec<u8>) {
@@ -61,15 +69,19 @@ pub(crate) fn narrow(values: Vec<i64>, limit: usize) -> Result<Vec<u32>> {
 }
 
 pub(crate) fn ensure_below(values: &[i64], limit: usize) -> Result<()> {
-    let fits = values.iter().fold(true, |fits, &value| fits & ((value as u64) < limit as u64));
-    ensure(fits, "an index is out of range")
+    // A value is within the limit if neither it nor its distance from there is negative.
+    let last = limit as i64 - 1;
+    let signs = values.iter().fold(0, |signs, &value| signs | value | last.wrapping_sub(value));
+    ensure(signs >= 0, "an index is out of range")
 }
 
 /// The SIMD packer takes only whole frames of 32-bit values.
+#[inline(always)]
 fn is_vectorised(len: usize, width: u8) -> bool {
     len == FRAME && (1..=32).contains(&width)
 }
 
+#[inline(always)]
 fn packed_len(len: usize, width: u8) -> usize {
     (len * usize::from(width)).div_ceil(8)
 }
@@ -96,14 +108,16 @@ pub(crate) struct Frames<'a> {
     min: i64,
     width: u8,
     packed: &'a [u8],
-    /// The current frame, once unpacked for the SIMD layout.
-    lanes: Option<[u32; FRAME]>,
+    /// Whether `lanes` has the current frame, which is in the SIMD layout.
+    is_unpacked: bool,
+    lanes: [u32; FRAME],
 }
 
 impl<'a> Frames<'a> {
+    #[inline(always)]
     pub fn new(reader: &mut Reader<'a>, count: usize) -> Result<Self> {
-        let reader = reader.section()?;
-        Ok(Self { reader, count, span: 0..0, min: 0, width: 0, packed: &[], lanes: None })
+        let (reader, is_unpacked, lanes) = (reader.section()?, false, [0; FRAME]);
+        Ok(Self { reader, count, span: 0..0, min: 0, width: 0, packed: &[], is_unpacked, lanes })
     }
 
     pub fn read(&mut self, mut range: Range<usize>, out: &mut Vec<i64>) -> Result<()> {
@@ -119,6 +133,7 @@ impl<'a> Frames<'a> {
         Ok(())
     }
 
+    #[inline(always)]
     fn advance(&mut self) -> Result<()> {
         let header = self.reader.byte()?;
         ensure(header <= REPEAT, "a frame is too wide")?;
@@ -127,21 +142,29 @@ impl<'a> Frames<'a> {
             if header == REPEAT { (0, self.reader.count()?) } else { (header, 1) };
         self.span = self.span.end..self.count.min(self.span.end + frames * FRAME);
         self.packed = self.reader.take(packed_len(self.span.len(), width))?;
-        (self.width, self.lanes) = (width, None);
+        (self.width, self.is_unpacked) = (width, false);
         Ok(())
     }
 
+    #[inline(always)]
     fn unpack(&mut self, within: Range<usize>, out: &mut Vec<i64>) {
         let Self { min, width, packed, .. } = *self;
         if width == 0 {
             out.resize(out.len() + within.len(), min);
         } else if is_vectorised(self.span.len(), width) {
-            let lanes = self.lanes.get_or_insert_with(|| {
-                let mut lanes = [0; FRAME];
-                BitPacker4x::new().decompress(packed, &mut lanes, width);
-                lanes
-            });
-            out.extend(lanes[within].iter().map(|&lane| min.wrapping_add(lane.into())));
+            if !std::mem::replace(&mut self.is_unpacked, true) {
+                BitPacker4x::new().decompress(packed, &mut self.lanes, width);
+            }
+            out.extend(self.lanes[within].iter().map(|&lane| min.wrapping_add(lane.into())));
+        } else if width <= 56 && packed.len() >= 8 {
+            // Such a value lies within eight bytes, which for the last few are the frame's last.
+            let (mask, last) = (u64::MAX >> (64 - width), packed.len() - 8);
+            out.extend(within.map(|at| {
+                let bit = at * usize::from(width);
+                let byte = last.min(bit / 8);
+                let word = packed[byte..].first_chunk().map_or(0, |b| u64::from_le_bytes(*b));
+                min.wrapping_add((word >> (bit - 8 * byte) & mask) as i64)
+            }));
         } else {
             // Padding lets every value be read with one load.
             let mut padded = [0; FRAME * 8 + 16];

@@ -30,13 +30,12 @@ pub(crate) fn decode_dictionary(reader: &mut Reader) -> Result<Dictionary> {
     ensure(count <= 8 * reader.rest().len(), "a dictionary has more entries than bits")?;
     let mut bytes = reader.section()?;
     let (shared, rests) = (integers::decode(reader, count)?, integers::decode(reader, count)?);
-    let (mut dictionary, mut entry) = (Dictionary::default(), Vec::new());
+    let total = shared.iter().fold(bytes.rest().len(), |sum, &it| sum.saturating_add(it as usize));
+    ensure(total.saturating_add(24 * count) <= 8 * MAX_VALUES, "a dictionary is too large")?;
+    let mut dictionary = Dictionary::with_capacity(count, total);
     for (same, rest) in shared.into_iter().zip(rests) {
-        ensure(same as usize <= entry.len(), "a prefix is too long")?;
-        entry.truncate(same as usize);
-        entry.extend_from_slice(bytes.take(rest as usize)?);
-        dictionary.push(&entry);
-        ensure(dictionary.heap_bytes() <= 8 * MAX_VALUES, "a dictionary is too large")?;
+        let added = dictionary.push_like_last(same as usize, bytes.take(rest as usize)?);
+        ensure(added.is_some(), "a prefix is too long")?;
     }
     Ok(dictionary)
 }

@@ -95,11 +95,11 @@ pub(crate) fn decode(
 ) -> Result<Batch> {
     let time = cells::decode_times(reader, layout.extents, blocks)?;
     let mut batch = Batch { time, ..Batch::default() };
-    let mut times = batch.time.iter_mut();
+    let mut start = 0;
     for block in blocks.iter().map(|&block| block as usize) {
-        let origin = layout.origins[block];
-        let own = times.by_ref().take(layout.extents.get(block).len());
-        own.for_each(|time| *time = time.wrapping_add(origin));
+        let (origin, end) = (layout.origins[block], start + layout.extents.get(block).len());
+        batch.time[start..end].iter_mut().for_each(|time| *time = time.wrapping_add(origin));
+        start = end;
     }
 
     let (mut kept, mut cells): (Vec<Option<FieldId>>, usize) = (Vec::new(), 0);

@@ -27,13 +27,15 @@ pub(crate) struct Extents {
 
 impl Extents {
     pub fn new(counts: impl IntoIterator<Item = usize>) -> Self {
-        let running = counts.into_iter().scan(0, |end, count| {
-            *end += count;
-            Some(*end)
+        let mut end = 0;
+        let running = counts.into_iter().map(|count| {
+            end += count;
+            end
         });
         Self { ends: running.collect() }
     }
 
+    #[inline]
     pub fn len(&self) -> usize {
         self.ends.len()
     }
@@ -51,6 +53,7 @@ impl Extents {
         self.ends.partition_point(|&end| end <= position)
     }
 
+    #[inline]
     pub fn iter(&self) -> impl Iterator<Item = Range<usize>> + '_ {
         (0..self.len()).map(|block| self.get(block))
     }
@@ -62,7 +65,9 @@ impl Extents {
     /// The values of ascending `blocks`, with neighbours joined.
     pub fn stretches<'s>(&'s self, blocks: &'s [u32]) -> impl Iterator<Item = Range<usize>> + 's {
         let bounds = |run: &[u32]| (run[0] as usize, run[run.len() - 1] as usize);
-        let runs = blocks.chunk_by(|a, b| a + 1 == *b).map(bounds);
+        let is_whole = blocks.len() == self.len() && !blocks.is_empty();
+        let (whole, some) = if is_whole { (Some(blocks), &[][..]) } else { (None, blocks) };
+        let runs = whole.into_iter().chain(some.chunk_by(|a, b| a + 1 == *b)).map(bounds);
         runs.map(|(first, last)| self.get(first).start..self.get(last).end)
     }
 }
@@ -160,13 +165,14 @@ pub(crate) fn decode(reader: &mut Reader, extents: &Extents, blocks: &[u32]) -> 
     let mut misses = Frames::new(reader, extents.total())?;
     extents.stretches(blocks).try_for_each(|rows| misses.read(rows, &mut out))?;
     if let Some((bases, steps)) = lines {
-        let mut slots = out.iter_mut();
+        let mut start = 0;
         for block in blocks.iter().map(|&block| block as usize) {
-            let mut predicted = bases[block];
-            for slot in slots.by_ref().take(extents.get(block).len()) {
+            let (mut predicted, step, len) = (bases[block], steps[block], extents.get(block).len());
+            for slot in &mut out[start..start + len] {
                 *slot = slot.wrapping_add(predicted);
-                predicted = predicted.wrapping_add(steps[block]);
+                predicted = predicted.wrapping_add(step);
             }
+            start += len;
         }
     }
     Ok(out)

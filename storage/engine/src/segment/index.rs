@@ -44,6 +44,7 @@ impl BlockIndex {
         }
     }
 
+    #[inline]
     pub fn len(&self) -> usize {
         self.extents.len()
     }
@@ -51,6 +52,15 @@ impl BlockIndex {
     #[inline]
     pub fn time(&self, block: usize) -> TimeRange {
         TimeRange { first: self.first_time[block], last: self.last_time[block] }
+    }
+
+    /// From its earliest time to its latest.
+    pub fn whole_time(&self) -> TimeRange {
+        let first = self.first_time.iter().fold(i64::MAX, |least, &time| least.min(time));
+        TimeRange {
+            first,
+            last: self.last_time.iter().fold(i64::MIN, |most, &time| most.max(time)),
+        }
     }
 
     pub fn layout(&self) -> Layout<'_> {

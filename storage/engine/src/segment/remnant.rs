@@ -103,7 +103,7 @@ impl Segment<'_> {
         }
         let select = |span| {
             self.summaries(blocks, span, &Projection::All).map(|mut chosen| {
-                chosen.columns.retain(|column| !column.summaries.is_empty());
+                chosen.columns.retain(|column| !column.is_empty());
                 chosen
             })
         };

@@ -1,8 +1,7 @@
 //! Summaries as columns. Each statistic is stored as its distance from `first`, on the same
 //! decimal grid as the readings, which leaves a few bits of each.
 
-use sonde_model::{ColumnSummaries, Dictionary, Field, Kind, Presence, Projection};
-use sonde_model::{Sum, Summaries, Summary};
+use sonde_model::{ColumnSummaries, Field, Kind, Presence, Projection, Summaries};
 
 use super::index::{BlockIndex, durations, ends};
 use crate::codec::bytes::{MAX_VALUES, Reader, put_count, put_section};
@@ -40,6 +39,9 @@ fn by_device(devices: &[u32]) -> Extents {
 
 /// How a column's summaries divide among devices.
 fn column_extents(entries: &Presence, all: &Summaries) -> Extents {
+    if entries.len() == all.len() {
+        return by_device(&all.device);
+    }
     by_device(&entries.iter().map(|entry| all.device[entry as usize]).collect::<Vec<_>>())
 }
 
@@ -68,155 +70,137 @@ pub(super) fn decode_columns(
 }
 
 fn encode_column(column: &ColumnSummaries, all: &Summaries, grid: Option<Grid>, out: &mut Vec<u8>) {
-    let summaries = &column.summaries;
-    put_count(out, summaries.len());
-    if summaries.len() < all.len() {
+    put_count(out, column.len());
+    if column.len() < all.len() {
         integers::encode_all(column.entries.iter(), out);
     }
     let readings = column.entries.iter().map(|entry| all.readings[entry as usize]);
-    integers::encode_all(readings.zip(summaries).map(|(readings, s)| readings - s.count), out);
-    integers::encode_all(summaries.iter().map(|s| s.before), out);
-    integers::encode_all(summaries.iter().map(|s| s.after), out);
+    integers::encode_all(readings.zip(&column.count).map(|(all, some)| all - some), out);
+    integers::encode_all(column.before.iter().copied(), out);
+    integers::encode_all(column.after.iter().copied(), out);
 
     let extents = column_extents(&column.entries, all);
+    let cells = [&column.first, &column.last, &column.min, &column.max];
+    let sums = || column.real.iter().map(|sum| sum.to_bits() as i64);
     if column.field.kind != Kind::Double {
-        encode_statistics(summaries, column.field.kind.is_number(), &extents, out);
-        if column.field.kind.has_dictionary() {
+        encode_cells(cells, &extents, out);
+        if column.field.kind.is_number() {
+            encode_sums(column.whole.iter().copied(), &column.count, &column.first, out);
+        } else if column.field.kind.has_dictionary() {
             names::encode_dictionary(&column.dictionary, out);
         }
-    } else if let Some(grid) = grid.filter(|grid| summaries.iter().all(|s| grid.reaches(real(s)))) {
-        // The readings' true sum is on the grid, so rounding to it only undoes rounding errors.
-        let on_grid = |s: &Summary| Summary {
-            sum: Sum::Whole(grid.steps(real(s).to_bits() as i64).into()),
-            ..map_cells(s, |cell| grid.steps(cell))
-        };
+    } else if let Some(grid) = grid.filter(|grid| column.real.iter().all(|&sum| grid.reaches(sum)))
+    {
         out.push(grid.exponent());
-        encode_statistics(&summaries.iter().map(on_grid).collect::<Vec<_>>(), true, &extents, out);
+        let steps = cells.map(|cells| Vec::from_iter(cells.iter().map(|&cell| grid.steps(cell))));
+        encode_cells(steps.each_ref(), &extents, out);
+        // The readings' true sum is on the grid, so rounding to it only undoes rounding errors.
+        encode_sums(sums().map(|sum| grid.steps(sum).into()), &column.count, &steps[0], out);
     } else {
         out.push(OFF_GRID);
-        let statistics = |s: &Summary| [s.first, s.last, s.min, s.max, real(s).to_bits() as i64];
-        for at in 0..5 {
-            let cells: Vec<i64> = summaries.iter().map(|s| statistics(s)[at]).collect();
-            cells::encode_doubles(&cells, &extents, out);
+        for cells in cells.into_iter().chain([&sums().collect()]) {
+            cells::encode_doubles(cells, &extents, out);
         }
     }
 }
 
 fn decode_column(reader: &mut Reader, field: Field, all: &Summaries) -> Result<ColumnSummaries> {
-    let len = reader.count()?;
+    let (len, kind, mut column) = (reader.count()?, field.kind, ColumnSummaries::new(field));
     ensure(len <= all.len(), "too many summaries")?;
-    let mut entries = Presence::all(len);
     if len < all.len() {
         let listed = integers::decode_below(reader, len, all.len())?;
         ensure(listed.is_sorted_by(|a, b| a < b), "summaries out of order")?;
-        entries = Presence::default();
-        listed.into_iter().for_each(|entry| entries.push(entry));
+        column.count = listed.iter().map(|&entry| all.readings[entry as usize]).collect();
+        listed.into_iter().for_each(|entry| column.entries.push(entry));
+    } else {
+        (column.entries, column.count) = (Presence::all(len), all.readings.clone());
     }
-    let [absent, before, after] = decode_streams(reader, len)?;
-    let counted = |(at, entry): (usize, u32)| Summary {
-        count: all.readings[entry as usize].wrapping_sub(absent[at] as u32),
-        before: before[at] as u32,
-        after: after[at] as u32,
-        first: 0,
-        last: 0,
-        min: 0,
-        max: 0,
-        sum: Sum::NotNumeric,
+    let absent = integers::decode_below(reader, len, MAX_VALUES)?;
+    column.count.iter_mut().zip(absent).for_each(|(n, absent)| *n = n.wrapping_sub(absent));
+    column.before = integers::decode_below(reader, len, MAX_VALUES)?;
+    column.after = integers::decode_below(reader, len, MAX_VALUES)?;
+
+    let (extents, as_real) = (column_extents(&column.entries, all), |it| f64::from_bits(it as u64));
+    let cells = match (kind == Kind::Double).then(|| reader.byte()).transpose()? {
+        None => {
+            let cells = decode_cells(reader, &extents)?;
+            if kind.is_number() {
+                column.whole = decode_sums(reader, &column.count, &cells[0])?.collect();
+            }
+            cells
+        }
+        Some(OFF_GRID) => {
+            let mut next = || cells::decode_doubles(reader, &extents, &extents.every_block());
+            let cells = [next()?, next()?, next()?, next()?];
+            column.real = next()?.into_iter().map(as_real).collect();
+            cells
+        }
+        Some(exponent) => {
+            let (grid, mut cells) = (Grid::new(exponent)?, decode_cells(reader, &extents)?);
+            let sums = decode_sums(reader, &column.count, &cells[0])?;
+            let mut sums: Vec<i64> = sums.map(|sum| sum as i64).collect();
+            cells.iter_mut().chain([&mut sums]).for_each(|steps| cells::to_doubles(steps, grid));
+            column.real = sums.into_iter().map(as_real).collect();
+            cells
+        }
     };
-    let mut summaries: Vec<Summary> = Vec::with_capacity(len);
-    summaries.extend(entries.iter().enumerate().map(counted));
-
-    let extents = column_extents(&entries, all);
-    let mut dictionary = Dictionary::default();
-    if field.kind == Kind::Double {
-        decode_double_statistics(reader, &extents, &mut summaries)?;
-    } else {
-        decode_statistics(reader, field.kind.is_number(), &extents, &mut summaries)?;
+    [column.first, column.last, column.min, column.max] = cells;
+    if kind.has_dictionary() {
+        column.dictionary = names::decode_dictionary(reader)?;
+        let is_known =
+            |(min, max): (&i64, &i64)| min != max || (*min as usize) < column.dictionary.len();
+        ensure(column.min.iter().zip(&column.max).all(is_known), "an unknown constant")?;
     }
-    if field.kind.has_dictionary() {
-        dictionary = names::decode_dictionary(reader)?;
-        let is_known = |s: &Summary| !s.is_constant() || (s.min as usize) < dictionary.len();
-        ensure(summaries.iter().all(is_known), "an unknown constant")?;
-    }
-    Ok(ColumnSummaries { field, summaries, entries, dictionary })
+    Ok(column)
 }
 
-fn real(summary: &Summary) -> f64 {
-    if let Sum::Real(sum) = summary.sum { sum } else { 0.0 }
-}
-
-fn whole(summary: &Summary) -> i128 {
-    if let Sum::Whole(sum) = summary.sum { sum } else { 0 }
-}
-
-fn map_cells(s: &Summary, map: impl Fn(i64) -> i64) -> Summary {
-    Summary { first: map(s.first), last: map(s.last), min: map(s.min), max: map(s.max), ..*s }
-}
-
-fn decode_streams<const N: usize>(reader: &mut Reader, len: usize) -> Result<[Vec<i64>; N]> {
-    let mut streams = [const { Vec::new() }; N];
-    for stream in &mut streams {
-        *stream = integers::decode(reader, len)?;
-    }
-    Ok(streams)
-}
-
-fn encode_statistics(summaries: &[Summary], has_sum: bool, extents: &Extents, out: &mut Vec<u8>) {
-    series::encode(&summaries.iter().map(|s| s.first).collect::<Vec<_>>(), extents, out);
-    integers::encode_all(summaries.iter().map(|s| s.last.wrapping_sub(s.first)), out);
-    integers::encode_all(summaries.iter().map(|s| s.first.wrapping_sub(s.min)), out);
-    integers::encode_all(summaries.iter().map(|s| s.max.wrapping_sub(s.first)), out);
-    if has_sum {
-        let excess = |s: &Summary| whole(s) - i128::from(s.count) * i128::from(s.first);
-        let carry = |excess: i128| ((excess - i128::from(excess as i64)) >> 64) as i64;
-        integers::encode_all(summaries.iter().map(|s| excess(s) as i64), out);
-        integers::encode_all(summaries.iter().map(|s| carry(excess(s))), out);
+fn encode_cells([first, last, min, max]: [&Vec<i64>; 4], extents: &Extents, out: &mut Vec<u8>) {
+    series::encode(first, extents, out);
+    for (high, low) in [(last, first), (first, min), (max, first)] {
+        integers::encode_all(high.iter().zip(low).map(|(high, low)| high.wrapping_sub(*low)), out);
     }
 }
 
-fn decode_statistics(
+/// The first, last, least and greatest.
+fn decode_cells(reader: &mut Reader, extents: &Extents) -> Result<[Vec<i64>; 4]> {
+    let first = series::decode(reader, extents, &extents.every_block())?;
+    let mut next = || integers::decode(reader, first.len());
+    let (mut last, mut min, mut max) = (next()?, next()?, next()?);
+    last.iter_mut().zip(&first).for_each(|(cell, first)| *cell = first.wrapping_add(*cell));
+    min.iter_mut().zip(&first).for_each(|(cell, first)| *cell = first.wrapping_sub(*cell));
+    max.iter_mut().zip(&first).for_each(|(cell, first)| *cell = first.wrapping_add(*cell));
+    Ok([first, last, min, max])
+}
+
+/// What the sums would be if every value were the first.
+fn level_sums<'a>(counts: &'a [u32], firsts: &'a [i64]) -> impl Iterator<Item = i128> + 'a {
+    counts.iter().zip(firsts).map(|(&count, &first)| i128::from(count) * i128::from(first))
+}
+
+fn encode_sums(
+    sums: impl Iterator<Item = i128>,
+    counts: &[u32],
+    firsts: &[i64],
+    out: &mut Vec<u8>,
+) {
+    let excesses = sums.zip(level_sums(counts, firsts)).map(|(sum, level)| sum - level);
+    let halves =
+        |excess: i128| (excess as i64, ((excess - i128::from(excess as i64)) >> 64) as i64);
+    let (low, carry): (Vec<_>, Vec<_>) = excesses.map(halves).unzip();
+    integers::encode(&low, out);
+    integers::encode(&carry, out);
+}
+
+fn decode_sums<'a>(
     reader: &mut Reader,
-    has_sum: bool,
-    extents: &Extents,
-    summaries: &mut [Summary],
-) -> Result<()> {
-    let firsts = series::decode(reader, extents, &extents.every_block())?;
-    let [last, min, max] = decode_streams(reader, summaries.len())?;
-    for (at, (s, first)) in summaries.iter_mut().zip(firsts).enumerate() {
-        (s.first, s.last) = (first, first.wrapping_add(last[at]));
-        (s.min, s.max) = (first.wrapping_sub(min[at]), first.wrapping_add(max[at]));
-    }
-    if has_sum {
-        let [low, carry] = decode_streams(reader, summaries.len())?;
-        for (at, s) in summaries.iter_mut().enumerate() {
-            let excess = (i128::from(carry[at]) << 64).wrapping_add(low[at].into());
-            s.sum = Sum::Whole(excess.wrapping_add(i128::from(s.count) * i128::from(s.first)));
-        }
-    }
-    Ok(())
-}
-
-fn decode_double_statistics(
-    reader: &mut Reader,
-    extents: &Extents,
-    summaries: &mut [Summary],
-) -> Result<()> {
-    let as_sum = |cell: i64| Sum::Real(f64::from_bits(cell as u64));
-    let exponent = reader.byte()?;
-    if exponent == OFF_GRID {
-        let mut next = || cells::decode_doubles(reader, extents, &extents.every_block());
-        let (first, last, min, max, sum) = (next()?, next()?, next()?, next()?, next()?);
-        for (at, s) in summaries.iter_mut().enumerate() {
-            (s.first, s.last, s.min, s.max) = (first[at], last[at], min[at], max[at]);
-            s.sum = as_sum(sum[at]);
-        }
-    } else {
-        let grid = Grid::new(exponent)?;
-        decode_statistics(reader, true, extents, summaries)?;
-        for s in summaries {
-            let sum = as_sum(grid.cell(whole(s) as i64));
-            *s = Summary { sum, ..map_cells(s, |steps| grid.cell(steps)) };
-        }
-    }
-    Ok(())
+    counts: &'a [u32],
+    firsts: &'a [i64],
+) -> Result<impl Iterator<Item = i128> + use<'a>> {
+    let (low, carry) =
+        (integers::decode(reader, counts.len())?, integers::decode(reader, counts.len())?);
+    let excesses = low
+        .into_iter()
+        .zip(carry)
+        .map(|(low, carry)| (i128::from(carry) << 64).wrapping_add(low.into()));
+    Ok(excesses.zip(level_sums(counts, firsts)).map(|(excess, level)| excess.wrapping_add(level)))
 }

@@ -26,7 +26,7 @@ impl BatchBuilder {
     }
 
     /// Interns a device, given as the concatenated [`crate::key`]s of its values.
-    #[inline]
+    #[inline(always)]
     pub fn device(&mut self, tuple: &[u8]) -> u32 {
         self.devices.intern(&mut self.batch.devices, tuple)
     }
@@ -70,7 +70,7 @@ impl BatchBuilder {
     }
 
     /// Adds a row, with a cell for each field of `shape` that has cells.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, device: u32, time: i64, shape: ShapeId, cells: &[(FieldId, i64)]) {
         let row = self.batch.len() as u32;
         for &(field, cell) in cells {
@@ -106,7 +106,15 @@ impl BatchBuilder {
         let renumber =
             |shape: &[FieldId]| shape.iter().map(|&f| ids[f as usize]).collect::<Vec<_>>();
         let shapes: Vec<ShapeId> = other.shapes.iter().map(|s| self.shape(&renumber(s))).collect();
-        let devices: Vec<u32> = other.devices.iter().map(|device| self.device(device)).collect();
+        // A fleet's batches name the same devices in the same order, which spares hashing them.
+        let mut next = 0;
+        let renumber = |device| {
+            let code =
+                if self.batch.devices.has_at(next, device) { next } else { self.device(device) };
+            next = code + 1;
+            code
+        };
+        let devices: Vec<u32> = other.devices.iter().map(renumber).collect();
         self.batch.shape.extend(other.shape.iter().map(|&shape| shapes[shape as usize]));
         self.batch.device.extend(other.device.iter().map(|&device| devices[device as usize]));
         self.batch.time.extend_from_slice(&other.time);

@@ -25,7 +25,7 @@ impl Column {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, row: u32, cell: i64) {
         self.rows.push(row);
         self.cells.push(cell);

@@ -1,6 +1,6 @@
 //! Byte strings stored end to end, and a table that finds them again.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hasher};
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
@@ -12,6 +12,10 @@ pub struct Dictionary {
 }
 
 impl Dictionary {
+    pub fn with_capacity(entries: usize, bytes: usize) -> Self {
+        Self { bytes: Vec::with_capacity(bytes), ends: Vec::with_capacity(entries) }
+    }
+
     #[inline]
     pub fn len(&self) -> usize {
         self.ends.len()
@@ -36,32 +40,128 @@ impl Dictionary {
         self.ends.len() as u32 - 1
     }
 
+    /// Adds an entry that is the first `shared` bytes of the last one, and then `rest`.
+    #[inline]
+    pub fn push_like_last(&mut self, shared: usize, rest: &[u8]) -> Option<()> {
+        let start = self.len().checked_sub(2).map_or(0, |before| self.ends[before]);
+        (shared <= self.bytes.len() - start).then_some(())?;
+        self.bytes.extend_from_within(start..start + shared);
+        self.push(rest);
+        Some(())
+    }
+
+    /// Whether the entry with that code exists, and is this one.
+    #[inline]
+    pub fn has_at(&self, code: u32, entry: &[u8]) -> bool {
+        (code as usize) < self.len() && is_same(self.get(code), entry)
+    }
+
+    /// Puts codes in the order of their entries.
+    pub fn sort(&self, codes: &mut [u32]) {
+        let Some(first) = codes.first().map(|&code| self.get(code)) else { return };
+        if codes.is_sorted_by_key(|&code| self.get(code)) {
+            return;
+        }
+        let shared = codes.iter().fold(first.len(), |most, &code| {
+            first[..most].iter().zip(self.get(code)).take_while(|(a, b)| a == b).count()
+        });
+        // Eight bytes past what all share settle most comparisons, with no look at the entries.
+        let lead = |code: u32| {
+            let bytes = self.get(code)[shared..].iter().take(8).zip((0..8).rev());
+            bytes.fold(0, |word, (&byte, place)| word | u64::from(byte) << (8 * place))
+        };
+        let mut led: Vec<(u64, u32)> = codes.iter().map(|&code| (lead(code), code)).collect();
+        led.sort_unstable_by_key(|it| it.0);
+        for tied in led.chunk_by_mut(|a, b| a.0 == b.0).filter(|tied| tied.len() > 1) {
+            tied.sort_unstable_by_key(|it| self.get(it.1));
+        }
+        codes.iter_mut().zip(led).for_each(|(code, led)| *code = led.1);
+    }
+
+    #[inline]
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> + Clone {
         (0..self.len() as u32).map(|code| self.get(code))
     }
 
     /// Includes a share for the table that a builder keeps beside it.
+    #[inline]
     pub fn heap_bytes(&self) -> usize {
-        self.bytes.len() + 20 * self.len()
+        self.bytes.len() + 24 * self.len()
     }
+}
+
+/// `==`, without a call to `memcmp` for the short strings that most are.
+#[inline(always)]
+pub fn is_same(a: &[u8], b: &[u8]) -> bool {
+    fn ends_match<const N: usize>(a: &[u8], b: &[u8]) -> bool {
+        a.first_chunk::<N>() == b.first_chunk() && a.last_chunk::<N>() == b.last_chunk()
+    }
+    a.len() == b.len()
+        && match a.len() {
+            8..=16 => ends_match::<8>(a, b),
+            4..8 => ends_match::<4>(a, b),
+            2..4 => ends_match::<2>(a, b),
+            1 => a[0] == b[0],
+            _ => a == b,
+        }
 }
 
 /// Gives equal entries of one dictionary one code.
 #[derive(Debug, Default)]
 pub(super) struct Interner {
-    codes: HashTable<u32>,
+    /// Each with its hash, so that growing the table reads no entry.
+    codes: HashTable<(u32, u32)>,
     hasher: RandomState,
 }
 
+/// The table reads both ends of a hash.
+#[inline(always)]
+fn spread(hash: u32) -> u64 {
+    u64::from(hash) << 32 | u64::from(hash)
+}
+
 impl Interner {
-    #[inline]
+    #[inline(always)]
     pub(super) fn intern(&mut self, dictionary: &mut Dictionary, entry: &[u8]) -> u32 {
-        let hash = self.hasher.hash_one(entry);
-        if let Some(&code) = self.codes.find(hash, |&code| dictionary.get(code) == entry) {
-            return code;
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(entry);
+        let hash = hasher.finish() as u32;
+        for &(code, known) in self.codes.iter_hash(spread(hash)) {
+            if known == hash && is_same(dictionary.get(code), entry) {
+                return code;
+            }
         }
+        self.add(dictionary, entry, hash)
+    }
+
+    #[inline(never)]
+    fn add(&mut self, dictionary: &mut Dictionary, entry: &[u8], hash: u32) -> u32 {
         let code = dictionary.push(entry);
-        self.codes.insert_unique(hash, code, |&code| self.hasher.hash_one(dictionary.get(code)));
+        self.codes.insert_unique(spread(hash), (code, hash), |known| spread(known.1));
         code
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn entries_sort_and_compare_as_bytes_do(
+            entries in prop::collection::vec(prop::collection::vec(0..2u8, 0..20), 0..40),
+        ) {
+            let mut dictionary = Dictionary::default();
+            let mut codes = Vec::from_iter(entries.iter().map(|entry| dictionary.push(entry)));
+            dictionary.sort(&mut codes);
+            prop_assert!(codes.is_sorted_by_key(|&code| dictionary.get(code)));
+            for (a, b) in entries.iter().flat_map(|a| entries.iter().map(move |b| (a, b))) {
+                prop_assert_eq!(is_same(a, b), a == b);
+            }
+        }
     }
 }

@@ -25,7 +25,7 @@ use std::ops::Range;
 
 pub use builder::BatchBuilder;
 pub use column::Column;
-pub use dictionary::Dictionary;
+pub use dictionary::{Dictionary, is_same};
 pub use field::{Field, Kind, Path, Projection};
 pub use presence::Presence;
 pub use settle::Settled;
@@ -75,9 +75,12 @@ impl Batch {
     /// The stretches of consecutive rows that share a device.
     pub fn blocks(&self) -> impl Iterator<Item = Range<usize>> + '_ {
         let mut end = 0;
-        self.device.chunk_by(|a, b| a == b).map(move |block| {
-            end += block.len();
-            end - block.len()..end
+        std::iter::from_fn(move || {
+            let (start, device) = (end, *self.device.get(end)?);
+            let is_same = |rows: &&[u32; 8]| **rows == [device; 8];
+            end += 8 * self.device[end..].as_chunks().0.iter().take_while(is_same).count();
+            end += self.device[end..].iter().take_while(|&&other| other == device).count();
+            Some(start..end)
         })
     }
 

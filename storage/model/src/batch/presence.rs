@@ -34,10 +34,17 @@ impl Presence {
     }
 
     /// Adds a row that is beyond all others.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, row: u32) {
+        match self.words.is_empty() && row == self.leading {
+            true => self.leading += 1,
+            false => self.push_after_gap(row),
+        }
+    }
+
+    #[inline]
+    fn push_after_gap(&mut self, row: u32) {
         match self.words.last_mut() {
-            None if row == self.leading => self.leading += 1,
             Some(word) if word.index == row / 64 => word.bits |= 1 << (row % 64),
             _ => {
                 let before = self.len() as u32;

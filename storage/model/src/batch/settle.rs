@@ -24,10 +24,8 @@ type Leaf = (FieldId, i64);
 impl Batch {
     /// Settles a batch whose rows are in order of device, and of arrival within a device.
     pub fn settle(mut self) -> Settled {
-        let ascends = |row: usize| {
-            self.time[row - 1] < self.time[row] || self.device[row - 1] != self.device[row]
-        };
-        if (1..self.len()).all(ascends) {
+        let pairs = self.time.array_windows().zip(self.device.array_windows());
+        if pairs.fold(true, |all, ([t, u], [a, b])| all & ((t < u) | (a != b))) {
             return Settled { batch: self, overwrites: 0 };
         }
         let mut winners = Vec::with_capacity(self.len());

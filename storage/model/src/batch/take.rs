@@ -5,32 +5,50 @@ use foldhash::HashMap;
 use super::{Batch, Column, Dictionary, FieldId, Presence, Projection};
 
 /// Numbers the codes that it meets from 0, in order of first appearance.
-#[derive(Default)]
 struct Renumbering {
-    new: HashMap<u32, u32>,
+    new: Table,
     old: Vec<u32>,
-    /// Codes mostly come in runs, which then skip the table.
-    last: Option<(u32, u32)>,
+}
+
+enum Table {
+    /// By old code. It is faster, unless the codes are far more than those that will be met.
+    Dense(Vec<u32>),
+    Sparse(HashMap<u32, u32>),
 }
 
 impl Renumbering {
-    #[inline]
-    fn map(&mut self, old: u32) -> u32 {
-        if let Some((_, new)) = self.last.filter(|last| last.0 == old) {
-            return new;
-        }
-        let new = *self.new.entry(old).or_insert_with(|| {
-            self.old.push(old);
-            self.old.len() as u32 - 1
-        });
-        self.last = Some((old, new));
-        new
+    const UNMET: u32 = u32::MAX;
+
+    /// For `uses` of codes below `limit`.
+    fn new(limit: usize, uses: usize) -> Self {
+        let new = match limit / 16 <= uses {
+            true => Table::Dense(vec![Self::UNMET; limit]),
+            false => Table::Sparse(HashMap::default()),
+        };
+        Self { new, old: Vec::new() }
     }
 
-    fn all(codes: &[u32], rows: &[u32]) -> (Vec<u32>, Self) {
+    #[inline(always)]
+    fn map(&mut self, old: u32) -> u32 {
+        let new = match &mut self.new {
+            Table::Dense(table) => &mut table[old as usize],
+            Table::Sparse(table) => table.entry(old).or_insert(Self::UNMET),
+        };
+        if *new == Self::UNMET {
+            *new = self.old.len() as u32;
+            self.old.push(old);
+        }
+        *new
+    }
+
+    fn all(codes: &[u32], limit: usize, rows: &[u32]) -> (Vec<u32>, Self) {
+        let mut numbering = Self::new(limit, rows.len());
+        if limit == 1 {
+            numbering.old.extend(rows.first().map(|_| 0));
+            return (vec![0; rows.len()], numbering);
+        }
         // Gathering in a loop of its own lets the processor overlap the cache misses.
         let mut taken: Vec<u32> = rows.iter().map(|&row| codes[row as usize]).collect();
-        let mut numbering = Self::default();
         taken.iter_mut().for_each(|code| *code = numbering.map(*code));
         (taken, numbering)
     }
@@ -47,12 +65,9 @@ impl Renumbering {
 impl Batch {
     /// A batch of the given rows in the given order, with only what those rows use.
     pub fn take(&self, rows: &[u32], projection: &Projection) -> Self {
-        let (device, devices) = Renumbering::all(&self.device, rows);
-        let (shape, shapes) = match self.shapes.len() {
-            1 => (vec![0; rows.len()], Renumbering::all(&self.shape, &rows[..rows.len().min(1)]).1),
-            _ => Renumbering::all(&self.shape, rows),
-        };
-        let mut fields = Renumbering::default();
+        let (device, devices) = Renumbering::all(&self.device, self.devices.len(), rows);
+        let (shape, shapes) = Renumbering::all(&self.shape, self.shapes.len(), rows);
+        let mut fields = Renumbering::new(self.columns.len(), rows.len());
         let mut project = |shape: u32| {
             let all = self.shapes[shape as usize].iter();
             let wanted = all.filter(|&&id| projection.keeps(&self.columns[id as usize].field));
@@ -95,11 +110,24 @@ impl Batch {
                 column.rows = Presence::all(rows.len());
             }
             if source.field.kind.has_dictionary() {
-                let mut codes = Renumbering::default();
+                let mut codes = Renumbering::new(source.dictionary.len(), column.cells.len());
                 column.cells.iter_mut().for_each(|cell| *cell = codes.map(*cell as u32).into());
                 column.dictionary = codes.entries(&source.dictionary);
             }
         }
+    }
+
+    /// The same readings with each device's together and in their order, if it has enough of them.
+    ///
+    /// Sorting a head takes several times as long if every row of a device is in another cache
+    /// line. A batch is small enough to sort within the cache, once for all replicas.
+    pub fn clustered(self) -> Self {
+        const FEW_ROWS: usize = 4096;
+        if self.len() < FEW_ROWS.max(2 * self.devices.len()) {
+            return self;
+        }
+        let (rows, _) = self.sort_by_device(&Vec::from_iter(0..self.len() as u32));
+        self.take(&rows, &Projection::All)
     }
 
     /// Orders rows by device key, keeping each device's rows in their order. Also returns how many
@@ -116,12 +144,11 @@ impl Batch {
         let mut next = vec![0u32; self.devices.len()];
         rows.iter().for_each(|&row| next[self.device[row as usize] as usize] += 1);
         let present = (0..).zip(&next).filter(|(_, count)| **count > 0);
-        let mut order: Vec<(&[u8], u32)> =
-            present.map(|(id, _)| (self.devices.get(id), id)).collect();
-        order.sort();
-        let counts = order.iter().map(|&(_, device)| next[device as usize]).collect();
+        let mut order: Vec<u32> = present.map(|(id, _)| id).collect();
+        self.devices.sort(&mut order);
+        let counts = order.iter().map(|&device| next[device as usize]).collect();
         let mut start = 0;
-        for (_, device) in order {
+        for device in order {
             start += std::mem::replace(&mut next[device as usize], start);
         }
         let mut sorted = vec![0; rows.len()];
