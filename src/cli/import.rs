@@ -27,6 +27,8 @@ use crate::v1::{
 const REJECTIONS_ON_A_TERMINAL: u64 = 100;
 /// A plain collection's documents are sent in requests of about this size.
 const REQUEST_BYTES: usize = 4 << 20;
+/// Encoded parts are small, and this many keep the parser busy while the server flushes.
+const PARTS_AHEAD: usize = 8;
 
 #[derive(Args)]
 #[command(
@@ -219,9 +221,13 @@ async fn send(
         let keys = (0..sample.devices.len() as u32).map(|device| sample.devices.get(device));
         device_sample = keys.map(Bytes::copy_from_slice).collect();
     }
-    let (parsed, mut parts) = mpsc::channel(1);
+    let (parsed, mut parts) = mpsc::channel(PARTS_AHEAD);
     let bar = progress.bar.clone();
     let parser = tokio::task::spawn_blocking(move || -> Result<()> {
+        // Parsing can run ahead, but each write waits for the last: a server on this machine goes
+        // first. Only Linux sets that by thread.
+        #[cfg(target_os = "linux")]
+        let _refusal_is_harmless = rustix::process::nice(5);
         let mut parts = file.parts();
         while let Some(part) = parts.next() {
             parts.notes().iter().for_each(|choice| bar.suspend(|| note(choice)));

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bson::{Bson, Document, RawDocumentBuf, doc, rawdoc};
+use bson::{Bson, Document, RawDocumentBuf, doc};
 use parking_lot::Mutex;
 
 use super::command::{Command, Fields, integer};
@@ -86,10 +86,10 @@ impl Cursors {
         let size = first.size.map_or(FIRST_BATCH_SIZE, |size| size as usize);
         // What does not fit an only batch is lost, so that one is as large as MongoDB's.
         let bytes = if first.is_last { MAX_BATCH_BYTES } else { self.batch_bytes };
-        let batch = results.batch(size, bytes).await?;
+        let batch = results.batch("firstBatch", size, bytes).await?;
         let is_done = first.is_last || results.is_exhausted();
         let id = if is_done { 0 } else { self.keep(namespace.clone(), results) };
-        Ok(rawdoc! { "cursor": {"firstBatch": batch, "id": id, "ns": namespace} })
+        batch.into_reply(id, &namespace)
     }
 
     /// At the limit, the one that has waited longest goes: its client has most likely forgotten it.
@@ -123,11 +123,12 @@ impl Cursors {
         self.find(id, &namespace)?;
 
         let mut lease = Lease { cursors: self, id, is_renewed: false };
-        let batch =
-            results.batch(size.map_or(usize::MAX, |it| it as usize), self.batch_bytes).await?;
+        let batch = results
+            .batch("nextBatch", size.map_or(usize::MAX, |it| it as usize), self.batch_bytes)
+            .await?;
         lease.is_renewed = !results.is_exhausted();
         let id = if lease.is_renewed { id } else { 0 };
-        Ok(rawdoc! { "cursor": {"nextBatch": batch, "id": id, "ns": namespace} })
+        batch.into_reply(id, &namespace)
     }
 
     fn find(&self, id: i64, namespace: &str) -> Result<Arc<tokio::sync::Mutex<Results>>> {

@@ -11,6 +11,7 @@
 //! A command that cannot be answered as MongoDB would gets an error. A message that cannot be read
 //! closes its connection, since nothing after it could be trusted to begin where it seems to.
 
+mod batch;
 mod checksum;
 mod collections;
 mod command;

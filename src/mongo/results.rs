@@ -3,17 +3,16 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use bson::{Document, RawArrayBuf, RawDocumentBuf};
+use bson::{Document, RawDocumentBuf};
 use sonde_query::Request;
 
 use super::MAX_DOCUMENT_BYTES;
+use super::batch::Batch;
 use super::errors::{self, error};
 use crate::operations::{Cursor, Kind, Operations, Result};
 
 /// Leaves room for the rest of the reply.
 pub const MAX_BATCH_BYTES: usize = MAX_DOCUMENT_BYTES - 1024;
-/// An array item's type and name.
-const ITEM_BYTES: usize = 10;
 
 /// As in MongoDB, `maxTimeMS` counts the time that a client waits, not the time between its calls.
 pub struct Allowance {
@@ -66,29 +65,33 @@ impl Results {
         self.cursor.is_none() && self.ready.is_empty()
     }
 
+    async fn refill(&mut self) -> Result<()> {
+        let Some(cursor) = &mut self.cursor else { return Ok(()) };
+        match self.allowance.spend(async { Ok(cursor.next_batch().await?) }).await? {
+            Some(documents) => self.ready = documents.into(),
+            None => self.cursor = None,
+        }
+        Ok(())
+    }
+
     pub async fn next(&mut self) -> Result<Option<Document>> {
-        if let (true, Some(cursor)) = (self.ready.is_empty(), &mut self.cursor) {
-            match self.allowance.spend(async { Ok(cursor.next_batch().await?) }).await? {
-                Some(documents) => self.ready = documents.into(),
-                None => self.cursor = None,
-            }
+        if self.ready.is_empty() {
+            self.refill().await?;
         }
         Ok(self.ready.pop_front())
     }
 
     /// Up to `size` documents, and within `most_bytes` unless there is only one.
-    pub async fn batch(&mut self, size: usize, most_bytes: usize) -> Result<RawArrayBuf> {
-        let (mut batch, mut bytes) = (RawArrayBuf::new(), 0);
+    pub async fn batch(&mut self, name: &str, size: usize, most_bytes: usize) -> Result<Batch> {
+        let mut batch = Batch::named(name);
         for _ in 0..size {
-            let Some(document) = self.next().await? else { break };
-            let encoded = encode(&document)?;
-            let length = encoded.as_bytes().len() + ITEM_BYTES;
-            if bytes > 0 && bytes + length > most_bytes {
-                self.ready.push_front(document);
-                break;
+            if self.ready.is_empty() {
+                self.refill().await?;
             }
-            bytes += length;
-            batch.push(&*encoded);
+            match self.ready.front() {
+                Some(document) if batch.push(document, most_bytes)? => self.ready.pop_front(),
+                _ => break,
+            };
         }
         Ok(batch)
     }

@@ -20,7 +20,6 @@ impl States for Counts {
         self.0[group] += 1;
     }
 
-    #[inline]
     fn add_repeated(&mut self, group: usize, _: Option<&Bson>, times: u32) {
         self.0[group] += i64::from(times);
     }

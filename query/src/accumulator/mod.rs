@@ -176,17 +176,10 @@ pub trait States: Send {
         self.add_cells(group, kind, &[summary.min, summary.max]);
     }
 
-    /// Adds each of a column's summaries to its group.
-    fn add_summaries(&mut self, groups: &[u32], column: &ColumnSummaries) {
-        for (at, &group) in groups.iter().enumerate() {
-            self.add_summary(group as usize, column.field.kind, &column.nth(at));
-        }
-    }
-
-    /// Adds one value to each group, so many times.
-    fn add_each(&mut self, groups: &[u32], value: Option<&Bson>, times: &[u32]) {
-        for (&group, &times) in groups.iter().zip(times) {
-            self.add_repeated(group as usize, value, times);
+    /// Adds each `chosen` summary of a column to the one of `groups` beside it.
+    fn add_summaries(&mut self, groups: &[u32], column: &ColumnSummaries, chosen: &[u32]) {
+        for (&group, &at) in groups.iter().zip(chosen) {
+            self.add_summary(group as usize, column.field.kind, &column.nth(at as usize));
         }
     }
 

@@ -59,7 +59,10 @@ impl<T> Sender<T> {
             items.push(item);
             if items.len() == MAX_ITEMS || bytes >= MAX_BYTES {
                 bytes = 0;
-                if !self.send(Batch { items: std::mem::take(&mut items), is_last: false })? {
+                let next = Vec::with_capacity(items.len());
+                if !self
+                    .send(Batch { items: std::mem::replace(&mut items, next), is_last: false })?
+                {
                     return Ok(());
                 }
             }

@@ -111,12 +111,14 @@ fn outputs<'a>(
         }
         (Input::Readings(_), Some(scan)) => match part.steps.first().map(|step| &step.stage) {
             Some(Stage::Group(group)) => {
-                let groups = scan.group(group, plan.targets.len())?;
+                let next =
+                    part.steps.get(1).and_then(Step::as_sort).filter(|_| part.seam.is_none());
+                let groups = scan.group(group, next, plan.targets.len())?;
                 return Ok(sent(after_group(plan, 0, groups, context)?, context));
             }
             Some(Stage::Sort(sort)) if sort.limit.is_some() => {
                 done = 1;
-                scan.top(sort)?
+                scan.top(sort, plan.targets.len())?
             }
             _ => scan.rows()?,
         },

@@ -9,6 +9,7 @@ use super::entry::Entry;
 use super::known::{self, assemble};
 use super::latest::End;
 use super::layout::Layouts;
+use super::podium::Podium;
 use super::reason::Obstacle;
 use super::vector::{Vector, rows_at_once};
 use super::{Matches, Scan, mask};
@@ -50,6 +51,8 @@ pub(super) struct Fold<'s, 'g> {
     pub groups: Groups<'g>,
     /// The `_id` is the device, so a device's key is its group's.
     pub by_device: bool,
+    /// Given where the scan has one hour, and nothing else adds to its groups.
+    pub podium: Option<&'s Podium>,
     /// Held back until every accumulator is known to be served.
     terms: Vec<(usize, Term)>,
     rank: Vec<u8>,
@@ -63,7 +66,7 @@ impl<'s, 'g> Fold<'s, 'g> {
             matches!(&scan.readings.spec.device_fields[..], [only] if group.is_by(only));
         let groups = Groups::new(group, &scan.context.budget);
         let (terms, rank, by_time) = Default::default();
-        Self { scan, group, groups, by_device, terms, rank, by_time }
+        Self { scan, group, groups, by_device, podium: None, terms, rank, by_time }
     }
 
     /// The end of a device's readings that an accumulator takes its value from, if it does so.

@@ -1,28 +1,45 @@
 //! A `$group` straight on a shard's readings.
 
-use std::thread;
-
-use parking_lot::Mutex;
 use sonde_engine::Blocks;
 use sonde_model::Span;
 
 use super::Scan;
+use super::crew::{self, SUMMARY_WORK, Share};
 use super::entry::{Entries, Entry};
 use super::fold::Fold;
+use super::podium::Podium;
 use super::reason::{self, Obstacle};
 use crate::accumulator::{Accumulator, Reads};
-use crate::error::{Error, Result};
-use crate::run::{CORES, STACK_BYTES};
-use crate::stage::{Group, Groups};
+use crate::error::Result;
+use crate::stage::{Group, Groups, Sort};
 
-/// A scan that has decoded this many readings is worth more threads.
-const LONG_SCAN: usize = 100_000;
 /// Each thread has groups of its own to merge, which only pays while they are few.
 const FEW_GROUPS: usize = 50_000;
 
+impl Share for Fold<'_, '_> {
+    fn add(&mut self, blocks: &Blocks<'_>) -> Result<usize> {
+        let (scan, known) = (self.scan, self.groups.len());
+        let decoded = scan.fold_blocks(blocks, self.group, self)?;
+        // Merging a new group would take several times as long as its summary did.
+        let lasting = blocks.len().saturating_sub(2 * self.groups.len().saturating_sub(known));
+        let is_repeated = self.by_device && !(self.podium.is_some() && blocks.are_whole());
+        Ok(decoded + if is_repeated { 0 } else { SUMMARY_WORK * lasting })
+    }
+
+    fn is_light(&self) -> bool {
+        self.groups.len() <= FEW_GROUPS
+    }
+}
+
 impl Scan<'_> {
-    /// `shards` is how many shards the query is running on at once.
-    pub fn group<'g>(&self, group: &'g Group, shards: usize) -> Result<Groups<'g>> {
+    /// `shards` is how many shards the query is running on at once. Groups may be left out that
+    /// `next`, a sort of this shard's finished groups, would leave out.
+    pub fn group<'g>(
+        &self,
+        group: &'g Group,
+        next: Option<&Sort>,
+        shards: usize,
+    ) -> Result<Groups<'g>> {
         if group.order.as_ref().is_some_and(|sort| !self.identity.orders(sort)) {
             self.context.meter.note_raw(|| reason::FOREIGN_ORDER.into());
             let (rows, context) = (self.matching_rows()?, self.context);
@@ -30,40 +47,18 @@ impl Scan<'_> {
         } else if let Some(groups) = self.group_ends(group)? {
             return Ok(groups);
         }
-        let source = Mutex::new(Some(self.blocks(self.hours()?, &self.readings.devices)));
-        // Folds blocks until they run out, or it is `enough`. Returns whether any may be left.
-        let work = |fold: &mut Fold<'_, 'g>, enough: fn(usize, usize) -> bool| -> Result<bool> {
-            let mut decoded = 0;
-            while !enough(decoded, fold.groups.len()) {
-                let Some(blocks) = source.lock().as_mut().and_then(Iterator::next) else {
-                    return Ok(false);
-                };
-                let folded = blocks.and_then(|blocks| self.fold_blocks(&blocks, group, fold));
-                decoded += folded.inspect_err(|_| *source.lock() = None)?;
-            }
-            Ok(true)
+        let hours = self.hours()?;
+        let podium = next.filter(|_| hours.len() == 1).and_then(|sort| Podium::new(group, sort));
+        let new = || {
+            let mut fold = Fold::new(self, group);
+            fold.podium = podium.as_ref();
+            fold
         };
-        let mut fold = Fold::new(self, group);
-        if !work(&mut fold, |decoded, groups| decoded >= LONG_SCAN && groups <= FEW_GROUPS)? {
-            return Ok(fold.groups);
+        let (blocks, mut fold) = (self.blocks(hours, &self.readings.devices), new());
+        for other in crew::share_out(blocks, shards, &mut fold, new)? {
+            other.groups.into_partials().try_for_each(|partial| fold.groups.merge(partial?))?;
         }
-        thread::scope(|scope| {
-            let help = || {
-                let mut fold = Fold::new(self, group);
-                work(&mut fold, |_, groups| groups > FEW_GROUPS).map(|_| fold.groups)
-            };
-            // A thread that cannot start leaves its share to the others.
-            let spawn =
-                |_| thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, help).ok();
-            let helpers: Vec<_> = (1..*CORES / shards).filter_map(spawn).collect();
-            work(&mut fold, |_, _| false)?;
-            for helper in helpers {
-                let groups =
-                    helper.join().map_err(|_| Error::internal("a scan thread failed"))??;
-                groups.into_partials().try_for_each(|partial| fold.groups.merge(partial?))?;
-            }
-            Ok(fold.groups)
-        })
+        Ok(fold.groups)
     }
 
     /// Returns how many readings it had to decode.

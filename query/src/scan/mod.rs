@@ -13,12 +13,15 @@
 //! | `mask`, `vector` | columns | filters and expressions for many readings |
 //! | `fold`, `grouping` | both | groups |
 //! | `sweep` | a segment's hourly summaries | groups, where all of them answer alike |
+//! | `podium` | whole groups' results | those that a top k may keep |
 //! | `latest` | both | groups that need only each device's first or last reading |
 //! | `digest`, `statistics` | both | summaries as documents |
 //! | `fragment` | several shards' parts of such a document | the whole |
 //! | `rows` | both | documents, or the first k in some order |
+//! | `crew` | blocks | a share of them to each thread |
 //! | `reason` | what summaries left | words for explain |
 
+mod crew;
 mod digest;
 mod entry;
 mod fold;
@@ -28,6 +31,7 @@ mod known;
 mod latest;
 mod layout;
 mod mask;
+mod podium;
 mod reason;
 mod rows;
 mod statistics;

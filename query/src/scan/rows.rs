@@ -4,12 +4,33 @@ use bson::{Bson, DateTime};
 use sonde_engine::Blocks;
 use sonde_model::{Batch, Span, value};
 
+use super::crew::{self, SUMMARY_WORK, Share};
 use super::entry::Entry;
 use super::layout::millis;
 use super::vector::Vector;
 use super::{Matches, Scan, reason, times_of};
 use crate::error::Result;
 use crate::stage::{Row, Rows, Sort, SortKey, Sorter};
+
+/// With a larger limit, joining the threads' rows would take as long as finding them.
+const FEW_ROWS: usize = 10_000;
+
+/// The first rows so far, in some order.
+struct Top<'s> {
+    scan: &'s Scan<'s>,
+    sort: &'s Sort,
+    sorter: Sorter,
+}
+
+impl Share for Top<'_> {
+    fn add(&mut self, blocks: &Blocks<'_>) -> Result<usize> {
+        self.scan.offer(blocks, self.sort, &mut self.sorter).map(|()| SUMMARY_WORK * blocks.len())
+    }
+
+    fn is_light(&self) -> bool {
+        self.sort.limit.is_some_and(|limit| limit <= FEW_ROWS)
+    }
+}
 
 impl Scan<'_> {
     /// In no particular order. It decodes no further than its reader has come.
@@ -35,24 +56,27 @@ impl Scan<'_> {
 
     /// The rows after a sort with a limit. Once it has enough, the first key alone rules out most
     /// blocks before they are decoded, and most readings before they become documents.
-    pub fn top<'r>(&self, sort: &Sort) -> Result<Rows<'r>> {
+    pub fn top<'r>(&self, sort: &Sort, shards: usize) -> Result<Rows<'r>> {
         self.context.meter.note_raw(|| reason::NO_GROUP.into());
-        let (mut sorter, key) = (Sorter::new(sort.limit, &self.context.budget), &sort.keys[0]);
+        let new =
+            || Top { scan: self, sort, sorter: Sorter::new(sort.limit, &self.context.budget) };
+        let (mut top, key) = (new(), &sort.keys[0]);
         for hour in self.hours()? {
-            sorter.trim();
+            top.sorter.trim();
             if key.path.as_str() == self.time_field() {
                 let best = if key.descending { times_of(hour).last } else { hour.start() };
                 let mut prefix = Vec::new();
                 key.append(Some(&DateTime::from_millis(millis(best)).into()), &mut prefix);
-                if !sorter.admits(&prefix) {
+                if !top.sorter.admits(&prefix) {
                     break;
                 }
             }
-            for blocks in self.blocks(vec![hour], &self.readings.devices) {
-                self.offer(&blocks?, sort, &mut sorter)?;
+            let blocks = self.blocks(vec![hour], &self.readings.devices);
+            for other in crew::share_out(blocks, shards, &mut top, new)? {
+                other.sorter.into_rows().try_for_each(|row| top.sorter.push(row?))?;
             }
         }
-        Ok(sorter.into_rows())
+        Ok(top.sorter.into_rows())
     }
 
     fn offer(&self, blocks: &Blocks<'_>, sort: &Sort, sorter: &mut Sorter) -> Result<()> {

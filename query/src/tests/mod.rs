@@ -6,6 +6,7 @@ mod buckets;
 mod chunks;
 mod equivalence;
 mod expressions;
+mod fleet;
 mod language;
 mod plans;
 mod stages;

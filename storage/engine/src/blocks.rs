@@ -11,9 +11,15 @@ pub struct Blocks<'a> {
     pub(crate) segment: Segment<'a>,
     /// Which of the segment's blocks these are.
     pub(crate) selected: Vec<u32>,
+    pub(crate) are_whole: bool,
 }
 
 impl Blocks<'_> {
+    /// Whether it is known that the scan has no other block of any of these devices.
+    pub fn are_whole(&self) -> bool {
+        self.are_whole
+    }
+
     #[inline]
     pub fn len(&self) -> usize {
         self.selected.len()
@@ -23,7 +29,7 @@ impl Blocks<'_> {
         self.selected.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn device(&self, block: usize) -> &[u8] {
         self.segment.index.devices.get(self.selected[block])
     }

@@ -52,6 +52,15 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// Whether the current segment is known to share no device with its neighbours.
+    fn divides_no_device(&self) -> bool {
+        let Self::Stored { run, segments, .. } = self else { return false };
+        let divides = |next: u32| {
+            (1..run.segments()).contains(&next) && run.devices(next - 1).1 == run.devices(next).0
+        };
+        !divides(segments.start - 1) && !divides(segments.start)
+    }
+
     fn is_remnant(&self) -> bool {
         match self {
             Self::Stored { run, .. } => run.is_remnant,
@@ -98,6 +107,7 @@ pub struct Scan<'a> {
     cursors: Vec<Cursor<'a>>,
     /// Those that are left for when the cursors have ended.
     remnants: Vec<Source<'a>>,
+    has_one_run: bool,
     /// Where the last window ended.
     reached: Position,
     ready: VecDeque<Blocks<'a>>,
@@ -112,12 +122,22 @@ impl<'a> Scan<'a> {
         time: TimeRange,
         projection: Projection,
     ) -> Result<Self> {
-        let (cursors, reached, ready) = Default::default();
+        let (cursors, reached, ready, has_one_run) = Default::default();
         let (remnants, sources): (Vec<_>, Vec<_>) =
             sources.into_iter().partition(Source::is_remnant);
-        let mut scan =
-            Self { devices, time, projection, cursors, remnants, reached, ready, overwrites: 0 };
+        let mut scan = Self {
+            devices,
+            time,
+            projection,
+            cursors,
+            remnants,
+            has_one_run,
+            reached,
+            ready,
+            overwrites: 0,
+        };
         sources.into_iter().try_for_each(|source| scan.resume(source))?;
+        scan.has_one_run = scan.cursors.len() == 1 && scan.remnants.is_empty();
         Ok(scan)
     }
 
@@ -141,7 +161,7 @@ impl<'a> Scan<'a> {
                 selected.retain(is_selected);
             }
             if !selected.is_empty() {
-                let blocks = Blocks { segment, selected };
+                let blocks = Blocks { segment, selected, are_whole: false };
                 self.cursors.push(Cursor {
                     source,
                     blocks,
@@ -191,7 +211,8 @@ impl<'a> Scan<'a> {
     fn step(&mut self) -> Result<()> {
         if matches!(&self.cursors[..], [only] if only.done == 0 && !only.is_cut) {
             let Cursor { source, blocks, .. } = self.cursors.remove(0);
-            self.ready.push_back(blocks);
+            let are_whole = self.has_one_run && source.divides_no_device();
+            self.ready.push_back(Blocks { are_whole, ..blocks });
             return self.resume(source);
         }
         let Some(end) = self.window_end() else { return Ok(()) };
@@ -199,7 +220,8 @@ impl<'a> Scan<'a> {
         let merged = self.close_window(end, overlapping)?;
         if !merged.is_empty() {
             let segment = Segment::in_memory(merged);
-            self.ready.push_back(Blocks { selected: segment.index.extents.every_block(), segment });
+            let selected = segment.index.extents.every_block();
+            self.ready.push_back(Blocks { segment, selected, are_whole: false });
         }
         Ok(())
     }

@@ -11,9 +11,23 @@ use crate::error::{Result, ensure};
 const FRAME: usize = BitPacker4x::BLOCK_LEN;
 /// In place of a width: several frames of one repeated value.
 const REPEAT: u8 = 65;
+/// In place of a frame: the length in bytes of the next [`LEAP`] values, for a reader to step over.
+const SIGNPOST: u8 = 66;
+const LEAP: usize = 32 * FRAME;
 
 pub(crate) fn encode(values: &[i64], out: &mut Vec<u8>) {
-    put_section(out, |out| encode_frames(values, out));
+    put_section(out, |out| {
+        let (leaps, rest) = values.as_chunks::<LEAP>();
+        let is_level = |values: &[i64]| values.iter().all(|&value| value == values[0]);
+        if leaps.is_empty() || is_level(values) {
+            return encode_frames(values, out);
+        }
+        for leap in leaps {
+            out.push(SIGNPOST);
+            put_section(out, |out| encode_frames(leap, out));
+        }
+        encode_frames(rest, out);
+    });
 }
 
 #[multiversion(targets("x86_64+avx2+bmi1+bmi2+lzcnt"))]
@@ -124,7 +138,7 @@ impl<'a> Frames<'a> {
         ensure(self.span.start <= range.start && range.end <= self.count, "a stream is too short")?;
         while !range.is_empty() {
             while self.span.end <= range.start {
-                self.advance()?;
+                self.advance(range.start)?;
             }
             let end = range.end.min(self.span.end);
             self.unpack(range.start - self.span.start..end - self.span.start, out);
@@ -133,9 +147,18 @@ impl<'a> Frames<'a> {
         Ok(())
     }
 
+    /// Moves on by a frame, or by more if that does not pass the value at `wanted`.
     #[inline(always)]
-    fn advance(&mut self) -> Result<()> {
+    fn advance(&mut self, wanted: usize) -> Result<()> {
         let header = self.reader.byte()?;
+        if header == SIGNPOST {
+            let (bytes, end) = (self.reader.count()?, self.span.end + LEAP);
+            if end <= wanted {
+                self.span = end..end;
+                self.reader.take(bytes)?;
+            }
+            return Ok(());
+        }
         ensure(header <= REPEAT, "a frame is too wide")?;
         self.min = self.reader.signed()?;
         let (width, frames) =

@@ -34,6 +34,9 @@ pub(super) fn decode_buckets(reader: &mut Reader, index: &BlockIndex) -> Result<
 }
 
 fn by_device(devices: &[u32]) -> Extents {
+    if devices.is_sorted_by(|a, b| a < b) {
+        return Extents::new(devices.iter().map(|_| 1));
+    }
     Extents::new(devices.chunk_by(|a, b| a == b).map(<[u32]>::len))
 }
 
