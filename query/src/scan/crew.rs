@@ -41,7 +41,7 @@ pub(super) fn share_out<'b, S: Share>(
             count += blocks.len();
             taken.push(blocks);
         }
-        Result::Ok(taken)
+        Result::<_>::Ok(taken)
     };
     // Adds blocks until they run out, or it is `enough`. Returns whether any may be left.
     let work = |share: &mut S, at_once, enough: fn(&S, usize) -> bool| {
@@ -54,7 +54,7 @@ pub(super) fn share_out<'b, S: Share>(
                 }
                 done += taken.iter().map(|blocks| share.add(blocks)).sum::<Result<usize>>()?;
             }
-            Result::Ok(true)
+            Result::<_>::Ok(true)
         };
         run().inspect_err(|_| *source.lock() = None)
     };

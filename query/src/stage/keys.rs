@@ -59,14 +59,9 @@ impl Keys {
 
     /// While they are in order. A key that breaks the order starts the index.
     fn search(&mut self, key: &[u8]) -> u32 {
-        let (mut low, mut high) = (0, self.all.len() as u32);
-        while low < high {
-            let middle = low.midpoint(high);
-            (low, high) =
-                if self.all.get(middle) < key { (middle + 1, high) } else { (low, middle) };
-        }
-        if self.all.has_at(low, key) {
-            return low;
+        let place = self.all.lower_bound(key);
+        if self.all.has_at(place, key) {
+            return place;
         }
         let hash = |&number: &u32| self.hasher.hash_one(self.all.get(number));
         self.index.reserve(2 * self.all.len(), hash);

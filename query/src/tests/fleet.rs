@@ -24,6 +24,9 @@ async fn a_fleets_top_k_is_the_row_wise_one() {
     }
     let store = Store::open(1, Some(ReadingsSpec::default())).await;
     store.write(&readings).await;
+    let some =
+        bson!([{ "$match": { "deviceId": { "$in": [7, 2999.0, 3000] } } }, { "$count": "n" }]);
+    assert_eq!(store.run(&some).await.unwrap(), [doc! { "n": 10 }]);
     store.node.router().compact().await.unwrap();
 
     readings.iter_mut().for_each(|(_, reading)| drop(reading.remove("note")));

@@ -27,6 +27,8 @@ use crate::upkeep::Upkeep;
 const HEADS_SHARE: u64 = 35;
 const CACHE_SHARE: u64 = 12;
 const LOG_BUFFER_SHARE: u64 = 3;
+/// More than the log of a full head, after which that log is trimmed.
+const MAX_LOG_BUFFER_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Debug)]
 pub struct NodeOptions {
@@ -96,7 +98,7 @@ impl Node {
             let (node, catalog) = join::identify(&folder, &options, &seeds).await?;
             let resources = Resources::new(options.share(CACHE_SHARE));
             let room = Arc::new(Room::new(&options.data, options.disk_reserve, options.memory));
-            let most = (room.max_unflushed_bytes() / 2).min(64 << 20);
+            let most = (room.max_unflushed_bytes() / 2).min(MAX_LOG_BUFFER_BYTES);
             let buffer_bytes = options.share(LOG_BUFFER_SHARE).min(most as usize);
             let log = Log::open(&folder.log(), &resources, buffer_bytes)?;
             let runs = folder.begin_run().await?;

@@ -159,6 +159,14 @@ impl Arrivals {
             &selected
         } else {
             let mut known = vec![None; batch.devices.len()];
+            // A dashboard names a few devices of many. Looking those up rules out all the others.
+            let mut short = sets.iter().filter(|set| set.ranges().len() < known.len() / 16);
+            if let Some(listed) = short.find_map(|set| set.listed(batch.devices.get(0))) {
+                known.fill(Some(false));
+                for device in listed.filter_map(|key| rows.builder.find_device(key)) {
+                    known[device as usize] = None;
+                }
+            }
             let is_wanted = |row: &u32| {
                 let device = batch.device[*row as usize];
                 *known[device as usize].get_or_insert_with(|| {

@@ -8,6 +8,8 @@ use sonde_model::{Batch, FieldId};
 const MAX_ROWS: usize = 1 << 16;
 /// Wide readings make shorter segments, so that decoding one takes bounded memory.
 const MAX_BYTES: usize = 4 << 20;
+/// Whoever wants one device of a segment decodes the names of all.
+const MAX_DEVICES: usize = 2048;
 
 /// Whoever reads a segment steps over every column in it. So a device that has this many columns
 /// more or fewer than its neighbours, as one does that uses a value as a name, is kept from them.
@@ -59,10 +61,10 @@ impl Pieces {
         let (mut rows, counts) = batch.sort_by_device(rows);
         let most = segment_rows(row_bytes);
         let mut columns = (batch.columns.len() > MAX_FOREIGN_COLUMNS).then(Columns::default);
-        let (mut ends, mut start, mut at) = (Vec::new(), 0, 0);
+        let (mut ends, mut start, mut at, mut devices) = (Vec::new(), 0, 0, 0);
         for count in counts.into_iter().map(|count| count as usize) {
             let end = at + count;
-            let is_full = end - start > most;
+            let is_full = end - start > most || devices == MAX_DEVICES;
             let is_foreign = columns.as_mut().is_some_and(|columns| {
                 if is_full {
                     *columns = Columns::default();
@@ -71,8 +73,9 @@ impl Pieces {
             });
             if (is_full || is_foreign) && at > start {
                 ends.push(at);
-                start = at;
+                (start, devices) = (at, 0);
             }
+            devices += 1;
             if count > most {
                 let time = |row: &u32| batch.time[*row as usize];
                 rows[at..end].sort_by_key(time);

@@ -149,15 +149,17 @@ impl<'a> Scan<'a> {
     /// Adds a cursor on the source's next segment that has a selected block, if there is one.
     fn resume(&mut self, mut source: Source<'a>) -> Result<()> {
         while let Some(segment) = self.next_segment(&mut source)? {
-            let (index, is_all, filter) = (&segment.index, self.devices.is_all(), source.filter());
+            let (index, filter) = (&segment.index, source.filter());
             let is_selected = |block: &u32| {
                 self.time.overlaps(index.time(*block as usize))
-                    && (is_all || self.devices.contains(index.devices.get(*block)))
                     && filter.is_none_or(|visible| visible.contains(index.devices.get(*block)))
             };
-            let mut selected = index.extents.every_block();
+            let mut selected = match self.devices.is_all() {
+                true => index.extents.every_block(),
+                false => self.devices.among(&index.devices),
+            };
             let time = index.whole_time();
-            if !(is_all && filter.is_none() && self.time.covers(time)) {
+            if filter.is_some() || !self.time.covers(time) {
                 selected.retain(is_selected);
             }
             if !selected.is_empty() {

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::batch::Dictionary;
+use crate::key;
 use crate::range::KeyRange;
 use crate::time::{Hour, MAX_TIME, MIN_TIME};
 
@@ -71,6 +73,29 @@ impl DeviceSet {
 
     pub fn contains(&self, device: &[u8]) -> bool {
         self.touches(device, device)
+    }
+
+    /// Its devices, if it names each in full. `sample` is any device of their collection.
+    pub fn listed(&self, sample: &[u8]) -> Option<impl Iterator<Item = &[u8]>> {
+        let whole = key::values(sample)?.len();
+        let is_one = |range: &KeyRange| {
+            let (min, max) = (range.min.as_bytes(), range.max.as_bytes());
+            max.strip_prefix(min) == Some(&[key::AFTER])
+                && key::values(min).is_some_and(|it| it.len() == whole)
+        };
+        self.0.iter().all(is_one).then(|| self.0.iter().map(|range| range.min.as_bytes()))
+    }
+
+    /// The codes of those that it holds, of some devices in order of key.
+    pub fn among(&self, sorted: &Dictionary) -> Vec<u32> {
+        let all = 0..sorted.len() as u32;
+        if self.0.len() > sorted.len() {
+            return all.filter(|&code| self.contains(sorted.get(code))).collect();
+        }
+        let codes = |range: &KeyRange| {
+            sorted.lower_bound(range.min.as_bytes())..sorted.lower_bound(range.max.as_bytes())
+        };
+        self.0.iter().flat_map(codes).collect()
     }
 
     /// Whether the set holds every device from `first` to `last`, both included.

@@ -31,6 +31,10 @@ impl BatchBuilder {
         self.devices.intern(&mut self.batch.devices, tuple)
     }
 
+    pub fn find_device(&self, key: &[u8]) -> Option<u32> {
+        self.devices.find(&self.batch.devices, key).ok()
+    }
+
     pub fn field(&mut self, field: &Field) -> FieldId {
         if let Some(&id) = self.fields.get(field) {
             return id;

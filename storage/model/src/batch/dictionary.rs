@@ -56,6 +56,16 @@ impl Dictionary {
         (code as usize) < self.len() && is_same(self.get(code), entry)
     }
 
+    /// In a sorted dictionary, the code of the first entry that is not less than `entry`.
+    pub fn lower_bound(&self, entry: &[u8]) -> u32 {
+        let (mut low, mut high) = (0, self.len() as u32);
+        while low < high {
+            let middle = low.midpoint(high);
+            (low, high) = if self.get(middle) < entry { (middle + 1, high) } else { (low, middle) };
+        }
+        low
+    }
+
     /// Puts codes in the order of their entries.
     pub fn sort(&self, codes: &mut [u32]) {
         let Some(first) = codes.first().map(|&code| self.get(code)) else { return };
@@ -123,15 +133,24 @@ fn spread(hash: u32) -> u64 {
 impl Interner {
     #[inline(always)]
     pub(super) fn intern(&mut self, dictionary: &mut Dictionary, entry: &[u8]) -> u32 {
+        match self.find(dictionary, entry) {
+            Ok(code) => code,
+            Err(hash) => self.add(dictionary, entry, hash),
+        }
+    }
+
+    /// The entry's code, or else its hash.
+    #[inline(always)]
+    pub(super) fn find(&self, dictionary: &Dictionary, entry: &[u8]) -> Result<u32, u32> {
         let mut hasher = self.hasher.build_hasher();
         hasher.write(entry);
         let hash = hasher.finish() as u32;
         for &(code, known) in self.codes.iter_hash(spread(hash)) {
             if known == hash && is_same(dictionary.get(code), entry) {
-                return code;
+                return Ok(code);
             }
         }
-        self.add(dictionary, entry, hash)
+        Err(hash)
     }
 
     #[inline(never)]
