@@ -2,7 +2,7 @@
 
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, Document};
-use sonde_model::{MAX_PATH_BYTES, MILLI_NANOS, ReadingsSpec, key};
+use sonde_model::{MAX_PATH_BYTES, MILLI_NANOS, ReadingsSpec, key, value};
 
 use super::Envelope;
 use super::limits::Vocabulary;
@@ -135,10 +135,7 @@ fn device_from(key: &[u8]) -> Bson {
 
 /// The value at a dotted path. A null names no device and no time, so it counts as missing.
 pub(super) fn get<'d>(document: &'d Document, path: &str) -> Option<&'d Bson> {
-    let mut names = path.split('.');
-    let root = document.get(names.next()?);
-    let value = names.fold(root, |value, name| value?.as_document()?.get(name));
-    value.filter(|value| **value != Bson::Null)
+    value::at(document, path).filter(|found| **found != Bson::Null)
 }
 
 pub(crate) fn set(mut document: &mut Document, path: &str, value: Bson) -> Result<(), String> {

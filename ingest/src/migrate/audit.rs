@@ -158,7 +158,7 @@ impl<T: Target> Audit<'_, T> {
     async fn stored(&self, readings: &[Document]) -> Result<HashMap<Vec<u8>, Vec<Document>>> {
         let mut filter = Document::new();
         for path in self.paths() {
-            let values = readings.iter().filter_map(|reading| at(reading, path));
+            let values = readings.iter().filter_map(|reading| value::at(reading, path));
             let distinct: HashMap<_, _> = values.map(|it| (key::of(it), it.clone())).collect();
             filter.insert(path, doc! { "$in": distinct.into_values().collect::<Vec<_>>() });
         }
@@ -174,18 +174,12 @@ impl<T: Target> Audit<'_, T> {
     }
 
     fn identity(&self, reading: &Document) -> Vec<u8> {
-        self.paths().filter_map(|path| at(reading, path)).flat_map(key::of).collect()
+        self.paths().filter_map(|path| value::at(reading, path)).flat_map(key::of).collect()
     }
 }
 
 fn hash(batch: &Batch, row: usize) -> u64 {
     FixedState::default().hash_one(batch.identity(row))
-}
-
-pub(super) fn at<'d>(document: &'d Document, path: &str) -> Option<&'d Bson> {
-    let mut names = path.split('.');
-    let root = document.get(names.next()?);
-    names.fold(root, |value, name| value?.as_document()?.get(name))
 }
 
 /// Whether every value of `reading` is in `stored`, with its type.

@@ -4,7 +4,6 @@ use bson::RawDocumentBuf;
 use bytes::Bytes;
 use sonde_model::{Precision, ReadingsSpec, value};
 
-use super::audit::at;
 use super::convert::Converter;
 use super::fault::{Fault, Result};
 use super::source::Source;
@@ -92,7 +91,7 @@ impl Layout {
         let path = self.converter.reshape.unwind.as_ref()?;
         self.head.iter().find_map(|bucket| {
             let bucket = value::parse_document(bucket.as_bytes()).ok()?;
-            likely_time_field(at(&bucket, path)?.as_array()?.first()?.as_document()?)
+            likely_time_field(value::at(&bucket, path)?.as_array()?.first()?.as_document()?)
         })
     }
 

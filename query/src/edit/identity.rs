@@ -37,7 +37,7 @@ impl Sought {
             }
             Self::Like(reading) => {
                 for field in spec.device_fields.iter().chain([&spec.time_field]) {
-                    narrow.extend(one_of(field, find(reading, field).cloned().into_iter()));
+                    narrow.extend(one_of(field, value::at(reading, field).cloned().into_iter()));
                 }
                 return narrow;
             }
@@ -75,7 +75,7 @@ pub fn take_identity(reading: &mut Document, spec: &ReadingsSpec) -> Result<Iden
 }
 
 pub fn check_unmoved((old, time): &Identity, new: &Document, spec: &ReadingsSpec) -> Result<()> {
-    let field = if find(new, &spec.time_field) != Some(&Bson::DateTime(date(*time))) {
+    let field = if value::at(new, &spec.time_field) != Some(&Bson::DateTime(date(*time))) {
         spec.time_field.clone()
     } else if device(new, spec).as_ref() != Some(old) {
         spec.device_fields.join(" or ")
@@ -93,17 +93,11 @@ pub fn check_unmoved((old, time): &Identity, new: &Document, spec: &ReadingsSpec
 fn device(reading: &Document, spec: &ReadingsSpec) -> Option<Vec<u8>> {
     let mut tuple = Vec::new();
     for field in &spec.device_fields {
-        key::append(find(reading, field)?, &mut tuple);
+        key::append(value::at(reading, field)?, &mut tuple);
     }
     Some(spec.shard_key.device_key(&tuple))
 }
 
 pub fn date(nanos: i64) -> DateTime {
     DateTime::from_millis(nanos.div_euclid(MILLI_NANOS))
-}
-
-fn find<'a>(reading: &'a Document, dotted: &str) -> Option<&'a Bson> {
-    let mut names = dotted.split('.');
-    let root = reading.get(names.next()?);
-    names.fold(root, |value, name| value?.as_document()?.get(name))
 }

@@ -50,6 +50,13 @@ pub fn from_bytes(bytes: &[u8]) -> Option<Bson> {
 }
 
 /// The value at a dotted path through documents.
+pub fn at<'d>(document: &'d Document, dotted: &str) -> Option<&'d Bson> {
+    let mut names = dotted.split('.');
+    let root = document.get(names.next()?);
+    names.fold(root, |value, name| value?.as_document()?.get(name))
+}
+
+/// The same as [`at`], to change it.
 pub fn at_mut<'d>(document: &'d mut Document, dotted: &str) -> Option<&'d mut Bson> {
     let mut names = dotted.split('.');
     let root = document.get_mut(names.next()?);

@@ -120,10 +120,7 @@ fn check_width(
 }
 
 fn find<'a>(document: &'a Document, dotted: &str) -> Result<&'a Bson, MalformedBatch> {
-    let mut names = dotted.split('.');
-    let root = document.get(names.next().unwrap_or_default());
-    names
-        .fold(root, |value, name| value?.as_document()?.get(name))
+    value::at(document, dotted)
         .ok_or_else(|| MalformedBatch(format!("the reading has no field {dotted:?}")))
 }
 
