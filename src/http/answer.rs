@@ -17,7 +17,7 @@ use serde_json::json;
 use tempfile::SpooledTempFile;
 
 use crate::documents::to_json;
-use crate::operations::{Error, Kind, Result};
+use crate::operations::{Error, Kind, Result, blocking};
 use crate::rows::{Csv, flat_json};
 
 /// So much is held in memory. A JSON answer that fails within it still gets an error's status.
@@ -48,9 +48,9 @@ async fn array(batches: Batches, encode: fn(Document) -> String) -> Result<Respo
     let mut lead = "\n";
     let rows = batches.and_then(move |batch| {
         let lead = std::mem::replace(&mut lead, ",\n");
-        off_thread(move || {
+        blocking(move || {
             let rows: Vec<_> = batch.into_iter().map(encode).collect();
-            Ok(format!("{lead}{}", rows.join(",\n")))
+            format!("{lead}{}", rows.join(",\n"))
         })
     });
     let mut rest = rows.chain(stream::iter([Ok(String::from("\n]\n"))])).boxed();
@@ -83,25 +83,26 @@ async fn sheet(mut batches: Batches, scratch: PathBuf) -> Result<Response> {
     let spool = || SpooledTempFile::new_in(HELD_BYTES, &scratch);
     let (mut csv, mut text) = (Csv::new(spool()), spool());
     while let Some(batch) = batches.try_next().await? {
-        csv = off_thread(move || {
-            batch.iter().try_for_each(|row| csv.push(row)).map_err(unspooled)?;
+        let push = move || -> io::Result<_> {
+            batch.iter().try_for_each(|row| csv.push(row))?;
             Ok(csv)
-        })
-        .await?;
+        };
+        csv = blocking(push).await?.map_err(unspooled)?;
     }
-    let (text, length) = off_thread(move || {
-        csv.write(false, &mut text).map_err(unspooled)?;
-        let length = text.stream_position().map_err(unspooled)?;
-        text.rewind().map_err(unspooled)?;
+    let write = move || -> io::Result<_> {
+        csv.write(false, &mut text)?;
+        let length = text.stream_position()?;
+        text.rewind()?;
         Ok((text, length))
-    })
-    .await?;
-    let pieces = stream::try_unfold(text, |mut text| {
-        off_thread(move || {
+    };
+    let (text, length) = blocking(write).await?.map_err(unspooled)?;
+    let pieces = stream::try_unfold(text, |mut text| async move {
+        let read = move || -> io::Result<_> {
             let mut piece = Vec::new();
-            (&mut text).take(HELD_BYTES as u64).read_to_end(&mut piece).map_err(unspooled)?;
+            (&mut text).take(HELD_BYTES as u64).read_to_end(&mut piece)?;
             Ok((!piece.is_empty()).then_some((piece, text)))
-        })
+        };
+        blocking(read).await?.map_err(unspooled)
     });
     Ok(([(header::CONTENT_LENGTH, length.to_string())], Body::from_stream(pieces)).into_response())
 }
@@ -110,10 +111,4 @@ fn unspooled(error: io::Error) -> Error {
     Kind::Unavailable.error(format!(
         "cannot keep CSV rows in the data folder ({error}); ask for JSON, or for fewer rows"
     ))
-}
-
-pub async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Kind::Internal.error(error))?
 }

@@ -17,7 +17,7 @@ use super::answer::{self, Format};
 use super::errors::with_status;
 use super::write::read;
 use crate::duration;
-use crate::operations::{Error, Kind, Operations, Result};
+use crate::operations::{Error, Kind, Operations, Result, blocking};
 
 const MAX_BODY_BYTES: usize = 16 << 20;
 const EXAMPLE: &str = r#"{"pipeline": [{"$count": "n"}]}"#;
@@ -36,7 +36,7 @@ pub async fn query(
         return Ok(with_status(StatusCode::PAYLOAD_TOO_LARGE, &Kind::Invalid.error(why)));
     };
     let parse = move || Question::parse(collection, options(&body, parameters)?);
-    let Question { request, format, is_explained } = answer::off_thread(parse).await?;
+    let Question { request, format, is_explained } = blocking(parse).await??;
     if is_explained {
         let plan = Bson::Document(operations.explain(request).await?);
         return Ok(Json(plan.into_relaxed_extjson()).into_response());

@@ -230,7 +230,7 @@ impl Operations {
 }
 
 /// Runs work that blocks or computes at length away from the async threads.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(|error| Kind::Internal.error(error))
 }
 

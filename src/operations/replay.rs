@@ -6,7 +6,7 @@ use sonde_ingest::{Replay, ReplayOptions, ReplayReport, Rows};
 use sonde_model::Namespace;
 use sonde_query::{Edit, Request};
 
-use super::{Kind, Operations, Result};
+use super::{Operations, Result, blocking};
 
 /// What one write, and the delete after it, take on. Their `_id`s must fit in one filter.
 const PAGE_LETTERS: usize = 1_000;
@@ -52,9 +52,8 @@ impl Operations {
                 }
             }
             let _admitted = self.admission.admit(bytes).await?;
-            let decode = tokio::task::spawn_blocking(move || (replay.decode(&page), replay));
             let decoded;
-            (decoded, replay) = decode.await.map_err(|error| Kind::Internal.error(error))?;
+            (decoded, replay) = blocking(move || (replay.decode(&page), replay)).await?;
             for (rows, settled) in decoded? {
                 if is_dry_run {
                     preview.extend(first_rows(rows, PREVIEW_ROWS - preview.len()));

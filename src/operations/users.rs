@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use sonde_cluster::{ALL_DATABASES, Right, User, UserChange};
 use sonde_model::Namespace;
 
-use super::{Caller, Error, Kind, Operations, Result, check_name};
+use super::{Caller, Error, Kind, Operations, Result, blocking, check_name};
 use crate::access::rules::Rule;
 use crate::access::scram::Verifier;
 
@@ -119,8 +119,7 @@ fn parse_basic(header: &[u8]) -> Option<(String, String)> {
 }
 
 async fn verifier(password: String) -> Result<String> {
-    let derived = tokio::task::spawn_blocking(move || Verifier::new(&password)).await;
-    let derived = derived.map_err(|error| Kind::Internal.error(error))?;
+    let derived = blocking(move || Verifier::new(&password)).await?;
     Ok(derived.map_err(|why| Kind::Invalid.error(why))?.to_string())
 }
 

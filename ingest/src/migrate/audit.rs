@@ -16,7 +16,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use sonde_model::{Batch, MILLI_NANOS, ReadingsSpec, key, value};
 
 use super::convert::{Converter, Part, digest, letter};
-use super::fault::{Result, off_thread, retry};
+use super::fault::{Result, blocking, retry};
 use super::range::Range;
 use super::source::{Source, documents};
 use super::target::{self, Target};
@@ -71,7 +71,7 @@ impl<T: Target> Audit<'_, T> {
         let (mut reader, mut hashes) = (self.source.read(range).await?, Vec::new());
         while let Some(reply) = reader.next().await? {
             let converter = self.converter.clone();
-            let parts = off_thread(move || Ok(converter.readings(&documents(&reply)?).0)).await?;
+            let parts = blocking(move || Ok(converter.readings(&documents(&reply)?).0)).await?;
             for batch in parts.iter().map(|part| &part.batch) {
                 let all = (0..batch.len()).map(|row| hash(batch, row));
                 hashes.extend(all.filter(|hash| hash % shares == share));

@@ -12,7 +12,7 @@ use sonde_cluster::encode_batch;
 
 use super::audit::{Audit, Collisions};
 use super::convert::Converter;
-use super::fault::{Fault, Result, off_thread, retry};
+use super::fault::{Fault, Result, blocking, retry};
 use super::ledger::{Ledger, Tally};
 use super::partition::{self, PlanOptions, Survey};
 use super::range::Range;
@@ -180,7 +180,7 @@ impl<T: Target> Migration<'_, T> {
 
     async fn store_readings(&self, reply: RawBatch, run: &Run) -> Result<Tally> {
         let converter = self.converter.clone();
-        let (reply, parts, batches, letters, tally) = off_thread(move || {
+        let (reply, parts, batches, letters, tally) = blocking(move || {
             let documents = documents(&reply)?;
             let (parts, letters) = converter.readings(&documents);
             let tally = Tally {

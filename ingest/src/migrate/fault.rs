@@ -36,7 +36,7 @@ pub(super) async fn retry<T>(attempt: impl AsyncFn() -> Result<T>) -> Result<T> 
 }
 
 /// Decoding would otherwise hold up every worker's network traffic.
-pub(super) async fn off_thread<T: Send + 'static>(
+pub(super) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(|error| Fault::Lasting(error.to_string()))?
