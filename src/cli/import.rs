@@ -54,8 +54,8 @@ pub struct Import {
     #[arg(long, value_name = "PATH")]
     unwind: Option<String>,
     /// What each write waits for: a majority of its shard's members (1 is served as that), or all
-    #[arg(long, value_name = "majority|all", default_value = "majority", value_parser = concern)]
-    write_concern: WriteConcern,
+    #[arg(long, value_name = "majority|all", default_value = "majority")]
+    write_concern: sonde_cluster::WriteConcern,
     /// Print the rows as they would be stored; needs no server
     #[arg(long)]
     dry_run: bool,
@@ -106,15 +106,6 @@ impl Dialect {
         ];
         let mut given = flags.into_iter().filter_map(|(flag, value)| Some((flag, value.as_ref()?)));
         given.try_for_each(|(flag, value)| options.set(flag, value))
-    }
-}
-
-fn concern(name: &str) -> Result<WriteConcern, &'static str> {
-    match name {
-        "majority" => Ok(WriteConcern::Majority),
-        "all" => Ok(WriteConcern::All),
-        "1" => Ok(WriteConcern::One),
-        _ => Err("use majority or all"),
     }
 }
 
@@ -171,7 +162,8 @@ impl Import {
         let overwrites_before =
             if existing.is_some() { overwrites(&client, name).await? } else { 0 };
         let mut progress = Progress::new(bar(file.size())?, file.unit());
-        let sent = send(&client, name, existing, file, self.write_concern, &mut progress).await;
+        let concern = WriteConcern::from(self.write_concern);
+        let sent = send(&client, name, existing, file, concern, &mut progress).await;
         progress.bar.finish_and_clear();
         let Progress { stored, rejected, .. } = progress;
         sent.with_context(|| format!("the import stopped after {}", counted(stored, noun)))?;

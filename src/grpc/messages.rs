@@ -19,6 +19,15 @@ pub fn all<T, Message: From<T>>(items: Vec<T>) -> Vec<Message> {
     items.into_iter().map(Message::from).collect()
 }
 
+impl From<sonde_cluster::WriteConcern> for v1::WriteConcern {
+    fn from(concern: sonde_cluster::WriteConcern) -> Self {
+        match concern {
+            sonde_cluster::WriteConcern::Majority => Self::Majority,
+            sonde_cluster::WriteConcern::All => Self::All,
+        }
+    }
+}
+
 impl TryFrom<v1::CollectionOptions> for CollectionOptions {
     type Error = Error;
 

@@ -22,10 +22,11 @@ pub async fn write(
 ) -> Result<Response> {
     let name = collection.parse()?;
     let flags = flags.iter().map(|(flag, value)| (flag.as_str(), value.as_str()));
-    let concern = match flags.clone().rfind(|flag| flag.0 == CONCERN).map(|flag| flag.1) {
-        None | Some("majority" | "1") => WriteConcern::Majority,
-        Some("all") => WriteConcern::All,
-        Some(_) => return Err(Kind::Invalid.error("write-concern is unknown; use majority or all")),
+    let concern = match flags.clone().rfind(|flag| flag.0 == CONCERN) {
+        Some((_, name)) => name
+            .parse::<WriteConcern>()
+            .map_err(|remedy| Kind::Invalid.error(format!("{CONCERN} is unknown; {remedy}")))?,
+        None => WriteConcern::default(),
     };
     let options = import_options(flags.filter(|flag| flag.0 != CONCERN))?;
     let Some(file) = read(body, MAX_WRITE_BYTES).await? else {

@@ -25,6 +25,19 @@ pub enum WriteConcern {
     All,
 }
 
+impl std::str::FromStr for WriteConcern {
+    type Err = &'static str;
+
+    /// MongoDB's `1` is served as a majority, so nothing acknowledged is ever rolled back.
+    fn from_str(name: &str) -> std::result::Result<Self, Self::Err> {
+        match name {
+            "majority" | "1" => Ok(Self::Majority),
+            "all" => Ok(Self::All),
+            _ => Err("use majority or all"),
+        }
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Propose {
     group: GroupId,
