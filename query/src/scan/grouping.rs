@@ -4,11 +4,11 @@ use sonde_engine::Blocks;
 use sonde_model::Span;
 
 use super::Scan;
-use super::crew::{self, SUMMARY_WORK, Share};
 use super::entry::{Entries, Entry};
 use super::fold::Fold;
 use super::podium::Podium;
 use super::reason::{self, Obstacle};
+use super::share::{SUMMARY_WORK, Share, share_out};
 use crate::accumulator::{Accumulator, Reads};
 use crate::error::Result;
 use crate::stage::{Group, Groups, Sort};
@@ -55,7 +55,7 @@ impl Scan<'_> {
             fold
         };
         let (blocks, mut fold) = (self.blocks(hours, &self.readings.devices), new());
-        for other in crew::share_out(blocks, shards, &mut fold, new)? {
+        for other in share_out(blocks, shards, &mut fold, new)? {
             other.groups.into_partials().try_for_each(|partial| fold.groups.merge(partial?))?;
         }
         Ok(fold.groups)

@@ -18,10 +18,9 @@
 //! | `digest`, `statistics` | both | summaries as documents |
 //! | `fragment` | several shards' parts of such a document | the whole |
 //! | `rows` | both | documents, or the first k in some order |
-//! | `crew` | blocks | a share of them to each thread |
+//! | `share` | blocks | a share of them to each thread |
 //! | `reason` | what summaries left | words for explain |
 
-mod crew;
 mod digest;
 mod entry;
 mod fold;
@@ -34,6 +33,7 @@ mod mask;
 mod podium;
 mod reason;
 mod rows;
+mod share;
 mod statistics;
 mod sweep;
 mod vector;

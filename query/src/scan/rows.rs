@@ -4,9 +4,9 @@ use bson::{Bson, DateTime};
 use sonde_engine::Blocks;
 use sonde_model::{Batch, Span, value};
 
-use super::crew::{self, SUMMARY_WORK, Share};
 use super::entry::Entry;
 use super::layout::millis;
+use super::share::{SUMMARY_WORK, Share, share_out};
 use super::vector::Vector;
 use super::{Matches, Scan, reason, times_of};
 use crate::error::Result;
@@ -72,7 +72,7 @@ impl Scan<'_> {
                 }
             }
             let blocks = self.blocks(vec![hour], &self.readings.devices);
-            for other in crew::share_out(blocks, shards, &mut top, new)? {
+            for other in share_out(blocks, shards, &mut top, new)? {
                 other.sorter.into_rows().try_for_each(|row| top.sorter.push(row?))?;
             }
         }
