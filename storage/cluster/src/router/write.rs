@@ -174,6 +174,7 @@ pub(super) fn readings_spec(collection: &Collection) -> Result<&ReadingsSpec> {
     collection.spec.as_ref().ok_or_else(plain)
 }
 
+/// Unlike [`Collection::map`], it fails as retryable, since a write makes the first cut.
 pub(super) fn chunk_map(collection: &Collection) -> Result<&ChunkMap> {
     let uncut = || Error::Unavailable(format!("{} has no chunks yet; try again", collection.name));
     collection.chunks.as_ref().ok_or_else(uncut)
