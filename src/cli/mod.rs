@@ -100,13 +100,13 @@ enum Command {
     User(user::Command),
     /// Show or change how many replicas each shard has
     Replicas(node::Replicas),
-    /// Create, list and drop collections
+    /// Create, list and drop collections, and set their retention
     #[command(subcommand)]
     Collection(collection::Command),
-    /// Add, list, pause and remove Kafka sources
+    /// Add, list, pause, resume and remove Kafka sources
     #[command(subcommand)]
     Source(source::Command),
-    /// Load a JSON Lines or CSV file
+    /// Load a file of CSV, JSON, BSON, line protocol or Avro
     Import(import::Import),
     /// Write a collection as JSON Lines that import back unchanged
     Export(export::Export),
