@@ -15,6 +15,7 @@ use super::schemas::Schemas;
 use super::takeover::Takeover;
 use crate::WHOLE_MESSAGE;
 use crate::decode::{Decoder, Decoding, Envelope, Rejection, Rows};
+use crate::letters::{LETTER_BYTES, LETTER_KEY_BYTES};
 
 /// Enough to spread the cost of a durable write.
 const WRITE_READINGS: usize = 60_000;
@@ -31,8 +32,6 @@ const DOCUMENT_OVERHEAD: usize = 1024;
 /// A long array of bad items would otherwise make dead letters a thousand times its size.
 const LETTERS_PER_RECORD: usize = 100;
 /// A dead letter too large to store would stop its source for good.
-const LETTER_BYTES: usize = 15 << 20;
-const LETTER_KEY_BYTES: usize = 64 << 10;
 const LETTER_REASON_CHARS: usize = 2000;
 
 #[derive(Clone, Default)]

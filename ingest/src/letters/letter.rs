@@ -4,8 +4,10 @@ use bson::Document;
 
 use crate::migrate::OVERWRITTEN;
 
-/// A key this long may have been cut short, so it names no device.
-const KEY_BYTES: usize = 64 << 10;
+/// How much of a message is kept. A dead letter too large to store would stop its source for good.
+pub(crate) const LETTER_BYTES: usize = 15 << 20;
+/// How much of a key is kept. One this long may have been cut short, so it names no device.
+pub(crate) const LETTER_KEY_BYTES: usize = 64 << 10;
 
 pub(super) struct Letter<'a> {
     pub origin: &'a Document,
@@ -46,7 +48,7 @@ impl<'a> Letter<'a> {
             bytes,
             reason,
             topic: origin.get_str("topic").ok(),
-            key: key.filter(|key| key.len() < KEY_BYTES),
+            key: key.filter(|key| key.len() < LETTER_KEY_BYTES),
             millis: origin.get_datetime("timestamp").ok().map(|time| time.timestamp_millis()),
         })
     }

@@ -6,5 +6,6 @@ mod reasons;
 mod rename;
 mod replay;
 
+pub(crate) use letter::{LETTER_BYTES, LETTER_KEY_BYTES};
 pub use reasons::{Reason, Reasons};
 pub use replay::{Replay, ReplayOptions, ReplayReport};

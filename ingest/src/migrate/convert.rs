@@ -6,11 +6,10 @@ use sonde_model::{Batch, ReadingsSpec, value};
 
 use crate::decode::reshape::Reshape;
 use crate::decode::{Decoder, Rows};
+use crate::letters::LETTER_BYTES;
 
 /// Unwinding can make far more readings of one reply than a write should hold.
 const PART_READINGS: usize = 60_000;
-/// A dead letter must itself stay under 16 MiB.
-const LETTER_BYTES: usize = 15 << 20;
 
 /// Where a reading came from: its document's place in a reply, and its own in that document.
 #[derive(Clone, Copy)]

@@ -1,3 +1,5 @@
+//! Why a call to the cluster failed, and whether a write may have been stored.
+
 use serde::{Deserialize, Serialize};
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -1,3 +1,5 @@
+//! Why a replica could not be read or written.
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
