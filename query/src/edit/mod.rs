@@ -5,13 +5,12 @@
 //! and then the edit reads it again. So each document changes atomically, through whichever node,
 //! and the log holds only results: no replica evaluates an update.
 //!
-//! Readings go the same way, but as *corrections*, which a `ledger` gathers in columns first.
+//! Readings go the same way, but as *corrections*, which a `worksheet` gathers in columns first.
 
 mod arrays;
 mod expired;
 mod identity;
 mod insert;
-mod ledger;
 mod operator;
 mod path;
 mod positions;
@@ -20,6 +19,7 @@ mod rehearse;
 mod rewrite;
 mod run;
 mod update;
+mod worksheet;
 
 use std::sync::Arc;
 

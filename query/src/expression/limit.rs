@@ -54,32 +54,32 @@ impl Meter {
 }
 
 /// What one evaluation holds now, over all its levels, and has handled so far.
-pub(super) struct Ledger<'a> {
+pub(super) struct Allowance<'a> {
     held: Cell<usize>,
     work: Cell<u64>,
     watch: Watch<'a>,
 }
 
-/// Values that count against a ledger until this is dropped.
+/// Values that count against an allowance until this is dropped.
 pub(super) struct Hold<'a> {
-    ledger: &'a Ledger<'a>,
+    allowance: &'a Allowance<'a>,
     before: usize,
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> Allowance<'a> {
     pub fn new(watch: Watch<'a>) -> Self {
         Self { held: Cell::new(0), work: Cell::new(0), watch }
     }
 
     pub fn hold(&self) -> Hold<'_> {
-        Hold { ledger: self, before: self.held.get() }
+        Hold { allowance: self, before: self.held.get() }
     }
 }
 
 impl Hold<'_> {
     #[inline]
     pub fn add(&mut self, value: Option<&Bson>) -> Result<()> {
-        let Ledger { held, work, watch } = self.ledger;
+        let Allowance { held, work, watch } = self.allowance;
         let mut meter = Meter { bytes: held.get() };
         meter.add(value)?;
         let before = work.replace(work.get() + (meter.bytes - held.replace(meter.bytes)) as u64);
@@ -94,7 +94,7 @@ impl Hold<'_> {
 
 impl Drop for Hold<'_> {
     fn drop(&mut self) {
-        self.ledger.held.set(self.before);
+        self.allowance.held.set(self.before);
     }
 }
 

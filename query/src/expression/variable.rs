@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use bson::{Bson, Document};
 
 use super::Expr;
-use super::limit::{EXCEEDED_MEMORY_LIMIT, Hold, Ledger, Meter, UNWATCHED, Watch};
+use super::limit::{Allowance, EXCEEDED_MEMORY_LIMIT, Hold, Meter, UNWATCHED, Watch};
 use crate::error::{Error, ErrorKind, Result, code};
 use crate::lifetime::Lifetime;
 use crate::value::{FieldPath, Value, footprint};
@@ -172,7 +172,7 @@ pub struct Scope<'a> {
 }
 
 enum Frame<'a> {
-    Outermost(Ledger<'a>),
+    Outermost(Allowance<'a>),
     /// The values of the slots from `first` on.
     Inner {
         first: usize,
@@ -183,12 +183,12 @@ enum Frame<'a> {
 
 impl<'a> Scope<'a> {
     pub fn of(root: &'a Document) -> Self {
-        Self { root, frame: Frame::Outermost(Ledger::new(UNWATCHED)) }
+        Self { root, frame: Frame::Outermost(Allowance::new(UNWATCHED)) }
     }
 
     /// Asks `watch` now, and again whenever an expression has worked for a while.
     pub fn watched(root: &'a Document, watch: Watch<'a>) -> Result<Self> {
-        watch().map(|()| Self { root, frame: Frame::Outermost(Ledger::new(watch)) })
+        watch().map(|()| Self { root, frame: Frame::Outermost(Allowance::new(watch)) })
     }
 
     pub(super) fn with(&'a self, first: usize, values: &'a [Value]) -> Self {
@@ -218,7 +218,7 @@ impl<'a> Scope<'a> {
 
     pub(super) fn hold(&self) -> Hold<'_> {
         match &self.frame {
-            Frame::Outermost(ledger) => ledger.hold(),
+            Frame::Outermost(allowance) => allowance.hold(),
             Frame::Inner { outer, .. } => outer.hold(),
         }
     }

@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 /// Pages beyond this wait on disk.
 const MEMORY_BYTES: usize = 1 << 20;
 
-pub struct Ledger {
+pub struct Worksheet {
     rewrite: Arc<Rewrite>,
     spec: ReadingsSpec,
     sought: Arc<Sought>,
@@ -34,7 +34,7 @@ pub struct Ledger {
     pub returned: Option<Document>,
 }
 
-impl Ledger {
+impl Worksheet {
     pub fn new(
         rewrite: Arc<Rewrite>,
         spec: ReadingsSpec,
