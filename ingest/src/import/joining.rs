@@ -70,7 +70,7 @@ impl Joined {
     pub(super) fn append(&self, place: usize, cell: &[u8], time: &mut Vec<u8>) -> Option<()> {
         let cell = Some(cell).filter(|cell| !is_missing(cell))?;
         let number = without_zero_fraction(cell);
-        let zero = if number.len() == 1 { "0" } else { "" };
+        let zero = if whole_part(number).len() == 1 { "0" } else { "" };
         let (before, pad, text, after) = match self.0.get(place)?.1 {
             Piece::Date => ("", "", without_midnight(cell), ""),
             Piece::Start => ("", "", number, ""),
@@ -113,8 +113,18 @@ impl Search<'_> {
 
     /// The column with one of these names whose cells are whole numbers up to `most`.
     fn counter(&self, usual: &[&str], most: u32) -> Option<usize> {
+        self.numbers(usual, most, without_zero_fraction)
+    }
+
+    /// The column of seconds, if it comes just after the minutes.
+    fn second(&self, minute: usize) -> Option<usize> {
+        let usual = ["second", "seconds", "sec", "secs", "ss", "sekunde"];
+        self.numbers(&usual, 59, whole_part).filter(|&it| it == minute + 1 && self.allows(&['S']))
+    }
+
+    fn numbers(&self, usual: &[&str], most: u32, whole: fn(&[u8]) -> &[u8]) -> Option<usize> {
         let fits = |cell: &[u8]| {
-            let digits = str::from_utf8(without_zero_fraction(cell));
+            let digits = str::from_utf8(whole(cell));
             digits.is_ok_and(|digits| digits.parse().is_ok_and(|number: u32| number <= most))
         };
         self.all().find(|&column| {
@@ -171,28 +181,40 @@ impl Search<'_> {
             let fits_pattern = || self.pattern.is_some() && self.hms().is_none();
             column != day && (is_named && fits_pattern() || (is_named || is_beside) && has_clocks())
         };
-        Some(vec![(self.all().find(is_clock)?, Piece::Clock)])
+        let clock = self.all().find(is_clock)?;
+        let ends_at_minutes = |cell: &[u8]| matches!(cell, [_, b':', _, _] | [_, _, b':', _, _]);
+        let lacks_seconds = self.pattern.is_none() && table.holds(clock, ends_at_minutes);
+        let second = self.second(clock).filter(|_| lacks_seconds);
+        Some(
+            [(clock, Piece::Clock)]
+                .into_iter()
+                .chain(second.map(|it| (it, Piece::Sixtieths)))
+                .collect(),
+        )
     }
 
     fn hms(&self) -> Option<Vec<(usize, Piece)>> {
         let hour = self.counter(HOUR_NAMES, 24).filter(|_| self.allows(&['H', 'I', 'k', 'l']))?;
-        // Elsewhere, or with a `max`, `min` is a minimum.
-        let has_max = self.all().any(|column| self.table.is_named(column, &["max"]));
+        // Elsewhere, or beside another statistic, `min` is a minimum.
+        let statistics = ["max", "maximum", "avg", "average", "mean", "median"];
+        let is_minimum = self.all().any(|column| self.table.is_named(column, &statistics));
         // `mm` is also rain.
-        let short: &[&str] =
-            if self.table.is_named(hour, &["hh"]) { &["min", "mm"] } else { &["min", "minutes"] };
+        let short: &[&str] = if self.table.is_named(hour, &["hh"]) {
+            &["min", "mn", "mm"]
+        } else {
+            &["min", "mins", "mn", "mi", "minutes"]
+        };
         let minute = self
             .counter(&["minute", "minuto"], 59)
-            .or_else(|| self.counter(short, 59).filter(|&it| it == hour + 1 && !has_max))
+            .or_else(|| self.counter(short, 59).filter(|&it| it == hour + 1 && !is_minimum))
             .filter(|_| self.allows(&['M']));
-        let second = self.counter(&["second", "sec", "ss", "sekunde", "seconds"], 59);
-        let second = second.filter(|&it| minute == it.checked_sub(1) && self.allows(&['S']));
+        let second = minute.and_then(|minute| self.second(minute));
         let (first, rest) = match (self.pattern, minute) {
             (Some(_), _) => (Piece::Word, Piece::Word),
             (None, Some(_)) => (Piece::Word, Piece::Sixtieths),
             (None, None) => (Piece::WholeHour, Piece::Sixtieths),
         };
-        let smaller = minute.into_iter().chain(minute.and(second)).map(|column| (column, rest));
+        let smaller = minute.into_iter().chain(second).map(|column| (column, rest));
         Some([(hour, first)].into_iter().chain(smaller).collect())
     }
 
@@ -239,4 +261,8 @@ pub(super) fn without_day_zero(clock: &[u8]) -> &[u8] {
 fn without_zero_fraction(cell: &[u8]) -> &[u8] {
     let whole = cell.strip_suffix(b".0").or_else(|| cell.strip_suffix(b",0"));
     whole.filter(|whole| whole.iter().all(u8::is_ascii_digit)).unwrap_or(cell)
+}
+
+fn whole_part(number: &[u8]) -> &[u8] {
+    number.split(|byte| matches!(byte, b'.' | b',')).next().unwrap_or(number)
 }
