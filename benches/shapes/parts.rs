@@ -159,5 +159,13 @@ pub fn memory(fleet: &Workload, bounds: &mut Bounds) -> Result<()> {
     sonde.ok(&["compact"]);
     Answers::of(&sonde).check(&fresh)?;
     bounds.ratio("memory: peak MiB, to --memory", peak_mib(&sonde)?, BUDGET_MIB, AtMost(1.25));
+    drop(sonde);
+    let (sharded, _) = import(fleet, &["--memory", &format!("{BUDGET_MIB}MiB"), "--shards", "16"])?;
+    bounds.ratio(
+        "memory: the import's on 16 shards",
+        peak_mib(&sharded)?,
+        BUDGET_MIB,
+        AtMost(1.25),
+    );
     Ok(())
 }

@@ -38,7 +38,8 @@ pub(super) fn share_out<'b, S: Share>(
         let (mut source, mut taken, mut count) = (source.lock(), Vec::new(), 0);
         while count < BLOCKS_AT_ONCE && taken.len() < most_segments {
             let Some(blocks) = source.as_mut().and_then(Iterator::next).transpose()? else { break };
-            count += blocks.len();
+            // Those from a head or a merge are decoded already, and take memory.
+            count += if blocks.are_stored() { blocks.len() } else { BLOCKS_AT_ONCE };
             taken.push(blocks);
         }
         Result::<_>::Ok(taken)

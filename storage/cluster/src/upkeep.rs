@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use sonde_engine::{Effort, FULL_HEAD_BYTES, HeadLoad};
+use sonde_engine::{Effort, HeadLoad};
 use tokio::sync::Notify;
 
 use crate::error::{Error, Result, blocking};
@@ -22,6 +22,9 @@ const LARGE_HEAD_ROWS: usize = 50_000;
 /// After this long, a head of this many rows is flushed, so that its size is no longer a guess.
 const RESTING: Duration = Duration::from_secs(3);
 const SMALL_HEAD_ROWS: usize = 2_000;
+/// About a million readings. Larger heads sort no faster, and would make a long import take more
+/// memory than a short one.
+const FULL_HEAD_BYTES: usize = 64 << 20;
 /// Bounds the log that a restart replays for one group.
 const MAX_UNFLUSHED_BYTES: u64 = 64 << 20;
 

@@ -15,6 +15,11 @@ pub struct Blocks<'a> {
 }
 
 impl Blocks<'_> {
+    /// False if their readings are held decoded.
+    pub fn are_stored(&self) -> bool {
+        self.segment.is_stored()
+    }
+
     /// Whether it is known that the scan has no other block of any of these devices.
     pub fn are_whole(&self) -> bool {
         self.are_whole

@@ -14,12 +14,6 @@ use crate::pieces::Pieces;
 use crate::roster::Roster;
 use crate::segment::Remnant;
 
-/// When a head should be flushed. It is about a million readings: larger heads sort no faster, and
-/// would make a long import take more memory than a short one.
-pub const FULL_HEAD_BYTES: usize = 64 << 20;
-/// A head that gets this far is likely to fill.
-const MANY_ROWS: usize = 1 << 17;
-
 /// A clone is a snapshot: later writes do not show in it.
 #[derive(Clone, Default)]
 pub(crate) struct Head {
@@ -69,11 +63,6 @@ impl Arrivals {
     /// Only the newest clone may be appended to.
     pub fn append(&mut self, batch: &Batch) {
         let mut rows = self.shared.write();
-        if (self.len..self.len + batch.len()).contains(&MANY_ROWS) && self.len > 0 {
-            // Growing step by step would copy the columns, each time into pages that the kernel
-            // must clear. Room that is never written takes no memory.
-            rows.builder.reserve(FULL_HEAD_BYTES / (self.bytes / self.len).max(1));
-        }
         let (grown, old_hours) = (rows.builder.append(batch), rows.by_hour.len());
         let (mut start, mut rest) = (self.len as u32, &batch.time[..]);
         while let Some(hour) = rest.first().map(|&time| Hour::of(time)) {

@@ -47,7 +47,6 @@ pub use codec::entry::{decode_batch, encode_batch};
 pub use compaction::Effort;
 pub use error::{Error, Result};
 pub use flush::Frozen;
-pub use head::FULL_HEAD_BYTES;
 pub use probe::Probe;
 pub use replica::{HeadLoad, Replica};
 pub use roster::Roster;

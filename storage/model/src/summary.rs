@@ -138,7 +138,11 @@ fn double_statistics(cells: &[i64]) -> (i64, i64, Sum) {
     }
     let lanes = (1..4)
         .fold((mins[0], maxes[0], sums[0]), |all, at| join(all, (mins[at], maxes[at], sums[at])));
-    let (mut min, mut max, sum) = rest.iter().fold(lanes, |all, &cell| join(all, alone(cell)));
+    let (mut min, mut max, mut sum) = rest.iter().fold(lanes, |all, &cell| join(all, alone(cell)));
+    // A lane may overflow where the sum in order does not.
+    if !sum.is_finite() {
+        sum = values.clone().sum();
+    }
     // Plain comparisons pass over NaN, and do not tell -0.0 from 0.0.
     if sum.is_nan() || (min == 0.0 && max == 0.0) {
         let order = |a: &f64, b: &f64| compare_doubles(*a, *b).then(a.total_cmp(b));

@@ -16,6 +16,11 @@ const SIGNPOST: u8 = 66;
 const LEAP: usize = 32 * FRAME;
 
 pub(crate) fn encode(values: &[i64], out: &mut Vec<u8>) {
+    put_section(out, |out| encode_frames(values, out));
+}
+
+/// The same for a stream of which a reader may want only a part.
+pub(crate) fn encode_with_signposts(values: &[i64], out: &mut Vec<u8>) {
     put_section(out, |out| {
         let (leaps, rest) = values.as_chunks::<LEAP>();
         let is_level = |values: &[i64]| values.iter().all(|&value| value == values[0]);

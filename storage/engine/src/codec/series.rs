@@ -104,8 +104,11 @@ fn encode_with(predictor: Predictor, values: &[i64], extents: &Extents, out: &mu
     out.push(predictor as u8);
     let blocks = extents.iter().map(|block| &values[block]);
     let mut misses = Vec::new();
+    // One block is read whole. So a log entry has no signposts, and nodes of format 1 can apply it.
+    let encode_all =
+        if extents.len() > 1 { integers::encode_with_signposts } else { integers::encode };
     match predictor {
-        Predictor::Plain => return integers::encode(values, out),
+        Predictor::Plain => return encode_all(values, out),
         Predictor::Delta => {
             misses.reserve(values.len());
             integers::encode_all(extents.iter().map(|block| values[block.start]), out);
@@ -120,7 +123,7 @@ fn encode_with(predictor: Predictor, values: &[i64], extents: &Extents, out: &mu
             integers::encode(&steps, out);
         }
     }
-    integers::encode(&misses, out);
+    encode_all(&misses, out);
 }
 
 /// Appends a block's distances above the returned base and step.

@@ -117,6 +117,10 @@ impl<'a> Segment<'a> {
         })
     }
 
+    pub fn is_stored(&self) -> bool {
+        matches!(self.body, Body::Stored(_))
+    }
+
     /// The ascending `blocks` whole, with none of the other blocks' text in their dictionaries.
     pub fn extract(&self, blocks: &[u32]) -> Result<Batch> {
         let batch = self.read(blocks, &Projection::All)?;

@@ -126,16 +126,6 @@ impl BatchBuilder {
         after + self.batch.devices.heap_bytes() - before
     }
 
-    /// Makes room at once for so many more rows, in the columns that every row so far has.
-    pub fn reserve(&mut self, rows: usize) {
-        let Batch { device, time, shape, columns, .. } = &mut self.batch;
-        let full = columns.iter_mut().filter(|column| column.cells.len() == time.len());
-        full.for_each(|column| column.cells.reserve_exact(rows));
-        device.reserve_exact(rows);
-        time.reserve_exact(rows);
-        shape.reserve_exact(rows);
-    }
-
     /// The pushed rows, with their devices keyed for a collection's shard key.
     pub fn finish(mut self, shard_key: ShardKey) -> Batch {
         if shard_key.is_hashed() {
