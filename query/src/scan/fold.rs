@@ -9,7 +9,6 @@ use super::entry::Entry;
 use super::known::{self, assemble};
 use super::latest::End;
 use super::layout::Layouts;
-use super::podium::Podium;
 use super::reason::Obstacle;
 use super::vector::{Vector, rows_at_once};
 use super::{Matches, Scan, mask};
@@ -17,7 +16,7 @@ use crate::accumulator::{Accumulator, Reads};
 use crate::error::Result;
 use crate::expression::Expr;
 use crate::run::Context;
-use crate::stage::{Group, Groups};
+use crate::stage::{Group, Groups, Podium};
 use crate::value::{Scalar, Value};
 
 /// Hours come one after another, so few answers about the time are worth keeping at once.

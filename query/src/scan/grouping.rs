@@ -6,12 +6,11 @@ use sonde_model::Span;
 use super::Scan;
 use super::entry::{Entries, Entry};
 use super::fold::Fold;
-use super::podium::Podium;
 use super::reason::{self, Obstacle};
 use super::share::{SUMMARY_WORK, Share, share_out};
 use crate::accumulator::{Accumulator, Reads};
 use crate::error::Result;
-use crate::stage::{Group, Groups, Sort};
+use crate::stage::{Group, Groups, Podium, Sort};
 
 /// Each thread has groups of its own to merge, which only pays while they are few.
 const FEW_GROUPS: usize = 50_000;

@@ -142,35 +142,37 @@ impl Scan<'_> {
             Some(next - 1)
         };
         let places: Vec<_> = (0..blocks.len()).map(|block| place(blocks.device(block))).collect();
-        if places.iter().all(Option::is_some) && self.filter.accepts_everything() {
-            let hourly = blocks.summaries(Span::Hour, &self.named)?;
-            if fold.sweep(&Entries::new(&hourly, blocks, &self.paths)) {
-                places.into_iter().flatten().for_each(|at| sought[at].is_found = true);
-                return fold.groups.account();
-            }
-        }
         let mut left = self.stretches(blocks);
         left.retain(|stretch| places[stretch.block as usize].is_some());
+        if left.is_empty() {
+            return Ok(());
+        }
+        let hourly = blocks.summaries(Span::Hour, &self.named)?;
+        let entries = Entries::new(&hourly, blocks, &self.paths);
+        if places.iter().all(Option::is_some) && fold.sweep(&entries) {
+            places.into_iter().flatten().for_each(|at| sought[at].is_found = true);
+            return fold.groups.account();
+        }
 
         // For each block, how near the end a match is known to be.
         let (mut nearest, mut single) = (vec![None; blocks.len()], Vec::new());
-        for span in [Span::Hour, Span::Bucket] {
-            left = self.sift(blocks, span, &left, |entry: &Entry<'_>, all_match| {
-                if !all_match {
-                    if span == Span::Bucket {
-                        self.note_obstacle(Obstacle::Selection, entry, group);
-                    }
-                    return false;
+        let mut add = |entry: &Entry<'_>, all_match: bool, span: Span| {
+            if !all_match {
+                if span == Span::Bucket {
+                    self.note_obstacle(Obstacle::Selection, entry, group);
                 }
-                let (block, time) = (entry.block(), end.of(entry.time()));
-                nearest[block as usize] = nearest[block as usize].max(Some(end.nearness(time)));
-                if let Err(obstacle) = fold.add_entry(entry) {
-                    self.note_obstacle(obstacle, entry, group);
-                    single.push(Stretch { block, time: TimeRange { first: time, last: time } });
-                }
-                true
-            })?;
-        }
+                return false;
+            }
+            let (block, time) = (entry.block(), end.of(entry.time()));
+            nearest[block as usize] = nearest[block as usize].max(Some(end.nearness(time)));
+            if let Err(obstacle) = fold.add_entry(entry) {
+                self.note_obstacle(obstacle, entry, group);
+                single.push(Stretch { block, time: TimeRange { first: time, last: time } });
+            }
+            true
+        };
+        left = self.sift_entries(&entries, Span::Hour, &left, |it, all| add(it, all, Span::Hour));
+        left = self.sift(blocks, Span::Bucket, &left, |it, all| add(it, all, Span::Bucket))?;
         left.extend(single);
         left.retain(|one| Some(end.nearness(end.of(one.time))) >= nearest[one.block as usize]);
         left.sort_unstable_by_key(|stretch| (stretch.block, stretch.time.first));

@@ -13,7 +13,6 @@
 //! | `mask`, `vector` | columns | filters and expressions for many readings |
 //! | `fold`, `grouping` | both | groups |
 //! | `sweep` | a segment's hourly summaries | groups, where all of them answer alike |
-//! | `podium` | whole groups' results | those that a top k may keep |
 //! | `latest` | both | groups that need only each device's first or last reading |
 //! | `digest`, `statistics` | both | summaries as documents |
 //! | `fragment` | several shards' parts of such a document | the whole |
@@ -30,7 +29,6 @@ mod known;
 mod latest;
 mod layout;
 mod mask;
-mod podium;
 mod reason;
 mod rows;
 mod share;

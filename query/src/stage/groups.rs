@@ -10,7 +10,7 @@ use bson::{Bson, Document, doc};
 use sonde_model::key;
 
 use super::keys::Keys;
-use super::{Group, Row, Rows, Sort};
+use super::{Group, Podium, Row, Rows, Sort};
 use crate::accumulator::States;
 use crate::error::{Error, Result};
 use crate::expression::{Scope, Watch};
@@ -296,7 +296,7 @@ impl<'a> Groups<'a> {
         let (Some(limit), Some(outputs)) = (limit, outputs) else { return Ok(None) };
         let mut best = BinaryHeap::<(Vec<u8>, u32)>::new();
         let mut rank = Vec::new();
-        'groups: for at in self.contenders(outputs[0], sort.keys[0].descending, limit) {
+        'groups: for at in self.contenders(sort).unwrap_or_else(|| self.numbers().collect()) {
             let cutoff = best.peek().filter(|_| best.len() == limit).map(|worst| &worst.0);
             rank.clear();
             for (key, output) in sort.keys.iter().zip(&outputs) {
@@ -318,18 +318,13 @@ impl<'a> Groups<'a> {
         Ok(Some(best.into_iter().map(|(_, at)| at).collect()))
     }
 
-    /// The groups that may be among the first `limit` by an accumulator's result.
-    fn contenders(&self, accumulator: Option<usize>, descending: bool, limit: usize) -> Vec<u32> {
-        let mut numbers = Vec::with_capacity(self.keys.len());
-        numbers.extend(self.numbers());
-        let estimates = accumulator.and_then(|at| self.states[at].estimates(self.keys.len()));
-        if let Some(estimates) = estimates.filter(|_| (1..numbers.len()).contains(&limit)) {
-            let place = |at: &u32| estimates[*at as usize] * if descending { -1.0 } else { 1.0 };
-            let mut places: Vec<f64> = numbers.iter().map(place).collect();
-            let last = *places.select_nth_unstable_by(limit - 1, f64::total_cmp).1;
-            numbers.retain(|at| place(at) <= last);
-        }
-        numbers
+    /// The groups that `sort` may keep, if its first key is an accumulator's number.
+    fn contenders(&self, sort: &Sort) -> Option<Vec<u32>> {
+        let podium = Podium::new(self.group, sort)?;
+        let all = self.states[podium.accumulator].estimates(self.keys.len())?;
+        let (numbers, estimates): (Vec<_>, Vec<_>) =
+            self.numbers().map(|at| (at, all[at as usize])).unzip();
+        Some(podium.admit(&estimates).into_iter().map(|nth| numbers[nth as usize]).collect())
     }
 
     fn finish(self, mut chosen: Vec<u32>) -> Rows<'a> {

@@ -1,12 +1,12 @@
 //! The best results so far of a `$group` that a `$sort` with a limit follows.
 //!
-//! Where a summary is a whole group, one that is worse than so many others never enters the table.
+//! A whole group that is worse than so many others need never be ranked, nor even enter the table.
 
 use parking_lot::Mutex;
 
-use crate::stage::{Group, Sort};
+use super::{Group, Sort};
 
-pub(super) struct Podium {
+pub struct Podium {
     /// The one whose result the sort looks at first.
     pub accumulator: usize,
     /// Makes the best estimate the least.
