@@ -25,7 +25,7 @@ const WEEKDAYS: [&str; 7] =
 /// Each half of the day, with its first hour.
 const HALVES: [(&str, i32); 4] = [("am", 0), ("a.m.", 0), ("pm", 12), ("p.m.", 12)];
 /// As in POSIX, a two-digit year from this one on is in the 1900s.
-const PIVOT_YEAR: i32 = 69;
+pub(crate) const PIVOT_YEAR: i32 = 69;
 
 /// Which of a date's three numbers is which.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -114,6 +114,9 @@ fn a_datalogger_table_with_four_header_lines() {
     };
     assert_eq!(rows(log(text.repeat(2), &[])), [row.clone(), row]);
     assert!(log(text, &[]).notes.contains("Line 2 names the columns"));
+    let (no_rows, _) = text.split_once("\"2024").unwrap();
+    assert_eq!(rows(log(no_rows, &[])), []);
+    assert_eq!(rows(log("Station 7\ntime,v\ns,°C\n", &[])), []);
 }
 
 #[test]
@@ -533,6 +536,9 @@ fn a_time_in_several_columns_is_joined() {
         ("date,Hour Ending", "2024-06-15,7", "07:00:00"),
         ("date,time", "2024-06-15,1970-01-01 10:00:00", "10:00:00"),
         ("year,month,day", "2024,6,15", "00:00:00"),
+        ("year,month,day,hour", "24,6,15,7", "07:00:00"),
+        ("YY,MM,DD,hh,mm", "24,06,15,07,05", "07:05:00"),
+        ("DD,MM,YYYY", "15,6,2024", "00:00:00"),
         ("date,hour,ampm", "2024-06-15,12,am", "00:00:00"),
         ("Date,Time,AM/PM", "6/15/2024,1:30:00,PM", "13:30:00"),
         ("timestamp,half", "2024-06-15 01:00,PM", "13:00:00"),
@@ -583,6 +589,9 @@ fn a_time_whose_parts_cannot_be_joined_is_asked_about() {
             assert!(outcome.error.contains(words), "{outcome:?}");
         }
     }
+    let text = "date,hour,part,v\n2024-06-15,1,0,5\n2024-06-15,1,30,6\n2024-06-15,2,0,7\n";
+    assert!(log(text, &[]).error.contains("differ in \"part\""));
+    assert_eq!(rows(log(text, &[("device-field", "part")])).len(), 3);
     assert!(log("date,hour\n45458,7\n", &[("time-format", "excel")]).error.contains("whole days"));
 }
 

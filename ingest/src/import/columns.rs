@@ -87,6 +87,17 @@ impl Columns {
         Some(note)
     }
 
+    /// Refuses a joined time that seems to go on in another column.
+    pub(super) fn check_joined(&self, devices: &[String]) -> Result<(), String> {
+        let Some(column) = self.joined.sequel(self, devices) else { return Ok(()) };
+        Err(format!(
+            "its rows share their device and time, and differ in {:?}; if that is the rest of the \
+             time, rename it minute or second, or else name what tells them apart with \
+             --device-field",
+            self.names[column]
+        ))
+    }
+
     /// Gives a field's name to the one column that has it in another spelling: `Device ID`.
     pub(super) fn adopt(&mut self, field: &str) -> Option<String> {
         let mut alike = self.names.iter_mut().filter(|name| names::are_alike(name, field));

@@ -250,8 +250,10 @@ impl Header {
             // Above numbers alone, a short row is more likely a header that lacks a name.
             all[start].kinds.contains(&Kind::Time) || options.header_line == Some(0)
         });
+        let empty = empty_table(&all).filter(|_| has_readings && options.header_line.is_none());
         let at = match options.header_line {
             Some(line) => (line > 0 && !all.is_empty()).then_some(0),
+            None if empty.is_some() => empty,
             None if titles.is_some() => None,
             None => body.header(&all, options.time_field.as_deref()),
         };
@@ -267,7 +269,9 @@ impl Header {
         }
         let below = at.map_or(titles.unwrap_or(0), |at| at + 1);
         let units = all[below..].iter().take(MAX_UNITS_ROWS);
-        let units = units.take_while(|row| has_readings && at.is_some() && body.is_units(row));
+        let units = units.take_while(|row| {
+            empty.is_some() || has_readings && at.is_some() && body.is_units(row)
+        });
         let (above, data) = all.split_at(below + units.count());
 
         let mut header = Self { separator, ..Self::default() };
@@ -325,6 +329,19 @@ impl Header {
     fn note(&mut self, choice: String, flag: &str) {
         self.notes.push(format!("{choice}. Change that with {flag}."));
     }
+}
+
+/// The row of names below a title, if only units follow: a logger had nothing to write.
+fn empty_table(all: &[Row<'_>]) -> Option<usize> {
+    let names_time = |row: &Row<'_>| row.cells.iter().any(|cell| names::hints_at_time(cell));
+    let at = all.iter().position(names_time).filter(|&at| at > 0)?;
+    let is_words = |row: &Row<'_>| {
+        row.count(Kind::is_data) == 0 && row.cells.len() == all[at].cells.len() && row.extent() > 1
+    };
+    let is_titled = all[..at].iter().any(|row| row.cells.len() != all[at].cells.len())
+        || all[0].cells.first().is_some_and(|format| format == "TOA5");
+    (is_titled && all.len() <= at + 1 + MAX_UNITS_ROWS && all[at..].iter().all(is_words))
+        .then_some(at)
 }
 
 /// The first row of data under a header of its own, among what would be skipped as titles.

@@ -25,8 +25,9 @@ const DAY_ZERO: [&str; 11] = [
 enum Piece {
     /// A date, without the midnight that a spreadsheet may give it.
     Date,
-    /// The start of the time, as it is written: a year, or all but the AM or PM.
+    /// All but the AM or PM, as it is written.
     Start,
+    Year,
     MonthOrDay,
     Clock,
     /// An hour with no column of minutes.
@@ -74,6 +75,7 @@ impl Joined {
         let (before, pad, text, after) = match self.0.get(place)?.1 {
             Piece::Date => ("", "", without_midnight(cell), ""),
             Piece::Start => ("", "", number, ""),
+            Piece::Year => (century(number), "", number, ""),
             Piece::MonthOrDay => ("-", zero, number, ""),
             Piece::Clock => (" ", "", without_day_zero(cell), ""),
             Piece::WholeHour => (" ", zero, number, ":00"),
@@ -84,6 +86,25 @@ impl Joined {
             time.extend_from_slice(part);
         }
         Some(())
+    }
+
+    /// The column after an hour or a minute, if it seems to carry on the time under a name that is
+    /// not known: it is all that tells apart rows that would otherwise overwrite each other.
+    pub(super) fn sequel(&self, table: &Columns, devices: &[String]) -> Option<usize> {
+        let &(last, Piece::WholeHour | Piece::Sixtieths) = self.0.last()? else { return None };
+        let (next, rows) = (last + 1, &table.header.sample);
+        let devices = (0..table.names.len()).filter(|&it| devices.contains(&table.names[it]));
+        let identity: Vec<usize> = devices.chain(self.columns()).collect();
+        let (mut latest, mut repeats) = (foldhash::HashMap::default(), 0);
+        for row in rows {
+            let Some(count) = row.get(next).and_then(|cell| cell.parse::<u8>().ok()) else {
+                continue;
+            };
+            let key: Vec<_> = identity.iter().map(|&column| row.get(column)).collect();
+            let earlier = latest.insert(key, count);
+            repeats += usize::from(count < 60 && earlier.is_some_and(|it| it != count));
+        }
+        (repeats > 0 && 3 * repeats >= rows.len()).then_some(next)
     }
 
     fn of(&self, row: &[String]) -> Option<Vec<u8>> {
@@ -113,25 +134,31 @@ impl Search<'_> {
 
     /// The column with one of these names whose cells are whole numbers up to `most`.
     fn counter(&self, usual: &[&str], most: u32) -> Option<usize> {
-        self.numbers(usual, most, without_zero_fraction)
+        self.all().find(|&column| self.counts(column, usual, most, without_zero_fraction))
+    }
+
+    /// The same for a name that is sure only just after the `previous` column.
+    fn counter_after(&self, previous: usize, usual: &[&str], most: u32) -> Option<usize> {
+        Some(previous + 1).filter(|&it| self.counts(it, usual, most, without_zero_fraction))
     }
 
     /// The column of seconds, if it comes just after the minutes.
     fn second(&self, minute: usize) -> Option<usize> {
         let usual = ["second", "seconds", "sec", "secs", "ss", "sekunde"];
-        self.numbers(&usual, 59, whole_part).filter(|&it| it == minute + 1 && self.allows(&['S']))
+        Some(minute + 1)
+            .filter(|&it| self.counts(it, &usual, 59, whole_part) && self.allows(&['S']))
     }
 
-    fn numbers(&self, usual: &[&str], most: u32, whole: fn(&[u8]) -> &[u8]) -> Option<usize> {
+    fn counts(&self, column: usize, usual: &[&str], most: u32, whole: fn(&[u8]) -> &[u8]) -> bool {
         let fits = |cell: &[u8]| {
             let digits = str::from_utf8(whole(cell));
             digits.is_ok_and(|digits| digits.parse().is_ok_and(|number: u32| number <= most))
         };
-        self.all().find(|&column| {
+        self.all().contains(&column) && self.table.is_named(column, usual) && {
             let (fitting, all) = self.table.tally(column, usize::MAX, fits);
             // A few may be damaged.
-            self.table.is_named(column, usual) && 4 * fitting >= 3 * all.max(1)
-        })
+            4 * fitting >= 3 * all.max(1)
+        }
     }
 
     fn is_whole(&self, column: usize) -> bool {
@@ -164,11 +191,13 @@ impl Search<'_> {
     }
 
     fn ymd(&self) -> Option<Vec<(usize, Piece)>> {
-        let year = self.counter(&["year", "yr", "yyyy", "jahr"], 9999)?;
-        let month = self.counter(&["month", "mo", "mon", "monat"], 12)?;
+        let year = self.counter(&["year", "yr", "yyyy", "yy", "jahr"], 9999)?;
         let day = self.counter(&["day", "dy", "dd", "tag"], 31)?;
+        let month = self
+            .counter(&["month", "mo", "mon", "monat"], 12)
+            .or_else(|| self.counter_after(year.min(day), &["mm"], 12))?;
         let has_dates = self.all().any(|column| self.table.holds(column, dates::is_date));
-        let pieces = [(year, Piece::Start), (month, Piece::MonthOrDay), (day, Piece::MonthOrDay)];
+        let pieces = [(year, Piece::Year), (month, Piece::MonthOrDay), (day, Piece::MonthOrDay)];
         (!has_dates && self.pattern.is_none()).then(|| pieces.into())
     }
 
@@ -206,7 +235,7 @@ impl Search<'_> {
         };
         let minute = self
             .counter(&["minute", "minuto"], 59)
-            .or_else(|| self.counter(short, 59).filter(|&it| it == hour + 1 && !is_minimum))
+            .or_else(|| self.counter_after(hour, short, 59).filter(|_| !is_minimum))
             .filter(|_| self.allows(&['M']));
         let second = minute.and_then(|minute| self.second(minute));
         let (first, rest) = match (self.pattern, minute) {
@@ -241,6 +270,15 @@ impl Search<'_> {
             }
         };
         halves.next().filter(|_| is_needed && !time.0.is_empty() && halves.next().is_none())
+    }
+}
+
+/// What a year of two digits lacks.
+fn century(year: &[u8]) -> &'static str {
+    match str::from_utf8(year).ok().filter(|it| it.len() == 2).and_then(|it| it.parse().ok()) {
+        Some(dates::PIVOT_YEAR..) => "19",
+        Some(_) => "20",
+        None => "",
     }
 }
 
