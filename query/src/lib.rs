@@ -50,7 +50,7 @@ use sonde_model::{Namespace, TimeRange};
 pub use edit::{Edit, Edited, Version};
 pub use error::{Error, ErrorKind};
 pub use job::{JobSettings, JobStatus, Jobs};
-pub use run::Cursor;
+pub use run::{Cursor, Found};
 
 use expression::Variables;
 use lifetime::TimeLimit;
@@ -79,12 +79,14 @@ pub struct Request {
     /// Widens the leading `$match`'s time range to whole 5-minute buckets, so that summaries
     /// answer for its edges too.
     pub snaps: bool,
+    /// The caller will send the results on as BSON, so the query's own thread encodes them.
+    pub encodes: bool,
 }
 
 impl Request {
     pub fn new(collection: Namespace, pipeline: Vec<Bson>) -> Self {
-        let (variables, timeout, deadline, read_from, snaps) = Default::default();
-        Self { collection, pipeline, variables, timeout, deadline, read_from, snaps }
+        let (variables, timeout, deadline, read_from, snaps, encodes) = Default::default();
+        Self { collection, pipeline, variables, timeout, deadline, read_from, snaps, encodes }
     }
 }
 
@@ -163,17 +165,27 @@ impl Queries {
         request: Request,
         is_explained: bool,
     ) -> Result<(Owned, Work, Option<Output>), Error> {
-        let Request { collection, mut pipeline, variables, timeout, deadline, read_from, snaps } =
-            request;
+        let Request {
+            collection,
+            mut pipeline,
+            variables,
+            timeout,
+            deadline,
+            read_from,
+            snaps,
+            encodes,
+        } = request;
         let mut size = Size::default();
         size.add_stages(&pipeline)?;
         size.add_part(&variables)?;
         let limit = timeout.and_then(|given| TimeLimit::from_now(given, given));
-        let terms = Terms { limit, deadline, read_from, is_explained, snaps };
+        let has_output = pipeline.last().and_then(Output::stage).is_some();
+        let encodes = encodes && !has_output;
+        let terms = Terms { limit, deadline, read_from, is_explained, snaps, encodes };
         let context = Owned::new(self, collection.clone(), terms);
         let now = Some(bson::DateTime::now().into());
         let bound = Variables::within(context.lifetime.clone()).with_constant("NOW", now);
-        if variables.is_empty() && pipeline.last().and_then(Output::stage).is_none() {
+        if variables.is_empty() && !has_output {
             return Ok((context, Work::Pipeline(pipeline, bound), None));
         }
         // Both evaluate expressions.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bson::{Bson, Document};
 use bytes::Bytes;
+use sonde_query::Found;
 use tonic::{Request, Response, Status};
 
 use super::messages::namespace;
@@ -32,8 +33,12 @@ impl Query for Service {
         let operations = self.operations.clone();
         self.stream(|outbox| async move {
             let mut cursor = operations.aggregate(request).await?;
-            while let Some(documents) = cursor.next_batch().await.map_err(Error::from)? {
-                send_all(&outbox, documents.into_iter().map(|it| encode(it, encoding))).await?;
+            while let Some(batch) = cursor.next_found().await.map_err(Error::from)? {
+                let encode = |found| match found {
+                    Found::Document(document) => encode(document, encoding),
+                    Found::Encoded(bytes) => Ok(Encoded::Bson(bytes.into())),
+                };
+                send_all(&outbox, batch.into_iter().map(encode)).await?;
             }
             Ok(())
         })
@@ -129,6 +134,7 @@ fn parse(request: Request<AggregateRequest>) -> Result<(sonde_query::Request, En
     query.timeout = Some(Duration::from_millis(request.timeout_millis)).filter(|t| !t.is_zero());
     query.deadline = deadline;
     query.snaps = request.snap;
+    query.encodes = encoding == Encoding::Bson;
     query.read_from = match ReadFrom::try_from(request.read) {
         Ok(ReadFrom::Secondary) => sonde_cluster::ReadFrom::Secondary,
         Ok(_) => sonde_cluster::ReadFrom::Primary,

@@ -1,14 +1,8 @@
 //! A cursor's batch, as a BSON array that is written in place.
-//!
-//! Encoding each small document alone, and then copying it, would take longer than the query.
-
-use std::io::Write;
 
 use bson::spec::ElementType;
-use bson::{Bson, Document, RawDocumentBuf, cstr, rawdoc};
+use bson::{RawDocumentBuf, cstr, rawdoc};
 
-use super::MAX_DOCUMENT_BYTES;
-use super::results::encode;
 use crate::operations::{Kind, Result};
 
 pub struct Batch {
@@ -25,20 +19,19 @@ impl Batch {
     }
 
     /// Returns false, and adds nothing, if others are there and it would take them past `most_bytes`.
-    pub fn push(&mut self, document: &Document, most_bytes: usize) -> Result<bool> {
+    pub fn push(&mut self, document: &[u8], most_bytes: usize) -> bool {
         let before = self.bytes.len();
-        write!(self.bytes, "\x03{}\0", self.count).map_err(|why| Kind::Internal.error(why))?;
-        let start = self.bytes.len();
-        if append_flat(document, &mut self.bytes).is_none() {
-            self.bytes.truncate(start);
-            self.bytes.extend(encode(document)?.as_bytes());
+        self.bytes.push(ElementType::EmbeddedDocument as u8);
+        self.bytes.extend_from_slice(itoa::Buffer::new().format(self.count).as_bytes());
+        self.bytes.push(0);
+        let fits = self.count == 0 || self.bytes.len() + document.len() <= most_bytes;
+        if fits {
+            self.bytes.extend_from_slice(document);
+            self.count += 1;
+        } else {
+            self.bytes.truncate(before);
         }
-        let fits = self.count == 0 || self.bytes.len() <= most_bytes;
-        match fits {
-            true => self.count += 1,
-            false => self.bytes.truncate(before),
-        }
-        Ok(fits)
+        fits
     }
 
     pub fn into_reply(mut self, id: i64, namespace: &str) -> Result<RawDocumentBuf> {
@@ -58,53 +51,21 @@ fn close(start: usize, out: &mut Vec<u8>) {
     out[start..start + 4].copy_from_slice(&length.to_le_bytes());
 }
 
-/// `None` unless it is of a lawful size, and every value is of one of the commonest types.
-fn append_flat(document: &Document, out: &mut Vec<u8>) -> Option<()> {
-    let start = out.len();
-    out.extend([0; 4]);
-    for (name, value) in document {
-        (!name.as_bytes().contains(&0)).then_some(())?;
-        out.push(value.element_type() as u8);
-        out.extend_from_slice(name.as_bytes());
-        out.push(0);
-        match value {
-            Bson::Double(number) => out.extend(number.to_le_bytes()),
-            Bson::Int32(number) => out.extend(number.to_le_bytes()),
-            Bson::Int64(number) => out.extend(number.to_le_bytes()),
-            Bson::DateTime(date) => out.extend(date.timestamp_millis().to_le_bytes()),
-            Bson::Boolean(flag) => out.push(u8::from(*flag)),
-            Bson::Null => {}
-            Bson::String(text) => {
-                out.extend(u32::try_from(text.len() + 1).ok()?.to_le_bytes());
-                out.extend_from_slice(text.as_bytes());
-                out.push(0);
-            }
-            _ => return None,
-        }
-    }
-    close(start, out);
-    (out.len() - start <= MAX_DOCUMENT_BYTES).then_some(())
-}
-
 #[cfg(test)]
 mod tests {
-    use bson::{DateTime, RawArrayBuf, doc};
+    use bson::RawArrayBuf;
 
     use super::*;
 
     #[test]
     fn a_batch_has_the_bytes_that_the_library_would_write() {
-        let date = DateTime::from_millis(-5);
-        let flat =
-            doc! { "a": 1.5, "b": 2, "c": 3i64, "d": date, "e": true, "f": null, "é": "x\0" };
         let (mut batch, mut expected) = (Batch::named("b"), RawArrayBuf::new());
-        for document in [flat, doc! {}, doc! { "a": 1, "b": { "c": [1] } }] {
-            assert!(batch.push(&document, 1000).unwrap());
-            expected.push(encode(&document).unwrap());
+        for document in (0..12).map(|number| rawdoc! { "a": number }) {
+            assert!(batch.push(document.as_bytes(), 1000));
+            expected.push(document);
         }
-        assert!(!batch.push(&doc! { "long": "x".repeat(1000) }, 1000).unwrap());
+        assert!(!batch.push(rawdoc! { "long": "x".repeat(1000) }.as_bytes(), 1000));
         let expected = rawdoc! { "cursor": { "b": expected, "id": 7i64, "ns": "a.b" } };
         assert_eq!(batch.into_reply(7, "a.b").unwrap().as_bytes(), expected.as_bytes());
-        assert!(Batch::named("b").push(&doc! { "a\0": 1 }, 1000).is_err());
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use bson::{Document, RawDocumentBuf};
-use sonde_query::Request;
+use sonde_query::{Found, Request};
 
 use super::MAX_DOCUMENT_BYTES;
 use super::batch::Batch;
@@ -42,56 +42,60 @@ impl Allowance {
 pub struct Results {
     /// `None` once it has given its last row.
     cursor: Option<Cursor>,
-    ready: VecDeque<Document>,
+    ready: VecDeque<Found>,
     allowance: Allowance,
 }
 
 impl Results {
     pub async fn open(
         operations: &Operations,
-        request: Request,
+        mut request: Request,
         time_limit: Option<Duration>,
     ) -> Result<Self> {
+        request.encodes = true;
         let mut allowance = Allowance::new(time_limit);
         let cursor = allowance.spend(operations.aggregate(request)).await?;
         Ok(Self { cursor: Some(cursor), ready: VecDeque::new(), allowance })
     }
 
     pub fn of(documents: Vec<Document>) -> Self {
-        Self { cursor: None, ready: documents.into(), allowance: Allowance::new(None) }
+        let ready = documents.into_iter().map(Found::Document).collect();
+        Self { cursor: None, ready, allowance: Allowance::new(None) }
     }
 
     pub fn is_exhausted(&self) -> bool {
         self.cursor.is_none() && self.ready.is_empty()
     }
 
+    /// Waits for more rows, if none is ready.
     async fn refill(&mut self) -> Result<()> {
-        let Some(cursor) = &mut self.cursor else { return Ok(()) };
-        match self.allowance.spend(async { Ok(cursor.next_batch().await?) }).await? {
-            Some(documents) => self.ready = documents.into(),
+        let (true, Some(cursor)) = (self.ready.is_empty(), &mut self.cursor) else { return Ok(()) };
+        match self.allowance.spend(async { Ok(cursor.next_found().await?) }).await? {
+            Some(batch) => self.ready = batch.into(),
             None => self.cursor = None,
         }
         Ok(())
     }
 
     pub async fn next(&mut self) -> Result<Option<Document>> {
-        if self.ready.is_empty() {
-            self.refill().await?;
-        }
-        Ok(self.ready.pop_front())
+        self.refill().await?;
+        Ok(self.ready.pop_front().map(Found::into_document).transpose()?)
     }
 
     /// Up to `size` documents, and within `most_bytes` unless there is only one.
     pub async fn batch(&mut self, name: &str, size: usize, most_bytes: usize) -> Result<Batch> {
         let mut batch = Batch::named(name);
         for _ in 0..size {
-            if self.ready.is_empty() {
-                self.refill().await?;
-            }
-            match self.ready.front() {
-                Some(document) if batch.push(document, most_bytes)? => self.ready.pop_front(),
-                _ => break,
+            self.refill().await?;
+            let fits = match self.ready.front() {
+                Some(Found::Encoded(bytes)) => batch.push(lawful(bytes)?, most_bytes),
+                Some(Found::Document(it)) => batch.push(encode(it)?.as_bytes(), most_bytes),
+                None => false,
             };
+            if !fits {
+                break;
+            }
+            self.ready.pop_front();
         }
         Ok(batch)
     }
@@ -100,9 +104,14 @@ impl Results {
 pub fn encode(document: &Document) -> Result<RawDocumentBuf> {
     let encoded = RawDocumentBuf::try_from(document)
         .map_err(|why| Kind::Invalid.error(format!("a result is not valid BSON: {why}")))?;
-    if encoded.as_bytes().len() > MAX_DOCUMENT_BYTES {
+    lawful(encoded.as_bytes())?;
+    Ok(encoded)
+}
+
+fn lawful(document: &[u8]) -> Result<&[u8]> {
+    if document.len() > MAX_DOCUMENT_BYTES {
         let message = "a result is larger than 16 MiB; ask for fewer fields, or $unwind its arrays";
         return Err(error(errors::TOO_LARGE, message));
     }
-    Ok(encoded)
+    Ok(document)
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use bson::{Bson, Document};
 use sonde_cluster::{Door, Router};
-use sonde_query::{Error, Request};
+use sonde_query::{Error, Found, Request};
 
 use super::Operations;
 
@@ -23,9 +23,12 @@ pub struct Cursor {
 impl Cursor {
     /// One or more documents, or `None` at the end.
     pub async fn next_batch(&mut self) -> Result<Option<Vec<Document>>, Error> {
-        let batch = self.run.wait(self.rows.next_batch()).await?;
-        self.run.returned += batch.as_ref().map_or(0, Vec::len) as u64;
-        Ok(batch)
+        self.run.take(self.rows.next_batch()).await
+    }
+
+    /// The same, with each still encoded if the request asked for that.
+    pub async fn next_found(&mut self) -> Result<Option<Vec<Found>>, Error> {
+        self.run.take(self.rows.next_found()).await
     }
 }
 
@@ -86,6 +89,15 @@ impl Run {
         let outcome = step.await;
         (self.waited, self.waiting_since) = (self.took(), None);
         outcome.inspect_err(|error| self.failure = Some(error.to_string()))
+    }
+
+    async fn take<T>(
+        &mut self,
+        batch: impl Future<Output = Result<Option<Vec<T>>, Error>>,
+    ) -> Result<Option<Vec<T>>, Error> {
+        let batch = self.wait(batch).await?;
+        self.returned += batch.as_ref().map_or(0, Vec::len) as u64;
+        Ok(batch)
     }
 
     fn took(&self) -> Duration {

@@ -9,18 +9,18 @@ use sonde_cluster::{NodeId, Route};
 use tokio::task::JoinHandle;
 
 use super::batches::{Receiver, Sender};
+use super::found::Found;
 use super::meter::Meter;
 use super::remote::Call;
 use super::shard::Outputs;
 use super::{Owned, lanes, merger};
 use crate::error::{Error, Result};
 use crate::plan::Plan;
-use crate::value::document_footprint;
 
 pub struct Attempt {
     pub plan: Arc<Plan>,
     context: Owned,
-    documents: Receiver<Document>,
+    documents: Receiver<Found>,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -47,7 +47,7 @@ impl Attempt {
         Ok(Self { plan, context, documents, threads })
     }
 
-    pub async fn next_batch(&mut self) -> Result<Option<Vec<Document>>> {
+    pub async fn next_batch(&mut self) -> Result<Option<Vec<Found>>> {
         self.context.lifetime.in_time(self.documents.next()).await
     }
 
@@ -64,11 +64,16 @@ impl Attempt {
     }
 }
 
-fn merge(plan: &Plan, mut streams: Vec<Outputs<'_>>, sender: &Sender<Document>) -> Result<()> {
+fn merge(plan: &Plan, mut streams: Vec<Outputs<'_>>, sender: &Sender<Found>) -> Result<()> {
     let context = sender.context();
     let rows = merger::run(plan, &mut streams, context)?;
-    let documents = rows.map(|row| context.check().and(row).map(|row| row.document));
-    sender.send_all(documents, document_footprint)?;
+    let mut scratch = Vec::new();
+    let mut finish = |document| match context.encodes {
+        true => Found::encode(document, &mut scratch),
+        false => Found::Document(document),
+    };
+    let found = rows.map(|row| context.check().and(row).map(|row| finish(row.document)));
+    sender.send_all(found, Found::footprint)?;
     // Shards with a limit of their own get to reach it, so that counts do not vary by race.
     if context.meter.is_explained && plan.shard_part.is_limited() {
         streams.into_iter().flatten().map_while(Result::ok).for_each(drop);

@@ -25,6 +25,7 @@ pub struct Terms {
     pub read_from: ReadFrom,
     pub is_explained: bool,
     pub snaps: bool,
+    pub encodes: bool,
 }
 
 #[derive(Clone)]
@@ -42,6 +43,8 @@ pub struct Context {
     pub(super) read_from: ReadFrom,
     /// Its time range is widened to whole buckets. A subquery's is not.
     pub(super) snaps: bool,
+    /// Its results leave as BSON. A subquery's do not.
+    pub(super) encodes: bool,
     /// How long its results wait for their reader. `None` for a subquery, which ends with its query.
     pub(super) patience: Option<Duration>,
     /// Its reader is one of the query threads, and so can do its planning.
@@ -71,7 +74,7 @@ impl Drop for Owned {
 
 impl Owned {
     pub fn new(queries: &Queries, collection: Namespace, terms: Terms) -> Self {
-        let Terms { limit, deadline, read_from, is_explained, snaps } = terms;
+        let Terms { limit, deadline, read_from, is_explained, snaps, encodes } = terms;
         let ends = deadline.into_iter().chain(limit.map(|limit| limit.end));
         Self(Arc::new(Context {
             router: queries.router.until(ends.min()),
@@ -83,6 +86,7 @@ impl Owned {
             deadline,
             read_from,
             snaps,
+            encodes,
             patience: Some(queries.patience),
             has_thread: false,
             failure: OnceLock::new(),
@@ -113,14 +117,22 @@ impl Context {
             patience: None,
             has_thread: true,
             snaps: false,
+            encodes: false,
             ..self.part()
         }))
     }
 
     /// For reading what the query's output is about to change.
     pub(crate) fn target(&self, collection: Namespace) -> Owned {
-        let read_from = ReadFrom::Primary;
-        Owned(Arc::new(Self { collection, patience: None, read_from, snaps: false, ..self.part() }))
+        let (read_from, snaps, encodes) = (ReadFrom::Primary, false, false);
+        Owned(Arc::new(Self {
+            collection,
+            patience: None,
+            read_from,
+            snaps,
+            encodes,
+            ..self.part()
+        }))
     }
 
     /// Resolves the name as [`Router::find`] does, but asks the catalog once at most for a query

@@ -10,6 +10,7 @@ use sonde_cluster::Retries;
 
 use super::Owned;
 use super::attempt::Attempt;
+use super::found::Found;
 use super::meter::Meter;
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{Plan, Recipe, Work};
@@ -48,6 +49,12 @@ impl Cursor {
 
     /// One or more documents, or `None` at the end.
     pub async fn next_batch(&mut self) -> Result<Option<Vec<Document>>, Error> {
+        let batch = self.next_found().await?;
+        batch.map(|batch| batch.into_iter().map(Found::into_document).collect()).transpose()
+    }
+
+    /// The same, with each still encoded if the request asked for that.
+    pub async fn next_found(&mut self) -> Result<Option<Vec<Found>>, Error> {
         loop {
             match &mut self.attempt {
                 Ok(attempt) => match attempt.next_batch().await {
@@ -121,7 +128,7 @@ impl Cursor {
     pub(crate) async fn explain(mut self) -> Result<(Document, Document)> {
         let mut returned = 0;
         loop {
-            match self.next_batch().await {
+            match self.next_found().await {
                 Ok(Some(batch)) => returned += batch.len() as i64,
                 Ok(None) => break,
                 Err(_) => returned = self.recover().await.map(|()| 0)?,

@@ -9,6 +9,7 @@ mod batches;
 mod context;
 mod cursor;
 mod documents;
+mod found;
 mod host;
 mod lanes;
 mod merger;
@@ -19,4 +20,5 @@ mod threads;
 
 pub use context::{Context, Owned, Terms};
 pub use cursor::{Cursor, plan};
+pub use found::Found;
 pub use threads::{CORES, STACK_BYTES, Threads};

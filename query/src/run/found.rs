@@ -1,0 +1,95 @@
+//! A query's results, as documents or as the bytes that a client will be sent.
+//!
+//! A document is many small allocations. The thread that made them encodes and frees them several
+//! times as fast as another could.
+
+use bson::{Bson, Document, RawDocument};
+
+use crate::error::{Error, Result};
+use crate::value::document_footprint;
+
+#[derive(Debug)]
+pub enum Found {
+    Document(Document),
+    /// Valid BSON, of any size.
+    Encoded(Vec<u8>),
+}
+
+impl Found {
+    /// A document that BSON cannot hold stays as it is, for its reader to refuse.
+    pub(super) fn encode(document: Document, scratch: &mut Vec<u8>) -> Self {
+        scratch.clear();
+        match append_flat(&document, scratch) {
+            Some(()) => Self::Encoded(scratch.clone()),
+            None => document.to_vec().map_or(Self::Document(document), Self::Encoded),
+        }
+    }
+
+    pub(super) fn footprint(&self) -> usize {
+        size_of::<Self>()
+            + match self {
+                Self::Document(document) => document_footprint(document),
+                Self::Encoded(bytes) => bytes.len(),
+            }
+    }
+
+    pub fn into_document(self) -> Result<Document> {
+        match self {
+            Self::Document(document) => Ok(document),
+            Self::Encoded(bytes) => RawDocument::from_bytes(&bytes)
+                .and_then(Document::try_from)
+                .map_err(|why| Error::internal(format!("a result is damaged: {why}"))),
+        }
+    }
+}
+
+/// `None` unless every value is of one of the commonest types.
+fn append_flat(document: &Document, out: &mut Vec<u8>) -> Option<()> {
+    out.extend([0; 4]);
+    for (name, value) in document {
+        name.bytes().all(|byte| byte != 0).then_some(())?;
+        out.push(value.element_type() as u8);
+        out.extend_from_slice(name.as_bytes());
+        out.push(0);
+        match value {
+            Bson::Double(number) => out.extend(number.to_le_bytes()),
+            Bson::Int32(number) => out.extend(number.to_le_bytes()),
+            Bson::Int64(number) => out.extend(number.to_le_bytes()),
+            Bson::DateTime(date) => out.extend(date.timestamp_millis().to_le_bytes()),
+            Bson::Boolean(flag) => out.push(u8::from(*flag)),
+            Bson::Null => {}
+            Bson::String(text) => {
+                out.extend(i32::try_from(text.len() + 1).ok()?.to_le_bytes());
+                out.extend_from_slice(text.as_bytes());
+                out.push(0);
+            }
+            _ => return None,
+        }
+    }
+    out.push(0);
+    let length = i32::try_from(out.len()).ok()?;
+    out[..4].copy_from_slice(&length.to_le_bytes());
+    Some(())
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::{DateTime, doc};
+
+    use super::*;
+
+    #[test]
+    fn a_result_has_the_bytes_that_the_library_would_write() {
+        let (date, mut scratch) = (DateTime::from_millis(-5), Vec::new());
+        let flat =
+            doc! { "a": 1.5, "b": 2, "c": 3i64, "d": date, "e": true, "f": null, "é": "x\0" };
+        for document in [flat, doc! {}, doc! { "a": 1, "b": { "c": [1] } }] {
+            let found = Found::encode(document.clone(), &mut scratch);
+            assert!(
+                matches!(&found, Found::Encoded(bytes) if *bytes == document.to_vec().unwrap())
+            );
+            assert_eq!(found.into_document().unwrap(), document);
+        }
+        assert!(matches!(Found::encode(doc! { "a\0": 1 }, &mut scratch), Found::Document(_)));
+    }
+}
