@@ -22,8 +22,7 @@ const LARGE_HEAD_ROWS: usize = 50_000;
 /// After this long, a head of this many rows is flushed, so that its size is no longer a guess.
 const RESTING: Duration = Duration::from_secs(3);
 const SMALL_HEAD_ROWS: usize = 2_000;
-/// About a million readings. Larger heads sort no faster, and would make a long import take more
-/// memory than a short one.
+/// About a million readings. Keeps a head from growing with the length of an import.
 const FULL_HEAD_BYTES: usize = 64 << 20;
 /// Bounds the log that a restart replays for one group.
 const MAX_UNFLUSHED_BYTES: u64 = 64 << 20;
@@ -48,6 +47,12 @@ fn is_flush_due(head: HeadLoad, unflushed_bytes: u64, quiet: Duration) -> bool {
         || (head.active_rows >= SMALL_HEAD_ROWS && quiet >= RESTING)
         || (head.active_rows >= LARGE_HEAD_ROWS && (quiet >= IDLE || is_read_often))
         || (unflushed_bytes > 0 && quiet >= ASLEEP)
+}
+
+/// Whether a group's head has filled again before its last flush has ended, or waits for its turn.
+fn is_flush_behind(head: HeadLoad) -> bool {
+    (head.is_flushing && head.active_bytes >= FULL_HEAD_BYTES)
+        || head.active_bytes + head.frozen_bytes >= 2 * FULL_HEAD_BYTES
 }
 
 fn head_load(group: &Group) -> HeadLoad {
@@ -75,16 +80,16 @@ impl Upkeep {
                 return Err(Error::Unavailable("the server is stopping; try again".into()));
             }
             *self.last_write.lock() = Instant::now();
-            let (mut bytes, mut largest, mut backlog) = (0, 0, 0);
+            let (mut bytes, mut largest, mut is_behind) = (0, 0, false);
             for head in self.members.groups().iter().map(|group| head_load(group)) {
                 bytes += head.active_bytes + head.frozen_bytes;
                 largest = largest.max(head.active_bytes);
-                backlog = backlog.max(head.active_bytes + head.frozen_bytes);
+                is_behind |= is_flush_behind(head);
             }
             if bytes >= self.head_budget / 2 || largest >= FULL_HEAD_BYTES {
                 self.wants_flush.notify_one();
             }
-            if bytes < self.head_budget && backlog < 2 * FULL_HEAD_BYTES {
+            if bytes < self.head_budget && !is_behind {
                 return Ok(());
             }
             // Dropping a collection frees memory too, with no flush.
@@ -148,9 +153,20 @@ impl Upkeep {
                 Some(group) => self.flush(&group).await.unwrap_or_else(|e| group.note_fault(&e)),
                 None => drop(tokio::time::timeout(TICK, self.wants_flush.notified()).await),
             }
+            self.release_spares();
             for group in self.sound_groups() {
                 group.trim(false).await.unwrap_or_else(|error| group.note_fault(&error));
             }
+        }
+    }
+
+    /// Memory is kept for writes to come only while they keep coming, and heads have plenty.
+    fn release_spares(&self) {
+        let groups = self.members.groups();
+        let held = |head: HeadLoad| head.active_bytes + head.frozen_bytes + head.spare_bytes;
+        let bytes: usize = groups.iter().map(|group| held(head_load(group))).sum();
+        if bytes > self.head_budget / 2 || self.quiet() >= IDLE {
+            groups.iter().for_each(|group| group.machine().replica().release_spare());
         }
     }
 

@@ -18,6 +18,8 @@ use crate::store::View;
 
 /// An hour that has gained nothing for this long is probably complete.
 const QUIET: Duration = Duration::from_secs(120);
+/// A run of so many readings is read efficiently as it is, and its hour will be merged once quiet.
+const LARGE_RUN: u64 = 500_000;
 
 /// How much rewriting a compaction may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,13 +38,13 @@ impl Effort {
     /// A run joins only if it is not much larger than the newer ones together, so a reading is
     /// rewritten a logarithmic number of times.
     fn runs_to_merge(self, sizes: &[u64]) -> usize {
-        let (ratio, fewest) = match self {
-            Self::Busy if sizes.len() < 24 => (2, 8),
-            Self::Busy | Self::Idle => (32, 2),
-            Self::Full => (u64::MAX, 2),
+        let (ratio, fewest, below) = match self {
+            Self::Busy if sizes.len() < 24 => (2, 8, LARGE_RUN),
+            Self::Busy | Self::Idle => (32, 2, u64::MAX),
+            Self::Full => (u64::MAX, 2, u64::MAX),
         };
         let (mut newer, mut count) = (0u64, 0);
-        for (nth, &size) in sizes.iter().rev().enumerate() {
+        for (nth, &size) in sizes.iter().rev().take_while(|&&size| size < below).enumerate() {
             if size <= newer.saturating_mul(ratio) {
                 count = nth + 1;
             }
@@ -175,6 +177,13 @@ mod tests {
         assert_eq!(Effort::Busy.runs_to_merge(&[10; 7]), 0);
         assert_eq!(Effort::Busy.runs_to_merge(&[10; 8]), 8);
         assert_eq!(Effort::Busy.runs_to_merge(&[9000, 10, 10, 10, 10, 10, 10, 10, 10]), 8);
+    }
+
+    #[test]
+    fn a_busy_replica_leaves_large_runs_until_they_are_very_many() {
+        assert_eq!(Effort::Busy.runs_to_merge(&[1_000_000; 23]), 0);
+        assert_eq!(Effort::Busy.runs_to_merge(&[1_000_000; 24]), 24);
+        assert_eq!(Effort::Idle.runs_to_merge(&[1_000_000; 2]), 2);
     }
 
     #[test]

@@ -14,11 +14,14 @@ use crate::documents;
 use crate::erasure::Erasure;
 use crate::error::Result;
 use crate::expiry;
-use crate::head::Head;
+use crate::head::{Arrivals, Head};
 use crate::keys::{self, Space};
 use crate::replica::Replica;
 use crate::roster::Roster;
 use crate::staging::Staging;
+
+/// A smaller head grows again at little cost.
+const RECYCLED_BYTES: usize = 32 << 20;
 
 /// Everything that was written before a call to [`Replica::freeze`].
 #[must_use = "a frozen head stays in memory until it is flushed"]
@@ -65,9 +68,12 @@ impl Replica {
             self.store.write(commit)?;
             heads.frozen.drain(..due.len());
         }
-        for collection in due.into_iter().flat_map(|head| head.dropped) {
-            self.tallies.lock().remove(&collection);
+        for collection in due.iter().flat_map(|head| &head.dropped) {
+            self.tallies.lock().remove(collection);
         }
+        let is_large = |(_, arrivals): &(_, Arrivals)| arrivals.bytes >= RECYCLED_BYTES;
+        let spare = due.into_iter().flat_map(|head| head.readings).find(is_large);
+        *self.spare.lock() = spare;
         self.unreclaimed.lock().extend(unreclaimed);
         let hours = runs.iter().map(|run| ((run.key.collection, run.key.hour), Instant::now()));
         self.fragmented.lock().extend(hours);

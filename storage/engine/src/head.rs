@@ -51,6 +51,8 @@ pub(crate) struct Arrivals {
     shared: Arc<RwLock<Rows>>,
     pub len: usize,
     pub bytes: usize,
+    /// The memory that it took over from an earlier head.
+    inherited_bytes: usize,
 }
 
 #[derive(Default)]
@@ -74,6 +76,24 @@ impl Arrivals {
         self.len += batch.len();
         // Each row is listed under its hour, and once more while it is being sorted.
         self.bytes += grown + 8 * batch.len() + 64 * (rows.by_hour.len() - old_hours);
+    }
+
+    /// Its memory for a later head, unless a reader still has it.
+    pub fn recycled(self) -> Option<Self> {
+        let inherited_bytes = self.held_bytes();
+        let builder = Arc::into_inner(self.shared)?.into_inner().builder.recycled();
+        let shared = Arc::new(RwLock::new(Rows { builder, ..Rows::default() }));
+        Some(Self { shared, len: 0, bytes: 0, inherited_bytes })
+    }
+
+    /// All the memory that it holds.
+    pub fn held_bytes(&self) -> usize {
+        self.bytes.max(self.inherited_bytes)
+    }
+
+    /// The part of that which it has yet to fill.
+    pub fn spare_bytes(&self) -> usize {
+        self.held_bytes() - self.bytes
     }
 
     /// The hours from `first` to `last` that have readings, and how many each has.

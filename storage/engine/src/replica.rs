@@ -10,7 +10,7 @@ use sonde_model::{Batch, CollectionId, Hour, Region};
 
 use crate::codec::bytes::Reader;
 use crate::error::Result;
-use crate::head::Head;
+use crate::head::{Arrivals, Head};
 use crate::keys::{self, RunKey, Space};
 use crate::snapshot::Snapshot;
 use crate::staging::{self, RunIds};
@@ -27,6 +27,8 @@ pub struct Replica {
     pub(crate) fragmented: Mutex<BTreeMap<(CollectionId, Hour), Instant>>,
     /// Dropped collections whose readings still take up the disk.
     pub(crate) unreclaimed: Mutex<Vec<CollectionId>>,
+    /// A flushed head, for its memory. Growing a new one copies it, and fragments the heap.
+    pub(crate) spare: Mutex<Option<(CollectionId, Arrivals)>>,
     pub(crate) flushing: Mutex<()>,
     pub(crate) compacting: Mutex<()>,
     pub(crate) tallies: TallyCache,
@@ -59,10 +61,13 @@ pub struct HeadLoad {
     pub active_rows: usize,
     /// Bytes that a flush is about to release.
     pub frozen_bytes: usize,
+    /// Bytes that are held for writes to come.
+    pub spare_bytes: usize,
     /// How many unsorted rows readers have gone through since the last flush began.
     pub rows_scanned: usize,
     /// An erasure frees nothing before a flush, and what has arrived has no known size.
     pub is_urgent: bool,
+    pub is_flushing: bool,
 }
 
 impl Replica {
@@ -82,6 +87,7 @@ impl Replica {
             run_ids,
             heads: RwLock::default(),
             unreclaimed: Mutex::default(),
+            spare: Mutex::default(),
             flushing: Mutex::default(),
             compacting: Mutex::default(),
             tallies: TallyCache::default(),
@@ -119,7 +125,8 @@ impl Replica {
     pub fn write_readings(&self, collection: CollectionId, batch: &Batch) {
         // Appending may wait for a reader, so it happens outside the lock that snapshots take.
         let current = self.heads.read().active.readings.get(&collection).cloned();
-        let mut arrivals = current.unwrap_or_default();
+        let spare = || self.spare.lock().take_if(|spare| spare.0 == collection)?.1.recycled();
+        let mut arrivals = current.or_else(spare).unwrap_or_default();
         arrivals.append(batch);
         self.heads.write().active.readings.insert(collection, arrivals);
     }
@@ -171,13 +178,22 @@ impl Replica {
         }
     }
 
+    /// Frees the memory that the last flush has left for a later head.
+    pub fn release_spare(&self) {
+        self.spare.lock().take();
+    }
+
     pub fn head_load(&self) -> HeadLoad {
+        let spare = self.spare.lock().as_ref().map_or(0, |spare| spare.1.held_bytes());
         let heads = self.heads.read();
         HeadLoad {
+            spare_bytes: spare
+                + heads.active.readings.values().map(Arrivals::spare_bytes).sum::<usize>(),
             active_bytes: heads.active.bytes(),
             active_rows: heads.active.rows(),
             frozen_bytes: heads.frozen.iter().map(Head::bytes).sum(),
             is_urgent: heads.frozen.iter().chain([&heads.active]).any(|head| head.is_urgent),
+            is_flushing: self.flushing.is_locked(),
             rows_scanned: self.head_rows_scanned.load(Ordering::Relaxed),
         }
     }

@@ -72,10 +72,10 @@ impl Roster {
         while let Some((key, page)) = pages.peek()? {
             if devices.touches(&previous, keys::suffix(key)) {
                 let page = Self::decode(page)?;
-                let is_all = devices.is_all();
-                page.iter()
-                    .filter(|e| is_all || devices.contains(e.0))
-                    .for_each(|e| roster.push(e));
+                for code in devices.among(&page.devices) {
+                    let (first, last) = page.hours[code as usize];
+                    roster.push((page.devices.get(code), first, last));
+                }
             }
             previous = keys::suffix(key).to_vec();
             pages.advance();

@@ -15,8 +15,9 @@ use crate::blocks::Blocks;
 use crate::directory::Run;
 use crate::error::Result;
 use crate::head::HeadRun;
+use crate::keys::Space;
 use crate::segment::{Remnant, Segment};
-use crate::store::View;
+use crate::store::{Entries, View};
 
 type Position = (Vec<u8>, i64);
 
@@ -26,6 +27,8 @@ pub(crate) enum Source<'a> {
         run: Run,
         visible: DeviceSet,
         segments: Range<u32>,
+        /// Made once a scan wants two segments in a row.
+        indexes: Option<Entries<'a>>,
     },
     Head(HeadRun<'a>),
     /// One that is in a head, until it has been taken.
@@ -37,7 +40,7 @@ pub(crate) enum Source<'a> {
 
 impl<'a> Source<'a> {
     pub fn stored(view: &'a View<'a>, visible: DeviceSet, run: Run) -> Self {
-        Self::Stored { view, visible, segments: 0..run.segments(), run }
+        Self::Stored { view, visible, segments: 0..run.segments(), run, indexes: None }
     }
 
     /// What else the current segment's blocks must be in, unless all of them are.
@@ -112,6 +115,7 @@ pub struct Scan<'a> {
     reached: Position,
     ready: VecDeque<Blocks<'a>>,
     overwrites: u64,
+    has_met_repeat: bool,
 }
 
 impl<'a> Scan<'a> {
@@ -135,6 +139,7 @@ impl<'a> Scan<'a> {
             reached,
             ready,
             overwrites: 0,
+            has_met_repeat: false,
         };
         sources.into_iter().try_for_each(|source| scan.resume(source))?;
         scan.has_one_run = scan.cursors.len() == 1 && scan.remnants.is_empty();
@@ -146,6 +151,11 @@ impl<'a> Scan<'a> {
         self.overwrites
     }
 
+    /// Whether some identity has been found in two runs so far.
+    pub(crate) fn has_met_repeat(&self) -> bool {
+        self.has_met_repeat
+    }
+
     /// Adds a cursor on the source's next segment that has a selected block, if there is one.
     fn resume(&mut self, mut source: Source<'a>) -> Result<()> {
         while let Some(segment) = self.next_segment(&mut source)? {
@@ -154,10 +164,7 @@ impl<'a> Scan<'a> {
                 self.time.overlaps(index.time(*block as usize))
                     && filter.is_none_or(|visible| visible.contains(index.devices.get(*block)))
             };
-            let mut selected = match self.devices.is_all() {
-                true => index.extents.every_block(),
-                false => self.devices.among(&index.devices),
-            };
+            let mut selected = self.devices.among(&index.devices);
             let time = index.whole_time();
             if filter.is_some() || !self.time.covers(time) {
                 selected.retain(is_selected);
@@ -180,15 +187,23 @@ impl<'a> Scan<'a> {
 
     fn next_segment(&mut self, source: &mut Source<'a>) -> Result<Option<Segment<'a>>> {
         match source {
-            Source::Stored { view, run, visible, segments } => {
+            Source::Stored { view, run, visible, segments, indexes } => {
                 let may_match = |&at: &u32| {
                     let (first, last) = run.devices(at);
                     self.time.overlaps(run.time(at))
                         && self.devices.touches(first, last)
                         && visible.touches(first, last)
                 };
-                let open = |at| Segment::open(view, run.key, run.ordinal(at));
-                segments.find(may_match).map(open).transpose()
+                let next = segments.start;
+                let Some(at) = segments.find(may_match) else { return Ok(None) };
+                let ordinal = run.ordinal(at);
+                if at == 0 || at != next {
+                    return Segment::open(view, run.key, ordinal).map(Some);
+                }
+                let key = |ordinal| run.key.segment(Space::Index, ordinal);
+                let indexes =
+                    indexes.get_or_insert_with(|| view.segments((key(ordinal), key(u32::MAX))));
+                Segment::open_next(view, run.key, ordinal, indexes).map(Some)
             }
             Source::Remnant { remnant, .. } => remnant.take().map(Segment::of_remnant).transpose(),
             Source::Head(head) => Ok(head.next().map(|settled| {
@@ -278,6 +293,8 @@ impl<'a> Scan<'a> {
                 cursor.done = window.end - usize::from(cursor.is_cut);
             }
             if !merging.is_empty() {
+                // The merge comes back for more of it each time that another run moves on.
+                cursor.blocks.segment.keep_readings()?;
                 let mut batch = cursor.blocks.segment.read(&merging, &self.projection)?;
                 if was_cut || cursor.is_cut {
                     batch =
@@ -295,6 +312,7 @@ impl<'a> Scan<'a> {
         let (sorted, _) = copies.sort_by_device(&(0..copies.len() as u32).collect::<Vec<_>>());
         let settled = copies.take(&sorted, &Projection::All).settle();
         self.overwrites += settled.overwrites;
+        self.has_met_repeat |= settled.batch.len() < copies.len();
         Ok(settled.batch)
     }
 

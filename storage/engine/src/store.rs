@@ -27,7 +27,9 @@ impl Resources {
         table.set_cache_index_and_filter_blocks(true);
         // Large enough for the field names of many small segments to compress together.
         table.set_block_size(32 << 10);
-        let mut options = Options::default().get_options_from_string("allow_fallocate=false")?;
+        // The second drops a deleted file's blocks, which would otherwise fill the cache.
+        let by_name = "allow_fallocate=false;uncache_aggressiveness=300";
+        let mut options = Options::default().get_options_from_string(by_name)?;
         options.create_if_missing(true);
         options.set_block_based_table_factory(&table);
         options.set_log_level(LogLevel::Warn);
@@ -76,6 +78,10 @@ impl Store {
         options.set_write_buffer_size(8 << 20);
         // A compaction needs free room for a copy of what it reads.
         options.set_max_compaction_bytes(256 << 20);
+        // Every flush spans all key spaces, so the level that it merges into is kept small. Below
+        // that, a file holds neighbouring segments, and mostly sinks without being rewritten.
+        options.set_max_bytes_for_level_base(16 << 20);
+        options.set_target_file_size_base(8 << 20);
         let db = DB::open(&options, path)?;
         Ok(Self { db, fault: Fault::default(), discarded: Discarded::default() })
     }
@@ -157,8 +163,19 @@ impl View<'_> {
         self.fault.note(self.snapshot.get_pinned_opt(key, options))
     }
 
-    pub fn range(&self, (from, before): (Vec<u8>, Vec<u8>)) -> Entries<'_> {
+    /// For what describes segments, which is small enough to cache whoever reads it.
+    pub fn range(&self, bounds: (Vec<u8>, Vec<u8>)) -> Entries<'_> {
+        self.entries(bounds, true)
+    }
+
+    /// For the segments themselves.
+    pub fn segments(&self, bounds: (Vec<u8>, Vec<u8>)) -> Entries<'_> {
+        self.entries(bounds, self.fills_cache)
+    }
+
+    fn entries(&self, (from, before): (Vec<u8>, Vec<u8>), fills_cache: bool) -> Entries<'_> {
         let mut options = ReadOptions::default();
+        options.fill_cache(fills_cache);
         options.set_iterate_upper_bound(before);
         let mut iterator = self.snapshot.raw_iterator_opt(options);
         iterator.seek(from);
@@ -178,6 +195,17 @@ impl Entries<'_> {
 
     pub fn advance(&mut self) {
         self.0.next();
+    }
+
+    /// The value of a key that lies ahead. It is quickest if that is the next one.
+    pub fn reach(&mut self, key: &[u8]) -> Result<Option<&[u8]>> {
+        if self.0.key().is_some_and(|current| current < key) {
+            self.advance();
+        }
+        if self.0.key() != Some(key) {
+            self.0.seek(key);
+        }
+        Ok(self.peek()?.filter(|entry| entry.0 == key).map(|entry| entry.1))
     }
 
     pub fn map_all<T>(mut self, map: impl Fn(&[u8], &[u8]) -> Result<T>) -> Result<Vec<T>> {

@@ -327,8 +327,10 @@ impl Count<'_> {
             let (devices, mut readings) = (DeviceSet::all(), vec![0; self.ranges.len()]);
             let time = TimeRange::ALL;
             let mut scan = self.snapshot.scan(self.collection, hour, &devices, time, projection)?;
-            for blocks in scan.by_ref() {
-                let blocks = blocks?;
+            while let Some(blocks) = scan.next().transpose()? {
+                if *projection == Projection::NONE && scan.has_met_repeat() {
+                    break;
+                }
                 for at in 0..blocks.len() {
                     readings[self.place(blocks.device(at), hour)] += u64::from(blocks.readings(at));
                 }

@@ -89,7 +89,9 @@ impl DeviceSet {
     /// The codes of those that it holds, of some devices in order of key.
     pub fn among(&self, sorted: &Dictionary) -> Vec<u32> {
         let all = 0..sorted.len() as u32;
-        if self.0.len() > sorted.len() {
+        if self.is_all() {
+            return all.collect();
+        } else if self.0.len() > sorted.len() {
             return all.filter(|&code| self.contains(sorted.get(code))).collect();
         }
         let codes = |range: &KeyRange| {

@@ -15,9 +15,10 @@ pub(super) struct Changes(BTreeMap<i32, u64>);
 
 impl Changes {
     pub fn record(&mut self, batch: &Batch, index: u64) {
-        let mut last = None;
+        // Late readings take turns among hundreds of buckets.
+        let mut recent = [i32::MIN; 512];
         for bucket in batch.time.iter().map(|time| time.div_euclid(BUCKET_NANOS) as i32) {
-            if last.replace(bucket) != Some(bucket) {
+            if std::mem::replace(&mut recent[bucket as usize % 512], bucket) != bucket {
                 self.0.insert(bucket, index);
             }
         }

@@ -28,16 +28,12 @@ pub(crate) fn decode_dictionary(reader: &mut Reader) -> Result<Dictionary> {
     let count = reader.count()?;
     // Distinct entries take a bit each at least, and the directory has more after its repeated ones.
     ensure(count <= 8 * reader.rest().len(), "a dictionary has more entries than bits")?;
-    let mut bytes = reader.section()?;
+    let bytes = reader.section()?.rest();
     let (shared, rests) = (integers::decode(reader, count)?, integers::decode(reader, count)?);
-    let total = shared.iter().fold(bytes.rest().len(), |sum, &it| sum.saturating_add(it as usize));
+    let total = shared.iter().fold(bytes.len(), |sum, &it| sum.saturating_add(it as usize));
     ensure(total.saturating_add(24 * count) <= 8 * MAX_VALUES, "a dictionary is too large")?;
-    let mut dictionary = Dictionary::with_capacity(count, total);
-    for (same, rest) in shared.into_iter().zip(rests) {
-        let added = dictionary.push_like_last(same as usize, bytes.take(rest as usize)?);
-        ensure(added.is_some(), "a prefix is too long")?;
-    }
-    Ok(dictionary)
+    let lengths = shared.into_iter().zip(rests).map(|(same, rest)| (same as usize, rest as usize));
+    Dictionary::from_prefixes(lengths, bytes, total).ok_or(Error::Corrupt("a name is too long"))
 }
 
 /// A kind's tag is its place here; a device field's is `DEVICE` plus its index.

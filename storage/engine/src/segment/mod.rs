@@ -9,6 +9,7 @@ mod index;
 mod remnant;
 mod summaries;
 
+use rocksdb::DBPinnableSlice;
 use sonde_model::{Batch, Projection, Span, Summaries};
 
 pub(crate) use self::index::BlockIndex;
@@ -18,7 +19,7 @@ use crate::codec::cells::Grid;
 use crate::codec::rows;
 use crate::error::{Error, Result};
 use crate::keys::{RunKey, Space};
-use crate::store::View;
+use crate::store::{Entries, View};
 
 /// A summary is five numbers a field. With fewer readings each than this, summaries would add over
 /// a fifth to the size and save little work, so they are computed on read.
@@ -73,26 +74,44 @@ struct Stored<'a> {
     hourly: Vec<u8>,
 }
 
-#[derive(Clone, Copy)]
+const MISSING: Error = Error::Corrupt("a segment in the directory is missing");
+
 enum Place<'a> {
-    Run { view: &'a View<'a>, run: RunKey, ordinal: u32 },
+    Run {
+        view: &'a View<'a>,
+        run: RunKey,
+        ordinal: u32,
+        /// Its raw columns, if they are to be read more than once.
+        readings: Option<DBPinnableSlice<'a>>,
+    },
     Head(&'a Remnant),
 }
 
-impl Place<'_> {
-    fn read<T>(self, space: Space, read: impl FnOnce(Reader<'_>) -> Result<T>) -> Result<T> {
-        let missing = || Error::Corrupt("a segment in the directory is missing");
+impl<'a> Place<'a> {
+    fn in_run(view: &'a View<'a>, run: RunKey, ordinal: u32) -> Self {
+        Self::Run { view, run, ordinal, readings: None }
+    }
+
+    fn read<T>(&self, space: Space, read: impl FnOnce(Reader<'_>) -> Result<T>) -> Result<T> {
         match self {
-            Self::Run { view, run, ordinal } => {
-                let value = view.get(&run.segment(space, ordinal))?.ok_or_else(missing)?;
+            Self::Run { readings: Some(kept), .. } if space == Space::Readings => {
+                read(Reader::tagged(kept)?)
+            }
+            Self::Run { view, run, ordinal, .. } => {
+                let value = view.get(&run.segment(space, *ordinal))?.ok_or(MISSING)?;
                 read(Reader::tagged(&value)?)
             }
             Self::Head(remnant) => {
                 let value = remnant.values().into_iter().find(|value| value.0 == space);
-                read(Reader::tagged(value.ok_or_else(missing)?.1)?)
+                read(Reader::tagged(value.ok_or(MISSING)?.1)?)
             }
         }
     }
+}
+
+/// How many spans have summaries, the blocks, and the hourly summaries still encoded.
+fn read_index(mut reader: Reader<'_>) -> Result<(u8, BlockIndex, Vec<u8>)> {
+    Ok((reader.byte()?, BlockIndex::decode(&mut reader)?, reader.rest().to_vec()))
 }
 
 impl<'a> Segment<'a> {
@@ -102,7 +121,18 @@ impl<'a> Segment<'a> {
     }
 
     pub fn open(view: &'a View<'a>, run: RunKey, ordinal: u32) -> Result<Self> {
-        Self::at(Place::Run { view, run, ordinal })
+        Self::at(Place::in_run(view, run, ordinal))
+    }
+
+    /// The same by a cursor over the run's indexes, which is faster for one after another.
+    pub fn open_next(
+        view: &'a View<'a>,
+        run: RunKey,
+        ordinal: u32,
+        indexes: &mut Entries<'_>,
+    ) -> Result<Self> {
+        let value = indexes.reach(&run.segment(Space::Index, ordinal))?.ok_or(MISSING)?;
+        Ok(Self::stored(Place::in_run(view, run, ordinal), read_index(Reader::tagged(value)?)?))
     }
 
     pub fn of_remnant(remnant: &'a Remnant) -> Result<Self> {
@@ -110,11 +140,21 @@ impl<'a> Segment<'a> {
     }
 
     fn at(place: Place<'a>) -> Result<Self> {
-        place.read(Space::Index, |mut reader| {
-            let (spans, index) = (reader.byte()?, BlockIndex::decode(&mut reader)?);
-            let stored = Stored { place, spans, hourly: reader.rest().to_vec() };
-            Ok(Self { index, body: Body::Stored(stored) })
-        })
+        place.read(Space::Index, read_index).map(|value| Self::stored(place, value))
+    }
+
+    fn stored(place: Place<'a>, (spans, index, hourly): (u8, BlockIndex, Vec<u8>)) -> Self {
+        Self { index, body: Body::Stored(Stored { place, spans, hourly }) }
+    }
+
+    /// Fetches its raw columns once for all later reads.
+    pub fn keep_readings(&mut self) -> Result<()> {
+        if let Body::Stored(Stored { place, .. }) = &mut self.body
+            && let Place::Run { view, run, ordinal, readings: readings @ None } = place
+        {
+            *readings = View::get(view, &run.segment(Space::Readings, *ordinal))?;
+        }
+        Ok(())
     }
 
     pub fn is_stored(&self) -> bool {

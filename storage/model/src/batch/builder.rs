@@ -17,6 +17,8 @@ pub struct BatchBuilder {
     /// One for each column.
     texts: Vec<Interner>,
     has_long_path: bool,
+    /// Empty lists with room, for columns that are expected.
+    spare_cells: HashMap<Field, Vec<i64>>,
 }
 
 impl BatchBuilder {
@@ -41,7 +43,8 @@ impl BatchBuilder {
         }
         let id = self.batch.columns.len() as FieldId;
         self.fields.insert(field.clone(), id);
-        self.batch.columns.push(Column::new(field.clone()));
+        let cells = self.spare_cells.remove(field).unwrap_or_default();
+        self.batch.columns.push(Column { cells, ..Column::new(field.clone()) });
         self.texts.push(Interner::default());
         self.has_long_path |= field.path.is_too_long();
         id
@@ -124,6 +127,23 @@ impl BatchBuilder {
         self.batch.time.extend_from_slice(&other.time);
         after += self.batch.shapes[old_shapes..].iter().map(|it| shape_bytes(it)).sum::<usize>();
         after + self.batch.devices.heap_bytes() - before
+    }
+
+    /// An empty builder with this one's memory, for as many rows like its own.
+    pub fn recycled(self) -> Self {
+        fn emptied<T>(mut list: Vec<T>) -> Vec<T> {
+            list.clear();
+            list
+        }
+        let Batch { device, time, shape, columns, .. } = self.batch;
+        let usual = columns.into_iter().filter(|column| 2 * column.cells.len() > time.len());
+        let spare_cells = usual.map(|column| (column.field, emptied(column.cells))).collect();
+        let (device, time, shape) = (emptied(device), emptied(time), emptied(shape));
+        Self {
+            batch: Batch { device, time, shape, ..Batch::default() },
+            spare_cells,
+            ..Self::default()
+        }
     }
 
     /// The pushed rows, with their devices keyed for a collection's shard key.

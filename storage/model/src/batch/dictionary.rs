@@ -12,8 +12,33 @@ pub struct Dictionary {
 }
 
 impl Dictionary {
-    pub fn with_capacity(entries: usize, bytes: usize) -> Self {
-        Self { bytes: Vec::with_capacity(bytes), ends: Vec::with_capacity(entries) }
+    /// From each entry's length in common with the one before, and the length of its part of
+    /// `rests`. `None` unless they fit each other and make at most `total` bytes.
+    pub fn from_prefixes(
+        lengths: impl ExactSizeIterator<Item = (usize, usize)>,
+        mut rests: &[u8],
+        total: usize,
+    ) -> Option<Self> {
+        // Copying a fixed length takes no call, and the next entry overwrites the excess.
+        const SHORT: usize = 16;
+        let (mut bytes, mut ends) = (vec![0; total + SHORT], Vec::with_capacity(lengths.len()));
+        let (mut previous, mut start) = (0, 0usize);
+        for (shared, rest) in lengths {
+            (shared <= start - previous && rest <= rests.len()).then_some(())?;
+            let end = Some(start + shared + rest).filter(|&end| end <= total)?;
+            match shared <= SHORT {
+                true => bytes.copy_within(previous..previous + SHORT, start),
+                false => bytes.copy_within(previous..previous + shared, start),
+            }
+            match rests.first_chunk::<SHORT>().filter(|_| rest <= SHORT) {
+                Some(short) => bytes[start + shared..][..SHORT].copy_from_slice(short),
+                None => bytes[start + shared..end].copy_from_slice(&rests[..rest]),
+            }
+            (previous, start, rests) = (start, end, &rests[rest..]);
+            ends.push(end);
+        }
+        bytes.truncate(start);
+        Some(Self { bytes, ends })
     }
 
     #[inline]
@@ -38,16 +63,6 @@ impl Dictionary {
         self.bytes.extend_from_slice(entry);
         self.ends.push(self.bytes.len());
         self.ends.len() as u32 - 1
-    }
-
-    /// Adds an entry that is the first `shared` bytes of the last one, and then `rest`.
-    #[inline]
-    pub fn push_like_last(&mut self, shared: usize, rest: &[u8]) -> Option<()> {
-        let start = self.len().checked_sub(2).map_or(0, |before| self.ends[before]);
-        (shared <= self.bytes.len() - start).then_some(())?;
-        self.bytes.extend_from_within(start..start + shared);
-        self.push(rest);
-        Some(())
     }
 
     /// Whether the entry with that code exists, and is this one.
