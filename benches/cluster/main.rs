@@ -153,7 +153,8 @@ fn main() -> Result<()> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn write_steadily(cluster: &Cluster, seconds: f64) -> Result<steady::Steady> {
-    steady::run(&Client::connect(&cluster[0].address).await?, seconds).await
+    steady::run(&Client::connect(&cluster[0].address).await?, steady::batches(seconds), seconds)
+        .await
 }
 
 fn idle(mut cluster: Cluster, span: Duration) -> Result<Value> {

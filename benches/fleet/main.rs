@@ -161,7 +161,9 @@ async fn from_file(
     report.add("clean restart seconds", json!(rounded(start.elapsed().as_secs_f64())));
     if seconds > 0.0 {
         report.add("fsync ms", latency::fsyncs(&sonde.path("fsync"), seconds).await?.figures());
-        let steady = steady::run(&Client::connect(&sonde.address).await?, seconds).await?;
+        let steady =
+            steady::run(&Client::connect(&sonde.address).await?, steady::batches(seconds), seconds)
+                .await?;
         report.add("write ms, steady", steady.writes.figures());
         report.add("building ms, steady", steady.building.figures());
 

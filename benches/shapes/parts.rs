@@ -1,5 +1,7 @@
 //! Each shape's measurements, and the bounds that they must keep.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use serde_json::Value;
 use sonde::client::Client;
@@ -10,7 +12,7 @@ use crate::bounds::Bound::{AtLeast, AtMost, Unbounded};
 use crate::bounds::Bounds;
 use crate::cluster::Cluster;
 use crate::ingest::{self, Ingest, Topic, check_count};
-use crate::latency::{back_to_back, fsyncs};
+use crate::latency::{back_to_back, fsyncs, fsyncs_at_rate};
 use crate::process::Sonde;
 use crate::usage::{cpu_seconds, peak_memory};
 use crate::workload::{Shape, Workload};
@@ -19,6 +21,8 @@ use crate::{COLLECTION, queries, steady};
 const DENSE_DEVICES: u32 = 4;
 const BUDGET_MIB: f64 = 512.0;
 const QUERY_SECONDS: f64 = 1.0;
+/// Seldom enough to add little to the disk's work.
+const PROBE_INTERVAL: Duration = Duration::from_micros(5_100);
 
 /// What a server does with a workload. That of the fleet on one shard is the base of most ratios.
 pub struct Profile {
@@ -130,10 +134,16 @@ pub async fn steady(fleet: &Workload, seconds: f64, bounds: &mut Bounds) -> Resu
     sonde.ok(&["compact"]);
     let client = Client::connect(&sonde.address).await?;
     let idle = steady::dashboards(&client, seconds / 4.0).await?.millis(0.5);
-    let fsync = fsyncs(&sonde.path("fsync"), seconds / 4.0).await?.millis(0.99);
-    let busy = steady::run(&client, seconds).await?;
+    let path = sonde.path("fsync");
+    let alone = fsyncs(&path, seconds / 4.0).await?.millis(0.99);
+    // A stall of the disk is one sample of those, but delays every write that arrives during it.
+    let batches = steady::batches(seconds);
+    let probe = tokio::task::spawn_blocking(move || fsyncs_at_rate(&path, PROBE_INTERVAL, seconds));
+    let busy = steady::run(&client, batches, seconds).await?;
+    let fsync = probe.await??.millis(0.99);
     let (write, building) = (busy.writes.millis(0.99), busy.building.millis(0.99));
-    bounds.excess("steady: write p99 ms, above fsync's", write, fsync, AtMost(5.0));
+    bounds.excess("steady: write p99 ms, above fsync's meanwhile", write, fsync, AtMost(5.0));
+    bounds.excess("steady: the same, above back-to-back fsyncs'", write, alone, Unbounded);
     bounds.ratio("steady: building p99 ms, to its idle median", building, idle, AtMost(5.0));
     Ok(())
 }

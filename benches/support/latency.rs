@@ -88,3 +88,18 @@ pub async fn fsyncs(path: &Path, seconds: f64) -> Result<Latencies> {
     let append = async || Ok(file.write_all(&[1; 4096]).and_then(|()| file.sync_data())?);
     back_to_back(seconds, append).await
 }
+
+/// The same on a schedule, timed as [`at_rate`] does. One fsync serves all that are due, as in a log.
+pub fn fsyncs_at_rate(path: &Path, interval: Duration, seconds: f64) -> Result<Latencies> {
+    let (mut file, begun, mut latencies) = (File::create(path)?, Instant::now(), Vec::new());
+    let due = |nth: usize| begun + interval * nth as u32;
+    while latencies.len() < arrivals(seconds, interval) {
+        thread::sleep(due(latencies.len()).saturating_duration_since(Instant::now()));
+        let start = Instant::now();
+        file.write_all(&[1; 4096]).and_then(|()| file.sync_data())?;
+        while due(latencies.len()) <= start {
+            latencies.push(due(latencies.len()).elapsed());
+        }
+    }
+    Latencies::of(latencies)
+}

@@ -23,13 +23,16 @@ pub struct Steady {
     pub building: Latencies,
 }
 
-pub async fn run(client: &Client, seconds: f64) -> Result<Steady> {
+pub fn batches(seconds: f64) -> Vec<String> {
     let readings = Fleet { rounds: u32::MAX, ..Fleet::default() }.readings();
     let mut lines =
         readings.map(|it| format!("{}\n", Reading { millis: it.millis + LATER_MILLIS, ..it }));
-    let batches: Vec<String> = (0..arrivals(seconds, BATCH_INTERVAL))
+    (0..arrivals(seconds, BATCH_INTERVAL))
         .map(|_| lines.by_ref().take(BATCH_READINGS).collect())
-        .collect();
+        .collect()
+}
+
+pub async fn run(client: &Client, batches: Vec<String>, seconds: f64) -> Result<Steady> {
     let writes = at_rate(BATCH_INTERVAL, batches.into_iter().map(|batch| write(client, batch)));
     let (writes, building) = tokio::try_join!(writes, dashboards(client, seconds))?;
     Ok(Steady { writes, building })
