@@ -15,7 +15,7 @@ const COMPRESSION: f64 = 16.0;
 
 impl Snapshot<'_> {
     /// Sorted points, each weighted by the size of what lies from it to the next.
-    pub fn profile(&self, collection: CollectionId, key: ShardKey) -> Result<Vec<(Point, u64)>> {
+    pub fn profile(mut self, collection: CollectionId, key: ShardKey) -> Result<Vec<(Point, u64)>> {
         let (mut points, (first, last)) = (Vec::new(), TimeRange::ALL.hours());
         let mut add = |point, bytes: f64| {
             // A block may take less than a byte.
@@ -26,10 +26,6 @@ impl Snapshot<'_> {
         };
         let erasures = Erasure::list(&self.view, collection)?;
         let runs = Run::list(&self.view, collection, first, last)?;
-        for run in &runs {
-            let visit = |device: &[u8], bytes| add(key.point(device, run.key.hour), bytes);
-            self.visit_blocks(run, &self.visible_in(run, &erasures), visit)?;
-        }
         let density = self.head_density(collection, &runs);
         for hour in self.hours(collection, TimeRange::ALL)? {
             for (_, arrivals, visible) in self.arrivals(collection, hour) {
@@ -37,6 +33,11 @@ impl Snapshot<'_> {
                     add(key.point(device, hour), f64::from(rows) * density);
                 });
             }
+        }
+        self.release_arrivals();
+        for run in &runs {
+            let visit = |device: &[u8], bytes| add(key.point(device, run.key.hour), bytes);
+            self.visit_blocks(run, &self.visible_in(run, &erasures), visit)?;
         }
         condense(&mut points);
         Ok(points)

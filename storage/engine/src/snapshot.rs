@@ -32,6 +32,12 @@ impl Snapshot<'_> {
         Self { region: Some(region), ..self }
     }
 
+    /// Lets go of the heads' readings, so that a long walk through what is stored keeps none of
+    /// them in memory after their flush.
+    pub(crate) fn release_arrivals(&mut self) {
+        self.heads.iter_mut().for_each(|head| head.readings.clear());
+    }
+
     /// The devices that can be seen in an hour, in what is older than the head at `newer`.
     fn visible(&self, collection: CollectionId, hour: Hour, newer: usize) -> DeviceSet {
         let within =

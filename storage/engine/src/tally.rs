@@ -118,19 +118,26 @@ impl Replica {
         known.set_ranges(ranges);
         let snapshot = self.snapshot().within(Region::new(key, ranges.to_vec()));
         let snapshot = Snapshot { view: snapshot.view.uncached(), ..snapshot };
-        let erasures = Erasure::list(&snapshot.view, collection)?;
-        let count =
-            Count { snapshot: &snapshot, collection, key, ranges, erasures, trials: TRIALS.into() };
         let (first, last) = TimeRange::ALL.hours();
         let runs = Run::list(&snapshot.view, collection, first, last)?;
         let head_density = snapshot.head_density(collection, &runs);
+        let hours = snapshot.hours(collection, TimeRange::ALL)?;
+        let erasures = Erasure::list(&snapshot.view, collection)?;
+        let mut count =
+            Count { snapshot, collection, key, ranges, erasures, trials: TRIALS.into() };
+        let mut unflushed: HashMap<_, _> =
+            hours.iter().filter_map(|&hour| Some((hour, count.heads(hour)?))).collect();
+        if rigour == Rigour::Rough {
+            count.snapshot.release_arrivals();
+        }
         let (mut totals, mut old) =
             (vec![Total::default(); ranges.len()], std::mem::take(&mut known.runs));
         let mut overwrites = runs.iter().map(|run| run.overwrites).sum();
-        for hour in snapshot.hours(collection, TimeRange::ALL)? {
+        for hour in hours {
             let from = runs.partition_point(|run| run.key.hour < hour);
             let runs = &runs[from..runs.partition_point(|run| run.key.hour <= hour)];
-            let (mut parts, mut version) = (vec![Part::default(); ranges.len()], Vec::new());
+            let none = || (vec![Part::default(); ranges.len()], Version::new());
+            let (mut parts, mut version) = unflushed.remove(&hour).unwrap_or_else(none);
             for run in runs {
                 let (id, current) = ((hour, run.key.number), count.version(run));
                 let counts = old.remove(&id).filter(|(seen, _)| *seen == current).map(|it| it.1);
@@ -139,7 +146,6 @@ impl Replica {
                 version.extend(&current);
                 known.runs.insert(id, (current, counts));
             }
-            count.heads(hour, &mut parts, &mut version);
             let mut readings = Vec::from_iter(parts.iter().map(|part| part.stored + part.in_head));
             if runs.len() == 1 && parts.iter().all(|part| part.in_head == 0) {
                 known.merged.remove(&hour);
@@ -211,7 +217,7 @@ impl Total {
 }
 
 struct Count<'a> {
-    snapshot: &'a Snapshot<'a>,
+    snapshot: Snapshot<'a>,
     collection: CollectionId,
     key: ShardKey,
     ranges: &'a [KeyRange],
@@ -303,7 +309,9 @@ impl Count<'_> {
         Ok(())
     }
 
-    fn heads(&self, hour: Hour, parts: &mut [Part], version: &mut Version) {
+    /// Each range's part of an hour in the heads, if they have any of it.
+    fn heads(&self, hour: Hour) -> Option<(Vec<Part>, Version)> {
+        let (mut parts, mut version) = (vec![Part::default(); self.ranges.len()], Version::new());
         for (generation, arrivals, visible) in self.snapshot.arrivals(self.collection, hour) {
             arrivals.visit_devices(hour, &visible, |device, count| {
                 parts[self.place(device, hour)].in_head += u64::from(count);
@@ -319,6 +327,7 @@ impl Count<'_> {
             }
             version.extend([generation, parts.iter().map(|part| part.in_head).sum()]);
         }
+        parts.iter().any(|part| part.in_head > 0).then_some((parts, version))
     }
 
     /// Each range's distinct readings, and the overwrites. `rows` is the hour's size unmerged.

@@ -61,9 +61,10 @@ impl Shard {
     ) -> Result<Vec<Point>> {
         let Some(key) = self.shard_key(collection) else { return Ok(Vec::new()) };
         let profile = match measure {
-            Measure::Bytes => {
-                self.snapshot(collection, std::slice::from_ref(range))?.profile(collection, key)?
-            }
+            Measure::Bytes => self
+                .snapshot(collection, std::slice::from_ref(range))?
+                .data
+                .profile(collection, key)?,
             Measure::Writes => {
                 self.heat.lock().entry(collection).or_default().profile(range, Instant::now())
             }
