@@ -131,9 +131,11 @@ impl Run {
     /// Adds to `commit` what removes it and its segments.
     pub fn delete(&self, commit: &mut WriteBatch) {
         commit.delete(self.directory_key());
-        for Stored { ordinal, .. } in &self.segments {
-            Space::SEGMENT.iter().for_each(|&it| commit.delete(self.key.segment(it, *ordinal)));
-        }
+        self.segments.iter().for_each(|segment| self.delete_segment(segment.ordinal, commit));
+    }
+
+    pub fn delete_segment(&self, ordinal: u32, commit: &mut WriteBatch) {
+        Space::SEGMENT.iter().for_each(|&space| commit.delete(self.key.segment(space, ordinal)));
     }
 
     pub fn encode(&self) -> Vec<u8> {

@@ -111,14 +111,10 @@ impl Replica {
             let blocks: Vec<u32> =
                 (0..).zip(devices).filter(|it| kept.contains(it.1)).map(|it| it.0).collect();
             match segment.filter(|_| !blocks.is_empty()) {
-                None => Space::SEGMENT
-                    .iter()
-                    .for_each(|&it| commit.delete(run.key.segment(it, ordinal))),
+                None => run.delete_segment(ordinal, &mut commit),
                 Some(whole) if whole.index.len() == blocks.len() => left.keep_segment(run, at),
                 Some(segment) => {
-                    Space::SEGMENT
-                        .iter()
-                        .for_each(|&it| commit.delete(run.key.segment(it, ordinal)));
+                    run.delete_segment(ordinal, &mut commit);
                     match run.is_remnant {
                         true => left.put_remnant(ordinal, &segment.remnant(&blocks)?, &mut commit),
                         false => left.put_segment(ordinal, &segment.extract(&blocks)?, &mut commit),

@@ -169,11 +169,7 @@ impl ReadingsSpec {
         /// Beyond this many device-hours, naming each costs more than asking every shard.
         const MAX_POINTS: usize = 10_000;
         let (key, (first, last)) = (self.shard_key, time.hours());
-        let is_one_device = |range: &KeyRange| {
-            range.max.0.strip_suffix(&[key::AFTER]) == Some(&range.min.0)
-                && key::values(&range.min.0)
-                    .is_some_and(|all| all.len() == self.device_fields.len())
-        };
+        let is_one_device = |range: &KeyRange| range.is_one_device(self.device_fields.len());
         let at = |device: &KeyRange, hour| KeyRange::with_prefix(key.point(&device.min.0, hour).0);
         let (devices, hours) = (devices.ranges(), (first.0..=last.0).map(Hour));
         let is_few = || {

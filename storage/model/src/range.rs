@@ -29,6 +29,12 @@ impl KeyRange {
         self.min.0.is_empty() && self.max.0 == [key::AFTER]
     }
 
+    /// Whether it is exactly one device, of a collection with that many device fields.
+    pub(crate) fn is_one_device(&self, fields: usize) -> bool {
+        self.max.0.strip_suffix(&[key::AFTER]) == Some(&self.min.0[..])
+            && key::values(&self.min.0).is_some_and(|values| values.len() == fields)
+    }
+
     pub fn covers(&self, other: &Self) -> bool {
         self.min <= other.min && other.max <= self.max
     }

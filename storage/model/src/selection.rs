@@ -77,13 +77,9 @@ impl DeviceSet {
 
     /// Its devices, if it names each in full. `sample` is any device of their collection.
     pub fn listed(&self, sample: &[u8]) -> Option<impl Iterator<Item = &[u8]>> {
-        let whole = key::values(sample)?.len();
-        let is_one = |range: &KeyRange| {
-            let (min, max) = (range.min.as_bytes(), range.max.as_bytes());
-            max.strip_prefix(min) == Some(&[key::AFTER])
-                && key::values(min).is_some_and(|it| it.len() == whole)
-        };
-        self.0.iter().all(is_one).then(|| self.0.iter().map(|range| range.min.as_bytes()))
+        let fields = key::values(sample)?.len();
+        let is_listed = self.0.iter().all(|range| range.is_one_device(fields));
+        is_listed.then(|| self.0.iter().map(|range| range.min.as_bytes()))
     }
 
     /// The codes of those that it holds, of some devices in order of key.

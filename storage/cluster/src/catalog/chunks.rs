@@ -74,7 +74,7 @@ impl Collection {
     }
 
     /// Whether no zone begins or ends inside a range.
-    pub fn is_within_one_zone(&self, range: &KeyRange) -> bool {
+    fn is_within_one_zone(&self, range: &KeyRange) -> bool {
         self.zone_bounds().all(|bound| *bound == range.min || !range.contains(bound))
     }
 

@@ -84,7 +84,7 @@ impl Catalog {
     }
 
     /// Whether someone can manage the users.
-    pub fn has_admin(&self) -> bool {
+    fn has_admin(&self) -> bool {
         self.users.iter().any(|user| user.may(Right::Admin, ALL_DATABASES))
     }
 

@@ -8,8 +8,7 @@ use std::ops::ControlFlow;
 
 use sonde_engine::Blocks;
 use sonde_model::{
-    Batch, CollectionId, DeviceSet, Hour, KeyRange, MILLI_NANOS, Projection, Region, ShardKey,
-    TimeRange,
+    Batch, CollectionId, DeviceSet, Hour, KeyRange, Projection, Region, ShardKey, TimeRange,
 };
 
 use super::handoff::{Attempt, overtaken};
@@ -162,10 +161,8 @@ impl Shard {
 }
 
 fn too_dense(hour: Hour) -> Error {
-    let start = bson::DateTime::from_millis(hour.start() / MILLI_NANOS);
     Error::Conflict(format!(
         "a correction rewrites a device's whole hour, and one device's readings in the hour from \
-         {} take over a quarter of the server's memory; raise --memory",
-        start.try_to_rfc3339_string().unwrap_or_default()
+         {hour} take over a quarter of the server's memory; raise --memory"
     ))
 }

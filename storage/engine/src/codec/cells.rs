@@ -187,11 +187,11 @@ pub(crate) fn decode_times(
 
 /// [`encode_times`] for a list with no blocks.
 pub(crate) fn encode_time_list(nanos: Vec<i64>, out: &mut Vec<u8>) {
-    let extents = Extents::new(Some(nanos.len()).filter(|&len| len > 0));
+    let extents = Extents::undivided(nanos.len());
     encode_times(nanos, &extents, out);
 }
 
 pub(crate) fn decode_time_list(reader: &mut Reader, count: usize) -> Result<Vec<i64>> {
-    let extents = Extents::new(Some(count).filter(|&count| count > 0));
+    let extents = Extents::undivided(count);
     decode_times(reader, &extents, &extents.every_block())
 }

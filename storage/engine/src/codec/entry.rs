@@ -8,18 +8,14 @@ use super::series::Extents;
 use super::{integers, names};
 use crate::error::{Result, ensure};
 
-/// All rows as one block.
-fn extents(rows: usize) -> Extents {
-    Extents::new(Some(rows).filter(|&rows| rows > 0))
-}
-
 pub fn encode_batch(batch: &Batch) -> Vec<u8> {
     let mut out = Vec::with_capacity(16 * batch.len() + 256);
     out.push(FORMAT);
     put_count(&mut out, batch.len());
     names::encode_dictionary(&batch.devices, &mut out);
     integers::encode_all(batch.device.iter().copied(), &mut out);
-    rows::encode(batch, &Layout { extents: &extents(batch.len()), origins: &[0] }, &mut out);
+    let layout = Layout { extents: &Extents::undivided(batch.len()), origins: &[0] };
+    rows::encode(batch, &layout, &mut out);
     out
 }
 
@@ -30,7 +26,7 @@ pub fn decode_batch(bytes: &[u8]) -> Result<Batch> {
     ensure(len <= MAX_VALUES / 8, "too many readings in one batch")?;
     let devices = names::decode_dictionary(&mut reader)?;
     let device = integers::decode_below(&mut reader, len, devices.len())?;
-    let layout = Layout { extents: &extents(len), origins: &[0] };
+    let layout = Layout { extents: &Extents::undivided(len), origins: &[0] };
     let rows = rows::decode(&mut reader, &layout, &layout.extents.every_block(), &Projection::All)?;
     Ok(Batch { devices, device, ..rows })
 }

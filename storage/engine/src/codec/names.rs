@@ -31,7 +31,8 @@ pub(crate) fn decode_dictionary(reader: &mut Reader) -> Result<Dictionary> {
     let bytes = reader.section()?.rest();
     let (shared, rests) = (integers::decode(reader, count)?, integers::decode(reader, count)?);
     let total = shared.iter().fold(bytes.len(), |sum, &it| sum.saturating_add(it as usize));
-    ensure(total.saturating_add(24 * count) <= 8 * MAX_VALUES, "a dictionary is too large")?;
+    let heap_bytes = total.saturating_add(Dictionary::ENTRY_BYTES * count);
+    ensure(heap_bytes <= 8 * MAX_VALUES, "a dictionary is too large")?;
     let lengths = shared.into_iter().zip(rests).map(|(same, rest)| (same as usize, rest as usize));
     Dictionary::from_prefixes(lengths, bytes, total).ok_or(Error::Corrupt("a name is too long"))
 }

@@ -35,6 +35,11 @@ impl Extents {
         Self { ends: running.collect() }
     }
 
+    /// All of `count` values as one block, or no block if there are none.
+    pub fn undivided(count: usize) -> Self {
+        Self::new((count > 0).then_some(count))
+    }
+
     #[inline]
     pub fn len(&self) -> usize {
         self.ends.len()
@@ -86,10 +91,10 @@ fn choose(values: &[i64], extents: &Extents) -> Predictor {
     const SAMPLE: usize = 1024;
     let per_block = (values.len() / extents.len()).min(SAMPLE / 4);
     let stride = (extents.len() * per_block / SAMPLE).max(1);
-    let heads =
+    let starts =
         || extents.iter().step_by(stride).map(|b| &values[b.start..b.end.min(b.start + 256)]);
-    let sample: Vec<i64> = heads().flatten().copied().collect();
-    let sampled = Extents::new(heads().map(<[i64]>::len));
+    let sample: Vec<i64> = starts().flatten().copied().collect();
+    let sampled = Extents::new(starts().map(<[i64]>::len));
     let mut scratch = Vec::new();
     let size = |&predictor: &Predictor| {
         scratch.clear();

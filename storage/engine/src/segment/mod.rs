@@ -34,12 +34,12 @@ pub(crate) fn encode(batch: &Batch, index: &BlockIndex) -> Vec<(Space, Vec<u8>)>
     let is_worth = |entries: usize| batch.len() >= MIN_READINGS_PER_SUMMARY * entries;
     let has_hourly = is_worth(index.len());
     let has_buckets = has_hourly && is_worth(Summaries::entries(batch, Span::Bucket).len());
-    let mut head = vec![FORMAT, u8::from(has_hourly) + u8::from(has_buckets)];
-    index.encode(&mut head);
+    let mut hourly = vec![FORMAT, u8::from(has_hourly) + u8::from(has_buckets)];
+    index.encode(&mut hourly);
     if has_hourly {
-        summaries::encode_columns(&Summaries::of(batch, Span::Hour), &grids, &mut head);
+        summaries::encode_columns(&Summaries::of(batch, Span::Hour), &grids, &mut hourly);
     }
-    let mut values = vec![(Space::Index, head), (Space::Readings, readings)];
+    let mut values = vec![(Space::Index, hourly), (Space::Readings, readings)];
     if has_buckets {
         let (buckets, mut out) = (Summaries::of(batch, Span::Bucket), vec![FORMAT]);
         summaries::encode_buckets(&buckets, &mut out);

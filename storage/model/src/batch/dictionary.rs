@@ -12,6 +12,9 @@ pub struct Dictionary {
 }
 
 impl Dictionary {
+    /// The memory of an entry besides its bytes, with a share for the table that a builder keeps.
+    pub const ENTRY_BYTES: usize = 24;
+
     /// From each entry's length in common with the one before, and the length of its part of
     /// `rests`. `None` unless they fit each other and make at most `total` bytes.
     pub fn from_prefixes(
@@ -108,10 +111,9 @@ impl Dictionary {
         (0..self.len() as u32).map(|code| self.get(code))
     }
 
-    /// Includes a share for the table that a builder keeps beside it.
     #[inline]
     pub fn heap_bytes(&self) -> usize {
-        self.bytes.len() + 24 * self.len()
+        self.bytes.len() + Self::ENTRY_BYTES * self.len()
     }
 }
 
