@@ -337,6 +337,7 @@ impl Count<'_> {
             let time = TimeRange::ALL;
             let mut scan = self.snapshot.scan(self.collection, hour, &devices, time, projection)?;
             while let Some(blocks) = scan.next().transpose()? {
+                // The count can then only fall short of `rows`, so it will be made again.
                 if *projection == Projection::NONE && scan.has_met_repeat() {
                     break;
                 }

@@ -89,7 +89,7 @@ fn body(answer: Answer) -> Result<Bytes> {
     }
 }
 
-/// Only a question that found no connection, no such service or no welcome is known not to have been heard.
+/// Only a question that found no connection, no such service or no welcome is surely unheard.
 fn failure(address: &str, status: &Status) -> Error {
     let causes = || std::iter::successors(status.source(), |&cause| cause.source());
     let root = causes().last().map_or_else(|| status.message().to_owned(), ToString::to_string);

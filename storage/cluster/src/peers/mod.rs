@@ -1,6 +1,6 @@
 //! The other nodes: where they are, whether they answer, and what they last said of themselves.
 //!
-//! No call between nodes has a time limit of its own, since a slow answer is back-pressure. Every
+//! Only the control lane has a time limit, since elsewhere a slow answer is back-pressure. Every
 //! node pings every data node instead, and a call is given up when its node falls silent.
 
 mod link;

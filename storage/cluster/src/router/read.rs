@@ -66,7 +66,7 @@ impl Call for HasFineTimes {
 }
 
 impl Router {
-    /// The shards that may hold readings of `devices` within `time`, each with the ranges of the chunks that do.
+    /// The shards that may hold readings of `devices` within `time`, each with its chunks that may.
     pub fn target(
         &self,
         collection: &Collection,

@@ -166,7 +166,7 @@ impl Router {
         status
     }
 
-    /// The same without the counts, which can take a while.
+    /// [`Self::status`] without the counts, which can take a while.
     pub async fn roles(&self) -> ClusterStatus {
         let catalog = self.refresh().await;
         let describe = async |id| Some((id, self.ask(id, Describe, Bytes::new()).await.ok()?));

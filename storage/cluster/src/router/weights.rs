@@ -34,7 +34,7 @@ impl Call for Weigh {
         if router.catalog().layout < self.layout {
             router.refresh().await;
         }
-        // A chunk that has just arrived has only a guessed size until then.
+        // A chunk that has just arrived has only a guessed size until it is flushed.
         let group = router.node.members.group(GroupId::Shard(self.shard))?;
         if group.machine().replica().head_load().is_urgent {
             group.flush().await?;

@@ -33,7 +33,7 @@ pub struct Fence {
     pub partitions: Vec<Partition>,
 }
 
-/// The highest epoch that has written from each source's each partition, sorted by those two.
+/// The highest epoch that has written from each partition of each source, sorted by those two.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Fences(Vec<((u32, Partition), Epoch)>);
 

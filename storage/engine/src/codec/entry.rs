@@ -1,4 +1,4 @@
-//! A batch with each device's readings in arrival order, as it crosses the network and rests in the Raft log.
+//! A batch as it crosses the network and rests in the log, each device's readings in arrival order.
 
 use sonde_model::{Batch, Projection};
 
