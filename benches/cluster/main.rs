@@ -21,6 +21,8 @@ mod report;
 mod steady;
 #[path = "../support/usage.rs"]
 mod usage;
+#[path = "../support/write.rs"]
+mod write;
 
 use std::thread;
 use std::time::{Duration, Instant};

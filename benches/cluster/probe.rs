@@ -5,14 +5,12 @@ use std::time::{Duration, Instant};
 use std::{panic, thread};
 
 use anyhow::Result;
-use sonde::client::{Answer, Client};
+use sonde::client::Client;
 use sonde::fleet::{START_MILLIS, device_id};
-use sonde::v1::WriteRequest;
-use sonde::v1::write_request::Documents;
 use tokio::runtime::Runtime;
 
-use crate::COLLECTION;
 use crate::process::Sonde;
+use crate::{COLLECTION, write};
 
 pub const DEVICES: u32 = 256;
 const PACE: Duration = Duration::from_millis(5);
@@ -42,14 +40,8 @@ impl Probe {
     pub fn write(&self) -> Result<()> {
         let time = START_MILLIS as u64 + 1000 * ROUND.fetch_add(1, Ordering::Relaxed);
         let line = |id| format!("{{\"deviceId\":\"{id}\",\"timestamp\":{time},\"t\":21.5}}\n");
-        let request = WriteRequest {
-            collection: COLLECTION.into(),
-            documents: Some(Documents::DocumentsJson(
-                (0..DEVICES).map(device_id).map(line).collect(),
-            )),
-            ..Default::default()
-        };
-        self.runtime.block_on(self.client.ingest().write(request)).answer().map(drop)
+        let lines = (0..DEVICES).map(device_id).map(line).collect();
+        self.runtime.block_on(write::json_lines(&self.client, lines)).map(drop)
     }
 
     pub fn read(&self) -> Result<()> {

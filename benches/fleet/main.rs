@@ -21,6 +21,8 @@ mod steady;
 mod usage;
 #[path = "../support/workload.rs"]
 mod workload;
+#[path = "../support/write.rs"]
+mod write;
 
 use std::path::PathBuf;
 use std::time::Instant;

@@ -21,6 +21,7 @@ use clap::{Parser, value_parser};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
+use sonde::fleet::device_id;
 
 use deployment::Deployment;
 use process::Sonde;
@@ -69,7 +70,7 @@ fn reading(round: u32, device: u32, random: &mut StdRng) -> Document {
     let (second, [_, counter @ ..]) = (1_700_000_000 + 5 * round, device.to_be_bytes());
     doc! {
         "_id": ObjectId::from_parts(second, [7; 5], counter),
-        "deviceId": format!("sensor-{device:05}"),
+        "deviceId": device_id(device),
         "timestamp": DateTime::from_millis(i64::from(second) * 1000),
         "temperature": f64::from(random.random_range(150..300)) / 10.0,
         "humidity": random.random_range(30..70),

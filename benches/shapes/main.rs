@@ -26,6 +26,8 @@ mod steady;
 mod usage;
 #[path = "../support/workload.rs"]
 mod workload;
+#[path = "../support/write.rs"]
+mod write;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum, value_parser};

@@ -12,16 +12,14 @@ use std::{iter, process};
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
-use sonde::client::{Answer, Client};
-use sonde::v1::WriteRequest;
-use sonde::v1::write_request::Documents;
+use sonde::client::Client;
 
-use crate::COLLECTION;
 use crate::kafka::Kafka;
 use crate::process::Sonde;
 use crate::report::rounded;
 use crate::usage::{children_cpu_seconds, cpu_seconds};
 use crate::workload::Workload;
+use crate::{COLLECTION, write};
 
 const REQUEST_BYTES: u64 = 1 << 20;
 const REQUESTS_IN_FLIGHT: usize = 4;
@@ -104,7 +102,7 @@ pub async fn over_grpc(sonde: &Sonde, file: &Path) -> Result<Ingest> {
     let (server, own, start) =
         (cpu_seconds(sonde.pid())?, cpu_seconds(process::id())?, Instant::now());
     let batches = iter::from_fn(|| next_lines(&mut file).transpose());
-    let writes = stream::iter(batches).map(|lines| write(&client, lines));
+    let writes = stream::iter(batches).map(|lines| send(&client, lines));
     let stored: Vec<u64> = writes.buffer_unordered(REQUESTS_IN_FLIGHT).try_collect().await?;
     Ok(Ingest {
         seconds: start.elapsed().as_secs_f64(),
@@ -121,12 +119,8 @@ fn next_lines(file: &mut BufReader<File>) -> Result<Option<String>> {
     Ok(Some(String::from_utf8(bytes)?).filter(|lines| !lines.is_empty()))
 }
 
-async fn write(client: &Client, lines: Result<String>) -> Result<u64> {
-    let documents = Some(Documents::DocumentsJson(lines?));
-    let request = WriteRequest { collection: COLLECTION.into(), documents, ..Default::default() };
-    let written = client.ingest().write(request).await.answer()?;
-    ensure!(written.rejected == 0, "a write was refused: {:?}", written.rejections.first());
-    Ok(written.stored.into())
+async fn send(client: &Client, lines: Result<String>) -> Result<u64> {
+    write::json_lines(client, lines?).await
 }
 
 /// A broker that already holds a file's lines, so that no producer takes CPU from the server.

@@ -3,13 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use sonde::client::{Answer, Client};
+use sonde::client::Client;
 use sonde::fleet::{Fleet, Reading};
-use sonde::v1::WriteRequest;
-use sonde::v1::write_request::Documents;
 
 use crate::latency::{Latencies, arrivals, at_rate};
-use crate::{COLLECTION, queries};
+use crate::{COLLECTION, queries, write};
 
 const BATCH_READINGS: usize = 100;
 const BATCH_INTERVAL: Duration = Duration::from_millis(2);
@@ -33,7 +31,7 @@ pub fn batches(seconds: f64) -> Vec<String> {
 }
 
 pub async fn run(client: &Client, batches: Vec<String>, seconds: f64) -> Result<Steady> {
-    let writes = at_rate(BATCH_INTERVAL, batches.into_iter().map(|batch| write(client, batch)));
+    let writes = at_rate(BATCH_INTERVAL, batches.into_iter().map(|batch| send(client, batch)));
     let (writes, building) = tokio::try_join!(writes, dashboards(client, seconds))?;
     Ok(Steady { writes, building })
 }
@@ -46,10 +44,8 @@ pub async fn dashboards(client: &Client, seconds: f64) -> Result<Latencies> {
     at_rate(DASHBOARD_INTERVAL, requests).await
 }
 
-async fn write(client: &Client, batch: String) -> Result<()> {
-    let documents = Some(Documents::DocumentsJson(batch));
-    let request = WriteRequest { collection: COLLECTION.into(), documents, ..Default::default() };
-    let written = client.ingest().write(request).await.answer()?;
-    ensure!(written.stored as usize == BATCH_READINGS, "a write gave {written:?}");
+async fn send(client: &Client, batch: String) -> Result<()> {
+    let stored = write::json_lines(client, batch).await?;
+    ensure!(stored == BATCH_READINGS as u64, "a write stored {stored} readings");
     Ok(())
 }
