@@ -27,6 +27,7 @@ mod mongo;
 mod operations;
 mod rows;
 mod server;
+mod stopping;
 
 pub use mongo::Conversations;
 

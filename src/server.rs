@@ -16,6 +16,7 @@ use tokio::task::{JoinHandle, JoinSet};
 use crate::access::AccessOptions;
 use crate::access::tls::Tls;
 use crate::operations::{Caller, Operations};
+use crate::stopping::Stopping;
 use crate::{grpc, http, mongo};
 
 /// How long calls in flight get to finish. A client that has stopped reading never would.
@@ -83,6 +84,7 @@ impl Server {
         let jobs = Jobs::start(queries.clone());
         let sources = Sources::start(node.router());
         let (stop, stopping) = watch::channel(false);
+        let stopping = Stopping(stopping);
         let operations =
             Operations::new(node.router(), queries.clone(), sources.clone(), jobs.clone())
                 .with_slow_query(slow_query);
@@ -117,8 +119,7 @@ impl Server {
             ))
         });
         let has_tls = tls.is_some();
-        let grpc =
-            tokio::spawn(grpc::serve(listener, tls, operations, peers, grpc::Stopping(stopping)));
+        let grpc = tokio::spawn(grpc::serve(listener, tls, operations, peers, stopping));
         drop(tokio::time::timeout(FIRST_ADMIN_PATIENCE, first_admin.join_next()).await);
         Ok(Self {
             has_tls,

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use bson::doc;
 use clap::Args;
-use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::HumanBytes;
 use sonde_cluster::{BackupWriter, Contents, Piece, Restored};
 use sonde_ingest::Sources;
 
+use super::output::{note, progress_bar};
 use super::{Session, counted, integer, process};
 use crate::client::Answer;
 use crate::v1::backup_response::Part;
@@ -37,12 +38,6 @@ pub struct Restore {
     /// Turn retention off, so that nothing in an old backup expires when the server starts
     #[arg(long)]
     keep_all: bool,
-}
-
-/// It is drawn only on a terminal.
-fn progress(template: &str) -> Result<ProgressBar> {
-    let style = ProgressStyle::with_template(template)?;
-    Ok(ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear))
 }
 
 impl Backup {
@@ -77,7 +72,7 @@ impl Backup {
         let Some(Part::Contents(contents)) = next().await? else { bail!(GARBLED) };
         let contents = Contents::from(contents);
         writer.expect(&contents.files)?;
-        let bar = progress("{bar:30} {bytes} of {total_bytes}, {eta} to go")?;
+        let bar = progress_bar(Some(0), "{bar:30} {bytes} of {total_bytes}, {eta} to go")?;
         bar.set_length(contents.files.iter().map(|file| file.bytes).sum());
         while let Some(part) = next().await? {
             let Part::Piece(BackupPiece { path, data, crc32 }) = part else { bail!(GARBLED) };
@@ -91,7 +86,7 @@ impl Backup {
 
 impl Restore {
     pub async fn run(self, session: &Session) -> Result<()> {
-        let bar = progress("{bar:30} {percent}%, {eta} to go")?;
+        let bar = progress_bar(Some(0), "{bar:30} {percent}%, {eta} to go")?;
         let report = move |done, total| {
             bar.set_length(total);
             bar.set_position(done);
@@ -107,7 +102,7 @@ impl Restore {
         for collection in &catalog.collections {
             let retention = collection.retention();
             if retention.raw.or(retention.summaries).is_some() {
-                super::output::note(&format!(
+                note(&format!(
                     "warning: what is too old for the retention of {} is deleted when the server \
                      starts; to keep it, restore with --keep-all",
                     collection.name

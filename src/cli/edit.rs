@@ -6,7 +6,7 @@ use clap::Args;
 use indicatif::HumanCount;
 use sonde_model::Namespace;
 
-use super::query::read_pipeline;
+use super::query::read_argument;
 use super::{Session, counted, integer};
 use crate::client::Answer;
 use crate::v1::{DeleteRequest, EditResponse, UpdateRequest};
@@ -57,8 +57,8 @@ impl Update {
         let Selection { collection, filter, dry_run } = self.selection;
         let request = UpdateRequest {
             collection: collection.to_string(),
-            filter_json: read_pipeline(filter)?,
-            update_json: read_pipeline(self.update)?,
+            filter_json: read_argument(filter)?,
+            update_json: read_argument(self.update)?,
             dry_run,
             ..UpdateRequest::default()
         };
@@ -77,7 +77,7 @@ impl Delete {
         let Selection { collection, filter, dry_run } = self.selection;
         let request = DeleteRequest {
             collection: collection.to_string(),
-            filter_json: read_pipeline(filter)?,
+            filter_json: read_argument(filter)?,
             dry_run,
             ..DeleteRequest::default()
         };

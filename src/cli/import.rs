@@ -7,14 +7,14 @@ use anyhow::{Context, Result, ensure};
 use bson::{Document, doc};
 use bytes::Bytes;
 use clap::Args;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 use sonde_cluster::encode_batch;
 use sonde_ingest::{Destination, ImportOptions, Part, Rejection, Rows};
 use sonde_model::Namespace;
 use tokio::sync::mpsc;
 
 use super::collection::{self, Fields};
-use super::output::note;
+use super::output::{note, progress_bar};
 use super::status::overwrite_hint;
 use super::{Session, counted, integer};
 use crate::client::{Answer, Client};
@@ -336,13 +336,10 @@ impl Progress {
     }
 }
 
-/// It draws only on a terminal.
 fn bar(size: Option<u64>) -> Result<ProgressBar> {
-    let (bar, template) = match size {
-        Some(size) => (ProgressBar::new(size), "{bar:32} {bytes} of {total_bytes}, {eta} left"),
-        None => (ProgressBar::no_length(), "{spinner} {bytes} at {bytes_per_sec}"),
+    let template = match size {
+        Some(_) => "{bar:32} {bytes} of {total_bytes}, {eta} left",
+        None => "{spinner} {bytes} at {bytes_per_sec}",
     };
-    Ok(bar
-        .with_style(ProgressStyle::with_template(template)?)
-        .with_finish(ProgressFinish::AndClear))
+    progress_bar(size, template)
 }

@@ -6,7 +6,7 @@ use clap::{Args, Subcommand};
 use sonde_model::Namespace;
 
 use super::output::{Format, note};
-use super::query::read_pipeline;
+use super::query::read_argument;
 use super::{Session, duration, integer};
 use crate::client::Answer;
 use crate::v1::{CreateJobRequest, DropJobRequest, JobStatus, ListJobsRequest, RunJobRequest};
@@ -88,7 +88,7 @@ impl Command {
                     refresh_millis: refresh,
                     timezone,
                     keep_millis: keep,
-                    pipeline_json: pipeline.map(read_pipeline).transpose()?,
+                    pipeline_json: pipeline.map(read_argument).transpose()?,
                 };
                 admin.create_job(request).await.answer()?;
                 let sentence = format!(

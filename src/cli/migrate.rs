@@ -8,7 +8,6 @@ use bson::{Bson, Document, doc};
 use bytes::Bytes;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, value_parser};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use sonde_ingest::Destination;
 use sonde_ingest::migrate::{
     Event, Fault, IdType, Layout, LayoutOptions, Migration, Outcome, PlanOptions, Source, Strategy,
@@ -18,7 +17,7 @@ use sonde_model::{Expiry, Namespace, Precision};
 use tonic::{Code, Response, Status};
 
 use super::collection::{self, Fields};
-use super::output::note;
+use super::output::{note, progress_bar};
 use super::{Session, counted, integer};
 use crate::client::{self, Answer, Client};
 use crate::v1::aggregate_request::Pipeline;
@@ -166,11 +165,8 @@ impl Migrate {
         let sample = if is_uncut { layout.device_sample(source).await } else { Vec::new() };
         let target = Server { client, name, id: collection.id, device_sample: sample.into() };
 
-        // It draws only on a terminal.
         let style = "{bar:32} {human_pos} of {human_len} documents, {eta} left";
-        let bar = ProgressBar::new(0)
-            .with_style(ProgressStyle::with_template(style)?)
-            .with_finish(ProgressFinish::AndClear);
+        let bar = progress_bar(Some(0), style)?;
         let migration = Migration {
             source,
             target: &target,

@@ -47,7 +47,7 @@ enum Member {
 
 impl Query {
     pub async fn run(self, session: &Session) -> Result<()> {
-        let pipeline = read_pipeline(self.pipeline)?;
+        let pipeline = read_argument(self.pipeline)?;
         let request = AggregateRequest {
             let_json: self.variables.unwrap_or_default(),
             timeout_millis: self.timeout.unwrap_or_default(),
@@ -87,7 +87,7 @@ fn stores_results(pipeline: &str) -> bool {
 }
 
 /// The text itself, or that of `@FILE`, or of standard input for `-`.
-pub fn read_pipeline(argument: String) -> Result<String> {
+pub fn read_argument(argument: String) -> Result<String> {
     match argument.strip_prefix('@') {
         Some(path) => std::fs::read_to_string(path).with_context(|| format!("cannot read {path}")),
         None if argument == "-" => Ok(std::io::read_to_string(std::io::stdin())?),

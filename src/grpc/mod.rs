@@ -18,7 +18,7 @@ use std::time::Duration;
 use axum::middleware::from_fn_with_state;
 use sonde_cluster::{PeerServer, PeerService};
 use tokio::net::TcpListener;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::Routes;
 use tonic::transport::server::{Server, TcpIncoming};
@@ -27,6 +27,7 @@ use tonic_health::ServingStatus;
 
 use crate::access::tls::Tls;
 use crate::operations::{Kind, MAX_WRITE_BYTES, Operations};
+use crate::stopping::Stopping;
 use crate::v1::{admin_server, ingest_server, query_server};
 
 pub use status::{CODE_KEY, RETRYABLE_KEY};
@@ -48,17 +49,6 @@ pub const GRACE: Duration = Duration::from_secs(3);
 const STOPPING: &str = "the server is stopping; try another node, or this one later";
 
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
-
-/// Tells when the server has begun to stop.
-#[derive(Clone)]
-pub struct Stopping(pub watch::Receiver<bool>);
-
-impl Stopping {
-    async fn wait(mut self) {
-        // An error means that the server is gone, which is as good.
-        let _ = self.0.wait_for(|&stopping| stopping).await;
-    }
-}
 
 #[derive(Clone)]
 struct Service {

@@ -14,17 +14,17 @@ mod write;
 use axum::routing::post;
 use axum::{Router, middleware};
 use tokio::net::TcpListener;
-use tokio::sync::watch;
 
 use self::listener::Listener;
 use crate::access::tls::Tls;
 use crate::operations::{Kind, Operations};
+use crate::stopping::Stopping;
 
 pub async fn serve(
     listener: TcpListener,
     tls: Option<Tls>,
     operations: Operations,
-    mut stop: watch::Receiver<bool>,
+    stopping: Stopping,
 ) {
     let is_loopback = listener.local_addr().is_ok_and(|address| address.ip().is_loopback());
     let unknown = async || Kind::NotFound.error("there is no such route; see docs/http.md");
@@ -36,8 +36,8 @@ pub async fn serve(
     let routes = gate::guard(routes, operations)
         .layer(middleware::from_fn_with_state(is_loopback, origin::refuse_foreign_pages));
     let listener = Listener::new(listener, tls);
-    let stopping = async move { drop(stop.wait_for(|&stopping| stopping).await) };
-    if let Err(error) = axum::serve(listener, routes).with_graceful_shutdown(stopping).await {
+    if let Err(error) = axum::serve(listener, routes).with_graceful_shutdown(stopping.wait()).await
+    {
         tracing::error!("no longer serving HTTP: {error}");
     }
 }

@@ -6,13 +6,14 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::message::{self, Message};
 use super::session::Session;
 use super::{Service, dispatch};
 use crate::access::tls::{self, Stream, Tls};
+use crate::stopping::Stopping;
 
 /// A message this small never waits for memory, so that a heartbeat is answered under any load. It
 /// is also parsed in less time than it takes to hand it to another thread and back.
@@ -45,17 +46,7 @@ impl Intake {
     }
 }
 
-pub async fn stopped(mut stopping: watch::Receiver<bool>) {
-    // An error means that the server is gone, which is as good.
-    let _ = stopping.wait_for(|&stopping| stopping).await;
-}
-
-pub async fn serve(
-    stream: TcpStream,
-    tls: Option<Tls>,
-    service: Service,
-    stopping: watch::Receiver<bool>,
-) {
+pub async fn serve(stream: TcpStream, tls: Option<Tls>, service: Service, stopping: Stopping) {
     let peer = stream.peer_addr().map(|address| address.to_string()).unwrap_or_default();
     let mut stream = match tls::accept(tls, stream).await {
         Ok(stream) => BufReader::with_capacity(BUFFER_BYTES, stream),
@@ -66,7 +57,7 @@ pub async fn serve(
         let mut first = [0; 4];
         tokio::select! {
             biased;
-            () = stopped(stopping.clone()) => return,
+            () = stopping.clone().wait() => return,
             read = stream.read_exact(&mut first) => if read.is_err() { return },
         }
         match exchange(&mut stream, first, &mut session).await {

@@ -38,7 +38,6 @@ use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use tokio::net::TcpListener;
-use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tonic::transport::server::TcpIncoming;
 
@@ -47,6 +46,7 @@ pub use self::conversations::Conversations;
 use self::cursors::Cursors;
 use crate::access::tls::Tls;
 use crate::operations::Operations;
+use crate::stopping::Stopping;
 
 /// MongoDB's limits, which the handshake tells to drivers.
 const MAX_DOCUMENT_BYTES: usize = 16 << 20;
@@ -77,13 +77,13 @@ impl Service {
     }
 }
 
-/// Once `stopping` is set, it returns when the commands in flight have been answered. Dropping it
-/// closes every connection and cursor.
+/// At a stop, it returns when the commands in flight have been answered. Dropping it closes every
+/// connection and cursor.
 pub async fn serve(
     listener: TcpListener,
     tls: Option<Tls>,
     operations: Operations,
-    stopping: watch::Receiver<bool>,
+    stopping: Stopping,
 ) {
     let service = Service::new(operations);
     let mut incoming =
@@ -91,7 +91,7 @@ pub async fn serve(
     let (mut connections, mut sweeps) = (JoinSet::new(), tokio::time::interval(SWEEP_EVERY));
     loop {
         tokio::select! {
-            () = connection::stopped(stopping.clone()) => break,
+            () = stopping.clone().wait() => break,
             _ = sweeps.tick() => service.cursors.close_idle(Instant::now()),
             Some(_) = connections.join_next() => {}
             Some(accepted) = incoming.next() => match accepted {

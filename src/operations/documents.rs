@@ -15,8 +15,8 @@ pub struct Inserted {
 
 impl Operations {
     /// Creates the collection if it is missing, and refuses an `_id` that is taken, with code
-    /// 11000. If `ordered`, nothing after the first failure is stored.
-    pub async fn insert_documents(
+    /// 11000. If `ordered`, nothing after the first failure is stored. It checks no rights.
+    pub(super) async fn insert_documents(
         &self,
         name: &Namespace,
         documents: Vec<Document>,

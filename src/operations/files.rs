@@ -108,10 +108,7 @@ impl Operations {
                 None => collection.insert(self.router.create_collection(name, spec.clone()).await?),
             };
             let stored = rows.len();
-            match rows {
-                Rows::Readings(batch) => self.router.write_readings(into, batch).await?,
-                Rows::Documents(all) => self.router.write_documents(into, all).await?,
-            }
+            self.write_rows(into, rows).await?;
             imported.stored += stored;
         }
     }

@@ -1,7 +1,7 @@
 //! Stores the dead letters that now pass, and then deletes them.
 
 use bson::{Bson, Document, bson, doc};
-use sonde_cluster::{Collection, Right};
+use sonde_cluster::Right;
 use sonde_ingest::{Replay, ReplayOptions, ReplayReport, Rows};
 use sonde_model::Namespace;
 use sonde_query::{Edit, Request};
@@ -58,22 +58,15 @@ impl Operations {
                 if is_dry_run {
                     preview.extend(first_rows(rows, PREVIEW_ROWS - preview.len()));
                 } else {
-                    self.store_replayed(&collection, rows).await?;
+                    if !rows.is_empty() {
+                        self.write_rows(&collection, rows).await?;
+                    }
                     fail::fail_point!("replay-before-delete");
                     self.delete_letters(&name.rejected(), settled).await?;
                 }
             }
         }
         Ok(Replayed { report: replay.report, preview })
-    }
-
-    async fn store_replayed(&self, collection: &Collection, rows: Rows) -> Result<()> {
-        match rows {
-            rows if rows.is_empty() => {}
-            Rows::Readings(batch) => self.router.write_readings(collection, batch).await?,
-            Rows::Documents(all) => self.router.write_documents(collection, all).await?,
-        }
-        Ok(())
     }
 
     /// Returns how many were still there.

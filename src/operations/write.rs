@@ -123,11 +123,16 @@ impl Operations {
             decoded = payload.decode(collection.spec.as_ref()).await?;
         }
         let stored = decoded.rows.len();
-        match decoded.rows {
-            Rows::Readings(batch) => self.router.write_readings(&collection, batch).await?,
-            Rows::Documents(all) => self.router.write_documents(&collection, all).await?,
-        }
+        self.write_rows(&collection, decoded.rows).await?;
         Ok(Written { stored, rejections: decoded.rejections })
+    }
+
+    pub(super) async fn write_rows(&self, collection: &Collection, rows: Rows) -> Result<()> {
+        match rows {
+            Rows::Readings(batch) => self.router.write_readings(collection, batch).await?,
+            Rows::Documents(all) => self.router.write_documents(collection, all).await?,
+        }
+        Ok(())
     }
 
     /// Stores a batch that a client built for the collection `id`. If the collection is new,

@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use bson::doc;
 use clap::{Args, value_parser};
-use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::HumanCount;
 use sonde_cluster::NodeOptions;
 
-use super::output::{Output, line};
+use super::output::{Output, line, progress_bar};
 use super::{DEFAULT_ADDRESS, counted, integer, process, serve};
 use crate::access::AccessOptions;
 use crate::client::{Answer, Client};
@@ -159,9 +159,7 @@ impl Demo {
 /// Sends the fleet's readings to Kafka, and watches them arrive.
 async fn stream(client: &Client, fleet: Fleet, topic: &Topic, flow: &Arc<Flow>) -> Result<()> {
     let style = "{spinner} {bar:32} {human_pos} of {human_len} readings stored, {msg}";
-    let bar = ProgressBar::new(fleet.total())
-        .with_style(ProgressStyle::with_template(style)?)
-        .with_finish(ProgressFinish::AndClear);
+    let bar = progress_bar(Some(fleet.total()), style)?;
     let (brokers, name, shared) = (topic.brokers.clone(), topic.name.clone(), flow.clone());
     let report = async {
         let report = move || kafka::report(fleet, &brokers, &name, PLAYBACK, &shared);

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use bson::{Array, Document};
 use clap::{Args, ValueEnum};
 use comfy_table::{CellAlignment, Table, presets};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::documents::to_json;
 pub use crate::rows::cell::printable;
@@ -112,6 +113,13 @@ pub fn note(text: &str) {
     for line in text.lines() {
         let _ = writeln!(io::stderr(), "{}", printable(line));
     }
+}
+
+/// It is drawn on stderr, only on a terminal, and leaves nothing behind.
+pub fn progress_bar(length: Option<u64>, template: &str) -> Result<ProgressBar> {
+    let bar = length.map_or_else(ProgressBar::no_length, ProgressBar::new);
+    let style = ProgressStyle::with_template(template)?;
+    Ok(bar.with_style(style).with_finish(ProgressFinish::AndClear))
 }
 
 /// Prints documents as they come.
