@@ -7,8 +7,8 @@
 //! ```
 //!
 //! `operations` is everything that a node can be asked to do, in no protocol's terms. The three
-//! adapters only translate to it, and `server` starts and stops the whole. Every command but `serve`
-//! is a gRPC client, so whatever the command line can do, a program can.
+//! adapters only translate to it, and `server` starts and stops the whole. The commands reach a
+//! node only over gRPC, so whatever the command line can ask of one, a program can.
 //!
 //! The library exists for the benchmarks and the tests. It is not a stable interface.
 
