@@ -12,8 +12,8 @@ pub(super) fn counts() -> Box<dyn States> {
 struct Counts(Vec<i64>);
 
 impl States for Counts {
-    fn push(&mut self) {
-        self.0.push(0);
+    fn grow_to(&mut self, groups: usize) {
+        self.0.resize(groups, 0);
     }
 
     fn add(&mut self, group: usize, _: Option<&Bson>, _: &[u8]) {

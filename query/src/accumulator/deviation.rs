@@ -64,8 +64,8 @@ impl Deviations {
 }
 
 impl States for Deviations {
-    fn push(&mut self) {
-        self.moments.push(Moments::default());
+    fn grow_to(&mut self, groups: usize) {
+        self.moments.resize(groups, Moments::default());
     }
 
     fn add(&mut self, group: usize, value: Option<&Bson>, _: &[u8]) {

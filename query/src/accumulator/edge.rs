@@ -23,12 +23,8 @@ struct Edges {
 }
 
 impl States for Edges {
-    fn push(&mut self) {
-        self.held.push(Default::default());
-    }
-
-    fn push_many(&mut self, groups: usize) {
-        self.held.resize_with(self.held.len() + groups, Default::default);
+    fn grow_to(&mut self, groups: usize) {
+        self.held.resize_with(groups, Default::default);
     }
 
     fn add(&mut self, group: usize, value: Option<&Bson>, rank: &[u8]) {

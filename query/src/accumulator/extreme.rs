@@ -24,12 +24,8 @@ struct Extremes {
 }
 
 impl States for Extremes {
-    fn push(&mut self) {
-        self.held.push(Scalar::Missing);
-    }
-
-    fn push_many(&mut self, groups: usize) {
-        self.held.resize_with(self.held.len() + groups, Scalar::default);
+    fn grow_to(&mut self, groups: usize) {
+        self.held.resize_with(groups, Scalar::default);
     }
 
     fn add(&mut self, group: usize, value: Option<&Bson>, _: &[u8]) {

@@ -150,12 +150,8 @@ impl Function {
 ///
 /// The bulk methods carry no ranks, so they are not for accumulators that need those.
 pub trait States: Send {
-    /// Adds a group that has seen nothing.
-    fn push(&mut self);
-
-    fn push_many(&mut self, groups: usize) {
-        (0..groups).for_each(|_| self.push());
-    }
+    /// Adds groups that have seen nothing, until there are so many.
+    fn grow_to(&mut self, groups: usize);
 
     fn add(&mut self, group: usize, value: Option<&Bson>, rank: &[u8]);
 

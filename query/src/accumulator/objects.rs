@@ -53,8 +53,8 @@ impl Objects {
 }
 
 impl States for Objects {
-    fn push(&mut self) {
-        self.objects.push(HashMap::default());
+    fn grow_to(&mut self, groups: usize) {
+        self.objects.resize_with(groups, HashMap::default);
     }
 
     fn add(&mut self, group: usize, value: Option<&Bson>, rank: &[u8]) {

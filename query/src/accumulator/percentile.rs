@@ -104,8 +104,8 @@ impl Histograms {
 }
 
 impl States for Histograms {
-    fn push(&mut self) {
-        self.histograms.push(Histogram::default());
+    fn grow_to(&mut self, groups: usize) {
+        self.histograms.resize_with(groups, Histogram::default);
     }
 
     fn add(&mut self, group: usize, value: Option<&Bson>, _: &[u8]) {

@@ -226,8 +226,8 @@ impl Picks {
 }
 
 impl States for Picks {
-    fn push(&mut self) {
-        self.groups.push(Kept::default());
+    fn grow_to(&mut self, groups: usize) {
+        self.groups.resize_with(groups, Kept::default);
     }
 
     fn add(&mut self, group: usize, value: Option<&Bson>, rank: &[u8]) {

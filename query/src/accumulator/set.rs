@@ -51,8 +51,8 @@ impl Sets {
 }
 
 impl States for Sets {
-    fn push(&mut self) {
-        self.sets.push(Set::new());
+    fn grow_to(&mut self, groups: usize) {
+        self.sets.resize_with(groups, Set::new);
     }
 
     fn add(&mut self, group: usize, value: Option<&Bson>, _: &[u8]) {

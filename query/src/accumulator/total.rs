@@ -139,12 +139,8 @@ impl Totals {
 }
 
 impl States for Totals {
-    fn push(&mut self) {
-        self.totals.push(Total::default());
-    }
-
-    fn push_many(&mut self, groups: usize) {
-        self.totals.resize(self.totals.len() + groups, Total::default());
+    fn grow_to(&mut self, groups: usize) {
+        self.totals.resize(groups, Total::default());
     }
 
     fn add(&mut self, group: usize, value: Option<&Bson>, _: &[u8]) {

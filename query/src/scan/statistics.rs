@@ -82,7 +82,7 @@ pub(super) fn describe(
         let count = terms.iter().map(|term| i128::from(term.summary.count)).sum();
         let mut shown = doc! { "count": Bson::from(Number::integer(count, false)) };
         for (name, states) in &mut states {
-            states.push();
+            states.grow_to(at + 1);
             for term in terms {
                 match kind(term) {
                     Kind::Other => {

@@ -77,7 +77,7 @@ impl Fold<'_, '_> {
         let mut chosen: Vec<u32> = (0..summaries.len() as u32).collect();
         if let Some(podium) = self.podium.filter(|_| self.by_device && entries.blocks.are_whole()) {
             let mut trial = group.accumulators[podium.accumulator].states();
-            trial.push_many(chosen.len());
+            trial.grow_to(chosen.len());
             let source = &sources[podium.accumulator];
             source.add((&chosen, &chosen), &mut *trial, (scan, group, entries));
             chosen = trial.estimates(chosen.len()).map_or(chosen, |all| podium.admit(&all));

@@ -163,7 +163,7 @@ impl<'a> Groups<'a> {
             self.spellings[at as usize] = Scalar::Missing;
         }
         self.spellings.resize_with(all, Scalar::default);
-        self.states.iter_mut().for_each(|states| states.push_many(all - known));
+        self.states.iter_mut().for_each(|states| states.grow_to(all));
         numbers
     }
 
@@ -172,7 +172,7 @@ impl<'a> Groups<'a> {
         let at = self.keys.number(key) as usize;
         if at == self.spellings.len() {
             self.spellings.push(Scalar::Missing);
-            self.states.iter_mut().for_each(|states| states.push());
+            self.states.iter_mut().for_each(|states| states.grow_to(at + 1));
         }
         at
     }

@@ -84,10 +84,10 @@ fn states_merge_to_one_answer_in_any_order() {
         let mut rows: Vec<_> = documents.iter().enumerate().collect();
         rows.shuffle(&mut rng);
         let mut merged = accumulator.states();
-        merged.push();
+        merged.grow_to(1);
         for share in rows.chunks(13) {
             let mut states = accumulator.states();
-            states.push();
+            states.grow_to(1);
             for (rank, document) in share {
                 let value = accumulator.argument.evaluate(&Scope::of(document)).unwrap();
                 states.add(0, value.as_ref(), &rank.to_be_bytes());
@@ -143,10 +143,10 @@ fn percentiles_of_many_numbers_are_close_bounded_and_repeatable() {
     let accumulator = Accumulator::parse("r", &call, &Variables::default()).unwrap();
     let median = |shares: usize| {
         let mut merged = accumulator.states();
-        merged.push();
+        merged.grow_to(1);
         for share in 0..shares {
             let mut states = accumulator.states();
-            states.push();
+            states.grow_to(1);
             (share..200_000)
                 .step_by(shares)
                 .for_each(|n| states.add(0, Some(&(n as f64).into()), &[]));

@@ -127,7 +127,7 @@ fn list<'a>(input: Column, flatten: bool) -> Aggregate<'a> {
 /// For a window that no row leaves, a group's state will do.
 fn growing<'a>(function: &Function, input: Column) -> Aggregate<'a> {
     let (mut states, mut movement) = (function.states(), Movement::default());
-    states.push();
+    states.grow_to(1);
     Box::new(move |rows| {
         for row in movement.to(rows).1 {
             states.add(0, input[row].value().as_ref(), &row.to_be_bytes());
