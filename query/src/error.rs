@@ -10,7 +10,7 @@ use sonde_model::ShardId;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// MongoDB's named codes. The rest are only numbers there too, and stand beside their messages.
+/// MongoDB's names for the commoner codes. The rest stand beside their messages.
 pub(crate) mod code {
     pub const INTERNAL: i32 = 1;
     pub const BAD_VALUE: i32 = 2;
@@ -20,6 +20,7 @@ pub(crate) mod code {
     pub const OVERFLOW: i32 = 15;
     pub const ILLEGAL_OPERATION: i32 = 20;
     pub const DOLLAR_PREFIXED_NAME: i32 = 52;
+    pub const IMMUTABLE_FIELD: i32 = 66;
     /// SnapshotTooOld, which is the nearest.
     pub const EXPIRED: i32 = 239;
     pub const CONVERSION_FAILURE: i32 = 241;
@@ -154,6 +155,14 @@ impl Error {
     }
 }
 
+pub(crate) fn bad(message: impl Into<String>) -> Error {
+    Error::invalid(code::BAD_VALUE, message)
+}
+
+pub(crate) fn malformed(message: impl Into<String>) -> Error {
+    Error::invalid(code::FAILED_TO_PARSE, message)
+}
+
 pub(crate) fn named(shards: &[ShardId]) -> String {
     Vec::from_iter(shards.iter().map(|shard| format!("shard {shard}"))).join(", ")
 }
@@ -185,7 +194,9 @@ impl From<Cluster> for Error {
             Cluster::Invalid(_) => (ErrorKind::Invalid, code::BAD_VALUE),
             Cluster::NotFound(_) => (ErrorKind::NotFound, 26),
             Cluster::AlreadyExists(_) => (ErrorKind::AlreadyExists, 48),
-            Cluster::Conflict(_) | Cluster::Fenced { .. } => (ErrorKind::Conflict, 20),
+            Cluster::Conflict(_) | Cluster::Fenced { .. } => {
+                (ErrorKind::Conflict, code::ILLEGAL_OPERATION)
+            }
             Cluster::Unavailable(_) | Cluster::Stale(_) => {
                 (ErrorKind::Unavailable, code::HOST_UNREACHABLE)
             }

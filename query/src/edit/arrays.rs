@@ -7,13 +7,12 @@ use foldhash::HashSet;
 use sonde_model::key;
 use sonde_model::order::compare;
 
-use super::path::{Path, is_operator};
+use super::path::Path;
 use super::positions::refuse_expr;
-use super::{bad, malformed};
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result, bad, code, malformed};
 use crate::expression::Variables;
 use crate::filter::Filter;
-use crate::value::whole;
+use crate::value::{is_operator, whole};
 
 /// The field under which a filter sees a bare element.
 const ELEMENT: &str = "element";

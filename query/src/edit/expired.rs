@@ -3,12 +3,12 @@
 use bson::{Bson, Document, bson, doc};
 use sonde_model::{Expiry, MIN_TIME, ReadingsSpec, Span, TimeRange};
 
-use super::identity::date;
 use super::illegal;
 use super::run::Run;
 use crate::error::{Error, Result};
 use crate::plan::{self, BUCKET_START, Work};
 use crate::run::Cursor;
+use crate::value::date;
 
 impl Run {
     /// The collection's watermarks, as the cached catalog has them.

@@ -2,13 +2,12 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use bson::{Bson, DateTime, Document, doc};
+use bson::{Bson, Document, doc};
 use sonde_cluster::Identity;
-use sonde_model::{MILLI_NANOS, ReadingsSpec, key, value};
+use sonde_model::{ReadingsSpec, key, value};
 
-use crate::error::{Error, Result};
-
-const IMMUTABLE_FIELD: i32 = 66;
+use crate::error::{Error, Result, code};
+use crate::value::date;
 
 /// The readings that an edit is after.
 pub enum Sought {
@@ -87,7 +86,7 @@ pub fn check_unmoved((old, time): &Identity, new: &Document, spec: &ReadingsSpec
          save them with `sonde export --filter`, correct the file, `sonde delete` them and `sonde \
          import` the file"
     );
-    Err(Error::invalid(IMMUTABLE_FIELD, message))
+    Err(Error::invalid(code::IMMUTABLE_FIELD, message))
 }
 
 fn device(reading: &Document, spec: &ReadingsSpec) -> Option<Vec<u8>> {
@@ -96,8 +95,4 @@ fn device(reading: &Document, spec: &ReadingsSpec) -> Option<Vec<u8>> {
         key::append(value::at(reading, field)?, &mut tuple);
     }
     Some(spec.shard_key.device_key(&tuple))
-}
-
-pub fn date(nanos: i64) -> DateTime {
-    DateTime::from_millis(nanos.div_euclid(MILLI_NANOS))
 }

@@ -29,6 +29,7 @@ use sonde_model::Namespace;
 
 use crate::error::{Error, ErrorKind, Result, code};
 use crate::output::{DUPLICATE_KEY, with_id_first};
+use crate::value::is_operator;
 
 /// One statement of `update` or `delete`, or a `findAndModify`. The default deletes one document.
 #[derive(Clone, Debug, Default)]
@@ -120,7 +121,7 @@ fn storable(document: Document) -> Result<(Document, Bson)> {
 }
 
 fn check_names(fields: &Document, place: &str) -> Result<()> {
-    let Some(name) = fields.keys().find(|name| path::is_operator(name)) else { return Ok(()) };
+    let Some(name) = fields.keys().find(|name| is_operator(name)) else { return Ok(()) };
     let message = format!("the field {name} of {place} starts with $; rename it");
     Err(Error::invalid(code::DOLLAR_PREFIXED_NAME, message))
 }
@@ -132,12 +133,4 @@ fn duplicate(name: &Namespace, id: &Bson) -> Error {
          another _id, or update that document"
     );
     Error::new(ErrorKind::AlreadyExists, DUPLICATE_KEY, message)
-}
-
-fn bad(message: impl Into<String>) -> Error {
-    Error::invalid(code::BAD_VALUE, message)
-}
-
-fn malformed(message: impl Into<String>) -> Error {
-    Error::invalid(code::FAILED_TO_PARSE, message)
 }

@@ -7,10 +7,9 @@ use bson::{Bson, DateTime, Timestamp, doc};
 use sonde_model::order::compare;
 
 use super::arrays::ArrayChange;
-use super::bad;
 use super::path::Path;
 use super::positions::is_positional;
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result, bad, code};
 use crate::expression::Variables;
 use crate::value::{Number, type_name};
 

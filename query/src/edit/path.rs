@@ -14,10 +14,6 @@ const MAX_PADDING: usize = 1_500_000;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Path(pub Vec<String>);
 
-pub fn is_operator(name: &str) -> bool {
-    name.starts_with('$') && !matches!(name, "$ref" | "$id" | "$db")
-}
-
 fn position(name: &str) -> Option<usize> {
     name.parse().ok().filter(|at: &usize| at.to_string() == name)
 }

@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bson::{Bson, Document, doc};
 
 use super::path::Path;
-use super::{bad, malformed};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, bad, malformed};
 use crate::expression::Variables;
 use crate::filter::Filter;
 use crate::value::Needs;

@@ -4,8 +4,8 @@ use bson::{Bson, Document, bson};
 use sonde_cluster::Swap;
 
 use super::update::{Update, reshapes};
-use super::{Edit, Version, malformed, storable};
-use crate::error::Result;
+use super::{Edit, Version, storable};
+use crate::error::{Result, malformed};
 use crate::expression::Variables;
 use crate::filter::Filter;
 use crate::size::Size;

@@ -4,14 +4,14 @@ use bson::{Bson, Document};
 use sonde_model::order::compare;
 
 use super::operator::{OPERATORS, Operator};
-use super::path::{Path, is_operator};
+use super::path::Path;
 use super::positions::{Positions, refuse_expr};
-use super::{Edit, check_names, malformed};
-use crate::error::{Error, Result, code};
+use super::{Edit, check_names};
+use crate::error::{Error, Result, code, malformed};
 use crate::expression::{Variables, Watch};
 use crate::filter::{Comparison, Filter, Predicate};
 use crate::stage::{Reshape, Stage, parse_pipeline};
-use crate::value::footprint;
+use crate::value::{footprint, is_operator};
 
 const STAGES: [&str; 6] =
     ["$set", "$addFields", "$unset", "$project", "$replaceRoot", "$replaceWith"];
@@ -77,7 +77,7 @@ impl Update {
                     "the update would change the _id {id}, which is immutable; insert a new \
                      document and delete this one"
                 );
-                return Err(Error::invalid(66, message));
+                return Err(Error::invalid(code::IMMUTABLE_FIELD, message));
             }
         }
         Ok(new)

@@ -98,7 +98,7 @@ fn parse_call(name: &str, operand: &Bson, variables: &Variables) -> Result<Expr>
             };
             let arguments = operator.parse_arguments(operand, variables)?;
             (operator.check)(&arguments)?;
-            operator.call(arguments).folded(variables)
+            Expr::Call(operator, arguments).folded(variables)
         }
     }
 }

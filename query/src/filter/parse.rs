@@ -4,17 +4,13 @@ use bson::{Bson, Document, bson};
 use sonde_model::order::compare;
 
 use super::{Comparison, Filter, Predicate};
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result, bad, code};
 use crate::expression::{Expr, Variables};
-use crate::value::{FieldPath, Number, Pattern, TYPES, is_true, whole};
+use crate::value::{FieldPath, Number, Pattern, TYPES, is_operator, is_true, whole};
 
 const TOP_LEVEL: [&str; 6] = ["$and", "$or", "$nor", "$expr", "$sampleRate", "$comment"];
 const ON_FIELDS: &str = "$eq $ne $gt $gte $lt $lte $in $nin $not $exists $type $regex $mod $all \
                          $size $elemMatch $bitsAllSet $bitsAllClear $bitsAnySet $bitsAnyClear";
-
-fn bad(message: impl Into<String>) -> Error {
-    Error::invalid(code::BAD_VALUE, message)
-}
 
 fn needs(operator: &str, what: &str, given: &Bson) -> Error {
     bad(format!("{operator} needs {what}, not {given}"))
@@ -74,10 +70,6 @@ fn parse_branches(name: &str, operand: &Bson, place: Place<'_>) -> Result<Vec<Fi
     let branches = operand.as_array().filter(|items| !items.is_empty()).ok_or_else(refuse)?;
     let parse = |branch: &Bson| parse_clauses(branch.as_document().ok_or_else(refuse)?, place);
     branches.iter().map(parse).collect()
-}
-
-fn is_operator(name: &str) -> bool {
-    name.starts_with('$') && !matches!(name, "$ref" | "$id" | "$db")
 }
 
 /// The operand as operators, unless it is a value to compare with.

@@ -4,7 +4,7 @@ use bson::{Bson, Document, bson};
 use sonde_model::{Expiry, MILLI_NANOS, Namespace};
 
 use super::window::Windows;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, code};
 use crate::{Queries, Request};
 
 async fn aggregate(
@@ -47,7 +47,7 @@ pub(super) async fn check_output(
     }
     let refuse = |what: &str| {
         let message = format!("{into} holds {what}; give --into a new or empty collection");
-        Err(Error::new(ErrorKind::Conflict, 20, message))
+        Err(Error::new(ErrorKind::Conflict, code::ILLEGAL_OPERATION, message))
     };
     let is_foreign = bson!({ "$or": [
         { "$ne": ["$_id", { "window": "$_id.window", "key": "$_id.key" }] },

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bson::{DateTime, doc};
 use sonde_model::{KeyRange, MILLI_NANOS, Point, TimeRange, key};
 
-use crate::error::{Error, Result, code};
+use crate::error::{Result, bad};
 use crate::value::calendar::Zone;
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -53,16 +53,12 @@ pub(super) struct Windows {
     zone: Zone,
 }
 
-fn invalid(why: impl ToString) -> Error {
-    Error::invalid(code::BAD_VALUE, why.to_string())
-}
-
 impl Windows {
     pub fn new(length: Duration, zone: Option<&str>) -> Result<Self> {
         let (seconds, day) = (length.as_secs(), DAY.as_secs());
         let fits = seconds >= 60 && (day.is_multiple_of(seconds) || seconds.is_multiple_of(day));
         if !fits || length.subsec_nanos() > 0 || length > 366 * DAY {
-            return Err(invalid(
+            return Err(bad(
                 "--window must be from 1m to 366d, and whole days or an even part of a day, like 5m, 1h or 7d",
             ));
         }
@@ -74,7 +70,7 @@ impl Windows {
         let day_millis = DAY.as_millis() as i64;
         let midnight = |day: i64| {
             let date = day.checked_mul(day_millis).and_then(|local| self.zone.date(local));
-            date.ok_or_else(|| invalid("the time is out of range"))
+            date.ok_or_else(|| bad("the time is out of range"))
         };
         let mut today = self.zone.local(millis).div_euclid(day_millis);
         // Where the clocks go back across midnight, the day begins the second time round.

@@ -9,7 +9,7 @@ use sonde_model::{Namespace, key, order};
 use super::target::Target;
 use super::{DUPLICATE_KEY, with_id_first};
 use crate::Queries;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, code};
 use crate::expression::Variables;
 use crate::plan::Work;
 use crate::run::Cursor;
@@ -157,7 +157,8 @@ impl Merge {
             }
         };
         let immutable = |what: &str| {
-            Error::invalid(66, format!("$merge cannot change {what} of a document of {into}"))
+            let message = format!("$merge cannot change {what} of a document of {into}");
+            Error::invalid(code::IMMUTABLE_FIELD, message)
         };
         if let Some(id) = old.get("_id") {
             let given = merged.insert("_id", id.clone());

@@ -8,7 +8,7 @@ use bson::{Bson, Document};
 use sonde_cluster::{Collection, Draft};
 use sonde_model::{KeyRange, Namespace};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, code};
 use crate::run::Cursor;
 use crate::{Queries, value};
 use merge::Merge;
@@ -36,7 +36,7 @@ async fn replace(name: &Namespace, results: &mut Cursor) -> Result<()> {
     if let Some(job) = router.refresh().await.job_into(name) {
         let message =
             format!("{name} is the output of the job {:?}; name another in $out", job.name);
-        return Err(Error::invalid(20, message));
+        return Err(Error::invalid(code::ILLEGAL_OPERATION, message));
     }
     // A pipeline that fails at once leaves no collection behind.
     let first = results.next_batch().await?;

@@ -1,9 +1,10 @@
 //! A plan, for people.
 
-use bson::{Bson, DateTime, Document, doc};
-use sonde_model::{DeviceSet, MAX_TIME, MILLI_NANOS, MIN_TIME, Projection, TimeRange};
+use bson::{Bson, Document, doc};
+use sonde_model::{DeviceSet, MAX_TIME, MIN_TIME, Projection, TimeRange};
 
 use super::{Input, Merge, Plan, Readings, Step};
+use crate::value::date;
 
 impl Plan {
     pub fn describe(&self) -> Document {
@@ -66,16 +67,13 @@ impl Readings {
             1 => "1 device or range of devices".into(),
             count => format!("{count} devices or ranges of devices"),
         };
-        let date = |time: i64| {
-            let date = DateTime::from_millis(time.div_euclid(MILLI_NANOS));
-            date.try_to_rfc3339_string().unwrap_or_default()
-        };
+        let text = |time: i64| date(time).try_to_rfc3339_string().unwrap_or_default();
         let time = match (self.time.first, self.time.last) {
             _ if self.time.is_empty() => "at no time".into(),
             (MIN_TIME, MAX_TIME) => "at any time".into(),
-            (MIN_TIME, last) => format!("before {}", date(last + 1)),
-            (first, MAX_TIME) => format!("from {}", date(first)),
-            (first, last) => format!("from {} until {}", date(first), date(last + 1)),
+            (MIN_TIME, last) => format!("before {}", text(last + 1)),
+            (first, MAX_TIME) => format!("from {}", text(first)),
+            (first, last) => format!("from {} until {}", text(first), text(last + 1)),
         };
         format!("{fields}; for {devices}; {time}")
     }

@@ -10,7 +10,7 @@ use sonde_model::{KeyRange, MILLI_NANOS, TimeRange, key};
 use super::selection::{Interval, intervals, times};
 use crate::error::Result;
 use crate::filter::{Comparison, Filter, Predicate};
-use crate::value::Needs;
+use crate::value::{Needs, date};
 
 const WINDOW: &str = "_id.window";
 
@@ -50,7 +50,6 @@ impl Ids {
         if windows == TimeRange::ALL {
             return Self { ranges: vec![KeyRange::all()], keys, names_key_field };
         }
-        let date = |time: i64| DateTime::from_millis(time.div_euclid(MILLI_NANOS));
         let (first, last) = (date(windows.first), date(windows.last));
         let range = between(&row_id(first, &Bson::MinKey), &row_id(last, &Bson::MaxKey));
         Self {

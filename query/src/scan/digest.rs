@@ -3,7 +3,7 @@
 //! A device's hour may lie in several blocks, which arrive in no order. So each summary becomes a
 //! record under its document's key, and sorting the records brings each document's together.
 
-use bson::{Bson, DateTime, Document};
+use bson::{Bson, Document};
 use foldhash::HashMap;
 use sonde_engine::Blocks;
 use sonde_model::{
@@ -11,14 +11,13 @@ use sonde_model::{
     Summaries, Summary, key,
 };
 
-use super::layout::millis;
 use super::statistics::{Term, describe, place};
 use super::{Scan, Stretch, fragment};
 use crate::error::{Error, Result};
 use crate::plan::{BUCKET_START, Grain, Straddlers};
 use crate::spill::Records;
 use crate::stage::{Row, Rows};
-use crate::value::Number;
+use crate::value::{Number, date};
 
 /// A record's key is its bucket's start and its device, and its value is a count and terms.
 struct Digest<'a> {
@@ -202,10 +201,7 @@ impl<'a> Digest<'a> {
             .for_each(|t| t.write(&mut value));
         let mut key = Vec::with_capacity(16 + device.len());
         if self.grain == Grain::Bucket {
-            key::append(
-                &DateTime::from_millis(millis(Span::Bucket.start(first_time))).into(),
-                &mut key,
-            );
+            key::append(&date(Span::Bucket.start(first_time)).into(), &mut key);
         }
         key.extend(self.scan.identity.tuple(device));
         self.records.push(&key, &value)

@@ -5,9 +5,9 @@ use sonde_engine::Blocks;
 use sonde_model::{ColumnSummaries, Dictionary, Kind, Sum, Summaries, Summary, TimeRange, key};
 
 use super::known::Known;
-use super::layout::{Layout, Layouts, Paths, Role, millis};
+use super::layout::{Layout, Layouts, Paths, Role};
 use crate::expression::Expr;
-use crate::value::{FieldPath, Value};
+use crate::value::{FieldPath, Value, millis};
 
 pub(super) struct Entries<'a> {
     pub summaries: &'a Summaries,

@@ -3,14 +3,13 @@
 use std::cell::Cell;
 use std::cmp::Ordering;
 
-use bson::{Bson, DateTime, Document};
+use bson::{Bson, Document};
 use sonde_model::order::compare;
 use sonde_model::{BUCKET_NANOS, Span, TimeRange};
 
-use super::layout::millis;
 use crate::error::Error;
 use crate::expression::{Expr, Operator, Shortcut};
-use crate::value::{FieldPath, Scalar, Value, whole};
+use crate::value::{FieldPath, Scalar, Value, date, whole};
 
 pub(super) enum Known {
     Always(Value),
@@ -195,9 +194,8 @@ pub(super) fn throughout(
     time: TimeRange,
     is_time: impl Fn(&FieldPath) -> bool,
 ) -> Option<Scalar> {
-    let date = |time| DateTime::from_millis(millis(time)).into();
     let dates = |path: &FieldPath| {
-        is_time(path).then(|| Known::between(date(time.first), date(time.last)))?
+        is_time(path).then(|| Known::between(date(time.first).into(), date(time.last).into()))?
     };
     Known::of(expr, &dates)?.constant().map(Scalar::from)
 }

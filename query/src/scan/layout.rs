@@ -1,12 +1,12 @@
 //! Where the values of a path are kept: in the reading's identity, or in columns.
 
-use bson::{Bson, DateTime};
-use sonde_model::{Field, Kind, MILLI_NANOS, Path, ReadingsSpec, is_same, key};
+use bson::Bson;
+use sonde_model::{Field, Kind, Path, ReadingsSpec, is_same, key};
 
 use crate::expression::Expr;
 use crate::plan::Readings;
 use crate::stage::Sort;
-use crate::value::FieldPath;
+use crate::value::{FieldPath, date};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
@@ -85,10 +85,6 @@ impl<'a> Layouts<'a> {
     }
 }
 
-pub(super) fn millis(time: i64) -> i64 {
-    time.div_euclid(MILLI_NANOS)
-}
-
 /// Makes keys and ranks from a reading's device and time alone.
 pub(super) struct Identity<'a> {
     readings: &'a Readings,
@@ -140,7 +136,7 @@ impl<'a> Identity<'a> {
             match fields.iter().position(|field| field == key.path.as_str()) {
                 Some(_) if fields.len() == 1 => key.append_key(self.tuple(device), rank),
                 Some(at) => key.append(key::value_at(device, at).as_ref(), rank),
-                None => key.append(Some(&DateTime::from_millis(millis(time)).into()), rank),
+                None => key.append(Some(&date(time).into()), rank),
             }
         }
         let time = if self.readings.newest_first { !time } else { time };

@@ -1,14 +1,14 @@
 //! Filters on columns. A mask has a flag for each row of a batch.
 
-use bson::{Bson, DateTime};
+use bson::Bson;
 use sonde_model::{Batch, Column, Kind, key};
 
-use super::layout::{Layouts, Role, millis};
+use super::layout::{Layouts, Role};
 use super::vector::{Vector, rows_at_once};
 use crate::error::Result;
 use crate::expression::Watch;
 use crate::filter::{Comparison, Filter, Predicate};
-use crate::value::{FieldPath, is_true};
+use crate::value::{FieldPath, date, is_true};
 
 /// The `live` rows that match. An `$expr` sees just the rows that it would see row by row.
 pub(super) fn of(
@@ -85,10 +85,11 @@ fn of_field(
     let by_document = |row: usize| live[row] && predicate.accepts_at(path, &batch.document(row));
     let mut mask = match layout.role {
         Role::Parent => return (0..batch.len()).map(by_document).collect(),
-        Role::Time => {
-            let date = |&time| Bson::DateTime(DateTime::from_millis(millis(time)));
-            batch.time.iter().map(|time| predicate.accepts(Some(&date(time)))).collect()
-        }
+        Role::Time => batch
+            .time
+            .iter()
+            .map(|&time| predicate.accepts(Some(&Bson::DateTime(date(time)))))
+            .collect(),
         Role::Device(index) => {
             let accepts = |device| predicate.accepts(key::value_at(device, index.into()).as_ref());
             let passes: Vec<bool> = batch.devices.iter().map(accepts).collect();

@@ -1,16 +1,16 @@
 //! A shard's matching readings as documents.
 
-use bson::{Bson, DateTime};
+use bson::Bson;
 use sonde_engine::Blocks;
 use sonde_model::{Batch, Span, value};
 
 use super::entry::Entry;
-use super::layout::millis;
 use super::share::{SUMMARY_WORK, Share, share_out};
 use super::vector::Vector;
 use super::{Matches, Scan, reason, times_of};
 use crate::error::Result;
 use crate::stage::{Row, Rows, Sort, SortKey, Sorter};
+use crate::value::date;
 
 /// With a larger limit, joining the threads' rows would take as long as finding them.
 const FEW_ROWS: usize = 10_000;
@@ -66,7 +66,7 @@ impl Scan<'_> {
             if key.path.as_str() == self.time_field() {
                 let best = if key.descending { times_of(hour).last } else { hour.start() };
                 let mut prefix = Vec::new();
-                key.append(Some(&DateTime::from_millis(millis(best)).into()), &mut prefix);
+                key.append(Some(&date(best).into()), &mut prefix);
                 if !top.sorter.admits(&prefix) {
                     break;
                 }

@@ -5,10 +5,10 @@ use foldhash::HashMap;
 use sonde_model::{Batch, Dictionary, Kind, TimeRange, key};
 
 use super::known;
-use super::layout::{Layouts, Role, millis};
+use super::layout::{Layouts, Role};
 use crate::error::Result;
 use crate::expression::{Arithmetic, Expr, Operator, Scope, Shortcut, Watch};
-use crate::value::{FieldPath, Number, Scalar, Value};
+use crate::value::{FieldPath, Number, Scalar, Value, millis};
 
 /// Neighbouring dates that are tried together: few enough to fall within one step, mostly.
 const DATES_AT_ONCE: usize = 32;

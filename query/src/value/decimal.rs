@@ -43,10 +43,6 @@ pub fn quantize(number: Decimal, places: i64, rounding: Rounding) -> Decimal {
     context.quantize(number, from_text(format!("1E{}", -places)))
 }
 
-pub fn remainder(a: Decimal, b: Decimal) -> Decimal {
-    a % b
-}
-
 /// Applies a function at a higher precision, and rounds its result.
 pub fn widely(number: Decimal, apply: impl FnOnce(&mut dec::Context<Wide>, &mut Wide)) -> Decimal {
     // libdecnumber's logarithms and powers refuse a context with exponents past 999,999.

@@ -11,11 +11,11 @@ mod scalar;
 
 use std::cmp::Ordering;
 
-use bson::{Bson, Document};
-use sonde_model::order;
+use bson::{Bson, DateTime, Document};
+use sonde_model::{MILLI_NANOS, order};
 
 pub use number::{Number, whole};
-pub use path::{FieldPath, Needs, Reached};
+pub use path::{FieldPath, Needs, Reached, is_operator};
 pub use pattern::Pattern;
 pub use scalar::Scalar;
 
@@ -50,6 +50,17 @@ pub const TYPES: [(&str, u8); 21] = [
 pub fn type_name(value: &Bson) -> &'static str {
     let number = value.element_type() as u8;
     TYPES.iter().find(|known| known.1 == number).map_or("unknown", |known| known.0)
+}
+
+/// A reading's time as a pipeline sees it: floored to the millisecond.
+#[inline]
+pub fn date(nanos: i64) -> DateTime {
+    DateTime::from_millis(millis(nanos))
+}
+
+#[inline]
+pub fn millis(nanos: i64) -> i64 {
+    nanos.div_euclid(MILLI_NANOS)
 }
 
 /// The value, unless it is missing, null or undefined.

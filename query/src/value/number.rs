@@ -104,7 +104,7 @@ impl Number {
 
     /// Has the sign of `self`. `other` is not zero.
     pub fn remainder(self, other: Self) -> Self {
-        self.combine(other, Some(|a, b| a % b), |a, b| a % b, decimal::remainder)
+        self.combine(other, Some(|a, b| a % b), |a, b| a % b, |a, b| a % b)
     }
 
     #[inline]

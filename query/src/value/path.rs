@@ -50,16 +50,13 @@ impl FieldPath {
             return Err(Error::invalid(code::OVERFLOW, message));
         }
         let path = Self::lenient(dotted);
-        let is_reserved = |name: &String| {
-            name.starts_with('$') && !matches!(name.as_str(), "$id" | "$ref" | "$db")
-        };
         let (code, why) = if dotted.is_empty() {
             (40352, "it is empty")
         } else if dotted.ends_with('.') {
             (40353, "it ends with a dot")
         } else if path.names.iter().any(String::is_empty) {
             (15998, "a name in it is empty")
-        } else if path.names.iter().any(is_reserved) {
+        } else if path.names.iter().any(|name| is_operator(name)) {
             (16410, "a name in it starts with $")
         } else if dotted.contains('\0') {
             (16411, "it has a NUL")
@@ -97,6 +94,11 @@ impl FieldPath {
     ) -> bool {
         any_in(document.get(&self.names[0]), &self.names[1..], accept)
     }
+}
+
+/// Whether a name starts with `$`, and is not one of a DBRef's fields.
+pub fn is_operator(name: &str) -> bool {
+    name.starts_with('$') && !matches!(name, "$ref" | "$id" | "$db")
 }
 
 fn value_in(document: &Document, names: &[String]) -> Value {

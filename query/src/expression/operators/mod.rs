@@ -99,10 +99,6 @@ impl Operator {
         Self { holds_still: Some(test), ..self }
     }
 
-    pub(super) fn call(&'static self, arguments: Vec<Expr>) -> Expr {
-        Expr::Call(self, arguments)
-    }
-
     /// Whether it may leave an argument unevaluated, so that an argument's error need not be the
     /// call's. If none fails, `apply` gives the right answer all the same.
     pub fn is_lazy(&self) -> bool {

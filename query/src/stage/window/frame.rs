@@ -5,9 +5,9 @@ use std::ops::Range;
 use bson::Bson;
 use sonde_model::order::compare;
 
-use super::options::{Options, malformed};
+use super::options::Options;
 use super::{Column, add_time, value_at};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, malformed};
 use crate::expression::{Expr, Variables};
 use crate::stage::SortKey;
 use crate::value::calendar::Unit;

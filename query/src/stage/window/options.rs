@@ -2,13 +2,9 @@
 
 use bson::{Bson, Document};
 
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result, code, malformed};
 use crate::stage::bounds;
 use crate::value::FieldPath;
-
-pub(super) fn malformed(message: impl Into<String>) -> Error {
-    Error::invalid(code::FAILED_TO_PARSE, message)
-}
 
 pub(super) struct Options<'a> {
     owner: &'a str,

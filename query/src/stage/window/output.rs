@@ -3,11 +3,11 @@
 use bson::Bson;
 
 use super::frame::Frame;
-use super::options::{Options, malformed};
+use super::options::Options;
 use super::series::{self, Ties};
 use super::{Column, Cursor, aggregate};
 use crate::accumulator::{Function, Subtotal};
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result, code, malformed};
 use crate::expression::{Expr, Variables};
 use crate::stage::{SortKey, bounds};
 use crate::value::calendar::Unit;
