@@ -7,9 +7,10 @@
 //!
 //! Four modules define the language, a document at a time: `expression`, `filter`, `accumulator`
 //! and `stage`. Whatever they answer is the answer. `plan` picks the shards and divides the stages
-//! between them and the merger, and `run` gives each part a thread on its node. `scan` is the fast way through
-//! a shard's readings: hourly summaries, then 5-minute summaries, then columns. Each step takes
-//! only what it can answer exactly, and leaves the rest to the next.
+//! between them and the merger, and `run` gives each part a thread on its node. `scan` is the fast
+//! way through a shard's readings: hourly summaries, then 5-minute summaries, then columns. Each
+//! step takes only what it can answer exactly, and leaves the rest to the next.
+//!
 //! `output` stores results for `$merge` and `$out`, and `job` keeps them current, window by window.
 //! `edit` inserts in plain collections, and updates and deletes in any.
 //!

@@ -26,7 +26,7 @@ pub struct Size {
 
 /// What the text within a value stands for.
 #[derive(Clone, Copy, PartialEq)]
-enum Reading {
+enum Sense {
     Language,
     Paths,
     Data,
@@ -52,7 +52,7 @@ impl Request {
 impl Size {
     /// Adds stages, as the documents that they are in BSON.
     pub fn add_stages(&mut self, stages: &[Bson]) -> Result<()> {
-        stages.iter().try_for_each(|stage| self.add(stage, Reading::Language))
+        stages.iter().try_for_each(|stage| self.add(stage, Sense::Language))
     }
 
     /// Adds a filter, a projection or a `let`, unless it is empty.
@@ -60,25 +60,23 @@ impl Size {
         if part.is_empty() {
             return Ok(());
         }
-        self.add_fields(part, Reading::Language).and_then(|()| self.check())
+        self.add_fields(part, Sense::Language).and_then(|()| self.check())
     }
 
-    fn add(&mut self, value: &Bson, reading: Reading) -> Result<()> {
+    fn add(&mut self, value: &Bson, sense: Sense) -> Result<()> {
         self.values += 1;
         match value {
-            Bson::Document(fields) => self.add_fields(fields, reading)?,
+            Bson::Document(fields) => self.add_fields(fields, sense)?,
             Bson::Array(items) => {
                 self.bytes += FRAME_BYTES;
                 for (at, item) in items.iter().enumerate() {
                     self.bytes += 3 + at.checked_ilog10().unwrap_or(0) as usize;
-                    self.add(item, reading)?;
+                    self.add(item, sense)?;
                 }
             }
             Bson::String(text) => {
                 self.bytes += FRAME_BYTES + text.len();
-                if reading == Reading::Paths
-                    || reading == Reading::Language && text.starts_with('$')
-                {
+                if sense == Sense::Paths || sense == Sense::Language && text.starts_with('$') {
                     self.names += text.split('.').count();
                 }
             }
@@ -90,17 +88,17 @@ impl Size {
         self.check()
     }
 
-    fn add_fields(&mut self, fields: &Document, reading: Reading) -> Result<()> {
+    fn add_fields(&mut self, fields: &Document, sense: Sense) -> Result<()> {
         self.bytes += FRAME_BYTES;
         for (name, value) in fields {
             self.bytes += 2 + name.len();
-            if reading != Reading::Data {
+            if sense != Sense::Data {
                 self.names += name.split('.').count();
             }
-            let within = match (reading, name.as_str()) {
-                (Reading::Language, "$literal") => Reading::Data,
-                (Reading::Language, "$unset") => Reading::Paths,
-                _ => reading,
+            let within = match (sense, name.as_str()) {
+                (Sense::Language, "$literal") => Sense::Data,
+                (Sense::Language, "$unset") => Sense::Paths,
+                _ => sense,
             };
             self.add(value, within)?;
         }

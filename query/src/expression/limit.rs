@@ -26,11 +26,11 @@ pub(super) const UNWATCHED: Watch<'static> = &|| Ok(());
 
 /// Measures values that are held together.
 #[derive(Default)]
-pub(super) struct Meter {
+pub(super) struct Gauge {
     bytes: usize,
 }
 
-impl Meter {
+impl Gauge {
     #[inline]
     pub fn add(&mut self, value: Option<&Bson>) -> Result<()> {
         match value {
@@ -80,9 +80,9 @@ impl Hold<'_> {
     #[inline]
     pub fn add(&mut self, value: Option<&Bson>) -> Result<()> {
         let Allowance { held, work, watch } = self.allowance;
-        let mut meter = Meter { bytes: held.get() };
-        meter.add(value)?;
-        let before = work.replace(work.get() + (meter.bytes - held.replace(meter.bytes)) as u64);
+        let mut gauge = Gauge { bytes: held.get() };
+        gauge.add(value)?;
+        let before = work.replace(work.get() + (gauge.bytes - held.replace(gauge.bytes)) as u64);
         if work.get() > MAX_WORK {
             return Err(too_much("does too much work on one document"));
         } else if work.get() / WORK_BETWEEN_CHECKS > before / WORK_BETWEEN_CHECKS {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use bson::{Bson, Document};
 
 use super::Expr;
-use super::limit::{Allowance, EXCEEDED_MEMORY_LIMIT, Hold, Meter, UNWATCHED, Watch};
+use super::limit::{Allowance, EXCEEDED_MEMORY_LIMIT, Gauge, Hold, UNWATCHED, Watch};
 use crate::error::{Error, ErrorKind, Result, code};
 use crate::lifetime::Lifetime;
 use crate::value::{FieldPath, Value, footprint};
@@ -88,7 +88,7 @@ impl Variables {
     /// Adds the fields of a `let`, whose expressions may read no document.
     pub fn with_let(self, definitions: &Document) -> Result<Self> {
         Self::check_count(definitions)?;
-        let mut meter = Meter::default();
+        let mut gauge = Gauge::default();
         definitions.iter().try_fold(self, |variables, (name, source)| {
             Self::check_name(name)?;
             let expr = Expr::parse(source, &variables)?;
@@ -97,7 +97,7 @@ impl Variables {
                 return Err(Error::invalid(4890500, message));
             }
             let value = variables.evaluate(&expr)?;
-            meter.add(value.as_ref())?;
+            gauge.add(value.as_ref())?;
             Ok(variables.with_constant(name, value))
         })
     }

@@ -142,7 +142,7 @@ fn from_step<'a>(
     let Some((step, group)) = shared else {
         return Ok(Box::new(rows.map(|row| row.map(Output::Row))));
     };
-    let groups = Groups::watched(group, rows, &context.budget, &|| context.check())?;
+    let groups = Groups::of(group, rows, &context.budget, &|| context.check())?;
     after_group(plan, step, groups, context)
 }
 

@@ -31,14 +31,14 @@ enum Term {
 }
 
 /// Some of a batch's matching rows.
-struct Slice<'a> {
+struct Portion<'a> {
     batch: &'a Batch,
     layouts: &'a Layouts<'a>,
     rows: &'a [u32],
     context: &'a Context,
 }
 
-impl<'a> Slice<'a> {
+impl<'a> Portion<'a> {
     fn values(&self, expr: &Expr, rows: &[u32]) -> Result<Vector<'a>> {
         Vector::of(expr, self.batch, self.layouts, rows, &|| self.context.check())
     }
@@ -137,14 +137,14 @@ impl<'s, 'g> Fold<'s, 'g> {
         let at_once = self.group.key.iter().chain(arguments).map(rows_at_once).min();
         for rows in rows.chunks(at_once.unwrap_or(usize::MAX)) {
             self.scan.context.check()?;
-            self.add_slice(&Slice { batch, layouts, rows, context: self.scan.context })?;
+            self.add_portion(&Portion { batch, layouts, rows, context: self.scan.context })?;
             self.groups.account()?;
         }
         Ok(())
     }
 
     /// Adds decoded readings, a run of neighbours with one key at a time.
-    fn add_slice(&mut self, matches: &Slice<'_>) -> Result<()> {
+    fn add_portion(&mut self, matches: &Portion<'_>) -> Result<()> {
         let (rows, group) = (matches.rows, self.group);
         let key = group.key.iter().map(|expr| matches.values(expr, rows));
         let runs = self.runs(&key.collect::<Result<Vec<_>>>()?, matches);
@@ -170,8 +170,8 @@ impl<'s, 'g> Fold<'s, 'g> {
     }
 
     /// Ranges of the matching rows, each with its group. Where ranks matter, each has one device.
-    fn runs(&mut self, key: &[Vector<'_>], matches: &Slice<'_>) -> Vec<(usize, Range<usize>)> {
-        let Slice { batch, rows, .. } = matches;
+    fn runs(&mut self, key: &[Vector<'_>], matches: &Portion<'_>) -> Vec<(usize, Range<usize>)> {
+        let Portion { batch, rows, .. } = matches;
         let mut changed = vec![false; rows.len() + 1];
         (changed[0], changed[rows.len()]) = (true, true);
         key.iter().for_each(|values| values.mark_changes(&mut changed));
@@ -199,7 +199,7 @@ impl<'s, 'g> Fold<'s, 'g> {
         &mut self,
         index: usize,
         runs: &[(usize, Range<usize>)],
-        matches @ &Slice { batch, rows, .. }: &Slice<'_>,
+        matches @ &Portion { batch, rows, .. }: &Portion<'_>,
     ) -> Result<()> {
         let values = matches.values(&self.group.accumulators[index].argument, rows)?;
         for (at, nth) in runs.iter().flat_map(|(at, run)| run.clone().map(|nth| (*at, nth))) {
@@ -215,7 +215,7 @@ impl<'s, 'g> Fold<'s, 'g> {
         &mut self,
         index: usize,
         runs: &[(usize, Range<usize>)],
-        matches @ &Slice { batch, rows, .. }: &Slice<'_>,
+        matches @ &Portion { batch, rows, .. }: &Portion<'_>,
     ) -> Result<()> {
         let accumulator = &self.group.accumulators[index];
         if accumulator.argument.computes() {

@@ -42,7 +42,7 @@ impl Scan<'_> {
         if group.order.as_ref().is_some_and(|sort| !self.identity.orders(sort)) {
             self.context.meter.note_raw(|| reason::FOREIGN_ORDER.into());
             let (rows, context) = (self.matching_rows()?, self.context);
-            return Groups::watched(group, rows, &context.budget, &|| context.check());
+            return Groups::of(group, rows, &context.budget, &|| context.check());
         } else if let Some(groups) = self.group_ends(group)? {
             return Ok(groups);
         }

@@ -82,7 +82,7 @@ impl AutoBucket {
                 row
             }))
         });
-        let bucket = Groups::watched(&self.group, Box::new(rows), host.budget(), &|| host.check())?
+        let bucket = Groups::of(&self.group, Box::new(rows), host.budget(), &|| host.check())?
             .into_rows()
             .next();
         let document = bucket.transpose()?.map(|row| row.document).unwrap_or_default();

@@ -84,7 +84,7 @@ impl<'a> Groups<'a> {
         }
     }
 
-    pub fn watched(
+    pub fn of(
         group: &'a Group,
         input: Rows<'_>,
         budget: &Budget,
@@ -276,7 +276,7 @@ impl<'a> Groups<'a> {
         Ok(self)
     }
 
-    /// The same, but it may leave out groups that `next` would. They never become documents.
+    /// As [`Self::into_rows`], but groups that `next` would leave out may never become documents.
     pub fn into_rows_for(self, next: Option<&Sort>) -> Result<Rows<'a>> {
         Ok(match next.map(|sort| self.best(sort)).transpose()?.flatten() {
             Some(best) => self.finish(best),

@@ -122,7 +122,7 @@ impl Stage {
                 row.and_then(keep).transpose()
             })),
             Self::Group(group) => {
-                Box::new(Groups::watched(group, input, budget, &|| host.check())?.into_rows().map(
+                Box::new(Groups::of(group, input, budget, &|| host.check())?.into_rows().map(
                     |row| row.and_then(|row| bounds::check(row.document.values()).map(|()| row)),
                 ))
             }

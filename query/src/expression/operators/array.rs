@@ -6,7 +6,7 @@ use sonde_model::order::compare;
 use super::{NULL, Operator, Syntax};
 use super::{all_present, answer, array, int, mismatch, number, position, search_bounds};
 use crate::error::{Error, Result};
-use crate::expression::limit::Meter;
+use crate::expression::limit::Gauge;
 use crate::expression::syntax::Named;
 use crate::expression::syntax::Need::{Optional, Required};
 use crate::expression::{Expr, Variables};
@@ -110,7 +110,7 @@ fn range(arguments: &[Value]) -> Result<Value> {
         return Err(Error::invalid(34449, "$range needs a step other than 0"));
     }
     let count = ((end - start + step - step.signum()) / step).max(0);
-    Meter::default().reserve(count as usize * size_of::<Bson>())?;
+    Gauge::default().reserve(count as usize * size_of::<Bson>())?;
     Ok(Some((0..count).map(|at| Bson::Int32((start + at * step) as i32)).collect()))
 }
 
@@ -157,10 +157,10 @@ fn zip(arguments: &[Value]) -> Result<Value> {
         Some(defaults) => (lengths.max(), array("$zip", 34462, defaults)?),
         None => (lengths.min(), &[][..]),
     };
-    let mut meter = Meter::default();
+    let mut gauge = Gauge::default();
     let mut cell = |row: usize, column: usize| {
         let value = inputs[column].get(row).or(defaults.get(column)).unwrap_or(&Bson::Null);
-        meter.add(Some(value)).map(|()| value.clone())
+        gauge.add(Some(value)).map(|()| value.clone())
     };
     let row = |row| (0..inputs.len()).map(|column| cell(row, column)).collect::<Result<Bson>>();
     (0..length.unwrap_or(0)).map(row).collect::<Result<Bson>>().map(Some)

@@ -10,7 +10,7 @@ use regex::Captures;
 use super::{NULL, Operator, Syntax, all_present, answer, mismatch, string};
 use crate::error::{Error, Result};
 use crate::expression::Expr;
-use crate::expression::limit::Meter;
+use crate::expression::limit::Gauge;
 use crate::expression::syntax::Need::{Optional, Required};
 use crate::value::{Pattern, Value, present};
 
@@ -73,9 +73,9 @@ fn compile(pattern: &str, options: &str) -> Result<Rc<Pattern>> {
 fn split(arguments: &[Value]) -> Result<Value> {
     let Some([text, separator]) = all_present(arguments) else { return NULL };
     let text = string("$split", 40085, text)?;
-    let (mut pieces, mut meter) = (Vec::new(), Meter::default());
+    let (mut pieces, mut gauge) = (Vec::new(), Gauge::default());
     let mut push = |piece: &str| {
-        meter.reserve(size_of::<Bson>() + piece.len()).map(|()| pieces.push(piece.into()))
+        gauge.reserve(size_of::<Bson>() + piece.len()).map(|()| pieces.push(piece.into()))
     };
     match Sought::of("the separator of $split", 40086, separator)? {
         Sought::Text("") => {
@@ -104,9 +104,9 @@ fn replace(name: &str, arguments: &[Value], most: usize) -> Result<Value> {
     let sought = given(1).map(|sought| Sought::of(name, 10503903, sought)).transpose()?;
     let with = given(2).map(|with| string(name, 10503902, with)).transpose()?;
     let (Some(text), Some(sought), Some(with)) = (text, sought, with) else { return NULL };
-    let (mut replaced, mut done, mut meter) = (String::new(), 0, Meter::default());
+    let (mut replaced, mut done, mut gauge) = (String::new(), 0, Gauge::default());
     for place in sought.places(text).take(most) {
-        meter.reserve(with.len())?;
+        gauge.reserve(with.len())?;
         replaced.extend([&text[done..place.start], with]);
         done = place.end;
     }
@@ -147,9 +147,9 @@ fn is_match(arguments: &[Value]) -> Result<Value> {
 }
 
 /// `at` counts code points.
-fn describe(found: &Captures<'_>, at: usize, meter: &mut Meter) -> Result<Bson> {
+fn describe(found: &Captures<'_>, at: usize, gauge: &mut Gauge) -> Result<Bson> {
     for group in found.iter() {
-        meter.reserve(4 * size_of::<Bson>() + group.map_or(0, |group| group.len()))?;
+        gauge.reserve(4 * size_of::<Bson>() + group.map_or(0, |group| group.len()))?;
     }
     let groups = found.iter().skip(1).map(|group| group.map(|group| group.as_str()));
     Ok(doc! { "match": &found[0], "idx": at as i32, "captures": groups.collect::<Bson>() }.into())
@@ -159,18 +159,18 @@ fn find(arguments: &[Value]) -> Result<Value> {
     let Some((text, pattern)) = operands(arguments)? else { return NULL };
     let Some(found) = pattern.regex().captures(text) else { return NULL };
     let at = text[..found.get_match().start()].chars().count();
-    answer(describe(&found, at, &mut Meter::default())?)
+    answer(describe(&found, at, &mut Gauge::default())?)
 }
 
 fn find_all(arguments: &[Value]) -> Result<Value> {
-    let (mut all, mut meter) = (Vec::new(), Meter::default());
+    let (mut all, mut gauge) = (Vec::new(), Gauge::default());
     let Some((text, pattern)) = operands(arguments)? else { return answer(all) };
     let (mut from, mut counted, mut code_points) = (0, 0, 0);
     while let Some(found) = pattern.regex().captures_at(text, from) {
         let place = found.get_match();
         code_points += text[counted..place.start()].chars().count();
         counted = place.start();
-        all.push(describe(&found, code_points, &mut meter)?);
+        all.push(describe(&found, code_points, &mut gauge)?);
         from = text.ceil_char_boundary(place.end() + usize::from(place.is_empty()));
         if from == text.len() {
             break;

@@ -8,7 +8,7 @@ use bson::Bson;
 use super::super::date::format::iso;
 use super::super::mismatch;
 use crate::error::{Error, Result, code};
-use crate::expression::limit::Meter;
+use crate::expression::limit::Gauge;
 use crate::value::{Number, Value, present};
 
 /// As `$toString` writes a value. `None` if it cannot.
@@ -100,6 +100,6 @@ pub(super) fn from_json(text: &str) -> Result<Option<Bson>> {
             scalar => scalar.try_into().ok(),
         }
     }
-    Meter::default().reserve(text.matches([',', '[', ':']).count() * size_of::<Bson>())?;
+    Gauge::default().reserve(text.matches([',', '[', ':']).count() * size_of::<Bson>())?;
     Ok(serde_json::from_str(text).ok().and_then(convert))
 }
