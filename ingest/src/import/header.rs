@@ -335,13 +335,16 @@ impl Header {
 fn empty_table(all: &[Row<'_>]) -> Option<usize> {
     let names_time = |row: &Row<'_>| row.cells.iter().any(|cell| names::hints_at_time(cell));
     let at = all.iter().position(names_time).filter(|&at| at > 0)?;
+    let time = all[at].cells.iter().position(|cell| names::hints_at_time(cell))?;
     let is_words = |row: &Row<'_>| {
         row.count(Kind::is_data) == 0 && row.cells.len() == all[at].cells.len() && row.extent() > 1
     };
+    // A time in a rare spelling counts as a word too, but it has digits.
+    let is_timed = |row: &Row<'_>| row.cells[time].contains(char::is_numeric);
     let is_titled = all[..at].iter().any(|row| row.cells.len() != all[at].cells.len())
         || all[0].cells.first().is_some_and(|format| format == "TOA5");
-    (is_titled && all.len() <= at + 1 + MAX_UNITS_ROWS && all[at..].iter().all(is_words))
-        .then_some(at)
+    let is_short = all.len() <= at + 1 + MAX_UNITS_ROWS && all[at..].iter().all(is_words);
+    (is_titled && is_short && !all[at + 1..].iter().any(is_timed)).then_some(at)
 }
 
 /// The first row of data under a header of its own, among what would be skipped as titles.
