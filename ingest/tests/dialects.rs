@@ -540,6 +540,8 @@ fn a_time_in_several_columns_is_joined() {
         ("year,month,day,hour", "24,6,15,7", "07:00:00"),
         ("YY,MM,DD,hh,mm", "24,06,15,07,05", "07:05:00"),
         ("DD,MM,YYYY", "15,6,2024", "00:00:00"),
+        ("MM,DD,YYYY", "6,15,2024", "00:00:00"),
+        ("YYYY,MM,DD,HH,MI,SS", "2024,06,15,07,05,09", "07:05:09"),
         ("date,hour,ampm", "2024-06-15,12,am", "00:00:00"),
         ("Date,Time,AM/PM", "6/15/2024,1:30:00,PM", "13:30:00"),
         ("timestamp,half", "2024-06-15 01:00,PM", "13:00:00"),
@@ -557,6 +559,8 @@ fn a_time_in_several_columns_is_joined() {
             expected
         );
     }
+    let read = rows(log("YY,MM,DD\n5,6,15\n", &[]));
+    assert_eq!(read[0].get("timestamp"), Some(&at("2005-06-15T00:00:00Z").into()));
     let pattern = [("time-format", "%d%m%Y %H %M")];
     let read = rows(log("date,hour,minute\n15062024,12,0\n", &pattern));
     assert_eq!(read[0].get("timestamp"), Some(&noon().into()));

@@ -193,9 +193,12 @@ impl Search<'_> {
     fn ymd(&self) -> Option<Vec<(usize, Piece)>> {
         let year = self.counter(&["year", "yr", "yyyy", "yy", "jahr"], 9999)?;
         let day = self.counter(&["day", "dy", "dd", "tag"], 31)?;
+        // `mm` is the month only between the year and the day, or in `MM,DD,YY`.
+        let is_month = |column: usize| self.counts(column, &["mm"], 12, without_zero_fraction);
         let month = self
             .counter(&["month", "mo", "mon", "monat"], 12)
-            .or_else(|| self.counter_after(year.min(day), &["mm"], 12))?;
+            .or_else(|| self.counter_after(year.min(day), &["mm"], 12))
+            .or_else(|| day.checked_sub(1).filter(|&it| year == day + 1 && is_month(it)))?;
         let has_dates = self.all().any(|column| self.table.holds(column, dates::is_date));
         let pieces = [(year, Piece::Year), (month, Piece::MonthOrDay), (day, Piece::MonthOrDay)];
         (!has_dates && self.pattern.is_none()).then(|| pieces.into())
@@ -227,12 +230,9 @@ impl Search<'_> {
         // Elsewhere, or beside another statistic, `min` is a minimum.
         let statistics = ["max", "maximum", "avg", "average", "mean", "median"];
         let is_minimum = self.all().any(|column| self.table.is_named(column, &statistics));
-        // `mm` is also rain.
-        let short: &[&str] = if self.table.is_named(hour, &["hh"]) {
-            &["min", "mn", "mm"]
-        } else {
-            &["min", "mins", "mn", "mi", "minutes"]
-        };
+        // `mm` is also rain, so it counts only after `hh`.
+        let short = ["mm", "min", "mins", "mn", "mi", "minutes"];
+        let short = if self.table.is_named(hour, &["hh"]) { &short[..] } else { &short[1..] };
         let minute = self
             .counter(&["minute", "minuto"], 59)
             .or_else(|| self.counter_after(hour, short, 59).filter(|_| !is_minimum))
@@ -273,12 +273,13 @@ impl Search<'_> {
     }
 }
 
-/// What a year of two digits lacks.
+/// What a year of two digits lacks. A spreadsheet saves `05` as `5`.
 fn century(year: &[u8]) -> &'static str {
-    match str::from_utf8(year).ok().filter(|it| it.len() == 2).and_then(|it| it.parse().ok()) {
-        Some(dates::PIVOT_YEAR..) => "19",
-        Some(_) => "20",
-        None => "",
+    match (year.len(), str::from_utf8(year).ok().and_then(|it| it.parse::<i32>().ok())) {
+        (1, Some(_)) => "200",
+        (2, Some(dates::PIVOT_YEAR..)) => "19",
+        (2, Some(_)) => "20",
+        _ => "",
     }
 }
 
