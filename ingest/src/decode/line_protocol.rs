@@ -24,7 +24,7 @@ const TAGS: &str = "tags";
 const SAMPLE_LINES: usize = 20;
 const SAMPLE_BYTES: usize = 1 << 20;
 /// InfluxDB's limit for a string. A quote that stays open for longer was not meant to span lines.
-const MAX_QUOTED: usize = 64 << 10;
+pub(crate) const MAX_QUOTED: usize = 64 << 10;
 
 /// The fields that a new collection of line protocol takes.
 pub fn spec() -> ReadingsSpec {

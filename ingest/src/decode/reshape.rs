@@ -2,6 +2,7 @@
 
 use bson::error::Result;
 use bson::{RawArray, RawBsonRef, RawDocument};
+use sonde_model::ReadingsSpec;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Reshape {
@@ -82,6 +83,12 @@ impl Reshape {
             item.map_or(Ok(()), |item| copy(item, None, &is_dropped, out))
         })
     }
+}
+
+/// Whether the device or the time lies in `_id`.
+pub(crate) fn names_id(spec: &ReadingsSpec) -> bool {
+    let mut paths = spec.device_fields.iter().chain([&spec.time_field]);
+    paths.any(|path| path.split('.').next() == Some("_id"))
 }
 
 pub(super) fn array_at<'d>(document: &'d RawDocument, path: &str) -> Result<Option<&'d RawArray>> {

@@ -179,13 +179,11 @@ pub(super) fn line_ends(text: &[u8]) -> u64 {
 
 /// The length of a line of line protocol, whose strings may hold line ends.
 fn line_length(text: &[u8]) -> usize {
-    /// InfluxDB's limit for a string.
-    const MAX_QUOTED: usize = 64 << 10;
     let first = memchr::memchr(b'\n', text).map_or(text.len(), |at| at + 1);
     if !text[..first].contains(&b'"') {
         return first;
     }
-    let window = &text[..text.len().min(first + MAX_QUOTED)];
+    let window = &text[..text.len().min(first + line_protocol::MAX_QUOTED)];
     let (mut is_quoted, mut is_escaped, mut last) = (false, false, b' ');
     let end = window.iter().position(|&byte| {
         is_quoted ^= byte == b'"' && !is_escaped && (is_quoted || last == b'=');

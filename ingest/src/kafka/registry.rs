@@ -135,8 +135,7 @@ impl Registry {
         if kind == "AVRO" {
             self.follow(id, &entry, &mut BTreeSet::new(), &mut references)?;
         }
-        let unusable = |why| Schema::unusable(format!("schema {id} cannot be used: {why}"));
-        Ok(Schema::parse(kind, &entry.schema, &references).unwrap_or_else(unusable))
+        Ok(Schema::parse(kind, &entry.schema, &references).unwrap_or_else(Schema::unusable))
     }
 
     /// Adds the schemas that `entry` refers to, each once, and after those that it refers to.

@@ -12,6 +12,7 @@ use super::Reasons;
 use super::letter::{Letter, lacks_array};
 use super::reader::Reader;
 use super::rename::rename;
+use crate::decode::reshape::names_id;
 use crate::decode::{Decoded, Rows};
 use crate::{Error, Result, SourceSettings};
 
@@ -197,12 +198,6 @@ fn as_named(spec: &ReadingsSpec, options: &ReplayOptions) -> Result<ReadingsSpec
     ReadingsSpec::new(device_fields, Some(time_field), None, spec.precision)
         .map(|named| ReadingsSpec { retention: spec.retention, ..named })
         .map_err(|why| Error::Invalid(why.to_string()))
-}
-
-/// Whether the device or the time lies in `_id`.
-fn names_id(spec: &ReadingsSpec) -> bool {
-    let mut paths = spec.device_fields.iter().chain([&spec.time_field]);
-    paths.any(|path| path.split('.').next() == Some("_id"))
 }
 
 /// A document with no `_id` gets one that a second replay would give it again.

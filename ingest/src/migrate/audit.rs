@@ -25,9 +25,9 @@ use super::target::{self, Target};
 const MAX_HASHES: u64 = 64 << 20;
 /// A look-up can return every pair of its devices and times, so it names few.
 const LOOKUP_READINGS: usize = 256;
-pub(crate) const REASON: &str = "another document with the same device and time overwrote its values; if \
-                      they are separate series, migrate into a new collection with one more \
-                      --device-field";
+pub(crate) const OVERWRITTEN: &str = "another document with the same device and time overwrote its \
+                                      values; if they are separate series, migrate into a new \
+                                      collection with one more --device-field";
 const DISPLACED: &str = "this reading was stored earlier, and a migrated document with the same \
                          device and time replaced its values";
 
@@ -101,7 +101,7 @@ impl<T: Target> Audit<'_, T> {
                                 document,
                                 origin.item,
                                 &bytes,
-                                REASON,
+                                OVERWRITTEN,
                             ));
                         }
                     }

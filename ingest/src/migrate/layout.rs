@@ -7,7 +7,7 @@ use sonde_model::{Precision, ReadingsSpec, value};
 use super::convert::Converter;
 use super::fault::{Fault, Result};
 use super::source::Source;
-use crate::decode::reshape::Reshape;
+use crate::decode::reshape::{Reshape, names_id};
 use crate::import::{Destination, Fields, ImportOptions, is_plain};
 use crate::likely_time_field;
 
@@ -111,8 +111,7 @@ impl Layout {
     }
 
     fn settle(&mut self, spec: ReadingsSpec, keep_id: bool, is_new: bool) {
-        let mut identity = spec.device_fields.iter().chain(std::iter::once(&spec.time_field));
-        let keeps_id = keep_id || identity.any(|path| path.split('.').next() == Some("_id"));
+        let keeps_id = keep_id || names_id(&spec);
         if !keeps_id {
             self.notes.push("Each reading's _id is dropped. Keep it with --keep-id.".into());
         }

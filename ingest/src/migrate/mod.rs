@@ -22,7 +22,7 @@ mod range;
 mod source;
 mod target;
 
-pub(crate) use audit::REASON as OVERWRITTEN;
+pub(crate) use audit::OVERWRITTEN;
 pub use convert::Converter;
 pub use copy::{Event, Migration, Outcome};
 pub use fault::Fault;
