@@ -2,7 +2,7 @@
 //!
 //! A [`Target`] is one way in, with seeds from the project's test data. `tests/properties.rs` gives
 //! it seeded mutations of those, and `fuzzer.rs` lets libFuzzer choose. Both call [`Target::run`],
-//! which panics if the product does, or if it breaks a promise.
+//! which panics if the product does, and returns an error if it breaks a promise.
 
 mod formats;
 mod mongo;

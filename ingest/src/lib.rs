@@ -1,10 +1,10 @@
 //! Bytes to batches: one [`Decoder`], and the doors that feed it.
 //!
 //! ```text
-//! Kafka  -> Sources -+                +- a template fits -> RowWriter ----+
-//! a file -> Import  -+-> Decoder -----+                                   +-> Batch
-//! gRPC --------------+                +- otherwise -> Document -----------+
-//!                                                        `-> Rejection
+//! Kafka ------> Sources -+             +- a fast path fits -> RowWriter -+
+//! files, HTTP -> Import -+-> Decoder --+                                 +-> Batch
+//! gRPC, MongoDB ---------+             +- otherwise -> Document ---------+
+//!                                                         `-> Rejection
 //! ```
 //!
 //! The decoder has a *general* route, through a `Document`, which defines what every input means
