@@ -106,8 +106,14 @@ impl<'a> Digest<'a> {
         }
         let summaries = blocks.summaries(span, &scan.projection)?;
         let mut columns = self.numbered(&summaries);
-        columns
-            .retain(|(_, column)| column.field.kind != Kind::Other || blocks.may_have_decimals());
+        // Expired blocks answer alike whether or not compaction has made remnants of them yet.
+        let is_rare = |(_, column): &(_, &ColumnSummaries)| column.field.kind == Kind::Other;
+        if scan.readings.spec.retention.expiry.refuses(of[0].time.first)
+            && columns.iter().any(is_rare)
+            && !blocks.has_decimals()?
+        {
+            columns.retain(|column| !is_rare(column));
+        }
         for (entry, stretch) in scan.entries_within(&summaries, span, blocks, of) {
             // A summary does not tell whether rarer values that vary are decimals.
             let varies = |(_, column): &&(_, &ColumnSummaries)| {

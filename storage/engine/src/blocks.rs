@@ -65,9 +65,9 @@ impl Blocks<'_> {
         self.segment.remnant(&self.selected)
     }
 
-    /// False if it is known that no field of theirs holds a decimal, which only a remnant knows.
-    pub fn may_have_decimals(&self) -> bool {
-        self.segment.may_have_decimals()
+    /// Whether any field of theirs holds a decimal. Unless they are a remnant, it decodes them.
+    pub fn has_decimals(&self) -> Result<bool> {
+        self.segment.has_decimals(&self.selected)
     }
 
     /// The ascending `blocks` as a settled batch, whose device `i` is that of `blocks[i]`.

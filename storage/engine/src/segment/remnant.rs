@@ -113,7 +113,13 @@ impl Segment<'_> {
         Ok(Remnant::new(stored.spans, index, [&hours, &buckets], &grids))
     }
 
-    pub fn may_have_decimals(&self) -> bool {
-        !matches!(&self.body, Body::Stored(stored) if stored.spans == WITHOUT_DECIMALS)
+    /// A remnant has it noted, for all its blocks together. Any other segment is decoded.
+    pub fn has_decimals(&self, blocks: &[u32]) -> Result<bool> {
+        Ok(match &self.body {
+            Body::Stored(stored) if stored.spans >= WITHOUT_DECIMALS => {
+                stored.spans != WITHOUT_DECIMALS
+            }
+            _ => self.read(blocks, &Projection::All)?.columns.iter().any(|it| it.has_decimals()),
+        })
     }
 }
