@@ -82,7 +82,7 @@ impl Upkeep {
             *self.last_write.lock() = Instant::now();
             let (mut bytes, mut largest, mut is_behind) = (0, 0, false);
             for head in self.members.groups().iter().map(|group| head_load(group)) {
-                bytes += head.active_bytes + head.frozen_bytes;
+                bytes += head.held_bytes();
                 largest = largest.max(head.active_bytes);
                 is_behind |= is_flush_behind(head);
             }
@@ -129,7 +129,7 @@ impl Upkeep {
     fn next_to_flush(&self) -> Option<Arc<Group>> {
         let heads: Vec<_> = self.sound_groups().map(|group| (head_load(&group), group)).collect();
         let is_full =
-            heads.iter().map(|(h, _)| h.active_bytes).sum::<usize>() >= self.head_budget / 2;
+            heads.iter().map(|(h, _)| h.held_bytes()).sum::<usize>() >= self.head_budget / 2;
         // The log takes more room than what it is flushed to, and a drop frees none before a flush.
         let unflushed: u64 = heads.iter().map(|(_, group)| group.unflushed_bytes()).sum();
         let is_short = self.members.disk.as_ref().is_some_and(|disk| {
@@ -140,7 +140,7 @@ impl Upkeep {
                 || (is_short && group.unflushed_bytes() > 0)
                 || is_flush_due(*head, group.unflushed_bytes(), self.quiet())
         };
-        heads.into_iter().filter(is_due).max_by_key(|(head, _)| head.active_bytes).map(|due| due.1)
+        heads.into_iter().filter(is_due).max_by_key(|(head, _)| head.held_bytes()).map(|due| due.1)
     }
 
     async fn run_flushes(&self) {
@@ -163,8 +163,7 @@ impl Upkeep {
     /// Memory is kept for writes to come only while they keep coming, and heads have plenty.
     fn release_spares(&self) {
         let groups = self.members.groups();
-        let held = |head: HeadLoad| head.active_bytes + head.frozen_bytes + head.spare_bytes;
-        let bytes: usize = groups.iter().map(|group| held(head_load(group))).sum();
+        let bytes: usize = groups.iter().map(|group| head_load(group).held_bytes()).sum();
         if bytes > self.head_budget / 2 || self.quiet() >= IDLE {
             groups.iter().for_each(|group| group.machine().replica().release_spare());
         }

@@ -40,6 +40,7 @@ impl Effort {
     fn runs_to_merge(self, sizes: &[u64]) -> usize {
         let (ratio, fewest, below) = match self {
             Self::Busy if sizes.len() < 24 => (2, 8, LARGE_RUN),
+            Self::Busy if sizes.len() < 32 => (2, 8, u64::MAX),
             Self::Busy | Self::Idle => (32, 2, u64::MAX),
             Self::Full => (u64::MAX, 2, u64::MAX),
         };
@@ -183,6 +184,8 @@ mod tests {
     fn a_busy_replica_leaves_large_runs_until_they_are_very_many() {
         assert_eq!(Effort::Busy.runs_to_merge(&[1_000_000; 23]), 0);
         assert_eq!(Effort::Busy.runs_to_merge(&[1_000_000; 24]), 24);
+        let after_two_merges = [&[47_000_000][..], &[1_000_000; 23]].concat();
+        assert_eq!(Effort::Busy.runs_to_merge(&after_two_merges), 23);
         assert_eq!(Effort::Idle.runs_to_merge(&[1_000_000; 2]), 2);
     }
 

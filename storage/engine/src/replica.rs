@@ -70,6 +70,12 @@ pub struct HeadLoad {
     pub is_flushing: bool,
 }
 
+impl HeadLoad {
+    pub fn held_bytes(&self) -> usize {
+        self.active_bytes + self.frozen_bytes + self.spare_bytes
+    }
+}
+
 impl Replica {
     /// Opens a folder as of its last flush, creating it if need be.
     pub fn open(path: &Path, resources: &Resources) -> Result<Self> {
@@ -125,8 +131,8 @@ impl Replica {
     pub fn write_readings(&self, collection: CollectionId, batch: &Batch) {
         // Appending may wait for a reader, so it happens outside the lock that snapshots take.
         let current = self.heads.read().active.readings.get(&collection).cloned();
-        let spare = || self.spare.lock().take_if(|spare| spare.0 == collection)?.1.recycled();
-        let mut arrivals = current.or_else(spare).unwrap_or_default();
+        let spare = || self.spare.lock().take_if(|spare| spare.0 == collection);
+        let mut arrivals = current.or_else(|| spare()?.1.recycled()).unwrap_or_default();
         arrivals.append(batch);
         self.heads.write().active.readings.insert(collection, arrivals);
     }
@@ -180,19 +186,23 @@ impl Replica {
 
     /// Frees the memory that the last flush has left for a later head.
     pub fn release_spare(&self) {
-        self.spare.lock().take();
+        let _freed_outside_the_lock = self.spare.lock().take();
     }
 
     pub fn head_load(&self) -> HeadLoad {
         let spare = self.spare.lock().as_ref().map_or(0, |spare| spare.1.held_bytes());
         let heads = self.heads.read();
+        let all = || heads.frozen.iter().chain([&heads.active]);
         HeadLoad {
             spare_bytes: spare
-                + heads.active.readings.values().map(Arrivals::spare_bytes).sum::<usize>(),
+                + all()
+                    .flat_map(|head| head.readings.values())
+                    .map(Arrivals::spare_bytes)
+                    .sum::<usize>(),
             active_bytes: heads.active.bytes(),
             active_rows: heads.active.rows(),
             frozen_bytes: heads.frozen.iter().map(Head::bytes).sum(),
-            is_urgent: heads.frozen.iter().chain([&heads.active]).any(|head| head.is_urgent),
+            is_urgent: all().any(|head| head.is_urgent),
             is_flushing: self.flushing.is_locked(),
             rows_scanned: self.head_rows_scanned.load(Ordering::Relaxed),
         }

@@ -163,7 +163,7 @@ impl View<'_> {
         self.fault.note(self.snapshot.get_pinned_opt(key, options))
     }
 
-    /// For what describes segments, which is small enough to cache whoever reads it.
+    /// For anything but segments. It fills the cache even in an uncached view.
     pub fn range(&self, bounds: (Vec<u8>, Vec<u8>)) -> Entries<'_> {
         self.entries(bounds, true)
     }

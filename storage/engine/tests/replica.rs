@@ -143,3 +143,32 @@ fn a_few_bytes_cannot_claim_millions_of_devices() {
     let error = decode_batch(&[&[1, 1][..], &count, &[0], &zeros, &zeros].concat()).unwrap_err();
     assert!(error.to_string().contains("more entries"), "{error}");
 }
+
+#[test]
+fn a_large_head_leaves_its_memory_and_none_of_its_readings_to_the_next() {
+    let folder = TempDir::new().unwrap();
+    let replica = open(&folder);
+    let wide = batch(&vec![doc! {"t": 1, "u": 2, "v": 3, "w": 4}; 1000]);
+    let fill = |rounds: std::ops::Range<i64>| {
+        for round in rounds {
+            let time = (0..1000).map(|nth| 1000 * round + nth).collect();
+            replica.write_readings(COLLECTION, &Batch { time, ..wide.clone() });
+        }
+    };
+    fill(0..650);
+    let full = replica.head_load().active_bytes;
+    flush(&replica);
+    assert_eq!(replica.head_load().spare_bytes, full);
+
+    replica.write_readings(COLLECTION, &batch(&[doc! {"t": 9, "other": 1}]));
+    let load = replica.head_load();
+    assert_eq!((load.active_rows, load.held_bytes()), (1, full));
+    let tally = replica.tally(COLLECTION).unwrap();
+    assert_eq!((tally.readings, tally.overwrites), (650_000, 1));
+
+    fill(650..1300);
+    flush(&replica);
+    replica.release_spare();
+    assert_eq!(replica.head_load().held_bytes(), 0);
+    assert_eq!(replica.tally(COLLECTION).unwrap().readings, 1_300_000);
+}

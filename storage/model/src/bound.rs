@@ -29,7 +29,7 @@ impl ReadingsSpec {
             InvalidSpec(format!("{why}; give the leading fields of the shard key's line: {fields}"))
         };
         let is_known = |name: &str| {
-            let mut known = self.device_fields.iter().chain([&self.time_field]);
+            let mut known = self.identity();
             known.any(|field| field == name || field.split('.').next() == Some(name))
         };
         if let Some(stranger) = bound.keys().find(|name| !is_known(name)) {

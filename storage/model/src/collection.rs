@@ -101,6 +101,11 @@ impl Default for ReadingsSpec {
 }
 
 impl ReadingsSpec {
+    /// The fields that tell one reading from another: the device's, and then the time.
+    pub fn identity(&self) -> impl Iterator<Item = &String> {
+        self.device_fields.iter().chain([&self.time_field])
+    }
+
     const MAX_DEVICE_FIELDS: usize = 16;
 
     /// Checks a user's choices and fills in the rest. A shard key alone names the device fields.

@@ -161,6 +161,10 @@ impl<'a> Frames<'a> {
             if end <= wanted {
                 self.span = end..end;
                 self.reader.take(bytes)?;
+            } else if wanted > self.span.end {
+                // Each frame leads to the next, so their cache misses would otherwise be in series.
+                let lines = self.reader.rest().iter().take(bytes).step_by(64);
+                std::hint::black_box(lines.fold(0, |all, byte| all | byte));
             }
             return Ok(());
         }

@@ -95,6 +95,8 @@ impl BatchBuilder {
         let (old_columns, old_shapes) = (self.batch.columns.len(), self.batch.shapes.len());
         let (mut before, mut after) = (self.batch.devices.heap_bytes(), 16 * other.len());
         let ids: Vec<FieldId> = other.columns.iter().map(|c| self.field(&c.field)).collect();
+        // What this batch has not claimed may never be.
+        self.spare_cells.clear();
         for (source, &id) in other.columns.iter().zip(&ids) {
             if (id as usize) < old_columns {
                 before += self.batch.columns[id as usize].heap_bytes();
