@@ -534,6 +534,8 @@ fn a_time_in_several_columns_is_joined() {
         ("date,hour,mn,sec", "2024-06-15,7,5,9.25", "07:05:09.25"),
         ("date,time,second", "2024-06-15,12:00,7", "12:00:07"),
         ("date,hh,mm,ss", "2024-06-15,7,5,9", "07:05:09"),
+        ("date,time,millisecond", "2024-06-15,12:00:07,25", "12:00:07.025"),
+        ("timestamp,Millisecond", "2024-06-15 12:00:07,250", "12:00:07.250"),
         ("date,Hour Ending", "2024-06-15,7", "07:00:00"),
         ("date,time", "2024-06-15,1970-01-01 10:00:00", "10:00:00"),
         ("year,month,day", "2024,6,15", "00:00:00"),
@@ -594,9 +596,18 @@ fn a_time_whose_parts_cannot_be_joined_is_asked_about() {
             assert!(outcome.error.contains(words), "{outcome:?}");
         }
     }
-    let text = "date,hour,part,v\n2024-06-15,1,0,5\n2024-06-15,1,30,6\n2024-06-15,2,0,7\n";
+    let text = "date,hour,part,v\n2024-06-15,1,0,5\n2024-06-15,1,20,6\n2024-06-15,1,40.0,7\n";
     assert!(log(text, &[]).error.contains("differ in \"part\""));
     assert_eq!(rows(log(text, &[("device-field", "part")])).len(), 3);
+    let pings = |hosts: [u8; 3]| {
+        let row = |(ms, host)| format!("{host},2024-06-15 12:00:00,{ms}\n");
+        format!(
+            "sensor,time,ms\n{}",
+            [0, 250, 500].into_iter().zip(hosts).map(row).collect::<String>()
+        )
+    };
+    assert!(log(pings([1, 1, 1]), &[]).error.contains("differ in \"ms\""));
+    assert!(rows(log(pings([1, 2, 3]), &[]))[0].contains_key("ms"));
     assert!(log("date,hour\n45458,7\n", &[("time-format", "excel")]).error.contains("whole days"));
 }
 

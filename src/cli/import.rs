@@ -153,11 +153,7 @@ impl Import {
         let client = session.connect().await?;
         let existing = client.collection(name.as_str()).await?;
         let spec = existing.as_ref().map(collection::stored_spec).transpose()?;
-        let file = self.open(match &spec {
-            None => Destination::New,
-            Some(None) => Destination::Plain,
-            Some(Some(spec)) => Destination::Readings(spec),
-        })?;
+        let file = self.open(Destination::of(spec.as_ref()))?;
         let noun = if file.spec().is_some() { "reading" } else { "document" };
         let overwrites_before =
             if existing.is_some() { overwrites(&client, name).await? } else { 0 };

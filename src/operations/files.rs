@@ -121,10 +121,6 @@ fn overwrites_within(part: &Part) -> u64 {
 }
 
 fn open(file: Bytes, options: &ImportOptions, into: Option<&Collection>) -> Result<Import> {
-    let destination = match into.map(|collection| &collection.spec) {
-        None => Destination::New,
-        Some(None) => Destination::Plain,
-        Some(Some(spec)) => Destination::Readings(spec),
-    };
+    let destination = Destination::of(into.map(|collection| &collection.spec));
     Ok(Import::from_bytes("the request", file, options, destination)?)
 }

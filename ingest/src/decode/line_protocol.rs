@@ -126,7 +126,7 @@ impl Decoder {
         if !tags.is_empty() {
             document.insert(TAGS, tags);
         }
-        let identity = || spec.device_fields.iter().chain([&spec.time_field]);
+        let identity = || spec.identity();
         for (name, field) in &line.field_set {
             let (mut name, field) = (name.to_string(), value(field));
             if identity().any(|path| *path == name) && get(&document, &name) == Some(&field) {

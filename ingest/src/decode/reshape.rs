@@ -87,7 +87,7 @@ impl Reshape {
 
 /// Whether the device or the time lies in `_id`.
 pub(crate) fn names_id(spec: &ReadingsSpec) -> bool {
-    let mut paths = spec.device_fields.iter().chain([&spec.time_field]);
+    let mut paths = spec.identity();
     paths.any(|path| path.split('.').next() == Some("_id"))
 }
 

@@ -80,7 +80,7 @@ pub(crate) struct RowWriter {
 
 impl RowWriter {
     pub(super) fn new(spec: ReadingsSpec, decoding: &Decoding) -> Self {
-        let identity = spec.device_fields.iter().chain([&spec.time_field]);
+        let identity = spec.identity();
         Self {
             stand_ins: identity.map(|field| Slot::new(Path::dotted(field), &spec)).collect(),
             device: vec![Vec::new(); spec.device_fields.len()],

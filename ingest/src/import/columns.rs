@@ -1,6 +1,7 @@
 //! A table's columns: what each is called, and which of them hold the time.
 
 use jiff::tz::TimeZone;
+use sonde_model::ReadingsSpec;
 
 use super::header::Header;
 use super::joining::Joined;
@@ -87,13 +88,13 @@ impl Columns {
         Some(note)
     }
 
-    /// Refuses a joined time that seems to go on in another column.
-    pub(super) fn check_joined(&self, devices: &[String]) -> Result<(), String> {
-        let Some(column) = self.joined.sequel(self, devices) else { return Ok(()) };
+    /// Refuses a time that seems to go on in another column.
+    pub(super) fn check_whole(&self, spec: &ReadingsSpec) -> Result<(), String> {
+        let Some(column) = self.joined.sequel(self, spec) else { return Ok(()) };
         Err(format!(
             "its rows share their device and time, and differ in {:?}; if that is the rest of the \
-             time, rename it minute or second, or else name what tells them apart with \
-             --device-field",
+             time, rename it minute, second or millisecond, or else name what tells them apart \
+             with --device-field",
             self.names[column]
         ))
     }

@@ -1,5 +1,8 @@
 //! A time that is spread over several columns: finding them, and putting their cells together.
 
+use foldhash::HashMap;
+use sonde_model::ReadingsSpec;
+
 use super::cells::is_missing;
 use super::columns::Columns;
 use crate::dates::{self, Written};
@@ -20,6 +23,9 @@ const DAY_ZERO: [&str; 11] = [
     "31.12.1899",
 ];
 
+/// `ms` and the plural are left out, since they are as often a duration that was measured.
+const MILLISECOND_NAMES: &[&str] = &["millisecond", "millisekunde"];
+
 /// What a column adds to the time.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Piece {
@@ -34,6 +40,7 @@ enum Piece {
     WholeHour,
     /// Minutes or seconds.
     Sixtieths,
+    Thousandths,
     /// After a space, as it is written.
     Word,
 }
@@ -48,6 +55,7 @@ impl Joined {
         let search = Search { table, wanted, pattern };
         let mut joined =
             Self(search.date_and_clock().or_else(|| search.whole()).unwrap_or_default());
+        joined.0.extend(search.millisecond(&joined).map(|column| (column, Piece::Thousandths)));
         joined.0.extend(search.half(&joined).map(|column| (column, Piece::Word)));
         if joined.0.len() > 1 { joined } else { Self::default() }
     }
@@ -80,6 +88,7 @@ impl Joined {
             Piece::Clock => (" ", "", without_day_zero(cell), ""),
             Piece::WholeHour => (" ", zero, number, ":00"),
             Piece::Sixtieths => (":", zero, number, ""),
+            Piece::Thousandths => (".", "00".get(number.len().checked_sub(1)?..)?, number, ""),
             Piece::Word => (" ", "", number, ""),
         };
         for part in [before.as_bytes(), pad.as_bytes(), text, after.as_bytes()] {
@@ -88,23 +97,27 @@ impl Joined {
         Some(())
     }
 
-    /// The column after an hour or a minute, if it seems to carry on the time under a name that is
-    /// not known: it is all that tells apart rows that would otherwise overwrite each other.
-    pub(super) fn sequel(&self, table: &Columns, devices: &[String]) -> Option<usize> {
-        let &(last, Piece::WholeHour | Piece::Sixtieths) = self.0.last()? else { return None };
-        let (next, rows) = (last + 1, &table.header.sample);
-        let devices = (0..table.names.len()).filter(|&it| devices.contains(&table.names[it]));
-        let identity: Vec<usize> = devices.chain(self.columns()).collect();
-        let (mut latest, mut repeats) = (foldhash::HashMap::default(), 0);
+    /// The column after the time, if it seems to carry it on under a name that does not say so for
+    /// sure: it is all that tells apart rows that would otherwise overwrite each other.
+    pub(super) fn sequel(&self, table: &Columns, spec: &ReadingsSpec) -> Option<usize> {
+        let named = |field: &String| table.names.iter().position(|name| name == field);
+        let next = 1 + self.columns().last().or_else(|| named(&spec.time_field))?;
+        let is_coarse = matches!(self.0.last(), Some((_, Piece::WholeHour | Piece::Sixtieths)));
+        let limit = match table.names.get(next).map(|name| names::plain(name))?.as_str() {
+            "ms" | "msec" | "millis" | "milliseconds" => 1000,
+            _ => is_coarse.then_some(60)?,
+        };
+        let identity: Vec<_> = spec.identity().filter_map(named).chain(self.columns()).collect();
+        let (rows, mut latest, mut repeats) = (&table.header.sample, HashMap::default(), 0);
         for row in rows {
-            let Some(count) = row.get(next).and_then(|cell| cell.parse::<u8>().ok()) else {
-                continue;
-            };
+            let cell = row.get(next).map(|cell| without_zero_fraction(cell.as_bytes()));
+            let count = cell.and_then(|cell| str::from_utf8(cell).ok()?.parse::<u16>().ok());
+            let Some(count) = count.filter(|&count| count < limit) else { continue };
             let key: Vec<_> = identity.iter().map(|&column| row.get(column)).collect();
-            let earlier = latest.insert(key, count);
-            repeats += usize::from(count < 60 && earlier.is_some_and(|it| it != count));
+            repeats += usize::from(latest.insert(key, count).is_some_and(|it| it != count));
         }
-        (repeats > 0 && 3 * repeats >= rows.len()).then_some(next)
+        // One repeat may be the hour when clocks go back.
+        (repeats > 1 && 3 * repeats >= rows.len()).then_some(next)
     }
 
     fn of(&self, row: &[String]) -> Option<Vec<u8>> {
@@ -255,6 +268,14 @@ impl Search<'_> {
         }
         let [column] = found[..] else { return None };
         Some(vec![(column, Piece::Start)])
+    }
+
+    /// The column of milliseconds, if it comes just after a time that ends at whole seconds.
+    fn millisecond(&self, time: &Joined) -> Option<usize> {
+        let column = self.counter_after(time.columns().last()?, MILLISECOND_NAMES, 999)?;
+        let mut times = self.table.header.sample.iter().filter_map(|row| time.of(row));
+        let ends_at_seconds = |time: Vec<u8>| matches!(time[..], [.., b':', _, _, b':', _, _]);
+        (self.pattern.is_none() && times.all(ends_at_seconds)).then_some(column)
     }
 
     /// The column of AM and PM, if the time so far is on a twelve-hour clock.

@@ -95,7 +95,7 @@ impl Layout {
         let choice = fields.choose(options, existing, stem)?;
         notes.extend(choice.notes);
         if let Format::Csv(columns) = &self.format {
-            columns.check_joined(&choice.spec.device_fields)?;
+            columns.check_whole(&choice.spec)?;
         }
         if let (Format::Csv(columns), None) = (&self.format, &options.timezone)
             && let Some((zone, name)) = columns.zone(&choice.spec.time_field)?

@@ -77,6 +77,13 @@ pub enum Destination<'a> {
     Plain,
 }
 
+impl<'a> Destination<'a> {
+    /// From the collection's spec, if the collection exists.
+    pub fn of(existing: Option<&'a Option<ReadingsSpec>>) -> Self {
+        existing.map_or(Self::New, |spec| spec.as_ref().map_or(Self::Plain, Self::Readings))
+    }
+}
+
 enum Origin {
     /// It can be read again.
     File {

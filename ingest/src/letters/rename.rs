@@ -26,7 +26,7 @@ pub(super) fn rename(
 }
 
 fn identity(spec: &ReadingsSpec) -> impl Iterator<Item = &String> {
-    spec.device_fields.iter().chain([&spec.time_field])
+    spec.identity()
 }
 
 /// Removes the value at a dotted path, and any document that this leaves empty.

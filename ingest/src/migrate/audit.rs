@@ -170,7 +170,7 @@ impl<T: Target> Audit<'_, T> {
     }
 
     fn paths(&self) -> impl Iterator<Item = &String> {
-        self.spec.device_fields.iter().chain([&self.spec.time_field])
+        self.spec.identity()
     }
 
     fn identity(&self, reading: &Document) -> Vec<u8> {
