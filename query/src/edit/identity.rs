@@ -35,7 +35,7 @@ impl Sought {
                 }
             }
             Self::Like(reading) => {
-                for field in spec.device_fields.iter().chain([&spec.time_field]) {
+                for field in spec.identity() {
                     narrow.extend(one_of(field, value::at(reading, field).cloned().into_iter()));
                 }
                 return narrow;

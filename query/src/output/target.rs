@@ -29,7 +29,7 @@ impl Target {
             let on = on.unwrap_or_else(|| vec![FieldPath::lenient("_id")]);
             return Ok(Self { context, name, spec: None, on });
         };
-        let fields: Vec<&String> = spec.device_fields.iter().chain([&spec.time_field]).collect();
+        let fields: Vec<&String> = spec.identity().collect();
         let identity: Vec<FieldPath> = fields.iter().map(|name| FieldPath::lenient(name)).collect();
         if on.is_some_and(|on| {
             on.len() != identity.len() || !on.iter().all(|p| identity.contains(p))

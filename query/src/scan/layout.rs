@@ -20,7 +20,7 @@ pub(super) enum Role {
 
 impl Role {
     fn of(path: &FieldPath, spec: &ReadingsSpec) -> Self {
-        let mut special = spec.device_fields.iter().chain([&spec.time_field]);
+        let mut special = spec.identity();
         if path.as_str() == spec.time_field {
             Self::Time
         } else if let Some(at) = spec.device_fields.iter().position(|f| f == path.as_str()) {

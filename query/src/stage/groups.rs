@@ -10,7 +10,7 @@ use bson::{Bson, Document, doc};
 use sonde_model::key;
 
 use super::keys::Keys;
-use super::{Group, Podium, Row, Rows, Sort};
+use super::{Group, Podium, Row, Rows, Sort, bounds};
 use crate::accumulator::States;
 use crate::error::{Error, Result};
 use crate::expression::{Scope, Watch};
@@ -337,6 +337,7 @@ impl<'a> Groups<'a> {
             for (accumulator, states) in self.group.accumulators.iter().zip(&self.states) {
                 document.insert(&accumulator.field, states.finish(at as usize));
             }
+            bounds::check(document.values())?;
             Ok(Row { rank: self.keys.get(at).into(), document })
         }))
     }

@@ -121,11 +121,7 @@ impl Stage {
                 };
                 row.and_then(keep).transpose()
             })),
-            Self::Group(group) => {
-                Box::new(Groups::of(group, input, budget, &|| host.check())?.into_rows().map(
-                    |row| row.and_then(|row| bounds::check(row.document.values()).map(|()| row)),
-                ))
-            }
+            Self::Group(group) => Groups::of(group, input, budget, &|| host.check())?.into_rows(),
             Self::Sort(sort) => sort.apply(input, budget)?,
             Self::Skip(count) => {
                 let kept = input.enumerate().filter(|(at, row)| *at >= *count || row.is_err());

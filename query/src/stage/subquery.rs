@@ -61,7 +61,8 @@ impl Subquery {
     /// Whether two runs are meant to differ.
     pub fn is_random(&self) -> bool {
         let mut is_random = |name: &str| matches!(name, "$sample" | "$sampleRate" | "$rand");
-        self.stages.iter().any(|stage| mentions(stage, &mut is_random))
+        let listed = if let Source::Listed(listed) = &self.source { Some(listed) } else { None };
+        self.stages.iter().chain(listed).any(|part| mentions(part, &mut is_random))
     }
 
     /// Runs the stages on the documents that pass `filter`.

@@ -151,3 +151,14 @@ fn an_update_sees_the_stored_document_and_the_new_one() {
     assert_eq!(update(add("$$m"), None).unwrap_err().code(), 17276);
     assert_eq!(update(bson!({ "$limit": 1 }), None).unwrap_err().code(), 72);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_lookup_draws_listed_random_numbers_anew_for_each_row() {
+    let store = Store::open(1, None).await;
+    load(&store, "readings", vec![doc! { "_id": 1 }, doc! { "_id": 2 }]).await;
+    let drawn = bson!([{ "$documents": [{ "r": { "$rand": {} } }] }]);
+    let rows = store.run(&bson!([{ "$lookup": { "pipeline": drawn, "as": "drawn" } }])).await;
+    let rows = rows.unwrap();
+    assert_ne!(rows[0].get_array("drawn").unwrap(), rows[1].get_array("drawn").unwrap());
+    store.close().await;
+}
