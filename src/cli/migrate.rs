@@ -130,11 +130,7 @@ impl Migrate {
                 spec.retention.expiry.raw
             ));
         }
-        let destination = match &spec {
-            None => Destination::New,
-            Some(None) => Destination::Plain,
-            Some(Some(spec)) => Destination::Readings(spec),
-        };
+        let destination = Destination::of(spec.as_ref());
         let options = LayoutOptions {
             device_fields: self.fields.device_field.clone(),
             time_field: self.fields.time_field.clone(),
@@ -288,12 +284,17 @@ impl Target for Server<'_> {
 
 /// Every write of a migration may be sent twice, so only a refusal is final.
 fn answer<T>(reply: Result<Response<T>, Status>) -> Result<T, Fault> {
-    use Code::{AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, OutOfRange};
     let code = reply.as_ref().err().map(Status::code);
     reply.answer().map_err(|error| match code {
-        Some(AlreadyExists | FailedPrecondition | InvalidArgument | NotFound | OutOfRange) => {
-            Fault::Lasting(error.to_string())
-        }
+        Some(
+            Code::AlreadyExists
+            | Code::FailedPrecondition
+            | Code::InvalidArgument
+            | Code::NotFound
+            | Code::OutOfRange
+            | Code::PermissionDenied
+            | Code::Unauthenticated,
+        ) => Fault::Lasting(error.to_string()),
         _ => Fault::Passing(error.to_string()),
     })
 }

@@ -26,7 +26,8 @@ pub async fn serve(
     operations: Operations,
     stopping: Stopping,
 ) {
-    let is_loopback = listener.local_addr().is_ok_and(|address| address.ip().is_loopback());
+    let is_loopback =
+        listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
     let unknown = async || Kind::NotFound.error("there is no such route; see docs/http.md");
     let routes = Router::new()
         .route("/v1/write/{collection}", post(write::write))
