@@ -33,7 +33,8 @@ fn date(millis: i64) -> Value {
 
 fn reading(device: &str, millis: i64) -> String {
     let n = millis / 10_000 % 97;
-    let reading = json!({"deviceId": device, "timestamp": millis, "n": n, "t": n as f64 / 4.0, "site": device, "tags": [n]});
+    let price = json!({"$numberDecimal": "1.5"});
+    let reading = json!({"deviceId": device, "timestamp": millis, "n": n, "t": n as f64 / 4.0, "site": device, "tags": [n], "price": price});
     format!("{reading}\n")
 }
 

@@ -105,14 +105,13 @@ impl<'a> Digest<'a> {
             return Ok(left);
         }
         let summaries = blocks.summaries(span, &scan.projection)?;
-        let mut columns = self.numbered(&summaries);
         // Expired blocks answer alike whether or not compaction has made remnants of them yet.
-        let is_rare = |(_, column): &(_, &ColumnSummaries)| column.field.kind == Kind::Other;
-        if scan.readings.spec.retention.expiry.refuses(of[0].time.first)
-            && columns.iter().any(is_rare)
-            && !blocks.has_decimals()?
-        {
-            columns.retain(|column| !is_rare(column));
+        let is_expired = scan.readings.spec.retention.expiry.refuses(of[0].time.first);
+        let mut columns = Vec::new();
+        for (number, column) in self.numbered(&summaries) {
+            if !is_expired || column.field.kind != Kind::Other || blocks.has_decimals(column)? {
+                columns.push((number, column));
+            }
         }
         for (entry, stretch) in scan.entries_within(&summaries, span, blocks, of) {
             // A summary does not tell whether rarer values that vary are decimals.

@@ -1,6 +1,6 @@
 //! What a scan yields.
 
-use sonde_model::{Batch, Projection, Span, Summaries, TimeRange};
+use sonde_model::{Batch, ColumnSummaries, Projection, Span, Summaries, TimeRange};
 
 use crate::error::Result;
 use crate::segment::{Remnant, Segment};
@@ -65,9 +65,9 @@ impl Blocks<'_> {
         self.segment.remnant(&self.selected)
     }
 
-    /// Whether any field of theirs holds a decimal. Unless they are a remnant, it decodes them.
-    pub fn has_decimals(&self) -> Result<bool> {
-        self.segment.has_decimals(&self.selected)
+    /// Whether a column of their summaries stands for any decimal. It may decode that column.
+    pub fn has_decimals(&self, column: &ColumnSummaries) -> Result<bool> {
+        self.segment.has_decimals(&self.selected, column)
     }
 
     /// The ascending `blocks` as a settled batch, whose device `i` is that of `blocks[i]`.

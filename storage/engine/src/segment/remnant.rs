@@ -1,6 +1,6 @@
 //! What is left of a segment whose readings have expired: its index and all its summaries.
 
-use sonde_model::{Batch, Column, DeviceSet, Hour, Projection, Span, Summaries};
+use sonde_model::{Batch, ColumnSummaries, DeviceSet, Hour, Projection, Span, Summaries};
 
 use super::{BlockIndex, Body, Segment, encode_rows, summaries};
 use crate::codec::bytes::{FORMAT, Reader, put_section};
@@ -12,7 +12,10 @@ use crate::roster::Roster;
 /// In place of a segment's number of spans. Summaries do not show whether rarer values that vary
 /// are decimals, which would count as numbers, and there are no readings left to look at.
 const WITHOUT_DECIMALS: u8 = 3;
+/// Any column may have had some. It is read, and never written anew.
 const WITH_DECIMALS: u8 = 4;
+/// Each column that had some has one in its dictionary.
+const WITH_DECIMALS_SHOWN: u8 = 5;
 
 pub struct Remnant {
     pub(crate) index: BlockIndex,
@@ -24,12 +27,19 @@ pub struct Remnant {
 impl Remnant {
     /// From a settled batch within one hour.
     pub(crate) fn of(batch: &Batch) -> Self {
-        let has_decimals = batch.columns.iter().any(Column::has_decimals);
         let index = BlockIndex::of(batch);
         let grids = encode_rows(batch, &index, &mut Vec::new());
-        let [hours, buckets] = [Span::Hour, Span::Bucket].map(|span| Summaries::of(batch, span));
-        let kind = if has_decimals { WITH_DECIMALS } else { WITHOUT_DECIMALS };
-        Self::new(kind, index, [&hours, &buckets], &grids)
+        let mut spans = [Span::Hour, Span::Bucket].map(|span| Summaries::of(batch, span));
+        let mut kind = WITHOUT_DECIMALS;
+        for column in &batch.columns {
+            let Some(decimal) = column.field.kind.decimal(&column.dictionary) else { continue };
+            kind = WITH_DECIMALS_SHOWN;
+            let summaries = spans.iter_mut().flat_map(|span| &mut span.columns);
+            for own in summaries.filter(|it| it.field == column.field && !shows_decimal(it)) {
+                own.dictionary.push(decimal);
+            }
+        }
+        Self::new(kind, index, spans.each_ref(), &grids)
     }
 
     fn new(kind: u8, index: BlockIndex, spans: [&Summaries; 2], grids: &[Option<Grid>]) -> Self {
@@ -113,13 +123,23 @@ impl Segment<'_> {
         Ok(Remnant::new(stored.spans, index, [&hours, &buckets], &grids))
     }
 
-    /// A remnant has it noted, for all its blocks together. Any other segment is decoded.
-    pub fn has_decimals(&self, blocks: &[u32]) -> Result<bool> {
+    /// Whether a column of its summaries stands for any decimal. Only a remnant tells without
+    /// decoding the `blocks`.
+    pub fn has_decimals(&self, blocks: &[u32], column: &ColumnSummaries) -> Result<bool> {
         Ok(match &self.body {
             Body::Stored(stored) if stored.spans >= WITHOUT_DECIMALS => {
-                stored.spans != WITHOUT_DECIMALS
+                stored.spans == WITH_DECIMALS || shows_decimal(column)
             }
-            _ => self.read(blocks, &Projection::All)?.columns.iter().any(|it| it.has_decimals()),
+            _ => {
+                let batch =
+                    self.read(blocks, &Projection::Only(vec![column.field.path.clone()]))?;
+                let mut same = batch.columns.iter().filter(|it| it.field == column.field);
+                same.any(|it| it.field.kind.decimal(&it.dictionary).is_some())
+            }
         })
     }
+}
+
+fn shows_decimal(column: &ColumnSummaries) -> bool {
+    column.field.kind.decimal(&column.dictionary).is_some()
 }

@@ -40,13 +40,6 @@ impl Column {
         self.field.kind.value(self.cell(row)?, &self.dictionary)
     }
 
-    pub fn has_decimals(&self) -> bool {
-        let is_decimal = |&cell: &i64| {
-            matches!(Kind::Other.value(cell, &self.dictionary), Some(Bson::Decimal128(_)))
-        };
-        self.field.kind == Kind::Other && self.cells.iter().any(is_decimal)
-    }
-
     pub(super) fn heap_bytes(&self) -> usize {
         // With a builder's tables, and the least that its lists allocate.
         let fixed = 3 * size_of::<Self>() + 2 * self.field.path.joined().len();
@@ -55,6 +48,13 @@ impl Column {
 }
 
 impl Kind {
+    /// An entry that is a decimal, in the dictionary of a column of this kind.
+    pub fn decimal(self, dictionary: &Dictionary) -> Option<&[u8]> {
+        let is_decimal =
+            |entry: &&[u8]| matches!(value::from_bytes(entry), Some(Bson::Decimal128(_)));
+        (self == Self::Other).then(|| dictionary.iter().find(is_decimal))?
+    }
+
     /// What a cell of this kind stands for. `None` for a kind with no cells.
     #[inline]
     pub fn value(self, cell: i64, dictionary: &Dictionary) -> Option<Bson> {
