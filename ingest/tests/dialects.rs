@@ -117,6 +117,7 @@ fn a_datalogger_table_with_four_header_lines() {
     let (no_rows, _) = text.split_once("\"2024").unwrap();
     assert_eq!(rows(log(no_rows, &[])), []);
     assert_eq!(rows(log("Station 7\ntime,v\ns,°C\n", &[])), []);
+    assert!(!log("Door log\ndevice,time,state\nfront,,open\n", &[]).notes.contains("as units"));
     assert_eq!(rows(log("Station 7\ntime,state\n20240615T120000Z,on\n", &[])).len(), 1);
 }
 
@@ -536,6 +537,8 @@ fn a_time_in_several_columns_is_joined() {
         ("date,hh,mm,ss", "2024-06-15,7,5,9", "07:05:09"),
         ("date,time,millisecond", "2024-06-15,12:00:07,25", "12:00:07.025"),
         ("timestamp,Millisecond", "2024-06-15 12:00:07,250", "12:00:07.250"),
+        ("timestamp,millisecond", "2024-06-15T14:00:07+02:00,5", "12:00:07.005"),
+        ("timestamp,millisecond", "1718452807,50", "12:00:07.050"),
         ("date,Hour Ending", "2024-06-15,7", "07:00:00"),
         ("date,time", "2024-06-15,1970-01-01 10:00:00", "10:00:00"),
         ("year,month,day", "2024,6,15", "00:00:00"),
@@ -598,7 +601,9 @@ fn a_time_whose_parts_cannot_be_joined_is_asked_about() {
     }
     let text = "date,hour,part,v\n2024-06-15,1,0,5\n2024-06-15,1,20,6\n2024-06-15,1,40.0,7\n";
     assert!(log(text, &[]).error.contains("differ in \"part\""));
-    assert_eq!(rows(log(text, &[("device-field", "part")])).len(), 3);
+    for flag in [("device-field", "part"), ("time-field", "timestamp")] {
+        assert_eq!(rows(log(text, &[flag])).len(), 3);
+    }
     let pings = |hosts: [u8; 3]| {
         let row = |(ms, host)| format!("{host},2024-06-15 12:00:00,{ms}\n");
         format!(

@@ -93,9 +93,9 @@ impl Columns {
         let Some(column) = self.joined.sequel(self, spec) else { return Ok(()) };
         Err(format!(
             "its rows share their device and time, and differ in {:?}; if that is the rest of the \
-             time, rename it minute, second or millisecond, or else name what tells them apart \
-             with --device-field",
-            self.names[column]
+             time, rename it minute, second or millisecond; if it tells devices apart, add it with \
+             --device-field; or if later rows correct earlier ones, say so with --time-field {:?}",
+            self.names[column], spec.time_field
         ))
     }
 

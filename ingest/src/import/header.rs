@@ -339,12 +339,15 @@ fn empty_table(all: &[Row<'_>]) -> Option<usize> {
     let is_words = |row: &Row<'_>| {
         row.count(Kind::is_data) == 0 && row.cells.len() == all[at].cells.len() && row.extent() > 1
     };
-    // A time in a rare spelling counts as a word too, but it has digits.
-    let is_timed = |row: &Row<'_>| row.cells[time].contains(char::is_numeric);
     let is_titled = all[..at].iter().any(|row| row.cells.len() != all[at].cells.len())
         || all[0].cells.first().is_some_and(|format| format == "TOA5");
+    // Without data to compare them with, only the time's own unit tells units from bad rows.
+    let has_unit = |row: &Row<'_>| {
+        let unit = names::plain(&row.cells[time]);
+        ["ts", "s", "ms", "utc"].contains(&unit.as_str()) || unit.contains("yy")
+    };
     let is_short = all.len() <= at + 1 + MAX_UNITS_ROWS && all[at..].iter().all(is_words);
-    (is_titled && is_short && !all[at + 1..].iter().any(is_timed)).then_some(at)
+    (is_titled && is_short && all.get(at + 1).is_none_or(has_unit)).then_some(at)
 }
 
 /// The first row of data under a header of its own, among what would be skipped as titles.

@@ -88,7 +88,11 @@ impl Joined {
             Piece::Clock => (" ", "", without_day_zero(cell), ""),
             Piece::WholeHour => (" ", zero, number, ":00"),
             Piece::Sixtieths => (":", zero, number, ""),
-            Piece::Thousandths => (".", "00".get(number.len().checked_sub(1)?..)?, number, ""),
+            Piece::Thousandths => {
+                let (end, pad) = (end_of_seconds(time)?, "00".get(number.len().checked_sub(1)?..)?);
+                time.splice(end..end, [b".", pad.as_bytes(), number].concat());
+                return Some(());
+            }
             Piece::Word => (" ", "", number, ""),
         };
         for part in [before.as_bytes(), pad.as_bytes(), text, after.as_bytes()] {
@@ -105,6 +109,7 @@ impl Joined {
         let is_coarse = matches!(self.0.last(), Some((_, Piece::WholeHour | Piece::Sixtieths)));
         let limit = match table.names.get(next).map(|name| names::plain(name))?.as_str() {
             "ms" | "msec" | "millis" | "milliseconds" => 1000,
+            name if MILLISECOND_NAMES.contains(&name) => 1000,
             _ => is_coarse.then_some(60)?,
         };
         let identity: Vec<_> = spec.identity().filter_map(named).chain(self.columns()).collect();
@@ -273,9 +278,10 @@ impl Search<'_> {
     /// The column of milliseconds, if it comes just after a time that ends at whole seconds.
     fn millisecond(&self, time: &Joined) -> Option<usize> {
         let column = self.counter_after(time.columns().last()?, MILLISECOND_NAMES, 999)?;
-        let mut times = self.table.header.sample.iter().filter_map(|row| time.of(row));
-        let ends_at_seconds = |time: Vec<u8>| matches!(time[..], [.., b':', _, _, b':', _, _]);
-        (self.pattern.is_none() && times.all(ends_at_seconds)).then_some(column)
+        let times: Vec<_> =
+            self.table.header.sample.iter().filter_map(|row| time.of(row)).collect();
+        let fitting = times.iter().filter_map(|time| end_of_seconds(time)).count();
+        (self.pattern.is_none() && 2 * fitting > times.len()).then_some(column)
     }
 
     /// The column of AM and PM, if the time so far is on a twelve-hour clock.
@@ -294,7 +300,16 @@ impl Search<'_> {
     }
 }
 
-/// What a year of two digits lacks. A spreadsheet saves `05` as `5`.
+/// Where a time's whole seconds end, unless a fraction follows. It may count them from 1970.
+fn end_of_seconds(time: &[u8]) -> Option<usize> {
+    if time.len() == 10 && time.iter().all(u8::is_ascii_digit) {
+        return Some(time.len());
+    }
+    let end = 6 + time.windows(6).position(|it| matches!(it, [b':', _, _, b':', _, _]))?;
+    (!matches!(time.get(end), Some(b'.' | b','))).then_some(end)
+}
+
+/// What a short year lacks. A spreadsheet saves `05` as `5`.
 fn century(year: &[u8]) -> &'static str {
     match (year.len(), str::from_utf8(year).ok().and_then(|it| it.parse::<i32>().ok())) {
         (1, Some(_)) => "200",

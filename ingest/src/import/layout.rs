@@ -94,7 +94,7 @@ impl Layout {
         }
         let choice = fields.choose(options, existing, stem)?;
         notes.extend(choice.notes);
-        if let Format::Csv(columns) = &self.format {
+        if let (Format::Csv(columns), None) = (&self.format, &options.time_field) {
             columns.check_whole(&choice.spec)?;
         }
         if let (Format::Csv(columns), None) = (&self.format, &options.timezone)
