@@ -12,7 +12,7 @@ use crate::bounds::Bound::{AtLeast, AtMost, Unbounded};
 use crate::bounds::Bounds;
 use crate::cluster::Cluster;
 use crate::ingest::{self, Ingest, Topic, check_count};
-use crate::latency::{back_to_back, fsyncs, fsyncs_at_rate};
+use crate::latency::{back_to_back, fsyncs_at_rate};
 use crate::process::Sonde;
 use crate::usage::{cpu_seconds, peak_memory};
 use crate::workload::{Shape, Workload};
@@ -135,15 +135,15 @@ pub async fn steady(fleet: &Workload, seconds: f64, bounds: &mut Bounds) -> Resu
     let client = Client::connect(&sonde.address).await?;
     let idle = steady::dashboards(&client, seconds / 4.0).await?.millis(0.5);
     let path = sonde.path("fsync");
-    let alone = fsyncs(&path, seconds / 4.0).await?.millis(0.99);
-    // A stall of the disk is one sample of those, but delays every write that arrives during it.
+    let alone = fsyncs_at_rate(&path, steady::BATCH_INTERVAL, seconds)?.millis(0.99);
     let batches = steady::batches(seconds);
+    // The disk's stalls come and go, so this shows whether they were the cause of a miss.
     let probe = tokio::task::spawn_blocking(move || fsyncs_at_rate(&path, PROBE_INTERVAL, seconds));
     let busy = steady::run(&client, batches, seconds).await?;
     let fsync = probe.await??.millis(0.99);
     let (write, building) = (busy.writes.millis(0.99), busy.building.millis(0.99));
-    bounds.excess("steady: write p99 ms, above fsync's meanwhile", write, fsync, AtMost(5.0));
-    bounds.excess("steady: the same, above back-to-back fsyncs'", write, alone, Unbounded);
+    bounds.excess("steady: write p99 ms, above the idle disk's", write, alone, AtMost(5.0));
+    bounds.excess("steady: the same, above fsyncs meanwhile", write, fsync, Unbounded);
     bounds.ratio("steady: building p99 ms, to its idle median", building, idle, AtMost(5.0));
     Ok(())
 }

@@ -10,7 +10,7 @@ use crate::latency::{Latencies, arrivals, at_rate};
 use crate::{COLLECTION, queries, write};
 
 const BATCH_READINGS: usize = 100;
-const BATCH_INTERVAL: Duration = Duration::from_millis(2);
+pub const BATCH_INTERVAL: Duration = Duration::from_millis(2);
 /// No multiple of the batches' interval, so that queries meet writes at every phase.
 const DASHBOARD_INTERVAL: Duration = Duration::from_micros(10_100);
 /// Past the end of the workloads, so that every reading is new.
