@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bson::Document;
+use sonde_model::Namespace;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
@@ -123,6 +124,14 @@ impl Client {
             Err(status) if status.code() == Code::NotFound => Ok(None),
             reply => reply.answer().map(Some),
         }
+    }
+
+    /// How many writes to a collection have changed or replaced a stored value.
+    pub async fn overwrites(&self, name: &Namespace) -> Result<u64> {
+        let mut all = self.collections().await?.into_iter();
+        let found =
+            all.find(|it| it.collection.as_ref().is_some_and(|it| it.name == name.as_str()));
+        Ok(found.and_then(|status| status.tally).map_or(0, |tally| tally.overwrites))
     }
 
     pub async fn collections(&self) -> Result<Vec<v1::CollectionStatus>> {

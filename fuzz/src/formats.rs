@@ -112,7 +112,8 @@ fn message(options: Options<'_>, bytes: &[u8]) -> Result<bool> {
     }
     // The second time, it meets the fast paths that the first has prepared.
     decoder.message(bytes, &Envelope::default());
-    let record = Envelope { origin: 1, key: Some(b"key"), millis: Some(0), is_record: true };
+    let record =
+        Envelope { origin: 1, key: Some(b"key"), millis: Some(0), place: None, is_record: true };
     decoder.message(bytes, &record);
     let decoded = decoder.finish();
     check(spec.as_ref(), &decoded.rows, &decoded.rejections)

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use sonde_engine::{Probe, decode_batch, encode_batch};
-use sonde_model::{Batch, ReadingsSpec};
+use sonde_model::{Batch, OnConflict, ReadingsSpec};
 use tempfile::TempDir;
 
 use crate::Target;
@@ -28,7 +28,8 @@ impl Segments {
     fn store(&self, batch: &Batch) -> Result<()> {
         let logged = decode_batch(&encode_batch(batch)).context("the log would not replay")?;
         ensure!(rows(&logged).eq(rows(batch)), "the log changes the readings");
-        for settled in Probe::settle(batch) {
+        let rules = [OnConflict::Keep, OnConflict::Merge];
+        for settled in rules.into_iter().flat_map(|rule| Probe::settle(batch, rule)) {
             let values = self.probe.encode(&settled)?;
             let values = Vec::from_iter(values.iter().map(Vec::as_slice));
             let stored = self.probe.decode(&values).context("a segment would not be readable")?;
@@ -56,7 +57,7 @@ impl Target for Segments {
         for text in texts {
             let batch = plant::batch(&text, &ReadingsSpec::default())?;
             seeds.push(encode_batch(&batch));
-            for settled in Probe::settle(&batch) {
+            for settled in Probe::settle(&batch, OnConflict::Keep) {
                 seeds.push(self.probe.encode(&settled)?.join(MARK));
             }
         }

@@ -17,7 +17,8 @@
 //!
 //! A source commits a Kafka offset only when every reading and dead letter before it is durable.
 //! After a crash some messages come again, and change nothing: a reading is identified by its
-//! device and time, a dead letter by its origin, and neither ever depends on the wall clock.
+//! contents, with its place in the broker if it has no time of its own, and a dead letter by its
+//! origin. Neither ever depends on the wall clock.
 //! Every data node consumes each source, and the shards refuse the writes of a consumer that has
 //! lost its partitions without knowing it.
 //!

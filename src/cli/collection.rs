@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use bson::{Bson, DateTime, Document, doc};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand};
-use sonde_model::{Expiry, Hour, MILLI_NANOS, Namespace, Precision, ReadingsSpec};
+use sonde_model::{Expiry, Hour, MILLI_NANOS, Namespace, OnConflict, Precision, ReadingsSpec};
 
 use super::output::{Format, note};
 use super::{Session, duration, integer};
@@ -91,8 +91,12 @@ pub struct Fields {
     #[arg(long, value_name = "PATH", value_parser = NonEmptyStringValueParser::new())]
     pub time_field: Option<String>,
     /// Keep documents by _id, in place of readings by device and time
-    #[arg(long, conflicts_with_all = ["device_field", "time_field"])]
+    #[arg(long, conflicts_with_all = ["device_field", "time_field", "on_conflict"])]
     pub plain: bool,
+    /// For readings with the same device and time but other values: keep them all, or merge them,
+    /// the later winning field by field [default: keep; for line protocol, merge]
+    #[arg(long, value_name = "keep|merge")]
+    pub on_conflict: Option<OnConflict>,
 }
 
 impl Fields {
@@ -101,6 +105,7 @@ impl Fields {
             plain: self.plain,
             device_fields: self.device_field.clone(),
             time_field: self.time_field.clone().unwrap_or_default(),
+            on_conflict: self.on_conflict.map(OnConflict::name).unwrap_or_default().into(),
             ..Default::default()
         }
     }
@@ -207,7 +212,10 @@ pub fn stored_spec(collection: &v1::Collection) -> Result<Option<ReadingsSpec>> 
     let (raw, summaries) =
         (hour(collection.raw_from_millis), hour(collection.summaries_from_millis));
     let mut spec = spec(collection.options.clone())?;
-    spec.iter_mut().for_each(|spec| spec.retention.expiry = Expiry { raw, summaries });
+    if let Some(spec) = &mut spec {
+        spec.retention.expiry = Expiry { raw, summaries };
+        spec.keeps_key_order = collection.keeps_key_order;
+    }
     Ok(spec)
 }
 
@@ -219,6 +227,9 @@ pub fn spec(options: Option<v1::CollectionOptions>) -> Result<Option<ReadingsSpe
 /// A collection's name and identity, to go in a sentence.
 pub fn describe(collection: &v1::Collection) -> String {
     let identity = match collection.options.as_ref().filter(|options| !options.plain) {
+        Some(options) if options.device_fields.is_empty() => {
+            format!("time: {}", options.time_field)
+        }
         Some(options) => {
             format!("device: {}; time: {}", options.device_fields.join(", "), options.time_field)
         }
@@ -244,6 +255,7 @@ fn definition(session: &Session, collection: &v1::Collection) -> Document {
         "timeField": options.time_field,
         "shardKey": shard_key,
         "precision": options.precision,
+        "onConflict": options.on_conflict,
     };
     if let Some(raw_from) = collection.raw_from_millis {
         definition.extend(doc! {

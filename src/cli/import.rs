@@ -15,7 +15,6 @@ use tokio::sync::mpsc;
 
 use super::collection::{self, Fields};
 use super::output::{note, progress_bar};
-use super::status::overwrite_hint;
 use super::{Session, counted, integer};
 use crate::client::{Answer, Client};
 use crate::v1::write_request::Documents;
@@ -56,6 +55,9 @@ pub struct Import {
     /// What each write waits for: a majority of its shard's members (1 is served as that), or all
     #[arg(long, value_name = "majority|all", default_value = "majority")]
     write_concern: sonde_cluster::WriteConcern,
+    /// Replace the stored readings that have the same devices and times as the file's
+    #[arg(long)]
+    replace: bool,
     /// Print the rows as they would be stored; needs no server
     #[arg(long)]
     dry_run: bool,
@@ -124,6 +126,8 @@ impl Import {
             time_field: self.fields.time_field.clone(),
             timezone: self.timezone.clone(),
             plain: self.fields.plain,
+            on_conflict: self.fields.on_conflict,
+            replace: self.replace,
             unwind: self.unwind.clone(),
             ..ImportOptions::default()
         };
@@ -155,8 +159,7 @@ impl Import {
         let spec = existing.as_ref().map(collection::stored_spec).transpose()?;
         let file = self.open(Destination::of(spec.as_ref()))?;
         let noun = if file.spec().is_some() { "reading" } else { "document" };
-        let overwrites_before =
-            if existing.is_some() { overwrites(&client, name).await? } else { 0 };
+        let overwrites_before = if existing.is_some() { client.overwrites(name).await? } else { 0 };
         let mut progress = Progress::new(bar(file.size())?, file.unit());
         let concern = WriteConcern::from(self.write_concern);
         let sent = send(&client, name, existing, file, concern, &mut progress).await;
@@ -164,10 +167,7 @@ impl Import {
         let Progress { stored, rejected, .. } = progress;
         sent.with_context(|| format!("the import stopped after {}", counted(stored, noun)))?;
 
-        let overwrites = overwrites(&client, name).await?.saturating_sub(overwrites_before);
-        if overwrites > 0 {
-            note(&format!("warning: {}", overwrite_hint(overwrites)));
-        }
+        let overwrites = client.overwrites(name).await?.saturating_sub(overwrites_before);
         let reported = session.output.report(
             &format!("Imported {} into {name}", counted(stored, noun)),
             doc! {
@@ -299,12 +299,6 @@ pub fn documents(rows: Rows) -> Box<dyn Iterator<Item = Document>> {
         Rows::Readings(batch) => Box::new((0..batch.len()).map(move |row| batch.document(row))),
         Rows::Documents(documents) => Box::new(documents.into_iter()),
     }
-}
-
-async fn overwrites(client: &Client, name: &Namespace) -> Result<u64> {
-    let mut all = client.collections().await?.into_iter();
-    let found = all.find(|it| it.collection.as_ref().is_some_and(|it| it.name == name.as_str()));
-    Ok(found.and_then(|status| status.tally).map_or(0, |tally| tally.overwrites))
 }
 
 struct Progress {

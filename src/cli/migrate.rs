@@ -51,7 +51,7 @@ pub struct Migrate {
     /// Store each reading's _id
     #[arg(long)]
     keep_id: bool,
-    /// Floor a new collection's times to ns, us, ms (the default) or s
+    /// Floor a new collection's times to ns (the default), us, ms or s
     #[arg(long, value_name = "UNIT", conflicts_with = "plain")]
     precision: Option<Precision>,
     /// How slices are found: auto, sample, time, adjusted-time or pagination
@@ -138,6 +138,7 @@ impl Migrate {
             unwind: self.unwind.clone(),
             keep_id: self.keep_id,
             precision: self.precision,
+            on_conflict: self.fields.on_conflict,
         };
         let layout = Layout::choose(source, options, destination).await?;
         let noun = if layout.converter.spec.is_some() { "reading" } else { "document" };
@@ -145,7 +146,7 @@ impl Migrate {
             Some(collection) => collection,
             None if layout.is_source_empty() => {
                 note(&format!("There is nothing to copy, so {name} is not created."));
-                return report(session, name, noun, &Outcome::default());
+                return report(session, name, noun, &Outcome::default(), 0);
             }
             None => {
                 let request = CreateCollectionRequest {
@@ -159,6 +160,7 @@ impl Migrate {
         layout.notes.iter().for_each(|choice| note(choice));
         let is_uncut = collection.chunks == 0 && layout.converter.spec.is_some();
         let sample = if is_uncut { layout.device_sample(source).await } else { Vec::new() };
+        let overwrites_before = client.overwrites(name).await?;
         let target = Server { client, name, id: collection.id, device_sample: sample.into() };
 
         let style = "{bar:32} {human_pos} of {human_len} documents, {eta} left";
@@ -183,11 +185,18 @@ impl Migrate {
         let outcome = outcome.map_err(|fault| {
             anyhow!("the migration stopped: {fault}; the same command resumes it")
         })?;
-        report(session, name, noun, &outcome)
+        let overwritten = target.client.overwrites(name).await?.saturating_sub(overwrites_before);
+        report(session, name, noun, &outcome, overwritten)
     }
 }
 
-fn report(session: &Session, name: &Namespace, noun: &str, outcome: &Outcome) -> Result<()> {
+fn report(
+    session: &Session,
+    name: &Namespace,
+    noun: &str,
+    outcome: &Outcome,
+    overwritten: u64,
+) -> Result<()> {
     let warn = |count: u64, noun: &str, what: &str| {
         if count > 0 {
             note(&format!("warning: {} {what}", counted(count, noun)));
@@ -195,10 +204,12 @@ fn report(session: &Session, name: &Namespace, noun: &str, outcome: &Outcome) ->
     };
     let letters = format!("see the dead letters in {}", name.rejected());
     warn(outcome.rejected, noun, &format!("could not be stored; {letters}"));
-    warn(outcome.repeated, noun, "had the device and time of another, and merged with it");
-    let what = format!("had values overwritten, so a device field may be missing; {letters}");
-    warn(outcome.overwritten, noun, &what);
-    warn(outcome.displaced, noun, &format!("stored earlier had values replaced; {letters}"));
+    warn(outcome.repeated, noun, "counted as the same as another, and added nothing to the count");
+    warn(
+        overwritten,
+        noun,
+        "changed a stored value, since the collection's conflict rule is merge",
+    );
     let what = "could not be counted on the source, or changed meanwhile; run again to verify";
     warn(outcome.unverified, "slice", what);
     let stored = outcome.written.saturating_sub(outcome.repeated);
@@ -215,8 +226,7 @@ fn report(session: &Session, name: &Namespace, noun: &str, outcome: &Outcome) ->
             "stored": integer(stored),
             "rejected": integer(outcome.rejected),
             "repeated": integer(outcome.repeated),
-            "overwritten": integer(outcome.overwritten),
-            "displaced": integer(outcome.displaced),
+            "overwritten": integer(overwritten),
             "slices": integer(outcome.slices),
             "unverified": integer(outcome.unverified),
             "slicesCopied": integer(outcome.copied),

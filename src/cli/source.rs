@@ -175,6 +175,7 @@ fn is_open(fields: &Fields) -> bool {
 fn choose(sample: &Sample, fields: &mut Fields) -> Result<Vec<String>> {
     let (spec, notes) = sample.choose(&fields.device_field, fields.time_field.as_deref())?;
     (fields.device_field, fields.time_field) = (spec.device_fields, Some(spec.time_field));
+    fields.on_conflict.get_or_insert(spec.on_conflict);
     Ok(notes)
 }
 

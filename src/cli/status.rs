@@ -4,7 +4,7 @@ use anyhow::Result;
 use bson::{Bson, Document, doc};
 
 use super::output::{Format, heading, line};
-use super::{Session, collection, counted, integer, node, rate, source};
+use super::{Session, collection, integer, node, rate, source};
 use crate::v1::{ReplicaSet, ReplicaStatus, ShardStatus, StatusResponse};
 
 pub async fn run(session: &Session) -> Result<()> {
@@ -99,18 +99,6 @@ fn replica_set(session: &Session, set: ReplicaSet) -> Document {
 
 /// What deserves the operator's attention.
 fn remarks(status: &StatusResponse) -> Vec<String> {
-    let overwritten = status.collections.iter().filter_map(|status| {
-        let (name, overwrites) = (&status.collection.as_ref()?.name, status.tally?.overwrites);
-        (overwrites > 0).then(|| format!("{name}: {}", overwrite_hint(overwrites)))
-    });
     let of_sources = status.sources.iter().flat_map(source::remarks);
-    status.warnings.iter().cloned().chain(overwritten).chain(of_sources).collect()
-}
-
-pub fn overwrite_hint(overwrites: u64) -> String {
-    format!(
-        "{} changed a value stored for the same device and time. Unless those are corrections, a \
-         device field is missing: use a new collection with one more --device-field",
-        counted(overwrites, "write")
-    )
+    status.warnings.iter().cloned().chain(of_sources).collect()
 }

@@ -48,6 +48,8 @@ impl TryFrom<v1::CollectionOptions> for CollectionOptions {
             time_field: given(options.time_field),
             shard_key: shard_key.transpose()?,
             precision: precision.transpose().map_err(|why: String| Kind::Invalid.error(why))?,
+            on_conflict: given(options.on_conflict).map(|rule| rule.parse()).transpose()?,
+            optional_device: options.optional_device,
             keep: Keep {
                 raw: Some(options.keep_raw_millis).filter(|&millis| millis > 0),
                 summaries: Some(options.keep_summaries_millis).filter(|&millis| millis > 0),
@@ -65,6 +67,8 @@ impl From<Option<&ReadingsSpec>> for v1::CollectionOptions {
             time_field: spec.time_field.clone(),
             shard_key_json: to_json(spec.shard_key_document(), false),
             precision: spec.precision.name().into(),
+            on_conflict: spec.on_conflict.name().into(),
+            optional_device: spec.is_device_optional,
             keep_raw_millis: spec.retention.raw.unwrap_or_default(),
             keep_summaries_millis: spec.retention.summaries.unwrap_or_default(),
         }
@@ -81,6 +85,7 @@ impl From<&Collection> for v1::Collection {
             options: Some(collection.spec.as_ref().into()),
             chunks: collection.chunks.as_ref().map_or(0, |map| map.chunks().len() as u32),
             warning: collection.spec.as_ref().and_then(shard_key_warning),
+            keeps_key_order: collection.spec.as_ref().is_some_and(|spec| spec.keeps_key_order),
             raw_from_millis: millis(raw),
             summaries_from_millis: millis(summaries),
         }

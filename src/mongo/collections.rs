@@ -54,7 +54,13 @@ pub async fn create(operations: &Operations, command: Command<'_>) -> Result<Doc
     match operations.create_collection(&name, &options).await {
         Err(exists) if exists.kind == Kind::AlreadyExists => {
             let (existing, mut asked) = (operations.collection(&name).await?, options.spec()?);
-            asked.iter_mut().for_each(|spec| spec.retention.expiry = existing.retention().expiry);
+            if let Some((asked, stored)) = asked.as_mut().zip(existing.spec.as_ref()) {
+                // What the caller cannot say, or has not said, does not make it another collection.
+                asked.retention.expiry = stored.retention.expiry;
+                asked.on_conflict = options.on_conflict.unwrap_or(stored.on_conflict);
+                asked.is_device_optional = stored.is_device_optional;
+                asked.keeps_key_order = stored.keeps_key_order;
+            }
             let is_same = existing.spec == asked;
             if is_same { Ok(Document::new()) } else { Err(exists) }
         }
@@ -72,12 +78,9 @@ pub fn from_timeseries(timeseries: Fields<'_>) -> Result<CollectionOptions> {
         "bucketRoundingSeconds",
     ])?;
     let time_field = timeseries.required("timeField", Fields::text)?;
-    let device_field = timeseries.text("metaField")?.ok_or_else(|| {
-        let remedy = "a reading is identified by its device and time, so name the device's field";
-        unsupported("timeseries without a metaField", remedy)
-    })?;
     Ok(CollectionOptions {
-        device_fields: vec![device_field.into()],
+        device_fields: Vec::from_iter(timeseries.text("metaField")?.map(String::from)),
+        optional_device: true,
         time_field: Some(time_field.into()),
         ..CollectionOptions::default()
     })
@@ -85,7 +88,14 @@ pub fn from_timeseries(timeseries: Fields<'_>) -> Result<CollectionOptions> {
 
 /// Sonde's own option, which can describe any readings collection.
 fn from_readings(readings: Fields<'_>) -> Result<CollectionOptions> {
-    readings.allow(&["deviceFields", "timeField", "shardKey", "precision"])?;
+    readings.allow(&[
+        "deviceFields",
+        "timeField",
+        "shardKey",
+        "precision",
+        "onConflict",
+        "optionalDevice",
+    ])?;
     let device_fields = readings.texts("deviceFields")?.unwrap_or_default();
     let precision = readings.text("precision")?.map(str::parse::<Precision>);
     Ok(CollectionOptions {
@@ -93,6 +103,8 @@ fn from_readings(readings: Fields<'_>) -> Result<CollectionOptions> {
         time_field: readings.text("timeField")?.map(String::from),
         shard_key: readings.document("shardKey")?.cloned(),
         precision: precision.transpose().map_err(|why: String| error(errors::BAD_VALUE, why))?,
+        on_conflict: readings.text("onConflict")?.map(str::parse).transpose()?,
+        optional_device: readings.is_set("optionalDevice")?,
         ..CollectionOptions::default()
     })
 }
@@ -106,6 +118,8 @@ fn options(spec: &ReadingsSpec) -> Document {
             "timeField": &spec.time_field,
             "shardKey": spec.shard_key_document(),
             "precision": spec.precision.name(),
+            "onConflict": spec.on_conflict.name(),
+            "optionalDevice": spec.is_device_optional,
         },
     };
     if let Some(millis) = spec.retention.summaries {

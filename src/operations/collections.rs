@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bson::{DateTime, Document};
 use sonde_cluster::{Collection, Right};
-use sonde_model::{Keep, Namespace, Precision, ReadingsSpec, Retention, ShardKey};
+use sonde_model::{Keep, Namespace, OnConflict, Precision, ReadingsSpec, Retention, ShardKey};
 
 use super::{Kind, Operations, Result};
 use crate::documents::to_json;
@@ -17,6 +17,9 @@ pub struct CollectionOptions {
     pub time_field: Option<String>,
     pub shard_key: Option<Document>,
     pub precision: Option<Precision>,
+    pub on_conflict: Option<OnConflict>,
+    /// Readings may lack the device fields, and no `device_fields` means that there are none.
+    pub optional_device: bool,
     pub keep: Keep,
 }
 
@@ -24,19 +27,24 @@ impl CollectionOptions {
     /// The spec of a new collection: `None` for a plain one.
     pub fn spec(&self) -> Result<Option<ReadingsSpec>> {
         if !self.plain {
-            let spec = ReadingsSpec::new(
+            let new = match self.optional_device {
+                true => ReadingsSpec::with_optional_device,
+                false => ReadingsSpec::new,
+            };
+            let spec = new(
                 self.device_fields.clone(),
                 self.time_field.clone(),
                 self.shard_key.as_ref(),
                 self.precision.unwrap_or_default(),
             )?;
             let retention = Retention::default().with(self.keep)?.at(DateTime::now());
-            return Ok(Some(ReadingsSpec { retention, ..spec }));
+            let on_conflict = self.on_conflict.unwrap_or_default();
+            return Ok(Some(ReadingsSpec { retention, on_conflict, ..spec }));
         }
         if *self != (Self { plain: true, ..Self::default() }) {
             return Err(Kind::Invalid.error(
-                "a plain collection has no device field, time field, shard key, precision or \
-                 retention; leave them out",
+                "a plain collection has no device field, time field, shard key, precision, conflict \
+                 rule or retention; leave them out",
             ));
         }
         Ok(None)
@@ -70,6 +78,8 @@ impl CollectionOptions {
             differs(format!("its shard key is {shard_key}"))
         } else if self.precision.is_some_and(|precision| precision != spec.precision) {
             differs(format!("its precision is {}", spec.precision.name()))
+        } else if self.on_conflict.is_some_and(|rule| rule != spec.on_conflict) {
+            differs(format!("its conflict rule is {}", spec.on_conflict.name()))
         } else if spec.retention.with(self.keep).ok() != Some(spec.retention) {
             differs("has another retention, which `sonde collection set` changes".into())
         } else {
@@ -82,7 +92,7 @@ impl CollectionOptions {
 pub fn shard_key_warning(spec: &ReadingsSpec) -> Option<String> {
     let spelled =
         |shard_key| to_json(ReadingsSpec { shard_key, ..spec.clone() }.shard_key_document(), false);
-    (spec.shard_key == ShardKey::Time).then(|| {
+    (spec.shard_key == ShardKey::Time && !spec.device_fields.is_empty()).then(|| {
         format!(
             "the shard key {} only grows, so all new readings go to one shard however many there \
              are. Unless it is to keep old data in a zone, use {} (the default) or {}",

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use sonde_cluster::{Collection, Right};
-use sonde_ingest::{Destination, Import, ImportOptions, Part, Rejection, Rows};
-use sonde_model::{Namespace, Projection};
+use sonde_ingest::{Destination, Import, ImportOptions, Part, Rejection};
+use sonde_model::Namespace;
 
 use super::{Error, Kind, Operations, Result, blocking};
 
@@ -14,10 +14,6 @@ const MAX_REJECTIONS: usize = 10_000;
 /// What a file may grow to at once, beside itself: a part's text and its rows.
 const PART_GROWTH: usize = 16;
 const MAX_PART_BYTES: usize = 16 << 20;
-
-const OVERWRITTEN: &str = "warning: rows with the same device and time overwrote each other's \
-                           values. If they are separate series, write to a new collection with one \
-                           more device-field, such as the metric";
 
 #[derive(Default)]
 pub struct Imported {
@@ -86,15 +82,8 @@ impl Operations {
         imported.notes = import.notes().to_vec();
         let (spec, mut parts) = (import.spec().cloned(), import.parts());
         loop {
-            let (part, overwrites);
-            (overwrites, part, parts) = blocking(move || {
-                let part = parts.next();
-                (part.iter().flatten().map(overwrites_within).sum::<u64>(), part, parts)
-            })
-            .await?;
-            if overwrites > 0 && !imported.notes.iter().any(|note| note == OVERWRITTEN) {
-                imported.notes.push(OVERWRITTEN.into());
-            }
+            let part;
+            (part, parts) = blocking(move || (parts.next(), parts)).await?;
             imported.notes.extend(parts.notes());
             let Some(Part { rows, rejections, .. }) = part.transpose()? else { return Ok(()) };
             imported.rejected += rejections.len();
@@ -112,12 +101,6 @@ impl Operations {
             imported.stored += stored;
         }
     }
-}
-
-fn overwrites_within(part: &Part) -> u64 {
-    let Rows::Readings(batch) = &part.rows else { return 0 };
-    let (sorted, _) = batch.sort_by_device(&Vec::from_iter(0..batch.len() as u32));
-    batch.take(&sorted, &Projection::All).settle().overwrites
 }
 
 fn open(file: Bytes, options: &ImportOptions, into: Option<&Collection>) -> Result<Import> {

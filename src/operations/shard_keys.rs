@@ -42,6 +42,8 @@ impl Operations {
             device_fields: spec.device_fields,
             time_field: Some(spec.time_field),
             precision: Some(spec.precision),
+            on_conflict: Some(spec.on_conflict),
+            optional_device: spec.is_device_optional,
             ..CollectionOptions::default()
         }));
         let are_fields_known = fields.is_some();
@@ -98,5 +100,10 @@ fn completed(spec: &ReadingsSpec, first: &Document) -> Option<ReadingsSpec> {
         devices = vec![likely_device_field(first)?];
     }
     let completed = ReadingsSpec::new(devices, Some(time), Some(&key), spec.precision).ok()?;
+    let completed = ReadingsSpec {
+        on_conflict: spec.on_conflict,
+        keeps_key_order: spec.keeps_key_order,
+        ..completed
+    };
     (completed != *spec).then_some(completed)
 }

@@ -159,7 +159,8 @@ class Writes(Case):
         series = self.series(0)
         for ordered, stored, failed in [(True, 2, [2]), (False, 4, [2, 4])]:
             batch = readings(6)
-            del batch[2]["ts"], batch[4]["sensor"]
+            del batch[2]["ts"]
+            batch[4]["sensor"] = ["a", "b"]
             with self.assertRaises(BulkWriteError) as caught:
                 series.insert_many(batch, ordered=ordered)
             details = caught.exception.details
@@ -205,7 +206,6 @@ class Collections(Case):
         self.assertEqual(brief.options()["expireAfterSeconds"], 60)
         self.assertIn("expired", self.refused(2, brief.insert_one, {"sensor": 1, "ts": 1718452800}))
         brief.drop()
-        self.assertIn("metaField", self.refused(72, create, "a", timeseries={"timeField": "ts"}))
         self.refused(72, self.db["system.buckets.readings"].insert_one, {})
         self.refused(72, create, "a", capped=True, size=1000)
         self.refused(72, create, "a", validator={"n": 1})

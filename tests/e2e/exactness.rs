@@ -18,8 +18,16 @@ struct Plant {
 
 impl Plant {
     fn new() -> Self {
+        Self::with(&[])
+    }
+
+    fn merging() -> Self {
+        Self::with(&["--on-conflict", "merge"])
+    }
+
+    fn with(flags: &[&str]) -> Self {
         let sonde = Sonde::start(&["--shards", "2"]);
-        sonde.ok(&["collection", "create", READINGS]);
+        sonde.ok(&[&["collection", "create", READINGS], flags].concat());
         sonde.ok(&["job", "create", "hourly", "--from", READINGS, "--into", "plant.hourly"]);
         Self { session: Session::open(&sonde), sonde }
     }
@@ -149,12 +157,23 @@ fn an_integer_among_doubles_stays_an_integer() {
 }
 
 #[test]
-fn a_correction_replaces_the_value_even_if_it_was_the_maximum() {
-    let together = Plant::new();
+fn readings_that_differ_only_in_a_value_all_count() {
+    let (plant, sent) = (Plant::new(), [10, 10, 4].map(|t| (NOON, json!({"t": t}))));
+    for _ in 0..2 {
+        plant.send(&sent);
+        plant.assert_hours(
+            json!([{"_id": {"$date": NOON}, "count": 2, "sum": 14, "min": 4, "max": 10, "avg": 7.0}]),
+        );
+    }
+}
+
+#[test]
+fn under_merge_a_correction_replaces_the_value_even_if_it_was_the_maximum() {
+    let together = Plant::merging();
     together.send(&[10, 10, 4].map(|t| (NOON, json!({"t": t}))));
     together.assert_hours(json!([lone(NOON, 4)]));
 
-    let apart = Plant::new();
+    let apart = Plant::merging();
     for t in [10, 10, 4] {
         apart.send(&[(NOON, json!({"t": t}))]);
         apart.assert_hours(json!([lone(NOON, t)]));
@@ -162,8 +181,8 @@ fn a_correction_replaces_the_value_even_if_it_was_the_maximum() {
 }
 
 #[test]
-fn two_messages_for_one_moment_make_one_reading() {
-    let plant = Plant::new();
+fn under_merge_two_messages_for_one_moment_make_one_reading() {
+    let plant = Plant::merging();
     for fields in [json!({"t": 20}), json!({"humidity": 40})] {
         plant.send(&[(NOON, fields)]);
         plant.assert_hours(json!([lone(NOON, 20)]));

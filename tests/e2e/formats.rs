@@ -40,11 +40,24 @@ fn assert_recorded_answers(sonde: &Sonde, fixture: &Path) {
     }
 }
 
+fn assert_merges(sonde: &Sonde) {
+    let collections = sonde.json(&["collection", "list"]);
+    let readings = Vec::from_iter(collections.iter().filter(|it| it["kind"] == "readings"));
+    assert!(!readings.is_empty() && readings.iter().all(|it| it["onConflict"] == "merge"));
+    let name =
+        readings.iter().find(|it| it["keepRaw"].is_null()).unwrap()["name"].as_str().unwrap();
+    let (count, pipeline) = (sonde.count(name), json!([{"$match": {"mended": true}}]));
+    let mut reading = json_lines(&sonde.ok(&["export", name])).remove(0);
+    reading["mended"] = true.into();
+    success(sonde.import(name, &reading.to_string(), &[]));
+    assert_eq!((sonde.count(name), sonde.query(name, &pipeline).len()), (count, 1));
+}
+
 #[test]
-fn a_folder_in_format_1_gives_its_recorded_answers_and_becomes_format_2() {
+fn a_folder_in_format_1_gives_its_recorded_answers_and_becomes_format_3() {
     let sonde = node_on(|data| copy(&fixture(1).join("data"), data));
     assert_recorded_answers(&sonde, &fixture(1));
-    assert!(fs::read_to_string(sonde.data().join("node.json")).unwrap().contains("\"format\": 2"));
+    assert!(fs::read_to_string(sonde.data().join("node.json")).unwrap().contains("\"format\": 3"));
 }
 
 #[test]
@@ -57,6 +70,7 @@ fn a_folder_and_a_backup_in_format_2_give_their_recorded_answers() {
     for sonde in [node_on(|data| copy(&fixture(2).join("data"), data)), node_on(restore)] {
         assert_recorded_answers(&sonde, &fixture(2));
         assert!(sonde.ok(&["user", "list"]).contains("grafana"));
+        assert_merges(&sonde);
         let old = "{\"deviceId\": \"a\", \"timestamp\": \"2024-06-15T12:00:00Z\"}\n";
         assert_refused(&sonde.import("plant.expired", old, &[]), &["expired"]);
     }
@@ -67,12 +81,12 @@ fn a_folder_in_a_newer_format_is_refused_untouched() {
     let folder = tempfile::tempdir().unwrap();
     let [data, before] = ["data", "before"].map(|name| folder.path().join(name));
     copy(&fixture(1).join("data"), &data);
-    // If this opens, there is a format 3, which needs a fixture and a test above.
-    fs::write(data.join("node.json"), r#"{"format": 3}"#).unwrap();
+    // If this opens, there is a format 4, which needs a fixture and a test above.
+    fs::write(data.join("node.json"), r#"{"format": 4}"#).unwrap();
     fs::write(data.join("lock"), "").unwrap();
     copy(&data, &before);
     let mut serve = binary();
     serve.args(["serve", "--listen", "127.0.0.1:0", "--data"]).arg(&data);
-    assert_refused(&serve.output().unwrap(), &["format 3", "upgrade"]);
+    assert_refused(&serve.output().unwrap(), &["format 4", "upgrade"]);
     success(Command::new("diff").arg("-r").args([before, data]).output().unwrap());
 }

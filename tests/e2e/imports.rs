@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::process::{Sonde, assert_refused, json_lines, success};
 
 #[test]
-fn a_csv_with_no_device_column_is_one_device_and_a_repeated_time_counts_once() {
+fn a_csv_with_no_device_column_is_one_device_and_a_repeated_time_keeps_both_values() {
     let sonde = Sonde::start(&[]);
     let text = "timestamp,value\n2013-12-02 21:15:00,70.5\n2013-12-02 21:20:00,74.93588199999998\n\
                 2013-12-02 21:15:00,72.25\n";
@@ -16,16 +16,15 @@ fn a_csv_with_no_device_column_is_one_device_and_a_repeated_time_counts_once() {
     let rows = sonde.query("plant.boiler", &json!([{"$sort": {"timestamp": 1}}]));
     assert_eq!(
         rows.iter().map(|row| &row["value"]).collect::<Vec<_>>(),
-        [72.25, 74.93588199999998]
+        [70.5, 72.25, 74.93588199999998]
     );
     assert_eq!(rows[0]["deviceId"], "boiler");
     assert_eq!(rows[0]["timestamp"], json!({"$date": "2013-12-02T21:15:00Z"}));
-    assert_eq!(sonde.status()["shards"][0]["overwrites"], 1);
-    assert!(sonde.ok(&["status"]).contains("device field is missing"));
+    assert_eq!(sonde.status()["shards"][0]["overwrites"], 0);
 
     sonde.ok(&["import", "boiler.csv", "--collection", "plant.boiler", "--device", "007"]);
     let count = json!([{"$match": {"deviceId": "007"}}, {"$count": "n"}]);
-    assert_eq!(sonde.query("plant.boiler", &count), [json!({"n": 2})]);
+    assert_eq!(sonde.query("plant.boiler", &count), [json!({"n": 3})]);
 }
 
 #[test]
@@ -81,18 +80,16 @@ fn a_dry_run_needs_no_server() {
 }
 
 #[test]
-fn a_spreadsheet_is_read_as_saved_and_a_metric_column_is_hinted_at() {
+fn a_spreadsheet_is_read_as_saved_and_rows_that_differ_in_a_metric_are_kept() {
     let sonde = Sonde::start(&[]);
     let text = "Roof report\r\nSensor;Date;Time;metric;PT08.S1(CO)\r\n\
                 007;03/04/2024;12.00;low;2,5\r\n007;03/04/2024;12.00;high;1.234,5\r\n";
     assert_refused(&sonde.import("a.b", text, &[]), &["03/04/2024", "--date-order"]);
     let import = sonde.import("a.b", text, &["--date-order", "dmy"]);
     let notes = String::from_utf8_lossy(&import.stderr).into_owned();
-    assert!(
-        notes.contains("decimal comma") && notes.contains("one more --device-field"),
-        "{notes}"
-    );
+    assert!(notes.contains("decimal comma"), "{notes}");
     success(import);
+    assert_eq!(sonde.count("a.b"), 2);
 
     let flags = ["--date-order", "dmy", "--device-field", "Sensor", "--device-field", "metric"];
     success(sonde.import("a.c", text, &flags));

@@ -45,6 +45,7 @@ mod full_disk;
 mod grpc;
 mod http_queries;
 mod http_writes;
+mod identity;
 mod imports;
 mod jobs;
 mod limits;

@@ -300,13 +300,16 @@ fn time_series_buckets_and_registries_are_sources_and_nothing_is_dropped_silentl
     for flags in [&["--workers", "1"][..], &[], &["--workers", "1", "--restart"]] {
         let (report, notes) = both.migrate("faulty", "a.faulty", flags);
         let counts = ["stored", "rejected", "repeated", "overwritten"].map(|key| &report[key]);
-        assert_eq!(counts, [600, 1, 2, 1], "{report}");
-        for words in ["_id is dropped", "millisecond", "overwritten", "a.faulty.rejected"] {
+        assert_eq!(counts, [601, 1, 1, 0], "{report}");
+        for words in ["_id is dropped", "a.faulty.rejected"] {
             assert!(notes.contains(words), "{notes}");
         }
-        let letters = sonde.query("a.faulty.rejected", &json!([{"$sort": {"_id.id": 1}}]));
-        assert_eq!(letters.iter().map(|it| &it["_id"]["id"]).collect::<Vec<_>>(), [2, 602]);
+        let letters = sonde.query("a.faulty.rejected", &json!([]));
+        assert_eq!(letters.iter().map(|it| &it["_id"]["id"]).collect::<Vec<_>>(), [602]);
     }
+    let (report, _) = both.migrate("faulty", "a.merged", &["--on-conflict", "merge"]);
+    let counts = ["stored", "repeated", "overwritten"].map(|key| &report[key]);
+    assert_eq!(counts, [600, 2, 1], "{report}");
     both.migrate("faulty", "a.ids", &["--keep-id"]);
     assert_eq!(first("a.ids")["_id"], 0);
 
@@ -317,14 +320,11 @@ fn time_series_buckets_and_registries_are_sources_and_nothing_is_dropped_silentl
     mongo.insert("typed", (0..20).map(metric));
     both.migrate("typed", "a.typed", &[]);
     both.assert_holds("a.typed", 0..20);
-    for (kind, displaced) in [(0, 0), (1, 10)] {
+    for kind in [0, 1] {
         let filter = format!(r#"{{"meta.type": {kind}}}"#);
-        let flags = ["--device-field", "meta.sensorId", "--filter", &filter];
-        assert_eq!(both.migrate("typed", "a.mixed", &flags).0["displaced"], displaced);
+        both.migrate("typed", "a.mixed", &["--device-field", "meta.sensorId", "--filter", &filter]);
     }
-    let letters = sonde.query("a.mixed.rejected", &json!([]));
-    let is_old = |letter: &Value| letter["preview"].as_str().unwrap().contains(r#""type":0"#);
-    assert!(letters.len() == 10 && letters.iter().all(is_old), "{letters:?}");
+    both.assert_holds("a.mixed", 0..20);
 
     let refused = |from: &str, flags: &[&str], words: &[&str]| {
         assert_refused(&both.spawn(from, "a.none", flags).wait_with_output().unwrap(), words);
@@ -342,5 +342,30 @@ fn time_series_buckets_and_registries_are_sources_and_nothing_is_dropped_silentl
         let output = sonde.run(&["migrate", &uri, "--from", "plant.faulty", "--plan"]);
         assert_refused(&output, &["URI"]);
         assert!(!String::from_utf8_lossy(&output.stderr).contains("hunter2"));
+    }
+}
+
+#[test]
+fn a_fast_sensor_is_copied_whole_with_or_without_a_device_and_later_times_stay_fine() {
+    let both = Both::start();
+    let Both { mongo, sonde } = &both;
+    let sample = |n: u32| {
+        let mut sample = doc! { "ts": DateTime::from_millis(i64::from(n / 10)), "n": n };
+        sample.extend(
+            [("tag".into(), "a".into()), ("tag".into(), Bson::Null)].get(n as usize % 3).cloned(),
+        );
+        sample
+    };
+    mongo.run(doc! { "create": "tagged", "timeseries": { "timeField": "ts", "metaField": "tag" } });
+    mongo.run(doc! { "create": "bare", "timeseries": { "timeField": "ts" } });
+    for from in ["tagged", "bare"] {
+        mongo.insert(from, (0..100).map(sample));
+        let into = format!("a.{from}");
+        assert_eq!(both.migrate(from, &into, &[]).0["stored"], 100);
+        both.assert_holds(&into, 0..100);
+
+        let fine = r#"{"tag":"a","ts":{"$date":"2024-06-15T12:00:00.0001Z"},"n":100}"#;
+        success(sonde.import(&into, fine, &[]));
+        assert_eq!(sonde.ok(&["export", &into, "--filter", r#"{"n": 100}"#]).trim(), fine);
     }
 }

@@ -108,16 +108,13 @@ fn old_readings_move_to_the_cold_nodes_as_the_boundary_advances() {
 const COPY: &str = "plant.readings2";
 
 fn copy(sonde: &Sonde) {
-    sonde.query(READINGS, &json!([{"$merge": "readings2"}]));
+    success(sonde.import(COPY, &sonde.ok(&["export", READINGS]), &["--replace"]));
 }
 
 fn start_copy(lines: &str) -> Sonde {
     let sonde = Sonde::start(&["--shards", "2"]);
     success(sonde.import(READINGS, lines, &[]));
-    ok(
-        &sonde,
-        r#"collection create plant.readings2 --shard-key {"deviceId":"hashed"} --precision ms"#,
-    );
+    ok(&sonde, r#"collection create plant.readings2 --shard-key {"deviceId":"hashed"}"#);
     copy(&sonde);
     sonde
 }
@@ -130,7 +127,7 @@ fn sorted(sonde: &Sonde, name: &str) -> Vec<Value> {
 fn a_second_copy_brings_what_was_written_during_the_first() {
     let sonde = start_copy(&readings(6, 2));
     // New hours, a late device, and other values for readings that have been copied.
-    success(sonde.import(READINGS, &readings(7, 3), &[]));
+    success(sonde.import(READINGS, &readings(7, 3), &["--replace"]));
     copy(&sonde);
     assert_eq!((sorted(&sonde, COPY), sonde.count(COPY)), (sorted(&sonde, READINGS), 42));
     assert!(column(&ok(&sonde, &format!("chunk list {COPY}")), "readings").iter().all(|&n| n < 42));
@@ -139,7 +136,7 @@ fn a_second_copy_brings_what_was_written_during_the_first() {
 }
 
 #[test]
-fn a_copy_joins_readings_within_a_millisecond_and_a_replay_adds_none() {
+fn a_copy_keeps_fine_times_and_a_replay_adds_none() {
     let line = |fraction| {
         format!(
             "{}\n",
@@ -148,8 +145,8 @@ fn a_copy_joins_readings_within_a_millisecond_and_a_replay_adds_none() {
     };
     let lines = ["000100", "000200", "005300"].map(line).concat();
     let sonde = start_copy(&lines);
-    assert_eq!((sonde.count(READINGS), sonde.count(COPY)), (3, 2));
+    assert_eq!((sonde.count(READINGS), sonde.count(COPY)), (3, 3));
     success(sonde.import(COPY, &lines, &[]));
     copy(&sonde);
-    assert_eq!(sonde.count(COPY), 2);
+    assert_eq!(sonde.count(COPY), 3);
 }

@@ -2,7 +2,7 @@
 
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, Document};
-use sonde_model::{MAX_PATH_BYTES, MILLI_NANOS, ReadingsSpec, key, value};
+use sonde_model::{MAX_PATH_BYTES, MILLI_NANOS, ORIGIN_FIELD, ReadingsSpec, value};
 
 use super::Envelope;
 use super::limits::Vocabulary;
@@ -26,7 +26,7 @@ pub(super) fn push(
         spec.device_fields.iter().filter(|f| get(&document, f).is_none()).collect();
     let lacks_time = get(&document, &spec.time_field).is_none();
     if envelope.is_record {
-        if let [field] = missing[..] {
+        if let ([field], false) = (&missing[..], spec.is_device_optional) {
             refuse_lookalike(&document, spec, "device", field, SURE_DEVICE_NAMES)?;
         }
         if lacks_time {
@@ -38,12 +38,14 @@ pub(super) fn push(
             set(&mut document, field, digits.into())?;
         }
     }
+    let takes_key = missing.len() == 1 && envelope.key.is_some();
     match (&missing[..], envelope.key) {
         ([], _) => {}
         ([field], Some(key)) => {
             let device = envelope.numbered_device().unwrap_or_else(|| device_from(key));
             set(&mut document, field, device)?
         }
+        _ if spec.is_device_optional => {}
         ([field, ..], _) => {
             return Err(format!(
                 "no device: the field {field:?} is missing; send it in every reading"
@@ -53,6 +55,9 @@ pub(super) fn push(
     let field = &spec.time_field;
     if let (true, Some(millis)) = (lacks_time, envelope.millis) {
         set(&mut document, field, DateTime::from_millis(millis).into())?;
+        if let Some(place) = envelope.place {
+            document.insert(ORIGIN_FIELD, place.after(row.item).to_string());
+        }
     }
     let value = get(&document, field).ok_or_else(|| {
         format!("no time: the field {field:?} is missing; send it in every reading")
@@ -69,8 +74,7 @@ pub(super) fn push(
             if envelope.millis.is_some_and(is_later) { later } else { earlier }
         }
         Err(BadTime::Twice { earlier, later }) => {
-            let device = spec.device_fields.iter().filter_map(|field| get(&document, field));
-            let device = device.flat_map(key::of).collect();
+            let device = spec.device_tuple(&spec.with_sorted_device(&document));
             repeated.choose(device, (earlier, later), row.builder.batch()).ok_or_else(|| {
                 format!(
                     "{value} happens twice as the clocks go back, and the rows' order does not \
@@ -85,7 +89,7 @@ pub(super) fn push(
     }
     vocabulary.check(&document, row.builder.batch())?;
     row.builder.push_document(&document, time, spec).map_err(|why| why.to_string())?;
-    row.counts.device_from_key += missing.len() as u64;
+    row.counts.device_from_key += u64::from(takes_key);
     row.counts.time_from_record += u64::from(lacks_time);
     Ok(())
 }

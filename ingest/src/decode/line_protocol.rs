@@ -9,7 +9,7 @@
 
 use bson::{Bson, DateTime, Document};
 use influxdb_line_protocol::{EscapedStr, FieldValue, ParsedLine, parse_lines, split_lines};
-use sonde_model::{MILLI_NANOS, ReadingsSpec};
+use sonde_model::{MILLI_NANOS, OnConflict, ReadingsSpec};
 
 use super::general::{get, set};
 use super::limits::MAX_READING_BYTES;
@@ -26,10 +26,16 @@ const SAMPLE_BYTES: usize = 1 << 20;
 /// InfluxDB's limit for a string. A quote that stays open for longer was not meant to span lines.
 pub(crate) const MAX_QUOTED: usize = 64 << 10;
 
-/// The fields that a new collection of line protocol takes.
+/// The fields that a new collection of line protocol takes, with InfluxDB's rule for a point that
+/// is written twice.
 pub fn spec() -> ReadingsSpec {
     let (device_fields, time_field) = (vec![SERIES.into()], TIME.into());
-    ReadingsSpec { device_fields, time_field, ..ReadingsSpec::default() }
+    ReadingsSpec {
+        device_fields,
+        time_field,
+        on_conflict: OnConflict::Merge,
+        ..ReadingsSpec::default()
+    }
 }
 
 /// Whether at least half of a file's first lines are line protocol. One alone could be a title.

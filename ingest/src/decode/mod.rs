@@ -22,7 +22,7 @@ use std::sync::Arc;
 use bson::{Bson, Document};
 use foldhash::HashMap;
 use jiff::tz::TimeZone;
-use sonde_model::{Batch, Precision, ReadingsSpec, value};
+use sonde_model::{Batch, Origin, Precision, ReadingsSpec, value};
 
 pub use self::avro::avro_file;
 pub use self::framing::Schema;
@@ -83,6 +83,8 @@ pub struct Envelope<'a> {
     pub key: Option<&'a [u8]>,
     /// The time of a reading that has none.
     pub millis: Option<i64>,
+    /// The place in a broker of the message's first reading. It goes with `millis`.
+    pub place: Option<Origin>,
     /// A Kafka record's key and time were not chosen by the user, so they do not stand in for a
     /// field that the reading seems to have under another name.
     pub is_record: bool,
@@ -351,6 +353,7 @@ impl Decoder {
         if let Some(row) = &mut self.row
             && !self.vocabulary.is_watching(row.builder.batch())
         {
+            row.item = self.item;
             for is_retry in [false, true] {
                 if let Some(length) = self.templates.decode(text, row, envelope) {
                     self.item += 1;
@@ -405,9 +408,11 @@ impl Decoder {
     fn bson_reading(&mut self, bytes: &[u8], envelope: &Envelope<'_>) -> Result<(), String> {
         if let Some(row) = &mut self.row
             && !self.vocabulary.is_watching(row.builder.batch())
-            && self.names.decode(bytes, row, envelope).is_some()
         {
-            return Ok(());
+            row.item = self.item;
+            if self.names.decode(bytes, row, envelope).is_some() {
+                return Ok(());
+            }
         }
         limits::check_size(bytes.len(), MAX_READING_BYTES)?;
         let document = value::parse_document(bytes).map_err(|error| error.to_string())?;
@@ -424,6 +429,7 @@ impl Decoder {
         let size = document.to_vec().map_err(|error| error.to_string())?.len();
         if let Some(row) = &mut self.row {
             limits::check_size(size, MAX_READING_BYTES)?;
+            row.item = self.item;
             let (repeated, vocabulary) = (&mut self.repeated, &mut self.vocabulary);
             return general::push(row, repeated, vocabulary, document, text, envelope);
         }

@@ -7,7 +7,8 @@
 use bson::Bson;
 use jiff::tz::TimeZone;
 use sonde_model::{
-    BatchBuilder, Field, FieldId, Kind, Path, Precision, ReadingsSpec, ShapeId, key, value,
+    BatchBuilder, Field, FieldId, Kind, ORIGIN_FIELD, Origin, Path, Precision, ReadingsSpec,
+    ShapeId, key, value,
 };
 
 use super::scalar::Scalar;
@@ -21,6 +22,8 @@ pub(crate) enum Role {
     Time,
     /// This one of the collection's device fields.
     Device(u8),
+    /// The field in which an export keeps a reading's place in a broker.
+    Origin,
 }
 
 /// A path that leaves arrive at. It belongs to one batch, whose columns it remembers.
@@ -40,6 +43,7 @@ impl Slot {
         let role = match spec.device_fields.iter().position(is_here) {
             Some(index) => Role::Device(index as u8),
             None if is_here(&spec.time_field) => Role::Time,
+            None if path.joined() == ORIGIN_FIELD => Role::Origin,
             None => Role::Value,
         };
         Self { path, role, columns: [None; 8], last_text: None }
@@ -65,6 +69,10 @@ pub(crate) struct RowWriter {
     pub(super) unit: Option<Precision>,
     pub(super) builder: BatchBuilder,
     pub(super) counts: Counts,
+    /// The next reading's place among its message's.
+    pub(super) item: u32,
+    /// The columns of an [`Origin`], once one has been written.
+    origin_columns: Option<[FieldId; 3]>,
     fields: Vec<FieldId>,
     cells: Vec<(FieldId, i64)>,
     time: Option<i64>,
@@ -89,6 +97,8 @@ impl RowWriter {
             unit: decoding.time_unit,
             builder: BatchBuilder::default(),
             counts: Counts::default(),
+            item: 0,
+            origin_columns: None,
             fields: Vec::new(),
             cells: Vec::new(),
             time: None,
@@ -111,6 +121,7 @@ impl RowWriter {
         match slot.role {
             Role::Value => self.put_value(slot, value),
             Role::Device(index) => self.put_device(slot, index, value)?,
+            Role::Origin => return None,
             Role::Time => {
                 let time = match value {
                     Scalar::Int64(number) => time::from_integer(number, self.unit),
@@ -203,6 +214,7 @@ impl RowWriter {
         let time = self.spec.precision.floor(self.time?);
         let device = match &self.device[..] {
             [only] => self.builder.device(only),
+            [] => self.builder.device(&key::of(&Bson::Null)),
             parts => {
                 self.tuple.clear();
                 parts.iter().for_each(|part| self.tuple.extend_from_slice(part));
@@ -241,10 +253,20 @@ impl RowWriter {
             self.time =
                 Some(time::from_millis(envelope.millis?).ok().filter(|&it| !self.is_expired(it))?);
             self.stand_in(self.device.len(), Kind::Time)?;
+            envelope.place.into_iter().for_each(|place| self.put_origin(place));
         }
         self.counts.device_from_key += u64::from(device.is_some());
         self.counts.time_from_record += u64::from(lacks_time);
         Some(())
+    }
+
+    /// `message` is the place of the message's first reading.
+    fn put_origin(&mut self, message: Origin) {
+        let marks = message.after(self.item).marks();
+        let intern = || marks.map(|(mark, _)| self.builder.field(&mark.field()));
+        let columns = *self.origin_columns.get_or_insert_with(intern);
+        self.fields.extend(columns);
+        self.cells.extend(columns.into_iter().zip(marks).map(|(column, (_, cell))| (column, cell)));
     }
 
     fn has_lookalike(&mut self, of_device: bool, of_time: bool) -> bool {

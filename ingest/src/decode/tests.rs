@@ -109,7 +109,8 @@ fn values_keep_their_types_and_order() {
 #[test]
 fn an_envelope_stands_in_for_the_device_and_the_time() {
     let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
-    let envelope = Envelope { origin: 0, key: Some(b"pump"), millis: Some(5), is_record: true };
+    let envelope =
+        Envelope { origin: 0, key: Some(b"pump"), millis: Some(5), place: None, is_record: true };
     decoder.message(br#"{"v":1}"#, &envelope);
     decoder.message(br#"{"deviceId":"own","v":2}"#, &envelope);
     assert_eq!(decoder.counts(), Counts { device_from_key: 1, time_from_record: 2 });
@@ -238,6 +239,7 @@ fn the_fast_paths_agree_with_the_general_route() {
             let key = *[None, Some(&b"key"[..]), Some(b"\xff")].choose(rng).unwrap();
             let envelope = Envelope {
                 origin,
+                place: None,
                 key,
                 millis: rng.random_bool(0.5).then_some(9),
                 is_record: rng.random_bool(0.5),
@@ -310,7 +312,8 @@ fn ordinary_messages_take_the_fast_path() {
 
 #[test]
 fn a_record_does_not_stand_in_for_a_field_under_another_name() {
-    let envelope = Envelope { origin: 0, key: Some(b"k"), millis: Some(5), is_record: true };
+    let envelope =
+        Envelope { origin: 0, key: Some(b"k"), millis: Some(5), place: None, is_record: true };
     let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
     decoder.message(br#"{"deviceId":"a","ts":1}"#, &envelope);
     decoder.message(br#"{"meta":{"sensor_id":"a"},"timestamp":1}"#, &envelope);

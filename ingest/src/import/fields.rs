@@ -1,7 +1,7 @@
 //! Finds a file's or a topic's device and time fields from their names and the first rows' values.
 
 use bson::{Bson, Document};
-use sonde_model::{Precision, ReadingsSpec};
+use sonde_model::{Precision, ReadingsSpec, ShardKey};
 
 use super::ImportOptions;
 use super::time_field::{TimeField, is_date};
@@ -243,26 +243,31 @@ impl Fields {
         Ok((spec.map_err(|why| why.to_string())?, notes))
     }
 
-    /// `meta_field` is a time-series collection's, whose whole value tells its series apart.
+    /// The readings of a time-series collection need no device.
     pub(crate) fn choose_for_migration(
         &self,
         options: &ImportOptions,
         existing: Option<&ReadingsSpec>,
-        meta_field: Option<&str>,
+        is_time_series: bool,
     ) -> Result<(ReadingsSpec, Vec<String>), String> {
-        let (mut options, mut notes) = (options.clone(), Vec::new());
-        if let (None, [], Some(field)) = (existing, &options.device_fields[..], meta_field) {
-            notes.push(device_note(field));
-            options.device_fields.push(field.into());
-        }
-        let spec = match existing {
-            Some(spec) => agree(spec, &options)?,
-            None => self.new_spec(&options, &mut notes)?,
+        let mut notes = Vec::new();
+        let mut spec = match existing {
+            Some(spec) => agree(spec, options)?,
+            None => self.new_spec(options, &mut notes)?,
         };
         if existing.is_none() && options.time_field.is_none() {
             self.check_guess(&spec.time_field)?;
         }
-        let devices = spec.device_fields.iter().map(|field| ("device", field));
+        if existing.is_none() && is_time_series {
+            spec.is_device_optional = true;
+            if options.device_fields.is_empty() && !self.may_have(&spec.device_fields[0]) {
+                notes.push("No field looks like a device, so the collection has none.".into());
+                (spec.device_fields, spec.shard_key) = (Vec::new(), ShardKey::Time);
+            }
+        }
+        let required =
+            spec.device_fields.iter().filter(|it| !spec.is_device_optional || it.contains('.'));
+        let devices = required.map(|field| ("device", field));
         let mut all = devices.chain(std::iter::once(("time", &spec.time_field)));
         if let Some((what, field)) = all.find(|(_, field)| !self.may_have(field)) {
             let remedy = match existing {
@@ -299,7 +304,10 @@ impl Fields {
             notes.push(device_note(field));
             devices.push(field.to_owned());
         }
-        ReadingsSpec::new(devices, time, None, Precision::default()).map_err(|why| why.to_string())
+        let on_conflict = options.on_conflict.unwrap_or_default();
+        ReadingsSpec::new(devices, time, None, Precision::default())
+            .map(|spec| ReadingsSpec { on_conflict, ..spec })
+            .map_err(|why| why.to_string())
     }
 }
 
@@ -314,7 +322,9 @@ pub(super) fn given(
     }
     let named = Some(options.device_fields.clone()).filter(|fields| !fields.is_empty());
     let time = options.time_field.clone().or(Some(usual.time_field));
+    let on_conflict = options.on_conflict.unwrap_or(usual.on_conflict);
     ReadingsSpec::new(named.unwrap_or(usual.device_fields), time, None, usual.precision)
+        .map(|spec| ReadingsSpec { on_conflict, ..spec })
         .map_err(|why| why.to_string())
 }
 
@@ -356,6 +366,12 @@ fn agree(spec: &ReadingsSpec, options: &ImportOptions) -> Result<ReadingsSpec, S
         refuse("device", &spec.device_fields.join(", "))
     } else if options.time_field.as_ref().is_some_and(|field| *field != spec.time_field) {
         refuse("time", &spec.time_field)
+    } else if options.on_conflict.is_some_and(|rule| rule != spec.on_conflict) {
+        Err(format!(
+            "the collection's conflict rule is {}; leave out --on-conflict, or import into another \
+             collection",
+            spec.on_conflict.name()
+        ))
     } else {
         Ok(spec.clone())
     }

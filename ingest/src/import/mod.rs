@@ -136,6 +136,8 @@ pub struct Import {
     name: String,
     origin: Origin,
     is_verbatim: bool,
+    /// A random number for an import whose readings replace stored ones.
+    replacing: Option<i64>,
     layout: Layout,
     notes: Vec<String>,
     records: Records,
@@ -244,6 +246,7 @@ impl Import {
             name: name.into(),
             origin,
             is_verbatim,
+            replacing: options.replace.then(rand::random),
             layout: Layout { format, spec: None, device: None, decoding, spelling: None },
             notes,
             records,
@@ -402,6 +405,7 @@ pub(crate) fn is_plain(
     destination: Destination<'_>,
 ) -> Result<bool, String> {
     let names_fields = !options.device_fields.is_empty()
+        || options.on_conflict.is_some()
         || options.device.is_some()
         || options.time_field.is_some();
     match (destination, options.plain) {
@@ -409,7 +413,7 @@ pub(crate) fn is_plain(
             Err("the collection holds readings; leave out --plain, or import into another".into())
         }
         (Destination::Plain, _) | (_, true) if names_fields => Err(
-            "a plain collection has no device or time field; leave out the flags that name them"
+            "a plain collection has no device, time field or conflict rule; leave out those flags"
                 .into(),
         ),
         (Destination::Plain, _) | (_, true) => Ok(true),

@@ -1,7 +1,7 @@
 //! What a user may say about a file.
 
 use encoding_rs::Encoding;
-use sonde_model::Precision;
+use sonde_model::{OnConflict, Precision};
 
 use super::numbers::Decimal;
 use crate::dates::DateOrder;
@@ -26,6 +26,10 @@ pub struct ImportOptions {
     /// An IANA name or an offset, for times that have no zone. The default is UTC.
     pub timezone: Option<String>,
     pub plain: bool,
+    /// For a new collection. The default is the format's.
+    pub on_conflict: Option<OnConflict>,
+    /// Whether the readings replace the stored ones that have their devices and times.
+    pub replace: bool,
     /// An array whose items are the readings.
     pub unwind: Option<String>,
     pub input_format: Option<InputFormat>,
@@ -40,7 +44,8 @@ pub struct ImportOptions {
     pub time_unit: Option<Precision>,
 }
 
-const FLAGS: &str = "device-field, device, time-field, timezone, plain, unwind, input-format, \
+const FLAGS: &str = "device-field, device, time-field, timezone, plain, on-conflict, replace, \
+                     unwind, input-format, \
                      encoding, separator, header-line, decimal, date-order, time-format or \
                      time-unit";
 
@@ -51,18 +56,21 @@ impl ImportOptions {
             |wanted: &str| Error::Invalid(format!("--{flag} cannot be {value:?}; use {wanted}"));
         let text = |wanted| if value.is_empty() { Err(refuse(wanted)) } else { Ok(value.into()) };
         let word = value.to_ascii_lowercase();
+        let switch = || match &*word {
+            "" | "true" | "1" => Ok(true),
+            "false" | "0" => Ok(false),
+            _ => Err(refuse("true or false")),
+        };
         match flag {
             "device-field" => self.device_fields.push(text("a field's name")?),
             "device" => self.device = Some(text("a device's id")?),
             "time-field" => self.time_field = Some(text("a field's name")?),
             "timezone" => self.timezone = Some(text("a name like Europe/Brussels")?),
             "unwind" => self.unwind = Some(text("an array's name")?),
-            "plain" => {
-                self.plain = match &*word {
-                    "" | "true" | "1" => true,
-                    "false" | "0" => false,
-                    _ => return Err(refuse("true or false")),
-                }
+            "plain" => self.plain = switch()?,
+            "replace" => self.replace = switch()?,
+            "on-conflict" => {
+                self.on_conflict = Some(word.parse().map_err(|_| refuse("keep or merge"))?);
             }
             "input-format" => {
                 self.input_format = Some(match &*word {

@@ -43,6 +43,7 @@ type Stretches = Box<dyn Iterator<Item = Result<Parsed, Stop>> + Send>;
 pub struct Parts {
     name: String,
     unit: &'static str,
+    replacing: Option<i64>,
     stretches: Stretches,
     trace: Arc<Trace>,
     next_line: u64,
@@ -51,7 +52,7 @@ pub struct Parts {
 
 impl Parts {
     pub(super) fn start(import: Import) -> Self {
-        let unit = import.unit();
+        let (unit, replacing) = (import.unit(), import.replacing);
         let Import { name, origin, layout, records, trace, first_line, is_array, stretch, .. } =
             import;
         let stretches = match records {
@@ -64,7 +65,7 @@ impl Parts {
                 }
             }
         };
-        Self { name, unit, stretches, trace, next_line: first_line, position: 0 }
+        Self { name, unit, replacing, stretches, trace, next_line: first_line, position: 0 }
     }
 
     /// Takes the choices that were made since [`Import::notes`], as more of the file was read.
@@ -85,6 +86,12 @@ impl Iterator for Parts {
                     self.stretches = Box::new(iter::once(Err(Stop::OtherHeader)));
                 }
                 let bytes = position - std::mem::replace(&mut self.position, position);
+                let rows = match (rows, self.replacing) {
+                    (Rows::Readings(batch), Some(import)) => {
+                        Rows::Readings(batch.into_replacing_import(import))
+                    }
+                    (rows, _) => rows,
+                };
                 return Some(Ok(Part { rows, rejections, bytes }));
             }
             Err(Stop::TooLong) => Error::Invalid(format!(

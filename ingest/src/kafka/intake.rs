@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, Document, doc};
 use sonde_cluster::{Collection, Door, Fence, Router};
+use sonde_model::Origin;
 
 use super::commits::Commit;
 use super::progress::{Counters, Furthest, Progress};
@@ -178,7 +179,8 @@ impl Intake {
         }
         let (rows, before) = (self.decoder.rows(), self.decoder.counts());
         let key = Some(record.key).filter(|key| !key.is_empty());
-        let envelope = Envelope { origin: 0, key, millis: record.millis, is_record: true };
+        let place = Some(Origin::new(&feed.topic.name, record.partition, record.offset));
+        let envelope = Envelope { origin: 0, key, millis: record.millis, place, is_record: true };
         self.decoder.message(record.value, &envelope);
         let after = self.decoder.counts();
         let (stored, rejected) = (self.decoder.rows() - rows, self.decoder.rejections().len());

@@ -12,7 +12,7 @@ use sonde_model::ReadingsSpec;
 use super::SourceSettings;
 use super::start::Start;
 use super::topic::{self, Unanswered};
-use crate::decode::{Decoded, Decoder, Decoding, Envelope, Rows, Schema};
+use crate::decode::{Decoded, Decoder, Decoding, Envelope, Rows, Schema, line_protocol};
 use crate::import::Fields;
 use crate::{Error, Result};
 
@@ -94,9 +94,14 @@ impl Sample {
             Rows::Documents(rows) => rows,
             Rows::Readings(_) => Vec::new(),
         };
-        Fields::new(&[], &rows)
+        let (mut spec, notes) = Fields::new(&[], &rows)
             .choose_for_topic(device_fields, time_field)
-            .map_err(|why| Error::Invalid(format!("in the topic's first messages, {why}")))
+            .map_err(|why| Error::Invalid(format!("in the topic's first messages, {why}")))?;
+        let mut values = self.messages.iter().filter_map(|it| it.payload()).peekable();
+        if values.peek().is_some() && values.all(line_protocol::looks_like) {
+            spec.on_conflict = line_protocol::spec().on_conflict;
+        }
+        Ok((spec, notes))
     }
 
     /// A few of the messages, as they would be stored. A rejection's origin is its offset.
@@ -112,6 +117,7 @@ impl Sample {
                 origin: message.offset() as u64,
                 key: message.key().filter(|key| !key.is_empty()),
                 millis: message.timestamp().to_millis(),
+                place: None,
                 is_record: true,
             };
             decoder.message(message.payload().unwrap_or_default(), &envelope);

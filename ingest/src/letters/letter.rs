@@ -1,8 +1,10 @@
 //! What a stored dead letter says about the message that it keeps.
 
 use bson::Document;
+use sonde_model::Origin;
 
-use crate::migrate::OVERWRITTEN;
+/// Begins the reason with which a migration of format 2 kept a reading that another had overwritten.
+const OVERWRITTEN: &str = "another document with the same device and time overwrote";
 
 /// How much of a message is kept. A dead letter too large to store would stop its source for good.
 pub(crate) const LETTER_BYTES: usize = 15 << 20;
@@ -38,7 +40,7 @@ impl<'a> Letter<'a> {
             return Err(reason);
         }
         // These would decode, and put the value that lost in place of the one that won.
-        if origin.contains_key("displaced") || reason == OVERWRITTEN {
+        if origin.contains_key("displaced") || reason.starts_with(OVERWRITTEN) {
             return Err("another reading with the same device and time is stored, and a replay \
                         would overwrite it");
         }
@@ -51,6 +53,14 @@ impl<'a> Letter<'a> {
             key: key.filter(|key| key.len() < LETTER_KEY_BYTES),
             millis: origin.get_datetime("timestamp").ok().map(|time| time.timestamp_millis()),
         })
+    }
+
+    /// The place in its broker of the first reading in its bytes.
+    pub fn place(&self) -> Option<Origin> {
+        let (partition, offset) = (self.origin.get_i32("partition"), self.origin.get_i64("offset"));
+        let message = Origin::new(self.topic?, partition.ok()?, offset.ok()?);
+        let is_whole = self.reason.ends_with(crate::WHOLE_MESSAGE);
+        Some(message.after(if is_whole { 0 } else { self.origin.get_i32("item").ok()? as u32 }))
     }
 }
 

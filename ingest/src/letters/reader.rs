@@ -48,6 +48,7 @@ impl Reader {
         let envelope = Envelope {
             key: letter.key.filter(|_| self.uses_key),
             millis: letter.millis.filter(|_| self.uses_time),
+            place: letter.place(),
             is_record: letter.topic.is_some(),
             ..Envelope::default()
         };

@@ -11,7 +11,7 @@ pub(super) fn rename(
     from: &ReadingsSpec,
     to: &ReadingsSpec,
 ) -> Result<(), String> {
-    let pairs = identity(from).zip(identity(to)).filter(|(from, to)| from != to);
+    let pairs = from.identity().zip(to.identity()).filter(|(from, to)| from != to);
     // All are taken first, since one's new name may be another's old one.
     let moved: Vec<_> = pairs.filter_map(|(from, to)| Some((to, take(reading, from)?))).collect();
     for (path, value) in moved {
@@ -23,10 +23,6 @@ pub(super) fn rename(
         }
     }
     Ok(())
-}
-
-fn identity(spec: &ReadingsSpec) -> impl Iterator<Item = &String> {
-    spec.identity()
 }
 
 /// Removes the value at a dotted path, and any document that this leaves empty.

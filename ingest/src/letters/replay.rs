@@ -163,7 +163,7 @@ impl Replay {
             (Rows::Readings(batch), Some((spec, named))) => {
                 let drops_id = letter.topic.is_none() && !self.options.keeps_id;
                 for row in 0..batch.len() {
-                    let mut reading = batch.document(row);
+                    let mut reading = batch.document_with_origin(row);
                     rename(&mut reading, named, spec)?;
                     if drops_id && !names_id(spec) {
                         reading.remove("_id");
@@ -195,8 +195,13 @@ fn as_named(spec: &ReadingsSpec, options: &ReplayOptions) -> Result<ReadingsSpec
         }
     };
     let time_field = options.time_field.clone().unwrap_or_else(|| spec.time_field.clone());
-    ReadingsSpec::new(device_fields, Some(time_field), None, spec.precision)
-        .map(|named| ReadingsSpec { retention: spec.retention, ..named })
+    ReadingsSpec::with_optional_device(device_fields, Some(time_field), None, spec.precision)
+        .map(|named| ReadingsSpec {
+            device_fields: named.device_fields,
+            time_field: named.time_field,
+            shard_key: named.shard_key,
+            ..spec.clone()
+        })
         .map_err(|why| Error::Invalid(why.to_string()))
 }
 

@@ -11,19 +11,6 @@ use crate::letters::LETTER_BYTES;
 /// Unwinding can make far more readings of one reply than a write should hold.
 const PART_READINGS: usize = 60_000;
 
-/// Where a reading came from: its document's place in a reply, and its own in that document.
-#[derive(Clone, Copy)]
-pub(super) struct Origin {
-    pub document: usize,
-    pub item: u32,
-}
-
-pub(super) struct Part {
-    pub batch: Batch,
-    /// For each row.
-    pub origins: Vec<Origin>,
-}
-
 #[derive(Clone, Debug)]
 pub struct Converter {
     /// `None` for a plain collection, whose documents go as they are.
@@ -36,35 +23,33 @@ pub struct Converter {
 
 impl Converter {
     /// The readings of some documents, and dead letters for what is not one.
-    pub(super) fn readings(&self, documents: &[&RawDocument]) -> (Vec<Part>, Vec<Document>) {
+    pub(super) fn readings(&self, documents: &[&RawDocument]) -> (Vec<Batch>, Vec<Document>) {
         let (mut decoder, mut scratch) = (Decoder::new(self.spec.as_ref()), Vec::new());
-        let (mut parts, mut origins, mut letters) = (Vec::new(), Vec::new(), Vec::new());
-        let mut finish = |decoder: &mut Decoder, origins: &mut Vec<Origin>| {
+        let (mut batches, mut letters) = (Vec::new(), Vec::new());
+        let mut finish = |decoder: &mut Decoder| {
             if let Rows::Readings(batch) = decoder.finish().rows
                 && !batch.is_empty()
             {
-                parts.push(Part { batch, origins: std::mem::take(origins) });
+                batches.push(batch);
             }
         };
-        for (at, document) in documents.iter().enumerate() {
+        for document in documents {
             let mut item = 0;
             self.reshape.apply(document, &mut scratch, |reading| {
                 let refusal = reading.map_or_else(Some, |bytes| {
                     decoder.bson(bytes, 0);
                     decoder.rejections().pop().map(|rejection| (bytes, rejection.reason))
                 });
-                match refusal {
-                    Some((bytes, why)) => letters.push(self.letter(document, item, bytes, &why)),
-                    None => origins.push(Origin { document: at, item }),
-                }
+                letters
+                    .extend(refusal.map(|(bytes, why)| self.letter(document, item, bytes, &why)));
                 item += 1;
-                if origins.len() == PART_READINGS {
-                    finish(&mut decoder, &mut origins);
+                if decoder.rows() == PART_READINGS {
+                    finish(&mut decoder);
                 }
             });
         }
-        finish(&mut decoder, &mut origins);
-        (parts, letters)
+        finish(&mut decoder);
+        (batches, letters)
     }
 
     /// Its `_id` is its origin, so making it again adds none. It holds the whole `document`, or
@@ -80,7 +65,7 @@ impl Converter {
         letter(self.origin(document, item), bytes, reason)
     }
 
-    pub(super) fn origin(&self, document: &RawDocument, item: u32) -> Document {
+    fn origin(&self, document: &RawDocument, item: u32) -> Document {
         let id = document.get("_id").ok().flatten().and_then(|id| Bson::try_from(id).ok());
         let has_unique_id = self.has_unique_ids && id.is_some();
         let mut origin = doc! { "from": &self.from, "id": id, "item": item as i32 };
@@ -91,7 +76,7 @@ impl Converter {
     }
 }
 
-pub(super) fn letter(id: Document, bytes: &[u8], reason: &str) -> Document {
+fn letter(id: Document, bytes: &[u8], reason: &str) -> Document {
     let mut letter =
         doc! { "_id": id, "reason": format!("{reason:.1000}"), "length": bytes.len() as i64 };
     if let Ok(parsed) = value::parse_document(bytes) {
@@ -104,7 +89,7 @@ pub(super) fn letter(id: Document, bytes: &[u8], reason: &str) -> Document {
 }
 
 /// FNV-1a, which is the same in every version and on every machine.
-pub(super) fn digest(bytes: &[u8]) -> i64 {
+fn digest(bytes: &[u8]) -> i64 {
     let step = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     bytes.iter().fold(0xcbf2_9ce4_8422_2325, step) as i64
 }

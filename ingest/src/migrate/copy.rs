@@ -1,7 +1,6 @@
 //! One run of a migration: plan what is new, copy what is unfinished, and check the counts.
 
 use std::cell::Cell;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bson::{Bson, Document, doc};
@@ -10,7 +9,6 @@ use futures::{StreamExt, TryStreamExt, stream};
 use mongodb::raw_batch_cursor::RawBatch;
 use sonde_cluster::encode_batch;
 
-use super::audit::{Audit, Collisions};
 use super::convert::Converter;
 use super::fault::{Fault, Result, blocking, retry};
 use super::ledger::{Ledger, Tally};
@@ -26,7 +24,7 @@ pub enum Event<'a> {
     Read(u64),
 }
 
-/// All but `copied`, `read` and `displaced` cover earlier runs too.
+/// All but `copied` and `read` cover earlier runs too.
 #[derive(Debug, Default)]
 pub struct Outcome {
     pub slices: u64,
@@ -38,23 +36,10 @@ pub struct Outcome {
     /// The readings, or plain documents, that they made.
     pub written: u64,
     pub rejected: u64,
-    /// Readings with the device and time of another.
+    /// Readings that added nothing to the collection's count, since they were the same as another.
     pub repeated: u64,
-    /// Readings that lost a value to another.
-    pub overwritten: u64,
-    /// Readings that were stored before this run, and lost a value to it.
-    pub displaced: u64,
     /// Slices that the source could not count, or whose count changed again.
     pub unverified: u64,
-}
-
-/// What one run keeps while it copies.
-#[derive(Default)]
-struct Run {
-    read: Cell<u64>,
-    displaced: Cell<u64>,
-    /// The milliseconds in which the collection had readings beforehand.
-    occupied: Option<RangeInclusive<i64>>,
 }
 
 pub struct Migration<'a, T> {
@@ -82,39 +67,31 @@ impl<T: Target> Migration<'_, T> {
         let all: Vec<_> = (0..ledger.entries.len()).collect();
         let unfinished: Vec<_> =
             all.iter().copied().filter(|&at| ledger.entries[at].done.is_none()).collect();
-        let mut run = Run::default();
-        // Whoever restarts has asked for the source's values.
-        if let Some(audit) = self.audit().filter(|_| !self.restarts) {
-            run.occupied = audit.span().await?;
-        }
-        self.copy(&mut ledger, &unfinished, &run).await?;
+        let read = Cell::new(0);
+        self.copy(&mut ledger, &unfinished, &read).await?;
         // A live source gains keys below the cut-off too. Once more must do: it may never rest.
         let (changed, uncounted) = self.verify(&ledger, &all).await;
-        self.copy(&mut ledger, &changed, &run).await?;
+        self.copy(&mut ledger, &changed, &read).await?;
         let (still_changing, uncounted_again) = self.verify(&ledger, &changed).await;
 
-        let Collisions { repeated, overwritten } = self.collisions(&mut ledger).await?;
         let Tally { documents, written, rejected } = ledger.total();
+        let repeated = match self.converter.spec {
+            Some(_) => {
+                (ledger.baseline + written).saturating_sub(target::stored(self.target).await?)
+            }
+            None => 0,
+        };
         let reopened = changed.iter().filter(|at| unfinished.binary_search(at).is_err()).count();
         Ok(Outcome {
             slices: all.len() as u64,
             copied: (unfinished.len() + reopened) as u64,
-            read: run.read.get(),
-            displaced: run.displaced.get(),
+            read: read.get(),
             documents,
             written,
             rejected,
-            repeated,
-            overwritten,
+            repeated: repeated.min(written),
             unverified: uncounted + uncounted_again + still_changing.len() as u64,
         })
-    }
-
-    /// `None` for a plain collection.
-    fn audit(&self) -> Option<Audit<'_, T>> {
-        let Self { source, target, workers, .. } = *self;
-        let spec = self.converter.spec.as_ref()?;
-        Some(Audit { source, target, converter: &self.converter, spec, workers })
     }
 
     fn note(&self, note: &str) {
@@ -134,10 +111,13 @@ impl<T: Target> Migration<'_, T> {
         Bson::from(identity).into_relaxed_extjson().to_string()
     }
 
-    async fn copy(&self, ledger: &mut Ledger<'_, T>, slices: &[usize], run: &Run) -> Result<()> {
-        if !slices.is_empty() && ledger.collisions.take().is_some() {
-            ledger.save_header().await?;
-        }
+    /// Adds to `read` the documents that it reads.
+    async fn copy(
+        &self,
+        ledger: &mut Ledger<'_, T>,
+        slices: &[usize],
+        read: &Cell<u64>,
+    ) -> Result<()> {
         let estimate = |at: usize| ledger.entries[at].slice.estimate as i64;
         (self.observer)(Event::Expect(slices.iter().map(|&at| estimate(at)).sum()));
         let shared = &*ledger;
@@ -145,8 +125,8 @@ impl<T: Target> Migration<'_, T> {
             let slice = &shared.entries[at].slice;
             let tally = retry(async || {
                 let mut tally = Tally::default();
-                let copied = self.copy_slice(&slice.range, &mut tally, run).await;
-                run.read.update(|read| read + tally.documents);
+                let copied = self.copy_slice(&slice.range, &mut tally).await;
+                read.update(|read| read + tally.documents);
                 if let Err(Fault::Passing(why)) = &copied {
                     self.note(&format!("Slice {at} failed, and starts again: {why}"));
                     (self.observer)(Event::Expect(tally.documents as i64));
@@ -165,11 +145,11 @@ impl<T: Target> Migration<'_, T> {
         Ok(())
     }
 
-    async fn copy_slice(&self, range: &Range, tally: &mut Tally, run: &Run) -> Result<()> {
+    async fn copy_slice(&self, range: &Range, tally: &mut Tally) -> Result<()> {
         let mut reader = self.source.read(range).await?;
         while let Some(reply) = reader.next().await? {
             let stored = match self.converter.spec {
-                Some(_) => self.store_readings(reply, run).await?,
+                Some(_) => self.store_readings(reply).await?,
                 None => self.store_documents(&reply).await?,
             };
             *tally += stored;
@@ -178,29 +158,20 @@ impl<T: Target> Migration<'_, T> {
         Ok(())
     }
 
-    async fn store_readings(&self, reply: RawBatch, run: &Run) -> Result<Tally> {
+    async fn store_readings(&self, reply: RawBatch) -> Result<Tally> {
         let converter = self.converter.clone();
-        let (reply, parts, batches, letters, tally) = blocking(move || {
+        let (batches, letters, tally) = blocking(move || {
             let documents = documents(&reply)?;
-            let (parts, letters) = converter.readings(&documents);
+            let (batches, letters) = converter.readings(&documents);
             let tally = Tally {
                 documents: documents.len() as u64,
-                written: parts.iter().map(|part| part.batch.len() as u64).sum(),
+                written: batches.iter().map(|batch| batch.len() as u64).sum(),
                 rejected: letters.len() as u64,
             };
-            let batches = parts.iter().map(|part| Bytes::from(encode_batch(&part.batch)));
-            let batches: Vec<_> = batches.collect();
-            Ok((reply, parts, batches, letters, tally))
+            let encoded = batches.iter().map(|batch| Bytes::from(encode_batch(batch)));
+            Ok((Vec::from_iter(encoded), letters, tally))
         })
         .await?;
-        if let (Some(audit), Some(span)) = (self.audit(), &run.occupied) {
-            for part in &parts {
-                let displaced = audit.displaced(part, &documents(&reply)?, span).await?;
-                self.keep_letters(&displaced).await?;
-                run.displaced.update(|count| count + displaced.len() as u64);
-            }
-        }
-        drop((reply, parts));
         for batch in batches {
             self.target.write_batch(batch).await?;
         }
@@ -238,19 +209,5 @@ impl<T: Target> Migration<'_, T> {
             }
         }
         (changed, uncounted)
-    }
-
-    async fn collisions(&self, ledger: &mut Ledger<'_, T>) -> Result<Collisions> {
-        let (Some(audit), None) = (self.audit(), ledger.collisions) else {
-            return Ok(ledger.collisions.unwrap_or_default());
-        };
-        let (written, mut found) = (ledger.total().written, Collisions::default());
-        if target::stored(self.target).await? != ledger.baseline + written {
-            self.note("Reading the source again, to find readings that share a device and time.");
-            let ranges: Vec<_> = ledger.entries.iter().map(|entry| &entry.slice.range).collect();
-            found = audit.run(&ranges, written).await?;
-        }
-        ledger.collisions = Some(found);
-        ledger.save_header().await.map(|()| found)
     }
 }

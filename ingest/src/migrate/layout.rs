@@ -2,7 +2,7 @@
 
 use bson::RawDocumentBuf;
 use bytes::Bytes;
-use sonde_model::{Precision, ReadingsSpec, value};
+use sonde_model::{OnConflict, Precision, ReadingsSpec, value};
 
 use super::convert::Converter;
 use super::fault::{Fault, Result};
@@ -23,6 +23,7 @@ pub struct LayoutOptions {
     pub unwind: Option<String>,
     pub keep_id: bool,
     pub precision: Option<Precision>,
+    pub on_conflict: Option<OnConflict>,
 }
 
 pub struct Layout {
@@ -39,9 +40,17 @@ impl Layout {
         destination: Destination<'_>,
     ) -> Result<Self> {
         let refuse = |why: String| Fault::Lasting(format!("cannot migrate {}: {why}", source.name));
-        let LayoutOptions { device_fields, time_field, plain, unwind, keep_id, precision } =
-            options;
-        let mut named = ImportOptions { device_fields, time_field, plain, ..Default::default() };
+        let LayoutOptions {
+            device_fields,
+            time_field,
+            plain,
+            unwind,
+            keep_id,
+            precision,
+            on_conflict,
+        } = options;
+        let mut named =
+            ImportOptions { device_fields, time_field, plain, on_conflict, ..Default::default() };
         let mut layout = Self {
             converter: Converter {
                 spec: None,
@@ -62,6 +71,13 @@ impl Layout {
         let existing = if let Destination::Readings(it) = destination { Some(it) } else { None };
         if source.is_time_series && existing.is_none() {
             named.time_field.get_or_insert_with(|| source.key.clone());
+            // Its whole value tells the series apart.
+            if let ([], Some(field)) = (&named.device_fields[..], &source.meta_field) {
+                layout
+                    .notes
+                    .push(format!("The device field is {field:?}, the source's metaField."));
+                named.device_fields.push(field.clone());
+            }
         }
         if existing.is_none() && named.time_field.is_none() {
             named.time_field = layout.item_time();
@@ -69,12 +85,11 @@ impl Layout {
             layout.notes.extend(named.time_field.iter().map(note));
         }
         let fields = layout.fields().map_err(refuse)?;
-        let meta_field = source.meta_field.as_deref();
         let (mut spec, notes) =
-            fields.choose_for_migration(&named, existing, meta_field).map_err(refuse)?;
+            fields.choose_for_migration(&named, existing, source.is_time_series).map_err(refuse)?;
         layout.notes.extend(notes);
         match precision {
-            _ if existing.is_none() => spec.precision = precision.unwrap_or(Precision::Millisecond),
+            _ if existing.is_none() => spec.precision = precision.unwrap_or_default(),
             Some(asked) if asked != spec.precision => {
                 let kept = spec.precision.name();
                 let why = format!("the collection's precision is {kept}; leave out --precision");
@@ -82,7 +97,7 @@ impl Layout {
             }
             _ => {}
         }
-        layout.settle(spec, keep_id, existing.is_none());
+        layout.settle(spec, keep_id);
         Ok(layout)
     }
 
@@ -110,19 +125,11 @@ impl Layout {
         }
     }
 
-    fn settle(&mut self, spec: ReadingsSpec, keep_id: bool, is_new: bool) {
+    fn settle(&mut self, spec: ReadingsSpec, keep_id: bool) {
         let keeps_id = keep_id || names_id(&spec);
         if !keeps_id {
             self.notes.push("Each reading's _id is dropped. Keep it with --keep-id.".into());
         }
-        let unit = match spec.precision {
-            Precision::Nanosecond => "nanosecond",
-            Precision::Microsecond => "microsecond",
-            Precision::Millisecond => "millisecond",
-            Precision::Second => "second",
-        };
-        let remedy = if is_new { " Change that with --precision." } else { "" };
-        self.notes.push(format!("Times are kept to the {unit}.{remedy}"));
         (self.converter.spec, self.converter.reshape.keeps_id) = (Some(spec), keeps_id);
     }
 
@@ -135,8 +142,9 @@ impl Layout {
         // The balancer evens out a poorer cut, so this is not worth failing for.
         let scattered = source.scattered(DEVICE_SAMPLE).await.unwrap_or_default();
         let documents = if scattered.is_empty() { &self.head } else { &scattered };
-        let (parts, _) = self.converter.readings(&Vec::from_iter(documents.iter().map(|it| &**it)));
-        let keys = parts.iter().map(|part| &part.batch.devices).flat_map(|devices| {
+        let (batches, _) =
+            self.converter.readings(&Vec::from_iter(documents.iter().map(|it| &**it)));
+        let keys = batches.iter().map(|batch| &batch.devices).flat_map(|devices| {
             (0..devices.len() as u32).map(|device| Bytes::copy_from_slice(devices.get(device)))
         });
         let mut keys: Vec<_> = keys.collect();

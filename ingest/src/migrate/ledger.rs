@@ -7,7 +7,6 @@ use std::ops::{AddAssign, Bound};
 
 use bson::{Bson, Document, doc};
 
-use super::audit::Collisions;
 use super::fault::{Fault, Result, retry};
 use super::partition::Slice;
 use super::range::{Range, Start};
@@ -44,10 +43,8 @@ pub(super) struct Ledger<'a, T> {
     /// What is copied, from where and how. A run that differs in any of it starts anew.
     migration: String,
     pub entries: Vec<Entry>,
-    /// What the collection held before.
+    /// What the collection held before the first run.
     pub baseline: u64,
-    /// `None` if anything was copied since they were last looked for.
-    pub collisions: Option<Collisions>,
 }
 
 impl<'a, T: Target> Ledger<'a, T> {
@@ -56,16 +53,19 @@ impl<'a, T: Target> Ledger<'a, T> {
         let find =
             [doc! { "$match": { "_id.migration": &migration } }, doc! { "$sort": { "_id": 1 } }];
         let found = retry(async || target.aggregate(&name, &find).await).await?;
-        let mut ledger =
-            Self { target, name, migration, entries: Vec::new(), baseline: 0, collisions: None };
+        let mut ledger = Self { target, name, migration, entries: Vec::new(), baseline: 0 };
         match found.split_first() {
             Some((header, slices)) if header.contains_key("slices") && !restarts => {
                 ledger.load(header, slices).ok_or_else(|| {
                     Fault::Lasting(format!("{} is damaged; run again with --restart", ledger.name))
                 })?;
             }
-            _ => {
-                ledger.baseline = target::stored(target).await?;
+            earlier => {
+                ledger.baseline =
+                    match earlier.and_then(|(header, _)| number(header.get("baseline"))) {
+                        Some(baseline) => baseline,
+                        None => target::stored(target).await?,
+                    };
                 ledger.save_header().await?;
             }
         }
@@ -75,9 +75,6 @@ impl<'a, T: Target> Ledger<'a, T> {
     fn load(&mut self, header: &Document, slices: &[Document]) -> Option<()> {
         let field = |name: &str| number(header.get(name));
         self.baseline = field("baseline")?;
-        let collisions = field("repeated").zip(field("overwritten"));
-        self.collisions =
-            collisions.map(|(repeated, overwritten)| Collisions { repeated, overwritten });
         let slices = slices.get(..field("slices")? as usize)?;
         self.entries = slices.iter().map(parse).collect::<Option<_>>()?;
         Some(())
@@ -110,15 +107,12 @@ impl<'a, T: Target> Ledger<'a, T> {
         target::keep(self.target, &self.name, &[self.document(slice, Some(tally))]).await
     }
 
-    pub(super) async fn save_header(&self) -> Result<()> {
-        let mut header = doc! {
+    async fn save_header(&self) -> Result<()> {
+        let header = doc! {
             "_id": self.id(HEADER),
             "slices": self.entries.len() as i64,
             "baseline": self.baseline as i64,
         };
-        if let Some(Collisions { repeated, overwritten }) = self.collisions {
-            header.extend(doc! { "repeated": repeated as i64, "overwritten": overwritten as i64 });
-        }
         target::keep(self.target, &self.name, &[header]).await
     }
 

@@ -2,8 +2,8 @@
 //! independently. It runs in the client.
 //!
 //! ```text
-//! Source -> partition -> Ledger -> copy -> count again -> audit
-//!           a plan       in Sonde  raw BSON to batches    only if readings collided
+//! Source -> partition -> Ledger -> copy -> count again
+//!           a plan       in Sonde  raw BSON to batches
 //! ```
 //!
 //! The greatest key of each type at planning is the *cut-off*. Slices cover everything up to it,
@@ -11,7 +11,6 @@
 //! once its readings and dead letters are durable. Copying it twice changes nothing, so a failure
 //! or a count that has changed is answered by copying the slice again.
 
-mod audit;
 mod convert;
 mod copy;
 mod fault;
@@ -22,7 +21,6 @@ mod range;
 mod source;
 mod target;
 
-pub(crate) use audit::OVERWRITTEN;
 pub use convert::Converter;
 pub use copy::{Event, Migration, Outcome};
 pub use fault::Fault;

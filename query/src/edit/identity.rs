@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use bson::{Bson, Document, doc};
 use sonde_cluster::Identity;
-use sonde_model::{ReadingsSpec, key, value};
+use sonde_model::{ORIGIN_FIELD, Origin, ReadingsSpec, key, value};
 
 use crate::error::{Error, Result, code};
 use crate::value::date;
@@ -36,7 +36,8 @@ impl Sought {
             }
             Self::Like(reading) => {
                 for field in spec.identity() {
-                    narrow.extend(one_of(field, value::at(reading, field).cloned().into_iter()));
+                    let value = value::at(reading, field).cloned().unwrap_or(Bson::Null);
+                    narrow.extend(one_of(field, [value].into_iter()));
                 }
                 return narrow;
             }
@@ -69,14 +70,20 @@ pub fn take_identity(reading: &mut Document, spec: &ReadingsSpec) -> Result<Iden
         *field = date(time).into();
         Some(time)
     });
-    let identity = device(reading, spec).zip(time);
-    identity.ok_or_else(|| Error::internal("a stored reading has no device or no time"))
+    let time = time.ok_or_else(|| Error::internal("a stored reading has no time"))?;
+    Ok((device(reading, spec), time))
+}
+
+/// Removes the field in which an export gives a reading's place in a broker.
+pub fn take_origin(reading: &mut Document) -> Option<Bson> {
+    reading.get_str(ORIGIN_FIELD).ok()?.parse::<Origin>().ok()?;
+    reading.remove(ORIGIN_FIELD)
 }
 
 pub fn check_unmoved((old, time): &Identity, new: &Document, spec: &ReadingsSpec) -> Result<()> {
     let field = if value::at(new, &spec.time_field) != Some(&Bson::DateTime(date(*time))) {
         spec.time_field.clone()
-    } else if device(new, spec).as_ref() != Some(old) {
+    } else if device(new, spec) != *old {
         spec.device_fields.join(" or ")
     } else {
         return Ok(());
@@ -89,10 +96,6 @@ pub fn check_unmoved((old, time): &Identity, new: &Document, spec: &ReadingsSpec
     Err(Error::invalid(code::IMMUTABLE_FIELD, message))
 }
 
-fn device(reading: &Document, spec: &ReadingsSpec) -> Option<Vec<u8>> {
-    let mut tuple = Vec::new();
-    for field in &spec.device_fields {
-        key::append(value::at(reading, field)?, &mut tuple);
-    }
-    Some(spec.shard_key.device_key(&tuple))
+fn device(reading: &Document, spec: &ReadingsSpec) -> Vec<u8> {
+    spec.shard_key.device_key(&spec.device_tuple(&spec.with_sorted_device(reading)))
 }

@@ -9,11 +9,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bson::Document;
-use sonde_cluster::{Corrections, CorrectionsBuilder};
-use sonde_model::ReadingsSpec;
+use sonde_cluster::{Corrections, CorrectionsBuilder, Identity};
+use sonde_model::{ORIGIN_FIELD, ReadingsSpec};
 use tempfile::SpooledTempFile;
 
-use super::identity::{Sought, check_unmoved, take_identity};
+use super::identity::{Sought, check_unmoved, take_identity, take_origin};
 use super::rewrite::Rewrite;
 use crate::error::{Error, Result};
 
@@ -25,6 +25,8 @@ pub struct Worksheet {
     spec: ReadingsSpec,
     sought: Arc<Sought>,
     page: CorrectionsBuilder,
+    /// The last match's. A page ends only where this changes.
+    last: Identity,
     pages: SpooledTempFile,
     lengths: VecDeque<usize>,
     pub matched: u64,
@@ -42,30 +44,41 @@ impl Worksheet {
         scratch: &Path,
     ) -> Self {
         let pages = tempfile::spooled_tempfile_in(MEMORY_BYTES, scratch);
-        let (page, lengths, matched, modified, returned) = Default::default();
-        Self { rewrite, spec, sought, page, pages, lengths, matched, modified, returned }
+        let (page, last, lengths, matched, modified, returned) = Default::default();
+        Self { rewrite, spec, sought, page, last, pages, lengths, matched, modified, returned }
     }
 
     /// Takes a reading with its exact time.
     pub fn add(&mut self, mut old: Document) -> Result<()> {
         self.rewrite.variables.check()?;
         let identity = take_identity(&mut old, &self.spec)?;
+        // No filter or update sees the origin, but it tells equal readings apart.
+        let origin = take_origin(&mut old);
         let has_enough = self.matched > 0 && !self.rewrite.edit.multi;
         if has_enough || !self.sought.includes(&identity, &old) {
             return Ok(());
         }
+        if self.page.is_full() && identity != self.last {
+            self.end_page()?;
+        }
         let new = self.rewrite.updated(&old)?;
-        let is_changed = match &new {
+        self.returned = self.rewrite.returned(Some(&old), new.as_ref())?;
+        let with_origin = |mut reading: Document| {
+            reading.extend(origin.clone().map(|origin| (ORIGIN_FIELD.to_owned(), origin)));
+            reading
+        };
+        let old = with_origin(old);
+        let is_changed = match new.map(with_origin) {
             Some(new) => {
-                check_unmoved(&identity, new, &self.spec)?;
-                self.page.replace(&identity, &old, new, &self.spec)?
+                check_unmoved(&identity, &new, &self.spec)?;
+                self.page.replace(&identity, &old, &new, &self.spec)?
             }
             None => self.page.delete(&identity, &old).map(|()| true)?,
         };
-        self.returned = self.rewrite.returned(Some(&old), new.as_ref())?;
+        self.last = identity;
         self.matched += 1;
         self.modified += u64::from(is_changed);
-        if self.page.is_full() { self.end_page() } else { Ok(()) }
+        Ok(())
     }
 
     fn end_page(&mut self) -> Result<()> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bson::{Bson, Document, bson, doc};
 use foldhash::HashMap;
-use sonde_model::{Namespace, key, order};
+use sonde_model::{Namespace, OnConflict, key, order};
 
 use super::target::Target;
 use super::{DUPLICATE_KEY, with_id_first};
@@ -27,6 +27,8 @@ pub struct Merge {
 }
 
 pub enum WhenMatched {
+    /// The stage names none. Readings follow their collection's rule, and documents merge.
+    Default,
     Merge,
     Replace,
     Keep,
@@ -76,12 +78,15 @@ impl Merge {
         target: &Arc<Target>,
         queries: &Queries,
     ) -> Result<()> {
-        // Readings merge by themselves as they are stored, so nothing needs to be read.
-        let is_default = matches!(self.when_matched, WhenMatched::Merge)
-            && self.when_not_matched == WhenNotMatched::Insert;
-        if is_default && target.holds_readings() {
+        // The collection's rule applies as readings are stored, so nothing needs to be read.
+        let is_by_rule = matches!(
+            (&self.when_matched, target.on_conflict()),
+            (WhenMatched::Default, Some(_)) | (WhenMatched::Merge, Some(OnConflict::Merge))
+        );
+        if is_by_rule && self.when_not_matched == WhenNotMatched::Insert {
             return target.write(results, false).await;
         }
+        results.iter_mut().for_each(|result| target.sort_device(result));
         if !target.holds_readings() && target.on.iter().any(|path| path.as_str() == "_id") {
             results = results.into_iter().map(with_id_first).collect::<Result<_>>()?;
         }
@@ -151,7 +156,9 @@ impl Merge {
                 return Err(Error::invalid(DUPLICATE_KEY, message));
             }
             WhenMatched::Replace => new,
-            WhenMatched::Merge => old.clone().into_iter().chain(new).collect(),
+            WhenMatched::Default | WhenMatched::Merge => {
+                old.clone().into_iter().chain(new).collect()
+            }
             WhenMatched::Update(update) => {
                 update.apply(old.clone(), &new, &|| target.context.check())?
             }

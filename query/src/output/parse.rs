@@ -84,7 +84,7 @@ fn parse_merge(options: &Document, from: &Namespace, variables: &Variables) -> R
     let (definitions, modes) =
         (definitions.transpose()?, "merge, replace, keepExisting, fail or a pipeline");
     let when_matched = match options.get("whenMatched") {
-        None => WhenMatched::Merge,
+        None => WhenMatched::Default,
         Some(Bson::Array(stages)) => {
             WhenMatched::Update(Update::parse(stages, definitions, variables)?)
         }

@@ -1,7 +1,9 @@
 //! The collection that a `$merge` writes to.
 
+use std::borrow::Cow;
+
 use bson::{Bson, Document};
-use sonde_model::{Batch, BatchBuilder, MILLI_NANOS, Namespace, ReadingsSpec};
+use sonde_model::{Batch, BatchBuilder, MILLI_NANOS, Namespace, OnConflict, ReadingsSpec};
 
 use super::with_id_first;
 use crate::error::{Error, Result, code};
@@ -52,6 +54,19 @@ impl Target {
 
     pub fn holds_readings(&self) -> bool {
         self.spec.is_some()
+    }
+
+    /// `None` for a plain collection.
+    pub fn on_conflict(&self) -> Option<OnConflict> {
+        self.spec.as_ref().map(|spec| spec.on_conflict)
+    }
+
+    /// Spells a result's device as the stored readings do, so that it matches them.
+    pub fn sort_device(&self, result: &mut Document) {
+        if let Some(Cow::Owned(sorted)) = self.spec.as_ref().map(|it| it.with_sorted_device(result))
+        {
+            *result = sorted;
+        }
     }
 
     /// A reading that is `whole` replaces the stored one, as a plain document always does.

@@ -174,7 +174,7 @@ impl Plan {
         });
         let origin = match &input {
             Input::Readings(readings) => Origin {
-                device_fields: Some(&readings.spec.device_fields),
+                device_fields: Some(&readings.spec.device_fields[..]).filter(|it| !it.is_empty()),
                 time_field: Some(&readings.spec.time_field),
                 straddlers: Straddlers::of(readings, &targets),
             },

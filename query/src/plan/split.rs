@@ -35,7 +35,7 @@ impl Seam {
         }
         let Some(Bson::Document(id)) = key::value_at(group, 0) else { return true };
         let mut tuple = Vec::new();
-        let values = self.names.iter().filter_map(|name| id.get(name));
+        let values = self.names.iter().map(|name| id.get(name).unwrap_or(&Bson::Null));
         values.for_each(|value| key::append(value, &mut tuple));
         self.straddlers.include(&tuple)
     }

@@ -149,14 +149,10 @@ impl<'a> Digest<'a> {
             for (&(field, column), row) in
                 rare.iter().flat_map(|c| rows.clone().map(move |r| (c, r)))
             {
-                let at = summaries.first_time[entry] + (row - rows.start) as i64;
+                let first_at = (summaries.first_time[entry], (row - rows.start) as i64);
+                let last_at = (summaries.last_time[entry], -((rows.end - 1 - row) as i64));
                 let summary = column.value(row).and_then(|value| repeated_decimal(&value, 1));
-                decimals.extend(summary.map(|summary| Term {
-                    field,
-                    summary,
-                    first_at: at,
-                    last_at: at,
-                }));
+                decimals.extend(summary.map(|summary| Term { field, summary, first_at, last_at }));
             }
             self.add(batch.identity(rows.start).0, &summaries, entry, &columns, &decimals)?;
         }
@@ -188,9 +184,8 @@ impl<'a> Digest<'a> {
         let (first_time, last_time) = (summaries.first_time[entry], summaries.last_time[entry]);
         let term = |&(field, column): &(usize, &ColumnSummaries)| {
             let mut summary = column.get(entry)?;
-            // Readings are at least a nanosecond apart, so these stay within the entry's times.
-            let first_at = first_time + i64::from(summary.before);
-            let last_at = last_time - i64::from(summary.after);
+            let first_at = (first_time, i64::from(summary.before));
+            let last_at = (last_time, -i64::from(summary.after));
             if column.field.kind == Kind::Other {
                 let value = Kind::Other.value(summary.min, &column.dictionary)?;
                 summary = repeated_decimal(&value, summary.count)?;

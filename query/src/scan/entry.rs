@@ -159,16 +159,19 @@ impl<'a> Entry<'a> {
             _ if layout.nested.iter().any(|&at| columns[at].get(self.at).is_some()) => return None,
             _ => {}
         }
-        let mut lacking = count;
+        let (mut lacking, mut marked_missing) = (count, 0);
         for column in layout.exact.iter().map(|&at| &columns[at]) {
-            if let Some(summary) = column.get(self.at) {
-                lacking -= summary.count;
-                let origin = Origin::Column(&column.dictionary);
-                visit(Part { kind: column.field.kind, summary, origin })?;
+            match (column.get(self.at), column.field.kind) {
+                (None, _) => {}
+                (Some(summary), Kind::Missing) => marked_missing = summary.count,
+                (Some(summary), kind) => {
+                    lacking -= summary.count;
+                    visit(Part { kind, summary, origin: Origin::Column(&column.dictionary) })?;
+                }
             }
         }
-        // A device is never missing, so the rest have it in another spelling.
-        (lacking == 0 || layout.role == Role::Ordinary).then_some(lacking)
+        // A missing device is marked, so any other readings have it as their key spells it.
+        (lacking == marked_missing || layout.role == Role::Ordinary).then_some(lacking)
     }
 
     /// The expression's value, if every reading gives the same one and none fails.

@@ -203,8 +203,8 @@ impl<'s, 'g> Fold<'s, 'g> {
     ) -> Result<()> {
         let values = matches.values(&self.group.accumulators[index].argument, rows)?;
         for (at, nth) in runs.iter().flat_map(|(at, run)| run.clone().map(|nth| (*at, nth))) {
-            let (device, time) = batch.identity(rows[nth] as usize);
-            self.scan.identity.write_rank(self.group.order.as_ref(), device, time, &mut self.rank);
+            let (order, row) = (self.group.order.as_ref(), rows[nth] as usize);
+            self.scan.identity.write_row_rank(order, batch, row, &mut self.rank);
             self.groups.states[index].add(at, values.get(nth).as_ref(), &self.rank);
         }
         Ok(())
@@ -227,8 +227,8 @@ impl<'s, 'g> Fold<'s, 'g> {
         let edges: Vec<u32> = runs.iter().map(|(_, run)| edge(run)).collect();
         let values = matches.values(&accumulator.argument, &edges)?;
         for (nth, (&(at, _), &row)) in runs.iter().zip(&edges).enumerate() {
-            let (device, time) = batch.identity(row as usize);
-            self.scan.identity.write_rank(self.group.order.as_ref(), device, time, &mut self.rank);
+            let order = self.group.order.as_ref();
+            self.scan.identity.write_row_rank(order, batch, row as usize, &mut self.rank);
             self.groups.states[index].add(at, values.get(nth).as_ref(), &self.rank);
         }
         Ok(())

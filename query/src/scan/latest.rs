@@ -56,6 +56,9 @@ impl Scan<'_> {
         let is_by_device = group.key.iter().all(|expr| self.identity.is_of_device(expr));
         let Some(ends) = ends.filter(|_| is_by_device) else { return Ok(None) };
         let roster = self.snapshot.roster(self.collection, &self.readings.devices)?;
+        if roster.iter().any(|(device, ..)| self.may_lack_a_field(device)) {
+            return Ok(None);
+        }
         for end in [End::Earliest, End::Latest] {
             // With no accumulators, any one reading of a device will do.
             if ends.contains(&end) || (ends.is_empty() && end == End::Latest) {
@@ -71,6 +74,14 @@ impl Scan<'_> {
         Ok(Some(fold.groups))
     }
 
+    /// Whether a device's readings can differ in a field being null or missing, which a group's key
+    /// may tell apart.
+    fn may_lack_a_field(&self, device: &[u8]) -> bool {
+        let spec = &self.readings.spec;
+        let is_null = |at| key::value_at(device, at).is_some_and(|it| it.as_null().is_some());
+        spec.is_device_optional && (0..spec.device_fields.len()).any(is_null)
+    }
+
     /// Whether the filter refuses a device by its values alone.
     fn excludes(&self, device: &[u8]) -> bool {
         let Filter::And(conjuncts) = self.filter else { return false };
@@ -79,7 +90,9 @@ impl Scan<'_> {
             Filter::Field(path, predicate) if !matches!(predicate, Predicate::Type(_)) => {
                 let fields = &self.readings.spec.device_fields;
                 let at = fields.iter().position(|field| field == path.as_str())?;
-                Some(predicate.accepts(Some(&key::value_at(device, at)?)))
+                // Nor does it tell a null from a missing field.
+                let value = key::value_at(device, at).filter(|value| value.as_null().is_none())?;
+                Some(predicate.accepts(Some(&value)))
             }
             _ => None,
         };

@@ -1,7 +1,7 @@
 //! Where the values of a path are kept: in the reading's identity, or in columns.
 
 use bson::Bson;
-use sonde_model::{Field, Kind, Path, ReadingsSpec, is_same, key};
+use sonde_model::{Batch, Field, Kind, Path, ReadingsSpec, is_same, key};
 
 use crate::expression::Expr;
 use crate::plan::Readings;
@@ -11,7 +11,8 @@ use crate::value::{FieldPath, date};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
     Time,
-    /// Columns at or below the path take precedence: they hold devices sent in another spelling.
+    /// Columns at or below the path take precedence: they hold devices sent in another spelling,
+    /// or mark the readings that lack the field.
     Device(u8),
     /// A document that holds the time or a device field.
     Parent,
@@ -128,7 +129,27 @@ impl<'a> Identity<'a> {
         sort.keys.iter().all(|key| matches!(role(&key.path), Role::Time | Role::Device(_)))
     }
 
-    /// Writes a reading's rank after `sort` over `rank`.
+    /// As [`Self::write_rank`] for a row of a settled batch, which may share its device and time.
+    #[inline]
+    pub fn write_row_rank(
+        &self,
+        sort: Option<&Sort>,
+        batch: &Batch,
+        row: usize,
+        rank: &mut Vec<u8>,
+    ) {
+        let (device, time) = batch.identity(row);
+        self.write_rank(sort, device, time, rank);
+        let tie = batch.tie(row);
+        let place = if self.readings.newest_first { tie.end - 1 - row } else { row - tie.start };
+        // No rank may be a prefix of another, since `$top` and `$lastN` compare them inverted.
+        rank.push(u8::from(place > 0));
+        if place > 0 {
+            rank.extend((place as u32).to_be_bytes());
+        }
+    }
+
+    /// Writes over `rank` the rank that a device's readings at one time have after `sort`.
     pub fn write_rank(&self, sort: Option<&Sort>, device: &[u8], time: i64, rank: &mut Vec<u8>) {
         rank.clear();
         for key in sort.into_iter().flat_map(|sort| &sort.keys) {

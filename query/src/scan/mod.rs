@@ -234,7 +234,7 @@ impl<'a> Scan<'a> {
             }
             start = end;
         }
-        let filled = batch.columns.iter().enumerate().filter(|(_, c)| !c.cells.is_empty());
+        let filled = batch.columns.iter().enumerate().filter(|(_, c)| c.is_summarised());
         let layouts = Layouts::new(&self.paths, filled.map(|(at, column)| (at, &column.field)));
         let rows =
             mask::rows(&mask::of(self.filter, &batch, &layouts, live, &|| self.context.check())?);

@@ -109,13 +109,14 @@ impl Scan<'_> {
     }
 
     fn row(&self, batch: &Batch, row: u32) -> Row {
-        let ((device, time), mut rank) = (batch.identity(row as usize), Vec::new());
-        self.identity.write_rank(None, device, time, &mut rank);
-        let mut document = batch.document(row as usize);
-        if self.readings.has_exact_times
-            && let Some(field) = value::at_mut(&mut document, self.time_field())
-        {
-            *field = Bson::Int64(time);
+        let (row, mut rank) = (row as usize, Vec::new());
+        self.identity.write_row_rank(None, batch, row, &mut rank);
+        if !self.readings.has_exact_times {
+            return Row { rank, document: batch.document(row) };
+        }
+        let mut document = batch.document_with_origin(row);
+        if let Some(field) = value::at_mut(&mut document, self.time_field()) {
+            *field = Bson::Int64(batch.time[row]);
         }
         Row { rank, document }
     }

@@ -14,13 +14,14 @@ pub(super) struct Term {
     pub field: usize,
     /// For `Kind::Other` it is of one decimal, whose bits are in the whole sum.
     pub summary: Summary,
-    /// These order its first and last value among those of other terms.
-    pub first_at: i64,
-    pub last_at: i64,
+    /// These order its first and last value among those of other terms. Each is a time, and then
+    /// how many readings after the first at that time, or before the last, the value comes.
+    pub first_at: (i64, i64),
+    pub last_at: (i64, i64),
 }
 
 impl Term {
-    pub const LEN: usize = 10 * 8;
+    pub const LEN: usize = 12 * 8;
 
     pub fn write(&self, out: &mut Vec<u8>) {
         let Summary { count, first, last, min, max, sum, .. } = self.summary;
@@ -31,12 +32,13 @@ impl Term {
         };
         let (field, count) = (self.field as i64, count.into());
         let (high, low) = ((sum >> 64) as i64, sum as i64);
-        let words = [field, count, first, last, min, max, high, low, self.first_at, self.last_at];
+        let ((start, before), (end, after)) = (self.first_at, self.last_at);
+        let words = [field, count, first, last, min, max, high, low, start, before, end, after];
         out.extend(words.map(i64::to_le_bytes).as_flattened());
     }
 
     pub fn read(bytes: &[u8; Self::LEN], fields: &[Field]) -> Self {
-        let [field, count, first, last, min, max, high, low, first_at, last_at] =
+        let [field, count, first, last, min, max, high, low, start, before, end, after] =
             std::array::from_fn(|at| i64::from_le_bytes(bytes.as_chunks().0[at]));
         let (field, count) = (field as usize, count as u32);
         let sum = match fields[field].kind {
@@ -44,7 +46,7 @@ impl Term {
             _ => Sum::Whole(i128::from(high) << 64 | i128::from(low as u64)),
         };
         let summary = Summary { count, before: 0, after: 0, first, last, min, max, sum };
-        Self { field, summary, first_at, last_at }
+        Self { field, summary, first_at: (start, before), last_at: (end, after) }
     }
 
     /// The value of one of its cells.

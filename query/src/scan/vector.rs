@@ -127,6 +127,7 @@ impl<'a> Vector<'a> {
                 let (kind, cells) =
                     (column.field.kind, rows.map(|row| column.cells[row]).collect());
                 return match kind.has_dictionary() {
+                    _ if kind == Kind::Missing => Self::Constant(None),
                     true => Self::Codes(kind, cells, &column.dictionary),
                     false => Self::Cells(kind, cells),
                 };
@@ -138,6 +139,7 @@ impl<'a> Vector<'a> {
             let is_nested = || layout.nested.iter().find_map(has).is_some();
             match layout.exact.iter().find_map(has) {
                 Some((column, _)) if column.field.kind.has_dictionary() => column.value(row).into(),
+                Some((column, _)) if column.field.kind == Kind::Missing => Scalar::Missing,
                 Some((column, cell)) => Scalar::Cell(column.field.kind, cell),
                 None if layout.role == Role::Ordinary && !is_nested() => Scalar::Missing,
                 None => path.value(&batch.document(row)).into(),

@@ -10,6 +10,7 @@ use crate::expression::Variables;
 use crate::plan::{Input, Plan, Recipe, Subject, Work};
 
 const MINUTE: i64 = 60_000;
+const HALF_TIME: i64 = (NOON_MILLIS + 75 * MINUTE) * MILLI_NANOS;
 const PIPELINES: usize = 150;
 
 fn pick(rng: &mut StdRng, choices: Bson) -> Bson {
@@ -18,7 +19,7 @@ fn pick(rng: &mut StdRng, choices: Bson) -> Bson {
 }
 
 fn devices() -> Bson {
-    bson!(["a", "b", "c", "d", 7, 512, 9i64, { "rack": 1, "slot": "x" }])
+    bson!(["a", "b", "c", "d", 7, 512, 9i64, { "rack": 1, "slot": "x" }, null])
 }
 
 /// Quarters add exactly, so that no order of summing can change how averages sort.
@@ -57,9 +58,16 @@ fn readings(rng: &mut StdRng) -> Vec<(i64, Document)> {
                 10 if *device == bson!(512) => drop(reading.insert("deviceId", 512.0)),
                 _ => {}
             }
+            // The null device is missing for a while, and then now and again.
+            if device.as_null().is_some() && (time < HALF_TIME || rng.random_bool(0.2)) {
+                reading.remove("deviceId");
+            }
+            // Its name sorts first, so it decides the order of readings that share a time.
+            reading.insert("a", readings.len() as i32);
             readings.push((time, reading));
-            // Some readings share a millisecond, and some fall on the edge of a bucket.
+            // Some readings share a time or a millisecond, and some fall on the edge of a bucket.
             time = match rng.random_range(0..10) {
+                1 | 2 => time,
                 0 => time + 1,
                 _ => (time / MILLI_NANOS / MINUTE + rng.random_range(1..4)) * MINUTE * MILLI_NANOS,
             };
@@ -258,14 +266,12 @@ fn pipeline(rng: &mut StdRng) -> Vec<Bson> {
 async fn check(seed: u64, shards: u32, shard_key: ShardKey) {
     let rng = &mut StdRng::seed_from_u64(seed);
     let mut readings = readings(rng);
-    let store = Store::open(shards, Some(ReadingsSpec { shard_key, ..Default::default() })).await;
+    let spec = ReadingsSpec { shard_key, is_device_optional: true, ..Default::default() };
+    let store = Store::open(shards, Some(spec)).await;
     // Leaves readings in segments and in the head, some of them in both.
     let early: Vec<_> = readings.iter().filter(|_| rng.random_bool(0.97)).cloned().collect();
-    let is_late = |reading: &&(i64, Document)| {
-        reading.0 % 7 == 0
-            || !early
-                .iter()
-                .any(|e| e.0 == reading.0 && e.1.get("deviceId") == reading.1.get("deviceId"))
+    let is_late = |(time, reading): &&(i64, Document)| {
+        time % 7 == 0 || !early.iter().any(|it| it.1.get("a") == reading.get("a"))
     };
     store.write(&early).await;
     store.node.router().compact().await.unwrap();
@@ -273,8 +279,10 @@ async fn check(seed: u64, shards: u32, shard_key: ShardKey) {
     store.write(&readings.iter().filter(is_late).cloned().collect::<Vec<_>>()).await;
 
     let ranked = [false, true].map(|newest_first| {
-        let device = |reading: &Document| key::of(reading.get("deviceId").unwrap());
-        readings.sort_by_key(|(time, r)| (if newest_first { -time } else { *time }, device(r)));
+        let device = |reading: &Document| key::of(reading.get("deviceId").unwrap_or(&Bson::Null));
+        let sign = if newest_first { -1 } else { 1 };
+        let serial = |reading: &Document| i64::from(reading.get_i32("a").unwrap());
+        readings.sort_by_key(|(time, it)| (sign * time, device(it), sign * serial(it)));
         readings.iter().map(|(_, reading)| reading.clone()).collect::<Vec<_>>()
     });
     for nth in 0..PIPELINES {

@@ -13,7 +13,7 @@ use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, NodeId};
 use crate::record;
 
-pub(crate) const FORMAT: u64 = 2;
+pub(crate) const FORMAT: u64 = 3;
 pub(crate) const LOCK: &str = "lock";
 const IDENTITY: &str = "node.json";
 const CATALOG_COPY: &str = "catalog.copy";

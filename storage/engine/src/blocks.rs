@@ -5,8 +5,8 @@ use sonde_model::{Batch, ColumnSummaries, Projection, Span, Summaries, TimeRange
 use crate::error::Result;
 use crate::segment::{Remnant, Segment};
 
-/// Blocks of one hour, each of a different device, in order of device. They share no identity with
-/// any others of their scan, so summaries add. Nothing is decoded until it is asked for.
+/// Blocks of one hour, each of a different device, in order of device. They share no device and
+/// time with any others of their scan, so summaries add. Nothing is decoded until it is asked for.
 pub struct Blocks<'a> {
     pub(crate) segment: Segment<'a>,
     /// Which of the segment's blocks these are.

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use fail::fail_point;
 use rocksdb::WriteBatch;
-use sonde_model::{BatchBuilder, DeviceSet, Projection, TimeRange};
+use sonde_model::{Batch, BatchBuilder, DeviceSet, Projection, TimeRange};
 
+use crate::codec::bytes::MAX_VALUES;
 use crate::directory::Run;
 use crate::erasure::{self, Erasure, spared};
 use crate::error::Result;
@@ -81,7 +82,8 @@ impl Replica {
             has_merged |= is_merged;
             let mut fragmented = self.fragmented.lock();
             let is_one_run = sizes.len() <= 1 || (is_merged && runs.is_empty());
-            if is_one_run && fragmented.get(&at) == Some(&since) {
+            let cannot_merge = !is_merged && !inputs.is_empty() && !should_stop();
+            if (is_one_run || cannot_merge) && fragmented.get(&at) == Some(&since) {
                 fragmented.remove(&at);
             }
         }
@@ -102,7 +104,7 @@ impl Replica {
     ) -> Result<bool> {
         let Some(newest) = inputs.last() else { return Ok(false) };
         let mut staging = Staging::new(&self.store, &self.run_ids)?;
-        let mut run = staging.begin(newest.key.collection, newest.key.hour);
+        let mut run = staging.begin(newest.key.collection, newest.key.hour, newest.rule);
         (run.age, run.is_remnant) = (newest.age, is_expired);
 
         let erasures = Erasure::list(view, newest.key.collection)?;
@@ -114,7 +116,7 @@ impl Replica {
         let mut scan = Scan::new(sources, &devices, TimeRange::ALL, Projection::All)?;
         let mut pending = BatchBuilder::default();
         while let Some(window) = scan.next_merged()? {
-            if should_stop() {
+            if should_stop() || !(is_expired || fits_a_segment(&window)) {
                 return staging::discard(&self.store, run.key).map(|()| false);
             }
             pending.append(&window);
@@ -146,6 +148,17 @@ impl Replica {
         }
         self.store.write(commit).map(|()| true)
     }
+}
+
+/// Whether segments can be made of a window. Readings that share a device and time are never
+/// divided, so a device whose clock is stuck could otherwise make one that is too large to decode.
+fn fits_a_segment(window: &Batch) -> bool {
+    let words = window.heap_bytes() / 8;
+    let has_large_tie = || {
+        let most = window.len() * (MAX_VALUES / 2) / words;
+        (0..window.len()).step_by(most / 2 + 1).any(|row| window.tie(row).len() > most / 2)
+    };
+    words <= MAX_VALUES / 2 || !has_large_tie()
 }
 
 /// Adds settled rows to a run, all but the last `keep` segments' worth, which it returns.

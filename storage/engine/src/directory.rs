@@ -1,7 +1,7 @@
 //! The directory: which hours hold data, in which runs, and where each run's segments begin and end.
 
 use rocksdb::WriteBatch;
-use sonde_model::{Batch, CollectionId, Dictionary, Hour, TimeRange};
+use sonde_model::{Batch, CollectionId, Dictionary, Hour, OnConflict, TimeRange};
 
 use crate::codec::bytes::{FORMAT, Reader, put_varint};
 use crate::codec::{cells, names};
@@ -10,7 +10,11 @@ use crate::keys::{self, RunKey, Space};
 use crate::segment::{self, BlockIndex, Remnant};
 use crate::store::View;
 
-/// Segments of one hour, in order of device and time, with no identity twice.
+/// The flags in the last byte of a directory entry.
+const REMNANT: u8 = 1;
+const KEEPS_TIES: u8 = 2;
+
+/// Segments of one hour, in order of device and time. Readings that share both are in one segment.
 #[derive(Clone, Debug)]
 pub(crate) struct Run {
     /// Its number is the run's id.
@@ -19,6 +23,8 @@ pub(crate) struct Run {
     pub age: u64,
     pub readings: u64,
     pub overwrites: u64,
+    /// Its collection's, so that a compaction needs no other record of it.
+    pub rule: OnConflict,
     /// Its segments are [`Remnant`]s. They overlap nothing, so they need be in no order.
     pub is_remnant: bool,
     /// Each segment's first device, then its last.
@@ -37,9 +43,9 @@ struct Stored {
 }
 
 impl Run {
-    pub fn new(key: RunKey, age: u64) -> Self {
-        let (devices, times, segments) = Default::default();
-        Self { key, age, readings: 0, overwrites: 0, is_remnant: false, devices, times, segments }
+    pub fn new(key: RunKey, age: u64, rule: OnConflict) -> Self {
+        let (readings, overwrites, is_remnant, devices, times, segments) = Default::default();
+        Self { key, age, readings, overwrites, rule, is_remnant, devices, times, segments }
     }
 
     /// The runs of a collection from hour `first` to hour `last`, by hour and then age.
@@ -150,13 +156,15 @@ impl Run {
                 .into_iter()
                 .for_each(|n| put_varint(&mut out, n));
         }
-        out.extend(self.is_remnant.then_some(1u8));
+        let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
+        out.push(flag(self.is_remnant, REMNANT) | flag(self.rule == OnConflict::Keep, KEEPS_TIES));
         out
     }
 
     fn decode(key: &[u8], value: &[u8]) -> Result<Self> {
         let (by_age, mut reader) = (RunKey::decode(key)?, Reader::tagged(value)?);
-        let mut run = Self::new(RunKey { number: reader.varint()?, ..by_age }, by_age.number);
+        let key = RunKey { number: reader.varint()?, ..by_age };
+        let mut run = Self::new(key, by_age.number, OnConflict::Merge);
         run.overwrites = reader.varint()?;
         run.devices = names::decode_dictionary(&mut reader)?;
         ensure(run.devices.len() % 2 == 0, "half a segment in the directory")?;
@@ -165,7 +173,11 @@ impl Run {
             let (ordinal, readings) = (reader.varint()? as u32, reader.varint()? as u32);
             run.push(Stored { ordinal, readings, bytes: reader.varint()? });
         }
-        run.is_remnant = !reader.rest().is_empty();
+        let flags = reader.rest().first().copied().unwrap_or(0);
+        run.is_remnant = flags & REMNANT != 0;
+        if flags & KEEPS_TIES != 0 {
+            run.rule = OnConflict::Keep;
+        }
         Ok(run)
     }
 }

@@ -97,7 +97,7 @@ impl Replica {
     }
 
     fn purge_run(&self, view: &View, run: &Run, kept: &DeviceSet) -> Result<()> {
-        let (mut left, mut commit) = (Run::new(run.key, run.age), WriteBatch::default());
+        let (mut left, mut commit) = (Run::new(run.key, run.age, run.rule), WriteBatch::default());
         left.is_remnant = run.is_remnant;
         for at in 0..run.segments() {
             let ((first, last), ordinal) = (run.devices(at), run.ordinal(at));

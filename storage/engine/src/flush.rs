@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use fail::fail_point;
 use rocksdb::WriteBatch;
-use sonde_model::{CollectionId, DeviceSet, KeyRange, Projection, TimeRange};
+use sonde_model::{CollectionId, DeviceSet, KeyRange, OnConflict, Projection, TimeRange};
 
 use crate::codec::bytes::FORMAT;
 use crate::directory::Run;
@@ -99,7 +99,7 @@ impl Replica {
         for (&collection, arrivals) in &head.readings {
             let roster = rosters.entry(collection).or_default();
             for (hour, _) in arrivals.hours(first, last) {
-                let mut run = staging.begin(collection, hour);
+                let mut run = staging.begin(collection, hour, arrivals.rule);
                 for settled in arrivals.run(hour, &[], &Projection::All) {
                     run.overwrites += settled.overwrites;
                     settled.batch.devices.iter().for_each(|key| roster.push((key, hour, hour)));
@@ -134,7 +134,8 @@ impl Replica {
         }
         let (mut staging, mut runs) = (Staging::new(&self.store, &self.run_ids)?, Vec::new());
         for (&(collection, hour), remnants) in &head.remnants {
-            let mut run = staging.begin(collection, hour);
+            // Remnants are never settled again, so any rule will do.
+            let mut run = staging.begin(collection, hour, OnConflict::default());
             run.is_remnant = true;
             for remnant in remnants {
                 remnant.enrol(&DeviceSet::all(), rosters.entry(collection).or_default());

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 use sonde_model::{
-    Batch, BatchBuilder, CollectionId, DeviceSet, Expiry, HOUR_NANOS, Hour, Projection, Region,
-    Settled,
+    Batch, BatchBuilder, CollectionId, DeviceSet, Expiry, HOUR_NANOS, Hour, OnConflict, Projection,
+    Region, Settled,
 };
 
 use crate::documents::Overlay;
@@ -46,8 +46,9 @@ impl Head {
 
 /// A collection's readings in arrival order. They are only ever appended, so a clone shares them
 /// and merely remembers how many there were.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Arrivals {
+    pub rule: OnConflict,
     shared: Arc<RwLock<Rows>>,
     pub len: usize,
     pub bytes: usize,
@@ -62,6 +63,10 @@ struct Rows {
 }
 
 impl Arrivals {
+    pub fn new(rule: OnConflict) -> Self {
+        Self { rule, shared: Arc::default(), len: 0, bytes: 0, inherited_bytes: 0 }
+    }
+
     /// Only the newest clone may be appended to.
     pub fn append(&mut self, batch: &Batch) {
         let mut rows = self.shared.write();
@@ -83,7 +88,7 @@ impl Arrivals {
         let inherited_bytes = self.held_bytes();
         let builder = Arc::into_inner(self.shared)?.into_inner().builder.recycled();
         let shared = Arc::new(RwLock::new(Rows { builder, ..Rows::default() }));
-        Some(Self { shared, len: 0, bytes: 0, inherited_bytes })
+        Some(Self { shared, inherited_bytes, ..Self::new(self.rule) })
     }
 
     /// All the memory that it holds.
@@ -191,6 +196,7 @@ impl Arrivals {
             arrivals: self,
             pieces,
             projection: projection.clone(),
+            is_wide: false,
             rows_examined: in_hour.len(),
         }
     }
@@ -201,15 +207,38 @@ pub(crate) struct HeadRun<'a> {
     arrivals: &'a Arrivals,
     pieces: Pieces,
     projection: Projection,
+    /// Whether the last segment that it gave had every column.
+    is_wide: bool,
     pub rows_examined: usize,
+}
+
+impl HeadRun<'_> {
+    pub fn rule(&self) -> OnConflict {
+        self.arrivals.rule
+    }
+
+    /// The last segment that it gave, with every column. `None` if that had them all.
+    pub fn widened(&mut self) -> Option<Batch> {
+        (!std::mem::replace(&mut self.is_wide, true))
+            .then(|| self.last_segment(&Projection::All).settle(self.rule()).batch)
+    }
+
+    fn last_segment(&self, projection: &Projection) -> Batch {
+        self.arrivals.shared.read().builder.batch().take(self.pieces.last_rows(), projection)
+    }
 }
 
 impl Iterator for HeadRun<'_> {
     type Item = Settled;
 
     fn next(&mut self) -> Option<Settled> {
-        let rows = self.pieces.next_rows()?;
-        let batch = self.arrivals.shared.read().builder.batch().take(rows, &self.projection);
-        Some(batch.settle())
+        self.pieces.next_rows()?;
+        let mut batch = self.last_segment(&self.projection);
+        self.is_wide = self.projection == Projection::All;
+        // Only all of their values and marks tell what becomes of readings that tie.
+        if !self.is_wide && batch.has_ties() {
+            (batch, self.is_wide) = (self.last_segment(&Projection::All), true);
+        }
+        Some(batch.settle(self.rule()))
     }
 }

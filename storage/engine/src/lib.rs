@@ -9,7 +9,7 @@
 //!    segment is a **block**. The runs enter the **directory** in one atomic write, together with
 //!    each device's first and last hour (the **roster**), plain documents and the caller's state.
 //! 3. A **scan** walks an hour's runs and the head side by side. Blocks of one device that overlap
-//!    in time are merged by identity, the newer winning; all others pass through undecoded, so
+//!    in time are decoded and settled by the collection's rule; all others pass through undecoded, so
 //!    their summaries simply add.
 //! 4. **Compaction** is that same scan, written back as one run.
 //! 5. An **erasure** hides a region in all older runs, until a compaction has cut it out of them.

@@ -1,6 +1,7 @@
 //! Cuts rows into segments' worth.
 
 use std::collections::HashSet;
+use std::ops::Range;
 
 use sonde_model::{Batch, FieldId};
 
@@ -52,11 +53,12 @@ impl Columns {
 pub(crate) struct Pieces {
     rows: Vec<u32>,
     ends: std::vec::IntoIter<usize>,
-    start: usize,
+    /// The last piece that was given, within `rows`.
+    last: Range<usize>,
 }
 
 impl Pieces {
-    /// All copies of one identity fall in one piece, in the order of `rows`.
+    /// All rows with one device and time fall in one piece, in the order of `rows`.
     pub fn new(batch: &Batch, rows: &[u32], row_bytes: usize) -> Self {
         let (mut rows, counts) = batch.sort_by_device(rows);
         let most = segment_rows(row_bytes);
@@ -88,7 +90,7 @@ impl Pieces {
             at = end;
         }
         ends.extend(Some(at).filter(|&at| at > start));
-        Self { rows, ends: ends.into_iter(), start: 0 }
+        Self { rows, ends: ends.into_iter(), last: 0..0 }
     }
 
     pub fn remaining(&self) -> usize {
@@ -96,8 +98,13 @@ impl Pieces {
     }
 
     pub fn next_rows(&mut self) -> Option<&[u32]> {
-        let end = self.ends.next()?;
-        Some(&self.rows[std::mem::replace(&mut self.start, end)..end])
+        self.last = self.last.end..self.ends.next()?;
+        Some(self.last_rows())
+    }
+
+    /// What [`Self::next_rows`] gave last.
+    pub fn last_rows(&self) -> &[u32] {
+        &self.rows[self.last.clone()]
     }
 }
 

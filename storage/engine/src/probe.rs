@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use rocksdb::WriteBatch;
-use sonde_model::{Batch, CollectionId, DeviceSet, Hour, Point, Projection, Span, TimeRange};
+use sonde_model::{
+    Batch, CollectionId, DeviceSet, Hour, OnConflict, Point, Projection, Span, TimeRange,
+};
 
 use crate::directory::Run;
 use crate::error::Result;
@@ -27,8 +29,8 @@ impl Probe {
     }
 
     /// What a flush would make segments of.
-    pub fn settle(batch: &Batch) -> Vec<Batch> {
-        let (mut arrivals, (first, last)) = (Arrivals::default(), TimeRange::ALL.hours());
+    pub fn settle(batch: &Batch, rule: OnConflict) -> Vec<Batch> {
+        let (mut arrivals, (first, last)) = (Arrivals::new(rule), TimeRange::ALL.hours());
         arrivals.append(batch);
         let hours = arrivals.hours(first, last).into_iter();
         let settled = hours.flat_map(|(hour, _)| arrivals.run(hour, &[], &Projection::All));
@@ -38,7 +40,8 @@ impl Probe {
     /// The values for a settled batch. One that it does not need is empty.
     pub fn encode(&self, settled: &Batch) -> Result<Vec<Vec<u8>>> {
         self.put(&[])?;
-        let (mut run, mut writes) = (Run::new(RUN, RUN.number), WriteBatch::default());
+        let (mut run, mut writes) =
+            (Run::new(RUN, RUN.number, OnConflict::Keep), WriteBatch::default());
         run.put_segment(0, settled, &mut writes);
         writes.put(run.directory_key(), run.encode());
         let roster: Roster = settled.devices.iter().map(|key| (key, RUN.hour, RUN.hour)).collect();

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
-use sonde_model::{Batch, CollectionId, Hour, Region};
+use sonde_model::{Batch, CollectionId, Hour, OnConflict, Region};
 
 use crate::codec::bytes::Reader;
 use crate::error::Result;
@@ -128,11 +128,13 @@ impl Replica {
         self.store.discard();
     }
 
-    pub fn write_readings(&self, collection: CollectionId, batch: &Batch) {
+    /// A collection's `rule` must be the same in every call.
+    pub fn write_readings(&self, collection: CollectionId, rule: OnConflict, batch: &Batch) {
         // Appending may wait for a reader, so it happens outside the lock that snapshots take.
         let current = self.heads.read().active.readings.get(&collection).cloned();
         let spare = || self.spare.lock().take_if(|spare| spare.0 == collection);
-        let mut arrivals = current.or_else(|| spare()?.1.recycled()).unwrap_or_default();
+        let mut arrivals =
+            current.or_else(|| spare()?.1.recycled()).unwrap_or_else(|| Arrivals::new(rule));
         arrivals.append(batch);
         self.heads.write().active.readings.insert(collection, arrivals);
     }

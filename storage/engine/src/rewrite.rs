@@ -1,15 +1,21 @@
 //! Changes and deletes readings by writing their device-hours anew.
 
-use sonde_model::{Batch, CollectionId, Region};
+use sonde_model::{Batch, CollectionId, OnConflict, Region};
 
 use crate::head::Arrivals;
 use crate::replica::Replica;
 
 impl Replica {
-    /// Erases a region and puts `readings` in its place, in one step for every reader. They merge
-    /// with nothing older, so none counts as an overwrite.
-    pub fn rewrite(&self, collection: CollectionId, region: Region, readings: Vec<Batch>) {
-        let mut arrivals = Arrivals::default();
+    /// Erases a region and puts `readings` in its place, in one step for every reader. They meet
+    /// nothing older, so none counts as an overwrite.
+    pub fn rewrite(
+        &self,
+        collection: CollectionId,
+        rule: OnConflict,
+        region: Region,
+        readings: Vec<Batch>,
+    ) {
+        let mut arrivals = Arrivals::new(rule);
         readings.into_iter().filter(|it| !it.is_empty()).for_each(|batch| arrivals.append(&batch));
         let mut heads = self.heads.write();
         heads.rotate();

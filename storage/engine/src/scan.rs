@@ -3,13 +3,14 @@
 //! Every run is in order of position, that is of device and then time. The scan advances in
 //! *windows*: a window ends where the first of the runs' current segments does, so it holds at most
 //! a segment of each run however dense a device is. Within a window, a block that overlaps no other
-//! passes through untouched. The rest are decoded, oldest run first, and settled.
+//! passes through untouched. The rest are decoded, oldest run first, and settled. If any two of
+//! their readings share a device and time, that takes all their columns, whatever the reader wants.
 //! Remnants overlap nothing, and follow one at a time.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use sonde_model::{Batch, BatchBuilder, DeviceSet, Projection, TimeRange};
+use sonde_model::{Batch, BatchBuilder, DeviceSet, OnConflict, Projection, TimeRange};
 
 use crate::blocks::Blocks;
 use crate::directory::Run;
@@ -64,6 +65,14 @@ impl<'a> Source<'a> {
         !divides(segments.start - 1) && !divides(segments.start)
     }
 
+    fn rule(&self) -> Option<OnConflict> {
+        match self {
+            Self::Stored { run, .. } => Some(run.rule),
+            Self::Head(head) => Some(head.rule()),
+            Self::Remnant { .. } => None,
+        }
+    }
+
     fn is_remnant(&self) -> bool {
         match self {
             Self::Stored { run, .. } => run.is_remnant,
@@ -87,6 +96,13 @@ struct Cursor<'a> {
     untouched: Vec<u32>,
 }
 
+/// What one cursor gives to a window's merge.
+struct Overlap {
+    blocks: Vec<u32>,
+    /// Whether the first or last of them goes on outside the window.
+    is_cut: bool,
+}
+
 impl Cursor<'_> {
     fn end(&self) -> (&[u8], i64) {
         let last = self.blocks.len() - 1;
@@ -99,6 +115,31 @@ impl Cursor<'_> {
         let begins = |&at: &u32| (index.devices.get(at), index.first_time[at as usize]) <= end;
         self.done..self.done + self.blocks.selected[self.done..].partition_point(begins)
     }
+
+    /// Moves on to `end`. `overlapping` says which of the blocks on the way must be merged.
+    fn pass(&mut self, end: &Position, overlapping: Vec<bool>) -> Overlap {
+        let window = self.done..self.done + overlapping.len();
+        let mut blocks = Vec::new();
+        for (block, overlaps) in window.clone().zip(overlapping) {
+            let list = if overlaps { &mut blocks } else { &mut self.untouched };
+            list.push(self.blocks.selected[block]);
+        }
+        let was_cut = self.is_cut;
+        if let Some(last) = window.clone().next_back() {
+            self.is_cut = (self.blocks.device(last), self.blocks.time(last).last) > (&end.0, end.1);
+            self.done = window.end - usize::from(self.is_cut);
+        }
+        Overlap { blocks, is_cut: was_cut || self.is_cut }
+    }
+
+    /// Gives a head's segment all its columns, which a stored one always has.
+    fn widen(&mut self) {
+        if let Source::Head(head) = &mut self.source
+            && let Some(batch) = head.widened()
+        {
+            self.blocks.segment = Segment::in_memory(batch);
+        }
+    }
 }
 
 /// Yields each selected reading of an hour in exactly one [`Blocks`], in no promised order.
@@ -106,6 +147,7 @@ pub struct Scan<'a> {
     devices: &'a DeviceSet,
     time: TimeRange,
     projection: Projection,
+    rule: OnConflict,
     /// Oldest run first.
     cursors: Vec<Cursor<'a>>,
     /// Those that are left for when the cursors have ended.
@@ -115,11 +157,10 @@ pub struct Scan<'a> {
     reached: Position,
     ready: VecDeque<Blocks<'a>>,
     overwrites: u64,
-    has_met_repeat: bool,
 }
 
 impl<'a> Scan<'a> {
-    /// `sources` are oldest first, and `projection` names whole top-level fields.
+    /// `sources` are oldest first.
     pub(crate) fn new(
         sources: Vec<Source<'a>>,
         devices: &'a DeviceSet,
@@ -133,13 +174,13 @@ impl<'a> Scan<'a> {
             devices,
             time,
             projection,
+            rule: sources.iter().find_map(Source::rule).unwrap_or_default(),
             cursors,
             remnants,
             has_one_run,
             reached,
             ready,
             overwrites: 0,
-            has_met_repeat: false,
         };
         sources.into_iter().try_for_each(|source| scan.resume(source))?;
         scan.has_one_run = scan.cursors.len() == 1 && scan.remnants.is_empty();
@@ -149,11 +190,6 @@ impl<'a> Scan<'a> {
     /// How many values the merges so far have changed.
     pub(crate) fn overwrites(&self) -> u64 {
         self.overwrites
-    }
-
-    /// Whether some identity has been found in two runs so far.
-    pub(crate) fn has_met_repeat(&self) -> bool {
-        self.has_met_repeat
     }
 
     /// Adds a cursor on the source's next segment that has a selected block, if there is one.
@@ -277,43 +313,43 @@ impl<'a> Scan<'a> {
 
     /// Merges the overlapping blocks up to `end`, and moves every cursor there.
     fn close_window(&mut self, end: Position, overlapping: Vec<Vec<bool>>) -> Result<Batch> {
-        let mut copies = BatchBuilder::default();
-        for (mut cursor, overlaps) in std::mem::take(&mut self.cursors).into_iter().zip(overlapping)
-        {
-            let window = cursor.done..cursor.done + overlaps.len();
-            let mut merging = Vec::new();
-            for (block, overlaps) in window.clone().zip(overlaps) {
-                let list = if overlaps { &mut merging } else { &mut cursor.untouched };
-                list.push(cursor.blocks.selected[block]);
-            }
-            let was_cut = cursor.is_cut;
-            if let Some(last) = window.clone().next_back() {
-                cursor.is_cut =
-                    (cursor.blocks.device(last), cursor.blocks.time(last).last) > (&end.0, end.1);
-                cursor.done = window.end - usize::from(cursor.is_cut);
-            }
-            if !merging.is_empty() {
-                // The merge comes back for more of it each time that another run moves on.
-                cursor.blocks.segment.keep_readings()?;
-                let mut batch = cursor.blocks.segment.read(&merging, &self.projection)?;
-                if was_cut || cursor.is_cut {
-                    batch =
-                        batch.take(&rows_between(&batch, &self.reached, &end), &Projection::All);
-                }
-                copies.append(&batch);
-            }
-            self.advance(cursor)?;
+        let cursors = self.cursors.iter_mut().zip(overlapping);
+        let overlaps = Vec::from_iter(cursors.map(|(cursor, flags)| cursor.pass(&end, flags)));
+        let mut copies = self.read_overlaps(&overlaps, &end, &self.projection.clone())?;
+        if self.projection != Projection::All && copies.has_ties() {
+            self.cursors.iter_mut().for_each(Cursor::widen);
+            copies = self.read_overlaps(&overlaps, &end, &Projection::All)?;
         }
         self.reached = end;
-        let copies = copies.into_batch();
-        if copies.is_empty() {
-            return Ok(Batch::default());
-        }
-        let (sorted, _) = copies.sort_by_device(&(0..copies.len() as u32).collect::<Vec<_>>());
-        let settled = copies.take(&sorted, &Projection::All).settle();
+        std::mem::take(&mut self.cursors).into_iter().try_for_each(|it| self.advance(it))?;
+        let settled = copies.settle(self.rule);
         self.overwrites += settled.overwrites;
-        self.has_met_repeat |= settled.batch.len() < copies.len();
         Ok(settled.batch)
+    }
+
+    /// The readings of each cursor's overlap within the window, by device and then oldest run first.
+    fn read_overlaps(
+        &mut self,
+        overlaps: &[Overlap],
+        end: &Position,
+        projection: &Projection,
+    ) -> Result<Batch> {
+        let mut copies = BatchBuilder::default();
+        for (cursor, overlap) in self.cursors.iter_mut().zip(overlaps) {
+            if overlap.blocks.is_empty() {
+                continue;
+            }
+            // The merge comes back for more of it each time that another run moves on.
+            cursor.blocks.segment.keep_readings()?;
+            let mut batch = cursor.blocks.segment.read(&overlap.blocks, projection)?;
+            if overlap.is_cut {
+                batch = batch.take(&rows_between(&batch, &self.reached, end), &Projection::All);
+            }
+            copies.append(&batch);
+        }
+        let copies = copies.into_batch();
+        let (sorted, _) = copies.sort_by_device(&Vec::from_iter(0..copies.len() as u32));
+        Ok(copies.take(&sorted, &Projection::All))
     }
 
     /// Puts a cursor back, on its next segment if it has finished this one.

@@ -122,20 +122,19 @@ impl Snapshot<'_> {
         time: TimeRange,
         projection: &Projection,
     ) -> Result<Scan<'s>> {
-        let projection = projection.roots();
         let runs = Run::list(&self.view, collection, hour, hour)?;
         let erasures = Erasure::list(&self.view, collection)?;
         let stored = |run| Source::stored(&self.view, self.visible_in(&run, &erasures), run);
         let mut sources: Vec<_> = runs.into_iter().map(stored).collect();
         for (_, arrivals, visible) in self.arrivals(collection, hour) {
-            let run = arrivals.run(hour, &[devices, &visible], &projection);
+            let run = arrivals.run(hour, &[devices, &visible], projection);
             self.head_rows_scanned.fetch_add(run.rows_examined, Ordering::Relaxed);
             sources.push(Source::Head(run));
         }
         for (_, remnant, visible) in self.remnants(collection, (hour, hour)) {
             sources.push(Source::Remnant { remnant: Some(remnant), visible });
         }
-        Scan::new(sources, devices, time, projection)
+        Scan::new(sources, devices, time, projection.clone())
     }
 
     /// A plain collection's documents as BSON, in order of `_id`, for a range of their keys.

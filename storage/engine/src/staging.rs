@@ -6,7 +6,7 @@
 
 use parking_lot::Mutex;
 use rocksdb::WriteBatch;
-use sonde_model::{Batch, CollectionId, Hour};
+use sonde_model::{Batch, CollectionId, Hour, OnConflict};
 
 use crate::codec::bytes::{FORMAT, Reader, put_varint};
 use crate::directory::Run;
@@ -50,10 +50,10 @@ impl<'a> Staging<'a> {
     }
 
     /// Begins a run that is newer than all others.
-    pub fn begin(&mut self, collection: CollectionId, hour: Hour) -> Run {
+    pub fn begin(&mut self, collection: CollectionId, hour: Hour, rule: OnConflict) -> Run {
         let key = RunKey { collection, hour, number: self.id };
         self.pending.put(key.encode(Space::Staged), [FORMAT]);
-        Run::new(key, self.id)
+        Run::new(key, self.id, rule)
     }
 
     /// Adds a settled batch, which follows the run's earlier ones, as its next segment.

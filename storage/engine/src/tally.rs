@@ -151,7 +151,7 @@ impl Replica {
                 known.merged.remove(&hour);
             } else if rigour == Rigour::Exact {
                 if known.merged.get(&hour).is_none_or(|merged| merged.0 != version) {
-                    let (exact, changed) = count.merged(hour, readings.iter().sum())?;
+                    let (exact, changed) = count.merged(hour)?;
                     known.merged.insert(hour, (version, exact, changed));
                 }
                 let (_, exact, changed) = &known.merged[&hour];
@@ -330,30 +330,22 @@ impl Count<'_> {
         parts.iter().any(|part| part.in_head > 0).then_some((parts, version))
     }
 
-    /// Each range's distinct readings, and the overwrites. `rows` is the hour's size unmerged.
-    fn merged(&self, hour: Hour, rows: u64) -> Result<(Vec<u64>, u64)> {
-        let count = |projection: &Projection| {
-            let (devices, mut readings) = (DeviceSet::all(), vec![0; self.ranges.len()]);
-            let time = TimeRange::ALL;
-            let mut scan = self.snapshot.scan(self.collection, hour, &devices, time, projection)?;
-            while let Some(blocks) = scan.next().transpose()? {
-                // The count can then only fall short of `rows`, so it will be made again.
-                if *projection == Projection::NONE && scan.has_met_repeat() {
-                    break;
-                }
-                for at in 0..blocks.len() {
-                    readings[self.place(blocks.device(at), hour)] += u64::from(blocks.readings(at));
-                }
+    /// Each range's distinct readings, and the overwrites.
+    fn merged(&self, hour: Hour) -> Result<(Vec<u64>, u64)> {
+        let (devices, mut readings) = (DeviceSet::all(), vec![0; self.ranges.len()]);
+        let mut scan = self.snapshot.scan(
+            self.collection,
+            hour,
+            &devices,
+            TimeRange::ALL,
+            &Projection::NONE,
+        )?;
+        while let Some(blocks) = scan.next().transpose()? {
+            for at in 0..blocks.len() {
+                readings[self.place(blocks.device(at), hour)] += u64::from(blocks.readings(at));
             }
-            Result::Ok((readings, scan.overwrites()))
-        };
-        // Values matter only if some identity came twice.
-        let by_identity = count(&Projection::NONE)?;
-        if by_identity.0.iter().sum::<u64>() == rows {
-            Ok(by_identity)
-        } else {
-            count(&Projection::All)
         }
+        Ok((readings, scan.overwrites()))
     }
 }
 

@@ -1,5 +1,6 @@
 //! A replica against a simple model, under duplicates, corrections, late data, erasures, flushes,
-//! compactions and restarts in seeded random order. The seed also picks the shard key.
+//! compactions and restarts in seeded random order. The seed also picks the shard key and the
+//! conflict rule.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +10,7 @@ use sonde_engine::{Effort, Replica, Resources, Rigour, decode_batch, encode_batc
 use sonde_model::{
     BatchBuilder, CollectionId, DeviceSet, HOUR_NANOS, Hour, Kind, MILLI_NANOS, Path,
 };
-use sonde_model::{KeyRange, Point, Region, ShardKey};
+use sonde_model::{KeyRange, OnConflict, Point, Region, ShardKey};
 use sonde_model::{Projection, ReadingsSpec, Span, Sum, TimeRange, key, order};
 use tempfile::TempDir;
 
@@ -18,7 +19,7 @@ const START: i64 = 1_718_452_800_000 * MILLI_NANOS;
 
 /// A device's key and a time.
 type Identity = (Vec<u8>, i64);
-type Model = BTreeMap<Identity, Document>;
+type Model = BTreeMap<Identity, Vec<Document>>;
 
 /// Documents merge field by field, at every level; anything else is replaced.
 fn merge(older: &mut Document, newer: &Document) {
@@ -28,6 +29,29 @@ fn merge(older: &mut Document, newer: &Document) {
             _ => drop(older.insert(name, value.clone())),
         }
     }
+}
+
+/// What readings that are equal under `keep` have in common.
+fn essence(reading: &Document) -> Vec<u8> {
+    let mut reading = reading.clone();
+    reading.remove("_id");
+    let mut reading = Bson::from(reading);
+    sonde_model::value::sort_keys(&mut reading);
+    key::of(&reading)
+}
+
+fn add(stored: &mut Vec<Document>, mut reading: Document, rule: OnConflict) {
+    if let (OnConflict::Merge, Some(older)) = (rule, stored.first_mut()) {
+        reading.remove("_id");
+        merge(older, &reading);
+    } else if stored.iter().all(|older| essence(older) != essence(&reading)) {
+        stored.push(reading);
+    }
+}
+
+/// Each reading with its device and time.
+fn readings(model: &Model) -> impl Iterator<Item = (&Identity, &Document)> {
+    model.iter().flat_map(|(identity, all)| all.iter().map(move |reading| (identity, reading)))
 }
 
 /// How a run's data is spread.
@@ -151,7 +175,7 @@ impl Stats {
 
 fn model_stats(model: &Model, span: Span) -> BTreeMap<Identity, Stats> {
     let mut all = BTreeMap::<_, Stats>::new();
-    for ((device, time), reading) in model {
+    for ((device, time), reading) in readings(model) {
         let stats = all.entry((device.clone(), span.start(*time))).or_default();
         stats.readings += 1;
         let (value, sum) = match reading.get("t") {
@@ -201,16 +225,19 @@ fn check(
             let batch = blocks.read(&Vec::from_iter(0..blocks.len() as u32), &Projection::All)?;
             for row in 0..batch.len() {
                 let (device, time) = batch.identity(row);
-                let earlier = raw.insert((device.to_vec(), time), batch.document(row));
-                assert_eq!(earlier, None, "a reading came twice");
+                raw.entry((device.to_vec(), time)).or_default().push(batch.document(row));
             }
         }
     }
-    assert_eq!(raw.len(), model.len());
-    for (got, expected) in raw.iter().zip(&model) {
+    assert!(raw.keys().eq(model.keys()));
+    for (got, expected) in raw.values().zip(model.values()) {
         // Bytes show types and the order of fields, and have NaN equal to itself.
-        let is_same = got.0 == expected.0 && got.1.to_vec().ok() == expected.1.to_vec().ok();
-        assert!(is_same, "{got:?} is not {expected:?}");
+        let bytes = |all: &[Document]| {
+            let mut bytes = Vec::from_iter(all.iter().map(|it| it.to_vec().ok()));
+            bytes.sort();
+            bytes
+        };
+        assert!(bytes(got) == bytes(expected), "{got:?} is not {expected:?}");
     }
 
     for span in [Span::Hour, Span::Bucket] {
@@ -247,7 +274,7 @@ fn check_census(
     key: ShardKey,
     ranges: &[KeyRange],
 ) -> sonde_engine::Result<()> {
-    let count = |range| model.keys().filter(|id| lies_in(range, key, id)).count() as u64;
+    let count = |range| readings(model).filter(|it| lies_in(range, key, it.0)).count() as u64;
     let expected: Vec<u64> = ranges.chunks(1).map(count).collect();
     let exact = replica.census(COLLECTION, key, ranges, Rigour::Exact)?;
     assert_eq!(Vec::from_iter(exact.iter().map(|census| census.tally.readings)), expected);
@@ -267,9 +294,9 @@ enum Entry {
 }
 
 impl Entry {
-    fn apply(&self, replica: &Replica) -> sonde_engine::Result<()> {
+    fn apply(&self, replica: &Replica, rule: OnConflict) -> sonde_engine::Result<()> {
         match self {
-            Self::Write(batch) => replica.write_readings(COLLECTION, &decode_batch(batch)?),
+            Self::Write(batch) => replica.write_readings(COLLECTION, rule, &decode_batch(batch)?),
             Self::Erase(region) => replica.erase(COLLECTION, region.clone()),
         }
         Ok(())
@@ -283,6 +310,7 @@ fn run(seed: u64, workload: &Workload, steps: usize) -> sonde_engine::Result<()>
     let mut replica = Replica::open(folder.path(), &resources)?;
     let key = ShardKey::ALL[seed as usize % ShardKey::ALL.len()];
     let (spec, mut model) = (ReadingsSpec { shard_key: key, ..Default::default() }, Model::new());
+    let rule = if seed.is_multiple_of(2) { OnConflict::Keep } else { OnConflict::Merge };
     // A frozen head goes with how much of the log it has.
     let (mut log, mut frozen) = (Vec::<Entry>::new(), None);
     // These seldom change, so that what a census keeps is put to use.
@@ -293,20 +321,23 @@ fn run(seed: u64, workload: &Workload, steps: usize) -> sonde_engine::Result<()>
                 let (mut builder, replaces) = (BatchBuilder::default(), rng.random_bool(0.1));
                 for _ in 0..rng.random_range(1..=workload.batch) {
                     let (time, mut reading) = reading(&mut rng, workload);
-                    builder.push_document(&reading, time, &spec).expect("a reading");
-                    let identity = identity(key, time, &reading);
-                    if let Some(older) = model.get_mut(&identity).filter(|_| !replaces) {
-                        reading.remove("_id");
-                        merge(older, &reading);
-                    } else {
-                        model.insert(identity, reading);
+                    let stored = model.entry(identity(key, time, &reading)).or_default();
+                    if let Some(older) = stored.choose(&mut rng).filter(|_| rng.random_bool(0.3)) {
+                        let mut fields = Vec::from_iter(older.clone());
+                        fields.reverse();
+                        reading = fields.into_iter().collect();
                     }
+                    builder.push_document(&reading, time, &spec).expect("a reading");
+                    if replaces {
+                        stored.clear();
+                    }
+                    add(stored, reading, rule);
                 }
                 let batch = builder.finish(spec.shard_key);
                 let bytes = encode_batch(&if replaces { batch.into_replacements() } else { batch });
                 decode_batch(&bytes)?.validate(&spec).expect("a valid batch");
                 log.push(Entry::Write(bytes));
-                log[log.len() - 1].apply(&replica)?;
+                log[log.len() - 1].apply(&replica, rule)?;
             }
             6 => frozen = Some((replica.freeze(), log.len())),
             7 | 8 => {
@@ -321,14 +352,14 @@ fn run(seed: u64, workload: &Workload, steps: usize) -> sonde_engine::Result<()>
                 let state =
                     replica.flushed_state()?.map(|state| state.try_into().expect("an index"));
                 for entry in &log[state.map_or(0, usize::from_le_bytes)..] {
-                    entry.apply(&replica)?;
+                    entry.apply(&replica, rule)?;
                 }
             }
             11 => {
                 let erased = ranges(&mut rng, key, workload);
                 model.retain(|id, _| !lies_in(&erased, key, id));
                 log.push(Entry::Erase(Region::new(key, erased)));
-                log[log.len() - 1].apply(&replica)?;
+                log[log.len() - 1].apply(&replica, rule)?;
                 has_erased = true;
             }
             12 => {
@@ -349,7 +380,7 @@ fn run(seed: u64, workload: &Workload, steps: usize) -> sonde_engine::Result<()>
         }
         // A tally is a census of other ranges, so each makes the other start anew.
         if rng.random_bool(0.3) {
-            assert_eq!(replica.tally(COLLECTION)?.readings, model.len() as u64);
+            assert_eq!(replica.tally(COLLECTION)?.readings, readings(&model).count() as u64);
         }
         check_census(&replica, &model, key, &counted)?;
     }

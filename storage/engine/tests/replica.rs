@@ -3,6 +3,7 @@
 use bson::{DateTime, Document, bson, doc};
 use rand::prelude::*;
 use sonde_engine::{Effort, Replica, Resources, Tally, decode_batch, encode_batch};
+use sonde_model::OnConflict::{Keep, Merge};
 use sonde_model::{Batch, BatchBuilder, CollectionId, KeyRange, ReadingsSpec, TimeRange, key};
 use sonde_model::{DeviceSet, Hour};
 use tempfile::TempDir;
@@ -34,17 +35,35 @@ fn only_changed_values_count_as_overwrites_wherever_the_copies_are() {
     let replica = open(&folder);
     let counts =
         || replica.tally(COLLECTION).map(|tally| (tally.readings, tally.overwrites)).unwrap();
-    replica
-        .write_readings(COLLECTION, &batch(&[doc! {"t": 10, "_id": 1}, doc! {"t": 10, "_id": 2}]));
-    replica.write_readings(COLLECTION, &batch(&[doc! {"h": 40}]));
+    replica.write_readings(
+        COLLECTION,
+        Merge,
+        &batch(&[doc! {"t": 10, "_id": 1}, doc! {"t": 10, "_id": 2}]),
+    );
+    replica.write_readings(COLLECTION, Merge, &batch(&[doc! {"h": 40}]));
     assert_eq!(counts(), (1, 0));
     flush(&replica);
-    replica.write_readings(COLLECTION, &batch(&[doc! {"t": 4}]));
+    replica.write_readings(COLLECTION, Merge, &batch(&[doc! {"t": 4}]));
     assert_eq!(counts(), (1, 1));
     flush(&replica);
     assert_eq!(counts(), (1, 1));
     replica.compact(Effort::Full, &|| false).unwrap();
     assert_eq!(counts(), (1, 1));
+}
+
+#[test]
+fn a_replacement_counts_as_an_overwrite_only_of_the_readings_that_it_lacks() {
+    let folder = TempDir::new().unwrap();
+    let replica = open(&folder);
+    let counts =
+        || replica.tally(COLLECTION).map(|tally| (tally.readings, tally.overwrites)).unwrap();
+    replica.write_readings(COLLECTION, Keep, &batch(&[doc! {"t": 10}, doc! {"h": 40}]));
+    flush(&replica);
+    assert_eq!(counts(), (2, 0));
+    for part in [doc! {"h": 40}, doc! {"t": 11}] {
+        replica.write_readings(COLLECTION, Keep, &batch(&[part]).into_replacing_import(1));
+    }
+    assert_eq!(counts(), (2, 1));
 }
 
 #[test]
@@ -76,7 +95,7 @@ fn a_dropped_collection_leaves_nothing_and_spares_its_neighbour() {
     let (folder, neighbour) = (TempDir::new().unwrap(), CollectionId(1));
     let replica = open(&folder);
     for collection in [COLLECTION, neighbour] {
-        replica.write_readings(collection, &batch(&[doc! {"t": 1}]));
+        replica.write_readings(collection, Merge, &batch(&[doc! {"t": 1}]));
     }
     flush(&replica);
     replica.drop_collection(COLLECTION);
@@ -98,7 +117,7 @@ fn the_roster_grows_across_pages_and_flushes() {
             let reading = doc! {"deviceId": device, "timestamp": null};
             builder.push_document(&reading, Hour(hour).start(), &spec).unwrap();
         }
-        replica.write_readings(COLLECTION, &builder.finish(spec.shard_key));
+        replica.write_readings(COLLECTION, Merge, &builder.finish(spec.shard_key));
         flush(&replica);
     }
     let hours = |devices: &DeviceSet| -> Vec<(i32, i32)> {
@@ -126,14 +145,14 @@ fn a_damaged_batch_is_refused_or_safe_to_store() {
                 rng.random_range(0..12) * rng.random_range(1..23);
         }
         match decode_batch(&bytes).ok().filter(|b| b.validate(&ReadingsSpec::default()).is_ok()) {
-            Some(batch) => replica.write_readings(COLLECTION, &batch),
+            Some(batch) => replica.write_readings(COLLECTION, Merge, &batch),
             None => refused += 1,
         }
     }
     assert!((1..5000).contains(&refused));
     let before = replica.tally(COLLECTION).unwrap().readings;
     flush(&replica);
-    replica.write_readings(COLLECTION, &batch(&readings));
+    replica.write_readings(COLLECTION, Merge, &batch(&readings));
     assert_eq!(replica.tally(COLLECTION).unwrap().readings, before);
 }
 
@@ -152,7 +171,7 @@ fn a_large_head_leaves_its_memory_and_none_of_its_readings_to_the_next() {
     let fill = |rounds: std::ops::Range<i64>| {
         for round in rounds {
             let time = (0..1000).map(|nth| 1000 * round + nth).collect();
-            replica.write_readings(COLLECTION, &Batch { time, ..wide.clone() });
+            replica.write_readings(COLLECTION, Merge, &Batch { time, ..wide.clone() });
         }
     };
     fill(0..650);
@@ -160,7 +179,7 @@ fn a_large_head_leaves_its_memory_and_none_of_its_readings_to_the_next() {
     flush(&replica);
     assert_eq!(replica.head_load().spare_bytes, full);
 
-    replica.write_readings(COLLECTION, &batch(&[doc! {"t": 9, "other": 1}]));
+    replica.write_readings(COLLECTION, Merge, &batch(&[doc! {"t": 9, "other": 1}]));
     let load = replica.head_load();
     assert_eq!((load.active_rows, load.held_bytes()), (1, full));
     let tally = replica.tally(COLLECTION).unwrap();

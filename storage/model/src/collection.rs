@@ -1,17 +1,19 @@
 //! Collections' names, and what makes a document a reading.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 
 use bson::{Bson, Document};
 use serde::{Deserialize, Serialize};
 
-use crate::key;
+use crate::order::compare_documents;
 use crate::range::KeyRange;
 use crate::retention::Retention;
 use crate::selection::{DeviceSet, TimeRange};
 use crate::shard_key::ShardKey;
 use crate::time::{Hour, Precision};
+use crate::{key, value};
 
 /// A name or a setting that cannot be used, with the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -76,16 +78,63 @@ impl fmt::Display for Namespace {
     }
 }
 
+/// What becomes of readings that have the same device and time, but other values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OnConflict {
+    /// All are kept, so the collection is a set.
+    #[default]
+    Keep,
+    /// They become one reading, in which the later write wins, field by field.
+    Merge,
+}
+
+impl OnConflict {
+    /// The rule of a collection whose record states none.
+    pub fn of_format_2() -> Self {
+        Self::Merge
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Keep => "keep",
+            Self::Merge => "merge",
+        }
+    }
+}
+
+impl FromStr for OnConflict {
+    type Err = InvalidSpec;
+
+    fn from_str(name: &str) -> Result<Self, InvalidSpec> {
+        let known = [Self::Keep, Self::Merge].into_iter().find(|rule| rule.name() == name);
+        known.ok_or_else(|| InvalidSpec(format!("{name:?} is no conflict rule; use keep or merge")))
+    }
+}
+
 /// How a readings collection identifies, places and keeps its readings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReadingsSpec {
-    /// Dotted paths. The device is the tuple of their values.
+    /// Dotted paths. The device is the tuple of their values. With none, all readings are of
+    /// one device, which is null.
     pub device_fields: Vec<String>,
     pub time_field: String,
     pub shard_key: ShardKey,
     pub precision: Precision,
     #[serde(default)]
     pub retention: Retention,
+    #[serde(default = "OnConflict::of_format_2")]
+    pub on_conflict: OnConflict,
+    /// Whether a top-level device field may be null or missing, as MongoDB's `metaField` may.
+    #[serde(default)]
+    pub is_device_optional: bool,
+    /// Whether a device that is a document is stored with its keys as they were sent. Only
+    /// collections of format 2 do that: sorting would part new readings from their devices' old ones.
+    #[serde(default = "is_format_2")]
+    pub keeps_key_order: bool,
+}
+
+fn is_format_2() -> bool {
+    true
 }
 
 impl Default for ReadingsSpec {
@@ -96,12 +145,15 @@ impl Default for ReadingsSpec {
             shard_key: ShardKey::DeviceAndTime,
             precision: Precision::default(),
             retention: Retention::default(),
+            on_conflict: OnConflict::default(),
+            is_device_optional: false,
+            keeps_key_order: false,
         }
     }
 }
 
 impl ReadingsSpec {
-    /// The fields that tell one reading from another: the device's, and then the time.
+    /// The device's fields, and then the time.
     pub fn identity(&self) -> impl Iterator<Item = &String> {
         self.device_fields.iter().chain([&self.time_field])
     }
@@ -132,7 +184,56 @@ impl ReadingsSpec {
             Some(key) => ShardKey::parse(key, &device_fields, &time_field)?,
             None => default.shard_key,
         };
-        Ok(Self { device_fields, time_field, shard_key, precision, retention: default.retention })
+        Ok(Self { device_fields, time_field, shard_key, precision, ..Self::default() })
+    }
+
+    /// As [`Self::new`], but readings may lack the device fields, and there may be none.
+    pub fn with_optional_device(
+        device_fields: Vec<String>,
+        time_field: Option<String>,
+        shard_key: Option<&Document>,
+        precision: Precision,
+    ) -> Result<Self, InvalidSpec> {
+        let usual = Self { precision, is_device_optional: true, ..Self::default() };
+        if !device_fields.is_empty() {
+            let spec = Self::new(device_fields, time_field, shard_key, precision)?;
+            return Ok(Self { is_device_optional: true, ..spec });
+        }
+        let time_field = time_field.unwrap_or(usual.time_field);
+        check_paths([&time_field].into_iter())?;
+        let by_time = [ShardKey::Time, ShardKey::HashedTime];
+        let is_asked = |known: &ShardKey| {
+            shard_key.is_none_or(|key| {
+                compare_documents(&known.to_document(&[], &time_field), key).is_eq()
+            })
+        };
+        let shard_key = by_time.into_iter().find(is_asked).ok_or_else(|| {
+            InvalidSpec(format!(
+                "a collection with no device field is sharded by its time; use {{{time_field:?}: 1}} \
+                 or {{{time_field:?}: \"hashed\"}}"
+            ))
+        })?;
+        Ok(Self { device_fields, time_field, shard_key, ..usual })
+    }
+
+    /// A reading as it is stored: the keys of a device that is a document are sorted.
+    pub fn with_sorted_device<'d>(&self, reading: &'d Document) -> Cow<'d, Document> {
+        let mut reading = Cow::Borrowed(reading);
+        for field in self.device_fields.iter().filter(|_| !self.keeps_key_order) {
+            if value::at(&reading, field).is_some_and(|device| !value::has_sorted_keys(device)) {
+                value::at_mut(reading.to_mut(), field).into_iter().for_each(value::sort_keys);
+            }
+        }
+        reading
+    }
+
+    /// The concatenated keys of a stored reading's device fields. A missing one is null.
+    pub fn device_tuple(&self, reading: &Document) -> Vec<u8> {
+        let mut tuple = Vec::new();
+        for field in &self.device_fields {
+            key::append(value::at(reading, field).unwrap_or(&Bson::Null), &mut tuple);
+        }
+        if tuple.is_empty() { key::of(&Bson::Null) } else { tuple }
     }
 
     /// The shard key as MongoDB spells it.
@@ -142,7 +243,7 @@ impl ReadingsSpec {
 
     /// The keys of the devices whose leading fields equal `leading`.
     pub fn devices_with(&self, leading: &[Bson]) -> KeyRange {
-        if self.is_unordered(leading.len()) {
+        if leading.is_empty() || self.is_unordered(leading.len()) {
             return KeyRange::all();
         }
         let mut prefix = Vec::new();
@@ -174,7 +275,7 @@ impl ReadingsSpec {
         /// Beyond this many device-hours, naming each costs more than asking every shard.
         const MAX_POINTS: usize = 10_000;
         let (key, (first, last)) = (self.shard_key, time.hours());
-        let is_one_device = |range: &KeyRange| range.is_one_device(self.device_fields.len());
+        let is_one_device = |range: &KeyRange| range.is_one_device(self.device_fields.len().max(1));
         let at = |device: &KeyRange, hour| KeyRange::with_prefix(key.point(&device.min.0, hour).0);
         let (devices, hours) = (devices.ranges(), (first.0..=last.0).map(Hour));
         let is_few = || {

@@ -1,6 +1,7 @@
 //! Sonde's vocabulary, with no I/O.
 //!
-//! A *reading* is a document identified by its device and its time. Readings travel and rest in
+//! A *reading* is a document with a device and a time. [`OnConflict`] says when two are the same.
+//! Readings travel and rest in
 //! columnar [`Batch`]es. A [`ReadingsSpec`] names a collection's device and time fields, and its
 //! [`ShardKey`] puts every device-hour at one [`Point`] of a line, which a [`ChunkMap`] cuts into
 //! ranges. [`Summaries`] describe a batch by device and hour, or by device and five minutes.
@@ -26,10 +27,11 @@ pub mod value;
 
 pub use batch::{
     Batch, BatchBuilder, Column, Dictionary, Field, FieldId, Kind, MAX_FIELDS, MAX_PATH_BYTES,
-    MalformedBatch, Path, Presence, Projection, Settled, ShapeId, is_same,
+    MalformedBatch, Mark, ORIGIN_FIELD, Origin, Path, Presence, Projection, Settled, ShapeId,
+    is_same,
 };
 pub use chunk::{Chunk, ChunkMap, ShardId};
-pub use collection::{CollectionId, InvalidSpec, Namespace, ReadingsSpec};
+pub use collection::{CollectionId, InvalidSpec, Namespace, OnConflict, ReadingsSpec};
 pub use decimal::Decimal;
 pub use range::KeyRange;
 pub use region::Region;

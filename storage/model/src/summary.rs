@@ -165,7 +165,7 @@ impl Summaries {
     /// Summarises a settled batch.
     pub fn of(batch: &Batch, span: Span) -> Self {
         let entries = Self::entries(batch, span);
-        let columns = batch.columns.iter().filter(|column| !column.cells.is_empty());
+        let columns = batch.columns.iter().filter(|column| column.is_summarised());
         Self {
             device: entries.iter().map(|rows| batch.device[rows.start]).collect(),
             readings: entries.iter().map(|rows| rows.len() as u32).collect(),

@@ -62,3 +62,26 @@ pub fn at_mut<'d>(document: &'d mut Document, dotted: &str) -> Option<&'d mut Bs
     let root = document.get_mut(names.next()?);
     names.fold(root, |value, name| value?.as_document_mut()?.get_mut(name))
 }
+
+/// Whether every document within a value has its keys in ascending order.
+pub fn has_sorted_keys(value: &Bson) -> bool {
+    match value {
+        Bson::Document(fields) => fields.keys().is_sorted() && fields.values().all(has_sorted_keys),
+        Bson::Array(items) => items.iter().all(has_sorted_keys),
+        _ => true,
+    }
+}
+
+/// Sorts the keys of every document within a value.
+pub fn sort_keys(value: &mut Bson) {
+    match value {
+        Bson::Document(document) => {
+            let mut fields = Vec::from_iter(std::mem::take(document));
+            fields.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+            fields.iter_mut().for_each(|field| sort_keys(&mut field.1));
+            *document = fields.into_iter().collect();
+        }
+        Bson::Array(items) => items.iter_mut().for_each(sort_keys),
+        _ => {}
+    }
+}

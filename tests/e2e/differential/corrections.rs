@@ -206,7 +206,7 @@ fn contend(cluster: &mut Cluster, disturb: impl FnOnce(&mut Cluster)) -> i32 {
     let router = cluster.add_router();
     let (observer, is_done) = (connect(&cluster[router]), AtomicBool::new(false));
     cluster[router].ok(&["balancer", "off"]);
-    cluster[router].ok(&["collection", "create", "plant.c"]);
+    cluster[router].ok(&["collection", "create", "plant.c", "--on-conflict", "merge"]);
     observer.insert("c", &[reading(0, 1, 0), reading(97, 2, 0)]);
     let write = |writer: i32, server: Connection| {
         let mut round = 0;

@@ -35,6 +35,7 @@ fn sonde_answers_as_mongodb_does() {
     both.sonde.write_plain("plant.sensors", &sensors);
     both.mongod.insert("sensors", &sensors);
     let mut readings = readings(&grammar, &mut rng);
+    sonde.ok(&["collection", "create", READINGS, "--on-conflict", "merge"]);
     let (early, late) = readings.split_at(readings.len() * 3 / 4);
     both.sonde.write_readings(READINGS, early);
     sonde.ok(&["compact"]);

@@ -73,7 +73,7 @@ impl Run {
 
     /// The first write spreads the devices over the shards.
     fn cut_collection(&mut self) {
-        self.cluster[0].ok(&["collection", "create", READINGS]);
+        self.cluster[0].ok(&["collection", "create", READINGS, "--on-conflict", "merge"]);
         let devices = (0..DEVICES).filter(|device| device % LANES != feed::LANE);
         let keys: Vec<_> = devices.map(|device| Key { device, slot: 0 }).collect();
         let write = self.clients.write(0, &keys, 0, Duration::from_secs(120));

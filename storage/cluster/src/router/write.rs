@@ -142,6 +142,7 @@ impl Router {
         let holding = Holding {
             collection: collection.id,
             shard_key: collection.spec.as_ref().map(|spec| spec.shard_key),
+            on_conflict: collection.spec.as_ref().map(|spec| spec.on_conflict).unwrap_or_default(),
             ranges: KeyRange::union(chunk_map(collection)?.on(shard).cloned().collect()),
         };
         self.command(shard, &Command::Adopt { holding }).await

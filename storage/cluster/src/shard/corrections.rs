@@ -28,7 +28,7 @@ pub(crate) struct DeviceHour {
 
 /// Changes to readings, each of which is made only if its reading is as its maker saw it.
 pub struct Corrections {
-    /// Each reading's identity, and in the one column a digest of what it must hold.
+    /// Each reading's device and time, and in the one column a digest of what it must hold.
     pub(crate) expected: Batch,
     /// What each becomes, row for row. `None` deletes them.
     pub(crate) written: Option<Batch>,
@@ -72,14 +72,18 @@ impl Corrections {
         rows.into_iter().map(owned).collect()
     }
 
-    /// Whether a stored reading is what a row expects.
-    pub(super) fn expects(&self, row: usize, stored: &Document) -> bool {
-        let expected = self.expected.columns.first().and_then(|digests| digests.cell(row));
-        stored.to_vec().is_ok_and(|bytes| expected == Some(digest(&bytes)))
+    /// The digest of the reading that a row is to change.
+    pub(super) fn digest(&self, row: usize) -> Option<i64> {
+        self.expected.columns.first()?.cell(row)
+    }
+
+    pub(super) fn digest_of(reading: &Document) -> Option<i64> {
+        reading.to_vec().ok().map(|bytes| digest(&bytes))
     }
 }
 
-/// It takes deletes or replacements, not both, and no reading twice.
+/// It takes deletes or replacements, not both, and no reading twice. Readings that share a device
+/// and time belong in one builder, or the result for one could be taken for another.
 #[derive(Default)]
 pub struct CorrectionsBuilder {
     expected: BatchBuilder,
@@ -88,13 +92,13 @@ pub struct CorrectionsBuilder {
 }
 
 impl CorrectionsBuilder {
-    /// `old` is the reading as a query gives it.
+    /// `old` is the reading as an export gives it, but with its time as a date.
     pub fn delete(&mut self, identity: &Identity, old: &Document) -> Result<()> {
         self.expect(identity, &encode(old)?);
         Ok(())
     }
 
-    /// `new` must have the same identity. Returns false, and adds nothing, if it is `old` again.
+    /// `new` must have the same device, time and origin. Returns false, and adds nothing, if it is `old` again.
     pub fn replace(
         &mut self,
         identity: &Identity,

@@ -151,7 +151,7 @@ impl Shard {
         }
         Ok(decode_batch(payload)?.and_then(|batch| {
             self.state.read().get(collection)?.check_unexpired(&batch)?;
-            self.replica.write_readings(collection, &batch);
+            self.replica.write_readings(collection, self.on_conflict(collection)?, &batch);
             let mut state = self.state.write();
             let incoming = state.get_mut(collection)?.incoming.iter_mut();
             incoming.for_each(|incoming| incoming.changes.record(&batch, 0));

@@ -22,7 +22,9 @@ use bson::oid::ObjectId;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use sonde_engine::Replica;
-use sonde_model::{Batch, CollectionId, Expiry, KeyRange, MILLI_NANOS, Region, ShardId, ShardKey};
+use sonde_model::{
+    Batch, CollectionId, Expiry, KeyRange, MILLI_NANOS, OnConflict, Region, ShardId, ShardKey,
+};
 
 use self::areas::Areas;
 pub(crate) use self::corrections::DeviceHour;
@@ -141,6 +143,10 @@ impl Shard {
         self.state.read().get(collection).ok()?.holding.shard_key
     }
 
+    fn on_conflict(&self, collection: CollectionId) -> Reply<OnConflict> {
+        Ok(self.state.read().get(collection)?.holding.on_conflict)
+    }
+
     /// The five-minute buckets that changed after log index `seen`, each with its last change.
     pub fn changes(&self, collection: CollectionId, seen: u64) -> Vec<(i64, u64)> {
         self.state.read().get(collection).map(|held| held.changes.since(seen)).unwrap_or_default()
@@ -217,7 +223,7 @@ impl Shard {
     }
 
     fn write_readings(&self, index: u64, collection: CollectionId, batch: &Batch) -> Reply {
-        self.replica.write_readings(collection, batch);
+        self.replica.write_readings(collection, self.on_conflict(collection)?, batch);
         if let Some(key) = self.shard_key(collection) {
             self.heat.lock().entry(collection).or_default().record(key, batch, Instant::now());
         }

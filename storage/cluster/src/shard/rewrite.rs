@@ -3,7 +3,7 @@
 //! Every replica holds the same readings at one log index, however they are laid out, so each
 //! comes to the same result. Scans need no tombstones, and summaries are made afresh.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
 
 use sonde_engine::Blocks;
@@ -23,7 +23,7 @@ const REWRITE_BYTES: usize = 16 << 20;
 struct Rewritten {
     region: Region,
     readings: Vec<Batch>,
-    /// The corrections that did not find what they expect.
+    /// The corrections that did not find what they expect, and any others of their devices and times.
     unmet: Vec<u32>,
 }
 
@@ -45,7 +45,7 @@ impl Shard {
             return Ok(Err(Refusal::Unmet(unmet)));
         }
         Ok(self.tapped(collection, entry, || {
-            self.replica.rewrite(collection, region, readings);
+            self.replica.rewrite(collection, self.on_conflict(collection)?, region, readings);
             // Only now, so that a job which sees the change also sees its result.
             self.state.write().get_mut(collection)?.changes.record(&corrections.expected, index);
             Ok(())
@@ -73,21 +73,30 @@ impl Shard {
             return Ok(Err(refusal));
         }
         let Rewritten { region, readings, .. } = self.rewritten(collection, &corrections)?;
-        self.replica.rewrite(collection, region, readings);
-        Ok(Ok(()))
+        Ok(self
+            .on_conflict(collection)
+            .map(|rule| self.replica.rewrite(collection, rule, region, readings)))
     }
 
     fn rewritten(&self, collection: CollectionId, corrections: &Corrections) -> Result<Rewritten> {
         let (expected, mut readings) = (&corrections.expected, Vec::new());
         let device_hours = Vec::from_iter(corrections.by_device_hour().into_keys());
-        let named: HashMap<_, _> =
-            (0..expected.len()).map(|row| (expected.identity(row), row)).collect();
+        let named: HashSet<_> = (0..expected.len()).map(|row| expected.identity(row)).collect();
+        let by_digest: HashMap<_, _> = (0..expected.len())
+            .map(|row| ((expected.identity(row), corrections.digest(row)), row))
+            .collect();
         let mut is_met = vec![false; expected.len()];
         self.visit(collection, &device_hours, |_, _, stored| {
             let mut kept = Vec::new();
             for row in 0..stored.len() {
-                match named.get(&stored.identity(row)) {
-                    Some(&at) => is_met[at] = corrections.expects(at, &stored.document(row)),
+                let identity = stored.identity(row);
+                let digest = || Corrections::digest_of(&stored.document_with_origin(row));
+                match named
+                    .contains(&identity)
+                    .then(|| by_digest.get(&(identity, digest())))
+                    .flatten()
+                {
+                    Some(&at) => is_met[at] = true,
                     None => kept.push(row as u32),
                 }
             }
@@ -100,7 +109,12 @@ impl Shard {
             KeyRange::with_prefix(ShardKey::Time.point(&it.device, it.hour).as_bytes().to_vec())
         };
         let region = Region::new(ShardKey::Time, device_hours.iter().map(range).collect());
-        let unmet = (0..).zip(is_met).filter(|it| !it.1).map(|it| it.0).collect();
+        // The caller reads a device and time again whole, so none of its corrections may be made.
+        let rows = 0..expected.len();
+        let stale: HashSet<_> =
+            rows.clone().filter(|&row| !is_met[row]).map(|row| expected.identity(row)).collect();
+        let unmet = rows.filter(|&row| stale.contains(&expected.identity(row)));
+        let unmet = unmet.map(|row| row as u32).collect();
         Ok(Rewritten { region, readings, unmet })
     }
 

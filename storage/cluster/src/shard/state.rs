@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
-use sonde_model::{CollectionId, Expiry, KeyRange, ShardKey};
+use sonde_model::{CollectionId, Expiry, KeyRange, OnConflict, ShardKey};
 
 use super::areas::Areas;
 use super::changes::Changes;
@@ -19,6 +19,8 @@ pub(crate) struct Holding {
     pub collection: CollectionId,
     /// `None` for a plain collection.
     pub shard_key: Option<ShardKey>,
+    #[serde(default = "OnConflict::of_format_2")]
+    pub on_conflict: OnConflict,
     /// Sorted, and not touching.
     pub ranges: Vec<KeyRange>,
 }

@@ -17,6 +17,7 @@ use crate::record;
 
 /// Small enough that the recipient's other writes never wait long behind one.
 const PAGE_BYTES: usize = 2 << 20;
+const PAGE_ROWS: usize = 1 << 16;
 const BROKEN: u64 = u64::MAX;
 
 /// One entry's worth for the recipient.
@@ -89,6 +90,13 @@ struct Pages<'a> {
 
 impl Pages<'_> {
     fn add(&mut self, batch: &Batch) -> Result<()> {
+        // Only readings that share a device and time make a segment larger than an entry may be.
+        if batch.heap_bytes() > 8 * PAGE_BYTES && batch.len() > PAGE_ROWS {
+            let rows = Vec::from_iter(0..batch.len() as u32);
+            return rows
+                .chunks(PAGE_ROWS)
+                .try_for_each(|it| self.add(&batch.take(it, &Projection::All)));
+        }
         self.pending.append(batch);
         if self.pending.batch().heap_bytes() >= PAGE_BYTES { self.finish() } else { Ok(()) }
     }

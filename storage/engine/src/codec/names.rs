@@ -1,6 +1,6 @@
 //! Dictionaries and field descriptions.
 
-use sonde_model::{Dictionary, Field, Kind, Path};
+use sonde_model::{Dictionary, Field, Kind, Mark, Path};
 
 use super::bytes::{MAX_VALUES, Reader, put_count, put_section};
 use super::integers;
@@ -38,7 +38,7 @@ pub(crate) fn decode_dictionary(reader: &mut Reader) -> Result<Dictionary> {
 }
 
 /// A kind's tag is its place here; a device field's is `DEVICE` plus its index.
-const KINDS: [Kind; 11] = [
+const KINDS: [Kind; 17] = [
     Kind::Double,
     Kind::Int32,
     Kind::Int64,
@@ -49,7 +49,13 @@ const KINDS: [Kind; 11] = [
     Kind::Other,
     Kind::Time,
     Kind::Fence,
-    Kind::Replacement,
+    Kind::Mark(Mark::ReplacesAll),
+    Kind::Mark(Mark::ReplacesOthers),
+    Kind::Mark(Mark::Import),
+    Kind::Mark(Mark::Partition),
+    Kind::Mark(Mark::Offset),
+    Kind::Mark(Mark::Item),
+    Kind::Missing,
 ];
 const DEVICE: u8 = 0x80;
 

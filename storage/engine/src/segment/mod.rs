@@ -52,7 +52,7 @@ pub(crate) fn encode(batch: &Batch, index: &BlockIndex) -> Vec<(Space, Vec<u8>)>
 /// Returns the grid of each column that has summaries.
 fn encode_rows(batch: &Batch, index: &BlockIndex, out: &mut Vec<u8>) -> Vec<Option<Grid>> {
     let grids = rows::encode(batch, &index.layout(), out);
-    let summarised = grids.into_iter().zip(&batch.columns).filter(|(_, c)| !c.cells.is_empty());
+    let summarised = grids.into_iter().zip(&batch.columns).filter(|(_, c)| c.is_summarised());
     summarised.map(|(grid, _)| grid).collect()
 }
 

@@ -40,6 +40,11 @@ impl Column {
         self.field.kind.value(self.cell(row)?, &self.dictionary)
     }
 
+    /// Whether it holds any of its readings' values, and so has summaries.
+    pub fn is_summarised(&self) -> bool {
+        !self.cells.is_empty() && !self.field.kind.is_mark()
+    }
+
     pub(super) fn heap_bytes(&self) -> usize {
         // With a builder's tables, and the least that its lists allocate.
         let fixed = 3 * size_of::<Self>() + 2 * self.field.path.joined().len();
@@ -55,7 +60,7 @@ impl Kind {
         (self == Self::Other).then(|| dictionary.iter().find(is_decimal))?
     }
 
-    /// What a cell of this kind stands for. `None` for a kind with no cells.
+    /// What a cell of this kind stands for. `None` for a kind whose cells are no values.
     #[inline]
     pub fn value(self, cell: i64, dictionary: &Dictionary) -> Option<Bson> {
         Some(match self {
@@ -67,7 +72,9 @@ impl Kind {
             Self::Null => Bson::Null,
             Self::String => Bson::String(str::from_utf8(dictionary.get(cell as u32)).ok()?.into()),
             Self::Other => value::from_bytes(dictionary.get(cell as u32))?,
-            Self::Time | Self::Device(_) | Self::Fence | Self::Replacement => return None,
+            Self::Time | Self::Device(_) | Self::Fence | Self::Missing | Self::Mark(_) => {
+                return None;
+            }
         })
     }
 }

@@ -3,7 +3,8 @@
 use bson::{Bson, DateTime, Document};
 
 use super::{
-    Batch, BatchBuilder, Field, FieldId, Kind, MAX_FIELDS, MAX_PATH_BYTES, MalformedBatch, Path,
+    Batch, BatchBuilder, Field, FieldId, Kind, MAX_FIELDS, MAX_PATH_BYTES, MalformedBatch,
+    ORIGIN_FIELD, Origin, Path,
 };
 use crate::collection::ReadingsSpec;
 use crate::time::{MAX_TIME, MILLI_NANOS, MIN_TIME};
@@ -17,6 +18,15 @@ impl Batch {
             if let Some(value) = self.value(row, id) {
                 insert(&mut document, &self.columns[id as usize].field.path, value);
             }
+        }
+        document
+    }
+
+    /// The same with its [`ORIGIN_FIELD`], if it has an origin.
+    pub fn document_with_origin(&self, row: usize) -> Document {
+        let mut document = self.document(row);
+        if let Some(origin) = self.origin(row) {
+            document.insert(ORIGIN_FIELD, origin.to_string());
         }
         document
     }
@@ -48,7 +58,7 @@ fn insert(mut document: &mut Document, path: &Path, value: Bson) {
 
 impl BatchBuilder {
     /// Adds a document as a reading at `time`, which stands in for its time field's own value.
-    /// A refused document adds no row.
+    /// An [`ORIGIN_FIELD`] gives the row its origin. A refused document adds no row.
     pub fn push_document(
         &mut self,
         document: &Document,
@@ -60,36 +70,48 @@ impl BatchBuilder {
         }
         // First, so that a refused document leaves no columns behind.
         check_width(document, 0, &mut 0)?;
-        let mut leaves =
-            Leaves { builder: self, special: Vec::new(), shape: vec![], cells: vec![] };
         find(document, &spec.time_field)?;
-        leaves.special.push(Field { path: Path::dotted(&spec.time_field), kind: Kind::Time });
-        let mut tuple = Vec::new();
+        let document = &*spec.with_sorted_device(document);
+        let origin = document.get_str(ORIGIN_FIELD).ok().and_then(|text| text.parse().ok());
+        let time_field = Field { path: Path::dotted(&spec.time_field), kind: Kind::Time };
+        let (mut special, mut missing) = (vec![time_field], Vec::new());
         for (index, name) in spec.device_fields.iter().enumerate() {
-            let (value, start) = (find(document, name)?, tuple.len());
-            key::append(value, &mut tuple);
-            let plainest = key::value_at(&tuple[start..], 0).filter(|v| v.as_array().is_none());
-            let Some(plainest) = plainest else {
-                return Err(MalformedBatch(format!(
-                    "the device field {name:?} is an array, a regular expression or code; \
-                     send a single id"
-                )));
-            };
-            // Bytes tell apart what `==` does not: the order of fields, and -0.0 from 0.0.
-            let is_plainest = matches!(value, Bson::String(_) | Bson::Int32(_))
-                || value::to_bytes(value).ok() == value::to_bytes(&plainest).ok();
-            // A document keeps its own leaves, so that `deviceId.rack` is a column.
-            if is_plainest && value.as_document().is_none() {
-                let kind = Kind::Device(index as u8);
-                leaves.special.push(Field { path: Path::dotted(name), kind });
+            let path = Path::dotted(name);
+            if spec.is_device_optional && !document.contains_key(name) && !name.contains('.') {
+                missing.push(Field { path, kind: Kind::Missing });
+            } else if is_spelled_by_key(find(document, name)?, name)? {
+                special.push(Field { path, kind: Kind::Device(index as u8) });
             }
         }
+        let mut leaves = Leaves { builder: self, special, origin, shape: vec![], cells: vec![] };
         leaves.flatten(document, &mut Vec::new())?;
+        missing.iter().for_each(|field| leaves.push_cell(field, 0));
+        for (mark, cell) in origin.into_iter().flat_map(Origin::marks) {
+            leaves.push_cell(&mark.field(), cell);
+        }
         let Leaves { shape, cells, .. } = leaves;
+        let tuple = spec.device_tuple(document);
         let (device, shape) = (self.device(&tuple), self.shape(&shape));
         self.push(device, spec.precision.floor(time), shape, &cells);
         Ok(())
     }
+}
+
+/// Whether a device field's key tells all about its value, which then needs no column.
+fn is_spelled_by_key(value: &Bson, name: &str) -> Result<bool, MalformedBatch> {
+    if matches!(value, Bson::String(_) | Bson::Int32(_)) {
+        return Ok(true);
+    }
+    let plainest = key::value_at(&key::of(value), 0).filter(|it| it.as_array().is_none());
+    let plainest = plainest.ok_or_else(|| {
+        MalformedBatch(format!(
+            "the device field {name:?} is an array, a regular expression or code; send a single id"
+        ))
+    })?;
+    // A document keeps its own leaves, so that `deviceId.rack` is a column. Bytes tell apart what
+    // `==` does not, such as -0.0 from 0.0.
+    Ok(value.as_document().is_none()
+        && value::to_bytes(value).ok() == value::to_bytes(&plainest).ok())
 }
 
 /// Checks the number of leaves and the length of their paths, of which `above` bytes lie outside.
@@ -128,6 +150,7 @@ struct Leaves<'a> {
     builder: &'a mut BatchBuilder,
     /// The fields that the row's device and time stand for.
     special: Vec<Field>,
+    origin: Option<Origin>,
     shape: Vec<FieldId>,
     cells: Vec<(FieldId, i64)>,
 }
@@ -147,6 +170,9 @@ impl Leaves<'_> {
                     "the field name {name:?} has a NUL; rename it"
                 )));
             }
+            if self.origin.is_some() && names.is_empty() && name == ORIGIN_FIELD {
+                continue;
+            }
             names.push(name);
             let path = Path::from_names(names.iter().copied());
             match (self.special.iter().find(|field| field.path == path), value) {
@@ -157,6 +183,12 @@ impl Leaves<'_> {
             names.pop();
         }
         Ok(())
+    }
+
+    fn push_cell(&mut self, field: &Field, cell: i64) {
+        let field = self.builder.field(field);
+        self.shape.push(field);
+        self.cells.push((field, cell));
     }
 
     fn push(&mut self, path: Path, value: &Bson) -> Result<(), MalformedBatch> {

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::Mark;
+
 /// Field names from the root down. A name may hold dots, so NUL, which BSON forbids, joins them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Path(String);
@@ -83,14 +85,22 @@ pub enum Kind {
     /// Marks a document that replaced a scalar in a merge, so that fields older than the scalar
     /// never come back. It makes merging associative. No cells, and readers ignore it.
     Fence,
-    /// Leads a reading that replaces any older one whole. No cells, and readers ignore it.
-    Replacement,
+    /// Stands for a device field that the reading lacks, where the device's key has a null. The
+    /// cell is 0.
+    Missing,
+    /// Not a field of the reading, and readers ignore it.
+    Mark(Mark),
 }
 
 impl Kind {
     #[inline]
     pub fn has_cells(self) -> bool {
-        !matches!(self, Self::Time | Self::Device(_) | Self::Fence | Self::Replacement)
+        !matches!(self, Self::Time | Self::Device(_) | Self::Fence | Self::Mark(Mark::ReplacesAll))
+    }
+
+    #[inline]
+    pub fn is_mark(self) -> bool {
+        matches!(self, Self::Mark(_))
     }
 
     #[inline]
@@ -108,6 +118,13 @@ impl Kind {
 pub struct Field {
     pub path: Path,
     pub kind: Kind,
+}
+
+impl Field {
+    /// Whether it is `_id` or lies inside that.
+    pub(super) fn is_id(&self) -> bool {
+        self.path.root() == "_id"
+    }
 }
 
 /// The fields that a reader wants. Every row keeps its device and time regardless.
@@ -128,16 +145,8 @@ impl Projection {
         }
     }
 
-    /// Whether a reader needs a field, if only to merge readings by.
+    /// Only [`Self::All`] keeps marks.
     pub fn keeps(&self, field: &Field) -> bool {
-        field.kind == Kind::Replacement || self.wants(&field.path)
-    }
-
-    /// Widened to whole top-level fields, which merge the same with or without the others.
-    pub fn roots(&self) -> Self {
-        match self {
-            Self::All => Self::All,
-            Self::Only(paths) => Self::Only(paths.iter().map(|p| Path(p.root().into())).collect()),
-        }
+        if field.kind.is_mark() { *self == Self::All } else { self.wants(&field.path) }
     }
 }

@@ -9,13 +9,18 @@
 //! {deviceId: "a", timestamp: .., t: 24.6}    shape 1 = [deviceId:Device, timestamp:Time, t:Double]
 //! ```
 //!
-//! A batch is *settled* when its rows are in order of device, then time, with no identity twice.
+//! A batch is *settled* when its rows are in order of device, then time, with no reading twice.
+//! Rows that share a device and time are then in a fixed order: by origin, then by their values.
 
 mod builder;
 mod column;
+mod compare;
 mod dictionary;
 mod document;
 mod field;
+mod leaves;
+mod marks;
+mod merge;
 mod presence;
 mod settle;
 mod take;
@@ -27,6 +32,8 @@ pub use builder::BatchBuilder;
 pub use column::Column;
 pub use dictionary::{Dictionary, is_same};
 pub use field::{Field, Kind, Path, Projection};
+use leaves::Leaf;
+pub use marks::{Mark, ORIGIN_FIELD, Origin};
 pub use presence::Presence;
 pub use settle::Settled;
 pub use validate::MalformedBatch;
@@ -88,6 +95,23 @@ impl Batch {
     #[inline]
     pub fn identity(&self, row: usize) -> (&[u8], i64) {
         (self.devices.get(self.device[row]), self.time[row])
+    }
+
+    /// The rows of a settled batch that have the same device and time as `row`.
+    #[inline]
+    pub fn tie(&self, row: usize) -> Range<usize> {
+        let is_tied = |other: usize| {
+            self.time.get(other) == Some(&self.time[row]) && self.device[other] == self.device[row]
+        };
+        if !is_tied(row.wrapping_sub(1)) && !is_tied(row + 1) {
+            return row..row + 1;
+        }
+        let device = self.device[row];
+        let start = self.device[..row].partition_point(|&other| other != device);
+        let end = row + self.device[row..].partition_point(|&other| other == device);
+        let times = &self.time[start..end];
+        start + times.partition_point(|&time| time < self.time[row])
+            ..start + times.partition_point(|&time| time <= self.time[row])
     }
 }
 

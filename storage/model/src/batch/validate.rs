@@ -2,6 +2,7 @@
 
 use std::hash::Hash;
 
+use bson::Bson;
 use foldhash::HashSet;
 
 use super::{Batch, FieldId, Kind, MAX_FIELDS, Path};
@@ -39,7 +40,9 @@ impl Batch {
         let is_sound = is_distinct(fields) && self.shapes.iter().all(|s| is_distinct(s.iter()));
         ensure(is_sound, "a field twice")?;
         let is_long = |&id: &FieldId| self.columns[id as usize].field.path.is_too_long();
-        let fits = |shape: &Vec<FieldId>| shape.len() <= MAX_FIELDS && !shape.iter().any(is_long);
+        let width =
+            |shape: &[FieldId]| shape.iter().filter(|&&id| !self.field(id).kind.is_mark()).count();
+        let fits = |shape: &Vec<FieldId>| width(shape) <= MAX_FIELDS && !shape.iter().any(is_long);
         ensure(self.shapes.iter().all(fits), "a reading with too many fields, or too long a name")?;
         for column in &self.columns {
             let named = |name: &String| Path::dotted(name) == column.field.path;
@@ -47,6 +50,7 @@ impl Batch {
             let is_sound = match column.field.kind {
                 Kind::Time => named(&spec.time_field),
                 Kind::Device(index) => spec.device_fields.get(index as usize).is_some_and(named),
+                Kind::Missing => spec.is_device_optional && spec.device_fields.iter().any(named),
                 Kind::Int32 => column.cells.iter().all(|&cell| i32::try_from(cell).is_ok()),
                 Kind::String => entries.all(|text| str::from_utf8(text).is_ok()),
                 Kind::Other => entries.all(|bytes| value::check(bytes).is_ok()),
@@ -65,8 +69,12 @@ fn is_device_key(device: &[u8], spec: &ReadingsSpec) -> bool {
     if !is_hashed && spec.device_fields.len() == 1 && key::is_plain_string(device) {
         return true;
     }
+    if spec.device_fields.is_empty() {
+        return device == spec.shard_key.device_key(&key::of(&Bson::Null));
+    }
     key::values(device).is_some_and(|values| {
         values.len() == spec.device_fields.len()
+            && (spec.keeps_key_order || values.iter().all(value::has_sorted_keys))
             && spec.devices_with(&values).min.as_bytes() == device
     })
 }
