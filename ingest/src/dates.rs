@@ -126,9 +126,20 @@ pub(crate) fn is_date(text: &[u8]) -> bool {
     Written::parse(text).is_some_and(|written| written.meanings().next().is_some())
 }
 
-/// A time of day with no date.
+/// The time since midnight, in a time of day with no date.
+pub(crate) fn clock(text: &[u8]) -> Option<SignedDuration> {
+    Some(Rest(narrow(str::from_utf8(text).ok()?).trim()).clock_and_offset()?.0)
+}
+
 pub(crate) fn is_clock(text: &[u8]) -> bool {
-    str::from_utf8(text).is_ok_and(|text| Rest(narrow(text).trim()).clock_and_offset().is_some())
+    clock(text).is_some()
+}
+
+/// `14:00`, whatever word follows it. `14.00` is left out, since it is also a number.
+pub(crate) fn starts_with_clock(text: &[u8]) -> bool {
+    let first = text.split(|&byte| byte == b' ' || byte.is_ascii_alphabetic()).next();
+    first.is_some_and(|first| first.contains(&b':') && is_clock(first))
+        && !text.windows(2).any(|pair| pair[0].is_ascii_alphabetic() && pair[1] == b':')
 }
 
 /// `AM` or `PM`.
@@ -256,13 +267,15 @@ impl<'t> Rest<'t> {
             let (year, day) = if first.digits == 4 { (first, last) } else { (last, first) };
             return date(year, month, day).map(Day::Sure);
         }
-        let mark = self.mark(&['/', '-', '.'])?;
+        let mark = self.mark(&['/', '-', '.', ' '])?;
         self.skip(&[' ']);
         let second = self.number().filter(|second| second.digits <= 2)?;
         self.mark(&[mark])?;
         self.skip(&[' ']);
         let third = self.number()?;
         match first.digits {
+            // Three short numbers between spaces may be anything.
+            ..4 if mark == ' ' && third.digits != 4 => None,
             4 => date(first, second.value, third).map(Day::Sure),
             _ => Some(Day::Open([first, second, third], mark as u8)),
         }
@@ -305,7 +318,9 @@ impl<'t> Rest<'t> {
             }
         }
         self.0 = self.0.trim_start();
-        let hour = match HALVES.iter().find(|(name, _)| self.keyword(name)) {
+        // Davis weather stations write `1:30 p`.
+        let initials = if self.0.len() == 1 { &[("a", 0), ("p", 12)][..] } else { &[] };
+        let hour = match HALVES.iter().chain(initials).find(|(name, _)| self.keyword(name)) {
             Some((_, start)) if hour <= 12 => hour % 12 + start,
             Some((_, 12)) if hour < 24 => hour,
             // Loggers end a day with 24:00.

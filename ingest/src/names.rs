@@ -28,6 +28,19 @@ pub(crate) const TIME_NAMES: [&[&str]; 3] = [
     ],
     &["date", "createdat", "dt"],
 ];
+/// When a gateway or a server got a reading, which is the next best to when it was taken.
+pub(crate) const RECEIPT_NAMES: &[&str] = &[
+    "receivedat",
+    "received",
+    "receivedtime",
+    "receivetime",
+    "rxtime",
+    "publishedat",
+    "servertime",
+    "servertimestamp",
+    "ingestedat",
+    "enqueuedtime",
+];
 pub(crate) const DEVICE_NAMES: [&[&str]; 4] = [
     &["deviceid"],
     &[
@@ -66,6 +79,10 @@ pub(crate) const DEVICE_NAMES: [&[&str]; 4] = [
 pub(crate) const SURE_TIME_NAMES: &[&[&str]] = TIME_NAMES.split_at(2).0;
 pub(crate) const SURE_DEVICE_NAMES: &[&[&str]] = DEVICE_NAMES.split_at(3).0;
 
+/// The field that says what a narrow table's `value` is.
+pub(crate) const METRIC_NAMES: &[&str] =
+    &["metric", "field", "variable", "parameter", "tag", "tagname", "key", "name", "topic"];
+
 /// The columns of a date, and of the time of day that goes with it.
 pub(crate) const DAY_NAMES: &[&str] =
     &["date", "day", "dateutc", "utcdate", "localdate", "datum", "fecha", "data"];
@@ -85,6 +102,9 @@ pub(crate) const CLOCK_NAMES: &[&str] = &[
     "tijd",
     "tid",
 ];
+/// What may count the parts of a day, though too vaguely to be joined to a date unasked.
+pub(crate) const PERIOD_NAMES: &[&str] =
+    &["h", "he", "hhmm", "hrmn", "lst", "period", "settlementperiod", "interval", "slot"];
 pub(crate) const HOUR_NAMES: &[&str] = &[
     "hour",
     "hr",
@@ -120,6 +140,42 @@ pub(crate) fn are_alike(one: &str, other: &str) -> bool {
 /// Whether a name is a time's, apart from any unit or zone.
 pub(crate) fn hints_at_time(name: &str) -> bool {
     is_time_name(undecorated(name))
+}
+
+/// The words of a path's last name, in lower case: `gpsTime` and `GPS_time` are `gps` and `time`.
+fn words(path: &str) -> Vec<String> {
+    let name = undecorated(path);
+    let (mut spaced, mut is_after_lower) = (String::new(), false);
+    for letter in name.rsplit('.').find(|it| !it.is_empty()).unwrap_or(name).chars() {
+        spaced.extend((is_after_lower && letter.is_uppercase()).then_some(' '));
+        spaced.extend(letter.to_lowercase());
+        is_after_lower = letter.is_lowercase();
+    }
+    spaced
+        .split(|c: char| !c.is_alphanumeric())
+        .filter(|it| !it.is_empty())
+        .map(String::from)
+        .collect()
+}
+
+/// Whether any word of a name is a time's: `sample_time`, `gpsTimestamp`, `taken_at`.
+pub(crate) fn mentions_time(path: &str) -> bool {
+    let is_time = |word: &String| is_time_name(word) || CLOCK_NAMES.contains(&word.as_str());
+    let words = words(path);
+    words.iter().any(is_time) || words.len() > 1 && words.last().is_some_and(|last| last == "at")
+}
+
+/// Whether a name is an identifier's, whose digits are no quantity: `serial_no`, `firmware`.
+pub(crate) fn is_code_name(name: &str) -> bool {
+    let usual = ["id", "serial", "sn", "code", "version", "firmware", "zip", "postcode", "mac"];
+    words(name).iter().any(|word| usual.contains(&word.as_str()))
+}
+
+/// Whether a path lies in what a LoRaWAN gateway says about a packet. The clocks there are the
+/// gateway's, and many gateways have only a counter.
+pub(crate) fn is_radio_metadata(path: &str) -> bool {
+    let parents = ["settings", "rxinfo", "txinfo", "rxmetadata", "rxpk"];
+    path.rsplit('.').skip(1).any(|parent| parents.contains(&plain(parent).as_str()))
 }
 
 /// The unit below a second that a time's name ends with: `time_ms`, `Time (µs)`.

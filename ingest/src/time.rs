@@ -1,18 +1,25 @@
 //! The spellings of a reading's time.
 
-use bson::Bson;
+use bson::{Bson, Document};
 use jiff::fmt::temporal::Pieces;
 use jiff::tz::{AmbiguousOffset, Offset, TimeZone};
 use jiff::{Timestamp, civil};
 use sonde_model::{MAX_TIME, MILLI_NANOS, MIN_TIME, Precision};
 
 use crate::dates::Written;
+use crate::names::{self, RECEIPT_NAMES, TIME_NAMES};
+use crate::width::narrow;
 use crate::{Error, json};
+
+/// The seconds from 2000 to 2100. A number outside them is more likely a counter than a time.
+pub(crate) const LIKELY_SECONDS: std::ops::Range<i64> = 946_684_800..4_102_444_800;
 
 /// Why a value is not a time. Each message continues a sentence that names the value.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum BadTime {
-    #[error("is not a time; write it like 2024-06-15T12:00:00Z, or as a number since 1970")]
+    #[error(
+        "is not a time; write it like 2024-06-15T12:00:00Z or as a number since 1970, or import it with --time-format"
+    )]
     Unreadable,
     #[error(
         "does not show which number is the day; write it like 2024-06-15, or import it with --date-order"
@@ -99,9 +106,16 @@ pub(crate) fn from_text(
 ) -> Result<i64, BadTime> {
     let text = text.trim_ascii();
     from_decimal(text, unit).unwrap_or_else(|| match from_iso(text, zone) {
-        Err(BadTime::Unreadable) => in_range(from_written(text, zone)?),
+        Err(BadTime::Unreadable) => {
+            from_full_width(text, unit).unwrap_or_else(|| in_range(from_written(text, zone)?))
+        }
         time => in_range(time?),
     })
+}
+
+#[cold]
+fn from_full_width(text: &[u8], unit: Option<Precision>) -> Option<Result<i64, BadTime>> {
+    from_decimal(narrow(str::from_utf8(text).ok()?).as_bytes(), unit)
 }
 
 #[cold]
@@ -187,7 +201,10 @@ pub fn parse_date(value: &Bson) -> Result<bson::DateTime, String> {
     match from_bson(value, &TimeZone::UTC, None) {
         Ok(nanos) => Ok(bson::DateTime::from_millis(nanos.div_euclid(MILLI_NANOS))),
         Err(BadTime::OutOfRange) => Err(BadTime::OutOfRange.to_string()),
-        Err(_) => Err(BadTime::Unreadable.to_string()),
+        Err(_) => {
+            Err("is not a time; write it like 2024-06-15T12:00:00Z, or as a number since 1970"
+                .into())
+        }
     }
 }
 
@@ -205,4 +222,41 @@ pub(crate) fn from_json(
         _ => None,
     };
     exact.unwrap_or_else(|| from_bson(value, zone, unit))
+}
+
+/// The time that a reading has in another field, for one whose own `field` was never set: Go's
+/// and .NET's year 1, or 0 since 1970. `None` unless one field is the best named.
+#[cold]
+pub(crate) fn from_other_field(reading: &Document, field: &str, zone: &TimeZone) -> Option<i64> {
+    let mut leaves = names::leaves(reading);
+    leaves.retain(|(path, value)| {
+        let is_bare_date =
+            |text: &str| Written::parse(text.as_bytes()).is_some_and(|it| it.clock.is_none());
+        path != field
+            && !names::is_radio_metadata(path)
+            && !value.as_str().is_some_and(is_bare_date)
+    });
+    let in_rank = |rank: &[&str]| {
+        let named = leaves.iter().filter(|(path, _)| names::is_among(path, &[rank]));
+        let times = named.filter_map(|(path, value)| {
+            let time = from_bson(value, zone, None).ok()?;
+            LIKELY_SECONDS
+                .contains(&(time / 1_000_000_000))
+                .then(|| (path.matches('.').count(), time))
+        });
+        let mut times: Vec<_> = times.collect();
+        times.sort_unstable();
+        times.dedup();
+        Some(times).filter(|times| !times.is_empty())
+    };
+    match TIME_NAMES.into_iter().chain([RECEIPT_NAMES]).find_map(in_rank)?[..] {
+        [(depth, _), (next_depth, _), ..] if depth == next_depth => None,
+        [(_, time), ..] => Some(time),
+        [] => None,
+    }
+}
+
+/// Whether a value is what Go and .NET write for a time that was never set.
+pub(crate) fn is_year_one(value: &Bson) -> bool {
+    value.as_str().is_some_and(|text| text.starts_with("0001-01-01"))
 }

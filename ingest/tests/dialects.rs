@@ -3,7 +3,7 @@
 
 use std::io::Write as _;
 
-use bson::{Bson, DateTime, Document, doc};
+use bson::{Bson, DateTime, Document, bson, doc};
 use jiff::civil;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -31,8 +31,7 @@ fn drain(import: sonde_ingest::Result<Import>) -> Outcome {
     let mut outcome = Outcome::default();
     let read = import.and_then(|import| {
         outcome.notes = import.notes().join(" ");
-        let mut parts = import.parts();
-        for part in &mut parts {
+        for part in import.parts() {
             let part = part?;
             match part.rows {
                 Rows::Readings(batch) => {
@@ -42,7 +41,6 @@ fn drain(import: sonde_ingest::Result<Import>) -> Outcome {
             }
             outcome.rejections.extend(part.rejections.into_iter().map(|it| (it.origin, it.reason)));
         }
-        outcome.notes.extend(parts.notes());
         Ok(())
     });
     Outcome { error: read.err().map(|error| error.to_string()).unwrap_or_default(), ..outcome }
@@ -162,6 +160,8 @@ fn every_spelling_of_a_time_is_the_same_time() {
         ("2024/6/15 12:00", &[]),
         ("15/06/2024 12:00:00,000", &[]),
         ("6/15/24 12:00 PM", &[]),
+        ("6/15/24 12:00 p", &[]),
+        ("１７１８４５２８００", &[]),
         ("15.06.24 12.00", &[]),
         ("15-Jun-24 12:00", &[]),
         ("June 15th, 2024 at 2:00 p.m. GMT+2", &[]),
@@ -232,9 +232,8 @@ fn a_doubt_is_settled_from_far_down_a_file_or_a_stream() {
     let padding = "x".repeat(300);
     let mut text = b"device;ts;v;note\n".to_vec();
     text.extend(format!("a;03/04/2024;1.234;{padding}\n").repeat(2000).bytes());
-    text.extend(b"a;03/13/2024;2,5;\xb0C\n");
+    text.extend("a;03/13/2024;2,5;°C\n".bytes());
     for outcome in [log(&text, &[]), log(gzip(&text), &[]), body(&text, &[])] {
-        assert!(outcome.notes.contains("Windows-1252"), "{}", outcome.notes);
         let read = rows(outcome);
         let first =
             doc! { "device": "a", "ts": at("2024-03-04T00:00:00Z"), "v": 1234, "note": &padding };
@@ -290,7 +289,7 @@ fn numbers_that_stay_text_are_pointed_out() {
 fn codes_are_not_numbers() {
     for code in ["007", "192.168.100.200", "555 123 456", "1,2,3", "1.2.3", "12,34.5"] {
         let read = rows(log(format!("ts;v\n1;2,5\n2;2,5\n3;{code}\n"), &[]));
-        assert_eq!(read[2].get_str("v").unwrap(), code);
+        assert_eq!(read[2].get_str("v_text").unwrap(), code);
     }
 }
 
@@ -417,8 +416,7 @@ fn table(random: &mut StdRng) -> (Vec<u8>, Vec<Document>) {
     let bytes = match random.random_range(0..6) {
         0 => marked.into_bytes(),
         1 => marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        2 => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        3 => encoding_rs::WINDOWS_1252.encode(&text).0.into(),
+        2 => marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         _ => text.into_bytes(),
     };
     ([gzip, zstd, <[u8]>::to_vec, <[u8]>::to_vec].choose(random).unwrap()(&bytes), rows)
@@ -489,7 +487,7 @@ fn data_is_never_skipped_as_a_title_a_header_or_a_comment() {
         assert_eq!(rows(log(hours(0, 1, first) + &hours(1, 5, "2,1"), &[])).len(), 5, "{first}");
     }
     let short = log("v,time,w\n1,2024-06-15 09:00,1\n#N/A,2024-06-15 10:00\n#end\n", &[]);
-    assert_eq!(Vec::from_iter(short.rejections.iter().map(|it| it.0)), [3], "{short:?}");
+    assert_eq!(rows(short).len(), 2);
 }
 
 #[test]
@@ -653,4 +651,249 @@ fn full_width_digits_are_numbers() {
     let read = rows(log("ts,a,b,c\n1,１３６０,－２．５,００７\n", &[]));
     let values: Vec<_> = read[0].values().skip(1).take(3).cloned().collect();
     assert_eq!(values, [1360.into(), (-2.5).into(), Bson::from("００７")]);
+}
+
+/// One field of each row, with null where it is missing.
+fn column(rows: &[Document], name: &str) -> Bson {
+    rows.iter().map(|row| row.get(name).cloned().unwrap_or(Bson::Null)).collect()
+}
+
+/// A table with these cells in a column, a minute apart.
+fn with_cells(name: &str, cells: &[&str]) -> String {
+    let row = |(minute, cell)| format!("{},{cell},1\n", 1_718_452_800 + 60 * minute);
+    format!("ts,{name},other\n{}", cells.iter().enumerate().map(row).collect::<String>())
+}
+
+#[test]
+fn a_column_of_codes_is_all_text() {
+    for (name, cells) in [
+        ("probe", &["0A1B2C3D", "450012E4", "77E10203", "12345678"][..]),
+        ("probe", &["450012E4", "77E10203"]),
+        ("area", &["01067", "10115", "80331"]),
+        ("firmware", &["1.10", "1.9", "1.9b"]),
+        ("build", &["1.2.3", "1.10", "1.2.4"]),
+        ("note", &["door open", "42", "true", "unknown", "door shut"]),
+    ] {
+        let read = rows(log(with_cells(name, cells), &[]));
+        assert_eq!(column(&read, name), cells.iter().copied().collect(), "{cells:?}");
+    }
+}
+
+#[test]
+fn text_in_a_column_of_numbers_is_kept_apart() {
+    let cells = ["unavailable", "unknown", "---", "20.5", "#DIV/0!", "I/O Timeout", "1e3"];
+    let outcome = log(with_cells("v", &cells), &[]);
+    assert!(outcome.notes.contains("missing") && outcome.notes.contains("\"v_text\""));
+    let read = rows(outcome);
+    assert_eq!(column(&read, "v"), bson!([null, null, null, 20.5, null, null, 1000.0]));
+    assert_eq!(column(&read, "v_text"), bson!([null, null, null, null, null, "I/O Timeout", null]));
+    let read = rows(log(with_cells("rpm", &["1450", "E101", "1460"]), &[]));
+    assert_eq!(column(&read, "rpm"), bson!([1450, null, 1460]));
+    let read = rows(log(with_cells("v", &["Fehler", "Fehler", "7"]), &[]));
+    assert_eq!(column(&read, "v"), bson!([null, null, 7]));
+}
+
+#[test]
+fn each_series_of_a_narrow_table_keeps_its_type() {
+    for names in ["entity_id", "metric"] {
+        let text = format!(
+            "{names},ts,value\nlamp,1,on\nhall,1,21\nlamp,2,off\nhall,2,unavailable\nlamp,3,on\n"
+        );
+        let read = rows(log(text, &[]));
+        assert_eq!(column(&read, "value"), bson!(["on", 21, "off", null, "on"]), "{names}");
+    }
+    let notes = log("device,ts,what,v\na,1,t,20\na,1,rh,40\n", &[]).notes;
+    assert!(notes.contains("--device-field \"device\" --device-field \"what\""), "{notes}");
+}
+
+#[test]
+fn the_last_row_of_a_long_file_counts_towards_types_and_encoding() {
+    let mut cells = vec!["12345678"; 40_000];
+    cells.push("1234ABCD");
+    let text = with_cells("probe", &cells);
+    let device = [("device", "a")];
+    for outcome in [log(&text, &[]), log(gzip(text.as_bytes()), &[]), body(&text, &device)] {
+        assert_eq!(rows(outcome)[0].get_str("probe").unwrap(), "12345678");
+    }
+    let damaged = [text.as_bytes(), b"1818452800,\xa3\xf3d\x9f,1\n"].concat();
+    for refused in [log(&damaged, &[]), body(&damaged, &device)] {
+        assert!(refused.error.contains("line 40003") && refused.error.contains("--encoding"));
+        assert_eq!(refused.rows, []);
+    }
+    let read = rows(log(&damaged, &[("encoding", "windows-1250")]));
+    assert_eq!(read[40_001].get_str("probe").unwrap(), "Łódź");
+    let rest = log(&damaged, &[("encoding", "utf-8")]);
+    assert_eq!((rest.rows.len(), rest.rejections[0].0), (40_001, 40_003));
+}
+
+#[test]
+fn an_encoding_is_never_guessed() {
+    let unmarked: Vec<_> = "ts,v\n1,2\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for (text, flags) in [
+        (&unmarked[..], &[][..]),
+        (b"{\"ts\": 1, \"v\": \"\xb0C\"}", &[]),
+        (b"ts,v\n1,\x81 \n", &[("encoding", "shift_jis")]),
+    ] {
+        let refused = log(text, flags);
+        assert!(refused.error.contains("--encoding") && refused.rows.is_empty(), "{refused:?}");
+    }
+    assert_eq!(rows(log(unmarked, &[("encoding", "utf-16le")])).len(), 1);
+    let marked = rows(log("\u{feff}ts,v\n1,é\n", &[("encoding", "windows-1250")]));
+    assert_eq!(marked[0].get_str("v").unwrap(), "é");
+}
+
+#[test]
+fn short_rows_row_names_and_repeated_names_are_read() {
+    let expected = [doc! { "time": noon(), "a": 1, "deviceId": "log" }];
+    for text in [
+        "time;a;b;c\n2024-06-15 12:00;1\n",
+        "time;a;b;c\n2024-06-15 12:00;1",
+        "\"time\",\"a\"\n\"1\",\"2024-06-15 12:00\",1\n",
+        "\"time\" \"a\"\n\"1\" \"2024-06-15 12:00\" 1\n",
+        "\"time\",\"a\"\n\"1\",1718452800,1\n",
+        "time\ta\nfirst\t2024-06-15 12:00\t1\n",
+        "\"\",\"time\",\"a\"\n\"1\",2024-06-15 12:00,1\n",
+    ] {
+        assert_eq!(rows(log(text, &[])), expected, "{text}");
+    }
+    let cut = log("ts,a,b\n1,10,20\n2,10,20\n3,1", &[]);
+    assert_eq!((cut.rows.len(), cut.rejections[0].0), (2, 4));
+    let twice = rows(log("ts,T,T,T_2\n1,1,2,3\n", &[]));
+    assert_eq!(Vec::from_iter(twice[0].keys()), ["ts", "T", "T_3", "T_2", "deviceId"]);
+}
+
+#[test]
+fn nul_bytes_from_a_power_cut_cost_only_the_row_that_they_cut() {
+    for (header, row) in [("device,ts,v\n", "a,1718452800,25\n"), ("", "{\"device\":1,\"ts\":1}\n")]
+    {
+        let nuls = "\0".repeat(50);
+        let whole = rows(log(format!("{header}{row}{nuls}{row}{nuls}"), &[]));
+        assert_eq!((whole.len(), &whole[0]), (2, &whole[1]));
+        let cut = log(format!("{header}{row}{}{nuls}{row}", &row[..row.len() - 2]), &[]);
+        assert_eq!((cut.rows, cut.rejections.len()), (whole, 1));
+    }
+}
+
+#[test]
+fn columns_may_be_set_apart_by_spaces() {
+    for (text, names) in [
+        ("timestamp t rh\n2024-06-15T12:00:00Z 20.5 40\n", ["timestamp", "t", "rh"]),
+        ("# timestamp t rh\n2024-06-15 12:00:00 20.5 40\n", ["timestamp", "t", "rh"]),
+        ("Date Time t rh\n15/06/2024 12:00 PM 20.5 40\n", ["timestamp", "t", "rh"]),
+        (
+            "Roof, raw\n  time              Air Temp  rh\n  ----------------  --------  --\n  2024-06-15 12:00      20,5  40\n",
+            ["time", "Air Temp", "rh"],
+        ),
+        (
+            "time              Air Temp  rh\n2024-06-15 12:00      20.5  40\n",
+            ["time", "Air Temp", "rh"],
+        ),
+        (
+            "#YY  MM DD hh mm ATMP  RH WVHT\n#yr  mo dy hr mn degC   %    m\n2024 06 15 12 00 20.5  40   MM\n2024 06 15 12 10 20.5  40  1.5\n",
+            ["timestamp", "ATMP", "RH"],
+        ),
+        (
+            "name: air\ntime                t    rh\n----                -    --\n1718452800000000000 20.5 40\n",
+            ["time", "t", "rh"],
+        ),
+        ("Roof\n1718452800 20.5 40\n", ["column1", "column2", "column3"]),
+        ("2024-06-15 12:00   20.5   40\n", ["column1", "column2", "column3"]),
+    ] {
+        let read = rows(log(text, &[]));
+        let expected = doc! { names[0]: noon(), names[1]: 20.5, names[2]: 40, "deviceId": "log" };
+        assert_eq!(read[0], expected, "{text}");
+    }
+    let gaps = "ts             °C    rh\n1718452800   20.5    40\n1718452860           41\n1718452920    9.5\n";
+    let read = rows(log(gaps, &[]));
+    assert_eq!(
+        (column(&read, "°C"), column(&read, "rh")),
+        (bson!([20.5, null, 9.5]), bson!([40, 41, null]))
+    );
+}
+
+#[test]
+fn a_time_in_an_unknown_spelling_is_refused_until_its_pattern_is_given() {
+    for (names, cells, pattern) in [
+        ("time", "15-Okt-2024 12:00", "%d-%b-%Y %H:%M"),
+        ("time", "15 octobre 2024 12:00", "%d %B %Y %H:%M"),
+        ("time", "2024-10-15 14:00 CEST", "%Y-%m-%d %H:%M %Z"),
+        ("Datum,Uhrzeit", "15-Okt-2024,12:00", "%d-%b-%Y %H:%M"),
+        ("date,time", "2024-10-15,14:00 CEST", "%Y-%m-%d %H:%M %Z"),
+    ] {
+        let text = format!("{names},v\n{cells},1\n");
+        let refused = log(&text, &[]);
+        assert!(refused.error.contains("--time-format") && refused.rows.is_empty(), "{refused:?}");
+        let read = rows(log(&text, &[("time-format", pattern)]));
+        assert_eq!(read[0].values().next(), Some(&at("2024-10-15T12:00:00Z").into()), "{text}");
+    }
+}
+
+#[test]
+fn a_date_takes_the_time_of_day_beside_it() {
+    let both = |first, second| [("time-field", first), ("time-field", second)];
+    for (text, flags) in [
+        ("DATE (DD/MM/YYYY),PST,v\n15/06/2024,04:00,1\n", &[][..]),
+        ("Date,UTC,v\n15 06 2024,12:00,1\n", &[]),
+        ("timestamp,tz_cd,v\n2024-06-15 08:00,EDT,1\n", &[]),
+        ("Date,Sample Time,v\n2024-06-15,12:00,1\n", &[]),
+        ("Dato,v,Kl\n2024-06-15,1,12:00\n2024-06-15,1,12:10\n2024-06-15,1,12:20\n", &[]),
+        ("day,from,to\n2024-06-15,11:45,12:00\n", &both("day", "to")),
+        ("day,from,to\n2024-06-15,11:45,12:00\n", &both("to", "day")),
+        ("d,hhmm\n20240615,1200\n20240616,5\n", &both("d", "hhmm")),
+    ] {
+        assert_eq!(rows(log(text, flags))[0].get("timestamp"), Some(&noon().into()), "{text}");
+    }
+    assert!(log("Date,HE,v\n2024-06-15,1,5\n2024-06-15,2,5\n", &[]).error.contains("\"HE\""));
+    let open = "date,sunrise,sunset\n2024-06-15,05:29,21:58\n";
+    assert!(log(open, &[]).error.contains("--time-field \"date\" --time-field \"sunrise\""));
+    assert_eq!(rows(log(open, &[("time-field", "date")]))[0].get_str("sunrise").unwrap(), "05:29");
+    let stated = rows(log("Date (MM/DD/YYYY),v\n06/05/2024,1\n", &[]));
+    assert_eq!(stated[0].values().next(), Some(&at("2024-06-05T00:00:00Z").into()));
+}
+
+#[test]
+fn the_time_field_is_the_one_with_real_times() {
+    type Row<'a> = &'a dyn Fn(u64, &str) -> String;
+    let lines = |count: u64, row: Row<'_>| -> String {
+        (0..count).map(|at| row(at, &format!("\"2024-06-15T12:{at}0:00Z\"")) + "\n").collect()
+    };
+    let counter = |at: u64| 1_100_000_000 + at * 600_000_000;
+    let cases: [(&str, Row<'_>); 8] = [
+        ("received_at", &|at, time| {
+            format!(
+                r#"{{"received_at":{time},"up":{{"received_at":{time},"settings":{{"timestamp":{}}}}}}}"#,
+                counter(at)
+            )
+        }),
+        ("seen", &|_, time| format!(r#"{{"time":"0001-01-01T00:00:00Z","seen":{time}}}"#)),
+        ("rx.time", &|_, time| format!(r#"{{"timestamp":0,"rx":{{"time":{time}}}}}"#)),
+        ("published_at", &|at, time| format!(r#"{{"ts":{},"published_at":{time}}}"#, 5000 + at)),
+        ("time", &|at, time| {
+            format!(r#"{{"time":{time},"radio":{{"timestamp":{}}}}}"#, counter(at))
+        }),
+        ("taken", &|_, time| format!(r#"{{"date":"2024-06-15","taken":{time}}}"#)),
+        ("ts", &|at, time| {
+            format!(r#"{{"ts":{},"received_at":{time}}}"#, 1_500_000_000 + 600 * at)
+        }),
+        ("time", &|_, time| format!(r#"{{"time":{time},"installed_at":"2020-01-02T10:00:00Z"}}"#)),
+    ];
+    for (field, row) in cases {
+        for count in [1, 4] {
+            let outcome = log(lines(count, row), &[]);
+            assert!(outcome.notes.contains(&format!("time field is {field:?}")), "{outcome:?}");
+        }
+    }
+    let tied = lines(2, &|_, time| format!(r#"{{"start_time":{time},"end_time":{time}}}"#));
+    assert!(log(tied, &[]).error.contains("choose with --time-field"));
+}
+
+#[test]
+fn a_time_that_was_never_set_yields_to_the_readings_real_one() {
+    let spec = ReadingsSpec::default();
+    for unset in ["0", "\"1970-01-01T00:00:00Z\"", "\"0001-01-01T00:00:00Z\""] {
+        let text = format!(r#"{{"deviceId":1,"timestamp":{unset},"received_at":1718452800}}"#);
+        let import =
+            Import::from_bytes("it", text.into(), &options(&[]), Destination::Readings(&spec));
+        assert_eq!(rows(drain(import))[0].get("timestamp"), Some(&noon().into()), "{unset}");
+    }
 }

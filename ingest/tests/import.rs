@@ -60,7 +60,7 @@ fn csv_cells_keep_their_meaning() {
     );
     let expected = [
         doc! { "Device ID": "007", "TIMESTAMP": second(1), "PT08.S1(CO)": 25, "note": "a, \"b\"\nc" },
-        doc! { "Device ID": 12, "TIMESTAMP": DateTime::from_millis(2500), "PT08.S1(CO)": 24.6 },
+        doc! { "Device ID": "12", "TIMESTAMP": DateTime::from_millis(2500), "PT08.S1(CO)": 24.6 },
         doc! { "Device ID": "1.10", "TIMESTAMP": second(3), "note": "5\" pipe" },
     ];
     assert_eq!((outcome.rows, outcome.bad_lines), (expected.into(), vec![]));
@@ -76,7 +76,7 @@ fn a_quoted_name_may_hold_a_carriage_return() {
 #[test]
 fn bad_csv_rows_are_named_and_take_no_others() {
     let outcome = import("ts,v\n1,\"open\n2,b\nsoon,c\n4\n5,e,f\n6,\"g\nh\"\nlater,i\n");
-    assert_eq!((outcome.rows.len(), outcome.bad_lines), (2, vec![2, 4, 5, 6, 9]));
+    assert_eq!((outcome.rows.len(), outcome.bad_lines), (3, vec![2, 4, 6, 9]));
 }
 
 #[test]
@@ -99,6 +99,12 @@ fn a_given_device_is_the_one_that_a_cell_would_name() {
             assert_eq!(given[0].get("deviceId"), cell[0].get("deviceId"), "{text}");
         }
     }
+}
+
+#[test]
+fn ids_that_a_data_frame_wrote_as_floats_are_numbers() {
+    let rows = import("deviceId,ts\n7.0,1\n").rows;
+    assert_eq!(key::of(rows[0].get("deviceId").unwrap()), key::of(&7.into()));
 }
 
 #[test]

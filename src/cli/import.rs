@@ -4,16 +4,16 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use bson::{Document, doc};
+use bson::{Bson, Document, doc};
 use bytes::Bytes;
 use clap::Args;
 use indicatif::ProgressBar;
 use sonde_cluster::encode_batch;
 use sonde_ingest::{Destination, ImportOptions, Part, Rejection, Rows};
-use sonde_model::Namespace;
+use sonde_model::{Namespace, OnConflict};
 use tokio::sync::mpsc;
 
-use super::collection::{self, Fields};
+use super::collection;
 use super::output::{note, progress_bar};
 use super::{Session, counted, integer};
 use crate::client::{Answer, Client};
@@ -41,8 +41,19 @@ pub struct Import {
     /// Where the rows go; created if missing
     #[arg(long, value_name = "DB.COLL", required_unless_present = "dry_run")]
     collection: Option<Namespace>,
-    #[command(flatten)]
-    fields: Fields,
+    /// The field that names the device, like deviceId or meta.sensor; repeat it for several
+    #[arg(long, value_name = "PATH")]
+    device_field: Vec<String>,
+    /// The field that holds the time; give it twice for a date column and a time column
+    #[arg(long, value_name = "PATH")]
+    time_field: Vec<String>,
+    /// Keep documents by _id, in place of readings by device and time
+    #[arg(long, conflicts_with_all = ["device_field", "time_field", "on_conflict"])]
+    plain: bool,
+    /// For readings with the same device and time but other values: keep them all, or merge them,
+    /// the later winning field by field [default: keep; for line protocol, merge]
+    #[arg(long, value_name = "keep|merge")]
+    on_conflict: Option<OnConflict>,
     /// The device, for a file with no device column [default: the file's name]
     #[arg(long, value_name = "ID", conflicts_with_all = ["device_field", "plain"])]
     device: Option<String>,
@@ -74,7 +85,7 @@ struct Dialect {
     /// The text's encoding, like windows-1250 or shift_jis
     #[arg(long, value_name = "NAME")]
     encoding: Option<String>,
-    /// What is between the cells: tab, or a mark like ';'
+    /// What is between the cells: tab, space, or a mark like ';'
     #[arg(long, value_name = "MARK")]
     separator: Option<String>,
     /// The line that names the columns, or 0 if none does
@@ -121,16 +132,16 @@ impl Import {
 
     fn open(&self, destination: Destination<'_>) -> Result<sonde_ingest::Import> {
         let mut options = ImportOptions {
-            device_fields: self.fields.device_field.clone(),
+            device_fields: self.device_field.clone(),
             device: self.device.clone(),
-            time_field: self.fields.time_field.clone(),
             timezone: self.timezone.clone(),
-            plain: self.fields.plain,
-            on_conflict: self.fields.on_conflict,
+            plain: self.plain,
+            on_conflict: self.on_conflict,
             replace: self.replace,
             unwind: self.unwind.clone(),
             ..ImportOptions::default()
         };
+        self.time_field.iter().try_for_each(|field| options.set("time-field", field))?;
         self.dialect.apply(&mut options)?;
         let file = sonde_ingest::Import::open(&self.file, &options, destination)?;
         file.notes().iter().for_each(|choice| note(choice));
@@ -141,9 +152,7 @@ impl Import {
         let file = self.open(Destination::New)?;
         let mut progress = Progress::new(ProgressBar::hidden(), file.unit());
         let mut printer = session.output.printer();
-        let mut parts = file.parts();
-        while let Some(part) = parts.next() {
-            parts.notes().iter().for_each(|choice| note(choice));
+        for part in file.parts() {
             let Part { rows, rejections, .. } = part?;
             progress.reject(&rejections);
             documents(rows).try_for_each(|document| printer.push(document))?;
@@ -157,7 +166,11 @@ impl Import {
         let client = session.connect().await?;
         let existing = client.collection(name.as_str()).await?;
         let spec = existing.as_ref().map(collection::stored_spec).transpose()?;
-        let file = self.open(Destination::of(spec.as_ref()))?;
+        let mut file = self.open(Destination::of(spec.as_ref()))?;
+        for (field, pipeline) in file.untyped_ids().into_iter().filter(|_| existing.is_some()) {
+            let pipeline = Bson::Array(pipeline).into_relaxed_extjson().to_string();
+            file.match_ids(&field, &client.aggregate(name.as_str(), &pipeline).await?.all().await?);
+        }
         let noun = if file.spec().is_some() { "reading" } else { "document" };
         let overwrites_before = if existing.is_some() { client.overwrites(name).await? } else { 0 };
         let mut progress = Progress::new(bar(file.size())?, file.unit());
@@ -210,15 +223,12 @@ async fn send(
         device_sample = keys.map(Bytes::copy_from_slice).collect();
     }
     let (parsed, mut parts) = mpsc::channel(PARTS_AHEAD);
-    let bar = progress.bar.clone();
     let parser = tokio::task::spawn_blocking(move || -> Result<()> {
         // Parsing can run ahead, but each write waits for the last: a server on this machine goes
         // first. Only Linux sets that by thread.
         #[cfg(target_os = "linux")]
         let _refusal_is_harmless = rustix::process::nice(5);
-        let mut parts = file.parts();
-        while let Some(part) = parts.next() {
-            parts.notes().iter().for_each(|choice| bar.suspend(|| note(choice)));
+        for part in file.parts() {
             let Part { rows, rejections, bytes } = part?;
             let sent = parsed.blocking_send((encode(rows)?, rejections, bytes));
             sent.ok().context("the import was abandoned")?;

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Destination, Import, ImportOptions, Part, Rejection};
 use sonde_model::Namespace;
+use sonde_query::Request;
 
 use super::{Error, Kind, Operations, Result, blocking};
 
@@ -51,7 +52,10 @@ impl Operations {
             let mut imported = Imported::default();
             let (existed, known) = (collection.is_some(), collection.clone());
             let (file, options) = (file.clone(), options.clone());
-            let import = blocking(move || open(file, &options, known.as_deref())).await??;
+            let mut import = blocking(move || open(file, &options, known.as_deref())).await??;
+            if existed {
+                self.match_ids(name, &mut import).await?;
+            }
             match self.store(name, &mut collection, import, &mut imported).await {
                 Ok(()) => {
                     writing.acknowledge(imported.stored, imported.rejected);
@@ -72,6 +76,19 @@ impl Operations {
         }
     }
 
+    /// Gives a table's ids the type of those in the collection.
+    async fn match_ids(&self, name: &Namespace, import: &mut Import) -> Result<()> {
+        for (field, pipeline) in import.untyped_ids() {
+            let mut cursor = self.queries.aggregate(Request::new(name.clone(), pipeline)).await?;
+            let mut stored = Vec::new();
+            while let Some(rows) = cursor.next_batch().await? {
+                stored.extend(rows);
+            }
+            import.match_ids(&field, &stored);
+        }
+        Ok(())
+    }
+
     async fn store(
         &self,
         name: &Namespace,
@@ -84,7 +101,6 @@ impl Operations {
         loop {
             let part;
             (part, parts) = blocking(move || (parts.next(), parts)).await?;
-            imported.notes.extend(parts.notes());
             let Some(Part { rows, rejections, .. }) = part.transpose()? else { return Ok(()) };
             imported.rejected += rejections.len();
             let shown = rejections.into_iter().take(MAX_REJECTIONS - imported.rejections.len());

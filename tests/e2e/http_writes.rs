@@ -49,8 +49,12 @@ fn a_body_is_read_as_a_file_is() {
     assert_eq!((&report["rejections"][0]["line"], sonde.count("a.lines")), (&json!(2), 1));
 
     let metrics = "device,ts,metric,v\na,1718452800,t,1\na,1718452800,h,2\n";
-    assert!(post(&http, "/v1/write/a.metrics", metrics).body.contains("overwrote"));
-    assert!(!written.body.contains("overwrote"));
+    assert!(post(&http, "/v1/write/a.metrics", metrics).body.contains("differ in"));
+    assert_eq!(sonde.count("a.metrics"), 2);
+
+    post(&http, "/v1/write/a.ids", r#"{"device": "7", "ts": 1718452800}"#);
+    post(&http, "/v1/write/a.ids", "device,ts\n7,1718452800\n");
+    assert_eq!(sonde.count("a.ids"), 1);
 
     for (path, word) in [("a.none?colour=red", "colour"), ("none", "none"), ("a.none", "time")] {
         let refused = post(&http, &format!("/v1/write/{path}"), "x,y\n1,2\n");

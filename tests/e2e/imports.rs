@@ -102,3 +102,26 @@ fn a_spreadsheet_is_read_as_saved_and_rows_that_differ_in_a_metric_are_kept() {
         ]
     );
 }
+
+#[test]
+fn a_backfill_takes_the_type_of_the_collections_ids() {
+    let sonde = Sonde::start(&[]);
+    let devices = json!([{"$sortByCount": "$deviceId"}]);
+    for (name, id) in [("a.text", json!("7")), ("a.number", json!(7))] {
+        let stream = json!({"deviceId": id, "timestamp": 1718452800, "v": 1});
+        success(sonde.import(name, &stream.to_string(), &[]));
+        success(sonde.import(name, "deviceId,timestamp,v\n7,1718452800,1\n7,1718452801,1\n", &[]));
+        success(sonde.import(name, "timestamp,v\n1718452802,1\n", &["--device", "7"]));
+        assert_eq!(sonde.query(name, &devices), [json!({"_id": id, "count": 3})]);
+    }
+}
+
+#[test]
+fn two_time_fields_name_a_date_and_its_time_of_day() {
+    let sonde = Sonde::start(&[]);
+    let text = "deviceId,day,from,to\na,2024-06-15,11:45,12:00\n";
+    assert_refused(&sonde.import("a.b", text, &[]), &["--time-field"]);
+    success(sonde.import("a.b", text, &["--time-field", "day", "--time-field", "to"]));
+    let rows = sonde.query("a.b", &json!([]));
+    assert_eq!(rows[0]["timestamp"], json!({"$date": "2024-06-15T12:00:00Z"}));
+}

@@ -24,7 +24,12 @@ pub(super) fn push(
     let spec = &row.spec;
     let missing: Vec<_> =
         spec.device_fields.iter().filter(|f| get(&document, f).is_none()).collect();
-    let lacks_time = get(&document, &spec.time_field).is_none();
+    // A record's timestamp also stands in for a time that was never set, if nothing else does.
+    let lacks_time = get(&document, &spec.time_field).is_none_or(|value| {
+        envelope.millis.is_some()
+            && time::is_year_one(value)
+            && time::from_other_field(&document, &spec.time_field, &row.zone).is_none()
+    });
     if envelope.is_record {
         if let ([field], false) = (&missing[..], spec.is_device_optional) {
             refuse_lookalike(&document, spec, "device", field, SURE_DEVICE_NAMES)?;
@@ -42,7 +47,8 @@ pub(super) fn push(
     match (&missing[..], envelope.key) {
         ([], _) => {}
         ([field], Some(key)) => {
-            let device = envelope.numbered_device().unwrap_or_else(|| device_from(key));
+            let device =
+                envelope.numbered_device(row.is_key_text).unwrap_or_else(|| device_from(key));
             set(&mut document, field, device)?
         }
         _ if spec.is_device_optional => {}
@@ -67,6 +73,11 @@ pub(super) fn push(
         None => time::from_bson(value, &row.zone, row.unit),
     };
     let time = match time {
+        Ok(0) | Err(BadTime::OutOfRange)
+            if let Some(real) = time::from_other_field(&document, field, &row.zone) =>
+        {
+            real
+        }
         Ok(time) => time,
         // A record may come again, to any consumer, so only the record itself may decide.
         Err(BadTime::Twice { earlier, later }) if envelope.is_record => {
@@ -118,6 +129,7 @@ fn refuse_lookalike(
                 _ if path.len() > MAX_PATH_BYTES => {}
                 Bson::Document(inner) => pending.push((format!("{path}."), inner)),
                 Bson::Null => {}
+                _ if time::is_year_one(value) || names::is_radio_metadata(&path) => {}
                 _ if names::is_among(&path, ranks) => {
                     return Err(format!(
                         "no {what}: the field {field:?} is missing, but {path:?} looks like the \

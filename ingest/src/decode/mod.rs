@@ -93,10 +93,10 @@ pub struct Envelope<'a> {
 impl Envelope<'_> {
     /// The key as a number, if the user gave it and a table's cell would be one: `7`, not `007`.
     #[inline]
-    fn numbered_device(&self) -> Option<bson::Bson> {
+    fn numbered_device(&self, is_key_text: bool) -> Option<bson::Bson> {
         use scalar::Scalar::{Int32, Int64};
 
-        let key = self.key.filter(|_| !self.is_record)?;
+        let key = self.key.filter(|_| !self.is_record && !is_key_text)?;
         match scalar::number(key)? {
             (number @ (Int32(_) | Int64(_)), length) if length == key.len() => {
                 Some(number.to_bson())
@@ -115,11 +115,13 @@ pub struct Decoding {
     pub time_unit: Option<Precision>,
     /// The dotted path of an array of readings. Each also gets its message's other fields.
     pub unwind: Option<String>,
+    /// Whether a device that the user gave is text even if it is all digits.
+    pub is_key_text: bool,
 }
 
 impl Default for Decoding {
     fn default() -> Self {
-        Self { zone: TimeZone::UTC, time_unit: None, unwind: None }
+        Self { zone: TimeZone::UTC, time_unit: None, unwind: None, is_key_text: false }
     }
 }
 

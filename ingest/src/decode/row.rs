@@ -67,6 +67,7 @@ pub(crate) struct RowWriter {
     pub(crate) spec: ReadingsSpec,
     pub(super) zone: TimeZone,
     pub(super) unit: Option<Precision>,
+    pub(super) is_key_text: bool,
     pub(super) builder: BatchBuilder,
     pub(super) counts: Counts,
     /// The next reading's place among its message's.
@@ -95,6 +96,7 @@ impl RowWriter {
             spec,
             zone: decoding.zone.clone(),
             unit: decoding.time_unit,
+            is_key_text: decoding.is_key_text,
             builder: BatchBuilder::default(),
             counts: Counts::default(),
             item: 0,
@@ -204,7 +206,8 @@ impl RowWriter {
     #[inline]
     pub(crate) fn commit(&mut self, envelope: &Envelope<'_>) -> Option<()> {
         if !self.builder.surely_admits(&self.fields)
-            || self.time.is_some_and(|it| self.is_expired(it))
+            // A time of 0 may never have been set.
+            || self.time.is_some_and(|it| it == 0 || self.is_expired(it))
         {
             return None;
         }
@@ -243,7 +246,7 @@ impl RowWriter {
         }
         if let Some(index) = device {
             let key = str::from_utf8(envelope.key?).ok()?;
-            match envelope.numbered_device() {
+            match envelope.numbered_device(self.is_key_text) {
                 Some(number) => key::append(&number, &mut self.device[index]),
                 None => key::append_str(key.as_bytes(), &mut self.device[index]),
             }

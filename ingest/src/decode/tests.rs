@@ -120,6 +120,15 @@ fn an_envelope_stands_in_for_the_device_and_the_time() {
 }
 
 #[test]
+fn a_record_stands_in_for_a_time_that_was_never_set() {
+    let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
+    let envelope = Envelope { millis: Some(5), is_record: true, ..Envelope::default() };
+    decoder.message(br#"{"deviceId":1,"timestamp":"0001-01-01T00:00:00Z"}"#, &envelope);
+    decoder.message(br#"{"deviceId":1,"rxInfo":{"timestamp":1512348611}}"#, &envelope);
+    assert_eq!(readings(&mut decoder).0.time, [5_000_000; 2]);
+}
+
+#[test]
 fn pipelines_keep_their_operators() {
     let text =
         r#"{"z":{"$regex":"^a","$options":"i"},"a":{"$type":"int"},"n":{"$numberLong":"1"}}"#;

@@ -36,30 +36,30 @@ impl Container {
         }
     }
 
-    fn add(&self, values: Vec<Value>, decoder: &mut Decoder, key: Option<&[u8]>) {
+    fn add(&self, values: Vec<Value>, decoder: &mut Decoder, envelope: Envelope<'_>) {
         decoder.set_file_schema(self.schema.clone());
         for (origin, value) in (0..).zip(values) {
-            decoder.avro_value(value, &Envelope { origin, key, ..Envelope::default() });
+            decoder.avro_value(value, &Envelope { origin, ..envelope });
         }
     }
 
     /// Adds the first records, and keeps them.
     pub(super) fn preview(&self, decoder: &mut Decoder) {
-        self.add(self.next.clone(), decoder, None);
+        self.add(self.next.clone(), decoder, Envelope::default());
     }
 
     /// Adds the next records, numbering them from 0. Returns how many, which at the end is 0.
     pub(super) fn decode(
         &mut self,
         decoder: &mut Decoder,
-        key: Option<&[u8]>,
+        envelope: Envelope<'_>,
     ) -> Result<u64, String> {
         if self.next.is_empty() && self.failure.is_none() {
             self.read_ahead();
         }
         let values = std::mem::take(&mut self.next);
         let count = values.len() as u64;
-        self.add(values, decoder, key);
+        self.add(values, decoder, envelope);
         self.failure.take_if(|_| count == 0).map_or(Ok(count), Err)
     }
 }

@@ -5,8 +5,21 @@
 
 use std::ops::Range;
 
+use super::aligned::Gap;
+
 /// A quote that stays open for longer was never meant to span lines.
 const MAX_QUOTED: usize = 1 << 20;
+
+/// What stands between cells.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Separator {
+    Mark(u8),
+    Spaces(Gap),
+}
+
+impl Separator {
+    pub(super) const COMMA: Self = Self::Mark(b',');
+}
 
 /// One record's length, with its line end.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -14,11 +27,13 @@ pub(super) enum Record {
     Whole(usize),
     /// A line with a stray quote.
     Broken(usize),
+    /// The start of a line, up to the end of the NUL bytes that a power cut left in it.
+    Interrupted(usize),
 }
 
 impl Record {
     pub(super) fn len(self) -> usize {
-        let (Self::Whole(length) | Self::Broken(length)) = self;
+        let (Self::Whole(length) | Self::Broken(length) | Self::Interrupted(length)) = self;
         length
     }
 }
@@ -27,7 +42,7 @@ impl Record {
 /// more text, which `is_all` rules out.
 pub(super) fn split(
     text: &[u8],
-    separator: u8,
+    separator: Separator,
     is_all: bool,
     cells: &mut Vec<Range<usize>>,
 ) -> Option<Record> {
@@ -35,8 +50,20 @@ pub(super) fn split(
     let broken =
         || memchr::memchr(b'\n', text).map(|at| at + 1).or(end_of_text).map(Record::Broken);
     let blanks = |at: usize| text[at..].iter().take_while(|b| matches!(b, b' ' | b'\r')).count();
+    let nuls = |at: usize| text[at..].iter().take_while(|byte| **byte == 0).count();
     cells.clear();
-    let mut start = 0;
+    let mut start = nuls(0);
+    let separator = match separator {
+        Separator::Mark(mark) => mark,
+        Separator::Spaces(gap) => {
+            let length = memchr::memchr(b'\n', text).map(|at| at + 1).or(end_of_text)?;
+            if let Some(at) = memchr::memchr(0, &text[start..length]) {
+                return Some(Record::Interrupted(start + at + nuls(start + at)));
+            }
+            gap.split(&text[..length], start, cells);
+            return Some(Record::Whole(length));
+        }
+    };
     loop {
         let mut end = start + blanks(start);
         if text.get(end) == Some(&b'"') {
@@ -52,10 +79,20 @@ pub(super) fn split(
         } else {
             end += text[end..]
                 .iter()
-                .take_while(|byte| **byte != separator && **byte != b'\n')
+                .take_while(|byte| **byte != separator && !matches!(byte, b'\n' | 0))
                 .count();
         }
         cells.push(start..end);
+        if text.get(end) == Some(&0) {
+            // NUL bytes that end a cell only pad it.
+            end += nuls(end);
+            match text.get(end) {
+                None => return end_of_text.map(Record::Interrupted),
+                Some(b'\r') => end += 1,
+                Some(&next) if next == separator || next == b'\n' => {}
+                Some(_) => return Some(Record::Interrupted(end)),
+            }
+        }
         match text.get(end) {
             Some(&byte) if byte == separator => start = end + 1,
             Some(b'\n') => return Some(Record::Whole(end + 1)),

@@ -3,11 +3,12 @@
 use jiff::tz::TimeZone;
 use sonde_model::ReadingsSpec;
 
+use super::column_type::ColumnType;
 use super::header::Header;
-use super::joining::Joined;
+use super::joining::{Joined, Wanted};
 use super::numbers::Notation;
 use super::{cells, stated_zone};
-use crate::dates::Written;
+use crate::dates::{DateOrder, Written};
 use crate::names;
 
 /// The name of a date and a time of day, once they are joined.
@@ -18,31 +19,63 @@ pub(super) struct Columns {
     pub header: Header,
     /// As they are stored.
     pub names: Vec<String>,
-    /// A row may leave out the unnamed columns after these.
-    pub required: usize,
+    /// How many columns there are, up to the last that has a name.
+    pub named: usize,
+    /// The fewest cells in any of the first rows, and at most `named`.
+    pub shortest_row: usize,
     pub joined: Joined,
+    pub types: Vec<ColumnType>,
+    pub has_numbers: Vec<bool>,
     pub notations: Vec<Notation>,
 }
 
 impl Columns {
-    pub(super) fn new(header: Header) -> Self {
-        let name = |(index, name): (usize, &String)| {
-            let mut made_up = format!("column{}", index + 1);
-            while name.is_empty() && header.names.contains(&made_up) {
-                made_up.push('_');
+    pub(super) fn new(mut header: Header) -> Self {
+        let mut taken: foldhash::HashSet<_> = header.names.iter().cloned().collect();
+        let mut seen = foldhash::HashSet::default();
+        let mut names = Vec::new();
+        for (index, name) in header.names.iter().enumerate() {
+            if !name.is_empty() && seen.insert(name) {
+                names.push(name.clone());
+                continue;
             }
-            if name.is_empty() { made_up } else { name.clone() }
-        };
-        let names: Vec<_> = header.names.iter().enumerate().map(name).collect();
+            let free = match name.as_str() {
+                "" => unused(format!("column{}", index + 1), |name| taken.contains(name)),
+                _ => numbered(name, |name| taken.contains(name)),
+            };
+            if !name.is_empty() {
+                header.notes.push(format!("Another column {name:?} is stored as {free:?}."));
+            }
+            taken.insert(free.clone());
+            names.push(free);
+        }
         let last_named = header.names.iter().rposition(|name| !name.is_empty());
-        let required = last_named.map_or(names.len(), |last| last + 1);
-        let notations = vec![Notation::Shown(super::Decimal::Point); names.len()];
-        Self { header, names, required, joined: Joined::default(), notations }
+        let named = last_named.map_or(names.len(), |last| last + 1);
+        // The last of them may be the one that is cut off.
+        let rows = header.sample.iter().rev().skip(usize::from(header.sample.len() > 1));
+        let lengths = rows.map(Vec::len).filter(|&length| length > 0);
+        Self {
+            shortest_row: lengths.fold(named, usize::min),
+            types: vec![ColumnType::Any; names.len()],
+            notations: vec![Notation::Shown(super::Decimal::Point); names.len()],
+            has_numbers: vec![false; names.len()],
+            joined: Joined::default(),
+            header,
+            names,
+            named,
+        }
+    }
+
+    /// The field for the text in a column of numbers.
+    pub(super) fn text_field(&self, column: usize) -> String {
+        unused(format!("{}_text", self.names[column]), |name| {
+            self.names.iter().any(|it| it == name)
+        })
     }
 
     /// The names of the fields that its rows may have.
     pub(super) fn fields(&self) -> Vec<String> {
-        let named = (0..self.required)
+        let named = (0..self.named)
             .filter(|&index| self.joined.place(index).is_none_or(|place| place == 0));
         named.map(|index| self.names[index].clone()).collect()
     }
@@ -69,23 +102,31 @@ impl Columns {
         names::is_among(names::undecorated(&self.names[column]), &[usual])
     }
 
-    /// Makes one field of a time that has several columns. `wanted` is the time field, if that is
-    /// known, and `pattern` the user's for it.
-    pub(super) fn join_time(
-        &mut self,
-        wanted: Option<&str>,
-        pattern: Option<&str>,
-    ) -> Option<String> {
-        self.joined = Joined::find(self, wanted, pattern);
-        let first = self.joined.columns().next()?;
+    /// Makes one field of a time that has several columns, and says so.
+    pub(super) fn join_time(&mut self, wanted: Wanted<'_>) -> Result<Vec<String>, String> {
+        self.joined = Joined::find(self, wanted)?;
+        let Some(first) = self.joined.columns().next() else { return Ok(Vec::new()) };
         let usual = if self.joined.keeps_name() { &self.names[first] } else { JOINED };
-        let name = wanted.unwrap_or(usual).to_owned();
+        let name = wanted.field.unwrap_or(usual).to_owned();
         let taken = self.joined.columns().map(|column| std::mem::take(&mut self.names[column]));
         let mut taken: Vec<_> = taken.map(|name| format!("{name:?}")).collect();
-        let last = taken.pop()?;
-        let note = format!("The columns {} and {last} are joined as {name:?}.", taken.join(", "));
+        let last = taken.pop().unwrap_or_default();
+        let mut notes =
+            vec![format!("The columns {} and {last} are joined as {name:?}.", taken.join(", "))];
+        if let Some(other) = self.names.iter().position(|other| *other == name) {
+            self.names[other] = numbered(&name, |name| self.names.iter().any(|it| it == name));
+            notes.push(format!("The column {name:?} is stored as {:?}.", self.names[other]));
+        }
         self.names[first] = name;
-        Some(note)
+        Ok(notes)
+    }
+
+    /// The order that the header states for dates: `Date (MM/DD/YYYY)`.
+    pub(super) fn date_order(&self, time_field: &str) -> Option<DateOrder> {
+        let time = self.names.iter().position(|name| name == time_field)?;
+        let label = names::plain(&[&*self.header.names[time], &self.header.units[time]].concat());
+        let mut patterns = ["ddmmyy", "mmddyy", "yymmdd"].into_iter().zip(DateOrder::ALL);
+        patterns.find(|(pattern, _)| label.contains(pattern)).map(|(_, order)| order)
     }
 
     /// Refuses a time that seems to go on in another column.
@@ -140,4 +181,18 @@ impl Columns {
             }),
         }
     }
+}
+
+/// `name`, with as many `_` after it as set it apart.
+fn unused(mut name: String, is_taken: impl Fn(&str) -> bool) -> String {
+    while is_taken(&name) {
+        name.push('_');
+    }
+    name
+}
+
+/// The first free one of `name_2`, `name_3` and so on.
+fn numbered(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
+    let mut names = (2..).map(|count| format!("{name}_{count}"));
+    names.find(|name| !is_taken(name)).unwrap_or_default()
 }

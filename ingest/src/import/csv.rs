@@ -6,6 +6,7 @@ use bson::Document;
 use sonde_model::{Path, ReadingsSpec};
 
 use super::cells::{self, Record, is_missing, unquote};
+use super::column_type::{self, ColumnType};
 use super::columns::Columns;
 use super::numbers::{self, Decimal, Notation};
 use super::spelling::Spelling;
@@ -14,6 +15,8 @@ use crate::decode::{self, BYTE_ORDER_MARK, Decoder, Envelope, Rejection, Role, R
 
 const STRAY_QUOTE: &str =
     "a quote is not closed, or text follows it; write a quote inside a quoted cell as \"\"";
+const INTERRUPTED: &str =
+    "the row is cut off by NUL bytes, as a power cut leaves them; correct it, or delete it";
 /// The rows below it would go into the wrong fields, so this rejection ends an import.
 pub(super) const OTHER_HEADER: &str = "this is a header with other columns than the first";
 
@@ -23,17 +26,18 @@ pub(super) fn decode(
     spelling: Option<&Spelling>,
     mut text: &[u8],
     decoder: &mut Decoder,
-    key: Option<&[u8]>,
+    mut envelope: Envelope<'_>,
 ) -> u64 {
     let mut table = Table::new(columns, spelling, decoder.row_writer().map(|row| &row.spec));
     let mut line = 0;
     while let Some(record) = table.cells.split(text) {
         let (bytes, rest) = text.split_at(record.len());
-        let envelope = Envelope { origin: line, key, ..Envelope::default() };
+        envelope.origin = line;
         let added = match record {
             Record::Whole(_) => table.add(bytes, decoder, &envelope),
-            Record::Broken(_) if table.is_header(bytes) || cells::is_comment(bytes) => Ok(()),
+            Record::Broken(_) if table.cells.is_header(bytes) || cells::is_comment(bytes) => Ok(()),
             Record::Broken(_) => Err(STRAY_QUOTE.into()),
+            Record::Interrupted(_) => Err(INTERRUPTED.into()),
         };
         if let Err(reason) = added {
             let is_last = reason == OTHER_HEADER;
@@ -49,42 +53,82 @@ pub(super) fn decode(
     line
 }
 
-/// Shows every cell that has a value, with its column, in the records that fit the table.
-pub(super) fn each_cell(columns: &Columns, mut text: &[u8], mut visit: impl FnMut(usize, &[u8])) {
+/// Shows each record that is a row of the table, with its cells.
+pub(super) fn each_row(
+    columns: &Columns,
+    mut text: &[u8],
+    mut visit: impl FnMut(&mut Cells<'_>, &[u8]),
+) {
     let mut cells = Cells::new(columns);
     while let Some(record) = cells.split(text) {
         let (bytes, rest) = text.split_at(record.len());
-        if matches!(record, Record::Whole(_)) && cells.fit(bytes) {
-            for column in 0..cells.count() {
-                if let Some(cell) = cells.get(bytes, column) {
-                    visit(column, cell);
-                }
-            }
+        if matches!(record, Record::Whole(_))
+            && cells.misfit(bytes).is_none()
+            && !cells.are_blank(bytes, 0)
+            && !cells::is_comment(bytes)
+            && !cells.is_header(bytes)
+        {
+            visit(&mut cells, bytes);
         }
         text = rest;
     }
 }
 
+/// One for each column of a readings collection, and none for a plain one.
+fn slots(columns: &Columns, spec: Option<&ReadingsSpec>) -> Vec<Slot> {
+    let slot = |spec: &ReadingsSpec, name: &String| {
+        let is_identity = spec.device_fields.contains(name) || spec.time_field == *name;
+        Slot::new(if is_identity { Path::dotted(name) } else { Path::from_joined(name) }, spec)
+    };
+    columns.names.iter().filter_map(|name| Some(slot(spec?, name))).collect()
+}
+
+pub(super) fn roles(columns: &Columns, spec: Option<&ReadingsSpec>) -> Vec<Role> {
+    slots(columns, spec).iter().map(|slot| slot.role).collect()
+}
+
+/// Why a record's cells cannot be given to the columns.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+enum Misfit {
+    #[error("the row has {found} cells, but the header has {named}")]
+    TooLong { found: usize, named: usize },
+    #[error("the file ends inside this row, which has {found} of its {named} cells")]
+    CutOff { found: usize, named: usize },
+    #[error("the row lacks a cell, and its spaces do not show which; write NA in its place")]
+    Unaligned,
+    #[error("the row has too few cells")]
+    Comment,
+}
+
 /// The cells of one record at a time.
-struct Cells<'c> {
+pub(super) struct Cells<'c> {
     columns: &'c Columns,
     ranges: Vec<Range<usize>>,
+    /// Whether each of them is known to be in its column.
+    are_placed: bool,
     unquoted: Vec<u8>,
     joined: Vec<u8>,
 }
 
 impl<'c> Cells<'c> {
     fn new(columns: &'c Columns) -> Self {
-        Self { columns, ranges: Vec::new(), unquoted: Vec::new(), joined: Vec::new() }
+        let (ranges, unquoted, joined) = Default::default();
+        Self { columns, ranges, are_placed: true, unquoted, joined }
     }
 
     fn split(&mut self, text: &[u8]) -> Option<Record> {
-        let record = cells::split(text, self.columns.header.separator, true, &mut self.ranges);
-        record.filter(|_| !text.is_empty())
+        let header = &self.columns.header;
+        let record = cells::split(text, header.separator, true, &mut self.ranges)?;
+        self.are_placed = header.alignment.fill(&text[..record.len()], &mut self.ranges).is_some();
+        if header.has_row_names && !self.ranges.is_empty() {
+            self.ranges.remove(0);
+        }
+        (!text.is_empty()).then_some(record)
     }
 
-    fn count(&self) -> usize {
-        self.ranges.len().min(self.columns.names.len())
+    fn is_header(&self, record: &[u8]) -> bool {
+        let record = record.strip_prefix(BYTE_ORDER_MARK).unwrap_or(record).trim_ascii();
+        self.columns.header.lines.iter().any(|line| line == record)
     }
 
     fn are_blank(&self, record: &[u8], from: usize) -> bool {
@@ -92,14 +136,25 @@ impl<'c> Cells<'c> {
         cells.all(|cell| matches!(record[cell.clone()].trim_ascii(), b"" | b"\"\""))
     }
 
-    fn fit(&self, record: &[u8]) -> bool {
-        self.ranges.len() >= self.columns.required
-            && self.are_blank(record, self.columns.names.len())
+    /// A short row fits: its last fields are missing.
+    fn misfit(&self, record: &[u8]) -> Option<Misfit> {
+        let (found, named) = (self.ranges.len(), self.columns.named);
+        if !self.are_placed {
+            Some(Misfit::Unaligned)
+        } else if found >= named {
+            let is_too_long = !self.are_blank(record, self.columns.names.len());
+            is_too_long.then_some(Misfit::TooLong { found, named })
+        } else if cells::is_comment(record) && !has_date(record) {
+            Some(Misfit::Comment)
+        } else {
+            let is_cut_off = found < self.columns.shortest_row && !record.ends_with(b"\n");
+            is_cut_off.then_some(Misfit::CutOff { found, named })
+        }
     }
 
     /// A cell's text, unless it is missing. A time comes with its other columns.
     #[inline]
-    fn get<'t>(&'t mut self, record: &'t [u8], column: usize) -> Option<&'t [u8]> {
+    pub(super) fn get<'t>(&'t mut self, record: &'t [u8], column: usize) -> Option<&'t [u8]> {
         let raw = |column: usize| self.ranges.get(column).map(|range| &record[range.clone()]);
         let time = &self.columns.joined;
         match time.place(column) {
@@ -122,35 +177,69 @@ impl<'c> Cells<'c> {
     }
 }
 
-/// What a cell stands for. An error continues a sentence that names the cell.
+/// Whether a record has a date between two of the usual separators.
+fn has_date(record: &[u8]) -> bool {
+    let mut cells = record.split(|byte| b",;|\t".contains(byte));
+    !record.starts_with(b"# ") && cells.any(|cell| crate::dates::is_date(cell.trim_ascii()))
+}
+
+/// What a cell stands for.
+enum Value<'t> {
+    Scalar(Scalar<'t>),
+    Missing,
+    /// Text in a column of numbers, which goes into a field of its own.
+    Stray(&'t str),
+}
+
+/// An error continues a sentence that names the cell.
 #[inline]
-fn value(cell: &[u8], role: Role, notation: Notation) -> Result<Scalar<'_>, String> {
+fn value<'t>(
+    cell: &'t [u8],
+    role: Role,
+    column_type: ColumnType,
+    notation: Notation,
+) -> Result<Value<'t>, String> {
     let number = scalar::number(cell).filter(|number| number.1 == cell.len()).map(|n| n.0);
     let is_integer = || cell.iter().all(|byte| matches!(byte, b'0'..=b'9' | b'-'));
-    match (number, role) {
-        (Some(integer @ (Scalar::Int32(_) | Scalar::Int64(_))), _) => Ok(integer),
-        // As doubles, `1.10` and `1.1` would be one device, and times and long serial numbers
-        // would lose digits.
-        (Some(double), Role::Value) if notation.takes_points() && !is_integer() => Ok(double),
-        _ => rarer_value(cell, role, notation),
+    // As doubles, `1.10` and `1.1` would be one device, and times and long serial numbers would
+    // lose digits.
+    let takes_doubles = role == Role::Value
+        || column_type == ColumnType::Numbers && (cell.ends_with(b".0") || !cell.ends_with(b"0"));
+    match number.filter(|_| column_type != ColumnType::Text) {
+        Some(integer @ (Scalar::Int32(_) | Scalar::Int64(_))) => Ok(Value::Scalar(integer)),
+        Some(double) if takes_doubles && notation.takes_points() && !is_integer() => {
+            Ok(Value::Scalar(double))
+        }
+        _ => rarer_value(cell, role, column_type, notation),
     }
 }
 
-fn rarer_value(cell: &[u8], role: Role, notation: Notation) -> Result<Scalar<'_>, String> {
+fn rarer_value(
+    cell: &[u8],
+    role: Role,
+    column_type: ColumnType,
+    notation: Notation,
+) -> Result<Value<'_>, String> {
     let text = str::from_utf8(cell)
         .map_err(|_| "is not UTF-8; name the file's encoding with --encoding".to_owned())?;
-    let other = match text {
-        _ if role != Role::Value => None,
-        "true" | "True" | "TRUE" => Some(Scalar::Bool(true)),
-        "false" | "False" | "FALSE" => Some(Scalar::Bool(false)),
-        "inf" | "Inf" | "INF" | "Infinity" | "-inf" | "-Inf" | "-INF" | "-Infinity"
-            if notation != Notation::Plain =>
-        {
+    if role != Role::Value || column_type == ColumnType::Text {
+        return Ok(Value::Scalar(Scalar::Text(cell)));
+    }
+    let scalar = match column_type::boolean(cell) {
+        Some(flag) => Some(Scalar::Bool(flag)),
+        None if column_type::is_infinity(cell) && notation != Notation::Plain => {
             text.parse().ok().map(Scalar::Double)
         }
-        _ => notation.read(text.trim())?,
+        None => notation.read(text.trim())?,
     };
-    Ok(other.unwrap_or(Scalar::Text(cell)))
+    Ok(match (scalar, column_type) {
+        (Some(scalar), _) => Value::Scalar(scalar),
+        (None, ColumnType::Numbers | ColumnType::Mixed) if column_type::is_placeholder(cell) => {
+            Value::Missing
+        }
+        (None, ColumnType::Numbers) => Value::Stray(text),
+        (None, _) => Value::Scalar(Scalar::Text(cell)),
+    })
 }
 
 /// A time as the decoder takes it, if it is written another way.
@@ -183,22 +272,13 @@ impl<'c> Table<'c> {
         spelling: Option<&'c Spelling>,
         spec: Option<&ReadingsSpec>,
     ) -> Self {
-        let slot = |spec: &ReadingsSpec, name: &String| {
-            let is_identity = spec.device_fields.contains(name) || spec.time_field == *name;
-            Slot::new(if is_identity { Path::dotted(name) } else { Path::from_joined(name) }, spec)
-        };
-        let names = &columns.names;
-        let slots: Vec<_> = names.iter().filter_map(|name| Some(slot(spec?, name))).collect();
-        let is_nested = names
+        let slots = slots(columns, spec);
+        let is_nested = columns
+            .names
             .iter()
             .zip(&slots)
             .any(|(name, slot)| slot.role != Role::Value && name.contains('.'));
         Self { columns, spelling, slots, is_nested, cells: Cells::new(columns) }
-    }
-
-    fn is_header(&self, record: &[u8]) -> bool {
-        let record = record.strip_prefix(BYTE_ORDER_MARK).unwrap_or(record).trim_ascii();
-        self.columns.header.lines.iter().any(|line| line == record)
     }
 
     /// If a record has the time column's name for a cell, whether it has all the names in order.
@@ -222,25 +302,22 @@ impl<'c> Table<'c> {
         if self.cells.are_blank(record, 0) {
             return Ok(());
         }
-        let fits = self.cells.fit(record);
-        let row = decoder.row_writer().filter(|_| fits && !self.is_nested);
+        let misfit = self.cells.misfit(record);
+        let row = decoder.row_writer().filter(|_| misfit.is_none() && !self.is_nested);
         let is_written = row.and_then(|row| self.write(record, row, envelope)).is_some();
         // Old DOS programs end a file with Ctrl-Z.
-        if is_written || self.is_header(record) || record.trim_ascii() == b"\x1a" {
+        if is_written || self.cells.is_header(record) || record.trim_ascii() == b"\x1a" {
             return Ok(());
         }
-        let (found, expected) = (self.cells.ranges.len(), self.columns.required);
-        let added = match fits {
-            true => self.document(record).and_then(|row| decoder.push(row, None, envelope)),
-            false => Err(format!("the row has {found} cells, but the header has {expected}")),
+        let added = match misfit {
+            None => self.document(record).and_then(|row| decoder.push(row, None, envelope)),
+            Some(misfit) => Err(misfit.to_string()),
         };
         if added.is_ok() {
             return Ok(());
         }
         // A row's first cell may start with `#` too, so only what is no row is a comment.
-        let mut all = record.split(|&byte| byte == self.columns.header.separator);
-        let is_row = !record.starts_with(b"# ")
-            && (fits || all.any(|cell| crate::dates::is_date(cell.trim_ascii())));
+        let is_row = misfit.is_none() && !record.starts_with(b"# ") || has_date(record);
         if cells::is_comment(record) && !is_row {
             return Ok(());
         }
@@ -261,7 +338,11 @@ impl<'c> Table<'c> {
             {
                 row.put(slot, Scalar::Text(time.as_bytes()))?;
             } else {
-                row.put(slot, value(cell, slot.role, notation).ok()?)?;
+                match value(cell, slot.role, self.columns.types[column], notation).ok()? {
+                    Value::Scalar(scalar) => row.put(slot, scalar)?,
+                    Value::Missing => {}
+                    Value::Stray(_) => return None,
+                }
             }
         }
         row.commit(envelope)
@@ -274,12 +355,18 @@ impl<'c> Table<'c> {
             let role = self.slots.get(column).map_or(Role::Value, |slot| slot.role);
             let time = if role == Role::Time { respell(cell, self.spelling)? } else { None };
             let cell = time.as_ref().map_or(cell, String::as_bytes);
-            let value = value(cell, role, self.columns.notations[column]).map_err(|why| {
-                format!("{:.80?} in {name:?} {why}", String::from_utf8_lossy(cell))
-            })?;
-            match role {
-                Role::Value => drop(document.insert(name, value.to_bson())),
-                _ => decode::set(&mut document, name, value.to_bson())?,
+            let value =
+                value(cell, role, self.columns.types[column], self.columns.notations[column])
+                    .map_err(|why| {
+                        format!("{:.80?} in {name:?} {why}", String::from_utf8_lossy(cell))
+                    })?;
+            match (value, role) {
+                (Value::Scalar(it), Role::Value) => drop(document.insert(name, it.to_bson())),
+                (Value::Scalar(it), _) => decode::set(&mut document, name, it.to_bson())?,
+                (Value::Stray(text), _) => {
+                    drop(document.insert(self.columns.text_field(column), text))
+                }
+                (Value::Missing, _) => {}
             }
         }
         Ok(document)

@@ -3,10 +3,9 @@
 use bson::{Bson, Document};
 use sonde_model::{Precision, ReadingsSpec, ShardKey};
 
-use super::ImportOptions;
 use super::time_field::{TimeField, is_date};
-use crate::names::{self, DEVICE_NAMES, TIME_NAMES};
-use crate::time;
+use super::{ImportOptions, time_choice};
+use crate::names::{self, DEVICE_NAMES, METRIC_NAMES};
 
 /// The fields of a file's first rows, each with its values there.
 #[derive(Default)]
@@ -93,28 +92,7 @@ impl Fields {
     }
 
     fn time(&self, notes: &mut Vec<String>) -> Result<Option<&str>, String> {
-        let is_time = |value: &Bson| {
-            is_date(value) || time::from_bson(value, &jiff::tz::TimeZone::UTC, None).is_ok()
-        };
-        let mut found = self.named(&TIME_NAMES, |_| true);
-        if found.len() > 1 {
-            found = self.named(&TIME_NAMES, |values| values.iter().any(is_time));
-        }
-        if found.is_empty() {
-            // A few may be damaged.
-            let are_dates = |all: &[Bson]| {
-                all.iter().take(8).any(is_date)
-                    && 4 * all.iter().filter(|value| is_date(value)).count() >= 3 * all.len()
-            };
-            let dates = self.found.iter().filter(|(_, values)| are_dates(values));
-            found = dates.map(|(path, _)| path.as_str()).collect();
-            if found.is_empty() {
-                found = self.found.iter().map(|(path, _)| path.as_str()).collect();
-                found.retain(|path| names::hints_at_time(path));
-            } else if found.iter().any(|path| names::hints_at_time(path)) {
-                found.retain(|path| names::hints_at_time(path));
-            }
-        }
+        let found = time_choice::best(self);
         let Some(field) = only(&found, "time", "--time-field")? else { return Ok(None) };
         notes.push(format!("The time field is {field:?}. Change that with --time-field."));
         Ok(Some(field))
@@ -124,6 +102,7 @@ impl Fields {
     fn check_guess(&self, time: &str) -> Result<(), String> {
         let (field, flag) = (TimeField::new(self, time), format!("--time-field {time:?}"));
         field.check_numbers(true, &flag)?;
+        field.check_clock_beside()?;
         field.check_parts(&flag)
     }
 
@@ -150,6 +129,38 @@ impl Fields {
             found.retain(|path| *path != "_id");
         }
         only(&found, "device", "--device-field")
+    }
+
+    /// The field of text that tells apart rows with the same device and time, such as `metric`.
+    pub(super) fn metric(&self, spec: &ReadingsSpec) -> Option<&str> {
+        let rows = self.of(&spec.time_field).len();
+        let identity: Vec<_> =
+            spec.identity().map(|field| self.of(field)).filter(|it| it.len() == rows).collect();
+        let distinct = |columns: &[&[Bson]]| {
+            let key =
+                |row: usize| columns.iter().map(|it| sonde_model::key::of(&it[row])).collect();
+            (0..rows).map(key).collect::<foldhash::HashSet<Vec<_>>>().len()
+        };
+        let instants = distinct(&identity);
+        let labels = self.all().filter(|(path, values)| {
+            4 * instants <= 3 * rows
+                && values.len() == rows
+                && spec.identity().all(|field| field != path)
+                && values.iter().all(|value| value.as_str().is_some() && !is_date(value))
+        });
+        let splits = labels.map(|(path, values)| {
+            (
+                distinct(&[&identity[..], &[values]].concat()),
+                names::is_among(path, &[METRIC_NAMES]),
+                path,
+            )
+        });
+        splits.filter(|split| split.0 > instants).max_by_key(|it| (it.0, it.1)).map(|it| it.2)
+    }
+
+    /// A field that is named like a narrow table's metric.
+    pub(super) fn named_metric(&self) -> Option<&str> {
+        self.named(&[METRIC_NAMES], |_| true).first().copied()
     }
 
     /// `stem` is the file's name, if it has one.
@@ -291,7 +302,8 @@ impl Fields {
         if time.is_none() && !self.found.is_empty() {
             let field = self.time(notes)?.ok_or_else(|| {
                 format!(
-                    "no field looks like the time ({}); name it with --time-field, or use --plain",
+                    "no field looks like the time ({}); name it with --time-field, with a \
+                     --time-format if it is spelled unusually, or use --plain",
                     self.listed()
                 )
             })?;

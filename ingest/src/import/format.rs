@@ -32,6 +32,14 @@ impl Format {
         has_readings: bool,
     ) -> Result<Self, String> {
         let text = head.trim_ascii_start();
+        // In UTF-16 every other byte is a NUL.
+        if text.iter().take(8).filter(|&&byte| byte == 0).count() == 4
+            && !text.windows(2).take(7).any(|it| it == [0, 0])
+        {
+            return Err(
+                "line 1 is not UTF-8; name the file's encoding, as in --encoding utf-16le".into()
+            );
+        }
         let is_array = text
             .strip_prefix(b"[")
             .is_some_and(|rest| matches!(rest.trim_ascii_start(), [] | [b'{' | b']', ..]));
@@ -62,6 +70,10 @@ impl Format {
                 Self::Csv(Columns::new(Header::find(head, options, has_readings)?).into())
             }
         })
+    }
+
+    pub(super) fn columns(&self) -> Option<&Columns> {
+        if let Self::Csv(columns) = self { Some(columns) } else { None }
     }
 
     /// The length of the whole records that `text` starts with, when more text may follow.
@@ -118,15 +130,19 @@ impl Format {
                 _ => memchr::memchr(b'\n', rest),
             };
             let (object, after) = rest.split_at(length.unwrap_or(rest.len()));
-            visit(line, object);
+            between_nuls(object).for_each(|object| visit(line, object));
             (rest, line) = (after, line + line_ends(object));
         }
     }
 
     /// Adds whole records that say all there is to know of them, numbering their lines from 0.
     /// Returns how many line ends they hold. Each BSON document counts as a line.
-    pub(super) fn decode(&self, text: &[u8], decoder: &mut Decoder, key: Option<&[u8]>) -> u64 {
-        let mut envelope = Envelope { origin: 0, key, ..Envelope::default() };
+    pub(super) fn decode(
+        &self,
+        text: &[u8],
+        decoder: &mut Decoder,
+        mut envelope: Envelope<'_>,
+    ) -> u64 {
         let mut start = 0;
         match self {
             Self::Csv(_) | Self::Avro => {}
@@ -140,7 +156,7 @@ impl Format {
             Self::LineProtocol => {
                 while start < text.len() {
                     let line = &text[start..start + line_length(&text[start..])];
-                    decoder.line_protocol(line, &envelope);
+                    between_nuls(line).for_each(|line| decoder.line_protocol(line, &envelope));
                     (start, envelope.origin) =
                         (start + line.len(), envelope.origin + line_ends(line));
                 }
@@ -151,10 +167,11 @@ impl Format {
                     (start, envelope.origin) = (start + length, envelope.origin + lines);
                     let Some(length) = memchr::memchr(b'\n', &text[start..]) else { break };
                     let end = start + length;
-                    decoder.json_in(text[start..end].trim_ascii_end(), &envelope);
+                    let line = text[start..end].trim_ascii_end();
+                    between_nuls(line).for_each(|line| decoder.json_in(line, &envelope));
                     (start, envelope.origin) = (end + 1, envelope.origin + 1);
                 }
-                decoder.json_in(&text[start..], &envelope);
+                between_nuls(&text[start..]).for_each(|line| decoder.json_in(line, &envelope));
             }
             Self::JsonValues => {
                 let mut counted = 0;
@@ -171,6 +188,16 @@ impl Format {
         }
         envelope.origin
     }
+}
+
+/// A line without the runs of NUL bytes that a power cut leaves, after which a logger starts anew.
+fn between_nuls(mut line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        line = &line[line.iter().position(|&byte| byte != 0)?..];
+        let piece;
+        (piece, line) = line.split_at(memchr::memchr(0, line).unwrap_or(line.len()));
+        Some(piece)
+    })
 }
 
 pub(super) fn line_ends(text: &[u8]) -> u64 {

@@ -1,8 +1,11 @@
 //! Finds the table in a file: its separator, and which of the rows above its data names the
 //! columns. The others are titles, comments and units.
 
+use std::ops::Range;
+
 use super::ImportOptions;
-use super::cells::{self, Record};
+use super::aligned::{Alignment, Gap};
+use super::cells::{self, Record, Separator};
 use super::format::line_ends;
 use super::numbers;
 use crate::{dates, names};
@@ -43,6 +46,7 @@ struct Row<'t> {
     text: &'t [u8],
     /// Where it starts in the file.
     start: usize,
+    ranges: Vec<Range<usize>>,
     cells: Vec<String>,
     kinds: Vec<Kind>,
 }
@@ -60,9 +64,24 @@ impl Row<'_> {
     fn is_comment(&self) -> bool {
         cells::is_comment(self.text)
     }
+
+    fn names_time(&self) -> bool {
+        self.cells.iter().any(|cell| names::hints_at_time(cell))
+    }
+
+    fn has_epoch_time(&self) -> bool {
+        let start = crate::time::LIKELY_SECONDS.start as f64;
+        self.cells.iter().any(|cell| cell.parse::<f64>().is_ok_and(|number| number >= start))
+    }
+
+    /// Whether it starts with a quoted row number, as R writes.
+    fn is_numbered(&self) -> bool {
+        matches!(self.text, [b'"', b'1'..=b'9', ..])
+            && self.cells.first().is_some_and(|cell| cell.len() < 8 && cell.parse::<u32>().is_ok())
+    }
 }
 
-fn rows(head: &[u8], mut start: usize, separator: u8) -> Vec<Row<'_>> {
+fn rows(head: &[u8], mut start: usize, separator: Separator) -> Vec<Row<'_>> {
     let (mut rows, mut ranges, mut scratch) = (Vec::new(), Vec::new(), Vec::new());
     let mut comments = 0;
     while start < head.len() && rows.len() < SAMPLE_ROWS + comments.min(SAMPLE_ROWS) {
@@ -70,12 +89,13 @@ fn rows(head: &[u8], mut start: usize, separator: u8) -> Vec<Row<'_>> {
             break;
         };
         let text = &head[start..start + record.len()];
-        let is_broken = matches!(record, Record::Broken(_));
-        let cells = ranges.drain(..).filter(|_| !is_broken).map(|cell| {
+        let is_broken = !matches!(record, Record::Whole(_));
+        let cells = ranges.iter().filter(|_| !is_broken).cloned().map(|cell| {
             String::from_utf8_lossy(cells::unquote(&text[cell], &mut scratch)).trim().to_owned()
         });
         let cells: Vec<_> = cells.collect();
-        let row = Row { text, start, kinds: cells.iter().map(|it| Kind::of(it)).collect(), cells };
+        let kinds = cells.iter().map(|it| Kind::of(it)).collect();
+        let row = Row { text, start, ranges: ranges.clone(), cells, kinds };
         comments += usize::from(row.is_comment());
         if is_broken || row.extent() > 0 {
             rows.push(row);
@@ -152,6 +172,27 @@ impl<'r> Body<'r> {
         self.start(all).filter(|&start| start > 0 && all[..start].iter().all(is_title))
     }
 
+    /// The row of names, if the rows below it start with a row name, which is not a column. R
+    /// leaves that cell out of the header, or writes `""`.
+    fn header_of_named_rows(&self, all: &[Row<'_>]) -> Option<usize> {
+        let at = self.start(all)?.checked_sub(1)?;
+        let header = &all[at];
+        let are_numbered = self.rows.iter().all(|row| row.is_numbered());
+        let is_time = |column: usize| self.kinds.get(column) == Some(&Some(Kind::Time));
+        let time = header.cells.iter().position(|cell| names::hints_at_time(cell));
+        let is_shifted = time.is_some_and(|column| !is_time(column) && is_time(column + 1));
+        let has_row_names = match self.width.checked_sub(header.cells.len())? {
+            0 => header.text.starts_with(b"\"\"") && header.cells[0].is_empty() && are_numbered,
+            1 => is_shifted || are_numbered && self.extent == self.width,
+            _ => false,
+        };
+        let is_names = header.kinds.iter().skip(1).all(|&kind| kind == Kind::Word)
+            && header.count(Kind::is_data) == 0
+            && !header.is_comment()
+            && (time.is_some() || !all[..at].iter().any(Row::names_time));
+        (has_row_names && is_names).then_some(at)
+    }
+
     /// The row that names the columns, if one does.
     fn header(&self, all: &[Row<'_>], time_field: Option<&str>) -> Option<usize> {
         let is_wide = |row: &Row<'_>| {
@@ -211,9 +252,13 @@ impl<'r> Body<'r> {
 }
 
 /// All that stands above a table's data.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(super) struct Header {
-    pub separator: u8,
+    pub separator: Separator,
+    /// Empty unless the separator is spaces.
+    pub alignment: Alignment,
+    /// Whether each row starts with a cell that is not a column.
+    pub has_row_names: bool,
     /// Empty for a column with no name.
     pub names: Vec<String>,
     /// For each column, its cells in the units rows.
@@ -242,18 +287,23 @@ impl Header {
         }
         let named = options.separator.or(stated);
         let (separator, all) = match named {
-            Some(separator) => (separator, rows(head, start, separator)),
+            Some(b' ') => best_gap(head, start),
+            Some(mark) => (Separator::Mark(mark), rows(head, start, Separator::Mark(mark))),
             None => best_split(head, start),
         };
         let body = Body::new(&all);
         let titles = body.only_titles(&all).filter(|&start| {
             // Above numbers alone, a short row is more likely a header that lacks a name.
-            all[start].kinds.contains(&Kind::Time) || options.header_line == Some(0)
+            all[start].kinds.contains(&Kind::Time)
+                || all[start - 1].extent() == 1 && all[start].has_epoch_time()
+                || options.header_line == Some(0)
         });
         let empty = empty_table(&all).filter(|_| has_readings && options.header_line.is_none());
+        let named_rows = body.header_of_named_rows(&all);
         let at = match options.header_line {
             Some(line) => (line > 0 && !all.is_empty()).then_some(0),
             None if empty.is_some() => empty,
+            None if named_rows.is_some() => named_rows,
             None if titles.is_some() => None,
             None => body.header(&all, options.time_field.as_deref()),
         };
@@ -274,12 +324,25 @@ impl Header {
         });
         let (above, data) = all.split_at(below + units.count());
 
-        let mut header = Self { separator, ..Self::default() };
-        header.length = above.last().map_or(start, |row| row.start + row.text.len());
-        header.names = match at {
-            Some(at) => column_names(&above[at])?,
-            None => vec![String::new(); body.width],
+        let mut header = Self {
+            separator,
+            alignment: Alignment::default(),
+            has_row_names: at.is_some() && at == named_rows,
+            names: match at {
+                Some(at) => column_names(&above[at])?,
+                None => vec![String::new(); usual_width(data).max(body.width)],
+            },
+            units: Vec::new(),
+            titles: Vec::new(),
+            lines: Vec::new(),
+            sample: Vec::new(),
+            length: above.last().map_or(start, |row| row.start + row.text.len()),
+            notes: Vec::new(),
         };
+        if header.has_row_names {
+            header.names.drain(..usize::from(header.names.len() == body.width));
+            header.notes.push("The first cell of each row is its name, and is dropped.".into());
+        }
         let units =
             |column: usize| above[below..].iter().filter_map(move |row| row.cells.get(column));
         let units = |column| units(column).map(String::as_str).collect::<Vec<&str>>().join(" ");
@@ -290,12 +353,28 @@ impl Header {
             header.lines = above.iter().map(|row| row.text.trim_ascii().to_vec()).collect();
             header.lines.push(hint);
         }
-        let data = data.iter().filter(|row| !row.is_comment());
-        header.sample = data.map(|row| row.cells.clone()).collect();
+        let mut data: Vec<_> = data.iter().filter(|row| !row.is_comment()).collect();
+        let skipped = usize::from(header.has_row_names);
+        if let Separator::Spaces(_) = separator {
+            let is_full = |row: &&Row<'_>| row.cells.len() == skipped + header.names.len();
+            if data.iter().any(is_full) {
+                data.retain(is_full);
+            }
+            for row in
+                at.map(|at| &above[at]).into_iter().chain(data.iter().copied()).filter(is_full)
+            {
+                header.alignment.add(row.text, &row.ranges);
+            }
+        }
+        let cells = |row: &&Row<'_>| row.cells.iter().skip(skipped).cloned().collect();
+        header.sample = data.iter().map(cells).collect();
 
-        if named.is_none() && separator != b',' {
-            let separator = char::from(separator);
-            header.note(format!("The separator is {separator:?}"), "--separator");
+        match separator {
+            _ if named.is_some() || separator == Separator::COMMA => {}
+            Separator::Mark(mark) => {
+                header.note(format!("The separator is {:?}", char::from(mark)), "--separator");
+            }
+            Separator::Spaces(_) => header.note("Spaces separate the cells".into(), "--separator"),
         }
         match at {
             _ if options.header_line.is_some() => {}
@@ -331,10 +410,17 @@ impl Header {
     }
 }
 
+/// The most cells that a quarter of the rows have. The others may be short.
+fn usual_width(data: &[Row<'_>]) -> usize {
+    let rows = data.iter().filter(|row| !row.is_comment());
+    let mut widths: Vec<_> = rows.map(|row| row.cells.len()).collect();
+    widths.sort_unstable();
+    widths.get(widths.len().saturating_sub(1) * 3 / 4).copied().unwrap_or(0)
+}
+
 /// The row of names below a title, if only units follow: a logger had nothing to write.
 fn empty_table(all: &[Row<'_>]) -> Option<usize> {
-    let names_time = |row: &Row<'_>| row.cells.iter().any(|cell| names::hints_at_time(cell));
-    let at = all.iter().position(names_time).filter(|&at| at > 0)?;
+    let at = all.iter().position(Row::names_time).filter(|&at| at > 0)?;
     let time = all[at].cells.iter().position(|cell| names::hints_at_time(cell))?;
     let is_words = |row: &Row<'_>| {
         row.count(Kind::is_data) == 0 && row.cells.len() == all[at].cells.len() && row.extent() > 1
@@ -360,9 +446,7 @@ fn earlier_table<'r>(titles: &'r [Row<'r>]) -> Option<&'r Row<'r>> {
                 && row.count(Kind::is_data) > 1
                 && row.kinds.contains(&Kind::Number)
         };
-        names.count(Kind::is_data) == 0
-            && names.cells.iter().any(|cell| names::hints_at_time(cell))
-            && data.iter().all(is_data)
+        names.count(Kind::is_data) == 0 && names.names_time() && data.iter().all(is_data)
     };
     // One row of values under names is a usual way to describe a station.
     titles.windows(3).find(is_table).map(|rows| &rows[1])
@@ -382,42 +466,80 @@ fn stated_separator(head: &[u8]) -> Option<(u8, usize)> {
 
 /// The right separator splits most rows, the names as well as the data, and sets the most numbers
 /// and times free.
-fn best_split(head: &[u8], start: usize) -> (u8, Vec<Row<'_>>) {
-    let score = |(_, all): &(u8, Vec<Row<'_>>)| {
+fn best_split(head: &[u8], start: usize) -> (Separator, Vec<Row<'_>>) {
+    let score = |(_, all): &(Separator, Vec<Row<'_>>)| {
         let rows: Vec<_> = all.iter().filter(|row| !row.is_comment()).collect();
         let split = || rows.iter().filter(|row| row.cells.len() > 1);
         let width = median(split().map(|row| row.cells.len()).collect());
         let is_names = |row: &&Row<'_>| row.count(Kind::is_data) == 0 && row.extent() > 1;
-        let has_names =
-            rows.iter().any(|row| is_names(row) && row.cells.len().abs_diff(width) <= 1);
+        let fits = |row: &Row<'_>| {
+            row.cells.len().abs_diff(width) <= 1 || row.cells.len() > width && row.names_time()
+        };
+        let has_names = rows.iter().any(|row| is_names(row) && fits(row));
         let data: usize = split().map(|row| row.count(Kind::is_data)).sum();
         let splits_end = rows.iter().rev().take(3).any(|row| row.cells.len() > 1);
         (splits_end && data > 0 && has_names, data, split().count())
     };
     let present = SEPARATORS.into_iter().filter(|&mark| memchr::memchr(mark, head).is_some());
-    let best = present.rev().map(|mark| (mark, rows(head, start, mark))).max_by_key(score);
-    let best = best.filter(|(_, rows)| rows.iter().any(|row| row.cells.len() > 1));
-    best.unwrap_or_else(|| (b',', rows(head, start, b',')))
+    let present = present.rev().map(Separator::Mark);
+    let marked = present.map(|mark| (mark, rows(head, start, mark))).max_by_key(score);
+    let marked = marked.filter(|(_, rows)| rows.iter().any(|row| row.cells.len() > 1));
+    let marked = marked.unwrap_or_else(|| (Separator::COMMA, rows(head, start, Separator::COMMA)));
+    let has_names = score(&marked).0;
+    let is_split = |row: &Row<'_>| row.cells.len() > 1;
+    let names_time = marked.1.iter().any(|row| is_split(row) && row.names_time())
+        && marked.1.iter().rev().take(3).any(is_split);
+    // Spaces are in most files, so below any titles they must set more values free than the mark.
+    let below = marked.1.get(marked.1.len() / 2).map_or(start, |row| row.start);
+    let count = |separator| -> usize {
+        let all = rows(head, below, separator);
+        all.iter().filter(|row| is_split(row)).map(|row| row.count(Kind::is_data)).sum()
+    };
+    let spaced = [Gap::Wide, Gap::OutsideTimes].map(Separator::Spaces);
+    if names_time || spaced.into_iter().all(|spaces| count(spaces) <= count(marked.0)) {
+        return marked;
+    }
+    let spaced = best_gap(head, start);
+    if !has_names || full_header(&spaced.1).is_some_and(Row::names_time) { spaced } else { marked }
+}
+
+/// The right gap gives the data as many cells as there are names, and no cell of several values.
+fn best_gap(head: &[u8], start: usize) -> (Separator, Vec<Row<'_>>) {
+    let is_several = |(cell, kind): (&String, &Kind)| {
+        let is_value = |word: &str| Kind::of(word).is_data() || word.parse::<u32>().is_ok();
+        *kind == Kind::Word && cell.split_once(' ').is_some_and(|(first, _)| is_value(first))
+    };
+    let split = |gap| (Separator::Spaces(gap), rows(head, start, Separator::Spaces(gap)));
+    let score = |(_, all): &(Separator, Vec<Row<'_>>)| {
+        let mut cells =
+            all[all.len() / 2..].iter().flat_map(|row| row.cells.iter().zip(&row.kinds));
+        (full_header(all).is_some(), !cells.any(is_several))
+    };
+    let [first, others @ ..] = Gap::ALL.map(split);
+    others
+        .into_iter()
+        .fold(first, |best, next| if score(&next) > score(&best) { next } else { best })
+}
+
+/// A row of names with just as many cells as the fullest row of data.
+fn full_header<'r>(all: &'r [Row<'r>]) -> Option<&'r Row<'r>> {
+    let body = Body::new(all);
+    let width = body.rows.iter().map(|row| row.cells.len()).max().filter(|&width| width > 1)?;
+    let names = all.iter().filter(|row| row.cells.len() == width && row.count(Kind::is_data) == 0);
+    names.max_by_key(|row| row.names_time())
 }
 
 fn column_names(row: &Row<'_>) -> Result<Vec<String>, String> {
-    if row.text.contains(&0) {
-        return Err("it is not text, nor a format that Sonde knows; save it as CSV or JSON".into());
-    } else if str::from_utf8(row.text).is_err() {
+    if str::from_utf8(row.text).is_err() {
         return Err("its header is not UTF-8; name its encoding with --encoding".into());
-    } else if row.cells.is_empty() {
-        return Err("its header has a stray quote; correct it, or give --separator".into());
+    } else if row.cells.is_empty() || row.cells.iter().any(|name| name.contains('\0')) {
+        return Err(
+            "its header has a stray quote or a NUL byte; correct it, or give --separator".into()
+        );
     }
     let mut names = row.cells.clone();
     if row.is_comment() && names::is_identity_name(&names[0]) {
         names[0] = names[0].trim_start_matches(['#', ' ']).into();
     }
-    let mut seen = foldhash::HashSet::default();
-    match names.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
-        Some(name) => Err(format!(
-            "its header row has {name:?} twice; rename one of the columns, or if that is not the \
-             header, give --header-line"
-        )),
-        None => Ok(names),
-    }
+    Ok(names)
 }

@@ -12,6 +12,13 @@ const PATIENCE: Duration = Duration::from_millis(250);
 const BLOCK: usize = 64 << 10;
 const BLOCKS_AHEAD: usize = 64;
 
+/// How long to wait for a pipe that has nothing to give.
+#[derive(Clone, Copy)]
+pub(super) enum Wait {
+    ForBytes,
+    Briefly,
+}
+
 pub(super) enum Input {
     /// Its reads do not wait for a writer.
     Stored(Reader),
@@ -44,7 +51,12 @@ impl Input {
     }
 
     /// Appends about `wanted` bytes, or what a slow pipe has. Returns whether more may follow.
-    pub(super) fn fill(&mut self, buffer: &mut Vec<u8>, wanted: usize) -> io::Result<bool> {
+    pub(super) fn fill(
+        &mut self,
+        buffer: &mut Vec<u8>,
+        wanted: usize,
+        wait: Wait,
+    ) -> io::Result<bool> {
         buffer.reserve(wanted + BLOCK);
         let blocks = match self {
             Self::Stored(file) => {
@@ -53,8 +65,10 @@ impl Input {
             Self::Pipe(blocks) => blocks,
         };
         let full = buffer.len() + wanted;
-        let Ok(first) = blocks.recv() else { return Ok(false) };
-        buffer.extend(first?);
+        if let Wait::ForBytes = wait {
+            let Ok(first) = blocks.recv() else { return Ok(false) };
+            buffer.extend(first?);
+        }
         let deadline = Instant::now() + PATIENCE;
         while buffer.len() < full {
             match blocks.recv_timeout(deadline.saturating_duration_since(Instant::now())) {

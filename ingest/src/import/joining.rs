@@ -5,6 +5,7 @@ use sonde_model::ReadingsSpec;
 
 use super::cells::is_missing;
 use super::columns::Columns;
+use super::stated_zone;
 use crate::dates::{self, Written};
 use crate::names::{self, CLOCK_NAMES, DAY_NAMES, HOUR_NAMES};
 
@@ -36,13 +37,30 @@ enum Piece {
     Year,
     MonthOrDay,
     Clock,
+    /// A time of day in this many digits, whose first zeros may be left out: `930`.
+    PackedClock(usize),
     /// An hour with no column of minutes.
     WholeHour,
     /// Minutes or seconds.
     Sixtieths,
     Thousandths,
+    /// An abbreviation such as `EDT`.
+    Zone,
     /// After a space, as it is written.
     Word,
+}
+
+/// What the user or the collection says about the time.
+#[derive(Clone, Copy)]
+pub(super) struct Wanted<'a> {
+    /// The field that it is stored in.
+    pub field: Option<&'a str>,
+    /// The columns of its date and its time of day.
+    pub columns: Option<&'a [String; 2]>,
+    /// Whether the user named the time zone.
+    pub has_zone: bool,
+    /// With a `strptime` pattern, the names of columns are enough to go by.
+    pub pattern: Option<&'a str>,
 }
 
 /// The columns of a time, in the order that it is written. The first stands for all.
@@ -50,14 +68,17 @@ enum Piece {
 pub(super) struct Joined(Vec<(usize, Piece)>);
 
 impl Joined {
-    /// `wanted` is the time field, if that is known. With a `pattern`, names are enough.
-    pub(super) fn find(table: &Columns, wanted: Option<&str>, pattern: Option<&str>) -> Self {
-        let search = Search { table, wanted, pattern };
-        let mut joined =
-            Self(search.date_and_clock().or_else(|| search.whole()).unwrap_or_default());
+    pub(super) fn find(table: &Columns, wanted: Wanted<'_>) -> Result<Self, String> {
+        let search = Search { table, wanted: wanted.field, pattern: wanted.pattern };
+        let mut joined = Self(match wanted.columns {
+            Some(names) => search.named(names)?,
+            None => search.date_and_clock().or_else(|| search.whole()).unwrap_or_default(),
+        });
         joined.0.extend(search.millisecond(&joined).map(|column| (column, Piece::Thousandths)));
         joined.0.extend(search.half(&joined).map(|column| (column, Piece::Word)));
-        if joined.0.len() > 1 { joined } else { Self::default() }
+        let zone = search.zone(&joined).filter(|_| !wanted.has_zone);
+        joined.0.extend(zone.map(|column| (column, Piece::Zone)));
+        Ok(if joined.0.len() > 1 { joined } else { Self::default() })
     }
 
     pub(super) fn columns(&self) -> impl Iterator<Item = usize> {
@@ -70,9 +91,9 @@ impl Joined {
         self.columns().position(|other| other == column)
     }
 
-    /// Whether the first column lacks only its AM or PM, so that its name fits the whole.
+    /// Whether the first column lacks only its AM or PM or its zone, so that its name fits the whole.
     pub(super) fn keeps_name(&self) -> bool {
-        matches!(self.0[..], [(_, Piece::Start), (_, Piece::Word)])
+        matches!(self.0[..], [(_, Piece::Start), (_, Piece::Word | Piece::Zone)])
     }
 
     /// Adds the cell at a place to `time`. `None` if it is missing.
@@ -86,6 +107,12 @@ impl Joined {
             Piece::Year => (century(number), "", number, ""),
             Piece::MonthOrDay => ("-", zero, number, ""),
             Piece::Clock => (" ", "", without_day_zero(cell), ""),
+            Piece::PackedClock(digits) => {
+                let padded = [b"000000".get(..digits.checked_sub(number.len())?)?, number].concat();
+                time.push(b' ');
+                time.extend(padded.chunks(2).collect::<Vec<_>>().join(&b':'));
+                return Some(());
+            }
             Piece::WholeHour => (" ", zero, number, ":00"),
             Piece::Sixtieths => (":", zero, number, ""),
             Piece::Thousandths => {
@@ -93,6 +120,13 @@ impl Joined {
                 time.splice(end..end, [b".", pad.as_bytes(), number].concat());
                 return Some(());
             }
+            Piece::Zone => match stated_zone::abbreviated(str::from_utf8(cell).ok()?) {
+                Some(offset) => {
+                    time.extend(format!(" {offset}").bytes());
+                    return Some(());
+                }
+                None => (" ", "", cell, ""),
+            },
             Piece::Word => (" ", "", number, ""),
         };
         for part in [before.as_bytes(), pad.as_bytes(), text, after.as_bytes()] {
@@ -187,18 +221,55 @@ impl Search<'_> {
         }
     }
 
+    /// The columns that the user named, in either order.
+    fn named(&self, wanted: &[String; 2]) -> Result<Vec<(usize, Piece)>, String> {
+        let (table, all) = (self.table, &self.table.names);
+        let find = |name: &String| {
+            let alike = || all.iter().position(|other| names::are_alike(other, name));
+            let found = all.iter().position(|other| other == name).or_else(alike);
+            found.ok_or_else(|| format!("it has no column {name:?} for --time-field, but {all:?}"))
+        };
+        let (mut day, mut clock) = (find(&wanted[0])?, find(&wanted[1])?);
+        if day == clock {
+            return Err(format!("--time-field names {:?} twice; give it once", all[day]));
+        } else if table.holds(day, dates::starts_with_clock)
+            || !table.holds(day, is_day) && table.holds(clock, is_day)
+        {
+            (day, clock) = (clock, day);
+        }
+        let has_digits = |most: usize| {
+            let fits = |cell: &[u8]| {
+                let digits = without_zero_fraction(cell);
+                digits.len() <= most && digits.iter().all(u8::is_ascii_digit)
+            };
+            let (fitting, all) = table.tally(clock, usize::MAX, fits);
+            fitting == all
+        };
+        let piece = match [2, 4, 6].into_iter().find(|&most| has_digits(most)) {
+            Some(_) if self.pattern.is_some() => Piece::Word,
+            Some(2) => Piece::WholeHour,
+            Some(digits) => Piece::PackedClock(digits),
+            None => Piece::Clock,
+        };
+        Ok(vec![(day, Piece::Date), (clock, piece)])
+    }
+
     /// Unless another column has the whole time.
     fn date_and_clock(&self) -> Option<Vec<(usize, Piece)>> {
         let mut pieces = self.date().map(|day| vec![(day, Piece::Date)]).or_else(|| self.ymd())?;
         let day = pieces.last()?.0;
-        pieces.extend(self.clock(day).or_else(|| self.hms()).unwrap_or_default());
+        pieces.extend(
+            self.clock(day)
+                .or_else(|| self.hms())
+                .or_else(|| self.only_clock(day))
+                .unwrap_or_default(),
+        );
         let mut others = self.all().filter(|column| pieces.iter().all(|it| it.0 != *column));
         (!others.any(|column| self.is_whole(column))).then_some(pieces)
     }
 
     fn date(&self) -> Option<usize> {
         let table = self.table;
-        let is_day = |cell: &[u8]| dates::is_date(&[without_midnight(cell), b" 0:00"].concat());
         let mut days: Vec<_> = self.all().filter(|&column| table.holds(column, is_day)).collect();
         days.retain(|&column| !table.is_named(column, CLOCK_NAMES));
         if days.len() != 1 {
@@ -243,6 +314,28 @@ impl Search<'_> {
         )
     }
 
+    /// The only column of times of day, if its name or its cells show that it goes with the date.
+    /// It might also hold sunrises or durations, but those come once a day.
+    fn only_clock(&self, day: usize) -> Option<Vec<(usize, Piece)>> {
+        let table = self.table;
+        let mut clocks = self.all().filter(|&column| table.holds(column, dates::starts_with_clock));
+        let (Some(clock), None) = (clocks.next(), clocks.next()) else { return None };
+        let name = &table.names[clock];
+        let is_named = stated_zone::find(name).is_some()
+            || names::is_time_name(name)
+            || clock.abs_diff(day) == 1 && names::mentions_time(name);
+        let pairs =
+            table.header.sample.windows(2).filter(|pair| pair[0].get(day) == pair[1].get(day));
+        let since_midnight = |row: &[String]| dates::clock(row.get(clock)?.as_bytes());
+        let steps: Vec<_> = pairs
+            .map(|pair| since_midnight(&pair[0]).cmp(&since_midnight(&pair[1])))
+            .filter(|step| step.is_ne())
+            .collect();
+        let runs_one_way = steps.len() > 1 && steps.iter().all(|step| *step == steps[0]);
+        let is_wanted = self.allows(&['H', 'I', 'k', 'l', 'R', 'T']);
+        (is_wanted && (is_named || runs_one_way)).then(|| vec![(clock, Piece::Clock)])
+    }
+
     fn hms(&self) -> Option<Vec<(usize, Piece)>> {
         let hour = self.counter(HOUR_NAMES, 24).filter(|_| self.allows(&['H', 'I', 'k', 'l']))?;
         // Elsewhere, or beside another statistic, `min` is a minimum.
@@ -284,6 +377,19 @@ impl Search<'_> {
         (self.pattern.is_none() && 2 * fitting > times.len()).then_some(column)
     }
 
+    /// The column of zones just after a time that has none, as in the USGS's `tz_cd`.
+    fn zone(&self, time: &Joined) -> Option<usize> {
+        let column = time.columns().max()? + 1;
+        let is_zone = |cell: &[u8]| {
+            cell.iter().all(u8::is_ascii_uppercase)
+                && str::from_utf8(cell).is_ok_and(|word| stated_zone::find(word).is_some())
+        };
+        let first = self.table.header.sample.iter().find_map(|row| time.of(row))?;
+        let is_local =
+            Written::parse(&first).is_some_and(|it| it.clock.is_some() && it.offset.is_none());
+        (is_local && self.pattern.is_none() && self.table.holds(column, is_zone)).then_some(column)
+    }
+
     /// The column of AM and PM, if the time so far is on a twelve-hour clock.
     fn half(&self, time: &Joined) -> Option<usize> {
         let mut halves = self.all().filter(|&column| self.table.holds(column, dates::is_half));
@@ -298,6 +404,11 @@ impl Search<'_> {
         };
         halves.next().filter(|_| is_needed && !time.0.is_empty() && halves.next().is_none())
     }
+}
+
+/// A date with no time of day, or with a spreadsheet's midnight.
+fn is_day(cell: &[u8]) -> bool {
+    dates::is_date(&[without_midnight(cell), b" 0:00"].concat())
 }
 
 /// Where a time's whole seconds end, unless a fraction follows. It may count them from 1970.

@@ -4,6 +4,7 @@ use sonde_model::ReadingsSpec;
 
 use super::fields::Fields;
 use super::format::{self, Format};
+use super::joining::Wanted;
 use super::spelling::Spelling;
 use super::time_field::TimeField;
 use super::{ImportOptions, csv};
@@ -15,6 +16,8 @@ pub(super) struct Layout {
     pub format: Format,
     pub spec: Option<ReadingsSpec>,
     pub device: Option<String>,
+    /// The field that says what each row measures, in a table with a row for each value.
+    pub metric_field: Option<String>,
     pub decoding: Decoding,
     pub spelling: Option<Spelling>,
 }
@@ -24,19 +27,19 @@ impl Layout {
         Decoder::with(self.spec.as_ref(), self.decoding.clone())
     }
 
-    pub(super) fn key(&self) -> Option<&[u8]> {
-        self.device.as_deref().map(str::as_bytes)
+    pub(super) fn envelope(&self) -> Envelope<'_> {
+        Envelope { key: self.device.as_deref().map(str::as_bytes), ..Envelope::default() }
     }
 
     /// Adds whole records, numbering their lines from 0. Returns how many lines they take.
     pub(super) fn decode(&self, records: &[u8], decoder: &mut Decoder) -> u64 {
         match (&self.format, &self.spelling, &self.spec) {
             (Format::Csv(columns), spelling, _) => {
-                csv::decode(columns, spelling.as_ref(), records, decoder, self.key())
+                csv::decode(columns, spelling.as_ref(), records, decoder, self.envelope())
             }
             (format, Some(spelling), Some(spec)) => {
                 format.each_object(records, |origin, object| {
-                    let envelope = Envelope { origin, key: self.key(), ..Envelope::default() };
+                    let envelope = Envelope { origin, ..self.envelope() };
                     match respell(object, &spec.time_field, spelling) {
                         Ok(mended) => {
                             decoder.json_in(mended.as_deref().unwrap_or(object), &envelope)
@@ -49,7 +52,7 @@ impl Layout {
                 });
                 format::line_ends(records)
             }
-            (format, ..) => format.decode(records, decoder, self.key()),
+            (format, ..) => format.decode(records, decoder, self.envelope()),
         }
     }
 
@@ -59,13 +62,21 @@ impl Layout {
         options: &ImportOptions,
         existing: Option<&ReadingsSpec>,
         notes: &mut Vec<String>,
-    ) {
-        let Format::Csv(columns) = &mut self.format else { return };
+    ) -> Result<(), String> {
+        let Format::Csv(columns) = &mut self.format else {
+            return match options.time_columns {
+                Some(_) => Err("only a table's columns are joined; give --time-field once".into()),
+                None => Ok(()),
+            };
+        };
         let time = existing.map(|spec| &spec.time_field).or(options.time_field.as_ref());
         let pattern = options.time_format.as_deref().filter(|format| format.contains('%'));
-        notes.extend(columns.join_time(time.map(String::as_str), pattern));
+        let (field, named) = (time.map(String::as_str), options.time_columns.as_ref());
+        let has_zone = options.timezone.is_some();
+        notes.extend(columns.join_time(Wanted { field, columns: named, has_zone, pattern })?);
         let devices = existing.map_or(&options.device_fields, |spec| &spec.device_fields);
         notes.extend(devices.iter().chain(time).filter_map(|field| columns.adopt(field)));
+        Ok(())
     }
 
     /// Settles the device and the time from the first rows. `stem` is the file's name.
@@ -94,8 +105,22 @@ impl Layout {
         }
         let choice = fields.choose(options, existing, stem)?;
         notes.extend(choice.notes);
-        if let (Format::Csv(columns), None) = (&self.format, &options.time_field) {
+        if let (Format::Csv(columns), false) = (&self.format, options.names_time()) {
             columns.check_whole(&choice.spec)?;
+        }
+        if existing.is_none() || self.format.columns().is_some() {
+            let metric = fields.metric(&choice.spec);
+            notes.extend(metric.filter(|_| existing.is_none()).map(|metric| {
+                let own = choice.spec.device_fields.iter().filter(|_| choice.device.is_none());
+                let flags = own.map(String::as_str).chain([metric]);
+                let flags: Vec<_> = flags.map(|it| format!("--device-field {it:?}")).collect();
+                format!(
+                    "Rows with the same device and time differ in {metric:?}. Queries on it are \
+                     faster in a collection made with {}.",
+                    flags.join(" ")
+                )
+            }));
+            self.metric_field = metric.or_else(|| fields.named_metric()).map(String::from);
         }
         if let (Format::Csv(columns), None) = (&self.format, &options.timezone)
             && let Some((zone, name)) = columns.zone(&choice.spec.time_field)?
@@ -149,7 +174,14 @@ impl Layout {
                 notes.push("Times are read as seconds since 1970, and are very early.".into());
             }
         }
-        if can_respell { time.check_parts("--time-format") } else { Ok(()) }
+        if is_guessed {
+            time.check_clock_beside()?;
+        }
+        if can_respell {
+            time.check_spelling()?;
+            time.check_parts("--time-format")?;
+        }
+        Ok(())
     }
 }
 

@@ -5,12 +5,15 @@
 //! ```
 //!
 //! [`Import`] first settles a `Layout` from the start of the file: the format, a table's header,
-//! the device and the time. What the start leaves open, a `Survey` looks for further on. Each
+//! the device and the time. A `Survey` then reads on for the columns' types, the encoding and
+//! what the start left open. Each
 //! choice becomes a note, and what cannot be settled is an error that names the flag.
 
+mod aligned;
 mod avro;
 mod calendar;
 mod cells;
+mod column_type;
 mod columns;
 mod csv;
 mod fields;
@@ -19,6 +22,7 @@ mod header;
 mod input;
 mod joining;
 mod layout;
+mod months;
 mod numbers;
 mod options;
 mod parts;
@@ -26,6 +30,7 @@ mod spelling;
 mod stated_zone;
 mod survey;
 mod text;
+mod time_choice;
 mod time_field;
 mod unpack;
 
@@ -35,27 +40,32 @@ use std::io::{self, Cursor, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bson::{Bson, Document};
 use bytes::Bytes;
 use jiff::tz::TimeZone;
 use sonde_model::{Batch, ReadingsSpec};
 
 use self::avro::Container;
+use self::column_type::ColumnType;
 pub(crate) use self::fields::Fields;
 use self::format::Format;
-use self::input::Input;
+use self::input::{Input, Wait};
 use self::layout::Layout;
 pub use self::numbers::Decimal;
 pub use self::options::{ImportOptions, InputFormat};
 pub use self::parts::{Part, Parts};
 use self::survey::Survey;
-use self::text::{Stop, Text};
-use self::unpack::{Reader, Trace, Unpacked, unpack};
+use self::text::Text;
+use self::unpack::{Charset, Reader, Trace, Unpacked, unpack};
 use crate::decode::{Decoding, Rows};
 use crate::{Error, Result, time};
 
 /// How much of a file is read to tell its format and fields.
 const HEAD: usize = 256 << 10;
-/// How much of a pipe is held while a doubt is settled, and how often it may keep that waiting.
+/// JSON and line protocol are UTF-8 by definition, so only this much is checked for another
+/// encoding beforehand. A bad byte after it costs its row.
+const CHECKED_MESSAGES: usize = 64 << 20;
+/// How much of a pipe is held for the survey, and how often it may keep a doubt waiting.
 const MAX_LOOKAHEAD: usize = 16 << 20;
 const MAX_WAITS: usize = 8;
 /// A part is large enough to spread the cost of a durable write, and small enough to hold several.
@@ -85,16 +95,21 @@ impl<'a> Destination<'a> {
 }
 
 enum Origin {
-    /// It can be read again.
-    File {
-        path: PathBuf,
-        size: u64,
-    },
+    File { path: PathBuf, size: u64 },
     Pipe,
-    Bytes,
+    Bytes(Bytes),
 }
 
 impl Origin {
+    /// The same bytes from their start, unless they can be read only once.
+    fn reopen(&self) -> io::Result<Option<Reader>> {
+        Ok(match self {
+            Self::File { path, .. } => Some(Box::new(File::open(path)?)),
+            Self::Bytes(bytes) => Some(Box::new(Cursor::new(bytes.clone()))),
+            Self::Pipe => None,
+        })
+    }
+
     /// The file's name, without `.csv` or `.csv.gz`.
     fn stem(&self) -> Option<String> {
         let Self::File { path, .. } = self else { return None };
@@ -138,6 +153,7 @@ pub struct Import {
     is_verbatim: bool,
     /// A random number for an import whose readings replace stored ones.
     replacing: Option<i64>,
+    charset: Charset,
     layout: Layout,
     notes: Vec<String>,
     records: Records,
@@ -177,7 +193,13 @@ impl Import {
         options: &ImportOptions,
         destination: Destination<'_>,
     ) -> Result<Self> {
-        Self::start(name, Origin::Bytes, Box::new(Cursor::new(bytes)), options, destination)
+        Self::start(
+            name,
+            Origin::Bytes(bytes.clone()),
+            Box::new(Cursor::new(bytes)),
+            options,
+            destination,
+        )
     }
 
     fn start(
@@ -188,8 +210,12 @@ impl Import {
         destination: Destination<'_>,
     ) -> Result<Self> {
         let zone = options.timezone.as_deref().map_or(Ok(TimeZone::UTC), time::zone)?;
-        let decoding =
-            Decoding { zone, time_unit: options.time_unit, unwind: options.unwind.clone() };
+        let decoding = Decoding {
+            zone,
+            time_unit: options.time_unit,
+            unwind: options.unwind.clone(),
+            is_key_text: false,
+        };
         let settle = || -> Result<Self, Refusal> {
             let has_readings = !is_plain(options, destination)?;
             let mut import = Self::detect(name, origin, file, decoding, options, has_readings)?;
@@ -199,7 +225,6 @@ impl Import {
                 import.choose_fields(options, existing)?;
             }
             import.survey(options)?;
-            import.notes.splice(..0, import.trace.take_notes());
             Ok(import)
         };
         settle().map_err(|refusal| match refusal {
@@ -217,7 +242,7 @@ impl Import {
         options: &ImportOptions,
         has_readings: bool,
     ) -> Result<Self, Refusal> {
-        let Unpacked { reader, format, is_verbatim, trace } = unpack(file, options)?;
+        let Unpacked { reader, format, is_verbatim, charset, trace } = unpack(file, options)?;
         let text = |reader| match origin {
             Origin::Pipe => Text::new(Input::pipe(reader)),
             _ => Text::new(Input::Stored(reader)),
@@ -231,6 +256,9 @@ impl Import {
             _ => {
                 let mut text = text(reader);
                 let head = text.read_head(format::is_enough_to_detect)?;
+                // The head may end inside a character.
+                let lines = memchr::memrchr(b'\n', head).map_or(0, |at| at + 1);
+                charset.check(&head[..lines], 1)?;
                 let mut format = Format::detect(head, uncompressed(name), options, has_readings)?;
                 is_array = matches!(format, Format::JsonValues)
                     && head.trim_ascii_start().starts_with(b"[");
@@ -247,7 +275,15 @@ impl Import {
             origin,
             is_verbatim,
             replacing: options.replace.then(rand::random),
-            layout: Layout { format, spec: None, device: None, decoding, spelling: None },
+            charset,
+            layout: Layout {
+                format,
+                spec: None,
+                device: None,
+                metric_field: None,
+                decoding,
+                spelling: None,
+            },
             notes,
             records,
             trace,
@@ -263,7 +299,7 @@ impl Import {
         existing: Option<&ReadingsSpec>,
     ) -> Result<(), Refusal> {
         let Self { layout, notes, .. } = self;
-        layout.name_columns(options, existing, notes);
+        layout.name_columns(options, existing, notes)?;
         let (mut decoder, mut length) = (layout.decoder(), 0);
         match &mut self.records {
             Records::Avro(container) => container.preview(&mut decoder),
@@ -275,7 +311,8 @@ impl Import {
         }
         let first = decoder.finish();
         let row_bytes = length.div_ceil((first.rows.len() + first.rejections.len()).max(1));
-        let most = if let Origin::Bytes = self.origin { SMALL_PART_BYTES } else { MAX_PART_BYTES };
+        let most =
+            if let Origin::Bytes(_) = self.origin { SMALL_PART_BYTES } else { MAX_PART_BYTES };
         let Rows::Documents(rows) = &first.rows else {
             return Err("its first rows did not decode to documents".to_owned().into());
         };
@@ -288,55 +325,90 @@ impl Import {
         let stem = self.origin.stem();
         layout.choose_fields(&fields, options, existing, stem.as_deref(), notes)?;
         // A device with a wrong clock posts times that look like anything, and they are stored.
-        let is_message = matches!(self.origin, Origin::Bytes)
+        let is_message = matches!(self.origin, Origin::Bytes(_))
             && existing.is_some()
             && !matches!(layout.format, Format::Csv(_));
-        let is_guessed = existing.is_none() && options.time_field.is_none();
+        let is_guessed = existing.is_none() && !options.names_time();
         let read = layout.read_times(&fields, options, is_guessed, notes);
         Ok(read.or_else(|why| if is_message { Ok(()) } else { Err(why) })?)
     }
 
-    /// Settles dates and numbers. A file is read again for that, and a pipe is read ahead.
+    /// Settles the encoding, the dates and the columns' types. A file is read twice for that, and
+    /// a pipe is read ahead.
     fn survey(&mut self, options: &ImportOptions) -> Result<(), Refusal> {
         let (Records::Text(text), layout) = (&mut self.records, &self.layout) else {
             return Ok(());
         };
-        let mut survey = Survey::new(layout, options);
+        let columns = layout.format.columns();
+        let mut survey = Survey::new(layout, options, self.charset, self.first_line);
         let mut seen = text.read_until(|text| layout.format.whole_records(text))?.len();
-        survey.add(layout, &text.unread[..seen]);
-        if let Origin::File { path, .. } = &self.origin {
-            if text.has_more && !survey.is_settled() {
-                let reader = unpack(Box::new(File::open(path)?), options)?.reader;
-                let (mut again, mut records) = (Text::new(Input::Stored(reader)), Vec::new());
-                again.read_head(format::is_enough_to_detect)?;
-                let header =
-                    if let Format::Csv(it) = &layout.format { it.header.length } else { 0 };
-                again.unread.drain(..again.unread.len().min(header));
-                while !again.is_done() && !survey.is_settled() {
-                    match again.cut(&layout.format, HEAD, &mut records) {
-                        Ok(()) => survey.add(layout, &records),
-                        Err(Stop::Failed(cause)) => return Err(cause.into()),
-                        Err(_) => break,
-                    }
-                }
+        if !text.has_more || matches!(layout.format, Format::Bson) {
+            survey.add(layout, &text.unread[..seen])?;
+        } else if let Some(file) = self.origin.reopen()? {
+            let mut again = Text::new(Input::Stored(unpack(file, options)?.reader));
+            again.read_head(format::is_enough_to_detect)?;
+            again.unread.drain(..again.unread.len().min(columns.map_or(0, |it| it.header.length)));
+            let (mut records, mut read) = (Vec::new(), 0);
+            while !again.is_done()
+                && (columns.is_some() || read < CHECKED_MESSAGES || survey.has_doubt(layout))
+                // What stops this pass stops the import too, after the rows before it.
+                && again.cut(&layout.format, HEAD, &mut records).is_ok()
+            {
+                survey.add(layout, &records)?;
+                read += records.len();
             }
         } else {
+            survey.add(layout, &text.unread[..seen])?;
             let mut waits = 0;
-            while text.has_more && !survey.is_settled() {
+            while text.has_more && !text.is_cut_off() && text.unread.len() < MAX_LOOKAHEAD {
+                let wait = match (survey.has_doubt(layout), waits) {
+                    (true, ..MAX_WAITS) => Wait::ForBytes,
+                    (false, 0) => Wait::Briefly,
+                    _ => break,
+                };
                 let held = text.unread.len();
-                if held >= MAX_LOOKAHEAD || waits == MAX_WAITS {
-                    break;
-                }
-                text.fill(HEAD)?;
+                text.fill(HEAD, wait)?;
                 waits += usize::from(text.unread.len() < held + HEAD);
                 let rest = &text.unread[seen..];
                 let whole =
                     if text.has_more { layout.format.whole_records(rest) } else { rest.len() };
-                survey.add(layout, &rest[..whole]);
+                survey.add(layout, &rest[..whole])?;
                 seen += whole;
             }
         }
-        Ok(survey.conclude(&mut self.layout, options, &mut self.notes)?)
+        Ok(survey.conclude(&mut self.layout, &mut self.notes)?)
+    }
+
+    /// The device fields whose ids have no type of their own: `7` in a table or in `--device` may
+    /// be a number or text. Each comes with a pipeline, whose rows in an existing collection go to
+    /// [`Self::match_ids`].
+    pub fn untyped_ids(&self) -> Vec<(String, Vec<Bson>)> {
+        let Layout { format, spec, device, .. } = &self.layout;
+        let is_given = device.as_ref().is_some_and(|id| column_type::is_integer(id.as_bytes()));
+        let has_digits = |columns: &columns::Columns, field: &String| {
+            let column = columns.names.iter().position(|name| name == field);
+            // A pipe's later rows have not been seen.
+            column.is_some_and(|it| columns.has_numbers[it] || matches!(self.origin, Origin::Pipe))
+        };
+        let fields = spec.iter().flat_map(|spec| &spec.device_fields);
+        let fields =
+            fields.filter(|it| is_given || format.columns().is_some_and(|c| has_digits(c, it)));
+        fields.map(|field| (field.clone(), ColumnType::stored_ids_pipeline(field))).collect()
+    }
+
+    /// Gives a field's ids the type that they have in the collection, so that no device gets a twin.
+    pub fn match_ids(&mut self, field: &str, stored: &[Document]) {
+        let Some(id_type) = ColumnType::of_stored_ids(stored) else { return };
+        let layout = &mut self.layout;
+        if let Format::Csv(columns) = &mut layout.format
+            && let Some(column) = columns.names.iter().position(|name| name == field)
+        {
+            columns.types[column] = id_type;
+            if layout.spec.as_ref().is_some_and(|spec| spec.device_fields.len() > 1) {
+                return;
+            }
+        }
+        layout.decoding.is_key_text = id_type == ColumnType::Text;
     }
 
     /// What a rejection's `origin` counts: `line`, or in a binary file, `record`.
@@ -407,7 +479,7 @@ pub(crate) fn is_plain(
     let names_fields = !options.device_fields.is_empty()
         || options.on_conflict.is_some()
         || options.device.is_some()
-        || options.time_field.is_some();
+        || options.names_time();
     match (destination, options.plain) {
         (Destination::Readings(_), true) => {
             Err("the collection holds readings; leave out --plain, or import into another".into())

@@ -1,6 +1,7 @@
 //! Numbers in a table's cells: `2,5`, `1.234,5`, `1 234`, and which of `.` and `,` is the decimal
 //! mark where a cell alone does not tell.
 
+use super::cells::Separator;
 use crate::decode::scalar::{self, Scalar};
 use crate::width::narrow;
 
@@ -121,86 +122,95 @@ pub(super) fn is_number(cell: &str) -> bool {
     read(cell, Decimal::Point).or_else(|| read(cell, Decimal::Comma)).is_some()
 }
 
-/// What a column's cells have shown so far.
+/// What a column's numbers have shown about their decimal mark.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Marks {
-    numbers: u64,
-    words: u64,
     points: u64,
     commas: u64,
     /// The first cell that either mark fits, with different results.
     pub doubtful: Option<String>,
     /// The first two different whole numbers of three digits. One alone may be a sentinel.
     hundreds: [Option<i32>; 2],
-    /// The first cell that is no number.
-    word: Option<String>,
 }
 
 impl Marks {
-    pub(super) fn add(&mut self, written: &str) {
-        let cell = &*narrow(written);
-        let usual = scalar::number(cell.as_bytes()).filter(|number| number.1 == cell.len());
-        let has_three_decimals = cell.bytes().nth_back(3) == Some(b'.');
-        let meanings = match usual.map(|number| number.0) {
-            number @ Some(Scalar::Int32(_) | Scalar::Int64(_)) => (number, number),
-            number @ Some(_) if cell.contains('.') && !has_three_decimals => (number, None),
-            _ => (read(cell, Decimal::Point), read(cell, Decimal::Comma)),
-        };
-        match meanings {
-            (None, None) => {
-                self.words += 1;
-                self.word.get_or_insert_with(|| written.into());
-                return;
+    /// Returns whether the cell is a number.
+    #[inline]
+    pub(super) fn add(&mut self, cell: &[u8]) -> bool {
+        let has_three_decimals = || cell.iter().nth_back(3) == Some(&b'.');
+        match scalar::number(cell).filter(|number| number.1 == cell.len()).map(|it| it.0) {
+            Some(Scalar::Int32(whole)) => self.add_whole(whole),
+            Some(Scalar::Int64(_)) => {}
+            // Another cell like `1.234` tells nothing new, but `0.123` and `1234.567` show a point.
+            Some(_) if has_three_decimals() && self.doubtful.is_some() => {
+                let digits = cell.strip_prefix(b"-").unwrap_or(cell);
+                self.points += u64::from(digits[0] == b'0' || digits.len() > "123.456".len());
             }
+            Some(_) if cell.contains(&b'.') && !has_three_decimals() => self.points += 1,
+            _ if cell[0].is_ascii_alphabetic() => return false,
+            _ => return self.add_unusual(cell),
+        }
+        true
+    }
+
+    fn add_unusual(&mut self, cell: &[u8]) -> bool {
+        let Ok(cell) = str::from_utf8(cell) else { return false };
+        let cell = &*narrow(cell.trim());
+        match (read(cell, Decimal::Point), read(cell, Decimal::Comma)) {
+            (None, None) => return false,
             (Some(_), None) => self.points += 1,
             (None, Some(_)) => self.commas += 1,
             (point, comma) if point != comma && self.doubtful.is_none() => {
                 self.doubtful = Some(cell.into())
             }
-            (Some(Scalar::Int32(whole @ 100..1000)), _) if self.hundreds[0] != Some(whole) => {
-                self.hundreds[usize::from(self.hundreds[0].is_some())].get_or_insert(whole);
-            }
+            (Some(Scalar::Int32(whole)), _) => self.add_whole(whole),
             _ => {}
         }
-        self.numbers += 1;
+        true
+    }
+
+    #[inline]
+    fn add_whole(&mut self, whole: i32) {
+        if (100..1000).contains(&whole) && self.hundreds[0] != Some(whole) {
+            self.hundreds[usize::from(self.hundreds[0].is_some())].get_or_insert(whole);
+        }
+    }
+
+    /// Whether any number has a point or a comma.
+    pub(super) fn has_fractions(&self) -> bool {
+        self.points + self.commas > 0 || self.doubtful.is_some()
     }
 
     /// A cell like `1,360` and a whole number like `948`, if the column looks grouped by the mark
     /// that only other columns show to be the decimal one.
-    pub(super) fn seems_grouped(&self, notation: Notation, separator: u8) -> Option<(&str, i32)> {
+    pub(super) fn seems_grouped(
+        &self,
+        notation: Notation,
+        separator: Separator,
+    ) -> Option<(&str, i32)> {
         let mark = match notation {
             _ if self.points + self.commas > 0 => return None,
             Notation::Shown(Decimal::Comma) => ',',
-            Notation::Shown(Decimal::Point) if separator != b',' => '.',
+            Notation::Shown(Decimal::Point) if separator != Separator::COMMA => '.',
             _ => return None,
         };
         self.doubtful.as_deref().filter(|cell| cell.contains(mark)).zip(self.hundreds[1])
     }
-
-    /// A cell that is text, in a column of numbers or of numbers with a unit: `2.5 kWh`.
-    pub(super) fn stray_word(&self) -> Option<&str> {
-        let has_unit = |word: &str| {
-            let number = word.trim_end_matches(|mark: char| !mark.is_ascii_digit());
-            is_number(number) && word[number.len()..].starts_with([' ', '%', '°'])
-        };
-        self.word.as_deref().filter(|word| self.numbers > self.words || has_unit(word))
-    }
 }
 
-/// Each column's notation: what it shows itself, or else what all the others agree on.
-pub(super) fn notations(columns: &[Marks], separator: u8) -> Vec<Notation> {
-    let numeric = || columns.iter().filter(|column| column.words <= column.numbers);
-    let has_points = numeric().any(|column| column.points > 0);
-    let has_commas = numeric().any(|column| column.commas > 0);
+/// Each column's notation: what it shows itself, or else what all the others agree on. A column
+/// of text has no marks.
+pub(super) fn notations(columns: &[Option<&Marks>], separator: Separator) -> Vec<Notation> {
+    let has_points = columns.iter().flatten().any(|column| column.points > 0);
+    let has_commas = columns.iter().flatten().any(|column| column.commas > 0);
     let notation = |column: &Marks| match (has_points, has_commas) {
-        _ if column.words > column.numbers => Notation::Plain,
         _ if column.commas > column.points => Notation::Shown(Decimal::Comma),
         _ if column.points > 0 => Notation::Shown(Decimal::Point),
         (true, false) => Notation::Shown(Decimal::Point),
         // Between commas, one column of `"1,2"` says little about the others.
-        (false, true) if separator != b',' => Notation::Shown(Decimal::Comma),
+        (false, true) if separator != Separator::COMMA => Notation::Shown(Decimal::Comma),
         // Semicolons are what a spreadsheet writes where the comma is the decimal mark.
-        _ => Notation::Open { takes_points: separator != b';' && !has_commas },
+        _ => Notation::Open { takes_points: separator != Separator::Mark(b';') && !has_commas },
     };
-    columns.iter().map(notation).collect()
+    columns.iter().map(|column| column.map_or(Notation::Plain, notation)).collect()
 }

@@ -23,6 +23,8 @@ pub struct ImportOptions {
     /// The device of rows that name none.
     pub device: Option<String>,
     pub time_field: Option<String>,
+    /// In place of `time_field`: a table's column of dates, and its column of times of day.
+    pub time_columns: Option<[String; 2]>,
     /// An IANA name or an offset, for times that have no zone. The default is UTC.
     pub timezone: Option<String>,
     pub plain: bool,
@@ -34,6 +36,7 @@ pub struct ImportOptions {
     pub unwind: Option<String>,
     pub input_format: Option<InputFormat>,
     pub encoding: Option<&'static Encoding>,
+    /// A space stands for any number of them.
     pub separator: Option<u8>,
     /// The line that names the columns, from 1; 0 if none does.
     pub header_line: Option<u64>,
@@ -50,7 +53,12 @@ const FLAGS: &str = "device-field, device, time-field, timezone, plain, on-confl
                      time-unit";
 
 impl ImportOptions {
-    /// Takes a flag of `sonde import` by its name, such as `date-order`. `device-field` adds one.
+    pub(super) fn names_time(&self) -> bool {
+        self.time_field.is_some() || self.time_columns.is_some()
+    }
+
+    /// Takes a flag of `sonde import` by its name, such as `date-order`. `device-field` adds one,
+    /// and a second `time-field` makes a pair of columns.
     pub fn set(&mut self, flag: &str, value: &str) -> Result<()> {
         let refuse =
             |wanted: &str| Error::Invalid(format!("--{flag} cannot be {value:?}; use {wanted}"));
@@ -64,7 +72,13 @@ impl ImportOptions {
         match flag {
             "device-field" => self.device_fields.push(text("a field's name")?),
             "device" => self.device = Some(text("a device's id")?),
-            "time-field" => self.time_field = Some(text("a field's name")?),
+            "time-field" if self.time_columns.is_some() => {
+                return Err(refuse("it at most twice, for a date and a time of day"));
+            }
+            "time-field" => match (self.time_field.take(), text("a field's name")?) {
+                (Some(date), clock) => self.time_columns = Some([date, clock]),
+                (None, field) => self.time_field = Some(field),
+            },
             "timezone" => self.timezone = Some(text("a name like Europe/Brussels")?),
             "unwind" => self.unwind = Some(text("an array's name")?),
             "plain" => self.plain = switch()?,
@@ -91,10 +105,11 @@ impl ImportOptions {
             "separator" => {
                 self.separator = Some(match word.as_bytes() {
                     b"tab" | b"\\t" | b"\t" => b'\t',
+                    b"space" | b" " => b' ',
                     b"comma" => b',',
                     b"semicolon" => b';',
                     &[mark] if mark.is_ascii_punctuation() && mark != b'"' => mark,
-                    _ => return Err(refuse("tab, or one mark such as ';' or '|'")),
+                    _ => return Err(refuse("tab, space, or one mark such as ';' or '|'")),
                 });
             }
             "header-line" => {

@@ -45,7 +45,6 @@ pub struct Parts {
     unit: &'static str,
     replacing: Option<i64>,
     stretches: Stretches,
-    trace: Arc<Trace>,
     next_line: u64,
     position: u64,
 }
@@ -56,21 +55,16 @@ impl Parts {
         let Import { name, origin, layout, records, trace, first_line, is_array, stretch, .. } =
             import;
         let stretches = match records {
-            Records::Avro(container) => of_avro(container, layout, Arc::clone(&trace)),
+            Records::Avro(container) => of_avro(container, layout, trace),
             Records::Text(text) => {
-                let cutter = Cutter { text, is_array, stretch, trace: Arc::clone(&trace) };
+                let cutter = Cutter { text, is_array, stretch, trace };
                 match origin {
-                    Origin::Bytes => on_demand(cutter, layout),
+                    Origin::Bytes(_) => on_demand(cutter, layout),
                     _ => on_threads(cutter, &layout),
                 }
             }
         };
-        Self { name, unit, replacing, stretches, trace, next_line: first_line, position: 0 }
-    }
-
-    /// Takes the choices that were made since [`Import::notes`], as more of the file was read.
-    pub fn notes(&mut self) -> Vec<String> {
-        self.trace.take_notes()
+        Self { name, unit, replacing, stretches, next_line: first_line, position: 0 }
     }
 }
 
@@ -115,7 +109,7 @@ impl Iterator for Parts {
 
 fn of_avro(mut container: Box<Container>, layout: Layout, trace: Arc<Trace>) -> Stretches {
     let mut decoder = layout.decoder();
-    Box::new(iter::from_fn(move || match container.decode(&mut decoder, layout.key()) {
+    Box::new(iter::from_fn(move || match container.decode(&mut decoder, layout.envelope()) {
         Ok(0) => None,
         Ok(lines) => Some(Ok(Parsed { decoded: decoder.finish(), lines, position: trace.bytes() })),
         Err(why) => Some(Err(Stop::Failed(io::Error::other(why)))),

@@ -1,11 +1,13 @@
 //! Times that the decoder cannot read unaided, and settling the order of their numbers.
 
+use std::borrow::Cow;
+
 use jiff::SignedDuration;
 use jiff::civil::{Date, DateTime, Time};
 use jiff::fmt::strtime::BrokenDownTime;
 use jiff::tz::Offset;
 
-use super::ImportOptions;
+use super::{ImportOptions, months, stated_zone};
 use crate::dates::{DateOrder, Written};
 
 const DAY_MILLIS: f64 = 86_400_000.0;
@@ -54,11 +56,38 @@ impl Spelling {
 }
 
 fn by_pattern(pattern: &str, text: &[u8]) -> Result<(DateTime, Option<Offset>), jiff::Error> {
-    let parts = BrokenDownTime::parse(pattern, text)?;
+    let (mut pattern, mut text) = (Cow::from(pattern), String::from_utf8_lossy(text));
+    // The library reads only English months, and no abbreviations of zones.
+    if ["%b", "%B", "%h"].iter().any(|month| pattern.contains(month)) {
+        pattern = pattern.replace("%B", "%b").into();
+        text = replace_words(&text, |word| months::in_english(word).map(String::from)).into();
+    }
+    if pattern.contains("%Z") {
+        pattern = pattern.replace("%Z", "%z").into();
+        text = replace_words(&text, |word| {
+            let minutes = stated_zone::abbreviated(word)?.seconds() / 60;
+            Some(format!("{:+03}{:02}", minutes / 60, minutes.abs() % 60))
+        })
+        .into();
+    }
+    let parts = BrokenDownTime::parse(&*pattern, &*text)?;
     Ok(match parts.timestamp() {
         Some(instant) => (Offset::UTC.to_datetime(instant), Some(Offset::UTC)),
         None => (parts.to_datetime()?, parts.offset()),
     })
+}
+
+/// `text` with each run of letters replaced, where `replacement` has something for it.
+fn replace_words(mut text: &str, replacement: impl Fn(&str) -> Option<String>) -> String {
+    let mut replaced = String::new();
+    while let Some(start) = text.find(char::is_alphabetic) {
+        let (before, rest) = text.split_at(start);
+        let (word, rest) =
+            rest.split_at(rest.find(|c: char| !c.is_alphabetic()).unwrap_or(rest.len()));
+        replaced.extend([before, replacement(word).as_deref().unwrap_or(word)]);
+        text = rest;
+    }
+    replaced + text
 }
 
 fn from_day_number(text: &[u8]) -> Option<DateTime> {
@@ -142,11 +171,18 @@ impl Orders {
     }
 
     /// The order and a note on it, once there is no more to see. `None` if no date needs one.
-    pub(super) fn conclude(&self) -> Result<Option<(DateOrder, String)>, String> {
+    /// `stated` is the order that a header gives.
+    pub(super) fn conclude(
+        &self,
+        stated: Option<DateOrder>,
+    ) -> Result<Option<(DateOrder, String)>, String> {
         use DateOrder::{DayFirst, YearFirst};
 
         let Some((example, mark)) = &self.example else { return Ok(None) };
         let mut orders = self.candidates();
+        if let Some(stated) = stated.filter(|stated| orders.contains(stated)) {
+            orders = vec![stated];
+        }
         if *mark == b'.' && orders.contains(&DayFirst) {
             orders.retain(|&order| order != DateOrder::MonthFirst);
         }

@@ -1,15 +1,48 @@
 //! The time zone that a table states: `Date Time, GMT-04:00`, `Time (Europe/Brussels)`.
 
-use jiff::tz::TimeZone;
+use jiff::tz::{Offset, TimeZone};
 
 use crate::dates;
 
-/// Each stands for several zones, or is loosely used for its summer time too.
-const ABBREVIATIONS: [&str; 30] = [
-    "ACDT", "ACST", "AEDT", "AEST", "AKDT", "AKST", "AST", "AWST", "BST", "CDT", "CEST", "CET",
-    "CST", "EDT", "EEST", "EET", "EST", "HST", "IST", "JST", "KST", "MDT", "MESZ", "MEZ", "MSK",
-    "MST", "NZDT", "NZST", "PDT", "PST",
+/// Abbreviations that have one usual meaning, with its minutes east of UTC.
+const OFFSETS: [(&str, i32); 28] = [
+    ("ACDT", 630),
+    ("ACST", 570),
+    ("AEDT", 660),
+    ("AEST", 600),
+    ("AKDT", -480),
+    ("AKST", -540),
+    ("AWST", 480),
+    ("CDT", -300),
+    ("CEST", 120),
+    ("CET", 60),
+    ("EDT", -240),
+    ("EEST", 180),
+    ("EET", 120),
+    ("EST", -300),
+    ("GMT", 0),
+    ("HST", -600),
+    ("JST", 540),
+    ("KST", 540),
+    ("MDT", -360),
+    ("MESZ", 120),
+    ("MEZ", 60),
+    ("MSK", 180),
+    ("MST", -420),
+    ("NZDT", 780),
+    ("NZST", 720),
+    ("PDT", -420),
+    ("PST", -480),
+    ("UTC", 0),
 ];
+/// Each of these stands for several zones.
+const AMBIGUOUS: [&str; 4] = ["AST", "BST", "CST", "IST"];
+
+/// The offset that an abbreviation such as `CEST` stands for.
+pub(super) fn abbreviated(word: &str) -> Option<Offset> {
+    let (_, minutes) = OFFSETS.iter().find(|(name, _)| name.eq_ignore_ascii_case(word))?;
+    Offset::from_seconds(minutes * 60).ok()
+}
 
 /// The zone in a label, and its name. The error is a label whose zone is unclear.
 pub(super) fn find(label: &str) -> Option<Result<(TimeZone, String), &str>> {
@@ -40,7 +73,14 @@ pub(super) fn find(label: &str) -> Option<Result<(TimeZone, String), &str>> {
     if let Some(zone) = signs.find_map(|(_, offset)| fixed(offset).ok()) {
         return Some(Ok(zone));
     }
+    // A column that is named after its zone keeps to it all year. Elsewhere, `CET` is often
+    // loosely used for its summer time too.
+    if let Some(offset) = abbreviated(label) {
+        return Some(Ok((TimeZone::fixed(offset), format!("{label}, which is UTC{offset}"))));
+    }
     let mut words = label.split(|c: char| !c.is_ascii_alphabetic());
-    let is_abbreviation = |word: &str| ABBREVIATIONS.iter().any(|it| it.eq_ignore_ascii_case(word));
+    let is_abbreviation = |word: &str| {
+        abbreviated(word).is_some() || AMBIGUOUS.iter().any(|it| it.eq_ignore_ascii_case(word))
+    };
     words.any(is_abbreviation).then_some(Err(label))
 }

@@ -4,7 +4,7 @@ use std::io;
 
 use super::HEAD;
 use super::format::Format;
-use super::input::Input;
+use super::input::{Input, Wait};
 
 /// Four times the largest document that MongoDB stores.
 pub(super) const MAX_RECORD: usize = 64 << 20;
@@ -35,11 +35,16 @@ impl Text {
         !self.has_more && self.unread.is_empty()
     }
 
+    /// Whether all that is left of the input is the error that it was cut off.
+    pub(super) fn is_cut_off(&self) -> bool {
+        self.failure.is_some()
+    }
+
     /// Adds about `wanted` bytes to what is unread, or what a slow pipe has.
-    pub(super) fn fill(&mut self, wanted: usize) -> io::Result<()> {
+    pub(super) fn fill(&mut self, wanted: usize, wait: Wait) -> io::Result<()> {
         self.failure.take().map_or(Ok(()), Err)?;
         let start = self.unread.len();
-        match self.input.fill(&mut self.unread, wanted) {
+        match self.input.fill(&mut self.unread, wanted, wait) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 self.failure = Some(error)
             }
@@ -54,7 +59,7 @@ impl Text {
     /// Reads on until `length` finds something, which it need not once the input has ended.
     pub(super) fn read_until(&mut self, length: impl Fn(&[u8]) -> usize) -> io::Result<&[u8]> {
         while self.has_more && length(&self.unread) == 0 && self.unread.len() < MAX_RECORD {
-            self.fill(HEAD.max(self.unread.len()))?;
+            self.fill(HEAD.max(self.unread.len()), Wait::ForBytes)?;
         }
         Ok(if self.has_more { &self.unread[..length(&self.unread)] } else { &self.unread })
     }
@@ -62,7 +67,7 @@ impl Text {
     /// Reads enough text to tell its format, and settles what ends its lines.
     pub(super) fn read_head(&mut self, is_enough: impl Fn(&[u8]) -> bool) -> io::Result<&[u8]> {
         while self.has_more && self.unread.len() < HEAD / 2 && !is_enough(&self.unread) {
-            self.fill(HEAD)?;
+            self.fill(HEAD, Wait::ForBytes)?;
             let text = &self.unread;
             let is_bare = |at: &usize| !matches!(text.get(at + 1), None | Some(b'\r' | b'\n'));
             let bare = memchr::memchr_iter(b'\r', text).filter(is_bare).count();
@@ -108,7 +113,8 @@ impl Text {
                 return Err(Stop::TooLong);
             }
             // A record longer than a stretch doubles the buffer, so that it is scanned few times.
-            self.fill(stretch.saturating_sub(length).max(length)).map_err(Stop::Failed)?;
+            let wanted = stretch.saturating_sub(length).max(length);
+            self.fill(wanted, Wait::ForBytes).map_err(Stop::Failed)?;
             whole = format.whole_records(&self.unread);
         }
         std::mem::swap(records, &mut self.unread);

@@ -4,10 +4,10 @@ use bson::Bson;
 use sonde_model::Precision;
 
 use super::fields::Fields;
-use super::{calendar, joining};
+use super::{calendar, joining, stated_zone};
 use crate::dates::{self, Written};
 use crate::names::{self, CLOCK_NAMES, HOUR_NAMES};
-use crate::time;
+use crate::time::{self, BadTime};
 
 /// Seconds since 1970 in 2001, and the number from which the size alone means milliseconds.
 const RECENT_SECONDS: std::ops::Range<f64> = 1e9..1e11;
@@ -67,7 +67,8 @@ impl<'f> TimeField<'f> {
             return Err(format!(
                 "the numbers in {name:?}, such as {:.40}, look like {what}, and would be misread \
                  as time since 1970; write them like 2024-06-15T12:00:00Z, or import them with a \
-                 --time-format such as {}, or if they do count from 1970, say so with {flag}",
+                 --time-format such as {}, or in a table give --time-field for a date and again for \
+                 its time of day, or if they do count from 1970, say so with {flag}",
                 values[0].to_string(),
                 if patterns.is_empty() { "%Y%m%d or excel" } else { &patterns }
             ));
@@ -81,6 +82,52 @@ impl<'f> TimeField<'f> {
             )),
             None => Ok(()),
         }
+    }
+
+    /// Refuses text of which none can be read as a time.
+    pub(super) fn check_spelling(&self) -> Result<(), String> {
+        let is_unread = |value: &Bson| {
+            value.as_str().is_some_and(|text| text.contains(char::is_numeric))
+                && time::from_bson(value, &jiff::tz::TimeZone::UTC, None)
+                    == Err(BadTime::Unreadable)
+        };
+        match self.values.first() {
+            Some(first) if self.values.iter().all(is_unread) => Err(format!(
+                "the times in {:?}, such as {:.60}, are not in a known spelling; give their \
+                 pattern with --time-format, like '%d-%b-%Y %H:%M' for 15-Okt-2024 12:00 or \
+                 '%Y-%m-%d %H:%M %Z' for 2024-06-15 12:00 CEST, or give --timezone if the zone \
+                 has a column of its own",
+                self.name,
+                first.to_string()
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses to guess at dates while another field has times of day, whatever its name.
+    pub(super) fn check_clock_beside(&self) -> Result<(), String> {
+        if !self.has_only_days() {
+            return Ok(());
+        }
+        let is_clock =
+            |value: &Bson| value.as_str().is_some_and(|it| dates::starts_with_clock(it.as_bytes()));
+        let counts_hours = |path: &str, values: &[Bson]| {
+            (names::is_among(path, &[names::PERIOD_NAMES])
+                || stated_zone::abbreviated(path).is_some())
+                && calendar::latest(values).is_some_and(|latest| latest <= 2400.0)
+                && values.iter().all(|value| value.as_f64().is_none())
+                && self.values.windows(2).any(|pair| pair[0] == pair[1])
+        };
+        let mut others = self.others();
+        let found =
+            others.find(|(path, all)| all.first().is_some_and(is_clock) || counts_hours(path, all));
+        let Some((clock, _)) = found else { return Ok(()) };
+        let date = self.name;
+        Err(format!(
+            "the times in {date:?} are dates, and {clock:?} may be their time of day; in a table, \
+             join them with --time-field {date:?} --time-field {clock:?}, and a --time-format if \
+             they are spelled unusually; if the dates are the whole time, give only the first"
+        ))
     }
 
     /// Refuses times that leave a part to another field. `flag` is how the user says they do not.
@@ -110,6 +157,11 @@ impl<'f> TimeField<'f> {
         {
             return Some("are on a spreadsheet's day zero, so they lack their date".into());
         }
+        let clock = self.clock_elsewhere().filter(|_| self.has_only_days())?;
+        Some(format!("are dates, with their time of day in {clock:?}"))
+    }
+
+    fn has_only_days(&self) -> bool {
         let is_bare = |text: &[u8]| {
             Written::parse(text).is_some_and(|it| it.clock.is_none())
                 || text.len() == 8 && dates::is_date(&[text, b" 0:00"].concat())
@@ -119,9 +171,7 @@ impl<'f> TimeField<'f> {
             Bson::Int32(digits) => is_bare(digits.to_string().as_bytes()),
             _ => false,
         };
-        let clock = self.clock_elsewhere()?;
-        (!self.values.is_empty() && self.values.iter().all(is_day))
-            .then(|| format!("are dates, with their time of day in {clock:?}"))
+        !self.values.is_empty() && self.values.iter().all(is_day)
     }
 
     /// Refuses a spreadsheet's whole days, if another field has their time of day.
@@ -137,15 +187,19 @@ impl<'f> TimeField<'f> {
     }
 
     fn clock_elsewhere(&self) -> Option<&str> {
-        let is_clock =
-            |value: &Bson| value.as_str().is_some_and(|it| dates::is_clock(it.as_bytes()));
+        let is_clock = |value: &Bson| {
+            let text = value.as_str().unwrap_or_default().as_bytes();
+            dates::is_clock(text) || dates::starts_with_clock(text)
+        };
         let found = self.others().find(|(path, values)| {
             let name = names::undecorated(path);
             // `hr` is also a heart rate.
             let counts = names::is_among(name, &[HOUR_NAMES, &["minute", "minuteofday"]])
                 && names::plain(name) != "hr";
             counts && calendar::latest(values).is_some_and(|latest| latest <= 2400.0)
-                || names::is_among(name, &[CLOCK_NAMES]) && values.first().is_some_and(is_clock)
+                || names::is_among(name, &[CLOCK_NAMES])
+                    && (values.first().is_some_and(is_clock)
+                        || calendar::latest(values).is_some_and(|latest| latest <= 240_000.0))
         });
         found.map(|(path, _)| path)
     }

@@ -4,8 +4,8 @@ use std::io::{self, Cursor, Read};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
-use parking_lot::Mutex;
+use encoding_rs::{Encoding, UTF_8};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::{ImportOptions, InputFormat};
 
@@ -13,26 +13,48 @@ pub(super) type Reader = Box<dyn Read + Send>;
 
 /// Enough to tell what a file holds.
 const SIGNATURE: u64 = 6;
-/// Western words have few accents in a row. Other scripts have nothing else.
-const MAX_ACCENTS: usize = 3;
-/// No UTF-8 has this byte, so the row that gets it in place of a damaged character is rejected.
-const DAMAGED: u8 = 0xff;
 
-/// What the readers have seen, on whichever thread they run.
+/// How much of the file, as it is stored, has been read on any thread.
 #[derive(Default)]
 pub(super) struct Trace {
-    /// Of the file as it is stored.
     bytes: AtomicU64,
-    notes: Mutex<Vec<String>>,
 }
 
 impl Trace {
     pub(super) fn bytes(&self) -> u64 {
         self.bytes.load(Ordering::Relaxed)
     }
+}
 
-    pub(super) fn take_notes(&self) -> Vec<String> {
-        std::mem::take(&mut self.notes.lock())
+/// What the text is known to be written in.
+#[derive(Clone, Copy)]
+pub(super) enum Charset {
+    /// Nothing says, so it must be UTF-8.
+    Unstated,
+    /// A byte order mark or the user says.
+    Stated(&'static Encoding),
+}
+
+impl Charset {
+    /// Refuses decoded text that shows the file to be in another encoding. It starts on `line`.
+    pub(super) fn check(self, text: &[u8], line: u64) -> Result<(), String> {
+        let (at, name) = match self {
+            Self::Unstated => (Encoding::utf8_valid_up_to(text), UTF_8.name()),
+            // In a file that is known to be Unicode, a bad byte only damages its row.
+            Self::Stated(encoding) if encoding.output_encoding() == UTF_8 => return Ok(()),
+            Self::Stated(encoding) => {
+                let replaced = memchr::memmem::find(text, "\u{fffd}".as_bytes());
+                (replaced.unwrap_or(text.len()), encoding.name())
+            }
+        };
+        if at == text.len() {
+            return Ok(());
+        }
+        Err(format!(
+            "line {} is not {name}; name the file's encoding, as in --encoding windows-1252, or \
+             if it is damaged UTF-8, give --encoding utf-8 to store its other rows",
+            line + super::format::line_ends(&text[..at])
+        ))
     }
 }
 
@@ -43,6 +65,7 @@ pub(super) struct Unpacked {
     pub format: Option<InputFormat>,
     /// Whether a piece from the middle of the file can be read as it is.
     pub is_verbatim: bool,
+    pub charset: Charset,
     pub trace: Arc<Trace>,
 }
 
@@ -64,23 +87,22 @@ pub(super) fn unpack(file: Reader, options: &ImportOptions) -> io::Result<Unpack
         named => named,
     };
     if let Some(InputFormat::Bson | InputFormat::Avro) = format {
-        return Ok(Unpacked { reader: file, format, is_verbatim: false, trace });
+        let charset = Charset::Stated(UTF_8);
+        return Ok(Unpacked { reader: file, format, is_verbatim: false, charset, trace });
     }
-    let marked = Encoding::for_bom(&start);
-    io::copy(&mut file.by_ref().take(marked.map_or(0, |it| it.1 as u64)), &mut io::sink())?;
-    let encoding = marked.map(|it| it.0).or(options.encoding).or(match start[..] {
-        [1..=255, 0, 1..=255, 0, ..] => Some(UTF_16LE),
-        [0, 1..=255, 0, 1..=255, ..] => Some(UTF_16BE),
-        _ => None,
-    });
-    let is_verbatim = !is_gzip && !is_zstd && encoding.is_none_or(Encoding::is_ascii_compatible);
-    let mode = match encoding {
-        Some(encoding) if encoding == UTF_8 => Mode::Utf8,
-        Some(encoding) => Mode::Known(encoding.new_decoder_without_bom_handling()),
-        None => Mode::Ascii(Arc::clone(&trace)),
-    };
-    let text = Transcoded { file, mode, held: Vec::new(), ready: Cursor::default() };
-    Ok(Unpacked { reader: Box::new(text), format, is_verbatim, trace })
+    let encoding = Encoding::for_bom(&start).map(|marked| marked.0).or(options.encoding);
+    let text = DecodeReaderBytesBuilder::new()
+        .encoding(encoding.filter(|&encoding| encoding != UTF_8))
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(file);
+    Ok(Unpacked {
+        reader: Box::new(text),
+        format,
+        is_verbatim: !is_gzip && !is_zstd && encoding.is_none_or(Encoding::is_ascii_compatible),
+        charset: encoding.map_or(Charset::Unstated, Charset::Stated),
+        trace,
+    })
 }
 
 /// The first bytes, and a reader that still has them.
@@ -140,94 +162,5 @@ impl<R: Read> Read for Expanded<R> {
             let message = format!("its {} data is {what}; get a whole copy of it", self.codec);
             io::Error::new(error.kind(), message)
         })
-    }
-}
-
-enum Mode {
-    /// Only ASCII so far, which may go on for gigabytes before a `°` tells.
-    Ascii(Arc<Trace>),
-    Utf8,
-    /// Windows-1252, except for what is valid UTF-8, since files get joined.
-    Western,
-    Known(encoding_rs::Decoder),
-}
-
-struct Transcoded {
-    file: Reader,
-    mode: Mode,
-    /// Read, but perhaps only a part of a character.
-    held: Vec<u8>,
-    ready: Cursor<Vec<u8>>,
-}
-
-impl Read for Transcoded {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            let served = self.ready.read(buffer)?;
-            if served > 0 || buffer.is_empty() {
-                return Ok(served);
-            }
-            let length = self.file.read(buffer)?;
-            let is_unchanged = match self.mode {
-                Mode::Utf8 => true,
-                Mode::Ascii(_) | Mode::Western => buffer[..length].is_ascii(),
-                Mode::Known(_) => false,
-            };
-            if is_unchanged && self.held.is_empty() {
-                return Ok(length);
-            }
-            self.held.extend(&buffer[..length]);
-            self.ready = Cursor::new(match &mut self.mode {
-                Mode::Known(decoder) => {
-                    decode(decoder, &std::mem::take(&mut self.held), length == 0)
-                }
-                _ => self.mend(length == 0),
-            });
-            if length == 0 {
-                // All that is left is the end, and a decoder must not be shown that twice.
-                self.mode = Mode::Utf8;
-            }
-        }
-    }
-}
-
-impl Transcoded {
-    /// Takes what is held, with its Windows-1252 as UTF-8.
-    fn mend(&mut self, is_last: bool) -> Vec<u8> {
-        let open = self.held.iter().rev().take_while(|byte| !byte.is_ascii()).count();
-        let end = self.held.len() - if is_last || open > 1 << 10 { 0 } else { open };
-        let mut text = Vec::with_capacity(end);
-        for run in self.held[..end].chunk_by(|one, next| one.is_ascii() == next.is_ascii()) {
-            let is_utf8 = str::from_utf8(run).is_ok();
-            if let (Mode::Ascii(trace), false) = (&self.mode, run[0].is_ascii()) {
-                let is_western = !is_utf8 && run.len() <= MAX_ACCENTS;
-                let note = "The text is read as Windows-1252. Change that with --encoding.";
-                trace.notes.lock().extend(is_western.then(|| note.into()));
-                self.mode = if is_western { Mode::Western } else { Mode::Utf8 };
-            }
-            match self.mode {
-                Mode::Western if !is_utf8 && run.len() <= MAX_ACCENTS => {
-                    text.extend(WINDOWS_1252.decode_without_bom_handling(run).0.bytes());
-                }
-                _ => text.extend(run),
-            }
-        }
-        self.held.drain(..end);
-        text
-    }
-}
-
-fn decode(decoder: &mut encoding_rs::Decoder, mut bytes: &[u8], is_last: bool) -> Vec<u8> {
-    let (mut text, mut block) = (Vec::new(), [0; 4096]);
-    loop {
-        let (result, read, written) =
-            decoder.decode_to_utf8_without_replacement(bytes, &mut block, is_last);
-        text.extend(&block[..written]);
-        bytes = &bytes[read..];
-        match result {
-            DecoderResult::InputEmpty => return text,
-            DecoderResult::OutputFull => {}
-            DecoderResult::Malformed(..) => text.push(DAMAGED),
-        }
     }
 }

@@ -167,7 +167,12 @@ impl SourceSettings {
 
     pub(crate) fn decoding(&self) -> Result<Decoding> {
         let zone = time::zone(self.timezone.as_deref().unwrap_or("UTC"))?;
-        Ok(Decoding { zone, time_unit: self.time_unit, unwind: self.unwind.clone() })
+        Ok(Decoding {
+            zone,
+            time_unit: self.time_unit,
+            unwind: self.unwind.clone(),
+            is_key_text: false,
+        })
     }
 
     pub(crate) fn registry(&self) -> Result<Option<Registry>> {
