@@ -106,14 +106,21 @@ fn message(options: Options<'_>, bytes: &[u8]) -> Result<bool> {
         ..Decoding::default()
     };
     let mut decoder = Decoder::with(spec.as_ref(), decoding);
-    if let (Some(id), Some(text)) = (decoder.wanted_schema(bytes), option("schema")) {
+    if let (Some(id), Some(text)) =
+        (decoder.wanted_schema(bytes, &Envelope::default()), option("schema"))
+    {
         let schema = Schema::parse("AVRO", text, &[]).unwrap_or_else(Schema::unusable);
         decoder.add_schema(id, Arc::new(schema));
     }
     // The second time, it meets the fast paths that the first has prepared.
     decoder.message(bytes, &Envelope::default());
-    let record =
-        Envelope { origin: 1, key: Some(b"key"), millis: Some(0), place: None, is_record: true };
+    let record = Envelope {
+        origin: 1,
+        key: Some(b"key"),
+        millis: Some(0),
+        is_record: true,
+        ..Envelope::default()
+    };
     decoder.message(bytes, &record);
     let decoded = decoder.finish();
     check(spec.as_ref(), &decoded.rows, &decoded.rejections)

@@ -4,7 +4,7 @@ use bson::{Bson, Document};
 use jiter::{Jiter, JiterError, Peek};
 use sonde_model::value::MAX_DEPTH;
 
-use crate::decode::MAX_READING_BYTES;
+use crate::decode::{MAX_READING_BYTES, scalar};
 use crate::{Error, Result};
 
 /// The keys that make an object a value of Extended JSON. `$regex` and `$type` are not among
@@ -50,17 +50,15 @@ impl From<JiterError> for JsonError {
 
 /// Parses Extended JSON, with bounded depth and keys in order. Query operators are left alone.
 pub fn parse_json(text: &str) -> Result<Bson> {
-    let mut jiter = parser(text.as_bytes());
+    // A pipeline's numbers are typed as in MongoDB's shell.
+    let mut cursor = Cursor { keeps_unsigned: false, ..Cursor::new(text.as_bytes()) };
     let parsed =
-        next_value(&mut jiter, 0, &mut 0).and_then(|value| Ok(jiter.finish().map(|()| value)?));
+        cursor.value(0, &mut 0).and_then(|value| Ok(cursor.jiter.finish().map(|()| value)?));
     parsed.map_err(|error| {
-        Error::Invalid(match error {
+        Error::Invalid(match cursor.locate(error) {
             JsonError::Syntax(error) => {
-                format!(
-                    "invalid JSON: {} at {}",
-                    error.error_type,
-                    jiter.error_position(error.index)
-                )
+                let position = parser(text.as_bytes()).error_position(error.index);
+                format!("invalid JSON: {} at {position}", error.error_type)
             }
             other => other.to_string(),
         })
@@ -78,51 +76,149 @@ pub(crate) fn is_wrapper(key: &str) -> bool {
 
 /// The value that `text` starts with, and its length. It lies `depth` levels down.
 pub(crate) fn first_value(text: &[u8], depth: usize) -> Result<(Bson, usize), JsonError> {
-    let mut jiter = parser(text);
-    Ok((next_value(&mut jiter, depth, &mut 0)?, jiter.current_index()))
+    let mut cursor = Cursor::new(text);
+    let value = cursor.value(depth, &mut 0).map_err(|error| cursor.locate(error))?;
+    Ok((value, cursor.position()))
 }
 
-/// `size` gathers a lower bound of the bytes as BSON. A value takes many times the room of its text,
-/// so one that cannot be stored is given up early.
-fn next_value(jiter: &mut Jiter<'_>, depth: usize, size: &mut usize) -> Result<Bson, JsonError> {
-    if *size > MAX_READING_BYTES {
-        return Err(JsonError::TooLarge);
+/// The length of the well-formed value that `text` starts with.
+pub(crate) fn value_length(text: &[u8]) -> Result<usize, JsonError> {
+    let mut jiter = parser(text);
+    match jiter.next_skip() {
+        Ok(()) => Ok(jiter.current_index()),
+        // It may hold a spelling of NaN that the library does not know.
+        Err(_) => first_value(text, 0).map(|(_, length)| length),
     }
-    Ok(match jiter.peek()? {
-        Peek::Null => jiter.known_null().map(|()| Bson::Null)?,
-        peek @ (Peek::True | Peek::False) => jiter.known_bool(peek)?.into(),
-        Peek::String => jiter.known_str()?.into(),
-        Peek::Array | Peek::Object if depth >= MAX_DEPTH => return Err(JsonError::TooDeep),
-        Peek::Array => {
-            let (mut items, mut next) = (Vec::new(), jiter.known_array()?);
-            while next.is_some() {
-                *size += 3 + items.len().checked_ilog10().unwrap_or(0) as usize;
-                items.push(next_value(jiter, depth + 1, size)?);
-                next = jiter.array_step()?;
-            }
-            Bson::Array(items)
+}
+
+/// The fields of the object that `text` starts with: each one's name, and its value's text.
+pub(crate) fn members(text: &[u8]) -> Result<Vec<(String, &[u8])>, JsonError> {
+    let (mut cursor, mut members) = (Cursor::new(text), Vec::new());
+    let mut next = cursor.jiter.next_object()?.map(String::from);
+    while let Some(name) = next {
+        members.push((name, cursor.skip()?));
+        next = cursor.jiter.next_key()?.map(String::from);
+    }
+    Ok(members)
+}
+
+/// The texts of the items of the array that `text` starts with, up to `most` of them.
+pub(crate) fn items(text: &[u8], most: usize) -> Result<Vec<&[u8]>, JsonError> {
+    let (mut cursor, mut items) = (Cursor::new(text), Vec::new());
+    let mut next = cursor.jiter.next_array()?;
+    while next.is_some() && items.len() < most {
+        items.push(cursor.skip()?);
+        next = cursor.jiter.array_step()?;
+    }
+    Ok(items)
+}
+
+/// A parser that also steps over `nan` and `inf`, which firmware prints for a failed sensor. The
+/// library cannot seek, so it is started afresh on the text after each.
+struct Cursor<'t> {
+    text: &'t [u8],
+    /// Where `jiter`'s part of the text starts.
+    start: usize,
+    jiter: Jiter<'t>,
+    /// Whether an integer that only 64 unsigned bits hold is a decimal, and not a rounded double.
+    keeps_unsigned: bool,
+}
+
+impl<'t> Cursor<'t> {
+    fn new(text: &'t [u8]) -> Self {
+        Self { text, start: 0, jiter: parser(text), keeps_unsigned: true }
+    }
+
+    fn position(&self) -> usize {
+        self.start + self.jiter.current_index()
+    }
+
+    fn advance(&mut self, length: usize) {
+        self.start = self.position() + length;
+        self.jiter = parser(&self.text[self.start..]);
+    }
+
+    /// Makes an error's place count from the start of the whole text.
+    fn locate(&self, mut error: JsonError) -> JsonError {
+        if let JsonError::Syntax(error) = &mut error {
+            error.index += self.start;
         }
-        Peek::Object => {
-            let (mut document, mut next) =
-                (Document::new(), jiter.known_object()?.map(String::from));
-            while let Some(name) = next {
-                if name.contains('\0') {
-                    return Err(JsonError::Nul(name));
+        error
+    }
+
+    /// Steps over the next value, and returns its text.
+    fn skip(&mut self) -> Result<&'t [u8], JsonError> {
+        self.jiter.peek()?;
+        let rest = &self.text[self.position()..];
+        let length = value_length(rest)?;
+        self.advance(length);
+        Ok(&rest[..length])
+    }
+
+    /// `size` gathers a lower bound of the bytes as BSON. A value takes many times the room of its
+    /// text, so one that cannot be stored is given up early.
+    fn value(&mut self, depth: usize, size: &mut usize) -> Result<Bson, JsonError> {
+        if *size > MAX_READING_BYTES {
+            return Err(JsonError::TooLarge);
+        }
+        let peek = self.jiter.peek()?;
+        if let Some((number, length)) = non_finite(&self.text[self.position()..]) {
+            self.advance(length);
+            return Ok(number.into());
+        }
+        Ok(match peek {
+            Peek::Null => self.jiter.known_null().map(|()| Bson::Null)?,
+            Peek::True | Peek::False => self.jiter.known_bool(peek)?.into(),
+            Peek::String => self.jiter.known_str()?.into(),
+            Peek::Array | Peek::Object if depth >= MAX_DEPTH => return Err(JsonError::TooDeep),
+            Peek::Array => {
+                let (mut items, mut next) = (Vec::new(), self.jiter.known_array()?);
+                while next.is_some() {
+                    *size += 3 + items.len().checked_ilog10().unwrap_or(0) as usize;
+                    items.push(self.value(depth + 1, size)?);
+                    next = self.jiter.array_step()?;
                 }
-                *size += if is_wrapper(&name) { 0 } else { 2 + name.len() };
-                document.insert(name, next_value(jiter, depth + 1, size)?);
-                next = jiter.next_key()?.map(String::from);
+                Bson::Array(items)
             }
-            unwrap_extended(document)?
-        }
-        peek => number(&String::from_utf8_lossy(jiter.known_number_bytes(peek)?)),
-    })
+            Peek::Object => {
+                let mut document = Document::new();
+                let mut next = self.jiter.known_object()?.map(String::from);
+                while let Some(name) = next {
+                    if name.contains('\0') {
+                        return Err(JsonError::Nul(name));
+                    }
+                    *size += if is_wrapper(&name) { 0 } else { 2 + name.len() };
+                    document.insert(name, self.value(depth + 1, size)?);
+                    next = self.jiter.next_key()?.map(String::from);
+                }
+                unwrap_extended(document)?
+            }
+            _ => {
+                let text = String::from_utf8_lossy(self.jiter.known_number_bytes(peek)?);
+                number(&text, self.keeps_unsigned)
+            }
+        })
+    }
+}
+
+/// The NaN or infinity that `text` starts with, as C, Go, Java or Python print it, and its length.
+fn non_finite(text: &[u8]) -> Option<(f64, usize)> {
+    let sign = usize::from(matches!(text.first()?, b'+' | b'-'));
+    text.get(sign).filter(|first| b"nNiI".contains(first))?;
+    let letters = text[sign..].iter().take(9).take_while(|byte| byte.is_ascii_alphabetic()).count();
+    let (word, rest) = text.split_at(sign + letters);
+    let number: f64 = str::from_utf8(word).ok()?.parse().ok()?;
+    // Microsoft's C library says which NaN it is.
+    let detail = ["(ind)", "(snan)"].into_iter().find(|detail| rest.starts_with(detail.as_bytes()));
+    let number = if number.is_nan() { f64::NAN } else { number };
+    Some((number, word.len() + detail.map_or(0, str::len)))
 }
 
 /// The narrowest of int32 and int64 for an integer that fits one, and otherwise a double.
-fn number(text: &str) -> Bson {
+fn number(text: &str, keeps_unsigned: bool) -> Bson {
     match text.parse::<i64>() {
         Ok(long) => i32::try_from(long).map_or(Bson::Int64(long), Bson::Int32),
+        Err(_) if keeps_unsigned && let Ok(number) = text.parse() => scalar::unsigned(number),
         Err(_) => Bson::Double(text.parse().unwrap_or(f64::NAN)),
     }
 }
@@ -148,15 +244,14 @@ fn unwrap_extended(document: Document) -> Result<Bson, JsonError> {
 /// The text of the value at a dotted path of an object. Of repeated keys, the last counts.
 pub(crate) fn text_at<'t>(mut text: &'t [u8], path: &str) -> Option<&'t [u8]> {
     for name in path.split('.') {
-        let (mut jiter, mut found) = (parser(text), None);
-        let mut next = jiter.next_object().ok()?.map(|key| key == name);
+        let (mut cursor, mut found) = (Cursor::new(text), None);
+        let mut next = cursor.jiter.next_object().ok()?.map(|key| key == name);
         while let Some(is_wanted) = next {
-            let (peek, start) = (jiter.peek().ok()?, jiter.current_index());
-            jiter.known_skip(peek).ok()?;
+            let value = cursor.skip().ok()?;
             if is_wanted {
-                found = Some(jiter.slice_to_current(start));
+                found = Some(value);
             }
-            next = jiter.next_key().ok()?.map(|key| key == name);
+            next = cursor.jiter.next_key().ok()?.map(|key| key == name);
         }
         text = found?;
     }

@@ -37,12 +37,12 @@ mod width;
 
 pub use dates::DateOrder;
 pub use decode::{
-    Decoded, Decoder, Decoding, Envelope, MAX_MESSAGE_BYTES, Rejection, Rows, Schema, avro_file,
-    line_protocol,
+    AvroFile, Decoded, Decoder, Decoding, Envelope, Headers, MAX_MESSAGE_BYTES, Rejection, Rows,
+    Schema, SchemaId, avro_file, line_protocol,
 };
 pub use import::{Decimal, Destination, Import, ImportOptions, InputFormat, Part, Parts};
 pub use json::parse_json;
-pub use kafka::{Position, Sample, SourceConsumer, SourcePartition};
+pub use kafka::{Position, Sample, SourceConsumer, SourcePartition, TopicOffset};
 pub use kafka::{SourceSettings, SourceState, SourceStatus, Sources};
 pub use letters::{Reason, Reasons, Replay, ReplayOptions, ReplayReport};
 pub use names::{is_time_name, leaves, likely_device_field, likely_time_field};

@@ -12,8 +12,8 @@ use jiff::tz::TimeZone;
 use rand::prelude::*;
 use serde_json::json;
 use sonde_ingest::{
-    Decoded, Decoder, Decoding, Envelope, MAX_MESSAGE_BYTES, Rejection, Rows, Schema, avro_file,
-    line_protocol,
+    Decoded, Decoder, Decoding, Envelope, MAX_MESSAGE_BYTES, Rejection, Rows, Schema, SchemaId,
+    avro_file, line_protocol,
 };
 use sonde_model::{Batch, MAX_FIELDS, MAX_PATH_BYTES, Precision, ReadingsSpec};
 
@@ -215,6 +215,53 @@ fn a_bad_line_leaves_its_neighbours() {
 }
 
 #[test]
+fn a_lines_numbers_are_read_as_influxdb_reads_them() {
+    let line = r#"m.,t=1. a=1.,b.=.5,c=1.e+78,d=-.5E1,s="x=1.,\" .5",e=-2.,f=1E5,u=18446744073709551615u 1"#;
+    let (stored, rejections) = documents(&mut Decoder::new(None), line);
+    let expected = doc! {
+        "deviceId": "m.,t=1.", "timestamp": DateTime::from_millis(1000), "measurement": "m.",
+        "tags": { "t": "1." }, "a": 1.0, "b.": 0.5, "c": 1e78, "d": -5.0, "s": "x=1.,\" .5",
+        "e": -2.0, "f": 1e5, "u": Bson::Decimal128("18446744073709551615".parse().unwrap()),
+    };
+    assert_eq!((stored, rejections), (vec![expected], vec![]));
+    assert!(line_protocol::looks_like(b"m v=.5 1\n"));
+    for line in ["m v=. 1", "m v=1.2. 1", "m v=1.i 1", "m v=1 1."] {
+        assert_rejected(&mut decoder(), line, "invalid line protocol");
+    }
+}
+
+#[test]
+fn an_unsigned_counter_keeps_its_digits_among_doubles() {
+    let line = |n: &str| format!("{{\"deviceId\":\"a\",\"timestamp\":1,\"n\":{n}}}\n");
+    let lines = line("1.5").repeat(40) + &line("18446744073709551615") + &line("1e19");
+    let (stored, _) = documents(&mut decoder(), lines);
+    assert_eq!(stored[40].get("n"), Some(&Bson::Decimal128(u64::MAX.to_string().parse().unwrap())));
+    assert_eq!(stored[41].get("n"), Some(&Bson::Double(1e19)));
+}
+
+#[test]
+fn a_failed_sensors_nan_costs_no_other_value() {
+    let nans = ["nan", "-nan", "NAN", "NaN", "-nan(ind)"].map(|word| (word, f64::NAN));
+    let infinities = ["inf", "+Inf", "INF", "Infinity"].map(|word| (word, f64::INFINITY));
+    for (word, number) in nans.into_iter().chain(infinities).chain([("-inf", f64::NEG_INFINITY)]) {
+        let fields =
+            format!(r#""h": {word},"in":[{word}],"s":"nan","timestamp":1718452800.123456789"#);
+        let flat = format!(r#"{{"deviceId":"a",{fields}}}"#);
+        let bundle = format!(r#"{{"deviceId":"a","all":[{{{fields}}}]}}"#);
+        let expected = [doc! {
+            "deviceId": "a", "h": number, "in": [number], "s": "nan",
+            "timestamp": DateTime::from_millis(T / 1_000_000 + 123),
+        }];
+        assert_stored(&mut decoder(), &flat, &expected);
+        assert_stored(&mut decoder(), frame(1, flat.as_bytes()), &expected);
+        assert_stored(&mut unwinding(Some(&ReadingsSpec::default()), "all"), bundle, &expected);
+        assert_eq!(batch(&mut decoder(), flat).0.time, [T + 123_456_789]);
+    }
+    assert_rejected(&mut decoder(), r#"{"h":nan,"t":nano}"#, "invalid JSON");
+    assert_rejected(&mut decoder(), r#"{"h":nan,"t":?}"#, "at byte 13");
+}
+
+#[test]
 fn line_protocol_is_told_from_other_text() {
     for head in ["m v=1", "\u{feff}# title\nm,a=b v=1 1\nm,a=b v", "damaged\nm v=1 1\nm v=2 2\n"] {
         assert!(line_protocol::looks_like(head.as_bytes()), "{head}");
@@ -229,8 +276,17 @@ fn frame(id: u32, payload: &[u8]) -> Vec<u8> {
 }
 
 fn with_schema(mut decoder: Decoder, schema: &str, references: &[String]) -> Decoder {
-    decoder.add_schema(1, Arc::new(Schema::parse("AVRO", schema, references).unwrap()));
+    decoder.add_schema(
+        SchemaId::Number(1),
+        Arc::new(Schema::parse("AVRO", schema, references).unwrap()),
+    );
     decoder
+}
+
+/// The library fixes its settings for the whole process at their first use, so Sonde parses first.
+fn writer_schema(text: &str) -> apache_avro::Schema {
+    Schema::parse("AVRO", text, &[]).unwrap();
+    apache_avro::Schema::parse_str(text).unwrap()
 }
 
 fn record<const N: usize>(fields: [(&str, Value); N]) -> Value {
@@ -295,7 +351,7 @@ fn every_type() -> (String, Value, Document) {
 }
 
 fn encode(schema: &str, value: Value) -> Vec<u8> {
-    let schema = apache_avro::Schema::parse_str(schema).unwrap();
+    let schema = writer_schema(schema);
     frame(
         1,
         &GenericDatumWriter::builder(&schema).build().unwrap().write_value_to_vec(value).unwrap(),
@@ -314,7 +370,7 @@ fn avro_is_read_by_its_schema() {
     assert_rejected(&mut new(), [&message[..], b"x"].concat(), "follow its end");
     assert_survives_damage(new, &message);
 
-    let parsed = apache_avro::Schema::parse_str(&schema).unwrap();
+    let parsed = writer_schema(&schema);
     let mut writer = apache_avro::Writer::new(&parsed, Vec::new()).unwrap();
     writer.append_value(value).unwrap();
     let (file, mut decoder) = (writer.into_inner().unwrap(), decoder());
@@ -364,21 +420,147 @@ fn avro_follows_references_unwinds_and_takes_local_times_in_the_zone() {
 }
 
 #[test]
+fn a_schema_that_only_java_accepts_is_read() {
+    let state = json!({"type": "enum", "name": "État", "symbols": ["arrêt"], "default": "none"});
+    let place =
+        json!({"type": "record", "name": "Place", "fields": [{"name": "n", "type": "int"}]});
+    let schema = json!({
+        "type": "record", "name": "Mesure", "namespace": "plant-1.2024", "aliases": ["a b"], "doc": 7,
+        "fields": [
+            {"name": "deviceId", "type": {"type": "string", "logicalType": "uuid"}, "default": null},
+            {"name": "timestamp", "type": {"type": "long", "logicalType": 1}, "default": "now"},
+            {"name": "température", "type": ["null", "int"], "default": "null"},
+            {"name": "état", "type": state},
+            {"name": "before", "type": "plant-1.2024.État"},
+            {"name": "place", "type": "Place"},
+        ],
+    });
+    let value = b"\x02a\x02\x02\x04\0\0\x06";
+    let expected = [doc! {
+        "deviceId": "a", "timestamp": DateTime::from_millis(1000), "température": 2,
+        "état": "arrêt", "before": "arrêt", "place": { "n": 3 },
+    }];
+    // One reference is a union, and both define the same type.
+    let references = [json!(["null", place]).to_string(), place.to_string()];
+    let framed = &mut with_schema(decoder(), &schema.to_string(), &references);
+    assert_stored(framed, frame(1, value), &expected);
+
+    let schema = schema.to_string().replace("\"Place\"", &place.to_string());
+    let length = [(schema.len() << 1) as u8 | 0x80, (schema.len() >> 6) as u8];
+    let header = [b"Obj\x01\x02\x16avro.schema", &length[..], schema.as_bytes(), &[0; 17]].concat();
+    let file = [&header[..], &[2, 16], value, &[0; 16]].concat();
+    let ((values, schema), mut decoder) = (avro_file(&file[..]).unwrap(), decoder());
+    decoder.set_file_schema(schema);
+    values.for_each(|value| decoder.avro_value(value.unwrap(), &Envelope::default()));
+    assert_stored(&mut decoder, "", &expected);
+}
+
+/// The device that a key gives a reading with none, or the reason of its rejection.
+fn device_of(key: &[u8], schema: Option<(&str, &str)>) -> Result<Bson, String> {
+    let (mut decoder, value) = (decoder(), br#"{"timestamp":1}"#);
+    let record = Envelope { key: Some(key), is_record: true, ..Envelope::default() };
+    if let (Some(id), Some((kind, text))) = (decoder.wanted_schema(value, &record), schema) {
+        decoder.add_schema(id, Schema::parse(kind, text, &[]).unwrap().into());
+    }
+    decoder.message(value, &record);
+    let (stored, mut rejections) = documents(&mut decoder, "");
+    let device = stored.first().and_then(|it| it.get("deviceId")).cloned();
+    device.ok_or_else(|| rejections.remove(0).reason)
+}
+
+#[test]
+fn a_key_gives_the_id_that_it_holds_and_never_its_bytes() {
+    let spellings: [&[u8]; 9] = [
+        b"abc",
+        b"abc\0",
+        br#""abc""#,
+        br#""\u0061bc""#,
+        br#"{"id": "abc"}"#,
+        br#"{"site": 1, "deviceId": "abc"}"#,
+        br#"{"schema": {"type": "string"}, "payload": "abc"}"#,
+        b"Struct{id=abc}",
+        &frame(1, br#""abc""#),
+    ];
+    for key in spellings {
+        assert_eq!(device_of(key, None), Ok("abc".into()), "{}", key.escape_ascii());
+    }
+    for text in ["007", "12", "Łódź", "{6f1c}", "12345678"] {
+        assert_eq!(device_of(text.as_bytes(), None), Ok(text.into()));
+    }
+    for number in [0, 10, 65, 1234, -1, 20_000_000, i32::MAX] {
+        assert_eq!(device_of(&number.to_be_bytes(), None), Ok(number.into()));
+        assert_eq!(device_of(&i64::from(number).to_be_bytes(), None), Ok(number.into()));
+    }
+    let imei = 356_938_035_643_809_i64;
+    assert_eq!(device_of(&imei.to_be_bytes(), None), Ok(imei.into()));
+
+    let record = r#"{"type":"record","name":"K","fields":[{"name":"id","type":["null","long"]}]}"#;
+    let string = ("AVRO", "\"string\"");
+    for (payload, schema, id) in [
+        (&b"\x06abc"[..], string, Bson::from("abc")),
+        (b"\x04ab", string, "ab".into()),
+        (b"\x02\x0e", ("AVRO", record), 7.into()),
+        (b"123", ("JSON", ""), 123.into()),
+        // A long, whose first bytes happen to name a schema that does not fit the rest.
+        (b"\0\0\x05", string, ((1 << 24) + 5).into()),
+    ] {
+        assert_eq!(device_of(&frame(1, payload), Some(schema)), Ok(id));
+    }
+    for (key, cause) in [
+        (&frame(1, b"\x06abc")[..], "--schema-registry"),
+        (&frame(1, b"\x04ab"), "--schema-registry"),
+        (&[0x9c; 16], "binary"),
+        (&frame(0x9c9c_9c9c, &[0x9c; 11]), "binary"),
+        (br#"{"site": 1, "line": 2}"#, "among several"),
+        (b"null", "not an id"),
+        (b"\"\"", "not an id"),
+    ] {
+        let reason = device_of(key, None).unwrap_err();
+        assert!(reason.contains(cause), "{reason}");
+    }
+}
+
+#[test]
+fn a_header_names_a_schema_by_its_id_or_its_guid() {
+    let fields =
+        json!([{"name": "timestamp", "type": "long"}, {"name": "deviceId", "type": "int"}]);
+    let schema = json!({"type": "record", "name": "R", "fields": fields}).to_string();
+    let schema = Arc::new(Schema::parse("AVRO", &schema, &[]).unwrap());
+    let expected = [doc! { "timestamp": DateTime::from_millis(0), "deviceId": 7 }];
+    for name in [frame(9, b""), [&[1][..], &[9; 16]].concat()] {
+        // Of two headers, the last counts.
+        let headers =
+            vec![("__value_schema_id", Some(frame(1, b""))), ("__value_schema_id", Some(name))];
+        let envelope = Envelope { headers: Some(&headers), ..Envelope::default() };
+        let (mut decoder, value) = (decoder(), b"\0\x0e");
+        decoder.message(value, &envelope);
+        assert!(decoder.finish().rejections[0].reason.contains("--schema-registry"));
+        let id = decoder.wanted_schema(value, &envelope).unwrap();
+        assert_ne!(id, SchemaId::Number(1));
+        decoder.add_schema(id, schema.clone());
+        decoder.message(value, &envelope);
+        // A tombstone keeps its headers.
+        decoder.message(b"", &envelope);
+        assert_stored(&mut decoder, "", &expected);
+    }
+}
+
+#[test]
 fn only_framed_binary_wants_a_schema() {
     let reading = doc! { "deviceId": "a", "timestamp": 1, "pad": "x".repeat(210) };
     let (bson, json, avro) = (reading.to_vec().unwrap(), json_of(&reading), frame(258, b"{\x02}"));
     assert_eq!(bson[0], 0, "its length starts as a frame does");
     let mut decoder = decoder();
     for message in [&bson, &json, &frame(258, &json)] {
-        assert_eq!(decoder.wanted_schema(message), None);
+        assert_eq!(decoder.wanted_schema(message, &Envelope::default()), None);
         assert_eq!(batch(&mut decoder, message).0.len(), 1);
     }
-    assert_eq!(decoder.wanted_schema(&avro), Some(258));
+    assert_eq!(decoder.wanted_schema(&avro, &Envelope::default()), Some(SchemaId::Number(258)));
     assert_rejected(&mut decoder, frame(258, b"\x02a"), "--schema-registry");
     let reason = Schema::parse("PROTOBUF", "", &[]).unwrap_err();
-    decoder.add_schema(258, Arc::new(Schema::unusable(reason)));
+    decoder.add_schema(SchemaId::Number(258), Arc::new(Schema::unusable(reason)));
     assert_rejected(&mut decoder, &avro, "Protobuf");
-    assert_eq!(decoder.wanted_schema(&avro), None);
+    assert_eq!(decoder.wanted_schema(&avro, &Envelope::default()), None);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use bson::{Bson, Document, doc};
 use clap::{Args, Subcommand};
-use sonde_ingest::{Decoded, Sample, SourceSettings};
+use sonde_ingest::{Decoded, Sample, SourceSettings, TopicOffset};
 use sonde_model::{Namespace, Precision};
 
 use super::collection::{self, Fields};
@@ -15,7 +15,7 @@ use super::{Session, counted, import, integer};
 use crate::client::Answer;
 use crate::v1::{
     AddSourceRequest, PauseSourceRequest, Property, RemoveSourceRequest, ResumeSourceRequest,
-    SourceConsumer, SourcePartition, SourceStatus,
+    SkipBatchRequest, SourceConsumer, SourcePartition, SourceStatus,
 };
 
 /// How long a broker may take to show a topic's first messages. Adding a source can do without.
@@ -37,6 +37,13 @@ pub enum Command {
     Pause { name: String },
     /// Let a paused source go on from where it stopped
     Resume { name: String },
+    /// Give up the corrupt batch that a partition waits at. Its messages are lost
+    Skip {
+        name: String,
+        /// Where it waits, as `sonde status` says
+        #[arg(value_name = "TOPIC/PARTITION@OFFSET", value_parser = topic_offset)]
+        at: TopicOffset,
+    },
     /// Stop a source for good. What it stored stays
     #[command(alias = "rm")]
     Remove { name: String },
@@ -100,6 +107,7 @@ impl Command {
                 session.connect().await?.admin().resume_source(request).await.answer()?;
                 session.output.report(&format!("Resumed source {name}"), doc! { "resumed": name })
             }
+            Self::Skip { name, at } => skip(session, name, at).await,
             Self::Remove { name } => {
                 let request = RemoveSourceRequest { name: name.clone() };
                 session.connect().await?.admin().remove_source(request).await.answer()?;
@@ -166,16 +174,45 @@ impl Add {
     }
 }
 
-/// Whether the flags leave a field to be found.
-fn is_open(fields: &Fields) -> bool {
-    !fields.plain && (fields.device_field.is_empty() || fields.time_field.is_none())
+fn topic_offset(text: &str) -> Result<TopicOffset> {
+    let parse = || {
+        let (topic, place) = text.split_once('/')?;
+        let (partition, offset) = place.split_once('@')?;
+        let (partition, offset) = (partition.parse().ok()?, offset.parse().ok()?);
+        Some(TopicOffset { topic: topic.into(), partition, offset })
+    };
+    parse().context("write it like sensors/0@1500")
 }
 
-/// Names the fields that the flags left open, and returns what to tell the user.
+async fn skip(session: &Session, source: String, at: TopicOffset) -> Result<()> {
+    let TopicOffset { topic, partition, offset } = at.clone();
+    let request = SkipBatchRequest { source, topic, partition, offset };
+    let end = session.connect().await?.admin().skip_batch(request).await.answer()?.resumed_at;
+    let messages = counted(end.abs_diff(offset), "message");
+    session.output.report(
+        &format!("Skipped {messages} from {at}. The partition goes on at offset {end}"),
+        doc! { "skipped": end - offset, "resumedAt": end },
+    )
+}
+
+/// Whether the flags leave a field to be found.
+fn lacks_field(fields: &Fields) -> bool {
+    fields.device_field.is_empty() || fields.time_field.is_none()
+}
+
+/// Whether the flags leave anything to the topic's messages.
+fn is_open(fields: &Fields) -> bool {
+    !fields.plain && (lacks_field(fields) || fields.on_conflict.is_none())
+}
+
+/// Settles what the flags left open, and returns what to tell the user.
 fn choose(sample: &Sample, fields: &mut Fields) -> Result<Vec<String>> {
+    fields.on_conflict = fields.on_conflict.or(sample.on_conflict());
+    if !lacks_field(fields) {
+        return Ok(Vec::new());
+    }
     let (spec, notes) = sample.choose(&fields.device_field, fields.time_field.as_deref())?;
     (fields.device_field, fields.time_field) = (spec.device_fields, Some(spec.time_field));
-    fields.on_conflict.get_or_insert(spec.on_conflict);
     Ok(notes)
 }
 
@@ -246,6 +283,7 @@ pub fn details(source: &SourceStatus) -> Document {
     details.extend(doc! {
         "deviceFromKey": integer(source.device_from_key),
         "timeFromRecord": integer(source.time_from_record),
+        "corrupt": integer(source.corrupt),
         "error": &source.error,
         "group": &source.group,
         "consumers": source.consumers.iter().map(consumer).collect::<Vec<_>>(),
@@ -267,6 +305,7 @@ pub fn remarks(source: &SourceStatus) -> impl Iterator<Item = String> {
         (source.state == "paused")
             .then(|| format!("paused; see `sonde source resume {}`", source.name)),
         some(source.missed, "message", "aged out unread; raise the topic's retention"),
+        some(source.corrupt, "message", "lost in corrupt batches that were skipped"),
         some(source.rejected, "dead letter", &see),
         some(source.device_from_key, "reading", "had no device, and took the message's key"),
         some(source.time_from_record, "reading", "had no time, and took the Kafka record's"),

@@ -174,6 +174,13 @@ impl Admin for Service {
         Ok(Response::new(ResumeSourceResponse {}))
     }
 
+    async fn skip_batch(&self, request: Request<SkipBatchRequest>) -> Reply<SkipBatchResponse> {
+        let SkipBatchRequest { source, topic, partition, offset } = request.into_inner();
+        let at = sonde_ingest::TopicOffset { topic, partition, offset };
+        let resumed_at = self.operations.skip_batch(&source, at).await?;
+        Ok(Response::new(SkipBatchResponse { resumed_at }))
+    }
+
     async fn remove_source(
         &self,
         request: Request<RemoveSourceRequest>,

@@ -204,6 +204,7 @@ impl From<SourceStatus> for v1::SourceStatus {
             device_from_key: source.device_from_key,
             time_from_record: source.time_from_record,
             missed: source.missed,
+            corrupt: source.corrupt,
             partitions: all(source.partitions),
             start: source.start,
             schema_registry: source.schema_registry,

@@ -185,6 +185,10 @@ impl Operations {
         Ok(self.sources.resume(name).await?)
     }
 
+    pub async fn skip_batch(&self, source: &str, at: sonde_ingest::TopicOffset) -> Result<i64> {
+        Ok(self.sources.skip(source, at).await?)
+    }
+
     pub async fn remove_source(&self, name: &str) -> Result<()> {
         Ok(self.sources.remove(name).await?)
     }

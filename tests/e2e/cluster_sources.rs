@@ -135,7 +135,7 @@ fn a_paused_consumer_does_not_undo_a_correction() {
     let held = "source-write-in-hand=1*print(a write is in hand);source-before-write=1*sleep(5000)";
     cluster.restart_with(0, held);
     cluster.settle();
-    add_source(&cluster[1], &kafka, "fleet", TOPIC, &[]);
+    add_source(&cluster[1], &kafka, "fleet", TOPIC, &["--on-conflict", "merge"]);
     until("the first node to own the partition", || {
         (shared(&cluster[1], 3, 1)[0]["partitions"] == json!([0])).then_some(())
     });

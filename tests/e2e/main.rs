@@ -25,6 +25,8 @@ mod access;
 mod backups;
 mod balancing;
 mod broker;
+mod broker_events;
+mod broker_identity;
 mod chunks;
 mod clocks;
 mod cluster_queries;

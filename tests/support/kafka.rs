@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use futures::executor::block_on;
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
@@ -116,6 +116,27 @@ impl Kafka {
         for outcome in block_on(admin.create_topics([&topic], &options)).expect("Kafka's answer") {
             outcome.expect("a new topic");
         }
+        self.await_leaders(name, partitions);
+    }
+
+    /// Raises a topic's count of partitions, and waits until each has a leader.
+    pub fn raise_partitions(&self, name: &str, partitions: i32) {
+        let admin: AdminClient<DefaultClientContext> =
+            self.client().create().expect("an admin client");
+        let raise = NewPartitions::new(name, partitions as usize);
+        let options = AdminOptions::new().request_timeout(Some(PATIENCE));
+        for outcome in block_on(admin.create_partitions([&raise], &options)).expect("an answer") {
+            outcome.expect("more partitions");
+        }
+        self.await_leaders(name, partitions);
+    }
+
+    /// The file that holds a partition's first records. The broker serves whatever is in it.
+    pub fn first_segment(&self, topic: &str, partition: i32) -> PathBuf {
+        self.folder.path().join(format!("data/{topic}-{partition}/{:020}.log", 0))
+    }
+
+    fn await_leaders(&self, name: &str, partitions: i32) {
         let consumer: BaseConsumer = self.client().create().expect("a consumer");
         let deadline = Instant::now() + PATIENCE;
         for partition in 0..partitions {

@@ -1,12 +1,15 @@
 //! Avro values to documents.
 
-use std::io::Read;
+use std::collections::HashMap;
+use std::io::{Chain, Cursor, Read};
 use std::sync::{Arc, Once};
 
 use apache_avro::reader::datum::GenericDatumReader;
 use apache_avro::schema::{NamesRef, ResolvedSchema};
 use apache_avro::types::Value;
-use apache_avro::{BigDecimal, Reader, Schema as Type};
+use apache_avro::validator::{self, EnumSymbolNameValidator, RecordFieldNameValidator};
+use apache_avro::writer::datum::GenericDatumWriter;
+use apache_avro::{AvroResult, BigDecimal, Reader, Schema as Type};
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, Document, doc};
 use jiff::Timestamp;
@@ -15,7 +18,7 @@ use sonde_model::MILLI_NANOS;
 use sonde_model::value::{InvalidBson, MAX_DEPTH};
 
 use super::framing::{Kind, Schema};
-use super::{Decoder, Envelope, not_an_object};
+use super::{Decoder, Envelope, avro_schema, not_an_object};
 
 /// What one value may take in memory. A few bytes can claim an array of any length.
 const MAX_ALLOCATION: usize = 32 << 20;
@@ -26,49 +29,52 @@ const MAX_TYPE_DEPTH: usize = 32;
 const MAX_DECIMAL_BITS: u64 = 256;
 const DAY_NANOS: i128 = 86_400_000_000_000;
 
-/// The library keeps its bounds for the whole process, and fixes them at their first use.
-fn set_bounds() {
+/// A container file begins with four bytes, and then this map of its schema and its codec.
+const FILE_METADATA: &str = r#"{"type": "map", "values": "bytes"}"#;
+
+/// Takes any name for a field or a symbol, as JSON does.
+struct AnyName;
+
+impl RecordFieldNameValidator for AnyName {
+    fn validate(&self, _: &str) -> AvroResult<()> {
+        Ok(())
+    }
+}
+
+impl EnumSymbolNameValidator for AnyName {
+    fn validate(&self, _: &str) -> AvroResult<()> {
+        Ok(())
+    }
+}
+
+/// The library keeps its settings for the whole process, and fixes them at their first use.
+fn configure_library() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         apache_avro::util::max_allocation_bytes(MAX_ALLOCATION);
         apache_avro::util::max_decode_recursion_depth(MAX_TYPE_DEPTH);
+        validator::set_record_field_name_validator(Box::new(AnyName)).ok();
+        validator::set_enum_symbol_name_validator(Box::new(AnyName)).ok();
     });
 }
 
 #[derive(Debug)]
 pub(super) struct AvroSchema {
     root: Type,
-    /// Each follows those that it names.
-    references: Vec<Type>,
 }
 
 impl AvroSchema {
     pub(super) fn parse(text: &str, references: &[String]) -> Result<Self, String> {
-        set_bounds();
+        configure_library();
         let invalid = |why: String| format!("invalid Avro schema: {why:.300}");
-        let mut texts: Vec<&str> = references.iter().map(String::as_str).collect();
-        texts.sort();
-        texts.dedup();
-        // The library panics on a reference that has a name and is not a named type.
-        let parsed = std::panic::catch_unwind(|| Type::parse_str_with_list(text, texts));
-        let (root, mut pending) = parsed
-            .map_err(|_| invalid("a reference is not a record, an enum or a fixed".into()))?
-            .map_err(|error| invalid(error.to_string()))?;
-        let mut references = Vec::new();
-        let fits = |known: &[Type], next: &Type| {
-            ResolvedSchema::new_with_schemata(known.iter().chain([next]).collect()).is_ok()
-        };
-        while let Some(at) = pending.iter().position(|next| fits(&references, next)) {
-            references.push(pending.remove(at));
-        }
-        let schema = Self { root, references };
+        let root = normalized(text.as_bytes(), references).map_err(invalid)?;
+        let schema = Self { root: Type::parse_str(&root).map_err(|it| invalid(it.to_string()))? };
         schema.resolve().map_err(invalid)?;
         Ok(schema)
     }
 
     fn resolve(&self) -> Result<ResolvedSchema<'_>, String> {
-        let all = self.references.iter().chain([&self.root]).collect();
-        ResolvedSchema::new_with_schemata(all).map_err(|error| error.to_string())
+        ResolvedSchema::try_from(&self.root).map_err(|error| error.to_string())
     }
 
     fn read(&self, mut bytes: &[u8]) -> Result<Value, String> {
@@ -82,15 +88,50 @@ impl AvroSchema {
             (Err(error), _) => Err(error.to_string()),
         }
     }
+
+    /// Decodes a record's key. The error is worded to follow "the key".
+    pub(super) fn read_key(&self, bytes: &[u8]) -> Result<Bson, String> {
+        let invalid = |why: String| format!("is invalid Avro: {why:.300}");
+        let resolved = self.resolve().map_err(invalid)?;
+        let mut conversion = Conversion { names: Some(resolved.get_names()), ..Default::default() };
+        conversion.value(self.read(bytes).map_err(invalid)?, Some(&self.root), 0).map_err(invalid)
+    }
 }
 
+fn normalized(schema: &[u8], references: &[String]) -> Result<String, String> {
+    let parse = |text: &[u8]| serde_json::from_slice(text).map_err(|error| error.to_string());
+    let references: Result<Vec<_>, _> = references.iter().map(|it| parse(it.as_bytes())).collect();
+    Ok(avro_schema::normalize(&parse(schema)?, &references?)?.to_string())
+}
+
+/// The values of a container file.
+pub type AvroFile<R> = Reader<'static, Chain<Cursor<Vec<u8>>, R>>;
+
 /// Opens an Avro container file. Give its schema to [`Decoder::set_file_schema`].
-pub fn avro_file<R: Read>(input: R) -> Result<(Reader<'static, R>, Arc<Schema>), String> {
-    set_bounds();
-    let reader =
-        Reader::new(input).map_err(|error| format!("invalid Avro: {:.300}", error.to_string()))?;
-    let schema = AvroSchema { root: reader.writer_schema().clone(), references: Vec::new() };
+pub fn avro_file<R: Read>(mut input: R) -> Result<(AvroFile<R>, Arc<Schema>), String> {
+    configure_library();
+    let reader = normalized_header(&mut input)
+        .and_then(|header| Ok(Reader::new(Cursor::new(header).chain(input))?))
+        .map_err(|error| format!("invalid Avro: {:.300}", error.to_string()))?;
+    let schema = AvroSchema { root: reader.writer_schema().clone() };
     Ok((reader, Arc::new(Schema(Kind::Avro(schema.into())))))
+}
+
+/// Reads the start of a container file, and returns it with its schema normalized.
+fn normalized_header(input: &mut impl Read) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
+    let mut header = vec![0; 4];
+    input.read_exact(&mut header)?;
+    let of = Type::parse_str(FILE_METADATA)?;
+    let mut entries = match GenericDatumReader::builder(&of).build()?.read_value(input)? {
+        Value::Map(entries) => entries,
+        _ => HashMap::new(),
+    };
+    if let Some(Value::Bytes(schema)) = entries.get_mut("avro.schema") {
+        *schema = normalized(schema, &[])?.into();
+    }
+    header
+        .extend(GenericDatumWriter::builder(&of).build()?.write_value_to_vec(Value::Map(entries))?);
+    Ok(header)
 }
 
 impl Decoder {
@@ -165,6 +206,7 @@ impl Decoder {
 }
 
 /// Walks a value beside its type, which alone knows a decimal's scale.
+#[derive(Default)]
 struct Conversion<'a> {
     names: Option<&'a NamesRef<'a>>,
     time_field: Option<&'a str>,

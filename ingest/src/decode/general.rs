@@ -1,13 +1,13 @@
 //! Documents to readings. This route takes whatever the fast paths decline, and words refusals.
 
-use bson::spec::BinarySubtype;
-use bson::{Binary, Bson, DateTime, Document};
+use bson::{Bson, DateTime, Document};
 use sonde_model::{MAX_PATH_BYTES, MILLI_NANOS, ORIGIN_FIELD, ReadingsSpec, value};
 
-use super::Envelope;
+use super::framing::Schemas;
 use super::limits::Vocabulary;
 use super::repeated_hour::RepeatedHour;
 use super::row::RowWriter;
+use super::{Envelope, record_key};
 use crate::json;
 use crate::names::{self, SURE_DEVICE_NAMES, SURE_TIME_NAMES};
 use crate::time::{self, BadTime};
@@ -17,6 +17,7 @@ pub(super) fn push(
     row: &mut RowWriter,
     repeated: &mut RepeatedHour,
     vocabulary: &mut Vocabulary,
+    schemas: &Schemas,
     mut document: Document,
     text: Option<&[u8]>,
     envelope: &Envelope<'_>,
@@ -46,9 +47,15 @@ pub(super) fn push(
     let takes_key = missing.len() == 1 && envelope.key.is_some();
     match (&missing[..], envelope.key) {
         ([], _) => {}
+        ([field], Some(_)) if envelope.is_record => {
+            let device = record_key::id(envelope, field, schemas).map_err(|why| {
+                format!("no device: the field {field:?} is missing, and the record's key {why}")
+            })?;
+            set(&mut document, field, device)?
+        }
         ([field], Some(key)) => {
-            let device =
-                envelope.numbered_device(row.is_key_text).unwrap_or_else(|| device_from(key));
+            let device = envelope.numbered_device(row.is_key_text);
+            let device = device.unwrap_or_else(|| String::from_utf8_lossy(key).as_ref().into());
             set(&mut document, field, device)?
         }
         _ if spec.is_device_optional => {}
@@ -107,7 +114,7 @@ pub(super) fn push(
 
 /// The digits of an integer beyond int64. As doubles, two SIM numbers would be one device.
 fn long_integer<'t>(document: &Document, text: &'t [u8], field: &str) -> Option<&'t str> {
-    get(document, field)?.as_f64()?;
+    get(document, field).filter(|it| matches!(it, Bson::Double(_) | Bson::Decimal128(_)))?;
     let digits = str::from_utf8(json::text_at(text, field)?).ok()?;
     digits.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'-')).then_some(digits)
 }
@@ -142,11 +149,6 @@ fn refuse_lookalike(
         }
     }
     Ok(())
-}
-
-fn device_from(key: &[u8]) -> Bson {
-    let binary = |_| Binary { subtype: BinarySubtype::Generic, bytes: key.to_vec() }.into();
-    str::from_utf8(key).map_or_else(binary, Bson::from)
 }
 
 /// The value at a dotted path. A null names no device and no time, so it counts as missing.

@@ -120,7 +120,7 @@ fn number(text: &[u8]) -> Option<(Scalar<'static>, usize)> {
 
 #[inline(never)]
 fn long_number(text: &[u8]) -> Option<(Scalar<'static>, usize)> {
-    scalar::number(text)
+    scalar::exact_number(text)
 }
 
 #[inline(always)]

@@ -7,12 +7,15 @@
 //!  tags: {host: "a", rack: "7"}, idle: 97.5}
 //! ```
 
+use std::borrow::Cow;
+
 use bson::{Bson, DateTime, Document};
 use influxdb_line_protocol::{EscapedStr, FieldValue, ParsedLine, parse_lines, split_lines};
 use sonde_model::{MILLI_NANOS, OnConflict, ReadingsSpec};
 
 use super::general::{get, set};
 use super::limits::MAX_READING_BYTES;
+use super::scalar::{self, Scalar};
 use super::{BYTE_ORDER_MARK, Decoder, Envelope};
 use crate::time;
 
@@ -65,7 +68,7 @@ fn is_blank(line: &[u8]) -> bool {
 }
 
 fn is_line(line: &[u8]) -> bool {
-    !matches!(line, [b'{' | b'[' | b'"', ..]) && parse(line).is_ok()
+    !matches!(line, [b'{' | b'[' | b'"', ..]) && parse(&with_plain_floats(line)).is_ok()
 }
 
 impl Decoder {
@@ -82,20 +85,25 @@ impl Decoder {
         while !rest.is_empty() {
             let mut length = memchr::memchr(b'\n', rest).unwrap_or(rest.len());
             if !is_blank(rest) {
-                let mut parsed = parse(&rest[..length]);
+                let mut parsed = self.read_line(&rest[..length]);
                 if parsed.is_err() && rest.len() <= unsearched {
                     let spanning = with_quoted_line_ends(rest);
-                    match parse(spanning) {
+                    match self.read_line(spanning) {
                         Ok(whole) => (parsed, length) = (Ok(whole), spanning.len()),
                         Err(_) => unsearched = rest.len() - spanning.len(),
                     }
                 }
-                let document = parsed.and_then(|parsed| self.document_of(parsed));
-                let added = document.and_then(|document| self.push(document, None, envelope));
+                let added =
+                    parsed.flatten().and_then(|document| self.push(document, None, envelope));
                 length = self.settle_first(added, rest, length, envelope);
             }
             rest = rest[length..].trim_ascii_start();
         }
+    }
+
+    /// The outer error is one of syntax, which more of the text may mend.
+    fn read_line(&self, line: &[u8]) -> Result<Result<Document, String>, String> {
+        parse(&with_plain_floats(line)).map(|parsed| self.document_of(parsed))
     }
 
     fn document_of(&self, line: ParsedLine<'_>) -> Result<Document, String> {
@@ -167,6 +175,41 @@ fn with_quoted_line_ends(text: &[u8]) -> &[u8] {
     &text[..if is_whole { length } else { first }]
 }
 
+/// Puts a zero on the bare side of a field value's point, as in `1.`, `.5` and `1.e+78`. InfluxDB
+/// reads those, and the library does not.
+fn with_plain_floats(line: &[u8]) -> Cow<'_, [u8]> {
+    let is_digit = |at: usize| line.get(at).is_some_and(u8::is_ascii_digit);
+    let is_bare = |point: usize| is_digit(point.wrapping_sub(1)) != is_digit(point + 1);
+    if !memchr::memchr_iter(b'.', line).any(is_bare) {
+        return line.into();
+    }
+    #[derive(Clone, Copy, PartialEq)]
+    enum Part {
+        Series,
+        FieldName,
+        FieldValue,
+        Quoted,
+    }
+    let (mut part, mut is_escaped, mut plain) = (Part::Series, false, Vec::new());
+    for (at, &byte) in line.iter().enumerate() {
+        part = match (part, byte) {
+            _ if is_escaped => part,
+            (Part::Series, b' ') | (Part::FieldValue, b',' | b' ') => Part::FieldName,
+            (Part::FieldName, b'=') | (Part::Quoted, b'"') => Part::FieldValue,
+            (Part::FieldValue, b'"') => Part::Quoted,
+            _ => part,
+        };
+        is_escaped = byte == b'\\' && !is_escaped;
+        match byte {
+            b'.' if part == Part::FieldValue && is_bare(at) => {
+                plain.extend(if is_digit(at + 1) { b"0." } else { b".0" });
+            }
+            _ => plain.push(byte),
+        }
+    }
+    plain.into()
+}
+
 fn parse(line: &[u8]) -> Result<ParsedLine<'_>, String> {
     let invalid = |why: String| {
         format!(
@@ -228,12 +271,9 @@ fn append_escaped(text: &str, out: &mut String) {
 
 /// Integers are typed as in JSON.
 fn value(field: &FieldValue<'_>) -> Bson {
-    let integer = |long: i64| i32::try_from(long).map_or(Bson::Int64(long), Bson::Int32);
     match field {
-        FieldValue::I64(number) => integer(*number),
-        FieldValue::U64(number) => {
-            i64::try_from(*number).map_or(Bson::Double(*number as f64), integer)
-        }
+        FieldValue::I64(number) => Scalar::integer(*number).to_bson(),
+        FieldValue::U64(number) => scalar::unsigned(*number),
         FieldValue::F64(number) => Bson::Double(*number),
         FieldValue::String(text) => text.as_str().into(),
         FieldValue::Boolean(flag) => Bson::Boolean(*flag),

@@ -2,12 +2,14 @@
 //! that declines, the general one.
 
 mod avro;
+mod avro_schema;
 mod framing;
 mod general;
 mod groove;
 mod limits;
 pub mod line_protocol;
 mod raw_bson;
+mod record_key;
 mod repeated_hour;
 pub(crate) mod reshape;
 mod row;
@@ -20,12 +22,12 @@ mod unwind;
 use std::sync::Arc;
 
 use bson::{Bson, Document};
-use foldhash::HashMap;
 use jiff::tz::TimeZone;
 use sonde_model::{Batch, Origin, Precision, ReadingsSpec, value};
 
-pub use self::avro::avro_file;
-pub use self::framing::Schema;
+pub use self::avro::{AvroFile, avro_file};
+pub use self::framing::{Headers, Schema, SchemaId};
+pub(crate) use self::framing::{KEY_SCHEMA_HEADER, VALUE_SCHEMA_HEADER};
 pub(crate) use self::general::set;
 pub use self::limits::MAX_MESSAGE_BYTES;
 pub(crate) use self::limits::MAX_READING_BYTES;
@@ -88,6 +90,8 @@ pub struct Envelope<'a> {
     /// A Kafka record's key and time were not chosen by the user, so they do not stand in for a
     /// field that the reading seems to have under another name.
     pub is_record: bool,
+    /// A Kafka record's, which may name the schemas of its key and its value.
+    pub headers: Option<&'a dyn Headers>,
 }
 
 impl Envelope<'_> {
@@ -148,8 +152,7 @@ pub struct Decoder {
     rejected: u32,
     vocabulary: Vocabulary,
     decoding: Decoding,
-    /// By their ids in a registry.
-    schemas: HashMap<u32, Arc<Schema>>,
+    schemas: framing::Schemas,
     file_schema: Option<Arc<Schema>>,
 }
 
@@ -225,8 +228,13 @@ impl Decoder {
     #[inline]
     pub fn message(&mut self, bytes: &[u8], envelope: &Envelope<'_>) {
         match bytes {
+            // Finding a header takes time, and JSON needs none.
+            [b'{', .., b'}'] if self.schemas.is_empty() => self.json_in(bytes, envelope),
+            _ if let Some(frame) = framing::frame(bytes, envelope) => {
+                self.framed(frame, bytes, envelope)
+            }
             _ if is_bson(bytes) => self.bson_in(bytes, envelope),
-            [0, ..] => self.framed(bytes, envelope),
+            [0, ..] => self.reject_short_frame(bytes, envelope),
             // Producers written in C may send a string's terminator too.
             [text @ .., b'}' | b']' | b'\n' | b'0'..=b'9', 0] => {
                 self.text(&bytes[..=text.len()], envelope)
@@ -331,12 +339,10 @@ impl Decoder {
         let Some(path) = self.decoding.unwind.as_ref().filter(|_| text.starts_with(b"{")) else {
             return self.reading(text, envelope, resume);
         };
-        let (path, mut jiter) = (path.clone(), json::parser(text));
-        let (length, added) = match jiter.next_skip().map(|()| jiter.current_index()) {
+        let path = path.clone();
+        let (length, added) = match json::value_length(text) {
             Ok(length) => (length, self.unwind_json(&text[..length], &path, envelope)),
-            Err(error) => {
-                (resume(text).unwrap_or(text.len()), Err(json::JsonError::from(error).to_string()))
-            }
+            Err(error) => (resume(text).unwrap_or(text.len()), Err(error.to_string())),
         };
         match added {
             Ok(()) => length,
@@ -433,7 +439,15 @@ impl Decoder {
             limits::check_size(size, MAX_READING_BYTES)?;
             row.item = self.item;
             let (repeated, vocabulary) = (&mut self.repeated, &mut self.vocabulary);
-            return general::push(row, repeated, vocabulary, document, text, envelope);
+            return general::push(
+                row,
+                repeated,
+                vocabulary,
+                &self.schemas,
+                document,
+                text,
+                envelope,
+            );
         }
         if let Some(Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined) =
             document.get("_id")

@@ -12,7 +12,7 @@ use sonde_model::{
 };
 
 use super::scalar::Scalar;
-use super::{Counts, Decoding, Envelope};
+use super::{Counts, Decoding, Envelope, record_key};
 use crate::names::{self, SURE_DEVICE_NAMES, SURE_TIME_NAMES};
 use crate::time;
 
@@ -245,10 +245,14 @@ impl RowWriter {
             return None;
         }
         if let Some(index) = device {
-            let key = str::from_utf8(envelope.key?).ok()?;
-            match envelope.numbered_device(self.is_key_text) {
-                Some(number) => key::append(&number, &mut self.device[index]),
-                None => key::append_str(key.as_bytes(), &mut self.device[index]),
+            let id = match envelope.is_record {
+                true => record_key::simple_id(envelope)?,
+                false => Scalar::Text(str::from_utf8(envelope.key?).ok()?.as_bytes()),
+            };
+            match (envelope.numbered_device(self.is_key_text), id) {
+                (Some(number), _) => key::append(&number, &mut self.device[index]),
+                (None, Scalar::Text(text)) => key::append_str(text, &mut self.device[index]),
+                (None, number) => key::append(&number.to_bson(), &mut self.device[index]),
             }
             self.stand_in(index, Kind::Device(index as u8))?;
         }

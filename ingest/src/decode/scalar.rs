@@ -42,7 +42,7 @@ impl<'a> Scalar<'a> {
     }
 
     #[inline]
-    fn integer(long: i64) -> Self {
+    pub(super) fn integer(long: i64) -> Self {
         i32::try_from(long).map_or(Self::Int64(long), Self::Int32)
     }
 }
@@ -137,6 +137,24 @@ pub(crate) fn number(text: &[u8]) -> Option<(Scalar<'static>, usize)> {
         Some(b'e' | b'E') => long_number(text, point),
         _ if point - start > 18 => long_number(text, point),
         _ => Some((Scalar::integer(if negative { -(sum as i64) } else { sum as i64 }), point)),
+    }
+}
+
+/// The same, but it declines an integer that only 64 unsigned bits hold, which a double would round.
+pub(super) fn exact_number(text: &[u8]) -> Option<(Scalar<'static>, usize)> {
+    number(text).filter(|&(number, length)| match number {
+        Scalar::Double(number) if number >= i64::MAX as f64 => {
+            !str::from_utf8(&text[..length]).is_ok_and(|digits| digits.parse::<u64>().is_ok())
+        }
+        _ => true,
+    })
+}
+
+/// An unsigned integer, typed as in JSON. Beyond int64 only a decimal keeps all its digits.
+pub(crate) fn unsigned(number: u64) -> Bson {
+    match i64::try_from(number) {
+        Ok(long) => Scalar::integer(long).to_bson(),
+        Err(_) => number.to_string().parse().map_or(Bson::Double(number as f64), Bson::Decimal128),
     }
 }
 

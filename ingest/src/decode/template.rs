@@ -220,7 +220,7 @@ fn read_leaf(
 
 #[inline(never)]
 fn read_number(text: &[u8], slot: &mut Slot, row: &mut RowWriter) -> Option<usize> {
-    let (number, length) = scalar::number(text)?;
+    let (number, length) = scalar::exact_number(text)?;
     match number {
         Scalar::Double(_) if slot.role == Role::Time => {
             row.put_time(slot, time::from_text(&text[..length], &row.zone, row.unit).ok()?);

@@ -109,8 +109,13 @@ fn values_keep_their_types_and_order() {
 #[test]
 fn an_envelope_stands_in_for_the_device_and_the_time() {
     let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
-    let envelope =
-        Envelope { origin: 0, key: Some(b"pump"), millis: Some(5), place: None, is_record: true };
+    let envelope = Envelope {
+        origin: 0,
+        key: Some(b"pump"),
+        millis: Some(5),
+        is_record: true,
+        ..Envelope::default()
+    };
     decoder.message(br#"{"v":1}"#, &envelope);
     decoder.message(br#"{"deviceId":"own","v":2}"#, &envelope);
     assert_eq!(decoder.counts(), Counts { device_from_key: 1, time_from_record: 2 });
@@ -245,13 +250,15 @@ fn the_fast_paths_agree_with_the_general_route() {
         let spec = ReadingsSpec::new(devices, None, None, precision).unwrap();
         let (mut fast, mut general) = (Decoder::new(Some(&spec)), Decoder::new(Some(&spec)));
         for origin in 0..300 {
-            let key = *[None, Some(&b"key"[..]), Some(b"\xff")].choose(rng).unwrap();
+            let keys: [&[u8]; 6] =
+                [b"key", b"\xff", b"\"a\"", b"null", b"\0\0\0\x07", b"{\"id\":1}"];
+            let key = keys.choose(rng).copied().filter(|_| rng.random_bool(0.8));
             let envelope = Envelope {
                 origin,
-                place: None,
                 key,
                 millis: rng.random_bool(0.5).then_some(9),
                 is_record: rng.random_bool(0.5),
+                ..Envelope::default()
             };
             let mut text = random_object(rng, 0).into_bytes();
             if let Ok((Bson::Document(document), _)) = json::first_value(&text, 0) {
@@ -292,8 +299,9 @@ fn numbers_are_lexed_as_the_general_route_reads_them() {
         }
         text.extend(b",\"next\":1234567}");
         let general = json::first_value(&text, 0).ok();
+        let general = general.filter(|(number, _)| !matches!(number, Bson::Decimal128(_)));
         let as_bson = |(number, length): (scalar::Scalar<'_>, usize)| (number.to_bson(), length);
-        assert_eq!(scalar::number(&text).map(as_bson), general, "{}", text.escape_ascii());
+        assert_eq!(scalar::exact_number(&text).map(as_bson), general, "{}", text.escape_ascii());
         if let Some(number) = scalar::short_number(&text) {
             assert_eq!(Some(as_bson(number)), general, "{}", text.escape_ascii());
             short += 1;
@@ -321,8 +329,13 @@ fn ordinary_messages_take_the_fast_path() {
 
 #[test]
 fn a_record_does_not_stand_in_for_a_field_under_another_name() {
-    let envelope =
-        Envelope { origin: 0, key: Some(b"k"), millis: Some(5), place: None, is_record: true };
+    let envelope = Envelope {
+        origin: 0,
+        key: Some(b"k"),
+        millis: Some(5),
+        is_record: true,
+        ..Envelope::default()
+    };
     let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
     decoder.message(br#"{"deviceId":"a","ts":1}"#, &envelope);
     decoder.message(br#"{"meta":{"sensor_id":"a"},"timestamp":1}"#, &envelope);

@@ -3,7 +3,6 @@
 
 use bson::RawDocument;
 use foldhash::HashSet;
-use jiter::{JiterError, Peek};
 
 use super::reshape::{self, Reshape};
 use super::{Decoder, Envelope};
@@ -32,13 +31,13 @@ impl Decoder {
         path: &str,
         envelope: &Envelope<'_>,
     ) -> Result<(), String> {
-        let bundle = bundle(text, path).map_err(|error| JsonError::from(error).to_string())?;
+        let bundle = bundle(text, path).map_err(|error| error.to_string())?;
         let Bundle { mut shared, items } = bundle.ok_or_else(|| reshape::not_an_array(path))?;
         shared.retain(|(name, _)| name != "_id" || self.shares_id());
         check_growth(shared.iter().map(|(_, text)| text.len()).sum(), items.len())?;
         let mut reading = Vec::new();
         for item in items {
-            let Ok(own) = members(item) else {
+            let Ok(own) = json::members(item) else {
                 self.reject(reshape::not_a_document(path), item, envelope);
                 continue;
             };
@@ -98,25 +97,16 @@ fn check_growth(shared_bytes: usize, items: usize) -> Result<(), String> {
     Ok(())
 }
 
-fn members(object: &[u8]) -> Result<Vec<Member<'_>>, JiterError> {
-    let (mut jiter, mut members) = (json::parser(object), Vec::new());
-    let mut next = jiter.next_object()?.map(String::from);
-    while let Some(name) = next {
-        let (peek, start) = (jiter.peek()?, jiter.current_index());
-        jiter.known_skip(peek)?;
-        members.push((name, jiter.slice_to_current(start)));
-        next = jiter.next_key()?.map(String::from);
-    }
-    Ok(members)
-}
-
 /// `None` if there is no array at the dotted path. Of repeated keys, the last counts.
-fn bundle<'t>(object: &'t [u8], path: &str) -> Result<Option<Bundle<'t>>, JiterError> {
+fn bundle<'t>(object: &'t [u8], path: &str) -> Result<Option<Bundle<'t>>, JsonError> {
     let (first, below) = path.split_once('.').map_or((path, None), |(a, b)| (a, Some(b)));
-    let members = members(object)?;
+    let members = json::members(object)?;
     let Some(at) = members.iter().rposition(|(name, _)| name == first) else { return Ok(None) };
     let (items, rest) = match (below, members[at].1) {
-        (None, array @ [b'[', ..]) => (items(array)?, None),
+        // One more than may be unwound is enough to refuse the message.
+        (None, array @ [b'[', ..]) => {
+            (json::items(array, MAX_UNWOUND_BYTES / ITEM_BYTES + 1)?, None)
+        }
         (Some(below), inner @ [b'{', ..]) => {
             let Some(Bundle { shared, items }) = bundle(inner, below)? else { return Ok(None) };
             let fields: Vec<_> = shared.into_iter().map(|(_, text)| text).collect();
@@ -130,17 +120,4 @@ fn bundle<'t>(object: &'t [u8], path: &str) -> Result<Option<Bundle<'t>>, JiterE
         Some((name, [key.as_bytes(), b":", value].concat()))
     };
     Ok(Some(Bundle { shared: members.into_iter().enumerate().filter_map(field).collect(), items }))
-}
-
-/// Stops once there are more than may be unwound.
-fn items(array: &[u8]) -> Result<Vec<&[u8]>, JiterError> {
-    let (mut jiter, mut items) = (json::parser(array), Vec::new());
-    let mut next: Option<Peek> = jiter.next_array()?;
-    while let Some(peek) = next.filter(|_| items.len() <= MAX_UNWOUND_BYTES / ITEM_BYTES) {
-        let start = jiter.current_index();
-        jiter.known_skip(peek)?;
-        items.push(jiter.slice_to_current(start));
-        next = jiter.array_step()?;
-    }
-    Ok(items)
 }

@@ -9,7 +9,7 @@ use crate::decode::{Decoder, Envelope};
 const PART_RECORDS: usize = 4096;
 
 pub(super) struct Container {
-    reader: apache_avro::Reader<'static, Reader>,
+    reader: crate::decode::AvroFile<Reader>,
     schema: std::sync::Arc<crate::decode::Schema>,
     next: Vec<Value>,
     /// Why no more could be read, which is told after the records before that.

@@ -13,11 +13,12 @@ use tokio::sync::watch;
 
 use super::BROKER_PATIENCE;
 use super::member::{Member, Order, Phase};
+use super::stalls::Skip;
 use super::status::Report;
 
 const TOPIC: &str = "sources";
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Request {
     Report,
     /// The source has been removed. The answer is empty, and comes once its member writes no more.
@@ -28,6 +29,11 @@ pub(super) enum Request {
     Pause {
         source: u32,
         layout: u32,
+    },
+    /// For the member that holds the partition. The answer is empty, and comes at once.
+    Skip {
+        source: u32,
+        skip: Skip,
     },
 }
 
@@ -112,6 +118,14 @@ impl Crew {
                 let mut members = self.follow_catalog();
                 members.retain(|member| member.source.id == source);
                 await_stops(members).await;
+                Vec::new()
+            }
+            Request::Skip { source, skip } => {
+                for member in self.follow_catalog().iter().filter(|it| it.source.id == source) {
+                    if member.health.stalls().iter().any(|stall| stall.at == skip.at) {
+                        member.skips.lock().push(skip.clone());
+                    }
+                }
                 Vec::new()
             }
             Request::Pause { source, layout } => {

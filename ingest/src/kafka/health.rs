@@ -3,6 +3,7 @@
 use parking_lot::Mutex;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
+use super::stalls::Stall;
 use super::topic::Partitions;
 
 /// Each kind of trouble has its own sign of being over.
@@ -24,11 +25,17 @@ pub(super) struct Health {
     partitions: Mutex<Option<Partitions>>,
     /// By kind of trouble.
     troubles: Mutex<[Option<String>; 4]>,
+    stalls: Mutex<Vec<Stall>>,
 }
 
 impl Health {
     pub(super) fn new(source: &str) -> Self {
-        Self { source: source.into(), partitions: Mutex::default(), troubles: Mutex::default() }
+        Self {
+            source: source.into(),
+            partitions: Mutex::default(),
+            troubles: Mutex::default(),
+            stalls: Mutex::default(),
+        }
     }
 
     pub(super) fn report(&self, trouble: Trouble, why: String) {
@@ -82,6 +89,15 @@ impl Health {
 
     pub(super) fn partitions(&self) -> Option<Partitions> {
         self.partitions.lock().clone()
+    }
+
+    pub(super) fn set_stalls(&self, stalls: Vec<Stall>) {
+        *self.stalls.lock() = stalls;
+    }
+
+    /// The partitions that wait at a corrupt batch.
+    pub(super) fn stalls(&self) -> Vec<Stall> {
+        self.stalls.lock().clone()
     }
 
     pub(super) fn trouble(&self) -> Option<String> {

@@ -16,7 +16,7 @@ use super::schemas::Schemas;
 use super::takeover::Takeover;
 use crate::WHOLE_MESSAGE;
 use crate::decode::{Decoder, Decoding, Envelope, Rejection, Rows};
-use crate::letters::{LETTER_BYTES, LETTER_KEY_BYTES};
+use crate::letters::{LETTER_BYTES, LETTER_KEY_BYTES, stored_headers};
 
 /// Enough to spread the cost of a durable write.
 const WRITE_READINGS: usize = 60_000;
@@ -145,8 +145,8 @@ impl Intake {
     pub(super) fn accept(&mut self, fetched: Fetched<'_>) -> bool {
         match fetched {
             Fetched::Record(record) => {
-                if let Some(schemas) = &mut self.schemas
-                    && let Some(id) = self.decoder.wanted_schema(record.value)
+                while let Some(schemas) = &mut self.schemas
+                    && let Some(id) = self.decoder.wanted_schema(record.value, &record.envelope())
                 {
                     let Some(schema) = schemas.get(id) else { return false };
                     self.decoder.add_schema(id, schema);
@@ -158,7 +158,7 @@ impl Intake {
                 self.current = found.unwrap_or(usize::MAX);
             }
             Fetched::End { partition, offset } => self.reach(partition, offset),
-            Fetched::Error(_) => {}
+            Fetched::BadBatch(_) | Fetched::Error(_) => {}
         }
         true
     }
@@ -178,19 +178,17 @@ impl Intake {
             self.gaps.push(Gap { feed: self.current, partition: record.partition, offsets });
         }
         let (rows, before) = (self.decoder.rows(), self.decoder.counts());
-        let key = Some(record.key).filter(|key| !key.is_empty());
         let place = Some(Origin::new(&feed.topic.name, record.partition, record.offset));
-        let envelope = Envelope { origin: 0, key, millis: record.millis, place, is_record: true };
-        self.decoder.message(record.value, &envelope);
+        self.decoder.message(record.value, &Envelope { place, ..record.envelope() });
         let after = self.decoder.counts();
         let (stored, rejected) = (self.decoder.rows() - rows, self.decoder.rejections().len());
         let counters = Counters {
             stored: stored as u64,
             rejected: rejected as u64,
             skipped: u64::from(stored + rejected == 0),
-            missed: 0,
             device_from_key: after.device_from_key - before.device_from_key,
             time_from_record: after.time_from_record - before.time_from_record,
+            ..Counters::default()
         };
         partition.has_counted |= partition.progress.count(record.offset, record.millis, counters);
         partition.advance(record.offset + 1);
@@ -222,8 +220,10 @@ impl Intake {
             last.bytes = record.value.to_vec();
         }
         for rejection in rejections.drain(..) {
-            self.dead_letters.push(dead_letter(topic, record, rejection));
-            self.bytes += 2 * DOCUMENT_OVERHEAD;
+            let letter = dead_letter(topic, record, rejection);
+            let headers = letter.get_array("headers").map_or(0, Vec::len);
+            self.bytes += (2 + headers) * DOCUMENT_OVERHEAD;
+            self.dead_letters.push(letter);
         }
         self.bytes += DOCUMENT_GROWTH * record.value.len();
     }
@@ -237,6 +237,26 @@ impl Intake {
             self.gaps.push(Gap { feed: self.current, partition: number, offsets });
         }
         partition.advance(offset);
+    }
+
+    /// The offset that should come next of a partition, once that is known.
+    pub(super) fn position(&mut self, topic: &str, number: i32) -> Option<i64> {
+        self.partition(topic, number)
+            .map(|partition| partition.next)
+            .filter(|&next| next < i64::MAX)
+    }
+
+    /// Moves a partition past `offsets`, which cannot be read, and counts them.
+    pub(super) fn skip(&mut self, topic: &str, number: i32, offsets: Range<i64>) {
+        let Some(partition) = self.partition(topic, number) else { return };
+        partition.advance(offsets.end);
+        partition.progress.skip(offsets);
+        partition.has_counted = true;
+    }
+
+    fn partition(&mut self, topic: &str, number: i32) -> Option<&mut Partition> {
+        let feed = self.feeds.iter_mut().find(|feed| feed.topic.name == topic)?;
+        feed.partitions.get_mut(number as usize)
     }
 
     /// Counts as missed what the gaps so far have below their partitions' `earliest` offsets.
@@ -353,6 +373,13 @@ fn dead_letter(topic: &Topic, record: &Record<'_>, mut rejection: Rejection) -> 
     }
     if !record.key.is_empty() {
         letter.insert("key", binary(record.key[..record.key.len().min(LETTER_KEY_BYTES)].to_vec()));
+    }
+    let headers = stored_headers(&record.headers.to_vec());
+    if !headers.is_empty() {
+        letter.insert("headers", headers);
+    }
+    if rejection.bytes != record.value {
+        letter.insert("isPart", true);
     }
     rejection.bytes.truncate(LETTER_BYTES);
     letter.insert("bytes", binary(rejection.bytes));

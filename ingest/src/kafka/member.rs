@@ -20,6 +20,7 @@ use super::ledger::Ledger;
 use super::lookout::Lookout;
 use super::session::{Ending, Session, TICK};
 use super::settings::{self, SourceSettings};
+use super::stalls::Skip;
 
 pub(super) const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -51,6 +52,8 @@ pub(super) struct Member {
     pub ledger: Arc<Ledger>,
     pub lookout: OnceLock<Weak<Lookout>>,
     pub order: Mutex<Order>,
+    /// For its session to carry out.
+    pub skips: Mutex<Vec<Skip>>,
     /// Closed when the thread ends.
     pub phase: watch::Receiver<Phase>,
 }
@@ -68,6 +71,7 @@ impl Member {
             source,
             lookout: OnceLock::new(),
             order: Mutex::new(Order::Run),
+            skips: Mutex::default(),
             phase,
         });
         let (this, runtime) = (member.clone(), Handle::current());
@@ -114,8 +118,8 @@ impl Member {
                 std::thread::sleep(TICK);
                 continue;
             }
-            let topics = match lookout.topics() {
-                Ok(topics) => topics,
+            let partitions = match lookout.partitions() {
+                Ok(partitions) => partitions,
                 Err(why) => {
                     self.rest(Trouble::Topic, why);
                     continue;
@@ -124,7 +128,7 @@ impl Member {
             fail::fail_point!("source-before-join");
             epochs.begin_session();
             phase.send_replace(Phase::Writing);
-            let outcome = Session::join(self, &lookout, runtime, topics).and_then(|session| {
+            let outcome = Session::join(self, &lookout, runtime, partitions).and_then(|session| {
                 let outcome = session.consume(&mut epochs);
                 session.finish();
                 phase.send_replace(Phase::Leaving);
@@ -192,8 +196,8 @@ impl Member {
             (Order::Close, _) => has_heirs,
             _ if self.is_paused() => true,
             (_, Err(Failure::Storage(_) | Failure::DiskFull(_))) => has_heirs,
-            // With other topics it is another member, which would wait for this one to time out.
-            (_, Ok(Ending::NewTopics)) => true,
+            // With other partitions it is another member, which would wait for this one to time out.
+            (_, Ok(Ending::NewPartitions)) => true,
             (_, Err(Failure::Other(_))) => self.settings.is_pattern(),
             _ => false,
         }

@@ -4,11 +4,13 @@
 //! Sources -> Crew (each node's) -> Member (each source's) -> Session -> Intake -> the shards
 //! ```
 
+mod batch_end;
 mod commits;
 mod crew;
 mod epochs;
 mod errand;
 mod events;
+mod headers;
 mod health;
 mod intake;
 mod ledger;
@@ -23,6 +25,7 @@ mod sample;
 mod schemas;
 mod session;
 mod settings;
+mod stalls;
 mod start;
 mod status;
 mod subscription;
@@ -34,20 +37,25 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use sonde_cluster::{NodeRecord, Router, Service, Source};
+use sonde_cluster::{Catalog, NodeRecord, Router, Service, Source};
 
 use self::crew::{Crew, Request};
 pub(crate) use self::registry::Registry;
 pub use self::sample::Sample;
 pub use self::settings::SourceSettings;
+use self::stalls::Skip;
+pub use self::stalls::TopicOffset;
 pub use self::start::Position;
+use self::status::Report;
 pub use self::status::{SourceConsumer, SourcePartition, SourceState, SourceStatus};
-use crate::Result;
+use crate::{Error, Result};
 
 /// How long a status or a stop waits for a broker.
 const BROKER_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a source waits for the catalog, before it makes do without.
 const CATALOG_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a skip waits for its member to commit the new offset.
+const SKIP_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Keeps a consumer running for each source in the catalog, if this node has data.
 #[derive(Clone)]
@@ -74,14 +82,17 @@ impl Sources {
         if catalog.sources.is_empty() {
             return Vec::new();
         }
+        let answers = self.reports(&catalog).await;
+        catalog.sources.iter().map(|source| status::describe(&catalog, source, &answers)).collect()
+    }
+
+    /// The address and the reports of each node that answers.
+    async fn reports<'c>(&self, catalog: &'c Catalog) -> Vec<(&'c str, Vec<Report>)> {
         let ask = |node: &NodeRecord| {
             tokio::time::timeout(2 * BROKER_PATIENCE, self.crew.ask(node.id, Request::Report))
         };
         let answers = catalog.nodes.iter().zip(join_all(catalog.nodes.iter().map(ask)).await);
-        let answers: Vec<_> = answers
-            .filter_map(|(node, answer)| Some((&*node.address, answer.ok()?.ok()?)))
-            .collect();
-        catalog.sources.iter().map(|source| status::describe(&catalog, source, &answers)).collect()
+        answers.filter_map(|(node, answer)| Some((&*node.address, answer.ok()?.ok()?))).collect()
     }
 
     /// Refuses a new source that would divide a topic's messages with an existing one.
@@ -146,9 +157,44 @@ impl Sources {
         Ok(self.router.set_source_paused(name, false).await?)
     }
 
+    /// Gives up the corrupt batch that a partition waits `at`. Returns the offset after the batch,
+    /// once the source has recorded that it goes on from there.
+    pub async fn skip(&self, name: &str, at: TopicOffset) -> Result<i64> {
+        let catalog = self.router.sync().await?;
+        let source = catalog.source(name).ok_or_else(|| {
+            Error::Invalid(format!("there is no source {name:?}; see `sonde source list`"))
+        })?;
+        let reports = async || {
+            let all = self.reports(&catalog).await.into_iter().flat_map(|(_, reports)| reports);
+            Vec::from_iter(all.filter(|report| report.source == source.id))
+        };
+        if !reports().await.iter().any(|report| report.is_stalled(&at)) {
+            return Err(Error::Invalid(format!(
+                "source {name:?} does not wait at a corrupt batch at {at}; see `sonde source list`"
+            )));
+        }
+        let (settings, start) = (SourceSettings::from_document(&source.settings), at.clone());
+        let group = settings.group(&catalog.cluster_id, source.id);
+        let found = tokio::task::spawn_blocking(move || batch_end::find(&settings, &group, &start));
+        let resume_at =
+            found.await.map_err(|error| sonde_cluster::Error::Unavailable(error.to_string()))??;
+        let skip = Skip { at: at.clone(), resume_at };
+        self.tell_all(Request::Skip { source: source.id, skip: skip.clone() }).await;
+        let began = Instant::now();
+        while !reports().await.iter().any(|report| report.has_done(&skip)) {
+            if began.elapsed() > SKIP_TIMEOUT {
+                let why =
+                    format!("source {name:?} has not moved past {at}; see `sonde source list`");
+                return Err(sonde_cluster::Error::Unavailable(why).into());
+            }
+            tokio::time::sleep(session::TICK).await;
+        }
+        Ok(resume_at)
+    }
+
     async fn tell_all(&self, request: Request) {
         let catalog = self.router.catalog();
-        join_all(catalog.nodes.iter().map(|node| self.crew.ask(node.id, request))).await;
+        join_all(catalog.nodes.iter().map(|node| self.crew.ask(node.id, request.clone()))).await;
     }
 
     /// Gives the writes in flight a moment to finish, and stops. Call it before the node does.

@@ -19,6 +19,7 @@ pub(super) struct Counters {
     pub rejected: u64,
     pub skipped: u64,
     pub missed: u64,
+    pub corrupt: u64,
     pub device_from_key: u64,
     pub time_from_record: u64,
 }
@@ -29,6 +30,7 @@ impl AddAssign for Counters {
         self.rejected += other.rejected;
         self.skipped += other.skipped;
         self.missed += other.missed;
+        self.corrupt += other.corrupt;
         self.device_from_key += other.device_from_key;
         self.time_from_record += other.time_from_record;
     }
@@ -87,8 +89,9 @@ impl Progress {
 
     /// It rises with each record counted, with each new topic, and when the topic's id is learnt.
     fn rank(&self) -> i64 {
-        let Counters { stored, rejected, skipped, missed, .. } = self.counters;
-        let counted = [rejected, skipped, missed].into_iter().fold(stored, u64::saturating_add);
+        let Counters { stored, rejected, skipped, missed, corrupt, .. } = self.counters;
+        let counted =
+            [rejected, skipped, missed, corrupt].into_iter().fold(stored, u64::saturating_add);
         let counted = counted.min((1 << 46) - 1);
         i64::from(self.earlier_topics) << 47
             | (counted as i64) << 1
@@ -113,6 +116,12 @@ impl Progress {
     /// Counts offsets that aged out unread.
     pub(super) fn miss(&mut self, offsets: Range<i64>) {
         self.counters.missed += offsets.end.abs_diff(offsets.start);
+        self.next = self.next.max(offsets.end);
+    }
+
+    /// Counts the offsets of a corrupt batch that was given up, but for any counted before.
+    pub(super) fn skip(&mut self, offsets: Range<i64>) {
+        self.counters.corrupt += (offsets.end - offsets.start.max(self.next)).max(0) as u64;
         self.next = self.next.max(offsets.end);
     }
 }

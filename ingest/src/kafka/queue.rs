@@ -12,9 +12,14 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rdkafka::TopicPartitionList;
 use rdkafka::bindings as native;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::error::{KafkaError, KafkaResult};
 use rdkafka::types::RDKafkaRespErr;
+
+use super::headers::RecordHeaders;
+use crate::decode::Envelope;
 
 /// Enough to spread the cost of a call, and few enough to stay in the processor's cache.
 const BATCH: usize = 512;
@@ -25,6 +30,30 @@ pub(super) struct Record<'a> {
     pub millis: Option<i64>,
     pub key: &'a [u8],
     pub value: &'a [u8],
+    pub headers: RecordHeaders<'a>,
+}
+
+impl Record<'_> {
+    #[inline]
+    pub(super) fn envelope(&self) -> Envelope<'_> {
+        Envelope {
+            key: Some(self.key).filter(|key| !key.is_empty()),
+            millis: self.millis,
+            is_record: true,
+            headers: Some(&self.headers),
+            ..Envelope::default()
+        }
+    }
+}
+
+/// A batch of records that fails its checksum, cannot be unpacked, or has impossible offsets.
+pub(super) struct BadBatch {
+    pub partition: i32,
+    /// Its first offset. `None` if the broker could not read it either, and so sent none of it.
+    pub base_offset: Option<i64>,
+    /// An offset from which a fetch meets it.
+    pub offset: i64,
+    pub cause: String,
 }
 
 pub(super) enum Fetched<'a> {
@@ -36,6 +65,7 @@ pub(super) enum Fetched<'a> {
         partition: i32,
         offset: i64,
     },
+    BadBatch(BadBatch),
     Error(String),
 }
 
@@ -57,6 +87,18 @@ impl<C: ConsumerContext> RecordQueue<C> {
         Some(Self { queue: NonNull::new(queue)?, consumer })
     }
 
+    /// Starts to read these partitions, with a consumer that is in no group.
+    pub(super) fn assign(
+        consumer: Arc<BaseConsumer<C>>,
+        partitions: &TopicPartitionList,
+    ) -> KafkaResult<Self> {
+        let unmade = || KafkaError::ClientCreation("cannot make a queue".into());
+        let queue = Self::new(consumer).ok_or_else(unmade)?;
+        partitions.elements().iter().for_each(|it| queue.attract(it.topic(), it.partition()));
+        queue.consumer.assign(partitions)?;
+        Ok(queue)
+    }
+
     /// Sends a partition's records here. Call it before the partition is assigned.
     pub(super) fn attract(&self, topic: &str, partition: i32) {
         let Ok(topic) = CString::new(topic) else { return };
@@ -72,10 +114,10 @@ impl<C: ConsumerContext> RecordQueue<C> {
         }
     }
 
-    /// The partition's earliest offset as of its last fetch, or a negative number.
-    pub(super) fn earliest(&self, topic: &str, partition: i32) -> i64 {
+    /// The partition's earliest offset and its end as of its last fetch, or negative numbers.
+    pub(super) fn watermarks(&self, topic: &str, partition: i32) -> Range<i64> {
         let (client, mut low, mut high) = (self.consumer.client().native_ptr(), -1, -1);
-        let Ok(topic) = CString::new(topic) else { return low };
+        let Ok(topic) = CString::new(topic) else { return low..high };
         // SAFETY: the client and the name are alive, and the call only fills the two numbers.
         unsafe {
             native::rd_kafka_get_watermark_offsets(
@@ -86,7 +128,22 @@ impl<C: ConsumerContext> RecordQueue<C> {
                 &mut high,
             );
         }
-        low
+        low..high
+    }
+
+    /// A batch's checksum does not cover its first offset. If that is damaged, librdkafka goes on
+    /// from past the partition's end, is refused, and starts the partition again.
+    fn check_offset(&self, topic: &str, record: &Record<'_>) -> Result<(), BadBatch> {
+        let Range { start, end } = self.watermarks(topic, record.partition);
+        if end < 0 || record.offset < end {
+            return Ok(());
+        }
+        Err(BadBatch {
+            partition: record.partition,
+            base_offset: Some(record.offset),
+            offset: start.max(0),
+            cause: format!("it claims offset {}, past the partition's end", record.offset),
+        })
     }
 
     pub(super) fn reader(&self) -> Reader<'_, C> {
@@ -103,6 +160,11 @@ pub(super) struct Reader<'a, C: ConsumerContext> {
 }
 
 impl<C: ConsumerContext> Reader<'_, C> {
+    /// Whether it holds nothing that was fetched earlier.
+    pub(super) fn is_drained(&self) -> bool {
+        self.unread.is_empty()
+    }
+
     /// Waits up to `timeout` for a full batch, and offers what came. What `accept` declines is
     /// offered again by the next call, with all after it. Returns whether there was anything.
     pub(super) fn take(
@@ -120,16 +182,31 @@ impl<C: ConsumerContext> Reader<'_, C> {
         }
         // A batch's topics were all alive at once, so their addresses tell them apart.
         let (has_any, mut topic) = (!self.unread.is_empty(), ptr::null_mut());
+        let mut name = String::new();
+        // The partition and the offset that follow the last record, and so need no check.
+        let mut expected = None;
         for &message in &self.messages[self.unread.clone()] {
             // SAFETY: the message is ours until it is destroyed, once. It keeps its topic alive,
             // and `accept` cannot keep what it borrows from either.
             unsafe {
                 if (*message).rkt != topic && !(*message).rkt.is_null() {
                     topic = (*message).rkt;
-                    let name = CStr::from_ptr(native::rd_kafka_topic_name(topic));
-                    accept(Fetched::Topic(name.to_str().unwrap_or_default()));
+                    let text = CStr::from_ptr(native::rd_kafka_topic_name(topic));
+                    name = text.to_string_lossy().into();
+                    expected = None;
+                    accept(Fetched::Topic(&name));
                 }
-                if !accept(read(&*message)) {
+                let mut fetched = read(&*message);
+                if let Fetched::Record(record) = &fetched {
+                    if expected != Some((record.partition, record.offset))
+                        && let Err(batch) = self.queue.check_offset(&name, record)
+                    {
+                        fetched = Fetched::BadBatch(batch);
+                    } else {
+                        expected = Some((record.partition, record.offset.saturating_add(1)));
+                    }
+                }
+                if !accept(fetched) {
                     break;
                 }
                 self.unread.start += 1;
@@ -178,14 +255,24 @@ unsafe fn read(message: &native::rd_kafka_message_t) -> Fetched<'_> {
                 millis: (millis >= 0).then_some(millis),
                 key,
                 value,
+                // SAFETY: the caller's promise is the one that this needs.
+                headers: unsafe { RecordHeaders::of(message) },
             })
         }
         RDKafkaRespErr::RD_KAFKA_RESP_ERR__PARTITION_EOF => Fetched::End { partition, offset },
-        // SAFETY: a message with an error has a text, which lives as long as the message.
-        _ => Fetched::Error(
-            unsafe { CStr::from_ptr(native::rd_kafka_message_errstr(message)) }
-                .to_string_lossy()
-                .into(),
-        ),
+        code => {
+            // SAFETY: a message with an error has a text, which lives as long as the message.
+            let cause = unsafe { CStr::from_ptr(native::rd_kafka_message_errstr(message)) };
+            let cause = cause.to_string_lossy().into();
+            let base_offset = match code {
+                RDKafkaRespErr::RD_KAFKA_RESP_ERR__BAD_MSG
+                | RDKafkaRespErr::RD_KAFKA_RESP_ERR__BAD_COMPRESSION
+                | RDKafkaRespErr::RD_KAFKA_RESP_ERR__NOT_IMPLEMENTED => Some(offset),
+                RDKafkaRespErr::RD_KAFKA_RESP_ERR_INVALID_MSG
+                | RDKafkaRespErr::RD_KAFKA_RESP_ERR_INVALID_RECORD => None,
+                _ => return Fetched::Error(cause),
+            };
+            Fetched::BadBatch(BadBatch { partition, base_offset, offset, cause })
+        }
     }
 }

@@ -13,7 +13,7 @@ use ureq::http::Uri;
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
 use super::settings::MASK;
-use crate::decode::{Decoder, Schema};
+use crate::decode::{Decoder, Envelope, Schema, SchemaId};
 use crate::{Error, Result};
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -52,7 +52,7 @@ pub(crate) struct Registry {
     url: String,
     authorization: Option<String>,
     agent: Agent,
-    found: Mutex<HashMap<u32, Arc<Schema>>>,
+    found: Mutex<HashMap<SchemaId, Arc<Schema>>>,
 }
 
 impl Registry {
@@ -85,31 +85,40 @@ impl Registry {
         Ok(Self { url, authorization, agent: config.build().into(), found: Mutex::default() })
     }
 
-    /// Gives the decoder the schema that it needs for `message`, if any, and returns it. It blocks.
+    /// Gives the decoder the schemas that it needs for a record, and returns them. It blocks.
     pub(crate) fn supply(
         &self,
         decoder: &mut Decoder,
         message: &[u8],
-    ) -> Result<Option<(u32, Arc<Schema>)>, String> {
-        let Some(id) = decoder.wanted_schema(message) else { return Ok(None) };
-        let schema = self.schema(id)?;
-        decoder.add_schema(id, schema.clone());
-        Ok(Some((id, schema)))
+        envelope: &Envelope<'_>,
+    ) -> Result<Vec<(SchemaId, Arc<Schema>)>, String> {
+        let mut supplied = Vec::new();
+        while let Some(id) = decoder.wanted_schema(message, envelope) {
+            let schema = self.schema(id)?;
+            decoder.add_schema(id, schema.clone());
+            supplied.push((id, schema));
+        }
+        Ok(supplied)
     }
 
     /// A schema that was found before.
-    pub(crate) fn found(&self, id: u32) -> Option<Arc<Schema>> {
+    pub(crate) fn found(&self, id: SchemaId) -> Option<Arc<Schema>> {
         self.found.lock().get(&id).cloned()
     }
 
     /// Fails only if the registry does. An id that it does not know gives a schema that rejects
     /// every message, and is asked for again next time. It blocks.
-    pub(crate) fn schema(&self, id: u32) -> Result<Arc<Schema>, String> {
+    pub(crate) fn schema(&self, id: SchemaId) -> Result<Arc<Schema>, String> {
         if let Some(schema) = self.found(id) {
             return Ok(schema);
         }
+        let keep = |schema| Ok(self.found.lock().entry(id).or_insert(Arc::new(schema)).clone());
         match self.fetch(id) {
-            Ok(schema) => Ok(self.found.lock().entry(id).or_insert(Arc::new(schema)).clone()),
+            Ok(schema) => keep(schema),
+            // The key is a long, and asking about it at every write would flood the registry.
+            Err(Miss::Unusable(why)) if matches!(id, SchemaId::Unconfirmed(_)) => {
+                keep(Schema::unusable(why))
+            }
             Err(Miss::Unusable(why)) => Ok(Arc::new(Schema::unusable(why))),
             Err(Miss::Failing(why)) => Err(format!(
                 "cannot get schema {id} from the schema registry at {}: {why}",
@@ -118,11 +127,12 @@ impl Registry {
         }
     }
 
-    fn fetch(&self, id: u32) -> Result<Schema, Miss> {
-        // A registry's ids are signed, and it takes a larger one for a wrong path.
-        let entry = match i32::try_from(id) {
-            Ok(id) => self.get(&format!("schemas/ids/{id}"))?,
-            Err(_) => None,
+    fn fetch(&self, id: SchemaId) -> Result<Schema, Miss> {
+        let entry = match id {
+            SchemaId::Guid(guid) => self.get(&format!("schemas/guids/{guid}"))?,
+            // A registry's ids are signed, and it takes a larger one for a wrong path.
+            SchemaId::Number(number) if i32::try_from(number).is_err() => None,
+            _ => self.get(&format!("schemas/ids/{id}"))?,
         };
         let entry = entry.ok_or_else(|| {
             Miss::Unusable(format!(
@@ -138,10 +148,10 @@ impl Registry {
         Ok(Schema::parse(kind, &entry.schema, &references).unwrap_or_else(Schema::unusable))
     }
 
-    /// Adds the schemas that `entry` refers to, each once, and after those that it refers to.
+    /// Adds the schemas that `entry` refers to, directly or not, each once.
     fn follow(
         &self,
-        id: u32,
+        id: SchemaId,
         entry: &Entry,
         seen: &mut BTreeSet<Reference>,
         texts: &mut Vec<String>,

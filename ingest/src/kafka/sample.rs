@@ -3,16 +3,17 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rdkafka::Offset;
 use rdkafka::consumer::Consumer;
-use rdkafka::error::KafkaError;
-use rdkafka::message::OwnedMessage;
-use rdkafka::{Message, Offset};
-use sonde_model::ReadingsSpec;
+use sonde_model::{OnConflict, ReadingsSpec};
 
 use super::SourceSettings;
+use super::headers::OwnedHeaders;
+use super::queue::{Fetched, Record, RecordQueue};
+use super::session::TICK;
 use super::start::Start;
 use super::topic::{self, Unanswered};
-use crate::decode::{Decoded, Decoder, Decoding, Envelope, Rows, Schema, line_protocol};
+use crate::decode::{Decoded, Decoder, Decoding, Envelope, Rows, Schema, SchemaId, line_protocol};
 use crate::import::Fields;
 use crate::{Error, Result};
 
@@ -20,13 +21,39 @@ const SAMPLE_MESSAGES: usize = 100;
 const SAMPLE_BYTES: usize = 1 << 20;
 const PREVIEW_MESSAGES: usize = 10;
 
+/// A copy of a record.
+struct Message {
+    offset: i64,
+    millis: Option<i64>,
+    key: Vec<u8>,
+    value: Vec<u8>,
+    headers: OwnedHeaders,
+}
+
+impl Message {
+    fn of(Record { offset, millis, key, value, headers, .. }: Record<'_>) -> Self {
+        Self { offset, millis, key: key.into(), value: value.into(), headers: headers.to_vec() }
+    }
+
+    fn envelope(&self) -> Envelope<'_> {
+        Envelope {
+            origin: self.offset as u64,
+            key: Some(&self.key[..]).filter(|key| !key.is_empty()),
+            millis: self.millis,
+            is_record: true,
+            headers: Some(&self.headers),
+            place: None,
+        }
+    }
+}
+
 /// The default is that of an empty topic.
 #[derive(Default)]
 pub struct Sample {
-    messages: Vec<OwnedMessage>,
+    messages: Vec<Message>,
     decoding: Decoding,
     /// All that the messages need.
-    schemas: Vec<(u32, Arc<Schema>)>,
+    schemas: Vec<(SchemaId, Arc<Schema>)>,
 }
 
 impl SourceSettings {
@@ -34,7 +61,8 @@ impl SourceSettings {
     /// it. It joins no group and commits nothing. It blocks.
     pub fn sample(&self, patience: Duration) -> Result<Sample> {
         self.check()?;
-        let consumer = self.onlooker(self.property("group.id").unwrap_or("sonde-preview"))?;
+        let consumer =
+            Arc::new(self.onlooker(self.property("group.id").unwrap_or("sonde-preview"))?);
         let failed = |why: Unanswered| {
             Error::Invalid(format!("cannot read from {}: {}", self.brokers, why.explain(&consumer)))
         };
@@ -52,31 +80,37 @@ impl SourceSettings {
                 }),
         };
         let list = list.map_err(|error| failed(error.into()))?;
-        consumer.assign(&list).map_err(|error| failed(error.into()))?;
+        let queue = RecordQueue::assign(consumer.clone(), &list).map_err(|it| failed(it.into()))?;
 
         let (mut messages, mut bytes, mut ended) = (Vec::new(), 0, 0);
-        while messages.len() < SAMPLE_MESSAGES
-            && bytes < SAMPLE_BYTES
-            && ended < list.count()
-            && start.elapsed() < patience
-        {
-            match consumer.poll(Duration::from_millis(100)) {
-                Some(Ok(message)) if message.payload_len() > 0 => {
-                    bytes += message.payload_len();
-                    messages.push(message.detach());
+        let (mut reader, mut is_full, mut error) = (queue.reader(), false, None);
+        while !is_full && error.is_none() && ended < list.count() && start.elapsed() < patience {
+            reader.take(TICK, |fetched| {
+                match fetched {
+                    _ if is_full || error.is_some() => {}
+                    Fetched::Record(record) if !record.value.is_empty() => {
+                        bytes += record.value.len();
+                        messages.push(Message::of(record));
+                        is_full = messages.len() >= SAMPLE_MESSAGES || bytes >= SAMPLE_BYTES;
+                    }
+                    Fetched::End { .. } => ended += 1,
+                    Fetched::BadBatch(batch) => error = Some(batch.cause),
+                    Fetched::Error(why) => error = Some(why),
+                    Fetched::Record(_) | Fetched::Topic(_) => {}
                 }
-                Some(Err(KafkaError::PartitionEOF(_))) => ended += 1,
-                Some(Err(error)) if messages.is_empty() => return Err(failed(error.into())),
-                _ => {}
-            }
+                true
+            });
+        }
+        if let Some(why) = error.filter(|_| messages.is_empty()) {
+            return Err(Error::Invalid(format!("cannot read from {}: {why}", self.brokers)));
         }
 
         let (decoding, mut schemas) = (self.decoding()?, Vec::new());
         if let Some(registry) = self.registry()? {
             let mut decoder = Decoder::with(None, decoding.clone());
             for message in &messages {
-                let value = message.payload().unwrap_or_default();
-                schemas.extend(registry.supply(&mut decoder, value).map_err(Error::Invalid)?);
+                let supplied = registry.supply(&mut decoder, &message.value, &message.envelope());
+                schemas.extend(supplied.map_err(Error::Invalid)?);
             }
         }
         Ok(Sample { messages, decoding, schemas })
@@ -94,14 +128,15 @@ impl Sample {
             Rows::Documents(rows) => rows,
             Rows::Readings(_) => Vec::new(),
         };
-        let (mut spec, notes) = Fields::new(&[], &rows)
+        Fields::new(&[], &rows)
             .choose_for_topic(device_fields, time_field)
-            .map_err(|why| Error::Invalid(format!("in the topic's first messages, {why}")))?;
-        let mut values = self.messages.iter().filter_map(|it| it.payload()).peekable();
-        if values.peek().is_some() && values.all(line_protocol::looks_like) {
-            spec.on_conflict = line_protocol::spec().on_conflict;
-        }
-        Ok((spec, notes))
+            .map_err(|why| Error::Invalid(format!("in the topic's first messages, {why}")))
+    }
+
+    /// The rule that the messages' format brings with it, if most of them have such a format.
+    pub fn on_conflict(&self) -> Option<OnConflict> {
+        let lines = self.messages.iter().filter(|it| line_protocol::looks_like(&it.value)).count();
+        (2 * lines > self.messages.len()).then(|| line_protocol::spec().on_conflict)
     }
 
     /// A few of the messages, as they would be stored. A rejection's origin is its offset.
@@ -113,14 +148,7 @@ impl Sample {
         let mut decoder = Decoder::with(spec, self.decoding.clone());
         self.schemas.iter().for_each(|(id, schema)| decoder.add_schema(*id, schema.clone()));
         for message in self.messages.iter().take(count) {
-            let envelope = Envelope {
-                origin: message.offset() as u64,
-                key: message.key().filter(|key| !key.is_empty()),
-                millis: message.timestamp().to_millis(),
-                place: None,
-                is_record: true,
-            };
-            decoder.message(message.payload().unwrap_or_default(), &envelope);
+            decoder.message(&message.value, &message.envelope());
         }
         decoder.finish()
     }

@@ -8,12 +8,12 @@ use super::health::{Health, Trouble};
 use super::member::RETRY_AFTER;
 use super::registry::Registry;
 use super::session::TICK;
-use crate::decode::Schema;
+use crate::decode::{Schema, SchemaId};
 
 pub(super) struct Schemas {
     registry: Arc<Registry>,
     health: Arc<Health>,
-    fetch: Option<(u32, Errand<Arc<Schema>>)>,
+    fetch: Option<(SchemaId, Errand<Arc<Schema>>)>,
     failed: Option<Instant>,
     has_given_unknown: bool,
 }
@@ -24,7 +24,7 @@ impl Schemas {
     }
 
     /// Waits a tick at most. After `None`, ask again.
-    pub(super) fn get(&mut self, id: u32) -> Option<Arc<Schema>> {
+    pub(super) fn get(&mut self, id: SchemaId) -> Option<Arc<Schema>> {
         if self.fetch.as_ref().is_none_or(|fetch| fetch.0 != id) {
             if let Some(schema) = self.registry.found(id) {
                 return Some(schema);

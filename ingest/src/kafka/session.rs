@@ -25,8 +25,10 @@ use super::progress::Furthest;
 use super::queue::{Fetched, Reader, RecordQueue};
 use super::registry::Registry;
 use super::schemas::Schemas;
+use super::stalls::Stalls;
 use super::subscription::Scout;
 use super::takeover::Takeover;
+use super::topic::Partitions;
 
 /// The longest that the thread waits without looking at its group, its write and its orders.
 pub(super) const TICK: Duration = Duration::from_millis(25);
@@ -42,17 +44,18 @@ pub(super) struct Session<'a> {
     runtime: &'a Handle,
     queue: Arc<RecordQueue<Events>>,
     consumer: Arc<BaseConsumer<Events>>,
-    topics: Vec<String>,
+    /// All that the source's topics had when it joined.
+    partitions: Partitions,
     registry: Option<Arc<Registry>>,
     write_bytes: usize,
 }
 
 /// Why a session ended without a failure.
 pub(super) enum Ending {
-    /// The member is stopped or paused, or needs a new session for the same topics.
+    /// The member is stopped or paused, or needs a new session for the same partitions.
     Done,
-    /// Its pattern now matches other topics.
-    NewTopics,
+    /// A topic has gained partitions, or its pattern now matches other topics.
+    NewPartitions,
 }
 
 /// The partitions that it owns for now.
@@ -60,6 +63,7 @@ struct Turn<'a> {
     epoch: Epoch,
     intake: Intake,
     reader: Reader<'a, Events>,
+    stalls: Stalls<'a>,
     last_look: Instant,
 }
 
@@ -68,13 +72,13 @@ impl<'a> Session<'a> {
         member: &'a Member,
         lookout: &'a Arc<Lookout>,
         runtime: &'a Handle,
-        topics: Vec<String>,
+        partitions: Partitions,
     ) -> Result<Self, Failure> {
         let Member { router, settings, source, .. } = member;
         let catalog = router.catalog();
         let memory = router.memory() / MEMORY_SHARE / catalog.sources.len().max(1) as u64;
         let mut config = settings.config(memory / 2);
-        let instance = settings.instance(&catalog.cluster_id, source.id, member.node, &topics);
+        let instance = settings.instance(&catalog.cluster_id, source.id, member.node, &partitions);
         config.set("group.id", member.group()).set("group.instance.id", instance);
         let registry = settings.registry().map_err(|error| error.to_string())?.map(Arc::new);
         let events = Events {
@@ -90,18 +94,18 @@ impl<'a> Session<'a> {
         let queue = RecordQueue::new(consumer.clone());
         let queue = Arc::new(queue.ok_or_else(|| "cannot make a queue".to_owned())?);
         consumer.context().queue.get_or_init(|| Arc::downgrade(&queue));
-        let names: Vec<_> = topics.iter().map(String::as_str).collect();
+        let names: Vec<_> = partitions.keys().map(String::as_str).collect();
         consumer.subscribe(&names).map_err(|error| error.to_string())?;
         let write_bytes = (memory / 4).max(1 << 20) as usize;
-        Ok(Self { member, lookout, runtime, queue, consumer, topics, registry, write_bytes })
+        Ok(Self { member, lookout, runtime, queue, consumer, partitions, registry, write_bytes })
     }
 
     pub(super) fn consume(&self, epochs: &mut Epochs) -> Result<Ending, Failure> {
         let (events, mut turn) = (self.consumer.context(), None);
         let mut scout = Scout::new(&self.member.settings, self.lookout);
         while self.member.should_consume() {
-            if scout.as_mut().and_then(Scout::news).is_some_and(|topics| topics != self.topics) {
-                return Ok(Ending::NewTopics);
+            if scout.as_mut().and_then(Scout::news).is_some_and(|now| now != self.partitions) {
+                return Ok(Ending::NewPartitions);
             }
             self.lookout.drain();
             events.serve(&self.consumer)?;
@@ -120,8 +124,13 @@ impl<'a> Session<'a> {
                 continue;
             };
             if !turn.intake.is_full() {
-                self.fetch(&mut turn.reader, Some(&mut turn.intake));
-                let earliest = |topic: &str, partition| self.queue.earliest(topic, partition);
+                self.fetch(&mut turn.reader, Some((&mut turn.intake, &mut turn.stalls)));
+                if turn.reader.is_drained() {
+                    let attended = turn.stalls.attend(&mut turn.intake);
+                    attended.map_err(|error| format!("cannot hold a partition: {error}"))?;
+                }
+                let earliest =
+                    |topic: &str, partition| self.queue.watermarks(topic, partition).start;
                 turn.intake.count_missed(&self.member.source.name, earliest);
             }
             let patience = if turn.intake.is_full() { TICK } else { Duration::ZERO };
@@ -133,14 +142,20 @@ impl<'a> Session<'a> {
         Ok(Ending::Done)
     }
 
-    fn fetch(&self, reader: &mut Reader<'_, Events>, mut intake: Option<&mut Intake>) {
+    fn fetch(
+        &self,
+        reader: &mut Reader<'_, Events>,
+        mut takers: Option<(&mut Intake, &mut Stalls<'_>)>,
+    ) {
         let mut error = None;
-        let has_news = reader.take(TICK, |fetched| match (fetched, &mut intake) {
+        let has_news = reader.take(TICK, |fetched| match (fetched, &mut takers) {
             (Fetched::Error(why), _) => {
                 error = Some(why);
                 true
             }
-            (fetched, Some(intake)) => intake.accept(fetched),
+            (fetched, Some((intake, stalls))) => {
+                !stalls.admit(&fetched, intake) || intake.accept(fetched)
+            }
             (_, None) => true,
         });
         match error {
@@ -202,7 +217,14 @@ impl<'a> Session<'a> {
         let mut intake =
             Intake::new(router.clone(), collection.clone(), decoding, schemas, self.write_bytes);
         intake.assign(takeovers, will_cut);
-        Ok(Some(Turn { epoch, intake, reader: self.queue.reader(), last_look: Instant::now() }))
+        let stalls = Stalls::new(self.member, &self.consumer);
+        Ok(Some(Turn {
+            epoch,
+            intake,
+            reader: self.queue.reader(),
+            stalls,
+            last_look: Instant::now(),
+        }))
     }
 
     /// Starts to make what is gathered durable, unless it may come from a new topic. If the broker

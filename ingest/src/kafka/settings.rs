@@ -12,7 +12,7 @@ use sonde_model::Precision;
 
 use super::Position;
 use super::registry::{self, Registry};
-use super::topic::Quiet;
+use super::topic::{Partitions, Quiet};
 use crate::decode::Decoding;
 use crate::{Error, Result, time};
 
@@ -191,21 +191,19 @@ impl SourceSettings {
 
     /// Under the same name, a restarted node takes its old place in the group at once, where a
     /// stranger would wait for that place to time out. Two nodes of one name would evict each other.
-    /// The old place comes with the old partitions, so for a pattern the name includes its `topics`.
+    /// The old place comes with the old assignment, even if a topic has gained partitions since
+    /// (KAFKA-13435). So the name includes all the source's `partitions`.
     pub(super) fn instance(
         &self,
         cluster: &str,
         source: u32,
         node: NodeId,
-        topics: &[String],
+        partitions: &Partitions,
     ) -> String {
         let default = label(cluster, source);
         let name = format!("{}-{node}", self.property("group.instance.id").unwrap_or(&default));
-        if !self.is_pattern() {
-            return name;
-        }
         let mut hasher = DefaultHasher::new();
-        topics.hash(&mut hasher);
+        partitions.hash(&mut hasher);
         format!("{name}-{:x}", hasher.finish())
     }
 
@@ -232,8 +230,18 @@ impl SourceSettings {
 
     /// A client that asks about `group` or is assigned partitions, and never joins or commits.
     pub(super) fn onlooker(&self, group: &str) -> Result<BaseConsumer<Quiet>> {
+        self.onlooker_at(group, "read_committed")
+    }
+
+    /// The same, but for it a partition ends after its open transactions, and not before them.
+    pub(super) fn uncommitted_onlooker(&self, group: &str) -> Result<BaseConsumer<Quiet>> {
+        self.onlooker_at(group, "read_uncommitted")
+    }
+
+    fn onlooker_at(&self, group: &str, isolation: &str) -> Result<BaseConsumer<Quiet>> {
         let mut config = self.config(0);
         config
+            .set("isolation.level", isolation)
             .set("group.id", group)
             .set("enable.auto.commit", "false")
             .remove("group.instance.id");

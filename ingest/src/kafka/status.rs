@@ -9,9 +9,10 @@ use sonde_model::Namespace;
 
 use super::SourceSettings;
 use super::health::Trouble;
-use super::lookout::Lags;
+use super::lookout::Lag;
 use super::member::Member;
 use super::progress::{Counters, Furthest, Progress};
+use super::stalls::{Skip, Stall, TopicOffset};
 use super::topic::{Partitions, Unanswered};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +20,7 @@ pub enum SourceState {
     /// No node has joined its consumer group yet.
     Starting,
     Running,
-    /// For the broker, the topic, the schema registry or storage, on some node. It resumes by itself.
+    /// For the broker, the topic, the schema registry or storage, on some node, or at a corrupt batch.
     Waiting,
     /// By the user.
     Paused,
@@ -71,7 +72,7 @@ pub struct SourceStatus {
     /// With its credentials masked.
     pub schema_registry: Option<String>,
     pub state: SourceState,
-    /// What it is waiting for.
+    /// What it is waiting for. An open transaction is named here too, though the source runs.
     pub error: Option<String>,
     /// The nodes that answered, and have joined the group.
     pub consumers: Vec<SourceConsumer>,
@@ -85,6 +86,8 @@ pub struct SourceStatus {
     pub skipped: u64,
     /// Messages that aged out before they were read.
     pub missed: u64,
+    /// Messages in corrupt batches that the user skipped.
+    pub corrupt: u64,
     pub device_from_key: u64,
     pub time_from_record: u64,
     pub partitions: Vec<SourcePartition>,
@@ -96,7 +99,8 @@ pub(super) struct Report {
     pub source: u32,
     partitions: Option<Partitions>,
     error: Option<String>,
-    lags: Option<Lags>,
+    stalls: Vec<Stall>,
+    lags: Option<Vec<Lag>>,
     /// It includes the commits that the lag counts from, so it is whole whenever that is 0.
     progress: Furthest,
 }
@@ -117,7 +121,17 @@ impl Report {
             }
             _ => (None, health.trouble()),
         };
-        Self { source: source.id, partitions: health.partitions(), error, lags, progress }
+        let (partitions, stalls) = (health.partitions(), health.stalls());
+        Self { source: source.id, partitions, error, stalls, lags, progress }
+    }
+
+    pub(super) fn is_stalled(&self, at: &TopicOffset) -> bool {
+        self.stalls.iter().any(|stall| stall.at == *at)
+    }
+
+    pub(super) fn has_done(&self, Skip { at, resume_at }: &Skip) -> bool {
+        let progress = self.progress.get(&at.topic, at.partition);
+        progress.is_some_and(|progress| progress.next() >= *resume_at)
     }
 }
 
@@ -133,7 +147,7 @@ pub(super) fn describe(
     let settings = SourceSettings::from_document(&source.settings);
     let mut progress = Furthest::load(&source.progress, &settings.topic);
     let (mut consumers, mut owners) = (Vec::new(), BTreeMap::new());
-    let (mut lags, mut error) = (None, None);
+    let (mut lags, mut error, mut causes) = (None, None, Vec::new());
     for (node, report) in reports {
         progress.merge(report.progress.clone());
         if let Some(held) = &report.partitions {
@@ -143,6 +157,7 @@ pub(super) fn describe(
                 owners.extend(numbers.iter().map(|&number| ((topic.as_str(), number), node)));
             }
         }
+        causes.extend(report.stalls.iter().map(|stall| stall.describe(&source.name)));
         lags = lags.or(report.lags.as_ref());
         error = error.or(report.error.as_ref().map(|why| match catalog.nodes.len() {
             1 => why.clone(),
@@ -152,15 +167,20 @@ pub(super) fn describe(
     if answers.is_empty() {
         error = Some("no node with data answers; see `sonde node list`".into());
     }
-    let state = match error {
+    causes.splice(..0, error);
+    let state = match causes.first() {
         _ if source.is_paused => SourceState::Paused,
         Some(_) => SourceState::Waiting,
         None if consumers.is_empty() => SourceState::Starting,
         None => SourceState::Running,
     };
+    // A healthy transactional producer nearly always has one open, so that is no state to alert on.
+    causes.extend(lags.and_then(|lags| describe_transactions(lags)));
     let mut partitions: BTreeMap<_, _> =
         progress.iter().map(|(topic, number, _)| ((topic, number), None)).collect();
-    partitions.extend(lags.into_iter().flatten().map(|it| ((it.0.as_str(), it.1), Some(it.2))));
+    partitions.extend(
+        lags.into_iter().flatten().map(|it| ((it.topic.as_str(), it.partition), Some(it.messages))),
+    );
     let partition = |(key @ (topic, partition), lag): ((&str, i32), _)| {
         let Counters { stored, rejected, skipped, missed, .. } =
             progress.get(topic, partition).map(Progress::counters).unwrap_or_default();
@@ -178,15 +198,29 @@ pub(super) fn describe(
         brokers: settings.brokers,
         topic: settings.topic,
         state,
-        error,
+        error: (!causes.is_empty()).then(|| causes.join(". Also, ")),
         consumers,
-        lag: lags.map(|lags| lags.iter().map(|it| it.2).sum()),
+        lag: lags.map(|lags| lags.iter().map(|it| it.messages).sum()),
         stored: counters.stored,
         rejected: counters.rejected,
         skipped: counters.skipped,
         missed: counters.missed,
+        corrupt: counters.corrupt,
         device_from_key: counters.device_from_key,
         time_from_record: counters.time_from_record,
         partitions: partitions.into_iter().map(partition).collect(),
     }
+}
+
+/// Says how much of the lag is behind open transactions, if any is.
+fn describe_transactions(lags: &[Lag]) -> Option<String> {
+    let held = Vec::from_iter(lags.iter().filter_map(|lag| Some((lag, lag.open_transaction?))));
+    let (Lag { topic, partition, .. }, offset) = held.first()?;
+    let messages: u64 = held.iter().map(|(lag, _)| lag.messages).sum();
+    let others = if held.len() > 1 { ", and in other partitions" } else { "" };
+    Some(format!(
+        "a lag of {messages} is behind an open transaction, at offset {offset} of partition \
+         {partition} of {topic}{others}; it is read once the producer commits or aborts, and \
+         `kafka-transactions.sh find-hanging` finds one that never will"
+    ))
 }

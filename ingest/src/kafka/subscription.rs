@@ -79,31 +79,32 @@ impl Subscription {
                 partitions.entry(topic.name().into()).or_default().push(partition.id());
             }
         }
+        partitions.values_mut().for_each(|numbers| numbers.sort());
         if partitions.is_empty() { Err(none) } else { Ok(partitions) }
     }
 }
 
-/// Asks now and then which topics a pattern matches.
+/// Asks now and then which partitions a source's topics have.
 pub(super) struct Scout {
     lookout: Arc<Lookout>,
     every: Duration,
     last: Instant,
-    question: Option<Errand<Vec<String>>>,
+    question: Option<Errand<Partitions>>,
 }
 
 impl Scout {
-    /// `None` if the source names its topic, or has turned refreshes off.
+    /// `None` if the source has turned refreshes off.
     pub(super) fn new(settings: &SourceSettings, lookout: &Arc<Lookout>) -> Option<Self> {
         let every = Duration::from_millis(settings.config(0).get(REFRESH)?.parse().ok()?);
         let scout = Self { lookout: lookout.clone(), every, last: Instant::now(), question: None };
-        (settings.is_pattern() && !every.is_zero()).then_some(scout)
+        (!every.is_zero()).then_some(scout)
     }
 
-    /// The topics, if the broker has just named any. It does not block.
-    pub(super) fn news(&mut self) -> Option<Vec<String>> {
+    /// The partitions, if the broker has just named any. It does not block.
+    pub(super) fn news(&mut self) -> Option<Partitions> {
         if self.question.is_none() && self.last.elapsed() > self.every {
             let lookout = self.lookout.clone();
-            self.question = Some(Errand::start(move || lookout.topics()));
+            self.question = Some(Errand::start(move || lookout.partitions()));
         }
         let answer = self.question.as_ref()?.outcome(Duration::ZERO)?;
         (self.question, self.last) = (None, Instant::now());

@@ -1,7 +1,7 @@
 //! Questions about topics that need no membership of a group. They block.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
@@ -19,6 +19,13 @@ pub(super) type Offsets = BTreeMap<(String, i32), i64>;
 pub(super) struct Quiet {
     /// The last about one broker. It tells a wrong password from a wrong port, as no call does.
     complaint: Mutex<Option<String>>,
+}
+
+impl Quiet {
+    /// Call it when the broker has answered. Until then a complaint stays, as it is not repeated.
+    pub(super) fn forget_complaint(&self) {
+        *self.complaint.lock() = None;
+    }
 }
 
 impl ClientContext for Quiet {
@@ -53,12 +60,9 @@ impl Unanswered {
         if !matches!(self, Self::Broker(_)) {
             return self.to_string();
         }
-        // Complaints are heard while polling, which a logged line ends early.
-        let began = Instant::now();
-        while began.elapsed() < Duration::from_millis(50) {
-            client.poll(Duration::from_millis(10));
-        }
-        match client.context().complaint.lock().take() {
+        // Complaints are heard while polling.
+        while super::polling::next(client).is_some() {}
+        match client.context().complaint.lock().clone() {
             Some(complaint) => format!("cannot reach the broker: {complaint}"),
             None => self.to_string(),
         }

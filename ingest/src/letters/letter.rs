@@ -3,6 +3,8 @@
 use bson::Document;
 use sonde_model::Origin;
 
+use super::headers::read_headers;
+
 /// Begins the reason with which a migration of format 2 kept a reading that another had overwritten.
 const OVERWRITTEN: &str = "another document with the same device and time overwrote";
 
@@ -19,6 +21,7 @@ pub(super) struct Letter<'a> {
     pub topic: Option<&'a str>,
     pub key: Option<&'a [u8]>,
     pub millis: Option<i64>,
+    pub headers: Vec<(&'a str, Option<&'a Vec<u8>>)>,
 }
 
 impl<'a> Letter<'a> {
@@ -50,6 +53,7 @@ impl<'a> Letter<'a> {
             bytes,
             reason,
             topic: origin.get_str("topic").ok(),
+            headers: read_headers(stored),
             key: key.filter(|key| key.len() < LETTER_KEY_BYTES),
             millis: origin.get_datetime("timestamp").ok().map(|time| time.timestamp_millis()),
         })

@@ -1,11 +1,13 @@
 //! Dead letters, read back: what they were rejected for, and a second try at storing them.
 
+mod headers;
 mod letter;
 mod reader;
 mod reasons;
 mod rename;
 mod replay;
 
+pub(crate) use headers::stored_headers;
 pub(crate) use letter::{LETTER_BYTES, LETTER_KEY_BYTES};
 pub use reasons::{Reason, Reasons};
 pub use replay::{Replay, ReplayOptions, ReplayReport};

@@ -50,12 +50,13 @@ impl Reader {
             millis: letter.millis.filter(|_| self.uses_time),
             place: letter.place(),
             is_record: letter.topic.is_some(),
+            headers: Some(&letter.headers),
             ..Envelope::default()
         };
         let decode = |decoder: &mut Decoder| -> Result<Decoded> {
             if let Some(registry) = &self.registry {
                 registry
-                    .supply(decoder, letter.bytes)
+                    .supply(decoder, letter.bytes, &envelope)
                     .map_err(sonde_cluster::Error::Unavailable)?;
             }
             decoder.message(letter.bytes, &envelope);

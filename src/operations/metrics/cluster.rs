@@ -129,6 +129,7 @@ fn describe_sources(page: &mut Page, sources: &[SourceStatus]) {
     count("sonde_source_rejected_total", "Dead letters.", |it| it.rejected);
     count("sonde_source_skipped_total", "Empty messages, such as tombstones.", |it| it.skipped);
     count("sonde_source_missed_total", "Messages that aged out unread.", |it| it.missed);
+    count("sonde_source_corrupt_total", "Messages in skipped batches.", |it| it.corrupt);
 }
 
 fn describe_jobs(page: &mut Page, jobs: &[JobStatus]) {

@@ -1,0 +1,148 @@
+//! The device id that a Kafka record's key holds.
+//!
+//! A key is bytes, and no part of a record says which serializer wrote them. They are tried as
+//! Confluent's framing, as JSON, as text, and as the big-endian `int` or `long` that Java writes.
+//! Anything else is refused, since raw bytes would make a device that no other route could name.
+
+use bson::Bson;
+
+use super::Envelope;
+use super::framing::{self, Kind, SchemaId, Schemas};
+use super::general::get;
+use super::scalar::{self, Scalar};
+use crate::json;
+
+/// Registries count their ids up from 1, or from 100,001 in Confluent's cloud.
+const LIKELY_IDS: std::ops::Range<u32> = 1..1 << 20;
+/// One hash or UUID in 256 begins with a zero, and the registry should not be asked about each.
+const POSSIBLE_IDS: std::ops::Range<u32> = 0..1 << 24;
+
+/// The id in a key that needs neither a schema nor a parser. The fast paths take only these.
+#[inline]
+pub(super) fn simple_id<'k>(envelope: &Envelope<'k>) -> Option<Scalar<'k>> {
+    let key = envelope.key?;
+    if frame(envelope).is_some() {
+        return None;
+    }
+    match text(key).map(str::as_bytes) {
+        Some(quoted @ [b'"', ..]) => scalar::plain_string(quoted)
+            .filter(|id| !id.is_empty() && id.len() + 2 == quoted.len())
+            .map(Scalar::Text),
+        Some([b'{' | b'[', ..] | [.., b'}'] | b"null") => None,
+        Some(id) => Some(Scalar::Text(id)),
+        None => java_integer(key),
+    }
+}
+
+/// The value that the key gives the device field `field`. The error says what is wrong with the key.
+pub(super) fn id(envelope: &Envelope<'_>, field: &str, schemas: &Schemas) -> Result<Bson, String> {
+    let key = envelope.key.unwrap_or_default();
+    let Some((schema, payload)) = frame(envelope) else {
+        return pick(unframed(key)?, field);
+    };
+    let kind = schemas.get(&schema).map(|schema| &schema.0);
+    let framed = match kind {
+        Some(Kind::Avro(avro)) => avro.read_key(payload),
+        Some(Kind::Json) => whole_json(payload).ok_or_else(|| "is not valid JSON".into()),
+        // Framed JSON needs no schema, but Avro's bytes can pass for a number.
+        _ if let Some(value) = whole_json(payload).filter(|it| it.as_i32().is_none()) => Ok(value),
+        Some(Kind::Unusable(why)) => {
+            Err(format!("has the schema {schema}, which is unusable: {why}"))
+        }
+        None => Err(format!("may have the schema {schema}; give the source --schema-registry")),
+    };
+    match framed.and_then(|value| pick(value, field)) {
+        // With no registry to ask, two letters of Avro or three digits of JSON stay in doubt.
+        Err(_)
+            if matches!(schema, SchemaId::Unconfirmed(_))
+                && (kind.is_some() || !is_id(payload)) =>
+        {
+            unframed(key)
+        }
+        outcome => outcome,
+    }
+}
+
+/// The schema that the key names, in a header or in its first bytes, and its payload.
+#[inline]
+pub(super) fn frame<'k>(envelope: &Envelope<'k>) -> Option<(SchemaId, &'k [u8])> {
+    let key = envelope.key?;
+    if let Some(schema) = envelope.schema_in(framing::KEY_SCHEMA_HEADER) {
+        return Some((schema, key));
+    }
+    match framing::unframe(key)? {
+        // Most longs begin with a zero too.
+        (id, payload) if key.len() == size_of::<i64>() => {
+            LIKELY_IDS.contains(&id).then_some((SchemaId::Unconfirmed(id), payload))
+        }
+        (_, []) => None,
+        (id, payload) => POSSIBLE_IDS.contains(&id).then_some((SchemaId::Number(id), payload)),
+    }
+}
+
+/// Whether the three bytes after a possible schema id look like a short id in Avro or JSON.
+fn is_id(payload: &[u8]) -> bool {
+    match payload {
+        [4, letters @ ..] => letters.iter().all(u8::is_ascii_alphanumeric),
+        digits => digits.iter().all(u8::is_ascii_digit),
+    }
+}
+
+fn unframed(key: &[u8]) -> Result<Bson, String> {
+    let Some(text) = text(key) else {
+        let refusal = || "is binary, and not a Java int or long or in Confluent's framing".into();
+        return java_integer(key).map(Scalar::to_bson).ok_or_else(refusal);
+    };
+    // Kafka Connect's StringConverter writes a key of one field as `Struct{id=a}`.
+    let member = text.strip_prefix("Struct{").and_then(|it| it.strip_suffix('}')?.split_once('='));
+    if let Some((_, id)) = member.filter(|(_, id)| !id.contains('=')) {
+        return Ok(id.into());
+    }
+    // Digits stay text, as a string serializer sent them.
+    let is_json = text.starts_with(['"', '{', '[']) || text == "null";
+    Ok(is_json.then(|| whole_json(text.as_bytes())).flatten().unwrap_or_else(|| text.into()))
+}
+
+/// The key as printable text, without the terminator that C or a shell may leave on it.
+#[inline]
+fn text(key: &[u8]) -> Option<&str> {
+    let ([text @ .., b'\r', b'\n'] | [text @ .., 0 | b'\r' | b'\n'] | text) = key;
+    let is_spacing = |byte: &u8| byte.is_ascii_whitespace() && text.starts_with(b"{");
+    let is_printable = text.iter().all(|byte| !byte.is_ascii_control() || is_spacing(byte));
+    str::from_utf8(text).ok().filter(|text| is_printable && !text.is_empty())
+}
+
+fn java_integer(key: &[u8]) -> Option<Scalar<'static>> {
+    let int = key.try_into().map(|bytes| i32::from_be_bytes(bytes).into());
+    int.or_else(|_| key.try_into().map(i64::from_be_bytes)).ok().map(Scalar::integer)
+}
+
+fn whole_json(text: &[u8]) -> Option<Bson> {
+    let (value, length) = json::first_value(text, 0).ok()?;
+    // As a double, an integer beyond 64 bits would be one device with its neighbours.
+    let digits = || str::from_utf8(text.trim_ascii()).ok().map(Bson::from);
+    let is_long = matches!(value, Bson::Double(_) | Bson::Decimal128(_))
+        && text.trim_ascii().iter().all(u8::is_ascii_digit);
+    if is_long { digits() } else { text[length..].trim_ascii().is_empty().then_some(value) }
+}
+
+/// The id in a decoded key: the key itself, its field named as the device's, or its only field.
+fn pick(key: Bson, field: &str) -> Result<Bson, String> {
+    match key {
+        Bson::Document(fields) => {
+            let leaf = field.rsplit('.').next().unwrap_or(field);
+            // Kafka Connect's JsonConverter puts a schema beside the key itself.
+            let payload = fields.get("payload").filter(|_| fields.contains_key("schema"));
+            let only = fields.values().next().filter(|_| fields.len() == 1);
+            let inner = get(&fields, field).or(get(&fields, leaf)).or(payload).or(only);
+            pick(
+                inner.cloned().ok_or_else(|| format!("has no field {leaf:?} among several"))?,
+                field,
+            )
+        }
+        Bson::Int64(number) => Ok(Scalar::integer(number).to_bson()),
+        Bson::String(text) if !text.is_empty() => Ok(text.into()),
+        id @ (Bson::Int32(_) | Bson::ObjectId(_)) => Ok(id),
+        other => Err(format!("holds {:.80}, which is not an id", other.to_string())),
+    }
+}
