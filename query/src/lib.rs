@@ -99,21 +99,13 @@ pub struct Queries {
     budget: Budget,
     threads: Threads,
     patience: Duration,
-    /// A `$merge` reads what it is about to change, so they take turns, a batch at a time.
-    merge_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Queries {
     pub fn new(router: Router) -> Self {
         let budget = Budget::new(usize::try_from(router.memory() / 4).unwrap_or(usize::MAX));
         let budget = budget.spilling_to(router.scratch());
-        Self {
-            router,
-            budget,
-            threads: Threads::default(),
-            patience: PATIENCE,
-            merge_turn: Arc::default(),
-        }
+        Self { router, budget, threads: Threads::default(), patience: PATIENCE }
     }
 
     /// Cancels all queries, now and from now on, and waits until none reads the node's storage.
@@ -127,7 +119,7 @@ impl Queries {
         let (context, work, output) = self.prepare(request, false).await?;
         let mut cursor = Cursor::open(context, work).await?;
         if let Some(output) = output {
-            output.write(&mut cursor, self).await?;
+            output.write(&mut cursor).await?;
         }
         Ok(cursor)
     }

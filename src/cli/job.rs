@@ -20,8 +20,8 @@ const EXAMPLES: &str = r#"Examples:
 pub enum Command {
     /// Keep a pipeline's results for each time window in a plain collection
     ///
-    /// The job backfills, then reruns the windows whose readings change. Its rows have
-    /// `_id: {window, key}`, where `key` is the row's own `_id`.
+    /// The job backfills, then reruns the windows whose readings change, and all of them when a
+    /// collection that it looks up does. Its rows have `_id: {window, key}`, where `key` is the row's own `_id`.
     Create(Create),
     /// List the jobs, where they run, how stale each is, and its last error
     #[command(alias = "ls")]
@@ -29,7 +29,7 @@ pub enum Command {
     /// Bring a job up to date, and wait for it
     Run {
         name: String,
-        /// Run every window again, for example after a collection that it looks up has changed
+        /// Run every window again, even if nothing that it reads has changed
         #[arg(long)]
         all: bool,
     },

@@ -18,12 +18,13 @@ use tonic::{Code, Response, Status};
 
 use super::collection::{self, Fields};
 use super::output::{note, progress_bar};
-use super::{Session, counted, integer};
+use super::{Session, counted, duration, integer};
 use crate::client::{self, Answer, Client};
 use crate::v1::aggregate_request::Pipeline;
 use crate::v1::write_request::Documents;
 use crate::v1::{
-    AggregateRequest, CollectionOptions, CreateCollectionRequest, WriteBatchRequest, WriteRequest,
+    AggregateRequest, Collection, CollectionOptions, CreateCollectionRequest, SetRetentionRequest,
+    WriteBatchRequest, WriteRequest,
 };
 
 #[derive(Args)]
@@ -54,6 +55,9 @@ pub struct Migrate {
     /// Floor a new collection's times to ns (the default), us, ms or s
     #[arg(long, value_name = "UNIT", conflicts_with = "plain")]
     precision: Option<Precision>,
+    /// Do not carry over the source's expireAfterSeconds
+    #[arg(long)]
+    ignore_ttl: bool,
     /// How slices are found: auto, sample, time, adjusted-time or pagination
     #[arg(long, value_name = "NAME", default_value = "auto")]
     strategy: Strategy,
@@ -120,16 +124,6 @@ impl Migrate {
         let client = session.connect().await?;
         let existing = client.collection(name.as_str()).await?;
         let spec = existing.as_ref().map(collection::stored_spec).transpose()?;
-        if let Some(Some(spec)) = &spec
-            && spec.retention.expiry != Expiry::NONE
-        {
-            note(&format!(
-                "warning: {name} takes no readings before {} (--keep-raw), so any older history \
-                 will become dead letters. Leave it out with --filter; or to keep its summaries, \
-                 migrate into a new collection, and run `sonde collection set` afterwards",
-                spec.retention.expiry.raw
-            ));
-        }
         let destination = Destination::of(spec.as_ref());
         let options = LayoutOptions {
             device_fields: self.fields.device_field.clone(),
@@ -142,19 +136,34 @@ impl Migrate {
         };
         let layout = Layout::choose(source, options, destination).await?;
         let noun = if layout.converter.spec.is_some() { "reading" } else { "document" };
+        let source_retention =
+            if self.ignore_ttl { None } else { source.retention(&layout.converter).await? };
         let collection = match existing {
-            Some(collection) => collection,
+            Some(collection) => {
+                settle_retention(&client, &collection, source_retention).await?;
+                collection
+            }
             None if layout.is_source_empty() => {
                 note(&format!("There is nothing to copy, so {name} is not created."));
                 return report(session, name, noun, &Outcome::default(), 0);
             }
             None => {
+                // MongoDB keeps nothing of an expired document, so the summaries go too.
+                let options = CollectionOptions {
+                    keep_raw_millis: source_retention.unwrap_or_default(),
+                    keep_summaries_millis: source_retention.unwrap_or_default(),
+                    ..layout.converter.spec.as_ref().into()
+                };
                 let request = CreateCollectionRequest {
                     collection: name.to_string(),
-                    options: Some(layout.converter.spec.as_ref().into()),
+                    options: Some(options),
                     if_missing: true,
                 };
-                client.admin().create_collection(request).await.answer()?
+                let created = client.admin().create_collection(request).await.answer()?;
+                source_retention
+                    .into_iter()
+                    .for_each(|millis| note_retention(name.as_str(), millis));
+                created
             }
         };
         layout.notes.iter().for_each(|choice| note(choice));
@@ -171,6 +180,7 @@ impl Migrate {
             converter: Arc::new(layout.converter),
             options: self.options(),
             workers: self.workers.into(),
+            source_retention,
             restarts: self.restart,
             observer: &|event| match event {
                 Event::Note(text) => bar.suspend(|| note(text)),
@@ -188,6 +198,56 @@ impl Migrate {
         let overwritten = target.client.overwrites(name).await?.saturating_sub(overwrites_before);
         report(session, name, noun, &outcome, overwritten)
     }
+}
+
+/// Gives an existing collection the source's retention, unless it has its own, or data to lose.
+async fn settle_retention(
+    client: &Client,
+    collection: &Collection,
+    source_retention: Option<u64>,
+) -> Result<()> {
+    let Some(spec) = collection::stored_spec(collection)? else { return Ok(()) };
+    let (name, retention) = (&collection.name, spec.retention);
+    match (retention.raw.or(retention.summaries), source_retention) {
+        (None, Some(millis)) => {
+            let first = client::request(name, r#"[{"$count": "n"}]"#);
+            if !client.aggregate_request(first).await?.all().await?.is_empty() {
+                let age = duration::format(millis);
+                bail!(
+                    "the source expires its documents after {age}, but {name} keeps its readings \
+                     for ever. To expire those too, first run `sonde collection set {name} \
+                     --keep-raw {age} --keep-summaries {age}`; to keep all, add --ignore-ttl"
+                );
+            }
+            let request = SetRetentionRequest {
+                collection: name.clone(),
+                keep_raw_millis: Some(millis),
+                keep_summaries_millis: Some(millis),
+            };
+            client.admin().set_retention(request).await.answer()?;
+            note_retention(name, millis);
+        }
+        (Some(own), Some(millis)) if own == millis && retention.summaries == Some(millis) => {}
+        (Some(own), Some(millis)) if own >= millis => {
+            let age = duration::format(millis);
+            note(&format!("{name} keeps its own retention, and not the source's {age}."));
+        }
+        _ if retention.expiry != Expiry::NONE => note(&format!(
+            "warning: {name} takes no readings before {} (--keep-raw), so any older history will \
+             become dead letters. Leave it out with --filter; or to keep its summaries, migrate \
+             into a new collection, and run `sonde collection set` afterwards",
+            retention.expiry.raw
+        )),
+        _ => {}
+    }
+    Ok(())
+}
+
+fn note_retention(name: &str, millis: u64) {
+    let age = duration::format(millis);
+    note(&format!(
+        "{name} keeps readings and summaries for {age}, the source's expireAfterSeconds."
+    ));
 }
 
 fn report(
@@ -210,6 +270,11 @@ fn report(
         noun,
         "changed a stored value, since the collection's conflict rule is merge",
     );
+    warn(outcome.expired, noun, "had outlived the source's expireAfterSeconds; none was copied");
+    let what = "had documents updated at the source, which this run did not copy, since both \
+                versions would count; to follow updates, migrate into a new collection with \
+                --on-conflict merge";
+    warn(outcome.outdated, "slice", what);
     let what = "could not be counted on the source, or changed meanwhile; run again to verify";
     warn(outcome.unverified, "slice", what);
     let stored = outcome.written.saturating_sub(outcome.repeated);
@@ -225,10 +290,12 @@ fn report(
             "documents": integer(outcome.documents),
             "stored": integer(stored),
             "rejected": integer(outcome.rejected),
+            "expired": integer(outcome.expired),
             "repeated": integer(outcome.repeated),
             "overwritten": integer(overwritten),
             "slices": integer(outcome.slices),
             "unverified": integer(outcome.unverified),
+            "outdated": integer(outcome.outdated),
             "slicesCopied": integer(outcome.copied),
             "documentsRead": integer(outcome.read),
         },
@@ -251,6 +318,15 @@ impl Target for Server<'_> {
 
     fn id(&self) -> u32 {
         self.id
+    }
+
+    async fn expiry(&self) -> Result<Expiry, Fault> {
+        let expiry = async {
+            let found = self.client.collection(self.name.as_str()).await?;
+            let spec = found.as_ref().map(collection::stored_spec).transpose()?.flatten();
+            Ok(spec.map_or(Expiry::NONE, |spec| spec.retention.expiry))
+        };
+        expiry.await.map_err(|error: anyhow::Error| Fault::Passing(error.to_string()))
     }
 
     async fn write_batch(&self, batch: Bytes) -> Result<(), Fault> {

@@ -242,9 +242,9 @@ impl<'a> Command<'a> {
 
     /// The operations, under the command's write concern and time limits.
     pub fn writer(self, operations: &Operations) -> Result<Operations> {
-        let (mut operations, mut limit) = (operations.clone(), self.time_limit()?);
+        let (mut operations, limit) = (operations.clone(), self.time_limit()?);
         if let Some(concern) = self.fields.nested("writeConcern")? {
-            limit = limit.into_iter().chain(milliseconds(concern, "wtimeout")?).min();
+            operations = operations.with_patience(milliseconds(concern, "wtimeout")?);
             match concern.get("w") {
                 None => {}
                 Some(Bson::String(mode)) if mode == "majority" => {}

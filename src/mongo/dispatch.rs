@@ -9,7 +9,7 @@ use super::errors::{self, error};
 use super::message::Message;
 use super::results::encode;
 use super::session::Session;
-use super::{collections, edits, handshake, indexes, insert, reads, sharding, statistics};
+use super::{collections, handshake, indexes, reads, sharding, statistics, writes};
 use crate::operations::Result;
 
 /// Whether its work should stop when its client leaves. A write goes on.
@@ -60,11 +60,8 @@ async fn run(
         "distinct" => reads::distinct(operations, command).await?,
         "explain" => reads::explain(operations, command).await?,
 
-        "insert" => insert::insert(&command.writer(operations)?, command, documents).await?,
-        "update" => edits::update(&command.writer(operations)?, command).await?,
-        "delete" => edits::delete(&command.writer(operations)?, command).await?,
-        "findAndModify" | "findandmodify" => {
-            edits::find_and_modify(&command.writer(operations)?, command).await?
+        "insert" | "update" | "delete" | "findAndModify" | "findandmodify" => {
+            writes::run(operations, command, documents).await?
         }
 
         "create" => collections::create(&command.writer(operations)?, command).await?,

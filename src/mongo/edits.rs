@@ -31,18 +31,19 @@ pub async fn update(operations: &Operations, command: Command<'_>) -> Result<Doc
         }
         Ok(edit)
     };
-    let Outcomes { done, failures } = run(operations, command, "updates", parse).await?;
+    let outcomes = run(operations, command, "updates", parse).await?;
+    let done = &outcomes.done;
     let upserted = done.iter().filter_map(|(at, edited)| {
         Some(doc! { "index": number(*at), "_id": edited.upserted.clone()? })
     });
     let upserted = Vec::from_iter(upserted);
     let matched: u64 = done.iter().map(|(_, edited)| edited.matched).sum();
     let mut reply =
-        doc! { "n": number(matched + upserted.len() as u64), "nModified": modified(&done) };
+        doc! { "n": number(matched + upserted.len() as u64), "nModified": modified(done) };
     if !upserted.is_empty() {
         reply.insert("upserted", upserted);
     }
-    Ok(errors::with_write_errors(reply, &failures))
+    Ok(outcomes.with_errors(reply))
 }
 
 pub async fn delete(operations: &Operations, command: Command<'_>) -> Result<Document> {
@@ -54,8 +55,8 @@ pub async fn delete(operations: &Operations, command: Command<'_>) -> Result<Doc
             _ => Err(malformed("a delete's limit is 1, or 0 for all")),
         }
     };
-    let Outcomes { done, failures } = run(operations, command, "deletes", parse).await?;
-    Ok(errors::with_write_errors(doc! { "n": modified(&done) }, &failures))
+    let outcomes = run(operations, command, "deletes", parse).await?;
+    Ok(outcomes.with_errors(doc! { "n": modified(&outcomes.done) }))
 }
 
 pub async fn find_and_modify(operations: &Operations, command: Command<'_>) -> Result<Document> {
@@ -99,6 +100,15 @@ pub async fn find_and_modify(operations: &Operations, command: Command<'_>) -> R
 struct Outcomes {
     done: Vec<(usize, Edited)>,
     failures: Vec<(usize, Error)>,
+    /// Of a statement that no majority confirmed in time, and that may yet take effect.
+    in_doubt: Option<Error>,
+}
+
+impl Outcomes {
+    fn with_errors(&self, reply: Document) -> Document {
+        let reply = errors::with_write_errors(reply, &self.failures);
+        errors::with_concern_error(reply, self.in_doubt.as_ref())
+    }
 }
 
 /// Runs a command's statements in order, provided that all are well formed.
@@ -137,6 +147,11 @@ async fn run(
         match outcome {
             Ok(edited) => outcomes.done.push((at, edited)),
             Err(why) if matches!(why.kind, Kind::Deadline | Kind::Cancelled) => return Err(why),
+            Err(why) if why.kind == Kind::OutcomeUnknown => {
+                is_cut_off = true;
+                let message = format!("{list}.{at}: {why}");
+                outcomes.in_doubt = Some(Error { message, ..why });
+            }
             Err(why) => {
                 // Each further statement would wait as long for the shard.
                 is_cut_off = why.kind.is_retryable();

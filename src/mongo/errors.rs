@@ -54,6 +54,21 @@ pub fn with_write_errors(mut reply: Document, failures: &[(usize, Error)]) -> Do
     reply
 }
 
+/// Says that a write is, or may be, stored without the copies that were asked for. An earlier such
+/// error stays.
+pub fn with_concern_error(mut reply: Document, why: Option<&Error>) -> Document {
+    if let Some(why) = why.filter(|_| !reply.contains_key("writeConcernError")) {
+        let error = doc! {
+            "code": why.code,
+            "codeName": name(why.code),
+            "errmsg": brief(why),
+            "errInfo": { "wtimeout": true },
+        };
+        reply.insert("writeConcernError", error);
+    }
+    reply
+}
+
 fn name(code: i32) -> Option<&'static str> {
     Some(match code {
         1 => "InternalError",

@@ -64,7 +64,7 @@ fn check(index: Fields<'_>, is_plain: bool) -> Result<()> {
     let why = match is_plain {
         true if key.contains_key("_id") => return Ok(()),
         true => "a plain collection is unique only by _id. Keep those values in it",
-        false => "a second reading of one device and time merges into the first, without an error",
+        false => "a second reading of one device and time is stored without an error",
     };
     let message = format!("a unique index on {key} is not supported: {why}; leave unique out");
     Err(error(errors::CANNOT_CREATE_INDEX, message))

@@ -32,6 +32,7 @@ mod results;
 mod session;
 mod sharding;
 mod statistics;
+mod writes;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

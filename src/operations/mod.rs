@@ -102,7 +102,13 @@ impl Operations {
         Self { router: self.router.with_concern(concern), ..self.clone() }
     }
 
-    /// The least write concern that makes so many copies.
+    /// Waits so long at most for each election, and in [`Self::await_copies`].
+    pub fn with_patience(&self, patience: Option<Duration>) -> Self {
+        Self { router: self.router.with_patience(patience), ..self.clone() }
+    }
+
+    /// The least write concern that makes so many copies. Writes return at a majority all the
+    /// same, and [`Self::await_copies`] waits for the rest.
     pub fn with_copies(&self, copies: usize) -> Result<Self> {
         const UNSATISFIABLE_WRITE_CONCERN: i32 = 100;
         let catalog = self.router.catalog();
@@ -118,11 +124,12 @@ impl Operations {
             });
         }
         let is_majority_enough = copies <= voters / 2 + 1;
-        Ok(self.with_concern(if is_majority_enough {
-            WriteConcern::Majority
-        } else {
-            WriteConcern::All
-        }))
+        let concern = if is_majority_enough { WriteConcern::Majority } else { WriteConcern::All };
+        Ok(Self { router: self.router.with_concern(concern).deferring_concern(), ..self.clone() })
+    }
+
+    pub async fn await_copies(&self) -> Result<()> {
+        Ok(self.router.await_concern().await?)
     }
 
     /// The node's whole budget.

@@ -11,10 +11,12 @@ use crate::session::Session;
 use crate::workload::READINGS;
 
 const OUTPUT: &str = "plant.output";
+const MERGE: [&str; 2] = ["--on-conflict", "merge"];
 const HOUR_MILLIS: i64 = 3_600_000;
 const PEAKS: &str = r#"[{"$group": {"_id": "$deviceId", "t": {"$max": "$t"}}}]"#;
 
-/// Imports a reading for each device, hour from `START_MILLIS`, and value of `t`.
+/// Imports a reading for each device, hour from `START_MILLIS`, and value of `t`. It corrects any
+/// earlier one.
 fn send(sonde: &Sonde, readings: &[(&str, i64, i64)]) {
     let line = |&(device, hour, t): &(&str, i64, i64)| {
         format!(
@@ -22,7 +24,7 @@ fn send(sonde: &Sonde, readings: &[(&str, i64, i64)]) {
             json!({"deviceId": device, "timestamp": START_MILLIS + hour * HOUR_MILLIS, "t": t})
         )
     };
-    success(sonde.import(READINGS, &readings.iter().map(line).collect::<String>(), &[]));
+    success(sonde.import(READINGS, &readings.iter().map(line).collect::<String>(), &MERGE));
 }
 
 fn create_words<'a>(flags: &[&'a str]) -> Vec<&'a str> {
@@ -179,6 +181,10 @@ fn a_job_that_cannot_work_is_refused_when_it_is_created() {
     for (flags, word) in [
         (&["--pipeline", r#"[{"$grup": {}}]"#][..], "$grup"),
         (&["--pipeline", r#"[{"$out": "other"}]"#], "$out"),
+        (&["--pipeline", r#"[{"$set": {"at": "$$NOW"}}]"#], "$$NOW"),
+        (&["--pipeline", r#"[{"$match": {"$expr": {"$rand": {}}}}]"#], "$rand"),
+        (&["--pipeline", r#"[{"$facet": {"a": [{"$sample": {"size": 1}}]}}]"#], "$sample"),
+        (&["--pipeline", r#"[{"$unionWith": "output"}]"#], "own output"),
         (&["--window", "1d", "--timezone", "Mars/Olympus"], "Mars/Olympus"),
         (&["--window", "0s"], "window"),
     ] {
@@ -223,6 +229,69 @@ fn a_new_job_clears_an_earlier_jobs_rows_and_refuses_other_documents() {
 }
 
 #[test]
+fn a_job_follows_the_collections_that_it_looks_up() {
+    let mut sonde = Sonde::start(&["--shards", "2"]);
+    send(&sonde, &[("a", 0, 0), ("a", 1, 0)]);
+    let terms = json!([{"$unionWith": "more"}, {"$project": {"t": 1}}]);
+    let pipeline = json!([
+        {"$lookup": {"from": "offsets", "pipeline": terms, "as": "terms"}},
+        {"$project": {"_id": "$deviceId", "t": {"$sum": "$terms.t"}}},
+    ]);
+    create(&sonde, &pipeline.to_string());
+    run(&sonde);
+    let assert_follows = |sonde: &Sonde, t: i32| {
+        assert_eq!(listed(sonde)["pendingWindows"], 2, "before {t}");
+        assert_eq!(run(sonde)["windows"], 2);
+        assert_eq!(output(sonde), json!([["a", 0, t], ["a", 1, t]]));
+        assert_eq!(run(sonde)["windows"], 0);
+    };
+    success(sonde.import("plant.offsets", r#"{"_id": 1, "t": 1}"#, &["--plain"]));
+    assert_follows(&sonde, 1);
+    sonde.ok(&["update", "plant.offsets", "--filter", "{}", "--update", r#"{"$inc": {"t": 1}}"#]);
+    assert_follows(&sonde, 2);
+    for (second, total) in [(1, 12), (2, 22)] {
+        let reading = json!({"deviceId": "b", "timestamp": START_MILLIS + second * 1000, "t": 10});
+        success(sonde.import("plant.more", &reading.to_string(), &[]));
+        assert_follows(&sonde, total);
+    }
+    sonde.query("plant.more", &json!([{"$out": "offsets"}]));
+    assert_follows(&sonde, 40);
+    sonde.ok(&["collection", "drop", "plant.more", "--yes"]);
+    assert_follows(&sonde, 20);
+    sonde.restart();
+    assert_eq!(run(&sonde)["windows"], 0);
+
+    sonde.ok(&["job", "drop", "it"]);
+    sonde.ok(&create_words(&["--refresh", "100ms", "--pipeline", &pipeline.to_string()]));
+    run(&sonde);
+    sonde.ok(&["delete", "plant.offsets", "--filter", "{}"]);
+    until("a rerun", || (output(&sonde) == json!([["a", 0, 0], ["a", 1, 0]])).then_some(()));
+
+    let circle = ["--into", "plant.more", "--pipeline", r#"[{"$unionWith": "output"}]"#];
+    let words = [&["job", "create", "circle", "--from", READINGS][..], &circle].concat();
+    assert_refused(&sonde.run(&words), &["own output"]);
+}
+
+#[test]
+fn only_its_job_writes_to_an_output() {
+    let sonde = Sonde::start(&[]);
+    send(&sonde, &[("a", 0, 1)]);
+    create(&sonde, PEAKS);
+    run(&sonde);
+    let words = ["output of the job", "\"it\""];
+    for stage in [r#"[{"$merge": "output"}]"#, r#"[{"$out": "output"}]"#] {
+        assert_refused(&sonde.run(&["query", READINGS, stage]), &words);
+    }
+    assert_refused(&sonde.import(OUTPUT, r#"{"_id": 1}"#, &[]), &words);
+    assert_refused(&sonde.run(&["delete", OUTPUT, "--filter", "{}"]), &words);
+    assert_eq!(output(&sonde), json!([["a", 0, 1]]));
+
+    sonde.ok(&["job", "drop", "it"]);
+    sonde.query(READINGS, &json!([{"$merge": "output"}]));
+    assert_eq!(sonde.count(OUTPUT), 2);
+}
+
+#[test]
 fn an_error_spells_dates_as_a_pipeline_does() {
     let sonde = Sonde::start(&[]);
     send(&sonde, &[("a", 0, 1), ("b", 0, 2)]);
@@ -260,6 +329,7 @@ fn a_job_resumes_after_a_crash_in_its_backfill_or_in_a_rerun() {
 fn a_reader_never_sees_half_a_window() {
     const DEVICES: i32 = 1500;
     let sonde = Sonde::start(&[]);
+    sonde.ok(&[&["collection", "create", READINGS][..], &MERGE].concat());
     let session = Session::open(&sonde);
     let publish = |t: i32| {
         let time = DateTime::from_millis(START_MILLIS);

@@ -369,3 +369,112 @@ fn a_fast_sensor_is_copied_whole_with_or_without_a_device_and_later_times_stay_f
         assert_eq!(sonde.ok(&["export", &into, "--filter", r#"{"n": 100}"#]).trim(), fine);
     }
 }
+
+#[test]
+fn a_rerun_finds_the_changes_that_leave_a_count_as_it_was() {
+    let both = Both::start();
+    let Both { mongo, sonde } = &both;
+    let update = |collection: &str, id: Bson, update: Document| {
+        mongo.run(doc! { "update": collection, "updates": [{ "q": { "_id": id }, "u": update }] });
+    };
+    let rerun = |from: &str, into: &str, flags: &[&str]| {
+        let (report, _) = both.migrate(from, into, flags);
+        json!([report["slicesCopied"], report["outdated"]])
+    };
+    fill(mongo, "steady", steady);
+    both.migrate("steady", "a.kept", &["--strategy", "pagination"]);
+    mongo.run(doc! { "delete": "steady", "deletes": [{ "q": { "_id": steady(3) }, "limit": 1 }] });
+    mongo.insert("steady", [reading(object_id(61, 0), DOCUMENTS)]);
+    assert_eq!(rerun("steady", "a.kept", &[]), json!([1, 0]));
+    both.assert_holds("a.kept", 0..=DOCUMENTS);
+    assert_eq!(rerun("steady", "a.kept", &[]), json!([0, 0]));
+
+    let followers = [("a.merged", &["--on-conflict", "merge"][..]), ("a.plain", &["--plain"])];
+    for (into, flags) in followers {
+        both.migrate("steady", into, flags);
+    }
+    update("steady", steady(7), doc! { "$set": { "checked": true } });
+    for (into, flags) in followers {
+        assert_eq!(rerun("steady", into, flags), json!([1, 0]));
+        assert_eq!(sonde.query(into, &json!([{"$match": {"checked": true}}])).len(), 1);
+    }
+    assert_eq!(rerun("steady", "a.kept", &[]), json!([0, 1]));
+    both.assert_holds("a.kept", 0..=DOCUMENTS);
+
+    let (item, unwind) = (|n| doc! { "ts": time(n), "n": n }, ["--unwind", "readings"]);
+    mongo.insert("buckets", [doc! { "_id": 0, "sensorId": "s", "readings": [item(0)] }]);
+    both.migrate("buckets", "a.unwound", &unwind);
+    update("buckets", 0.into(), doc! { "$push": { "readings": item(1) } });
+    assert_eq!(rerun("buckets", "a.unwound", &unwind), json!([1, 0]));
+    both.assert_holds("a.unwound", 0..2);
+}
+
+#[test]
+fn a_sources_expiry_is_carried_over_or_the_migration_is_refused() {
+    const DAY_SECONDS: i64 = 86_400;
+    let both = Both::start();
+    let Both { mongo, sonde } = &both;
+    // So that a document which is due to expire is still there.
+    mongo.admin(doc! { "setParameter": 1, "ttlMonitorEnabled": false });
+    let aged = |days: i64| {
+        let time = DateTime::now().timestamp_millis() - days * DAY_SECONDS * 1000;
+        doc! { "sensorId": "s", "ts": DateTime::from_millis(time), "n": days }
+    };
+    let retention = |name: &str| {
+        let all = sonde.json(&["collection", "list"]);
+        all.iter()
+            .find(|it| it["name"] == name)
+            .map(|it| json!([it["keepRaw"], it["keepSummaries"]]))
+    };
+    let index = |collection: &str, field: &str, more: Document| {
+        let ttl =
+            doc! { "key": { field: 1 }, "name": "ttl", "expireAfterSeconds": 30 * DAY_SECONDS };
+        let ttl: Document = ttl.into_iter().chain(more).collect();
+        mongo.run(doc! { "createIndexes": collection, "indexes": [ttl] });
+        mongo.insert(collection, [0, 1, 40].map(aged));
+    };
+    let refused = |from: &str, into: &str, flags: &[&str], word: &str| {
+        let output = both.spawn(from, into, flags).wait_with_output().unwrap();
+        assert_refused(&output, &[word, "--ignore-ttl"]);
+    };
+
+    let series = doc! { "timeField": "ts", "metaField": "sensorId" };
+    mongo.run(
+        doc! { "create": "series", "timeseries": series, "expireAfterSeconds": 30 * DAY_SECONDS },
+    );
+    mongo.insert("series", [0, 1, 40].map(aged));
+    index("indexed", "ts", doc! {});
+    sonde.ok(&[
+        "collection",
+        "create",
+        "a.prepared",
+        "--device-field",
+        "sensorId",
+        "--time-field",
+        "ts",
+    ]);
+    for (from, into) in
+        [("series", "a.series"), ("indexed", "a.indexed"), ("indexed", "a.prepared")]
+    {
+        for _once_and_again in 0..2 {
+            let (report, _) = both.migrate(from, into, &[]);
+            assert_eq!(["stored", "expired", "rejected"].map(|key| &report[key]), [2, 1, 0]);
+            assert_eq!(retention(into), Some(json!(["30d", "30d"])));
+            both.assert_holds(into, 0..2);
+        }
+    }
+
+    index("other", "received", doc! {});
+    index("partial", "ts", doc! { "partialFilterExpression": { "n": 1 } });
+    index("texts", "ts", doc! {});
+    mongo.insert("texts", [doc! { "sensorId": "s", "ts": "2020-01-01T00:00:00Z" }]);
+    refused("other", "a.none", &[], "received");
+    refused("partial", "a.none", &[], "is partial");
+    refused("texts", "a.none", &["--time-field", "ts"], "not dates");
+    refused("indexed", "a.none", &["--plain"], "plain collection");
+    assert_eq!(retention("a.none"), None);
+
+    both.migrate("indexed", "a.all", &["--ignore-ttl"]);
+    refused("indexed", "a.all", &[], "--keep-raw 30d");
+    both.assert_holds("a.all", [0, 1, 40]);
+}

@@ -83,7 +83,7 @@ fn merge_matches_on_several_fields() {
 #[test]
 fn merge_writes_readings_by_device_and_time() {
     let sonde = plant();
-    sonde.ok(&["collection", "create", "plant.derived"]);
+    sonde.ok(&["collection", "create", "plant.derived", "--on-conflict", "merge"]);
     let merge = |days: i32, set: Value, options: Value| {
         let mut merge = json!({"into": "derived", "on": ["deviceId", "timestamp"]});
         merge.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());

@@ -2,8 +2,9 @@
 
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, Document, RawDocument, doc};
-use sonde_model::{Batch, ReadingsSpec, value};
+use sonde_model::{Batch, Expiry, ReadingsSpec, value};
 
+use super::fingerprint::{Fingerprint, fnv};
 use crate::decode::reshape::Reshape;
 use crate::decode::{Decoder, Rows};
 use crate::letters::LETTER_BYTES;
@@ -52,6 +53,21 @@ impl Converter {
         (batches, letters)
     }
 
+    /// The same, for a collection with these watermarks.
+    pub(super) fn with_expiry(&self, expiry: Expiry) -> Self {
+        let mut converter = self.clone();
+        converter.spec.iter_mut().for_each(|spec| spec.retention.expiry = expiry);
+        converter
+    }
+
+    pub(super) fn fingerprint(&self, documents: &[&RawDocument]) -> Fingerprint {
+        let mut sum = Fingerprint::default();
+        for document in documents {
+            sum += Fingerprint::of(document, &self.reshape, self.has_unique_ids);
+        }
+        sum
+    }
+
     /// Its `_id` is its origin, so making it again adds none. It holds the whole `document`, or
     /// just the `reading` if that was unwound from it.
     pub(super) fn letter(
@@ -70,7 +86,7 @@ impl Converter {
         let has_unique_id = self.has_unique_ids && id.is_some();
         let mut origin = doc! { "from": &self.from, "id": id, "item": item as i32 };
         if !has_unique_id {
-            origin.insert("digest", digest(document.as_bytes()));
+            origin.insert("digest", fnv(document.as_bytes()) as i64);
         }
         origin
     }
@@ -86,10 +102,4 @@ fn letter(id: Document, bytes: &[u8], reason: &str) -> Document {
     let bytes = bytes[..bytes.len().min(LETTER_BYTES)].to_vec();
     letter.insert("bytes", Binary { subtype: BinarySubtype::Generic, bytes });
     letter
-}
-
-/// FNV-1a, which is the same in every version and on every machine.
-fn digest(bytes: &[u8]) -> i64 {
-    let step = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    bytes.iter().fold(0xcbf2_9ce4_8422_2325, step) as i64
 }

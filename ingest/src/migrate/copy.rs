@@ -1,16 +1,18 @@
-//! One run of a migration: plan what is new, copy what is unfinished, and check the counts.
+//! One run of a migration: plan what is new, copy what is unfinished, and look for changes.
 
 use std::cell::Cell;
 use std::sync::Arc;
 
-use bson::{Bson, Document, doc};
+use bson::{Bson, DateTime, Document, doc};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use mongodb::raw_batch_cursor::RawBatch;
 use sonde_cluster::encode_batch;
+use sonde_model::{Batch, Expiry, MILLI_NANOS, OnConflict, Projection};
 
 use super::convert::Converter;
 use super::fault::{Fault, Result, blocking, retry};
+use super::fingerprint::{Change, Fingerprint};
 use super::ledger::{Ledger, Tally};
 use super::partition::{self, PlanOptions, Survey};
 use super::range::Range;
@@ -36,10 +38,15 @@ pub struct Outcome {
     /// The readings, or plain documents, that they made.
     pub written: u64,
     pub rejected: u64,
+    /// Readings that were left out, since the source is due to delete them.
+    pub expired: u64,
     /// Readings that added nothing to the collection's count, since they were the same as another.
     pub repeated: u64,
-    /// Slices that the source could not count, or whose count changed again.
+    /// Slices that the source could not count or read again, or whose count changed again.
     pub unverified: u64,
+    /// Slices whose documents were updated at the source, and were not copied again, since the
+    /// collection would keep both versions.
+    pub outdated: u64,
 }
 
 pub struct Migration<'a, T> {
@@ -48,6 +55,8 @@ pub struct Migration<'a, T> {
     pub converter: Arc<Converter>,
     pub options: PlanOptions,
     pub workers: usize,
+    /// How many milliseconds the source keeps a reading, if that was carried over.
+    pub source_retention: Option<u64>,
     /// Whether to forget earlier runs.
     pub restarts: bool,
     pub observer: &'a dyn Fn(Event<'_>),
@@ -64,33 +73,46 @@ impl<T: Target> Migration<'_, T> {
         plan.notes.iter().for_each(|note| self.note(note));
         ledger.extend(plan.slices).await?;
 
-        let all: Vec<_> = (0..ledger.entries.len()).collect();
-        let unfinished: Vec<_> =
-            all.iter().copied().filter(|&at| ledger.entries[at].done.is_none()).collect();
+        let (earlier, unfinished): (Vec<_>, Vec<_>) =
+            (0..ledger.entries.len()).partition(|&at| ledger.entries[at].done.is_some());
         let read = Cell::new(0);
         self.copy(&mut ledger, &unfinished, &read).await?;
         // A live source gains keys below the cut-off too. Once more must do: it may never rest.
-        let (changed, uncounted) = self.verify(&ledger, &all).await;
+        let (mut changed, mut unverified) = self.recount(&ledger, &unfinished).await;
+        let keeps_both_versions =
+            self.converter.spec.as_ref().is_some_and(|spec| spec.on_conflict == OnConflict::Keep);
+        let mut outdated = 0;
+        for (at, change) in self.compare(&ledger, &earlier).await {
+            match change {
+                Ok(Change::None) => {}
+                Ok(Change::Values) if keeps_both_versions => outdated += 1,
+                Ok(_) => changed.push(at),
+                Err(_) => unverified += 1,
+            }
+        }
         self.copy(&mut ledger, &changed, &read).await?;
-        let (still_changing, uncounted_again) = self.verify(&ledger, &changed).await;
+        let (still_changing, uncounted) = self.recount(&ledger, &changed).await;
 
-        let Tally { documents, written, rejected } = ledger.total();
+        let Tally { documents, written, rejected, expired, .. } = ledger.total();
         let repeated = match self.converter.spec {
-            Some(_) => {
+            // Once readings expire, the collection's count no longer tells.
+            Some(_) if self.source_retention.is_none() || earlier.is_empty() => {
                 (ledger.baseline + written).saturating_sub(target::stored(self.target).await?)
             }
-            None => 0,
+            _ => 0,
         };
         let reopened = changed.iter().filter(|at| unfinished.binary_search(at).is_err()).count();
         Ok(Outcome {
-            slices: all.len() as u64,
+            slices: ledger.entries.len() as u64,
             copied: (unfinished.len() + reopened) as u64,
             read: read.get(),
             documents,
             written,
             rejected,
             repeated: repeated.min(written),
-            unverified: uncounted + uncounted_again + still_changing.len() as u64,
+            expired,
+            unverified: unverified + uncounted + still_changing.len() as u64,
+            outdated,
         })
     }
 
@@ -146,11 +168,19 @@ impl<T: Target> Migration<'_, T> {
     }
 
     async fn copy_slice(&self, range: &Range, tally: &mut Tally) -> Result<()> {
+        let expiry = self.target.expiry().await?;
         let mut reader = self.source.read(range).await?;
         while let Some(reply) = reader.next().await? {
             let stored = match self.converter.spec {
-                Some(_) => self.store_readings(reply).await?,
-                None => self.store_documents(&reply).await?,
+                Some(_) => self.store_readings(reply, expiry).await,
+                None => self.store_documents(&reply).await,
+            };
+            let stored = match stored {
+                // An hour has expired meanwhile, and the next try sets its readings aside.
+                Err(Fault::Lasting(why)) if self.target.expiry().await? != expiry => {
+                    return Err(Fault::Passing(why));
+                }
+                stored => stored?,
             };
             *tally += stored;
             (self.observer)(Event::Read(stored.documents));
@@ -158,15 +188,30 @@ impl<T: Target> Migration<'_, T> {
         Ok(())
     }
 
-    async fn store_readings(&self, reply: RawBatch) -> Result<Tally> {
-        let converter = self.converter.clone();
+    /// Whether the source is due to delete every reading that the collection is too late for.
+    fn is_overdue_before(&self, expiry: Expiry) -> bool {
+        let now = DateTime::now().timestamp_millis();
+        self.source_retention.is_some_and(|retention| {
+            expiry != Expiry::NONE
+                && expiry.raw.start() / MILLI_NANOS <= now.saturating_sub_unsigned(retention)
+        })
+    }
+
+    /// Readings before the watermark become dead letters, unless the source is due to delete them.
+    async fn store_readings(&self, reply: RawBatch, expiry: Expiry) -> Result<Tally> {
+        let is_overdue = self.is_overdue_before(expiry);
+        let converter = self.converter.with_expiry(if is_overdue { Expiry::NONE } else { expiry });
         let (batches, letters, tally) = blocking(move || {
             let documents = documents(&reply)?;
-            let (batches, letters) = converter.readings(&documents);
+            let (mut batches, letters) = converter.readings(&documents);
+            let expired = batches.iter_mut().map(|batch| remove_expired(batch, expiry)).sum();
+            batches.retain(|batch| !batch.is_empty());
             let tally = Tally {
                 documents: documents.len() as u64,
                 written: batches.iter().map(|batch| batch.len() as u64).sum(),
                 rejected: letters.len() as u64,
+                expired,
+                fingerprint: converter.fingerprint(&documents),
             };
             let encoded = batches.iter().map(|batch| Bytes::from(encode_batch(batch)));
             Ok((Vec::from_iter(encoded), letters, tally))
@@ -187,16 +232,43 @@ impl<T: Target> Migration<'_, T> {
         };
         let letters: Vec<_> = refused.iter().filter_map(letter).collect();
         self.keep_letters(&letters).await?;
+        let fingerprint = self.converter.fingerprint(&documents);
         let (documents, rejected) = (documents.len() as u64, letters.len() as u64);
-        Ok(Tally { documents, written: documents.saturating_sub(rejected), rejected })
+        let written = documents.saturating_sub(rejected);
+        Ok(Tally { documents, written, rejected, expired: 0, fingerprint })
     }
 
     async fn keep_letters(&self, letters: &[Document]) -> Result<()> {
         target::keep(self.target, self.target.name().rejected().as_str(), letters).await
     }
 
+    /// Reads slices that are done, and tells how each has changed since it was copied.
+    async fn compare(
+        &self,
+        ledger: &Ledger<'_, T>,
+        slices: &[usize],
+    ) -> Vec<(usize, Result<Change>)> {
+        let copied = |at: usize| ledger.entries[at].done.unwrap_or_default();
+        (self.observer)(Event::Expect(slices.iter().map(|&at| copied(at).documents as i64).sum()));
+        let changes = stream::iter(slices).map(|&at| async move {
+            let now = retry(async || self.fingerprint(&ledger.entries[at].slice.range).await).await;
+            (self.observer)(Event::Read(copied(at).documents));
+            (at, now.map(|now| now.change_since(copied(at).fingerprint)))
+        });
+        changes.buffered(self.workers).collect().await
+    }
+
+    async fn fingerprint(&self, range: &Range) -> Result<Fingerprint> {
+        let (mut reader, mut sum) = (self.source.read(range).await?, Fingerprint::default());
+        while let Some(reply) = reader.next().await? {
+            let converter = self.converter.clone();
+            sum += blocking(move || Ok(converter.fingerprint(&documents(&reply)?))).await?;
+        }
+        Ok(sum)
+    }
+
     /// The slices that now hold another number of documents, and how many could not be counted.
-    async fn verify(&self, ledger: &Ledger<'_, T>, slices: &[usize]) -> (Vec<usize>, u64) {
+    async fn recount(&self, ledger: &Ledger<'_, T>, slices: &[usize]) -> (Vec<usize>, u64) {
         let counts = stream::iter(slices).map(|&at| async move {
             (at, self.source.count(&ledger.entries[at].slice.range).await)
         });
@@ -210,4 +282,14 @@ impl<T: Target> Migration<'_, T> {
         }
         (changed, uncounted)
     }
+}
+
+/// Returns how many readings it removed.
+fn remove_expired(batch: &mut Batch, expiry: Expiry) -> u64 {
+    let expired = batch.time.iter().filter(|&&time| expiry.refuses(time)).count();
+    if expired > 0 {
+        let kept = (0..batch.len() as u32).filter(|&row| !expiry.refuses(batch.time[row as usize]));
+        *batch = batch.take(&Vec::from_iter(kept), &Projection::All);
+    }
+    expired as u64
 }

@@ -8,6 +8,7 @@ use std::ops::{AddAssign, Bound};
 use bson::{Bson, Document, doc};
 
 use super::fault::{Fault, Result, retry};
+use super::fingerprint::Fingerprint;
 use super::partition::Slice;
 use super::range::{Range, Start};
 use super::source::number;
@@ -22,6 +23,10 @@ pub(super) struct Tally {
     /// Readings, or a plain collection's documents.
     pub written: u64,
     pub rejected: u64,
+    /// Readings that were left out, since the source is due to delete them.
+    pub expired: u64,
+    /// A ledger of format 2 has none, and the zeros that stand in match only an empty slice.
+    pub fingerprint: Fingerprint,
 }
 
 impl AddAssign for Tally {
@@ -29,6 +34,8 @@ impl AddAssign for Tally {
         self.documents += other.documents;
         self.written += other.written;
         self.rejected += other.rejected;
+        self.expired += other.expired;
+        self.fingerprint += other.fingerprint;
     }
 }
 
@@ -138,6 +145,10 @@ impl<'a, T: Target> Ledger<'a, T> {
             "documents": tally.documents as i64,
             "written": tally.written as i64,
             "rejected": tally.rejected as i64,
+            "expired": tally.expired as i64,
+            "idsDigest": tally.fingerprint.ids as i64,
+            "headsDigest": tally.fingerprint.heads as i64,
+            "documentsDigest": tally.fingerprint.documents as i64,
         }
     }
 }
@@ -154,10 +165,20 @@ fn parse(document: &Document) -> Option<Entry> {
     let is_cutoff = document.get_bool("isCutOff").ok()?;
     let end = if is_cutoff { Bound::Included(max) } else { Bound::Excluded(max) };
     let range = Range { min, start, end };
-    let (documents, written, rejected) =
-        (field("documents")?, field("written")?, field("rejected")?);
+    let digest = |name: &str| document.get_i64(name).unwrap_or(0) as u64;
+    let tally = Tally {
+        documents: field("documents")?,
+        written: field("written")?,
+        rejected: field("rejected")?,
+        expired: field("expired").unwrap_or(0),
+        fingerprint: Fingerprint {
+            ids: digest("idsDigest"),
+            heads: digest("headsDigest"),
+            documents: digest("documentsDigest"),
+        },
+    };
     Some(Entry {
         slice: Slice { range, estimate: field("estimate")?, is_counted: false },
-        done: document.get_bool("done").ok()?.then_some(Tally { documents, written, rejected }),
+        done: document.get_bool("done").ok()?.then_some(tally),
     })
 }

@@ -2,24 +2,27 @@
 //! independently. It runs in the client.
 //!
 //! ```text
-//! Source -> partition -> Ledger -> copy -> count again
+//! Source -> partition -> Ledger -> copy -> verify
 //!           a plan       in Sonde  raw BSON to batches
 //! ```
 //!
 //! The greatest key of each type at planning is the *cut-off*. Slices cover everything up to it,
 //! with no gap and no overlap, and a later run plans what lies beyond. A slice is marked done only
 //! once its readings and dead letters are durable. Copying it twice changes nothing, so a failure
-//! or a count that has changed is answered by copying the slice again.
+//! or a change at the source is answered by copying the slice again. A run counts the slices that it
+//! has just copied, and compares those of earlier runs with their fingerprints.
 
 mod convert;
 mod copy;
 mod fault;
+mod fingerprint;
 mod layout;
 mod ledger;
 mod partition;
 mod range;
 mod source;
 mod target;
+mod ttl;
 
 pub use convert::Converter;
 pub use copy::{Event, Migration, Outcome};

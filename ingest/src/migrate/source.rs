@@ -14,6 +14,7 @@ use tokio::time::Instant;
 use super::fault::{Fault, Result, retry};
 use super::partition::{self, Plan, PlanOptions, Survey};
 use super::range::Range;
+use super::ttl::Ttl;
 
 /// How long one try waits for a server, unless the URI says.
 const SERVER_WAIT: Duration = Duration::from_secs(10);
@@ -38,6 +39,8 @@ pub struct Source {
     pub(super) key: String,
     pub(super) is_time_series: bool,
     pub(super) meta_field: Option<String>,
+    /// That of a time-series or clustered collection, which needs no index.
+    pub(super) ttl: Option<Ttl>,
     /// Documents a second, over all cursors.
     rate: Option<u32>,
     next_read: Cell<Instant>,
@@ -85,13 +88,15 @@ impl Source {
         let series =
             found.get_document("options").and_then(|it| it.get_document("timeseries")).ok();
         let field = |name: &str| Some(series?.get_str(name).ok()?.to_owned());
+        let key = field("timeField").unwrap_or_else(|| "_id".into());
         let source = Self {
             collection: database.collection(collection),
             database,
             name: name.into(),
             uuid: found.get_document("info").ok().and_then(|info| info.get("uuid")).cloned(),
             filter,
-            key: field("timeField").unwrap_or_else(|| "_id".into()),
+            ttl: found.get_document("options").ok().and_then(|options| Ttl::parse(options, &key)),
+            key,
             is_time_series: series.is_some(),
             meta_field: field("metaField"),
             rate,
@@ -125,6 +130,20 @@ impl Source {
     pub(super) async fn head(&self, limit: i64) -> Result<Vec<RawDocumentBuf>> {
         let find = || self.collection.find(self.filter.clone()).limit(limit);
         retry(async || all(find().batch().await?).await).await
+    }
+
+    /// Whether any document passes both `condition` and the filter.
+    pub(super) async fn has_any(&self, condition: Document) -> Result<bool> {
+        let find = || self.collection.find(doc! { "$and": [&condition, &self.filter] }).limit(1);
+        Ok(!retry(async || all(find().batch().await?).await).await?.is_empty())
+    }
+
+    /// A collection has at most 64, which one batch holds.
+    pub(super) async fn indexes(&self) -> Result<Vec<Document>> {
+        let list = doc! { "listIndexes": self.collection.name() };
+        let listed = retry(async || Ok(self.database.run_command(list.clone()).await?)).await?;
+        let indexes = listed.get_document("cursor")?.get_array("firstBatch")?;
+        Ok(indexes.iter().filter_map(Bson::as_document).cloned().collect())
     }
 
     /// Documents from all over the collection; fewer than `size` with a filter.

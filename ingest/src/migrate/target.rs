@@ -2,7 +2,7 @@
 
 use bson::{Document, doc};
 use bytes::Bytes;
-use sonde_model::Namespace;
+use sonde_model::{Expiry, Namespace};
 
 use super::fault::{Fault, Result, retry};
 use super::source::number;
@@ -17,6 +17,8 @@ pub trait Target {
     /// The collection that is migrated into.
     fn name(&self) -> &Namespace;
     fn id(&self) -> u32;
+    /// That collection's watermarks, as they are now.
+    async fn expiry(&self) -> Result<Expiry>;
     /// Makes an encoded batch durable in that collection.
     async fn write_batch(&self, batch: Bytes) -> Result<()>;
     /// Stores documents by `_id` in a plain collection, which is created if missing. It returns the

@@ -96,6 +96,7 @@ pub fn check_unmoved((old, time): &Identity, new: &Document, spec: &ReadingsSpec
     Err(Error::invalid(code::IMMUTABLE_FIELD, message))
 }
 
-fn device(reading: &Document, spec: &ReadingsSpec) -> Vec<u8> {
+/// The key of a reading's device.
+pub fn device(reading: &Document, spec: &ReadingsSpec) -> Vec<u8> {
     spec.shard_key.device_key(&spec.device_tuple(&spec.with_sorted_device(reading)))
 }

@@ -28,8 +28,11 @@ use sonde_cluster::{Collection, Router};
 use sonde_model::Namespace;
 
 use crate::error::{Error, ErrorKind, Result, code};
-use crate::output::{DUPLICATE_KEY, with_id_first};
-use crate::value::is_operator;
+use crate::value::{is_operator, type_name};
+pub(crate) use identity::{device, take_identity, take_origin};
+pub(crate) use run::Rivalry;
+
+pub(crate) const DUPLICATE_KEY: i32 = 11000;
 
 /// One statement of `update` or `delete`, or a `findAndModify`. The default deletes one document.
 #[derive(Clone, Debug, Default)]
@@ -74,19 +77,10 @@ pub struct Edited {
 
 /// The collection of that name, if there is one and users may write to it.
 async fn editable(router: &Router, name: &Namespace) -> Result<Option<Arc<Collection>>> {
-    let mut found = router.find(name).await?;
-    if router.catalog().job_into(name).is_some() {
-        // The cached catalog may be behind.
-        found = router.sync().await?.collection(name).cloned();
-    }
-    match router.catalog().job_into(name) {
-        Some(job) => Err(illegal(format!(
-            "{name} is the output of the job {:?}, which would overwrite any change; copy it with \
-             $out and change the copy, or drop the job",
-            job.name
-        ))),
-        None => Ok(found),
-    }
+    // A collection that is not cached yet is fetched here, and with it its job.
+    router.find(name).await?;
+    router.check_not_job_output(name).await?;
+    Ok(router.catalog().collection(name).cloned())
 }
 
 /// The same for adding documents: a plain collection, created if it is missing.
@@ -98,8 +92,7 @@ async fn ensure_editable(router: &Router, name: &Namespace) -> Result<Arc<Collec
     }
     match found {
         Some(collection) if collection.spec.is_some() => Err(illegal(format!(
-            "{name} holds readings, which an upsert does not add; insert the reading, and it \
-             merges into any with the same device and time"
+            "{name} holds readings, which an upsert does not add; insert the reading"
         ))),
         Some(collection) => Ok(collection),
         None => Ok(router.ensure_collection(name, None).await?),
@@ -108,6 +101,16 @@ async fn ensure_editable(router: &Router, name: &Namespace) -> Result<Arc<Collec
 
 fn illegal(message: String) -> Error {
     Error::new(ErrorKind::Conflict, code::ILLEGAL_OPERATION, message)
+}
+
+/// A document as a plain collection stores it: its `_id`, made up if need be, comes first.
+pub(crate) fn with_id_first(mut document: Document) -> Result<Document> {
+    let id = document.remove("_id").unwrap_or_else(|| bson::oid::ObjectId::new().into());
+    if matches!(id, Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined) {
+        let message = format!("an _id cannot be of type {}; wrap it in an object", type_name(&id));
+        return Err(Error::invalid(53, message));
+    }
+    Ok([("_id".to_owned(), id)].into_iter().chain(document).collect())
 }
 
 /// A document as it is stored, and its `_id`.
@@ -127,7 +130,7 @@ fn check_names(fields: &Document, place: &str) -> Result<()> {
 }
 
 /// Tools look for these words, so they are MongoDB's.
-fn duplicate(name: &Namespace, id: &Bson) -> Error {
+pub(crate) fn duplicate(name: &Namespace, id: &Bson) -> Error {
     let message = format!(
         "E11000 duplicate key error collection: {name} index: _id_ dup key: {{ _id: {id} }}; use \
          another _id, or update that document"

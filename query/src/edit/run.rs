@@ -209,7 +209,7 @@ pub(super) async fn next_batch(cursor: &mut Cursor) -> Result<Option<VecDeque<Do
 }
 
 /// Spreads out writers that want the same document.
-pub(super) struct Rivalry {
+pub(crate) struct Rivalry {
     since: Option<Instant>,
     longest: Duration,
 }

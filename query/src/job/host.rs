@@ -107,7 +107,7 @@ impl Host {
         let Some(runners) = self.synced_runners().await? else { return Ok(None) };
         let id = self.queries.router.catalog().job(name)?.id;
         let Some(runner) = runners.iter().find(|it| it.job.id == id) else { return Ok(None) };
-        match runner.pass(all, DateTime::now()).await {
+        match runner.pass(all || runner.is_volatile(), DateTime::now()).await {
             Err(_) if !self.is_chosen() || !self.is_current(&runner.job) => Ok(None),
             outcome => outcome.map(Some),
         }

@@ -3,12 +3,14 @@
 //! Every shard knows the log index that last changed each five minutes of a collection, and a job
 //! keeps the indexes that it has read. A *pass* runs the windows that changed since. Backfilling,
 //! refreshing the open window and correcting for late data are therefore all the same thing.
+//! A change to a collection that the pipeline looks up may bear on any window, so all run again.
 //!
 //! A window's rows are keyed `{window, key}`, so they are one range of the output. They go to a
 //! draft, which one log entry swaps in: rows that no longer apply vanish, and no reader sees half.
 
 mod calls;
 mod host;
+mod inputs;
 mod pass;
 mod progress;
 mod rows;
@@ -69,6 +71,7 @@ impl Jobs {
     ) -> Result<()> {
         let queries = &self.host.queries;
         settings.check(from, queries).await?;
+        settings.check_inputs(from, into, &*queries.router.sync().await?)?;
         rows::check_output(from, into, &settings.windows()?, queries).await?;
         Ok(queries.router.create_job(name, from, into, settings.to_document()?).await?)
     }

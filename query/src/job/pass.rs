@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use sonde_cluster::{Collection, Job};
 use sonde_model::{BUCKET_NANOS, Expiry, MILLI_NANOS, Namespace};
 
+use super::inputs::{Inputs, volatile_message};
 use super::progress::{Marks, Unfinished, mark};
 use super::rows::window_starts;
 use super::window::{Window, Windows};
@@ -24,6 +25,7 @@ pub(super) struct Runner {
     pub job: Job,
     pub settings: JobSettings,
     windows: Windows,
+    inputs: Inputs,
     queries: Queries,
     progress: Mutex<Progress>,
     /// One pass at a time.
@@ -36,11 +38,23 @@ impl Runner {
         let mut progress = Progress::from_document(&job.progress)?;
         progress.current_at.get_or_insert(now);
         let (windows, progress, turn) = (settings.windows()?, progress.into(), Default::default());
-        Ok(Self { job, settings, windows, queries, progress, turn })
+        let inputs = settings.inputs(&job.from);
+        Ok(Self { job, settings, windows, inputs, queries, progress, turn })
+    }
+
+    /// Whether its rows are out of date as soon as they are written. Only a job of format 2 can be
+    /// so. It still follows its readings, but only a pass of all windows counts as catching up.
+    pub fn is_volatile(&self) -> bool {
+        self.inputs.volatile.is_some()
     }
 
     pub async fn status(&self, now: DateTime) -> Result<JobStatus> {
-        let progress = self.progress.lock().clone();
+        let mut progress = self.progress.lock().clone();
+        self.follow_lookups(&mut progress).await?;
+        if let Some(what) = self.inputs.volatile {
+            progress.start_over();
+            progress.last_error.get_or_insert_with(|| volatile_message(what));
+        }
         let pending = self.pending(&progress, now).await?.0.len() as u64;
         let since = progress.current_at.filter(|_| pending > 0);
         let catalog = self.queries.router.catalog();
@@ -65,14 +79,14 @@ impl Runner {
         let mut progress = self.progress.lock().clone();
         let before = progress.windows_run;
         if all {
-            (progress.seen, progress.unfinished) = (Marks::new(), None);
+            progress.start_over();
         }
         let outcome = self.catch_up(&mut progress, now).await;
         progress.last_error = outcome.as_ref().err().map(Error::to_string);
         // A pass that changed nothing else is not worth a log entry.
         let is_news = *self.progress.lock()
             != Progress { current_at: progress.current_at, ..progress.clone() };
-        if outcome.is_ok() {
+        if outcome.is_ok() && (all || !self.is_volatile()) {
             progress.current_at = Some(now);
         }
         if is_news {
@@ -91,6 +105,7 @@ impl Runner {
             self.delete(Window { start, end: i64::MAX }).await?;
         }
         self.expire(progress, now).await?;
+        self.follow_lookups(progress).await?;
         let (pending, goal) = self.pending(progress, now).await?;
         let (mut saved, mut failure) = (Instant::now(), None);
         let retried = std::mem::take(&mut progress.failed).into_iter();
@@ -137,6 +152,19 @@ impl Runner {
         }
         (progress.seen, progress.unfinished) = (goal, None);
         failure.map_or(Ok(()), Err)
+    }
+
+    /// Starts over if a collection that the pipeline looks up has changed.
+    async fn follow_lookups(&self, progress: &mut Progress) -> Result<()> {
+        let mut revisions = Vec::new();
+        for name in &self.inputs.collections {
+            revisions.push(self.queries.router.revision(name).await?);
+        }
+        if revisions != progress.looked_up {
+            progress.start_over();
+            progress.looked_up = revisions;
+        }
+        Ok(())
     }
 
     async fn save(&self, progress: &Progress) -> Result<()> {

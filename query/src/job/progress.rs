@@ -2,6 +2,7 @@
 
 use bson::{DateTime, Document};
 use serde::{Deserialize, Serialize};
+use sonde_cluster::Revision;
 use sonde_model::ShardId;
 
 use crate::error::{Error, Result};
@@ -15,6 +16,9 @@ pub(super) struct Progress {
     /// Every change up to these is in the output, but for the windows in `failed`.
     pub seen: Marks,
     pub unfinished: Option<Unfinished>,
+    /// The collections that the pipeline looks up, in order of name, as they were before any of
+    /// the windows in `seen` and `unfinished` ran.
+    pub looked_up: Vec<Revision>,
     /// The starts of windows to try again.
     pub failed: Vec<i64>,
     /// Windows that start before this have been deleted.
@@ -46,6 +50,12 @@ impl Progress {
     pub fn from_document(document: &Document) -> Result<Self> {
         bson::deserialize_from_document(document.clone())
             .map_err(|why| Error::internal(why.to_string()))
+    }
+
+    /// Makes every window pending. The shards stay listed, so that the removal of one is noticed.
+    pub fn start_over(&mut self) {
+        self.seen.iter_mut().for_each(|mark| mark.1 = 0);
+        self.unfinished = None;
     }
 
     /// Whether it has yet to run a window.

@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use bson::{Bson, Document};
 use serde::{Deserialize, Serialize};
+use sonde_cluster::Catalog;
 use sonde_model::Namespace;
 
+use super::inputs::{Inputs, volatile_message};
 use super::window::{Window, Windows};
 use crate::error::{Error, Result, code};
 use crate::output::Output;
@@ -56,6 +58,38 @@ impl JobSettings {
             Some(request) => queries.check(request).await,
             None => Ok(()),
         }
+    }
+
+    pub(super) fn inputs(&self, from: &Namespace) -> Inputs {
+        Inputs::of(self.pipeline.as_deref().unwrap_or_default(), from)
+    }
+
+    /// Refuses a job whose rows could never be current: each run would give others, or each would
+    /// call for another.
+    pub(super) fn check_inputs(
+        &self,
+        from: &Namespace,
+        into: &Namespace,
+        catalog: &Catalog,
+    ) -> Result<()> {
+        let Inputs { collections: mut seen, volatile } = self.inputs(from);
+        if let Some(what) = volatile {
+            return Err(Error::invalid(code::BAD_VALUE, volatile_message(what)));
+        }
+        let mut unvisited = Vec::from_iter(seen.iter().cloned());
+        while let Some(name) = unvisited.pop() {
+            if name == *into {
+                let message = format!(
+                    "the pipeline looks up the job's own output {into}, directly or through \
+                     another job, so each run would call for another; give it another --into"
+                );
+                return Err(Error::invalid(code::BAD_VALUE, message));
+            } else if let Some(job) = catalog.job_into(&name) {
+                let further = Self::from_document(&job.settings)?.inputs(&job.from).collections;
+                unvisited.extend(further.into_iter().filter(|name| seen.insert(name.clone())));
+            }
+        }
+        Ok(())
     }
 
     /// The query for one window, if the job has a pipeline.

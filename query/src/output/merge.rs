@@ -1,17 +1,19 @@
 //! `$merge`: each result meets the stored document with the same `on` fields, if there is one.
+//!
+//! It writes as an update does. It reads a batch's matches, works out what each becomes, and has
+//! the shard store that only if the match is still as it was read, or still missing. The results
+//! whose match has changed meanwhile go round again.
 
 use std::sync::Arc;
 
-use bson::{Bson, Document, bson, doc};
-use foldhash::HashMap;
+use bson::{Bson, Document};
+use foldhash::HashSet;
 use sonde_model::{Namespace, OnConflict, key, order};
 
-use super::target::Target;
-use super::{DUPLICATE_KEY, with_id_first};
-use crate::Queries;
-use crate::error::{Error, Result, code};
-use crate::expression::Variables;
-use crate::plan::Work;
+use super::target::{Match, Matches, Target};
+use super::writes::Writes;
+use crate::edit::{DUPLICATE_KEY, Rivalry, duplicate, with_id_first};
+use crate::error::{Error, ErrorKind, Result, code};
 use crate::run::Cursor;
 use crate::stage::Update;
 use crate::value::{FieldPath, document_footprint};
@@ -43,19 +45,34 @@ pub enum WhenNotMatched {
     Fail,
 }
 
-/// Documents by the keys of their `on` fields, and whether each has to be written.
-type Matches = HashMap<Vec<u8>, (Document, bool)>;
-
 impl Merge {
-    pub async fn write(self, results: &mut Cursor, queries: &Queries) -> Result<()> {
+    pub async fn write(self, results: &mut Cursor) -> Result<()> {
         let target = Arc::new(Target::open(&self.into, self.on.clone(), results.context()).await?);
-        let (merge, mut batch, mut bytes) = (Arc::new(self), Vec::new(), 0);
-        let mut has_written = false;
+        let mut stored = 0;
+        let outcome = Arc::new(self).write_all(results, &target, &mut stored).await;
+        outcome.map_err(|error| match error.kind() {
+            // That kind tells the caller that it is safe to run the pipeline again.
+            ErrorKind::Unavailable if stored > 0 => {
+                let why = format!("$merge stored only {stored} of its documents: {error}");
+                sonde_cluster::Error::OutcomeUnknown(why).into()
+            }
+            _ => error,
+        })
+    }
+
+    /// Adds to `stored` as it goes, so that holds after an error too.
+    async fn write_all(
+        self: &Arc<Self>,
+        results: &mut Cursor,
+        target: &Arc<Target>,
+        stored: &mut u64,
+    ) -> Result<()> {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
         loop {
             let documents = match results.next_batch().await {
                 Ok(Some(documents)) => documents,
                 Ok(None) => break,
-                Err(error) if has_written => return Err(error),
+                Err(error) if *stored > 0 => return Err(error),
                 Err(_) => {
                     results.recover().await?;
                     (batch, bytes) = (Vec::new(), 0);
@@ -65,144 +82,137 @@ impl Merge {
             bytes += documents.iter().map(document_footprint).sum::<usize>();
             batch.extend(documents);
             if bytes >= BATCH_BYTES {
-                merge.write_batch(std::mem::take(&mut batch), &target, queries).await?;
-                (bytes, has_written) = (0, true);
+                self.write_batch(std::mem::take(&mut batch), target, stored).await?;
+                bytes = 0;
             }
         }
-        if batch.is_empty() { Ok(()) } else { merge.write_batch(batch, &target, queries).await }
+        if batch.is_empty() { Ok(()) } else { self.write_batch(batch, target, stored).await }
     }
 
     async fn write_batch(
         self: &Arc<Self>,
-        mut results: Vec<Document>,
+        results: Vec<Document>,
         target: &Arc<Target>,
-        queries: &Queries,
+        stored: &mut u64,
     ) -> Result<()> {
         // The collection's rule applies as readings are stored, so nothing needs to be read.
         let is_by_rule = matches!(
-            (&self.when_matched, target.on_conflict()),
+            (&self.when_matched, target.spec.as_ref().map(|spec| spec.on_conflict)),
             (WhenMatched::Default, Some(_)) | (WhenMatched::Merge, Some(OnConflict::Merge))
         );
         if is_by_rule && self.when_not_matched == WhenNotMatched::Insert {
-            return target.write(results, false).await;
+            let count = results.len() as u64;
+            return target.write_readings(results).await.map(|()| *stored += count);
         }
-        results.iter_mut().for_each(|result| target.sort_device(result));
-        if !target.holds_readings() && target.on.iter().any(|path| path.as_str() == "_id") {
-            results = results.into_iter().map(with_id_first).collect::<Result<_>>()?;
-        }
-        let turn = async { Ok(queries.merge_turn.lock().await) };
-        let _turn = target.context.lifetime.in_time(turn).await?;
-        let mut matches = self.fetch(&results, target).await?;
-        let (merge, shared) = (self.clone(), target.clone());
-        let resolve = move || {
-            // As in MongoDB, what came before a failure is stored.
-            let outcome =
-                results.into_iter().try_for_each(|new| merge.resolve(new, &shared, &mut matches));
-            (matches.into_values().filter(|found| found.1).map(|found| found.0).collect(), outcome)
-        };
-        let (changed, outcome) = queries.threads.run(resolve).await?;
-        target.write(changed, true).await.and(outcome)
-    }
-
-    /// The stored documents that `results` match.
-    async fn fetch(&self, results: &[Document], target: &Target) -> Result<Matches> {
-        let (on, context) = (&target.on, target.context.target(self.into.clone()));
-        let among = |path: &FieldPath| {
-            let values: Vec<Bson> =
-                results.iter().filter_map(|new| on_value(new, path).ok()).collect();
-            (path.as_str().to_owned(), bson!({ "$in": values }))
-        };
-        let filter: Document = on.iter().map(among).collect();
-        let work = Work::Pipeline(vec![doc! { "$match": filter }.into()], Variables::default());
-        let mut stored = Cursor::open(context, work).await?;
-        let wanted: foldhash::HashSet<_> =
-            results.iter().filter_map(|new| on_key(new, on).ok()).collect();
-        let mut matches = Matches::default();
-        while let Some(documents) = stored.next_batch().await? {
-            for old in documents {
-                let Some(key) = on_key(&old, on).ok().filter(|key| wanted.contains(key)) else {
-                    continue;
-                };
-                if let Some((twin, _)) = matches.insert(key, (old, false)) {
-                    let (into, fields) = (&self.into, describe(&twin, on));
-                    let message = format!(
-                        "several documents of {into} have {fields}; merge on fields that are unique"
-                    );
-                    return Err(Error::invalid(51183, message));
-                }
+        let pending = results.into_iter().map(|result| target.normalize(result));
+        let mut pending = pending.collect::<Result<Vec<_>>>()?;
+        let mut rivalry = Rivalry::new();
+        let mut refused_ids = Vec::new();
+        // As in MongoDB, what came before a failure is stored.
+        let mut failure = None;
+        loop {
+            let guard = target.insert_guard().await?;
+            let taken_ids = target.existing_ids(refused_ids).await?;
+            let matches = target.fetch(&pending).await?;
+            let (merge, shared) = (self.clone(), target.clone());
+            let resolve = move || {
+                let resolved = merge.resolve_all(&mut pending, &shared, matches, taken_ids);
+                (resolved, pending)
+            };
+            let resolved;
+            (resolved, pending) = target.context.threads.run(resolve).await?;
+            let (writes, failed) = resolved?;
+            failure = failed.or(failure);
+            let lost = writes.commit(target, guard, stored).await?;
+            if lost.keys.is_empty() {
+                return failure.map_or(Ok(()), Err);
             }
+            pending.retain(|result| target.key(result).is_ok_and(|key| lost.keys.contains(&key)));
+            refused_ids = lost.inserted_ids;
+            rivalry.pause(&self.into).await?;
         }
-        Ok(matches)
     }
 
-    fn resolve(&self, new: Document, target: &Target, matches: &mut Matches) -> Result<()> {
-        let (on, into) = (&target.on, &self.into);
-        let key = on_key(&new, on)?;
-        let Some((old, _)) = matches.get(&key) else {
-            if self.when_not_matched == WhenNotMatched::Fail {
-                let message =
-                    format!("$merge found no document of {into} with {}", describe(&new, on));
-                return Err(Error::invalid(13113, message));
-            } else if self.when_not_matched == WhenNotMatched::Insert {
-                matches.insert(key, (new, true));
+    /// Stops at a result that fails, drops it and all that follow, and gives its error too.
+    fn resolve_all(
+        &self,
+        results: &mut Vec<Document>,
+        target: &Target,
+        mut matches: Matches,
+        mut taken_ids: HashSet<Vec<u8>>,
+    ) -> Result<(Writes, Option<Error>)> {
+        let failed = results.iter().enumerate().find_map(|(at, new)| {
+            Some((at, self.resolve(new, target, &mut matches, &mut taken_ids).err()?))
+        });
+        let (end, failure) = failed.unzip();
+        results.truncate(end.unwrap_or(results.len()));
+        Ok((Writes::new(matches, target)?, failure))
+    }
+
+    fn resolve(
+        &self,
+        new: &Document,
+        target: &Target,
+        matches: &mut Matches,
+        taken_ids: &mut HashSet<Vec<u8>>,
+    ) -> Result<()> {
+        let (key, into) = (target.key(new)?, &self.into);
+        if let Some(found) = matches.get_mut(&key) {
+            if let Some(merged) = self.merged(found.current(), new, target)? {
+                if target.spec.is_some() && target.key(&merged).ok().as_ref() != Some(&key) {
+                    return Err(self.immutable("the device or time"));
+                }
+                found.new = Some(merged);
             }
             return Ok(());
-        };
-        let mut merged = match &self.when_matched {
-            WhenMatched::Keep => return Ok(()),
-            WhenMatched::Fail => {
-                let message =
-                    format!("duplicate key: {into} has a document with {}", describe(old, on));
-                return Err(Error::invalid(DUPLICATE_KEY, message));
-            }
-            WhenMatched::Replace => new,
-            WhenMatched::Default | WhenMatched::Merge => {
-                old.clone().into_iter().chain(new).collect()
-            }
-            WhenMatched::Update(update) => {
-                update.apply(old.clone(), &new, &|| target.context.check())?
-            }
-        };
-        let immutable = |what: &str| {
-            let message = format!("$merge cannot change {what} of a document of {into}");
-            Error::invalid(code::IMMUTABLE_FIELD, message)
-        };
-        if let Some(id) = old.get("_id") {
-            let given = merged.insert("_id", id.clone());
-            if given.is_some_and(|given| order::compare(&given, id).is_ne()) {
-                return Err(immutable("the _id (leave _id out of the results)"));
-            }
         }
-        if target.holds_readings() && on_key(&merged, on).ok().as_ref() != Some(&key) {
-            return Err(immutable("the device or time"));
+        let new = match self.when_not_matched {
+            WhenNotMatched::Discard => return Ok(()),
+            WhenNotMatched::Fail => {
+                let fields = target.describe(new);
+                let message = format!("$merge found no document of {into} with {fields}");
+                return Err(Error::invalid(13113, message));
+            }
+            WhenNotMatched::Insert if target.spec.is_some() => new.clone(),
+            WhenNotMatched::Insert => with_id_first(new.clone())?,
+        };
+        if let Some(id) = new.get("_id").filter(|_| target.is_searched())
+            && !taken_ids.insert(key::of(id))
+        {
+            return Err(duplicate(into, id));
         }
-        matches.insert(key, (merged, true));
+        matches.insert(key, Match { new: Some(new), ..Match::default() });
         Ok(())
     }
-}
 
-/// As under a unique index, a missing field is null.
-fn on_value(document: &Document, path: &FieldPath) -> Result<Bson> {
-    match path.value(document).unwrap_or(Bson::Null) {
-        Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined => {
-            let message =
-                format!("the \"on\" field {:?} of $merge must hold a single value", path.as_str());
-            Err(Error::invalid(51185, message))
+    /// What `old` becomes when `new` matches it, or `None` if it stays.
+    fn merged(&self, old: &Document, new: &Document, target: &Target) -> Result<Option<Document>> {
+        let mut merged = match &self.when_matched {
+            WhenMatched::Keep => return Ok(None),
+            WhenMatched::Fail => {
+                let (into, fields) = (&self.into, target.describe(old));
+                let message = format!("duplicate key: {into} has a document with {fields}");
+                return Err(Error::invalid(DUPLICATE_KEY, message));
+            }
+            WhenMatched::Replace => new.clone(),
+            WhenMatched::Default | WhenMatched::Merge => {
+                old.clone().into_iter().chain(new.clone()).collect()
+            }
+            WhenMatched::Update(update) => {
+                update.apply(old.clone(), new, &|| target.context.check())?
+            }
+        };
+        if let Some(id) = old.get("_id") {
+            let given: Option<Bson> = merged.insert("_id", id.clone());
+            if given.is_some_and(|given| order::compare(&given, id).is_ne()) {
+                return Err(self.immutable("the _id (leave _id out of the results)"));
+            }
         }
-        value => Ok(value),
+        Ok(Some(merged))
     }
-}
 
-fn on_key(document: &Document, on: &[FieldPath]) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    for path in on {
-        key::append(&on_value(document, path)?, &mut bytes);
+    fn immutable(&self, what: &str) -> Error {
+        let message = format!("$merge cannot change {what} of a document of {}", self.into);
+        Error::invalid(code::IMMUTABLE_FIELD, message)
     }
-    Ok(bytes)
-}
-
-fn describe(document: &Document, on: &[FieldPath]) -> Document {
-    on.iter()
-        .map(|path| (path.as_str().into(), path.value(document).unwrap_or(Bson::Null)))
-        .collect()
 }

@@ -3,17 +3,16 @@
 mod merge;
 mod parse;
 mod target;
+mod writes;
 
-use bson::{Bson, Document};
+use bson::Document;
 use sonde_cluster::{Collection, Draft};
 use sonde_model::{KeyRange, Namespace};
 
-use crate::error::{Error, Result, code};
+use crate::edit::{DUPLICATE_KEY, with_id_first};
+use crate::error::{Error, Result};
 use crate::run::Cursor;
-use crate::{Queries, value};
 use merge::Merge;
-
-pub const DUPLICATE_KEY: i32 = 11000;
 
 pub enum Output {
     Merge(Merge),
@@ -23,9 +22,13 @@ pub enum Output {
 
 impl Output {
     /// Reads `results` to their end, and returns once all of them are durable.
-    pub async fn write(self, results: &mut Cursor, queries: &Queries) -> Result<()> {
+    pub async fn write(self, results: &mut Cursor) -> Result<()> {
+        let (Self::Merge(Merge { into: name, .. }) | Self::Replace(name)) = &self;
+        let router = &results.context().router;
+        router.refresh().await;
+        router.check_not_job_output(name).await?;
         match self {
-            Self::Merge(merge) => merge.write(results, queries).await,
+            Self::Merge(merge) => merge.write(results).await,
             Self::Replace(name) => replace(&name, results).await,
         }
     }
@@ -33,11 +36,6 @@ impl Output {
 
 async fn replace(name: &Namespace, results: &mut Cursor) -> Result<()> {
     let router = results.context().router.clone();
-    if let Some(job) = router.refresh().await.job_into(name) {
-        let message =
-            format!("{name} is the output of the job {:?}; name another in $out", job.name);
-        return Err(Error::invalid(code::ILLEGAL_OPERATION, message));
-    }
     // A pipeline that fails at once leaves no collection behind.
     let first = results.next_batch().await?;
     let collection = router.ensure_collection(name, None).await?;
@@ -92,15 +90,4 @@ async fn extend(draft: &mut Draft, documents: Vec<Document>) -> Result<()> {
         sonde_cluster::Error::AlreadyExists(message) => Error::invalid(DUPLICATE_KEY, message),
         other => other.into(),
     })
-}
-
-/// A document as a plain collection stores it: its `_id`, made up if need be, comes first.
-pub fn with_id_first(mut document: Document) -> Result<Document> {
-    let id = document.remove("_id").unwrap_or_else(|| bson::oid::ObjectId::new().into());
-    if matches!(id, Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined) {
-        let message =
-            format!("an _id cannot be of type {}; wrap it in an object", value::type_name(&id));
-        return Err(Error::invalid(53, message));
-    }
-    Ok([("_id".to_owned(), id)].into_iter().chain(document).collect())
 }

@@ -1,21 +1,45 @@
-//! The collection that a `$merge` writes to.
+//! The collection that a `$merge` writes to, and the documents that its results match there.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
-use bson::{Bson, Document};
-use sonde_model::{Batch, BatchBuilder, MILLI_NANOS, Namespace, OnConflict, ReadingsSpec};
+use bson::{Bson, DateTime, Document, bson, doc};
+use foldhash::{HashMap, HashSet};
+use sonde_cluster::{Collection, InsertGuard};
+use sonde_model::{BatchBuilder, MILLI_NANOS, Namespace, ReadingsSpec, key, value};
 
-use super::with_id_first;
+use crate::edit::{take_identity, take_origin, with_id_first};
 use crate::error::{Error, Result, code};
-use crate::run::Context;
+use crate::expression::Variables;
+use crate::plan::Work;
+use crate::run::{Context, Cursor};
 use crate::value::FieldPath;
 
 pub(super) struct Target {
     pub context: Context,
     name: Namespace,
     /// `None` for a plain collection, which the first write creates if it is missing.
-    spec: Option<ReadingsSpec>,
-    pub on: Vec<FieldPath>,
+    pub spec: Option<ReadingsSpec>,
+    on: Vec<FieldPath>,
+}
+
+/// By the key of their `on` fields.
+pub(super) type Matches = HashMap<Vec<u8>, Match>;
+
+#[derive(Default)]
+pub(super) struct Match {
+    /// The document as it was read. It is empty if there was none.
+    pub old: Document,
+    /// A reading's place in a broker, which no result sees or changes.
+    pub origin: Option<Bson>,
+    /// What is to be stored, if anything.
+    pub new: Option<Document>,
+}
+
+impl Match {
+    pub fn current(&self) -> &Document {
+        self.new.as_ref().unwrap_or(&self.old)
+    }
 }
 
 impl Target {
@@ -52,51 +76,150 @@ impl Target {
         Ok(Self { context, name, spec: Some(spec), on: identity })
     }
 
-    pub fn holds_readings(&self) -> bool {
-        self.spec.is_some()
+    /// Whether it is a plain collection whose matches are found by more than their `_id`.
+    pub fn is_searched(&self) -> bool {
+        self.spec.is_none() && self.on.iter().any(|path| path.as_str() != "_id")
     }
 
-    /// `None` for a plain collection.
-    pub fn on_conflict(&self) -> Option<OnConflict> {
-        self.spec.as_ref().map(|spec| spec.on_conflict)
-    }
-
-    /// Spells a result's device as the stored readings do, so that it matches them.
-    pub fn sort_device(&self, result: &mut Document) {
-        if let Some(Cow::Owned(sorted)) = self.spec.as_ref().map(|it| it.with_sorted_device(result))
-        {
-            *result = sorted;
-        }
-    }
-
-    /// A reading that is `whole` replaces the stored one, as a plain document always does.
-    pub async fn write(&self, documents: Vec<Document>, whole: bool) -> Result<()> {
-        if documents.is_empty() {
-            return Ok(());
-        }
-        let Context { router, threads, .. } = &self.context;
-        let collection = router.ensure_collection(&self.name, self.spec.clone()).await?;
-        let Some(spec) = self.spec.clone() else {
-            let documents = documents.into_iter().map(with_id_first).collect::<Result<_>>()?;
-            return Ok(router.write_documents(&collection, documents).await?);
+    /// Spells a result's `on` fields as they would be stored, so that it finds its match.
+    pub fn normalize(&self, mut result: Document) -> Result<Document> {
+        let Some(spec) = &self.spec else {
+            let is_on_id = self.on.iter().any(|path| path.as_str() == "_id");
+            return if is_on_id { with_id_first(result) } else { Ok(result) };
         };
-        let batch = threads.run(move || readings(&documents, &spec, whole)).await??;
-        Ok(router.write_readings(&collection, batch).await?)
+        if let Cow::Owned(sorted) = spec.with_sorted_device(&result) {
+            result = sorted;
+        }
+        if let Some(Bson::DateTime(time)) = value::at_mut(&mut result, &spec.time_field)
+            && let Some(nanos) = time.timestamp_millis().checked_mul(MILLI_NANOS)
+            && nanos >= sonde_model::TimeRange::ALL.first
+        {
+            *time = DateTime::from_millis(spec.precision.floor(nanos) / MILLI_NANOS);
+        }
+        Ok(result)
+    }
+
+    /// The key of a document's `on` fields.
+    pub fn key(&self, document: &Document) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        for path in &self.on {
+            key::append(&on_value(document, path)?, &mut bytes);
+        }
+        Ok(bytes)
+    }
+
+    /// A document's `on` fields, for a message.
+    pub fn describe(&self, document: &Document) -> Document {
+        let field = |path: &FieldPath| {
+            (path.as_str().to_owned(), path.value(document).unwrap_or(Bson::Null))
+        };
+        self.on.iter().map(field).collect()
+    }
+
+    /// To be taken before [`Self::fetch`].
+    pub async fn insert_guard(&self) -> Result<Option<InsertGuard>> {
+        if !self.is_searched() {
+            return Ok(None);
+        }
+        Ok(Some(self.context.router.insert_guard(&self.name).await?))
+    }
+
+    /// The keys of those `ids` that stored documents have.
+    pub async fn existing_ids(&self, ids: Vec<Bson>) -> Result<HashSet<Vec<u8>>> {
+        let mut existing = HashSet::default();
+        if !ids.is_empty() {
+            let mut stored = self.read(doc! { "_id": { "$in": ids } }).await?;
+            while let Some(documents) = stored.next_batch().await? {
+                existing.extend(documents.iter().filter_map(|it| it.get("_id")).map(key::of));
+            }
+        }
+        Ok(existing)
+    }
+
+    /// The stored documents that `results` match.
+    pub async fn fetch(&self, results: &[Document]) -> Result<Matches> {
+        let among = |path: &FieldPath| {
+            let values: Vec<Bson> =
+                results.iter().filter_map(|new| on_value(new, path).ok()).collect();
+            (path.as_str().to_owned(), bson!({ "$in": values }))
+        };
+        let filter: Document = self.on.iter().map(among).collect();
+        let mut stored = self.read(filter).await?;
+        let wanted: HashSet<_> = results.iter().filter_map(|new| self.key(new).ok()).collect();
+        let mut matches = Matches::default();
+        while let Some(documents) = stored.next_batch().await? {
+            for mut old in documents {
+                let mut origin = None;
+                if let Some(spec) = &self.spec {
+                    take_identity(&mut old, spec)?;
+                    origin = take_origin(&mut old);
+                }
+                let Some(key) = self.key(&old).ok().filter(|key| wanted.contains(key)) else {
+                    continue;
+                };
+                if let Some(twin) = matches.insert(key, Match { old, origin, new: None }) {
+                    let (into, fields) = (&self.name, self.describe(&twin.old));
+                    let message = format!(
+                        "several documents of {into} have {fields}; merge on fields that are unique"
+                    );
+                    return Err(Error::invalid(51183, message));
+                }
+            }
+        }
+        Ok(matches)
+    }
+
+    /// Readings come as an export gives them, since that is what a correction must expect.
+    async fn read(&self, filter: Document) -> Result<Cursor> {
+        let (stages, variables) = (vec![bson!({ "$match": filter })], Variables::default());
+        let work = match self.spec {
+            Some(_) => Work::Export(stages, variables),
+            None => Work::Pipeline(stages, variables),
+        };
+        Cursor::open(self.context.target(self.name.clone()), work).await
+    }
+
+    /// Creates it if it is missing.
+    pub async fn collection(&self) -> Result<Arc<Collection>> {
+        Ok(self.context.router.ensure_collection(&self.name, self.spec.clone()).await?)
+    }
+
+    /// An ordinary write, under the collection's conflict rule.
+    pub async fn write_readings(&self, documents: Vec<Document>) -> Result<()> {
+        let spec = self.spec.clone().ok_or_else(|| Error::internal("the target is plain"))?;
+        let build = move || -> Result<_> {
+            let mut builder = BatchBuilder::default();
+            for document in &documents {
+                let time = reading_time(document, &spec)?;
+                builder.push_document(document, time, &spec).map_err(not_a_reading)?;
+            }
+            Ok(builder.finish(spec.shard_key))
+        };
+        let batch = self.context.threads.run(build).await??;
+        Ok(self.context.router.write_readings(&*self.collection().await?, batch).await?)
     }
 }
 
-fn readings(documents: &[Document], spec: &ReadingsSpec, whole: bool) -> Result<Batch> {
-    let (mut builder, time_field) = (BatchBuilder::default(), FieldPath::lenient(&spec.time_field));
-    let refuse = |why: String| {
-        Error::invalid(51132, format!("$merge cannot store a result as a reading: {why}"))
-    };
-    for document in documents {
-        let Some(Bson::DateTime(time)) = time_field.value(document) else {
-            return Err(refuse(format!("its field {:?} is not a date", spec.time_field)));
-        };
-        let time = time.timestamp_millis().saturating_mul(MILLI_NANOS);
-        builder.push_document(document, time, spec).map_err(|why| refuse(why.to_string()))?;
+/// A result's time, in nanoseconds.
+pub(super) fn reading_time(document: &Document, spec: &ReadingsSpec) -> Result<i64> {
+    match value::at(document, &spec.time_field) {
+        Some(Bson::DateTime(time)) => Ok(time.timestamp_millis().saturating_mul(MILLI_NANOS)),
+        _ => Err(not_a_reading(format!("its field {:?} is not a date", spec.time_field))),
     }
-    let batch = builder.finish(spec.shard_key);
-    Ok(if whole { batch.into_replacements() } else { batch })
+}
+
+pub(super) fn not_a_reading(why: impl std::fmt::Display) -> Error {
+    Error::invalid(51132, format!("$merge cannot store a result as a reading: {why}"))
+}
+
+/// As under a unique index, a missing field is null.
+fn on_value(document: &Document, path: &FieldPath) -> Result<Bson> {
+    match path.value(document).unwrap_or(Bson::Null) {
+        Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined => {
+            let message =
+                format!("the \"on\" field {:?} of $merge must hold a single value", path.as_str());
+            Err(Error::invalid(51185, message))
+        }
+        value => Ok(value),
+    }
 }

@@ -7,6 +7,7 @@ mod chunks;
 mod equivalence;
 mod expressions;
 mod fleet;
+mod jobs;
 mod language;
 mod plans;
 mod stages;

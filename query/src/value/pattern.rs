@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::rc::Rc;
 
 use bson::Bson;
-use regex::{Regex, RegexBuilder};
+use regex::{Captures, Regex, RegexBuilder};
 
 use super::pcre;
 use crate::error::{Error, Result};
@@ -21,6 +21,9 @@ pub struct Pattern {
     regex: Regex,
     source: String,
     options: String,
+    /// PCRE's `$` also matches before a final newline, and the crate's does not. So a text that
+    /// ends in one is searched without it too.
+    has_dollar: bool,
     /// At most this much memory.
     pub bytes: usize,
 }
@@ -43,6 +46,8 @@ impl Pattern {
         };
         let respelled =
             pcre::respell(pattern, options.contains('x')).map_err(|why| refuse(&why))?;
+        // Respelling leaves no literal `$`. A `\z` must not see the shortened text.
+        let has_dollar = respelled.contains('$') && !respelled.contains(r"\z");
         let mut builder = RegexBuilder::new(&respelled);
         builder
             .case_insensitive(options.contains('i'))
@@ -52,7 +57,7 @@ impl Pattern {
         for bytes in SIZES {
             let (source, options) = (pattern.into(), options.into());
             match builder.size_limit(bytes).build() {
-                Ok(regex) => return Ok(Self { regex, source, options, bytes }),
+                Ok(regex) => return Ok(Self { regex, source, options, has_dollar, bytes }),
                 Err(regex::Error::CompiledTooBig(_)) => {}
                 Err(why) => {
                     // The lines before the last quote the respelled pattern, which nobody wrote.
@@ -80,8 +85,32 @@ impl Pattern {
         })
     }
 
-    pub fn regex(&self) -> &Regex {
-        &self.regex
+    pub fn is_match(&self, text: &str) -> bool {
+        self.regex.is_match(text) || self.shortened(text).is_some_and(|it| self.regex.is_match(it))
+    }
+
+    /// The first match that starts at byte `from` or later.
+    pub fn captures_at<'t>(&self, text: &'t str, from: usize) -> Option<Captures<'t>> {
+        let texts = [text].into_iter().chain(self.shortened(text)).filter(|it| from <= it.len());
+        let found = texts.filter_map(|text| self.regex.captures_at(text, from));
+        found.min_by_key(|found| found.get_match().start())
+    }
+
+    /// Matches that do not overlap. An empty one may not touch the one before.
+    pub fn captures_iter<'t>(&self, text: &'t str) -> impl Iterator<Item = Captures<'t>> {
+        let mut last_end = None;
+        std::iter::from_fn(move || {
+            let mut found = self.captures_at(text, last_end.unwrap_or(0))?;
+            if let Some(end) = last_end.filter(|&end| end == found.get_match().end()) {
+                found = self.captures_at(text, end + text[end..].chars().next()?.len_utf8())?;
+            }
+            last_end = Some(found.get_match().end());
+            Some(found)
+        })
+    }
+
+    fn shortened<'t>(&self, text: &'t str) -> Option<&'t str> {
+        text.strip_suffix('\n').filter(|_| self.has_dollar)
     }
 
     fn is(&self, pattern: &str, options: &str) -> bool {
@@ -90,11 +119,32 @@ impl Pattern {
 
     pub fn accepts(&self, value: &Bson) -> bool {
         match value {
-            Bson::String(text) | Bson::Symbol(text) => self.regex.is_match(text),
+            Bson::String(text) | Bson::Symbol(text) => self.is_match(text),
             Bson::RegularExpression(stored) => {
                 self.is(stored.pattern.as_str(), stored.options.as_str())
             }
             _ => false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dollar_matches_before_a_final_newline() {
+        let found = |pattern: &str, text: &'static str| {
+            let pattern = Pattern::new(pattern, "").unwrap();
+            let all = Vec::from_iter(pattern.captures_iter(text).map(|it| it.get_match().as_str()));
+            assert_eq!(pattern.is_match(text), !all.is_empty());
+            all
+        };
+        assert_eq!(found("^ok$", "ok\n"), ["ok"]);
+        assert_eq!(found(r"\s*$", "a \n"), [" \n"]);
+        assert_eq!(found("$", "a\n"), ["", ""]);
+        for (pattern, text) in [("^ok$", "ok\n\n"), ("^ok$", "ok\nno"), (r"ok\z", "ok\n")] {
+            assert!(found(pattern, text).is_empty(), "{pattern} {text:?}");
         }
     }
 }

@@ -7,17 +7,20 @@
 //!
 //! Kafka messages are ordered by their partition instead: once an offset is committed, nothing
 //! earlier may show. Above that offset, a new consumer repeats messages.
+//!
+//! An edit of the plain collection takes effect once if it was acknowledged, never if it was
+//! refused, and at most once otherwise.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::history::{Contents, Door, History, Key, Outcome, Read, Version, Write};
+use super::history::{Contents, Door, Edit, EditKind, History, Key, Outcome, Read, Version, Write};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Breach {
-    /// In the end, an acknowledged reading is missing.
+    /// In the end, an acknowledged reading, update or merge is missing.
     Lost,
-    /// In the end, a reading has a value that was replaced.
+    /// In the end, a reading has a value that was replaced, or a deleted document is back.
     Undone,
     /// A primary read missed something that came before it.
     Stale,
@@ -70,6 +73,17 @@ pub fn check(history: &History) -> Verdict {
         }
     }
 
+    let mut left = BTreeMap::<u32, usize>::new();
+    history.numbers_left.iter().for_each(|&number| *left.entry(number).or_default() += 1);
+    for edit in &history.edits {
+        let times = left.get(&edit.number).copied().unwrap_or(0);
+        if let Some(breach) = judge_edit(edit, times) {
+            let Edit { began, node, kind, number, outcome } = edit;
+            let case = format!("{kind:?} {number} through node {node} at {began:?}: {outcome:?}");
+            report(breach, format!("{case}, and left {times} times"));
+        }
+    }
+
     for contents in &history.contents {
         let Contents { whose, rows, totals, tally } = contents;
         if *totals != totals_of(rows) || *tally != rows.len() as u64 {
@@ -83,6 +97,19 @@ pub fn check(history: &History) -> Verdict {
         }
     }
     verdict
+}
+
+/// `times` is how often its number is left in the end.
+fn judge_edit(edit: &Edit, times: usize) -> Option<Breach> {
+    let is_delete = edit.kind == EditKind::Delete;
+    let took_effect = (times == 0) == is_delete;
+    match edit.outcome {
+        _ if times > 1 => Some(Breach::CountedWrongly),
+        Outcome::Acknowledged if !took_effect && is_delete => Some(Breach::Undone),
+        Outcome::Acknowledged if !took_effect => Some(Breach::Lost),
+        Outcome::NotWritten if took_effect => Some(Breach::RefusedYetPresent),
+        _ => None,
+    }
 }
 
 #[derive(Default)]

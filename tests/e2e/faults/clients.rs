@@ -74,15 +74,7 @@ impl Clients {
                 }
                 Outcome::Acknowledged
             }
-            Err(status) => {
-                self.note_failure(node, &status);
-                let is_refused = is_from_sonde(&status) && status.code() == Code::Unavailable;
-                if is_refused || is_unsent(&status) {
-                    Outcome::NotWritten
-                } else {
-                    Outcome::Unknown
-                }
-            }
+            Err(status) => self.failed(node, &status),
         };
         let (ended, door, keys) = (self.journal.now(), Door::Node(node), keys.to_vec());
         self.journal.history().writes.push(Write { began, ended, door, keys, version, outcome });
@@ -126,6 +118,13 @@ impl Clients {
         Ok(rows)
     }
 
+    /// What became of a write that failed so.
+    pub fn failed(&self, node: usize, status: &Status) -> Outcome {
+        self.note_failure(node, status);
+        let is_refused = is_from_sonde(status) && status.code() == Code::Unavailable;
+        if is_refused || is_unsent(status) { Outcome::NotWritten } else { Outcome::Unknown }
+    }
+
     /// Whatever a fault makes Sonde say must invite a retry.
     fn note_failure(&self, node: usize, status: &Status) {
         if status.metadata().get("sonde-retryable").is_some_and(|it| it != "true") {
@@ -135,7 +134,7 @@ impl Clients {
     }
 }
 
-fn deadline(rng: &mut StdRng) -> Duration {
+pub fn deadline(rng: &mut StdRng) -> Duration {
     DEADLINES[rng.random_range(0..DEADLINES.len())]
 }
 

@@ -51,6 +51,23 @@ pub struct Read {
     pub rows: Vec<(Key, Version)>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum EditKind {
+    Merge,
+    Update,
+    Delete,
+}
+
+/// One attempt to append a number to the list, or to delete the document with that `_id`.
+#[derive(Clone, Debug)]
+pub struct Edit {
+    pub began: Duration,
+    pub node: usize,
+    pub kind: EditKind,
+    pub number: u32,
+    pub outcome: Outcome,
+}
+
 /// Everything that some members hold once the cluster is at rest.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Contents {
@@ -67,6 +84,9 @@ pub struct Contents {
 pub struct History {
     pub writes: Vec<Write>,
     pub reads: Vec<Read>,
+    pub edits: Vec<Edit>,
+    /// The numbers that the list has in the end, and the `_id`s of the documents that are left.
+    pub numbers_left: Vec<u32>,
     /// Failures that no fault excuses.
     pub errors: Vec<String>,
     pub faults: Vec<(Duration, String)>,
@@ -79,13 +99,14 @@ impl History {
         let count = |outcome| self.writes.iter().filter(|it| it.outcome == outcome).count();
         format!(
             "{} writes acknowledged ({} through Kafka), {} not written, {} unknown; {} reads; {} \
-             readings",
+             readings; {} edits acknowledged",
             count(Outcome::Acknowledged),
             self.writes.iter().filter(|it| it.door == Door::Kafka).count(),
             count(Outcome::NotWritten),
             count(Outcome::Unknown),
             self.reads.len(),
             self.contents.first().map_or(0, |it| it.rows.len()),
+            self.edits.iter().filter(|it| it.outcome == Outcome::Acknowledged).count(),
         )
     }
 
@@ -94,7 +115,8 @@ impl History {
         let writes = self.writes.iter().map(|it| (it.began, format!("{it:?}\n")));
         let reads = self.reads.iter().map(|it| (it.began, format!("{it:?}\n")));
         let faults = self.faults.iter().map(|(at, what)| (*at, format!("At {at:?}: {what}\n")));
-        let mut events: Vec<_> = writes.chain(reads).chain(faults).collect();
+        let edits = self.edits.iter().map(|it| (it.began, format!("{it:?}\n")));
+        let mut events: Vec<_> = writes.chain(reads).chain(edits).chain(faults).collect();
         events.sort();
         events.into_iter().map(|event| event.1).collect()
     }

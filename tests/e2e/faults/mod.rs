@@ -1,11 +1,12 @@
 //! A cluster under load, faults and moving chunks keeps its promises.
 //!
-//! [`clients`] and [`feed`] write, correct and read while the faults of [`kinds`] strike, and record
-//! a [`history`] that [`checker`] judges at the end. The seed fixes the faults and the clients'
-//! choices, but not the timing. `make soak` sets the two variables that are read here.
+//! [`clients`], [`feed`] and [`edits`] write, correct and read while the faults of [`kinds`] strike,
+//! and record a [`history`] that [`checker`] judges at the end. The seed fixes the faults and the
+//! clients' choices, but not the timing. `make soak` sets the two variables that are read here.
 
 mod checker;
 mod clients;
+mod edits;
 mod feed;
 mod history;
 mod journal;
@@ -20,6 +21,7 @@ use std::time::{Duration, Instant};
 use rand::seq::SliceRandom;
 
 use self::checker::{Breach, Verdict, check};
+use self::history::Outcome;
 use self::run::Run;
 use crate::kafka::Kafka;
 use crate::workload::setting;
@@ -30,6 +32,7 @@ fn no_fault_breaks_a_promise() {
     println!("seed {seed}");
     let kafka = Kafka::start();
     let mut run = Run::start(seed, Some(&kafka), "");
+    run.start_editing();
     run.start_moving_chunks();
     let (end, mut faults) =
         (Instant::now() + Duration::from_secs_f64(minutes * 60.0), kinds::FAULTS.to_vec());
@@ -49,6 +52,10 @@ fn no_fault_breaks_a_promise() {
     let moves = run.cluster[0].json(&["balancer", "status"])[0]["moves"].as_u64().unwrap();
     println!("{}; {moves} moves", history.summary());
     assert!(moves > 1, "the faults met no migration");
+    for kind in edits::KINDS {
+        let mut own = history.edits.iter().filter(|edit| edit.kind == kind);
+        assert!(own.any(|edit| edit.outcome == Outcome::Acknowledged), "no {kind:?} succeeded");
+    }
     let verdict = check(&history);
     if !verdict.is_empty() {
         let path = format!("{}/history-{seed}.txt", env!("CARGO_TARGET_TMPDIR"));

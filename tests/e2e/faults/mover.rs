@@ -8,6 +8,7 @@ use rand::Rng;
 use rand::rngs::StdRng;
 use serde_json::json;
 
+use super::edits::DOCUMENTS;
 use super::journal::Journal;
 use super::readings::{DEVICES, date};
 use super::run::SHARDS;
@@ -22,9 +23,10 @@ pub fn keep_moving(router: &str, journal: &Journal, turn: &Mutex<()>, mut rng: S
         let (device, slot) = (rng.random_range(0..DEVICES), rng.random_range(0..720));
         let point = json!({"deviceId": device, "timestamp": date(slot)}).to_string();
         let to = rng.random_range(0..SHARDS).to_string();
-        let order: &[&str] = match rng.random_ratio(1, 3) {
-            true => &["split", READINGS, "--at", &point],
-            false => &["move", READINGS, "--containing", &point, "--to", &to],
+        let order: &[&str] = match rng.random_range(0..7) {
+            0 => &["move", DOCUMENTS, "--containing", "{}", "--to", &to],
+            1 | 2 => &["split", READINGS, "--at", &point],
+            _ => &["move", READINGS, "--containing", &point, "--to", &to],
         };
         let turn = turn.lock();
         binary().args(["--server", router, "chunk"]).args(order).output().unwrap();

@@ -13,6 +13,7 @@ use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
 use super::clients::Clients;
+use super::edits::{self, DOCUMENTS};
 use super::feed::{self, Feed};
 use super::history::{Contents, Door, History, Key, Outcome};
 use super::journal::Journal;
@@ -20,7 +21,7 @@ use super::mover;
 use super::readings::{self, DEVICES, LANES};
 use crate::cluster::{Cluster, groups};
 use crate::kafka::Kafka;
-use crate::process::until;
+use crate::process::{json_lines, success, until};
 use crate::workload::READINGS;
 
 pub const DATA_NODES: usize = 3;
@@ -96,6 +97,15 @@ impl Run {
         }
     }
 
+    pub fn start_editing(&mut self) {
+        success(self.cluster[0].import(DOCUMENTS, edits::LIST, &["--plain"]));
+        for kind in edits::KINDS {
+            let rng = StdRng::seed_from_u64(self.rng.random());
+            let editor = edits::keep_editing(self.clients.clone(), kind, rng);
+            self.tasks.spawn_on(editor, self.runtime.handle());
+        }
+    }
+
     pub fn start_moving_chunks(&mut self) {
         let (router, journal) =
             (self.cluster[DATA_NODES].address.clone(), self.clients.journal.clone());
@@ -161,7 +171,21 @@ impl Run {
         let mut contents = until("the cluster to come to rest", || self.all_contents(""));
         self.cluster[0].ok(&["compact"]);
         contents.extend(until("the cluster to come to rest", || self.all_contents(", compacted")));
-        History { contents, ..std::mem::take(&mut *self.clients.journal.history()) }
+        let mut history = std::mem::take(&mut *self.clients.journal.history());
+        if !history.edits.is_empty() {
+            history.numbers_left = until("the edited documents", || self.numbers_left());
+        }
+        History { contents, ..history }
+    }
+
+    fn numbers_left(&self) -> Option<Vec<u32>> {
+        let output = self.cluster[0].run(&["query", DOCUMENTS, "[]", "--format", "json"]);
+        let documents = output.status.success().then(|| json_lines(&success(output)))?;
+        let numbers = documents.iter().flat_map(|document| match &document["_id"] {
+            Value::String(_) => document["numbers"].as_array().unwrap().as_slice(),
+            id => std::slice::from_ref(id),
+        });
+        Some(numbers.map(|number| number.as_u64().unwrap() as u32).collect())
     }
 
     /// A node reads its own replica of each shard that it does not lead, so these cover every

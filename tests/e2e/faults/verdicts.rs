@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::checker::{Breach, check, totals_of};
 use super::history::Outcome::{Acknowledged, NotWritten, Unknown};
-use super::history::{Contents, Door, History, Key, Outcome, Read, Version, Write};
+use super::history::{Contents, Door, Edit, EditKind, History, Key, Outcome, Read, Version, Write};
 
 const KEY: Key = Key { device: 0, slot: 0 };
 
@@ -84,4 +84,22 @@ fn a_write_in_doubt_may_land_late_or_never_and_uncommitted_messages_may_repeat()
     assert_finds(&history(&[Sent(1, NotWritten), Sent(1, Acknowledged)], &[1]), &[]);
     let repeated = [Produced(1, Unknown), Produced(2, Unknown), Saw(&[2]), Saw(&[1])];
     assert_finds(&history(&repeated, &[2]), &[]);
+}
+
+#[test]
+fn an_edit_takes_effect_as_its_outcome_says() {
+    for (kind, outcome, times, breaches) in [
+        (EditKind::Merge, Acknowledged, 1, &[][..]),
+        (EditKind::Update, Acknowledged, 0, &[Breach::Lost]),
+        (EditKind::Merge, Unknown, 0, &[]),
+        (EditKind::Merge, Unknown, 2, &[Breach::CountedWrongly]),
+        (EditKind::Update, NotWritten, 1, &[Breach::RefusedYetPresent]),
+        (EditKind::Delete, Acknowledged, 0, &[]),
+        (EditKind::Delete, Acknowledged, 1, &[Breach::Undone]),
+        (EditKind::Delete, NotWritten, 0, &[Breach::RefusedYetPresent]),
+    ] {
+        let edits = vec![Edit { began: Duration::ZERO, node: 0, kind, number: 7, outcome }];
+        let history = History { edits, numbers_left: vec![7; times], ..history(&[], &[]) };
+        assert_finds(&history, breaches);
+    }
 }

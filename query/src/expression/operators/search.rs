@@ -56,7 +56,7 @@ impl<'a> Sought<'a> {
                 Box::new(text.match_indices(*sought).map(|(at, found)| at..at + found.len()))
             }
             Self::Pattern(pattern) => {
-                Box::new(pattern.regex().find_iter(text).map(|it| it.range()))
+                Box::new(pattern.captures_iter(text).map(|it| it.get_match().range()))
             }
         }
     }
@@ -84,7 +84,7 @@ fn split(arguments: &[Value]) -> Result<Value> {
         Sought::Text(separator) => text.split(separator).try_for_each(push)?,
         Sought::Pattern(pattern) => {
             let mut done = 0;
-            for found in pattern.regex().captures_iter(text) {
+            for found in pattern.captures_iter(text) {
                 push(&text[done..found.get_match().start()])?;
                 found
                     .iter()
@@ -143,7 +143,7 @@ fn operands(arguments: &[Value]) -> Result<Option<(&str, Rc<Pattern>)>> {
 }
 
 fn is_match(arguments: &[Value]) -> Result<Value> {
-    answer(operands(arguments)?.is_some_and(|(text, pattern)| pattern.regex().is_match(text)))
+    answer(operands(arguments)?.is_some_and(|(text, pattern)| pattern.is_match(text)))
 }
 
 /// `at` counts code points.
@@ -157,7 +157,7 @@ fn describe(found: &Captures<'_>, at: usize, gauge: &mut Gauge) -> Result<Bson> 
 
 fn find(arguments: &[Value]) -> Result<Value> {
     let Some((text, pattern)) = operands(arguments)? else { return NULL };
-    let Some(found) = pattern.regex().captures(text) else { return NULL };
+    let Some(found) = pattern.captures_at(text, 0) else { return NULL };
     let at = text[..found.get_match().start()].chars().count();
     answer(describe(&found, at, &mut Gauge::default())?)
 }
@@ -166,7 +166,7 @@ fn find_all(arguments: &[Value]) -> Result<Value> {
     let (mut all, mut gauge) = (Vec::new(), Gauge::default());
     let Some((text, pattern)) = operands(arguments)? else { return answer(all) };
     let (mut from, mut counted, mut code_points) = (0, 0, 0);
-    while let Some(found) = pattern.regex().captures_at(text, from) {
+    while let Some(found) = pattern.captures_at(text, from) {
         let place = found.get_match();
         code_points += text[counted..place.start()].chars().count();
         counted = place.start();

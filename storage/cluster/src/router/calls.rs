@@ -43,7 +43,7 @@ pub(crate) async fn dispatch(
     }
     one_of!(super::corrections::Rewritable);
     one_of!(propose::Propose, propose::AwaitApplied, propose::FetchCatalog, read::HasFineTimes);
-    one_of!(jobs::Changes, admin::Compact, nodes::Join, status::Describe);
+    one_of!(jobs::Changes, jobs::FetchLastWrite, admin::Compact, nodes::Join, status::Describe);
     one_of!(backup::Renew, backup::Checkpoint, backup::Verify, backup::ReadPiece);
     one_of!(weights::Weigh, weights::FindCuts);
     Err(Error::Invalid(format!("this node does not know the call {topic:?}; upgrade it")))

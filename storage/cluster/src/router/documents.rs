@@ -36,6 +36,7 @@ impl Router {
         collection: &Collection,
         documents: Vec<Document>,
     ) -> Result<()> {
+        self.check_not_job_output(&collection.name).await?;
         let (collection, shard) = self.plain(collection)?;
         let command =
             Command::WriteDocuments { collection: collection.id, fence: self.fence.clone() };

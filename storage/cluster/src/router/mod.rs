@@ -24,13 +24,14 @@ mod write;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, watch};
 
 pub(crate) use self::calls::{Call, dispatch};
 pub use self::documents::Draft;
 pub use self::health::Unflushed;
+pub use self::jobs::Revision;
 pub(crate) use self::nodes::Join;
 pub use self::propose::WriteConcern;
 pub use self::read::{ReadFrom, Route, ShardReader};
@@ -72,18 +73,33 @@ pub(crate) struct Parts {
 pub struct Router {
     pub(crate) node: Arc<Parts>,
     deadline: Option<Instant>,
+    patience: Option<Duration>,
     concern: WriteConcern,
+    /// If there is one, writes go on it in place of waiting for every voter.
+    unconfirmed: Option<propose::Unconfirmed>,
     fence: Option<Fence>,
 }
 
 impl Router {
     pub(crate) fn new(node: Parts) -> Self {
-        Self { node: Arc::new(node), deadline: None, concern: WriteConcern::Majority, fence: None }
+        Self {
+            node: Arc::new(node),
+            deadline: None,
+            patience: None,
+            concern: WriteConcern::Majority,
+            unconfirmed: None,
+            fence: None,
+        }
     }
 
     /// Retries through elections until then. With none, it gives up 15 s after a first failure.
     pub fn until(&self, deadline: Option<Instant>) -> Self {
         Self { deadline, ..self.clone() }
+    }
+
+    /// Gives a call up this long after its first failure, if that is before the deadline.
+    pub fn with_patience(&self, patience: Option<Duration>) -> Self {
+        Self { patience, ..self.clone() }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -92,6 +108,11 @@ impl Router {
 
     pub fn with_concern(&self, concern: WriteConcern) -> Self {
         Self { concern, ..self.clone() }
+    }
+
+    /// Its writes and its clones' return at a majority, and [`Self::await_concern`] waits for the rest.
+    pub fn deferring_concern(&self) -> Self {
+        Self { unconfirmed: Some(Arc::default()), ..self.clone() }
     }
 
     /// Its writes fail with [`crate::Error::Fenced`] at a shard that a higher epoch has written to.

@@ -1,9 +1,11 @@
 //! Getting a command into a group's log, from any node.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::future::try_join_all;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use sonde_model::{Namespace, ShardId};
 
@@ -24,6 +26,9 @@ pub enum WriteConcern {
     /// It is also visible at every voter.
     All,
 }
+
+/// For each shard, how many entries its voters must have applied, and who those are.
+pub(super) type Unconfirmed = Arc<Mutex<BTreeMap<ShardId, (u64, Vec<NodeId>)>>>;
 
 impl std::str::FromStr for WriteConcern {
     type Err = &'static str;
@@ -146,10 +151,34 @@ impl Router {
         let group = GroupId::Shard(shard);
         let Proposed { reply, entries, voters, .. } = self.propose(group, entry, None).await?;
         if reply.is_ok() && self.concern == WriteConcern::All {
-            let call = AwaitApplied { group, entries };
-            try_join_all(voters.into_iter().map(|voter| self.await_voter(voter, &call))).await?;
+            match &self.unconfirmed {
+                Some(unconfirmed) => {
+                    let mut unconfirmed = unconfirmed.lock();
+                    let latest = unconfirmed.entry(shard).or_default();
+                    if entries > latest.0 {
+                        *latest = (entries, voters);
+                    }
+                }
+                None => self.await_voters(shard, entries, voters).await?,
+            }
         }
         Ok(reply)
+    }
+
+    /// Meets the write concern for all that was written since [`Self::deferring_concern`]. The
+    /// writes stay if it fails.
+    pub async fn await_concern(&self) -> Result<()> {
+        let unconfirmed = self.unconfirmed.as_ref().map(|it| std::mem::take(&mut *it.lock()));
+        let router = self.until(self.end_of_patience());
+        for (shard, (entries, voters)) in unconfirmed.unwrap_or_default() {
+            router.await_voters(shard, entries, voters).await?;
+        }
+        Ok(())
+    }
+
+    async fn await_voters(&self, shard: ShardId, entries: u64, voters: Vec<NodeId>) -> Result<()> {
+        let call = AwaitApplied { group: GroupId::Shard(shard), entries };
+        try_join_all(voters.into_iter().map(|voter| self.await_voter(voter, &call))).await.map(drop)
     }
 
     async fn await_voter(&self, voter: NodeId, call: &AwaitApplied) -> Result<()> {

@@ -20,7 +20,13 @@ pub struct Retries {
 
 impl Router {
     pub fn retries(&self) -> Retries {
-        Retries { router: self.clone(), end: self.deadline, pause: FIRST_PAUSE }
+        Retries { router: self.clone(), end: None, pause: FIRST_PAUSE }
+    }
+
+    /// When a wait that begins now is to end, if the caller has set any limit.
+    pub(super) fn end_of_patience(&self) -> Option<Instant> {
+        let end = self.patience.and_then(|patience| Instant::now().checked_add(patience));
+        end.into_iter().chain(self.deadline).min()
     }
 }
 
@@ -28,7 +34,9 @@ impl Retries {
     /// Returns when it is time for another attempt. Gives the error back if another cannot help,
     /// or if there would be no time left to report it.
     pub async fn after(&mut self, error: Error) -> Result<()> {
-        let end = *self.end.get_or_insert_with(|| Instant::now() + PATIENCE);
+        let end = *self.end.get_or_insert_with(|| {
+            self.router.end_of_patience().unwrap_or_else(|| Instant::now() + PATIENCE)
+        });
         let is_over = Instant::now() + 2 * self.pause >= end
             || self.router.node.standing.stopping_for() > Some(STOPPING_PATIENCE);
         match error {

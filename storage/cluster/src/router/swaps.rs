@@ -2,6 +2,7 @@
 
 use bson::{Bson, Document, doc};
 use bytes::Bytes;
+use sonde_model::Namespace;
 
 use super::Router;
 use super::documents::{MAX_PAYLOAD_BYTES, encode_document};
@@ -9,7 +10,7 @@ use crate::catalog::Collection;
 use crate::error::{Error, Result};
 use crate::raft::Refusal;
 use crate::record;
-use crate::shard::{Command, TOMBSTONE};
+use crate::shard::{Command, InsertGuard, TOMBSTONE};
 
 /// A change to one document, which is made only if the document is as its maker saw it.
 pub struct Swap {
@@ -58,6 +59,34 @@ impl Router {
         swaps: &[Swap],
         stops: bool,
     ) -> Result<Vec<usize>> {
+        self.swap(collection, swaps, stops, None).await
+    }
+
+    /// To be taken before the search whose misses are inserted. The collection may be missing.
+    pub async fn insert_guard(&self, name: &Namespace) -> Result<InsertGuard> {
+        let Some(collection) = self.find(name).await? else { return Ok(InsertGuard::after(None)) };
+        // A shard that the collection has left gives an old guard, which only costs another search.
+        let (_, shard) = self.plain(&collection)?;
+        Ok(InsertGuard::after(self.last_write(shard, collection.id).await?.guard))
+    }
+
+    /// As [`Self::swap_documents`], but every insert is unmet if the guard is broken.
+    pub async fn swap_guarded(
+        &self,
+        collection: &Collection,
+        swaps: &[Swap],
+        guard: Option<InsertGuard>,
+    ) -> Result<Vec<usize>> {
+        self.swap(collection, swaps, false, guard).await
+    }
+
+    async fn swap(
+        &self,
+        collection: &Collection,
+        swaps: &[Swap],
+        stops: bool,
+        guard: Option<InsertGuard>,
+    ) -> Result<Vec<usize>> {
         let (mut unmet, mut next, mut is_partial) = (Vec::new(), 0, false);
         while next < swaps.len() && (unmet.is_empty() || !stops) {
             let (mut page, mut bytes) = (Vec::new(), 0);
@@ -68,7 +97,7 @@ impl Router {
                 (next, bytes) = (next + 1, bytes + swap.bytes());
             }
             while !page.is_empty() {
-                let refused = self.try_swaps(collection, &page).await;
+                let refused = self.try_swaps(collection, &page, guard).await;
                 let refused = refused.map_err(|error| match error {
                     Error::Unavailable(why) | Error::Stale(why) if is_partial => {
                         Error::OutcomeUnknown(format!("only some documents were written: {why}"))
@@ -97,12 +126,13 @@ impl Router {
         &self,
         collection: &Collection,
         page: &[(usize, &Swap)],
+        guard: Option<InsertGuard>,
     ) -> Result<Vec<usize>> {
         let mut payload = Vec::new();
         page.iter().for_each(|(_, swap)| payload.extend(&swap.written));
         let written = payload.len() as u32;
         page.iter().for_each(|(_, swap)| payload.extend(&swap.expected));
-        let command = Command::SwapDocuments { collection: collection.id, written };
+        let command = Command::SwapDocuments { collection: collection.id, written, guard };
         let (entry, mut retries) =
             (Bytes::from(record::encode(&command, &payload)?), self.retries());
         loop {

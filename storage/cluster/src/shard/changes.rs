@@ -37,6 +37,11 @@ impl Changes {
         self.0.extend(other.0.keys().map(|&bucket| (bucket, index)));
     }
 
+    /// The index of the last change, or 0.
+    pub fn latest(&self) -> u64 {
+        self.0.values().copied().max().unwrap_or(0)
+    }
+
     /// The start of each bucket that changed after log index `seen`, ascending, with its index.
     pub fn since(&self, seen: u64) -> Vec<(i64, u64)> {
         let changed = self.0.iter().filter(|(_, index)| **index > seen);

@@ -77,6 +77,12 @@ impl Corrections {
         self.expected.columns.first()?.cell(row)
     }
 
+    /// The rows that expect no reading at their device and time, which an empty one stands for.
+    pub(super) fn inserts(&self) -> impl Iterator<Item = usize> {
+        let none = Self::digest_of(&Document::new());
+        (0..self.expected.len()).filter(move |&row| self.digest(row) == none)
+    }
+
     pub(super) fn digest_of(reading: &Document) -> Option<i64> {
         reading.to_vec().ok().map(|bytes| digest(&bytes))
     }
@@ -99,6 +105,7 @@ impl CorrectionsBuilder {
     }
 
     /// `new` must have the same device, time and origin. Returns false, and adds nothing, if it is `old` again.
+    /// An empty `old` inserts `new`, provided that no reading has its device and time.
     pub fn replace(
         &mut self,
         identity: &Identity,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use bson::{Bson, RawDocument, oid::ObjectId};
+use serde::{Deserialize, Serialize};
 use sonde_model::{CollectionId, KeyRange, key};
 
 use super::Shard;
@@ -16,6 +17,27 @@ use crate::record;
 pub(crate) const TOMBSTONE: &str = "deleted";
 
 const EMPTY: &[u8] = &[5, 0, 0, 0, 0];
+
+/// For a writer that inserts what a search by other fields than `_id` did not find. No `_id` is
+/// there for two such writers to collide on, so the shard refuses the inserts of one if another has
+/// inserted since it took its guard, and it must search again.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct InsertGuard {
+    /// The collection's last guard before the search.
+    seen: Option<ObjectId>,
+    own: ObjectId,
+}
+
+impl InsertGuard {
+    pub(crate) fn after(seen: Option<ObjectId>) -> Self {
+        Self { seen, own: ObjectId::new() }
+    }
+
+    /// Its own earlier entries do not break it.
+    fn holds(self, last: Option<ObjectId>) -> bool {
+        last == self.seen || last == Some(self.own)
+    }
+}
 
 /// An `_id` and its document, or `None` for a tombstone.
 type Write<'a> = (Bson, Option<&'a [u8]>);
@@ -57,21 +79,39 @@ impl Shard {
         Ok(())
     }
 
+    /// Applies a change to a plain collection's documents, and notes its index for jobs.
+    pub(super) fn change_documents(
+        &self,
+        index: u64,
+        collection: CollectionId,
+        entry: &[u8],
+        change: impl FnOnce() -> Reply,
+    ) -> Reply {
+        self.tapped(collection, entry, change)?;
+        // Only now, so that a job which sees the index also sees the documents.
+        self.state.write().get_mut(collection)?.documents_changed_at = index;
+        Ok(())
+    }
+
     /// The writes of a swap's payload, if each finds what it expects. An `_id` that comes again
-    /// does not. The outer error is a fault of this replica.
+    /// does not, nor does an insert whose guard is broken. If they do, their guard becomes the
+    /// collection's last. The outer error is a fault of this replica.
     pub(super) fn check_swaps<'a>(
         &self,
         collection: CollectionId,
         payload: &'a [u8],
         written: u32,
+        guard: Option<InsertGuard>,
     ) -> Result<Reply<&'a [u8]>> {
         let (writes, mut expected) = payload.split_at(payload.len().min(written as usize));
-        let areas = self.state.read().get(collection).map(|held| held.areas.clone());
-        let (areas, documents) = match (areas, unpack(writes)) {
-            (Ok(areas), Ok(documents)) => (areas, documents),
+        let held = self.state.read().get(collection).map(|it| (it.areas.clone(), it.last_guard));
+        let ((areas, last_guard), documents) = match (held, unpack(writes)) {
+            (Ok(held), Ok(documents)) => (held, documents),
             (Err(refusal), _) => return Ok(Err(refusal)),
             (_, Err(error)) => return Ok(Err(error.into())),
         };
+        let may_insert = guard.is_none_or(|guard| guard.holds(last_guard));
+        let mut has_inserts = false;
         let (snapshot, mut seen, mut unmet) = (self.replica.snapshot(), HashSet::new(), Vec::new());
         for (at, (id, _)) in (0..).zip(documents) {
             let old;
@@ -82,11 +122,25 @@ impl Shard {
             let id = key::of(&id);
             let stored = areas.holding(&id).1.map(|area| snapshot.document(area, &id));
             let stored = stored.transpose()?.flatten();
-            if stored.as_deref().unwrap_or(EMPTY) != old || !seen.insert(id) {
+            let is_insert = old == EMPTY;
+            has_inserts |= is_insert;
+            if stored.as_deref().unwrap_or(EMPTY) != old
+                || !seen.insert(id)
+                || (is_insert && !may_insert)
+            {
                 unmet.push(at);
             }
         }
-        Ok(if unmet.is_empty() { Ok(writes) } else { Err(Refusal::Unmet(unmet)) })
+        drop(snapshot);
+        if !unmet.is_empty() {
+            return Ok(Err(Refusal::Unmet(unmet)));
+        }
+        if let Some(guard) = guard.filter(|_| has_inserts)
+            && let Ok(held) = self.state.write().get_mut(collection)
+        {
+            held.last_guard = Some(guard.own);
+        }
+        Ok(Ok(writes))
     }
 
     /// The outer error is a fault of this replica.

@@ -66,6 +66,8 @@ pub(crate) struct Legacy {
     epoch: u32,
     #[serde(default)]
     expiry: Expiry,
+    #[serde(default)]
+    last_guard: Option<bson::oid::ObjectId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,12 +125,14 @@ impl Shard {
 
     pub fn legacy(&self, collection: CollectionId) -> Result<Legacy> {
         let state = self.state.read();
-        let Held { fences, has_fine_times, epoch, expiry, .. } = state.get(collection)?;
+        let Held { fences, has_fine_times, epoch, expiry, last_guard, .. } =
+            state.get(collection)?;
         Ok(Legacy {
             fences: fences.clone(),
             has_fine_times: *has_fine_times,
             epoch: *epoch,
             expiry: *expiry,
+            last_guard: *last_guard,
         })
     }
 
@@ -226,6 +230,7 @@ impl Shard {
                 held.fences.absorb(legacy.fences);
                 held.has_fine_times |= legacy.has_fine_times;
                 held.epoch = held.epoch.max(legacy.epoch);
+                held.last_guard = legacy.last_guard;
                 self.advance_expiry(held, legacy.expiry);
             }
             Step::Own if held.received == attempt && is_sealed == Some(true) => {
@@ -234,6 +239,9 @@ impl Shard {
                     held.holding.ranges = KeyRange::union(ranges);
                     // Jobs run these windows again, in case the donor's last changes escaped them.
                     held.changes.absorb(&changes, index);
+                    if held.holding.shard_key.is_none() {
+                        held.documents_changed_at = index;
+                    }
                     self.replica.urge_flush();
                 }
             }

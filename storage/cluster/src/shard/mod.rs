@@ -29,6 +29,7 @@ use sonde_model::{
 use self::areas::Areas;
 pub(crate) use self::corrections::DeviceHour;
 pub use self::corrections::{Corrections, CorrectionsBuilder, Identity};
+pub use self::documents::InsertGuard;
 pub(crate) use self::documents::TOMBSTONE;
 pub use self::fence::{Epoch, Fence, Partition};
 pub(crate) use self::handoff::{Attempt, Phase, Step};
@@ -102,7 +103,17 @@ pub(crate) enum Command {
     SwapDocuments {
         collection: CollectionId,
         written: u32,
+        #[serde(default)]
+        guard: Option<InsertGuard>,
     },
+}
+
+/// How far a shard's part of a collection has been written.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct LastWrite {
+    /// The log index that last changed its readings or documents, or 0.
+    pub index: u64,
+    pub guard: Option<ObjectId>,
 }
 
 pub(crate) struct Shard {
@@ -150,6 +161,13 @@ impl Shard {
     /// The five-minute buckets that changed after log index `seen`, each with its last change.
     pub fn changes(&self, collection: CollectionId, seen: u64) -> Vec<(i64, u64)> {
         self.state.read().get(collection).map(|held| held.changes.since(seen)).unwrap_or_default()
+    }
+
+    pub fn last_write(&self, collection: CollectionId) -> LastWrite {
+        let state = self.state.read();
+        let Ok(held) = state.get(collection) else { return LastWrite::default() };
+        let index = held.changes.latest().max(held.documents_changed_at);
+        LastWrite { index, guard: held.last_guard }
     }
 
     pub fn has_fine_times(&self, collection: CollectionId) -> bool {
@@ -304,16 +322,20 @@ impl Machine for Shard {
             }
             Command::WriteDocuments { collection, fence } => {
                 self.admit(collection, None, fence).and_then(|()| {
-                    self.tapped(collection, entry, || self.write_documents(collection, payload))
+                    self.change_documents(index, collection, entry, || {
+                        self.write_documents(collection, payload)
+                    })
                 })
             }
-            Command::SwapDocuments { collection, written } => {
+            Command::SwapDocuments { collection, written, guard } => {
                 let checked = match self.admit(collection, None, None) {
-                    Ok(()) => self.check_swaps(collection, payload, written)?,
+                    Ok(()) => self.check_swaps(collection, payload, written, guard)?,
                     Err(refusal) => Err(refusal),
                 };
                 checked.and_then(|writes| {
-                    self.tapped(collection, entry, || self.write_documents(collection, writes))
+                    self.change_documents(index, collection, entry, || {
+                        self.write_documents(collection, writes)
+                    })
                 })
             }
             Command::ExtendDraft { collection, draft } => {
@@ -324,7 +346,7 @@ impl Machine for Shard {
             }
             Command::Publish { collection, draft, pages, ids, epoch } => {
                 self.admit(collection, None, None).and_then(|()| {
-                    self.tapped(collection, entry, || {
+                    self.change_documents(index, collection, entry, || {
                         self.publish(collection, (draft, pages), ids, epoch)
                     })
                 })

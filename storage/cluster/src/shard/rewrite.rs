@@ -86,10 +86,16 @@ impl Shard {
             .map(|row| ((expected.identity(row), corrections.digest(row)), row))
             .collect();
         let mut is_met = vec![false; expected.len()];
+        let inserts: HashMap<_, _> =
+            corrections.inserts().map(|row| (expected.identity(row), row)).collect();
+        inserts.values().for_each(|&row| is_met[row] = true);
         self.visit(collection, &device_hours, |_, _, stored| {
             let mut kept = Vec::new();
             for row in 0..stored.len() {
                 let identity = stored.identity(row);
+                if let Some(&at) = inserts.get(&identity) {
+                    is_met[at] = false;
+                }
                 let digest = || Corrections::digest_of(&stored.document_with_origin(row));
                 match named
                     .contains(&identity)

@@ -49,6 +49,12 @@ pub(super) struct Held {
     pub received: Attempt,
     #[serde(default)]
     pub expiry: Expiry,
+    /// The log index that last changed a plain collection's documents, or brought them here.
+    #[serde(default)]
+    pub documents_changed_at: u64,
+    /// The `own` of the last [`super::InsertGuard`] that documents were inserted under.
+    #[serde(default)]
+    pub last_guard: Option<ObjectId>,
 }
 
 /// Documents that no reader sees until they are published.
@@ -102,6 +108,8 @@ impl State {
                 incoming: None,
                 received: Attempt::default(),
                 expiry: Expiry::NONE,
+                documents_changed_at: 0,
+                last_guard: None,
             });
         }
     }
