@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use sonde_cluster::{Catalog, Door, Node, NodeOptions};
+use sonde_cluster::{Door, Node, NodeOptions};
 use sonde_ingest::Sources;
 use sonde_query::{Jobs, Queries};
 use tokio::net::TcpListener;
@@ -21,8 +21,8 @@ use crate::{grpc, http, mongo};
 
 /// How long calls in flight get to finish. A client that has stopped reading never would.
 const DRAIN: Duration = grpc::GRACE.saturating_add(Duration::from_millis(500));
-/// A new cluster has its first user by then. One that waits for a majority starts without.
-const FIRST_ADMIN_PATIENCE: Duration = Duration::from_secs(5);
+/// The catalog has the node's access settings by then, unless it waits for a majority.
+const RECORD_ACCESS_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct ServerOptions {
     pub access: AccessOptions,
@@ -47,7 +47,7 @@ pub struct Server {
     mongo_address: Option<SocketAddr>,
     http_address: Option<SocketAddr>,
     has_tls: bool,
-    first_admin: JoinSet<()>,
+    record_access: JoinSet<()>,
     node: Node,
     sources: Sources,
     jobs: Jobs,
@@ -78,8 +78,13 @@ impl Server {
             );
             node.address = address.to_string();
         }
-        let tls = access.tls;
+        let tls = access.tls.clone();
         let node = Node::open_with_tls(node, tls.as_ref().map(Tls::for_peers)).await?;
+        let auth = access.policy(&node.router().catalog())?;
+        if access.knows_peers() && !auth.requires_auth(&node.router().catalog()) {
+            // Another node may have turned it on while this one was down.
+            node.catch_up().await;
+        }
         let queries = Queries::new(node.router());
         let jobs = Jobs::start(queries.clone());
         let sources = Sources::start(node.router());
@@ -87,16 +92,12 @@ impl Server {
         let stopping = Stopping(stopping);
         let operations =
             Operations::new(node.router(), queries.clone(), sources.clone(), jobs.clone())
-                .with_slow_query(slow_query);
+                .with_slow_query(slow_query)
+                .with_auth(auth);
         let letter_caps = tokio::spawn(operations.clone().cap_letters());
-        let mut first_admin = JoinSet::new();
-        if let Some(verifier) = access.first_admin {
-            first_admin.spawn(operations.clone().add_first_admin(verifier));
-        } else {
-            warn_about_users(&node.router().catalog(), access.needs_sign_in);
-        }
-        let caller = if access.needs_sign_in { Caller::Stranger } else { Caller::Trusted };
-        let operations = operations.on_behalf_of(caller);
+        let mut record_access = JoinSet::new();
+        record_access.spawn(operations.clone().record_access(access.first_admin));
+        let operations = operations.on_behalf_of(Caller::Stranger);
         let peers = node.peer_service(vec![
             Arc::new(queries.clone()),
             Arc::new(jobs.clone()),
@@ -120,10 +121,10 @@ impl Server {
         });
         let has_tls = tls.is_some();
         let grpc = tokio::spawn(grpc::serve(listener, tls, operations, peers, stopping));
-        drop(tokio::time::timeout(FIRST_ADMIN_PATIENCE, first_admin.join_next()).await);
+        drop(tokio::time::timeout(RECORD_ACCESS_TIMEOUT, record_access.join_next()).await);
         Ok(Self {
             has_tls,
-            first_admin,
+            record_access,
             address,
             mongo_address,
             http_address,
@@ -173,7 +174,7 @@ impl Server {
             ended = &mut self.grpc => ended?.and(Err(anyhow!("the listener has closed"))),
         };
         self.letter_caps.abort();
-        self.first_admin.shutdown().await;
+        self.record_access.shutdown().await;
         self.node.step_aside().await;
         self.stop.send_replace(true);
         let drained =
@@ -182,14 +183,6 @@ impl Server {
         self.queries.shutdown().await;
         let flushed = self.node.shutdown().await;
         outcome.and(flushed.context("the last flush failed; the next start recovers from the logs"))
-    }
-}
-
-fn warn_about_users(catalog: &Catalog, needs_sign_in: bool) {
-    if needs_sign_in && catalog.users.is_empty() {
-        tracing::warn!("the cluster has no users to sign in; start with --admin-password-file");
-    } else if !needs_sign_in && !catalog.users.is_empty() {
-        tracing::warn!("the cluster has users, but without --auth this node lets anyone in");
     }
 }
 

@@ -6,23 +6,45 @@
 //!        rules: could they be allowed at all?
 //! ```
 //!
-//! Under `--auth` the listeners get `Operations` that belong to a stranger, who may do nothing.
-//! Signing in gives ones that belong to a user. They hold the user's name, not the rights, which
-//! each check reads from the node's catalog: so a change reaches open connections.
+//! The listeners get `Operations` that belong to a stranger, who may do nothing while the cluster
+//! requires authentication. Signing in gives ones that belong to a user. They hold the user's name,
+//! and each check reads the rights and that setting from the node's catalog: so a change reaches
+//! every node, and open connections.
 //!
 //! Nodes are not users. One is known by its certificate alone, and only to the peer service.
 
 mod passwords;
 pub mod rules;
 pub(crate) mod scram;
+mod throttle;
 pub(crate) mod tls;
 
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
+use sonde_cluster::Catalog;
 
 pub(crate) use self::passwords::Passwords;
+pub(crate) use self::throttle::{Attempt, Throttle};
 use self::tls::Tls;
+
+pub(crate) const PEERS_NEED_TLS: &str = "under TLS or --auth, nodes know each other by their \
+    certificates; give every node --tls-cert, --tls-key and the same --tls-ca";
+
+/// Whether a node makes its clients sign in.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct AuthPolicy {
+    /// The node has `--auth`. That holds from its start, before the catalog has recorded it.
+    pub is_forced: bool,
+    /// Stands in for the setting in a catalog of format 2, until that has recorded one.
+    pub is_presumed: bool,
+}
+
+impl AuthPolicy {
+    pub fn requires_auth(self, catalog: &Catalog) -> bool {
+        self.is_forced || catalog.requires_auth.unwrap_or(self.is_presumed)
+    }
+}
 
 /// How a node keeps strangers out. By default it does not, and listens only on loopback.
 #[derive(Default)]
@@ -35,6 +57,19 @@ pub(crate) struct AccessOptions {
 }
 
 impl AccessOptions {
+    /// Whether it can tell other nodes from strangers.
+    pub fn knows_peers(&self) -> bool {
+        self.tls.as_ref().is_some_and(Tls::has_authority)
+    }
+
+    pub fn policy(&self, catalog: &Catalog) -> Result<AuthPolicy> {
+        let can_require_auth = self.knows_peers() || catalog.nodes.len() == 1;
+        ensure!(can_require_auth || !self.needs_sign_in, PEERS_NEED_TLS);
+        // A cluster that ran with `--auth` has an admin, and has no way to lose its last one.
+        let is_presumed = can_require_auth && catalog.has_admin();
+        Ok(AuthPolicy { is_forced: self.needs_sign_in, is_presumed })
+    }
+
     pub fn check_exposure(&self, address: SocketAddr) -> Result<()> {
         let (risk, lacking) = match (self.tls.is_some(), self.needs_sign_in) {
             _ if address.ip().to_canonical().is_loopback() => return Ok(()),
@@ -53,5 +88,29 @@ impl AccessOptions {
         );
         tracing::warn!("{risk}");
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sonde_cluster::{Node, NodeOptions, User, UserChange};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_catalog_of_format_2_requires_authentication_if_it_has_an_admin() {
+        let data = tempfile::tempdir().unwrap();
+        let node = Node::open(NodeOptions::alone(data.path().into(), 1, 32 << 20)).await.unwrap();
+        let router = node.router();
+        let requires_auth = |recorded| {
+            let mut catalog = Catalog::clone(&router.catalog());
+            catalog.requires_auth = recorded;
+            AccessOptions::default().policy(&catalog).unwrap().requires_auth(&catalog)
+        };
+        assert!(!requires_auth(None));
+        let user = User::admin("admin".into(), String::new());
+        router.change_user(UserChange::Add { user }).await.unwrap();
+        assert!(requires_auth(None) && !requires_auth(Some(false)));
+        node.shutdown().await.unwrap();
     }
 }

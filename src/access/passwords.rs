@@ -1,6 +1,7 @@
 //! Checks the passwords that gRPC and HTTP send with every request.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use aws_lc_rs::hmac;
@@ -10,13 +11,15 @@ use tokio::sync::Semaphore;
 
 use super::scram::Verifier;
 
-/// A flood of wrong passwords takes one core, and delays only those who have not signed in yet.
+/// Wrong passwords from any number of addresses take one core at most.
 const SLOW_CHECKS: usize = 1;
+/// Past this, all are forgotten, and each client is checked once more.
+const MAX_ACCEPTED: usize = 50_000;
 
 pub struct Passwords {
     key: hmac::Key,
-    /// By user, a keyed hash of the last verifier and password that matched.
-    accepted: Mutex<HashMap<String, hmac::Tag>>,
+    /// A keyed hash of each verifier, password and client's address that have matched.
+    accepted: Mutex<HashSet<Vec<u8>>>,
     turns: Arc<Semaphore>,
 }
 
@@ -30,32 +33,32 @@ impl Default for Passwords {
     }
 }
 
-fn pair(user: &User, password: &str) -> Vec<u8> {
-    format!("{} {password}", user.verifier).into()
-}
-
 impl Passwords {
-    /// Quick. A no means only that [`Self::check`] must decide.
-    pub fn remembers(&self, user: &User, password: &str) -> bool {
-        let Some(tag) = self.accepted.lock().get(&user.name).copied() else { return false };
-        hmac::verify(&self.key, &pair(user, password), tag.as_ref()).is_ok()
+    fn tag(&self, user: &User, password: &str, address: IpAddr) -> hmac::Tag {
+        hmac::sign(&self.key, format!("{} {address} {password}", user.verifier).as_bytes())
+    }
+
+    /// Quick. A no means only that [`Self::check`] must decide. It goes by the address too, or its
+    /// speed would confirm a guess from anywhere, past the [`super::Throttle`].
+    pub fn remembers(&self, user: &User, password: &str, address: IpAddr) -> bool {
+        let tag = self.tag(user, password, address);
+        self.accepted.lock().contains(tag.as_ref())
     }
 
     /// It takes as long with no such user.
-    pub async fn check(&self, user: Option<&User>, password: &str) -> bool {
+    pub async fn check(&self, user: Option<&User>, password: &str, address: IpAddr) -> bool {
         let turn = self.turns.clone().acquire_owned().await;
-        // A client's first requests may all come at once.
-        if user.is_some_and(|user| self.remembers(user, password)) {
-            return true;
-        }
         let verifier = user.and_then(|user| Verifier::parse(&user.verifier));
         let (verifier, given) =
             (verifier.unwrap_or_else(|| Verifier::decoy("", "")), password.to_owned());
         // The turn goes with the work, which goes on if the client leaves.
         let checked = tokio::task::spawn_blocking(move || (verifier.accepts(&given), turn)).await;
         let (Some(user), Ok((true, _turn))) = (user, checked) else { return false };
-        let tag = hmac::sign(&self.key, &pair(user, password));
-        self.accepted.lock().insert(user.name.clone(), tag);
+        let mut accepted = self.accepted.lock();
+        if accepted.len() >= MAX_ACCEPTED {
+            accepted.clear();
+        }
+        accepted.insert(self.tag(user, password, address).as_ref().into());
         true
     }
 }

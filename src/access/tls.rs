@@ -56,6 +56,10 @@ impl Tls {
         Ok(Self { identity, authority, acceptor: Arc::new(config).into() })
     }
 
+    pub fn has_authority(&self) -> bool {
+        self.authority.is_some()
+    }
+
     /// It asks for a certificate, which only nodes need to give.
     pub fn for_grpc(&self) -> ServerTlsConfig {
         let config =

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
-use crate::access::AccessOptions;
 use crate::access::scram::Verifier;
 use crate::access::tls::Tls;
+use crate::access::{AccessOptions, PEERS_NEED_TLS};
 use crate::client::Login;
 
 const PASSWORD_VARIABLE: &str = "SONDE_PASSWORD";
@@ -25,7 +25,7 @@ pub struct Flags {
     /// The authority that signs the nodes' certificates, by which they know each other
     #[arg(long, value_name = "FILE")]
     tls_ca: Option<PathBuf>,
-    /// Require a user and a password of every client, and check their rights
+    /// Require a user and a password of every client, on every node of the cluster and from now on
     #[arg(long)]
     auth: bool,
     /// If the cluster has no users, add `admin`, with every right and the password in this file
@@ -49,14 +49,10 @@ impl Flags {
             }
             _ => bail!("--tls-cert and --tls-key go together; give both"),
         };
-        ensure!(
-            !joins || authority.is_some() || !(self.auth || tls.is_some()),
-            "under TLS or --auth, nodes know each other by their certificates; give every node \
-             --tls-cert, --tls-key and the same --tls-ca"
-        );
+        ensure!(!joins || authority.is_some() || !(self.auth || tls.is_some()), PEERS_NEED_TLS);
         ensure!(
             self.auth || self.admin_password_file.is_none(),
-            "no password is checked without --auth; give it, or leave --admin-password-file out"
+            "--admin-password-file is for a node with --auth; give that too, or leave it out"
         );
         let first_admin = self.admin_password_file.as_deref().map(read_verifier).transpose()?;
         Ok(AccessOptions { tls, needs_sign_in: self.auth, first_admin, is_insecure: self.insecure })

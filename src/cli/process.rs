@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use clap::{Args, ValueEnum};
+use rustix::fs::Mode;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::EnvFilter;
@@ -87,6 +88,12 @@ pub fn abort_on_panic() {
         }
         std::process::abort();
     }));
+}
+
+/// Lets only their owner read the files that the process makes from now on. RocksDB has no option
+/// for that.
+pub fn make_new_files_private() {
+    rustix::process::umask(Mode::RWXG | Mode::RWXO);
 }
 
 /// Ends the process without running C++'s static destructors, which would pull RocksDB's locks

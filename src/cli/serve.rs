@@ -28,7 +28,7 @@ pub struct Serve {
     /// A TOML file whose keys are these flags, like `chunk-size = "64MiB"`
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The folder that holds this node's data; created if missing
+    /// The folder that holds this node's data; created if missing, and closed to other users
     #[arg(long, value_name = "DIR", required_unless_present = "router_only")]
     data: Option<PathBuf>,
     /// Where to serve gRPC, to clients and to other nodes
@@ -82,6 +82,7 @@ impl Serve {
     pub async fn run(self) -> Result<()> {
         self.logs.start("info");
         process::abort_on_panic();
+        process::make_new_files_private();
         if let Some(config) = &self.config {
             info!("read settings from {}", config.display());
         }

@@ -1,16 +1,20 @@
 //! `sonde user`.
 
-use anyhow::Result;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
 use bson::{Bson, Document, doc};
 use clap::Subcommand;
 
 use super::Session;
 use super::access::new_password;
 use super::output::Format;
+use crate::access::scram::Verifier;
 use crate::client::Answer;
+use crate::operations::{FIRST_ADMIN, check_name};
 use crate::v1::{
-    AddUserRequest, Grant, GrantRightRequest, ListUsersRequest, RemoveUserRequest,
-    RevokeRightRequest, Right, SetPasswordRequest, User,
+    AddUserRequest, DisableAuthRequest, Grant, GrantRightRequest, ListUsersRequest,
+    RemoveUserRequest, RevokeRightRequest, Right, SetPasswordRequest, User,
 };
 
 #[derive(Subcommand)]
@@ -42,37 +46,64 @@ pub enum Command {
     },
     /// Change a user's password to one that is typed or piped in
     Passwd { name: String },
+    /// Replace a lost admin password, through the data folder of a stopped node
+    ///
+    /// The password is typed or piped in. When the node next starts, the user gets it and every
+    /// right, and is added if missing.
+    ResetAdmin {
+        #[arg(default_value = FIRST_ADMIN)]
+        name: String,
+        /// The folder of any data node of the cluster
+        #[arg(long, value_name = "DIR")]
+        data: PathBuf,
+    },
+    /// Let anyone in again, until a node starts with --auth. The users stay
+    DisableAuth,
 }
 
 impl Command {
     pub async fn run(self, session: &Session) -> Result<()> {
-        let mut admin = session.connect().await?.admin();
+        let admin = async || anyhow::Ok(session.connect().await?.admin());
         let (done, key, name) = match self {
+            Self::ResetAdmin { name, data } => {
+                reset_admin(&name, &data).await?;
+                ("Start the node to finish resetting", "reset", name)
+            }
+            Self::DisableAuth => {
+                admin().await?.disable_auth(DisableAuthRequest {}).await.answer()?;
+                return session.output.report("The cluster lets anyone in", doc! { "auth": false });
+            }
             Self::List => {
-                let users = admin.list_users(ListUsersRequest {}).await.answer()?.users;
+                let users = admin().await?.list_users(ListUsersRequest {}).await.answer()?.users;
                 return session.output.print(users.iter().map(|user| row(session, user)));
             }
             Self::Add { name, grants } => {
+                let mut admin = admin().await?;
                 let password = new_password(&name)?;
                 let request = AddUserRequest { name: name.clone(), password, grants };
                 admin.add_user(request).await.answer()?;
                 ("Added user", "added", name)
             }
             Self::Remove { name } => {
-                admin.remove_user(RemoveUserRequest { name: name.clone() }).await.answer()?;
+                admin()
+                    .await?
+                    .remove_user(RemoveUserRequest { name: name.clone() })
+                    .await
+                    .answer()?;
                 ("Removed user", "removed", name)
             }
             Self::Grant { name, grant } => {
                 let request = GrantRightRequest { name: name.clone(), grant: Some(grant) };
-                admin.grant_right(request).await.answer()?;
+                admin().await?.grant_right(request).await.answer()?;
                 ("Changed the rights of", "changed", name)
             }
             Self::Revoke { name, database } => {
                 let request = RevokeRightRequest { name: name.clone(), database };
-                admin.revoke_right(request).await.answer()?;
+                admin().await?.revoke_right(request).await.answer()?;
                 ("Changed the rights of", "changed", name)
             }
             Self::Passwd { name } => {
+                let mut admin = admin().await?;
                 let password = new_password(&name)?;
                 let request = SetPasswordRequest { name: name.clone(), password };
                 admin.set_password(request).await.answer()?;
@@ -81,6 +112,13 @@ impl Command {
         };
         session.output.report(&format!("{done} {name}"), doc! { key: name })
     }
+}
+
+async fn reset_admin(name: &str, data: &Path) -> Result<()> {
+    check_name("user", name)?;
+    let verifier = Verifier::new(&new_password(name)?).map_err(|why| anyhow!(why))?;
+    let user = sonde_cluster::User::admin(name.into(), verifier.to_string());
+    Ok(sonde_cluster::request_admin_reset(data, &user).await?)
 }
 
 fn row(session: &Session, user: &User) -> Document {

@@ -94,6 +94,11 @@ impl Admin for Service {
         Ok(Response::new(SetPasswordResponse {}))
     }
 
+    async fn disable_auth(&self, _: Request<DisableAuthRequest>) -> Reply<DisableAuthResponse> {
+        self.operations.disable_auth().await?;
+        Ok(Response::new(DisableAuthResponse {}))
+    }
+
     async fn create_collection(
         &self,
         request: Request<CreateCollectionRequest>,

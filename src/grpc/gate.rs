@@ -1,4 +1,6 @@
-//! Stands before every RPC of a node that has TLS or `--auth`.
+//! Stands before every RPC: it admits nodes to the peer service, and users to the others.
+
+use std::net::IpAddr;
 
 use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
@@ -26,7 +28,8 @@ pub(super) async fn guard(
 ) -> Response {
     let rpc = request.uri().path().trim_start_matches('/');
     if rpc.starts_with(PEERS) {
-        if is_from_node(&request) {
+        let is_open = tls_info(&request).is_none() && !service.operations.checks_rights();
+        if is_open || is_from_node(&request) {
             return next.run(request).await;
         }
         return refuse(Kind::Forbidden.error(
@@ -38,7 +41,11 @@ pub(super) async fn guard(
     }
     let (rule, is_own) = (rules::of_rpc(rpc), rpc.starts_with(PACKAGE));
     let authorization = request.headers().get(AUTHORIZATION).cloned();
-    match service.operations.enter(rule, authorization.as_ref().map(|it| it.as_bytes())).await {
+    let authorization = authorization.as_ref().map(|it| it.as_bytes());
+    let Some(address) = remote_address(&request) else {
+        return refuse(Kind::Unavailable.error("the connection has closed; connect again"));
+    };
+    match service.operations.enter(rule, authorization, address).await {
         Err(error) => refuse(error),
         // The services are made anew around the caller's operations, so no handler can use others.
         Ok(operations) if is_own => {
@@ -49,10 +56,19 @@ pub(super) async fn guard(
     }
 }
 
+fn tls_info(request: &Request) -> Option<&TlsConnectInfo<TcpConnectInfo>> {
+    request.extensions().get()
+}
+
+fn remote_address(request: &Request) -> Option<IpAddr> {
+    let beneath_tls = tls_info(request).map(TlsConnectInfo::get_ref);
+    let connection = beneath_tls.or_else(|| request.extensions().get::<TcpConnectInfo>());
+    Some(connection?.remote_addr()?.ip())
+}
+
 /// The handshake has checked that `--tls-ca` signed any certificate that is here.
 fn is_from_node(request: &Request) -> bool {
-    let connection = request.extensions().get::<TlsConnectInfo<TcpConnectInfo>>();
-    let chain = connection.and_then(TlsConnectInfo::peer_certs);
+    let chain = tls_info(request).and_then(TlsConnectInfo::peer_certs);
     chain.is_some_and(|chain| chain.first().is_some_and(tls::names_a_node))
 }
 

@@ -129,13 +129,11 @@ pub async fn serve(
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let service = Service { operations, stopping: stopping.clone() };
-    let mut routes = (service.clone().add_to(Routes::new(health)))
+    let routes = (service.clone().add_to(Routes::new(health)))
         .add_service(peers)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    if tls.is_some() || service.operations.checks_rights() {
-        routes = routes.into_axum_router().layer(from_fn_with_state(service, gate::guard)).into();
-    }
+    let routes = routes.into_axum_router().layer(from_fn_with_state(service, gate::guard)).into();
     let mut server = Server::builder();
     if let Some(tls) = tls {
         server = server.tls_config(tls.for_grpc())?;

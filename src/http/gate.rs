@@ -1,29 +1,41 @@
-//! Stands before every route of a node that has `--auth`.
+//! Stands before every route, and admits only users while the cluster requires authentication.
 
 use axum::Router;
-use axum::extract::{Request, State};
+use axum::extract::{ConnectInfo, Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::response::{IntoResponse, Response};
 use tonic::codegen::Service;
 
+use super::listener::RemoteAddress;
 use crate::access::rules;
 use crate::operations::{Operations, Result};
 
+#[derive(Clone)]
+struct Gate {
+    routes: Router<Operations>,
+    operations: Operations,
+    /// The routes with a stranger's operations, made once.
+    anonymous: Router,
+}
+
 /// Gives the routes their state: the operations of whoever is calling.
 pub fn guard(routes: Router<Operations>, operations: Operations) -> Router {
-    match operations.checks_rights() {
-        true => Router::new().fallback(admit).with_state((routes, operations)),
-        false => routes.with_state(operations),
-    }
+    let anonymous = routes.clone().with_state(operations.clone());
+    Router::new().fallback(admit).with_state(Gate { routes, operations, anonymous })
 }
 
 async fn admit(
-    State((routes, operations)): State<(Router<Operations>, Operations)>,
+    State(Gate { routes, operations, mut anonymous }): State<Gate>,
+    ConnectInfo(RemoteAddress(address)): ConnectInfo<RemoteAddress>,
     request: Request,
 ) -> Result<Response> {
+    if !operations.checks_rights() {
+        return Ok(anonymous.call(request).await.into_response());
+    }
     let rule = rules::of_route(request.method().as_str(), request.uri().path());
     let authorization = request.headers().get(AUTHORIZATION).cloned();
-    let operations = operations.enter(rule, authorization.as_ref().map(|it| it.as_bytes())).await?;
-    let mut routes: Router = routes.with_state(operations);
+    let authorization = authorization.as_ref().map(|it| it.as_bytes());
+    let mut routes: Router =
+        routes.with_state(operations.enter(rule, authorization, address).await?);
     Ok(routes.call(request).await.into_response())
 }

@@ -1,8 +1,10 @@
 //! Accepts connections. Their handshakes run side by side, so a silent client holds up no other.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
+use axum::extract::connect_info::Connected;
+use axum::serve::IncomingStream;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
@@ -43,5 +45,14 @@ impl axum::serve::Listener for Listener {
 
     fn local_addr(&self) -> io::Result<Self::Addr> {
         self.tcp.local_addr()
+    }
+}
+
+#[derive(Clone)]
+pub struct RemoteAddress(pub IpAddr);
+
+impl Connected<IncomingStream<'_, Listener>> for RemoteAddress {
+    fn connect_info(stream: IncomingStream<'_, Listener>) -> Self {
+        Self(stream.remote_addr().ip())
     }
 }

@@ -15,7 +15,7 @@ use axum::routing::post;
 use axum::{Router, middleware};
 use tokio::net::TcpListener;
 
-use self::listener::Listener;
+use self::listener::{Listener, RemoteAddress};
 use crate::access::tls::Tls;
 use crate::operations::{Kind, Operations};
 use crate::stopping::Stopping;
@@ -35,7 +35,8 @@ pub async fn serve(
         .merge(monitoring::routes())
         .fallback(unknown);
     let routes = gate::guard(routes, operations)
-        .layer(middleware::from_fn_with_state(is_loopback, origin::refuse_foreign_pages));
+        .layer(middleware::from_fn_with_state(is_loopback, origin::refuse_foreign_pages))
+        .into_make_service_with_connect_info::<RemoteAddress>();
     let listener = Listener::new(listener, tls);
     if let Err(error) = axum::serve(listener, routes).with_graceful_shutdown(stopping.wait()).await
     {

@@ -47,12 +47,12 @@ impl Intake {
 }
 
 pub async fn serve(stream: TcpStream, tls: Option<Tls>, service: Service, stopping: Stopping) {
-    let peer = stream.peer_addr().map(|address| address.to_string()).unwrap_or_default();
+    let Ok(peer) = stream.peer_addr() else { return };
     let mut stream = match tls::accept(tls, stream).await {
         Ok(stream) => BufReader::with_capacity(BUFFER_BYTES, stream),
         Err(error) => return tracing::debug!("no TLS with the MongoDB client at {peer}: {error}"),
     };
-    let mut session = Session::new(service);
+    let mut session = Session::new(service, peer.ip());
     loop {
         let mut first = [0; 4];
         tokio::select! {

@@ -1,5 +1,6 @@
 //! The protocol without a socket, for the fuzzer and its property test.
 
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -32,7 +33,7 @@ impl Conversations {
         let (queries, mut replies) = (Queries::new(router.clone()), Vec::new());
         let operations =
             Operations::new(router.clone(), queries.clone(), sources.clone(), jobs.clone());
-        let mut session = Session::new(Service::new(operations));
+        let mut session = Session::new(Service::new(operations), Ipv4Addr::LOCALHOST.into());
         while let Some(message) = next_message(&mut sent) {
             let (envelope, answer) = (message.envelope, dispatch::answer(&mut session, message));
             let Ok(reply) = tokio::time::timeout(patience, answer).await else { break };

@@ -97,7 +97,7 @@ async fn run(
         "getCmdLineOpts" => doc! { "argv": [], "parsed": {} },
         "isdbgrid" => doc! { "isdbgrid": 1 },
         "saslStart" | "authenticate" => session.start(command).await?,
-        "saslContinue" => session.proceed(command)?,
+        "saslContinue" => session.proceed(command).await?,
         "logout" => session.log_out(),
         "commitTransaction" | "abortTransaction" => return Err(no_transactions()),
         name => return Err(error(errors::COMMAND_NOT_FOUND, format!("no such command: '{name}'"))),

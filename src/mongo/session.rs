@@ -1,5 +1,7 @@
 //! Whom a connection belongs to, and how a driver signs in.
 
+use std::net::IpAddr;
+
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, Document, doc};
 
@@ -13,6 +15,7 @@ use crate::operations::{Caller, Result, wrong_password};
 pub struct Session {
     /// With the operations and the cursors of whoever has signed in.
     pub service: Service,
+    address: IpAddr,
     conversation: Option<Conversation>,
 }
 
@@ -27,8 +30,8 @@ enum Conversation {
 }
 
 impl Session {
-    pub fn new(service: Service) -> Self {
-        Self { service, conversation: None }
+    pub fn new(service: Service, address: IpAddr) -> Self {
+        Self { service, address, conversation: None }
     }
 
     pub fn is_stranger(&self) -> bool {
@@ -52,7 +55,7 @@ impl Session {
         self.conversation = None;
         let refuse = |why: &str| Err(error(errors::AUTHENTICATION_FAILED, why));
         if !self.service.operations.checks_rights() {
-            return refuse("this server runs without --auth; take the credentials out of the URI");
+            return refuse("this cluster has no --auth; take the credentials out of the URI");
         } else if command.fields.text("mechanism")? != Some(MECHANISM) {
             return refuse("that mechanism is not supported; use authMechanism=SCRAM-SHA-256");
         }
@@ -70,10 +73,12 @@ impl Session {
         Ok(step(message, false))
     }
 
-    pub fn proceed(&mut self, command: Command<'_>) -> Result<Document> {
+    pub async fn proceed(&mut self, command: Command<'_>) -> Result<Document> {
         let (message, caller, is_done) = match self.conversation.take() {
             Some(Conversation::Challenged { challenge, caller, skips_empty_exchange }) => {
+                let attempt = self.service.operations.begin_sign_in(self.address).await?;
                 let proof = challenge.settle(payload(command.fields)).ok_or_else(wrong_password)?;
+                attempt.succeed();
                 (proof, caller, skips_empty_exchange)
             }
             Some(Conversation::Proved(caller)) => (String::new(), caller, true),

@@ -42,18 +42,20 @@ pub use queries::Cursor;
 pub use replay::Replayed;
 pub use rights::Caller;
 pub use status::CollectionStatus;
-pub use users::wrong_password;
+pub use users::{FIRST_ADMIN, wrong_password};
 pub use write::{MAX_WRITE_BYTES, Payload, Written};
 pub use zones::ZoneStatus;
 
-use crate::access::Passwords;
+use crate::access::{AuthPolicy, Passwords, Throttle};
 
 const MAX_NAME: usize = 128;
 
 #[derive(Clone)]
 pub struct Operations {
     caller: Caller,
+    auth: AuthPolicy,
     passwords: Arc<Passwords>,
+    throttle: Arc<Throttle>,
     router: Router,
     queries: Queries,
     sources: Sources,
@@ -71,7 +73,9 @@ impl Operations {
         let (caller, passwords) = (Caller::Trusted, Arc::default());
         Self {
             caller,
+            auth: AuthPolicy::default(),
             passwords,
+            throttle: Arc::default(),
             router,
             queries,
             sources,
@@ -246,7 +250,7 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
 }
 
 /// A name is typed on command lines, and a source's becomes part of its consumer group's.
-fn check_name(noun: &str, name: &str) -> Result<()> {
+pub fn check_name(noun: &str, name: &str) -> Result<()> {
     let is_allowed = |c: char| c.is_alphanumeric() || matches!(c, '.' | '_' | '-');
     if (1..=MAX_NAME).contains(&name.len()) && name.chars().all(is_allowed) {
         return Ok(());

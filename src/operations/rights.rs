@@ -8,12 +8,14 @@ use sonde_model::Namespace;
 use sonde_query::Request;
 
 use super::{Kind, Operations, Result};
+use crate::access::AuthPolicy;
 use crate::access::rules::Rule;
 
 #[derive(Clone)]
 pub enum Caller {
-    /// The node itself, or anyone on a node without `--auth`.
+    /// The node itself.
     Trusted,
+    /// Has not signed in, and so may do everything or nothing, as the cluster is set.
     Stranger,
     /// As they signed in. Only the name and the verifier count: the rights may have changed since.
     User(Arc<User>),
@@ -24,8 +26,13 @@ impl Operations {
         Self { caller, ..self.clone() }
     }
 
+    pub fn with_auth(self, auth: AuthPolicy) -> Self {
+        Self { auth, ..self }
+    }
+
+    /// The answer can change at any time, since another node may turn authentication on.
     pub fn checks_rights(&self) -> bool {
-        !matches!(self.caller, Caller::Trusted)
+        !matches!(self.caller, Caller::Trusted) && self.auth.requires_auth(&self.router.catalog())
     }
 
     pub fn user_name(&self) -> Option<&str> {
@@ -90,15 +97,14 @@ impl Operations {
 
     /// `lacks` names the right that the user would need, if any.
     fn require(&self, lacks: impl FnOnce(&User) -> Option<String>) -> Result<()> {
-        let signed_in = match &self.caller {
-            Caller::Trusted => return Ok(()),
-            Caller::User(user) => user,
-            Caller::Stranger => {
-                return Err(Kind::Unauthenticated.error(
-                    "this server requires authentication; give a user and a password, as with \
-                     --user and SONDE_PASSWORD",
-                ));
-            }
+        if !self.checks_rights() {
+            return Ok(());
+        }
+        let Caller::User(signed_in) = &self.caller else {
+            return Err(Kind::Unauthenticated.error(
+                "this server requires authentication; give a user and a password, as with --user \
+                 and SONDE_PASSWORD",
+            ));
         };
         let (catalog, name) = (self.router.catalog(), &signed_in.name);
         let Some(user) = catalog.user(name).filter(|it| it.verifier == signed_in.verifier) else {

@@ -1,6 +1,7 @@
 //! Users: signing in, and adding and changing them.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,10 +10,11 @@ use sonde_cluster::{ALL_DATABASES, Right, User, UserChange};
 use sonde_model::Namespace;
 
 use super::{Caller, Error, Kind, Operations, Result, blocking, check_name};
+use crate::access::Attempt;
 use crate::access::rules::Rule;
 use crate::access::scram::Verifier;
 
-const FIRST_ADMIN: &str = "admin";
+pub const FIRST_ADMIN: &str = "admin";
 const AUTHENTICATION_FAILED: i32 = 18;
 
 /// The same for an unknown name as for a wrong password.
@@ -23,29 +25,59 @@ pub fn wrong_password() -> Error {
 
 impl Operations {
     /// The operations of whoever an `Authorization` header names, if `rule` admits them.
-    pub async fn enter(&self, rule: Rule, authorization: Option<&[u8]>) -> Result<Self> {
+    pub async fn enter(
+        &self,
+        rule: Rule,
+        authorization: Option<&[u8]>,
+        address: IpAddr,
+    ) -> Result<Self> {
         let entered = match authorization.filter(|_| rule != Rule::Open) {
-            Some(header) => self.sign_in(header).await?,
+            Some(header) => {
+                self.on_behalf_of(Caller::User(Arc::new(self.sign_in(header, address).await?)))
+            }
             None => self.clone(),
         };
         entered.admit(rule).map(|()| entered)
     }
 
-    async fn sign_in(&self, header: &[u8]) -> Result<Self> {
+    async fn sign_in(&self, header: &[u8], address: IpAddr) -> Result<User> {
         let (name, password) = parse_basic(header).ok_or_else(|| {
             let why = "cannot read the credentials; send `Basic `, then USER:PASSWORD in base64";
             Kind::Unauthenticated.error(why)
         })?;
-        let catalog = self.router.catalog();
-        if let Some(user) = catalog.user(&name).filter(|it| self.passwords.remembers(it, &password))
-        {
-            return Ok(self.on_behalf_of(Caller::User(Arc::new(user.clone()))));
+        let remembered = || {
+            let catalog = self.router.catalog();
+            catalog
+                .user(&name)
+                .filter(|it| self.passwords.remembers(it, &password, address))
+                .cloned()
+        };
+        if let Some(user) = remembered() {
+            return Ok(user);
         }
-        let catalog = self.catalog().await;
-        let user = catalog.user(&name);
-        let is_right = self.passwords.check(user, &password).await;
-        let user = user.filter(|_| is_right).ok_or_else(wrong_password)?;
-        Ok(self.on_behalf_of(Caller::User(Arc::new(user.clone()))))
+        let attempt = self.begin_sign_in(address).await?;
+        // A client's first requests may all come at once.
+        let user = match remembered() {
+            Some(user) => user,
+            None => {
+                let catalog = self.catalog().await;
+                let user = catalog.user(&name);
+                let is_right = self.passwords.check(user, &password, address).await;
+                user.filter(|_| is_right).ok_or_else(wrong_password)?.clone()
+            }
+        };
+        attempt.succeed();
+        Ok(user)
+    }
+
+    /// Waits until a password from that address may be checked.
+    pub async fn begin_sign_in(&self, address: IpAddr) -> Result<Attempt> {
+        self.throttle.begin(address).await.ok_or_else(|| {
+            Kind::Unavailable.error(format!(
+                "too many wrong passwords have come from {address}, so this one was not checked; \
+                 stop the client that sends them, and try again"
+            ))
+        })
     }
 
     /// What a SCRAM client must prove itself against, and who it is if it does.
@@ -57,17 +89,52 @@ impl Operations {
         known.unwrap_or_else(|| (Verifier::decoy(&catalog.cluster_id, name), Caller::Stranger))
     }
 
-    /// Tries until the catalog has a primary. A cluster that has users stays as it is.
-    pub async fn add_first_admin(self, verifier: String) {
-        let rights = [(ALL_DATABASES.into(), Right::Admin)].into();
-        let user = User { name: FIRST_ADMIN.into(), verifier, rights };
-        while self.router.catalog().users.is_empty() {
-            let change = UserChange::AddFirst { user: user.clone() };
-            if let Err(error) = self.router.change_user(change).await {
-                tracing::warn!("cannot add the user {FIRST_ADMIN} yet: {error}");
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
+    /// Gives the catalog what this node's flags and folder say about access, trying until it has a
+    /// primary. `first_admin` is the verifier for a cluster that has no users.
+    pub async fn record_access(self, first_admin: Option<String>) {
+        while let Err(error) = self.try_record_access(first_admin.clone()).await {
+            tracing::warn!("cannot record this node's access settings yet: {error}");
+            tokio::time::sleep(Duration::from_secs(1)).await;
         }
+        let catalog = self.router.catalog();
+        match (self.auth.requires_auth(&catalog), catalog.users.is_empty()) {
+            (true, true) => {
+                tracing::warn!(
+                    "the cluster has no users to sign in; start with --admin-password-file"
+                );
+            }
+            (false, false) => {
+                tracing::warn!(
+                    "the cluster has users, but lets anyone in; start a node with --auth"
+                );
+            }
+            _ => {}
+        }
+    }
+
+    async fn try_record_access(&self, first_admin: Option<String>) -> Result<()> {
+        let catalog = self.router.catalog();
+        if self.auth.is_forced && catalog.requires_auth != Some(true) {
+            self.router.change_user(UserChange::RequireAuth { is_required: true }).await?;
+        } else if catalog.requires_auth.is_none() {
+            let is_required = self.auth.is_presumed;
+            self.router.change_user(UserChange::InitializeAuth { is_required }).await?;
+        }
+        if let Some(verifier) = first_admin.filter(|_| catalog.users.is_empty()) {
+            let user = User::admin(FIRST_ADMIN.into(), verifier);
+            self.router.change_user(UserChange::AddFirst { user }).await?;
+        }
+        Ok(self.router.apply_admin_reset().await?)
+    }
+
+    /// The users stay. Any node that starts with `--auth` turns it on again.
+    pub async fn disable_auth(&self) -> Result<()> {
+        self.admit(Rule::Cluster(Right::Admin))?;
+        if self.auth.is_forced {
+            return Err(Kind::Conflict
+                .error("this node runs with --auth; first restart every node without it"));
+        }
+        self.change_user(UserChange::RequireAuth { is_required: false }).await
     }
 
     pub async fn users(&self) -> Result<Vec<User>> {

@@ -1,5 +1,6 @@
 //! A reading counts once, wherever the server dies. `SONDE_TEST_SEED` picks other moments.
 
+use std::fs;
 use std::process::Stdio;
 use std::thread::sleep;
 use std::time::Duration;
@@ -119,6 +120,31 @@ fn a_finished_import_survives_a_kill() {
     let fleet = Fleet { devices: 50, rounds: 40, ..Fleet::default() };
     let mut sonde = Sonde::start(&["--shards", "3"]);
     success(sonde.import(READINGS, &lines(fleet), &[]));
+    sonde.restart();
+    assert_holds(&sonde, fleet.readings());
+}
+
+#[test]
+fn a_log_that_a_power_cut_left_with_zeros_starts_and_a_damaged_one_does_not() {
+    let fleet = Fleet { devices: 50, rounds: 40, ..Fleet::default() };
+    let mut sonde = Sonde::start(&[]);
+    success(sonde.import(READINGS, &lines(fleet), &[]));
+    sonde.kill();
+    let files = fs::read_dir(sonde.data().join("log")).unwrap().map(|it| it.unwrap().path());
+    let wal = files.filter(|path| path.extension().is_some_and(|it| it == "log")).max().unwrap();
+    // One more record, of which only the header and a few bytes reached the disk.
+    let mut bytes = fs::read(&wal).unwrap();
+    let acknowledged = bytes.len();
+    bytes.extend_from_within(..20);
+    bytes.extend([0; 4096]);
+
+    let mut damaged = bytes.clone();
+    damaged[acknowledged / 2..][..64].iter_mut().for_each(|byte| *byte ^= 0x55);
+    fs::write(&wal, damaged).unwrap();
+    sonde.launch("");
+    assert!(!sonde.comes_up() && sonde.log().contains("is damaged"));
+
+    fs::write(&wal, bytes).unwrap();
     sonde.restart();
     assert_holds(&sonde, fleet.readings());
 }

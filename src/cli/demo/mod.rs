@@ -63,6 +63,7 @@ impl Demo {
     pub async fn run(self) -> Result<()> {
         process::Logs::default().start("warn");
         process::abort_on_panic();
+        process::make_new_files_private();
         let stop_requested = process::stop_requested()?;
         let data = tempfile::Builder::new().prefix("sonde-demo-").tempdir();
         let data = data.context("cannot make a temporary folder; set TMPDIR to a writable one")?;

@@ -2,16 +2,17 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
 use sonde_model::ShardId;
 
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, User};
 use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, NodeId};
-use crate::record;
+use crate::{permissions, record};
 
 pub(crate) const FORMAT: u64 = 3;
 pub(crate) const LOCK: &str = "lock";
@@ -20,6 +21,14 @@ const CATALOG_COPY: &str = "catalog.copy";
 const RUNS: &str = "runs";
 const CHECKPOINTS: &str = "checkpoints";
 const OUTDATED: &str = "outdated";
+const ADMIN_RESET: &str = "admin.reset";
+const LOG: &str = "log";
+pub(crate) const SCRATCH: &str = "scratch";
+/// Ends the name of a file that is not whole yet.
+const DRAFT_SUFFIX: &str = ".new";
+/// All that a node keeps in its folder, but for its replicas.
+const NAMES: [&str; 9] =
+    [LOCK, IDENTITY, CATALOG_COPY, RUNS, CHECKPOINTS, OUTDATED, ADMIN_RESET, LOG, SCRATCH];
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -43,6 +52,20 @@ fn unusable(path: &Path, error: io::Error) -> Error {
     problem(path, format!("cannot be used: {error}; choose another --data"))
 }
 
+/// Has a stopped node add `user` to its cluster at its next start, in place of any of that name.
+/// Being able to write in the node's folder is all the proof that this takes.
+pub async fn request_admin_reset(data: &Path, user: &User) -> Result<()> {
+    let identity = data.join(IDENTITY).metadata().map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => problem(data, "is no node's; give the --data of a data node"),
+        _ => problem(data, format!("cannot be read: {error}; run this as the server's user")),
+    })?;
+    let folder = Folder::lock(data)?;
+    folder.owner()?;
+    folder.replace(ADMIN_RESET, record::wrap(user)?.into()).await?;
+    // The server must be able to read it, also if root has written it.
+    chown(data.join(ADMIN_RESET), Some(identity.uid()), None).map_err(|error| unusable(data, error))
+}
+
 impl Folder {
     /// Takes the folder for this process.
     pub fn lock(path: &Path) -> Result<Self> {
@@ -61,6 +84,45 @@ impl Folder {
 
     pub fn problem(&self, what: impl std::fmt::Display) -> Error {
         problem(&self.path, what)
+    }
+
+    /// Lets only the owner read the node's files, which hold the sources' passwords. The folder
+    /// itself keeps its mode if it has anyone else's files, as a home folder would.
+    pub fn make_private(&self) -> Result<()> {
+        let databases = self.databases();
+        let is_own = |path: &Path| {
+            let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+            NAMES.contains(&name.trim_end_matches(DRAFT_SUFFIX))
+                || databases.iter().any(|database| database == path)
+        };
+        let restrict = || -> io::Result<()> {
+            let entries = permissions::entries(&self.path)?;
+            let (own, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(|it| is_own(it));
+            own.iter().try_for_each(|path| permissions::restrict_tree(path))?;
+            if others.is_empty() { permissions::restrict_root(&self.path) } else { Ok(()) }
+        };
+        restrict().map_err(|error| {
+            self.problem(format!(
+                "cannot be closed to other users: {error}; make the server's user its owner, with \
+                 `chown -R`"
+            ))
+        })
+    }
+
+    /// The user that [`request_admin_reset`] has left here.
+    pub fn admin_reset(&self) -> Result<Option<User>> {
+        match fs::read(self.path.join(ADMIN_RESET)) {
+            Ok(bytes) => record::unwrap(&bytes).map(Some),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(unusable(&self.path, error)),
+        }
+    }
+
+    /// Durably, or a later start could undo a change of that password.
+    pub fn clear_admin_reset(&self) -> Result<()> {
+        let removed = fs::remove_file(self.path.join(ADMIN_RESET));
+        let synced = removed.and_then(|()| File::open(&self.path)?.sync_all());
+        synced.map_err(|error| unusable(&self.path, error))
     }
 
     /// The node whose folder it is, and the last catalog that it saw. `None` if it is nobody's.
@@ -145,8 +207,9 @@ impl Folder {
     async fn replace(&self, name: &'static str, contents: Vec<u8>) -> Result<()> {
         let folder = self.path.clone();
         let write = move |folder: &Path| {
-            let draft = folder.join(format!("{name}.new"));
-            let mut file = File::create(&draft)?;
+            let draft = folder.join(format!("{name}{DRAFT_SUFFIX}"));
+            let mut file =
+                File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
             file.write_all(&contents)?;
             file.sync_all()?;
             fs::rename(draft, folder.join(name))?;
@@ -156,7 +219,7 @@ impl Folder {
     }
 
     pub fn log(&self) -> PathBuf {
-        self.path.join("log")
+        self.path.join(LOG)
     }
 
     /// A place for a replica's checkpoint, while a backup reads it.

@@ -11,7 +11,7 @@ use tonic::transport::ClientTlsConfig;
 
 use crate::catalog::CatalogCache;
 use crate::error::{Error, Result, blocking};
-use crate::folder::Folder;
+use crate::folder::{self, Folder};
 use crate::join;
 use crate::members::{Disk, Members};
 use crate::peers::wire::peer_server::PeerServer;
@@ -96,6 +96,7 @@ impl Node {
         } else {
             let folder = Folder::lock(&options.data)?;
             let (node, catalog) = join::identify(&folder, &options, &seeds).await?;
+            folder.make_private()?;
             let resources = Resources::new(options.share(CACHE_SHARE));
             let room = Arc::new(Room::new(&options.data, options.disk_reserve, options.memory));
             let most = (room.max_unflushed_bytes() / 2).min(MAX_LOG_BUFFER_BYTES);
@@ -108,7 +109,7 @@ impl Node {
             let shards = catalog.shards.len();
             tracing::info!("keeping the cluster's {shards} shards: --shards shapes only a new one");
         }
-        let scratch = options.data.join("scratch");
+        let scratch = options.data.join(folder::SCRATCH);
         std::fs::create_dir_all(&scratch).map_err(Error::storage)?;
 
         let own = disk.as_ref().map(|disk| disk.node);
@@ -149,6 +150,11 @@ impl Node {
     /// The gRPC service that other nodes call, which must be served at this node's address.
     pub fn peer_service(&self, services: Vec<Arc<dyn Service>>) -> PeerServer<PeerService> {
         PeerService::server(self.router(), services)
+    }
+
+    /// Fetches the catalog's latest changes from every node that answers a ping.
+    pub async fn catch_up(&self) {
+        steward::greet(&self.router).await;
     }
 
     /// Resolves only if the node should exit: it has been retired, or cannot go on. A fault in one

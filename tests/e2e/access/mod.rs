@@ -1,7 +1,10 @@
 //! TLS, users and rights, through `sonde`, grpcurl, curl and pymongo.
 
 mod authority;
+mod folders;
+mod guessing;
 mod nodes;
+mod setting;
 mod users;
 mod walk;
 
@@ -9,6 +12,7 @@ use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
+use mongodb::error::ErrorKind;
 use serde_json::Value;
 
 use self::authority::Authority;
@@ -21,6 +25,27 @@ const READING: &str = r#"{"deviceId": "a", "timestamp": "2024-06-15T00:00:00Z", 
 /// With a colon, which ends the name in Basic credentials, and a letter beyond ASCII.
 fn password(user: &str) -> String {
     format!("{user}: pässword")
+}
+
+fn with_input(mut command: Command, line: &str) -> Output {
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    writeln!(child.stdin.take().unwrap(), "{line}").unwrap();
+    child.wait_with_output().unwrap()
+}
+
+/// The code with which the MongoDB port refuses a query. `credentials` are like `ann:secret@`.
+fn mongo_refusal(address: &str, credentials: &str, options: &str) -> Option<i32> {
+    let query = async {
+        let uri = format!("mongodb://{credentials}{address}/?{options}");
+        let client = mongodb::Client::with_uri_str(uri).await?;
+        client.database("plant").run_command(bson::doc! { "count": "readings" }).await
+    };
+    match *tokio::runtime::Runtime::new().unwrap().block_on(query).err()?.kind {
+        ErrorKind::Command(error) => Some(error.code),
+        ErrorKind::Authentication { .. } => Some(18),
+        other => panic!("{other}"),
+    }
 }
 
 /// Its client commands are `admin`'s. It has not been started.
@@ -72,11 +97,7 @@ impl Guarded {
     }
 
     fn with_password(&self, user: &str, words: &[&str], new: &str) -> Output {
-        let mut command = self.command(user, words);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.spawn().unwrap();
-        writeln!(child.stdin.take().unwrap(), "{new}").unwrap();
-        child.wait_with_output().unwrap()
+        with_input(self.command(user, words), new)
     }
 
     fn grpcurl(&self, flags: &[&str], rpc: &str) -> Output {

@@ -113,11 +113,4 @@ fn changes_to_users_reach_open_streams_and_survive_a_crash() {
     assert_eq!(server.sonde.json(&["user", "list"]), users);
     let mut export = server.command("ann", &["export", "plant.readings"]);
     success(export.env("SONDE_PASSWORD", "another").output().unwrap());
-
-    // Whoever can start the node can do without a lost password.
-    server.sonde.stop("TERM");
-    (server.sonde.flags, server.sonde.environment) = Default::default();
-    server.sonde.restart();
-    assert_eq!(server.sonde.json(&["user", "list"]), users);
-    assert!(server.sonde.log().contains("without --auth"));
 }

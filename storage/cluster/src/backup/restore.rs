@@ -93,6 +93,9 @@ pub async fn restore(
         }
         raft::refound((group, founder), replica, &resources, &log).await?;
     }
+    // RocksDB deletes files for as long as it is open.
+    drop(log);
+    folder.make_private()?;
     target.sync().map_err(failure)?;
     folder.claim(founder.node(), &catalog).await?;
     target.keep();

@@ -9,20 +9,13 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
-
-/// The root of a new ext4 volume has it.
-const IGNORED: &str = "lost+found";
+use crate::permissions::{self, entries};
 
 pub(super) struct Target {
     folder: PathBuf,
     is_new: bool,
     /// What it has put in the folder, until that is whole.
     drafts: Mutex<BTreeSet<PathBuf>>,
-}
-
-fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let all = fs::read_dir(folder)?.map(|entry| Ok(entry?.path()));
-    all.filter(|path| !path.as_ref().is_ok_and(|path: &PathBuf| path.ends_with(IGNORED))).collect()
 }
 
 impl Target {
@@ -70,8 +63,10 @@ impl Target {
         self.drafts.lock().extend(top.map(|name| self.folder.join(name)));
     }
 
-    /// Makes the names in the folder and in its own folders durable, and its own name too.
+    /// Makes the names in the folder and in its own folders durable, and its own name too. A folder
+    /// that was there before is closed to other users, as a new one is.
     pub fn sync(&self) -> io::Result<()> {
+        permissions::restrict_root(&self.folder)?;
         let inner = entries(&self.folder)?.into_iter().filter(|path| path.is_dir());
         let parent = self.is_new.then(|| self.folder.join(".."));
         let mut folders = inner.chain([self.folder.clone()]).chain(parent);

@@ -48,6 +48,9 @@ pub struct Catalog {
     /// In order of name.
     #[serde(default)]
     pub users: Vec<User>,
+    /// Whether every node makes its clients sign in. Format 2 did not record it.
+    #[serde(default)]
+    pub requires_auth: Option<bool>,
     /// For the next collection, source, job, epoch or migration.
     next_id: u32,
     /// How many nodes have ever joined.

@@ -73,6 +73,7 @@ impl Catalog {
             cluster_id: token.to_hex(),
             shards: (0..shards).map(shard).collect(),
             shards_made: shards,
+            requires_auth: Some(false),
             balancing: Balancing { chunk_size: CHUNK_SIZE, ..Balancing::default() },
             ..Self::default()
         };

@@ -1,4 +1,5 @@
-//! Users and their rights. The catalog only keeps them: the adapters enforce them.
+//! Users, their rights, and whether clients must sign in. The catalog only keeps these: the
+//! adapters enforce them.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -45,12 +46,17 @@ impl fmt::Debug for User {
 }
 
 impl User {
+    /// One with every right.
+    pub fn admin(name: String, verifier: String) -> Self {
+        Self { name, verifier, rights: [(ALL_DATABASES.into(), Right::Admin)].into() }
+    }
+
     pub fn may(&self, right: Right, database: &str) -> bool {
         self.rights.get(database).max(self.rights.get(ALL_DATABASES)) >= Some(&right)
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum UserChange {
     Add {
         user: User,
@@ -72,6 +78,17 @@ pub enum UserChange {
         name: String,
         verifier: String,
     },
+    /// Adds the user, or replaces the one of that name.
+    Put {
+        user: User,
+    },
+    RequireAuth {
+        is_required: bool,
+    },
+    /// The same, but it has no effect on a catalog that has recorded the setting.
+    InitializeAuth {
+        is_required: bool,
+    },
 }
 
 impl Catalog {
@@ -84,7 +101,7 @@ impl Catalog {
     }
 
     /// Whether someone can manage the users.
-    fn has_admin(&self) -> bool {
+    pub fn has_admin(&self) -> bool {
         self.users.iter().any(|user| user.may(Right::Admin, ALL_DATABASES))
     }
 
@@ -124,6 +141,14 @@ impl Catalog {
             UserChange::SetVerifier { name, verifier } => {
                 let at = find(self, &name)?;
                 self.users[at].verifier = verifier;
+            }
+            UserChange::Put { user } => match self.user_position(&user.name) {
+                Ok(at) => self.users[at] = user,
+                Err(at) => self.users.insert(at, user),
+            },
+            UserChange::RequireAuth { is_required } => self.requires_auth = Some(is_required),
+            UserChange::InitializeAuth { is_required } => {
+                self.requires_auth = self.requires_auth.or(Some(is_required));
             }
         }
         if had_admin && !self.has_admin() {

@@ -12,12 +12,12 @@ use std::sync::{Arc, OnceLock, Weak, mpsc};
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt, stream};
 use openraft::storage::{IOFlushed, LogState, RaftLogReader, RaftLogStorage};
-use rocksdb::{DB, DBCompressionType, DBRawIterator, DBRecoveryMode, ReadOptions, WriteBatch};
+use rocksdb::{DB, DBCompressionType, DBRawIterator, ReadOptions, WriteBatch};
 use serde::de::DeserializeOwned;
 use sonde_engine::Resources;
 
-use super::Types;
 use super::encoding::{self, Entry, LogId, LogIdRecord, Vote, VoteRecord};
+use super::{Types, recovery};
 use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, MemberId};
 use crate::record;
@@ -49,9 +49,7 @@ impl Log {
         let mut options = resources.options()?;
         options.set_compression_type(DBCompressionType::None);
         options.set_write_buffer_size(buffer_bytes);
-        // A torn tail was never acknowledged. Damage anywhere else must stop the node.
-        options.set_wal_recovery_mode(DBRecoveryMode::TolerateCorruptedTailRecords);
-        let db = Arc::new(DB::open(&options, path).map_err(Error::storage)?);
+        let db = Arc::new(recovery::open(options, path)?);
         let (waiting, queue) = mpsc::channel();
         let (weak, fault) = (Arc::downgrade(&db), Arc::<OnceLock<String>>::default());
         let thread = std::thread::Builder::new().name("log-sync".into());

@@ -8,6 +8,7 @@ mod machine;
 mod membership;
 mod network;
 mod progress;
+mod recovery;
 mod refound;
 mod sessions;
 #[cfg(test)]

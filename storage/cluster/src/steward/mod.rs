@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
-pub(crate) use self::pings::Ping;
+pub(crate) use self::pings::{Ping, greet};
 use self::placement::Survey;
 use self::primary::Duties;
 use crate::catalog::Change;
@@ -63,7 +63,7 @@ impl Steward {
             members.follow(&router.catalog()).await?;
         }
         if router.node_id().is_none() {
-            pings::greet(router).await;
+            greet(router).await;
         } else if router.catalog().nodes.len() == 1 {
             // Their writers ended with this node's last run.
             for group in groups.iter().filter(|group| group.leads().is_some()) {

@@ -72,7 +72,7 @@ enum Target {
 }
 
 /// Pings every data node once, and waits for them.
-pub(super) async fn greet(router: &Router) {
+pub(crate) async fn greet(router: &Router) {
     let nodes = others(router).into_iter();
     futures::future::join_all(nodes.map(|node| ping(router, node))).await;
 }
