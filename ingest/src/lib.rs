@@ -44,7 +44,7 @@ pub use import::{Decimal, Destination, Import, ImportOptions, InputFormat, Part,
 pub use json::parse_json;
 pub use kafka::{Position, Sample, SourceConsumer, SourcePartition, TopicOffset};
 pub use kafka::{SourceSettings, SourceState, SourceStatus, Sources};
-pub use letters::{Reason, Reasons, Replay, ReplayOptions, ReplayReport};
+pub use letters::{LetterCap, LetterCaps, Reason, Reasons, Replay, ReplayOptions, ReplayReport};
 pub use names::{is_time_name, leaves, likely_device_field, likely_time_field};
 pub use time::parse_date;
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use bson::{Bson, Document, bson, doc};
-use clap::{Args, Subcommand};
+use clap::{Args, Subcommand, ValueEnum};
 use indicatif::HumanBytes;
 use sonde_ingest::{Reasons, parse_json};
 use sonde_model::{Namespace, Precision};
@@ -28,14 +28,25 @@ pub enum Command {
     /// Each is decoded with its key, its record's time and its source's settings. The flags say
     /// what was wrong. Replaying twice changes nothing.
     Replay(Replay),
-    /// Show or change the size past which the oldest dead letters are dropped
+    /// Show or change how much room dead letters have, and what happens when it is full
     Cap {
         #[arg(value_name = "DB.COLL", value_parser = owner)]
         collection: Namespace,
         /// Like 1GiB. A collection starts with 256MiB
         #[arg(value_parser = size::parse)]
         size: Option<u64>,
+        /// What a bad message does once the letters fill the cap. A collection starts with wait
+        #[arg(long, value_name = "ACTION")]
+        when_full: Option<WhenFull>,
     },
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum WhenFull {
+    /// Its partition waits for room, and nothing is lost
+    Wait,
+    /// The oldest letters are deleted for good
+    DropOldest,
 }
 
 /// Which letters a command is about.
@@ -112,7 +123,9 @@ impl Command {
         match self {
             Self::List(list) => list.run(session, &client).await,
             Self::Replay(replay) => replay.run(session, &client).await,
-            Self::Cap { collection, size } => cap(session, &client, &collection, size).await,
+            Self::Cap { collection, size, when_full } => {
+                cap(session, &client, &collection, size, when_full).await
+            }
         }
     }
 }
@@ -281,12 +294,19 @@ async fn cap(
     client: &Client,
     name: &Namespace,
     max_bytes: Option<u64>,
+    when_full: Option<WhenFull>,
 ) -> Result<()> {
-    let request = CapDeadLettersRequest { collection: name.to_string(), max_bytes };
+    let drop_oldest = when_full.map(|action| action == WhenFull::DropOldest);
+    let request = CapDeadLettersRequest { collection: name.to_string(), max_bytes, drop_oldest };
     let cap = client.admin().cap_dead_letters(request).await.answer()?;
     let (size, dropped) = (HumanBytes(cap.max_bytes), counted(cap.dropped, "letter"));
-    session.output.report(
-        &format!("{} is capped at {size}, and has dropped {dropped}", name.rejected()),
-        doc! { "maxBytes": integer(cap.max_bytes), "dropped": integer(cap.dropped) },
-    )
+    let action = if cap.drop_oldest { "the oldest are dropped" } else { "sources wait" };
+    let mut fields = doc! { "maxBytes": integer(cap.max_bytes), "dropped": integer(cap.dropped) };
+    if cap.drop_oldest {
+        fields.insert("dropOldest", true);
+    }
+    let letters = name.rejected();
+    let sentence =
+        format!("{letters} is capped at {size}, where {action}. It has dropped {dropped}");
+    session.output.report(&sentence, fields)
 }

@@ -1,13 +1,13 @@
 //! `Admin`'s methods for dead letters.
 
 use bson::{Bson, Document};
-use sonde_ingest::{Reason, ReplayOptions, parse_json};
+use sonde_ingest::{LetterCap, Reason, ReplayOptions, parse_json};
 use tonic::{Request, Response};
 
 use super::messages::namespace;
 use super::{Reply, Service};
 use crate::documents::to_json;
-use crate::operations::{Kind, LetterCap, Replayed, Result};
+use crate::operations::{Kind, Replayed, Result};
 use crate::v1::{
     CapDeadLettersRequest, CapDeadLettersResponse, DeadLetterReason, ReplayDeadLettersRequest,
     ReplayDeadLettersResponse,
@@ -45,10 +45,11 @@ pub(super) async fn cap(
     service: &Service,
     request: Request<CapDeadLettersRequest>,
 ) -> Reply<CapDeadLettersResponse> {
-    let CapDeadLettersRequest { collection, max_bytes } = request.get_ref();
-    let LetterCap { max_bytes, dropped } =
-        service.operations(&request).letter_cap(&namespace(collection)?, *max_bytes).await?;
-    Ok(Response::new(CapDeadLettersResponse { max_bytes, dropped }))
+    let CapDeadLettersRequest { collection, max_bytes, drop_oldest } = request.get_ref();
+    let (operations, name) = (service.operations(&request), namespace(collection)?);
+    let LetterCap { max_bytes, drops_oldest, dropped } =
+        operations.letter_cap(&name, *max_bytes, *drop_oldest).await?;
+    Ok(Response::new(CapDeadLettersResponse { max_bytes, dropped, drop_oldest: drops_oldest }))
 }
 
 fn filter(text: &str) -> Result<Document> {

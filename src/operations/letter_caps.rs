@@ -1,23 +1,19 @@
-//! Keeps each collection's dead letters under a size, and counts those that it drops.
+//! Sets the caps on dead letters, and drops the oldest where the user has chosen that.
 //!
-//! The primary of the letters' shard looks at their size every few seconds, so no write waits for
-//! it. Caps and counts are documents of [`LEDGER`], by collection id. A cap has the id of the
-//! collection and a count that of its letters, so dropping the letters clears only the count.
+//! By default nothing is dropped here: sources wait for room. Otherwise the primary of the letters'
+//! shard looks at their size every few seconds, so no write waits for it.
 
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use bson::{Bson, Document, bson, doc};
 use indicatif::HumanBytes;
 use sonde_cluster::{Catalog, Collection, ReadFrom, Right};
-use sonde_model::{CollectionId, Namespace};
+use sonde_ingest::{LetterCap, LetterCaps};
+use sonde_model::Namespace;
 use sonde_query::{Edit, Request};
 
 use super::{Caller, Kind, Operations, Result};
 
-const LEDGER: &str = "config.deadLetters";
-/// About half a million letters of ordinary messages, and seventeen of the largest.
-const DEFAULT_CAP: u64 = 256 << 20;
 const MIN_CAP: u64 = 1 << 10;
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// Measuring reads the letters if they have changed, so it rests this many times as long.
@@ -29,27 +25,6 @@ const PAGE_BYTES: u64 = 8 << 20;
 /// The status waits for no election.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-pub struct LetterCap {
-    pub max_bytes: u64,
-    pub dropped: u64,
-}
-
-#[derive(Default)]
-struct Ledger(HashMap<i64, Document>);
-
-impl Ledger {
-    fn number(&self, collection: CollectionId, field: &str) -> Option<u64> {
-        self.0.get(&collection.0.into())?.get_i64(field).ok()?.try_into().ok()
-    }
-
-    fn cap(&self, collection: &Collection, letters: Option<&Collection>) -> LetterCap {
-        LetterCap {
-            max_bytes: self.number(collection.id, "maxBytes").unwrap_or(DEFAULT_CAP),
-            dropped: letters.and_then(|it| self.number(it.id, "dropped")).unwrap_or(0),
-        }
-    }
-}
-
 /// Each collection that has dead letters, and those.
 fn with_letters(catalog: &Catalog) -> impl Iterator<Item = (&Collection, &Collection)> {
     let all = catalog.collections.iter();
@@ -57,37 +32,52 @@ fn with_letters(catalog: &Catalog) -> impl Iterator<Item = (&Collection, &Collec
 }
 
 impl Operations {
-    /// Changes the cap first, if one is given.
-    pub async fn letter_cap(&self, name: &Namespace, max_bytes: Option<u64>) -> Result<LetterCap> {
-        self.allow(if max_bytes.is_some() { Right::Admin } else { Right::Read }, name)?;
-        // The ledger is in another database.
+    /// First changes what is given of the cap.
+    pub async fn letter_cap(
+        &self,
+        name: &Namespace,
+        max_bytes: Option<u64>,
+        drops_oldest: Option<bool>,
+    ) -> Result<LetterCap> {
+        let is_change = max_bytes.is_some() || drops_oldest.is_some();
+        self.allow(if is_change { Right::Admin } else { Right::Read }, name)?;
+        // The caps are in another database.
         let own = self.on_behalf_of(Caller::Trusted);
         let collection = self.collection(name).await?;
+        let mut changes =
+            Document::from_iter(drops_oldest.map(|it| ("dropOldest".into(), it.into())));
         if let Some(bytes) = max_bytes {
             let bytes =
                 i64::try_from(bytes).ok().filter(|_| bytes >= MIN_CAP).ok_or_else(|| {
                     Kind::Invalid
                         .error("a cap is at least 1KiB and under 8EiB; write it like 256MiB")
                 })?;
-            own.record(&collection, doc! { "$set": {"maxBytes": bytes} }).await?;
+            changes.insert("maxBytes", bytes);
+        }
+        if is_change {
+            own.record(&collection, doc! { "$set": changes }).await?;
         }
         let letters = self.router.find(&name.rejected()).await?;
-        Ok(own.ledger(ReadFrom::Primary).await?.cap(&collection, letters.as_deref()))
+        Ok(own.letter_caps(ReadFrom::Primary).await?.of(&collection, letters.as_deref()))
     }
 
     pub(super) async fn dropped_letter_warnings(&self, catalog: &Catalog) -> Vec<String> {
-        if catalog.collections.iter().all(|collection| collection.name.as_str() != LEDGER) {
+        if catalog
+            .collections
+            .iter()
+            .all(|collection| collection.name.as_str() != LetterCaps::COLLECTION)
+        {
             return Vec::new();
         }
-        let mut ledger = Ledger::default();
+        let mut caps = LetterCaps::default();
         for from in [ReadFrom::Primary, ReadFrom::Secondary] {
-            if let Ok(Ok(read)) = tokio::time::timeout(PATIENCE, self.ledger(from)).await {
-                ledger = read;
+            if let Ok(Ok(read)) = tokio::time::timeout(PATIENCE, self.letter_caps(from)).await {
+                caps = read;
                 break;
             }
         }
         let warning = |(collection, letters): (&Collection, &Collection)| {
-            let LetterCap { max_bytes, dropped } = ledger.cap(collection, Some(letters));
+            let LetterCap { max_bytes, dropped, .. } = caps.of(collection, Some(letters));
             (dropped > 0).then(|| {
                 format!(
                     "{}: {dropped} of the oldest dead letters were dropped at the cap, which is {}. \
@@ -129,8 +119,9 @@ impl Operations {
     }
 
     async fn enforce(&self, owner: &Collection, letters: &Collection, bytes: u64) -> Result<()> {
-        let cap = self.ledger(ReadFrom::Primary).await?.cap(owner, None).max_bytes;
-        if bytes <= cap {
+        let LetterCap { max_bytes: cap, drops_oldest, .. } =
+            self.letter_caps(ReadFrom::Primary).await?.of(owner, None);
+        if bytes <= cap || !drops_oldest {
             return Ok(());
         }
         let mut dropped = 0;
@@ -200,21 +191,21 @@ impl Operations {
         update.insert("$setOnInsert", doc! { "collection": collection.name.as_str() });
         let filter = doc! { "_id": i64::from(collection.id.0) };
         let edit = Edit { filter, update: Some(update.into()), upsert: true, ..Edit::default() };
-        self.edit(&LEDGER.parse()?, edit).await.map(drop)
+        self.edit(&LetterCaps::COLLECTION.parse()?, edit).await.map(drop)
     }
 
-    async fn ledger(&self, from: ReadFrom) -> Result<Ledger> {
-        let (name, mut ledger) = (LEDGER.parse()?, Ledger::default());
+    async fn letter_caps(&self, from: ReadFrom) -> Result<LetterCaps> {
+        let (name, mut caps) = (LetterCaps::COLLECTION.parse()?, LetterCaps::default());
         // A query would wait for the catalog to confirm that it is missing.
         if self.router.refresh().await.collection(&name).is_none() {
-            return Ok(ledger);
+            return Ok(caps);
         }
         let mut request = Request::new(name, Vec::new());
         request.read_from = from;
         let mut cursor = self.queries.aggregate(request).await?;
         while let Some(batch) = cursor.next_batch().await? {
-            ledger.0.extend(batch.into_iter().filter_map(|it| Some((it.get_i64("_id").ok()?, it))));
+            caps.add(batch);
         }
-        Ok(ledger)
+        Ok(caps)
     }
 }

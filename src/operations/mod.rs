@@ -37,7 +37,6 @@ pub use collections::{CollectionOptions, shard_key_warning};
 pub use documents::Inserted;
 pub use error::{Error, Kind, Result};
 pub use files::{Imported, import_options};
-pub use letter_caps::LetterCap;
 pub use queries::Cursor;
 pub use replay::Replayed;
 pub use rights::Caller;

@@ -194,13 +194,72 @@ fn a_replay_takes_a_migrations_letters_and_none_that_would_do_harm() {
 }
 
 #[test]
-fn the_cap_drops_the_oldest_and_its_count_outlives_every_node() {
+fn a_full_cap_holds_only_the_partitions_with_bad_messages_and_drops_nothing() {
+    const BAD: u64 = 2_000;
+    const CAP: u64 = 50 << 10;
+    let kafka = Kafka::start();
+    let send = |topic: &str, values: Vec<String>| {
+        kafka.produce(topic, values.into_iter().map(|value| (None, Some(value.into()))));
+    };
+    let good = |n: u64| json!({"deviceId": "a", "timestamp": 1718452800 + n}).to_string();
+    ["site.bad", "site.good"].iter().for_each(|topic| kafka.create_topic(topic, 1));
+    // Each has a reading beside what is rejected.
+    send("site.bad", (0..BAD).map(|n| format!("[{}, 7]", good(n))).collect());
+    let mut sonde = Sonde::start(&["--shards", "2"]);
+    sonde.ok(&["collection", "create", READINGS]);
+    rejected(&sonde, "cap", &["50KiB"]);
+    add_source(&sonde, &kafka, "s", r"^site\..*", &[]);
+
+    // Returns how many letters there are, once every other bad message is in the lag.
+    let waits = |sonde: &Sonde, above: u64, goods: u64| {
+        until("the source to wait", || {
+            let source = sonde.json(&["source", "list"]).remove(0);
+            let letters = source["rejected"].as_u64().filter(|&letters| letters > above)?;
+            let place = format!("site.bad waits at offset {letters},");
+            let is_held =
+                source["error"].as_str()?.contains(&place) && source["state"] == "waiting";
+            let is_whole = source["lag"] == BAD - letters && source["stored"] == letters + goods;
+            (is_held && is_whole).then_some(letters)
+        })
+    };
+    let kept = waits(&sonde, 0, 0);
+    let size = json!([{"$group": {"_id": 0, "bytes": {"$sum": {"$bsonSize": "$$ROOT"}}}}]);
+    let bytes = sonde.query(LETTERS, &size)[0]["bytes"].as_u64().unwrap();
+    assert!((CAP * 9 / 10..=CAP).contains(&bytes), "{bytes}");
+    assert!(sonde.ok(&["status"]).contains("`sonde rejected cap plant.readings SIZE`"));
+    let place = format!("site.bad/0@{kept}");
+    assert_refused(&sonde.run(&["source", "skip", "s", &place]), &["does not wait at a corrupt"]);
+
+    sonde.restart();
+    send("site.good", (BAD..BAD + 10).map(good).collect());
+    assert_eq!((waits(&sonde, 0, 10), sonde.count(LETTERS)), (kept, kept));
+
+    sonde.ok(&["delete", LETTERS, "--filter", r#"{"offset": {"$lt": 50}}"#]);
+    waits(&sonde, kept + 40, 10);
+    rejected(&sonde, "cap", &["10MiB"]);
+    let source = sonde.caught_up("s");
+    assert_eq!([&source["rejected"], &source["stored"]], [BAD, BAD + 10]);
+    assert_eq!([sonde.count(LETTERS), sonde.count(READINGS)], [BAD - 50, BAD + 10]);
+
+    // A lower cap drops nothing either, until the user chooses that.
+    rejected(&sonde, "cap", &["50KiB"]);
+    sonde.restart();
+    send("site.bad", vec!["damaged".into()]);
+    until("the source to wait", || sonde.ok(&["status"]).contains("is full").then_some(()));
+    assert_eq!(sonde.count(LETTERS), BAD - 50);
+    rejected(&sonde, "cap", &["--when-full", "drop-oldest"]);
+    assert_eq!(sonde.caught_up("s")["rejected"], BAD + 1);
+    until("the oldest to be dropped", || (sonde.count(LETTERS) <= kept).then_some(()));
+}
+
+#[test]
+fn a_cap_that_is_told_to_drops_the_oldest_and_its_count_outlives_every_node() {
     let mut cluster = Cluster::start(3, &["--shards", "1"]);
     cluster.settle();
     cluster[0].ok(&["collection", "create", READINGS]);
     assert_eq!(rejected(&cluster[0], "cap", &[]), [json!({"maxBytes": 256 << 20, "dropped": 0})]);
     assert_refused(&cluster[0].run(&["rejected", "cap", READINGS, "1023"]), &["1KiB"]);
-    rejected(&cluster[1], "cap", &["20KiB"]);
+    rejected(&cluster[1], "cap", &["20KiB", "--when-full", "drop-oldest"]);
 
     // Later letters have lower offsets, so only their times tell their age.
     let numbered = |n: i64| {
@@ -239,5 +298,8 @@ fn the_cap_drops_the_oldest_and_its_count_outlives_every_node() {
     assert_newest_of(&cluster[primary], 80, 1);
 
     cluster[0].ok(&["collection", "drop", LETTERS, "--yes"]);
-    assert_eq!(rejected(&cluster[0], "cap", &[]), [json!({"maxBytes": 20 << 10, "dropped": 0})]);
+    assert_eq!(
+        rejected(&cluster[0], "cap", &[]),
+        [json!({"maxBytes": 20 << 10, "dropped": 0, "dropOldest": true})]
+    );
 }

@@ -122,7 +122,7 @@ impl Crew {
             }
             Request::Skip { source, skip } => {
                 for member in self.follow_catalog().iter().filter(|it| it.source.id == source) {
-                    if member.health.stalls().iter().any(|stall| stall.at == skip.at) {
+                    if member.health.stalls().iter().any(|stall| stall.is_corrupt_at(&skip.at)) {
                         member.skips.lock().push(skip.clone());
                     }
                 }

@@ -95,7 +95,7 @@ impl Health {
         *self.stalls.lock() = stalls;
     }
 
-    /// The partitions that wait at a corrupt batch.
+    /// The partitions that wait at a corrupt batch, or for room for dead letters.
     pub(super) fn stalls(&self) -> Vec<Stall> {
         self.stalls.lock().clone()
     }

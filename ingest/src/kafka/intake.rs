@@ -10,6 +10,7 @@ use sonde_cluster::{Collection, Door, Fence, Router};
 use sonde_model::Origin;
 
 use super::commits::Commit;
+use super::letter_quota::{LetterQuota, NoRoom, Reservation};
 use super::progress::{Counters, Furthest, Progress};
 use super::queue::{Fetched, Record};
 use super::schemas::Schemas;
@@ -78,6 +79,14 @@ struct Gap {
     offsets: Range<i64>,
 }
 
+/// A record that was not taken, since its dead letters have no room.
+pub(super) struct Refusal {
+    pub partition: i32,
+    pub offset: i64,
+    pub letter_bytes: u64,
+    pub why: NoRoom,
+}
+
 /// The records of one assignment of partitions.
 pub(super) struct Intake {
     /// In order of name.
@@ -91,6 +100,9 @@ pub(super) struct Intake {
     schemas: Option<Schemas>,
     decoder: Decoder,
     dead_letters: Vec<Document>,
+    pub quota: LetterQuota,
+    /// Take it after each record, and offer no more of that partition.
+    pub refusal: Option<Refusal>,
     /// Of the messages, without what decoding adds.
     received_bytes: usize,
     bytes: usize,
@@ -105,6 +117,7 @@ impl Intake {
         collection: Arc<Collection>,
         decoding: Decoding,
         schemas: Option<Schemas>,
+        quota: LetterQuota,
         max_bytes: usize,
     ) -> Self {
         Self {
@@ -117,6 +130,8 @@ impl Intake {
             decoding,
             schemas,
             dead_letters: Vec::new(),
+            quota,
+            refusal: None,
             received_bytes: 0,
             bytes: 0,
             max_bytes,
@@ -190,14 +205,21 @@ impl Intake {
             time_from_record: after.time_from_record - before.time_from_record,
             ..Counters::default()
         };
-        partition.has_counted |= partition.progress.count(record.offset, record.millis, counters);
-        partition.advance(record.offset + 1);
         self.since.get_or_insert_with(Instant::now);
         self.received_bytes += record.value.len();
         self.bytes += record.value.len();
         if rejected > 0 || self.collection.spec.is_none() {
             self.identify(record, rows);
         }
+        let is_taken = rejected == 0 || self.keep_letters(record);
+        let partition = &mut self.feeds[self.current].partitions[record.partition as usize];
+        if is_taken {
+            partition.has_counted |=
+                partition.progress.count(record.offset, record.millis, counters);
+        }
+        // A refused record's good readings are written all the same, and count once when it comes
+        // again.
+        partition.advance(record.offset + i64::from(is_taken));
     }
 
     /// Gives the record's documents ids that a replay will give them again.
@@ -211,6 +233,13 @@ impl Intake {
             }
             self.bytes += DOCUMENT_OVERHEAD;
         }
+        self.bytes += DOCUMENT_GROWTH * record.value.len();
+    }
+
+    /// Makes dead letters of what was rejected in the record: all of them, or if they have no room,
+    /// none and a [`Refusal`].
+    fn keep_letters(&mut self, record: &Record<'_>) -> bool {
+        let topic = &self.feeds[self.current].topic;
         let rejections = self.decoder.rejections();
         if rejections.len() > LETTERS_PER_RECORD {
             let others = rejections.len() - LETTERS_PER_RECORD;
@@ -219,13 +248,20 @@ impl Intake {
             last.reason += &format!(" ({others} more were rejected; {WHOLE_MESSAGE}");
             last.bytes = record.value.to_vec();
         }
-        for rejection in rejections.drain(..) {
-            let letter = dead_letter(topic, record, rejection);
+        let letters = Vec::from_iter(rejections.drain(..).map(|it| dead_letter(topic, record, it)));
+        let size = |letter: &Document| letter.to_vec().map_or(0, |bytes| bytes.len() as u64);
+        let letter_bytes = letters.iter().map(size).sum();
+        if let Err(why) = self.quota.reserve(letter_bytes) {
+            let (partition, offset) = (record.partition, record.offset);
+            self.refusal = Some(Refusal { partition, offset, letter_bytes, why });
+            return false;
+        }
+        for letter in letters {
             let headers = letter.get_array("headers").map_or(0, Vec::len);
             self.bytes += (2 + headers) * DOCUMENT_OVERHEAD;
             self.dead_letters.push(letter);
         }
-        self.bytes += DOCUMENT_GROWTH * record.value.len();
+        true
     }
 
     /// Notes a partition's end, which lies past its last record after a transaction's marker.
@@ -342,7 +378,8 @@ impl Intake {
         let (collection, dead_letters) =
             (self.collection.clone(), std::mem::take(&mut self.dead_letters));
         let received_bytes = std::mem::take(&mut self.received_bytes);
-        (Write { collection, rows, dead_letters, counted, received_bytes }, commits)
+        let reservation = self.quota.reservation();
+        (Write { collection, rows, dead_letters, reservation, counted, received_bytes }, commits)
     }
 }
 
@@ -391,6 +428,7 @@ pub(super) struct Write {
     collection: Arc<Collection>,
     rows: Rows,
     dead_letters: Vec<Document>,
+    reservation: Reservation,
     counted: Furthest,
     received_bytes: usize,
 }
@@ -421,6 +459,7 @@ impl Write {
         if !self.dead_letters.is_empty() {
             let rejected = router.ensure_collection(&name.rejected(), None).await?;
             router.write_documents(&rejected, self.dead_letters).await?;
+            self.reservation.mark_durable();
         }
         writing.acknowledge(stored, rejected);
         Ok(self.counted)

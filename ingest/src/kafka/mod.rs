@@ -14,6 +14,7 @@ mod headers;
 mod health;
 mod intake;
 mod ledger;
+mod letter_quota;
 mod lookout;
 mod member;
 mod membership;

@@ -18,6 +18,7 @@ use super::epochs::Epochs;
 use super::events::{Assignment, Events, Failure, InFlight};
 use super::health::Trouble;
 use super::intake::Intake;
+use super::letter_quota::LetterQuota;
 use super::lookout::Lookout;
 use super::member::{Member, Order};
 use super::membership::Membership;
@@ -154,7 +155,11 @@ impl<'a> Session<'a> {
                 true
             }
             (fetched, Some((intake, stalls))) => {
-                !stalls.admit(&fetched, intake) || intake.accept(fetched)
+                let is_done = !stalls.admit(&fetched, intake) || intake.accept(fetched);
+                if let Some(refusal) = intake.refusal.take() {
+                    stalls.hold(refusal);
+                }
+                is_done
             }
             (_, None) => true,
         });
@@ -214,8 +219,15 @@ impl<'a> Session<'a> {
             collection.spec.is_some() && collection.chunks.is_none() && catalog.shards.len() > 1;
         let decoding = settings.decoding().map_err(|error| error.to_string())?;
         let schemas = self.registry.clone().map(|registry| Schemas::new(registry, health.clone()));
-        let mut intake =
-            Intake::new(router.clone(), collection.clone(), decoding, schemas, self.write_bytes);
+        let quota = LetterQuota::new(router.clone(), self.runtime.clone(), name.clone());
+        let mut intake = Intake::new(
+            router.clone(),
+            collection.clone(),
+            decoding,
+            schemas,
+            quota,
+            self.write_bytes,
+        );
         intake.assign(takeovers, will_cut);
         let stalls = Stalls::new(self.member, &self.consumer);
         Ok(Some(Turn {

@@ -1,6 +1,7 @@
-//! Holds a partition at a batch that cannot be read, while the others go on.
+//! Holds a partition while the others go on: at a batch that cannot be read, or at a record whose
+//! dead letters have no room. The second goes on by itself once they have.
 //!
-//! Left alone, librdkafka would pass over such a batch, or lose its place and read the partition
+//! Left alone, librdkafka would pass over a bad batch, or lose its place and read the partition
 //! again from its start. So whatever follows the error is dropped, and the partition is paused. It
 //! is tried again now and then, since the damage may have happened in transit, or to one replica.
 //! Only the user can give the batch up, with a [`Skip`].
@@ -12,10 +13,12 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaResult;
 use rdkafka::{Offset, TopicPartitionList};
 use serde::{Deserialize, Serialize};
+use sonde_cluster::Source;
 
 use super::BROKER_PATIENCE;
 use super::events::Events;
-use super::intake::Intake;
+use super::intake::{Intake, Refusal};
+use super::letter_quota::NoRoom;
 use super::member::Member;
 use super::queue::Fetched;
 
@@ -43,21 +46,57 @@ impl fmt::Display for TopicOffset {
     }
 }
 
-/// Where a partition waits, and what librdkafka says of the batch there.
+/// Where a partition waits, and why.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Stall {
-    pub at: TopicOffset,
-    cause: String,
+    at: TopicOffset,
+    cause: Cause,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Cause {
+    /// With what librdkafka says of the batch.
+    Corrupt(String),
+    DeadLetters {
+        bytes: u64,
+        why: NoRoom,
+    },
 }
 
 impl Stall {
-    pub(super) fn describe(&self, source: &str) -> String {
-        let Self { at: at @ TopicOffset { topic, partition, offset }, cause } = self;
-        format!(
-            "partition {partition} of {topic} waits at offset {offset}, where a batch is corrupt \
-             ({cause}); repair the broker's log, or give up that batch with `sonde source skip \
-             {source} {at}`"
-        )
+    pub(super) fn is_corrupt_at(&self, at: &TopicOffset) -> bool {
+        self.at == *at && matches!(self.cause, Cause::Corrupt(_))
+    }
+
+    fn describe(&self, source: &Source) -> String {
+        let at @ TopicOffset { topic, partition, offset } = &self.at;
+        let place = format!("partition {partition} of {topic} waits at offset {offset}");
+        match &self.cause {
+            Cause::Corrupt(cause) => format!(
+                "{place}, where a batch is corrupt ({cause}); repair the broker's log, or give up \
+                 that batch with `sonde source skip {} {at}`",
+                source.name
+            ),
+            Cause::DeadLetters { why, .. } => {
+                format!(
+                    "{place}, where a message is rejected and {}",
+                    why.describe(&source.collection)
+                )
+            }
+        }
+    }
+
+    /// A sentence for each corrupt batch. Dead letters have one remedy, which is given once.
+    pub(super) fn describe_all<'a>(
+        stalls: impl Iterator<Item = &'a Self>,
+        source: &Source,
+    ) -> Vec<String> {
+        let (corrupt, held): (Vec<_>, Vec<_>) =
+            stalls.partition(|stall| matches!(stall.cause, Cause::Corrupt(_)));
+        let described = corrupt.iter().chain(held.first()).map(|stall| stall.describe(source));
+        let others = (held.len() > 1)
+            .then(|| format!("{} partitions in all wait for room for dead letters", held.len()));
+        described.chain(others).collect()
     }
 }
 
@@ -99,7 +138,7 @@ impl<'a> Stalls<'a> {
                 let (topic, partition) = (self.topic.clone(), batch.partition);
                 let offset = intake.position(&topic, partition).unwrap_or(batch.offset);
                 let at = TopicOffset { topic, partition, offset };
-                self.fail(Stall { at, cause: batch.cause.clone() });
+                self.fail(Stall { at, cause: Cause::Corrupt(batch.cause.clone()) });
             }
             _ if self.stalled.is_empty() => {}
             Fetched::Record(record) => return self.recover(record.partition),
@@ -109,18 +148,27 @@ impl<'a> Stalls<'a> {
         true
     }
 
+    /// Holds the partition of the record that was last admitted.
+    pub(super) fn hold(&mut self, Refusal { partition, offset, letter_bytes, why }: Refusal) {
+        let at = TopicOffset { topic: self.topic.clone(), partition, offset };
+        self.fail(Stall { at, cause: Cause::DeadLetters { bytes: letter_bytes, why } });
+    }
+
     fn find(&self, partition: i32) -> Option<usize> {
         let is_it = |at: &TopicOffset| at.partition == partition && at.topic == self.topic;
         self.stalled.iter().position(|(stall, _)| is_it(&stall.at))
     }
 
     fn fail(&mut self, stall: Stall) {
-        match self.find(stall.at.partition).map(|index| &mut self.stalled[index].1) {
-            Some(phase @ Phase::Retrying) => *phase = Phase::Failed,
+        match self.find(stall.at.partition).map(|index| &mut self.stalled[index]) {
+            Some(known) if known.1 == Phase::Retrying => {
+                *known = (stall, Phase::Failed);
+                self.publish();
+            }
             Some(_) => {}
             None => {
-                let source = &self.member.source.name;
-                tracing::warn!(source, "{}", stall.describe(source));
+                let source = &self.member.source;
+                tracing::warn!(source = source.name, "{}", stall.describe(source));
                 self.stalled.push((stall, Phase::Failed));
                 self.publish();
             }
@@ -143,7 +191,9 @@ impl<'a> Stalls<'a> {
     /// a seek discards only what librdkafka holds.
     pub(super) fn attend(&mut self, intake: &mut Intake) -> KafkaResult<()> {
         for Skip { at, resume_at } in std::mem::take(&mut *self.member.skips.lock()) {
-            let Some(index) = self.stalled.iter().position(|it| it.0.at == at) else { continue };
+            let Some(index) = self.stalled.iter().position(|it| it.0.is_corrupt_at(&at)) else {
+                continue;
+            };
             resume(self.consumer, &TopicOffset { offset: resume_at, ..at.clone() })?;
             intake.skip(&at.topic, at.partition, at.offset..resume_at);
             let source = &self.member.source.name;
@@ -151,18 +201,34 @@ impl<'a> Stalls<'a> {
             self.stalled.remove(index);
             self.publish();
         }
-        for (Stall { at, .. }, phase) in &mut self.stalled {
-            match *phase {
-                Phase::Failed => {
+        let mut has_new_cause = false;
+        for (Stall { at, cause }, phase) in &mut self.stalled {
+            let should_retry = match (*phase, cause) {
+                (Phase::Failed, _) => {
                     self.consumer.pause(&at.to_list()?)?;
                     *phase = Phase::Paused(Instant::now());
+                    false
                 }
-                Phase::Paused(since) if since.elapsed() > RETRY_EVERY => {
-                    resume(self.consumer, at)?;
-                    *phase = Phase::Retrying;
+                (Phase::Paused(since), Cause::Corrupt(_)) => since.elapsed() > RETRY_EVERY,
+                (Phase::Paused(_), Cause::DeadLetters { bytes, why }) => {
+                    match intake.quota.has_room(*bytes) {
+                        Ok(()) => true,
+                        Err(now) => {
+                            has_new_cause |= *why != now;
+                            *why = now;
+                            false
+                        }
+                    }
                 }
-                _ => {}
+                (Phase::Retrying, _) => false,
+            };
+            if should_retry {
+                resume(self.consumer, at)?;
+                *phase = Phase::Retrying;
             }
+        }
+        if has_new_cause {
+            self.publish();
         }
         Ok(())
     }

@@ -20,7 +20,8 @@ pub enum SourceState {
     /// No node has joined its consumer group yet.
     Starting,
     Running,
-    /// For the broker, the topic, the schema registry or storage, on some node, or at a corrupt batch.
+    /// For the broker, the topic, the schema registry or storage, on some node; at a corrupt batch;
+    /// or for room for dead letters.
     Waiting,
     /// By the user.
     Paused,
@@ -126,7 +127,7 @@ impl Report {
     }
 
     pub(super) fn is_stalled(&self, at: &TopicOffset) -> bool {
-        self.stalls.iter().any(|stall| stall.at == *at)
+        self.stalls.iter().any(|stall| stall.is_corrupt_at(at))
     }
 
     pub(super) fn has_done(&self, Skip { at, resume_at }: &Skip) -> bool {
@@ -147,7 +148,7 @@ pub(super) fn describe(
     let settings = SourceSettings::from_document(&source.settings);
     let mut progress = Furthest::load(&source.progress, &settings.topic);
     let (mut consumers, mut owners) = (Vec::new(), BTreeMap::new());
-    let (mut lags, mut error, mut causes) = (None, None, Vec::new());
+    let (mut lags, mut error, mut stalls) = (None, None, Vec::new());
     for (node, report) in reports {
         progress.merge(report.progress.clone());
         if let Some(held) = &report.partitions {
@@ -157,7 +158,7 @@ pub(super) fn describe(
                 owners.extend(numbers.iter().map(|&number| ((topic.as_str(), number), node)));
             }
         }
-        causes.extend(report.stalls.iter().map(|stall| stall.describe(&source.name)));
+        stalls.extend(&report.stalls);
         lags = lags.or(report.lags.as_ref());
         error = error.or(report.error.as_ref().map(|why| match catalog.nodes.len() {
             1 => why.clone(),
@@ -167,7 +168,8 @@ pub(super) fn describe(
     if answers.is_empty() {
         error = Some("no node with data answers; see `sonde node list`".into());
     }
-    causes.splice(..0, error);
+    let mut causes = Vec::from_iter(error);
+    causes.extend(Stall::describe_all(stalls.into_iter(), source));
     let state = match causes.first() {
         _ if source.is_paused => SourceState::Paused,
         Some(_) => SourceState::Waiting,

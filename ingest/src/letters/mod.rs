@@ -1,5 +1,6 @@
 //! Dead letters, read back: what they were rejected for, and a second try at storing them.
 
+mod caps;
 mod headers;
 mod letter;
 mod reader;
@@ -7,6 +8,7 @@ mod reasons;
 mod rename;
 mod replay;
 
+pub use caps::{LetterCap, LetterCaps};
 pub(crate) use headers::stored_headers;
 pub(crate) use letter::{LETTER_BYTES, LETTER_KEY_BYTES};
 pub use reasons::{Reason, Reasons};

@@ -46,6 +46,7 @@ pub(crate) async fn dispatch(
     one_of!(jobs::Changes, jobs::FetchLastWrite, admin::Compact, nodes::Join, status::Describe);
     one_of!(backup::Renew, backup::Checkpoint, backup::Verify, backup::ReadPiece);
     one_of!(weights::Weigh, weights::FindCuts);
+    one_of!(super::sizes::PlainSize, super::sizes::AllDocuments);
     Err(Error::Invalid(format!("this node does not know the call {topic:?}; upgrade it")))
 }
 
