@@ -83,6 +83,9 @@ pub(crate) const SURE_DEVICE_NAMES: &[&[&str]] = DEVICE_NAMES.split_at(3).0;
 pub(crate) const METRIC_NAMES: &[&str] =
     &["metric", "field", "variable", "parameter", "tag", "tagname", "key", "name", "topic"];
 
+/// The column that holds the values of all of a narrow table's series.
+pub(crate) const VALUE_NAMES: &[&str] = &["value", "val", "state", "reading", "wert", "valor"];
+
 /// The columns of a date, and of the time of day that goes with it.
 pub(crate) const DAY_NAMES: &[&str] =
     &["date", "day", "dateutc", "utcdate", "localdate", "datum", "fecha", "data"];
@@ -169,6 +172,21 @@ pub(crate) fn mentions_time(path: &str) -> bool {
 pub(crate) fn is_code_name(name: &str) -> bool {
     let usual = ["id", "serial", "sn", "code", "version", "firmware", "zip", "postcode", "mac"];
     words(name).iter().any(|word| usual.contains(&word.as_str()))
+}
+
+/// Whether a name is that of a state or a kind, which digits may stand for: `error`, `unit_type`.
+pub(crate) fn is_label_name(name: &str) -> bool {
+    let usual = ["status", "error", "fault", "alarm", "flag", "flags", "type", "mode", "channel"];
+    is_code_name(name) || words(name).iter().any(|word| usual.contains(&word.as_str()))
+}
+
+/// Whether a name is that of something measured or counted: `wind_dir`, `Energy (kWh)`.
+pub(crate) fn is_quantity_name(name: &str) -> bool {
+    let usual = "dir direction wd wdir winddir deg degrees heading bearing course azimuth angle \
+                 speed wspd gust rpm temp temperature humidity rh pressure rain level depth \
+                 altitude distance flow volume weight voltage current power energy kwh count total";
+    let has_unit = name.trim_end().ends_with([')', ']']);
+    has_unit || words(name).iter().any(|word| usual.split(' ').any(|it| it == word))
 }
 
 /// Whether a path lies in what a LoRaWAN gateway says about a packet. The clocks there are the

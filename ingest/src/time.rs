@@ -14,6 +14,32 @@ use crate::{Error, json};
 /// The seconds from 2000 to 2100. A number outside them is more likely a counter than a time.
 pub(crate) const LIKELY_SECONDS: std::ops::Range<i64> = 946_684_800..4_102_444_800;
 
+pub(crate) const DAY_SECONDS: i64 = 86_400;
+pub(crate) const SECOND_NANOS: i64 = 1_000_000_000;
+/// Clocks that were never set start at these seconds: spreadsheets', NTP's, Unix's, GPS's, and
+/// that of most real-time clock chips.
+const CLOCK_STARTS: [i64; 5] = [-2_209_161_600, -2_208_988_800, 0, 315_964_800, 946_684_800];
+/// No later time is taken for an unset one, in any zone.
+const LAST_UNSET_SECOND: i64 = 946_684_800 + DAY_SECONDS;
+
+/// Whether a time is what a clock shows before it is set: its start, or for a Unix clock, the
+/// first month that it runs.
+#[inline(always)]
+pub(crate) fn is_unset(time: i64, zone: &TimeZone) -> bool {
+    time <= LAST_UNSET_SECOND * SECOND_NANOS
+        && ((-DAY_SECONDS * SECOND_NANOS..30 * DAY_SECONDS * SECOND_NANOS).contains(&time)
+            || is_clock_start(time, zone))
+}
+
+/// Whether a time is exactly a clock's start, in UTC or in `zone`.
+#[cold]
+pub(crate) fn is_clock_start(time: i64, zone: &TimeZone) -> bool {
+    let second = time / SECOND_NANOS;
+    let offset = Timestamp::from_second(second).map_or(0, |it| zone.to_offset(it).seconds());
+    time % SECOND_NANOS == 0
+        && [second, second + i64::from(offset)].iter().any(|it| CLOCK_STARTS.contains(it))
+}
+
 /// Why a value is not a time. Each message continues a sentence that names the value.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum BadTime {
@@ -224,8 +250,8 @@ pub(crate) fn from_json(
     exact.unwrap_or_else(|| from_bson(value, zone, unit))
 }
 
-/// The time that a reading has in another field, for one whose own `field` was never set: Go's
-/// and .NET's year 1, or 0 since 1970. `None` unless one field is the best named.
+/// The time that a reading has in another field, for one whose own `field` was never set.
+/// `None` unless one field is the best named.
 #[cold]
 pub(crate) fn from_other_field(reading: &Document, field: &str, zone: &TimeZone) -> Option<i64> {
     let mut leaves = names::leaves(reading);
@@ -240,8 +266,7 @@ pub(crate) fn from_other_field(reading: &Document, field: &str, zone: &TimeZone)
         let named = leaves.iter().filter(|(path, _)| names::is_among(path, &[rank]));
         let times = named.filter_map(|(path, value)| {
             let time = from_bson(value, zone, None).ok()?;
-            LIKELY_SECONDS
-                .contains(&(time / 1_000_000_000))
+            (LIKELY_SECONDS.contains(&(time / SECOND_NANOS)) && !is_unset(time, zone))
                 .then(|| (path.matches('.').count(), time))
         });
         let mut times: Vec<_> = times.collect();

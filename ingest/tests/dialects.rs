@@ -9,7 +9,7 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use sonde_ingest::{Destination, Import, ImportOptions, Rows};
-use sonde_model::ReadingsSpec;
+use sonde_model::{OnConflict, ReadingsSpec};
 
 type Flags<'a> = &'a [(&'a str, &'a str)];
 
@@ -890,10 +890,182 @@ fn the_time_field_is_the_one_with_real_times() {
 #[test]
 fn a_time_that_was_never_set_yields_to_the_readings_real_one() {
     let spec = ReadingsSpec::default();
-    for unset in ["0", "\"1970-01-01T00:00:00Z\"", "\"0001-01-01T00:00:00Z\""] {
-        let text = format!(r#"{{"deviceId":1,"timestamp":{unset},"received_at":1718452800}}"#);
-        let import =
-            Import::from_bytes("it", text.into(), &options(&[]), Destination::Readings(&spec));
-        assert_eq!(rows(drain(import))[0].get("timestamp"), Some(&noon().into()), "{unset}");
+    let rome = options(&[("timezone", "Europe/Rome")]);
+    for unset in [
+        "0",
+        "0001-01-01T00:00:00Z",
+        "1970-01-01T00:00:05Z",
+        "1970-01-01 00:00:00",
+        "1980-01-06T00:00:00Z",
+        "2000-01-01T00:00:00Z",
+        "2000-01-01 00:00:00",
+    ] {
+        let lines = |line: &dyn Fn(&str) -> String| {
+            line("2024-06-15T12:00:00Z").repeat(100) + &line(unset).repeat(3)
+        };
+        let json = lines(&|time| {
+            format!("{{\"deviceId\":1,\"timestamp\":\"{time}\",\"received_at\":1718452800}}\n")
+        });
+        let table = lines(&|time| format!("1,{time},1718452800\n"));
+        for text in [json, format!("deviceId,timestamp,received_at\n{table}")] {
+            let import = Import::from_bytes("it", text.into(), &rome, Destination::Readings(&spec));
+            let times = column(&rows(drain(import)), "timestamp");
+            assert_eq!(times, Bson::from(vec![noon(); 103]), "{unset}");
+        }
+    }
+}
+
+#[test]
+fn history_stays_at_the_start_of_a_clock() {
+    let start = Bson::from(at("2000-01-01T00:00:00Z"));
+    let start = Some(&start);
+    assert_eq!(rows(log("time,v\n2000-01-01T00:00:00Z,1\n", &[]))[0].get("time"), start);
+    let times = ["1999-12-31 22:00", "1999-12-31 23:00", "2000-01-01 00:00"];
+    let archive = times.map(|time| format!("{time},2024-06-15 12:00\n")).concat();
+    assert_eq!(rows(log(format!("time,created_at\n{archive}"), &[]))[2].get("time"), start);
+}
+
+#[test]
+fn line_protocol_merges_only_if_the_device_is_the_whole_series() {
+    let lines = "disk,host=a,path=/ used=1 1718452800\ndisk,host=a,path=/home used=2 1718452800\n";
+    for (flags, expected) in [
+        (&[][..], OnConflict::Merge),
+        (&[("device-field", "measurement"), ("device-field", "tags")], OnConflict::Merge),
+        (&[("device-field", "host")], OnConflict::Keep),
+        (&[("device-field", "tags")], OnConflict::Keep),
+        (&[("device-field", "host"), ("on-conflict", "merge")], OnConflict::Merge),
+    ] {
+        let import = Import::from_bytes("it", lines.into(), &options(flags), Destination::New);
+        assert_eq!(import.unwrap().spec().unwrap().on_conflict, expected, "{flags:?}");
+    }
+}
+
+#[test]
+fn a_word_that_may_be_a_value_is_kept() {
+    for states in [&["online", "offline", "error", "unknown"][..], &["offline", "error"]] {
+        let lines: String = states.iter().map(|state| format!("3,state,{state}\n")).collect();
+        let text = format!("ts,metric,value\n1,temp,21.5\n2,temp,unknown\n{lines}");
+        let values =
+            [21.5.into(), Bson::Null].into_iter().chain(states.iter().map(|&it| it.into()));
+        assert_eq!(column(&rows(log(text, &[])), "value"), values.collect());
+    }
+    let read = rows(log("ts,metric,value\n1,temp,21.5\n2,temp,offline\n2,mode,unknown\n", &[]));
+    assert_eq!(column(&read, "value"), bson!([21.5, null, null]));
+    assert_eq!(column(&read, "value_text"), bson!([null, "offline", "unknown"]));
+    let units = ["1", "°C", "mm", "m"];
+    assert_eq!(column(&rows(log(with_cells("unit", &units), &[])), "unit"), bson!(units.to_vec()));
+    let read = rows(log(with_cells("v", &["error", "offline", "MM", "7"]), &[]));
+    assert_eq!(column(&read, "v"), bson!([null, null, null, 7]));
+    assert_eq!(column(&read, "v_text"), bson!(["error", "offline", null, null]));
+}
+
+/// Imports a table into the collection that `first` made.
+fn after(first: &str, second: &str) -> (Vec<Document>, Outcome) {
+    let flags = options(&[("device", "a")]);
+    let import =
+        Import::from_bytes("it", first.to_owned().into(), &flags, Destination::New).unwrap();
+    let spec = import.spec().unwrap().clone();
+    let stored = rows(drain(Ok(import)));
+    let mut import =
+        Import::from_bytes("it", second.to_owned().into(), &flags, Destination::Readings(&spec))
+            .unwrap();
+    import.match_values(&stored).unwrap();
+    (stored, drain(Ok(import)))
+}
+
+#[test]
+fn a_row_is_the_same_reading_in_files_that_overlap() {
+    let mut pairs = Vec::new();
+    for (name, june, july) in [
+        ("status_code", &["12", "13"][..], &["E101"][..]),
+        ("v", &["1.5", "Timeout"], &["E1", "E2", "E3"]),
+        ("v", &["\"1,5\""], &["E1", "E2", "E3"]),
+        ("probe", &["12345678"], &["450012E4", "0A1B2C3D"]),
+        ("area", &["10115"], &["01067"]),
+        ("x", &["270", "005"], &["090"]),
+        ("note", &["open"], &["1", "2", "3"]),
+    ] {
+        pairs.push((with_cells(name, june), with_cells(name, &[june, july].concat())));
+    }
+    let narrow = "ts,metric,value\n1,temp,21.5\n2,temp,E101\n3,temp,unknown\n1,rh,unknown\n";
+    pairs.push((narrow.into(), format!("{narrow}4,rh,40\n4,door,open\n5,temp,22\n")));
+    for (june, both) in &pairs {
+        let (stored, again) = after(june, both);
+        assert_eq!(rows(again)[..stored.len()], stored, "{both}");
+        let (stored, again) = after(both, june);
+        let again = rows(again);
+        assert_eq!(stored[..again.len()], again, "{both}");
+    }
+    let (_, codes) = after(&pairs[0].0, &pairs[0].1);
+    assert!(codes.notes.contains("\"status_code_text\""), "{codes:?}");
+    assert_eq!(column(&rows(codes), "status_code_text"), bson!([null, null, "E101"]));
+    let (_, serials) = after(&pairs[3].0, &pairs[3].1);
+    assert_eq!(column(&rows(serials), "probe_text"), bson!([null, "450012E4", "0A1B2C3D"]));
+}
+
+#[test]
+fn padded_measurements_are_numbers_and_padded_codes_are_pointed_out() {
+    for (name, cells, expected) in [
+        ("wind_dir", &["005", "090", "270"][..], bson!([5, 90, 270])),
+        ("x", &["005", "090", "270"], bson!([5, 90, 270])),
+        ("temp", &["-05", "12"], bson!([-5, 12])),
+        ("Meter (kWh)", &["00012345"], bson!([12345])),
+    ] {
+        assert_eq!(column(&rows(log(with_cells(name, cells), &[])), name), expected);
+    }
+    for (name, cells) in [
+        ("error", &["005", "090", "270"][..]),
+        ("x", &["007", "007"]),
+        ("area", &["01067", "10115"]),
+        ("probe", &["450012E4"]),
+        ("status_code", &["12", "E101"]),
+    ] {
+        let outcome = log(with_cells(name, cells), &[]);
+        assert!(outcome.notes.contains(&format!("{name:?} is stored as text")), "{outcome:?}");
+        assert_eq!(column(&rows(outcome), name), cells.iter().copied().collect());
+    }
+}
+
+#[test]
+fn two_json_fields_are_joined() {
+    let expected = [doc! { "timestamp": noon(), "device": "a", "v": 1 }];
+    for (text, pattern) in [
+        (r#"{"device": "a", "d": "2024-06-15", "t": "12:00:00", "v": 1}"#, None),
+        (r#"[{"t":"12:00 PM","device":"a","v":1 , "d" : "15/06/2024" }]"#, None),
+        (r#"{"d":20240615,"t":1200,"device":"a","v":1}"#, None),
+        (r#"{"d":"15-Jun-2024","t":"12h00","device":"a","v":1}"#, Some("%d-%b-%Y %Hh%M")),
+    ] {
+        for [first, second] in [["d", "t"], ["t", "d"]] {
+            let mut flags = vec![("time-field", first), ("time-field", second)];
+            flags.extend(pattern.map(|pattern| ("time-format", pattern)));
+            assert_eq!(rows(body(text, &flags)), expected, "{text}");
+        }
+    }
+    let flags = [("time-field", "at.d"), ("time-field", "t"), ("device", "a")];
+    let text = r#"{"at": {"d": "03/04/2024"}, "t": "12:00", "timestamp": 7}
+{"at": {"d": "13/04/2024"}, "t": "12:00"}
+{"at": {"d": "14/04/2024"}}"#;
+    let outcome = body(text, &flags);
+    let time = at("2024-04-03T12:00:00Z");
+    let first = doc! { "timestamp": time, "timestamp_2": 7, "at": {}, "deviceId": "a" };
+    assert_eq!((&outcome.rows[0], outcome.rows.len(), outcome.rejections[0].0), (&first, 2, 3));
+    assert!(body(r#"{"t": "12:00"}"#, &flags).error.contains("no field \"at.d\""));
+}
+
+#[test]
+fn a_time_column_with_dots_in_its_name_is_not_nested() {
+    for (name, stored) in [("Date.Time", "Date_Time"), ("Time..UTC.", "Time__UTC_")] {
+        let text = format!("device,{name},Air.Temp\na,2024-06-15 12:00,1\n");
+        let expected = [doc! { "device": "a", stored: noon(), "Air.Temp": 1 }];
+        for flags in [&[][..], &[("time-field", name)]] {
+            let import =
+                Import::from_bytes("it", text.clone().into(), &options(flags), Destination::New)
+                    .unwrap();
+            let spec = import.spec().unwrap().clone();
+            assert_eq!(rows(drain(Ok(import))), expected);
+            let into = Destination::Readings(&spec);
+            let again = Import::from_bytes("it", text.clone().into(), &options(flags), into);
+            assert_eq!(rows(drain(again)), expected);
+        }
     }
 }

@@ -94,7 +94,8 @@ pub struct Fields {
     #[arg(long, conflicts_with_all = ["device_field", "time_field", "on_conflict"])]
     pub plain: bool,
     /// For readings with the same device and time but other values: keep them all, or merge them,
-    /// the later winning field by field [default: keep; for line protocol, merge]
+    /// the later winning field by field [default: keep; for line protocol whose device is the
+    /// series, merge]
     #[arg(long, value_name = "keep|merge")]
     pub on_conflict: Option<OnConflict>,
 }

@@ -51,7 +51,8 @@ pub struct Import {
     #[arg(long, conflicts_with_all = ["device_field", "time_field", "on_conflict"])]
     plain: bool,
     /// For readings with the same device and time but other values: keep them all, or merge them,
-    /// the later winning field by field [default: keep; for line protocol, merge]
+    /// the later winning field by field [default: keep; for line protocol whose device is the
+    /// series, merge]
     #[arg(long, value_name = "keep|merge")]
     on_conflict: Option<OnConflict>,
     /// The device, for a file with no device column [default: the file's name]
@@ -143,13 +144,12 @@ impl Import {
         };
         self.time_field.iter().try_for_each(|field| options.set("time-field", field))?;
         self.dialect.apply(&mut options)?;
-        let file = sonde_ingest::Import::open(&self.file, &options, destination)?;
-        file.notes().iter().for_each(|choice| note(choice));
-        Ok(file)
+        Ok(sonde_ingest::Import::open(&self.file, &options, destination)?)
     }
 
     fn preview(&self, session: &Session) -> Result<()> {
         let file = self.open(Destination::New)?;
+        file.notes().iter().for_each(|choice| note(choice));
         let mut progress = Progress::new(ProgressBar::hidden(), file.unit());
         let mut printer = session.output.printer();
         for part in file.parts() {
@@ -167,10 +167,15 @@ impl Import {
         let existing = client.collection(name.as_str()).await?;
         let spec = existing.as_ref().map(collection::stored_spec).transpose()?;
         let mut file = self.open(Destination::of(spec.as_ref()))?;
-        for (field, pipeline) in file.untyped_ids().into_iter().filter(|_| existing.is_some()) {
-            let pipeline = Bson::Array(pipeline).into_relaxed_extjson().to_string();
-            file.match_ids(&field, &client.aggregate(name.as_str(), &pipeline).await?.all().await?);
+        if existing.is_some() {
+            for (field, pipeline) in file.untyped_ids() {
+                file.match_ids(&field, &stored_rows(&client, name, pipeline).await?);
+            }
+            if let Some(pipeline) = file.untyped_values() {
+                file.match_values(&stored_rows(&client, name, pipeline).await?)?;
+            }
         }
+        file.notes().iter().for_each(|choice| note(choice));
         let noun = if file.spec().is_some() { "reading" } else { "document" };
         let overwrites_before = if existing.is_some() { client.overwrites(name).await? } else { 0 };
         let mut progress = Progress::new(bar(file.size())?, file.unit());
@@ -194,6 +199,15 @@ impl Import {
         ensure!(rejected == 0, "{rows} could not be stored; correct and import them again");
         reported
     }
+}
+
+async fn stored_rows(
+    client: &Client,
+    name: &Namespace,
+    pipeline: Vec<Bson>,
+) -> Result<Vec<Document>> {
+    let pipeline = Bson::Array(pipeline).into_relaxed_extjson().to_string();
+    client.aggregate(name.as_str(), &pipeline).await?.all().await
 }
 
 /// What a stretch of the file became.

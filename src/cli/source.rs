@@ -207,12 +207,13 @@ fn is_open(fields: &Fields) -> bool {
 
 /// Settles what the flags left open, and returns what to tell the user.
 fn choose(sample: &Sample, fields: &mut Fields) -> Result<Vec<String>> {
-    fields.on_conflict = fields.on_conflict.or(sample.on_conflict());
-    if !lacks_field(fields) {
-        return Ok(Vec::new());
+    let mut notes = Vec::new();
+    if lacks_field(fields) {
+        let spec;
+        (spec, notes) = sample.choose(&fields.device_field, fields.time_field.as_deref())?;
+        (fields.device_field, fields.time_field) = (spec.device_fields, Some(spec.time_field));
     }
-    let (spec, notes) = sample.choose(&fields.device_field, fields.time_field.as_deref())?;
-    (fields.device_field, fields.time_field) = (spec.device_fields, Some(spec.time_field));
+    fields.on_conflict = fields.on_conflict.or(sample.on_conflict(&fields.device_field));
     Ok(notes)
 }
 

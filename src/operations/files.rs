@@ -54,7 +54,7 @@ impl Operations {
             let (file, options) = (file.clone(), options.clone());
             let mut import = blocking(move || open(file, &options, known.as_deref())).await??;
             if existed {
-                self.match_ids(name, &mut import).await?;
+                self.match_types(name, &mut import).await?;
             }
             match self.store(name, &mut collection, import, &mut imported).await {
                 Ok(()) => {
@@ -76,17 +76,28 @@ impl Operations {
         }
     }
 
-    /// Gives a table's ids the type of those in the collection.
-    async fn match_ids(&self, name: &Namespace, import: &mut Import) -> Result<()> {
+    /// Gives a table's ids and values the types of those in the collection.
+    async fn match_types(&self, name: &Namespace, import: &mut Import) -> Result<()> {
         for (field, pipeline) in import.untyped_ids() {
-            let mut cursor = self.queries.aggregate(Request::new(name.clone(), pipeline)).await?;
-            let mut stored = Vec::new();
-            while let Some(rows) = cursor.next_batch().await? {
-                stored.extend(rows);
-            }
-            import.match_ids(&field, &stored);
+            import.match_ids(&field, &self.stored_rows(name, pipeline).await?);
+        }
+        if let Some(pipeline) = import.untyped_values() {
+            import.match_values(&self.stored_rows(name, pipeline).await?)?;
         }
         Ok(())
+    }
+
+    async fn stored_rows(
+        &self,
+        name: &Namespace,
+        pipeline: Vec<bson::Bson>,
+    ) -> Result<Vec<bson::Document>> {
+        let mut cursor = self.queries.aggregate(Request::new(name.clone(), pipeline)).await?;
+        let mut stored = Vec::new();
+        while let Some(rows) = cursor.next_batch().await? {
+            stored.extend(rows);
+        }
+        Ok(stored)
     }
 
     async fn store(
@@ -96,7 +107,7 @@ impl Operations {
         import: Import,
         imported: &mut Imported,
     ) -> Result<()> {
-        imported.notes = import.notes().to_vec();
+        imported.notes = import.notes();
         let (spec, mut parts) = (import.spec().cloned(), import.parts());
         loop {
             let part;

@@ -78,6 +78,11 @@ fn equal_pulses_in_one_millisecond_all_count_and_a_second_reading_adds_none(kafk
     let pulse =
         json!({"v": 1, "deviceId": "gauge", "timestamp": {"$date": "2024-06-15T12:00:00Z"}});
     assert!(sonde.query(READINGS, &json!([])).iter().all(|reading| *reading == pulse));
+
+    // A time that was never set is no time.
+    send(kafka, "pulses", 2, [r#"{"deviceId": "a", "timestamp": 0, "v": 1}"#; 1000]);
+    read_all(&sonde, kafka, "pulses", &[]);
+    assert_eq!(totals(&sonde), json!([2007, 2007]));
 }
 
 fn messages_that_the_broker_stamps_all_count(kafka: &Kafka) {
@@ -122,4 +127,9 @@ fn line_protocol_merges_unless_it_takes_the_records_time(kafka: &Kafka) {
         assert_eq!(totals(&sonde), json!(expected), "{flags:?}");
         sonde.ok(&["collection", "drop", READINGS, "--yes"]);
     }
+    kafka.create_topic("disks", 1);
+    let lines = ["disk,host=a,path=/ v=1i 1718452700", "disk,host=a,path=/home v=2i 1718452700"];
+    send(kafka, "disks", 1, lines);
+    read_all(&sonde, kafka, "disks", &["--device-field", "host"]);
+    assert_eq!(totals(&sonde), json!([2, 3]));
 }

@@ -117,6 +117,19 @@ fn a_backfill_takes_the_type_of_the_collections_ids() {
 }
 
 #[test]
+fn files_that_overlap_store_each_row_once() {
+    let sonde = Sonde::start(&[]);
+    let june = "deviceId,timestamp,status_code\n7,1718452800,12\n7,1718452860,13\n";
+    let both = format!("{june}7,1721044800,E101\n");
+    for (name, files) in [("a.numbers", [june, both.as_str()]), ("a.text", [both.as_str(), june])] {
+        for file in files {
+            success(sonde.import(name, file, &[]));
+        }
+        assert_eq!(sonde.count(name), 3);
+    }
+}
+
+#[test]
 fn two_time_fields_name_a_date_and_its_time_of_day() {
     let sonde = Sonde::start(&[]);
     let text = "deviceId,day,from,to\na,2024-06-15,11:45,12:00\n";

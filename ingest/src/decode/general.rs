@@ -25,17 +25,28 @@ pub(super) fn push(
     let spec = &row.spec;
     let missing: Vec<_> =
         spec.device_fields.iter().filter(|f| get(&document, f).is_none()).collect();
-    // A record's timestamp also stands in for a time that was never set, if nothing else does.
-    let lacks_time = get(&document, &spec.time_field).is_none_or(|value| {
-        envelope.millis.is_some()
-            && time::is_year_one(value)
-            && time::from_other_field(&document, &spec.time_field, &row.zone).is_none()
-    });
+    let field = &spec.time_field;
+    let own =
+        get(&document, field).map(|value| match text.and_then(|it| json::text_at(it, field)) {
+            Some(text) => time::from_json(value, text, &row.zone, row.unit),
+            None => time::from_bson(value, &row.zone, row.unit),
+        });
+    let own = match own {
+        Some(time) if time.map_or_else(|why| why == BadTime::OutOfRange, |it| row.is_unset(it)) => {
+            match time::from_other_field(&document, field, &row.zone) {
+                Some(real) => Some(Ok(real)),
+                None if takes_envelope_time(&document, time, row, envelope) => None,
+                None => Some(time),
+            }
+        }
+        own => own,
+    };
+    let lacks_time = own.is_none();
     if envelope.is_record {
         if let ([field], false) = (&missing[..], spec.is_device_optional) {
             refuse_lookalike(&document, spec, "device", field, SURE_DEVICE_NAMES)?;
         }
-        if lacks_time {
+        if get(&document, field).is_none() {
             refuse_lookalike(&document, spec, "time", &spec.time_field, SURE_TIME_NAMES)?;
         }
     }
@@ -65,26 +76,17 @@ pub(super) fn push(
             ));
         }
     }
-    let field = &spec.time_field;
     if let (true, Some(millis)) = (lacks_time, envelope.millis) {
         set(&mut document, field, DateTime::from_millis(millis).into())?;
         if let Some(place) = envelope.place {
             document.insert(ORIGIN_FIELD, place.after(row.item).to_string());
         }
     }
-    let value = get(&document, field).ok_or_else(|| {
+    let time = own.or_else(|| envelope.millis.map(time::from_millis));
+    let (value, time) = get(&document, field).zip(time).ok_or_else(|| {
         format!("no time: the field {field:?} is missing; send it in every reading")
     })?;
-    let time = match text.and_then(|text| json::text_at(text, field)) {
-        Some(text) => time::from_json(value, text, &row.zone, row.unit),
-        None => time::from_bson(value, &row.zone, row.unit),
-    };
     let time = match time {
-        Ok(0) | Err(BadTime::OutOfRange)
-            if let Some(real) = time::from_other_field(&document, field, &row.zone) =>
-        {
-            real
-        }
         Ok(time) => time,
         // A record may come again, to any consumer, so only the record itself may decide.
         Err(BadTime::Twice { earlier, later }) if envelope.is_record => {
@@ -110,6 +112,22 @@ pub(super) fn push(
     row.counts.device_from_key += u64::from(takes_key);
     row.counts.time_from_record += u64::from(lacks_time);
     Ok(())
+}
+
+/// Whether the envelope's time replaces an unset one. It does for a clock that stands at its start,
+/// whose readings would all have one time. A clock that runs tells its readings apart.
+fn takes_envelope_time(
+    document: &Document,
+    own: Result<i64, BadTime>,
+    row: &RowWriter,
+    envelope: &Envelope<'_>,
+) -> bool {
+    let is_from_broker = envelope.is_record || envelope.place.is_some();
+    envelope.millis.is_some()
+        && match own {
+            Ok(time) => is_from_broker && time::is_clock_start(time, &row.zone),
+            Err(_) => get(document, &row.spec.time_field).is_some_and(time::is_year_one),
+        }
 }
 
 /// The digits of an integer beyond int64. As doubles, two SIM numbers would be one device.

@@ -90,7 +90,11 @@ impl Groove {
         }
         rest = strip(rest, &self.end)?;
         let length = text.len() - rest.len();
-        if length > SURELY_SMALL_BYTES || row.is_expired(time) || !accepts(rest) {
+        if length > SURELY_SMALL_BYTES
+            || row.is_unset(time)
+            || row.is_expired(time)
+            || !accepts(rest)
+        {
             return None;
         }
         let (device, time) = (row.builder.device(&self.device), row.spec.precision.floor(time));

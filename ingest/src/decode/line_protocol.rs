@@ -29,16 +29,18 @@ const SAMPLE_BYTES: usize = 1 << 20;
 /// InfluxDB's limit for a string. A quote that stays open for longer was not meant to span lines.
 pub(crate) const MAX_QUOTED: usize = 64 << 10;
 
-/// The fields that a new collection of line protocol takes, with InfluxDB's rule for a point that
-/// is written twice.
+/// The fields that a new collection of line protocol takes.
 pub fn spec() -> ReadingsSpec {
     let (device_fields, time_field) = (vec![SERIES.into()], TIME.into());
-    ReadingsSpec {
-        device_fields,
-        time_field,
-        on_conflict: OnConflict::Merge,
-        ..ReadingsSpec::default()
-    }
+    let on_conflict = on_conflict(&device_fields);
+    ReadingsSpec { device_fields, time_field, on_conflict, ..ReadingsSpec::default() }
+}
+
+/// The default rule for a collection with these device fields. InfluxDB merges the points of one
+/// series, so a device that may hold several series keeps all of its readings.
+pub fn on_conflict(device_fields: &[String]) -> OnConflict {
+    let has = |name: &str| device_fields.iter().any(|field| field == name);
+    if has(SERIES) || has(MEASUREMENT) && has(TAGS) { OnConflict::Merge } else { OnConflict::Keep }
 }
 
 /// Whether at least half of a file's first lines are line protocol. One alone could be a title.

@@ -68,6 +68,7 @@ pub(crate) struct RowWriter {
     pub(super) zone: TimeZone,
     pub(super) unit: Option<Precision>,
     pub(super) is_key_text: bool,
+    is_historical: bool,
     pub(super) builder: BatchBuilder,
     pub(super) counts: Counts,
     /// The next reading's place among its message's.
@@ -97,6 +98,7 @@ impl RowWriter {
             zone: decoding.zone.clone(),
             unit: decoding.time_unit,
             is_key_text: decoding.is_key_text,
+            is_historical: decoding.is_historical,
             builder: BatchBuilder::default(),
             counts: Counts::default(),
             item: 0,
@@ -206,8 +208,7 @@ impl RowWriter {
     #[inline]
     pub(crate) fn commit(&mut self, envelope: &Envelope<'_>) -> Option<()> {
         if !self.builder.surely_admits(&self.fields)
-            // A time of 0 may never have been set.
-            || self.time.is_some_and(|it| it == 0 || self.is_expired(it))
+            || self.time.is_some_and(|it| self.is_unset(it) || self.is_expired(it))
         {
             return None;
         }
@@ -230,6 +231,12 @@ impl RowWriter {
         }
         self.builder.push(device, time, self.last_shape.1, &self.cells);
         Some(())
+    }
+
+    /// Whether a reading's time yields to another. Only the general route looks for that one.
+    #[inline(always)]
+    pub(super) fn is_unset(&self, time: i64) -> bool {
+        time::is_unset(time, &self.zone) && !self.is_historical
     }
 
     #[inline]

@@ -42,7 +42,7 @@ impl<'a> Scalar<'a> {
     }
 
     #[inline]
-    pub(super) fn integer(long: i64) -> Self {
+    pub(crate) fn integer(long: i64) -> Self {
         i32::try_from(long).map_or(Self::Int64(long), Self::Int32)
     }
 }

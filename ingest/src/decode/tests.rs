@@ -134,6 +134,19 @@ fn a_record_stands_in_for_a_time_that_was_never_set() {
 }
 
 #[test]
+fn a_record_stands_in_for_a_clock_at_its_start_but_not_for_one_that_runs() {
+    let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
+    let envelope = Envelope { millis: Some(T / 1_000_000), is_record: true, ..Envelope::default() };
+    // Enough of each for the fastest path to take them.
+    for time in ["1718452800", "0", "315964800", r#""2000-01-01T00:00:00Z""#, "5"] {
+        let message = format!(r#"{{"deviceId":"a","timestamp":{time},"pulse":1}}"#);
+        (0..100).for_each(|_| decoder.message(message.as_bytes(), &envelope));
+    }
+    assert_eq!(decoder.counts().time_from_record, 300);
+    assert_eq!(readings(&mut decoder).0.time, [vec![T; 400], vec![5_000_000_000; 100]].concat());
+}
+
+#[test]
 fn pipelines_keep_their_operators() {
     let text =
         r#"{"z":{"$regex":"^a","$options":"i"},"a":{"$type":"int"},"n":{"$numberLong":"1"}}"#;

@@ -3,7 +3,7 @@
 use jiff::tz::TimeZone;
 use sonde_model::ReadingsSpec;
 
-use super::column_type::ColumnType;
+use super::column_type::ColumnRule;
 use super::header::Header;
 use super::joining::{Joined, Wanted};
 use super::numbers::Notation;
@@ -12,7 +12,7 @@ use crate::dates::{DateOrder, Written};
 use crate::names;
 
 /// The name of a date and a time of day, once they are joined.
-const JOINED: &str = "timestamp";
+pub(super) const JOINED: &str = "timestamp";
 
 #[derive(Clone, Debug)]
 pub(super) struct Columns {
@@ -24,7 +24,9 @@ pub(super) struct Columns {
     /// The fewest cells in any of the first rows, and at most `named`.
     pub shortest_row: usize,
     pub joined: Joined,
-    pub types: Vec<ColumnType>,
+    pub rules: Vec<ColumnRule>,
+    /// The columns that tell series apart.
+    pub series_columns: Vec<usize>,
     pub has_numbers: Vec<bool>,
     pub notations: Vec<Notation>,
 }
@@ -56,7 +58,8 @@ impl Columns {
         let lengths = rows.map(Vec::len).filter(|&length| length > 0);
         Self {
             shortest_row: lengths.fold(named, usize::min),
-            types: vec![ColumnType::Any; names.len()],
+            rules: vec![ColumnRule::default(); names.len()],
+            series_columns: Vec::new(),
             notations: vec![Notation::Shown(super::Decimal::Point); names.len()],
             has_numbers: vec![false; names.len()],
             joined: Joined::default(),
@@ -146,6 +149,14 @@ impl Columns {
         let (Some(name), None) = (alike.next(), alike.next()) else { return None };
         let before = std::mem::replace(name, field.into());
         (before != field).then(|| format!("The column {before:?} is stored as {field:?}."))
+    }
+
+    /// Puts underscores for the dots in a column's name, and returns the new name.
+    pub(super) fn flatten(&mut self, name: &str) -> Option<String> {
+        let column = self.names.iter().position(|it| it == name && it.contains('.'))?;
+        let flat = unused(name.replace('.', "_"), |name| self.names.iter().any(|it| it == name));
+        self.names[column].clone_from(&flat);
+        Some(flat)
     }
 
     /// The zone that the header states for times that have none, and its name.

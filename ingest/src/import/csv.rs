@@ -6,7 +6,7 @@ use bson::Document;
 use sonde_model::{Path, ReadingsSpec};
 
 use super::cells::{self, Record, is_missing, unquote};
-use super::column_type::{self, ColumnType};
+use super::column_type::{self, ColumnRule, ColumnType, SeriesType};
 use super::columns::Columns;
 use super::numbers::{self, Decimal, Notation};
 use super::spelling::Spelling;
@@ -152,6 +152,11 @@ impl<'c> Cells<'c> {
         }
     }
 
+    /// The hash of a record's series, which `columns` name.
+    pub(super) fn series(&mut self, record: &[u8], columns: &[usize]) -> u64 {
+        columns.iter().fold(0, |hash, &it| column_type::series_hash(hash, self.get(record, it)))
+    }
+
     /// A cell's text, unless it is missing. A time comes with its other columns.
     #[inline]
     pub(super) fn get<'t>(&'t mut self, record: &'t [u8], column: usize) -> Option<&'t [u8]> {
@@ -196,33 +201,37 @@ enum Value<'t> {
 fn value<'t>(
     cell: &'t [u8],
     role: Role,
-    column_type: ColumnType,
+    rule: &ColumnRule,
     notation: Notation,
+    series: u64,
 ) -> Result<Value<'t>, String> {
+    let column_type = rule.column_type;
     let number = scalar::number(cell).filter(|number| number.1 == cell.len()).map(|n| n.0);
     let is_integer = || cell.iter().all(|byte| matches!(byte, b'0'..=b'9' | b'-'));
+    let is_code = || column_type::is_hex_like_float(cell);
     // As doubles, `1.10` and `1.1` would be one device, and times and long serial numbers would
     // lose digits.
     let takes_doubles = role == Role::Value
         || column_type == ColumnType::Numbers && (cell.ends_with(b".0") || !cell.ends_with(b"0"));
     match number.filter(|_| column_type != ColumnType::Text) {
         Some(integer @ (Scalar::Int32(_) | Scalar::Int64(_))) => Ok(Value::Scalar(integer)),
-        Some(double) if takes_doubles && notation.takes_points() && !is_integer() => {
+        Some(double) if takes_doubles && notation.takes_points() && !is_integer() && !is_code() => {
             Ok(Value::Scalar(double))
         }
-        _ => rarer_value(cell, role, column_type, notation),
+        _ => rarer_value(cell, role, rule, notation, series),
     }
 }
 
-fn rarer_value(
-    cell: &[u8],
+fn rarer_value<'t>(
+    cell: &'t [u8],
     role: Role,
-    column_type: ColumnType,
+    rule: &ColumnRule,
     notation: Notation,
-) -> Result<Value<'_>, String> {
+    series: u64,
+) -> Result<Value<'t>, String> {
     let text = str::from_utf8(cell)
         .map_err(|_| "is not UTF-8; name the file's encoding with --encoding".to_owned())?;
-    if role != Role::Value || column_type == ColumnType::Text {
+    if role != Role::Value || rule.column_type == ColumnType::Text {
         return Ok(Value::Scalar(Scalar::Text(cell)));
     }
     let scalar = match column_type::boolean(cell) {
@@ -230,15 +239,17 @@ fn rarer_value(
         None if column_type::is_infinity(cell) && notation != Notation::Plain => {
             text.parse().ok().map(Scalar::Double)
         }
-        None => notation.read(text.trim())?,
+        None if column_type::is_hex_like_float(cell) => None,
+        None => match column_type::padded_integer(cell).filter(|_| rule.reads_padded) {
+            Some(integer) => Some(Scalar::integer(integer)),
+            None => notation.read(text.trim())?,
+        },
     };
-    Ok(match (scalar, column_type) {
+    Ok(match (scalar, rule.series_type(series)) {
         (Some(scalar), _) => Value::Scalar(scalar),
-        (None, ColumnType::Numbers | ColumnType::Mixed) if column_type::is_placeholder(cell) => {
-            Value::Missing
-        }
-        (None, ColumnType::Numbers) => Value::Stray(text),
-        (None, _) => Value::Scalar(Scalar::Text(cell)),
+        (None, SeriesType::Numbers) if column_type::is_placeholder(cell) => Value::Missing,
+        (None, SeriesType::Numbers | SeriesType::Unknown) => Value::Stray(text),
+        (None, SeriesType::Text) => Value::Scalar(Scalar::Text(cell)),
     })
 }
 
@@ -263,6 +274,8 @@ struct Table<'c> {
     slots: Vec<Slot>,
     /// Whether a device or time field is dotted, so that its column goes inside a document.
     is_nested: bool,
+    /// The columns that name a row's series, or none if no column's rule depends on it.
+    series_columns: &'c [usize],
     cells: Cells<'c>,
 }
 
@@ -278,7 +291,9 @@ impl<'c> Table<'c> {
             .iter()
             .zip(&slots)
             .any(|(name, slot)| slot.role != Role::Value && name.contains('.'));
-        Self { columns, spelling, slots, is_nested, cells: Cells::new(columns) }
+        let is_mixed = columns.rules.iter().any(|rule| rule.column_type == ColumnType::Mixed);
+        let series_columns = if is_mixed { &columns.series_columns[..] } else { &[] };
+        Self { columns, spelling, slots, is_nested, series_columns, cells: Cells::new(columns) }
     }
 
     /// If a record has the time column's name for a cell, whether it has all the names in order.
@@ -330,6 +345,7 @@ impl<'c> Table<'c> {
 
     fn write(&mut self, record: &[u8], row: &mut RowWriter, envelope: &Envelope<'_>) -> Option<()> {
         row.begin();
+        let series = self.cells.series(record, self.series_columns);
         let slots = self.slots.iter_mut().zip(&self.columns.notations);
         for (column, (slot, &notation)) in slots.enumerate() {
             let Some(cell) = self.cells.get(record, column) else { continue };
@@ -338,7 +354,7 @@ impl<'c> Table<'c> {
             {
                 row.put(slot, Scalar::Text(time.as_bytes()))?;
             } else {
-                match value(cell, slot.role, self.columns.types[column], notation).ok()? {
+                match value(cell, slot.role, &self.columns.rules[column], notation, series).ok()? {
                     Value::Scalar(scalar) => row.put(slot, scalar)?,
                     Value::Missing => {}
                     Value::Stray(_) => return None,
@@ -350,16 +366,20 @@ impl<'c> Table<'c> {
 
     fn document(&mut self, record: &[u8]) -> Result<Document, String> {
         let mut document = Document::new();
+        let series = self.cells.series(record, self.series_columns);
         for (column, name) in self.columns.names.iter().enumerate() {
             let Some(cell) = self.cells.get(record, column) else { continue };
             let role = self.slots.get(column).map_or(Role::Value, |slot| slot.role);
             let time = if role == Role::Time { respell(cell, self.spelling)? } else { None };
             let cell = time.as_ref().map_or(cell, String::as_bytes);
-            let value =
-                value(cell, role, self.columns.types[column], self.columns.notations[column])
-                    .map_err(|why| {
-                        format!("{:.80?} in {name:?} {why}", String::from_utf8_lossy(cell))
-                    })?;
+            let value = value(
+                cell,
+                role,
+                &self.columns.rules[column],
+                self.columns.notations[column],
+                series,
+            )
+            .map_err(|why| format!("{:.80?} in {name:?} {why}", String::from_utf8_lossy(cell)))?;
             match (value, role) {
                 (Value::Scalar(it), Role::Value) => drop(document.insert(name, it.to_bson())),
                 (Value::Scalar(it), _) => decode::set(&mut document, name, it.to_bson())?,

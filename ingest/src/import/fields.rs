@@ -5,6 +5,7 @@ use sonde_model::{Precision, ReadingsSpec, ShardKey};
 
 use super::time_field::{TimeField, is_date};
 use super::{ImportOptions, time_choice};
+use crate::decode::line_protocol;
 use crate::names::{self, DEVICE_NAMES, METRIC_NAMES};
 
 /// The fields of a file's first rows, each with its values there.
@@ -42,6 +43,13 @@ impl Fields {
 
     pub(super) fn of(&self, path: &str) -> &[Bson] {
         self.index.get(path).map_or(&[], |&at| &self.found[at].1)
+    }
+
+    pub(super) fn rename(&mut self, path: &str, name: &str) {
+        if let Some(at) = self.index.remove(path) {
+            self.found[at].0 = name.into();
+            self.index.insert(name.into(), at);
+        }
     }
 
     fn values(&mut self, path: &str) -> &mut Vec<Bson> {
@@ -91,7 +99,7 @@ impl Fields {
         ranks.iter().map(in_rank).find(|paths| !paths.is_empty()).unwrap_or_default()
     }
 
-    fn time(&self, notes: &mut Vec<String>) -> Result<Option<&str>, String> {
+    pub(super) fn time(&self, notes: &mut Vec<String>) -> Result<Option<&str>, String> {
         let found = time_choice::best(self);
         let Some(field) = only(&found, "time", "--time-field")? else { return Ok(None) };
         notes.push(format!("The time field is {field:?}. Change that with --time-field."));
@@ -323,19 +331,20 @@ impl Fields {
     }
 }
 
-/// The fields for a format that fills whichever it is given.
-pub(super) fn given(
+/// The fields for line protocol, which fills whichever it is given.
+pub(super) fn for_line_protocol(
     options: &ImportOptions,
     existing: Option<&ReadingsSpec>,
-    usual: ReadingsSpec,
 ) -> Result<ReadingsSpec, String> {
     if let Some(spec) = existing {
         return agree(spec, options);
     }
+    let usual = line_protocol::spec();
     let named = Some(options.device_fields.clone()).filter(|fields| !fields.is_empty());
+    let devices = named.unwrap_or(usual.device_fields);
     let time = options.time_field.clone().or(Some(usual.time_field));
-    let on_conflict = options.on_conflict.unwrap_or(usual.on_conflict);
-    ReadingsSpec::new(named.unwrap_or(usual.device_fields), time, None, usual.precision)
+    let on_conflict = options.on_conflict.unwrap_or_else(|| line_protocol::on_conflict(&devices));
+    ReadingsSpec::new(devices, time, None, usual.precision)
         .map(|spec| ReadingsSpec { on_conflict, ..spec })
         .map_err(|why| why.to_string())
 }

@@ -81,6 +81,28 @@ impl Joined {
         Ok(if joined.0.len() > 1 { joined } else { Self::default() })
     }
 
+    /// Columns 0 and 1 as a date and a time of day, in the order that their first cells show.
+    pub(super) fn of_pair(mut cells: [Vec<&[u8]>; 2], has_pattern: bool) -> Self {
+        cells.iter_mut().for_each(|column| column.retain(|cell| !is_missing(cell)));
+        let holds = |column: usize, test: fn(&[u8]) -> bool| {
+            2 * cells[column].iter().filter(|cell| test(cell)).count() > cells[column].len()
+        };
+        let is_reversed =
+            holds(0, dates::starts_with_clock) || !holds(0, is_day) && holds(1, is_day);
+        let (day, clock) = if is_reversed { (1, 0) } else { (0, 1) };
+        let has_digits = |most: usize| {
+            let mut numbers = cells[clock].iter().map(|cell| without_zero_fraction(cell));
+            numbers.all(|digits| digits.len() <= most && digits.iter().all(u8::is_ascii_digit))
+        };
+        let piece = match [2, 4, 6].into_iter().find(|&most| has_digits(most)) {
+            Some(_) if has_pattern => Piece::Word,
+            Some(2) => Piece::WholeHour,
+            Some(digits) => Piece::PackedClock(digits),
+            None => Piece::Clock,
+        };
+        Self(vec![(day, Piece::Date), (clock, piece)])
+    }
+
     pub(super) fn columns(&self) -> impl Iterator<Item = usize> {
         self.0.iter().map(|&(column, _)| column)
     }
@@ -229,29 +251,16 @@ impl Search<'_> {
             let found = all.iter().position(|other| other == name).or_else(alike);
             found.ok_or_else(|| format!("it has no column {name:?} for --time-field, but {all:?}"))
         };
-        let (mut day, mut clock) = (find(&wanted[0])?, find(&wanted[1])?);
-        if day == clock {
-            return Err(format!("--time-field names {:?} twice; give it once", all[day]));
-        } else if table.holds(day, dates::starts_with_clock)
-            || !table.holds(day, is_day) && table.holds(clock, is_day)
-        {
-            (day, clock) = (clock, day);
+        let columns = [find(&wanted[0])?, find(&wanted[1])?];
+        if columns[0] == columns[1] {
+            return Err(format!("--time-field names {:?} twice; give it once", all[columns[0]]));
         }
-        let has_digits = |most: usize| {
-            let fits = |cell: &[u8]| {
-                let digits = without_zero_fraction(cell);
-                digits.len() <= most && digits.iter().all(u8::is_ascii_digit)
-            };
-            let (fitting, all) = table.tally(clock, usize::MAX, fits);
-            fitting == all
-        };
-        let piece = match [2, 4, 6].into_iter().find(|&most| has_digits(most)) {
-            Some(_) if self.pattern.is_some() => Piece::Word,
-            Some(2) => Piece::WholeHour,
-            Some(digits) => Piece::PackedClock(digits),
-            None => Piece::Clock,
-        };
-        Ok(vec![(day, Piece::Date), (clock, piece)])
+        let cells = columns.map(|column| {
+            let rows = table.header.sample.iter();
+            rows.filter_map(|row| Some(row.get(column)?.as_bytes())).collect()
+        });
+        let pair = Joined::of_pair(cells, self.pattern.is_some());
+        Ok(pair.0.into_iter().map(|(index, piece)| (columns[index], piece)).collect())
     }
 
     /// Unless another column has the whole time.

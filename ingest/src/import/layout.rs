@@ -1,14 +1,18 @@
 //! How a file is to be decoded: its format, its device and time, and how it spells them.
 
+use std::borrow::Cow;
+
 use sonde_model::ReadingsSpec;
 
+use super::columns::JOINED;
 use super::fields::Fields;
 use super::format::{self, Format};
 use super::joining::Wanted;
+use super::json_time::JoinedFields;
 use super::spelling::Spelling;
 use super::time_field::TimeField;
-use super::{ImportOptions, csv};
-use crate::decode::{Decoder, Decoding, Envelope, Rejection, line_protocol};
+use super::{ImportOptions, csv, time_choice};
+use crate::decode::{Decoder, Decoding, Envelope, Rejection};
 
 /// All that a thread needs to decode a stretch of the file.
 #[derive(Clone)]
@@ -20,6 +24,7 @@ pub(super) struct Layout {
     pub metric_field: Option<String>,
     pub decoding: Decoding,
     pub spelling: Option<Spelling>,
+    pub joined_fields: Option<JoinedFields>,
 }
 
 impl Layout {
@@ -33,17 +38,16 @@ impl Layout {
 
     /// Adds whole records, numbering their lines from 0. Returns how many lines they take.
     pub(super) fn decode(&self, records: &[u8], decoder: &mut Decoder) -> u64 {
-        match (&self.format, &self.spelling, &self.spec) {
-            (Format::Csv(columns), spelling, _) => {
-                csv::decode(columns, spelling.as_ref(), records, decoder, self.envelope())
+        let is_respelled = self.spelling.is_some() && self.spec.is_some();
+        match &self.format {
+            Format::Csv(columns) => {
+                csv::decode(columns, self.spelling.as_ref(), records, decoder, self.envelope())
             }
-            (format, Some(spelling), Some(spec)) => {
+            format if is_respelled || self.joined_fields.is_some() => {
                 format.each_object(records, |origin, object| {
                     let envelope = Envelope { origin, ..self.envelope() };
-                    match respell(object, &spec.time_field, spelling) {
-                        Ok(mended) => {
-                            decoder.json_in(mended.as_deref().unwrap_or(object), &envelope)
-                        }
+                    match self.with_plain_time(object) {
+                        Ok(object) => decoder.json_in(&object, &envelope),
                         Err(reason) => {
                             let bytes = object.to_vec();
                             decoder.rejections().push(Rejection { origin, item: 0, reason, bytes });
@@ -52,8 +56,70 @@ impl Layout {
                 });
                 format::line_ends(records)
             }
-            (format, ..) => format.decode(records, decoder, self.envelope()),
+            format => format.decode(records, decoder, self.envelope()),
         }
+    }
+
+    /// A JSON object with its whole time in one field.
+    pub(super) fn with_whole_time<'t>(&self, object: &'t [u8]) -> Result<Cow<'t, [u8]>, String> {
+        match &self.joined_fields {
+            Some(fields) => fields.apply(object).map(Cow::Owned),
+            None => Ok(object.into()),
+        }
+    }
+
+    /// The same, spelled as the decoder takes it.
+    fn with_plain_time<'t>(&self, object: &'t [u8]) -> Result<Cow<'t, [u8]>, String> {
+        let object = self.with_whole_time(object)?;
+        let Some((spelling, spec)) = self.spelling.as_ref().zip(self.spec.as_ref()) else {
+            return Ok(object);
+        };
+        Ok(respell(&object, &spec.time_field, spelling)?.map_or(object, Cow::Owned))
+    }
+
+    /// Joins the two JSON fields that the user named, if any. `records` are the file's first.
+    pub(super) fn join_fields(
+        &mut self,
+        records: &[u8],
+        options: &ImportOptions,
+        existing: Option<&ReadingsSpec>,
+        notes: &mut Vec<String>,
+    ) -> Result<(), String> {
+        let (Some(paths), None) = (&options.time_columns, self.format.columns()) else {
+            return Ok(());
+        };
+        let name = existing.map_or(JOINED, |spec| &spec.time_field);
+        let has_pattern = options.time_format.as_ref().is_some_and(|it| it.contains('%'));
+        self.joined_fields =
+            Some(JoinedFields::new(paths, name, &self.format, records, has_pattern)?);
+        notes.push(format!("The fields {:?} and {:?} are joined as {name:?}.", paths[0], paths[1]));
+        Ok(())
+    }
+
+    /// Takes the dots out of the name of a table's time column, since they would nest the field.
+    /// Returns the name to store it by, if that is not the one that the user gave or would expect.
+    pub(super) fn flatten_time(
+        &mut self,
+        fields: &mut Fields,
+        options: &ImportOptions,
+        existing: Option<&ReadingsSpec>,
+        notes: &mut Vec<String>,
+    ) -> Option<String> {
+        let Format::Csv(columns) = &mut self.format else { return None };
+        if let Some(spec) = existing {
+            let named = options.time_field.as_ref()?.replace('.', "_");
+            return Some(named).filter(|named| *named == spec.time_field);
+        }
+        let mut on_guess = Vec::new();
+        let time = match &options.time_field {
+            Some(named) => named.clone(),
+            None => fields.time(&mut on_guess).ok()??.to_owned(),
+        };
+        let name = columns.flatten(&time)?;
+        fields.rename(&time, &name);
+        notes.extend(on_guess);
+        notes.push(format!("The column {time:?} is stored as {name:?}."));
+        Some(name)
     }
 
     /// Gives a table's columns the names of the fields that they are to be stored in.
@@ -63,12 +129,15 @@ impl Layout {
         existing: Option<&ReadingsSpec>,
         notes: &mut Vec<String>,
     ) -> Result<(), String> {
-        let Format::Csv(columns) = &mut self.format else {
-            return match options.time_columns {
-                Some(_) => Err("only a table's columns are joined; give --time-field once".into()),
-                None => Ok(()),
-            };
-        };
+        let can_join = self.has_text_times() && options.unwind.is_none();
+        if options.time_columns.is_some() && !can_join {
+            return Err(
+                "a date and a time of day are joined only in CSV, and in JSON without --unwind; \
+                 give --time-field once"
+                    .into(),
+            );
+        }
+        let Format::Csv(columns) = &mut self.format else { return Ok(()) };
         let time = existing.map(|spec| &spec.time_field).or(options.time_field.as_ref());
         let pattern = options.time_format.as_deref().filter(|format| format.contains('%'));
         let (field, named) = (time.map(String::as_str), options.time_columns.as_ref());
@@ -100,14 +169,11 @@ impl Layout {
             if options.device.is_some() {
                 return Err("every line names its own device; leave out --device".into());
             }
-            self.spec = Some(super::fields::given(options, existing, line_protocol::spec())?);
+            self.spec = Some(super::fields::for_line_protocol(options, existing)?);
             return Ok(());
         }
         let choice = fields.choose(options, existing, stem)?;
         notes.extend(choice.notes);
-        if let (Format::Csv(columns), false) = (&self.format, options.names_time()) {
-            columns.check_whole(&choice.spec)?;
-        }
         if existing.is_none() || self.format.columns().is_some() {
             let metric = fields.metric(&choice.spec);
             notes.extend(metric.filter(|_| existing.is_none()).map(|metric| {
@@ -146,6 +212,7 @@ impl Layout {
     ) -> Result<(), String> {
         let Some(spec) = &self.spec else { return Ok(()) };
         let time = TimeField::new(fields, &spec.time_field);
+        self.decoding.is_historical = time_choice::are_historical(fields.of(&spec.time_field));
         if let Some(Spelling::Spreadsheet) = self.spelling {
             return time.check_day_numbers();
         }

@@ -21,6 +21,7 @@ mod format;
 mod header;
 mod input;
 mod joining;
+mod json_time;
 mod layout;
 mod months;
 mod numbers;
@@ -46,7 +47,7 @@ use jiff::tz::TimeZone;
 use sonde_model::{Batch, ReadingsSpec};
 
 use self::avro::Container;
-use self::column_type::ColumnType;
+use self::column_type::{ColumnRule, ColumnType, StoredValues};
 pub(crate) use self::fields::Fields;
 use self::format::Format;
 use self::input::{Input, Wait};
@@ -54,7 +55,7 @@ use self::layout::Layout;
 pub use self::numbers::Decimal;
 pub use self::options::{ImportOptions, InputFormat};
 pub use self::parts::{Part, Parts};
-use self::survey::Survey;
+use self::survey::{Survey, TableSurvey};
 use self::text::Text;
 use self::unpack::{Charset, Reader, Trace, Unpacked, unpack};
 use crate::decode::{Decoding, Rows};
@@ -156,6 +157,7 @@ pub struct Import {
     charset: Charset,
     layout: Layout,
     notes: Vec<String>,
+    table: Option<TableSurvey>,
     records: Records,
     trace: Arc<Trace>,
     first_line: u64,
@@ -214,7 +216,7 @@ impl Import {
             zone,
             time_unit: options.time_unit,
             unwind: options.unwind.clone(),
-            is_key_text: false,
+            ..Decoding::default()
         };
         let settle = || -> Result<Self, Refusal> {
             let has_readings = !is_plain(options, destination)?;
@@ -283,8 +285,10 @@ impl Import {
                 metric_field: None,
                 decoding,
                 spelling: None,
+                joined_fields: None,
             },
             notes,
+            table: None,
             records,
             trace,
             first_line,
@@ -305,6 +309,7 @@ impl Import {
             Records::Avro(container) => container.preview(&mut decoder),
             Records::Text(text) => {
                 let records = text.read_until(|text| layout.format.whole_records(text))?;
+                layout.join_fields(records, options, existing, notes)?;
                 layout.decode(records, &mut decoder);
                 length = records.len();
             }
@@ -318,12 +323,20 @@ impl Import {
         };
         let names =
             if let Format::Csv(columns) = &layout.format { columns.fields() } else { vec![] };
-        let fields = Fields::new(&names, rows);
+        let mut fields = Fields::new(&names, rows);
         let is_crowded = fields.count() > names.len() + MANY_FIELDS;
         self.stretch =
             if is_crowded { HEAD } else { (row_bytes * PART_READINGS).clamp(HEAD, most) };
         let stem = self.origin.stem();
-        layout.choose_fields(&fields, options, existing, stem.as_deref(), notes)?;
+        let flat = layout.flatten_time(&mut fields, options, existing, notes);
+        let time_field = flat.or_else(|| options.time_field.clone());
+        let renamed = ImportOptions { time_field, ..options.clone() };
+        layout.choose_fields(&fields, &renamed, existing, stem.as_deref(), notes)?;
+        if let (Some(columns), Some(spec), false) =
+            (layout.format.columns(), &layout.spec, options.names_time())
+        {
+            columns.check_whole(spec)?;
+        }
         // A device with a wrong clock posts times that look like anything, and they are stored.
         let is_message = matches!(self.origin, Origin::Bytes(_))
             && existing.is_some()
@@ -376,7 +389,8 @@ impl Import {
                 seen += whole;
             }
         }
-        Ok(survey.conclude(&mut self.layout, &mut self.notes)?)
+        self.table = survey.conclude(&mut self.layout, &mut self.notes)?;
+        Ok(())
     }
 
     /// The device fields whose ids have no type of their own: `7` in a table or in `--device` may
@@ -403,12 +417,28 @@ impl Import {
         if let Format::Csv(columns) = &mut layout.format
             && let Some(column) = columns.names.iter().position(|name| name == field)
         {
-            columns.types[column] = id_type;
+            columns.rules[column] = ColumnRule::of(id_type);
             if layout.spec.as_ref().is_some_and(|spec| spec.device_fields.len() > 1) {
                 return;
             }
         }
         layout.decoding.is_key_text = id_type == ColumnType::Text;
+    }
+
+    /// For a table, whose cells have no types of their own: a pipeline whose rows in an existing
+    /// collection go to [`Self::match_values`].
+    pub fn untyped_values(&self) -> Option<Vec<Bson>> {
+        self.table.as_ref().and(self.spec()).map(|spec| StoredValues::pipeline(&spec.time_field))
+    }
+
+    /// Gives a table's values the types that they have in the collection, so that a row that it
+    /// already holds is the same reading again.
+    pub fn match_values(&mut self, stored: &[Document]) -> Result<()> {
+        let (Some(table), Format::Csv(columns)) = (&mut self.table, &mut self.layout.format) else {
+            return Ok(());
+        };
+        let refuse = |why| Error::Invalid(format!("cannot import {}: {why}", self.name));
+        table.match_values(columns, stored).map_err(refuse)
     }
 
     /// What a rejection's `origin` counts: `line`, or in a binary file, `record`.
@@ -422,8 +452,9 @@ impl Import {
     }
 
     /// The choices made on the user's behalf, to be shown to them.
-    pub fn notes(&self) -> &[String] {
-        &self.notes
+    pub fn notes(&self) -> Vec<String> {
+        let on_columns = self.table.iter().flat_map(|table| &table.notes);
+        self.notes.iter().chain(on_columns).cloned().collect()
     }
 
     /// The file's size; `None` for a pipe.

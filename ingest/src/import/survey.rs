@@ -1,12 +1,11 @@
 //! Settles what one value cannot tell, such as `03/04/2024`, `1,234` or a column's type, from the
 //! values after it.
 
-use std::hash::BuildHasher;
-
-use foldhash::fast::FixedState;
+use bson::{Bson, Document};
+use sonde_model::value;
 
 use super::cells::Separator;
-use super::column_type::{ColumnStats, ColumnType, SeriesCounts};
+use super::column_type::{self, ColumnRule, ColumnStats, ColumnType, SeriesIndex};
 use super::columns::Columns;
 use super::format::{self, Format};
 use super::numbers::{self, Decimal, Notation};
@@ -46,7 +45,9 @@ impl Survey {
             (Format::Csv(columns), Some(table), orders, _) => table.add(columns, records, orders),
             (format @ (Format::JsonLines | Format::JsonValues), _, Some(orders), Some(spec)) => {
                 format.each_object(records, |_, object| {
-                    if let Some((_, time)) = format::time_in(object, &spec.time_field) {
+                    if let Ok(object) = layout.with_whole_time(object)
+                        && let Some((_, time)) = format::time_in(&object, &spec.time_field)
+                    {
                         orders.add(&time);
                     }
                 });
@@ -63,12 +64,13 @@ impl Survey {
         !self.is_order_settled || table.is_some_and(|(table, columns)| table.has_doubt(columns))
     }
 
-    /// Tells `layout` what was found, once there is no more to see.
+    /// Tells `layout` what was found, once there is no more to see. Returns a table's part, which
+    /// has its own notes.
     pub(super) fn conclude(
-        &self,
+        self,
         layout: &mut Layout,
         notes: &mut Vec<String>,
-    ) -> Result<(), String> {
+    ) -> Result<Option<TableSurvey>, String> {
         let table = layout.format.columns().zip(layout.spec.as_ref());
         let stated = table.and_then(|(columns, spec)| columns.date_order(&spec.time_field));
         if let Some((order, note)) =
@@ -77,26 +79,28 @@ impl Survey {
             layout.spelling = Some(Spelling::Order(order));
             notes.push(note);
         }
-        let (Format::Csv(columns), Some(table)) = (&mut layout.format, &self.table) else {
-            return Ok(());
+        let (Format::Csv(columns), Some(mut table)) = (&mut layout.format, self.table) else {
+            return Ok(None);
         };
-        table.check_marks(columns, notes)?;
-        (columns.types, columns.notations) = (table.types(columns), table.notations(columns));
+        columns.rules = table.rules(columns);
+        columns.series_columns.clone_from(&table.series_columns);
         columns.has_numbers = table.stats.iter().map(ColumnStats::has_numbers).collect();
-        notes.extend(table.notes_on_text(columns));
-        Ok(())
+        table.settle_notations(columns)?;
+        Ok(Some(table))
     }
 }
 
 /// The types and the decimal marks of a table's columns.
-struct TableSurvey {
+pub(super) struct TableSurvey {
     roles: Vec<Role>,
     stats: Vec<ColumnStats>,
     /// The columns that tell series apart.
     series_columns: Vec<usize>,
-    rows: SeriesCounts,
+    series: SeriesIndex,
+    has_metric: bool,
     /// The user's.
     decimal: Option<Decimal>,
+    pub notes: Vec<String>,
 }
 
 impl TableSurvey {
@@ -111,17 +115,16 @@ impl TableSurvey {
             series_columns: (0..roles.len()).filter(tells_series).collect(),
             stats: vec![ColumnStats::default(); roles.len()],
             roles,
-            rows: SeriesCounts::default(),
+            series: SeriesIndex::default(),
+            has_metric: layout.metric_field.is_some(),
             decimal,
+            notes: Vec::new(),
         }
     }
 
     fn add(&mut self, columns: &Columns, records: &[u8], mut orders: Option<&mut Orders>) {
         csv::each_row(columns, records, |cells, record| {
-            let series = self.series_columns.iter().fold(0, |hash, &column| {
-                FixedState::with_seed(hash).hash_one(cells.get(record, column))
-            });
-            self.rows.add(series);
+            let series = self.series.add(cells.series(record, &self.series_columns));
             for (column, (role, stats)) in self.roles.iter().zip(&mut self.stats).enumerate() {
                 if *role == Role::Time && orders.is_none() {
                     continue;
@@ -136,21 +139,65 @@ impl TableSurvey {
         });
     }
 
-    fn types(&self, columns: &Columns) -> Vec<ColumnType> {
-        let column_type = |column: usize| match self.roles[column] {
-            Role::Value => self.stats[column].column_type(&columns.names[column], &self.rows),
-            Role::Device(_) => self.stats[column].id_type(),
-            _ => ColumnType::Any,
-        };
-        (0..self.roles.len()).map(column_type).collect()
+    /// Gives the columns of values the types that they have in a collection's `stored` readings.
+    pub(super) fn match_values(
+        &mut self,
+        columns: &mut Columns,
+        stored: &[Document],
+    ) -> Result<(), String> {
+        let values =
+            Vec::from_iter((0..self.roles.len()).filter(|&it| self.roles[it] == Role::Value));
+        let text_fields: Vec<_> = values.iter().map(|&column| columns.text_field(column)).collect();
+        for reading in stored {
+            let series = self.series_columns.iter().fold(0, |hash, &column| {
+                let name = &columns.names[column];
+                let id = reading.get(name).or_else(|| value::at(reading, name));
+                let cell = id.map(|id| match id {
+                    Bson::String(text) => text.clone(),
+                    other => other.to_string(),
+                });
+                column_type::series_hash(hash, cell.as_deref().map(str::as_bytes))
+            });
+            for (&column, text_field) in values.iter().zip(&text_fields) {
+                let (value, stray) = (reading.get(&columns.names[column]), reading.get(text_field));
+                self.stats[column].stored.add(value, stray, series);
+            }
+        }
+        for column in values {
+            columns.rules[column] = self.rule(columns, column);
+        }
+        self.settle_notations(columns)
+    }
+
+    /// Follows the columns' rules with their notations, and with the notes on both.
+    fn settle_notations(&mut self, columns: &mut Columns) -> Result<(), String> {
+        let mut notes = Vec::new();
+        self.check_marks(columns, &mut notes)?;
+        columns.notations = self.notations(columns);
+        notes.extend(self.notes_on_text(columns));
+        self.notes = notes;
+        Ok(())
+    }
+
+    fn rule(&self, columns: &Columns, column: usize) -> ColumnRule {
+        let stats = &self.stats[column];
+        match self.roles[column] {
+            Role::Value => stats.rule(&columns.names[column], &self.series, self.has_metric),
+            Role::Device(_) => ColumnRule::of(stats.id_type()),
+            _ => ColumnRule::default(),
+        }
+    }
+
+    fn rules(&self, columns: &Columns) -> Vec<ColumnRule> {
+        (0..self.roles.len()).map(|column| self.rule(columns, column)).collect()
     }
 
     fn notations(&self, columns: &Columns) -> Vec<Notation> {
         if let Some(mark) = self.decimal {
             return vec![Notation::Named(mark); self.stats.len()];
         }
-        let marks = self.stats.iter().zip(self.types(columns)).map(|(stats, column_type)| {
-            (column_type != ColumnType::Text && !stats.is_all_text()).then_some(&stats.marks)
+        let marks = self.stats.iter().zip(self.rules(columns)).map(|(stats, rule)| {
+            (rule.column_type != ColumnType::Text && !stats.is_all_text()).then_some(&stats.marks)
         });
         numbers::notations(&marks.collect::<Vec<_>>(), columns.header.separator)
     }
@@ -211,23 +258,35 @@ impl TableSurvey {
         Ok(())
     }
 
-    /// Says what becomes of text that stands where a number might.
+    /// Says what becomes of text that stands where a number might, and of numbers among text.
     fn notes_on_text(&self, columns: &Columns) -> Vec<String> {
         let mut notes = Vec::new();
         for (column, stats) in self.stats.iter().enumerate() {
-            let (name, column_type) = (&columns.names[column], columns.types[column]);
-            if let (ColumnType::Numbers | ColumnType::Mixed, Some(word)) =
-                (column_type, &stats.first_placeholder)
-            {
-                notes.push(format!("{word:.40?} in {name:?} is read as a missing value."));
+            let (name, rule) = (&columns.names[column], &columns.rules[column]);
+            let (examples, column_type) = (&stats.examples, rule.column_type);
+            let is_text = column_type == ColumnType::Text;
+            let mut note = |cell: Option<&str>, outcome: &str| {
+                notes.extend(cell.map(|cell| format!("{cell:.40?} in {name:?} is {outcome}.")));
+            };
+            let (padded, reads_padded) =
+                (examples.padded.as_deref(), rule.reads_padded && !is_text);
+            note(padded.filter(|_| reads_padded), "read as a number");
+            let numeric = padded.filter(|_| !reads_padded).or(examples.numeric_word.as_deref());
+            let word = numeric.or(examples.word.as_deref()).or(examples.fault.as_deref());
+            let apart = format!("stored as text in {:?}", columns.text_field(column));
+            let placeholder = examples.placeholder.as_deref();
+            if column_type == ColumnType::Numbers {
+                note(placeholder, "read as a missing value");
+                note(word, &format!("among numbers, so it is {apart}"));
+                continue;
             }
-            if let (ColumnType::Numbers, Some(word)) = (column_type, &stats.first_word) {
-                notes.push(format!(
-                    "{name:?} holds numbers, so a cell such as {word:.40?} is stored as text in {:?}.",
-                    columns.text_field(column)
-                ));
-            } else if let Some(word) = stats.quantity() {
-                notes.push(format!("{word:.40?} in {name:?} is stored as text, not as a number."));
+            let number = examples.number.as_deref().filter(|_| is_text);
+            note(numeric.or(number).or(stats.quantity()), "stored as text, not as a number");
+            if column_type == ColumnType::Mixed {
+                note(placeholder, "read as a missing value in a series of numbers");
+                notes.extend(word.map(|_| {
+                    format!("In a series of numbers, other text in {name:?} is {apart}.")
+                }));
             }
         }
         notes

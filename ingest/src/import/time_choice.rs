@@ -12,12 +12,7 @@ use super::fields::Fields;
 use super::time_field::is_date;
 use crate::dates::{self, Written};
 use crate::names::{self, RECEIPT_NAMES, TIME_NAMES};
-use crate::time::{self, LIKELY_SECONDS};
-
-const DAY: i64 = 86_400;
-/// Clocks that were never set start at these seconds: spreadsheets', NTP's, GPS's, and that of
-/// most real-time clock chips.
-const CLOCK_STARTS: [i64; 4] = [-2_209_161_600, -2_208_988_800, 315_964_800, 946_684_800];
+use crate::time::{self, DAY_SECONDS as DAY, LIKELY_SECONDS, SECOND_NANOS};
 
 /// How well a name fits a reading's time. The earlier is the better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -169,6 +164,17 @@ pub(super) fn best(fields: &Fields) -> Vec<&str> {
     if others.is_empty() { real } else { others }.iter().map(|it| it.path).collect()
 }
 
+/// Whether times come from the years in which clocks start, so that such a start may be real.
+pub(super) fn are_historical(values: &[Bson]) -> bool {
+    // A clock that was never set runs on through its first day.
+    let is_early = |second: &i64| {
+        let midnight = second.div_euclid(DAY) * DAY;
+        *second < LIKELY_SECONDS.start
+            && !time::is_unset(midnight.saturating_mul(SECOND_NANOS), &TimeZone::UTC)
+    };
+    values.iter().filter_map(real_second).filter(is_early).nth(1).is_some()
+}
+
 fn least_by<'c, 'f, K: Ord>(
     mut candidates: Vec<&'c Candidate<'f>>,
     key: impl Fn(&Candidate<'f>) -> K,
@@ -191,11 +197,11 @@ fn real_second(value: &Bson) -> Option<i64> {
         Some(Offset::UTC.to_timestamp(local).ok()?.as_second())
     };
     let second = match time::from_bson(value, &TimeZone::UTC, None) {
-        Ok(nanos) => nanos.div_euclid(1_000_000_000),
+        Ok(nanos) => nanos.div_euclid(SECOND_NANOS),
         Err(time::BadTime::Ambiguous) => in_any_order()?,
         Err(_) => return None,
     };
-    let is_unset = (-DAY..30 * DAY).contains(&second) || CLOCK_STARTS.contains(&second);
+    let is_unset = time::is_unset(second.saturating_mul(SECOND_NANOS), &TimeZone::UTC);
     let is_likely = match is_date(value) {
         true => second < LIKELY_SECONDS.end,
         false => LIKELY_SECONDS.contains(&second),

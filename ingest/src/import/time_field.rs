@@ -67,7 +67,7 @@ impl<'f> TimeField<'f> {
             return Err(format!(
                 "the numbers in {name:?}, such as {:.40}, look like {what}, and would be misread \
                  as time since 1970; write them like 2024-06-15T12:00:00Z, or import them with a \
-                 --time-format such as {}, or in a table give --time-field for a date and again for \
+                 --time-format such as {}, or in a file give --time-field for a date and again for \
                  its time of day, or if they do count from 1970, say so with {flag}",
                 values[0].to_string(),
                 if patterns.is_empty() { "%Y%m%d or excel" } else { &patterns }
@@ -124,8 +124,8 @@ impl<'f> TimeField<'f> {
         let Some((clock, _)) = found else { return Ok(()) };
         let date = self.name;
         Err(format!(
-            "the times in {date:?} are dates, and {clock:?} may be their time of day; in a table, \
-             join them with --time-field {date:?} --time-field {clock:?}, and a --time-format if \
+            "the times in {date:?} are dates, and {clock:?} may be their time of day; in a \
+             file, join them with --time-field {date:?} --time-field {clock:?}, and a --time-format if \
              they are spelled unusually; if the dates are the whole time, give only the first"
         ))
     }

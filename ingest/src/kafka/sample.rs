@@ -134,9 +134,9 @@ impl Sample {
     }
 
     /// The rule that the messages' format brings with it, if most of them have such a format.
-    pub fn on_conflict(&self) -> Option<OnConflict> {
+    pub fn on_conflict(&self, device_fields: &[String]) -> Option<OnConflict> {
         let lines = self.messages.iter().filter(|it| line_protocol::looks_like(&it.value)).count();
-        (2 * lines > self.messages.len()).then(|| line_protocol::spec().on_conflict)
+        (2 * lines > self.messages.len()).then(|| line_protocol::on_conflict(device_fields))
     }
 
     /// A few of the messages, as they would be stored. A rejection's origin is its offset.

@@ -171,7 +171,7 @@ impl SourceSettings {
             zone,
             time_unit: self.time_unit,
             unwind: self.unwind.clone(),
-            is_key_text: false,
+            ..Decoding::default()
         })
     }
 
