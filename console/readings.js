@@ -125,8 +125,7 @@ export class Readings {
     const step = length >= SUMMARISED ? Math.max(finest, BUCKET) : finest;
     const earliest = Math.floor(first / HOUR) * HOUR;
     /** Whole steps, so that no ragged edge needs raw readings. @param {number} step */
-    const draw = async (step) => {
-      const unit = step || 1;
+    const draw = async (step, unit = step) => {
       const from = Math.max(Math.floor(period.from / unit) * unit, earliest);
       const whole = { from, to: Math.ceil(period.to / unit) * unit };
       const lines = devices.map((device) => this.#line(device, field, whole, step));
@@ -136,7 +135,14 @@ export class Readings {
     const unlessExpired = (error) => (Failure.of(error).hasExpired ? null : Promise.reject(error));
     const fine = await draw(step).catch(unlessExpired);
     const areFew = fine?.lines.every((line) => sum(line, (point) => point[4]) <= MOST_RAW);
-    const raw = areFew ? await draw(0).catch(unlessExpired) : null;
+    const listed = areFew ? await draw(0, step) : null;
+    // A list has only the readings that remain, and the summaries count the expired ones too.
+    const isWhole = listed?.lines.every((line, at) => {
+      return line.length >= sum(fine?.lines[at] ?? [], (point) => point[4]);
+    });
+    /** @param {Point[]} line */
+    const inView = (line) => line.filter(([time]) => time >= period.from && time < period.to);
+    const raw = listed && isWhole ? { step: 0, lines: listed.lines.map(inView) } : null;
     const best = raw ?? fine ?? (await draw(Math.max(step, BUCKET)));
     // Readings without the field count above, since drawing raw ones would fetch them all.
     const lines = best.lines.map((line) => line.filter((point) => Number.isFinite(point[1])));

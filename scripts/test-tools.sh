@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2154
-# The programs that the tests run: Java, Apache Kafka, grpcurl, promtool, Chromium, mongod, and
-# MongoDB's tools and drivers.
+# The programs that the tests run: Java, Apache Kafka, grpcurl, promtool, libfaketime, Chromium,
+# mongod, and MongoDB's tools and drivers.
 
 kafka_version=4.1.1
 java_driver_version=5.5.1
@@ -21,6 +21,7 @@ need_bench_tools() {
 link_test_tools() {
     link_servers_and_clients
     link_promtool
+    link_libfaketime
     need_chromium
 }
 
@@ -87,6 +88,26 @@ fetch_promtool() {
     # Later releases package it apart.
     if apt-cache show promtool 2>/dev/null | grep '^Package' >/dev/null; then package=promtool; fi
     unpack_program "$1" promtool "$package"
+}
+
+link_libfaketime() {
+    local library
+    for library in /usr/{lib,lib64,lib/*,local/lib}/faketime/libfaketimeMT.so.1; do
+        [[ -e $library ]] && link "$library" "$SONDE_TEST_TOOLS/libfaketime.so" && return
+    done
+    cached libfaketime fetch_libfaketime
+    link "$cache/libfaketime/libfaketimeMT.so.1" "$SONDE_TEST_TOOLS/libfaketime.so"
+}
+
+fetch_libfaketime() {
+    need_apt_lists libfaketime libfaketime
+    mkdir -p "$1"
+    (
+        cd "$1" || exit
+        apt-get download -qq libfaketime || die "missing libfaketime. Install it."
+        dpkg-deb --fsys-tarfile ./*.deb | tar -x --strip-components 5 --wildcards '*/libfaketimeMT.so.1'
+        rm ./*.deb
+    )
 }
 
 # need_apt_lists PROGRAM PACKAGE

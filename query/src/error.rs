@@ -55,8 +55,6 @@ enum Setback {
     OldMap,
     /// The replica stops by itself, and another takes over. It is yet to be named.
     Damage,
-    /// It needs readings that have expired, but named no start, and so can do without them.
-    Expired,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
@@ -102,14 +100,8 @@ impl Error {
         Self::new(ErrorKind::Internal, code::INTERNAL, message)
     }
 
-    pub(crate) fn expired(why: impl Display, is_open_ended: bool) -> Self {
-        let error = Self::invalid(code::EXPIRED, format!("the range has expired: {why}"));
-        Self { setback: is_open_ended.then_some(Setback::Expired), ..error }
-    }
-
-    /// Whether an attempt that leaves out the expired hours would be the answer.
-    pub(crate) fn can_skip_expired(&self) -> bool {
-        self.setback == Some(Setback::Expired)
+    pub(crate) fn expired(why: impl Display) -> Self {
+        Self::invalid(code::EXPIRED, format!("the range has expired: {why}"))
     }
 
     fn set_back(setback: Setback, message: String) -> Self {
@@ -143,7 +135,6 @@ impl Error {
     /// What to tell the router's retries, if another attempt may help.
     pub(crate) fn setback(&self) -> Option<Cluster> {
         Some(match self.setback? {
-            Setback::Expired => return None,
             Setback::OldMap => Cluster::Stale(self.message.clone()),
             Setback::Unreachable | Setback::Damage => Cluster::Unavailable(self.message.clone()),
         })

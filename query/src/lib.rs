@@ -51,6 +51,7 @@ use sonde_model::{Namespace, TimeRange};
 pub use edit::{Edit, Edited, Version};
 pub use error::{Error, ErrorKind};
 pub use job::{JobSettings, JobStatus, Jobs};
+pub use plan::OnExpired;
 pub use run::{Cursor, Found};
 
 use expression::Variables;
@@ -80,6 +81,7 @@ pub struct Request {
     /// Widens the leading `$match`'s time range to whole 5-minute buckets, so that summaries
     /// answer for its edges too.
     pub snaps: bool,
+    pub on_expired: OnExpired,
     /// The caller will send the results on as BSON, so the query's own thread encodes them.
     pub encodes: bool,
 }
@@ -87,7 +89,18 @@ pub struct Request {
 impl Request {
     pub fn new(collection: Namespace, pipeline: Vec<Bson>) -> Self {
         let (variables, timeout, deadline, read_from, snaps, encodes) = Default::default();
-        Self { collection, pipeline, variables, timeout, deadline, read_from, snaps, encodes }
+        let on_expired = OnExpired::ByStages;
+        Self {
+            collection,
+            pipeline,
+            variables,
+            timeout,
+            deadline,
+            read_from,
+            snaps,
+            on_expired,
+            encodes,
+        }
     }
 }
 
@@ -149,7 +162,7 @@ impl Queries {
     /// Finds what is wrong with a query, short of running it.
     async fn check(&self, request: Request) -> Result<(), Error> {
         let (context, work, _) = self.prepare(request, false).await?;
-        run::plan(&context, &Arc::new(work), false).await.map(drop)
+        run::plan(&context, &Arc::new(work)).await.map(drop)
     }
 
     /// Starts the clock, binds the variables, and sets a last `$merge` or `$out` apart.
@@ -166,6 +179,7 @@ impl Queries {
             deadline,
             read_from,
             snaps,
+            on_expired,
             encodes,
         } = request;
         let mut size = Size::default();
@@ -174,7 +188,7 @@ impl Queries {
         let limit = timeout.and_then(|given| TimeLimit::from_now(given, given));
         let has_output = pipeline.last().and_then(Output::stage).is_some();
         let encodes = encodes && !has_output;
-        let terms = Terms { limit, deadline, read_from, is_explained, snaps, encodes };
+        let terms = Terms { limit, deadline, read_from, is_explained, snaps, on_expired, encodes };
         let context = Owned::new(self, collection.clone(), terms);
         let now = Some(bson::DateTime::now().into());
         let bound = Variables::within(context.lifetime.clone()).with_constant("NOW", now);

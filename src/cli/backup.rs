@@ -35,7 +35,7 @@ pub struct Restore {
     /// A new or empty folder, for the new cluster's first node
     #[arg(long, value_name = "DIR")]
     data: PathBuf,
-    /// Turn retention off, so that nothing in an old backup expires when the server starts
+    /// Turn the collections' retention off. Without it, expiry goes on from the backup's time
     #[arg(long)]
     keep_all: bool,
 }
@@ -103,8 +103,8 @@ impl Restore {
             let retention = collection.retention();
             if retention.raw.or(retention.summaries).is_some() {
                 note(&format!(
-                    "warning: what is too old for the retention of {} is deleted when the server \
-                     starts; to keep it, restore with --keep-all",
+                    "warning: {} goes on expiring from the backup's time, and `sonde status` tells \
+                     how to bring that up to date; to keep it all, restore with --keep-all",
                     collection.name
                 ));
             }

@@ -15,6 +15,8 @@ use crate::operations::CollectionOptions;
 use crate::v1::{self, CreateCollectionRequest, DropCollectionRequest, SetRetentionRequest};
 
 const FOREVER: &str = "forever";
+const SIZES: &str = "Sizes are of one replica. bytes is its data before compression. diskBytes is \
+                     what its files\nhold, without the latest writes, which are in the log.";
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -50,7 +52,7 @@ pub enum Command {
         yes: bool,
     },
     /// List the collections and their sizes
-    #[command(alias = "ls")]
+    #[command(alias = "ls", after_help = SIZES)]
     List,
     /// Delete a collection, its data and its dead letters
     Drop {
@@ -144,7 +146,11 @@ impl Command {
                         "There are no collections. `sonde import` or `sonde source add` makes one.",
                     );
                 }
-                session.output.print(collections.iter().map(|status| row(session, status)))
+                session.output.print(collections.iter().map(|status| row(session, status)))?;
+                if !collections.is_empty() && session.output.format() == Format::Table {
+                    note(SIZES);
+                }
+                Ok(())
             }
             Self::Drop { name, yes } => {
                 if !yes && client.collection(name.as_str()).await?.is_some() {
@@ -283,6 +289,7 @@ pub fn row(session: &Session, status: &v1::CollectionStatus) -> Document {
         "documents": integer(tally.documents),
         "overwrites": integer(tally.overwrites),
         "bytes": session.bytes(tally.bytes),
+        "diskBytes": session.bytes(tally.disk_bytes),
     });
     row
 }

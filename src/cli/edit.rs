@@ -16,7 +16,8 @@ const UPDATES: &str = r#"Examples:
   sonde update plant.readings --filter '{"humidity": -999}' --update '{"$unset": {"humidity": 1}}'
   sonde update plant.readings --filter '{"unit": "F"}' --update @celsius.json --dry-run"#;
 
-const DELETES: &str = r#"A deleted reading comes back if it is sent again.
+const DELETES: &str = r#"A deleted reading comes back if it is sent again. A delete by device, or by whole 5-minute
+buckets, also takes the summaries and the job rows of readings that have expired.
 
 Examples:
   sonde delete plant.readings --filter '{"temperature": {"$gt": 200}}' --dry-run

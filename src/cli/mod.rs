@@ -4,6 +4,7 @@ mod access;
 mod backup;
 mod balancer;
 mod chunk;
+mod clock;
 mod collection;
 mod completions;
 mod demo;
@@ -136,6 +137,9 @@ enum Command {
     /// Turn the balancer on or off, or show what it has moved
     #[command(subcommand)]
     Balancer(balancer::Command),
+    /// Confirm the time that expiry goes by
+    #[command(subcommand)]
+    Clock(clock::Command),
     /// Flush, compact and trim the logs
     Compact,
     /// Copy the whole cluster into a folder, while it runs
@@ -186,6 +190,7 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Shard(command) => command.run(session).await,
             Command::Zone(command) => command.run(session).await,
             Command::Balancer(command) => command.run(session).await,
+            Command::Clock(command) => command.run(session).await,
             Command::Compact => compact(session).await,
             Command::Backup(backup) => backup.run(session).await,
             Command::Restore(restore) => restore.run(session).await,
@@ -201,9 +206,13 @@ async fn compact(session: &Session) -> Result<()> {
     let client = session.connect().await?;
     client.admin().compact(CompactRequest {}).await.answer()?;
     let tallies = client.collections().await?.into_iter().filter_map(|status| status.tally);
-    let bytes = tallies.map(|tally| tally.bytes).sum();
-    let sentence = format!("Compacted: the collections take {}", HumanBytes(bytes));
-    session.output.report(&sentence, doc! { "bytes": integer(bytes) })
+    let (bytes, on_disk) =
+        tallies.fold((0, 0), |sum, it| (sum.0 + it.bytes, sum.1 + it.disk_bytes));
+    let sentence =
+        format!("Compacted: a replica of the collections takes {} of disk", HumanBytes(on_disk));
+    session
+        .output
+        .report(&sentence, doc! { "bytes": integer(bytes), "diskBytes": integer(on_disk) })
 }
 
 /// BSON has no unsigned integers.

@@ -37,6 +37,10 @@ pub struct Query {
     /// Widen the time range to whole 5-minute buckets, so that summaries answer for its edges
     #[arg(long)]
     snap: bool,
+    /// Answer from the raw readings that remain. Without it, a pipeline that aggregates counts the
+    /// expired ones too, or fails
+    #[arg(long)]
+    ignore_expired: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -52,6 +56,7 @@ impl Query {
             let_json: self.variables.unwrap_or_default(),
             timeout_millis: self.timeout.unwrap_or_default(),
             snap: self.snap,
+            ignore_expired: self.ignore_expired,
             read: match self.read {
                 Member::Primary => ReadFrom::Primary,
                 Member::Secondary => ReadFrom::Secondary,

@@ -139,6 +139,15 @@ impl Admin for Service {
         Ok(Response::new(collection.as_ref().into()))
     }
 
+    async fn confirm_clock(
+        &self,
+        request: Request<ConfirmClockRequest>,
+    ) -> Reply<ConfirmClockResponse> {
+        let time = bson::DateTime::from_millis(request.get_ref().time_millis);
+        let time_millis = self.operations.confirm_clock(time).await?.timestamp_millis();
+        Ok(Response::new(ConfirmClockResponse { time_millis }))
+    }
+
     async fn drop_collection(
         &self,
         request: Request<DropCollectionRequest>,

@@ -93,8 +93,8 @@ impl From<&Collection> for v1::Collection {
 }
 
 impl From<Tally> for v1::Tally {
-    fn from(Tally { readings, documents, bytes, overwrites }: Tally) -> Self {
-        Self { readings, documents, bytes, overwrites }
+    fn from(Tally { readings, documents, bytes, disk_bytes, overwrites }: Tally) -> Self {
+        Self { readings, documents, bytes, disk_bytes, overwrites }
     }
 }
 
@@ -105,7 +105,7 @@ impl From<CollectionStatus> for v1::CollectionStatus {
 }
 
 impl From<NodeStatus> for v1::NodeStatus {
-    fn from(NodeStatus { record, is_up, version, replicas, primaries }: NodeStatus) -> Self {
+    fn from(NodeStatus { record, is_up, version, replicas, primaries, .. }: NodeStatus) -> Self {
         Self {
             id: record.id.0,
             address: record.address,

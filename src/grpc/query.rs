@@ -134,6 +134,9 @@ fn parse(request: Request<AggregateRequest>) -> Result<(sonde_query::Request, En
     query.timeout = Some(Duration::from_millis(request.timeout_millis)).filter(|t| !t.is_zero());
     query.deadline = deadline;
     query.snaps = request.snap;
+    if request.ignore_expired {
+        query.on_expired = sonde_query::OnExpired::Ignore;
+    }
     query.encodes = encoding == Encoding::Bson;
     query.read_from = match ReadFrom::try_from(request.read) {
         Ok(ReadFrom::Secondary) => sonde_cluster::ReadFrom::Secondary,

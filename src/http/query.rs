@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use bson::{Bson, DateTime, Document, bson, doc};
 use sonde_cluster::ReadFrom;
 use sonde_model::{BUCKET_NANOS, MILLI_NANOS, Namespace};
-use sonde_query::Request;
+use sonde_query::{OnExpired, Request};
 
 use super::answer::{self, Format};
 use super::errors::with_status;
@@ -21,8 +21,8 @@ use crate::operations::{Error, Kind, Operations, Result, blocking};
 
 const MAX_BODY_BYTES: usize = 16 << 20;
 const EXAMPLE: &str = r#"{"pipeline": [{"$count": "n"}]}"#;
-const KEYS: &str =
-    "pipeline, from, to, interval, devices, let, snap, format, limit, explain, timeout or read";
+const KEYS: &str = "pipeline, from, to, interval, devices, let, snap, ignore-expired, format, limit, \
+                    explain, timeout or read";
 
 pub async fn query(
     State(operations): State<Operations>,
@@ -135,6 +135,11 @@ impl Question {
             },
             ("explain", switch) => self.is_explained = is_on(&switch)?,
             ("snap", switch) => self.request.snaps = is_on(&switch)?,
+            ("ignore-expired", switch) => {
+                if is_on(&switch)? {
+                    self.request.on_expired = OnExpired::Ignore;
+                }
+            }
             ("timeout", length) => {
                 self.request.timeout = Some(Duration::from_millis(millis(&length)?.unsigned_abs()));
             }

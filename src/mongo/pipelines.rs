@@ -7,6 +7,15 @@ use super::command::{Command, Fields, integer, namespace, unsupported};
 use super::errors::{self, error};
 use crate::operations::Result;
 
+/// An option, and also a `hint`, for the drivers that send no option that they do not know.
+const IGNORE_EXPIRED: &str = "ignoreExpired";
+
+/// Whether a command asks for an answer from the raw readings that remain.
+pub fn ignores_expired(fields: Fields<'_>) -> Result<bool> {
+    let is_hinted = fields.get("hint").and_then(Bson::as_str) == Some(IGNORE_EXPIRED);
+    Ok(fields.is_set(IGNORE_EXPIRED)? || is_hinted)
+}
+
 pub fn find(command: Command<'_>) -> Result<Vec<Bson>> {
     let fields = command.fields;
     for option in ["tailable", "awaitData"] {
@@ -25,6 +34,7 @@ pub fn find(command: Command<'_>) -> Result<Vec<Bson>> {
         "singleBatch",
         "let",
         "hint",
+        IGNORE_EXPIRED,
         "allowDiskUse",
         "allowPartialResults",
         "noCursorTimeout",
@@ -51,6 +61,7 @@ pub fn aggregate(command: Command<'_>) -> Result<Vec<Bson>> {
         "cursor",
         "let",
         "hint",
+        IGNORE_EXPIRED,
         "explain",
         "allowDiskUse",
         "bypassDocumentValidation",
@@ -61,7 +72,7 @@ pub fn aggregate(command: Command<'_>) -> Result<Vec<Bson>> {
 
 /// It gives `{n}`, or nothing for none.
 pub fn count(command: Command<'_>) -> Result<Vec<Bson>> {
-    command.allow(&["query", "skip", "limit", "hint", "fields"])?;
+    command.allow(&["query", "skip", "limit", "hint", "fields", IGNORE_EXPIRED])?;
     let (fields, mut stages) = (command.fields, filter(command.fields, "query")?);
     stages.extend(page(fields.count("skip")?, fields.integer("limit")?.map(i64::saturating_abs)));
     stages.push(bson!({ "$count": "n" }));
@@ -71,7 +82,7 @@ pub fn count(command: Command<'_>) -> Result<Vec<Bson>> {
 /// It gives each value as an `_id`. The first group has no `$unwind` before it, so summaries can
 /// answer it.
 pub fn distinct(command: Command<'_>) -> Result<Vec<Bson>> {
-    command.allow(&["key", "query", "hint"])?;
+    command.allow(&["key", "query", "hint", IGNORE_EXPIRED])?;
     let key = command.fields.required("key", Fields::text)?;
     let mut names = key.split('.');
     let root = names.next().unwrap_or(key);

@@ -1,7 +1,7 @@
 //! `find`, `aggregate`, `count`, `distinct` and `explain`.
 
 use bson::{Bson, Document, RawDocumentBuf, doc};
-use sonde_query::Request;
+use sonde_query::{OnExpired, Request};
 
 use super::command::{Command, Fields, number, unsupported};
 use super::cursors::FirstBatch;
@@ -84,6 +84,9 @@ async fn request(operations: &Operations, command: Command<'_>) -> Result<Reques
     let mut request = with_source(operations, command, stages).await?;
     request.variables = command.fields.document("let")?.cloned().unwrap_or_default();
     request.read_from = command.read_from()?;
+    if pipelines::ignores_expired(command.fields)? {
+        request.on_expired = OnExpired::Ignore;
+    }
     Ok(request)
 }
 

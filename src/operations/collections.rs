@@ -139,8 +139,13 @@ impl Operations {
 
     pub async fn set_retention(&self, name: &Namespace, keep: Keep) -> Result<Arc<Collection>> {
         self.allow(Right::Admin, name)?;
-        self.router.retain(self.collection(name).await?.id, keep, DateTime::now()).await?;
+        self.router.retain(self.collection(name).await?.id, keep).await?;
         Ok(self.router.catalog().existing(name)?.clone())
+    }
+
+    /// Has expiry go by the clock again, if that says about `time`. Returns what it said.
+    pub async fn confirm_clock(&self, time: DateTime) -> Result<DateTime> {
+        Ok(self.router.confirm_clock(time).await?)
     }
 
     pub async fn drop_collection(&self, name: &Namespace) -> Result<()> {

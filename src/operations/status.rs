@@ -27,6 +27,10 @@ impl Operations {
         let collections = by_collection(&cluster);
         cluster.warnings.extend(self.lookalike_warnings(&cluster.catalog, &collections).await);
         cluster.warnings.extend(self.dropped_letter_warnings(&cluster.catalog).await);
+        let mut retentions = cluster.catalog.collections.iter().map(|it| it.retention());
+        if retentions.any(|it| it.raw.or(it.summaries).is_some()) || self.jobs.has_retention() {
+            cluster.warnings.extend(self.router.clock_warnings(&cluster));
+        }
         Status { cluster, collections, sources }
     }
 

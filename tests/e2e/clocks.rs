@@ -1,8 +1,10 @@
-//! Devices whose clocks are wrong are stored, and change nothing for the others.
+//! Devices whose clocks are wrong are stored, and change nothing for the others. A server whose
+//! clock is wrong expires nothing early.
 
 use serde_json::{Value, json};
 use sonde::fleet::START_MILLIS;
 
+use crate::clock::{self, DAY_MILLIS};
 use crate::process::{Sonde, assert_refused, success};
 use crate::workload::READINGS;
 
@@ -105,4 +107,75 @@ fn wrong_clocks_affect_no_other_reading_query_job_or_compaction() {
     let expected = [("a", 121), ("m", 5), ("n", hours), ("z", 121)];
     let expected = expected.map(|(device, n)| json!({"_id": device, "n": n}));
     assert_eq!(sonde.query("plant.yearly", &totals), expected);
+}
+
+/// A server with readings of 1, 40 and 80 days ago, and a job that keeps the rows of the first two.
+fn with_retention() -> Sonde {
+    let mut sonde = Sonde::new("127.0.0.1:0", &[]);
+    clock::fake(&mut sonde, 0);
+    sonde.restart();
+    let now = bson::DateTime::now().timestamp_millis();
+    let lines = [1, 40, 80].map(|days| line("a", json!(now - days * DAY_MILLIS), days));
+    success(sonde.import(READINGS, &lines.concat(), &[]));
+    sonde.ok(&["job", "create", "j", "--from", READINGS, "--into", "plant.j", "--keep", "60d"]);
+    sonde.ok(&["job", "run", "j"]);
+    sonde.ok(&["collection", "set", READINGS, "--keep-raw", "30d", "--keep-summaries", "90d"]);
+    assert_eq!((remains(&sonde), clock::confirmation(&sonde)), ([1, 3, 2], None));
+    sonde
+}
+
+/// How many raw readings, summarised readings and job rows there are, once all that is due has gone.
+fn remains(sonde: &Sonde) -> [u64; 3] {
+    sonde.ok(&["compact"]);
+    sonde.ok(&["job", "run", "j"]);
+    [sonde.query(READINGS, &json!([])).len() as u64, sonde.count(READINGS), sonde.count("plant.j")]
+}
+
+fn confirm(sonde: &Sonde) {
+    let words = clock::confirmation(sonde).expect("a warning");
+    sonde.ok(&Vec::from_iter(words.iter().map(String::as_str)));
+    assert_eq!(clock::confirmation(sonde), None);
+}
+
+#[test]
+fn a_jump_of_the_servers_clock_expires_nothing_until_it_is_confirmed() {
+    let mut sonde = with_retention();
+    for days in [365, -365] {
+        clock::step(&sonde, days);
+        sonde.ok(&["collection", "set", READINGS, "--keep-raw", "30d"]);
+        assert_eq!(remains(&sonde), [1, 3, 2]);
+        assert!(clock::confirmation(&sonde).is_some());
+        clock::step(&sonde, 0);
+        assert_eq!((remains(&sonde), clock::confirmation(&sonde)), ([1, 3, 2], None));
+    }
+
+    sonde.kill();
+    clock::fake(&mut sonde, 25);
+    sonde.restart();
+    assert_eq!(remains(&sonde), [1, 3, 2]);
+    sonde.ok(&["collection", "create", "plant.new", "--keep-raw", "1d"]);
+    let now = json!(bson::DateTime::now().timestamp_millis());
+    success(sonde.import("plant.new", &line("a", now, 0), &[]));
+
+    // This machine's clock does not agree with the server's.
+    assert_refused(&sonde.run(&["clock", "confirm"]), &["set that clock right"]);
+    confirm(&sonde);
+    assert_eq!(remains(&sonde), [1, 2, 1]);
+    sonde.restart();
+    assert_eq!(clock::confirmation(&sonde), None);
+}
+
+#[test]
+fn a_restored_cluster_expires_from_the_time_of_its_backup() {
+    let original = with_retention();
+    original.ok(&["backup", "backup"]);
+    let mut restored = Sonde::new("127.0.0.1:0", &[]);
+    original.ok(&["restore", "backup", "--data", restored.data().to_str().unwrap()]);
+    clock::fake(&mut restored, 365);
+    restored.restart();
+    assert_eq!(remains(&restored), [1, 3, 2]);
+    let windows_run = |sonde: &Sonde| sonde.json(&["job", "list"])[0]["windowsRun"].as_u64();
+    assert!(windows_run(&restored) > windows_run(&original), "a restored job checks its rows");
+    confirm(&restored);
+    assert_eq!(remains(&restored), [0, 0, 0]);
 }

@@ -5,6 +5,8 @@
 mod answers;
 #[path = "../support/browser.rs"]
 mod browser;
+#[path = "../support/clock.rs"]
+mod clock;
 #[path = "../support/cluster.rs"]
 mod cluster;
 #[path = "../support/deployment.rs"]

@@ -4,13 +4,15 @@ use std::path::Path;
 use std::process::Output;
 use std::sync::LazyLock;
 
+use bson::doc;
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
+use crate::differential::mongod::Connection;
 use crate::kafka::Kafka;
 use crate::process::{Sonde, assert_refused, json_lines, success, until};
 use crate::web;
-use crate::workload::{READINGS, add_source};
+use crate::workload::{READINGS, add_source, call};
 
 const HOUR: i64 = 3_600_000;
 /// The hours that have readings, by how long ago they began. The first two expire with a day's
@@ -60,6 +62,10 @@ fn since(millis: i64) -> Value {
 
 fn attempt(sonde: &Sonde, pipeline: &Value, flags: &[&str]) -> Output {
     sonde.run(&[&["query", READINGS, &pipeline.to_string(), "--format", "json"], flags].concat())
+}
+
+fn ignoring_expired(sonde: &Sonde, pipeline: &Value) -> Vec<Value> {
+    json_lines(&success(attempt(sonde, pipeline, &["--ignore-expired"])))
 }
 
 /// Answers that must outlast the raw readings.
@@ -115,16 +121,10 @@ fn summaries_and_job_outputs_outlast_the_raw_readings() {
     assert_eq!([&list["keepRaw"], &list["keepSummaries"]], ["1d", "forever"]);
     assert_eq!((sonde.count(READINGS), &list["readings"]), (3 * PER_HOUR, &json!(3 * PER_HOUR)));
 
-    // With no start, a pipeline reads what remains, and no hour counts in part.
-    assert_eq!(sonde.query(READINGS, &json!([])).len() as u64, PER_HOUR);
-    assert_eq!(sonde.query(READINGS, &json!([squares])), recent);
-    let (warm, count) = (json!({"$match": {"n": {"$gt": 40}}}), json!({"$count": "n"}));
-    assert_eq!(
-        sonde.query(READINGS, &json!([warm, count])),
-        sonde.query(READINGS, &json!([since(ago(3)), warm, count]))
-    );
+    assert_eq!(ignoring_expired(&sonde, &json!([squares])), recent);
+    let count = json!({"$count": "n"});
     let ragged = json!([since(ago(50) + 61_000), count]);
-    for pipeline in [&json!([since(ago(60))]), &json!([since(ago(60)), squares]), &ragged] {
+    for pipeline in [&json!([since(ago(60)), squares]), &ragged] {
         assert_refused(&attempt(&sonde, pipeline, &[]), &["range has expired", "--snap"]);
     }
     let snapped = success(attempt(&sonde, &ragged, &["--snap"]));
@@ -150,6 +150,177 @@ fn summaries_and_job_outputs_outlast_the_raw_readings() {
     sonde.ok(&["job", "drop", "plain"]);
     let daily = ["job", "create", "daily", "--from", READINGS, "--into", "plant.plain"];
     assert_refused(&sonde.run(&[&daily[..], &["--window", "1d"]].concat()), &["overlap", "--into"]);
+}
+
+#[test]
+fn a_pipeline_that_aggregates_counts_expired_readings_or_fails() {
+    let sonde = Sonde::start(&["--shards", "2", "--http", "127.0.0.1:0", "--mongo", "127.0.0.1:0"]);
+    fill(&sonde);
+    let count = json!({"$count": "n"});
+    let spread = json!({"$group": {"_id": null, "n": {"$sum": 1}, "s": {"$stdDevPop": "$n"}}});
+    let rank = json!({"sortBy": {"timestamp": 1}, "output": {"r": {"$documentNumber": {}}}});
+    let (one, first) = (json!({"$limit": 1}), json!({"$match": {"deviceId": "c"}}));
+    let lookup = json!({"$lookup": {"from": "readings", "pipeline": [first], "as": "all"}});
+    let aggregations = [
+        ("$group", json!([spread])),
+        ("$count", json!([{"$match": {"n": {"$gt": 40}}}, count])),
+        ("$sortByCount", json!([{"$unwind": "$tags"}, {"$sortByCount": "$tags"}])),
+        ("$setWindowFields", json!([first, {"$setWindowFields": rank}])),
+        ("$facet", json!([{"$facet": {"all": [spread]}}])),
+        ("$count", json!([since(ago(3)), {"$unionWith": "readings"}, count])),
+        ("$lookup", json!([since(ago(3)), one, lookup, {"$project": {"n": {"$size": "$all"}}}])),
+    ];
+    keep(&sonde, &["--keep-raw", "1d"]);
+    for (stage, pipeline) in &aggregations {
+        let words = [&format!("{stage} needs raw readings")[..], "--ignore-expired"];
+        assert_refused(&attempt(&sonde, pipeline, &[]), &words);
+        assert!(!ignoring_expired(&sonde, pipeline).is_empty(), "{pipeline}");
+    }
+    assert_eq!(sonde.count(READINGS), 3 * PER_HOUR);
+    for pipeline in [json!([count]), json!([spread]), json!([since(ago(200)), spread])] {
+        assert_eq!(ignoring_expired(&sonde, &pipeline)[0]["n"], PER_HOUR);
+    }
+    let lists = [json!([]), json!([since(ago(60)), {"$sort": {"n": 1}}, {"$project": {"n": 1}}])];
+    for pipeline in &lists {
+        assert_eq!(sonde.query(READINGS, pipeline).len() as u64, PER_HOUR);
+    }
+
+    let pipeline = json!([spread]).to_string();
+    let post =
+        |rest| web::post(&sonde.http_address(), &format!("/v1/query/{READINGS}{rest}"), &pipeline);
+    assert_eq!(post("").json()["code"], 239);
+    assert_eq!(post("?ignore-expired").json()[0]["n"], PER_HOUR);
+    let request =
+        json!({"collection": READINGS, "pipeline_json": pipeline, "ignore_expired": true});
+    let row = &call(&sonde, "sonde.v1.Query/Aggregate", &request)[0]["documentsJson"][0];
+    assert_eq!(json_lines(row.as_str().unwrap())[0]["n"], PER_HOUR);
+    let driver = Connection::open(&sonde.mongo_address());
+    let counted = |option: bson::Document| {
+        let mut command = doc! { "count": "readings", "query": {"n": {"$ne": 40}} };
+        command.extend(option);
+        driver.run(command).map(|reply| reply.get_i32("n").unwrap()).map_err(|it| it.code)
+    };
+    let recent = sonde.query(READINGS, &json!([{"$match": {"n": {"$ne": 40}}}])).len() as i32;
+    assert_eq!(counted(doc! {}), Err(239));
+    assert_eq!(counted(doc! { "ignoreExpired": true }), Ok(recent));
+    assert_eq!(counted(doc! { "hint": "ignoreExpired" }), Ok(recent));
+}
+
+fn delete(sonde: &Sonde, filter: &Value, flags: &[&str]) -> u64 {
+    let words = ["delete", READINGS, "--filter", &filter.to_string()];
+    sonde.json(&[&words[..], flags].concat())[0]["deleted"].as_u64().unwrap()
+}
+
+fn between(from: i64, before: i64) -> Value {
+    json!({"$gte": date(from), "$lt": date(before)})
+}
+
+#[test]
+fn a_delete_of_whole_buckets_leaves_what_it_would_have_left_of_raw_readings() {
+    let [raw, expired] = [(); 2].map(|()| Sonde::start(&["--shards", "2"]));
+    [&raw, &expired].into_iter().for_each(fill);
+    keep(&expired, &["--keep-raw", "1d"]);
+    let minutes =
+        |age, from: i64, to: i64| between(ago(age) + from * 60_000, ago(age) + to * 60_000);
+    for filter in [json!({"timestamp": minutes(50, 0, 7)}), json!({"deviceId": "a", "n": 40})] {
+        let refused = expired.run(&["delete", READINGS, "--filter", &filter.to_string()]);
+        assert_refused(&refused, &["expired", "whole 5-minute buckets"]);
+    }
+    // The first meets hours that compaction may not have rewritten yet.
+    for filter in [
+        json!({"deviceId": "b", "timestamp": minutes(100, 0, 10)}),
+        json!({"timestamp": minutes(50, 20, 35)}),
+        json!({"deviceId": {"$regex": "^[ac]"}, "timestamp": {"$gte": date(ago(49) - 300_000)}}),
+        json!({"site": "d"}),
+        json!({"deviceId": "a"}),
+    ] {
+        let count = delete(&raw, &filter, &[]);
+        assert_eq!(delete(&expired, &filter, &["--dry-run"]), count, "{filter}");
+        assert_eq!(delete(&expired, &filter, &[]), count, "{filter}");
+        assert_eq!(summaries(&expired), summaries(&raw), "{filter}");
+        expired.ok(&["compact"]);
+    }
+    let mut expired = expired;
+    expired.restart();
+    assert_eq!(summaries(&expired), summaries(&raw));
+    assert_eq!(listed(&expired)["readings"], raw.count(READINGS));
+}
+
+#[test]
+fn a_device_is_deleted_however_its_expired_readings_spell_it() {
+    let sonde = Sonde::start(&["--shards", "2"]);
+    let devices = [json!({"id": 1.0}), json!({"id": 2, "tags": ["x"]}), json!(3), json!(3.0)];
+    let line = |nth: usize| {
+        let time = ago(50) + 1000 * nth as i64;
+        format!("{}\n", json!({"deviceId": devices[nth % 4], "timestamp": time}))
+    };
+    success(sonde.import(READINGS, &(0..400).map(line).collect::<String>(), &[]));
+    keep(&sonde, &["--keep-raw", "1d"]);
+    for (filter, left) in [
+        (json!({"deviceId": {"id": 1}}), 300),
+        (json!({"deviceId.tags": "x"}), 200),
+        (json!({"deviceId": 3}), 0),
+    ] {
+        delete(&sonde, &filter, &[]);
+        assert_eq!(sonde.count(READINGS), left, "{filter}");
+    }
+}
+
+#[test]
+fn a_deleted_device_leaves_no_job_row() {
+    let sonde = Sonde::start(&["--shards", "2"]);
+    fill(&sonde);
+    let spread = json!([{"$group": {"_id": {"of": "$deviceId"}, "s": {"$stdDevPop": "$n"}}}]);
+    let jobs = [
+        ("plain", None, "_id.key"),
+        ("spread", Some(spread), "_id.key.of"),
+        ("copy", Some(json!([{"$project": {"sensor": "$deviceId"}}])), "sensor"),
+    ];
+    for (job, pipeline, _) in &jobs {
+        let (into, pipeline) = (format!("plant.{job}"), pipeline.as_ref().map(Value::to_string));
+        let mut words = vec!["job", "create", job, "--from", READINGS, "--into", &into];
+        words.extend(pipeline.iter().flat_map(|text| ["--pipeline", text]));
+        sonde.ok(&words);
+    }
+    let rows = |condition: &Value| {
+        jobs.each_ref().map(|(job, _, device)| {
+            sonde.ok(&["job", "run", job]);
+            sonde.query(&format!("plant.{job}"), &json!([{"$match": {*device: condition}}]))
+        })
+    };
+    // The last job's rows are keyed by position, which a rerun changes.
+    let others = || {
+        let [plain, spread, copy] = rows(&json!({"$ne": "b"}));
+        (plain, spread, copy.len())
+    };
+    let before = others();
+    // The rows of the oldest hour then outlast even its summaries.
+    keep(&sonde, &["--keep-raw", "1d", "--keep-summaries", "3d"]);
+    let left = || rows(&json!("b")).map(|rows| rows.len());
+    assert_eq!(left(), [3, 3, 180]);
+    let hour = json!({"deviceId": "b", "timestamp": between(ago(50), ago(49))});
+    assert_eq!((delete(&sonde, &hour, &[]), left()), (60, [2, 2, 120]));
+    assert_eq!((delete(&sonde, &json!({"deviceId": "b"}), &[]), left()), (60, [0, 0, 0]));
+    assert_eq!(others(), before);
+}
+
+#[test]
+fn summaries_that_are_deleted_while_their_chunk_moves_stay_deleted() {
+    let mut cluster = Cluster::start(1, &["--shards", "2"]);
+    cluster.restart_with(0, "migration=return(after-copy)");
+    let sonde = &cluster[0];
+    fill(sonde);
+    keep(sonde, &["--keep-raw", "1d"]);
+    let chunks = sonde.json(&["chunk", "list", READINGS]);
+    let to = (1 - chunks[0]["shard"].as_i64().unwrap()).to_string();
+    let words = ["chunk", "move", READINGS, "--containing", r#"{"deviceId": "a"}"#, "--to", &to];
+    std::thread::scope(|scope| {
+        scope.spawn(|| sonde.ok(&words));
+        until("the copy", || sonde.log().contains("after-copy").then_some(()));
+        let filter = json!({"deviceId": "a", "timestamp": {"$lt": date(ago(50) + HOUR / 2)}});
+        assert_eq!(delete(sonde, &filter, &[]), 540);
+    });
+    assert_eq!(sonde.count(READINGS), 3 * PER_HOUR - 540);
 }
 
 #[test]
@@ -237,6 +408,72 @@ fn the_disk_is_given_back_without_being_asked() {
     keep(&sonde, &["--keep-raw", "1d"]);
     until("the space", || (table_bytes(&shard) < full / 5).then_some(()));
     assert_eq!(sonde.count(READINGS), 20_000);
+}
+
+/// Some hours of 200 meters, each with a reading every so many seconds. Returns the bytes of their files.
+fn meters(sonde: &Sonde, seconds: i64, hours: i64) -> u64 {
+    let line = |nth: i64| {
+        let (meter, time) = (nth % 200, ago(100) + nth / 200 * seconds * 1000);
+        let noise = |seed: i64| ((nth * seed) as f64).sin().mul_add(5000.0, 5000.0).round() / 100.0;
+        format!("meter-{meter},{time},{:.2},{:.2}\n", noise(1), noise(7))
+    };
+    let text: String = (0..200 * hours * 3600 / seconds).map(line).collect();
+    success(sonde.import(READINGS, &format!("deviceId,timestamp,kw,volts\n{text}"), &[]));
+    compacted(sonde)
+}
+
+fn compacted(sonde: &Sonde) -> u64 {
+    sonde.ok(&["compact"]);
+    table_bytes(&sonde.data().join("shard-0"))
+}
+
+#[test]
+fn sparse_readings_take_no_more_room_once_expired_and_answer_alike() {
+    let sonde = Sonde::start(&["--shards", "2"]);
+    sonde.ok(&["balancer", "off"]);
+    let before = meters(&sonde, 900, 48);
+    let by_hour = json!([{"$group": {"_id": {"$hour": "$timestamp"}, "n": {"$sum": 1}, "top": {"$max": "$kw"}}}]);
+    let answers = || {
+        [
+            sonde.query(READINGS, &by_hour),
+            sonde.query("plant.readings.buckets", &json!([{"$match": {"deviceId": "meter-7"}}])),
+        ]
+    };
+    let (expected, bytes) = (answers(), listed(&sonde)["bytes"].as_u64());
+    keep(&sonde, &["--keep-raw", "1d"]);
+    let after = compacted(&sonde);
+    assert!(after <= before + before / 50, "{before} became {after}");
+    assert!(listed(&sonde)["bytes"].as_u64() <= bytes);
+    assert_eq!(answers(), expected);
+    // They are still there to read, but that is nothing to depend on.
+    assert_eq!(sonde.query(READINGS, &json!([])), [Value::Null; 0]);
+    let unwound = json!([{"$unwind": "$kw"}, {"$count": "n"}]);
+    assert_refused(&attempt(&sonde, &unwound, &[]), &["--ignore-expired"]);
+
+    for to in ["0", "1"] {
+        let within = r#"{"deviceId": "meter-7"}"#;
+        sonde.ok(&["chunk", "move", READINGS, "--containing", within, "--to", to]);
+        assert_eq!(answers(), expected);
+    }
+    assert_eq!(delete(&sonde, &json!({"deviceId": "meter-7"}), &[]), 4 * 48);
+    assert_eq!(sonde.count(READINGS), 199 * 4 * 48);
+}
+
+#[test]
+fn compaction_frees_deleted_summaries_and_the_list_shows_the_disk() {
+    let sonde = Sonde::start(&["--shards", "1"]);
+    let raw = meters(&sonde, 10, 3);
+    let shown = listed(&sonde)["diskBytes"].as_u64().unwrap();
+    assert!(shown.abs_diff(raw) < raw / 10, "{shown} against {raw}");
+    keep(&sonde, &["--keep-raw", "1d"]);
+    let all = compacted(&sonde);
+    delete(&sonde, &json!({"deviceId": {"$regex": "[05]$"}}), &[]);
+    let most = compacted(&sonde);
+    assert!(all < raw && most < all * 9 / 10, "{raw}, {all}, {most}");
+    delete(&sonde, &json!({}), &[]);
+    compacted(&sonde);
+    let list = listed(&sonde);
+    assert_eq!([&list["readings"], &list["bytes"], &list["diskBytes"]], [0, 0, 0]);
 }
 
 #[test]

@@ -72,9 +72,10 @@ pub fn json_lines(text: &str) -> Vec<Value> {
 pub struct Sonde {
     /// Unless `listen` names a port, it changes at each start.
     pub address: String,
-    /// These two are for the next start.
+    /// These three are for the next start.
     pub listen: String,
     pub flags: Vec<String>,
+    pub server_environment: Vec<(&'static str, String)>,
     /// For its client commands.
     pub environment: Vec<(&'static str, String)>,
     folder: TempDir,
@@ -95,8 +96,17 @@ impl Sonde {
         let folder = tempfile::Builder::new().prefix("sonde-").tempdir().expect("a folder");
         let flags = flags.iter().map(|&flag| flag.into()).collect();
         let (address, listen) = (listen.into(), listen.into());
-        let (environment, earlier_logs, process) = Default::default();
-        Self { address, listen, flags, environment, folder, earlier_logs, process }
+        let (server_environment, environment, earlier_logs, process) = Default::default();
+        Self {
+            address,
+            listen,
+            flags,
+            server_environment,
+            environment,
+            folder,
+            earlier_logs,
+            process,
+        }
     }
 
     /// Kills the server if it runs, starts it on the same data, and waits until it serves.
@@ -117,6 +127,7 @@ impl Sonde {
             .arg(self.data())
             .args(&self.flags);
         serve.current_dir(self.folder.path()).env("FAILPOINTS", fail_points).stderr(log);
+        serve.envs(self.server_environment.iter().cloned());
         self.process = Some(serve.spawn().expect("sonde to run"));
     }
 

@@ -1,71 +1,143 @@
-//! Refuses to correct hours of which only summaries remain, which would stay as they are.
+//! What an edit does about hours of which only summaries remain.
+//!
+//! An ordinary `$group` finds the buckets that its filter matches there. Summaries can answer that
+//! only if each bucket matches whole or not at all, which is also when a delete can be exact. So
+//! such a delete takes those buckets, and any other edit that may reach one is refused.
 
 use bson::{Bson, Document, bson, doc};
-use sonde_model::{Expiry, MIN_TIME, ReadingsSpec, Span, TimeRange};
+use sonde_cluster::{Collection, Identity, Swap};
+use sonde_model::{Expiry, MILLI_NANOS, MIN_TIME, ReadingsSpec, TimeRange, key};
 
 use super::illegal;
-use super::run::Run;
-use crate::error::{Error, Result};
-use crate::plan::{self, BUCKET_START, Work};
+use super::run::{Run, next_batch};
+use crate::error::{Error, Result, code};
+use crate::job::rows_made_of;
+use crate::plan::{self, OnExpired, Work};
 use crate::run::Cursor;
 use crate::value::date;
 
 impl Run {
     /// The collection's watermarks, as the cached catalog has them.
-    pub(super) fn expiry(&self) -> Expiry {
+    fn expiry(&self) -> Expiry {
         let catalog = self.context.router.catalog();
         let collection = catalog.collection(&self.context.collection);
         collection.map_or(Expiry::NONE, |it| it.retention().expiry)
     }
 
-    /// Fails if the filter's devices and times have such summaries. Returns the watermarks.
-    pub(super) async fn check_unexpired(&self, spec: &ReadingsSpec) -> Result<Expiry> {
-        let expiry = self.expiry();
-        if expiry.raw <= expiry.summaries {
+    /// Deletes what the filter matches of the hours that have expired since the watermarks were
+    /// `earlier`, or refuses the edit with nothing changed. Returns the present watermarks.
+    pub(super) async fn edit_expired(
+        &mut self,
+        collection: &Collection,
+        spec: &ReadingsSpec,
+        earlier: Expiry,
+    ) -> Result<Expiry> {
+        let (expiry, rewrite) = (self.expiry(), self.rewrite.clone());
+        if expiry == earlier {
             return Ok(expiry);
         }
-        let first = expiry.summaries.start().max(MIN_TIME);
+        let edit = &rewrite.edit;
+        let is_delete = edit.multi && edit.update.is_none();
+        let refuse = |error: Error| match error.code() {
+            code::EXPIRED => refusal(expiry, spec),
+            _ => error,
+        };
+        let first = expiry.summaries.max(earlier.raw).start().max(MIN_TIME);
         let summarised = TimeRange { first, last: expiry.raw.start().saturating_sub(1) };
-        let reached = plan::times(&self.rewrite.filter, &spec.time_field, summarised);
-        if reached.is_empty() {
-            return Ok(expiry);
+        let (mut buckets, mut batch) = (None, None);
+        if !plan::times(&rewrite.filter, &spec.time_field, summarised).is_empty() {
+            let key = if is_delete { bucket_key(spec).into() } else { Bson::Null };
+            let within = doc! { "$gte": date(first), "$lt": date(expiry.raw.start()) };
+            let stages = vec![
+                bson!({ "$match": { "$and": [{ &spec.time_field: within }, edit.filter.clone()] } }),
+                bson!({ "$group": { "_id": key, "readings": { "$sum": 1_i64 } } }),
+            ];
+            let context = self.context.target_with(collection.name.clone(), OnExpired::Delete);
+            let work = Work::Pipeline(stages, rewrite.variables.clone());
+            let cursor = buckets.insert(Cursor::open(context, work).await.map_err(refuse)?);
+            // A group gives its first row only once every shard has read all of its part.
+            batch = next_batch(cursor).await.map_err(refuse)?;
         }
-        let (from, to) = (date(Span::Bucket.start(reached.first)), date(reached.last));
-        let mut conditions = vec![doc! { BUCKET_START: { "$gte": from, "$lte": to } }];
-        of_devices(&self.rewrite.edit.filter, spec, &mut conditions);
-        let pipeline = vec![bson!({ "$match": { "$and": conditions } }), bson!({ "$limit": 1 })];
-        let view = format!("{}.buckets", self.context.collection).parse();
-        // A name too long to have a view is taken to have summaries.
-        if let Ok(view) = view {
-            let work = Work::Pipeline(pipeline, self.rewrite.variables.clone());
-            if Cursor::open(self.context.target(view), work).await?.next_batch().await?.is_none() {
-                return Ok(expiry);
+        if !is_delete {
+            return if batch.is_some() { Err(refusal(expiry, spec)) } else { Ok(expiry) };
+        }
+
+        // Before the readings, whose deletion has the jobs rerun every window that they still can.
+        if !edit.is_dry_run {
+            self.delete_job_rows(collection, spec).await?;
+        }
+        while let (Some(rows), Some(cursor)) = (batch, &mut buckets) {
+            let (mut found, mut readings) = (Vec::new(), 0);
+            for row in &rows {
+                let malformed = || Error::internal("a bucket's row is malformed");
+                let (bucket, count) = read_bucket(row, spec).ok_or_else(malformed)?;
+                found.push(bucket);
+                readings += count;
+            }
+            if !edit.is_dry_run {
+                self.context.router.delete_buckets(collection, found).await?;
+            }
+            self.edited.matched += readings;
+            self.edited.modified += readings;
+            batch = next_batch(cursor).await?;
+        }
+        Ok(expiry)
+    }
+
+    /// Deletes from the output of each of the collection's jobs the rows that will have no readings.
+    async fn delete_job_rows(&self, collection: &Collection, spec: &ReadingsSpec) -> Result<()> {
+        let (router, rewrite) = (&self.context.router, &self.rewrite);
+        let time = plan::times(&rewrite.filter, &spec.time_field, TimeRange::ALL);
+        let catalog = router.refresh().await;
+        for job in catalog.jobs.iter().filter(|job| job.from == collection.name) {
+            let Some(filter) = rows_made_of(job, spec, &rewrite.edit.filter, time)? else {
+                continue;
+            };
+            let output = catalog.existing(&job.into)?;
+            let work = Work::Pipeline(vec![bson!({ "$match": filter })], rewrite.variables.clone());
+            let mut rows = Cursor::open(self.context.target(job.into.clone()), work).await?;
+            while let Some(batch) = next_batch(&mut rows).await? {
+                let swaps = batch.iter().map(Swap::delete).collect::<Result<Vec<_>, _>>()?;
+                // A row that has changed meanwhile is of a window that the job can rerun.
+                router.swap_documents(output, &swaps, false).await?;
             }
         }
-        Err(refusal(expiry, spec))
+        Ok(())
     }
 }
 
-/// Gathers a filter's conditions that must hold of device fields.
-fn of_devices(filter: &Document, spec: &ReadingsSpec, conditions: &mut Vec<Document>) {
-    for (name, value) in filter {
-        // The view has fields of its own by these names.
-        let is_hidden = matches!(name.split('.').next(), Some("_id" | "count" | BUCKET_START));
-        if spec.device_fields.contains(name) && !is_hidden {
-            conditions.push(Document::from_iter([(name.clone(), value.clone())]));
-        } else if let ("$and", Bson::Array(all)) = (name.as_str(), value) {
-            let all = all.iter().filter_map(Bson::as_document);
-            all.for_each(|inner| of_devices(inner, spec, conditions));
-        }
+/// A group's key for each device and bucket. The buckets of one device's hour are neighbours.
+fn bucket_key(spec: &ReadingsSpec) -> Document {
+    let start = |unit: &str, size: i32| {
+        let time = format!("${}", spec.time_field);
+        doc! { "$dateTrunc": { "date": time, "unit": unit, "binSize": size } }
+    };
+    let mut key = doc! { "hour": start("hour", 1) };
+    for (at, field) in spec.device_fields.iter().enumerate() {
+        key.insert(format!("device{at}"), format!("${field}"));
     }
+    key.insert("bucket", start("minute", 5));
+    key
+}
+
+/// The device and start of a group by [`bucket_key`], and how many readings it has.
+fn read_bucket(row: &Document, spec: &ReadingsSpec) -> Option<(Identity, u64)> {
+    let (id, mut tuple) = (row.get_document("_id").ok()?, Vec::new());
+    // With no device field, the one device is null.
+    for at in 0..spec.device_fields.len().max(1) {
+        key::append(id.get(format!("device{at}")).unwrap_or(&Bson::Null), &mut tuple);
+    }
+    let start = id.get_datetime("bucket").ok()?.timestamp_millis() * MILLI_NANOS;
+    let readings = row.get_i64("readings").ok()?.unsigned_abs();
+    Some(((spec.shard_key.device_key(&tuple), start), readings))
 }
 
 fn refusal(expiry: Expiry, spec: &ReadingsSpec) -> Error {
     let start = date(expiry.raw.start()).try_to_rfc3339_string().unwrap_or_default();
     illegal(format!(
-        "the filter reaches readings that have expired (--keep-raw), and their summaries cannot be \
-         corrected; to correct the rest, add {:?}: {{\"$gte\": {{\"$date\": \"{start}\"}}}} to the \
-         filter",
+        "the filter reaches readings that have expired (--keep-raw), and their summaries can only be \
+         deleted, all matches at once, by device or by whole 5-minute buckets; to change the rest, \
+         add {:?}: {{\"$gte\": {{\"$date\": \"{start}\"}}}} to the filter",
         spec.time_field
     ))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bson::bson;
 use sonde_cluster::{Collection, Corrections, Identity};
-use sonde_model::ReadingsSpec;
+use sonde_model::{Expiry, ReadingsSpec};
 
 use super::identity::Sought;
 use super::run::{Rivalry, Run, next_batch};
@@ -21,15 +21,13 @@ impl Run {
         collection: &Collection,
         spec: &ReadingsSpec,
     ) -> Result<bool> {
-        let expiry = self.check_unexpired(spec).await?;
+        let expiry = self.edit_expired(collection, spec, Expiry::NONE).await?;
         if !self.rewrite.edit.multi {
             return self.first_reading(collection, spec).await;
         }
         let mut worksheet = self.worksheet(spec, Sought::Matches).await?;
         // The query may have been planned by later watermarks, and so have left an hour out.
-        if self.expiry() != expiry {
-            self.check_unexpired(spec).await?;
-        }
+        self.edit_expired(collection, spec, expiry).await?;
         while let (Some(page), rest) = self.next_page(worksheet).await? {
             worksheet = rest;
             let (mut lost, mut rivalry) = (self.apply(collection, page).await?, Rivalry::new());

@@ -9,6 +9,7 @@
 //! draft, which one log entry swaps in: rows that no longer apply vanish, and no reader sees half.
 
 mod calls;
+mod deletion;
 mod host;
 mod inputs;
 mod pass;
@@ -27,6 +28,7 @@ use tokio::task::AbortHandle;
 use crate::Queries;
 use crate::error::Result;
 use calls::Question;
+pub(crate) use deletion::rows_made_of;
 use host::Host;
 use progress::Progress;
 pub use settings::JobSettings;
@@ -91,6 +93,13 @@ impl Jobs {
 
     pub async fn status(&self) -> Result<Vec<JobStatus>> {
         self.ask(Question::Status).await
+    }
+
+    /// Whether any job deletes its old windows.
+    pub fn has_retention(&self) -> bool {
+        let catalog = self.host.queries.router.catalog();
+        let settings = catalog.jobs.iter().map(|job| JobSettings::from_document(&job.settings));
+        settings.flatten().any(|settings| settings.keep.is_some())
     }
 
     pub async fn shutdown(&self) {

@@ -37,6 +37,9 @@ impl Runner {
         let settings = JobSettings::from_document(&job.settings)?;
         let mut progress = Progress::from_document(&job.progress)?;
         progress.current_at.get_or_insert(now);
+        if progress.is_restored(&queries.router.catalog()) {
+            progress.start_over();
+        }
         let (windows, progress, turn) = (settings.windows()?, progress.into(), Default::default());
         let inputs = settings.inputs(&job.from);
         Ok(Self { job, settings, windows, inputs, queries, progress, turn })
@@ -151,6 +154,7 @@ impl Runner {
             }
         }
         (progress.seen, progress.unfinished) = (goal, None);
+        progress.cluster_id = Some(self.queries.router.catalog().cluster_id.clone());
         failure.map_or(Ok(()), Err)
     }
 
@@ -186,6 +190,7 @@ impl Runner {
     /// The start of the oldest window to keep.
     fn cutoff(&self, now: DateTime) -> Option<i64> {
         let keep = i64::try_from(self.settings.keep?.as_millis()).ok()?;
+        let now = now.min(self.queries.router.expiry_time());
         Some(self.windows.containing(now.timestamp_millis().checked_sub(keep)?).ok()?.start)
     }
 
@@ -225,7 +230,9 @@ impl Runner {
             goal.push((shard, latest));
         }
         // A removed shard took along its record of deletions that left no reading to move.
-        if progress.seen.iter().any(|seen| goal.iter().all(|now| now.0 != seen.0)) {
+        let has_lost_a_shard =
+            progress.seen.iter().any(|seen| goal.iter().all(|now| now.0 != seen.0));
+        if has_lost_a_shard || progress.is_restored(&router.catalog()) {
             for start in window_starts(&self.job.into, &self.queries).await? {
                 pending.insert(self.windows.containing(start)?);
             }

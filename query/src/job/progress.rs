@@ -2,7 +2,7 @@
 
 use bson::{DateTime, Document};
 use serde::{Deserialize, Serialize};
-use sonde_cluster::Revision;
+use sonde_cluster::{Catalog, Revision};
 use sonde_model::ShardId;
 
 use crate::error::{Error, Result};
@@ -26,6 +26,8 @@ pub(super) struct Progress {
     /// When the last pass that left nothing behind began.
     pub current_at: Option<DateTime>,
     pub windows_run: u64,
+    /// The cluster in which the last pass ended. A restored one has another id.
+    pub cluster_id: Option<String>,
     pub last_error: Option<String>,
 }
 
@@ -61,6 +63,12 @@ impl Progress {
     /// Whether it has yet to run a window.
     pub fn is_fresh(&self) -> bool {
         self.seen.is_empty() && self.unfinished.is_none() && self.windows_run == 0
+    }
+
+    /// Whether it came from a backup, and has not caught up since. A backup copies shards moments
+    /// apart, so any row may count readings that the copy of their shard lacks.
+    pub fn is_restored(&self, catalog: &Catalog) -> bool {
+        self.cluster_id.as_ref().is_some_and(|id| *id != catalog.cluster_id)
     }
 
     /// Whether the unfinished pass has dealt with a shard's change to the window at `start`.

@@ -11,7 +11,7 @@ use super::inputs::{Inputs, volatile_message};
 use super::window::{Window, Windows};
 use crate::error::{Error, Result, code};
 use crate::output::Output;
-use crate::{Queries, Request};
+use crate::{OnExpired, Queries, Request};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobSettings {
@@ -104,6 +104,7 @@ impl JobSettings {
         let pipeline = [within].into_iter().chain(self.pipeline.clone()?).collect();
         let mut request = Request::new(from.clone(), pipeline);
         request.variables = bson::doc! { "windowStart": start, "windowEnd": end };
+        request.on_expired = OnExpired::NeededBy("the job".into());
         Some(request)
     }
 

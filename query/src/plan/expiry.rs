@@ -1,24 +1,84 @@
 //! Fits a query's time range to what retention has left.
 //!
-//! | The query needs | With no start, it reads | With a start, it fails |
+//! | The query | It reads from | It fails |
 //! |---|---|---|
-//! | Only summaries | From the first hour that has them | If that is before the first such hour |
-//! | Raw readings | From the first hour that has those | Also when it meets an expired one |
+//! | Only lists readings, or ignores expired ones | The first hour with raw readings | |
+//! | Aggregates them | The first hour with summaries | If it names an earlier start, or needs a raw reading that has expired |
 //!
-//! Only a scan can tell whether summaries are enough for a `$group`. One with no start that finds
-//! they are not is run again on the hours with raw readings, so no hour is ever counted in part.
+//! Only a scan can tell whether summaries are enough, so that last failure comes from the shards.
 
+use bson::Bson;
+use serde::{Deserialize, Serialize};
 use sonde_model::{BUCKET_NANOS, Expiry, MIN_TIME, Span, TimeRange};
 
-use super::{Input, Readings, Step, Subject};
+use super::{Input, Readings, Subject, Work};
 use crate::error::{Error, Result};
 
-impl Input {
-    pub(super) fn fit_to_retention(&mut self, subject: &Subject, steps: &[Step]) -> Result<()> {
-        let (readings, may_use_summaries) = match self {
-            Self::Readings(readings) => {
-                (readings, steps.first().and_then(Step::as_group).is_some())
+/// Stages that compute nothing from the rows that they pass on.
+const PASSING: &[&str] =
+    &["$limit", "$sample", "$skip", "$sort", "$unionWith", "$unset", "$unwind"];
+/// Stages that compute from one row at a time. Any stage in neither list aggregates.
+const ROW_WISE: &[&str] =
+    &["$addFields", "$lookup", "$match", "$project", "$replaceRoot", "$replaceWith", "$set"];
+
+const REMEDY: &str = "start the range there or later, or add --ignore-expired to answer from the \
+                      raw readings that remain (ignore-expired over HTTP, ignore_expired over gRPC, \
+                      and ignoreExpired in a MongoDB command)";
+
+/// What a query does about readings that have expired.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub enum OnExpired {
+    /// It leaves them out if it only lists readings. If it aggregates, it counts them or fails.
+    #[default]
+    ByStages,
+    /// It leaves them out, even where their summaries could answer.
+    Ignore,
+    /// It counts them or fails, since its rows go on to this: an outer query's stage, or a job.
+    NeededBy(String),
+    /// It finds their buckets for a delete, which needs only the key of each device.
+    Delete,
+}
+
+impl OnExpired {
+    /// What needs the expired readings among the input of `stages`, if anything does.
+    fn needed_by<'a>(&'a self, stages: &'a [Bson]) -> Option<&'a str> {
+        let aggregating = names(stages).find(|it| !PASSING.contains(it) && !ROW_WISE.contains(it));
+        match self {
+            Self::ByStages | Self::Delete => aggregating,
+            Self::Ignore => None,
+            Self::NeededBy(outer) => aggregating.or(Some(outer)),
+        }
+    }
+
+    /// For the subqueries of a query that does this work.
+    pub(crate) fn for_subqueries(&self, work: &Work) -> Self {
+        let Work::Pipeline(stages, _) = work else { return self.clone() };
+        let has_subquery = |name: &str| matches!(name, "$facet" | "$lookup" | "$unionWith");
+        let Some(first) = names(stages).position(has_subquery) else { return self.clone() };
+        let rest = &stages[first..];
+        // A `$lookup` gathers rows in an array, which any later expression may add up.
+        let mut after_lookup = names(rest).skip_while(|&name| name != "$lookup").skip(1);
+        let is_gathered = after_lookup.any(|name| !PASSING.contains(&name));
+        match self.needed_by(rest) {
+            Some(stage) => Self::NeededBy(stage.into()),
+            None if is_gathered && matches!(self, Self::ByStages) => {
+                Self::NeededBy("$lookup".into())
             }
+            None => self.clone(),
+        }
+    }
+}
+
+fn names(stages: &[Bson]) -> impl Iterator<Item = &str> {
+    stages
+        .iter()
+        .map(|it| it.as_document().and_then(|it| it.keys().next()).map_or("", String::as_str))
+}
+
+impl Input {
+    pub(super) fn fit_to_retention(&mut self, subject: &Subject, stages: &[Bson]) -> Result<()> {
+        let (readings, is_view) = match self {
+            Self::Readings(readings) => (readings, false),
             Self::Digest(readings, ..) => (readings, true),
             Self::Documents(_) => return Ok(()),
         };
@@ -27,23 +87,32 @@ impl Input {
             let last = Span::Bucket.start(last) + BUCKET_NANOS - 1;
             readings.time = TimeRange { first: Span::Bucket.start(first), last };
         }
-        readings.fit_to_retention(may_use_summaries && !subject.skips_expired)
+        readings.ignores_device_spelling = matches!(subject.on_expired, OnExpired::Delete);
+        let Expiry { raw, summaries } = readings.spec.retention.expiry;
+        match subject.on_expired.needed_by(stages) {
+            Some(stage) => return readings.include_expired(stage),
+            None if is_view && !matches!(subject.on_expired, OnExpired::Ignore) => {
+                readings.time.first = readings.time.first.max(summaries.start());
+                readings.needed_by = "the .buckets view".into();
+            }
+            None => readings.time.first = readings.time.first.max(raw.start()),
+        }
+        Ok(())
     }
 }
 
 impl Readings {
-    pub(super) fn fit_to_retention(&mut self, may_use_summaries: bool) -> Result<()> {
-        let Expiry { raw, summaries } = self.spec.retention.expiry;
-        self.is_open_ended = self.time.first == MIN_TIME;
-        if self.is_open_ended {
-            let first = if may_use_summaries { summaries } else { raw };
-            self.time.first = first.start().max(MIN_TIME);
+    /// Has the range take in the hours of which only summaries remain.
+    pub(super) fn include_expired(&mut self, needed_by: &str) -> Result<()> {
+        let summaries = self.spec.retention.expiry.summaries;
+        self.needed_by = needed_by.into();
+        if self.time.first == MIN_TIME {
+            self.time.first = summaries.start().max(MIN_TIME);
         } else if !self.time.is_empty() && self.time.first < summaries.start() {
-            let why = format!(
-                "the collection keeps nothing before {summaries} (--keep-summaries); start the \
-                 range there or later, or leave its start out to read what remains"
-            );
-            return Err(Error::expired(why, false));
+            return Err(Error::expired(format!(
+                "{needed_by} needs the whole of it, but the collection keeps nothing before \
+                 {summaries} (--keep-summaries); {REMEDY}"
+            )));
         }
         Ok(())
     }
@@ -54,13 +123,11 @@ impl Readings {
         if !expiry.refuses(time) {
             return Ok(());
         }
-        let why = format!(
-            "before {} the collection keeps only 5-minute summaries (--keep-raw), and they cannot \
-             answer this pipeline; start the range there or later. If it is a $group whose range \
-             starts or ends inside a bucket, use --snap",
-            expiry.raw
-        );
-        Err(Error::expired(why, self.is_open_ended))
+        Err(Error::expired(format!(
+            "{} needs raw readings, but the collection keeps only 5-minute summaries before {} \
+             (--keep-raw); {REMEDY}. If the range only starts or ends inside a bucket, use --snap",
+            self.needed_by, expiry.raw
+        )))
     }
 
     /// Refuses a shard that has expired part of the range since the plan's catalog was made.

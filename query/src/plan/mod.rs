@@ -17,6 +17,7 @@ use sonde_cluster::Router;
 use sonde_model::{CollectionId, DeviceSet, KeyRange, ReadingsSpec, ShardId, TimeRange};
 
 pub use digest::{BUCKET_START, Grain};
+pub use expiry::OnExpired;
 pub use ids::Ids;
 pub use recipe::{Recipe, Subject, Work};
 pub use selection::times;
@@ -83,8 +84,10 @@ pub struct Readings {
     pub newest_first: bool,
     /// Rows have their time as an int64 of nanoseconds, in place of a date.
     pub has_exact_times: bool,
-    /// The query named no start, so `time` begins with whatever has not expired.
-    pub is_open_ended: bool,
+    /// Summaries may give a device as its key spells it, such as `{id: 2}` for `{id: 2.0}`.
+    pub ignores_device_spelling: bool,
+    /// What `time` includes expired hours for, to name if their summaries are not enough.
+    needed_by: String,
 }
 
 /// How the shards' outputs become one stream.
@@ -167,7 +170,7 @@ impl Plan {
             }),
             None => Input::Documents(Ids::new(&filter, *is_job_output)),
         };
-        input.fit_to_retention(&recipe.subject, &steps)?;
+        input.fit_to_retention(&recipe.subject, pipeline)?;
         let targets = collection.map_or_else(Vec::new, |collection| match input.readings() {
             Some(readings) => router.target(collection, &readings.devices, readings.time),
             None => router.target(collection, &DeviceSet::all(), TimeRange::ALL),
@@ -216,8 +219,18 @@ impl Readings {
     }
 
     fn within(spec: ReadingsSpec, devices: DeviceSet, time: TimeRange, needs: Needs) -> Self {
-        let (newest_first, has_exact_times, is_open_ended) = Default::default();
-        Self { spec, devices, time, needs, newest_first, has_exact_times, is_open_ended }
+        let (newest_first, has_exact_times, ignores_device_spelling, needed_by) =
+            Default::default();
+        Self {
+            spec,
+            devices,
+            time,
+            needs,
+            newest_first,
+            has_exact_times,
+            ignores_device_spelling,
+            needed_by,
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use sonde_cluster::{Catalog, Collection};
 use sonde_model::{Namespace, TimeRange};
 
+use super::OnExpired;
 use crate::expression::Variables;
 
 #[derive(Clone)]
@@ -36,9 +37,8 @@ pub struct Subject {
     /// The time range is widened to whole buckets.
     #[serde(default)]
     pub snaps: bool,
-    /// A range with no start begins with the raw readings, since summaries have proved too little.
     #[serde(default)]
-    pub skips_expired: bool,
+    pub on_expired: OnExpired,
 }
 
 impl Subject {
@@ -53,7 +53,7 @@ impl Subject {
             is_view: viewed.is_some(),
             is_job_output: catalog.job_into(name).is_some(),
             snaps: false,
-            skips_expired: false,
+            on_expired: OnExpired::default(),
         }
     }
 

@@ -14,10 +14,10 @@ use crate::Queries;
 use crate::error::{Error, Result};
 use crate::lifetime::{Lifetime, TimeLimit};
 use crate::memory::Budget;
-use crate::plan::Subject;
+use crate::plan::{OnExpired, Subject, Work};
 
 /// What a caller chooses about how its query runs.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Terms {
     pub limit: Option<TimeLimit>,
     /// Until when it waits for shards.
@@ -25,6 +25,7 @@ pub struct Terms {
     pub read_from: ReadFrom,
     pub is_explained: bool,
     pub snaps: bool,
+    pub on_expired: OnExpired,
     pub encodes: bool,
 }
 
@@ -43,6 +44,8 @@ pub struct Context {
     pub(super) read_from: ReadFrom,
     /// Its time range is widened to whole buckets. A subquery's is not.
     pub(super) snaps: bool,
+    /// An attempt has the rule for the query's subqueries.
+    pub(super) on_expired: OnExpired,
     /// Its results leave as BSON. A subquery's do not.
     pub(super) encodes: bool,
     /// How long its results wait for their reader. `None` for a subquery, which ends with its query.
@@ -74,7 +77,7 @@ impl Drop for Owned {
 
 impl Owned {
     pub fn new(queries: &Queries, collection: Namespace, terms: Terms) -> Self {
-        let Terms { limit, deadline, read_from, is_explained, snaps, encodes } = terms;
+        let Terms { limit, deadline, read_from, is_explained, snaps, on_expired, encodes } = terms;
         let ends = deadline.into_iter().chain(limit.map(|limit| limit.end));
         Self(Arc::new(Context {
             router: queries.router.until(ends.min()),
@@ -86,6 +89,7 @@ impl Owned {
             deadline,
             read_from,
             snaps,
+            on_expired,
             encodes,
             patience: Some(queries.patience),
             has_thread: false,
@@ -102,8 +106,8 @@ impl Context {
     }
 
     /// For one attempt. What an earlier one read is not counted.
-    pub(super) fn attempt(&self) -> Owned {
-        let mut attempt = self.part();
+    pub(super) fn attempt(&self, work: &Work) -> Owned {
+        let mut attempt = Self { on_expired: self.on_expired.for_subqueries(work), ..self.part() };
         if self.patience.is_some() {
             attempt.meter = Arc::new(Meter::new(self.meter.is_explained));
         }
@@ -124,12 +128,17 @@ impl Context {
 
     /// For reading what the query's output is about to change.
     pub(crate) fn target(&self, collection: Namespace) -> Owned {
+        self.target_with(collection, OnExpired::ByStages)
+    }
+
+    pub(crate) fn target_with(&self, collection: Namespace, on_expired: OnExpired) -> Owned {
         let (read_from, snaps, encodes) = (ReadFrom::Primary, false, false);
         Owned(Arc::new(Self {
             collection,
             patience: None,
             read_from,
             snaps,
+            on_expired,
             encodes,
             ..self.part()
         }))

@@ -25,15 +25,13 @@ pub struct Cursor {
     attempts: usize,
     retries: Retries,
     has_given_rows: bool,
-    /// An attempt has found that summaries cannot stand in for the expired readings.
-    skips_expired: bool,
 }
 
 impl Cursor {
     /// Returns once some attempt has reached every shard.
     pub(crate) async fn open(context: Owned, work: Work) -> Result<Self> {
         let (work, retries) = (Arc::new(work), context.router.retries());
-        let attempt = attempt(&context, &work, 0, false).await;
+        let attempt = attempt(&context, &work, 0).await;
         let mut cursor = Self {
             context,
             work,
@@ -42,7 +40,6 @@ impl Cursor {
             attempts: 1,
             retries,
             has_given_rows: false,
-            skips_expired: false,
         };
         cursor.recover().await.map(|()| cursor)
     }
@@ -90,23 +87,16 @@ impl Cursor {
     /// that has done nothing with its rows yet.
     pub(crate) async fn recover(&mut self) -> Result<()> {
         while let Err(error) = &mut self.attempt {
-            if error.can_skip_expired() && !self.skips_expired {
-                self.skips_expired = true;
-                self.attempt = attempt(&self.context, &self.work, self.attempts - 1, true).await;
-                self.has_given_rows = false;
-                continue;
-            }
             let Some(setback) = error.setback() else { return Err(error.clone().settled()) };
             if self.retries.after(setback).await.is_err() {
                 *error = error.clone().settled();
                 continue;
             }
-            self.attempt =
-                match attempt(&self.context, &self.work, self.attempts, self.skips_expired).await {
-                    // What kept it waiting says more.
-                    Err(late) if late.kind() == ErrorKind::Deadline => Err(error.clone().settled()),
-                    attempt => attempt,
-                };
+            self.attempt = match attempt(&self.context, &self.work, self.attempts).await {
+                // What kept it waiting says more.
+                Err(late) if late.kind() == ErrorKind::Deadline => Err(error.clone().settled()),
+                attempt => attempt,
+            };
             (self.attempts, self.has_given_rows) = (self.attempts + 1, false);
         }
         Ok(())
@@ -114,7 +104,7 @@ impl Cursor {
 
     /// Runs the query again, and gives its first batch.
     pub(crate) async fn rewind(&mut self) -> Result<Option<Vec<Document>>> {
-        self.attempt = attempt(&self.context, &self.work, 0, self.skips_expired).await;
+        self.attempt = attempt(&self.context, &self.work, 0).await;
         (self.attempts, self.retries, self.has_given_rows) =
             (1, self.context.router.retries(), false);
         self.next_batch().await
@@ -142,21 +132,15 @@ impl Cursor {
     }
 }
 
-async fn attempt(
-    query: &Owned,
-    work: &Arc<Work>,
-    number: usize,
-    skips_expired: bool,
-) -> Result<Attempt> {
-    let start = async {
-        Attempt::start(plan(query, work, skips_expired).await?, query.attempt(), number).await
-    };
+async fn attempt(query: &Owned, work: &Arc<Work>, number: usize) -> Result<Attempt> {
+    let start =
+        async { Attempt::start(plan(query, work).await?, query.attempt(work), number).await };
     query.lifetime.in_time(Box::pin(start)).await
 }
 
-pub async fn plan(query: &Owned, work: &Arc<Work>, skips_expired: bool) -> Result<Plan> {
+pub async fn plan(query: &Owned, work: &Arc<Work>) -> Result<Plan> {
     let mut subject = query.subject().await?;
-    (subject.snaps, subject.skips_expired) = (query.snaps, skips_expired);
+    (subject.snaps, subject.on_expired) = (query.snaps, query.on_expired.clone());
     let recipe = Recipe { subject, work: work.clone() };
     let router = query.router.clone();
     // Planning folds constants, which can be as much work as any expression.

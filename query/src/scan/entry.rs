@@ -147,16 +147,19 @@ impl<'a> Entry<'a> {
             let summary = Summary { count, before: 0, after: 0, first, last, min, max, sum };
             visit(Part { kind, summary, origin }).map(|()| 0)
         };
+        let is_nested = || layout.nested.iter().any(|&at| columns[at].get(self.at).is_some());
         match layout.role {
             Role::Parent => return None,
             Role::Time => {
                 let TimeRange { first, last } = self.time();
                 return whole(Kind::Date, millis(first), millis(last), Origin::Time);
             }
-            Role::Device(index) if self.is_plain(layout) => {
+            Role::Device(index)
+                if self.is_plain(layout) || (layout.ignores_spelling && is_nested()) =>
+            {
                 return whole(Kind::Device(index), 0, 0, Origin::Device(self.device(), index));
             }
-            _ if layout.nested.iter().any(|&at| columns[at].get(self.at).is_some()) => return None,
+            _ if is_nested() => return None,
             _ => {}
         }
         let (mut lacking, mut marked_missing) = (count, 0);
@@ -171,6 +174,16 @@ impl<'a> Entry<'a> {
             }
         }
         // A missing device is marked, so any other readings have it as their key spells it.
+        if let Layout { role: Role::Device(index), ignores_spelling: true, .. } = *layout
+            && lacking > marked_missing
+        {
+            let (count, sum) = (lacking - marked_missing, Sum::NotNumeric);
+            let summary =
+                Summary { count, before: 0, after: 0, first: 0, last: 0, min: 0, max: 0, sum };
+            let origin = Origin::Device(self.device(), index);
+            return visit(Part { kind: Kind::Device(index), summary, origin })
+                .map(|()| marked_missing);
+        }
         (lacking == marked_missing || layout.role == Role::Ordinary).then_some(lacking)
     }
 
@@ -184,6 +197,11 @@ impl<'a> Entry<'a> {
 
     /// For a field that has one type in every reading, or is in none.
     fn known(&self, path: &FieldPath) -> Option<Known> {
+        if let Layout { role: Role::Device(index), ignores_spelling: true, .. } =
+            self.of.layouts.get(path)
+        {
+            return Some(Known::Always(key::value_at(self.device(), (*index).into())));
+        }
         let mut known = Known::Always(None);
         self.parts(path, |part| {
             let Summary { count, min, max, .. } = part.summary;

@@ -42,23 +42,30 @@ pub(super) struct Layout {
     /// Columns that make the value a document, or may put an array on the way to it. Where a
     /// reading has one of these, only its document tells the value.
     pub nested: Vec<usize>,
+    /// As [`Readings::ignores_device_spelling`].
+    pub ignores_spelling: bool,
 }
 
 /// Every path that a shard part names, with what is known of it before any column is seen.
-pub(super) struct Paths<'a>(Vec<(&'a str, Path, Role)>);
+pub(super) struct Paths<'a> {
+    all: Vec<(&'a str, Path, Role)>,
+    ignores_spelling: bool,
+}
 
 impl<'a> Paths<'a> {
     pub fn new(readings: &'a Readings) -> Self {
         let describe =
             |path: &'a FieldPath| (path.as_str(), path.stored(), Role::of(path, &readings.spec));
-        Self(readings.needs.paths().iter().map(describe).collect())
+        let all = readings.needs.paths().iter().map(describe).collect();
+        Self { all, ignores_spelling: readings.ignores_device_spelling }
     }
 }
 
 /// The layout of each of those.
 pub(super) struct Layouts<'a>(Vec<(&'a str, Layout)>);
 
-static UNKNOWN: Layout = Layout { role: Role::Parent, exact: Vec::new(), nested: Vec::new() };
+static UNKNOWN: Layout =
+    Layout { role: Role::Parent, exact: Vec::new(), nested: Vec::new(), ignores_spelling: false };
 
 impl<'a> Layouts<'a> {
     pub fn new<'f>(
@@ -74,9 +81,9 @@ impl<'a> Layouts<'a> {
                     nested.push(at);
                 }
             }
-            (*name, Layout { role: *role, exact, nested })
+            (*name, Layout { role: *role, exact, nested, ignores_spelling: paths.ignores_spelling })
         };
-        Self(paths.0.iter().map(locate).collect())
+        Self(paths.all.iter().map(locate).collect())
     }
 
     #[inline]

@@ -22,6 +22,7 @@ mod backup;
 pub mod balancer;
 mod catalog;
 mod error;
+mod expiry_clock;
 mod folder;
 mod ids;
 mod join;

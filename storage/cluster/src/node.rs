@@ -131,6 +131,7 @@ impl Node {
             standing,
             wants_news,
             backups: Default::default(),
+            expiry_clock: Default::default(),
             upkeep: upkeep.clone(),
             members,
         });

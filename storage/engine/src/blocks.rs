@@ -12,12 +12,18 @@ pub struct Blocks<'a> {
     /// Which of the segment's blocks these are.
     pub(crate) selected: Vec<u32>,
     pub(crate) are_whole: bool,
+    pub(crate) are_remnants: bool,
 }
 
 impl Blocks<'_> {
     /// False if their readings are held decoded.
     pub fn are_stored(&self) -> bool {
         self.segment.is_stored()
+    }
+
+    /// Whether expiry has rewritten them, here or on the replica that they came from.
+    pub fn are_remnants(&self) -> bool {
+        self.are_remnants
     }
 
     /// Whether it is known that the scan has no other block of any of these devices.
@@ -60,14 +66,30 @@ impl Blocks<'_> {
         self.segment.extract(&self.selected)
     }
 
+    /// The same with only the readings whose device and time are kept.
+    pub fn extract_where(&self, is_kept: impl Fn(&[u8], i64) -> bool) -> Result<Batch> {
+        self.segment.extract_where(&self.selected, is_kept)
+    }
+
+    /// The remnant of the buckets that are kept, if any is. `is_kept` is given a device and any
+    /// time in a bucket.
+    pub fn remnant_where(&self, is_kept: impl Fn(&[u8], i64) -> bool) -> Result<Option<Remnant>> {
+        let buckets = self.summaries(Span::Bucket, &Projection::NONE)?;
+        let mut entries = buckets.device.iter().zip(&buckets.first_time);
+        if !entries.any(|(&block, &time)| is_kept(self.device(block as usize), time)) {
+            return Ok(None);
+        }
+        self.segment.remnant_of_buckets(&self.selected, is_kept).map(Some)
+    }
+
     /// All of them as they are once their readings have expired.
     pub fn remnant(&self) -> Result<Remnant> {
         self.segment.remnant(&self.selected)
     }
 
-    /// Whether a column of their summaries stands for any decimal. It may decode that column.
+    /// Whether a column of their summaries may stand for a decimal. It may decode that column.
     pub fn has_decimals(&self, column: &ColumnSummaries) -> Result<bool> {
-        self.segment.has_decimals(&self.selected, column)
+        self.segment.has_decimals(column)
     }
 
     /// The ascending `blocks` as a settled batch, whose device `i` is that of `blocks[i]`.

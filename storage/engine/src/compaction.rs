@@ -88,7 +88,10 @@ impl Replica {
             }
         }
         match effort {
-            Effort::Full => self.store.reclaim(),
+            Effort::Full => {
+                self.prune_rosters(should_stop)?;
+                self.store.reclaim()
+            }
             _ if has_merged => self.store.sync(),
             _ => Ok(()),
         }

@@ -80,23 +80,23 @@ impl Run {
             return self.put_remnant(ordinal, &Remnant::of(batch), writes);
         }
         let index = BlockIndex::of(batch);
-        self.put(ordinal, &index, segment::encode(batch, &index), writes);
+        self.put(ordinal, &index, &segment::encode(batch, &index), writes);
     }
 
     pub fn put_remnant(&mut self, ordinal: u32, remnant: &Remnant, writes: &mut WriteBatch) {
-        self.put(ordinal, &remnant.index, remnant.values(), writes);
+        self.put(ordinal, &remnant.index, &remnant.values, writes);
     }
 
     fn put(
         &mut self,
         ordinal: u32,
         index: &BlockIndex,
-        values: impl IntoIterator<Item = (Space, impl AsRef<[u8]>)>,
+        values: &[(Space, Vec<u8>)],
         writes: &mut WriteBatch,
     ) {
         let before = writes.size_in_bytes();
         for (space, value) in values {
-            writes.put(self.key.segment(space, ordinal), value);
+            writes.put(self.key.segment(*space, ordinal), value);
         }
         self.devices.push(index.devices.get(0));
         self.devices.push(index.devices.get(index.len() as u32 - 1));

@@ -6,7 +6,6 @@
 //! Nothing here hides data: a reader that keeps to the watermarks cannot tell when that happens.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use rocksdb::WriteBatch;
 use sonde_model::{CollectionId, Expiry, Hour};
@@ -40,11 +39,7 @@ impl Replica {
 
     /// Adds another replica's remnants. Their device-hours must have nothing else here, ever.
     pub fn write_remnants(&self, collection: CollectionId, remnants: Vec<Remnant>) {
-        let active = &mut self.heads.write().active;
-        for remnant in remnants {
-            let same_hour = active.remnants.entry((collection, remnant.hour())).or_default();
-            same_hour.push(Arc::new(remnant));
-        }
+        self.heads.write().active.add_remnants(collection, remnants);
     }
 
     /// Applies the stored watermarks, and then deletes them.

@@ -33,6 +33,12 @@ pub(crate) struct Head {
 }
 
 impl Head {
+    pub fn add_remnants(&mut self, collection: CollectionId, remnants: Vec<Remnant>) {
+        for remnant in remnants {
+            self.remnants.entry((collection, remnant.hour())).or_default().push(Arc::new(remnant));
+        }
+    }
+
     pub fn bytes(&self) -> usize {
         let readings: usize = self.readings.values().map(|arrivals| arrivals.bytes).sum();
         let remnants: usize = self.remnants.values().flatten().map(|it| it.bytes()).sum();

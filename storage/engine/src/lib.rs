@@ -14,7 +14,8 @@
 //! 4. **Compaction** is that same scan, written back as one run.
 //! 5. An **erasure** hides a region in all older runs, until a compaction has cut it out of them.
 //! 6. **Expiry** has a compaction rewrite old hours as **remnants**, which are segments with their
-//!    summaries and no readings, and delete still older ones.
+//!    summaries and no readings, and delete still older ones. A segment that is smaller than its
+//!    summaries would be stays as it is.
 //!
 //! A [`Snapshot`] takes the head and RocksDB at one instant. `docs/format.md` has the bytes.
 

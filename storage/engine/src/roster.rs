@@ -2,15 +2,21 @@
 //!
 //! It is stored in pages of neighbouring devices, each under its last device's key, and the final
 //! one under the end of the line. A flush rewrites only the pages that it changes, which for a
-//! steady fleet is once an hour.
+//! steady fleet is once an hour. A device that has nothing left stays until a full compaction.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::Included;
 
 use rocksdb::WriteBatch;
-use sonde_model::{CollectionId, DeviceSet, Dictionary, Hour, Point};
+use sonde_model::{CollectionId, DeviceSet, Dictionary, Hour, Point, TimeRange};
 
 use crate::codec::bytes::{FORMAT, Reader};
 use crate::codec::{integers, names};
+use crate::directory::Run;
 use crate::error::Result;
 use crate::keys::{self, Space};
+use crate::replica::Replica;
+use crate::segment::Segment;
 use crate::store::View;
 
 const PAGE_DEVICES: usize = 4096;
@@ -138,5 +144,77 @@ impl Roster {
         let last = integers::decode(&mut reader, devices.len())?;
         let hours = first.into_iter().zip(last).map(|(a, b)| (Hour(a as i32), Hour(b as i32)));
         Ok(Self { devices, hours: hours.collect() })
+    }
+}
+
+impl Replica {
+    /// Removes from the rosters the devices that no segment has, so that a deleted device leaves not
+    /// even its name. Only a compaction may call it, since no run may change meanwhile.
+    pub(crate) fn prune_rosters(&self, should_stop: &dyn Fn() -> bool) -> Result<()> {
+        let pages = Space::Roster.bounds();
+        let collections = self.store.view().range(pages).map_all(|key, _| keys::collection(key))?;
+        for collection in BTreeSet::from_iter(collections) {
+            if should_stop() {
+                break;
+            }
+            self.prune_roster(collection)?;
+        }
+        Ok(())
+    }
+
+    fn prune_roster(&self, collection: CollectionId) -> Result<()> {
+        let (first, last) = TimeRange::ALL.hours();
+        let view = self.store.view().uncached();
+        let roster = Roster::read(&view, collection, &DeviceSet::all())?;
+        let mut absent = Absent(roster.iter().map(|entry| (entry.0, (entry.1, entry.2))).collect());
+        let searched = Run::list(&view, collection, first, last)?;
+        absent.remove_those_in(&view, &searched)?;
+        if absent.0.is_empty() {
+            return Ok(());
+        }
+
+        // Flushes have gone on during that search, and wait only for the search of their own runs.
+        let _no_flush = self.flushing.lock();
+        let view = self.store.view();
+        let searched = BTreeSet::from_iter(searched.iter().map(|run| run.key.number));
+        let mut flushed = Run::list(&view, collection, first, last)?;
+        flushed.retain(|run| !searched.contains(&run.key.number));
+        absent.0.values_mut().for_each(|hours| *hours = (first, last));
+        absent.remove_those_in(&view, &flushed)?;
+
+        let current = Roster::read(&view, collection, &DeviceSet::all())?;
+        let left: Roster = current.iter().filter(|it| !absent.0.contains_key(it.0)).collect();
+        let mut commit = WriteBatch::default();
+        let pages = Space::Roster.collection_bounds(collection);
+        for key in view.range(pages).map_all(|key, _| Ok(key.to_vec()))? {
+            commit.delete(key);
+        }
+        if !left.is_empty() {
+            left.write_pages(collection, Point::max().as_bytes(), &mut commit);
+        }
+        self.store.write(commit)
+    }
+}
+
+/// Devices that are yet to be found in a segment, each with the first and last hour to look in.
+struct Absent<'a>(BTreeMap<&'a [u8], (Hour, Hour)>);
+
+impl Absent<'_> {
+    /// It goes from the newest run, which has most of a steady fleet.
+    fn remove_those_in(&mut self, view: &View, runs: &[Run]) -> Result<()> {
+        for run in runs.iter().rev() {
+            for at in 0..run.segments() {
+                let (first, last) = run.devices(at);
+                let mut within = self.0.range::<[u8], _>((Included(first), Included(last)));
+                if within.any(|(_, hours)| (hours.0..=hours.1).contains(&run.key.hour)) {
+                    for device in
+                        Segment::open(view, run.key, run.ordinal(at))?.index.devices.iter()
+                    {
+                        self.0.remove(device);
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 }

@@ -206,7 +206,8 @@ impl<'a> Scan<'a> {
                 selected.retain(is_selected);
             }
             if !selected.is_empty() {
-                let blocks = Blocks { segment, selected, are_whole: false };
+                let are_remnants = source.is_remnant();
+                let blocks = Blocks { segment, selected, are_whole: false, are_remnants };
                 self.cursors.push(Cursor {
                     source,
                     blocks,
@@ -274,7 +275,12 @@ impl<'a> Scan<'a> {
         if !merged.is_empty() {
             let segment = Segment::in_memory(merged);
             let selected = segment.index.extents.every_block();
-            self.ready.push_back(Blocks { segment, selected, are_whole: false });
+            self.ready.push_back(Blocks {
+                segment,
+                selected,
+                are_whole: false,
+                are_remnants: false,
+            });
         }
         Ok(())
     }

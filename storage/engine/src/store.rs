@@ -116,6 +116,12 @@ impl Store {
         Ok(())
     }
 
+    /// What the files hold of some ranges of keys, to within a block at each end.
+    pub fn disk_bytes(&self, ranges: &[(Vec<u8>, Vec<u8>)]) -> u64 {
+        let ranges = ranges.iter().map(|(from, before)| rocksdb::Range::new(from, before));
+        self.db.get_approximate_sizes(&ranges.collect::<Vec<_>>()).into_iter().sum()
+    }
+
     pub fn view(&self) -> View<'_> {
         View { snapshot: self.db.snapshot(), fault: &self.fault, fills_cache: true }
     }

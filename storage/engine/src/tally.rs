@@ -13,6 +13,7 @@ use sonde_model::{
 use crate::directory::Run;
 use crate::erasure::Erasure;
 use crate::error::Result;
+use crate::keys::Space;
 use crate::replica::Replica;
 use crate::segment::{self, BlockIndex, Segment};
 use crate::snapshot::Snapshot;
@@ -25,8 +26,11 @@ pub struct Tally {
     /// Distinct readings.
     pub readings: u64,
     pub documents: u64,
-    /// Stored bytes, plus an estimate for what is not flushed yet.
+    /// Encoded bytes before RocksDB compresses them, plus an estimate for what is not flushed yet.
     pub bytes: u64,
+    /// [`Replica::disk_bytes`], where someone has asked for it.
+    #[serde(default)]
+    pub disk_bytes: u64,
     /// Writes that changed a value of a reading.
     pub overwrites: u64,
 }
@@ -36,6 +40,7 @@ impl AddAssign for Tally {
         self.readings += other.readings;
         self.documents += other.documents;
         self.bytes += other.bytes;
+        self.disk_bytes += other.disk_bytes;
         self.overwrites += other.overwrites;
     }
 }
@@ -88,6 +93,12 @@ impl Counted {
 }
 
 impl Replica {
+    /// What a collection takes of the files: compressed, with what is deleted but not yet compacted
+    /// away, and without what is not flushed yet.
+    pub fn disk_bytes(&self, collection: CollectionId) -> u64 {
+        self.store.disk_bytes(&Space::DATA.map(|space| space.collection_bounds(collection)))
+    }
+
     /// All that is stored under a collection's id.
     pub fn tally(&self, collection: CollectionId) -> Result<Tally> {
         let all = [KeyRange::all()];

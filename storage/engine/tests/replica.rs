@@ -5,7 +5,7 @@ use rand::prelude::*;
 use sonde_engine::{Effort, Replica, Resources, Tally, decode_batch, encode_batch};
 use sonde_model::OnConflict::{Keep, Merge};
 use sonde_model::{Batch, BatchBuilder, CollectionId, KeyRange, ReadingsSpec, TimeRange, key};
-use sonde_model::{DeviceSet, Hour};
+use sonde_model::{DeviceSet, Hour, Region, ShardKey};
 use tempfile::TempDir;
 
 const COLLECTION: CollectionId = CollectionId(0);
@@ -190,4 +190,19 @@ fn a_large_head_leaves_its_memory_and_none_of_its_readings_to_the_next() {
     replica.release_spare();
     assert_eq!(replica.head_load().held_bytes(), 0);
     assert_eq!(replica.tally(COLLECTION).unwrap().readings, 1_300_000);
+}
+
+#[test]
+fn a_full_compaction_forgets_the_name_of_a_device_that_has_nothing_left() {
+    let folder = TempDir::new().unwrap();
+    let replica = open(&folder);
+    let readings = batch(&["a", "b", "c"].map(|device| doc! {"deviceId": device}));
+    replica.write_readings(COLLECTION, Keep, &readings);
+    let erased = KeyRange::with_prefix(key::of(&bson!("b")));
+    replica.erase(COLLECTION, Region::new(ShardKey::Device, vec![erased]));
+    flush(&replica);
+    replica.compact(Effort::Full, &|| false).unwrap();
+    let roster = replica.snapshot().roster(COLLECTION, &DeviceSet::all()).unwrap();
+    let named = Vec::from_iter(roster.iter().map(|entry| entry.0.to_vec()));
+    assert_eq!(named, ["a", "c"].map(|device| key::of(&device.into())));
 }

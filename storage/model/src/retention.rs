@@ -98,6 +98,13 @@ impl Retention {
         Ok(Self { raw, summaries, ..self })
     }
 
+    /// When the next hour of raw readings is due to expire, if one ever is.
+    pub fn next_expiry(self) -> Option<DateTime> {
+        let keep = self.raw.or(self.summaries).filter(|_| self.expiry != Expiry::NONE)?;
+        let end = (i64::from(self.expiry.raw.0) + 1) * HOUR_MILLIS;
+        end.checked_add_unsigned(keep).map(DateTime::from_millis)
+    }
+
     /// With every hour expired that ended long enough before `now`.
     #[must_use]
     pub fn at(self, now: DateTime) -> Self {
@@ -124,6 +131,7 @@ mod tests {
         let expired = short.at(time(10, 0));
         assert_eq!(expired.expiry, Expiry { raw: Hour(8), summaries: Hour(5) });
         assert_eq!(expired.at(time(0, 0)), expired);
+        assert_eq!((short.next_expiry(), expired.next_expiry()), (None, Some(time(11, 0))));
         let longer = expired.with(Keep { raw: Some(0), summaries: hours(50) }).unwrap();
         assert_eq!(longer.at(time(20, 0)).expiry, expired.expiry);
         assert!(expired.with(Keep { raw: hours(6), summaries: None }).is_err());

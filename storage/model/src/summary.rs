@@ -4,6 +4,7 @@
 //! twice. It is kept for each column, that is for each path *and type*: integers sum apart from
 //! doubles, and a reader sees when a field holds a type that its question cannot ignore.
 
+use std::cmp::{max_by, min_by};
 use std::ops::Range;
 
 use crate::batch::{Batch, Column, Dictionary, Field, Kind, Presence};
@@ -97,6 +98,32 @@ impl Summary {
     #[inline]
     pub fn is_constant(&self) -> bool {
         self.min == self.max
+    }
+
+    /// The summary of its cells and `later`'s. Both count `before` and `after` in the same entry.
+    fn then(self, later: Self, kind: Kind) -> Self {
+        let order = |a: &i64, b: &i64| match kind {
+            Kind::Double => {
+                let [a, b] = [a, b].map(|&cell| f64::from_bits(cell as u64));
+                compare_doubles(a, b).then(a.total_cmp(&b))
+            }
+            _ => a.cmp(b),
+        };
+        let sum = match (self.sum, later.sum) {
+            (Sum::Whole(a), Sum::Whole(b)) => Sum::Whole(a + b),
+            (Sum::Real(a), Sum::Real(b)) => Sum::Real(a + b),
+            _ => Sum::NotNumeric,
+        };
+        Self {
+            count: self.count + later.count,
+            before: self.before,
+            after: later.after,
+            first: self.first,
+            last: later.last,
+            min: min_by(self.min, later.min, order),
+            max: max_by(self.max, later.max, order),
+            sum,
+        }
     }
 
     /// Summarises one or more cells.
@@ -195,6 +222,54 @@ impl Summaries {
             first_time: kept.iter().map(|&entry| self.first_time[entry]).collect(),
             last_time: kept.iter().map(|&entry| self.last_time[entry]).collect(),
             columns: self.columns.into_iter().map(select_column).collect(),
+        }
+    }
+
+    /// The ascending `entries`, with no text of the others. Devices keep their numbers, and a
+    /// column that only the others have stays, empty.
+    pub fn take(&self, entries: &[usize]) -> Self {
+        let groups = Vec::from_iter(entries.iter().map(|&entry| entry..entry + 1));
+        self.join(&groups)
+    }
+
+    /// An entry for each device, of all its entries together.
+    pub fn by_device(&self) -> Self {
+        let mut end = 0;
+        let groups = self.device.chunk_by(|a, b| a == b).map(|same| {
+            end += same.len();
+            end - same.len()..end
+        });
+        self.join(&groups.collect::<Vec<_>>())
+    }
+
+    /// An entry for each group of one device's consecutive entries.
+    fn join(&self, groups: &[Range<usize>]) -> Self {
+        let readings = |entries: Range<usize>| self.readings[entries].iter().sum::<u32>();
+        let join_column = |column: &ColumnSummaries| {
+            let kind = column.field.kind;
+            let mut joined = ColumnSummaries::new(column.field.clone());
+            for (new, group) in (0..).zip(groups) {
+                let parts = group.clone().filter_map(|entry| {
+                    let part = column.get(entry)?;
+                    let before = part.before + readings(group.start..entry);
+                    let after = part.after + readings(entry + 1..group.end);
+                    Some(Summary { before, after, ..part })
+                });
+                if let Some(whole) = parts.reduce(|earlier, later| earlier.then(later, kind)) {
+                    joined.push(new, whole);
+                }
+            }
+            if kind.has_dictionary() {
+                joined.keep_constants(&column.dictionary);
+            }
+            joined
+        };
+        Self {
+            device: groups.iter().map(|group| self.device[group.start]).collect(),
+            readings: groups.iter().cloned().map(readings).collect(),
+            first_time: groups.iter().map(|group| self.first_time[group.start]).collect(),
+            last_time: groups.iter().map(|group| self.last_time[group.end - 1]).collect(),
+            columns: self.columns.iter().map(join_column).collect(),
         }
     }
 
@@ -322,5 +397,47 @@ impl ColumnSummaries {
             };
         }
         (self.first, self.last) = (self.min.clone(), self.min.clone());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::iter::repeat;
+
+    use bson::{DateTime, doc};
+
+    use super::*;
+    use crate::{BatchBuilder, MILLI_NANOS, ReadingsSpec};
+
+    /// Two devices' readings in the given minutes, with fields that come and go.
+    fn readings(minutes: impl Iterator<Item = i64> + Clone) -> Batch {
+        let (spec, mut builder) = (ReadingsSpec::default(), BatchBuilder::default());
+        for (device, minute) in
+            ["a", "b"].into_iter().flat_map(|it| repeat(it).zip(minutes.clone()))
+        {
+            let millis = minute * 60_000;
+            let mut reading = doc! {
+                "deviceId": device, "timestamp": DateTime::from_millis(millis), "site": device,
+                "n": minute * 7 % 11, "mode": if minute < 30 { "on" } else { "off" },
+            };
+            if minute % 4 == 2 {
+                reading.insert("t", if minute == 42 { f64::NAN } else { 5.25 - minute as f64 });
+            }
+            builder.push_document(&reading, millis * MILLI_NANOS, &spec).unwrap();
+        }
+        builder.finish(spec.shard_key)
+    }
+
+    #[test]
+    fn buckets_join_into_the_hourly_summaries_of_their_own_readings() {
+        let buckets = Summaries::of(&readings(0..60), Span::Bucket);
+        for kept in [0..12, 0..6, 3..8, 7..12] {
+            let entries = Vec::from_iter((0..24).filter(|entry| kept.contains(&(entry % 12))));
+            let expected = readings(5 * kept.start as i64..5 * kept.end as i64);
+            assert_eq!(
+                format!("{:?}", buckets.take(&entries).by_device()),
+                format!("{:?}", Summaries::of(&expected, Span::Hour))
+            );
+        }
     }
 }

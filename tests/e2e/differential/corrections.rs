@@ -169,13 +169,15 @@ fn the_commands_tell_nanoseconds_apart_and_refuse_what_they_cannot_do() {
 }
 
 #[test]
-fn a_filter_that_reaches_expired_readings_is_refused_with_the_bound_to_add() {
+fn an_update_that_reaches_expired_readings_is_refused_with_the_bound_to_add() {
     let (sonde, now) = (Sonde::start(&[]), DateTime::now().timestamp_millis());
     let text = format!("deviceId,timestamp,v\nold,{NOON},1\nold,{now},1\nnew,{now},1\n");
     success(sonde.import("plant.c", &text, &[]));
     sonde.ok(&["collection", "set", "plant.c", "--keep-raw", "1d"]);
     let delete = |filter: &str| sonde.run(&["delete", "plant.c", "--filter", filter]);
-    let refusal = delete(r#"{"deviceId": "old"}"#);
+    let filter = r#"{"deviceId": "old"}"#;
+    let refusal =
+        sonde.run(&["update", "plant.c", "--filter", filter, "--update", r#"{"$inc": {"v": 1}}"#]);
     assert_refused(&refusal, &["expired", "summaries"]);
     let message = String::from_utf8_lossy(&refusal.stderr);
     let bound = message.split_once("add ").unwrap().1.split_once(" to the filter").unwrap().0;

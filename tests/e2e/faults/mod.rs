@@ -6,6 +6,7 @@
 
 mod checker;
 mod clients;
+mod clock_steps;
 mod edits;
 mod feed;
 mod history;

@@ -61,6 +61,8 @@ pub async fn restore(
     let (mut catalog, founder) =
         record::unwrap::<Catalog>(&record).map_err(unreadable)?.restored()?;
     catalog.sources.iter_mut().for_each(|source| detach(source, &catalog.cluster_id));
+    let taken_at = bson::DateTime::parse_rfc3339_str(&manifest.taken_at).ok();
+    catalog.expiry_time = catalog.expiry_time.or(taken_at);
     if keeps_all {
         catalog.stop_expiry();
     }

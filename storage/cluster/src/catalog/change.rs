@@ -79,6 +79,15 @@ pub(crate) enum Change {
         keep: Keep,
         now: DateTime,
     },
+    /// A compare-and-set on the time that expiry goes by, so that it undoes no confirmation.
+    AdvanceTime {
+        from: Option<DateTime>,
+        to: DateTime,
+    },
+    /// An operator says that this is the time.
+    ConfirmTime {
+        time: DateTime,
+    },
     /// A shard has got this far, as it may have in a restored backup.
     Expired {
         collection: CollectionId,
@@ -216,6 +225,11 @@ impl Catalog {
                 }
             }
             Change::Retain { collection, keep, now } => self.retain(collection, keep, now)?,
+            Change::AdvanceTime { from, to } if from == self.expiry_time => {
+                self.expiry_time = Some(to)
+            }
+            Change::AdvanceTime { .. } => {}
+            Change::ConfirmTime { time } => self.expiry_time = Some(time),
             Change::Expired { collection, expiry } => self.note_expired(collection, expiry)?,
             Change::Cut { collection, cuts } => self.cut(collection, cuts)?,
             Change::Split { collection, points } => self.split(collection, &points)?,

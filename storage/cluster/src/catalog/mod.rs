@@ -12,7 +12,7 @@ mod users;
 
 use std::sync::Arc;
 
-use bson::{Bson, Document, doc};
+use bson::{Bson, DateTime, Document, doc};
 use serde::{Deserialize, Serialize};
 use sonde_model::{ChunkMap, CollectionId, KeyRange, Namespace, Point, ReadingsSpec};
 
@@ -51,6 +51,9 @@ pub struct Catalog {
     /// Whether every node makes its clients sign in. Format 2 did not record it.
     #[serde(default)]
     pub requires_auth: Option<bool>,
+    /// The last record of the time that [expiry goes by](crate::expiry_clock). Format 2 has none.
+    #[serde(default)]
+    pub(crate) expiry_time: Option<DateTime>,
     /// For the next collection, source, job, epoch or migration.
     next_id: u32,
     /// How many nodes have ever joined.

@@ -20,6 +20,13 @@ impl Catalog {
         Some(collection.retention()).filter(|retention| *retention != Retention::default())
     }
 
+    /// The latest that it can have been when the watermarks were last looked after. It stands in for
+    /// the record that a catalog of format 2 lacks.
+    pub(crate) fn latest_time_by_watermarks(&self) -> DateTime {
+        let retentions = self.collections.iter().map(|collection| collection.retention());
+        retentions.filter_map(Retention::next_expiry).min().unwrap_or(DateTime::MAX)
+    }
+
     pub(super) fn retain(&mut self, id: CollectionId, keep: Keep, now: DateTime) -> Result<()> {
         let collection = self.collection_with(id)?;
         if collection.spec.is_none() {

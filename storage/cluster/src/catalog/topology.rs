@@ -74,6 +74,7 @@ impl Catalog {
             shards: (0..shards).map(shard).collect(),
             shards_made: shards,
             requires_auth: Some(false),
+            expiry_time: Some(bson::DateTime::now()),
             balancing: Balancing { chunk_size: CHUNK_SIZE, ..Balancing::default() },
             ..Self::default()
         };

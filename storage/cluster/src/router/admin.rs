@@ -37,6 +37,7 @@ impl Router {
         name: &Namespace,
         spec: Option<ReadingsSpec>,
     ) -> Result<Arc<Collection>> {
+        let spec = spec.map(|spec| self.with_first_expiry(spec));
         self.change(Change::CreateCollection { name: name.clone(), spec }).await?;
         self.catalog().existing(name).cloned()
     }
@@ -47,12 +48,14 @@ impl Router {
         name: &Namespace,
         spec: ReadingsSpec,
     ) -> Result<Arc<Collection>> {
+        let spec = self.with_first_expiry(spec);
         self.change(Change::CreateUncut { name: name.clone(), spec }).await?;
         self.catalog().existing(name).cloned()
     }
 
     /// Gives a collection another spec and id, unless it has chunks or is in use.
     pub async fn respecify(&self, collection: CollectionId, spec: ReadingsSpec) -> Result<()> {
+        let spec = self.with_first_expiry(spec);
         self.change(Change::Respecify { collection, spec }).await
     }
 
@@ -79,6 +82,7 @@ impl Router {
             self.deliver(old, (only, vec![entry.into()])).await?;
         }
         let is_vacated = old.chunks.is_some();
+        let spec = self.with_first_expiry(spec);
         self.change(Change::Replace { collection, is_vacated, spec, is_uncut }).await?;
         self.catalog().existing(&old.name).cloned()
     }
@@ -143,7 +147,7 @@ impl Router {
     /// Expires what is due. Then, on every node that is up: flushes, merges each hour into one
     /// run, and trims the log.
     pub async fn compact(&self) -> Result<()> {
-        self.expire(bson::DateTime::now()).await?;
+        self.expire().await?;
         let catalog = self.catalog();
         let up = catalog.nodes.iter().filter(|node| self.is_up(node.id));
         try_join_all(up.map(|node| self.ask(node.id, Compact, Bytes::new()))).await.map(drop)

@@ -41,7 +41,7 @@ pub(crate) async fn dispatch(
             })*
         };
     }
-    one_of!(super::corrections::Rewritable);
+    one_of!(super::corrections::Rewritable, super::clock::ConfirmClock);
     one_of!(propose::Propose, propose::AwaitApplied, propose::FetchCatalog, read::HasFineTimes);
     one_of!(jobs::Changes, jobs::FetchLastWrite, admin::Compact, nodes::Join, status::Describe);
     one_of!(backup::Renew, backup::Checkpoint, backup::Verify, backup::ReadPiece);

@@ -17,8 +17,8 @@ use crate::record;
 use crate::shard::{Command, Corrections, DeviceHour, Identity};
 
 /// For one entry. Each device-hour is a range of its erasure, and each hour a scan.
-const MAX_DEVICE_HOURS: usize = 4096;
-const MAX_HOURS: i32 = 168;
+pub(super) const MAX_DEVICE_HOURS: usize = 4096;
+pub(super) const MAX_HOURS: i32 = 168;
 
 /// The rows of some corrections that are yet to be made, in each device-hour.
 type Pending = BTreeMap<DeviceHour, Vec<u32>>;

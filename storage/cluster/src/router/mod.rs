@@ -1,8 +1,10 @@
 //! The way in to the cluster: it finds the shards for each write and read, on whichever node.
 
 mod admin;
+mod buckets;
 mod calls;
 mod chunks;
+mod clock;
 mod corrections;
 mod disks;
 mod documents;
@@ -43,6 +45,7 @@ pub use self::weights::ChunkWeight;
 pub(crate) use self::weights::{FindCuts, Weigh};
 use crate::backup::Leases;
 use crate::catalog::{Catalog, CatalogCache};
+use crate::expiry_clock::ExpiryClock;
 use crate::ids::NodeId;
 use crate::members::Members;
 use crate::peers::Peers;
@@ -64,6 +67,7 @@ pub(crate) struct Parts {
     /// Has the other nodes pinged now, since what is known of them has proved wrong.
     pub wants_news: Notify,
     pub backups: Leases,
+    pub expiry_clock: ExpiryClock,
     pub upkeep: Arc<Upkeep>,
     pub members: Arc<Members>,
 }

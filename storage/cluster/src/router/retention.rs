@@ -2,9 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use bson::DateTime;
 use futures::future::join_all;
-use sonde_model::{CollectionId, Expiry, Keep};
+use sonde_model::{CollectionId, Expiry, Keep, ReadingsSpec, Retention};
 
 use super::Router;
 use crate::catalog::{Change, Collection};
@@ -15,17 +14,25 @@ use crate::shard::Command;
 const PATIENCE: Duration = Duration::from_secs(4);
 
 impl Router {
-    /// Changes how long a collection keeps its data, and expires what is older than that at `now`.
-    pub async fn retain(&self, collection: CollectionId, keep: Keep, now: DateTime) -> Result<()> {
+    /// Changes how long a collection keeps its data, and expires what is older than that.
+    pub async fn retain(&self, collection: CollectionId, keep: Keep) -> Result<()> {
         keep.check().map_err(|why| Error::Invalid(why.to_string()))?;
+        let now = self.expiry_time();
         self.change(Change::Retain { collection, keep, now }).await?;
         let catalog = self.catalog();
         self.announce_expiry(catalog.collection_with(collection)?).await;
         Ok(())
     }
 
-    /// Has the catalog expire what is due at `now`.
-    pub(crate) async fn advance_expiry(&self, now: DateTime) -> Result<()> {
+    /// Gives a new collection its first watermarks, in place of any that a wall clock gave it.
+    pub(super) fn with_first_expiry(&self, spec: ReadingsSpec) -> ReadingsSpec {
+        let retention = Retention { expiry: Expiry::NONE, ..spec.retention };
+        ReadingsSpec { retention: retention.at(self.expiry_time()), ..spec }
+    }
+
+    /// Has the catalog expire what is due.
+    pub(crate) async fn advance_expiry(&self) -> Result<()> {
+        let now = self.expiry_time();
         for due in self.catalog().collections.iter() {
             if due.retention().at(now) != due.retention() {
                 let keep = Keep::default();
@@ -36,8 +43,8 @@ impl Router {
     }
 
     /// The same, and tells the shards without waiting for their primaries to notice.
-    pub(super) async fn expire(&self, now: DateTime) -> Result<()> {
-        self.advance_expiry(now).await?;
+    pub(super) async fn expire(&self) -> Result<()> {
+        self.advance_expiry().await?;
         for collection in self.catalog().collections.iter() {
             self.announce_expiry(collection).await;
         }

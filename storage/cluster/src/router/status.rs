@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use bson::DateTime;
 use bytes::Bytes;
 use futures::future::join_all;
 use futures::{StreamExt, stream};
@@ -35,6 +36,8 @@ pub struct NodeStatus {
     pub is_up: bool,
     /// `None` while it is down.
     pub version: Option<String>,
+    /// What its wall clock said, unless it is down.
+    pub clock: Option<DateTime>,
     /// Of shards.
     pub replicas: usize,
     pub primaries: usize,
@@ -113,6 +116,8 @@ pub(super) struct Description {
     stopped: Vec<Stopped>,
     #[serde(default)]
     version: Option<String>,
+    #[serde(default)]
+    clock: Option<DateTime>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -141,7 +146,8 @@ impl Call for Describe {
             voters: group.voters(),
         });
         let (running, stopped) = (running.collect(), router.node.members.stopped());
-        Ok(Description { running, stopped, version: Some(env!("CARGO_PKG_VERSION").into()) })
+        let version = Some(env!("CARGO_PKG_VERSION").into());
+        Ok(Description { running, stopped, version, clock: Some(DateTime::now()) })
     }
 }
 
@@ -192,6 +198,7 @@ impl Router {
                 record: record.clone(),
                 is_up: told.contains_key(&record.id),
                 version: told.get(&record.id).and_then(|node| node.version.clone()),
+                clock: told.get(&record.id).and_then(|node| node.clock),
                 replicas: held.clone().count(),
                 primaries: held.filter(|member| member.role == Role::Primary).count(),
             }

@@ -51,7 +51,11 @@ impl Call for Weigh {
             for collection in &catalog.collections {
                 let ranges = collection.chunks.iter().flat_map(|map| map.on(self.shard));
                 let (collection, ranges) = (collection.id, Vec::from_iter(ranges.cloned()));
-                let weights = shard.weigh(collection, &ranges, rigour)?;
+                let mut weights = shard.weigh(collection, &ranges, rigour)?;
+                // Files do not divide by chunk, so the first is given all.
+                if let Some(first) = weights.first_mut().filter(|_| self.is_exact) {
+                    first.census.tally.disk_bytes = shard.disk_bytes(collection);
+                }
                 let chunk = |(range, weight)| ChunkWeight { collection, range, weight };
                 chunks.extend(ranges.into_iter().zip(weights).map(chunk));
             }

@@ -16,7 +16,7 @@ use sonde_model::{CollectionId, Expiry, KeyRange, Region};
 use super::changes::Changes;
 use super::fence::Fences;
 use super::state::Held;
-use super::{Shard, decode_batch};
+use super::{Buckets, Shard, decode_batch};
 use crate::error::{Error, Result};
 use crate::raft::Reply;
 
@@ -49,6 +49,10 @@ pub(crate) enum Step {
     CopyRemnants,
     /// The payload is corrections that the donor has made.
     Correct,
+    /// Buckets that the donor has deleted.
+    DeleteBuckets {
+        buckets: Vec<Buckets>,
+    },
     /// The copy is whole.
     Seal {
         legacy: Legacy,

@@ -1,6 +1,7 @@
 //! A shard's replicated state: its data, and which ranges of each collection it owns.
 
 mod areas;
+mod buckets;
 mod changes;
 mod corrections;
 mod documents;
@@ -27,6 +28,7 @@ use sonde_model::{
 };
 
 use self::areas::Areas;
+pub(crate) use self::buckets::Buckets;
 pub(crate) use self::corrections::DeviceHour;
 pub use self::corrections::{Corrections, CorrectionsBuilder, Identity};
 pub use self::documents::InsertGuard;
@@ -58,6 +60,11 @@ pub(crate) enum Command {
     /// Compare and set, for all or none. The payload is encoded [`Corrections`].
     CorrectReadings {
         collection: CollectionId,
+    },
+    /// Deletes the summaries of expired readings. The buckets are in order of hour.
+    DeleteBuckets {
+        collection: CollectionId,
+        buckets: Vec<Buckets>,
     },
     /// The payload is BSON documents end to end, each with an `_id`.
     WriteDocuments {
@@ -168,6 +175,12 @@ impl Shard {
         let Ok(held) = state.get(collection) else { return LastWrite::default() };
         let index = held.changes.latest().max(held.documents_changed_at);
         LastWrite { index, guard: held.last_guard }
+    }
+
+    /// What a collection takes of this replica's files.
+    pub fn disk_bytes(&self, collection: CollectionId) -> u64 {
+        let areas = self.state.read().get(collection).map(|it| it.areas.all()).unwrap_or_default();
+        areas.into_iter().map(|area| self.replica.disk_bytes(area)).sum()
     }
 
     pub fn has_fine_times(&self, collection: CollectionId) -> bool {
@@ -320,6 +333,9 @@ impl Machine for Shard {
             Command::CorrectReadings { collection } => {
                 self.correct(index, collection, entry, payload)?
             }
+            Command::DeleteBuckets { collection, buckets } => {
+                self.delete_buckets(index, collection, entry, &buckets)?
+            }
             Command::WriteDocuments { collection, fence } => {
                 self.admit(collection, None, fence).and_then(|()| {
                     self.change_documents(index, collection, entry, || {
@@ -369,6 +385,9 @@ impl Machine for Shard {
             }
             Command::HandOff { collection, attempt, step: Step::Correct } => {
                 self.copy_corrections((collection, attempt), payload)?
+            }
+            Command::HandOff { collection, attempt, step: Step::DeleteBuckets { buckets } } => {
+                self.copy_deletion((collection, attempt), &buckets)?
             }
             Command::HandOff { collection, attempt, step } => {
                 self.hand_off(index, (collection, attempt), step)

@@ -45,7 +45,13 @@ impl Shard {
             return Ok(Err(Refusal::Unmet(unmet)));
         }
         Ok(self.tapped(collection, entry, || {
-            self.replica.rewrite(collection, self.on_conflict(collection)?, region, readings);
+            self.replica.rewrite(
+                collection,
+                self.on_conflict(collection)?,
+                region,
+                readings,
+                vec![],
+            );
             // Only now, so that a job which sees the change also sees its result.
             self.state.write().get_mut(collection)?.changes.record(&corrections.expected, index);
             Ok(())
@@ -75,7 +81,7 @@ impl Shard {
         let Rewritten { region, readings, .. } = self.rewritten(collection, &corrections)?;
         Ok(self
             .on_conflict(collection)
-            .map(|rule| self.replica.rewrite(collection, rule, region, readings)))
+            .map(|rule| self.replica.rewrite(collection, rule, region, readings, vec![])))
     }
 
     fn rewritten(&self, collection: CollectionId, corrections: &Corrections) -> Result<Rewritten> {
@@ -110,11 +116,7 @@ impl Shard {
             ControlFlow::<()>::Continue(())
         })?;
         readings.extend(corrections.written.clone());
-        // Under this key any device-hour is a point of its own, whatever the collection's key is.
-        let range = |it: &DeviceHour| {
-            KeyRange::with_prefix(ShardKey::Time.point(&it.device, it.hour).as_bytes().to_vec())
-        };
-        let region = Region::new(ShardKey::Time, device_hours.iter().map(range).collect());
+        let region = region_of(&device_hours);
         // The caller reads a device and time again whole, so none of its corrections may be made.
         let rows = 0..expected.len();
         let stale: HashSet<_> =
@@ -178,6 +180,15 @@ impl Shard {
         }
         Ok(None)
     }
+}
+
+/// Exactly those device-hours. Under the time key each is a point of its own, whatever the
+/// collection's key is.
+pub(super) fn region_of<'a>(device_hours: impl IntoIterator<Item = &'a DeviceHour>) -> Region {
+    let range = |it: &DeviceHour| {
+        KeyRange::with_prefix(ShardKey::Time.point(&it.device, it.hour).as_bytes().to_vec())
+    };
+    Region::new(ShardKey::Time, device_hours.into_iter().map(range).collect())
 }
 
 fn too_dense(hour: Hour) -> Error {

@@ -154,6 +154,14 @@ impl Shard {
                         (pages.sink)(Page { step: Step::Correct, payload })?;
                     }
                 }
+                ((Command::DeleteBuckets { mut buckets, .. }, _), Some(key)) => {
+                    buckets.retain(|it| tap.range.contains(&key.point(&it.of.device, it.of.hour)));
+                    if !buckets.is_empty() {
+                        pages.finish()?;
+                        let step = Step::DeleteBuckets { buckets };
+                        (pages.sink)(Page { step, payload: Vec::new() })?;
+                    }
+                }
                 ((_, payload), Some(key)) => {
                     let batch = sonde_engine::decode_batch(payload)?;
                     pages.add(&batch.take(&tap.rows_within(key, &batch), &Projection::All))?;

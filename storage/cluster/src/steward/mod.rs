@@ -179,8 +179,11 @@ impl Steward {
             if let Err(error) = self.introduce().await.and(self.place().await) {
                 tracing::debug!("the catalog: {error}");
             }
+            if let Err(error) = self.router.keep_time().await {
+                tracing::debug!("the clock: {error}");
+            }
             if self.router.node.members.leads(GroupId::Catalog)
-                && let Err(error) = self.router.advance_expiry(bson::DateTime::now()).await
+                && let Err(error) = self.router.advance_expiry().await
             {
                 tracing::debug!("retention: {error}");
             }

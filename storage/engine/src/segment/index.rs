@@ -29,18 +29,17 @@ impl BlockIndex {
         Self { devices, extents, first_time, last_time }
     }
 
-    /// The index of some of its blocks.
-    pub fn select(&self, blocks: &[u32]) -> Self {
+    /// The index of what is left of its blocks, given an entry for each that has anything left.
+    pub fn narrowed_to(&self, hours: &Summaries) -> Self {
         let mut devices = Dictionary::default();
-        for &block in blocks {
+        for &block in &hours.device {
             devices.push(self.devices.get(block));
         }
-        let chosen = || blocks.iter().map(|&block| block as usize);
         Self {
             devices,
-            extents: Extents::new(chosen().map(|block| self.extents.get(block).len())),
-            first_time: chosen().map(|block| self.first_time[block]).collect(),
-            last_time: chosen().map(|block| self.last_time[block]).collect(),
+            extents: Extents::new(hours.readings.iter().map(|&count| count as usize)),
+            first_time: hours.first_time.clone(),
+            last_time: hours.last_time.clone(),
         }
     }
 

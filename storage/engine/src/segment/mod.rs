@@ -3,7 +3,7 @@
 //! It is stored as up to three values, so that a query fetches only what it needs: the block index
 //! with the hourly summaries, the five-minute summaries, and the raw columns. Readings that are not
 //! stored yet, or were merged on read, take the same form in memory. Expiry leaves a remnant, which
-//! has the first two.
+//! has the first two, unless the segment is smaller as it is.
 
 mod index;
 mod remnant;
@@ -25,8 +25,16 @@ use crate::store::{Entries, View};
 /// a fifth to the size and save little work, so they are computed on read.
 const MIN_READINGS_PER_SUMMARY: usize = 24;
 
+/// What is stored of one segment, in each key space.
+type Values = Vec<(Space, Vec<u8>)>;
+
 /// The values to store for a settled batch within one hour.
-pub(crate) fn encode(batch: &Batch, index: &BlockIndex) -> Vec<(Space, Vec<u8>)> {
+pub(crate) fn encode(batch: &Batch, index: &BlockIndex) -> Values {
+    encode_with_grids(batch, index).0
+}
+
+/// Also returns the grid of each column that has summaries.
+fn encode_with_grids(batch: &Batch, index: &BlockIndex) -> (Values, Vec<Option<Grid>>) {
     let mut readings = Vec::with_capacity(4 * batch.len());
     readings.push(FORMAT);
     let grids = encode_rows(batch, index, &mut readings);
@@ -46,7 +54,7 @@ pub(crate) fn encode(batch: &Batch, index: &BlockIndex) -> Vec<(Space, Vec<u8>)>
         summaries::encode_columns(&buckets, &grids, &mut out);
         values.push((Space::Buckets, out));
     }
-    values
+    (values, grids)
 }
 
 /// Returns the grid of each column that has summaries.
@@ -68,8 +76,8 @@ enum Body<'a> {
 
 struct Stored<'a> {
     place: Place<'a>,
-    /// How many spans have stored summaries: none, hours, or hours and buckets. A remnant has both,
-    /// and says so with a number of its own.
+    /// How many spans have stored summaries: none, hours, or hours and buckets. A remnant with no
+    /// readings has both, and says so with a number of its own.
     spans: u8,
     hourly: Vec<u8>,
 }
@@ -101,10 +109,7 @@ impl<'a> Place<'a> {
                 let value = view.get(&run.segment(space, *ordinal))?.ok_or(MISSING)?;
                 read(Reader::tagged(&value)?)
             }
-            Self::Head(remnant) => {
-                let value = remnant.values().into_iter().find(|value| value.0 == space);
-                read(Reader::tagged(value.ok_or(MISSING)?.1)?)
-            }
+            Self::Head(remnant) => read(Reader::tagged(remnant.value(space).ok_or(MISSING)?)?),
         }
     }
 }
@@ -163,8 +168,21 @@ impl<'a> Segment<'a> {
 
     /// The ascending `blocks` whole, with none of the other blocks' text in their dictionaries.
     pub fn extract(&self, blocks: &[u32]) -> Result<Batch> {
+        self.extract_where(blocks, |_, _| true)
+    }
+
+    /// The same with only the readings whose device and time are kept.
+    pub fn extract_where(
+        &self,
+        blocks: &[u32],
+        is_kept: impl Fn(&[u8], i64) -> bool,
+    ) -> Result<Batch> {
         let batch = self.read(blocks, &Projection::All)?;
-        Ok(batch.take(&Vec::from_iter(0..batch.len() as u32), &Projection::All))
+        let rows = (0..batch.len() as u32).filter(|&row| {
+            let (device, time) = batch.identity(row as usize);
+            is_kept(device, time)
+        });
+        Ok(batch.take(&rows.collect::<Vec<_>>(), &Projection::All))
     }
 
     /// The ascending `blocks` as a settled batch.

@@ -1,9 +1,14 @@
-//! What is left of a segment whose readings have expired: its index and all its summaries.
+//! What is left of a segment whose readings have expired.
+//!
+//! That is its index and all its summaries, unless those would take more room than the segment
+//! does, as they do where devices report every few minutes or less often. Such a remnant is the
+//! segment as it was, and its summaries are computed on read. Readers go by the watermarks and not
+//! by what is stored, so they use only the summaries of either form.
 
-use sonde_model::{Batch, ColumnSummaries, DeviceSet, Hour, Projection, Span, Summaries};
+use sonde_model::{Batch, ColumnSummaries, DeviceSet, Field, Hour, Projection, Span, Summaries};
 
-use super::{BlockIndex, Body, Segment, encode_rows, summaries};
-use crate::codec::bytes::{FORMAT, Reader, put_section};
+use super::{BlockIndex, Body, Segment, Stored, Values, encode_with_grids, summaries};
+use crate::codec::bytes::{FORMAT, MAX_VALUES, Reader, put_section};
 use crate::codec::cells::Grid;
 use crate::error::{Result, ensure};
 use crate::keys::Space;
@@ -19,36 +24,48 @@ const WITH_DECIMALS_SHOWN: u8 = 5;
 
 pub struct Remnant {
     pub(crate) index: BlockIndex,
-    /// The two values as they are stored.
-    hourly: Vec<u8>,
-    buckets: Vec<u8>,
+    pub(crate) values: Values,
 }
 
 impl Remnant {
     /// From a settled batch within one hour.
     pub(crate) fn of(batch: &Batch) -> Self {
         let index = BlockIndex::of(batch);
-        let grids = encode_rows(batch, &index, &mut Vec::new());
-        let mut spans = [Span::Hour, Span::Bucket].map(|span| Summaries::of(batch, span));
-        let mut kind = WITHOUT_DECIMALS;
-        for column in &batch.columns {
-            let Some(decimal) = column.field.kind.decimal(&column.dictionary) else { continue };
-            kind = WITH_DECIMALS_SHOWN;
-            let summaries = spans.iter_mut().flat_map(|span| &mut span.columns);
-            for own in summaries.filter(|it| it.field == column.field && !shows_decimal(it)) {
-                own.dictionary.push(decimal);
-            }
+        let (with_readings, grids) = encode_with_grids(batch, &index);
+        let decimals = Vec::from_iter(batch.columns.iter().filter_map(|column| {
+            Some((&column.field, column.field.kind.decimal(&column.dictionary)?))
+        }));
+        let kind = if decimals.is_empty() { WITHOUT_DECIMALS } else { WITH_DECIMALS_SHOWN };
+        let spans = [Span::Hour, Span::Bucket].map(|span| Summaries::of(batch, span));
+        let summarised = Self::of_summaries(kind, index, spans, &decimals, &grids);
+        // Very many readings of one device and time make a segment that cannot be decoded.
+        let is_decodable = batch.heap_bytes() / 8 <= MAX_VALUES / 2;
+        match is_decodable && size(&with_readings) < size(&summarised.values) {
+            true => Self { values: with_readings, ..summarised },
+            false => summarised,
         }
-        Self::new(kind, index, spans.each_ref(), &grids)
     }
 
-    fn new(kind: u8, index: BlockIndex, spans: [&Summaries; 2], grids: &[Option<Grid>]) -> Self {
+    /// `decimals` has one for each column whose readings had any.
+    fn of_summaries(
+        kind: u8,
+        index: BlockIndex,
+        mut spans: [Summaries; 2],
+        decimals: &[(&Field, &[u8])],
+        grids: &[Option<Grid>],
+    ) -> Self {
+        for &(field, decimal) in decimals {
+            let columns = spans.iter_mut().flat_map(|span| &mut span.columns);
+            for column in columns.filter(|it| it.field == *field && !shows_decimal(it)) {
+                column.dictionary.push(decimal);
+            }
+        }
         let (mut hourly, mut buckets) = (vec![FORMAT, kind], vec![FORMAT]);
         index.encode(&mut hourly);
-        summaries::encode_columns(spans[0], grids, &mut hourly);
-        summaries::encode_buckets(spans[1], &mut buckets);
-        summaries::encode_columns(spans[1], grids, &mut buckets);
-        Self { index, hourly, buckets }
+        summaries::encode_columns(&spans[0], grids, &mut hourly);
+        summaries::encode_buckets(&spans[1], &mut buckets);
+        summaries::encode_columns(&spans[1], grids, &mut buckets);
+        Self { index, values: vec![(Space::Index, hourly), (Space::Buckets, buckets)] }
     }
 
     pub fn hour(&self) -> Hour {
@@ -57,14 +74,11 @@ impl Remnant {
 
     /// Roughly the memory in use.
     pub(crate) fn bytes(&self) -> usize {
-        self.hourly.len()
-            + self.buckets.len()
-            + self.index.devices.heap_bytes()
-            + 24 * self.index.len()
+        size(&self.values) + self.index.devices.heap_bytes() + 24 * self.index.len()
     }
 
-    pub(crate) fn values(&self) -> [(Space, &[u8]); 2] {
-        [(Space::Index, &self.hourly[..]), (Space::Buckets, &self.buckets[..])]
+    pub(crate) fn value(&self, space: Space) -> Option<&[u8]> {
+        self.values.iter().find(|value| value.0 == space).map(|value| &value.1[..])
     }
 
     /// Adds its hour to a roster for those of `devices` that it has, in no order.
@@ -76,8 +90,11 @@ impl Remnant {
 
     /// Appends it, for another replica.
     pub fn encode(&self, out: &mut Vec<u8>) {
-        for (_, value) in self.values() {
-            put_section(out, |out| out.extend(value));
+        for space in Space::SEGMENT {
+            let value = self.value(space);
+            if value.is_some() || space == Space::Buckets {
+                put_section(out, |out| out.extend(value.unwrap_or_default()));
+            }
         }
     }
 
@@ -88,51 +105,76 @@ impl Remnant {
             let (hourly, buckets) = (reader.section()?.rest(), reader.section()?.rest());
             let mut start = Reader::tagged(hourly)?;
             let (kind, index) = (start.byte()?, BlockIndex::decode(&mut start)?);
-            ensure(kind >= WITHOUT_DECIMALS && !index.devices.is_empty(), "a malformed remnant")?;
-            all.push(Self { index, hourly: hourly.to_vec(), buckets: buckets.to_vec() });
+            ensure(!index.devices.is_empty(), "a malformed remnant")?;
+            let readings = if kind < WITHOUT_DECIMALS { reader.section()?.rest() } else { &[] };
+            let values = Space::SEGMENT.into_iter().zip([hourly, buckets, readings]);
+            let values = values.filter(|it| !it.1.is_empty()).map(|it| (it.0, it.1.to_vec()));
+            all.push(Self { index, values: values.collect() });
         }
         Ok(all)
     }
 }
 
-impl Segment<'_> {
-    /// What expiry leaves of the ascending `blocks`, of which there are some.
-    pub fn remnant(&self, blocks: &[u32]) -> Result<Remnant> {
-        let stored = match &self.body {
-            Body::Stored(stored) if stored.spans >= WITHOUT_DECIMALS => stored,
-            _ => return Ok(Remnant::of(&self.extract(blocks)?)),
-        };
-        let index = self.index.select(blocks);
-        if blocks.len() == self.index.len() {
-            let copy = |space| stored.place.read(space, |it| Ok([&[FORMAT], it.rest()].concat()));
-            return Ok(Remnant {
-                index,
-                hourly: copy(Space::Index)?,
-                buckets: copy(Space::Buckets)?,
-            });
+fn size(values: &Values) -> usize {
+    values.iter().map(|(_, value)| value.len()).sum()
+}
+
+impl<'a> Segment<'a> {
+    /// Its stored form, if that is summaries alone.
+    fn without_readings(&self) -> Option<&Stored<'a>> {
+        match &self.body {
+            Body::Stored(stored) if stored.spans >= WITHOUT_DECIMALS => Some(stored),
+            _ => None,
         }
-        let select = |span| {
-            self.summaries(blocks, span, &Projection::All).map(|mut chosen| {
-                chosen.columns.retain(|column| !column.is_empty());
-                chosen
-            })
-        };
-        let (hours, buckets) = (select(Span::Hour)?, select(Span::Bucket)?);
-        // Only the readings showed which grid they were on. Without one, nothing is rounded.
-        let grids = vec![None; hours.columns.len()];
-        Ok(Remnant::new(stored.spans, index, [&hours, &buckets], &grids))
     }
 
-    /// Whether a column of its summaries stands for any decimal. Only a remnant tells without
-    /// decoding the `blocks`.
-    pub fn has_decimals(&self, blocks: &[u32], column: &ColumnSummaries) -> Result<bool> {
-        Ok(match &self.body {
-            Body::Stored(stored) if stored.spans >= WITHOUT_DECIMALS => {
-                stored.spans == WITH_DECIMALS || shows_decimal(column)
-            }
-            _ => {
-                let batch =
-                    self.read(blocks, &Projection::Only(vec![column.field.path.clone()]))?;
+    /// What expiry leaves of the ascending `blocks`, of which there are some.
+    pub fn remnant(&self, blocks: &[u32]) -> Result<Remnant> {
+        self.remnant_of_buckets(blocks, |_, _| true)
+    }
+
+    /// The same of those buckets that are kept, of which there are some. `is_kept` is given a device
+    /// and any time in a bucket.
+    pub fn remnant_of_buckets(
+        &self,
+        blocks: &[u32],
+        is_kept: impl Fn(&[u8], i64) -> bool,
+    ) -> Result<Remnant> {
+        let Some(stored) = self.without_readings() else {
+            return Ok(Remnant::of(&self.extract_where(blocks, is_kept)?));
+        };
+        let (mut all, columns) = stored.place.read(Space::Buckets, |mut reader| {
+            let all = summaries::decode_buckets(&mut reader, &self.index)?;
+            let columns = summaries::decode_with_grids(&mut reader, &all, &Projection::All)?;
+            Ok((all, columns))
+        })?;
+        let grids: Vec<_>;
+        (all.columns, grids) = columns.into_iter().unzip();
+        let entries = Vec::from_iter((0..all.len()).filter(|&entry| {
+            let block = all.device[entry];
+            blocks.binary_search(&block).is_ok()
+                && is_kept(self.index.devices.get(block), all.first_time[entry])
+        }));
+        let mut buckets = all.take(&entries);
+        let left = buckets.columns.drain(..).zip(grids).filter(|(column, _)| !column.is_empty());
+        let (columns, grids): (Vec<_>, Vec<_>) = left.unzip();
+        buckets.columns = columns;
+        let hours = buckets.by_device();
+        let decimals = Vec::from_iter(all.columns.iter().filter_map(|column| {
+            Some((&column.field, column.field.kind.decimal(&column.dictionary)?))
+        }));
+        let index = self.index.narrowed_to(&hours);
+        Ok(Remnant::of_summaries(stored.spans, index, [hours, buckets], &decimals, &grids))
+    }
+
+    /// Whether a column of its summaries stands for any decimal. That is of all its blocks, since
+    /// summaries alone tell no more, and both forms must answer alike.
+    pub fn has_decimals(&self, column: &ColumnSummaries) -> Result<bool> {
+        Ok(match self.without_readings() {
+            Some(stored) => stored.spans == WITH_DECIMALS || shows_decimal(column),
+            None => {
+                let only = Projection::Only(vec![column.field.path.clone()]);
+                let batch = self.read(&self.index.extents.every_block(), &only)?;
                 let mut same = batch.columns.iter().filter(|it| it.field == column.field);
                 same.any(|it| it.field.kind.decimal(&it.dictionary).is_some())
             }

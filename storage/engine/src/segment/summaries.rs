@@ -62,6 +62,15 @@ pub(super) fn decode_columns(
     all: &Summaries,
     projection: &Projection,
 ) -> Result<Vec<ColumnSummaries>> {
+    Ok(decode_with_grids(reader, all, projection)?.into_iter().map(|(column, _)| column).collect())
+}
+
+/// The same, each with the grid that it was stored on.
+pub(super) fn decode_with_grids(
+    reader: &mut Reader,
+    all: &Summaries,
+    projection: &Projection,
+) -> Result<Vec<(ColumnSummaries, Option<Grid>)>> {
     let mut columns = Vec::new();
     for _ in 0..reader.count()? {
         let (field, mut section) = (names::decode_field(reader)?, reader.section()?);
@@ -107,7 +116,11 @@ fn encode_column(column: &ColumnSummaries, all: &Summaries, grid: Option<Grid>, 
     }
 }
 
-fn decode_column(reader: &mut Reader, field: Field, all: &Summaries) -> Result<ColumnSummaries> {
+fn decode_column(
+    reader: &mut Reader,
+    field: Field,
+    all: &Summaries,
+) -> Result<(ColumnSummaries, Option<Grid>)> {
     let (len, kind, mut column) = (reader.count()?, field.kind, ColumnSummaries::new(field));
     ensure(len <= all.len(), "too many summaries")?;
     if len < all.len() {
@@ -124,6 +137,7 @@ fn decode_column(reader: &mut Reader, field: Field, all: &Summaries) -> Result<C
     column.after = integers::decode_below(reader, len, MAX_VALUES)?;
 
     let (extents, as_real) = (column_extents(&column.entries, all), |it| f64::from_bits(it as u64));
+    let mut stored_on = None;
     let cells = match (kind == Kind::Double).then(|| reader.byte()).transpose()? {
         None => {
             let cells = decode_cells(reader, &extents)?;
@@ -144,6 +158,7 @@ fn decode_column(reader: &mut Reader, field: Field, all: &Summaries) -> Result<C
             let mut sums: Vec<i64> = sums.map(|sum| sum as i64).collect();
             cells.iter_mut().chain([&mut sums]).for_each(|steps| cells::to_doubles(steps, grid));
             column.real = sums.into_iter().map(as_real).collect();
+            stored_on = Some(grid);
             cells
         }
     };
@@ -154,7 +169,7 @@ fn decode_column(reader: &mut Reader, field: Field, all: &Summaries) -> Result<C
             |(min, max): (&i64, &i64)| min != max || (*min as usize) < column.dictionary.len();
         ensure(column.min.iter().zip(&column.max).all(is_known), "an unknown constant")?;
     }
-    Ok(column)
+    Ok((column, stored_on))
 }
 
 fn encode_cells([first, last, min, max]: [&Vec<i64>; 4], extents: &Extents, out: &mut Vec<u8>) {
