@@ -121,7 +121,7 @@ pub struct Decoding {
     pub unwind: Option<String>,
     /// Whether a device that the user gave is text even if it is all digits.
     pub is_key_text: bool,
-    /// Whether the readings go back to before 2000, so that a time such as 1970-01-01 is real.
+    /// Whether the readings are history, in which a time such as 1970-01-01 is real.
     pub is_historical: bool,
 }
 

@@ -6,7 +6,7 @@ use sonde_model::{Batch, Expiry, ReadingsSpec, value};
 
 use super::fingerprint::{Fingerprint, fnv};
 use crate::decode::reshape::Reshape;
-use crate::decode::{Decoder, Rows};
+use crate::decode::{Decoder, Decoding, Rows};
 use crate::letters::LETTER_BYTES;
 
 /// Unwinding can make far more readings of one reply than a write should hold.
@@ -25,7 +25,9 @@ pub struct Converter {
 impl Converter {
     /// The readings of some documents, and dead letters for what is not one.
     pub(super) fn readings(&self, documents: &[&RawDocument]) -> (Vec<Batch>, Vec<Document>) {
-        let (mut decoder, mut scratch) = (Decoder::new(self.spec.as_ref()), Vec::new());
+        // A copy keeps the source's times, even those that look as if they were never set.
+        let decoding = Decoding { is_historical: true, ..Decoding::default() };
+        let (mut decoder, mut scratch) = (Decoder::with(self.spec.as_ref(), decoding), Vec::new());
         let (mut batches, mut letters) = (Vec::new(), Vec::new());
         let mut finish = |decoder: &mut Decoder| {
             if let Rows::Readings(batch) = decoder.finish().rows
@@ -102,4 +104,25 @@ fn letter(id: Document, bytes: &[u8], reason: &str) -> Document {
     let bytes = bytes[..bytes.len().min(LETTER_BYTES)].to_vec();
     letter.insert("bytes", Binary { subtype: BinarySubtype::Generic, bytes });
     letter
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::{DateTime, RawDocumentBuf};
+
+    use super::*;
+
+    #[test]
+    fn a_reading_at_the_start_of_a_clock_keeps_its_time() {
+        let converter = Converter {
+            spec: Some(ReadingsSpec::default()),
+            reshape: Reshape { keeps_id: false, shares_id: false, unwind: None },
+            from: "a.b".into(),
+            has_unique_ids: true,
+        };
+        let [taken, created] = [946_684_800_000, 1_718_452_800_000].map(DateTime::from_millis);
+        let reading = doc! { "deviceId": 1, "timestamp": taken, "createdAt": created };
+        let (batches, _) = converter.readings(&[&RawDocumentBuf::try_from(&reading).unwrap()]);
+        assert_eq!(batches[0].document(0), reading);
+    }
 }
