@@ -1,7 +1,8 @@
 //! Documents at the edge of the process: JSON going out, and untrusted BSON coming in.
 
 use bson::{Bson, Document};
-use sonde_model::value::parse_document;
+use sonde_cluster::memory::charge_value;
+use sonde_model::value::{parse_document, parsed_size};
 
 pub fn to_json(document: Document, canonical: bool) -> String {
     let value = Bson::Document(document);
@@ -11,11 +12,13 @@ pub fn to_json(document: Document, canonical: bool) -> String {
 
 /// Reads BSON documents that lie end to end.
 pub fn from_bson(mut bytes: &[u8]) -> Result<Vec<Document>, String> {
-    let mut documents = Vec::new();
+    let (mut documents, mut size) = (Vec::new(), 0);
     while !bytes.is_empty() {
         let len = bytes.first_chunk().map(|&len| u32::from_le_bytes(len) as usize);
         let (first, rest) =
             len.and_then(|len| bytes.split_at_checked(len)).ok_or("a document is cut short")?;
+        size += parsed_size(first).map_err(|error| error.to_string())?;
+        charge_value(size).map_err(|error| error.to_string())?;
         documents.push(parse_document(first).map_err(|error| error.to_string())?);
         bytes = rest;
     }

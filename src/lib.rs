@@ -16,6 +16,7 @@
 #![recursion_limit = "256"]
 
 pub mod access;
+mod allocator;
 pub mod cli;
 pub mod client;
 mod documents;

@@ -2,7 +2,8 @@
 
 use bson::{Bson, Document};
 use jiter::{Jiter, JiterError, Peek};
-use sonde_model::value::MAX_DEPTH;
+use sonde_cluster::memory::{TooLarge, charge_value};
+use sonde_model::value::{MAX_DEPTH, parsed_bytes};
 
 use crate::decode::{MAX_READING_BYTES, scalar};
 use crate::{Error, Result};
@@ -28,6 +29,9 @@ const WRAPPERS: [&str; 16] = [
     "$uuid",
 ];
 
+/// A value that takes more than this once parsed is measured first, and reserved for.
+const SMALL_VALUE_BYTES: usize = 256 << 10;
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum JsonError {
     #[error("invalid JSON: {} at byte {}", .0.error_type, .0.index)]
@@ -36,6 +40,8 @@ pub(crate) enum JsonError {
     TooDeep,
     #[error("the document reaches the limit of 16 MiB; divide it")]
     TooLarge,
+    #[error(transparent)]
+    OutOfMemory(#[from] TooLarge),
     #[error("the field name {0:?} has a NUL; rename it")]
     Nul(String),
     #[error("invalid Extended JSON in {0}: {1}")]
@@ -53,7 +59,7 @@ pub fn parse_json(text: &str) -> Result<Bson> {
     // A pipeline's numbers are typed as in MongoDB's shell.
     let mut cursor = Cursor { keeps_unsigned: false, ..Cursor::new(text.as_bytes()) };
     let parsed =
-        cursor.value(0, &mut 0).and_then(|value| Ok(cursor.jiter.finish().map(|()| value)?));
+        cursor.reserved_value(0).and_then(|value| Ok(cursor.jiter.finish().map(|()| value)?));
     parsed.map_err(|error| {
         Error::Invalid(match cursor.locate(error) {
             JsonError::Syntax(error) => {
@@ -77,7 +83,7 @@ pub(crate) fn is_wrapper(key: &str) -> bool {
 /// The value that `text` starts with, and its length. It lies `depth` levels down.
 pub(crate) fn first_value(text: &[u8], depth: usize) -> Result<(Bson, usize), JsonError> {
     let mut cursor = Cursor::new(text);
-    let value = cursor.value(depth, &mut 0).map_err(|error| cursor.locate(error))?;
+    let value = cursor.reserved_value(depth).map_err(|error| cursor.locate(error))?;
     Ok((value, cursor.position()))
 }
 
@@ -97,6 +103,9 @@ pub(crate) fn members(text: &[u8]) -> Result<Vec<(String, &[u8])>, JsonError> {
     let mut next = cursor.jiter.next_object()?.map(String::from);
     while let Some(name) = next {
         members.push((name, cursor.skip()?));
+        if members.len() * parsed_bytes::FIELD > SMALL_VALUE_BYTES {
+            charge_value(members.len().next_power_of_two() * parsed_bytes::FIELD)?;
+        }
         next = cursor.jiter.next_key()?.map(String::from);
     }
     Ok(members)
@@ -111,6 +120,23 @@ pub(crate) fn items(text: &[u8], most: usize) -> Result<Vec<&[u8]>, JsonError> {
         next = cursor.jiter.array_step()?;
     }
     Ok(items)
+}
+
+/// What a value has come to so far.
+#[derive(Default)]
+struct Size {
+    /// A lower bound of its bytes as BSON.
+    bson: usize,
+    /// About the memory that it takes once parsed.
+    parsed: usize,
+    /// Beyond this much of that, its parts are only measured and not kept.
+    most_kept: usize,
+}
+
+impl Size {
+    fn is_kept(&self) -> bool {
+        self.parsed <= self.most_kept
+    }
 }
 
 /// A parser that also steps over `nan` and `inf`, which firmware prints for a failed sensor. The
@@ -155,12 +181,24 @@ impl<'t> Cursor<'t> {
         Ok(&rest[..length])
     }
 
-    /// `size` gathers a lower bound of the bytes as BSON. A value takes many times the room of its
-    /// text, so one that cannot be stored is given up early.
-    fn value(&mut self, depth: usize, size: &mut usize) -> Result<Bson, JsonError> {
-        if *size > MAX_READING_BYTES {
+    /// The value that the text starts with. A parsed value takes many times the room of its text, so
+    /// a large one is only measured at first, and is parsed once there is memory for it.
+    fn reserved_value(&mut self, depth: usize) -> Result<Bson, JsonError> {
+        let mut size = Size { most_kept: SMALL_VALUE_BYTES, ..Size::default() };
+        let value = self.value(depth, &mut size)?;
+        if size.is_kept() {
+            return Ok(value);
+        }
+        charge_value(size.parsed)?;
+        (self.start, self.jiter) = (0, parser(self.text));
+        self.value(depth, &mut Size { most_kept: usize::MAX, ..Size::default() })
+    }
+
+    fn value(&mut self, depth: usize, size: &mut Size) -> Result<Bson, JsonError> {
+        if size.bson > MAX_READING_BYTES {
             return Err(JsonError::TooLarge);
         }
+        size.parsed += parsed_bytes::VALUE;
         let peek = self.jiter.peek()?;
         if let Some((number, length)) = non_finite(&self.text[self.position()..]) {
             self.advance(length);
@@ -169,29 +207,38 @@ impl<'t> Cursor<'t> {
         Ok(match peek {
             Peek::Null => self.jiter.known_null().map(|()| Bson::Null)?,
             Peek::True | Peek::False => self.jiter.known_bool(peek)?.into(),
-            Peek::String => self.jiter.known_str()?.into(),
+            Peek::String => match self.jiter.known_str()? {
+                text if text.len() > 2 * MAX_READING_BYTES => return Err(JsonError::TooLarge),
+                text => text.into(),
+            },
             Peek::Array | Peek::Object if depth >= MAX_DEPTH => return Err(JsonError::TooDeep),
             Peek::Array => {
                 let (mut items, mut next) = (Vec::new(), self.jiter.known_array()?);
+                let mut index = 0usize;
                 while next.is_some() {
-                    *size += 3 + items.len().checked_ilog10().unwrap_or(0) as usize;
-                    items.push(self.value(depth + 1, size)?);
+                    size.bson += 3 + index.checked_ilog10().unwrap_or(0) as usize;
+                    index += 1;
+                    let item = self.value(depth + 1, size)?;
+                    items.extend(size.is_kept().then_some(item));
                     next = self.jiter.array_step()?;
                 }
                 Bson::Array(items)
             }
             Peek::Object => {
+                size.parsed += parsed_bytes::DOCUMENT;
                 let mut document = Document::new();
                 let mut next = self.jiter.known_object()?.map(String::from);
                 while let Some(name) = next {
                     if name.contains('\0') {
                         return Err(JsonError::Nul(name));
                     }
-                    *size += if is_wrapper(&name) { 0 } else { 2 + name.len() };
-                    document.insert(name, self.value(depth + 1, size)?);
+                    size.bson += if is_wrapper(&name) { 0 } else { 2 + name.len() };
+                    size.parsed += parsed_bytes::FIELD;
+                    let value = self.value(depth + 1, size)?;
+                    document.extend(size.is_kept().then_some((name, value)));
                     next = self.jiter.next_key()?.map(String::from);
                 }
-                unwrap_extended(document)?
+                if size.is_kept() { unwrap_extended(document)? } else { Bson::Null }
             }
             _ => {
                 let text = String::from_utf8_lossy(self.jiter.known_number_bytes(peek)?);

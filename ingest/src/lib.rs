@@ -37,8 +37,8 @@ mod width;
 
 pub use dates::DateOrder;
 pub use decode::{
-    AvroFile, Decoded, Decoder, Decoding, Envelope, Headers, MAX_MESSAGE_BYTES, Rejection, Rows,
-    Schema, SchemaId, avro_file, line_protocol,
+    AvroFile, Decoded, Decoder, Decoding, Documents, Envelope, Headers, MAX_MESSAGE_BYTES,
+    Rejection, Rows, Schema, SchemaId, avro_file, line_protocol,
 };
 pub use import::{Decimal, Destination, Import, ImportOptions, InputFormat, Part, Parts};
 pub use json::parse_json;

@@ -42,7 +42,7 @@ fn documents(decoder: &mut Decoder, message: impl AsRef<[u8]>) -> (Vec<Document>
     let Decoded { rows, rejections } = decoder.finish();
     match rows {
         Rows::Readings(all) => ((0..all.len()).map(|row| all.document(row)).collect(), rejections),
-        Rows::Documents(all) => (all, rejections),
+        Rows::Documents(all) => (all.into_iter().collect(), rejections),
     }
 }
 

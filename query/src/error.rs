@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 use serde::{Deserialize, Serialize};
 use sonde_cluster::Error as Cluster;
+use sonde_cluster::memory::Overloaded;
 use sonde_model::ShardId;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
@@ -41,7 +42,7 @@ pub enum ErrorKind {
     MemoryLimit,
     Cancelled,
     Deadline,
-    /// A shard could not be read. It is safe to retry.
+    /// A shard could not be read, or the node is too busy. It is safe to retry.
     Unavailable,
     /// Output may have been stored.
     OutcomeUnknown,
@@ -53,6 +54,10 @@ pub enum ErrorKind {
 enum Setback {
     Unreachable,
     OldMap,
+    /// It is long, and all slots for long queries are taken.
+    NoSlot,
+    /// It lacks memory that other queries hold.
+    MemoryInUse,
     /// The replica stops by itself, and another takes over. It is yet to be named.
     Damage,
 }
@@ -109,6 +114,30 @@ impl Error {
         Self { setback: Some(setback), ..error }
     }
 
+    pub(crate) fn no_slot() -> Self {
+        Self::busy(Setback::NoSlot, "the server is busy with other long queries; try again".into())
+    }
+
+    pub(crate) fn memory_in_use(stage: &str) -> Self {
+        let message = format!(
+            "{stage} needs memory that other queries hold; try again, or give the server more --memory"
+        );
+        Self::busy(Setback::MemoryInUse, message)
+    }
+
+    fn busy(setback: Setback, message: String) -> Self {
+        Self { code: Overloaded::CODE, ..Self::set_back(setback, message) }
+    }
+
+    /// If another attempt should wait for a slot, whether it needs them all.
+    pub(crate) fn needs_slots(&self) -> Option<bool> {
+        match self.setback? {
+            Setback::NoSlot => Some(false),
+            Setback::MemoryInUse => Some(true),
+            _ => None,
+        }
+    }
+
     pub(crate) fn unreachable(shards: &[ShardId], why: impl Display) -> Self {
         let names = named(shards);
         let verb = if shards.len() == 1 { "is" } else { "are" };
@@ -135,6 +164,7 @@ impl Error {
     /// What to tell the router's retries, if another attempt may help.
     pub(crate) fn setback(&self) -> Option<Cluster> {
         Some(match self.setback? {
+            Setback::NoSlot | Setback::MemoryInUse => return None,
             Setback::OldMap => Cluster::Stale(self.message.clone()),
             Setback::Unreachable | Setback::Damage => Cluster::Unavailable(self.message.clone()),
         })
@@ -176,6 +206,12 @@ fn with_plain_dates(message: String) -> String {
 impl From<sonde_engine::Error> for Error {
     fn from(error: sonde_engine::Error) -> Self {
         Self::set_back(Setback::Damage, error.to_string())
+    }
+}
+
+impl From<Overloaded> for Error {
+    fn from(error: Overloaded) -> Self {
+        Self::new(ErrorKind::Unavailable, Overloaded::CODE, error.to_string())
     }
 }
 

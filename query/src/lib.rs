@@ -45,6 +45,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bson::{Bson, Document};
+use sonde_cluster::memory::Queue;
 use sonde_cluster::{ReadFrom, Router};
 use sonde_model::{Namespace, TimeRange};
 
@@ -59,7 +60,7 @@ use lifetime::TimeLimit;
 use memory::Budget;
 use output::Output;
 use plan::Work;
-use run::{Owned, Terms, Threads};
+use run::{Admission, Owned, Terms, Threads};
 use size::Size;
 
 /// How long a query's results wait for a reader that takes none. It is MongoDB's cursor timeout.
@@ -105,20 +106,26 @@ impl Request {
 }
 
 /// Runs a node's queries, and as a [`sonde_cluster::Service`] the parts of other nodes' queries that
-/// read its shards. Together they may hold a quarter of its memory.
+/// read its shards.
 #[derive(Clone)]
 pub struct Queries {
     router: Router,
     budget: Budget,
+    admission: Arc<Admission>,
     threads: Threads,
     patience: Duration,
 }
 
 impl Queries {
     pub fn new(router: Router) -> Self {
-        let budget = Budget::new(usize::try_from(router.memory() / 4).unwrap_or(usize::MAX));
-        let budget = budget.spilling_to(router.scratch());
-        Self { router, budget, threads: Threads::default(), patience: PATIENCE }
+        let budget = Budget::new(router.memory().query_stages()).spilling_to(router.scratch());
+        let admission = Arc::new(Admission::new(router.memory()));
+        Self { router, budget, admission, threads: Threads::default(), patience: PATIENCE }
+    }
+
+    /// Where long queries wait for their turn to run.
+    pub fn queue(&self) -> &Queue {
+        self.admission.queue()
     }
 
     /// Cancels all queries, now and from now on, and waits until none reads the node's storage.
@@ -129,7 +136,10 @@ impl Queries {
     /// Starts a query, which sees every write acknowledged before the call. One that ends in
     /// `$merge` or `$out` returns once its results are durable, with none left in the cursor.
     pub async fn aggregate(&self, request: Request) -> Result<Cursor, Error> {
-        let (context, work, output) = self.prepare(request, false).await?;
+        let (context, mut work, output) = self.prepare(request, false).await?;
+        if let Some(Output::Merge(merge)) = &output {
+            work = merge.with_origins(work, &context).await?;
+        }
         let mut cursor = Cursor::open(context, work).await?;
         if let Some(output) = output {
             output.write(&mut cursor).await?;

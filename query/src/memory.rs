@@ -1,7 +1,8 @@
 //! The memory that a node's queries share.
 //!
 //! A stage that can spill does so once its query holds half of that memory, or all queries together
-//! hold three quarters. The rest is left for stages that cannot spill, which fail beyond it.
+//! hold three quarters. The rest is left for stages that cannot spill. A query in which one of those
+//! finds no room is run again alone, and fails only if it needs more than all of the memory.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -50,6 +51,11 @@ impl Budget {
         Reservation { budget: self.clone(), stage, bytes: 0 }
     }
 
+    /// The bytes that the query's stages hold.
+    pub fn held(&self) -> usize {
+        self.query.held.load(Relaxed)
+    }
+
     pub fn scratch(&self) -> &Path {
         &self.scratch
     }
@@ -77,6 +83,8 @@ impl Reservation {
     pub fn cover(&mut self, bytes: usize) -> Result<()> {
         if !self.grow(bytes) || self.is_small() || self.budget.node.load(Relaxed) <= self.limit() {
             return Ok(());
+        } else if self.budget.held() <= self.limit() {
+            return Err(Error::memory_in_use(self.stage));
         }
         let message = format!(
             "{} needs more than the {} MiB that running queries share, and cannot spill this to \

@@ -186,6 +186,9 @@ impl Import {
         sent.with_context(|| format!("the import stopped after {}", counted(stored, noun)))?;
 
         let overwrites = client.overwrites(name).await?.saturating_sub(overwrites_before);
+        if overwrites > 0 {
+            note(&format!("{} replaced or changed.", counted(overwrites, "stored reading")));
+        }
         let reported = session.output.report(
             &format!("Imported {} into {name}", counted(stored, noun)),
             doc! {

@@ -4,6 +4,7 @@ use sonde_model::CollectionId;
 use tonic::{Request, Response, Streaming};
 
 use super::messages::namespace;
+use super::receiving::LatestMessage;
 use super::status::shorten;
 use super::{Replies, Reply, STOPPING, Service, edits, send};
 use crate::operations::{Imported, Kind, Operations, Payload, Result, Written, import_options};
@@ -32,6 +33,7 @@ impl Ingest for Service {
         requests: Request<Streaming<WriteRequest>>,
     ) -> Reply<Self::WriteStreamStream> {
         let (operations, stopping) = (self.operations(&requests), self.stopping.clone());
+        let latest = LatestMessage::of(&requests);
         let mut requests = requests.into_inner();
         self.stream(|outbox| async move {
             loop {
@@ -41,7 +43,10 @@ impl Ingest for Service {
                     request = requests.message() => request?,
                 };
                 let Some(request) = request else { return Ok(()) };
-                send(&outbox, write(&operations, request).await?).await?;
+                let received = latest.take();
+                let response = write(&operations, request).await?;
+                drop(received);
+                send(&outbox, response).await?;
             }
         })
     }

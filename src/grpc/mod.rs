@@ -9,6 +9,7 @@ mod ingest;
 mod letters;
 mod messages;
 mod query;
+mod receiving;
 mod sharding;
 mod status;
 mod users;
@@ -36,7 +37,12 @@ pub use status::{CODE_KEY, RETRYABLE_KEY};
 const MAX_QUERY_BYTES: usize = 17 << 20;
 /// HTTP/2's own 64 KiB would stall a batch on a round trip many times over.
 pub const STREAM_WINDOW: u32 = 4 << 20;
-pub const CONNECTION_WINDOW: u32 = 16 << 20;
+/// A call that waits for memory holds a stream's window of its message, so a server has a smaller
+/// window unless it has this many times as much memory.
+const MEMORY_PER_WINDOW: usize = 2048;
+const MIN_STREAM_WINDOW: usize = 128 << 10;
+/// Calls that wait must not use up the window of others on their connection.
+pub const CONNECTION_WINDOW: u32 = 1 << 30;
 pub const FRAME_BYTES: u32 = 1 << 20;
 /// A node that was paused finds this many calls given up, without taking it for an attack.
 const ABANDONED_CALLS: usize = 2048;
@@ -128,12 +134,17 @@ pub async fn serve(
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
+    let window = (operations.memory().total() / MEMORY_PER_WINDOW)
+        .clamp(MIN_STREAM_WINDOW, STREAM_WINDOW as usize);
+    let reserve = from_fn_with_state(operations.clone(), receiving::reserve);
     let service = Service { operations, stopping: stopping.clone() };
     let routes = (service.clone().add_to(Routes::new(health)))
         .add_service(peers)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    let routes = routes.into_axum_router().layer(from_fn_with_state(service, gate::guard)).into();
+    let routes = routes.into_axum_router().layer(from_fn_with_state(service, gate::guard));
+    // It reserves nothing until a body is read, which is after the check of the caller.
+    let routes = routes.layer(reserve).into();
     let mut server = Server::builder();
     if let Some(tls) = tls {
         server = server.tls_config(tls.for_grpc())?;
@@ -141,7 +152,7 @@ pub async fn serve(
     let incoming =
         TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(TCP_KEEPALIVE));
     server
-        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_stream_window_size(window as u32)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(FRAME_BYTES)
         .http2_max_pending_accept_reset_streams(Some(ABANDONED_CALLS))

@@ -8,6 +8,7 @@ use sonde_query::Found;
 use tonic::{Request, Response, Status};
 
 use super::messages::namespace;
+use super::receiving::LatestMessage;
 use super::{Outbox, Replies, Reply, Service, deadline, send};
 use crate::documents::{from_bson, to_json};
 use crate::operations::{Error, Kind, Result};
@@ -29,10 +30,12 @@ impl Query for Service {
     type AggregateStream = Replies<AggregateResponse>;
 
     async fn aggregate(&self, request: Request<AggregateRequest>) -> Reply<Self::AggregateStream> {
-        let (request, encoding) = parse(request)?;
+        let received = LatestMessage::of(&request).take();
+        let (request, encoding) = received.parse(|| parse(request)).await??;
         let operations = self.operations.clone();
         self.stream(|outbox| async move {
             let mut cursor = operations.aggregate(request).await?;
+            drop(received);
             while let Some(batch) = cursor.next_found().await.map_err(Error::from)? {
                 let encode = |found| match found {
                     Found::Document(document) => encode(document, encoding),
@@ -60,7 +63,8 @@ impl Query for Service {
     }
 
     async fn explain(&self, request: Request<AggregateRequest>) -> Reply<ExplainResponse> {
-        let (request, encoding) = parse(request)?;
+        let received = LatestMessage::of(&request).take();
+        let (request, encoding) = received.parse(|| parse(request)).await??;
         let plan = match encode(self.operations.explain(request).await?, encoding)? {
             Encoded::Json(text) => Plan::PlanJson(text),
             Encoded::Bson(bytes) => Plan::PlanBson(bytes),

@@ -1,6 +1,7 @@
 //! The routes on `--http`. They only translate to [`Operations`].
 
 mod answer;
+mod body;
 mod console;
 mod errors;
 mod gate;

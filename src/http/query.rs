@@ -14,10 +14,10 @@ use sonde_model::{BUCKET_NANOS, MILLI_NANOS, Namespace};
 use sonde_query::{OnExpired, Request};
 
 use super::answer::{self, Format};
+use super::body::read;
 use super::errors::with_status;
-use super::write::read;
 use crate::duration;
-use crate::operations::{Error, Kind, Operations, Result, blocking};
+use crate::operations::{Error, Kind, Operations, Result};
 
 const MAX_BODY_BYTES: usize = 16 << 20;
 const EXAMPLE: &str = r#"{"pipeline": [{"$count": "n"}]}"#;
@@ -31,12 +31,12 @@ pub async fn query(
     body: Body,
 ) -> Result<Response> {
     let collection: Namespace = collection.parse()?;
-    let Some(body) = read(body, MAX_BODY_BYTES).await? else {
+    let Some((body, received)) = read(&operations, body, MAX_BODY_BYTES).await? else {
         let why = format!("the body is over {} MiB; send a shorter query", MAX_BODY_BYTES >> 20);
         return Ok(with_status(StatusCode::PAYLOAD_TOO_LARGE, &Kind::Invalid.error(why)));
     };
     let parse = move || Question::parse(collection, options(&body, parameters)?);
-    let Question { request, format, is_explained } = blocking(parse).await??;
+    let Question { request, format, is_explained } = received.parse(parse).await??;
     if is_explained {
         let plan = Bson::Document(operations.explain(request).await?);
         return Ok(Json(plan.into_relaxed_extjson()).into_response());

@@ -1,14 +1,14 @@
 //! `POST /v1/write/DB.COLL`.
 
 use axum::Json;
-use axum::body::{Body, HttpBody};
+use axum::body::Body;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use futures::TryStreamExt;
 use serde_json::json;
 use sonde_cluster::WriteConcern;
 
+use super::body::read;
 use super::errors::with_status;
 use crate::operations::{Imported, Kind, MAX_WRITE_BYTES, Operations, Result, import_options};
 
@@ -29,7 +29,7 @@ pub async fn write(
         None => WriteConcern::default(),
     };
     let options = import_options(flags.filter(|flag| flag.0 != CONCERN))?;
-    let Some(file) = read(body, MAX_WRITE_BYTES).await? else {
+    let Some((file, _received)) = read(&operations, body, MAX_WRITE_BYTES).await? else {
         let why = format!(
             "the body is over {} MiB; compress it, send it in parts, or use `sonde import`",
             MAX_WRITE_BYTES >> 20
@@ -47,20 +47,4 @@ pub async fn write(
     }
     report["error"] = "some rows could not be stored; correct those and send them again".into();
     Ok((StatusCode::BAD_REQUEST, Json(report)).into_response())
-}
-
-/// `None` if it is longer than `limit`.
-pub(super) async fn read(body: Body, limit: usize) -> Result<Option<Vec<u8>>> {
-    if body.size_hint().lower() > limit as u64 {
-        return Ok(None);
-    }
-    let cut_short = |why| Kind::Invalid.error(format!("the body is cut short ({why}); resend it"));
-    let (mut pieces, mut bytes) = (body.into_data_stream(), Vec::new());
-    while let Some(piece) = pieces.try_next().await.map_err(cut_short)? {
-        if bytes.len() + piece.len() > limit {
-            return Ok(None);
-        }
-        bytes.extend_from_slice(&piece);
-    }
-    Ok(Some(bytes))
 }

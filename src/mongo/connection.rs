@@ -1,50 +1,22 @@
 //! One client's connection: a message, its reply, and then the next.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::message::{self, Message};
 use super::session::Session;
 use super::{Service, dispatch};
 use crate::access::tls::{self, Stream, Tls};
+use crate::operations::{Received, SMALL_REQUEST_BYTES, TRANSFER_TIMEOUT};
 use crate::stopping::Stopping;
 
-/// A message this small never waits for memory, so that a heartbeat is answered under any load. It
-/// is also parsed in less time than it takes to hand it to another thread and back.
-const SMALL_BYTES: usize = 32 << 10;
-/// How long a message may take to arrive once it has begun, or a reply to be taken.
-const TRANSFER_PATIENCE: Duration = Duration::from_secs(60);
 /// Enough for most commands, and little for an idle connection to hold.
 const BUFFER_BYTES: usize = 1 << 10;
 
 type Connection = BufReader<Box<dyn Stream>>;
-
-/// Bounds the bytes of the messages that are being read or served. Other senders wait their turn.
-pub struct Intake {
-    kibibytes: Semaphore,
-    limit: usize,
-}
-
-impl Intake {
-    pub fn new(memory: u64) -> Self {
-        let limit = (memory / 20 / 1024).clamp(1, 1 << 20) as usize;
-        Self { kibibytes: Semaphore::new(limit), limit }
-    }
-
-    /// A message over the limit is served alone.
-    async fn admit(&self, bytes: usize) -> Result<Option<SemaphorePermit<'_>>> {
-        if bytes <= SMALL_BYTES {
-            return Ok(None);
-        }
-        Ok(Some(self.kibibytes.acquire_many(bytes.div_ceil(1024).min(self.limit) as u32).await?))
-    }
-}
 
 pub async fn serve(stream: TcpStream, tls: Option<Tls>, service: Service, stopping: Stopping) {
     let Ok(peer) = stream.peer_addr() else { return };
@@ -76,20 +48,26 @@ async fn exchange(stream: &mut Connection, first: [u8; 4], session: &mut Session
     let length = message::length(first)?;
     // Or a stranger could hold the memory that users wait for.
     ensure!(
-        length <= SMALL_BYTES || !session.is_stranger(),
+        length <= SMALL_REQUEST_BYTES || !session.is_stranger(),
         "it sent {length} bytes before signing in"
     );
-    let intake = session.service.intake.clone();
-    let admitted = intake.admit(length).await?;
-    let mut bytes = vec![0; length];
+    let mut received = Received::default();
+    let admitted = received.cover(&session.service.operations, length).await;
+    // Of a message that is refused, only what it takes to answer it is kept.
+    let kept = if admitted.is_ok() { length } else { message::PREAMBLE_BYTES };
+    let mut bytes = vec![0; kept];
     bytes[..4].copy_from_slice(&first);
-    let read = timeout(TRANSFER_PATIENCE, stream.read_exact(&mut bytes[4..])).await;
-    read.context("a message stopped arriving")??;
-    let parse = move || Message::parse(&Bytes::from(bytes)).context("cannot read a message");
-    let message = match length <= SMALL_BYTES {
-        true => parse()?,
-        false => tokio::task::spawn_blocking(parse).await??,
+    let read = async {
+        stream.read_exact(&mut bytes[4..]).await?;
+        let mut rest = (&mut *stream).take((length - kept) as u64);
+        tokio::io::copy(&mut rest, &mut tokio::io::sink()).await
     };
+    timeout(TRANSFER_TIMEOUT, read).await.context("a message stopped arriving")??;
+    let message = match admitted {
+        Ok(()) => received.parse(move || Message::parse(&Bytes::from(bytes))).await?,
+        Err(refusal) => Message::refused(&bytes, refusal),
+    };
+    let message = message.context("cannot read a message")?;
 
     let envelope = message.envelope;
     let is_abandonable = envelope.wants_reply && dispatch::is_query(&message);
@@ -97,14 +75,14 @@ async fn exchange(stream: &mut Connection, first: [u8; 4], session: &mut Session
         reply = dispatch::answer(session, message) => reply,
         () = closed(stream), if is_abandonable => return Ok(()),
     };
-    drop(admitted);
+    drop(received);
     if envelope.wants_reply {
         let reply = envelope.reply(reply.as_bytes());
         let write = async {
             stream.write_all(&reply).await?;
             stream.flush().await
         };
-        let written = timeout(TRANSFER_PATIENCE, write).await;
+        let written = timeout(TRANSFER_TIMEOUT, write).await;
         written.context("it stopped taking a reply")??;
     }
     Ok(())

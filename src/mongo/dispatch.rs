@@ -2,7 +2,6 @@
 
 use bson::{Document, RawDocumentBuf, cstr, doc};
 use bytes::Bytes;
-use sonde_model::value::InvalidBson;
 
 use super::command::{Command, no_transactions};
 use super::errors::{self, error};
@@ -19,11 +18,9 @@ pub fn is_query(message: &Message) -> bool {
 }
 
 pub async fn answer(session: &mut Session, message: Message) -> RawDocumentBuf {
-    let Message { envelope, body, documents, is_too_deep } = message;
+    let Message { envelope, body, documents, refusal } = message;
     let answer = async {
-        if is_too_deep {
-            return Err(error(errors::OVERFLOW, InvalidBson::TooDeep));
-        }
+        refusal.map_or(Ok(()), Err)?;
         let command = Command::new(&body)?;
         if envelope.is_legacy && !handshake::is_hello(command) {
             let message = "OP_QUERY is only for hello; use a newer driver";

@@ -99,6 +99,7 @@ fn name(code: i32) -> Option<&'static str> {
         146 => "ExceededMemoryLimit",
         168 => "InvalidPipelineOperator",
         241 => "ConversionFailure",
+        262 => "ExceededTimeLimit",
         292 => "QueryExceededMemoryLimitNoDiskUseAllowed",
         UNSUPPORTED_OP_QUERY => "UnsupportedOpQueryCommand",
         TOO_LARGE => "BSONObjectTooLarge",

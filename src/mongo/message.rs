@@ -11,10 +11,12 @@
 use anyhow::{Context, Result, bail, ensure};
 use bson::{Bson, Document};
 use bytes::Bytes;
+use sonde_cluster::memory::{TooLarge, charge_value};
 use sonde_model::value::{self, InvalidBson};
 
 use super::checksum::crc32c;
-use super::{MAX_DOCUMENT_BYTES, MAX_MESSAGE_BYTES};
+use super::{MAX_DOCUMENT_BYTES, MAX_MESSAGE_BYTES, errors};
+use crate::operations::{Error, Kind};
 
 const HEADER_BYTES: usize = 16;
 const OP_REPLY: u32 = 1;
@@ -28,14 +30,17 @@ const REQUIRED_FLAGS: u32 = 0xffff;
 /// Room for a command around a document of the largest size.
 const MAX_COMMAND_BYTES: usize = MAX_DOCUMENT_BYTES + (16 << 10);
 
+/// The header and the flags.
+pub const PREAMBLE_BYTES: usize = HEADER_BYTES + 4;
+
 pub struct Message {
     pub envelope: Envelope,
     /// With its sequences as arrays, but for an insert's.
     pub body: Document,
     /// An insert's sequence, as it came: readings go from bytes to columns.
     pub documents: Option<Bytes>,
-    /// Then it has no body. A driver may send it in good faith, so it is answered.
-    pub is_too_deep: bool,
+    /// Why it was not read. It then has no body, but a driver sent it in good faith, so it is answered.
+    pub refusal: Option<Error>,
 }
 
 /// How to answer a message.
@@ -79,20 +84,40 @@ impl Message {
             rest = Reader(sections);
         }
         let envelope = Envelope { id, is_legacy: false, wants_reply: flags & MORE_TO_COME == 0 };
-        match Self::contents(rest, whole) {
-            Ok((body, documents)) => Ok(Self { envelope, body, documents, is_too_deep: false }),
-            Err(error) if matches!(error.downcast_ref(), Some(InvalidBson::TooDeep)) => {
-                Ok(Self { envelope, body: Document::new(), documents: None, is_too_deep: true })
+        let refusal = match Self::contents(rest, whole) {
+            Ok((body, documents)) => return Ok(Self { envelope, body, documents, refusal: None }),
+            Err(why) if why.is::<TooLarge>() => Kind::MemoryLimit.error(why),
+            Err(why) if matches!(why.downcast_ref(), Some(InvalidBson::TooDeep)) => {
+                errors::error(errors::OVERFLOW, why)
             }
-            Err(error) => Err(error),
-        }
+            Err(why) => return Err(why),
+        };
+        Ok(Self::unread(envelope, refusal))
+    }
+
+    /// For a message of which only the preamble was read.
+    pub fn refused(preamble: &[u8], refusal: Error) -> Result<Self> {
+        let mut rest = Reader(preamble);
+        let [_, id, _, operation] = [rest.word()?, rest.word()?, rest.word()?, rest.word()?];
+        let is_legacy = operation == OP_QUERY;
+        let wants_reply = is_legacy || rest.word()? & MORE_TO_COME == 0;
+        Ok(Self::unread(Envelope { id, is_legacy, wants_reply }, refusal))
+    }
+
+    fn unread(envelope: Envelope, refusal: Error) -> Self {
+        Self { envelope, body: Document::new(), documents: None, refusal: Some(refusal) }
     }
 
     fn contents(mut rest: Reader<'_>, whole: &Bytes) -> Result<(Document, Option<Bytes>)> {
-        let (mut body, mut sequences) = (None, Vec::new());
+        let (mut body, mut sequences, mut parsed_size) = (None, Vec::new(), 0);
+        let mut parse = |bytes: &[u8]| -> Result<Document> {
+            parsed_size += value::parsed_size(bytes)?;
+            charge_value(parsed_size)?;
+            Ok(value::parse_document(bytes)?)
+        };
         while !rest.0.is_empty() {
             match rest.take(1)? {
-                [0] if body.is_none() => body = Some(value::parse_document(rest.document()?)?),
+                [0] if body.is_none() => body = Some(parse(rest.document()?)?),
                 [1] => {
                     let mut section = Reader(rest.sized()?);
                     section.word()?;
@@ -111,7 +136,7 @@ impl Message {
             while !section.0.is_empty() {
                 match is_raw {
                     true => value::check(section.document()?)?,
-                    false => parsed.push(Bson::from(value::parse_document(section.document()?)?)),
+                    false => parsed.push(Bson::from(parse(section.document()?)?)),
                 }
             }
             match is_raw {
@@ -125,13 +150,15 @@ impl Message {
     fn query(id: u32, mut rest: Reader<'_>) -> Result<Self> {
         let (_flags, name, _skip_and_count) = (rest.word()?, rest.name()?, rest.take(8)?);
         let database = name.strip_suffix(".$cmd").context("OP_QUERY is only for commands")?;
-        let mut body = value::parse_document(rest.document()?)?;
+        let command = rest.document()?;
+        charge_value(value::parsed_size(command)?)?;
+        let mut body = value::parse_document(command)?;
         if let Some(Bson::Document(wrapped)) = body.remove("$query") {
             body = wrapped;
         }
         body.insert("$db", database);
         let envelope = Envelope { id, is_legacy: true, wants_reply: true };
-        Ok(Self { envelope, body, documents: None, is_too_deep: false })
+        Ok(Self { envelope, body, documents: None, refusal: None })
     }
 }
 

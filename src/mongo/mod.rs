@@ -34,7 +34,6 @@ mod sharding;
 mod statistics;
 mod writes;
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
@@ -42,7 +41,6 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tonic::transport::server::TcpIncoming;
 
-use self::connection::Intake;
 pub use self::conversations::Conversations;
 use self::cursors::Cursors;
 use crate::access::tls::Tls;
@@ -66,15 +64,13 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
 struct Service {
     operations: Operations,
     cursors: Cursors,
-    intake: Arc<Intake>,
     started: Instant,
 }
 
 impl Service {
     fn new(operations: Operations) -> Self {
-        let memory = operations.memory();
-        let (cursors, intake) = (Cursors::new(memory), Arc::new(Intake::new(memory)));
-        Self { operations, cursors, intake, started: Instant::now() }
+        let cursors = Cursors::new(operations.memory().total() as u64);
+        Self { operations, cursors, started: Instant::now() }
     }
 }
 

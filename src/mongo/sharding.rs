@@ -12,7 +12,10 @@ use crate::operations::{Operations, Result, shard_key_warning};
 pub async fn shard(operations: &Operations, command: Command<'_>) -> Result<Document> {
     let (name, fields) = (collection(command)?, command.fields);
     command.allow(&["key", "unique", "timeseries", "numInitialChunks", "presplitHashedZones"])?;
-    fields.refuse("unique", "readings are unique by device and time already, so leave it out")?;
+    fields.refuse(
+        "unique",
+        "readings that share a device and time are kept or merged, so leave it out",
+    )?;
     let key = fields.required("key", Fields::document)?;
     let options = fields.nested("timeseries")?.map(collections::from_timeseries).transpose()?;
     let collection = operations.shard_collection(&name, key, options).await?;

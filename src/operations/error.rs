@@ -1,5 +1,7 @@
 //! One error for every operation, holding what any protocol needs to report it.
 
+use sonde_cluster::memory::Overloaded;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +36,20 @@ pub enum Kind {
     Internal,
 }
 
+impl Error {
+    /// The same failure, for a write that had stored so many rows by then.
+    pub(super) fn after(self, stored: usize) -> Self {
+        if stored == 0 {
+            return self;
+        }
+        let message = format!("{self} ({stored} rows were stored first)");
+        match self.kind {
+            Kind::Unavailable => Kind::OutcomeUnknown.error(message),
+            _ => Self { message, ..self },
+        }
+    }
+}
+
 impl Kind {
     /// Whether the same request is harmless to send again, and may then succeed.
     pub fn is_retryable(self) -> bool {
@@ -63,6 +79,12 @@ impl Kind {
 impl From<sonde_model::InvalidSpec> for Error {
     fn from(error: sonde_model::InvalidSpec) -> Self {
         Kind::Invalid.error(error)
+    }
+}
+
+impl From<Overloaded> for Error {
+    fn from(error: Overloaded) -> Self {
+        Self { code: Overloaded::CODE, ..Kind::Unavailable.error(error) }
     }
 }
 

@@ -3,18 +3,16 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sonde_cluster::memory::Reservation;
 use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Destination, Import, ImportOptions, Part, Rejection};
 use sonde_model::Namespace;
 use sonde_query::Request;
 
-use super::{Error, Kind, Operations, Result, blocking};
+use super::{Kind, Operations, Result, SMALL_REQUEST_BYTES, blocking};
 
 /// A compressed file can hold any number of bad rows, so the rest are only counted.
 const MAX_REJECTIONS: usize = 10_000;
-/// What a file may grow to at once, beside itself: a part's text and its rows.
-const PART_GROWTH: usize = 16;
-const MAX_PART_BYTES: usize = 16 << 20;
 
 #[derive(Default)]
 pub struct Imported {
@@ -45,18 +43,20 @@ impl Operations {
     ) -> Result<Imported> {
         self.allow(Right::Write, name)?;
         let writing = self.router.begin_write(self.door, file.len());
-        let growth = (file.len() * PART_GROWTH).min(MAX_PART_BYTES);
-        let _admitted = self.admission.admit(file.len() + growth).await?;
+        // The import reserves more as it finds out how much text the file holds.
+        let reserved = self.admit_write(SMALL_REQUEST_BYTES + 1).await?;
         let mut collection = self.router.refresh().await.collection(name).cloned();
         loop {
             let mut imported = Imported::default();
             let (existed, known) = (collection.is_some(), collection.clone());
             let (file, options) = (file.clone(), options.clone());
-            let mut import = blocking(move || open(file, &options, known.as_deref())).await??;
+            let (open, charged) =
+                (move || open(file, &options, known.as_deref()), reserved.clone());
+            let mut import = blocking(move || charged.charging(open)).await??;
             if existed {
                 self.match_types(name, &mut import).await?;
             }
-            match self.store(name, &mut collection, import, &mut imported).await {
+            match self.store(name, &mut collection, import, &reserved, &mut imported).await {
                 Ok(()) => {
                     writing.acknowledge(imported.stored, imported.rejected);
                     return Ok(imported);
@@ -65,13 +65,7 @@ impl Operations {
                 Err(error) if error.kind == Kind::AlreadyExists && !existed => {
                     collection = Some(self.collection(name).await?);
                 }
-                Err(error) if imported.stored == 0 => return Err(error),
-                Err(error) => {
-                    let message = format!("{error} ({} rows were stored first)", imported.stored);
-                    let is_in_doubt = error.kind == Kind::Unavailable;
-                    let kind = if is_in_doubt { Kind::OutcomeUnknown } else { error.kind };
-                    return Err(Error { kind, message, ..error });
-                }
+                Err(error) => return Err(error.after(imported.stored)),
             }
         }
     }
@@ -105,17 +99,19 @@ impl Operations {
         name: &Namespace,
         collection: &mut Option<Arc<Collection>>,
         import: Import,
+        reserved: &Reservation,
         imported: &mut Imported,
     ) -> Result<()> {
         imported.notes = import.notes();
         let (spec, mut parts) = (import.spec().cloned(), import.parts());
         loop {
+            let charged = reserved.clone();
             let part;
-            (part, parts) = blocking(move || (parts.next(), parts)).await?;
+            (part, parts) = blocking(move || (charged.charging(|| parts.next()), parts)).await?;
             let Some(Part { rows, rejections, .. }) = part.transpose()? else { return Ok(()) };
             imported.rejected += rejections.len();
             let shown = rejections.into_iter().take(MAX_REJECTIONS - imported.rejections.len());
-            imported.rejections.extend(shown.map(|it| Rejection { bytes: Vec::new(), ..it }));
+            imported.rejections.extend(shown);
             if rows.is_empty() {
                 continue;
             }

@@ -10,6 +10,9 @@ use sonde_model::Namespace;
 use super::{Error, Inserted, Kind, Operations, Payload, Result, blocking};
 use crate::documents::{from_bson, lengths};
 
+/// Plain documents are parsed about so many bytes at a time, since that takes many times their room.
+const PAGE_BYTES: usize = 256 << 10;
+
 impl Operations {
     /// Stores BSON documents that lie end to end. A missing collection becomes a plain one. If
     /// `ordered`, nothing after the first failure is stored.
@@ -56,8 +59,25 @@ impl Operations {
         bytes: Bytes,
         ordered: bool,
     ) -> Result<Inserted> {
-        let parsed = blocking(move || from_bson(&bytes)).await?;
-        self.insert_documents(name, parsed.map_err(|why| Kind::Invalid.error(why))?, ordered).await
+        let (mut all, mut rest, mut done) =
+            (Inserted { stored: 0, failures: Vec::new() }, bytes, 0);
+        while !rest.is_empty() && (all.failures.is_empty() || !ordered) {
+            let page = rest.split_to(page_len(&rest));
+            let reserved = self.admit_write(page.len()).await;
+            let inserted = async {
+                let (reserved, parse) = (reserved?, move || from_bson(&page));
+                let charged = reserved.clone();
+                let parsed = blocking(move || charged.charging(parse)).await?;
+                let documents = parsed.map_err(|why| Kind::Invalid.error(why))?;
+                let count = documents.len();
+                Ok::<_, Error>((count, self.insert_documents(name, documents, ordered).await?))
+            };
+            let (count, inserted) = inserted.await.map_err(|error| error.after(all.stored))?;
+            all.stored += inserted.stored;
+            all.failures.extend(inserted.failures.into_iter().map(|(at, why)| (done + at, why)));
+            done += count;
+        }
+        Ok(all)
     }
 
     async fn insert_readings(
@@ -66,13 +86,13 @@ impl Operations {
         documents: &Bytes,
         ordered: bool,
     ) -> Result<Inserted> {
-        let _admitted = self.admission.admit(documents.len()).await?;
+        let reserved = self.admit_write(documents.len()).await?;
         let spec = collection.spec.as_ref();
         let Decoded { mut rows, mut rejections } =
-            Payload::Bson(documents.clone()).decode(spec).await?;
+            Payload::Bson(documents.clone()).decode(spec, &reserved).await?;
         if let (true, Some(first)) = (ordered, rejections.first()) {
             let sound: usize = lengths(documents).take(first.item as usize).sum();
-            rows = Payload::Bson(documents.slice(..sound)).decode(spec).await?.rows;
+            rows = Payload::Bson(documents.slice(..sound)).decode(spec, &reserved).await?.rows;
             rejections.truncate(1);
         }
         let stored = rows.len();
@@ -90,4 +110,13 @@ impl Operations {
         };
         Ok(Inserted { stored, failures: rejections.into_iter().map(failure).collect() })
     }
+}
+
+/// The length of the documents that make the next page. There is at least one.
+fn page_len(documents: &[u8]) -> usize {
+    let mut ends = lengths(documents).scan(0, |end, length| {
+        *end += length;
+        Some(*end)
+    });
+    ends.find(|&end| end >= PAGE_BYTES).unwrap_or(documents.len())
 }

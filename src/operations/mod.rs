@@ -14,6 +14,7 @@ mod letter_caps;
 mod lookalikes;
 mod metrics;
 mod queries;
+mod received;
 mod replay;
 mod rights;
 mod shard_keys;
@@ -26,6 +27,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bson::Document;
+use sonde_cluster::memory::MemoryBudget;
 use sonde_cluster::{Catalog, Collection, Door, Router, WriteConcern};
 use sonde_ingest::{SourceSettings, SourceStatus, Sources};
 use sonde_model::Namespace;
@@ -38,6 +40,7 @@ pub use documents::Inserted;
 pub use error::{Error, Kind, Result};
 pub use files::{Imported, import_options};
 pub use queries::Cursor;
+pub use received::{Received, SMALL_REQUEST_BYTES, TRANSFER_TIMEOUT};
 pub use replay::Replayed;
 pub use rights::Caller;
 pub use status::CollectionStatus;
@@ -62,12 +65,10 @@ pub struct Operations {
     door: Door,
     slow_query: Option<Duration>,
     scrapes: metrics::Scrapes,
-    admission: write::Admission,
 }
 
 impl Operations {
     pub fn new(router: Router, queries: Queries, sources: Sources, jobs: Jobs) -> Self {
-        let admission = write::Admission::new(router.memory());
         let (door, slow_query, scrapes) = (Door::Grpc, None, metrics::Scrapes::new());
         let (caller, passwords) = (Caller::Trusted, Arc::default());
         Self {
@@ -82,7 +83,6 @@ impl Operations {
             door,
             slow_query,
             scrapes,
-            admission,
         }
     }
 
@@ -135,8 +135,7 @@ impl Operations {
         Ok(self.router.await_concern().await?)
     }
 
-    /// The node's whole budget.
-    pub fn memory(&self) -> u64 {
+    pub fn memory(&self) -> &MemoryBudget {
         self.router.memory()
     }
 

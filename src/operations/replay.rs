@@ -51,9 +51,11 @@ impl Operations {
                     },
                 }
             }
-            let _admitted = self.admission.admit(bytes).await?;
+            let reserved = self.admit_write(bytes).await?;
+            let charged = reserved.clone();
             let decoded;
-            (decoded, replay) = blocking(move || (replay.decode(&page), replay)).await?;
+            (decoded, replay) =
+                blocking(move || (charged.charging(|| replay.decode(&page)), replay)).await?;
             for (rows, settled) in decoded? {
                 if is_dry_run {
                     preview.extend(first_rows(rows, PREVIEW_ROWS - preview.len()));

@@ -3,17 +3,21 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sonde_cluster::memory::Reservation;
 use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Decoded, Decoder, Rejection, Rows};
 use sonde_model::{CollectionId, Namespace, ReadingsSpec, key};
-use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::{CollectionOptions, Error, Kind, Operations, Result, blocking};
+use super::{CollectionOptions, Error, Kind, Operations, Result, SMALL_REQUEST_BYTES, blocking};
 
 /// The same as MongoDB's, so that any batch from one of its drivers fits.
 pub const MAX_WRITE_BYTES: usize = 48 << 20;
-/// A payload this small decodes in less time than it takes to hand it to another thread and back.
-const INLINE_DECODE_BYTES: usize = 32 << 10;
+/// Beside a payload there are its batch, that batch divided by shard, and the log entries.
+const COPIES: usize = 3;
+/// A client's batch is compressed, and its columns usually take several times as much.
+const BATCH_GROWTH: usize = 4;
+/// A decoder that waits for more memory keeps a thread, and Raft needs threads of the same pool.
+const MAX_DECODERS: usize = 64;
 
 #[derive(Clone)]
 pub enum Payload {
@@ -28,35 +32,18 @@ pub struct Written {
     pub rejections: Vec<Rejection>,
 }
 
-/// Bounds the bytes being decoded and written at once. Other writers wait their turn.
-#[derive(Clone)]
-pub(super) struct Admission {
-    kibibytes: Arc<Semaphore>,
-    limit: u32,
-}
-
-impl Admission {
-    pub fn new(memory: u64) -> Self {
-        // A request is held about three times over: as sent, as a batch, and as log entries.
-        let limit = (memory / 40 / 1024).clamp(1, 1 << 20) as u32;
-        Self { kibibytes: Arc::new(Semaphore::new(limit as usize)), limit }
-    }
-
-    /// A request over the limit runs alone.
-    pub(super) async fn admit(&self, bytes: usize) -> Result<SemaphorePermit<'_>> {
-        let wanted = bytes.div_ceil(1024).min(self.limit as usize) as u32;
-        self.kibibytes.acquire_many(wanted).await.map_err(|error| Kind::Internal.error(error))
-    }
-}
-
 impl Payload {
     fn len(&self) -> usize {
         let (Self::Json(bytes) | Self::Bson(bytes)) = self;
         bytes.len()
     }
 
-    pub(super) async fn decode(&self, spec: Option<&ReadingsSpec>) -> Result<Decoded> {
-        let (payload, mut decoder) = (self.clone(), Decoder::new(spec));
+    pub(super) async fn decode(
+        &self,
+        spec: Option<&ReadingsSpec>,
+        reserved: &Reservation,
+    ) -> Result<Decoded> {
+        let (payload, mut decoder) = (self.clone(), Decoder::new(spec).without_rejected_bytes());
         let mut decode = move || {
             match &payload {
                 Self::Json(text) => decoder.json(text, 0),
@@ -64,14 +51,22 @@ impl Payload {
             }
             decoder.finish()
         };
-        if self.len() <= INLINE_DECODE_BYTES {
+        if self.len() <= SMALL_REQUEST_BYTES {
             return Ok(decode());
         }
-        blocking(decode).await
+        let reserved = reserved.clone();
+        blocking(move || reserved.charging(decode)).await
     }
 }
 
 impl Operations {
+    /// Waits for the memory to decode and store a payload of so many bytes.
+    pub(super) async fn admit_write(&self, bytes: usize) -> Result<Reservation> {
+        let pool = &self.memory().decoding;
+        let least = if bytes > SMALL_REQUEST_BYTES { pool.size() / MAX_DECODERS } else { 0 };
+        Ok(pool.reserve((COPIES * bytes).max(least)).await?)
+    }
+
     /// Stores what can be stored, durably. A missing collection is created, unless nothing can.
     pub async fn write(
         &self,
@@ -82,9 +77,9 @@ impl Operations {
         self.allow(Right::Write, name)?;
         let writing = self.router.begin_write(self.door, payload.len());
         let acknowledge = |it: &Written| writing.acknowledge(it.stored, it.rejections.len());
-        let _admitted = self.admission.admit(payload.len()).await?;
+        let reserved = self.admit_write(payload.len()).await?;
         let known = self.router.catalog().collection(name).cloned();
-        let written = self.write_into(name, known.clone(), options, &payload).await;
+        let written = self.write_into(name, known.clone(), options, &payload, &reserved).await;
         let is_in_doubt = |error: &Error| error.kind.is_retryable();
         if written.as_ref().map_or_else(is_in_doubt, |written| written.stored > 0) {
             return written.inspect(acknowledge);
@@ -94,7 +89,7 @@ impl Operations {
         let version = |it: &Arc<Collection>| (it.id, it.retention());
         let written = match current.as_ref().map(version) == known.as_ref().map(version) {
             true => written,
-            false => self.write_into(name, current, options, &payload).await,
+            false => self.write_into(name, current, options, &payload, &reserved).await,
         };
         written.inspect(acknowledge)
     }
@@ -105,12 +100,13 @@ impl Operations {
         known: Option<Arc<Collection>>,
         options: &CollectionOptions,
         payload: &Payload,
+        reserved: &Reservation,
     ) -> Result<Written> {
         let spec = match &known {
             Some(collection) => options.check(collection).map(|()| collection.spec.clone())?,
             None => options.spec()?,
         };
-        let mut decoded = payload.decode(spec.as_ref()).await?;
+        let mut decoded = payload.decode(spec.as_ref(), reserved).await?;
         if decoded.rows.is_empty() {
             return Ok(Written { stored: 0, rejections: decoded.rejections });
         }
@@ -120,7 +116,7 @@ impl Operations {
         };
         if collection.spec != spec {
             // Someone else created it meanwhile.
-            decoded = payload.decode(collection.spec.as_ref()).await?;
+            decoded = payload.decode(collection.spec.as_ref(), reserved).await?;
         }
         let stored = decoded.rows.len();
         self.write_rows(&collection, decoded.rows).await?;
@@ -146,7 +142,7 @@ impl Operations {
     ) -> Result<Written> {
         self.allow(Right::Write, name)?;
         let writing = self.router.begin_write(self.door, batch.len());
-        let _admitted = self.admission.admit(batch.len()).await?;
+        let _reserved = self.admit_write(BATCH_GROWTH * batch.len()).await?;
         if self.router.catalog().collection(name).is_none_or(|known| known.id != id) {
             self.router.sync().await?;
         }

@@ -9,7 +9,8 @@ fn collections_are_created_listed_and_dropped() {
     let mut sonde = Sonde::start(&["--shards", "2"]);
     let key = r#"{"site": 1, "meta.sensor": 1, "ts": 1}"#;
     let create = ["collection", "create", "a.b", "--time-field", "ts"];
-    sonde.ok(&[&create[..], &["--shard-key", key, "--precision", "s"]].concat());
+    sonde.ok(&[&create[..], &["--shard-key", key, "--precision", "s", "--on-conflict", "merge"]]
+        .concat());
     assert_refused(&sonde.run(&create), &["a.b", "exists"]);
     assert_refused(&sonde.run(&["collection", "create", "nodot"]), &["plant.readings"]);
     assert_refused(

@@ -60,13 +60,15 @@ fn ever_new_names_are_stored_and_spoil_nothing() {
         {"$sort": {"_id": 1}},
         {"$project": {"_id": 0, "row": ["$n", "$t", "$k", "$merged"]}},
     ]);
-    let expected =
-        [[ROUNDS, ROUNDS, 0, 0], [ROUNDS, 0, 1, 0], [1, 0, 0, ROUNDS], [ROUNDS, 2 * ROUNDS, 0, 0]];
-    let expected = expected.map(|row| json!({"row": row}));
-    for _ in ["once", "replayed"] {
-        success(sonde.import(READINGS, &text, &[]));
-        assert_eq!(sonde.query(READINGS, &totals), expected);
-        sonde.ok(&["compact"]);
-        assert_eq!(sonde.query(READINGS, &totals), expected);
+    for (rule, stuck) in [("keep", [ROUNDS, 0, 0, 1]), ("merge", [1, 0, 0, ROUNDS])] {
+        let expected =
+            [[ROUNDS, ROUNDS, 0, 0], [ROUNDS, 0, 1, 0], stuck, [ROUNDS, 2 * ROUNDS, 0, 0]];
+        let (expected, name) = (expected.map(|row| json!({"row": row})), format!("plant.{rule}"));
+        for _ in ["once", "replayed"] {
+            success(sonde.import(&name, &text, &["--on-conflict", rule]));
+            assert_eq!(sonde.query(&name, &totals), expected);
+            sonde.ok(&["compact"]);
+            assert_eq!(sonde.query(&name, &totals), expected);
+        }
     }
 }

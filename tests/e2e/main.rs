@@ -13,12 +13,16 @@ mod cluster;
 mod deployment;
 #[path = "../support/kafka.rs"]
 mod kafka;
+#[path = "../support/loads.rs"]
+mod loads;
 #[path = "../support/process.rs"]
 mod process;
 #[path = "../support/registry/mod.rs"]
 mod registry;
 mod session;
 mod traffic;
+#[path = "../../benches/support/usage.rs"]
+mod usage;
 #[path = "../support/web.rs"]
 mod web;
 mod workload;
@@ -58,6 +62,7 @@ mod migrate;
 mod migrations;
 mod monitoring;
 mod output;
+mod overload;
 mod pipeline_limits;
 mod pipelines;
 mod recipes;

@@ -22,6 +22,10 @@ use super::{Decoder, Envelope, avro_schema, not_an_object};
 
 /// What one value may take in memory. A few bytes can claim an array of any length.
 const MAX_ALLOCATION: usize = 32 << 20;
+/// The most that one value takes as the library reads it and as a document, together.
+const MAX_VALUE_BYTES: usize = 3 * MAX_ALLOCATION;
+/// What one byte of a message can grow to in those two forms.
+const GROWTH: usize = size_of::<Value>() + size_of::<Bson>();
 /// Records, arrays, maps, unions and references by name each count. The library recurses on them,
 /// and 64 overflow a thread's stack in a debug build.
 const MAX_TYPE_DEPTH: usize = 32;
@@ -109,6 +113,8 @@ pub type AvroFile<R> = Reader<'static, Chain<Cursor<Vec<u8>>, R>>;
 
 /// Opens an Avro container file. Give its schema to [`Decoder::set_file_schema`].
 pub fn avro_file<R: Read>(mut input: R) -> Result<(AvroFile<R>, Arc<Schema>), String> {
+    // Its blocks are compressed, so nothing tells beforehand how large its values are.
+    sonde_cluster::memory::charge(MAX_VALUE_BYTES);
     configure_library();
     let reader = normalized_header(&mut input)
         .and_then(|header| Ok(Reader::new(Cursor::new(header).chain(input))?))
@@ -158,6 +164,7 @@ impl Decoder {
         message: &[u8],
         envelope: &Envelope<'_>,
     ) {
+        sonde_cluster::memory::charge((payload.len() * GROWTH).min(MAX_VALUE_BYTES));
         match schema.read(payload) {
             Ok(value) => self.add_avro(value, Some(schema), message, envelope),
             Err(why) => {

@@ -16,7 +16,8 @@ pub(super) const MAX_DOCUMENT_BYTES: usize = MAX_READING_BYTES - 512;
 pub(super) const SURELY_SMALL_BYTES: usize = MAX_READING_BYTES / 16;
 /// As many as MongoDB's drivers send at once. Each takes far more memory than its text may have.
 pub(super) const MAX_REJECTIONS: u32 = 100_000;
-/// Each distinct name is a column, which takes about 500 bytes however little it holds.
+/// Each distinct name is a column, which takes about so much however little it holds.
+const COLUMN_BYTES: usize = 500;
 const MAX_NAMES: usize = 50_000;
 /// Below this many columns, no one reading can take a message past [`MAX_NAMES`].
 const CROWDED: usize = MAX_NAMES - MAX_FIELDS;
@@ -27,6 +28,13 @@ pub(super) fn check_size(bytes: usize, most: usize) -> Result<(), String> {
     match bytes > most {
         true => Err("the document reaches the limit of 16 MiB; divide it".into()),
         false => Ok(()),
+    }
+}
+
+/// Reserves for the columns of a batch that has very many.
+pub(super) fn charge_columns(batch: &Batch) {
+    if batch.columns.len() > MAX_FIELDS / 10 {
+        sonde_cluster::memory::charge(batch.columns.len() * COLUMN_BYTES);
     }
 }
 

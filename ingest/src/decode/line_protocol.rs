@@ -11,6 +11,8 @@ use std::borrow::Cow;
 
 use bson::{Bson, DateTime, Document};
 use influxdb_line_protocol::{EscapedStr, FieldValue, ParsedLine, parse_lines, split_lines};
+use sonde_cluster::memory::charge_value;
+use sonde_model::value::parsed_bytes;
 use sonde_model::{MILLI_NANOS, OnConflict, ReadingsSpec};
 
 use super::general::{get, set};
@@ -105,6 +107,14 @@ impl Decoder {
 
     /// The outer error is one of syntax, which more of the text may mend.
     fn read_line(&self, line: &[u8]) -> Result<Result<Document, String>, String> {
+        if line.len() > MAX_QUOTED {
+            // Each field or tag is held by the parser, and then by the document.
+            let fields = memchr::memchr_iter(b'=', line).count();
+            if let Err(why) = charge_value(fields * 2 * (parsed_bytes::FIELD + parsed_bytes::VALUE))
+            {
+                return Ok(Err(why.to_string()));
+            }
+        }
         parse(&with_plain_floats(line)).map(|parsed| self.document_of(parsed))
     }
 

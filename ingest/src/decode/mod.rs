@@ -3,6 +3,7 @@
 
 mod avro;
 mod avro_schema;
+mod documents;
 mod framing;
 mod general;
 mod groove;
@@ -23,9 +24,11 @@ use std::sync::Arc;
 
 use bson::{Bson, Document};
 use jiff::tz::TimeZone;
+use sonde_cluster::memory::{charge, charge_value};
 use sonde_model::{Batch, Origin, Precision, ReadingsSpec, value};
 
 pub use self::avro::{AvroFile, avro_file};
+pub use self::documents::Documents;
 pub use self::framing::{Headers, Schema, SchemaId};
 pub(crate) use self::framing::{KEY_SCHEMA_HEADER, VALUE_SCHEMA_HEADER};
 pub(crate) use self::general::set;
@@ -35,6 +38,8 @@ use self::limits::{MAX_DOCUMENT_BYTES, MAX_REJECTIONS, Vocabulary};
 pub(crate) use self::row::{Role, RowWriter, Slot};
 use crate::json;
 
+/// However many values a document of this size has, they take too little memory to reserve for.
+const SMALL_BSON_BYTES: usize = 8 << 10;
 pub(crate) const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 pub(crate) const UNCLOSED_ARRAY: &str =
     "invalid JSON: the array is not closed, so its end may be missing";
@@ -44,7 +49,7 @@ pub enum Rows {
     /// Unsettled, in the order sent.
     Readings(Batch),
     /// For a plain collection.
-    Documents(Vec<Document>),
+    Documents(Documents),
 }
 
 impl Rows {
@@ -149,8 +154,11 @@ pub(crate) struct Counts {
 pub struct Decoder {
     /// `None` for a plain collection, whose rows are `documents`.
     row: Option<RowWriter>,
-    documents: Vec<Document>,
+    documents: Documents,
     rejections: Vec<Rejection>,
+    /// About the memory that `rejections` take.
+    rejected_bytes: usize,
+    omits_rejected_bytes: bool,
     templates: template::Templates,
     names: raw_bson::Names,
     repeated: repeated_hour::RepeatedHour,
@@ -175,6 +183,11 @@ impl Decoder {
         Self { row, decoding, ..Self::default() }
     }
 
+    /// For a sender that still has what it sent, and is told only where the rejected readings are.
+    pub fn without_rejected_bytes(self) -> Self {
+        Self { omits_rejected_bytes: true, ..self }
+    }
+
     /// Readings that are added from now on are rejected by its watermark.
     pub(crate) fn set_retention(&mut self, retention: sonde_model::Retention) {
         self.row.iter_mut().for_each(|row| row.spec.retention = retention);
@@ -194,6 +207,7 @@ impl Decoder {
     pub fn finish(&mut self) -> Decoded {
         // These remember the columns of the batch that is leaving.
         (self.templates, self.names, self.vocabulary) = Default::default();
+        self.rejected_bytes = 0;
         let rows = match &mut self.row {
             Some(row) => {
                 let full = std::mem::replace(row, RowWriter::new(row.spec.clone(), &self.decoding));
@@ -223,7 +237,7 @@ impl Decoder {
         &mut self.rejections
     }
 
-    pub(crate) fn documents(&mut self) -> &mut [Document] {
+    pub(crate) fn documents(&mut self) -> &mut Documents {
         &mut self.documents
     }
 
@@ -422,6 +436,11 @@ impl Decoder {
     }
 
     fn bson_reading(&mut self, bytes: &[u8], envelope: &Envelope<'_>) -> Result<(), String> {
+        limits::check_size(bytes.len(), MAX_READING_BYTES)?;
+        if bytes.len() > SMALL_BSON_BYTES {
+            let parsed_size = value::parsed_size(bytes).map_err(|error| error.to_string())?;
+            charge_value(parsed_size).map_err(|error| error.to_string())?;
+        }
         if let Some(row) = &mut self.row
             && !self.vocabulary.is_watching(row.builder.batch())
         {
@@ -430,7 +449,6 @@ impl Decoder {
                 return Ok(());
             }
         }
-        limits::check_size(bytes.len(), MAX_READING_BYTES)?;
         let document = value::parse_document(bytes).map_err(|error| error.to_string())?;
         self.push(document, None, envelope)
     }
@@ -442,8 +460,11 @@ impl Decoder {
         text: Option<&[u8]>,
         envelope: &Envelope<'_>,
     ) -> Result<(), String> {
-        let size = document.to_vec().map_err(|error| error.to_string())?.len();
+        let encoded = value::encode(&document).map_err(|error| error.to_string())?;
+        let size = encoded.as_bytes().len();
         if let Some(row) = &mut self.row {
+            drop(encoded);
+            limits::charge_columns(row.builder.batch());
             limits::check_size(size, MAX_READING_BYTES)?;
             row.item = self.item;
             let (repeated, vocabulary) = (&mut self.repeated, &mut self.vocabulary);
@@ -465,7 +486,7 @@ impl Decoder {
             );
         }
         limits::check_size(size, MAX_DOCUMENT_BYTES)?;
-        self.documents.push(document);
+        self.documents.push(encoded);
         Ok(())
     }
 
@@ -496,9 +517,20 @@ impl Decoder {
         }
     }
 
-    fn reject(&mut self, reason: String, bytes: &[u8], envelope: &Envelope<'_>) {
-        let (origin, item) = (envelope.origin, self.item);
+    /// For a format that finds its own records.
+    pub(crate) fn reject_line(&mut self, line: u64, reason: String) {
+        self.add_rejection(line, 0, reason, &[]);
+    }
+
+    fn add_rejection(&mut self, origin: u64, item: u32, reason: String, bytes: &[u8]) {
+        self.rejected_bytes += size_of::<Rejection>() + reason.capacity() + bytes.len();
+        charge(self.rejected_bytes);
         self.rejections.push(Rejection { origin, item, reason, bytes: bytes.to_vec() });
+    }
+
+    fn reject(&mut self, reason: String, bytes: &[u8], envelope: &Envelope<'_>) {
+        let bytes = if self.omits_rejected_bytes { &[] } else { bytes };
+        self.add_rejection(envelope.origin, self.item, reason, bytes);
         (self.item, self.rejected) = (self.item + 1, self.rejected + 1);
     }
 }

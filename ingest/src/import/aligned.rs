@@ -30,7 +30,7 @@ impl Gap {
             let end = start + word_length(&line[start..]);
             match cells.last_mut() {
                 Some(last) if self.joins(line, last, start..end) => last.end = end,
-                _ => cells.push(start..end),
+                _ => super::cells::push(cells, start..end),
             }
             start = end;
         }

@@ -6,6 +6,7 @@ use super::unpack::Reader;
 use crate::decode::{Decoder, Envelope};
 
 /// A record's size is not known, so this many make a part, and the sample.
+const PART_BYTES: usize = 16 << 20;
 const PART_RECORDS: usize = 4096;
 
 pub(super) struct Container {
@@ -25,9 +26,14 @@ impl Container {
     }
 
     fn read_ahead(&mut self) {
-        for value in self.reader.by_ref().take(PART_RECORDS) {
+        let mut bytes = 0;
+        while self.next.len() < PART_RECORDS && bytes < PART_BYTES {
+            let Some(value) = self.reader.next() else { return };
             match value {
-                Ok(value) => self.next.push(value),
+                Ok(value) => {
+                    bytes += footprint(&value);
+                    self.next.push(value);
+                }
                 Err(why) => {
                     let why = format!("its Avro is damaged or cut off ({why}); get a whole copy");
                     return self.failure = Some(why);
@@ -62,4 +68,19 @@ impl Container {
         self.add(values, decoder, envelope);
         self.failure.take_if(|_| count == 0).map_or(Ok(count), Err)
     }
+}
+
+/// About the memory that a value takes.
+fn footprint(value: &Value) -> usize {
+    let field = |(name, value): (&String, &Value)| name.len() + footprint(value);
+    size_of::<Value>()
+        + match value {
+            Value::Bytes(bytes) | Value::Fixed(_, bytes) => bytes.len(),
+            Value::String(text) => text.len(),
+            Value::Union(_, value) => footprint(value),
+            Value::Array(items) => items.iter().map(footprint).sum(),
+            Value::Map(fields) => fields.iter().map(field).sum(),
+            Value::Record(fields) => fields.iter().map(|(name, value)| field((name, value))).sum(),
+            _ => 0,
+        }
 }

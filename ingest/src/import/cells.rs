@@ -82,7 +82,7 @@ pub(super) fn split(
                 .take_while(|byte| **byte != separator && !matches!(byte, b'\n' | 0))
                 .count();
         }
-        cells.push(start..end);
+        push(cells, start..end);
         if text.get(end) == Some(&0) {
             // NUL bytes that end a cell only pad it.
             end += nuls(end);
@@ -99,6 +99,16 @@ pub(super) fn split(
             Some(_) => return broken(),
             None => return end_of_text.map(Record::Whole),
         }
+    }
+}
+
+/// Beyond far more cells than a reading may have, the last takes the rest of the record.
+#[inline]
+pub(super) fn push(cells: &mut Vec<Range<usize>>, cell: Range<usize>) {
+    const MAX_CELLS: usize = 10 * sonde_model::MAX_FIELDS;
+    match cells.get_mut(MAX_CELLS - 1) {
+        Some(last) => last.end = cell.end,
+        None => cells.push(cell),
     }
 }
 

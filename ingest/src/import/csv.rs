@@ -11,7 +11,7 @@ use super::columns::Columns;
 use super::numbers::{self, Decimal, Notation};
 use super::spelling::Spelling;
 use crate::decode::scalar::{self, Scalar};
-use crate::decode::{self, BYTE_ORDER_MARK, Decoder, Envelope, Rejection, Role, RowWriter, Slot};
+use crate::decode::{self, BYTE_ORDER_MARK, Decoder, Envelope, Role, RowWriter, Slot};
 
 const STRAY_QUOTE: &str =
     "a quote is not closed, or text follows it; write a quote inside a quoted cell as \"\"";
@@ -41,8 +41,7 @@ pub(super) fn decode(
         };
         if let Err(reason) = added {
             let is_last = reason == OTHER_HEADER;
-            let bytes = bytes.trim_ascii_end().to_vec();
-            decoder.rejections().push(Rejection { origin: line, item: 0, reason, bytes });
+            decoder.reject_line(line, reason);
             if is_last {
                 break;
             }

@@ -11,6 +11,9 @@ const PATIENCE: Duration = Duration::from_millis(250);
 /// A pipe's usual capacity, and how many such reads may wait.
 const BLOCK: usize = 64 << 10;
 const BLOCKS_AHEAD: usize = 64;
+const STORED_BLOCK: usize = 256 << 10;
+/// Text is held as itself, as rows, as those divided by shard, and as log entries.
+const COPIES: usize = 4;
 
 /// How long to wait for a pipe that has nothing to give.
 #[derive(Clone, Copy)]
@@ -59,9 +62,7 @@ impl Input {
     ) -> io::Result<bool> {
         buffer.reserve(wanted + BLOCK);
         let blocks = match self {
-            Self::Stored(file) => {
-                return Ok(file.take(wanted as u64).read_to_end(buffer)? == wanted);
-            }
+            Self::Stored(file) => return read_stored(file, buffer, wanted),
             Self::Pipe(blocks) => blocks,
         };
         let full = buffer.len() + wanted;
@@ -79,4 +80,17 @@ impl Input {
         }
         Ok(true)
     }
+}
+
+/// Reserves for each block as it comes, since a compressed file may hold any amount.
+fn read_stored(file: &mut Reader, buffer: &mut Vec<u8>, wanted: usize) -> io::Result<bool> {
+    let full = buffer.len() + wanted;
+    while buffer.len() < full {
+        let block = STORED_BLOCK.min(full - buffer.len());
+        if file.take(block as u64).read_to_end(buffer)? < block {
+            return Ok(false);
+        }
+        sonde_cluster::memory::charge(COPIES * buffer.len());
+    }
+    Ok(true)
 }

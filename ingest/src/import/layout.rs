@@ -12,7 +12,7 @@ use super::json_time::JoinedFields;
 use super::spelling::Spelling;
 use super::time_field::TimeField;
 use super::{ImportOptions, csv, time_choice};
-use crate::decode::{Decoder, Decoding, Envelope, Rejection};
+use crate::decode::{Decoder, Decoding, Envelope};
 
 /// All that a thread needs to decode a stretch of the file.
 #[derive(Clone)]
@@ -29,7 +29,7 @@ pub(super) struct Layout {
 
 impl Layout {
     pub(super) fn decoder(&self) -> Decoder {
-        Decoder::with(self.spec.as_ref(), self.decoding.clone())
+        Decoder::with(self.spec.as_ref(), self.decoding.clone()).without_rejected_bytes()
     }
 
     pub(super) fn envelope(&self) -> Envelope<'_> {
@@ -48,10 +48,7 @@ impl Layout {
                     let envelope = Envelope { origin, ..self.envelope() };
                     match self.with_plain_time(object) {
                         Ok(object) => decoder.json_in(&object, &envelope),
-                        Err(reason) => {
-                            let bytes = object.to_vec();
-                            decoder.rejections().push(Rejection { origin, item: 0, reason, bytes });
-                        }
+                        Err(reason) => decoder.reject_line(origin, reason),
                     }
                 });
                 format::line_ends(records)

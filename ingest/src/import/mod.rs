@@ -318,12 +318,13 @@ impl Import {
         let row_bytes = length.div_ceil((first.rows.len() + first.rejections.len()).max(1));
         let most =
             if let Origin::Bytes(_) = self.origin { SMALL_PART_BYTES } else { MAX_PART_BYTES };
-        let Rows::Documents(rows) = &first.rows else {
+        let Rows::Documents(rows) = first.rows else {
             return Err("its first rows did not decode to documents".to_owned().into());
         };
         let names =
             if let Format::Csv(columns) = &layout.format { columns.fields() } else { vec![] };
-        let mut fields = Fields::new(&names, rows);
+        let rows = Vec::from_iter(rows);
+        let mut fields = Fields::new(&names, &rows);
         let is_crowded = fields.count() > names.len() + MANY_FIELDS;
         self.stretch =
             if is_crowded { HEAD } else { (row_bytes * PART_READINGS).clamp(HEAD, most) };

@@ -161,9 +161,8 @@ impl Cut {
     fn parse(self, records: &[u8], layout: &Layout, decoder: &mut Decoder) -> Parsed {
         let lines = layout.decode(records, decoder);
         if self.is_cut_off {
-            let (reason, bytes) = (UNCLOSED_ARRAY.into(), Vec::new());
             let origin = format::line_ends(records.trim_ascii_end());
-            decoder.rejections().push(Rejection { origin, item: 0, reason, bytes });
+            decoder.reject_line(origin, UNCLOSED_ARRAY.into());
         }
         Parsed { decoded: decoder.finish(), lines, position: self.position }
     }

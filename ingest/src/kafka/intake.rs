@@ -31,6 +31,8 @@ const SAMPLE_PATIENCE: Duration = Duration::from_secs(5);
 /// A document in memory takes about this many times the room of its text, and this much more.
 const DOCUMENT_GROWTH: usize = 8;
 const DOCUMENT_OVERHEAD: usize = 1024;
+/// A longer message may hold more values than the source has memory for, so it reserves that.
+const LARGE_MESSAGE_BYTES: usize = 32 << 10;
 /// A long array of bad items would otherwise make dead letters a thousand times its size.
 const LETTERS_PER_RECORD: usize = 100;
 /// A dead letter too large to store would stop its source for good.
@@ -194,7 +196,12 @@ impl Intake {
         }
         let (rows, before) = (self.decoder.rows(), self.decoder.counts());
         let place = Some(Origin::new(&feed.topic.name, record.partition, record.offset));
-        self.decoder.message(record.value, &Envelope { place, ..record.envelope() });
+        let envelope = Envelope { place, ..record.envelope() };
+        let mut decode = || self.decoder.message(record.value, &envelope);
+        match record.value.len() > LARGE_MESSAGE_BYTES {
+            true => self.router.memory().decoding.empty().charging(decode),
+            false => decode(),
+        }
         let after = self.decoder.counts();
         let (stored, rejected) = (self.decoder.rows() - rows, self.decoder.rejections().len());
         let counters = Counters {
@@ -225,14 +232,9 @@ impl Intake {
     /// Gives the record's documents ids that a replay will give them again.
     fn identify(&mut self, record: &Record<'_>, first_row: usize) {
         let topic = &self.feeds[self.current].topic;
-        for (item, document) in (0..).zip(self.decoder.documents().iter_mut().skip(first_row)) {
-            if !document.contains_key("_id") {
-                let fields =
-                    std::mem::replace(document, doc! { "_id": origin(topic, record, item) });
-                document.extend(fields);
-            }
-            self.bytes += DOCUMENT_OVERHEAD;
-        }
+        let documents = self.decoder.documents();
+        documents.add_ids(first_row, |item| origin(topic, record, item));
+        self.bytes += documents.len().saturating_sub(first_row) * DOCUMENT_OVERHEAD;
         self.bytes += DOCUMENT_GROWTH * record.value.len();
     }
 

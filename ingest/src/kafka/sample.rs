@@ -125,7 +125,7 @@ impl Sample {
         time_field: Option<&str>,
     ) -> Result<(ReadingsSpec, Vec<String>)> {
         let rows = match self.decode(SAMPLE_MESSAGES, None).rows {
-            Rows::Documents(rows) => rows,
+            Rows::Documents(rows) => rows.into_iter().collect(),
             Rows::Readings(_) => Vec::new(),
         };
         Fields::new(&[], &rows)

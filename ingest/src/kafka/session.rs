@@ -35,9 +35,6 @@ use super::topic::Partitions;
 pub(super) const TICK: Duration = Duration::from_millis(25);
 /// How often a member checks that its idle topics are still the same ones.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// Sources share this fraction of the node's memory. Half of a source's part is for prefetching,
-/// and a quarter each for the write in flight and the next.
-const MEMORY_SHARE: u64 = 10;
 
 pub(super) struct Session<'a> {
     member: &'a Member,
@@ -77,7 +74,9 @@ impl<'a> Session<'a> {
     ) -> Result<Self, Failure> {
         let Member { router, settings, source, .. } = member;
         let catalog = router.catalog();
-        let memory = router.memory() / MEMORY_SHARE / catalog.sources.len().max(1) as u64;
+        // Half of a source's part is for prefetching, and a quarter each for the write in flight
+        // and the next.
+        let memory = router.memory().sources() as u64 / catalog.sources.len().max(1) as u64;
         let mut config = settings.config(memory / 2);
         let instance = settings.instance(&catalog.cluster_id, source.id, member.node, &partitions);
         config.set("group.id", member.group()).set("group.instance.id", instance);

@@ -16,6 +16,9 @@ use super::topic::{Partitions, Quiet};
 use crate::decode::Decoding;
 use crate::{Error, Result, time};
 
+/// How many times its size as sent a batch of like messages may take, with librdkafka's records.
+const MAX_COMPRESSION: u64 = 256;
+const MIN_FETCH_BYTES: u64 = 32 << 10;
 const COMMITS: &str = "an offset is committed only after its readings are durable";
 const REBALANCES: &str = "partitions change hands only between writes";
 const BROKERS: &str = "the brokers are named by --brokers";
@@ -255,12 +258,16 @@ impl SourceSettings {
             config.set(name, value);
         }
         // Half is for payloads. The other half is for librdkafka's record of each message, which
-        // outweighs a small one. A fetch lands on top of a full queue, so it is smaller still.
+        // outweighs a small one.
         let half = (prefetch / 2).clamp(1 << 20, 32 << 20);
         config.set("queued.max.messages.kbytes", (half >> 10).to_string());
         config.set("queued.min.messages", (half / 512).to_string());
         if self.property("message.max.bytes").is_none() {
-            config.set("fetch.max.bytes", (half / 4).max(1 << 20).to_string());
+            // A fetch is inflated all at once, on top of a full queue. A broker still sends a
+            // batch that is larger than this, alone. librdkafka wants the second to be no greater.
+            let fetch = (prefetch / MAX_COMPRESSION).clamp(MIN_FETCH_BYTES, 8 << 20);
+            config.set("fetch.max.bytes", fetch.to_string());
+            config.set("message.max.bytes", MIN_FETCH_BYTES.to_string());
         }
         for (name, value) in &self.properties {
             config.set(name, value);

@@ -13,7 +13,7 @@ use super::letter::{Letter, lacks_array};
 use super::reader::Reader;
 use super::rename::rename;
 use crate::decode::reshape::names_id;
-use crate::decode::{Decoded, Rows};
+use crate::decode::{Decoded, Documents, Rows};
 use crate::{Error, Result, SourceSettings};
 
 /// Letters from many senders can have more field names than one write should.
@@ -56,7 +56,7 @@ pub struct Replay {
     /// By topic.
     readers: HashMap<Option<String>, Reader>,
     readings: BatchBuilder,
-    documents: Vec<Document>,
+    documents: Documents,
     pub report: ReplayReport,
 }
 
@@ -173,9 +173,9 @@ impl Replay {
                 }
             }
             (Rows::Readings(_), None) => {}
-            (Rows::Documents(documents), _) => {
-                let identified = (0..).zip(documents).map(|(at, it)| identify(it, letter, at));
-                self.documents.extend(identified);
+            (Rows::Documents(mut documents), _) => {
+                documents.add_ids(0, |place| replayed_id(letter, place));
+                self.documents.append(documents);
             }
         }
         refusal.map_or(Ok(()), Err)
@@ -206,11 +206,8 @@ fn as_named(spec: &ReadingsSpec, options: &ReplayOptions) -> Result<ReadingsSpec
 }
 
 /// A document with no `_id` gets one that a second replay would give it again.
-fn identify(document: Document, letter: &Letter<'_>, place: i32) -> Document {
-    if document.contains_key("_id") {
-        return document;
-    }
+fn replayed_id(letter: &Letter<'_>, place: u32) -> Document {
     let mut id = letter.origin.clone();
-    id.insert("replayed", place);
-    [("_id".to_owned(), id.into())].into_iter().chain(document).collect()
+    id.insert("replayed", place as i32);
+    id
 }

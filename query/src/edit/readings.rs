@@ -62,6 +62,7 @@ impl Run {
         let (context, rewrite, sought) = (&self.context, &self.rewrite, Arc::new(sought));
         let stage = bson!({ "$match": sought.filter(&rewrite.edit.filter, spec) });
         let work = Work::Export(vec![stage], rewrite.variables.clone());
+        let _reserved = context.admit().await?;
         let mut cursor = Cursor::open(context.target(context.collection.clone()), work).await?;
         let scratch = context.router.scratch();
         let blank = || Worksheet::new(rewrite.clone(), spec.clone(), sought.clone(), &scratch);

@@ -8,13 +8,14 @@ use std::sync::Arc;
 
 use bson::{Bson, Document};
 use foldhash::HashSet;
-use sonde_model::{Namespace, OnConflict, key, order};
+use sonde_model::{Namespace, OnConflict, ReadingsSpec, key, order};
 
 use super::target::{Match, Matches, Target};
 use super::writes::Writes;
 use crate::edit::{DUPLICATE_KEY, Rivalry, duplicate, with_id_first};
 use crate::error::{Error, ErrorKind, Result, code};
-use crate::run::Cursor;
+use crate::plan::Work;
+use crate::run::{Context, Cursor};
 use crate::stage::Update;
 use crate::value::{FieldPath, document_footprint};
 
@@ -46,6 +47,30 @@ pub enum WhenNotMatched {
 }
 
 impl Merge {
+    /// Has readings bring their places in a broker, if they are written as readings and each stage
+    /// passes them on whole. Otherwise equal pulses would become one, or land beside themselves.
+    pub async fn with_origins(&self, work: Work, context: &Context) -> Result<Work> {
+        let target = context.router.find(&self.into).await?;
+        let follows_rule = self.follows_rule(target.as_ref().and_then(|it| it.spec.as_ref()));
+        Ok(match work {
+            Work::Pipeline(stages, variables)
+                if follows_rule && stages.iter().all(keeps_origin) =>
+            {
+                Work::WithOrigins(stages, variables)
+            }
+            other => other,
+        })
+    }
+
+    /// Whether results are an ordinary write of readings, for which nothing needs to be read.
+    fn follows_rule(&self, target: Option<&ReadingsSpec>) -> bool {
+        self.when_not_matched == WhenNotMatched::Insert
+            && matches!(
+                (&self.when_matched, target.map(|spec| spec.on_conflict)),
+                (WhenMatched::Default, Some(_)) | (WhenMatched::Merge, Some(OnConflict::Merge))
+            )
+    }
+
     pub async fn write(self, results: &mut Cursor) -> Result<()> {
         let target = Arc::new(Target::open(&self.into, self.on.clone(), results.context()).await?);
         let mut stored = 0;
@@ -95,12 +120,7 @@ impl Merge {
         target: &Arc<Target>,
         stored: &mut u64,
     ) -> Result<()> {
-        // The collection's rule applies as readings are stored, so nothing needs to be read.
-        let is_by_rule = matches!(
-            (&self.when_matched, target.spec.as_ref().map(|spec| spec.on_conflict)),
-            (WhenMatched::Default, Some(_)) | (WhenMatched::Merge, Some(OnConflict::Merge))
-        );
-        if is_by_rule && self.when_not_matched == WhenNotMatched::Insert {
+        if self.follows_rule(target.spec.as_ref()) {
             let count = results.len() as u64;
             return target.write_readings(results).await.map(|()| *stored += count);
         }
@@ -214,5 +234,22 @@ impl Merge {
     fn immutable(&self, what: &str) -> Error {
         let message = format!("$merge cannot change {what} of a document of {}", self.into);
         Error::invalid(code::IMMUTABLE_FIELD, message)
+    }
+}
+
+/// Whether a stage passes on the field that holds an origin, and cannot see it.
+fn keeps_origin(stage: &Bson) -> bool {
+    const STAGES: [&str; 8] =
+        ["$addFields", "$limit", "$lookup", "$match", "$set", "$skip", "$sort", "$unset"];
+    let name = stage.as_document().and_then(|stage| stage.keys().next());
+    name.is_some_and(|name| STAGES.contains(&name.as_str())) && !names_whole_document(stage)
+}
+
+fn names_whole_document(value: &Bson) -> bool {
+    match value {
+        Bson::String(text) => text == "$$ROOT" || text == "$$CURRENT",
+        Bson::Array(items) => items.iter().any(names_whole_document),
+        Bson::Document(fields) => fields.values().any(names_whole_document),
+        _ => false,
     }
 }

@@ -52,7 +52,9 @@ impl OnExpired {
 
     /// For the subqueries of a query that does this work.
     pub(crate) fn for_subqueries(&self, work: &Work) -> Self {
-        let Work::Pipeline(stages, _) = work else { return self.clone() };
+        let (Work::Pipeline(stages, _) | Work::WithOrigins(stages, _)) = work else {
+            return self.clone();
+        };
         let has_subquery = |name: &str| matches!(name, "$facet" | "$lookup" | "$unionWith");
         let Some(first) = names(stages).position(has_subquery) else { return self.clone() };
         let rest = &stages[first..];

@@ -84,6 +84,7 @@ pub struct Readings {
     pub newest_first: bool,
     /// Rows have their time as an int64 of nanoseconds, in place of a date.
     pub has_exact_times: bool,
+    pub has_origins: bool,
     /// Summaries may give a device as its key spells it, such as `{id: 2}` for `{id: 2.0}`.
     pub ignores_device_spelling: bool,
     /// What `time` includes expired hours for, to name if their summaries are not enough.
@@ -146,9 +147,9 @@ impl Plan {
     /// The router only does the arithmetic of chunks here. Its catalog is not consulted.
     pub fn new(recipe: Recipe, router: &Router) -> Result<Self> {
         let (pipeline, variables) = match &*recipe.work {
-            Work::Pipeline(pipeline, variables) | Work::Export(pipeline, variables) => {
-                (pipeline, variables)
-            }
+            Work::Pipeline(pipeline, variables)
+            | Work::WithOrigins(pipeline, variables)
+            | Work::Export(pipeline, variables) => (pipeline, variables),
             &Work::SummaryByDevice(time) => {
                 return Self::summary_by_device(recipe, time, router);
             }
@@ -166,6 +167,7 @@ impl Plan {
             }
             Some(spec) => Input::Readings(Readings {
                 has_exact_times: matches!(*recipe.work, Work::Export(..)),
+                has_origins: matches!(*recipe.work, Work::Export(..) | Work::WithOrigins(..)),
                 ..Readings::new(spec, &mut filter, &mut steps)
             }),
             None => Input::Documents(Ids::new(&filter, *is_job_output)),
@@ -219,7 +221,7 @@ impl Readings {
     }
 
     fn within(spec: ReadingsSpec, devices: DeviceSet, time: TimeRange, needs: Needs) -> Self {
-        let (newest_first, has_exact_times, ignores_device_spelling, needed_by) =
+        let (newest_first, has_exact_times, has_origins, ignores_device_spelling, needed_by) =
             Default::default();
         Self {
             spec,
@@ -228,6 +230,7 @@ impl Readings {
             needs,
             newest_first,
             has_exact_times,
+            has_origins,
             ignores_device_spelling,
             needed_by,
         }

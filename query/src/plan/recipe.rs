@@ -18,7 +18,9 @@ pub struct Recipe {
 
 pub enum Work {
     Pipeline(Vec<Bson>, Variables),
-    /// The same for a lone `$match`, with each reading's time as an int64 of nanoseconds.
+    /// The same, with the place in a broker of each reading that took its time from there.
+    WithOrigins(Vec<Bson>, Variables),
+    /// The same for a lone `$match`, with each reading's time too as an int64 of nanoseconds.
     Export(Vec<Bson>, Variables),
     /// A row for each device with readings in that time, in order of device:
     /// `{_id: device, count, <field>: {count, sum, min, max, avg}}`. With several device fields,

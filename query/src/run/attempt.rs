@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bson::Document;
 use futures::future::{try_join, try_join_all};
+use sonde_cluster::memory::OPEN_QUERY_BYTES;
 use sonde_cluster::{NodeId, Route};
 use tokio::task::JoinHandle;
 
@@ -17,16 +19,25 @@ use super::{Owned, lanes, merger};
 use crate::error::{Error, Result};
 use crate::plan::Plan;
 
+/// How often a query that has no slot is asked whether it has become long.
+const WATCH_EVERY: Duration = Duration::from_millis(5);
+/// A query is long after this much of [`Meter::work`]. Unlike time, that does not grow with the load.
+const LONG_WORK: i64 = 100_000;
+/// For work that the meter does not see: long expressions, and what other nodes have yet to report.
+const LONG_TIME: Duration = Duration::from_millis(500);
+
 pub struct Attempt {
     pub plan: Arc<Plan>,
     context: Owned,
     documents: Receiver<Found>,
     threads: Vec<JoinHandle<()>>,
+    started: Instant,
 }
 
 impl Attempt {
     /// `number` counts from 0, and varies the members that a secondary read asks.
     pub async fn start(plan: Plan, context: Owned, number: usize) -> Result<Self> {
+        let reserved = context.admit().await?;
         let (plan, mut nodes) = (Arc::new(plan), BTreeMap::<NodeId, Vec<Route>>::new());
         for &(shard, _) in &plan.targets {
             let route = context.router.route(shard, context.read_from, number);
@@ -39,16 +50,31 @@ impl Attempt {
             try_join(lanes::open(&own, &plan, &context), try_join_all(calls)).await?;
 
         let merge = move |plan: &Plan, mut streams: Vec<Outputs<'_>>, sender: &Sender<_>| {
+            let _held_until_the_last_row = reserved;
             streams.extend(calls.into_iter().map(|call| Box::new(call) as Outputs<'_>));
             merge(plan, streams, sender)
         };
         let (documents, threads) =
             lanes::spawn(&plan, shards, &context.0, context.patience, || (), merge)?;
-        Ok(Self { plan, context, documents, threads })
+        Ok(Self { plan, context, documents, threads, started: Instant::now() })
     }
 
     pub async fn next_batch(&mut self) -> Result<Option<Vec<Found>>> {
         self.context.lifetime.in_time(self.documents.next()).await
+    }
+
+    /// As [`Self::next_batch`], but `None` as soon as the query has proved to be long.
+    pub async fn next_batch_if_short(&mut self) -> Option<Result<Option<Vec<Found>>>> {
+        loop {
+            if let Ok(batch) = tokio::time::timeout(WATCH_EVERY, self.next_batch()).await {
+                return Some(batch);
+            } else if self.context.meter.work() >= LONG_WORK
+                || self.context.budget.held() >= OPEN_QUERY_BYTES
+                || self.started.elapsed() >= LONG_TIME
+            {
+                return None;
+            }
+        }
     }
 
     pub fn trace(&self) -> (Arc<Plan>, Arc<Meter>) {

@@ -13,6 +13,8 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// How often a sender that is kept waiting asks whether its query should go on.
 pub const CHECK_EVERY: Duration = Duration::from_millis(100);
+/// The patience for a reader while other queries are starved of the memory that its query holds.
+const SHORT_PATIENCE: Duration = Duration::from_secs(10);
 const CURSOR_NOT_FOUND: i32 = 43;
 const MAX_ITEMS: usize = 1_000;
 const MAX_BYTES: usize = 1 << 20;
@@ -87,7 +89,12 @@ impl<T> Sender<T> {
                 return Ok(outcome.is_ok());
             }
             self.context.check()?;
-            if let Some(patience) = self.patience.filter(|&patience| since.elapsed() >= patience) {
+            let is_in_the_way = self.context.admission.as_ref().is_some_and(|it| it.is_starved());
+            let patience = self.patience.map(|usual| match is_in_the_way {
+                true => usual.min(SHORT_PATIENCE),
+                false => usual,
+            });
+            if let Some(patience) = patience.filter(|&patience| since.elapsed() >= patience) {
                 let message = format!(
                     "the query was ended because nothing read its results for {patience:?}; \
                      run it again, and read them sooner"

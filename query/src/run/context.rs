@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use sonde_cluster::memory::Reservation;
 use sonde_cluster::{ReadFrom, Router};
 use sonde_model::Namespace;
 
+use super::Admission;
 use super::meter::Meter;
 use super::threads::Threads;
 use crate::Queries;
@@ -36,6 +38,8 @@ pub struct Context {
     /// The collection that the query runs on.
     pub(crate) collection: Namespace,
     pub budget: Budget,
+    /// `None` for a subquery, which runs on what its query was given.
+    pub(crate) admission: Option<Arc<Admission>>,
     /// Shared with its subqueries.
     pub meter: Arc<Meter>,
     pub lifetime: Arc<Lifetime>,
@@ -83,6 +87,7 @@ impl Owned {
             router: queries.router.until(ends.min()),
             collection,
             budget: queries.budget.for_query(),
+            admission: Some(queries.admission.clone()),
             meter: Arc::new(Meter::new(is_explained)),
             lifetime: Arc::new(Lifetime::new(limit, queries.threads.stopping.clone())),
             threads: queries.threads.clone(),
@@ -118,6 +123,7 @@ impl Context {
     pub(super) fn within(&self, collection: Namespace) -> Owned {
         Owned(Arc::new(Self {
             collection,
+            admission: None,
             patience: None,
             has_thread: true,
             snaps: false,
@@ -135,6 +141,7 @@ impl Context {
         let (read_from, snaps, encodes) = (ReadFrom::Primary, false, false);
         Owned(Arc::new(Self {
             collection,
+            admission: None,
             patience: None,
             read_from,
             snaps,
@@ -156,6 +163,14 @@ impl Context {
         let catalog = self.lifetime.awaiting(|| "the catalog".into(), sync).await?;
         self.is_synced.store(true, Relaxed);
         Ok(Subject::of(&self.collection, &catalog))
+    }
+
+    /// Waits for the memory that a running query needs, unless it is part of one that has it.
+    pub(crate) async fn admit(&self) -> Result<Option<Reservation>> {
+        match &self.admission {
+            Some(admission) => admission.open().await.map(Some),
+            None => Ok(None),
+        }
     }
 
     /// Fails once the query's time is up, or nobody wants its rows.

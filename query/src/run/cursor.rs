@@ -1,7 +1,7 @@
 //! A query from its first attempt to its last row.
 //!
-//! An attempt that loses a shard, or was planned by an old map, is made again from the start for as
-//! long as that cannot repeat a row.
+//! An attempt that loses a shard, was planned by an old map or must wait for a slot, is made again
+//! from the start for as long as that cannot repeat a row.
 
 use std::sync::Arc;
 
@@ -9,6 +9,7 @@ use bson::Document;
 use sonde_cluster::Retries;
 
 use super::Owned;
+use super::admission::{Admission, Slots};
 use super::attempt::Attempt;
 use super::found::Found;
 use super::meter::Meter;
@@ -25,6 +26,9 @@ pub struct Cursor {
     attempts: usize,
     retries: Retries,
     has_given_rows: bool,
+    slots: Option<Slots>,
+    /// It has been given every slot, since it lacked memory beside other queries.
+    has_run_alone: bool,
 }
 
 impl Cursor {
@@ -40,6 +44,8 @@ impl Cursor {
             attempts: 1,
             retries,
             has_given_rows: false,
+            slots: None,
+            has_run_alone: false,
         };
         cursor.recover().await.map(|()| cursor)
     }
@@ -53,15 +59,16 @@ impl Cursor {
     /// The same, with each still encoded if the request asked for that.
     pub async fn next_found(&mut self) -> Result<Option<Vec<Found>>, Error> {
         loop {
+            let admission = self.context.admission.as_deref().filter(|_| !self.has_given_rows);
             match &mut self.attempt {
-                Ok(attempt) => match attempt.next_batch().await {
+                Ok(attempt) => match next_batch(attempt, admission, &mut self.slots).await {
                     Ok(batch) => {
-                        self.has_given_rows = true;
+                        (self.has_given_rows, self.slots) = (true, None);
                         return Ok(batch);
                     }
                     Err(error) => {
                         self.failed = Some(attempt.trace());
-                        self.attempt = Err(error);
+                        (self.attempt, self.slots) = (Err(error), None);
                     }
                 },
                 Err(error) if self.has_given_rows => return Err(error.clone()),
@@ -87,6 +94,22 @@ impl Cursor {
     /// that has done nothing with its rows yet.
     pub(crate) async fn recover(&mut self) -> Result<()> {
         while let Err(error) = &mut self.attempt {
+            if let (Some(alone), Some(admission)) = (error.needs_slots(), &self.context.admission)
+                && !(alone && self.has_run_alone)
+            {
+                self.has_run_alone |= alone;
+                self.slots = None;
+                let slots = self.context.lifetime.in_time(admission.slots(self.has_run_alone));
+                self.attempt = match slots.await {
+                    Ok(slots) => {
+                        self.slots = slots;
+                        attempt(&self.context, &self.work, self.attempts - 1).await
+                    }
+                    Err(refusal) => Err(refusal),
+                };
+                self.has_given_rows = false;
+                continue;
+            }
             let Some(setback) = error.setback() else { return Err(error.clone().settled()) };
             if self.retries.after(setback).await.is_err() {
                 *error = error.clone().settled();
@@ -130,6 +153,21 @@ impl Cursor {
         measurements.insert("rowsReturned", returned);
         Ok((description, measurements))
     }
+}
+
+/// With an `admission`, the attempt goes on only while it is short or has a slot.
+async fn next_batch(
+    attempt: &mut Attempt,
+    admission: Option<&Admission>,
+    slots: &mut Option<Slots>,
+) -> Result<Option<Vec<Found>>> {
+    if let (Some(admission), None) = (admission, &slots) {
+        if let Some(batch) = attempt.next_batch_if_short().await {
+            return batch;
+        }
+        *slots = Some(admission.free_slot().ok_or_else(Error::no_slot)?);
+    }
+    attempt.next_batch().await
 }
 
 async fn attempt(query: &Owned, work: &Arc<Work>, number: usize) -> Result<Attempt> {

@@ -68,6 +68,12 @@ impl Meter {
         ]
     }
 
+    /// What has been read, weighed so that each unit takes about as long as a raw reading.
+    pub(super) fn work(&self) -> i64 {
+        let summaries = self.hourly_summaries.get() + self.bucket_summaries.get();
+        self.readings.get() + summaries + 10 * self.documents.get() + 1000 * self.subqueries.get()
+    }
+
     /// Starts again from nothing.
     pub(super) fn take(&self) -> Counts {
         let counters = self.counters().map(|counter| counter.0.swap(0, Relaxed)).into();

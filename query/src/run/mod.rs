@@ -1,9 +1,10 @@
 //! Runs a plan, off the async threads.
 //!
-//! A `cursor` makes attempts. An `attempt` runs the shard part in `lanes` on this node and by
+//! A `cursor` makes attempts, as `admission` lets it. An `attempt` runs the shard part in `lanes` on this node and by
 //! `remote` calls on the others, and the `merger` joins their outputs. All wait while their reader
 //! is behind, and stop when it leaves.
 
+mod admission;
 mod attempt;
 mod batches;
 mod context;
@@ -18,6 +19,7 @@ mod remote;
 mod shard;
 mod threads;
 
+pub use admission::Admission;
 pub use context::{Context, Owned, Terms};
 pub use cursor::{Cursor, plan};
 pub use found::Found;

@@ -111,11 +111,13 @@ impl Scan<'_> {
     fn row(&self, batch: &Batch, row: u32) -> Row {
         let (row, mut rank) = (row as usize, Vec::new());
         self.identity.write_row_rank(None, batch, row, &mut rank);
-        if !self.readings.has_exact_times {
+        if !self.readings.has_origins {
             return Row { rank, document: batch.document(row) };
         }
         let mut document = batch.document_with_origin(row);
-        if let Some(field) = value::at_mut(&mut document, self.time_field()) {
+        if self.readings.has_exact_times
+            && let Some(field) = value::at_mut(&mut document, self.time_field())
+        {
             *field = Bson::Int64(batch.time[row]);
         }
         Row { rank, document }

@@ -78,10 +78,7 @@ async fn a_plain_collection_is_read_by_id() {
     let store = Store::open(2, None).await;
     let router = store.node.router();
     let collection = router.catalog().collection(&store.name).unwrap().clone();
-    router
-        .write_documents(&collection, (0..50).map(|id| doc! { "_id": id }).collect())
-        .await
-        .unwrap();
+    router.write_documents(&collection, (0..50).map(|id| doc! { "_id": id })).await.unwrap();
 
     let open = bson!([{ "$match": { "_id": { "$gt": 5, "$lt": 9 } } }]);
     assert_eq!(counts(&store.explain(&open).await, ["documentsRead", "rowsReturned"]), [3, 3]);
@@ -224,7 +221,7 @@ async fn a_jobs_rows_are_read_by_window_and_key() {
     router.create_collection(&from, Some(ReadingsSpec::default())).await.unwrap();
     router.create_job("hourly", &from, &store.name, doc! {}).await.unwrap();
     let row = |hour: i64, key: i32| doc! { "_id": { "window": minute(60 * hour), "key": key } };
-    let rows = (0..5).flat_map(|hour| (0..10).map(move |key| row(hour, key))).collect();
+    let rows: Vec<_> = (0..5).flat_map(|hour| (0..10).map(move |key| row(hour, key))).collect();
     let collection = router.catalog().collection(&store.name).unwrap().clone();
     router.write_documents(&collection, rows).await.unwrap();
     for (filter, count) in [

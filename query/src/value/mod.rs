@@ -109,7 +109,6 @@ pub fn footprint(value: &Bson) -> usize {
 }
 
 pub fn document_footprint(document: &Document) -> usize {
-    // A field's name, hash and index, and its share of the map's spare room.
-    const FIELD: usize = 96;
+    use sonde_model::value::parsed_bytes::FIELD;
     document.iter().map(|(name, value)| FIELD + name.len() + footprint(value)).sum()
 }

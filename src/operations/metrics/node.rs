@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use sonde_cluster::memory::{MemoryBudget, Pool, Queue};
 use sonde_cluster::{Door, Router, Traffic};
 
 use super::page::{Labels, Page, label};
@@ -20,9 +21,18 @@ pub fn describe(page: &mut Page, router: &Router) {
     let is_full = router.node_id().is_some_and(|own| router.full_nodes().contains(&own));
     page.single("sonde_disk_full", "Whether it refuses writes for lack of room.", is_full);
     let unflushed = router.unflushed();
-    page.single("sonde_memory_budget_bytes", "The value of --memory.", router.memory());
+    page.single("sonde_memory_budget_bytes", "The value of --memory.", router.memory().total());
     page.single("sonde_head_bytes", "Memory that holds unflushed writes.", unflushed.head_bytes);
     page.single("sonde_unflushed_log_bytes", "Log that a restart replays.", unflushed.log_bytes);
+}
+
+pub fn describe_queues(page: &mut Page, memory: &MemoryBudget, long_queries: &Queue) {
+    let pools = [&memory.requests, &memory.decoding, &memory.queries, &memory.query_parts];
+    let queues = || pools.into_iter().map(Pool::queue).chain([long_queries]);
+    let waiting = queues().map(|queue| (label("work", queue.work()), queue.waiting()));
+    page.family("sonde_admission_waiting", "Requests that wait for memory.", waiting);
+    let refused = queues().map(|queue| (label("work", queue.work()), queue.refused()));
+    page.family("sonde_admission_refused_total", "Requests refused as too many.", refused);
 }
 
 fn writes(page: &mut Page, doors: &mut [(Labels, Traffic)]) {

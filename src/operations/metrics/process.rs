@@ -14,8 +14,8 @@ pub fn describe(page: &mut Page, started: SystemTime) {
     if let Some(seconds) = cpu_seconds() {
         page.single("process_cpu_seconds_total", "User and system time.", seconds);
     }
-    if let Some(kibibytes) = number_after("/proc/self/status", "VmRSS:") {
-        page.single("process_resident_memory_bytes", "Resident memory.", kibibytes << 10);
+    if let Some(bytes) = crate::allocator::resident_bytes() {
+        page.single("process_resident_memory_bytes", "Resident memory.", bytes);
     }
     if let Ok(open) = fs::read_dir("/proc/self/fd") {
         page.single("process_open_fds", "Open files and sockets.", open.count());

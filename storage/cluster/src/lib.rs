@@ -28,6 +28,7 @@ mod ids;
 mod join;
 mod latency;
 mod members;
+pub mod memory;
 mod node;
 mod peers;
 mod permissions;

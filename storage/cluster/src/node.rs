@@ -14,6 +14,7 @@ use crate::error::{Error, Result, blocking};
 use crate::folder::{self, Folder};
 use crate::join;
 use crate::members::{Disk, Members};
+use crate::memory::MemoryBudget;
 use crate::peers::wire::peer_server::PeerServer;
 use crate::peers::{Link, Peers};
 use crate::raft::{Log, Tickets};
@@ -23,10 +24,6 @@ use crate::service::{PeerService, Service};
 use crate::steward::{self, Steward};
 use crate::upkeep::Upkeep;
 
-// Shares of `--memory`, in percent. The log has two buffers.
-const HEADS_SHARE: u64 = 35;
-const CACHE_SHARE: u64 = 12;
-const LOG_BUFFER_SHARE: u64 = 3;
 /// More than the log of a full head, after which that log is trimmed.
 const MAX_LOG_BUFFER_BYTES: u64 = 16 << 20;
 
@@ -67,10 +64,6 @@ impl NodeOptions {
             disk_reserve: None,
         }
     }
-
-    fn share(&self, percent: u64) -> usize {
-        (self.memory / 100 * percent) as usize
-    }
 }
 
 pub struct Node {
@@ -91,16 +84,17 @@ impl Node {
     pub async fn open_with_tls(options: NodeOptions, tls: Option<ClientTlsConfig>) -> Result<Self> {
         let others = options.join.iter().filter(|seed| **seed != options.address);
         let seeds = others.map(|seed| Link::new(seed, tls.as_ref())).collect::<Result<Vec<_>>>()?;
+        let memory = MemoryBudget::new(options.memory);
         let (disk, catalog) = if options.is_router_only {
             (None, join::join(&seeds, &options, None).await?)
         } else {
             let folder = Folder::lock(&options.data)?;
             let (node, catalog) = join::identify(&folder, &options, &seeds).await?;
             folder.make_private()?;
-            let resources = Resources::new(options.share(CACHE_SHARE));
+            let resources = Resources::new(memory.cache());
             let room = Arc::new(Room::new(&options.data, options.disk_reserve, options.memory));
             let most = (room.max_unflushed_bytes() / 2).min(MAX_LOG_BUFFER_BYTES);
-            let buffer_bytes = options.share(LOG_BUFFER_SHARE).min(most as usize);
+            let buffer_bytes = memory.log_buffer().min(most as usize);
             let log = Log::open(&folder.log(), &resources, buffer_bytes)?;
             let runs = folder.begin_run().await?;
             (Some(Disk { node, runs, resources, log, room, folder }), catalog)
@@ -116,8 +110,8 @@ impl Node {
         let peers = Arc::new(Peers::new(catalog.cluster_id.clone(), own).with_tls(tls));
         let cache = CatalogCache::new(catalog);
         let members = Arc::new(Members::new(disk, peers.clone(), cache.clone()));
-        let upkeep = Arc::new(Upkeep::new(members.clone(), options.share(HEADS_SHARE)));
-        let NodeOptions { address, zone, memory, chunk_size, .. } = options;
+        let upkeep = Arc::new(Upkeep::new(members.clone(), memory.heads()));
+        let NodeOptions { address, zone, chunk_size, .. } = options;
         let (tickets, standing, wants_news) =
             (Tickets::new(), Default::default(), Default::default());
         let router = Router::new(Parts {

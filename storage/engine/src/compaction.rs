@@ -22,6 +22,9 @@ const QUIET: Duration = Duration::from_secs(120);
 /// A run of so many readings is read efficiently as it is, and its hour will be merged once quiet.
 const LARGE_RUN: u64 = 500_000;
 
+/// A merge holds a segment of each input, so it takes fewer inputs if theirs are very large.
+const MAX_OPEN_SEGMENT_BYTES: u64 = 32 << 20;
+
 /// How much rewriting a compaction may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Effort {
@@ -73,17 +76,23 @@ impl Replica {
                 break;
             }
             let effort = if since.elapsed() > QUIET { effort.max(Effort::Idle) } else { effort };
-            let view = self.store.view().uncached();
-            let mut runs = Run::list(&view, collection, hour, hour)?;
-            runs.retain(|run| !run.is_remnant);
-            let sizes: Vec<u64> = runs.iter().map(|run| run.readings).collect();
-            let inputs = runs.split_off(runs.len() - effort.runs_to_merge(&sizes));
-            let is_merged = self.merge(&view, &inputs, false, should_stop)?;
-            has_merged |= is_merged;
+            let is_finished = loop {
+                let view = self.store.view().uncached();
+                let mut runs = Run::list(&view, collection, hour, hour)?;
+                runs.retain(|run| !run.is_remnant);
+                let sizes: Vec<u64> = runs.iter().map(|run| run.readings).collect();
+                let wanted = effort.runs_to_merge(&sizes);
+                let inputs = runs.split_off(runs.len() - wanted.min(runs_that_fit(&runs)));
+                let is_merged = self.merge(&view, &inputs, false, should_stop)?;
+                has_merged |= is_merged;
+                if !is_merged || inputs.len() == wanted {
+                    let is_one_run = sizes.len() <= 1 || (is_merged && runs.is_empty());
+                    let cannot_merge = !is_merged && !inputs.is_empty() && !should_stop();
+                    break is_one_run || cannot_merge;
+                }
+            };
             let mut fragmented = self.fragmented.lock();
-            let is_one_run = sizes.len() <= 1 || (is_merged && runs.is_empty());
-            let cannot_merge = !is_merged && !inputs.is_empty() && !should_stop();
-            if (is_one_run || cannot_merge) && fragmented.get(&at) == Some(&since) {
+            if is_finished && fragmented.get(&at) == Some(&since) {
                 fragmented.remove(&at);
             }
         }
@@ -151,6 +160,16 @@ impl Replica {
         }
         self.store.write(commit).map(|()| true)
     }
+}
+
+/// How many of the newest runs one merge has memory for. It is at least two.
+fn runs_that_fit(runs: &[Run]) -> usize {
+    let largest = |run: &Run| (0..run.segments()).map(|at| run.size(at)).max().unwrap_or(0);
+    let totals = runs.iter().rev().scan(0, |total, run| {
+        *total += largest(run);
+        Some(*total)
+    });
+    totals.take_while(|&total| total <= MAX_OPEN_SEGMENT_BYTES).count().max(2)
 }
 
 /// Whether segments can be made of a window. Readings that share a device and time are never

@@ -1,9 +1,19 @@
 //! Single BSON values as bytes, and the bound on how deeply they nest.
 
-use bson::{Bson, Document, RawBsonRef, RawDocument};
+use bson::raw::CStr;
+use bson::{Bson, Document, RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
 /// MongoDB's limit for stored documents. It also keeps recursion within a thread's stack.
 pub const MAX_DEPTH: usize = 100;
+
+/// About the memory that each part of a parsed document takes, without any text.
+pub mod parsed_bytes {
+    pub const VALUE: usize = size_of::<bson::Bson>();
+    /// A field's name, hash and index, and its share of the map's spare room.
+    pub const FIELD: usize = 96;
+    /// The least that a document with any fields allocates.
+    pub const DOCUMENT: usize = 256;
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum InvalidBson {
@@ -21,27 +31,63 @@ pub fn parse_document(bytes: &[u8]) -> Result<Document, InvalidBson> {
 
 /// Whether [`parse_document`] would accept the bytes.
 pub fn check(bytes: &[u8]) -> Result<(), InvalidBson> {
-    check_depth(RawDocument::from_bytes(bytes)?, MAX_DEPTH)
+    parsed_size(bytes).map(drop)
 }
 
-fn check_depth(document: &RawDocument, levels: usize) -> Result<(), InvalidBson> {
+/// About the memory that [`parse_document`] would take for the bytes, without their text.
+pub fn parsed_size(bytes: &[u8]) -> Result<usize, InvalidBson> {
+    measure(RawDocument::from_bytes(bytes)?, parsed_bytes::FIELD, MAX_DEPTH)
+}
+
+/// `overhead` is of each element, beside its value.
+fn measure(elements: &RawDocument, overhead: usize, levels: usize) -> Result<usize, InvalidBson> {
     let below = levels.checked_sub(1).ok_or(InvalidBson::TooDeep)?;
-    for element in document {
-        match element?.1 {
-            RawBsonRef::Document(inner) => check_depth(inner, below)?,
+    let nested = |inner| {
+        Ok::<_, InvalidBson>(parsed_bytes::DOCUMENT + measure(inner, parsed_bytes::FIELD, below)?)
+    };
+    let mut size = 0;
+    for element in elements {
+        size += overhead + parsed_bytes::VALUE;
+        size += match element?.1 {
+            RawBsonRef::Document(inner) => nested(inner)?,
             RawBsonRef::Array(items) => {
-                check_depth(RawDocument::from_bytes(items.as_bytes())?, below)?;
+                measure(RawDocument::from_bytes(items.as_bytes())?, 0, below)?
             }
-            RawBsonRef::JavaScriptCodeWithScope(code) => check_depth(code.scope, below)?,
-            _ => {}
-        }
+            RawBsonRef::JavaScriptCodeWithScope(code) => nested(code.scope)?,
+            _ => 0,
+        };
     }
-    Ok(())
+    Ok(size)
+}
+
+/// A document as BSON. The bson crate's own conversion first clones each field's whole value.
+pub fn encode(document: &Document) -> Result<RawDocumentBuf, InvalidBson> {
+    encode_fields(document.iter().map(|(name, value)| (name.as_str(), value)))
+}
+
+fn encode_fields<'d>(
+    fields: impl IntoIterator<Item = (&'d str, &'d Bson)>,
+) -> Result<RawDocumentBuf, InvalidBson> {
+    let mut encoded = RawDocumentBuf::new();
+    for (name, value) in fields {
+        encoded.append(<&CStr>::try_from(name)?, encode_value(value)?);
+    }
+    Ok(encoded)
+}
+
+fn encode_value(value: &Bson) -> Result<RawBson, InvalidBson> {
+    Ok(match value {
+        Bson::Document(fields) => encode(fields)?.into(),
+        Bson::Array(items) => {
+            items.iter().map(encode_value).collect::<Result<RawArrayBuf, _>>()?.into()
+        }
+        scalar => scalar.clone().try_into()?,
+    })
 }
 
 /// A value as a BSON document of one field with an empty name.
 pub fn to_bytes(value: &Bson) -> Result<Vec<u8>, InvalidBson> {
-    Ok(Document::from_iter([(String::new(), value.clone())]).to_vec()?)
+    Ok(encode_fields([("", value)])?.into_bytes())
 }
 
 /// The inverse of [`to_bytes`].

@@ -89,6 +89,14 @@ fn equal_readings_from_different_places_in_a_broker_stay_apart_under_both_rules(
 }
 
 #[test]
+fn under_merge_a_replay_adds_nothing_to_a_copy_that_has_no_origin() {
+    let pulse = |offset| doc! {"n": 1, ORIGIN_FIELD: Origin::new("pulses", 0, offset).to_string()};
+    assert_eq!(settled(bson!([{"n": 1}, pulse(7)]), OnConflict::Merge), bson!([pulse(7)]));
+    let both = settled(bson!([{"n": 1}, pulse(7), pulse(8)]), OnConflict::Merge);
+    assert_eq!(both, bson!([pulse(7), pulse(8)]));
+}
+
+#[test]
 fn an_import_replaces_stored_readings_but_not_its_own() {
     let parts = [
         one(doc! {"t": 1, "old": true}),
@@ -119,8 +127,13 @@ fn random_values(rng: &mut StdRng) -> Document {
 fn it_does_not_matter_which_copies_meet_first() {
     let rng = &mut StdRng::seed_from_u64(1);
     for rule in [OnConflict::Keep, OnConflict::Merge].repeat(1500) {
-        let part = |_| {
-            let reading = one(random_values(rng));
+        let part = |nth: i64| {
+            let mut values = random_values(rng);
+            // A partition's offsets rise.
+            if rule == OnConflict::Merge && values.contains_key(ORIGIN_FIELD) {
+                values.insert(ORIGIN_FIELD, Origin::new("t", 0, nth / 4).to_string());
+            }
+            let reading = one(values);
             match rng.random_range(0..12) {
                 0 => reading.into_replacements(),
                 1..5 => reading.into_replacing_import(1),

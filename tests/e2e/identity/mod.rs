@@ -68,7 +68,7 @@ fn an_update_or_a_delete_changes_only_the_readings_of_a_tie_that_it_matches() {
 }
 
 #[test]
-fn equal_pulses_stay_apart_through_an_update_and_an_export() {
+fn equal_pulses_stay_apart_through_an_update_an_export_and_a_merge() {
     let (sonde, kafka) = (Sonde::start(&[]), Kafka::start());
     kafka.create_topic("pulses", 1);
     let pulse = || (None, Some(br#"{"deviceId": "meter", "wh": 1}"#.to_vec()));
@@ -79,8 +79,12 @@ fn equal_pulses_stay_apart_through_an_update_and_an_export() {
     for _ in 0..2 {
         success(sonde.import("plant.copy", &sonde.ok(&["export", READINGS]), &[]));
     }
+    sonde.ok(&["collection", "create", "plant.merged"]);
+    for into in ["merged", "merged", "readings"] {
+        sonde.query(READINGS, &json!([{"$match": {"wh": 2}}, {"$merge": into}]));
+    }
     let total = json!([{"$group": {"_id": null, "wh": {"$sum": "$wh"}}}]);
-    for collection in [READINGS, "plant.copy"] {
+    for collection in [READINGS, "plant.copy", "plant.merged"] {
         assert_eq!(sonde.query(collection, &total), [json!({"_id": null, "wh": 600})]);
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
+use sonde_cluster::memory::OPEN_QUERY_BYTES;
 use sonde_cluster::{Frames, Service};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
@@ -11,7 +12,7 @@ use tokio::task::JoinHandle;
 use super::TOPIC;
 use super::wire::{self, Frame, Question};
 use crate::Queries;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::expression::Variables;
 use crate::lifetime::TimeLimit;
 use crate::plan::{Plan, Recipe};
@@ -28,7 +29,7 @@ impl Service for Queries {
         let queries = self.clone();
         let start = stream::once(async move { Answer::start(&queries, question).await });
         let frames = start.flat_map(|answer| stream::unfold(Some(answer), next_frame));
-        let unsent = |why: crate::Error| sonde_cluster::Error::Invalid(why.to_string());
+        let unsent = |why: Error| sonde_cluster::Error::Invalid(why.to_string());
         frames.map(move |frame| frame.map_err(unsent)).boxed()
     }
 }
@@ -66,6 +67,10 @@ impl Answer {
         let limit = time.and_then(|(left, given)| TimeLimit::from_now(left, given));
         let context = Owned::new(queries, name, Terms { limit, is_explained, ..Terms::default() });
         context.check()?;
+        // It is refused at once, since its query may hold what another node's query waits for.
+        let reserved = context.router.memory().query_parts.reserve(OPEN_QUERY_BYTES).await;
+        let shards = Vec::from_iter(routes.iter().map(|route| route.shard));
+        let reserved = reserved.map_err(|why| Error::unreachable(&shards, why))?;
         let variables = Variables::within(context.lifetime.clone());
         let router = context.router.clone();
         let plan = context.threads.run(move || {
@@ -77,7 +82,8 @@ impl Answer {
 
         let (accept, accepted) = oneshot::channel();
         let accept = move || accept.send(()).unwrap_or_default();
-        let send = |plan: &Plan, lanes: Vec<Outputs<'_>>, sender: &Sender<_>| {
+        let send = move |plan: &Plan, lanes: Vec<Outputs<'_>>, sender: &Sender<_>| {
+            let _held_until_the_last_row = reserved;
             let outputs = merger::join(plan.merge, lanes);
             sender.send_all(outputs.map(|output| wire::encode_output(output?)), Vec::len)
         };

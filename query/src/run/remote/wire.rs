@@ -74,12 +74,19 @@ fn take_document(bytes: &mut Bytes) -> Result<Document> {
 pub fn encode_work(work: &Work) -> Result<Vec<u8>> {
     spill::encode(&match work {
         Work::SummaryByDevice(time) => doc! { "first": time.first, "last": time.last },
-        Work::Pipeline(stages, variables) | Work::Export(stages, variables) => {
+        Work::Pipeline(stages, variables)
+        | Work::WithOrigins(stages, variables)
+        | Work::Export(stages, variables) => {
             // A missing value is an empty array.
             let values = variables.constants().map(|(name, value)| {
                 (name.to_owned(), Bson::Array(value.iter().cloned().collect()))
             });
-            doc! { "stages": stages, "constants": values.collect::<Document>(), "isExport": matches!(work, Work::Export(..)) }
+            doc! {
+                "stages": stages,
+                "constants": values.collect::<Document>(),
+                "isExport": matches!(work, Work::Export(..)),
+                "hasOrigins": matches!(work, Work::WithOrigins(..)),
+            }
         }
     })
 }
@@ -99,8 +106,9 @@ pub fn decode_work(mut bytes: Bytes, mut variables: Variables) -> Result<Work> {
         let Bson::Array(mut value) = value else { return Err(damaged()) };
         variables = variables.with_constant(&name, value.pop());
     }
-    Ok(match work.get_bool("isExport") {
-        Ok(true) => Work::Export(stages, variables),
+    Ok(match (work.get_bool("isExport"), work.get_bool("hasOrigins")) {
+        (Ok(true), _) => Work::Export(stages, variables),
+        (_, Ok(true)) => Work::WithOrigins(stages, variables),
         _ => Work::Pipeline(stages, variables),
     })
 }

@@ -53,7 +53,7 @@ impl Router {
         let record = record::wrap(&catalog)?;
         let mut files = vec![BackupFile { path: CATALOG.into(), bytes: record.len() as u64 }];
         let mut pieces = stream::select_all([catalog_pieces(record)]);
-        let share = self.memory() / MEMORY_SHARE / shards.len().max(1) as u64;
+        let share = self.memory().total() as u64 / MEMORY_SHARE / shards.len().max(1) as u64;
         for shard in shards {
             let path = |name: &str| shard_folder(shard.shard) + name;
             files.extend(shard.files.iter().map(|it| BackupFile { path: path(&it.path), ..*it }));

@@ -36,7 +36,7 @@ impl Call for Rewritable {
 
     async fn answer(self, router: &Router, _: Bytes) -> Result<usize> {
         let shard = router.current_shard(self.shard).await?;
-        let memory = usize::try_from(router.memory()).unwrap_or(usize::MAX);
+        let memory = router.memory().total();
         blocking(move || shard.rewritable(self.collection, &self.device_hours, memory)).await
     }
 }

@@ -34,7 +34,7 @@ impl Router {
     pub async fn write_documents(
         &self,
         collection: &Collection,
-        documents: Vec<Document>,
+        documents: impl IntoIterator<Item = Document> + Send + 'static,
     ) -> Result<()> {
         self.check_not_job_output(&collection.name).await?;
         let (collection, shard) = self.plain(collection)?;
@@ -103,7 +103,10 @@ impl Drop for Draft {
     }
 }
 
-async fn entries(command: Command, documents: Vec<Document>) -> Result<Vec<Bytes>> {
+async fn entries(
+    command: Command,
+    documents: impl IntoIterator<Item = Document> + Send + 'static,
+) -> Result<Vec<Bytes>> {
     blocking(move || {
         let mut payloads: Vec<Vec<u8>> = Vec::new();
         for document in documents {
@@ -130,7 +133,7 @@ pub(super) fn encode_document(mut document: Document) -> Result<Vec<u8>> {
             document = [id].into_iter().chain(document).collect();
         }
     }
-    let bytes = document.to_vec().map_err(|error| invalid(&error))?;
+    let bytes = value::encode(&document).map_err(|error| invalid(&error))?.into_bytes();
     value::check(&bytes).map_err(|error| invalid(&error))?;
     if bytes.len() > MAX_DOCUMENT_BYTES {
         return Err(invalid(&"a document is larger than 16 MiB; divide it"));

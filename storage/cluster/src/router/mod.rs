@@ -48,6 +48,7 @@ use crate::catalog::{Catalog, CatalogCache};
 use crate::expiry_clock::ExpiryClock;
 use crate::ids::NodeId;
 use crate::members::Members;
+use crate::memory::MemoryBudget;
 use crate::peers::Peers;
 use crate::raft::Tickets;
 use crate::shard::Fence;
@@ -57,7 +58,7 @@ use crate::upkeep::Upkeep;
 /// The parts of a node.
 pub(crate) struct Parts {
     pub address: String,
-    pub memory: u64,
+    pub memory: MemoryBudget,
     pub scratch: PathBuf,
     pub cache: CatalogCache,
     pub peers: Arc<Peers>,
@@ -135,8 +136,8 @@ impl Router {
     }
 
     /// The node's whole budget, of which storage takes a little over half.
-    pub fn memory(&self) -> u64 {
-        self.node.memory
+    pub fn memory(&self) -> &MemoryBudget {
+        &self.node.memory
     }
 
     /// A folder for temporary files, on the data's disk if there is one.
