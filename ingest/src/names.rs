@@ -41,6 +41,9 @@ pub(crate) const RECEIPT_NAMES: &[&str] = &[
     "ingestedat",
     "enqueuedtime",
 ];
+/// The time field of a collection that goes by its Kafka records' timestamps, whatever other times
+/// the messages seem to have.
+pub(crate) const RECORD_TIME_FIELD: &str = "recordTime";
 pub(crate) const DEVICE_NAMES: [&[&str]; 4] = [
     &["deviceid"],
     &[
@@ -172,6 +175,12 @@ pub(crate) fn mentions_time(path: &str) -> bool {
 pub(crate) fn is_code_name(name: &str) -> bool {
     let usual = ["id", "serial", "sn", "code", "version", "firmware", "zip", "postcode", "mac"];
     words(name).iter().any(|word| usual.contains(&word.as_str()))
+}
+
+/// Whether a name is a version's, for which `1.10` is not `1.1`.
+pub(crate) fn is_version_name(name: &str) -> bool {
+    let usual = ["version", "ver", "firmware", "fw", "revision"];
+    words(name).last().is_some_and(|word| usual.contains(&word.as_str()))
 }
 
 /// Whether a name is that of a state or a kind, which digits may stand for: `error`, `unit_type`.

@@ -672,6 +672,8 @@ fn a_column_of_codes_is_all_text() {
         ("area", &["01067", "10115", "80331"]),
         ("firmware", &["1.10", "1.9", "1.9b"]),
         ("build", &["1.2.3", "1.10", "1.2.4"]),
+        ("build", &["1.10", "1.2.1", "1.1", "1.1", "1.1"]),
+        ("fw", &["1.10", "1.1"]),
         ("note", &["door open", "42", "true", "unknown", "door shut"]),
     ] {
         let read = rows(log(with_cells(name, cells), &[]));
@@ -982,6 +984,8 @@ fn a_row_is_the_same_reading_in_files_that_overlap() {
         ("v", &["\"1,5\""], &["E1", "E2", "E3"]),
         ("probe", &["12345678"], &["450012E4", "0A1B2C3D"]),
         ("area", &["10115"], &["01067"]),
+        ("code", &["10", "11"], &["0A", "1F", "2C"]),
+        ("v", &["0.4", "<0.1"], &["<0.1", "<0.1", "12.5"]),
         ("x", &["270", "005"], &["090"]),
         ("note", &["open"], &["1", "2", "3"]),
     ] {
@@ -1068,4 +1072,88 @@ fn a_time_column_with_dots_in_its_name_is_not_nested() {
             assert_eq!(rows(drain(again)), expected);
         }
     }
+}
+
+#[test]
+fn a_date_that_never_changes_for_a_device_is_not_the_time() {
+    let lines = |name: &str, rest: &dyn Fn(u64) -> String| -> String {
+        let line = |at: u64| {
+            let (device, rest) = (1 + at % 2, rest(at));
+            format!("{{\"device\":{device},\"{name}\":\"2023-01-0{device}T08:00:00Z\",{rest}}}\n")
+        };
+        (0..4).map(line).collect()
+    };
+    for name in ["installed", "boot_time", "created_at"] {
+        let timed = lines(name, &|at| format!("\"t\":{}", 1_718_452_800 + 60 * at));
+        assert_eq!(rows(log(timed, &[]))[0].get("t"), Some(&noon().into()), "{name}");
+        let untimed = lines(name, &|at| format!("\"t\":{at}"));
+        assert!(log(&untimed, &[]).error.contains("never changes"), "{name}");
+        assert_eq!(rows(log(&untimed, &[("time-field", name)])).len(), 4);
+    }
+    assert_eq!(rows(log(lines("time", &|at| format!("\"v\":{at}")), &[])).len(), 4);
+    assert_eq!(rows(log(lines("taken", &|at| format!("\"metric\":\"m{at}\"")), &[])).len(), 4);
+}
+
+#[test]
+fn text_with_a_space_does_not_fill_a_blank_cell() {
+    let text = "Date       Time      Temp   Hum   Status\n\
+                2024-06-15 12:00:00  20.5   40    OK\n\
+                2024-06-15 12:01:00         41    LOW BAT\n\
+                2024-06-15 12:02:00  21.5   42    OK\n\
+                2024-06-15 12:03:00  21.5   43    OK\n";
+    let read = rows(log(text, &[]));
+    assert_eq!(column(&read, "Temp"), bson!([20.5, null, 21.5, 21.5]));
+    assert_eq!(column(&read, "Hum"), bson!([40, 41, 42, 43]));
+    assert_eq!(column(&read, "Status"), bson!(["OK", "LOW BAT", "OK", "OK"]));
+    let tight = "ts         Temp Hum Status\n\
+                 1718452800 20.5 40  OK\n\
+                 1718452860      41  LOW BAT\n\
+                 1718452920 21.5 42  OK\n\
+                 1718452980 21.5 43  OK\n";
+    let outcome = log(tight, &[]);
+    assert_eq!(column(&outcome.rows, "Hum"), bson!([40, 42, 43]));
+    assert_eq!(outcome.rejections[0].0, 3);
+}
+
+#[test]
+fn numbers_stay_numbers_among_more_markers() {
+    for cells in [
+        &["4", "<0.1", "<0.1", "< 0.2", "100"][..],
+        &["4", "ERR", "ERR", "E-04", "Sensor fault", "Sensor fault", "100"],
+        &["4", "E-04", "E-04", "E-04", "100"],
+        &["4", "warming up", "warming up", "over range", "100"],
+    ] {
+        let read = rows(log(with_cells("v", cells), &[]));
+        let values: Vec<_> = read.iter().filter_map(|row| row.get("v").cloned()).collect();
+        assert_eq!(Bson::from(values), bson!([4, 100]), "{cells:?}");
+        assert_eq!(read[3].get_str("v_text").unwrap(), cells[3]);
+    }
+}
+
+#[test]
+fn a_date_is_not_taken_without_an_oddly_spelled_time_beside_it() {
+    for (name, clock, pattern) in [
+        ("Heure", "12h00", "%F %Hh%M"),
+        ("Clock", "12-00-00", "%F %H-%M-%S"),
+        ("Prise", "12h00", "%F %Hh%M"),
+    ] {
+        let text = format!("Date;{name};v\n2024-06-15;{clock};1\n");
+        let refused = log(&text, &[]);
+        let advice = format!("--time-field \"Date\" --time-field {name:?}");
+        assert!(refused.error.contains(&advice), "{refused:?}");
+        let flags = [("time-field", "Date"), ("time-field", name), ("time-format", pattern)];
+        assert_eq!(rows(log(&text, &flags))[0].get("timestamp"), Some(&noon().into()));
+    }
+    let refused = log(r#"{"date": "2024-06-15", "hour": 7}"#, &[]);
+    assert!(refused.error.contains("--time-field \"date\" --time-field \"hour\""), "{refused:?}");
+}
+
+#[test]
+fn the_note_on_a_metric_tells_of_overwrites_and_never_names_an_exports_origin() {
+    let text = "device,ts,metric,v\na,1,t,20\na,1,rh,40\n";
+    assert!(log(text, &[("on-conflict", "merge")]).notes.contains("overwrite each other"));
+    assert!(!log(text, &[]).notes.contains("overwrite"));
+    let line = |offset| format!("{{\"device\":1,\"ts\":1,\"$sondeOrigin\":\"0/{offset}/0\"}}\n");
+    let notes = log([1, 2, 3].map(line).concat(), &[]).notes;
+    assert!(notes.contains("device field") && !notes.contains("$sondeOrigin"), "{notes}");
 }

@@ -470,7 +470,7 @@ fn device_of(key: &[u8], schema: Option<(&str, &str)>) -> Result<Bson, String> {
 
 #[test]
 fn a_key_gives_the_id_that_it_holds_and_never_its_bytes() {
-    let spellings: [&[u8]; 9] = [
+    let spellings: [&[u8]; 10] = [
         b"abc",
         b"abc\0",
         br#""abc""#,
@@ -479,6 +479,7 @@ fn a_key_gives_the_id_that_it_holds_and_never_its_bytes() {
         br#"{"site": 1, "deviceId": "abc"}"#,
         br#"{"schema": {"type": "string"}, "payload": "abc"}"#,
         b"Struct{id=abc}",
+        b"Struct{site=1,deviceId=abc}",
         &frame(1, br#""abc""#),
     ];
     for key in spellings {
@@ -512,6 +513,10 @@ fn a_key_gives_the_id_that_it_holds_and_never_its_bytes() {
         (&[0x9c; 16], "binary"),
         (&frame(0x9c9c_9c9c, &[0x9c; 11]), "binary"),
         (br#"{"site": 1, "line": 2}"#, "among several"),
+        (b"Struct{site=1,line=2}", "among several"),
+        (b"Struct{id=a", "cut off"),
+        (br#"{"id":"a"#, "not valid JSON"),
+        (br#""a"#, "not valid JSON"),
         (b"null", "not an id"),
         (b"\"\"", "not an id"),
     ] {
@@ -713,4 +718,16 @@ fn many_copies_merge_as_they_would_one_at_a_time() {
         assert_eq!(at_once.batch.document(0).to_string(), merged.document(0).to_string());
         assert_eq!(at_once.overwrites, overwrites);
     }
+}
+
+#[test]
+fn the_time_field_record_time_takes_the_records_timestamp_beside_a_counter() {
+    let spec = ReadingsSpec { time_field: "recordTime".into(), ..ReadingsSpec::default() };
+    let mut decoder = Decoder::new(Some(&spec));
+    let record = Envelope { millis: Some(T / 1_000_000), is_record: true, ..Envelope::default() };
+    for _ in 0..3 {
+        decoder.message(br#"{"deviceId":"a","time_ms":5000}"#, &record);
+    }
+    let reading = doc! { "deviceId": "a", "time_ms": 5000, "recordTime": noon() };
+    assert_eq!(documents(&mut decoder, ""), (vec![reading; 3], vec![]));
 }

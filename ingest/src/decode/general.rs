@@ -9,7 +9,7 @@ use super::repeated_hour::RepeatedHour;
 use super::row::RowWriter;
 use super::{Envelope, record_key};
 use crate::json;
-use crate::names::{self, SURE_DEVICE_NAMES, SURE_TIME_NAMES};
+use crate::names::{self, RECORD_TIME_FIELD, SURE_DEVICE_NAMES, SURE_TIME_NAMES};
 use crate::time::{self, BadTime};
 
 /// Adds a reading. `text` is the JSON that the document came from, if it did.
@@ -46,7 +46,7 @@ pub(super) fn push(
         if let ([field], false) = (&missing[..], spec.is_device_optional) {
             refuse_lookalike(&document, spec, "device", field, SURE_DEVICE_NAMES)?;
         }
-        if get(&document, field).is_none() {
+        if get(&document, field).is_none() && field != RECORD_TIME_FIELD {
             refuse_lookalike(&document, spec, "time", &spec.time_field, SURE_TIME_NAMES)?;
         }
     }

@@ -4,7 +4,7 @@
 //! Confluent's framing, as JSON, as text, and as the big-endian `int` or `long` that Java writes.
 //! Anything else is refused, since raw bytes would make a device that no other route could name.
 
-use bson::Bson;
+use bson::{Bson, Document};
 
 use super::Envelope;
 use super::framing::{self, Kind, SchemaId, Schemas};
@@ -16,6 +16,9 @@ use crate::json;
 const LIKELY_IDS: std::ops::Range<u32> = 1..1 << 20;
 /// One hash or UUID in 256 begins with a zero, and the registry should not be asked about each.
 const POSSIBLE_IDS: std::ops::Range<u32> = 0..1 << 24;
+
+/// How Kafka Connect's StringConverter begins a key with fields: `Struct{id=a}`.
+const STRUCT_START: &str = "Struct{";
 
 /// The id in a key that needs neither a schema nor a parser. The fast paths take only these.
 #[inline]
@@ -29,6 +32,7 @@ pub(super) fn simple_id<'k>(envelope: &Envelope<'k>) -> Option<Scalar<'k>> {
             .filter(|id| !id.is_empty() && id.len() + 2 == quoted.len())
             .map(Scalar::Text),
         Some([b'{' | b'[', ..] | [.., b'}'] | b"null") => None,
+        Some(id) if id.starts_with(STRUCT_START.as_bytes()) => None,
         Some(id) => Some(Scalar::Text(id)),
         None => java_integer(key),
     }
@@ -93,14 +97,31 @@ fn unframed(key: &[u8]) -> Result<Bson, String> {
         let refusal = || "is binary, and not a Java int or long or in Confluent's framing".into();
         return java_integer(key).map(Scalar::to_bson).ok_or_else(refusal);
     };
-    // Kafka Connect's StringConverter writes a key of one field as `Struct{id=a}`.
-    let member = text.strip_prefix("Struct{").and_then(|it| it.strip_suffix('}')?.split_once('='));
-    if let Some((_, id)) = member.filter(|(_, id)| !id.contains('=')) {
-        return Ok(id.into());
+    if let Some(members) = text.strip_prefix(STRUCT_START) {
+        let refusal = || "is a Struct{..} that is cut off, empty or nested".into();
+        return struct_fields(members).map(Bson::Document).ok_or_else(refusal);
     }
     // Digits stay text, as a string serializer sent them.
-    let is_json = text.starts_with(['"', '{', '[']) || text == "null";
-    Ok(is_json.then(|| whole_json(text.as_bytes())).flatten().unwrap_or_else(|| text.into()))
+    let may_be_json = text.starts_with(['"', '{', '[']) || text == "null";
+    match may_be_json.then(|| whole_json(text.as_bytes())).flatten() {
+        Some(value) => Ok(value),
+        // Brackets alone do not make JSON: a GUID may be written `{6f1c..}`.
+        None if may_be_json && text.contains('"') => Err("is not valid JSON".into()),
+        None => Ok(text.into()),
+    }
+}
+
+/// The fields in `a=1,b=2}`, as text. Nothing is escaped, so a value may hold a comma.
+fn struct_fields(members: &str) -> Option<Document> {
+    let members = members.strip_suffix('}').filter(|it| !it.contains(STRUCT_START))?;
+    let mut fields: Vec<(&str, String)> = Vec::new();
+    for piece in members.split(',') {
+        match piece.split_once('=') {
+            Some((name, value)) => fields.push((name, value.into())),
+            None => fields.last_mut()?.1.extend([",", piece]),
+        }
+    }
+    Some(fields.into_iter().map(|(name, value)| (name.to_owned(), Bson::String(value))).collect())
 }
 
 /// The key as printable text, without the terminator that C or a shell may leave on it.

@@ -43,6 +43,10 @@ const EXACT_PLACEHOLDERS: [&str; 3] = ["M", "MM", "None"];
 /// These stand in for numbers too, so they do not make a column text. But they may be a device's
 /// state, so they are never dropped.
 const FAULTS: [&str; 5] = ["error", "invalid", "offline", "none", "nil"];
+/// The last words of faults such as `Sensor fault`.
+const FAULT_ENDINGS: [&str; 4] = ["fault", "error", "failure", "failed"];
+/// With more different words than this, a column that is mostly words is text.
+const MAX_MARKERS: usize = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum ColumnType {
@@ -143,8 +147,29 @@ pub(super) fn is_placeholder(cell: &[u8]) -> bool {
         || ["–", "—"].iter().any(|dash| cell == dash.as_bytes())
 }
 
+/// `offline`, `Sensor fault`, or a value beyond a limit of detection: `<0.1`.
 fn is_fault(cell: &[u8]) -> bool {
-    FAULTS.iter().any(|word| cell.trim_ascii().eq_ignore_ascii_case(word.as_bytes()))
+    let cell = cell.trim_ascii();
+    let last_word = cell.rsplit(|byte| *byte == b' ').next().unwrap_or(cell);
+    let signs = ["<=", ">=", "<", ">", "≤", "≥"];
+    let limit = signs.iter().find_map(|sign| cell.strip_prefix(sign.as_bytes()));
+    FAULTS.iter().any(|word| cell.eq_ignore_ascii_case(word.as_bytes()))
+        || FAULT_ENDINGS.iter().any(|word| last_word.eq_ignore_ascii_case(word.as_bytes()))
+        || limit.is_some_and(|it| str::from_utf8(it.trim_ascii()).is_ok_and(numbers::is_number))
+}
+
+/// `E101` or `E-04`.
+fn is_error_code(cell: &[u8]) -> bool {
+    let ([b'E', b'-', digits @ ..] | [b'E', digits @ ..]) = cell else { return false };
+    (1..=3).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit)
+}
+
+/// `1.2.1`, but not two numbers that ran together: `20.520.6`.
+fn is_version(cell: &[u8]) -> bool {
+    let parts = || cell.split(|byte| *byte == b'.');
+    parts().all(|part| !part.is_empty() && part.iter().all(u8::is_ascii_digit))
+        && parts().count() >= 3
+        && parts().take(2).all(|part| part.len() <= 2)
 }
 
 /// The value of digits after a zero: `005`, `-05`.
@@ -307,11 +332,15 @@ pub(super) struct ColumnStats {
     /// How many of the words look like codes, and have any digit.
     codes: u64,
     words_with_digits: u64,
+    /// How many of the words are like `E101`, and like `1.2.1`.
+    error_codes: u64,
+    versions: u64,
+    /// The different words, up to one more than [`MAX_MARKERS`].
+    distinct_words: Vec<Vec<u8>>,
     /// By the series' number.
     series: Vec<SeriesStats>,
     /// The shortest and the longest of the numbers and codes.
     widths: Option<(usize, usize)>,
-    has_other_words: bool,
     has_zero_fractions: bool,
     pub examples: Examples,
     pub stored: StoredValues,
@@ -330,8 +359,8 @@ pub(super) struct Examples {
 }
 
 #[inline]
-fn keep_first<'e>(example: &'e mut Option<String>, cell: &[u8]) -> &'e str {
-    example.get_or_insert_with(|| String::from_utf8_lossy(cell).into())
+fn keep_first(example: &mut Option<String>, cell: &[u8]) {
+    example.get_or_insert_with(|| String::from_utf8_lossy(cell).into());
 }
 
 impl ColumnStats {
@@ -367,7 +396,7 @@ impl ColumnStats {
             count(&mut in_series.faults);
             keep_first(&mut self.examples.fault, cell);
         } else {
-            count(&mut in_series.words);
+            count(if is_error_code(cell) { &mut in_series.faults } else { &mut in_series.words });
             self.add_word(cell);
         }
     }
@@ -392,7 +421,13 @@ impl ColumnStats {
                 keep_first(&mut self.examples.numeric_word, cell);
             }
         }
-        self.has_other_words |= keep_first(&mut self.examples.word, cell).as_bytes() != cell;
+        self.error_codes += u64::from(is_error_code(cell));
+        self.versions += u64::from(is_version(cell));
+        let distinct = &mut self.distinct_words;
+        if distinct.len() <= MAX_MARKERS && distinct.iter().all(|word| word != cell) {
+            distinct.push(cell.into());
+        }
+        keep_first(&mut self.examples.word, cell);
     }
 
     #[inline]
@@ -461,7 +496,10 @@ impl ColumnStats {
     fn type_in_file(&self, name: &str, reads_padded: bool, are_series_mixed: bool) -> ColumnType {
         let (numbers, padded) = self.numbers_and_padded(reads_padded);
         let (words, words_with_digits) = (self.words + padded, self.words_with_digits + padded);
-        if self.are_codes(reads_padded) || words > 0 && names::is_code_name(name) {
+        if self.are_codes(reads_padded)
+            || self.are_versions(name)
+            || words > 0 && names::is_code_name(name)
+        {
             ColumnType::Text
         } else if numbers == 0 {
             match (self.booleans, words) {
@@ -471,13 +509,32 @@ impl ColumnStats {
             }
         } else if self.booleans > words || are_series_mixed {
             ColumnType::Mixed
-        } else if words <= numbers || !self.has_other_words && words_with_digits == 0 {
+        } else if words <= numbers
+            || self.distinct_words.len() <= 1 && words_with_digits == 0
+            || padded == 0 && self.are_markers(name, numbers)
+        {
             ColumnType::Numbers
         } else if self.marks.has_fractions() && 2 * words_with_digits < words {
             ColumnType::Mixed
         } else {
             ColumnType::Text
         }
+    }
+
+    /// Whether its words are a few markers that repeat in place of numbers, as while a sensor is
+    /// broken. With under one number for twenty words, they are more likely states.
+    fn are_markers(&self, name: &str, numbers: u64) -> bool {
+        self.distinct_words.len() as u64 <= numbers.min(MAX_MARKERS as u64)
+            && 20 * numbers >= self.words
+            && !names::is_label_name(name)
+    }
+
+    /// Whether its `1.10` is a version, going by its name or by other cells such as `1.2.1`.
+    fn are_versions(&self, name: &str) -> bool {
+        let has_commas = self.examples.number.as_ref().is_some_and(|it| it.contains(','));
+        let are_common = self.versions > 0 && 10 * self.versions >= self.numbers && !has_commas;
+        names::is_version_name(name) && (self.marks.has_fractions() || self.versions > 0)
+            || are_common && !names::is_quantity_name(name)
     }
 
     pub(super) fn has_numbers(&self) -> bool {
@@ -491,7 +548,8 @@ impl ColumnStats {
         let codes = self.codes + padded;
         let width = self.widths.filter(|(shortest, longest)| shortest == longest).map(|it| it.0);
         let is_padded = padded > 0 && (width.is_some() || 4 * padded >= numbers);
-        let are_most = self.codes == self.words && codes > numbers;
+        let are_errors = self.words > 0 && self.error_codes == self.words;
+        let are_most = self.codes == self.words && codes > numbers && !are_errors;
         !self.marks.has_fractions()
             && (is_padded || are_most || codes > 0 && width.is_some_and(|width| width >= 6))
     }

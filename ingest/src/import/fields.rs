@@ -1,18 +1,38 @@
 //! Finds a file's or a topic's device and time fields from their names and the first rows' values.
 
 use bson::{Bson, Document};
-use sonde_model::{Precision, ReadingsSpec, ShardKey};
+use sonde_model::{ORIGIN_FIELD, Precision, ReadingsSpec, ShardKey};
 
 use super::time_field::{TimeField, is_date};
 use super::{ImportOptions, time_choice};
 use crate::decode::line_protocol;
-use crate::names::{self, DEVICE_NAMES, METRIC_NAMES};
+use crate::names::{self, DEVICE_NAMES, METRIC_NAMES, RECORD_TIME_FIELD};
 
 /// The fields of a file's first rows, each with its values there.
 #[derive(Default)]
 pub(crate) struct Fields {
     found: Vec<(String, Vec<Bson>)>,
     index: foldhash::HashMap<String, usize>,
+    /// For a topic, the key of each row's record.
+    keys: Vec<Bson>,
+}
+
+/// The values that tell the rows' series apart: their devices, and in a narrow table their metrics.
+pub(super) struct Series<'f>(Vec<&'f [Bson]>);
+
+impl Series<'_> {
+    /// Whether a field has one value for each series, over enough rows to show it.
+    pub(super) fn is_constant(&self, values: &[Bson]) -> bool {
+        const ENOUGH_REPEATS: usize = 10;
+        // The values of a field that some rows lack cannot be matched with their rows.
+        let labels: Vec<_> = self.0.iter().filter(|it| it.len() == values.len()).collect();
+        let mut firsts = foldhash::HashMap::default();
+        let never_changes = values.iter().enumerate().all(|(row, value)| {
+            let series: Vec<_> = labels.iter().map(|it| sonde_model::key::of(&it[row])).collect();
+            *firsts.entry(series).or_insert(value) == value
+        });
+        never_changes && values.len() - firsts.len() >= firsts.len().clamp(1, ENOUGH_REPEATS)
+    }
 }
 
 /// What an import decodes its rows for, and what was chosen on the user's behalf.
@@ -26,11 +46,15 @@ impl Fields {
     /// `columns` are named even if these rows leave them empty.
     pub(crate) fn new(columns: &[String], rows: &[Document]) -> Self {
         let mut fields = Self::default();
-        for name in columns {
+        for name in columns.iter().filter(|name| *name != ORIGIN_FIELD) {
             fields.values(name);
         }
         rows.iter().for_each(|row| fields.add(row, ""));
         fields
+    }
+
+    pub(crate) fn with_keys(self, keys: Vec<Bson>) -> Self {
+        Self { keys, ..self }
     }
 
     pub(super) fn count(&self) -> usize {
@@ -64,6 +88,8 @@ impl Fields {
         for (name, value) in document {
             let path = format!("{prefix}{name}");
             match value {
+                // An export's mark is not stored as a field.
+                _ if path == ORIGIN_FIELD => {}
                 Bson::Document(inner) => self.add(inner, &format!("{path}.")),
                 Bson::Null => drop(self.values(&path)),
                 _ => self.values(&path).push(value.clone()),
@@ -99,9 +125,33 @@ impl Fields {
         ranks.iter().map(in_rank).find(|paths| !paths.is_empty()).unwrap_or_default()
     }
 
-    pub(super) fn time(&self, notes: &mut Vec<String>) -> Result<Option<&str>, String> {
-        let found = time_choice::best(self);
+    /// `devices` are the device fields that the user named.
+    fn series(&self, devices: &[String]) -> Series<'_> {
+        let mut labels: Vec<_> = devices.iter().map(|field| self.of(field)).collect();
+        if labels.is_empty() {
+            let device = self.device(None).ok().flatten();
+            labels.push(device.map_or(&self.keys[..], |field| self.of(field)));
+        }
+        labels.extend(self.named_metric().map(|field| self.of(field)));
+        Series(labels)
+    }
+
+    pub(super) fn time(
+        &self,
+        devices: &[String],
+        notes: &mut Vec<String>,
+    ) -> Result<Option<&str>, String> {
+        let series = self.series(devices);
+        let found = time_choice::best(self, &series);
         let Some(field) = only(&found, "time", "--time-field")? else { return Ok(None) };
+        if time_choice::is_fixed_date(field, self.of(field), &series) {
+            TimeField::new(self, field).check_clock_beside()?;
+            return Err(format!(
+                "{field:?} never changes for a device, so it does not seem to be the time of the \
+                 readings ({}); name the time with --time-field",
+                self.listed()
+            ));
+        }
         notes.push(format!("The time field is {field:?}. Change that with --time-field."));
         Ok(Some(field))
     }
@@ -248,8 +298,13 @@ impl Fields {
             )
         };
         if time.is_none() {
-            time = self.time(&mut notes)?;
-            time.map_or(Ok(()), |time| self.check_guess(time))?;
+            let or_record = |why: String| {
+                format!(
+                    "{why}; to use each record's timestamp, give --time-field {RECORD_TIME_FIELD}"
+                )
+            };
+            time = self.time(&devices, &mut notes).map_err(or_record)?;
+            time.map_or(Ok(()), |time| self.check_guess(time)).map_err(or_record)?;
             notes.extend(time.is_none().then(|| lacking("time", &usual.time_field, "timestamp")));
         }
         if devices.is_empty() {
@@ -308,7 +363,7 @@ impl Fields {
     ) -> Result<ReadingsSpec, String> {
         let (mut devices, mut time) = (options.device_fields.clone(), options.time_field.clone());
         if time.is_none() && !self.found.is_empty() {
-            let field = self.time(notes)?.ok_or_else(|| {
+            let field = self.time(&devices, notes)?.ok_or_else(|| {
                 format!(
                     "no field looks like the time ({}); name it with --time-field, with a \
                      --time-format if it is spelled unusually, or use --plain",

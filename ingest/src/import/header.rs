@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::ImportOptions;
-use super::aligned::{Alignment, Gap};
+use super::aligned::{Alignment, Gap, Line};
 use super::cells::{self, Record, Separator};
 use super::format::line_ends;
 use super::numbers;
@@ -52,6 +52,10 @@ struct Row<'t> {
 }
 
 impl Row<'_> {
+    fn line(&self) -> Line<'_> {
+        (self.text, &self.ranges)
+    }
+
     fn count(&self, test: impl Fn(Kind) -> bool) -> usize {
         self.kinds.iter().filter(|&&kind| test(kind)).count()
     }
@@ -360,11 +364,9 @@ impl Header {
             if data.iter().any(is_full) {
                 data.retain(is_full);
             }
-            for row in
-                at.map(|at| &above[at]).into_iter().chain(data.iter().copied()).filter(is_full)
-            {
-                header.alignment.add(row.text, &row.ranges);
-            }
+            let names = at.map(|at| &above[at]).filter(is_full).map(Row::line);
+            let full: Vec<_> = data.iter().copied().filter(is_full).map(Row::line).collect();
+            header.alignment = Alignment::new(names, &full);
         }
         let cells = |row: &&Row<'_>| row.cells.iter().skip(skipped).cloned().collect();
         header.sample = data.iter().map(cells).collect();

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use sonde_model::ReadingsSpec;
+use sonde_model::{OnConflict, ReadingsSpec};
 
 use super::columns::JOINED;
 use super::fields::Fields;
@@ -110,7 +110,7 @@ impl Layout {
         let mut on_guess = Vec::new();
         let time = match &options.time_field {
             Some(named) => named.clone(),
-            None => fields.time(&mut on_guess).ok()??.to_owned(),
+            None => fields.time(&options.device_fields, &mut on_guess).ok()??.to_owned(),
         };
         let name = columns.flatten(&time)?;
         fields.rename(&time, &name);
@@ -173,13 +173,20 @@ impl Layout {
         notes.extend(choice.notes);
         if existing.is_none() || self.format.columns().is_some() {
             let metric = fields.metric(&choice.spec);
-            notes.extend(metric.filter(|_| existing.is_none()).map(|metric| {
+            let merges = choice.spec.on_conflict == OnConflict::Merge;
+            notes.extend(metric.filter(|_| existing.is_none() || merges).map(|metric| {
                 let own = choice.spec.device_fields.iter().filter(|_| choice.device.is_none());
                 let flags = own.map(String::as_str).chain([metric]);
                 let flags: Vec<_> = flags.map(|it| format!("--device-field {it:?}")).collect();
+                let outcome = match merges {
+                    true => {
+                        "They overwrite each other, since the conflict rule is merge. All are kept"
+                    }
+                    false => "Queries on it are faster",
+                };
                 format!(
-                    "Rows with the same device and time differ in {metric:?}. Queries on it are \
-                     faster in a collection made with {}.",
+                    "Rows with the same device and time differ in {metric:?}. {outcome} in a \
+                     collection made with {}.",
                     flags.join(" ")
                 )
             }));

@@ -3,15 +3,16 @@
 //! A name alone misleads: a LoRaWAN uplink's `timestamp` counts a radio's microseconds, and a
 //! gateway with no GPS sends a `time` of 0001-01-01. So the candidates are the fields that hold
 //! real times. Among them a name decides, and names that are equally good are left to the user.
+//! A date that never changes for a device, such as that of its last boot, comes last.
 
 use bson::Bson;
 use jiff::tz::{Offset, TimeZone};
 
 use super::calendar;
-use super::fields::Fields;
+use super::fields::{Fields, Series};
 use super::time_field::is_date;
 use crate::dates::{self, Written};
-use crate::names::{self, RECEIPT_NAMES, TIME_NAMES};
+use crate::names::{self, DAY_NAMES, RECEIPT_NAMES, TIME_NAMES};
 use crate::time::{self, DAY_SECONDS as DAY, LIKELY_SECONDS, SECOND_NANOS};
 
 /// How well a name fits a reading's time. The earlier is the better.
@@ -60,8 +61,7 @@ impl<'f> Candidate<'f> {
         let has_dates = values.iter().take(8).any(is_date);
         // A serial number may look like a time since 1970, so a number needs a name too, if its
         // column has one.
-        let is_unnamed = path.strip_prefix("column").is_some_and(|it| it.parse::<u32>().is_ok());
-        let is_named = name <= Name::Related || is_unnamed;
+        let is_named = name <= Name::Related || is_unnamed(path) || is_time_called_t(path, values);
         let is_dated = || 4 * values.iter().filter(|it| is_date(it)).count() >= 3 * values.len();
         (is_named || has_dates && is_dated()).then(|| Self {
             path,
@@ -143,14 +143,15 @@ impl<'f> Candidate<'f> {
 }
 
 /// The best candidates for the time. More than one are equally good.
-pub(super) fn best(fields: &Fields) -> Vec<&str> {
+pub(super) fn best<'f>(fields: &'f Fields, series: &Series<'_>) -> Vec<&'f str> {
     let (real, mut others): (Vec<_>, Vec<_>) =
         fields.all().filter_map(Candidate::new).partition(Candidate::is_real);
     let is_beaten = |it: &Candidate<'_>| {
         real.iter().any(|other| it.is_counter_beside(other) || it.is_lesser_copy_of(other))
     };
     let rank = |it: &Candidate<'_>| {
-        (it.name, it.name == Name::Other && it.is_numeric, it.depth(), !it.varies())
+        let is_fixed = is_fixed_date(it.path, it.values, series);
+        (is_fixed, it.name, it.name == Name::Other && it.is_numeric, it.depth(), !it.varies())
     };
     let real = least_by(real.iter().filter(|it| !is_beaten(it)).collect(), rank);
     others.retain(|it| match real.first() {
@@ -162,6 +163,25 @@ pub(super) fn best(fields: &Fields) -> Vec<&str> {
         (it.name, it.depth(), !it.values.iter().any(is_readable))
     });
     if others.is_empty() { real } else { others }.iter().map(|it| it.path).collect()
+}
+
+/// Whether a field seems to date the device rather than the reading: it never changes within a
+/// series, and its name does not vouch for it.
+pub(super) fn is_fixed_date(path: &str, values: &[Bson], series: &Series<'_>) -> bool {
+    let is_sure = Name::of(path) <= Name::SURE
+        || names::is_among(names::undecorated(path), &[DAY_NAMES, RECEIPT_NAMES]);
+    !is_sure && !is_unnamed(path) && series.is_constant(values)
+}
+
+fn is_unnamed(path: &str) -> bool {
+    path.strip_prefix("column").is_some_and(|it| it.parse::<u32>().is_ok())
+}
+
+/// `t` is as often a temperature, so all its values must be real times, and they must change.
+fn is_time_called_t(path: &str, values: &[Bson]) -> bool {
+    names::is_among(path, &[&["t"]])
+        && values.iter().all(|value| real_second(value).is_some())
+        && values.iter().any(|value| *value != values[0])
 }
 
 /// Whether times come from the years in which clocks start, so that such a start may be real.

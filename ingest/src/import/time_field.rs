@@ -22,6 +22,13 @@ pub(super) fn is_date(value: &Bson) -> bool {
     }
 }
 
+/// `12h00` or `12-00-00`.
+fn is_clock_without_colons(text: &str) -> bool {
+    let has_seconds = text.matches(['-', '_']).count() == 2;
+    let marks = if has_seconds { ['-', '_'] } else { ['h', 'H'] };
+    text.contains(marks) && dates::is_clock(text.replace(marks, ":").as_bytes())
+}
+
 pub(super) struct TimeField<'f> {
     fields: &'f Fields,
     name: &'f str,
@@ -109,8 +116,14 @@ impl<'f> TimeField<'f> {
         if !self.has_only_days() {
             return Ok(());
         }
-        let is_clock =
-            |value: &Bson| value.as_str().is_some_and(|it| dates::starts_with_clock(it.as_bytes()));
+        let is_clock = |path: &str, value: &Bson| {
+            let is_named = names::is_among(names::undecorated(path), &[CLOCK_NAMES, HOUR_NAMES]);
+            value.as_str().is_some_and(|text| {
+                dates::starts_with_clock(text.as_bytes())
+                    || is_clock_without_colons(text) && !is_date(value)
+                    || is_named && text.starts_with(|first: char| first.is_ascii_digit())
+            })
+        };
         let counts_hours = |path: &str, values: &[Bson]| {
             (names::is_among(path, &[names::PERIOD_NAMES])
                 || stated_zone::abbreviated(path).is_some())
@@ -119,8 +132,9 @@ impl<'f> TimeField<'f> {
                 && self.values.windows(2).any(|pair| pair[0] == pair[1])
         };
         let mut others = self.others();
-        let found =
-            others.find(|(path, all)| all.first().is_some_and(is_clock) || counts_hours(path, all));
+        let found = others.find(|(path, all)| {
+            all.first().is_some_and(|it| is_clock(path, it)) || counts_hours(path, all)
+        });
         let Some((clock, _)) = found else { return Ok(()) };
         let date = self.name;
         Err(format!(
@@ -158,7 +172,11 @@ impl<'f> TimeField<'f> {
             return Some("are on a spreadsheet's day zero, so they lack their date".into());
         }
         let clock = self.clock_elsewhere().filter(|_| self.has_only_days())?;
-        Some(format!("are dates, with their time of day in {clock:?}"))
+        Some(format!(
+            "are dates, with their time of day in {clock:?} (in a file, --time-field {:?} \
+             --time-field {clock:?} joins them)",
+            self.name
+        ))
     }
 
     fn has_only_days(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bson::Bson;
 use rdkafka::Offset;
 use rdkafka::consumer::Consumer;
 use sonde_model::{OnConflict, ReadingsSpec};
@@ -124,11 +125,17 @@ impl Sample {
         device_fields: &[String],
         time_field: Option<&str>,
     ) -> Result<(ReadingsSpec, Vec<String>)> {
-        let rows = match self.decode(SAMPLE_MESSAGES, None).rows {
-            Rows::Documents(rows) => rows.into_iter().collect(),
-            Rows::Readings(_) => Vec::new(),
-        };
+        let mut decoder = self.decoder(None);
+        let (mut rows, mut keys) = (Vec::new(), Vec::new());
+        for message in &self.messages {
+            decoder.message(&message.value, &message.envelope());
+            if let Rows::Documents(documents) = decoder.finish().rows {
+                rows.extend(documents);
+            }
+            keys.resize(rows.len(), Bson::String(message.key.escape_ascii().to_string()));
+        }
         Fields::new(&[], &rows)
+            .with_keys(keys)
             .choose_for_topic(device_fields, time_field)
             .map_err(|why| Error::Invalid(format!("in the topic's first messages, {why}")))
     }
@@ -141,15 +148,16 @@ impl Sample {
 
     /// A few of the messages, as they would be stored. A rejection's origin is its offset.
     pub fn preview(&self, spec: Option<&ReadingsSpec>) -> Decoded {
-        self.decode(PREVIEW_MESSAGES, spec)
-    }
-
-    fn decode(&self, count: usize, spec: Option<&ReadingsSpec>) -> Decoded {
-        let mut decoder = Decoder::with(spec, self.decoding.clone());
-        self.schemas.iter().for_each(|(id, schema)| decoder.add_schema(*id, schema.clone()));
-        for message in self.messages.iter().take(count) {
+        let mut decoder = self.decoder(spec);
+        for message in self.messages.iter().take(PREVIEW_MESSAGES) {
             decoder.message(&message.value, &message.envelope());
         }
         decoder.finish()
+    }
+
+    fn decoder(&self, spec: Option<&ReadingsSpec>) -> Decoder {
+        let mut decoder = Decoder::with(spec, self.decoding.clone());
+        self.schemas.iter().for_each(|(id, schema)| decoder.add_schema(*id, schema.clone()));
+        decoder
     }
 }
