@@ -49,15 +49,20 @@ pub enum ErrorKind {
     Internal,
 }
 
+/// What a query lacks that other queries hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Shortage {
+    LongSlot,
+    StreamingSlot,
+    Memory,
+}
+
 /// A reason to hope that another attempt at a query will do better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Setback {
     Unreachable,
     OldMap,
-    /// It is long, and all slots for long queries are taken.
-    NoSlot,
-    /// It lacks memory that other queries hold.
-    MemoryInUse,
+    Busy(Shortage),
     /// The replica stops by itself, and another takes over. It is yet to be named.
     Damage,
 }
@@ -114,28 +119,15 @@ impl Error {
         Self { setback: Some(setback), ..error }
     }
 
-    pub(crate) fn no_slot() -> Self {
-        Self::busy(Setback::NoSlot, "the server is busy with other long queries; try again".into())
+    pub(crate) fn busy(shortage: Shortage) -> Self {
+        let message = "the query needs memory that other queries hold; try again after a pause, \
+                       or give the server more --memory";
+        Self { code: Overloaded::CODE, ..Self::set_back(Setback::Busy(shortage), message.into()) }
     }
 
-    pub(crate) fn memory_in_use(stage: &str) -> Self {
-        let message = format!(
-            "{stage} needs memory that other queries hold; try again, or give the server more --memory"
-        );
-        Self::busy(Setback::MemoryInUse, message)
-    }
-
-    fn busy(setback: Setback, message: String) -> Self {
-        Self { code: Overloaded::CODE, ..Self::set_back(setback, message) }
-    }
-
-    /// If another attempt should wait for a slot, whether it needs them all.
-    pub(crate) fn needs_slots(&self) -> Option<bool> {
-        match self.setback? {
-            Setback::NoSlot => Some(false),
-            Setback::MemoryInUse => Some(true),
-            _ => None,
-        }
+    /// What another attempt should wait for.
+    pub(crate) fn shortage(&self) -> Option<Shortage> {
+        if let Some(Setback::Busy(shortage)) = self.setback { Some(shortage) } else { None }
     }
 
     pub(crate) fn unreachable(shards: &[ShardId], why: impl Display) -> Self {
@@ -164,7 +156,7 @@ impl Error {
     /// What to tell the router's retries, if another attempt may help.
     pub(crate) fn setback(&self) -> Option<Cluster> {
         Some(match self.setback? {
-            Setback::NoSlot | Setback::MemoryInUse => return None,
+            Setback::Busy(_) => return None,
             Setback::OldMap => Cluster::Stale(self.message.clone()),
             Setback::Unreachable | Setback::Damage => Cluster::Unavailable(self.message.clone()),
         })

@@ -60,7 +60,7 @@ use lifetime::TimeLimit;
 use memory::Budget;
 use output::Output;
 use plan::Work;
-use run::{Admission, Owned, Terms, Threads};
+use run::{Admission, Owned, Reader, Terms, Threads};
 use size::Size;
 
 /// How long a query's results wait for a reader that takes none. It is MongoDB's cursor timeout.
@@ -123,9 +123,9 @@ impl Queries {
         Self { router, budget, admission, threads: Threads::default(), patience: PATIENCE }
     }
 
-    /// Where long queries wait for their turn to run.
-    pub fn queue(&self) -> &Queue {
-        self.admission.queue()
+    /// Where large queries wait for their turn to run.
+    pub fn queues(&self) -> [&Queue; 2] {
+        self.admission.queues()
     }
 
     /// Cancels all queries, now and from now on, and waits until none reads the node's storage.
@@ -198,7 +198,9 @@ impl Queries {
         let limit = timeout.and_then(|given| TimeLimit::from_now(given, given));
         let has_output = pipeline.last().and_then(Output::stage).is_some();
         let encodes = encodes && !has_output;
-        let terms = Terms { limit, deadline, read_from, is_explained, snaps, on_expired, encodes };
+        let reader = if has_output { Reader::Output } else { Reader::Client };
+        let terms =
+            Terms { reader, limit, deadline, read_from, is_explained, snaps, on_expired, encodes };
         let context = Owned::new(self, collection.clone(), terms);
         let now = Some(bson::DateTime::now().into());
         let bound = Variables::within(context.lifetime.clone()).with_constant("NOW", now);

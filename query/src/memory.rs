@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::error::{Error, ErrorKind, Result, code};
+use crate::error::{Error, ErrorKind, Result, Shortage, code};
 
 /// Reservations move in steps of this size, so that most rows touch no shared counter.
 const STEP: usize = 16 << 10;
@@ -84,7 +84,7 @@ impl Reservation {
         if !self.grow(bytes) || self.is_small() || self.budget.node.load(Relaxed) <= self.limit() {
             return Ok(());
         } else if self.budget.held() <= self.limit() {
-            return Err(Error::memory_in_use(self.stage));
+            return Err(Error::busy(Shortage::Memory));
         }
         let message = format!(
             "{} needs more than the {} MiB that running queries share, and cannot spill this to \

@@ -167,7 +167,8 @@ fn run(command: Command, session: &Session) -> Result<()> {
         Command::Demo(_) | Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
-    let runtime = runtime.enable_all().build()?;
+    // Only the pages in use take memory. An unoptimised edit needs more than the usual 2 MiB.
+    let runtime = runtime.thread_stack_size(8 << 20).enable_all().build()?;
     let outcome = runtime.block_on(async {
         match command {
             Command::Demo(demo) => demo.run().await,

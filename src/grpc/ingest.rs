@@ -60,12 +60,14 @@ impl Ingest for Service {
 
     async fn update(&self, request: Request<UpdateRequest>) -> Reply<EditResponse> {
         let operations = with_concern(&self.operations(&request), request.get_ref().write_concern)?;
-        Ok(Response::new(edits::update(&operations, request.into_inner()).await?))
+        let received = LatestMessage::of(&request).take();
+        Ok(Response::new(edits::update(&operations, request.into_inner(), received).await?))
     }
 
     async fn delete(&self, request: Request<DeleteRequest>) -> Reply<EditResponse> {
         let operations = with_concern(&self.operations(&request), request.get_ref().write_concern)?;
-        Ok(Response::new(edits::delete(&operations, request.into_inner()).await?))
+        let received = LatestMessage::of(&request).take();
+        Ok(Response::new(edits::delete(&operations, request.into_inner(), received).await?))
     }
 
     async fn write_batch(&self, request: Request<WriteBatchRequest>) -> Reply<WriteResponse> {

@@ -35,8 +35,10 @@ impl Query for Service {
         let operations = self.operations.clone();
         self.stream(|outbox| async move {
             let mut cursor = operations.aggregate(request).await?;
-            drop(received);
+            let mut received = Some(received);
             while let Some(batch) = cursor.next_found().await.map_err(Error::from)? {
+                // It stands for the parsed pipeline while the query may be waiting for its turn.
+                drop(received.take());
                 let encode = |found| match found {
                     Found::Document(document) => encode(document, encoding),
                     Found::Encoded(bytes) => Ok(Encoded::Bson(bytes.into())),

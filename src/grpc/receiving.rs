@@ -14,7 +14,7 @@ use futures::{TryStreamExt, stream};
 use parking_lot::Mutex;
 use tonic::Status;
 
-use crate::operations::{Kind, MAX_WRITE_BYTES, Operations, Received, TRANSFER_TIMEOUT};
+use crate::operations::{MAX_WRITE_BYTES, Operations, Received};
 
 /// A flag for compression, and a big-endian length.
 const PREFIX_BYTES: usize = 5;
@@ -75,10 +75,8 @@ impl Messages {
         if self.left == 0 {
             return self.next_prefix().await;
         }
-        let stalled = |_| Kind::Invalid.error("a message stopped arriving; send it again");
-        let left = self.left;
-        let piece =
-            tokio::time::timeout(TRANSFER_TIMEOUT, self.take(left)).await.map_err(stalled)??;
+        let (received, operations) = (self.latest.0.lock().clone(), self.operations.clone());
+        let piece = received.piece(&operations, self.take(self.left)).await??;
         self.left -= piece.as_ref().map_or(0, Bytes::len);
         Ok(piece)
     }

@@ -24,12 +24,9 @@ pub(super) async fn read(
         return Err(refusal);
     }
     let mut bytes = Vec::with_capacity(stated);
-    let cut_short = |why: &dyn std::fmt::Display| {
-        Kind::Invalid.error(format!("the body is cut short ({why}); resend it"))
-    };
+    let cut_short = |why| Kind::Invalid.error(format!("the body is cut short ({why}); resend it"));
     loop {
-        let piece = tokio::time::timeout(TRANSFER_TIMEOUT, pieces.try_next()).await;
-        let piece = piece.map_err(|why| cut_short(&why))?.map_err(|why| cut_short(&why))?;
+        let piece = received.piece(operations, pieces.try_next()).await?.map_err(cut_short)?;
         let Some(piece) = piece else { return Ok(Some((bytes, received))) };
         if bytes.len() + piece.len() > limit {
             return Ok(None);

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sonde_cluster::memory::{Reservation, charge};
 use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Decoded, Rejection, Rows};
 use sonde_model::Namespace;
 
+use super::write::COPIES;
 use super::{Error, Inserted, Kind, Operations, Payload, Result, blocking};
 use crate::documents::{from_bson, lengths};
 
@@ -59,25 +61,45 @@ impl Operations {
         bytes: Bytes,
         ordered: bool,
     ) -> Result<Inserted> {
-        let (mut all, mut rest, mut done) =
-            (Inserted { stored: 0, failures: Vec::new() }, bytes, 0);
+        let reserved = self.admit_write(bytes.len().min(PAGE_BYTES)).await?;
+        let (mut rest, mut done) = (bytes, 0);
+        let mut all = Inserted { stored: 0, failures: Vec::new() };
         while !rest.is_empty() && (all.failures.is_empty() || !ordered) {
             let page = rest.split_to(page_len(&rest));
-            let reserved = self.admit_write(page.len()).await;
-            let inserted = async {
-                let (reserved, parse) = (reserved?, move || from_bson(&page));
-                let charged = reserved.clone();
-                let parsed = blocking(move || charged.charging(parse)).await?;
-                let documents = parsed.map_err(|why| Kind::Invalid.error(why))?;
-                let count = documents.len();
-                Ok::<_, Error>((count, self.insert_documents(name, documents, ordered).await?))
-            };
-            let (count, inserted) = inserted.await.map_err(|error| error.after(all.stored))?;
-            all.stored += inserted.stored;
-            all.failures.extend(inserted.failures.into_iter().map(|(at, why)| (done + at, why)));
-            done += count;
+            let count = lengths(&page).count();
+            match self.insert_page(name, page, ordered, &reserved).await {
+                Ok(Inserted { stored, failures }) => {
+                    all.stored += stored;
+                    all.failures.extend(failures.into_iter().map(|(at, why)| (done + at, why)));
+                    done += count;
+                }
+                Err(error) if done == 0 || error.kind == Kind::OutcomeUnknown => {
+                    return Err(error.after(all.stored));
+                }
+                Err(error) => {
+                    let failed = if ordered { 1 } else { count + lengths(&rest).count() };
+                    all.failures.extend((done..done + failed).map(|at| (at, error.clone())));
+                    break;
+                }
+            }
         }
         Ok(all)
+    }
+
+    async fn insert_page(
+        &self,
+        name: &Namespace,
+        page: Bytes,
+        ordered: bool,
+        reserved: &Reservation,
+    ) -> Result<Inserted> {
+        let reserved = reserved.clone();
+        let parse = move || {
+            charge(COPIES * page.len());
+            from_bson(&page)
+        };
+        let parsed = blocking(move || reserved.charging(parse)).await?;
+        self.insert_documents(name, parsed.map_err(|why| Kind::Invalid.error(why))?, ordered).await
     }
 
     async fn insert_readings(

@@ -1,30 +1,52 @@
 //! The memory that a request holds from its first byte until it is answered, in any protocol.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sonde_cluster::memory::Reservation;
+use tokio::time::timeout;
 
-use super::{Operations, Result, blocking};
+use super::{Kind, Operations, Result, blocking};
 
 /// A request this small never waits to be read, so that a heartbeat is answered under any load. It
 /// is also parsed in less time than it takes to hand it to another thread and back.
 pub const SMALL_REQUEST_BYTES: usize = 32 << 10;
-/// How long a large request may take to arrive, since others may be waiting for its memory.
+/// How long a request may pause as it arrives.
 pub const TRANSFER_TIMEOUT: Duration = Duration::from_secs(60);
+/// A request that is still arriving after this long is refused if others are starved of its memory.
+const SLOW_TRANSFER: Duration = Duration::from_secs(10);
 
 /// A small request has no reservation.
 #[derive(Clone, Default)]
-pub struct Received(Option<Reservation>);
+pub struct Received(Option<(Reservation, Instant)>);
 
 impl Received {
     /// Makes room for a request that is now known to have so many bytes. Call it before reading them.
     pub async fn cover(&mut self, operations: &Operations, bytes: usize) -> Result<()> {
+        let pool = &operations.memory().requests;
         match &self.0 {
-            Some(reservation) => reservation.grow_to(bytes).await,
+            Some((reservation, _)) => pool.queue().wait(reservation.grow_to(bytes)).await?,
             None if bytes <= SMALL_REQUEST_BYTES => {}
-            None => self.0 = Some(operations.memory().requests.reserve(bytes).await?),
+            None => self.0 = Some((pool.reserve(bytes).await?, Instant::now())),
         }
         Ok(())
+    }
+
+    /// Waits for the next piece of the request.
+    pub async fn piece<T>(
+        &self,
+        operations: &Operations,
+        read: impl Future<Output = T>,
+    ) -> Result<T> {
+        let (mut read, queue) = (std::pin::pin!(read), operations.memory().requests.queue());
+        for _ in 0..TRANSFER_TIMEOUT.as_secs() {
+            let is_slow = self.0.as_ref().is_some_and(|(_, start)| start.elapsed() > SLOW_TRANSFER);
+            if is_slow && queue.is_starved() {
+                return Err(queue.refuse().into());
+            } else if let Ok(piece) = timeout(Duration::from_secs(1), &mut read).await {
+                return Ok(piece);
+            }
+        }
+        Err(Kind::Invalid.error("the request stopped arriving; send it again"))
     }
 
     /// Runs a parser of the request, and reserves what its values take too.
@@ -33,7 +55,7 @@ impl Received {
         parser: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T> {
         match self.0.clone() {
-            Some(reservation) => blocking(move || reservation.charging(parser)).await,
+            Some((reservation, _)) => blocking(move || reservation.charging(parser)).await,
             None => Ok(parser()),
         }
     }

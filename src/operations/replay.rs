@@ -37,6 +37,7 @@ impl Operations {
         let mut cursor = self.aggregate(request).await?;
         let (mut preview, mut waiting) = (Vec::new(), Vec::<Document>::new().into_iter());
         let mut is_read = false;
+        let reserved = self.admit_write(PAGE_BYTES).await?;
         while !is_read {
             let (mut page, mut bytes) = (Vec::new(), 0);
             while page.len() < PAGE_LETTERS && bytes < PAGE_BYTES && !is_read {
@@ -51,7 +52,6 @@ impl Operations {
                     },
                 }
             }
-            let reserved = self.admit_write(bytes).await?;
             let charged = reserved.clone();
             let decoded;
             (decoded, replay) =

@@ -13,7 +13,7 @@ use super::{CollectionOptions, Error, Kind, Operations, Result, SMALL_REQUEST_BY
 /// The same as MongoDB's, so that any batch from one of its drivers fits.
 pub const MAX_WRITE_BYTES: usize = 48 << 20;
 /// Beside a payload there are its batch, that batch divided by shard, and the log entries.
-const COPIES: usize = 3;
+pub(super) const COPIES: usize = 3;
 /// A client's batch is compressed, and its columns usually take several times as much.
 const BATCH_GROWTH: usize = 4;
 /// A decoder that waits for more memory keeps a thread, and Raft needs threads of the same pool.

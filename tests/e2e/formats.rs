@@ -1,5 +1,6 @@
 //! Data that a released Sonde wrote still opens.
 
+use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,7 +9,7 @@ use serde_json::json;
 
 use crate::process::{Sonde, assert_refused, binary, json_lines, success};
 
-fn fixture(format: u32) -> PathBuf {
+fn fixture(format: impl Display) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/formats/{format}"))
 }
 
@@ -24,6 +25,14 @@ fn node_on(fill: impl FnOnce(&Path)) -> Sonde {
     fill(&sonde.data());
     sonde.restart();
     sonde
+}
+
+fn restored(fixture: &Path) -> Sonde {
+    node_on(|data| {
+        let mut restore = binary();
+        restore.arg("restore").arg(fixture.join("backup")).arg("--data").arg(data);
+        success(restore.output().unwrap());
+    })
 }
 
 fn assert_recorded_answers(sonde: &Sonde, fixture: &Path) {
@@ -62,17 +71,26 @@ fn a_folder_in_format_1_gives_its_recorded_answers_and_becomes_format_3() {
 
 #[test]
 fn a_folder_and_a_backup_in_format_2_give_their_recorded_answers() {
-    let restore = |data: &Path| {
-        let mut restore = binary();
-        restore.arg("restore").arg(fixture(2).join("backup")).arg("--data").arg(data);
-        success(restore.output().unwrap());
-    };
-    for sonde in [node_on(|data| copy(&fixture(2).join("data"), data)), node_on(restore)] {
+    for sonde in [node_on(|data| copy(&fixture(2).join("data"), data)), restored(&fixture(2))] {
         assert_recorded_answers(&sonde, &fixture(2));
         assert!(sonde.ok(&["user", "list"]).contains("grafana"));
         assert_merges(&sonde);
         let old = "{\"deviceId\": \"a\", \"timestamp\": \"2024-06-15T12:00:00Z\"}\n";
         assert_refused(&sonde.import("plant.expired", old, &[]), &["expired"]);
+    }
+}
+
+#[test]
+fn a_device_that_format_2_stored_under_two_orders_of_keys_keeps_all_its_readings() {
+    let sonde = restored(&fixture("2-key-orders"));
+    let total = json!([
+        {"$match": {"rack.row": 1, "rack.slot": 2}},
+        {"$group": {"_id": null, "n": {"$sum": 1}, "v": {"$sum": "$v"}}},
+    ]);
+    for _ in ["as restored", "sent again and compacted"] {
+        assert_eq!(sonde.query("plant.racks", &total), [json!({"_id": null, "n": 3, "v": 7})]);
+        success(sonde.import("plant.racks", &sonde.ok(&["export", "plant.racks"]), &[]));
+        sonde.ok(&["compact"]);
     }
 }
 

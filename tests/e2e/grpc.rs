@@ -68,6 +68,7 @@ fn aggregate(stages: Vec<u8>, encoding: Encoding) -> AggregateRequest {
 #[tokio::test]
 async fn a_stream_of_bson_writes_applies_in_order_and_keeps_types() {
     let sonde = Sonde::start(&["--shards", "2"]);
+    sonde.ok(&["collection", "create", READINGS, "--on-conflict", "merge"]);
     let client = Client::connect(&sonde.address).await.unwrap();
     let time = bson::DateTime::from_millis(START_MILLIS);
     let reading =

@@ -100,3 +100,23 @@ fn many_idle_shards_fit() {
     node.sonde.status();
     assert_within_memory(&node);
 }
+
+#[test]
+fn idle_cursors_hold_up_no_small_query_and_give_way_to_another_large_one() {
+    let sonde = Sonde::start(&["--memory", "256MiB", "--mongo", "127.0.0.1:0"]);
+    let driver = Connection::open(&sonde.mongo_address());
+    driver.insert("many", &Vec::from_iter((0..5000).map(|id| doc! { "_id": id })));
+    let open = || {
+        let reply = driver.run(doc! { "find": "many" }).unwrap();
+        reply.get_document("cursor").unwrap().get_i64("id").unwrap()
+    };
+    let read_on = |cursor: i64| driver.run(doc! { "getMore": cursor, "collection": "many" });
+    let idle = [(); 8].map(|()| open());
+    assert_eq!(sonde.count("plant.many"), 5000);
+    assert!(read_on(idle[0]).is_ok());
+
+    let idle = [&idle[1..], &[open()]].concat();
+    assert!(read_on(open()).is_ok());
+    let ended = idle.into_iter().filter_map(|cursor| read_on(cursor).err());
+    assert!(ended.map(|refusal| refusal.code).any(|code| code == 43));
+}

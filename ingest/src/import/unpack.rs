@@ -79,8 +79,10 @@ pub(super) fn unpack(file: Reader, options: &ImportOptions) -> io::Result<Unpack
         let stream = flate2::read::MultiGzDecoder::new(file);
         (start, file) = peek(Box::new(Expanded { stream, codec: "gzip" }))?;
     } else if is_zstd {
-        (start, file) =
-            peek(Box::new(Expanded { stream: zstd::Decoder::new(file)?, codec: "zstd" }))?;
+        (start, file) = peek(Box::new(Expanded {
+            stream: Windowed { stream: zstd::Decoder::new(file)?, inflated: 0 },
+            codec: "zstd",
+        }))?;
     }
     let format = match options.input_format {
         None => binary_format(&start).map_err(io::Error::other)?,
@@ -141,6 +143,22 @@ impl Read for Counted {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.file.read(buffer)?;
         self.trace.bytes.fetch_add(length as u64, Ordering::Relaxed);
+        Ok(length)
+    }
+}
+
+/// Reserves for a zstd decoder's window, which holds the last of what it has inflated.
+struct Windowed<R> {
+    stream: R,
+    inflated: usize,
+}
+
+impl<R: Read> Read for Windowed<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        const MAX_WINDOW: usize = 128 << 20;
+        let length = self.stream.read(buffer)?;
+        self.inflated = (self.inflated + length).min(MAX_WINDOW);
+        sonde_cluster::memory::charge(self.inflated);
         Ok(length)
     }
 }

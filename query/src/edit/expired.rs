@@ -62,9 +62,8 @@ impl Run {
             return if batch.is_some() { Err(refusal(expiry, spec)) } else { Ok(expiry) };
         }
 
-        // Before the readings, whose deletion has the jobs rerun every window that they still can.
         if !edit.is_dry_run {
-            self.delete_job_rows(collection, spec).await?;
+            self.delete_job_rows(collection, spec, expiry).await?;
         }
         while let (Some(rows), Some(cursor)) = (batch, &mut buckets) {
             let (mut found, mut readings) = (Vec::new(), 0);
@@ -84,8 +83,14 @@ impl Run {
         Ok(expiry)
     }
 
-    /// Deletes from the output of each of the collection's jobs the rows that will have no readings.
-    async fn delete_job_rows(&self, collection: &Collection, spec: &ReadingsSpec) -> Result<()> {
+    /// Deletes from the output of each of the collection's jobs the rows that will have no readings,
+    /// in the windows that it can no longer rerun.
+    async fn delete_job_rows(
+        &self,
+        collection: &Collection,
+        spec: &ReadingsSpec,
+        expiry: Expiry,
+    ) -> Result<()> {
         let (router, rewrite) = (&self.context.router, &self.rewrite);
         let time = plan::times(&rewrite.filter, &spec.time_field, TimeRange::ALL);
         let catalog = router.refresh().await;
@@ -94,11 +99,12 @@ impl Run {
                 continue;
             };
             let output = catalog.existing(&job.into)?;
-            let work = Work::Pipeline(vec![bson!({ "$match": filter })], rewrite.variables.clone());
+            let has_expired = doc! { "_id.window": { "$lt": date(expiry.raw.start()) } };
+            let stage = bson!({ "$match": { "$and": [filter, has_expired] } });
+            let work = Work::Pipeline(vec![stage], rewrite.variables.clone());
             let mut rows = Cursor::open(self.context.target(job.into.clone()), work).await?;
             while let Some(batch) = next_batch(&mut rows).await? {
                 let swaps = batch.iter().map(Swap::delete).collect::<Result<Vec<_>, _>>()?;
-                // A row that has changed meanwhile is of a window that the job can rerun.
                 router.swap_documents(output, &swaps, false).await?;
             }
         }

@@ -21,13 +21,13 @@ impl Run {
         collection: &Collection,
         spec: &ReadingsSpec,
     ) -> Result<bool> {
-        let expiry = self.edit_expired(collection, spec, Expiry::NONE).await?;
+        let expiry = Box::pin(self.edit_expired(collection, spec, Expiry::NONE)).await?;
         if !self.rewrite.edit.multi {
             return self.first_reading(collection, spec).await;
         }
         let mut worksheet = self.worksheet(spec, Sought::Matches).await?;
         // The query may have been planned by later watermarks, and so have left an hour out.
-        self.edit_expired(collection, spec, expiry).await?;
+        Box::pin(self.edit_expired(collection, spec, expiry)).await?;
         while let (Some(page), rest) = self.next_page(worksheet).await? {
             worksheet = rest;
             let (mut lost, mut rivalry) = (self.apply(collection, page).await?, Rivalry::new());
@@ -62,7 +62,6 @@ impl Run {
         let (context, rewrite, sought) = (&self.context, &self.rewrite, Arc::new(sought));
         let stage = bson!({ "$match": sought.filter(&rewrite.edit.filter, spec) });
         let work = Work::Export(vec![stage], rewrite.variables.clone());
-        let _reserved = context.admit().await?;
         let mut cursor = Cursor::open(context.target(context.collection.clone()), work).await?;
         let scratch = context.router.scratch();
         let blank = || Worksheet::new(rewrite.clone(), spec.clone(), sought.clone(), &scratch);

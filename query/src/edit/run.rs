@@ -20,6 +20,8 @@ use crate::value::document_footprint;
 
 /// Of documents that are read before any is changed, and of swaps before they are sent.
 const BATCH_BYTES: usize = 4 << 20;
+/// What an edit of one document is taken to hold.
+const SINGLE_EDIT_BYTES: usize = 256 << 10;
 /// How long it goes on losing a document to other writers.
 const PATIENCE: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -42,15 +44,17 @@ impl Queries {
         let queries = Self { router: router.clone(), ..self.clone() };
         let context =
             Owned::new(&queries, name.clone(), Terms { limit, deadline, ..Terms::default() });
+        let bytes = if edit.multi { BATCH_BYTES } else { SINGLE_EDIT_BYTES };
+        let _reserved = context.lifetime.in_time(self.admission.reserve(bytes)).await?;
         let now = Some(DateTime::now().into());
         let variables = Variables::within(context.lifetime.clone()).with_constant("NOW", now);
         let rewrite = Arc::new(self.threads.run(move || Rewrite::parse(edit, variables)).await??);
         let mut run = Run { context, rewrite, edited: Edited::default() };
-        let mut outcome = run.all().await;
+        let mut outcome = Box::pin(run.all()).await;
         if outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::NotFound) {
             // It was dropped through another node, which the cached catalog did not show.
             router.sync().await?;
-            outcome = run.all().await;
+            outcome = Box::pin(run.all()).await;
         }
         let made = if run.rewrite.edit.is_dry_run { 0 } else { run.edited.modified };
         outcome.map(|()| run.edited).map_err(|error| after(made, error))
@@ -115,7 +119,7 @@ impl Run {
     /// Edits what matches. Returns false if it lost its only document, and must choose again.
     async fn matches(&mut self, collection: &Collection) -> Result<bool> {
         if let Some(spec) = &collection.spec {
-            return self.readings(collection, spec).await;
+            return Box::pin(self.readings(collection, spec)).await;
         }
         let mut candidates = self.open(None).await?;
         while let Some(batch) = next_batch(&mut candidates).await? {

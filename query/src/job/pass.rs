@@ -163,6 +163,9 @@ impl Runner {
         let mut revisions = Vec::new();
         for name in &self.inputs.collections {
             revisions.push(self.queries.router.revision(name).await?);
+            if let Some(viewed) = crate::plan::viewed(name) {
+                revisions.push(self.queries.router.revision(&viewed).await?);
+            }
         }
         if revisions != progress.looked_up {
             progress.start_over();

@@ -75,13 +75,14 @@ impl Merge {
         let target = Arc::new(Target::open(&self.into, self.on.clone(), results.context()).await?);
         let mut stored = 0;
         let outcome = Arc::new(self).write_all(results, &target, &mut stored).await;
-        outcome.map_err(|error| match error.kind() {
-            // That kind tells the caller that it is safe to run the pipeline again.
-            ErrorKind::Unavailable if stored > 0 => {
-                let why = format!("$merge stored only {stored} of its documents: {error}");
-                sonde_cluster::Error::OutcomeUnknown(why).into()
+        outcome.map_err(|error| {
+            let why = format!("$merge stored only {stored} of its documents: {error}");
+            match error.kind() {
+                _ if stored == 0 => error,
+                // That kind tells the caller that it is safe to run the pipeline again.
+                ErrorKind::Unavailable => sonde_cluster::Error::OutcomeUnknown(why).into(),
+                kind => Error::new(kind, error.code(), why),
             }
-            _ => error,
         })
     }
 

@@ -19,7 +19,7 @@ use sonde_model::{CollectionId, DeviceSet, KeyRange, ReadingsSpec, ShardId, Time
 pub use digest::{BUCKET_START, Grain};
 pub use expiry::OnExpired;
 pub use ids::Ids;
-pub use recipe::{Recipe, Subject, Work};
+pub use recipe::{Recipe, Subject, Work, viewed};
 pub use selection::times;
 pub use split::Seam;
 pub use straddlers::Straddlers;

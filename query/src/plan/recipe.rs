@@ -67,6 +67,6 @@ impl Subject {
 }
 
 /// The collection that a name is the `.buckets` view of.
-fn viewed(name: &Namespace) -> Option<Namespace> {
+pub fn viewed(name: &Namespace) -> Option<Namespace> {
     name.as_str().strip_suffix(".buckets")?.parse().ok()
 }

@@ -1,15 +1,15 @@
 //! Decides which of a node's queries run now, and which wait.
 //!
-//! Every query reserves a little memory and starts at once, because nothing tells beforehand that it
-//! is small. One that proves to be long must have a *slot*, of which there are few. If none is free,
-//! its attempt is dropped, and it queues for a slot while holding nothing. So small queries never
-//! wait behind long ones, and the long ones that run have memory enough to finish.
+//! Every query reserves a little memory and starts, because nothing tells beforehand that it is
+//! small. One that proves not to be must have a *slot*, of which there are few. If none is free, its
+//! attempt is dropped, and it queues for a slot while holding nothing. So small queries never wait
+//! behind large ones, and the large ones that run have memory enough to finish.
 //!
-//! A query gives up its slot when its first rows are ready. It has gathered all that it will by then,
-//! and a slow reader must not keep others waiting.
+//! There are two kinds of slot. A *long* query holds one until its first rows are ready, by when it
+//! has gathered all that it will. A *streaming* query, which has more rows than its first batch,
+//! holds one until it has made the last, which a slow reader can put off for minutes.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use sonde_cluster::memory::{MemoryBudget, OPEN_QUERY_BYTES, Pool, Queue, Reservation};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -18,53 +18,66 @@ use super::CORES;
 use crate::error::Result;
 
 /// A long query uses every core, but one that runs for minutes should not hold up all the others.
-const MIN_SLOTS: usize = 4;
+const MIN_LONG_QUERIES: usize = 4;
 /// With less for its stages, a query would spend its time on spilling.
-const MIN_SLOT_BYTES: usize = 8 << 20;
+const MIN_STAGE_BYTES: usize = 8 << 20;
+/// Streaming queries leave the memory of so many open queries to those that have just started.
+const STARTING_QUERIES: usize = 4;
 const MAX_WAITING: usize = 1024;
-/// Once queries have waited this long for memory with none served, idle cursors are ended.
-const STARVATION: Duration = Duration::from_secs(5);
 
-pub type Slots = OwnedSemaphorePermit;
+pub(super) type Permit = OwnedSemaphorePermit;
 
 pub struct Admission {
     open: Pool,
-    slots: Arc<Semaphore>,
-    slot_count: u32,
+    pub(super) long: Slots,
+    pub(super) streaming: Slots,
+}
+
+pub(super) struct Slots {
+    free: Arc<Semaphore>,
+    count: u32,
     queue: Queue,
 }
 
 impl Admission {
     pub fn new(memory: &MemoryBudget) -> Self {
-        let count = (*CORES).max(MIN_SLOTS).min(memory.query_stages() / MIN_SLOT_BYTES).max(2);
+        let fitting = memory.query_stages() / MIN_STAGE_BYTES;
+        let open = memory.queries.size() / OPEN_QUERY_BYTES;
         Self {
             open: memory.queries.clone(),
-            slots: Arc::new(Semaphore::new(count)),
-            slot_count: count as u32,
-            queue: Queue::new("long queries", MAX_WAITING),
+            long: Slots::new("long queries", (*CORES).max(MIN_LONG_QUERIES).min(fitting).max(2)),
+            streaming: Slots::new("streaming queries", open - STARTING_QUERIES),
         }
     }
 
-    /// Reserves what any running query needs.
-    pub async fn open(&self) -> Result<Reservation> {
-        Ok(self.open.reserve(OPEN_QUERY_BYTES).await?)
+    /// Waits for memory that a query or an edit holds outside its stages.
+    pub async fn reserve(&self, bytes: usize) -> Result<Reservation> {
+        Ok(self.open.reserve(bytes).await?)
     }
 
-    pub(super) fn free_slot(&self) -> Option<Slots> {
-        self.slots.clone().try_acquire_owned().ok()
-    }
-
-    /// Waits for one slot, or for all of them if the query must run `alone`.
-    pub(super) async fn slots(&self, alone: bool) -> Result<Option<Slots>> {
-        let count = if alone { self.slot_count } else { 1 };
-        Ok(self.queue.wait(self.slots.clone().acquire_many_owned(count)).await?.ok())
-    }
-
+    /// Whether queries wait in vain for what idle cursors hold.
     pub(super) fn is_starved(&self) -> bool {
-        self.open.queue().stalled_for() >= STARVATION
+        self.open.queue().is_starved() || self.streaming.queue.is_starved()
     }
 
-    pub fn queue(&self) -> &Queue {
-        &self.queue
+    pub fn queues(&self) -> [&Queue; 2] {
+        [&self.long.queue, &self.streaming.queue]
+    }
+}
+
+impl Slots {
+    fn new(work: &'static str, count: usize) -> Self {
+        let (free, queue) = (Arc::new(Semaphore::new(count)), Queue::new(work, MAX_WAITING));
+        Self { free, count: count as u32, queue }
+    }
+
+    pub(super) fn try_take(&self) -> Option<Permit> {
+        self.free.clone().try_acquire_owned().ok()
+    }
+
+    /// Waits for one slot, or for `all` of them.
+    pub(super) async fn take(&self, all: bool) -> Result<Option<Permit>> {
+        let count = if all { self.count } else { 1 };
+        Ok(self.queue.wait(self.free.clone().acquire_many_owned(count)).await?.ok())
     }
 }

@@ -1,15 +1,17 @@
 //! One run of a plan: its shards here, one call to each other node, and the merger.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use bson::Document;
 use futures::future::{try_join, try_join_all};
+use parking_lot::Mutex;
 use sonde_cluster::memory::OPEN_QUERY_BYTES;
 use sonde_cluster::{NodeId, Route};
 use tokio::task::JoinHandle;
 
+use super::admission::Permit;
 use super::batches::{Receiver, Sender};
 use super::found::Found;
 use super::meter::Meter;
@@ -32,12 +34,19 @@ pub struct Attempt {
     documents: Receiver<Found>,
     threads: Vec<JoinHandle<()>>,
     started: Instant,
+    /// The thread that makes the rows owns it.
+    streaming_slot: Weak<Mutex<Option<Permit>>>,
 }
 
 impl Attempt {
     /// `number` counts from 0, and varies the members that a secondary read asks.
     pub async fn start(plan: Plan, context: Owned, number: usize) -> Result<Self> {
-        let reserved = context.admit().await?;
+        let reserved = match &context.admission {
+            Some(admission) => Some(admission.reserve(OPEN_QUERY_BYTES).await?),
+            None => None,
+        };
+        let slot = Arc::new(Mutex::new(None));
+        let streaming_slot = Arc::downgrade(&slot);
         let (plan, mut nodes) = (Arc::new(plan), BTreeMap::<NodeId, Vec<Route>>::new());
         for &(shard, _) in &plan.targets {
             let route = context.router.route(shard, context.read_from, number);
@@ -50,13 +59,13 @@ impl Attempt {
             try_join(lanes::open(&own, &plan, &context), try_join_all(calls)).await?;
 
         let merge = move |plan: &Plan, mut streams: Vec<Outputs<'_>>, sender: &Sender<_>| {
-            let _held_until_the_last_row = reserved;
+            let _held_until_the_last_row = (reserved, slot);
             streams.extend(calls.into_iter().map(|call| Box::new(call) as Outputs<'_>));
             merge(plan, streams, sender)
         };
         let (documents, threads) =
             lanes::spawn(&plan, shards, &context.0, context.patience, || (), merge)?;
-        Ok(Self { plan, context, documents, threads, started: Instant::now() })
+        Ok(Self { plan, context, documents, threads, started: Instant::now(), streaming_slot })
     }
 
     pub async fn next_batch(&mut self) -> Result<Option<Vec<Found>>> {
@@ -75,6 +84,11 @@ impl Attempt {
                 return None;
             }
         }
+    }
+
+    /// Where to keep a slot until the last row is made. `None` if it has been.
+    pub fn streaming_slot(&self) -> Option<Arc<Mutex<Option<Permit>>>> {
+        self.streaming_slot.upgrade().filter(|_| !self.documents.has_ended())
     }
 
     pub fn trace(&self) -> (Arc<Plan>, Arc<Meter>) {

@@ -89,8 +89,7 @@ impl<T> Sender<T> {
                 return Ok(outcome.is_ok());
             }
             self.context.check()?;
-            let is_in_the_way = self.context.admission.as_ref().is_some_and(|it| it.is_starved());
-            let patience = self.patience.map(|usual| match is_in_the_way {
+            let patience = self.patience.map(|usual| match self.context.is_in_the_way() {
                 true => usual.min(SHORT_PATIENCE),
                 false => usual,
             });

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use sonde_cluster::memory::Reservation;
 use sonde_cluster::{ReadFrom, Router};
 use sonde_model::Namespace;
 
@@ -18,9 +17,21 @@ use crate::lifetime::{Lifetime, TimeLimit};
 use crate::memory::Budget;
 use crate::plan::{OnExpired, Subject, Work};
 
+/// Who takes a query's rows.
+#[derive(Clone, Copy, Default)]
+pub enum Reader {
+    #[default]
+    Client,
+    /// Its own `$merge` or `$out`, which must not be cut off halfway.
+    Output,
+    /// The merger of a query that this is a shard part of.
+    OtherNode,
+}
+
 /// What a caller chooses about how its query runs.
 #[derive(Clone, Default)]
 pub struct Terms {
+    pub reader: Reader,
     pub limit: Option<TimeLimit>,
     /// Until when it waits for shards.
     pub deadline: Option<Instant>,
@@ -44,6 +55,7 @@ pub struct Context {
     pub meter: Arc<Meter>,
     pub lifetime: Arc<Lifetime>,
     pub(crate) threads: Threads,
+    reader: Reader,
     pub(super) deadline: Option<Instant>,
     pub(super) read_from: ReadFrom,
     /// Its time range is widened to whole buckets. A subquery's is not.
@@ -81,7 +93,8 @@ impl Drop for Owned {
 
 impl Owned {
     pub fn new(queries: &Queries, collection: Namespace, terms: Terms) -> Self {
-        let Terms { limit, deadline, read_from, is_explained, snaps, on_expired, encodes } = terms;
+        let Terms { reader, limit, deadline, read_from, is_explained, snaps, on_expired, encodes } =
+            terms;
         let ends = deadline.into_iter().chain(limit.map(|limit| limit.end));
         Self(Arc::new(Context {
             router: queries.router.until(ends.min()),
@@ -91,6 +104,7 @@ impl Owned {
             meter: Arc::new(Meter::new(is_explained)),
             lifetime: Arc::new(Lifetime::new(limit, queries.threads.stopping.clone())),
             threads: queries.threads.clone(),
+            reader,
             deadline,
             read_from,
             snaps,
@@ -165,11 +179,12 @@ impl Context {
         Ok(Subject::of(&self.collection, &catalog))
     }
 
-    /// Waits for the memory that a running query needs, unless it is part of one that has it.
-    pub(crate) async fn admit(&self) -> Result<Option<Reservation>> {
-        match &self.admission {
-            Some(admission) => admission.open().await.map(Some),
-            None => Ok(None),
+    /// Whether other queries wait in vain for what this one holds while its reader is idle.
+    pub(super) fn is_in_the_way(&self) -> bool {
+        match self.reader {
+            Reader::Client => self.admission.as_ref().is_some_and(|it| it.is_starved()),
+            Reader::OtherNode => self.router.memory().query_parts.queue().is_starved(),
+            Reader::Output => false,
         }
     }
 

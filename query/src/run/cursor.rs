@@ -9,11 +9,11 @@ use bson::Document;
 use sonde_cluster::Retries;
 
 use super::Owned;
-use super::admission::{Admission, Slots};
+use super::admission::{Admission, Permit};
 use super::attempt::Attempt;
 use super::found::Found;
 use super::meter::Meter;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, Shortage};
 use crate::plan::{Plan, Recipe, Work};
 
 /// A query's results. Dropping it cancels the query.
@@ -26,9 +26,16 @@ pub struct Cursor {
     attempts: usize,
     retries: Retries,
     has_given_rows: bool,
-    slots: Option<Slots>,
-    /// It has been given every slot, since it lacked memory beside other queries.
+    slots: HeldSlots,
+    /// It has been given every slot for long queries, since it lacked memory beside other queries.
     has_run_alone: bool,
+}
+
+/// What a query has waited for, until its first rows are ready.
+#[derive(Default)]
+struct HeldSlots {
+    long: Option<Permit>,
+    streaming: Option<Permit>,
 }
 
 impl Cursor {
@@ -44,10 +51,10 @@ impl Cursor {
             attempts: 1,
             retries,
             has_given_rows: false,
-            slots: None,
+            slots: HeldSlots::default(),
             has_run_alone: false,
         };
-        cursor.recover().await.map(|()| cursor)
+        Box::pin(cursor.recover()).await.map(|()| cursor)
     }
 
     /// One or more documents, or `None` at the end.
@@ -63,16 +70,16 @@ impl Cursor {
             match &mut self.attempt {
                 Ok(attempt) => match next_batch(attempt, admission, &mut self.slots).await {
                     Ok(batch) => {
-                        (self.has_given_rows, self.slots) = (true, None);
+                        (self.has_given_rows, self.slots) = (true, HeldSlots::default());
                         return Ok(batch);
                     }
                     Err(error) => {
                         self.failed = Some(attempt.trace());
-                        (self.attempt, self.slots) = (Err(error), None);
+                        (self.attempt, self.slots.long) = (Err(error), None);
                     }
                 },
                 Err(error) if self.has_given_rows => return Err(error.clone()),
-                Err(_) => self.recover().await?,
+                Err(_) => Box::pin(self.recover()).await?,
             }
         }
     }
@@ -94,17 +101,12 @@ impl Cursor {
     /// that has done nothing with its rows yet.
     pub(crate) async fn recover(&mut self) -> Result<()> {
         while let Err(error) = &mut self.attempt {
-            if let (Some(alone), Some(admission)) = (error.needs_slots(), &self.context.admission)
-                && !(alone && self.has_run_alone)
+            if let (Some(shortage), Some(admission)) =
+                (error.shortage(), self.context.admission.clone())
+                && !(shortage == Shortage::Memory && self.has_run_alone)
             {
-                self.has_run_alone |= alone;
-                self.slots = None;
-                let slots = self.context.lifetime.in_time(admission.slots(self.has_run_alone));
-                self.attempt = match slots.await {
-                    Ok(slots) => {
-                        self.slots = slots;
-                        attempt(&self.context, &self.work, self.attempts - 1).await
-                    }
+                self.attempt = match self.await_slot(&admission, shortage).await {
+                    Ok(()) => attempt(&self.context, &self.work, self.attempts - 1).await,
                     Err(refusal) => Err(refusal),
                 };
                 self.has_given_rows = false;
@@ -122,6 +124,17 @@ impl Cursor {
             };
             (self.attempts, self.has_given_rows) = (self.attempts + 1, false);
         }
+        Ok(())
+    }
+
+    async fn await_slot(&mut self, admission: &Admission, shortage: Shortage) -> Result<()> {
+        self.has_run_alone |= shortage == Shortage::Memory;
+        self.slots.long = None;
+        let (held, slots, all) = match shortage {
+            Shortage::StreamingSlot => (&mut self.slots.streaming, &admission.streaming, false),
+            _ => (&mut self.slots.long, &admission.long, self.has_run_alone),
+        };
+        *held = self.context.lifetime.in_time(slots.take(all)).await?;
         Ok(())
     }
 
@@ -155,19 +168,27 @@ impl Cursor {
     }
 }
 
-/// With an `admission`, the attempt goes on only while it is short or has a slot.
+/// With an `admission`, the attempt goes on only while it is small or has the slots that it needs.
 async fn next_batch(
     attempt: &mut Attempt,
     admission: Option<&Admission>,
-    slots: &mut Option<Slots>,
+    slots: &mut HeldSlots,
 ) -> Result<Option<Vec<Found>>> {
-    if let (Some(admission), None) = (admission, &slots) {
-        if let Some(batch) = attempt.next_batch_if_short().await {
-            return batch;
+    let Some(admission) = admission else { return attempt.next_batch().await };
+    let early = if slots.long.is_none() { attempt.next_batch_if_short().await } else { None };
+    let batch = match early {
+        Some(batch) => batch?,
+        None => {
+            let slot = slots.long.take().or_else(|| admission.long.try_take());
+            slots.long = Some(slot.ok_or_else(|| Error::busy(Shortage::LongSlot))?);
+            attempt.next_batch().await?
         }
-        *slots = Some(admission.free_slot().ok_or_else(Error::no_slot)?);
+    };
+    if let Some(held) = attempt.streaming_slot() {
+        let slot = slots.streaming.take().or_else(|| admission.streaming.try_take());
+        *held.lock() = Some(slot.ok_or_else(|| Error::busy(Shortage::StreamingSlot))?);
     }
-    attempt.next_batch().await
+    Ok(batch)
 }
 
 async fn attempt(query: &Owned, work: &Arc<Work>, number: usize) -> Result<Attempt> {

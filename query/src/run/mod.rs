@@ -20,7 +20,7 @@ mod shard;
 mod threads;
 
 pub use admission::Admission;
-pub use context::{Context, Owned, Terms};
+pub use context::{Context, Owned, Reader, Terms};
 pub use cursor::{Cursor, plan};
 pub use found::Found;
 pub use threads::{CORES, STACK_BYTES, Threads};

@@ -33,7 +33,7 @@ impl Operations {
         let surveyed = self.survey().await;
         let mut page = Page::default();
         node::describe(&mut page, &self.router);
-        node::describe_queues(&mut page, self.memory(), self.queries.queue());
+        node::describe_queues(&mut page, self.memory(), self.queries.queues());
         process::describe(&mut page, self.scrapes.started);
         page.into_text() + &surveyed
     }

@@ -26,9 +26,9 @@ pub fn describe(page: &mut Page, router: &Router) {
     page.single("sonde_unflushed_log_bytes", "Log that a restart replays.", unflushed.log_bytes);
 }
 
-pub fn describe_queues(page: &mut Page, memory: &MemoryBudget, long_queries: &Queue) {
+pub fn describe_queues(page: &mut Page, memory: &MemoryBudget, of_queries: [&Queue; 2]) {
     let pools = [&memory.requests, &memory.decoding, &memory.queries, &memory.query_parts];
-    let queues = || pools.into_iter().map(Pool::queue).chain([long_queries]);
+    let queues = || pools.into_iter().map(Pool::queue).chain(of_queries);
     let waiting = queues().map(|queue| (label("work", queue.work()), queue.waiting()));
     page.family("sonde_admission_waiting", "Requests that wait for memory.", waiting);
     let refused = queues().map(|queue| (label("work", queue.work()), queue.refused()));

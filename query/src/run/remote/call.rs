@@ -42,6 +42,7 @@ impl Call {
             routes,
             time: limit.map(|it| (it.end.saturating_duration_since(Instant::now()), it.given)),
             is_explained: context.meter.is_explained,
+            is_subquery: context.admission.is_none(),
         };
         let question = wire::encode(&question, &[wire::encode_work(&plan.recipe.work)?])?;
         let accept = async {

@@ -1,6 +1,7 @@
 //! The shards' end of a call.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
@@ -18,7 +19,7 @@ use crate::lifetime::TimeLimit;
 use crate::plan::{Plan, Recipe};
 use crate::run::batches::{Receiver, Sender};
 use crate::run::shard::Outputs;
-use crate::run::{Owned, Terms, lanes, merger};
+use crate::run::{Owned, Reader, Terms, lanes, merger};
 
 impl Service for Queries {
     fn topic(&self) -> &'static str {
@@ -63,12 +64,18 @@ struct Answer {
 
 impl Answer {
     async fn start(queries: &Queries, mut bytes: Bytes) -> Result<Self> {
-        let Question { name, subject, routes, time, is_explained } = wire::take_header(&mut bytes)?;
+        let Question { name, subject, routes, time, is_explained, is_subquery } =
+            wire::take_header(&mut bytes)?;
         let limit = time.and_then(|(left, given)| TimeLimit::from_now(left, given));
-        let context = Owned::new(queries, name, Terms { limit, is_explained, ..Terms::default() });
+        let context = Owned::new(
+            queries,
+            name,
+            Terms { reader: Reader::OtherNode, limit, is_explained, ..Terms::default() },
+        );
         context.check()?;
         // It is refused at once, since its query may hold what another node's query waits for.
-        let reserved = context.router.memory().query_parts.reserve(OPEN_QUERY_BYTES).await;
+        let needed = if is_subquery { 0 } else { OPEN_QUERY_BYTES };
+        let reserved = context.router.memory().query_parts.reserve(needed).await;
         let shards = Vec::from_iter(routes.iter().map(|route| route.shard));
         let reserved = reserved.map_err(|why| Error::unreachable(&shards, why))?;
         let variables = Variables::within(context.lifetime.clone());
@@ -80,6 +87,8 @@ impl Answer {
         let plan = Arc::new(plan.await??);
         let shards = lanes::open(&routes, &plan, &context).await?;
 
+        // The merger keeps the usual time, so this ends only a part that starves others.
+        let patience = (!is_subquery).then_some(Duration::MAX);
         let (accept, accepted) = oneshot::channel();
         let accept = move || accept.send(()).unwrap_or_default();
         let send = move |plan: &Plan, lanes: Vec<Outputs<'_>>, sender: &Sender<_>| {
@@ -87,7 +96,7 @@ impl Answer {
             let outputs = merger::join(plan.merge, lanes);
             sender.send_all(outputs.map(|output| wire::encode_output(output?)), Vec::len)
         };
-        let (outputs, threads) = lanes::spawn(&plan, shards, &context.0, None, accept, send)?;
+        let (outputs, threads) = lanes::spawn(&plan, shards, &context.0, patience, accept, send)?;
         Ok(Self { context, accepted: Some(accepted), outputs, threads })
     }
 

@@ -32,6 +32,8 @@ pub struct Question {
     /// What is left of the time limit, and the whole of it.
     pub time: Option<(Duration, Duration)>,
     pub is_explained: bool,
+    /// It runs on the memory that its query was given, which may hold the last on the node.
+    pub is_subquery: bool,
 }
 
 /// Any number of [`Output`]s follow it.

@@ -25,7 +25,7 @@ pub use queue::{Overloaded, Queue};
 /// reading, and the batches on their way to its reader.
 pub const OPEN_QUERY_BYTES: usize = 2 << 20;
 /// However little memory a node has, a client may have a few cursors open.
-const MIN_OPEN_QUERIES: usize = 8;
+const MIN_OPEN_QUERIES: usize = 12;
 /// A request that waits holds what its connection has buffered.
 const MAX_WAITING_REQUESTS: usize = 256;
 const MAX_WAITING: usize = 1024;

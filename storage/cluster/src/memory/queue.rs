@@ -7,6 +7,9 @@ use parking_lot::Mutex;
 /// Shorter than the time limits that clients and proxies usually have, so that they hear the reason.
 const MAX_WAIT: Duration = Duration::from_secs(25);
 
+/// A queue that has served nobody for this long is starved.
+const STARVATION: Duration = Duration::from_secs(5);
+
 /// Work was refused before it began.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(
@@ -29,11 +32,20 @@ pub struct Queue {
     state: Mutex<State>,
 }
 
+#[derive(Default)]
 struct State {
     waiting: usize,
     refused: u64,
-    /// When a waiter was last served, or else when the first one came.
-    last_progress: Instant,
+    /// Since when there has been demand, with nobody served.
+    stalled_since: Option<Instant>,
+    last_refusal: Option<Instant>,
+}
+
+impl State {
+    fn has_demand(&self) -> bool {
+        self.waiting > 0
+            || self.last_refusal.is_some_and(|it| it.elapsed() < Duration::from_secs(1))
+    }
 }
 
 /// A waiter's place, which it gives up when this is dropped.
@@ -47,8 +59,7 @@ impl Drop for Place<'_> {
 
 impl Queue {
     pub fn new(work: &'static str, capacity: usize) -> Self {
-        let state = State { waiting: 0, refused: 0, last_progress: Instant::now() };
-        Self { work, capacity, state: Mutex::new(state) }
+        Self { work, capacity, state: Mutex::default() }
     }
 
     /// Waits for `grant`, unless the queue is full or that takes too long.
@@ -56,12 +67,15 @@ impl Queue {
         let mut grant = std::pin::pin!(grant);
         // Otherwise Tokio could pause a busy task here, which would pass for a lack of room.
         let first_poll = tokio::task::unconstrained(futures::future::poll_immediate(&mut grant));
-        if let Some(granted) = first_poll.await {
-            return Ok(granted);
-        }
-        let _place = self.join().ok_or_else(|| self.refuse())?;
-        let granted = tokio::time::timeout(MAX_WAIT, grant).await.map_err(|_| self.refuse())?;
-        self.state.lock().last_progress = Instant::now();
+        let granted = match first_poll.await {
+            Some(granted) => granted,
+            None => {
+                let _place = self.join().ok_or_else(|| self.refuse())?;
+                tokio::time::timeout(MAX_WAIT, grant).await.map_err(|_| self.refuse())?
+            }
+        };
+        let mut state = self.state.lock();
+        state.stalled_since = (state.waiting > 0).then(Instant::now);
         Ok(granted)
     }
 
@@ -78,25 +92,28 @@ impl Queue {
         self.state.lock().refused
     }
 
-    /// For how long some have waited while none was served.
-    pub fn stalled_for(&self) -> Duration {
+    /// Whether work keeps coming and none is served. Whoever holds a grant idly should then let go.
+    pub fn is_starved(&self) -> bool {
         let state = self.state.lock();
-        if state.waiting == 0 { Duration::ZERO } else { state.last_progress.elapsed() }
+        state.has_demand() && state.stalled_since.is_some_and(|it| it.elapsed() >= STARVATION)
     }
 
     fn join(&self) -> Option<Place<'_>> {
         let mut state = self.state.lock();
+        if !state.has_demand() || state.stalled_since.is_none() {
+            state.stalled_since = Some(Instant::now());
+        }
         if state.waiting == self.capacity {
             return None;
-        } else if state.waiting == 0 {
-            state.last_progress = Instant::now();
         }
         state.waiting += 1;
         Some(Place(self))
     }
 
-    fn refuse(&self) -> Overloaded {
-        self.state.lock().refused += 1;
+    pub fn refuse(&self) -> Overloaded {
+        let mut state = self.state.lock();
+        state.refused += 1;
+        state.last_refusal = Some(Instant::now());
         Overloaded { work: self.work }
     }
 }

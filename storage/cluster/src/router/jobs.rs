@@ -3,7 +3,7 @@
 use bson::Document;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use sonde_model::{CollectionId, Namespace, ShardId};
+use sonde_model::{CollectionId, Expiry, Namespace, ShardId};
 
 use super::{Call, Router};
 use crate::catalog::{Change, Job};
@@ -49,6 +49,7 @@ pub struct Revision {
     collection: Option<CollectionId>,
     /// The log index of the last change, on each shard that has made one.
     indexes: Vec<(ShardId, u64)>,
+    expiry: Option<Expiry>,
 }
 
 impl Router {
@@ -61,7 +62,8 @@ impl Router {
             let index = self.last_write(shard, collection.id).await?.index;
             indexes.extend((index > 0).then_some((shard, index)));
         }
-        Ok(Revision { collection: Some(collection.id), indexes })
+        let expiry = Some(collection.retention().expiry);
+        Ok(Revision { collection: Some(collection.id), indexes, expiry })
     }
 
     pub(super) async fn last_write(

@@ -23,19 +23,27 @@ const EMPTY: &[u8] = &[5, 0, 0, 0, 0];
 /// inserted since it took its guard, and it must search again.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct InsertGuard {
-    /// The collection's last guard before the search.
-    seen: Option<ObjectId>,
+    /// As it was before the search.
+    seen: Option<LastInsert>,
     own: ObjectId,
 }
 
+/// The last log entry that inserted into a collection under a guard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct LastInsert {
+    guard: ObjectId,
+    /// Tells apart the entries of one guard, since another writer may search between them.
+    sequence: u32,
+}
+
 impl InsertGuard {
-    pub(crate) fn after(seen: Option<ObjectId>) -> Self {
+    pub(crate) fn after(seen: Option<LastInsert>) -> Self {
         Self { seen, own: ObjectId::new() }
     }
 
     /// Its own earlier entries do not break it.
-    fn holds(self, last: Option<ObjectId>) -> bool {
-        last == self.seen || last == Some(self.own)
+    fn holds(self, last: Option<LastInsert>) -> bool {
+        last == self.seen || last.is_some_and(|last| last.guard == self.own)
     }
 }
 
@@ -138,7 +146,8 @@ impl Shard {
         if let Some(guard) = guard.filter(|_| has_inserts)
             && let Ok(held) = self.state.write().get_mut(collection)
         {
-            held.last_guard = Some(guard.own);
+            let sequence = last_guard.map_or(0, |last| last.sequence.wrapping_add(1));
+            held.last_guard = Some(LastInsert { guard: guard.own, sequence });
         }
         Ok(Ok(writes))
     }

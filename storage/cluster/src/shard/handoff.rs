@@ -71,7 +71,7 @@ pub(crate) struct Legacy {
     #[serde(default)]
     expiry: Expiry,
     #[serde(default)]
-    last_guard: Option<bson::oid::ObjectId>,
+    last_guard: Option<super::documents::LastInsert>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -120,7 +120,7 @@ pub(crate) enum Command {
 pub(crate) struct LastWrite {
     /// The log index that last changed its readings or documents, or 0.
     pub index: u64,
-    pub guard: Option<ObjectId>,
+    pub guard: Option<documents::LastInsert>,
 }
 
 pub(crate) struct Shard {

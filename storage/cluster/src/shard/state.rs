@@ -8,6 +8,7 @@ use sonde_model::{CollectionId, Expiry, KeyRange, OnConflict, ShardKey};
 
 use super::areas::Areas;
 use super::changes::Changes;
+use super::documents::LastInsert;
 use super::fence::Fences;
 use super::handoff::{Attempt, Incoming, Outgoing};
 use crate::error::Error;
@@ -52,9 +53,8 @@ pub(super) struct Held {
     /// The log index that last changed a plain collection's documents, or brought them here.
     #[serde(default)]
     pub documents_changed_at: u64,
-    /// The `own` of the last [`super::InsertGuard`] that documents were inserted under.
     #[serde(default)]
-    pub last_guard: Option<ObjectId>,
+    pub last_guard: Option<LastInsert>,
 }
 
 /// Documents that no reader sees until they are published.
