@@ -196,7 +196,13 @@ impl Queries {
         size.add_stages(&pipeline)?;
         size.add_part(&variables)?;
         let limit = timeout.and_then(|given| TimeLimit::from_now(given, given));
-        let has_output = pipeline.last().and_then(Output::stage).is_some();
+        let output_stage = pipeline.last().and_then(Output::stage).map(|(name, _)| name);
+        let has_output = output_stage.is_some();
+        let on_expired = match (on_expired, output_stage) {
+            // What it replaces may be the last copy of the readings that it would leave out.
+            (OnExpired::ByStages, Some(name @ "$out")) => OnExpired::NeededBy(name.into()),
+            (chosen, _) => chosen,
+        };
         let encodes = encodes && !has_output;
         let reader = if has_output { Reader::Output } else { Reader::Client };
         let terms =

@@ -106,7 +106,16 @@ impl Command {
                     .await
                     .answer()?
                     .windows;
-                let sentence = format!("Job {name} is up to date");
+                let jobs = admin.list_jobs(ListJobsRequest {}).await.answer()?.jobs;
+                let frozen = jobs.iter().find(|job| job.name == name);
+                let frozen = frozen.and_then(|job| job.frozen_before_millis);
+                let sentence = match frozen.map(jiff::Timestamp::from_millisecond).transpose()? {
+                    None => format!("Job {name} is up to date"),
+                    Some(time) => format!(
+                        "Job {name} is up to date from {time}. Earlier windows may be out of date \
+                         or missing, since their raw readings have expired"
+                    ),
+                };
                 output.report(&sentence, doc! { "name": name, "windows": integer(ran) })
             }
             Self::Drop { name } => {
@@ -140,6 +149,7 @@ fn row(job: &JobStatus, is_brief: bool) -> Document {
         "staleSeconds": job.stale_millis as f64 / 1000.0,
         "windowsRun": integer(job.windows_run),
         "lastError": &job.last_error,
+        "frozenBefore": job.frozen_before_millis.map(bson::DateTime::from_millis),
     };
     if !is_brief {
         let pipeline =

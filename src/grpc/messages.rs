@@ -229,6 +229,7 @@ impl From<sonde_query::JobStatus> for v1::JobStatus {
             stale_millis: millis(job.stale),
             windows_run: job.windows_run,
             last_error: job.last_error,
+            frozen_before_millis: job.frozen_before.map(|time| time.timestamp_millis()),
             node: job.node,
         }
     }

@@ -45,7 +45,7 @@ impl Scene {
         let scene = Self { cluster, router, catalog, sides: sides.try_into().unwrap() };
         let sonde = &scene.cluster[router];
         sonde.ok(&["balancer", "off"]);
-        sonde.ok(&["collection", "create", READINGS]);
+        sonde.ok(&["collection", "create", READINGS, "--on-conflict", "merge"]);
         sonde.ok(&["chunk", "split", READINGS, "--at", r#"{"deviceId": 10}"#]);
         success(scene.order(scene.sides[0].0).wait_with_output().unwrap());
         store(sonde, 0..1, "majority");

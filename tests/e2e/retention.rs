@@ -117,6 +117,13 @@ fn summaries_and_job_outputs_outlast_the_raw_readings() {
     sonde.ok(&["compact"]);
     sonde.restart();
     assert_eq!((summaries(&sonde), &outputs(&sonde)), (before, &rows));
+    let jobs = sonde.json(&["job", "list"]);
+    let is_frozen = |job| jobs.iter().any(|it| it["name"] == job && !it["frozenBefore"].is_null());
+    assert_eq!(["plain", "squares"].map(is_frozen), [false, true]);
+    assert!(sonde.ok(&["job", "run", "squares"]).contains("may be out of date"));
+    let copy = json!([{"$out": "copy"}]);
+    assert_refused(&attempt(&sonde, &copy, &[]), &["$out", "--ignore-expired"]);
+    success(attempt(&sonde, &copy, &["--ignore-expired"]));
     let list = listed(&sonde);
     assert_eq!([&list["keepRaw"], &list["keepSummaries"]], ["1d", "forever"]);
     assert_eq!((sonde.count(READINGS), &list["readings"]), (3 * PER_HOUR, &json!(3 * PER_HOUR)));

@@ -54,6 +54,8 @@ pub struct JobStatus {
     pub stale: Duration,
     pub windows_run: u64,
     pub last_error: Option<String>,
+    /// Windows before this may be out of date or missing, since their raw readings have expired.
+    pub frozen_before: Option<bson::DateTime>,
 }
 
 impl Jobs {

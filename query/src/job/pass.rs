@@ -72,6 +72,9 @@ impl Runner {
             stale: since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since)),
             windows_run: progress.windows_run,
             last_error: progress.last_error,
+            frozen_before: (progress.frozen_before)
+                .filter(|&end| Some(end) > progress.kept_from)
+                .map(DateTime::from_millis),
         })
     }
 
@@ -129,6 +132,7 @@ impl Runner {
                         && Some(window.start) < self.raw_from()?
                         && window.end <= now.timestamp_millis() =>
                 {
+                    progress.frozen_before = progress.frozen_before.max(Some(window.end));
                     if Some(window.end) > self.raw_from()? {
                         let (job, start) = (&self.job.name, window.name());
                         tracing::warn!(

@@ -23,6 +23,8 @@ pub(super) struct Progress {
     pub failed: Vec<i64>,
     /// Windows that start before this have been deleted.
     pub kept_from: Option<i64>,
+    /// The end of the latest window that was behind, and whose raw readings had expired.
+    pub frozen_before: Option<i64>,
     /// When the last pass that left nothing behind began.
     pub current_at: Option<DateTime>,
     pub windows_run: u64,
