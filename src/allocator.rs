@@ -11,7 +11,7 @@ use mimalloc::sys::mi_option_purge_delay as PURGE_DELAY;
 /// A busy process takes fresh pages at about a megabyte a millisecond.
 const CHECK_EVERY: Duration = Duration::from_millis(50);
 /// Above this share of the budget, memory goes back as soon as it is freed.
-const TIGHT_PERCENT: u64 = 65;
+const TIGHT_PERCENT: u64 = 50;
 
 /// It watches for as long as the process lives, if it can learn its size.
 pub fn keep_within(budget: u64) {

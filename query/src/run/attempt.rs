@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use bson::Document;
 use futures::future::{try_join, try_join_all};
 use parking_lot::Mutex;
-use sonde_cluster::memory::OPEN_QUERY_BYTES;
+use sonde_cluster::memory::{OPEN_QUERY_BYTES, Reservation};
 use sonde_cluster::{NodeId, Route};
 use tokio::task::JoinHandle;
 
@@ -40,11 +40,12 @@ pub struct Attempt {
 
 impl Attempt {
     /// `number` counts from 0, and varies the members that a secondary read asks.
-    pub async fn start(plan: Plan, context: Owned, number: usize) -> Result<Self> {
-        let reserved = match &context.admission {
-            Some(admission) => Some(admission.reserve(OPEN_QUERY_BYTES).await?),
-            None => None,
-        };
+    pub async fn start(
+        plan: Plan,
+        context: Owned,
+        number: usize,
+        reserved: Option<Reservation>,
+    ) -> Result<Self> {
         let slot = Arc::new(Mutex::new(None));
         let streaming_slot = Arc::downgrade(&slot);
         let (plan, mut nodes) = (Arc::new(plan), BTreeMap::<NodeId, Vec<Route>>::new());
@@ -59,12 +60,12 @@ impl Attempt {
             try_join(lanes::open(&own, &plan, &context), try_join_all(calls)).await?;
 
         let merge = move |plan: &Plan, mut streams: Vec<Outputs<'_>>, sender: &Sender<_>| {
-            let _held_until_the_last_row = (reserved, slot);
+            let _held_until_the_last_row = slot;
             streams.extend(calls.into_iter().map(|call| Box::new(call) as Outputs<'_>));
             merge(plan, streams, sender)
         };
         let (documents, threads) =
-            lanes::spawn(&plan, shards, &context.0, context.patience, || (), merge)?;
+            lanes::spawn(&plan, shards, &context.0, reserved, context.patience, || (), merge)?;
         Ok(Self { plan, context, documents, threads, started: Instant::now(), streaming_slot })
     }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use bson::Document;
 use sonde_cluster::Retries;
+use sonde_cluster::memory::OPEN_QUERY_BYTES;
 
 use super::Owned;
 use super::admission::{Admission, Permit};
@@ -192,8 +193,14 @@ async fn next_batch(
 }
 
 async fn attempt(query: &Owned, work: &Arc<Work>, number: usize) -> Result<Attempt> {
-    let start =
-        async { Attempt::start(plan(query, work).await?, query.attempt(work), number).await };
+    let start = async {
+        // Before planning, which takes a thread and may take much memory.
+        let reserved = match &query.admission {
+            Some(admission) => Some(admission.reserve(OPEN_QUERY_BYTES).await?),
+            None => None,
+        };
+        Attempt::start(plan(query, work).await?, query.attempt(work), number, reserved).await
+    };
     query.lifetime.in_time(Box::pin(start)).await
 }
 

@@ -8,6 +8,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use futures::future::try_join_all;
+use sonde_cluster::memory::Reservation;
 use sonde_cluster::{Route, ShardReader};
 use sonde_model::ShardId;
 use tokio::task::JoinHandle;
@@ -47,11 +48,12 @@ pub async fn by_deadline<T>(
 }
 
 /// Calls `accepted` once every shard has taken its snapshot, and then `consume` with each lane's
-/// outputs. So no row is sent if any shard refuses.
+/// outputs. So no row is sent if any shard refuses. What is `reserved` is held until every lane has ended.
 pub fn spawn<T: Send + 'static>(
     plan: &Arc<Plan>,
     mut shards: Shards,
     context: &Arc<Context>,
+    reserved: Option<Reservation>,
     patience: Option<Duration>,
     accepted: impl FnOnce() + Send + 'static,
     consume: impl FnOnce(&Plan, Vec<Outputs<'_>>, &Sender<T>) -> Result<()> + Send + 'static,
@@ -65,8 +67,10 @@ pub fn spawn<T: Send + 'static>(
         let (lane, refuse) = (shards.split_off(shards.len() - lane_len), refuse.clone());
         let ((sender, receiver), plan) = (batches::channel(context, None), plan.clone());
         others.insert(0, receiver);
+        let reserved = reserved.clone();
         threads.push(context.threads.spawn(move || match shard::snapshots(&plan, &lane) {
             Ok(snapshots) => {
+                let _held = reserved;
                 drop(refuse);
                 let send = |outputs: Outputs<'_>| sender.send_all(outputs, Output::footprint);
                 let sent = shard::run(&plan, &snapshots, sender.context(), send);
@@ -78,6 +82,7 @@ pub fn spawn<T: Send + 'static>(
     drop(refuse);
     let ((sender, receiver), plan) = (batches::channel(context, patience), plan.clone());
     threads.push(context.threads.spawn(move || {
+        let _held = reserved;
         let first_lane = || {
             sender.context().check()?;
             let snapshots = shard::snapshots(&plan, &shards)?;

@@ -19,6 +19,9 @@ use crate::run::Context;
 use crate::stage::{Group, Groups, Podium};
 use crate::value::{Scalar, Value};
 
+/// Memory is counted after this many readings, each of which may have made a group.
+const MAX_PORTION: usize = 8192;
+
 /// Hours come one after another, so few answers about the time are worth keeping at once.
 const MAX_KEPT: usize = 1_000;
 
@@ -135,7 +138,7 @@ impl<'s, 'g> Fold<'s, 'g> {
     pub fn add_matches(&mut self, Matches { batch, layouts, rows }: &Matches<'_>) -> Result<()> {
         let arguments = self.group.accumulators.iter().map(|accumulator| &accumulator.argument);
         let at_once = self.group.key.iter().chain(arguments).map(rows_at_once).min();
-        for rows in rows.chunks(at_once.unwrap_or(usize::MAX)) {
+        for rows in rows.chunks(at_once.unwrap_or(usize::MAX).min(MAX_PORTION)) {
             self.scan.context.check()?;
             self.add_portion(&Portion { batch, layouts, rows, context: self.scan.context })?;
             self.groups.account()?;

@@ -92,11 +92,11 @@ impl Answer {
         let (accept, accepted) = oneshot::channel();
         let accept = move || accept.send(()).unwrap_or_default();
         let send = move |plan: &Plan, lanes: Vec<Outputs<'_>>, sender: &Sender<_>| {
-            let _held_until_the_last_row = reserved;
             let outputs = merger::join(plan.merge, lanes);
             sender.send_all(outputs.map(|output| wire::encode_output(output?)), Vec::len)
         };
-        let (outputs, threads) = lanes::spawn(&plan, shards, &context.0, patience, accept, send)?;
+        let (outputs, threads) =
+            lanes::spawn(&plan, shards, &context.0, Some(reserved), patience, accept, send)?;
         Ok(Self { context, accepted: Some(accepted), outputs, threads })
     }
 
