@@ -162,17 +162,19 @@ impl Settler {
         self.overwrites += self.replaced.iter().filter(is_lost).count() as u64;
     }
 
-    /// Leaves one row for each origin. Rows that have none join the first, which is the same
-    /// whichever copies meet first as long as origins first arrive in order, as a partition's do.
+    /// Leaves one row for each origin. A row that has none joins the next that has, since it may be
+    /// the copy of it that format 2 stored. Any others go last, so a later row can still find them.
     fn merge(&mut self) {
         if let (Some(order), Some(old)) = (&self.order, self.replaced.last()) {
             let is_kept = |kept: &Row| order.compare(&self.batch, kept.at, old.at).is_eq();
             self.overwrites += u64::from(!self.tie.iter().any(is_kept));
         }
-        // A row with no origin may be a copy of one that has: stored by format 2, or by `$merge`.
-        let first_origin = self.tie.iter().filter_map(|row| row.marks.origin).min();
-        self.tie.iter_mut().for_each(|row| row.marks.origin = row.marks.origin.or(first_origin));
-        self.tie.sort_by_key(|row| row.marks.origin);
+        let mut next_origin = None;
+        for row in self.tie.iter_mut().rev() {
+            next_origin = row.marks.origin.or(next_origin);
+            row.marks.origin = next_origin;
+        }
+        self.tie.sort_by_key(|row| (row.marks.origin.is_none(), row.marks.origin));
         let mut merged = Vec::with_capacity(1);
         for copies in self.tie.chunk_by(|a, b| a.marks.origin == b.marks.origin) {
             let rows = Vec::from_iter(copies.iter().map(|row| row.at));
