@@ -9,7 +9,7 @@ use sonde_ingest::{Destination, Import, ImportOptions, Part, Rejection};
 use sonde_model::Namespace;
 use sonde_query::Request;
 
-use super::{Kind, Operations, Result, SMALL_REQUEST_BYTES, blocking};
+use super::{Kind, Operations, Result, SMALL_REQUEST_BYTES, blocking_within};
 
 /// A compressed file can hold any number of bad rows, so the rest are only counted.
 const MAX_REJECTIONS: usize = 10_000;
@@ -50,9 +50,8 @@ impl Operations {
             let mut imported = Imported::default();
             let (existed, known) = (collection.is_some(), collection.clone());
             let (file, options) = (file.clone(), options.clone());
-            let (open, charged) =
-                (move || open(file, &options, known.as_deref()), reserved.clone());
-            let mut import = blocking(move || charged.charging(open)).await??;
+            let open = move || open(file, &options, known.as_deref());
+            let mut import = blocking_within(&reserved, open).await??;
             if existed {
                 self.match_types(name, &mut import).await?;
             }
@@ -105,9 +104,8 @@ impl Operations {
         imported.notes = import.notes();
         let (spec, mut parts) = (import.spec().cloned(), import.parts());
         loop {
-            let charged = reserved.clone();
             let part;
-            (part, parts) = blocking(move || (charged.charging(|| parts.next()), parts)).await?;
+            (part, parts) = blocking_within(reserved, move || (parts.next(), parts)).await?;
             let Some(Part { rows, rejections, .. }) = part.transpose()? else { return Ok(()) };
             imported.rejected += rejections.len();
             let shown = rejections.into_iter().take(MAX_REJECTIONS - imported.rejections.len());

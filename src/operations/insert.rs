@@ -9,7 +9,7 @@ use sonde_ingest::{Decoded, Rejection, Rows};
 use sonde_model::Namespace;
 
 use super::write::COPIES;
-use super::{Error, Inserted, Kind, Operations, Payload, Result, blocking};
+use super::{Error, Inserted, Kind, Operations, Payload, Result, blocking_within};
 use crate::documents::{from_bson, lengths};
 
 /// Plain documents are parsed about so many bytes at a time, since that takes many times their room.
@@ -93,12 +93,11 @@ impl Operations {
         ordered: bool,
         reserved: &Reservation,
     ) -> Result<Inserted> {
-        let reserved = reserved.clone();
         let parse = move || {
             charge(COPIES * page.len());
             from_bson(&page)
         };
-        let parsed = blocking(move || reserved.charging(parse)).await?;
+        let parsed = blocking_within(reserved, parse).await?;
         self.insert_documents(name, parsed.map_err(|why| Kind::Invalid.error(why))?, ordered).await
     }
 

@@ -27,7 +27,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bson::Document;
-use sonde_cluster::memory::MemoryBudget;
+use sonde_cluster::memory::{MemoryBudget, Reservation};
 use sonde_cluster::{Catalog, Collection, Door, Router, WriteConcern};
 use sonde_ingest::{SourceSettings, SourceStatus, Sources};
 use sonde_model::Namespace;
@@ -245,6 +245,15 @@ impl Operations {
 /// Runs work that blocks or computes at length away from the async threads.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(|error| Kind::Internal.error(error))
+}
+
+/// As [`blocking`], for work that grows `reserved` as it finds out what its input needs.
+async fn blocking_within<T: Send + 'static>(
+    reserved: &Reservation,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    let reserved = reserved.clone();
+    blocking(move || reserved.charging(work)).await
 }
 
 /// A name is typed on command lines, and a source's becomes part of its consumer group's.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use sonde_cluster::memory::Reservation;
 use tokio::time::timeout;
 
-use super::{Kind, Operations, Result, blocking};
+use super::{Kind, Operations, Result, blocking_within};
 
 /// A request this small never waits to be read, so that a heartbeat is answered under any load. It
 /// is also parsed in less time than it takes to hand it to another thread and back.
@@ -54,8 +54,8 @@ impl Received {
         &self,
         parser: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T> {
-        match self.0.clone() {
-            Some((reservation, _)) => blocking(move || reservation.charging(parser)).await,
+        match &self.0 {
+            Some((reservation, _)) => blocking_within(reservation, parser).await,
             None => Ok(parser()),
         }
     }

@@ -6,7 +6,7 @@ use sonde_ingest::{Replay, ReplayOptions, ReplayReport, Rows};
 use sonde_model::Namespace;
 use sonde_query::{Edit, Request};
 
-use super::{Operations, Result, blocking};
+use super::{Operations, Result, blocking_within};
 
 /// What one write, and the delete after it, take on. Their `_id`s must fit in one filter.
 const PAGE_LETTERS: usize = 1_000;
@@ -52,10 +52,9 @@ impl Operations {
                     },
                 }
             }
-            let charged = reserved.clone();
             let decoded;
             (decoded, replay) =
-                blocking(move || (charged.charging(|| replay.decode(&page)), replay)).await?;
+                blocking_within(&reserved, move || (replay.decode(&page), replay)).await?;
             for (rows, settled) in decoded? {
                 if is_dry_run {
                     preview.extend(first_rows(rows, PREVIEW_ROWS - preview.len()));

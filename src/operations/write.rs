@@ -8,7 +8,9 @@ use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Decoded, Decoder, Rejection, Rows};
 use sonde_model::{CollectionId, Namespace, ReadingsSpec, key};
 
-use super::{CollectionOptions, Error, Kind, Operations, Result, SMALL_REQUEST_BYTES, blocking};
+use super::{
+    CollectionOptions, Error, Kind, Operations, Result, SMALL_REQUEST_BYTES, blocking_within,
+};
 
 /// The same as MongoDB's, so that any batch from one of its drivers fits.
 pub const MAX_WRITE_BYTES: usize = 48 << 20;
@@ -54,8 +56,7 @@ impl Payload {
         if self.len() <= SMALL_REQUEST_BYTES {
             return Ok(decode());
         }
-        let reserved = reserved.clone();
-        blocking(move || reserved.charging(decode)).await
+        blocking_within(reserved, decode).await
     }
 }
 

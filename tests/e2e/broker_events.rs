@@ -18,23 +18,15 @@ const T: i64 = 1_718_452_800;
 const PATIENCE: Duration = Duration::from_secs(180);
 const LETTERS: &str = "plant.readings.rejected";
 
-/// The cases share a broker, which is slow to start.
 #[test]
 fn a_source_keeps_every_reading_whatever_the_broker_holds() {
-    let kafka = Kafka::start();
-    let cases = [
+    Kafka::share_among(&[
         partitions_added_while_the_server_is_stopped_are_read,
         a_corrupt_batch_holds_its_partition_until_it_is_skipped_or_repaired,
         a_batch_with_a_damaged_header_holds_its_partition_too,
         the_lag_behind_an_open_transaction_shows_with_its_cause,
         keys_and_schema_headers_are_decoded_and_replayed,
-    ];
-    std::thread::scope(|scope| {
-        for case in cases {
-            let kafka = &kafka;
-            scope.spawn(move || case(kafka));
-        }
-    });
+    ]);
 }
 
 fn reading(n: i64) -> String {

@@ -11,22 +11,14 @@ use crate::workload::{READINGS, add_source};
 
 const T_MILLIS: i64 = 1_718_452_800_000;
 
-/// The cases share a broker, which is slow to start.
 #[test]
 fn each_reading_of_a_topic_counts_once() {
-    let kafka = Kafka::start();
-    let cases = [
+    Kafka::share_among(&[
         equal_pulses_in_one_millisecond_all_count_and_a_second_reading_adds_none,
         messages_that_the_broker_stamps_all_count,
         rows_that_share_a_device_and_a_time_are_kept_unless_equal,
         line_protocol_merges_unless_it_takes_the_records_time,
-    ];
-    std::thread::scope(|scope| {
-        for case in cases {
-            let kafka = &kafka;
-            scope.spawn(move || case(kafka));
-        }
-    });
+    ]);
 }
 
 /// Sends each value with the same key and the same record timestamp, to alternate partitions.

@@ -16,23 +16,15 @@ use crate::workload::{READINGS, add_source};
 const T: i64 = 1_718_452_800;
 const QUICK: [&str; 2] = ["-X", "topic.metadata.refresh.interval.ms=300"];
 
-/// The cases share a broker, which is slow to start.
 #[test]
 fn sources_do_as_their_options_say() {
-    let kafka = Kafka::start();
-    let cases = [
+    Kafka::share_among(&[
         a_pattern_is_shared_out_and_paused_on_every_node,
         a_start_is_fixed_when_the_source_is_added,
         what_ages_out_is_counted_once_and_a_lost_group_loses_nothing,
         a_failing_registry_holds_messages_and_an_unknown_id_does_not,
         messages_are_unwound_and_their_times_read_as_told,
-    ];
-    std::thread::scope(|scope| {
-        for case in cases {
-            let kafka = &kafka;
-            scope.spawn(move || case(kafka));
-        }
-    });
+    ]);
 }
 
 /// One reading of the device named as the topic at each of these seconds.

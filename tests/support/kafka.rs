@@ -77,6 +77,16 @@ impl Kafka {
         }
     }
 
+    /// Runs cases side by side on one broker, which is slow to start.
+    pub fn share_among(cases: &[fn(&Kafka)]) {
+        let kafka = &Self::start();
+        std::thread::scope(|scope| {
+            for case in cases {
+                scope.spawn(move || case(kafka));
+            }
+        });
+    }
+
     /// The value for `bootstrap.servers`.
     pub fn brokers(&self) -> String {
         format!("127.0.0.1:{}", self.port)
