@@ -10,6 +10,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::error::{Error, ErrorKind, Result, Shortage, code};
 
+/// The stack of a query thread, which fits the longest pipeline with the deepest expressions. Only
+/// the pages in use take memory.
+pub const STACK_BYTES: usize = 32 << 20;
 /// Reservations move in steps of this size, so that most rows touch no shared counter.
 const STEP: usize = 16 << 10;
 /// However busy the node, a stage may gather one such share before it spills, or its runs would
@@ -80,7 +83,7 @@ pub struct Reservation {
 
 impl Reservation {
     /// Grows to at least `bytes`, for a stage that cannot spill.
-    pub fn cover(&mut self, bytes: usize) -> Result<()> {
+    pub fn grow_to(&mut self, bytes: usize) -> Result<()> {
         if !self.grow(bytes) || self.is_small() || self.budget.node.load(Relaxed) <= self.limit() {
             return Ok(());
         } else if self.budget.held() <= self.limit() {

@@ -7,7 +7,7 @@ use sonde_model::order::{compare, compare_doubles};
 use sonde_model::{Dictionary, Kind, Summary};
 
 use super::States;
-use crate::value::{Scalar, compare_spellings, present};
+use crate::value::{Scalar, compare_representations, present};
 
 pub(super) fn minima() -> Box<dyn States> {
     Box::new(Extremes { wanted: Ordering::Less, held: Vec::new(), boxed_bytes: 0 })
@@ -31,7 +31,7 @@ impl States for Extremes {
     fn add(&mut self, group: usize, value: Option<&Bson>, _: &[u8]) {
         let Some(value) = present(value) else { return };
         let beats = |held: &Bson| match compare(value, held) {
-            Ordering::Equal => compare_spellings(value, held).is_lt(),
+            Ordering::Equal => compare_representations(value, held).is_lt(),
             order => order == self.wanted,
         };
         let wins = match &self.held[group] {

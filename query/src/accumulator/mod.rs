@@ -108,7 +108,7 @@ impl Accumulator {
 
     /// The `$first` or `$last` that gives the same answer on rows whose ranks start with `field`,
     /// if this is a `$top` or `$bottom` sorted by it alone.
-    pub fn as_edge(&self, field: &str) -> Option<Self> {
+    pub fn as_first_or_last(&self, field: &str) -> Option<Self> {
         let (Function::Pick(pick), Expr::Array(parts)) = (&self.function, &self.argument) else {
             return None;
         };

@@ -12,7 +12,7 @@ use super::{States, binary, elements};
 use crate::error::{Error, Result};
 use crate::expression::{Expr, Scope, Variables};
 use crate::stage::SortKey;
-use crate::value::{Scalar, compare_spellings, present, whole};
+use crate::value::{Scalar, compare_representations, present, whole};
 
 #[derive(Clone, Debug)]
 pub struct Pick {
@@ -172,7 +172,9 @@ impl Item {
     }
 
     fn compare(&self, other: &Self) -> Ordering {
-        self.key.cmp(&other.key).then_with(|| compare_spellings(&self.value(), &other.value()))
+        self.key
+            .cmp(&other.key)
+            .then_with(|| compare_representations(&self.value(), &other.value()))
     }
 
     fn footprint(&self) -> usize {

@@ -7,7 +7,7 @@ use sonde_model::key;
 
 use super::{States, elements};
 use crate::error::{Error, Result};
-use crate::value::{Scalar, compare_spellings};
+use crate::value::{Scalar, compare_representations};
 
 type Set = BTreeMap<Box<[u8]>, Scalar>;
 
@@ -34,7 +34,7 @@ impl Sets {
         self.key.clear();
         key::append(value, &mut self.key);
         if let Some(held) = self.sets[group].get_mut(&self.key[..]) {
-            let is_narrower = |held: &Bson| compare_spellings(value, held).is_lt();
+            let is_narrower = |held: &Bson| compare_representations(value, held).is_lt();
             let replace = match &*held {
                 Scalar::Boxed(held) => is_narrower(held),
                 held => held.value().as_ref().is_some_and(is_narrower),

@@ -8,7 +8,7 @@ use super::path::Path;
 use crate::error::{Error, Result, bad, malformed};
 use crate::expression::Variables;
 use crate::filter::Filter;
-use crate::value::Needs;
+use crate::value::FieldSet;
 
 /// What is between the brackets of `$[...]`.
 fn identifier(name: &str) -> Option<&str> {
@@ -118,8 +118,8 @@ impl Positions {
 }
 
 fn paths_of(filter: &Filter) -> Vec<Path> {
-    let mut needs = Needs::default();
-    filter.add_needs(&mut needs);
+    let mut needs = FieldSet::default();
+    filter.add_fields_read(&mut needs);
     let names = |dotted: &str| Path(dotted.split('.').map(Into::into).collect());
     needs.paths().iter().map(|path| names(path.as_str())).collect()
 }

@@ -25,7 +25,7 @@ impl Queries {
             let rewrite = Rewrite::parse(edit, Variables::within(Arc::new(lifetime)))?;
             let watch = || rewrite.variables.check();
             for document in documents {
-                if rewrite.filter.matches_in(&Scope::watched(&document, &watch)?)? {
+                if rewrite.filter.matches_in(&Scope::cancellable(&document, &watch)?)? {
                     rewrite.change(document)?;
                 }
             }

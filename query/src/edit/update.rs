@@ -8,7 +8,7 @@ use super::path::Path;
 use super::positions::{Positions, refuse_expr};
 use super::{Edit, check_names};
 use crate::error::{Error, Result, code, malformed};
-use crate::expression::{Variables, Watch};
+use crate::expression::{CancelCheck, Variables};
 use crate::filter::{Comparison, Filter, Predicate};
 use crate::stage::{Reshape, Stage, parse_pipeline};
 use crate::value::{footprint, is_operator};
@@ -52,7 +52,12 @@ impl Update {
     }
 
     /// What a document becomes. It `is_insert` if it is an upsert's [`Self::seed`].
-    pub fn apply(&self, old: &Document, is_insert: bool, watch: Watch<'_>) -> Result<Document> {
+    pub fn apply(
+        &self,
+        old: &Document,
+        is_insert: bool,
+        watch: CancelCheck<'_>,
+    ) -> Result<Document> {
         let mut new = match self {
             Self::Operators(operators, positions) => {
                 apply_operators(operators, positions, old, is_insert, watch)?
@@ -153,7 +158,7 @@ fn apply_operators(
     positions: &Positions,
     old: &Document,
     is_insert: bool,
-    watch: Watch<'_>,
+    watch: CancelCheck<'_>,
 ) -> Result<Document> {
     let (mut root, mut steps, mut growth) = (Bson::Document(old.clone()), Vec::new(), 0);
     let mut grow = |bytes: usize| {

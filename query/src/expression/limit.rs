@@ -20,9 +20,9 @@ const WORK_BETWEEN_CHECKS: u64 = 1 << 20;
 pub(super) const EXCEEDED_MEMORY_LIMIT: i32 = 146;
 
 /// Fails once the query that an expression serves has ended.
-pub type Watch<'a> = &'a dyn Fn() -> Result<()>;
+pub type CancelCheck<'a> = &'a dyn Fn() -> Result<()>;
 
-pub(super) const UNWATCHED: Watch<'static> = &|| Ok(());
+pub(super) const UNWATCHED: CancelCheck<'static> = &|| Ok(());
 
 /// Measures values that are held together.
 #[derive(Default)]
@@ -57,7 +57,7 @@ impl Gauge {
 pub(super) struct Allowance<'a> {
     held: Cell<usize>,
     work: Cell<u64>,
-    watch: Watch<'a>,
+    watch: CancelCheck<'a>,
 }
 
 /// Values that count against an allowance until this is dropped.
@@ -67,7 +67,7 @@ pub(super) struct Hold<'a> {
 }
 
 impl<'a> Allowance<'a> {
-    pub fn new(watch: Watch<'a>) -> Self {
+    pub fn new(watch: CancelCheck<'a>) -> Self {
         Self { held: Cell::new(0), work: Cell::new(0), watch }
     }
 

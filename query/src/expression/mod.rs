@@ -13,14 +13,14 @@ mod variable;
 
 use bson::{Bson, Document};
 
-pub use limit::Watch;
+pub use limit::CancelCheck;
 pub use operators::{Arithmetic, Operator, Shortcut};
 pub use variable::{Scope, Variable, Variables};
 
 use self::binding::Binding;
 use self::limit::Hold;
 use crate::error::Result;
-use crate::value::{FieldPath, Needs, Value};
+use crate::value::{FieldPath, FieldSet, Value};
 
 #[derive(Clone, Debug)]
 pub enum Expr {
@@ -55,7 +55,7 @@ impl Expr {
             }
             Self::Call(operator, arguments) => match operator.lazy {
                 Some(lazy) => lazy(arguments.len(), &|at| arguments[at].evaluate(scope)),
-                None => (operator.apply)(&evaluate_all(arguments.iter(), scope)?.0),
+                None => operator.apply(&evaluate_all(arguments.iter(), scope)?.0),
             },
             Self::Binding(binding) => binding.evaluate(scope),
         }
@@ -70,12 +70,12 @@ impl Expr {
         }
     }
 
-    pub fn add_needs(&self, needs: &mut Needs) {
+    pub fn add_fields_read(&self, needs: &mut FieldSet) {
         match self {
             Self::Field(path) => needs.add(path),
             // Chance differs for each document, so no plan may take one answer for several.
             Self::Variable(Variable::Root | Variable::Random) => needs.add_everything(),
-            _ => self.children().into_iter().for_each(|child| child.add_needs(needs)),
+            _ => self.children().into_iter().for_each(|child| child.add_fields_read(needs)),
         }
     }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use bson::{Bson, Document};
 
 use super::Expr;
-use super::limit::{Allowance, EXCEEDED_MEMORY_LIMIT, Gauge, Hold, UNWATCHED, Watch};
+use super::limit::{Allowance, CancelCheck, EXCEEDED_MEMORY_LIMIT, Gauge, Hold, UNWATCHED};
 use crate::error::{Error, ErrorKind, Result, code};
 use crate::lifetime::Lifetime;
 use crate::value::{FieldPath, Value, footprint};
@@ -54,7 +54,7 @@ impl Variables {
     }
 
     /// The same names, for parsing a pipeline again.
-    pub fn afresh(&self) -> Self {
+    pub fn for_reparse(&self) -> Self {
         Self { parsed_bytes: Arc::default(), ..self.clone() }
     }
 
@@ -73,7 +73,7 @@ impl Variables {
 
     /// The value of an expression that reads no document.
     pub fn evaluate(&self, expr: &Expr) -> Result<Value> {
-        expr.evaluate(&Scope::watched(&Document::new(), &|| self.check())?)
+        expr.evaluate(&Scope::cancellable(&Document::new(), &|| self.check())?)
     }
 
     pub fn constants(&self) -> impl Iterator<Item = (&str, &Value)> {
@@ -187,7 +187,7 @@ impl<'a> Scope<'a> {
     }
 
     /// Asks `watch` now, and again whenever an expression has worked for a while.
-    pub fn watched(root: &'a Document, watch: Watch<'a>) -> Result<Self> {
+    pub fn cancellable(root: &'a Document, watch: CancelCheck<'a>) -> Result<Self> {
         watch().map(|()| Self { root, frame: Frame::Outermost(Allowance::new(watch)) })
     }
 

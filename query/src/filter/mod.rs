@@ -9,7 +9,7 @@ pub use predicate::{Comparison, Predicate};
 
 use crate::error::Result;
 use crate::expression::{Expr, Scope};
-use crate::value::{FieldPath, Needs, is_true};
+use crate::value::{FieldPath, FieldSet, is_true};
 
 #[derive(Clone, Debug)]
 pub enum Filter {
@@ -66,14 +66,14 @@ impl Filter {
         matches!(self, Self::And(filters) if filters.is_empty())
     }
 
-    pub fn add_needs(&self, needs: &mut Needs) {
+    pub fn add_fields_read(&self, needs: &mut FieldSet) {
         match self {
             Self::And(filters) | Self::Or(filters) => {
-                filters.iter().for_each(|filter| filter.add_needs(needs));
+                filters.iter().for_each(|filter| filter.add_fields_read(needs));
             }
-            Self::Not(filter) => filter.add_needs(needs),
+            Self::Not(filter) => filter.add_fields_read(needs),
             Self::Field(path, _) => needs.add(path),
-            Self::Expr(expr) => expr.add_needs(needs),
+            Self::Expr(expr) => expr.add_fields_read(needs),
         }
     }
 

@@ -6,7 +6,7 @@ use sonde_model::{BUCKET_NANOS, DeviceSet, ReadingsSpec, Span, TimeRange};
 use super::{Input, Merge, Plan, Readings, Recipe, ShardPart, Step, Straddlers, selection};
 use crate::error::Result;
 use crate::filter::Filter;
-use crate::value::{FieldPath, Needs};
+use crate::value::{FieldPath, FieldSet};
 
 pub const BUCKET_START: &str = "bucketStart";
 
@@ -23,7 +23,7 @@ impl Plan {
         time: TimeRange,
         router: &Router,
     ) -> Result<Self> {
-        let (devices, mut needs) = (DeviceSet::all(), Needs::default());
+        let (devices, mut needs) = (DeviceSet::all(), FieldSet::default());
         let collection = recipe.subject.collection.as_ref().filter(|found| found.spec.is_some());
         let spec = collection.and_then(|found| found.spec.clone()).unwrap_or_default();
         let targets = collection.map_or_else(Vec::new, |it| router.target(it, &devices, time));

@@ -10,7 +10,7 @@ use sonde_model::{KeyRange, MILLI_NANOS, TimeRange, key};
 use super::selection::{Interval, intervals, times};
 use crate::error::Result;
 use crate::filter::{Comparison, Filter, Predicate};
-use crate::value::{Needs, date};
+use crate::value::{FieldSet, date};
 
 const WINDOW: &str = "_id.window";
 
@@ -41,8 +41,8 @@ impl Ids {
         // A key that is an array matches by its elements.
         let after_arrays = Binary { subtype: BinarySubtype::Generic, bytes: Vec::new() };
         keys.iter_mut().for_each(|keys| keys.push((bson!([]), after_arrays.clone().into())));
-        let mut needs = Needs::default();
-        filter.add_needs(&mut needs);
+        let mut needs = FieldSet::default();
+        filter.add_fields_read(&mut needs);
         let names_key_field = needs.paths().iter().any(|it| it.as_str().starts_with("_id.key."));
         if names_key_field {
             keys.get_or_insert_with(|| vec![EVERY_KEY]);

@@ -27,7 +27,7 @@ pub use straddlers::Straddlers;
 use crate::error::Result;
 use crate::filter::Filter;
 use crate::stage::{Group, Sort, Stage, parse_pipeline};
-use crate::value::Needs;
+use crate::value::FieldSet;
 use split::{Origin, Split};
 
 /// How many stages one rewrite looks back over, so that planning takes linear time.
@@ -78,7 +78,7 @@ pub struct Readings {
     pub spec: ReadingsSpec,
     pub devices: DeviceSet,
     pub time: TimeRange,
-    pub needs: Needs,
+    pub needs: FieldSet,
     /// Ranks run backward in time. A sort sees only milliseconds, so one by descending time needs
     /// this to put the latest reading of a millisecond first.
     pub newest_first: bool,
@@ -154,7 +154,7 @@ impl Plan {
                 return Self::summary_by_device(recipe, time, router);
             }
         };
-        let stages = parse_pipeline(pipeline, &variables.afresh())?.into_iter().zip(pipeline);
+        let stages = parse_pipeline(pipeline, &variables.for_reparse())?.into_iter().zip(pipeline);
         let steps = stages.map(|(stage, source)| Step { stage, source: vec![source.clone()] });
         let mut steps = rewrite::simplify(steps);
         let (mut filter, filter_source) = rewrite::take_filter(&mut steps);
@@ -206,7 +206,7 @@ impl Readings {
             steps.first_mut()
         {
             for accumulator in &mut group.accumulators {
-                if let Some(edge) = accumulator.as_edge(&spec.time_field) {
+                if let Some(edge) = accumulator.as_first_or_last(&spec.time_field) {
                     *accumulator = edge;
                 }
             }
@@ -220,7 +220,7 @@ impl Readings {
         Self { newest_first, ..Self::within(spec.clone(), devices, time, needs) }
     }
 
-    fn within(spec: ReadingsSpec, devices: DeviceSet, time: TimeRange, needs: Needs) -> Self {
+    fn within(spec: ReadingsSpec, devices: DeviceSet, time: TimeRange, needs: FieldSet) -> Self {
         let (newest_first, has_exact_times, has_origins, ignores_device_spelling, needed_by) =
             Default::default();
         Self {
@@ -238,10 +238,10 @@ impl Readings {
 }
 
 /// The fields of its input that a pipeline reads.
-fn needs(filter: &Filter, steps: &[Step]) -> Needs {
-    let mut needs = Needs::default();
-    filter.add_needs(&mut needs);
-    if steps.iter().all(|step| step.stage.add_needs(&mut needs)) {
+fn needs(filter: &Filter, steps: &[Step]) -> FieldSet {
+    let mut needs = FieldSet::default();
+    filter.add_fields_read(&mut needs);
+    if steps.iter().all(|step| step.stage.add_fields_read(&mut needs)) {
         needs.add_everything();
     }
     needs

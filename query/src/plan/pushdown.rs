@@ -8,7 +8,7 @@ use sonde_model::Projection;
 use super::{REACH, Step};
 use crate::filter::Filter;
 use crate::stage::{Stage, root};
-use crate::value::Needs;
+use crate::value::FieldSet;
 
 /// Adds a `$match` to the steps so far.
 pub(super) fn push(steps: &mut Vec<Step>, filter: Filter, source: Vec<Bson>) {
@@ -64,8 +64,8 @@ fn split(filter: Filter, written: Document, conditions: &mut Vec<(Filter, Docume
 
 /// The first place among the steps where the filter may stand, after the filters already there.
 fn earliest(steps: &[Step], filter: &Filter) -> usize {
-    let (mut needs, may_fail) = (Needs::default(), may_fail(filter));
-    filter.add_needs(&mut needs);
+    let (mut needs, may_fail) = (FieldSet::default(), may_fail(filter));
+    filter.add_fields_read(&mut needs);
     let passes = |step: &&Step| {
         let keeps_fields = reads_only_kept(&needs, |name| step.stage.keeps(name));
         match step.stage {
@@ -81,7 +81,7 @@ fn earliest(steps: &[Step], filter: &Filter) -> usize {
 }
 
 /// Whether all that is read lies in top-level fields that `keeps` accepts.
-pub(super) fn reads_only_kept(needs: &Needs, keeps: impl Fn(&str) -> bool) -> bool {
+pub(super) fn reads_only_kept(needs: &FieldSet, keeps: impl Fn(&str) -> bool) -> bool {
     let mut names = needs.paths().iter().map(|path| root(path.as_str()));
     !matches!(needs.projection(), Projection::All) && names.all(keeps)
 }

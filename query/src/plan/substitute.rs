@@ -3,7 +3,7 @@
 use super::pushdown::reads_only_kept;
 use crate::expression::Expr;
 use crate::stage::{Group, Reshape, root};
-use crate::value::{Needs, footprint};
+use crate::value::{FieldSet, footprint};
 
 /// A chain of stages that each read a field twice would double an expression at every step.
 const MAX_TERMS: usize = 100;
@@ -12,8 +12,8 @@ const MAX_COPIED_BYTES: usize = 4 << 20;
 
 /// A group that makes of the stage's input what `group` makes of its output.
 pub(super) fn group(group: &Group, reshape: &Reshape) -> Option<Group> {
-    let mut needs = Needs::default();
-    group.add_needs(&mut needs);
+    let mut needs = FieldSet::default();
+    group.add_fields_read(&mut needs);
     let mut sorted = group.order.iter().flat_map(|sort| &sort.keys);
     if !reshape.fails_only_within(&needs) || !sorted.all(|k| reshape.keeps(root(k.path.as_str()))) {
         return None;
@@ -52,8 +52,8 @@ fn substitute(expr: &mut Expr, reshape: &Reshape, room: &mut usize) -> Option<()
             }
         }
         _ => {
-            let mut needs = Needs::default();
-            expr.add_needs(&mut needs);
+            let mut needs = FieldSet::default();
+            expr.add_fields_read(&mut needs);
             return reads_only_kept(&needs, |name| reshape.keeps(name)).then_some(());
         }
     }

@@ -23,7 +23,7 @@ pub fn rows<'a>(
         let document = value::parse_document(&stored?)
             .map_err(|why| Error::internal(format!("a stored document is damaged: {why}")))?;
         let rank = |document: &Document| document.get("_id").map(key::of).unwrap_or_default();
-        let matches = filter.matches_in(&Scope::watched(&document, &|| context.check())?)?;
+        let matches = filter.matches_in(&Scope::cancellable(&document, &|| context.check())?)?;
         Ok(matches.then(|| Row { rank: rank(&document), document }))
     };
     let first_id = |range: &KeyRange| context.check().and_then(|()| Ok(snapshot.first_id(range)?));

@@ -5,7 +5,7 @@ use super::shard::{self, Output, Outputs};
 use crate::error::{Error, Result};
 use crate::plan::{Input, Merge, Plan, Step};
 use crate::scan::join_fragments;
-use crate::stage::{Groups, Rows, apply_all};
+use crate::stage::{GroupTable, Rows, apply_all};
 
 pub fn run<'a>(
     plan: &'a Plan,
@@ -15,10 +15,10 @@ pub fn run<'a>(
     let shards = shards.iter_mut().map(|lane| Box::new(lane) as Outputs<'_>);
     let mut outputs = join(plan.merge, shards.collect());
     let mut seamed = (plan.shard_part.seamed_group())
-        .map(|(seam, group)| (seam.step, Groups::new(group, &context.budget)));
+        .map(|(seam, group)| (seam.step, GroupTable::new(group, &context.budget)));
     let finish = |(step, groups)| shard::after_whole_groups(plan, step, groups, context);
     let merged = if let Some(group) = plan.unfinished_group() {
-        let mut groups = Groups::new(group, &context.budget);
+        let mut groups = GroupTable::new(group, &context.budget);
         loop {
             for output in outputs {
                 match (output?, &mut seamed) {

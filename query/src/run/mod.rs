@@ -23,4 +23,4 @@ pub use admission::Admission;
 pub use context::{Context, Owned, Reader, Terms};
 pub use cursor::{Cursor, plan};
 pub use found::Found;
-pub use threads::{CORES, STACK_BYTES, Threads};
+pub use threads::{CORES, Threads};

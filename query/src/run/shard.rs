@@ -10,7 +10,7 @@ use crate::expression::Scope;
 use crate::filter::Filter;
 use crate::plan::{Input, Merge, Plan, Step};
 use crate::scan::Scan;
-use crate::stage::{Groups, PartialGroup, Row, Rows, Stage, apply_all};
+use crate::stage::{GroupTable, PartialGroup, Row, Rows, Stage, apply_all};
 
 static NO_FILTER: Filter = Filter::And(Vec::new());
 
@@ -103,7 +103,8 @@ fn outputs<'a>(
         (Input::Digest(_, grain, straddlers), Some(scan)) => {
             let keep = |row: Row| {
                 let watch = || context.check();
-                let matches = part.filter.matches_in(&Scope::watched(&row.document, &watch)?)?;
+                let matches =
+                    part.filter.matches_in(&Scope::cancellable(&row.document, &watch)?)?;
                 Ok(matches.then_some(row))
             };
             let rows = scan.digest(*grain, straddlers.as_ref())?;
@@ -142,7 +143,7 @@ fn from_step<'a>(
     let Some((step, group)) = shared else {
         return Ok(Box::new(rows.map(|row| row.map(Output::Row))));
     };
-    let groups = Groups::of(group, rows, &context.budget, &|| context.check())?;
+    let groups = GroupTable::of(group, rows, &context.budget, &|| context.check())?;
     after_group(plan, step, groups, context)
 }
 
@@ -150,15 +151,15 @@ fn from_step<'a>(
 fn after_group<'a>(
     plan: &'a Plan,
     step: usize,
-    mut groups: Groups<'a>,
+    mut groups: GroupTable<'a>,
     context: &'a Context,
 ) -> Result<Outputs<'a>> {
     if plan.merge == Merge::Groups && step + 1 == plan.shard_part.steps.len() {
         return Ok(Box::new(groups.into_partials().map(|partial| partial.map(Output::Group))));
     }
     let seam = plan.shard_part.seam.as_ref().filter(|seam| seam.step == step);
-    let cut = seam.map(|seam| groups.set_aside(|key| seam.cuts(key))).transpose()?;
-    let fragments = cut.into_iter().flat_map(Groups::into_partials);
+    let cut = seam.map(|seam| groups.split_off(|key| seam.cuts(key))).transpose()?;
+    let fragments = cut.into_iter().flat_map(GroupTable::into_partials);
     let fragments = fragments.map(|partial| partial.map(Output::Fragment));
     Ok(Box::new(fragments.chain(after_whole_groups(plan, step, groups, context)?)))
 }
@@ -167,7 +168,7 @@ fn after_group<'a>(
 pub fn after_whole_groups<'a>(
     plan: &'a Plan,
     step: usize,
-    groups: Groups<'a>,
+    groups: GroupTable<'a>,
     context: &'a Context,
 ) -> Result<Outputs<'a>> {
     let rows = groups.into_rows_for(plan.shard_part.steps.get(step + 1).and_then(Step::as_sort))?;

@@ -13,9 +13,7 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use crate::error::{Error, Result};
-
-/// Holds the longest pipeline with the deepest expressions. Only the pages in use take memory.
-pub const STACK_BYTES: usize = 32 << 20;
+use crate::memory::STACK_BYTES;
 
 pub static CORES: LazyLock<usize> =
     LazyLock::new(|| std::thread::available_parallelism().map_or(1, Into::into));

@@ -15,7 +15,7 @@ use super::statistics::{Term, describe, place};
 use super::{Scan, Stretch, fragment};
 use crate::error::{Error, Result};
 use crate::plan::{BUCKET_START, Grain, Straddlers};
-use crate::spill::Records;
+use crate::spill::ExternalSorter;
 use crate::stage::{Row, Rows};
 use crate::value::{Number, date};
 
@@ -23,7 +23,7 @@ use crate::value::{Number, date};
 struct Digest<'a> {
     scan: &'a Scan<'a>,
     grain: Grain,
-    records: Records,
+    records: ExternalSorter,
     device_paths: Vec<Path>,
     /// Numbers the fields that terms name.
     fields: HashMap<Field, usize>,
@@ -49,7 +49,7 @@ impl Scan<'_> {
 
 impl<'a> Digest<'a> {
     fn new(scan: &'a Scan<'a>, grain: Grain) -> Self {
-        let records = Records::new("summarising", &scan.context.budget);
+        let records = ExternalSorter::new("summarising", &scan.context.budget);
         let device_paths = device_paths(&scan.readings.spec);
         Self { scan, grain, records, device_paths, fields: HashMap::default() }
     }

@@ -16,7 +16,7 @@ use crate::accumulator::{Accumulator, Reads};
 use crate::error::Result;
 use crate::expression::Expr;
 use crate::run::Context;
-use crate::stage::{Group, Groups, Podium};
+use crate::stage::{Group, GroupTable, TopKThreshold};
 use crate::value::{Scalar, Value};
 
 /// Memory is counted after this many readings, each of which may have made a group.
@@ -50,11 +50,11 @@ impl<'a> Portion<'a> {
 pub(super) struct Fold<'s, 'g> {
     pub scan: &'s Scan<'s>,
     pub group: &'g Group,
-    pub groups: Groups<'g>,
+    pub groups: GroupTable<'g>,
     /// The `_id` is the device, so a device's key is its group's.
     pub by_device: bool,
     /// Given where the scan has one hour, and nothing else adds to its groups.
-    pub podium: Option<&'s Podium>,
+    pub top_k: Option<&'s TopKThreshold>,
     /// Held back until every accumulator is known to be served.
     terms: Vec<(usize, Term)>,
     rank: Vec<u8>,
@@ -66,9 +66,9 @@ impl<'s, 'g> Fold<'s, 'g> {
     pub fn new(scan: &'s Scan<'s>, group: &'g Group) -> Self {
         let by_device =
             matches!(&scan.readings.spec.device_fields[..], [only] if group.is_by(only));
-        let groups = Groups::new(group, &scan.context.budget);
+        let groups = GroupTable::new(group, &scan.context.budget);
         let (terms, rank, by_time) = Default::default();
-        Self { scan, group, groups, by_device, podium: None, terms, rank, by_time }
+        Self { scan, group, groups, by_device, top_k: None, terms, rank, by_time }
     }
 
     /// The end of a device's readings that an accumulator takes its value from, if it does so.

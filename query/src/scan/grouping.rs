@@ -10,7 +10,7 @@ use super::reason::{self, Obstacle};
 use super::share::{SUMMARY_WORK, Share, share_out};
 use crate::accumulator::{Accumulator, Reads};
 use crate::error::Result;
-use crate::stage::{Group, Groups, Podium, Sort};
+use crate::stage::{Group, GroupTable, Sort, TopKThreshold};
 
 /// Each thread has groups of its own to merge, which only pays while they are few.
 const FEW_GROUPS: usize = 50_000;
@@ -21,7 +21,7 @@ impl Share for Fold<'_, '_> {
         let decoded = scan.fold_blocks(blocks, self.group, self)?;
         // Merging a new group would take several times as long as its summary did.
         let lasting = blocks.len().saturating_sub(2 * self.groups.len().saturating_sub(known));
-        let is_repeated = self.by_device && !(self.podium.is_some() && blocks.are_whole());
+        let is_repeated = self.by_device && !(self.top_k.is_some() && blocks.are_whole());
         Ok(decoded + if is_repeated { 0 } else { SUMMARY_WORK * lasting })
     }
 
@@ -38,19 +38,20 @@ impl Scan<'_> {
         group: &'g Group,
         next: Option<&Sort>,
         shards: usize,
-    ) -> Result<Groups<'g>> {
+    ) -> Result<GroupTable<'g>> {
         if group.order.as_ref().is_some_and(|sort| !self.identity.orders(sort)) {
             self.context.meter.note_raw(|| reason::FOREIGN_ORDER.into());
             let (rows, context) = (self.matching_rows()?, self.context);
-            return Groups::of(group, rows, &context.budget, &|| context.check());
+            return GroupTable::of(group, rows, &context.budget, &|| context.check());
         } else if let Some(groups) = self.group_ends(group)? {
             return Ok(groups);
         }
         let hours = self.hours()?;
-        let podium = next.filter(|_| hours.len() == 1).and_then(|sort| Podium::new(group, sort));
+        let top_k =
+            next.filter(|_| hours.len() == 1).and_then(|sort| TopKThreshold::new(group, sort));
         let new = || {
             let mut fold = Fold::new(self, group);
-            fold.podium = podium.as_ref();
+            fold.top_k = top_k.as_ref();
             fold
         };
         let (blocks, mut fold) = (self.blocks(hours, &self.readings.devices), new());

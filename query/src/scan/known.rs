@@ -68,7 +68,7 @@ impl Known {
                 }
             });
         }
-        let at_low = (operator.apply)(&values).ok()?;
+        let at_low = operator.apply(&values).ok()?;
         let Some((at, low, high)) = varying else { return Some(Self::Always(at_low)) };
         if let (0, Bson::DateTime(latest)) = (at, high)
             && operator.is_constant_between(&values, *latest)
@@ -76,7 +76,7 @@ impl Known {
             return Some(Self::Always(at_low));
         }
         values[at] = Some(high.clone());
-        let at_high = || (operator.apply)(&values).ok().flatten();
+        let at_high = || operator.apply(&values).ok().flatten();
         let is_level = match (operator.name, at) {
             ("$gt" | "$gte" | "$lt" | "$lte" | "$cmp", _) => at_low == at_high(),
             (_, 0) if operator.shortcut == Shortcut::Stepwise => at_low == at_high(),
@@ -119,7 +119,7 @@ impl Known {
             arguments_of("$mod", remainder).and_then(|both| counted(both.first()?)) == Some(path)
         })?;
         let is_whole = !matches!(fields(path)?, Self::Between([Bson::Double(_), _]));
-        let difference = (subtract.apply)(&[Some(least.clone()), Some(rest.clone())]);
+        let difference = subtract.apply(&[Some(least.clone()), Some(rest.clone())]);
         difference.ok().filter(|_| is_whole).map(Self::Always)
     }
 }

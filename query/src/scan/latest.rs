@@ -13,7 +13,7 @@ use super::{Scan, Stretch};
 use crate::accumulator::{Accumulator, Function};
 use crate::error::Result;
 use crate::filter::{Filter, Predicate};
-use crate::stage::{Group, Groups};
+use crate::stage::{Group, GroupTable};
 
 /// An end of a device's readings.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,7 +42,7 @@ struct Sought<'a> {
 
 impl Scan<'_> {
     /// `None` if the group needs more of a device than its ends.
-    pub(super) fn group_ends<'g>(&self, group: &'g Group) -> Result<Option<Groups<'g>>> {
+    pub(super) fn group_ends<'g>(&self, group: &'g Group) -> Result<Option<GroupTable<'g>>> {
         let mut fold = Fold::new(self, group);
         let end = |accumulator: &Accumulator| match accumulator.function {
             Function::Min if accumulator.argument.is_field(self.time_field()) => {

@@ -6,7 +6,7 @@ use sonde_model::{Batch, Column, Kind, key};
 use super::layout::{Layouts, Role};
 use super::vector::{Vector, rows_at_once};
 use crate::error::Result;
-use crate::expression::Watch;
+use crate::expression::CancelCheck;
 use crate::filter::{Comparison, Filter, Predicate};
 use crate::value::{FieldPath, date, is_true};
 
@@ -16,7 +16,7 @@ pub(super) fn of(
     batch: &Batch,
     layouts: &Layouts<'_>,
     mut live: Vec<bool>,
-    watch: Watch<'_>,
+    watch: CancelCheck<'_>,
 ) -> Result<Vec<bool>> {
     match filter {
         Filter::And(filters) => {

@@ -6,7 +6,8 @@ use parking_lot::Mutex;
 use sonde_engine::Blocks;
 
 use crate::error::{Error, Result};
-use crate::run::{CORES, STACK_BYTES};
+use crate::memory::STACK_BYTES;
+use crate::run::CORES;
 
 /// A scan that has done as much as decoding this many readings is worth more threads.
 const LONG_SCAN: usize = 100_000;

@@ -75,12 +75,12 @@ impl Fold<'_, '_> {
 
         scan.context.meter.hourly_summaries.add(summaries.len());
         let mut chosen: Vec<u32> = (0..summaries.len() as u32).collect();
-        if let Some(podium) = self.podium.filter(|_| self.by_device && entries.blocks.are_whole()) {
-            let mut trial = group.accumulators[podium.accumulator].states();
+        if let Some(top_k) = self.top_k.filter(|_| self.by_device && entries.blocks.are_whole()) {
+            let mut trial = group.accumulators[top_k.accumulator].states();
             trial.grow_to(chosen.len());
-            let source = &sources[podium.accumulator];
+            let source = &sources[top_k.accumulator];
             source.add((&chosen, &chosen), &mut *trial, (scan, group, entries));
-            chosen = trial.estimates(chosen.len()).map_or(chosen, |all| podium.admit(&all));
+            chosen = trial.estimates(chosen.len()).map_or(chosen, |all| top_k.admit(&all));
         }
         let groups = if self.by_device {
             let devices = chosen.iter().map(|&at| entries.get(at as usize).device());

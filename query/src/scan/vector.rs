@@ -7,7 +7,7 @@ use sonde_model::{Batch, Dictionary, Kind, TimeRange, key};
 use super::known;
 use super::layout::{Layouts, Role};
 use crate::error::Result;
-use crate::expression::{Arithmetic, Expr, Operator, Scope, Shortcut, Watch};
+use crate::expression::{Arithmetic, CancelCheck, Expr, Operator, Scope, Shortcut};
 use crate::value::{FieldPath, Number, Scalar, Value, millis};
 
 /// Neighbouring dates that are tried together: few enough to fall within one step, mostly.
@@ -38,11 +38,11 @@ impl<'a> Vector<'a> {
         batch: &'a Batch,
         layouts: &Layouts<'_>,
         rows: &[u32],
-        watch: Watch<'_>,
+        watch: CancelCheck<'_>,
     ) -> Result<Self> {
         let row_wise = || {
             let evaluate = |&row: &u32| {
-                expr.evaluate(&Scope::watched(&batch.document(row as usize), watch)?)
+                expr.evaluate(&Scope::cancellable(&batch.document(row as usize), watch)?)
                     .map(Scalar::from)
             };
             rows.iter().map(evaluate).collect::<Result<_>>().map(Self::Mixed)
@@ -175,7 +175,7 @@ impl<'a> Vector<'a> {
         let apply = |at| {
             let varying = values.iter_mut().zip(arguments).filter(|(_, a)| !is_constant(a));
             varying.for_each(|(value, argument)| *value = argument.get(at));
-            (operator.apply)(&values).map(Scalar::from)
+            operator.apply(&values).map(Scalar::from)
         };
         (0..len).map(apply).collect::<Result<_>>().map(Self::compact)
     }
@@ -239,12 +239,12 @@ fn steps(operator: &Operator, dates: &[i64], arguments: &[Vector<'_>]) -> Result
         let (min, max) = near.iter().fold((i64::MAX, i64::MIN), |(a, b), &d| (a.min(d), b.max(d)));
         values[0] = date(min);
         if operator.is_constant_between(&values, DateTime::from_millis(max)) {
-            results.resize(results.len() + near.len(), (operator.apply)(&values)?.into());
+            results.resize(results.len() + near.len(), operator.apply(&values)?.into());
             continue;
         }
         for &millis in near {
             values[0] = date(millis);
-            results.push((operator.apply)(&values)?.into());
+            results.push(operator.apply(&values)?.into());
         }
     }
     Ok(results)

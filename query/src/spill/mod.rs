@@ -1,6 +1,6 @@
 //! Sorting more than fits in memory.
 //!
-//! A *record* is a key and a value, both bytes. [`Records`] packs them end to end until the query's
+//! A *record* is a key and a value, both bytes. [`ExternalSorter`] packs them end to end until the query's
 //! memory runs short, then sorts them and writes them out as a *run*. [`Runs`] merges the runs.
 
 mod runs;
@@ -21,7 +21,7 @@ pub type Sorted = Box<dyn Iterator<Item = Result<Record>>>;
 /// reserved, and leave as much again with the allocator.
 const PAGE: usize = 64 << 10;
 
-pub struct Records {
+pub struct ExternalSorter {
     pages: Vec<Vec<u8>>,
     /// The pages' capacity.
     bytes: usize,
@@ -48,7 +48,7 @@ impl Slot {
     }
 }
 
-impl Records {
+impl ExternalSorter {
     pub fn new(stage: &'static str, budget: &Budget) -> Self {
         let (runs, reservation) = (Runs::new(budget), budget.reserve(stage));
         Self { pages: Vec::new(), bytes: 0, slots: Vec::new(), runs, reservation }

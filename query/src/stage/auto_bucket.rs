@@ -7,10 +7,10 @@ use sonde_model::key;
 use sonde_model::order::compare;
 
 use super::granularity::Granularity;
-use super::{Group, Groups, Host, Row, Rows, Sorter, Transform, bucket, options};
+use super::{Group, GroupTable, Host, Row, Rows, Sorter, Transform, bucket, options};
 use crate::error::{Error, Result};
 use crate::expression::{Expr, Scope, Variables};
-use crate::value::{Needs, Number, whole};
+use crate::value::{FieldSet, Number, whole};
 
 #[derive(Debug)]
 pub(super) struct AutoBucket {
@@ -51,7 +51,7 @@ impl AutoBucket {
     fn value_of(&self, row: &Row, host: &dyn Host) -> Result<Bson> {
         let value = self
             .value
-            .evaluate(&Scope::watched(&row.document, &|| host.check())?)?
+            .evaluate(&Scope::cancellable(&row.document, &|| host.check())?)?
             .unwrap_or(Bson::Null);
         if self.granularity.is_some() {
             Granularity::check(&value)?;
@@ -82,7 +82,7 @@ impl AutoBucket {
                 row
             }))
         });
-        let bucket = Groups::of(&self.group, Box::new(rows), host.budget(), &|| host.check())?
+        let bucket = GroupTable::of(&self.group, Box::new(rows), host.budget(), &|| host.check())?
             .into_rows()
             .next();
         let document = bucket.transpose()?.map(|row| row.document).unwrap_or_default();
@@ -124,9 +124,9 @@ impl Transform for AutoBucket {
         })))
     }
 
-    fn add_needs(&self, needs: &mut Needs) -> bool {
-        self.value.add_needs(needs);
-        self.group.add_needs(needs);
+    fn add_fields_read(&self, needs: &mut FieldSet) -> bool {
+        self.value.add_fields_read(needs);
+        self.group.add_fields_read(needs);
         false
     }
 }

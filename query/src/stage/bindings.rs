@@ -8,8 +8,8 @@ use foldhash::HashSet;
 use super::bounds::Built;
 use super::parse::parse_stage;
 use crate::error::{ErrorKind, Result};
-use crate::expression::{Expr, Scope, Variables, Watch};
-use crate::value::Needs;
+use crate::expression::{CancelCheck, Expr, Scope, Variables};
+use crate::value::FieldSet;
 
 #[derive(Clone, Debug)]
 pub(super) struct Bindings {
@@ -49,8 +49,8 @@ impl Bindings {
     }
 
     /// The variables' values for a row, without those that are missing.
-    pub fn values(&self, row: &Document, watch: Watch<'_>) -> Result<Document> {
-        let (scope, mut values) = (Scope::watched(row, watch)?, Document::new());
+    pub fn values(&self, row: &Document, watch: CancelCheck<'_>) -> Result<Document> {
+        let (scope, mut values) = (Scope::cancellable(row, watch)?, Document::new());
         let mut built = Built::default();
         for (name, expr) in &self.definitions {
             values.extend(built.keep(expr.evaluate(&scope)?)?.map(|value| (name.clone(), value)));
@@ -64,8 +64,8 @@ impl Bindings {
         })
     }
 
-    pub fn add_needs(&self, needs: &mut Needs) {
-        self.definitions.iter().for_each(|(_, expr)| expr.add_needs(needs));
+    pub fn add_fields_read(&self, needs: &mut FieldSet) {
+        self.definitions.iter().for_each(|(_, expr)| expr.add_fields_read(needs));
     }
 }
 

@@ -13,9 +13,8 @@ use tokio::runtime::Handle;
 use super::{Host, Row, Rows, Stage, apply_all, bounds, options, parse};
 use crate::error::{Error, Result};
 use crate::expression::Variables;
-use crate::memory::Reservation;
-use crate::run::STACK_BYTES;
-use crate::value::{FieldPath, Needs};
+use crate::memory::{Reservation, STACK_BYTES};
+use crate::value::{FieldPath, FieldSet};
 
 const BATCH_BYTES: usize = 256 << 10;
 
@@ -44,9 +43,9 @@ impl Facet {
         Ok(Self { pipelines: fields.iter().map(parse_one).collect::<Result<_>>()? })
     }
 
-    pub(super) fn add_needs(&self, needs: &mut Needs) {
+    pub(super) fn add_fields_read(&self, needs: &mut FieldSet) {
         for (_, stages) in &self.pipelines {
-            if stages.iter().all(|stage| stage.add_needs(needs)) {
+            if stages.iter().all(|stage| stage.add_fields_read(needs)) {
                 needs.add_everything();
             }
         }
@@ -111,7 +110,7 @@ fn answer(
     for row in apply_all(stages, Box::new(input), host)? {
         let row = row?;
         bytes += row.footprint();
-        reservation.cover(bytes)?;
+        reservation.grow_to(bytes)?;
         rows.push(row);
     }
     rows.sort_unstable_by(|a, b| a.rank.cmp(&b.rank));

@@ -6,7 +6,7 @@ use super::Sort;
 use crate::accumulator::Accumulator;
 use crate::error::{Error, Result};
 use crate::expression::{Expr, Variables};
-use crate::value::{Needs, Value};
+use crate::value::{FieldSet, Value};
 
 #[derive(Clone, Debug)]
 pub struct Group {
@@ -100,9 +100,9 @@ impl Group {
         self.accumulators.iter().any(Accumulator::needs_rank)
     }
 
-    pub fn add_needs(&self, needs: &mut Needs) {
+    pub fn add_fields_read(&self, needs: &mut FieldSet) {
         let arguments = self.accumulators.iter().map(|accumulator| &accumulator.argument);
-        self.key.iter().chain(arguments).for_each(|expr| expr.add_needs(needs));
-        self.order.iter().for_each(|sort| sort.add_needs(needs));
+        self.key.iter().chain(arguments).for_each(|expr| expr.add_fields_read(needs));
+        self.order.iter().for_each(|sort| sort.add_fields_read(needs));
     }
 }

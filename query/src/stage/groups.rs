@@ -10,13 +10,13 @@ use bson::{Bson, Document, doc};
 use sonde_model::key;
 
 use super::keys::Keys;
-use super::{Group, Podium, Row, Rows, Sort, bounds};
+use super::{Group, Row, Rows, Sort, TopKThreshold, bounds};
 use crate::accumulator::States;
 use crate::error::{Error, Result};
-use crate::expression::{Scope, Watch};
+use crate::expression::{CancelCheck, Scope};
 use crate::memory::{Budget, Reservation};
 use crate::spill::{self, Runs, Sorted};
-use crate::value::{Scalar, compare_spellings};
+use crate::value::{Scalar, compare_representations};
 
 /// Spilled groups are finished in tables of about this size.
 const FINISHING_BYTES: usize = 8 << 10;
@@ -42,7 +42,7 @@ impl PartialGroup {
     }
 }
 
-pub struct Groups<'a> {
+pub struct GroupTable<'a> {
     group: &'a Group,
     keys: Keys,
     /// A group's `_id`, where decoding its key might spell it differently.
@@ -54,7 +54,7 @@ pub struct Groups<'a> {
     budget: Budget,
     reservation: Reservation,
     spilled: Option<Runs>,
-    /// The groups that [`Self::set_aside`] took, ascending.
+    /// The groups that [`Self::split_off`] took, ascending.
     taken: Vec<u32>,
 }
 
@@ -68,7 +68,7 @@ fn is_plain(value: &Bson) -> bool {
     }
 }
 
-impl<'a> Groups<'a> {
+impl<'a> GroupTable<'a> {
     pub fn new(group: &'a Group, budget: &Budget) -> Self {
         Self {
             group,
@@ -88,7 +88,7 @@ impl<'a> Groups<'a> {
         group: &'a Group,
         input: Rows<'_>,
         budget: &Budget,
-        watch: Watch<'_>,
+        watch: CancelCheck<'_>,
     ) -> Result<Self> {
         let mut groups = Self::new(group, budget);
         for row in input {
@@ -101,11 +101,11 @@ impl<'a> Groups<'a> {
         self.keys.len()
     }
 
-    fn add(&mut self, mut row: Row, watch: Watch<'_>) -> Result<()> {
+    fn add(&mut self, mut row: Row, watch: CancelCheck<'_>) -> Result<()> {
         if let Some(sort) = &self.group.order {
             row.rank = sort.rank(&row);
         }
-        let scope = Scope::watched(&row.document, watch)?;
+        let scope = Scope::cancellable(&row.document, watch)?;
         let key = self.group.key.iter().map(|expr| expr.evaluate(&scope));
         let at = self.find(self.group.id(key.collect::<Result<Vec<_>>>()?.into_iter()));
         for (accumulator, states) in self.group.accumulators.iter().zip(&mut self.states) {
@@ -141,7 +141,7 @@ impl<'a> Groups<'a> {
         } else if at == known {
             *held = Some(id).into();
             self.spelling_bytes += held.heap_bytes();
-        } else if held.value().is_some_and(|held| compare_spellings(&id, &held).is_lt()) {
+        } else if held.value().is_some_and(|held| compare_representations(&id, &held).is_lt()) {
             *held = Some(id).into();
         }
         at
@@ -223,7 +223,7 @@ impl<'a> Groups<'a> {
     }
 
     /// Moves the groups with some keys to a table of their own. The rest can then only be finished.
-    pub fn set_aside(&mut self, is_chosen: impl Fn(&[u8]) -> bool) -> Result<Self> {
+    pub fn split_off(&mut self, is_chosen: impl Fn(&[u8]) -> bool) -> Result<Self> {
         let mut chosen = Self::new(self.group, &self.budget);
         if self.spilled.is_some() {
             for record in self.spill()?.merge() {
@@ -267,7 +267,7 @@ impl<'a> Groups<'a> {
         while let Some((key, partial)) = records.next().transpose()? {
             self.absorb(PartialGroup::decode(&partial)?)?;
             let bytes = self.checked_bytes()?;
-            self.reservation.cover(bytes)?;
+            self.reservation.grow_to(bytes)?;
             let is_whole = matches!(records.peek(), Some(Ok((next, _))) if *next != key);
             if is_whole && bytes >= FINISHING_BYTES {
                 break;
@@ -320,11 +320,11 @@ impl<'a> Groups<'a> {
 
     /// The groups that `sort` may keep, if its first key is an accumulator's number.
     fn contenders(&self, sort: &Sort) -> Option<Vec<u32>> {
-        let podium = Podium::new(self.group, sort)?;
-        let all = self.states[podium.accumulator].estimates(self.keys.len())?;
+        let top_k = TopKThreshold::new(self.group, sort)?;
+        let all = self.states[top_k.accumulator].estimates(self.keys.len())?;
         let (numbers, estimates): (Vec<_>, Vec<_>) =
             self.numbers().map(|at| (at, all[at as usize])).unzip();
-        Some(podium.admit(&estimates).into_iter().map(|nth| numbers[nth as usize]).collect())
+        Some(top_k.admit(&estimates).into_iter().map(|nth| numbers[nth as usize]).collect())
     }
 
     fn finish(self, mut chosen: Vec<u32>) -> Rows<'a> {

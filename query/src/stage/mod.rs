@@ -13,12 +13,12 @@ mod lookup;
 mod options;
 mod parse;
 mod place;
-mod podium;
 mod reshape;
 mod sample;
 mod sort;
 mod sorter;
 mod subquery;
+mod top_k;
 mod union;
 mod unwind;
 mod update;
@@ -29,20 +29,20 @@ use std::sync::Arc;
 use bson::{Bson, Document};
 
 pub use group::Group;
-pub use groups::{Groups, PartialGroup};
+pub use groups::{GroupTable, PartialGroup};
 pub use parse::parse_pipeline;
 pub use place::root;
-pub use podium::Podium;
 pub use reshape::Reshape;
 pub use sort::{Sort, SortKey};
 pub use sorter::Sorter;
+pub use top_k::TopKThreshold;
 pub use update::Update;
 
 use crate::error::Result;
 use crate::expression::{Scope, Variables};
 use crate::filter::Filter;
 use crate::memory::Budget;
-use crate::value::{Needs, document_footprint};
+use crate::value::{FieldSet, document_footprint};
 use facet::Facet;
 use lookup::Lookup;
 use unwind::Unwind;
@@ -87,7 +87,7 @@ pub trait Transform: std::fmt::Debug + Send + Sync {
     fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Result<Rows<'a>>;
 
     /// Adds the fields that the stage reads. Returns whether later stages see its input's fields.
-    fn add_needs(&self, needs: &mut Needs) -> bool;
+    fn add_fields_read(&self, needs: &mut FieldSet) -> bool;
 }
 
 /// What stages need from the query that runs them.
@@ -116,12 +116,14 @@ impl Stage {
             Self::Match(filter) => Box::new(input.filter_map(|row| {
                 let keep = |row: Row| {
                     let matches =
-                        filter.matches_in(&Scope::watched(&row.document, &|| host.check())?)?;
+                        filter.matches_in(&Scope::cancellable(&row.document, &|| host.check())?)?;
                     Ok(matches.then_some(row))
                 };
                 row.and_then(keep).transpose()
             })),
-            Self::Group(group) => Groups::of(group, input, budget, &|| host.check())?.into_rows(),
+            Self::Group(group) => {
+                GroupTable::of(group, input, budget, &|| host.check())?.into_rows()
+            }
             Self::Sort(sort) => sort.apply(input, budget)?,
             Self::Skip(count) => {
                 let kept = input.enumerate().filter(|(at, row)| *at >= *count || row.is_err());
@@ -142,18 +144,20 @@ impl Stage {
     }
 
     /// Adds the fields that the stage reads. Returns whether later stages see its input's fields.
-    pub fn add_needs(&self, needs: &mut Needs) -> bool {
+    pub fn add_fields_read(&self, needs: &mut FieldSet) -> bool {
         match self {
-            Self::Match(filter) => filter.add_needs(needs),
-            Self::Group(group) => group.add_needs(needs),
-            Self::Sort(sort) => sort.add_needs(needs),
+            Self::Match(filter) => filter.add_fields_read(needs),
+            Self::Group(group) => group.add_fields_read(needs),
+            Self::Sort(sort) => sort.add_fields_read(needs),
             Self::Skip(_) | Self::Limit(_) | Self::Sample(_) => {}
-            Self::Reshape(reshape) => return reshape.add_needs(needs),
-            Self::Unwind(unwind) => unwind.add_needs(needs),
-            Self::Lookup(lookup) => lookup.add_needs(needs),
-            Self::Facet(facet) => facet.add_needs(needs),
-            Self::Sequence(stages) => return stages.iter().all(|stage| stage.add_needs(needs)),
-            Self::Transform(transform) => return transform.add_needs(needs),
+            Self::Reshape(reshape) => return reshape.add_fields_read(needs),
+            Self::Unwind(unwind) => unwind.add_fields_read(needs),
+            Self::Lookup(lookup) => lookup.add_fields_read(needs),
+            Self::Facet(facet) => facet.add_fields_read(needs),
+            Self::Sequence(stages) => {
+                return stages.iter().all(|stage| stage.add_fields_read(needs));
+            }
+            Self::Transform(transform) => return transform.add_fields_read(needs),
         }
         !matches!(self, Self::Group(_) | Self::Facet(_))
     }

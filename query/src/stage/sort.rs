@@ -7,7 +7,7 @@ use sonde_model::order::compare;
 use super::{Row, Rows, Sorter};
 use crate::error::{Error, Result, code};
 use crate::memory::Budget;
-use crate::value::{FieldPath, Needs, Number, Reached};
+use crate::value::{FieldPath, FieldSet, Number, Reached};
 
 /// MongoDB's limit.
 const MAX_KEYS: usize = 32;
@@ -73,7 +73,7 @@ impl Sort {
         Ok(sorter.into_rows())
     }
 
-    pub(super) fn add_needs(&self, needs: &mut Needs) {
+    pub(super) fn add_fields_read(&self, needs: &mut FieldSet) {
         self.keys.iter().for_each(|key| needs.add(&key.path));
     }
 }

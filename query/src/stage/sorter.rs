@@ -3,7 +3,7 @@
 use super::{Row, Rows};
 use crate::error::Result;
 use crate::memory::{Budget, Reservation};
-use crate::spill::{self, Records};
+use crate::spill::{self, ExternalSorter};
 
 /// A sort with no limit packs its rows once they take this much. As BSON they take a tenth.
 const FEW_BYTES: usize = 1 << 20;
@@ -17,7 +17,7 @@ pub struct Sorter {
     bytes: usize,
     reservation: Reservation,
     /// Takes over from `rows` when those grow too many.
-    packed: Records,
+    packed: ExternalSorter,
     is_packed: bool,
 }
 
@@ -29,7 +29,7 @@ impl Sorter {
             cutoff: None,
             bytes: 0,
             reservation: budget.reserve("$sort"),
-            packed: Records::new("$sort", budget),
+            packed: ExternalSorter::new("$sort", budget),
             is_packed: false,
         }
     }

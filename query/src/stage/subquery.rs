@@ -88,7 +88,7 @@ fn run_on_listed(
     variables: &Variables,
     host: &dyn Host,
 ) -> Result<Documents> {
-    let variables = &variables.afresh();
+    let variables = &variables.for_reparse();
     let value = variables.evaluate(&Expr::parse(listed, variables)?)?;
     let Some(Bson::Array(items)) = value else {
         return Err(options::needs("$documents", 5858203, "an array of objects", listed));
@@ -102,7 +102,7 @@ fn run_on_listed(
     for row in apply_all(&stages, Box::new(input), host)? {
         let row = row?;
         bytes += row.footprint();
-        reservation.cover(bytes)?;
+        reservation.grow_to(bytes)?;
         documents.push(row.document);
     }
     Ok(Box::new(documents.into_iter().map(move |document| {

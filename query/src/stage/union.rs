@@ -9,7 +9,7 @@ use super::subquery::Subquery;
 use super::{Host, Row, Rows, Transform, options};
 use crate::error::{Result, code};
 use crate::expression::Variables;
-use crate::value::Needs;
+use crate::value::FieldSet;
 
 #[derive(Debug)]
 pub(super) struct Union {
@@ -55,7 +55,7 @@ impl Transform for Union {
         })))
     }
 
-    fn add_needs(&self, _: &mut Needs) -> bool {
+    fn add_fields_read(&self, _: &mut FieldSet) -> bool {
         true
     }
 }

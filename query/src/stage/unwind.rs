@@ -6,7 +6,7 @@ use bson::Bson;
 
 use super::{Host, Row, Rows, bounds, options, place};
 use crate::error::{Error, Result};
-use crate::value::{FieldPath, Needs};
+use crate::value::{FieldPath, FieldSet};
 
 #[derive(Clone, Debug)]
 pub struct Unwind {
@@ -46,7 +46,7 @@ impl Unwind {
         once(&self.path).chain(&self.index).all(|path| place::root(path.as_str()) != name)
     }
 
-    pub(super) fn add_needs(&self, needs: &mut Needs) {
+    pub(super) fn add_fields_read(&self, needs: &mut FieldSet) {
         needs.add(&self.path);
     }
 

@@ -5,7 +5,7 @@ use bson::{Bson, Document};
 use super::bindings::Bindings;
 use super::{Stage, bounds, parse, reshape};
 use crate::error::{Error, Result};
-use crate::expression::{Variables, Watch};
+use crate::expression::{CancelCheck, Variables};
 
 #[derive(Clone, Debug)]
 pub struct Update {
@@ -38,8 +38,13 @@ impl Update {
     }
 
     /// What `stored` becomes when the row `new` matches it.
-    pub fn apply(&self, stored: Document, new: &Document, watch: Watch<'_>) -> Result<Document> {
-        let variables = self.bindings.variables(&self.bindings.values(new, watch)?).afresh();
+    pub fn apply(
+        &self,
+        stored: Document,
+        new: &Document,
+        watch: CancelCheck<'_>,
+    ) -> Result<Document> {
+        let variables = self.bindings.variables(&self.bindings.values(new, watch)?).for_reparse();
         self.stages.iter().try_fold(stored, |document, source| {
             match parse::parse_stage(source, &variables)? {
                 Stage::Reshape(reshape) => reshape.apply(document, watch),

@@ -44,7 +44,7 @@ async fn one_group_that_outgrows_the_memory_fails_and_gives_it_back() {
     let error = store.run(&gather("$$ROOT")).await.unwrap_err();
     assert_eq!((error.kind(), error.code()), (ErrorKind::MemoryLimit, 292));
     store.queries.shutdown().await;
-    store.queries.budget.reserve("a test").cover(1 << 20).unwrap();
+    store.queries.budget.reserve("a test").grow_to(1 << 20).unwrap();
     store.close().await;
 }
 

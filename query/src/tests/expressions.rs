@@ -10,7 +10,7 @@ use crate::ErrorKind;
 use crate::error::{Error, Result};
 use crate::expression::{Expr, Scope, Variables};
 use crate::value::civil::{HOUR, MINUTE};
-use crate::value::{Needs, Value};
+use crate::value::{FieldSet, Value};
 
 fn parse(source: &Bson) -> Result<Expr> {
     Expr::parse(source, &Variables::default())
@@ -60,8 +60,8 @@ fn loops_fold_unless_they_read_the_document_or_chance() {
 
 #[test]
 fn a_field_with_a_dot_in_its_name_needs_only_its_own_column() {
-    let mut needs = Needs::default();
-    parse(&bson!({ "$getField": "pm2.5" })).unwrap().add_needs(&mut needs);
+    let mut needs = FieldSet::default();
+    parse(&bson!({ "$getField": "pm2.5" })).unwrap().add_fields_read(&mut needs);
     let column = sonde_model::Path::from_names(["pm2.5"]);
     assert!(needs.projection() == sonde_model::Projection::Only(vec![column]));
 }
@@ -95,7 +95,7 @@ fn a_long_loop_keeps_asking_whether_to_go_on() {
     };
     let source = bson!({ "$map": { "input": { "$range": [0, "$n"] }, "in": "$$this" } });
     let document = doc! { "n": 20_000 };
-    let value = parse(&source).unwrap().evaluate(&Scope::watched(&document, &watch).unwrap());
+    let value = parse(&source).unwrap().evaluate(&Scope::cancellable(&document, &watch).unwrap());
     assert_eq!((value.unwrap_err().code(), asked.get()), (50, 4));
 }
 
@@ -135,7 +135,7 @@ fn a_date_operator_that_is_said_to_be_constant_is() {
             for first in (-4..4).map(|step| change + step * 20 * MINUTE) {
                 for last in [5 * MINUTE, HOUR, 24 * HOUR].map(|length| first + length) {
                     if operator.is_constant_between(&values(first), DateTime::from_millis(last)) {
-                        let result = |at| (operator.apply)(&values(at)).unwrap();
+                        let result = |at| operator.apply(&values(at)).unwrap();
                         let mut dates = (first..=last).step_by(MINUTE as usize);
                         assert!(dates.all(|at| result(at) == result(first)), "{source} {first}");
                         promises += 1;

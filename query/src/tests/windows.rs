@@ -166,8 +166,9 @@ fn top_and_bottom_by_time_are_first_and_last_even_in_ties() {
     for (name, direction) in [("$top", 1), ("$top", -1), ("$bottom", 1), ("$bottom", -1)] {
         let call = bson!({ name: { "output": "$a", "sortBy": { "t": direction } } });
         let accumulator = Accumulator::parse("r", &call, &Variables::default()).unwrap();
-        assert!(accumulator.as_edge("a").is_none());
-        let edge = if accumulator.as_edge("t").unwrap().reads() == Reads::First { 0 } else { 3 };
+        assert!(accumulator.as_first_or_last("a").is_none());
+        let edge =
+            if accumulator.as_first_or_last("t").unwrap().reads() == Reads::First { 0 } else { 3 };
         let actual = results(&documents, &[bson!({ "$group": { "_id": 0, "r": call } })]);
         assert_eq!(actual.unwrap(), [edge.into()]);
     }

@@ -15,7 +15,7 @@ use bson::{Bson, DateTime, Document};
 use sonde_model::{MILLI_NANOS, order};
 
 pub use number::{Number, whole};
-pub use path::{FieldPath, Needs, Reached, is_operator};
+pub use path::{FieldPath, FieldSet, Reached, is_operator};
 pub use pattern::Pattern;
 pub use scalar::Scalar;
 
@@ -76,9 +76,9 @@ pub fn is_true(value: Option<&Bson>) -> bool {
 }
 
 /// Orders values that MongoDB holds equal, the narrowest types first.
-pub fn compare_spellings(a: &Bson, b: &Bson) -> Ordering {
+pub fn compare_representations(a: &Bson, b: &Bson) -> Ordering {
     fn first<'a>(pairs: impl Iterator<Item = (&'a Bson, &'a Bson)>) -> Ordering {
-        let mut orders = pairs.map(|(a, b)| compare_spellings(a, b));
+        let mut orders = pairs.map(|(a, b)| compare_representations(a, b));
         orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
     }
     let width = |value: &Bson| match value {

@@ -147,13 +147,13 @@ fn any_in<'a>(
 
 /// The fields that part of a pipeline reads.
 #[derive(Clone, Debug, Default)]
-pub struct Needs {
+pub struct FieldSet {
     everything: bool,
     paths: Vec<FieldPath>,
     seen: HashSet<Arc<str>>,
 }
 
-impl Needs {
+impl FieldSet {
     pub fn add(&mut self, path: &FieldPath) {
         if self.seen.insert(path.dotted.clone()) {
             self.paths.push(path.clone());

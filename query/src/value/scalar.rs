@@ -3,7 +3,7 @@
 use bson::Bson;
 use sonde_model::{Dictionary, Kind};
 
-use super::{Value, compare_spellings, footprint};
+use super::{Value, compare_representations, footprint};
 
 #[derive(Clone, Debug, Default)]
 pub enum Scalar {
@@ -30,7 +30,7 @@ impl Scalar {
             (Self::Missing, Self::Missing) => true,
             (Self::Cell(a_kind, a), Self::Cell(b_kind, b)) => a_kind == b_kind && a == b,
             (Self::Boxed(a), Self::Boxed(b)) => {
-                sonde_model::order::compare(a, b).is_eq() && compare_spellings(a, b).is_eq()
+                sonde_model::order::compare(a, b).is_eq() && compare_representations(a, b).is_eq()
             }
             _ => false,
         }

@@ -64,7 +64,7 @@ pub struct Operator {
     /// Refuses bad constant arguments before any document is read.
     pub(super) check: fn(&[Expr]) -> Result<()>,
     /// Gets as many values as `syntax` allows, and depends on nothing else.
-    pub apply: fn(&[Value]) -> Result<Value>,
+    apply: fn(&[Value]) -> Result<Value>,
     pub lazy: Option<Lazy>,
     holds_still: Option<Stillness>,
     pub shortcut: Shortcut,
@@ -97,6 +97,10 @@ impl Operator {
 
     const fn still_if(self, test: Stillness) -> Self {
         Self { holds_still: Some(test), ..self }
+    }
+
+    pub fn apply(&self, arguments: &[Value]) -> Result<Value> {
+        (self.apply)(arguments)
     }
 
     /// Whether it may leave an argument unevaluated, so that an argument's error need not be the

@@ -121,7 +121,7 @@ impl<'a> Join<'a> {
                 return Ok(());
             }
             self.host.check()?;
-            self.reservation.cover(self.bytes + bytes)?;
+            self.reservation.grow_to(self.bytes + bytes)?;
             matched.into_iter().for_each(|at| answers[at].push(document.clone()));
         }
         self.bytes += bytes;

@@ -10,7 +10,7 @@ use super::subquery::Subquery;
 use super::{Host, Rows, bounds, options, place};
 use crate::error::{Error, Result, code};
 use crate::expression::Variables;
-use crate::value::{FieldPath, Needs};
+use crate::value::{FieldPath, FieldSet};
 use equality::Equality;
 use join::Join;
 
@@ -61,9 +61,9 @@ impl Lookup {
         place::root(self.output.as_str()) != name
     }
 
-    pub(super) fn add_needs(&self, needs: &mut Needs) {
+    pub(super) fn add_fields_read(&self, needs: &mut FieldSet) {
         self.equality.iter().for_each(|equality| needs.add(&equality.local));
-        self.bindings.add_needs(needs);
+        self.bindings.add_fields_read(needs);
     }
 
     pub(super) fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Rows<'a> {

@@ -11,8 +11,8 @@ pub(super) use parse::STAGES;
 
 use super::bounds;
 use crate::error::{Error, Result};
-use crate::expression::{Expr, Scope, Watch};
-use crate::value::{FieldPath, Needs, Value, type_name};
+use crate::expression::{CancelCheck, Expr, Scope};
+use crate::value::{FieldPath, FieldSet, Value, type_name};
 use tree::{Node, Tree};
 
 #[derive(Clone, Debug)]
@@ -32,9 +32,9 @@ enum Mode {
 }
 
 impl Reshape {
-    pub fn apply(&self, mut document: Document, watch: Watch<'_>) -> Result<Document> {
+    pub fn apply(&self, mut document: Document, watch: CancelCheck<'_>) -> Result<Document> {
         // Every expression sees the document as it came.
-        let scope = Scope::watched(&document, watch)?;
+        let scope = Scope::cancellable(&document, watch)?;
         let mut built = bounds::Built::default();
         let values = self.expressions.iter().map(|expr| built.keep(expr.evaluate(&scope)?));
         let mut values = values.collect::<Result<Vec<_>>>()?;
@@ -48,8 +48,8 @@ impl Reshape {
         Ok(document)
     }
 
-    pub(super) fn add_needs(&self, needs: &mut Needs) -> bool {
-        self.expressions.iter().for_each(|expr| expr.add_needs(needs));
+    pub(super) fn add_fields_read(&self, needs: &mut FieldSet) -> bool {
+        self.expressions.iter().for_each(|expr| expr.add_fields_read(needs));
         if self.mode == Mode::Include {
             // Including `a.b` also shows whether `a` is a document, which any field of it may tell.
             let read = self.tree.fields().filter(|(_, node)| !matches!(node, Node::Computed(_)));
@@ -84,7 +84,7 @@ impl Reshape {
     }
 
     /// Whether whatever reads `needs` from the output reads every field whose expression may fail.
-    pub fn fails_only_within(&self, needs: &Needs) -> bool {
+    pub fn fails_only_within(&self, needs: &FieldSet) -> bool {
         let is_read = |name: &str| needs.has(name);
         match (self.mode, self.expressions.first()) {
             (Mode::Replace, Some(Expr::Object(fields))) => {

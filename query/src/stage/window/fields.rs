@@ -14,7 +14,7 @@ use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Scope, Variables};
 use crate::memory::Reservation;
 use crate::stage::{Host, Row, Rows, Sort, Sorter, Stage, Transform, bounds};
-use crate::value::{Needs, Scalar, Value};
+use crate::value::{FieldSet, Scalar, Value};
 
 #[derive(Debug)]
 struct WindowFields {
@@ -47,7 +47,7 @@ pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Stage> {
 
 impl WindowFields {
     fn partition_key(&self, document: &Document, host: &dyn Host) -> Result<Vec<u8>> {
-        match self.partition.evaluate(&Scope::watched(document, &|| host.check())?)? {
+        match self.partition.evaluate(&Scope::cancellable(document, &|| host.check())?)? {
             Some(Bson::Array(_)) => {
                 let message = "partitionBy gave an array; partition by a value or an object";
                 Err(Error::invalid(code::TYPE_MISMATCH, message))
@@ -83,7 +83,7 @@ impl WindowFields {
         let compares = self.outputs.iter().any(Output::compares_rows);
         while let Some(row) = rows.next_if(belongs).transpose()? {
             let watch = || host.check();
-            let scope = Scope::watched(&row.document, &watch)?;
+            let scope = Scope::cancellable(&row.document, &watch)?;
             let mut keep = |value: Value, column: &mut Vec<Scalar>| {
                 let value = Scalar::from(value);
                 bytes += size_of::<Scalar>() + value.heap_bytes();
@@ -100,14 +100,14 @@ impl WindowFields {
                 tied.push(key == last_key);
                 last_key = key;
             }
-            reservation.cover(bytes)?;
+            reservation.grow_to(bytes)?;
             held.push(row)?;
             count += 1;
         }
         let (positions, mut cursors) = (Column::new(positions), Vec::new());
         for (output, input) in self.outputs.iter().zip(inputs) {
             bytes += output.working_bytes(&input, &positions)?;
-            reservation.cover(bytes)?;
+            reservation.grow_to(bytes)?;
             cursors.push(output.start(Column::new(input), &positions, &tied)?);
         }
         let (rows, places) = (held.into_rows(), 0..count);
@@ -162,11 +162,11 @@ impl Transform for WindowFields {
         Ok(Box::new(std::iter::from_fn(move || next().transpose())))
     }
 
-    fn add_needs(&self, needs: &mut Needs) -> bool {
-        self.partition.add_needs(needs);
-        self.sort.iter().for_each(|sort| sort.add_needs(needs));
+    fn add_fields_read(&self, needs: &mut FieldSet) -> bool {
+        self.partition.add_fields_read(needs);
+        self.sort.iter().for_each(|sort| sort.add_fields_read(needs));
         for output in &self.outputs {
-            output.input.add_needs(needs);
+            output.input.add_fields_read(needs);
             // What a dotted path does depends on whether it passes through arrays.
             if output.path.as_str().contains('.') {
                 needs.add(&output.path);

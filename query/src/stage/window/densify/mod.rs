@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::expression::Variables;
 use crate::stage::{Host, Row, Rows, Sort, SortKey, Stage, Transform, bounds};
 use crate::value::calendar::Unit;
-use crate::value::{FieldPath, Needs, Number, type_name, whole};
+use crate::value::{FieldPath, FieldSet, Number, type_name, whole};
 use walk::Walk;
 
 #[derive(Debug)]
@@ -142,7 +142,7 @@ impl Transform for Densify {
         })))
     }
 
-    fn add_needs(&self, needs: &mut Needs) -> bool {
+    fn add_fields_read(&self, needs: &mut FieldSet) -> bool {
         self.partition.iter().chain([&self.field]).for_each(|path| needs.add(path));
         true
     }

@@ -88,7 +88,7 @@ impl<'a> Walk<'a> {
             };
             Series { fields, owed: start.clone() }
         });
-        self.reservation.cover(self.bytes)?;
+        self.reservation.grow_to(self.bytes)?;
         let is_past =
             matches!(&stage.bounds, Bounds::Given(ends) if compare(&series.owed, &ends[1]).is_ge());
         match compare(&series.owed, value) {

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::{Group, Sort};
 
-pub struct Podium {
+pub struct TopKThreshold {
     /// The one whose result the sort looks at first.
     pub accumulator: usize,
     /// Makes the best estimate the least.
@@ -21,7 +21,7 @@ struct Best {
     cutoff: f64,
 }
 
-impl Podium {
+impl TopKThreshold {
     pub fn new(group: &Group, sort: &Sort) -> Option<Self> {
         let (key, limit) = (&sort.keys[0], sort.limit.filter(|&limit| limit > 0)?);
         let accumulator = group.accumulators.iter().position(|it| it.field == key.path.as_str())?;
