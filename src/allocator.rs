@@ -1,4 +1,5 @@
-//! Has the allocator give freed memory back to the system whenever the process nears its budget.
+//! Watches the resident set. When it nears the budget, the allocator gives freed memory back to the
+//! system, and the node backs off.
 //!
 //! mimalloc keeps what is freed, since fresh pages cost a fault each. That is faster while there is
 //! room, but under a load of large buffers it keeps several times what is in use.
@@ -7,14 +8,18 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use mimalloc::sys::mi_option_purge_delay as PURGE_DELAY;
+use sonde_cluster::memory::Pressure;
 
 /// A busy process takes fresh pages at about a megabyte a millisecond.
 const CHECK_EVERY: Duration = Duration::from_millis(50);
+const CHECK_WHEN_TIGHT: Duration = Duration::from_millis(10);
 /// Above this share of the budget, memory goes back as soon as it is freed.
 const TIGHT_PERCENT: u64 = 50;
 
 /// It watches for as long as the process lives, if it can learn its size.
-pub fn keep_within(budget: u64) {
+pub fn keep_within(budget: u64) -> Pressure {
+    let pressure = Pressure::default();
+    let returned = pressure.clone();
     let usual_delay = mimalloc::option_get(PURGE_DELAY);
     thread::spawn(move || {
         let mut was_tight = false;
@@ -26,9 +31,11 @@ pub fn keep_within(budget: u64) {
                 mimalloc::option_set(PURGE_DELAY, if is_tight { 0 } else { usual_delay });
             }
             was_tight = is_tight;
-            thread::sleep(CHECK_EVERY);
+            pressure.report(resident as usize, budget as usize);
+            thread::sleep(if is_tight { CHECK_WHEN_TIGHT } else { CHECK_EVERY });
         }
     });
+    returned
 }
 
 /// `None` without Linux's /proc.

@@ -118,8 +118,10 @@ pub struct Queries {
 
 impl Queries {
     pub fn new(router: Router) -> Self {
-        let budget = Budget::new(router.memory().query_stages()).spilling_to(router.scratch());
-        let admission = Arc::new(Admission::new(router.memory()));
+        let memory = router.memory();
+        let budget = Budget::new(memory.query_stages()).under(memory.pressure.clone());
+        let budget = budget.spilling_to(router.scratch());
+        let admission = Arc::new(Admission::new(memory));
         Self { router, budget, admission, threads: Threads::default(), patience: PATIENCE }
     }
 

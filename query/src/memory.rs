@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use sonde_cluster::memory::Pressure;
+
 use crate::error::{Error, ErrorKind, Result, Shortage, code};
 
 /// The stack of a query thread, which fits the longest pipeline with the deepest expressions. Only
@@ -23,6 +25,7 @@ const LEAST_SHARE: usize = 128;
 #[derive(Clone, Debug)]
 pub struct Budget {
     limit: usize,
+    pressure: Pressure,
     scratch: Arc<Path>,
     node: Arc<AtomicUsize>,
     query: Arc<Usage>,
@@ -37,11 +40,22 @@ struct Usage {
 impl Budget {
     pub fn new(limit: usize) -> Self {
         let scratch = std::env::temp_dir().into();
-        Self { limit, scratch, node: Arc::default(), query: Arc::default() }
+        Self {
+            limit,
+            pressure: Pressure::default(),
+            scratch,
+            node: Arc::default(),
+            query: Arc::default(),
+        }
     }
 
     pub fn spilling_to(self, folder: impl Into<PathBuf>) -> Self {
         Self { scratch: folder.into().into(), ..self }
+    }
+
+    /// Has stages spill sooner while `pressure` is high.
+    pub fn under(self, pressure: Pressure) -> Self {
+        Self { pressure, ..self }
     }
 
     /// The same memory, for a query that holds none yet.
@@ -123,9 +137,10 @@ impl Reservation {
     }
 
     fn exceeds(&self, query_limit: usize) -> bool {
-        let Budget { node, query, limit, .. } = &self.budget;
+        let Budget { node, query, limit, pressure, .. } = &self.budget;
         !self.is_small()
-            && (query.held.load(Relaxed) > query_limit || node.load(Relaxed) > limit / 4 * 3)
+            && (query.held.load(Relaxed) > query_limit
+                || node.load(Relaxed) > pressure.limit(*limit) / 4 * 3)
     }
 
     /// Returns whether it had to.

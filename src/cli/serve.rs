@@ -90,7 +90,6 @@ impl Serve {
         let stop_requested = process::stop_requested()?;
         let access = self.access.options(!self.join.is_empty())?;
         let Self { listen, join, zone, shards, replicas, memory, http, mongo, .. } = self;
-        crate::allocator::keep_within(memory);
         let temporary = self.data.is_none().then(tempfile::tempdir).transpose()?;
         let data = temporary.as_ref().map(|it| it.path().into()).or(self.data).unwrap_or_default();
         let node = NodeOptions {
@@ -102,6 +101,7 @@ impl Serve {
             shards,
             replicas,
             memory,
+            pressure: crate::allocator::keep_within(memory),
             chunk_size: self.chunk_size,
             disk_reserve: self.disk_reserve,
         };

@@ -4,6 +4,8 @@ use std::io::{self, Read};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+
 use super::unpack::Reader;
 
 /// How long the first bytes from a pipe wait for others to join them.
@@ -23,6 +25,8 @@ pub(super) enum Wait {
 }
 
 pub(super) enum Input {
+    /// UTF-8 that is already in memory, of which the first `read` bytes have been given out.
+    Memory { text: Bytes, read: usize },
     /// Its reads do not wait for a writer.
     Stored(Reader),
     /// A read cannot time out, so a thread of its own does the reading.
@@ -56,34 +60,58 @@ impl Input {
     /// Appends about `wanted` bytes, or what a slow pipe has. Returns whether more may follow.
     pub(super) fn fill(
         &mut self,
-        buffer: &mut Vec<u8>,
+        unread: &mut Bytes,
         wanted: usize,
         wait: Wait,
     ) -> io::Result<bool> {
-        buffer.reserve(wanted + BLOCK);
-        let blocks = match self {
-            Self::Stored(file) => return read_stored(file, buffer, wanted),
-            Self::Pipe(blocks) => blocks,
-        };
-        let full = buffer.len() + wanted;
-        if let Wait::ForBytes = wait {
-            let Ok(first) = blocks.recv() else { return Ok(false) };
-            buffer.extend(first?);
-        }
-        let deadline = Instant::now() + PATIENCE;
-        while buffer.len() < full {
-            match blocks.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-                Ok(block) => buffer.extend(block?),
-                Err(RecvTimeoutError::Timeout) => break,
-                Err(RecvTimeoutError::Disconnected) => return Ok(false),
+        match self {
+            Self::Memory { text, read } => {
+                let start = *read - unread.len();
+                *read = text.len().min(*read + wanted);
+                *unread = text.slice(start..*read);
+                sonde_cluster::memory::charge(COPIES * unread.len());
+                Ok(*read < text.len())
             }
+            Self::Stored(file) => edit(unread, |buffer| read_stored(file, buffer, wanted)),
+            Self::Pipe(blocks) => edit(unread, |buffer| read_pipe(blocks, buffer, wanted, wait)),
         }
-        Ok(true)
     }
+}
+
+/// Changes `bytes` in place, or a copy of them if they are shared.
+pub(super) fn edit<T>(bytes: &mut Bytes, change: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+    let mut buffer = Vec::from(std::mem::take(bytes));
+    let outcome = change(&mut buffer);
+    *bytes = buffer.into();
+    outcome
+}
+
+fn read_pipe(
+    blocks: &Receiver<io::Result<Vec<u8>>>,
+    buffer: &mut Vec<u8>,
+    wanted: usize,
+    wait: Wait,
+) -> io::Result<bool> {
+    buffer.reserve(wanted + BLOCK);
+    let full = buffer.len() + wanted;
+    if let Wait::ForBytes = wait {
+        let Ok(first) = blocks.recv() else { return Ok(false) };
+        buffer.extend(first?);
+    }
+    let deadline = Instant::now() + PATIENCE;
+    while buffer.len() < full {
+        match blocks.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok(block) => buffer.extend(block?),
+            Err(RecvTimeoutError::Timeout) => break,
+            Err(RecvTimeoutError::Disconnected) => return Ok(false),
+        }
+    }
+    Ok(true)
 }
 
 /// Reserves for each block as it comes, since a compressed file may hold any amount.
 fn read_stored(file: &mut Reader, buffer: &mut Vec<u8>, wanted: usize) -> io::Result<bool> {
+    buffer.reserve(wanted + BLOCK);
     let full = buffer.len() + wanted;
     while buffer.len() < full {
         let block = STORED_BLOCK.min(full - buffer.len());

@@ -42,7 +42,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bson::{Bson, Document};
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use jiff::tz::TimeZone;
 use sonde_model::{Batch, ReadingsSpec};
 
@@ -108,6 +108,17 @@ impl Origin {
             Self::File { path, .. } => Some(Box::new(File::open(path)?)),
             Self::Bytes(bytes) => Some(Box::new(Cursor::new(bytes.clone()))),
             Self::Pipe => None,
+        })
+    }
+
+    /// The text that `reader` gives. A request that needs no unpacking is not copied.
+    fn text(&self, reader: Reader, is_verbatim: bool, charset: Charset) -> Text {
+        Text::new(match (self, charset) {
+            (Self::Pipe, _) => Input::pipe(reader),
+            (Self::Bytes(text), Charset::Unstated) if is_verbatim => {
+                Input::Memory { text: text.clone(), read: 0 }
+            }
+            _ => Input::Stored(reader),
         })
     }
 
@@ -245,10 +256,7 @@ impl Import {
         has_readings: bool,
     ) -> Result<Self, Refusal> {
         let Unpacked { reader, format, is_verbatim, charset, trace } = unpack(file, options)?;
-        let text = |reader| match origin {
-            Origin::Pipe => Text::new(Input::pipe(reader)),
-            _ => Text::new(Input::Stored(reader)),
-        };
+        let text = |reader| origin.text(reader, is_verbatim, charset);
         let (mut notes, mut first_line, mut is_array) = (Vec::new(), 1, false);
         let (format, records) = match format {
             Some(InputFormat::Avro) => {
@@ -266,7 +274,7 @@ impl Import {
                     && head.trim_ascii_start().starts_with(b"[");
                 if let Format::Csv(columns) = &mut format {
                     first_line += format::line_ends(&head[..columns.header.length]);
-                    text.unread.drain(..columns.header.length);
+                    text.unread.advance(columns.header.length);
                     notes.append(&mut columns.header.notes);
                 }
                 (format, Records::Text(text))
@@ -359,14 +367,15 @@ impl Import {
         if !text.has_more || matches!(layout.format, Format::Bson) {
             survey.add(layout, &text.unread[..seen])?;
         } else if let Some(file) = self.origin.reopen()? {
-            let mut again = Text::new(Input::Stored(unpack(file, options)?.reader));
+            let reader = unpack(file, options)?.reader;
+            let mut again = self.origin.text(reader, self.is_verbatim, self.charset);
             again.read_head(format::is_enough_to_detect)?;
-            again.unread.drain(..again.unread.len().min(columns.map_or(0, |it| it.header.length)));
-            let (mut records, mut read) = (Vec::new(), 0);
+            again.unread.advance(again.unread.len().min(columns.map_or(0, |it| it.header.length)));
+            let mut read = 0;
             while !again.is_done()
                 && (columns.is_some() || read < CHECKED_MESSAGES || survey.has_doubt(layout))
                 // What stops this pass stops the import too, after the rows before it.
-                && again.cut(&layout.format, HEAD, &mut records).is_ok()
+                && let Ok(records) = again.cut(&layout.format, HEAD)
             {
                 survey.add(layout, &records)?;
                 read += records.len();

@@ -7,6 +7,7 @@
 use std::sync::{Arc, mpsc};
 use std::{io, iter};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::avro::Container;
@@ -117,10 +118,10 @@ fn of_avro(mut container: Box<Container>, layout: Layout, trace: Arc<Trace>) -> 
 }
 
 fn on_demand(mut cutter: Cutter, layout: Layout) -> Stretches {
-    let (mut decoder, mut records) = (layout.decoder(), Vec::new());
+    let mut decoder = layout.decoder();
     Box::new(iter::from_fn(move || {
-        let cut = cutter.cut(&layout, &mut records)?;
-        Some(cut.map(|cut| cut.parse(&records, &layout, &mut decoder)))
+        let cut = cutter.cut(&layout)?;
+        Some(cut.map(|cut| cut.parse(&layout, &mut decoder)))
     }))
 }
 
@@ -135,14 +136,14 @@ fn on_threads(cutter: Cutter, layout: &Layout) -> Stretches {
     for _ in 0..threads {
         let (shared, layout) = (Arc::clone(&shared), layout.clone());
         std::thread::spawn(move || -> Option<()> {
-            let (mut decoder, mut records) = (layout.decoder(), Vec::new());
+            let mut decoder = layout.decoder();
             loop {
                 let mut turn = shared.lock();
-                let cut = turn.0.cut(&layout, &mut records)?;
+                let cut = turn.0.cut(&layout)?;
                 let (result, place) = mpsc::sync_channel(1);
                 turn.1.send(place).ok()?;
                 drop(turn);
-                result.send(cut.map(|cut| cut.parse(&records, &layout, &mut decoder))).ok()?;
+                result.send(cut.map(|cut| cut.parse(&layout, &mut decoder))).ok()?;
             }
         });
     }
@@ -152,16 +153,17 @@ fn on_threads(cutter: Cutter, layout: &Layout) -> Stretches {
 }
 
 struct Cut {
+    records: Bytes,
     position: u64,
     /// Whether the file ends with this stretch, and leaves its array open.
     is_cut_off: bool,
 }
 
 impl Cut {
-    fn parse(self, records: &[u8], layout: &Layout, decoder: &mut Decoder) -> Parsed {
-        let lines = layout.decode(records, decoder);
+    fn parse(self, layout: &Layout, decoder: &mut Decoder) -> Parsed {
+        let lines = layout.decode(&self.records, decoder);
         if self.is_cut_off {
-            let origin = format::line_ends(records.trim_ascii_end());
+            let origin = format::line_ends(self.records.trim_ascii_end());
             decoder.reject_line(origin, UNCLOSED_ARRAY.into());
         }
         Parsed { decoded: decoder.finish(), lines, position: self.position }
@@ -177,16 +179,20 @@ struct Cutter {
 }
 
 impl Cutter {
-    /// Fills `records` with the next stretch. `None` at the end.
-    fn cut(&mut self, layout: &Layout, records: &mut Vec<u8>) -> Option<Result<Cut, Stop>> {
-        if let Err(stop) = self.text.cut(&layout.format, self.stretch, records) {
-            (self.text.has_more, self.text.unread, self.is_array) = (false, Vec::new(), false);
-            return Some(Err(stop));
-        }
+    /// The next stretch. `None` at the end.
+    fn cut(&mut self, layout: &Layout) -> Option<Result<Cut, Stop>> {
+        let records = match self.text.cut(&layout.format, self.stretch) {
+            Ok(records) => records,
+            Err(stop) => {
+                (self.text.has_more, self.is_array) = (false, false);
+                self.text.unread.clear();
+                return Some(Err(stop));
+            }
+        };
         let is_cut_off = self.text.is_done()
             && std::mem::take(&mut self.is_array)
-            && format::is_cut_between_items(records);
+            && format::is_cut_between_items(&records);
         (is_cut_off || !records.is_empty())
-            .then(|| Ok(Cut { position: self.trace.bytes(), is_cut_off }))
+            .then(|| Ok(Cut { records, position: self.trace.bytes(), is_cut_off }))
     }
 }

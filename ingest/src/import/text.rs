@@ -2,9 +2,11 @@
 
 use std::io;
 
+use bytes::Bytes;
+
 use super::HEAD;
 use super::format::Format;
-use super::input::{Input, Wait};
+use super::input::{Input, Wait, edit};
 
 /// Four times the largest document that MongoDB stores.
 pub(super) const MAX_RECORD: usize = 64 << 20;
@@ -17,7 +19,7 @@ pub(super) enum Stop {
 
 /// `unread`, then the rest of the input.
 pub(super) struct Text {
-    pub unread: Vec<u8>,
+    pub unread: Bytes,
     pub has_more: bool,
     input: Input,
     /// Whether lines end in a carriage return alone.
@@ -28,7 +30,7 @@ pub(super) struct Text {
 
 impl Text {
     pub(super) fn new(input: Input) -> Self {
-        Self { unread: Vec::new(), has_more: true, input, has_bare_returns: false, failure: None }
+        Self { unread: Bytes::new(), has_more: true, input, has_bare_returns: false, failure: None }
     }
 
     pub(super) fn is_done(&self) -> bool {
@@ -43,7 +45,6 @@ impl Text {
     /// Adds about `wanted` bytes to what is unread, or what a slow pipe has.
     pub(super) fn fill(&mut self, wanted: usize, wait: Wait) -> io::Result<()> {
         self.failure.take().map_or(Ok(()), Err)?;
-        let start = self.unread.len();
         match self.input.fill(&mut self.unread, wanted, wait) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 self.failure = Some(error)
@@ -51,7 +52,7 @@ impl Text {
             filled => self.has_more = filled?,
         }
         if self.has_bare_returns {
-            end_lines(&mut self.unread[start..]);
+            edit(&mut self.unread, |text| end_lines(text));
         }
         Ok(())
     }
@@ -73,7 +74,7 @@ impl Text {
             let bare = memchr::memchr_iter(b'\r', text).filter(is_bare).count();
             if bare > memchr::memchr_iter(b'\n', text).count() {
                 self.has_bare_returns = true;
-                end_lines(&mut self.unread);
+                edit(&mut self.unread, |text| end_lines(text));
             }
         }
         let whole = memchr::memrchr(b'\n', &self.unread).filter(|_| self.has_more);
@@ -87,21 +88,14 @@ impl Text {
         }
     }
 
-    /// Replaces `records` with about `stretch` bytes of whole records; with none at the end.
-    pub(super) fn cut(
-        &mut self,
-        format: &Format,
-        stretch: usize,
-        records: &mut Vec<u8>,
-    ) -> Result<(), Stop> {
-        records.clear();
+    /// Takes about `stretch` bytes of whole records; none at the end.
+    pub(super) fn cut(&mut self, format: &Format, stretch: usize) -> Result<Bytes, Stop> {
         let mut whole = match self.unread.len() > stretch {
             true => format.whole_records(&self.unread[..stretch]),
             false => 0,
         };
         if whole > 0 {
-            records.extend(self.unread.drain(..whole));
-            return Ok(());
+            return Ok(self.unread.split_to(whole));
         }
         // What was read to tell the format must not wait for a slow pipe's next line.
         if self.input.is_pipe() || self.failure.is_some() {
@@ -117,11 +111,7 @@ impl Text {
             self.fill(wanted, Wait::ForBytes).map_err(Stop::Failed)?;
             whole = format.whole_records(&self.unread);
         }
-        std::mem::swap(records, &mut self.unread);
-        if self.has_more {
-            self.unread.extend(records.drain(whole..));
-        }
-        Ok(())
+        Ok(self.unread.split_to(if self.has_more { whole } else { self.unread.len() }))
     }
 }
 

@@ -14,7 +14,7 @@ use crate::error::{Error, Result, blocking};
 use crate::folder::{self, Folder};
 use crate::join;
 use crate::members::{Disk, Members};
-use crate::memory::MemoryBudget;
+use crate::memory::{MemoryBudget, Pressure};
 use crate::peers::wire::peer_server::PeerServer;
 use crate::peers::{Link, Peers};
 use crate::raft::{Log, Tickets};
@@ -41,6 +41,8 @@ pub struct NodeOptions {
     pub shards: u32,
     pub replicas: u32,
     pub memory: u64,
+    /// Where the process reports how much of that it has taken.
+    pub pressure: Pressure,
     /// Sets the whole cluster's.
     pub chunk_size: Option<u64>,
     /// Writes stop when less of the disk is free. By default it suits the memory and the disk.
@@ -60,6 +62,7 @@ impl NodeOptions {
             shards,
             replicas: 1,
             memory,
+            pressure: Pressure::default(),
             chunk_size: None,
             disk_reserve: None,
         }
@@ -84,7 +87,7 @@ impl Node {
     pub async fn open_with_tls(options: NodeOptions, tls: Option<ClientTlsConfig>) -> Result<Self> {
         let others = options.join.iter().filter(|seed| **seed != options.address);
         let seeds = others.map(|seed| Link::new(seed, tls.as_ref())).collect::<Result<Vec<_>>>()?;
-        let memory = MemoryBudget::new(options.memory);
+        let memory = MemoryBudget::new(options.memory, options.pressure.clone());
         let (disk, catalog) = if options.is_router_only {
             (None, join::join(&seeds, &options, None).await?)
         } else {
@@ -110,7 +113,8 @@ impl Node {
         let peers = Arc::new(Peers::new(catalog.cluster_id.clone(), own).with_tls(tls));
         let cache = CatalogCache::new(catalog);
         let members = Arc::new(Members::new(disk, peers.clone(), cache.clone()));
-        let upkeep = Arc::new(Upkeep::new(members.clone(), memory.heads()));
+        let upkeep =
+            Arc::new(Upkeep::new(members.clone(), memory.heads(), memory.pressure.clone()));
         let NodeOptions { address, zone, chunk_size, .. } = options;
         let (tickets, standing, wants_news) =
             (Tickets::new(), Default::default(), Default::default());

@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 
 use crate::error::{Error, Result, blocking};
 use crate::members::Members;
+use crate::memory::Pressure;
 use crate::raft::Group;
 
 const TICK: Duration = Duration::from_millis(250);
@@ -30,7 +31,8 @@ const MAX_UNFLUSHED_BYTES: u64 = 64 << 20;
 pub(crate) struct Upkeep {
     members: Arc<Members>,
     /// For all heads together. A flush begins at half, so that writes go on beside it.
-    head_budget: usize,
+    head_share: usize,
+    pressure: Pressure,
     last_write: Mutex<Instant>,
     is_stopping: AtomicBool,
     wants_flush: Notify,
@@ -60,10 +62,11 @@ fn head_load(group: &Group) -> HeadLoad {
 }
 
 impl Upkeep {
-    pub fn new(members: Arc<Members>, head_budget: usize) -> Self {
+    pub fn new(members: Arc<Members>, head_share: usize, pressure: Pressure) -> Self {
         Self {
             members,
-            head_budget,
+            head_share,
+            pressure,
             last_write: Mutex::new(Instant::now()),
             is_stopping: AtomicBool::new(false),
             wants_flush: Notify::new(),
@@ -86,10 +89,10 @@ impl Upkeep {
                 largest = largest.max(head.active_bytes);
                 is_behind |= is_flush_behind(head);
             }
-            if bytes >= self.head_budget / 2 || largest >= FULL_HEAD_BYTES {
+            if bytes >= self.head_budget() / 2 || largest >= FULL_HEAD_BYTES {
                 self.wants_flush.notify_one();
             }
-            if bytes < self.head_budget && !is_behind {
+            if bytes < self.head_budget() && !is_behind {
                 return Ok(());
             }
             // Dropping a collection frees memory too, with no flush.
@@ -113,6 +116,10 @@ impl Upkeep {
         self.is_stopping.load(Ordering::Relaxed)
     }
 
+    fn head_budget(&self) -> usize {
+        self.pressure.limit(self.head_share)
+    }
+
     fn quiet(&self) -> Duration {
         self.last_write.lock().elapsed()
     }
@@ -129,7 +136,7 @@ impl Upkeep {
     fn next_to_flush(&self) -> Option<Arc<Group>> {
         let heads: Vec<_> = self.sound_groups().map(|group| (head_load(&group), group)).collect();
         let is_full =
-            heads.iter().map(|(h, _)| h.held_bytes()).sum::<usize>() >= self.head_budget / 2;
+            heads.iter().map(|(h, _)| h.held_bytes()).sum::<usize>() >= self.head_budget() / 2;
         // The log takes more room than what it is flushed to, and a drop frees none before a flush.
         let unflushed: u64 = heads.iter().map(|(_, group)| group.unflushed_bytes()).sum();
         let is_short = self.members.disk.as_ref().is_some_and(|disk| {
@@ -164,7 +171,7 @@ impl Upkeep {
     fn release_spares(&self) {
         let groups = self.members.groups();
         let bytes: usize = groups.iter().map(|group| head_load(group).held_bytes()).sum();
-        if bytes > self.head_budget / 2 || self.quiet() >= IDLE {
+        if bytes > self.head_budget() / 2 || self.quiet() >= IDLE {
             groups.iter().for_each(|group| group.machine().replica().release_spare());
         }
     }

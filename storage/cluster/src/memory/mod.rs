@@ -11,14 +11,16 @@
 //! ```
 //!
 //! The shares add up to a little more than the whole, because heads are flushed at half of theirs
-//! and stages spill at three quarters.
+//! and stages spill at three quarters. [`Pressure`] keeps the whole when all are full at once.
 
 mod charge;
 mod pool;
+mod pressure;
 mod queue;
 
 pub use charge::{TooLarge, charge, charge_value};
 pub use pool::{Pool, Reservation};
+pub use pressure::{LargeTask, Pressure};
 pub use queue::{Overloaded, Queue};
 
 /// What a query that has started is taken to hold outside its stages: the segment that it is
@@ -32,6 +34,7 @@ const MAX_WAITING: usize = 1024;
 
 pub struct MemoryBudget {
     total: usize,
+    pub pressure: Pressure,
     /// Large requests, as they were sent.
     pub requests: Pool,
     /// Writes that are being decoded, or are on their way to the log.
@@ -43,16 +46,19 @@ pub struct MemoryBudget {
 }
 
 impl MemoryBudget {
-    pub fn new(total: u64) -> Self {
+    pub fn new(total: u64, pressure: Pressure) -> Self {
         let total = usize::try_from(total).unwrap_or(usize::MAX);
-        let pool = |work, bytes, waiting| Pool::new(Queue::new(work, waiting), bytes, total / 4);
+        let pool = |work, bytes, waiting, pressure| {
+            Pool::new(Queue::new(work, waiting), bytes, total / 4, pressure)
+        };
         let open_queries = percent(total, 10).max(MIN_OPEN_QUERIES * OPEN_QUERY_BYTES);
         Self {
             total,
-            requests: pool("large requests", percent(total, 5), MAX_WAITING_REQUESTS),
-            decoding: pool("writes", percent(total, 8), MAX_WAITING),
-            queries: pool("open queries", open_queries, MAX_WAITING),
-            query_parts: pool("parts of queries", open_queries, 0),
+            requests: pool("large requests", percent(total, 5), MAX_WAITING_REQUESTS, None),
+            decoding: pool("writes", percent(total, 8), MAX_WAITING, Some(pressure.clone())),
+            queries: pool("open queries", open_queries, MAX_WAITING, None),
+            query_parts: pool("parts of queries", open_queries, 0, None),
+            pressure,
         }
     }
 

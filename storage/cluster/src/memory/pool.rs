@@ -8,10 +8,12 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 
-use super::{Overloaded, Queue};
+use super::{LargeTask, Overloaded, Pressure, Queue};
 
 /// A semaphore's permit stands for this many bytes.
 const UNIT: usize = 1 << 10;
+/// One such part of a pool is kept for work that has yet to begin.
+const SPARED_PART: usize = 4;
 
 #[derive(Clone)]
 pub struct Pool(Arc<Shared>);
@@ -22,6 +24,8 @@ struct Shared {
     room: Arc<Semaphore>,
     overdraft: Arc<Semaphore>,
     queue: Queue,
+    /// Set if an overdraft counts as a large task.
+    pressure: Option<Pressure>,
 }
 
 /// Reserved memory. It is given back when the last clone is dropped.
@@ -38,13 +42,19 @@ struct Held {
     units: usize,
     permits: Vec<OwnedSemaphorePermit>,
     is_overdrawn: bool,
+    large_task: Option<LargeTask>,
 }
 
 impl Pool {
-    pub(super) fn new(queue: Queue, bytes: usize, max_value_bytes: usize) -> Self {
+    pub(super) fn new(
+        queue: Queue,
+        bytes: usize,
+        max_value_bytes: usize,
+        pressure: Option<Pressure>,
+    ) -> Self {
         let room = Arc::new(Semaphore::new((bytes / UNIT).min(u32::MAX as usize)));
         let overdraft = Arc::new(Semaphore::new(1));
-        Self(Arc::new(Shared { bytes, max_value_bytes, room, overdraft, queue }))
+        Self(Arc::new(Shared { bytes, max_value_bytes, room, overdraft, queue, pressure }))
     }
 
     pub async fn reserve(&self, bytes: usize) -> Result<Reservation, Overloaded> {
@@ -76,9 +86,14 @@ impl Reservation {
             return;
         }
         let more = u32::try_from(units - held.units).unwrap_or(u32::MAX);
+        // Work that grows leaves some room, and does not queue for it ahead of small new work.
+        let fits = match held.units {
+            0 => bytes <= pool.bytes,
+            _ => pool.room.available_permits() >= more as usize + pool.bytes / UNIT / SPARED_PART,
+        };
         let permit = tokio::select! {
             biased;
-            permit = pool.room.clone().acquire_many_owned(more), if bytes <= pool.bytes => permit,
+            permit = pool.room.clone().acquire_many_owned(more), if fits => permit,
             permit = pool.overdraft.clone().acquire_owned() => {
                 held.is_overdrawn = true;
                 permit
@@ -87,6 +102,9 @@ impl Reservation {
         // Neither semaphore is ever closed.
         held.permits.extend(permit);
         held.units = units;
+        if let (true, Some(pressure)) = (held.is_overdrawn, &pool.pressure) {
+            held.large_task = Some(pressure.start().await);
+        }
     }
 
     /// The most memory that one value may take once it is parsed.
@@ -102,7 +120,7 @@ mod tests {
     use super::*;
 
     fn pool(waiting: usize) -> Pool {
-        Pool::new(Queue::new("tests", waiting), 10 * UNIT, usize::MAX)
+        Pool::new(Queue::new("tests", waiting), 10 * UNIT, usize::MAX, None)
     }
 
     #[tokio::test]
