@@ -1,8 +1,7 @@
 //! Documents at the edge of the process: JSON going out, and untrusted BSON coming in.
 
 use bson::{Bson, Document};
-use sonde_cluster::memory::charge_value;
-use sonde_model::value::{parse_document, parsed_size};
+use sonde_ingest::BsonParser;
 
 pub fn to_json(document: Document, canonical: bool) -> String {
     let value = Bson::Document(document);
@@ -12,14 +11,13 @@ pub fn to_json(document: Document, canonical: bool) -> String {
 
 /// Reads BSON documents that lie end to end.
 pub fn from_bson(mut bytes: &[u8]) -> Result<Vec<Document>, String> {
-    let (mut documents, mut size) = (Vec::new(), 0);
+    let mut parser = BsonParser::default();
+    let mut documents = Vec::new();
     while !bytes.is_empty() {
         let len = bytes.first_chunk().map(|&len| u32::from_le_bytes(len) as usize);
         let (first, rest) =
             len.and_then(|len| bytes.split_at_checked(len)).ok_or("a document is cut short")?;
-        size += parsed_size(first).map_err(|error| error.to_string())?;
-        charge_value(size).map_err(|error| error.to_string())?;
-        documents.push(parse_document(first).map_err(|error| error.to_string())?);
+        documents.push(parser.parse(first).map_err(|error| error.to_string())?);
         bytes = rest;
     }
     Ok(documents)

@@ -27,7 +27,6 @@
 mod dates;
 mod decode;
 mod import;
-mod json;
 mod kafka;
 mod letters;
 pub mod migrate;
@@ -36,12 +35,13 @@ mod time;
 mod width;
 
 pub use dates::DateOrder;
+pub use decode::json::parse_json;
 pub use decode::{
-    AvroFile, Decoded, Decoder, Decoding, Documents, Envelope, Headers, MAX_MESSAGE_BYTES,
-    Rejection, Rows, Schema, SchemaId, avro_file, line_protocol,
+    AvroFile, AvroSchema, BsonParser, DecodeError, Decoded, Decoder, Decoding, Documents, Envelope,
+    Headers, MAX_MESSAGE_BYTES, Rejection, RejectionKind, Rows, Schema, SchemaId, avro_file,
+    line_protocol,
 };
 pub use import::{Decimal, Destination, Import, ImportOptions, InputFormat, Part, Parts};
-pub use json::parse_json;
 pub use kafka::{Position, Sample, SourceConsumer, SourcePartition, TopicOffset};
 pub use kafka::{SourceSettings, SourceState, SourceStatus, Sources};
 pub use letters::{LetterCap, LetterCaps, Reason, Reasons, Replay, ReplayOptions, ReplayReport};

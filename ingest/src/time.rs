@@ -6,10 +6,10 @@ use jiff::tz::{AmbiguousOffset, Offset, TimeZone};
 use jiff::{Timestamp, civil};
 use sonde_model::{MAX_TIME, MILLI_NANOS, MIN_TIME, Precision};
 
+use crate::Error;
 use crate::dates::Written;
 use crate::names::{self, RECEIPT_NAMES, TIME_NAMES};
 use crate::width::narrow;
-use crate::{Error, json};
 
 /// The seconds from 2000 to 2100. A number outside them is more likely a counter than a time.
 pub(crate) const LIKELY_SECONDS: std::ops::Range<i64> = 946_684_800..4_102_444_800;
@@ -101,7 +101,7 @@ pub(crate) fn from_millis(millis: i64) -> Result<i64, BadTime> {
 }
 
 /// Reads a decimal from its digits: a double would put `.123` some nanoseconds off.
-fn from_decimal(text: &[u8], unit: Option<Precision>) -> Option<Result<i64, BadTime>> {
+pub(crate) fn from_decimal(text: &[u8], unit: Option<Precision>) -> Option<Result<i64, BadTime>> {
     let (sign, text) = text.strip_prefix(b"-").map_or((1, text), |rest| (-1, rest));
     let digits = |text: &[u8]| text.iter().take_while(|byte| byte.is_ascii_digit()).count();
     let (whole, rest) = text.split_at(digits(text));
@@ -232,22 +232,6 @@ pub fn parse_date(value: &Bson) -> Result<bson::DateTime, String> {
                 .into())
         }
     }
-}
-
-/// As [`from_bson`], with the digits that `value` lost when it was parsed from `text`.
-pub(crate) fn from_json(
-    value: &Bson,
-    text: &[u8],
-    zone: &TimeZone,
-    unit: Option<Precision>,
-) -> Result<i64, BadTime> {
-    let exact = match value {
-        Bson::Double(_) => from_decimal(text, unit),
-        Bson::DateTime(_) => json::text_at(text, "$date")
-            .and_then(|date| Some(from_date(json::parser(date).next_str().ok()?.as_bytes()))),
-        _ => None,
-    };
-    exact.unwrap_or_else(|| from_bson(value, zone, unit))
 }
 
 /// The time that a reading has in another field, for one whose own `field` was never set.

@@ -375,8 +375,7 @@ fn avro_is_read_by_its_schema() {
     writer.append_value(value).unwrap();
     let (file, mut decoder) = (writer.into_inner().unwrap(), decoder());
     let (values, schema) = avro_file(&file[..]).unwrap();
-    decoder.set_file_schema(schema);
-    values.for_each(|value| decoder.avro_value(value.unwrap(), &Envelope::default()));
+    values.for_each(|value| decoder.avro(value.unwrap(), &schema, &Envelope::default()));
     assert_stored(&mut decoder, "", &expected);
 }
 
@@ -450,8 +449,7 @@ fn a_schema_that_only_java_accepts_is_read() {
     let header = [b"Obj\x01\x02\x16avro.schema", &length[..], schema.as_bytes(), &[0; 17]].concat();
     let file = [&header[..], &[2, 16], value, &[0; 16]].concat();
     let ((values, schema), mut decoder) = (avro_file(&file[..]).unwrap(), decoder());
-    decoder.set_file_schema(schema);
-    values.for_each(|value| decoder.avro_value(value.unwrap(), &Envelope::default()));
+    values.for_each(|value| decoder.avro(value.unwrap(), &schema, &Envelope::default()));
     assert_stored(&mut decoder, "", &expected);
 }
 

@@ -11,7 +11,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use bson::{Bson, Document};
 use bytes::Bytes;
-use sonde_cluster::memory::{TooLarge, charge_value};
+use sonde_ingest::{BsonParser, DecodeError};
 use sonde_model::value::{self, InvalidBson};
 
 use super::checksum::crc32c;
@@ -86,11 +86,13 @@ impl Message {
         let envelope = Envelope { id, is_legacy: false, wants_reply: flags & MORE_TO_COME == 0 };
         let refusal = match Self::contents(rest, whole) {
             Ok((body, documents)) => return Ok(Self { envelope, body, documents, refusal: None }),
-            Err(why) if why.is::<TooLarge>() => Kind::MemoryLimit.error(why),
-            Err(why) if matches!(why.downcast_ref(), Some(InvalidBson::TooDeep)) => {
-                errors::error(errors::OVERFLOW, why)
-            }
-            Err(why) => return Err(why),
+            Err(why) => match why.downcast_ref() {
+                Some(DecodeError::OutOfMemory(_)) => Kind::MemoryLimit.error(why),
+                Some(DecodeError::Bson(InvalidBson::TooDeep)) => {
+                    errors::error(errors::OVERFLOW, why)
+                }
+                _ => return Err(why),
+            },
         };
         Ok(Self::unread(envelope, refusal))
     }
@@ -109,15 +111,11 @@ impl Message {
     }
 
     fn contents(mut rest: Reader<'_>, whole: &Bytes) -> Result<(Document, Option<Bytes>)> {
-        let (mut body, mut sequences, mut parsed_size) = (None, Vec::new(), 0);
-        let mut parse = |bytes: &[u8]| -> Result<Document> {
-            parsed_size += value::parsed_size(bytes)?;
-            charge_value(parsed_size)?;
-            Ok(value::parse_document(bytes)?)
-        };
+        let (mut body, mut sequences) = (None, Vec::new());
+        let mut parser = BsonParser::default();
         while !rest.0.is_empty() {
             match rest.take(1)? {
-                [0] if body.is_none() => body = Some(parse(rest.document()?)?),
+                [0] if body.is_none() => body = Some(parser.parse(rest.document()?)?),
                 [1] => {
                     let mut section = Reader(rest.sized()?);
                     section.word()?;
@@ -135,8 +133,8 @@ impl Message {
             let (bytes, mut parsed) = (section.0, Vec::new());
             while !section.0.is_empty() {
                 match is_raw {
-                    true => value::check(section.document()?)?,
-                    false => parsed.push(Bson::from(parse(section.document()?)?)),
+                    true => value::check(section.document()?).map_err(DecodeError::Bson)?,
+                    false => parsed.push(Bson::from(parser.parse(section.document()?)?)),
                 }
             }
             match is_raw {
@@ -150,9 +148,7 @@ impl Message {
     fn query(id: u32, mut rest: Reader<'_>) -> Result<Self> {
         let (_flags, name, _skip_and_count) = (rest.word()?, rest.name()?, rest.take(8)?);
         let database = name.strip_suffix(".$cmd").context("OP_QUERY is only for commands")?;
-        let command = rest.document()?;
-        charge_value(value::parsed_size(command)?)?;
-        let mut body = value::parse_document(command)?;
+        let mut body = BsonParser::default().parse(rest.document()?)?;
         if let Some(Bson::Document(wrapped)) = body.remove("$query") {
             body = wrapped;
         }
@@ -237,7 +233,11 @@ mod tests {
         assert!(!update.envelope.wants_reply);
         let insert = parse(message(1 << 16, &doc! { "insert": "c" }, "documents")).unwrap();
         assert_eq!(crate::documents::from_bson(&insert.documents.unwrap()).unwrap().len(), 2);
-        assert!(parse(message(0, &doc! { "insert": "c", "documents": [] }, "documents")).is_err());
+        assert!(
+            parser
+                .parse(message(0, &doc! { "insert": "c", "documents": [] }, "documents"))
+                .is_err()
+        );
         assert!(parse(message(4, &doc! { "insert": "c" }, "documents")).is_err());
     }
 

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 use std::io::{Chain, Cursor, Read};
-use std::sync::{Arc, Once};
+use std::sync::Once;
 
 use apache_avro::reader::datum::GenericDatumReader;
 use apache_avro::schema::{NamesRef, ResolvedSchema};
-use apache_avro::types::Value;
+pub(super) use apache_avro::types::Value;
 use apache_avro::validator::{self, EnumSymbolNameValidator, RecordFieldNameValidator};
 use apache_avro::writer::datum::GenericDatumWriter;
 use apache_avro::{AvroResult, BigDecimal, Reader, Schema as Type};
@@ -17,8 +17,7 @@ use jiff::tz::Offset;
 use sonde_model::MILLI_NANOS;
 use sonde_model::value::{InvalidBson, MAX_DEPTH};
 
-use super::framing::{Kind, Schema};
-use super::{Decoder, Envelope, avro_schema, not_an_object};
+use super::avro_schema;
 
 /// What one value may take in memory. A few bytes can claim an array of any length.
 const MAX_ALLOCATION: usize = 32 << 20;
@@ -62,8 +61,9 @@ fn configure_library() {
     });
 }
 
-#[derive(Debug)]
-pub(super) struct AvroSchema {
+/// A writer's schema, normalized.
+#[derive(Clone, Debug)]
+pub struct AvroSchema {
     root: Type,
 }
 
@@ -93,12 +93,29 @@ impl AvroSchema {
         }
     }
 
+    /// Decodes the payload of a framed message, once there is memory for it.
+    pub(super) fn read_message(&self, payload: &[u8]) -> Result<Value, String> {
+        sonde_cluster::memory::charge((payload.len() * GROWTH).min(MAX_VALUE_BYTES));
+        self.read(payload)
+    }
+
     /// Decodes a record's key. The error is worded to follow "the key".
     pub(super) fn read_key(&self, bytes: &[u8]) -> Result<Bson, String> {
-        let invalid = |why: String| format!("is invalid Avro: {why:.300}");
-        let resolved = self.resolve().map_err(invalid)?;
-        let mut conversion = Conversion { names: Some(resolved.get_names()), ..Default::default() };
-        conversion.value(self.read(bytes).map_err(invalid)?, Some(&self.root), 0).map_err(invalid)
+        let key = self.read(bytes).and_then(|value| self.to_bson(value, None, None));
+        key.map_err(|why| format!("is invalid Avro: {why:.300}"))
+    }
+
+    /// `time_field` and `unwind` locate the readings' own times, which keep their nanoseconds.
+    pub(super) fn to_bson(
+        &self,
+        value: Value,
+        time_field: Option<&str>,
+        unwind: Option<&str>,
+    ) -> Result<Bson, String> {
+        let resolved = self.resolve()?;
+        let names = resolved.get_names();
+        let mut conversion = Conversion { names, time_field, unwind, path: String::new() };
+        conversion.value(value, Some(&self.root), 0)
     }
 }
 
@@ -111,8 +128,8 @@ fn normalized(schema: &[u8], references: &[String]) -> Result<String, String> {
 /// The values of a container file.
 pub type AvroFile<R> = Reader<'static, Chain<Cursor<Vec<u8>>, R>>;
 
-/// Opens an Avro container file. Give its schema to [`Decoder::set_file_schema`].
-pub fn avro_file<R: Read>(mut input: R) -> Result<(AvroFile<R>, Arc<Schema>), String> {
+/// Opens an Avro container file. Its values go to [`super::Decoder::avro`], with its schema.
+pub fn avro_file<R: Read>(mut input: R) -> Result<(AvroFile<R>, AvroSchema), String> {
     // Its blocks are compressed, so nothing tells beforehand how large its values are.
     sonde_cluster::memory::charge(MAX_VALUE_BYTES);
     configure_library();
@@ -120,7 +137,7 @@ pub fn avro_file<R: Read>(mut input: R) -> Result<(AvroFile<R>, Arc<Schema>), St
         .and_then(|header| Ok(Reader::new(Cursor::new(header).chain(input))?))
         .map_err(|error| format!("invalid Avro: {:.300}", error.to_string()))?;
     let schema = AvroSchema { root: reader.writer_schema().clone() };
-    Ok((reader, Arc::new(Schema(Kind::Avro(schema.into())))))
+    Ok((reader, schema))
 }
 
 /// Reads the start of a container file, and returns it with its schema normalized.
@@ -140,82 +157,9 @@ fn normalized_header(input: &mut impl Read) -> Result<Vec<u8>, Box<dyn std::erro
     Ok(header)
 }
 
-impl Decoder {
-    /// The schema of the values given to [`Self::avro_value`], which holds their decimals' scales.
-    pub fn set_file_schema(&mut self, schema: Arc<Schema>) {
-        self.file_schema = Some(schema);
-    }
-
-    /// Adds a record of a container file, or an array of them.
-    pub fn avro_value(&mut self, value: Value, envelope: &Envelope<'_>) {
-        let schema = self.file_schema.clone();
-        let schema = match schema.as_ref().map(|schema| &schema.0) {
-            Some(Kind::Avro(schema)) => Some(&**schema),
-            _ => None,
-        };
-        self.add_avro(value, schema, &[], envelope);
-    }
-
-    /// Adds the `payload` of a framed message.
-    pub(super) fn avro(
-        &mut self,
-        payload: &[u8],
-        schema: &AvroSchema,
-        message: &[u8],
-        envelope: &Envelope<'_>,
-    ) {
-        sonde_cluster::memory::charge((payload.len() * GROWTH).min(MAX_VALUE_BYTES));
-        match schema.read(payload) {
-            Ok(value) => self.add_avro(value, Some(schema), message, envelope),
-            Err(why) => {
-                let reason = format!("invalid Avro: {why:.300}; check it against its schema");
-                self.reject(reason, message, envelope);
-            }
-        }
-    }
-
-    fn add_avro(
-        &mut self,
-        value: Value,
-        schema: Option<&AvroSchema>,
-        message: &[u8],
-        envelope: &Envelope<'_>,
-    ) {
-        self.restart(usize::MAX);
-        let resolved = schema.and_then(|schema| schema.resolve().ok());
-        let mut conversion = Conversion {
-            names: resolved.as_ref().map(ResolvedSchema::get_names),
-            time_field: self.row.as_ref().map(|row| row.spec.time_field.as_str()),
-            unwind: self.decoding.unwind.as_deref(),
-            path: String::new(),
-        };
-        let readings = match conversion.value(value, schema.map(|schema| &schema.root), 0) {
-            Ok(Bson::Array(items)) => items,
-            Ok(one) => vec![one],
-            Err(reason) => return self.reject(reason, message, envelope),
-        };
-        let before = self.rejections.len();
-        for reading in readings {
-            let bytes = match &reading {
-                Bson::Document(document) => document.to_vec().map_err(|error| error.to_string()),
-                other => Err(not_an_object(other)),
-            };
-            match bytes {
-                Ok(bytes) => _ = self.bson_value(&bytes, bytes.len(), envelope),
-                Err(reason) => self.reject(reason, reading.to_string().as_bytes(), envelope),
-            }
-        }
-        // One of several readings has no bytes of its own in the message, so it keeps its BSON.
-        if let (1, [only], [_, ..]) = (self.item, &mut self.rejections[before..], message) {
-            only.bytes = message.to_vec();
-        }
-    }
-}
-
 /// Walks a value beside its type, which alone knows a decimal's scale.
-#[derive(Default)]
 struct Conversion<'a> {
-    names: Option<&'a NamesRef<'a>>,
+    names: &'a NamesRef<'a>,
     time_field: Option<&'a str>,
     unwind: Option<&'a str>,
     /// Of the value at hand, with a dot before each name.
@@ -225,7 +169,7 @@ struct Conversion<'a> {
 impl<'a> Conversion<'a> {
     fn value(&mut self, value: Value, of: Option<&'a Type>, depth: usize) -> Result<Bson, String> {
         let of = match of {
-            Some(Type::Ref { name }) => self.names.and_then(|names| names.get(name).copied()),
+            Some(Type::Ref { name }) => self.names.get(name).copied(),
             other => other,
         };
         match value {

@@ -1,91 +1,69 @@
-//! Documents to readings. This route takes whatever the fast paths decline, and words refusals.
+//! The general route, from a `Document` to a row. It takes whatever the fast paths decline.
 
-use bson::{Bson, DateTime, Document};
+use bson::{Bson, DateTime, Document, RawDocumentBuf};
 use sonde_model::{MAX_PATH_BYTES, MILLI_NANOS, ORIGIN_FIELD, ReadingsSpec, value};
 
-use super::framing::Schemas;
-use super::limits::Vocabulary;
-use super::repeated_hour::RepeatedHour;
+use super::documents::{get, set};
+use super::error::Result;
+use super::limits::{self, MAX_DOCUMENT_BYTES, MAX_READING_BYTES};
 use super::row::RowWriter;
-use super::{Envelope, record_key};
-use crate::json;
+use super::{Decoder, Envelope, json, record_key};
 use crate::names::{self, RECORD_TIME_FIELD, SURE_DEVICE_NAMES, SURE_TIME_NAMES};
 use crate::time::{self, BadTime};
 
-/// Adds a reading. `text` is the JSON that the document came from, if it did.
+/// Adds a row. `text` is the JSON that the document came from, if it did.
 pub(super) fn push(
-    row: &mut RowWriter,
-    repeated: &mut RepeatedHour,
-    vocabulary: &mut Vocabulary,
-    schemas: &Schemas,
+    decoder: &mut Decoder,
     mut document: Document,
     text: Option<&[u8]>,
     envelope: &Envelope<'_>,
-) -> Result<(), String> {
+) -> Result {
+    let Some(row) = &mut decoder.row else {
+        return encode_plain(&document).map(|encoded| decoder.documents.push(encoded));
+    };
+    let size = value::encode(&document)?.as_bytes().len();
+    limits::charge_columns(row.builder.batch());
+    limits::check_size(size, MAX_READING_BYTES)?;
+
     let spec = &row.spec;
+    let field = &spec.time_field;
+    let own_time = own_time(&document, text, row, envelope);
     let missing: Vec<_> =
         spec.device_fields.iter().filter(|f| get(&document, f).is_none()).collect();
-    let field = &spec.time_field;
-    let own =
-        get(&document, field).map(|value| match text.and_then(|it| json::text_at(it, field)) {
-            Some(text) => time::from_json(value, text, &row.zone, row.unit),
-            None => time::from_bson(value, &row.zone, row.unit),
-        });
-    let own = match own {
-        Some(time) if time.map_or_else(|why| why == BadTime::OutOfRange, |it| row.is_unset(it)) => {
-            match time::from_other_field(&document, field, &row.zone) {
-                Some(real) => Some(Ok(real)),
-                None if takes_envelope_time(&document, time, row, envelope) => None,
-                None => Some(time),
-            }
-        }
-        own => own,
-    };
-    let lacks_time = own.is_none();
     if envelope.is_record {
         if let ([field], false) = (&missing[..], spec.is_device_optional) {
             refuse_lookalike(&document, spec, "device", field, SURE_DEVICE_NAMES)?;
         }
         if get(&document, field).is_none() && field != RECORD_TIME_FIELD {
-            refuse_lookalike(&document, spec, "time", &spec.time_field, SURE_TIME_NAMES)?;
+            refuse_lookalike(&document, spec, "time", field, SURE_TIME_NAMES)?;
         }
     }
+
     for field in &spec.device_fields {
         if let Some(digits) = text.and_then(|text| long_integer(&document, text, field)) {
             set(&mut document, field, digits.into())?;
         }
     }
-    let takes_key = missing.len() == 1 && envelope.key.is_some();
-    match (&missing[..], envelope.key) {
-        ([], _) => {}
+    match (&missing[..], envelope.given_device(row.is_key_text)) {
         ([field], Some(_)) if envelope.is_record => {
-            let device = record_key::id(envelope, field, schemas).map_err(|why| {
+            let device = record_key::id(envelope, field, &decoder.schemas).map_err(|why| {
                 format!("no device: the field {field:?} is missing, and the record's key {why}")
             })?;
             set(&mut document, field, device)?
         }
-        ([field], Some(key)) => {
-            let device = envelope.numbered_device(row.is_key_text);
-            let device = device.unwrap_or_else(|| String::from_utf8_lossy(key).as_ref().into());
-            set(&mut document, field, device)?
-        }
-        _ if spec.is_device_optional => {}
-        ([field, ..], _) => {
-            return Err(format!(
-                "no device: the field {field:?} is missing; send it in every reading"
-            ));
-        }
+        ([field], Some(device)) => set(&mut document, field, device.to_bson())?,
+        ([field, ..], _) if !spec.is_device_optional => return Err(lacks("device", field).into()),
+        _ => {}
     }
-    if let (true, Some(millis)) = (lacks_time, envelope.millis) {
+
+    if let (None, Some(millis)) = (own_time, envelope.millis) {
         set(&mut document, field, DateTime::from_millis(millis).into())?;
         if let Some(place) = envelope.place {
             document.insert(ORIGIN_FIELD, place.after(row.item).to_string());
         }
     }
-    let time = own.or_else(|| envelope.millis.map(time::from_millis));
-    let (value, time) = get(&document, field).zip(time).ok_or_else(|| {
-        format!("no time: the field {field:?} is missing; send it in every reading")
-    })?;
+    let time = own_time.or_else(|| envelope.millis.map(time::from_millis));
+    let (value, time) = get(&document, field).zip(time).ok_or_else(|| lacks("time", field))?;
     let time = match time {
         Ok(time) => time,
         // A record may come again, to any consumer, so only the record itself may decide.
@@ -95,39 +73,66 @@ pub(super) fn push(
         }
         Err(BadTime::Twice { earlier, later }) => {
             let device = spec.device_tuple(&spec.with_sorted_device(&document));
-            repeated.choose(device, (earlier, later), row.builder.batch()).ok_or_else(|| {
+            let time = decoder.repeated_hour.choose(device, (earlier, later), row.builder.batch());
+            time.ok_or_else(|| {
                 format!(
                     "{value} happens twice as the clocks go back, and the rows' order does not \
                      tell which this is; write the times of that hour with their offsets"
                 )
             })?
         }
-        Err(why) => return Err(format!("{:.80} in the field {field:?} {why}", value.to_string())),
+        Err(why) => Err(format!("{:.80} in the field {field:?} {why}", value.to_string()))?,
     };
     if row.is_expired(time) {
-        return Err(spec.retention.expiry.refusal());
+        return Err(spec.retention.expiry.refusal().into());
     }
-    vocabulary.check(&document, row.builder.batch())?;
+
+    decoder.name_limit.check(&document, row.builder.batch())?;
     row.builder.push_document(&document, time, spec).map_err(|why| why.to_string())?;
-    row.counts.device_from_key += u64::from(takes_key);
-    row.counts.time_from_record += u64::from(lacks_time);
+    row.counts.device_from_key += u64::from(missing.len() == 1 && envelope.key.is_some());
+    row.counts.time_from_record += u64::from(own_time.is_none());
     Ok(())
 }
 
-/// Whether the envelope's time replaces an unset one. It does for a clock that stands at its start,
-/// whose readings would all have one time. A clock that runs tells its readings apart.
-fn takes_envelope_time(
+/// Encodes a plain collection's document, if it can be stored.
+fn encode_plain(document: &Document) -> Result<RawDocumentBuf> {
+    let encoded = value::encode(document)?;
+    if let Some(Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined) = document.get("_id")
+    {
+        let reason = "the _id is an array, a regular expression or undefined; send one value";
+        return Err(reason.to_owned().into());
+    }
+    limits::check_size(encoded.as_bytes().len(), MAX_DOCUMENT_BYTES).map(|()| encoded)
+}
+
+fn lacks(what: &str, field: &str) -> String {
+    format!("no {what}: the field {field:?} is missing; send it in every reading")
+}
+
+/// The time that a reading states. `None` if it is to take its envelope's.
+///
+/// A time from a clock that was never set yields to a real one in another field. Failing that, it
+/// yields to the envelope's if the clock stands still, since all its readings would have one time.
+fn own_time(
     document: &Document,
-    own: Result<i64, BadTime>,
+    text: Option<&[u8]>,
     row: &RowWriter,
     envelope: &Envelope<'_>,
-) -> bool {
+) -> Option<Result<i64, BadTime>> {
+    let field = &row.spec.time_field;
+    let value = get(document, field)?;
+    let time = match text.and_then(|text| json::text_at(text, field)) {
+        Some(text) => json::exact_time(value, text, &row.zone, row.unit),
+        None => time::from_bson(value, &row.zone, row.unit),
+    };
     let is_from_broker = envelope.is_record || envelope.place.is_some();
-    envelope.millis.is_some()
-        && match own {
-            Ok(time) => is_from_broker && time::is_clock_start(time, &row.zone),
-            Err(_) => get(document, &row.spec.time_field).is_some_and(time::is_year_one),
-        }
+    let stands_still = match time {
+        Ok(time) if row.is_unset(time) => is_from_broker && time::is_clock_start(time, &row.zone),
+        Err(BadTime::OutOfRange) => time::is_year_one(value),
+        _ => return Some(time),
+    };
+    let real = time::from_other_field(document, field, &row.zone);
+    real.map(Ok).or((!stands_still || envelope.millis.is_none()).then_some(time))
 }
 
 /// The digits of an integer beyond int64. As doubles, two SIM numbers would be one device.
@@ -166,25 +171,5 @@ fn refuse_lookalike(
             }
         }
     }
-    Ok(())
-}
-
-/// The value at a dotted path. A null names no device and no time, so it counts as missing.
-pub(super) fn get<'d>(document: &'d Document, path: &str) -> Option<&'d Bson> {
-    value::at(document, path).filter(|found| **found != Bson::Null)
-}
-
-pub(crate) fn set(mut document: &mut Document, path: &str, value: Bson) -> Result<(), String> {
-    let mut names = path.split('.');
-    let leaf = names.next_back().unwrap_or(path);
-    for name in names {
-        let inner = document.entry(name.to_owned()).or_insert_with(|| Document::new().into());
-        document = inner.as_document_mut().ok_or_else(|| {
-            format!(
-                "the field {path:?} is missing, and {name:?} is not a document that could hold it"
-            )
-        })?;
-    }
-    document.insert(leaf, value);
     Ok(())
 }

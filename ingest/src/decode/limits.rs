@@ -6,10 +6,12 @@ use bson::{Bson, Document};
 use foldhash::HashSet;
 use sonde_model::{Batch, MAX_FIELDS, Path};
 
+use super::error::{DecodeError, Result};
+
 /// What MongoDB takes in one message, rounded up.
 pub const MAX_MESSAGE_BYTES: usize = 48 << 20;
 /// As BSON. This is MongoDB's limit for a document.
-pub(crate) const MAX_READING_BYTES: usize = 16 << 20;
+pub(super) const MAX_READING_BYTES: usize = 16 << 20;
 /// A plain collection's limit leaves room for an `_id` that is added later.
 pub(super) const MAX_DOCUMENT_BYTES: usize = MAX_READING_BYTES - 512;
 /// JSON grows less than ninefold as BSON, so the fast paths need not measure a reading this short.
@@ -24,11 +26,8 @@ const CROWDED: usize = MAX_NAMES - MAX_FIELDS;
 /// No format spells a field in fewer bytes.
 const MIN_FIELD_BYTES: usize = 2;
 
-pub(super) fn check_size(bytes: usize, most: usize) -> Result<(), String> {
-    match bytes > most {
-        true => Err("the document reaches the limit of 16 MiB; divide it".into()),
-        false => Ok(()),
-    }
+pub(super) fn check_size(bytes: usize, most: usize) -> Result {
+    if bytes > most { Err(DecodeError::DocumentTooLarge) } else { Ok(()) }
 }
 
 /// Reserves for the columns of a batch that has very many.
@@ -42,25 +41,25 @@ pub(super) fn is_crowded(batch: &Batch) -> bool {
     batch.columns.len() > CROWDED
 }
 
-/// The distinct field names of one message. They are counted only once the batch is crowded.
+/// Holds one message to [`MAX_NAMES`] distinct field names. It counts only in a crowded batch.
 #[derive(Default)]
-pub(super) struct Vocabulary {
+pub(super) struct NameLimit {
     /// The rows before this are counted, or another message's. `None` if the message is too short
     /// to reach the limit.
     counted: Option<usize>,
     names: Option<HashSet<Path>>,
 }
 
-impl Vocabulary {
+impl NameLimit {
     #[inline]
     pub(super) fn begin(&mut self, first_row: usize, message_bytes: usize) {
         self.counted = (message_bytes > CROWDED * MIN_FIELD_BYTES).then_some(first_row);
         self.names = None;
     }
 
-    /// Whether readings must pass [`Self::check`], which only the general route asks.
+    /// Whether the limit is within reach. Readings must then take the general route, which checks.
     #[inline]
-    pub(super) fn is_watching(&self, batch: &Batch) -> bool {
+    pub(super) fn is_near(&self, batch: &Batch) -> bool {
         self.counted.is_some() && is_crowded(batch)
     }
 

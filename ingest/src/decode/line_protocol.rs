@@ -15,10 +15,11 @@ use sonde_cluster::memory::charge_value;
 use sonde_model::value::parsed_bytes;
 use sonde_model::{MILLI_NANOS, OnConflict, ReadingsSpec};
 
-use super::general::{get, set};
+use super::documents::{get, set};
+use super::error::Result;
 use super::limits::MAX_READING_BYTES;
 use super::scalar::{self, Scalar};
-use super::{BYTE_ORDER_MARK, Decoder, Envelope};
+use super::{BYTE_ORDER_MARK, Decoder};
 use crate::time;
 
 const SERIES: &str = "deviceId";
@@ -75,99 +76,92 @@ fn is_line(line: &[u8]) -> bool {
     !matches!(line, [b'{' | b'[' | b'"', ..]) && parse(&with_plain_floats(line)).is_ok()
 }
 
-impl Decoder {
-    /// Adds a line of InfluxDB's line protocol, or several.
-    pub fn line_protocol(&mut self, line: &[u8], envelope: &Envelope<'_>) {
-        if !self.begin(line, envelope) {
-            return;
+/// Reads the lines of one message.
+#[derive(Default)]
+pub(super) struct LineReader {
+    /// How much text was left after the last failed search for a closing quote. No search starts
+    /// before that point again, which would take quadratic time.
+    unsearched: Option<usize>,
+}
+
+impl LineReader {
+    /// Reads the line that `text` starts with, and returns its length too. `None` for a comment.
+    pub(super) fn read_first(
+        &mut self,
+        text: &[u8],
+        decoder: &Decoder,
+    ) -> (Option<Result<Document>>, usize) {
+        let length = memchr::memchr(b'\n', text).unwrap_or(text.len());
+        if is_blank(text) {
+            return (None, length);
         }
-        // A line names its own device, and a tag called `time` is not its time.
-        let envelope = &Envelope { key: None, is_record: false, ..*envelope };
-        let mut rest = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line).trim_ascii();
-        // How much was left beyond the last search for a closing quote, so that none is repeated.
-        let mut unsearched = rest.len();
-        while !rest.is_empty() {
-            let mut length = memchr::memchr(b'\n', rest).unwrap_or(rest.len());
-            if !is_blank(rest) {
-                let mut parsed = self.read_line(&rest[..length]);
-                if parsed.is_err() && rest.len() <= unsearched {
-                    let spanning = with_quoted_line_ends(rest);
-                    match self.read_line(spanning) {
-                        Ok(whole) => (parsed, length) = (Ok(whole), spanning.len()),
-                        Err(_) => unsearched = rest.len() - spanning.len(),
-                    }
-                }
-                let added =
-                    parsed.flatten().and_then(|document| self.push(document, None, envelope));
-                length = self.settle_first(added, rest, length, envelope);
+        let parsed = read_line(&text[..length], decoder);
+        if parsed.is_err() && self.unsearched.is_none_or(|left| text.len() <= left) {
+            let spanning = with_quoted_line_ends(text);
+            match read_line(spanning, decoder) {
+                Ok(whole) => return (Some(whole), spanning.len()),
+                Err(_) => self.unsearched = Some(text.len() - spanning.len()),
             }
-            rest = rest[length..].trim_ascii_start();
+        }
+        (Some(parsed.unwrap_or_else(|syntax| Err(syntax.into()))), length)
+    }
+}
+
+/// The outer error is one of syntax, which more of the text may mend.
+fn read_line(line: &[u8], decoder: &Decoder) -> Result<Result<Document>, String> {
+    if line.len() > MAX_QUOTED {
+        // Each field or tag is held by the parser, and then by the document.
+        let fields = memchr::memchr_iter(b'=', line).count();
+        if let Err(why) = charge_value(fields * 2 * (parsed_bytes::FIELD + parsed_bytes::VALUE)) {
+            return Ok(Err(why.into()));
         }
     }
+    parse(&with_plain_floats(line)).map(|parsed| to_document(parsed, decoder))
+}
 
-    /// The outer error is one of syntax, which more of the text may mend.
-    fn read_line(&self, line: &[u8]) -> Result<Result<Document, String>, String> {
-        if line.len() > MAX_QUOTED {
-            // Each field or tag is held by the parser, and then by the document.
-            let fields = memchr::memchr_iter(b'=', line).count();
-            if let Err(why) = charge_value(fields * 2 * (parsed_bytes::FIELD + parsed_bytes::VALUE))
-            {
-                return Ok(Err(why.to_string()));
-            }
-        }
-        parse(&with_plain_floats(line)).map(|parsed| self.document_of(parsed))
+fn to_document(line: ParsedLine<'_>, decoder: &Decoder) -> Result<Document> {
+    let spec = match &decoder.row {
+        Some(row) => &row.spec,
+        None => &spec(),
+    };
+    let (series, tags) = series(&line)?;
+    let mut document = Document::new();
+    let is_own = |path: &&String| *path == MEASUREMENT || root(path) == TAGS;
+    for path in spec.device_fields.iter().filter(|path| !is_own(path)) {
+        let named = tags.get(path).cloned().or_else(|| line.field_value(path).map(value));
+        let device = named.filter(|_| path != SERIES).unwrap_or_else(|| series.as_str().into());
+        set(&mut document, path, device)?;
     }
-
-    fn document_of(&self, line: ParsedLine<'_>) -> Result<Document, String> {
-        let plain;
-        let spec = match &self.row {
-            Some(row) => &row.spec,
-            None => {
-                plain = spec();
-                &plain
-            }
-        };
-        let (series, tags) = series(&line)?;
-        let mut document = Document::new();
-        let is_own = |path: &&String| *path == MEASUREMENT || root(path) == TAGS;
-        for path in spec.device_fields.iter().filter(|path| !is_own(path)) {
-            let named = tags.get(path).cloned().or_else(|| line.field_value(path).map(value));
-            let device = named.filter(|_| path != SERIES).unwrap_or_else(|| series.as_str().into());
-            set(&mut document, path, device)?;
+    // A plain collection does not convert its times later, so they become dates here.
+    let to_date = |number: i64| match time::from_integer(number, decoder.decoding.time_unit) {
+        Ok(time) if decoder.row.is_none() => {
+            DateTime::from_millis(time.div_euclid(MILLI_NANOS)).into()
         }
-        let time = match (line.timestamp, &self.row) {
-            (Some(number), Some(_)) => Some(number.into()),
-            (Some(number), None) => {
-                Some(match time::from_integer(number, self.decoding.time_unit) {
-                    Ok(time) => DateTime::from_millis(time.div_euclid(MILLI_NANOS)).into(),
-                    Err(_) => Bson::Int64(number),
-                })
-            }
-            (None, _) => line.field_value(&spec.time_field).map(value),
-        };
-        if let Some(time) = time {
-            set(&mut document, &spec.time_field, time)?;
+        _ => Bson::Int64(number),
+    };
+    let time =
+        line.timestamp.map(to_date).or_else(|| line.field_value(&spec.time_field).map(value));
+    if let Some(time) = time {
+        set(&mut document, &spec.time_field, time)?;
+    }
+    document.insert(MEASUREMENT, line.series.measurement.as_str());
+    if !tags.is_empty() {
+        document.insert(TAGS, tags);
+    }
+    for (name, field) in &line.field_set {
+        let (mut name, field) = (name.to_string(), value(field));
+        if spec.identity().any(|path| *path == name) && get(&document, &name) == Some(&field) {
+            continue;
         }
-        document.insert(MEASUREMENT, line.series.measurement.as_str());
-        if !tags.is_empty() {
-            document.insert(TAGS, tags);
-        }
-        let identity = || spec.identity();
-        for (name, field) in &line.field_set {
-            let (mut name, field) = (name.to_string(), value(field));
-            if identity().any(|path| *path == name) && get(&document, &name) == Some(&field) {
-                continue;
-            }
-            if [MEASUREMENT, TAGS].contains(&&*name) || identity().any(|path| root(path) == name) {
+        if [MEASUREMENT, TAGS].contains(&&*name) || spec.identity().any(|path| root(path) == name) {
+            name.push('_');
+            while line.field_value(&name).is_some() {
                 name.push('_');
-                while line.field_value(&name).is_some() {
-                    name.push('_');
-                }
             }
-            document.insert(name, field);
         }
-        Ok(document)
+        document.insert(name, field);
     }
+    Ok(document)
 }
 
 fn root(path: &str) -> &str {

@@ -22,12 +22,12 @@ struct Name {
 }
 
 #[derive(Default)]
-pub(super) struct Names {
+pub(super) struct NameTree {
     top: Vec<Name>,
     documents: u64,
 }
 
-impl Names {
+impl NameTree {
     /// Adds a document as a reading, unless it is unusual.
     pub(super) fn decode(
         &mut self,

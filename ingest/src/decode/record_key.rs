@@ -6,16 +6,11 @@
 
 use bson::{Bson, Document};
 
-use super::Envelope;
-use super::framing::{self, Kind, SchemaId, Schemas};
-use super::general::get;
+use super::documents::get;
+use super::envelope::{Envelope, SchemaId};
+use super::json;
 use super::scalar::{self, Scalar};
-use crate::json;
-
-/// Registries count their ids up from 1, or from 100,001 in Confluent's cloud.
-const LIKELY_IDS: std::ops::Range<u32> = 1..1 << 20;
-/// One hash or UUID in 256 begins with a zero, and the registry should not be asked about each.
-const POSSIBLE_IDS: std::ops::Range<u32> = 0..1 << 24;
+use super::schema::{Kind, Schemas};
 
 /// How Kafka Connect's StringConverter begins a key with fields: `Struct{id=a}`.
 const STRUCT_START: &str = "Struct{";
@@ -24,7 +19,7 @@ const STRUCT_START: &str = "Struct{";
 #[inline]
 pub(super) fn simple_id<'k>(envelope: &Envelope<'k>) -> Option<Scalar<'k>> {
     let key = envelope.key?;
-    if frame(envelope).is_some() {
+    if envelope.key_frame().is_some() {
         return None;
     }
     match text(key).map(str::as_bytes) {
@@ -41,7 +36,7 @@ pub(super) fn simple_id<'k>(envelope: &Envelope<'k>) -> Option<Scalar<'k>> {
 /// The value that the key gives the device field `field`. The error says what is wrong with the key.
 pub(super) fn id(envelope: &Envelope<'_>, field: &str, schemas: &Schemas) -> Result<Bson, String> {
     let key = envelope.key.unwrap_or_default();
-    let Some((schema, payload)) = frame(envelope) else {
+    let Some((schema, payload)) = envelope.key_frame() else {
         return pick(unframed(key)?, field);
     };
     let kind = schemas.get(&schema).map(|schema| &schema.0);
@@ -64,23 +59,6 @@ pub(super) fn id(envelope: &Envelope<'_>, field: &str, schemas: &Schemas) -> Res
             unframed(key)
         }
         outcome => outcome,
-    }
-}
-
-/// The schema that the key names, in a header or in its first bytes, and its payload.
-#[inline]
-pub(super) fn frame<'k>(envelope: &Envelope<'k>) -> Option<(SchemaId, &'k [u8])> {
-    let key = envelope.key?;
-    if let Some(schema) = envelope.schema_in(framing::KEY_SCHEMA_HEADER) {
-        return Some((schema, key));
-    }
-    match framing::unframe(key)? {
-        // Most longs begin with a zero too.
-        (id, payload) if key.len() == size_of::<i64>() => {
-            LIKELY_IDS.contains(&id).then_some((SchemaId::Unconfirmed(id), payload))
-        }
-        (_, []) => None,
-        (id, payload) => POSSIBLE_IDS.contains(&id).then_some((SchemaId::Number(id), payload)),
     }
 }
 

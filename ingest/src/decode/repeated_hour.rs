@@ -3,8 +3,8 @@
 use foldhash::HashMap;
 use sonde_model::Batch;
 
-/// A device's way through the repeated hour. Its second pass begins when its time turns back.
-struct Passage {
+/// Where a device is in the repeated hour. Its second pass begins when its local time turns back.
+struct Cursor {
     /// The first instant of its last local time.
     last: i64,
     is_second_pass: bool,
@@ -16,7 +16,7 @@ struct Passage {
 
 #[derive(Default)]
 pub(super) struct RepeatedHour {
-    passages: HashMap<Vec<u8>, Passage>,
+    cursors: HashMap<Vec<u8>, Cursor>,
 }
 
 impl RepeatedHour {
@@ -28,23 +28,23 @@ impl RepeatedHour {
         so_far: &Batch,
     ) -> Option<i64> {
         let shift = later - earlier;
-        let known = self.passages.get_mut(&device);
-        let Some(passage) = known.filter(|it| it.last.abs_diff(earlier) <= shift as u64) else {
+        let known = self.cursors.get_mut(&device);
+        let Some(cursor) = known.filter(|it| it.last.abs_diff(earlier) <= shift as u64) else {
             let mut rows = (0..so_far.len()).rev().map(|row| so_far.identity(row));
             let before = rows.find(|row| row.0 == device).map(|row| row.1);
             let is_falling = before.is_some_and(|before| before > later);
             let first = if is_falling { later } else { earlier };
             let is_dense = before.is_some_and(|before| before.abs_diff(first) < shift as u64);
-            let passage = Passage { last: earlier, is_second_pass: false, is_falling, is_dense };
-            self.passages.insert(device, passage);
+            let cursor = Cursor { last: earlier, is_second_pass: false, is_falling, is_dense };
+            self.cursors.insert(device, cursor);
             return Some(first);
         };
-        let step = (earlier - passage.last) * if passage.is_falling { -1 } else { 1 };
-        if step < 0 && passage.is_second_pass {
+        let step = (earlier - cursor.last) * if cursor.is_falling { -1 } else { 1 };
+        if step < 0 && cursor.is_second_pass {
             return None;
         }
-        passage.is_second_pass |= step < 0 || (step == 0 && !passage.is_dense);
-        (passage.last, passage.is_dense) = (earlier, passage.is_dense || step != 0);
-        Some(if passage.is_second_pass == passage.is_falling { earlier } else { later })
+        cursor.is_second_pass |= step < 0 || (step == 0 && !cursor.is_dense);
+        (cursor.last, cursor.is_dense) = (earlier, cursor.is_dense || step != 0);
+        Some(if cursor.is_second_pass == cursor.is_falling { earlier } else { later })
     }
 }

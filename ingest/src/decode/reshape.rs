@@ -3,6 +3,9 @@
 use bson::error::Result;
 use bson::{RawArray, RawBsonRef, RawDocument};
 use sonde_model::ReadingsSpec;
+use sonde_model::value::InvalidBson;
+
+use super::error::DecodeError;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Reshape {
@@ -14,7 +17,7 @@ pub(crate) struct Reshape {
 }
 
 /// A reading, or the bytes of what cannot be one and why.
-pub(crate) type Item<'a> = std::result::Result<&'a [u8], (&'a [u8], String)>;
+pub(crate) type Item<'a> = std::result::Result<&'a [u8], (&'a [u8], DecodeError)>;
 
 impl Reshape {
     /// Gives `each` the document's readings in order. `scratch` is only reused memory.
@@ -29,7 +32,7 @@ impl Reshape {
             Some(path) => self.unwind(document, path, scratch, &mut each),
         };
         if let Err(error) = outcome {
-            each(Err((document.as_bytes(), format!("invalid BSON: {error}"))));
+            each(Err((document.as_bytes(), InvalidBson::from(error).into())));
         }
     }
 
@@ -41,7 +44,7 @@ impl Reshape {
         each: &mut impl FnMut(Item<'_>),
     ) -> Result<()> {
         let Some(items) = array_at(bucket, path)? else {
-            each(Err((bucket.as_bytes(), not_an_array(path))));
+            each(Err((bucket.as_bytes(), DecodeError::NoArray(path.into()))));
             return Ok(());
         };
         for element in elements(RawDocument::from_bytes(items.as_bytes())?) {
@@ -57,7 +60,7 @@ impl Reshape {
                         out.extend(bytes);
                         Ok(())
                     })?;
-                    each(Err((&alone[..], not_a_document(path))));
+                    each(Err((&alone[..], DecodeError::ItemNotDocument(path.into()))));
                 }
             }
         }
@@ -97,14 +100,6 @@ pub(super) fn array_at<'d>(document: &'d RawDocument, path: &str) -> Result<Opti
         found = found.and_then(|it| it.as_document()).map_or(Ok(None), |it| it.get(name))?;
     }
     Ok(found.and_then(|it| it.as_array()))
-}
-
-pub(super) fn not_an_array(path: &str) -> String {
-    format!("the field {path:?} is not an array of readings; check --unwind")
-}
-
-pub(super) fn not_a_document(path: &str) -> String {
-    format!("an item of {path:?} is not a document")
 }
 
 /// Appends a document's elements, but for the dotted path `without` and the names that `skips`.

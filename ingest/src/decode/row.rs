@@ -16,6 +16,7 @@ use super::{Counts, Decoding, Envelope, record_key};
 use crate::names::{self, SURE_DEVICE_NAMES, SURE_TIME_NAMES};
 use crate::time;
 
+/// What a field is to its collection.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Role {
     Value,
@@ -26,7 +27,7 @@ pub(crate) enum Role {
     Origin,
 }
 
-/// A path that leaves arrive at. It belongs to one batch, whose columns it remembers.
+/// A field's path and role, with a cache of its columns. It is valid for one batch only.
 #[derive(Debug)]
 pub(crate) struct Slot {
     path: Path,
@@ -63,6 +64,7 @@ impl Slot {
     }
 }
 
+/// Builds a batch a row at a time: [`Self::begin`], a [`Self::put`] for each leaf, [`Self::commit`].
 pub(crate) struct RowWriter {
     pub(crate) spec: ReadingsSpec,
     pub(super) zone: TimeZone,
@@ -233,7 +235,7 @@ impl RowWriter {
         Some(())
     }
 
-    /// Whether a reading's time yields to another. Only the general route looks for that one.
+    /// Whether a time is from a clock that was never set. The general route looks for a better one.
     #[inline(always)]
     pub(super) fn is_unset(&self, time: i64) -> bool {
         time::is_unset(time, &self.zone) && !self.is_historical
@@ -244,6 +246,7 @@ impl RowWriter {
         self.spec.retention.expiry.refuses(time)
     }
 
+    /// Takes a missing device or time from the envelope.
     fn fill_from(&mut self, envelope: &Envelope<'_>) -> Option<()> {
         let mut missing = (0..self.device.len()).filter(|&index| self.device[index].is_empty());
         let (device, None) = (missing.next(), missing.next()) else { return None };
@@ -254,12 +257,12 @@ impl RowWriter {
         if let Some(index) = device {
             let id = match envelope.is_record {
                 true => record_key::simple_id(envelope)?,
-                false => Scalar::Text(str::from_utf8(envelope.key?).ok()?.as_bytes()),
+                false if str::from_utf8(envelope.key?).is_err() => return None,
+                false => envelope.given_device(self.is_key_text)?,
             };
-            match (envelope.numbered_device(self.is_key_text), id) {
-                (Some(number), _) => key::append(&number, &mut self.device[index]),
-                (None, Scalar::Text(text)) => key::append_str(text, &mut self.device[index]),
-                (None, number) => key::append(&number.to_bson(), &mut self.device[index]),
+            match id {
+                Scalar::Text(text) => key::append_str(text, &mut self.device[index]),
+                number => key::append(&number.to_bson(), &mut self.device[index]),
             }
             self.stand_in(index, Kind::Device(index as u8))?;
         }
@@ -283,6 +286,7 @@ impl RowWriter {
         self.cells.extend(columns.into_iter().zip(marks).map(|(column, (_, cell))| (column, cell)));
     }
 
+    /// Whether the row has a field that is named like the device or the time that it lacks.
     fn has_lookalike(&mut self, of_device: bool, of_time: bool) -> bool {
         for column in &self.builder.batch().columns[self.lookalikes.len()..] {
             let path = column.field.path.names().collect::<Vec<_>>().join(".");

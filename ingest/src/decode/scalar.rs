@@ -140,7 +140,20 @@ pub(crate) fn number(text: &[u8]) -> Option<(Scalar<'static>, usize)> {
     }
 }
 
-/// The same, but it declines an integer that only 64 unsigned bits hold, which a double would round.
+/// The JSON number that is all of `text`.
+#[inline]
+pub(crate) fn whole_number(text: &[u8]) -> Option<Scalar<'static>> {
+    number(text).filter(|&(_, length)| length == text.len()).map(|(number, _)| number)
+}
+
+/// The integer that is all of `text`: `7` or `-7`, but not `007`.
+#[inline]
+pub(crate) fn whole_integer(text: &[u8]) -> Option<Scalar<'static>> {
+    whole_number(text).filter(|number| !matches!(number, Scalar::Double(_)))
+}
+
+/// As [`number`], but declines an integer that needs 64 unsigned bits, which a double would round.
+#[inline(never)]
 pub(super) fn exact_number(text: &[u8]) -> Option<(Scalar<'static>, usize)> {
     number(text).filter(|&(number, length)| match number {
         Scalar::Double(number) if number >= i64::MAX as f64 => {

@@ -14,21 +14,21 @@
 use jiter::{Jiter, Peek};
 use sonde_model::{Path, ReadingsSpec, ShapeId};
 
-use super::Envelope;
-use super::groove::{Groove, strip};
 use super::limits::SURELY_SMALL_BYTES;
 use super::row::{Role, RowWriter, Slot};
 use super::scalar::{self, Scalar};
-use crate::{json, time};
+use super::typed_template::{TypedTemplate, strip};
+use super::{Envelope, json};
+use crate::time;
 
 /// These bound the memory and the search that a stream of ever-changing field names can cause.
 const MAX_NODES: usize = 8192;
 const MAX_BRANCHES: usize = 64;
 const MAX_DEPTH: usize = 16;
-/// So many messages alike make a groove, and it lasts while it fits two in three.
-const HABIT: u32 = 16;
-/// After so many more, one that did not last is tried again.
-const RETRY: u32 = 256;
+/// This many messages alike in a row make a typed template. It lasts while it fits two in three.
+const PROMOTION_STREAK: u32 = 16;
+/// A typed template that did not last is tried again after this many more.
+const RETRY_STREAK: u32 = 256;
 
 /// How a leaf is written.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,10 +55,11 @@ struct Node {
 #[derive(Default)]
 pub(super) struct Templates {
     nodes: Vec<Node>,
-    /// The last message's final node and shape, and how many in a row have had those.
-    streak: ((u32, Option<ShapeId>), u32),
-    groove: Option<Groove>,
-    /// Rises as the groove fits, and falls as it does not.
+    /// The last message's final node and shape, and how many messages in a row have had those.
+    last_match: (u32, Option<ShapeId>),
+    streak: u32,
+    typed: Option<TypedTemplate>,
+    /// Rises as the typed template fits, and falls as it does not.
     credit: u32,
 }
 
@@ -71,38 +72,38 @@ impl Templates {
         row: &mut RowWriter,
         envelope: &Envelope<'_>,
     ) -> Option<usize> {
-        if let Some(groove) = &mut self.groove {
-            if let Some(length) = groove.decode(text, row, |_| true) {
-                self.credit = HABIT.min(self.credit + 1);
+        if let Some(typed) = &mut self.typed {
+            if let Some(length) = typed.decode(text, row, |_| true) {
+                self.credit = PROMOTION_STREAK.min(self.credit + 1);
                 return Some(length);
             }
             self.credit = self.credit.saturating_sub(2);
-            self.groove.take_if(|_| self.credit == 0);
+            self.typed.take_if(|_| self.credit == 0);
         }
         let (length, last) = self.walk(text, row, envelope)?;
         let spelling = (last, row.builder.batch().shape.last().copied());
-        self.streak =
-            (spelling, if self.streak.0 == spelling { self.streak.1 % RETRY + 1 } else { 1 });
-        if self.streak.1 == HABIT && self.groove.is_none() {
-            (self.groove, self.credit) = (self.groove_to(last, row), HABIT);
+        let repeats = std::mem::replace(&mut self.last_match, spelling) == spelling;
+        self.streak = if repeats { self.streak % RETRY_STREAK + 1 } else { 1 };
+        if self.streak == PROMOTION_STREAK && self.typed.is_none() {
+            (self.typed, self.credit) = (self.typed_template_to(last, row), PROMOTION_STREAK);
         }
         Some(length)
     }
 
-    /// Adds whole lines for as long as the groove fits. Returns their length and their number.
+    /// Adds whole lines for as long as the typed template fits. Returns their length and their number.
     pub(super) fn decode_lines(&mut self, text: &[u8], row: &mut RowWriter) -> (usize, u64) {
-        let Some(groove) = &mut self.groove else { return (0, 0) };
-        let (length, lines) = groove.decode_lines(text, row);
-        self.credit = u64::from(HABIT).min(u64::from(self.credit) + lines) as u32;
+        let Some(typed) = &mut self.typed else { return (0, 0) };
+        let (length, lines) = typed.decode_lines(text, row);
+        self.credit = u64::from(PROMOTION_STREAK).min(u64::from(self.credit) + lines) as u32;
         (length, lines)
     }
 
-    fn groove_to(&self, last: u32, row: &RowWriter) -> Option<Groove> {
+    fn typed_template_to(&self, last: u32, row: &RowWriter) -> Option<TypedTemplate> {
         let path = std::iter::successors(Some(last), |&at| self.nodes[at as usize].parent);
         let nodes: Vec<&Node> = path.map(|at| &self.nodes[at as usize]).collect();
         let is_bare = |node: &&Node| node.leaf.as_ref().is_none_or(|leaf| leaf.0 == Spelling::Bare);
         let literals = nodes.iter().rev().map(|node| node.literal.clone());
-        nodes.iter().all(is_bare).then(|| Groove::new(literals.collect(), row))?
+        nodes.iter().all(is_bare).then(|| TypedTemplate::new(literals.collect(), row))?
     }
 
     /// Finds the object's way through the tree. Returns its length, and the node that ends it.
@@ -265,7 +266,7 @@ fn read_any(text: &[u8], slot: &mut Slot, row: &mut RowWriter) -> Option<usize> 
     }
     match slot.role {
         Role::Time => {
-            row.put_time(slot, time::from_json(&value, &text[..length], &row.zone, row.unit).ok()?)
+            row.put_time(slot, json::exact_time(&value, &text[..length], &row.zone, row.unit).ok()?)
         }
         _ => row.put_bson(slot, &value)?,
     }

@@ -1,9 +1,18 @@
-use bson::{DateTime, doc};
+use bson::{Bson, DateTime, doc};
 use rand::prelude::*;
 
 use super::*;
 
 const T: i64 = 1_718_452_800_000_000_000;
+
+fn decoder() -> Decoder {
+    Decoder::new(Some(&ReadingsSpec::default()))
+}
+
+/// The envelope of a Kafka record.
+fn record(key: Option<&[u8]>, millis: Option<i64>) -> Envelope<'_> {
+    Envelope { key, millis, is_record: true, ..Envelope::default() }
+}
 
 fn readings(decoder: &mut Decoder) -> (Batch, Vec<Rejection>) {
     let Decoded { rows: Rows::Readings(batch), rejections } = decoder.finish() else { panic!() };
@@ -11,7 +20,7 @@ fn readings(decoder: &mut Decoder) -> (Batch, Vec<Rejection>) {
 }
 
 fn decode(message: impl AsRef<[u8]>) -> (Batch, Vec<Rejection>) {
-    let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
+    let mut decoder = decoder();
     decoder.message(message.as_ref(), &Envelope::default());
     readings(&mut decoder)
 }
@@ -108,14 +117,8 @@ fn values_keep_their_types_and_order() {
 
 #[test]
 fn an_envelope_stands_in_for_the_device_and_the_time() {
-    let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
-    let envelope = Envelope {
-        origin: 0,
-        key: Some(b"pump"),
-        millis: Some(5),
-        is_record: true,
-        ..Envelope::default()
-    };
+    let mut decoder = decoder();
+    let envelope = record(Some(b"pump"), Some(5));
     decoder.message(br#"{"v":1}"#, &envelope);
     decoder.message(br#"{"deviceId":"own","v":2}"#, &envelope);
     assert_eq!(decoder.counts(), Counts { device_from_key: 1, time_from_record: 2 });
@@ -126,8 +129,8 @@ fn an_envelope_stands_in_for_the_device_and_the_time() {
 
 #[test]
 fn a_record_stands_in_for_a_time_that_was_never_set() {
-    let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
-    let envelope = Envelope { millis: Some(5), is_record: true, ..Envelope::default() };
+    let mut decoder = decoder();
+    let envelope = record(None, Some(5));
     decoder.message(br#"{"deviceId":1,"timestamp":"0001-01-01T00:00:00Z"}"#, &envelope);
     decoder.message(br#"{"deviceId":1,"rxInfo":{"timestamp":1512348611}}"#, &envelope);
     assert_eq!(readings(&mut decoder).0.time, [5_000_000; 2]);
@@ -135,8 +138,8 @@ fn a_record_stands_in_for_a_time_that_was_never_set() {
 
 #[test]
 fn a_record_stands_in_for_a_clock_at_its_start_but_not_for_one_that_runs() {
-    let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
-    let envelope = Envelope { millis: Some(T / 1_000_000), is_record: true, ..Envelope::default() };
+    let mut decoder = decoder();
+    let envelope = record(None, Some(T / 1_000_000));
     // Enough of each for the fastest path to take them.
     for time in ["1718452800", "0", "315964800", r#""2000-01-01T00:00:00Z""#, "5"] {
         let message = format!(r#"{{"deviceId":"a","timestamp":{time},"pulse":1}}"#);
@@ -266,33 +269,24 @@ fn the_fast_paths_agree_with_the_general_route() {
             let keys: [&[u8]; 6] =
                 [b"key", b"\xff", b"\"a\"", b"null", b"\0\0\0\x07", b"{\"id\":1}"];
             let key = keys.choose(rng).copied().filter(|_| rng.random_bool(0.8));
-            let envelope = Envelope {
-                origin,
-                key,
-                millis: rng.random_bool(0.5).then_some(9),
-                is_record: rng.random_bool(0.5),
-                ..Envelope::default()
-            };
+            let millis = rng.random_bool(0.5).then_some(9);
+            let envelope =
+                Envelope { origin, is_record: rng.random_bool(0.5), ..record(key, millis) };
             let mut text = random_object(rng, 0).into_bytes();
             if let Ok((Bson::Document(document), _)) = json::first_value(&text, 0) {
                 let mut bytes = document.to_vec().unwrap();
                 let at = rng.random_range(4..bytes.len() * 8);
                 bytes.get_mut(at).into_iter().for_each(|byte| *byte = rng.random_range(0..20));
-                fast.bson_in(&bytes, &envelope);
-                let parsed = value::parse_document(&bytes).map_err(|error| error.to_string());
-                let added = parsed.and_then(|document| general.push(document, None, &envelope));
-                general.item = 0;
-                general.settle(added, &bytes, &envelope);
+                fast.read(&bytes, &envelope, MessageReader::bson);
+                let mut reader = MessageReader::new(&mut general, &envelope, 0);
+                let added =
+                    BsonParser::default().parse(&bytes).and_then(|it| reader.push(it, None));
+                reader.record(added, &bytes, bytes.len());
             }
             damage(&mut text, rng);
-            (fast.item, general.item) = (0, 0);
-            let length = general.general_value(&text, &envelope, json::extent);
-            assert_eq!(
-                fast.value(&text, &envelope, json::extent),
-                length,
-                "{}",
-                text.escape_ascii()
-            );
+            let length =
+                MessageReader::new(&mut general, &envelope, 0).general_json(&text, json::extent);
+            assert_eq!(fast.element(&text, &envelope), length, "{}", text.escape_ascii());
             assert_eq!(fast.rows(), general.rows(), "{}", text.escape_ascii());
         }
         assert!(fast.rows() > 100);
@@ -342,14 +336,8 @@ fn ordinary_messages_take_the_fast_path() {
 
 #[test]
 fn a_record_does_not_stand_in_for_a_field_under_another_name() {
-    let envelope = Envelope {
-        origin: 0,
-        key: Some(b"k"),
-        millis: Some(5),
-        is_record: true,
-        ..Envelope::default()
-    };
-    let mut decoder = Decoder::new(Some(&ReadingsSpec::default()));
+    let envelope = record(Some(b"k"), Some(5));
+    let mut decoder = decoder();
     decoder.message(br#"{"deviceId":"a","ts":1}"#, &envelope);
     decoder.message(br#"{"meta":{"sensor_id":"a"},"timestamp":1}"#, &envelope);
     decoder.message(&bson::doc! { "sensorId": "a" }.to_vec().unwrap(), &envelope);
@@ -362,7 +350,7 @@ fn a_record_does_not_stand_in_for_a_field_under_another_name() {
 }
 
 #[test]
-fn a_long_habit_changes_no_reading() {
+fn a_typed_template_changes_no_reading() {
     let mut rng = StdRng::seed_from_u64(3);
     let usual = [r#""d""#, "1718452800123", "21.5", "7", "3000000000", "true", r#""ok""#];
     let mut line = |is_odd: bool| {
@@ -385,14 +373,14 @@ fn a_long_habit_changes_no_reading() {
             (0..batch.len()).map(|row| (batch.time[row], batch.document(row).to_vec().unwrap())),
         )
     };
-    let mut together = Decoder::new(Some(&ReadingsSpec::default()));
+    let mut together = decoder();
     let (mut expected, mut rejected, mut in_bulk) = (Vec::new(), 0, 0);
     for nth in 0..10_000 {
         let line = line(nth > 20 && nth % 4 == 0);
         let (alone, rejections) = decode(&line);
         expected.extend(documents(&alone));
         rejected += rejections.len();
-        match if nth % 3 == 0 { together.usual_lines(&[&line[..], b"\r\n"].concat()).1 } else { 0 }
+        match if nth % 3 == 0 { together.typed_lines(&[&line[..], b"\r\n"].concat()).1 } else { 0 }
         {
             0 => together.message(&line, &Envelope::default()),
             lines => in_bulk += lines,

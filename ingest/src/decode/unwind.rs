@@ -3,10 +3,11 @@
 
 use bson::RawDocument;
 use foldhash::HashSet;
+use sonde_model::value::InvalidBson;
 
-use super::reshape::{self, Reshape};
-use super::{Decoder, Envelope};
-use crate::json::{self, JsonError};
+use super::error::{DecodeError, Result};
+use super::json;
+use super::reshape::{self, Item, Reshape};
 
 /// Each item repeats its message's other fields, so a small message can make a great deal.
 const MAX_UNWOUND_BYTES: usize = 64 << 20;
@@ -23,67 +24,52 @@ struct Bundle<'t> {
     items: Vec<&'t [u8]>,
 }
 
-impl Decoder {
-    /// Adds the items of the JSON object `text`, or says why it has none.
-    pub(super) fn unwind_json(
-        &mut self,
-        text: &[u8],
-        path: &str,
-        envelope: &Envelope<'_>,
-    ) -> Result<(), String> {
-        let bundle = bundle(text, path).map_err(|error| error.to_string())?;
-        let Bundle { mut shared, items } = bundle.ok_or_else(|| reshape::not_an_array(path))?;
-        shared.retain(|(name, _)| name != "_id" || self.shares_id());
-        check_growth(shared.iter().map(|(_, text)| text.len()).sum(), items.len())?;
-        let mut reading = Vec::new();
-        for item in items {
-            let Ok(own) = json::members(item) else {
-                self.reject(reshape::not_a_document(path), item, envelope);
-                continue;
-            };
-            let hidden: HashSet<&str> = own.iter().map(|(name, _)| name.as_str()).collect();
-            reading.clear();
-            reading.push(b'{');
-            for (_, field) in shared.iter().filter(|(name, _)| !hidden.contains(name.as_str())) {
-                reading.extend(field);
-                reading.push(b',');
-            }
-            reading.pop_if(|last| *last == b',' && own.is_empty());
-            reading.extend(&item[1..]);
-            self.reading(&reading, envelope, |_| None);
+/// Gives `each` the items of the array at `path` in a JSON object, or says why there are none.
+/// With `shares_id`, an item that has no `_id` gets the object's.
+pub(super) fn json(
+    object: &[u8],
+    path: &str,
+    shares_id: bool,
+    mut each: impl FnMut(Item<'_>),
+) -> Result {
+    let bundle = bundle(object, path)?.ok_or_else(|| DecodeError::NoArray(path.into()))?;
+    let Bundle { mut shared, items } = bundle;
+    shared.retain(|(name, _)| name != "_id" || shares_id);
+    check_growth(shared.iter().map(|(_, text)| text.len()).sum(), items.len())?;
+    let mut reading = Vec::new();
+    for item in items {
+        let Ok(own) = json::members(item) else {
+            each(Err((item, DecodeError::ItemNotDocument(path.into()))));
+            continue;
+        };
+        let hidden: HashSet<&str> = own.iter().map(|(name, _)| name.as_str()).collect();
+        reading.clear();
+        reading.push(b'{');
+        for (_, field) in shared.iter().filter(|(name, _)| !hidden.contains(name.as_str())) {
+            reading.extend(field);
+            reading.push(b',');
         }
-        Ok(())
+        reading.pop_if(|last| *last == b',' && own.is_empty());
+        reading.extend(&item[1..]);
+        each(Ok(&reading));
     }
+    Ok(())
+}
 
-    /// The same for one BSON document.
-    pub(super) fn unwind_bson(
-        &mut self,
-        bytes: &[u8],
-        path: &str,
-        envelope: &Envelope<'_>,
-    ) -> Result<(), String> {
-        let invalid = |error| format!("invalid BSON: {error}");
-        let bucket = RawDocument::from_bytes(bytes).map_err(invalid)?;
-        if let Some(items) = reshape::array_at(bucket, path).map_err(invalid)? {
-            let count = items.into_iter().take_while(Result::is_ok).count();
-            check_growth(bytes.len() - items.as_bytes().len(), count)?;
-        }
-        let reshape =
-            Reshape { keeps_id: true, shares_id: self.shares_id(), unwind: Some(path.into()) };
-        reshape.apply(bucket, &mut Vec::new(), |item| match item {
-            Ok(reading) => {
-                let added = self.bson_reading(reading, envelope);
-                self.settle(added, reading, envelope);
-            }
-            Err((bytes, reason)) => self.reject(reason, bytes, envelope),
-        });
-        Ok(())
+/// As [`json`], for one BSON document.
+pub(super) fn bson(
+    bytes: &[u8],
+    path: String,
+    shares_id: bool,
+    each: impl FnMut(Item<'_>),
+) -> Result {
+    let bucket = RawDocument::from_bytes(bytes).map_err(InvalidBson::from)?;
+    if let Some(items) = reshape::array_at(bucket, &path).map_err(InvalidBson::from)? {
+        let count = items.into_iter().take_while(Result::is_ok).count();
+        check_growth(bytes.len() - items.as_bytes().len(), count)?;
     }
-
-    /// In a plain collection, items with one `_id` would overwrite each other.
-    fn shares_id(&self) -> bool {
-        self.row.is_some()
-    }
+    Reshape { keeps_id: true, shares_id, unwind: Some(path) }.apply(bucket, &mut Vec::new(), each);
+    Ok(())
 }
 
 fn check_growth(shared_bytes: usize, items: usize) -> Result<(), String> {
@@ -98,7 +84,7 @@ fn check_growth(shared_bytes: usize, items: usize) -> Result<(), String> {
 }
 
 /// `None` if there is no array at the dotted path. Of repeated keys, the last counts.
-fn bundle<'t>(object: &'t [u8], path: &str) -> Result<Option<Bundle<'t>>, JsonError> {
+fn bundle<'t>(object: &'t [u8], path: &str) -> Result<Option<Bundle<'t>>> {
     let (first, below) = path.split_once('.').map_or((path, None), |(a, b)| (a, Some(b)));
     let members = json::members(object)?;
     let Some(at) = members.iter().rposition(|(name, _)| name == first) else { return Ok(None) };

@@ -11,7 +11,7 @@ const PART_RECORDS: usize = 4096;
 
 pub(super) struct Container {
     reader: crate::decode::AvroFile<Reader>,
-    schema: std::sync::Arc<crate::decode::Schema>,
+    schema: crate::decode::AvroSchema,
     next: Vec<Value>,
     /// Why no more could be read, which is told after the records before that.
     failure: Option<String>,
@@ -43,9 +43,8 @@ impl Container {
     }
 
     fn add(&self, values: Vec<Value>, decoder: &mut Decoder, envelope: Envelope<'_>) {
-        decoder.set_file_schema(self.schema.clone());
         for (origin, value) in (0..).zip(values) {
-            decoder.avro_value(value, &Envelope { origin, ..envelope });
+            decoder.avro(value, &self.schema, &Envelope { origin, ..envelope });
         }
     }
 

@@ -11,14 +11,14 @@ use super::columns::Columns;
 use super::numbers::{self, Decimal, Notation};
 use super::spelling::Spelling;
 use crate::decode::scalar::{self, Scalar};
-use crate::decode::{self, BYTE_ORDER_MARK, Decoder, Envelope, Role, RowWriter, Slot};
+use crate::decode::{
+    self, BYTE_ORDER_MARK, DecodeError, Decoder, Envelope, MessageReader, Role, RowWriter, Slot,
+};
 
 const STRAY_QUOTE: &str =
     "a quote is not closed, or text follows it; write a quote inside a quoted cell as \"\"";
 const INTERRUPTED: &str =
     "the row is cut off by NUL bytes, as a power cut leaves them; correct it, or delete it";
-/// The rows below it would go into the wrong fields, so this rejection ends an import.
-pub(super) const OTHER_HEADER: &str = "this is a header with other columns than the first";
 
 /// Adds whole records, numbering their lines from 0. Returns how many lines they take.
 pub(super) fn decode(
@@ -36,12 +36,12 @@ pub(super) fn decode(
         let added = match record {
             Record::Whole(_) => table.add(bytes, decoder, &envelope),
             Record::Broken(_) if table.cells.is_header(bytes) || cells::is_comment(bytes) => Ok(()),
-            Record::Broken(_) => Err(STRAY_QUOTE.into()),
-            Record::Interrupted(_) => Err(INTERRUPTED.into()),
+            Record::Broken(_) => Err(STRAY_QUOTE.to_owned().into()),
+            Record::Interrupted(_) => Err(INTERRUPTED.to_owned().into()),
         };
         if let Err(reason) = added {
-            let is_last = reason == OTHER_HEADER;
-            decoder.reject_line(line, reason);
+            let is_last = matches!(reason, DecodeError::OtherHeader);
+            decoder.reject(line, 0, reason, &[]);
             if is_last {
                 break;
             }
@@ -312,7 +312,7 @@ impl<'c> Table<'c> {
         record: &[u8],
         decoder: &mut Decoder,
         envelope: &Envelope<'_>,
-    ) -> Result<(), String> {
+    ) -> Result<(), DecodeError> {
         if self.cells.are_blank(record, 0) {
             return Ok(());
         }
@@ -324,8 +324,10 @@ impl<'c> Table<'c> {
             return Ok(());
         }
         let added = match misfit {
-            None => self.document(record).and_then(|row| decoder.push(row, None, envelope)),
-            Some(misfit) => Err(misfit.to_string()),
+            None => self
+                .document(record)
+                .and_then(|row| MessageReader::new(decoder, envelope, 0).push(row, None)),
+            Some(misfit) => Err(misfit.to_string().into()),
         };
         if added.is_ok() {
             return Ok(());
@@ -337,7 +339,7 @@ impl<'c> Table<'c> {
         }
         match self.as_header(record) {
             Some(true) => Ok(()),
-            Some(false) => Err(OTHER_HEADER.into()),
+            Some(false) => Err(DecodeError::OtherHeader),
             None => added,
         }
     }
@@ -363,7 +365,7 @@ impl<'c> Table<'c> {
         row.commit(envelope)
     }
 
-    fn document(&mut self, record: &[u8]) -> Result<Document, String> {
+    fn document(&mut self, record: &[u8]) -> Result<Document, DecodeError> {
         let mut document = Document::new();
         let series = self.cells.series(record, self.series_columns);
         for (column, name) in self.columns.names.iter().enumerate() {

@@ -6,8 +6,7 @@ use std::ops::Range;
 use super::columns::Columns;
 use super::header::Header;
 use super::{ImportOptions, InputFormat, cells};
-use crate::decode::{Decoder, Envelope, bson_length, line_protocol};
-use crate::json;
+use crate::decode::{Decoder, Envelope, MessageReader, bson_length, json, line_protocol};
 
 #[derive(Clone, Debug)]
 pub(super) enum Format {
@@ -149,29 +148,33 @@ impl Format {
             Self::Bson => {
                 while start < text.len() {
                     let end = bson_length(&text[start..]).map_or(text.len(), |it| start + it);
-                    decoder.bson_in(&text[start..end], &envelope);
+                    decoder.read(&text[start..end], &envelope, MessageReader::bson);
                     (start, envelope.origin) = (end, envelope.origin + 1);
                 }
             }
             Self::LineProtocol => {
                 while start < text.len() {
                     let line = &text[start..start + line_length(&text[start..])];
-                    between_nuls(line).for_each(|line| decoder.line_protocol(line, &envelope));
+                    between_nuls(line).for_each(|line| {
+                        decoder.read(line, &envelope, MessageReader::line_protocol)
+                    });
                     (start, envelope.origin) =
                         (start + line.len(), envelope.origin + line_ends(line));
                 }
             }
             Self::JsonLines => {
                 loop {
-                    let (length, lines) = decoder.usual_lines(&text[start..]);
+                    let (length, lines) = decoder.typed_lines(&text[start..]);
                     (start, envelope.origin) = (start + length, envelope.origin + lines);
                     let Some(length) = memchr::memchr(b'\n', &text[start..]) else { break };
                     let end = start + length;
                     let line = text[start..end].trim_ascii_end();
-                    between_nuls(line).for_each(|line| decoder.json_in(line, &envelope));
+                    between_nuls(line)
+                        .for_each(|line| decoder.read(line, &envelope, MessageReader::json));
                     (start, envelope.origin) = (end + 1, envelope.origin + 1);
                 }
-                between_nuls(&text[start..]).for_each(|line| decoder.json_in(line, &envelope));
+                between_nuls(&text[start..])
+                    .for_each(|line| decoder.read(line, &envelope, MessageReader::json));
             }
             Self::JsonValues => {
                 let mut counted = 0;

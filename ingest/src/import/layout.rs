@@ -12,7 +12,7 @@ use super::json_time::JoinedFields;
 use super::spelling::Spelling;
 use super::time_field::TimeField;
 use super::{ImportOptions, csv, time_choice};
-use crate::decode::{Decoder, Decoding, Envelope};
+use crate::decode::{Decoder, Decoding, Envelope, MessageReader};
 
 /// All that a thread needs to decode a stretch of the file.
 #[derive(Clone)]
@@ -47,8 +47,8 @@ impl Layout {
                 format.each_object(records, |origin, object| {
                     let envelope = Envelope { origin, ..self.envelope() };
                     match self.with_plain_time(object) {
-                        Ok(object) => decoder.json_in(&object, &envelope),
-                        Err(reason) => decoder.reject_line(origin, reason),
+                        Ok(object) => decoder.read(&object, &envelope, MessageReader::json),
+                        Err(reason) => decoder.reject(origin, 0, reason.into(), &[]),
                     }
                 });
                 format::line_ends(records)

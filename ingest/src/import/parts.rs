@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 use super::avro::Container;
 use super::text::{MAX_RECORD, Stop, Text};
 use super::unpack::Trace;
-use super::{Import, Layout, Origin, Records, csv, format};
-use crate::decode::{Decoded, Decoder, Rejection, Rows, UNCLOSED_ARRAY};
+use super::{Import, Layout, Origin, Records, format};
+use crate::decode::{DecodeError, Decoded, Decoder, Rejection, RejectionKind, Rows};
 use crate::{Error, Result};
 
 /// More would outrun any server.
@@ -77,7 +77,7 @@ impl Iterator for Parts {
             Ok(Parsed { decoded: Decoded { rows, mut rejections }, lines, position }) => {
                 rejections.iter_mut().for_each(|rejection| rejection.origin += self.next_line);
                 self.next_line += lines;
-                if rejections.pop_if(|last| last.reason == csv::OTHER_HEADER).is_some() {
+                if rejections.pop_if(|last| last.kind == RejectionKind::OtherHeader).is_some() {
                     self.stretches = Box::new(iter::once(Err(Stop::OtherHeader)));
                 }
                 let bytes = position - std::mem::replace(&mut self.position, position);
@@ -164,7 +164,7 @@ impl Cut {
         let lines = layout.decode(&self.records, decoder);
         if self.is_cut_off {
             let origin = format::line_ends(self.records.trim_ascii_end());
-            decoder.reject_line(origin, UNCLOSED_ARRAY.into());
+            decoder.reject(origin, 0, DecodeError::UnclosedArray, &[]);
         }
         Parsed { decoded: decoder.finish(), lines, position: self.position }
     }

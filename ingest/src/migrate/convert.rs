@@ -39,10 +39,13 @@ impl Converter {
         for document in documents {
             let mut item = 0;
             self.reshape.apply(document, &mut scratch, |reading| {
-                let refusal = reading.map_or_else(Some, |bytes| {
-                    decoder.bson(bytes, 0);
-                    decoder.rejections().pop().map(|rejection| (bytes, rejection.reason))
-                });
+                let refusal = reading.map_or_else(
+                    |(bytes, why)| Some((bytes, why.to_string())),
+                    |bytes| {
+                        decoder.bson(bytes, 0);
+                        decoder.rejections().pop().map(|rejection| (bytes, rejection.reason))
+                    },
+                );
                 letters
                     .extend(refusal.map(|(bytes, why)| self.letter(document, item, bytes, &why)));
                 item += 1;

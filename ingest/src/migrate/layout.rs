@@ -116,7 +116,7 @@ impl Layout {
             self.converter.reshape.apply(document, &mut Vec::new(), |item| match item {
                 Ok(bytes) if rows.len() < HEAD => rows.extend(value::parse_document(bytes).ok()),
                 Ok(_) => {}
-                Err((_, why)) => refusal = Some(why),
+                Err((_, why)) => refusal = Some(why.to_string()),
             });
         }
         match refusal {

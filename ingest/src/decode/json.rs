@@ -1,12 +1,16 @@
-//! JSON text to BSON values. This is the general route, which defines what JSON means here.
+//! Parses JSON into BSON values for the general route, and finds values in JSON text.
 
-use bson::{Bson, Document};
-use jiter::{Jiter, JiterError, Peek};
-use sonde_cluster::memory::{TooLarge, charge_value};
+use bson::{Bson, DateTime, Document};
+use jiff::tz::TimeZone;
+use jiter::{Jiter, Peek};
+use sonde_cluster::memory::charge_value;
+use sonde_model::Precision;
 use sonde_model::value::{MAX_DEPTH, parsed_bytes};
 
-use crate::decode::{MAX_READING_BYTES, scalar};
-use crate::{Error, Result};
+use super::error::{DecodeError, Result};
+use super::limits::MAX_READING_BYTES;
+use super::scalar::{self, Scalar};
+use crate::time::{self, BadTime};
 
 /// The keys that make an object a value of Extended JSON. `$regex` and `$type` are not among
 /// them, since they are query operators too.
@@ -32,37 +36,15 @@ const WRAPPERS: [&str; 16] = [
 /// A value that takes more than this once parsed is measured first, and reserved for.
 const SMALL_VALUE_BYTES: usize = 256 << 10;
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum JsonError {
-    #[error("invalid JSON: {} at byte {}", .0.error_type, .0.index)]
-    Syntax(JiterError),
-    #[error("the JSON nests more than {MAX_DEPTH} levels deep; flatten it")]
-    TooDeep,
-    #[error("the document reaches the limit of 16 MiB; divide it")]
-    TooLarge,
-    #[error(transparent)]
-    OutOfMemory(#[from] TooLarge),
-    #[error("the field name {0:?} has a NUL; rename it")]
-    Nul(String),
-    #[error("invalid Extended JSON in {0}: {1}")]
-    Extended(String, String),
-}
-
-impl From<JiterError> for JsonError {
-    fn from(error: JiterError) -> Self {
-        Self::Syntax(error)
-    }
-}
-
 /// Parses Extended JSON, with bounded depth and keys in order. Query operators are left alone.
-pub fn parse_json(text: &str) -> Result<Bson> {
+pub fn parse_json(text: &str) -> crate::Result<Bson> {
     // A pipeline's numbers are typed as in MongoDB's shell.
     let mut cursor = Cursor { keeps_unsigned: false, ..Cursor::new(text.as_bytes()) };
     let parsed =
         cursor.reserved_value(0).and_then(|value| Ok(cursor.jiter.finish().map(|()| value)?));
     parsed.map_err(|error| {
-        Error::Invalid(match cursor.locate(error) {
-            JsonError::Syntax(error) => {
+        crate::Error::Invalid(match cursor.locate(error) {
+            DecodeError::JsonSyntax(error) => {
                 let position = parser(text.as_bytes()).error_position(error.index);
                 format!("invalid JSON: {} at {position}", error.error_type)
             }
@@ -81,14 +63,14 @@ pub(crate) fn is_wrapper(key: &str) -> bool {
 }
 
 /// The value that `text` starts with, and its length. It lies `depth` levels down.
-pub(crate) fn first_value(text: &[u8], depth: usize) -> Result<(Bson, usize), JsonError> {
+pub(crate) fn first_value(text: &[u8], depth: usize) -> Result<(Bson, usize)> {
     let mut cursor = Cursor::new(text);
     let value = cursor.reserved_value(depth).map_err(|error| cursor.locate(error))?;
     Ok((value, cursor.position()))
 }
 
 /// The length of the well-formed value that `text` starts with.
-pub(crate) fn value_length(text: &[u8]) -> Result<usize, JsonError> {
+pub(crate) fn value_length(text: &[u8]) -> Result<usize> {
     let mut jiter = parser(text);
     match jiter.next_skip() {
         Ok(()) => Ok(jiter.current_index()),
@@ -97,8 +79,18 @@ pub(crate) fn value_length(text: &[u8]) -> Result<usize, JsonError> {
     }
 }
 
+pub(super) fn is_bracketed(bytes: &[u8]) -> bool {
+    matches!(bytes.trim_ascii(), [b'{' | b'[', .., b'}' | b']'])
+}
+
+/// Whether `bytes` are one object or array. Avro may start and end with brackets too, but will not
+/// be well-formed between them.
+pub(super) fn is_whole(bytes: &[u8]) -> bool {
+    is_bracketed(bytes) && value_length(bytes).is_ok_and(|it| it == bytes.trim_ascii_end().len())
+}
+
 /// The fields of the object that `text` starts with: each one's name, and its value's text.
-pub(crate) fn members(text: &[u8]) -> Result<Vec<(String, &[u8])>, JsonError> {
+pub(crate) fn members(text: &[u8]) -> Result<Vec<(String, &[u8])>> {
     let (mut cursor, mut members) = (Cursor::new(text), Vec::new());
     let mut next = cursor.jiter.next_object()?.map(String::from);
     while let Some(name) = next {
@@ -112,7 +104,7 @@ pub(crate) fn members(text: &[u8]) -> Result<Vec<(String, &[u8])>, JsonError> {
 }
 
 /// The texts of the items of the array that `text` starts with, up to `most` of them.
-pub(crate) fn items(text: &[u8], most: usize) -> Result<Vec<&[u8]>, JsonError> {
+pub(crate) fn items(text: &[u8], most: usize) -> Result<Vec<&[u8]>> {
     let (mut cursor, mut items) = (Cursor::new(text), Vec::new());
     let mut next = cursor.jiter.next_array()?;
     while next.is_some() && items.len() < most {
@@ -122,14 +114,14 @@ pub(crate) fn items(text: &[u8], most: usize) -> Result<Vec<&[u8]>, JsonError> {
     Ok(items)
 }
 
-/// What a value has come to so far.
+/// The size of the value that is being parsed, so far.
 #[derive(Default)]
 struct Size {
     /// A lower bound of its bytes as BSON.
     bson: usize,
     /// About the memory that it takes once parsed.
     parsed: usize,
-    /// Beyond this much of that, its parts are only measured and not kept.
+    /// Once `parsed` passes this, the value's parts are only measured, and not kept.
     most_kept: usize,
 }
 
@@ -165,15 +157,15 @@ impl<'t> Cursor<'t> {
     }
 
     /// Makes an error's place count from the start of the whole text.
-    fn locate(&self, mut error: JsonError) -> JsonError {
-        if let JsonError::Syntax(error) = &mut error {
+    fn locate(&self, mut error: DecodeError) -> DecodeError {
+        if let DecodeError::JsonSyntax(error) = &mut error {
             error.index += self.start;
         }
         error
     }
 
     /// Steps over the next value, and returns its text.
-    fn skip(&mut self) -> Result<&'t [u8], JsonError> {
+    fn skip(&mut self) -> Result<&'t [u8]> {
         self.jiter.peek()?;
         let rest = &self.text[self.position()..];
         let length = value_length(rest)?;
@@ -183,7 +175,7 @@ impl<'t> Cursor<'t> {
 
     /// The value that the text starts with. A parsed value takes many times the room of its text, so
     /// a large one is only measured at first, and is parsed once there is memory for it.
-    fn reserved_value(&mut self, depth: usize) -> Result<Bson, JsonError> {
+    fn reserved_value(&mut self, depth: usize) -> Result<Bson> {
         let mut size = Size { most_kept: SMALL_VALUE_BYTES, ..Size::default() };
         let value = self.value(depth, &mut size)?;
         if size.is_kept() {
@@ -194,9 +186,9 @@ impl<'t> Cursor<'t> {
         self.value(depth, &mut Size { most_kept: usize::MAX, ..Size::default() })
     }
 
-    fn value(&mut self, depth: usize, size: &mut Size) -> Result<Bson, JsonError> {
+    fn value(&mut self, depth: usize, size: &mut Size) -> Result<Bson> {
         if size.bson > MAX_READING_BYTES {
-            return Err(JsonError::TooLarge);
+            return Err(DecodeError::DocumentTooLarge);
         }
         size.parsed += parsed_bytes::VALUE;
         let peek = self.jiter.peek()?;
@@ -208,10 +200,14 @@ impl<'t> Cursor<'t> {
             Peek::Null => self.jiter.known_null().map(|()| Bson::Null)?,
             Peek::True | Peek::False => self.jiter.known_bool(peek)?.into(),
             Peek::String => match self.jiter.known_str()? {
-                text if text.len() > 2 * MAX_READING_BYTES => return Err(JsonError::TooLarge),
+                text if text.len() > 2 * MAX_READING_BYTES => {
+                    return Err(DecodeError::DocumentTooLarge);
+                }
                 text => text.into(),
             },
-            Peek::Array | Peek::Object if depth >= MAX_DEPTH => return Err(JsonError::TooDeep),
+            Peek::Array | Peek::Object if depth >= MAX_DEPTH => {
+                return Err(DecodeError::JsonTooDeep);
+            }
             Peek::Array => {
                 let (mut items, mut next) = (Vec::new(), self.jiter.known_array()?);
                 let mut index = 0usize;
@@ -230,7 +226,7 @@ impl<'t> Cursor<'t> {
                 let mut next = self.jiter.known_object()?.map(String::from);
                 while let Some(name) = next {
                     if name.contains('\0') {
-                        return Err(JsonError::Nul(name));
+                        return Err(format!("the field name {name:?} has a NUL; rename it").into());
                     }
                     size.bson += if is_wrapper(&name) { 0 } else { 2 + name.len() };
                     size.parsed += parsed_bytes::FIELD;
@@ -264,28 +260,27 @@ fn non_finite(text: &[u8]) -> Option<(f64, usize)> {
 /// The narrowest of int32 and int64 for an integer that fits one, and otherwise a double.
 fn number(text: &str, keeps_unsigned: bool) -> Bson {
     match text.parse::<i64>() {
-        Ok(long) => i32::try_from(long).map_or(Bson::Int64(long), Bson::Int32),
+        Ok(long) => Scalar::integer(long).to_bson(),
         Err(_) if keeps_unsigned && let Ok(number) = text.parse() => scalar::unsigned(number),
         Err(_) => Bson::Double(text.parse().unwrap_or(f64::NAN)),
     }
 }
 
-fn unwrap_extended(document: Document) -> Result<Bson, JsonError> {
+fn unwrap_extended(document: Document) -> Result<Bson> {
     let Some((key, inner)) = document.iter().find(|(key, _)| is_wrapper(key)) else {
         return Ok(document.into());
     };
     let key = key.clone();
+    let date = |millis| Bson::from(DateTime::from_millis(millis));
     let value = match (key.as_str(), inner, document.len()) {
-        ("$date", Bson::Int32(millis), 1) => {
-            Ok(bson::DateTime::from_millis((*millis).into()).into())
-        }
-        ("$date", Bson::Int64(millis), 1) => Ok(bson::DateTime::from_millis(*millis).into()),
-        ("$date", Bson::String(text), 1) => crate::time::date_millis(text.as_bytes())
-            .map(|millis| bson::DateTime::from_millis(millis).into())
+        ("$date", &Bson::Int32(millis), 1) => Ok(date(millis.into())),
+        ("$date", &Bson::Int64(millis), 1) => Ok(date(millis)),
+        ("$date", Bson::String(text), 1) => time::date_millis(text.as_bytes())
+            .map(date)
             .ok_or_else(|| format!("{text:?} is not a date; write it like 2024-06-15T12:00:00Z")),
         _ => Bson::try_from(Bson::from(document).into_relaxed_extjson()).map_err(|e| e.to_string()),
     };
-    value.map_err(|why| JsonError::Extended(key, why))
+    value.map_err(|why| format!("invalid Extended JSON in {key}: {why}").into())
 }
 
 /// The text of the value at a dotted path of an object. Of repeated keys, the last counts.
@@ -303,6 +298,22 @@ pub(crate) fn text_at<'t>(mut text: &'t [u8], path: &str) -> Option<&'t [u8]> {
         text = found?;
     }
     Some(text)
+}
+
+/// As [`time::from_bson`], with the digits that `value` lost when it was parsed from `text`.
+pub(super) fn exact_time(
+    value: &Bson,
+    text: &[u8],
+    zone: &TimeZone,
+    unit: Option<Precision>,
+) -> Result<i64, BadTime> {
+    let exact = match value {
+        Bson::Double(_) => time::from_decimal(text, unit),
+        Bson::DateTime(_) => text_at(text, "$date")
+            .and_then(|date| Some(time::from_date(parser(date).next_str().ok()?.as_bytes()))),
+        _ => None,
+    };
+    exact.unwrap_or_else(|| time::from_bson(value, zone, unit))
 }
 
 /// The length of the value that `text` starts with, going by brackets and quotes alone, so that

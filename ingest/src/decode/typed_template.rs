@@ -10,7 +10,7 @@ use super::row::RowWriter;
 use super::scalar::{self, Scalar};
 use crate::time;
 
-pub(super) struct Groove {
+pub(super) struct TypedTemplate {
     /// Each leaf's type, after the text that leads to it.
     steps: Vec<(Box<[u8]>, Kind)>,
     end: Box<[u8]>,
@@ -27,7 +27,7 @@ pub(super) fn strip<'t>(text: &'t [u8], literal: &[u8]) -> Option<&'t [u8]> {
     is_same(head, literal).then_some(rest)
 }
 
-impl Groove {
+impl TypedTemplate {
     /// For messages like the last row's, given the text before each leaf and after the last.
     pub(super) fn new(mut literals: Vec<Box<[u8]>>, row: &RowWriter) -> Option<Self> {
         let (batch, end) = (row.builder.batch(), literals.pop()?);
@@ -116,15 +116,7 @@ impl Groove {
 
 #[inline(always)]
 fn number(text: &[u8]) -> Option<(Scalar<'static>, usize)> {
-    match scalar::short_number(text) {
-        None => long_number(text),
-        short => short,
-    }
-}
-
-#[inline(never)]
-fn long_number(text: &[u8]) -> Option<(Scalar<'static>, usize)> {
-    scalar::exact_number(text)
+    scalar::short_number(text).or_else(|| scalar::exact_number(text))
 }
 
 #[inline(always)]
@@ -165,7 +157,7 @@ fn read_device(text: &[u8], device: &mut Vec<u8>) -> Option<usize> {
         key::append_str(name, device);
         return Some(name.len() + 2);
     }
-    let (Scalar::Int32(id), length) = long_number(text)? else { return None };
+    let (Scalar::Int32(id), length) = scalar::exact_number(text)? else { return None };
     key::append(&id.into(), device);
     Some(length)
 }
