@@ -233,11 +233,7 @@ mod tests {
         assert!(!update.envelope.wants_reply);
         let insert = parse(message(1 << 16, &doc! { "insert": "c" }, "documents")).unwrap();
         assert_eq!(crate::documents::from_bson(&insert.documents.unwrap()).unwrap().len(), 2);
-        assert!(
-            parser
-                .parse(message(0, &doc! { "insert": "c", "documents": [] }, "documents"))
-                .is_err()
-        );
+        assert!(parse(message(0, &doc! { "insert": "c", "documents": [] }, "documents")).is_err());
         assert!(parse(message(4, &doc! { "insert": "c" }, "documents")).is_err());
     }
 
