@@ -179,3 +179,13 @@ fn a_restored_cluster_expires_from_the_time_of_its_backup() {
     confirm(&restored);
     assert_eq!(remains(&restored), [0, 0, 0]);
 }
+
+#[test]
+fn a_server_works_with_a_clock_past_the_range_of_an_object_id() {
+    let mut sonde = Sonde::new("127.0.0.1:0", &[]);
+    clock::fake(&mut sonde, 100 * 365);
+    sonde.restart();
+    success(sonde.import("plant.notes", "{\"n\": 1}\n{\"n\": 2}\n", &["--plain"]));
+    sonde.query("plant.notes", &json!([{"$unset": "_id"}, {"$out": "copy"}]));
+    assert_eq!(sonde.count("plant.copy"), 2);
+}

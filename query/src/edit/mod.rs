@@ -105,7 +105,7 @@ fn illegal(message: String) -> Error {
 
 /// A document as a plain collection stores it: its `_id`, made up if need be, comes first.
 pub(crate) fn with_id_first(mut document: Document) -> Result<Document> {
-    let id = document.remove("_id").unwrap_or_else(|| bson::oid::ObjectId::new().into());
+    let id = document.remove("_id").unwrap_or_else(|| sonde_cluster::new_object_id().into());
     if matches!(id, Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined) {
         let message = format!("an _id cannot be of type {}; wrap it in an object", type_name(&id));
         return Err(Error::invalid(53, message));

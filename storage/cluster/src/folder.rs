@@ -59,7 +59,10 @@ pub async fn request_admin_reset(data: &Path, user: &User) -> Result<()> {
         io::ErrorKind::NotFound => problem(data, "is no node's; give the --data of a data node"),
         _ => problem(data, format!("cannot be read: {error}; run this as the server's user")),
     })?;
-    let folder = Folder::lock(data)?;
+    let folder = Folder::lock_or(
+        data,
+        "is in use by a running node; stop it, run this again, and start it",
+    )?;
     folder.owner()?;
     folder.replace(ADMIN_RESET, record::wrap(user)?.into()).await?;
     // The server must be able to read it, also if root has written it.
@@ -69,14 +72,18 @@ pub async fn request_admin_reset(data: &Path, user: &User) -> Result<()> {
 impl Folder {
     /// Takes the folder for this process.
     pub fn lock(path: &Path) -> Result<Self> {
+        Self::lock_or(
+            path,
+            "is in use by another sonde server; stop that one, or choose another --data",
+        )
+    }
+
+    fn lock_or(path: &Path, if_in_use: &str) -> Result<Self> {
         let open = || File::options().create(true).append(true).open(path.join(LOCK));
         let lock = fs::create_dir_all(path).and_then(|()| open());
         let lock = lock.map_err(|error| unusable(path, error))?;
         lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => problem(
-                path,
-                "is in use by another sonde server; stop that one, or choose another --data",
-            ),
+            TryLockError::WouldBlock => problem(path, if_in_use),
             TryLockError::Error(error) => unusable(path, error),
         })?;
         Ok(Self { path: path.to_owned(), _lock: lock })
@@ -182,7 +189,7 @@ impl Folder {
         // The backups that they were for ended with the last run.
         fs::remove_dir_all(self.path.join(CHECKPOINTS)).ok();
         let mut runs = fs::read(self.path.join(RUNS)).unwrap_or_default();
-        runs.extend(ObjectId::new().bytes());
+        runs.extend(crate::new_object_id().bytes());
         self.replace(RUNS, runs.clone()).await?;
         Ok(runs.as_chunks().0.iter().copied().map(ObjectId::from_bytes).collect())
     }
@@ -226,7 +233,7 @@ impl Folder {
     pub fn new_checkpoint(&self) -> Result<PathBuf> {
         let all = self.path.join(CHECKPOINTS);
         fs::create_dir_all(&all).map_err(Error::storage)?;
-        Ok(all.join(ObjectId::new().to_hex()))
+        Ok(all.join(crate::new_object_id().to_hex()))
     }
 
     pub fn group(&self, group: GroupId) -> PathBuf {

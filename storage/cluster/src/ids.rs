@@ -1,7 +1,11 @@
-//! The names of nodes, Raft groups and their members.
+//! The names of nodes, Raft groups and their members, and new ObjectIds.
 
 use std::fmt;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use bson::DateTime;
+use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
 use sonde_model::ShardId;
 
@@ -47,4 +51,12 @@ impl MemberId {
     pub fn stamp(self) -> u32 {
         (self.0 >> 32) as u32
     }
+}
+
+/// As `ObjectId::new`, which panics on a clock before 1970 or after 2106. Here the seconds wrap.
+pub fn new_object_id() -> ObjectId {
+    static PROCESS: LazyLock<[u8; 5]> = LazyLock::new(rand::random);
+    static COUNTER: AtomicU32 = AtomicU32::new(0);
+    let [_, count @ ..] = COUNTER.fetch_add(1, Relaxed).to_be_bytes();
+    ObjectId::from_parts((DateTime::now().timestamp_millis() / 1000) as u32, *PROCESS, count)
 }

@@ -46,7 +46,7 @@ pub(crate) async fn identify(
         let catalog = Catalog::first(address.clone(), zone.clone(), *shards, *replicas)?;
         (catalog.nodes[0].id, catalog)
     } else {
-        let token = ObjectId::new();
+        let token = crate::new_object_id();
         let catalog = join(seeds, options, Some(token)).await?;
         let own = catalog.nodes.iter().find(|node| node.token == token);
         let removed = || Error::Conflict("this node was removed as it joined; start again".into());

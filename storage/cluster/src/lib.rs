@@ -48,7 +48,7 @@ pub use catalog::{Balancing, Migration, Move, ShardRecord, ZoneRange};
 pub use catalog::{Catalog, Collection, Job, MAX_REPLICAS, MAX_SHARDS, NodeRecord, Source};
 pub use error::{Error, Result};
 pub use folder::request_admin_reset;
-pub use ids::{GroupId, NodeId};
+pub use ids::{GroupId, NodeId, new_object_id};
 pub use latency::Latency;
 pub use node::{Node, NodeOptions};
 pub use peers::Frames;

@@ -94,7 +94,7 @@ fn a_restart_without_the_flag_opens_nothing_and_the_folder_resets_a_lost_passwor
     let reset = |node: &Sonde, data: &str| {
         with_input(as_stranger(node, &["user", "reset-admin", "--data", data]), "found")
     };
-    assert_refused(&reset(&node, "data"), &["in use"]);
+    assert_refused(&reset(&node, "data"), &["running node", "run this again"]);
     assert_refused(&reset(&node, "missing"), &["no node's"]);
     assert!(!node.path("missing").exists());
     node.kill();

@@ -44,7 +44,8 @@ impl Backup {
 impl Router {
     /// Waits for the chunks that are moving, and fixes what the backup will hold.
     pub async fn backup(&self) -> Result<Backup> {
-        let (backup, (stage, stages)) = (ObjectId::new(), watch::channel(Stage::HoldingMoves));
+        let (backup, (stage, stages)) =
+            (crate::new_object_id(), watch::channel(Stage::HoldingMoves));
         tokio::spawn(renew_until_dropped(self.until(None), backup, stages));
         self.renew(backup, Stage::HoldingMoves).await;
         let (taken_at, catalog, shards) = self.fix_contents(backup).await?;

@@ -67,7 +67,7 @@ impl Catalog {
         if !(1..=MAX_SHARDS).contains(&shards) {
             return Err(Error::Invalid(format!("--shards must be from 1 to {MAX_SHARDS}")));
         }
-        let token = ObjectId::new();
+        let token = crate::new_object_id();
         let shard = |id| ShardRecord { id: ShardId(id), zone: None, is_draining: false };
         let mut catalog = Self {
             cluster_id: token.to_hex(),

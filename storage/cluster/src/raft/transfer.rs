@@ -57,7 +57,7 @@ impl Drop for Staged {
 
 /// Returns the member's vote.
 pub(super) async fn send(network: &Network, vote: Vote) -> Result<Vote> {
-    let id = ObjectId::new();
+    let id = crate::new_object_id();
     let send = async |step, payloads| -> Result<Option<VoteRecord>> {
         network.send(Lane::Bulk, Body::Snapshot(id, step), payloads).await
     };

@@ -135,7 +135,6 @@ impl Plan<'_> {
 
 #[cfg(test)]
 mod tests {
-    use bson::oid::ObjectId;
 
     use super::*;
     use crate::catalog::Change;
@@ -143,7 +142,7 @@ mod tests {
     fn cluster(shards: u32, replicas: u32, nodes: u32) -> Catalog {
         let mut catalog = Catalog::first("1".into(), None, shards, replicas).unwrap();
         for node in 2..=nodes {
-            let (token, address) = (ObjectId::new(), node.to_string());
+            let (token, address) = (crate::new_object_id(), node.to_string());
             catalog.apply(Change::Join { token, address, zone: None }).unwrap();
             settle(&mut catalog, &[]);
         }
@@ -199,7 +198,7 @@ mod tests {
     fn a_replica_stays_where_it_is_if_the_node_that_it_was_moving_to_is_removed() {
         let mut catalog = cluster(2, 1, 1);
         catalog
-            .apply(Change::Join { token: ObjectId::new(), address: "2".into(), zone: None })
+            .apply(Change::Join { token: crate::new_object_id(), address: "2".into(), zone: None })
             .unwrap();
         catalog.placements =
             plan(&catalog, &Survey { up: [1, 2].map(NodeId).into(), lost: vec![] });
