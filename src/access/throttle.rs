@@ -17,7 +17,7 @@ const FREE_FAILURES: u32 = 5;
 /// It doubles with each further failure.
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 const MAX_DELAY: Duration = Duration::from_secs(1);
-const FORGET_AFTER: Duration = Duration::from_secs(60);
+pub(super) const FORGET_AFTER: Duration = Duration::from_secs(60);
 /// Bounds the queue of an address that sends faster than it is served.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -1,6 +1,6 @@
 //! Stands before every RPC: it admits nodes to the peer service, and users to the others.
 
-use std::net::IpAddr;
+use std::net::SocketAddr;
 
 use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
@@ -60,10 +60,10 @@ fn tls_info(request: &Request) -> Option<&TlsConnectInfo<TcpConnectInfo>> {
     request.extensions().get()
 }
 
-fn remote_address(request: &Request) -> Option<IpAddr> {
+fn remote_address(request: &Request) -> Option<SocketAddr> {
     let beneath_tls = tls_info(request).map(TlsConnectInfo::get_ref);
     let connection = beneath_tls.or_else(|| request.extensions().get::<TcpConnectInfo>());
-    Some(connection?.remote_addr()?.ip())
+    connection?.remote_addr()
 }
 
 /// The handshake has checked that `--tls-ca` signed any certificate that is here.

@@ -17,6 +17,7 @@ mod users;
 use std::time::Duration;
 
 use axum::middleware::from_fn_with_state;
+use futures::TryStreamExt;
 use sonde_cluster::{PeerServer, PeerService};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
@@ -137,7 +138,7 @@ pub async fn serve(
     let window = (operations.memory().total() / MEMORY_PER_WINDOW)
         .clamp(MIN_STREAM_WINDOW, STREAM_WINDOW as usize);
     let reserve = from_fn_with_state(operations.clone(), receiving::reserve);
-    let service = Service { operations, stopping: stopping.clone() };
+    let service = Service { operations: operations.clone(), stopping: stopping.clone() };
     let routes = (service.clone().add_to(Routes::new(health)))
         .add_service(peers)
         .add_service(reflection().build_v1()?)
@@ -151,6 +152,9 @@ pub async fn serve(
     }
     let incoming =
         TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(TCP_KEEPALIVE));
+    let incoming = incoming.inspect_ok(|stream| {
+        stream.peer_addr().into_iter().for_each(|peer| operations.note_connection(peer));
+    });
     server
         .initial_stream_window_size(window as u32)
         .initial_connection_window_size(CONNECTION_WINDOW)

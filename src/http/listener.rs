@@ -1,7 +1,7 @@
 //! Accepts connections. Their handshakes run side by side, so a silent client holds up no other.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use axum::extract::connect_info::Connected;
 use axum::serve::IncomingStream;
@@ -9,16 +9,18 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use crate::access::tls::{self, Stream, Tls};
+use crate::operations::Operations;
 
 pub struct Listener {
     tcp: TcpListener,
     tls: Option<Tls>,
+    operations: Operations,
     handshakes: JoinSet<(io::Result<Box<dyn Stream>>, SocketAddr)>,
 }
 
 impl Listener {
-    pub fn new(tcp: TcpListener, tls: Option<Tls>) -> Self {
-        Self { tcp, tls, handshakes: JoinSet::new() }
+    pub fn new(tcp: TcpListener, tls: Option<Tls>, operations: Operations) -> Self {
+        Self { tcp, tls, operations, handshakes: JoinSet::new() }
     }
 }
 
@@ -30,6 +32,7 @@ impl axum::serve::Listener for Listener {
         loop {
             tokio::select! {
                 (stream, peer) = axum::serve::Listener::accept(&mut self.tcp) => {
+                    self.operations.note_connection(peer);
                     // Without it, an answer only waits a little longer.
                     drop(stream.set_nodelay(true));
                     let handshake = tls::accept(self.tls.clone(), stream);
@@ -49,10 +52,10 @@ impl axum::serve::Listener for Listener {
 }
 
 #[derive(Clone)]
-pub struct RemoteAddress(pub IpAddr);
+pub struct RemoteAddress(pub SocketAddr);
 
 impl Connected<IncomingStream<'_, Listener>> for RemoteAddress {
     fn connect_info(stream: IncomingStream<'_, Listener>) -> Self {
-        Self(stream.remote_addr().ip())
+        Self(*stream.remote_addr())
     }
 }

@@ -35,10 +35,10 @@ pub async fn serve(
         .merge(console::routes())
         .merge(monitoring::routes())
         .fallback(unknown);
-    let routes = gate::guard(routes, operations)
+    let routes = gate::guard(routes, operations.clone())
         .layer(middleware::from_fn_with_state(is_loopback, origin::refuse_foreign_pages))
         .into_make_service_with_connect_info::<RemoteAddress>();
-    let listener = Listener::new(listener, tls);
+    let listener = Listener::new(listener, tls, operations);
     if let Err(error) = axum::serve(listener, routes).with_graceful_shutdown(stopping.wait()).await
     {
         tracing::error!("no longer serving HTTP: {error}");

@@ -39,9 +39,10 @@ impl Session {
         operations.checks_rights() && operations.user_name().is_none()
     }
 
-    pub fn admit(&self, command: Command<'_>) -> Result<()> {
+    pub async fn admit(&self, command: Command<'_>) -> Result<()> {
         let (operations, name) = (&self.service.operations, command.fields.name);
         let rule = rules::of_command(name);
+        operations.confirm_rights(rule).await?;
         let Rule::Database(right) = rule else { return operations.admit(rule) };
         // These are sent to `admin`, and name their own database.
         let names_it =

@@ -27,6 +27,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bson::Document;
+use parking_lot::Mutex;
 use sonde_cluster::memory::{MemoryBudget, Reservation};
 use sonde_cluster::{Catalog, Collection, Door, Router, WriteConcern};
 use sonde_ingest::{SourceSettings, SourceStatus, Sources};
@@ -58,6 +59,8 @@ pub struct Operations {
     auth: AuthPolicy,
     passwords: Arc<Passwords>,
     throttle: Arc<Throttle>,
+    /// The cached catalog has every change of a user that was made before this.
+    rights_confirmed: Arc<Mutex<Option<Instant>>>,
     router: Router,
     queries: Queries,
     sources: Sources,
@@ -76,6 +79,7 @@ impl Operations {
             auth: AuthPolicy::default(),
             passwords,
             throttle: Arc::default(),
+            rights_confirmed: Arc::default(),
             router,
             queries,
             sources,

@@ -1,6 +1,7 @@
 //! Whom the operations are done for, and whether they are allowed.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bson::Bson;
 use sonde_cluster::{ALL_DATABASES, Right, User};
@@ -10,6 +11,11 @@ use sonde_query::Request;
 use super::{Kind, Operations, Result};
 use crate::access::AuthPolicy;
 use crate::access::rules::Rule;
+
+/// How long a node goes by its cached users after the catalog's primary has confirmed them.
+const RIGHTS_LEASE: Duration = Duration::from_secs(10);
+/// Long enough for an election.
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub enum Caller {
@@ -40,6 +46,27 @@ impl Operations {
             Caller::User(user) => Some(&user.name),
             Caller::Trusted | Caller::Stranger => None,
         }
+    }
+
+    /// Refuses a user if this node cannot learn whether their rights have changed. The status stays
+    /// readable, since it is needed to find out why.
+    pub async fn confirm_rights(&self, rule: Rule) -> Result<()> {
+        if self.user_name().is_none()
+            || matches!(rule, Rule::Open | Rule::Cluster(Right::Read))
+            || self.rights_confirmed.lock().is_some_and(|at| at.elapsed() < RIGHTS_LEASE)
+            || !self.checks_rights()
+        {
+            return Ok(());
+        }
+        let asked = Instant::now();
+        self.router.with_patience(Some(CONFIRM_TIMEOUT)).sync().await.map_err(|why| {
+            Kind::Unavailable.error(format!(
+                "this node cannot confirm your rights with the catalog ({why}); use another node, \
+                 or see `sonde status`"
+            ))
+        })?;
+        *self.rights_confirmed.lock() = Some(asked);
+        Ok(())
     }
 
     /// Refuses a caller who could not be allowed, whichever database the request names.

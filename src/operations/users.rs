@@ -1,7 +1,7 @@
 //! Users: signing in, and adding and changing them.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,45 +29,40 @@ impl Operations {
         &self,
         rule: Rule,
         authorization: Option<&[u8]>,
-        address: IpAddr,
+        peer: SocketAddr,
     ) -> Result<Self> {
         let entered = match authorization.filter(|_| rule != Rule::Open) {
             Some(header) => {
-                self.on_behalf_of(Caller::User(Arc::new(self.sign_in(header, address).await?)))
+                self.on_behalf_of(Caller::User(Arc::new(self.sign_in(header, peer).await?)))
             }
             None => self.clone(),
         };
+        entered.confirm_rights(rule).await?;
         entered.admit(rule).map(|()| entered)
     }
 
-    async fn sign_in(&self, header: &[u8], address: IpAddr) -> Result<User> {
+    async fn sign_in(&self, header: &[u8], peer: SocketAddr) -> Result<User> {
         let (name, password) = parse_basic(header).ok_or_else(|| {
             let why = "cannot read the credentials; send `Basic `, then USER:PASSWORD in base64";
             Kind::Unauthenticated.error(why)
         })?;
-        let remembered = || {
-            let catalog = self.router.catalog();
-            catalog
-                .user(&name)
-                .filter(|it| self.passwords.remembers(it, &password, address))
-                .cloned()
-        };
-        if let Some(user) = remembered() {
-            return Ok(user);
+        if let Some(user) = self.router.catalog().user(&name)
+            && self.passwords.remembers(user, &password, peer)
+        {
+            return Ok(user.clone());
         }
-        let attempt = self.begin_sign_in(address).await?;
-        // A client's first requests may all come at once.
-        let user = match remembered() {
-            Some(user) => user,
-            None => {
-                let catalog = self.catalog().await;
-                let user = catalog.user(&name);
-                let is_right = self.passwords.check(user, &password, address).await;
-                user.filter(|_| is_right).ok_or_else(wrong_password)?.clone()
-            }
-        };
+        let attempt = self.begin_sign_in(peer.ip()).await?;
+        let catalog = self.catalog().await;
+        let user = catalog.user(&name);
+        let is_right = self.passwords.check(user, &password, peer).await;
+        let user = user.filter(|_| is_right).ok_or_else(wrong_password)?;
         attempt.succeed();
-        Ok(user)
+        Ok(user.clone())
+    }
+
+    /// A listener calls this for each connection that it accepts, before any of its requests.
+    pub fn note_connection(&self, peer: SocketAddr) {
+        self.passwords.forget_connection(peer);
     }
 
     /// Waits until a password from that address may be checked.

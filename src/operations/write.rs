@@ -11,6 +11,7 @@ use sonde_model::{CollectionId, Namespace, ReadingsSpec, key};
 use super::{
     CollectionOptions, Error, Kind, Operations, Result, SMALL_REQUEST_BYTES, blocking_within,
 };
+use crate::access::rules::Rule;
 
 /// The same as MongoDB's, so that any batch from one of its drivers fits.
 pub const MAX_WRITE_BYTES: usize = 48 << 20;
@@ -75,6 +76,8 @@ impl Operations {
         options: &CollectionOptions,
         payload: Payload,
     ) -> Result<Written> {
+        // A stream of writes passes the gate only once.
+        self.confirm_rights(Rule::Database(Right::Write)).await?;
         self.allow(Right::Write, name)?;
         let writing = self.router.begin_write(self.door, payload.len());
         let acknowledge = |it: &Written| writing.acknowledge(it.stored, it.rejections.len());

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::authority::Authority;
-use super::{Guarded, READING, ROOT, guarded_node};
+use super::{Guarded, READING, ROOT, guarded_node, mongo_refusal};
 use crate::kafka::tools;
 use crate::process::{Sonde, assert_refused, success, until};
 
@@ -69,6 +69,36 @@ fn only_a_nodes_certificate_makes_a_node() {
         health.check(tonic_health::pb::HealthCheckRequest::default()).await.unwrap();
     };
     tokio::runtime::Runtime::new().unwrap().block_on(health);
+}
+
+#[test]
+fn a_node_that_cannot_reach_the_catalog_stops_honouring_its_users() {
+    let mut server = Guarded::start(&[]);
+    success(server.with_password("admin", &["user", "add", "ann", "plant=read"], "hers"));
+    let mut second = guarded_node(&server.authority, &["--join", &server.sonde.address]);
+    second.restart();
+    let read = || {
+        let words = ["query", "plant.readings", "[]", "--read", "secondary", "--user", "ann"];
+        second.command(&words).env("SONDE_PASSWORD", "hers").output().unwrap()
+    };
+    until("the second node to have its replicas", || {
+        let status = second.status();
+        let has_two_voters = |group: &serde_json::Value| {
+            let members = group["replicas"].as_array().unwrap().iter();
+            members.filter(|it| it["role"] == "primary" || it["role"] == "secondary").count() == 2
+        };
+        crate::cluster::groups(&status).all(has_two_voters).then_some(())
+    });
+    success(read());
+
+    server.sonde.kill();
+    let refusal = until("a refusal", || Some(read()).filter(|it| !it.status.success()));
+    assert_refused(&refusal, &["cannot confirm your rights"]);
+    let tls = format!("tls=true&retryReads=false&tlsCAFile={}", server.authority.path("ca.pem"));
+    assert_eq!(mongo_refusal(&second.mongo_address(), "ann:hers@", &tls), Some(6));
+    assert!(second.status()["nodes"].is_array());
+    server.sonde.restart();
+    until("her rights to be confirmed", || read().status.success().then_some(()));
 }
 
 #[test]
