@@ -73,7 +73,7 @@ pub struct Migrate {
     /// Read at most this many documents a second
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     rate: Option<u32>,
-    /// Forget earlier runs, and copy everything again
+    /// Copy every slice again, also those that are done
     #[arg(long)]
     restart: bool,
     /// Print the slices and copy nothing; needs no Sonde server
@@ -271,10 +271,10 @@ fn report(
         "changed a stored value, since the collection's conflict rule is merge",
     );
     warn(outcome.expired, noun, "had outlived the source's expireAfterSeconds; none was copied");
-    let what = "had documents updated at the source, which this run did not copy, since both \
+    let what = "changed at the source after being copied, and kept the earlier values, since both \
                 versions would count; to follow updates, migrate into a new collection with \
                 --on-conflict merge";
-    warn(outcome.outdated, "slice", what);
+    warn(outcome.outdated, noun, what);
     let what = "could not be counted on the source, or changed meanwhile; run again to verify";
     warn(outcome.unverified, "slice", what);
     let stored = outcome.written.saturating_sub(outcome.repeated);

@@ -107,7 +107,8 @@ pub struct Replay {
 
 /// The letters' own name will do too.
 fn owner(name: &str) -> Result<Namespace> {
-    Ok(name.strip_suffix(".rejected").filter(|it| it.contains('.')).unwrap_or(name).parse()?)
+    let name: Namespace = name.parse()?;
+    Ok(name.letters_owner().unwrap_or(name))
 }
 
 fn object(text: &str) -> Result<Document> {
@@ -231,8 +232,10 @@ fn row(session: &Session, letter: &Document) -> Document {
         true => format!("{}/{}@{}", part("topic"), part("partition"), part("offset")),
         false => format!("{} {}", part("from"), part("id")),
     };
-    if let Ok(item @ 1..) = id.get_i32("item") {
-        origin += &format!(" item {item}");
+    for name in ["item", "piece"] {
+        if let Ok(number @ 1..) = id.get_i32(name) {
+            origin += &format!(" {name} {number}");
+        }
     }
     let preview = match letter.get_str("preview") {
         Ok(text) if text.chars().count() > PREVIEW_CHARS => format!("{text:.PREVIEW_CHARS$}…"),

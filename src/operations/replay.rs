@@ -40,10 +40,13 @@ impl Operations {
         let reserved = self.admit_write(PAGE_BYTES).await?;
         while !is_read {
             let (mut page, mut bytes) = (Vec::new(), 0);
-            while page.len() < PAGE_LETTERS && bytes < PAGE_BYTES && !is_read {
+            // The pieces of a long message stay together.
+            let mut continues = false;
+            while (continues || page.len() < PAGE_LETTERS && bytes < PAGE_BYTES) && !is_read {
                 match waiting.next() {
                     Some(letter) => {
                         bytes += kept_bytes(&letter);
+                        continues = letter.get_bool("continues").unwrap_or(false);
                         page.push(letter);
                     }
                     None => match cursor.next_batch().await? {
@@ -52,6 +55,8 @@ impl Operations {
                     },
                 }
             }
+            // Joining the pieces copies them.
+            reserved.grow_to(2 * bytes).await;
             let decoded;
             (decoded, replay) =
                 blocking_within(&reserved, move || (replay.decode(&page), replay)).await?;

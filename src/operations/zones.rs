@@ -34,12 +34,20 @@ impl Operations {
                  range of it; give bounds of {{\"hash\": N}}, or use a key that is not hashed"
             )));
         }
-        self.router.assign_zone(name, zone.clone(), range.clone()).await?;
-        if let Err(error) = self.move_empty_chunks(name, &zone).await {
+        let pin = ZoneRange { zone, range, is_inherited: false };
+        self.router.assign_zone(name, pin.clone()).await?;
+        if let Err(error) = self.move_empty_chunks(name, &pin.zone).await {
             tracing::warn!("left the empty chunks of {name} to the balancer: {error}");
         }
+        // Jobs move their output on their next pass.
+        let letters = name.rejected();
+        if self.router.catalog().collection(&letters).is_some()
+            && let Err(error) = self.router.inherit_zone(&letters, std::slice::from_ref(name)).await
+        {
+            tracing::warn!("left {letters} where it is until its next write: {error}");
+        }
         let catalog = self.router.catalog();
-        Ok(describe(&catalog, catalog.collection_with(collection.id)?, &ZoneRange { zone, range }))
+        Ok(describe(&catalog, catalog.collection_with(collection.id)?, &pin))
     }
 
     async fn move_empty_chunks(&self, name: &Namespace, zone: &str) -> Result<()> {

@@ -4,6 +4,7 @@ use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, Document, doc};
 use serde_json::{Value, json};
 
+use crate::chunks::{column, ok};
 use crate::cluster::Cluster;
 use crate::kafka::Kafka;
 use crate::process::{Sonde, assert_refused, success, until};
@@ -180,7 +181,7 @@ fn a_replay_takes_a_migrations_letters_and_none_that_would_do_harm() {
     );
     let report = rejected(&sonde, "replay", &["--device-field", "unit"]).remove(0);
     assert_eq!([&report["replayed"], &report["kept"]], [1, 4]);
-    for words in ["would overwrite", "only the start", "--partial", "not a dead letter"] {
+    for words in ["would overwrite", "only a part", "--partial", "not a dead letter"] {
         assert!(report.to_string().contains(words), "{words} is not in {report}");
     }
     let time = json!({"$date": "2024-06-15T12:00:00Z"});
@@ -191,6 +192,72 @@ fn a_replay_takes_a_migrations_letters_and_none_that_would_do_harm() {
     assert_eq!(replay(&sonde, &["--device-field", "unit", "--partial"]), [0, 1, 4]);
     assert_eq!(reading(&sonde, 4)["deviceId"], 4);
     assert!(sonde.ok(&["rejected", "list", READINGS]).contains("a.b 2"));
+}
+
+#[test]
+fn a_message_too_long_for_one_document_is_kept_and_replayed_whole() {
+    let kafka = Kafka::start();
+    kafka.create_topic("long", 1);
+    let item = |n: i32| json!({"n": n, "timestamp": 1718452800 + n}).to_string();
+    let padding = " ".repeat(16 << 20);
+    let message = format!(r#"{{"deviceId": "a", "all": [{},{padding}{}]}}"#, item(1), item(2));
+    kafka.produce("long", [(None, Some(message.clone().into()))]);
+    let sonde = Sonde::start(&[]);
+    sonde.ok(&["collection", "create", READINGS]);
+    add_source(&sonde, &kafka, "s", "long", &["--unwind", "other"]);
+    assert_eq!(sonde.caught_up("s")["rejected"], 1);
+    let lengths = json!([{"$project": {"length": 1, "stored": {"$bsonSize": "$$ROOT"}}}]);
+    let pieces = sonde.query(LETTERS, &lengths);
+    assert_eq!(column(&pieces, "length"), [message.len() as u64; 2]);
+    assert!(column(&pieces, "stored").iter().sum::<u64>() > message.len() as u64);
+
+    let tail = ["--unwind", "all", "--filter", r#"{"_id.piece": 1}"#];
+    assert_eq!(replay(&sonde, &tail), [0, 0, 1]);
+    assert_eq!(replay(&sonde, &tail[..2]), [2, 2, 0]);
+    assert_eq!((sonde.count(READINGS), sonde.count(LETTERS)), (2, 0));
+}
+
+#[test]
+fn letters_and_job_rows_stay_in_their_collections_zone_or_wait_for_a_choice() {
+    let kafka = Kafka::start();
+    kafka.create_topic("zoned", 1);
+    let send = |text: &str| kafka.produce("zoned", [(None, Some(text.into()))]);
+    let mut cluster = Cluster::start(1, &["--replicas", "1", "--shards", "1"]);
+    cluster.add_node(&["--zone", "eu"]);
+    cluster.add_node(&["--zone", "us"]);
+    let sonde = &cluster[0];
+    for line in [
+        "balancer off",
+        "shard add --zone eu",
+        "shard add --zone us",
+        "collection create C",
+        "zone assign C eu",
+        "job create hourly --from C --into plant.hourly",
+    ] {
+        ok(sonde, line);
+    }
+    let shards = || {
+        ok(sonde, "job run hourly");
+        [LETTERS, "plant.hourly"]
+            .map(|name| column(&ok(sonde, &format!("chunk list {name}")), "shard")[0])
+    };
+    send(r#"{"deviceId": "a", "timestamp": 1718452800}"#);
+    send("damaged");
+    add_source(sonde, &kafka, "s", "zoned", &[]);
+    assert_eq!((&sonde.caught_up("s")["rejected"], shards()), (&json!(1), [1, 1]));
+    ok(sonde, "zone assign C us");
+    assert_eq!(shards(), [2, 2]);
+
+    ok(sonde, r#"zone assign C eu --min {"deviceId":"m"}"#);
+    send("damaged too");
+    let remedy = format!("`sonde zone assign {LETTERS} ZONE`");
+    until("the source to wait", || sonde.ok(&["status"]).contains(&remedy).then_some(()));
+    assert_refused(&sonde.run(&["job", "run", "hourly"]), &["zone assign plant.hourly ZONE"]);
+    assert_eq!(sonde.count(LETTERS), 1);
+    ok(sonde, &format!("zone assign {LETTERS} eu"));
+    ok(sonde, "zone assign plant.hourly us");
+    assert_eq!((&sonde.caught_up("s")["rejected"], shards()), (&json!(2), [1, 2]));
+    assert_eq!((sonde.count(LETTERS), sonde.count("plant.hourly")), (2, 1));
 }
 
 #[test]

@@ -398,8 +398,15 @@ fn a_rerun_finds_the_changes_that_leave_a_count_as_it_was() {
         assert_eq!(rerun("steady", into, flags), json!([1, 0]));
         assert_eq!(sonde.query(into, &json!([{"$match": {"checked": true}}])).len(), 1);
     }
-    assert_eq!(rerun("steady", "a.kept", &[]), json!([0, 1]));
-    both.assert_holds("a.kept", 0..=DOCUMENTS);
+    // Beside an insert, and once with a new time.
+    update("steady", steady(8), doc! { "$set": { "ts": time(9000) } });
+    mongo.insert("steady", [reading(object_id(62, 0), DOCUMENTS + 1)]);
+    assert_eq!(rerun("steady", "a.kept", &[]), json!([1, 2]));
+    assert_eq!(rerun("steady", "a.kept", &[]), json!([0, 2]));
+    let (report, _) = both.migrate("steady", "a.kept", &["--restart"]);
+    // The report leaves out the document that the source has deleted.
+    assert_eq!(["outdated", "stored"].map(|key| &report[key]), [2, DOCUMENTS + 1]);
+    both.assert_holds("a.kept", 0..=DOCUMENTS + 1);
 
     let (item, unwind) = (|n| doc! { "ts": time(n), "n": n }, ["--unwind", "readings"]);
     mongo.insert("buckets", [doc! { "_id": 0, "sensorId": "s", "readings": [item(0)] }]);
@@ -407,6 +414,19 @@ fn a_rerun_finds_the_changes_that_leave_a_count_as_it_was() {
     update("buckets", 0.into(), doc! { "$push": { "readings": item(1) } });
     assert_eq!(rerun("buckets", "a.unwound", &unwind), json!([1, 0]));
     both.assert_holds("a.unwound", 0..2);
+    // Every item takes the bucket's fields, so this changes them all.
+    update("buckets", 0.into(), doc! { "$push": { "readings": item(2) }, "$set": { "size": 3 } });
+    assert_eq!(rerun("buckets", "a.unwound", &unwind), json!([1, 2]));
+    both.assert_holds("a.unwound", 0..3);
+
+    mongo.run(doc! { "create": "series", "timeseries": { "timeField": "ts", "metaField": "tag" } });
+    let sample = |n| doc! { "_id": steady(n), "tag": "old", "ts": time(n), "n": n };
+    mongo.insert("series", (0..3).map(sample));
+    both.migrate("series", "a.series", &[]);
+    let rename = doc! { "q": { "tag": "old" }, "u": { "$set": { "tag": "new" } }, "multi": true };
+    mongo.run(doc! { "update": "series", "updates": [rename] });
+    assert_eq!(rerun("series", "a.series", &[]), json!([1, 3]));
+    both.assert_holds("a.series", 0..3);
 }
 
 #[test]

@@ -169,6 +169,7 @@ impl Kafka {
             .set("enable.idempotence", "true")
             .set("compression.type", "lz4")
             .set("linger.ms", "20")
+            .set("message.max.bytes", "67108864")
             .set("delivery.report.only.error", "true")
             .set("message.timeout.ms", PATIENCE.as_millis().to_string())
             .create_with_context(FirstFailure::default())

@@ -17,7 +17,7 @@ use super::schemas::Schemas;
 use super::takeover::Takeover;
 use crate::WHOLE_MESSAGE;
 use crate::decode::{Decoder, Decoding, Envelope, Rejection, Rows};
-use crate::letters::{LETTER_BYTES, LETTER_KEY_BYTES, stored_headers};
+use crate::letters::{LETTER_KEY_BYTES, into_pieces, stored_headers};
 
 /// Enough to spread the cost of a durable write.
 const WRITE_READINGS: usize = 60_000;
@@ -397,7 +397,7 @@ fn origin(topic: &Topic, record: &Record<'_>, item: u32) -> Document {
     }
 }
 
-fn dead_letter(topic: &Topic, record: &Record<'_>, mut rejection: Rejection) -> Document {
+fn dead_letter(topic: &Topic, record: &Record<'_>, rejection: Rejection) -> Document {
     let binary = |bytes: Vec<u8>| Bson::from(Binary { subtype: BinarySubtype::Generic, bytes });
     let mut letter = doc! {
         "_id": origin(topic, record, rejection.item),
@@ -420,7 +420,6 @@ fn dead_letter(topic: &Topic, record: &Record<'_>, mut rejection: Rejection) -> 
     if rejection.bytes != record.value {
         letter.insert("isPart", true);
     }
-    rejection.bytes.truncate(LETTER_BYTES);
     letter.insert("bytes", binary(rejection.bytes));
     letter
 }
@@ -460,7 +459,8 @@ impl Write {
         }
         if !self.dead_letters.is_empty() {
             let rejected = router.ensure_collection(&name.rejected(), None).await?;
-            router.write_documents(&rejected, self.dead_letters).await?;
+            let pieces = self.dead_letters.into_iter().flat_map(into_pieces);
+            router.write_documents(&rejected, pieces).await?;
             self.reservation.mark_durable();
         }
         writing.acknowledge(stored, rejected);

@@ -45,7 +45,7 @@ impl NoRoom {
                  cap with `sonde rejected cap {collection} SIZE`, or give up the oldest letters \
                  with `sonde rejected cap {collection} --when-full drop-oldest`"
             ),
-            Self::Unmeasured { cause } => format!("the size of {letters} is unknown: {cause}"),
+            Self::Unmeasured { cause } => format!("its dead letter cannot be kept yet: {cause}"),
         }
     }
 }
@@ -143,14 +143,15 @@ impl LetterQuota {
         let Some((limit, expires)) = received else { return };
         self.expires = expires;
         self.measuring = None;
-        // The last figure outlasts an election or a move of the letters.
-        if limit.is_ok() || self.limit.is_err() {
+        // The last figure outlasts an election or a move of the letters, but not a lack of a zone.
+        if matches!(limit, Ok(_) | Err(Error::Conflict(_))) || self.limit.is_err() {
             self.limit = limit.map_err(|error| error.to_string());
         }
     }
 }
 
 async fn measure(router: &Router, name: &Namespace, durable: u64) -> Result<Limit, Error> {
+    router.inherit_zone(&name.rejected(), std::slice::from_ref(name)).await?;
     let catalog = router.until(Some(Instant::now() + CATALOG_PATIENCE)).refresh().await;
     let mut caps = LetterCaps::default();
     if let Some(stored) =

@@ -6,7 +6,7 @@ use bson::Document;
 use sonde_cluster::Collection;
 use sonde_model::CollectionId;
 
-/// About half a million letters of ordinary messages, and seventeen of the largest.
+/// About half a million letters of ordinary messages, and five of the largest messages.
 const DEFAULT_MAX_BYTES: u64 = 256 << 20;
 
 pub struct LetterCap {

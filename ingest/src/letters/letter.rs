@@ -1,6 +1,9 @@
 //! What a stored dead letter says about the message that it keeps.
 
-use bson::Document;
+use std::borrow::Cow;
+
+use bson::spec::BinarySubtype;
+use bson::{Binary, Document};
 use sonde_model::Origin;
 
 use super::headers::read_headers;
@@ -8,14 +11,40 @@ use super::headers::read_headers;
 /// Begins the reason with which a migration of format 2 kept a reading that another had overwritten.
 const OVERWRITTEN: &str = "another document with the same device and time overwrote";
 
-/// How much of a message is kept. A dead letter too large to store would stop its source for good.
-pub(crate) const LETTER_BYTES: usize = 15 << 20;
+/// How much of a message one document holds, which leaves room for the letter's other fields.
+const PIECE_BYTES: usize = 15 << 20;
 /// How much of a key is kept. One this long may have been cut short, so it names no device.
 pub(crate) const LETTER_KEY_BYTES: usize = 64 << 10;
 
+/// The documents that store a letter. A long one becomes several, which differ in their `bytes`,
+/// and follow each other in order of `_id`.
+pub(crate) fn into_pieces(mut letter: Document) -> Vec<Document> {
+    let whole = letter.get_binary_generic_mut("bytes").ok().filter(|it| it.len() > PIECE_BYTES);
+    let Some(whole) = whole.map(std::mem::take) else { return vec![letter] };
+    let piece = |(number, bytes): (usize, &[u8])| {
+        let mut piece = letter.clone();
+        if let (1.., Ok(id)) = (number, piece.get_document_mut("_id")) {
+            id.insert("piece", number as i32);
+        }
+        piece.insert("bytes", Binary { subtype: BinarySubtype::Generic, bytes: bytes.into() });
+        piece.insert("continues", (number + 1) * PIECE_BYTES < whole.len());
+        piece
+    };
+    whole.chunks(PIECE_BYTES).enumerate().map(piece).collect()
+}
+
+/// Whether two stored documents are pieces of one letter.
+pub(super) fn have_one_origin(first: &Document, second: &Document) -> bool {
+    let [Ok(first), Ok(second)] = [first, second].map(|it| it.get_document("_id")) else {
+        return false;
+    };
+    let [first, second] = [first, second].map(|id| id.iter().filter(|(name, _)| *name != "piece"));
+    first.eq(second)
+}
+
 pub(super) struct Letter<'a> {
     pub origin: &'a Document,
-    pub bytes: &'a [u8],
+    pub bytes: Cow<'a, [u8]>,
     pub reason: &'a str,
     /// `None` for a migration's letter.
     pub topic: Option<&'a str>,
@@ -25,8 +54,9 @@ pub(super) struct Letter<'a> {
 }
 
 impl<'a> Letter<'a> {
-    /// The error says why it must not be replayed.
-    pub fn read(stored: &'a Document) -> Result<Self, &'a str> {
+    /// Joins its pieces, of which there is at least one. The error says why it must not be replayed.
+    pub fn read(pieces: &'a [Document]) -> Result<Self, &'a str> {
+        let stored = &pieces[0];
         let (Ok(origin), Ok(bytes), Ok(length)) = (
             stored.get_document("_id"),
             stored.get_binary_generic("bytes"),
@@ -34,8 +64,12 @@ impl<'a> Letter<'a> {
         ) else {
             return Err("this is not a dead letter: it lacks an origin, bytes or a length");
         };
+        let mut bytes = Cow::from(bytes);
+        for rest in pieces[1..].iter().flat_map(|piece| piece.get_binary_generic("bytes")) {
+            bytes.to_mut().extend(rest);
+        }
         if (bytes.len() as i64) < length {
-            return Err("only the start of the message was kept; send it again from its origin");
+            return Err("only a part of the message is here; send it again from its origin");
         }
         let reason = stored.get_str("reason").unwrap_or_default();
         // Its bytes are a wrapper that was put around the item, and could pass for a reading.

@@ -10,6 +10,6 @@ mod replay;
 
 pub use caps::{LetterCap, LetterCaps};
 pub(crate) use headers::stored_headers;
-pub(crate) use letter::{LETTER_BYTES, LETTER_KEY_BYTES};
+pub(crate) use letter::{LETTER_KEY_BYTES, into_pieces};
 pub use reasons::{Reason, Reasons};
 pub use replay::{Replay, ReplayOptions, ReplayReport};

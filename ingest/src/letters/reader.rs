@@ -56,10 +56,10 @@ impl Reader {
         let decode = |decoder: &mut Decoder| -> Result<Decoded> {
             if let Some(registry) = &self.registry {
                 registry
-                    .supply(decoder, letter.bytes, &envelope)
+                    .supply(decoder, &letter.bytes, &envelope)
                     .map_err(sonde_cluster::Error::Unavailable)?;
             }
-            decoder.message(letter.bytes, &envelope);
+            decoder.message(&letter.bytes, &envelope);
             Ok(decoder.finish())
         };
         if let Some(unwinding) = &mut self.unwinding {

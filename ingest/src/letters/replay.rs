@@ -9,7 +9,7 @@ use sonde_cluster::{Catalog, Collection};
 use sonde_model::{BatchBuilder, Precision, ReadingsSpec};
 
 use super::Reasons;
-use super::letter::{Letter, lacks_array};
+use super::letter::{Letter, have_one_origin, lacks_array};
 use super::reader::Reader;
 use super::rename::rename;
 use crate::decode::reshape::names_id;
@@ -91,8 +91,8 @@ impl Replay {
     /// else. It blocks.
     pub fn decode(&mut self, letters: &[Document]) -> Result<Vec<(Rows, Vec<Bson>)>> {
         let (mut writes, mut settled) = (Vec::new(), Vec::new());
-        for stored in letters {
-            let outcome = match Letter::read(stored) {
+        for pieces in letters.chunk_by(have_one_origin) {
+            let outcome = match Letter::read(pieces) {
                 // A migration leaves no settings behind to say where its array should have been.
                 Ok(Letter { topic: None, reason, .. })
                     if lacks_array(reason) && self.options.unwind.is_none() =>
@@ -106,8 +106,8 @@ impl Replay {
                 Err(why) => Err(why.into()),
             };
             match outcome {
-                Ok(()) => settled.extend(stored.get("_id").cloned()),
-                Err(why) => self.report.kept.add(&why, 1),
+                Ok(()) => settled.extend(pieces.iter().filter_map(|it| it.get("_id").cloned())),
+                Err(why) => self.report.kept.add(&why, pieces.len() as u64),
             }
             if self.readings.batch().columns.len() >= WRITE_COLUMNS {
                 writes.push(self.take(std::mem::take(&mut settled)));

@@ -1,13 +1,14 @@
 //! A source's raw documents to columnar batches and dead letters.
 
+use std::ops::Range;
+
 use bson::spec::BinarySubtype;
-use bson::{Binary, Bson, Document, RawDocument, doc};
+use bson::{Binary, Bson, Document, RawDocument, RawDocumentBuf, cstr, doc};
 use sonde_model::{Batch, Expiry, ReadingsSpec, value};
 
-use super::fingerprint::{Fingerprint, fnv};
+use super::fingerprint::{checksum, fnv};
 use crate::decode::reshape::Reshape;
 use crate::decode::{Decoder, Decoding, Rows};
-use crate::letters::LETTER_BYTES;
 
 /// Unwinding can make far more readings of one reply than a write should hold.
 const PART_READINGS: usize = 60_000;
@@ -23,8 +24,13 @@ pub struct Converter {
 }
 
 impl Converter {
-    /// The readings of some documents, and dead letters for what is not one.
-    pub(super) fn readings(&self, documents: &[&RawDocument]) -> (Vec<Batch>, Vec<Document>) {
+    /// The readings of some documents, and dead letters for what is not one. `left_out` gives the
+    /// places of a document's items to pass over.
+    pub(super) fn readings(
+        &self,
+        documents: &[&RawDocument],
+        mut left_out: impl FnMut(&RawDocument) -> Vec<Range<usize>>,
+    ) -> (Vec<Batch>, Vec<Document>) {
         // A copy keeps the source's times, even those that look as if they were never set.
         let decoding = Decoding { is_historical: true, ..Decoding::default() };
         let (mut decoder, mut scratch) = (Decoder::with(self.spec.as_ref(), decoding), Vec::new());
@@ -37,8 +43,13 @@ impl Converter {
             }
         };
         for document in documents {
+            let left_out = left_out(document);
             let mut item = 0;
             self.reshape.apply(document, &mut scratch, |reading| {
+                if left_out.iter().any(|places| places.contains(&(item as usize))) {
+                    item += 1;
+                    return;
+                }
                 let refusal = reading.map_or_else(
                     |(bytes, why)| Some((bytes, why.to_string())),
                     |bytes| {
@@ -65,12 +76,28 @@ impl Converter {
         converter
     }
 
-    pub(super) fn fingerprint(&self, documents: &[&RawDocument]) -> Fingerprint {
-        let mut sum = Fingerprint::default();
-        for document in documents {
-            sum += Fingerprint::of(document, &self.reshape, self.has_unique_ids);
+    /// A hash of what an update leaves of a document, if that tells it from all others.
+    pub(super) fn identity(&self, document: &RawDocument) -> Option<u64> {
+        let id = document.get("_id").ok()??;
+        let mut identity = RawDocumentBuf::new();
+        identity.append(cstr!(""), id);
+        if !self.has_unique_ids {
+            // An ObjectId that repeats names a device, or an earlier copy of the same reading.
+            id.as_object_id()?;
+            identity.append(cstr!(""), document.get(&self.spec.as_ref()?.time_field).ok()??);
         }
-        sum
+        Some(fnv(identity.as_bytes()))
+    }
+
+    /// Of each of the document's items, up to its last reading.
+    pub(super) fn checksums(&self, document: &RawDocument) -> Vec<u64> {
+        if self.reshape.unwind.is_none() {
+            return vec![checksum(document.as_bytes())];
+        }
+        let mut items = Vec::new();
+        self.reshape.apply(document, &mut Vec::new(), |item| items.push(item.map_or(0, checksum)));
+        while items.pop_if(|last| *last == 0).is_some() {}
+        items
     }
 
     /// Its `_id` is its origin, so making it again adds none. It holds the whole `document`, or
@@ -104,14 +131,13 @@ fn letter(id: Document, bytes: &[u8], reason: &str) -> Document {
         let text = Bson::from(parsed).into_relaxed_extjson().to_string();
         letter.insert("preview", format!("{text:.200}"));
     }
-    let bytes = bytes[..bytes.len().min(LETTER_BYTES)].to_vec();
-    letter.insert("bytes", Binary { subtype: BinarySubtype::Generic, bytes });
+    letter.insert("bytes", Binary { subtype: BinarySubtype::Generic, bytes: bytes.into() });
     letter
 }
 
 #[cfg(test)]
 mod tests {
-    use bson::{DateTime, RawDocumentBuf};
+    use bson::DateTime;
 
     use super::*;
 
@@ -125,7 +151,8 @@ mod tests {
         };
         let [taken, created] = [946_684_800_000, 1_718_452_800_000].map(DateTime::from_millis);
         let reading = doc! { "deviceId": 1, "timestamp": taken, "createdAt": created };
-        let (batches, _) = converter.readings(&[&RawDocumentBuf::try_from(&reading).unwrap()]);
+        let raw = RawDocumentBuf::try_from(&reading).unwrap();
+        let (batches, _) = converter.readings(&[&raw], |_| Vec::new());
         assert_eq!(batches[0].document(0), reading);
     }
 }

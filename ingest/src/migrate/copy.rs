@@ -12,12 +12,13 @@ use sonde_model::{Batch, Expiry, MILLI_NANOS, OnConflict, Projection};
 
 use super::convert::Converter;
 use super::fault::{Fault, Result, blocking, retry};
-use super::fingerprint::{Change, Fingerprint};
+use super::fingerprint::{Records, fingerprint};
 use super::ledger::{Ledger, Tally};
 use super::partition::{self, PlanOptions, Survey};
 use super::range::Range;
 use super::source::{Source, documents};
 use super::target::{self, Target};
+use crate::letters::into_pieces;
 
 pub enum Event<'a> {
     Note(&'a str),
@@ -44,7 +45,7 @@ pub struct Outcome {
     pub repeated: u64,
     /// Slices that the source could not count or read again, or whose count changed again.
     pub unverified: u64,
-    /// Slices whose documents were updated at the source, and were not copied again, since the
+    /// Readings that were updated at the source, and were not copied again, since the
     /// collection would keep both versions.
     pub outdated: u64,
 }
@@ -57,7 +58,7 @@ pub struct Migration<'a, T> {
     pub workers: usize,
     /// How many milliseconds the source keeps a reading, if that was carried over.
     pub source_retention: Option<u64>,
-    /// Whether to forget earlier runs.
+    /// Whether to copy again the slices that are done.
     pub restarts: bool,
     pub observer: &'a dyn Fn(Event<'_>),
 }
@@ -79,21 +80,17 @@ impl<T: Target> Migration<'_, T> {
         self.copy(&mut ledger, &unfinished, &read).await?;
         // A live source gains keys below the cut-off too. Once more must do: it may never rest.
         let (mut changed, mut unverified) = self.recount(&ledger, &unfinished).await;
-        let keeps_both_versions =
-            self.converter.spec.as_ref().is_some_and(|spec| spec.on_conflict == OnConflict::Keep);
-        let mut outdated = 0;
-        for (at, change) in self.compare(&ledger, &earlier).await {
-            match change {
-                Ok(Change::None) => {}
-                Ok(Change::Values) if keeps_both_versions => outdated += 1,
-                Ok(_) => changed.push(at),
+        for (at, has_changed) in self.compare(&ledger, &earlier).await {
+            match has_changed {
+                Ok(false) => {}
+                Ok(true) => changed.push(at),
                 Err(_) => unverified += 1,
             }
         }
         self.copy(&mut ledger, &changed, &read).await?;
         let (still_changing, uncounted) = self.recount(&ledger, &changed).await;
 
-        let Tally { documents, written, rejected, expired, .. } = ledger.total();
+        let Tally { documents, written, rejected, expired, outdated, .. } = ledger.total();
         let repeated = match self.converter.spec {
             // Once readings expire, the collection's count no longer tells.
             Some(_) if self.source_retention.is_none() || earlier.is_empty() => {
@@ -147,7 +144,7 @@ impl<T: Target> Migration<'_, T> {
             let slice = &shared.entries[at].slice;
             let tally = retry(async || {
                 let mut tally = Tally::default();
-                let copied = self.copy_slice(&slice.range, &mut tally).await;
+                let copied = self.copy_slice(shared, at, &mut tally).await;
                 read.update(|read| read + tally.documents);
                 if let Err(Fault::Passing(why)) = &copied {
                     self.note(&format!("Slice {at} failed, and starts again: {why}"));
@@ -167,12 +164,13 @@ impl<T: Target> Migration<'_, T> {
         Ok(())
     }
 
-    async fn copy_slice(&self, range: &Range, tally: &mut Tally) -> Result<()> {
+    async fn copy_slice(&self, ledger: &Ledger<'_, T>, at: usize, tally: &mut Tally) -> Result<()> {
         let expiry = self.target.expiry().await?;
-        let mut reader = self.source.read(range).await?;
+        let records = Arc::new(ledger.records(at).await?);
+        let mut reader = self.source.read(&ledger.entries[at].slice.range).await?;
         while let Some(reply) = reader.next().await? {
             let stored = match self.converter.spec {
-                Some(_) => self.store_readings(reply, expiry).await,
+                Some(_) => self.store_readings(reply, expiry, records.clone(), ledger, at).await,
                 None => self.store_documents(&reply).await,
             };
             let stored = match stored {
@@ -198,29 +196,48 @@ impl<T: Target> Migration<'_, T> {
     }
 
     /// Readings before the watermark become dead letters, unless the source is due to delete them.
-    async fn store_readings(&self, reply: RawBatch, expiry: Expiry) -> Result<Tally> {
+    async fn store_readings(
+        &self,
+        reply: RawBatch,
+        expiry: Expiry,
+        records: Arc<Records>,
+        ledger: &Ledger<'_, T>,
+        slice: usize,
+    ) -> Result<Tally> {
         let is_overdue = self.is_overdue_before(expiry);
         let converter = self.converter.with_expiry(if is_overdue { Expiry::NONE } else { expiry });
-        let (batches, letters, tally) = blocking(move || {
+        let keeps_both =
+            converter.spec.as_ref().is_some_and(|it| it.on_conflict == OnConflict::Keep);
+        let (batches, letters, added, tally) = blocking(move || {
             let documents = documents(&reply)?;
-            let (mut batches, letters) = converter.readings(&documents);
+            let (mut added, mut outdated) = (Vec::new(), 0);
+            let (mut batches, letters) = converter.readings(&documents, |document| {
+                let Some(id) = keeps_both.then(|| converter.identity(document)).flatten() else {
+                    return Vec::new();
+                };
+                let places = records.outdated(id, &converter.checksums(document), &mut added);
+                outdated += places.iter().map(|it| it.len() as u64).sum::<u64>();
+                places
+            });
             let expired = batches.iter_mut().map(|batch| remove_expired(batch, expiry)).sum();
             batches.retain(|batch| !batch.is_empty());
             let tally = Tally {
                 documents: documents.len() as u64,
-                written: batches.iter().map(|batch| batch.len() as u64).sum(),
+                written: batches.iter().map(|batch| batch.len() as u64).sum::<u64>() + outdated,
                 rejected: letters.len() as u64,
                 expired,
-                fingerprint: converter.fingerprint(&documents),
+                outdated,
+                fingerprint: fingerprint(&documents),
             };
             let encoded = batches.iter().map(|batch| Bytes::from(encode_batch(batch)));
-            Ok((Vec::from_iter(encoded), letters, tally))
+            Ok((Vec::from_iter(encoded), letters, added, tally))
         })
         .await?;
+        ledger.add_records(slice, &added).await?;
         for batch in batches {
             self.target.write_batch(batch).await?;
         }
-        self.keep_letters(&letters).await.map(|()| tally)
+        self.keep_letters(letters).await.map(|()| tally)
     }
 
     async fn store_documents(&self, reply: &RawBatch) -> Result<Tally> {
@@ -231,38 +248,38 @@ impl<T: Target> Migration<'_, T> {
             documents.get(*at).map(|it| self.converter.letter(it, 0, it.as_bytes(), why))
         };
         let letters: Vec<_> = refused.iter().filter_map(letter).collect();
-        self.keep_letters(&letters).await?;
-        let fingerprint = self.converter.fingerprint(&documents);
+        let fingerprint = fingerprint(&documents);
         let (documents, rejected) = (documents.len() as u64, letters.len() as u64);
+        self.keep_letters(letters).await?;
         let written = documents.saturating_sub(rejected);
-        Ok(Tally { documents, written, rejected, expired: 0, fingerprint })
+        Ok(Tally { documents, written, rejected, fingerprint, ..Tally::default() })
     }
 
-    async fn keep_letters(&self, letters: &[Document]) -> Result<()> {
-        target::keep(self.target, self.target.name().rejected().as_str(), letters).await
+    async fn keep_letters(&self, letters: Vec<Document>) -> Result<()> {
+        let pieces = Vec::from_iter(letters.into_iter().flat_map(into_pieces));
+        target::keep(self.target, self.target.name().rejected().as_str(), &pieces).await
     }
 
-    /// Reads slices that are done, and tells how each has changed since it was copied.
+    /// Reads slices that are done, and tells whether each has changed since it was copied.
     async fn compare(
         &self,
         ledger: &Ledger<'_, T>,
         slices: &[usize],
-    ) -> Vec<(usize, Result<Change>)> {
+    ) -> Vec<(usize, Result<bool>)> {
         let copied = |at: usize| ledger.entries[at].done.unwrap_or_default();
         (self.observer)(Event::Expect(slices.iter().map(|&at| copied(at).documents as i64).sum()));
         let changes = stream::iter(slices).map(|&at| async move {
             let now = retry(async || self.fingerprint(&ledger.entries[at].slice.range).await).await;
             (self.observer)(Event::Read(copied(at).documents));
-            (at, now.map(|now| now.change_since(copied(at).fingerprint)))
+            (at, now.map(|now| now != copied(at).fingerprint))
         });
         changes.buffered(self.workers).collect().await
     }
 
-    async fn fingerprint(&self, range: &Range) -> Result<Fingerprint> {
-        let (mut reader, mut sum) = (self.source.read(range).await?, Fingerprint::default());
+    async fn fingerprint(&self, range: &Range) -> Result<u64> {
+        let (mut reader, mut sum) = (self.source.read(range).await?, 0_u64);
         while let Some(reply) = reader.next().await? {
-            let converter = self.converter.clone();
-            sum += blocking(move || Ok(converter.fingerprint(&documents(&reply)?))).await?;
+            sum = sum.wrapping_add(blocking(move || Ok(fingerprint(&documents(&reply)?))).await?);
         }
         Ok(sum)
     }

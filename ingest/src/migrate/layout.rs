@@ -142,8 +142,9 @@ impl Layout {
         // The balancer evens out a poorer cut, so this is not worth failing for.
         let scattered = source.scattered(DEVICE_SAMPLE).await.unwrap_or_default();
         let documents = if scattered.is_empty() { &self.head } else { &scattered };
-        let (batches, _) =
-            self.converter.readings(&Vec::from_iter(documents.iter().map(|it| &**it)));
+        let (batches, _) = self
+            .converter
+            .readings(&Vec::from_iter(documents.iter().map(|it| &**it)), |_| Vec::new());
         let keys = batches.iter().map(|batch| &batch.devices).flat_map(|devices| {
             (0..devices.len() as u32).map(|device| Bytes::copy_from_slice(devices.get(device)))
         });

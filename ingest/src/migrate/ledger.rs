@@ -1,14 +1,16 @@
 //! A migration's plan and progress, kept in Sonde so that any machine can resume it.
 //!
 //! `DB.COLL.migration` has a document for each slice, and a header that says how many of them
-//! count. The header is written last, so a plan is either whole or absent.
+//! count. The header is written last, so a plan is either whole or absent. Beside them are
+//! pages of the slices' [`Records`].
 
 use std::ops::{AddAssign, Bound};
 
-use bson::{Bson, Document, doc};
+use bson::spec::BinarySubtype;
+use bson::{Binary, Bson, Document, doc};
 
 use super::fault::{Fault, Result, retry};
-use super::fingerprint::Fingerprint;
+use super::fingerprint::{RECORD_BYTES, Records, fnv};
 use super::partition::Slice;
 use super::range::{Range, Start};
 use super::source::number;
@@ -16,6 +18,7 @@ use super::target::{self, Target};
 
 /// The header's place among the slices' numbers.
 const HEADER: i64 = -1;
+const PAGE_BYTES: usize = 65_536 * RECORD_BYTES;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Tally {
@@ -25,8 +28,10 @@ pub(super) struct Tally {
     pub rejected: u64,
     /// Readings that were left out, since the source is due to delete them.
     pub expired: u64,
-    /// A ledger of format 2 has none, and the zeros that stand in match only an empty slice.
-    pub fingerprint: Fingerprint,
+    /// Of `written`, those whose earlier values stay, since they were updated after a copy.
+    pub outdated: u64,
+    /// A ledger of format 2 has none, and the zero that stands in matches only an empty slice.
+    pub fingerprint: u64,
 }
 
 impl AddAssign for Tally {
@@ -35,7 +40,8 @@ impl AddAssign for Tally {
         self.written += other.written;
         self.rejected += other.rejected;
         self.expired += other.expired;
-        self.fingerprint += other.fingerprint;
+        self.outdated += other.outdated;
+        self.fingerprint = self.fingerprint.wrapping_add(other.fingerprint);
     }
 }
 
@@ -57,15 +63,19 @@ pub(super) struct Ledger<'a, T> {
 impl<'a, T: Target> Ledger<'a, T> {
     pub(super) async fn open(target: &'a T, migration: String, restarts: bool) -> Result<Self> {
         let name = format!("{}.migration", target.name());
-        let find =
-            [doc! { "$match": { "_id.migration": &migration } }, doc! { "$sort": { "_id": 1 } }];
-        let found = retry(async || target.aggregate(&name, &find).await).await?;
         let mut ledger = Self { target, name, migration, entries: Vec::new(), baseline: 0 };
+        let found = ledger.find(ledger.id(HEADER), ledger.id(i64::MAX)).await?;
         match found.split_first() {
-            Some((header, slices)) if header.contains_key("slices") && !restarts => {
-                ledger.load(header, slices).ok_or_else(|| {
-                    Fault::Lasting(format!("{} is damaged; run again with --restart", ledger.name))
-                })?;
+            // A restart keeps the plan, since the records go by its slices.
+            Some((header, slices)) if ledger.load(header, slices).is_some() => {
+                if restarts {
+                    ledger.entries.iter_mut().for_each(|entry| entry.done = None);
+                    ledger.save_unfinished(0).await?;
+                }
+            }
+            Some((header, _)) if header.contains_key("slices") && !restarts => {
+                let why = format!("{} is damaged; run again with --restart", ledger.name);
+                return Err(Fault::Lasting(why));
             }
             earlier => {
                 ledger.baseline =
@@ -77,6 +87,29 @@ impl<'a, T: Target> Ledger<'a, T> {
             }
         }
         Ok(ledger)
+    }
+
+    async fn find(&self, first: Document, last: Document) -> Result<Vec<Document>> {
+        let within = doc! { "$match": { "_id": { "$gte": first, "$lte": last } } };
+        let find = [within, doc! { "$sort": { "_id": 1 } }];
+        retry(async || self.target.aggregate(&self.name, &find).await).await
+    }
+
+    pub(super) async fn records(&self, slice: usize) -> Result<Records> {
+        let pages = self.find(self.page_id(slice, i64::MIN), self.page_id(slice, i64::MAX)).await?;
+        Ok(Records::parse(pages.iter().flat_map(|page| page.get_binary_generic("records"))))
+    }
+
+    pub(super) async fn add_records(&self, slice: usize, records: &[u8]) -> Result<()> {
+        let pages = records.chunks(PAGE_BYTES).map(|page| {
+            let records = Binary { subtype: BinarySubtype::Generic, bytes: page.into() };
+            doc! { "_id": self.page_id(slice, fnv(page) as i64), "records": records }
+        });
+        target::keep(self.target, &self.name, &Vec::from_iter(pages)).await
+    }
+
+    fn page_id(&self, slice: usize, hash: i64) -> Document {
+        doc! { "recordsOf": self.id(slice as i64), "hash": hash }
     }
 
     fn load(&mut self, header: &Document, slices: &[Document]) -> Option<()> {
@@ -105,6 +138,10 @@ impl<'a, T: Target> Ledger<'a, T> {
     pub(super) async fn extend(&mut self, slices: Vec<Slice>) -> Result<()> {
         let first = self.entries.len();
         self.entries.extend(slices.into_iter().map(|slice| Entry { slice, done: None }));
+        self.save_unfinished(first).await
+    }
+
+    async fn save_unfinished(&self, first: usize) -> Result<()> {
         let added: Vec<_> = (first..self.entries.len()).map(|at| self.document(at, None)).collect();
         target::keep(self.target, &self.name, &added).await?;
         self.save_header().await
@@ -146,9 +183,8 @@ impl<'a, T: Target> Ledger<'a, T> {
             "written": tally.written as i64,
             "rejected": tally.rejected as i64,
             "expired": tally.expired as i64,
-            "idsDigest": tally.fingerprint.ids as i64,
-            "headsDigest": tally.fingerprint.heads as i64,
-            "documentsDigest": tally.fingerprint.documents as i64,
+            "outdated": tally.outdated as i64,
+            "fingerprint": tally.fingerprint as i64,
         }
     }
 }
@@ -165,17 +201,13 @@ fn parse(document: &Document) -> Option<Entry> {
     let is_cutoff = document.get_bool("isCutOff").ok()?;
     let end = if is_cutoff { Bound::Included(max) } else { Bound::Excluded(max) };
     let range = Range { min, start, end };
-    let digest = |name: &str| document.get_i64(name).unwrap_or(0) as u64;
     let tally = Tally {
         documents: field("documents")?,
         written: field("written")?,
         rejected: field("rejected")?,
         expired: field("expired").unwrap_or(0),
-        fingerprint: Fingerprint {
-            ids: digest("idsDigest"),
-            heads: digest("headsDigest"),
-            documents: digest("documentsDigest"),
-        },
+        outdated: field("outdated").unwrap_or(0),
+        fingerprint: document.get_i64("fingerprint").unwrap_or(0) as u64,
     };
     Some(Entry {
         slice: Slice { range, estimate: field("estimate")?, is_counted: false },

@@ -8,7 +8,7 @@
 //!
 //! The greatest key of each type at planning is the *cut-off*. Slices cover everything up to it,
 //! with no gap and no overlap, and a later run plans what lies beyond. A slice is marked done only
-//! once its readings and dead letters are durable. Copying it twice changes nothing, so a failure
+//! once its readings and dead letters are durable. Copying it twice adds only what is new, so a failure
 //! or a change at the source is answered by copying the slice again. A run counts the slices that it
 //! has just copied, and compares those of earlier runs with their fingerprints.
 

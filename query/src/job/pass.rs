@@ -104,6 +104,10 @@ impl Runner {
     }
 
     async fn catch_up(&self, progress: &mut Progress, now: DateTime) -> Result<()> {
+        let mut sources = vec![self.job.from.clone()];
+        let looked_up = self.inputs.collections.iter();
+        sources.extend(looked_up.map(|it| crate::plan::viewed(it).unwrap_or_else(|| it.clone())));
+        self.queries.router.inherit_zone(&self.job.into, &sources).await?;
         // An earlier job's rows, for other windows or readings, would count beside this one's.
         // Those of expired readings stay, since they could never be made again.
         if progress.is_fresh() {

@@ -44,6 +44,11 @@ impl Namespace {
     pub fn rejected(&self) -> Self {
         Self(format!("{}.rejected", self.0))
     }
+
+    /// The collection whose dead letters go here, if any's do.
+    pub fn letters_owner(&self) -> Option<Self> {
+        self.0.strip_suffix(".rejected")?.parse().ok()
+    }
 }
 
 impl FromStr for Namespace {

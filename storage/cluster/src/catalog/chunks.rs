@@ -26,6 +26,9 @@ pub struct ShardRecord {
 pub struct ZoneRange {
     pub zone: String,
     pub range: KeyRange,
+    /// Whether [`crate::Router::inherit_zone`] made it, and so may change it.
+    #[serde(default)]
+    pub is_inherited: bool,
 }
 
 /// A range on its way from one shard to another. A shard is part of one at a time.
@@ -299,7 +302,7 @@ impl Catalog {
                 new.zone
             )));
         }
-        self.pin(name, new.range, Some(new.zone))
+        self.pin(name, new.range.clone(), Some(new))
     }
 
     /// Puts a range in a zone, or in none.
@@ -307,7 +310,7 @@ impl Catalog {
         &mut self,
         name: &Namespace,
         new: KeyRange,
-        zone: Option<String>,
+        zone: Option<ZoneRange>,
     ) -> Result<()> {
         let id = self.existing(name)?.id;
         if new.min >= new.max {
@@ -318,12 +321,12 @@ impl Catalog {
             ));
         }
         self.edit(id, |collection, stamp| {
-            let pieces = collection.zones.drain(..).flat_map(|ZoneRange { zone, range }| {
-                let left = KeyRange::without(&[range], std::slice::from_ref(&new));
-                left.into_iter().map(move |range| ZoneRange { zone: zone.clone(), range })
+            let pieces = collection.zones.drain(..).flat_map(|old| {
+                let left =
+                    KeyRange::without(std::slice::from_ref(&old.range), std::slice::from_ref(&new));
+                left.into_iter().map(move |range| ZoneRange { range, ..old.clone() })
             });
-            collection.zones =
-                pieces.chain(zone.map(|zone| ZoneRange { zone, range: new.clone() })).collect();
+            collection.zones = pieces.chain(zone).collect();
             collection.zones.sort_by(|a, b| a.range.cmp(&b.range));
             // So that a boundary which advances each day leaves one range, not one for each day.
             collection.zones.dedup_by(|next, kept| {

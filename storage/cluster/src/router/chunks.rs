@@ -1,8 +1,9 @@
 //! Splitting and moving chunks, adding and draining shards, and zones.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use sonde_model::{Chunk, CollectionId, KeyRange, Namespace, Point, ShardId};
+use sonde_model::{Chunk, CollectionId, KeyRange, Namespace, Point, ShardId, ShardKey};
 
 use super::Router;
 use crate::catalog::{Catalog, Change, Migration, NodeRecord, ZoneRange};
@@ -136,9 +137,46 @@ impl Router {
     }
 
     /// The balancer moves the chunks afterwards.
-    pub async fn assign_zone(&self, name: &Namespace, zone: String, range: KeyRange) -> Result<()> {
-        self.change(Change::AssignZone { name: name.clone(), zone: ZoneRange { zone, range } })
-            .await
+    pub async fn assign_zone(&self, name: &Namespace, zone: ZoneRange) -> Result<()> {
+        self.change(Change::AssignZone { name: name.clone(), zone }).await
+    }
+
+    /// Call it before writing data of `sources` to a plain collection. If any of them is pinned, it
+    /// returns once the collection is in their zone, or in one that the user has pinned it to. It
+    /// fails with [`Error::Conflict`] if they have several zones and the user has chosen none.
+    pub async fn inherit_zone(&self, name: &Namespace, sources: &[Namespace]) -> Result<()> {
+        let (catalog, mut zones) = (self.catalog(), BTreeSet::new());
+        for source in sources.iter().filter_map(|source| catalog.collection(source)) {
+            // Zones of time are tiers of storage, and all data begins in the last.
+            let is_tiered = source.spec.as_ref().is_some_and(|it| it.shard_key == ShardKey::Time);
+            let pins = source.zones.iter().rev().take(if is_tiered { 1 } else { usize::MAX });
+            zones.extend(pins.map(|pin| pin.zone.as_str()));
+        }
+        if zones.is_empty() {
+            return Ok(());
+        }
+        let collection = self.ensure_collection(name, None).await?;
+        let zone = match (collection.zones.first(), &Vec::from_iter(zones)[..]) {
+            (Some(own), zones) if !own.is_inherited || zones == [&own.zone] => own.zone.clone(),
+            (_, &[zone]) => {
+                let pin =
+                    ZoneRange { zone: zone.into(), range: KeyRange::all(), is_inherited: true };
+                self.assign_zone(name, pin).await?;
+                zone.into()
+            }
+            (_, several) => {
+                return Err(Error::Conflict(format!(
+                    "{name} would hold data of the zones {}, and can be in only one; choose it \
+                     with `sonde zone assign {name} ZONE`",
+                    several.join(", ")
+                )));
+            }
+        };
+        let shards = self.catalog().shards_for(Some(&zone));
+        if !shards.contains(&self.plain(&collection)?.1) {
+            self.move_chunk(name, &Point::min(), shards[0]).await?;
+        }
+        Ok(())
     }
 
     pub async fn unpin(&self, name: &Namespace, range: KeyRange) -> Result<()> {

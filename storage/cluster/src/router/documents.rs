@@ -37,6 +37,9 @@ impl Router {
         documents: impl IntoIterator<Item = Document> + Send + 'static,
     ) -> Result<()> {
         self.check_not_job_output(&collection.name).await?;
+        if let Some(owner) = collection.name.letters_owner() {
+            Box::pin(self.inherit_zone(&collection.name, &[owner])).await?;
+        }
         let (collection, shard) = self.plain(collection)?;
         let command =
             Command::WriteDocuments { collection: collection.id, fence: self.fence.clone() };
@@ -44,7 +47,7 @@ impl Router {
     }
 
     pub fn draft(&self, collection: &Collection) -> Result<Draft> {
-        let ((collection, shard), id) = (self.plain(collection)?, ObjectId::new());
+        let ((collection, shard), id) = (self.plain(collection)?, crate::new_object_id());
         Ok(Draft { router: self.clone(), collection, shard, id, pages: 0, is_staged: false })
     }
 
@@ -129,7 +132,7 @@ pub(super) fn encode_document(mut document: Document) -> Result<Vec<u8>> {
         }
         Some(_) => {}
         None => {
-            let id = ("_id".to_owned(), ObjectId::new().into());
+            let id = ("_id".to_owned(), crate::new_object_id().into());
             document = [id].into_iter().chain(document).collect();
         }
     }
