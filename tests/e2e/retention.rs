@@ -311,6 +311,66 @@ fn a_deleted_device_leaves_no_job_row() {
     assert_eq!(others(), before);
 }
 
+fn create_job(sonde: &Sonde, name: &str, from: &str, pipeline: &Value) {
+    let (into, pipeline) = (format!("plant.{name}"), pipeline.to_string());
+    sonde.ok(&["job", "create", name, "--from", from, "--into", &into, "--pipeline", &pipeline]);
+}
+
+#[test]
+fn a_delete_is_refused_while_a_job_row_would_go_on_counting_it() {
+    let sonde = Sonde::start(&["--shards", "2"]);
+    fill(&sonde);
+    // Rows of neighbouring windows show a new job that they are of its own length.
+    success(sonde.import(READINGS, &reading("a", ago(99)), &[]));
+    let sites = json!([{"$group": {"_id": null, "all": {"$addToSet": {"$toUpper": "$deviceId"}}, "s": {"$stdDevPop": "$n"}}}]);
+    for (job, pipeline) in [("sites", &sites), ("total", &json!([{"$count": "n"}]))] {
+        create_job(&sonde, job, READINGS, pipeline);
+        sonde.ok(&["job", "run", job]);
+    }
+    keep(&sonde, &["--keep-raw", "1d"]);
+    let refused = sonde.run(&["delete", READINGS, "--filter", r#"{"deviceId": "b"}"#]);
+    assert_refused(&refused, &["plant.sites", "`sonde job drop sites`"]);
+    assert_eq!(sonde.count(READINGS), 3 * PER_HOUR + 1);
+    let recent = json!({"deviceId": "c", "timestamp": {"$gte": date(ago(49))}});
+    assert_eq!([recent, json!({"deviceId": "z"})].map(|it| delete(&sonde, &it, &[])), [1, 0]);
+
+    // Summaries are enough for the other job, so it stops nothing.
+    sonde.ok(&["job", "drop", "sites"]);
+    assert_eq!(delete(&sonde, &json!({"deviceId": "b"}), &[]), 180);
+    sonde.ok(&[
+        "update",
+        "plant.sites",
+        "--filter",
+        "{}",
+        "--update",
+        r#"{"$pull": {"all": "B"}}"#,
+    ]);
+    create_job(&sonde, "sites", READINGS, &sites);
+    ["sites", "total"].iter().for_each(|job| drop(sonde.ok(&["job", "run", job])));
+    let naming = |device| sonde.query("plant.sites", &json!([{"$match": {"all": device}}])).len();
+    assert_eq!(["A", "B"].map(naming), [4, 0]);
+    assert_eq!(sonde.query("plant.total", &json!([]))[0]["n"], PER_HOUR - 60);
+}
+
+#[test]
+fn a_job_that_looks_up_expired_readings_says_what_a_job_can_do() {
+    let sonde = Sonde::start(&[]);
+    fill(&sonde);
+    keep(&sonde, &["--keep-raw", "1d"]);
+    success(sonde.import("plant.events", &reading("c", ago(1)), &[]));
+    let lookup = |stages: Value| {
+        json!([{"$lookup": {"from": "readings", "localField": "deviceId", "foreignField": "deviceId",
+                            "pipeline": stages, "as": "all"}}])
+    };
+    create_job(&sonde, "all", "plant.events", &lookup(json!([])));
+    let failed = sonde.run(&["job", "run", "all"]);
+    assert_refused(&failed, &["plant.readings keeps only", "$match on time"]);
+    assert!(!String::from_utf8_lossy(&failed.stderr).contains("--ignore-expired"));
+    create_job(&sonde, "recent", "plant.events", &lookup(json!([since(ago(23))])));
+    sonde.ok(&["job", "run", "recent"]);
+    assert_eq!(sonde.query("plant.recent", &json!([]))[0]["all"].as_array().unwrap().len(), 1);
+}
+
 #[test]
 fn summaries_that_are_deleted_while_their_chunk_moves_stay_deleted() {
     let mut cluster = Cluster::start(1, &["--shards", "2"]);

@@ -5,13 +5,13 @@
 //! such a delete takes those buckets, and any other edit that may reach one is refused.
 
 use bson::{Bson, Document, bson, doc};
-use sonde_cluster::{Collection, Identity, Swap};
+use sonde_cluster::{Collection, Identity, Job, Swap};
 use sonde_model::{Expiry, MILLI_NANOS, MIN_TIME, ReadingsSpec, TimeRange, key};
 
 use super::illegal;
 use super::run::{Run, next_batch};
 use crate::error::{Error, Result, code};
-use crate::job::rows_made_of;
+use crate::job::{affected_rows, is_by_device_and_time, trial_run};
 use crate::plan::{self, OnExpired, Work};
 use crate::run::Cursor;
 use crate::value::date;
@@ -62,9 +62,7 @@ impl Run {
             return if batch.is_some() { Err(refusal(expiry, spec)) } else { Ok(expiry) };
         }
 
-        if !edit.is_dry_run {
-            self.delete_job_rows(collection, spec, expiry).await?;
-        }
+        self.delete_job_rows(collection, spec, expiry, batch.is_some()).await?;
         while let (Some(rows), Some(cursor)) = (batch, &mut buckets) {
             let (mut found, mut readings) = (Vec::new(), 0);
             for row in &rows {
@@ -84,23 +82,33 @@ impl Run {
     }
 
     /// Deletes from the output of each of the collection's jobs the rows that will have no readings,
-    /// in the windows that it can no longer rerun.
+    /// in the windows that it can no longer rerun. It first refuses the delete if any other row of
+    /// those would go on counting a deleted reading.
     async fn delete_job_rows(
         &self,
         collection: &Collection,
         spec: &ReadingsSpec,
         expiry: Expiry,
+        has_buckets: bool,
     ) -> Result<()> {
         let (router, rewrite) = (&self.context.router, &self.rewrite);
         let time = plan::times(&rewrite.filter, &spec.time_field, TimeRange::ALL);
+        let filter = &rewrite.edit.filter;
+        if time.is_empty() || !has_buckets && !is_by_device_and_time(spec, filter) {
+            return Ok(());
+        }
+        // Rows outlast even the summaries, and then nothing says which devices they count.
+        let doubtful = if has_buckets { expiry.raw } else { expiry.summaries };
+        let before = |nanos: i64, rows: Document| bson!({ "$match": { "$and": [rows, { "_id.window": { "$lt": date(nanos) } }] } });
         let catalog = router.refresh().await;
+        let mut deletes = Vec::new();
         for job in catalog.jobs.iter().filter(|job| job.from == collection.name) {
-            let Some(filter) = rows_made_of(job, spec, &rewrite.edit.filter, time)? else {
-                continue;
-            };
+            let rows = affected_rows(job, spec, filter, time)?;
+            self.check_rerun(job, spec, before(doubtful.start(), rows.shared)).await?;
+            deletes.extend(rows.own.map(|own| (job, before(expiry.raw.start(), own))));
+        }
+        for (job, stage) in deletes.into_iter().filter(|_| !rewrite.edit.is_dry_run) {
             let output = catalog.existing(&job.into)?;
-            let has_expired = doc! { "_id.window": { "$lt": date(expiry.raw.start()) } };
-            let stage = bson!({ "$match": { "$and": [filter, has_expired] } });
             let work = Work::Pipeline(vec![stage], rewrite.variables.clone());
             let mut rows = Cursor::open(self.context.target(job.into.clone()), work).await?;
             while let Some(batch) = next_batch(&mut rows).await? {
@@ -109,6 +117,40 @@ impl Run {
             }
         }
         Ok(())
+    }
+
+    /// Refuses the delete unless the job can rerun the windows of the rows that pass a `$match`.
+    async fn check_rerun(&self, job: &Job, spec: &ReadingsSpec, rows: Bson) -> Result<()> {
+        let span = bson!({ "$group": {
+            "_id": null, "first": { "$min": "$_id.window" }, "last": { "$max": "$_id.window" },
+        } });
+        let work = Work::Pipeline(vec![rows, span], self.rewrite.variables.clone());
+        let mut cursor = Cursor::open(self.context.target(job.into.clone()), work).await?;
+        let span = next_batch(&mut cursor).await?.into_iter().flatten().next().unwrap_or_default();
+        let (Ok(&first), Ok(&last)) = (span.get_datetime("first"), span.get_datetime("last"))
+        else {
+            return Ok(());
+        };
+        let (work, end) = trial_run(job, spec, first, last)?;
+        let context = self.context.target_with(job.from.clone(), OnExpired::Job);
+        let trial = async {
+            let mut cursor = Cursor::open(context, work).await?;
+            while next_batch(&mut cursor).await?.is_some() {}
+            Ok(())
+        };
+        trial.await.map_err(|error: Error| match error.code() {
+            code::EXPIRED => illegal(format!(
+                "the job {0:?} has rows in {1} that may count these readings beside others, and \
+                 cannot compute them again, since their raw readings have expired. Run `sonde job \
+                 drop {0}`, repeat this delete, delete or correct those rows, and create the job \
+                 again; or to spare them, add {2:?}: {{\"$gte\": {{\"$date\": \"{3}\"}}}} to the filter",
+                job.name,
+                job.into,
+                spec.time_field,
+                end.try_to_rfc3339_string().unwrap_or_default()
+            )),
+            _ => error,
+        })
     }
 }
 

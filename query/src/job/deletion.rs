@@ -1,54 +1,89 @@
-//! Finds the rows of a job that a delete leaves no readings for.
+//! Finds the rows of a job that a delete takes readings from.
 //!
 //! A job cannot rerun a window whose readings have expired, so a delete removes those rows itself. It
 //! follows each field that it selects devices by through the job's pipeline, to where the rows have
 //! it. After `{$group: {_id: {sensor: "$deviceId"}}}`, a delete of `{deviceId: "a"}` takes the rows
-//! that match `{"_id.key.sensor": "a"}`, in the windows that its time range covers whole.
+//! that match `{"_id.key.sensor": "a"}`, in the windows that its time range covers whole. A row
+//! that stands for other readings too can be neither removed nor corrected, so it stops the delete.
 
 use std::iter::repeat;
 
-use bson::{Bson, DateTime, Document, doc};
+use bson::{Bson, DateTime, Document, bson, doc};
 use sonde_cluster::Job;
 use sonde_model::{MAX_TIME, MILLI_NANOS, MIN_TIME, ReadingsSpec, TimeRange};
 
 use super::JobSettings;
 use crate::error::Result;
 use crate::expression::Variables;
+use crate::plan::Work;
 use crate::stage::{Stage, parse_pipeline, root};
 use crate::value::is_operator;
 
 /// How many copies of one field are followed.
 const MAX_PLACES: usize = 16;
 
-/// A filter for the job's rows that are made only of readings that match `filter`, whose times are
-/// `time`. `None` unless it selects by device and time alone, and the rows tell its devices apart.
-pub(crate) fn rows_made_of(
+/// Filters for the rows of a job that may stand for a deleted reading.
+pub(crate) struct AffectedRows {
+    /// Those made of nothing else. `None` unless the delete selects by device and time alone, and
+    /// the rows tell its devices apart.
+    pub own: Option<Document>,
+    /// The rest.
+    pub shared: Document,
+}
+
+/// For a delete of the readings that match `filter`, whose times are `time`, which is not empty.
+pub(crate) fn affected_rows(
     job: &Job,
     spec: &ReadingsSpec,
     filter: &Document,
     time: TimeRange,
-) -> Result<Option<Document>> {
+) -> Result<AffectedRows> {
     let settings = JobSettings::from_document(&job.settings)?;
     let sources = settings.pipeline.clone().unwrap_or_else(|| vec![group_by_device(spec)]);
-    let date = || Some(DateTime::now().into());
-    let names = ["NOW", "windowStart", "windowEnd"].into_iter();
-    let variables = names.fold(Variables::default(), |all, name| all.with_constant(name, date()));
-    let stages = parse_pipeline(&sources, &variables)?;
+    let stages = parse_pipeline(&sources, &variables(DateTime::now(), DateTime::now()))?;
     let lineage = Lineage { spec, stages: stages.iter().zip(&sources).collect() };
-    let Some(devices) = lineage.translate(filter, true).filter(|_| !time.is_empty()) else {
-        return Ok(None);
-    };
+    let devices = lineage.translate(filter, true);
 
-    let (windows, mut conditions) = (settings.windows()?, vec![devices]);
+    let windows = settings.windows()?;
+    let dates = |millis| windows.containing(millis).map(|window| window.dates());
+    let mut whole = vec![devices.clone().unwrap_or_default()];
+    let mut touched = whole.clone();
     if time.first > MIN_TIME {
-        let from = windows.containing(time.first / MILLI_NANOS - 1)?.dates().1;
-        conditions.push(doc! { "_id.window": { "$gte": from } });
+        whole.push(doc! { "_id.window": { "$gte": dates(time.first / MILLI_NANOS - 1)?.1 } });
+        touched.push(doc! { "_id.window": { "$gte": dates(time.first / MILLI_NANOS)?.0 } });
     }
     if time.last < MAX_TIME {
-        let before = windows.containing((time.last + 1) / MILLI_NANOS)?.dates().0;
-        conditions.push(doc! { "_id.window": { "$lt": before } });
+        whole.push(doc! { "_id.window": { "$lt": dates((time.last + 1) / MILLI_NANOS)?.0 } });
+        touched.push(doc! { "_id.window": { "$lte": dates(time.last / MILLI_NANOS)?.0 } });
     }
-    Ok(Some(doc! { "$and": conditions }))
+    let own = devices.map(|_| doc! { "$and": whole });
+    touched.extend(own.iter().map(|own| doc! { "$nor": [own] }));
+    Ok(AffectedRows { own, shared: doc! { "$and": touched } })
+}
+
+/// Whether a filter has conditions only on the device, and a range of time.
+pub(crate) fn is_by_device_and_time(spec: &ReadingsSpec, filter: &Document) -> bool {
+    Lineage { spec, stages: Vec::new() }.translate(filter, true).is_some()
+}
+
+/// A query that needs what the job needs to rerun its windows from `first` to `last`, and the end of
+/// those.
+pub(crate) fn trial_run(
+    job: &Job,
+    spec: &ReadingsSpec,
+    first: DateTime,
+    last: DateTime,
+) -> Result<(Work, DateTime)> {
+    let settings = JobSettings::from_document(&job.settings)?;
+    let end = settings.windows()?.containing(last.timestamp_millis())?.dates().1;
+    let mut stages = vec![bson!({ "$match": { &spec.time_field: { "$gte": first, "$lt": end } } })];
+    stages.extend(settings.pipeline.unwrap_or_else(|| vec![bson!({ "$count": "n" })]));
+    Ok((Work::Pipeline(stages, variables(first, end)), end))
+}
+
+fn variables(start: DateTime, end: DateTime) -> Variables {
+    let all = [("NOW", DateTime::now()), ("windowStart", start), ("windowEnd", end)].into_iter();
+    all.fold(Variables::default(), |all, (name, date)| all.with_constant(name, Some(date.into())))
 }
 
 /// A stage that has the keys of a job with no pipeline.

@@ -28,7 +28,7 @@ use tokio::task::AbortHandle;
 use crate::Queries;
 use crate::error::Result;
 use calls::Question;
-pub(crate) use deletion::rows_made_of;
+pub(crate) use deletion::{affected_rows, is_by_device_and_time, trial_run};
 use host::Host;
 use progress::Progress;
 pub use settings::JobSettings;

@@ -104,7 +104,7 @@ impl JobSettings {
         let pipeline = [within].into_iter().chain(self.pipeline.clone()?).collect();
         let mut request = Request::new(from.clone(), pipeline);
         request.variables = bson::doc! { "windowStart": start, "windowEnd": end };
-        request.on_expired = OnExpired::NeededBy("the job".into());
+        request.on_expired = OnExpired::Job;
         Some(request)
     }
 

@@ -29,7 +29,7 @@ impl Plan {
         let targets = collection.map_or_else(Vec::new, |it| router.target(it, &devices, time));
         needs.add_everything();
         let mut readings = Readings::within(spec, devices, time, needs);
-        readings.include_expired("the job")?;
+        readings.include_expired(super::expiry::ExpiryMessage::of_job(&recipe.subject))?;
         let straddlers = Straddlers::of(&readings, &targets);
         Ok(Self {
             collection: collection.map(|found| found.id),

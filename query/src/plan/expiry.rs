@@ -23,7 +23,32 @@ const ROW_WISE: &[&str] =
 
 const REMEDY: &str = "start the range there or later, or add --ignore-expired to answer from the \
                       raw readings that remain (ignore-expired over HTTP, ignore_expired over gRPC, \
-                      and ignoreExpired in a MongoDB command)";
+                      and ignoreExpired in a MongoDB command). If it needs raw readings only \
+                      because the range starts or ends inside a bucket, use --snap";
+const JOB_REMEDY: &str = "create the job again, with a $match on time that starts its lookup there \
+                          or later, or with a --window and a --keep that this retention covers";
+
+/// What to say if a query needs readings that have expired.
+#[derive(Clone, Debug, Default)]
+pub(super) struct ExpiryMessage {
+    needed_by: String,
+    collection: String,
+    remedy: &'static str,
+}
+
+impl ExpiryMessage {
+    fn new(needed_by: &str, subject: &Subject, on_expired: &OnExpired) -> Self {
+        Self {
+            needed_by: needed_by.into(),
+            collection: subject.collection.iter().map(|it| it.name.as_str()).collect(),
+            remedy: if matches!(on_expired, OnExpired::Job) { JOB_REMEDY } else { REMEDY },
+        }
+    }
+
+    pub fn of_job(subject: &Subject) -> Self {
+        Self::new("the job", subject, &OnExpired::Job)
+    }
+}
 
 /// What a query does about readings that have expired.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -33,8 +58,10 @@ pub enum OnExpired {
     ByStages,
     /// It leaves them out, even where their summaries could answer.
     Ignore,
-    /// It counts them or fails, since its rows go on to this: an outer query's stage, or a job.
+    /// It counts them or fails, since its rows go on to this: an outer query's stage.
     NeededBy(String),
+    /// The same for a job, which has no flags to leave them out.
+    Job,
     /// It finds their buckets for a delete, which needs only the key of each device.
     Delete,
 }
@@ -47,6 +74,7 @@ impl OnExpired {
             Self::ByStages | Self::Delete => aggregating,
             Self::Ignore => None,
             Self::NeededBy(outer) => aggregating.or(Some(outer)),
+            Self::Job => Some("the job"),
         }
     }
 
@@ -62,6 +90,7 @@ impl OnExpired {
         let mut after_lookup = names(rest).skip_while(|&name| name != "$lookup").skip(1);
         let is_gathered = after_lookup.any(|name| !PASSING.contains(&name));
         match self.needed_by(rest) {
+            _ if matches!(self, Self::Job) => Self::Job,
             Some(stage) => Self::NeededBy(stage.into()),
             None if is_gathered && matches!(self, Self::ByStages) => {
                 Self::NeededBy("$lookup".into())
@@ -91,11 +120,12 @@ impl Input {
         }
         readings.ignores_device_spelling = matches!(subject.on_expired, OnExpired::Delete);
         let Expiry { raw, summaries } = readings.spec.retention.expiry;
+        let message = |needed_by| ExpiryMessage::new(needed_by, subject, &subject.on_expired);
         match subject.on_expired.needed_by(stages) {
-            Some(stage) => return readings.include_expired(stage),
+            Some(stage) => return readings.include_expired(message(stage)),
             None if is_view && !matches!(subject.on_expired, OnExpired::Ignore) => {
                 readings.time.first = readings.time.first.max(summaries.start());
-                readings.needed_by = "the .buckets view".into();
+                readings.expiry_message = message("the .buckets view");
             }
             None => readings.time.first = readings.time.first.max(raw.start()),
         }
@@ -105,15 +135,16 @@ impl Input {
 
 impl Readings {
     /// Has the range take in the hours of which only summaries remain.
-    pub(super) fn include_expired(&mut self, needed_by: &str) -> Result<()> {
+    pub(super) fn include_expired(&mut self, message: ExpiryMessage) -> Result<()> {
         let summaries = self.spec.retention.expiry.summaries;
-        self.needed_by = needed_by.into();
+        self.expiry_message = message;
         if self.time.first == MIN_TIME {
             self.time.first = summaries.start().max(MIN_TIME);
         } else if !self.time.is_empty() && self.time.first < summaries.start() {
+            let ExpiryMessage { needed_by, collection, remedy } = &self.expiry_message;
             return Err(Error::expired(format!(
-                "{needed_by} needs the whole of it, but the collection keeps nothing before \
-                 {summaries} (--keep-summaries); {REMEDY}"
+                "{needed_by} needs the whole of it, but {collection} keeps nothing before \
+                 {summaries} (--keep-summaries); {remedy}"
             )));
         }
         Ok(())
@@ -125,10 +156,11 @@ impl Readings {
         if !expiry.refuses(time) {
             return Ok(());
         }
+        let ExpiryMessage { needed_by, collection, remedy } = &self.expiry_message;
         Err(Error::expired(format!(
-            "{} needs raw readings, but the collection keeps only 5-minute summaries before {} \
-             (--keep-raw); {REMEDY}. If the range only starts or ends inside a bucket, use --snap",
-            self.needed_by, expiry.raw
+            "{needed_by} needs raw readings, but {collection} keeps only 5-minute summaries before \
+             {} (--keep-raw); {remedy}",
+            expiry.raw
         )))
     }
 

@@ -87,8 +87,8 @@ pub struct Readings {
     pub has_origins: bool,
     /// Summaries may give a device as its key spells it, such as `{id: 2}` for `{id: 2.0}`.
     pub ignores_device_spelling: bool,
-    /// What `time` includes expired hours for, to name if their summaries are not enough.
-    needed_by: String,
+    /// For when `time` includes expired hours, and their summaries are not enough.
+    expiry_message: expiry::ExpiryMessage,
 }
 
 /// How the shards' outputs become one stream.
@@ -221,7 +221,7 @@ impl Readings {
     }
 
     fn within(spec: ReadingsSpec, devices: DeviceSet, time: TimeRange, needs: FieldSet) -> Self {
-        let (newest_first, has_exact_times, has_origins, ignores_device_spelling, needed_by) =
+        let (newest_first, has_exact_times, has_origins, ignores_device_spelling, expiry_message) =
             Default::default();
         Self {
             spec,
@@ -232,7 +232,7 @@ impl Readings {
             has_exact_times,
             has_origins,
             ignores_device_spelling,
-            needed_by,
+            expiry_message,
         }
     }
 }
