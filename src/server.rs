@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use sonde_cluster::{Door, Node, NodeOptions};
+use sonde_cluster::rpc::{self, GrpcTransport};
+use sonde_cluster::{Node, NodeOptions, Protocol};
 use sonde_ingest::Sources;
 use sonde_query::{Jobs, Queries};
 use tokio::net::TcpListener;
@@ -79,7 +80,8 @@ impl Server {
             node.address = address.to_string();
         }
         let tls = access.tls.clone();
-        let node = Node::open_with_tls(node, tls.as_ref().map(Tls::for_peers)).await?;
+        let transport = GrpcTransport { tls: tls.as_ref().map(Tls::for_peers) };
+        let node = Node::open_with(node, Arc::new(transport)).await?;
         let auth = access.policy(&node.router().catalog())?;
         if access.knows_peers() && !auth.requires_auth(&node.router().catalog()) {
             // Another node may have turned it on while this one was down.
@@ -98,16 +100,12 @@ impl Server {
         let mut record_access = JoinSet::new();
         record_access.spawn(operations.clone().record_access(access.first_admin));
         let operations = operations.on_behalf_of(Caller::Stranger);
-        let peers = node.peer_service(vec![
-            Arc::new(queries.clone()),
-            Arc::new(jobs.clone()),
-            sources.service(),
-        ]);
+        let peers = rpc::peer_service(node.endpoint());
         let mongo = mongo.map(|it| {
             tokio::spawn(mongo::serve(
                 it,
                 tls.clone(),
-                operations.through(Door::Mongo),
+                operations.through(Protocol::Mongo),
                 stopping.clone(),
             ))
         });
@@ -115,7 +113,7 @@ impl Server {
             tokio::spawn(http::serve(
                 it,
                 tls.clone(),
-                operations.through(Door::Http),
+                operations.through(Protocol::Http),
                 stopping.clone(),
             ))
         });
@@ -175,7 +173,7 @@ impl Server {
         };
         self.letter_caps.abort();
         self.record_access.shutdown().await;
-        self.node.step_aside().await;
+        self.node.transfer_leadership().await;
         self.stop.send_replace(true);
         let drained =
             futures::future::join3(drain(Some(self.grpc)), drain(self.mongo), drain(self.http));

@@ -4,7 +4,7 @@
 
 #[path = "../support/report.rs"]
 mod report;
-#[path = "../../storage/cluster/src/balancer/simulation.rs"]
+#[path = "../../storage/cluster/src/control/balancer/simulation.rs"]
 mod simulation;
 
 use anyhow::{Result, ensure};

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use bson::{Bson, Document, bson, doc};
+use sonde_cluster::Change;
 use sonde_cluster::{Node, NodeOptions, Router};
+use sonde_cluster::{admin, data};
 use sonde_ingest::{Decoder, Rows};
 use sonde_model::{Batch, Namespace, ReadingsSpec};
 use tempfile::TempDir;
@@ -85,14 +87,14 @@ impl Plant {
         let folder = TempDir::new()?;
         let node = Node::open(NodeOptions::alone(folder.path().into(), 2, 256 << 20)).await?;
         let (router, spec) = (node.router(), ReadingsSpec::default());
-        router.set_balancer(false).await?;
+        router.change(Change::SetBalancer { is_on: false }).await?;
         let name: Namespace = "plant.readings".parse()?;
-        router.create_collection(&name, Some(spec.clone())).await?;
+        admin::create_collection(&router, &name, Some(spec.clone())).await?;
         for half in [0, 1] {
-            router.compact().await?;
+            admin::compact(&router).await?;
             let json = String::from_iter(readings().skip(half).step_by(2).take(30));
             let collection = router.find(&name).await?.context("the collection is gone")?;
-            router.write_readings(&collection, batch(&json, &spec)?).await?;
+            data::write_readings(&router, &collection, batch(&json, &spec)?).await?;
         }
 
         let first = |text| lines(text).next().unwrap_or_default();
@@ -106,8 +108,8 @@ impl Plant {
         });
         for (name, all) in plain {
             let name: Namespace = format!("plant.{name}").parse()?;
-            let collection = router.ensure_collection(&name, None).await?;
-            router.write_documents(&collection, documents(&all)).await?;
+            let collection = admin::ensure_collection(&router, &name, None).await?;
+            data::write_documents(&router, &collection, documents(&all)).await?;
         }
         Ok(Self { node, _folder: folder })
     }

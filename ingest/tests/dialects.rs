@@ -115,7 +115,7 @@ fn a_datalogger_table_with_four_header_lines() {
     let (no_rows, _) = text.split_once("\"2024").unwrap();
     assert_eq!(rows(log(no_rows, &[])), []);
     assert_eq!(rows(log("Station 7\ntime,v\ns,°C\n", &[])), []);
-    assert!(!log("Door log\ndevice,time,state\nfront,,open\n", &[]).notes.contains("as units"));
+    assert!(!log("Protocol log\ndevice,time,state\nfront,,open\n", &[]).notes.contains("as units"));
     assert_eq!(rows(log("Station 7\ntime,state\n20240615T120000Z,on\n", &[])).len(), 1);
 }
 

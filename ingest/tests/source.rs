@@ -7,6 +7,7 @@ use bson::{Document, doc};
 use rdkafka::ClientConfig;
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
+use sonde_cluster::admin;
 use sonde_cluster::{Node, NodeOptions, Router};
 use sonde_ingest::{SourceSettings, SourceState, SourceStatus, Sources};
 use sonde_model::{KeyRange, Namespace, ReadingsSpec};
@@ -74,8 +75,8 @@ async fn open(folder: &tempfile::TempDir, shards: u32) -> (Node, Sources) {
 
 async fn add(router: &Router, settings: &SourceSettings, spec: Option<ReadingsSpec>) {
     settings.check().unwrap();
-    router.ensure_collection(&name(), spec).await.unwrap();
-    router.add_source("plant", &name(), settings.to_document()).await.unwrap();
+    admin::ensure_collection(&router, &name(), spec).await.unwrap();
+    admin::add_source(&router, "plant", &name(), settings.to_document()).await.unwrap();
 }
 
 async fn until(sources: &Sources, is_reached: impl Fn(&SourceStatus) -> bool) -> SourceStatus {
@@ -94,7 +95,7 @@ async fn drained(sources: &Sources) -> SourceStatus {
 }
 
 async fn readings_by_shard(router: &Router) -> Vec<u64> {
-    let shards = router.status().await.shards;
+    let shards = admin::status(&router).await.shards;
     shards
         .iter()
         .map(|shard| shard.collections.iter().map(|(_, tally)| tally.readings).sum())
@@ -103,11 +104,10 @@ async fn readings_by_shard(router: &Router) -> Vec<u64> {
 
 async fn documents(router: &Router, name: &Namespace) -> Vec<Document> {
     let collection = router.catalog().collection(name).unwrap().clone();
-    let targets =
-        router.target(&collection, &sonde_model::DeviceSet::all(), sonde_model::TimeRange::ALL);
+    let targets = collection.target(&sonde_model::DeviceSet::all(), sonde_model::TimeRange::ALL);
     let (shard, ranges) = targets.into_iter().next().unwrap();
-    let route = router.route(shard, Default::default(), 0).unwrap();
-    let reader = router.read(route, collection.id, ranges).await.unwrap();
+    let route = sonde_cluster::route(&router, shard, Default::default(), 0).unwrap();
+    let reader = sonde_cluster::read(&router, route, collection.id, ranges).await.unwrap();
     let snapshot = reader.snapshot().unwrap();
     let all = KeyRange::all();
     snapshot

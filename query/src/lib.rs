@@ -42,9 +42,10 @@ mod tests;
 mod value;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bson::{Bson, Document};
+use sonde_cluster::clock::Instant;
 use sonde_cluster::memory::Queue;
 use sonde_cluster::{ReadFrom, Router};
 use sonde_model::{Namespace, TimeRange};
@@ -105,7 +106,7 @@ impl Request {
     }
 }
 
-/// Runs a node's queries, and as a [`sonde_cluster::Service`] the parts of other nodes' queries that
+/// Runs a node's queries, and the parts of other nodes' queries that
 /// read its shards.
 #[derive(Clone)]
 pub struct Queries {
@@ -118,11 +119,14 @@ pub struct Queries {
 
 impl Queries {
     pub fn new(router: Router) -> Self {
-        let memory = router.memory();
+        let memory = &router.host().memory;
         let budget = Budget::new(memory.query_stages()).under(memory.pressure.clone());
-        let budget = budget.spilling_to(router.scratch());
+        let budget = budget.spilling_to(&router.host().scratch);
         let admission = Arc::new(Admission::new(memory));
-        Self { router, budget, admission, threads: Threads::default(), patience: PATIENCE }
+        let queries =
+            Self { router, budget, admission, threads: Threads::default(), patience: PATIENCE };
+        queries.serve_shard_parts();
+        queries
     }
 
     /// Where large queries wait for their turn to run.

@@ -1,8 +1,9 @@
 //! When a query must end: at its time limit, or once nobody wants its rows.
 
+use sonde_cluster::clock::Instant;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::error::{Error, ErrorKind, Result, code};
 

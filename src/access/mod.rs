@@ -109,7 +109,7 @@ mod tests {
         };
         assert!(!requires_auth(None));
         let user = User::admin("admin".into(), String::new());
-        router.change_user(UserChange::Add { user }).await.unwrap();
+        admin::change_user(&router, UserChange::Add { user }).await.unwrap();
         assert!(requires_auth(None) && !requires_auth(Some(false)));
         node.shutdown().await.unwrap();
     }

@@ -1,6 +1,7 @@
 //! The caller's deadline.
 
-use std::time::{Duration, Instant};
+use sonde_cluster::clock::Instant;
+use std::time::Duration;
 
 use tonic::Request;
 

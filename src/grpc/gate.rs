@@ -6,7 +6,7 @@ use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use sonde_cluster::{PeerServer, PeerService};
+use sonde_cluster::rpc::PeerService;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::codegen::Service as _;
@@ -18,7 +18,7 @@ use super::Service;
 use crate::access::{rules, tls};
 use crate::operations::{Error, Kind};
 
-const PEERS: &str = <PeerServer<PeerService> as NamedService>::NAME;
+const PEERS: &str = <PeerService as NamedService>::NAME;
 const PACKAGE: &str = "sonde.v1.";
 
 pub(super) async fn guard(

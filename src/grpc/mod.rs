@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use axum::middleware::from_fn_with_state;
 use futures::TryStreamExt;
-use sonde_cluster::{PeerServer, PeerService};
+use sonde_cluster::rpc::PeerService;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -114,7 +114,7 @@ pub async fn serve(
     listener: TcpListener,
     tls: Option<Tls>,
     operations: Operations,
-    peers: PeerServer<PeerService>,
+    peers: PeerService,
     stopping: Stopping,
 ) -> anyhow::Result<()> {
     let (reporter, health) = tonic_health::server::health_reporter();

@@ -1,9 +1,10 @@
 //! A command's fields, and the options that any command may have.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bson::{Bson, Document};
 use sonde_cluster::ReadFrom;
+use sonde_cluster::clock::Instant;
 use sonde_model::Namespace;
 
 use super::errors::{self, error};

@@ -1,9 +1,10 @@
 //! A node's open cursors. Any of its owner's connections may go on with one, as a driver's
 //! pool does.
 
+use sonde_cluster::clock::Instant;
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bson::{Bson, Document, RawDocumentBuf, doc};
 use parking_lot::Mutex;

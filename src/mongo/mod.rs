@@ -34,7 +34,8 @@ mod sharding;
 mod statistics;
 mod writes;
 
-use std::time::{Duration, Instant};
+use sonde_cluster::clock::Instant;
+use std::time::Duration;
 
 use futures::StreamExt;
 use tokio::net::TcpListener;

@@ -1,9 +1,10 @@
 //! A query's results, in batches that fit a reply.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bson::{Document, RawDocumentBuf};
+use sonde_cluster::clock::Instant;
 use sonde_query::{Found, Request};
 
 use super::MAX_DOCUMENT_BYTES;

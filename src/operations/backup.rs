@@ -7,6 +7,6 @@ use super::{Operations, Result};
 impl Operations {
     /// It holds every collection, and the catalog with its secrets.
     pub async fn backup(&self) -> Result<Backup> {
-        Ok(self.router.backup().await?)
+        Ok(sonde_cluster::backup(&self.router).await?)
     }
 }

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use bson::{DateTime, Document};
+use sonde_cluster::Change;
+use sonde_cluster::admin;
 use sonde_cluster::{Catalog, ClusterStatus, Migration, Move, ShardStatus};
 use sonde_model::ShardId;
 
@@ -42,11 +44,11 @@ pub struct Drain {
 
 impl Operations {
     pub async fn add_shard(&self, zone: Option<String>) -> Result<ShardId> {
-        Ok(self.router.add_shard(zone).await?)
+        Ok(admin::add_shard(&self.router, zone).await?)
     }
 
     pub async fn drain_shard(&self, shard: ShardId) -> Result<()> {
-        Ok(self.router.drain_shard(shard).await?)
+        Ok(admin::drain_shard(&self.router, shard).await?)
     }
 
     pub fn is_balancer_on(&self) -> bool {
@@ -55,7 +57,7 @@ impl Operations {
 
     /// Turning it off waits a while for the moves under way. The status has any that remain.
     pub async fn set_balancer(&self, is_on: bool) -> Result<BalancerStatus> {
-        self.router.set_balancer(is_on).await?;
+        self.router.change(Change::SetBalancer { is_on }).await?;
         let begun = self.router.catalog().balancing.migrations.clone();
         let ended = async {
             while self
@@ -77,7 +79,7 @@ impl Operations {
     }
 
     pub async fn balancer(&self) -> BalancerStatus {
-        let cluster = self.router.roles().await;
+        let cluster = admin::roles(&self.router).await;
         let (catalog, balancing) = (&cluster.catalog, &cluster.catalog.balancing);
         let ended = |Move { migration, at, bytes, failure }: &Move| MoveStatus {
             ended: Some(*at),

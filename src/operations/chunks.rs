@@ -4,6 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use bson::Document;
 use futures::future::try_join_all;
+use sonde_cluster::Change;
+use sonde_cluster::admin;
 use sonde_cluster::{Catalog, ChunkWeight, Collection, Weight};
 use sonde_model::{Chunk, KeyRange, Namespace, Point, ShardId};
 
@@ -46,7 +48,7 @@ impl Operations {
             let unweighed = chunks_of(before.collection_with(id)?)
                 .filter(|chunk| !weights.contains_key(&chunk.range));
             let shards: BTreeSet<_> = unweighed.map(|chunk| chunk.shard).collect();
-            let weigh = async |shard| match self.router.weigh(shard).await {
+            let weigh = async |shard| match sonde_cluster::weigh(&self.router, shard).await {
                 // It has been drained since.
                 Err(_) if self.router.catalog().shard(shard).is_err() => Ok((shard, Vec::new())),
                 weighed => weighed.map(|weighed| (shard, weighed)),
@@ -81,7 +83,9 @@ impl Operations {
         }
         let is_new = chunks_of(&collection).all(|chunk| chunk.range.min != point);
         let at = collection.bound(&point);
-        self.router.split(collection.id, vec![point]).await?;
+        self.router
+            .change(Change::Split { collection: collection.id, points: vec![point] })
+            .await?;
         Ok(Split { at, is_new })
     }
 
@@ -94,7 +98,7 @@ impl Operations {
     ) -> Result<(Bounds, ShardId)> {
         let collection = self.collection(name).await?;
         let point = locate(&collection, containing)?;
-        let chunk = self.router.move_chunk(name, &point, to).await?;
+        let chunk = admin::move_chunk(&self.router, name, &point, to).await?;
         Ok((Bounds::of(&collection, &chunk.range), chunk.shard))
     }
 
@@ -116,10 +120,10 @@ impl Operations {
         let mut ends: Vec<_> = [start.clone()].into_iter().chain(end.clone()).collect();
         ends.retain(|point| Point::min() < *point && *point < Point::max());
         if !ends.is_empty() {
-            self.router.split(collection.id, ends).await?;
+            self.router.change(Change::Split { collection: collection.id, points: ends }).await?;
         }
         loop {
-            start = self.router.move_chunk(name, &start, to).await?.range.max;
+            start = admin::move_chunk(&self.router, name, &start, to).await?.range.max;
             if end.as_ref().is_none_or(|end| start >= *end) {
                 return Ok(());
             }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bson::{DateTime, Document};
+use sonde_cluster::admin;
 use sonde_cluster::{Collection, Right};
 use sonde_model::{Keep, Namespace, OnConflict, Precision, ReadingsSpec, Retention, ShardKey};
 
@@ -119,7 +120,7 @@ impl Operations {
         options: &CollectionOptions,
     ) -> Result<Arc<Collection>> {
         self.allow(Right::Write, name)?;
-        Ok(self.router.create_collection(name, options.spec()?).await?)
+        Ok(admin::create_collection(&self.router, name, options.spec()?).await?)
     }
 
     /// Creates a collection, or returns the existing one if it agrees with `options`.
@@ -131,7 +132,7 @@ impl Operations {
         self.allow(Right::Write, name)?;
         let collection = match self.router.refresh().await.collection(name) {
             Some(collection) => collection.clone(),
-            None => self.router.ensure_collection(name, options.spec()?).await?,
+            None => admin::ensure_collection(&self.router, name, options.spec()?).await?,
         };
         options.check(&collection)?;
         Ok(collection)
@@ -139,18 +140,18 @@ impl Operations {
 
     pub async fn set_retention(&self, name: &Namespace, keep: Keep) -> Result<Arc<Collection>> {
         self.allow(Right::Admin, name)?;
-        self.router.retain(self.collection(name).await?.id, keep).await?;
+        admin::retain(&self.router, self.collection(name).await?.id, keep).await?;
         Ok(self.router.catalog().existing(name)?.clone())
     }
 
     /// Has expiry go by the clock again, if that says about `time`. Returns what it said.
     pub async fn confirm_clock(&self, time: DateTime) -> Result<DateTime> {
-        Ok(self.router.confirm_clock(time).await?)
+        Ok(admin::confirm_clock(&self.router, time).await?)
     }
 
     pub async fn drop_collection(&self, name: &Namespace) -> Result<()> {
         self.allow(Right::Admin, name)?;
-        Ok(self.router.drop_collection(name).await?)
+        Ok(admin::drop_collection(&self.router, name).await?)
     }
 
     pub async fn drop_database(&self, database: &str) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sonde_cluster::admin;
 use sonde_cluster::memory::Reservation;
 use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Destination, Import, ImportOptions, Part, Rejection};
@@ -42,7 +43,7 @@ impl Operations {
         options: ImportOptions,
     ) -> Result<Imported> {
         self.allow(Right::Write, name)?;
-        let writing = self.router.begin_write(self.door, file.len());
+        let writing = self.router.host().traffic.begin_write(self.door, file.len());
         // The import reserves more as it finds out how much text the file holds.
         let reserved = self.admit_write(SMALL_REQUEST_BYTES + 1).await?;
         let mut collection = self.router.refresh().await.collection(name).cloned();
@@ -115,7 +116,8 @@ impl Operations {
             }
             let into = match collection {
                 Some(existing) => existing,
-                None => collection.insert(self.router.create_collection(name, spec.clone()).await?),
+                None => collection
+                    .insert(admin::create_collection(&self.router, name, spec.clone()).await?),
             };
             let stored = rows.len();
             self.write_rows(into, rows).await?;

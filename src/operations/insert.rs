@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sonde_cluster::data;
 use sonde_cluster::memory::{Reservation, charge};
 use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Decoded, Rejection, Rows};
@@ -25,7 +26,7 @@ impl Operations {
         ordered: bool,
     ) -> Result<Inserted> {
         self.allow(Right::Write, name)?;
-        let writing = self.router.begin_write(self.door, documents.len());
+        let writing = self.router.host().traffic.begin_write(self.door, documents.len());
         let acknowledge = |it: &Inserted| writing.acknowledge(it.stored, it.failures.len());
         let mut known = self.router.catalog().collection(name).cloned();
         if known.is_none() {
@@ -118,7 +119,7 @@ impl Operations {
         }
         let stored = rows.len();
         if let Rows::Readings(batch) = rows {
-            self.router.write_readings(collection, batch).await?;
+            data::write_readings(&self.router, collection, batch).await?;
         }
         let too_old = collection.retention().expiry.refusal();
         let may_be_misnamed = stored == 0 && rejections.iter().all(|it| it.reason != too_old);

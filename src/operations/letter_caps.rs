@@ -3,10 +3,12 @@
 //! By default nothing is dropped here: sources wait for room. Otherwise the primary of the letters'
 //! shard looks at their size every few seconds, so no write waits for it.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bson::{Bson, Document, bson, doc};
 use indicatif::HumanBytes;
+use sonde_cluster::clock::Instant;
+use sonde_cluster::data;
 use sonde_cluster::{Catalog, Collection, ReadFrom, Right};
 use sonde_ingest::{LetterCap, LetterCaps};
 use sonde_model::Namespace;
@@ -101,7 +103,7 @@ impl Operations {
             let all: Vec<_> = with_letters(&catalog).collect();
             for (collection, letters) in all {
                 let start = Instant::now();
-                let size = self.router.size_if_primary(letters).await;
+                let size = data::size_if_primary(&self.router, letters).await;
                 measuring += start.elapsed();
                 let outcome = match size {
                     Ok(Some(bytes)) if bytes > MIN_CAP => {

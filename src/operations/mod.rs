@@ -24,12 +24,15 @@ mod write;
 mod zones;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bson::Document;
 use parking_lot::Mutex;
+use sonde_cluster::Change;
+use sonde_cluster::admin;
+use sonde_cluster::clock::Instant;
 use sonde_cluster::memory::{MemoryBudget, Reservation};
-use sonde_cluster::{Catalog, Collection, Door, Router, WriteConcern};
+use sonde_cluster::{Catalog, Collection, Protocol, Router, WriteConcern};
 use sonde_ingest::{SourceSettings, SourceStatus, Sources};
 use sonde_model::Namespace;
 use sonde_query::{JobSettings, JobStatus, Jobs, Queries, Request};
@@ -65,14 +68,14 @@ pub struct Operations {
     queries: Queries,
     sources: Sources,
     jobs: Jobs,
-    door: Door,
+    door: Protocol,
     slow_query: Option<Duration>,
     scrapes: metrics::Scrapes,
 }
 
 impl Operations {
     pub fn new(router: Router, queries: Queries, sources: Sources, jobs: Jobs) -> Self {
-        let (door, slow_query, scrapes) = (Door::Grpc, None, metrics::Scrapes::new());
+        let (door, slow_query, scrapes) = (Protocol::Grpc, None, metrics::Scrapes::new());
         let (caller, passwords) = (Caller::Trusted, Arc::default());
         Self {
             caller,
@@ -91,7 +94,7 @@ impl Operations {
     }
 
     /// Its writes and queries are counted as that door's.
-    pub fn through(&self, door: Door) -> Self {
+    pub fn through(&self, door: Protocol) -> Self {
         Self { door, ..self.clone() }
     }
 
@@ -140,12 +143,12 @@ impl Operations {
     }
 
     pub fn memory(&self) -> &MemoryBudget {
-        self.router.memory()
+        &self.router.host().memory
     }
 
     /// The folder for files that have no names.
     pub fn scratch(&self) -> std::path::PathBuf {
-        self.router.scratch()
+        self.router.host().scratch.clone()
     }
 
     /// With the changes made through other nodes, if the catalog can be reached.
@@ -181,7 +184,7 @@ impl Operations {
         self.sources.check_group(&settings)?;
         let settings = Sources::fix_start(settings).await?;
         let collection = self.ensure_collection(collection, options).await?;
-        self.router.add_source(name, &collection.name, settings.to_document()).await?;
+        admin::add_source(&self.router, name, &collection.name, settings.to_document()).await?;
         Ok(collection)
     }
 
@@ -234,15 +237,15 @@ impl Operations {
     }
 
     pub async fn remove_node(&self, name: &str) -> Result<()> {
-        Ok(self.router.remove_node(name).await?)
+        Ok(admin::remove_node(&self.router, name).await?)
     }
 
     pub async fn set_replicas(&self, replicas: u32) -> Result<()> {
-        Ok(self.router.set_replicas(replicas).await?)
+        Ok(self.router.change(Change::SetReplicas { replicas }).await?)
     }
 
     pub async fn compact(&self) -> Result<()> {
-        Ok(self.router.compact().await?)
+        Ok(admin::compact(&self.router).await?)
     }
 }
 

@@ -3,10 +3,11 @@
 //! As in MongoDB, a query's time is what its caller spends waiting for it. A caller that is slow
 //! to take its rows does not make the query slow.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bson::{Bson, Document};
-use sonde_cluster::{Door, Router};
+use sonde_cluster::clock::Instant;
+use sonde_cluster::{Protocol, Router};
 use sonde_query::{Error, Found, Request};
 
 use super::Operations;
@@ -58,7 +59,7 @@ impl Operations {
 /// It is recorded when it is dropped, however the query ends.
 struct Run {
     router: Router,
-    door: Door,
+    door: Protocol,
     /// The threshold and the request, if slow queries are logged.
     watched: Option<(Duration, Request)>,
     waited: Duration,
@@ -71,7 +72,7 @@ struct Run {
 impl Run {
     fn begin(operations: &Operations, request: &Request) -> Self {
         let (router, door) = (operations.router.clone(), operations.door);
-        router.traffic(door).queries.begin();
+        router.host().traffic.of(door).queries.begin();
         Self {
             router,
             door,
@@ -115,7 +116,7 @@ impl Drop for Run {
         let abandoned = self.waiting_since.map(|_| "its caller stopped waiting");
         let error = self.failure.as_deref().or(abandoned);
         {
-            let mut traffic = self.router.traffic(self.door);
+            let mut traffic = self.router.host().traffic.of(self.door);
             traffic.queries.end(took, error.is_some());
             traffic.slow_queries += u64::from(is_slow);
         }

@@ -1,7 +1,8 @@
 //! The memory that a request holds from its first byte until it is answered, in any protocol.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use sonde_cluster::clock::Instant;
 use sonde_cluster::memory::Reservation;
 use tokio::time::timeout;
 

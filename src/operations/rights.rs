@@ -1,9 +1,10 @@
 //! Whom the operations are done for, and whether they are allowed.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bson::Bson;
+use sonde_cluster::clock::Instant;
 use sonde_cluster::{ALL_DATABASES, Right, User};
 use sonde_model::Namespace;
 use sonde_query::Request;

@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use bson::{Bson, Document};
+use sonde_cluster::admin;
 use sonde_cluster::{Collection, Right};
 use sonde_ingest::{is_time_name, leaves, likely_device_field, likely_time_field};
 use sonde_model::{Namespace, ReadingsSpec, order, value};
@@ -54,10 +55,12 @@ impl Operations {
         let spec = CollectionOptions { shard_key: Some(key.clone()), ..fields }.spec()?;
         Ok(match (existing, spec) {
             (Some(old), Some(spec)) => {
-                self.router.replace_empty(&old, spec, !are_fields_known).await?
+                admin::replace_empty(&self.router, &old, spec, !are_fields_known).await?
             }
-            (_, Some(spec)) if !are_fields_known => self.router.create_uncut(name, spec).await?,
-            (_, spec) => self.router.create_collection(name, spec).await?,
+            (_, Some(spec)) if !are_fields_known => {
+                admin::create_uncut(&self.router, name, spec).await?
+            }
+            (_, spec) => admin::create_collection(&self.router, name, spec).await?,
         })
     }
 
@@ -75,7 +78,7 @@ impl Operations {
         let Some(spec) = open.and_then(|spec| completed(spec, &first()?)) else {
             return Ok(Some(collection.clone()));
         };
-        self.router.respecify(collection.id, spec).await?;
+        admin::respecify(&self.router, collection.id, spec).await?;
         Ok(self.router.catalog().collection(&collection.name).cloned())
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use sonde_cluster::admin;
 use sonde_cluster::{ClusterStatus, Collection, Tally};
 use sonde_ingest::SourceStatus;
 
@@ -23,29 +24,29 @@ impl Operations {
     pub async fn status(&self) -> Status {
         // Sources first: once they show no lag, the shards' counts must include all they wrote.
         let sources = self.sources().await;
-        let mut cluster = self.router.status().await;
+        let mut cluster = admin::status(&self.router).await;
         let collections = by_collection(&cluster);
         cluster.warnings.extend(self.lookalike_warnings(&cluster.catalog, &collections).await);
         cluster.warnings.extend(self.dropped_letter_warnings(&cluster.catalog).await);
         let mut retentions = cluster.catalog.collections.iter().map(|it| it.retention());
         if retentions.any(|it| it.raw.or(it.summaries).is_some()) || self.jobs.has_retention() {
-            cluster.warnings.extend(self.router.clock_warnings(&cluster));
+            cluster.warnings.extend(admin::clock_warnings(&self.router, &cluster));
         }
         Status { cluster, collections, sources }
     }
 
     /// The cluster's status without its counts.
     pub async fn roles(&self) -> ClusterStatus {
-        self.router.roles().await
+        admin::roles(&self.router).await
     }
 
     /// Why this node is not ready for clients, if it is not.
     pub fn obstacles(&self) -> Vec<String> {
-        self.router.obstacles()
+        admin::obstacles(&self.router)
     }
 
     pub async fn collections(&self) -> Vec<CollectionStatus> {
-        let all = by_collection(&self.router.status().await).into_iter();
+        let all = by_collection(&admin::status(&self.router).await).into_iter();
         all.filter(|status| self.may_read(&status.collection.name)).collect()
     }
 }

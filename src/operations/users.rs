@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use sonde_cluster::admin;
 use sonde_cluster::{ALL_DATABASES, Right, User, UserChange};
 use sonde_model::Namespace;
 
@@ -110,16 +111,16 @@ impl Operations {
     async fn try_record_access(&self, first_admin: Option<String>) -> Result<()> {
         let catalog = self.router.catalog();
         if self.auth.is_forced && catalog.requires_auth != Some(true) {
-            self.router.change_user(UserChange::RequireAuth { is_required: true }).await?;
+            admin::change_user(&self.router, UserChange::RequireAuth { is_required: true }).await?;
         } else if catalog.requires_auth.is_none() {
             let is_required = self.auth.is_presumed;
-            self.router.change_user(UserChange::InitializeAuth { is_required }).await?;
+            admin::change_user(&self.router, UserChange::InitializeAuth { is_required }).await?;
         }
         if let Some(verifier) = first_admin.filter(|_| catalog.users.is_empty()) {
             let user = User::admin(FIRST_ADMIN.into(), verifier);
-            self.router.change_user(UserChange::AddFirst { user }).await?;
+            admin::change_user(&self.router, UserChange::AddFirst { user }).await?;
         }
-        Ok(self.router.apply_admin_reset().await?)
+        Ok(admin::apply_admin_reset(&self.router).await?)
     }
 
     /// The users stay. Any node that starts with `--auth` turns it on again.
@@ -164,12 +165,12 @@ impl Operations {
         let is_own = self.user_name() == Some(name.as_str());
         self.admit(if is_own { Rule::User } else { Rule::Cluster(Right::Admin) })?;
         let verifier = verifier(password).await?;
-        Ok(self.router.change_user(UserChange::SetVerifier { name, verifier }).await?)
+        Ok(admin::change_user(&self.router, UserChange::SetVerifier { name, verifier }).await?)
     }
 
     async fn change_user(&self, change: UserChange) -> Result<()> {
         self.admit(Rule::Cluster(Right::Admin))?;
-        Ok(self.router.change_user(change).await?)
+        Ok(admin::change_user(&self.router, change).await?)
     }
 }
 

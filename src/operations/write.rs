@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sonde_cluster::data;
 use sonde_cluster::memory::Reservation;
 use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Decoded, Decoder, Rejection, Rows};
@@ -79,7 +80,7 @@ impl Operations {
         // A stream of writes passes the gate only once.
         self.confirm_rights(Rule::Database(Right::Write)).await?;
         self.allow(Right::Write, name)?;
-        let writing = self.router.begin_write(self.door, payload.len());
+        let writing = self.router.host().traffic.begin_write(self.door, payload.len());
         let acknowledge = |it: &Written| writing.acknowledge(it.stored, it.rejections.len());
         let reserved = self.admit_write(payload.len()).await?;
         let known = self.router.catalog().collection(name).cloned();
@@ -129,8 +130,8 @@ impl Operations {
 
     pub(super) async fn write_rows(&self, collection: &Collection, rows: Rows) -> Result<()> {
         match rows {
-            Rows::Readings(batch) => self.router.write_readings(collection, batch).await?,
-            Rows::Documents(all) => self.router.write_documents(collection, all).await?,
+            Rows::Readings(batch) => data::write_readings(&self.router, collection, batch).await?,
+            Rows::Documents(all) => data::write_documents(&self.router, collection, all).await?,
         }
         Ok(())
     }
@@ -145,7 +146,7 @@ impl Operations {
         device_sample: &[Bytes],
     ) -> Result<Written> {
         self.allow(Right::Write, name)?;
-        let writing = self.router.begin_write(self.door, batch.len());
+        let writing = self.router.host().traffic.begin_write(self.door, batch.len());
         let _reserved = self.admit_write(BATCH_GROWTH * batch.len()).await?;
         if self.router.catalog().collection(name).is_none_or(|known| known.id != id) {
             self.router.sync().await?;
@@ -164,8 +165,8 @@ impl Operations {
         // Only a real key may become a chunk's edge. A hashed key needs no sample.
         let is_key = |bytes: &&[u8]| key::values(bytes).is_some_and(|values| !values.is_empty());
         let sample = device_sample.iter().map(|bytes| &bytes[..]).filter(is_key).collect();
-        self.router.cut(&*find()?, sample).await?;
-        let stored = self.router.write_encoded(&*find()?, batch).await?;
+        data::cut(&self.router, &*find()?, sample).await?;
+        let stored = data::write_encoded(&self.router, &*find()?, batch).await?;
         writing.acknowledge(stored, 0);
         Ok(Written { stored, rejections: Vec::new() })
     }

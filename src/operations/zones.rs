@@ -1,6 +1,8 @@
 //! Pinning ranges to zones.
 
 use bson::{Bson, Document};
+use sonde_cluster::Change;
+use sonde_cluster::admin;
 use sonde_cluster::{Catalog, Collection, ZoneRange};
 use sonde_model::{KeyRange, Namespace, Point, ShardId, ShardKey};
 
@@ -35,14 +37,15 @@ impl Operations {
             )));
         }
         let pin = ZoneRange { zone, range, is_inherited: false };
-        self.router.assign_zone(name, pin.clone()).await?;
+        self.router.change(Change::AssignZone { name: name.clone(), zone: pin.clone() }).await?;
         if let Err(error) = self.move_empty_chunks(name, &pin.zone).await {
             tracing::warn!("left the empty chunks of {name} to the balancer: {error}");
         }
         // Jobs move their output on their next pass.
         let letters = name.rejected();
         if self.router.catalog().collection(&letters).is_some()
-            && let Err(error) = self.router.inherit_zone(&letters, std::slice::from_ref(name)).await
+            && let Err(error) =
+                admin::inherit_zone(&self.router, &letters, std::slice::from_ref(name)).await
         {
             tracing::warn!("left {letters} where it is until its next write: {error}");
         }
@@ -62,7 +65,7 @@ impl Operations {
                 && tally.readings + tally.documents == 0
         });
         for (chunk, &to) in empty.zip(shards.iter().cycle()) {
-            self.router.move_chunk(name, &chunk.start, to).await?;
+            admin::move_chunk(&self.router, name, &chunk.start, to).await?;
         }
         Ok(())
     }
@@ -81,7 +84,7 @@ impl Operations {
     }
 
     pub async fn remove_zone(&self, name: &Namespace, zone: String) -> Result<()> {
-        Ok(self.router.remove_zone(name, zone).await?)
+        Ok(self.router.change(Change::RemoveZone { name: name.clone(), zone }).await?)
     }
 
     /// Takes a range out of whichever zones it is in.
@@ -92,7 +95,7 @@ impl Operations {
         max: &Document,
     ) -> Result<()> {
         let range = range_of(&*self.collection(name).await?, Some(min), Some(max))?;
-        Ok(self.router.unpin(name, range).await?)
+        Ok(self.router.change(Change::Unpin { name: name.clone(), range }).await?)
     }
 }
 

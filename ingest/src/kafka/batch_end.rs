@@ -3,8 +3,9 @@
 //! The batch's own count of its records cannot be trusted, and librdkafka does not pass it on. But a
 //! fetch from any offset within the batch fails in the same way, so its end is found by bisection.
 
+use sonde_cluster::clock::Instant;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rdkafka::Offset;
 

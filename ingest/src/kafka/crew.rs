@@ -3,20 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures::future::join_all;
-use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use sonde_cluster::{Error, Frames, NodeId, Router, Service};
+use sonde_cluster::rpc::Method;
+use sonde_cluster::{Error, NodeId, Router};
 use tokio::sync::watch;
 
 use super::BROKER_PATIENCE;
 use super::member::{Member, Order, Phase};
 use super::stalls::Skip;
 use super::status::Report;
-
-const TOPIC: &str = "sources";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Request {
@@ -35,6 +32,11 @@ pub(super) enum Request {
         source: u32,
         skip: Skip,
     },
+}
+
+impl Method for Request {
+    const NAME: &str = "sources";
+    type Response = Vec<Report>;
 }
 
 #[derive(Default)]
@@ -57,6 +59,11 @@ impl Crew {
         let (is_closed, mut closing) = watch::channel(false);
         let mut catalog = router.watch_catalog();
         let crew = Self { router, roll: Arc::default(), is_closed };
+        let served = crew.clone();
+        crew.router.serve(move |request, _| {
+            let crew = served.clone();
+            async move { Ok(crew.serve(request).await) }
+        });
         let this = crew.clone();
         tokio::spawn(async move {
             loop {
@@ -99,11 +106,7 @@ impl Crew {
 
     /// Fails if the node is down, or falls silent.
     pub(super) async fn ask(&self, node: NodeId, request: Request) -> Result<Vec<Report>, Error> {
-        if Some(node) == self.router.node_id() {
-            return Ok(self.serve(request).await);
-        }
-        let answer = self.router.call(node, TOPIC, encode(&request)?).await?.next().await;
-        decode(&answer.ok_or_else(|| Error::Unavailable(format!("node {node} gave no answer")))??)
+        self.router.call(node, request).await
     }
 
     async fn serve(&self, request: Request) -> Vec<Report> {
@@ -141,17 +144,6 @@ impl Crew {
     }
 }
 
-impl Service for Crew {
-    fn topic(&self) -> &'static str {
-        TOPIC
-    }
-
-    fn answer(&self, request: Bytes) -> Frames {
-        let this = self.clone();
-        stream::once(async move { encode(&this.serve(decode(&request)?).await) }).boxed()
-    }
-}
-
 async fn await_stops(members: Vec<Arc<Member>>) {
     let mut phases: Vec<_> = members.into_iter().map(|member| member.phase.clone()).collect();
     for phase in &mut phases {
@@ -179,16 +171,4 @@ async fn await_pause(member: &Member) {
     // Once it has left its group, the group's offsets can be reset.
     let left = async { phase.wait_for(|phase| *phase != Phase::Leaving).await.is_ok() };
     tokio::time::timeout(BROKER_PATIENCE, left).await.ok();
-}
-
-fn encode(value: &impl Serialize) -> Result<Bytes, Error> {
-    serde_json::to_vec(value).map(Bytes::from).map_err(unreadable)
-}
-
-fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Error> {
-    serde_json::from_slice(bytes).map_err(unreadable)
-}
-
-fn unreadable(error: serde_json::Error) -> Error {
-    Error::Invalid(format!("a message about sources is unreadable ({error}); upgrade every node"))
 }

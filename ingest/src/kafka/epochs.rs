@@ -9,9 +9,9 @@
 //! ends the source's era. The era is read before joining and checked after, so that an old
 //! generation never passes under a new era.
 
-use std::time::Instant;
-
 use bson::DateTime;
+use sonde_cluster::admin;
+use sonde_cluster::clock::Instant;
 use sonde_cluster::{Epoch, Router};
 
 use super::CATALOG_PATIENCE;
@@ -60,7 +60,7 @@ impl Epochs {
         self.turn = DateTime::now().timestamp_millis().max(self.turn + 1);
         let epoch = Epoch { era: self.era, generation, turn: self.turn };
         if self.fenced_by.is_some_and(|fence| epoch < fence) {
-            let ended = briefly().end_era(self.source, self.era).await;
+            let ended = admin::end_era(&briefly(), self.source, self.era).await;
             ended.map_err(|why| format!("its consumer group has been made anew, and {why}"))?;
             return Ok(None);
         }

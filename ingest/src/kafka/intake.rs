@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, Document, doc};
-use sonde_cluster::{Collection, Door, Fence, Router};
+use sonde_cluster::clock::Instant;
+use sonde_cluster::{Collection, Fence, Protocol, Router};
+use sonde_cluster::{admin, data};
 use sonde_model::Origin;
 
 use super::commits::Commit;
@@ -199,7 +201,7 @@ impl Intake {
         let envelope = Envelope { place, ..record.envelope() };
         let mut decode = || self.decoder.message(record.value, &envelope);
         match record.value.len() > LARGE_MESSAGE_BYTES {
-            true => self.router.memory().decoding.empty().charging(decode),
+            true => self.router.host().memory.decoding.empty().charging(decode),
             false => decode(),
         }
         let after = self.decoder.counts();
@@ -442,7 +444,7 @@ impl Write {
         fence: Fence,
     ) -> Result<Furthest, sonde_cluster::Error> {
         let router = router.with_fence(fence);
-        let writing = router.begin_write(Door::Kafka, self.received_bytes);
+        let writing = router.host().traffic.begin_write(Protocol::Kafka, self.received_bytes);
         let (stored, rejected) = (self.rows.len(), self.dead_letters.len());
         if !self.rows.is_empty() {
             // One action at each: a test has the first announce that the second will sleep.
@@ -454,13 +456,15 @@ impl Write {
         let collection = router.catalog().collection(name).unwrap_or(&self.collection).clone();
         match self.rows {
             rows if rows.is_empty() => {}
-            Rows::Readings(batch) => router.write_readings(&collection, batch).await?,
-            Rows::Documents(documents) => router.write_documents(&collection, documents).await?,
+            Rows::Readings(batch) => data::write_readings(&router, &collection, batch).await?,
+            Rows::Documents(documents) => {
+                data::write_documents(&router, &collection, documents).await?
+            }
         }
         if !self.dead_letters.is_empty() {
-            let rejected = router.ensure_collection(&name.rejected(), None).await?;
+            let rejected = admin::ensure_collection(&router, &name.rejected(), None).await?;
             let pieces = self.dead_letters.into_iter().flat_map(into_pieces);
-            router.write_documents(&rejected, pieces).await?;
+            data::write_documents(&router, &rejected, pieces).await?;
             self.reservation.mark_durable();
         }
         writing.acknowledge(stored, rejected);

@@ -1,9 +1,11 @@
 //! Copies progress to the catalog, which keeps it when the broker is down or forgets the group.
 //! Ingest does not depend on that, so what the catalog cannot take now waits for a later write.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use sonde_cluster::admin;
+use sonde_cluster::clock::Instant;
 use sonde_cluster::{GroupId, Router};
 
 use super::progress::Furthest;
@@ -62,7 +64,7 @@ impl Ledger {
             return;
         }
         let router = self.router.until(Some(Instant::now() + CATALOG_PATIENCE));
-        match router.record_progress(self.source, waiting.to_document()).await {
+        match admin::record_progress(&router, self.source, waiting.to_document()).await {
             Ok(()) => self.unrecorded.lock().subtract(&waiting),
             Err(error) => {
                 tracing::debug!(%error, "a source's counters will be recorded later");

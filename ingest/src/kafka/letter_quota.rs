@@ -11,10 +11,12 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use sonde_cluster::clock::Instant;
 use sonde_cluster::{Error, Router};
+use sonde_cluster::{admin, data};
 use sonde_model::Namespace;
 use tokio::runtime::Handle;
 
@@ -151,18 +153,18 @@ impl LetterQuota {
 }
 
 async fn measure(router: &Router, name: &Namespace, durable: u64) -> Result<Limit, Error> {
-    router.inherit_zone(&name.rejected(), std::slice::from_ref(name)).await?;
+    admin::inherit_zone(&router, &name.rejected(), std::slice::from_ref(name)).await?;
     let catalog = router.until(Some(Instant::now() + CATALOG_PATIENCE)).refresh().await;
     let mut caps = LetterCaps::default();
     if let Some(stored) =
         catalog.collections.iter().find(|it| it.name.as_str() == LetterCaps::COLLECTION)
     {
-        caps.add(router.all_documents(stored).await?);
+        caps.add(data::all_documents(&router, stored).await?);
     }
     let cap = caps.of(catalog.existing(name)?, None);
     let room = match catalog.collection(&name.rejected()) {
         _ if cap.drops_oldest => u64::MAX,
-        Some(letters) => cap.max_bytes.saturating_sub(router.plain_size(letters).await?),
+        Some(letters) => cap.max_bytes.saturating_sub(data::plain_size(&router, letters).await?),
         None => cap.max_bytes,
     };
     Ok(Limit { max_bytes: cap.max_bytes, reservable: durable.saturating_add(room) })

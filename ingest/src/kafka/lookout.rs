@@ -3,12 +3,11 @@
 //! A topic may be deleted and made again, and then the old offsets mean nothing. So each write
 //! first asks for its topics' ids, and no record of a new topic is taken for one of the old.
 
-use std::time::Instant;
-
 use rdkafka::Offset;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use serde::{Deserialize, Serialize};
+use sonde_cluster::clock::Instant;
 
 use super::commits::Commits;
 use super::progress::Furthest;

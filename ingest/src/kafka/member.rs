@@ -5,9 +5,10 @@
 //! once.
 
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use sonde_cluster::clock::Instant;
 use sonde_cluster::{GroupId, NodeId, Router, Source};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -151,9 +152,9 @@ impl Member {
                 Err(Failure::DiskFull(why)) => {
                     self.rest(Trouble::Source, why);
                     // Trying sooner would store the other shards' parts again and again.
-                    let full = self.router.full_nodes();
+                    let full = self.router.host().full_nodes();
                     while !full.is_empty()
-                        && self.router.full_nodes() == full
+                        && self.router.host().full_nodes() == full
                         && self.should_consume()
                     {
                         lookout.drain();

@@ -34,11 +34,12 @@ mod takeover;
 mod topic;
 mod topic_id;
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::future::join_all;
-use sonde_cluster::{Catalog, NodeRecord, Router, Service, Source};
+use sonde_cluster::admin;
+use sonde_cluster::clock::Instant;
+use sonde_cluster::{Catalog, NodeRecord, Router, Source};
 
 use self::crew::{Crew, Request};
 pub(crate) use self::registry::Registry;
@@ -69,11 +70,6 @@ impl Sources {
     /// Call it inside the tokio runtime.
     pub fn start(router: Router) -> Self {
         Self { crew: Crew::start(router.clone()), router }
-    }
-
-    /// What other nodes call, for [`Self::status`] and [`Self::remove`].
-    pub fn service(&self) -> Arc<dyn Service> {
-        Arc::new(self.crew.clone())
     }
 
     /// Every source in the catalog. The data nodes ask the brokers for their latest offsets,
@@ -137,7 +133,7 @@ impl Sources {
     /// stopped writing. Any other stops when it hears of it.
     pub async fn remove(&self, name: &str) -> Result<()> {
         let source = self.router.sync().await?.source(name).map(|source| source.id);
-        self.router.remove_source(name).await?;
+        admin::remove_source(&self.router, name).await?;
         if let Some(source) = source {
             self.tell_all(Request::Stop { source }).await;
         }
@@ -146,7 +142,7 @@ impl Sources {
 
     /// Returns once every node that can be reached has stopped writing, as [`Self::remove`] does.
     pub async fn pause(&self, name: &str) -> Result<()> {
-        self.router.set_source_paused(name, true).await?;
+        admin::set_source_paused(&self.router, name, true).await?;
         let catalog = self.router.catalog();
         if let Some(source) = catalog.source(name) {
             self.tell_all(Request::Pause { source: source.id, layout: catalog.layout() }).await;
@@ -155,7 +151,7 @@ impl Sources {
     }
 
     pub async fn resume(&self, name: &str) -> Result<()> {
-        Ok(self.router.set_source_paused(name, false).await?)
+        Ok(admin::set_source_paused(&self.router, name, false).await?)
     }
 
     /// Gives up the corrupt batch that a partition waits `at`. Returns the offset after the batch,

@@ -1,11 +1,12 @@
 //! A topic's first messages, to choose a new collection's fields by and to show in a dry run.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bson::Bson;
 use rdkafka::Offset;
 use rdkafka::consumer::Consumer;
+use sonde_cluster::clock::Instant;
 use sonde_model::{OnConflict, ReadingsSpec};
 
 use super::SourceSettings;

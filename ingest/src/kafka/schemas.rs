@@ -1,7 +1,7 @@
 //! Gets a member its schemas without holding it up, however long the registry is away.
 
+use sonde_cluster::clock::Instant;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::errand::Errand;
 use super::health::{Health, Trouble};

@@ -4,11 +4,12 @@
 //! for committing only when that write is durable.
 
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::KafkaError;
+use sonde_cluster::clock::Instant;
 use sonde_cluster::{Epoch, Error, Fence, Partition};
 use tokio::runtime::Handle;
 
@@ -76,7 +77,7 @@ impl<'a> Session<'a> {
         let catalog = router.catalog();
         // Half of a source's part is for prefetching, and a quarter each for the write in flight
         // and the next.
-        let memory = router.memory().sources() as u64 / catalog.sources.len().max(1) as u64;
+        let memory = router.host().memory.sources() as u64 / catalog.sources.len().max(1) as u64;
         let mut config = settings.config(memory / 2);
         let instance = settings.instance(&catalog.cluster_id, source.id, member.node, &partitions);
         config.set("group.id", member.group()).set("group.instance.id", instance);

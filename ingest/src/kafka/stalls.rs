@@ -7,13 +7,14 @@
 //! Only the user can give the batch up, with a [`Skip`].
 
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaResult;
 use rdkafka::{Offset, TopicPartitionList};
 use serde::{Deserialize, Serialize};
 use sonde_cluster::Source;
+use sonde_cluster::clock::Instant;
 
 use super::BROKER_PATIENCE;
 use super::events::Events;

@@ -3,8 +3,9 @@
 //! Sonde matches a pattern itself and subscribes to the names, so that the consumer, the lag and a
 //! dry run agree on what it means.
 
+use sonde_cluster::clock::Instant;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};

@@ -5,6 +5,7 @@
 //! such a delete takes those buckets, and any other edit that may reach one is refused.
 
 use bson::{Bson, Document, bson, doc};
+use sonde_cluster::data;
 use sonde_cluster::{Collection, Identity, Job, Swap};
 use sonde_model::{Expiry, MILLI_NANOS, MIN_TIME, ReadingsSpec, TimeRange, key};
 
@@ -72,7 +73,7 @@ impl Run {
                 readings += count;
             }
             if !edit.is_dry_run {
-                self.context.router.delete_buckets(collection, found).await?;
+                data::delete_buckets(&self.context.router, collection, found).await?;
             }
             self.edited.matched += readings;
             self.edited.modified += readings;
@@ -113,7 +114,7 @@ impl Run {
             let mut rows = Cursor::open(self.context.target(job.into.clone()), work).await?;
             while let Some(batch) = next_batch(&mut rows).await? {
                 let swaps = batch.iter().map(Swap::delete).collect::<Result<Vec<_>, _>>()?;
-                router.swap_documents(output, &swaps, false).await?;
+                data::swap_documents(&router, output, &swaps, false).await?;
             }
         }
         Ok(())

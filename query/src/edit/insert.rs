@@ -1,6 +1,7 @@
 //! Inserts that refuse an `_id` which is taken.
 
 use bson::{Bson, Document};
+use sonde_cluster::data;
 use sonde_cluster::{Error as Cluster, Router, Swap};
 use sonde_model::Namespace;
 
@@ -25,12 +26,12 @@ impl Queries {
             return Ok((0, failures));
         }
         let collection = ensure_editable(router, name).await?;
-        let taken = match router.swap_documents(&collection, &swaps, ordered).await {
+        let taken = match data::swap_documents(&router, &collection, &swaps, ordered).await {
             // It was dropped through another node, which the cached catalog did not show.
             Err(Cluster::NotFound(_)) => {
                 router.sync().await?;
                 let collection = ensure_editable(router, name).await?;
-                router.swap_documents(&collection, &swaps, ordered).await?
+                data::swap_documents(&router, &collection, &swaps, ordered).await?
             }
             outcome => outcome?,
         };

@@ -25,6 +25,7 @@ use std::sync::Arc;
 
 use bson::{Bson, Document};
 use sonde_cluster::{Collection, Router};
+use sonde_cluster::{admin, data};
 use sonde_model::Namespace;
 
 use crate::error::{Error, ErrorKind, Result, code};
@@ -79,7 +80,7 @@ pub struct Edited {
 async fn editable(router: &Router, name: &Namespace) -> Result<Option<Arc<Collection>>> {
     // A collection that is not cached yet is fetched here, and with it its job.
     router.find(name).await?;
-    router.check_not_job_output(name).await?;
+    data::check_not_job_output(&router, name).await?;
     Ok(router.catalog().collection(name).cloned())
 }
 
@@ -95,7 +96,7 @@ async fn ensure_editable(router: &Router, name: &Namespace) -> Result<Arc<Collec
             "{name} holds readings, which an upsert does not add; insert the reading"
         ))),
         Some(collection) => Ok(collection),
-        None => Ok(router.ensure_collection(name, None).await?),
+        None => Ok(admin::ensure_collection(&router, name, None).await?),
     }
 }
 
@@ -105,7 +106,7 @@ fn illegal(message: String) -> Error {
 
 /// A document as a plain collection stores it: its `_id`, made up if need be, comes first.
 pub(crate) fn with_id_first(mut document: Document) -> Result<Document> {
-    let id = document.remove("_id").unwrap_or_else(|| sonde_cluster::new_object_id().into());
+    let id = document.remove("_id").unwrap_or_else(|| sonde_cluster::clock::object_id().into());
     if matches!(id, Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined) {
         let message = format!("an _id cannot be of type {}; wrap it in an object", type_name(&id));
         return Err(Error::invalid(53, message));

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use bson::bson;
+use sonde_cluster::data;
 use sonde_cluster::{Collection, Corrections, Identity};
 use sonde_model::{Expiry, ReadingsSpec};
 
@@ -63,7 +64,7 @@ impl Run {
         let stage = bson!({ "$match": sought.filter(&rewrite.edit.filter, spec) });
         let work = Work::Export(vec![stage], rewrite.variables.clone());
         let mut cursor = Cursor::open(context.target(context.collection.clone()), work).await?;
-        let scratch = context.router.scratch();
+        let scratch = &context.router.host().scratch;
         let blank = || Worksheet::new(rewrite.clone(), spec.clone(), sought.clone(), &scratch);
         let mut worksheet = blank();
         loop {
@@ -96,7 +97,7 @@ impl Run {
     /// Returns the readings that were no longer as they were read.
     async fn apply(&mut self, collection: &Collection, page: Corrections) -> Result<Vec<Identity>> {
         let mut made = 0;
-        let lost = self.context.router.correct_readings(collection, page, &mut made).await;
+        let lost = data::correct_readings(&self.context.router, collection, page, &mut made).await;
         self.edited.matched += made;
         self.edited.modified += made;
         Ok(lost?)

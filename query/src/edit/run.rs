@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bson::{Bson, DateTime, Document};
+use sonde_cluster::clock::Instant;
+use sonde_cluster::data;
 use sonde_cluster::{Collection, Router};
 use sonde_model::Namespace;
 
@@ -105,7 +107,7 @@ impl Run {
             let upsert = self.context.threads.run(move || rewrite.upsert()).await??;
             let Some(Proposal { id, swap, returned }) = upsert else { return Ok(()) };
             let collection = ensure_editable(&router, &name).await?;
-            if router.swap_documents(&collection, &[swap], true).await?.is_empty() {
+            if data::swap_documents(&router, &collection, &[swap], true).await?.is_empty() {
                 (self.edited.upserted, self.edited.document) = (Some(id), returned);
                 return Ok(());
             }
@@ -167,7 +169,9 @@ impl Run {
             }
             let unmet = match self.rewrite.edit.is_dry_run {
                 true => Vec::new(),
-                false => self.context.router.swap_documents(collection, &swaps, false).await?,
+                false => {
+                    data::swap_documents(&self.context.router, collection, &swaps, false).await?
+                }
             };
             let made = (swaps.len() - unmet.len()) as u64;
             self.edited.matched += made;

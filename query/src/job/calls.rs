@@ -1,69 +1,77 @@
 //! Asking the jobs' host, from any node.
 
-use bytes::Bytes;
-use futures::{StreamExt, stream};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use sonde_cluster::{Error as Cluster, Frames, GroupId, Service};
+use std::sync::Arc;
 
-use super::Jobs;
+use serde::{Deserialize, Serialize};
+use sonde_cluster::rpc::Method;
+use sonde_cluster::{Error as Cluster, GroupId};
+
+use super::host::Host;
+use super::{JobStatus, Jobs};
 use crate::error::Result;
 
-const TOPIC: &str = "jobs";
+/// Answered once the host's runners are those of the latest catalog.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Follow;
 
-#[derive(Serialize, Deserialize)]
-pub(super) enum Question {
-    /// Answered once its runners are those of the latest catalog.
-    Follow,
-    Status,
-    Run {
-        name: String,
-        all: bool,
-    },
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Status;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Run {
+    pub name: String,
+    pub all: bool,
 }
 
-/// BSON has only documents at its top.
-#[derive(Serialize, Deserialize)]
-struct Message<T> {
-    value: T,
+/// A node that is not the host answers `None`.
+type Hosted<T> = Result<Option<T>>;
+
+impl Method for Follow {
+    const NAME: &str = "jobs-follow";
+    type Response = Hosted<bool>;
 }
 
-fn encode(value: impl Serialize) -> Result<Bytes, Cluster> {
-    let bytes = bson::serialize_to_vec(&Message { value });
-    bytes.map(Bytes::from).map_err(|why| Cluster::Invalid(why.to_string()))
+impl Method for Status {
+    const NAME: &str = "jobs-status";
+    type Response = Hosted<Vec<JobStatus>>;
 }
 
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Cluster> {
-    let message = bson::deserialize_from_slice::<Message<T>>(bytes);
-    message.map(|message| message.value).map_err(|why| Cluster::Invalid(why.to_string()))
+impl Method for Run {
+    const NAME: &str = "jobs-run";
+    type Response = Hosted<u64>;
 }
 
-impl Service for Jobs {
-    fn topic(&self) -> &'static str {
-        TOPIC
-    }
-
-    /// One frame, of a `Result<Option<_>>`. A node that is not the host answers `None`.
-    fn answer(&self, question: Bytes) -> Frames {
-        let host = self.host.clone();
-        let answer = async move {
-            match decode(&question)? {
-                Question::Follow => encode(host.synced_runners().await.map(|it| it.map(|_| true))),
-                Question::Status => encode(host.status().await),
-                Question::Run { name, all } => encode(host.run(&name, all).await),
-            }
-        };
-        stream::once(answer).boxed()
-    }
+pub(super) fn serve(host: &Arc<Host>) {
+    let router = &host.queries.router;
+    let [first, second, third] = [(); 3].map(|()| host.clone());
+    router.serve(move |Follow, _| {
+        let host = first.clone();
+        async move { Ok(host.synced_runners().await.map(|it| it.map(|_| true))) }
+    });
+    router.serve(move |Status, _| {
+        let host = second.clone();
+        async move { Ok(host.status().await) }
+    });
+    router.serve(move |Run { name, all }, _| {
+        let host = third.clone();
+        async move { Ok(host.run(&name, all).await) }
+    });
 }
 
 impl Jobs {
-    /// Asks again through elections, which is harmless for every question.
-    pub(super) async fn ask<T: DeserializeOwned>(&self, question: Question) -> Result<T> {
-        let (question, mut retries) = (encode(question)?, self.host.queries.router.retries());
+    /// Asks again through elections, which is harmless for every request.
+    pub(super) async fn ask<T, M>(&self, request: M) -> Result<T>
+    where
+        M: Method<Response = Hosted<T>> + Clone,
+    {
+        let router = &self.host.queries.router;
+        let mut retries = router.retries();
         loop {
-            let why = match self.ask_once(question.clone()).await {
-                Ok(answer) => return answer,
+            let call =
+                async { router.call(router.primary(GroupId::Catalog)?, request.clone()).await };
+            let why = match call.await.map(Result::transpose) {
+                Ok(Some(answer)) => return answer,
+                Ok(None) => Cluster::Unavailable("its primary is changing".into()),
                 Err(why) => why,
             };
             retries.after(why).await.map_err(|why| {
@@ -73,17 +81,5 @@ impl Jobs {
                 ))
             })?;
         }
-    }
-
-    async fn ask_once<T: DeserializeOwned>(&self, question: Bytes) -> Result<Result<T>, Cluster> {
-        let router = &self.host.queries.router;
-        let host = router.primary(GroupId::Catalog)?;
-        let mut frames = match Some(host) == router.node_id() {
-            true => self.answer(question),
-            false => router.call(host, TOPIC, question).await?,
-        };
-        let moved = || Cluster::Unavailable("its primary is changing".into());
-        let answer: Result<Option<T>> = decode(&frames.next().await.ok_or_else(moved)??)?;
-        answer.transpose().ok_or_else(moved)
     }
 }

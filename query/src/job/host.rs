@@ -5,10 +5,11 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bson::DateTime;
-use sonde_cluster::{GroupId, Job};
+use sonde_cluster::clock::Instant;
+use sonde_cluster::{GroupId, Job, admin};
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
@@ -82,7 +83,7 @@ impl Host {
                 continue;
             }
             let claimant = router.until(Some(Instant::now() + CLAIM_PATIENCE));
-            let job = match claimant.claim_job(&job.name).await {
+            let job = match admin::claim_job(&claimant, &job.name).await {
                 Err(sonde_cluster::Error::NotFound(_)) => continue,
                 claimed => claimed?,
             };

@@ -22,12 +22,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use sonde_cluster::admin;
 use sonde_model::Namespace;
 use tokio::task::AbortHandle;
 
 use crate::Queries;
 use crate::error::Result;
-use calls::Question;
 pub(crate) use deletion::{affected_rows, is_by_device_and_time, trial_run};
 use host::Host;
 use progress::Progress;
@@ -62,6 +62,7 @@ impl Jobs {
     /// The node runs the jobs whenever it is the catalog's primary.
     pub fn start(queries: Queries) -> Self {
         let host = Arc::new(Host::new(queries));
+        calls::serve(&host);
         Self { following: tokio::spawn(host.clone().follow()).abort_handle(), host }
     }
 
@@ -77,24 +78,24 @@ impl Jobs {
         settings.check(from, queries).await?;
         settings.check_inputs(from, into, &*queries.router.sync().await?)?;
         rows::check_output(from, into, &settings.windows()?, queries).await?;
-        Ok(queries.router.create_job(name, from, into, settings.to_document()?).await?)
+        Ok(admin::create_job(&queries.router, name, from, into, settings.to_document()?).await?)
     }
 
     /// Brings a job up to date now, or runs `all` its windows again. Returns how many it ran.
     pub async fn run(&self, name: &str, all: bool) -> Result<u64> {
-        self.ask(Question::Run { name: name.into(), all }).await
+        self.ask(calls::Run { name: name.into(), all }).await
     }
 
     /// The output stays.
     pub async fn remove(&self, name: &str) -> Result<()> {
-        self.host.queries.router.drop_job(name).await?;
+        admin::drop_job(&self.host.queries.router, name).await?;
         // A host that cannot be told stops by itself when it hears.
-        drop(self.ask::<bool>(Question::Follow).await);
+        drop(self.ask(calls::Follow).await);
         Ok(())
     }
 
     pub async fn status(&self) -> Result<Vec<JobStatus>> {
-        self.ask(Question::Status).await
+        self.ask(calls::Status).await
     }
 
     /// Whether any job deletes its old windows.

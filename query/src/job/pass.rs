@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bson::{Bson, DateTime, Document, doc};
 use parking_lot::Mutex;
+use sonde_cluster::clock::Instant;
 use sonde_cluster::{Collection, Job};
+use sonde_cluster::{admin, data};
 use sonde_model::{BUCKET_NANOS, Expiry, MILLI_NANOS, Namespace};
 
 use super::inputs::{Inputs, volatile_message};
@@ -107,7 +109,7 @@ impl Runner {
         let mut sources = vec![self.job.from.clone()];
         let looked_up = self.inputs.collections.iter();
         sources.extend(looked_up.map(|it| crate::plan::viewed(it).unwrap_or_else(|| it.clone())));
-        self.queries.router.inherit_zone(&self.job.into, &sources).await?;
+        admin::inherit_zone(&self.queries.router, &self.job.into, &sources).await?;
         // An earlier job's rows, for other windows or readings, would count beside this one's.
         // Those of expired readings stay, since they could never be made again.
         if progress.is_fresh() {
@@ -170,9 +172,9 @@ impl Runner {
     async fn follow_lookups(&self, progress: &mut Progress) -> Result<()> {
         let mut revisions = Vec::new();
         for name in &self.inputs.collections {
-            revisions.push(self.queries.router.revision(name).await?);
+            revisions.push(data::revision(&self.queries.router, name).await?);
             if let Some(viewed) = crate::plan::viewed(name) {
-                revisions.push(self.queries.router.revision(&viewed).await?);
+                revisions.push(data::revision(&self.queries.router, &viewed).await?);
             }
         }
         if revisions != progress.looked_up {
@@ -183,7 +185,8 @@ impl Runner {
     }
 
     async fn save(&self, progress: &Progress) -> Result<()> {
-        self.queries.router.record_job_progress(self.job.epoch, progress.to_document()?).await?;
+        admin::record_job_progress(&self.queries.router, self.job.epoch, progress.to_document()?)
+            .await?;
         self.progress.lock().clone_from(progress);
         Ok(())
     }
@@ -201,7 +204,7 @@ impl Runner {
     /// The start of the oldest window to keep.
     fn cutoff(&self, now: DateTime) -> Option<i64> {
         let keep = i64::try_from(self.settings.keep?.as_millis()).ok()?;
-        let now = now.min(self.queries.router.expiry_time());
+        let now = now.min(admin::expiry_time(&self.queries.router));
         Some(self.windows.containing(now.timestamp_millis().checked_sub(keep)?).ok()?.start)
     }
 
@@ -214,7 +217,7 @@ impl Runner {
     }
 
     async fn delete(&self, windows: Window) -> Result<()> {
-        let nothing = self.queries.router.draft(&*self.collection(&self.job.into)?)?;
+        let nothing = data::draft(&self.queries.router, &*self.collection(&self.job.into)?)?;
         Ok(nothing.publish(windows.ids(), Some(self.job.epoch)).await?)
     }
 
@@ -229,7 +232,7 @@ impl Runner {
         let (mut pending, mut goal) = (failed.collect::<Result<BTreeSet<_>>>()?, Marks::new());
         for shard in router.catalog().shards.iter().map(|shard| shard.id) {
             let mut latest = mark(&progress.seen, shard);
-            for (start, index) in router.changes(shard, from.id, latest).await? {
+            for (start, index) in data::changes(&router, shard, from.id, latest).await? {
                 let windows = self
                     .windows
                     .covering(start / MILLI_NANOS, (start + BUCKET_NANOS) / MILLI_NANOS)?;

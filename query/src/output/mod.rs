@@ -7,6 +7,7 @@ mod writes;
 
 use bson::Document;
 use sonde_cluster::{Collection, Draft};
+use sonde_cluster::{admin, data};
 use sonde_model::{KeyRange, Namespace};
 
 use crate::edit::{DUPLICATE_KEY, with_id_first};
@@ -26,7 +27,7 @@ impl Output {
         let (Self::Merge(Merge { into: name, .. }) | Self::Replace(name)) = &self;
         let router = &results.context().router;
         router.refresh().await;
-        router.check_not_job_output(name).await?;
+        data::check_not_job_output(&router, name).await?;
         match self {
             Self::Merge(merge) => merge.write(results).await,
             Self::Replace(name) => replace(&name, results).await,
@@ -38,7 +39,7 @@ async fn replace(name: &Namespace, results: &mut Cursor) -> Result<()> {
     let router = results.context().router.clone();
     // A pipeline that fails at once leaves no collection behind.
     let first = results.next_batch().await?;
-    let collection = router.ensure_collection(name, None).await?;
+    let collection = admin::ensure_collection(&router, name, None).await?;
     if collection.spec.is_some() {
         let message = format!("$out cannot replace {name}, which holds readings; use $merge");
         return Err(Error::invalid(28769, message));
@@ -66,7 +67,7 @@ impl Replacement<'_> {
     ) -> Result<()> {
         loop {
             let (mut draft, mut positions) =
-                (results.context().router.draft(self.collection)?, 0..);
+                (data::draft(&results.context().router, self.collection)?, 0..);
             while let Some(rows) = batch {
                 let documents =
                     rows.into_iter().zip(&mut positions).map(|(row, at)| stored(row, at));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bson::{Bson, DateTime, Document, bson, doc};
 use foldhash::{HashMap, HashSet};
 use sonde_cluster::{Collection, InsertGuard};
+use sonde_cluster::{admin, data};
 use sonde_model::{BatchBuilder, MILLI_NANOS, Namespace, ReadingsSpec, key, value};
 
 use crate::edit::{take_identity, take_origin, with_id_first};
@@ -66,7 +67,7 @@ impl Target {
             return Err(Error::invalid(51183, message));
         }
         // A result would land beside such a reading, which would then count twice.
-        if context.router.has_fine_times(collection).await? {
+        if sonde_cluster::has_fine_times(&context.router, collection).await? {
             let message = format!(
                 "{name} has times finer than the milliseconds that pipelines see, so $merge cannot \
                  match its readings; merge into another collection"
@@ -121,7 +122,7 @@ impl Target {
         if !self.is_searched() {
             return Ok(None);
         }
-        Ok(Some(self.context.router.insert_guard(&self.name).await?))
+        Ok(Some(data::insert_guard(&self.context.router, &self.name).await?))
     }
 
     /// The keys of those `ids` that stored documents have.
@@ -181,7 +182,7 @@ impl Target {
 
     /// Creates it if it is missing.
     pub async fn collection(&self) -> Result<Arc<Collection>> {
-        Ok(self.context.router.ensure_collection(&self.name, self.spec.clone()).await?)
+        Ok(admin::ensure_collection(&self.context.router, &self.name, self.spec.clone()).await?)
     }
 
     /// An ordinary write, under the collection's conflict rule.
@@ -196,7 +197,7 @@ impl Target {
             Ok(builder.finish(spec.shard_key))
         };
         let batch = self.context.threads.run(build).await??;
-        Ok(self.context.router.write_readings(&*self.collection().await?, batch).await?)
+        Ok(data::write_readings(&self.context.router, &*self.collection().await?, batch).await?)
     }
 }
 

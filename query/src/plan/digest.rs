@@ -1,6 +1,5 @@
 //! Plans whose rows are summaries: the `.buckets` view, and a job's default output.
 
-use sonde_cluster::Router;
 use sonde_model::{BUCKET_NANOS, DeviceSet, ReadingsSpec, Span, TimeRange};
 
 use super::{Input, Merge, Plan, Readings, Recipe, ShardPart, Step, Straddlers, selection};
@@ -18,15 +17,11 @@ pub enum Grain {
 }
 
 impl Plan {
-    pub(super) fn summary_by_device(
-        recipe: Recipe,
-        time: TimeRange,
-        router: &Router,
-    ) -> Result<Self> {
+    pub(super) fn summary_by_device(recipe: Recipe, time: TimeRange) -> Result<Self> {
         let (devices, mut needs) = (DeviceSet::all(), FieldSet::default());
         let collection = recipe.subject.collection.as_ref().filter(|found| found.spec.is_some());
         let spec = collection.and_then(|found| found.spec.clone()).unwrap_or_default();
-        let targets = collection.map_or_else(Vec::new, |it| router.target(it, &devices, time));
+        let targets = collection.map_or_else(Vec::new, |it| it.target(&devices, time));
         needs.add_everything();
         let mut readings = Readings::within(spec, devices, time, needs);
         readings.include_expired(super::expiry::ExpiryMessage::of_job(&recipe.subject))?;

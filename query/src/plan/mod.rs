@@ -13,7 +13,6 @@ mod straddlers;
 mod substitute;
 
 use bson::Bson;
-use sonde_cluster::Router;
 use sonde_model::{CollectionId, DeviceSet, KeyRange, ReadingsSpec, ShardId, TimeRange};
 
 pub use digest::{BUCKET_START, Grain};
@@ -144,14 +143,13 @@ impl Step {
 }
 
 impl Plan {
-    /// The router only does the arithmetic of chunks here. Its catalog is not consulted.
-    pub fn new(recipe: Recipe, router: &Router) -> Result<Self> {
+    pub fn new(recipe: Recipe) -> Result<Self> {
         let (pipeline, variables) = match &*recipe.work {
             Work::Pipeline(pipeline, variables)
             | Work::WithOrigins(pipeline, variables)
             | Work::Export(pipeline, variables) => (pipeline, variables),
             &Work::SummaryByDevice(time) => {
-                return Self::summary_by_device(recipe, time, router);
+                return Self::summary_by_device(recipe, time);
             }
         };
         let stages = parse_pipeline(pipeline, &variables.for_reparse())?.into_iter().zip(pipeline);
@@ -174,8 +172,8 @@ impl Plan {
         };
         input.fit_to_retention(&recipe.subject, pipeline)?;
         let targets = collection.map_or_else(Vec::new, |collection| match input.readings() {
-            Some(readings) => router.target(collection, &readings.devices, readings.time),
-            None => router.target(collection, &DeviceSet::all(), TimeRange::ALL),
+            Some(readings) => collection.target(&readings.devices, readings.time),
+            None => collection.target(&DeviceSet::all(), TimeRange::ALL),
         });
         let origin = match &input {
             Input::Readings(readings) => Origin {

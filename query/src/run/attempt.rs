@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bson::Document;
 use futures::future::{try_join, try_join_all};
 use parking_lot::Mutex;
+use sonde_cluster::clock::Instant;
 use sonde_cluster::memory::{OPEN_QUERY_BYTES, Reservation};
 use sonde_cluster::{NodeId, Route};
 use tokio::task::JoinHandle;
@@ -50,7 +51,7 @@ impl Attempt {
         let streaming_slot = Arc::downgrade(&slot);
         let (plan, mut nodes) = (Arc::new(plan), BTreeMap::<NodeId, Vec<Route>>::new());
         for &(shard, _) in &plan.targets {
-            let route = context.router.route(shard, context.read_from, number);
+            let route = sonde_cluster::route(&context.router, shard, context.read_from, number);
             let route = route.map_err(Error::of_read)?;
             nodes.entry(route.node).or_default().push(route);
         }

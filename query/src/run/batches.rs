@@ -3,8 +3,9 @@
 //! A stream ends with a batch that says so. A sender that just goes away has failed, and its rows
 //! must not pass for a whole answer.
 
+use sonde_cluster::clock::Instant;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::mpsc::{self, error::TrySendError};
 

@@ -3,8 +3,9 @@
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use sonde_cluster::clock::Instant;
 use sonde_cluster::{ReadFrom, Router};
 use sonde_model::Namespace;
 
@@ -183,7 +184,7 @@ impl Context {
     pub(super) fn is_in_the_way(&self) -> bool {
         match self.reader {
             Reader::Client => self.admission.as_ref().is_some_and(|it| it.is_starved()),
-            Reader::OtherNode => self.router.memory().query_parts.queue().is_starved(),
+            Reader::OtherNode => self.router.host().memory.query_parts.queue().is_starved(),
             Reader::Output => false,
         }
     }

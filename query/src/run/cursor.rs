@@ -208,8 +208,7 @@ pub async fn plan(query: &Owned, work: &Arc<Work>) -> Result<Plan> {
     let mut subject = query.subject().await?;
     (subject.snaps, subject.on_expired) = (query.snaps, query.on_expired.clone());
     let recipe = Recipe { subject, work: work.clone() };
-    let router = query.router.clone();
     // Planning folds constants, which can be as much work as any expression.
-    let plan = move || Plan::new(recipe, &router);
+    let plan = move || Plan::new(recipe);
     if query.has_thread { plan() } else { query.threads.run(plan).await? }
 }

@@ -28,7 +28,7 @@ pub async fn open(routes: &[Route], plan: &Plan, context: &Context) -> Result<Sh
         let (Some(collection), Some((shard, ranges))) = (plan.collection, target) else {
             return Err(Error::internal("two nodes plan a query differently; upgrade the older"));
         };
-        let read = context.router.read(route, collection, ranges.clone());
+        let read = sonde_cluster::read(&context.router, route, collection, ranges.clone());
         let read = async { read.await.map_err(Error::of_read) };
         Ok((*shard, by_deadline(&[*shard], context, read).await?))
     };

@@ -1,6 +1,7 @@
 //! Summaries as documents: the `.buckets` view, and a job's default rows.
 
 use bson::{Bson, Decimal128, Document, bson, doc};
+use sonde_cluster::admin;
 use sonde_model::{MILLI_NANOS, ReadingsSpec, TimeRange};
 
 use super::plans::{counts, fleet, minute, reading};
@@ -36,7 +37,7 @@ async fn a_bucket_joins_its_blocks_and_keeps_types_and_paths() {
     let store = Store::open(1, Some(ReadingsSpec::default())).await;
     let at = |at, fields: Document| reading("a", at, fields);
     store.write(&[at(2, doc! { "t": 7, "in": { "rpm": 5i64 } }), at(3, doc! { "t": "hot" })]).await;
-    store.node.router().compact().await.unwrap();
+    admin::compact(&store.node.router()).await.unwrap();
     store.write(&[at(0, doc! { "count": 9, "_id": 4 }), at(1, doc! { "t": 1.5 })]).await;
 
     let only =
@@ -77,7 +78,7 @@ async fn a_summary_by_device_is_the_group_of_its_readings_however_ragged() {
     let store = fleet(4, 12, 200).await;
     let decimal = |text: &str| text.parse::<Decimal128>().unwrap();
     let odd = [(3, 30, "2.50"), (3, 31, "-1.25"), (5, 70, "0.10")];
-    store.node.router().compact().await.unwrap();
+    admin::compact(&store.node.router()).await.unwrap();
     store.write(&odd.map(|(device, at, t)| reading(device, at, doc! { "t": decimal(t) }))).await;
     for (from, to) in [(0, 60), (7, 193), (31, 33)] {
         let grouped = bson!([

@@ -3,6 +3,7 @@
 use bson::{Bson, Document, bson, doc};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
+use sonde_cluster::admin;
 use sonde_model::{KeyRange, Point, ReadingsSpec, ShardId, ShardKey};
 
 use super::buckets::{all, assert_same, by_device, view};
@@ -205,7 +206,7 @@ async fn a_job_sees_late_data_on_either_side_of_a_move() {
 async fn output_that_moves_while_it_is_written_is_written_again() {
     let store = fleet(2, 25, 60).await;
     let (router, name) = (store.node.router(), "plant.copy".parse().unwrap());
-    let collection = router.ensure_collection(&name, None).await.unwrap();
+    let collection = admin::ensure_collection(&router, &name, None).await.unwrap();
     let other = ShardId(1 - collection.chunks.as_ref().unwrap().chunks()[0].shard.0);
     let mut passes = 0;
     let stored = |row: Document, at| {
@@ -213,7 +214,7 @@ async fn output_that_moves_while_it_is_written_is_written_again() {
         if at == 1_400 {
             passes += 1;
             let (start, runtime) = (Point::min(), tokio::runtime::Handle::current());
-            let moved = || runtime.block_on(router.move_chunk(&name, &start, other));
+            let moved = || runtime.block_on(admin::move_chunk(&router, &name, &start, other));
             tokio::task::block_in_place(moved).unwrap();
         }
         Ok(row)

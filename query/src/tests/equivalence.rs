@@ -3,6 +3,7 @@
 use bson::{Bson, DateTime, Document, bson, doc};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
+use sonde_cluster::admin;
 use sonde_model::{MILLI_NANOS, ReadingsSpec, ShardKey, key};
 
 use super::{NOON_MILLIS, Store, is_same, row_wise};
@@ -274,7 +275,7 @@ async fn check(seed: u64, shards: u32, shard_key: ShardKey) {
         time % 7 == 0 || !early.iter().any(|it| it.1.get("a") == reading.get("a"))
     };
     store.write(&early).await;
-    store.node.router().compact().await.unwrap();
+    admin::compact(&store.node.router()).await.unwrap();
     store.scatter(rng, &readings, 1).await;
     store.write(&readings.iter().filter(is_late).cloned().collect::<Vec<_>>()).await;
 
@@ -287,7 +288,7 @@ async fn check(seed: u64, shards: u32, shard_key: ShardKey) {
     });
     for nth in 0..PIPELINES {
         if nth == PIPELINES / 2 {
-            store.node.router().compact().await.unwrap();
+            admin::compact(&store.node.router()).await.unwrap();
         }
         if nth % 15 == 14 {
             store.scatter(rng, &readings, 1).await;
@@ -296,7 +297,7 @@ async fn check(seed: u64, shards: u32, shard_key: ShardKey) {
         let (router, work) =
             (store.node.router(), Work::Pipeline(stages.clone(), Variables::default()));
         let subject = Subject::of(&store.name, &router.catalog());
-        let plan = Plan::new(Recipe { subject, work: work.into() }, &router);
+        let plan = Plan::new(Recipe { subject, work: work.into() });
         let input = plan.unwrap().shard_part.input;
         let newest_first = matches!(input, Input::Readings(readings) if readings.newest_first);
         let expected = Bson::from(row_wise(&ranked[usize::from(newest_first)], &stages).unwrap());

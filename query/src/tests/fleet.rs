@@ -3,6 +3,7 @@
 use bson::{Bson, DateTime, bson, doc};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
+use sonde_cluster::admin;
 use sonde_model::{MILLI_NANOS, ReadingsSpec};
 
 use super::{NOON_MILLIS, Store, is_same, row_wise};
@@ -27,7 +28,7 @@ async fn a_fleets_top_k_is_the_row_wise_one() {
     let some =
         bson!([{ "$match": { "deviceId": { "$in": [7, 2999.0, 3000] } } }, { "$count": "n" }]);
     assert_eq!(store.run(&some).await.unwrap(), [doc! { "n": 10 }]);
-    store.node.router().compact().await.unwrap();
+    admin::compact(&store.node.router()).await.unwrap();
 
     readings.iter_mut().for_each(|(_, reading)| drop(reading.remove("note")));
     let rows = Vec::from_iter(readings.into_iter().map(|(_, reading)| reading));

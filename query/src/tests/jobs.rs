@@ -1,6 +1,7 @@
 //! Jobs that an earlier release stored, and that could not be created now.
 
 use bson::{DateTime, bson, doc};
+use sonde_cluster::admin;
 use sonde_model::{MILLI_NANOS, ReadingsSpec};
 
 use super::{NOON_MILLIS, Store};
@@ -14,7 +15,7 @@ async fn a_stored_job_that_uses_now_runs_but_is_never_listed_as_current() {
     let pipeline = Some(vec![bson!({ "$set": { "at": "$$NOW" } })]);
     let settings = bson::serialize_to_document(&JobSettings { pipeline, ..JobSettings::default() });
     let (router, into) = (store.node.router(), "plant.output".parse().unwrap());
-    router.create_job("old", &store.name, &into, settings.unwrap()).await.unwrap();
+    admin::create_job(&router, "old", &store.name, &into, settings.unwrap()).await.unwrap();
 
     let jobs = Jobs::start(store.queries.clone());
     for _ in 0..2 {

@@ -16,7 +16,9 @@ mod windows;
 use bson::{Bson, Document};
 use rand::Rng;
 use rand::rngs::StdRng;
+use sonde_cluster::Change;
 use sonde_cluster::{Node, NodeOptions};
+use sonde_cluster::{admin, data};
 use sonde_model::{BatchBuilder, Hour, Namespace, ReadingsSpec, ShardId};
 
 use crate::error::Result;
@@ -87,7 +89,7 @@ impl Store {
         let node = Node::open(options).await.unwrap();
         let name: Namespace = "plant.readings".parse().unwrap();
         node.router().set_balancer(false).await.unwrap();
-        node.router().create_collection(&name, spec).await.unwrap();
+        admin::create_collection(&node.router(), &name, spec).await.unwrap();
         Self { queries: Queries::new(node.router()), node, name, _folder: folder }
     }
 
@@ -99,7 +101,7 @@ impl Store {
         for (time, document) in readings {
             builder.push_document(document, *time, spec).unwrap();
         }
-        router.write_readings(&collection, builder.finish(spec.shard_key)).await.unwrap();
+        data::write_readings(&router, &collection, builder.finish(spec.shard_key)).await.unwrap();
     }
 
     /// Makes a chunk begin at a reading's device and hour, and moves it so many shards on.
@@ -112,9 +114,12 @@ impl Store {
         let batch = builder.finish(spec.shard_key);
         let point = spec.shard_key.point(batch.identity(0).0, Hour::of(*time));
         let from = collection.chunks.as_ref().unwrap().containing(&point).shard;
-        router.split(collection.id, vec![point.clone()]).await.unwrap();
+        router
+            .change(Change::Split { collection: collection.id, points: vec![point.clone()] })
+            .await
+            .unwrap();
         let to = ShardId((from.0 + shards_on) % catalog.shards.len() as u32);
-        router.move_chunk(&self.name, &point, to).await.unwrap();
+        admin::move_chunk(&router, &self.name, &point, to).await.unwrap();
     }
 
     /// Cuts at some of the readings, and moves each new chunk to another shard if there is one.

@@ -1,6 +1,7 @@
 //! What queries read and send.
 
 use bson::{Bson, DateTime, Document, bson, doc};
+use sonde_cluster::{admin, data};
 use sonde_model::{MILLI_NANOS, ReadingsSpec};
 
 use super::{NOON_MILLIS, Store};
@@ -78,7 +79,9 @@ async fn a_plain_collection_is_read_by_id() {
     let store = Store::open(2, None).await;
     let router = store.node.router();
     let collection = router.catalog().collection(&store.name).unwrap().clone();
-    router.write_documents(&collection, (0..50).map(|id| doc! { "_id": id })).await.unwrap();
+    data::write_documents(&router, &collection, (0..50).map(|id| doc! { "_id": id }))
+        .await
+        .unwrap();
 
     let open = bson!([{ "$match": { "_id": { "$gt": 5, "$lt": 9 } } }]);
     assert_eq!(counts(&store.explain(&open).await, ["documentsRead", "rowsReturned"]), [3, 3]);
@@ -218,12 +221,12 @@ async fn summaries_serve_whatever_is_constant_over_a_bucket() {
 async fn a_jobs_rows_are_read_by_window_and_key() {
     let store = Store::open(1, None).await;
     let (router, from) = (store.node.router(), "plant.raw".parse().unwrap());
-    router.create_collection(&from, Some(ReadingsSpec::default())).await.unwrap();
-    router.create_job("hourly", &from, &store.name, doc! {}).await.unwrap();
+    admin::create_collection(&router, &from, Some(ReadingsSpec::default())).await.unwrap();
+    admin::create_job(&router, "hourly", &from, &store.name, doc! {}).await.unwrap();
     let row = |hour: i64, key: i32| doc! { "_id": { "window": minute(60 * hour), "key": key } };
     let rows: Vec<_> = (0..5).flat_map(|hour| (0..10).map(move |key| row(hour, key))).collect();
     let collection = router.catalog().collection(&store.name).unwrap().clone();
-    let mut draft = router.draft(&collection).unwrap();
+    let mut draft = data::draft(&router, &collection).unwrap();
     draft.extend(rows).await.unwrap();
     draft.publish(sonde_model::KeyRange::all(), None).await.unwrap();
     for (filter, count) in [
@@ -243,8 +246,8 @@ async fn a_jobs_rows_are_read_by_window_and_key() {
 async fn a_jobs_rows_are_read_by_the_first_field_of_their_key() {
     let store = Store::open(1, None).await;
     let (router, from) = (store.node.router(), "plant.raw".parse().unwrap());
-    router.create_collection(&from, Some(ReadingsSpec::default())).await.unwrap();
-    router.create_job("hourly", &from, &store.name, doc! {}).await.unwrap();
+    admin::create_collection(&router, &from, Some(ReadingsSpec::default())).await.unwrap();
+    admin::create_job(&router, "hourly", &from, &store.name, doc! {}).await.unwrap();
     let row = |hour: i64, key: Bson| doc! { "_id": { "window": minute(60 * hour), "key": key } };
     let devices = [bson!(1), bson!(2.5), bson!("a"), bson!("b"), Bson::Null];
     let keys = devices.iter().flat_map(|d| (0..3).map(move |n| bson!({ "d": d, "n": n })));
@@ -253,7 +256,7 @@ async fn a_jobs_rows_are_read_by_the_first_field_of_their_key() {
         bson!([{ "d": "a" }, { "d": ["a", 1] }, { "n": 0, "d": "a" }, { "e": "a" }, [{ "d": 1 }]]);
     rows.extend(odd.as_array().unwrap().iter().map(|key| row(2, key.clone())));
     let collection = router.catalog().collection(&store.name).unwrap().clone();
-    let mut draft = router.draft(&collection).unwrap();
+    let mut draft = data::draft(&router, &collection).unwrap();
     draft.extend(rows).await.unwrap();
     draft.publish(sonde_model::KeyRange::all(), None).await.unwrap();
     for (condition, count) in [

@@ -1,6 +1,7 @@
 //! The reshaping, joining and bucketing stages: MongoDB's answers, their plans and their bounds.
 
 use bson::{Bson, Document, bson, doc};
+use sonde_cluster::{admin, data};
 
 use super::language::to_bson;
 use super::plans::{counts, fleet, minute};
@@ -11,8 +12,8 @@ use crate::stage::Update;
 
 async fn load(store: &Store, name: &str, documents: Vec<Document>) {
     let (router, name) = (store.node.router(), format!("plant.{name}").parse().unwrap());
-    let collection = router.ensure_collection(&name, None).await.unwrap();
-    router.write_documents(&collection, documents).await.unwrap();
+    let collection = admin::ensure_collection(&router, &name, None).await.unwrap();
+    data::write_documents(&router, &collection, documents).await.unwrap();
 }
 
 /// The first line of the file holds the collections, and the pipelines run on `c`.

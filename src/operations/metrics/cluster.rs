@@ -1,7 +1,9 @@
 //! The metrics of the whole cluster. Every node gives them, so that they outlast any one.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use sonde_cluster::admin;
+use sonde_cluster::clock::Instant;
 use sonde_cluster::{Balancing, ClusterStatus, GroupStatus, NodeStatus, Role, Tally};
 use sonde_ingest::{SourceState, SourceStatus};
 use sonde_query::JobStatus;
@@ -18,9 +20,9 @@ const BRIEFLY: Duration = Duration::from_secs(2);
 pub async fn survey(operations: &Operations) -> Page {
     let router = &operations.router;
     let cluster = async {
-        let roles = timeout(PATIENCE, router.roles()).await.ok()?;
+        let roles = timeout(PATIENCE, admin::roles(&router)).await.ok()?;
         let router = router.until(Some(Instant::now() + BRIEFLY));
-        Some(router.with_rough_counts(roles).await)
+        Some(admin::with_rough_counts(&router, roles).await)
     };
     let jobs = async {
         if router.catalog().jobs.is_empty() {

@@ -5,8 +5,9 @@ mod node;
 mod page;
 mod process;
 
+use sonde_cluster::clock::Instant;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use self::page::Page;
 use super::Operations;
@@ -43,8 +44,10 @@ impl Operations {
         if let Some((_, text)) = latest.as_ref().filter(|(made, _)| made.elapsed() < FRESH_FOR) {
             return text.clone();
         }
-        let (cluster, disk) =
-            tokio::join!(cluster::survey(self), node::survey_disk(self.router.data_folder()));
+        let (cluster, disk) = tokio::join!(
+            cluster::survey(self),
+            node::survey_disk(self.router.host().data_folder())
+        );
         let text = disk.into_text() + &cluster.into_text();
         *latest = Some((Instant::now(), text.clone()));
         text

@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use sonde_cluster::admin;
 use sonde_cluster::memory::{MemoryBudget, Pool, Queue};
-use sonde_cluster::{Door, Router, Traffic};
+use sonde_cluster::{Protocol, Router, Traffic};
 
 use super::page::{Labels, Page, label};
 
@@ -12,16 +13,24 @@ pub fn describe(page: &mut Page, router: &Router) {
     let build = label("version", env!("CARGO_PKG_VERSION"));
     let build = build.and("cluster_id", &router.catalog().cluster_id);
     page.family("sonde_build_info", "This node's version and cluster.", [(build, true)]);
-    page.single("sonde_ready", "Whether /readyz succeeds.", router.obstacles().is_empty());
+    page.single("sonde_ready", "Whether /readyz succeeds.", admin::obstacles(&router).is_empty());
 
-    let traffic = |door: Door| (label("door", door.name()), router.traffic(door).clone());
-    writes(page, &mut Vec::from_iter(Door::ALL.map(traffic)));
-    queries(page, &mut Vec::from_iter([Door::Grpc, Door::Http, Door::Mongo].map(traffic)));
+    let traffic =
+        |door: Protocol| (label("door", door.name()), router.host().traffic.of(door).clone());
+    writes(page, &mut Vec::from_iter(Protocol::ALL.map(traffic)));
+    queries(
+        page,
+        &mut Vec::from_iter([Protocol::Grpc, Protocol::Http, Protocol::Mongo].map(traffic)),
+    );
 
-    let is_full = router.node_id().is_some_and(|own| router.full_nodes().contains(&own));
+    let is_full = router.node_id().is_some_and(|own| router.host().full_nodes().contains(&own));
     page.single("sonde_disk_full", "Whether it refuses writes for lack of room.", is_full);
-    let unflushed = router.unflushed();
-    page.single("sonde_memory_budget_bytes", "The value of --memory.", router.memory().total());
+    let unflushed = router.host().unflushed();
+    page.single(
+        "sonde_memory_budget_bytes",
+        "The value of --memory.",
+        router.host().memory.total(),
+    );
     page.single("sonde_head_bytes", "Memory that holds unflushed writes.", unflushed.head_bytes);
     page.single("sonde_unflushed_log_bytes", "Log that a restart replays.", unflushed.log_bytes);
 }

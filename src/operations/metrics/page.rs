@@ -1,8 +1,7 @@
 //! Prometheus's text format. Its Rust client has no summaries, and keeps series whose subject is gone.
 
-use std::time::Instant;
-
 use sonde_cluster::Latency;
+use sonde_cluster::clock::Instant;
 
 const QUANTILES: [f64; 5] = [0.5, 0.9, 0.99, 0.999, 1.0];
 

@@ -29,7 +29,7 @@ pub enum Error {
     Stale(String),
     /// The write carried a [`crate::Fence`] that a consumer with this epoch has overtaken.
     #[error("a newer consumer has taken the partition over")]
-    Fenced { epoch: crate::Epoch },
+    Fenced { epoch: crate::ids::Epoch },
     /// A disk that the write needs is full. Other shards may have stored their parts of it.
     #[error("{0}")]
     DiskFull(String),

@@ -1,11 +1,7 @@
-//! The names of nodes, Raft groups and their members, and new ObjectIds.
+//! The names of nodes, Raft groups and their members, and the epochs of consumers.
 
 use std::fmt;
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use bson::DateTime;
-use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
 use sonde_model::ShardId;
 
@@ -37,7 +33,7 @@ impl fmt::Display for GroupId {
 /// One stay of a node in a group. A node that leaves and comes back has forgotten its log and its
 /// vote, so Raft must take it for someone else: the stamp tells the two apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) struct MemberId(pub u64);
+pub struct MemberId(pub u64);
 
 impl MemberId {
     pub fn new(node: NodeId, stamp: u32) -> Self {
@@ -53,10 +49,13 @@ impl MemberId {
     }
 }
 
-/// As `ObjectId::new`, which panics on a clock before 1970 or after 2106. Here the seconds wrap.
-pub fn new_object_id() -> ObjectId {
-    static PROCESS: LazyLock<[u8; 5]> = LazyLock::new(rand::random);
-    static COUNTER: AtomicU32 = AtomicU32::new(0);
-    let [_, count @ ..] = COUNTER.fetch_add(1, Relaxed).to_be_bytes();
-    ObjectId::from_parts((DateTime::now().timestamp_millis() / 1000) as u32, *PROCESS, count)
+/// Orders the owners of a partition: whoever gains it has a higher epoch than whoever had it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Epoch {
+    /// The source's [`crate::Source::era`].
+    pub era: u32,
+    /// The consumer group's, which rises whenever a partition moves to another node.
+    pub generation: i32,
+    /// Orders the turns that one node has within a generation, as when it restarts.
+    pub turn: i64,
 }

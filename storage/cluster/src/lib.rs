@@ -1,63 +1,62 @@
 //! Shards and the catalog as Raft groups on many nodes, and the router over them.
 //!
-//! A [`Node`] hosts members of groups: of the **catalog**, which records nodes, placements,
-//! collections, chunks, sources and jobs, and of the **shards**, which hold data. A node's members
-//! share one log and one fsync. That log is the only write-ahead log: a write is acknowledged once
-//! a majority has it there and the primary has applied it, and a flush, which is Raft's snapshot,
-//! lets the log be trimmed.
-//!
-//! The [`Router`] splits each batch by its cached chunk map, and sends each part to the shard's
-//! primary, again and again through an election. The map is only advice, though: what a shard owns
-//! is part of the shard's own replicated state, checked as each entry is applied.
+//! A [`Node`] hosts members of groups: of the **catalog**, which is the map of the cluster, and of
+//! the **shards**, which hold data. A node's members share one log and one fsync. That log is the
+//! only write-ahead log: a write is acknowledged once a majority has it there and the primary has
+//! applied it. A flush is Raft's snapshot, and lets the log be trimmed.
 //!
 //! Applying an entry is deterministic. It succeeds, or is refused as it would be on every member,
 //! or meets a local fault, which stops that member alone.
 //!
-//! ```text
-//! peers <- raft <- catalog, shard <- members, upkeep, balancer <- router <- steward <- service <- node
-//! ```
+//! Each folder imports only from those above it:
+//!
+//! | Folder | Job |
+//! |---|---|
+//! | `memory` | The node's memory budget |
+//! | `rpc` | The one way in which nodes call each other |
+//! | `raft` | A replicated state machine, of any kind |
+//! | `catalog` | The state machine of nodes, placements, collections and chunks |
+//! | `shard` | The state machine of one shard's data |
+//! | `host` | What this node holds: its folder, its replicas, and their flushes |
+//! | `router` | Finds a chunk's shard and that shard's primary, sends, and retries |
+//! | `admin` | What an operator asks for: collections, chunks, nodes, status |
+//! | `data` | Writes to a collection. Start at [`data::write_readings`] |
+//! | `control` | Placement, balancing, migrations and expiry: decisions, and the loops that apply them |
+//! | `node` | Start-up, joining, shutdown and backups |
 
-mod backup;
-#[doc(hidden)]
-pub mod balancer;
+pub mod admin;
 mod catalog;
+pub mod clock;
+mod control;
+pub mod data;
+mod disk_space;
 mod error;
-mod expiry_clock;
-mod folder;
+mod host;
 mod ids;
-mod join;
-mod latency;
-mod members;
 pub mod memory;
 mod node;
-mod peers;
-mod permissions;
 mod raft;
 mod record;
-mod room;
 mod router;
-mod service;
+pub mod rpc;
 mod shard;
-mod standing;
-mod steward;
-mod upkeep;
 
-pub use backup::{Backup, BackupFile, BackupWriter, Contents, Piece, Restored, restore};
+pub use admin::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
 pub use catalog::{ALL_DATABASES, Right, User, UserChange};
-pub use catalog::{Balancing, Migration, Move, ShardRecord, ZoneRange};
+pub use catalog::{Balancing, Change, Migration, Move, ShardRecord, ZoneRange};
 pub use catalog::{Catalog, Collection, Job, MAX_REPLICAS, MAX_SHARDS, NodeRecord, Source};
+pub use control::balancer;
+pub use data::{Draft, Revision, Swap};
 pub use error::{Error, Result};
-pub use folder::request_admin_reset;
-pub use ids::{GroupId, NodeId, new_object_id};
-pub use latency::Latency;
+pub use host::folder::request_admin_reset;
+pub use host::{Host, Latency, Protocol, Traffic, TrafficMeter, Unflushed, Writing};
+pub use ids::{Epoch, GroupId, NodeId};
+pub use node::backup::{
+    Backup, BackupFile, BackupWriter, Contents, Piece, Restored, backup, restore,
+};
 pub use node::{Node, NodeOptions};
-pub use peers::Frames;
-pub use peers::wire::peer_server::PeerServer;
-pub use router::{ChunkWeight, Draft, ReadFrom, Retries, Route, Router, ShardReader, WriteConcern};
-pub use router::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
-pub use router::{Door, Traffic, Unflushed, Writing};
-pub use router::{Revision, Swap};
-pub use service::{PeerService, Service};
+pub use router::read::{has_fine_times, read, route};
+pub use router::{ChunkWeight, ReadFrom, Retries, Route, Router, ShardReader, WriteConcern, weigh};
 pub use shard::{Corrections, CorrectionsBuilder, Identity, InsertGuard};
-pub use shard::{Epoch, Fence, Partition, ShardSnapshot, Weight};
+pub use shard::{Fence, Partition, ShardSnapshot, Weight};
 pub use sonde_engine::{Tally, encode_batch};

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bson::doc;
 use sonde_cluster::{Node, NodeOptions};
+use sonde_cluster::{admin, data};
 use sonde_model::{BatchBuilder, Hour, ReadingsSpec};
 use tokio::time::timeout;
 
@@ -14,18 +15,18 @@ async fn a_compaction_that_is_given_up_holds_back_no_later_flush() {
     let (node, spec) = (Node::open(options).await.unwrap(), ReadingsSpec::default());
     let router = node.router();
     let name = "plant.readings".parse().unwrap();
-    let collection = router.create_collection(&name, Some(spec.clone())).await.unwrap();
+    let collection = admin::create_collection(&router, &name, Some(spec.clone())).await.unwrap();
     let write = async |hours: std::ops::Range<i32>| {
         let (mut builder, reading) =
             (BatchBuilder::default(), doc! {"deviceId": 1, "timestamp": 0});
         hours.for_each(|hour| builder.push_document(&reading, Hour(hour).start(), &spec).unwrap());
-        router.write_readings(&collection, builder.finish(spec.shard_key)).await.unwrap();
+        data::write_readings(&router, &collection, builder.finish(spec.shard_key)).await.unwrap();
     };
     // So many hours make a long flush, which the caller then leaves.
     write(0..10_000).await;
-    timeout(Duration::from_millis(20), router.compact()).await.ok();
+    timeout(Duration::from_millis(20), admin::compact(&router)).await.ok();
     write(10_000..10_001).await;
-    timeout(Duration::from_secs(120), router.compact()).await.unwrap().unwrap();
-    assert_eq!(router.status().await.shards[0].collections[0].1.readings, 10_001);
+    timeout(Duration::from_secs(120), admin::compact(&router)).await.unwrap().unwrap();
+    assert_eq!(admin::status(&router,).await.shards[0].collections[0].1.readings, 10_001);
     node.shutdown().await.unwrap();
 }

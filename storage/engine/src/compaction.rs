@@ -22,9 +22,6 @@ const QUIET: Duration = Duration::from_secs(120);
 /// A run of so many readings is read efficiently as it is, and its hour will be merged once quiet.
 const LARGE_RUN: u64 = 500_000;
 
-/// A merge holds a segment of each input, so it takes fewer inputs if theirs are very large.
-const MAX_OPEN_SEGMENT_BYTES: u64 = 32 << 20;
-
 /// How much rewriting a compaction may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Effort {
@@ -82,7 +79,9 @@ impl Replica {
                 runs.retain(|run| !run.is_remnant);
                 let sizes: Vec<u64> = runs.iter().map(|run| run.readings).collect();
                 let wanted = effort.runs_to_merge(&sizes);
-                let inputs = runs.split_off(runs.len() - wanted.min(runs_that_fit(&runs)));
+                let inputs = runs.split_off(
+                    runs.len() - wanted.min(runs_that_fit(&runs, self.store.merge_bytes)),
+                );
                 let is_merged = self.merge(&view, &inputs, false, should_stop)?;
                 has_merged |= is_merged;
                 if !is_merged || inputs.len() == wanted {
@@ -163,13 +162,13 @@ impl Replica {
 }
 
 /// How many of the newest runs one merge has memory for. It is at least two.
-fn runs_that_fit(runs: &[Run]) -> usize {
+fn runs_that_fit(runs: &[Run], max_bytes: u64) -> usize {
     let largest = |run: &Run| (0..run.segments()).map(|at| run.size(at)).max().unwrap_or(0);
     let totals = runs.iter().rev().scan(0, |total, run| {
         *total += largest(run);
         Some(*total)
     });
-    totals.take_while(|&total| total <= MAX_OPEN_SEGMENT_BYTES).count().max(2)
+    totals.take_while(|&total| total <= max_bytes).count().max(2)
 }
 
 /// Whether segments can be made of a window. Readings that share a device and time are never

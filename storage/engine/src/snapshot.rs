@@ -32,6 +32,12 @@ impl Snapshot<'_> {
         Self { region: Some(region), ..self }
     }
 
+    /// Lets go of other collections' unflushed readings, which it would keep in memory after their flush.
+    pub fn of_collection(mut self, collection: CollectionId) -> Self {
+        self.heads.iter_mut().for_each(|head| head.readings.retain(|&id, _| id == collection));
+        self
+    }
+
     /// Lets go of the heads' readings, so that a long walk through what is stored keeps none of
     /// them in memory after their flush.
     pub(crate) fn release_arrivals(&mut self) {

@@ -13,11 +13,12 @@ use crate::error::Result;
 #[derive(Clone)]
 pub struct Resources {
     cache: Cache,
+    cache_bytes: usize,
 }
 
 impl Resources {
     pub fn new(cache_bytes: usize) -> Self {
-        Self { cache: Cache::new_lru_cache(cache_bytes) }
+        Self { cache: Cache::new_lru_cache(cache_bytes), cache_bytes }
     }
 
     /// Options that keep a database's own files small and its memory within the shared cache.
@@ -43,6 +44,9 @@ impl Resources {
 
 pub(crate) struct Store {
     db: DB,
+    /// A merge holds a segment of each input, and several decoded copies of it. It takes only as
+    /// many inputs as have this many bytes of segments open.
+    pub merge_bytes: u64,
     fault: Fault,
     /// After the database, which must close first.
     discarded: Discarded,
@@ -75,7 +79,7 @@ impl Store {
         options.set_compression_type(DBCompressionType::Zstd);
         options.set_compression_options(-14, 1, 0, 0);
         // The head is the real write buffer. This one only carries segments to their file.
-        options.set_write_buffer_size(8 << 20);
+        options.set_write_buffer_size((resources.cache_bytes / 8).clamp(1 << 20, 8 << 20));
         // A compaction needs free room for a copy of what it reads.
         options.set_max_compaction_bytes(256 << 20);
         // Every flush spans all key spaces, so the level that it merges into is kept small. Below
@@ -83,7 +87,8 @@ impl Store {
         options.set_max_bytes_for_level_base(16 << 20);
         options.set_target_file_size_base(8 << 20);
         let db = DB::open(&options, path)?;
-        Ok(Self { db, fault: Fault::default(), discarded: Discarded::default() })
+        let merge_bytes = (resources.cache_bytes as u64 / 4).clamp(4 << 20, 32 << 20);
+        Ok(Self { db, merge_bytes, fault: Fault::default(), discarded: Discarded::default() })
     }
 
     /// Atomic, and durable after [`Self::sync`]. With one column family, a crash keeps a prefix of

@@ -37,12 +37,11 @@ fn only_a_nodes_certificate_makes_a_node() {
     };
     let denied = Some(64 + tonic::Code::PermissionDenied as i32);
     let foreign = Authority::new();
-    for rpc in ["sonde.peer.v1.Peer/Call", "sonde.peer.v1.Peer/Open"] {
-        let as_admin = [&peer[..], &["-H", admin]].concat();
-        assert_eq!(server.grpcurl(&peer, rpc).status.code(), denied);
-        assert_eq!(holding(authority, "client", &as_admin, rpc).status.code(), denied);
-        success(holding(authority, "node", &peer, rpc));
-    }
+    let rpc = "sonde.peer.v1.Peer/Call";
+    let as_admin = [&peer[..], &["-H", admin]].concat();
+    assert_eq!(server.grpcurl(&peer, rpc).status.code(), denied);
+    assert_eq!(holding(authority, "client", &as_admin, rpc).status.code(), denied);
+    success(holding(authority, "node", &peer, rpc));
     let briefly = [&peer[..], &["-connect-timeout", "1"]].concat();
     assert!(!holding(&foreign, "node", &briefly, "sonde.peer.v1.Peer/Call").status.success());
     // Nor does it make a user.

@@ -1,14 +1,15 @@
 //! The merger's end of a call.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytes::Bytes;
 use futures::StreamExt;
-use sonde_cluster::{Frames, NodeId, Route};
+use sonde_cluster::clock::Instant;
+use sonde_cluster::rpc::Responses;
+use sonde_cluster::{NodeId, Route};
 use sonde_model::ShardId;
 
-use super::TOPIC;
+use super::RunShardPart;
 use super::wire::{self, Frame, Question};
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::Plan;
@@ -21,7 +22,7 @@ pub struct Call {
     shards: Vec<ShardId>,
     context: Arc<Context>,
     /// `None` after the last.
-    frames: Option<Frames>,
+    frames: Option<Responses<Bytes>>,
     /// What is left of the latest frame.
     outputs: Bytes,
 }
@@ -46,7 +47,7 @@ impl Call {
         };
         let question = wire::encode(&question, &[wire::encode_work(&plan.recipe.work)?])?;
         let accept = async {
-            let frames = context.router.call(node, TOPIC, question).await;
+            let frames = context.router.open(node, RunShardPart(question));
             let mut frames = frames.map_err(|why| Error::unreachable(&shards, why))?;
             Ok((frames.next().await, frames))
         };

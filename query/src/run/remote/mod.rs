@@ -10,4 +10,11 @@ mod wire;
 
 pub(super) use call::Call;
 
-const TOPIC: &str = "shard-part";
+/// An encoded question. Each response is an encoded frame.
+#[derive(serde::Serialize, serde::Deserialize)]
+struct RunShardPart(bytes::Bytes);
+
+impl sonde_cluster::rpc::Method for RunShardPart {
+    const NAME: &str = "shard-part";
+    type Response = bytes::Bytes;
+}

@@ -6,11 +6,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use sonde_cluster::memory::OPEN_QUERY_BYTES;
-use sonde_cluster::{Frames, Service};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::TOPIC;
+use super::RunShardPart;
 use super::wire::{self, Frame, Question};
 use crate::Queries;
 use crate::error::{Error, Result};
@@ -21,17 +20,17 @@ use crate::run::batches::{Receiver, Sender};
 use crate::run::shard::Outputs;
 use crate::run::{Owned, Reader, Terms, lanes, merger};
 
-impl Service for Queries {
-    fn topic(&self) -> &'static str {
-        TOPIC
-    }
-
-    fn answer(&self, question: Bytes) -> Frames {
+impl Queries {
+    /// Has this node run the parts of other nodes' queries that read its shards.
+    pub(crate) fn serve_shard_parts(&self) {
         let queries = self.clone();
-        let start = stream::once(async move { Answer::start(&queries, question).await });
-        let frames = start.flat_map(|answer| stream::unfold(Some(answer), next_frame));
-        let unsent = |why: Error| sonde_cluster::Error::Invalid(why.to_string());
-        frames.map(move |frame| frame.map_err(unsent)).boxed()
+        self.router.serve_stream(move |RunShardPart(question), _| {
+            let queries = queries.clone();
+            let start = stream::once(async move { Answer::start(&queries, question).await });
+            let frames = start.flat_map(|answer| stream::unfold(Some(answer), next_frame));
+            let unsent = |why: Error| sonde_cluster::Error::Invalid(why.to_string());
+            frames.map(move |frame| frame.map_err(unsent)).boxed()
+        });
     }
 }
 
@@ -75,14 +74,13 @@ impl Answer {
         context.check()?;
         // It is refused at once, since its query may hold what another node's query waits for.
         let needed = if is_subquery { 0 } else { OPEN_QUERY_BYTES };
-        let reserved = context.router.memory().query_parts.reserve(needed).await;
+        let reserved = context.router.host().memory.query_parts.reserve(needed).await;
         let shards = Vec::from_iter(routes.iter().map(|route| route.shard));
         let reserved = reserved.map_err(|why| Error::unreachable(&shards, why))?;
         let variables = Variables::within(context.lifetime.clone());
-        let router = context.router.clone();
         let plan = context.threads.run(move || {
             let work = Arc::new(wire::decode_work(bytes, variables)?);
-            Plan::new(Recipe { subject, work }, &router)
+            Plan::new(Recipe { subject, work })
         });
         let plan = Arc::new(plan.await??);
         let shards = lanes::open(&routes, &plan, &context).await?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::{Catalog, News};
+use super::{Catalog, CatalogDelta};
 
 #[derive(Clone)]
 pub(crate) struct CatalogCache(watch::Sender<Arc<Catalog>>);
@@ -23,7 +23,7 @@ impl CatalogCache {
     }
 
     /// `news` must have been asked for with the layout of a catalog from this cache.
-    pub fn hear(&self, news: Option<News>) -> Arc<Catalog> {
+    pub fn apply(&self, news: Option<CatalogDelta>) -> Arc<Catalog> {
         news.and_then(|news| self.get().after(news))
             .into_iter()
             .for_each(|it| self.offer(it.into()));

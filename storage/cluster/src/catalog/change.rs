@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::ids::{GroupId, MemberId, NodeId};
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Change {
+pub enum Change {
     /// Has no effect on a catalog that is founded already.
     Found {
         catalog: Box<Catalog>,

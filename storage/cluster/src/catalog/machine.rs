@@ -7,7 +7,7 @@ use sonde_engine::Replica;
 
 use super::{Catalog, CatalogCache};
 use crate::error::Result;
-use crate::raft::{Machine, Reply};
+use crate::raft::{Reply, StateMachine};
 use crate::record;
 
 /// Offers each version to the node's cache as it is applied.
@@ -29,7 +29,7 @@ impl CatalogMachine {
     }
 }
 
-impl Machine for CatalogMachine {
+impl StateMachine for CatalogMachine {
     fn replica(&self) -> &Replica {
         &self.replica
     }

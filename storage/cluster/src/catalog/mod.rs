@@ -3,8 +3,9 @@
 mod cache;
 mod change;
 mod chunks;
+mod delta;
+pub(crate) mod expiry_clock;
 mod machine;
-mod news;
 mod restored;
 mod retention;
 mod topology;
@@ -17,11 +18,11 @@ use serde::{Deserialize, Serialize};
 use sonde_model::{ChunkMap, CollectionId, KeyRange, Namespace, Point, ReadingsSpec};
 
 pub(crate) use self::cache::CatalogCache;
-pub(crate) use self::change::Change;
+pub use self::change::Change;
 pub use self::chunks::{Balancing, Migration, Move, ShardRecord, ZoneRange};
+pub(crate) use self::delta::CatalogDelta;
 pub(crate) use self::machine::CatalogMachine;
-pub(crate) use self::news::News;
-pub(crate) use self::topology::Placement;
+pub use self::topology::Placement;
 pub use self::topology::{MAX_REPLICAS, MAX_SHARDS, NodeRecord};
 pub use self::users::{ALL_DATABASES, Right, User, UserChange};
 use crate::error::{Error, Result};
@@ -51,7 +52,7 @@ pub struct Catalog {
     /// Whether every node makes its clients sign in. Format 2 did not record it.
     #[serde(default)]
     pub requires_auth: Option<bool>,
-    /// The last record of the time that [expiry goes by](crate::expiry_clock). Format 2 has none.
+    /// The last record of the time that [expiry goes by](crate::catalog::expiry_clock). Format 2 has none.
     #[serde(default)]
     pub(crate) expiry_time: Option<DateTime>,
     /// For the next collection, source, job, epoch or migration.

@@ -32,7 +32,7 @@ pub struct NodeRecord {
 
 /// Where a group should be. The group's primary changes its Raft membership to match.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Placement {
+pub struct Placement {
     pub group: GroupId,
     /// The one member that may begin the group's log.
     pub founder: MemberId,
@@ -67,14 +67,14 @@ impl Catalog {
         if !(1..=MAX_SHARDS).contains(&shards) {
             return Err(Error::Invalid(format!("--shards must be from 1 to {MAX_SHARDS}")));
         }
-        let token = crate::new_object_id();
+        let token = crate::clock::object_id();
         let shard = |id| ShardRecord { id: ShardId(id), zone: None, is_draining: false };
         let mut catalog = Self {
             cluster_id: token.to_hex(),
             shards: (0..shards).map(shard).collect(),
             shards_made: shards,
             requires_auth: Some(false),
-            expiry_time: Some(bson::DateTime::now()),
+            expiry_time: Some(crate::clock::now()),
             balancing: Balancing { chunk_size: CHUNK_SIZE, ..Balancing::default() },
             ..Self::default()
         };

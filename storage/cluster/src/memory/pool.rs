@@ -12,8 +12,8 @@ use super::{LargeTask, Overloaded, Pressure, Queue};
 
 /// A semaphore's permit stands for this many bytes.
 const UNIT: usize = 1 << 10;
-/// One such part of a pool is kept for work that has yet to begin.
-const SPARED_PART: usize = 4;
+/// A quarter of a pool is kept for new work, and for work that grows no more than this.
+const SMALL_GROWTH_BYTES: usize = 128 << 10;
 
 #[derive(Clone)]
 pub struct Pool(Arc<Shared>);
@@ -86,10 +86,10 @@ impl Reservation {
             return;
         }
         let more = u32::try_from(units - held.units).unwrap_or(u32::MAX);
-        // Work that grows leaves some room, and does not queue for it ahead of small new work.
-        let fits = match held.units {
-            0 => bytes <= pool.bytes,
-            _ => pool.room.available_permits() >= more as usize + pool.bytes / UNIT / SPARED_PART,
+        // Work that grows much leaves some room, and does not queue for it ahead of small work.
+        let fits = match held.units == 0 || bytes <= self.base_bytes + SMALL_GROWTH_BYTES {
+            true => bytes <= pool.bytes,
+            false => pool.room.available_permits() >= more as usize + pool.bytes / UNIT / 4,
         };
         let permit = tokio::select! {
             biased;

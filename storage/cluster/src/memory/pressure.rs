@@ -2,11 +2,12 @@
 //!
 //! The shares cannot bound everything: one write may overdraw its pool, and libraries hold buffers
 //! of their own. So the binary reports the resident set here. While that is high, *large tasks*
-//! (long queries, and writes that overdraw) run one at a time, and the shares that can go to disk
+//! (long queries, compactions, and writes that overdraw) run one at a time, and the shares that can go to disk
 //! (heads, and queries' stages) shrink.
 
+use crate::clock::Instant;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::{Mutex, watch};
 
@@ -15,7 +16,7 @@ const HIGH_PERCENT: usize = 75;
 /// Under high pressure, a share that can go to disk is divided by this.
 const SHRINK_FACTOR: usize = 4;
 /// A large task waits no longer for the others, since one of them may be waiting for it.
-const MAX_DELAY: Duration = Duration::from_secs(2);
+const MAX_DELAY: Duration = Duration::from_secs(5);
 
 /// With no reports, as in a library or a test, pressure is never high.
 #[derive(Clone, Debug, Default)]

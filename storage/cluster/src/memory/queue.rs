@@ -1,6 +1,7 @@
 //! A bound on how many may wait for something, and for how long.
 
-use std::time::{Duration, Instant};
+use crate::clock::Instant;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 

@@ -8,7 +8,7 @@ use openraft::type_config::alias::{EntryOf, LogIdOf, StoredMembershipOf, VoteOf}
 use openraft::{EmptyNode, EntryPayload};
 use serde::{Deserialize, Serialize};
 
-use super::sessions::{Sessions, Ticket};
+use super::sessions::{RequestId, SessionTable};
 use super::{Command, Types, entries};
 use crate::error::Result;
 use crate::record;
@@ -20,7 +20,7 @@ pub(super) type StoredMembership = StoredMembershipOf<Types>;
 pub(super) type Membership = openraft::Membership<u64, EmptyNode>;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct LogIdRecord {
+pub(crate) struct LogIdRecord {
     term: u64,
     leader: u64,
     index: u64,
@@ -39,7 +39,7 @@ impl From<LogIdRecord> for LogId {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct VoteRecord {
+pub(crate) struct VoteRecord {
     term: u64,
     leader: u64,
     committed: bool,
@@ -89,7 +89,7 @@ struct EntryRecord {
     #[serde(skip_serializing_if = "Option::is_none")]
     membership: Option<MembershipRecord>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    ticket: Option<Ticket>,
+    ticket: Option<RequestId>,
 }
 
 pub(super) fn encode_entry(entry: &Entry) -> Result<Vec<u8>> {
@@ -118,7 +118,7 @@ pub(super) fn decode_entry(bytes: &Bytes) -> Result<Entry> {
 pub(super) struct Applied {
     pub last: Option<LogId>,
     pub membership: StoredMembership,
-    pub sessions: Sessions,
+    pub sessions: SessionTable,
 }
 
 /// The machine's own state follows as the payload.
@@ -127,7 +127,7 @@ struct AppliedRecord {
     last: Option<LogIdRecord>,
     membership_at: Option<LogIdRecord>,
     membership: MembershipRecord,
-    sessions: Sessions,
+    sessions: SessionTable,
 }
 
 impl Applied {

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use sonde_engine::{Frozen, Replica};
 
 use super::encoding::{Applied, LogId, StoredMembership};
-use super::home::Home;
 use super::progress::Progress;
+use super::replica_folder::ReplicaFolder;
 use super::{Command, Types};
 use crate::error::{Error, Result, blocking};
 
@@ -47,7 +47,7 @@ impl From<Refusal> for Error {
 pub(crate) type Reply<T = ()> = std::result::Result<T, Refusal>;
 
 /// What a group replicates: a replica's data, and a small state that is flushed with it.
-pub(crate) trait Machine: Any + Send + Sync {
+pub(crate) trait StateMachine: Any + Send + Sync {
     fn replica(&self) -> &Replica;
 
     /// An error is a fault of this member alone, and stops it.
@@ -68,13 +68,13 @@ pub(super) fn snapshot(applied: Applied, data: SnapshotData) -> Snapshot {
 }
 
 pub(super) struct Applier {
-    home: Arc<Home>,
+    home: Arc<ReplicaFolder>,
     applied: Applied,
     progress: Arc<Progress>,
 }
 
 /// Puts a machine in the state of its replica's last flush.
-fn restore(machine: &dyn Machine) -> Result<Applied> {
+fn restore(machine: &dyn StateMachine) -> Result<Applied> {
     let Some(flushed) = machine.replica().flushed_state()? else { return Ok(Applied::default()) };
     let (applied, saved) = Applied::decode(&flushed)?;
     machine.restore(saved)?;
@@ -82,7 +82,7 @@ fn restore(machine: &dyn Machine) -> Result<Applied> {
 }
 
 impl Applier {
-    pub fn new(home: Arc<Home>, progress: Arc<Progress>) -> Result<Self> {
+    pub fn new(home: Arc<ReplicaFolder>, progress: Arc<Progress>) -> Result<Self> {
         let applied = restore(&*home.machine())?;
         progress.start_from(&applied);
         Ok(Self { home, applied, progress })
@@ -165,7 +165,7 @@ impl RaftStateMachine<Types> for Applier {
 }
 
 pub(super) struct Flush {
-    machine: Arc<dyn Machine>,
+    machine: Arc<dyn StateMachine>,
     frozen: Option<Frozen>,
     saved: Result<Vec<u8>>,
     applied: Applied,

@@ -20,9 +20,9 @@ const NEARLY_CURRENT: u64 = 32;
 type Set = BTreeSet<MemberId>;
 
 #[derive(Debug, Default)]
-pub(crate) struct Roll {
+pub(crate) struct MembershipView {
     /// Steps taken on this roll fail if the primary has since been deposed, even for a moment.
-    reign: Option<CommittedLeaderIdOf<Types>>,
+    leader_id: Option<CommittedLeaderIdOf<Types>>,
     /// During a change, the ones that it leads to.
     pub voters: Set,
     learners: Set,
@@ -37,23 +37,23 @@ pub(crate) struct Roll {
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Step {
-    Teach(Set),
-    Vote(Set),
-    Forget(Set),
+    AddLearners(Set),
+    SetVoters(Set),
+    RemoveLearners(Set),
 }
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (what, members) = match self {
-            Self::Teach(members) => ("adding learners on nodes", members),
-            Self::Vote(members) => ("changing its voters to nodes", members),
-            Self::Forget(members) => ("dropping its learners on nodes", members),
+            Self::AddLearners(members) => ("adding learners on nodes", members),
+            Self::SetVoters(members) => ("changing its voters to nodes", members),
+            Self::RemoveLearners(members) => ("dropping its learners on nodes", members),
         };
         write!(f, "{what} {:?}", BTreeSet::from_iter(members.iter().map(|it| it.node().0)))
     }
 }
 
-impl Roll {
+impl MembershipView {
     /// A group never gives up a voter before those that it should have are voting.
     pub fn next_step(&self, wanted: &[MemberId]) -> Option<Step> {
         let wanted = Set::from_iter(wanted.iter().copied());
@@ -65,21 +65,21 @@ impl Roll {
         }
         match () {
             () if !self.is_committed => None,
-            () if self.is_joint => Some(Step::Vote(self.voters.clone())),
-            () if !unwanted.is_empty() => Some(Step::Forget(unwanted)),
-            () if !strangers.is_empty() => Some(Step::Teach(strangers)),
-            () => (voters != self.voters).then_some(Step::Vote(voters)),
+            () if self.is_joint => Some(Step::SetVoters(self.voters.clone())),
+            () if !unwanted.is_empty() => Some(Step::RemoveLearners(unwanted)),
+            () if !strangers.is_empty() => Some(Step::AddLearners(strangers)),
+            () => (voters != self.voters).then_some(Step::SetVoters(voters)),
         }
     }
 
     /// Whether the group has done with a member for good.
-    pub fn is_rid_of(&self, member: &MemberId) -> bool {
+    pub fn has_removed(&self, member: &MemberId) -> bool {
         let is_listed = self.voters.contains(member) || self.learners.contains(member);
         self.is_committed && !self.is_joint && !is_listed
     }
 
-    pub fn is_of_reign(&self, other: &Self) -> bool {
-        self.reign == other.reign
+    pub fn is_same_term(&self, other: &Self) -> bool {
+        self.leader_id == other.leader_id
     }
 
     pub(super) fn is_everyone_responsive(&self) -> bool {
@@ -89,7 +89,7 @@ impl Roll {
 
 impl Group {
     /// `None` unless this member is the primary.
-    pub fn roll(&self) -> Option<Roll> {
+    pub fn membership_view(&self) -> Option<MembershipView> {
         self.leads()?;
         self.measure(|metrics| {
             let (matched, heard) = (metrics.replication.as_ref()?, metrics.heartbeat.as_ref()?);
@@ -102,8 +102,8 @@ impl Group {
             let responsive = || matched.keys().filter(is_responsive);
             let membership = metrics.membership_config.membership();
             let configs = membership.get_joint_config();
-            Some(Roll {
-                reign: Some(metrics.vote.leader_id),
+            Some(MembershipView {
+                leader_id: Some(metrics.vote.leader_id),
                 voters: configs.last()?.iter().copied().map(MemberId).collect(),
                 learners: membership.learner_ids().map(MemberId).collect(),
                 is_joint: configs.len() > 1,
@@ -115,18 +115,19 @@ impl Group {
         })
     }
 
-    pub async fn take(&self, step: Step, roll: &Roll) -> Result<()> {
+    pub async fn take(&self, step: Step, membership_view: &MembershipView) -> Result<()> {
         let ids = |members: Set| members.into_iter().map(|member| member.0);
         let change = match step {
-            Step::Teach(new) => {
+            Step::AddLearners(new) => {
                 ChangeMembers::AddNodes(ids(new).map(|id| (id, EmptyNode {})).collect())
             }
-            Step::Vote(voters) => ChangeMembers::ReplaceAllVoters(ids(voters).collect()),
-            Step::Forget(learners) => ChangeMembers::RemoveNodes(ids(learners).collect()),
+            Step::SetVoters(voters) => ChangeMembers::ReplaceAllVoters(ids(voters).collect()),
+            Step::RemoveLearners(learners) => ChangeMembers::RemoveNodes(ids(learners).collect()),
         };
-        let reign =
-            roll.reign.map(|id| Precondition::CommittedLeaderId { committed_leader_id: id });
-        let changed = self.while_primary(self.raft.change_membership_if(change, false, reign));
+        let leader_id = membership_view
+            .leader_id
+            .map(|id| Precondition::CommittedLeaderId { committed_leader_id: id });
+        let changed = self.while_primary(self.raft.change_membership_if(change, false, leader_id));
         changed.await?.map(drop).map_err(|error| self.unavailable(error))
     }
 
@@ -136,7 +137,7 @@ impl Group {
     }
 
     /// From now on this member stands in no election.
-    pub fn stand_down(&self) {
+    pub fn disable_elections(&self) {
         self.raft.runtime_config().elect(false);
     }
 }
@@ -152,21 +153,28 @@ mod tests {
     fn step(voters: &[u64], learners: &[u64], ready: &[u64], wanted: &[u64]) -> Option<Step> {
         let (voters, learners, ready) = (set(voters), set(learners), set(ready));
         let (responsive, is_committed) = (ready.clone(), true);
-        let roll = Roll { voters, learners, responsive, ready, is_committed, ..Roll::default() };
-        roll.next_step(&Vec::from_iter(set(wanted)))
+        let membership_view = MembershipView {
+            voters,
+            learners,
+            responsive,
+            ready,
+            is_committed,
+            ..MembershipView::default()
+        };
+        membership_view.next_step(&Vec::from_iter(set(wanted)))
     }
 
     #[test]
     fn a_replacement_learns_and_catches_up_before_anyone_is_dropped() {
-        assert_eq!(step(&[1, 2, 3], &[], &[1, 2], &[1, 2, 4]), Some(Step::Teach(set(&[4]))));
+        assert_eq!(step(&[1, 2, 3], &[], &[1, 2], &[1, 2, 4]), Some(Step::AddLearners(set(&[4]))));
         assert_eq!(step(&[1, 2, 3], &[4], &[1, 2], &[1, 2, 4]), None);
-        let replaced = Some(Step::Vote(set(&[1, 2, 4])));
+        let replaced = Some(Step::SetVoters(set(&[1, 2, 4])));
         assert_eq!(step(&[1, 2, 3], &[4], &[1, 2, 4], &[1, 2, 4]), replaced);
     }
 
     #[test]
     fn a_group_does_not_shrink_to_voters_that_could_not_commit() {
         assert_eq!(step(&[1, 2, 3], &[], &[1, 3], &[1, 2]), None);
-        assert_eq!(step(&[1, 2, 3], &[], &[1, 2], &[1, 2]), Some(Step::Vote(set(&[1, 2]))));
+        assert_eq!(step(&[1, 2, 3], &[], &[1, 2], &[1, 2]), Some(Step::SetVoters(set(&[1, 2]))));
     }
 }

@@ -1,19 +1,19 @@
 //! One member of a Raft group. openraft stays inside this module, and what is stored and sent is in
 //! Sonde's own encoding, so upgrading openraft changes no data.
 
+mod bootstrap;
 mod encoding;
-mod home;
 mod log;
 mod machine;
 mod membership;
 mod network;
 mod progress;
 mod recovery;
-mod refound;
+mod replica_folder;
 mod sessions;
+mod snapshot;
 #[cfg(test)]
 mod tests;
-mod transfer;
 
 use std::any::Any;
 use std::collections::BTreeSet;
@@ -26,38 +26,38 @@ use openraft::errors::{ClientWriteError, RaftError};
 use openraft::rt::WatchReceiver;
 use openraft::{Config, EmptyNode, Instant, Raft, RaftMetrics, ReadPolicy, SnapshotPolicy};
 
+pub(crate) use self::bootstrap::{bootstrap, first_replica};
 use self::encoding::LogId;
-use self::home::Home;
-pub(crate) use self::home::{MakeMachine, Site};
 pub(crate) use self::log::Log;
 use self::machine::Applier;
-pub(crate) use self::machine::{Machine, Refusal, Reply};
-pub(crate) use self::membership::Roll;
-pub(crate) use self::network::Message;
+pub(crate) use self::machine::{Refusal, Reply, StateMachine};
+pub(crate) use self::membership::MembershipView;
 use self::network::Network;
+pub(crate) use self::network::{AppendEntries, RequestVote, ToMember, TransferLeader};
 use self::progress::Progress;
-pub(crate) use self::refound::{first_replica, refound};
-pub(crate) use self::sessions::{Ticket, Tickets};
-pub(crate) use self::transfer::{Staged, file_in};
+use self::replica_folder::ReplicaFolder;
+pub(crate) use self::replica_folder::{MakeMachine, ReplicaConfig};
+pub(crate) use self::sessions::{ClientSession, RequestId};
+pub(crate) use self::snapshot::{InstallSnapshot, TempFolder, file_in};
 use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, MemberId};
-use crate::peers::Peers;
+use crate::rpc::Peers;
 
 openraft::declare_raft_types!(pub(crate) Types: D = Command, R = Reply, Node = EmptyNode);
 
 /// A primary that no majority has answered for this long gives up on what it was asked.
-const CUT_OFF: Duration = Duration::from_secs(2);
+const QUORUM_TIMEOUT: Duration = Duration::from_secs(2);
 /// So does one whose members answer heartbeats, but have taken no entry for this long.
 const STALLED: Duration = Duration::from_secs(15);
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How much flushed log is kept for a member that is away, and for one that is catching up.
 const KEEP_FOR_ABSENT: u64 = 128 << 20;
 const KEEP_FOR_PRESENT: u64 = 4 << 30;
 
-/// An entry's payload, whose bytes only the group's [`Machine`] understands.
+/// An entry's payload, whose bytes only the group's [`StateMachine`] understands.
 #[derive(Clone)]
 pub(crate) struct Command {
-    pub ticket: Ticket,
+    pub ticket: RequestId,
     pub bytes: Bytes,
 }
 
@@ -78,7 +78,7 @@ fn entries(last: Option<LogId>) -> u64 {
     last.map_or(0, |id| id.index + 1)
 }
 
-fn config() -> Result<Config> {
+fn raft_config() -> Result<Config> {
     let config = Config {
         // A member stands 1.6 to 2 s after its last heartbeat: the longest timeout, which is the
         // lease, and then one of these. Less would not survive three nodes on two busy cores.
@@ -108,9 +108,9 @@ pub(crate) struct Group {
     pub id: GroupId,
     pub member: MemberId,
     raft: Raft<Types, Applier>,
-    home: Arc<Home>,
+    home: Arc<ReplicaFolder>,
     progress: Arc<Progress>,
-    incoming: tokio::sync::Mutex<Option<Staged>>,
+    incoming: tokio::sync::Mutex<Option<TempFolder>>,
     fault: OnceLock<String>,
 }
 
@@ -120,19 +120,19 @@ impl Group {
     pub async fn start(
         id: GroupId,
         (member, founder): (MemberId, MemberId),
-        site: Site,
+        config: ReplicaConfig,
         log: &Log,
         peers: Arc<Peers>,
     ) -> Result<Self> {
         let (log, progress) = (log.of(id), Arc::<Progress>::default());
         let lost = |what| Error::DataFolder(format!("{id} has lost its {what}"));
         if log.member()? != Some(member) {
-            if site.last_generation(member).is_some() {
+            if config.last_generation(member).is_some() {
                 return Err(lost("log"));
             }
             log.reset(Some(member)).await?;
         }
-        let home = Arc::new(blocking(move || Home::open(site, member)).await?);
+        let home = Arc::new(blocking(move || ReplicaFolder::open(config, member)).await?);
         let applier = Applier::new(home.clone(), progress.clone())?;
         if progress.applied() < entries(log.purged()?) {
             return Err(lost("files, or has older ones"));
@@ -144,7 +144,7 @@ impl Group {
             home: home.clone(),
             progress: progress.clone(),
         };
-        let raft = Raft::new(member.0, Arc::new(config()?), network, log, applier).await;
+        let raft = Raft::new(member.0, Arc::new(raft_config()?), network, log, applier).await;
         let raft = raft.map_err(Error::storage)?;
         if member == founder && !raft.is_initialized().await.map_err(Error::storage)? {
             raft.initialize(BTreeSet::from([member.0])).await.map_err(Error::storage)?;
@@ -169,16 +169,16 @@ impl Group {
         wait.state(is_primary, "start").await.map_err(Error::storage)?;
         while self.catch_up().await.is_err() {
             self.fault().map_or(Ok(()), |fault| Err(Error::Storage(fault)))?;
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(true)
     }
 
-    pub fn machine(&self) -> Arc<dyn Machine> {
+    pub fn machine(&self) -> Arc<dyn StateMachine> {
         self.home.machine()
     }
 
-    pub fn machine_as<M: Machine>(&self) -> Option<Arc<M>> {
+    pub fn machine_as<M: StateMachine>(&self) -> Option<Arc<M>> {
         (self.machine() as Arc<dyn Any + Send + Sync>).downcast().ok()
     }
 
@@ -190,7 +190,8 @@ impl Group {
     pub fn leads(&self) -> Option<u64> {
         self.measure(|metrics| {
             let is_alone = metrics.membership_config.voter_ids().eq([self.member.0]);
-            let is_backed = metrics.last_quorum_acked.is_some_and(|at| at.elapsed() < CUT_OFF);
+            let is_backed =
+                metrics.last_quorum_acked.is_some_and(|at| at.elapsed() < QUORUM_TIMEOUT);
             (metrics.state.is_leader() && (is_alone || is_backed)).then_some(metrics.current_term)
         })
     }
@@ -232,12 +233,12 @@ impl Group {
     /// Runs `work` until this member stops being the primary, which Raft alone might never say.
     async fn while_primary<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         let deposed = async {
-            let mut moved = (self.applied(), std::time::Instant::now());
-            tokio::time::sleep(LOOK_EVERY).await;
+            let mut moved = (self.applied(), crate::clock::Instant::now());
+            tokio::time::sleep(POLL_INTERVAL).await;
             while self.leads().is_some() && moved.1.elapsed() < STALLED {
-                tokio::time::sleep(LOOK_EVERY).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
                 if self.applied() != moved.0 {
-                    moved = (self.applied(), std::time::Instant::now());
+                    moved = (self.applied(), crate::clock::Instant::now());
                 }
             }
         };
@@ -258,7 +259,7 @@ impl Group {
                 let raft = self.raft.clone();
                 let command = command.clone();
                 tokio::spawn(async move {
-                    tokio::time::sleep(LOOK_EVERY).await;
+                    tokio::time::sleep(POLL_INTERVAL).await;
                     raft.client_write(command).await.is_ok()
                 });
                 Ok((0, Ok(())))
@@ -286,7 +287,9 @@ impl Group {
     }
 
     pub async fn await_applied(&self, entries: u64) -> Result<()> {
-        while tokio::time::timeout(LOOK_EVERY, self.progress.await_applied(entries)).await.is_err()
+        while tokio::time::timeout(POLL_INTERVAL, self.progress.await_applied(entries))
+            .await
+            .is_err()
         {
             self.fault().map_or(Ok(()), |fault| Err(self.unavailable(fault)))?;
         }
@@ -299,7 +302,7 @@ impl Group {
 
     /// Makes all that is applied durable in the replica.
     pub async fn flush(&self) -> Result<()> {
-        let (applied, wait) = (self.applied(), self.raft.wait(Some(LOOK_EVERY)));
+        let (applied, wait) = (self.applied(), self.raft.wait(Some(POLL_INTERVAL)));
         loop {
             let last = self.measure(|metrics| metrics.snapshot);
             if entries(last) >= applied {
@@ -312,20 +315,22 @@ impl Group {
     }
 
     /// Makes a new folder that opens as of the last flush.
-    pub async fn checkpoint(&self, path: std::path::PathBuf) -> Result<Staged> {
-        Staged::checkpoint(self.machine(), path).await
+    pub async fn checkpoint(&self, path: std::path::PathBuf) -> Result<TempFolder> {
+        TempFolder::checkpoint(self.machine(), path).await
     }
 
     /// Deletes flushed log that no member needs, or `all` of it.
     pub async fn trim(&self, all: bool) -> Result<()> {
-        let roll = self.roll().inspect(|roll| self.progress.set_settled(roll.settled));
-        let keep_bytes = match roll {
+        let membership_view = self
+            .membership_view()
+            .inspect(|membership_view| self.progress.set_settled(membership_view.settled));
+        let keep_bytes = match membership_view {
             _ if all => 0,
-            Some(roll) if roll.is_everyone_responsive() => KEEP_FOR_PRESENT,
+            Some(membership_view) if membership_view.is_everyone_responsive() => KEEP_FOR_PRESENT,
             _ => KEEP_FOR_ABSENT,
         };
         let Some(last) = self.progress.trimmable(keep_bytes).checked_sub(1) else { return Ok(()) };
-        let wait = self.raft.wait(Some(CUT_OFF));
+        let wait = self.raft.wait(Some(QUORUM_TIMEOUT));
         // openraft trims no further than the flush that it has heard of.
         wait.metrics(|metrics| entries(metrics.snapshot) > last, "flush").await.ok();
         self.raft.trigger().purge_log(last).await.map_err(|error| self.unavailable(error))?;

@@ -7,62 +7,90 @@ use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable}
 use openraft::network::{RPCOption, RaftNetworkFactory, v2::RaftNetworkV2};
 use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse};
 use openraft::raft::{TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::encoding::{self, LogIdRecord, Vote, VoteRecord};
-use super::home::Home;
 use super::machine::{Snapshot, SnapshotData};
 use super::progress::Progress;
-use super::transfer::{self, Step};
-use super::{Group, Types};
+use super::replica_folder::ReplicaFolder;
+use super::{Group, Types, snapshot};
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, MemberId};
-use crate::peers::{Lane, Peers};
-use crate::record;
+use crate::rpc::{Lane, Method, Peers};
 
+/// A request for one member of a group.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Message {
+pub(crate) struct ToMember<M> {
     pub group: GroupId,
-    pub to: MemberId,
-    body: Body,
+    pub member: MemberId,
+    pub request: M,
 }
 
-impl Message {
-    pub const TOPIC: &str = "raft";
+impl<M: Method> Method for ToMember<M> {
+    const NAME: &str = M::NAME;
+    type Response = M::Response;
 
-    /// Whether its payloads will end up in a shard's head.
-    pub fn is_for_head(&self) -> bool {
-        matches!((self.group, &self.body), (GroupId::Shard(_), Body::Append { .. }))
+    fn lane(&self) -> Lane {
+        self.request.lane()
+    }
+}
+
+/// With no entries, it is a heartbeat.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct AppendEntries {
+    vote: VoteRecord,
+    previous: Option<LogIdRecord>,
+    committed: Option<LogIdRecord>,
+    /// How many entries every member has.
+    settled: u64,
+    pub entries: Vec<Bytes>,
+}
+
+impl Method for AppendEntries {
+    const NAME: &str = "raft-append";
+    type Response = Appended;
+
+    fn lane(&self) -> Lane {
+        if self.entries.is_empty() { Lane::Control } else { Lane::Bulk }
     }
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Body {
-    Append {
-        vote: VoteRecord,
-        previous: Option<LogIdRecord>,
-        committed: Option<LogIdRecord>,
-        /// How many entries every member has.
-        settled: u64,
-    },
-    Vote {
-        vote: VoteRecord,
-        last: Option<LogIdRecord>,
-        is_handover: bool,
-        /// It only asks whether the vote would be granted.
-        is_trial: bool,
-    },
-    HandOver {
-        vote: VoteRecord,
-        to: u64,
-        last: Option<LogIdRecord>,
-    },
-    Snapshot(bson::oid::ObjectId, Step),
+pub(crate) struct RequestVote {
+    vote: VoteRecord,
+    last: Option<LogIdRecord>,
+    is_leader_transfer: bool,
+    /// It only asks whether the vote would be granted.
+    is_pre_vote: bool,
+}
+
+impl Method for RequestVote {
+    const NAME: &str = "raft-vote";
+    type Response = VoteReply;
+
+    fn lane(&self) -> Lane {
+        Lane::Control
+    }
 }
 
 #[derive(Serialize, Deserialize)]
-enum Appended {
+pub(crate) struct TransferLeader {
+    vote: VoteRecord,
+    to: u64,
+    last: Option<LogIdRecord>,
+}
+
+impl Method for TransferLeader {
+    const NAME: &str = "raft-transfer-leader";
+    type Response = ();
+
+    fn lane(&self) -> Lane {
+        Lane::Control
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Appended {
     All,
     UpTo(Option<LogIdRecord>),
     Conflict,
@@ -70,7 +98,7 @@ enum Appended {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Ballot {
+pub(crate) struct VoteReply {
     vote: VoteRecord,
     is_granted: bool,
     last: Option<LogIdRecord>,
@@ -82,7 +110,7 @@ pub(super) struct Network {
     pub group: GroupId,
     pub to: MemberId,
     pub peers: Arc<Peers>,
-    pub home: Arc<Home>,
+    pub home: Arc<ReplicaFolder>,
     pub progress: Arc<Progress>,
 }
 
@@ -91,24 +119,23 @@ fn unreachable<E: From<Unreachable<Types>>>(error: Error) -> E {
 }
 
 impl Network {
-    pub(super) async fn send<T: DeserializeOwned>(
-        &self,
-        lane: Lane,
-        body: Body,
-        payloads: Vec<Bytes>,
-    ) -> Result<T> {
-        let message = Message { group: self.group, to: self.to, body };
-        self.peers.call(self.to.node(), lane, (Message::TOPIC, &message), payloads).await
+    async fn send<M: Method>(&self, request: M) -> Result<M::Response> {
+        let request = ToMember { group: self.group, member: self.to, request };
+        self.peers.call(self.to.node(), &request).await
     }
 
-    async fn canvass(
+    async fn request_vote(
         &self,
         request: VoteRequest<Types>,
-        is_trial: bool,
+        is_pre_vote: bool,
     ) -> Result<VoteResponse<Types>> {
-        let (vote, last) = (request.vote.into(), request.last_log_id.map(Into::into));
-        let body = Body::Vote { vote, last, is_handover: request.leadership_transfer, is_trial };
-        let Ballot { vote, is_granted, last } = self.send(Lane::Control, body, vec![]).await?;
+        let request = RequestVote {
+            vote: request.vote.into(),
+            last: request.last_log_id.map(Into::into),
+            is_leader_transfer: request.leadership_transfer,
+            is_pre_vote,
+        };
+        let VoteReply { vote, is_granted, last } = self.send(request).await?;
         Ok(VoteResponse::new(Vote::from(vote), last.map(Into::into), is_granted))
     }
 }
@@ -131,17 +158,17 @@ impl RaftNetworkV2<Types> for Network {
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Outcome<AppendEntriesResponse<Types>> {
-        let body = Body::Append {
+        let entries = request.entries.iter().map(|entry| Ok(encoding::encode_entry(entry)?.into()));
+        let request = AppendEntries {
             vote: request.vote.into(),
             previous: request.prev_log_id.map(Into::into),
             committed: request.leader_commit.map(Into::into),
             settled: self.progress.settled(),
+            entries: entries.collect::<Result<_>>().map_err(unreachable::<RPCError<Types>>)?,
         };
-        let lane = if request.entries.is_empty() { Lane::Control } else { Lane::Bulk };
-        let entries = request.entries.into_iter().map(|e| Ok(encoding::encode_entry(&e)?.into()));
-        let entries: Result<Vec<_>> = entries.collect();
+        let lane = request.lane();
         let this = self.clone();
-        let send = async move { this.send(lane, body, entries?).await };
+        let send = async move { this.send(request).await };
         let sent = match lane {
             Lane::Bulk => send.await,
             // openraft gives up on a late heartbeat, but a busy member should still get it.
@@ -160,7 +187,7 @@ impl RaftNetworkV2<Types> for Network {
         request: VoteRequest<Types>,
         _: RPCOption,
     ) -> Outcome<VoteResponse<Types>> {
-        self.canvass(request, false).await.map_err(unreachable)
+        self.request_vote(request, false).await.map_err(unreachable)
     }
 
     async fn pre_vote(
@@ -168,7 +195,7 @@ impl RaftNetworkV2<Types> for Network {
         request: VoteRequest<Types>,
         _: RPCOption,
     ) -> Outcome<VoteResponse<Types>> {
-        self.canvass(request, true).await.map_err(unreachable)
+        self.request_vote(request, true).await.map_err(unreachable)
     }
 
     async fn transfer_leader(
@@ -177,8 +204,8 @@ impl RaftNetworkV2<Types> for Network {
         _: RPCOption,
     ) -> Outcome<TransferLeaderResponse<Types>> {
         let (vote, to) = ((*request.from_leader()).into(), *request.to_node_id());
-        let body = Body::HandOver { vote, to, last: request.last_log_id().map(|&id| id.into()) };
-        self.send(Lane::Control, body, vec![]).await.map(Ok).map_err(unreachable)
+        let last = request.last_log_id().map(|&id| id.into());
+        self.send(TransferLeader { vote, to, last }).await.map(Ok).map_err(unreachable)
     }
 
     async fn full_snapshot(
@@ -188,57 +215,56 @@ impl RaftNetworkV2<Types> for Network {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> std::result::Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let send = |step| self.send(step);
         tokio::select! {
-            sent = transfer::send(self, vote) => sent.map(SnapshotResponse::new).map_err(unreachable),
+            biased;
+            sent = snapshot::send(&self.home, (self.group, self.to), vote, send) => sent.map(SnapshotResponse::new).map_err(unreachable),
             closed = cancel => Err(closed.into()),
         }
     }
 }
 
-impl Group {
-    /// Answers another member.
-    pub async fn receive(self: Arc<Self>, message: Message, payloads: Vec<Bytes>) -> Result<Bytes> {
-        let raft = &self.raft;
-        match message.body {
-            Body::Append { vote, previous, committed, settled } => {
-                if !payloads.is_empty() {
-                    // Taking entries faster than they are applied would let the head outgrow memory.
-                    self.await_applied(self.committed()).await?;
-                }
-                self.progress.set_settled(settled);
-                let request = AppendEntriesRequest {
-                    vote: vote.into(),
-                    prev_log_id: previous.map(Into::into),
-                    entries: payloads.iter().map(encoding::decode_entry).collect::<Result<_>>()?,
-                    leader_commit: committed.map(Into::into),
-                };
-                record::wrap(&match raft.append_entries(request).await.map_err(Error::storage)? {
-                    AppendEntriesResponse::Success => Appended::All,
-                    AppendEntriesResponse::PartialSuccess(id) => Appended::UpTo(id.map(Into::into)),
-                    AppendEntriesResponse::Conflict => Appended::Conflict,
-                    AppendEntriesResponse::HigherVote(vote) => Appended::Outvoted(vote.into()),
-                })
-            }
-            Body::Vote { vote, last, is_handover, is_trial } => {
-                let mut request = VoteRequest::new(vote.into(), last.map(Into::into));
-                request.leadership_transfer = is_handover;
-                let ballot =
-                    if is_trial { raft.pre_vote(request).await } else { raft.vote(request).await };
-                let VoteResponse { vote, vote_granted, last_log_id } =
-                    ballot.map_err(Error::storage)?;
-                let last = last_log_id.map(Into::into);
-                record::wrap(&Ballot { vote: vote.into(), is_granted: vote_granted, last })
-            }
-            Body::HandOver { vote, to, last } => {
-                let request = TransferLeaderRequest::new(vote.into(), to, last.map(Into::into));
-                let taken = raft.handle_transfer_leader(request).await.map_err(Error::storage)?;
-                record::wrap(&taken.map_err(Error::storage)?)
-            }
-            Body::Snapshot(id, step) => {
-                // A step runs to its end even if the sender leaves.
-                let receive = async move { transfer::receive(&self, id, step, payloads).await };
-                record::wrap(&tokio::spawn(receive).await.map_err(Error::storage)??)
-            }
+impl AppendEntries {
+    pub async fn handle(self, group: Arc<Group>) -> Result<Appended> {
+        if !self.entries.is_empty() {
+            // Taking entries faster than they are applied would let the head outgrow memory.
+            group.await_applied(group.committed()).await?;
         }
+        group.progress.set_settled(self.settled);
+        let request = AppendEntriesRequest {
+            vote: self.vote.into(),
+            prev_log_id: self.previous.map(Into::into),
+            entries: self.entries.iter().map(encoding::decode_entry).collect::<Result<_>>()?,
+            leader_commit: self.committed.map(Into::into),
+        };
+        Ok(match group.raft.append_entries(request).await.map_err(Error::storage)? {
+            AppendEntriesResponse::Success => Appended::All,
+            AppendEntriesResponse::PartialSuccess(id) => Appended::UpTo(id.map(Into::into)),
+            AppendEntriesResponse::Conflict => Appended::Conflict,
+            AppendEntriesResponse::HigherVote(vote) => Appended::Outvoted(vote.into()),
+        })
+    }
+}
+
+impl RequestVote {
+    pub async fn handle(self, group: Arc<Group>) -> Result<VoteReply> {
+        let mut request = VoteRequest::new(self.vote.into(), self.last.map(Into::into));
+        request.leadership_transfer = self.is_leader_transfer;
+        let response = match self.is_pre_vote {
+            true => group.raft.pre_vote(request).await,
+            false => group.raft.vote(request).await,
+        };
+        let VoteResponse { vote, vote_granted, last_log_id } = response.map_err(Error::storage)?;
+        let last = last_log_id.map(Into::into);
+        Ok(VoteReply { vote: vote.into(), is_granted: vote_granted, last })
+    }
+}
+
+impl TransferLeader {
+    pub async fn handle(self, group: Arc<Group>) -> Result<()> {
+        let last = self.last.map(Into::into);
+        let request = TransferLeaderRequest::new(self.vote.into(), self.to, last);
+        let taken = group.raft.handle_transfer_leader(request).await.map_err(Error::storage)?;
+        taken.map_err(Error::storage)
     }
 }

@@ -1,6 +1,6 @@
 //! Lets a router send a command again after an election, and have it applied once and in order.
 //!
-//! Each command carries a [`Ticket`]. A group remembers its replies to the tickets that a router
+//! Each command carries a [`RequestId`]. A group remembers its replies to the tickets that a router
 //! still waits for, so a second copy only repeats the reply. A copy that arrives after the router
 //! has moved on is refused, so it cannot undo a later write.
 
@@ -17,7 +17,7 @@ use crate::ids::GroupId;
 const MAX_SESSIONS: usize = 1024;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Ticket {
+pub(crate) struct RequestId {
     session: i64,
     number: u64,
     /// The router waits for no lower number.
@@ -27,13 +27,13 @@ pub(crate) struct Ticket {
 }
 
 /// A router's side.
-pub(crate) struct Tickets {
+pub(crate) struct ClientSession {
     session: i64,
-    books: Mutex<BTreeMap<GroupId, Book>>,
+    groups: Mutex<BTreeMap<GroupId, GroupRequests>>,
 }
 
 #[derive(Default)]
-struct Book {
+struct GroupRequests {
     issued: u64,
     in_use: BTreeSet<u64>,
     given_up: Vec<u64>,
@@ -41,42 +41,43 @@ struct Book {
 
 /// A ticket is in use until this is dropped.
 pub(crate) struct Issued<'a> {
-    pub ticket: Ticket,
+    pub ticket: RequestId,
     pub is_answered: bool,
     group: GroupId,
-    tickets: &'a Tickets,
+    session: &'a ClientSession,
 }
 
-impl Tickets {
+impl ClientSession {
     pub fn new() -> Self {
-        Self { session: rand::random(), books: Mutex::default() }
+        Self { session: crate::clock::random(), groups: Mutex::default() }
     }
 
     pub fn issue(&self, group: GroupId) -> Issued<'_> {
-        let mut books = self.books.lock();
-        let book = books.entry(group).or_default();
-        book.issued += 1;
-        book.in_use.insert(book.issued);
-        let (number, floor) = (book.issued, book.in_use.first().copied().unwrap_or(book.issued));
-        book.given_up.retain(|&number| number > floor);
+        let mut groups = self.groups.lock();
+        let requests = groups.entry(group).or_default();
+        requests.issued += 1;
+        requests.in_use.insert(requests.issued);
+        let (number, floor) =
+            (requests.issued, requests.in_use.first().copied().unwrap_or(requests.issued));
+        requests.given_up.retain(|&number| number > floor);
         let ticket =
-            Ticket { session: self.session, number, floor, given_up: book.given_up.clone() };
-        Issued { ticket, is_answered: false, group, tickets: self }
+            RequestId { session: self.session, number, floor, given_up: requests.given_up.clone() };
+        Issued { ticket, is_answered: false, group, session: self }
     }
 }
 
 impl Drop for Issued<'_> {
     fn drop(&mut self) {
-        let mut books = self.tickets.books.lock();
-        let book = books.entry(self.group).or_default();
-        book.in_use.remove(&self.ticket.number);
-        book.given_up.extend((!self.is_answered).then_some(self.ticket.number));
+        let mut groups = self.session.groups.lock();
+        let requests = groups.entry(self.group).or_default();
+        requests.in_use.remove(&self.ticket.number);
+        requests.given_up.extend((!self.is_answered).then_some(self.ticket.number));
     }
 }
 
 /// A group's side, which is part of its replicated state.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Sessions(Vec<Session>);
+pub(super) struct SessionTable(Vec<Session>);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Session {
@@ -86,9 +87,9 @@ struct Session {
     replies: Vec<(u64, Reply)>,
 }
 
-impl Sessions {
+impl SessionTable {
     /// The reply to a command that must not be applied.
-    pub fn recall(&self, ticket: &Ticket) -> Option<Reply> {
+    pub fn recall(&self, ticket: &RequestId) -> Option<Reply> {
         let session = self.0.iter().rfind(|session| session.id == ticket.session)?;
         if ticket.number < session.floor || session.given_up.contains(&ticket.number) {
             return Some(Err(Error::Unavailable("its sender gave the write up".into()).into()));
@@ -97,7 +98,7 @@ impl Sessions {
         known.map(|(_, reply)| reply.clone())
     }
 
-    pub fn remember(&mut self, ticket: &Ticket, reply: Reply) {
+    pub fn remember(&mut self, ticket: &RequestId, reply: Reply) {
         let mut session = match self.0.iter().rposition(|session| session.id == ticket.session) {
             Some(at) => self.0.remove(at),
             None => Session {
@@ -124,8 +125,8 @@ mod tests {
 
     #[test]
     fn a_copy_repeats_its_reply_until_the_router_moves_on_and_is_refused_after() {
-        let (tickets, mut sessions) = (Tickets::new(), Sessions::default());
-        let [lost, first, beside] = [(); 3].map(|()| tickets.issue(GroupId::Catalog));
+        let (session, mut sessions) = (ClientSession::new(), SessionTable::default());
+        let [lost, first, beside] = [(); 3].map(|()| session.issue(GroupId::Catalog));
         let copies = [lost.ticket.clone(), first.ticket.clone()];
         sessions.remember(&beside.ticket, Err(Refusal::Unadopted));
         assert!(sessions.recall(&first.ticket).is_none(), "it was overtaken, but is still awaited");
@@ -134,7 +135,7 @@ mod tests {
         assert!(matches!(sessions.recall(&beside.ticket), Some(Err(Refusal::Unadopted))));
 
         drop((lost, first, beside));
-        sessions.remember(&tickets.issue(GroupId::Catalog).ticket, Ok(()));
+        sessions.remember(&session.issue(GroupId::Catalog).ticket, Ok(()));
         for late in copies {
             assert!(matches!(sessions.recall(&late), Some(Err(Refusal::Error(_)))));
         }
@@ -143,10 +144,10 @@ mod tests {
 
     #[test]
     fn a_write_that_was_given_up_is_refused_though_an_earlier_one_is_still_awaited() {
-        let (tickets, mut sessions) = (Tickets::new(), Sessions::default());
-        let slow = tickets.issue(GroupId::Catalog);
-        let late = tickets.issue(GroupId::Catalog).ticket.clone();
-        sessions.remember(&tickets.issue(GroupId::Catalog).ticket, Ok(()));
+        let (session, mut sessions) = (ClientSession::new(), SessionTable::default());
+        let slow = session.issue(GroupId::Catalog);
+        let late = session.issue(GroupId::Catalog).ticket.clone();
+        sessions.remember(&session.issue(GroupId::Catalog).ticket, Ok(()));
         assert!(sessions.recall(&slow.ticket).is_none() && sessions.recall(&late).is_some());
     }
 }

@@ -1,121 +1,80 @@
-//! Asking a node, or a group's primary, for something. This node is asked like any other.
+//! Serving calls, and making them to a node or to a group's primary.
 
 use std::sync::Arc;
 
-use bytes::Bytes;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use futures::{StreamExt, stream};
 
-use super::{Router, admin, jobs, nodes, propose, read, status, weights};
-use crate::backup;
+use super::Router;
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, NodeId};
-use crate::peers::{Frames, Lane, Report};
-use crate::record;
-
-pub(crate) trait Call: Clone + Serialize + DeserializeOwned + Send + Sync {
-    const TOPIC: &str;
-    /// Whether a lost answer leaves anything in doubt.
-    const IS_WRITE: bool = false;
-    type Answer: Serialize + DeserializeOwned + Send;
-
-    fn answer(
-        self,
-        router: &Router,
-        payload: Bytes,
-    ) -> impl Future<Output = Result<Self::Answer>> + Send;
-}
-
-/// Answers another node's call.
-pub(crate) async fn dispatch(
-    router: &Router,
-    topic: &str,
-    header: &[u8],
-    payload: Bytes,
-) -> Result<Bytes> {
-    macro_rules! one_of {
-        ($($call:ty),*) => {
-            $(if topic == <$call>::TOPIC {
-                let answer = Box::pin(record::unwrap::<$call>(header)?.answer(router, payload));
-                return record::wrap(&answer.await?);
-            })*
-        };
-    }
-    one_of!(super::corrections::Rewritable, super::clock::ConfirmClock);
-    one_of!(propose::Propose, propose::AwaitApplied, propose::FetchCatalog, read::HasFineTimes);
-    one_of!(jobs::Changes, jobs::FetchLastWrite, admin::Compact, nodes::Join, status::Describe);
-    one_of!(backup::Renew, backup::Checkpoint, backup::Verify, backup::ReadPiece);
-    one_of!(weights::Weigh, weights::FindCuts);
-    one_of!(super::sizes::PlainSize, super::sizes::AllDocuments);
-    Err(Error::Invalid(format!("this node does not know the call {topic:?}; upgrade it")))
-}
+use crate::rpc::{self, Method, NodeReport, Responses};
 
 impl Router {
+    /// Has this node answer a method with one response, until it shuts down.
+    pub fn serve<M: Method, F>(&self, handle: impl Fn(M, Self) -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = Result<M::Response>> + Send + 'static,
+    {
+        self.serve_stream(move |request, router| stream::once(handle(request, router)).boxed());
+    }
+
+    /// The same for any number of responses. The stream is dropped when the caller leaves.
+    pub fn serve_stream<M: Method>(
+        &self,
+        handle: impl Fn(M, Self) -> Responses<M::Response> + Send + Sync + 'static,
+    ) {
+        let host = Arc::downgrade(&self.host);
+        self.host.handlers.add(move |request| match host.upgrade() {
+            Some(host) => handle(request, Self::new(host)),
+            None => stream::empty().boxed(),
+        });
+    }
+
+    /// Starts a call to any node, this one too.
+    pub fn open<M: Method>(&self, node: NodeId, request: M) -> Result<Responses<M::Response>> {
+        match Some(node) == self.node_id() {
+            true => self.host.handlers.call(request),
+            false => self.host.peers.open(node, &request),
+        }
+    }
+
+    /// Makes one attempt at a call, and waits for its response until the deadline.
+    pub async fn call<M: Method>(&self, node: NodeId, request: M) -> Result<M::Response> {
+        let response = rpc::single(self.open(node, request)?);
+        let Some(deadline) = self.deadline else { return response.await };
+        let late = |_| Error::OutcomeUnknown("it gave no answer before the deadline".into());
+        tokio::time::timeout_at(deadline, response).await.map_err(late)?
+    }
+
     /// The node that leads a group, as far as this one has heard.
     pub fn primary(&self, group: GroupId) -> Result<NodeId> {
-        let term = |report: &Report| Some(report.leads.iter().find(|led| led.0 == group)?.1);
-        let mut claims = self.node.peers.reports(term);
-        if let Ok(own) = self.node.members.group(group) {
+        let term = |report: &NodeReport| Some(report.leads.iter().find(|led| led.0 == group)?.1);
+        let mut claims = self.host.peers.reports(term);
+        if let Ok(own) = self.host.replicas.group(group) {
             claims.extend(own.leads().map(|term| (own.member.node(), term)));
             let followed = own.follows().map(|(term, primary)| (primary.node(), term));
             claims.extend(followed.filter(|claim| self.is_up(claim.0)));
         }
         let latest = claims.into_iter().max_by_key(|claim| claim.1);
-        latest.map(|claim| claim.0).ok_or_else(|| self.without_primary(group))
+        latest.map(|claim| claim.0).ok_or_else(|| without_primary(self, group))
     }
 
-    fn without_primary(&self, group: GroupId) -> Error {
-        let catalog = self.catalog();
-        let Some(placement) = catalog.placement(group) else {
-            return Error::Stale(format!("{group} has been drained"));
-        };
-        let down = placement.all().filter_map(|member| catalog.node(member.node()));
-        let down = down.filter(|node| !self.is_up(node.id));
-        let mut causes: Vec<_> = down.map(|node| format!("{} is down", node.address)).collect();
-        let faults = |report: &Report| Some(report.stopped.clone());
-        let stopped = self.node.peers.reports(faults).into_iter().flat_map(|(_, all)| all);
-        let stopped = stopped.chain(self.node.members.stopped()).filter(|it| it.group == group);
-        causes.extend(stopped.map(|it| format!("a replica has stopped: {}", it.why)));
-        causes.insert(0, "it has no primary".into());
-        Error::Unavailable(causes.join(", and "))
-    }
-
-    pub(crate) async fn ask<C: Call>(
-        &self,
-        node: NodeId,
-        call: C,
-        payload: Bytes,
-    ) -> Result<C::Answer> {
-        let answer = async {
-            match Some(node) == self.node_id() {
-                true => Box::pin(call.answer(self, payload)).await,
-                false => {
-                    self.node.peers.call(node, Lane::Bulk, (C::TOPIC, &call), vec![payload]).await
-                }
-            }
-        };
-        let Some(deadline) = self.deadline else { return answer.await };
-        let late = |_| Error::OutcomeUnknown("it gave no answer before the deadline".into());
-        tokio::time::timeout_at(deadline.into(), answer).await.map_err(late)?
-    }
-
-    /// Asks until some primary answers, or the time is up.
-    pub(crate) async fn ask_primary<C: Call>(
+    /// Calls until some primary of the group answers, or the time is up.
+    pub async fn call_primary<M: Method + Clone>(
         &self,
         group: GroupId,
-        call: C,
-        payload: Bytes,
-    ) -> Result<C::Answer> {
-        let (mut retries, mut is_in_doubt) = (self.retries(), false);
+        request: M,
+    ) -> Result<M::Response> {
+        let mut retries = self.retries();
+        let mut is_in_doubt = false;
         loop {
-            let attempt =
-                async { self.ask(self.primary(group)?, call.clone(), payload.clone()).await };
+            let attempt = async { self.call(self.primary(group)?, request.clone()).await };
             let error = match attempt.await {
                 Err(error @ (Error::Unavailable(_) | Error::OutcomeUnknown(_))) => error,
                 other => return other,
             };
-            is_in_doubt |= C::IS_WRITE && matches!(error, Error::OutcomeUnknown(_));
-            retries.after(error).await.map_err(|why| match (C::IS_WRITE, is_in_doubt) {
+            is_in_doubt |= M::IS_WRITE && matches!(error, Error::OutcomeUnknown(_));
+            retries.after(error).await.map_err(|why| match (M::IS_WRITE, is_in_doubt) {
                 (_, true) => Error::OutcomeUnknown(format!(
                     "outcome unknown: {group} did not confirm the write ({why}); see `sonde \
                      status`. Sending readings again is harmless"
@@ -127,12 +86,22 @@ impl Router {
             })?;
         }
     }
+}
 
-    /// Calls another node's [`crate::Service`]. A node that falls silent ends the stream with an
-    /// error, and dropping the stream cancels the call.
-    pub async fn call(&self, node: NodeId, topic: &str, request: Bytes) -> Result<Frames> {
-        Arc::clone(&self.node.peers).open(node, topic, request).await
-    }
+fn without_primary(router: &Router, group: GroupId) -> Error {
+    let catalog = router.catalog();
+    let Some(placement) = catalog.placement(group) else {
+        return Error::Stale(format!("{group} has been drained"));
+    };
+    let down = placement.all().filter_map(|member| catalog.node(member.node()));
+    let down = down.filter(|node| !router.is_up(node.id));
+    let mut causes: Vec<_> = down.map(|node| format!("{} is down", node.address)).collect();
+    let faults = |report: &NodeReport| Some(report.stopped.clone());
+    let stopped = router.host.peers.reports(faults).into_iter().flat_map(|(_, all)| all);
+    let stopped = stopped.chain(router.host.replicas.stopped()).filter(|it| it.group == group);
+    causes.extend(stopped.map(|it| format!("a replica has stopped: {}", it.why)));
+    causes.insert(0, "it has no primary".into());
+    Error::Unavailable(causes.join(", and "))
 }
 
 pub(super) fn unavailable(group: GroupId, why: Error) -> Error {

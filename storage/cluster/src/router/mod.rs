@@ -1,96 +1,57 @@
-//! The way in to the cluster: it finds the shards for each write and read, on whichever node.
+//! Finds the node that serves a request, sends it there, and tries again through elections.
+//!
+//! A write to a shard takes this path:
+//!
+//! ```text
+//! delivery::deliver    the shard, by the cached chunk map; again with a newer map if that is stale
+//! Router::submit       a request id, so that a retry applies once
+//! Router::call_primary the node that leads the shard; again while there is an election
+//! Propose::handle      on that node: waits for memory and disk, then for the Raft commit
+//! ```
+//!
+//! The map is only advice. What a shard owns is part of its own replicated state, and it refuses the
+//! rest as [`crate::Error::Stale`]. A read takes a [`Route`] to a member, and opens it there.
 
-mod admin;
-mod buckets;
 mod calls;
-mod chunks;
-mod clock;
-mod corrections;
-mod disks;
-mod documents;
-mod health;
-mod jobs;
-mod nodes;
-mod propose;
-mod read;
-mod retention;
+pub(crate) mod delivery;
+pub(crate) mod propose;
+pub(crate) mod read;
 mod retries;
-mod sizes;
-mod status;
-mod swaps;
-mod traffic;
-mod users;
-mod warnings;
-mod weights;
-mod write;
+pub(crate) mod stats;
 
-use std::path::PathBuf;
+use crate::clock::Instant;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 
-pub(crate) use self::calls::{Call, dispatch};
-pub use self::documents::Draft;
-pub use self::health::Unflushed;
-pub use self::jobs::Revision;
-pub(crate) use self::nodes::Join;
 pub use self::propose::WriteConcern;
 pub use self::read::{ReadFrom, Route, ShardReader};
 pub use self::retries::Retries;
-pub use self::status::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
-pub use self::swaps::Swap;
-pub use self::traffic::{Door, Traffic, Writing};
-pub use self::weights::ChunkWeight;
-pub(crate) use self::weights::{FindCuts, Weigh};
-use crate::backup::Leases;
-use crate::catalog::{Catalog, CatalogCache};
-use crate::expiry_clock::ExpiryClock;
+pub use self::stats::{ChunkWeight, weigh};
+use crate::catalog::Catalog;
+use crate::host::Host;
 use crate::ids::NodeId;
-use crate::members::Members;
-use crate::memory::MemoryBudget;
-use crate::peers::Peers;
-use crate::raft::Tickets;
 use crate::shard::Fence;
-use crate::standing::Standing;
-use crate::upkeep::Upkeep;
-
-/// The parts of a node.
-pub(crate) struct Parts {
-    pub address: String,
-    pub memory: MemoryBudget,
-    pub scratch: PathBuf,
-    pub cache: CatalogCache,
-    pub peers: Arc<Peers>,
-    pub tickets: Tickets,
-    pub doors: traffic::Doors,
-    pub standing: Standing,
-    /// Has the other nodes pinged now, since what is known of them has proved wrong.
-    pub wants_news: Notify,
-    pub backups: Leases,
-    pub expiry_clock: ExpiryClock,
-    pub upkeep: Arc<Upkeep>,
-    pub members: Arc<Members>,
-}
 
 /// It is cheap to clone, and each clone has its own deadline, write concern and fence.
 #[derive(Clone)]
 pub struct Router {
-    pub(crate) node: Arc<Parts>,
+    pub(crate) host: Arc<Host>,
     deadline: Option<Instant>,
-    patience: Option<Duration>,
+    retry_timeout: Option<Duration>,
     concern: WriteConcern,
     /// If there is one, writes go on it in place of waiting for every voter.
     unconfirmed: Option<propose::Unconfirmed>,
-    fence: Option<Fence>,
+    pub(crate) fence: Option<Fence>,
 }
 
 impl Router {
-    pub(crate) fn new(node: Parts) -> Self {
+    pub(crate) fn new(host: Arc<Host>) -> Self {
         Self {
-            node: Arc::new(node),
+            host,
             deadline: None,
-            patience: None,
+            retry_timeout: None,
             concern: WriteConcern::Majority,
             unconfirmed: None,
             fence: None,
@@ -103,8 +64,8 @@ impl Router {
     }
 
     /// Gives a call up this long after its first failure, if that is before the deadline.
-    pub fn with_patience(&self, patience: Option<Duration>) -> Self {
-        Self { patience, ..self.clone() }
+    pub fn with_patience(&self, retry_timeout: Option<Duration>) -> Self {
+        Self { retry_timeout, ..self.clone() }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -125,33 +86,28 @@ impl Router {
         Self { fence: Some(fence), ..self.clone() }
     }
 
+    /// What this node itself has.
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
     /// `None` on a node that is only a router.
     pub fn node_id(&self) -> Option<NodeId> {
-        self.node.peers.own
+        self.host.peers.own
     }
 
     /// Whether this is that node, or that node has just answered a ping.
     pub fn is_up(&self, node: NodeId) -> bool {
-        self.node.peers.is_up(node)
-    }
-
-    /// The node's whole budget, of which storage takes a little over half.
-    pub fn memory(&self) -> &MemoryBudget {
-        &self.node.memory
-    }
-
-    /// A folder for temporary files, on the data's disk if there is one.
-    pub fn scratch(&self) -> PathBuf {
-        self.node.scratch.clone()
+        self.host.peers.is_up(node)
     }
 
     /// The cached catalog. Changes made through other nodes take a moment to reach it, and their
     /// sources' and jobs' progress may not until [`Self::sync`].
     pub fn catalog(&self) -> Arc<Catalog> {
-        self.node.cache.get()
+        self.host.cache.get()
     }
 
     pub fn watch_catalog(&self) -> watch::Receiver<Arc<Catalog>> {
-        self.node.cache.watch()
+        self.host.cache.watch()
     }
 }

@@ -6,15 +6,17 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::future::try_join_all;
 use parking_lot::Mutex;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use sonde_model::{Namespace, ShardId};
 
-use super::{Call, Router};
-use crate::catalog::{Catalog, Change, Collection, News};
+use super::Router;
+use crate::catalog::{Catalog, CatalogDelta, Change, Collection};
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, NodeId};
-use crate::raft::{self, Reply, Ticket};
+use crate::raft::{self, Reply, RequestId};
 use crate::record;
+use crate::rpc::Method;
 use crate::shard::Command;
 
 /// What must hold before a write is acknowledged.
@@ -44,33 +46,37 @@ impl std::str::FromStr for WriteConcern {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Propose {
+pub(crate) struct Propose {
     group: GroupId,
-    ticket: Ticket,
+    ticket: RequestId,
+    command: Bytes,
     /// The layout to bring up to date, if the sender wants that.
     known: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Proposed {
+pub(crate) struct Proposed {
     reply: Reply,
     entries: u64,
     voters: Vec<NodeId>,
-    news: Option<News>,
+    news: Option<CatalogDelta>,
 }
 
-impl Call for Propose {
-    const TOPIC: &str = "propose";
+impl Method for Propose {
+    const NAME: &str = "propose";
     const IS_WRITE: bool = true;
-    type Answer = Proposed;
+    type Response = Proposed;
+}
 
-    async fn answer(self, router: &Router, bytes: Bytes) -> Result<Proposed> {
-        router.node.standing.check_unclaimed()?;
-        let group = router.node.members.group(self.group)?;
-        router.check_room(self.group, &bytes)?;
-        router.node.backups.admit(&router.catalog(), self.group, &bytes).await;
+impl Propose {
+    pub(crate) async fn handle(self, router: Router) -> Result<Proposed> {
+        let bytes = self.command;
+        router.host.state.check_unclaimed()?;
+        let group = router.host.replicas.group(self.group)?;
+        check_room(&router, self.group, &bytes)?;
+        router.host.backups.admit(&router.catalog(), self.group, &bytes).await;
         if self.group != GroupId::Catalog {
-            router.node.upkeep.admit().await?;
+            router.host.flush_scheduler.admit().await?;
         }
         let (entries, reply) = group.propose(raft::Command { ticket: self.ticket, bytes }).await?;
         let voters = group.voters().into_iter().map(|voter| voter.node()).collect();
@@ -78,31 +84,34 @@ impl Call for Propose {
             reply,
             entries,
             voters,
-            news: self.known.map(|known| router.catalog().news_since(known)),
+            news: self.known.map(|known| router.catalog().delta_since(known)),
         })
     }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct AwaitApplied {
+pub(crate) struct AwaitApplied {
     group: GroupId,
     entries: u64,
 }
 
-impl Call for AwaitApplied {
-    const TOPIC: &str = "await-applied";
-    type Answer = ();
+impl Method for AwaitApplied {
+    const NAME: &str = "await-applied";
+    type Response = ();
+}
 
-    async fn answer(self, router: &Router, _: Bytes) -> Result<()> {
-        let group = router.node.members.group(self.group)?;
+impl AwaitApplied {
+    pub(crate) async fn handle(self, router: Router) -> Result<()> {
+        let group = router.host.replicas.group(self.group)?;
         // A member that hears from no primary would wait for ever.
-        let wait = tokio::time::timeout(crate::peers::SILENCE, group.await_applied(self.entries));
+        let wait =
+            tokio::time::timeout(crate::rpc::PING_TIMEOUT, group.await_applied(self.entries));
         wait.await.map_err(|_| Error::Unavailable("it is behind".into()))?
     }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct FetchCatalog {
+pub(crate) struct FetchCatalog {
     version: u64,
     layout: u32,
 }
@@ -113,32 +122,27 @@ impl FetchCatalog {
     }
 }
 
-impl Call for FetchCatalog {
-    const TOPIC: &str = "catalog";
-    type Answer = Option<News>;
+impl Method for FetchCatalog {
+    const NAME: &str = "catalog";
+    type Response = Option<CatalogDelta>;
+}
 
-    async fn answer(self, router: &Router, _: Bytes) -> Result<Self::Answer> {
-        router.node.standing.check_unclaimed()?;
-        router.node.members.group(GroupId::Catalog)?.catch_up().await?;
+impl FetchCatalog {
+    pub(crate) async fn handle(self, router: Router) -> Result<Option<CatalogDelta>> {
+        router.host.state.check_unclaimed()?;
+        router.host.replicas.group(GroupId::Catalog)?.catch_up().await?;
         let catalog = router.catalog();
-        Ok((catalog.version > self.version).then(|| catalog.news_since(self.layout)))
+        Ok((catalog.version > self.version).then(|| catalog.delta_since(self.layout)))
     }
 }
 
 impl Router {
-    /// Applies a command exactly once, however many attempts that takes.
-    async fn propose(&self, group: GroupId, bytes: Bytes, known: Option<u32>) -> Result<Proposed> {
-        let mut issued = self.node.tickets.issue(group);
-        let call = Propose { group, ticket: issued.ticket.clone(), known };
-        self.ask_primary(group, call, bytes).await.inspect(|_| issued.is_answered = true)
-    }
-
     /// Afterwards the cached catalog shows the change, or the reason why it was refused.
-    pub(crate) async fn change(&self, change: Change) -> Result<()> {
+    pub async fn change(&self, change: Change) -> Result<()> {
         let bytes = record::encode(&change, &[])?.into();
         let known = (!change.is_progress()).then(|| self.catalog().layout);
-        let proposed = self.propose(GroupId::Catalog, bytes, known).await?;
-        self.node.cache.hear(proposed.news);
+        let proposed = propose(self, GroupId::Catalog, bytes, known).await?;
+        self.host.cache.apply(proposed.news);
         Ok(proposed.reply?)
     }
 
@@ -149,7 +153,7 @@ impl Router {
     /// Gives a shard an encoded [`Command`], and meets the write concern.
     pub(crate) async fn submit(&self, shard: ShardId, entry: Bytes) -> Result<Reply> {
         let group = GroupId::Shard(shard);
-        let Proposed { reply, entries, voters, .. } = self.propose(group, entry, None).await?;
+        let Proposed { reply, entries, voters, .. } = propose(self, group, entry, None).await?;
         if reply.is_ok() && self.concern == WriteConcern::All {
             match &self.unconfirmed {
                 Some(unconfirmed) => {
@@ -159,7 +163,7 @@ impl Router {
                         *latest = (entries, voters);
                     }
                 }
-                None => self.await_voters(shard, entries, voters).await?,
+                None => await_voters(self, shard, entries, voters).await?,
             }
         }
         Ok(reply)
@@ -169,28 +173,9 @@ impl Router {
     /// writes stay if it fails.
     pub async fn await_concern(&self) -> Result<()> {
         let unconfirmed = self.unconfirmed.as_ref().map(|it| std::mem::take(&mut *it.lock()));
-        let router = self.until(self.end_of_patience());
+        let router = self.until(self.retry_deadline());
         for (shard, (entries, voters)) in unconfirmed.unwrap_or_default() {
-            router.await_voters(shard, entries, voters).await?;
-        }
-        Ok(())
-    }
-
-    async fn await_voters(&self, shard: ShardId, entries: u64, voters: Vec<NodeId>) -> Result<()> {
-        let call = AwaitApplied { group: GroupId::Shard(shard), entries };
-        try_join_all(voters.into_iter().map(|voter| self.await_voter(voter, &call))).await.map(drop)
-    }
-
-    async fn await_voter(&self, voter: NodeId, call: &AwaitApplied) -> Result<()> {
-        let mut retries = self.retries();
-        while let Err(error) = self.ask(voter, call.clone(), Bytes::new()).await {
-            retries.after(error).await.map_err(|why| {
-                Error::OutcomeUnknown(format!(
-                    "the write is stored on a majority of {}, but its write concern is all, and \
-                     node {voter} has not confirmed it ({why}); see `sonde status`",
-                    call.group
-                ))
-            })?;
+            await_voters(&router, shard, entries, voters).await?;
         }
         Ok(())
     }
@@ -198,14 +183,14 @@ impl Router {
     /// The catalog with every change that was acknowledged before the call.
     pub async fn sync(&self) -> Result<Arc<Catalog>> {
         let call = FetchCatalog::after(&self.catalog());
-        Ok(self.node.cache.hear(self.ask_primary(GroupId::Catalog, call, Bytes::new()).await?))
+        Ok(self.host.cache.apply(self.call_primary(GroupId::Catalog, call).await?))
     }
 
     /// The same if the catalog has a primary just now, and otherwise the cached one.
     pub async fn refresh(&self) -> Arc<Catalog> {
         let call = FetchCatalog::after(&self.catalog());
-        let fetch = async { self.ask(self.primary(GroupId::Catalog)?, call, Bytes::new()).await };
-        self.node.cache.hear(fetch.await.ok().flatten())
+        let fetch = async { self.call(self.primary(GroupId::Catalog)?, call).await };
+        self.host.cache.apply(fetch.await.ok().flatten())
     }
 
     /// The collection of that name. A cached one with chunks will do, since shards refuse an old
@@ -216,4 +201,56 @@ impl Router {
             None => Ok(self.sync().await?.collection(name).cloned()),
         }
     }
+}
+
+/// Whether this primary may log a command. One with a payload adds data to every member, and
+/// a secondary cannot turn it down, so all must have room. Any other may be what frees some.
+fn check_room(router: &Router, group: GroupId, command: &[u8]) -> Result<()> {
+    if let Some(disk) = &router.host.replicas.disk {
+        disk.room.check_unexhausted(&router.host.address)?;
+    }
+    let catalog = router.catalog();
+    let is_member = |node| catalog.placement(group).and_then(|at| at.member_on(node)).is_some();
+    match router.host.explain_full(is_member).pop() {
+        Some(why) if !record::decode::<IgnoredAny>(command)?.1.is_empty() => {
+            Err(Error::DiskFull(why))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Applies a command exactly once, however many attempts that takes.
+async fn propose(
+    router: &Router,
+    group: GroupId,
+    bytes: Bytes,
+    known: Option<u32>,
+) -> Result<Proposed> {
+    let mut issued = router.host.session.issue(group);
+    let call = Propose { group, ticket: issued.ticket.clone(), command: bytes, known };
+    router.call_primary(group, call).await.inspect(|_| issued.is_answered = true)
+}
+
+async fn await_voters(
+    router: &Router,
+    shard: ShardId,
+    entries: u64,
+    voters: Vec<NodeId>,
+) -> Result<()> {
+    let call = AwaitApplied { group: GroupId::Shard(shard), entries };
+    try_join_all(voters.into_iter().map(|voter| await_voter(&router, voter, &call))).await.map(drop)
+}
+
+async fn await_voter(router: &Router, voter: NodeId, call: &AwaitApplied) -> Result<()> {
+    let mut retries = router.retries();
+    while let Err(error) = router.call(voter, call.clone()).await {
+        retries.after(error).await.map_err(|why| {
+            Error::OutcomeUnknown(format!(
+                "the write is stored on a majority of {}, but its write concern is all, and \
+                 node {voter} has not confirmed it ({why}); see `sonde status`",
+                call.group
+            ))
+        })?;
+    }
+    Ok(())
 }

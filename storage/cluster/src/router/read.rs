@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use sonde_model::{CollectionId, DeviceSet, KeyRange, ShardId, TimeRange};
 
+use super::Router;
 use super::calls::unavailable;
-use super::{Call, Router};
 use crate::catalog::Collection;
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, NodeId};
-use crate::peers::Report;
 use crate::raft::Group;
+use crate::rpc::Method;
+use crate::rpc::NodeReport;
 use crate::shard::{Shard, ShardSnapshot};
 
 /// A secondary that knows itself to be more entries behind than this defers to its primary.
@@ -51,123 +51,119 @@ impl ShardReader {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct HasFineTimes {
+pub(crate) struct HasFineTimes {
     shard: ShardId,
     collection: CollectionId,
 }
 
-impl Call for HasFineTimes {
-    const TOPIC: &str = "has-fine-times";
-    type Answer = bool;
+impl Method for HasFineTimes {
+    const NAME: &str = "has-fine-times";
+    type Response = bool;
+}
 
-    async fn answer(self, router: &Router, _: Bytes) -> Result<bool> {
-        Ok(router.current_shard(self.shard).await?.has_fine_times(self.collection))
+impl HasFineTimes {
+    pub(crate) async fn handle(self, router: Router) -> Result<bool> {
+        Ok(current_shard(&router, self.shard).await?.has_fine_times(self.collection))
     }
 }
 
-impl Router {
+impl Collection {
     /// The shards that may hold readings of `devices` within `time`, each with its chunks that may.
-    pub fn target(
-        &self,
-        collection: &Collection,
-        devices: &DeviceSet,
-        time: TimeRange,
-    ) -> Vec<(ShardId, Vec<KeyRange>)> {
-        let wanted = match &collection.spec {
+    pub fn target(&self, devices: &DeviceSet, time: TimeRange) -> Vec<(ShardId, Vec<KeyRange>)> {
+        let wanted = match &self.spec {
             Some(spec) => spec.ranges(devices, time),
             None => vec![KeyRange::all()],
         };
-        collection.chunks.as_ref().map_or_else(Vec::new, |chunks| chunks.target(&wanted))
+        self.chunks.as_ref().map_or_else(Vec::new, |chunks| chunks.target(&wanted))
     }
+}
 
-    /// Whether any reading's time has been finer than the millisecond that pipelines see.
-    pub async fn has_fine_times(&self, collection: &Collection) -> Result<bool> {
-        let mut retries = self.retries();
-        // No shard refuses this question, so an old map would overlook a new one.
-        self.refresh().await;
-        'map: loop {
-            let collection = self.current(collection)?;
-            for (shard, _) in self.target(&collection, &DeviceSet::all(), TimeRange::ALL) {
-                let call = HasFineTimes { shard, collection: collection.id };
-                match self.ask_primary(GroupId::Shard(shard), call, Bytes::new()).await {
-                    Ok(false) => {}
-                    Err(drained @ Error::Stale(_)) => {
-                        retries.after(drained).await?;
-                        continue 'map;
-                    }
-                    answer => return answer,
+/// Whether any reading's time has been finer than the millisecond that pipelines see.
+pub async fn has_fine_times(router: &Router, collection: &Collection) -> Result<bool> {
+    let mut retries = router.retries();
+    // No shard refuses this question, so an old map would overlook a new one.
+    router.refresh().await;
+    'map: loop {
+        let collection = super::delivery::current(&router, collection)?;
+        for (shard, _) in collection.target(&DeviceSet::all(), TimeRange::ALL) {
+            let call = HasFineTimes { shard, collection: collection.id };
+            match router.call_primary(GroupId::Shard(shard), call).await {
+                Ok(false) => {}
+                Err(drained @ Error::Stale(_)) => {
+                    retries.after(drained).await?;
+                    continue 'map;
                 }
-            }
-            return Ok(false);
-        }
-    }
-
-    /// Chooses a member for a read's `attempt`, counted from 0. A secondary read prefers this node,
-    /// and after a failure tries the primary and the other secondaries in turn.
-    pub fn route(&self, shard: ShardId, from: ReadFrom, attempt: usize) -> Result<Route> {
-        let (group, catalog) = (GroupId::Shard(shard), self.catalog());
-        let primary = self.primary(group);
-        let mut secondaries = Vec::new();
-        if from == ReadFrom::Secondary && (attempt.is_multiple_of(2) || primary.is_err()) {
-            let serves = |report: &Report| {
-                (!report.is_stopping && report.stopped.iter().all(|it| it.group != group))
-                    .then_some(())
-            };
-            secondaries.extend(self.node.peers.reports(serves).into_iter().map(|peer| peer.0));
-            let first = shard.0 as usize % secondaries.len().max(1);
-            secondaries.rotate_left(first);
-            secondaries.splice(..0, self.node_id());
-            let members = catalog.placement(group).map_or(&[][..], |at| &at.members);
-            secondaries.retain(|&node| {
-                members.iter().any(|member| member.node() == node)
-                    && primary.as_ref().ok() != Some(&node)
-            });
-        }
-        match secondaries.get(attempt / 2 % secondaries.len().max(1)) {
-            Some(&node) => Ok(Route { shard, node, from }),
-            None => {
-                let node = primary.map_err(|why| unavailable(group, why))?;
-                Ok(Route { shard, node, from: ReadFrom::Primary })
+                answer => return answer,
             }
         }
+        return Ok(false);
     }
+}
 
-    /// Opens a shard that was routed to this node. It makes one attempt.
-    pub async fn read(
-        &self,
-        route: Route,
-        collection: CollectionId,
-        ranges: Vec<KeyRange>,
-    ) -> Result<ShardReader> {
-        let shard = match route.from {
-            ReadFrom::Primary => self.current_shard(route.shard).await,
-            ReadFrom::Secondary => self.secondary(route.shard, collection),
+/// Chooses a member for a read's `attempt`, counted from 0. A secondary read prefers this node,
+/// and after a failure tries the primary and the other secondaries in turn.
+pub fn route(router: &Router, shard: ShardId, from: ReadFrom, attempt: usize) -> Result<Route> {
+    let (group, catalog) = (GroupId::Shard(shard), router.catalog());
+    let primary = router.primary(group);
+    let mut secondaries = Vec::new();
+    if from == ReadFrom::Secondary && (attempt.is_multiple_of(2) || primary.is_err()) {
+        let serves = |report: &NodeReport| {
+            (!report.is_stopping && report.stopped.iter().all(|it| it.group != group)).then_some(())
         };
-        let shard = shard.map_err(|why| unavailable(GroupId::Shard(route.shard), why))?;
-        Ok(ShardReader { shard, collection, ranges })
+        secondaries.extend(router.host.peers.reports(serves).into_iter().map(|peer| peer.0));
+        let first = shard.0 as usize % secondaries.len().max(1);
+        secondaries.rotate_left(first);
+        secondaries.splice(..0, router.node_id());
+        let members = catalog.placement(group).map_or(&[][..], |at| &at.members);
+        secondaries.retain(|&node| {
+            members.iter().any(|member| member.node() == node)
+                && primary.as_ref().ok() != Some(&node)
+        });
     }
-
-    /// This node's replica, if it is the primary, with every acknowledged write applied.
-    pub(super) async fn current_shard(&self, shard: ShardId) -> Result<Arc<Shard>> {
-        self.node.members.group(GroupId::Shard(shard))?.catch_up().await?;
-        // Only now, since catching up may have replaced it.
-        let (group, shard) = self.node.members.shard(shard)?;
-        check_sound(&group).map(|()| shard)
-    }
-
-    fn secondary(&self, id: ShardId, collection: CollectionId) -> Result<Arc<Shard>> {
-        let (group, shard) = self.node.members.shard(id)?;
-        match group.lag() {
-            // It cannot tell whether it has missed a first write or a whole chunk's arrival.
-            _ if !shard.collections().contains(&collection) => {}
-            Some(lag) if lag > MAX_LAG && self.primary(group.id).is_ok() => {}
-            Some(_) if group.voters().contains(&group.member) => {
-                return check_sound(&group).map(|()| shard);
-            }
-            _ => {}
+    match secondaries.get(attempt / 2 % secondaries.len().max(1)) {
+        Some(&node) => Ok(Route { shard, node, from }),
+        None => {
+            let node = primary.map_err(|why| unavailable(group, why))?;
+            Ok(Route { shard, node, from: ReadFrom::Primary })
         }
-        Err(Error::Unavailable("the secondary has not caught up".into()))
     }
+}
+
+/// Opens a shard that was routed to this node. It makes one attempt.
+pub async fn read(
+    router: &Router,
+    route: Route,
+    collection: CollectionId,
+    ranges: Vec<KeyRange>,
+) -> Result<ShardReader> {
+    let shard = match route.from {
+        ReadFrom::Primary => current_shard(&router, route.shard).await,
+        ReadFrom::Secondary => secondary(&router, route.shard, collection),
+    };
+    let shard = shard.map_err(|why| unavailable(GroupId::Shard(route.shard), why))?;
+    Ok(ShardReader { shard, collection, ranges })
+}
+
+/// This node's replica, if it is the primary, with every acknowledged write applied.
+pub(crate) async fn current_shard(router: &Router, shard: ShardId) -> Result<Arc<Shard>> {
+    router.host.replicas.group(GroupId::Shard(shard))?.catch_up().await?;
+    // Only now, since catching up may have replaced it.
+    let (group, shard) = router.host.replicas.shard(shard)?;
+    check_sound(&group).map(|()| shard)
+}
+
+fn secondary(router: &Router, id: ShardId, collection: CollectionId) -> Result<Arc<Shard>> {
+    let (group, shard) = router.host.replicas.shard(id)?;
+    match group.lag() {
+        // It cannot tell whether it has missed a first write or a whole chunk's arrival.
+        _ if !shard.collections().contains(&collection) => {}
+        Some(lag) if lag > MAX_LAG && router.primary(group.id).is_ok() => {}
+        Some(_) if group.voters().contains(&group.member) => {
+            return check_sound(&group).map(|()| shard);
+        }
+        _ => {}
+    }
+    Err(Error::Unavailable("the secondary has not caught up".into()))
 }
 
 fn check_sound(group: &Group) -> Result<()> {

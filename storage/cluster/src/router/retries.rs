@@ -1,14 +1,15 @@
 //! Trying again while shards elect their primaries or the map catches up.
 
-use std::time::{Duration, Instant};
+use crate::clock::Instant;
+use std::time::Duration;
 
 use super::Router;
 use crate::error::{Error, Result};
 
 /// With no deadline. An election takes two seconds, and one may follow another.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 /// Long enough for a stopping node's own handovers.
-const STOPPING_PATIENCE: Duration = Duration::from_secs(3);
+const STOPPING_TIMEOUT: Duration = Duration::from_secs(3);
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
@@ -24,8 +25,9 @@ impl Router {
     }
 
     /// When a wait that begins now is to end, if the caller has set any limit.
-    pub(super) fn end_of_patience(&self) -> Option<Instant> {
-        let end = self.patience.and_then(|patience| Instant::now().checked_add(patience));
+    pub(super) fn retry_deadline(&self) -> Option<Instant> {
+        let end =
+            self.retry_timeout.and_then(|retry_timeout| Instant::now().checked_add(retry_timeout));
         end.into_iter().chain(self.deadline).min()
     }
 }
@@ -35,10 +37,10 @@ impl Retries {
     /// or if there would be no time left to report it.
     pub async fn after(&mut self, error: Error) -> Result<()> {
         let end = *self.end.get_or_insert_with(|| {
-            self.router.end_of_patience().unwrap_or_else(|| Instant::now() + PATIENCE)
+            self.router.retry_deadline().unwrap_or_else(|| Instant::now() + TIMEOUT)
         });
         let is_over = Instant::now() + 2 * self.pause >= end
-            || self.router.node.standing.stopping_for() > Some(STOPPING_PATIENCE);
+            || self.router.host.state.stopping_for() > Some(STOPPING_TIMEOUT);
         match error {
             Error::Stale(why) if is_over => return Err(Error::Unavailable(why)),
             Error::Stale(_) => {
@@ -50,7 +52,7 @@ impl Retries {
             Error::Unavailable(_) | Error::OutcomeUnknown(_) if !is_over => {}
             _ => return Err(error),
         }
-        self.router.node.wants_news.notify_one();
+        self.router.host.ping_now.notify_one();
         tokio::time::sleep(self.pause).await;
         self.pause = LONGEST_PAUSE.min(2 * self.pause);
         Ok(())

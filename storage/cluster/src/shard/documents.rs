@@ -38,7 +38,7 @@ pub(crate) struct LastInsert {
 
 impl InsertGuard {
     pub(crate) fn after(seen: Option<LastInsert>) -> Self {
-        Self { seen, own: crate::new_object_id() }
+        Self { seen, own: crate::clock::object_id() }
     }
 
     /// Its own earlier entries do not break it.

@@ -3,17 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-
-/// Orders the owners of a partition: whoever gains it has a higher epoch than whoever had it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Epoch {
-    /// The source's [`crate::Source::era`].
-    pub era: u32,
-    /// The consumer group's, which rises whenever a partition moves to another node.
-    pub generation: i32,
-    /// Orders the turns that one node has within a generation, as when it restarts.
-    pub turn: i64,
-}
+use crate::ids::Epoch;
 
 /// One of those that a source reads.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

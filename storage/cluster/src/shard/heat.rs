@@ -1,7 +1,8 @@
 //! Where on its line a collection is being written to now. It is a sample, and not replicated state.
 
+use crate::clock::Instant;
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rand::Rng;
 use sonde_model::{Batch, Hour, KeyRange, Point, ShardKey};

@@ -1,6 +1,6 @@
 //! How large and how busy a shard's ranges are, and where to cut one.
 
-use std::time::Instant;
+use crate::clock::Instant;
 
 use serde::{Deserialize, Serialize};
 use sonde_engine::{Census, Rigour, Tally};

@@ -15,9 +15,9 @@ mod snapshot;
 mod state;
 mod tap;
 
+use crate::clock::Instant;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
 use bson::oid::ObjectId;
 use parking_lot::{Mutex, RwLock};
@@ -33,7 +33,7 @@ pub(crate) use self::corrections::DeviceHour;
 pub use self::corrections::{Corrections, CorrectionsBuilder, Identity};
 pub use self::documents::InsertGuard;
 pub(crate) use self::documents::TOMBSTONE;
-pub use self::fence::{Epoch, Fence, Partition};
+pub use self::fence::{Fence, Partition};
 pub(crate) use self::handoff::{Attempt, Phase, Step};
 use self::heat::Heat;
 pub(crate) use self::heat::WINDOW as HEAT_WINDOW;
@@ -43,7 +43,7 @@ pub(crate) use self::state::Holding;
 use self::state::State;
 pub(crate) use self::tap::{Page, Sink, Tap};
 use crate::error::{Error, Result};
-use crate::raft::{Machine, Refusal, Reply};
+use crate::raft::{Refusal, Reply, StateMachine};
 use crate::record;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -205,7 +205,11 @@ impl Shard {
         };
         let region = Region::new(key.unwrap_or(ShardKey::Device), ranges.to_vec());
         let expiry = state.get(collection).map(|held| held.expiry).unwrap_or_default();
-        Ok(ShardSnapshot { data: self.replica.snapshot().within(region), areas, expiry })
+        Ok(ShardSnapshot {
+            data: self.replica.snapshot().of_collection(collection).within(region),
+            areas,
+            expiry,
+        })
     }
 
     fn stale(&self) -> Error {
@@ -310,7 +314,7 @@ fn decode_batch(payload: &[u8]) -> Result<Reply<Batch>> {
     }
 }
 
-impl Machine for Shard {
+impl StateMachine for Shard {
     fn replica(&self) -> &Replica {
         &self.replica
     }

@@ -1,0 +1,27 @@
+//! What an operator asks of the cluster: collections, retention, chunks, zones, nodes and status.
+//!
+//! Each function proposes a change to the catalog, and may then wait for the controller to carry it
+//! out. For instance [`drain_shard`] marks the shard as draining, and returns once the balancer has
+//! moved its chunks and removed it. So the work goes on if the caller leaves. A change that needs no
+//! waiting has no function here: give it to [`crate::Router::change`].
+
+pub(crate) mod chunks;
+pub(crate) mod collections;
+pub(crate) mod expiry_time;
+mod health;
+pub(crate) mod nodes;
+mod records;
+pub(crate) mod retention;
+pub(crate) mod status;
+mod users;
+mod warnings;
+
+pub use chunks::*;
+pub use collections::*;
+pub use expiry_time::*;
+pub use health::*;
+pub use nodes::*;
+pub use records::*;
+pub use retention::*;
+pub use status::*;
+pub use users::*;

@@ -1,0 +1,261 @@
+//! A node's background loops, and its handover when it stops.
+
+use crate::clock::Instant;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tokio::task::JoinSet;
+
+use super::leader_tasks::{self, LeaderTasks};
+use super::pings::{self, ping_all};
+use super::placement::{self, Survey};
+use super::{balancing, migration};
+use crate::catalog::Change;
+use crate::error::{Error, Result};
+use crate::ids::{GroupId, NodeId};
+use crate::router::Router;
+use crate::rpc::Connection;
+use crate::shard::{Command, Shard};
+
+const TICK: Duration = Duration::from_millis(200);
+/// How long a stopping node waits for others to take over its groups.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long it then stays, for the new primaries' first entries and the others' next two pings.
+const LINGER: Duration = Duration::from_millis(700);
+
+pub(crate) struct Controller {
+    pub router: Router,
+    pub zone: Option<String>,
+    pub chunk_size: Option<u64>,
+}
+
+impl Controller {
+    /// Starts the node's members. Groups that have no other voter are ready when this returns.
+    pub async fn open(&self) -> Result<()> {
+        let (router, members) = (&self.router, &self.router.host.replicas);
+        let catalog = router.catalog();
+        members.follow(&catalog).await?;
+        let is_only = |group| catalog.placement(group).is_some_and(|at| at.all().count() == 1);
+        if let Some(stopped) = members.stopped().into_iter().find(|it| is_only(it.group)) {
+            return Err(Error::DataFolder(format!(
+                "{} cannot start: {}",
+                stopped.group, stopped.why
+            )));
+        }
+        let groups = members.groups();
+        futures::future::try_join_all(groups.iter().map(|group| group.recover_alone())).await?;
+        if members.leads(GroupId::Catalog) {
+            self.introduce().await?;
+            members.follow(&router.catalog()).await?;
+        }
+        if router.node_id().is_none() {
+            ping_all(router).await;
+        } else if router.catalog().nodes.len() == 1 {
+            // Their writers ended with this node's last run.
+            for group in groups.iter().filter(|group| group.leads().is_some()) {
+                if let (GroupId::Shard(id), Some(shard)) = (group.id, group.machine_as::<Shard>())
+                    && !shard.drafts().is_empty()
+                {
+                    router.command(id, &Command::Abandon { draft: None }).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs until the node has been retired, or can no longer be part of the cluster.
+    pub async fn run(self, seeds: Vec<Connection>) -> Result<()> {
+        tokio::select! {
+            biased;
+            end = self.host() => end,
+            never = pings::run(self.router.clone(), seeds) => Err(never),
+            never = self.lead() => Err(never),
+            never = self.donate() => Err(never),
+            never = self.administer() => Err(never),
+            never = balancing::run(&self.router) => Err(never),
+        }
+    }
+
+    async fn host(&self) -> Result<()> {
+        let (node, mut catalog) = (&self.router.host, self.router.watch_catalog());
+        let Some(disk) = &node.replicas.disk else { return std::future::pending().await };
+        let (mut followed, mut was_leaving) = (None, false);
+        loop {
+            let current = catalog.borrow_and_update().clone();
+            let own = current.node(disk.node);
+            if let Some(why) = disk.log.fault() {
+                return Err(Error::Storage(format!(
+                    "the log has failed ({why}), so nothing more can be made durable; mend the \
+                     disk and start again"
+                )));
+            } else if node.state.is_outdated.load(Ordering::Relaxed) {
+                return Err(disk.folder.mark_outdated().await);
+            } else if followed.replace(current.layout) != Some(current.layout) {
+                node.replicas.follow(&current).await?;
+            }
+            match own {
+                Some(own) => was_leaving = own.is_leaving,
+                None if was_leaving => return Ok(()),
+                None => {
+                    return Err(Error::Conflict(
+                        "this node has been removed from its cluster; to add it again, start it \
+                         with --join and an empty --data"
+                            .into(),
+                    ));
+                }
+            }
+            node.replicas.stop_faulty().await;
+            tokio::time::timeout(TICK, catalog.changed()).await.ok();
+        }
+    }
+
+    /// Gives each group that this node leads a round of its own, so that a slow one delays no other.
+    async fn lead(&self) -> Error {
+        let (mut tasks, mut rounds) =
+            (BTreeMap::<_, Arc<Mutex<LeaderTasks>>>::new(), JoinSet::new());
+        loop {
+            while rounds.try_join_next().is_some() {}
+            for group in self.router.host.replicas.groups() {
+                let tasks = tasks.entry(group.id).or_default().clone().try_lock_owned();
+                let (Some(_), Ok(mut tasks)) = (group.leads(), tasks) else { continue };
+                let router = self.router.clone();
+                rounds.spawn(async move {
+                    if let Err(error) = tasks.round(&router, &group).await {
+                        tracing::debug!("{}: {error}", group.id);
+                    }
+                });
+            }
+            tokio::time::sleep(TICK).await;
+        }
+    }
+
+    /// Carries out the migrations from the shards that this node leads.
+    async fn donate(&self) -> Error {
+        let (mut changes, mut runs, mut running) =
+            (self.router.watch_catalog(), JoinSet::new(), BTreeSet::new());
+        loop {
+            while let Some(Ok(ended)) = runs.try_join_next() {
+                running.remove(&ended);
+            }
+            let catalog = changes.borrow_and_update().clone();
+            for migration in &catalog.balancing.migrations {
+                let is_donor = self.router.host.replicas.leads(GroupId::Shard(migration.from));
+                if is_donor && running.insert(migration.id) {
+                    let (router, migration) = (self.router.clone(), migration.clone());
+                    runs.spawn(async move {
+                        if let Err(error) = migration::carry_out(&router, &migration).await {
+                            tracing::warn!("migration {} is held up: {error}", migration.id);
+                            tokio::time::sleep(TICK).await;
+                        }
+                        migration.id
+                    });
+                }
+            }
+            tokio::time::timeout(TICK, changes.changed()).await.ok();
+        }
+    }
+
+    async fn administer(&self) -> Error {
+        let mut chunk_size =
+            self.chunk_size.filter(|&it| it != self.router.catalog().balancing.chunk_size);
+        loop {
+            if let Some(bytes) = chunk_size
+                && self.router.change(Change::SetChunkSize { bytes }).await.is_ok()
+            {
+                chunk_size = None;
+            }
+            if let Err(error) = self.introduce().await.and(self.place().await) {
+                tracing::debug!("the catalog: {error}");
+            }
+            if let Err(error) = crate::admin::keep_time(&self.router).await {
+                tracing::debug!("the clock: {error}");
+            }
+            if self.router.host.replicas.leads(GroupId::Catalog)
+                && let Err(error) = crate::admin::advance_expiry(&self.router).await
+            {
+                tracing::debug!("retention: {error}");
+            }
+            tokio::time::sleep(TICK).await;
+        }
+    }
+
+    /// Has the catalog record a new cluster, and this run of the node, with its address and zone.
+    async fn introduce(&self) -> Result<()> {
+        let (catalog, address) = (self.router.catalog(), &self.router.host.address);
+        if catalog.version == 0 {
+            self.router.change(Change::Found { catalog: Box::new((*catalog).clone()) }).await?;
+        }
+        let disk = self.router.host.replicas.disk.as_ref();
+        match disk.and_then(|disk| catalog.node(disk.node).zip(disk.runs.last())) {
+            Some((own, &run)) if own.run != Some(run) => {
+                let (node, address, zone) = (own.id, address.clone(), self.zone.clone());
+                self.router.change(Change::UpdateNode { node, run, address, zone }).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn place(&self) -> Result<()> {
+        let (router, catalog) = (&self.router, self.router.catalog());
+        if !router.host.replicas.leads(GroupId::Catalog) {
+            return Ok(());
+        }
+        let mut reports =
+            router.host.peers.reports(|it| (!it.is_stopping).then(|| it.stopped.clone()));
+        reports.extend(router.node_id().map(|own: NodeId| (own, router.host.replicas.stopped())));
+        let lost = reports.iter().flat_map(|report| &report.1).filter(|stopped| stopped.is_lost);
+        let survey = Survey {
+            lost: lost.map(|stopped| (stopped.group, stopped.member)).collect(),
+            up: reports.iter().map(|report| report.0).collect(),
+        };
+        let placements = placement::plan(&catalog, &survey);
+        if placements == catalog.placements {
+            return Ok(());
+        }
+        router.change(Change::Place { layout: catalog.layout, placements }).await
+    }
+}
+
+/// Has other nodes take over the groups that this one leads, as far as any can.
+pub(crate) async fn transfer_leadership(router: &Router) {
+    router.host.state.begin_stopping();
+    let (groups, began) = (router.host.replicas.groups(), Instant::now());
+    groups
+        .iter()
+        .filter(|group| group.voters().len() > 1)
+        .for_each(|group| group.disable_elections());
+    if router.catalog().nodes.len() == 1 {
+        return;
+    }
+    // Until the others have heard that it is stopping, one may still hand it a group.
+    let hand_over = async |group: &Arc<crate::raft::Group>| {
+        let (mut led, mut asked) = (began, None::<Instant>);
+        while began.elapsed() < HANDOVER_TIMEOUT && led.elapsed() < LINGER {
+            if let (Some(membership_view), Some(placement)) =
+                (group.membership_view(), router.catalog().placement(group.id))
+                && membership_view
+                    .voters
+                    .iter()
+                    .any(|it| *it != group.member && router.is_up(it.node()))
+            {
+                led = Instant::now();
+                if asked.is_none_or(|at| at.elapsed() > LINGER)
+                    && let Some(successor) =
+                        leader_tasks::successor(router, group, &membership_view, placement)
+                {
+                    tracing::info!(
+                        "handing {} over to node {} before stopping",
+                        group.id,
+                        successor.node()
+                    );
+                    asked = group.hand_over(successor).await.ok().map(|()| led);
+                }
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    futures::future::join_all(groups.iter().map(hand_over)).await;
+}

@@ -1,0 +1,224 @@
+//! Carries a migration out. The donor's primary does, and the next one begins a new attempt.
+//!
+//! Nothing here needs to be the primary to be safe: each step is checked by the shard that applies
+//! it ([`crate::shard::Step`]), and the range is read from a replica that has applied the step before.
+
+use crate::clock::Instant;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fail::fail_point;
+use sonde_engine::Rigour;
+use sonde_model::{Retention, ShardId};
+use tokio::sync::mpsc;
+
+use crate::catalog::{Change, Migration, Move};
+use crate::error::{Error, Result, blocking};
+use crate::ids::GroupId;
+use crate::record;
+use crate::router::Router;
+use crate::shard::{Attempt, Command, Page, Phase, Shard, Sink, Step, Tap};
+
+/// After so many failed attempts in a row, the migration is rolled back.
+const ATTEMPTS: u32 = 3;
+/// The range is frozen once catching up takes no longer than this, or after so many rounds.
+const SHORT_ROUND: Duration = Duration::from_millis(25);
+const ROUNDS: usize = 10;
+/// For a recipient to answer at all, and for each step while writers wait. It outlasts an election.
+const BRIEF_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a move waits for a `$out` or a job's window, which it would make fail.
+const STAGING_TIMEOUT: Duration = Duration::from_secs(10);
+const PAUSE: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+/// Returns when the migration has ended, or this node should leave it to another.
+pub(super) async fn carry_out(router: &Router, migration: &Migration) -> Result<()> {
+    let mut failures = (0, Error::Conflict("it was withdrawn".into()));
+    loop {
+        let (group, shard) = router.host.replicas.shard(migration.from)?;
+        group.catch_up().await?;
+        let last = shard.outgoing(migration.collection);
+        let last = last.filter(|last| last.attempt.migration == migration.id);
+        let attempt =
+            last.as_ref().map_or(Attempt { migration: migration.id, number: 0 }, |it| it.attempt);
+        let mut run = Run { router: router.clone(), shard, migration, attempt };
+        match last.map(|last| last.phase) {
+            Some(Phase::Released { bytes }) => return run.finish(bytes).await,
+            Some(Phase::Withdrawn) => return run.end(0, Some(failures.1.to_string())).await,
+            Some(_) if failures.0 >= ATTEMPTS => run.donor(Step::Withdraw).await?,
+            _ => match run.release().await {
+                Ok(bytes) => return run.finish(bytes).await,
+                Err(error) if !router.catalog().balancing.migrations.contains(migration) => {
+                    return Err(error);
+                }
+                Err(error) => {
+                    tracing::warn!("an attempt at migration {} failed: {error}", migration.id);
+                    failures = (failures.0 + 1, error);
+                    if run.phase() != Some(Phase::Frozen) {
+                        tokio::time::sleep(PAUSE).await;
+                    }
+                }
+            },
+        }
+    }
+}
+
+/// Tests name a step in the fail point, and crash a node while the migration lingers there.
+async fn reach(step: &str) {
+    let is_named = || {
+        fail_point!("migration", |named: Option<String>| named.as_deref() == Some(step));
+        false
+    };
+    if is_named() {
+        tracing::info!("a migration lingers {step}");
+        tokio::time::sleep(PAUSE).await;
+    }
+}
+
+struct Run<'a> {
+    router: Router,
+    shard: Arc<Shard>,
+    migration: &'a Migration,
+    attempt: Attempt,
+}
+
+impl Run<'_> {
+    async fn submit(&self, shard: ShardId, step: Step, payload: &[u8]) -> Result<()> {
+        let command =
+            Command::HandOff { collection: self.migration.collection, attempt: self.attempt, step };
+        let is_frozen = self.phase() == Some(Phase::Frozen) && shard == self.migration.to;
+        let router = self.router.until(is_frozen.then(|| Instant::now() + BRIEF_TIMEOUT));
+        Ok(router.submit(shard, record::encode(&command, payload)?.into()).await??)
+    }
+
+    async fn donor(&self, step: Step) -> Result<()> {
+        self.submit(self.migration.from, step, &[]).await
+    }
+
+    async fn recipient(&self, step: Step) -> Result<()> {
+        self.submit(self.migration.to, step, &[]).await
+    }
+
+    /// Of this attempt, as far as this node's replica has applied it.
+    fn phase(&self) -> Option<Phase> {
+        let outgoing = self.shard.outgoing(self.migration.collection);
+        outgoing.filter(|outgoing| outgoing.attempt == self.attempt).map(|outgoing| outgoing.phase)
+    }
+
+    fn expect(&self, phase: Phase) -> Result<()> {
+        let deposed = || Error::Unavailable("the donor has another primary".into());
+        (self.phase() == Some(phase)).then_some(()).ok_or_else(deposed)
+    }
+
+    /// One attempt, up to the point of no return. Returns the range's size.
+    async fn release(&mut self) -> Result<u64> {
+        let Migration { collection, range, from, to, .. } = self.migration.clone();
+        let record = self.router.catalog().collection_with(collection)?.clone();
+        self.attempt.number += 1;
+        // From here on the map no longer tells what these two shards began with.
+        crate::router::delivery::adopt(&self.router, &record, from).await?;
+        self.donor(Step::Offer { range: range.clone() }).await?;
+        self.expect(Phase::Copying)?;
+        reach("after-offer").await;
+        crate::router::delivery::adopt(
+            &self.router.until(Some(Instant::now() + BRIEF_TIMEOUT)),
+            &record,
+            to,
+        )
+        .await?;
+        self.recipient(Step::Receive { range: range.clone() }).await?;
+        // The recipient's watermarks now stand still, and it refuses readings below them.
+        if let Some(Retention { expiry, .. }) = self.router.catalog().retention(collection) {
+            self.router.command(from, &Command::Expire { collection, expiry }).await?;
+        }
+
+        let tap = Tap::new(collection, range.clone(), &self.router.host.scratch)?;
+        let attached = tap.clone();
+        self.send(true, move |shard, sink| shard.read_range(&attached, sink)).await?;
+        reach("after-copy").await;
+        let (shard, began) = (self.shard.clone(), Instant::now());
+        let chunks: Vec<_> = record.map()?.on(from).cloned().collect();
+        let weigh = move || {
+            let weights = chunks.iter().zip(shard.weigh(collection, &chunks, Rigour::Rough)?);
+            Ok(weights.filter(|it| range.covers(it.0)).map(|it| it.1.census.tally.bytes).sum())
+        };
+        let bytes = blocking(weigh).await?;
+        while self.shard.has_drafts(collection) && began.elapsed() < STAGING_TIMEOUT {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        // With the catalog down, routers could not learn of the new owner.
+        self.router.sync().await?;
+        for _ in 0..ROUNDS {
+            let began = Instant::now();
+            self.catch_up(&tap).await?;
+            if began.elapsed() <= SHORT_ROUND {
+                break;
+            }
+        }
+
+        self.donor(Step::Freeze).await?;
+        self.expect(Phase::Frozen)?;
+        reach("after-freeze").await;
+        self.catch_up(&tap).await?;
+        self.recipient(Step::Seal { legacy: self.shard.legacy(collection)? }).await?;
+        reach("after-seal").await;
+        self.donor(Step::Release { bytes }).await.map(|()| bytes)
+    }
+
+    async fn catch_up(&self, tap: &Arc<Tap>) -> Result<()> {
+        let tap = tap.clone();
+        self.send(false, move |shard, sink| shard.read_writes(&tap, sink)).await
+    }
+
+    /// Gives the recipient what `read` makes. Throttled, it rests for as long as each page took.
+    async fn send(
+        &self,
+        is_throttled: bool,
+        read: impl FnOnce(&Shard, Sink<'_>) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let ((sender, mut pages), shard) = (mpsc::channel(1), self.shard.clone());
+        let reading = blocking(move || {
+            read(&shard, &mut |page| sender.blocking_send(page).map_err(Error::storage))
+        });
+        let sending = async move {
+            while let Some(Page { step, payload }) = pages.recv().await {
+                let began = Instant::now();
+                self.submit(self.migration.to, step, &payload).await?;
+                reach("during-copy").await;
+                if is_throttled && !pages.is_closed() {
+                    tokio::time::sleep(began.elapsed()).await;
+                }
+                // The next primary has begun an attempt of its own.
+                if !self.router.host.replicas.leads(GroupId::Shard(self.migration.from)) {
+                    return Err(Error::Unavailable("the donor has another primary".into()));
+                }
+            }
+            Ok(())
+        };
+        let (read, sent) = tokio::join!(reading, sending);
+        sent.and(read)
+    }
+
+    async fn finish(&self, bytes: u64) -> Result<()> {
+        reach("after-release").await;
+        self.recipient(Step::Own).await?;
+        reach("after-own").await;
+        self.end(bytes, None).await
+    }
+
+    async fn end(&self, bytes: u64, failure: Option<String>) -> Result<()> {
+        let (Migration { collection, range, from, to, reason, .. }, catalog) =
+            (self.migration, self.router.catalog());
+        let what = catalog.collection_with(*collection)?.describe(range);
+        let (migration, at) = (self.migration.clone(), crate::clock::now());
+        let ended = Move { migration, at, bytes, failure: failure.clone() };
+        self.router.change(Change::EndMigration { ended }).await?;
+        match failure {
+            None => tracing::info!(bytes, "moved {what} from shard {from} to shard {to}: {reason}"),
+            Some(why) => {
+                tracing::warn!("gave up moving {what} from shard {from} to shard {to}: {why}")
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,140 @@
+//! Pings carry everything that nodes learn about each other without asking: who is up and where,
+//! who leads what, and changes to the catalog.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinSet;
+
+use crate::catalog::CatalogDelta;
+use crate::error::{Error, Result};
+use crate::ids::NodeId;
+use crate::router::Router;
+use crate::rpc::{self, Connection, Lane, Method, NodeReport, PING_TIMEOUT, Request};
+
+const EVERY: Duration = Duration::from_millis(250);
+/// However many requests are waiting for news.
+const AT_MOST_EVERY: Duration = Duration::from_millis(20);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Ping {
+    from: Option<NodeId>,
+    address: String,
+    layout: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Pong {
+    from: Option<NodeId>,
+    address: String,
+    report: NodeReport,
+    /// If the caller's catalog is older.
+    news: Option<CatalogDelta>,
+}
+
+impl Method for Ping {
+    const NAME: &str = "ping";
+    type Response = Pong;
+
+    fn lane(&self) -> Lane {
+        Lane::Control
+    }
+}
+
+impl Ping {
+    fn new(router: &Router) -> Self {
+        let address = router.host.address.clone();
+        Self { from: router.node_id(), address, layout: router.catalog().layout }
+    }
+
+    pub async fn handle(self, router: Router) -> Result<Pong> {
+        let node = &router.host;
+        if let Some(caller) = self.from {
+            node.peers.locate(caller, &self.address);
+            node.peers.note_call(caller);
+        }
+        if self.layout > router.catalog().layout {
+            node.ping_now.notify_one();
+        }
+        let groups = node.replicas.groups();
+        let report = NodeReport {
+            leads: groups.iter().filter_map(|group| Some((group.id, group.leads()?))).collect(),
+            is_fit: node.state.is_fit(),
+            is_stopping: node.state.stopping_for().is_some(),
+            stopped: node.replicas.stopped(),
+            shortage: node.replicas.shortage(),
+        };
+        let catalog = router.catalog();
+        let news = (catalog.layout > self.layout).then(|| catalog.delta_since(self.layout));
+        Ok(Pong { from: router.node_id(), address: node.address.clone(), report, news })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Target {
+    Node(NodeId),
+    Seed(usize),
+}
+
+/// Pings every data node once, and waits for them.
+pub(crate) async fn ping_all(router: &Router) {
+    let nodes = others(router).into_iter();
+    futures::future::join_all(nodes.map(|node| ping(router, node))).await;
+}
+
+/// The `seeds` are asked too while a node is down, in case all have moved.
+pub(super) async fn run(router: Router, seeds: Vec<Connection>) -> Error {
+    let (mut pings, mut awaited) = (JoinSet::new(), BTreeSet::new());
+    loop {
+        while let Some(Ok(answered)) = pings.try_join_next() {
+            awaited.remove(&answered);
+        }
+        let nodes = others(&router);
+        let asked = if nodes.iter().all(|&node| router.is_up(node)) { 0 } else { seeds.len() };
+        for target in nodes.into_iter().map(Target::Node).chain((0..asked).map(Target::Seed)) {
+            if awaited.insert(target) {
+                let (router, seeds) = (router.clone(), seeds.clone());
+                pings.spawn(async move {
+                    match target {
+                        Target::Node(node) => ping(&router, node).await,
+                        Target::Seed(at) => drop(ask_seed(&router, &seeds[at]).await),
+                    }
+                    target
+                });
+            }
+        }
+        tokio::time::sleep(AT_MOST_EVERY).await;
+        router.host.state.note_connectivity(router.host.peers.is_connected());
+        tokio::time::timeout(EVERY, router.host.ping_now.notified()).await.ok();
+    }
+}
+
+fn others(router: &Router) -> Vec<NodeId> {
+    let catalog = router.catalog();
+    let nodes: Vec<_> =
+        catalog.nodes.iter().map(|node| (node.id, node.address.as_str(), node.run)).collect();
+    router.host.peers.record(&nodes);
+    nodes.iter().map(|node| node.0).filter(|&node| Some(node) != router.node_id()).collect()
+}
+
+async fn ping(router: &Router, node: NodeId) {
+    let peers = &router.host.peers;
+    let pong = peers.call(node, &Ping::new(router)).await;
+    peers.note_ping(node, pong.map(|pong| receive_pong(router, pong)));
+}
+
+async fn ask_seed(router: &Router, seed: &Connection) -> Result<()> {
+    let header = Request { cluster: router.host.peers.cluster.clone(), ..Request::default() };
+    let pong = rpc::single(seed.call(header, &Ping::new(router)));
+    if let Ok(pong) = tokio::time::timeout(PING_TIMEOUT, pong).await {
+        receive_pong(router, pong?);
+    }
+    Ok(())
+}
+
+fn receive_pong(router: &Router, pong: Pong) -> NodeReport {
+    router.host.cache.apply(pong.news);
+    pong.from.into_iter().for_each(|node| router.host.peers.locate(node, &pong.address));
+    pong.report
+}

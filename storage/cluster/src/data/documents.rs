@@ -1,0 +1,143 @@
+//! Writes to plain collections.
+
+use std::sync::Arc;
+
+use bson::{Bson, Document, oid::ObjectId};
+use bytes::Bytes;
+use sonde_model::{KeyRange, ShardId, value};
+
+use crate::catalog::Collection;
+use crate::error::{Error, Result, blocking};
+use crate::record;
+use crate::router::Router;
+use crate::shard::Command;
+
+/// More documents than this become several entries.
+pub(super) const MAX_PAYLOAD_BYTES: usize = 4 << 20;
+/// MongoDB's limit.
+const MAX_DOCUMENT_BYTES: usize = 16 << 20;
+
+/// Documents that will replace a range of a plain collection all at once. Until then nobody sees
+/// them, and dropping the draft deletes them.
+pub struct Draft {
+    router: Router,
+    collection: Arc<Collection>,
+    shard: ShardId,
+    id: ObjectId,
+    pages: u32,
+    is_staged: bool,
+}
+
+/// Inserts documents into a plain collection, replacing any with the same `_id`.
+pub async fn write_documents(
+    router: &Router,
+    collection: &Collection,
+    documents: impl IntoIterator<Item = Document> + Send + 'static,
+) -> Result<()> {
+    super::changes::check_not_job_output(&router, &collection.name).await?;
+    if let Some(owner) = collection.name.letters_owner() {
+        Box::pin(crate::admin::inherit_zone(&router, &collection.name, &[owner])).await?;
+    }
+    let (collection, shard) = crate::router::delivery::plain(&router, collection)?;
+    let command =
+        Command::WriteDocuments { collection: collection.id, fence: router.fence.clone() };
+    crate::router::delivery::deliver(
+        &router,
+        &collection,
+        (shard, entries(command, documents).await?),
+    )
+    .await
+}
+
+pub fn draft(router: &Router, collection: &Collection) -> Result<Draft> {
+    let ((collection, shard), id) =
+        (crate::router::delivery::plain(&router, collection)?, crate::clock::object_id());
+    Ok(Draft { router: router.clone(), collection, shard, id, pages: 0, is_staged: false })
+}
+
+impl Draft {
+    /// Fails with [`Error::AlreadyExists`] if an `_id` comes twice.
+    pub async fn extend(&mut self, documents: Vec<Document>) -> Result<()> {
+        let command = Command::ExtendDraft { collection: self.collection.id, draft: self.id };
+        let entries = entries(command, documents).await?;
+        (self.pages, self.is_staged) = (self.pages + entries.len() as u32, true);
+        crate::router::delivery::deliver(&self.router, &self.collection, (self.shard, entries))
+            .await
+    }
+
+    /// Makes the draft all that the collection has within `ids`, which must hold its documents.
+    /// A job gives its epoch, and is refused if a later one has published. It fails with
+    /// [`Error::Stale`] if the collection has moved and left part of the draft behind.
+    pub async fn publish(mut self, ids: KeyRange, epoch: Option<u32>) -> Result<()> {
+        let (collection, draft, pages) = (self.collection.id, self.id, self.pages);
+        let entry =
+            record::encode(&Command::Publish { collection, draft, pages, ids, epoch }, &[])?;
+        match crate::router::delivery::deliver(
+            &self.router,
+            &self.collection,
+            (self.shard, vec![entry.into()]),
+        )
+        .await
+        {
+            Err(Error::Unavailable(why)) if self.is_staged && self.moved_to().is_some() => {
+                Err(Error::Stale(why))
+            }
+            outcome => outcome.inspect(|()| self.is_staged = false),
+        }
+    }
+
+    /// Where the collection is now, if it has moved since the draft began, even there and back.
+    fn moved_to(&self) -> Option<ShardId> {
+        let (now, shard) = crate::router::delivery::plain(&self.router, &self.collection).ok()?;
+        (now.chunks != self.collection.chunks).then_some(shard)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        // If this fails, the shard's primary deletes the draft later.
+        if let (true, Ok(runtime)) = (self.is_staged, tokio::runtime::Handle::try_current()) {
+            let (router, shard, draft) =
+                (self.router.until(None), self.moved_to().unwrap_or(self.shard), Some(self.id));
+            runtime.spawn(async move { router.command(shard, &Command::Abandon { draft }).await });
+        }
+    }
+}
+
+async fn entries(
+    command: Command,
+    documents: impl IntoIterator<Item = Document> + Send + 'static,
+) -> Result<Vec<Bytes>> {
+    blocking(move || {
+        let mut payloads: Vec<Vec<u8>> = Vec::new();
+        for document in documents {
+            let bytes = encode_document(document)?;
+            match payloads.last_mut().filter(|last| last.len() + bytes.len() <= MAX_PAYLOAD_BYTES) {
+                Some(last) => last.extend(bytes),
+                None => payloads.push(bytes),
+            }
+        }
+        payloads.iter().map(|payload| Ok(record::encode(&command, payload)?.into())).collect()
+    })
+    .await
+}
+
+pub(super) fn encode_document(mut document: Document) -> Result<Vec<u8>> {
+    let invalid = |why: &dyn std::fmt::Display| Error::Invalid(why.to_string());
+    match document.get("_id") {
+        Some(Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined) => {
+            return Err(invalid(&"an _id cannot be an array, a regular expression or undefined"));
+        }
+        Some(_) => {}
+        None => {
+            let id = ("_id".to_owned(), crate::clock::object_id().into());
+            document = [id].into_iter().chain(document).collect();
+        }
+    }
+    let bytes = value::encode(&document).map_err(|error| invalid(&error))?.into_bytes();
+    value::check(&bytes).map_err(|error| invalid(&error))?;
+    if bytes.len() > MAX_DOCUMENT_BYTES {
+        return Err(invalid(&"a document is larger than 16 MiB; divide it"));
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,97 @@
+//! What one node holds: its data folder, the replicas that run on it, and its share of the work of
+//! keeping them (flushes, compactions, checkpoints for backups).
+//!
+//! Nothing here calls another node or changes the catalog. [`Replicas::follow`] is given a catalog,
+//! starts the members that it places on this node, and deletes those that it has retired. A node
+//! that is only a router has a [`Host`] too, with no disk and no replicas.
+
+pub(crate) mod backup_leases;
+mod flush_scheduler;
+pub(crate) mod folder;
+mod latency;
+pub(crate) mod permissions;
+mod replicas;
+mod state;
+mod traffic;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::sync::Notify;
+
+use self::backup_leases::Leases;
+pub(crate) use self::flush_scheduler::FlushScheduler;
+pub use self::latency::Latency;
+pub(crate) use self::replicas::{Disk, Replicas};
+use self::state::NodeState;
+pub use self::traffic::{Protocol, Traffic, TrafficMeter, Writing};
+use crate::catalog::CatalogCache;
+use crate::catalog::expiry_clock::ExpiryClock;
+use crate::disk_space::Shortage;
+use crate::ids::NodeId;
+use crate::memory::MemoryBudget;
+use crate::raft::ClientSession;
+use crate::rpc::{Handlers, Peers};
+
+pub struct Host {
+    /// The node's whole budget, of which storage takes a little over half.
+    pub memory: MemoryBudget,
+    /// A folder for temporary files, on the data's disk if there is one.
+    pub scratch: PathBuf,
+    pub traffic: TrafficMeter,
+    /// Where other nodes reach this one.
+    pub(crate) address: String,
+    pub(crate) cache: CatalogCache,
+    pub(crate) peers: Arc<Peers>,
+    pub(crate) handlers: Handlers,
+    pub(crate) session: ClientSession,
+    pub(crate) state: NodeState,
+    /// Has the other nodes pinged now, since what is known of them has proved wrong.
+    pub(crate) ping_now: Notify,
+    pub(crate) backups: Leases,
+    pub(crate) expiry_clock: ExpiryClock,
+    pub(crate) flush_scheduler: Arc<FlushScheduler>,
+    pub(crate) replicas: Arc<Replicas>,
+}
+
+/// What a node's replicas have yet to flush.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Unflushed {
+    pub head_bytes: u64,
+    pub log_bytes: u64,
+}
+
+impl Host {
+    pub fn unflushed(&self) -> Unflushed {
+        let mut total = Unflushed::default();
+        for group in self.replicas.groups() {
+            let head = group.machine().replica().head_load();
+            total.head_bytes += (head.active_bytes + head.frozen_bytes) as u64;
+            total.log_bytes += group.unflushed_bytes();
+        }
+        total
+    }
+
+    /// A router keeps only temporary files there.
+    pub fn data_folder(&self) -> PathBuf {
+        self.scratch.parent().unwrap_or(&self.scratch).into()
+    }
+
+    /// The nodes that are up, and take no more data.
+    pub fn full_nodes(&self) -> Vec<NodeId> {
+        self.shortages().into_iter().map(|(node, _)| node).collect()
+    }
+
+    fn shortages(&self) -> Vec<(NodeId, Shortage)> {
+        let mut all = self.peers.reports(|report| report.shortage);
+        all.extend(self.peers.own.zip(self.replicas.shortage()));
+        all
+    }
+
+    /// What is wrong with each full disk of the nodes that `matter`.
+    pub(crate) fn explain_full(&self, matter: impl Fn(NodeId) -> bool) -> Vec<String> {
+        let catalog = self.cache.get();
+        let full = self.shortages().into_iter().filter(|(node, _)| matter(*node));
+        full.filter_map(|(node, it)| Some(it.explain(&catalog.node(node)?.address))).collect()
+    }
+}

@@ -1,0 +1,97 @@
+//! A member's folder, and the machine that runs on the replica in it.
+//!
+//! The replica lies in `STAMP-GENERATION`. A received snapshot becomes the next generation by one
+//! rename, while running queries finish on the last.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use sonde_engine::{Replica, Resources};
+
+use super::StateMachine;
+use crate::disk_space::DiskSpace;
+use crate::error::{Error, Result};
+use crate::ids::MemberId;
+
+pub(crate) type MakeMachine = Box<dyn Fn(Replica) -> Arc<dyn StateMachine> + Send + Sync>;
+
+pub(crate) struct ReplicaConfig {
+    pub path: PathBuf,
+    pub resources: Resources,
+    pub room: Arc<DiskSpace>,
+    pub make: MakeMachine,
+}
+
+pub(super) struct ReplicaFolder {
+    pub config: ReplicaConfig,
+    member: MemberId,
+    current: RwLock<(u32, Arc<dyn StateMachine>)>,
+}
+
+impl ReplicaConfig {
+    fn entries(&self) -> Vec<PathBuf> {
+        fs::read_dir(&self.path).into_iter().flatten().flatten().map(|each| each.path()).collect()
+    }
+
+    fn replica(&self, member: MemberId, generation: u32) -> PathBuf {
+        replica_in(&self.path, member, generation)
+    }
+
+    pub(super) fn last_generation(&self, member: MemberId) -> Option<u32> {
+        let prefix = format!("{}-", member.stamp());
+        let generation =
+            |path: PathBuf| path.file_name()?.to_str()?.strip_prefix(&prefix)?.parse().ok();
+        self.entries().into_iter().filter_map(generation).max()
+    }
+
+    fn open(&self, path: &Path) -> Result<Arc<dyn StateMachine>> {
+        let replica = Replica::open(path, &self.resources)?;
+        path.ancestors().skip(1).take(2).try_for_each(sync).map_err(Error::storage)?;
+        Ok((self.make)(replica))
+    }
+}
+
+pub(super) fn replica_in(folder: &Path, member: MemberId, generation: u32) -> PathBuf {
+    folder.join(format!("{}-{generation}", member.stamp()))
+}
+
+pub(super) fn sync(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+impl ReplicaFolder {
+    /// Also deletes whatever else a crash, or an earlier member, left in the folder.
+    pub fn open(config: ReplicaConfig, member: MemberId) -> Result<Self> {
+        let generation = config.last_generation(member).unwrap_or(0);
+        let path = config.replica(member, generation);
+        fs::create_dir_all(&config.path).map_err(Error::storage)?;
+        let machine = config.open(&path)?;
+        for left in config.entries().into_iter().filter(|left| *left != path && left.is_dir()) {
+            fs::remove_dir_all(left).map_err(Error::storage)?;
+        }
+        Ok(Self { config, member, current: RwLock::new((generation, machine)) })
+    }
+
+    pub fn machine(&self) -> Arc<dyn StateMachine> {
+        self.current.read().1.clone()
+    }
+
+    /// Durably puts the replica at `received` in place of this one, once `restore` has run on it.
+    pub fn replace<T>(
+        &self,
+        received: &Path,
+        restore: impl FnOnce(&dyn StateMachine) -> Result<T>,
+    ) -> Result<T> {
+        let generation = self.current.read().0 + 1;
+        let path = self.config.replica(self.member, generation);
+        fs::rename(received, &path).map_err(Error::storage)?;
+        let machine = self.config.open(&path)?;
+        let restored = restore(&*machine)?;
+        let (_, old) = std::mem::replace(&mut *self.current.write(), (generation, machine));
+        old.replica().discard();
+        Ok(restored)
+    }
+}

@@ -1,0 +1,153 @@
+//! Divides writes by the chunk map, and delivers each part to the shard that owns it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sonde_engine::{decode_batch, encode_batch};
+use sonde_model::{Batch, ChunkMap, KeyRange, Projection, ReadingsSpec, ShardId};
+
+use super::Router;
+use crate::catalog::Collection;
+use crate::error::{Error, Result, blocking};
+use crate::raft::{Refusal, Reply};
+use crate::record;
+use crate::shard::{Command, Fence, Holding};
+
+/// A larger batch becomes several entries.
+const MAX_ENTRY_BYTES: usize = 32 << 20;
+
+/// A shard's entries for one write, in order.
+type Entries = (ShardId, Vec<Bytes>);
+
+/// The catalog's latest record of a collection.
+pub(crate) fn current(router: &Router, collection: &Collection) -> Result<Arc<Collection>> {
+    let catalog = router.catalog();
+    let same = catalog.collection(&collection.name).filter(|now| now.id == collection.id);
+    let dropped = || Error::NotFound(format!("{} has been dropped", collection.name));
+    same.cloned().ok_or_else(dropped)
+}
+
+/// Applies entries in order. One that its shard no longer owns is divided by a newer map.
+pub(crate) async fn deliver(
+    router: &Router,
+    collection: &Collection,
+    (shard, entries): Entries,
+) -> Result<()> {
+    let mut queue: VecDeque<_> = entries.into_iter().map(|entry| (shard, entry)).collect();
+    let (mut retries, mut is_partial) = (router.retries(), false);
+    while let Some((shard, entry)) = queue.pop_front() {
+        let reply = offer(&router, collection, shard, &entry).await;
+        let stale = match reply.and_then(|reply| Ok(reply?)) {
+            Ok(()) => {
+                is_partial = true;
+                continue;
+            }
+            Err(stale @ Error::Stale(_)) => stale,
+            Err(error) => return Err(partly(is_partial, error)),
+        };
+        retries.after(stale).await.map_err(|error| partly(is_partial, error))?;
+        let current = current(&router, collection)?;
+        for (shard, entries) in blocking(move || reroute(&current, entry)).await?.into_iter().rev()
+        {
+            entries.into_iter().rev().for_each(|entry| queue.push_front((shard, entry)));
+        }
+    }
+    Ok(())
+}
+
+/// A shard's reply to an entry, once it has adopted the collection.
+pub(crate) async fn offer(
+    router: &Router,
+    collection: &Collection,
+    shard: ShardId,
+    entry: &Bytes,
+) -> Result<Reply> {
+    let mut reply: Reply = router.submit(shard, entry.clone()).await?;
+    if let Err(Refusal::Unadopted) = reply {
+        router.refresh().await;
+        adopt(&router, &*current(&router, collection)?, shard).await?;
+        reply = router.submit(shard, entry.clone()).await?;
+    }
+    Ok(reply)
+}
+
+/// Tells a shard what the first cut gave it. Any map will do: a shard's chunks change only by
+/// migrations, and before its first it has been told.
+pub(crate) async fn adopt(router: &Router, collection: &Collection, shard: ShardId) -> Result<()> {
+    let holding = Holding {
+        collection: collection.id,
+        shard_key: collection.spec.as_ref().map(|spec| spec.shard_key),
+        on_conflict: collection.spec.as_ref().map(|spec| spec.on_conflict).unwrap_or_default(),
+        ranges: KeyRange::union(chunk_map(collection)?.on(shard).cloned().collect()),
+    };
+    router.command(shard, &Command::Adopt { holding }).await
+}
+
+pub(crate) fn plain(
+    router: &Router,
+    collection: &Collection,
+) -> Result<(Arc<Collection>, ShardId)> {
+    if collection.spec.is_some() {
+        return Err(Error::Invalid(format!("{} holds readings, not documents", collection.name)));
+    }
+    let collection = current(&router, collection)?;
+    let shard = chunk_map(&collection)?.chunks()[0].shard;
+    Ok((collection, shard))
+}
+
+/// "Not written" is true of a whole write only if it is true of every part.
+pub(crate) fn partly(is_partial: bool, error: Error) -> Error {
+    match error {
+        Error::Unavailable(why) if is_partial => Error::OutcomeUnknown(format!(
+            "outcome unknown: part of the write may be stored, and part was {why}. Sending \
+             readings again is harmless"
+        )),
+        other => other,
+    }
+}
+
+fn reroute(collection: &Collection, entry: Bytes) -> Result<Vec<Entries>> {
+    match record::decode(&entry)? {
+        (Command::WriteReadings { fence, .. }, payload) => {
+            split(collection, &decode_batch(payload)?, Some(entry.slice_ref(payload)), fence)
+        }
+        _ => Ok(vec![(chunk_map(collection)?.chunks()[0].shard, vec![entry])]),
+    }
+}
+
+pub(crate) fn readings_spec(collection: &Collection) -> Result<&ReadingsSpec> {
+    let plain =
+        || Error::Invalid(format!("{} is a plain collection, not readings", collection.name));
+    collection.spec.as_ref().ok_or_else(plain)
+}
+
+/// Unlike [`Collection::map`], it fails as retryable, since a write makes the first cut.
+pub(crate) fn chunk_map(collection: &Collection) -> Result<&ChunkMap> {
+    let uncut = || Error::Unavailable(format!("{} has no chunks yet; try again", collection.name));
+    collection.chunks.as_ref().ok_or_else(uncut)
+}
+
+pub(crate) fn split(
+    collection: &Collection,
+    batch: &Batch,
+    encoded: Option<Bytes>,
+    fence: Option<Fence>,
+) -> Result<Vec<Entries>> {
+    let command = Command::WriteReadings { collection: collection.id, fence };
+    let entry = |payload: &[u8]| Ok(Bytes::from(record::encode(&command, payload)?));
+    let (map, pieces) = (chunk_map(collection)?, batch.heap_bytes().div_ceil(MAX_ENTRY_BYTES));
+    let only = map.chunks()[0].shard;
+    if pieces == 1 && map.chunks().iter().all(|chunk| chunk.shard == only) {
+        let payload = encoded.unwrap_or_else(|| encode_batch(batch).into());
+        return Ok(vec![(only, vec![entry(&payload)?])]);
+    }
+    let parts = map.route(readings_spec(collection)?.shard_key, batch);
+    let parts =
+        parts.ok_or_else(|| Error::Invalid("a device has no place in the shard key".into()))?;
+    let encode = |rows: &[u32]| entry(&encode_batch(&batch.take(rows, &Projection::All)));
+    let entries = |(shard, rows): (ShardId, Vec<u32>)| {
+        Ok((shard, rows.chunks(batch.len().div_ceil(pieces)).map(encode).collect::<Result<_>>()?))
+    };
+    parts.into_iter().map(entries).collect()
+}
