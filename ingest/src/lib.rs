@@ -42,6 +42,7 @@ pub use decode::{
     line_protocol,
 };
 pub use import::{Decimal, Destination, Import, ImportOptions, InputFormat, Part, Parts};
+pub use kafka::Source;
 pub use kafka::{Position, Sample, SourceConsumer, SourcePartition, TopicOffset};
 pub use kafka::{SourceSettings, SourceState, SourceStatus, Sources};
 pub use letters::{LetterCap, LetterCaps, Reason, Reasons, Replay, ReplayOptions, ReplayReport};

@@ -1,6 +1,7 @@
 //! Sources on a real node, against librdkafka's in-process broker.
 #![allow(clippy::unwrap_used)]
 
+use sonde_ingest::Source;
 use std::time::Duration;
 
 use bson::{Document, doc};
@@ -76,7 +77,7 @@ async fn open(folder: &tempfile::TempDir, shards: u32) -> (Node, Sources) {
 async fn add(router: &Router, settings: &SourceSettings, spec: Option<ReadingsSpec>) {
     settings.check().unwrap();
     admin::ensure_collection(&router, &name(), spec).await.unwrap();
-    admin::add_source(&router, "plant", &name(), settings.to_document()).await.unwrap();
+    Source::add(&router, "plant", &name(), settings.to_document()).await.unwrap();
 }
 
 async fn until(sources: &Sources, is_reached: impl Fn(&SourceStatus) -> bool) -> SourceStatus {

@@ -52,6 +52,7 @@ use sonde_model::{Namespace, TimeRange};
 
 pub use edit::{Edit, Edited, Version};
 pub use error::{Error, ErrorKind};
+pub use job::Job;
 pub use job::{JobSettings, JobStatus, Jobs};
 pub use plan::OnExpired;
 pub use run::{Cursor, Found};

@@ -18,6 +18,7 @@ pub mod rules;
 pub(crate) mod scram;
 mod throttle;
 pub(crate) mod tls;
+mod users;
 
 use std::net::SocketAddr;
 
@@ -27,6 +28,8 @@ use sonde_cluster::Catalog;
 pub(crate) use self::passwords::Passwords;
 pub(crate) use self::throttle::{Attempt, Throttle};
 use self::tls::Tls;
+pub use self::users::{ALL_DATABASES, Right, User};
+pub(crate) use self::users::{AuthSetting, UserChange};
 
 pub(crate) const PEERS_NEED_TLS: &str = "under TLS or --auth, nodes know each other by their \
     certificates; give every node --tls-cert, --tls-key and the same --tls-ca";
@@ -42,7 +45,7 @@ pub(crate) struct AuthPolicy {
 
 impl AuthPolicy {
     pub fn requires_auth(self, catalog: &Catalog) -> bool {
-        self.is_forced || catalog.requires_auth.unwrap_or(self.is_presumed)
+        self.is_forced || AuthSetting::of(catalog).unwrap_or(self.is_presumed)
     }
 }
 
@@ -66,7 +69,7 @@ impl AccessOptions {
         let can_require_auth = self.knows_peers() || catalog.nodes.len() == 1;
         ensure!(can_require_auth || !self.needs_sign_in, PEERS_NEED_TLS);
         // A cluster that ran with `--auth` has an admin, and has no way to lose its last one.
-        let is_presumed = can_require_auth && catalog.has_admin();
+        let is_presumed = can_require_auth && catalog.records().any(User::can_manage_users);
         Ok(AuthPolicy { is_forced: self.needs_sign_in, is_presumed })
     }
 
@@ -93,7 +96,7 @@ impl AccessOptions {
 
 #[cfg(test)]
 mod tests {
-    use sonde_cluster::{Node, NodeOptions, User, UserChange};
+    use sonde_cluster::{Node, NodeOptions};
 
     use super::*;
 
@@ -102,15 +105,16 @@ mod tests {
         let data = tempfile::tempdir().unwrap();
         let node = Node::open(NodeOptions::alone(data.path().into(), 1, 32 << 20)).await.unwrap();
         let router = node.router();
-        let requires_auth = |recorded| {
-            let mut catalog = Catalog::clone(&router.catalog());
-            catalog.requires_auth = recorded;
+        let requires_auth = || {
+            let catalog = router.catalog();
             AccessOptions::default().policy(&catalog).unwrap().requires_auth(&catalog)
         };
-        assert!(!requires_auth(None));
+        assert!(!requires_auth());
         let user = User::admin("admin".into(), String::new());
-        admin::change_user(&router, UserChange::Add { user }).await.unwrap();
-        assert!(requires_auth(None) && !requires_auth(Some(false)));
+        UserChange::Add(user).commit(&router, "admin").await.unwrap();
+        assert!(requires_auth());
+        AuthSetting::update(&router, |_| false).await.unwrap();
+        assert!(!requires_auth());
         node.shutdown().await.unwrap();
     }
 }

@@ -16,11 +16,11 @@ use std::time::Instant;
 
 use aws_lc_rs::hmac;
 use parking_lot::Mutex;
-use sonde_cluster::User;
 use tokio::sync::Semaphore;
 
 use super::scram::Verifier;
 use super::throttle::FORGET_AFTER;
+use crate::access::User;
 
 /// Wrong passwords from any number of addresses take one core at most.
 const SLOW_CHECKS: usize = 1;

@@ -1,6 +1,6 @@
 //! What each RPC, route and command needs. Whatever has no row is for the cluster's admins alone.
 
-use sonde_cluster::Right::{self, Admin, Read, Write};
+use super::Right::{self, Admin, Read, Write};
 
 use self::Rule::{Cluster, Database, Open, User};
 

@@ -7,7 +7,8 @@ use bson::doc;
 use clap::Args;
 use indicatif::HumanBytes;
 use sonde_cluster::{BackupWriter, Contents, Piece, Restored};
-use sonde_ingest::Sources;
+use sonde_ingest::Source;
+use sonde_query::Job;
 
 use super::output::{note, progress_bar};
 use super::{Session, counted, integer, process};
@@ -95,11 +96,11 @@ impl Restore {
             &self.backup,
             &self.data,
             self.keep_all,
-            Sources::detach,
+            |catalog| Source::detach_all(catalog).and(Job::detach_all(catalog)),
             report,
         )
         .await?;
-        for collection in &catalog.collections {
+        for collection in catalog.collections.iter() {
             let retention = collection.retention();
             if retention.raw.or(retention.summaries).is_some() {
                 note(&format!(

@@ -117,7 +117,7 @@ impl Command {
 async fn reset_admin(name: &str, data: &Path) -> Result<()> {
     check_name("user", name)?;
     let verifier = Verifier::new(&new_password(name)?).map_err(|why| anyhow!(why))?;
-    let user = sonde_cluster::User::admin(name.into(), verifier.to_string());
+    let user = crate::access::User::admin(name.into(), verifier.to_string());
     Ok(sonde_cluster::request_admin_reset(data, &user).await?)
 }
 

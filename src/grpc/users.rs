@@ -1,7 +1,6 @@
 //! Conversions for the messages of `users.proto`.
 
-use sonde_cluster::{Right, User};
-
+use crate::access::{Right, User};
 use crate::operations::{Kind, Result};
 use crate::v1;
 

@@ -1,9 +1,10 @@
 //! The collections of the `config` database, where MongoDB's users look up how data is sharded.
 
 use bson::{Document, doc};
-use sonde_cluster::{ALL_DATABASES, Catalog, Collection, Right, ShardRecord};
+use sonde_cluster::{Catalog, Collection, ShardRecord};
 use sonde_model::{Chunk, Namespace};
 
+use crate::access::{ALL_DATABASES, Right};
 use crate::operations::{Operations, Result};
 
 /// `None` for any other collection.

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use bson::{DateTime, Document};
+use sonde_cluster::Collection;
 use sonde_cluster::admin;
-use sonde_cluster::{Collection, Right};
 use sonde_model::{Keep, Namespace, OnConflict, Precision, ReadingsSpec, Retention, ShardKey};
 
 use super::{Kind, Operations, Result};
+use crate::access::Right;
 use crate::documents::to_json;
 
 /// What a caller said about a collection. The rest is the default, or what the collection has.
@@ -159,10 +160,7 @@ impl Operations {
         let names = catalog.collections.iter().map(|collection| &collection.name);
         let mut names: Vec<_> = names.filter(|name| name.database() == database).collect();
         // One that is in use is refused, and that should happen before any other has gone.
-        names.sort_by_key(|&name| {
-            catalog.sources.iter().all(|source| source.collection != *name)
-                && catalog.jobs.iter().all(|job| job.from != *name && job.into != *name)
-        });
+        names.sort_by_key(|&name| catalog.check_unused(name).is_ok());
         for name in names {
             match self.drop_collection(name).await {
                 // Dead letters go with their collection.

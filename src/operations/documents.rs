@@ -1,11 +1,11 @@
 //! Inserts in plain collections, and updates and deletes in any.
 
 use bson::Document;
-use sonde_cluster::Right;
 use sonde_model::Namespace;
 use sonde_query::{Edit, Edited};
 
 use super::{Error, Operations, Result};
+use crate::access::Right;
 
 pub struct Inserted {
     pub stored: usize,

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sonde_cluster::Collection;
 use sonde_cluster::admin;
 use sonde_cluster::memory::Reservation;
-use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Destination, Import, ImportOptions, Part, Rejection};
 use sonde_model::Namespace;
 use sonde_query::Request;
 
 use super::{Kind, Operations, Result, SMALL_REQUEST_BYTES, blocking_within};
+use crate::access::Right;
 
 /// A compressed file can hold any number of bad rows, so the rest are only counted.
 const MAX_REJECTIONS: usize = 10_000;

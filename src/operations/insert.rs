@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sonde_cluster::Collection;
 use sonde_cluster::data;
 use sonde_cluster::memory::{Reservation, charge};
-use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Decoded, Rejection, Rows};
 use sonde_model::Namespace;
 
 use super::write::COPIES;
 use super::{Error, Inserted, Kind, Operations, Payload, Result, blocking_within};
+use crate::access::Right;
 use crate::documents::{from_bson, lengths};
 
 /// Plain documents are parsed about so many bytes at a time, since that takes many times their room.

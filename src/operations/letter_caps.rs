@@ -9,12 +9,13 @@ use bson::{Bson, Document, bson, doc};
 use indicatif::HumanBytes;
 use sonde_cluster::clock::Instant;
 use sonde_cluster::data;
-use sonde_cluster::{Catalog, Collection, ReadFrom, Right};
+use sonde_cluster::{Catalog, Collection, ReadFrom};
 use sonde_ingest::{LetterCap, LetterCaps};
 use sonde_model::Namespace;
 use sonde_query::{Edit, Request};
 
 use super::{Caller, Kind, Operations, Result};
+use crate::access::Right;
 
 const MIN_CAP: u64 = 1 << 10;
 const LOOK_EVERY: Duration = Duration::from_secs(2);

@@ -27,7 +27,7 @@ impl Operations {
     ) -> Vec<String> {
         let suspects = collections.iter().filter(|CollectionStatus { collection, tally }| {
             tally.documents >= MIN_DOCUMENTS
-                && catalog.job_into(&collection.name).is_none()
+                && catalog.owner_of(&collection.name).is_none()
                 && !collection.name.as_str().ends_with(".rejected")
         });
         let warnings: Vec<_> =

@@ -53,6 +53,7 @@ pub use write::{MAX_WRITE_BYTES, Payload, Written};
 pub use zones::ZoneStatus;
 
 use crate::access::{AuthPolicy, Passwords, Throttle};
+use sonde_ingest::Source;
 
 const MAX_NAME: usize = 128;
 
@@ -176,7 +177,7 @@ impl Operations {
         // A refused source should leave no collection behind, so what can be checked comes first.
         check_name("source", name)?;
         settings.check()?;
-        if self.router.sync().await?.source(name).is_some() {
+        if self.router.sync().await?.record::<Source>(name).is_some() {
             return Err(Kind::AlreadyExists.error(format!(
                 "source {name:?} exists; remove it first, or choose another name"
             )));
@@ -184,7 +185,7 @@ impl Operations {
         self.sources.check_group(&settings)?;
         let settings = Sources::fix_start(settings).await?;
         let collection = self.ensure_collection(collection, options).await?;
-        admin::add_source(&self.router, name, &collection.name, settings.to_document()).await?;
+        Source::add(&self.router, name, &collection.name, settings.to_document()).await?;
         Ok(collection)
     }
 

@@ -1,12 +1,12 @@
 //! Stores the dead letters that now pass, and then deletes them.
 
 use bson::{Bson, Document, bson, doc};
-use sonde_cluster::Right;
 use sonde_ingest::{Replay, ReplayOptions, ReplayReport, Rows};
 use sonde_model::Namespace;
 use sonde_query::{Edit, Request};
 
 use super::{Operations, Result, blocking_within};
+use crate::access::Right;
 
 /// What one write, and the delete after it, take on. Their `_id`s must fit in one filter.
 const PAGE_LETTERS: usize = 1_000;

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use bson::Bson;
 use sonde_cluster::clock::Instant;
-use sonde_cluster::{ALL_DATABASES, Right, User};
 use sonde_model::Namespace;
 use sonde_query::Request;
 
 use super::{Kind, Operations, Result};
 use crate::access::AuthPolicy;
 use crate::access::rules::Rule;
+use crate::access::{ALL_DATABASES, Right, User};
+use sonde_query::Job;
 
 /// How long a node goes by its cached users after the catalog's primary has confirmed them.
 const RIGHTS_LEASE: Duration = Duration::from_secs(10);
@@ -119,7 +120,7 @@ impl Operations {
             return Ok(());
         }
         let catalog = self.router.sync().await?;
-        let job = catalog.job(name)?;
+        let job = Job::named(&catalog, name)?;
         self.allow_job_between(&job.from, &job.into)
     }
 
@@ -135,7 +136,9 @@ impl Operations {
             ));
         };
         let (catalog, name) = (self.router.catalog(), &signed_in.name);
-        let Some(user) = catalog.user(name).filter(|it| it.verifier == signed_in.verifier) else {
+        let Some(user) =
+            catalog.record::<User>(name).filter(|it| it.verifier == signed_in.verifier)
+        else {
             return Err(Kind::Unauthenticated.error(format!(
                 "the user {name:?} was removed, or has a new password; sign in again"
             )));

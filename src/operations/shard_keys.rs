@@ -7,12 +7,13 @@
 use std::sync::Arc;
 
 use bson::{Bson, Document};
+use sonde_cluster::Collection;
 use sonde_cluster::admin;
-use sonde_cluster::{Collection, Right};
 use sonde_ingest::{is_time_name, leaves, likely_device_field, likely_time_field};
 use sonde_model::{Namespace, ReadingsSpec, order, value};
 
 use super::{CollectionOptions, Kind, Operations, Result};
+use crate::access::Right;
 use crate::documents::lengths;
 
 impl Operations {

@@ -6,14 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use sonde_cluster::admin;
-use sonde_cluster::{ALL_DATABASES, Right, User, UserChange};
 use sonde_model::Namespace;
 
 use super::{Caller, Error, Kind, Operations, Result, blocking, check_name};
-use crate::access::Attempt;
 use crate::access::rules::Rule;
 use crate::access::scram::Verifier;
+use crate::access::{ALL_DATABASES, Right, User, UserChange};
+use crate::access::{Attempt, AuthSetting};
 
 pub const FIRST_ADMIN: &str = "admin";
 const AUTHENTICATION_FAILED: i32 = 18;
@@ -47,14 +46,14 @@ impl Operations {
             let why = "cannot read the credentials; send `Basic `, then USER:PASSWORD in base64";
             Kind::Unauthenticated.error(why)
         })?;
-        if let Some(user) = self.router.catalog().user(&name)
+        if let Some(user) = self.router.catalog().record::<User>(&name)
             && self.passwords.remembers(user, &password, peer)
         {
             return Ok(user.clone());
         }
         let attempt = self.begin_sign_in(peer.ip()).await?;
         let catalog = self.catalog().await;
-        let user = catalog.user(&name);
+        let user = catalog.record::<User>(&name);
         let is_right = self.passwords.check(user, &password, peer).await;
         let user = user.filter(|_| is_right).ok_or_else(wrong_password)?;
         attempt.succeed();
@@ -79,7 +78,7 @@ impl Operations {
     /// What a SCRAM client must prove itself against, and who it is if it does.
     pub async fn verifier_of(&self, name: &str) -> (Verifier, Caller) {
         let catalog = self.catalog().await;
-        let known = catalog.user(name).and_then(|user| {
+        let known = catalog.record::<User>(name).and_then(|user| {
             Some((Verifier::parse(&user.verifier)?, Caller::User(Arc::new(user.clone()))))
         });
         known.unwrap_or_else(|| (Verifier::decoy(&catalog.cluster_id, name), Caller::Stranger))
@@ -93,7 +92,7 @@ impl Operations {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
         let catalog = self.router.catalog();
-        match (self.auth.requires_auth(&catalog), catalog.users.is_empty()) {
+        match (self.auth.requires_auth(&catalog), catalog.records::<User>().next().is_none()) {
             (true, true) => {
                 tracing::warn!(
                     "the cluster has no users to sign in; start with --admin-password-file"
@@ -110,17 +109,25 @@ impl Operations {
 
     async fn try_record_access(&self, first_admin: Option<String>) -> Result<()> {
         let catalog = self.router.catalog();
-        if self.auth.is_forced && catalog.requires_auth != Some(true) {
-            admin::change_user(&self.router, UserChange::RequireAuth { is_required: true }).await?;
-        } else if catalog.requires_auth.is_none() {
-            let is_required = self.auth.is_presumed;
-            admin::change_user(&self.router, UserChange::InitializeAuth { is_required }).await?;
+        let recorded = AuthSetting::of(&catalog);
+        if self.auth.is_forced && recorded != Some(true) {
+            AuthSetting::update(&self.router, |_| true).await?;
+        } else if recorded.is_none() {
+            AuthSetting::update(&self.router, |old| old.unwrap_or(self.auth.is_presumed)).await?;
         }
-        if let Some(verifier) = first_admin.filter(|_| catalog.users.is_empty()) {
+        if let Some(verifier) = first_admin.filter(|_| catalog.records::<User>().next().is_none()) {
             let user = User::admin(FIRST_ADMIN.into(), verifier);
-            admin::change_user(&self.router, UserChange::AddFirst { user }).await?;
+            UserChange::AddFirst(user).commit(&self.router, FIRST_ADMIN).await?;
         }
-        Ok(admin::apply_admin_reset(&self.router).await?)
+        if let Some(user) = self.router.host().admin_reset::<User>()? {
+            let name = user.name.clone();
+            UserChange::Put(user).commit(&self.router, &name).await?;
+            tracing::warn!(
+                "the user {name:?} has a new password and every right, by `user reset-admin`"
+            );
+            self.router.host().clear_admin_reset()?;
+        }
+        Ok(())
     }
 
     /// The users stay. Any node that starts with `--auth` turns it on again.
@@ -130,12 +137,12 @@ impl Operations {
             return Err(Kind::Conflict
                 .error("this node runs with --auth; first restart every node without it"));
         }
-        self.change_user(UserChange::RequireAuth { is_required: false }).await
+        Ok(AuthSetting::update(&self.router, |_| false).await?)
     }
 
     pub async fn users(&self) -> Result<Vec<User>> {
         self.admit(Rule::Cluster(Right::Admin))?;
-        Ok(self.catalog().await.users.clone())
+        Ok(self.catalog().await.records().cloned().collect())
     }
 
     pub async fn add_user(
@@ -146,18 +153,18 @@ impl Operations {
     ) -> Result<()> {
         check_name("user", &name)?;
         rights.keys().try_for_each(|database| check_database(database))?;
-        let user = User { name, verifier: verifier(password).await?, rights };
-        self.change_user(UserChange::Add { user }).await
+        let user = User { name: name.clone(), verifier: verifier(password).await?, rights };
+        self.change_user(&name, UserChange::Add(user)).await
     }
 
     pub async fn remove_user(&self, name: String) -> Result<()> {
-        self.change_user(UserChange::Remove { name }).await
+        self.change_user(&name, UserChange::Remove).await
     }
 
     /// Replaces the user's right on that database.
     pub async fn grant(&self, name: String, database: String, right: Option<Right>) -> Result<()> {
         check_database(&database)?;
-        self.change_user(UserChange::Grant { name, database, right }).await
+        self.change_user(&name, UserChange::Grant { database, right }).await
     }
 
     /// Users may change their own.
@@ -165,12 +172,12 @@ impl Operations {
         let is_own = self.user_name() == Some(name.as_str());
         self.admit(if is_own { Rule::User } else { Rule::Cluster(Right::Admin) })?;
         let verifier = verifier(password).await?;
-        Ok(admin::change_user(&self.router, UserChange::SetVerifier { name, verifier }).await?)
+        Ok(UserChange::SetVerifier(verifier).commit(&self.router, &name).await?)
     }
 
-    async fn change_user(&self, change: UserChange) -> Result<()> {
+    async fn change_user(&self, name: &str, change: UserChange) -> Result<()> {
         self.admit(Rule::Cluster(Right::Admin))?;
-        Ok(admin::change_user(&self.router, change).await?)
+        Ok(change.commit(&self.router, name).await?)
     }
 }
 

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sonde_cluster::Collection;
 use sonde_cluster::data;
 use sonde_cluster::memory::Reservation;
-use sonde_cluster::{Collection, Right};
 use sonde_ingest::{Decoded, Decoder, Rejection, Rows};
 use sonde_model::{CollectionId, Namespace, ReadingsSpec, key};
 
 use super::{
     CollectionOptions, Error, Kind, Operations, Result, SMALL_REQUEST_BYTES, blocking_within,
 };
+use crate::access::Right;
 use crate::access::rules::Rule;
 
 /// The same as MongoDB's, so that any batch from one of its drivers fits.

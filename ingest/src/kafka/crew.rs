@@ -14,6 +14,7 @@ use super::BROKER_PATIENCE;
 use super::member::{Member, Order, Phase};
 use super::stalls::Skip;
 use super::status::Report;
+use crate::Source;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Request {
@@ -84,7 +85,8 @@ impl Crew {
         let own = self.router.node_id().and_then(|id| catalog.node(id));
         let mut wanted = BTreeSet::new();
         if let Some(node) = own.filter(|node| !node.is_leaving && !is_closed) {
-            for source in catalog.sources.iter().filter(|source| !removed.contains(&source.id)) {
+            for source in catalog.records::<Source>().filter(|source| !removed.contains(&source.id))
+            {
                 let start = || Member::start(self.router.clone(), node.id, source.clone());
                 members.entry(source.id).or_insert_with(start);
                 wanted.insert(source.id);
@@ -133,7 +135,7 @@ impl Crew {
             }
             Request::Pause { source, layout } => {
                 // Pings bring it, from the node that asks if from no other.
-                self.router.watch_catalog().wait_for(|it| it.layout() >= layout).await.ok();
+                self.router.watch_catalog().wait_for(|it| it.generation() >= layout).await.ok();
                 let member = self.follow_catalog().into_iter().find(|it| it.source.id == source);
                 if let Some(member) = member {
                     await_pause(&member).await;

@@ -10,11 +10,11 @@
 //! generation never passes under a new era.
 
 use bson::DateTime;
-use sonde_cluster::admin;
 use sonde_cluster::clock::Instant;
 use sonde_cluster::{Epoch, Router};
 
 use super::CATALOG_PATIENCE;
+use crate::Source;
 
 pub(super) struct Epochs {
     router: Router,
@@ -32,7 +32,7 @@ impl Epochs {
 
     fn latest_era(&self) -> u32 {
         let catalog = self.router.catalog();
-        let source = catalog.sources.iter().find(|source| source.id == self.source);
+        let source = catalog.records::<Source>().find(|source| source.id == self.source);
         let recorded = source.map_or(0, |source| source.era);
         recorded.max(self.era).max(self.fenced_by.map_or(0, |epoch| epoch.era))
     }
@@ -60,7 +60,7 @@ impl Epochs {
         self.turn = DateTime::now().timestamp_millis().max(self.turn + 1);
         let epoch = Epoch { era: self.era, generation, turn: self.turn };
         if self.fenced_by.is_some_and(|fence| epoch < fence) {
-            let ended = admin::end_era(&briefly(), self.source, self.era).await;
+            let ended = Source::end_era(&briefly(), self.source, self.era).await;
             ended.map_err(|why| format!("its consumer group has been made anew, and {why}"))?;
             return Ok(None);
         }

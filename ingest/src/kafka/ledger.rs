@@ -4,12 +4,12 @@
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sonde_cluster::admin;
 use sonde_cluster::clock::Instant;
 use sonde_cluster::{GroupId, Router};
 
 use super::progress::Furthest;
 use super::{CATALOG_PATIENCE, SourceSettings};
+use crate::Source;
 
 /// After a failure, so that few writes wait for a catalog that does not answer.
 const REST: Duration = Duration::from_secs(3);
@@ -46,7 +46,7 @@ impl Ledger {
 
     fn recorded(&self) -> Furthest {
         let catalog = self.router.catalog();
-        let source = catalog.sources.iter().find(|source| source.id == self.source);
+        let source = catalog.records::<Source>().find(|source| source.id == self.source);
         source.map(|source| Furthest::load(&source.progress, &self.topic)).unwrap_or_default()
     }
 
@@ -64,7 +64,7 @@ impl Ledger {
             return;
         }
         let router = self.router.until(Some(Instant::now() + CATALOG_PATIENCE));
-        match admin::record_progress(&router, self.source, waiting.to_document()).await {
+        match Source::record_progress(&router, self.source, waiting.to_document()).await {
             Ok(()) => self.unrecorded.lock().subtract(&waiting),
             Err(error) => {
                 tracing::debug!(%error, "a source's counters will be recorded later");

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sonde_cluster::clock::Instant;
-use sonde_cluster::{GroupId, NodeId, Router, Source};
+use sonde_cluster::{GroupId, NodeId, Router};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
@@ -22,6 +22,7 @@ use super::lookout::Lookout;
 use super::session::{Ending, Session, TICK};
 use super::settings::{self, SourceSettings};
 use super::stalls::Skip;
+use crate::Source;
 
 pub(super) const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -93,7 +94,7 @@ impl Member {
 
     /// While it is, the member stays out of its group.
     pub(super) fn is_paused(&self) -> bool {
-        self.router.catalog().sources.iter().any(|it| it.id == self.source.id && it.is_paused)
+        self.router.catalog().records::<Source>().any(|it| it.id == self.source.id && it.is_paused)
     }
 
     pub(super) fn should_consume(&self) -> bool {

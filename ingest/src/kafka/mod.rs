@@ -21,6 +21,7 @@ mod membership;
 mod polling;
 mod progress;
 mod queue;
+mod record;
 mod registry;
 mod sample;
 mod schemas;
@@ -37,11 +38,11 @@ mod topic_id;
 use std::time::Duration;
 
 use futures::future::join_all;
-use sonde_cluster::admin;
 use sonde_cluster::clock::Instant;
-use sonde_cluster::{Catalog, NodeRecord, Router, Source};
+use sonde_cluster::{Catalog, NodeRecord, Router};
 
 use self::crew::{Crew, Request};
+pub use self::record::Source;
 pub(crate) use self::registry::Registry;
 pub use self::sample::Sample;
 pub use self::settings::SourceSettings;
@@ -76,11 +77,14 @@ impl Sources {
     /// waiting briefly.
     pub async fn status(&self) -> Vec<SourceStatus> {
         let catalog = self.router.until(Some(Instant::now() + CATALOG_PATIENCE)).refresh().await;
-        if catalog.sources.is_empty() {
+        if catalog.records::<Source>().next().is_none() {
             return Vec::new();
         }
         let answers = self.reports(&catalog).await;
-        catalog.sources.iter().map(|source| status::describe(&catalog, source, &answers)).collect()
+        catalog
+            .records::<Source>()
+            .map(|source| status::describe(&catalog, source, &answers))
+            .collect()
     }
 
     /// The address and the reports of each node that answers.
@@ -96,7 +100,7 @@ impl Sources {
     pub fn check_group(&self, settings: &SourceSettings) -> Result<()> {
         let Some(group) = settings.property("group.id") else { return Ok(()) };
         let catalog = self.router.catalog();
-        for source in &catalog.sources {
+        for source in catalog.records::<Source>() {
             let theirs = SourceSettings::from_document(&source.settings);
             if theirs.shares_topic(settings)
                 && theirs.group(&catalog.cluster_id, source.id) == group
@@ -112,17 +116,6 @@ impl Sources {
         Ok(())
     }
 
-    /// Gives a source of a restored `cluster` a consumer group of its own, where it has named one.
-    /// The name keeps its beginning, which a broker's ACLs may go by.
-    pub fn detach(source: &mut Source, cluster: &str) {
-        if let Ok(properties) = source.settings.get_document_mut("properties")
-            && let Ok(group) = properties.get_str("group.id")
-        {
-            let own = format!("{group}-{cluster}");
-            properties.insert("group.id", own);
-        }
-    }
-
     /// Gives a new source's settings the positions that their `start` means now.
     pub async fn fix_start(settings: SourceSettings) -> Result<SourceSettings> {
         let fixed = tokio::task::spawn_blocking(move || settings.fix_start()).await;
@@ -132,8 +125,8 @@ impl Sources {
     /// Removes a source from the catalog, and returns once every node that can be reached has
     /// stopped writing. Any other stops when it hears of it.
     pub async fn remove(&self, name: &str) -> Result<()> {
-        let source = self.router.sync().await?.source(name).map(|source| source.id);
-        admin::remove_source(&self.router, name).await?;
+        let source = self.router.sync().await?.record::<Source>(name).map(|source| source.id);
+        Source::remove(&self.router, name).await?;
         if let Some(source) = source {
             self.tell_all(Request::Stop { source }).await;
         }
@@ -142,23 +135,23 @@ impl Sources {
 
     /// Returns once every node that can be reached has stopped writing, as [`Self::remove`] does.
     pub async fn pause(&self, name: &str) -> Result<()> {
-        admin::set_source_paused(&self.router, name, true).await?;
+        Source::set_paused(&self.router, name, true).await?;
         let catalog = self.router.catalog();
-        if let Some(source) = catalog.source(name) {
-            self.tell_all(Request::Pause { source: source.id, layout: catalog.layout() }).await;
+        if let Some(source) = catalog.record::<Source>(name) {
+            self.tell_all(Request::Pause { source: source.id, layout: catalog.generation() }).await;
         }
         Ok(())
     }
 
     pub async fn resume(&self, name: &str) -> Result<()> {
-        Ok(admin::set_source_paused(&self.router, name, false).await?)
+        Ok(Source::set_paused(&self.router, name, false).await?)
     }
 
     /// Gives up the corrupt batch that a partition waits `at`. Returns the offset after the batch,
     /// once the source has recorded that it goes on from there.
     pub async fn skip(&self, name: &str, at: TopicOffset) -> Result<i64> {
         let catalog = self.router.sync().await?;
-        let source = catalog.source(name).ok_or_else(|| {
+        let source = catalog.record::<Source>(name).ok_or_else(|| {
             Error::Invalid(format!("there is no source {name:?}; see `sonde source list`"))
         })?;
         let reports = async || {

@@ -31,6 +31,7 @@ use super::stalls::Stalls;
 use super::subscription::Scout;
 use super::takeover::Takeover;
 use super::topic::Partitions;
+use crate::Source;
 
 /// The longest that the thread waits without looking at its group, its write and its orders.
 pub(super) const TICK: Duration = Duration::from_millis(25);
@@ -77,7 +78,8 @@ impl<'a> Session<'a> {
         let catalog = router.catalog();
         // Half of a source's part is for prefetching, and a quarter each for the write in flight
         // and the next.
-        let memory = router.host().memory.sources() as u64 / catalog.sources.len().max(1) as u64;
+        let memory = router.host().memory.sources() as u64
+            / catalog.records::<Source>().count().max(1) as u64;
         let mut config = settings.config(memory / 2);
         let instance = settings.instance(&catalog.cluster_id, source.id, member.node, &partitions);
         config.set("group.id", member.group()).set("group.instance.id", instance);

@@ -13,7 +13,6 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaResult;
 use rdkafka::{Offset, TopicPartitionList};
 use serde::{Deserialize, Serialize};
-use sonde_cluster::Source;
 use sonde_cluster::clock::Instant;
 
 use super::BROKER_PATIENCE;
@@ -22,6 +21,7 @@ use super::intake::{Intake, Refusal};
 use super::letter_quota::NoRoom;
 use super::member::Member;
 use super::queue::Fetched;
+use crate::Source;
 
 const RETRY_EVERY: Duration = Duration::from_secs(5);
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Weak;
 
 use serde::{Deserialize, Serialize};
-use sonde_cluster::{Catalog, Source};
+use sonde_cluster::Catalog;
 use sonde_model::Namespace;
 
 use super::SourceSettings;
@@ -14,6 +14,7 @@ use super::member::Member;
 use super::progress::{Counters, Furthest, Progress};
 use super::stalls::{Skip, Stall, TopicOffset};
 use super::topic::{Partitions, Unanswered};
+use crate::Source;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SourceState {

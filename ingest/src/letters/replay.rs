@@ -12,6 +12,7 @@ use super::Reasons;
 use super::letter::{Letter, have_one_origin, lacks_array};
 use super::reader::Reader;
 use super::rename::rename;
+use crate::Source;
 use crate::decode::reshape::names_id;
 use crate::decode::{Decoded, Documents, Rows};
 use crate::{Error, Result, SourceSettings};
@@ -78,7 +79,7 @@ impl Replay {
                 )));
             }
         };
-        let sources = catalog.sources.iter().filter(|source| source.collection == *name);
+        let sources = catalog.records::<Source>().filter(|source| source.collection == *name);
         let sources = sources.map(|it| SourceSettings::from_document(&it.settings)).collect();
         // Making this one checks the options, even if there are no letters.
         let of_migrations = Reader::new(specs.as_ref().map(|(_, named)| named), None, &options)?;

@@ -6,11 +6,12 @@
 
 use bson::{Bson, Document, bson, doc};
 use sonde_cluster::data;
-use sonde_cluster::{Collection, Identity, Job, Swap};
+use sonde_cluster::{Collection, Identity, Swap};
 use sonde_model::{Expiry, MILLI_NANOS, MIN_TIME, ReadingsSpec, TimeRange, key};
 
 use super::illegal;
 use super::run::{Run, next_batch};
+use crate::Job;
 use crate::error::{Error, Result, code};
 use crate::job::{affected_rows, is_by_device_and_time, trial_run};
 use crate::plan::{self, OnExpired, Work};
@@ -103,7 +104,7 @@ impl Run {
         let before = |nanos: i64, rows: Document| bson!({ "$match": { "$and": [rows, { "_id.window": { "$lt": date(nanos) } }] } });
         let catalog = router.refresh().await;
         let mut deletes = Vec::new();
-        for job in catalog.jobs.iter().filter(|job| job.from == collection.name) {
+        for job in catalog.records::<Job>().filter(|job| job.from == collection.name) {
             let rows = affected_rows(job, spec, filter, time)?;
             self.check_rerun(job, spec, before(doubtful.start(), rows.shared)).await?;
             deletes.extend(rows.own.map(|own| (job, before(expiry.raw.start(), own))));

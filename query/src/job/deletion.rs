@@ -9,10 +9,10 @@
 use std::iter::repeat;
 
 use bson::{Bson, DateTime, Document, bson, doc};
-use sonde_cluster::Job;
 use sonde_model::{MAX_TIME, MILLI_NANOS, MIN_TIME, ReadingsSpec, TimeRange};
 
 use super::JobSettings;
+use crate::Job;
 use crate::error::Result;
 use crate::expression::Variables;
 use crate::plan::Work;

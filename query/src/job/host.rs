@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bson::DateTime;
+use sonde_cluster::GroupId;
 use sonde_cluster::clock::Instant;
-use sonde_cluster::{GroupId, Job, admin};
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
 use super::JobStatus;
 use super::pass::{Runner, is_passing};
+use crate::Job;
 use crate::Queries;
 use crate::error::Result;
 
@@ -48,7 +49,7 @@ impl Host {
 
     /// Whether the job is still there, and no other node has claimed it since.
     fn is_current(&self, job: &Job) -> bool {
-        self.queries.router.catalog().jobs.iter().any(|known| known.epoch == job.epoch)
+        self.queries.router.catalog().records::<Job>().any(|known| known.epoch == job.epoch)
     }
 
     /// Follows the catalog and this node's role, for ever.
@@ -78,12 +79,12 @@ impl Host {
             return Ok(None);
         }
         let router = &self.queries.router;
-        for job in &router.catalog().jobs {
+        for job in router.catalog().records::<Job>() {
             if running.contains_key(&job.id) {
                 continue;
             }
             let claimant = router.until(Some(Instant::now() + CLAIM_PATIENCE));
-            let job = match admin::claim_job(&claimant, &job.name).await {
+            let job = match Job::claim(&claimant, &job.name).await {
                 Err(sonde_cluster::Error::NotFound(_)) => continue,
                 claimed => claimed?,
             };
@@ -106,7 +107,7 @@ impl Host {
     /// `None` if this is not the host, or stops being it meanwhile.
     pub async fn run(&self, name: &str, all: bool) -> Result<Option<u64>> {
         let Some(runners) = self.synced_runners().await? else { return Ok(None) };
-        let id = self.queries.router.catalog().job(name)?.id;
+        let id = Job::named(&self.queries.router.catalog(), name)?.id;
         let Some(runner) = runners.iter().find(|it| it.job.id == id) else { return Ok(None) };
         match runner.pass(all || runner.is_volatile(), DateTime::now()).await {
             Err(_) if !self.is_chosen() || !self.is_current(&runner.job) => Ok(None),

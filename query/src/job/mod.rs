@@ -14,6 +14,7 @@ mod host;
 mod inputs;
 mod pass;
 mod progress;
+mod record;
 mod rows;
 mod settings;
 mod window;
@@ -22,7 +23,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sonde_cluster::admin;
 use sonde_model::Namespace;
 use tokio::task::AbortHandle;
 
@@ -31,6 +31,7 @@ use crate::error::Result;
 pub(crate) use deletion::{affected_rows, is_by_device_and_time, trial_run};
 use host::Host;
 use progress::Progress;
+pub use record::Job;
 pub use settings::JobSettings;
 
 /// The cluster's jobs, from any node. Other nodes reach it as a [`sonde_cluster::Service`].
@@ -78,7 +79,7 @@ impl Jobs {
         settings.check(from, queries).await?;
         settings.check_inputs(from, into, &*queries.router.sync().await?)?;
         rows::check_output(from, into, &settings.windows()?, queries).await?;
-        Ok(admin::create_job(&queries.router, name, from, into, settings.to_document()?).await?)
+        Ok(Job::create(&queries.router, name, from, into, settings.to_document()?).await?)
     }
 
     /// Brings a job up to date now, or runs `all` its windows again. Returns how many it ran.
@@ -88,7 +89,7 @@ impl Jobs {
 
     /// The output stays.
     pub async fn remove(&self, name: &str) -> Result<()> {
-        admin::drop_job(&self.host.queries.router, name).await?;
+        Job::remove(&self.host.queries.router, name).await?;
         // A host that cannot be told stops by itself when it hears.
         drop(self.ask(calls::Follow).await);
         Ok(())
@@ -101,7 +102,8 @@ impl Jobs {
     /// Whether any job deletes its old windows.
     pub fn has_retention(&self) -> bool {
         let catalog = self.host.queries.router.catalog();
-        let settings = catalog.jobs.iter().map(|job| JobSettings::from_document(&job.settings));
+        let settings =
+            catalog.records::<Job>().map(|job| JobSettings::from_document(&job.settings));
         settings.flatten().any(|settings| settings.keep.is_some())
     }
 

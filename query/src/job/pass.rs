@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use bson::{Bson, DateTime, Document, doc};
 use parking_lot::Mutex;
+use sonde_cluster::Collection;
 use sonde_cluster::clock::Instant;
-use sonde_cluster::{Collection, Job};
 use sonde_cluster::{admin, data};
 use sonde_model::{BUCKET_NANOS, Expiry, MILLI_NANOS, Namespace};
 
@@ -16,6 +16,7 @@ use super::progress::{Marks, Unfinished, mark};
 use super::rows::window_starts;
 use super::window::{Window, Windows};
 use super::{JobSettings, JobStatus, Progress};
+use crate::Job;
 use crate::Queries;
 use crate::error::{Error, ErrorKind, Result, code};
 use crate::output::Replacement;
@@ -185,8 +186,7 @@ impl Runner {
     }
 
     async fn save(&self, progress: &Progress) -> Result<()> {
-        admin::record_job_progress(&self.queries.router, self.job.epoch, progress.to_document()?)
-            .await?;
+        self.job.record_progress(&self.queries.router, progress.to_document()?).await?;
         self.progress.lock().clone_from(progress);
         Ok(())
     }

@@ -41,7 +41,7 @@ pub(super) async fn check_output(
     let catalog = queries.router.sync().await?;
     // The catalog has its own words for a readings collection and another job's output.
     if catalog.collection(into).is_none_or(|found| found.spec.is_some())
-        || catalog.job_into(into).is_some()
+        || catalog.owner_of(into).is_some()
     {
         return Ok(());
     }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use sonde_cluster::Catalog;
 use sonde_model::Namespace;
 
+use super::Job;
 use super::inputs::{Inputs, volatile_message};
 use super::window::{Window, Windows};
 use crate::error::{Error, Result, code};
@@ -84,7 +85,7 @@ impl JobSettings {
                      another job, so each run would call for another; give it another --into"
                 );
                 return Err(Error::invalid(code::BAD_VALUE, message));
-            } else if let Some(job) = catalog.job_into(&name) {
+            } else if let Some(job) = catalog.records::<Job>().find(|job| job.into == name) {
                 let further = Self::from_document(&job.settings)?.inputs(&job.from).collections;
                 unvisited.extend(further.into_iter().filter(|name| seen.insert(name.clone())));
             }

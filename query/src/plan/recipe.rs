@@ -53,7 +53,7 @@ impl Subject {
         Self {
             collection: collection.cloned(),
             is_view: viewed.is_some(),
-            is_job_output: catalog.job_into(name).is_some(),
+            is_job_output: catalog.owner_of(name).is_some(),
             snaps: false,
             on_expired: OnExpired::default(),
         }

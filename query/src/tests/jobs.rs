@@ -1,10 +1,10 @@
 //! Jobs that an earlier release stored, and that could not be created now.
 
 use bson::{DateTime, bson, doc};
-use sonde_cluster::admin;
 use sonde_model::{MILLI_NANOS, ReadingsSpec};
 
 use super::{NOON_MILLIS, Store};
+use crate::Job;
 use crate::{JobSettings, Jobs};
 
 #[tokio::test(flavor = "multi_thread")]
@@ -15,7 +15,7 @@ async fn a_stored_job_that_uses_now_runs_but_is_never_listed_as_current() {
     let pipeline = Some(vec![bson!({ "$set": { "at": "$$NOW" } })]);
     let settings = bson::serialize_to_document(&JobSettings { pipeline, ..JobSettings::default() });
     let (router, into) = (store.node.router(), "plant.output".parse().unwrap());
-    admin::create_job(&router, "old", &store.name, &into, settings.unwrap()).await.unwrap();
+    Job::create(&router, "old", &store.name, &into, settings.unwrap()).await.unwrap();
 
     let jobs = Jobs::start(store.queries.clone());
     for _ in 0..2 {

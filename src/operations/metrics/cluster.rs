@@ -11,6 +11,7 @@ use tokio::time::timeout;
 
 use super::page::{Labels, Page, label};
 use crate::operations::Operations;
+use sonde_query::Job;
 
 /// Long enough to find out that a node or a broker is silent. By default Prometheus waits 10 s.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -25,7 +26,7 @@ pub async fn survey(operations: &Operations) -> Page {
         Some(admin::with_rough_counts(&router, roles).await)
     };
     let jobs = async {
-        if router.catalog().jobs.is_empty() {
+        if router.catalog().records::<Job>().next().is_none() {
             return Some(Vec::new());
         }
         timeout(BRIEFLY, operations.jobs.status()).await.ok()?.ok()

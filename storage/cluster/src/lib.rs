@@ -42,9 +42,9 @@ pub mod rpc;
 mod shard;
 
 pub use admin::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
-pub use catalog::{ALL_DATABASES, Right, User, UserChange};
 pub use catalog::{Balancing, Change, Migration, Move, ShardRecord, ZoneRange};
-pub use catalog::{Catalog, Collection, Job, MAX_REPLICAS, MAX_SHARDS, NodeRecord, Source};
+pub use catalog::{Catalog, Collection, MAX_REPLICAS, MAX_SHARDS, NodeRecord};
+pub use catalog::{Entity, Record, References};
 pub use control::balancer;
 pub use data::{Draft, Revision, Swap};
 pub use error::{Error, Result};

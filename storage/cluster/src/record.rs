@@ -35,7 +35,12 @@ pub(crate) fn wrap(value: &impl Serialize) -> Result<Bytes> {
 }
 
 pub(crate) fn unwrap<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    Ok(decode::<Wrapped<T>>(bytes)?.0.value)
+    Ok(unwrap_first(bytes)?.0)
+}
+
+/// The value that `bytes` begin with, and what follows it.
+pub(crate) fn unwrap_first<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, &[u8])> {
+    decode::<Wrapped<T>>(bytes).map(|(wrapped, rest)| (wrapped.value, rest))
 }
 
 /// Splits off the BSON document that `bytes` begin with.

@@ -9,10 +9,10 @@ use prost::Message;
 use prost_types::{DescriptorProto, FileDescriptorSet};
 use serde_json::{Value, json};
 use sonde::access::rules::{self, Rule};
-use sonde_cluster::Right;
 use tonic::Code;
 
 use super::{Guarded, READING, ROOT, password};
+use sonde::access::Right;
 
 const DESCRIPTORS: &str = concat!(env!("OUT_DIR"), "/descriptors.bin");
 

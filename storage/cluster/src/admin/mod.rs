@@ -10,10 +10,8 @@ pub(crate) mod collections;
 pub(crate) mod expiry_time;
 mod health;
 pub(crate) mod nodes;
-mod records;
 pub(crate) mod retention;
 pub(crate) mod status;
-mod users;
 mod warnings;
 
 pub use chunks::*;
@@ -21,7 +19,5 @@ pub use collections::*;
 pub use expiry_time::*;
 pub use health::*;
 pub use nodes::*;
-pub use records::*;
 pub use retention::*;
 pub use status::*;
-pub use users::*;

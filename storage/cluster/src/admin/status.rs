@@ -219,7 +219,7 @@ async fn count(router: &Router, mut shard: ShardStatus, is_exact: bool) -> Shard
     let mut members: Vec<_> = shard.group.members.iter().collect();
     members.sort_by_key(|member| (member.role, member.lag));
     for member in members.into_iter().filter(|member| member.role <= Role::Secondary) {
-        let call = Weigh { shard: shard.id, layout: router.catalog().layout, is_exact };
+        let call = Weigh { shard: shard.id, generation: router.catalog().generation, is_exact };
         if let Ok(chunks) = router.call(member.node, call).await {
             let mut tallies = BTreeMap::<_, Tally>::new();
             for ChunkWeight { collection, weight, .. } in chunks {

@@ -22,11 +22,11 @@ impl CatalogCache {
         self.0.subscribe()
     }
 
-    /// `news` must have been asked for with the layout of a catalog from this cache.
-    pub fn apply(&self, news: Option<CatalogDelta>) -> Arc<Catalog> {
-        news.and_then(|news| self.get().after(news))
-            .into_iter()
-            .for_each(|it| self.offer(it.into()));
+    /// The delta must have been asked for with the position of a catalog from this cache.
+    pub fn apply(&self, delta: Option<CatalogDelta>) -> Arc<Catalog> {
+        if let Some(newer) = delta.and_then(|delta| delta.apply(&self.get())) {
+            self.offer(newer.into());
+        }
         self.get()
     }
 

@@ -1,68 +1,116 @@
-//! What one node sends another to bring its catalog up to date: of the collections and their
-//! chunks, which are nearly all of it, only those that have changed.
+//! The difference between two versions of the catalog. Nodes send it to each other, and append it
+//! to their copy on disk.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use sonde_model::{Chunk, CollectionId};
 
-use super::{Catalog, Collection};
+use super::{Catalog, Collection, Record, records};
+
+/// How far a node's catalog has got.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Position {
+    pub version: u64,
+    pub generation: u32,
+}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct CatalogDelta {
-    /// With no collections.
-    rest: Catalog,
-    collections: Vec<Item>,
+    /// With no collections and no records.
+    header: Catalog,
+    collections: Vec<ChangedCollection>,
+    records: Vec<Arc<Record>>,
+    /// Only if something has been removed.
+    remaining: Option<Remaining>,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Item {
-    Same(CollectionId),
-    /// With no map, but for the chunks that are new.
-    Changed(Collection, Vec<Chunk>),
-    New(Arc<Collection>),
+enum ChangedCollection {
+    Whole(Arc<Collection>),
+    /// With no chunk map, and beside it the chunks that have changed.
+    Patch(Collection, Vec<Chunk>),
 }
 
-impl Catalog {
-    /// For a node that has the catalog as of layout `known`, or a later one.
-    pub(crate) fn delta_since(&self, known: u32) -> CatalogDelta {
-        let item = |collection: &Arc<Collection>| {
-            let Collection { id, name, spec, chunks, zones, is_tentative, stamp } = &**collection;
-            let chunks = chunks.as_ref().map_or(&[][..], |map| map.chunks());
-            let changed = || chunks.iter().filter(|chunk| chunk.stamp > known);
-            if *stamp <= known {
-                Item::Same(*id)
-            } else if changed().count() == chunks.len() {
-                Item::New(collection.clone())
-            } else {
-                let (name, spec, zones) = (name.clone(), spec.clone(), zones.clone());
-                let (id, is_tentative, stamp) = (*id, *is_tentative, *stamp);
-                let bare = Collection { id, name, spec, chunks: None, zones, is_tentative, stamp };
-                Item::Changed(bare, changed().cloned().collect())
-            }
+#[derive(Serialize, Deserialize)]
+struct Remaining {
+    collections: BTreeSet<CollectionId>,
+    /// By kind and name.
+    records: BTreeSet<(String, String)>,
+}
+
+/// All but the collections and the records. Its size does not grow with those.
+pub(super) fn header(catalog: &Catalog) -> Catalog {
+    Catalog { collections: Default::default(), records: Vec::new(), ..catalog.clone() }
+}
+
+impl Position {
+    pub fn of(catalog: &Catalog) -> Self {
+        Self { version: catalog.version, generation: catalog.generation }
+    }
+}
+
+impl CatalogDelta {
+    /// For a node whose catalog is at `known`, or later.
+    pub fn new(catalog: &Catalog, known: Position) -> Self {
+        let collections = catalog.collections.iter().filter(|it| it.stamp > known.generation);
+        let records =
+            catalog.records.iter().filter(|it| it.version == 0 || it.version > known.version);
+        let remaining = || Remaining {
+            collections: catalog.collections.iter().map(|collection| collection.id).collect(),
+            records: catalog.records.iter().map(|it| (it.kind.clone(), it.name.clone())).collect(),
         };
-        let collections = self.collections.iter().map(item).collect();
-        CatalogDelta { rest: Self { collections: Vec::new(), ..self.clone() }, collections }
+        Self {
+            header: header(catalog),
+            collections: collections
+                .map(|it| ChangedCollection::new(it, known.generation))
+                .collect(),
+            records: records.cloned().collect(),
+            remaining: (catalog.last_removal > known.version).then(remaining),
+        }
     }
 
-    /// `None` unless the news is newer, and was made for this catalog or an earlier one.
-    pub(crate) fn after(&self, news: CatalogDelta) -> Option<Self> {
-        let known = |id| self.collection_with(id).ok();
-        let collection = |item| match item {
-            Item::Same(id) => known(id).cloned(),
-            Item::New(collection) => Some(collection),
-            Item::Changed(bare, changed) => {
-                let mut map = known(bare.id)?.chunks.clone()?;
-                changed.into_iter().for_each(|chunk| map.replace(chunk));
-                Some(Arc::new(Collection { chunks: Some(map), ..bare }))
-            }
+    /// `None` unless the delta is newer than `old`. It must have been made for `old`, or for an
+    /// earlier version.
+    pub fn apply(self, old: &Catalog) -> Option<Catalog> {
+        if self.header.version <= old.version {
+            return None;
+        }
+        let (collections, records) = (old.collections.clone(), old.records.clone());
+        let mut new = Catalog { collections, records, ..self.header };
+        if let Some(Remaining { collections, records }) = self.remaining {
+            new.collections.retain(|collection| collections.contains(&collection.id));
+            new.records.retain(|it| records.contains(&(it.kind.clone(), it.name.clone())));
+        }
+        for changed in self.collections {
+            new.collections.put(changed.apply(old)?);
+        }
+        self.records.into_iter().for_each(|record| records::put(&mut new, record));
+        Some(new)
+    }
+}
+
+impl ChangedCollection {
+    fn new(collection: &Arc<Collection>, known: u32) -> Self {
+        let chunks = collection.chunks.as_ref().map_or(&[][..], |map| map.chunks());
+        let changed = Vec::from_iter(chunks.iter().filter(|chunk| chunk.stamp > known).cloned());
+        if changed.len() == chunks.len() {
+            return Self::Whole(collection.clone());
+        }
+        let Collection { name, spec, zones, .. } = &**collection;
+        let (name, spec, zones) = (name.clone(), spec.clone(), zones.clone());
+        Self::Patch(Collection { name, spec, zones, chunks: None, ..**collection }, changed)
+    }
+
+    fn apply(self, old: &Catalog) -> Option<Arc<Collection>> {
+        let (bare, changed) = match self {
+            Self::Whole(collection) => return Some(collection),
+            Self::Patch(bare, changed) => (bare, changed),
         };
-        let CatalogDelta { rest, collections } =
-            Some(news).filter(|it| it.rest.version > self.version)?;
-        Some(Self {
-            collections: collections.into_iter().map(collection).collect::<Option<_>>()?,
-            ..rest
-        })
+        let mut map = old.collections.with_id(bare.id)?.chunks.clone()?;
+        changed.into_iter().for_each(|chunk| map.replace(chunk));
+        Some(Arc::new(Collection { chunks: Some(map), ..bare }))
     }
 }
 
@@ -91,21 +139,35 @@ mod tests {
     #[test]
     fn one_split_among_many_chunks_sends_two() {
         let old = with_chunks(50_000);
-        let mut new = Catalog { version: 1, ..old.clone() };
+        let mut new = old.clone();
         new.apply(Change::Split { collection: CollectionId(0), points: vec![point(15)] }).unwrap();
-        let sent = record::wrap(&new.delta_since(old.layout)).unwrap();
+        let sent = record::wrap(&CatalogDelta::new(&new, Position::of(&old))).unwrap();
         assert!(sent.len() < 2000 && record::wrap(&new).unwrap().len() > 3_000_000);
-        let caught_up = old.after(record::unwrap(&sent).unwrap()).unwrap();
+        let caught_up = record::unwrap::<CatalogDelta>(&sent).unwrap().apply(&old).unwrap();
         assert_eq!(caught_up.collections[0].chunks, new.collections[0].chunks);
     }
 
     #[test]
-    fn news_brings_any_later_catalog_up_to_date() {
+    fn one_collection_among_many_is_sent_alone_and_a_drop_is_passed_on() {
+        let name = |number: u32| format!("a.c{number}").parse().unwrap();
+        let create = |number| Change::CreateCollection { name: name(number), spec: None };
+        let mut old = with_chunks(1);
+        (0..1000).for_each(|number| old.apply(create(number)).unwrap());
+        let mut new = old.clone();
+        new.apply(create(1000)).unwrap();
+        assert!(record::wrap(&CatalogDelta::new(&new, Position::of(&old))).unwrap().len() < 2000);
+
+        new.apply(Change::DropCollection { name: name(7) }).unwrap();
+        let caught_up = CatalogDelta::new(&new, Position::of(&old)).apply(&old).unwrap();
+        assert_eq!(record::wrap(&caught_up).unwrap(), record::wrap(&new).unwrap());
+    }
+
+    #[test]
+    fn a_delta_brings_any_later_catalog_up_to_date() {
         let (mut random, collection) = (StdRng::seed_from_u64(1), CollectionId(0));
         let mut versions = vec![with_chunks(5)];
         while versions.len() < 200 {
-            let mut next =
-                Catalog { version: versions.len() as u64, ..versions[versions.len() - 1].clone() };
+            let mut next = versions[versions.len() - 1].clone();
             let (at, [from, to]) =
                 (random.random_range(0..50), [(); 2].map(|()| ShardId(random.random_range(0..3))));
             let range = KeyRange { min: point(at), max: point(at + random.random_range(1..9)) };
@@ -133,7 +195,7 @@ mod tests {
             picks.sort_unstable();
             let [asked, held, new] = [0, 1, 2].map(|nth| &versions[picks[nth]]);
             for old in [asked, held] {
-                let caught_up = old.after(new.delta_since(asked.layout)).unwrap();
+                let caught_up = CatalogDelta::new(new, Position::of(asked)).apply(old).unwrap();
                 assert_eq!(caught_up.collections[0].chunks, new.collections[0].chunks);
             }
         }

@@ -54,7 +54,8 @@ impl ExpiryClock {
         let mut state = self.0.lock();
         let (wall, now, recorded) = (crate::clock::now(), Instant::now(), catalog.expiry_time);
         let state = state.get_or_insert_with(|| {
-            let start = recorded.unwrap_or_else(|| wall.min(catalog.latest_time_by_watermarks()));
+            let start = recorded
+                .unwrap_or_else(|| wall.min(super::retention::latest_time_by_watermarks(catalog)));
             State { recorded, count: Count::new(start), read_at: now }
         });
         if let Some(time) = recorded.filter(|_| recorded != state.recorded) {

@@ -1,157 +1,119 @@
 //! The catalog: what exists in the cluster, and where.
+//!
+//! It is a Raft group of its own. A [`Change`] is a log entry, and [`Catalog::after`] makes the next
+//! version of the catalog from it. Versions are immutable, and share what has not changed. Every
+//! node caches the latest that it has heard of, and others bring it up to date with a
+//! [`CatalogDelta`].
+//!
+//! Work follows what has changed. Each collection and each [record](records) has a key of its own in
+//! the catalog's replica, and says when it last changed. So creating the thousandth collection sends
+//! one collection to the other nodes, and has the next flush write one.
 
+mod backup;
 mod cache;
 mod change;
 mod chunks;
+mod collections;
 mod delta;
 pub(crate) mod expiry_clock;
+mod format_2;
 mod machine;
-mod restored;
+mod records;
 mod retention;
 mod topology;
-mod users;
 
 use std::sync::Arc;
 
-use bson::{Bson, DateTime, Document, doc};
+use bson::{DateTime, Document};
 use serde::{Deserialize, Serialize};
-use sonde_model::{ChunkMap, CollectionId, KeyRange, Namespace, Point, ReadingsSpec};
+use sonde_model::{CollectionId, Namespace};
 
+pub(crate) use self::backup::{has_no_migration_between, restored, stop_expiry, with_progress_of};
 pub(crate) use self::cache::CatalogCache;
 pub use self::change::Change;
 pub use self::chunks::{Balancing, Migration, Move, ShardRecord, ZoneRange};
-pub(crate) use self::delta::CatalogDelta;
+pub use self::collections::{Collection, Collections};
+pub(crate) use self::delta::{CatalogDelta, Position};
+pub(crate) use self::format_2::upgrade;
 pub(crate) use self::machine::CatalogMachine;
-pub use self::topology::Placement;
-pub use self::topology::{MAX_REPLICAS, MAX_SHARDS, NodeRecord};
-pub use self::users::{ALL_DATABASES, Right, User, UserChange};
+pub use self::records::{Entity, Record, RecordUpdate, References};
+pub use self::topology::{MAX_REPLICAS, MAX_SHARDS, NodeRecord, Placement};
 use crate::error::{Error, Result};
-use crate::ids::NodeId;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Catalog {
     pub cluster_id: String,
     /// The log index of its last change.
     pub(crate) version: u64,
-    /// Counts the changes other than to sources' and jobs' progress. Nodes pass on only those.
-    pub(crate) layout: u32,
+    /// Counts the changes other than to records' progress. Pings pass on only those.
+    #[serde(rename = "layout")]
+    pub(crate) generation: u32,
+    /// The version that last removed a collection or a record. Format 2 did not record it.
+    #[serde(default = "format_2::unknown_version")]
+    last_removal: u64,
     /// How many members a shard has once there are that many nodes.
     pub replicas: u32,
     pub nodes: Vec<NodeRecord>,
     pub shards: Vec<ShardRecord>,
     /// The catalog's, then each shard's.
     pub(crate) placements: Vec<Placement>,
-    /// In order of name.
-    pub collections: Vec<Arc<Collection>>,
-    pub sources: Vec<Source>,
-    pub jobs: Vec<Job>,
+    pub collections: Collections,
+    /// In order of kind and name.
+    #[serde(default)]
+    records: Vec<Arc<Record>>,
     pub balancing: Balancing,
-    /// In order of name.
-    #[serde(default)]
-    pub users: Vec<User>,
-    /// Whether every node makes its clients sign in. Format 2 did not record it.
-    #[serde(default)]
-    pub requires_auth: Option<bool>,
-    /// The last record of the time that [expiry goes by](crate::catalog::expiry_clock). Format 2 has none.
+    /// The last record of the time that [expiry goes by](expiry_clock). Format 2 has none.
     #[serde(default)]
     pub(crate) expiry_time: Option<DateTime>,
-    /// For the next collection, source, job, epoch or migration.
     next_id: u32,
     /// How many nodes have ever joined.
     nodes_joined: u32,
     shards_made: u32,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Collection {
-    pub id: CollectionId,
-    pub name: Namespace,
-    /// `None` for a plain collection.
-    pub spec: Option<ReadingsSpec>,
-    /// `None` until the first write to a ranged key shows where to cut it.
-    pub chunks: Option<ChunkMap>,
-    /// Sorted and disjoint. Chunks begin and end where they do.
-    pub zones: Vec<ZoneRange>,
-    /// Whether it was made from a shard key alone, so that its first insert may name its fields.
-    #[serde(default)]
-    pub is_tentative: bool,
-    /// The layout that last changed it.
-    pub(crate) stamp: u32,
-}
-
-impl Collection {
-    /// A point as users write it. A plain collection has only the two ends.
-    pub fn bound(&self, point: &Point) -> Document {
-        match &self.spec {
-            Some(spec) => spec.bound(point),
-            None if *point == Point::min() => doc! { "_id": Bson::MinKey },
-            None => doc! { "_id": Bson::MaxKey },
-        }
-    }
-
-    /// A range, for the log.
-    pub(crate) fn describe(&self, range: &KeyRange) -> String {
-        let [min, max] =
-            [&range.min, &range.max].map(|it| Bson::from(self.bound(it)).into_relaxed_extjson());
-        format!("{} from {min} to {max}", self.name)
-    }
-}
-
-/// A stream that feeds a collection. Of its two documents, the catalog reads only the ranks that
-/// [`crate::Router::record_progress`] describes.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Source {
-    /// Never reused.
-    pub id: u32,
-    pub name: String,
-    pub collection: Namespace,
-    /// Rises when its consumer group has begun to count its generations anew.
-    pub era: u32,
-    #[serde(default)]
-    pub is_paused: bool,
-    pub settings: Document,
-    pub progress: Document,
-}
-
-/// A pipeline that keeps one collection up to date from another. The catalog keeps its two
-/// documents without reading them.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Job {
-    /// Never reused.
-    pub id: u32,
-    pub name: String,
-    pub from: Namespace,
-    pub into: Namespace,
-    /// Rises each time that a runner takes the job on, which fences the earlier ones.
-    pub epoch: u32,
-    /// The node that took it on last.
-    pub runner: Option<NodeId>,
-    pub settings: Document,
-    pub progress: Document,
+    /// These three are only in format 2, and [`upgrade`] empties them.
+    #[serde(default, skip_serializing)]
+    users: Vec<Document>,
+    #[serde(default, skip_serializing)]
+    sources: Vec<Document>,
+    #[serde(default, skip_serializing)]
+    jobs: Vec<Document>,
 }
 
 impl Catalog {
-    pub fn job(&self, name: &str) -> Result<&Job> {
-        let missing = || Error::NotFound(format!("there is no job {name:?}; see `sonde job list`"));
-        self.jobs.iter().find(|job| job.name == name).ok_or_else(missing)
-    }
-
-    /// The job whose output a collection is.
-    pub fn job_into(&self, name: &Namespace) -> Option<&Job> {
-        self.jobs.iter().find(|job| job.into == *name)
-    }
-
     pub fn collection(&self, name: &Namespace) -> Option<&Arc<Collection>> {
-        self.position(name).ok().map(|at| &self.collections[at])
+        self.collections.named(name)
     }
 
-    pub fn source(&self, name: &str) -> Option<&Source> {
-        self.sources.iter().find(|source| source.name == name)
+    /// The collection of that name, or the error to show.
+    pub fn existing(&self, name: &Namespace) -> Result<&Arc<Collection>> {
+        self.collection(name).ok_or_else(|| {
+            Error::NotFound(format!("there is no collection {name}; see `sonde collection list`"))
+        })
+    }
+
+    pub fn collection_with(&self, id: CollectionId) -> Result<&Arc<Collection>> {
+        let dropped = || Error::NotFound("the collection has been dropped".into());
+        self.collections.with_id(id).ok_or_else(dropped)
     }
 
     /// Rises with every change but one of progress.
-    pub fn layout(&self) -> u32 {
-        self.layout
+    pub fn generation(&self) -> u32 {
+        self.generation
+    }
+
+    /// A number above all earlier ids of collections, migrations and records. An update of a record
+    /// that uses a collection takes it, so it can be that record's id or epoch.
+    pub fn next_id(&self) -> u32 {
+        self.next_id
+    }
+
+    fn take_id(&mut self) -> u32 {
+        self.next_id += 1;
+        self.next_id - 1
+    }
+
+    /// The generation that the change being applied will have.
+    fn stamp(&self) -> u32 {
+        self.generation + 1
     }
 
     /// Whether it has never had a second node or a collection.
@@ -161,10 +123,6 @@ impl Catalog {
 
     /// Whether the id once named a collection that has since been dropped.
     pub(crate) fn has_dropped(&self, id: CollectionId) -> bool {
-        id.0 < self.next_id && self.collections.iter().all(|collection| collection.id != id)
-    }
-
-    fn position(&self, name: &Namespace) -> std::result::Result<usize, usize> {
-        self.collections.binary_search_by(|collection| collection.name.cmp(name))
+        id.0 < self.next_id && self.collections.with_id(id).is_none()
     }
 }

@@ -73,13 +73,12 @@ impl Catalog {
             cluster_id: token.to_hex(),
             shards: (0..shards).map(shard).collect(),
             shards_made: shards,
-            requires_auth: Some(false),
             expiry_time: Some(crate::clock::now()),
             balancing: Balancing { chunk_size: CHUNK_SIZE, ..Balancing::default() },
             ..Self::default()
         };
-        catalog.set_replicas(replicas)?;
-        catalog.join(token, address, zone);
+        set_replicas(&mut catalog, replicas)?;
+        join(&mut catalog, token, address, zone);
         let founder = MemberId::new(catalog.nodes[0].id, 0);
         let groups = [GroupId::Catalog].into_iter();
         let groups = groups.chain(catalog.shards.iter().map(|shard| GroupId::Shard(shard.id)));
@@ -94,70 +93,74 @@ impl Catalog {
     pub(crate) fn placement(&self, group: GroupId) -> Option<&Placement> {
         self.placements.iter().find(|placement| placement.group == group)
     }
+}
 
-    pub(super) fn node_mut(&mut self, id: NodeId) -> Result<&mut NodeRecord> {
-        let missing = || Error::NotFound(format!("there is no node {id}; see `sonde node list`"));
-        self.nodes.iter_mut().find(|node| node.id == id).ok_or_else(missing)
-    }
+pub(super) fn node_mut(catalog: &mut Catalog, id: NodeId) -> Result<&mut NodeRecord> {
+    let missing = || Error::NotFound(format!("there is no node {id}; see `sonde node list`"));
+    catalog.nodes.iter_mut().find(|node| node.id == id).ok_or_else(missing)
+}
 
-    /// A new node at an old one's address is that one with an empty disk, so it replaces it.
-    pub(super) fn join(&mut self, token: ObjectId, address: String, zone: Option<String>) {
-        if self.nodes.iter().any(|node| node.token == token) {
-            return;
-        }
-        self.nodes.iter_mut().for_each(|node| node.is_leaving |= node.address == address);
-        self.nodes_joined += 1;
-        let id = NodeId(self.nodes_joined);
-        self.nodes.push(NodeRecord { id, address, zone, is_leaving: false, token, run: None });
-        self.forget_departed();
+/// A new node at an old one's address is that one with an empty disk, so it replaces it.
+pub(super) fn join(catalog: &mut Catalog, token: ObjectId, address: String, zone: Option<String>) {
+    if catalog.nodes.iter().any(|node| node.token == token) {
+        return;
     }
+    catalog.nodes.iter_mut().for_each(|node| node.is_leaving |= node.address == address);
+    catalog.nodes_joined += 1;
+    let id = NodeId(catalog.nodes_joined);
+    catalog.nodes.push(NodeRecord { id, address, zone, is_leaving: false, token, run: None });
+    forget_departed(catalog);
+}
 
-    pub(super) fn remove_node(&mut self, id: NodeId) -> Result<()> {
-        self.node_mut(id)?.is_leaving = true;
-        if self.nodes.iter().all(|node| node.is_leaving) {
-            let message = "that is the last node; start another with --join, then remove this one";
-            return Err(Error::Conflict(message.into()));
-        }
-        let staying =
-            |zone| self.nodes.iter().any(|it| !it.is_leaving && it.zone.as_ref() == Some(zone));
-        let mut zones =
-            self.shards.iter().filter_map(|shard| Some((shard.id, shard.zone.as_ref()?)));
-        let own = self.node(id).and_then(|node| node.zone.as_ref());
-        if let Some((shard, zone)) = zones.find(|&(_, zone)| own == Some(zone) && !staying(zone)) {
-            return Err(Error::Conflict(format!(
-                "that is the last node of the zone {zone:?}, which shard {shard} must stay in; \
-                 start another with --zone, or run `sonde shard drain {shard}` first"
-            )));
-        }
-        self.forget_departed();
-        Ok(())
+pub(super) fn remove_node(catalog: &mut Catalog, id: NodeId) -> Result<()> {
+    node_mut(catalog, id)?.is_leaving = true;
+    if catalog.nodes.iter().all(|node| node.is_leaving) {
+        let message = "that is the last node; start another with --join, then remove this one";
+        return Err(Error::Conflict(message.into()));
     }
+    let staying =
+        |zone| catalog.nodes.iter().any(|it| !it.is_leaving && it.zone.as_ref() == Some(zone));
+    let mut zones =
+        catalog.shards.iter().filter_map(|shard| Some((shard.id, shard.zone.as_ref()?)));
+    let own = catalog.node(id).and_then(|node| node.zone.as_ref());
+    if let Some((shard, zone)) = zones.find(|&(_, zone)| own == Some(zone) && !staying(zone)) {
+        return Err(Error::Conflict(format!(
+            "that is the last node of the zone {zone:?}, which shard {shard} must stay in; \
+             start another with --zone, or run `sonde shard drain {shard}` first"
+        )));
+    }
+    forget_departed(catalog);
+    Ok(())
+}
 
-    pub(super) fn set_replicas(&mut self, replicas: u32) -> Result<()> {
-        if !(1..=MAX_REPLICAS).contains(&replicas) {
-            return Err(Error::Invalid(format!("a shard can have 1 to {MAX_REPLICAS} replicas")));
-        }
-        self.replicas = replicas;
-        Ok(())
+pub(super) fn set_replicas(catalog: &mut Catalog, replicas: u32) -> Result<()> {
+    if !(1..=MAX_REPLICAS).contains(&replicas) {
+        return Err(Error::Invalid(format!("a shard can have 1 to {MAX_REPLICAS} replicas")));
     }
+    catalog.replicas = replicas;
+    Ok(())
+}
 
-    pub(super) fn place(&mut self, layout: u32, placements: Vec<Placement>) -> Result<()> {
-        if layout != self.layout {
-            return Err(Error::Conflict("the cluster changed during the planning".into()));
-        }
-        self.placements = placements;
-        Ok(())
+pub(super) fn place(
+    catalog: &mut Catalog,
+    generation: u32,
+    placements: Vec<Placement>,
+) -> Result<()> {
+    if generation != catalog.generation {
+        return Err(Error::Conflict("the cluster changed during the planning".into()));
     }
+    catalog.placements = placements;
+    Ok(())
+}
 
-    pub(super) fn retire(&mut self, group: GroupId, members: &[MemberId]) {
-        for placement in self.placements.iter_mut().filter(|placement| placement.group == group) {
-            placement.retiring.retain(|member| !members.contains(member));
-        }
-        self.forget_departed();
+pub(super) fn retire(catalog: &mut Catalog, group: GroupId, members: &[MemberId]) {
+    for placement in catalog.placements.iter_mut().filter(|placement| placement.group == group) {
+        placement.retiring.retain(|member| !members.contains(member));
     }
+    forget_departed(catalog);
+}
 
-    pub(super) fn forget_departed(&mut self) {
-        let is_needed = |id| self.placements.iter().any(|group| group.member_on(id).is_some());
-        self.nodes.retain(|node| !node.is_leaving || is_needed(node.id));
-    }
+pub(super) fn forget_departed(catalog: &mut Catalog) {
+    let is_needed = |id| catalog.placements.iter().any(|group| group.member_on(id).is_some());
+    catalog.nodes.retain(|node| !node.is_leaving || is_needed(node.id));
 }

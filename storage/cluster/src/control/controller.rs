@@ -93,7 +93,7 @@ impl Controller {
                 )));
             } else if node.state.is_outdated.load(Ordering::Relaxed) {
                 return Err(disk.folder.mark_outdated().await);
-            } else if followed.replace(current.layout) != Some(current.layout) {
+            } else if followed.replace(current.generation) != Some(current.generation) {
                 node.replicas.follow(&current).await?;
             }
             match own {
@@ -215,7 +215,7 @@ impl Controller {
         if placements == catalog.placements {
             return Ok(());
         }
-        router.change(Change::Place { layout: catalog.layout, placements }).await
+        router.change(Change::Place { generation: catalog.generation, placements }).await
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
-use crate::catalog::CatalogDelta;
+use crate::catalog::{CatalogDelta, Position};
 use crate::error::{Error, Result};
 use crate::ids::NodeId;
 use crate::router::Router;
@@ -21,7 +21,7 @@ const AT_MOST_EVERY: Duration = Duration::from_millis(20);
 pub(crate) struct Ping {
     from: Option<NodeId>,
     address: String,
-    layout: u32,
+    known: Position,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -30,7 +30,7 @@ pub(crate) struct Pong {
     address: String,
     report: NodeReport,
     /// If the caller's catalog is older.
-    news: Option<CatalogDelta>,
+    delta: Option<CatalogDelta>,
 }
 
 impl Method for Ping {
@@ -45,7 +45,7 @@ impl Method for Ping {
 impl Ping {
     fn new(router: &Router) -> Self {
         let address = router.host.address.clone();
-        Self { from: router.node_id(), address, layout: router.catalog().layout }
+        Self { from: router.node_id(), address, known: Position::of(&router.catalog()) }
     }
 
     pub async fn handle(self, router: Router) -> Result<Pong> {
@@ -54,7 +54,7 @@ impl Ping {
             node.peers.locate(caller, &self.address);
             node.peers.note_call(caller);
         }
-        if self.layout > router.catalog().layout {
+        if self.known.generation > router.catalog().generation {
             node.ping_now.notify_one();
         }
         let groups = node.replicas.groups();
@@ -66,8 +66,9 @@ impl Ping {
             shortage: node.replicas.shortage(),
         };
         let catalog = router.catalog();
-        let news = (catalog.layout > self.layout).then(|| catalog.delta_since(self.layout));
-        Ok(Pong { from: router.node_id(), address: node.address.clone(), report, news })
+        let delta = (catalog.generation > self.known.generation)
+            .then(|| CatalogDelta::new(&catalog, self.known));
+        Ok(Pong { from: router.node_id(), address: node.address.clone(), report, delta })
     }
 }
 
@@ -134,7 +135,7 @@ async fn ask_seed(router: &Router, seed: &Connection) -> Result<()> {
 }
 
 fn receive_pong(router: &Router, pong: Pong) -> NodeReport {
-    router.host.cache.apply(pong.news);
+    router.host.cache.apply(pong.delta);
     pong.from.into_iter().for_each(|node| router.host.peers.locate(node, &pong.address));
     pong.report
 }

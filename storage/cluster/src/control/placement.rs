@@ -68,7 +68,7 @@ impl Plan<'_> {
     }
 
     fn add(&mut self, at: usize, node: NodeId) {
-        self.groups[at].members.push(MemberId::new(node, self.catalog.layout + 1));
+        self.groups[at].members.push(MemberId::new(node, self.catalog.generation + 1));
     }
 
     fn retire(&mut self, at: usize, member: MemberId) {
@@ -159,9 +159,9 @@ mod tests {
                 return copies;
             }
             let members = placements.iter().flat_map(|group| &group.members);
-            copies += members.filter(|member| member.stamp() > catalog.layout).count();
-            let (layout, planned) = (catalog.layout, placements.clone());
-            catalog.apply(Change::Place { layout, placements }).unwrap();
+            copies += members.filter(|member| member.stamp() > catalog.generation).count();
+            let (generation, planned) = (catalog.generation, placements.clone());
+            catalog.apply(Change::Place { generation, placements }).unwrap();
             for Placement { group, retiring: members, .. } in planned {
                 catalog.apply(Change::Retired { group, members }).unwrap();
             }

@@ -86,15 +86,15 @@ pub(super) async fn last_write(
 
 /// Refuses a collection that only its job may write to.
 pub async fn check_not_job_output(router: &Router, name: &Namespace) -> Result<()> {
-    if router.catalog().job_into(name).is_none() {
+    if router.catalog().owner_of(name).is_none() {
         return Ok(());
     }
     // The cached catalog may be behind.
-    match router.sync().await?.job_into(name) {
-        Some(job) => Err(Error::Conflict(format!(
-            "{name} is the output of the job {:?}, which would overwrite any change; copy it \
-             with $out and change the copy, write elsewhere, or drop the job",
-            job.name
+    match router.sync().await?.owner_of(name) {
+        Some(owner) => Err(Error::Conflict(format!(
+            "{name} is the output of the {0} {1:?}, which would overwrite any change; copy it \
+             with $out and change the copy, write elsewhere, or drop the {0}",
+            owner.kind, owner.name
         ))),
         None => Ok(()),
     }

@@ -82,7 +82,7 @@ pub async fn size_if_primary(router: &Router, collection: &Collection) -> Result
         return Ok(None);
     };
     // Only readings are counted roughly, and that spares merging them.
-    let call = Weigh { shard, layout: router.catalog().layout, is_exact: false };
+    let call = Weigh { shard, generation: router.catalog().generation, is_exact: false };
     let chunks = router.call(node, call).await?;
     let chunk = chunks.iter().find(|chunk| chunk.collection == collection.id);
     Ok(chunk.map(|chunk| chunk.weight.census.tally.bytes))

@@ -9,8 +9,9 @@ use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
 use sonde_model::ShardId;
 
+use super::catalog_copy::{self, CatalogCopy};
 use super::permissions;
-use crate::catalog::{Catalog, User};
+use crate::catalog::{Catalog, Entity};
 use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, NodeId};
 use crate::record;
@@ -41,6 +42,7 @@ struct Identity {
 
 pub(crate) struct Folder {
     path: PathBuf,
+    catalog_copy: tokio::sync::Mutex<CatalogCopy>,
     /// The kernel releases the lock when the process ends, however it ends.
     _lock: File,
 }
@@ -55,7 +57,7 @@ fn unusable(path: &Path, error: io::Error) -> Error {
 
 /// Has a stopped node add `user` to its cluster at its next start, in place of any of that name.
 /// Being able to write in the node's folder is all the proof that this takes.
-pub async fn request_admin_reset(data: &Path, user: &User) -> Result<()> {
+pub async fn request_admin_reset(data: &Path, user: &impl Entity) -> Result<()> {
     let identity = data.join(IDENTITY).metadata().map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => problem(data, "is no node's; give the --data of a data node"),
         _ => problem(data, format!("cannot be read: {error}; run this as the server's user")),
@@ -87,7 +89,7 @@ impl Folder {
             TryLockError::WouldBlock => problem(path, if_in_use),
             TryLockError::Error(error) => unusable(path, error),
         })?;
-        Ok(Self { path: path.to_owned(), _lock: lock })
+        Ok(Self { path: path.to_owned(), catalog_copy: Default::default(), _lock: lock })
     }
 
     pub fn problem(&self, what: impl std::fmt::Display) -> Error {
@@ -118,7 +120,7 @@ impl Folder {
     }
 
     /// The user that [`request_admin_reset`] has left here.
-    pub fn admin_reset(&self) -> Result<Option<User>> {
+    pub fn admin_reset<T: Entity>(&self) -> Result<Option<T>> {
         match fs::read(self.path.join(ADMIN_RESET)) {
             Ok(bytes) => record::unwrap(&bytes).map(Some),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -152,7 +154,7 @@ impl Folder {
             return Err(lost("log"));
         }
         let copy = fs::read(self.path.join(CATALOG_COPY)).ok();
-        let catalog = copy.and_then(|bytes| record::unwrap::<Catalog>(&bytes).ok());
+        let catalog = copy.and_then(|bytes| CatalogCopy::decode(&bytes).ok());
         let catalog = catalog.filter(|catalog| catalog.cluster_id == identity.cluster_id);
         Ok(Some((identity.node_id, catalog.ok_or_else(|| lost(CATALOG_COPY))?)))
     }
@@ -160,6 +162,7 @@ impl Folder {
     /// Makes it a node's. The identity comes last, so a crash leaves it nobody's.
     pub async fn claim(&self, node_id: NodeId, catalog: &Catalog) -> Result<()> {
         fs::create_dir_all(self.log()).map_err(|error| unusable(&self.path, error))?;
+        *self.catalog_copy.lock().await = CatalogCopy::default();
         self.save_catalog(catalog).await?;
         self.save_identity(node_id, catalog).await
     }
@@ -208,7 +211,17 @@ impl Folder {
     }
 
     pub async fn save_catalog(&self, catalog: &Catalog) -> Result<()> {
-        self.replace(CATALOG_COPY, record::wrap(catalog)?.into()).await
+        let mut copy = self.catalog_copy.lock().await;
+        let delta = match copy.advance(catalog)? {
+            catalog_copy::Write::Replace(whole) => return self.replace(CATALOG_COPY, whole).await,
+            catalog_copy::Write::Append(delta) => delta,
+        };
+        let folder = self.path.clone();
+        let append = move |folder: &Path| {
+            let mut file = File::options().append(true).open(folder.join(CATALOG_COPY))?;
+            file.write_all(&delta).and_then(|()| file.sync_data())
+        };
+        blocking(move || append(&folder).map_err(|error| unusable(&folder, error))).await
     }
 
     /// Durably, and in one step.

@@ -6,6 +6,7 @@
 //! that is only a router has a [`Host`] too, with no disk and no replicas.
 
 pub(crate) mod backup_leases;
+mod catalog_copy;
 mod flush_scheduler;
 pub(crate) mod folder;
 mod latency;
@@ -25,9 +26,10 @@ pub use self::latency::Latency;
 pub(crate) use self::replicas::{Disk, Replicas};
 use self::state::NodeState;
 pub use self::traffic::{Protocol, Traffic, TrafficMeter, Writing};
-use crate::catalog::CatalogCache;
 use crate::catalog::expiry_clock::ExpiryClock;
+use crate::catalog::{CatalogCache, Entity};
 use crate::disk_space::Shortage;
+use crate::error::Result;
 use crate::ids::NodeId;
 use crate::memory::MemoryBudget;
 use crate::raft::ClientSession;
@@ -62,6 +64,15 @@ pub struct Unflushed {
 }
 
 impl Host {
+    /// The user that [`folder::request_admin_reset`] has left in this node's folder.
+    pub fn admin_reset<T: Entity>(&self) -> Result<Option<T>> {
+        self.replicas.disk.as_ref().map_or(Ok(None), |disk| disk.folder.admin_reset())
+    }
+
+    pub fn clear_admin_reset(&self) -> Result<()> {
+        self.replicas.disk.iter().try_for_each(|disk| disk.folder.clear_admin_reset())
+    }
+
     pub fn unflushed(&self) -> Unflushed {
         let mut total = Unflushed::default();
         for group in self.replicas.groups() {

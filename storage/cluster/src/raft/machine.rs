@@ -53,6 +53,7 @@ pub(crate) trait StateMachine: Any + Send + Sync {
     /// An error is a fault of this member alone, and stops it.
     fn apply(&self, index: u64, command: &[u8]) -> Result<Reply>;
 
+    /// The state to flush. What this writes to the replica is part of the same flush.
     fn save(&self) -> Result<Vec<u8>>;
 
     fn restore(&self, saved: &[u8]) -> Result<()>;
@@ -137,8 +138,8 @@ impl RaftStateMachine<Types> for Applier {
         let machine = self.home.machine();
         Flush {
             log_bytes: self.progress.take_unflushed_bytes(),
-            frozen: Some(machine.replica().freeze()),
             saved: machine.save(),
+            frozen: Some(machine.replica().freeze()),
             machine,
             applied: self.applied.clone(),
             progress: self.progress.clone(),

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use sonde_model::{Namespace, ShardId};
 
 use super::Router;
-use crate::catalog::{Catalog, CatalogDelta, Change, Collection};
+use crate::catalog::{Catalog, CatalogDelta, Change, Collection, Entity, Position, RecordUpdate};
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, NodeId};
 use crate::raft::{self, Reply, RequestId};
@@ -50,8 +50,8 @@ pub(crate) struct Propose {
     group: GroupId,
     ticket: RequestId,
     command: Bytes,
-    /// The layout to bring up to date, if the sender wants that.
-    known: Option<u32>,
+    /// The sender's catalog, if it wants that brought up to date.
+    known: Option<Position>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,7 +59,7 @@ pub(crate) struct Proposed {
     reply: Reply,
     entries: u64,
     voters: Vec<NodeId>,
-    news: Option<CatalogDelta>,
+    delta: Option<CatalogDelta>,
 }
 
 impl Method for Propose {
@@ -84,7 +84,7 @@ impl Propose {
             reply,
             entries,
             voters,
-            news: self.known.map(|known| router.catalog().delta_since(known)),
+            delta: self.known.map(|known| CatalogDelta::new(&router.catalog(), known)),
         })
     }
 }
@@ -111,16 +111,7 @@ impl AwaitApplied {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct FetchCatalog {
-    version: u64,
-    layout: u32,
-}
-
-impl FetchCatalog {
-    fn after(known: &Catalog) -> Self {
-        Self { version: known.version, layout: known.layout }
-    }
-}
+pub(crate) struct FetchCatalog(Position);
 
 impl Method for FetchCatalog {
     const NAME: &str = "catalog";
@@ -132,7 +123,7 @@ impl FetchCatalog {
         router.host.state.check_unclaimed()?;
         router.host.replicas.group(GroupId::Catalog)?.catch_up().await?;
         let catalog = router.catalog();
-        Ok((catalog.version > self.version).then(|| catalog.delta_since(self.layout)))
+        Ok((catalog.version > self.0.version).then(|| CatalogDelta::new(&catalog, self.0)))
     }
 }
 
@@ -140,10 +131,31 @@ impl Router {
     /// Afterwards the cached catalog shows the change, or the reason why it was refused.
     pub async fn change(&self, change: Change) -> Result<()> {
         let bytes = record::encode(&change, &[])?.into();
-        let known = (!change.is_progress()).then(|| self.catalog().layout);
+        let known = Some(Position::of(&self.catalog()));
         let proposed = propose(self, GroupId::Catalog, bytes, known).await?;
-        self.host.cache.apply(proposed.news);
+        self.host.cache.apply(proposed.delta);
         Ok(proposed.reply?)
+    }
+
+    /// Writes the entity that `update` gives, or deletes it for `None`. `update` is given a catalog
+    /// and the entity in that, and is called again unless that catalog proves to be the latest.
+    pub async fn update_record<T: Entity>(
+        &self,
+        name: &str,
+        update: impl Fn(&Catalog, Option<T>) -> Result<Option<T>>,
+    ) -> Result<()> {
+        self.sync().await?;
+        compare_and_set(self, name, update, false).await
+    }
+
+    /// The same for a change that only says how far the entity has got. It depends on nothing else
+    /// in the catalog, and other nodes hear of it only when they ask.
+    pub async fn update_progress<T: Entity>(
+        &self,
+        name: &str,
+        update: impl Fn(Option<T>) -> Result<T>,
+    ) -> Result<()> {
+        compare_and_set(self, name, |_, old| update(old).map(Some), true).await
     }
 
     pub(crate) async fn command(&self, shard: ShardId, command: &Command) -> Result<()> {
@@ -182,13 +194,13 @@ impl Router {
 
     /// The catalog with every change that was acknowledged before the call.
     pub async fn sync(&self) -> Result<Arc<Catalog>> {
-        let call = FetchCatalog::after(&self.catalog());
+        let call = FetchCatalog(Position::of(&self.catalog()));
         Ok(self.host.cache.apply(self.call_primary(GroupId::Catalog, call).await?))
     }
 
     /// The same if the catalog has a primary just now, and otherwise the cached one.
     pub async fn refresh(&self) -> Arc<Catalog> {
-        let call = FetchCatalog::after(&self.catalog());
+        let call = FetchCatalog(Position::of(&self.catalog()));
         let fetch = async { self.call(self.primary(GroupId::Catalog)?, call).await };
         self.host.cache.apply(fetch.await.ok().flatten())
     }
@@ -224,7 +236,7 @@ async fn propose(
     router: &Router,
     group: GroupId,
     bytes: Bytes,
-    known: Option<u32>,
+    known: Option<Position>,
 ) -> Result<Proposed> {
     let mut issued = router.host.session.issue(group);
     let call = Propose { group, ticket: issued.ticket.clone(), command: bytes, known };
@@ -253,4 +265,22 @@ async fn await_voter(router: &Router, voter: NodeId, call: &AwaitApplied) -> Res
         })?;
     }
     Ok(())
+}
+
+async fn compare_and_set<T: Entity>(
+    router: &Router,
+    name: &str,
+    update: impl Fn(&Catalog, Option<T>) -> Result<Option<T>>,
+    is_progress: bool,
+) -> Result<()> {
+    loop {
+        let seen = router.catalog();
+        let new = update(&seen, seen.record(name).cloned())?;
+        let update = RecordUpdate::new(&seen, name, new.as_ref(), is_progress)?;
+        match router.change(Change::UpdateRecord { update }).await {
+            // Another change has won, and the refusal has brought it to the cache.
+            Err(Error::Stale(_)) => {}
+            outcome => return outcome,
+        }
+    }
 }

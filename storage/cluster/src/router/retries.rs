@@ -44,8 +44,8 @@ impl Retries {
         match error {
             Error::Stale(why) if is_over => return Err(Error::Unavailable(why)),
             Error::Stale(_) => {
-                let known = self.router.catalog().layout;
-                if Box::pin(self.router.refresh()).await.layout != known {
+                let known = self.router.catalog().generation;
+                if Box::pin(self.router.refresh()).await.generation != known {
                     return Ok(());
                 }
             }

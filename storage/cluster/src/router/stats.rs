@@ -18,11 +18,11 @@ pub struct ChunkWeight {
     pub weight: Weight,
 }
 
-/// Weighs a shard's chunks, by a map that is at least as new as `layout`.
+/// Weighs a shard's chunks, by a map that is at least as new as `generation`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Weigh {
     pub shard: ShardId,
-    pub layout: u32,
+    pub generation: u32,
     pub is_exact: bool,
 }
 
@@ -33,7 +33,7 @@ impl Method for Weigh {
 
 impl Weigh {
     pub(crate) async fn handle(self, router: Router) -> Result<Vec<ChunkWeight>> {
-        if router.catalog().layout < self.layout {
+        if router.catalog().generation < self.generation {
             router.refresh().await;
         }
         // A chunk that has just arrived has only a guessed size until it is flushed.
@@ -53,7 +53,7 @@ impl Weigh {
             (router.catalog(), if self.is_exact { Rigour::Exact } else { Rigour::Rough });
         blocking(move || {
             let mut chunks = Vec::new();
-            for collection in &catalog.collections {
+            for collection in catalog.collections.iter() {
                 let ranges = collection.chunks.iter().flat_map(|map| map.on(self.shard));
                 let (collection, ranges) = (collection.id, Vec::from_iter(ranges.cloned()));
                 let mut weights = shard.weigh(collection, &ranges, rigour)?;
@@ -94,6 +94,6 @@ impl FindCuts {
 
 /// A shard's chunks, exactly, from its primary.
 pub async fn weigh(router: &Router, shard: ShardId) -> Result<Vec<ChunkWeight>> {
-    let call = Weigh { shard, layout: router.catalog().layout, is_exact: true };
+    let call = Weigh { shard, generation: router.catalog().generation, is_exact: true };
     router.call_primary(GroupId::Shard(shard), call).await
 }

@@ -64,8 +64,8 @@ fn chunks_of(collection: &Collection) -> &[Chunk] {
 pub(super) struct LoadMonitor {
     /// How long the slowest shard took to answer, the last time.
     pub cost: Duration,
-    /// When each layout was first seen, back to the last that is no longer fresh.
-    layouts: VecDeque<(u32, Instant)>,
+    /// When each generation was first seen, back to the last that is no longer fresh.
+    generations: VecDeque<(u32, Instant)>,
     shards: (Vec<ShardRecord>, Vec<bool>),
     shards_changed: Instant,
     moves: u64,
@@ -80,7 +80,7 @@ impl LoadMonitor {
     pub fn new() -> Self {
         Self {
             cost: Duration::ZERO,
-            layouts: VecDeque::new(),
+            generations: VecDeque::new(),
             shards: Default::default(),
             shards_changed: Instant::now(),
             moves: 0,
@@ -93,11 +93,11 @@ impl LoadMonitor {
     /// Notes the time of what has changed.
     pub fn observe(&mut self, catalog: &Catalog) {
         let now = Instant::now();
-        if self.layouts.back().is_none_or(|last| last.0 != catalog.layout) {
-            self.layouts.push_back((catalog.layout, now));
+        if self.generations.back().is_none_or(|last| last.0 != catalog.generation) {
+            self.generations.push_back((catalog.generation, now));
         }
-        while self.layouts.get(1).is_some_and(|next| now - next.1 >= FRESH) {
-            self.layouts.pop_front();
+        while self.generations.get(1).is_some_and(|next| now - next.1 >= FRESH) {
+            self.generations.pop_front();
         }
         if self.shards.0 != catalog.shards {
             self.shards = (catalog.shards.clone(), vec![true; catalog.shards.len()]);
@@ -109,7 +109,7 @@ impl LoadMonitor {
     }
 
     pub fn unchanged_for(&self) -> Duration {
-        self.layouts.back().map_or(Duration::ZERO, |last| last.1.elapsed())
+        self.generations.back().map_or(Duration::ZERO, |last| last.1.elapsed())
     }
 
     pub fn note_uncut(&mut self, observation: &Observation, split: &Split) {
@@ -131,7 +131,8 @@ impl LoadMonitor {
     pub async fn survey(&mut self, router: &Router) -> Option<Observation> {
         let catalog = router.catalog();
         self.observe(&catalog);
-        let weighing = catalog.shards.iter().map(|shard| weigh(router, shard.id, catalog.layout));
+        let weighing =
+            catalog.shards.iter().map(|shard| weigh(router, shard.id, catalog.generation));
         let answers = futures::future::join_all(weighing).await;
         self.cost = answers.iter().flatten().map(|answer| answer.1).max().unwrap_or_default();
         let mut weights: BTreeMap<_, _> = (catalog.shards.iter().zip(answers))
@@ -185,7 +186,7 @@ impl LoadMonitor {
         weights: &mut BTreeMap<ShardId, impl Iterator<Item = ChunkWeight>>,
     ) -> Option<()> {
         let places: HashMap<_, _> = catalog.shards.iter().map(|shard| shard.id).zip(0..).collect();
-        let settled = self.layouts.front().filter(|it| it.1.elapsed() >= FRESH).map(|it| it.0);
+        let settled = self.generations.front().filter(|it| it.1.elapsed() >= FRESH).map(|it| it.0);
         for (place, collection) in catalog.collections.iter().enumerate() {
             let (start, mut weighed) = (survey.chunks.len(), Vec::new());
             // Its writes are always at the end of the line, wherever that is moved.
@@ -252,10 +253,12 @@ impl LoadMonitor {
 async fn weigh(
     router: &Router,
     shard: ShardId,
-    layout: u32,
+    generation: u32,
 ) -> Result<(Vec<ChunkWeight>, Duration)> {
     let (primary, began) = (router.primary(GroupId::Shard(shard))?, Instant::now());
-    let (router, call) =
-        (router.until(Some(began + WEIGHING_TIMEOUT)), Weigh { shard, layout, is_exact: false });
+    let (router, call) = (
+        router.until(Some(began + WEIGHING_TIMEOUT)),
+        Weigh { shard, generation, is_exact: false },
+    );
     Ok((router.call(primary, call).await?, began.elapsed()))
 }

@@ -10,7 +10,7 @@ use sonde_engine::Resources;
 use super::manifest::{self, Listed, Manifest, damaged};
 use super::target::Target;
 use super::{CATALOG, shard_folder};
-use crate::catalog::{Catalog, Source};
+use crate::catalog::{self, Catalog};
 use crate::error::{Error, Result};
 use crate::host::folder::{self, Folder};
 use crate::ids::GroupId;
@@ -30,13 +30,13 @@ pub struct Restored {
 /// Checks all of a backup before it writes anything. It blocks, and needs no server.
 ///
 /// With `keeps_all`, nothing more expires in the new cluster.
-/// `detach` is given each source and the new cluster's id, to part it from the original's consumers.
+/// `detach` is given the new catalog, to part its sources and jobs from the original cluster.
 /// `report` is told how many bytes have been read, and of how many.
 pub async fn restore(
     backup: &Path,
     data: &Path,
     keeps_all: bool,
-    detach: impl Fn(&mut Source, &str),
+    detach: impl Fn(&mut Catalog) -> Result<()>,
     report: impl Fn(u64, u64),
 ) -> Result<Restored> {
     let (manifest, mut target) = (Manifest::read(backup)?, Target::check(data)?);
@@ -58,13 +58,13 @@ pub async fn restore(
         })?;
     }
     let unreadable = |why| damaged(backup, format!("its catalog cannot be read ({why})"));
-    let (mut catalog, founder) =
-        record::unwrap::<Catalog>(&record).map_err(unreadable)?.restored()?;
-    catalog.sources.iter_mut().for_each(|source| detach(source, &catalog.cluster_id));
+    let saved = catalog::upgrade(record::unwrap(&record).map_err(unreadable)?);
+    let (mut catalog, founder) = catalog::restored(saved)?;
+    detach(&mut catalog)?;
     let taken_at = bson::DateTime::parse_rfc3339_str(&manifest.taken_at).ok();
     catalog.expiry_time = catalog.expiry_time.or(taken_at);
     if keeps_all {
-        catalog.stop_expiry();
+        catalog::stop_expiry(&mut catalog);
     }
     let mut shards = Vec::new();
     for shard in &catalog.shards {

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use super::calls::{Checkpointed, MAX_PIECE_BYTES, Stage};
 use super::shard_folder;
 use super::{BackupFile, CATALOG, Checkpoint, Contents, Piece, ReadPiece, Renew, Verify};
-use crate::catalog::{Catalog, ShardRecord};
+use crate::catalog::{self, Catalog, ShardRecord};
 use crate::error::{Error, Result};
 use crate::host::backup_leases::RENEW_EVERY;
 use crate::host::folder;
@@ -87,8 +87,12 @@ async fn fix_contents(
         let checkpoint = |shard: &ShardRecord| checkpoint(&router, backup, shard.id);
         let shards = try_join_all(first.shards.iter().map(checkpoint).collect::<Vec<_>>()).await;
         let second = router.sync().await?;
-        if second.is_at_rest_since(&first) {
-            return Ok((taken_at, Catalog::clone(&second).with_progress_of(&first), shards?));
+        if catalog::has_no_migration_between(&first, &second) {
+            return Ok((
+                taken_at,
+                catalog::with_progress_of(&first, Catalog::clone(&second)),
+                shards?,
+            ));
         }
     }
     Err(Error::Unavailable("the shards kept changing during the backup; try again".into()))
