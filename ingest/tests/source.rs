@@ -76,8 +76,8 @@ async fn open(folder: &tempfile::TempDir, shards: u32) -> (Node, Sources) {
 
 async fn add(router: &Router, settings: &SourceSettings, spec: Option<ReadingsSpec>) {
     settings.check().unwrap();
-    admin::ensure_collection(&router, &name(), spec).await.unwrap();
-    Source::add(&router, "plant", &name(), settings.to_document()).await.unwrap();
+    admin::ensure_collection(router, &name(), spec).await.unwrap();
+    Source::add(router, "plant", &name(), settings.to_document()).await.unwrap();
 }
 
 async fn until(sources: &Sources, is_reached: impl Fn(&SourceStatus) -> bool) -> SourceStatus {
@@ -96,7 +96,7 @@ async fn drained(sources: &Sources) -> SourceStatus {
 }
 
 async fn readings_by_shard(router: &Router) -> Vec<u64> {
-    let shards = admin::status(&router).await.shards;
+    let shards = admin::status(router).await.shards;
     shards
         .iter()
         .map(|shard| shard.collections.iter().map(|(_, tally)| tally.readings).sum())
@@ -107,8 +107,8 @@ async fn documents(router: &Router, name: &Namespace) -> Vec<Document> {
     let collection = router.catalog().collection(name).unwrap().clone();
     let targets = collection.target(&sonde_model::DeviceSet::all(), sonde_model::TimeRange::ALL);
     let (shard, ranges) = targets.into_iter().next().unwrap();
-    let route = sonde_cluster::route(&router, shard, Default::default(), 0).unwrap();
-    let reader = sonde_cluster::read(&router, route, collection.id, ranges).await.unwrap();
+    let route = sonde_cluster::route(router, shard, Default::default(), 0).unwrap();
+    let reader = sonde_cluster::read(router, route, collection.id, ranges).await.unwrap();
     let snapshot = reader.snapshot().unwrap();
     let all = KeyRange::all();
     snapshot

@@ -68,7 +68,7 @@ impl Lifetime {
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let Some(TimeLimit { end, given }) = self.limit else { return work.await };
-        match tokio::time::timeout_at(end.into(), work).await {
+        match tokio::time::timeout_at(end, work).await {
             Ok(outcome) if outcome.is_ok() || Instant::now() < end => outcome,
             _ => {
                 let message = format!(
@@ -84,6 +84,6 @@ impl Lifetime {
     /// Waits for `work` until the time limit at most.
     pub async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let Some(limit) = self.limit else { return work.await };
-        tokio::time::timeout_at(limit.end.into(), work).await.map_err(|_| limit.expiry())?
+        tokio::time::timeout_at(limit.end, work).await.map_err(|_| limit.expiry())?
     }
 }

@@ -153,18 +153,18 @@ impl LetterQuota {
 }
 
 async fn measure(router: &Router, name: &Namespace, durable: u64) -> Result<Limit, Error> {
-    admin::inherit_zone(&router, &name.rejected(), std::slice::from_ref(name)).await?;
+    admin::inherit_zone(router, &name.rejected(), std::slice::from_ref(name)).await?;
     let catalog = router.until(Some(Instant::now() + CATALOG_PATIENCE)).refresh().await;
     let mut caps = LetterCaps::default();
     if let Some(stored) =
         catalog.collections.iter().find(|it| it.name.as_str() == LetterCaps::COLLECTION)
     {
-        caps.add(data::all_documents(&router, stored).await?);
+        caps.add(data::all_documents(router, stored).await?);
     }
     let cap = caps.of(catalog.existing(name)?, None);
     let room = match catalog.collection(&name.rejected()) {
         _ if cap.drops_oldest => u64::MAX,
-        Some(letters) => cap.max_bytes.saturating_sub(data::plain_size(&router, letters).await?),
+        Some(letters) => cap.max_bytes.saturating_sub(data::plain_size(router, letters).await?),
         None => cap.max_bytes,
     };
     Ok(Limit { max_bytes: cap.max_bytes, reservable: durable.saturating_add(room) })

@@ -115,7 +115,7 @@ impl Run {
             let mut rows = Cursor::open(self.context.target(job.into.clone()), work).await?;
             while let Some(batch) = next_batch(&mut rows).await? {
                 let swaps = batch.iter().map(Swap::delete).collect::<Result<Vec<_>, _>>()?;
-                data::swap_documents(&router, output, &swaps, false).await?;
+                data::swap_documents(router, output, &swaps, false).await?;
             }
         }
         Ok(())

@@ -26,12 +26,12 @@ impl Queries {
             return Ok((0, failures));
         }
         let collection = ensure_editable(router, name).await?;
-        let taken = match data::swap_documents(&router, &collection, &swaps, ordered).await {
+        let taken = match data::swap_documents(router, &collection, &swaps, ordered).await {
             // It was dropped through another node, which the cached catalog did not show.
             Err(Cluster::NotFound(_)) => {
                 router.sync().await?;
                 let collection = ensure_editable(router, name).await?;
-                data::swap_documents(&router, &collection, &swaps, ordered).await?
+                data::swap_documents(router, &collection, &swaps, ordered).await?
             }
             outcome => outcome?,
         };

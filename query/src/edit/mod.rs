@@ -80,7 +80,7 @@ pub struct Edited {
 async fn editable(router: &Router, name: &Namespace) -> Result<Option<Arc<Collection>>> {
     // A collection that is not cached yet is fetched here, and with it its job.
     router.find(name).await?;
-    data::check_not_job_output(&router, name).await?;
+    data::check_not_job_output(router, name).await?;
     Ok(router.catalog().collection(name).cloned())
 }
 
@@ -96,7 +96,7 @@ async fn ensure_editable(router: &Router, name: &Namespace) -> Result<Arc<Collec
             "{name} holds readings, which an upsert does not add; insert the reading"
         ))),
         Some(collection) => Ok(collection),
-        None => Ok(admin::ensure_collection(&router, name, None).await?),
+        None => Ok(admin::ensure_collection(router, name, None).await?),
     }
 }
 

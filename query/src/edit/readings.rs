@@ -65,7 +65,7 @@ impl Run {
         let work = Work::Export(vec![stage], rewrite.variables.clone());
         let mut cursor = Cursor::open(context.target(context.collection.clone()), work).await?;
         let scratch = &context.router.host().scratch;
-        let blank = || Worksheet::new(rewrite.clone(), spec.clone(), sought.clone(), &scratch);
+        let blank = || Worksheet::new(rewrite.clone(), spec.clone(), sought.clone(), scratch);
         let mut worksheet = blank();
         loop {
             match cursor.next_batch().await {

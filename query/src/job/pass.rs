@@ -232,7 +232,7 @@ impl Runner {
         let (mut pending, mut goal) = (failed.collect::<Result<BTreeSet<_>>>()?, Marks::new());
         for shard in router.catalog().shards.iter().map(|shard| shard.id) {
             let mut latest = mark(&progress.seen, shard);
-            for (start, index) in data::changes(&router, shard, from.id, latest).await? {
+            for (start, index) in data::changes(router, shard, from.id, latest).await? {
                 let windows = self
                     .windows
                     .covering(start / MILLI_NANOS, (start + BUCKET_NANOS) / MILLI_NANOS)?;

@@ -27,7 +27,7 @@ impl Output {
         let (Self::Merge(Merge { into: name, .. }) | Self::Replace(name)) = &self;
         let router = &results.context().router;
         router.refresh().await;
-        data::check_not_job_output(&router, name).await?;
+        data::check_not_job_output(router, name).await?;
         match self {
             Self::Merge(merge) => merge.write(results).await,
             Self::Replace(name) => replace(&name, results).await,

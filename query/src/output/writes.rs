@@ -96,8 +96,7 @@ impl Writes {
         match self {
             Self::Documents { swaps, mut keys } if !swaps.is_empty() => {
                 let unmet =
-                    data::swap_guarded(&router, &*target.collection().await?, &swaps, guard)
-                        .await?;
+                    data::swap_guarded(router, &*target.collection().await?, &swaps, guard).await?;
                 *stored += (swaps.len() - unmet.len()) as u64;
                 for (key, inserted_id) in unmet.into_iter().map(|at| std::mem::take(&mut keys[at]))
                 {
@@ -108,9 +107,9 @@ impl Writes {
             Self::Readings { pages, mut keys } if !pages.is_empty() => {
                 let collection = target.collection().await?;
                 let devices = Vec::from_iter(HashSet::from_iter(keys.keys().map(|it| &it.0[..])));
-                data::cut(&router, &collection, devices).await?;
+                data::cut(router, &collection, devices).await?;
                 for page in pages {
-                    let unmet = data::correct_readings(&router, &collection, page, stored).await?;
+                    let unmet = data::correct_readings(router, &collection, page, stored).await?;
                     lost.keys.extend(unmet.iter().filter_map(|identity| keys.remove(identity)));
                 }
             }

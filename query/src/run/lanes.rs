@@ -44,7 +44,7 @@ pub async fn by_deadline<T>(
     let accept = context.lifetime.awaiting(|| named(shards), accept);
     let Some(deadline) = context.deadline else { return accept.await };
     let late = |_| Error::unreachable(shards, "no answer before the deadline");
-    tokio::time::timeout_at(deadline.into(), accept).await.map_err(late)?
+    tokio::time::timeout_at(deadline, accept).await.map_err(late)?
 }
 
 /// Calls `accepted` once every shard has taken its snapshot, and then `consume` with each lane's

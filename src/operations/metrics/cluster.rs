@@ -21,7 +21,7 @@ const BRIEFLY: Duration = Duration::from_secs(2);
 pub async fn survey(operations: &Operations) -> Page {
     let router = &operations.router;
     let cluster = async {
-        let roles = timeout(PATIENCE, admin::roles(&router)).await.ok()?;
+        let roles = timeout(PATIENCE, admin::roles(router)).await.ok()?;
         let router = router.until(Some(Instant::now() + BRIEFLY));
         Some(admin::with_rough_counts(&router, roles).await)
     };

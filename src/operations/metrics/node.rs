@@ -13,7 +13,7 @@ pub fn describe(page: &mut Page, router: &Router) {
     let build = label("version", env!("CARGO_PKG_VERSION"));
     let build = build.and("cluster_id", &router.catalog().cluster_id);
     page.family("sonde_build_info", "This node's version and cluster.", [(build, true)]);
-    page.single("sonde_ready", "Whether /readyz succeeds.", admin::obstacles(&router).is_empty());
+    page.single("sonde_ready", "Whether /readyz succeeds.", admin::obstacles(router).is_empty());
 
     let traffic =
         |door: Protocol| (label("door", door.name()), router.host().traffic.of(door).clone());

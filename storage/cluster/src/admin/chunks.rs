@@ -37,11 +37,10 @@ pub(crate) async fn migrate(router: &Router, migration: Migration) -> Result<()>
     let is_it = |it: &Migration| Migration { id: migration.id, ..it.clone() } == migration;
     let mut retries = router.retries();
     loop {
-        let stuck =
-            watch(&router, |catalog| match catalog.balancing.migrations.iter().any(is_it) {
-                true => Ok(router.primary(GroupId::Shard(migration.from)).err().map(Some)),
-                false => Ok(Some(None)),
-            });
+        let stuck = watch(router, |catalog| match catalog.balancing.migrations.iter().any(is_it) {
+            true => Ok(router.primary(GroupId::Shard(migration.from)).err().map(Some)),
+            false => Ok(Some(None)),
+        });
         let Some(why) = stuck.await? else { break };
         retries.after(why).await.map_err(|why| {
             Error::OutcomeUnknown(format!(
@@ -70,7 +69,7 @@ pub async fn move_chunk(
     let collection = router.sync().await?.existing(name)?.id;
     router.change(Change::Cut { collection, cuts: Vec::new() }).await?;
     loop {
-        let chunk = watch(&router, |catalog| {
+        let chunk = watch(router, |catalog| {
             let chunk = catalog.collection_with(collection)?.map()?.containing(point);
             let busy =
                 catalog.migration_of(chunk.shard).or(catalog.migration_of(catalog.shard(to)?.id));
@@ -81,7 +80,7 @@ pub async fn move_chunk(
         if from == to {
             return Ok(chunk);
         }
-        match migrate(&router, Migration { id: 0, collection, range, from, to, reason }).await {
+        match migrate(router, Migration { id: 0, collection, range, from, to, reason }).await {
             Err(Error::Stale(_)) => {}
             moved => return moved.map(|()| chunk),
         }
@@ -123,7 +122,7 @@ pub async fn add_shard(router: &Router, zone: Option<String>) -> Result<ShardId>
 /// on even if the caller leaves.
 pub async fn drain_shard(router: &Router, shard: ShardId) -> Result<()> {
     router.change(Change::DrainShard { shard }).await?;
-    watch(&router, |catalog| Ok(catalog.shard(shard).is_err().then_some(()))).await
+    watch(router, |catalog| Ok(catalog.shard(shard).is_err().then_some(()))).await
 }
 
 /// Call it before writing data of `sources` to a plain collection. If any of them is pinned, it
@@ -140,7 +139,7 @@ pub async fn inherit_zone(router: &Router, name: &Namespace, sources: &[Namespac
     if zones.is_empty() {
         return Ok(());
     }
-    let collection = super::collections::ensure_collection(&router, name, None).await?;
+    let collection = super::collections::ensure_collection(router, name, None).await?;
     let zone = match (collection.zones.first(), &Vec::from_iter(zones)[..]) {
         (Some(own), zones) if !own.is_inherited || zones == [&own.zone] => own.zone.clone(),
         (_, &[zone]) => {
@@ -157,8 +156,8 @@ pub async fn inherit_zone(router: &Router, name: &Namespace, sources: &[Namespac
         }
     };
     let shards = router.catalog().shards_for(Some(&zone));
-    if !shards.contains(&crate::router::delivery::plain(&router, &collection)?.1) {
-        move_chunk(&router, name, &Point::min(), shards[0]).await?;
+    if !shards.contains(&crate::router::delivery::plain(router, &collection)?.1) {
+        move_chunk(router, name, &Point::min(), shards[0]).await?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ pub fn obstacles(router: &Router) -> Vec<String> {
     let stopping = state.stopping_for().map(|_| "this node is stopping".to_owned());
     let claimed = state.check_unclaimed().err().map(|error| error.to_string());
     let shards = catalog.shards.iter().map(|shard| GroupId::Shard(shard.id));
-    let unled = [GroupId::Catalog].into_iter().chain(shards).filter(|&it| !is_led(&router, it));
+    let unled = [GroupId::Catalog].into_iter().chain(shards).filter(|&it| !is_led(router, it));
     let unled = unled.map(|group| {
         format!("{group} has no primary that this node can reach; see `sonde status`")
     });

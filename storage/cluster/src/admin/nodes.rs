@@ -77,10 +77,10 @@ pub async fn remove_node(router: &Router, name: &str) -> Result<()> {
         named.map(|node| node.id).min_by_key(|&id| (router.is_up(id), id)).ok_or_else(|| {
             Error::NotFound(format!("there is no node {name:?}; see `sonde node list`"))
         })?;
-    await_primaries(&router, node, "the node stays").await?;
+    await_primaries(router, node, "the node stays").await?;
     router.change(Change::RemoveNode { node }).await?;
     while router.catalog().node(node).is_some() {
-        await_primaries(&router, node, "the removal waits").await?;
+        await_primaries(router, node, "the removal waits").await?;
         tokio::time::sleep(POLL_INTERVAL).await;
     }
     Ok(())

@@ -17,22 +17,22 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 /// Changes how long a collection keeps its data, and expires what is older than that.
 pub async fn retain(router: &Router, collection: CollectionId, keep: Keep) -> Result<()> {
     keep.check().map_err(|why| Error::Invalid(why.to_string()))?;
-    let now = super::expiry_time::expiry_time(&router);
+    let now = super::expiry_time::expiry_time(router);
     router.change(Change::Retain { collection, keep, now }).await?;
     let catalog = router.catalog();
-    announce_expiry(&router, catalog.collection_with(collection)?).await;
+    announce_expiry(router, catalog.collection_with(collection)?).await;
     Ok(())
 }
 
 /// Gives a new collection its first watermarks, in place of any that a wall clock gave it.
 pub(super) fn with_first_expiry(router: &Router, spec: ReadingsSpec) -> ReadingsSpec {
     let retention = Retention { expiry: Expiry::NONE, ..spec.retention };
-    ReadingsSpec { retention: retention.at(super::expiry_time::expiry_time(&router)), ..spec }
+    ReadingsSpec { retention: retention.at(super::expiry_time::expiry_time(router)), ..spec }
 }
 
 /// Has the catalog expire what is due.
 pub(crate) async fn advance_expiry(router: &Router) -> Result<()> {
-    let now = super::expiry_time::expiry_time(&router);
+    let now = super::expiry_time::expiry_time(router);
     for due in router.catalog().collections.iter() {
         if due.retention().at(now) != due.retention() {
             let keep = Keep::default();
@@ -44,9 +44,9 @@ pub(crate) async fn advance_expiry(router: &Router) -> Result<()> {
 
 /// The same, and tells the shards without waiting for their primaries to notice.
 pub(super) async fn expire(router: &Router) -> Result<()> {
-    advance_expiry(&router).await?;
+    advance_expiry(router).await?;
     for collection in router.catalog().collections.iter() {
-        announce_expiry(&router, collection).await;
+        announce_expiry(router, collection).await;
     }
     Ok(())
 }

@@ -158,7 +158,7 @@ impl Describe {
 
 /// It waits for no election: what cannot be asked just now shows as down.
 pub async fn status(router: &Router) -> ClusterStatus {
-    let mut status = with_counts(&router, roles(&router).await, true).await;
+    let mut status = with_counts(router, roles(router).await, true).await;
     status.warnings.extend(warnings::of_load(&status));
     status
 }
@@ -166,12 +166,12 @@ pub async fn status(router: &Router) -> ClusterStatus {
 /// Adds to [`roles`] the counts that take no merging. A reading that was sent again
 /// counts again, until its hour is compacted.
 pub async fn with_rough_counts(router: &Router, roles: ClusterStatus) -> ClusterStatus {
-    with_counts(&router, roles, false).await
+    with_counts(router, roles, false).await
 }
 
 async fn with_counts(router: &Router, mut status: ClusterStatus, is_exact: bool) -> ClusterStatus {
     let shards = stream::iter(std::mem::take(&mut status.shards));
-    let counted = shards.map(|shard| count(&router, shard, is_exact));
+    let counted = shards.map(|shard| count(router, shard, is_exact));
     status.shards = counted.buffered(COUNTS_AT_ONCE).collect().await;
     status
 }

@@ -27,7 +27,7 @@ pub async fn delete_buckets(
         Vec::from_iter(by_device_hour.into_iter().map(|(of, bits)| Buckets { of, bits }));
     let mut retries = router.retries();
     while let Some(first) = pending.first() {
-        let current = crate::router::delivery::current(&router, collection)?;
+        let current = crate::router::delivery::current(router, collection)?;
         let (map, key) = (chunk_map(&current)?, readings_spec(&current)?.shard_key);
         let owner = |it: &Buckets| map.containing(&key.point(&it.of.device, it.of.hour)).shard;
         let (shard, end) = (owner(first), Hour(first.of.hour.0 + MAX_HOURS));
@@ -37,7 +37,7 @@ pub async fn delete_buckets(
         let command =
             Command::DeleteBuckets { collection: collection.id, buckets: buckets.clone() };
         let reply = crate::router::delivery::offer(
-            &router,
+            router,
             &current,
             shard,
             &record::encode(&command, &[])?.into(),

@@ -64,7 +64,7 @@ pub async fn revision(router: &Router, name: &Namespace) -> Result<Revision> {
     let Some(collection) = catalog.collection(name) else { return Ok(Revision::default()) };
     let mut indexes = Vec::new();
     for shard in catalog.shards.iter().map(|shard| shard.id) {
-        let index = last_write(&router, shard, collection.id).await?.index;
+        let index = last_write(router, shard, collection.id).await?.index;
         indexes.extend((index > 0).then_some((shard, index)));
     }
     let expiry = Some(collection.retention().expiry);

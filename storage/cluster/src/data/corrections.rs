@@ -56,7 +56,7 @@ pub async fn correct_readings(
     let mut retries = router.retries();
     while !pending.is_empty() {
         let (mut settled, are_made) =
-            match try_entry(&router, collection, &corrections, &pending).await {
+            match try_entry(router, collection, &corrections, &pending).await {
                 Err(stale @ Error::Stale(_)) => {
                     retries.after(stale).await?;
                     continue;
@@ -87,7 +87,7 @@ async fn try_entry(
     corrections: &Arc<Corrections>,
     pending: &Pending,
 ) -> Result<(Vec<u32>, bool)> {
-    let current = crate::router::delivery::current(&router, collection)?;
+    let current = crate::router::delivery::current(router, collection)?;
     let Some(call) = first_part(&current, pending)? else { return Ok((Vec::new(), true)) };
     let fitting = router.call_primary(GroupId::Shard(call.shard), call.clone());
     let chosen = call.device_hours.iter().take(fitting.await?);
@@ -95,7 +95,7 @@ async fn try_entry(
     let command = Command::CorrectReadings { collection: collection.id };
     let (all, taken) = (corrections.clone(), rows.clone());
     let entry = blocking(move || record::encode(&command, &all.take(&taken).encode()?)).await?;
-    match crate::router::delivery::offer(&router, &current, call.shard, &entry.into()).await? {
+    match crate::router::delivery::offer(router, &current, call.shard, &entry.into()).await? {
         Ok(()) => Ok((rows, true)),
         Err(Refusal::Unmet(places)) => {
             Ok((places.iter().filter_map(|&at| rows.get(at as usize).copied()).collect(), false))

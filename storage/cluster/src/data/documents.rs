@@ -34,15 +34,15 @@ pub async fn write_documents(
     collection: &Collection,
     documents: impl IntoIterator<Item = Document> + Send + 'static,
 ) -> Result<()> {
-    super::changes::check_not_job_output(&router, &collection.name).await?;
+    super::changes::check_not_job_output(router, &collection.name).await?;
     if let Some(owner) = collection.name.letters_owner() {
-        Box::pin(crate::admin::inherit_zone(&router, &collection.name, &[owner])).await?;
+        Box::pin(crate::admin::inherit_zone(router, &collection.name, &[owner])).await?;
     }
-    let (collection, shard) = crate::router::delivery::plain(&router, collection)?;
+    let (collection, shard) = crate::router::delivery::plain(router, collection)?;
     let command =
         Command::WriteDocuments { collection: collection.id, fence: router.fence.clone() };
     crate::router::delivery::deliver(
-        &router,
+        router,
         &collection,
         (shard, entries(command, documents).await?),
     )
@@ -51,7 +51,7 @@ pub async fn write_documents(
 
 pub fn draft(router: &Router, collection: &Collection) -> Result<Draft> {
     let ((collection, shard), id) =
-        (crate::router::delivery::plain(&router, collection)?, crate::clock::object_id());
+        (crate::router::delivery::plain(router, collection)?, crate::clock::object_id());
     Ok(Draft { router: router.clone(), collection, shard, id, pages: 0, is_staged: false })
 }
 

@@ -18,7 +18,7 @@ const INLINE_BYTES: usize = 64 << 10;
 ///
 /// The first write to a ranged key cuts it, so it should be a fair sample of the devices.
 pub async fn write_readings(router: &Router, collection: &Collection, batch: Batch) -> Result<()> {
-    write_batch(&router, collection, batch, None).await
+    write_batch(router, collection, batch, None).await
 }
 
 /// The same for a batch that another process encoded. Returns how many rows it had.
@@ -35,13 +35,12 @@ pub async fn write_encoded(
     })
     .await?;
     let rows = batch.len();
-    write_batch(&router, collection, batch, Some(encoded)).await.map(|()| rows)
+    write_batch(router, collection, batch, Some(encoded)).await.map(|()| rows)
 }
 
 /// Cuts a collection at the quantiles of a sample of device keys, unless it is cut already.
 pub async fn cut(router: &Router, collection: &Collection, sample: Vec<&[u8]>) -> Result<()> {
-    if sample.is_empty() || crate::router::delivery::current(&router, collection)?.chunks.is_some()
-    {
+    if sample.is_empty() || crate::router::delivery::current(router, collection)?.chunks.is_some() {
         return Ok(());
     }
     let shards = router.catalog().shards_for(None).len();
@@ -59,9 +58,9 @@ async fn write_batch(
         return Ok(());
     }
     if collection.chunks.is_none() {
-        cut(&router, collection, batch.devices.iter().collect()).await?;
+        cut(router, collection, batch.devices.iter().collect()).await?;
     }
-    let collection = crate::router::delivery::current(&router, collection)?;
+    let collection = crate::router::delivery::current(router, collection)?;
     let (target, fence) = (collection.clone(), router.fence.clone());
     let is_small = batch.heap_bytes() <= INLINE_BYTES;
     let divide = move || match encoded {
@@ -71,7 +70,7 @@ async fn write_batch(
     let parts = if is_small { divide()? } else { blocking(divide).await? };
     // Every part is awaited, so that none is still in flight when the writer goes on.
     let outcomes = join_all(
-        parts.into_iter().map(|part| crate::router::delivery::deliver(&router, &collection, part)),
+        parts.into_iter().map(|part| crate::router::delivery::deliver(router, &collection, part)),
     )
     .await;
     let is_unwritten = |outcome: &Result<()>| matches!(outcome, Err(Error::Unavailable(_)));

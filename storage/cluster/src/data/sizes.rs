@@ -62,21 +62,21 @@ impl AllDocuments {
 /// The bytes of a plain collection's documents, with every acknowledged write. The primary
 /// reads them all if any has changed since it last counted.
 pub async fn plain_size(router: &Router, collection: &Collection) -> Result<u64> {
-    let (collection, shard) = crate::router::delivery::plain(&router, collection)?;
+    let (collection, shard) = crate::router::delivery::plain(router, collection)?;
     let call = PlainSize { shard, collection: collection.id };
     router.call_primary(GroupId::Shard(shard), call).await
 }
 
 /// For a plain collection that is small enough to send in one message.
 pub async fn all_documents(router: &Router, collection: &Collection) -> Result<Vec<Document>> {
-    let (collection, shard) = crate::router::delivery::plain(&router, collection)?;
+    let (collection, shard) = crate::router::delivery::plain(router, collection)?;
     let call = AllDocuments { shard, collection: collection.id };
     router.call_primary(GroupId::Shard(shard), call).await
 }
 
 /// The bytes of a plain collection's documents. `None` unless this node leads its shard.
 pub async fn size_if_primary(router: &Router, collection: &Collection) -> Result<Option<u64>> {
-    let (collection, shard) = crate::router::delivery::plain(&router, collection)?;
+    let (collection, shard) = crate::router::delivery::plain(router, collection)?;
     let primary = router.primary(GroupId::Shard(shard)).ok();
     let Some(node) = primary.filter(|&node| Some(node) == router.node_id()) else {
         return Ok(None);

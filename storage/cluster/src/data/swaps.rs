@@ -58,15 +58,15 @@ pub async fn swap_documents(
     swaps: &[Swap],
     stops: bool,
 ) -> Result<Vec<usize>> {
-    swap(&router, collection, swaps, stops, None).await
+    swap(router, collection, swaps, stops, None).await
 }
 
 /// To be taken before the search whose misses are inserted. The collection may be missing.
 pub async fn insert_guard(router: &Router, name: &Namespace) -> Result<InsertGuard> {
     let Some(collection) = router.find(name).await? else { return Ok(InsertGuard::after(None)) };
     // A shard that the collection has left gives an old guard, which only costs another search.
-    let (_, shard) = crate::router::delivery::plain(&router, &collection)?;
-    Ok(InsertGuard::after(super::changes::last_write(&router, shard, collection.id).await?.guard))
+    let (_, shard) = crate::router::delivery::plain(router, &collection)?;
+    Ok(InsertGuard::after(super::changes::last_write(router, shard, collection.id).await?.guard))
 }
 
 /// As [`swap_documents`], but every insert is unmet if the guard is broken.
@@ -76,7 +76,7 @@ pub async fn swap_guarded(
     swaps: &[Swap],
     guard: Option<InsertGuard>,
 ) -> Result<Vec<usize>> {
-    swap(&router, collection, swaps, false, guard).await
+    swap(router, collection, swaps, false, guard).await
 }
 
 async fn swap(
@@ -96,7 +96,7 @@ async fn swap(
             (next, bytes) = (next + 1, bytes + swap.bytes());
         }
         while !page.is_empty() {
-            let refused = try_swaps(&router, collection, &page, guard).await;
+            let refused = try_swaps(router, collection, &page, guard).await;
             let refused = refused.map_err(|error| match error {
                 Error::Unavailable(why) | Error::Stale(why) if is_partial => {
                     Error::OutcomeUnknown(format!("only some documents were written: {why}"))
@@ -134,8 +134,8 @@ async fn try_swaps(
     let command = Command::SwapDocuments { collection: collection.id, written, guard };
     let (entry, mut retries) = (Bytes::from(record::encode(&command, &payload)?), router.retries());
     loop {
-        let (current, shard) = crate::router::delivery::plain(&router, collection)?;
-        match crate::router::delivery::offer(&router, &current, shard, &entry).await? {
+        let (current, shard) = crate::router::delivery::plain(router, collection)?;
+        match crate::router::delivery::offer(router, &current, shard, &entry).await? {
             Ok(()) => return Ok(Vec::new()),
             Err(Refusal::Unmet(places)) => {
                 return Ok(places

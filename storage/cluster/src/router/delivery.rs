@@ -37,7 +37,7 @@ pub(crate) async fn deliver(
     let mut queue: VecDeque<_> = entries.into_iter().map(|entry| (shard, entry)).collect();
     let (mut retries, mut is_partial) = (router.retries(), false);
     while let Some((shard, entry)) = queue.pop_front() {
-        let reply = offer(&router, collection, shard, &entry).await;
+        let reply = offer(router, collection, shard, &entry).await;
         let stale = match reply.and_then(|reply| Ok(reply?)) {
             Ok(()) => {
                 is_partial = true;
@@ -47,7 +47,7 @@ pub(crate) async fn deliver(
             Err(error) => return Err(partly(is_partial, error)),
         };
         retries.after(stale).await.map_err(|error| partly(is_partial, error))?;
-        let current = current(&router, collection)?;
+        let current = current(router, collection)?;
         for (shard, entries) in blocking(move || reroute(&current, entry)).await?.into_iter().rev()
         {
             entries.into_iter().rev().for_each(|entry| queue.push_front((shard, entry)));
@@ -66,7 +66,7 @@ pub(crate) async fn offer(
     let mut reply: Reply = router.submit(shard, entry.clone()).await?;
     if let Err(Refusal::Unadopted) = reply {
         router.refresh().await;
-        adopt(&router, &*current(&router, collection)?, shard).await?;
+        adopt(router, &*current(router, collection)?, shard).await?;
         reply = router.submit(shard, entry.clone()).await?;
     }
     Ok(reply)
@@ -91,7 +91,7 @@ pub(crate) fn plain(
     if collection.spec.is_some() {
         return Err(Error::Invalid(format!("{} holds readings, not documents", collection.name)));
     }
-    let collection = current(&router, collection)?;
+    let collection = current(router, collection)?;
     let shard = chunk_map(&collection)?.chunks()[0].shard;
     Ok((collection, shard))
 }

@@ -250,7 +250,7 @@ async fn await_voters(
     voters: Vec<NodeId>,
 ) -> Result<()> {
     let call = AwaitApplied { group: GroupId::Shard(shard), entries };
-    try_join_all(voters.into_iter().map(|voter| await_voter(&router, voter, &call))).await.map(drop)
+    try_join_all(voters.into_iter().map(|voter| await_voter(router, voter, &call))).await.map(drop)
 }
 
 async fn await_voter(router: &Router, voter: NodeId, call: &AwaitApplied) -> Result<()> {

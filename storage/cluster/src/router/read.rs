@@ -84,7 +84,7 @@ pub async fn has_fine_times(router: &Router, collection: &Collection) -> Result<
     // No shard refuses this question, so an old map would overlook a new one.
     router.refresh().await;
     'map: loop {
-        let collection = super::delivery::current(&router, collection)?;
+        let collection = super::delivery::current(router, collection)?;
         for (shard, _) in collection.target(&DeviceSet::all(), TimeRange::ALL) {
             let call = HasFineTimes { shard, collection: collection.id };
             match router.call_primary(GroupId::Shard(shard), call).await {
@@ -137,8 +137,8 @@ pub async fn read(
     ranges: Vec<KeyRange>,
 ) -> Result<ShardReader> {
     let shard = match route.from {
-        ReadFrom::Primary => current_shard(&router, route.shard).await,
-        ReadFrom::Secondary => secondary(&router, route.shard, collection),
+        ReadFrom::Primary => current_shard(router, route.shard).await,
+        ReadFrom::Secondary => secondary(router, route.shard, collection),
     };
     let shard = shard.map_err(|why| unavailable(GroupId::Shard(route.shard), why))?;
     Ok(ShardReader { shard, collection, ranges })

@@ -1,8 +1,7 @@
 //! A cluster that is only statistics, for the balancer's tests and its benchmark. A chunk's bytes
 //! and writes are spread evenly over its points, and a plan takes effect at once.
 
-use crate::clock::Instant;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sonde_model::ShardId;
 

@@ -86,7 +86,7 @@ async fn migrate(router: &Router, observation: &Observation, transfer: &Transfer
         let what = collection.describe(&range);
         tracing::info!("moving {what} from shard {from} to shard {to}: {reason}");
         crate::admin::migrate(
-            &router,
+            router,
             Migration { id: 0, collection: collection.id, range, from, to, reason },
         )
         .await

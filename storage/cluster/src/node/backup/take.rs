@@ -48,8 +48,8 @@ pub async fn backup(router: &Router) -> Result<Backup> {
     let (backup, (stage, stages)) =
         (crate::clock::object_id(), watch::channel(Stage::HoldingMoves));
     tokio::spawn(renew_until_dropped(router.until(None), backup, stages));
-    renew(&router, backup, Stage::HoldingMoves).await;
-    let (taken_at, catalog, shards) = fix_contents(&router, backup).await?;
+    renew(router, backup, Stage::HoldingMoves).await;
+    let (taken_at, catalog, shards) = fix_contents(router, backup).await?;
     stage.send_replace(Stage::Copying);
 
     let record = record::wrap(&catalog)?;
@@ -60,7 +60,7 @@ pub async fn backup(router: &Router) -> Result<Backup> {
         let path = |name: &str| shard_folder(shard.shard) + name;
         files.extend(shard.files.iter().map(|it| BackupFile { path: path(&it.path), ..*it }));
         pieces.push(shard_pieces(
-            &router,
+            router,
             backup,
             shard,
             share.clamp(MIN_PIECE_BYTES, MAX_PIECE_BYTES),
@@ -83,8 +83,8 @@ async fn fix_contents(
     backup: ObjectId,
 ) -> Result<(DateTime, Catalog, Vec<Checkpointed>)> {
     for _ in 0..ATTEMPTS {
-        let (taken_at, first) = await_moves(&router).await?;
-        let checkpoint = |shard: &ShardRecord| checkpoint(&router, backup, shard.id);
+        let (taken_at, first) = await_moves(router).await?;
+        let checkpoint = |shard: &ShardRecord| checkpoint(router, backup, shard.id);
         let shards = try_join_all(first.shards.iter().map(checkpoint).collect::<Vec<_>>()).await;
         let second = router.sync().await?;
         if catalog::has_no_migration_between(&first, &second) {
