@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use bson::Document;
+use bson::{Bson, Document};
 use sonde_model::Namespace;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
@@ -112,15 +112,12 @@ impl Client {
     }
 
     pub async fn status(&self) -> Result<v1::StatusResponse> {
-        self.admin().status(v1::StatusRequest {}).await.answer()
+        self.admin().status(()).await.answer()
     }
 
     pub async fn collection(&self, name: &str) -> Result<Option<v1::Collection>> {
-        match self
-            .admin()
-            .get_collection(v1::GetCollectionRequest { collection: name.into() })
-            .await
-        {
+        let request = v1::GetCollectionRequest { collection: name.into() };
+        match self.admin().get_collection(request).await {
             Err(status) if status.code() == Code::NotFound => Ok(None),
             reply => reply.answer().map(Some),
         }
@@ -135,15 +132,24 @@ impl Client {
     }
 
     pub async fn collections(&self) -> Result<Vec<v1::CollectionStatus>> {
-        Ok(self.admin().list_collections(v1::ListCollectionsRequest {}).await.answer()?.collections)
+        Ok(self.admin().list_collections(()).await.answer()?.collections)
     }
 
     pub async fn sources(&self) -> Result<Vec<v1::SourceStatus>> {
-        Ok(self.admin().list_sources(v1::ListSourcesRequest {}).await.answer()?.sources)
+        Ok(self.admin().list_sources(()).await.answer()?.sources)
     }
 
     pub async fn aggregate(&self, collection: &str, pipeline: &str) -> Result<Results> {
         self.aggregate_request(request(collection, pipeline)).await
+    }
+
+    /// All the results of a pipeline that is sent as BSON, so that every value keeps its type.
+    pub async fn rows(&self, collection: &str, stages: Vec<Bson>) -> Result<Vec<Document>> {
+        let mut bson = Vec::new();
+        stages.iter().filter_map(Bson::as_document).try_for_each(|it| it.to_writer(&mut bson))?;
+        let pipeline = Some(Pipeline::PipelineBson(bson.into()));
+        let request = AggregateRequest { pipeline, ..request(collection, "") };
+        self.aggregate_request(request).await?.all().await
     }
 
     pub async fn aggregate_request(&self, request: AggregateRequest) -> Result<Results> {

@@ -3,6 +3,19 @@
 use bson::{Bson, Document};
 use sonde_ingest::BsonParser;
 
+use crate::error::{self, Kind};
+
+/// Reads an option that is a JSON object. Empty text is an empty object.
+pub fn json_object(what: &str, text: &str, example: &str) -> error::Result<Document> {
+    sonde_query::Request::check_text(text)?;
+    let why = match sonde_ingest::parse_json(if text.is_empty() { "{}" } else { text }) {
+        Ok(Bson::Document(object)) => return Ok(object),
+        Ok(_) => String::new(),
+        Err(error) => format!(": {error}"),
+    };
+    Err(Kind::Invalid.error(format!("{what} is not a JSON object{why}; write it like {example}")))
+}
+
 pub fn to_json(document: Document, canonical: bool) -> String {
     let value = Bson::Document(document);
     if canonical { value.into_canonical_extjson() } else { value.into_relaxed_extjson() }

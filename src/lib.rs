@@ -20,7 +20,7 @@ mod allocator;
 pub mod cli;
 pub mod client;
 mod documents;
-mod duration;
+mod error;
 pub mod fleet;
 mod grpc;
 mod http;
@@ -29,6 +29,7 @@ mod operations;
 mod rows;
 mod server;
 mod stopping;
+mod units;
 
 pub use mongo::Conversations;
 

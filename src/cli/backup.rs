@@ -10,11 +10,11 @@ use sonde_cluster::{BackupWriter, Contents, Piece, Restored};
 use sonde_ingest::Source;
 use sonde_query::Job;
 
-use super::output::{note, progress_bar};
-use super::{Session, counted, integer, process};
+use super::output::{counted, integer, note, progress_bar};
+use super::{Session, process};
 use crate::client::Answer;
+use crate::v1::BackupPiece;
 use crate::v1::backup_response::Part;
-use crate::v1::{BackupPiece, BackupRequest};
 
 #[derive(Args)]
 #[command(after_help = "Reads and writes go on meanwhile. It holds every write that was \
@@ -63,9 +63,9 @@ impl Backup {
 
     async fn copy(&self, session: &Session) -> Result<Contents> {
         const GARBLED: &str = "the server's answer is no backup; use a `sonde` of its version";
-        let mut admin = session.connect().await?.admin();
+        let mut admin = session.admin().await?;
         let mut writer = BackupWriter::create(&self.folder)?;
-        let mut messages = admin.backup(BackupRequest {}).await.answer()?;
+        let mut messages = admin.backup(()).await.answer()?;
         let mut next = async || -> Result<_> {
             let message = messages.message().await.map(tonic::Response::new).answer()?;
             Ok(message.and_then(|message| message.part))

@@ -1,14 +1,14 @@
 //! `sonde balancer`.
 
 use anyhow::Result;
-use bson::{DateTime, Document, doc};
+use bson::{Document, doc};
 use clap::Subcommand;
 use indicatif::HumanBytes;
 
-use super::output::{Format, heading, line, note};
-use super::{Session, chunk, counted, integer};
+use super::Session;
+use super::output::{Format, Output, counted, line, note};
 use crate::client::Answer;
-use crate::v1::{Balancer, Drain, GetBalancerRequest, Move, SetBalancerRequest};
+use crate::v1::{Balancer, Move, SetBalancerRequest};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -22,88 +22,55 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, session: &Session) -> Result<()> {
-        let mut admin = session.connect().await?.admin();
+        let mut admin = session.admin().await?;
+        let balancer = match self {
+            Self::On => admin.set_balancer(SetBalancerRequest { on: true }).await.answer()?,
+            Self::Off => admin.set_balancer(SetBalancerRequest { on: false }).await.answer()?,
+            Self::Status => admin.get_balancer(()).await.answer()?,
+        };
+        let state = if balancer.on { "on" } else { "off" };
+        let sentence = format!("The balancer is {state}");
+        let summary = (doc! { "state": state }, &balancer);
+        let summary = session.output.row(&summary, "state, chunkSize, moves, bytesMoved");
         if let Self::Status = self {
-            return show(session, admin.get_balancer(GetBalancerRequest {}).await.answer()?);
-        }
-        let request = SetBalancerRequest { on: matches!(self, Self::On) };
-        let balancer = admin.set_balancer(request).await.answer()?;
-        if !balancer.on && !balancer.under_way.is_empty() {
-            let moves = counted(balancer.under_way.len() as u64, "move");
+            return show(session.output, &balancer, &sentence, summary);
+        } else if !balancer.on && !balancer.under_way.is_empty() {
+            let moves = counted(balancer.under_way.len(), "move");
             note(&format!("Still under way: {moves}. See `sonde balancer status`."));
         }
-        let sentence = format!("The balancer is {}", state(&balancer));
-        session.output.report(&sentence, summary(&balancer))
+        session.output.report(&sentence, summary)
     }
 }
 
-fn state(balancer: &Balancer) -> &'static str {
-    if balancer.on { "on" } else { "off" }
-}
-
-fn summary(balancer: &Balancer) -> Document {
-    doc! {
-        "state": state(balancer),
-        "chunkSize": integer(balancer.chunk_size),
-        "moves": integer(balancer.moves),
-        "bytesMoved": integer(balancer.bytes_moved),
-    }
-}
-
-fn show(session: &Session, balancer: Balancer) -> Result<()> {
-    let moves = |moves: &[Move]| Vec::from_iter(moves.iter().map(|it| move_row(session, it)));
-    let drains = balancer.drains.iter().map(|drain| drain_row(session, drain));
+fn show(output: Output, balancer: &Balancer, state: &str, mut summary: Document) -> Result<()> {
+    let moves = |moves: &[Move]| Vec::from_iter(moves.iter().map(|it| move_row(output, it)));
+    let drains = balancer.drains.iter().map(|it| output.row(it, "shard, chunks, waitingFor"));
     let lists = [
         ("underWay", "Under way", moves(&balancer.under_way)),
         ("draining", "Draining", drains.collect()),
         ("recent", "Last moves", moves(&balancer.recent)),
     ];
-    let mut summary = summary(&balancer);
-    match session.output.format() {
-        Format::Csv => session.output.print([summary]),
+    match output.format() {
+        Format::Csv => output.print([summary]),
         Format::Json => {
             summary.extend(lists.map(|(key, _, rows)| (key.to_owned(), rows.into())));
-            session.output.print([summary])
+            output.print([summary])
         }
         Format::Table => {
             line(&format!(
-                "The balancer is {}. Chunks split past {}. So far: {} of {} in all.",
-                state(&balancer),
+                "{state}. Chunks split past {}. So far: {} of {} in all.",
                 HumanBytes(balancer.chunk_size),
                 counted(balancer.moves, "move"),
                 HumanBytes(balancer.bytes_moved)
             ))?;
-            for (_, title, rows) in lists.into_iter().filter(|(.., rows)| !rows.is_empty()) {
-                heading(title)?;
-                session.output.print(rows)?;
-            }
-            Ok(())
+            lists.into_iter().try_for_each(|(_, title, rows)| output.section(title, rows))
         }
     }
 }
 
-fn move_row(session: &Session, moved: &Move) -> Document {
-    let mut row = Document::new();
-    if let Some(millis) = moved.ended_millis {
-        row.extend(
-            doc! { "at": DateTime::from_millis(millis), "bytes": session.bytes(moved.bytes) },
-        );
-    }
-    row.extend(doc! {
-        "from": integer(moved.from.into()),
-        "to": integer(moved.to.into()),
-        "reason": &moved.reason,
-        "collection": &moved.collection,
-    });
-    row.extend(chunk::bounds(session, moved.range.clone()));
-    row.extend(moved.failure.as_ref().map(|why| ("failure".to_owned(), why.into())));
-    row
-}
-
-fn drain_row(session: &Session, drain: &Drain) -> Document {
-    doc! {
-        "shard": integer(drain.shard.into()),
-        "chunks": integer(drain.chunks.into()),
-        "waitingFor": session.optional(drain.waiting_for.as_deref()),
-    }
+fn move_row(output: Output, moved: &Move) -> Document {
+    let ended = if moved.ended_millis.is_some() { "at, bytes, " } else { "" };
+    let failure = if moved.failure.is_some() { ", failure" } else { "" };
+    let columns = format!("{ended}from, to, reason, collection, min, max{failure}");
+    output.row(&(doc! { "at": moved.ended_millis }, moved), &columns)
 }

@@ -1,14 +1,16 @@
 //! `sonde chunk`.
 
 use anyhow::Result;
-use bson::{Bson, Document, doc};
+use bson::doc;
 use clap::Subcommand;
 use sonde_model::Namespace;
 
-use super::output::{Format, note};
-use super::{Session, integer, rate};
+use super::Session;
+use super::output::integer;
 use crate::client::Answer;
-use crate::v1::{Chunk, KeyRange, ListChunksRequest, MoveChunkRequest, SplitChunkRequest};
+use crate::v1::{KeyRange, ListChunksRequest, MoveChunkRequest, SplitChunkRequest};
+
+const COLUMNS: &str = "min, max, shard, zone, readings, documents, bytes, writes";
 
 #[derive(Subcommand)]
 #[command(after_help = r#"A bound is a JSON object of the shard key's leading fields:
@@ -44,15 +46,14 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, session: &Session) -> Result<()> {
-        let mut admin = session.connect().await?.admin();
+        let mut admin = session.admin().await?;
+        let output = session.output;
         match self {
             Self::List { name } => {
                 let request = ListChunksRequest { collection: name.to_string() };
                 let chunks = admin.list_chunks(request).await.answer()?.chunks;
-                if chunks.is_empty() && session.output.format() == Format::Table {
-                    note(&format!("{name} has no chunks until its first write."));
-                }
-                session.output.print(chunks.into_iter().map(|chunk| row(session, chunk)))
+                let rows = chunks.iter().map(|chunk| output.row(chunk, COLUMNS));
+                output.list(rows, &format!("{name} has no chunks until its first write."))
             }
             Self::Split { name, at } => {
                 let request = SplitChunkRequest { collection: name.to_string(), at_json: at };
@@ -61,57 +62,26 @@ impl Command {
                     true => format!("Split {name} at {}", reply.at_json),
                     false => format!("A chunk of {name} already begins at {}", reply.at_json),
                 };
-                let at = bound(session, &reply.at_json);
-                session.output.report(&sentence, doc! { "at": at, "split": reply.split })
+                output.report(&sentence, output.row(&reply, "at, split"))
             }
-            Self::Move { name, containing, to } => {
-                let request = MoveChunkRequest {
-                    collection: name.to_string(),
-                    containing_json: containing,
-                    to,
-                };
+            Self::Move { name, containing: containing_json, to } => {
+                let request =
+                    MoveChunkRequest { collection: name.to_string(), containing_json, to };
                 let reply = admin.move_chunk(request).await.answer()?;
-                let (chunk, from) = (describe(name.as_str(), &reply.range), reply.from);
-                let sentence = match from == to {
-                    true => format!("Shard {to} already has {chunk}"),
-                    false => format!("Moved {chunk}, which was on shard {from}, to shard {to}"),
+                let chunk = describe(&name, &reply.range);
+                let sentence = match reply.from {
+                    from if from == to => format!("Shard {to} already has {chunk}"),
+                    from => format!("Moved {chunk}, which was on shard {from}, to shard {to}"),
                 };
-                let mut moved = bounds(session, reply.range);
-                moved.extend(doc! { "from": integer(from.into()), "to": integer(to.into()) });
-                session.output.report(&sentence, moved)
+                let moved = (doc! { "to": integer(to) }, reply);
+                output.report(&sentence, output.row(&moved, "min, max, from, to"))
             }
         }
     }
 }
 
-fn row(session: &Session, chunk: Chunk) -> Document {
-    let mut row = bounds(session, chunk.range);
-    row.extend(doc! {
-        "shard": integer(chunk.shard.into()),
-        "zone": session.optional(chunk.zone.as_deref()),
-        "readings": integer(chunk.readings),
-        "documents": integer(chunk.documents),
-        "bytes": session.bytes(chunk.bytes),
-        "writes": rate(chunk.writes),
-    });
-    row
-}
-
-/// A document in JSON, and elsewhere one cell that can be pasted into a command.
-fn bound(session: &Session, json: &str) -> Bson {
-    match session.output.format() {
-        Format::Json => sonde_ingest::parse_json(json).unwrap_or_else(|_| json.into()),
-        Format::Table | Format::Csv => json.into(),
-    }
-}
-
-pub fn bounds(session: &Session, range: Option<KeyRange>) -> Document {
-    let KeyRange { min_json, max_json } = range.unwrap_or_default();
-    doc! { "min": bound(session, &min_json), "max": bound(session, &max_json) }
-}
-
 /// A range, to go in a sentence.
-pub fn describe(collection: &str, range: &Option<KeyRange>) -> String {
+pub fn describe(collection: &Namespace, range: &Option<KeyRange>) -> String {
     let KeyRange { min_json, max_json } = range.clone().unwrap_or_default();
     format!("{collection} from {min_json} to {max_json}")
 }

@@ -2,18 +2,20 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use anyhow::{Result, bail, ensure};
-use bson::{Bson, DateTime, Document, doc};
+use anyhow::{Result, ensure};
+use bson::{Document, doc};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand};
-use sonde_model::{Expiry, Hour, MILLI_NANOS, Namespace, OnConflict, Precision, ReadingsSpec};
+use sonde_model::{Namespace, OnConflict, Precision};
 
-use super::output::{Format, note};
-use super::{Session, duration, integer};
+use super::Session;
+use super::output::{Format, Output, note};
 use crate::client::{Answer, Client};
-use crate::operations::CollectionOptions;
+use crate::units::{format_duration, parse_duration};
 use crate::v1::{self, CreateCollectionRequest, DropCollectionRequest, SetRetentionRequest};
 
+const DEFINITION: &str = "name, kind, deviceFields, timeField, shardKey, precision, onConflict";
+const COUNTS: &str = "chunks, readings, documents, overwrites, bytes, diskBytes";
 const FOREVER: &str = "forever";
 const SIZES: &str = "Sizes are of one replica. bytes is its data before compression. diskBytes is \
                      what its files\nhold, without the latest writes, which are in the log.";
@@ -76,11 +78,11 @@ pub struct Keep {
 }
 
 fn keep_millis(text: &str) -> Result<u64, String> {
-    if text == FOREVER { Ok(0) } else { duration::parse(text).map_err(|why| why + ", or forever") }
+    if text == FOREVER { Ok(0) } else { parse_duration(text).map_err(|why| why + ", or forever") }
 }
 
 fn keep_text(millis: u64) -> String {
-    if millis == 0 { FOREVER.into() } else { duration::format(millis) }
+    if millis == 0 { FOREVER.into() } else { format_duration(millis) }
 }
 
 /// What identifies a collection's documents.
@@ -117,6 +119,7 @@ impl Fields {
 impl Command {
     pub async fn run(self, session: &Session) -> Result<()> {
         let client = session.connect().await?;
+        let output = session.output;
         match self {
             Self::Create { name, fields, shard_key, precision, keep } => {
                 let options = Some(v1::CollectionOptions {
@@ -126,28 +129,22 @@ impl Command {
                     keep_summaries_millis: keep.keep_summaries.unwrap_or_default(),
                     ..fields.options()
                 });
-                let request = CreateCollectionRequest {
-                    collection: name.to_string(),
-                    options,
-                    if_missing: false,
-                };
+                let collection = name.to_string();
+                let request = CreateCollectionRequest { collection, options, if_missing: false };
                 let created = client.admin().create_collection(request).await.answer()?;
                 if let Some(warning) = &created.warning {
                     note(&format!("warning: {warning}"));
                 }
                 let sentence = format!("Created {}", describe(&created));
-                session.output.report(&sentence, definition(session, &created))
+                output.report(&sentence, definition(output, &created))
             }
-            Self::Set { name, keep, yes } => set(session, &client, &name, keep, yes).await,
+            Self::Set { name, keep, yes } => set(output, &client, &name, keep, yes).await,
             Self::List => {
                 let collections = client.collections().await?;
-                if collections.is_empty() && session.output.format() == Format::Table {
-                    note(
-                        "There are no collections. `sonde import` or `sonde source add` makes one.",
-                    );
-                }
-                session.output.print(collections.iter().map(|status| row(session, status)))?;
-                if !collections.is_empty() && session.output.format() == Format::Table {
+                let none =
+                    "There are no collections. `sonde import` or `sonde source add` makes one.";
+                output.list(collections.iter().map(|status| row(output, status)), none)?;
+                if !collections.is_empty() && output.is_table() {
                     note(SIZES);
                 }
                 Ok(())
@@ -158,14 +155,14 @@ impl Command {
                 }
                 let request = DropCollectionRequest { collection: name.to_string() };
                 client.admin().drop_collection(request).await.answer()?;
-                session.output.report(&format!("Dropped {name}"), doc! { "dropped": name.as_str() })
+                output.report(&format!("Dropped {name}"), doc! { "dropped": name.as_str() })
             }
         }
     }
 }
 
 async fn set(
-    session: &Session,
+    output: Output,
     client: &Client,
     name: &Namespace,
     keep: Keep,
@@ -175,7 +172,7 @@ async fn set(
     ensure!(keep_raw.or(keep_summaries).is_some(), "give --keep-raw, --keep-summaries or both");
     let shortest = [keep_raw, keep_summaries].into_iter().flatten().filter(|&it| it > 0).min();
     if let Some(millis) = shortest.filter(|_| !yes && io::stdin().is_terminal()) {
-        let age = duration::format(millis);
+        let age = format_duration(millis);
         let question = format!("Delete the readings of {name} for good once they are {age} old?");
         ensure!(agrees(&question)?, "{name} was not changed");
     }
@@ -185,21 +182,21 @@ async fn set(
         keep_summaries_millis: keep_summaries,
     };
     let changed = client.admin().set_retention(request).await.answer()?;
-    let (raw, summaries) = kept(&changed.options.clone().unwrap_or_default());
+    let (raw, summaries) = kept(&changed);
     let sentence = format!("{name} keeps raw readings: {raw}; summaries: {summaries}");
-    session.output.report(&sentence, definition(session, &changed))
+    output.report(&sentence, definition(output, &changed))
 }
 
 /// How long raw readings are kept in effect, and how long summaries are.
-fn kept(options: &v1::CollectionOptions) -> (String, String) {
+fn kept(collection: &v1::Collection) -> (String, String) {
+    let options = collection.options.clone().unwrap_or_default();
     let (raw, summaries) = (options.keep_raw_millis, options.keep_summaries_millis);
     (keep_text(if raw == 0 { summaries } else { raw }), keep_text(summaries))
 }
 
 fn confirm_drop(name: &Namespace) -> Result<()> {
-    if !io::stdin().is_terminal() {
-        bail!("dropping {name} deletes its data for good; add --yes to go ahead");
-    }
+    let can_ask = io::stdin().is_terminal();
+    ensure!(can_ask, "dropping {name} deletes its data for good; add --yes to go ahead");
     ensure!(agrees(&format!("Drop {name} and delete its data for good?"))?, "{name} was kept");
     Ok(())
 }
@@ -209,26 +206,6 @@ fn agrees(question: &str) -> Result<bool> {
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
     Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
-}
-
-/// An existing collection's spec, with the server's watermarks and not this machine's.
-pub fn stored_spec(collection: &v1::Collection) -> Result<Option<ReadingsSpec>> {
-    let hour = |millis: Option<i64>| {
-        millis.map_or(Expiry::NONE.raw, |millis| Hour::of(millis.saturating_mul(MILLI_NANOS)))
-    };
-    let (raw, summaries) =
-        (hour(collection.raw_from_millis), hour(collection.summaries_from_millis));
-    let mut spec = spec(collection.options.clone())?;
-    if let Some(spec) = &mut spec {
-        spec.retention.expiry = Expiry { raw, summaries };
-        spec.keeps_key_order = collection.keeps_key_order;
-    }
-    Ok(spec)
-}
-
-/// `None` for a plain collection.
-pub fn spec(options: Option<v1::CollectionOptions>) -> Result<Option<ReadingsSpec>> {
-    Ok(CollectionOptions::try_from(options.unwrap_or_default())?.spec()?)
 }
 
 /// A collection's name and identity, to go in a sentence.
@@ -245,51 +222,23 @@ pub fn describe(collection: &v1::Collection) -> String {
     format!("{} ({identity})", collection.name)
 }
 
-fn definition(session: &Session, collection: &v1::Collection) -> Document {
-    let options = collection.options.clone().unwrap_or_default();
-    let (keep_raw, keep_summaries) = kept(&options);
-    let (device_fields, shard_key): (Bson, Bson) = match session.output.format() {
-        Format::Json => {
-            let shard_key = sonde_ingest::parse_json(&options.shard_key_json);
-            (options.device_fields.into(), shard_key.unwrap_or(Bson::Null))
-        }
-        _ => (options.device_fields.join(",").into(), options.shard_key_json.into()),
-    };
-    let mut definition = doc! {
-        "name": &collection.name,
-        "kind": if options.plain { "plain" } else { "readings" },
-        "deviceFields": device_fields,
-        "timeField": options.time_field,
-        "shardKey": shard_key,
-        "precision": options.precision,
-        "onConflict": options.on_conflict,
-    };
-    if let Some(raw_from) = collection.raw_from_millis {
-        definition.extend(doc! {
-            "keepRaw": keep_raw,
-            "keepSummaries": keep_summaries,
-            "rawFrom": DateTime::from_millis(raw_from),
-        });
+fn definition(output: Output, collection: &v1::Collection) -> Document {
+    let is_plain = collection.options.as_ref().is_some_and(|options| options.plain);
+    let kind = if is_plain { "plain" } else { "readings" };
+    let (raw, summaries) = kept(collection);
+    let derived = doc! { "kind": kind, "keepRaw": raw, "keepSummaries": summaries };
+    let mut columns = DEFINITION.to_owned();
+    if collection.raw_from_millis.is_some() {
+        columns += ", keepRaw, keepSummaries, rawFrom";
     }
-    if let Some(from) =
-        collection.summaries_from_millis.filter(|_| session.output.format() == Format::Json)
-    {
-        definition.insert("summariesFrom", DateTime::from_millis(from));
+    if collection.summaries_from_millis.is_some() && output.format() == Format::Json {
+        columns += ", summariesFrom";
     }
-    definition
+    output.row(&(derived, collection), &columns)
 }
 
-pub fn row(session: &Session, status: &v1::CollectionStatus) -> Document {
-    let (collection, tally) =
-        (status.collection.clone().unwrap_or_default(), status.tally.unwrap_or_default());
-    let mut row = definition(session, &collection);
-    row.extend(doc! {
-        "chunks": integer(collection.chunks.into()),
-        "readings": integer(tally.readings),
-        "documents": integer(tally.documents),
-        "overwrites": integer(tally.overwrites),
-        "bytes": session.bytes(tally.bytes),
-        "diskBytes": session.bytes(tally.disk_bytes),
-    });
+pub fn row(output: Output, status: &v1::CollectionStatus) -> Document {
+    let mut row = definition(output, &status.collection.clone().unwrap_or_default());
+    row.extend(output.row(status, COUNTS));
     row
 }

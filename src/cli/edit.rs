@@ -6,8 +6,9 @@ use clap::Args;
 use indicatif::HumanCount;
 use sonde_model::Namespace;
 
+use super::Session;
+use super::output::{counted, integer};
 use super::query::read_argument;
-use super::{Session, counted, integer};
 use crate::client::Answer;
 use crate::v1::{DeleteRequest, EditResponse, UpdateRequest};
 

@@ -8,19 +8,18 @@ use bson::{Bson, Document, doc};
 use bytes::Bytes;
 use clap::Args;
 use indicatif::ProgressBar;
+use serde::Serialize;
 use sonde_cluster::encode_batch;
 use sonde_ingest::{Destination, ImportOptions, Part, Rejection, Rows};
-use sonde_model::{Namespace, OnConflict};
+use sonde_model::Namespace;
 use tokio::sync::mpsc;
 
-use super::collection;
-use super::output::{note, progress_bar};
-use super::{Session, counted, integer};
-use crate::client::{Answer, Client};
-use crate::v1::write_request::Documents;
-use crate::v1::{
-    Collection, CreateCollectionRequest, WriteBatchRequest, WriteConcern, WriteRequest,
-};
+use super::Session;
+use super::output::{counted, integer, note, progress_bar};
+use super::upload::Upload;
+use crate::client::Answer;
+use crate::rows::cell;
+use crate::v1::CollectionOptions;
 
 /// Rejected rows beyond these are only counted, when a person is watching.
 const REJECTIONS_ON_A_TERMINAL: u64 = 100;
@@ -28,6 +27,7 @@ const REJECTIONS_ON_A_TERMINAL: u64 = 100;
 const REQUEST_BYTES: usize = 4 << 20;
 /// Encoded parts are small, and this many keep the parser busy while the server flushes.
 const PARTS_AHEAD: usize = 8;
+const DIALECT: &str = "How the file is written (found in it by default)";
 
 #[derive(Args)]
 #[command(
@@ -41,6 +41,20 @@ pub struct Import {
     /// Where the rows go; created if missing
     #[arg(long, value_name = "DB.COLL", required_unless_present = "dry_run")]
     collection: Option<Namespace>,
+    /// What each write waits for: a majority of its shard's members (1 is served as that), or all
+    #[arg(long, value_name = "majority|all", default_value = "majority")]
+    write_concern: sonde_cluster::WriteConcern,
+    /// Print the rows as they would be stored; needs no server
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+/// The options that HTTP and gRPC take too. [`ImportOptions::set`] reads them all, by name.
+#[derive(Args, Serialize)]
+#[serde(rename_all = "kebab-case")]
+struct Flags {
     /// The field that names the device, like deviceId or meta.sensor; repeat it for several
     #[arg(long, value_name = "PATH")]
     device_field: Vec<String>,
@@ -54,7 +68,7 @@ pub struct Import {
     /// the later winning field by field [default: keep; for line protocol whose device is the
     /// series, merge]
     #[arg(long, value_name = "keep|merge")]
-    on_conflict: Option<OnConflict>,
+    on_conflict: Option<String>,
     /// The device, for a file with no device column [default: the file's name]
     #[arg(long, value_name = "ID", conflicts_with_all = ["device_field", "plain"])]
     device: Option<String>,
@@ -64,63 +78,33 @@ pub struct Import {
     /// An array in each object, whose items are the readings
     #[arg(long, value_name = "PATH")]
     unwind: Option<String>,
-    /// What each write waits for: a majority of its shard's members (1 is served as that), or all
-    #[arg(long, value_name = "majority|all", default_value = "majority")]
-    write_concern: sonde_cluster::WriteConcern,
     /// Replace the stored readings that have the same devices and times as the file's
     #[arg(long)]
     replace: bool,
-    /// Print the rows as they would be stored; needs no server
-    #[arg(long)]
-    dry_run: bool,
-    #[command(flatten)]
-    dialect: Dialect,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "How the file is written (found in it by default)")]
-struct Dialect {
     /// json, bson, csv, tsv, line-protocol or avro
-    #[arg(long, value_name = "FORMAT")]
+    #[arg(long, help_heading = DIALECT, value_name = "FORMAT")]
     input_format: Option<String>,
     /// The text's encoding, like windows-1250 or shift_jis
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, help_heading = DIALECT, value_name = "NAME")]
     encoding: Option<String>,
     /// What is between the cells: tab, space, or a mark like ';'
-    #[arg(long, value_name = "MARK")]
+    #[arg(long, help_heading = DIALECT, value_name = "MARK")]
     separator: Option<String>,
     /// The line that names the columns, or 0 if none does
-    #[arg(long, value_name = "N")]
+    #[arg(long, help_heading = DIALECT, value_name = "N")]
     header_line: Option<String>,
     /// The decimal mark, which tells what 1,234 is
-    #[arg(long, value_name = "point|comma")]
+    #[arg(long, help_heading = DIALECT, value_name = "point|comma")]
     decimal: Option<String>,
     /// The order in dates like 03/04/2024
-    #[arg(long, value_name = "dmy|mdy|ymd")]
+    #[arg(long, help_heading = DIALECT, value_name = "dmy|mdy|ymd")]
     date_order: Option<String>,
     /// A strptime pattern like '%Y%m%d %H%M', or excel for a spreadsheet's day numbers
-    #[arg(long, value_name = "PATTERN", conflicts_with_all = ["date_order", "time_unit"])]
+    #[arg(long, help_heading = DIALECT, value_name = "PATTERN", conflicts_with_all = ["date_order", "time_unit"])]
     time_format: Option<String>,
     /// The unit of times that count from 1970
-    #[arg(long, value_name = "s|ms|us|ns")]
+    #[arg(long, help_heading = DIALECT, value_name = "s|ms|us|ns")]
     time_unit: Option<String>,
-}
-
-impl Dialect {
-    fn apply(&self, options: &mut ImportOptions) -> sonde_ingest::Result<()> {
-        let flags = [
-            ("input-format", &self.input_format),
-            ("encoding", &self.encoding),
-            ("separator", &self.separator),
-            ("header-line", &self.header_line),
-            ("decimal", &self.decimal),
-            ("date-order", &self.date_order),
-            ("time-format", &self.time_format),
-            ("time-unit", &self.time_unit),
-        ];
-        let mut given = flags.into_iter().filter_map(|(flag, value)| Some((flag, value.as_ref()?)));
-        given.try_for_each(|(flag, value)| options.set(flag, value))
-    }
 }
 
 impl Import {
@@ -132,18 +116,13 @@ impl Import {
     }
 
     fn open(&self, destination: Destination<'_>) -> Result<sonde_ingest::Import> {
-        let mut options = ImportOptions {
-            device_fields: self.device_field.clone(),
-            device: self.device.clone(),
-            timezone: self.timezone.clone(),
-            plain: self.plain,
-            on_conflict: self.on_conflict,
-            replace: self.replace,
-            unwind: self.unwind.clone(),
-            ..ImportOptions::default()
-        };
-        self.time_field.iter().try_for_each(|field| options.set("time-field", field))?;
-        self.dialect.apply(&mut options)?;
+        let mut options = ImportOptions::default();
+        for (flag, given) in bson::serialize_to_document(&self.flags)? {
+            let values = given.as_array().map_or(std::slice::from_ref(&given), Vec::as_slice);
+            for value in values.iter().filter(|&value| *value != Bson::Null) {
+                options.set(&flag, &cell::text(value, false))?;
+            }
+        }
         Ok(sonde_ingest::Import::open(&self.file, &options, destination)?)
     }
 
@@ -163,29 +142,26 @@ impl Import {
     }
 
     async fn store(&self, session: &Session, name: &Namespace) -> Result<()> {
-        let client = session.connect().await?;
-        let existing = client.collection(name.as_str()).await?;
-        let spec = existing.as_ref().map(collection::stored_spec).transpose()?;
-        let mut file = self.open(Destination::of(spec.as_ref()))?;
-        if existing.is_some() {
+        let mut upload = Upload::open(session, name, self.write_concern.into()).await?;
+        let mut file = self.open(upload.destination())?;
+        if upload.collection.is_some() {
+            let stored = async |pipeline| upload.client.rows(name.as_str(), pipeline).await;
             for (field, pipeline) in file.untyped_ids() {
-                file.match_ids(&field, &stored_rows(&client, name, pipeline).await?);
+                file.match_ids(&field, &stored(pipeline).await?);
             }
             if let Some(pipeline) = file.untyped_values() {
-                file.match_values(&stored_rows(&client, name, pipeline).await?)?;
+                file.match_values(&stored(pipeline).await?)?;
             }
         }
         file.notes().iter().for_each(|choice| note(choice));
         let noun = if file.spec().is_some() { "reading" } else { "document" };
-        let overwrites_before = if existing.is_some() { client.overwrites(name).await? } else { 0 };
         let mut progress = Progress::new(bar(file.size())?, file.unit());
-        let concern = WriteConcern::from(self.write_concern);
-        let sent = send(&client, name, existing, file, concern, &mut progress).await;
+        let sent = send(&mut upload, file, &mut progress).await;
         progress.bar.finish_and_clear();
         let Progress { stored, rejected, .. } = progress;
         sent.with_context(|| format!("the import stopped after {}", counted(stored, noun)))?;
 
-        let overwrites = client.overwrites(name).await?.saturating_sub(overwrites_before);
+        let overwrites = upload.overwrites().await?;
         if overwrites > 0 {
             note(&format!("{} replaced or changed.", counted(overwrites, "stored reading")));
         }
@@ -204,40 +180,23 @@ impl Import {
     }
 }
 
-async fn stored_rows(
-    client: &Client,
-    name: &Namespace,
-    pipeline: Vec<Bson>,
-) -> Result<Vec<Document>> {
-    let pipeline = Bson::Array(pipeline).into_relaxed_extjson().to_string();
-    client.aggregate(name.as_str(), &pipeline).await?.all().await
-}
-
-/// What a stretch of the file became.
+/// The rows of one request.
 enum Payload {
     Batch(Bytes),
-    Documents(Vec<Bytes>),
+    Documents(Bytes),
 }
 
 async fn send(
-    client: &Client,
-    name: &Namespace,
-    mut collection: Option<Collection>,
+    upload: &mut Upload,
     file: sonde_ingest::Import,
-    concern: WriteConcern,
     progress: &mut Progress,
 ) -> Result<()> {
-    let create = CreateCollectionRequest {
-        collection: name.to_string(),
-        options: Some(file.spec().into()),
-        if_missing: true,
-    };
-    let mut device_sample = Vec::new();
-    if collection.as_ref().is_none_or(|collection| collection.chunks == 0)
+    let options = CollectionOptions::from(file.spec());
+    if upload.needs_sample()
         && let Some(sample) = file.sample()?
     {
         let keys = (0..sample.devices.len() as u32).map(|device| sample.devices.get(device));
-        device_sample = keys.map(Bytes::copy_from_slice).collect();
+        upload.device_sample.replace(keys.map(Bytes::copy_from_slice).collect());
     }
     let (parsed, mut parts) = mpsc::channel(PARTS_AHEAD);
     let parser = tokio::task::spawn_blocking(move || -> Result<()> {
@@ -252,72 +211,46 @@ async fn send(
         }
         Ok(())
     });
-    while let Some((payload, rejections, bytes)) = parts.recv().await {
+    while let Some((payloads, rejections, bytes)) = parts.recv().await {
         progress.reject(&rejections);
-        // Created only now, so that a file with no good row leaves no ill-fitting collection.
-        if payload.is_some() && collection.is_none() {
-            collection = Some(client.admin().create_collection(create.clone()).await.answer()?);
-        }
-        match payload.zip(collection.as_ref()) {
-            Some((Payload::Batch(batch), collection)) => {
-                let request = WriteBatchRequest {
-                    collection: name.to_string(),
-                    collection_id: collection.id,
-                    batch,
-                    device_sample: std::mem::take(&mut device_sample),
-                    write_concern: concern.into(),
-                };
-                let written = client.ingest().write_batch(request).await.answer()?;
-                progress.stored += u64::from(written.stored);
+        for payload in payloads {
+            // Created only now, so that a file with no good row leaves no ill-fitting collection.
+            if upload.collection.is_none() {
+                upload.create(options.clone()).await?;
             }
-            Some((Payload::Documents(requests), _)) => {
-                for documents in requests {
-                    send_documents(client, &create, documents, concern, progress).await?;
-                }
-            }
-            None => {}
+            let written = match payload {
+                Payload::Batch(batch) => upload.send_batch(batch).await,
+                Payload::Documents(bson) => upload.send_plain(upload.name.as_str(), bson).await,
+            };
+            let written = written.answer()?;
+            progress.stored += u64::from(written.stored);
+            progress.rejected += u64::from(written.rejected);
+            written.rejections.iter().for_each(|it| progress.bar.suspend(|| note(&it.reason)));
         }
         progress.bar.inc(bytes);
     }
     parser.await?
 }
 
-async fn send_documents(
-    client: &Client,
-    into: &CreateCollectionRequest,
-    documents: Bytes,
-    concern: WriteConcern,
-    progress: &mut Progress,
-) -> Result<()> {
-    let request = WriteRequest {
-        collection: into.collection.clone(),
-        documents: Some(Documents::DocumentsBson(documents)),
-        options: into.options.clone(),
-        write_concern: concern.into(),
-    };
-    let written = client.ingest().write(request).await.answer()?;
-    progress.stored += u64::from(written.stored);
-    progress.rejected += u64::from(written.rejected);
-    progress.bar.suspend(|| written.rejections.iter().for_each(|each| note(&each.reason)));
-    Ok(())
-}
-
-fn encode(rows: Rows) -> Result<Option<Payload>> {
-    Ok(match rows {
-        _ if rows.is_empty() => None,
-        Rows::Readings(batch) => Some(Payload::Batch(encode_batch(&batch.clustered()).into())),
-        Rows::Documents(documents) => {
-            let (mut requests, mut request) = (Vec::new(), Vec::new());
-            for document in documents {
-                if request.len() >= REQUEST_BYTES {
-                    requests.push(std::mem::take(&mut request).into());
-                }
-                document.to_writer(&mut request)?;
-            }
-            requests.push(request.into());
-            Some(Payload::Documents(requests))
+fn encode(rows: Rows) -> Result<Vec<Payload>> {
+    let mut payloads = Vec::new();
+    match rows {
+        _ if rows.is_empty() => {}
+        Rows::Readings(batch) => {
+            payloads.push(Payload::Batch(encode_batch(&batch.clustered()).into()))
         }
-    })
+        Rows::Documents(documents) => {
+            let mut bson = Vec::new();
+            for document in documents {
+                if bson.len() >= REQUEST_BYTES {
+                    payloads.push(Payload::Documents(std::mem::take(&mut bson).into()));
+                }
+                document.to_writer(&mut bson)?;
+            }
+            payloads.push(Payload::Documents(bson.into()));
+        }
+    }
+    Ok(payloads)
 }
 
 /// Rows as they would be stored.

@@ -1,16 +1,19 @@
 //! `sonde job`.
 
 use anyhow::Result;
-use bson::{Bson, Document, doc};
+use bson::{Document, doc};
 use clap::{Args, Subcommand};
 use sonde_model::Namespace;
 
-use super::output::{Format, note};
+use super::Session;
+use super::output::{Output, integer};
 use super::query::read_argument;
-use super::{Session, duration, integer};
 use crate::client::Answer;
-use crate::v1::{CreateJobRequest, DropJobRequest, JobStatus, ListJobsRequest, RunJobRequest};
+use crate::units::parse_duration;
+use crate::v1::{CreateJobRequest, DropJobRequest, JobStatus, RunJobRequest};
 
+const COLUMNS: &str = "name, from, into, window, refresh, node, pendingWindows, staleSeconds, \
+                       windowsRun, lastError, frozenBefore";
 const EXAMPLES: &str = r#"Examples:
   sonde job create hourly --from plant.readings --into plant.hourly
   sonde job create hot --from plant.readings --into plant.anomalies --keep 30d \
@@ -50,10 +53,10 @@ pub struct Create {
     #[arg(long, value_name = "DB.COLL")]
     into: Namespace,
     /// Whole days, or an even part of a day
-    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = duration::parse)]
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = parse_duration)]
     window: u64,
     /// How often to look for changed windows
-    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration::parse)]
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = parse_duration)]
     refresh: u64,
     /// Stages to run on each window; or @FILE [default: a summary of each device]
     #[arg(long, value_name = "JSON")]
@@ -62,51 +65,43 @@ pub struct Create {
     #[arg(long, value_name = "ZONE", allow_hyphen_values = true)]
     timezone: Option<String>,
     /// Delete windows that ended longer ago than this [default: keep all]
-    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     keep: Option<u64>,
 }
 
 impl Command {
     pub async fn run(self, session: &Session) -> Result<()> {
-        let (mut admin, output) = (session.connect().await?.admin(), &session.output);
+        let mut admin = session.admin().await?;
+        let output = session.output;
         match self {
-            Self::Create(Create {
-                name,
-                from,
-                into,
-                window,
-                refresh,
-                pipeline,
-                timezone,
-                keep,
-            }) => {
+            Self::Create(job) => {
+                let Create { name, from, into, .. } = job;
                 let request = CreateJobRequest {
                     name: name.clone(),
                     from: from.to_string(),
                     into: into.to_string(),
-                    window_millis: window,
-                    refresh_millis: refresh,
-                    timezone,
-                    keep_millis: keep,
-                    pipeline_json: pipeline.map(read_argument).transpose()?,
+                    window_millis: job.window,
+                    refresh_millis: job.refresh,
+                    timezone: job.timezone,
+                    keep_millis: job.keep,
+                    pipeline_json: job.pipeline.map(read_argument).transpose()?,
                 };
+                let report = output.row(&request, "name, from, into");
                 admin.create_job(request).await.answer()?;
                 let sentence = format!(
                     "Created job {name}, which is filling {into}. `sonde job run {name}` waits for it"
                 );
-                output.report(
-                    &sentence,
-                    doc! { "name": name, "from": from.as_str(), "into": into.as_str() },
-                )
+                output.report(&sentence, report)
             }
-            Self::List => list(session, &admin.list_jobs(ListJobsRequest {}).await.answer()?.jobs),
+            Self::List => {
+                let jobs = admin.list_jobs(()).await.answer()?.jobs;
+                let rows = jobs.iter().map(|job| row(output, job));
+                output.list(rows, "There are no jobs. `sonde job create` makes one.")
+            }
             Self::Run { name, all } => {
-                let ran = admin
-                    .run_job(RunJobRequest { name: name.clone(), all })
-                    .await
-                    .answer()?
-                    .windows;
-                let jobs = admin.list_jobs(ListJobsRequest {}).await.answer()?.jobs;
+                let request = RunJobRequest { name: name.clone(), all };
+                let ran = admin.run_job(request).await.answer()?.windows;
+                let jobs = admin.list_jobs(()).await.answer()?.jobs;
                 let frozen = jobs.iter().find(|job| job.name == name);
                 let frozen = frozen.and_then(|job| job.frozen_before_millis);
                 let sentence = match frozen.map(jiff::Timestamp::from_millisecond).transpose()? {
@@ -120,45 +115,15 @@ impl Command {
             }
             Self::Drop { name } => {
                 admin.drop_job(DropJobRequest { name: name.clone() }).await.answer()?;
-                output.report(
-                    &format!("Dropped job {name}; its output stays"),
-                    doc! { "dropped": name },
-                )
+                let sentence = format!("Dropped job {name}; its output stays");
+                output.report(&sentence, doc! { "dropped": name })
             }
         }
     }
 }
 
-fn list(session: &Session, jobs: &[JobStatus]) -> Result<()> {
-    let is_table = session.output.format() == Format::Table;
-    if is_table && jobs.is_empty() {
-        note("There are no jobs. `sonde job create` makes one.");
-    }
-    session.output.print(jobs.iter().map(|job| row(job, is_table)))
-}
-
-fn row(job: &JobStatus, is_brief: bool) -> Document {
-    let mut row = doc! {
-        "name": &job.name,
-        "from": &job.from,
-        "into": &job.into,
-        "window": duration::format(job.window_millis),
-        "refresh": duration::format(job.refresh_millis),
-        "node": &job.node,
-        "pendingWindows": integer(job.pending_windows),
-        "staleSeconds": job.stale_millis as f64 / 1000.0,
-        "windowsRun": integer(job.windows_run),
-        "lastError": &job.last_error,
-        "frozenBefore": job.frozen_before_millis.map(bson::DateTime::from_millis),
-    };
-    if !is_brief {
-        let pipeline =
-            job.pipeline_json.as_deref().and_then(|text| sonde_ingest::parse_json(text).ok());
-        row.extend(doc! {
-            "timezone": &job.timezone,
-            "keep": job.keep_millis.map(duration::format),
-            "pipeline": pipeline.unwrap_or(Bson::Null),
-        });
-    }
-    row
+fn row(output: Output, job: &JobStatus) -> Document {
+    let details = if output.is_table() { "" } else { ", timezone, keep, pipeline" };
+    let stale = doc! { "staleSeconds": job.stale_millis as f64 / 1000.0 };
+    output.row(&(stale, job), &format!("{COLUMNS}{details}"))
 }

@@ -1,14 +1,12 @@
 //! `sonde migrate`. Like `import`, it decodes in the client and sends columnar batches.
 
-use std::cell::RefCell;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
-use bson::{Bson, Document, doc};
+use bson::{Bson, Document, bson, doc};
 use bytes::Bytes;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, value_parser};
-use sonde_ingest::Destination;
 use sonde_ingest::migrate::{
     Event, Fault, IdType, Layout, LayoutOptions, Migration, Outcome, PlanOptions, Source, Strategy,
     Target,
@@ -16,16 +14,14 @@ use sonde_ingest::migrate::{
 use sonde_model::{Expiry, Namespace, Precision};
 use tonic::{Code, Response, Status};
 
-use super::collection::{self, Fields};
-use super::output::{note, progress_bar};
-use super::{Session, counted, duration, integer};
-use crate::client::{self, Answer, Client};
-use crate::v1::aggregate_request::Pipeline;
-use crate::v1::write_request::Documents;
-use crate::v1::{
-    AggregateRequest, Collection, CollectionOptions, CreateCollectionRequest, SetRetentionRequest,
-    WriteBatchRequest, WriteRequest,
-};
+use super::Session;
+use super::collection::Fields;
+use super::output::{counted, integer, note, progress_bar};
+use super::upload::Upload;
+use crate::client::{Answer, Client};
+use crate::documents::json_object;
+use crate::units::format_duration;
+use crate::v1::{Collection, CollectionOptions, SetRetentionRequest, WriteConcern};
 
 #[derive(Args)]
 #[command(
@@ -88,12 +84,8 @@ fn percent(text: &str) -> Result<f64, &'static str> {
 
 impl Migrate {
     pub async fn run(self, session: &Session) -> Result<()> {
-        let filter = match self.filter.as_deref().map(sonde_ingest::parse_json) {
-            None => Document::new(),
-            Some(Ok(Bson::Document(filter))) => filter,
-            Some(Ok(_)) => bail!(r#"--filter must be an object, like {{"site": "north"}}"#),
-            Some(Err(error)) => bail!("cannot read --filter: {error}"),
-        };
+        let filter = self.filter.as_deref().unwrap_or_default();
+        let filter = json_object("--filter", filter, r#"{"site": "north"}"#)?;
         let source = Source::open(&self.uri, &self.from, filter, self.rate).await?;
         source.check(self.options())?;
         match &self.collection {
@@ -121,10 +113,7 @@ impl Migrate {
     }
 
     async fn copy(&self, session: &Session, source: &Source, name: &Namespace) -> Result<()> {
-        let client = session.connect().await?;
-        let existing = client.collection(name.as_str()).await?;
-        let spec = existing.as_ref().map(collection::stored_spec).transpose()?;
-        let destination = Destination::of(spec.as_ref());
+        let mut target = Upload::open(session, name, WriteConcern::Majority).await?;
         let options = LayoutOptions {
             device_fields: self.fields.device_field.clone(),
             time_field: self.fields.time_field.clone(),
@@ -134,15 +123,12 @@ impl Migrate {
             precision: self.precision,
             on_conflict: self.fields.on_conflict,
         };
-        let layout = Layout::choose(source, options, destination).await?;
+        let layout = Layout::choose(source, options, target.destination()).await?;
         let noun = if layout.converter.spec.is_some() { "reading" } else { "document" };
         let source_retention =
             if self.ignore_ttl { None } else { source.retention(&layout.converter).await? };
-        let collection = match existing {
-            Some(collection) => {
-                settle_retention(&client, &collection, source_retention).await?;
-                collection
-            }
+        match &target.collection {
+            Some(existing) => settle_retention(&target.client, existing, source_retention).await?,
             None if layout.is_source_empty() => {
                 note(&format!("There is nothing to copy, so {name} is not created."));
                 return report(session, name, noun, &Outcome::default(), 0);
@@ -154,23 +140,14 @@ impl Migrate {
                     keep_summaries_millis: source_retention.unwrap_or_default(),
                     ..layout.converter.spec.as_ref().into()
                 };
-                let request = CreateCollectionRequest {
-                    collection: name.to_string(),
-                    options: Some(options),
-                    if_missing: true,
-                };
-                let created = client.admin().create_collection(request).await.answer()?;
-                source_retention
-                    .into_iter()
-                    .for_each(|millis| note_retention(name.as_str(), millis));
-                created
+                target.create(options).await?;
+                source_retention.inspect(|&millis| note_retention(name.as_str(), millis));
             }
-        };
+        }
         layout.notes.iter().for_each(|choice| note(choice));
-        let is_uncut = collection.chunks == 0 && layout.converter.spec.is_some();
-        let sample = if is_uncut { layout.device_sample(source).await } else { Vec::new() };
-        let overwrites_before = client.overwrites(name).await?;
-        let target = Server { client, name, id: collection.id, device_sample: sample.into() };
+        if target.needs_sample() && layout.converter.spec.is_some() {
+            target.device_sample.replace(layout.device_sample(source).await);
+        }
 
         let style = "{bar:32} {human_pos} of {human_len} documents, {eta} left";
         let bar = progress_bar(Some(0), style)?;
@@ -195,8 +172,7 @@ impl Migrate {
         let outcome = outcome.map_err(|fault| {
             anyhow!("the migration stopped: {fault}; the same command resumes it")
         })?;
-        let overwritten = target.client.overwrites(name).await?.saturating_sub(overwrites_before);
-        report(session, name, noun, &outcome, overwritten)
+        report(session, name, noun, &outcome, target.overwrites().await?)
     }
 }
 
@@ -206,13 +182,12 @@ async fn settle_retention(
     collection: &Collection,
     source_retention: Option<u64>,
 ) -> Result<()> {
-    let Some(spec) = collection::stored_spec(collection)? else { return Ok(()) };
+    let Some(spec) = collection.spec()? else { return Ok(()) };
     let (name, retention) = (&collection.name, spec.retention);
     match (retention.raw.or(retention.summaries), source_retention) {
         (None, Some(millis)) => {
-            let first = client::request(name, r#"[{"$count": "n"}]"#);
-            if !client.aggregate_request(first).await?.all().await?.is_empty() {
-                let age = duration::format(millis);
+            if !client.rows(name, vec![bson!({ "$count": "n" })]).await?.is_empty() {
+                let age = format_duration(millis);
                 bail!(
                     "the source expires its documents after {age}, but {name} keeps its readings \
                      for ever. To expire those too, first run `sonde collection set {name} \
@@ -229,7 +204,7 @@ async fn settle_retention(
         }
         (Some(own), Some(millis)) if own == millis && retention.summaries == Some(millis) => {}
         (Some(own), Some(millis)) if own >= millis => {
-            let age = duration::format(millis);
+            let age = format_duration(millis);
             note(&format!("{name} keeps its own retention, and not the source's {age}."));
         }
         _ if retention.expiry != Expiry::NONE => note(&format!(
@@ -244,7 +219,7 @@ async fn settle_retention(
 }
 
 fn note_retention(name: &str, millis: u64) {
-    let age = duration::format(millis);
+    let age = format_duration(millis);
     note(&format!(
         "{name} keeps readings and summaries for {age}, the source's expireAfterSeconds."
     ));
@@ -302,65 +277,37 @@ fn report(
     )
 }
 
-/// A collection on a Sonde server, as a migration's target.
-struct Server<'a> {
-    client: Client,
-    name: &'a Namespace,
-    id: u32,
-    /// It goes with every write until one succeeds, since any worker's may be the first.
-    device_sample: RefCell<Vec<Bytes>>,
-}
-
-impl Target for Server<'_> {
+impl Target for Upload {
     fn name(&self) -> &Namespace {
-        self.name
+        &self.name
     }
 
     fn id(&self) -> u32 {
-        self.id
+        self.collection_id()
     }
 
     async fn expiry(&self) -> Result<Expiry, Fault> {
         let expiry = async {
             let found = self.client.collection(self.name.as_str()).await?;
-            let spec = found.as_ref().map(collection::stored_spec).transpose()?.flatten();
+            let spec = found.as_ref().map(Collection::spec).transpose()?.flatten();
             Ok(spec.map_or(Expiry::NONE, |spec| spec.retention.expiry))
         };
         expiry.await.map_err(|error: anyhow::Error| Fault::Passing(error.to_string()))
     }
 
     async fn write_batch(&self, batch: Bytes) -> Result<(), Fault> {
-        let request = WriteBatchRequest {
-            collection: self.name.to_string(),
-            collection_id: self.id,
-            batch,
-            device_sample: self.device_sample.borrow().clone(),
-            ..Default::default()
-        };
-        answer(self.client.ingest().write_batch(request).await)?;
-        self.device_sample.borrow_mut().clear();
-        Ok(())
+        answer(self.send_batch(batch).await).map(drop)
     }
 
     async fn write_documents(&self, name: &str, bson: Bytes) -> Result<Vec<(u32, String)>, Fault> {
-        let request = WriteRequest {
-            collection: name.into(),
-            documents: Some(Documents::DocumentsBson(bson)),
-            options: Some(CollectionOptions { plain: true, ..Default::default() }),
-            ..Default::default()
-        };
-        let written = answer(self.client.ingest().write(request).await)?;
+        let written = answer(self.send_plain(name, bson).await)?;
         Ok(written.rejections.into_iter().map(|it| (it.index, it.reason)).collect())
     }
 
     async fn aggregate(&self, name: &str, pipeline: &[Document]) -> Result<Vec<Document>, Fault> {
-        let mut stages = Vec::new();
-        pipeline.iter().try_for_each(|stage| stage.to_writer(&mut stages))?;
-        let pipeline = Some(Pipeline::PipelineBson(stages.into()));
-        let request = AggregateRequest { pipeline, ..client::request(name, "") };
         let results = async {
             match self.client.collection(name).await? {
-                Some(_) => self.client.aggregate_request(request).await?.all().await,
+                Some(_) => self.client.rows(name, pipeline.iter().map(Bson::from).collect()).await,
                 None => Ok(Vec::new()),
             }
         };

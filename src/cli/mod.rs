@@ -1,19 +1,26 @@
 //! The command line. Results go to stdout, and everything else to stderr.
+//!
+//! Each command is a clap type with a `run` method. Most build one message of `v1` from their
+//! flags, send it, and hand the answer to `output`, which prints it in the chosen `--format`:
+//!
+//! ```text
+//! sonde chunk list a.b -> ListChunksRequest -> Chunk, ... -> output.row(chunk, "min, max, shard")
+//! ```
+//!
+//! `serve` and `demo` run a node instead. `import` and `migrate` parse in this process, and send
+//! columnar batches through `upload`.
 
 mod access;
 mod backup;
 mod balancer;
 mod chunk;
-mod clock;
+mod cluster;
 mod collection;
-mod completions;
 mod demo;
 mod edit;
-mod export;
 mod import;
 mod job;
 mod migrate;
-mod node;
 mod output;
 mod process;
 mod query;
@@ -21,23 +28,21 @@ mod rejected;
 mod serve;
 mod settings;
 mod shard;
-mod size;
 mod source;
 mod status;
+mod upload;
 mod user;
 mod zone;
 
+use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
-use bson::{Bson, doc};
-use clap::{Parser, Subcommand};
-use indicatif::{HumanBytes, HumanCount};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::client::{Answer, Client};
-use crate::duration;
-use crate::v1::CompactRequest;
-use output::{Format, Output};
+use crate::client::{Channel, Client};
+use crate::v1::admin_client::AdminClient;
+use output::Output;
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:7400";
 
@@ -68,20 +73,8 @@ impl Session {
         Client::connect_as(&self.server, self.login.login()?).await
     }
 
-    /// Null in JSON, and an empty cell elsewhere.
-    fn optional(&self, text: Option<&str>) -> Bson {
-        match text {
-            None if self.output.format() == Format::Json => Bson::Null,
-            text => text.unwrap_or_default().into(),
-        }
-    }
-
-    /// A size that people can read in a table, and programs elsewhere.
-    fn bytes(&self, bytes: u64) -> Bson {
-        match self.output.format() {
-            Format::Table => HumanBytes(bytes).to_string().into(),
-            Format::Json | Format::Csv => integer(bytes),
-        }
+    async fn admin(&self) -> Result<AdminClient<Channel>> {
+        Ok(self.connect().await?.admin())
     }
 }
 
@@ -95,12 +88,12 @@ enum Command {
     Status,
     /// List and remove nodes
     #[command(subcommand)]
-    Node(node::Command),
+    Node(cluster::Node),
     /// Add, list and remove users, and change their rights and passwords
     #[command(subcommand)]
     User(user::Command),
     /// Show or change how many replicas each shard has
-    Replicas(node::Replicas),
+    Replicas(cluster::Replicas),
     /// Create, list and drop collections, and set their retention
     #[command(subcommand)]
     Collection(collection::Command),
@@ -110,7 +103,7 @@ enum Command {
     /// Load a file of CSV, JSON, BSON, line protocol or Avro
     Import(import::Import),
     /// Write a collection as JSON Lines that import back unchanged
-    Export(export::Export),
+    Export(query::Export),
     /// List, replay and cap dead letters
     #[command(subcommand)]
     Rejected(rejected::Command),
@@ -139,7 +132,7 @@ enum Command {
     Balancer(balancer::Command),
     /// Confirm the time that expiry goes by
     #[command(subcommand)]
-    Clock(clock::Command),
+    Clock(cluster::Clock),
     /// Flush, compact and trim the logs
     Compact,
     /// Copy the whole cluster into a folder, while it runs
@@ -147,7 +140,8 @@ enum Command {
     /// Make a backup into the data folder of a new cluster
     Restore(backup::Restore),
     /// Print a script that completes commands and flags in a shell
-    Completions(completions::Completions),
+    #[command(after_help = "To try it in bash: source <(sonde completions bash)")]
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn main() -> ! {
@@ -192,10 +186,10 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Zone(command) => command.run(session).await,
             Command::Balancer(command) => command.run(session).await,
             Command::Clock(command) => command.run(session).await,
-            Command::Compact => compact(session).await,
+            Command::Compact => cluster::compact(session).await,
             Command::Backup(backup) => backup.run(session).await,
             Command::Restore(restore) => restore.run(session).await,
-            Command::Completions(completions) => completions.run(),
+            Command::Completions { shell } => print_completions(shell),
         }
     });
     // Dropping the tasks closes a node's databases. A thread that waits for input never ends.
@@ -203,30 +197,10 @@ fn run(command: Command, session: &Session) -> Result<()> {
     outcome
 }
 
-async fn compact(session: &Session) -> Result<()> {
-    let client = session.connect().await?;
-    client.admin().compact(CompactRequest {}).await.answer()?;
-    let tallies = client.collections().await?.into_iter().filter_map(|status| status.tally);
-    let (bytes, on_disk) =
-        tallies.fold((0, 0), |sum, it| (sum.0 + it.bytes, sum.1 + it.disk_bytes));
-    let sentence =
-        format!("Compacted: a replica of the collections takes {} of disk", HumanBytes(on_disk));
-    session
-        .output
-        .report(&sentence, doc! { "bytes": integer(bytes), "diskBytes": integer(on_disk) })
-}
-
-/// BSON has no unsigned integers.
-fn integer(count: u64) -> Bson {
-    Bson::Int64(count.try_into().unwrap_or(i64::MAX))
-}
-
-/// A rate per second, to the tenth.
-fn rate(per_second: f64) -> Bson {
-    Bson::Double((per_second * 10.0).round() / 10.0)
-}
-
-/// `1 reading`, `7,200 readings`.
-fn counted(count: u64, noun: &str) -> String {
-    format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
+fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    // The generator panics if a write fails, as one to a closed pipe does.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "sonde", &mut script);
+    output::Stdout.write_all(&script)?;
+    Ok(output::Stdout.flush()?)
 }

@@ -1,13 +1,14 @@
-//! `sonde query`.
+//! `sonde query` and `sonde export`.
 
-use anyhow::{Context, Result};
-use clap::{Args, ValueEnum};
+use anyhow::{Context, Result, ensure};
+use clap::Args;
 use sonde_model::Namespace;
 
-use super::output::{Format, note};
-use super::{Session, duration};
-use crate::client;
-use crate::v1::{AggregateRequest, ReadFrom};
+use super::Session;
+use super::output::{self, Format, note};
+use crate::client::{self, Answer};
+use crate::units::parse_duration;
+use crate::v1::{AggregateRequest, ExportRequest, ReadFrom};
 
 const EXAMPLES: &str = r#"Examples:
   sonde query plant.readings '[{"$count": "n"}]'
@@ -26,13 +27,13 @@ pub struct Query {
     #[arg(long)]
     explain: bool,
     /// Which member of each shard to read. A secondary may miss the latest writes
-    #[arg(long, value_enum, default_value_t = Member::Primary)]
-    read: Member,
+    #[arg(long, default_value = "primary", value_parser = ["primary", "secondary"])]
+    read: String,
     /// An object whose fields the pipeline reads as $$name
     #[arg(long = "let", value_name = "JSON")]
     variables: Option<String>,
     /// Give up after this long, like 30s
-    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<u64>,
     /// Widen the time range to whole 5-minute buckets, so that summaries answer for its edges
     #[arg(long)]
@@ -43,28 +44,19 @@ pub struct Query {
     ignore_expired: bool,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Member {
-    Primary,
-    Secondary,
-}
-
 impl Query {
     pub async fn run(self, session: &Session) -> Result<()> {
         let pipeline = read_argument(self.pipeline)?;
+        let read = ReadFrom::from_str_name(&self.read.to_uppercase()).unwrap_or_default();
         let request = AggregateRequest {
             let_json: self.variables.unwrap_or_default(),
             timeout_millis: self.timeout.unwrap_or_default(),
             snap: self.snap,
             ignore_expired: self.ignore_expired,
-            read: match self.read {
-                Member::Primary => ReadFrom::Primary,
-                Member::Secondary => ReadFrom::Secondary,
-            }
-            .into(),
+            read: read.into(),
             ..client::request(self.collection.as_str(), &pipeline)
         };
-        let (client, collection) = (session.connect().await?, self.collection.as_str());
+        let client = session.connect().await?;
         if self.explain {
             return session.output.describe(client.explain_request(request).await?);
         }
@@ -75,10 +67,11 @@ impl Query {
             batch.into_iter().try_for_each(|document| printer.push(document))?;
         }
         // As in MongoDB, a missing collection is an empty one. It is usually a typing mistake.
+        let collection = self.collection.as_str();
         let stored = collection.strip_suffix(".buckets").filter(|name| name.contains('.'));
         if is_empty && client.collection(stored.unwrap_or(collection)).await?.is_none() {
             note(&format!("There is no collection {collection}; see `sonde collection list`."));
-        } else if is_empty && session.output.format() == Format::Table {
+        } else if is_empty && session.output.is_table() {
             note(if stores_results(&pipeline) { "The results are stored." } else { "No results." });
         }
         printer.finish()
@@ -97,5 +90,38 @@ pub fn read_argument(argument: String) -> Result<String> {
         Some(path) => std::fs::read_to_string(path).with_context(|| format!("cannot read {path}")),
         None if argument == "-" => Ok(std::io::read_to_string(std::io::stdin())?),
         None => Ok(argument),
+    }
+}
+
+#[derive(Args)]
+#[command(after_help = "It prints a line of Extended JSON for each reading or document, in no \
+                        particular order.\n`sonde import` brings them back unchanged: types, field \
+                        order and nanoseconds.")]
+pub struct Export {
+    #[arg(value_name = "DB.COLL")]
+    collection: Namespace,
+    /// Export only what matches, as in a $match
+    #[arg(long, value_name = "JSON")]
+    filter: Option<String>,
+}
+
+impl Export {
+    pub async fn run(self, session: &Session) -> Result<()> {
+        ensure!(
+            session.output.format() != Format::Csv,
+            "CSV would lose types and nanoseconds; for a spreadsheet, use `sonde query {} '[]' \
+             --format csv`",
+            self.collection
+        );
+        let request = ExportRequest {
+            collection: self.collection.to_string(),
+            filter_json: self.filter.unwrap_or_default(),
+            canonical: session.output.canonical,
+        };
+        let mut messages = session.connect().await?.query().export(request).await.answer()?;
+        while let Some(message) = messages.message().await.map(tonic::Response::new).answer()? {
+            output::json_lines(&message.documents_json)?;
+        }
+        Ok(())
     }
 }

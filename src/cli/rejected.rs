@@ -1,16 +1,17 @@
 //! `sonde rejected`.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use bson::{Bson, Document, bson, doc};
 use clap::{Args, Subcommand, ValueEnum};
 use indicatif::HumanBytes;
-use sonde_ingest::{Reasons, parse_json};
+use sonde_ingest::Reasons;
 use sonde_model::{Namespace, Precision};
 
-use super::output::{Format, heading, note};
-use super::{Session, counted, integer, size};
+use super::Session;
+use super::output::{counted, integer, note};
 use crate::client::{Answer, Client, Results};
-use crate::documents::to_json;
+use crate::documents::{json_object, to_json};
+use crate::units::parse_size;
 use crate::v1::{CapDeadLettersRequest, GetCollectionRequest, ReplayDeadLettersRequest};
 
 /// How many causes a table or a replay names. A summary names all.
@@ -29,16 +30,19 @@ pub enum Command {
     /// what was wrong. Replaying twice changes nothing.
     Replay(Replay),
     /// Show or change how much room dead letters have, and what happens when it is full
-    Cap {
-        #[arg(value_name = "DB.COLL", value_parser = owner)]
-        collection: Namespace,
-        /// Like 1GiB. A collection starts with 256MiB
-        #[arg(value_parser = size::parse)]
-        size: Option<u64>,
-        /// What a bad message does once the letters fill the cap. A collection starts with wait
-        #[arg(long, value_name = "ACTION")]
-        when_full: Option<WhenFull>,
-    },
+    Cap(Cap),
+}
+
+#[derive(Args)]
+pub struct Cap {
+    #[arg(value_name = "DB.COLL", value_parser = owner)]
+    collection: Namespace,
+    /// Like 1GiB. A collection starts with 256MiB
+    #[arg(value_parser = parse_size)]
+    size: Option<u64>,
+    /// What a bad message does once the letters fill the cap. A collection starts with wait
+    #[arg(long, value_name = "ACTION")]
+    when_full: Option<WhenFull>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -112,10 +116,7 @@ fn owner(name: &str) -> Result<Namespace> {
 }
 
 fn object(text: &str) -> Result<Document> {
-    match parse_json(text) {
-        Ok(Bson::Document(object)) => Ok(object),
-        _ => bail!(r#"this is not a JSON object; write it like '{{"partition": 0}}'"#),
-    }
+    Ok(json_object("this", text, r#"'{"partition": 0}'"#)?)
 }
 
 impl Command {
@@ -124,9 +125,7 @@ impl Command {
         match self {
             Self::List(list) => list.run(session, &client).await,
             Self::Replay(replay) => replay.run(session, &client).await,
-            Self::Cap { collection, size, when_full } => {
-                cap(session, &client, &collection, size, when_full).await
-            }
+            Self::Cap(flags) => cap(session, &client, flags).await,
         }
     }
 }
@@ -158,7 +157,7 @@ impl List {
             return session.output.print(self.reasons(client).await?.1);
         }
         let shown = self.print_letters(session, client).await?;
-        if session.output.format() != Format::Table {
+        if !session.output.is_table() {
             return Ok(());
         }
         if shown == 0 {
@@ -168,8 +167,7 @@ impl List {
             return Ok(());
         }
         let (total, reasons) = self.reasons(client).await?;
-        heading("By reason")?;
-        session.output.print(reasons.into_iter().take(TOP_REASONS))?;
+        session.output.section("By reason", reasons.into_iter().take(TOP_REASONS).collect())?;
         if shown < total {
             let all = counted(total, "dead letter");
             note(&format!("These are the newest {shown} of {all}; --limit 0 shows all."));
@@ -215,13 +213,10 @@ fn reason_row(letters: u64, reason: &str) -> Document {
 
 fn row(session: &Session, letter: &Document) -> Document {
     let field = |name| letter.get(name).cloned().unwrap_or(Bson::Null);
-    if session.output.format() != Format::Table {
-        return doc! {
-            "origin": field("_id"),
-            "reason": field("reason"),
-            "length": field("length"),
-            "preview": field("preview"),
-        };
+    if !session.output.is_table() {
+        let mut row = doc! { "origin": field("_id") };
+        row.extend(["reason", "length", "preview"].map(|name| (name.into(), field(name))));
+        return row;
     }
     let id = letter.get_document("_id").cloned().unwrap_or_default();
     let part = |name| match id.get(name) {
@@ -292,24 +287,17 @@ impl Replay {
     }
 }
 
-async fn cap(
-    session: &Session,
-    client: &Client,
-    name: &Namespace,
-    max_bytes: Option<u64>,
-    when_full: Option<WhenFull>,
-) -> Result<()> {
+async fn cap(session: &Session, client: &Client, flags: Cap) -> Result<()> {
+    let Cap { collection: name, size: max_bytes, when_full } = flags;
     let drop_oldest = when_full.map(|action| action == WhenFull::DropOldest);
     let request = CapDeadLettersRequest { collection: name.to_string(), max_bytes, drop_oldest };
     let cap = client.admin().cap_dead_letters(request).await.answer()?;
     let (size, dropped) = (HumanBytes(cap.max_bytes), counted(cap.dropped, "letter"));
     let action = if cap.drop_oldest { "the oldest are dropped" } else { "sources wait" };
-    let mut fields = doc! { "maxBytes": integer(cap.max_bytes), "dropped": integer(cap.dropped) };
-    if cap.drop_oldest {
-        fields.insert("dropOldest", true);
-    }
+    let columns =
+        if cap.drop_oldest { "maxBytes, dropped, dropOldest" } else { "maxBytes, dropped" };
     let letters = name.rejected();
     let sentence =
         format!("{letters} is capped at {size}, where {action}. It has dropped {dropped}");
-    session.output.report(&sentence, fields)
+    session.output.report(&sentence, session.output.row(&cap, columns))
 }

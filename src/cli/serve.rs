@@ -10,8 +10,9 @@ use indicatif::HumanBytes;
 use sonde_cluster::{MAX_REPLICAS, MAX_SHARDS, NodeOptions};
 use tracing::{info, warn};
 
-use super::{DEFAULT_ADDRESS, duration, process, size};
+use super::{DEFAULT_ADDRESS, process};
 use crate::server::{Port, Server, ServerOptions};
+use crate::units::{parse_duration, parse_size};
 
 pub const DEFAULT_HTTP_ADDRESS: &str = "127.0.0.1:7401";
 pub const DEFAULT_MONGO_ADDRESS: &str = "127.0.0.1:7402";
@@ -57,13 +58,13 @@ pub struct Serve {
     memory: u64,
     /// Refuse writes while less of the disk is free [default: 256MiB and half of --memory, up to
     /// half of the disk]
-    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     disk_reserve: Option<u64>,
     /// Split the cluster's chunks when they grow past this [default: as it was, at first 64MiB]
     #[arg(long, value_name = "SIZE", value_parser = chunk_size)]
     chunk_size: Option<u64>,
     /// Log each query that takes this long, with its pipeline and plan [default: none]
-    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     slow_query: Option<u64>,
     #[command(flatten)]
     logs: process::Logs,
@@ -154,11 +155,11 @@ pub fn address(text: &str) -> Result<String, &'static str> {
 
 fn chunk_size(text: &str) -> Result<u64, String> {
     let fits = |bytes: &u64| (1 << 10..=1 << 40).contains(bytes);
-    Some(size::parse(text)?).filter(fits).ok_or_else(|| "it must be from 1KiB to 1TiB".into())
+    Some(parse_size(text)?).filter(fits).ok_or_else(|| "it must be from 1KiB to 1TiB".into())
 }
 
 fn memory(text: &str) -> Result<u64, String> {
-    match size::parse(text)? {
+    match parse_size(text)? {
         ..MIN_MEMORY => Err(format!("a node needs at least {}MiB", MIN_MEMORY >> 20)),
         bytes => Ok(bytes),
     }

@@ -9,12 +9,12 @@ use clap::Subcommand;
 use clap::builder::NonEmptyStringValueParser;
 use indicatif::{ProgressBar, ProgressFinish};
 
-use super::output::note;
-use super::{Session, counted, integer};
+use super::Session;
+use super::output::{counted, integer, note};
 use crate::client::{Answer, Client};
-use crate::v1::{AddShardRequest, DrainShardRequest, GetBalancerRequest};
+use crate::v1::{AddShardRequest, DrainShardRequest};
 
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -41,8 +41,8 @@ impl Command {
                 let id = admin.add_shard(request).await.answer()?.shard;
                 let place = zone.as_ref().map(|zone| format!(" in the zone {zone}"));
                 let sentence = format!("Added shard {id}{}", place.unwrap_or_default());
-                let zone = session.optional(zone.as_deref());
-                session.output.report(&sentence, doc! { "id": integer(id.into()), "zone": zone })
+                let added = doc! { "id": integer(id), "zone": zone };
+                session.output.report(&sentence, session.output.row(&added, "id, zone"))
             }
             Self::Drain { shard } => {
                 tokio::select! {
@@ -50,24 +50,25 @@ impl Command {
                     never = show_progress(&client, shard) => match never {},
                 };
                 let sentence = format!("Drained and removed shard {shard}");
-                session.output.report(&sentence, doc! { "drained": integer(shard.into()) })
+                session.output.report(&sentence, doc! { "drained": integer(shard) })
             }
         }
     }
 }
 
-/// The count is drawn only on a terminal. What holds the drain up is said anywhere.
+/// Shows how many chunks remain, on a terminal, and says what the drain is waiting for.
 async fn show_progress(client: &Client, shard: u32) -> Infallible {
-    let (bar, mut said) = (ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear), None);
+    let bar = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
+    let mut said = None;
     loop {
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
         // If the server has gone, the drain's own call says so.
-        let Ok(balancer) = client.admin().get_balancer(GetBalancerRequest {}).await else {
+        let Ok(balancer) = client.admin().get_balancer(()).await else {
             continue;
         };
         let mut drains = balancer.into_inner().drains.into_iter();
         let Some(drain) = drains.find(|drain| drain.shard == shard) else { continue };
-        let left = counted(drain.chunks.into(), "chunk");
+        let left = counted(drain.chunks, "chunk");
         bar.set_message(format!("Draining shard {shard}: {left} to go"));
         if let Some(what) = drain.waiting_for.as_ref().filter(|_| drain.waiting_for != said) {
             bar.suspend(|| note(&format!("Waiting for {what}. The drain goes on if you leave.")));

@@ -4,23 +4,25 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bson::{Bson, Document, doc};
+use bson::{Document, doc};
 use clap::{Args, Subcommand};
 use sonde_ingest::{Decoded, Sample, SourceSettings, TopicOffset};
 use sonde_model::{Namespace, Precision};
 
 use super::collection::{self, Fields};
-use super::output::{Format, note};
-use super::{Session, counted, import, integer};
+use super::output::{Output, counted, note};
+use super::{Session, import};
 use crate::client::Answer;
-use crate::v1::{
-    AddSourceRequest, PauseSourceRequest, Property, RemoveSourceRequest, ResumeSourceRequest,
-    SkipBatchRequest, SourceConsumer, SourcePartition, SourceStatus,
-};
+use crate::v1::{self, AddSourceRequest, Property, SourceStatus};
 
 /// How long a broker may take to show a topic's first messages. Adding a source can do without.
-const SAMPLE_PATIENCE: Duration = Duration::from_secs(3);
-const PREVIEW_PATIENCE: Duration = Duration::from_secs(10);
+const SAMPLE_TIMEOUT: Duration = Duration::from_secs(3);
+const PREVIEW_TIMEOUT: Duration = Duration::from_secs(10);
+
+const COLUMNS: &str =
+    "name, brokers, topic, collection, state, lag, stored, rejected, skipped, missed";
+const DETAILS: &str = "deviceFromKey, timeFromRecord, corrupt, error, group, consumers, \
+                       partitions, start, schemaRegistry, properties";
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -92,33 +94,33 @@ pub struct Add {
 
 impl Command {
     pub async fn run(self, session: &Session) -> Result<()> {
-        match self {
-            Self::Add(add) => add.run(session).await,
-            Self::List => list(session).await,
+        let (sentence, report) = match self {
+            Self::Add(add) => return add.run(session).await,
+            Self::List => return list(session).await,
+            Self::Skip { name, at } => return skip(session, name, at).await,
             Self::Pause { name } => {
-                let request = PauseSourceRequest { name: name.clone() };
-                session.connect().await?.admin().pause_source(request).await.answer()?;
-                let sentence =
-                    format!("Paused source {name}. `sonde source resume {name}` undoes it");
-                session.output.report(&sentence, doc! { "paused": name })
+                let request = v1::PauseSourceRequest { name: name.clone() };
+                session.admin().await?.pause_source(request).await.answer()?;
+                let undo = format!("`sonde source resume {name}` undoes it");
+                (format!("Paused source {name}. {undo}"), doc! { "paused": name })
             }
             Self::Resume { name } => {
-                let request = ResumeSourceRequest { name: name.clone() };
-                session.connect().await?.admin().resume_source(request).await.answer()?;
-                session.output.report(&format!("Resumed source {name}"), doc! { "resumed": name })
+                let request = v1::ResumeSourceRequest { name: name.clone() };
+                session.admin().await?.resume_source(request).await.answer()?;
+                (format!("Resumed source {name}"), doc! { "resumed": name })
             }
-            Self::Skip { name, at } => skip(session, name, at).await,
             Self::Remove { name } => {
-                let request = RemoveSourceRequest { name: name.clone() };
-                session.connect().await?.admin().remove_source(request).await.answer()?;
-                session.output.report(&format!("Removed source {name}"), doc! { "removed": name })
+                let request = v1::RemoveSourceRequest { name: name.clone() };
+                session.admin().await?.remove_source(request).await.answer()?;
+                (format!("Removed source {name}"), doc! { "removed": name })
             }
-        }
+        };
+        session.output.report(&sentence, report)
     }
 }
 
 impl Add {
-    /// Without the collection's options.
+    /// The request, but for the collection's options, which may depend on the topic's messages.
     fn request(&self) -> Result<AddSourceRequest> {
         // Not parsed by clap, which would echo a mistyped password.
         let properties = self.properties.iter().map(|property| {
@@ -154,9 +156,9 @@ impl Add {
         }
         let client = session.connect().await?;
         let mut notes = Vec::new();
-        if is_open(&fields) && client.collection(collection.as_str()).await?.is_none() {
+        if needs_sample(&fields) && client.collection(collection.as_str()).await?.is_none() {
             let sample =
-                tokio::task::spawn_blocking(move || settings.sample(SAMPLE_PATIENCE)).await?;
+                tokio::task::spawn_blocking(move || settings.sample(SAMPLE_TIMEOUT)).await?;
             // The server may reach a broker that this machine cannot, and the topic may come later.
             notes.extend(sample.as_ref().err().map(|why| format!("warning: {why}")));
             notes.extend(choose(&sample.unwrap_or_default(), &mut fields)?);
@@ -186,8 +188,8 @@ fn topic_offset(text: &str) -> Result<TopicOffset> {
 
 async fn skip(session: &Session, source: String, at: TopicOffset) -> Result<()> {
     let TopicOffset { topic, partition, offset } = at.clone();
-    let request = SkipBatchRequest { source, topic, partition, offset };
-    let end = session.connect().await?.admin().skip_batch(request).await.answer()?.resumed_at;
+    let request = v1::SkipBatchRequest { source, topic, partition, offset };
+    let end = session.admin().await?.skip_batch(request).await.answer()?.resumed_at;
     let messages = counted(end.abs_diff(offset), "message");
     session.output.report(
         &format!("Skipped {messages} from {at}. The partition goes on at offset {end}"),
@@ -201,7 +203,7 @@ fn lacks_field(fields: &Fields) -> bool {
 }
 
 /// Whether the flags leave anything to the topic's messages.
-fn is_open(fields: &Fields) -> bool {
+fn needs_sample(fields: &Fields) -> bool {
     !fields.plain && (lacks_field(fields) || fields.on_conflict.is_none())
 }
 
@@ -218,11 +220,11 @@ fn choose(sample: &Sample, fields: &mut Fields) -> Result<Vec<String>> {
 }
 
 fn preview(session: &Session, settings: &SourceSettings, mut fields: Fields) -> Result<()> {
-    let sample = settings.sample(PREVIEW_PATIENCE)?;
-    if is_open(&fields) {
+    let sample = settings.sample(PREVIEW_TIMEOUT)?;
+    if needs_sample(&fields) {
         choose(&sample, &mut fields)?.iter().for_each(|choice| note(choice));
     }
-    let spec = collection::spec(Some(fields.options()))?;
+    let spec = fields.options().spec()?;
     let Decoded { rows, rejections } = sample.preview(spec.as_ref());
     if rows.is_empty() && rejections.is_empty() {
         note(&format!("Topic {} has no messages to show.", settings.topic));
@@ -231,69 +233,29 @@ fn preview(session: &Session, settings: &SourceSettings, mut fields: Fields) -> 
     for rejection in &rejections {
         note(&format!("offset {}: {}", rejection.origin, rejection.reason));
     }
-    let dead_letters = counted(rejections.len() as u64, "dead letter");
+    let dead_letters = counted(rejections.len(), "dead letter");
     ensure!(rejections.is_empty(), "these messages would make {dead_letters}");
     Ok(())
 }
 
 async fn list(session: &Session) -> Result<()> {
     let sources = session.connect().await?.sources().await?;
-    if session.output.format() != Format::Table {
-        return session.output.print(sources.iter().map(details));
+    let rows = sources.iter().map(|source| row(session.output, source));
+    session.output.list(rows, "There are no sources. `sonde source add` makes one.")?;
+    if session.output.is_table() {
+        sources.iter().flat_map(remarks).for_each(|remark| note(&remark));
     }
-    if sources.is_empty() {
-        note("There are no sources. `sonde source add` makes one.");
-    }
-    session.output.print(sources.iter().map(row))?;
-    sources.iter().flat_map(remarks).for_each(|remark| note(&remark));
     Ok(())
 }
 
-pub fn row(source: &SourceStatus) -> Document {
-    doc! {
-        "name": &source.name,
-        "brokers": &source.brokers,
-        "topic": &source.topic,
-        "collection": &source.collection,
-        "state": &source.state,
-        "lag": source.lag.map_or(Bson::Null, integer),
-        "stored": integer(source.stored),
-        "rejected": integer(source.rejected),
-        "skipped": integer(source.skipped),
-        "missed": integer(source.missed),
+pub fn row(output: Output, source: &SourceStatus) -> Document {
+    if output.is_table() {
+        return output.row(source, COLUMNS);
     }
-}
-
-pub fn details(source: &SourceStatus) -> Document {
-    let properties = source.properties.iter().map(|each| (each.key.clone(), (&each.value).into()));
-    let consumer =
-        |each: &SourceConsumer| doc! { "node": &each.node, "partitions": &each.partitions };
-    let partition = |each: &SourcePartition| {
-        doc! {
-            "topic": &each.topic,
-            "partition": each.partition,
-            "node": &each.node,
-            "lag": each.lag.map(integer),
-            "stored": integer(each.stored),
-            "rejected": integer(each.rejected),
-            "skipped": integer(each.skipped),
-            "missed": integer(each.missed),
-        }
-    };
-    let mut details = row(source);
-    details.extend(doc! {
-        "deviceFromKey": integer(source.device_from_key),
-        "timeFromRecord": integer(source.time_from_record),
-        "corrupt": integer(source.corrupt),
-        "error": &source.error,
-        "group": &source.group,
-        "consumers": source.consumers.iter().map(consumer).collect::<Vec<_>>(),
-        "partitions": source.partitions.iter().map(partition).collect::<Vec<_>>(),
-        "start": &source.start,
-        "schemaRegistry": &source.schema_registry,
-        "properties": properties.collect::<Document>(),
-    });
-    details
+    let properties = source.properties.iter().map(|it| (it.key.clone(), (&it.value).into()));
+    let mut row = output.row(source, &format!("{COLUMNS}, {DETAILS}"));
+    row.insert("properties", Document::from_iter(properties));
+    row
 }
 
 /// What a table has no room for.

@@ -1,104 +1,72 @@
 //! `sonde status`.
 
 use anyhow::Result;
-use bson::{Bson, Document, doc};
+use bson::{Document, doc};
 
-use super::output::{Format, heading, line};
-use super::{Session, collection, integer, node, rate, source};
-use crate::v1::{ReplicaSet, ReplicaStatus, ShardStatus, StatusResponse};
+use super::cluster::NODE_COLUMNS;
+use super::output::{Format, heading, integer, line};
+use super::{Session, collection, source};
+use crate::v1::{ReplicaSet, ShardStatus};
+
+const SHARD_COUNTS: &str = "chunks, readings, documents, overwrites, bytes, writes, draining";
 
 pub async fn run(session: &Session) -> Result<()> {
     let status = session.connect().await?.status().await?;
-    let nodes = status.nodes.iter().map(|each| node::row(session, each));
-    let shards = status.shards.iter().map(|shard| shard_row(session, shard));
     let output = session.output;
+    let members = match output.format() {
+        Format::Json => "primary, members, replicas, term, lag",
+        Format::Csv => "primary, members, lag",
+        Format::Table => "primary, secondaries, lag",
+    };
+    let shard_row = |shard: &ShardStatus| {
+        let columns = format!("id, zone, {members}, {SHARD_COUNTS}");
+        output.row(&(replica_summary(shard.replica_set.as_ref()), shard), &columns)
+    };
+    let shards = Vec::from_iter(status.shards.iter().map(shard_row));
+    let nodes = Vec::from_iter(status.nodes.iter().map(|node| output.row(node, NODE_COLUMNS)));
+    let sources = Vec::from_iter(status.sources.iter().map(|it| source::row(output, it)));
+    let catalog = output.row(&(replica_summary(status.catalog.as_ref()), &status.catalog), members);
+    let mut warnings = status.warnings.clone();
+    warnings.extend(status.sources.iter().flat_map(source::remarks));
     match output.format() {
         Format::Json => {
-            let collections = status.collections.iter().map(|each| collection::row(session, each));
+            let collections = status.collections.iter().map(|it| collection::row(output, it));
             output.print([doc! {
                 "clusterId": &status.cluster_id,
-                "replicas": integer(status.replicas.into()),
-                "catalog": replica_set(session, status.catalog.clone().unwrap_or_default()),
-                "nodes": nodes.collect::<Vec<_>>(),
-                "shards": shards.collect::<Vec<_>>(),
-                "collections": collections.collect::<Vec<_>>(),
-                "sources": status.sources.iter().map(source::details).collect::<Vec<_>>(),
-                "warnings": remarks(&status),
+                "replicas": integer(status.replicas),
+                "catalog": catalog,
+                "nodes": nodes,
+                "shards": shards,
+                "collections": Vec::from_iter(collections),
+                "sources": sources,
+                "warnings": warnings,
             }])
         }
         Format::Csv => output.print(shards),
         Format::Table => {
             line("Nodes")?;
             output.print(nodes)?;
-            heading("Shards")?;
-            output.print(shards)?;
+            output.section("Shards", shards)?;
             if status.nodes.len() > 1 {
-                heading("Catalog")?;
-                output.print([replica_set(session, status.catalog.clone().unwrap_or_default())])?;
+                output.section("Catalog", vec![catalog])?;
             }
-            if !status.sources.is_empty() {
-                heading("Sources")?;
-                output.print(status.sources.iter().map(source::row))?;
-            }
-            let remarks = remarks(&status);
-            if !remarks.is_empty() {
+            output.section("Sources", sources)?;
+            if !warnings.is_empty() {
                 heading("Warnings")?;
             }
-            remarks.iter().try_for_each(|remark| line(remark))
+            warnings.iter().try_for_each(|warning| line(warning))
         }
     }
 }
 
-fn shard_row(session: &Session, shard: &ShardStatus) -> Document {
-    let tally = shard.tally.unwrap_or_default();
-    let mut row = doc! {
-        "id": integer(shard.id.into()),
-        "zone": session.optional(shard.zone.as_deref()),
-    };
-    row.extend(replica_set(session, shard.replica_set.clone().unwrap_or_default()));
-    row.extend(doc! {
-        "chunks": integer(shard.chunks.into()),
-        "readings": integer(tally.readings),
-        "documents": integer(tally.documents),
-        "overwrites": integer(tally.overwrites),
-        "bytes": session.bytes(tally.bytes),
-        "writes": rate(shard.writes),
-        "draining": shard.draining,
+/// The columns that sum up a replica set: the members but for the primary, and the greatest lag.
+fn replica_summary(set: Option<&ReplicaSet>) -> Document {
+    let replicas = set.iter().flat_map(|set| &set.replicas);
+    let others = replicas.clone().filter_map(|replica| match replica.role.as_str() {
+        "primary" => None,
+        "secondary" => Some(replica.address.clone()),
+        role => Some(format!("{} ({role})", replica.address)),
     });
-    row
-}
-
-fn replica_set(session: &Session, set: ReplicaSet) -> Document {
-    let primary = session.optional(set.primary.as_deref());
-    let lag =
-        set.replicas.iter().filter_map(|replica| replica.lag).max().map_or(Bson::Null, integer);
-    match session.output.format() {
-        Format::Json => {
-            let replica = |ReplicaStatus { address, role, lag, error }| {
-                doc! { "address": address, "role": role, "lag": lag.map(integer), "error": error }
-            };
-            doc! {
-                "primary": primary,
-                "members": set.members,
-                "replicas": set.replicas.into_iter().map(replica).collect::<Vec<_>>(),
-                "term": integer(set.term),
-                "lag": lag,
-            }
-        }
-        Format::Csv => doc! { "primary": primary, "members": set.members.join(","), "lag": lag },
-        Format::Table => {
-            let others = set.replicas.iter().filter(|replica| replica.role != "primary");
-            let named = others.map(|replica| match replica.role.as_str() {
-                "secondary" => replica.address.clone(),
-                role => format!("{} ({role})", replica.address),
-            });
-            doc! { "primary": primary, "secondaries": named.collect::<Vec<_>>().join(", "), "lag": lag }
-        }
-    }
-}
-
-/// What deserves the operator's attention.
-fn remarks(status: &StatusResponse) -> Vec<String> {
-    let of_sources = status.sources.iter().flat_map(source::remarks);
-    status.warnings.iter().cloned().chain(of_sources).collect()
+    let lag = replicas.filter_map(|replica| replica.lag).max();
+    doc! { "secondaries": Vec::from_iter(others).join(", "), "lag": lag.map(integer) }
 }

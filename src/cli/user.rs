@@ -12,10 +12,7 @@ use super::output::Format;
 use crate::access::scram::Verifier;
 use crate::client::Answer;
 use crate::operations::{FIRST_ADMIN, check_name};
-use crate::v1::{
-    AddUserRequest, DisableAuthRequest, Grant, GrantRightRequest, ListUsersRequest,
-    RemoveUserRequest, RevokeRightRequest, Right, SetPasswordRequest, User,
-};
+use crate::v1::{self, Grant, Right, User};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -63,49 +60,45 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, session: &Session) -> Result<()> {
-        let admin = async || anyhow::Ok(session.connect().await?.admin());
         let (done, key, name) = match self {
             Self::ResetAdmin { name, data } => {
                 reset_admin(&name, &data).await?;
                 ("Start the node to finish resetting", "reset", name)
             }
             Self::DisableAuth => {
-                admin().await?.disable_auth(DisableAuthRequest {}).await.answer()?;
+                session.admin().await?.disable_auth(()).await.answer()?;
                 return session.output.report("The cluster lets anyone in", doc! { "auth": false });
             }
             Self::List => {
-                let users = admin().await?.list_users(ListUsersRequest {}).await.answer()?.users;
+                let users = session.admin().await?.list_users(()).await.answer()?.users;
                 return session.output.print(users.iter().map(|user| row(session, user)));
             }
             Self::Add { name, grants } => {
-                let mut admin = admin().await?;
+                let mut admin = session.admin().await?;
                 let password = new_password(&name)?;
-                let request = AddUserRequest { name: name.clone(), password, grants };
+                let request = v1::AddUserRequest { name: name.clone(), password, grants };
                 admin.add_user(request).await.answer()?;
                 ("Added user", "added", name)
             }
             Self::Remove { name } => {
-                admin()
-                    .await?
-                    .remove_user(RemoveUserRequest { name: name.clone() })
-                    .await
-                    .answer()?;
+                let request = v1::RemoveUserRequest { name: name.clone() };
+                session.admin().await?.remove_user(request).await.answer()?;
                 ("Removed user", "removed", name)
             }
             Self::Grant { name, grant } => {
-                let request = GrantRightRequest { name: name.clone(), grant: Some(grant) };
-                admin().await?.grant_right(request).await.answer()?;
+                let request = v1::GrantRightRequest { name: name.clone(), grant: Some(grant) };
+                session.admin().await?.grant_right(request).await.answer()?;
                 ("Changed the rights of", "changed", name)
             }
             Self::Revoke { name, database } => {
-                let request = RevokeRightRequest { name: name.clone(), database };
-                admin().await?.revoke_right(request).await.answer()?;
+                let request = v1::RevokeRightRequest { name: name.clone(), database };
+                session.admin().await?.revoke_right(request).await.answer()?;
                 ("Changed the rights of", "changed", name)
             }
             Self::Passwd { name } => {
-                let mut admin = admin().await?;
+                let mut admin = session.admin().await?;
                 let password = new_password(&name)?;
-                let request = SetPasswordRequest { name: name.clone(), password };
+                let request = v1::SetPasswordRequest { name: name.clone(), password };
                 admin.set_password(request).await.answer()?;
                 ("Changed the password of", "changed", name)
             }

@@ -1,15 +1,17 @@
 //! `sonde zone`.
 
 use anyhow::Result;
-use bson::{Bson, Document, doc};
+use bson::doc;
 use clap::Subcommand;
 use clap::builder::NonEmptyStringValueParser;
 use sonde_model::Namespace;
 
-use super::output::{Format, note};
-use super::{Session, chunk, counted, integer};
+use super::output::{counted, note};
+use super::{Session, chunk};
 use crate::client::Answer;
-use crate::v1::{AssignZoneRequest, KeyRange, ListZonesRequest, RemoveZoneRequest, ZoneRange};
+use crate::v1::{AssignZoneRequest, KeyRange, ListZonesRequest, RemoveZoneRequest};
+
+const COLUMNS: &str = "collection, zone, min, max, shards, misplaced";
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -43,7 +45,8 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, session: &Session) -> Result<()> {
-        let mut admin = session.connect().await?.admin();
+        let mut admin = session.admin().await?;
+        let output = session.output;
         match self {
             Self::Assign { name, zone, min, max } => {
                 let (min_json, max_json) = (min.unwrap_or_default(), max.unwrap_or_default());
@@ -51,16 +54,15 @@ impl Command {
                 let request = AssignZoneRequest { collection: name.to_string(), zone, range };
                 let reply = admin.assign_zone(request).await.answer()?;
                 let pinned = reply.assigned.unwrap_or_default();
-                let range = chunk::describe(name.as_str(), &pinned.range);
-                let (sentence, misplaced) =
-                    (format!("Pinned {range} to {}", pinned.zone), pinned.misplaced);
-                session.output.report(&sentence, row(session, pinned))?;
-                if misplaced > 0 {
+                let range = chunk::describe(&name, &pinned.range);
+                let sentence = format!("Pinned {range} to {}", pinned.zone);
+                output.report(&sentence, output.row(&pinned, COLUMNS))?;
+                if pinned.misplaced > 0 {
                     let when = match reply.balancer_on {
                         true => "in the background; see `sonde zone list`",
                         false => "after `sonde balancer on`",
                     };
-                    let chunks = counted(misplaced.into(), "chunk");
+                    let chunks = counted(pinned.misplaced, "chunk");
                     note(&format!("{chunks} outside the zone will move {when}."));
                 }
                 Ok(())
@@ -68,31 +70,16 @@ impl Command {
             Self::List { name } => {
                 let collection = name.map(|name| name.to_string()).unwrap_or_default();
                 let zones = admin.list_zones(ListZonesRequest { collection }).await.answer()?.zones;
-                if zones.is_empty() && session.output.format() == Format::Table {
-                    note("Nothing is pinned. `sonde zone assign` pins a range.");
-                }
-                session.output.print(zones.into_iter().map(|zone| row(session, zone)))
+                let rows = zones.iter().map(|zone| output.row(zone, COLUMNS));
+                output.list(rows, "Nothing is pinned. `sonde zone assign` pins a range.")
             }
             Self::Remove { name, zone } => {
-                let request =
-                    RemoveZoneRequest { collection: name.to_string(), zone: zone.clone() };
-                admin.remove_zone(request).await.answer()?;
                 let sentence = format!("Unpinned {name} from {zone}");
-                session
-                    .output
-                    .report(&sentence, doc! { "collection": name.as_str(), "removed": zone })
+                let report = doc! { "collection": name.as_str(), "removed": &zone };
+                let request = RemoveZoneRequest { collection: name.to_string(), zone };
+                admin.remove_zone(request).await.answer()?;
+                output.report(&sentence, report)
             }
         }
     }
-}
-
-fn row(session: &Session, pinned: ZoneRange) -> Document {
-    let shards: Bson = match session.output.format() {
-        Format::Json => pinned.shards.iter().map(|&id| integer(id.into())).collect(),
-        _ => Vec::from_iter(pinned.shards.iter().map(u32::to_string)).join(",").into(),
-    };
-    let mut row = doc! { "collection": pinned.collection, "zone": pinned.zone };
-    row.extend(chunk::bounds(session, pinned.range));
-    row.extend(doc! { "shards": shards, "misplaced": integer(pinned.misplaced.into()) });
-    row
 }

@@ -19,7 +19,7 @@ use crate::v1::*;
 
 #[tonic::async_trait]
 impl Admin for Service {
-    async fn status(&self, _: Request<StatusRequest>) -> Reply<StatusResponse> {
+    async fn status(&self, _: Request<()>) -> Reply<StatusResponse> {
         let status = self.operations.status().await;
         let cluster = status.cluster;
         Ok(Response::new(StatusResponse {
@@ -34,69 +34,60 @@ impl Admin for Service {
         }))
     }
 
-    async fn list_nodes(&self, _: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
+    async fn list_nodes(&self, _: Request<()>) -> Reply<ListNodesResponse> {
         let cluster = self.operations.roles().await;
         let (nodes, replicas) = (all(cluster.nodes), cluster.catalog.replicas);
         Ok(Response::new(ListNodesResponse { nodes, replicas }))
     }
 
-    async fn remove_node(&self, request: Request<RemoveNodeRequest>) -> Reply<RemoveNodeResponse> {
+    async fn remove_node(&self, request: Request<RemoveNodeRequest>) -> Reply<()> {
         self.operations(&request).remove_node(&request.get_ref().node).await?;
-        Ok(Response::new(RemoveNodeResponse {}))
+        Ok(Response::new(()))
     }
 
-    async fn set_replicas(
-        &self,
-        request: Request<SetReplicasRequest>,
-    ) -> Reply<SetReplicasResponse> {
+    async fn set_replicas(&self, request: Request<SetReplicasRequest>) -> Reply<()> {
         self.operations(&request).set_replicas(request.get_ref().replicas).await?;
-        Ok(Response::new(SetReplicasResponse {}))
+        Ok(Response::new(()))
     }
 
-    async fn add_user(&self, request: Request<AddUserRequest>) -> Reply<AddUserResponse> {
+    async fn add_user(&self, request: Request<AddUserRequest>) -> Reply<()> {
         let AddUserRequest { name, password, grants } = request.into_inner();
         let rights = grants.into_iter().map(grant).collect::<Result<_, _>>()?;
         self.operations.add_user(name, password, rights).await?;
-        Ok(Response::new(AddUserResponse {}))
+        Ok(Response::new(()))
     }
 
-    async fn list_users(&self, _: Request<ListUsersRequest>) -> Reply<ListUsersResponse> {
+    async fn list_users(&self, _: Request<()>) -> Reply<ListUsersResponse> {
         Ok(Response::new(ListUsersResponse { users: all(self.operations.users().await?) }))
     }
 
-    async fn remove_user(&self, request: Request<RemoveUserRequest>) -> Reply<RemoveUserResponse> {
+    async fn remove_user(&self, request: Request<RemoveUserRequest>) -> Reply<()> {
         self.operations.remove_user(request.into_inner().name).await?;
-        Ok(Response::new(RemoveUserResponse {}))
+        Ok(Response::new(()))
     }
 
-    async fn grant_right(&self, request: Request<GrantRightRequest>) -> Reply<GrantRightResponse> {
+    async fn grant_right(&self, request: Request<GrantRightRequest>) -> Reply<()> {
         let request = request.into_inner();
         let (database, right) = grant(request.grant.unwrap_or_default())?;
         self.operations.grant(request.name, database, Some(right)).await?;
-        Ok(Response::new(GrantRightResponse {}))
+        Ok(Response::new(()))
     }
 
-    async fn revoke_right(
-        &self,
-        request: Request<RevokeRightRequest>,
-    ) -> Reply<RevokeRightResponse> {
+    async fn revoke_right(&self, request: Request<RevokeRightRequest>) -> Reply<()> {
         let RevokeRightRequest { name, database } = request.into_inner();
         self.operations.grant(name, database, None).await?;
-        Ok(Response::new(RevokeRightResponse {}))
+        Ok(Response::new(()))
     }
 
-    async fn set_password(
-        &self,
-        request: Request<SetPasswordRequest>,
-    ) -> Reply<SetPasswordResponse> {
+    async fn set_password(&self, request: Request<SetPasswordRequest>) -> Reply<()> {
         let SetPasswordRequest { name, password } = request.into_inner();
         self.operations.set_password(name, password).await?;
-        Ok(Response::new(SetPasswordResponse {}))
+        Ok(Response::new(()))
     }
 
-    async fn disable_auth(&self, _: Request<DisableAuthRequest>) -> Reply<DisableAuthResponse> {
+    async fn disable_auth(&self, _: Request<()>) -> Reply<()> {
         self.operations.disable_auth().await?;
-        Ok(Response::new(DisableAuthResponse {}))
+        Ok(Response::new(()))
     }
 
     async fn create_collection(
@@ -122,10 +113,7 @@ impl Admin for Service {
         Ok(Response::new(collection.as_ref().into()))
     }
 
-    async fn list_collections(
-        &self,
-        _: Request<ListCollectionsRequest>,
-    ) -> Reply<ListCollectionsResponse> {
+    async fn list_collections(&self, _: Request<()>) -> Reply<ListCollectionsResponse> {
         let collections = all(self.operations.collections().await);
         Ok(Response::new(ListCollectionsResponse { collections }))
     }
@@ -148,14 +136,11 @@ impl Admin for Service {
         Ok(Response::new(ConfirmClockResponse { time_millis }))
     }
 
-    async fn drop_collection(
-        &self,
-        request: Request<DropCollectionRequest>,
-    ) -> Reply<DropCollectionResponse> {
+    async fn drop_collection(&self, request: Request<DropCollectionRequest>) -> Reply<()> {
         self.operations(&request)
             .drop_collection(&namespace(&request.get_ref().collection)?)
             .await?;
-        Ok(Response::new(DropCollectionResponse {}))
+        Ok(Response::new(()))
     }
 
     async fn add_source(&self, request: Request<AddSourceRequest>) -> Reply<AddSourceResponse> {
@@ -168,24 +153,18 @@ impl Admin for Service {
         Ok(Response::new(AddSourceResponse { collection: Some(collection.as_ref().into()) }))
     }
 
-    async fn list_sources(&self, _: Request<ListSourcesRequest>) -> Reply<ListSourcesResponse> {
+    async fn list_sources(&self, _: Request<()>) -> Reply<ListSourcesResponse> {
         Ok(Response::new(ListSourcesResponse { sources: all(self.operations.sources().await) }))
     }
 
-    async fn pause_source(
-        &self,
-        request: Request<PauseSourceRequest>,
-    ) -> Reply<PauseSourceResponse> {
+    async fn pause_source(&self, request: Request<PauseSourceRequest>) -> Reply<()> {
         self.operations.pause_source(&request.get_ref().name).await?;
-        Ok(Response::new(PauseSourceResponse {}))
+        Ok(Response::new(()))
     }
 
-    async fn resume_source(
-        &self,
-        request: Request<ResumeSourceRequest>,
-    ) -> Reply<ResumeSourceResponse> {
+    async fn resume_source(&self, request: Request<ResumeSourceRequest>) -> Reply<()> {
         self.operations.resume_source(&request.get_ref().name).await?;
-        Ok(Response::new(ResumeSourceResponse {}))
+        Ok(Response::new(()))
     }
 
     async fn skip_batch(&self, request: Request<SkipBatchRequest>) -> Reply<SkipBatchResponse> {
@@ -195,15 +174,12 @@ impl Admin for Service {
         Ok(Response::new(SkipBatchResponse { resumed_at }))
     }
 
-    async fn remove_source(
-        &self,
-        request: Request<RemoveSourceRequest>,
-    ) -> Reply<RemoveSourceResponse> {
+    async fn remove_source(&self, request: Request<RemoveSourceRequest>) -> Reply<()> {
         self.operations.remove_source(&request.get_ref().name).await?;
-        Ok(Response::new(RemoveSourceResponse {}))
+        Ok(Response::new(()))
     }
 
-    async fn create_job(&self, request: Request<CreateJobRequest>) -> Reply<CreateJobResponse> {
+    async fn create_job(&self, request: Request<CreateJobRequest>) -> Reply<()> {
         let job = request.into_inner();
         let usual = JobSettings::default();
         let or = |millis, usual| if millis == 0 { usual } else { Duration::from_millis(millis) };
@@ -216,10 +192,10 @@ impl Admin for Service {
         };
         let (from, into) = (namespace(&job.from)?, namespace(&job.into)?);
         self.operations.create_job(&job.name, &from, &into, settings).await?;
-        Ok(Response::new(CreateJobResponse {}))
+        Ok(Response::new(()))
     }
 
-    async fn list_jobs(&self, _: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
+    async fn list_jobs(&self, _: Request<()>) -> Reply<ListJobsResponse> {
         Ok(Response::new(ListJobsResponse { jobs: all(self.operations.jobs().await?) }))
     }
 
@@ -228,9 +204,9 @@ impl Admin for Service {
         Ok(Response::new(RunJobResponse { windows: self.operations.run_job(&name, all).await? }))
     }
 
-    async fn drop_job(&self, request: Request<DropJobRequest>) -> Reply<DropJobResponse> {
+    async fn drop_job(&self, request: Request<DropJobRequest>) -> Reply<()> {
         self.operations.drop_job(&request.get_ref().name).await?;
-        Ok(Response::new(DropJobResponse {}))
+        Ok(Response::new(()))
     }
 
     async fn list_chunks(&self, request: Request<ListChunksRequest>) -> Reply<ListChunksResponse> {
@@ -260,11 +236,11 @@ impl Admin for Service {
         Ok(Response::new(AddShardResponse { shard: shard.0 }))
     }
 
-    async fn drain_shard(&self, request: Request<DrainShardRequest>) -> Reply<DrainShardResponse> {
+    async fn drain_shard(&self, request: Request<DrainShardRequest>) -> Reply<()> {
         let missing = || Kind::Invalid.error("`shard` is missing; set it to a shard's id");
         let shard = request.get_ref().shard.ok_or_else(missing)?;
         self.operations(&request).drain_shard(ShardId(shard)).await?;
-        Ok(Response::new(DrainShardResponse {}))
+        Ok(Response::new(()))
     }
 
     async fn assign_zone(&self, request: Request<AssignZoneRequest>) -> Reply<AssignZoneResponse> {
@@ -284,11 +260,11 @@ impl Admin for Service {
         Ok(Response::new(ListZonesResponse { zones }))
     }
 
-    async fn remove_zone(&self, request: Request<RemoveZoneRequest>) -> Reply<RemoveZoneResponse> {
+    async fn remove_zone(&self, request: Request<RemoveZoneRequest>) -> Reply<()> {
         let operations = self.operations(&request);
         let RemoveZoneRequest { collection, zone } = request.into_inner();
         operations.remove_zone(&namespace(&collection)?, zone).await?;
-        Ok(Response::new(RemoveZoneResponse {}))
+        Ok(Response::new(()))
     }
 
     async fn replay_dead_letters(
@@ -305,7 +281,7 @@ impl Admin for Service {
         super::letters::cap(self, request).await
     }
 
-    async fn get_balancer(&self, _: Request<GetBalancerRequest>) -> Reply<Balancer> {
+    async fn get_balancer(&self, _: Request<()>) -> Reply<Balancer> {
         Ok(Response::new(self.operations.balancer().await.into()))
     }
 
@@ -314,14 +290,14 @@ impl Admin for Service {
         Ok(Response::new(balancer.into()))
     }
 
-    async fn compact(&self, _: Request<CompactRequest>) -> Reply<CompactResponse> {
+    async fn compact(&self, _: Request<()>) -> Reply<()> {
         self.operations.compact().await?;
-        Ok(Response::new(CompactResponse {}))
+        Ok(Response::new(()))
     }
 
     type BackupStream = super::Replies<BackupResponse>;
 
-    async fn backup(&self, _: Request<BackupRequest>) -> Reply<Self::BackupStream> {
+    async fn backup(&self, _: Request<()>) -> Reply<Self::BackupStream> {
         self.stream(|outbox| super::backup::stream(self.operations.clone(), outbox))
     }
 }

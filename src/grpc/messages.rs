@@ -214,7 +214,8 @@ impl From<SourceStatus> for v1::SourceStatus {
 
 impl From<sonde_query::JobStatus> for v1::JobStatus {
     fn from(job: sonde_query::JobStatus) -> Self {
-        let millis = |duration: std::time::Duration| duration.as_millis() as u64;
+        let millis =
+            |duration: std::time::Duration| duration.as_millis().min(i64::MAX as u128) as u64;
         let as_json = |stages| Bson::Array(stages).into_relaxed_extjson().to_string();
         Self {
             name: job.name,
@@ -232,5 +233,32 @@ impl From<sonde_query::JobStatus> for v1::JobStatus {
             frozen_before_millis: job.frozen_before.map(|time| time.timestamp_millis()),
             node: job.node,
         }
+    }
+}
+
+impl v1::CollectionOptions {
+    pub(crate) fn plain() -> Self {
+        Self { plain: true, ..Self::default() }
+    }
+
+    /// The spec of a new collection: `None` for a plain one.
+    pub(crate) fn spec(&self) -> Result<Option<ReadingsSpec>> {
+        CollectionOptions::try_from(self.clone())?.spec()
+    }
+}
+
+impl v1::Collection {
+    /// Its spec, with the server's watermarks of expiry and not those of this machine's clock.
+    pub(crate) fn spec(&self) -> Result<Option<ReadingsSpec>> {
+        let Some(mut spec) = self.options.clone().unwrap_or_default().spec()? else {
+            return Ok(None);
+        };
+        let hour = |millis: Option<i64>| {
+            millis.map_or(Expiry::NONE.raw, |millis| Hour::of(millis.saturating_mul(MILLI_NANOS)))
+        };
+        spec.retention.expiry =
+            Expiry { raw: hour(self.raw_from_millis), summaries: hour(self.summaries_from_millis) };
+        spec.keeps_key_order = self.keeps_key_order;
+        Ok(Some(spec))
     }
 }

@@ -16,8 +16,8 @@ use sonde_query::{OnExpired, Request};
 use super::answer::{self, Format};
 use super::body::read;
 use super::errors::with_status;
-use crate::duration;
 use crate::operations::{Error, Kind, Operations, Result};
+use crate::units::parse_duration;
 
 const MAX_BODY_BYTES: usize = 16 << 20;
 const EXAMPLE: &str = r#"{"pipeline": [{"$count": "n"}]}"#;
@@ -185,7 +185,7 @@ fn count(value: &Bson) -> Option<i64> {
 }
 
 fn millis(value: &Bson) -> std::result::Result<i64, String> {
-    let written = || i64::try_from(duration::parse(value.as_str()?).ok()?).ok();
+    let written = || i64::try_from(parse_duration(value.as_str()?).ok()?).ok();
     let why = "is not a duration; give milliseconds above 0, or write it like 30s, 5m or 1h";
     count(value).or_else(written).ok_or_else(|| why.into())
 }

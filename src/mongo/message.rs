@@ -11,10 +11,10 @@
 use anyhow::{Context, Result, bail, ensure};
 use bson::{Bson, Document};
 use bytes::Bytes;
+use crc32c::crc32c;
 use sonde_ingest::{BsonParser, DecodeError};
 use sonde_model::value::{self, InvalidBson};
 
-use super::checksum::crc32c;
 use super::{MAX_DOCUMENT_BYTES, MAX_MESSAGE_BYTES, errors};
 use crate::operations::{Error, Kind};
 

@@ -12,7 +12,6 @@
 //! closes its connection, since nothing after it could be trusted to begin where it seems to.
 
 mod batch;
-mod checksum;
 mod collections;
 mod command;
 mod config;

@@ -50,7 +50,7 @@ impl Topic {
                  to use the in-process broker"
             )
         };
-        let created = admin.create_topics([&topic], &patience()).await;
+        let created = admin.create_topics([&topic], &admin_options()).await;
         for topic in created.map_err(|error| failed(error.to_string()))? {
             topic.map_err(|(_, code)| failed(code.to_string()))?;
         }
@@ -59,7 +59,7 @@ impl Topic {
 
     pub async fn delete(self) {
         if let Broker::Real(admin) = &self.broker {
-            let deleted = admin.delete_topics(&[&self.name], &patience()).await;
+            let deleted = admin.delete_topics(&[&self.name], &admin_options()).await;
             if !deleted.is_ok_and(|topics| topics.iter().all(Result::is_ok)) {
                 tracing::warn!("could not delete the topic {}", self.name);
             }
@@ -67,7 +67,7 @@ impl Topic {
     }
 }
 
-fn patience() -> AdminOptions {
+fn admin_options() -> AdminOptions {
     AdminOptions::new().request_timeout(Some(BROKER_TIMEOUT))
 }
 

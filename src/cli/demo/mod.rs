@@ -15,13 +15,13 @@ use clap::{Args, value_parser};
 use indicatif::HumanCount;
 use sonde_cluster::NodeOptions;
 
-use super::output::{Output, line, progress_bar};
-use super::{DEFAULT_ADDRESS, counted, integer, process, serve};
+use super::output::{Output, counted, integer, line, progress_bar};
+use super::{DEFAULT_ADDRESS, process, serve};
 use crate::access::AccessOptions;
 use crate::client::{Answer, Client};
 use crate::fleet::Fleet;
 use crate::server::{Port, Server, ServerOptions};
-use crate::v1::AddSourceRequest;
+use crate::v1::{AddSourceRequest, ShardStatus};
 use kafka::{Flow, Topic};
 
 const COLLECTION: &str = "plant.readings";
@@ -30,7 +30,7 @@ const MEMORY: u64 = 1 << 30;
 /// The fleet's hour is played in this time, or as fast as the machine allows if that is slower.
 const PLAYBACK: Duration = Duration::from_secs(6);
 /// With nothing stored for this long, something is wrong.
-const STALL: Duration = Duration::from_secs(60);
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 pub struct Demo {
@@ -119,7 +119,7 @@ impl Demo {
             Some(_) => "your cluster",
             None => "librdkafka's in-process mock broker (--brokers takes a real one)",
         };
-        let sensors = counted(fleet.devices.into(), "simulated sensor");
+        let sensors = counted(fleet.devices, "simulated sensor");
         line(&format!("Fleet  {sensors}, a reading every 5 seconds for an hour"))?;
         line(&format!("Kafka  topic {} at {}, {broker}", topic.name, topic.brokers))?;
         line(&format!("Sonde  {SHARDS} shards at {address}, in a temporary folder"))?;
@@ -173,7 +173,7 @@ async fn stream(client: &Client, fleet: Fleet, topic: &Topic, flow: &Arc<Flow>) 
             let source = client.sources().await?.pop().context("the source was removed")?;
             if flow.stored.swap(source.stored, Relaxed) < source.stored {
                 last_advance = Instant::now();
-            } else if last_advance.elapsed() > STALL {
+            } else if last_advance.elapsed() > STALL_TIMEOUT {
                 let cause = source.error.unwrap_or(source.state);
                 bail!("readings stopped arriving after {}: {cause}", HumanCount(source.stored));
             }
@@ -199,8 +199,7 @@ async fn verify(client: &Client, fleet: Fleet) -> Result<()> {
         fleet.total()
     );
     line(&format!("All {} arrived, each counted once:", counted(fleet.total(), "reading")))?;
-    Output::default().print(client.status().await?.shards.iter().map(|shard| {
-        let readings = shard.tally.unwrap_or_default().readings;
-        doc! { "shard": integer(shard.id.into()), "readings": integer(readings) }
-    }))
+    let output = Output::default();
+    let row = |it: &ShardStatus| output.row(&(doc! { "shard": it.id }, it), "shard, readings");
+    output.print(client.status().await?.shards.iter().map(row))
 }

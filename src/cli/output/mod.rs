@@ -1,16 +1,18 @@
 //! Results on stdout: a table for people, JSON for programs, CSV for spreadsheets.
 
+mod columns;
+
 use std::io::{self, BufWriter, Write};
 use std::{iter, slice};
 
 use anyhow::{Context, Result};
-use bson::{Array, Document};
+use bson::{Array, Bson, Document};
 use clap::{Args, ValueEnum};
 use comfy_table::{CellAlignment, Table, presets};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::documents::to_json;
-pub use crate::rows::cell::printable;
+use crate::rows::cell::printable;
 use crate::rows::{Columns, Csv, cell};
 
 /// A table is laid out from rows held in memory, so a long one is printed in pages.
@@ -36,7 +38,7 @@ pub struct Output {
     format: Option<Format>,
     /// Keep number types, as canonical Extended JSON (implies --format json)
     #[arg(long, global = true)]
-    canonical: bool,
+    pub canonical: bool,
 }
 
 impl Output {
@@ -44,8 +46,8 @@ impl Output {
         self.format.unwrap_or(if self.canonical { Format::Json } else { Format::Table })
     }
 
-    pub fn is_canonical(self) -> bool {
-        self.canonical
+    pub fn is_table(self) -> bool {
+        self.format() == Format::Table
     }
 
     pub fn printer(self) -> Printer {
@@ -63,6 +65,22 @@ impl Output {
         printer.finish()
     }
 
+    /// Prints rows. In place of an empty table, it tells the user `if_empty`.
+    pub fn list(self, rows: impl ExactSizeIterator<Item = Document>, if_empty: &str) -> Result<()> {
+        if rows.len() == 0 && self.is_table() {
+            note(if_empty);
+        }
+        self.print(rows)
+    }
+
+    /// Prints rows under a title, if there are any.
+    pub fn section(self, title: &str, rows: Vec<Document>) -> Result<()> {
+        if !rows.is_empty() {
+            heading(title)?;
+        }
+        self.print(rows)
+    }
+
     /// Reports what a command did: a sentence for people, or else a document.
     pub fn report(self, sentence: &str, document: Document) -> Result<()> {
         match self.format() {
@@ -73,7 +91,7 @@ impl Output {
 
     /// Prints one wide document, which people read best as a line for each field or stage.
     pub fn describe(self, document: Document) -> Result<()> {
-        if self.format() != Format::Table {
+        if !self.is_table() {
             return self.print([document]);
         }
         let width = document.keys().map(String::len).max().unwrap_or(0);
@@ -88,6 +106,17 @@ impl Output {
         }
         Ok(())
     }
+}
+
+/// A count as BSON, which has no unsigned integers.
+pub fn integer(count: impl TryInto<i64>) -> Bson {
+    Bson::Int64(count.try_into().unwrap_or(i64::MAX))
+}
+
+/// `1 reading`, `7,200 readings`.
+pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
+    let count = count.try_into().unwrap_or(u64::MAX);
+    format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
 }
 
 /// Prints a line of text on stdout.
@@ -115,7 +144,7 @@ pub fn note(text: &str) {
     }
 }
 
-/// It is drawn on stderr, only on a terminal, and leaves nothing behind.
+/// A progress bar on stderr. It is drawn only on a terminal, and cleared when it is dropped.
 pub fn progress_bar(length: Option<u64>, template: &str) -> Result<ProgressBar> {
     let bar = length.map_or_else(ProgressBar::no_length, ProgressBar::new);
     let style = ProgressStyle::with_template(template)?;
@@ -182,7 +211,7 @@ fn table(documents: &[Document], canonical: bool) -> String {
 }
 
 /// Stdout, with a closed pipe told apart from any other broken pipe, such as the server's.
-struct Stdout;
+pub struct Stdout;
 
 #[derive(Debug, thiserror::Error)]
 #[error("stdout was closed")]

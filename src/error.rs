@@ -38,7 +38,7 @@ pub enum Kind {
 
 impl Error {
     /// The same failure, for a write that had stored so many rows by then.
-    pub(super) fn after(self, stored: usize) -> Self {
+    pub fn after(self, stored: usize) -> Self {
         if stored == 0 {
             return self;
         }
