@@ -6,19 +6,21 @@ use jiff::tz::Offset;
 
 use crate::width::narrow;
 
+/// English, then German, French, Spanish, Italian, Portuguese, Dutch and Scandinavian where they
+/// differ. Only a `%b` in `--time-format` reads the others.
 const MONTHS: [&str; 12] = [
-    "january",
-    "february",
-    "march",
-    "april",
-    "may",
-    "june",
-    "july",
-    "august",
-    "september",
-    "october",
-    "november",
-    "december",
+    "january jänner janvier enero gennaio janeiro januari",
+    "february février fevrier febrero febbraio fevereiro februari",
+    "march märz maerz mrz mars marzo março maart mrt marts",
+    "april avril abril aprile",
+    "may mai mayo maggio maio mei maj",
+    "june juni juin junio giugno junho",
+    "july juli juillet julio luglio julho",
+    "august août aout agosto augustus augusti",
+    "september septembre septiembre settembre setembro",
+    "october oktober octobre octubre ottobre outubro",
+    "november novembre noviembre novembro",
+    "december dezember décembre decembre diciembre dicembre dezembro desember",
 ];
 const WEEKDAYS: [&str; 7] =
     ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
@@ -26,6 +28,20 @@ const WEEKDAYS: [&str; 7] =
 const HALVES: [(&str, i32); 4] = [("am", 0), ("a.m.", 0), ("pm", 12), ("p.m.", 12)];
 /// As in POSIX, a two-digit year from this one on is in the 1900s.
 pub(crate) const PIVOT_YEAR: i32 = 69;
+/// What spreadsheets, and programs that read them, put before a time of day that has no date.
+const DAY_ZERO: [&str; 11] = [
+    "1899-12-30",
+    "1899-12-31",
+    "1899/12/30",
+    "1900-01-01",
+    "1970-01-01",
+    "12/30/1899",
+    "12/31/1899",
+    "30/12/1899",
+    "31/12/1899",
+    "30.12.1899",
+    "31.12.1899",
+];
 
 /// Which of a date's three numbers is which.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -160,6 +176,33 @@ pub(crate) fn lack_half<'t>(times: impl Iterator<Item = &'t [u8]>) -> bool {
             let is_open = time.clock.is_none_or(|clock| (1..=12).contains(&clock.as_hours()));
             is_open && time.offset.is_none() && !has_half(text)
         })
+}
+
+/// Whether two rows lie close together on either side of midnight, and so on consecutive days.
+pub(crate) fn is_overnight(one: DateTime, next: DateTime) -> bool {
+    one.date() != next.date() && next.duration_since(one).abs() <= SignedDuration::from_hours(6)
+}
+
+/// `oct` for `Okt` or `octobre`: the one month that a word names or abbreviates.
+pub(crate) fn english_month(word: &str) -> Option<&'static str> {
+    let word = Some(word.to_lowercase()).filter(|word| word.chars().count() >= 3)?;
+    let mut months = MONTHS.iter().filter(|names| names.split(' ').any(|it| it.starts_with(&word)));
+    let (Some(names), None) = (months.next(), months.next()) else { return None };
+    Some(&names[..3])
+}
+
+/// A time of day without the date in [`DAY_ZERO`] before it.
+pub(crate) fn without_day_zero(clock: &[u8]) -> &[u8] {
+    match DAY_ZERO.iter().find_map(|day| clock.strip_prefix(day.as_bytes())) {
+        Some([]) => b"0:00",
+        Some([b' ' | b'T', rest @ ..]) => rest,
+        _ => clock,
+    }
+}
+
+/// A date with no time of day.
+pub(crate) fn is_bare_date(text: &str) -> bool {
+    Written::parse(text.as_bytes()).is_some_and(|written| written.clock.is_none())
 }
 
 /// The offset that `text` starts with: `+2`, `-04:00`, `+0530`.

@@ -1,4 +1,4 @@
-//! Bytes to batches: one [`Decoder`], and the doors that feed it.
+//! Turns bytes into batches: one [`Decoder`], and the sources that feed it.
 //!
 //! ```text
 //! Kafka ------> Sources -+             +- a fast path fits -> RowWriter -+
@@ -7,10 +7,13 @@
 //!                                                         `-> Rejection
 //! ```
 //!
-//! The decoder has a *general* route, through a `Document`, which defines what every input means
-//! and words every refusal. In front of it stand fast paths for JSON, BSON and CSV, which write
-//! a reading straight into a batch's columns and allocate nothing. A fast path never refuses a
-//! reading: it declines, and the general route decides. Property tests hold the two equal.
+//! | Folder | Job |
+//! |---|---|
+//! | `decode/` | Messages in JSON, BSON, Avro or line protocol to rows |
+//! | `import/` | Finds a file's format and fields, and reads CSV |
+//! | `kafka/` | Consumes topics, and writes their rows through the router |
+//! | `letters/` | Dead letters: rejected readings that are kept, and can be replayed |
+//! | `migrate/` | Copies a MongoDB collection |
 //!
 //! A bad reading never takes others with it. It becomes a [`Rejection`], with its bytes, origin
 //! and reason, which an [`Import`] names by line and [`Sources`] keep as a dead letter.
@@ -21,8 +24,6 @@
 //! origin. Neither ever depends on the wall clock.
 //! Every data node consumes each source, and the shards refuse the writes of a consumer that has
 //! lost its partitions without knowing it.
-//!
-//! [`migrate`] feeds the same decoder from a MongoDB collection.
 
 mod dates;
 mod decode;

@@ -7,7 +7,7 @@ use jiff::{Timestamp, civil};
 use sonde_model::{MAX_TIME, MILLI_NANOS, MIN_TIME, Precision};
 
 use crate::Error;
-use crate::dates::Written;
+use crate::dates::{Written, is_bare_date};
 use crate::names::{self, RECEIPT_NAMES, TIME_NAMES};
 use crate::width::narrow;
 
@@ -218,13 +218,18 @@ pub(crate) fn from_bson(
     }
 }
 
+/// As [`from_bson`], with no zone or unit from the user.
+pub(crate) fn from_utc(value: &Bson) -> Result<i64, BadTime> {
+    from_bson(value, &TimeZone::UTC, None)
+}
+
 /// Any spelling of a reading's time, in UTC unless it says otherwise. An error continues a sentence
 /// that names the value.
 pub fn parse_date(value: &Bson) -> Result<bson::DateTime, String> {
     if let Bson::DateTime(date) = value {
         return Ok(*date);
     }
-    match from_bson(value, &TimeZone::UTC, None) {
+    match from_utc(value) {
         Ok(nanos) => Ok(bson::DateTime::from_millis(nanos.div_euclid(MILLI_NANOS))),
         Err(BadTime::OutOfRange) => Err(BadTime::OutOfRange.to_string()),
         Err(_) => {
@@ -240,8 +245,6 @@ pub fn parse_date(value: &Bson) -> Result<bson::DateTime, String> {
 pub(crate) fn from_other_field(reading: &Document, field: &str, zone: &TimeZone) -> Option<i64> {
     let mut leaves = names::leaves(reading);
     leaves.retain(|(path, value)| {
-        let is_bare_date =
-            |text: &str| Written::parse(text.as_bytes()).is_some_and(|it| it.clock.is_none());
         path != field
             && !names::is_radio_metadata(path)
             && !value.as_str().is_some_and(is_bare_date)

@@ -17,8 +17,9 @@ use crate::names::{self, SURE_DEVICE_NAMES, SURE_TIME_NAMES};
 use crate::time;
 
 /// What a field is to its collection.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Role {
+    #[default]
     Value,
     Time,
     /// This one of the collection's device fields.

@@ -1,20 +1,18 @@
 //! A file's format: telling it, finding where its records end, and decoding a run of them.
 
-use std::borrow::Cow;
-use std::ops::Range;
-
-use super::columns::Columns;
-use super::header::Header;
-use super::{ImportOptions, InputFormat, cells};
+use super::input::line_ends;
+use super::table::{self, Table};
+use super::{ImportOptions, InputFormat};
 use crate::decode::{Decoder, Envelope, MessageReader, bson_length, json, line_protocol};
 
-#[derive(Clone, Debug)]
+#[derive(Default)]
 pub(super) enum Format {
     /// A message on each line.
+    #[default]
     JsonLines,
     /// Objects that line ends do not delimit: in an array, or indented over several lines.
     JsonValues,
-    Csv(Box<Columns>),
+    Csv(Box<Table>),
     LineProtocol,
     /// Documents end to end.
     Bson,
@@ -65,14 +63,17 @@ impl Format {
             InputFormat::Csv if options.unwind.is_some() => {
                 return Err("it is a table, which has no arrays; leave out --unwind".into());
             }
-            InputFormat::Csv => {
-                Self::Csv(Columns::new(Header::find(head, options, has_readings)?).into())
-            }
+            InputFormat::Csv => Self::Csv(Table::find(head, options, has_readings)?.into()),
         })
     }
 
-    pub(super) fn columns(&self) -> Option<&Columns> {
-        if let Self::Csv(columns) = self { Some(columns) } else { None }
+    pub(super) fn table(&self) -> Option<&Table> {
+        if let Self::Csv(table) = self { Some(table) } else { None }
+    }
+
+    /// Whether its times are text, which an import can rewrite before it is decoded.
+    pub(super) fn has_text_times(&self) -> bool {
+        matches!(self, Self::Csv(_) | Self::JsonLines | Self::JsonValues)
     }
 
     /// The length of the whole records that `text` starts with, when more text may follow.
@@ -92,24 +93,17 @@ impl Format {
                 }
                 end
             }
-            Self::Csv(columns) if memchr::memchr(b'"', text).is_some() => {
-                let (separator, mut ranges) = (columns.header.separator, Vec::new());
-                while let Some(record) = cells::split(&text[end..], separator, false, &mut ranges) {
-                    end += record.len();
-                }
-                end
-            }
+            Self::Csv(table) if memchr::memchr(b'"', text).is_some() => table.whole_records(text),
             _ => memchr::memrchr(b'\n', text).map_or(0, |at| at + 1),
         }
     }
 
     /// Cuts a window from the middle of a file down to where its records probably are.
     pub(super) fn align<'t>(&self, window: &'t [u8]) -> &'t [u8] {
-        let start = match self {
-            Self::JsonValues => memchr::memchr(b'{', window),
-            _ => memchr::memchr(b'\n', window).map(|at| at + 1),
+        let text = match self {
+            Self::JsonValues => &window[memchr::memchr(b'{', window).unwrap_or(window.len())..],
+            _ => &window[line_length(window)..],
         };
-        let text = &window[start.unwrap_or(window.len())..];
         &text[..self.whole_records(text)]
     }
 
@@ -134,62 +128,54 @@ impl Format {
         }
     }
 
-    /// Adds whole records that say all there is to know of them, numbering their lines from 0.
-    /// Returns how many line ends they hold. Each BSON document counts as a line.
+    /// Adds whole records of JSON, BSON or line protocol, numbering their lines from 0. Returns
+    /// how many line ends they hold. Each BSON document counts as a line.
     pub(super) fn decode(
         &self,
-        text: &[u8],
+        mut text: &[u8],
         decoder: &mut Decoder,
         mut envelope: Envelope<'_>,
     ) -> u64 {
-        let mut start = 0;
-        match self {
-            Self::Csv(_) | Self::Avro => {}
-            Self::Bson => {
-                while start < text.len() {
-                    let end = bson_length(&text[start..]).map_or(text.len(), |it| start + it);
-                    decoder.read(&text[start..end], &envelope, MessageReader::bson);
-                    (start, envelope.origin) = (end, envelope.origin + 1);
-                }
+        while !text.is_empty() {
+            if let Self::JsonLines = self {
+                let (length, lines) = decoder.typed_lines(text);
+                text = &text[length..];
+                envelope.origin += lines;
             }
-            Self::LineProtocol => {
-                while start < text.len() {
-                    let line = &text[start..start + line_length(&text[start..])];
-                    between_nuls(line).for_each(|line| {
-                        decoder.read(line, &envelope, MessageReader::line_protocol)
-                    });
-                    (start, envelope.origin) =
-                        (start + line.len(), envelope.origin + line_ends(line));
-                }
-            }
-            Self::JsonLines => {
-                loop {
-                    let (length, lines) = decoder.typed_lines(&text[start..]);
-                    (start, envelope.origin) = (start + length, envelope.origin + lines);
-                    let Some(length) = memchr::memchr(b'\n', &text[start..]) else { break };
-                    let end = start + length;
-                    let line = text[start..end].trim_ascii_end();
-                    between_nuls(line)
-                        .for_each(|line| decoder.read(line, &envelope, MessageReader::json));
-                    (start, envelope.origin) = (end + 1, envelope.origin + 1);
-                }
-                between_nuls(&text[start..])
-                    .for_each(|line| decoder.read(line, &envelope, MessageReader::json));
-            }
-            Self::JsonValues => {
-                let mut counted = 0;
-                loop {
-                    start += separators(&text[start..]);
-                    envelope.origin += line_ends(&text[counted..start]);
-                    counted = start;
-                    if start == text.len() {
-                        break;
-                    }
-                    start += decoder.element(&text[start..], &envelope);
-                }
-            }
+            let length = self.decode_first(text, decoder, &envelope);
+            envelope.origin += if let Self::Bson = self { 1 } else { line_ends(&text[..length]) };
+            text = &text[length..];
         }
         envelope.origin
+    }
+
+    /// Adds the record that `text` starts with, and returns its length.
+    #[inline]
+    fn decode_first(&self, text: &[u8], decoder: &mut Decoder, envelope: &Envelope<'_>) -> usize {
+        match self {
+            Self::Bson => {
+                let length = bson_length(text).unwrap_or(text.len());
+                decoder.read(&text[..length], envelope, MessageReader::bson);
+                length
+            }
+            Self::JsonValues => {
+                let length =
+                    if separators(text) == 0 { decoder.element(text, envelope) } else { 0 };
+                length + separators(&text[length..])
+            }
+            Self::LineProtocol => {
+                let line = &text[..line_protocol_length(text)];
+                between_nuls(line)
+                    .for_each(|it| decoder.read(it, envelope, MessageReader::line_protocol));
+                line.len()
+            }
+            _ => {
+                let line = &text[..line_length(text)];
+                between_nuls(line.trim_ascii_end())
+                    .for_each(|it| decoder.read(it, envelope, MessageReader::json));
+                line.len()
+            }
+        }
     }
 }
 
@@ -203,13 +189,14 @@ fn between_nuls(mut line: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-pub(super) fn line_ends(text: &[u8]) -> u64 {
-    memchr::memchr_iter(b'\n', text).count() as u64
+/// The length of the first line, with its end.
+fn line_length(text: &[u8]) -> usize {
+    memchr::memchr(b'\n', text).map_or(text.len(), |at| at + 1)
 }
 
-/// The length of a line of line protocol, whose strings may hold line ends.
-fn line_length(text: &[u8]) -> usize {
-    let first = memchr::memchr(b'\n', text).map_or(text.len(), |at| at + 1);
+/// The same for line protocol, whose strings may hold line ends.
+fn line_protocol_length(text: &[u8]) -> usize {
+    let first = line_length(text);
     if !text[..first].contains(&b'"') {
         return first;
     }
@@ -223,17 +210,6 @@ fn line_length(text: &[u8]) -> usize {
     end.map_or(first, |at| at + 1)
 }
 
-/// Where a JSON object has its time, and that time's text or digits.
-pub(super) fn time_in<'t>(object: &'t [u8], field: &str) -> Option<(Range<usize>, Cow<'t, [u8]>)> {
-    let value = json::text_at(object, field)?;
-    let start = value.as_ptr().addr() - object.as_ptr().addr();
-    let time = match value {
-        [b'"', ..] => json::parser(value).next_str().ok()?.as_bytes().to_vec().into(),
-        _ => value.into(),
-    };
-    Some((start..start + value.len(), time))
-}
-
 /// Whether the start of a slow pipe is enough to go by. A table needs a row of data, a line of
 /// JSON shows it, and so does the start of an array, which may have no line end.
 pub(super) fn is_enough_to_detect(head: &[u8]) -> bool {
@@ -241,11 +217,11 @@ pub(super) fn is_enough_to_detect(head: &[u8]) -> bool {
     let Some(end) = memchr::memrchr(b'\n', text) else { return text.starts_with(b"[{") };
     let last = memchr::memrchr(b'\n', &text[..end]).map(|start| &text[start + 1..end]);
     matches!(text, [b'{' | b'[', ..])
-        || last.is_some_and(|line| line.iter().any(u8::is_ascii_digit) && !cells::is_comment(line))
+        || last.is_some_and(|line| line.iter().any(u8::is_ascii_digit) && !table::is_comment(line))
         || line_protocol::looks_like(&text[..end])
 }
 
-/// Whether the last stretch of an array stops between two items. One that stops inside an item
+/// Whether the last part of an array stops between two items. One that stops inside an item
 /// is rejected as that item.
 pub(super) fn is_cut_between_items(text: &[u8]) -> bool {
     let tail = &text[Format::JsonValues.whole_records(text)..];

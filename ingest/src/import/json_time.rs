@@ -1,12 +1,17 @@
-//! A JSON object's date and time of day, joined into one field before the object is decoded.
+//! Rewrites the time in a JSON object's text, so that the decoder can read it.
 
-use super::format::{Format, time_in};
-use super::joining::Joined;
+use std::borrow::Cow;
+use std::ops::Range;
 
-#[derive(Clone, Debug)]
+use super::format::Format;
+use super::table::JoinedTime;
+use super::time_format::TimeFormat;
+use crate::decode::json;
+
+/// Two fields, a date and a time of day, that become one.
 pub(super) struct JoinedFields {
     paths: [String; 2],
-    joined: Joined,
+    joined: JoinedTime,
     /// The top-level field that takes the time.
     name: String,
 }
@@ -29,17 +34,20 @@ impl JoinedFields {
                  import into another collection"
             ));
         }
-        let mut values = [Vec::new(), Vec::new()];
-        for (path, values) in paths.iter().zip(&mut values) {
-            format.each_object(records, |_, object| {
-                values.extend(time_in(object, path).map(|(_, value)| value.into_owned()));
+        let values = paths.each_ref().map(|path| {
+            let mut values = Vec::new();
+            format.each_object(records, |_, it| {
+                values.extend(time_in(it, path).map(|it| it.1.into_owned()))
             });
-            if values.is_empty() && !records.trim_ascii().is_empty() {
-                return Err(format!("it has no field {path:?} for --time-field"));
-            }
+            values
+        });
+        if let Some(at) =
+            values.iter().position(Vec::is_empty).filter(|_| !records.trim_ascii().is_empty())
+        {
+            return Err(format!("it has no field {:?} for --time-field", paths[at]));
         }
         let cells = values.each_ref().map(|values| values.iter().map(Vec::as_slice).collect());
-        let joined = Joined::of_pair(cells, has_pattern);
+        let joined = JoinedTime::of_pair([0, 1], cells, has_pattern);
         Ok(Self { paths: paths.clone(), joined, name: name.into() })
     }
 
@@ -66,6 +74,33 @@ impl JoinedFields {
         joined.extend(members);
         Ok(joined)
     }
+}
+
+/// Where a JSON object has its time, and that time's text or digits.
+pub(super) fn time_in<'t>(object: &'t [u8], field: &str) -> Option<(Range<usize>, Cow<'t, [u8]>)> {
+    let value = json::text_at(object, field)?;
+    let start = value.as_ptr().addr() - object.as_ptr().addr();
+    let time = match value {
+        [b'"', ..] => json::parser(value).next_str().ok()?.as_bytes().to_vec().into(),
+        _ => value.into(),
+    };
+    Some((start..start + value.len(), time))
+}
+
+/// The object with the time in `field` in ISO 8601.
+pub(super) fn to_iso<'t>(
+    object: Cow<'t, [u8]>,
+    field: &str,
+    format: &TimeFormat,
+) -> Result<Cow<'t, [u8]>, String> {
+    let Some((at, time)) = time_in(&object, field) else {
+        // The decoder refuses a date that it cannot be sure of, but takes any number as a time.
+        let refusal =
+            || format!("this is not an object with a {field:?} for --time-format to read");
+        return if let TimeFormat::Order(_) = format { Ok(object) } else { Err(refusal()) };
+    };
+    let Some(iso) = format.to_iso(&time)? else { return Ok(object) };
+    Ok([&object[..at.start], b"\"", iso.as_bytes(), b"\"", &object[at.end..]].concat().into())
 }
 
 /// Takes a member out of an object's text, and returns its value's text.

@@ -3,7 +3,6 @@
 use encoding_rs::Encoding;
 use sonde_model::{OnConflict, Precision};
 
-use super::numbers::Decimal;
 use crate::dates::DateOrder;
 use crate::{Error, Result};
 
@@ -14,6 +13,13 @@ pub enum InputFormat {
     Csv,
     LineProtocol,
     Avro,
+}
+
+/// The mark before a number's fraction.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Decimal {
+    Point,
+    Comma,
 }
 
 /// What is left out is found in the file.

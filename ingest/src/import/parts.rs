@@ -1,26 +1,26 @@
 //! Parses a file on several threads, and delivers it in order.
 //!
-//! Each thread takes its turn to cut the next stretch of whole records from the input, and while
-//! it holds that turn, queues the place where its result will arrive. The queue is short, which
-//! bounds memory and stops the threads when nobody takes their parts.
+//! A thread locks the input, cuts the next run of whole records from it, and queues a channel for
+//! its result before it unlocks. The queue is thus in the file's order. It is short, which bounds
+//! memory and stops the threads when nobody takes their parts.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
-use std::{io, iter};
+use std::{io, iter, mem};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::avro::Container;
-use super::text::{MAX_RECORD, Stop, Text};
-use super::unpack::Trace;
-use super::{Import, Layout, Origin, Records, format};
+use super::input::{BytesRead, CutError, MAX_RECORD_BYTES, Origin, Text, line_ends};
+use super::layout::Layout;
+use super::{Import, Input, format};
 use crate::decode::{DecodeError, Decoded, Decoder, Rejection, RejectionKind, Rows};
 use crate::{Error, Result};
 
 /// More would outrun any server.
 const MAX_THREADS: usize = 4;
 
-/// A stretch of a file.
+/// The rows of a run of a file's records.
 #[derive(Debug)]
 pub struct Part {
     /// May be empty.
@@ -30,7 +30,7 @@ pub struct Part {
     pub bytes: u64,
 }
 
-/// Its lines are numbered from 0, since only the order of delivery tells where it starts.
+/// A part whose lines are numbered from 0, since only the order of delivery tells where it starts.
 struct Parsed {
     decoded: Decoded,
     lines: u64,
@@ -38,34 +38,47 @@ struct Parsed {
     position: u64,
 }
 
-type Stretches = Box<dyn Iterator<Item = Result<Parsed, Stop>> + Send>;
+type ParsedParts = Box<dyn Iterator<Item = Result<Parsed, CutError>> + Send>;
 
 /// A file's parts, in order. `next` blocks, and an error is the last item.
 pub struct Parts {
     name: String,
     unit: &'static str,
     replacing: Option<i64>,
-    stretches: Stretches,
+    parsed: ParsedParts,
     next_line: u64,
     position: u64,
 }
 
-impl Parts {
-    pub(super) fn start(import: Import) -> Self {
-        let (unit, replacing) = (import.unit(), import.replacing);
-        let Import { name, origin, layout, records, trace, first_line, is_array, stretch, .. } =
-            import;
-        let stretches = match records {
-            Records::Avro(container) => of_avro(container, layout, trace),
-            Records::Text(text) => {
-                let cutter = Cutter { text, is_array, stretch, trace };
-                match origin {
-                    Origin::Bytes(_) => on_demand(cutter, layout),
-                    _ => on_threads(cutter, &layout),
+impl Import {
+    /// Starts the parsing threads, which dropping the iterator stops. Avro and bytes in memory are
+    /// parsed by the caller's thread instead, a part at a time.
+    pub fn parts(self) -> Parts {
+        let unit = self.unit();
+        let Self { name, layout, bytes_read, is_array, part_bytes, replacing, .. } = self;
+        let mut decoder = layout.decoder();
+        let parsed: ParsedParts = match self.input {
+            Input::Avro(mut file) => Box::new(iter::from_fn(move || {
+                Some(file.parts.next()?.map_err(CutError::Io).map(|records| {
+                    let lines = records.len() as u64;
+                    file.decode(records, &mut decoder, layout.envelope());
+                    let position = bytes_read.load(Ordering::Relaxed);
+                    Parsed { decoded: decoder.finish(), lines, position }
+                }))
+            })),
+            Input::Text(text) => {
+                let layout = Arc::new(layout);
+                let cutter =
+                    Cutter { text, layout: layout.clone(), is_array, part_bytes, bytes_read };
+                match self.origin {
+                    Origin::Bytes(_) => {
+                        Box::new(cutter.map(move |cut| Ok(cut?.parse(&layout, &mut decoder))))
+                    }
+                    _ => on_threads(cutter, layout),
                 }
             }
         };
-        Self { name, unit, replacing, stretches, next_line: first_line, position: 0 }
+        Parts { name, unit, replacing, parsed, next_line: self.first_line, position: 0 }
     }
 }
 
@@ -73,98 +86,81 @@ impl Iterator for Parts {
     type Item = Result<Part>;
 
     fn next(&mut self) -> Option<Result<Part>> {
-        let error = match self.stretches.next()? {
-            Ok(Parsed { decoded: Decoded { rows, mut rejections }, lines, position }) => {
-                rejections.iter_mut().for_each(|rejection| rejection.origin += self.next_line);
-                self.next_line += lines;
-                if rejections.pop_if(|last| last.kind == RejectionKind::OtherHeader).is_some() {
-                    self.stretches = Box::new(iter::once(Err(Stop::OtherHeader)));
-                }
-                let bytes = position - std::mem::replace(&mut self.position, position);
-                let rows = match (rows, self.replacing) {
-                    (Rows::Readings(batch), Some(import)) => {
-                        Rows::Readings(batch.into_replacing_import(import))
-                    }
-                    (rows, _) => rows,
-                };
-                return Some(Ok(Part { rows, rejections, bytes }));
-            }
-            Err(Stop::TooLong) => Error::Invalid(format!(
-                "{} {} of {} goes on for more than {} MiB; check its line end, brackets and quotes",
-                self.unit,
-                self.next_line,
-                self.name,
-                MAX_RECORD >> 20
+        let Self { name, unit, next_line, .. } = self;
+        let error = match self.parsed.next()? {
+            Ok(parsed) => return Some(Ok(self.deliver(parsed))),
+            Err(CutError::RecordTooLong) => Error::Invalid(format!(
+                "{unit} {next_line} of {name} goes on for more than {} MiB; check its line end, \
+                 brackets and quotes",
+                MAX_RECORD_BYTES >> 20
             )),
-            Err(Stop::OtherHeader) => Error::Invalid(format!(
-                "line {} of {} is a header with other columns than the first; import the lines \
-                 from there on as a file of their own",
-                self.next_line, self.name
+            Err(CutError::OtherHeader) => Error::Invalid(format!(
+                "line {next_line} of {name} is a header with other columns than the first; import \
+                 the lines from there on as a file of their own"
             )),
-            Err(Stop::Failed(cause)) => Error::Read { name: self.name.clone(), cause },
+            Err(CutError::Io(cause)) => Error::Read { name: name.clone(), cause },
         };
-        self.stretches = Box::new(iter::empty());
+        self.parsed = Box::new(iter::empty());
         Some(Err(error))
     }
 }
 
-fn of_avro(mut container: Box<Container>, layout: Layout, trace: Arc<Trace>) -> Stretches {
-    let mut decoder = layout.decoder();
-    Box::new(iter::from_fn(move || match container.decode(&mut decoder, layout.envelope()) {
-        Ok(0) => None,
-        Ok(lines) => Some(Ok(Parsed { decoded: decoder.finish(), lines, position: trace.bytes() })),
-        Err(why) => Some(Err(Stop::Failed(io::Error::other(why)))),
-    }))
+impl Parts {
+    fn deliver(&mut self, Parsed { decoded, lines, position }: Parsed) -> Part {
+        let Decoded { rows, mut rejections } = decoded;
+        rejections.iter_mut().for_each(|rejection| rejection.origin += self.next_line);
+        self.next_line += lines;
+        if rejections.pop_if(|last| last.kind == RejectionKind::OtherHeader).is_some() {
+            self.parsed = Box::new(iter::once(Err(CutError::OtherHeader)));
+        }
+        let rows = match (rows, self.replacing) {
+            (Rows::Readings(batch), Some(id)) => Rows::Readings(batch.into_replacing_import(id)),
+            (rows, _) => rows,
+        };
+        Part { rows, rejections, bytes: position - mem::replace(&mut self.position, position) }
+    }
 }
 
-fn on_demand(mut cutter: Cutter, layout: Layout) -> Stretches {
-    let mut decoder = layout.decoder();
-    Box::new(iter::from_fn(move || {
-        let cut = cutter.cut(&layout)?;
-        Some(cut.map(|cut| cut.parse(&layout, &mut decoder)))
-    }))
-}
-
-fn on_threads(cutter: Cutter, layout: &Layout) -> Stretches {
+fn on_threads(cutter: Cutter, layout: Arc<Layout>) -> ParsedParts {
     // A repeated hour is told apart by the order of the whole file.
     let threads = match layout.decoding.zone.to_fixed_offset() {
         Ok(_) => std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS),
         Err(_) => 1,
     };
     let (sender, queue) = mpsc::sync_channel(threads);
-    let shared = Arc::new(Mutex::new((cutter, sender)));
-    for _ in 0..threads {
-        let (shared, layout) = (Arc::clone(&shared), layout.clone());
+    let cutter = Arc::new(Mutex::new(cutter));
+    for (cutter, sender, layout) in iter::repeat_n((cutter, sender, layout), threads) {
         std::thread::spawn(move || -> Option<()> {
             let mut decoder = layout.decoder();
             loop {
-                let mut turn = shared.lock();
-                let cut = turn.0.cut(&layout)?;
-                let (result, place) = mpsc::sync_channel(1);
-                turn.1.send(place).ok()?;
-                drop(turn);
+                let mut locked = cutter.lock();
+                let cut = locked.next()?;
+                let (result, receiver) = mpsc::sync_channel(1);
+                sender.send(receiver).ok()?;
+                drop(locked);
                 result.send(cut.map(|cut| cut.parse(&layout, &mut decoder))).ok()?;
             }
         });
     }
-    Box::new(queue.into_iter().map(|place: mpsc::Receiver<Result<Parsed, Stop>>| {
-        place.recv().unwrap_or_else(|lost| Err(Stop::Failed(io::Error::other(lost))))
+    Box::new(queue.into_iter().map(|result: mpsc::Receiver<_>| {
+        result.recv().unwrap_or_else(|lost| Err(CutError::Io(io::Error::other(lost))))
     }))
 }
 
+/// The records of one part.
 struct Cut {
     records: Bytes,
     position: u64,
-    /// Whether the file ends with this stretch, and leaves its array open.
-    is_cut_off: bool,
+    /// Whether the file ends here, and leaves its array open.
+    is_unclosed: bool,
 }
 
 impl Cut {
     fn parse(self, layout: &Layout, decoder: &mut Decoder) -> Parsed {
         let lines = layout.decode(&self.records, decoder);
-        if self.is_cut_off {
-            let origin = format::line_ends(self.records.trim_ascii_end());
-            decoder.reject(origin, 0, DecodeError::UnclosedArray, &[]);
+        if self.is_unclosed {
+            let last_line = line_ends(self.records.trim_ascii_end());
+            decoder.reject(last_line, 0, DecodeError::UnclosedArray, &[]);
         }
         Parsed { decoded: decoder.finish(), lines, position: self.position }
     }
@@ -172,27 +168,25 @@ impl Cut {
 
 struct Cutter {
     text: Text,
-    /// Until the array's end has been looked at.
+    layout: Arc<Layout>,
+    /// Whether the file is an array whose end has not been checked yet.
     is_array: bool,
-    stretch: usize,
-    trace: Arc<Trace>,
+    part_bytes: usize,
+    bytes_read: BytesRead,
 }
 
-impl Cutter {
-    /// The next stretch. `None` at the end.
-    fn cut(&mut self, layout: &Layout) -> Option<Result<Cut, Stop>> {
-        let records = match self.text.cut(&layout.format, self.stretch) {
-            Ok(records) => records,
-            Err(stop) => {
-                (self.text.has_more, self.is_array) = (false, false);
-                self.text.unread.clear();
-                return Some(Err(stop));
-            }
-        };
-        let is_cut_off = self.text.is_done()
-            && std::mem::take(&mut self.is_array)
-            && format::is_cut_between_items(&records);
-        (is_cut_off || !records.is_empty())
-            .then(|| Ok(Cut { records, position: self.trace.bytes(), is_cut_off }))
+impl Iterator for Cutter {
+    type Item = Result<Cut, CutError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let records = self.text.cut(self.part_bytes, |text| self.layout.format.whole_records(text));
+        let cut = records.map(|records| {
+            let is_unclosed = self.text.is_done()
+                && mem::take(&mut self.is_array)
+                && format::is_cut_between_items(&records);
+            let position = self.bytes_read.load(Ordering::Relaxed);
+            (is_unclosed || !records.is_empty()).then_some(Cut { records, position, is_unclosed })
+        });
+        cut.transpose()
     }
 }

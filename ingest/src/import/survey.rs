@@ -1,294 +1,130 @@
-//! Settles what one value cannot tell, such as `03/04/2024`, `1,234` or a column's type, from the
-//! values after it.
+//! Reads through a file before it is imported, to settle what one value cannot tell: the encoding,
+//! the order in `03/04/2024`, the mark in `1,234`, and a column's type.
 
-use bson::{Bson, Document};
-use sonde_model::value;
+use bytes::Buf;
+use encoding_rs::Encoding;
 
-use super::cells::Separator;
-use super::column_type::{self, ColumnRule, ColumnStats, ColumnType, SeriesIndex};
-use super::columns::Columns;
 use super::format::{self, Format};
-use super::numbers::{self, Decimal, Notation};
-use super::spelling::{Orders, Spelling};
-use super::unpack::Charset;
-use super::{ImportOptions, Layout, csv};
-use crate::decode::Role;
+use super::input::{HEAD_BYTES, Text, Wait, check_encoding, line_ends, unpack};
+use super::json_time::time_in;
+use super::layout::Layout;
+use super::time_format::{DateOrders, TimeFormat};
+use super::{Import, ImportOptions, Input, Refusal};
 
-pub(super) struct Survey {
-    charset: Charset,
-    /// The line that the next records start on.
-    line: u64,
-    /// `None` if the user named the spelling, or there is no time field.
-    orders: Option<Orders>,
-    is_order_settled: bool,
-    table: Option<TableSurvey>,
+/// JSON and line protocol are UTF-8 by definition, so only this much is checked for another
+/// encoding beforehand. A bad byte after it costs its row.
+const CHECKED_MESSAGE_BYTES: usize = 64 << 20;
+/// How much of a pipe is held for the survey, and how often an open question may wait for more.
+const MAX_LOOKAHEAD_BYTES: usize = 16 << 20;
+const MAX_WAITS: usize = 8;
+
+/// Completes an import's layout. A file is read twice for that, and a pipe is read ahead.
+pub(super) fn run(import: &mut Import, options: &ImportOptions) -> Result<(), Refusal> {
+    let Import { input: Input::Text(text), layout, origin, .. } = import else { return Ok(()) };
+    if let Format::Csv(table) = &mut layout.format {
+        table.begin_survey(layout.spec.as_ref(), layout.metric_field.as_ref());
+    }
+    let needs_order = layout.spec.is_some() && layout.time_format.is_none();
+    let first = text.read_until(|text| layout.format.whole_records(text))?.len();
+    let (encoding, line) = (text.encoding, import.first_line);
+    let mut survey = Survey { layout, encoding, line, orders: DateOrders::default(), needs_order };
+    if !text.has_more || matches!(survey.layout.format, Format::Bson) {
+        survey.add(&text.unread[..first])?;
+    } else if let Some(file) = origin.reopen()? {
+        survey.read_through(Text::new(origin, unpack(file, options)?))?;
+    } else {
+        survey.read_ahead(text, first)?;
+    }
+    Ok(survey.conclude(&mut import.notes)?)
 }
 
-impl Survey {
-    pub(super) fn new(
-        layout: &Layout,
-        options: &ImportOptions,
-        charset: Charset,
-        line: u64,
-    ) -> Self {
-        let orders = (layout.spec.is_some() && layout.spelling.is_none()).then(Orders::default);
-        let table = layout.format.columns().map(|it| TableSurvey::new(it, layout, options.decimal));
-        Self { charset, line, orders, is_order_settled: false, table }
+struct Survey<'a> {
+    layout: &'a mut Layout,
+    encoding: Option<&'static Encoding>,
+    /// The line that the next records start on.
+    line: u64,
+    orders: DateOrders,
+    /// Whether the order of the dates' numbers is still to be found.
+    needs_order: bool,
+}
+
+impl Survey<'_> {
+    /// Reads a second copy of the file from its start.
+    fn read_through(&mut self, mut text: Text) -> Result<(), Refusal> {
+        let header = self.layout.format.table().map(|table| table.columns.header.length);
+        text.read_head(format::is_enough_to_detect)?;
+        text.unread.advance(text.unread.len().min(header.unwrap_or(0)));
+        let mut read = 0;
+        while !text.is_done()
+            && (header.is_some() || read < CHECKED_MESSAGE_BYTES || self.has_doubt())
+            // What stops this pass stops the import too, after the rows before it.
+            && let Ok(records) = text.cut(HEAD_BYTES, |it| self.layout.format.whole_records(it))
+        {
+            self.add(&records)?;
+            read += records.len();
+        }
+        Ok(())
+    }
+
+    /// Buffers more of a pipe, whose first `seen` bytes are whole records.
+    fn read_ahead(&mut self, text: &mut Text, mut seen: usize) -> Result<(), Refusal> {
+        self.add(&text.unread[..seen])?;
+        let mut waits = 0;
+        while text.has_more && !text.is_cut_off() && text.unread.len() < MAX_LOOKAHEAD_BYTES {
+            let wait = match (self.has_doubt(), waits) {
+                (true, ..MAX_WAITS) => Wait::ForBytes,
+                (false, 0) => Wait::Briefly,
+                _ => break,
+            };
+            let held = text.unread.len();
+            text.fill(HEAD_BYTES, wait)?;
+            waits += usize::from(text.unread.len() < held + HEAD_BYTES);
+            let rest = &text.unread[seen..];
+            let whole =
+                if text.has_more { self.layout.format.whole_records(rest) } else { rest.len() };
+            self.add(&rest[..whole])?;
+            seen += whole;
+        }
+        Ok(())
     }
 
     /// Takes the file's next whole records.
-    pub(super) fn add(&mut self, layout: &Layout, records: &[u8]) -> Result<(), String> {
-        self.charset.check(records, self.line)?;
-        self.line += format::line_ends(records);
-        let orders = self.orders.as_mut().filter(|_| !self.is_order_settled);
-        match (&layout.format, &mut self.table, orders, &layout.spec) {
-            (Format::Csv(columns), Some(table), orders, _) => table.add(columns, records, orders),
-            (format @ (Format::JsonLines | Format::JsonValues), _, Some(orders), Some(spec)) => {
-                format.each_object(records, |_, object| {
-                    if let Ok(object) = layout.with_whole_time(object)
-                        && let Some((_, time)) = format::time_in(&object, &spec.time_field)
-                    {
-                        orders.add(&time);
-                    }
-                });
-            }
-            _ => {}
+    fn add(&mut self, records: &[u8]) -> Result<(), String> {
+        check_encoding(self.encoding, records, self.line)?;
+        self.line += line_ends(records);
+        let orders = self.needs_order.then_some(&mut self.orders);
+        if let Format::Csv(table) = &mut self.layout.format {
+            table.survey(records, orders);
+        } else if let (Some(orders), Some(spec)) = (orders, &self.layout.spec)
+            && self.layout.format.has_text_times()
+        {
+            self.layout.format.each_object(records, |_, object| {
+                if let Ok(object) = self.layout.with_joined_time(object)
+                    && let Some((_, time)) = time_in(&object, &spec.time_field)
+                {
+                    orders.add(&time);
+                }
+            });
         }
-        self.is_order_settled = self.orders.as_ref().is_none_or(Orders::is_settled);
+        self.needs_order &= !self.orders.is_settled();
         Ok(())
     }
 
     /// Whether the file would be refused, or read by a guess, if there were no more to see.
-    pub(super) fn has_doubt(&self, layout: &Layout) -> bool {
-        let table = self.table.as_ref().zip(layout.format.columns());
-        !self.is_order_settled || table.is_some_and(|(table, columns)| table.has_doubt(columns))
+    fn has_doubt(&self) -> bool {
+        self.needs_order || self.layout.format.table().is_some_and(|table| table.has_doubt())
     }
 
-    /// Tells `layout` what was found, once there is no more to see. Returns a table's part, which
-    /// has its own notes.
-    pub(super) fn conclude(
-        self,
-        layout: &mut Layout,
-        notes: &mut Vec<String>,
-    ) -> Result<Option<TableSurvey>, String> {
-        let table = layout.format.columns().zip(layout.spec.as_ref());
-        let stated = table.and_then(|(columns, spec)| columns.date_order(&spec.time_field));
-        if let Some((order, note)) =
-            self.orders.as_ref().map_or(Ok(None), |it| it.conclude(stated))?
-        {
-            layout.spelling = Some(Spelling::Order(order));
-            notes.push(note);
+    fn conclude(self, notes: &mut Vec<String>) -> Result<(), String> {
+        let table = self.layout.format.table().zip(self.layout.spec.as_ref());
+        let stated = table.and_then(|(table, spec)| table.columns.date_order(&spec.time_field));
+        if let Some(order) = self.orders.conclude(stated, notes)? {
+            self.layout.time_format = Some(TimeFormat::Order(order));
         }
-        let (Format::Csv(columns), Some(mut table)) = (&mut layout.format, self.table) else {
-            return Ok(None);
-        };
-        columns.rules = table.rules(columns);
-        columns.series_columns.clone_from(&table.series_columns);
-        columns.has_numbers = table.stats.iter().map(ColumnStats::has_numbers).collect();
-        table.settle_notations(columns)?;
-        Ok(Some(table))
-    }
-}
-
-/// The types and the decimal marks of a table's columns.
-pub(super) struct TableSurvey {
-    roles: Vec<Role>,
-    stats: Vec<ColumnStats>,
-    /// The columns that tell series apart.
-    series_columns: Vec<usize>,
-    series: SeriesIndex,
-    has_metric: bool,
-    /// The user's.
-    decimal: Option<Decimal>,
-    pub notes: Vec<String>,
-}
-
-impl TableSurvey {
-    fn new(columns: &Columns, layout: &Layout, decimal: Option<Decimal>) -> Self {
-        let mut roles = csv::roles(columns, layout.spec.as_ref());
-        roles.resize(columns.names.len(), Role::Value);
-        let tells_series = |&column: &usize| {
-            matches!(roles[column], Role::Device(_))
-                || layout.metric_field.as_ref() == Some(&columns.names[column])
-        };
-        Self {
-            series_columns: (0..roles.len()).filter(tells_series).collect(),
-            stats: vec![ColumnStats::default(); roles.len()],
-            roles,
-            series: SeriesIndex::default(),
-            has_metric: layout.metric_field.is_some(),
-            decimal,
-            notes: Vec::new(),
+        if let Format::Csv(table) = &mut self.layout.format {
+            table.conclude_survey()
+        } else {
+            Ok(())
         }
-    }
-
-    fn add(&mut self, columns: &Columns, records: &[u8], mut orders: Option<&mut Orders>) {
-        csv::each_row(columns, records, |cells, record| {
-            let series = self.series.add(cells.series(record, &self.series_columns));
-            for (column, (role, stats)) in self.roles.iter().zip(&mut self.stats).enumerate() {
-                if *role == Role::Time && orders.is_none() {
-                    continue;
-                }
-                let Some(cell) = cells.get(record, column) else { continue };
-                match role {
-                    Role::Time => orders.iter_mut().for_each(|orders| orders.add(cell)),
-                    Role::Device(_) => stats.add_id(cell),
-                    _ => stats.add(cell, series),
-                }
-            }
-        });
-    }
-
-    /// Gives the columns of values the types that they have in a collection's `stored` readings.
-    pub(super) fn match_values(
-        &mut self,
-        columns: &mut Columns,
-        stored: &[Document],
-    ) -> Result<(), String> {
-        let values =
-            Vec::from_iter((0..self.roles.len()).filter(|&it| self.roles[it] == Role::Value));
-        let text_fields: Vec<_> = values.iter().map(|&column| columns.text_field(column)).collect();
-        for reading in stored {
-            let series = self.series_columns.iter().fold(0, |hash, &column| {
-                let name = &columns.names[column];
-                let id = reading.get(name).or_else(|| value::at(reading, name));
-                let cell = id.map(|id| match id {
-                    Bson::String(text) => text.clone(),
-                    other => other.to_string(),
-                });
-                column_type::series_hash(hash, cell.as_deref().map(str::as_bytes))
-            });
-            for (&column, text_field) in values.iter().zip(&text_fields) {
-                let (value, stray) = (reading.get(&columns.names[column]), reading.get(text_field));
-                self.stats[column].stored.add(value, stray, series);
-            }
-        }
-        for column in values {
-            columns.rules[column] = self.rule(columns, column);
-        }
-        self.settle_notations(columns)
-    }
-
-    /// Follows the columns' rules with their notations, and with the notes on both.
-    fn settle_notations(&mut self, columns: &mut Columns) -> Result<(), String> {
-        let mut notes = Vec::new();
-        self.check_marks(columns, &mut notes)?;
-        columns.notations = self.notations(columns);
-        notes.extend(self.notes_on_text(columns));
-        self.notes = notes;
-        Ok(())
-    }
-
-    fn rule(&self, columns: &Columns, column: usize) -> ColumnRule {
-        let stats = &self.stats[column];
-        match self.roles[column] {
-            Role::Value => stats.rule(&columns.names[column], &self.series, self.has_metric),
-            Role::Device(_) => ColumnRule::of(stats.id_type()),
-            _ => ColumnRule::default(),
-        }
-    }
-
-    fn rules(&self, columns: &Columns) -> Vec<ColumnRule> {
-        (0..self.roles.len()).map(|column| self.rule(columns, column)).collect()
-    }
-
-    fn notations(&self, columns: &Columns) -> Vec<Notation> {
-        if let Some(mark) = self.decimal {
-            return vec![Notation::Named(mark); self.stats.len()];
-        }
-        let marks = self.stats.iter().zip(self.rules(columns)).map(|(stats, rule)| {
-            (rule.column_type != ColumnType::Text && !stats.is_all_text()).then_some(&stats.marks)
-        });
-        numbers::notations(&marks.collect::<Vec<_>>(), columns.header.separator)
-    }
-
-    /// The columns whose notation is open and matters, each with a cell that shows why.
-    fn doubts(&self, columns: &Columns) -> Vec<(usize, &str, Notation)> {
-        let all = self.stats.iter().zip(self.notations(columns)).enumerate();
-        let open = all.filter(|(_, (_, notation))| matches!(notation, Notation::Open { .. }));
-        let doubts =
-            open.filter_map(|(at, (stats, it))| Some((at, stats.marks.doubtful.as_deref()?, it)));
-        // Between commas, `1.234` is beyond doubt.
-        let is_comma = columns.header.separator == Separator::COMMA;
-        doubts.filter(|(_, cell, it)| !is_comma || it.read(cell).is_err()).collect()
-    }
-
-    /// The first column that seems to group thousands with the others' decimal mark.
-    fn grouped(&self, columns: &Columns) -> Option<(usize, (&str, i32))> {
-        let separator = columns.header.separator;
-        let mut all = self.stats.iter().zip(self.notations(columns)).enumerate();
-        all.find_map(|(at, (stats, it))| Some((at, stats.marks.seems_grouped(it, separator)?)))
-    }
-
-    fn has_doubt(&self, columns: &Columns) -> bool {
-        !self.doubts(columns).is_empty() || self.grouped(columns).is_some()
-    }
-
-    /// Refuses numbers whose decimal mark is open, and notes the mark that was chosen.
-    fn check_marks(&self, columns: &Columns, notes: &mut Vec<String>) -> Result<(), String> {
-        if self.decimal.is_some() {
-            return Ok(());
-        }
-        if let Some((column, (cell, whole))) = self.grouped(columns) {
-            return Err(format!(
-                "{cell:?} in {:?} is {} by the other columns' decimal mark, but beside {whole} it \
-                 looks like {}; save the file without marks between thousands, or if it is a \
-                 fraction, give --decimal {}",
-                columns.names[column],
-                cell.replace(',', "."),
-                cell.replace([',', '.'], ""),
-                if cell.contains(',') { "comma" } else { "point" }
-            ));
-        }
-        let (doubts, notations) = (self.doubts(columns), self.notations(columns));
-        for (column, cell, notation) in &doubts {
-            let name = &columns.names[*column];
-            notation.read(cell).map_err(|why| format!("{cell:?} in {name:?} {why}"))?;
-        }
-        let with_point = |(stats, notation): (&ColumnStats, &Notation)| {
-            stats.marks.doubtful.as_ref().is_some_and(|cell| cell.contains(','))
-                && notation.takes_points()
-                && *notation != Notation::Plain
-        };
-        if notations.contains(&Notation::Shown(Decimal::Comma)) {
-            notes.push("Numbers have a decimal comma. Change that with --decimal.".into());
-        } else if !doubts.is_empty() || self.stats.iter().zip(&notations).any(with_point) {
-            notes.push("Numbers have a decimal point. Change that with --decimal.".into());
-        }
-        Ok(())
-    }
-
-    /// Says what becomes of text that stands where a number might, and of numbers among text.
-    fn notes_on_text(&self, columns: &Columns) -> Vec<String> {
-        let mut notes = Vec::new();
-        for (column, stats) in self.stats.iter().enumerate() {
-            let (name, rule) = (&columns.names[column], &columns.rules[column]);
-            let (examples, column_type) = (&stats.examples, rule.column_type);
-            let is_text = column_type == ColumnType::Text;
-            let mut note = |cell: Option<&str>, outcome: &str| {
-                notes.extend(cell.map(|cell| format!("{cell:.40?} in {name:?} is {outcome}.")));
-            };
-            let (padded, reads_padded) =
-                (examples.padded.as_deref(), rule.reads_padded && !is_text);
-            note(padded.filter(|_| reads_padded), "read as a number");
-            let numeric = padded.filter(|_| !reads_padded).or(examples.numeric_word.as_deref());
-            let word = numeric.or(examples.word.as_deref()).or(examples.fault.as_deref());
-            let apart = format!("stored as text in {:?}", columns.text_field(column));
-            let placeholder = examples.placeholder.as_deref();
-            if column_type == ColumnType::Numbers {
-                note(placeholder, "read as a missing value");
-                note(word, &format!("among numbers, so it is {apart}"));
-                continue;
-            }
-            let number = examples.number.as_deref().filter(|_| is_text);
-            note(numeric.or(number).or(stats.quantity()), "stored as text, not as a number");
-            if column_type == ColumnType::Mixed {
-                note(placeholder, "read as a missing value in a series of numbers");
-                notes.extend(word.map(|_| {
-                    format!("In a series of numbers, other text in {name:?} is {apart}.")
-                }));
-            }
-        }
-        notes
     }
 }

@@ -1,71 +1,9 @@
-//! Tables whose cells are set apart by spaces, and often aligned with them.
+//! Places the cells of a short row in their columns, in a table that is aligned with spaces.
 
 use std::ops::Range;
 
-use crate::dates;
-
-/// Which spaces end a cell.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Gap {
-    /// Two or more, so that names and text may hold single ones.
-    Wide,
-    /// The same, and the single one between a date and its time of day.
-    WideOrAfterDate,
-    /// Any, except those between a date and its time of day.
-    OutsideTimes,
-    Any,
-}
-
-impl Gap {
-    /// The earlier keeps more together, and wins a tie.
-    pub(super) const ALL: [Self; 4] =
-        [Self::Wide, Self::WideOrAfterDate, Self::OutsideTimes, Self::Any];
-
-    /// Finds the cells of one line, from `start` on.
-    pub(super) fn split(self, line: &[u8], mut start: usize, cells: &mut Vec<Range<usize>>) {
-        // The mark before a commented header is not a column.
-        start += usize::from(line[start..].starts_with(b"# "));
-        loop {
-            start = line.len() - line[start..].trim_ascii_start().len();
-            if start == line.len() {
-                return;
-            }
-            let end = start + word_length(&line[start..]);
-            match cells.last_mut() {
-                Some(last) if self.joins(line, last, start..end) => last.end = end,
-                _ => super::cells::push(cells, start..end),
-            }
-            start = end;
-        }
-    }
-
-    fn joins(self, line: &[u8], cell: &Range<usize>, word: Range<usize>) -> bool {
-        let is_near = line[cell.end..word.start] == *b" ";
-        let text = &line[word.clone()];
-        match self {
-            Self::Wide => is_near && line[cell.start] != b'"' && text[0] != b'"',
-            Self::WideOrAfterDate => {
-                let ends_time =
-                    dates::starts_with_clock(text) && dates::is_date(&line[cell.start..word.end]);
-                !ends_time && Self::Wide.joins(line, cell, word)
-            }
-            Self::OutsideTimes => {
-                let is_clock_part = text.contains(&b':') || text[0].is_ascii_alphabetic();
-                is_near && is_clock_part && dates::is_date(&line[cell.start..word.end])
-            }
-            Self::Any => dates::is_half(text) && line[cell.clone()].contains(&b':'),
-        }
-    }
-}
-
-fn word_length(text: &[u8]) -> usize {
-    let quoted = text.strip_prefix(b"\"").and_then(|rest| memchr::memchr(b'"', rest));
-    let quoted = quoted.map_or(0, |inside| inside + 2);
-    quoted + text[quoted..].iter().take_while(|byte| !byte.is_ascii_whitespace()).count()
-}
-
 /// Where each column stands in a line, in characters. It tells which cell a short row left blank.
-#[derive(Clone, Debug, Default)]
+#[derive(Default)]
 pub(super) struct Alignment {
     columns: Vec<Range<usize>>,
     /// Where the names stand, if most rows have each cell under its name.

@@ -1,4 +1,4 @@
-//! Times that the decoder cannot read unaided, and settling the order of their numbers.
+//! Converts times that the decoder cannot read to ISO 8601, and finds the order in a file's dates.
 
 use std::borrow::Cow;
 
@@ -7,23 +7,21 @@ use jiff::civil::{Date, DateTime, Time};
 use jiff::fmt::strtime::BrokenDownTime;
 use jiff::tz::Offset;
 
-use super::{ImportOptions, months, stated_zone};
-use crate::dates::{DateOrder, Written};
+use super::{ImportOptions, stated_zone};
+use crate::dates::{self, DateOrder, Written};
 
 const DAY_MILLIS: f64 = 86_400_000.0;
-/// Rows this close together that lie on either side of midnight are on consecutive days.
-pub(super) const OVERNIGHT: SignedDuration = SignedDuration::from_hours(6);
 
 /// How a file writes its times.
 #[derive(Clone, Debug)]
-pub(super) enum Spelling {
+pub(super) enum TimeFormat {
     Order(DateOrder),
     Pattern(String),
     /// Days since the end of 1899.
     Spreadsheet,
 }
 
-impl Spelling {
+impl TimeFormat {
     pub(super) fn named(options: &ImportOptions) -> Option<Self> {
         match options.time_format.as_deref() {
             Some("excel") => Some(Self::Spreadsheet),
@@ -60,7 +58,7 @@ fn by_pattern(pattern: &str, text: &[u8]) -> Result<(DateTime, Option<Offset>), 
     // The library reads only English months, and no abbreviations of zones.
     if ["%b", "%B", "%h"].iter().any(|month| pattern.contains(month)) {
         pattern = pattern.replace("%B", "%b").into();
-        text = replace_words(&text, |word| months::in_english(word).map(String::from)).into();
+        text = replace_words(&text, |word| dates::english_month(word).map(String::from)).into();
     }
     if pattern.contains("%Z") {
         pattern = pattern.replace("%Z", "%z").into();
@@ -121,7 +119,7 @@ impl Trial {
 
 /// Gathers what the dates of a file show about their order.
 #[derive(Default)]
-pub(super) struct Orders {
+pub(super) struct DateOrders {
     trials: [Trial; 3],
     /// The first date whose order is open, and the mark between its numbers.
     example: Option<(String, u8)>,
@@ -129,7 +127,7 @@ pub(super) struct Orders {
     has_doubt: bool,
 }
 
-impl Orders {
+impl DateOrders {
     pub(super) fn add(&mut self, text: &[u8]) {
         let Some(written) = Written::parse(text) else { return };
         let (Some(mark), Some(meaning)) = (written.open_mark(), written.meanings().next()) else {
@@ -142,10 +140,8 @@ impl Orders {
                 continue;
             };
             self.has_doubt |= local != meaning;
-            if let Some(last) = trial.last.replace(local) {
-                let is_close = local.duration_since(last).abs() <= OVERNIGHT;
-                trial.midnights += u64::from(is_close && local.date() != last.date());
-            }
+            let last = trial.last.replace(local);
+            trial.midnights += u64::from(last.is_some_and(|last| dates::is_overnight(last, local)));
             let (first, last) = trial.range.unwrap_or((local, local));
             trial.range = Some((first.min(local), last.max(local)));
         }
@@ -170,12 +166,13 @@ impl Orders {
         self.example.is_none() || self.candidates().len() == 1
     }
 
-    /// The order and a note on it, once there is no more to see. `None` if no date needs one.
+    /// Chooses the order and notes it, once there is no more to see. `None` if no date needs one.
     /// `stated` is the order that a header gives.
     pub(super) fn conclude(
         &self,
         stated: Option<DateOrder>,
-    ) -> Result<Option<(DateOrder, String)>, String> {
+        notes: &mut Vec<String>,
+    ) -> Result<Option<DateOrder>, String> {
         use DateOrder::{DayFirst, YearFirst};
 
         let Some((example, mark)) = &self.example else { return Ok(None) };
@@ -197,11 +194,11 @@ impl Orders {
             }
         }
         if let [order] = orders[..] {
-            let note = format!(
+            notes.push(format!(
                 "Dates such as {example:?} are read as {}. Change that with --date-order.",
                 order.in_words()
-            );
-            return Ok(Some((order, note)));
+            ));
+            return Ok(Some(order));
         }
         if !self.has_doubt && self.trials.iter().all(|it| it.impossible == 0 || it.last.is_none()) {
             return Ok(None);

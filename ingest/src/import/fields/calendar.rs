@@ -3,10 +3,10 @@
 use bson::Bson;
 use jiff::civil::DateTime;
 
-use super::spelling::OVERNIGHT;
+use crate::{dates, time};
 
 /// Early in 1973. No logger's clock is below it, but most other ways to number a day are.
-const EARLY: f64 = 1e8;
+pub(super) const EARLY: f64 = 1e8;
 
 /// Ways to pack a date, by their digits. Ten digits are left out, as they are also seconds.
 const PACKINGS: [(usize, &str); 6] = [
@@ -20,6 +20,17 @@ const PACKINGS: [(usize, &str); 6] = [
 /// Those that a small count of seconds fits too often for them to be read unasked.
 const SHORT_PACKINGS: [(usize, &str); 6] =
     [(6, "%y%m%d"), (6, "%d%m%y"), (6, "%m%d%y"), (7, "%Y%j"), (8, "%d%m%Y"), (8, "%m%d%Y")];
+
+/// Whether a value is written as a date, rather than as a number.
+pub(super) fn is_date(value: &Bson) -> bool {
+    match value {
+        Bson::String(text) => {
+            dates::is_date(text.as_bytes())
+                || text.contains('-') && time::from_date(text.as_bytes()).is_ok()
+        }
+        other => other.as_datetime().is_some(),
+    }
+}
 
 /// The values as numbers, or none if most of them are something else.
 fn numbers(values: &[Bson]) -> Vec<f64> {
@@ -36,7 +47,11 @@ fn numbers(values: &[Bson]) -> Vec<f64> {
 
 /// What the values seem to be instead. `has_date` tells that another field holds the day. A field
 /// that `is_guessed` gets less benefit of the doubt.
-pub(super) fn disguise(values: &[Bson], has_date: bool, is_guessed: bool) -> Option<&'static str> {
+pub(super) fn other_meaning(
+    values: &[Bson],
+    has_date: bool,
+    is_guessed: bool,
+) -> Option<&'static str> {
     let numbers = numbers(values);
     // A few may be damaged, or stand for a missing time.
     let are = |test: fn(f64) -> bool| {
@@ -62,11 +77,6 @@ pub(super) fn latest(values: &[Bson]) -> Option<f64> {
     numbers(values).into_iter().reduce(f64::max)
 }
 
-/// Whether the values are so small that they probably count from the start of a run.
-pub(super) fn are_early(values: &[Bson]) -> bool {
-    latest(values).is_some_and(|latest| latest < EARLY)
-}
-
 fn unpack(digits: &str, (length, pattern): (usize, &str)) -> Option<DateTime> {
     let time = DateTime::strptime(pattern, Some(digits).filter(|it| it.len() == length)?);
     time.ok().filter(|time| (1900..2100).contains(&time.year()))
@@ -82,11 +92,8 @@ pub(super) fn patterns(values: &[Bson]) -> Vec<&'static str> {
     let digits: Vec<_> = values.iter().filter_map(digits).collect();
     let trial = |packing: (usize, &'static str)| {
         let times: Vec<_> = digits.iter().filter_map(|it| unpack(it, packing)).collect();
-        let is_overnight = |pair: &[DateTime]| {
-            pair[0].date() != pair[1].date() && pair[1].duration_since(pair[0]).abs() <= OVERNIGHT
-        };
-        (10 * times.len() > 9 * values.len())
-            .then(|| (packing.1, times.windows(2).any(is_overnight)))
+        let has_midnight = times.windows(2).any(|pair| dates::is_overnight(pair[0], pair[1]));
+        (10 * times.len() > 9 * values.len()).then_some((packing.1, has_midnight))
     };
     let mut fitting: Vec<_> = PACKINGS.into_iter().filter_map(trial).collect();
     if fitting.iter().any(|&(_, has_midnight)| has_midnight) {

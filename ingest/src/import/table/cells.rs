@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::aligned::Gap;
+use crate::dates;
 
 /// A quote that stays open for longer was never meant to span lines.
 const MAX_QUOTED: usize = 1 << 20;
@@ -19,6 +19,66 @@ pub(super) enum Separator {
 
 impl Separator {
     pub(super) const COMMA: Self = Self::Mark(b',');
+}
+
+/// Which spaces end a cell.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Gap {
+    /// Two or more, so that names and text may hold single ones.
+    Wide,
+    /// The same, and the single one between a date and its time of day.
+    WideOrAfterDate,
+    /// Any, except those between a date and its time of day.
+    OutsideTimes,
+    Any,
+}
+
+impl Gap {
+    /// The earlier keeps more together, and wins a tie.
+    pub(super) const ALL: [Self; 4] =
+        [Self::Wide, Self::WideOrAfterDate, Self::OutsideTimes, Self::Any];
+
+    /// Finds the cells of one line, from `start` on.
+    fn split(self, line: &[u8], mut start: usize, cells: &mut Vec<Range<usize>>) {
+        // The mark before a commented header is not a column.
+        start += usize::from(line[start..].starts_with(b"# "));
+        loop {
+            start = line.len() - line[start..].trim_ascii_start().len();
+            if start == line.len() {
+                return;
+            }
+            let end = start + word_length(&line[start..]);
+            match cells.last_mut() {
+                Some(last) if self.joins(line, last, start..end) => last.end = end,
+                _ => push(cells, start..end),
+            }
+            start = end;
+        }
+    }
+
+    fn joins(self, line: &[u8], cell: &Range<usize>, word: Range<usize>) -> bool {
+        let is_near = line[cell.end..word.start] == *b" ";
+        let text = &line[word.clone()];
+        match self {
+            Self::Wide => is_near && line[cell.start] != b'"' && text[0] != b'"',
+            Self::WideOrAfterDate => {
+                let ends_time =
+                    dates::starts_with_clock(text) && dates::is_date(&line[cell.start..word.end]);
+                !ends_time && Self::Wide.joins(line, cell, word)
+            }
+            Self::OutsideTimes => {
+                let is_clock_part = text.contains(&b':') || text[0].is_ascii_alphabetic();
+                is_near && is_clock_part && dates::is_date(&line[cell.start..word.end])
+            }
+            Self::Any => dates::is_half(text) && line[cell.clone()].contains(&b':'),
+        }
+    }
+}
+
+fn word_length(text: &[u8]) -> usize {
+    let quoted = text.strip_prefix(b"\"").and_then(|rest| memchr::memchr(b'"', rest));
+    let quoted = quoted.map_or(0, |inside| inside + 2);
+    quoted + text[quoted..].iter().take_while(|byte| !byte.is_ascii_whitespace()).count()
 }
 
 /// One record's length, with its line end.
@@ -104,7 +164,7 @@ pub(super) fn split(
 
 /// Beyond far more cells than a reading may have, the last takes the rest of the record.
 #[inline]
-pub(super) fn push(cells: &mut Vec<Range<usize>>, cell: Range<usize>) {
+fn push(cells: &mut Vec<Range<usize>>, cell: Range<usize>) {
     const MAX_CELLS: usize = 10 * sonde_model::MAX_FIELDS;
     match cells.get_mut(MAX_CELLS - 1) {
         Some(last) => last.end = cell.end,
@@ -133,7 +193,7 @@ pub(super) fn is_missing(cell: &[u8]) -> bool {
 }
 
 /// `# Exported on Monday`, but not `#,Date,Value`, whose first column numbers the rows.
-pub(super) fn is_comment(record: &[u8]) -> bool {
+pub(crate) fn is_comment(record: &[u8]) -> bool {
     match record {
         [b'#', b' ', next, ..] => !b",;|\t".contains(next),
         [b'#', next, ..] => next.is_ascii_alphabetic() || b"#\r\n".contains(next),

@@ -8,9 +8,8 @@
 use bson::Bson;
 use jiff::tz::{Offset, TimeZone};
 
-use super::calendar;
-use super::fields::{Fields, Series};
-use super::time_field::is_date;
+use super::Fields;
+use super::calendar::{self, is_date};
 use crate::dates::{self, Written};
 use crate::names::{self, DAY_NAMES, RECEIPT_NAMES, TIME_NAMES};
 use crate::time::{self, DAY_SECONDS as DAY, LIKELY_SECONDS, SECOND_NANOS};
@@ -44,6 +43,25 @@ impl Name {
     }
 }
 
+/// The values that tell the rows' series apart: their devices, and in a narrow table their metrics.
+pub(super) struct Series<'f>(pub Vec<&'f [Bson]>);
+
+impl Series<'_> {
+    /// Whether a field has one value for each series, over enough rows to show it.
+    fn is_constant(&self, values: &[Bson]) -> bool {
+        const ENOUGH_REPEATS: usize = 10;
+        // The values of a field that some rows lack cannot be matched with their rows.
+        let labels: Vec<_> = self.0.iter().filter(|it| it.len() == values.len()).collect();
+        let mut firsts = foldhash::HashMap::default();
+        let never_changes = values.iter().enumerate().all(|(row, value)| {
+            let series: Vec<_> = labels.iter().map(|it| sonde_model::key::of(&it[row])).collect();
+            *firsts.entry(series).or_insert(value) == value
+        });
+        never_changes && values.len() - firsts.len() >= firsts.len().clamp(1, ENOUGH_REPEATS)
+    }
+}
+
+/// A field that may be the time.
 struct Candidate<'f> {
     path: &'f str,
     name: Name,
@@ -69,7 +87,10 @@ impl<'f> Candidate<'f> {
             values,
             seconds: values.iter().filter_map(real_second).collect(),
             is_numeric: !values.iter().any(is_date),
-            is_bare_date: has_dates && values.iter().all(|it| !is_date(it) || is_bare_date(it)),
+            is_bare_date: has_dates
+                && values
+                    .iter()
+                    .all(|it| !is_date(it) || it.as_str().is_some_and(dates::is_bare_date)),
         })
     }
 
@@ -158,7 +179,7 @@ pub(super) fn best<'f>(fields: &'f Fields, series: &Series<'_>) -> Vec<&'f str> 
         Some(real) => matches!(it.name, Name::Usual(_)) && it.outranks(real),
         None => matches!(it.name, Name::Usual(_)) || !it.is_numeric && it.name != Name::Radio,
     });
-    let is_readable = |value: &Bson| time::from_bson(value, &TimeZone::UTC, None).is_ok();
+    let is_readable = |value: &Bson| time::from_utc(value).is_ok();
     let others = least_by(others.iter().collect(), |it| {
         (it.name, it.depth(), !it.values.iter().any(is_readable))
     });
@@ -185,7 +206,7 @@ fn is_time_called_t(path: &str, values: &[Bson]) -> bool {
 }
 
 /// Whether times come from the years in which clocks start, so that such a start may be real.
-pub(super) fn are_historical(values: &[Bson]) -> bool {
+pub(crate) fn are_historical(values: &[Bson]) -> bool {
     // A clock that was never set runs on through its first day.
     let is_early = |second: &i64| {
         let midnight = second.div_euclid(DAY) * DAY;
@@ -204,11 +225,6 @@ fn least_by<'c, 'f, K: Ord>(
     candidates
 }
 
-fn is_bare_date(value: &Bson) -> bool {
-    let written = value.as_str().and_then(|text| Written::parse(text.as_bytes()));
-    written.is_some_and(|written| written.clock.is_none())
-}
-
 /// A value in seconds since 1970, if a reading may have been taken then. A date whose order is
 /// open is taken in the first that fits.
 fn real_second(value: &Bson) -> Option<i64> {
@@ -216,7 +232,7 @@ fn real_second(value: &Bson) -> Option<i64> {
         let local = Written::parse(value.as_str()?.as_bytes())?.meanings().next()?;
         Some(Offset::UTC.to_timestamp(local).ok()?.as_second())
     };
-    let second = match time::from_bson(value, &TimeZone::UTC, None) {
+    let second = match time::from_utc(value) {
         Ok(nanos) => nanos.div_euclid(SECOND_NANOS),
         Err(time::BadTime::Ambiguous) => in_any_order()?,
         Err(_) => return None,

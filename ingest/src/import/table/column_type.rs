@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use foldhash::fast::FixedState;
 
 use super::numbers::{self, Marks};
-use crate::decode::scalar::{self, Scalar};
+use crate::decode::scalar;
 use crate::names;
 
 /// Beyond this many series, the rest are not told apart, which bounds memory.
@@ -49,7 +49,7 @@ const FAULT_ENDINGS: [&str; 4] = ["fault", "error", "failure", "failed"];
 const MAX_MARKERS: usize = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) enum ColumnType {
+pub(crate) enum ColumnType {
     /// Nothing is known, so each cell has the type that it looks like.
     #[default]
     Any,
@@ -62,7 +62,7 @@ pub(super) enum ColumnType {
     Mixed,
 }
 
-/// What becomes of text in one series. A series is a device, and in a narrow table its metric.
+/// What becomes of text in one series of a column.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum SeriesType {
     /// As in [`ColumnType::Numbers`].
@@ -104,26 +104,17 @@ pub(super) fn series_hash(hash: u64, cell: Option<&[u8]>) -> u64 {
 
 impl ColumnType {
     /// Finds a collection's values of a device field, for [`Self::of_stored_ids`].
-    pub(super) fn stored_ids_pipeline(field: &str) -> Vec<Bson> {
+    pub(crate) fn stored_ids_pipeline(field: &str) -> Vec<Bson> {
         vec![bson!({ "$group": { "_id": format!("${field}") } }), bson!({ "$limit": STORED_IDS })]
     }
 
     /// The type in which an id such as `7` is the collection's device of that name.
-    pub(super) fn of_stored_ids(rows: &[Document]) -> Option<Self> {
-        let (mut numbers, mut texts, mut digit_texts) = (0, 0, 0);
-        for id in rows.iter().filter_map(|row| row.get("_id")) {
-            match id {
-                Bson::Int32(_) | Bson::Int64(_) | Bson::Double(_) | Bson::Decimal128(_) => {
-                    numbers += 1;
-                }
-                Bson::String(text) => {
-                    texts += 1;
-                    digit_texts += usize::from(is_integer(text.as_bytes()));
-                }
-                _ => {}
-            }
-        }
-        match (numbers, texts) {
+    pub(crate) fn of_stored_ids(rows: &[Document]) -> Option<Self> {
+        let ids = || rows.iter().filter_map(|row| row.get("_id"));
+        let numbers = ids().filter(|id| is_number(id)).count();
+        let texts = || ids().filter_map(Bson::as_str);
+        let digit_texts = texts().filter_map(|id| scalar::whole_integer(id.as_bytes())).count();
+        match (numbers, texts().count()) {
             (0, 0) => None,
             (_, 0) => Some(Self::Numbers),
             _ if numbers > digit_texts => Some(Self::Any),
@@ -132,9 +123,8 @@ impl ColumnType {
     }
 }
 
-/// `7` or `-7`, but not `007`.
-pub(super) fn is_integer(cell: &[u8]) -> bool {
-    matches!(scalar::number(cell), Some((Scalar::Int32(_) | Scalar::Int64(_), end)) if end == cell.len())
+fn is_number(value: &Bson) -> bool {
+    matches!(value, Bson::Int32(_) | Bson::Int64(_) | Bson::Double(_) | Bson::Decimal128(_))
 }
 
 /// `unavailable`, `---`, `?` or `#DIV/0!`.
@@ -228,7 +218,7 @@ impl SeriesIndex {
 /// How many of a series' cells in one column are of each kind.
 #[derive(Clone, Copy, Debug, Default)]
 struct SeriesStats {
-    /// Booleans too.
+    /// Numbers and booleans.
     numbers: u32,
     padded: u32,
     words: u32,
@@ -258,20 +248,20 @@ fn count(counter: &mut u32) {
 
 /// What a collection's latest readings hold in a column's field.
 #[derive(Clone, Debug, Default)]
-pub(super) struct StoredValues {
-    /// Booleans too.
+pub(crate) struct StoredValues {
+    /// Numbers and booleans.
     numbers: u64,
-    /// Texts but placeholders and faults, and how many of them look like numbers.
+    /// Texts other than placeholders and faults, and how many of those look like numbers.
     words: u64,
     numeric_words: u64,
     /// Whether `005` is text in the field, or in the one for its text.
     has_padded_text: bool,
-    /// Here placeholders are those in the field for text.
+    /// By [`series_hash`]. Placeholders count only where they are in the field for text.
     series: HashMap<u64, SeriesStats>,
 }
 
 impl StoredValues {
-    pub(super) fn pipeline(time_field: &str) -> Vec<Bson> {
+    pub(crate) fn pipeline(time_field: &str) -> Vec<Bson> {
         vec![bson!({ "$sort": { time_field: -1 } }), bson!({ "$limit": STORED_READINGS })]
     }
 
@@ -290,13 +280,7 @@ impl StoredValues {
                 self.words += 1;
                 self.numeric_words += u64::from(looks_numeric(text) || boolean(cell).is_some());
             }
-            Some(
-                Bson::Int32(_)
-                | Bson::Int64(_)
-                | Bson::Double(_)
-                | Bson::Decimal128(_)
-                | Bson::Boolean(_),
-            ) => {
+            Some(value) if is_number(value) || value.as_bool().is_some() => {
                 count(&mut series.numbers);
                 self.numbers += 1;
             }
@@ -403,11 +387,11 @@ impl ColumnStats {
 
     /// For a device's column, which is text unless it has only integers.
     pub(super) fn add_id(&mut self, cell: &[u8]) {
-        self.numbers += u64::from(scalar::number(cell).is_some_and(|it| it.1 == cell.len()));
+        self.numbers += u64::from(scalar::whole_number(cell).is_some());
         // Data frames write `7.0` in a column of integers that has gaps.
         let whole = cell.strip_suffix(b".0");
         self.has_zero_fractions |= whole.is_some();
-        self.words += u64::from(!is_integer(whole.unwrap_or(cell)));
+        self.words += u64::from(scalar::whole_integer(whole.unwrap_or(cell)).is_none());
     }
 
     fn add_word(&mut self, cell: &[u8]) {
@@ -444,7 +428,8 @@ impl ColumnStats {
         }
     }
 
-    /// `has_metric` is whether another column says what each row measures.
+    /// Decides the column's type from its cells and the stored values. `has_metric` is whether
+    /// another column says what each row measures.
     pub(super) fn rule(&self, name: &str, index: &SeriesIndex, has_metric: bool) -> ColumnRule {
         let is_value = names::is_among(name, &[names::VALUE_NAMES]);
         let is_narrow = has_metric && is_value;
@@ -493,6 +478,7 @@ impl ColumnStats {
         if reads_padded { (self.numbers + self.padded, 0) } else { (self.numbers, self.padded) }
     }
 
+    /// The column's type from its cells alone.
     fn type_in_file(&self, name: &str, reads_padded: bool, are_series_mixed: bool) -> ColumnType {
         let (numbers, padded) = self.numbers_and_padded(reads_padded);
         let (words, words_with_digits) = (self.words + padded, self.words_with_digits + padded);

@@ -3,28 +3,29 @@
 
 use super::cells::Separator;
 use crate::decode::scalar::{self, Scalar};
+use crate::import::Decimal;
 use crate::width::narrow;
 
 /// Marks that only ever group thousands.
 const GROUPERS: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '’'];
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Decimal {
-    Point,
-    Comma,
-}
-
 /// How a column writes its numbers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Notation {
-    /// It holds text, so only a number with no grouping and no comma counts as one.
+    /// The column holds text, so only a number with no grouping and no comma counts as one.
     Plain,
-    /// The user said so.
+    /// The user named the mark.
     Named(Decimal),
-    /// The file showed it. A cell that makes sense only with the other mark is read with that.
+    /// The file showed the mark. A cell that makes sense only with the other mark is read with that.
     Shown(Decimal),
-    /// Nothing has shown it, so `1,234` is refused. `1.234` is too, unless it `takes_points`.
+    /// Nothing has shown the mark, so `1,234` is refused. `1.234` is too, unless it `takes_points`.
     Open { takes_points: bool },
+}
+
+impl Default for Notation {
+    fn default() -> Self {
+        Self::Shown(Decimal::Point)
+    }
 }
 
 impl Notation {
@@ -38,38 +39,34 @@ impl Notation {
         )
     }
 
-    /// The number in a cell, if it is one.
+    /// The number in a cell, if it is one. An error continues a sentence that names the cell.
     pub(super) fn read(self, cell: &str) -> Result<Option<Scalar<'static>>, String> {
         let cell = &*narrow(cell);
+        let point = || read(cell, Decimal::Point);
+        let comma = || read(cell, Decimal::Comma);
         Ok(match self {
-            Self::Plain => read(cell, Decimal::Point)
-                .filter(|_| !cell.contains(|mark| mark == ',' || GROUPERS.contains(&mark))),
+            Self::Plain => point().filter(|_| !cell.contains(',') && !cell.contains(GROUPERS)),
             Self::Named(mark) => read(cell, mark),
-            Self::Shown(Decimal::Point) => {
-                read(cell, Decimal::Point).or_else(|| read(cell, Decimal::Comma))
-            }
-            Self::Shown(Decimal::Comma) => {
-                read(cell, Decimal::Comma).or_else(|| read(cell, Decimal::Point))
-            }
-            Self::Open { takes_points } => {
-                match (read(cell, Decimal::Point), read(cell, Decimal::Comma)) {
-                    (point, _) if takes_points && point.is_some() && cell.contains('.') => point,
-                    (Some(point), Some(comma)) if point != comma => return Err(doubt(cell)),
-                    (point, comma) => point.or(comma),
+            Self::Shown(Decimal::Point) => point().or_else(comma),
+            Self::Shown(Decimal::Comma) => comma().or_else(point),
+            Self::Open { takes_points } => match (point(), comma()) {
+                (point @ Some(_), _) if takes_points && cell.contains('.') => point,
+                (Some(point), Some(comma)) if point != comma => {
+                    let [fraction, whole] = meanings(cell);
+                    return Err(format!(
+                        "may be {fraction} or {whole}, and nothing in the file settles which; \
+                         give --decimal point or --decimal comma"
+                    ));
                 }
-            }
+                (point, comma) => point.or(comma),
+            },
         })
     }
 }
 
-/// Continues a sentence that names the cell.
-pub(super) fn doubt(cell: &str) -> String {
-    format!(
-        "may be {} or {}, and nothing in the file settles which; give --decimal point or \
-         --decimal comma",
-        cell.replace(',', "."),
-        cell.replace([',', '.'], "")
-    )
+/// `1.234` and `1234`, for a cell such as `1,234`.
+pub(super) fn meanings(cell: &str) -> [String; 2] {
+    [cell.replace(',', "."), cell.replace([',', '.'], "")]
 }
 
 /// The number in a cell, given its decimal mark. `007` is a code, and so is an integer too long
@@ -110,16 +107,14 @@ pub(super) fn read(cell: &str, decimal: Decimal) -> Option<Scalar<'static>> {
         Some(_) => return None,
     }
     if fraction.is_none() && exponent.is_empty() {
-        let integer = scalar::number(number.as_bytes())?.0;
-        return Some(integer).filter(|it| !matches!(it, Scalar::Double(_)));
+        return scalar::whole_integer(number.as_bytes());
     }
     number.extend([".", Some(fraction.unwrap_or("")).filter(|it| is_digits(it))?, exponent]);
     number.parse().ok().map(Scalar::Double)
 }
 
 pub(super) fn is_number(cell: &str) -> bool {
-    let cell = &*narrow(cell);
-    read(cell, Decimal::Point).or_else(|| read(cell, Decimal::Comma)).is_some()
+    matches!(Notation::default().read(cell), Ok(Some(_)))
 }
 
 /// What a column's numbers have shown about their decimal mark.
@@ -138,7 +133,7 @@ impl Marks {
     #[inline]
     pub(super) fn add(&mut self, cell: &[u8]) -> bool {
         let has_three_decimals = || cell.iter().nth_back(3) == Some(&b'.');
-        match scalar::number(cell).filter(|number| number.1 == cell.len()).map(|it| it.0) {
+        match scalar::whole_number(cell) {
             Some(Scalar::Int32(whole)) => self.add_whole(whole),
             Some(Scalar::Int64(_)) => {}
             // Another cell like `1.234` tells nothing new, but `0.123` and `1234.567` show a point.

@@ -1,175 +1,104 @@
-//! A time that is spread over several columns: finding them, and putting their cells together.
+//! Finds the columns that hold a table's time, and what the header says about them.
 
 use foldhash::HashMap;
+use jiff::tz::TimeZone;
 use sonde_model::ReadingsSpec;
 
-use super::cells::is_missing;
-use super::columns::Columns;
-use super::stated_zone;
-use crate::dates::{self, Written};
+use super::columns::{Columns, numbered};
+use super::header::Header;
+use super::joined_time::{
+    JoinedTime, Piece, end_of_seconds, is_day, whole_part, without_zero_fraction,
+};
+use crate::dates::{self, DateOrder, Written, without_day_zero};
+use crate::import::{ImportOptions, stated_zone};
 use crate::names::{self, CLOCK_NAMES, DAY_NAMES, HOUR_NAMES};
 
-/// What spreadsheets, and programs that read them, put before a time of day that has no date.
-const DAY_ZERO: [&str; 11] = [
-    "1899-12-30",
-    "1899-12-31",
-    "1899/12/30",
-    "1900-01-01",
-    "1970-01-01",
-    "12/30/1899",
-    "12/31/1899",
-    "30/12/1899",
-    "31/12/1899",
-    "30.12.1899",
-    "31.12.1899",
-];
-
+/// The name of a date and a time of day, once they are joined.
+pub(crate) const JOINED_NAME: &str = "timestamp";
 /// `ms` and the plural are left out, since they are as often a duration that was measured.
 const MILLISECOND_NAMES: &[&str] = &["millisecond", "millisekunde"];
 
-/// What a column adds to the time.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Piece {
-    /// A date, without the midnight that a spreadsheet may give it.
-    Date,
-    /// All but the AM or PM, as it is written.
-    Start,
-    Year,
-    MonthOrDay,
-    Clock,
-    /// A time of day in this many digits, whose first zeros may be left out: `930`.
-    PackedClock(usize),
-    /// An hour with no column of minutes.
-    WholeHour,
-    /// Minutes or seconds.
-    Sixtieths,
-    Thousandths,
-    /// An abbreviation such as `EDT`.
-    Zone,
-    /// After a space, as it is written.
-    Word,
-}
-
 /// What the user or the collection says about the time.
 #[derive(Clone, Copy)]
-pub(super) struct Wanted<'a> {
+pub(crate) struct TimeHints<'a> {
     /// The field that it is stored in.
-    pub field: Option<&'a str>,
+    field: Option<&'a str>,
     /// The columns of its date and its time of day.
-    pub columns: Option<&'a [String; 2]>,
+    columns: Option<&'a [String; 2]>,
     /// Whether the user named the time zone.
-    pub has_zone: bool,
+    has_zone: bool,
     /// With a `strptime` pattern, the names of columns are enough to go by.
     pub pattern: Option<&'a str>,
 }
 
-/// The columns of a time, in the order that it is written. The first stands for all.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Joined(Vec<(usize, Piece)>);
-
-impl Joined {
-    pub(super) fn find(table: &Columns, wanted: Wanted<'_>) -> Result<Self, String> {
-        let search = Search { table, wanted: wanted.field, pattern: wanted.pattern };
-        let mut joined = Self(match wanted.columns {
-            Some(names) => search.named(names)?,
-            None => search.date_and_clock().or_else(|| search.whole()).unwrap_or_default(),
-        });
-        joined.0.extend(search.millisecond(&joined).map(|column| (column, Piece::Thousandths)));
-        joined.0.extend(search.half(&joined).map(|column| (column, Piece::Word)));
-        let zone = search.zone(&joined).filter(|_| !wanted.has_zone);
-        joined.0.extend(zone.map(|column| (column, Piece::Zone)));
-        Ok(if joined.0.len() > 1 { joined } else { Self::default() })
-    }
-
-    /// Columns 0 and 1 as a date and a time of day, in the order that their first cells show.
-    pub(super) fn of_pair(mut cells: [Vec<&[u8]>; 2], has_pattern: bool) -> Self {
-        cells.iter_mut().for_each(|column| column.retain(|cell| !is_missing(cell)));
-        let holds = |column: usize, test: fn(&[u8]) -> bool| {
-            2 * cells[column].iter().filter(|cell| test(cell)).count() > cells[column].len()
-        };
-        let is_reversed =
-            holds(0, dates::starts_with_clock) || !holds(0, is_day) && holds(1, is_day);
-        let (day, clock) = if is_reversed { (1, 0) } else { (0, 1) };
-        let has_digits = |most: usize| {
-            let mut numbers = cells[clock].iter().map(|cell| without_zero_fraction(cell));
-            numbers.all(|digits| digits.len() <= most && digits.iter().all(u8::is_ascii_digit))
-        };
-        let piece = match [2, 4, 6].into_iter().find(|&most| has_digits(most)) {
-            Some(_) if has_pattern => Piece::Word,
-            Some(2) => Piece::WholeHour,
-            Some(digits) => Piece::PackedClock(digits),
-            None => Piece::Clock,
-        };
-        Self(vec![(day, Piece::Date), (clock, piece)])
-    }
-
-    pub(super) fn columns(&self) -> impl Iterator<Item = usize> {
-        self.0.iter().map(|&(column, _)| column)
-    }
-
-    /// Where a column comes in the time, if it is a part of it.
-    #[inline]
-    pub(super) fn place(&self, column: usize) -> Option<usize> {
-        self.columns().position(|other| other == column)
-    }
-
-    /// Whether the first column lacks only its AM or PM or its zone, so that its name fits the whole.
-    pub(super) fn keeps_name(&self) -> bool {
-        matches!(self.0[..], [(_, Piece::Start), (_, Piece::Word | Piece::Zone)])
-    }
-
-    /// Adds the cell at a place to `time`. `None` if it is missing.
-    pub(super) fn append(&self, place: usize, cell: &[u8], time: &mut Vec<u8>) -> Option<()> {
-        let cell = Some(cell).filter(|cell| !is_missing(cell))?;
-        let number = without_zero_fraction(cell);
-        let zero = if whole_part(number).len() == 1 { "0" } else { "" };
-        let (before, pad, text, after) = match self.0.get(place)?.1 {
-            Piece::Date => ("", "", without_midnight(cell), ""),
-            Piece::Start => ("", "", number, ""),
-            Piece::Year => (century(number), "", number, ""),
-            Piece::MonthOrDay => ("-", zero, number, ""),
-            Piece::Clock => (" ", "", without_day_zero(cell), ""),
-            Piece::PackedClock(digits) => {
-                let padded = [b"000000".get(..digits.checked_sub(number.len())?)?, number].concat();
-                time.push(b' ');
-                time.extend(padded.chunks(2).collect::<Vec<_>>().join(&b':'));
-                return Some(());
-            }
-            Piece::WholeHour => (" ", zero, number, ":00"),
-            Piece::Sixtieths => (":", zero, number, ""),
-            Piece::Thousandths => {
-                let (end, pad) = (end_of_seconds(time)?, "00".get(number.len().checked_sub(1)?..)?);
-                time.splice(end..end, [b".", pad.as_bytes(), number].concat());
-                return Some(());
-            }
-            Piece::Zone => match stated_zone::abbreviated(str::from_utf8(cell).ok()?) {
-                Some(offset) => {
-                    time.extend(format!(" {offset}").bytes());
-                    return Some(());
-                }
-                None => (" ", "", cell, ""),
-            },
-            Piece::Word => (" ", "", number, ""),
-        };
-        for part in [before.as_bytes(), pad.as_bytes(), text, after.as_bytes()] {
-            time.extend_from_slice(part);
+impl<'a> TimeHints<'a> {
+    pub(crate) fn new(field: Option<&'a String>, options: &'a ImportOptions) -> Self {
+        Self {
+            field: field.map(String::as_str),
+            columns: options.time_columns.as_ref(),
+            has_zone: options.timezone.is_some(),
+            pattern: options.time_format.as_deref().filter(|format| format.contains('%')),
         }
-        Some(())
+    }
+}
+
+impl Columns {
+    /// Makes one field of a time that has several columns, and says so.
+    pub(crate) fn join_time(&mut self, hints: TimeHints<'_>) -> Result<Vec<String>, String> {
+        self.joined =
+            Search { table: self, wanted: hints.field, pattern: hints.pattern }.run(hints)?;
+        let Some(first) = self.joined.columns().next() else { return Ok(Vec::new()) };
+        let usual = if self.joined.keeps_name() { &self.names[first] } else { JOINED_NAME };
+        let name = hints.field.unwrap_or(usual).to_owned();
+        let taken = self.joined.columns().map(|column| std::mem::take(&mut self.names[column]));
+        let mut taken: Vec<_> = taken.map(|name| format!("{name:?}")).collect();
+        let last = taken.pop().unwrap_or_default();
+        let mut notes =
+            vec![format!("The columns {} and {last} are joined as {name:?}.", taken.join(", "))];
+        if let Some(other) = self.position(&name) {
+            self.names[other] = numbered(&name, |name| self.position(name).is_some());
+            notes.push(format!("The column {name:?} is stored as {:?}.", self.names[other]));
+        }
+        self.names[first] = name;
+        Ok(notes)
+    }
+
+    /// The order that the header states for dates: `Date (MM/DD/YYYY)`.
+    pub(crate) fn date_order(&self, time_field: &str) -> Option<DateOrder> {
+        let time = self.position(time_field)?;
+        let label = names::plain(&[&*self.header.names[time], &self.header.units[time]].concat());
+        let mut patterns = ["ddmmyy", "mmddyy", "yymmdd"].into_iter().zip(DateOrder::ALL);
+        patterns.find(|(pattern, _)| label.contains(pattern)).map(|(_, order)| order)
+    }
+
+    /// Refuses a time that seems to go on in another column.
+    pub(crate) fn check_time_is_whole(&self, spec: &ReadingsSpec) -> Result<(), String> {
+        let Some(column) = self.rest_of_time(spec) else { return Ok(()) };
+        Err(format!(
+            "its rows share their device and time, and differ in {:?}; if that is the rest of the \
+             time, rename it minute, second or millisecond; if it tells devices apart, add it with \
+             --device-field; or if later rows correct earlier ones, say so with --time-field {:?}",
+            self.names[column], spec.time_field
+        ))
     }
 
     /// The column after the time, if it seems to carry it on under a name that does not say so for
     /// sure: it is all that tells apart rows that would otherwise overwrite each other.
-    pub(super) fn sequel(&self, table: &Columns, spec: &ReadingsSpec) -> Option<usize> {
-        let named = |field: &String| table.names.iter().position(|name| name == field);
-        let next = 1 + self.columns().last().or_else(|| named(&spec.time_field))?;
-        let is_coarse = matches!(self.0.last(), Some((_, Piece::WholeHour | Piece::Sixtieths)));
-        let limit = match table.names.get(next).map(|name| names::plain(name))?.as_str() {
+    fn rest_of_time(&self, spec: &ReadingsSpec) -> Option<usize> {
+        let named = |field: &String| self.position(field);
+        let next = 1 + self.joined.columns().last().or_else(|| named(&spec.time_field))?;
+        let is_coarse =
+            matches!(self.joined.0.last(), Some((_, Piece::WholeHour | Piece::Sixtieths)));
+        let limit = match self.names.get(next).map(|name| names::plain(name))?.as_str() {
             "ms" | "msec" | "millis" | "milliseconds" => 1000,
             name if MILLISECOND_NAMES.contains(&name) => 1000,
             _ => is_coarse.then_some(60)?,
         };
-        let identity: Vec<_> = spec.identity().filter_map(named).chain(self.columns()).collect();
-        let (rows, mut latest, mut repeats) = (&table.header.sample, HashMap::default(), 0);
+        let identity: Vec<_> =
+            spec.identity().filter_map(named).chain(self.joined.columns()).collect();
+        let rows = &self.header.sample;
+        let mut latest = HashMap::default();
+        let mut repeats = 0;
         for row in rows {
             let cell = row.get(next).map(|cell| without_zero_fraction(cell.as_bytes()));
             let count = cell.and_then(|cell| str::from_utf8(cell).ok()?.parse::<u16>().ok());
@@ -181,15 +110,43 @@ impl Joined {
         (repeats > 1 && 3 * repeats >= rows.len()).then_some(next)
     }
 
-    fn of(&self, row: &[String]) -> Option<Vec<u8>> {
-        let mut time = Vec::new();
-        for (place, column) in self.columns().enumerate() {
-            self.append(place, row.get(column)?.as_bytes(), &mut time)?;
+    /// The zone that the header states for times that have none, and its name.
+    pub(crate) fn zone(&self, time_field: &str) -> Result<Option<(TimeZone, String)>, String> {
+        let Some(time) = self.position(time_field) else {
+            return Ok(None);
+        };
+        let Header { names, units, titles, .. } = &self.header;
+        let is_joined = self.joined.place(time).is_some();
+        let columns = self.joined.columns().skip(1).filter(|_| is_joined).chain([time]);
+        let labels = columns.flat_map(|column| [&names[column], &units[column]]);
+        let tells_zone = |title: &&String| {
+            let title = names::plain(title);
+            let has = |words: &[&str]| words.iter().any(|word| title.contains(word));
+            has(&["timezone", "utcoffset", "gmtoffset"])
+                || has(&["timesare", "timesin", "stampsare", "stampsin"]) && has(&["utc", "gmt"])
+        };
+        let titles = titles.iter().filter(tells_zone);
+        let titles = titles.map(|title| stated_zone::find(title).unwrap_or(Err(title)));
+        let needs_none = |cell: &[u8]| match Written::parse(cell) {
+            Some(written) => written.offset.is_some(),
+            None => str::from_utf8(cell).is_ok_and(|it| it.parse::<f64>().is_ok_and(|it| it > 1e8)),
+        };
+        match labels.filter_map(|label| stated_zone::find(label)).chain(titles).next() {
+            Some(Err(_)) if !is_joined && self.holds(time, needs_none) => Ok(None),
+            found => found.transpose().map_err(|label| {
+                format!(
+                    "{label:?} does not say exactly which time zone it means; give --timezone a \
+                     name like America/New_York or an offset like -05:00"
+                )
+            }),
         }
-        Some(time)
     }
 }
 
+/// Some columns of a time, in the order that it is written.
+type Pieces = Vec<(usize, Piece)>;
+
+/// The search for a time's columns, by their names and their first cells.
 struct Search<'t> {
     table: &'t Columns,
     wanted: Option<&'t str>,
@@ -197,6 +154,19 @@ struct Search<'t> {
 }
 
 impl Search<'_> {
+    /// Finds nothing if one column holds the whole time.
+    fn run(&self, hints: TimeHints<'_>) -> Result<JoinedTime, String> {
+        let mut joined = JoinedTime(match hints.columns {
+            Some(names) => self.named(names)?,
+            None => self.date_and_clock().or_else(|| self.whole()).unwrap_or_default(),
+        });
+        joined.0.extend(self.millisecond(&joined).map(|column| (column, Piece::Thousandths)));
+        joined.0.extend(self.half(&joined).map(|column| (column, Piece::Word)));
+        let zone = self.zone(&joined).filter(|_| !hints.has_zone);
+        joined.0.extend(zone.map(|column| (column, Piece::Zone)));
+        Ok(if joined.0.len() > 1 { joined } else { JoinedTime::default() })
+    }
+
     fn all(&self) -> std::ops::Range<usize> {
         0..self.table.names.len()
     }
@@ -228,11 +198,11 @@ impl Search<'_> {
             let digits = str::from_utf8(whole(cell));
             digits.is_ok_and(|digits| digits.parse().is_ok_and(|number: u32| number <= most))
         };
-        self.all().contains(&column) && self.table.is_named(column, usual) && {
-            let (fitting, all) = self.table.tally(column, usize::MAX, fits);
+        let cells = || self.table.sample(column);
+        self.all().contains(&column)
+            && self.table.is_named(column, usual)
             // A few may be damaged.
-            4 * fitting >= 3 * all.max(1)
-        }
+            && 4 * cells().filter(|cell| fits(cell)).count() >= 3 * cells().count().max(1)
     }
 
     fn is_whole(&self, column: usize) -> bool {
@@ -244,39 +214,32 @@ impl Search<'_> {
     }
 
     /// The columns that the user named, in either order.
-    fn named(&self, wanted: &[String; 2]) -> Result<Vec<(usize, Piece)>, String> {
+    fn named(&self, wanted: &[String; 2]) -> Result<Pieces, String> {
         let (table, all) = (self.table, &self.table.names);
         let find = |name: &String| {
             let alike = || all.iter().position(|other| names::are_alike(other, name));
-            let found = all.iter().position(|other| other == name).or_else(alike);
+            let found = table.position(name).or_else(alike);
             found.ok_or_else(|| format!("it has no column {name:?} for --time-field, but {all:?}"))
         };
         let columns = [find(&wanted[0])?, find(&wanted[1])?];
         if columns[0] == columns[1] {
             return Err(format!("--time-field names {:?} twice; give it once", all[columns[0]]));
         }
-        let cells = columns.map(|column| {
-            let rows = table.header.sample.iter();
-            rows.filter_map(|row| Some(row.get(column)?.as_bytes())).collect()
-        });
-        let pair = Joined::of_pair(cells, self.pattern.is_some());
-        Ok(pair.0.into_iter().map(|(index, piece)| (columns[index], piece)).collect())
+        let cells = columns.map(|column| table.sample(column).collect());
+        Ok(JoinedTime::of_pair(columns, cells, self.pattern.is_some()).0)
     }
 
-    /// Unless another column has the whole time.
-    fn date_and_clock(&self) -> Option<Vec<(usize, Piece)>> {
+    /// A date and its time of day, unless another column has the whole time.
+    fn date_and_clock(&self) -> Option<Pieces> {
         let mut pieces = self.date().map(|day| vec![(day, Piece::Date)]).or_else(|| self.ymd())?;
         let day = pieces.last()?.0;
-        pieces.extend(
-            self.clock(day)
-                .or_else(|| self.hms())
-                .or_else(|| self.only_clock(day))
-                .unwrap_or_default(),
-        );
+        let clock = self.clock(day).or_else(|| self.hms()).or_else(|| self.only_clock(day));
+        pieces.extend(clock.unwrap_or_default());
         let mut others = self.all().filter(|column| pieces.iter().all(|it| it.0 != *column));
         (!others.any(|column| self.is_whole(column))).then_some(pieces)
     }
 
+    /// The one column of dates.
     fn date(&self) -> Option<usize> {
         let table = self.table;
         let mut days: Vec<_> = self.all().filter(|&column| table.holds(column, is_day)).collect();
@@ -288,7 +251,8 @@ impl Search<'_> {
         days.pop().filter(|_| days.is_empty())
     }
 
-    fn ymd(&self) -> Option<Vec<(usize, Piece)>> {
+    /// The columns of a year, a month and a day.
+    fn ymd(&self) -> Option<Pieces> {
         let year = self.counter(&["year", "yr", "yyyy", "yy", "jahr"], 9999)?;
         let day = self.counter(&["day", "dy", "dd", "tag"], 31)?;
         // `mm` is the month only between the year and the day, or in `MM,DD,YY`.
@@ -302,7 +266,8 @@ impl Search<'_> {
         (!has_dates && self.pattern.is_none()).then(|| pieces.into())
     }
 
-    fn clock(&self, day: usize) -> Option<Vec<(usize, Piece)>> {
+    /// The column that is named like a time of day, and any column of its seconds.
+    fn clock(&self, day: usize) -> Option<Pieces> {
         let table = self.table;
         let is_clock = |&column: &usize| {
             let is_named = table.is_named(column, CLOCK_NAMES);
@@ -315,17 +280,13 @@ impl Search<'_> {
         let ends_at_minutes = |cell: &[u8]| matches!(cell, [_, b':', _, _] | [_, _, b':', _, _]);
         let lacks_seconds = self.pattern.is_none() && table.holds(clock, ends_at_minutes);
         let second = self.second(clock).filter(|_| lacks_seconds);
-        Some(
-            [(clock, Piece::Clock)]
-                .into_iter()
-                .chain(second.map(|it| (it, Piece::Sixtieths)))
-                .collect(),
-        )
+        let second = second.map(|column| (column, Piece::Sixtieths));
+        Some([(clock, Piece::Clock)].into_iter().chain(second).collect())
     }
 
     /// The only column of times of day, if its name or its cells show that it goes with the date.
     /// It might also hold sunrises or durations, but those come once a day.
-    fn only_clock(&self, day: usize) -> Option<Vec<(usize, Piece)>> {
+    fn only_clock(&self, day: usize) -> Option<Pieces> {
         let table = self.table;
         let mut clocks = self.all().filter(|&column| table.holds(column, dates::starts_with_clock));
         let (Some(clock), None) = (clocks.next(), clocks.next()) else { return None };
@@ -345,7 +306,8 @@ impl Search<'_> {
         (is_wanted && (is_named || runs_one_way)).then(|| vec![(clock, Piece::Clock)])
     }
 
-    fn hms(&self) -> Option<Vec<(usize, Piece)>> {
+    /// The columns of an hour, and of any minute and second.
+    fn hms(&self) -> Option<Pieces> {
         let hour = self.counter(HOUR_NAMES, 24).filter(|_| self.allows(&['H', 'I', 'k', 'l']))?;
         // Elsewhere, or beside another statistic, `min` is a minimum.
         let statistics = ["max", "maximum", "avg", "average", "mean", "median"];
@@ -368,7 +330,7 @@ impl Search<'_> {
     }
 
     /// The one column with both a date and a time of day.
-    fn whole(&self) -> Option<Vec<(usize, Piece)>> {
+    fn whole(&self) -> Option<Pieces> {
         let mut found: Vec<_> = self.all().filter(|&column| self.is_whole(column)).collect();
         if found.is_empty() && self.wanted.is_none() {
             found.extend(self.all().filter(|&column| self.table.holds(column, dates::is_date)));
@@ -377,33 +339,36 @@ impl Search<'_> {
         Some(vec![(column, Piece::Start)])
     }
 
+    /// The times that the first rows have in these columns.
+    fn times(&self, time: &JoinedTime) -> Vec<Vec<u8>> {
+        self.table.header.sample.iter().filter_map(|row| time.of(row)).collect()
+    }
+
     /// The column of milliseconds, if it comes just after a time that ends at whole seconds.
-    fn millisecond(&self, time: &Joined) -> Option<usize> {
+    fn millisecond(&self, time: &JoinedTime) -> Option<usize> {
         let column = self.counter_after(time.columns().last()?, MILLISECOND_NAMES, 999)?;
-        let times: Vec<_> =
-            self.table.header.sample.iter().filter_map(|row| time.of(row)).collect();
+        let times = self.times(time);
         let fitting = times.iter().filter_map(|time| end_of_seconds(time)).count();
         (self.pattern.is_none() && 2 * fitting > times.len()).then_some(column)
     }
 
     /// The column of zones just after a time that has none, as in the USGS's `tz_cd`.
-    fn zone(&self, time: &Joined) -> Option<usize> {
+    fn zone(&self, time: &JoinedTime) -> Option<usize> {
         let column = time.columns().max()? + 1;
         let is_zone = |cell: &[u8]| {
             cell.iter().all(u8::is_ascii_uppercase)
                 && str::from_utf8(cell).is_ok_and(|word| stated_zone::find(word).is_some())
         };
-        let first = self.table.header.sample.iter().find_map(|row| time.of(row))?;
+        let first = self.times(time).into_iter().next()?;
         let is_local =
             Written::parse(&first).is_some_and(|it| it.clock.is_some() && it.offset.is_none());
         (is_local && self.pattern.is_none() && self.table.holds(column, is_zone)).then_some(column)
     }
 
     /// The column of AM and PM, if the time so far is on a twelve-hour clock.
-    fn half(&self, time: &Joined) -> Option<usize> {
+    fn half(&self, time: &JoinedTime) -> Option<usize> {
         let mut halves = self.all().filter(|&column| self.table.holds(column, dates::is_half));
-        let times: Vec<_> =
-            self.table.header.sample.iter().filter_map(|row| time.of(row)).collect();
+        let times = self.times(time);
         let has_clock = |time: &Vec<u8>| Written::parse(time).is_some_and(|it| it.clock.is_some());
         let is_needed = match self.pattern {
             Some(_) => self.allows(&['p', 'P']) && !times.iter().any(|it| dates::has_half(it)),
@@ -413,51 +378,4 @@ impl Search<'_> {
         };
         halves.next().filter(|_| is_needed && !time.0.is_empty() && halves.next().is_none())
     }
-}
-
-/// A date with no time of day, or with a spreadsheet's midnight.
-fn is_day(cell: &[u8]) -> bool {
-    dates::is_date(&[without_midnight(cell), b" 0:00"].concat())
-}
-
-/// Where a time's whole seconds end, unless a fraction follows. It may count them from 1970.
-fn end_of_seconds(time: &[u8]) -> Option<usize> {
-    if time.len() == 10 && time.iter().all(u8::is_ascii_digit) {
-        return Some(time.len());
-    }
-    let end = 6 + time.windows(6).position(|it| matches!(it, [b':', _, _, b':', _, _]))?;
-    (!matches!(time.get(end), Some(b'.' | b','))).then_some(end)
-}
-
-/// What a short year lacks. A spreadsheet saves `05` as `5`.
-fn century(year: &[u8]) -> &'static str {
-    match (year.len(), str::from_utf8(year).ok().and_then(|it| it.parse::<i32>().ok())) {
-        (1, Some(_)) => "200",
-        (2, Some(dates::PIVOT_YEAR..)) => "19",
-        (2, Some(_)) => "20",
-        _ => "",
-    }
-}
-
-fn without_midnight(day: &[u8]) -> &[u8] {
-    let midnights = [" 00:00:00", "T00:00:00", " 00:00", " 0:00", " 12:00:00 AM"];
-    midnights.iter().find_map(|midnight| day.strip_suffix(midnight.as_bytes())).unwrap_or(day)
-}
-
-pub(super) fn without_day_zero(clock: &[u8]) -> &[u8] {
-    match DAY_ZERO.iter().find_map(|day| clock.strip_prefix(day.as_bytes())) {
-        Some([]) => b"0:00",
-        Some([b' ' | b'T', rest @ ..]) => rest,
-        _ => clock,
-    }
-}
-
-/// Data frames write `7.0` in a column of integers that has gaps.
-fn without_zero_fraction(cell: &[u8]) -> &[u8] {
-    let whole = cell.strip_suffix(b".0").or_else(|| cell.strip_suffix(b",0"));
-    whole.filter(|whole| whole.iter().all(u8::is_ascii_digit)).unwrap_or(cell)
-}
-
-fn whole_part(number: &[u8]) -> &[u8] {
-    number.split(|byte| matches!(byte, b'.' | b',')).next().unwrap_or(number)
 }

@@ -1,4 +1,4 @@
-//! A file or a pipe, read a stretch at a time.
+//! Fills a buffer from memory, a file or a pipe.
 
 use std::io::{self, Read};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -9,31 +9,31 @@ use bytes::Bytes;
 use super::unpack::Reader;
 
 /// How long the first bytes from a pipe wait for others to join them.
-const PATIENCE: Duration = Duration::from_millis(250);
+const PIPE_LINGER: Duration = Duration::from_millis(250);
 /// A pipe's usual capacity, and how many such reads may wait.
 const BLOCK: usize = 64 << 10;
 const BLOCKS_AHEAD: usize = 64;
 const STORED_BLOCK: usize = 256 << 10;
-/// Text is held as itself, as rows, as those divided by shard, and as log entries.
+/// The memory that text needs, in copies: itself, its rows, those by shard, and log entries.
 const COPIES: usize = 4;
 
 /// How long to wait for a pipe that has nothing to give.
 #[derive(Clone, Copy)]
-pub(super) enum Wait {
+pub(crate) enum Wait {
     ForBytes,
     Briefly,
 }
 
-pub(super) enum Input {
+pub(super) enum Source {
     /// UTF-8 that is already in memory, of which the first `read` bytes have been given out.
     Memory { text: Bytes, read: usize },
-    /// Its reads do not wait for a writer.
+    /// A file or a compressed body, whose reads never wait for a writer.
     Stored(Reader),
     /// A read cannot time out, so a thread of its own does the reading.
     Pipe(Receiver<io::Result<Vec<u8>>>),
 }
 
-impl Input {
+impl Source {
     pub(super) fn pipe(mut pipe: Reader) -> Self {
         let (sender, receiver) = mpsc::sync_channel(BLOCKS_AHEAD);
         std::thread::spawn(move || {
@@ -51,10 +51,6 @@ impl Input {
             }
         });
         Self::Pipe(receiver)
-    }
-
-    pub(super) fn is_pipe(&self) -> bool {
-        matches!(self, Self::Pipe(_))
     }
 
     /// Appends about `wanted` bytes, or what a slow pipe has. Returns whether more may follow.
@@ -98,7 +94,7 @@ fn read_pipe(
         let Ok(first) = blocks.recv() else { return Ok(false) };
         buffer.extend(first?);
     }
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + PIPE_LINGER;
     while buffer.len() < full {
         match blocks.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
             Ok(block) => buffer.extend(block?),

@@ -3,23 +3,18 @@
 use bson::Bson;
 use sonde_model::Precision;
 
-use super::fields::Fields;
-use super::{calendar, joining, stated_zone};
-use crate::dates::{self, Written};
+use super::Fields;
+use super::calendar::{self, is_date};
+use crate::dates;
+use crate::import::stated_zone;
 use crate::names::{self, CLOCK_NAMES, HOUR_NAMES};
 use crate::time::{self, BadTime};
 
 /// Seconds since 1970 in 2001, and the number from which the size alone means milliseconds.
 const RECENT_SECONDS: std::ops::Range<f64> = 1e9..1e11;
 
-pub(super) fn is_date(value: &Bson) -> bool {
-    match value {
-        Bson::String(text) => {
-            dates::is_date(text.as_bytes())
-                || text.contains('-') && time::from_date(text.as_bytes()).is_ok()
-        }
-        other => other.as_datetime().is_some(),
-    }
+fn are_at_most(values: &[Bson], most: f64) -> bool {
+    calendar::latest(values).is_some_and(|latest| latest <= most)
 }
 
 /// `12h00` or `12-00-00`.
@@ -29,14 +24,15 @@ fn is_clock_without_colons(text: &str) -> bool {
     text.contains(marks) && dates::is_clock(text.replace(marks, ":").as_bytes())
 }
 
-pub(super) struct TimeField<'f> {
+/// The chosen time field, beside the other fields of the first rows.
+pub(crate) struct TimeField<'f> {
     fields: &'f Fields,
     name: &'f str,
     values: &'f [Bson],
 }
 
 impl<'f> TimeField<'f> {
-    pub(super) fn new(fields: &'f Fields, name: &'f str) -> Self {
+    pub(crate) fn new(fields: &'f Fields, name: &'f str) -> Self {
         Self { fields, name, values: fields.of(name) }
     }
 
@@ -51,25 +47,26 @@ impl<'f> TimeField<'f> {
     }
 
     /// The unit in its name, if its numbers are too small for their size to tell it.
-    pub(super) fn unit(&self) -> Option<Precision> {
+    pub(crate) fn unit(&self) -> Option<Precision> {
         let is_small = calendar::latest(self.values)? < RECENT_SECONDS.start;
         names::time_unit(self.name).filter(|_| is_small && !self.has_date_elsewhere())
     }
 
     /// The one pattern that its digits fit, if they are dates.
-    pub(super) fn pattern(&self) -> Option<&'static str> {
+    pub(crate) fn pattern(&self) -> Option<&'static str> {
         let [pattern] = calendar::patterns(self.values)[..] else { return None };
         Some(pattern)
     }
 
-    pub(super) fn is_early(&self) -> bool {
-        calendar::are_early(self.values)
+    /// Whether its numbers are so small that they probably count from the start of a run.
+    pub(crate) fn is_early(&self) -> bool {
+        calendar::latest(self.values).is_some_and(|latest| latest < calendar::EARLY)
     }
 
     /// Refuses numbers that do not count from 1970. `flag` is how the user says that they do.
-    pub(super) fn check_numbers(&self, is_guessed: bool, flag: &str) -> Result<(), String> {
+    pub(crate) fn check_numbers(&self, is_guessed: bool, flag: &str) -> Result<(), String> {
         let (name, values) = (self.name, self.values);
-        if let Some(what) = calendar::disguise(values, self.has_date_elsewhere(), is_guessed) {
+        if let Some(what) = calendar::other_meaning(values, self.has_date_elsewhere(), is_guessed) {
             let patterns = calendar::patterns(values).join(" or ");
             return Err(format!(
                 "the numbers in {name:?}, such as {:.40}, look like {what}, and would be misread \
@@ -92,11 +89,10 @@ impl<'f> TimeField<'f> {
     }
 
     /// Refuses text of which none can be read as a time.
-    pub(super) fn check_spelling(&self) -> Result<(), String> {
+    pub(crate) fn check_spelling(&self) -> Result<(), String> {
         let is_unread = |value: &Bson| {
             value.as_str().is_some_and(|text| text.contains(char::is_numeric))
-                && time::from_bson(value, &jiff::tz::TimeZone::UTC, None)
-                    == Err(BadTime::Unreadable)
+                && time::from_utc(value) == Err(BadTime::Unreadable)
         };
         match self.values.first() {
             Some(first) if self.values.iter().all(is_unread) => Err(format!(
@@ -112,7 +108,7 @@ impl<'f> TimeField<'f> {
     }
 
     /// Refuses to guess at dates while another field has times of day, whatever its name.
-    pub(super) fn check_clock_beside(&self) -> Result<(), String> {
+    pub(crate) fn check_clock_beside(&self) -> Result<(), String> {
         if !self.has_only_days() {
             return Ok(());
         }
@@ -127,7 +123,7 @@ impl<'f> TimeField<'f> {
         let counts_hours = |path: &str, values: &[Bson]| {
             (names::is_among(path, &[names::PERIOD_NAMES])
                 || stated_zone::abbreviated(path).is_some())
-                && calendar::latest(values).is_some_and(|latest| latest <= 2400.0)
+                && are_at_most(values, 2400.0)
                 && values.iter().all(|value| value.as_f64().is_none())
                 && self.values.windows(2).any(|pair| pair[0] == pair[1])
         };
@@ -145,7 +141,7 @@ impl<'f> TimeField<'f> {
     }
 
     /// Refuses times that leave a part to another field. `flag` is how the user says they do not.
-    pub(super) fn check_parts(&self, flag: &str) -> Result<(), String> {
+    pub(crate) fn check_parts(&self, flag: &str) -> Result<(), String> {
         let Some(why) = self.lacking_part() else { return Ok(()) };
         Err(format!(
             "the times in {:?} {why}; write each whole in one field, like 2024-06-15T12:00:00Z, \
@@ -166,7 +162,7 @@ impl<'f> TimeField<'f> {
             return Some(format!("have their AM or PM in {half:?}"));
         }
         // A clock that was never set also starts in 1970.
-        if all(self.values, |text| joining::without_day_zero(text) != text)
+        if all(self.values, |text| dates::without_day_zero(text) != text)
             && (self.has_date_elsewhere() || !all(self.values, |text| text.starts_with(b"1970")))
         {
             return Some("are on a spreadsheet's day zero, so they lack their date".into());
@@ -180,20 +176,20 @@ impl<'f> TimeField<'f> {
     }
 
     fn has_only_days(&self) -> bool {
-        let is_bare = |text: &[u8]| {
-            Written::parse(text).is_some_and(|it| it.clock.is_none())
-                || text.len() == 8 && dates::is_date(&[text, b" 0:00"].concat())
+        let is_bare = |text: &str| {
+            dates::is_bare_date(text)
+                || text.len() == 8 && dates::is_date(format!("{text} 0:00").as_bytes())
         };
         let is_day = |value: &Bson| match value {
-            Bson::String(text) => is_bare(text.as_bytes()),
-            Bson::Int32(digits) => is_bare(digits.to_string().as_bytes()),
+            Bson::String(text) => is_bare(text),
+            Bson::Int32(digits) => is_bare(&digits.to_string()),
             _ => false,
         };
         !self.values.is_empty() && self.values.iter().all(is_day)
     }
 
     /// Refuses a spreadsheet's whole days, if another field has their time of day.
-    pub(super) fn check_day_numbers(&self) -> Result<(), String> {
+    pub(crate) fn check_day_numbers(&self) -> Result<(), String> {
         let are_whole =
             !self.values.is_empty() && self.values.iter().all(|it| it.as_i32().is_some());
         let Some(clock) = self.clock_elsewhere().filter(|_| are_whole) else { return Ok(()) };
@@ -214,10 +210,9 @@ impl<'f> TimeField<'f> {
             // `hr` is also a heart rate.
             let counts = names::is_among(name, &[HOUR_NAMES, &["minute", "minuteofday"]])
                 && names::plain(name) != "hr";
-            counts && calendar::latest(values).is_some_and(|latest| latest <= 2400.0)
+            counts && are_at_most(values, 2400.0)
                 || names::is_among(name, &[CLOCK_NAMES])
-                    && (values.first().is_some_and(is_clock)
-                        || calendar::latest(values).is_some_and(|latest| latest <= 240_000.0))
+                    && (values.first().is_some_and(is_clock) || are_at_most(values, 240_000.0))
         });
         found.map(|(path, _)| path)
     }
