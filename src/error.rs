@@ -121,7 +121,7 @@ impl From<sonde_query::Error> for Error {
             Query::Invalid | Query::Unsupported => Kind::Invalid,
             Query::NotFound => Kind::NotFound,
             Query::AlreadyExists => Kind::AlreadyExists,
-            Query::Conflict if error.code() == 14031 => Kind::DiskFull,
+            Query::DiskFull => Kind::DiskFull,
             Query::Conflict => Kind::Conflict,
             Query::OutcomeUnknown => Kind::OutcomeUnknown,
             Query::MemoryLimit => Kind::MemoryLimit,

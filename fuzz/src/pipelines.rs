@@ -43,12 +43,12 @@ impl Pipelines {
                 upsert: input.contains_key("upsert"),
                 multi,
                 sort: part("sort"),
-                variables: part("let"),
+                variables: part("let").into(),
                 returns: (!multi).then_some(Version::After),
                 fields: part("fields"),
                 is_dry_run: false,
             };
-            return Some(queries.rehearse(edit, self.edited.clone(), PATIENCE).await);
+            return Some(queries.evaluate_edit(edit, self.edited.clone(), PATIENCE).await);
         }
         let name: Namespace = format!("plant.{}", input.get_str("aggregate").ok()?).parse().ok()?;
         let mut request = Request::new(name, input.get_array("pipeline").ok()?.clone());

@@ -40,6 +40,8 @@ pub enum ErrorKind {
     /// The request is sound, but something else must change first.
     Conflict,
     MemoryLimit,
+    /// Part of a write may have been stored.
+    DiskFull,
     Cancelled,
     Deadline,
     /// A shard could not be read, or the node is too busy. It is safe to retry.
@@ -219,7 +221,7 @@ impl From<Cluster> for Error {
             Cluster::Unavailable(_) | Cluster::Stale(_) => {
                 (ErrorKind::Unavailable, code::HOST_UNREACHABLE)
             }
-            Cluster::DiskFull(_) => (ErrorKind::Conflict, 14031),
+            Cluster::DiskFull(_) => (ErrorKind::DiskFull, 14031),
             Cluster::OutcomeUnknown(_) => (ErrorKind::OutcomeUnknown, 64),
             Cluster::DataFolder(_) | Cluster::Storage(_) => (ErrorKind::Internal, code::INTERNAL),
         };

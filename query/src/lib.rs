@@ -40,6 +40,7 @@ mod stage;
 #[cfg(test)]
 mod tests;
 mod value;
+mod write;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,5 +1,8 @@
 //! `update`, `delete` and `findAndModify`.
 
+use std::iter::repeat_with;
+use std::sync::Arc;
+
 use bson::{Bson, Document, doc};
 use sonde_query::{Edit, Edited, Version};
 
@@ -77,7 +80,7 @@ pub async fn find_and_modify(operations: &Operations, command: Command<'_>) -> R
     let (removes, is_new) = (fields.is_set("remove")?, fields.is_set("new")?);
     let edit = Edit {
         filter: or_empty(fields, "query")?,
-        variables: or_empty(fields, "let")?,
+        variables: or_empty(fields, "let")?.into(),
         returns: Some(if is_new { Version::After } else { Version::Before }),
         fields: or_empty(fields, "fields")?,
         ..edit(fields, fields.get("update"))?
@@ -95,12 +98,12 @@ pub async fn find_and_modify(operations: &Operations, command: Command<'_>) -> R
     Ok(doc! { "lastErrorObject": outcome, "value": document })
 }
 
-/// What became of the statements, each after its place.
+/// What became of the statements, each after its index.
 #[derive(Default)]
 struct Outcomes {
     done: Vec<(usize, Edited)>,
     failures: Vec<(usize, Error)>,
-    /// Of a statement that no majority confirmed in time, and that may yet take effect.
+    /// Of the statements that no majority confirmed in time, and that may yet take effect.
     in_doubt: Option<Error>,
 }
 
@@ -125,7 +128,8 @@ async fn run(
         "bypassDocumentValidation",
         "bypassEmptyTsReplacement",
     ])?;
-    let (name, variables) = (command.collection()?, or_empty(command.fields, "let")?);
+    let name = command.collection()?;
+    let variables = Arc::new(or_empty(command.fields, "let")?);
     let ordered = command.fields.flag("ordered")?.unwrap_or(true);
     let statements = command.fields.required(list, Fields::documents)?;
     if !(1..=MAX_WRITES).contains(&statements.len()) {
@@ -136,25 +140,25 @@ async fn run(
     }
     let mut edits = Vec::new();
     for all in statements {
-        edits.push(parse(Fields { name: list, all })?);
+        edits.push(Edit { variables: variables.clone(), ..parse(Fields { name: list, all })? });
     }
-    let (mut outcomes, mut is_cut_off) = (Outcomes::default(), false);
-    for (at, edit) in edits.into_iter().enumerate() {
-        let outcome = match is_cut_off {
-            true => Err(Kind::Unavailable.error("not tried, since the shard is not available")),
-            false => operations.edit(&name, Edit { variables: variables.clone(), ..edit }).await,
-        };
+    let count = edits.len();
+    let tried = operations.edit_all(&name, edits, ordered).await;
+    let untried = || Err(Kind::Unavailable.error("not tried, since the shard is not available"));
+    let mut outcomes = Outcomes::default();
+    let mut first_in_doubt = None;
+    for (at, outcome) in tried.into_iter().chain(repeat_with(untried)).take(count).enumerate() {
         match outcome {
             Ok(edited) => outcomes.done.push((at, edited)),
             Err(why) if matches!(why.kind, Kind::Deadline | Kind::Cancelled) => return Err(why),
             Err(why) if why.kind == Kind::OutcomeUnknown => {
-                is_cut_off = true;
-                let message = format!("{list}.{at}: {why}");
+                let message = match *first_in_doubt.get_or_insert(at) {
+                    first if first < at => format!("{list}.{first} to {list}.{at}: {why}"),
+                    _ => format!("{list}.{at}: {why}"),
+                };
                 outcomes.in_doubt = Some(Error { message, ..why });
             }
             Err(why) => {
-                // Each further statement would wait as long for the shard.
-                is_cut_off = why.kind.is_retryable();
                 outcomes.failures.push((at, Error { message: errors::brief(&why), ..why }));
                 if ordered {
                     break;

@@ -99,8 +99,12 @@ impl Operations {
             charge(COPIES * page.len());
             from_bson(&page)
         };
-        let parsed = blocking_within(reserved, parse).await?;
-        self.insert_documents(name, parsed.map_err(|why| Kind::Invalid.error(why))?, ordered).await
+        let documents =
+            blocking_within(reserved, parse).await?.map_err(|why| Kind::Invalid.error(why))?;
+        let (stored, failures) =
+            self.queries.insert(&self.router, name, documents, ordered).await?;
+        let failures = failures.into_iter().map(|(at, error)| (at, error.into())).collect();
+        Ok(Inserted { stored, failures })
     }
 
     async fn insert_readings(

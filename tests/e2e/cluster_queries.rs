@@ -140,6 +140,21 @@ fn a_caller_that_leaves_stops_the_work_on_the_other_node() {
 }
 
 #[test]
+fn jobs_spread_over_the_nodes() {
+    let cluster = Cluster::start(3, &[]);
+    send(&cluster[0], 0);
+    for name in ["a", "b", "c", "d", "e", "f", "g", "h"] {
+        let into = format!("plant.{name}");
+        cluster[0].ok(&["job", "create", name, "--from", READINGS, "--into", &into]);
+        cluster[1].ok(&["job", "run", name]);
+        assert!(cluster[2].count(&into) > 0);
+    }
+    let jobs = cluster[2].json(&["job", "list"]);
+    assert_eq!(jobs.len(), 8);
+    assert!(jobs.iter().any(|job| job["node"] != jobs[0]["node"]), "{jobs:?}");
+}
+
+#[test]
 fn a_job_moves_when_its_node_dies() {
     let mut cluster = Cluster::start(3, &["--shards", "4"]);
     let router = cluster.add_router();
@@ -166,9 +181,10 @@ fn a_job_moves_when_its_node_dies() {
 
     cluster.restart(first);
     cluster.converge();
-    cluster.pause(second);
+    until("the job to return to its node", || (host(&cluster) == first).then_some(()));
+    cluster.pause(first);
     assert_eq!(cluster[router].json(&["job", "run", "it", "--all"])[0]["windows"], 2);
-    cluster.resume(second);
+    cluster.resume(first);
     assert_eq!(counted(&cluster), 480);
     cluster[first].ok(&["job", "drop", "it"]);
     assert!(cluster[second].json(&["job", "list"]).is_empty());

@@ -1,33 +1,30 @@
-//! Reads, rewrites and swaps, again for each document that someone else changed first.
+//! Runs one statement: finds its matches, computes their changes, and upserts if there were none.
 
-use std::collections::VecDeque;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bson::{Bson, DateTime, Document};
+use bson::{Bson, Document, doc};
 use sonde_cluster::clock::Instant;
-use sonde_cluster::data;
-use sonde_cluster::{Collection, Router};
-use sonde_model::Namespace;
+use sonde_cluster::{Collection, OnMismatch, Router, Swap};
+use sonde_model::{Expiry, Namespace, ReadingsSpec, key, value};
 
-use super::rewrite::{Proposal, Rewrite};
-use super::{Edit, Edited, duplicate, editable, ensure_editable};
+use super::insert::insert_new;
+use super::statement::Statement;
+use super::{Edit, Edited, find_writable};
 use crate::Queries;
 use crate::error::{Error, ErrorKind, Result};
-use crate::expression::Variables;
 use crate::lifetime::TimeLimit;
 use crate::plan::Work;
-use crate::run::{Cursor, Owned, Terms};
-use crate::value::document_footprint;
+use crate::run::{Context, Cursor, Owned, Terms};
+use crate::value::date;
+use crate::write::{
+    BATCH_BYTES, ChangeSet, ConflictBackoff, Conflicts, Mutation, Row, Writer, after_partial_write,
+    duplicate_key, open_rows, read_batch,
+};
 
-/// Of documents that are read before any is changed, and of swaps before they are sent.
-const BATCH_BYTES: usize = 4 << 20;
-/// What an edit of one document is taken to hold.
+/// The memory that an edit of one document reserves.
 const SINGLE_EDIT_BYTES: usize = 256 << 10;
-/// How long it goes on losing a document to other writers.
-const PATIENCE: Duration = Duration::from_secs(30);
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-const WRITE_CONFLICT: i32 = 112;
 
 impl Queries {
     /// Updates or deletes documents or readings, within `router`'s deadline and with its write
@@ -38,205 +35,284 @@ impl Queries {
         name: &Namespace,
         edit: Edit,
     ) -> Result<Edited, Error> {
-        let deadline = router.deadline();
-        let limit = deadline.map(|end| {
-            let left = end.saturating_duration_since(Instant::now());
-            TimeLimit { end, given: Duration::from_millis(left.as_millis() as u64) }
-        });
-        let queries = Self { router: router.clone(), ..self.clone() };
-        let context =
-            Owned::new(&queries, name.clone(), Terms { limit, deadline, ..Terms::default() });
+        let context = edit_context(self, router, name);
         let bytes = if edit.multi { BATCH_BYTES } else { SINGLE_EDIT_BYTES };
         let _reserved = context.lifetime.in_time(self.admission.reserve(bytes)).await?;
-        let now = Some(DateTime::now().into());
-        let variables = Variables::within(context.lifetime.clone()).with_constant("NOW", now);
-        let rewrite = Arc::new(self.threads.run(move || Rewrite::parse(edit, variables)).await??);
-        let mut run = Run { context, rewrite, edited: Edited::default() };
-        let mut outcome = Box::pin(run.all()).await;
+        let mut run = Run::new(&context, parse(edit, &context).await?);
+        let mut writer = Writer::new(&context);
+        let mut outcome = Box::pin(run.edit_or_upsert(&mut writer)).await;
         if outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::NotFound) {
             // It was dropped through another node, which the cached catalog did not show.
             router.sync().await?;
-            outcome = Box::pin(run.all()).await;
+            outcome = Box::pin(run.edit_or_upsert(&mut writer)).await;
         }
-        let made = if run.rewrite.edit.is_dry_run { 0 } else { run.edited.modified };
-        outcome.map(|()| run.edited).map_err(|error| after(made, error))
+        run.edited.add_modified(writer.applied);
+        let changed = if run.statement.edit.is_dry_run { 0 } else { run.edited.modified };
+        outcome.map(|()| run.edited).map_err(|error| with_count(error, changed))
     }
 }
 
-/// An error that came after `made` changes, which stay.
-fn after(made: u64, error: Error) -> Error {
-    let why = match (error.kind(), made) {
-        // The router's advice is for inserts.
+pub(super) fn edit_context(queries: &Queries, router: &Router, name: &Namespace) -> Owned {
+    let deadline = router.deadline();
+    let limit = deadline.map(|end| {
+        let left = end.saturating_duration_since(Instant::now());
+        TimeLimit { end, given: Duration::from_millis(left.as_millis() as u64) }
+    });
+    let queries = Queries { router: router.clone(), ..queries.clone() };
+    Owned::new(&queries, name.clone(), Terms { limit, deadline, ..Terms::default() })
+}
+
+pub(super) async fn parse(edit: Edit, context: &Context) -> Result<Arc<Statement>> {
+    let lifetime = context.lifetime.clone();
+    context.threads.run(move || Statement::parse(edit, lifetime).map(Arc::new)).await?
+}
+
+/// Adds to an error how many rows were `changed` before it.
+pub(super) fn with_count(error: Error, changed: u64) -> Error {
+    let message = match (error.kind(), changed) {
         (ErrorKind::OutcomeUnknown, _) => format!(
-            "{}. At least {made} of the matches were changed; look at them before repeating an \
-             $inc, $mul or $push",
-            error.to_string().trim_end_matches(". Sending readings again is harmless")
+            "{error}. At least {changed} of the matches were changed; look at them before \
+             repeating an $inc, $mul or $push"
         ),
         (_, 0) => return error,
-        _ => format!("only {made} of the matches were changed: {error}"),
+        _ => format!("only {changed} of the matches were changed: {error}"),
     };
-    match error.kind() {
-        ErrorKind::Unavailable => sonde_cluster::Error::OutcomeUnknown(why).into(),
-        kind => Error::new(kind, error.code(), why),
-    }
+    after_partial_write(&error, message)
 }
 
-pub(super) struct Run {
-    pub context: Owned,
-    pub rewrite: Arc<Rewrite>,
+pub(super) struct Run<'a> {
+    pub context: &'a Context,
+    pub statement: Arc<Statement>,
+    /// `None` for a plain collection.
+    pub spec: Option<ReadingsSpec>,
+    /// Its counts lack the changes that the writer has applied.
     pub edited: Edited,
 }
 
-impl Run {
-    async fn all(&mut self) -> Result<()> {
-        let (router, name) = (self.context.router.clone(), self.context.collection.clone());
-        let (mut rivalry, mut taken) = (Rivalry::new(), None);
+impl<'a> Run<'a> {
+    pub fn new(context: &'a Context, statement: Arc<Statement>) -> Self {
+        Self { context, statement, spec: None, edited: Edited::default() }
+    }
+
+    async fn edit_or_upsert(&mut self, writer: &mut Writer<'_>) -> Result<()> {
+        let Context { router, collection: name, .. } = self.context;
+        let mut is_retry = false;
         loop {
-            if let Some(collection) = editable(&router, &name).await?
-                && !self.matches(&collection).await?
-            {
-                rivalry.pause(&name).await?;
-                continue;
-            } else if self.edited.matched > 0
-                || !self.rewrite.edit.upsert
-                || self.rewrite.edit.is_dry_run
-            {
+            if let Some(collection) = find_writable(router, name).await? {
+                self.spec.clone_from(&collection.spec);
+                self.edit_matches(&collection, writer).await?;
+            }
+            let edit = &self.statement.edit;
+            if self.edited.matched + writer.applied > 0 || !edit.upsert || edit.is_dry_run {
                 return Ok(());
             }
-            let rewrite = self.rewrite.clone();
-            let upsert = self.context.threads.run(move || rewrite.upsert()).await??;
-            let Some(Proposal { id, swap, returned }) = upsert else { return Ok(()) };
-            let collection = ensure_editable(&router, &name).await?;
-            if data::swap_documents(&router, &collection, &[swap], true).await?.is_empty() {
-                (self.edited.upserted, self.edited.document) = (Some(id), returned);
+            let statement = self.statement.clone();
+            let upsert = move || -> Result<_> {
+                let Some(new) = statement.upserted()? else { return Ok(None) };
+                Ok(Some((statement.returned(None, Some(&new))?, Swap::insert(new)?)))
+            };
+            let Some((returned, insert)) = self.context.threads.run(upsert).await?? else {
                 return Ok(());
+            };
+            let id = insert.id();
+            if insert_new(router, name, &[insert], OnMismatch::Stop).await?.is_empty() {
+                self.edited.upserted = Some(id);
+                self.edited.document = returned;
+                return Ok(());
+            } else if is_retry {
+                return Err(duplicate_key(name, &id));
             }
-            // A rival's upsert may have come first, and then its document matches now.
-            if let Some(id) = taken.replace(id) {
-                return Err(duplicate(&name, &id));
-            }
+            // Another writer's upsert may have come first, and then its document matches now.
+            is_retry = true;
         }
     }
 
-    /// Edits what matches. Returns false if it lost its only document, and must choose again.
-    async fn matches(&mut self, collection: &Collection) -> Result<bool> {
-        if let Some(spec) = &collection.spec {
-            return Box::pin(self.readings(collection, spec)).await;
-        }
-        let mut candidates = self.open(None).await?;
-        while let Some(batch) = next_batch(&mut candidates).await? {
-            let (mut lost, mut rivalry) = (self.change(collection, batch).await?, Rivalry::new());
-            if !self.rewrite.edit.multi {
-                return Ok(lost.is_empty());
-            }
-            while !lost.is_empty() {
-                rivalry.pause(&collection.name).await?;
-                let mut again = self.open(Some(std::mem::take(&mut lost))).await?;
-                while let Some(batch) = next_batch(&mut again).await? {
-                    lost.extend(self.change(collection, batch).await?);
-                }
-            }
-        }
-        Ok(true)
-    }
-
-    pub async fn open(&self, among: Option<Vec<Bson>>) -> Result<Cursor> {
-        let work = Work::Pipeline(self.rewrite.candidates(among), self.rewrite.variables.clone());
-        Cursor::open(self.context.target(self.context.collection.clone()), work).await
-    }
-
-    /// Returns the `_id`s of the documents that were no longer as they were read.
-    async fn change(
+    async fn edit_matches(
         &mut self,
         collection: &Collection,
-        mut rest: VecDeque<Document>,
-    ) -> Result<Vec<Bson>> {
-        let mut lost = Vec::new();
-        while !rest.is_empty() {
-            let rewrite = self.rewrite.clone();
-            let propose = move || (propose(&rewrite, &mut rest), rest);
-            let (proposals, outcome);
-            ((proposals, outcome), rest) = self.context.threads.run(propose).await?;
-            let (mut swaps, mut ids) = (Vec::new(), Vec::new());
-            for Proposal { id, swap, returned } in proposals {
-                self.edited.document = returned;
-                if swap.is_idle() {
-                    self.edited.matched += 1;
-                } else {
-                    swaps.push(swap);
-                    ids.push(id);
-                }
+        writer: &mut Writer<'_>,
+    ) -> Result<()> {
+        let expiry = Box::pin(self.edit_expired(collection, Expiry::NONE)).await?;
+        let changes = if !self.statement.edit.multi {
+            self.compute_first().await?
+        } else if self.spec.is_some() {
+            // Readings are all computed before any is changed. So the query can start again if it
+            // loses a shard, an update that fails on one changes none, and no `$inc` meets its result.
+            let changes = self.compute(ReadSet::Matches).await?;
+            // The query may have been planned by later watermarks, and so have left an hour out.
+            Box::pin(self.edit_expired(collection, expiry)).await?;
+            changes
+        } else {
+            let mut cursor = self.open(&ReadSet::Matches).await?;
+            while let Some(batch) = read_batch(&mut cursor, BATCH_BYTES).await? {
+                let changes = self.compute_batch(batch).await?;
+                writer.write(collection, changes, self).await?;
             }
-            let unmet = match self.rewrite.edit.is_dry_run {
-                true => Vec::new(),
-                false => {
-                    data::swap_documents(&self.context.router, collection, &swaps, false).await?
+            return Ok(());
+        };
+        writer.write(collection, changes, self).await
+    }
+
+    /// Computes the change to the statement's first match.
+    async fn compute_first(&mut self) -> Result<ChangeSet> {
+        let name = &self.context.collection;
+        let mut backoff = ConflictBackoff::default();
+        loop {
+            let work =
+                Work::Pipeline(self.statement.first_matches(1), self.statement.variables.clone());
+            let mut cursor = Cursor::open(self.context.target(name.clone()), work).await?;
+            let mut first = read_batch(&mut cursor, BATCH_BYTES).await?.unwrap_or_default();
+            let Some(reading) = first.pop_if(|_| self.spec.is_some()) else {
+                return self.compute_batch(first).await;
+            };
+            // Only a pipeline can sort, and only a second query gives the reading's exact time.
+            let matched = self.edited.matched;
+            let changes = self.compute(ReadSet::Reading(reading)).await?;
+            if changes.count > 0 || self.edited.matched > matched {
+                return Ok(changes);
+            }
+            backoff.wait(name).await?;
+        }
+    }
+
+    /// Computes the changes to all the rows in `read_set`.
+    async fn compute(&mut self, read_set: ReadSet) -> Result<ChangeSet> {
+        let mut cursor = self.open(&read_set).await?;
+        let read_set = Arc::new(read_set);
+        let mut evaluator = Evaluator::new(self, read_set.clone());
+        loop {
+            evaluator = match cursor.next_batch().await {
+                Ok(Some(batch)) => self.context.threads.run(|| evaluator.add_all(batch)).await??,
+                Ok(None) => return Ok(evaluator.finish(&mut self.edited)),
+                Err(_) => {
+                    cursor.recover().await.map(|()| Evaluator::new(self, read_set.clone()))?
                 }
             };
-            let made = (swaps.len() - unmet.len()) as u64;
-            self.edited.matched += made;
-            self.edited.modified += made;
-            if !unmet.is_empty() {
-                self.edited.document = None;
+        }
+    }
+
+    async fn compute_batch(&mut self, batch: Vec<Document>) -> Result<ChangeSet> {
+        let evaluator = Evaluator::new(self, Arc::new(ReadSet::Matches));
+        let evaluator = self.context.threads.run(|| evaluator.add_all(batch)).await??;
+        Ok(evaluator.finish(&mut self.edited))
+    }
+
+    async fn open(&self, read_set: &ReadSet) -> Result<Cursor> {
+        let Self { context, statement, spec, .. } = self;
+        let filter = read_set.filter(&statement.edit.filter, spec.as_ref());
+        open_rows(context, &context.collection, spec.as_ref(), filter, &statement.variables).await
+    }
+}
+
+impl Mutation for Run<'_> {
+    /// A statement on one row chooses its first match anew, since that may be another by now.
+    async fn recompute(&mut self, conflicts: Conflicts) -> Result<ChangeSet> {
+        match self.statement.edit.multi {
+            true => self.compute(ReadSet::Conflicts(conflicts)).await,
+            false => self.compute_first().await,
+        }
+    }
+}
+
+/// Which of a statement's matches to read.
+enum ReadSet {
+    Matches,
+    Conflicts(Conflicts),
+    /// One that a pipeline has given. Others may share its millisecond.
+    Reading(Document),
+}
+
+impl ReadSet {
+    /// A filter that finds at least these rows, given the statement's `own`.
+    fn filter(&self, own: &Document, spec: Option<&ReadingsSpec>) -> Document {
+        let mut narrow = Document::new();
+        match (self, spec) {
+            (Self::Matches, _) | (Self::Reading(_), None) => return own.clone(),
+            (Self::Conflicts(conflicts), None) => {
+                narrow = doc! { "_id": { "$in": &conflicts.ids } }
             }
-            lost.extend(unmet.into_iter().map(|at| std::mem::take(&mut ids[at])));
-            // As in MongoDB, what came before a failure is stored.
-            outcome?;
-        }
-        Ok(lost)
-    }
-}
-
-/// Takes documents from the front until it has a batch of swaps, or one fails.
-fn propose(rewrite: &Rewrite, documents: &mut VecDeque<Document>) -> (Vec<Proposal>, Result<()>) {
-    let (mut proposals, mut bytes) = (Vec::new(), 0);
-    while bytes < BATCH_BYTES
-        && let Some(old) = documents.pop_front()
-    {
-        match rewrite.variables.check().and_then(|()| rewrite.change(old)) {
-            Ok(proposal) => {
-                bytes += proposal.swap.bytes();
-                proposals.push(proposal);
+            (Self::Conflicts(Conflicts { keys, .. }), Some(spec)) => {
+                let times = BTreeSet::from_iter(keys.iter().map(|key| date(key.1)));
+                narrow.extend(one_of(&spec.time_field, times.into_iter().map(Bson::DateTime)));
+                let devices = BTreeSet::from_iter(keys.iter().map(|key| &key.0));
+                for (at, field) in spec.device_fields.iter().enumerate() {
+                    let values = devices.iter().filter_map(|device| key::value_at(device, at));
+                    narrow.extend(one_of(field, values));
+                }
             }
-            Err(error) => return (proposals, Err(error)),
+            (Self::Reading(reading), Some(spec)) => {
+                let value = |field| value::at(reading, field).cloned().unwrap_or(Bson::Null);
+                return spec.identity().filter_map(|field| one_of(field, [value(field)])).collect();
+            }
+        }
+        doc! { "$and": [narrow, own.clone()] }
+    }
+
+    /// Whether a row that passed [`Self::filter`] is one of them.
+    fn includes(&self, row: &Row) -> bool {
+        match self {
+            Self::Matches => true,
+            Self::Conflicts(conflicts) => conflicts.keys.contains(&row.key),
+            // Bytes tell apart what `==` does not, and take NaN for itself.
+            Self::Reading(reading) => reading.to_vec().ok() == row.document.to_vec().ok(),
         }
     }
-    (proposals, Ok(()))
 }
 
-/// Joins a cursor's batches, since each batch of swaps waits for a disk.
-pub(super) async fn next_batch(cursor: &mut Cursor) -> Result<Option<VecDeque<Document>>> {
-    let (mut batch, mut bytes) = (VecDeque::new(), 0);
-    while bytes < BATCH_BYTES
-        && let Some(documents) = cursor.next_batch().await?
-    {
-        bytes += documents.iter().map(document_footprint).sum::<usize>();
-        batch.extend(documents);
+/// `None` if `$in` might not take the values literally.
+fn one_of(field: &str, values: impl IntoIterator<Item = Bson>) -> Option<(String, Bson)> {
+    let values = Vec::from_iter(values);
+    let is_literal = !values.iter().any(|it| matches!(it, Bson::Document(_) | Bson::Undefined));
+    is_literal.then(|| (field.to_owned(), doc! { "$in": values }.into()))
+}
+
+/// Turns a query's rows into changes, on a query thread.
+struct Evaluator {
+    statement: Arc<Statement>,
+    read_set: Arc<ReadSet>,
+    changes: ChangeSet,
+    matched: u64,
+    returned: Option<Document>,
+}
+
+impl Evaluator {
+    fn new(run: &Run<'_>, read_set: Arc<ReadSet>) -> Self {
+        let changes = match run.statement.edit.is_dry_run {
+            true => ChangeSet::dry_run(run.spec.clone()),
+            false => ChangeSet::new(run.spec.clone(), run.context),
+        };
+        Self { statement: run.statement.clone(), read_set, changes, matched: 0, returned: None }
     }
-    Ok((!batch.is_empty()).then_some(batch))
-}
 
-/// Spreads out writers that want the same document.
-pub(crate) struct Rivalry {
-    since: Option<Instant>,
-    longest: Duration,
-}
-
-impl Rivalry {
-    pub fn new() -> Self {
-        Self { since: None, longest: Duration::from_millis(2) }
-    }
-
-    pub async fn pause(&mut self, name: &Namespace) -> Result<()> {
-        if self.since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
-            let message = format!(
-                "other writers kept changing a document of {name} first for {PATIENCE:?}; try \
-                 again, or spread the writes over more documents"
-            );
-            return Err(Error::new(ErrorKind::Conflict, WRITE_CONFLICT, message));
+    /// A failure on a reading drops all the changes, and one on a document only those after it.
+    fn add_all(mut self, batch: Vec<Document>) -> Result<Self> {
+        if self.changes.failure.is_none() {
+            match batch.into_iter().try_for_each(|document| self.add(document)) {
+                Err(error) if self.changes.spec.is_some() => return Err(error),
+                outcome => self.changes.failure = outcome.err(),
+            }
         }
-        tokio::time::sleep(self.longest.mul_f64(rand::random())).await;
-        self.longest = LONGEST_PAUSE.min(2 * self.longest);
+        Ok(self)
+    }
+
+    fn add(&mut self, document: Document) -> Result<()> {
+        let old = Row::stored(document, self.changes.spec.as_ref())?;
+        if self.read_set.includes(&old) && (self.matched == 0 || self.statement.edit.multi) {
+            let new = self.statement.updated(&old, self.changes.spec.as_ref())?;
+            self.returned = self.statement.returned(Some(&old.document), new.as_ref())?;
+            self.changes.push(&old, new)?;
+            self.matched += 1;
+        }
         Ok(())
+    }
+
+    /// Counts the matches that need no write, which in a dry run is all of them.
+    fn finish(self, edited: &mut Edited) -> ChangeSet {
+        edited.matched += self.matched - self.changes.count;
+        if self.statement.edit.is_dry_run {
+            edited.add_modified(self.changes.count);
+        }
+        edited.document = self.returned;
+        self.changes
     }
 }

@@ -1,85 +1,81 @@
-//! Asking the jobs' host, from any node.
+//! Calls to the node that runs a job. One that does not run it, or no longer does, answers `None`.
 
 use std::sync::Arc;
 
+use futures::FutureExt;
 use serde::{Deserialize, Serialize};
 use sonde_cluster::rpc::Method;
-use sonde_cluster::{Error as Cluster, GroupId};
+use sonde_cluster::{Error as Cluster, Router, clock};
 
-use super::host::Host;
-use super::{JobStatus, Jobs};
+use super::scheduler::Scheduler;
+use super::{Job, JobStatus};
 use crate::error::Result;
 
-/// Answered once the host's runners are those of the latest catalog.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Follow;
+pub(super) struct GetStatus {
+    pub name: String,
+}
+
+impl Method for GetStatus {
+    const NAME: &str = "job-status";
+    type Response = Result<Option<JobStatus>>;
+}
+
+async fn get_status(scheduler: Arc<Scheduler>, request: GetStatus) -> Result<Option<JobStatus>> {
+    let Some(runner) = scheduler.runner(&request.name).await? else { return Ok(None) };
+    runner.status(clock::now()).await.map(Some)
+}
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Status;
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Run {
+pub(super) struct RunPass {
     pub name: String,
     pub all: bool,
 }
 
-/// A node that is not the host answers `None`.
-type Hosted<T> = Result<Option<T>>;
-
-impl Method for Follow {
-    const NAME: &str = "jobs-follow";
-    type Response = Hosted<bool>;
+impl Method for RunPass {
+    const NAME: &str = "job-run";
+    type Response = Result<Option<u64>>;
 }
 
-impl Method for Status {
-    const NAME: &str = "jobs-status";
-    type Response = Hosted<Vec<JobStatus>>;
+async fn run_pass(scheduler: Arc<Scheduler>, request: RunPass) -> Result<Option<u64>> {
+    let Some(runner) = scheduler.runner(&request.name).await? else { return Ok(None) };
+    let outcome = runner.pass(request.all || runner.is_volatile(), clock::now()).await;
+    // A newer epoch may have refused the pass before this node heard of it.
+    if outcome.is_err() {
+        scheduler.queries.router.refresh().await;
+    }
+    if outcome.is_err() && !runner.is_current() { Ok(None) } else { outcome.map(Some) }
 }
 
-impl Method for Run {
-    const NAME: &str = "jobs-run";
-    type Response = Hosted<u64>;
+pub(super) fn serve(scheduler: &Arc<Scheduler>) {
+    let router = &scheduler.queries.router;
+    let own = scheduler.clone();
+    router.serve(move |request: GetStatus, _| get_status(own.clone(), request).map(Ok));
+    let own = scheduler.clone();
+    router.serve(move |request: RunPass, _| run_pass(own.clone(), request).map(Ok));
 }
 
-pub(super) fn serve(host: &Arc<Host>) {
-    let router = &host.queries.router;
-    let [first, second, third] = [(); 3].map(|()| host.clone());
-    router.serve(move |Follow, _| {
-        let host = first.clone();
-        async move { Ok(host.synced_runners().await.map(|it| it.map(|_| true))) }
-    });
-    router.serve(move |Status, _| {
-        let host = second.clone();
-        async move { Ok(host.status().await) }
-    });
-    router.serve(move |Run { name, all }, _| {
-        let host = third.clone();
-        async move { Ok(host.run(&name, all).await) }
-    });
-}
-
-impl Jobs {
-    /// Asks again through elections, which is harmless for every request.
-    pub(super) async fn ask<T, M>(&self, request: M) -> Result<T>
-    where
-        M: Method<Response = Hosted<T>> + Clone,
-    {
-        let router = &self.host.queries.router;
-        let mut retries = router.retries();
-        loop {
-            let call =
-                async { router.call(router.primary(GroupId::Catalog)?, request.clone()).await };
-            let why = match call.await.map(Result::transpose) {
-                Ok(Some(answer)) => return answer,
-                Ok(None) => Cluster::Unavailable("its primary is changing".into()),
-                Err(why) => why,
-            };
-            retries.after(why).await.map_err(|why| {
-                Cluster::Unavailable(format!(
-                    "the catalog, whose primary runs the jobs, is not available ({why}); see \
-                     `sonde status`"
-                ))
-            })?;
-        }
+/// Calls again while the job is moving between nodes, which is harmless for both methods.
+pub(super) async fn call_runner<T, M>(router: &Router, name: &str, request: M) -> Result<T>
+where
+    M: Method<Response = Result<Option<T>>> + Clone,
+{
+    let mut retries = router.retries();
+    loop {
+        let runner = Job::named(&*router.sync().await?, name)?.runner;
+        let response = match runner {
+            Some(node) => router.call(node, request.clone()).await,
+            None => Ok(Ok(None)),
+        };
+        let why = match response.map(Result::transpose) {
+            Ok(Some(outcome)) => return outcome,
+            Ok(None) => Cluster::Unavailable("it is moving to another node".into()),
+            Err(why) => why,
+        };
+        retries.after(why).await.map_err(|why| {
+            Cluster::Unavailable(format!(
+                "the job {name:?} is not available ({why}); see `sonde status`"
+            ))
+        })?;
     }
 }

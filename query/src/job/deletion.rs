@@ -9,80 +9,135 @@
 use std::iter::repeat;
 
 use bson::{Bson, DateTime, Document, bson, doc};
-use sonde_model::{MAX_TIME, MILLI_NANOS, MIN_TIME, ReadingsSpec, TimeRange};
+use sonde_cluster::{Swap, SwapOptions, clock, data};
+use sonde_model::{Expiry, MAX_TIME, MILLI_NANOS, MIN_TIME, ReadingsSpec, TimeRange};
 
-use super::JobSettings;
-use crate::Job;
-use crate::error::Result;
+use super::{Job, JobSettings};
+use crate::error::{Error, ErrorKind, Result, code};
 use crate::expression::Variables;
-use crate::plan::Work;
+use crate::plan::{OnExpired, Work};
+use crate::run::{Context, Cursor};
 use crate::stage::{Stage, parse_pipeline, root};
-use crate::value::is_operator;
+use crate::value::{date, is_operator};
+use crate::write::{BATCH_BYTES, open_rows, read_batch};
 
 /// How many copies of one field are followed.
 const MAX_PLACES: usize = 16;
 
-/// Filters for the rows of a job that may stand for a deleted reading.
-pub(crate) struct AffectedRows {
-    /// Those made of nothing else. `None` unless the delete selects by device and time alone, and
-    /// the rows tell its devices apart.
-    pub own: Option<Document>,
-    /// The rest.
-    pub shared: Document,
+/// A delete of all the readings that match a filter, in its context's collection.
+pub(crate) struct Deletion<'a> {
+    pub context: &'a Context,
+    pub spec: &'a ReadingsSpec,
+    pub filter: &'a Document,
+    /// The times that the filter can match.
+    pub time: TimeRange,
+    pub expiry: Expiry,
 }
 
-/// For a delete of the readings that match `filter`, whose times are `time`, which is not empty.
-pub(crate) fn affected_rows(
-    job: &Job,
-    spec: &ReadingsSpec,
-    filter: &Document,
-    time: TimeRange,
-) -> Result<AffectedRows> {
-    let settings = JobSettings::from_document(&job.settings)?;
-    let sources = settings.pipeline.clone().unwrap_or_else(|| vec![group_by_device(spec)]);
-    let stages = parse_pipeline(&sources, &variables(DateTime::now(), DateTime::now()))?;
-    let lineage = Lineage { spec, stages: stages.iter().zip(&sources).collect() };
-    let devices = lineage.translate(filter, true);
-
-    let windows = settings.windows()?;
-    let dates = |millis| windows.containing(millis).map(|window| window.dates());
-    let mut whole = vec![devices.clone().unwrap_or_default()];
-    let mut touched = whole.clone();
-    if time.first > MIN_TIME {
-        whole.push(doc! { "_id.window": { "$gte": dates(time.first / MILLI_NANOS - 1)?.1 } });
-        touched.push(doc! { "_id.window": { "$gte": dates(time.first / MILLI_NANOS)?.0 } });
+impl Deletion<'_> {
+    /// Deletes each job's rows that will have no readings, in the windows that it can no longer
+    /// rerun. It first refuses the delete if any other row of those would go on counting a deleted
+    /// reading. `has_buckets` says whether the filter matches any expired readings' summaries.
+    pub async fn delete_job_rows(&self, has_buckets: bool, is_dry_run: bool) -> Result<()> {
+        let Self { context, spec, expiry, .. } = *self;
+        let by_device_and_time = Lineage { spec, stages: Vec::new() }.translate(self.filter, true);
+        if self.time.is_empty() || !has_buckets && by_device_and_time.is_none() {
+            return Ok(());
+        }
+        // Rows outlast even the summaries, and then nothing says which devices they count.
+        let doubtful = if has_buckets { expiry.raw } else { expiry.summaries };
+        let before = |nanos: i64, rows: Document| {
+            doc! { "$and": [rows, { "_id.window": { "$lt": date(nanos) } }] }
+        };
+        let catalog = context.router.refresh().await;
+        let mut deletes = Vec::new();
+        for job in catalog.records::<Job>().filter(|job| job.from == context.collection) {
+            let settings = JobSettings::from_document(&job.settings)?;
+            let (own, shared) = self.affected_rows(&settings)?;
+            self.check_rerun(job, settings, before(doubtful.start(), shared)).await?;
+            deletes.extend(own.map(|own| (&job.into, before(expiry.raw.start(), own))));
+        }
+        for (name, filter) in if is_dry_run { Vec::new() } else { deletes } {
+            let output = catalog.existing(name)?;
+            let mut rows = open_rows(context, name, None, filter, &Variables::default()).await?;
+            while let Some(batch) = read_batch(&mut rows, BATCH_BYTES).await? {
+                let swaps: Result<Vec<_>, _> =
+                    batch.iter().map(|row| Swap::new(row, None)).collect();
+                data::swap_documents(&context.router, output, &swaps?, SwapOptions::default())
+                    .await?;
+            }
+        }
+        Ok(())
     }
-    if time.last < MAX_TIME {
-        whole.push(doc! { "_id.window": { "$lt": dates((time.last + 1) / MILLI_NANOS)?.0 } });
-        touched.push(doc! { "_id.window": { "$lte": dates(time.last / MILLI_NANOS)?.0 } });
+
+    /// Filters for the rows that stand for deleted readings alone, and for the others that may stand
+    /// for one. The first is `None` unless the delete selects by device and time alone, and the rows
+    /// tell its devices apart.
+    fn affected_rows(&self, settings: &JobSettings) -> Result<(Option<Document>, Document)> {
+        let Self { spec, time, .. } = *self;
+        let sources = settings.pipeline.clone().unwrap_or_else(|| vec![group_by_device(spec)]);
+        let stages = parse_pipeline(&sources, &variables(clock::now(), clock::now()))?;
+        let lineage = Lineage { spec, stages: stages.iter().zip(&sources).collect() };
+        let devices = lineage.translate(self.filter, true);
+
+        let windows = settings.windows()?;
+        let dates = |millis| windows.containing(millis).map(|window| window.dates());
+        let mut whole = vec![devices.clone().unwrap_or_default()];
+        let mut touched = whole.clone();
+        if time.first > MIN_TIME {
+            whole.push(doc! { "_id.window": { "$gte": dates(time.first / MILLI_NANOS - 1)?.1 } });
+            touched.push(doc! { "_id.window": { "$gte": dates(time.first / MILLI_NANOS)?.0 } });
+        }
+        if time.last < MAX_TIME {
+            whole.push(doc! { "_id.window": { "$lt": dates((time.last + 1) / MILLI_NANOS)?.0 } });
+            touched.push(doc! { "_id.window": { "$lte": dates(time.last / MILLI_NANOS)?.0 } });
+        }
+        let own = devices.map(|_| doc! { "$and": whole });
+        touched.extend(own.iter().map(|own| doc! { "$nor": [own] }));
+        Ok((own, doc! { "$and": touched }))
     }
-    let own = devices.map(|_| doc! { "$and": whole });
-    touched.extend(own.iter().map(|own| doc! { "$nor": [own] }));
-    Ok(AffectedRows { own, shared: doc! { "$and": touched } })
-}
 
-/// Whether a filter has conditions only on the device, and a range of time.
-pub(crate) fn is_by_device_and_time(spec: &ReadingsSpec, filter: &Document) -> bool {
-    Lineage { spec, stages: Vec::new() }.translate(filter, true).is_some()
-}
-
-/// A query that needs what the job needs to rerun its windows from `first` to `last`, and the end of
-/// those.
-pub(crate) fn trial_run(
-    job: &Job,
-    spec: &ReadingsSpec,
-    first: DateTime,
-    last: DateTime,
-) -> Result<(Work, DateTime)> {
-    let settings = JobSettings::from_document(&job.settings)?;
-    let end = settings.windows()?.containing(last.timestamp_millis())?.dates().1;
-    let mut stages = vec![bson!({ "$match": { &spec.time_field: { "$gte": first, "$lt": end } } })];
-    stages.extend(settings.pipeline.unwrap_or_else(|| vec![bson!({ "$count": "n" })]));
-    Ok((Work::Pipeline(stages, variables(first, end)), end))
+    /// Refuses the delete unless the job can rerun the windows of the rows that match `rows`.
+    async fn check_rerun(&self, job: &Job, settings: JobSettings, rows: Document) -> Result<()> {
+        let span = bson!({ "$group": {
+            "_id": null, "first": { "$min": "$_id.window" }, "last": { "$max": "$_id.window" },
+        } });
+        let work = Work::Pipeline(vec![bson!({ "$match": rows }), span], Variables::default());
+        let mut cursor = Cursor::open(self.context.target(job.into.clone()), work).await?;
+        let span = cursor.next_batch().await?.into_iter().flatten().next().unwrap_or_default();
+        let (Ok(&first), Ok(&last)) = (span.get_datetime("first"), span.get_datetime("last"))
+        else {
+            return Ok(());
+        };
+        let time_field = &self.spec.time_field;
+        let end = settings.windows()?.containing(last.timestamp_millis())?.dates().1;
+        let mut stages = vec![bson!({ "$match": { time_field: { "$gte": first, "$lt": end } } })];
+        stages.extend(settings.pipeline.unwrap_or_else(|| vec![bson!({ "$count": "n" })]));
+        let trial = async {
+            let context = self.context.target_with(job.from.clone(), OnExpired::Job);
+            let work = Work::Pipeline(stages, variables(first, end));
+            let mut cursor = Cursor::open(context, work).await?;
+            while cursor.next_batch().await?.is_some() {}
+            Ok::<_, Error>(())
+        };
+        match trial.await {
+            Err(error) if error.code() == code::EXPIRED => {}
+            outcome => return outcome,
+        }
+        let Job { name, into, .. } = job;
+        let end = end.try_to_rfc3339_string().unwrap_or_default();
+        let message = format!(
+            "the job {name:?} has rows in {into} that may count these readings beside others, and \
+             cannot compute them again, since their raw readings have expired. Run `sonde job drop \
+             {name}`, repeat this delete, delete or correct those rows, and create the job again; \
+             or to spare them, add {time_field:?}: {{\"$gte\": {{\"$date\": \"{end}\"}}}} to the filter"
+        );
+        Err(Error::new(ErrorKind::Conflict, code::ILLEGAL_OPERATION, message))
+    }
 }
 
 fn variables(start: DateTime, end: DateTime) -> Variables {
-    let all = [("NOW", DateTime::now()), ("windowStart", start), ("windowEnd", end)].into_iter();
+    let all = [("NOW", clock::now()), ("windowStart", start), ("windowEnd", end)].into_iter();
     all.fold(Variables::default(), |all, (name, date)| all.with_constant(name, Some(date.into())))
 }
 

@@ -5,40 +5,46 @@
 //! refreshing the open window and correcting for late data are therefore all the same thing.
 //! A change to a collection that the pipeline looks up may bear on any window, so all run again.
 //!
-//! A window's rows are keyed `{window, key}`, so they are one range of the output. They go to a
-//! draft, which one log entry swaps in: rows that no longer apply vanish, and no reader sees half.
+//! A window's rows are keyed `{window, key}`, so they are one range of the output. They are staged,
+//! and one log entry publishes them: rows that no longer apply vanish, and no reader sees half.
+//!
+//! Say an hourly job has read a shard up to index 80, and entry 95 brings a late reading for 09:12.
+//! The next pass learns that 09:10 changed at 95, replaces the rows of 09:00, and saves 95.
+//!
+//! `scheduler` gives each job a node, where its `runner` makes the passes and keeps the `progress`.
 
 mod calls;
 mod deletion;
-mod host;
 mod inputs;
-mod pass;
 mod progress;
 mod record;
 mod rows;
+mod runner;
+mod scheduler;
 mod settings;
 mod window;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use sonde_model::Namespace;
 use tokio::task::AbortHandle;
 
 use crate::Queries;
-use crate::error::Result;
-pub(crate) use deletion::{affected_rows, is_by_device_and_time, trial_run};
-use host::Host;
-use progress::Progress;
+use crate::error::{ErrorKind, Result};
+use calls::{GetStatus, RunPass, call_runner};
+pub(crate) use deletion::Deletion;
 pub use record::Job;
+use scheduler::Scheduler;
 pub use settings::JobSettings;
 
-/// The cluster's jobs, from any node. Other nodes reach it as a [`sonde_cluster::Service`].
+/// The cluster's jobs, from any node.
 #[derive(Clone)]
 pub struct Jobs {
-    host: Arc<Host>,
-    following: AbortHandle,
+    scheduler: Arc<Scheduler>,
+    task: AbortHandle,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -60,11 +66,11 @@ pub struct JobStatus {
 }
 
 impl Jobs {
-    /// The node runs the jobs whenever it is the catalog's primary.
+    /// A data node runs its share of the jobs from now on.
     pub fn start(queries: Queries) -> Self {
-        let host = Arc::new(Host::new(queries));
-        calls::serve(&host);
-        Self { following: tokio::spawn(host.clone().follow()).abort_handle(), host }
+        let scheduler = Arc::new(Scheduler::new(queries));
+        calls::serve(&scheduler);
+        Self { task: tokio::spawn(scheduler.clone().run()).abort_handle(), scheduler }
     }
 
     /// Returns at once; the backfill runs in the background.
@@ -75,7 +81,7 @@ impl Jobs {
         into: &Namespace,
         settings: JobSettings,
     ) -> Result<()> {
-        let queries = &self.host.queries;
+        let queries = &self.scheduler.queries;
         settings.check(from, queries).await?;
         settings.check_inputs(from, into, &*queries.router.sync().await?)?;
         rows::check_output(from, into, &settings.windows()?, queries).await?;
@@ -84,31 +90,47 @@ impl Jobs {
 
     /// Brings a job up to date now, or runs `all` its windows again. Returns how many it ran.
     pub async fn run(&self, name: &str, all: bool) -> Result<u64> {
-        self.ask(calls::Run { name: name.into(), all }).await
+        call_runner(&self.scheduler.queries.router, name, RunPass { name: name.into(), all }).await
     }
 
     /// The output stays.
     pub async fn remove(&self, name: &str) -> Result<()> {
-        Job::remove(&self.host.queries.router, name).await?;
-        // A host that cannot be told stops by itself when it hears.
-        drop(self.ask(calls::Follow).await);
+        let router = &self.scheduler.queries.router;
+        let runner = Job::named(&*router.sync().await?, name)?.runner;
+        Job::remove(router, name).await?;
+        // Any call makes the node stop the job first. One that misses it stops when it hears.
+        if let Some(node) = runner {
+            drop(router.call(node, GetStatus { name: name.into() }).await);
+        }
         Ok(())
     }
 
+    /// In order of name.
     pub async fn status(&self) -> Result<Vec<JobStatus>> {
-        self.ask(calls::Status).await
+        let router = &self.scheduler.queries.router;
+        let mut names =
+            Vec::from_iter(router.sync().await?.records::<Job>().map(|job| job.name.clone()));
+        names.sort();
+        let mut calls = Vec::new();
+        for name in &names {
+            calls.push(call_runner(router, name, GetStatus { name: name.clone() }));
+        }
+        let mut all = join_all(calls).await;
+        // A job may be dropped meanwhile.
+        all.retain(|status| !status.as_ref().is_err_and(|it| it.kind() == ErrorKind::NotFound));
+        all.into_iter().collect()
     }
 
     /// Whether any job deletes its old windows.
     pub fn has_retention(&self) -> bool {
-        let catalog = self.host.queries.router.catalog();
+        let catalog = self.scheduler.queries.router.catalog();
         let settings =
             catalog.records::<Job>().map(|job| JobSettings::from_document(&job.settings));
         settings.flatten().any(|settings| settings.keep.is_some())
     }
 
     pub async fn shutdown(&self) {
-        self.following.abort();
-        self.host.shutdown().await;
+        self.task.abort();
+        self.scheduler.shutdown().await;
     }
 }

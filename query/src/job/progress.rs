@@ -8,14 +8,14 @@ use sonde_model::ShardId;
 use crate::error::{Error, Result};
 
 /// A log index for each shard.
-pub(super) type Marks = Vec<(ShardId, u64)>;
+pub(super) type LogIndexes = Vec<(ShardId, u64)>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Progress {
     /// Every change up to these is in the output, but for the windows in `failed`.
-    pub seen: Marks,
-    pub unfinished: Option<Unfinished>,
+    pub seen: LogIndexes,
+    pub unfinished: Option<PartialPass>,
     /// The collections that the pipeline looks up, in order of name, as they were before any of
     /// the windows in `seen` and `unfinished` ran.
     pub looked_up: Vec<Revision>,
@@ -35,15 +35,15 @@ pub(super) struct Progress {
 
 /// A pass that is under way, newest window first.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Unfinished {
+pub(super) struct PartialPass {
     /// What `seen` becomes when it ends.
-    pub goal: Marks,
+    pub goal: LogIndexes,
     /// It has run the windows from this start on.
     pub reached: i64,
 }
 
-pub(super) fn mark(marks: &Marks, shard: ShardId) -> u64 {
-    marks.iter().find(|mark| mark.0 == shard).map_or(0, |mark| mark.1)
+pub(super) fn index_of(indexes: &LogIndexes, shard: ShardId) -> u64 {
+    indexes.iter().find(|it| it.0 == shard).map_or(0, |it| it.1)
 }
 
 impl Progress {
@@ -58,7 +58,7 @@ impl Progress {
 
     /// Makes every window pending. The shards stay listed, so that the removal of one is noticed.
     pub fn start_over(&mut self) {
-        self.seen.iter_mut().for_each(|mark| mark.1 = 0);
+        self.seen.iter_mut().for_each(|(_, index)| *index = 0);
         self.unfinished = None;
     }
 
@@ -75,7 +75,8 @@ impl Progress {
 
     /// Whether the unfinished pass has dealt with a shard's change to the window at `start`.
     pub fn has_run(&self, shard: ShardId, index: u64, start: i64) -> bool {
-        let covers = |pass: &Unfinished| start >= pass.reached && index <= mark(&pass.goal, shard);
+        let covers =
+            |pass: &PartialPass| start >= pass.reached && index <= index_of(&pass.goal, shard);
         self.unfinished.as_ref().is_some_and(covers)
     }
 }

@@ -13,9 +13,9 @@ pub struct Job {
     pub name: String,
     pub from: Namespace,
     pub into: Namespace,
-    /// Rises each time that a runner takes the job on, which fences the earlier ones.
+    /// Rises each time that the job is assigned, which fences its earlier runners.
     pub epoch: u32,
-    /// The node that took it on last.
+    /// The node that it was assigned to last.
     pub runner: Option<NodeId>,
     pub settings: Document,
     pub progress: Document,
@@ -63,27 +63,28 @@ impl Job {
         router.update_record(name, create).await
     }
 
-    /// The job under a new epoch, which fences whoever ran it before.
-    pub(super) async fn claim(router: &Router, name: &str) -> Result<Self> {
-        let runner = router.node_id();
-        let claim = |catalog: &Catalog, _| {
-            let job = Self::named(catalog, name)?.clone();
-            Ok(Some(Self { epoch: catalog.next_id(), runner, ..job }))
+    /// Gives the job to a node under a new epoch, which fences whoever ran it before. `None` if it
+    /// has been dropped or assigned since this record was read.
+    pub(super) async fn assign(&self, router: &Router, node: NodeId) -> Result<Option<Self>> {
+        let runner = Some(node);
+        let assign = |catalog: &Catalog, old: Option<Self>| {
+            Ok(Some(Self { epoch: catalog.next_id(), runner, ..self.same_epoch(old)? }))
         };
-        router.update_record(name, claim).await?;
-        let job = Self::named(&router.catalog(), name)?.clone();
-        match job.runner == runner {
-            true => Ok(job),
-            false => Err(Error::Conflict(format!("another node has taken the job {name:?} on"))),
+        match router.update_record(&self.name, assign).await {
+            Err(Error::Conflict(_)) => return Ok(None),
+            outcome => outcome?,
         }
+        Ok(router.catalog().record::<Self>(&self.name).filter(|job| job.runner == runner).cloned())
     }
 
-    /// Durably replaces the progress, unless the job has been claimed again since this.
+    fn same_epoch(&self, latest: Option<Self>) -> Result<Self> {
+        let fenced = || Error::Conflict("the job was dropped, or a newer run has it".into());
+        latest.filter(|latest| latest.epoch == self.epoch).ok_or_else(fenced)
+    }
+
+    /// Durably replaces the progress, unless the job has been assigned again since this.
     pub(super) async fn record_progress(&self, router: &Router, progress: Document) -> Result<()> {
-        let replace = |old: Option<Self>| match old.filter(|old| old.epoch == self.epoch) {
-            Some(job) => Ok(Self { progress: progress.clone(), ..job }),
-            None => Err(Error::Conflict("the job was dropped, or a newer run has it".into())),
-        };
+        let replace = |old| Ok(Self { progress: progress.clone(), ..self.same_epoch(old)? });
         router.update_progress(&self.name, replace).await
     }
 

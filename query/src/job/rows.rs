@@ -5,6 +5,7 @@ use sonde_model::{Expiry, MILLI_NANOS, Namespace};
 
 use super::window::Windows;
 use crate::error::{Error, ErrorKind, Result, code};
+use crate::write::read_batch;
 use crate::{Queries, Request};
 
 async fn aggregate(
@@ -13,11 +14,7 @@ async fn aggregate(
     queries: &Queries,
 ) -> Result<Vec<Document>> {
     let mut cursor = queries.aggregate(Request::new(into.clone(), stages)).await?;
-    let mut rows = Vec::new();
-    while let Some(batch) = cursor.next_batch().await? {
-        rows.extend(batch);
-    }
-    Ok(rows)
+    Ok(read_batch(&mut cursor, usize::MAX).await?.unwrap_or_default())
 }
 
 /// The start of each window that has rows, ascending.

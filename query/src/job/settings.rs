@@ -10,7 +10,7 @@ use sonde_model::Namespace;
 use super::Job;
 use super::inputs::{Inputs, volatile_message};
 use super::window::{Window, Windows};
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result, bad};
 use crate::output::Output;
 use crate::{OnExpired, Queries, Request};
 
@@ -31,7 +31,8 @@ pub struct JobSettings {
 
 impl Default for JobSettings {
     fn default() -> Self {
-        let (window, refresh) = (Duration::from_secs(3600), Duration::from_secs(60));
+        let window = Duration::from_secs(3600);
+        let refresh = Duration::from_secs(60);
         Self { window, refresh, timezone: None, keep: None, pipeline: None }
     }
 }
@@ -44,7 +45,7 @@ impl JobSettings {
     }
 
     pub(super) async fn check(&self, from: &Namespace, queries: &Queries) -> Result<()> {
-        let refuse = |message: &str| Err(Error::invalid(code::BAD_VALUE, message));
+        let refuse = |message: &str| Err(bad(message));
         let window = self.windows()?.containing(0)?;
         if self.refresh < Self::MIN_REFRESH {
             return refuse("--refresh must be at least 100ms");
@@ -75,7 +76,7 @@ impl JobSettings {
     ) -> Result<()> {
         let Inputs { collections: mut seen, volatile } = self.inputs(from);
         if let Some(what) = volatile {
-            return Err(Error::invalid(code::BAD_VALUE, volatile_message(what)));
+            return Err(bad(volatile_message(what)));
         }
         let mut unvisited = Vec::from_iter(seen.iter().cloned());
         while let Some(name) = unvisited.pop() {
@@ -84,7 +85,7 @@ impl JobSettings {
                     "the pipeline looks up the job's own output {into}, directly or through \
                      another job, so each run would call for another; give it another --into"
                 );
-                return Err(Error::invalid(code::BAD_VALUE, message));
+                return Err(bad(message));
             } else if let Some(job) = catalog.records::<Job>().find(|job| job.into == name) {
                 let further = Self::from_document(&job.settings)?.inputs(&job.from).collections;
                 unvisited.extend(further.into_iter().filter(|name| seen.insert(name.clone())));
@@ -110,8 +111,7 @@ impl JobSettings {
     }
 
     pub(super) fn to_document(&self) -> Result<Document> {
-        bson::serialize_to_document(self)
-            .map_err(|why| Error::invalid(code::BAD_VALUE, why.to_string()))
+        bson::serialize_to_document(self).map_err(|why| bad(why.to_string()))
     }
 
     pub(super) fn from_document(document: &Document) -> Result<Self> {

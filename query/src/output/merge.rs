@@ -1,23 +1,26 @@
 //! `$merge`: each result meets the stored document with the same `on` fields, if there is one.
 //!
-//! It writes as an update does. It reads a batch's matches, works out what each becomes, and has
-//! the shard store that only if the match is still as it was read, or still missing. The results
-//! whose match has changed meanwhile go round again.
+//! It writes as an update does, a batch of results at a time. It reads their matches and computes
+//! what each becomes, and the results whose match has changed meanwhile are tried again.
 
+use std::mem::take;
 use std::sync::Arc;
 
 use bson::{Bson, Document};
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
+use sonde_cluster::data;
 use sonde_model::{Namespace, OnConflict, ReadingsSpec, key, order};
 
-use super::target::{Match, Matches, Target};
-use super::writes::Writes;
-use crate::edit::{DUPLICATE_KEY, Rivalry, duplicate, with_id_first};
-use crate::error::{Error, ErrorKind, Result, code};
+use super::target::{Match, Matches, OnKey, Target};
+use crate::error::{Error, Result, code};
 use crate::plan::Work;
 use crate::run::{Context, Cursor};
 use crate::stage::Update;
 use crate::value::{FieldPath, document_footprint};
+use crate::write::{
+    ChangeSet, Conflicts, DUPLICATE_KEY, Key, Mutation, Row, Writer, after_partial_write,
+    duplicate_key, with_id_first,
+};
 
 /// Matching on fields other than `_id` reads the whole target for each batch, so they are large.
 const BATCH_BYTES: usize = 8 << 20;
@@ -73,103 +76,71 @@ impl Merge {
 
     pub async fn write(self, results: &mut Cursor) -> Result<()> {
         let target = Arc::new(Target::open(&self.into, self.on.clone(), results.context()).await?);
-        let mut stored = 0;
-        let outcome = Arc::new(self).write_all(results, &target, &mut stored).await;
-        outcome.map_err(|error| {
-            let why = format!("$merge stored only {stored} of its documents: {error}");
-            match error.kind() {
-                _ if stored == 0 => error,
-                // That kind tells the caller that it is safe to run the pipeline again.
-                ErrorKind::Unavailable => sonde_cluster::Error::OutcomeUnknown(why).into(),
-                kind => Error::new(kind, error.code(), why),
+        let mut writer = Writer::new(&target.context);
+        let outcome = Arc::new(self).write_all(results, &target, &mut writer).await;
+        outcome.map_err(|error| match writer.applied {
+            0 => error,
+            stored => {
+                let message = format!("$merge stored only {stored} of its documents: {error}");
+                after_partial_write(&error, message)
             }
         })
     }
 
-    /// Adds to `stored` as it goes, so that holds after an error too.
     async fn write_all(
         self: &Arc<Self>,
         results: &mut Cursor,
         target: &Arc<Target>,
-        stored: &mut u64,
+        writer: &mut Writer<'_>,
     ) -> Result<()> {
-        let (mut batch, mut bytes) = (Vec::new(), 0);
+        let mut batch = Vec::new();
+        let mut bytes = 0;
         loop {
-            let documents = match results.next_batch().await {
-                Ok(Some(documents)) => documents,
-                Ok(None) => break,
-                Err(error) if *stored > 0 => return Err(error),
-                Err(_) => {
-                    results.recover().await?;
-                    (batch, bytes) = (Vec::new(), 0);
-                    continue;
+            match results.next_batch().await {
+                Ok(Some(documents)) => {
+                    bytes += documents.iter().map(document_footprint).sum::<usize>();
+                    batch.extend(documents);
                 }
-            };
-            bytes += documents.iter().map(document_footprint).sum::<usize>();
-            batch.extend(documents);
+                Ok(None) if batch.is_empty() => return Ok(()),
+                Ok(None) => return self.write_batch(batch, target, writer).await,
+                Err(error) if writer.applied > 0 => return Err(error),
+                Err(_) => (batch, bytes) = results.recover().await.map(|()| (Vec::new(), 0))?,
+            }
             if bytes >= BATCH_BYTES {
-                self.write_batch(std::mem::take(&mut batch), target, stored).await?;
+                self.write_batch(take(&mut batch), target, writer).await?;
                 bytes = 0;
             }
         }
-        if batch.is_empty() { Ok(()) } else { self.write_batch(batch, target, stored).await }
     }
 
     async fn write_batch(
         self: &Arc<Self>,
         results: Vec<Document>,
         target: &Arc<Target>,
-        stored: &mut u64,
+        writer: &mut Writer<'_>,
     ) -> Result<()> {
         if self.follows_rule(target.spec.as_ref()) {
             let count = results.len() as u64;
-            return target.write_readings(results).await.map(|()| *stored += count);
+            return target.write_readings(results).await.map(|()| writer.applied += count);
         }
-        let pending = results.into_iter().map(|result| target.normalize(result));
-        let mut pending = pending.collect::<Result<Vec<_>>>()?;
-        let mut rivalry = Rivalry::new();
-        let mut refused_ids = Vec::new();
-        // As in MongoDB, what came before a failure is stored.
-        let mut failure = None;
-        loop {
-            let guard = target.insert_guard().await?;
-            let taken_ids = target.existing_ids(refused_ids).await?;
-            let matches = target.fetch(&pending).await?;
-            let (merge, shared) = (self.clone(), target.clone());
-            let resolve = move || {
-                let resolved = merge.resolve_all(&mut pending, &shared, matches, taken_ids);
-                (resolved, pending)
-            };
-            let resolved;
-            (resolved, pending) = target.context.threads.run(resolve).await?;
-            let (writes, failed) = resolved?;
-            failure = failed.or(failure);
-            let lost = writes.commit(target, guard, stored).await?;
-            if lost.keys.is_empty() {
-                return failure.map_or(Ok(()), Err);
-            }
-            pending.retain(|result| target.key(result).is_ok_and(|key| lost.keys.contains(&key)));
-            refused_ids = lost.inserted_ids;
-            rivalry.pause(&self.into).await?;
+        let results = results.into_iter().map(|result| target.normalize(result));
+        let results = results.collect::<Result<_>>()?;
+        let mut batch =
+            MergeBatch { merge: self, target, results: Vec::new(), on_keys: HashMap::default() };
+        let changes;
+        (changes, batch.results) = batch.compute(results, Vec::new()).await?;
+        if changes.count == 0 {
+            return changes.failure.map_or(Ok(()), Err);
         }
+        let collection = target.collection().await?;
+        if target.spec.is_some() {
+            let devices = HashSet::from_iter(batch.on_keys.keys().map(|key| &key.0[..]));
+            data::cut(&target.context.router, &collection, Vec::from_iter(devices)).await?;
+        }
+        writer.write(&collection, changes, &mut batch).await
     }
 
-    /// Stops at a result that fails, drops it and all that follow, and gives its error too.
-    fn resolve_all(
-        &self,
-        results: &mut Vec<Document>,
-        target: &Target,
-        mut matches: Matches,
-        mut taken_ids: HashSet<Vec<u8>>,
-    ) -> Result<(Writes, Option<Error>)> {
-        let failed = results.iter().enumerate().find_map(|(at, new)| {
-            Some((at, self.resolve(new, target, &mut matches, &mut taken_ids).err()?))
-        });
-        let (end, failure) = failed.unzip();
-        results.truncate(end.unwrap_or(results.len()));
-        Ok((Writes::new(matches, target)?, failure))
-    }
-
+    /// Merges one result into `matches`. `taken_ids` are the keys of `_id`s that it may not insert.
     fn resolve(
         &self,
         new: &Document,
@@ -177,7 +148,8 @@ impl Merge {
         matches: &mut Matches,
         taken_ids: &mut HashSet<Vec<u8>>,
     ) -> Result<()> {
-        let (key, into) = (target.key(new)?, &self.into);
+        let key = target.key(new)?;
+        let into = &self.into;
         if let Some(found) = matches.get_mut(&key) {
             if let Some(merged) = self.merged(found.current(), new, target)? {
                 if target.spec.is_some() && target.key(&merged).ok().as_ref() != Some(&key) {
@@ -200,9 +172,9 @@ impl Merge {
         if let Some(id) = new.get("_id").filter(|_| target.is_searched())
             && !taken_ids.insert(key::of(id))
         {
-            return Err(duplicate(into, id));
+            return Err(duplicate_key(into, id));
         }
-        matches.insert(key, Match { new: Some(new), ..Match::default() });
+        matches.insert(key, Match { old: Row::missing(Key::default()), new: Some(new) });
         Ok(())
     }
 
@@ -235,6 +207,58 @@ impl Merge {
     fn immutable(&self, what: &str) -> Error {
         let message = format!("$merge cannot change {what} of a document of {}", self.into);
         Error::invalid(code::IMMUTABLE_FIELD, message)
+    }
+}
+
+/// The results that are being written.
+struct MergeBatch<'a> {
+    merge: &'a Arc<Merge>,
+    target: &'a Arc<Target>,
+    results: Vec<Document>,
+    /// Of each row that has been proposed.
+    on_keys: HashMap<Key, OnKey>,
+}
+
+impl MergeBatch<'_> {
+    /// Gives `results` back, less the first that fails and those after it. An insert that lost to
+    /// one of `conflicting_ids` may have met a document that is no match.
+    async fn compute(
+        &mut self,
+        mut results: Vec<Document>,
+        conflicting_ids: Vec<Bson>,
+    ) -> Result<(ChangeSet, Vec<Document>)> {
+        let (merge, target) = (self.merge.clone(), self.target.clone());
+        let mut changes = ChangeSet::new(target.spec.clone(), &target.context);
+        let mut taken_ids = HashSet::default();
+        if target.is_searched() {
+            // The guard must be older than the search.
+            let guard = data::insert_guard(&target.context.router, &merge.into).await?;
+            changes.options.guard = Some(guard);
+            taken_ids = target.existing_ids(conflicting_ids).await?;
+        }
+        let mut matches = target.fetch(&results).await?;
+        let compute = move || -> Result<_> {
+            let failed = results.iter().position(|new| {
+                changes.failure = merge.resolve(new, &target, &mut matches, &mut taken_ids).err();
+                changes.failure.is_some()
+            });
+            results.truncate(failed.unwrap_or(results.len()));
+            Ok((target.push_changes(matches, &mut changes)?, changes, results))
+        };
+        let (on_keys, changes, results) = self.target.context.threads.run(compute).await??;
+        self.on_keys.extend(on_keys);
+        Ok((changes, results))
+    }
+}
+
+impl Mutation for MergeBatch<'_> {
+    async fn recompute(&mut self, conflicts: Conflicts) -> Result<ChangeSet> {
+        let lost =
+            HashSet::from_iter(conflicts.keys.iter().filter_map(|key| self.on_keys.get(key)));
+        let is_lost =
+            |result: &&Document| self.target.key(result).is_ok_and(|it| lost.contains(&it));
+        let results = self.results.iter().filter(is_lost).cloned().collect();
+        Ok(self.compute(results, conflicts.ids).await?.0)
     }
 }
 

@@ -1,18 +1,24 @@
 //! `$merge` and `$out`: a last stage that stores a pipeline's results in place of returning them.
+//!
+//! `merge` changes its target a row at a time, through [`crate::write`]. `$out` and jobs replace a
+//! whole range of `_id`s instead. They stage the rows on the shard, in any number of log entries,
+//! where no reader sees them, and one more entry publishes them:
+//!
+//! ```text
+//! extend(rows 0..9000)  extend(rows 9000..12000)  publish(all _ids)   readers see all, or none
+//! ```
 
 mod merge;
 mod parse;
 mod target;
-mod writes;
 
 use bson::Document;
-use sonde_cluster::{Collection, Draft};
-use sonde_cluster::{admin, data};
+use sonde_cluster::{Collection, Error as Cluster, Staging, admin, data};
 use sonde_model::{KeyRange, Namespace};
 
-use crate::edit::{DUPLICATE_KEY, with_id_first};
 use crate::error::{Error, Result};
 use crate::run::Cursor;
+use crate::write::{DUPLICATE_KEY, with_id_first};
 use merge::Merge;
 
 pub enum Output {
@@ -52,13 +58,13 @@ async fn replace(name: &Namespace, results: &mut Cursor) -> Result<()> {
 pub struct Replacement<'a> {
     pub collection: &'a Collection,
     pub ids: KeyRange,
-    /// A job's.
+    /// A job's, which fences its earlier runners.
     pub epoch: Option<u32>,
 }
 
 impl Replacement<'_> {
     /// `batch` is the first of `results`, and `stored` makes a document of the row at a position.
-    /// A draft stays behind when its collection moves, so then the query runs again.
+    /// Staged rows stay behind when their collection migrates, so then the query runs again.
     pub async fn write(
         self,
         mut batch: Option<Vec<Document>>,
@@ -66,29 +72,25 @@ impl Replacement<'_> {
         mut stored: impl FnMut(Document, i64) -> Result<Document>,
     ) -> Result<()> {
         loop {
-            let (mut draft, mut positions) =
-                (data::draft(&results.context().router, self.collection)?, 0..);
+            let mut staging = Staging::new(&results.context().router, self.collection)?;
+            let mut positions = 0..;
             while let Some(rows) = batch {
                 let documents =
                     rows.into_iter().zip(&mut positions).map(|(row, at)| stored(row, at));
                 let documents = documents.collect::<Result<_>>()?;
-                extend(&mut draft, documents).await?;
+                staging.extend(documents).await.map_err(|error| match error {
+                    Cluster::AlreadyExists(message) => Error::invalid(DUPLICATE_KEY, message),
+                    other => other.into(),
+                })?;
                 batch = results.next_batch().await?;
             }
             if self.epoch.is_some() {
                 fail::fail_point!("job-before-publish");
             }
-            match draft.publish(self.ids.clone(), self.epoch).await {
-                Err(sonde_cluster::Error::Stale(_)) => batch = results.rewind().await?,
+            match staging.publish(self.ids.clone(), self.epoch).await {
+                Err(Cluster::Stale(_)) => batch = results.rewind().await?,
                 outcome => return Ok(outcome?),
             }
         }
     }
-}
-
-async fn extend(draft: &mut Draft, documents: Vec<Document>) -> Result<()> {
-    draft.extend(documents).await.map_err(|error| match error {
-        sonde_cluster::Error::AlreadyExists(message) => Error::invalid(DUPLICATE_KEY, message),
-        other => other.into(),
-    })
 }

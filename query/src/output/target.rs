@@ -5,16 +5,14 @@ use std::sync::Arc;
 
 use bson::{Bson, DateTime, Document, bson, doc};
 use foldhash::{HashMap, HashSet};
-use sonde_cluster::{Collection, InsertGuard};
-use sonde_cluster::{admin, data};
+use sonde_cluster::{Collection, admin, data};
 use sonde_model::{BatchBuilder, MILLI_NANOS, Namespace, ReadingsSpec, key, value};
 
-use crate::edit::{take_identity, take_origin, with_id_first};
-use crate::error::{Error, Result, code};
+use crate::error::{Error, ErrorKind, Result, code};
 use crate::expression::Variables;
-use crate::plan::Work;
 use crate::run::{Context, Cursor};
 use crate::value::FieldPath;
+use crate::write::{ChangeSet, Key, Row, device_key, id_key, id_of, open_rows, with_id_first};
 
 pub(super) struct Target {
     pub context: Context,
@@ -24,22 +22,19 @@ pub(super) struct Target {
     on: Vec<FieldPath>,
 }
 
-/// By the key of their `on` fields.
-pub(super) type Matches = HashMap<Vec<u8>, Match>;
+/// The key of a document's `on` fields.
+pub(super) type OnKey = Vec<u8>;
+pub(super) type Matches = HashMap<OnKey, Match>;
 
-#[derive(Default)]
 pub(super) struct Match {
-    /// The document as it was read. It is empty if there was none.
-    pub old: Document,
-    /// A reading's place in a broker, which no result sees or changes.
-    pub origin: Option<Bson>,
+    pub old: Row,
     /// What is to be stored, if anything.
     pub new: Option<Document>,
 }
 
 impl Match {
     pub fn current(&self) -> &Document {
-        self.new.as_ref().unwrap_or(&self.old)
+        self.new.as_ref().unwrap_or(&self.old.document)
     }
 }
 
@@ -100,8 +95,7 @@ impl Target {
         Ok(result)
     }
 
-    /// The key of a document's `on` fields.
-    pub fn key(&self, document: &Document) -> Result<Vec<u8>> {
+    pub fn key(&self, document: &Document) -> Result<OnKey> {
         let mut bytes = Vec::new();
         for path in &self.on {
             key::append(&on_value(document, path)?, &mut bytes);
@@ -115,14 +109,6 @@ impl Target {
             (path.as_str().to_owned(), path.value(document).unwrap_or(Bson::Null))
         };
         self.on.iter().map(field).collect()
-    }
-
-    /// To be taken before [`Self::fetch`].
-    pub async fn insert_guard(&self) -> Result<Option<InsertGuard>> {
-        if !self.is_searched() {
-            return Ok(None);
-        }
-        Ok(Some(data::insert_guard(&self.context.router, &self.name).await?))
     }
 
     /// The keys of those `ids` that stored documents have.
@@ -149,17 +135,13 @@ impl Target {
         let wanted: HashSet<_> = results.iter().filter_map(|new| self.key(new).ok()).collect();
         let mut matches = Matches::default();
         while let Some(documents) = stored.next_batch().await? {
-            for mut old in documents {
-                let mut origin = None;
-                if let Some(spec) = &self.spec {
-                    take_identity(&mut old, spec)?;
-                    origin = take_origin(&mut old);
-                }
-                let Some(key) = self.key(&old).ok().filter(|key| wanted.contains(key)) else {
-                    continue;
-                };
-                if let Some(twin) = matches.insert(key, Match { old, origin, new: None }) {
-                    let (into, fields) = (&self.name, self.describe(&twin.old));
+            for document in documents {
+                let old = Row::stored(document, self.spec.as_ref())?;
+                if let Ok(key) = self.key(&old.document)
+                    && wanted.contains(&key)
+                    && let Some(twin) = matches.insert(key, Match { old, new: None })
+                {
+                    let (into, fields) = (&self.name, self.describe(&twin.old.document));
                     let message = format!(
                         "several documents of {into} have {fields}; merge on fields that are unique"
                     );
@@ -170,14 +152,42 @@ impl Target {
         Ok(matches)
     }
 
-    /// Readings come as an export gives them, since that is what a correction must expect.
     async fn read(&self, filter: Document) -> Result<Cursor> {
-        let (stages, variables) = (vec![bson!({ "$match": filter })], Variables::default());
-        let work = match self.spec {
-            Some(_) => Work::Export(stages, variables),
-            None => Work::Pipeline(stages, variables),
-        };
-        Cursor::open(self.context.target(self.name.clone()), work).await
+        open_rows(&self.context, &self.name, self.spec.as_ref(), filter, &Variables::default())
+            .await
+    }
+
+    /// Adds what `matches` have become to `changes`, and returns which match each change is for.
+    pub fn push_changes(
+        &self,
+        matches: Matches,
+        changes: &mut ChangeSet,
+    ) -> Result<Vec<(Key, OnKey)>> {
+        let mut changed = Vec::new();
+        for (on_key, Match { mut old, new }) in matches {
+            let Some(mut new) = new else { continue };
+            if let Some(spec) = &self.spec {
+                old.key = (device_key(&new, spec), reading_time(&new, spec)?);
+                if spec.retention.expiry.refuses(old.key.1) {
+                    return Err(not_a_reading(spec.retention.expiry.refusal()));
+                }
+            } else {
+                new = with_id_first(new)?;
+                old.key = id_key(id_of(&new));
+            }
+            changed.push((old, new, on_key));
+        }
+        // Each page of readings rewrites the device-hours that it touches, so few should share one.
+        changed.sort_unstable_by(|a, b| a.0.key.cmp(&b.0.key));
+        let mut on_keys = Vec::new();
+        for (old, new, on_key) in changed {
+            changes.push(&old, Some(new)).map_err(|error| match error.kind() {
+                ErrorKind::Invalid if self.spec.is_some() => not_a_reading(error),
+                _ => error,
+            })?;
+            on_keys.push((old.key, on_key));
+        }
+        Ok(on_keys)
     }
 
     /// Creates it if it is missing.
@@ -202,14 +212,14 @@ impl Target {
 }
 
 /// A result's time, in nanoseconds.
-pub(super) fn reading_time(document: &Document, spec: &ReadingsSpec) -> Result<i64> {
+fn reading_time(document: &Document, spec: &ReadingsSpec) -> Result<i64> {
     match value::at(document, &spec.time_field) {
         Some(Bson::DateTime(time)) => Ok(time.timestamp_millis().saturating_mul(MILLI_NANOS)),
         _ => Err(not_a_reading(format!("its field {:?} is not a date", spec.time_field))),
     }
 }
 
-pub(super) fn not_a_reading(why: impl std::fmt::Display) -> Error {
+fn not_a_reading(why: impl std::fmt::Display) -> Error {
     Error::invalid(51132, format!("$merge cannot store a result as a reading: {why}"))
 }
 

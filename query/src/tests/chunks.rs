@@ -210,7 +210,7 @@ async fn output_that_moves_while_it_is_written_is_written_again() {
     let other = ShardId(1 - collection.chunks.as_ref().unwrap().chunks()[0].shard.0);
     let mut passes = 0;
     let stored = |row: Document, at| {
-        // The first batch is in the draft by now.
+        // The first batch is staged by now.
         if at == 1_400 {
             passes += 1;
             let (start, runtime) = (Point::min(), tokio::runtime::Handle::current());

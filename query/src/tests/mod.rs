@@ -3,6 +3,7 @@
 
 mod bounds;
 mod buckets;
+mod bulk;
 mod chunks;
 mod equivalence;
 mod expressions;
@@ -88,7 +89,7 @@ impl Store {
         let options = NodeOptions::alone(folder.path().into(), shards, 256 << 20);
         let node = Node::open(options).await.unwrap();
         let name: Namespace = "plant.readings".parse().unwrap();
-        node.router().set_balancer(false).await.unwrap();
+        node.router().change(sonde_cluster::Change::SetBalancer { is_on: false }).await.unwrap();
         admin::create_collection(&node.router(), &name, spec).await.unwrap();
         Self { queries: Queries::new(node.router()), node, name, _folder: folder }
     }

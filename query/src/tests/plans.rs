@@ -227,9 +227,9 @@ async fn a_jobs_rows_are_read_by_window_and_key() {
     let row = |hour: i64, key: i32| doc! { "_id": { "window": minute(60 * hour), "key": key } };
     let rows: Vec<_> = (0..5).flat_map(|hour| (0..10).map(move |key| row(hour, key))).collect();
     let collection = router.catalog().collection(&store.name).unwrap().clone();
-    let mut draft = data::draft(&router, &collection).unwrap();
-    draft.extend(rows).await.unwrap();
-    draft.publish(sonde_model::KeyRange::all(), None).await.unwrap();
+    let mut staging = sonde_cluster::Staging::new(&router, &collection).unwrap();
+    staging.extend(rows).await.unwrap();
+    staging.publish(sonde_model::KeyRange::all(), None).await.unwrap();
     for (filter, count) in [
         (bson!({ "_id.window": { "$gte": minute(60), "$lt": minute(180) } }), 20),
         (bson!({ "_id.window": { "$in": [minute(0), minute(240)] } }), 20),
@@ -257,9 +257,9 @@ async fn a_jobs_rows_are_read_by_the_first_field_of_their_key() {
         bson!([{ "d": "a" }, { "d": ["a", 1] }, { "n": 0, "d": "a" }, { "e": "a" }, [{ "d": 1 }]]);
     rows.extend(odd.as_array().unwrap().iter().map(|key| row(2, key.clone())));
     let collection = router.catalog().collection(&store.name).unwrap().clone();
-    let mut draft = data::draft(&router, &collection).unwrap();
-    draft.extend(rows).await.unwrap();
-    draft.publish(sonde_model::KeyRange::all(), None).await.unwrap();
+    let mut staging = sonde_cluster::Staging::new(&router, &collection).unwrap();
+    staging.extend(rows).await.unwrap();
+    staging.publish(sonde_model::KeyRange::all(), None).await.unwrap();
     for (condition, count) in [
         (bson!("a"), 6),
         (Bson::Null, 6),

@@ -46,7 +46,7 @@ pub use catalog::{Balancing, Change, Migration, Move, ShardRecord, ZoneRange};
 pub use catalog::{Catalog, Collection, MAX_REPLICAS, MAX_SHARDS, NodeRecord};
 pub use catalog::{Entity, Record, References};
 pub use control::balancer;
-pub use data::{Draft, Revision, Swap};
+pub use data::{OnMismatch, Revision, Staging, Swap, SwapOptions};
 pub use error::{Error, Result};
 pub use host::folder::request_admin_reset;
 pub use host::{Host, Latency, Protocol, Traffic, TrafficMeter, Unflushed, Writing};

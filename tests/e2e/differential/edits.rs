@@ -114,7 +114,7 @@ fn a_jobs_output_is_refused_with_the_remedy() {
 #[test]
 fn writers_on_two_nodes_lose_nothing_while_the_collection_moves() {
     let mut cluster = Cluster::start(1, &[MONGO, ["--shards", "2"]].concat());
-    // Edits made while it lingers are in no copy, and arrive only through the tap.
+    // Edits made while it lingers are in no copy, and arrive only as captured writes.
     cluster.restart_with(0, "migration=return(after-copy)");
     let router = cluster.add_router();
     cluster[0].ok(&["balancer", "off"]);

@@ -83,7 +83,7 @@ pub async fn replace_empty(
                 old.name
             )));
         }
-        let entry = record::encode(&Command::Vacate { collection }, &[])?;
+        let entry = record::encode(&Command::DropIfEmpty { collection }, &[])?;
         crate::router::delivery::deliver(router, old, (only, vec![entry.into()])).await?;
     }
     let is_vacated = old.chunks.is_some();

@@ -57,9 +57,9 @@ impl Controller {
             // Their writers ended with this node's last run.
             for group in groups.iter().filter(|group| group.leads().is_some()) {
                 if let (GroupId::Shard(id), Some(shard)) = (group.id, group.machine_as::<Shard>())
-                    && !shard.drafts().is_empty()
+                    && !shard.staged().is_empty()
                 {
-                    router.command(id, &Command::Abandon { draft: None }).await?;
+                    router.command(id, &Command::DiscardStaged { staging: None }).await?;
                 }
             }
         }

@@ -16,15 +16,15 @@ use crate::shard::{Command, Shard, Step};
 
 /// A handover that fails pauses writes for an election, so the next waits this long.
 const HANDOVER_EVERY: Duration = Duration::from_secs(5);
-/// A draft that has not grown for this long has lost its writer.
+/// A staged range that has not grown for this long has lost its writer.
 const STAGING_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// What a primary remembers between its rounds.
 #[derive(Default)]
 pub(super) struct LeaderTasks {
     handed_over: Option<Instant>,
-    /// Each draft and its length, with when it was first seen so.
-    drafts: HashMap<(ObjectId, u32), Instant>,
+    /// Each staged range and its length, with when it was first seen so.
+    staged: HashMap<(ObjectId, u32), Instant>,
 }
 
 impl LeaderTasks {
@@ -67,16 +67,16 @@ impl LeaderTasks {
                 };
                 if is_over(&catalog) && is_over(&*router.sync().await?) {
                     router
-                        .command(id, &Command::HandOff { collection, attempt, step: Step::Discard })
+                        .command(id, &Command::Migrate { collection, attempt, step: Step::Discard })
                         .await?;
                 }
             }
             let since =
-                |draft| (draft, self.drafts.get(&draft).copied().unwrap_or_else(Instant::now));
-            self.drafts = shard.drafts().into_iter().map(since).collect();
-            for (&(draft, _), _) in self.drafts.iter().filter(|it| it.1.elapsed() > STAGING_TIMEOUT)
+                |range| (range, self.staged.get(&range).copied().unwrap_or_else(Instant::now));
+            self.staged = shard.staged().into_iter().map(since).collect();
+            for (&(range, _), _) in self.staged.iter().filter(|it| it.1.elapsed() > STAGING_TIMEOUT)
             {
-                router.command(id, &Command::Abandon { draft: Some(draft) }).await?;
+                router.command(id, &Command::DiscardStaged { staging: Some(range) }).await?;
             }
         }
         Ok(())

@@ -17,7 +17,7 @@ use crate::error::{Error, Result, blocking};
 use crate::ids::GroupId;
 use crate::record;
 use crate::router::Router;
-use crate::shard::{Attempt, Command, Page, Phase, Shard, Sink, Step, Tap};
+use crate::shard::{Attempt, Command, Page, Phase, Shard, Sink, Step, WriteCapture};
 
 /// After so many failed attempts in a row, the migration is rolled back.
 const ATTEMPTS: u32 = 3;
@@ -85,7 +85,7 @@ struct Run<'a> {
 impl Run<'_> {
     async fn submit(&self, shard: ShardId, step: Step, payload: &[u8]) -> Result<()> {
         let command =
-            Command::HandOff { collection: self.migration.collection, attempt: self.attempt, step };
+            Command::Migrate { collection: self.migration.collection, attempt: self.attempt, step };
         let is_frozen = self.phase() == Some(Phase::Frozen) && shard == self.migration.to;
         let router = self.router.until(is_frozen.then(|| Instant::now() + BRIEF_TIMEOUT));
         Ok(router.submit(shard, record::encode(&command, payload)?.into()).await??)
@@ -132,9 +132,9 @@ impl Run<'_> {
             self.router.command(from, &Command::Expire { collection, expiry }).await?;
         }
 
-        let tap = Tap::new(collection, range.clone(), &self.router.host.scratch)?;
-        let attached = tap.clone();
-        self.send(true, move |shard, sink| shard.read_range(&attached, sink)).await?;
+        let capture = WriteCapture::new(collection, range.clone(), &self.router.host.scratch)?;
+        let attached = capture.clone();
+        self.send(true, move |shard, sink| attached.read_range(shard, sink)).await?;
         reach("after-copy").await;
         let (shard, began) = (self.shard.clone(), Instant::now());
         let chunks: Vec<_> = record.map()?.on(from).cloned().collect();
@@ -143,14 +143,14 @@ impl Run<'_> {
             Ok(weights.filter(|it| range.covers(it.0)).map(|it| it.1.census.tally.bytes).sum())
         };
         let bytes = blocking(weigh).await?;
-        while self.shard.has_drafts(collection) && began.elapsed() < STAGING_TIMEOUT {
+        while self.shard.has_staged(collection) && began.elapsed() < STAGING_TIMEOUT {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         // With the catalog down, routers could not learn of the new owner.
         self.router.sync().await?;
         for _ in 0..ROUNDS {
             let began = Instant::now();
-            self.catch_up(&tap).await?;
+            self.catch_up(&capture).await?;
             if began.elapsed() <= SHORT_ROUND {
                 break;
             }
@@ -159,15 +159,15 @@ impl Run<'_> {
         self.donor(Step::Freeze).await?;
         self.expect(Phase::Frozen)?;
         reach("after-freeze").await;
-        self.catch_up(&tap).await?;
-        self.recipient(Step::Seal { legacy: self.shard.legacy(collection)? }).await?;
+        self.catch_up(&capture).await?;
+        self.recipient(Step::Seal { metadata: self.shard.range_metadata(collection)? }).await?;
         reach("after-seal").await;
         self.donor(Step::Release { bytes }).await.map(|()| bytes)
     }
 
-    async fn catch_up(&self, tap: &Arc<Tap>) -> Result<()> {
-        let tap = tap.clone();
-        self.send(false, move |shard, sink| shard.read_writes(&tap, sink)).await
+    async fn catch_up(&self, capture: &Arc<WriteCapture>) -> Result<()> {
+        let capture = capture.clone();
+        self.send(false, move |shard, sink| capture.read_writes(shard, sink)).await
     }
 
     /// Gives the recipient what `read` makes. Throttled, it rests for as long as each page took.

@@ -10,6 +10,7 @@ use crate::catalog::Collection;
 use crate::error::{Error, Result, blocking};
 use crate::record;
 use crate::router::Router;
+use crate::router::delivery::{advise_resending, deliver, plain};
 use crate::shard::Command;
 
 /// More documents than this become several entries.
@@ -18,14 +19,14 @@ pub(super) const MAX_PAYLOAD_BYTES: usize = 4 << 20;
 const MAX_DOCUMENT_BYTES: usize = 16 << 20;
 
 /// Documents that will replace a range of a plain collection all at once. Until then nobody sees
-/// them, and dropping the draft deletes them.
-pub struct Draft {
+/// them, and dropping this deletes them.
+pub struct Staging {
     router: Router,
     collection: Arc<Collection>,
     shard: ShardId,
     id: ObjectId,
+    /// How many entries the shard may hold for it.
     pages: u32,
-    is_staged: bool,
 }
 
 /// Inserts documents into a plain collection, replacing any with the same `_id`.
@@ -38,68 +39,59 @@ pub async fn write_documents(
     if let Some(owner) = collection.name.letters_owner() {
         Box::pin(crate::admin::inherit_zone(router, &collection.name, &[owner])).await?;
     }
-    let (collection, shard) = crate::router::delivery::plain(router, collection)?;
+    let (collection, shard) = plain(router, collection)?;
     let command =
         Command::WriteDocuments { collection: collection.id, fence: router.fence.clone() };
-    crate::router::delivery::deliver(
-        router,
-        &collection,
-        (shard, entries(command, documents).await?),
-    )
-    .await
+    let entries = entries(command, documents).await?;
+    deliver(router, &collection, (shard, entries)).await.map_err(advise_resending)
 }
 
-pub fn draft(router: &Router, collection: &Collection) -> Result<Draft> {
-    let ((collection, shard), id) =
-        (crate::router::delivery::plain(router, collection)?, crate::clock::object_id());
-    Ok(Draft { router: router.clone(), collection, shard, id, pages: 0, is_staged: false })
-}
-
-impl Draft {
-    /// Fails with [`Error::AlreadyExists`] if an `_id` comes twice.
-    pub async fn extend(&mut self, documents: Vec<Document>) -> Result<()> {
-        let command = Command::ExtendDraft { collection: self.collection.id, draft: self.id };
-        let entries = entries(command, documents).await?;
-        (self.pages, self.is_staged) = (self.pages + entries.len() as u32, true);
-        crate::router::delivery::deliver(&self.router, &self.collection, (self.shard, entries))
-            .await
+impl Staging {
+    pub fn new(router: &Router, collection: &Collection) -> Result<Self> {
+        let (collection, shard) = plain(router, collection)?;
+        let id = crate::clock::object_id();
+        Ok(Self { router: router.clone(), collection, shard, id, pages: 0 })
     }
 
-    /// Makes the draft all that the collection has within `ids`, which must hold its documents.
-    /// A job gives its epoch, and is refused if a later one has published. It fails with
-    /// [`Error::Stale`] if the collection has moved and left part of the draft behind.
+    /// Fails with [`Error::AlreadyExists`] if an `_id` comes twice.
+    pub async fn extend(&mut self, documents: Vec<Document>) -> Result<()> {
+        let command = Command::Stage { collection: self.collection.id, staging: self.id };
+        let entries = entries(command, documents).await?;
+        self.pages += entries.len() as u32;
+        deliver(&self.router, &self.collection, (self.shard, entries)).await
+    }
+
+    /// Makes its documents all that the collection has within `ids`, which must hold them. A job
+    /// gives its epoch, and is refused if a later one has published. It fails with [`Error::Stale`]
+    /// if the collection has migrated and left some of the documents behind.
     pub async fn publish(mut self, ids: KeyRange, epoch: Option<u32>) -> Result<()> {
-        let (collection, draft, pages) = (self.collection.id, self.id, self.pages);
-        let entry =
-            record::encode(&Command::Publish { collection, draft, pages, ids, epoch }, &[])?;
-        match crate::router::delivery::deliver(
-            &self.router,
-            &self.collection,
-            (self.shard, vec![entry.into()]),
-        )
-        .await
-        {
-            Err(Error::Unavailable(why)) if self.is_staged && self.moved_to().is_some() => {
+        let collection = self.collection.id;
+        let command =
+            Command::Publish { collection, staging: self.id, pages: self.pages, ids, epoch };
+        let entry = record::encode(&command, &[])?;
+        match deliver(&self.router, &self.collection, (self.shard, vec![entry.into()])).await {
+            Err(Error::Unavailable(why)) if self.pages > 0 && self.migrated_to().is_some() => {
                 Err(Error::Stale(why))
             }
-            outcome => outcome.inspect(|()| self.is_staged = false),
+            outcome => outcome.inspect(|()| self.pages = 0),
         }
     }
 
-    /// Where the collection is now, if it has moved since the draft began, even there and back.
-    fn moved_to(&self) -> Option<ShardId> {
-        let (now, shard) = crate::router::delivery::plain(&self.router, &self.collection).ok()?;
+    /// Where the collection is now, if it has migrated since staging began, even there and back.
+    fn migrated_to(&self) -> Option<ShardId> {
+        let (now, shard) = plain(&self.router, &self.collection).ok()?;
         (now.chunks != self.collection.chunks).then_some(shard)
     }
 }
 
-impl Drop for Draft {
+impl Drop for Staging {
     fn drop(&mut self) {
-        // If this fails, the shard's primary deletes the draft later.
-        if let (true, Ok(runtime)) = (self.is_staged, tokio::runtime::Handle::try_current()) {
-            let (router, shard, draft) =
-                (self.router.until(None), self.moved_to().unwrap_or(self.shard), Some(self.id));
-            runtime.spawn(async move { router.command(shard, &Command::Abandon { draft }).await });
+        // If this fails, the shard's primary discards the documents later.
+        if let (1.., Ok(runtime)) = (self.pages, tokio::runtime::Handle::try_current()) {
+            let router = self.router.until(None);
+            let shard = self.migrated_to().unwrap_or(self.shard);
+            let command = Command::DiscardStaged { staging: Some(self.id) };
+            runtime.spawn(async move { router.command(shard, &command).await });
         }
     }
 }

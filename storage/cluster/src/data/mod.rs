@@ -1,6 +1,5 @@
 //! Reads and changes a collection's contents, on whichever shards hold them.
 
-mod buckets;
 pub(crate) mod changes;
 pub(crate) mod corrections;
 mod documents;
@@ -8,7 +7,6 @@ mod readings;
 pub(crate) mod sizes;
 mod swaps;
 
-pub use buckets::*;
 pub use changes::*;
 pub use corrections::*;
 pub use documents::*;

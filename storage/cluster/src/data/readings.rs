@@ -8,7 +8,7 @@ use sonde_model::Batch;
 use crate::catalog::{Change, Collection};
 use crate::error::{Error, Result, blocking};
 use crate::router::Router;
-use crate::router::delivery::{partly, readings_spec, split};
+use crate::router::delivery::{advise_resending, current, deliver, partly, readings_spec, split};
 
 /// A batch this small is encoded in less time than it takes to hand it to another thread and back.
 const INLINE_BYTES: usize = 64 << 10;
@@ -40,7 +40,7 @@ pub async fn write_encoded(
 
 /// Cuts a collection at the quantiles of a sample of device keys, unless it is cut already.
 pub async fn cut(router: &Router, collection: &Collection, sample: Vec<&[u8]>) -> Result<()> {
-    if sample.is_empty() || crate::router::delivery::current(router, collection)?.chunks.is_some() {
+    if sample.is_empty() || current(router, collection)?.chunks.is_some() {
         return Ok(());
     }
     let shards = router.catalog().shards_for(None).len();
@@ -60,7 +60,7 @@ async fn write_batch(
     if collection.chunks.is_none() {
         cut(router, collection, batch.devices.iter().collect()).await?;
     }
-    let collection = crate::router::delivery::current(router, collection)?;
+    let collection = current(router, collection)?;
     let (target, fence) = (collection.clone(), router.fence.clone());
     let is_small = batch.heap_bytes() <= INLINE_BYTES;
     let divide = move || match encoded {
@@ -69,11 +69,11 @@ async fn write_batch(
     };
     let parts = if is_small { divide()? } else { blocking(divide).await? };
     // Every part is awaited, so that none is still in flight when the writer goes on.
-    let outcomes = join_all(
-        parts.into_iter().map(|part| crate::router::delivery::deliver(router, &collection, part)),
-    )
-    .await;
+    let outcomes = join_all(parts.into_iter().map(|part| deliver(router, &collection, part))).await;
     let is_unwritten = |outcome: &Result<()>| matches!(outcome, Err(Error::Unavailable(_)));
     let is_partial = !outcomes.iter().all(is_unwritten);
-    outcomes.into_iter().collect::<Result<()>>().map_err(|error| partly(is_partial, error))
+    outcomes
+        .into_iter()
+        .collect::<Result<()>>()
+        .map_err(|error| advise_resending(partly(is_partial, error)))
 }

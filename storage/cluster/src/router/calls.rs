@@ -77,7 +77,7 @@ impl Router {
             retries.after(error).await.map_err(|why| match (M::IS_WRITE, is_in_doubt) {
                 (_, true) => Error::OutcomeUnknown(format!(
                     "outcome unknown: {group} did not confirm the write ({why}); see `sonde \
-                     status`. Sending readings again is harmless"
+                     status`"
                 )),
                 (true, _) => {
                     Error::Unavailable(format!("not written: {}", unavailable(group, why)))

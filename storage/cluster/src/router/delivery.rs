@@ -12,7 +12,7 @@ use crate::catalog::Collection;
 use crate::error::{Error, Result, blocking};
 use crate::raft::{Refusal, Reply};
 use crate::record;
-use crate::shard::{Command, Fence, Holding};
+use crate::shard::{Command, Fence, Ownership};
 
 /// A larger batch becomes several entries.
 const MAX_ENTRY_BYTES: usize = 32 << 20;
@@ -72,16 +72,44 @@ pub(crate) async fn offer(
     Ok(reply)
 }
 
+/// Offers an entry of conditional changes. The shard makes all of them, or none and gives the
+/// indexes of those that did not find what they expect.
+pub(crate) async fn compare_and_set(
+    router: &Router,
+    collection: &Collection,
+    shard: ShardId,
+    entry: &Bytes,
+) -> Result<Vec<u32>> {
+    match offer(router, collection, shard, entry).await? {
+        Err(Refusal::Unmet(indexes)) => Ok(indexes),
+        reply => Ok(reply.map(|()| Vec::new())?),
+    }
+}
+
+/// Repeats an attempt, with a newer chunk map, for as long as a shard refuses it as stale.
+pub(crate) async fn retry_stale<T, F>(router: &Router, attempt: impl Fn() -> F) -> Result<T>
+where
+    F: Future<Output = Result<T>>,
+{
+    let mut retries = router.retries();
+    loop {
+        match attempt().await {
+            Err(stale @ Error::Stale(_)) => retries.after(stale).await?,
+            outcome => return outcome,
+        }
+    }
+}
+
 /// Tells a shard what the first cut gave it. Any map will do: a shard's chunks change only by
 /// migrations, and before its first it has been told.
 pub(crate) async fn adopt(router: &Router, collection: &Collection, shard: ShardId) -> Result<()> {
-    let holding = Holding {
+    let ownership = Ownership {
         collection: collection.id,
         shard_key: collection.spec.as_ref().map(|spec| spec.shard_key),
         on_conflict: collection.spec.as_ref().map(|spec| spec.on_conflict).unwrap_or_default(),
         ranges: KeyRange::union(chunk_map(collection)?.on(shard).cloned().collect()),
     };
-    router.command(shard, &Command::Adopt { holding }).await
+    router.command(shard, &Command::Adopt { ownership }).await
 }
 
 pub(crate) fn plain(
@@ -100,9 +128,18 @@ pub(crate) fn plain(
 pub(crate) fn partly(is_partial: bool, error: Error) -> Error {
     match error {
         Error::Unavailable(why) if is_partial => Error::OutcomeUnknown(format!(
-            "outcome unknown: part of the write may be stored, and part was {why}. Sending \
-             readings again is harmless"
+            "outcome unknown: part of the write may be stored, and part was {why}"
         )),
+        other => other,
+    }
+}
+
+/// For a write that does not depend on what is stored, and so may be repeated.
+pub(crate) fn advise_resending(error: Error) -> Error {
+    match error {
+        Error::OutcomeUnknown(why) => {
+            Error::OutcomeUnknown(format!("{why}. Sending readings again is harmless"))
+        }
         other => other,
     }
 }

@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use bson::Document;
 use serde::{Deserialize, Serialize};
 use sonde_engine::{decode_batch, encode_batch};
-use sonde_model::{Batch, BatchBuilder, Field, Hour, Kind, Path, Projection, ReadingsSpec};
+use sonde_model::{
+    BUCKET_NANOS, Batch, BatchBuilder, Field, HOUR_NANOS, Hour, Kind, Path, Projection,
+    ReadingsSpec,
+};
 
 use crate::error::{Error, Result};
 use crate::record;
@@ -24,6 +27,21 @@ pub type Identity = (Vec<u8>, i64);
 pub(crate) struct DeviceHour {
     pub hour: Hour,
     pub device: bytes::Bytes,
+}
+
+/// Some of the five-minute buckets of one device's hour.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Buckets {
+    pub of: DeviceHour,
+    /// The [`Self::bit`] of each.
+    pub bits: u16,
+}
+
+impl Buckets {
+    /// Stands for the bucket that holds a time.
+    pub fn bit(time: i64) -> u16 {
+        1 << (time.rem_euclid(HOUR_NANOS) / BUCKET_NANOS)
+    }
 }
 
 /// Changes to readings, each of which is made only if its reading is as its maker saw it.
@@ -98,39 +116,36 @@ pub struct CorrectionsBuilder {
 }
 
 impl CorrectionsBuilder {
-    /// `old` is the reading as an export gives it, but with its time as a date.
-    pub fn delete(&mut self, identity: &Identity, old: &Document) -> Result<()> {
-        self.expect(identity, &encode(old)?);
-        Ok(())
-    }
-
-    /// `new` must have the same device, time and origin. Returns false, and adds nothing, if it is `old` again.
-    /// An empty `old` inserts `new`, provided that no reading has its device and time.
-    pub fn replace(
+    /// Replaces or deletes `old`, which is the reading as an export gives it, but with its time as a
+    /// date. `new` must have the same device, time and origin. Returns false, and adds nothing, if
+    /// it is `old` again. An empty `old` inserts `new`, if no reading has its device and time.
+    pub fn push(
         &mut self,
-        identity: &Identity,
+        (device, time): &Identity,
         old: &Document,
-        new: &Document,
+        new: Option<&Document>,
         spec: &ReadingsSpec,
     ) -> Result<bool> {
-        let (before, after) = (encode(old)?, encode(new)?);
-        if before == after {
-            return Ok(false);
-        } else if after.len() > MAX_READING_BYTES {
-            return Err(Error::Invalid("a reading would be larger than 16 MiB; add less".into()));
+        let before = encode(old)?;
+        if let Some(new) = new {
+            let after = encode(new)?;
+            if before == after {
+                return Ok(false);
+            } else if after.len() > MAX_READING_BYTES {
+                return Err(Error::Invalid(
+                    "a reading would be larger than 16 MiB; add less".into(),
+                ));
+            }
+            let pushed = self.written.push_document(new, *time, spec);
+            pushed.map_err(|error| Error::Invalid(error.to_string()))?;
+            self.bytes += after.len();
         }
-        let pushed = self.written.push_document(new, identity.1, spec);
-        pushed.map_err(|error| Error::Invalid(error.to_string()))?;
-        self.bytes += after.len();
-        self.expect(identity, &before);
-        Ok(true)
-    }
-
-    fn expect(&mut self, (device, time): &Identity, old: &[u8]) {
         let field = self.expected.field(&Field { path: Path::dotted("digest"), kind: Kind::Int64 });
-        let (shape, key) = (self.expected.shape(&[field]), self.expected.device(device));
-        self.expected.push(key, *time, shape, &[(field, digest(old))]);
+        let shape = self.expected.shape(&[field]);
+        let key = self.expected.device(device);
+        self.expected.push(key, *time, shape, &[(field, digest(&before))]);
         self.bytes += device.len();
+        Ok(true)
     }
 
     pub fn is_full(&self) -> bool {

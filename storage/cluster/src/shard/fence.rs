@@ -33,7 +33,7 @@ impl Fences {
     }
 
     /// Refuses an overtaken writer, and otherwise records its epoch.
-    pub fn pass(&mut self, fence: &Fence) -> Result<()> {
+    pub fn check(&mut self, fence: &Fence) -> Result<()> {
         let keys = || fence.partitions.iter().map(|partition| (fence.source, partition.clone()));
         let highest = keys().filter_map(|key| Some(self.0[self.position(&key).ok()?].1)).max();
         if let Some(epoch) = highest.filter(|&highest| highest > fence.epoch) {
@@ -66,7 +66,7 @@ mod tests {
         let mut passes = |source, (era, generation, turn), partitions: &[i32]| {
             let epoch = Epoch { era, generation, turn };
             let partitions = partitions.iter().copied().map(Partition::Number).collect();
-            fences.pass(&Fence { source, epoch, partitions }).is_ok()
+            fences.check(&Fence { source, epoch, partitions }).is_ok()
         };
         assert!(passes(1, (0, 5, 20), &[0, 1]) && passes(1, (0, 5, 20), &[1]));
         assert!(!passes(1, (0, 5, 19), &[1]) && !passes(1, (0, 4, 99), &[2, 0]));
@@ -84,7 +84,7 @@ mod tests {
             let mut state: std::collections::BTreeMap<String, Fences> =
                 bson::deserialize_from_slice(&stored).unwrap();
             let fence = Fence { source: 1, epoch: epoch(generation), partitions: vec![partition] };
-            let outcome = state.get_mut("all").unwrap().pass(&fence);
+            let outcome = state.get_mut("all").unwrap().check(&fence);
             stored = bson::serialize_to_vec(&state).unwrap();
             outcome.is_ok()
         };

@@ -30,20 +30,23 @@ impl Shard {
         ranges: &[KeyRange],
         rigour: Rigour,
     ) -> Result<Vec<Weight>> {
-        let held = self.state.read().get(collection).map(|it| (it.holding.clone(), it.areas.all()));
-        let Ok((holding, areas)) = held else { return Ok(vec![Weight::default(); ranges.len()]) };
-        let censuses = match holding.shard_key {
+        let state =
+            self.collection(collection).map(|it| (it.ownership.clone(), it.keyspaces.all()));
+        let Ok((ownership, keyspaces)) = state else {
+            return Ok(vec![Weight::default(); ranges.len()]);
+        };
+        let censuses = match ownership.shard_key {
             Some(key) => self.replica.census(collection, key, ranges, rigour)?,
             None => {
                 let mut tally = Tally::default();
-                for area in areas {
-                    tally += self.replica.tally(area)?;
+                for keyspace in keyspaces {
+                    tally += self.replica.tally(keyspace)?;
                 }
                 vec![Census { tally, steady_bytes: tally.bytes }]
             }
         };
-        let rates = self.heat.lock().entry(collection).or_default().rates(ranges, Instant::now());
-        let weight = |(range, (census, writes))| match holding.owns(range) {
+        let rates = self.load.lock().entry(collection).or_default().rates(ranges, Instant::now());
+        let weight = |(range, (census, writes))| match ownership.owns(range) {
             true => Weight { census, writes },
             false => Weight::default(),
         };
@@ -66,7 +69,7 @@ impl Shard {
                 .data
                 .profile(collection, key)?,
             Measure::Writes => {
-                self.heat.lock().entry(collection).or_default().profile(range, Instant::now())
+                self.load.lock().entry(collection).or_default().profile(range, Instant::now())
             }
         };
         let mut cuts: Vec<_> =

@@ -1,118 +1,71 @@
-//! A shard's replicated state: its data, and which ranges of each collection it owns.
+//! One shard's state machine: its data, and which ranges of each collection it owns.
+//!
+//! Every log entry is a [`Command`] and a payload. [`Shard`] decodes it, and hands it to the type
+//! for its kind of data. Ownership is part of the replicated `state`, and is checked as each entry
+//! is applied, so a router with an old map is refused and cannot misplace a write:
+//!
+//! ```text
+//! Adopt {a..m}      WriteReadings [c]   Migrate Release {a..f}   WriteReadings [c]
+//! owns a..m         applied             owns f..m                refused as stale
+//! ```
+//!
+//! | Type | Applies |
+//! |---|---|
+//! | [`Readings`] | Writes, corrections, and deletes of expired buckets |
+//! | [`Documents`] | Writes, swaps, and staged ranges of plain collections |
+//! | [`migration`] | The steps by which a range leaves or arrives |
 
-mod areas;
-mod buckets;
 mod changes;
+mod command;
 mod corrections;
 mod documents;
-mod expiry;
 mod fence;
-mod handoff;
-mod heat;
+mod keyspaces;
+mod load;
 mod measure;
-mod rewrite;
+mod migration;
+mod readings;
 mod snapshot;
 mod state;
-mod tap;
 
-use crate::clock::Instant;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use bson::oid::ObjectId;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{
+    MappedRwLockReadGuard, MappedRwLockWriteGuard, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard,
+};
 use serde::{Deserialize, Serialize};
 use sonde_engine::Replica;
-use sonde_model::{
-    Batch, CollectionId, Expiry, KeyRange, MILLI_NANOS, OnConflict, Region, ShardId, ShardKey,
-};
+use sonde_model::{Batch, CollectionId, Expiry, KeyRange, Region, ShardId, ShardKey};
 
-use self::areas::Areas;
-pub(crate) use self::buckets::Buckets;
-pub(crate) use self::corrections::DeviceHour;
+pub use self::command::InsertGuard;
+pub(crate) use self::command::{Command, Step};
+pub(crate) use self::corrections::{Buckets, DeviceHour};
 pub use self::corrections::{Corrections, CorrectionsBuilder, Identity};
-pub use self::documents::InsertGuard;
-pub(crate) use self::documents::TOMBSTONE;
+use self::documents::Documents;
+pub(crate) use self::documents::{TOMBSTONE, split_writes};
 pub use self::fence::{Fence, Partition};
-pub(crate) use self::handoff::{Attempt, Phase, Step};
-use self::heat::Heat;
-pub(crate) use self::heat::WINDOW as HEAT_WINDOW;
+use self::keyspaces::KeyspaceMap;
+pub(crate) use self::load::LOAD_WINDOW;
+use self::load::WriteLoad;
 pub use self::measure::{Measure, Weight};
+pub(crate) use self::migration::{Page, Sink, WriteCapture};
+pub(crate) use self::readings::Readings;
 pub use self::snapshot::ShardSnapshot;
-pub(crate) use self::state::Holding;
-use self::state::State;
-pub(crate) use self::tap::{Page, Sink, Tap};
+pub(crate) use self::state::{Attempt, Ownership, Phase};
+use self::state::{CollectionState, LastInsert, Outgoing, RangeMetadata, State};
 use crate::error::{Error, Result};
 use crate::raft::{Refusal, Reply, StateMachine};
 use crate::record;
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Command {
-    /// Takes up the ranges of a collection's first cut. It has no effect a second time.
-    Adopt {
-        holding: Holding,
-    },
-    /// The payload is an encoded batch.
-    WriteReadings {
-        collection: CollectionId,
-        fence: Option<Fence>,
-    },
-    /// Compare and set, for all or none. The payload is encoded [`Corrections`].
-    CorrectReadings {
-        collection: CollectionId,
-    },
-    /// Deletes the summaries of expired readings. The buckets are in order of hour.
-    DeleteBuckets {
-        collection: CollectionId,
-        buckets: Vec<Buckets>,
-    },
-    /// The payload is BSON documents end to end, each with an `_id`.
-    WriteDocuments {
-        collection: CollectionId,
-        fence: Option<Fence>,
-    },
-    /// The same, into a draft, which refuses an `_id` that it has.
-    ExtendDraft {
-        collection: CollectionId,
-        draft: ObjectId,
-    },
-    /// Replaces the documents within `ids` with a draft that `pages` entries have extended.
-    Publish {
-        collection: CollectionId,
-        draft: ObjectId,
-        pages: u32,
-        ids: KeyRange,
-        epoch: Option<u32>,
-    },
-    /// Deletes one draft, or all of them.
-    Abandon {
-        draft: Option<ObjectId>,
-    },
-    Drop {
-        collection: CollectionId,
-    },
-    /// Drops a collection only if the shard has all of it, and it is empty.
-    Vacate {
-        collection: CollectionId,
-    },
-    /// Advances the watermarks. It has no effect while a range is arriving.
-    Expire {
-        collection: CollectionId,
-        expiry: Expiry,
-    },
-    HandOff {
-        collection: CollectionId,
-        attempt: Attempt,
-        step: Step,
-    },
-    /// Compare and set, for all or none. The payload is `written` bytes of documents and
-    /// tombstones, and then for each the document that it must find, which is empty for none.
-    SwapDocuments {
-        collection: CollectionId,
-        written: u32,
-        #[serde(default)]
-        guard: Option<InsertGuard>,
-    },
+pub(crate) struct Shard {
+    id: ShardId,
+    replica: Replica,
+    state: RwLock<State>,
+    /// Locked while an entry is applied, so each write is in a migration's snapshot or its capture.
+    capture: Mutex<Weak<WriteCapture>>,
+    load: Mutex<BTreeMap<CollectionId, WriteLoad>>,
 }
 
 /// How far a shard's part of a collection has been written.
@@ -120,71 +73,121 @@ pub(crate) enum Command {
 pub(crate) struct LastWrite {
     /// The log index that last changed its readings or documents, or 0.
     pub index: u64,
-    pub guard: Option<documents::LastInsert>,
+    pub guard: Option<LastInsert>,
 }
 
-pub(crate) struct Shard {
-    id: ShardId,
-    replica: Replica,
-    state: RwLock<State>,
-    /// Held while a write is applied, so that each is in a migration's snapshot or in its tap.
-    tap: Mutex<Weak<Tap>>,
-    heat: Mutex<BTreeMap<CollectionId, Heat>>,
+/// Why an entry was not applied.
+enum ApplyError {
+    /// Every replica refuses it alike.
+    Refused(Refusal),
+    /// This replica alone has failed, and stops.
+    Fault(Error),
+}
+
+type Applied<T = ()> = std::result::Result<T, ApplyError>;
+
+impl From<Refusal> for ApplyError {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<Error> for ApplyError {
+    fn from(fault: Error) -> Self {
+        Self::Fault(fault)
+    }
+}
+
+impl From<sonde_engine::Error> for ApplyError {
+    fn from(fault: sonde_engine::Error) -> Self {
+        Self::Fault(fault.into())
+    }
+}
+
+fn refuse<T>(error: Error) -> Applied<T> {
+    Err(ApplyError::Refused(error.into()))
 }
 
 impl Shard {
     pub fn new(id: ShardId, replica: Replica) -> Self {
-        Self {
-            id,
-            replica,
-            state: RwLock::default(),
-            tap: Mutex::default(),
-            heat: Mutex::default(),
-        }
+        let (state, capture, load) = Default::default();
+        Self { id, replica, state, capture, load }
+    }
+
+    fn collection(&self, id: CollectionId) -> Reply<MappedRwLockReadGuard<'_, CollectionState>> {
+        let state = self.state.read();
+        let at = state.position(id)?;
+        Ok(RwLockReadGuard::map(state, |state| &state.collections[at]))
+    }
+
+    fn collection_mut(
+        &self,
+        id: CollectionId,
+    ) -> Reply<MappedRwLockWriteGuard<'_, CollectionState>> {
+        let state = self.state.write();
+        let at = state.position(id)?;
+        Ok(RwLockWriteGuard::map(state, |state| &mut state.collections[at]))
     }
 
     pub fn collections(&self) -> Vec<CollectionId> {
-        self.state.read().held.iter().map(|held| held.holding.collection).collect()
+        self.state.read().collections.iter().map(|it| it.ownership.collection).collect()
     }
 
-    /// Each draft, and how many entries have added to it.
-    pub fn drafts(&self) -> Vec<(ObjectId, u32)> {
+    /// Each staged range, and how many entries have added to it.
+    pub fn staged(&self) -> Vec<(ObjectId, u32)> {
         let state = self.state.read();
-        state.held.iter().flat_map(|held| &held.drafts).map(|it| (it.id, it.pages)).collect()
+        state.collections.iter().flat_map(|it| &it.staged).map(|it| (it.id, it.pages)).collect()
     }
 
-    pub fn has_drafts(&self, collection: CollectionId) -> bool {
-        self.state.read().get(collection).is_ok_and(|held| !held.drafts.is_empty())
+    pub fn has_staged(&self, collection: CollectionId) -> bool {
+        self.collection(collection).is_ok_and(|it| !it.staged.is_empty())
+    }
+
+    /// Each collection's watermarks, unless a range of it is arriving.
+    pub fn expiries(&self) -> Vec<(CollectionId, Expiry)> {
+        let state = self.state.read();
+        let settled = state.collections.iter().filter(|it| it.incoming.is_none());
+        settled.map(|it| (it.ownership.collection, it.expiry)).collect()
+    }
+
+    /// The migrations that are bringing a range here.
+    pub fn incoming(&self) -> Vec<(CollectionId, Attempt)> {
+        let state = self.state.read();
+        let receiving = state.collections.iter().filter(|it| it.incoming.is_some());
+        receiving.map(|it| (it.ownership.collection, it.received)).collect()
+    }
+
+    pub fn outgoing(&self, collection: CollectionId) -> Option<Outgoing> {
+        self.collection(collection).ok()?.outgoing.clone()
+    }
+
+    pub fn range_metadata(&self, collection: CollectionId) -> Result<RangeMetadata> {
+        Ok(self.collection(collection)?.range_metadata())
     }
 
     fn shard_key(&self, collection: CollectionId) -> Option<ShardKey> {
-        self.state.read().get(collection).ok()?.holding.shard_key
-    }
-
-    fn on_conflict(&self, collection: CollectionId) -> Reply<OnConflict> {
-        Ok(self.state.read().get(collection)?.holding.on_conflict)
+        self.collection(collection).ok()?.ownership.shard_key
     }
 
     /// The five-minute buckets that changed after log index `seen`, each with its last change.
     pub fn changes(&self, collection: CollectionId, seen: u64) -> Vec<(i64, u64)> {
-        self.state.read().get(collection).map(|held| held.changes.since(seen)).unwrap_or_default()
+        self.collection(collection).map(|it| it.changes.since(seen)).unwrap_or_default()
     }
 
     pub fn last_write(&self, collection: CollectionId) -> LastWrite {
-        let state = self.state.read();
-        let Ok(held) = state.get(collection) else { return LastWrite::default() };
-        let index = held.changes.latest().max(held.documents_changed_at);
-        LastWrite { index, guard: held.last_guard }
+        let Ok(state) = self.collection(collection) else { return LastWrite::default() };
+        let index = state.changes.latest().max(state.documents_changed_at);
+        LastWrite { index, guard: state.last_guard }
     }
 
     /// What a collection takes of this replica's files.
     pub fn disk_bytes(&self, collection: CollectionId) -> u64 {
-        let areas = self.state.read().get(collection).map(|it| it.areas.all()).unwrap_or_default();
-        areas.into_iter().map(|area| self.replica.disk_bytes(area)).sum()
+        let keyspaces = self.collection(collection).map(|it| it.keyspaces.all());
+        keyspaces.into_iter().flatten().map(|keyspace| self.replica.disk_bytes(keyspace)).sum()
     }
 
     pub fn has_fine_times(&self, collection: CollectionId) -> bool {
-        self.state.read().get(collection).is_ok_and(|held| held.has_fine_times)
+        self.collection(collection).is_ok_and(|it| it.has_fine_times)
     }
 
     /// A snapshot of `ranges`, provided that the shard owns them all at that same instant.
@@ -194,29 +197,26 @@ impl Shard {
         ranges: &[KeyRange],
     ) -> Result<ShardSnapshot<'_>> {
         let state = self.state.read();
-        let (areas, key) = match state.get(collection) {
-            Ok(held) if ranges.iter().all(|range| held.holding.owns(range)) => {
-                (held.areas.clone(), held.holding.shard_key)
+        let (keyspaces, key, expiry) = match state
+            .position(collection)
+            .map(|at| &state.collections[at])
+        {
+            Ok(it) if ranges.iter().all(|range| it.ownership.owns(range)) => {
+                (it.keyspaces.clone(), it.ownership.shard_key, it.expiry)
             }
             Ok(_) => return Err(self.stale()),
             // A shard adopts its ranges with their first write, so until then they are empty.
-            Err(Refusal::Unadopted) => (Arc::new(Areas::new(collection)), None),
+            Err(Refusal::Unadopted) => (Arc::new(KeyspaceMap::new(collection)), None, Expiry::NONE),
             Err(refusal) => return Err(refusal.into()),
         };
         let region = Region::new(key.unwrap_or(ShardKey::Device), ranges.to_vec());
-        let expiry = state.get(collection).map(|held| held.expiry).unwrap_or_default();
-        Ok(ShardSnapshot {
-            data: self.replica.snapshot().of_collection(collection).within(region),
-            areas,
-            expiry,
-        })
+        let data = self.replica.snapshot().of_collection(collection).within(region);
+        Ok(ShardSnapshot { data, keyspaces, expiry })
     }
 
     fn stale(&self) -> Error {
-        Error::Stale(format!(
-            "the chunk is moving, or has moved, from shard {}; try again",
-            self.id
-        ))
+        let shard = self.id;
+        Error::Stale(format!("the chunk is moving, or has moved, from shard {shard}; try again"))
     }
 
     /// Refuses a write whole unless the shard takes writes to all of it: the `readings`, or else
@@ -227,8 +227,9 @@ impl Shard {
         readings: Option<&Batch>,
         fence: Option<Fence>,
     ) -> Reply {
-        let (ranges, key) =
-            self.state.read().get(collection).map(|it| (it.writable(), it.holding.shard_key))?;
+        let state = self.collection(collection)?;
+        let ranges = state.writable();
+        let key = state.ownership.shard_key;
         let takes_each =
             |(batch, key)| KeyRange::locate(&Vec::from_iter(&ranges), key, batch).is_some();
         if key.is_some() != readings.is_some() {
@@ -237,80 +238,88 @@ impl Shard {
         {
             return Err(self.stale().into());
         }
-        if let Some(batch) = readings {
-            self.state.read().get(collection)?.check_unexpired(batch)?;
-        }
+        readings.map_or(Ok(()), |batch| state.check_unexpired(batch))?;
+        drop(state);
         let Some(fence) = fence else { return Ok(()) };
-        Ok(self.state.write().get_mut(collection)?.fences.pass(&fence)?)
+        Ok(self.collection_mut(collection)?.fences.check(&fence)?)
     }
 
-    /// Applies a write, and passes its entry to any migration that is reading the collection.
-    fn tapped(
-        &self,
-        collection: CollectionId,
-        entry: &[u8],
-        write: impl FnOnce() -> Reply,
-    ) -> Reply {
-        let tap = self.tap.lock();
-        write()?;
-        tap.upgrade().filter(|tap| tap.collection == collection).inspect(|tap| tap.record(entry));
-        Ok(())
-    }
-
-    fn write_readings(&self, index: u64, collection: CollectionId, batch: &Batch) -> Reply {
-        self.replica.write_readings(collection, self.on_conflict(collection)?, batch);
-        if let Some(key) = self.shard_key(collection) {
-            self.heat.lock().entry(collection).or_default().record(key, batch, Instant::now());
-        }
-        // Only now, so that a job which sees the change also sees the readings.
-        let mut state = self.state.write();
-        let held = state.get_mut(collection)?;
-        held.changes.record(batch, index);
-        held.has_fine_times |= batch.time.iter().any(|time| time % MILLI_NANOS != 0);
-        Ok(())
-    }
-
-    /// The outer error is a fault of this replica.
-    fn vacate(&self, collection: CollectionId) -> Result<Reply> {
-        let is_unwritten = match self.state.read().get(collection) {
-            Ok(held) if !held.writable().iter().any(KeyRange::is_all) => {
-                return Ok(Err(self.stale().into()));
+    fn execute(&self, index: u64, command: Command, payload: &[u8]) -> Applied {
+        let readings = |collection| Readings { shard: self, collection };
+        let documents = |collection, fence| {
+            self.admit(collection, None, fence).map(|()| Documents { shard: self, collection })
+        };
+        match command {
+            Command::Adopt { ownership } => self.state.write().adopt(ownership),
+            Command::WriteReadings { collection, fence } => {
+                readings(collection).write(index, payload, fence)?;
             }
-            Ok(held) => held.changes.since(0).is_empty() && held.drafts.is_empty(),
-            Err(Refusal::Unadopted) => return Ok(Err(Refusal::Unadopted)),
-            Err(_dropped) => return Ok(Ok(())),
+            Command::CorrectReadings { collection } => {
+                readings(collection).correct(index, payload)?
+            }
+            Command::DeleteBuckets { collection, buckets } => {
+                readings(collection).delete_buckets(index, &buckets)?;
+            }
+            Command::WriteDocuments { collection, fence } => {
+                documents(collection, fence)?.write(index, payload)?;
+            }
+            Command::SwapDocuments { collection, written, guard } => {
+                documents(collection, None)?.swap(index, payload, written, guard)?;
+            }
+            Command::Stage { collection, staging } => {
+                documents(collection, None)?.stage(staging, payload)?;
+            }
+            Command::Publish { collection, staging, pages, ids, epoch } => {
+                documents(collection, None)?.publish(index, (staging, pages), ids, epoch)?;
+            }
+            Command::DiscardStaged { staging } => {
+                for state in &mut self.state.write().collections {
+                    state.discard_staged(&self.replica, staging);
+                }
+            }
+            Command::Drop { collection } => self.drop_collection(collection),
+            Command::DropIfEmpty { collection } => self.drop_if_empty(collection)?,
+            Command::Expire { collection, expiry } => {
+                let mut state = self.collection_mut(collection)?;
+                if state.incoming.is_none() {
+                    state.advance_expiry(&self.replica, expiry);
+                }
+            }
+            Command::Migrate { collection, attempt, step } => {
+                migration::apply(self, index, collection, attempt, step, payload)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn drop_if_empty(&self, collection: CollectionId) -> Applied {
+        let is_unwritten = match self.collection(collection) {
+            Ok(it) if !it.writable().iter().any(KeyRange::is_all) => return refuse(self.stale()),
+            Ok(it) => it.changes.since(0).is_empty() && it.staged.is_empty(),
+            Err(Refusal::Unadopted) => return Err(Refusal::Unadopted.into()),
+            Err(_dropped) => return Ok(()),
         };
         let all = KeyRange::all();
         let first = self.snapshot(collection, &[])?.documents(&all).next().transpose()?;
         if !is_unwritten || first.is_some() {
             let message = "the collection is not empty, and only an empty one takes a shard key; \
                            shard a new one, and copy into it with $merge";
-            return Ok(Err(Error::Conflict(message.into()).into()));
+            return refuse(Error::Conflict(message.into()));
         }
         self.drop_collection(collection);
-        Ok(Ok(()))
+        Ok(())
     }
 
     fn drop_collection(&self, collection: CollectionId) {
-        self.heat.lock().remove(&collection);
+        self.load.lock().remove(&collection);
         let mut state = self.state.write();
         if !state.dropped.contains(&collection) {
             state.dropped.push(collection);
         }
-        for held in state.held.extract_if(.., |held| held.holding.collection == collection) {
-            let drafts = held.drafts.iter().map(|draft| draft.area);
-            drafts.chain(held.areas.all()).for_each(|area| self.replica.drop_collection(area));
+        for mut it in state.collections.extract_if(.., |it| it.ownership.collection == collection) {
+            it.discard_staged(&self.replica, None);
+            it.keyspaces.all().into_iter().for_each(|id| self.replica.drop_collection(id));
         }
-    }
-}
-
-/// The outer error is a fault of this replica.
-fn decode_batch(payload: &[u8]) -> Result<Reply<Batch>> {
-    match sonde_engine::decode_batch(payload) {
-        Ok(batch) => Ok(Ok(batch)),
-        // The log is checksummed, so the sender built it wrong and every member agrees.
-        Err(error @ sonde_engine::Error::Corrupt(_)) => Ok(Err(Error::from(error).into())),
-        Err(error) => Err(error.into()),
     }
 }
 
@@ -320,83 +329,18 @@ impl StateMachine for Shard {
     }
 
     fn apply(&self, index: u64, entry: &[u8]) -> Result<Reply> {
-        let (command, payload) = record::decode(entry)?;
-        Ok(match command {
-            Command::Adopt { holding } => {
-                self.state.write().adopt(holding);
-                Ok(())
-            }
-            Command::WriteReadings { collection, fence } => {
-                decode_batch(payload)?.and_then(|batch| {
-                    self.admit(collection, Some(&batch), fence)?;
-                    self.tapped(collection, entry, || {
-                        self.write_readings(index, collection, &batch)
-                    })
-                })
-            }
-            Command::CorrectReadings { collection } => {
-                self.correct(index, collection, entry, payload)?
-            }
-            Command::DeleteBuckets { collection, buckets } => {
-                self.delete_buckets(index, collection, entry, &buckets)?
-            }
-            Command::WriteDocuments { collection, fence } => {
-                self.admit(collection, None, fence).and_then(|()| {
-                    self.change_documents(index, collection, entry, || {
-                        self.write_documents(collection, payload)
-                    })
-                })
-            }
-            Command::SwapDocuments { collection, written, guard } => {
-                let checked = match self.admit(collection, None, None) {
-                    Ok(()) => self.check_swaps(collection, payload, written, guard)?,
-                    Err(refusal) => Err(refusal),
-                };
-                checked.and_then(|writes| {
-                    self.change_documents(index, collection, entry, || {
-                        self.write_documents(collection, writes)
-                    })
-                })
-            }
-            Command::ExtendDraft { collection, draft } => {
-                match self.admit(collection, None, None) {
-                    Ok(()) => self.extend_draft(collection, draft, payload)?,
-                    refused => refused,
-                }
-            }
-            Command::Publish { collection, draft, pages, ids, epoch } => {
-                self.admit(collection, None, None).and_then(|()| {
-                    self.change_documents(index, collection, entry, || {
-                        self.publish(collection, (draft, pages), ids, epoch)
-                    })
-                })
-            }
-            Command::Abandon { draft } => {
-                self.abandon(draft);
-                Ok(())
-            }
-            Command::Drop { collection } => {
-                self.drop_collection(collection);
-                Ok(())
-            }
-            Command::Vacate { collection } => self.vacate(collection)?,
-            Command::HandOff { collection, attempt, step: Step::Copy { cleared } } => {
-                self.copy((collection, attempt), cleared, payload)?
-            }
-            Command::Expire { collection, expiry } => self.expire(collection, expiry),
-            Command::HandOff { collection, attempt, step: Step::CopyRemnants } => {
-                self.copy_remnants((collection, attempt), payload)
-            }
-            Command::HandOff { collection, attempt, step: Step::Correct } => {
-                self.copy_corrections((collection, attempt), payload)?
-            }
-            Command::HandOff { collection, attempt, step: Step::DeleteBuckets { buckets } } => {
-                self.copy_deletion((collection, attempt), &buckets)?
-            }
-            Command::HandOff { collection, attempt, step } => {
-                self.hand_off(index, (collection, attempt), step)
-            }
-        })
+        let (command, payload) = record::decode::<Command>(entry)?;
+        let written = command.written_collection();
+        let capture = self.capture.lock();
+        match self.execute(index, command, payload) {
+            Ok(()) => {}
+            Err(ApplyError::Refused(refusal)) => return Ok(Err(refusal)),
+            Err(ApplyError::Fault(fault)) => return Err(fault),
+        }
+        if let Some(capture) = capture.upgrade().filter(|it| Some(it.collection) == written) {
+            capture.record(entry);
+        }
+        Ok(Ok(()))
     }
 
     fn save(&self) -> Result<Vec<u8>> {

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use sonde_engine::{Result, Snapshot};
 use sonde_model::{Expiry, KeyRange};
 
-use super::areas::Areas;
+use super::keyspaces::KeyspaceMap;
 
 /// Readings are read through the engine's [`Snapshot`], which this dereferences to.
 pub struct ShardSnapshot<'a> {
     pub(super) data: Snapshot<'a>,
-    pub(super) areas: Arc<Areas>,
+    pub(super) keyspaces: Arc<KeyspaceMap>,
     pub(super) expiry: Expiry,
 }
 
@@ -35,12 +35,15 @@ impl ShardSnapshot<'_> {
         ids: &KeyRange,
     ) -> impl Iterator<Item = Result<Vec<u8>>> + use<'s> {
         let data: &'s Snapshot<'s> = &self.data;
-        self.areas.within(ids).into_iter().flat_map(move |(area, ids)| data.documents(area, &ids))
+        self.keyspaces
+            .within(ids)
+            .into_iter()
+            .flat_map(move |(keyspace, ids)| data.documents(keyspace, &ids))
     }
 
     /// The least key of an `_id` within `ids`.
     pub fn first_id(&self, ids: &KeyRange) -> Result<Option<Vec<u8>>> {
-        let mut parts = self.areas.within(ids).into_iter();
-        parts.find_map(|(area, ids)| self.data.first_id(area, &ids).transpose()).transpose()
+        let mut parts = self.keyspaces.within(ids).into_iter();
+        parts.find_map(|(keyspace, ids)| self.data.first_id(keyspace, &ids).transpose()).transpose()
     }
 }

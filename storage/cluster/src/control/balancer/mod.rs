@@ -33,7 +33,7 @@ use self::draft::Draft;
 use self::level::Levels;
 pub(crate) use self::size::steady_bytes;
 pub use self::survey::{ChunkFacts, Pool, ShardFacts, Survey};
-use crate::shard::HEAT_WINDOW;
+use crate::shard::LOAD_WINDOW;
 pub use crate::shard::Measure;
 
 /// Shards that are added within this long of each other are filled by one plan.
@@ -85,7 +85,7 @@ impl Balancer {
         }
         reshape::split_large(&mut draft);
         let is_free = survey.is_on && !survey.is_moving && survey.same_shards_for >= SETTLING;
-        let is_load_known = survey.same_owners_for >= HEAT_WINDOW;
+        let is_load_known = survey.same_owners_for >= LOAD_WINDOW;
         if is_free {
             (0..survey.pools.len()).for_each(|pool| self.level(&mut draft, pool, is_load_known));
         } else if !survey.is_on {

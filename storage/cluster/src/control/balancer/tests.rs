@@ -102,9 +102,9 @@ fn writes_on_one_shard_spread_and_the_bytes_end_even_again() {
     for shards in [2, 4, 9] {
         let mut cluster = cluster_of(&vec![(10.0, 0.0); shards]);
         cluster.survey.chunks[0].writes = [8000.0; 2];
-        cluster.survey.same_owners_for = HEAT_WINDOW / 2;
+        cluster.survey.same_owners_for = LOAD_WINDOW / 2;
         assert!(cluster.round().is_empty(), "the recipients of a move do not know their load yet");
-        cluster.survey.same_owners_for = HEAT_WINDOW;
+        cluster.survey.same_owners_for = LOAD_WINDOW;
         let story = story(&mut cluster);
         let is_for_writes = |line: &String| line.contains("shard 0 takes 8000 readings a second");
         assert!(story.iter().any(is_for_writes), "{story:#?}");

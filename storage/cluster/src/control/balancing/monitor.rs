@@ -15,7 +15,7 @@ use crate::ids::GroupId;
 use crate::router::Router;
 use crate::router::stats::ChunkWeight;
 use crate::router::stats::Weigh;
-use crate::shard::{HEAT_WINDOW, Measure};
+use crate::shard::{LOAD_WINDOW, Measure};
 
 /// A chunk is not merged for this long, so that one split by hand can be moved by hand.
 const FRESH: Duration = Duration::from_secs(30);
@@ -122,7 +122,7 @@ impl LoadMonitor {
     pub fn carry_heat(&mut self, observation: &Observation, chunks: Range<usize>) {
         for at in chunks {
             let (collection, chunk) = observation.chunk(at);
-            let note = (observation.survey.chunks[at].writes, Instant::now() + HEAT_WINDOW);
+            let note = (observation.survey.chunks[at].writes, Instant::now() + LOAD_WINDOW);
             self.carried.insert((collection.id, chunk.range.clone()), note);
         }
     }

@@ -1,4 +1,4 @@
-//! Where on its line a collection is being written to now. It is a sample, and not replicated state.
+//! Which of a collection's ranges are being written to now. It is a sample, and is not replicated.
 
 use crate::clock::Instant;
 use std::collections::VecDeque;
@@ -8,13 +8,13 @@ use rand::Rng;
 use sonde_model::{Batch, Hour, KeyRange, Point, ShardKey};
 
 /// How far back write load is measured.
-pub(crate) const WINDOW: Duration = Duration::from_secs(20);
+pub(crate) const LOAD_WINDOW: Duration = Duration::from_secs(20);
 const SLOT: Duration = Duration::from_secs(1);
-/// With a window's 5,000, a quarter of the load is measured to within 3% of itself.
+/// For each slot. With a window's 5,000, a quarter of the load is measured to within 3% of itself.
 const SAMPLES: usize = 256;
 
 #[derive(Default)]
-pub(super) struct Heat(VecDeque<Slot>);
+pub(super) struct WriteLoad(VecDeque<Slot>);
 
 struct Slot {
     began: Instant,
@@ -22,9 +22,9 @@ struct Slot {
     samples: Vec<Point>,
 }
 
-impl Heat {
+impl WriteLoad {
     pub fn record(&mut self, key: ShardKey, batch: &Batch, now: Instant) {
-        self.0.retain(|slot| now - slot.began < WINDOW);
+        self.0.retain(|slot| now - slot.began < LOAD_WINDOW);
         if self.0.back().is_none_or(|slot| now - slot.began >= SLOT) {
             self.0.push_back(Slot { began: now, rows: 0, samples: Vec::new() });
         }
@@ -45,7 +45,7 @@ impl Heat {
 
     /// Each sample, how long ago it was, and how many readings it stands for.
     fn samples(&self, now: Instant) -> impl Iterator<Item = (&Point, Duration, f64)> {
-        self.0.iter().filter(move |slot| now - slot.began < WINDOW).flat_map(move |slot| {
+        self.0.iter().filter(move |slot| now - slot.began < LOAD_WINDOW).flat_map(move |slot| {
             let weight = slot.rows as f64 / slot.samples.len() as f64;
             slot.samples.iter().map(move |point| (point, now - slot.began, weight))
         })
@@ -57,7 +57,8 @@ impl Heat {
         for (point, age, weight) in self.samples(now) {
             let at = ranges.partition_point(|range| range.max <= *point);
             if ranges.get(at).is_some_and(|range| range.contains(point)) {
-                rates[at][usize::from(age >= WINDOW / 2)] += weight / (WINDOW / 2).as_secs_f64();
+                rates[at][usize::from(age >= LOAD_WINDOW / 2)] +=
+                    weight / (LOAD_WINDOW / 2).as_secs_f64();
             }
         }
         rates

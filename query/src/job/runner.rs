@@ -6,23 +6,22 @@ use std::time::Duration;
 
 use bson::{Bson, DateTime, Document, doc};
 use parking_lot::Mutex;
-use sonde_cluster::Collection;
-use sonde_cluster::clock::Instant;
-use sonde_cluster::{admin, data};
+use sonde_cluster::clock::{self, Instant};
+use sonde_cluster::{Collection, Staging, admin, data};
 use sonde_model::{BUCKET_NANOS, Expiry, MILLI_NANOS, Namespace};
 
 use super::inputs::{Inputs, volatile_message};
-use super::progress::{Marks, Unfinished, mark};
+use super::progress::{LogIndexes, PartialPass, Progress, index_of};
 use super::rows::window_starts;
 use super::window::{Window, Windows};
-use super::{JobSettings, JobStatus, Progress};
-use crate::Job;
+use super::{Job, JobSettings, JobStatus};
 use crate::Queries;
 use crate::error::{Error, ErrorKind, Result, code};
 use crate::output::Replacement;
+use crate::plan::viewed;
 
 /// A crash costs at most this much work.
-const CHECKPOINT: Duration = Duration::from_millis(250);
+const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) struct Runner {
     pub job: Job,
@@ -31,21 +30,31 @@ pub(super) struct Runner {
     inputs: Inputs,
     queries: Queries,
     progress: Mutex<Progress>,
-    /// One pass at a time.
-    turn: tokio::sync::Mutex<()>,
+    pass_lock: tokio::sync::Mutex<()>,
 }
 
 impl Runner {
-    pub fn new(job: Job, queries: Queries, now: DateTime) -> Result<Self> {
+    pub fn new(job: Job, queries: Queries) -> Result<Self> {
         let settings = JobSettings::from_document(&job.settings)?;
         let mut progress = Progress::from_document(&job.progress)?;
-        progress.current_at.get_or_insert(now);
+        progress.current_at.get_or_insert_with(clock::now);
         if progress.is_restored(&queries.router.catalog()) {
             progress.start_over();
         }
-        let (windows, progress, turn) = (settings.windows()?, progress.into(), Default::default());
-        let inputs = settings.inputs(&job.from);
-        Ok(Self { job, settings, windows, inputs, queries, progress, turn })
+        Ok(Self {
+            windows: settings.windows()?,
+            inputs: settings.inputs(&job.from),
+            progress: progress.into(),
+            pass_lock: Default::default(),
+            job,
+            settings,
+            queries,
+        })
+    }
+
+    /// Whether the job still exists, and has not been assigned again since this runner began.
+    pub fn is_current(&self) -> bool {
+        self.queries.router.catalog().records::<Job>().any(|known| known.epoch == self.job.epoch)
     }
 
     /// Whether its rows are out of date as soon as they are written. Only a job of format 2 can be
@@ -56,7 +65,7 @@ impl Runner {
 
     pub async fn status(&self, now: DateTime) -> Result<JobStatus> {
         let mut progress = self.progress.lock().clone();
-        self.follow_lookups(&mut progress).await?;
+        self.check_lookups(&mut progress).await?;
         if let Some(what) = self.inputs.volatile {
             progress.start_over();
             progress.last_error.get_or_insert_with(|| volatile_message(what));
@@ -84,7 +93,7 @@ impl Runner {
     /// Runs the windows that are behind, or `all` of them, and returns how many that was. A window
     /// that fails holds no other back.
     pub async fn pass(&self, all: bool, now: DateTime) -> Result<u64> {
-        let _turn = self.turn.lock().await;
+        let _only_pass = self.pass_lock.lock().await;
         let mut progress = self.progress.lock().clone();
         let before = progress.windows_run;
         if all {
@@ -93,12 +102,12 @@ impl Runner {
         let outcome = self.catch_up(&mut progress, now).await;
         progress.last_error = outcome.as_ref().err().map(Error::to_string);
         // A pass that changed nothing else is not worth a log entry.
-        let is_news = *self.progress.lock()
+        let has_changed = *self.progress.lock()
             != Progress { current_at: progress.current_at, ..progress.clone() };
         if outcome.is_ok() && (all || !self.is_volatile()) {
             progress.current_at = Some(now);
         }
-        if is_news {
+        if has_changed {
             self.save(&progress).await?;
         }
         let ran = progress.windows_run - before;
@@ -109,7 +118,7 @@ impl Runner {
     async fn catch_up(&self, progress: &mut Progress, now: DateTime) -> Result<()> {
         let mut sources = vec![self.job.from.clone()];
         let looked_up = self.inputs.collections.iter();
-        sources.extend(looked_up.map(|it| crate::plan::viewed(it).unwrap_or_else(|| it.clone())));
+        sources.extend(looked_up.map(|it| viewed(it).unwrap_or_else(|| it.clone())));
         admin::inherit_zone(&self.queries.router, &self.job.into, &sources).await?;
         // An earlier job's rows, for other windows or readings, would count beside this one's.
         // Those of expired readings stay, since they could never be made again.
@@ -118,22 +127,21 @@ impl Runner {
             self.delete(Window { start, end: i64::MAX }).await?;
         }
         self.expire(progress, now).await?;
-        self.follow_lookups(progress).await?;
+        self.check_lookups(progress).await?;
         let (pending, goal) = self.pending(progress, now).await?;
-        let (mut saved, mut failure) = (Instant::now(), None);
-        let retried = std::mem::take(&mut progress.failed).into_iter();
-        progress.failed =
-            retried.filter(|start| pending.iter().any(|w| w.start == *start)).collect();
+        let mut saved = Instant::now();
+        let mut failure = None;
+        progress.failed.retain(|start| pending.iter().any(|window| window.start == *start));
         let resumed_at = progress.unfinished.as_ref().map_or(i64::MAX, |pass| pass.reached);
         for window in pending.into_iter().rev() {
             let outcome = self.run_window(window).await;
             match &outcome {
-                Err(error) if is_passing(error) => return outcome,
+                Err(error) if is_transient(error) => return outcome,
                 _ => progress.failed.retain(|start| *start != window.start),
             }
             match outcome {
                 Ok(()) => progress.windows_run += 1,
-                // It keeps the rows that it has. An open window would never get its last ones.
+                // An expired window keeps its rows. An open one fails, since it is not complete.
                 Err(error)
                     if error.code() == code::EXPIRED
                         && Some(window.start) < self.raw_from()?
@@ -154,12 +162,12 @@ impl Runner {
                     failure.get_or_insert(Error::new(error.kind(), error.code(), message));
                 }
             }
-            // Until it is past where an interrupted pass got to, that one's record says more.
+            // The record of an interrupted pass covers more, until this pass overtakes it.
             if window.start <= resumed_at {
                 progress.unfinished =
-                    Some(Unfinished { goal: goal.clone(), reached: window.start });
+                    Some(PartialPass { goal: goal.clone(), reached: window.start });
             }
-            if saved.elapsed() >= CHECKPOINT {
+            if saved.elapsed() >= CHECKPOINT_INTERVAL {
                 self.save(progress).await?;
                 saved = Instant::now();
             }
@@ -170,11 +178,11 @@ impl Runner {
     }
 
     /// Starts over if a collection that the pipeline looks up has changed.
-    async fn follow_lookups(&self, progress: &mut Progress) -> Result<()> {
+    async fn check_lookups(&self, progress: &mut Progress) -> Result<()> {
         let mut revisions = Vec::new();
         for name in &self.inputs.collections {
             revisions.push(data::revision(&self.queries.router, name).await?);
-            if let Some(viewed) = crate::plan::viewed(name) {
+            if let Some(viewed) = viewed(name) {
                 revisions.push(data::revision(&self.queries.router, &viewed).await?);
             }
         }
@@ -217,7 +225,7 @@ impl Runner {
     }
 
     async fn delete(&self, windows: Window) -> Result<()> {
-        let nothing = data::draft(&self.queries.router, &*self.collection(&self.job.into)?)?;
+        let nothing = Staging::new(&self.queries.router, &*self.collection(&self.job.into)?)?;
         Ok(nothing.publish(windows.ids(), Some(self.job.epoch)).await?)
     }
 
@@ -226,12 +234,14 @@ impl Runner {
         &self,
         progress: &Progress,
         now: DateTime,
-    ) -> Result<(BTreeSet<Window>, Marks)> {
-        let (router, from) = (&self.queries.router, self.collection(&self.job.from)?);
+    ) -> Result<(BTreeSet<Window>, LogIndexes)> {
+        let router = &self.queries.router;
+        let from = self.collection(&self.job.from)?;
         let failed = progress.failed.iter().map(|&start| self.windows.containing(start));
-        let (mut pending, mut goal) = (failed.collect::<Result<BTreeSet<_>>>()?, Marks::new());
+        let mut pending = failed.collect::<Result<BTreeSet<_>>>()?;
+        let mut goal = LogIndexes::new();
         for shard in router.catalog().shards.iter().map(|shard| shard.id) {
-            let mut latest = mark(&progress.seen, shard);
+            let mut latest = index_of(&progress.seen, shard);
             for (start, index) in data::changes(router, shard, from.id, latest).await? {
                 let windows = self
                     .windows
@@ -263,7 +273,8 @@ impl Runner {
             Some(request) => self.queries.aggregate(request).await?,
             None => self.queries.summarise(&from.name, window.time()).await?,
         };
-        let (into, first) = (self.collection(&self.job.into)?, rows.next_batch().await?);
+        let into = self.collection(&self.job.into)?;
+        let first = rows.next_batch().await?;
         let replacement =
             Replacement { collection: &into, ids: window.ids(), epoch: Some(self.job.epoch) };
         replacement.write(first, &mut rows, |row, at| Ok(keyed(row, window, at))).await
@@ -271,9 +282,9 @@ impl Runner {
 }
 
 /// Whether an error is about the cluster's state, and so would meet every other window too.
-pub(super) fn is_passing(error: &Error) -> bool {
-    use ErrorKind::{Cancelled, Conflict, OutcomeUnknown, Unavailable};
-    matches!(error.kind(), Unavailable | OutcomeUnknown | Cancelled | Conflict)
+pub(super) fn is_transient(error: &Error) -> bool {
+    use ErrorKind::{Cancelled, Conflict, DiskFull, OutcomeUnknown, Unavailable};
+    matches!(error.kind(), Unavailable | OutcomeUnknown | Cancelled | Conflict | DiskFull)
 }
 
 /// A row with no `_id` of its own is keyed by its position in the window.
