@@ -1,7 +1,7 @@
 //! An encoded batch, as a client sends it; or a segment's stored values, with a mark after each.
 
 use anyhow::{Context, Result, ensure};
-use sonde_engine::{Probe, decode_batch, encode_batch};
+use sonde_engine::{SegmentHarness, decode_batch, encode_batch};
 use sonde_model::{Batch, OnConflict, ReadingsSpec};
 use tempfile::TempDir;
 
@@ -14,14 +14,14 @@ const MARK: &[u8] = b"\xfe|\xfe";
 const MAX_STORED: usize = 2_000;
 
 pub struct Segments {
-    probe: Probe,
+    probe: SegmentHarness,
     _folder: TempDir,
 }
 
 impl Segments {
     pub fn open() -> Result<Self> {
         let folder = TempDir::new()?;
-        Ok(Self { probe: Probe::open(folder.path())?, _folder: folder })
+        Ok(Self { probe: SegmentHarness::open(folder.path())?, _folder: folder })
     }
 
     /// Whatever a node accepts, it must be able to log, flush and read back.
@@ -29,7 +29,7 @@ impl Segments {
         let logged = decode_batch(&encode_batch(batch)).context("the log would not replay")?;
         ensure!(rows(&logged).eq(rows(batch)), "the log changes the readings");
         let rules = [OnConflict::Keep, OnConflict::Merge];
-        for settled in rules.into_iter().flat_map(|rule| Probe::settle(batch, rule)) {
+        for settled in rules.into_iter().flat_map(|rule| SegmentHarness::deduplicate(batch, rule)) {
             let values = self.probe.encode(&settled)?;
             let values = Vec::from_iter(values.iter().map(Vec::as_slice));
             let stored = self.probe.decode(&values).context("a segment would not be readable")?;
@@ -57,7 +57,7 @@ impl Target for Segments {
         for text in texts {
             let batch = plant::batch(&text, &ReadingsSpec::default())?;
             seeds.push(encode_batch(&batch));
-            for settled in Probe::settle(&batch, OnConflict::Keep) {
+            for settled in SegmentHarness::deduplicate(&batch, OnConflict::Keep) {
                 seeds.push(self.probe.encode(&settled)?.join(MARK));
             }
         }

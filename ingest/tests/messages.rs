@@ -110,7 +110,7 @@ fn every_spelling_of_a_time_makes_one_reading() {
     for message in [json!(readings).to_string(), readings.map(|it| it.to_string()).join("\n")] {
         let (rows, _) = batch(&mut decoder(), message);
         assert_eq!(
-            (rows.len(), rows.settle(sonde_model::OnConflict::Keep).batch.time),
+            (rows.len(), rows.deduplicate(sonde_model::OnConflict::Keep).batch.time),
             (7, vec![T])
         );
     }
@@ -709,10 +709,10 @@ fn many_copies_merge_as_they_would_one_at_a_time() {
             let copy = all.take(&[row], &sonde_model::Projection::All);
             let grown = pair.append(&merged) + pair.append(&copy);
             assert_eq!(grown, pair.batch().heap_bytes());
-            let settled = pair.into_batch().settle(sonde_model::OnConflict::Merge);
+            let settled = pair.into_batch().deduplicate(sonde_model::OnConflict::Merge);
             (merged, overwrites) = (settled.batch, overwrites + settled.overwrites);
         }
-        let at_once = all.settle(sonde_model::OnConflict::Merge);
+        let at_once = all.deduplicate(sonde_model::OnConflict::Merge);
         assert_eq!(at_once.batch.document(0).to_string(), merged.document(0).to_string());
         assert_eq!(at_once.overwrites, overwrites);
     }

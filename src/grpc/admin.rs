@@ -121,7 +121,10 @@ impl Admin for Service {
     async fn set_retention(&self, request: Request<SetRetentionRequest>) -> Reply<Collection> {
         let SetRetentionRequest { collection, keep_raw_millis, keep_summaries_millis } =
             request.get_ref();
-        let keep = sonde_model::Keep { raw: *keep_raw_millis, summaries: *keep_summaries_millis };
+        let keep = sonde_model::RetentionChange {
+            raw: *keep_raw_millis,
+            summaries: *keep_summaries_millis,
+        };
         let collection =
             self.operations(&request).set_retention(&namespace(collection)?, keep).await?;
         Ok(Response::new(collection.as_ref().into()))

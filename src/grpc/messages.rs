@@ -1,9 +1,9 @@
 //! Conversions between messages and what they describe.
 
 use bson::Bson;
-use sonde_cluster::{Collection, GroupStatus, MemberStatus, NodeStatus, ShardStatus, Tally};
+use sonde_cluster::{Collection, DataStats, GroupStatus, MemberStatus, NodeStatus, ShardStatus};
 use sonde_ingest::{SourcePartition, SourceSettings, SourceStatus};
-use sonde_model::{Expiry, Hour, Keep, MILLI_NANOS, Namespace, ReadingsSpec};
+use sonde_model::{Expiry, Hour, MILLI_NANOS, Namespace, ReadingsSpec, RetentionChange};
 
 use crate::documents::to_json;
 use crate::operations::{
@@ -50,7 +50,7 @@ impl TryFrom<v1::CollectionOptions> for CollectionOptions {
             precision: precision.transpose().map_err(|why: String| Kind::Invalid.error(why))?,
             on_conflict: given(options.on_conflict).map(|rule| rule.parse()).transpose()?,
             optional_device: options.optional_device,
-            keep: Keep {
+            keep: RetentionChange {
                 raw: Some(options.keep_raw_millis).filter(|&millis| millis > 0),
                 summaries: Some(options.keep_summaries_millis).filter(|&millis| millis > 0),
             },
@@ -92,8 +92,8 @@ impl From<&Collection> for v1::Collection {
     }
 }
 
-impl From<Tally> for v1::Tally {
-    fn from(Tally { readings, documents, bytes, disk_bytes, overwrites }: Tally) -> Self {
+impl From<DataStats> for v1::Tally {
+    fn from(DataStats { readings, documents, bytes, disk_bytes, overwrites }: DataStats) -> Self {
         Self { readings, documents, bytes, disk_bytes, overwrites }
     }
 }
@@ -138,7 +138,7 @@ impl From<GroupStatus> for v1::ReplicaSet {
 
 impl From<ShardStatus> for v1::ShardStatus {
     fn from(shard: ShardStatus) -> Self {
-        let mut total = Tally::default();
+        let mut total = DataStats::default();
         shard.collections.into_iter().for_each(|(_, tally)| total += tally);
         Self {
             id: shard.id.0,

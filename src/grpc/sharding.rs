@@ -30,7 +30,7 @@ impl From<Bounds> for v1::KeyRange {
 
 impl From<ChunkStatus> for v1::Chunk {
     fn from(ChunkStatus { bounds, shard, zone, weight, .. }: ChunkStatus) -> Self {
-        let tally = weight.census.tally;
+        let tally = weight.stats.totals;
         Self {
             range: Some(bounds.into()),
             shard: shard.0,

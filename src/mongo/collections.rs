@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bson::{Bson, Document, RawDocumentBuf, doc};
 use sonde_cluster::Collection;
-use sonde_model::{Keep, Precision, ReadingsSpec};
+use sonde_model::{Precision, ReadingsSpec, RetentionChange};
 
 use super::command::{Command, Fields, number, unsupported};
 use super::cursors::FirstBatch;
@@ -48,7 +48,7 @@ pub async fn create(operations: &Operations, command: Command<'_>) -> Result<Doc
     } else if let Some(seconds) = fields.count("expireAfterSeconds")? {
         // MongoDB keeps nothing of an expired document, so the summaries go too.
         let millis = Some(seconds.unsigned_abs().saturating_mul(1000).max(1));
-        options.keep = Keep { raw: millis, summaries: millis };
+        options.keep = RetentionChange { raw: millis, summaries: millis };
     }
     let name = command.collection()?;
     match operations.create_collection(&name, &options).await {

@@ -1,7 +1,7 @@
 //! The sizes of collections and databases. Each is of the stored, compressed bytes.
 
 use bson::{DateTime, Document, doc};
-use sonde_cluster::Tally;
+use sonde_cluster::DataStats;
 
 use super::command::{Command, Fields, number};
 use super::{Service, handshake};
@@ -32,7 +32,8 @@ async fn sizes(operations: &Operations, command: Command<'_>, scale: u64) -> Res
     let collection = operations.collection(&command.collection()?).await?;
     let is_it = |status: &CollectionStatus| status.collection.id == collection.id;
     let status = operations.collections().await.into_iter().find(is_it);
-    let Tally { readings, documents, bytes, .. } = status.map(|it| it.tally).unwrap_or_default();
+    let DataStats { readings, documents, bytes, .. } =
+        status.map(|it| it.tally).unwrap_or_default();
     let (count, size) = (readings + documents, number(bytes / scale));
     Ok(doc! {
         "ns": collection.name.as_str(),
@@ -52,7 +53,7 @@ async fn sizes(operations: &Operations, command: Command<'_>, scale: u64) -> Res
 }
 
 pub async fn database(operations: &Operations, command: Command<'_>) -> Result<Document> {
-    let (scale, mut total, mut collections) = (scale(command.fields)?, Tally::default(), 0_u64);
+    let (scale, mut total, mut collections) = (scale(command.fields)?, DataStats::default(), 0_u64);
     for status in operations.collections().await {
         if status.collection.name.database() == command.database {
             total += status.tally;

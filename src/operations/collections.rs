@@ -5,7 +5,9 @@ use std::sync::Arc;
 use bson::{DateTime, Document};
 use sonde_cluster::Collection;
 use sonde_cluster::admin;
-use sonde_model::{Keep, Namespace, OnConflict, Precision, ReadingsSpec, Retention, ShardKey};
+use sonde_model::{
+    Namespace, OnConflict, Precision, ReadingsSpec, Retention, RetentionChange, ShardKey,
+};
 
 use super::{Kind, Operations, Result};
 use crate::access::Right;
@@ -22,7 +24,7 @@ pub struct CollectionOptions {
     pub on_conflict: Option<OnConflict>,
     /// Readings may lack the device fields, and no `device_fields` means that there are none.
     pub optional_device: bool,
-    pub keep: Keep,
+    pub keep: RetentionChange,
 }
 
 impl CollectionOptions {
@@ -139,7 +141,11 @@ impl Operations {
         Ok(collection)
     }
 
-    pub async fn set_retention(&self, name: &Namespace, keep: Keep) -> Result<Arc<Collection>> {
+    pub async fn set_retention(
+        &self,
+        name: &Namespace,
+        keep: RetentionChange,
+    ) -> Result<Arc<Collection>> {
         self.allow(Right::Admin, name)?;
         admin::retain(&self.router, self.collection(name).await?.id, keep).await?;
         Ok(self.router.catalog().existing(name)?.clone())

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use sonde_cluster::admin;
-use sonde_cluster::{ClusterStatus, Collection, Tally};
+use sonde_cluster::{ClusterStatus, Collection, DataStats};
 use sonde_ingest::SourceStatus;
 
 use super::Operations;
@@ -17,7 +17,7 @@ pub struct Status {
 
 pub struct CollectionStatus {
     pub collection: Arc<Collection>,
-    pub tally: Tally,
+    pub tally: DataStats,
 }
 
 impl Operations {
@@ -52,7 +52,7 @@ impl Operations {
 }
 
 fn by_collection(ClusterStatus { catalog, shards, .. }: &ClusterStatus) -> Vec<CollectionStatus> {
-    let mut tallies: HashMap<_, Tally> = HashMap::new();
+    let mut tallies: HashMap<_, DataStats> = HashMap::new();
     for &(id, tally) in shards.iter().flat_map(|shard| &shard.collections) {
         *tallies.entry(id).or_default() += tally;
     }

@@ -59,7 +59,7 @@ impl Operations {
             return Ok(());
         }
         let empty = self.chunks(name).await?.into_iter().filter(|chunk| {
-            let tally = chunk.weight.census.tally;
+            let tally = chunk.weight.stats.totals;
             chunk.zone.as_deref() == Some(zone)
                 && !shards.contains(&chunk.shard)
                 && tally.readings + tally.documents == 0

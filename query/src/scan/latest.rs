@@ -1,6 +1,6 @@
 //! A `$group` that needs only each device's latest reading, or its earliest.
 //!
-//! The roster tells the last hour of each device. Hours are visited from the end, each for just the
+//! The device index tells the last hour of each device. Hours are visited from the end, each for just the
 //! devices that may have readings there and have not yet had a match.
 
 use sonde_engine::Blocks;
@@ -55,14 +55,14 @@ impl Scan<'_> {
         let ends: Option<Vec<End>> = group.accumulators.iter().map(end).collect();
         let is_by_device = group.key.iter().all(|expr| self.identity.is_of_device(expr));
         let Some(ends) = ends.filter(|_| is_by_device) else { return Ok(None) };
-        let roster = self.snapshot.roster(self.collection, &self.readings.devices)?;
-        if roster.iter().any(|(device, ..)| self.may_lack_a_field(device)) {
+        let device_index = self.snapshot.device_index(self.collection, &self.readings.devices)?;
+        if device_index.iter().any(|(device, ..)| self.may_lack_a_field(device)) {
             return Ok(None);
         }
         for end in [End::Earliest, End::Latest] {
             // With no accumulators, any one reading of a device will do.
             if ends.contains(&end) || (ends.is_empty() && end == End::Latest) {
-                let devices = roster.iter().filter(|(device, ..)| !self.excludes(device));
+                let devices = device_index.iter().filter(|(device, ..)| !self.excludes(device));
                 let sought = devices.map(|(device, from, to)| Sought {
                     device,
                     hours: (from, to),

@@ -50,7 +50,7 @@ use entry::{Entries, Entry};
 pub use fragment::join_fragments;
 use layout::{Identity, Layouts, Paths};
 
-/// Trying so few hours costs less than asking the roster which of them to try.
+/// Trying so few hours costs less than asking the device index which of them to try.
 const FEW_HOURS: usize = 4;
 
 pub struct Scan<'a> {
@@ -110,8 +110,10 @@ impl<'a> Scan<'a> {
     fn hours(&self) -> Result<Vec<Hour>> {
         let mut hours = self.stored_hours()?;
         if hours.len() > FEW_HOURS && !self.readings.devices.is_all() {
-            let roster = self.snapshot.roster(self.collection, &self.readings.devices)?;
-            hours.retain(|hour| roster.iter().any(|(_, from, to)| (from..=to).contains(hour)));
+            let device_index =
+                self.snapshot.device_index(self.collection, &self.readings.devices)?;
+            hours
+                .retain(|hour| device_index.iter().any(|(_, from, to)| (from..=to).contains(hour)));
         }
         if self.readings.newest_first {
             hours.reverse();

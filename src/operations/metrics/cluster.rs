@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sonde_cluster::admin;
 use sonde_cluster::clock::Instant;
-use sonde_cluster::{Balancing, ClusterStatus, GroupStatus, NodeStatus, Role, Tally};
+use sonde_cluster::{Balancing, ClusterStatus, DataStats, GroupStatus, NodeStatus, Role};
 use sonde_ingest::{SourceState, SourceStatus};
 use sonde_query::JobStatus;
 use tokio::time::timeout;
@@ -94,14 +94,14 @@ fn sizes(page: &mut Page, ClusterStatus { shards, catalog, .. }: &ClusterStatus)
     let draining = shards.iter().map(|it| (label("shard", it.id), it.is_draining));
     page.family("sonde_shard_draining", "Whether it is being emptied.", draining);
 
-    let mut held: Vec<(Labels, Tally)> = Vec::new();
+    let mut held: Vec<(Labels, DataStats)> = Vec::new();
     for shard in shards {
         held.extend(shard.collections.iter().filter_map(|&(id, tally)| {
             let name = &catalog.collection_with(id).ok()?.name;
             Some((label("shard", shard.id).and("collection", name), tally))
         }));
     }
-    let mut gauge = |name, help, pick: fn(&Tally) -> u64| {
+    let mut gauge = |name, help, pick: fn(&DataStats) -> u64| {
         page.family(name, help, held.iter().map(|(place, it)| (place.clone(), pick(it))));
     };
     gauge("sonde_stored_bytes", "The size of one replica's part.", |it| it.bytes);

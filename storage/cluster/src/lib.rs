@@ -59,4 +59,4 @@ pub use router::read::{has_fine_times, read, route};
 pub use router::{ChunkWeight, ReadFrom, Retries, Route, Router, ShardReader, WriteConcern, weigh};
 pub use shard::{Corrections, CorrectionsBuilder, Identity, InsertGuard};
 pub use shard::{Fence, Partition, ShardSnapshot, Weight};
-pub use sonde_engine::{Tally, encode_batch};
+pub use sonde_engine::{DataStats, encode_batch};

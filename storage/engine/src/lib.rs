@@ -1,58 +1,51 @@
-//! One replica's data, on RocksDB.
+//! One replica's data: a log-structured store for readings and documents, on RocksDB.
 //!
-//! A [`Replica`] has no log of its own: whoever writes to it has logged the write first, and
-//! replays it after a crash.
+//! A [`Replica`] has no write-ahead log of its own. Its owner logs each write first, in Raft, and
+//! replays the log after a crash.
 //!
-//! 1. A written batch joins the in-memory **head** in arrival order, and is visible at once.
-//! 2. A **flush** sorts the head and appends, for each hour, a **run** of immutable **segments**:
-//!    neighbouring devices in compressed columns, with their summaries. One device's part of a
-//!    segment is a **block**. The runs enter the **directory** in one atomic write, together with
-//!    each device's first and last hour (the **roster**), plain documents and the caller's state.
-//! 3. A **scan** walks an hour's runs and the head side by side. Blocks of one device that overlap
-//!    in time are decoded and settled by the collection's rule; all others pass through undecoded, so
-//!    their summaries simply add.
+//! 1. A written batch is appended to the in-memory **head**, and is visible at once.
+//! 2. A **flush** sorts the head and writes one **run** for each hour. A run is a list of immutable
+//!    **segments**: neighbouring devices in compressed columns, with their summaries. One device's
+//!    part of a segment is a **block**. The runs enter the **directory** in one atomic write,
+//!    together with the device index, plain documents and the owner's state.
+//! 3. A **scan** walks an hour's runs and the head side by side. It decodes and deduplicates only
+//!    the blocks of one device that overlap in time, so the summaries of all blocks simply add.
 //! 4. **Compaction** is that same scan, written back as one run.
-//! 5. An **erasure** hides a region in all older runs, until a compaction has cut it out of them.
-//! 6. **Expiry** has a compaction rewrite old hours as **remnants**, which are segments with their
-//!    summaries and no readings, and delete still older ones. A segment that is smaller than its
-//!    summaries would be stays as it is.
+//! 5. A **range tombstone** hides a region in all older runs, until compaction cuts it out of them.
+//! 6. **Expiry** has compaction rewrite old hours as **summary segments**, which have no readings,
+//!    and delete still older hours.
 //!
-//! A [`Snapshot`] takes the head and RocksDB at one instant. `docs/format.md` has the bytes.
+//! For example, device `a` reports at 12:10 and 12:20, and sends 12:10 again after a flush:
+//!
+//! ```text
+//! write, write, flush    hour 12: run 0 [a 12:10, a 12:20]
+//! write, flush           hour 12: run 0 [a 12:10, a 12:20], run 1 [a 12:10]    a scan gives two
+//! compact                hour 12: run 2 [a 12:10, a 12:20]
+//! ```
+//!
+//! Each folder imports only from those to its left. `docs/format.md` has the stored bytes.
+//!
+//! ```text
+//! codec <- store <- segment <- directory <- head <- read <- stats <- replica
+//! ```
 
-mod blocks;
 mod codec;
-mod compaction;
 mod directory;
-mod documents;
-mod erasure;
 mod error;
-mod expiry;
-mod flush;
+mod harness;
 mod head;
-mod keys;
-mod pieces;
-mod probe;
-mod profile;
+mod read;
 mod replica;
-mod rewrite;
-mod roster;
-mod scan;
 mod segment;
-mod snapshot;
-mod staging;
+mod stats;
 mod store;
-mod tally;
 
-pub use blocks::Blocks;
-pub use codec::entry::{decode_batch, encode_batch};
-pub use compaction::Effort;
+pub use codec::batch::{decode_batch, encode_batch};
+pub use directory::DeviceIndex;
 pub use error::{Error, Result};
-pub use flush::Frozen;
-pub use probe::Probe;
-pub use replica::{HeadLoad, Replica};
-pub use roster::Roster;
-pub use scan::Scan;
-pub use segment::Remnant;
-pub use snapshot::Snapshot;
+pub use harness::SegmentHarness;
+pub use read::{Blocks, Scan, Snapshot};
+pub use replica::{Effort, FrozenHead, HeadLoad, Replica};
+pub use segment::SummarySegment;
+pub use stats::{Accuracy, DataStats, RangeStats};
 pub use store::Resources;
-pub use tally::{Census, Rigour, Tally};

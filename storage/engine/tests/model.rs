@@ -1,12 +1,13 @@
-//! A replica against a simple model, under duplicates, corrections, late data, erasures, flushes,
+//! A replica against a simple model, under duplicates, corrections, late data, deletes, flushes,
 //! compactions and restarts in seeded random order. The seed also picks the shard key and the
 //! conflict rule.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use bson::{Bson, DateTime, Document, bson, doc};
 use rand::prelude::*;
-use sonde_engine::{Effort, Replica, Resources, Rigour, decode_batch, encode_batch};
+use sonde_engine::{Accuracy, Effort, Replica, Resources, decode_batch, encode_batch};
 use sonde_model::{
     BatchBuilder, CollectionId, DeviceSet, HOUR_NANOS, Hour, Kind, MILLI_NANOS, Path,
 };
@@ -189,7 +190,7 @@ fn model_stats(model: &Model, span: Span) -> BTreeMap<Identity, Stats> {
     all
 }
 
-/// Once there have been erasures, or within a region, the roster may say too much.
+/// Once there have been deletes, or within a region, the device index may say too much.
 fn check(
     replica: &Replica,
     model: &Model,
@@ -200,7 +201,7 @@ fn check(
     model.retain(|id, _| {
         devices.contains(&id.0) && region.iter().all(|it| lies_in(it.ranges(), it.key(), id))
     });
-    let is_roster_exact = !has_erased && region.is_none();
+    let is_index_exact = !has_erased && region.is_none();
     let snapshot = region.into_iter().fold(replica.snapshot(), |all, region| all.within(region));
     let only_t = Projection::Only(vec![Path::dotted("t")]);
     let hours = snapshot.hours(COLLECTION, TimeRange::ALL)?;
@@ -210,13 +211,11 @@ fn check(
     for (device, hour) in model.keys().map(|(device, time)| (&device[..], Hour::of(*time))) {
         spans.entry(device).or_insert((device, hour, hour)).2 = hour;
     }
-    let roster = snapshot.roster(COLLECTION, devices)?;
+    let index = snapshot.device_index(COLLECTION, devices)?;
     for &(device, first, last) in spans.values() {
-        assert!(
-            roster.iter().any(|entry| entry.0 == device && entry.1 <= first && last <= entry.2)
-        );
+        assert!(index.iter().any(|entry| entry.0 == device && entry.1 <= first && last <= entry.2));
     }
-    assert!(!is_roster_exact || roster.iter().eq(spans.into_values()));
+    assert!(!is_index_exact || index.iter().eq(spans.into_values()));
 
     let mut raw = Model::new();
     for &hour in &hours {
@@ -268,7 +267,7 @@ fn check(
     Ok(())
 }
 
-fn check_census(
+fn check_stats(
     replica: &Replica,
     model: &Model,
     key: ShardKey,
@@ -276,13 +275,13 @@ fn check_census(
 ) -> sonde_engine::Result<()> {
     let count = |range| readings(model).filter(|it| lies_in(range, key, it.0)).count() as u64;
     let expected: Vec<u64> = ranges.chunks(1).map(count).collect();
-    let exact = replica.census(COLLECTION, key, ranges, Rigour::Exact)?;
-    assert_eq!(Vec::from_iter(exact.iter().map(|census| census.tally.readings)), expected);
-    let rough = replica.census(COLLECTION, key, ranges, Rigour::Rough)?;
-    for (census, readings) in rough.iter().zip(expected) {
-        assert!(readings <= census.tally.readings && census.steady_bytes.min(1) == readings.min(1));
-        assert_eq!(census.tally.readings == 0, readings == 0);
-        assert!(readings > 0 || census.tally.bytes == 0);
+    let estimates = replica.range_stats(COLLECTION, key, ranges, Accuracy::Estimate)?;
+    let exact = replica.range_stats(COLLECTION, key, ranges, Accuracy::Exact)?;
+    assert_eq!(Vec::from_iter(exact.iter().map(|stats| stats.totals.readings)), expected);
+    for (stats, readings) in estimates.iter().zip(expected) {
+        assert!(readings <= stats.totals.readings && stats.steady_bytes.min(1) == readings.min(1));
+        assert_eq!(stats.totals.readings == 0, readings == 0);
+        assert!(readings > 0 || stats.totals.bytes == 0);
     }
     Ok(())
 }
@@ -297,7 +296,7 @@ impl Entry {
     fn apply(&self, replica: &Replica, rule: OnConflict) -> sonde_engine::Result<()> {
         match self {
             Self::Write(batch) => replica.write_readings(COLLECTION, rule, &decode_batch(batch)?),
-            Self::Erase(region) => replica.erase(COLLECTION, region.clone()),
+            Self::Erase(region) => replica.delete_region(COLLECTION, region.clone()),
         }
         Ok(())
     }
@@ -313,7 +312,7 @@ fn run(seed: u64, workload: &Workload, steps: usize) -> sonde_engine::Result<()>
     let rule = if seed.is_multiple_of(2) { OnConflict::Keep } else { OnConflict::Merge };
     // A frozen head goes with how much of the log it has.
     let (mut log, mut frozen) = (Vec::<Entry>::new(), None);
-    // These seldom change, so that what a census keeps is put to use.
+    // These seldom change, so that what the cache of stats keeps is put to use.
     let (mut counted, mut has_erased) = (ranges(&mut rng, key, workload), false);
     for _ in 0..steps {
         match rng.random_range(0..15) {
@@ -344,8 +343,10 @@ fn run(seed: u64, workload: &Workload, steps: usize) -> sonde_engine::Result<()>
                 let (head, index) = frozen.take().unwrap_or_else(|| (replica.freeze(), log.len()));
                 replica.flush(head, &index.to_le_bytes())?;
             }
-            9 => replica
-                .compact(if rng.random() { Effort::Idle } else { Effort::Full }, &|| false)?,
+            9 => {
+                let effort = if rng.random() { Effort::Idle } else { Effort::Full };
+                replica.compact(effort, Instant::now(), &|| false)?;
+            }
             10 => {
                 drop(replica);
                 (replica, frozen) = (Replica::open(folder.path(), &resources)?, None);
@@ -378,11 +379,13 @@ fn run(seed: u64, workload: &Workload, steps: usize) -> sonde_engine::Result<()>
                 }
             }
         }
-        // A tally is a census of other ranges, so each makes the other start anew.
-        if rng.random_bool(0.3) {
-            assert_eq!(replica.tally(COLLECTION)?.readings, readings(&model).count() as u64);
+        // Asking for other ranges makes the cache count anew, and not asking lets changes pile up.
+        match rng.random_range(0..10) {
+            0..2 => check_stats(&replica, &model, key, &[KeyRange::all()])?,
+            2..5 => continue,
+            _ => {}
         }
-        check_census(&replica, &model, key, &counted)?;
+        check_stats(&replica, &model, key, &counted)?;
     }
     check(&replica, &model, (&DeviceSet::all(), None), has_erased)
 }

@@ -1,11 +1,13 @@
 //! Single behaviours of a replica, and its decoder on damaged input.
 
+use std::time::{Duration, Instant};
+
 use bson::{DateTime, Document, bson, doc};
 use rand::prelude::*;
-use sonde_engine::{Effort, Replica, Resources, Tally, decode_batch, encode_batch};
+use sonde_engine::{Accuracy, DataStats, Effort, Replica, Resources, decode_batch, encode_batch};
 use sonde_model::OnConflict::{Keep, Merge};
 use sonde_model::{Batch, BatchBuilder, CollectionId, KeyRange, ReadingsSpec, TimeRange, key};
-use sonde_model::{DeviceSet, Hour, Region, ShardKey};
+use sonde_model::{DeviceSet, Expiry, Hour, Region, ShardKey};
 use tempfile::TempDir;
 
 const COLLECTION: CollectionId = CollectionId(0);
@@ -16,6 +18,12 @@ fn open(folder: &TempDir) -> Replica {
 
 fn flush(replica: &Replica) {
     replica.flush(replica.freeze(), b"state").expect("a flush");
+}
+
+fn totals(replica: &Replica) -> DataStats {
+    let all = [KeyRange::all()];
+    replica.range_stats(COLLECTION, ShardKey::Device, &all, Accuracy::Exact).expect("stats")[0]
+        .totals
 }
 
 /// Readings of one device at one time.
@@ -33,8 +41,7 @@ fn batch(values: &[Document]) -> Batch {
 fn only_changed_values_count_as_overwrites_wherever_the_copies_are() {
     let folder = TempDir::new().unwrap();
     let replica = open(&folder);
-    let counts =
-        || replica.tally(COLLECTION).map(|tally| (tally.readings, tally.overwrites)).unwrap();
+    let counts = || (totals(&replica).readings, totals(&replica).overwrites);
     replica.write_readings(
         COLLECTION,
         Merge,
@@ -47,7 +54,7 @@ fn only_changed_values_count_as_overwrites_wherever_the_copies_are() {
     assert_eq!(counts(), (1, 1));
     flush(&replica);
     assert_eq!(counts(), (1, 1));
-    replica.compact(Effort::Full, &|| false).unwrap();
+    replica.compact(Effort::Full, Instant::now(), &|| false).unwrap();
     assert_eq!(counts(), (1, 1));
 }
 
@@ -55,8 +62,7 @@ fn only_changed_values_count_as_overwrites_wherever_the_copies_are() {
 fn a_replacement_counts_as_an_overwrite_only_of_the_readings_that_it_lacks() {
     let folder = TempDir::new().unwrap();
     let replica = open(&folder);
-    let counts =
-        || replica.tally(COLLECTION).map(|tally| (tally.readings, tally.overwrites)).unwrap();
+    let counts = || (totals(&replica).readings, totals(&replica).overwrites);
     replica.write_readings(COLLECTION, Keep, &batch(&[doc! {"t": 10}, doc! {"h": 40}]));
     flush(&replica);
     assert_eq!(counts(), (2, 0));
@@ -102,12 +108,12 @@ fn a_dropped_collection_leaves_nothing_and_spares_its_neighbour() {
     flush(&replica);
     drop(replica);
     let replica = open(&folder);
-    assert_eq!(replica.tally(COLLECTION).unwrap(), Tally::default());
+    assert_eq!(totals(&replica), DataStats::default());
     assert_eq!(replica.snapshot().hours(neighbour, TimeRange::ALL).unwrap().len(), 1);
 }
 
 #[test]
-fn the_roster_grows_across_pages_and_flushes() {
+fn the_device_index_grows_across_pages_and_flushes() {
     let (folder, spec) = (TempDir::new().unwrap(), ReadingsSpec::default());
     let replica = open(&folder);
     // Each hour brings devices that fall between the earlier ones.
@@ -121,8 +127,8 @@ fn the_roster_grows_across_pages_and_flushes() {
         flush(&replica);
     }
     let hours = |devices: &DeviceSet| -> Vec<(i32, i32)> {
-        let roster = replica.snapshot().roster(COLLECTION, devices).unwrap();
-        roster.iter().map(|(_, first, last)| (first.0, last.0)).collect()
+        let device_index = replica.snapshot().device_index(COLLECTION, devices).unwrap();
+        device_index.iter().map(|(_, first, last)| (first.0, last.0)).collect()
     };
     let expected = (0..15_000).map(|n| if n % 1000 == 0 { (0, 2) } else { (n % 3, n % 3) });
     assert_eq!(hours(&DeviceSet::all()), expected.collect::<Vec<_>>());
@@ -150,10 +156,10 @@ fn a_damaged_batch_is_refused_or_safe_to_store() {
         }
     }
     assert!((1..5000).contains(&refused));
-    let before = replica.tally(COLLECTION).unwrap().readings;
+    let before = totals(&replica).readings;
     flush(&replica);
     replica.write_readings(COLLECTION, Merge, &batch(&readings));
-    assert_eq!(replica.tally(COLLECTION).unwrap().readings, before);
+    assert_eq!(totals(&replica).readings, before);
 }
 
 #[test]
@@ -182,14 +188,14 @@ fn a_large_head_leaves_its_memory_and_none_of_its_readings_to_the_next() {
     replica.write_readings(COLLECTION, Merge, &batch(&[doc! {"t": 9, "other": 1}]));
     let load = replica.head_load();
     assert_eq!((load.active_rows, load.held_bytes()), (1, full));
-    let tally = replica.tally(COLLECTION).unwrap();
-    assert_eq!((tally.readings, tally.overwrites), (650_000, 1));
+    let stats = totals(&replica);
+    assert_eq!((stats.readings, stats.overwrites), (650_000, 1));
 
     fill(650..1300);
     flush(&replica);
     replica.release_spare();
     assert_eq!(replica.head_load().held_bytes(), 0);
-    assert_eq!(replica.tally(COLLECTION).unwrap().readings, 1_300_000);
+    assert_eq!(totals(&replica).readings, 1_300_000);
 }
 
 #[test]
@@ -199,10 +205,66 @@ fn a_full_compaction_forgets_the_name_of_a_device_that_has_nothing_left() {
     let readings = batch(&["a", "b", "c"].map(|device| doc! {"deviceId": device}));
     replica.write_readings(COLLECTION, Keep, &readings);
     let erased = KeyRange::with_prefix(key::of(&bson!("b")));
-    replica.erase(COLLECTION, Region::new(ShardKey::Device, vec![erased]));
+    replica.delete_region(COLLECTION, Region::new(ShardKey::Device, vec![erased]));
     flush(&replica);
-    replica.compact(Effort::Full, &|| false).unwrap();
-    let roster = replica.snapshot().roster(COLLECTION, &DeviceSet::all()).unwrap();
-    let named = Vec::from_iter(roster.iter().map(|entry| entry.0.to_vec()));
+    replica.compact(Effort::Full, Instant::now(), &|| false).unwrap();
+    let device_index = replica.snapshot().device_index(COLLECTION, &DeviceSet::all()).unwrap();
+    let named = Vec::from_iter(device_index.iter().map(|entry| entry.0.to_vec()));
     assert_eq!(named, ["a", "c"].map(|device| key::of(&device.into())));
+}
+
+#[test]
+fn state_pages_count_from_their_flush_and_go_with_their_collection() {
+    let folder = TempDir::new().unwrap();
+    let replica = open(&folder);
+    let pages = || replica.flushed_state_pages(COLLECTION).unwrap();
+    replica.write_state_page(COLLECTION, b"2", Some(b"two".into()));
+    replica.write_state_page(COLLECTION, b"1", Some(b"one".into()));
+    let frozen = replica.freeze();
+    replica.write_state_page(COLLECTION, b"1", None);
+    assert!(pages().is_empty());
+    replica.flush(frozen, b"state").unwrap();
+    assert_eq!(pages(), [b"one", b"two"]);
+    flush(&replica);
+    assert_eq!(pages(), [b"two"]);
+    replica.drop_collection(COLLECTION);
+    flush(&replica);
+    assert!(pages().is_empty());
+}
+
+#[test]
+fn a_busy_replica_merges_an_hour_once_it_has_gained_nothing_for_two_minutes() {
+    let folder = TempDir::new().unwrap();
+    let replica = open(&folder);
+    let start = Instant::now();
+    let copies_after_compacting_at = |seconds| {
+        replica.compact(Effort::Busy, start + Duration::from_secs(seconds), &|| false).unwrap();
+        let all = [KeyRange::all()];
+        let stats = replica.range_stats(COLLECTION, ShardKey::Device, &all, Accuracy::Estimate);
+        stats.unwrap()[0].totals.readings
+    };
+    for (seconds, copies) in [(0, 1), (100, 2), (200, 3)] {
+        replica.write_readings(COLLECTION, Keep, &batch(&[doc! {"t": 1}]));
+        flush(&replica);
+        assert_eq!(copies_after_compacting_at(seconds), copies);
+    }
+    assert_eq!([320, 321].map(copies_after_compacting_at), [3, 1]);
+}
+
+#[test]
+fn the_stats_follow_expiry() {
+    let folder = TempDir::new().unwrap();
+    let replica = open(&folder);
+    for hour in 0..3 {
+        let time = vec![Hour(hour).start()];
+        replica.write_readings(COLLECTION, Keep, &Batch { time, ..batch(&[doc! {"t": 1}]) });
+    }
+    assert_eq!(totals(&replica).readings, 3);
+    // An hour that has only its summaries still counts.
+    for (raw, summaries, left) in [(2, 0, 3), (2, 1, 2), (3, 3, 0)] {
+        replica.expire(COLLECTION, Expiry { raw: Hour(raw), summaries: Hour(summaries) });
+        flush(&replica);
+        replica.compact(Effort::Busy, Instant::now(), &|| false).unwrap();
+        assert_eq!(totals(&replica).readings, left);
+    }
 }

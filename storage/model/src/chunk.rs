@@ -1,4 +1,4 @@
-//! How a collection's line is cut into chunks, and which shard holds each.
+//! How a collection's key space is divided into chunks, and which shard holds each.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,8 +7,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::batch::Batch;
-use crate::range::KeyRange;
-use crate::shard_key::{Point, ShardKey};
+use crate::keyspace::{KeyRange, Point, ShardKey};
+use crate::time::Hour;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ShardId(pub u32);
@@ -27,12 +27,12 @@ pub struct Chunk {
     pub stamp: u32,
 }
 
-/// A collection's chunks in order. They cover the whole line.
+/// A collection's chunks in order. They cover the whole key space.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ChunkMap(Vec<Chunk>);
 
 impl ChunkMap {
-    /// Cuts the line at sorted points, and gives each piece to its `owner`.
+    /// Splits the key space at sorted points, and gives each chunk to its `owner`.
     pub fn new(cuts: &[Point], stamp: u32, mut owner: impl FnMut(&KeyRange) -> ShardId) -> Self {
         let mins = [Point::min()].into_iter().chain(cuts.iter().cloned());
         let maxes = cuts.iter().cloned().chain([Point::max()]);
@@ -44,7 +44,7 @@ impl ChunkMap {
         &self.0
     }
 
-    /// The end of the line counts as part of the last chunk.
+    /// The end of the key space counts as part of the last chunk.
     pub fn containing(&self, point: &Point) -> &Chunk {
         &self.0[self.0.partition_point(|chunk| chunk.range.max <= *point).min(self.0.len() - 1)]
     }
@@ -88,7 +88,8 @@ impl ChunkMap {
 
     /// The shards that hold any of the sorted, disjoint `wanted`, each with the chunks that do.
     pub fn target(&self, wanted: &[KeyRange]) -> Vec<(ShardId, Vec<KeyRange>)> {
-        let (mut parts, mut next) = (BTreeMap::<ShardId, Vec<KeyRange>>::new(), 0);
+        let mut parts = BTreeMap::<ShardId, Vec<KeyRange>>::new();
+        let mut next = 0;
         for span in wanted.iter().map(|range| self.span(range)) {
             for chunk in &self.0[span.start.max(next).min(span.end)..span.end] {
                 parts.entry(chunk.shard).or_default().push(chunk.range.clone());
@@ -107,5 +108,31 @@ impl ChunkMap {
             rows[self.0[place as usize].shard.0 as usize].push(row as u32);
         }
         Some((0..).map(ShardId).zip(rows).filter(|(_, rows)| !rows.is_empty()).collect())
+    }
+}
+
+impl KeyRange {
+    /// For each row of a batch, which of the sorted, disjoint `ranges` holds it. `None` if some
+    /// row is in none of them.
+    pub fn locate(ranges: &[&Self], shard_key: ShardKey, batch: &Batch) -> Option<Vec<u32>> {
+        let mut point = Vec::new();
+        // A device's rows in one batch are nearly always in one hour.
+        let mut known: Vec<Option<(Hour, u32)>> = vec![None; batch.devices.len()];
+        let mut places = Vec::with_capacity(batch.len());
+        for (&device, &time) in batch.device.iter().zip(&batch.time) {
+            let hour = Hour::of(time);
+            let place = match known[device as usize] {
+                Some((known_hour, place)) if known_hour == hour => place,
+                _ => {
+                    shard_key.write_point(batch.devices.get(device), hour, &mut point);
+                    let at = ranges.partition_point(|range| range.max.0 <= point);
+                    ranges.get(at).filter(|range| range.min.0 <= point)?;
+                    known[device as usize] = Some((hour, at as u32));
+                    at as u32
+                }
+            };
+            places.push(place);
+        }
+        Some(places)
     }
 }

@@ -1,15 +1,16 @@
-//! Exact summaries of settled readings.
+//! Exact summaries of deduplicated readings.
 //!
-//! A summary derives from identified readings and is never incremented, so a resend cannot count
-//! twice. It is kept for each column, that is for each path *and type*: integers sum apart from
+//! A summary is computed from a sorted batch and never incremented, so a resend cannot
+//! count twice. It is kept for each column, that is for each path *and type*: integers sum apart from
 //! doubles, and a reader sees when a field holds a type that its question cannot ignore.
 
-use std::cmp::{max_by, min_by};
+use std::cmp::{Ordering, max_by, min_by};
 use std::ops::Range;
 
-use crate::batch::{Batch, Column, Dictionary, Field, Kind, Presence};
-use crate::order::compare_doubles;
+use crate::batch::{Batch, Column, Field, Kind, Presence, cell_to_f64};
+use crate::dictionary::Dictionary;
 use crate::time::{BUCKET_NANOS, HOUR_NANOS};
+use crate::value::order::compare_doubles;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Span {
@@ -49,7 +50,7 @@ pub struct Summaries {
 }
 
 /// The parts of a [`Summary`] as lists, each with a value for each of `entries`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct ColumnSummaries {
     pub field: Field,
     /// The entries in which some reading has the field.
@@ -101,12 +102,9 @@ impl Summary {
     }
 
     /// The summary of its cells and `later`'s. Both count `before` and `after` in the same entry.
-    fn then(self, later: Self, kind: Kind) -> Self {
+    fn followed_by(self, later: Self, kind: Kind) -> Self {
         let order = |a: &i64, b: &i64| match kind {
-            Kind::Double => {
-                let [a, b] = [a, b].map(|&cell| f64::from_bits(cell as u64));
-                compare_doubles(a, b).then(a.total_cmp(&b))
-            }
+            Kind::Double => total_order(&cell_to_f64(*a), &cell_to_f64(*b)),
             _ => a.cmp(b),
         };
         let sum = match (self.sum, later.sum) {
@@ -146,15 +144,19 @@ impl Summary {
     }
 }
 
+/// MongoDB's order, with -0.0 before 0.0 so that a minimum does not depend on the order of arrival.
+fn total_order(a: &f64, b: &f64) -> Ordering {
+    compare_doubles(*a, *b).then(a.total_cmp(b))
+}
+
+/// The cells of the least and greatest double, and the sum.
 #[inline(always)]
 fn double_statistics(cells: &[i64]) -> (i64, i64, Sum) {
-    let values = cells.iter().map(|&cell| f64::from_bits(cell as u64));
+    let values = cells.iter().copied().map(cell_to_f64);
     let join = |(min, max, sum): (f64, f64, f64), (low, high, term): (f64, f64, f64)| {
         (if low < min { low } else { min }, if high > max { high } else { max }, sum + term)
     };
-    let alone = |cell: i64| {
-        (f64::from_bits(cell as u64), f64::from_bits(cell as u64), f64::from_bits(cell as u64))
-    };
+    let alone = |cell: i64| (cell_to_f64(cell), cell_to_f64(cell), cell_to_f64(cell));
     // Independent lanes let the processor overlap the steps.
     let (mut mins, mut maxes, mut sums) = ([f64::INFINITY; 4], [f64::NEG_INFINITY; 4], [0.0; 4]);
     let (chunks, rest) = cells.as_chunks::<4>();
@@ -172,9 +174,8 @@ fn double_statistics(cells: &[i64]) -> (i64, i64, Sum) {
     }
     // Plain comparisons pass over NaN, and do not tell -0.0 from 0.0.
     if sum.is_nan() || (min == 0.0 && max == 0.0) {
-        let order = |a: &f64, b: &f64| compare_doubles(*a, *b).then(a.total_cmp(b));
-        min = values.clone().min_by(order).unwrap_or(min);
-        max = values.max_by(order).unwrap_or(max);
+        min = values.clone().min_by(total_order).unwrap_or(min);
+        max = values.max_by(total_order).unwrap_or(max);
     }
     (min.to_bits() as i64, max.to_bits() as i64, Sum::Real(sum))
 }
@@ -189,7 +190,7 @@ impl Summaries {
         self.device.is_empty()
     }
 
-    /// Summarises a settled batch.
+    /// Summarises a sorted batch.
     pub fn of(batch: &Batch, span: Span) -> Self {
         let entries = Self::entries(batch, span);
         let columns = batch.columns.iter().filter(|column| column.is_summarised());
@@ -225,7 +226,7 @@ impl Summaries {
         }
     }
 
-    /// The ascending `entries`, with no text of the others. Devices keep their numbers, and a
+    /// The ascending `entries`, with none of the others' text. Devices keep their numbers, and a
     /// column that only the others have stays, empty.
     pub fn take(&self, entries: &[usize]) -> Self {
         let groups = Vec::from_iter(entries.iter().map(|&entry| entry..entry + 1));
@@ -255,7 +256,8 @@ impl Summaries {
                     let after = part.after + readings(entry + 1..group.end);
                     Some(Summary { before, after, ..part })
                 });
-                if let Some(whole) = parts.reduce(|earlier, later| earlier.then(later, kind)) {
+                if let Some(whole) = parts.reduce(|earlier, later| earlier.followed_by(later, kind))
+                {
                     joined.push(new, whole);
                 }
             }
@@ -290,22 +292,7 @@ impl Summaries {
 
 impl ColumnSummaries {
     pub fn new(field: Field) -> Self {
-        let (entries, dictionary, count, before, after, whole, real) = Default::default();
-        let (first, last, min, max) = Default::default();
-        Self {
-            field,
-            entries,
-            count,
-            before,
-            after,
-            first,
-            last,
-            min,
-            max,
-            whole,
-            real,
-            dictionary,
-        }
+        Self { field, ..Self::default() }
     }
 
     #[inline]
@@ -356,7 +343,8 @@ impl ColumnSummaries {
     }
 
     fn of(column: &Column, entries: &[Range<usize>], batch_len: usize) -> Self {
-        let (kind, mut out) = (column.field.kind, Self::new(column.field.clone()));
+        let kind = column.field.kind;
+        let mut out = Self::new(column.field.clone());
         if column.cells.len() == batch_len {
             for (entry, rows) in (0..).zip(entries) {
                 out.push(entry, Summary::of(&column.cells[rows.clone()], kind));

@@ -19,6 +19,9 @@ pub const MAX_TIME: i64 = 9_214_646_400_000_000_000 - 1;
 pub struct Hour(pub i32);
 
 impl Hour {
+    /// The first and last of all hours.
+    pub const ALL: (Self, Self) = (Self(i32::MIN), Self(i32::MAX));
+
     #[inline]
     pub fn of(time: i64) -> Self {
         Self(time.div_euclid(HOUR_NANOS) as i32)
@@ -44,6 +47,36 @@ impl fmt::Display for Hour {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let start = bson::DateTime::from_millis(self.start() / MILLI_NANOS);
         f.write_str(&start.try_to_rfc3339_string().map_err(|_| fmt::Error)?)
+    }
+}
+
+/// Nanoseconds from `first` to `last`, both included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TimeRange {
+    pub first: i64,
+    pub last: i64,
+}
+
+impl TimeRange {
+    pub const ALL: Self = Self { first: MIN_TIME, last: MAX_TIME };
+
+    pub fn is_empty(self) -> bool {
+        self.first > self.last
+    }
+
+    #[inline]
+    pub fn overlaps(self, other: Self) -> bool {
+        self.first <= other.last && other.first <= self.last
+    }
+
+    #[inline]
+    pub fn covers(self, other: Self) -> bool {
+        self.first <= other.first && other.last <= self.last
+    }
+
+    /// The first and last hour that the range touches.
+    pub fn hours(self) -> (Hour, Hour) {
+        (Hour::of(self.first), Hour::of(self.last))
     }
 }
 

@@ -4,7 +4,7 @@ use crate::clock::Instant;
 use std::time::Duration;
 
 use futures::future::join_all;
-use sonde_model::{CollectionId, Expiry, Keep, ReadingsSpec, Retention};
+use sonde_model::{CollectionId, Expiry, ReadingsSpec, Retention, RetentionChange};
 
 use crate::catalog::{Change, Collection};
 use crate::error::{Error, Result};
@@ -15,7 +15,11 @@ use crate::shard::Command;
 const TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Changes how long a collection keeps its data, and expires what is older than that.
-pub async fn retain(router: &Router, collection: CollectionId, keep: Keep) -> Result<()> {
+pub async fn retain(
+    router: &Router,
+    collection: CollectionId,
+    keep: RetentionChange,
+) -> Result<()> {
     keep.check().map_err(|why| Error::Invalid(why.to_string()))?;
     let now = super::expiry_time::expiry_time(router);
     router.change(Change::Retain { collection, keep, now }).await?;
@@ -35,7 +39,7 @@ pub(crate) async fn advance_expiry(router: &Router) -> Result<()> {
     let now = super::expiry_time::expiry_time(router);
     for due in router.catalog().collections.iter() {
         if due.retention().at(now) != due.retention() {
-            let keep = Keep::default();
+            let keep = RetentionChange::default();
             router.change(Change::Retain { collection: due.id, keep, now }).await?;
         }
     }

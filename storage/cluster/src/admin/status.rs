@@ -7,7 +7,7 @@ use bson::DateTime;
 use futures::future::join_all;
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
-use sonde_engine::Tally;
+use sonde_engine::DataStats;
 use sonde_model::{CollectionId, ShardId};
 
 use super::warnings;
@@ -54,7 +54,7 @@ pub struct ShardStatus {
     pub group: GroupStatus,
     pub chunks: usize,
     /// Empty if no member answered.
-    pub collections: Vec<(CollectionId, Tally)>,
+    pub collections: Vec<(CollectionId, DataStats)>,
     /// Readings a second, over the last ten seconds.
     pub writes: f64,
 }
@@ -221,9 +221,9 @@ async fn count(router: &Router, mut shard: ShardStatus, is_exact: bool) -> Shard
     for member in members.into_iter().filter(|member| member.role <= Role::Secondary) {
         let call = Weigh { shard: shard.id, generation: router.catalog().generation, is_exact };
         if let Ok(chunks) = router.call(member.node, call).await {
-            let mut tallies = BTreeMap::<_, Tally>::new();
+            let mut tallies = BTreeMap::<_, DataStats>::new();
             for ChunkWeight { collection, weight, .. } in chunks {
-                *tallies.entry(collection).or_default() += weight.census.tally;
+                *tallies.entry(collection).or_default() += weight.stats.totals;
                 shard.writes += weight.writes[0];
             }
             shard.collections = tallies.into_iter().collect();

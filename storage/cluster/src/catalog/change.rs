@@ -3,7 +3,9 @@
 use bson::DateTime;
 use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
-use sonde_model::{CollectionId, Expiry, Keep, KeyRange, Namespace, Point, ReadingsSpec, ShardId};
+use sonde_model::{
+    CollectionId, Expiry, KeyRange, Namespace, Point, ReadingsSpec, RetentionChange, ShardId,
+};
 
 use super::{Catalog, Migration, Move, Placement, RecordUpdate, ZoneRange};
 use super::{chunks, collections, format_2, retention, topology};
@@ -72,7 +74,7 @@ pub enum Change {
     /// Sets how long a collection keeps its data, and expires what is older than that at `now`.
     Retain {
         collection: CollectionId,
-        keep: Keep,
+        keep: RetentionChange,
         now: DateTime,
     },
     /// A compare-and-set on the time that expiry goes by, so that it undoes no confirmation.

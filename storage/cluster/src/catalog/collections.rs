@@ -116,7 +116,7 @@ pub(super) fn create(
     let shards = catalog.shards_for(None).len();
     let cuts = match spec.as_ref().map(|spec| spec.shard_key) {
         Some(ShardKey::DeviceAndTime | ShardKey::Device) if catalog.shards.len() > 1 => None,
-        key => Some(key.map_or_else(Vec::new, |key| key.first_cuts(Vec::new(), shards))),
+        key => Some(key.map_or_else(Vec::new, |key| key.initial_split_points(Vec::new(), shards))),
     };
     let id = add(catalog, name, spec, false)?;
     cuts.map_or(Ok(()), |cuts| chunks::cut(catalog, id, cuts))

@@ -1,7 +1,7 @@
 //! Collections' retention. The watermarks advance here first, and the shards follow.
 
 use bson::DateTime;
-use sonde_model::{CollectionId, Expiry, Keep, Retention};
+use sonde_model::{CollectionId, Expiry, Retention, RetentionChange};
 
 use super::{Catalog, Collection};
 use crate::error::{Error, Result};
@@ -24,7 +24,7 @@ impl Catalog {
 pub(super) fn retain(
     catalog: &mut Catalog,
     id: CollectionId,
-    keep: Keep,
+    keep: RetentionChange,
     now: DateTime,
 ) -> Result<()> {
     let collection = catalog.collection_with(id)?;

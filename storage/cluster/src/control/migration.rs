@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fail::fail_point;
-use sonde_engine::Rigour;
+use sonde_engine::Accuracy;
 use sonde_model::{Retention, ShardId};
 use tokio::sync::mpsc;
 
@@ -139,8 +139,9 @@ impl Run<'_> {
         let (shard, began) = (self.shard.clone(), Instant::now());
         let chunks: Vec<_> = record.map()?.on(from).cloned().collect();
         let weigh = move || {
-            let weights = chunks.iter().zip(shard.weigh(collection, &chunks, Rigour::Rough)?);
-            Ok(weights.filter(|it| range.covers(it.0)).map(|it| it.1.census.tally.bytes).sum())
+            let weights =
+                chunks.iter().zip(shard.weigh(collection, &chunks, Accuracy::Estimate)?);
+            Ok(weights.filter(|it| range.covers(it.0)).map(|it| it.1.stats.totals.bytes).sum())
         };
         let bytes = blocking(weigh).await?;
         while self.shard.has_staged(collection) && began.elapsed() < STAGING_TIMEOUT {

@@ -44,7 +44,7 @@ pub async fn cut(router: &Router, collection: &Collection, sample: Vec<&[u8]>) -
         return Ok(());
     }
     let shards = router.catalog().shards_for(None).len();
-    let cuts = readings_spec(collection)?.shard_key.first_cuts(sample, shards);
+    let cuts = readings_spec(collection)?.shard_key.initial_split_points(sample, shards);
     router.change(Change::Cut { collection: collection.id, cuts }).await
 }
 

@@ -2,7 +2,7 @@
 
 use bson::Document;
 use serde::{Deserialize, Serialize};
-use sonde_engine::Rigour;
+use sonde_engine::Accuracy;
 use sonde_model::{CollectionId, KeyRange, ShardId};
 
 use crate::catalog::Collection;
@@ -30,7 +30,7 @@ impl PlainSize {
             let all = [KeyRange::all()];
             // This fails if the collection has moved away, where it would weigh nothing.
             shard.snapshot(self.collection, &all)?;
-            Ok(shard.weigh(self.collection, &all, Rigour::Exact)?[0].census.tally.bytes)
+            Ok(shard.weigh(self.collection, &all, Accuracy::Exact)?[0].stats.totals.bytes)
         })
         .await
     }
@@ -85,5 +85,5 @@ pub async fn size_if_primary(router: &Router, collection: &Collection) -> Result
     let call = Weigh { shard, generation: router.catalog().generation, is_exact: false };
     let chunks = router.call(node, call).await?;
     let chunk = chunks.iter().find(|chunk| chunk.collection == collection.id);
-    Ok(chunk.map(|chunk| chunk.weight.census.tally.bytes))
+    Ok(chunk.map(|chunk| chunk.weight.stats.totals.bytes))
 }

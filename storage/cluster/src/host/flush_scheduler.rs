@@ -214,7 +214,11 @@ impl FlushScheduler {
         blocking(move || {
             let mut outcome = Ok(());
             for group in this.sound_groups() {
-                let compacted = group.machine().replica().compact(effort, &|| this.is_stopping());
+                let compacted =
+                    group
+                        .machine()
+                        .replica()
+                        .compact(effort, Instant::now().into_std(), &|| this.is_stopping());
                 let compacted = compacted.map_err(Error::from).inspect_err(|e| group.note_fault(e));
                 outcome = outcome.and(compacted);
             }

@@ -10,7 +10,7 @@ use openraft::EntryPayload;
 use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine, SnapshotMeta};
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
 use serde::{Deserialize, Serialize};
-use sonde_engine::{Frozen, Replica};
+use sonde_engine::{FrozenHead, Replica};
 
 use super::encoding::{Applied, LogId, StoredMembership};
 use super::progress::Progress;
@@ -167,7 +167,7 @@ impl RaftStateMachine<Types> for Applier {
 
 pub(super) struct Flush {
     machine: Arc<dyn StateMachine>,
-    frozen: Option<Frozen>,
+    frozen: Option<FrozenHead>,
     saved: Result<Vec<u8>>,
     applied: Applied,
     log_bytes: u64,

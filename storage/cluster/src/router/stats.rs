@@ -1,7 +1,7 @@
 //! Asking shards how large and how busy their chunks are.
 
 use serde::{Deserialize, Serialize};
-use sonde_engine::Rigour;
+use sonde_engine::Accuracy;
 use sonde_model::{CollectionId, KeyRange, Point, ShardId};
 
 use super::Router;
@@ -49,17 +49,17 @@ impl Weigh {
         };
         let shard =
             current.map_or_else(|| router.host.replicas.shard(self.shard).map(|it| it.1), Ok)?;
-        let (catalog, rigour) =
-            (router.catalog(), if self.is_exact { Rigour::Exact } else { Rigour::Rough });
+        let (catalog, accuracy) =
+            (router.catalog(), if self.is_exact { Accuracy::Exact } else { Accuracy::Estimate });
         blocking(move || {
             let mut chunks = Vec::new();
             for collection in catalog.collections.iter() {
                 let ranges = collection.chunks.iter().flat_map(|map| map.on(self.shard));
                 let (collection, ranges) = (collection.id, Vec::from_iter(ranges.cloned()));
-                let mut weights = shard.weigh(collection, &ranges, rigour)?;
+                let mut weights = shard.weigh(collection, &ranges, accuracy)?;
                 // Files do not divide by chunk, so the first is given all.
                 if let Some(first) = weights.first_mut().filter(|_| self.is_exact) {
-                    first.census.tally.disk_bytes = shard.disk_bytes(collection);
+                    first.stats.totals.disk_bytes = shard.disk_bytes(collection);
                 }
                 let chunk = |(range, weight)| ChunkWeight { collection, range, weight };
                 chunks.extend(ranges.into_iter().zip(weights).map(chunk));

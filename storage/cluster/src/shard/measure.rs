@@ -3,7 +3,7 @@
 use crate::clock::Instant;
 
 use serde::{Deserialize, Serialize};
-use sonde_engine::{Census, Rigour, Tally};
+use sonde_engine::{Accuracy, DataStats, RangeStats};
 use sonde_model::{CollectionId, KeyRange, Point};
 
 use super::Shard;
@@ -11,7 +11,7 @@ use crate::error::Result;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Weight {
-    pub census: Census,
+    pub stats: RangeStats,
     /// Readings a second, over the last ten seconds and the ten before.
     pub writes: [f64; 2],
 }
@@ -28,29 +28,29 @@ impl Shard {
         &self,
         collection: CollectionId,
         ranges: &[KeyRange],
-        rigour: Rigour,
+        accuracy: Accuracy,
     ) -> Result<Vec<Weight>> {
         let state =
             self.collection(collection).map(|it| (it.ownership.clone(), it.keyspaces.all()));
         let Ok((ownership, keyspaces)) = state else {
             return Ok(vec![Weight::default(); ranges.len()]);
         };
-        let censuses = match ownership.shard_key {
-            Some(key) => self.replica.census(collection, key, ranges, rigour)?,
+        let all_stats = match ownership.shard_key {
+            Some(key) => self.replica.range_stats(collection, key, ranges, accuracy)?,
             None => {
-                let mut tally = Tally::default();
+                let mut tally = DataStats::default();
                 for keyspace in keyspaces {
-                    tally += self.replica.tally(keyspace)?;
+                    tally += self.replica.document_stats(keyspace)?;
                 }
-                vec![Census { tally, steady_bytes: tally.bytes }]
+                vec![RangeStats { totals: tally, steady_bytes: tally.bytes }]
             }
         };
         let rates = self.load.lock().entry(collection).or_default().rates(ranges, Instant::now());
-        let weight = |(range, (census, writes))| match ownership.owns(range) {
-            true => Weight { census, writes },
+        let weight = |(range, (stats, writes))| match ownership.owns(range) {
+            true => Weight { stats, writes },
             false => Weight::default(),
         };
-        Ok(ranges.iter().zip(censuses.into_iter().zip(rates)).map(weight).collect())
+        Ok(ranges.iter().zip(all_stats.into_iter().zip(rates)).map(weight).collect())
     }
 
     /// Ascending points inside a range, with about those shares of it before them. Fewer, or none,
@@ -67,13 +67,13 @@ impl Shard {
             Measure::Bytes => self
                 .snapshot(collection, std::slice::from_ref(range))?
                 .data
-                .profile(collection, key)?,
+                .size_histogram(collection, key)?,
             Measure::Writes => {
                 self.load.lock().entry(collection).or_default().profile(range, Instant::now())
             }
         };
         let mut cuts: Vec<_> =
-            shares.iter().filter_map(|&share| key.cut(&profile, share)).collect();
+            shares.iter().filter_map(|&share| key.split_point(&profile, share)).collect();
         cuts.sort();
         cuts.dedup();
         Ok(cuts)

@@ -140,8 +140,8 @@ impl Readings<'_> {
             };
             // This shard's watermarks may be behind the catalog's. An hour that still takes writes
             // here must stay raw, since no reading can be merged with summaries.
-            if hour < expiry.raw || blocks.are_remnants() {
-                summaries.extend(blocks.remnant_where(is_kept)?);
+            if hour < expiry.raw || blocks.are_expired() {
+                summaries.extend(blocks.summary_segment_where(is_kept)?);
             } else {
                 readings.push(blocks.extract_where(is_kept)?);
             }

@@ -151,7 +151,9 @@ impl CollectionState {
 
     pub fn delete_range(&mut self, replica: &Replica, range: KeyRange) {
         match self.ownership.shard_key {
-            Some(key) => replica.erase(self.ownership.collection, Region::new(key, vec![range])),
+            Some(key) => {
+                replica.delete_region(self.ownership.collection, Region::new(key, vec![range]))
+            }
             None => {
                 self.discard_staged(replica, None);
                 self.point_at(replica, range, None);

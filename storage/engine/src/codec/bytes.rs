@@ -37,6 +37,21 @@ pub(crate) fn put_section<T>(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)
     result
 }
 
+/// Appends bytes after their length.
+pub(crate) fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
+    put_count(out, bytes.len());
+    out.extend_from_slice(bytes);
+}
+
+/// An opaque value after the format tag.
+pub(crate) fn tag(value: &[u8]) -> Vec<u8> {
+    [&[FORMAT], value].concat()
+}
+
+pub(crate) fn untag(tagged: &[u8]) -> Result<Vec<u8>> {
+    Ok(Reader::tagged(tagged)?.rest().to_vec())
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'a>(&'a [u8]);
 
@@ -97,9 +112,15 @@ impl<'a> Reader<'a> {
         Ok(count as usize)
     }
 
+    /// Reads what [`put_bytes`] or [`put_section`] appended.
+    #[inline]
+    pub fn bytes(&mut self) -> Result<&'a [u8]> {
+        let len = self.varint()?;
+        self.take(len as usize)
+    }
+
     #[inline]
     pub fn section(&mut self) -> Result<Self> {
-        let len = self.varint()?;
-        Ok(Self(self.take(len as usize)?))
+        self.bytes().map(Self)
     }
 }

@@ -4,6 +4,7 @@
 //! few values for which it does not are stored apart, and a column with too many keeps its bits.
 
 use multiversion::multiversion;
+use sonde_model::cell_to_f64;
 
 use super::bytes::{Reader, put_count};
 use super::integers;
@@ -13,14 +14,14 @@ use crate::error::{Error, Result, ensure};
 /// In place of an exponent: the doubles' own bits.
 const BITS: u8 = 0xff;
 
-/// The multiples of one power of ten.
+/// Maps doubles to integers by one power of ten.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Grid {
+pub(crate) struct DecimalScale {
     exponent: u8,
     power: f64,
 }
 
-impl Grid {
+impl DecimalScale {
     const MAX_EXPONENT: u8 = 15;
     /// Adding this leaves a small double, rounded, in the low bits: a conversion that vectorises.
     const SHIFTER: f64 = (3u64 << 51) as f64;
@@ -34,46 +35,46 @@ impl Grid {
         self.exponent
     }
 
-    /// The nearest step, for a double within 2^51 steps of zero.
+    /// The scaled double, rounded. It must be within 2^51 of zero.
     #[inline(always)]
-    pub fn steps(self, cell: i64) -> i64 {
-        let shifted = f64::from_bits(cell as u64) * self.power + Self::SHIFTER;
+    pub fn to_integer(self, cell: i64) -> i64 {
+        let shifted = cell_to_f64(cell) * self.power + Self::SHIFTER;
         shifted.to_bits().wrapping_sub(Self::SHIFTER.to_bits()) as i64
     }
 
     #[inline(always)]
-    pub fn cell(self, steps: i64) -> i64 {
-        let shifted = f64::from_bits(Self::SHIFTER.to_bits().wrapping_add(steps as u64));
+    pub fn to_cell(self, scaled: i64) -> i64 {
+        let shifted = f64::from_bits(Self::SHIFTER.to_bits().wrapping_add(scaled as u64));
         ((shifted - Self::SHIFTER) / self.power).to_bits() as i64
     }
 
-    /// Whether [`Self::steps`] rounds this double properly.
+    /// Whether [`Self::to_integer`] rounds this double properly.
     #[inline(always)]
-    pub fn reaches(self, value: f64) -> bool {
+    pub fn is_in_range(self, value: f64) -> bool {
         (value * self.power).abs() < (1u64 << 50) as f64
     }
 
     #[inline(always)]
-    fn holds(self, cell: i64) -> bool {
-        self.reaches(f64::from_bits(cell as u64)) & (self.cell(self.steps(cell)) == cell)
+    fn is_lossless(self, cell: i64) -> bool {
+        self.is_in_range(cell_to_f64(cell)) & (self.to_cell(self.to_integer(cell)) == cell)
     }
 
-    /// The grid that stores a sample in the fewest bits, unless the doubles' own are fewer.
+    /// The scale that stores a sample in the fewest bits. `None` if the doubles' own are fewer.
     fn choose(cells: &[i64]) -> Option<Self> {
         const BITS_PER_DIGIT: f64 = 3.33;
         const BITS_PER_EXCEPTION: f64 = 80.0;
         const BITS_UNSCALED: f64 = 52.0;
         let sample = || cells.iter().step_by((cells.len() / 128) | 1);
         let (mut best, mut fewest) = (None, BITS_UNSCALED);
-        for grid in (0..=Self::MAX_EXPONENT).filter_map(|exponent| Self::new(exponent).ok()) {
-            let digits = BITS_PER_DIGIT * f64::from(grid.exponent);
+        for scale in (0..=Self::MAX_EXPONENT).filter_map(|exponent| Self::new(exponent).ok()) {
+            let digits = BITS_PER_DIGIT * f64::from(scale.exponent);
             if digits >= fewest {
                 break;
             }
-            let misses = sample().filter(|&&cell| !grid.holds(cell)).count();
+            let misses = sample().filter(|&&cell| !scale.is_lossless(cell)).count();
             let bits = digits + BITS_PER_EXCEPTION * misses as f64 / sample().len().max(1) as f64;
             if bits < fewest {
-                (best, fewest) = (Some(grid), bits);
+                (best, fewest) = (Some(scale), bits);
             }
         }
         best
@@ -81,41 +82,46 @@ impl Grid {
 }
 
 #[multiversion(targets("x86_64+avx2+bmi1+bmi2+lzcnt"))]
-pub(crate) fn to_doubles(steps: &mut [i64], grid: Grid) {
-    for cell in steps {
-        *cell = grid.cell(*cell);
+pub(crate) fn to_doubles(scaled: &mut [i64], scale: DecimalScale) {
+    for cell in scaled {
+        *cell = scale.to_cell(*cell);
     }
 }
 
-/// Also returns whether every one lies on the grid.
+/// Also returns whether the scale is lossless for all of them.
 #[multiversion(targets("x86_64+avx2+bmi1+bmi2+lzcnt"))]
-fn to_steps(cells: &[i64], grid: Grid) -> (Vec<i64>, bool) {
-    let (mut steps, mut misses) = (vec![0; cells.len()], 0);
-    for (step, &cell) in steps.iter_mut().zip(cells) {
-        *step = grid.steps(cell);
-        misses |= i64::from(!grid.holds(cell));
+fn to_integers(cells: &[i64], scale: DecimalScale) -> (Vec<i64>, bool) {
+    let (mut scaled, mut misses) = (vec![0; cells.len()], 0);
+    for (integer, &cell) in scaled.iter_mut().zip(cells) {
+        *integer = scale.to_integer(cell);
+        misses |= i64::from(!scale.is_lossless(cell));
     }
-    (steps, misses == 0)
+    (scaled, misses == 0)
 }
 
-/// Returns the grid that every value lies on, if there is one.
-pub(crate) fn encode_doubles(cells: &[i64], extents: &Extents, out: &mut Vec<u8>) -> Option<Grid> {
-    let Some(grid) = Grid::choose(cells) else {
+/// Returns the scale, if it is lossless for every value.
+pub(crate) fn encode_doubles(
+    cells: &[i64],
+    extents: &Extents,
+    out: &mut Vec<u8>,
+) -> Option<DecimalScale> {
+    let Some(scale) = DecimalScale::choose(cells) else {
         out.push(BITS);
         series::encode(cells, extents, out);
         return None;
     };
-    let ((mut steps, all_hold), mut exceptions) = (to_steps(cells, grid), Vec::new());
-    if !all_hold {
-        exceptions.extend((0..cells.len()).filter(|&at| !grid.holds(cells[at])));
+    let (mut scaled, is_lossless) = to_integers(cells, scale);
+    let mut exceptions = Vec::new();
+    if !is_lossless {
+        exceptions.extend((0..cells.len()).filter(|&at| !scale.is_lossless(cells[at])));
         // Repeating the previous value disturbs the prediction least.
-        exceptions.iter().for_each(|&at| steps[at] = if at == 0 { 0 } else { steps[at - 1] });
+        exceptions.iter().for_each(|&at| scaled[at] = if at == 0 { 0 } else { scaled[at - 1] });
     }
-    out.push(grid.exponent);
-    series::encode(&steps, extents, out);
+    out.push(scale.exponent);
+    series::encode(&scaled, extents, out);
     put_count(out, exceptions.len());
     if exceptions.is_empty() {
-        return Some(grid);
+        return Some(scale);
     }
     integers::encode_all(exceptions.iter().map(|&at| at as i64), out);
     integers::encode_all(exceptions.iter().map(|&at| cells[at]), out);
@@ -132,8 +138,8 @@ pub(crate) fn decode_doubles(
     if exponent == BITS {
         return Ok(cells);
     }
-    let grid = Grid::new(exponent)?;
-    to_doubles(&mut cells, grid);
+    let scale = DecimalScale::new(exponent)?;
+    to_doubles(&mut cells, scale);
     let count = reader.count()?;
     if count == 0 {
         return Ok(cells);
@@ -143,7 +149,7 @@ pub(crate) fn decode_doubles(
     ensure(positions.is_sorted(), "exceptions out of order")?;
     let exceptions = integers::decode(reader, count)?;
     let mut start = 0;
-    for rows in extents.stretches(blocks) {
+    for rows in extents.ranges_of(blocks) {
         let below = |row: usize| positions.partition_point(|&at| (at as usize) < row);
         for at in below(rows.start)..below(rows.end) {
             cells[start + positions[at] as usize - rows.start] = exceptions[at];
@@ -187,11 +193,11 @@ pub(crate) fn decode_times(
 
 /// [`encode_times`] for a list with no blocks.
 pub(crate) fn encode_time_list(nanos: Vec<i64>, out: &mut Vec<u8>) {
-    let extents = Extents::undivided(nanos.len());
+    let extents = Extents::single_block(nanos.len());
     encode_times(nanos, &extents, out);
 }
 
 pub(crate) fn decode_time_list(reader: &mut Reader, count: usize) -> Result<Vec<i64>> {
-    let extents = Extents::undivided(count);
-    decode_times(reader, &extents, &extents.every_block())
+    let extents = Extents::single_block(count);
+    decode_times(reader, &extents, &extents.all_blocks())
 }

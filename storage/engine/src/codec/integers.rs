@@ -11,25 +11,25 @@ use crate::error::{Result, ensure};
 const FRAME: usize = BitPacker4x::BLOCK_LEN;
 /// In place of a width: several frames of one repeated value.
 const REPEAT: u8 = 65;
-/// In place of a frame: the length in bytes of the next [`LEAP`] values, for a reader to step over.
-const SIGNPOST: u8 = 66;
-const LEAP: usize = 32 * FRAME;
+/// In place of a frame: the length in bytes of the next [`SKIP_INTERVAL`] values, for a reader to step over.
+const SKIP_POINTER: u8 = 66;
+const SKIP_INTERVAL: usize = 32 * FRAME;
 
 pub(crate) fn encode(values: &[i64], out: &mut Vec<u8>) {
     put_section(out, |out| encode_frames(values, out));
 }
 
 /// The same for a stream of which a reader may want only a part.
-pub(crate) fn encode_with_signposts(values: &[i64], out: &mut Vec<u8>) {
+pub(crate) fn encode_with_skip_pointers(values: &[i64], out: &mut Vec<u8>) {
     put_section(out, |out| {
-        let (leaps, rest) = values.as_chunks::<LEAP>();
-        let is_level = |values: &[i64]| values.iter().all(|&value| value == values[0]);
-        if leaps.is_empty() || is_level(values) {
+        let (intervals, rest) = values.as_chunks::<SKIP_INTERVAL>();
+        let is_constant = |values: &[i64]| values.iter().all(|&value| value == values[0]);
+        if intervals.is_empty() || is_constant(values) {
             return encode_frames(values, out);
         }
-        for leap in leaps {
-            out.push(SIGNPOST);
-            put_section(out, |out| encode_frames(leap, out));
+        for interval in intervals {
+            out.push(SKIP_POINTER);
+            put_section(out, |out| encode_frames(interval, out));
         }
         encode_frames(rest, out);
     });
@@ -37,7 +37,8 @@ pub(crate) fn encode_with_signposts(values: &[i64], out: &mut Vec<u8>) {
 
 #[multiversion(targets("x86_64+avx2+bmi1+bmi2+lzcnt"))]
 fn encode_frames(values: &[i64], out: &mut Vec<u8>) {
-    let (packer, mut lanes) = (BitPacker4x::new(), [0; FRAME]);
+    let packer = BitPacker4x::new();
+    let mut lanes = [0; FRAME];
     let mut frames = values.chunks(FRAME).peekable();
     while let Some(frame) = frames.next() {
         let (mut min, mut max) = (frame[0], frame[0]);
@@ -156,13 +157,14 @@ impl<'a> Frames<'a> {
     #[inline(always)]
     fn advance(&mut self, wanted: usize) -> Result<()> {
         let header = self.reader.byte()?;
-        if header == SIGNPOST {
-            let (bytes, end) = (self.reader.count()?, self.span.end + LEAP);
+        if header == SKIP_POINTER {
+            let (bytes, end) = (self.reader.count()?, self.span.end + SKIP_INTERVAL);
             if end <= wanted {
                 self.span = end..end;
                 self.reader.take(bytes)?;
             } else if wanted > self.span.end {
-                // Each frame leads to the next, so their cache misses would otherwise be in series.
+                // Prefetches the interval. Each frame's header locates the next, so the cache
+                // misses would otherwise come one after another.
                 let lines = self.reader.rest().iter().take(bytes).step_by(64);
                 std::hint::black_box(lines.fold(0, |all, byte| all | byte));
             }

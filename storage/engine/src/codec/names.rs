@@ -2,13 +2,14 @@
 
 use sonde_model::{Dictionary, Field, Kind, Mark, Path};
 
-use super::bytes::{MAX_VALUES, Reader, put_count, put_section};
+use super::bytes::{MAX_VALUES, Reader, put_bytes, put_count, put_section};
 use super::integers;
 use crate::error::{Error, Result, ensure};
 
 /// Stores each entry as the length that it shares with the one before, and the rest.
 pub(crate) fn encode_dictionary(dictionary: &Dictionary, out: &mut Vec<u8>) {
-    let (mut shared, mut rests) = (Vec::new(), Vec::new());
+    let mut shared = Vec::new();
+    let mut rests = Vec::new();
     put_count(out, dictionary.len());
     put_section(out, |out| {
         let mut previous: &[u8] = &[];
@@ -26,10 +27,11 @@ pub(crate) fn encode_dictionary(dictionary: &Dictionary, out: &mut Vec<u8>) {
 
 pub(crate) fn decode_dictionary(reader: &mut Reader) -> Result<Dictionary> {
     let count = reader.count()?;
-    // Distinct entries take a bit each at least, and the directory has more after its repeated ones.
+    // A distinct entry takes at least a bit. The directory repeats entries, but more bytes follow it.
     ensure(count <= 8 * reader.rest().len(), "a dictionary has more entries than bits")?;
-    let bytes = reader.section()?.rest();
-    let (shared, rests) = (integers::decode(reader, count)?, integers::decode(reader, count)?);
+    let bytes = reader.bytes()?;
+    let shared = integers::decode(reader, count)?;
+    let rests = integers::decode(reader, count)?;
     let total = shared.iter().fold(bytes.len(), |sum, &it| sum.saturating_add(it as usize));
     let heap_bytes = total.saturating_add(Dictionary::ENTRY_BYTES * count);
     ensure(heap_bytes <= 8 * MAX_VALUES, "a dictionary is too large")?;
@@ -48,7 +50,7 @@ const KINDS: [Kind; 17] = [
     Kind::String,
     Kind::Other,
     Kind::Time,
-    Kind::Fence,
+    Kind::ReplacedScalar,
     Kind::Mark(Mark::ReplacesAll),
     Kind::Mark(Mark::ReplacesOthers),
     Kind::Mark(Mark::Import),
@@ -64,7 +66,7 @@ pub(crate) fn encode_field(field: &Field, out: &mut Vec<u8>) {
         Kind::Device(index) => DEVICE | index,
         kind => KINDS.iter().take_while(|known| **known != kind).count() as u8,
     });
-    put_section(out, |out| out.extend_from_slice(field.path.joined().as_bytes()));
+    put_bytes(out, field.path.joined().as_bytes());
 }
 
 pub(crate) fn decode_field(reader: &mut Reader) -> Result<Field> {
@@ -72,6 +74,6 @@ pub(crate) fn decode_field(reader: &mut Reader) -> Result<Field> {
         tag @ DEVICE.. => Kind::Device(tag - DEVICE),
         tag => *KINDS.get(usize::from(tag)).ok_or(Error::Corrupt("an unknown field type"))?,
     };
-    let path = str::from_utf8(reader.section()?.rest());
+    let path = str::from_utf8(reader.bytes()?);
     Ok(Field { path: Path::from_joined(path.map_err(|_| Error::Corrupt("a bad name"))?), kind })
 }

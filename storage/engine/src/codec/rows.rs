@@ -4,7 +4,7 @@
 use sonde_model::{Batch, Column, FieldId, Kind, Presence, Projection};
 
 use super::bytes::{MAX_VALUES, Reader, put_count, put_section};
-use super::cells::{self, Grid};
+use super::cells::{self, DecimalScale};
 use super::series::{self, Extents};
 use super::{integers, names};
 use crate::error::{Error, Result, ensure};
@@ -15,8 +15,12 @@ pub(crate) struct Layout<'a> {
     pub origins: &'a [i64],
 }
 
-/// Returns, for each column, the decimal grid that all its values lie on.
-pub(crate) fn encode(batch: &Batch, layout: &Layout, out: &mut Vec<u8>) -> Vec<Option<Grid>> {
+/// Returns, for each column, the decimal scale that all its values lie on.
+pub(crate) fn encode(
+    batch: &Batch,
+    layout: &Layout,
+    out: &mut Vec<u8>,
+) -> Vec<Option<DecimalScale>> {
     let mut offsets = Vec::with_capacity(batch.len());
     for (rows, &origin) in layout.extents.iter().zip(layout.origins) {
         offsets.extend(batch.time[rows].iter().map(|time| time.wrapping_sub(origin)));
@@ -28,7 +32,7 @@ pub(crate) fn encode(batch: &Batch, layout: &Layout, out: &mut Vec<u8>) -> Vec<O
         names::encode_field(&column.field, out);
         put_section(out, |out| encode_cells(column, layout.extents, out))
     };
-    let grids = batch.columns.iter().map(encode_column).collect();
+    let scales = batch.columns.iter().map(encode_column).collect();
 
     put_count(out, batch.shapes.len());
     for shape in &batch.shapes {
@@ -39,11 +43,11 @@ pub(crate) fn encode(batch: &Batch, layout: &Layout, out: &mut Vec<u8>) -> Vec<O
         let shapes: Vec<i64> = batch.shape.iter().map(|&shape| shape.into()).collect();
         series::encode(&shapes, layout.extents, out);
     }
-    grids
+    scales
 }
 
 /// Appends nothing for a column with no cells.
-fn encode_cells(column: &Column, rows: &Extents, out: &mut Vec<u8>) -> Option<Grid> {
+fn encode_cells(column: &Column, rows: &Extents, out: &mut Vec<u8>) -> Option<DecimalScale> {
     if column.cells.is_empty() {
         return None;
     }
@@ -53,10 +57,10 @@ fn encode_cells(column: &Column, rows: &Extents, out: &mut Vec<u8>) -> Option<Gr
         rows
     } else {
         let (blocks, counts) = count_by_block(&column.rows, rows);
+        partial = Extents::new(counts);
         put_count(out, blocks.len());
         integers::encode(&blocks, out);
-        integers::encode(&counts, out);
-        partial = Extents::new(counts.iter().map(|&count| count as usize));
+        partial.encode(out);
         &partial
     };
     if column.field.kind == Kind::Double {
@@ -70,7 +74,7 @@ fn encode_cells(column: &Column, rows: &Extents, out: &mut Vec<u8>) -> Option<Gr
 }
 
 /// The blocks that have any of `present`, and how many each has.
-fn count_by_block(present: &Presence, rows: &Extents) -> (Vec<i64>, Vec<i64>) {
+fn count_by_block(present: &Presence, rows: &Extents) -> (Vec<i64>, Vec<usize>) {
     let (mut blocks, mut counts, mut end) = (Vec::new(), Vec::new(), 0);
     for row in present.iter().map(|row| row as usize) {
         match counts.last_mut() {
@@ -102,7 +106,9 @@ pub(crate) fn decode(
         start = end;
     }
 
-    let (mut kept, mut cells): (Vec<Option<FieldId>>, usize) = (Vec::new(), 0);
+    // For each stored column, its id in the batch if it is wanted.
+    let mut kept: Vec<Option<FieldId>> = Vec::new();
+    let mut cells = 0;
     for _ in 0..reader.count()? {
         let (field, mut section) = (names::decode_field(reader)?, reader.section()?);
         let is_wanted = projection.keeps(&field);
@@ -148,9 +154,8 @@ fn decode_cells(
         count => {
             ensure(count <= rows.len(), "too many blocks")?;
             let present = integers::decode_below(reader, count, rows.len())?;
-            let counts = integers::decode_below(reader, count, rows.total() + 1)?;
-            partial = Extents::new(counts.iter().map(|&count| count as usize));
-            ensure(!counts.contains(&0) && partial.total() <= rows.total(), "a bad count")?;
+            partial = Extents::decode(reader, count, rows.total() + 1)?;
+            ensure(partial.total() <= rows.total(), "a bad count")?;
             let is_wanted = |at: &u32| blocks.binary_search(&present[*at as usize]).is_ok();
             wanted = (0..count as u32).filter(is_wanted).collect();
             (&partial, &wanted[..])
@@ -170,12 +175,7 @@ fn decode_cells(
 /// Works out from the shapes which rows each column's cells belong to.
 fn place_cells(batch: &mut Batch) -> Result<()> {
     let len = batch.len();
-    let is_partial = |id: &FieldId| {
-        let column = &batch.columns[*id as usize];
-        column.field.kind.has_cells() && column.cells.len() < len
-    };
-    let partial = |shape: &Vec<FieldId>| shape.iter().copied().filter(is_partial).collect();
-    let partial: Vec<Vec<FieldId>> = batch.shapes.iter().map(partial).collect();
+    let partial = batch.shapes_with(|id| batch.columns[id as usize].is_partial(len));
     if partial.iter().any(|fields| !fields.is_empty()) {
         for (row, &shape) in (0..).zip(&batch.shape) {
             for &id in &partial[shape as usize] {

@@ -1,4 +1,4 @@
-//! Integers in blocks, one block to a device, stored as what a prediction misses.
+//! Integers in blocks, one block to a device, stored as residuals from a prediction.
 //!
 //! Each block's starting point is kept apart, so the jump from one device to the next widens no
 //! frame, and any block decodes alone.
@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::bytes::Reader;
 use super::integers::{self, Frames};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 
 #[derive(Clone, Copy)]
 enum Predictor {
@@ -35,8 +35,19 @@ impl Extents {
         Self { ends: running.collect() }
     }
 
+    /// Reads the length of each of `blocks`. Each must be below `limit`, and none may be 0.
+    pub fn decode(reader: &mut Reader, blocks: usize, limit: usize) -> Result<Self> {
+        let counts = integers::decode_below(reader, blocks, limit)?;
+        ensure(!counts.contains(&0), "an empty block")?;
+        Ok(Self::new(counts.into_iter().map(|count| count as usize)))
+    }
+
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        integers::encode_all(self.iter().map(|block| block.len() as i64), out);
+    }
+
     /// All of `count` values as one block, or no block if there are none.
-    pub fn undivided(count: usize) -> Self {
+    pub fn single_block(count: usize) -> Self {
         Self::new((count > 0).then_some(count))
     }
 
@@ -63,12 +74,12 @@ impl Extents {
         (0..self.len()).map(|block| self.get(block))
     }
 
-    pub fn every_block(&self) -> Vec<u32> {
+    pub fn all_blocks(&self) -> Vec<u32> {
         (0..self.len() as u32).collect()
     }
 
     /// The values of ascending `blocks`, with neighbours joined.
-    pub fn stretches<'s>(&'s self, blocks: &'s [u32]) -> impl Iterator<Item = Range<usize>> + 's {
+    pub fn ranges_of<'s>(&'s self, blocks: &'s [u32]) -> impl Iterator<Item = Range<usize>> + 's {
         let bounds = |run: &[u32]| (run[0] as usize, run[run.len() - 1] as usize);
         let is_whole = blocks.len() == self.len() && !blocks.is_empty();
         let (whole, some) = if is_whole { (Some(blocks), &[][..]) } else { (None, blocks) };
@@ -78,17 +89,15 @@ impl Extents {
 }
 
 pub(crate) fn encode(values: &[i64], extents: &Extents, out: &mut Vec<u8>) {
-    let predictor = if values.iter().all(|&value| value == values[0]) {
-        Predictor::Plain
-    } else {
-        choose(values, extents)
-    };
-    encode_with(predictor, values, extents, out);
+    encode_with(choose(values, extents), values, extents, out);
 }
 
 /// Tries each predictor on about a thousand values from across the blocks.
 fn choose(values: &[i64], extents: &Extents) -> Predictor {
     const SAMPLE: usize = 1024;
+    if values.iter().all(|&value| value == values[0]) {
+        return Predictor::Plain;
+    }
     let per_block = (values.len() / extents.len()).min(SAMPLE / 4);
     let stride = (extents.len() * per_block / SAMPLE).max(1);
     let starts =
@@ -108,53 +117,55 @@ fn choose(values: &[i64], extents: &Extents) -> Predictor {
 fn encode_with(predictor: Predictor, values: &[i64], extents: &Extents, out: &mut Vec<u8>) {
     out.push(predictor as u8);
     let blocks = extents.iter().map(|block| &values[block]);
-    let mut misses = Vec::new();
-    // One block is read whole. So a log entry has no signposts, and nodes of format 1 can apply it.
+    let mut residuals = Vec::new();
+    // A single block, as in a log entry, is always read whole, so it needs no skip pointers.
     let encode_all =
-        if extents.len() > 1 { integers::encode_with_signposts } else { integers::encode };
+        if extents.len() > 1 { integers::encode_with_skip_pointers } else { integers::encode };
     match predictor {
         Predictor::Plain => return encode_all(values, out),
         Predictor::Delta => {
-            misses.reserve(values.len());
+            residuals.reserve(values.len());
             integers::encode_all(extents.iter().map(|block| values[block.start]), out);
             for block in blocks {
-                misses.extend(block.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])));
+                residuals.extend(block.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])));
             }
         }
         Predictor::Linear => {
-            misses.reserve(values.len());
-            let (bases, steps): (Vec<_>, Vec<_>) = blocks.map(|b| fit_line(b, &mut misses)).unzip();
+            residuals.reserve(values.len());
+            let (bases, steps): (Vec<_>, Vec<_>) =
+                blocks.map(|b| fit_line(b, &mut residuals)).unzip();
             integers::encode(&bases, out);
             integers::encode(&steps, out);
         }
     }
-    encode_all(&misses, out);
+    encode_all(&residuals, out);
 }
 
 /// Appends a block's distances above the returned base and step.
-fn fit_line(block: &[i64], misses: &mut Vec<i64>) -> (i64, i64) {
+fn fit_line(block: &[i64], residuals: &mut Vec<i64>) -> (i64, i64) {
     let rise = block[block.len() - 1].wrapping_sub(block[0]);
     let step = (rise as f64 / (block.len() - 1).max(1) as f64).round() as i64;
-    let start = misses.len();
-    misses.extend((0i64..).zip(block).map(|(at, value)| value.wrapping_sub(at.wrapping_mul(step))));
-    let base = misses[start..].iter().copied().min().unwrap_or(0);
-    misses[start..].iter_mut().for_each(|miss| *miss = miss.wrapping_sub(base));
+    let start = residuals.len();
+    residuals
+        .extend((0i64..).zip(block).map(|(at, value)| value.wrapping_sub(at.wrapping_mul(step))));
+    let base = residuals[start..].iter().copied().min().unwrap_or(0);
+    residuals[start..].iter_mut().for_each(|residual| *residual = residual.wrapping_sub(base));
     (base, step)
 }
 
 /// The values of the ascending `blocks`, end to end.
 pub(crate) fn decode(reader: &mut Reader, extents: &Extents, blocks: &[u32]) -> Result<Vec<i64>> {
-    let mut out = Vec::with_capacity(extents.stretches(blocks).map(|rows| rows.len()).sum());
+    let mut out = Vec::with_capacity(extents.ranges_of(blocks).map(|rows| rows.len()).sum());
     let tag = reader.byte()?;
     if tag == Predictor::Delta as u8 {
         let firsts = integers::decode(reader, extents.len())?;
-        let mut misses = Frames::new(reader, extents.total() - extents.len())?;
+        let mut residuals = Frames::new(reader, extents.total() - extents.len())?;
         for block in blocks.iter().map(|&block| block as usize) {
             let (rows, start) = (extents.get(block), out.len());
             let mut value = firsts[block];
             out.push(value);
             // The stream lacks one value for this block and for each before it.
-            misses.read(rows.start - block..rows.end - block - 1, &mut out)?;
+            residuals.read(rows.start - block..rows.end - block - 1, &mut out)?;
             for slot in &mut out[start + 1..] {
                 value = value.wrapping_add(*slot);
                 *slot = value;
@@ -170,8 +181,8 @@ pub(crate) fn decode(reader: &mut Reader, extents: &Extents, blocks: &[u32]) -> 
         )),
         _ => return Err(Error::Corrupt("an unknown predictor")),
     };
-    let mut misses = Frames::new(reader, extents.total())?;
-    extents.stretches(blocks).try_for_each(|rows| misses.read(rows, &mut out))?;
+    let mut residuals = Frames::new(reader, extents.total())?;
+    extents.ranges_of(blocks).try_for_each(|rows| residuals.read(rows, &mut out))?;
     if let Some((bases, steps)) = lines {
         let mut start = 0;
         for block in blocks.iter().map(|&block| block as usize) {

@@ -5,7 +5,7 @@ use sonde_model::{Batch, Dictionary, Summaries, TimeRange};
 use crate::codec::bytes::{MAX_VALUES, Reader};
 use crate::codec::rows::Layout;
 use crate::codec::series::Extents;
-use crate::codec::{cells, integers, names};
+use crate::codec::{cells, names};
 use crate::error::{Result, ensure};
 
 pub(crate) struct BlockIndex {
@@ -17,13 +17,10 @@ pub(crate) struct BlockIndex {
 }
 
 impl BlockIndex {
-    /// Indexes a settled batch within one hour.
+    /// Indexes a sorted batch within one hour.
     pub fn of(batch: &Batch) -> Self {
         let extents = Extents::new(batch.blocks().map(|rows| rows.len()));
-        let mut devices = Dictionary::default();
-        for rows in extents.iter() {
-            devices.push(batch.identity(rows.start).0);
-        }
+        let devices = extents.iter().map(|rows| batch.identity(rows.start).0).collect();
         let first_time = extents.iter().map(|rows| batch.time[rows.start]).collect();
         let last_time = extents.iter().map(|rows| batch.time[rows.end - 1]).collect();
         Self { devices, extents, first_time, last_time }
@@ -31,12 +28,8 @@ impl BlockIndex {
 
     /// The index of what is left of its blocks, given an entry for each that has anything left.
     pub fn narrowed_to(&self, hours: &Summaries) -> Self {
-        let mut devices = Dictionary::default();
-        for &block in &hours.device {
-            devices.push(self.devices.get(block));
-        }
         Self {
-            devices,
+            devices: hours.device.iter().map(|&block| self.devices.get(block)).collect(),
             extents: Extents::new(hours.readings.iter().map(|&count| count as usize)),
             first_time: hours.first_time.clone(),
             last_time: hours.last_time.clone(),
@@ -56,10 +49,13 @@ impl BlockIndex {
     /// From its earliest time to its latest.
     pub fn whole_time(&self) -> TimeRange {
         let first = self.first_time.iter().fold(i64::MAX, |least, &time| least.min(time));
-        TimeRange {
-            first,
-            last: self.last_time.iter().fold(i64::MIN, |most, &time| most.max(time)),
-        }
+        let last = self.last_time.iter().fold(i64::MIN, |most, &time| most.max(time));
+        TimeRange { first, last }
+    }
+
+    /// Each block's device and number of readings.
+    pub fn blocks(&self) -> impl Iterator<Item = (&[u8], u32)> {
+        self.devices.iter().zip(self.extents.iter().map(|rows| rows.len() as u32))
     }
 
     pub fn layout(&self) -> Layout<'_> {
@@ -69,7 +65,7 @@ impl BlockIndex {
     /// Hourly summaries with no columns yet: an entry for each block.
     pub fn entries(&self) -> Summaries {
         Summaries {
-            device: self.extents.every_block(),
+            device: self.extents.all_blocks(),
             readings: self.extents.iter().map(|rows| rows.len() as u32).collect(),
             first_time: self.first_time.clone(),
             last_time: self.last_time.clone(),
@@ -79,16 +75,15 @@ impl BlockIndex {
 
     pub fn encode(&self, out: &mut Vec<u8>) {
         names::encode_dictionary(&self.devices, out);
-        integers::encode_all(self.extents.iter().map(|rows| rows.len() as i64), out);
+        self.extents.encode(out);
         cells::encode_time_list(self.first_time.clone(), out);
         cells::encode_time_list(durations(&self.first_time, &self.last_time), out);
     }
 
     pub fn decode(reader: &mut Reader) -> Result<Self> {
         let devices = names::decode_dictionary(reader)?;
-        let counts = integers::decode_below(reader, devices.len(), MAX_VALUES)?;
-        let extents = Extents::new(counts.iter().map(|&count| count as usize));
-        ensure(!counts.contains(&0) && extents.total() <= MAX_VALUES, "a bad block size")?;
+        let extents = Extents::decode(reader, devices.len(), MAX_VALUES)?;
+        ensure(extents.total() <= MAX_VALUES, "a bad block size")?;
         let first_time = cells::decode_time_list(reader, devices.len())?;
         let last_time = ends(&first_time, cells::decode_time_list(reader, devices.len())?);
         Ok(Self { devices, extents, first_time, last_time })

@@ -1,43 +1,57 @@
-//! A segment: one hour of neighbouring devices.
+//! A segment: one hour of neighbouring devices, in columns. Each device's part is a *block*.
 //!
-//! It is stored as up to three values, so that a query fetches only what it needs: the block index
-//! with the hourly summaries, the five-minute summaries, and the raw columns. Readings that are not
-//! stored yet, or were merged on read, take the same form in memory. Expiry leaves a remnant, which
-//! has the first two, unless the segment is smaller as it is.
+//! It is stored as up to three values, so that a query fetches only what it needs. With 100 devices
+//! that report every second, they are:
+//!
+//! ```text
+//! Table::Index       each block's device, readings and times, and 100 hourly summaries
+//! Table::Buckets     1,200 five-minute summaries
+//! Table::Readings    360,000 readings
+//! ```
+//!
+//! Readings that are not flushed yet, or were merged on read, take the same form in memory. Expiry
+//! leaves a [`SummarySegment`].
 
+mod expired;
 mod index;
-mod remnant;
+mod splitter;
 mod summaries;
 
 use rocksdb::DBPinnableSlice;
 use sonde_model::{Batch, Projection, Span, Summaries};
 
+pub use self::expired::SummarySegment;
 pub(crate) use self::index::BlockIndex;
-pub use self::remnant::Remnant;
+pub(crate) use self::splitter::{SegmentSplitter, max_segment_rows, row_bytes};
 use crate::codec::bytes::{FORMAT, Reader};
-use crate::codec::cells::Grid;
+use crate::codec::cells::DecimalScale;
 use crate::codec::rows;
 use crate::error::{Error, Result};
-use crate::keys::{RunKey, Space};
-use crate::store::{Entries, View};
+use crate::store::keys::{RunKey, Table};
+use crate::store::{RangeIterator, View};
 
 /// A summary is five numbers a field. With fewer readings each than this, summaries would add over
 /// a fifth to the size and save little work, so they are computed on read.
 const MIN_READINGS_PER_SUMMARY: usize = 24;
 
-/// What is stored of one segment, in each key space.
-type Values = Vec<(Space, Vec<u8>)>;
+const MISSING: Error = Error::Corrupt("a segment in the directory is missing");
 
-/// The values to store for a settled batch within one hour.
-pub(crate) fn encode(batch: &Batch, index: &BlockIndex) -> Values {
-    encode_with_grids(batch, index).0
+/// What is stored of one segment, in each table.
+pub(crate) type Values = Vec<(Table, Vec<u8>)>;
+/// For each column that has summaries, the decimal scale that is lossless for all its readings.
+type Scales = Vec<Option<DecimalScale>>;
+
+pub(crate) fn size(values: &Values) -> usize {
+    values.iter().map(|(_, value)| value.len()).sum()
 }
 
-/// Also returns the grid of each column that has summaries.
-fn encode_with_grids(batch: &Batch, index: &BlockIndex) -> (Values, Vec<Option<Grid>>) {
+/// Encodes a sorted batch within one hour.
+pub(crate) fn encode(batch: &Batch, index: &BlockIndex) -> (Values, Scales) {
     let mut readings = Vec::with_capacity(4 * batch.len());
     readings.push(FORMAT);
-    let grids = encode_rows(batch, index, &mut readings);
+    let scales =
+        rows::encode(batch, &index.layout(), &mut readings).into_iter().zip(&batch.columns);
+    let scales: Scales = scales.filter(|it| it.1.is_summarised()).map(|it| it.0).collect();
 
     let is_worth = |entries: usize| batch.len() >= MIN_READINGS_PER_SUMMARY * entries;
     let has_hourly = is_worth(index.len());
@@ -45,23 +59,14 @@ fn encode_with_grids(batch: &Batch, index: &BlockIndex) -> (Values, Vec<Option<G
     let mut hourly = vec![FORMAT, u8::from(has_hourly) + u8::from(has_buckets)];
     index.encode(&mut hourly);
     if has_hourly {
-        summaries::encode_columns(&Summaries::of(batch, Span::Hour), &grids, &mut hourly);
+        summaries::encode_columns(&Summaries::of(batch, Span::Hour), &scales, &mut hourly);
     }
-    let mut values = vec![(Space::Index, hourly), (Space::Readings, readings)];
+    let mut values = vec![(Table::Index, hourly), (Table::Readings, readings)];
     if has_buckets {
-        let (buckets, mut out) = (Summaries::of(batch, Span::Bucket), vec![FORMAT]);
-        summaries::encode_buckets(&buckets, &mut out);
-        summaries::encode_columns(&buckets, &grids, &mut out);
-        values.push((Space::Buckets, out));
+        let buckets = Summaries::of(batch, Span::Bucket);
+        values.push((Table::Buckets, summaries::encode_buckets(&buckets, &scales)));
     }
-    (values, grids)
-}
-
-/// Returns the grid of each column that has summaries.
-fn encode_rows(batch: &Batch, index: &BlockIndex, out: &mut Vec<u8>) -> Vec<Option<Grid>> {
-    let grids = rows::encode(batch, &index.layout(), out);
-    let summarised = grids.into_iter().zip(&batch.columns).filter(|(_, c)| c.is_summarised());
-    summarised.map(|(grid, _)| grid).collect()
+    (values, scales)
 }
 
 pub(crate) struct Segment<'a> {
@@ -70,21 +75,20 @@ pub(crate) struct Segment<'a> {
 }
 
 enum Body<'a> {
-    Memory(Batch),
-    Stored(Stored<'a>),
+    Decoded(Batch),
+    Encoded(Encoded<'a>),
 }
 
-struct Stored<'a> {
-    place: Place<'a>,
-    /// How many spans have stored summaries: none, hours, or hours and buckets. A remnant with no
-    /// readings has both, and says so with a number of its own.
+struct Encoded<'a> {
+    location: Location<'a>,
+    /// How many spans have stored summaries: none, hours, or hours and buckets. A segment with no
+    /// readings has both, and a higher number.
     spans: u8,
+    /// The hourly summaries, still encoded.
     hourly: Vec<u8>,
 }
 
-const MISSING: Error = Error::Corrupt("a segment in the directory is missing");
-
-enum Place<'a> {
+enum Location<'a> {
     Run {
         view: &'a View<'a>,
         run: RunKey,
@@ -92,78 +96,68 @@ enum Place<'a> {
         /// Its raw columns, if they are to be read more than once.
         readings: Option<DBPinnableSlice<'a>>,
     },
-    Head(&'a Remnant),
+    Head(&'a SummarySegment),
 }
 
-impl<'a> Place<'a> {
-    fn in_run(view: &'a View<'a>, run: RunKey, ordinal: u32) -> Self {
-        Self::Run { view, run, ordinal, readings: None }
-    }
-
-    fn read<T>(&self, space: Space, read: impl FnOnce(Reader<'_>) -> Result<T>) -> Result<T> {
-        match self {
-            Self::Run { readings: Some(kept), .. } if space == Space::Readings => {
-                read(Reader::tagged(kept)?)
-            }
+impl Location<'_> {
+    fn read<T>(&self, table: Table, read: impl FnOnce(&mut Reader<'_>) -> Result<T>) -> Result<T> {
+        let value: &[u8] = match self {
+            Self::Run { readings: Some(pinned), .. } if table == Table::Readings => pinned,
             Self::Run { view, run, ordinal, .. } => {
-                let value = view.get(&run.segment(space, *ordinal))?.ok_or(MISSING)?;
-                read(Reader::tagged(&value)?)
+                &view.get(&run.segment(table, *ordinal))?.ok_or(MISSING)?
             }
-            Self::Head(remnant) => read(Reader::tagged(remnant.value(space).ok_or(MISSING)?)?),
-        }
+            Self::Head(segment) => segment.value(table).ok_or(MISSING)?,
+        };
+        read(&mut Reader::tagged(value)?)
     }
-}
-
-/// How many spans have summaries, the blocks, and the hourly summaries still encoded.
-fn read_index(mut reader: Reader<'_>) -> Result<(u8, BlockIndex, Vec<u8>)> {
-    Ok((reader.byte()?, BlockIndex::decode(&mut reader)?, reader.rest().to_vec()))
 }
 
 impl<'a> Segment<'a> {
-    /// From a settled batch within one hour, whose devices are numbered in order.
+    /// From a sorted batch within one hour, whose devices are numbered in order.
     pub fn in_memory(batch: Batch) -> Self {
-        Self { index: BlockIndex::of(&batch), body: Body::Memory(batch) }
+        Self { index: BlockIndex::of(&batch), body: Body::Decoded(batch) }
     }
 
     pub fn open(view: &'a View<'a>, run: RunKey, ordinal: u32) -> Result<Self> {
-        Self::at(Place::in_run(view, run, ordinal))
+        let index = view.get(&run.segment(Table::Index, ordinal))?;
+        Self::decode(Location::Run { view, run, ordinal, readings: None }, index.as_deref())
     }
 
-    /// The same by a cursor over the run's indexes, which is faster for one after another.
+    /// Opens it through an iterator over the run's indexes, which is faster for one after another.
     pub fn open_next(
         view: &'a View<'a>,
         run: RunKey,
         ordinal: u32,
-        indexes: &mut Entries<'_>,
+        indexes: &mut RangeIterator<'_>,
     ) -> Result<Self> {
-        let value = indexes.reach(&run.segment(Space::Index, ordinal))?.ok_or(MISSING)?;
-        Ok(Self::stored(Place::in_run(view, run, ordinal), read_index(Reader::tagged(value)?)?))
+        let index = indexes.seek_exact(&run.segment(Table::Index, ordinal))?;
+        Self::decode(Location::Run { view, run, ordinal, readings: None }, index)
     }
 
-    pub fn of_remnant(remnant: &'a Remnant) -> Result<Self> {
-        Self::at(Place::Head(remnant))
+    pub fn in_head(segment: &'a SummarySegment) -> Result<Self> {
+        Self::decode(Location::Head(segment), segment.value(Table::Index))
     }
 
-    fn at(place: Place<'a>) -> Result<Self> {
-        place.read(Space::Index, read_index).map(|value| Self::stored(place, value))
-    }
-
-    fn stored(place: Place<'a>, (spans, index, hourly): (u8, BlockIndex, Vec<u8>)) -> Self {
-        Self { index, body: Body::Stored(Stored { place, spans, hourly }) }
+    fn decode(location: Location<'a>, index_value: Option<&[u8]>) -> Result<Self> {
+        let mut reader = Reader::tagged(index_value.ok_or(MISSING)?)?;
+        let spans = reader.byte()?;
+        let index = BlockIndex::decode(&mut reader)?;
+        let hourly = reader.rest().to_vec();
+        Ok(Self { index, body: Body::Encoded(Encoded { location, spans, hourly }) })
     }
 
     /// Fetches its raw columns once for all later reads.
-    pub fn keep_readings(&mut self) -> Result<()> {
-        if let Body::Stored(Stored { place, .. }) = &mut self.body
-            && let Place::Run { view, run, ordinal, readings: readings @ None } = place
+    pub fn pin_readings(&mut self) -> Result<()> {
+        if let Body::Encoded(Encoded { location, .. }) = &mut self.body
+            && let Location::Run { view, run, ordinal, readings: readings @ None } = location
         {
-            *readings = View::get(view, &run.segment(Space::Readings, *ordinal))?;
+            *readings = View::get(view, &run.segment(Table::Readings, *ordinal))?;
         }
         Ok(())
     }
 
     pub fn is_stored(&self) -> bool {
-        matches!(self.body, Body::Stored(_))
+        matches!(self.body, Body::Encoded(_))
     }
 
     /// The ascending `blocks` whole, with none of the other blocks' text in their dictionaries.
@@ -178,24 +172,25 @@ impl<'a> Segment<'a> {
         is_kept: impl Fn(&[u8], i64) -> bool,
     ) -> Result<Batch> {
         let batch = self.read(blocks, &Projection::All)?;
-        let rows = (0..batch.len() as u32).filter(|&row| {
+        let mut rows = batch.all_rows();
+        rows.retain(|&row| {
             let (device, time) = batch.identity(row as usize);
             is_kept(device, time)
         });
-        Ok(batch.take(&rows.collect::<Vec<_>>(), &Projection::All))
+        Ok(batch.take(&rows, &Projection::All))
     }
 
-    /// The ascending `blocks` as a settled batch.
+    /// The ascending `blocks` as a sorted batch.
     pub fn read(&self, blocks: &[u32], projection: &Projection) -> Result<Batch> {
-        let stored = match &self.body {
-            Body::Stored(stored) => stored,
-            Body::Memory(batch) => {
-                let rows = self.index.extents.stretches(blocks).flatten().map(|row| row as u32);
+        let location = match &self.body {
+            Body::Encoded(encoded) => &encoded.location,
+            Body::Decoded(batch) => {
+                let rows = self.index.extents.ranges_of(blocks).flatten().map(|row| row as u32);
                 return Ok(batch.take(&rows.collect::<Vec<_>>(), projection));
             }
         };
-        let mut batch = stored.place.read(Space::Readings, |mut reader| {
-            rows::decode(&mut reader, &self.index.layout(), blocks, projection)
+        let mut batch = location.read(Table::Readings, |reader| {
+            rows::decode(reader, &self.index.layout(), blocks, projection)
         })?;
         batch.device.reserve(batch.len());
         for &block in blocks {
@@ -210,23 +205,27 @@ impl<'a> Segment<'a> {
     pub fn summaries(&self, blocks: &[u32], span: Span, wanted: &Projection) -> Result<Summaries> {
         let is_whole = blocks.len() == self.index.len();
         let all = match (&self.body, span) {
-            (Body::Memory(batch), _) if is_whole => return Ok(Summaries::of(batch, span)),
+            (Body::Decoded(batch), _) if is_whole => return Ok(Summaries::of(batch, span)),
             (_, Span::Hour) if *wanted == Projection::NONE => self.index.entries(),
-            (Body::Stored(stored), Span::Hour) if stored.spans >= 1 => {
+            (Body::Encoded(encoded), Span::Hour) if encoded.spans >= 1 => {
                 let mut all = self.index.entries();
-                let mut reader = Reader::new(&stored.hourly);
-                all.columns = summaries::decode_columns(&mut reader, &all, wanted)?;
+                summaries::decode_columns(&mut Reader::new(&encoded.hourly), &mut all, wanted)?;
                 all
             }
-            (Body::Stored(stored), Span::Bucket) if stored.spans >= 2 => {
-                stored.place.read(Space::Buckets, |mut reader| {
-                    let mut all = summaries::decode_buckets(&mut reader, &self.index)?;
-                    all.columns = summaries::decode_columns(&mut reader, &all, wanted)?;
-                    Ok(all)
-                })?
+            (Body::Encoded(encoded), Span::Bucket) if encoded.spans >= 2 => {
+                self.stored_buckets(encoded, wanted)?.0
             }
             _ => return Ok(Summaries::of(&self.read(blocks, wanted)?, span)),
         };
         Ok(if is_whole { all } else { all.select(blocks) })
+    }
+
+    fn stored_buckets(
+        &self,
+        encoded: &Encoded,
+        wanted: &Projection,
+    ) -> Result<(Summaries, Scales)> {
+        let decode = |reader: &mut Reader| summaries::decode_buckets(reader, &self.index, wanted);
+        encoded.location.read(Table::Buckets, decode)
     }
 }

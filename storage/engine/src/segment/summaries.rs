@@ -1,36 +1,48 @@
 //! Summaries as columns. Each statistic is stored as its distance from `first`, on the same
-//! decimal grid as the readings, which leaves a few bits of each.
+//! decimal scale as the readings, which leaves a few bits of each.
 
-use sonde_model::{ColumnSummaries, Field, Kind, Presence, Projection, Summaries};
+use std::iter::repeat_n;
 
+use sonde_model::{ColumnSummaries, Field, Kind, Presence, Projection, Summaries, cell_to_f64};
+
+use super::Scales;
 use super::index::{BlockIndex, durations, ends};
-use crate::codec::bytes::{MAX_VALUES, Reader, put_count, put_section};
-use crate::codec::cells::{self, Grid};
+use crate::codec::bytes::{FORMAT, MAX_VALUES, Reader, put_count, put_section};
+use crate::codec::cells::{self, DecimalScale};
 use crate::codec::series::{self, Extents};
 use crate::codec::{integers, names};
 use crate::error::{Result, ensure};
 
-/// In place of an exponent: doubles that share no grid, so each statistic is a column of its own.
-const OFF_GRID: u8 = 0xff;
+const BUCKETS_PER_HOUR: usize = 12;
+/// In place of an exponent: doubles that share no scale, so each statistic is a column of its own.
+const UNSCALED: u8 = 0xff;
 
-/// The five-minute entries. Hourly ones are the block index itself.
-pub(super) fn encode_buckets(buckets: &Summaries, out: &mut Vec<u8>) {
+/// The value that holds five-minute summaries. Hourly ones need no entries: they are the blocks.
+pub(super) fn encode_buckets(buckets: &Summaries, scales: &Scales) -> Vec<u8> {
+    let mut out = vec![FORMAT];
     let extents = by_device(&buckets.device);
-    integers::encode_all(extents.iter().map(|entries| entries.len() as i64), out);
-    integers::encode_all(buckets.readings.iter().copied(), out);
-    cells::encode_times(buckets.first_time.clone(), &extents, out);
-    cells::encode_time_list(durations(&buckets.first_time, &buckets.last_time), out);
+    extents.encode(&mut out);
+    integers::encode_all(buckets.readings.iter().copied(), &mut out);
+    cells::encode_times(buckets.first_time.clone(), &extents, &mut out);
+    cells::encode_time_list(durations(&buckets.first_time, &buckets.last_time), &mut out);
+    encode_columns(buckets, scales, &mut out);
+    out
 }
 
-pub(super) fn decode_buckets(reader: &mut Reader, index: &BlockIndex) -> Result<Summaries> {
-    let counts = integers::decode_below(reader, index.len(), 13)?;
-    ensure(!counts.contains(&0), "a block has no bucket")?;
-    let extents = Extents::new(counts.iter().map(|&count| count as usize));
-    let device = (0..).zip(counts).flat_map(|(block, n)| std::iter::repeat_n(block, n as usize));
+pub(super) fn decode_buckets(
+    reader: &mut Reader,
+    index: &BlockIndex,
+    projection: &Projection,
+) -> Result<(Summaries, Scales)> {
+    let extents = Extents::decode(reader, index.len(), BUCKETS_PER_HOUR + 1)?;
+    let device =
+        (0..).zip(extents.iter()).flat_map(|(block, it)| repeat_n(block, it.len())).collect();
     let readings = integers::decode_below(reader, extents.total(), MAX_VALUES)?;
-    let first_time = cells::decode_times(reader, &extents, &extents.every_block())?;
+    let first_time = cells::decode_times(reader, &extents, &extents.all_blocks())?;
     let last_time = ends(&first_time, cells::decode_time_list(reader, extents.total())?);
-    Ok(Summaries { device: device.collect(), readings, first_time, last_time, columns: Vec::new() })
+    let mut all = Summaries { device, readings, first_time, last_time, columns: Vec::new() };
+    let scales = decode_columns(reader, &mut all, projection)?;
+    Ok((all, scales))
 }
 
 fn by_device(devices: &[u32]) -> Extents {
@@ -48,40 +60,38 @@ fn column_extents(entries: &Presence, all: &Summaries) -> Extents {
     by_device(&entries.iter().map(|entry| all.device[entry as usize]).collect::<Vec<_>>())
 }
 
-/// `grids` has, for each column, the grid that all its readings lie on.
-pub(super) fn encode_columns(all: &Summaries, grids: &[Option<Grid>], out: &mut Vec<u8>) {
+pub(super) fn encode_columns(all: &Summaries, scales: &Scales, out: &mut Vec<u8>) {
     put_count(out, all.columns.len());
-    for (column, &grid) in all.columns.iter().zip(grids) {
+    for (column, &scale) in all.columns.iter().zip(scales) {
         names::encode_field(&column.field, out);
-        put_section(out, |out| encode_column(column, all, grid, out));
+        put_section(out, |out| encode_column(column, all, scale, out));
     }
 }
 
+/// Sets the columns of `all`, and returns the scale that each was stored with.
 pub(super) fn decode_columns(
     reader: &mut Reader,
-    all: &Summaries,
+    all: &mut Summaries,
     projection: &Projection,
-) -> Result<Vec<ColumnSummaries>> {
-    Ok(decode_with_grids(reader, all, projection)?.into_iter().map(|(column, _)| column).collect())
-}
-
-/// The same, each with the grid that it was stored on.
-pub(super) fn decode_with_grids(
-    reader: &mut Reader,
-    all: &Summaries,
-    projection: &Projection,
-) -> Result<Vec<(ColumnSummaries, Option<Grid>)>> {
-    let mut columns = Vec::new();
+) -> Result<Scales> {
+    let mut scales = Vec::new();
     for _ in 0..reader.count()? {
         let (field, mut section) = (names::decode_field(reader)?, reader.section()?);
         if projection.wants(&field.path) {
-            columns.push(decode_column(&mut section, field, all)?);
+            let (column, scale) = decode_column(&mut section, field, all)?;
+            all.columns.push(column);
+            scales.push(scale);
         }
     }
-    Ok(columns)
+    Ok(scales)
 }
 
-fn encode_column(column: &ColumnSummaries, all: &Summaries, grid: Option<Grid>, out: &mut Vec<u8>) {
+fn encode_column(
+    column: &ColumnSummaries,
+    all: &Summaries,
+    scale: Option<DecimalScale>,
+    out: &mut Vec<u8>,
+) {
     put_count(out, column.len());
     if column.len() < all.len() {
         integers::encode_all(column.entries.iter(), out);
@@ -101,15 +111,17 @@ fn encode_column(column: &ColumnSummaries, all: &Summaries, grid: Option<Grid>, 
         } else if column.field.kind.has_dictionary() {
             names::encode_dictionary(&column.dictionary, out);
         }
-    } else if let Some(grid) = grid.filter(|grid| column.real.iter().all(|&sum| grid.reaches(sum)))
+    } else if let Some(scale) =
+        scale.filter(|scale| column.real.iter().all(|&sum| scale.is_in_range(sum)))
     {
-        out.push(grid.exponent());
-        let steps = cells.map(|cells| Vec::from_iter(cells.iter().map(|&cell| grid.steps(cell))));
-        encode_cells(steps.each_ref(), &extents, out);
-        // The readings' true sum is on the grid, so rounding to it only undoes rounding errors.
-        encode_sums(sums().map(|sum| grid.steps(sum).into()), &column.count, &steps[0], out);
+        out.push(scale.exponent());
+        let scaled =
+            cells.map(|cells| Vec::from_iter(cells.iter().map(|&cell| scale.to_integer(cell))));
+        encode_cells(scaled.each_ref(), &extents, out);
+        // The true sum has no more decimals than the readings, so this only undoes rounding errors.
+        encode_sums(sums().map(|sum| scale.to_integer(sum).into()), &column.count, &scaled[0], out);
     } else {
-        out.push(OFF_GRID);
+        out.push(UNSCALED);
         for cells in cells.into_iter().chain([&sums().collect()]) {
             cells::encode_doubles(cells, &extents, out);
         }
@@ -120,8 +132,10 @@ fn decode_column(
     reader: &mut Reader,
     field: Field,
     all: &Summaries,
-) -> Result<(ColumnSummaries, Option<Grid>)> {
-    let (len, kind, mut column) = (reader.count()?, field.kind, ColumnSummaries::new(field));
+) -> Result<(ColumnSummaries, Option<DecimalScale>)> {
+    let kind = field.kind;
+    let mut column = ColumnSummaries::new(field);
+    let len = reader.count()?;
     ensure(len <= all.len(), "too many summaries")?;
     if len < all.len() {
         let listed = integers::decode_below(reader, len, all.len())?;
@@ -136,8 +150,8 @@ fn decode_column(
     column.before = integers::decode_below(reader, len, MAX_VALUES)?;
     column.after = integers::decode_below(reader, len, MAX_VALUES)?;
 
-    let (extents, as_real) = (column_extents(&column.entries, all), |it| f64::from_bits(it as u64));
-    let mut stored_on = None;
+    let extents = column_extents(&column.entries, all);
+    let mut stored_scale = None;
     let cells = match (kind == Kind::Double).then(|| reader.byte()).transpose()? {
         None => {
             let cells = decode_cells(reader, &extents)?;
@@ -146,19 +160,20 @@ fn decode_column(
             }
             cells
         }
-        Some(OFF_GRID) => {
-            let mut next = || cells::decode_doubles(reader, &extents, &extents.every_block());
+        Some(UNSCALED) => {
+            let mut next = || cells::decode_doubles(reader, &extents, &extents.all_blocks());
             let cells = [next()?, next()?, next()?, next()?];
-            column.real = next()?.into_iter().map(as_real).collect();
+            column.real = next()?.into_iter().map(cell_to_f64).collect();
             cells
         }
         Some(exponent) => {
-            let (grid, mut cells) = (Grid::new(exponent)?, decode_cells(reader, &extents)?);
+            let (scale, mut cells) =
+                (DecimalScale::new(exponent)?, decode_cells(reader, &extents)?);
             let sums = decode_sums(reader, &column.count, &cells[0])?;
             let mut sums: Vec<i64> = sums.map(|sum| sum as i64).collect();
-            cells.iter_mut().chain([&mut sums]).for_each(|steps| cells::to_doubles(steps, grid));
-            column.real = sums.into_iter().map(as_real).collect();
-            stored_on = Some(grid);
+            cells.iter_mut().chain([&mut sums]).for_each(|scaled| cells::to_doubles(scaled, scale));
+            column.real = sums.into_iter().map(cell_to_f64).collect();
+            stored_scale = Some(scale);
             cells
         }
     };
@@ -169,7 +184,7 @@ fn decode_column(
             |(min, max): (&i64, &i64)| min != max || (*min as usize) < column.dictionary.len();
         ensure(column.min.iter().zip(&column.max).all(is_known), "an unknown constant")?;
     }
-    Ok((column, stored_on))
+    Ok((column, stored_scale))
 }
 
 fn encode_cells([first, last, min, max]: [&Vec<i64>; 4], extents: &Extents, out: &mut Vec<u8>) {
@@ -181,7 +196,7 @@ fn encode_cells([first, last, min, max]: [&Vec<i64>; 4], extents: &Extents, out:
 
 /// The first, last, least and greatest.
 fn decode_cells(reader: &mut Reader, extents: &Extents) -> Result<[Vec<i64>; 4]> {
-    let first = series::decode(reader, extents, &extents.every_block())?;
+    let first = series::decode(reader, extents, &extents.all_blocks())?;
     let mut next = || integers::decode(reader, first.len());
     let (mut last, mut min, mut max) = (next()?, next()?, next()?);
     last.iter_mut().zip(&first).for_each(|(cell, first)| *cell = first.wrapping_add(*cell));
@@ -191,7 +206,7 @@ fn decode_cells(reader: &mut Reader, extents: &Extents) -> Result<[Vec<i64>; 4]>
 }
 
 /// What the sums would be if every value were the first.
-fn level_sums<'a>(counts: &'a [u32], firsts: &'a [i64]) -> impl Iterator<Item = i128> + 'a {
+fn base_sums<'a>(counts: &'a [u32], firsts: &'a [i64]) -> impl Iterator<Item = i128> + 'a {
     counts.iter().zip(firsts).map(|(&count, &first)| i128::from(count) * i128::from(first))
 }
 
@@ -201,7 +216,7 @@ fn encode_sums(
     firsts: &[i64],
     out: &mut Vec<u8>,
 ) {
-    let excesses = sums.zip(level_sums(counts, firsts)).map(|(sum, level)| sum - level);
+    let excesses = sums.zip(base_sums(counts, firsts)).map(|(sum, base)| sum - base);
     let halves =
         |excess: i128| (excess as i64, ((excess - i128::from(excess as i64)) >> 64) as i64);
     let (low, carry): (Vec<_>, Vec<_>) = excesses.map(halves).unzip();
@@ -214,11 +229,9 @@ fn decode_sums<'a>(
     counts: &'a [u32],
     firsts: &'a [i64],
 ) -> Result<impl Iterator<Item = i128> + use<'a>> {
-    let (low, carry) =
-        (integers::decode(reader, counts.len())?, integers::decode(reader, counts.len())?);
-    let excesses = low
-        .into_iter()
-        .zip(carry)
-        .map(|(low, carry)| (i128::from(carry) << 64).wrapping_add(low.into()));
-    Ok(excesses.zip(level_sums(counts, firsts)).map(|(excess, level)| excess.wrapping_add(level)))
+    let low = integers::decode(reader, counts.len())?;
+    let carry = integers::decode(reader, counts.len())?;
+    let join = |(low, carry): (i64, i64)| (i128::from(carry) << 64).wrapping_add(low.into());
+    let excesses = low.into_iter().zip(carry).map(join);
+    Ok(excesses.zip(base_sums(counts, firsts)).map(|(excess, base)| excess.wrapping_add(base)))
 }

@@ -2,9 +2,9 @@
 
 use foldhash::HashMap;
 
-use super::dictionary::Interner;
-use super::{Batch, Column, Dictionary, Field, FieldId, MAX_FIELDS, ShapeId, shape_bytes};
-use crate::shard_key::ShardKey;
+use super::{Batch, Column, Field, FieldId, MAX_FIELDS, ShapeId, shape_bytes};
+use crate::dictionary::Interner;
+use crate::keyspace::ShardKey;
 
 /// A parser interns a row's parts, then pushes the row. Ids stay valid for the builder's life, so
 /// a parser that expects the last message's shape allocates nothing.
@@ -95,7 +95,7 @@ impl BatchBuilder {
         let (old_columns, old_shapes) = (self.batch.columns.len(), self.batch.shapes.len());
         let (mut before, mut after) = (self.batch.devices.heap_bytes(), 16 * other.len());
         let ids: Vec<FieldId> = other.columns.iter().map(|c| self.field(&c.field)).collect();
-        // What this batch has not claimed may never be.
+        // Frees the recycled lists that this batch has not used, since no later one may use them.
         self.spare_cells.clear();
         for (source, &id) in other.columns.iter().zip(&ids) {
             if (id as usize) < old_columns {
@@ -141,21 +141,15 @@ impl BatchBuilder {
         let usual = columns.into_iter().filter(|column| 2 * column.cells.len() > time.len());
         let spare_cells = usual.map(|column| (column.field, emptied(column.cells))).collect();
         let (device, time, shape) = (emptied(device), emptied(time), emptied(shape));
-        Self {
-            batch: Batch { device, time, shape, ..Batch::default() },
-            spare_cells,
-            ..Self::default()
-        }
+        let batch = Batch { device, time, shape, ..Batch::default() };
+        Self { batch, spare_cells, ..Self::default() }
     }
 
     /// The pushed rows, with their devices keyed for a collection's shard key.
     pub fn finish(mut self, shard_key: ShardKey) -> Batch {
         if shard_key.is_hashed() {
-            let mut hashed = Dictionary::default();
-            for tuple in self.batch.devices.iter() {
-                hashed.push(&shard_key.device_key(tuple));
-            }
-            self.batch.devices = hashed;
+            self.batch.devices =
+                self.batch.devices.iter().map(|it| shard_key.device_key(it)).collect();
         }
         self.batch
     }

@@ -5,7 +5,13 @@ use bson::{Bson, DateTime};
 use super::{Dictionary, Field, Kind, Presence};
 use crate::value;
 
-#[derive(Clone, Debug)]
+/// The double that a cell of [`Kind::Double`] holds.
+#[inline(always)]
+pub fn cell_to_f64(cell: i64) -> f64 {
+    f64::from_bits(cell as u64)
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct Column {
     pub field: Field,
     /// One for each row in `rows`, so a column as long as its batch is indexed by row.
@@ -17,12 +23,7 @@ pub struct Column {
 
 impl Column {
     pub fn new(field: Field) -> Self {
-        Self {
-            field,
-            cells: Vec::new(),
-            rows: Presence::default(),
-            dictionary: Dictionary::default(),
-        }
+        Self { field, ..Self::default() }
     }
 
     #[inline(always)]
@@ -40,13 +41,18 @@ impl Column {
         self.field.kind.value(self.cell(row)?, &self.dictionary)
     }
 
+    /// Whether some of a batch's `rows` lack a cell in it.
+    pub fn is_partial(&self, rows: usize) -> bool {
+        self.field.kind.has_cells() && self.cells.len() < rows
+    }
+
     /// Whether it holds any of its readings' values, and so has summaries.
     pub fn is_summarised(&self) -> bool {
         !self.cells.is_empty() && !self.field.kind.is_mark()
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
-        // With a builder's tables, and the least that its lists allocate.
+        // Allows for a builder's hash tables, and for the smallest allocation of each list.
         let fixed = 3 * size_of::<Self>() + 2 * self.field.path.joined().len();
         fixed + 8 * self.cells.len() + self.rows.heap_bytes() + self.dictionary.heap_bytes()
     }
@@ -54,7 +60,7 @@ impl Column {
 
 impl Kind {
     /// An entry that is a decimal, in the dictionary of a column of this kind.
-    pub fn decimal(self, dictionary: &Dictionary) -> Option<&[u8]> {
+    pub fn find_decimal(self, dictionary: &Dictionary) -> Option<&[u8]> {
         let is_decimal =
             |entry: &&[u8]| matches!(value::from_bytes(entry), Some(Bson::Decimal128(_)));
         (self == Self::Other).then(|| dictionary.iter().find(is_decimal))?
@@ -64,7 +70,7 @@ impl Kind {
     #[inline]
     pub fn value(self, cell: i64, dictionary: &Dictionary) -> Option<Bson> {
         Some(match self {
-            Self::Double => Bson::Double(f64::from_bits(cell as u64)),
+            Self::Double => Bson::Double(cell_to_f64(cell)),
             Self::Int32 => Bson::Int32(cell as i32),
             Self::Int64 => Bson::Int64(cell),
             Self::Bool => Bson::Boolean(cell != 0),
@@ -72,9 +78,8 @@ impl Kind {
             Self::Null => Bson::Null,
             Self::String => Bson::String(str::from_utf8(dictionary.get(cell as u32)).ok()?.into()),
             Self::Other => value::from_bytes(dictionary.get(cell as u32))?,
-            Self::Time | Self::Device(_) | Self::Fence | Self::Missing | Self::Mark(_) => {
-                return None;
-            }
+            Self::Time | Self::Device(_) | Self::ReplacedScalar => return None,
+            Self::Missing | Self::Mark(_) => return None,
         })
     }
 }

@@ -6,8 +6,8 @@
 
 use std::cmp::Ordering;
 
-use super::{Batch, FieldId, Kind};
-use crate::{order, value};
+use super::{Batch, FieldId, Kind, cell_to_f64};
+use crate::value::{self, order};
 
 pub(super) struct ValueOrder {
     /// For each column, the place of its path among the batch's paths.
@@ -17,7 +17,7 @@ pub(super) struct ValueOrder {
 }
 
 impl ValueOrder {
-    /// It serves the rows that the batch has now.
+    /// The order is valid only for the rows that the batch has now.
     pub fn new(batch: &Batch) -> Self {
         let path = |id: &FieldId| &batch.field(*id).path;
         let mut by_path = Vec::from_iter(0..batch.columns.len() as FieldId);
@@ -26,16 +26,15 @@ impl ValueOrder {
         for (rank, same) in (0..).zip(by_path.chunk_by(|a, b| path(a) == path(b))) {
             same.iter().for_each(|&id| path_ranks[id as usize] = rank);
         }
-        let counts = |id: &FieldId| {
-            let field = batch.field(*id);
-            !field.is_id() && !matches!(field.kind, Kind::Mark(_) | Kind::Fence | Kind::Missing)
-        };
-        let sorted = |shape: &Vec<FieldId>| {
-            let mut fields: Vec<FieldId> = shape.iter().copied().filter(counts).collect();
-            fields.sort_unstable_by_key(|&id| path_ranks[id as usize]);
-            fields
-        };
-        Self { shapes: batch.shapes.iter().map(sorted).collect(), path_ranks }
+        let mut shapes = batch.shapes_with(|id| {
+            let field = batch.field(id);
+            !field.is_id()
+                && !matches!(field.kind, Kind::Mark(_) | Kind::ReplacedScalar | Kind::Missing)
+        });
+        shapes
+            .iter_mut()
+            .for_each(|shape| shape.sort_unstable_by_key(|&id| path_ranks[id as usize]));
+        Self { path_ranks, shapes }
     }
 
     /// Compares two rows that have the same device and time.
@@ -55,10 +54,9 @@ fn compare_leaves(batch: &Batch, a: (usize, FieldId), b: (usize, FieldId)) -> Or
         let column = &batch.columns[a.1 as usize];
         let (left, right) = (column.cell(a.0).unwrap_or(0), column.cell(b.0).unwrap_or(0));
         let text = |cell: i64| column.dictionary.get(cell as u32);
-        let double = |cell: i64| f64::from_bits(cell as u64);
         match column.field.kind {
             _ if left == right => return Ordering::Equal,
-            Kind::Double => return order::compare_doubles(double(left), double(right)),
+            Kind::Double => return order::compare_doubles(cell_to_f64(left), cell_to_f64(right)),
             Kind::String => return text(left).cmp(text(right)),
             Kind::Other => {}
             _ => return left.cmp(&right),

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::collection::ReadingsSpec;
 use crate::time::{MAX_TIME, MILLI_NANOS, MIN_TIME};
-use crate::{key, value};
+use crate::value::{self, key};
 
 impl Batch {
     /// A row as the document that was sent, with its time as a date floored to the millisecond.
@@ -79,17 +79,17 @@ impl BatchBuilder {
             let path = Path::dotted(name);
             if spec.is_device_optional && !document.contains_key(name) && !name.contains('.') {
                 missing.push(Field { path, kind: Kind::Missing });
-            } else if is_spelled_by_key(find(document, name)?, name)? {
+            } else if is_exact_in_key(find(document, name)?, name)? {
                 special.push(Field { path, kind: Kind::Device(index as u8) });
             }
         }
-        let mut leaves = Leaves { builder: self, special, origin, shape: vec![], cells: vec![] };
-        leaves.flatten(document, &mut Vec::new())?;
-        missing.iter().for_each(|field| leaves.push_cell(field, 0));
+        let mut row = RowBuilder { builder: self, special, origin, shape: vec![], cells: vec![] };
+        row.flatten(document, &mut Vec::new())?;
+        missing.iter().for_each(|field| row.push_cell(field, 0));
         for (mark, cell) in origin.into_iter().flat_map(Origin::marks) {
-            leaves.push_cell(&mark.field(), cell);
+            row.push_cell(&mark.field(), cell);
         }
-        let Leaves { shape, cells, .. } = leaves;
+        let RowBuilder { shape, cells, .. } = row;
         let tuple = spec.device_tuple(document);
         let (device, shape) = (self.device(&tuple), self.shape(&shape));
         self.push(device, spec.precision.floor(time), shape, &cells);
@@ -97,13 +97,13 @@ impl BatchBuilder {
     }
 }
 
-/// Whether a device field's key tells all about its value, which then needs no column.
-fn is_spelled_by_key(value: &Bson, name: &str) -> Result<bool, MalformedBatch> {
+/// Whether a device field's key decodes to exactly its value, which then needs no column.
+fn is_exact_in_key(value: &Bson, name: &str) -> Result<bool, MalformedBatch> {
     if matches!(value, Bson::String(_) | Bson::Int32(_)) {
         return Ok(true);
     }
-    let plainest = key::value_at(&key::of(value), 0).filter(|it| it.as_array().is_none());
-    let plainest = plainest.ok_or_else(|| {
+    let canonical = key::value_at(&key::of(value), 0).filter(|it| it.as_array().is_none());
+    let canonical = canonical.ok_or_else(|| {
         MalformedBatch(format!(
             "the device field {name:?} is an array, a regular expression or code; send a single id"
         ))
@@ -111,7 +111,7 @@ fn is_spelled_by_key(value: &Bson, name: &str) -> Result<bool, MalformedBatch> {
     // A document keeps its own leaves, so that `deviceId.rack` is a column. Bytes tell apart what
     // `==` does not, such as -0.0 from 0.0.
     Ok(value.as_document().is_none()
-        && value::to_bytes(value).ok() == value::to_bytes(&plainest).ok())
+        && value::to_bytes(value).ok() == value::to_bytes(&canonical).ok())
 }
 
 /// Checks the number of leaves and the length of their paths, of which `above` bytes lie outside.
@@ -146,7 +146,7 @@ fn find<'a>(document: &'a Document, dotted: &str) -> Result<&'a Bson, MalformedB
         .ok_or_else(|| MalformedBatch(format!("the reading has no field {dotted:?}")))
 }
 
-struct Leaves<'a> {
+struct RowBuilder<'a> {
     builder: &'a mut BatchBuilder,
     /// The fields that the row's device and time stand for.
     special: Vec<Field>,
@@ -155,7 +155,7 @@ struct Leaves<'a> {
     cells: Vec<(FieldId, i64)>,
 }
 
-impl Leaves<'_> {
+impl RowBuilder<'_> {
     fn flatten<'d>(
         &mut self,
         document: &'d Document,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Mark;
 
 /// Field names from the root down. A name may hold dots, so NUL, which BSON forbids, joins them.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Path(String);
 
 impl Path {
@@ -61,7 +61,7 @@ impl fmt::Display for Path {
 }
 
 /// A field's type, which says what its cells mean.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Kind {
     /// The cell is the double's bits.
     Double,
@@ -71,6 +71,7 @@ pub enum Kind {
     /// The cell is milliseconds since the epoch.
     Date,
     /// The cell is 0.
+    #[default]
     Null,
     /// The cell indexes the column's dictionary of UTF-8.
     String,
@@ -84,7 +85,7 @@ pub enum Kind {
     Device(u8),
     /// Marks a document that replaced a scalar in a merge, so that fields older than the scalar
     /// never come back. It makes merging associative. No cells, and readers ignore it.
-    Fence,
+    ReplacedScalar,
     /// Stands for a device field that the reading lacks, where the device's key has a null. The
     /// cell is 0.
     Missing,
@@ -95,7 +96,10 @@ pub enum Kind {
 impl Kind {
     #[inline]
     pub fn has_cells(self) -> bool {
-        !matches!(self, Self::Time | Self::Device(_) | Self::Fence | Self::Mark(Mark::ReplacesAll))
+        !matches!(
+            self,
+            Self::Time | Self::Device(_) | Self::ReplacedScalar | Self::Mark(Mark::ReplacesAll)
+        )
     }
 
     #[inline]
@@ -114,7 +118,7 @@ impl Kind {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Field {
     pub path: Path,
     pub kind: Kind,

@@ -1,4 +1,4 @@
-//! A row as a list of leaves, for the few rows that settling must take apart and build anew.
+//! A row as a list of leaves, for the few rows that deduplication must take apart and rebuild.
 
 use super::{Batch, Column, Field, FieldId};
 

@@ -27,7 +27,7 @@ pub enum Mark {
 
 impl Mark {
     pub fn field(self) -> Field {
-        Field { path: Path::from_joined(""), kind: Kind::Mark(self) }
+        Field { path: Path::default(), kind: Kind::Mark(self) }
     }
 }
 
@@ -140,7 +140,8 @@ impl Batch {
     /// No row may have these marks yet.
     fn mark_all(mut self, marks: Marks) -> Self {
         for (mark, cell) in marks.cells() {
-            let (id, len) = (self.find_or_add(mark.field()), self.len());
+            let id = self.find_or_add(mark.field());
+            let len = self.len();
             self.shapes.iter_mut().for_each(|shape| shape.push(id));
             let column = &mut self.columns[id as usize];
             if column.field.kind.has_cells() {

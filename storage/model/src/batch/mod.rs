@@ -9,38 +9,38 @@
 //! {deviceId: "a", timestamp: .., t: 24.6}    shape 1 = [deviceId:Device, timestamp:Time, t:Double]
 //! ```
 //!
-//! A batch is *settled* when its rows are in order of device, then time, with no reading twice.
+//! A batch is *sorted* when its rows are in order of device, then time, with no reading twice.
 //! Rows that share a device and time are then in a fixed order: by origin, then by their values.
 
 mod builder;
 mod column;
 mod compare;
-mod dictionary;
+mod deduplicate;
 mod document;
 mod field;
 mod leaves;
 mod marks;
 mod merge;
 mod presence;
-mod settle;
 mod take;
 mod validate;
 
 use std::ops::Range;
 
 pub use builder::BatchBuilder;
-pub use column::Column;
-pub use dictionary::{Dictionary, is_same};
+pub use column::{Column, cell_to_f64};
+pub use deduplicate::Deduplicated;
 pub use field::{Field, Kind, Path, Projection};
 use leaves::Leaf;
 pub use marks::{Mark, ORIGIN_FIELD, Origin};
 pub use presence::Presence;
-pub use settle::Settled;
 pub use validate::MalformedBatch;
 
-/// The leaves of one reading as it is sent. A wide PLC export has a few thousand.
+use crate::dictionary::Dictionary;
+
+/// The most leaves that a reading may be sent with. A wide PLC export has a few thousand.
 pub const MAX_FIELDS: usize = 10_000;
-/// A dotted path. Every leaf holds its whole path, so a long name above many would multiply.
+/// The longest dotted path. Every leaf holds its whole path, so a long name above many would multiply.
 pub const MAX_PATH_BYTES: usize = 1024;
 
 /// An index into [`Batch::columns`].
@@ -72,6 +72,16 @@ impl Batch {
         self.time.is_empty()
     }
 
+    pub fn all_rows(&self) -> Vec<u32> {
+        (0..self.len() as u32).collect()
+    }
+
+    /// Each shape, with only the fields that are kept.
+    pub fn shapes_with(&self, is_kept: impl Fn(FieldId) -> bool) -> Vec<Vec<FieldId>> {
+        let kept = |shape: &Vec<FieldId>| shape.iter().copied().filter(|&id| is_kept(id)).collect();
+        self.shapes.iter().map(kept).collect()
+    }
+
     /// Roughly the memory in use. It takes time in the number of columns and shapes.
     pub fn heap_bytes(&self) -> usize {
         let shapes: usize = self.shapes.iter().map(|shape| shape_bytes(shape)).sum();
@@ -79,7 +89,7 @@ impl Batch {
         16 * self.len() + self.devices.heap_bytes() + shapes + columns
     }
 
-    /// The stretches of consecutive rows that share a device.
+    /// The ranges of consecutive rows that share a device.
     pub fn blocks(&self) -> impl Iterator<Item = Range<usize>> + '_ {
         let mut end = 0;
         std::iter::from_fn(move || {
@@ -97,7 +107,7 @@ impl Batch {
         (self.devices.get(self.device[row]), self.time[row])
     }
 
-    /// The rows of a settled batch that have the same device and time as `row`.
+    /// The rows of a sorted batch that have the same device and time as `row`.
     #[inline]
     pub fn tie(&self, row: usize) -> Range<usize> {
         let is_tied = |other: usize| {

@@ -17,12 +17,12 @@ enum Table {
 }
 
 impl Renumbering {
-    const UNMET: u32 = u32::MAX;
+    const UNSEEN: u32 = u32::MAX;
 
     /// For `uses` of codes below `limit`.
     fn new(limit: usize, uses: usize) -> Self {
         let new = match limit / 16 <= uses {
-            true => Table::Dense(vec![Self::UNMET; limit]),
+            true => Table::Dense(vec![Self::UNSEEN; limit]),
             false => Table::Sparse(HashMap::default()),
         };
         Self { new, old: Vec::new() }
@@ -32,15 +32,16 @@ impl Renumbering {
     fn map(&mut self, old: u32) -> u32 {
         let new = match &mut self.new {
             Table::Dense(table) => &mut table[old as usize],
-            Table::Sparse(table) => table.entry(old).or_insert(Self::UNMET),
+            Table::Sparse(table) => table.entry(old).or_insert(Self::UNSEEN),
         };
-        if *new == Self::UNMET {
+        if *new == Self::UNSEEN {
             *new = self.old.len() as u32;
             self.old.push(old);
         }
         *new
     }
 
+    /// The new codes of some rows, and the numbering.
     fn all(codes: &[u32], limit: usize, rows: &[u32]) -> (Vec<u32>, Self) {
         let mut numbering = Self::new(limit, rows.len());
         if limit == 1 {
@@ -54,11 +55,7 @@ impl Renumbering {
     }
 
     fn entries(&self, source: &Dictionary) -> Dictionary {
-        let mut taken = Dictionary::default();
-        for &code in &self.old {
-            taken.push(source.get(code));
-        }
-        taken
+        self.old.iter().map(|&code| source.get(code)).collect()
     }
 }
 
@@ -88,13 +85,9 @@ impl Batch {
         taken
     }
 
+    /// Fills the empty columns with the cells that `rows` have in `sources`.
     fn gather(&mut self, sources: &[&Column], source_len: usize, rows: &[u32]) {
-        let is_partial = |id: &FieldId| {
-            let source = sources[*id as usize];
-            source.field.kind.has_cells() && source.cells.len() < source_len
-        };
-        let partial = |shape: &Vec<FieldId>| shape.iter().copied().filter(is_partial).collect();
-        let partial: Vec<Vec<FieldId>> = self.shapes.iter().map(partial).collect();
+        let partial = self.shapes_with(|id| sources[id as usize].is_partial(source_len));
         if partial.iter().any(|fields| !fields.is_empty()) {
             for (at, (&row, &shape)) in rows.iter().zip(&self.shape).enumerate() {
                 for &id in &partial[shape as usize] {
@@ -117,7 +110,7 @@ impl Batch {
         }
     }
 
-    /// The same readings with each device's together and in their order, if it has enough of them.
+    /// Groups a large batch's rows by device, keeping each device's rows in their order.
     ///
     /// Sorting a head takes several times as long if every row of a device is in another cache
     /// line. A batch is small enough to sort within the cache, once for all replicas.
@@ -126,7 +119,7 @@ impl Batch {
         if self.len() < FEW_ROWS.max(2 * self.devices.len()) {
             return self;
         }
-        let (rows, _) = self.sort_by_device(&Vec::from_iter(0..self.len() as u32));
+        let (rows, _) = self.sort_by_device(&self.all_rows());
         self.take(&rows, &Projection::All)
     }
 

@@ -8,7 +8,7 @@ use foldhash::HashSet;
 use super::{Batch, FieldId, Kind, MAX_FIELDS, Path};
 use crate::collection::ReadingsSpec;
 use crate::time::{MAX_TIME, MIN_TIME};
-use crate::{key, value};
+use crate::value::{self, key};
 
 /// Why readings cannot be stored.
 #[derive(Debug, thiserror::Error)]

@@ -82,13 +82,13 @@ impl SubAssign for Size {
 /// takes to count. No move changes that share, so none changes what is being levelled.
 pub(crate) fn steady_bytes(chunks: &[Weight]) -> impl Iterator<Item = f64> {
     let sum = |of: fn(&Weight) -> f64| chunks.iter().map(of).sum::<f64>();
-    let readings = sum(|it| it.census.tally.readings as f64).max(1.0);
-    let rate = sum(|it| it.census.steady_bytes as f64) / readings;
+    let readings = sum(|it| it.stats.totals.readings as f64).max(1.0);
+    let rate = sum(|it| it.stats.steady_bytes as f64) / readings;
     let young = (3600.0 * sum(|it| it.writes[0].max(it.writes[1])) / readings).min(1.0);
     let doubt = 1.0 + YOUNG_DOUBT * young;
-    chunks.iter().map(move |Weight { census, .. }| {
-        let bytes = census.steady_bytes as f64;
-        (census.tally.readings as f64 * rate).clamp(bytes / doubt, bytes * doubt)
+    chunks.iter().map(move |Weight { stats, .. }| {
+        let bytes = stats.steady_bytes as f64;
+        (stats.totals.readings as f64 * rate).clamp(bytes / doubt, bytes * doubt)
     })
 }
 

@@ -1,6 +1,6 @@
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use sonde_engine::{Census, Tally};
+use sonde_engine::{DataStats, RangeStats};
 
 use super::simulation::{CHUNK_SIZE, Simulation};
 use super::*;
@@ -243,9 +243,11 @@ fn any_small_cluster_comes_to_rest() {
 #[test]
 fn small_differences_in_density_count_only_at_rest() {
     let bytes = |sizes: [u64; 2], writes: f64| {
-        let tally = Tally { readings: 1000, ..Tally::default() };
-        let weight =
-            |steady_bytes| Weight { census: Census { tally, steady_bytes }, writes: [writes; 2] };
+        let tally = DataStats { readings: 1000, ..DataStats::default() };
+        let weight = |steady_bytes| Weight {
+            stats: RangeStats { totals: tally, steady_bytes },
+            writes: [writes; 2],
+        };
         Vec::from_iter(steady_bytes(&sizes.map(weight)).map(f64::round))
     };
     assert_eq!(bytes([2000, 3000], 0.0), [2000.0, 3000.0]);

@@ -76,7 +76,7 @@ impl WriteCapture {
             {
                 // An expired hour goes as summaries, whether or not its readings are gone yet.
                 if hour < expiry.raw {
-                    blocks?.remnant()?.encode(&mut pages.summaries);
+                    blocks?.summary_segment()?.encode(&mut pages.summaries);
                     pages.flush_if_full()?;
                 } else {
                     pages.add_readings(&blocks?.extract()?)?;

@@ -1,6 +1,6 @@
 //! The shard that a range is arriving at. It repeats what the donor has checked and applied.
 
-use sonde_engine::Remnant;
+use sonde_engine::SummarySegment;
 use sonde_model::{CollectionId, KeyRange};
 
 use super::superseded;
@@ -49,7 +49,7 @@ impl Recipient<'_> {
                     if state.ownership.shard_key.is_none() {
                         state.documents_changed_at = index;
                     }
-                    replica.urge_flush();
+                    replica.request_flush();
                 }
             }
             Step::Discard if is_arriving => {
@@ -78,9 +78,10 @@ impl Recipient<'_> {
     }
 
     pub fn copy_summaries(&self, payload: &[u8]) -> Applied {
-        let summaries = Remnant::decode_all(payload).or_else(|error| refuse(error.into()))?;
+        let summaries =
+            SummarySegment::decode_all(payload).or_else(|error| refuse(error.into()))?;
         self.admit(|changes| summaries.iter().for_each(|it| changes.record_hour(it.hour(), 0)))?;
-        self.shard.replica.write_remnants(self.collection, summaries);
+        self.shard.replica.write_summary_segments(self.collection, summaries);
         Ok(())
     }
 

@@ -1,0 +1,396 @@
+//! Walks an hour's runs side by side, merging only the blocks that overlap.
+//!
+//! Every run is in order of position, that is of device and then time. The scan advances in
+//! *windows*: a window ends where the first of the runs' current segments does, so it holds at most
+//! a segment of each run however dense a device is. Within a window, a block that overlaps no other
+//! passes through untouched. The rest are decoded, oldest run first, and merged. If any two of
+//! their readings share a device and time, that takes all their columns, whatever the reader wants.
+//! Summary segments overlap nothing, and follow one at a time.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use sonde_model::{Batch, BatchBuilder, DeviceSet, OnConflict, Projection, TimeRange};
+
+use super::Blocks;
+use crate::directory::Run;
+use crate::error::Result;
+use crate::head::HeadRun;
+use crate::segment::{Segment, SummarySegment};
+use crate::store::keys::Table;
+use crate::store::{RangeIterator, View};
+
+/// A device's key and a time.
+type Position = (Vec<u8>, i64);
+
+/// One input of a scan.
+pub(crate) enum Source<'a> {
+    Stored(StoredRun<'a>),
+    Head(HeadRun<'a>),
+    /// A summary segment in a head, until it has been taken.
+    Expired {
+        segment: Option<&'a SummarySegment>,
+        visible: DeviceSet,
+    },
+}
+
+pub(crate) struct StoredRun<'a> {
+    view: &'a View<'a>,
+    run: Run,
+    visible: DeviceSet,
+    /// The position of the segment after the current one.
+    next: usize,
+    /// Made once a scan wants two segments in a row.
+    indexes: Option<RangeIterator<'a>>,
+}
+
+impl<'a> StoredRun<'a> {
+    /// Opens the next segment that may have any of `devices` within `time`.
+    fn advance(&mut self, devices: &DeviceSet, time: TimeRange) -> Result<Option<Segment<'a>>> {
+        let Self { view, run, visible, next, indexes } = self;
+        let may_match = |&at: &usize| {
+            time.overlaps(run.segments[at].time)
+                && run.may_have(at, devices)
+                && run.may_have(at, visible)
+        };
+        let Some(at) = (*next..run.segments.len()).find(may_match) else { return Ok(None) };
+        if std::mem::replace(next, at + 1) != at || at == 0 {
+            return run.open_segment(view, at).map(Some);
+        }
+        let ordinal = run.segments[at].ordinal;
+        let key = |ordinal| run.key.segment(Table::Index, ordinal);
+        let indexes = indexes.get_or_insert_with(|| view.segments((key(ordinal), key(u32::MAX))));
+        Segment::open_next(view, run.key, ordinal, indexes).map(Some)
+    }
+}
+
+impl<'a> Source<'a> {
+    pub fn stored(view: &'a View<'a>, visible: DeviceSet, run: Run) -> Self {
+        Self::Stored(StoredRun { view, run, visible, next: 0, indexes: None })
+    }
+
+    /// The visible devices, unless all of the current segment's are.
+    fn filter(&self) -> Option<&DeviceSet> {
+        match self {
+            Self::Stored(StoredRun { run, visible, next, .. }) => {
+                let (first, last) = run.devices(next - 1);
+                Some(visible).filter(|visible| !visible.covers(first, last))
+            }
+            Self::Expired { visible, .. } => Some(visible),
+            Self::Head(_) => None,
+        }
+    }
+
+    /// Whether the current segment is known to share no device with its neighbours.
+    fn has_whole_devices(&self) -> bool {
+        let Self::Stored(StoredRun { run, next, .. }) = self else { return false };
+        let continues = |at: usize| {
+            (1..run.segments.len()).contains(&at) && run.devices(at - 1).1 == run.devices(at).0
+        };
+        !continues(next - 1) && !continues(*next)
+    }
+
+    /// The rule that deduplicates its readings. `None` if they have expired.
+    fn rule(&self) -> Option<OnConflict> {
+        match self {
+            Self::Stored(StoredRun { run, .. }) => (!run.is_expired).then_some(run.rule),
+            Self::Head(head) => Some(head.buffer.rule),
+            Self::Expired { .. } => None,
+        }
+    }
+}
+
+/// A run's current segment.
+struct Cursor<'a> {
+    source: Source<'a>,
+    blocks: Blocks<'a>,
+    /// From the blocks' earliest time to their latest.
+    time: TimeRange,
+    /// How many of the blocks are dealt with.
+    done: usize,
+    /// Whether the last window ended inside block `done`.
+    is_cut: bool,
+    /// The segment's blocks that were found to overlap nothing.
+    untouched: Vec<u32>,
+}
+
+/// What one cursor gives to a window's merge.
+struct Overlap {
+    blocks: Vec<u32>,
+    /// Whether the first or last of them goes on outside the window.
+    is_cut: bool,
+}
+
+impl Cursor<'_> {
+    fn end(&self) -> (&[u8], i64) {
+        let last = self.blocks.len() - 1;
+        (self.blocks.device(last), self.blocks.time(last).last)
+    }
+
+    /// The blocks not dealt with that begin no later than `end`.
+    fn window(&self, end: (&[u8], i64)) -> Range<usize> {
+        let index = &self.blocks.segment.index;
+        let begins = |&at: &u32| (index.devices.get(at), index.first_time[at as usize]) <= end;
+        self.done..self.done + self.blocks.selected[self.done..].partition_point(begins)
+    }
+
+    /// Moves on to `end`. `overlapping` says which of the blocks on the way must be merged.
+    fn pass(&mut self, end: &Position, overlapping: Vec<bool>) -> Overlap {
+        let window = self.done..self.done + overlapping.len();
+        let mut blocks = Vec::new();
+        for (block, overlaps) in window.clone().zip(overlapping) {
+            let list = if overlaps { &mut blocks } else { &mut self.untouched };
+            list.push(self.blocks.selected[block]);
+        }
+        let was_cut = self.is_cut;
+        if let Some(last) = window.clone().next_back() {
+            self.is_cut = (self.blocks.device(last), self.blocks.time(last).last) > (&end.0, end.1);
+            self.done = window.end - usize::from(self.is_cut);
+        }
+        Overlap { blocks, is_cut: was_cut || self.is_cut }
+    }
+
+    /// Gives a head's segment all its columns. A stored segment always has them.
+    fn load_all_columns(&mut self) {
+        if let Source::Head(head) = &mut self.source
+            && let Some(sorted) = head.reread_all_columns()
+        {
+            self.blocks.segment = Segment::in_memory(sorted.batch);
+        }
+    }
+}
+
+/// Yields each selected reading of an hour in exactly one [`Blocks`], in no promised order.
+pub struct Scan<'a> {
+    devices: &'a DeviceSet,
+    time: TimeRange,
+    projection: Projection,
+    rule: OnConflict,
+    /// Oldest run first.
+    cursors: Vec<Cursor<'a>>,
+    /// The sources of summary segments, which are read once the cursors have ended.
+    expired: Vec<Source<'a>>,
+    has_one_run: bool,
+    /// Where the last window ended.
+    reached: Position,
+    ready: VecDeque<Blocks<'a>>,
+    /// How many values the merges so far have changed.
+    pub(crate) overwrites: u64,
+}
+
+impl<'a> Scan<'a> {
+    /// `sources` are oldest first.
+    pub(crate) fn new(
+        sources: Vec<Source<'a>>,
+        devices: &'a DeviceSet,
+        time: TimeRange,
+        projection: Projection,
+    ) -> Result<Self> {
+        let (expired, raw): (Vec<_>, _) = sources.into_iter().partition(|it| it.rule().is_none());
+        let mut scan = Self {
+            devices,
+            time,
+            projection,
+            rule: raw.iter().find_map(Source::rule).unwrap_or_default(),
+            cursors: Vec::new(),
+            expired,
+            has_one_run: false,
+            reached: Position::default(),
+            ready: VecDeque::new(),
+            overwrites: 0,
+        };
+        raw.into_iter().try_for_each(|source| scan.resume(source))?;
+        scan.has_one_run = scan.cursors.len() == 1 && scan.expired.is_empty();
+        Ok(scan)
+    }
+
+    /// Adds a cursor on the source's next segment that has a selected block, if there is one.
+    fn resume(&mut self, mut source: Source<'a>) -> Result<()> {
+        while let Some(segment) = self.next_segment(&mut source)? {
+            let index = &segment.index;
+            let filter = source.filter();
+            let is_selected = |block: &u32| {
+                self.time.overlaps(index.time(*block as usize))
+                    && filter.is_none_or(|visible| visible.contains(index.devices.get(*block)))
+            };
+            let mut selected = self.devices.matching_codes(&index.devices);
+            let time = index.whole_time();
+            if filter.is_some() || !self.time.covers(time) {
+                selected.retain(is_selected);
+            }
+            if !selected.is_empty() {
+                let blocks = Blocks::new(segment, selected, source.rule().is_none());
+                let untouched = Vec::new();
+                self.cursors.push(Cursor {
+                    source,
+                    blocks,
+                    time,
+                    done: 0,
+                    is_cut: false,
+                    untouched,
+                });
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn next_segment(&mut self, source: &mut Source<'a>) -> Result<Option<Segment<'a>>> {
+        match source {
+            Source::Stored(run) => run.advance(self.devices, self.time),
+            Source::Expired { segment, .. } => segment.take().map(Segment::in_head).transpose(),
+            Source::Head(head) => Ok(head.next().map(|sorted| {
+                self.overwrites += sorted.overwrites;
+                Segment::in_memory(sorted.batch)
+            })),
+        }
+    }
+
+    /// The next window with every block merged, so that the batches come in order of position.
+    pub(crate) fn next_merged(&mut self) -> Result<Option<Batch>> {
+        let Some(end) = self.window_end() else { return Ok(None) };
+        let everything = |cursor: &Cursor| vec![true; cursor.window((&end.0, end.1)).len()];
+        let overlapping = self.cursors.iter().map(everything).collect();
+        self.close_window(end, overlapping).map(Some)
+    }
+
+    fn window_end(&self) -> Option<Position> {
+        self.cursors.iter().map(Cursor::end).min().map(|(device, time)| (device.to_vec(), time))
+    }
+
+    fn step(&mut self) -> Result<()> {
+        if matches!(&self.cursors[..], [only] if only.done == 0 && !only.is_cut) {
+            let Cursor { source, blocks, .. } = self.cursors.remove(0);
+            let are_whole = self.has_one_run && source.has_whole_devices();
+            self.ready.push_back(Blocks { are_whole, ..blocks });
+            return self.resume(source);
+        }
+        let Some(end) = self.window_end() else { return Ok(()) };
+        let overlapping = self.find_overlaps((&end.0, end.1));
+        let merged = self.close_window(end, overlapping)?;
+        if !merged.is_empty() {
+            let segment = Segment::in_memory(merged);
+            let selected = segment.index.extents.all_blocks();
+            self.ready.push_back(Blocks::new(segment, selected, false));
+        }
+        Ok(())
+    }
+
+    /// For each cursor and each of its blocks in the window, whether it must be merged.
+    fn find_overlaps(&self, end: (&[u8], i64)) -> Vec<Vec<bool>> {
+        // The blocks that may overlap: device, time, cursor, and position in its window.
+        let mut spans = Vec::new();
+        let mut overlapping = Vec::new();
+        for (at, cursor) in self.cursors.iter().enumerate() {
+            let window = cursor.window(end);
+            // Runs mostly follow each other in time, which rules out nearly every block unsorted.
+            let others = self.cursors.iter().enumerate().filter(|(other, _)| *other != at);
+            let near = others.map(|(_, other)| other.time).filter(|it| it.overlaps(cursor.time));
+            let near: Vec<TimeRange> = near.collect();
+            overlapping
+                .push(Vec::from_iter((0..window.len()).map(|nth| nth == 0 && cursor.is_cut)));
+            let span =
+                |(nth, block)| (cursor.blocks.device(block), cursor.blocks.time(block), at, nth);
+            let may_overlap = |(_, block): &(usize, usize)| {
+                near.iter().any(|other| other.overlaps(cursor.blocks.time(*block)))
+            };
+            spans.extend(window.enumerate().filter(may_overlap).map(span));
+        }
+        spans.sort_by_key(|&(device, time, ..)| (device, time.first));
+        let mut longest: Option<(&[u8], TimeRange, usize, usize)> = None;
+        for span @ (device, time, at, nth) in spans {
+            match longest.filter(|other| other.1.last >= time.first && other.0 == device) {
+                Some((_, other, other_at, other_nth)) => {
+                    (overlapping[at][nth], overlapping[other_at][other_nth]) = (true, true);
+                    longest = if time.last > other.last { Some(span) } else { longest };
+                }
+                None => longest = Some(span),
+            }
+        }
+        overlapping
+    }
+
+    /// Merges the overlapping blocks up to `end`, and moves every cursor there.
+    fn close_window(&mut self, end: Position, overlapping: Vec<Vec<bool>>) -> Result<Batch> {
+        let cursors = self.cursors.iter_mut().zip(overlapping);
+        let overlaps = Vec::from_iter(cursors.map(|(cursor, flags)| cursor.pass(&end, flags)));
+        let mut copies = self.read_overlaps(&overlaps, &end, &self.projection.clone())?;
+        if self.projection != Projection::All && copies.has_ties() {
+            self.cursors.iter_mut().for_each(Cursor::load_all_columns);
+            copies = self.read_overlaps(&overlaps, &end, &Projection::All)?;
+        }
+        self.reached = end;
+        std::mem::take(&mut self.cursors).into_iter().try_for_each(|it| self.advance(it))?;
+        let merged = copies.deduplicate(self.rule);
+        self.overwrites += merged.overwrites;
+        Ok(merged.batch)
+    }
+
+    /// The readings of each cursor's overlap within the window, by device and then oldest run first.
+    fn read_overlaps(
+        &mut self,
+        overlaps: &[Overlap],
+        end: &Position,
+        projection: &Projection,
+    ) -> Result<Batch> {
+        let mut copies = BatchBuilder::default();
+        for (cursor, overlap) in self.cursors.iter_mut().zip(overlaps) {
+            if overlap.blocks.is_empty() {
+                continue;
+            }
+            // The segment is read again for each window that another run ends inside it.
+            cursor.blocks.segment.pin_readings()?;
+            let mut batch = cursor.blocks.segment.read(&overlap.blocks, projection)?;
+            if overlap.is_cut {
+                batch = batch.take(&rows_between(&batch, &self.reached, end), &Projection::All);
+            }
+            copies.append(&batch);
+        }
+        let copies = copies.into_batch();
+        let (sorted, _) = copies.sort_by_device(&copies.all_rows());
+        Ok(copies.take(&sorted, &Projection::All))
+    }
+
+    /// Puts a cursor back, on its next segment if it has finished this one.
+    fn advance(&mut self, cursor: Cursor<'a>) -> Result<()> {
+        if cursor.done < cursor.blocks.len() {
+            self.cursors.push(cursor);
+            return Ok(());
+        }
+        if !cursor.untouched.is_empty() {
+            self.ready.push_back(Blocks { selected: cursor.untouched, ..cursor.blocks });
+        }
+        self.resume(cursor.source)
+    }
+}
+
+/// The rows of a sorted batch after one position, and up to another.
+fn rows_between(batch: &Batch, after: &Position, up_to: &Position) -> Vec<u32> {
+    let mut rows = batch.all_rows();
+    let reach = |rows: &[u32], (device, time): &Position| {
+        rows.partition_point(|&row| batch.identity(row as usize) <= (device, *time))
+    };
+    rows.truncate(reach(&rows, up_to));
+    rows.split_off(reach(&rows, after))
+}
+
+impl<'a> Iterator for Scan<'a> {
+    type Item = Result<Blocks<'a>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.ready.is_empty() {
+            let stepped = if self.cursors.is_empty() {
+                let source = self.expired.pop()?;
+                self.resume(source)
+            } else {
+                self.step()
+            };
+            if let Err(error) = stepped {
+                self.cursors.clear();
+                self.expired.clear();
+                return Some(Err(error));
+            }
+        }
+        self.ready.pop_front().map(Ok)
+    }
+}

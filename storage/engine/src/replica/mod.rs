@@ -1,0 +1,328 @@
+//! A [`Replica`]: takes writes into its head, and flushes and compacts when its owner says so.
+//!
+//! The owner applies its log to the replica, and from time to time makes a prefix of it durable:
+//!
+//! ```text
+//! replica.write_readings(..)           log entries 1 to 100
+//! let head = replica.freeze()
+//! replica.write_readings(..)           entry 101 goes to a new head
+//! replica.flush(head, state)           `state` says 100, so a restart replays from 101
+//! replica.compact(..)
+//! ```
+
+mod compaction;
+mod expiry;
+mod flush;
+mod purge;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+pub use compaction::Effort;
+use parking_lot::{Mutex, RwLock};
+use sonde_model::{Batch, CollectionId, Expiry, Hour, KeyRange, OnConflict, Region, ShardKey};
+
+use crate::codec::bytes::untag;
+use crate::directory::RunWriter;
+use crate::error::Result;
+use crate::head::{Head, ReadingBuffer};
+use crate::read::Snapshot;
+use crate::segment::SummarySegment;
+use crate::stats::{Accuracy, DataStats, RangeStats, RangeStatsCache, ReadingChanges};
+use crate::store::keys::{self, Table};
+use crate::store::{Resources, Store};
+
+/// One writer applies changes in log order; any number of threads read, flush and compact.
+pub struct Replica {
+    store: Store,
+    /// The directory changes only under this lock, so that it is in step with the heads.
+    heads: RwLock<Heads>,
+    /// Hours that may have runs to merge, each with the time at which a compaction first saw its
+    /// newest run.
+    fragmented: Mutex<BTreeMap<(CollectionId, Hour), Option<Instant>>>,
+    /// Dropped collections whose readings still take up the disk.
+    unreclaimed: Mutex<Vec<CollectionId>>,
+    /// A flushed buffer, kept for its memory. Growing a new one copies it, and fragments the heap.
+    spare: Mutex<Option<(CollectionId, ReadingBuffer)>>,
+    flushing: Mutex<()>,
+    compacting: Mutex<()>,
+    stats: Mutex<BTreeMap<CollectionId, CachedStats>>,
+    head_rows_scanned: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Heads {
+    /// Closed to writes and awaiting their flush, oldest first.
+    frozen: Vec<Head>,
+    active: Head,
+    /// What has changed in each collection since its stats were last asked for.
+    changes: BTreeMap<CollectionId, ReadingChanges>,
+    changed_documents: BTreeSet<CollectionId>,
+}
+
+#[derive(Default)]
+struct CachedStats {
+    ranges: RangeStatsCache,
+    documents: Option<DataStats>,
+}
+
+impl Heads {
+    /// Closes the active head, and returns its generation.
+    fn rotate(&mut self) -> u64 {
+        let generation = self.active.generation;
+        let next = Head { generation: generation + 1, ..Head::default() };
+        self.frozen.push(std::mem::replace(&mut self.active, next));
+        generation
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Head> {
+        self.frozen.iter().chain([&self.active])
+    }
+
+    fn changes(&mut self, collection: CollectionId) -> &mut ReadingChanges {
+        self.changes.entry(collection).or_default()
+    }
+}
+
+/// Stands for everything that was written before a call to [`Replica::freeze`].
+#[must_use = "a frozen head stays in memory until it is flushed"]
+pub struct FrozenHead {
+    generation: u64,
+}
+
+/// What is in memory, for deciding when to flush.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HeadLoad {
+    pub active_bytes: usize,
+    pub active_rows: usize,
+    /// Bytes that a flush is about to release.
+    pub frozen_bytes: usize,
+    /// Bytes that are allocated for writes to come.
+    pub spare_bytes: usize,
+    /// How many unsorted rows readers have gone through since the last flush began.
+    pub rows_scanned: usize,
+    /// Whether a head has a delete, which frees nothing before its flush, or a migrated chunk,
+    /// whose size is a guess until then.
+    pub is_urgent: bool,
+    pub is_flushing: bool,
+}
+
+impl HeadLoad {
+    pub fn held_bytes(&self) -> usize {
+        self.active_bytes + self.frozen_bytes + self.spare_bytes
+    }
+}
+
+impl Replica {
+    /// Opens a folder as of its last flush, creating it if need be.
+    pub fn open(path: &Path, resources: &Resources) -> Result<Self> {
+        let store = Store::open(path, resources)?;
+        RunWriter::discard_unfinished(&store)?;
+        Ok(Self {
+            fragmented: Mutex::new(compaction::find_fragmented_hours(&store)?),
+            store,
+            heads: RwLock::default(),
+            unreclaimed: Mutex::default(),
+            spare: Mutex::default(),
+            flushing: Mutex::default(),
+            compacting: Mutex::default(),
+            stats: Mutex::default(),
+            head_rows_scanned: AtomicUsize::new(0),
+        })
+    }
+
+    /// The `state` that was given to the last flush.
+    pub fn flushed_state(&self) -> Result<Option<Vec<u8>>> {
+        self.store.view().get(keys::STATE)?.map(|value| untag(&value)).transpose()
+    }
+
+    /// A collection's state pages as of the last flush, in order of key.
+    pub fn flushed_state_pages(&self, collection: CollectionId) -> Result<Vec<Vec<u8>>> {
+        let bounds = Table::StatePages.collection_bounds(collection);
+        self.store.view().range(bounds).map_all(|_, page| untag(page))
+    }
+
+    /// Why a read of its files has failed, if one has. The replica should then be stopped.
+    pub fn fault(&self) -> Option<&str> {
+        self.store.fault()
+    }
+
+    /// Makes a new folder that opens as of the last flush. It shares its files with this one.
+    pub fn checkpoint(&self, path: &Path) -> Result<()> {
+        self.store.checkpoint(path)
+    }
+
+    /// Checks every stored block against its checksum.
+    pub fn verify(&self) -> Result<()> {
+        self.store.verify()
+    }
+
+    /// Has the folder deleted when the replica is dropped.
+    pub fn discard(&self) {
+        self.store.discard();
+    }
+
+    /// Appends readings to the head. A collection's `rule` must be the same in every call.
+    pub fn write_readings(&self, collection: CollectionId, rule: OnConflict, batch: &Batch) {
+        // Appending may wait for a reader, so it happens outside the lock that snapshots take.
+        let current = self.heads.write().active.writes(collection).readings.clone();
+        let recycled = || self.spare.lock().take_if(|spare| spare.0 == collection)?.1.recycled();
+        let mut buffer = current.or_else(recycled).unwrap_or_else(|| ReadingBuffer::new(rule));
+        buffer.append(batch);
+        self.heads.write().active.writes(collection).readings = Some(buffer);
+    }
+
+    /// Adds another replica's expired hours. Their device-hours must never have anything else here.
+    pub fn write_summary_segments(&self, collection: CollectionId, segments: Vec<SummarySegment>) {
+        self.heads.write().active.writes(collection).add_expired(segments);
+    }
+
+    /// Inserts or replaces BSON documents, each under the [`sonde_model::key`] of its `_id`.
+    /// `None` deletes.
+    pub fn write_documents(&self, id: CollectionId, documents: Vec<(Vec<u8>, Option<Vec<u8>>)>) {
+        let mut heads = self.heads.write();
+        heads.changed_documents.insert(id);
+        let buffer = &mut heads.active.writes(id).documents;
+        documents.into_iter().for_each(|(id, document)| buffer.put(id, document));
+    }
+
+    /// Replaces a page of the owner's state, or deletes it, as of the active head's flush. Pages
+    /// are for state that is too large to give to every flush, and go with their collection.
+    pub fn write_state_page(&self, collection: CollectionId, key: &[u8], page: Option<Vec<u8>>) {
+        self.heads.write().active.writes(collection).state_pages.put(key.to_vec(), page);
+    }
+
+    /// Deletes a collection with the next flush. Its id must not be read or written again.
+    pub fn drop_collection(&self, collection: CollectionId) {
+        let active = &mut self.heads.write().active;
+        active.collections.remove(&collection);
+        active.dropped.push(collection);
+    }
+
+    /// Deletes a region's readings. Those that are written there afterwards count.
+    pub fn delete_region(&self, collection: CollectionId, region: Region) {
+        self.rewrite(collection, OnConflict::default(), region, Vec::new(), Vec::new());
+    }
+
+    /// Deletes a region and puts `readings` and `expired` in its place, in one step for every
+    /// reader. They meet nothing older, so none counts as an overwrite.
+    pub fn rewrite(
+        &self,
+        collection: CollectionId,
+        rule: OnConflict,
+        region: Region,
+        readings: Vec<Batch>,
+        expired: Vec<SummarySegment>,
+    ) {
+        let mut buffer = ReadingBuffer::new(rule);
+        readings.into_iter().filter(|it| !it.is_empty()).for_each(|batch| buffer.append(&batch));
+        let mut heads = self.heads.write();
+        heads.changes(collection).has_deletes = true;
+        heads.rotate();
+        heads.active.is_urgent = true;
+        let writes = heads.active.writes(collection);
+        writes.tombstone = Some(region);
+        writes.readings = (buffer.len > 0).then_some(buffer);
+        writes.add_expired(expired);
+    }
+
+    /// Lets compaction expire old hours. No reading before `expiry.raw` may be written or read
+    /// from now on.
+    pub fn expire(&self, collection: CollectionId, expiry: Expiry) {
+        let active = &mut self.heads.write().active;
+        active.writes(collection).expiry = Some(expiry);
+        active.is_urgent = true;
+    }
+
+    /// Sets [`HeadLoad::is_urgent`] until the next flush.
+    pub fn request_flush(&self) {
+        self.heads.write().active.is_urgent = true;
+    }
+
+    /// Marks the point in the writes that a flush will make durable. Only the writer may call it.
+    pub fn freeze(&self) -> FrozenHead {
+        let generation = self.heads.write().rotate();
+        self.head_rows_scanned.store(0, Ordering::Relaxed);
+        FrozenHead { generation }
+    }
+
+    /// Frees the memory that the last flush has left for a later head.
+    pub fn release_spare(&self) {
+        let _freed_outside_the_lock = self.spare.lock().take();
+    }
+
+    pub fn head_load(&self) -> HeadLoad {
+        let spare = self.spare.lock().as_ref().map_or(0, |spare| spare.1.held_bytes());
+        let heads = self.heads.read();
+        let unfilled = heads.all().flat_map(Head::readings).map(|it| it.held_bytes() - it.bytes);
+        HeadLoad {
+            spare_bytes: spare + unfilled.sum::<usize>(),
+            active_bytes: heads.active.bytes(),
+            active_rows: heads.active.readings().map(|buffer| buffer.len).sum(),
+            frozen_bytes: heads.frozen.iter().map(Head::bytes).sum(),
+            is_urgent: heads.all().any(|head| head.is_urgent),
+            is_flushing: self.flushing.is_locked(),
+            rows_scanned: self.head_rows_scanned.load(Ordering::Relaxed),
+        }
+    }
+
+    pub fn snapshot(&self) -> Snapshot<'_> {
+        self.snapshot_with(&self.heads.read())
+    }
+
+    fn snapshot_with(&self, heads: &Heads) -> Snapshot<'_> {
+        Snapshot {
+            view: self.store.view(),
+            heads: heads.all().cloned().collect(),
+            head_rows_scanned: &self.head_rows_scanned,
+            region: None,
+        }
+    }
+
+    /// What a collection takes of the files: compressed, with what is deleted but not yet compacted
+    /// away, and without what is not flushed yet.
+    pub fn disk_bytes(&self, id: CollectionId) -> u64 {
+        self.store.disk_bytes(&Vec::from_iter(Table::data().map(|it| it.collection_bounds(id))))
+    }
+
+    /// Counts a plain collection's documents. It reads them all if any has changed since last time.
+    pub fn document_stats(&self, collection: CollectionId) -> Result<DataStats> {
+        let mut stats = self.stats.lock();
+        let cached = &mut stats.entry(collection).or_default().documents;
+        let has_changed = self.heads.write().changed_documents.remove(&collection);
+        if let Some(totals) = cached.take().filter(|_| !has_changed) {
+            return Ok(*cached.insert(totals));
+        }
+        let mut totals = DataStats::default();
+        for document in self.snapshot().documents(collection, &KeyRange::all()) {
+            totals.documents += 1;
+            totals.bytes += document?.len() as u64;
+        }
+        Ok(*cached.insert(totals))
+    }
+
+    /// The readings in each of some sorted, disjoint ranges. The first is given all overwrites.
+    /// With the same ranges as last time, it looks only at the hours that have changed.
+    pub fn range_stats(
+        &self,
+        collection: CollectionId,
+        key: ShardKey,
+        ranges: &[KeyRange],
+        accuracy: Accuracy,
+    ) -> Result<Vec<RangeStats>> {
+        if ranges.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut stats = self.stats.lock();
+        let (changes, mut snapshot) = {
+            let mut heads = self.heads.write();
+            (heads.changes.remove(&collection).unwrap_or_default(), self.snapshot_with(&heads))
+        };
+        snapshot.view = snapshot.view.uncached();
+        let cache = &mut stats.entry(collection).or_default().ranges;
+        let updated = cache.update(snapshot, (collection, key, ranges), changes, accuracy);
+        updated.inspect_err(|_| *cache = RangeStatsCache::default())
+    }
+}

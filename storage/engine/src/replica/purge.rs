@@ -1,0 +1,133 @@
+//! Removes deleted data from the disk.
+//!
+//! Applying a tombstone drops the segments inside it and rewrites those at its edges, so it writes
+//! in proportion to the region and not to the replica. A full compaction also removes from the
+//! device index the devices that have no data left, so that not even their names remain.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::Included;
+
+use rocksdb::WriteBatch;
+use sonde_model::{CollectionId, DeviceSet, Hour, Point};
+
+use super::compaction::Compaction;
+use crate::directory::{DeviceIndex, RangeTombstone, Run};
+use crate::error::Result;
+use crate::store::View;
+use crate::store::keys::{self, Table};
+
+impl Compaction<'_> {
+    /// Deletes what the stored tombstones hide, and then them.
+    pub fn apply_tombstones(&self) -> Result<()> {
+        let view = self.store.view();
+        for collection in collections_in(&view, Table::Tombstones)? {
+            let tombstones = RangeTombstone::list(&view, collection)?;
+            for run in Run::list(&view, collection, Hour::ALL)? {
+                if (self.should_stop)() {
+                    return Ok(());
+                }
+                let kept = RangeTombstone::apply(&tombstones, &run, DeviceSet::all());
+                self.retain_devices(&view, &run, &kept)?;
+            }
+            self.store.delete(tombstones.iter().map(|tombstone| tombstone.key(collection)))?;
+            self.has_committed.set(true);
+        }
+        Ok(())
+    }
+
+    /// Rewrites a run with only the `kept` devices.
+    fn retain_devices(&self, view: &View, run: &Run, kept: &DeviceSet) -> Result<()> {
+        let mut left = run.emptied();
+        let mut commit = WriteBatch::default();
+        for (at, &entry) in run.segments.iter().enumerate() {
+            let (first, last) = run.devices(at);
+            if kept.covers(first, last) {
+                left.push(entry, (first, last));
+                continue;
+            } else if !kept.touches(first, last) {
+                run.delete_segment(entry.ordinal, &mut commit);
+                continue;
+            }
+            let segment = run.open_segment(view, at)?;
+            let blocks = kept.matching_codes(&segment.index.devices);
+            if blocks.len() == segment.index.len() {
+                left.push(entry, (first, last));
+                continue;
+            }
+            run.delete_segment(entry.ordinal, &mut commit);
+            if !blocks.is_empty() && run.is_expired {
+                let rest = segment.summary_segment(&blocks, |_, _| true)?;
+                left.put_encoded(entry.ordinal, &rest.index, &rest.values, &mut commit);
+            } else if !blocks.is_empty() {
+                left.put_segment(entry.ordinal, &segment.extract(&blocks)?, &mut commit);
+            }
+        }
+        if !commit.is_empty() {
+            left.store(&mut commit);
+            self.commit(run, commit)?;
+        }
+        Ok(())
+    }
+
+    pub fn prune_device_indexes(&self) -> Result<()> {
+        let collections = collections_in(&self.store.view(), Table::DeviceIndex)?;
+        let mut collections = collections.into_iter().take_while(|_| !(self.should_stop)());
+        collections.try_for_each(|collection| self.prune_device_index(collection))
+    }
+
+    fn prune_device_index(&self, collection: CollectionId) -> Result<()> {
+        let view = self.store.view().uncached();
+        let index = DeviceIndex::read(&view, collection, &DeviceSet::all())?;
+        let mut unseen =
+            index.iter().map(|(device, first, last)| (device, (first, last))).collect();
+        let searched = Run::list(&view, collection, Hour::ALL)?;
+        remove_present(&mut unseen, &view, &searched)?;
+        if unseen.is_empty() {
+            return Ok(());
+        }
+
+        // Flushes went on during that search. They wait now, while their own runs are searched.
+        let _no_flush = self.replica.flushing.lock();
+        let view = self.store.view();
+        let searched = BTreeSet::from_iter(searched.iter().map(|run| run.key.number));
+        let mut flushed = Run::list(&view, collection, Hour::ALL)?;
+        flushed.retain(|run| !searched.contains(&run.key.number));
+        unseen.values_mut().for_each(|hours| *hours = Hour::ALL);
+        remove_present(&mut unseen, &view, &flushed)?;
+
+        let current = DeviceIndex::read(&view, collection, &DeviceSet::all())?;
+        let left = DeviceIndex::from_iter(current.iter().filter(|it| !unseen.contains_key(it.0)));
+        let mut commit = WriteBatch::default();
+        let pages = view.range(Table::DeviceIndex.collection_bounds(collection));
+        pages.map_keys(|key| Ok(key.to_vec()))?.into_iter().for_each(|key| commit.delete(key));
+        if left.iter().len() > 0 {
+            left.write_pages(collection, Point::max().as_bytes(), &mut commit);
+        }
+        self.store.write(commit)
+    }
+}
+
+fn collections_in(view: &View, table: Table) -> Result<BTreeSet<CollectionId>> {
+    view.range(table.bounds()).map_keys(keys::collection).map(BTreeSet::from_iter)
+}
+
+/// Removes the devices that `runs` have. Each device comes with the first and last hour to look in.
+fn remove_present(
+    devices: &mut BTreeMap<&[u8], (Hour, Hour)>,
+    view: &View,
+    runs: &[Run],
+) -> Result<()> {
+    // The newest run has most of a steady fleet, so few older segments need opening.
+    for run in runs.iter().rev() {
+        for at in 0..run.segments.len() {
+            let (first, last) = run.devices(at);
+            let mut within = devices.range::<[u8], _>((Included(first), Included(last)));
+            if within.any(|(_, hours)| (hours.0..=hours.1).contains(&run.key.hour)) {
+                for device in run.open_segment(view, at)?.index.devices.iter() {
+                    devices.remove(device);
+                }
+            }
+        }
+    }
+    Ok(())
+}

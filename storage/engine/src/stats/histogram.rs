@@ -1,0 +1,62 @@
+//! How a collection's bytes are spread over its shard key, from the segments' indexes alone.
+
+use sonde_model::{CollectionId, Hour, Point, ShardKey};
+
+use super::{count_heads, guess_bytes_per_reading, measure_bytes_per_reading};
+use crate::directory::{RangeTombstone, Run};
+use crate::error::Result;
+use crate::read::Snapshot;
+
+/// A histogram of this many points places a split within a fraction of a percent.
+const POINTS: usize = 8192;
+
+impl Snapshot<'_> {
+    /// Sorted points, each weighted by the size of what lies from it to the next.
+    pub fn size_histogram(mut self, id: CollectionId, key: ShardKey) -> Result<Vec<(Point, u64)>> {
+        let mut points = Vec::new();
+        let mut add = |device: &[u8], hour, readings: u32, bytes_each: f64| {
+            // Weights are in 256ths of a byte, since a block may take less than one.
+            let weight = (f64::from(readings) * bytes_each * 256.0).ceil() as u64;
+            points.push((key.point(device, hour), weight));
+            if points.len() >= 4 * POINTS {
+                condense(&mut points);
+            }
+        };
+        let runs = Run::list(&self.view, id, Hour::ALL)?;
+        let stored = runs.iter().map(Run::readings).sum();
+        let buffered = self.writes(id).flat_map(|it| &it.readings).map(|it| it.len as u64).sum();
+        let bytes_each =
+            measure_bytes_per_reading(stored, runs.iter().map(Run::bytes).sum(), buffered)
+                .unwrap_or_else(|| guess_bytes_per_reading(&self, id));
+        for hour in self.head_hours(id, Hour::ALL) {
+            count_heads(&self, id, hour, |device, readings| {
+                add(device, hour, readings, bytes_each)
+            });
+        }
+        self.release_buffers();
+        let tombstones = RangeTombstone::list(&self.view, id)?;
+        for run in &runs {
+            let visible = self.undeleted(self.region_devices(run.key.hour), run, &tombstones);
+            for at in (0..run.segments.len()).filter(|&at| run.may_have(at, &visible)) {
+                let index = run.open_segment(&self.view, at)?.index;
+                let bytes_each = run.segments[at].bytes as f64 / index.extents.total() as f64;
+                for (device, readings) in index.blocks().filter(|it| visible.contains(it.0)) {
+                    add(device, run.key.hour, readings, bytes_each);
+                }
+            }
+        }
+        condense(&mut points);
+        Ok(points)
+    }
+}
+
+/// Sorts the points, and joins neighbours that are equal or light.
+fn condense(points: &mut Vec<(Point, u64)>) {
+    points.sort_by(|a, b| a.0.cmp(&b.0));
+    let light = points.iter().map(|point| point.1).sum::<u64>() / POINTS as u64;
+    points.dedup_by(|next, kept| {
+        let joins = next.0 == kept.0 || kept.1 + next.1 <= light;
+        kept.1 += if joins { next.1 } else { 0 };
+        joins
+    });
+}
