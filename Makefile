@@ -9,8 +9,9 @@ MINUTES := 30
 SEED := $(shell date +%s)
 TARGETS := formats segments pipelines mongo
 SECONDS := 600
+THREADS := $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN))))
 
-.PHONY: build dist demo cluster test soak fuzz lint bench compare
+.PHONY: build dist demo cluster check test soak fuzz lint bench compare
 
 build:
 	$(WITH) build -- cargo build --release --locked
@@ -24,8 +25,13 @@ demo: build
 cluster: build
 	scripts/cluster $(SONDE) $(ARGS)
 
+# What an edit needs: the linters, and the tests that start no other process.
+check: lint
+	$(WITH) build -- cargo test --workspace --locked --lib --test golden $(ARGS)
+
+# Most end-to-end tests spend much of their time waiting for elections and brokers.
 test:
-	$(WITH) build test-tools -- cargo test --workspace --locked $(ARGS)
+	RUST_TEST_THREADS=$(THREADS) $(WITH) build test-tools -- cargo test --workspace --locked $(ARGS)
 
 soak:
 	SONDE_TEST_SEED=$(SEED) SONDE_TEST_MINUTES=$(MINUTES) $(WITH) build test-tools -- \

@@ -3,6 +3,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod answers;
+#[path = "../support/authority.rs"]
+mod authority;
 #[path = "../support/browser.rs"]
 mod browser;
 #[path = "../support/clock.rs"]
@@ -17,7 +19,7 @@ mod kafka;
 mod loads;
 #[path = "../support/process.rs"]
 mod process;
-#[path = "../support/registry/mod.rs"]
+#[path = "../support/registry.rs"]
 mod registry;
 mod session;
 mod traffic;

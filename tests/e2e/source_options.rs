@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::cluster::Cluster;
 use crate::kafka::Kafka;
 use crate::process::{Sonde, assert_refused, json_lines, success, until};
-use crate::registry::{CERTIFICATE, Registry};
+use crate::registry::Registry;
 use crate::workload::{READINGS, add_source};
 
 const T: i64 = 1_718_452_800;
@@ -212,7 +212,7 @@ fn a_failing_registry_holds_messages_and_an_unknown_id_does_not(kafka: &Kafka) {
         assert!(!String::from_utf8_lossy(&refused.stderr).contains("hunter2"));
     }
     let authority = sonde.path("ca.pem");
-    std::fs::write(&authority, CERTIFICATE).unwrap();
+    std::fs::copy(registry.authority.path("ca.pem"), &authority).unwrap();
     let flags = ["--schema-registry", &secure, "--schema-registry-ca", authority.to_str().unwrap()];
     add_source(&sonde, kafka, "s", "avro", &flags);
     std::fs::remove_file(authority).unwrap();

@@ -3,6 +3,7 @@
 // Each test binary uses its own part of this module.
 #![allow(dead_code)]
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
@@ -258,7 +259,19 @@ impl Kafka {
                     &format!(" --add-scram SCRAM-SHA-{bits}=[name={USER},password={PASSWORD}]");
             }
         }
-        kafka.run_tool("kafka.tools.StorageTool", &format);
+        // Formatting starts a JVM, and gives the same few files each time.
+        type Files = Vec<(OsString, Vec<u8>)>;
+        static FORMATTED: [OnceLock<Files>; 2] = [const { OnceLock::new() }; 2];
+        let data = kafka.folder.path().join("data");
+        let files = FORMATTED[usize::from(is_secured)].get_or_init(|| {
+            kafka.run_tool("kafka.tools.StorageTool", &format);
+            let files = fs::read_dir(&data).expect("a formatted folder").flatten();
+            files.map(|file| (file.file_name(), fs::read(file.path()).expect("a file"))).collect()
+        });
+        fs::create_dir_all(&data).expect("a folder");
+        for (name, contents) in files {
+            fs::write(data.join(name), contents).expect("a file");
+        }
         kafka
     }
 
@@ -307,6 +320,8 @@ impl Kafka {
             .stderr(log)
             // A short-lived JVM gains nothing from the optimizing compiler or a parallel collector.
             .args(["-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"])
+            // Verifying the broker's classes only slows its start.
+            .args(["-XX:+UnlockDiagnosticVMOptions", "-XX:-BytecodeVerificationRemote"])
             .args(["-Djava.io.tmpdir=.", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"])
             .arg("-Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info")
             .arg("-cp")

@@ -1,6 +1,5 @@
 //! TLS, users and rights, through `sonde`, grpcurl, curl and pymongo.
 
-mod authority;
 mod folders;
 mod guessing;
 mod nodes;
@@ -15,7 +14,7 @@ use std::process::{Command, Output, Stdio};
 use mongodb::error::ErrorKind;
 use serde_json::Value;
 
-use self::authority::Authority;
+use crate::authority::Authority;
 use crate::kafka::tools;
 use crate::process::{Sonde, success};
 

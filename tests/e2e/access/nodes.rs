@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use super::authority::Authority;
 use super::{Guarded, READING, ROOT, guarded_node, mongo_refusal};
+use crate::authority::Authority;
 use crate::kafka::tools;
 use crate::process::{Sonde, assert_refused, success, until};
 

@@ -4,8 +4,8 @@ use std::process::Command;
 
 use serde_json::json;
 
-use super::authority::Authority;
 use super::{Guarded, READING, guarded_node, mongo_refusal, password, with_input};
+use crate::authority::Authority;
 use crate::process::{Sonde, assert_refused, success, until};
 
 /// With TLS and an admin's client commands, but no `--auth`. It has not been started.

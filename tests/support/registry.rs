@@ -11,8 +11,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 
-/// Self-signed, for 127.0.0.1.
-pub const CERTIFICATE: &str = include_str!("certificate.pem");
+use crate::authority::Authority;
 
 #[derive(Default)]
 struct State {
@@ -24,6 +23,8 @@ struct State {
 /// It answers until the test's process ends.
 pub struct Registry {
     pub address: SocketAddr,
+    /// It has signed the certificate for HTTPS.
+    pub authority: Authority,
     state: Arc<Mutex<State>>,
 }
 
@@ -34,18 +35,21 @@ impl Registry {
         let address = listener.local_addr().expect("a bound address");
         let state = Arc::<Mutex<State>>::default();
         let shared = state.clone();
+        let authority = Authority::new();
+        let tls = tls_settings(&authority);
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
                 const HANDSHAKE: u8 = 22;
                 let mut first = [0];
                 if stream.peek(&mut first).is_ok() && first == [HANDSHAKE] {
-                    answer(StreamOwned::new(tls(), stream), &shared, authorization);
+                    let connection = ServerConnection::new(tls.clone()).expect("a TLS connection");
+                    answer(StreamOwned::new(connection, stream), &shared, authorization);
                 } else {
                     answer(stream, &shared, authorization);
                 }
             }
         });
-        Self { address, state }
+        Self { address, authority, state }
     }
 
     pub fn put(&self, path: &str, entry: Value) {
@@ -62,15 +66,15 @@ impl Registry {
     }
 }
 
-fn tls() -> ServerConnection {
+fn tls_settings(authority: &Authority) -> Arc<ServerConfig> {
     let certificate =
-        CertificateDer::from_pem_slice(CERTIFICATE.as_bytes()).expect("a certificate");
-    let key = PrivateKeyDer::from_pem_slice(include_bytes!("key.pem")).expect("a key");
+        CertificateDer::from_pem_file(authority.path("node.pem")).expect("a certificate");
+    let key = PrivateKeyDer::from_pem_file(authority.path("node.key")).expect("a key");
     let config =
         ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
             .with_safe_default_protocol_versions()
             .and_then(|it| it.with_no_client_auth().with_single_cert(vec![certificate], key));
-    ServerConnection::new(config.expect("TLS settings").into()).expect("a TLS connection")
+    config.expect("TLS settings").into()
 }
 
 fn answer(mut stream: impl Read + Write, state: &Mutex<State>, authorization: &str) {
