@@ -212,7 +212,7 @@ impl Runner {
     /// The start of the oldest window to keep.
     fn cutoff(&self, now: DateTime) -> Option<i64> {
         let keep = i64::try_from(self.settings.keep?.as_millis()).ok()?;
-        let now = now.min(admin::expiry_time(&self.queries.router));
+        let now = now.min(self.queries.router.host().expiry_time());
         Some(self.windows.containing(now.timestamp_millis().checked_sub(keep)?).ok()?.start)
     }
 

@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use sonde_model::{Chunk, KeyRange, Namespace, Point, ShardId, ShardKey};
 
+use super::collections;
 use crate::catalog::{Catalog, Change, Migration, NodeRecord, ZoneRange};
 use crate::error::{Error, Result};
 use crate::ids::GroupId;
 use crate::router::Router;
+use crate::router::delivery;
 
 /// Changes come by themselves, but sooner if they are asked for.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -139,7 +141,7 @@ pub async fn inherit_zone(router: &Router, name: &Namespace, sources: &[Namespac
     if zones.is_empty() {
         return Ok(());
     }
-    let collection = super::collections::ensure_collection(router, name, None).await?;
+    let collection = collections::ensure_collection(router, name, None).await?;
     let zone = match (collection.zones.first(), &Vec::from_iter(zones)[..]) {
         (Some(own), zones) if !own.is_inherited || zones == [&own.zone] => own.zone.clone(),
         (_, &[zone]) => {
@@ -156,7 +158,7 @@ pub async fn inherit_zone(router: &Router, name: &Namespace, sources: &[Namespac
         }
     };
     let shards = router.catalog().shards_for(Some(&zone));
-    if !shards.contains(&crate::router::delivery::plain(router, &collection)?.1) {
+    if !shards.contains(&delivery::plain(router, &collection)?.1) {
         move_chunk(router, name, &Point::min(), shards[0]).await?;
     }
     Ok(())

@@ -1,6 +1,8 @@
 //! Creating, dropping and compacting collections.
 
+use super::retention;
 use crate::clock::Instant;
+use crate::router::delivery;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,18 +40,18 @@ pub async fn create_collection(
     name: &Namespace,
     spec: Option<ReadingsSpec>,
 ) -> Result<Arc<Collection>> {
-    let spec = spec.map(|spec| super::retention::with_first_expiry(router, spec));
+    let spec = spec.map(|spec| retention::with_first_expiry(router, spec));
     router.change(Change::CreateCollection { name: name.clone(), spec }).await?;
     router.catalog().existing(name).cloned()
 }
 
-/// One whose fields [`respecify`] can still change.
+/// Creates a collection with no chunks yet, whose fields [`respecify`] can still change.
 pub async fn create_uncut(
     router: &Router,
     name: &Namespace,
     spec: ReadingsSpec,
 ) -> Result<Arc<Collection>> {
-    let spec = super::retention::with_first_expiry(router, spec);
+    let spec = retention::with_first_expiry(router, spec);
     router.change(Change::CreateUncut { name: name.clone(), spec }).await?;
     router.catalog().existing(name).cloned()
 }
@@ -60,7 +62,7 @@ pub async fn respecify(
     collection: CollectionId,
     spec: ReadingsSpec,
 ) -> Result<()> {
-    let spec = super::retention::with_first_expiry(router, spec);
+    let spec = retention::with_first_expiry(router, spec);
     router.change(Change::Respecify { collection, spec }).await
 }
 
@@ -84,10 +86,10 @@ pub async fn replace_empty(
             )));
         }
         let entry = record::encode(&Command::DropIfEmpty { collection }, &[])?;
-        crate::router::delivery::deliver(router, old, (only, vec![entry.into()])).await?;
+        delivery::deliver(router, old, (only, vec![entry.into()])).await?;
     }
     let is_vacated = old.chunks.is_some();
-    let spec = super::retention::with_first_expiry(router, spec);
+    let spec = retention::with_first_expiry(router, spec);
     router.change(Change::Replace { collection, is_vacated, spec, is_uncut }).await?;
     router.catalog().existing(&old.name).cloned()
 }
@@ -123,7 +125,7 @@ pub async fn drop_collection(router: &Router, name: &Namespace) -> Result<()> {
 /// Expires what is due. Then, on every node that is up: flushes, merges each hour into one
 /// run, and trims the log.
 pub async fn compact(router: &Router) -> Result<()> {
-    super::retention::expire(router).await?;
+    retention::expire(router).await?;
     let catalog = router.catalog();
     let up = catalog.nodes.iter().filter(|node| router.is_up(node.id));
     try_join_all(up.map(|node| router.call(node.id, Compact))).await.map(drop)

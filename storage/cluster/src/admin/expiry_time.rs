@@ -6,8 +6,10 @@ use bson::DateTime;
 use serde::{Deserialize, Serialize};
 
 use super::ClusterStatus;
+use super::retention;
 use crate::catalog::Change;
 use crate::catalog::expiry_clock::{MAX_STEP, distance};
+use crate::clock;
 use crate::error::{Error, Result};
 use crate::ids::GroupId;
 use crate::router::Router;
@@ -27,7 +29,7 @@ impl Method for ConfirmClock {
 
 impl ConfirmClock {
     pub(crate) async fn handle(self, router: Router) -> Result<DateTime> {
-        let time = crate::clock::now();
+        let time = clock::now();
         if distance(time, self.0) > MAX_STEP {
             return Err(Error::Conflict(format!(
                 "the clock of the catalog's primary, {}, says {} and not {}; set that clock right, \
@@ -38,14 +40,9 @@ impl ConfirmClock {
             )));
         }
         router.change(Change::ConfirmTime { time }).await?;
-        super::retention::expire(&router).await?;
+        retention::expire(&router).await?;
         Ok(time)
     }
-}
-
-/// The time that expiry goes by. It is never after this node's wall clock.
-pub fn expiry_time(router: &Router) -> DateTime {
-    router.host.expiry_clock.count(&router.catalog()).min(crate::clock::now())
 }
 
 /// Keeps this node's count going. The catalog's primary also records it now and then.

@@ -50,7 +50,7 @@ impl Join {
             )));
         }
         // Being unavailable, it sends the caller on to its next seed.
-        router.host.state.check_unclaimed().map_err(|why| Error::Unavailable(why.to_string()))?;
+        router.host.state.check_own_cluster().map_err(|why| Error::Unavailable(why.to_string()))?;
         if let Some(token) = token {
             let catalog = router.catalog();
             let mut there =

@@ -1,12 +1,12 @@
 //! Advancing collections' watermarks: in the catalog, and then on the shards.
 
-use crate::clock::Instant;
 use std::time::Duration;
 
 use futures::future::join_all;
 use sonde_model::{CollectionId, Expiry, ReadingsSpec, Retention, RetentionChange};
 
 use crate::catalog::{Change, Collection};
+use crate::clock::Instant;
 use crate::error::{Error, Result};
 use crate::router::Router;
 use crate::shard::Command;
@@ -21,7 +21,7 @@ pub async fn retain(
     keep: RetentionChange,
 ) -> Result<()> {
     keep.check().map_err(|why| Error::Invalid(why.to_string()))?;
-    let now = super::expiry_time::expiry_time(router);
+    let now = router.host.expiry_time();
     router.change(Change::Retain { collection, keep, now }).await?;
     let catalog = router.catalog();
     announce_expiry(router, catalog.collection_with(collection)?).await;
@@ -31,12 +31,12 @@ pub async fn retain(
 /// Gives a new collection its first watermarks, in place of any that a wall clock gave it.
 pub(super) fn with_first_expiry(router: &Router, spec: ReadingsSpec) -> ReadingsSpec {
     let retention = Retention { expiry: Expiry::NONE, ..spec.retention };
-    ReadingsSpec { retention: retention.at(super::expiry_time::expiry_time(router)), ..spec }
+    ReadingsSpec { retention: retention.at(router.host.expiry_time()), ..spec }
 }
 
 /// Has the catalog expire what is due.
 pub(crate) async fn advance_expiry(router: &Router) -> Result<()> {
-    let now = super::expiry_time::expiry_time(router);
+    let now = router.host.expiry_time();
     for due in router.catalog().collections.iter() {
         if due.retention().at(now) != due.retention() {
             let keep = RetentionChange::default();

@@ -12,6 +12,7 @@ use sonde_model::{CollectionId, ShardId};
 
 use super::warnings;
 use crate::catalog::{Catalog, NodeRecord, Placement, ShardRecord};
+use crate::clock;
 use crate::error::Result;
 use crate::ids::{GroupId, MemberId, NodeId};
 use crate::router::Router;
@@ -152,7 +153,7 @@ impl Describe {
         });
         let (running, stopped) = (running.collect(), router.host.replicas.stopped());
         let version = Some(env!("CARGO_PKG_VERSION").into());
-        Ok(Description { running, stopped, version, clock: Some(crate::clock::now()) })
+        Ok(Description { running, stopped, version, clock: Some(clock::now()) })
     }
 }
 
@@ -208,9 +209,9 @@ pub async fn roles(router: &Router) -> ClusterStatus {
     };
     let (nodes, catalog_group) =
         (catalog.nodes.iter().map(node).collect(), group(GroupId::Catalog));
-    let claimed = router.host.state.check_unclaimed().err().map(|error| error.to_string());
+    let wrong_cluster = router.host.state.check_own_cluster().err().map(|error| error.to_string());
     let mut status = ClusterStatus { catalog, nodes, catalog_group, shards, warnings: vec![] };
-    status.warnings = claimed.into_iter().chain(warnings::of(&status)).collect();
+    status.warnings = wrong_cluster.into_iter().chain(warnings::of(&status)).collect();
     status.warnings.extend(router.host.explain_full(|_| true));
     status
 }

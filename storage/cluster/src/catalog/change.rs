@@ -15,7 +15,7 @@ use crate::ids::{GroupId, MemberId, NodeId};
 /// Its variants and fields are stored by name.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Change {
-    /// Has no effect on a catalog that is founded already.
+    /// A new cluster's first entry. It has no effect a second time.
     Found {
         catalog: Box<Catalog>,
     },
@@ -27,7 +27,8 @@ pub enum Change {
     },
     UpdateNode {
         node: NodeId,
-        run: ObjectId,
+        #[serde(rename = "run")]
+        incarnation: ObjectId,
         address: String,
         zone: Option<String>,
     },
@@ -52,13 +53,13 @@ pub enum Change {
         name: Namespace,
         spec: Option<ReadingsSpec>,
     },
-    /// It has no chunks until its first write, whatever its key.
+    /// Creates a collection that gets its chunks only at its first write, so its fields can still change.
     CreateUncut {
         name: Namespace,
         spec: ReadingsSpec,
     },
-    /// Has no effect on a collection that has been cut, and so may have been written to. Its id
-    /// changes, which turns away any writer that decoded by the old spec.
+    /// Gives a collection other fields, unless it has chunks and so may have been written to. Its id
+    /// changes, so that a write that was decoded by the old spec is refused.
     Respecify {
         collection: CollectionId,
         spec: ReadingsSpec,
@@ -86,12 +87,12 @@ pub enum Change {
     ConfirmTime {
         time: DateTime,
     },
-    /// A shard has got this far, as it may have in a restored backup.
+    /// A shard's watermarks are ahead of the catalog's, as they may be in a restored backup.
     Expired {
         collection: CollectionId,
         expiry: Expiry,
     },
-    /// A compare-and-set: of two first writers, one cuts, and both use that map.
+    /// Makes a collection's first chunks, unless it has some: of two first writers, one does.
     Cut {
         collection: CollectionId,
         cuts: Vec<Point>,
@@ -104,7 +105,7 @@ pub enum Change {
         collection: CollectionId,
         range: KeyRange,
     },
-    /// It is given its id here.
+    /// The catalog gives the migration its id.
     BeginMigration {
         migration: Migration,
     },
@@ -173,9 +174,9 @@ fn apply(catalog: &mut Catalog, change: Change) -> Result<()> {
         }
         Change::Found { .. } => {}
         Change::Join { token, address, zone } => topology::join(catalog, token, address, zone),
-        Change::UpdateNode { node, run, address, zone } => {
+        Change::UpdateNode { node, incarnation, address, zone } => {
             let record = topology::node_mut(catalog, node)?;
-            (record.run, record.address, record.zone) = (Some(run), address, zone);
+            (record.incarnation, record.address, record.zone) = (Some(incarnation), address, zone);
         }
         Change::RemoveNode { node } => topology::remove_node(catalog, node)?,
         Change::SetReplicas { replicas } => topology::set_replicas(catalog, replicas)?,

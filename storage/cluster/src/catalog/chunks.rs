@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use sonde_model::{Chunk, ChunkMap, CollectionId, KeyRange, Namespace, Point, ShardId};
 
+use super::topology;
 use super::{Catalog, Collection, MAX_SHARDS, Placement};
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, MemberId, NodeId};
@@ -284,7 +285,7 @@ pub(super) fn remove_shard(catalog: &mut Catalog, id: ShardId) -> Result<()> {
     }
     catalog.shards.retain(|shard| shard.id != id);
     catalog.placements.retain(|placement| placement.group != GroupId::Shard(id));
-    super::topology::forget_departed(catalog);
+    topology::forget_departed(catalog);
     Ok(())
 }
 

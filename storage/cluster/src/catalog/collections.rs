@@ -17,7 +17,7 @@ pub struct Collection {
     pub name: Namespace,
     /// `None` for a plain collection.
     pub spec: Option<ReadingsSpec>,
-    /// `None` until the first write to a ranged key shows where to cut it.
+    /// `None` until the first write to a ranged key shows where its chunks should begin.
     pub chunks: Option<ChunkMap>,
     /// Sorted and disjoint. Chunks begin and end where they do.
     pub zones: Vec<ZoneRange>,

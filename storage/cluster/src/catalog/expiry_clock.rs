@@ -13,7 +13,8 @@
 //! | It is set a day back | 12:02 yesterday | 12:02 | 12:02 yesterday |
 //! | It is put right, and the node stops for ten minutes | 12:13 | 12:13 | 12:13 |
 
-use crate::clock::Instant;
+use super::retention;
+use crate::clock::{self, Instant};
 use std::time::Duration;
 
 use bson::DateTime;
@@ -52,10 +53,10 @@ impl ExpiryClock {
     /// The count, which may be ahead of a wall clock that is behind.
     pub fn count(&self, catalog: &Catalog) -> DateTime {
         let mut state = self.0.lock();
-        let (wall, now, recorded) = (crate::clock::now(), Instant::now(), catalog.expiry_time);
+        let (wall, now, recorded) = (clock::now(), Instant::now(), catalog.expiry_time);
         let state = state.get_or_insert_with(|| {
-            let start = recorded
-                .unwrap_or_else(|| wall.min(super::retention::latest_time_by_watermarks(catalog)));
+            let start =
+                recorded.unwrap_or_else(|| wall.min(retention::latest_time_by_watermarks(catalog)));
             State { recorded, count: Count::new(start), read_at: now }
         });
         if let Some(time) = recorded.filter(|_| recorded != state.recorded) {

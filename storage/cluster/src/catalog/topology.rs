@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use sonde_model::ShardId;
 
 use super::{Balancing, Catalog, ShardRecord};
+use crate::clock;
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, MemberId, NodeId};
 
@@ -26,8 +27,9 @@ pub struct NodeRecord {
     pub is_leaving: bool,
     /// What it chose when it asked to join, so that asking again makes no second node.
     pub(crate) token: ObjectId,
-    /// Its latest start. A folder that does not remember it is an older copy.
-    pub(crate) run: Option<ObjectId>,
+    /// The id of its latest start. A folder that does not list it is an older copy.
+    #[serde(rename = "run")]
+    pub(crate) incarnation: Option<ObjectId>,
 }
 
 /// Where a group should be. The group's primary changes its Raft membership to match.
@@ -67,13 +69,13 @@ impl Catalog {
         if !(1..=MAX_SHARDS).contains(&shards) {
             return Err(Error::Invalid(format!("--shards must be from 1 to {MAX_SHARDS}")));
         }
-        let token = crate::clock::object_id();
+        let token = clock::object_id();
         let shard = |id| ShardRecord { id: ShardId(id), zone: None, is_draining: false };
         let mut catalog = Self {
             cluster_id: token.to_hex(),
             shards: (0..shards).map(shard).collect(),
             shards_made: shards,
-            expiry_time: Some(crate::clock::now()),
+            expiry_time: Some(clock::now()),
             balancing: Balancing { chunk_size: CHUNK_SIZE, ..Balancing::default() },
             ..Self::default()
         };
@@ -108,7 +110,14 @@ pub(super) fn join(catalog: &mut Catalog, token: ObjectId, address: String, zone
     catalog.nodes.iter_mut().for_each(|node| node.is_leaving |= node.address == address);
     catalog.nodes_joined += 1;
     let id = NodeId(catalog.nodes_joined);
-    catalog.nodes.push(NodeRecord { id, address, zone, is_leaving: false, token, run: None });
+    catalog.nodes.push(NodeRecord {
+        id,
+        address,
+        zone,
+        is_leaving: false,
+        token,
+        incarnation: None,
+    });
     forget_departed(catalog);
 }
 

@@ -1,5 +1,6 @@
 //! A node's background loops, and its handover when it stops.
 
+use crate::admin;
 use crate::clock::Instant;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use tokio::task::JoinSet;
 
 use super::leader_tasks::{self, LeaderTasks};
 use super::pings::{self, ping_all};
-use super::placement::{self, Survey};
+use super::placement::{self, NodeFacts};
 use super::{balancing, migration};
 use crate::catalog::Change;
 use crate::error::{Error, Result};
@@ -23,7 +24,7 @@ use crate::shard::{Command, Shard};
 const TICK: Duration = Duration::from_millis(200);
 /// How long a stopping node waits for others to take over its groups.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long it then stays, for the new primaries' first entries and the others' next two pings.
+/// It then stays this long, to take the new primaries' first entries and to answer two more pings.
 const LINGER: Duration = Duration::from_millis(700);
 
 pub(crate) struct Controller {
@@ -48,13 +49,13 @@ impl Controller {
         let groups = members.groups();
         futures::future::try_join_all(groups.iter().map(|group| group.recover_alone())).await?;
         if members.leads(GroupId::Catalog) {
-            self.introduce().await?;
+            self.register().await?;
             members.follow(&router.catalog()).await?;
         }
         if router.node_id().is_none() {
             ping_all(router).await;
         } else if router.catalog().nodes.len() == 1 {
-            // Their writers ended with this node's last run.
+            // Staged documents are of writers that ended when this node last stopped.
             for group in groups.iter().filter(|group| group.leads().is_some()) {
                 if let (GroupId::Shard(id), Some(shard)) = (group.id, group.machine_as::<Shard>())
                     && !shard.staged().is_empty()
@@ -70,16 +71,17 @@ impl Controller {
     pub async fn run(self, seeds: Vec<Connection>) -> Result<()> {
         tokio::select! {
             biased;
-            end = self.host() => end,
+            end = self.follow_catalog() => end,
             never = pings::run(self.router.clone(), seeds) => Err(never),
-            never = self.lead() => Err(never),
-            never = self.donate() => Err(never),
-            never = self.administer() => Err(never),
+            never = self.run_leader_tasks() => Err(never),
+            never = self.run_migrations() => Err(never),
+            never = self.maintain_catalog() => Err(never),
             never = balancing::run(&self.router) => Err(never),
         }
     }
 
-    async fn host(&self) -> Result<()> {
+    /// Starts and stops this node's replicas as the catalog says.
+    async fn follow_catalog(&self) -> Result<()> {
         let (node, mut catalog) = (&self.router.host, self.router.watch_catalog());
         let Some(disk) = &node.replicas.disk else { return std::future::pending().await };
         let (mut followed, mut was_leaving) = (None, false);
@@ -113,7 +115,7 @@ impl Controller {
     }
 
     /// Gives each group that this node leads a round of its own, so that a slow one delays no other.
-    async fn lead(&self) -> Error {
+    async fn run_leader_tasks(&self) -> Error {
         let (mut tasks, mut rounds) =
             (BTreeMap::<_, Arc<Mutex<LeaderTasks>>>::new(), JoinSet::new());
         loop {
@@ -133,7 +135,7 @@ impl Controller {
     }
 
     /// Carries out the migrations from the shards that this node leads.
-    async fn donate(&self) -> Error {
+    async fn run_migrations(&self) -> Error {
         let (mut changes, mut runs, mut running) =
             (self.router.watch_catalog(), JoinSet::new(), BTreeSet::new());
         loop {
@@ -158,7 +160,8 @@ impl Controller {
         }
     }
 
-    async fn administer(&self) -> Error {
+    /// Keeps this node's record current. The catalog's primary also places groups and advances expiry.
+    async fn maintain_catalog(&self) -> Error {
         let mut chunk_size =
             self.chunk_size.filter(|&it| it != self.router.catalog().balancing.chunk_size);
         loop {
@@ -167,14 +170,14 @@ impl Controller {
             {
                 chunk_size = None;
             }
-            if let Err(error) = self.introduce().await.and(self.place().await) {
+            if let Err(error) = self.register().await.and(self.update_placements().await) {
                 tracing::debug!("the catalog: {error}");
             }
-            if let Err(error) = crate::admin::keep_time(&self.router).await {
+            if let Err(error) = admin::keep_time(&self.router).await {
                 tracing::debug!("the clock: {error}");
             }
             if self.router.host.replicas.leads(GroupId::Catalog)
-                && let Err(error) = crate::admin::advance_expiry(&self.router).await
+                && let Err(error) = admin::advance_expiry(&self.router).await
             {
                 tracing::debug!("retention: {error}");
             }
@@ -182,23 +185,23 @@ impl Controller {
         }
     }
 
-    /// Has the catalog record a new cluster, and this run of the node, with its address and zone.
-    async fn introduce(&self) -> Result<()> {
+    /// Has the catalog record a new cluster, and this start of the node, with its address and zone.
+    async fn register(&self) -> Result<()> {
         let (catalog, address) = (self.router.catalog(), &self.router.host.address);
         if catalog.version == 0 {
             self.router.change(Change::Found { catalog: Box::new((*catalog).clone()) }).await?;
         }
         let disk = self.router.host.replicas.disk.as_ref();
-        match disk.and_then(|disk| catalog.node(disk.node).zip(disk.runs.last())) {
-            Some((own, &run)) if own.run != Some(run) => {
+        match disk.and_then(|disk| catalog.node(disk.node).zip(disk.incarnations.last())) {
+            Some((own, &incarnation)) if own.incarnation != Some(incarnation) => {
                 let (node, address, zone) = (own.id, address.clone(), self.zone.clone());
-                self.router.change(Change::UpdateNode { node, run, address, zone }).await
+                self.router.change(Change::UpdateNode { node, incarnation, address, zone }).await
             }
             _ => Ok(()),
         }
     }
 
-    async fn place(&self) -> Result<()> {
+    async fn update_placements(&self) -> Result<()> {
         let (router, catalog) = (&self.router, self.router.catalog());
         if !router.host.replicas.leads(GroupId::Catalog) {
             return Ok(());
@@ -207,11 +210,11 @@ impl Controller {
             router.host.peers.reports(|it| (!it.is_stopping).then(|| it.stopped.clone()));
         reports.extend(router.node_id().map(|own: NodeId| (own, router.host.replicas.stopped())));
         let lost = reports.iter().flat_map(|report| &report.1).filter(|stopped| stopped.is_lost);
-        let survey = Survey {
+        let facts = NodeFacts {
             lost: lost.map(|stopped| (stopped.group, stopped.member)).collect(),
             up: reports.iter().map(|report| report.0).collect(),
         };
-        let placements = placement::plan(&catalog, &survey);
+        let placements = placement::plan(&catalog, &facts);
         if placements == catalog.placements {
             return Ok(());
         }

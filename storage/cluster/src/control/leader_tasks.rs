@@ -1,6 +1,5 @@
 //! What the primary of a group does for it, besides serving it.
 
-use crate::clock::Instant;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +7,7 @@ use std::time::Duration;
 use bson::oid::ObjectId;
 
 use crate::catalog::{Catalog, Change, Placement};
+use crate::clock::Instant;
 use crate::error::Result;
 use crate::ids::{GroupId, MemberId};
 use crate::raft::{Group, MembershipView};
@@ -33,7 +33,7 @@ impl LeaderTasks {
             return Ok(());
         };
         let Some(placement) = catalog.placement(group.id) else { return Ok(()) };
-        // A node that is stopping hands over by itself, and two heirs at once would compete.
+        // A node that is stopping hands over by itself, and two successors at once would compete.
         if router.host.state.stopping_for().is_none()
             && self.handed_over.is_none_or(|at| at.elapsed() >= HANDOVER_EVERY)
             && let Some(successor) = successor(router, group, &membership_view, placement)
@@ -104,8 +104,8 @@ pub(super) fn successor(
     })
 }
 
-/// A retired member deletes its data, so this must never act on an old placement. It reads the
-/// catalog afresh, within a reign that each step is then bound to.
+/// Reads the latest placement first, and stops if the Raft term changes: a removed member deletes its
+/// data, so acting on an old placement could lose it.
 async fn change_members(router: &Router, group: &Group, before: &MembershipView) -> Result<()> {
     let catalog = router.sync().await?;
     group.catch_up().await?;

@@ -3,7 +3,8 @@
 //! Nothing here needs to be the primary to be safe: each step is checked by the shard that applies
 //! it ([`crate::shard::Step`]), and the range is read from a replica that has applied the step before.
 
-use crate::clock::Instant;
+use crate::clock::{self, Instant};
+use crate::router::delivery;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,8 +25,8 @@ const ATTEMPTS: u32 = 3;
 /// The range is frozen once catching up takes no longer than this, or after so many rounds.
 const SHORT_ROUND: Duration = Duration::from_millis(25);
 const ROUNDS: usize = 10;
-/// For a recipient to answer at all, and for each step while writers wait. It outlasts an election.
-const BRIEF_TIMEOUT: Duration = Duration::from_secs(3);
+/// For the recipient's first answer, and for each step while writes are frozen. It outlasts an election.
+const STEP_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a move waits for a `$out` or a job's window, which it would make fail.
 const STAGING_TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(200);
@@ -64,7 +65,7 @@ pub(super) async fn carry_out(router: &Router, migration: &Migration) -> Result<
 }
 
 /// Tests name a step in the fail point, and crash a node while the migration lingers there.
-async fn reach(step: &str) {
+async fn pause_for_test(step: &str) {
     let is_named = || {
         fail_point!("migration", |named: Option<String>| named.as_deref() == Some(step));
         false
@@ -87,7 +88,7 @@ impl Run<'_> {
         let command =
             Command::Migrate { collection: self.migration.collection, attempt: self.attempt, step };
         let is_frozen = self.phase() == Some(Phase::Frozen) && shard == self.migration.to;
-        let router = self.router.until(is_frozen.then(|| Instant::now() + BRIEF_TIMEOUT));
+        let router = self.router.until(is_frozen.then(|| Instant::now() + STEP_TIMEOUT));
         Ok(router.submit(shard, record::encode(&command, payload)?.into()).await??)
     }
 
@@ -116,16 +117,12 @@ impl Run<'_> {
         let record = self.router.catalog().collection_with(collection)?.clone();
         self.attempt.number += 1;
         // From here on the map no longer tells what these two shards began with.
-        crate::router::delivery::adopt(&self.router, &record, from).await?;
+        delivery::adopt(&self.router, &record, from).await?;
         self.donor(Step::Offer { range: range.clone() }).await?;
         self.expect(Phase::Copying)?;
-        reach("after-offer").await;
-        crate::router::delivery::adopt(
-            &self.router.until(Some(Instant::now() + BRIEF_TIMEOUT)),
-            &record,
-            to,
-        )
-        .await?;
+        pause_for_test("after-offer").await;
+        delivery::adopt(&self.router.until(Some(Instant::now() + STEP_TIMEOUT)), &record, to)
+            .await?;
         self.recipient(Step::Receive { range: range.clone() }).await?;
         // The recipient's watermarks now stand still, and it refuses readings below them.
         if let Some(Retention { expiry, .. }) = self.router.catalog().retention(collection) {
@@ -135,7 +132,7 @@ impl Run<'_> {
         let capture = WriteCapture::new(collection, range.clone(), &self.router.host.scratch)?;
         let attached = capture.clone();
         self.send(true, move |shard, sink| attached.read_range(shard, sink)).await?;
-        reach("after-copy").await;
+        pause_for_test("after-copy").await;
         let (shard, began) = (self.shard.clone(), Instant::now());
         let chunks: Vec<_> = record.map()?.on(from).cloned().collect();
         let weigh = move || {
@@ -159,10 +156,10 @@ impl Run<'_> {
 
         self.donor(Step::Freeze).await?;
         self.expect(Phase::Frozen)?;
-        reach("after-freeze").await;
+        pause_for_test("after-freeze").await;
         self.catch_up(&capture).await?;
         self.recipient(Step::Seal { metadata: self.shard.range_metadata(collection)? }).await?;
-        reach("after-seal").await;
+        pause_for_test("after-seal").await;
         self.donor(Step::Release { bytes }).await.map(|()| bytes)
     }
 
@@ -185,7 +182,7 @@ impl Run<'_> {
             while let Some(Page { step, payload }) = pages.recv().await {
                 let began = Instant::now();
                 self.submit(self.migration.to, step, &payload).await?;
-                reach("during-copy").await;
+                pause_for_test("during-copy").await;
                 if is_throttled && !pages.is_closed() {
                     tokio::time::sleep(began.elapsed()).await;
                 }
@@ -201,9 +198,9 @@ impl Run<'_> {
     }
 
     async fn finish(&self, bytes: u64) -> Result<()> {
-        reach("after-release").await;
+        pause_for_test("after-release").await;
         self.recipient(Step::Own).await?;
-        reach("after-own").await;
+        pause_for_test("after-own").await;
         self.end(bytes, None).await
     }
 
@@ -211,7 +208,7 @@ impl Run<'_> {
         let (Migration { collection, range, from, to, reason, .. }, catalog) =
             (self.migration, self.router.catalog());
         let what = catalog.collection_with(*collection)?.describe(range);
-        let (migration, at) = (self.migration.clone(), crate::clock::now());
+        let (migration, at) = (self.migration.clone(), clock::now());
         let ended = Move { migration, at, bytes, failure: failure.clone() };
         self.router.change(Change::EndMigration { ended }).await?;
         match failure {

@@ -13,9 +13,9 @@ use crate::ids::NodeId;
 use crate::router::Router;
 use crate::rpc::{self, Connection, Lane, Method, NodeReport, PING_TIMEOUT, Request};
 
-const EVERY: Duration = Duration::from_millis(250);
-/// However many requests are waiting for news.
-const AT_MOST_EVERY: Duration = Duration::from_millis(20);
+const PING_INTERVAL: Duration = Duration::from_millis(250);
+/// A request that cannot find a primary asks for a ping at once, but gets none sooner than this.
+const MIN_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Ping {
@@ -105,16 +105,19 @@ pub(super) async fn run(router: Router, seeds: Vec<Connection>) -> Error {
                 });
             }
         }
-        tokio::time::sleep(AT_MOST_EVERY).await;
+        tokio::time::sleep(MIN_INTERVAL).await;
         router.host.state.note_connectivity(router.host.peers.is_connected());
-        tokio::time::timeout(EVERY, router.host.ping_now.notified()).await.ok();
+        tokio::time::timeout(PING_INTERVAL, router.host.ping_now.notified()).await.ok();
     }
 }
 
 fn others(router: &Router) -> Vec<NodeId> {
     let catalog = router.catalog();
-    let nodes: Vec<_> =
-        catalog.nodes.iter().map(|node| (node.id, node.address.as_str(), node.run)).collect();
+    let nodes: Vec<_> = catalog
+        .nodes
+        .iter()
+        .map(|node| (node.id, node.address.as_str(), node.incarnation))
+        .collect();
     router.host.peers.record(&nodes);
     nodes.iter().map(|node| node.0).filter(|&node| Some(node) != router.node_id()).collect()
 }

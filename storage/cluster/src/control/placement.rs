@@ -7,7 +7,7 @@ use crate::ids::{GroupId, MemberId, NodeId};
 
 /// What the planner knows beyond the catalog.
 #[derive(Default)]
-pub(super) struct Survey {
+pub(super) struct NodeFacts {
     pub up: BTreeSet<NodeId>,
     /// Members whose files are gone.
     pub lost: Vec<(GroupId, MemberId)>,
@@ -15,11 +15,11 @@ pub(super) struct Survey {
 
 /// It keeps what it can. A node that is merely down keeps its replicas: only an operator can tell
 /// a restart from a loss, and copying a node's data for nothing is costly.
-pub(super) fn plan(catalog: &Catalog, survey: &Survey) -> Vec<Placement> {
-    let mut plan = Plan { catalog, survey, groups: catalog.placements.clone() };
+pub(super) fn plan(catalog: &Catalog, facts: &NodeFacts) -> Vec<Placement> {
+    let mut plan = Plan { catalog, facts, groups: catalog.placements.clone() };
     let is_settled = plan.groups.iter().all(|group| group.retiring.is_empty())
-        && catalog.nodes.iter().all(|node| survey.up.contains(&node.id) && !node.is_leaving);
-    (0..plan.groups.len()).for_each(|at| plan.staff(at));
+        && catalog.nodes.iter().all(|node| facts.up.contains(&node.id) && !node.is_leaving);
+    (0..plan.groups.len()).for_each(|at| plan.fill_members(at));
     while is_settled && plan.move_a_replica().is_some() {}
     while plan.move_a_primary().is_some() {}
     plan.groups
@@ -27,7 +27,7 @@ pub(super) fn plan(catalog: &Catalog, survey: &Survey) -> Vec<Placement> {
 
 struct Plan<'a> {
     catalog: &'a Catalog,
-    survey: &'a Survey,
+    facts: &'a NodeFacts,
     groups: Vec<Placement>,
 }
 
@@ -57,12 +57,12 @@ impl Plan<'_> {
     }
 
     /// The best node for another member of a group.
-    fn vacancy(&self, at: usize) -> Option<NodeId> {
+    fn best_free_node(&self, at: usize) -> Option<NodeId> {
         let nodes =
             self.catalog.nodes.iter().map(|node| node.id).filter(|&node| self.suits(at, node));
         let is_free = |&node: &NodeId| self.groups[at].member_on(node).is_none();
         nodes
-            .filter(|node| self.survey.up.contains(node))
+            .filter(|node| self.facts.up.contains(node))
             .filter(is_free)
             .min_by_key(|&node| self.load(node))
     }
@@ -77,21 +77,21 @@ impl Plan<'_> {
     }
 
     /// Gives a group as many members as it should have, on nodes that are staying.
-    fn staff(&mut self, at: usize) {
+    fn fill_members(&mut self, at: usize) {
         let (group, replicas) = (self.groups[at].group, self.catalog.replicas as usize);
         let must_go = |member: &MemberId| {
-            !self.suits(at, member.node()) || self.survey.lost.contains(&(group, *member))
+            !self.suits(at, member.node()) || self.facts.lost.contains(&(group, *member))
         };
         let going: Vec<_> = self.groups[at].members.iter().copied().filter(must_go).collect();
         // One that was on its way out may be needed after all, and has the data still.
-        let is_fit = |it: &&MemberId| !must_go(it) && self.survey.up.contains(&it.node());
+        let is_fit = |it: &&MemberId| !must_go(it) && self.facts.up.contains(&it.node());
         let wanted = replicas.saturating_sub(self.groups[at].members.len() - going.len());
         let back: Vec<_> =
             self.groups[at].retiring.iter().filter(is_fit).take(wanted).copied().collect();
         self.groups[at].retiring.retain(|member| !back.contains(member));
         self.groups[at].members.extend(back);
         while self.groups[at].members.len() - going.len() < replicas
-            && let Some(node) = self.vacancy(at)
+            && let Some(node) = self.best_free_node(at)
         {
             self.add(at, node);
         }
@@ -99,7 +99,7 @@ impl Plan<'_> {
             going.into_iter().for_each(|member| self.retire(at, member));
         }
         let burden = |plan: &Self, it: &MemberId| {
-            (!plan.survey.up.contains(&it.node()), plan.load(it.node()))
+            (!plan.facts.up.contains(&it.node()), plan.load(it.node()))
         };
         while self.groups[at].members.len() > replicas
             && let Some(&member) = self.groups[at].members.iter().max_by_key(|it| burden(self, it))
@@ -112,7 +112,7 @@ impl Plan<'_> {
         let moves = self.shards().filter(|(_, shard)| shard.retiring.is_empty());
         let moves = moves.filter_map(|(at, shard)| {
             let from = *shard.members.iter().max_by_key(|member| self.load(member.node()))?;
-            let to = self.vacancy(at)?;
+            let to = self.best_free_node(at)?;
             Some((self.load(from.node()).checked_sub(self.load(to) + 2)?, at, from, to))
         });
         let (_, at, from, to) = moves.max()?;
@@ -154,7 +154,7 @@ mod tests {
         let mut copies = 0;
         loop {
             let up = catalog.nodes.iter().map(|node| node.id).filter(|id| !down.contains(&id.0));
-            let placements = plan(catalog, &Survey { up: up.collect(), lost: vec![] });
+            let placements = plan(catalog, &NodeFacts { up: up.collect(), lost: vec![] });
             if placements == catalog.placements {
                 return copies;
             }
@@ -170,8 +170,8 @@ mod tests {
 
     /// Each node's replicas and primaries.
     fn shares(catalog: &Catalog) -> Vec<(usize, usize)> {
-        let survey = &Survey::default();
-        let plan = Plan { catalog, survey, groups: catalog.placements.clone() };
+        let facts = &NodeFacts::default();
+        let plan = Plan { catalog, facts, groups: catalog.placements.clone() };
         catalog.nodes.iter().map(|node| (plan.load(node.id), plan.primaries(node.id))).collect()
     }
 
@@ -205,7 +205,7 @@ mod tests {
             })
             .unwrap();
         catalog.placements =
-            plan(&catalog, &Survey { up: [1, 2].map(NodeId).into(), lost: vec![] });
+            plan(&catalog, &NodeFacts { up: [1, 2].map(NodeId).into(), lost: vec![] });
         assert_eq!(shares(&catalog), [(1, 1), (1, 1)]);
         catalog.apply(Change::RemoveNode { node: NodeId(2) }).unwrap();
         assert_eq!((settle(&mut catalog, &[2]), shares(&catalog)), (0, vec![(2, 2)]));

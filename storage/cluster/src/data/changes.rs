@@ -6,6 +6,7 @@ use sonde_model::{CollectionId, Expiry, Namespace, ShardId};
 use crate::error::{Error, Result};
 use crate::ids::GroupId;
 use crate::router::Router;
+use crate::router::read;
 use crate::rpc::Method;
 use crate::shard::LastWrite;
 
@@ -23,9 +24,7 @@ impl Method for Changes {
 
 impl Changes {
     pub(crate) async fn handle(self, router: Router) -> Result<Vec<(i64, u64)>> {
-        Ok(crate::router::read::current_shard(&router, self.shard)
-            .await?
-            .changes(self.collection, self.seen))
+        Ok(read::current_shard(&router, self.shard).await?.changes(self.collection, self.seen))
     }
 }
 
@@ -42,9 +41,7 @@ impl Method for FetchLastWrite {
 
 impl FetchLastWrite {
     pub(crate) async fn handle(self, router: Router) -> Result<LastWrite> {
-        Ok(crate::router::read::current_shard(&router, self.shard)
-            .await?
-            .last_write(self.collection))
+        Ok(read::current_shard(&router, self.shard).await?.last_write(self.collection))
     }
 }
 

@@ -16,7 +16,7 @@ const INLINE_BYTES: usize = 64 << 10;
 /// Returns once the readings are durable, and waits first if memory is full. A writer that
 /// keeps one call in flight has its batches applied in order.
 ///
-/// The first write to a ranged key cuts it, so it should be a fair sample of the devices.
+/// The first write to a ranged key decides its first chunks, so it should be a fair sample of the devices.
 pub async fn write_readings(router: &Router, collection: &Collection, batch: Batch) -> Result<()> {
     write_batch(router, collection, batch, None).await
 }
@@ -38,7 +38,7 @@ pub async fn write_encoded(
     write_batch(router, collection, batch, Some(encoded)).await.map(|()| rows)
 }
 
-/// Cuts a collection at the quantiles of a sample of device keys, unless it is cut already.
+/// Gives a collection its first chunks, at the quantiles of a sample of device keys, unless it has some.
 pub async fn cut(router: &Router, collection: &Collection, sample: Vec<&[u8]>) -> Result<()> {
     if sample.is_empty() || current(router, collection)?.chunks.is_some() {
         return Ok(());

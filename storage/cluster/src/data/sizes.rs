@@ -9,6 +9,8 @@ use crate::catalog::Collection;
 use crate::error::{Error, Result, blocking};
 use crate::ids::GroupId;
 use crate::router::Router;
+use crate::router::delivery;
+use crate::router::read;
 use crate::router::stats::Weigh;
 use crate::rpc::Method;
 
@@ -25,7 +27,7 @@ impl Method for PlainSize {
 
 impl PlainSize {
     pub(crate) async fn handle(self, router: Router) -> Result<u64> {
-        let shard = crate::router::read::current_shard(&router, self.shard).await?;
+        let shard = read::current_shard(&router, self.shard).await?;
         blocking(move || {
             let all = [KeyRange::all()];
             // This fails if the collection has moved away, where it would weigh nothing.
@@ -49,7 +51,7 @@ impl Method for AllDocuments {
 
 impl AllDocuments {
     pub(crate) async fn handle(self, router: Router) -> Result<Vec<Document>> {
-        let shard = crate::router::read::current_shard(&router, self.shard).await?;
+        let shard = read::current_shard(&router, self.shard).await?;
         blocking(move || {
             let snapshot = shard.snapshot(self.collection, &[KeyRange::all()])?;
             let parse = |bytes: Vec<u8>| Document::from_reader(&bytes[..]).map_err(Error::storage);
@@ -62,21 +64,21 @@ impl AllDocuments {
 /// The bytes of a plain collection's documents, with every acknowledged write. The primary
 /// reads them all if any has changed since it last counted.
 pub async fn plain_size(router: &Router, collection: &Collection) -> Result<u64> {
-    let (collection, shard) = crate::router::delivery::plain(router, collection)?;
+    let (collection, shard) = delivery::plain(router, collection)?;
     let call = PlainSize { shard, collection: collection.id };
     router.call_primary(GroupId::Shard(shard), call).await
 }
 
 /// For a plain collection that is small enough to send in one message.
 pub async fn all_documents(router: &Router, collection: &Collection) -> Result<Vec<Document>> {
-    let (collection, shard) = crate::router::delivery::plain(router, collection)?;
+    let (collection, shard) = delivery::plain(router, collection)?;
     let call = AllDocuments { shard, collection: collection.id };
     router.call_primary(GroupId::Shard(shard), call).await
 }
 
 /// The bytes of a plain collection's documents. `None` unless this node leads its shard.
 pub async fn size_if_primary(router: &Router, collection: &Collection) -> Result<Option<u64>> {
-    let (collection, shard) = crate::router::delivery::plain(router, collection)?;
+    let (collection, shard) = delivery::plain(router, collection)?;
     let primary = router.primary(GroupId::Shard(shard)).ok();
     let Some(node) = primary.filter(|&node| Some(node) == router.node_id()) else {
         return Ok(None);

@@ -1,6 +1,5 @@
 //! What a node keeps for the backups under way, for as long as they ask it to.
 
-use crate::clock::Instant;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,6 +11,7 @@ use sonde_model::ShardId;
 use tokio::sync::Semaphore;
 
 use crate::catalog::{Catalog, Change};
+use crate::clock::Instant;
 use crate::error::{Error, Result};
 use crate::ids::GroupId;
 use crate::raft::TempFolder;

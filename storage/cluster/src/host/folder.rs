@@ -12,6 +12,7 @@ use sonde_model::ShardId;
 use super::catalog_copy::{self, CatalogCopy};
 use super::permissions;
 use crate::catalog::{Catalog, Entity};
+use crate::clock;
 use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, NodeId};
 use crate::record;
@@ -20,17 +21,17 @@ pub(crate) const FORMAT: u64 = 3;
 pub(crate) const LOCK: &str = "lock";
 const IDENTITY: &str = "node.json";
 const CATALOG_COPY: &str = "catalog.copy";
-const RUNS: &str = "runs";
+const INCARNATIONS: &str = "runs";
 const CHECKPOINTS: &str = "checkpoints";
 const OUTDATED: &str = "outdated";
 const ADMIN_RESET: &str = "admin.reset";
 const LOG: &str = "log";
 pub(crate) const SCRATCH: &str = "scratch";
 /// Ends the name of a file that is not whole yet.
-const DRAFT_SUFFIX: &str = ".new";
+const PARTIAL_SUFFIX: &str = ".new";
 /// All that a node keeps in its folder, but for its replicas.
 const NAMES: [&str; 9] =
-    [LOCK, IDENTITY, CATALOG_COPY, RUNS, CHECKPOINTS, OUTDATED, ADMIN_RESET, LOG, SCRATCH];
+    [LOCK, IDENTITY, CATALOG_COPY, INCARNATIONS, CHECKPOINTS, OUTDATED, ADMIN_RESET, LOG, SCRATCH];
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -102,7 +103,7 @@ impl Folder {
         let databases = self.databases();
         let is_own = |path: &Path| {
             let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-            NAMES.contains(&name.trim_end_matches(DRAFT_SUFFIX))
+            NAMES.contains(&name.trim_end_matches(PARTIAL_SUFFIX))
                 || databases.iter().any(|database| database == path)
         };
         let restrict = || -> io::Result<()> {
@@ -185,20 +186,21 @@ impl Folder {
         deleted.map_err(|error| unusable(&self.path, error))
     }
 
-    /// Durably adds this start to the folder's list of them, and returns the list.
-    pub async fn begin_run(&self) -> Result<Vec<ObjectId>> {
+    /// Gives this start of the node an id, adds it durably to the folder's list, and returns the list.
+    /// The catalog records the latest, by which a folder that is an older copy is found out.
+    pub async fn begin_incarnation(&self) -> Result<Vec<ObjectId>> {
         if self.path.join(OUTDATED).exists() {
             return Err(self.outdated());
         }
-        // The backups that they were for ended with the last run.
+        // The backups that they were for ended when the node last stopped.
         fs::remove_dir_all(self.path.join(CHECKPOINTS)).ok();
-        let mut runs = fs::read(self.path.join(RUNS)).unwrap_or_default();
-        runs.extend(crate::clock::object_id().bytes());
-        self.replace(RUNS, runs.clone()).await?;
-        Ok(runs.as_chunks().0.iter().copied().map(ObjectId::from_bytes).collect())
+        let mut incarnations = fs::read(self.path.join(INCARNATIONS)).unwrap_or_default();
+        incarnations.extend(clock::object_id().bytes());
+        self.replace(INCARNATIONS, incarnations.clone()).await?;
+        Ok(incarnations.as_chunks().0.iter().copied().map(ObjectId::from_bytes).collect())
     }
 
-    /// Keeps it from being used again, and says why.
+    /// Marks the folder as an older copy, so that no node starts from it, and returns the error to show.
     pub async fn mark_outdated(&self) -> Error {
         self.replace(OUTDATED, Vec::new()).await.err().unwrap_or_else(|| self.outdated())
     }
@@ -228,12 +230,16 @@ impl Folder {
     async fn replace(&self, name: &'static str, contents: Vec<u8>) -> Result<()> {
         let folder = self.path.clone();
         let write = move |folder: &Path| {
-            let draft = folder.join(format!("{name}{DRAFT_SUFFIX}"));
-            let mut file =
-                File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+            let partial = folder.join(format!("{name}{PARTIAL_SUFFIX}"));
+            let mut file = File::options()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(&partial)?;
             file.write_all(&contents)?;
             file.sync_all()?;
-            fs::rename(draft, folder.join(name))?;
+            fs::rename(partial, folder.join(name))?;
             File::open(folder)?.sync_all()
         };
         blocking(move || write(&folder).map_err(|error| unusable(&folder, error))).await
@@ -247,7 +253,7 @@ impl Folder {
     pub fn new_checkpoint(&self) -> Result<PathBuf> {
         let all = self.path.join(CHECKPOINTS);
         fs::create_dir_all(&all).map_err(Error::storage)?;
-        Ok(all.join(crate::clock::object_id().to_hex()))
+        Ok(all.join(clock::object_id().to_hex()))
     }
 
     pub fn group(&self, group: GroupId) -> PathBuf {

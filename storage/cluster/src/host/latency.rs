@@ -1,8 +1,8 @@
 //! How long calls take: quantiles of the recent ones, and totals of all.
 
-use crate::clock::Instant;
 use std::time::Duration;
 
+use crate::clock::Instant;
 use hdrhistogram::Histogram;
 
 /// Quantiles cover this period and the one before, so a scrape each minute misses no call.

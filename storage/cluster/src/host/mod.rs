@@ -18,6 +18,7 @@ mod traffic;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use bson::DateTime;
 use tokio::sync::Notify;
 
 use self::backup_leases::Leases;
@@ -64,6 +65,11 @@ pub struct Unflushed {
 }
 
 impl Host {
+    /// The time that expiry goes by. It is never after this node's wall clock.
+    pub fn expiry_time(&self) -> DateTime {
+        self.expiry_clock.count(&self.cache.get()).min(crate::clock::now())
+    }
+
     /// The user that [`folder::request_admin_reset`] has left in this node's folder.
     pub fn admin_reset<T: Entity>(&self) -> Result<Option<T>> {
         self.replicas.disk.as_ref().map_or(Ok(None), |disk| disk.folder.admin_reset())

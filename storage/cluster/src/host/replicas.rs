@@ -22,7 +22,7 @@ use crate::shard::Shard;
 pub(crate) struct Disk {
     pub node: NodeId,
     /// Each start of the node, this one last.
-    pub runs: Vec<ObjectId>,
+    pub incarnations: Vec<ObjectId>,
     pub resources: Resources,
     pub log: Log,
     pub room: Arc<DiskSpace>,

@@ -1,27 +1,27 @@
-//! What a node knows of its own place among the others.
+//! What a node knows of its own state in the cluster.
 
-use crate::clock::Instant;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::clock::Instant;
 use crate::error::{Error, Result};
 
 /// A change in who answers counts only after this long, so that a busy moment moves no primary.
-const SETTLING: Duration = Duration::from_secs(2);
+const CONNECTIVITY_DELAY: Duration = Duration::from_secs(2);
 /// How long one call from another cluster is remembered.
-const SUSPICION: Duration = Duration::from_secs(10);
+const FOREIGN_CALL_MEMORY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct NodeState {
     stopping_since: OnceLock<Instant>,
-    /// Whether it is in touch with the others, and since when.
-    touch: Mutex<Option<(bool, Instant)>>,
+    /// Whether calls go both ways with the other nodes, and since when.
+    connectivity: Mutex<Option<(bool, Instant)>>,
     /// When another cluster last took this one-node cluster for a node of its own.
-    claimed: Mutex<Option<Instant>>,
-    /// Whether another node knows of a later run than this one's folder does.
+    last_foreign_call: Mutex<Option<Instant>>,
+    /// Whether another node knows of a later start of this node than its folder does.
     pub is_outdated: AtomicBool,
 }
 
@@ -35,36 +35,39 @@ impl NodeState {
     }
 
     pub fn note_connectivity(&self, is_connected: bool) {
-        let mut touch = self.touch.lock();
-        if touch.is_none_or(|(was, _)| was != is_connected) {
-            *touch = Some((is_connected, Instant::now()));
+        let mut connectivity = self.connectivity.lock();
+        if connectivity.is_none_or(|(was, _)| was != is_connected) {
+            *connectivity = Some((is_connected, Instant::now()));
         }
     }
 
-    fn has_been(&self, in_touch: bool) -> bool {
-        self.touch.lock().is_some_and(|(is, since)| is == in_touch && since.elapsed() >= SETTLING)
+    /// Whether it is connected, once that has stayed the same for a while.
+    fn steady_connectivity(&self) -> Option<bool> {
+        let (is_connected, since) = (*self.connectivity.lock())?;
+        (since.elapsed() >= CONNECTIVITY_DELAY).then_some(is_connected)
     }
 
     /// Whether others may make it a primary.
     pub fn is_fit(&self) -> bool {
-        self.stopping_for().is_none() && self.has_been(true)
+        self.stopping_for().is_none() && self.steady_connectivity() == Some(true)
     }
 
     /// Whether it should find another primary for each group that it leads.
     pub fn should_yield(&self) -> bool {
-        self.stopping_for().is_some() || self.has_been(false)
+        self.stopping_for().is_some() || self.steady_connectivity() == Some(false)
     }
 
-    pub fn note_claim(&self) {
-        if self.claimed.lock().replace(Instant::now()).is_none()
-            && let Err(error) = self.check_unclaimed()
+    pub fn note_foreign_call(&self) {
+        if self.last_foreign_call.lock().replace(Instant::now()).is_none()
+            && let Err(error) = self.check_own_cluster()
         {
             tracing::error!("{error}");
         }
     }
 
-    pub fn check_unclaimed(&self) -> Result<()> {
-        match self.claimed.lock().is_some_and(|at| at.elapsed() < SUSPICION) {
+    /// Fails if this node seems to have founded a cluster by mistake, in place of joining one.
+    pub fn check_own_cluster(&self) -> Result<()> {
+        match self.last_foreign_call.lock().is_some_and(|at| at.elapsed() < FOREIGN_CALL_MEMORY) {
             false => Ok(()),
             true => Err(Error::Conflict(
                 "this node has founded a cluster of its own, but nodes of another expect one of \

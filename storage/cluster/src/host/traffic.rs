@@ -1,11 +1,11 @@
 //! Counts a node's requests by protocol. It counts once for each request, never for each reading.
 
-use crate::clock::Instant;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::latency::Latency;
+use crate::clock::Instant;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {

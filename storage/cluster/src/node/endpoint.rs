@@ -87,13 +87,13 @@ fn check_addressee(node: &Host, request: &Request) -> Result<()> {
     let refuse = |whose| Err(Error::Unavailable(format!("{} is {whose}", node.address)));
     if request.cluster != node.peers.cluster && request.method != admin::nodes::Join::NAME {
         if request.to != 0 && node.peers.own.is_some() && node.cache.get().nodes.len() == 1 {
-            node.state.note_claim();
+            node.state.note_foreign_call();
         }
         refuse("a node of another cluster")
     } else if request.to != 0 && node.peers.own.is_none_or(|own| own.0 != request.to) {
         refuse("another node's address now")
     } else if let (Some(disk), false) = (&node.replicas.disk, request.incarnation.is_empty())
-        && disk.runs.iter().rev().all(|run| run.bytes() != request.incarnation[..])
+        && disk.incarnations.iter().rev().all(|id| id.bytes() != request.incarnation[..])
     {
         node.state.is_outdated.store(true, Ordering::Relaxed);
         refuse("running on an older copy of its folder")

@@ -1,6 +1,5 @@
 //! How a starting node finds out who it is: from its folder, by joining, or by founding a cluster.
 
-use crate::clock::Instant;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +8,7 @@ use bson::oid::ObjectId;
 use super::NodeOptions;
 use crate::admin::nodes::Join;
 use crate::catalog::Catalog;
+use crate::clock::{self, Instant};
 use crate::error::{Error, Result};
 use crate::host::folder::Folder;
 use crate::ids::NodeId;
@@ -46,7 +46,7 @@ pub(crate) async fn identify(
         let catalog = Catalog::first(address.clone(), zone.clone(), *shards, *replicas)?;
         (catalog.nodes[0].id, catalog)
     } else {
-        let token = crate::clock::object_id();
+        let token = clock::object_id();
         let catalog = join(seeds, options, Some(token)).await?;
         let own = catalog.nodes.iter().find(|node| node.token == token);
         let removed = || Error::Conflict("this node was removed as it joined; start again".into());

@@ -104,8 +104,8 @@ impl Node {
             let most = (room.max_unflushed_bytes() / 2).min(MAX_LOG_BUFFER_BYTES);
             let buffer_bytes = memory.log_buffer().min(most as usize);
             let log = Log::open(&folder.log(), &resources, buffer_bytes)?;
-            let runs = folder.begin_run().await?;
-            (Some(Disk { node, runs, resources, log, room, folder }), catalog)
+            let incarnations = folder.begin_incarnation().await?;
+            (Some(Disk { node, incarnations, resources, log, room, folder }), catalog)
         };
         if options.join.is_empty() && catalog.shards.len() != options.shards as usize {
             let shards = catalog.shards.len();

@@ -56,7 +56,8 @@ pub(crate) async fn deliver(
     Ok(())
 }
 
-/// A shard's reply to an entry, once it has adopted the collection.
+/// Proposes an entry to one shard. If the shard has not heard of the collection, it is told, and
+/// the entry is proposed again.
 pub(crate) async fn offer(
     router: &Router,
     collection: &Collection,
@@ -100,8 +101,8 @@ where
     }
 }
 
-/// Tells a shard what the first cut gave it. Any map will do: a shard's chunks change only by
-/// migrations, and before its first it has been told.
+/// Tells a shard which of a new collection's chunks it owns. An old map is safe: only a migration
+/// changes those, and a migration tells both of its shards first.
 pub(crate) async fn adopt(router: &Router, collection: &Collection, shard: ShardId) -> Result<()> {
     let ownership = Ownership {
         collection: collection.id,
@@ -159,12 +160,13 @@ pub(crate) fn readings_spec(collection: &Collection) -> Result<&ReadingsSpec> {
     collection.spec.as_ref().ok_or_else(plain)
 }
 
-/// Unlike [`Collection::map`], it fails as retryable, since a write makes the first cut.
+/// Unlike [`Collection::map`], it fails as retryable, since the first write makes the chunks.
 pub(crate) fn chunk_map(collection: &Collection) -> Result<&ChunkMap> {
     let uncut = || Error::Unavailable(format!("{} has no chunks yet; try again", collection.name));
     collection.chunks.as_ref().ok_or_else(uncut)
 }
 
+/// Encodes a batch as log entries for each shard that owns a part of it.
 pub(crate) fn split(
     collection: &Collection,
     batch: &Batch,

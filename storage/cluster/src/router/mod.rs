@@ -19,7 +19,6 @@ pub(crate) mod read;
 mod retries;
 pub(crate) mod stats;
 
-use crate::clock::Instant;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,6 +29,7 @@ pub use self::read::{ReadFrom, Route, ShardReader};
 pub use self::retries::Retries;
 pub use self::stats::{ChunkWeight, weigh};
 use crate::catalog::Catalog;
+use crate::clock::Instant;
 use crate::host::Host;
 use crate::ids::NodeId;
 use crate::shard::Fence;
@@ -41,7 +41,7 @@ pub struct Router {
     deadline: Option<Instant>,
     retry_timeout: Option<Duration>,
     concern: WriteConcern,
-    /// If there is one, writes go on it in place of waiting for every voter.
+    /// Set if writes are noted here, to be confirmed later, in place of waiting for every voter.
     unconfirmed: Option<propose::Unconfirmed>,
     pub(crate) fence: Option<Fence>,
 }
@@ -76,7 +76,7 @@ impl Router {
         Self { concern, ..self.clone() }
     }
 
-    /// Its writes and its clones' return at a majority, and [`Self::await_concern`] waits for the rest.
+    /// Writes through it or its clones return at a majority, and [`Self::await_concern`] waits for the rest.
     pub fn deferring_concern(&self) -> Self {
         Self { unconfirmed: Some(Arc::default()), ..self.clone() }
     }

@@ -71,7 +71,7 @@ impl Method for Propose {
 impl Propose {
     pub(crate) async fn handle(self, router: Router) -> Result<Proposed> {
         let bytes = self.command;
-        router.host.state.check_unclaimed()?;
+        router.host.state.check_own_cluster()?;
         let group = router.host.replicas.group(self.group)?;
         check_room(&router, self.group, &bytes)?;
         router.host.backups.admit(&router.catalog(), self.group, &bytes).await;
@@ -120,7 +120,7 @@ impl Method for FetchCatalog {
 
 impl FetchCatalog {
     pub(crate) async fn handle(self, router: Router) -> Result<Option<CatalogDelta>> {
-        router.host.state.check_unclaimed()?;
+        router.host.state.check_own_cluster()?;
         router.host.replicas.group(GroupId::Catalog)?.catch_up().await?;
         let catalog = router.catalog();
         Ok((catalog.version > self.0.version).then(|| CatalogDelta::new(&catalog, self.0)))
@@ -128,7 +128,7 @@ impl FetchCatalog {
 }
 
 impl Router {
-    /// Afterwards the cached catalog shows the change, or the reason why it was refused.
+    /// Changes the catalog. Afterwards the cached one has the change, or whatever it conflicted with.
     pub async fn change(&self, change: Change) -> Result<()> {
         let bytes = record::encode(&change, &[])?.into();
         let known = Some(Position::of(&self.catalog()));
@@ -206,7 +206,7 @@ impl Router {
     }
 
     /// The collection of that name. A cached one with chunks will do, since shards refuse an old
-    /// map. That it is missing or still uncut, only the catalog can confirm.
+    /// map. One that seems to be missing, or to have no chunks, is fetched again.
     pub async fn find(&self, name: &Namespace) -> Result<Option<Arc<Collection>>> {
         match self.catalog().collection(name).filter(|known| known.chunks.is_some()) {
             Some(known) => Ok(Some(known.clone())),

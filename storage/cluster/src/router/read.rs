@@ -7,6 +7,7 @@ use sonde_model::{CollectionId, DeviceSet, KeyRange, ShardId, TimeRange};
 
 use super::Router;
 use super::calls::unavailable;
+use super::delivery;
 use crate::catalog::Collection;
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, NodeId};
@@ -84,7 +85,7 @@ pub async fn has_fine_times(router: &Router, collection: &Collection) -> Result<
     // No shard refuses this question, so an old map would overlook a new one.
     router.refresh().await;
     'map: loop {
-        let collection = super::delivery::current(router, collection)?;
+        let collection = delivery::current(router, collection)?;
         for (shard, _) in collection.target(&DeviceSet::all(), TimeRange::ALL) {
             let call = HasFineTimes { shard, collection: collection.id };
             match router.call_primary(GroupId::Shard(shard), call).await {

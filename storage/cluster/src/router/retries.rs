@@ -1,9 +1,9 @@
 //! Trying again while shards elect their primaries or the map catches up.
 
-use crate::clock::Instant;
 use std::time::Duration;
 
 use super::Router;
+use crate::clock::Instant;
 use crate::error::{Error, Result};
 
 /// With no deadline. An election takes two seconds, and one may follow another.

@@ -5,6 +5,7 @@ use sonde_engine::Accuracy;
 use sonde_model::{CollectionId, KeyRange, Point, ShardId};
 
 use super::Router;
+use super::read;
 use crate::error::{Result, blocking};
 use crate::ids::GroupId;
 use crate::rpc::Method;
@@ -42,11 +43,8 @@ impl Weigh {
             group.flush().await?;
         }
         // A secondary's count is better than none.
-        let current = if self.is_exact {
-            super::read::current_shard(&router, self.shard).await.ok()
-        } else {
-            None
-        };
+        let current =
+            if self.is_exact { read::current_shard(&router, self.shard).await.ok() } else { None };
         let shard =
             current.map_or_else(|| router.host.replicas.shard(self.shard).map(|it| it.1), Ok)?;
         let (catalog, accuracy) =
@@ -86,7 +84,7 @@ impl Method for FindCuts {
 
 impl FindCuts {
     pub(crate) async fn handle(self, router: Router) -> Result<Vec<Point>> {
-        let shard = super::read::current_shard(&router, self.shard).await?;
+        let shard = read::current_shard(&router, self.shard).await?;
         blocking(move || shard.find_cuts(self.collection, &self.range, self.measure, &self.shares))
             .await
     }

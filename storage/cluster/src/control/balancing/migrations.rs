@@ -1,5 +1,6 @@
 //! Carries out a plan's moves: each shard's in order, and those of different shards at once.
 
+use crate::admin;
 use crate::clock::Instant;
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -16,8 +17,8 @@ use crate::error::{Error, Result};
 use crate::ids::GroupId;
 use crate::router::Router;
 
-/// No move begins on weights that are older, and splits wait no longer for their turn.
-const SHELF_LIFE: Duration = Duration::from_secs(30);
+/// No migration begins on an older plan, so that the next round's splits are not held up either.
+const MAX_PLAN_AGE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(super) struct Outcome {
@@ -26,8 +27,8 @@ pub(super) struct Outcome {
     pub has_failed: bool,
 }
 
-/// Whether the balancer is asked for the same in both.
-pub(super) fn has_same_aims(old: &Catalog, new: &Catalog) -> bool {
+/// Whether two catalogs have the same shards, zones and balancer settings.
+pub(super) fn has_same_goals(old: &Catalog, new: &Catalog) -> bool {
     fn zones(catalog: &Catalog) -> impl Iterator<Item = impl PartialEq> {
         let pinned = catalog.collections.iter().map(|it| -> &Collection { it });
         pinned.filter(|it| !it.zones.is_empty()).map(|it| (it.id, &it.zones))
@@ -45,9 +46,9 @@ pub(super) async fn carry_out(
     let (mut busy, mut outcome, began) = (BTreeSet::new(), Outcome::default(), Instant::now());
     let ends = |it: &Transfer| [observation.survey.chunks[it.chunks.start].shard, it.to];
     loop {
-        let is_current = began.elapsed() < SHELF_LIFE
+        let is_current = began.elapsed() < MAX_PLAN_AGE
             && router.host.replicas.leads(GroupId::Catalog)
-            && has_same_aims(&observation.catalog, &router.catalog());
+            && has_same_goals(&observation.catalog, &router.catalog());
         waiting.retain(|&transfer| {
             let is_ready = ends(transfer).iter().all(|shard| !busy.contains(shard));
             if is_current && is_ready {
@@ -85,7 +86,7 @@ async fn migrate(router: &Router, observation: &Observation, transfer: &Transfer
     let moving = async {
         let what = collection.describe(&range);
         tracing::info!("moving {what} from shard {from} to shard {to}: {reason}");
-        crate::admin::migrate(
+        admin::migrate(
             router,
             Migration { id: 0, collection: collection.id, range, from, to, reason },
         )

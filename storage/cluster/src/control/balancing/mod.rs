@@ -1,4 +1,4 @@
-//! Runs the balancer on the catalog's primary: weighs the shards, asks for a plan, carries it out.
+//! Runs the balancer on the catalog's primary: measures the shards, asks for a plan, carries it out.
 //!
 //! It keeps nothing that matters. The catalog checks each split, merge and move as it is applied,
 //! and the next primary begins with a survey of its own.
@@ -6,7 +6,6 @@
 mod migrations;
 mod monitor;
 
-use crate::clock::Instant;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -14,6 +13,7 @@ use futures::StreamExt;
 
 use self::monitor::{LoadMonitor, Observation};
 use crate::catalog::Change;
+use crate::clock::Instant;
 use crate::control::balancer::{Balancer, Plan};
 use crate::error::{Error, Result};
 use crate::ids::GroupId;
@@ -25,13 +25,13 @@ const ROUND: Duration = Duration::from_secs(1);
 /// With no writes, and no change for a minute.
 const IDLE_ROUND: Duration = Duration::from_secs(5);
 const IDLE_AFTER: Duration = Duration::from_secs(60);
-/// How many times as long as weighing took to wait: at rest, and while there is work to do.
+/// A round waits this many times as long as the shards took to report: at rest, and with work to do.
 const REST_FACTOR: u32 = 50;
 const WORK_FACTOR: u32 = 4;
 /// A new shard or a change of zones counts as work for this long, since a plan waits for more.
-const WATCHFUL: Duration = Duration::from_secs(10);
-const AFTER_FAILURE: Duration = Duration::from_secs(3);
-const CUTS_AT_ONCE: usize = 4;
+const NEW_GOALS_PERIOD: Duration = Duration::from_secs(10);
+const FAILURE_BACKOFF: Duration = Duration::from_secs(3);
+const MAX_CONCURRENT_SPLITS: usize = 4;
 
 pub(super) async fn run(router: &Router) -> Error {
     loop {
@@ -53,7 +53,7 @@ struct Runner<'a> {
 impl Runner<'_> {
     /// Returns when this node is no longer the catalog's primary.
     async fn run(&mut self) {
-        let (mut aims, mut aims_changed) = (self.router.catalog(), Instant::now());
+        let (mut goals, mut goals_changed) = (self.router.catalog(), Instant::now());
         while self.router.host.replicas.leads(GroupId::Catalog) {
             let (is_working, is_written) = self.round().await.unwrap_or_else(|error| {
                 tracing::debug!("the balancer: {error}");
@@ -63,14 +63,16 @@ impl Runner<'_> {
             loop {
                 let catalog = self.router.catalog();
                 self.monitor.observe(&catalog);
-                let is_new = !migrations::has_same_aims(&aims, &catalog);
+                let is_new = !migrations::has_same_goals(&goals, &catalog);
                 if is_new {
-                    (aims, aims_changed) = (catalog, Instant::now());
+                    (goals, goals_changed) = (catalog, Instant::now());
                 }
                 let is_idle = !is_written && self.monitor.unchanged_for() > IDLE_AFTER;
                 let pause = match () {
                     () if is_working || is_new => cost * WORK_FACTOR,
-                    () if aims_changed.elapsed() < WATCHFUL => ROUND.max(cost * WORK_FACTOR),
+                    () if goals_changed.elapsed() < NEW_GOALS_PERIOD => {
+                        ROUND.max(cost * WORK_FACTOR)
+                    }
                     () if is_idle => IDLE_ROUND.max(cost * REST_FACTOR),
                     () => ROUND.max(cost * REST_FACTOR),
                 };
@@ -101,9 +103,12 @@ impl Runner<'_> {
         let reshaped =
             self.split(&observation, &plan).await.and(self.merge(&observation, &plan).await);
         let outcome = migrations::carry_out(self.router, &observation, &plan.moves).await;
-        outcome.begun.into_iter().for_each(|chunks| self.monitor.carry_heat(&observation, chunks));
+        outcome
+            .begun
+            .into_iter()
+            .for_each(|chunks| self.monitor.carry_write_rates(&observation, chunks));
         if outcome.has_failed {
-            tokio::time::sleep(AFTER_FAILURE).await;
+            tokio::time::sleep(FAILURE_BACKOFF).await;
         }
         reshaped.map(|()| (!plan.is_empty(), observation.is_written))
     }
@@ -120,13 +125,14 @@ impl Runner<'_> {
                 router.call_primary(GroupId::Shard(shard), call).await
             });
         }
-        let found: Vec<_> = futures::stream::iter(calls).buffered(CUTS_AT_ONCE).collect().await;
+        let found: Vec<_> =
+            futures::stream::iter(calls).buffered(MAX_CONCURRENT_SPLITS).collect().await;
         let (mut points, mut outcome) = (BTreeMap::<_, Vec<_>>::new(), Ok(()));
         for (split, cuts) in plan.splits.iter().zip(found) {
             let (collection, chunk) = observation.chunk(split.chunk);
             let is_inside = |cut: &_| chunk.range.min < *cut && *cut < chunk.range.max;
             match cuts.map(|cuts| Vec::from_iter(cuts.into_iter().filter(is_inside))) {
-                Ok(cuts) if cuts.is_empty() => self.monitor.note_uncut(observation, split),
+                Ok(cuts) if cuts.is_empty() => self.monitor.note_unsplittable(observation, split),
                 Ok(cuts) => {
                     let (what, pieces) = (collection.describe(&chunk.range), cuts.len() + 1);
                     tracing::debug!("splitting {what} into {pieces}, by {:?}", split.measure);

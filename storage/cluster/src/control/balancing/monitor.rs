@@ -1,6 +1,5 @@
 //! Gathers what the balancer is told: the catalog, the shards' weights, and what went before.
 
-use crate::clock::Instant;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,6 +8,7 @@ use std::time::Duration;
 use sonde_model::{Chunk, CollectionId, KeyRange, ShardId, ShardKey};
 
 use crate::catalog::{Catalog, Collection, ShardRecord};
+use crate::clock::Instant;
 use crate::control::balancer::{self, ChunkFacts, Pool, ShardFacts, Split, Survey};
 use crate::error::Result;
 use crate::ids::GroupId;
@@ -18,10 +18,10 @@ use crate::router::stats::Weigh;
 use crate::shard::{LOAD_WINDOW, Measure};
 
 /// A chunk is not merged for this long, so that one split by hand can be moved by hand.
-const FRESH: Duration = Duration::from_secs(30);
-const WEIGHING_TIMEOUT: Duration = Duration::from_secs(30);
-/// A chunk that could not be cut is tried again once it has grown by this factor, or this late.
-const REGROWTH: f64 = 1.125;
+const MIN_MERGE_AGE: Duration = Duration::from_secs(30);
+const STATS_TIMEOUT: Duration = Duration::from_secs(30);
+/// A chunk that could not be split is tried again once it has grown by this factor, or this late.
+const RETRY_GROWTH: f64 = 1.125;
 const RETRY_BYTES: Duration = Duration::from_secs(3600);
 const RETRY_WRITES: Duration = Duration::from_secs(60);
 
@@ -64,14 +64,14 @@ fn chunks_of(collection: &Collection) -> &[Chunk] {
 pub(super) struct LoadMonitor {
     /// How long the slowest shard took to answer, the last time.
     pub cost: Duration,
-    /// When each generation was first seen, back to the last that is no longer fresh.
+    /// When each generation was first seen, back to the last that is old enough for merges.
     generations: VecDeque<(u32, Instant)>,
     shards: (Vec<ShardRecord>, Vec<bool>),
     shards_changed: Instant,
     moves: u64,
     owners_changed: Instant,
-    /// Chunks that could not be cut: their bytes then, and until when to believe it.
-    uncut: HashMap<(CollectionId, KeyRange, Measure), (f64, Instant)>,
+    /// Chunks that could not be split: their bytes then, and until when to believe it.
+    unsplittable: HashMap<(CollectionId, KeyRange, Measure), (f64, Instant)>,
     /// The writes of chunks that have moved, until their recipients have seen a window of them.
     carried: HashMap<(CollectionId, KeyRange), ([f64; 2], Instant)>,
 }
@@ -85,7 +85,7 @@ impl LoadMonitor {
             shards_changed: Instant::now(),
             moves: 0,
             owners_changed: Instant::now(),
-            uncut: HashMap::new(),
+            unsplittable: HashMap::new(),
             carried: HashMap::new(),
         }
     }
@@ -96,7 +96,7 @@ impl LoadMonitor {
         if self.generations.back().is_none_or(|last| last.0 != catalog.generation) {
             self.generations.push_back((catalog.generation, now));
         }
-        while self.generations.get(1).is_some_and(|next| now - next.1 >= FRESH) {
+        while self.generations.get(1).is_some_and(|next| now - next.1 >= MIN_MERGE_AGE) {
             self.generations.pop_front();
         }
         if self.shards.0 != catalog.shards {
@@ -112,14 +112,14 @@ impl LoadMonitor {
         self.generations.back().map_or(Duration::ZERO, |last| last.1.elapsed())
     }
 
-    pub fn note_uncut(&mut self, observation: &Observation, split: &Split) {
+    pub fn note_unsplittable(&mut self, observation: &Observation, split: &Split) {
         let (collection, chunk) = observation.chunk(split.chunk);
         let wait = if split.measure == Measure::Bytes { RETRY_BYTES } else { RETRY_WRITES };
         let note = (observation.survey.chunks[split.chunk].bytes, Instant::now() + wait);
-        self.uncut.insert((collection.id, chunk.range.clone(), split.measure), note);
+        self.unsplittable.insert((collection.id, chunk.range.clone(), split.measure), note);
     }
 
-    pub fn carry_heat(&mut self, observation: &Observation, chunks: Range<usize>) {
+    pub fn carry_write_rates(&mut self, observation: &Observation, chunks: Range<usize>) {
         for at in chunks {
             let (collection, chunk) = observation.chunk(at);
             let note = (observation.survey.chunks[at].writes, Instant::now() + LOAD_WINDOW);
@@ -186,10 +186,11 @@ impl LoadMonitor {
         weights: &mut BTreeMap<ShardId, impl Iterator<Item = ChunkWeight>>,
     ) -> Option<()> {
         let places: HashMap<_, _> = catalog.shards.iter().map(|shard| shard.id).zip(0..).collect();
-        let settled = self.generations.front().filter(|it| it.1.elapsed() >= FRESH).map(|it| it.0);
+        let settled =
+            self.generations.front().filter(|it| it.1.elapsed() >= MIN_MERGE_AGE).map(|it| it.0);
         for (place, collection) in catalog.collections.iter().enumerate() {
             let (start, mut weighed) = (survey.chunks.len(), Vec::new());
-            // Its writes are always at the end of the line, wherever that is moved.
+            // Its writes always go to its last chunk, so moving that chunk would not spread them.
             let is_by_time =
                 collection.spec.as_ref().is_some_and(|it| it.shard_key == ShardKey::Time);
             for chunk in chunks_of(collection) {
@@ -226,12 +227,12 @@ impl LoadMonitor {
 
     fn add_notes(&mut self, observation: &mut Observation) {
         let now = Instant::now();
-        self.uncut.retain(|(collection, range, measure), &mut (bytes, until)| {
+        self.unsplittable.retain(|(collection, range, measure), &mut (bytes, until)| {
             let Some(at) = observation.find(*collection, range).next() else { return false };
             let is_same = observation.chunk(at).1.range == *range && now < until;
             let chunk = &mut observation.survey.chunks[at];
             let (flag, holds) = match measure {
-                Measure::Bytes => (&mut chunk.is_indivisible, chunk.bytes <= bytes * REGROWTH),
+                Measure::Bytes => (&mut chunk.is_indivisible, chunk.bytes <= bytes * RETRY_GROWTH),
                 Measure::Writes => (&mut chunk.has_writes_at_one_point, true),
             };
             *flag |= is_same && holds;
@@ -256,9 +257,7 @@ async fn weigh(
     generation: u32,
 ) -> Result<(Vec<ChunkWeight>, Duration)> {
     let (primary, began) = (router.primary(GroupId::Shard(shard))?, Instant::now());
-    let (router, call) = (
-        router.until(Some(began + WEIGHING_TIMEOUT)),
-        Weigh { shard, generation, is_exact: false },
-    );
+    let (router, call) =
+        (router.until(Some(began + STATS_TIMEOUT)), Weigh { shard, generation, is_exact: false });
     Ok((router.call(primary, call).await?, began.elapsed()))
 }

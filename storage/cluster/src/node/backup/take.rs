@@ -14,6 +14,7 @@ use super::calls::{Checkpointed, MAX_PIECE_BYTES, Stage};
 use super::shard_folder;
 use super::{BackupFile, CATALOG, Checkpoint, Contents, Piece, ReadPiece, Renew, Verify};
 use crate::catalog::{self, Catalog, ShardRecord};
+use crate::clock;
 use crate::error::{Error, Result};
 use crate::host::backup_leases::RENEW_EVERY;
 use crate::host::folder;
@@ -45,8 +46,7 @@ impl Backup {
 
 /// Waits for the chunks that are moving, and fixes what the backup will hold.
 pub async fn backup(router: &Router) -> Result<Backup> {
-    let (backup, (stage, stages)) =
-        (crate::clock::object_id(), watch::channel(Stage::HoldingMoves));
+    let (backup, (stage, stages)) = (clock::object_id(), watch::channel(Stage::HoldingMoves));
     tokio::spawn(renew_until_dropped(router.until(None), backup, stages));
     renew(router, backup, Stage::HoldingMoves).await;
     let (taken_at, catalog, shards) = fix_contents(router, backup).await?;
@@ -102,7 +102,7 @@ async fn fix_contents(
 async fn await_moves(router: &Router) -> Result<(DateTime, std::sync::Arc<Catalog>)> {
     let mut retries = router.retries();
     loop {
-        let (now, catalog) = (crate::clock::now(), router.sync().await?);
+        let (now, catalog) = (clock::now(), router.sync().await?);
         let moving = &catalog.balancing.migrations;
         if moving.is_empty() {
             return Ok((now, catalog));
