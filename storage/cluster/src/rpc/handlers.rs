@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use parking_lot::RwLock;
 
 use super::{Method, Responses};
@@ -43,7 +43,13 @@ impl Handlers {
     pub fn call<M: Method>(&self, request: M) -> Result<Responses<M::Response>> {
         let handler: Arc<dyn Any> = self.find(M::NAME)?;
         let clash = || Error::storage(format!("two methods are named {:?}", M::NAME));
-        Ok(handler.downcast_ref::<Handler<M>>().ok_or_else(clash)?.0(request))
+        // BSON refuses some types, such as a map with numbers for keys. So one node's tests find that.
+        debug_assert!(record::wrap(&request).is_ok(), "{} cannot be sent", M::NAME);
+        let check = |response: &M::Response| {
+            debug_assert!(record::wrap(response).is_ok(), "{} cannot be answered", M::NAME);
+        };
+        let responses = handler.downcast_ref::<Handler<M>>().ok_or_else(clash)?.0(request);
+        Ok(responses.inspect_ok(check).boxed())
     }
 
     pub fn call_encoded(&self, method: &str, body: &[u8]) -> Result<Responses<Bytes>> {
