@@ -42,6 +42,7 @@ pub use decode::{
     Headers, MAX_MESSAGE_BYTES, Rejection, RejectionKind, Rows, Schema, SchemaId, avro_file,
     line_protocol,
 };
+pub use import::may_inflate;
 pub use import::{Decimal, Destination, Import, ImportOptions, InputFormat, Part, Parts};
 pub use kafka::Source;
 pub use kafka::{Position, Sample, SourceConsumer, SourcePartition, TopicOffset};

@@ -46,7 +46,10 @@ impl Operations {
         self.allow(Right::Write, name)?;
         let writing = self.router.host().traffic.begin_write(self.door, file.len());
         // The import reserves more as it finds out how much text the file holds.
-        let reserved = self.admit_write(SMALL_REQUEST_BYTES + 1).await?;
+        let reserved = match file.len() > SMALL_REQUEST_BYTES || sonde_ingest::may_inflate(&file) {
+            true => self.admit_large_write(0).await?,
+            false => self.admit_write(file.len()).await?,
+        };
         let mut collection = self.router.refresh().await.collection(name).cloned();
         loop {
             let mut imported = Imported::default();

@@ -66,9 +66,16 @@ impl Payload {
 impl Operations {
     /// Waits for the memory to decode and store a payload of so many bytes.
     pub(super) async fn admit_write(&self, bytes: usize) -> Result<Reservation> {
+        match bytes <= SMALL_REQUEST_BYTES {
+            true => Ok(self.memory().small_writes.reserve(COPIES * bytes).await?),
+            false => self.admit_large_write(bytes).await,
+        }
+    }
+
+    /// The same for a payload that is large, or may prove to be as it is inflated.
+    pub(super) async fn admit_large_write(&self, bytes: usize) -> Result<Reservation> {
         let pool = &self.memory().decoding;
-        let least = if bytes > SMALL_REQUEST_BYTES { pool.size() / MAX_DECODERS } else { 0 };
-        Ok(pool.reserve((COPIES * bytes).max(least)).await?)
+        Ok(pool.reserve((COPIES * bytes).max(pool.size() / MAX_DECODERS)).await?)
     }
 
     /// Stores what can be stored, durably. A missing collection is created, unless nothing can.

@@ -41,6 +41,7 @@ use sonde_model::{Batch, ReadingsSpec};
 pub(crate) use self::fields::Fields;
 use self::format::Format;
 use self::input::avro::Container;
+pub use self::input::may_inflate;
 use self::input::{BytesRead, Origin, Reader, Text};
 use self::layout::Layout;
 pub use self::options::{Decimal, ImportOptions, InputFormat};

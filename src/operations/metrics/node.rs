@@ -36,7 +36,13 @@ pub fn describe(page: &mut Page, router: &Router) {
 }
 
 pub fn describe_queues(page: &mut Page, memory: &MemoryBudget, of_queries: [&Queue; 2]) {
-    let pools = [&memory.requests, &memory.decoding, &memory.queries, &memory.query_parts];
+    let pools = [
+        &memory.requests,
+        &memory.decoding,
+        &memory.small_writes,
+        &memory.queries,
+        &memory.query_parts,
+    ];
     let queues = || pools.into_iter().map(Pool::queue).chain(of_queries);
     let waiting = queues().map(|queue| (label("work", queue.work()), queue.waiting()));
     page.family("sonde_admission_waiting", "Requests that wait for memory.", waiting);

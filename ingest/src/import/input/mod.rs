@@ -17,6 +17,7 @@ use bytes::Bytes;
 
 pub(super) use self::reader::Wait;
 pub(super) use self::text::{CutError, HEAD_BYTES, MAX_RECORD_BYTES, Text};
+pub use self::unpack::may_inflate;
 pub(super) use self::unpack::{BytesRead, Reader, check_encoding, counted, unpack};
 
 /// Where an import's bytes come from.

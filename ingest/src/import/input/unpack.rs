@@ -28,11 +28,22 @@ pub(crate) struct Unpacked {
     pub encoding: Option<&'static Encoding>,
 }
 
+/// Whether a file that starts so is compressed, or is Avro, whose blocks may be.
+pub fn may_inflate(start: &[u8]) -> bool {
+    is_gzip(start) || is_zstd(start) || start.starts_with(b"Obj\x01")
+}
+
+fn is_gzip(start: &[u8]) -> bool {
+    start.starts_with(&[0x1f, 0x8b, 8])
+}
+
+fn is_zstd(start: &[u8]) -> bool {
+    matches!(start, [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..])
+}
+
 pub(crate) fn unpack(file: Reader, options: &ImportOptions) -> io::Result<Unpacked> {
     let (mut start, mut file) = peek(file)?;
-    let is_gzip = start.starts_with(&[0x1f, 0x8b, 8]);
-    let is_zstd =
-        matches!(start[..], [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..]);
+    let (is_gzip, is_zstd) = (is_gzip(&start), is_zstd(&start));
     if is_gzip {
         (start, file) = peek(explaining_errors(flate2::read::MultiGzDecoder::new(file), "gzip"))?;
     } else if is_zstd {

@@ -39,6 +39,8 @@ pub struct MemoryBudget {
     pub requests: Pool,
     /// Writes that are being decoded, or are on their way to the log.
     pub decoding: Pool,
+    /// The same for small writes, which must not queue behind large ones.
+    pub small_writes: Pool,
     /// Queries that this node's clients have started.
     pub queries: Pool,
     /// Parts of other nodes' queries. In one pool with the above, two nodes could wait for each other.
@@ -48,16 +50,17 @@ pub struct MemoryBudget {
 impl MemoryBudget {
     pub fn new(total: u64, pressure: Pressure) -> Self {
         let total = usize::try_from(total).unwrap_or(usize::MAX);
-        let pool = |work, bytes, waiting, pressure| {
-            Pool::new(Queue::new(work, waiting), bytes, total / 4, pressure)
+        let pool = |work, bytes, waiting, takes_turns| {
+            Pool::new(Queue::new(work, waiting), bytes, total / 4, pressure.clone(), takes_turns)
         };
         let open_queries = percent(total, 10).max(MIN_OPEN_QUERIES * OPEN_QUERY_BYTES);
         Self {
             total,
-            requests: pool("large requests", percent(total, 5), MAX_WAITING_REQUESTS, None),
-            decoding: pool("writes", percent(total, 8), MAX_WAITING, Some(pressure.clone())),
-            queries: pool("open queries", open_queries, MAX_WAITING, None),
-            query_parts: pool("parts of queries", open_queries, 0, None),
+            requests: pool("large requests", percent(total, 5), MAX_WAITING_REQUESTS, false),
+            decoding: pool("writes", percent(total, 7), MAX_WAITING, true),
+            small_writes: pool("small writes", percent(total, 1), MAX_WAITING, false),
+            queries: pool("open queries", open_queries, MAX_WAITING, false),
+            query_parts: pool("parts of queries", open_queries, 0, false),
             pressure,
         }
     }

@@ -8,12 +8,11 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 
+use super::pressure::Overdraft;
 use super::{LargeTask, Overloaded, Pressure, Queue};
 
 /// A semaphore's permit stands for this many bytes.
 const UNIT: usize = 1 << 10;
-/// A quarter of a pool is kept for new work, and for work that grows no more than this.
-const SMALL_GROWTH_BYTES: usize = 128 << 10;
 
 #[derive(Clone)]
 pub struct Pool(Arc<Shared>);
@@ -24,8 +23,9 @@ struct Shared {
     room: Arc<Semaphore>,
     overdraft: Arc<Semaphore>,
     queue: Queue,
-    /// Set if an overdraft counts as a large task.
-    pressure: Option<Pressure>,
+    pressure: Pressure,
+    /// Whether an overdraft counts as a large task.
+    takes_turns: bool,
 }
 
 /// Reserved memory. It is given back when the last clone is dropped.
@@ -41,7 +41,7 @@ pub struct Reservation {
 struct Held {
     units: usize,
     permits: Vec<OwnedSemaphorePermit>,
-    is_overdrawn: bool,
+    overdraft: Option<Overdraft>,
     large_task: Option<LargeTask>,
 }
 
@@ -50,11 +50,20 @@ impl Pool {
         queue: Queue,
         bytes: usize,
         max_value_bytes: usize,
-        pressure: Option<Pressure>,
+        pressure: Pressure,
+        takes_turns: bool,
     ) -> Self {
         let room = Arc::new(Semaphore::new((bytes / UNIT).min(u32::MAX as usize)));
         let overdraft = Arc::new(Semaphore::new(1));
-        Self(Arc::new(Shared { bytes, max_value_bytes, room, overdraft, queue, pressure }))
+        Self(Arc::new(Shared {
+            bytes,
+            max_value_bytes,
+            room,
+            overdraft,
+            queue,
+            pressure,
+            takes_turns,
+        }))
     }
 
     pub async fn reserve(&self, bytes: usize) -> Result<Reservation, Overloaded> {
@@ -82,28 +91,29 @@ impl Reservation {
     pub async fn grow_to(&self, bytes: usize) {
         let (pool, mut held) = (&self.pool.0, self.held.lock().await);
         let units = bytes.div_ceil(UNIT);
-        if held.is_overdrawn || units <= held.units {
+        if let Some(overdraft) = &mut held.overdraft {
+            return overdraft.grow_to(bytes);
+        } else if units <= held.units {
             return;
         }
+        let mut is_overdrawn = false;
         let more = u32::try_from(units - held.units).unwrap_or(u32::MAX);
-        // Work that grows much leaves some room, and does not queue for it ahead of small work.
-        let fits = match held.units == 0 || bytes <= self.base_bytes + SMALL_GROWTH_BYTES {
-            true => bytes <= pool.bytes,
-            false => pool.room.available_permits() >= more as usize + pool.bytes / UNIT / 4,
-        };
         let permit = tokio::select! {
             biased;
-            permit = pool.room.clone().acquire_many_owned(more), if fits => permit,
+            permit = pool.room.clone().acquire_many_owned(more), if bytes <= pool.bytes => permit,
             permit = pool.overdraft.clone().acquire_owned() => {
-                held.is_overdrawn = true;
+                is_overdrawn = true;
                 permit
             }
         };
         // Neither semaphore is ever closed.
         held.permits.extend(permit);
         held.units = units;
-        if let (true, Some(pressure)) = (held.is_overdrawn, &pool.pressure) {
-            held.large_task = Some(pressure.start().await);
+        if is_overdrawn {
+            held.overdraft = Some(pool.pressure.overdraft(bytes));
+            if pool.takes_turns {
+                held.large_task = Some(pool.pressure.start().await);
+            }
         }
     }
 
@@ -120,7 +130,7 @@ mod tests {
     use super::*;
 
     fn pool(waiting: usize) -> Pool {
-        Pool::new(Queue::new("tests", waiting), 10 * UNIT, usize::MAX, None)
+        Pool::new(Queue::new("tests", waiting), 10 * UNIT, usize::MAX, Pressure::default(), false)
     }
 
     #[tokio::test]

@@ -28,13 +28,21 @@ pub struct Pressure {
 
 #[derive(Debug, Default)]
 struct State {
-    is_high: bool,
+    /// These two are as last reported, and 0 if they never were.
+    resident: usize,
+    budget: usize,
+    /// What reservations hold beyond their pools. Much of it is not yet resident when it is granted.
+    overdrawn: usize,
     large_tasks: usize,
 }
 
 impl State {
+    fn is_high(&self) -> bool {
+        self.budget > 0 && self.resident + self.overdrawn >= self.budget / 100 * HIGH_PERCENT
+    }
+
     fn has_room(&self) -> bool {
-        !self.is_high || self.large_tasks == 0
+        !self.is_high() || self.large_tasks == 0
     }
 }
 
@@ -48,22 +56,45 @@ impl Drop for LargeTask {
     }
 }
 
+/// Adds to the pressure until it is dropped.
+pub(super) struct Overdraft(watch::Sender<State>, usize);
+
+impl Overdraft {
+    pub fn grow_to(&mut self, bytes: usize) {
+        let more = bytes.saturating_sub(self.1);
+        self.0.send_modify(|state| state.overdrawn += more);
+        self.1 += more;
+    }
+}
+
+impl Drop for Overdraft {
+    fn drop(&mut self) {
+        self.0.send_modify(|state| state.overdrawn -= self.1);
+    }
+}
+
 impl Pressure {
+    pub(super) fn overdraft(&self, bytes: usize) -> Overdraft {
+        let mut overdraft = Overdraft(self.state.clone(), 0);
+        overdraft.grow_to(bytes);
+        overdraft
+    }
+
     /// Call it every few milliseconds: it also wakes the tasks that have waited long enough.
     pub fn report(&self, resident: usize, budget: usize) {
-        self.state.send_modify(|state| state.is_high = resident >= budget / 100 * HIGH_PERCENT);
+        self.state.send_modify(|state| (state.resident, state.budget) = (resident, budget));
     }
 
     /// How much may be used now of a share that can go to disk.
     pub fn limit(&self, share: usize) -> usize {
-        if self.state.borrow().is_high { share / SHRINK_FACTOR } else { share }
+        if self.state.borrow().is_high() { share / SHRINK_FACTOR } else { share }
     }
 
     /// `None` if the task would have to wait.
     pub fn try_start(&self) -> Option<LargeTask> {
         let _first = self.line.try_lock().ok()?;
         let has_room = self.state.borrow().has_room();
-        has_room.then(|| self.count())
+        has_room.then(|| self.start_now())
     }
 
     pub async fn start(&self) -> LargeTask {
@@ -71,10 +102,11 @@ impl Pressure {
         let since = Instant::now();
         let may_start = |state: &State| state.has_room() || since.elapsed() >= MAX_DELAY;
         self.state.subscribe().wait_for(may_start).await.ok();
-        self.count()
+        self.start_now()
     }
 
-    fn count(&self) -> LargeTask {
+    /// For a task that must not wait, such as a flush.
+    pub fn start_now(&self) -> LargeTask {
         self.state.send_modify(|state| state.large_tasks += 1);
         LargeTask(self.state.clone())
     }
