@@ -22,6 +22,9 @@
 //! rank, which needs no sorting. Where equal values differ in type, such as `25` and `25.0` as a
 //! group's key or its `$max`, the narrowest type stands for them.
 
+#[macro_use]
+mod macros;
+
 mod accumulator;
 mod edit;
 mod error;

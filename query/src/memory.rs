@@ -17,9 +17,9 @@ use crate::error::{Error, ErrorKind, Result, Shortage, code};
 pub const STACK_BYTES: usize = 32 << 20;
 /// Reservations move in steps of this size, so that most rows touch no shared counter.
 const STEP: usize = 16 << 10;
-/// However busy the node, a stage may gather one such share before it spills, or its runs would
-/// be too short to be worth writing.
-const LEAST_SHARE: usize = 128;
+/// However busy the node, a stage may hold the memory divided by this before it spills. Otherwise
+/// its runs would be too short to be worth writing.
+const MIN_SHARE_DIVISOR: usize = 128;
 
 /// One query's view of the node's memory.
 #[derive(Clone, Debug)]
@@ -87,7 +87,7 @@ impl Budget {
     }
 }
 
-/// What one stage holds. Dropping it gives that back.
+/// The memory that one stage holds, which is released on drop.
 #[derive(Debug)]
 pub struct Reservation {
     budget: Budget,
@@ -113,13 +113,20 @@ impl Reservation {
     }
 
     /// Grows to at least `bytes`. If it returns false, the stage must spill and [`Self::release`].
-    pub fn has_room(&mut self, bytes: usize) -> bool {
+    pub fn try_grow_to(&mut self, bytes: usize) -> bool {
         !self.grow(bytes) || !self.exceeds(self.limit() / 2)
     }
 
     /// Whether keeping what it holds would leave the query's other stages too little to work in.
-    pub fn is_in_the_way(&self) -> bool {
+    pub fn should_spill(&self) -> bool {
         self.exceeds(self.limit() / 4)
+    }
+
+    /// Keeps the reservation until `items` is dropped.
+    pub fn hold_for<I: Iterator>(self, items: I) -> impl Iterator<Item = I::Item> {
+        items.inspect(move |_| {
+            let _held = &self;
+        })
     }
 
     pub fn release(&mut self) {
@@ -133,7 +140,7 @@ impl Reservation {
     }
 
     fn is_small(&self) -> bool {
-        self.bytes <= STEP.max(self.limit() / LEAST_SHARE)
+        self.bytes <= STEP.max(self.limit() / MIN_SHARE_DIVISOR)
     }
 
     fn exceeds(&self, query_limit: usize) -> bool {
@@ -143,7 +150,7 @@ impl Reservation {
                 || node.load(Relaxed) > pressure.limit(*limit) / 4 * 3)
     }
 
-    /// Returns whether it had to.
+    /// Grows to at least `bytes` without a check. Returns whether it grew.
     fn grow(&mut self, bytes: usize) -> bool {
         if bytes <= self.bytes {
             return false;

@@ -1,6 +1,6 @@
 //! Limits on what a client sends, checked in one pass before any of it is parsed.
 //!
-//! `stage::bounds` has those on stages and nesting, which hold for the pipelines that Sonde writes too.
+//! `stage::bounds` limits stages and nesting, also in the pipelines that Sonde writes itself.
 
 use bson::{Bson, Document};
 use sonde_model::value::to_bytes;
@@ -24,9 +24,9 @@ pub struct Size {
     names: usize,
 }
 
-/// What the text within a value stands for.
+/// Whether the strings and names within a value are query syntax, field paths or plain data.
 #[derive(Clone, Copy, PartialEq)]
-enum Sense {
+enum Context {
     Language,
     Paths,
     Data,
@@ -35,7 +35,8 @@ enum Sense {
 impl Request {
     /// Refuses a pipeline or a `let` in JSON that has too many values, before they take memory.
     pub fn check_text(json: &str) -> Result<(), Error> {
-        let (mut commas, mut in_string, mut bytes) = (0, false, json.bytes());
+        let (mut commas, mut in_string) = (0, false);
+        let mut bytes = json.bytes();
         while let Some(byte) = bytes.next() {
             match byte {
                 b'"' => in_string = !in_string,
@@ -52,7 +53,7 @@ impl Request {
 impl Size {
     /// Adds stages, as the documents that they are in BSON.
     pub fn add_stages(&mut self, stages: &[Bson]) -> Result<()> {
-        stages.iter().try_for_each(|stage| self.add(stage, Sense::Language))
+        stages.iter().try_for_each(|stage| self.add(stage, Context::Language))
     }
 
     /// Adds a filter, a projection or a `let`, unless it is empty.
@@ -60,23 +61,25 @@ impl Size {
         if part.is_empty() {
             return Ok(());
         }
-        self.add_fields(part, Sense::Language).and_then(|()| self.check())
+        self.add_fields(part, Context::Language).and_then(|()| self.check())
     }
 
-    fn add(&mut self, value: &Bson, sense: Sense) -> Result<()> {
+    fn add(&mut self, value: &Bson, context: Context) -> Result<()> {
         self.values += 1;
         match value {
-            Bson::Document(fields) => self.add_fields(fields, sense)?,
+            Bson::Document(fields) => self.add_fields(fields, context)?,
             Bson::Array(items) => {
                 self.bytes += FRAME_BYTES;
                 for (at, item) in items.iter().enumerate() {
                     self.bytes += 3 + at.checked_ilog10().unwrap_or(0) as usize;
-                    self.add(item, sense)?;
+                    self.add(item, context)?;
                 }
             }
             Bson::String(text) => {
                 self.bytes += FRAME_BYTES + text.len();
-                if sense == Sense::Paths || sense == Sense::Language && text.starts_with('$') {
+                if context == Context::Paths
+                    || context == Context::Language && text.starts_with('$')
+                {
                     self.names += text.split('.').count();
                 }
             }
@@ -88,17 +91,17 @@ impl Size {
         self.check()
     }
 
-    fn add_fields(&mut self, fields: &Document, sense: Sense) -> Result<()> {
+    fn add_fields(&mut self, fields: &Document, context: Context) -> Result<()> {
         self.bytes += FRAME_BYTES;
         for (name, value) in fields {
             self.bytes += 2 + name.len();
-            if sense != Sense::Data {
+            if context != Context::Data {
                 self.names += name.split('.').count();
             }
-            let within = match (sense, name.as_str()) {
-                (Sense::Language, "$literal") => Sense::Data,
-                (Sense::Language, "$unset") => Sense::Paths,
-                _ => sense,
+            let within = match (context, name.as_str()) {
+                (Context::Language, "$literal") => Context::Data,
+                (Context::Language, "$unset") => Context::Paths,
+                _ => context,
             };
             self.add(value, within)?;
         }
@@ -117,7 +120,7 @@ impl Size {
         } else {
             return Ok(());
         };
-        Err(Error::invalid(code, format!("a query has at most {excess}; {remedy}")))
+        bail!(code, "a query has at most {excess}; {remedy}")
     }
 }
 

@@ -4,57 +4,11 @@ use bson::Bson;
 use sonde_model::Kind;
 
 use super::States;
-use crate::value::Number;
+use crate::value::{Moments, Number};
 
-/// The count, means and co-moment of pairs of numbers. A variance pairs each number with itself.
-///
-/// They combine by Chan's formula, and means are kept relative to one of the numbers. So a small
-/// spread about a large mean, as in a meter's total or a time, loses no digits.
-#[derive(Clone, Copy, Default)]
-pub struct Moments {
-    count: f64,
-    origins: [f64; 2],
-    means: [f64; 2],
-    /// The sum of the products of each pair's distances from the means.
-    products: f64,
-}
-
-impl Moments {
-    pub fn of(x: f64, y: f64) -> Self {
-        let products = if x.is_finite() && y.is_finite() { 0.0 } else { f64::NAN };
-        Self { count: 1.0, origins: [x, y], means: [0.0; 2], products }
-    }
-
-    pub fn join(self, other: Self) -> Self {
-        if self.count == 0.0 || other.count == 0.0 {
-            return if self.count == 0.0 { other } else { self };
-        }
-        let count = self.count + other.count;
-        let share = other.count / count;
-        let gaps =
-            [0, 1].map(|i| (other.origins[i] - self.origins[i]) + (other.means[i] - self.means[i]));
-        Self {
-            count,
-            origins: self.origins,
-            means: [0, 1].map(|i| self.means[i] + gaps[i] * share),
-            products: self.products + other.products + gaps[0] * gaps[1] * self.count * share,
-        }
-    }
-
-    /// `None` for too few pairs.
-    pub fn covariance(self, sample: bool) -> Option<f64> {
-        let freedom = self.count - f64::from(sample);
-        (freedom > 0.0).then(|| self.products / freedom)
-    }
-}
-
-pub(super) fn deviations(sample: bool) -> Box<dyn States> {
-    Box::new(Deviations { sample, moments: Vec::new() })
-}
-
-struct Deviations {
-    sample: bool,
-    moments: Vec<Moments>,
+pub(super) struct Deviations {
+    pub sample: bool,
+    pub moments: Vec<Moments>,
 }
 
 impl Deviations {
@@ -78,7 +32,7 @@ impl States for Deviations {
         }
     }
 
-    /// Two passes, which need no division for each cell.
+    /// Makes two passes, which avoids a division for each cell.
     fn add_cells(&mut self, group: usize, kind: Kind, cells: &[i64]) {
         let Some(&first) = cells.first().filter(|_| kind.is_number()) else { return };
         let number = |cell: i64| {

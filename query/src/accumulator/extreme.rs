@@ -1,4 +1,4 @@
-//! `$min` and `$max`, over values of any type but null.
+//! Accumulators that keep one value: `$min`, `$max`, `$first` and `$last`.
 
 use std::cmp::Ordering;
 
@@ -6,24 +6,28 @@ use bson::Bson;
 use sonde_model::order::{compare, compare_doubles};
 use sonde_model::{Dictionary, Kind, Summary};
 
-use super::States;
+use super::{States, binary};
 use crate::value::{Scalar, compare_representations, present};
 
-pub(super) fn minima() -> Box<dyn States> {
-    Box::new(Extremes { wanted: Ordering::Less, held: Vec::new(), boxed_bytes: 0 })
-}
-
-pub(super) fn maxima() -> Box<dyn States> {
-    Box::new(Extremes { wanted: Ordering::Greater, held: Vec::new(), boxed_bytes: 0 })
-}
-
-struct Extremes {
+/// Keeps, for each group, the `T` that compares with all others as `wanted` says.
+pub(super) struct Best<T> {
     wanted: Ordering,
-    held: Vec<Scalar>,
+    held: Vec<T>,
     boxed_bytes: usize,
 }
 
-impl States for Extremes {
+/// `$min` or `$max`, over values of any type but null.
+pub(super) type MinOrMax = Best<Scalar>;
+/// `$first` or `$last`, which holds a rank and its value. No row's rank is empty.
+pub(super) type FirstOrLast = Best<(Box<[u8]>, Scalar)>;
+
+impl<T> Best<T> {
+    pub fn new(wanted: Ordering) -> Self {
+        Self { wanted, held: Vec::new(), boxed_bytes: 0 }
+    }
+}
+
+impl States for MinOrMax {
     fn grow_to(&mut self, groups: usize) {
         self.held.resize_with(groups, Scalar::default);
     }
@@ -34,11 +38,7 @@ impl States for Extremes {
             Ordering::Equal => compare_representations(value, held).is_lt(),
             order => order == self.wanted,
         };
-        let wins = match &self.held[group] {
-            Scalar::Boxed(held) => beats(held),
-            held => held.value().as_ref().is_none_or(beats),
-        };
-        if wins {
+        if self.held[group].test(beats).unwrap_or(true) {
             self.boxed_bytes -= self.held[group].heap_bytes();
             self.held[group] = Some(value.clone()).into();
             self.boxed_bytes += self.held[group].heap_bytes();
@@ -77,10 +77,6 @@ impl States for Extremes {
         }
     }
 
-    fn partial(&self, group: usize) -> Bson {
-        self.finish(group)
-    }
-
     fn merge(&mut self, group: usize, partial: &Bson) -> Option<()> {
         self.add(group, Some(partial), &[]);
         Some(())
@@ -88,6 +84,39 @@ impl States for Extremes {
 
     fn finish(&self, group: usize) -> Bson {
         self.held[group].value().unwrap_or(Bson::Null)
+    }
+
+    fn heap_bytes(&self) -> usize {
+        size_of_val(&self.held[..]) + self.boxed_bytes
+    }
+}
+
+impl States for FirstOrLast {
+    fn grow_to(&mut self, groups: usize) {
+        self.held.resize_with(groups, Default::default);
+    }
+
+    fn add(&mut self, group: usize, value: Option<&Bson>, rank: &[u8]) {
+        let held = &mut self.held[group];
+        if held.0.is_empty() || rank.cmp(&held.0) == self.wanted {
+            self.boxed_bytes -= held.0.len() + held.1.heap_bytes();
+            *held = (rank.into(), value.cloned().into());
+            self.boxed_bytes += held.0.len() + held.1.heap_bytes();
+        }
+    }
+
+    fn partial(&self, group: usize) -> Bson {
+        Bson::Array(vec![binary(&self.held[group].0), self.finish(group)])
+    }
+
+    fn merge(&mut self, group: usize, partial: &Bson) -> Option<()> {
+        let [Bson::Binary(rank), value] = &partial.as_array()?[..] else { return None };
+        self.add(group, Some(value), &rank.bytes);
+        Some(())
+    }
+
+    fn finish(&self, group: usize) -> Bson {
+        self.held[group].1.value().unwrap_or(Bson::Null)
     }
 
     fn heap_bytes(&self) -> usize {

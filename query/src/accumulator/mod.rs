@@ -2,10 +2,14 @@
 //!
 //! One [`States`] holds an accumulator's state for every group, in a flat array. No result depends
 //! on the order in which values arrive, so states merge across threads and shards in any order.
+//! For `{$avg: "$t"}`, with one group:
+//!
+//! ```text
+//! shard 1: add(20), add(22)  ->  partial: sum 42, count 2  -+->  merge, merge  ->  finish: 24
+//! shard 2: add(30)           ->  partial: sum 30, count 1  -+
+//! ```
 
-mod count;
 mod deviation;
-mod edge;
 mod extreme;
 mod function;
 mod objects;
@@ -14,18 +18,18 @@ mod pick;
 mod set;
 mod total;
 
+use std::cmp::Ordering::{Greater, Less};
+
 use bson::Bson;
 use sonde_model::{ColumnSummaries, Dictionary, Kind, Summary};
 
-pub use deviation::Moments;
 pub use function::Function;
-pub use percentile::Percentiles;
 pub use pick::{By, Pick, Size};
-pub use total::Subtotal;
 
 use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Variables};
-use crate::value::type_name;
+use crate::value::Argument;
+use deviation::Deviations;
 
 /// What an accumulator needs of its values, which tells a scan when a summary will do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,20 +56,16 @@ pub struct Accumulator {
 
 impl Accumulator {
     pub fn parse(field: &str, source: &Bson, variables: &Variables) -> Result<Self> {
-        let refuse =
-            |code, why: &str| Err(Error::invalid(code, format!("{field:?} in $group {why}")));
-        let call = source.as_document().and_then(|call| call.iter().next());
-        let Some((name, operand)) = call.filter(|(name, _)| name.starts_with('$')) else {
-            return refuse(40234, "must be an accumulator, such as {\"$first\": \"$field\"}");
+        let subject = format!("{field:?} in $group");
+        let mut call = source.as_document().into_iter().flatten().peekable();
+        let Some((name, operand)) = call.next_if(|(name, _)| name.starts_with('$')) else {
+            bail!(40234, r#"{subject} must be an accumulator, such as {{"$first": "$field"}}"#);
         };
-        if field.contains('.') {
-            return refuse(40235, "cannot have a dot in its name");
-        } else if field.starts_with('$') {
-            return refuse(40236, "cannot have a name that starts with $");
-        } else if source.as_document().is_some_and(|call| call.len() > 1) {
-            return refuse(40238, "must have exactly one accumulator");
-        } else if operand.as_array().is_some() {
-            return refuse(40237, &format!("gives {name} an array, but it takes one argument"));
+        ensure!(!field.contains('.'), 40235, "{subject} cannot have a dot in its name");
+        ensure!(!field.starts_with('$'), 40236, "{subject} cannot have a name that starts with $");
+        ensure!(call.next().is_none(), 40238, "{subject} must have exactly one accumulator");
+        if operand.as_array().is_some() {
+            bail!(40237, "{subject} gives {name} an array, but it takes one argument");
         }
         let Some(parsed) = Function::parse(name, operand, variables) else {
             return Err(Error::unsupported(15952, "accumulator", name, Function::names()));
@@ -129,19 +129,19 @@ impl Accumulator {
 impl Function {
     pub fn states(&self) -> Box<dyn States> {
         match self {
-            Self::Count => count::counts(),
-            Self::Sum => total::sums(),
-            Self::Average => total::averages(),
-            Self::Min => extreme::minima(),
-            Self::Max => extreme::maxima(),
-            Self::First => edge::firsts(),
-            Self::Last => edge::lasts(),
-            Self::Push { flatten } => pick::lists(*flatten),
-            Self::Pick(pick) => pick::picks(pick.clone()),
-            Self::Set { flatten } => set::sets(*flatten),
-            Self::MergeObjects => objects::merged(),
-            Self::Deviation { sample } => deviation::deviations(*sample),
-            Self::Percentiles(wanted) => percentile::histograms(wanted.clone()),
+            Self::Count => Box::<total::Counts>::default(),
+            Self::Sum => Box::<total::Totals>::default(),
+            Self::Average => Box::new(total::Totals::averages()),
+            Self::Min => Box::new(extreme::MinOrMax::new(Less)),
+            Self::Max => Box::new(extreme::MinOrMax::new(Greater)),
+            Self::First => Box::new(extreme::FirstOrLast::new(Less)),
+            Self::Last => Box::new(extreme::FirstOrLast::new(Greater)),
+            Self::Push { flatten } => Box::new(pick::Picks::all(*flatten)),
+            Self::Pick(pick) => Box::new(pick::Picks::new(pick.clone())),
+            Self::Set { flatten } => Box::new(set::Sets::new(*flatten)),
+            Self::MergeObjects => Box::<objects::Objects>::default(),
+            &Self::Deviation { sample } => Box::new(Deviations { sample, moments: Vec::new() }),
+            Self::Percentiles(wanted) => Box::new(percentile::Histograms::new(wanted.clone())),
         }
     }
 }
@@ -180,14 +180,16 @@ pub trait States: Send {
     }
 
     /// A group's state, for [`Self::merge`] on another thread or node.
-    fn partial(&self, group: usize) -> Bson;
+    fn partial(&self, group: usize) -> Bson {
+        self.finish(group)
+    }
 
     /// `None` if `partial` is not a state of this accumulator.
     fn merge(&mut self, group: usize, partial: &Bson) -> Option<()>;
 
     fn finish(&self, group: usize) -> Bson;
 
-    /// For groups `0..count`, doubles that are never in the opposite order to their results.
+    /// Approximates the results of groups `0..count` as doubles, which may tie but never reorder.
     /// `None` unless each result is an integer, a double or null.
     fn estimates(&self, count: usize) -> Option<Vec<f64>> {
         let mut estimates = Vec::with_capacity(count);
@@ -197,7 +199,7 @@ pub trait States: Send {
         Some(estimates)
     }
 
-    /// One of those, where NaN stands for the least.
+    /// One group's estimate. NaN stands for null, which sorts first.
     #[inline(always)]
     fn estimate(&self, group: usize) -> Option<f64> {
         estimate(&self.finish(group))
@@ -212,11 +214,8 @@ pub trait States: Send {
 }
 
 /// The elements of a value given to an operator that joins arrays.
-pub fn elements<'a>(operator: &str, value: &'a Bson) -> Result<&'a [Bson]> {
-    value.as_array().map(Vec::as_slice).ok_or_else(|| {
-        let message = format!("{operator} takes arrays, but met a {}", type_name(value));
-        Error::invalid(code::TYPE_MISMATCH, message)
-    })
+pub fn elements<'a>(operator: &'a str, value: &'a Bson) -> Result<&'a [Bson]> {
+    Argument::new(operator, value).array(code::TYPE_MISMATCH)
 }
 
 fn binary(bytes: &[u8]) -> Bson {

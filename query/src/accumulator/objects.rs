@@ -5,17 +5,13 @@ use foldhash::HashMap;
 
 use super::{States, binary};
 use crate::error::{Error, Result};
-use crate::value::{footprint, present, type_name};
-
-pub(super) fn merged() -> Box<dyn States> {
-    Box::<Objects>::default()
-}
+use crate::value::{Argument, footprint, present};
 
 #[derive(Default)]
-struct Objects {
+pub(super) struct Objects {
     objects: Vec<HashMap<String, Field>>,
     field_bytes: usize,
-    fault: Option<Error>,
+    error: Option<Error>,
 }
 
 struct Field {
@@ -65,11 +61,7 @@ impl States for Objects {
                     self.set(group, name, (rank, position), rank, value);
                 }
             }
-            Some(other) => {
-                let message =
-                    format!("$mergeObjects takes objects, but met a {}", type_name(other));
-                self.fault = Some(Error::invalid(5911200, message));
-            }
+            other => self.error = Argument::new("$mergeObjects", other).object(5911200).err(),
         }
     }
 
@@ -104,6 +96,6 @@ impl States for Objects {
     }
 
     fn check(&self) -> Result<()> {
-        self.fault.clone().map_or(Ok(()), Err)
+        self.error.clone().map_or(Ok(()), Err)
     }
 }

@@ -8,36 +8,11 @@
 use bson::Bson;
 
 use super::{States, binary};
-use crate::value::Number;
+use crate::value::Percentiles;
 
 /// 1 MiB of bins.
 const MAX_BINS: usize = 1 << 16;
 const SIGN: u64 = 1 << 63;
-
-#[derive(Clone, Debug)]
-pub enum Percentiles {
-    Median,
-    At(Vec<f64>),
-}
-
-impl Percentiles {
-    /// The number that a value counts as.
-    pub fn number(value: Option<&Bson>) -> Option<f64> {
-        Some(Number::of(value?)?.to_double()).filter(|number| !number.is_nan())
-    }
-
-    /// The result for `count` numbers, where `nth` gives the one that has so many before it.
-    pub fn result(&self, count: u64, nth: impl Fn(u64) -> Option<f64>) -> Bson {
-        let at = |fraction: f64| {
-            let place = ((count as f64 * fraction).ceil() as u64).saturating_sub(1);
-            Bson::from((count > 0).then(|| nth(place.min(count - 1))).flatten())
-        };
-        match self {
-            Self::Median => at(0.5),
-            Self::At(fractions) => fractions.iter().copied().map(at).collect(),
-        }
-    }
-}
 
 /// Bits that are ordered as the numbers are.
 fn to_ordered(number: f64) -> u64 {
@@ -50,14 +25,15 @@ fn from_ordered(bits: u64) -> f64 {
 
 #[derive(Clone, Default)]
 struct Histogram {
-    /// A number's ordered bits and its count. Those after the first `settled` are as they came.
+    /// A number's ordered bits and its count. Those after the first `sorted` are in order of arrival.
     bins: Vec<[u64; 2]>,
-    settled: u32,
+    sorted: u32,
     ignored_bits: u32,
 }
 
 impl Histogram {
-    fn settle(&mut self) {
+    /// Sorts the bins and joins equal ones, ignoring more low bits until few enough remain.
+    fn compact(&mut self) {
         self.bins.sort_unstable_by_key(|bin| bin[0]);
         loop {
             self.bins.dedup_by(|next, kept| {
@@ -70,21 +46,17 @@ impl Histogram {
             }
             self.ignored_bits += 1;
         }
-        self.settled = self.bins.len() as u32;
+        self.sorted = self.bins.len() as u32;
     }
 
-    fn to_settled(&self) -> Self {
+    fn compacted(&self) -> Self {
         let mut copy = self.clone();
-        copy.settle();
+        copy.compact();
         copy
     }
 }
 
-pub(super) fn histograms(wanted: Percentiles) -> Box<dyn States> {
-    Box::new(Histograms { wanted, histograms: Vec::new(), capacity: 0 })
-}
-
-struct Histograms {
+pub(super) struct Histograms {
     wanted: Percentiles,
     histograms: Vec<Histogram>,
     /// In bins, over all groups.
@@ -92,13 +64,17 @@ struct Histograms {
 }
 
 impl Histograms {
+    pub fn new(wanted: Percentiles) -> Self {
+        Self { wanted, histograms: Vec::new(), capacity: 0 }
+    }
+
     fn insert(&mut self, group: usize, bin: [u64; 2]) {
         let histogram = &mut self.histograms[group];
         self.capacity -= histogram.bins.capacity();
         histogram.bins.push(bin);
         self.capacity += histogram.bins.capacity();
-        if histogram.bins.len() >= (2 * histogram.settled as usize).max(64) {
-            histogram.settle();
+        if histogram.bins.len() >= (2 * histogram.sorted as usize).max(64) {
+            histogram.compact();
         }
     }
 }
@@ -119,7 +95,7 @@ impl States for Histograms {
     }
 
     fn partial(&self, group: usize) -> Bson {
-        let Histogram { bins, ignored_bits, .. } = self.histograms[group].to_settled();
+        let Histogram { bins, ignored_bits, .. } = self.histograms[group].compacted();
         let bytes: Vec<u8> = bins.as_flattened().iter().flat_map(|n| n.to_le_bytes()).collect();
         Bson::Array(vec![Bson::Int32(ignored_bits as i32), binary(&bytes)])
     }
@@ -137,7 +113,7 @@ impl States for Histograms {
     }
 
     fn finish(&self, group: usize) -> Bson {
-        let (mut bins, mut count) = (self.histograms[group].to_settled().bins, 0);
+        let (mut bins, mut count) = (self.histograms[group].compacted().bins, 0);
         for bin in &mut bins {
             count += bin[1];
             bin[1] = count;

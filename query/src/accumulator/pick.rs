@@ -11,8 +11,7 @@ use sonde_model::key;
 use super::{States, binary, elements};
 use crate::error::{Error, Result};
 use crate::expression::{Expr, Scope, Variables};
-use crate::stage::SortKey;
-use crate::value::{Scalar, compare_representations, present, whole};
+use crate::value::{Argument, Scalar, SortKey, compare_representations, invert, natural, present};
 
 #[derive(Clone, Debug)]
 pub struct Pick {
@@ -57,17 +56,8 @@ impl Size {
 }
 
 fn positive(value: Option<&Bson>, code: i32) -> Result<usize> {
-    let size = value.and_then(whole).and_then(|size| usize::try_from(size).ok());
-    size.filter(|&size| size > 0).ok_or_else(|| {
-        let value = value.unwrap_or(&Bson::Null);
-        let message =
-            format!("n must be a whole number above 0, constant or computed from _id, not {value}");
-        Error::invalid(code, message)
-    })
-}
-
-fn invert(bytes: &mut [u8]) {
-    bytes.iter_mut().for_each(|byte| *byte = !*byte);
+    let wanted = "a whole number above 0, constant or computed from _id";
+    Argument::new("n", value).read(code, wanted, |n| natural(n).filter(|&n| n > 0))
 }
 
 impl Pick {
@@ -124,15 +114,6 @@ impl Pick {
     }
 }
 
-pub(super) fn picks(pick: Pick) -> Box<dyn States> {
-    Box::new(Picks::new(pick, Takes::Anything))
-}
-
-pub(super) fn lists(flatten: bool) -> Box<dyn States> {
-    let all = Pick { by: By::Rank, greatest: false, size: Size::Fixed(i64::MAX as usize) };
-    Box::new(Picks::new(all, if flatten { Takes::Arrays } else { Takes::Existing }))
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Takes {
     Anything,
@@ -142,13 +123,13 @@ enum Takes {
     Arrays,
 }
 
-struct Picks {
+pub(super) struct Picks {
     pick: Pick,
     takes: Takes,
     groups: Vec<Kept>,
     item_bytes: usize,
     key: Vec<u8>,
-    fault: Option<Error>,
+    error: Option<Error>,
 }
 
 /// Gathers twice `size` items and then keeps the better half, so each costs O(1).
@@ -184,8 +165,15 @@ impl Item {
 }
 
 impl Picks {
-    fn new(pick: Pick, takes: Takes) -> Self {
-        Self { pick, takes, groups: Vec::new(), item_bytes: 0, key: Vec::new(), fault: None }
+    pub fn new(pick: Pick) -> Self {
+        let takes = Takes::Anything;
+        Self { pick, takes, groups: Vec::new(), item_bytes: 0, key: Vec::new(), error: None }
+    }
+
+    /// Keeps all values in order of rank, for `$push` or, if it flattens, `$concatArrays`.
+    pub fn all(flatten: bool) -> Self {
+        let all = Pick { by: By::Rank, greatest: false, size: Size::Fixed(i64::MAX as usize) };
+        Self { takes: if flatten { Takes::Arrays } else { Takes::Existing }, ..Self::new(all) }
     }
 
     /// Offers a value under `self.key`.
@@ -234,7 +222,7 @@ impl States for Picks {
 
     fn add(&mut self, group: usize, value: Option<&Bson>, rank: &[u8]) {
         if let Err(error) = self.try_add(group, value, rank) {
-            self.fault.get_or_insert(error);
+            self.error.get_or_insert(error);
         }
     }
 
@@ -284,6 +272,6 @@ impl States for Picks {
     }
 
     fn check(&self) -> Result<()> {
-        self.fault.clone().map_or(Ok(()), Err)
+        self.error.clone().map_or(Ok(()), Err)
     }
 }

@@ -16,30 +16,25 @@ const MEMBER_BYTES: usize = 2 * size_of::<(Box<[u8]>, Scalar)>();
 /// A tree allocates a whole node for its first member.
 const ROOT_BYTES: usize = 5 * MEMBER_BYTES;
 
-pub(super) fn sets(flatten: bool) -> Box<dyn States> {
-    Box::new(Sets { flatten, ..Sets::default() })
-}
-
 #[derive(Default)]
-struct Sets {
+pub(super) struct Sets {
     flatten: bool,
     sets: Vec<Set>,
     member_bytes: usize,
     key: Vec<u8>,
-    fault: Option<Error>,
+    error: Option<Error>,
 }
 
 impl Sets {
+    pub fn new(flatten: bool) -> Self {
+        Self { flatten, ..Self::default() }
+    }
+
     fn insert(&mut self, group: usize, value: &Bson) {
         self.key.clear();
         key::append(value, &mut self.key);
         if let Some(held) = self.sets[group].get_mut(&self.key[..]) {
-            let is_narrower = |held: &Bson| compare_representations(value, held).is_lt();
-            let replace = match &*held {
-                Scalar::Boxed(held) => is_narrower(held),
-                held => held.value().as_ref().is_some_and(is_narrower),
-            };
-            if replace {
+            if held.test(|held| compare_representations(value, held).is_lt()) == Some(true) {
                 *held = Some(value.clone()).into();
             }
         } else {
@@ -62,16 +57,12 @@ impl States for Sets {
         }
         match elements("$setUnion", value) {
             Ok(items) => items.iter().for_each(|item| self.insert(group, item)),
-            Err(error) => self.fault = Some(error),
+            Err(error) => self.error = Some(error),
         }
     }
 
     fn add_repeated(&mut self, group: usize, value: Option<&Bson>, _: u32) {
         self.add(group, value, &[]);
-    }
-
-    fn partial(&self, group: usize) -> Bson {
-        self.finish(group)
     }
 
     fn merge(&mut self, group: usize, partial: &Bson) -> Option<()> {
@@ -88,6 +79,6 @@ impl States for Sets {
     }
 
     fn check(&self) -> Result<()> {
-        self.fault.clone().map_or(Ok(()), Err)
+        self.error.clone().map_or(Ok(()), Err)
     }
 }

@@ -1,123 +1,56 @@
-//! `$sum` and `$avg`, which ignore whatever is not a number.
+//! `$count`, and `$sum` and `$avg`, which ignore whatever is not a number.
 //!
-//! Both carry a sum and a count to the end, since an average of averages is not the average.
+//! `$avg` carries a sum and a count to the end, since an average of averages is not the average.
 
 use bson::Bson;
 use foldhash::HashMap;
 use sonde_model::{Kind, Sum, Summary};
 
 use super::{States, binary};
-use crate::value::Number;
 use crate::value::decimal::{self, Decimal};
+use crate::value::{Number, Subtotal, Total};
 
-pub(super) fn sums() -> Box<dyn States> {
-    Box::<Totals>::default()
-}
+/// `$count`, which `{$sum: 1}` also means.
+#[derive(Default)]
+pub(super) struct Counts(Vec<i64>);
 
-pub(super) fn averages() -> Box<dyn States> {
-    Box::new(Totals { average: true, ..Totals::default() })
+impl States for Counts {
+    fn grow_to(&mut self, groups: usize) {
+        self.0.resize(groups, 0);
+    }
+
+    fn add(&mut self, group: usize, _: Option<&Bson>, _: &[u8]) {
+        self.0[group] += 1;
+    }
+
+    fn add_repeated(&mut self, group: usize, _: Option<&Bson>, times: u32) {
+        self.0[group] += i64::from(times);
+    }
+
+    fn partial(&self, group: usize) -> Bson {
+        Bson::Int64(self.0[group])
+    }
+
+    fn merge(&mut self, group: usize, partial: &Bson) -> Option<()> {
+        self.0[group] += partial.as_i64()?;
+        Some(())
+    }
+
+    fn finish(&self, group: usize) -> Bson {
+        Number::integer(self.0[group].into(), false).into()
+    }
+
+    fn heap_bytes(&self) -> usize {
+        size_of_val(&self.0[..])
+    }
 }
 
 #[derive(Default)]
-struct Totals {
+pub(super) struct Totals {
     average: bool,
     totals: Vec<Total>,
-    /// Apart, because few groups have any.
+    /// By group. They are kept apart because few groups have any.
     decimals: HashMap<usize, Decimal>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Total {
-    whole: i128,
-    real: f64,
-    /// What rounding has taken from `real`.
-    lost: f64,
-    count: i64,
-    has_long: bool,
-    has_double: bool,
-}
-
-impl Total {
-    #[inline]
-    fn add_whole(&mut self, sum: i128, kind: Kind, count: i64) {
-        self.whole += sum;
-        self.has_long |= kind == Kind::Int64;
-        self.count += count;
-    }
-
-    /// Neumaier's compensated addition.
-    #[inline]
-    fn add_real(&mut self, term: f64, count: i64) {
-        let sum = self.real + term;
-        if sum.is_finite() {
-            let (big, small) =
-                if self.real.abs() >= term.abs() { (self.real, term) } else { (term, self.real) };
-            self.lost += (big - sum) + small;
-        }
-        self.real = sum;
-        self.has_double = true;
-        self.count += count;
-    }
-
-    #[inline]
-    fn to_double(mut self) -> f64 {
-        self.add_real(self.whole as f64, 0);
-        self.real + self.lost
-    }
-}
-
-/// The sum and count of some numbers of any types.
-#[derive(Clone, Copy, Default)]
-pub struct Subtotal {
-    total: Total,
-    decimals: Option<Decimal>,
-}
-
-impl Subtotal {
-    pub fn of(number: Option<Number>) -> Self {
-        let (mut total, mut decimals) = (Total::default(), None);
-        match number {
-            None => {}
-            Some(Number::Int(n)) => total.add_whole(n.into(), Kind::Int32, 1),
-            Some(Number::Long(n)) => total.add_whole(n.into(), Kind::Int64, 1),
-            Some(Number::Double(n)) => total.add_real(n, 1),
-            Some(Number::Decimal(n)) => (total.count, decimals) = (1, Some(n)),
-        }
-        Self { total, decimals }
-    }
-
-    pub fn join(mut self, Self { total, decimals }: Self) -> Self {
-        let kind = if total.has_long { Kind::Int64 } else { Kind::Int32 };
-        self.total.add_whole(total.whole, kind, total.count);
-        if total.has_double {
-            self.total.add_real(total.real, 0);
-            self.total.lost += total.lost;
-        }
-        self.decimals = self.decimals.into_iter().chain(decimals).reduce(|a, b| a + b);
-        self
-    }
-
-    /// The whole sum, if any of it is decimal.
-    fn to_decimal(self) -> Option<Decimal> {
-        let Total { whole, real, lost, .. } = self.total;
-        Some(self.decimals? + decimal::from_text(whole) + decimal::from_double_exactly(real + lost))
-    }
-
-    pub fn sum(self) -> Bson {
-        match self.to_decimal() {
-            Some(sum) => decimal::to_bson(sum),
-            None if self.total.has_double => Bson::Double(self.total.to_double()),
-            None => Number::integer(self.total.whole, self.total.has_long).into(),
-        }
-    }
-
-    pub fn average(self) -> Bson {
-        match (self.to_decimal(), self.total.count) {
-            (_, 0) => Bson::Null,
-            (Some(sum), count) => decimal::to_bson(sum / Decimal::from(count)),
-            (None, count) => Bson::Double(self.total.to_double() / count as f64),
-        }
-    }
 }
 
 /// Independent lanes let the processor overlap the additions.
@@ -133,6 +66,10 @@ fn sum_doubles(cells: &[i64]) -> f64 {
 }
 
 impl Totals {
+    pub fn averages() -> Self {
+        Self { average: true, ..Self::default() }
+    }
+
     fn add_decimal(&mut self, group: usize, term: Decimal) {
         *self.decimals.entry(group).or_insert(Decimal::ZERO) += term;
     }

@@ -1,56 +1,23 @@
 //! `$let`, `$map`, `$filter` and `$reduce`, which evaluate a body with variables of its own.
 
-use bson::{Bson, Document};
+use bson::Bson;
 
-use super::operators::{int, mismatch};
-use super::syntax::Named;
-use super::syntax::Need::{Optional, Required};
 use super::{Expr, Scope, Variables, evaluate_all};
-use crate::error::{Error, Result, code};
-use crate::value::{Value, is_true, present};
+use crate::error::{Result, code};
+use crate::value::{Argument, Options, Signature, Value, is_true};
 
-pub(super) const NAMES: [&str; 4] = ["$let", "$map", "$filter", "$reduce"];
+const LET: Signature = Signature::new(16874, 16875).requires(&[("vars", 16876), ("in", 16877)]);
+const MAP: Signature = Signature::new(16878, 16879)
+    .requires(&[("input", 16880), ("in", 16882)])
+    .accepts(&["as", "arrayIndexAs"]);
+const FILTER: Signature = Signature::new(28646, 28647)
+    .requires(&[("input", 28648), ("cond", 28650)])
+    .accepts(&["limit", "as", "arrayIndexAs"]);
+const REDUCE: Signature = Signature::new(40075, 40076)
+    .requires(&[("input", 40077), ("initialValue", 40078), ("in", 40079)])
+    .accepts(&["as", "valueAs", "arrayIndexAs"]);
 
-const LET: Named = Named {
-    parameters: &[("vars", Required(16876)), ("in", Required(16877))],
-    not_object: 16874,
-    unknown: 16875,
-};
-const MAP: Named = Named {
-    parameters: &[
-        ("input", Required(16880)),
-        ("in", Required(16882)),
-        ("as", Optional),
-        ("arrayIndexAs", Optional),
-    ],
-    not_object: 16878,
-    unknown: 16879,
-};
-const FILTER: Named = Named {
-    parameters: &[
-        ("input", Required(28648)),
-        ("cond", Required(28650)),
-        ("limit", Optional),
-        ("as", Optional),
-        ("arrayIndexAs", Optional),
-    ],
-    not_object: 28646,
-    unknown: 28647,
-};
-const REDUCE: Named = Named {
-    parameters: &[
-        ("input", Required(40077)),
-        ("initialValue", Required(40078)),
-        ("in", Required(40079)),
-        ("as", Optional),
-        ("valueAs", Optional),
-        ("arrayIndexAs", Optional),
-    ],
-    not_object: 40075,
-    unknown: 40076,
-};
-
-/// The arguments that name a loop's variables, and the names that those have otherwise.
+/// The arguments that name a loop's variables, each with the default name.
 const LOOP_VARIABLES: [(&str, &str); 3] =
     [("as", "this"), ("arrayIndexAs", "IDX"), ("valueAs", "value")];
 
@@ -73,22 +40,23 @@ enum Form {
 }
 
 impl Binding {
-    pub(super) fn parse(name: &str, operand: &Bson, outer: &Variables) -> Result<Self> {
-        let (form, syntax, body) = match name {
+    /// `None` if the name is not that of one of the four operators.
+    pub(super) fn parse(name: &str, operand: &Bson, outer: &Variables) -> Result<Option<Self>> {
+        let (form, signature, body) = match name {
             "$let" => (Form::Let, LET, "in"),
             "$map" => (Form::Map, MAP, "in"),
             "$filter" => (Form::Filter, FILTER, "cond"),
-            _ => (Form::Reduce, REDUCE, "in"),
+            "$reduce" => (Form::Reduce, REDUCE, "in"),
+            _ => return Ok(None),
         };
-        let given = syntax.fields(name, operand)?;
+        let options = signature.check(name, operand)?;
         let (sources, inner) = match form {
-            Form::Let => let_variables(given, outer)?,
-            _ => loop_variables(form, given, outer)?,
+            Form::Let => let_variables(&options, outer)?,
+            _ => loop_variables(form, &options, outer)?,
         };
-        let inputs = sources.into_iter().map(|source| Expr::parse(source, outer));
-        let inputs = inputs.collect::<Result<_>>()?;
-        let body = Expr::parse(given.get(body).unwrap_or(&Bson::Null), &inner)?;
-        Ok(Self { form, inputs, first: outer.depth(), body })
+        let inputs = Expr::parse_all(sources, outer)?;
+        let body = Expr::parse(options.arg(body).or_null(), &inner)?;
+        Ok(Some(Self { form, inputs, first: outer.depth(), body }))
     }
 
     pub(super) fn children(&self) -> Vec<&Expr> {
@@ -105,13 +73,11 @@ impl Binding {
         };
         let mut inputs = inputs.into_iter();
         let (items, second) = match inputs.next().flatten() {
-            Some(Bson::Array(items)) if items.is_empty() && self.form == Form::Filter => {
-                (items, None)
-            }
             Some(Bson::Array(items)) => (items, inputs.next().flatten()),
             None | Some(Bson::Null | Bson::Undefined) => return Ok(Some(Bson::Null)),
-            Some(other) => return Err(mismatch(subject, code, "an array", &other)),
+            Some(other) => return Err(Argument::new(subject, &other).mismatch(code, "an array")),
         };
+        let is_empty = items.is_empty();
         let steps =
             items.into_iter().zip(0..).map(|(item, at)| [Some(item), Some(Bson::Int32(at))]);
         let mut results = Vec::new();
@@ -120,8 +86,11 @@ impl Binding {
                 let step = |value, [item, at]: [Value; 2]| self.step(scope, &[item, at, value]);
                 return { steps }.try_fold(second, step);
             }
+            // MongoDB does not check the limit for an empty array.
+            Form::Filter if is_empty => {}
             Form::Filter => {
-                let limit = present(second.as_ref()).map_or(Ok(usize::MAX), filter_limit)?;
+                let limit = Argument::new("the limit of $filter", &second).present();
+                let limit = limit.map_or(Ok(usize::MAX), filter_limit)?;
                 for mut values in steps {
                     if results.len() == limit {
                         break;
@@ -148,10 +117,11 @@ impl Binding {
     }
 }
 
-fn let_variables<'a>(given: &'a Document, outer: &Variables) -> Result<(Vec<&'a Bson>, Variables)> {
-    let Some(Bson::Document(definitions)) = given.get("vars") else {
-        return Err(mismatch("the vars of $let", 10065, "an object", given.get("vars")));
-    };
+/// The sources of a binding's inputs, and the variables that its body sees.
+type Declared<'a> = Result<(Vec<&'a Bson>, Variables)>;
+
+fn let_variables<'a>(options: &Options<'a>, outer: &Variables) -> Declared<'a> {
+    let definitions = options.arg("vars").object(10065)?;
     Variables::check_count(definitions)?;
     let mut inner = outer.clone();
     for name in definitions.keys() {
@@ -163,28 +133,23 @@ fn let_variables<'a>(given: &'a Document, outer: &Variables) -> Result<(Vec<&'a 
     Ok((definitions.values().collect(), inner))
 }
 
-fn loop_variables<'a>(
-    form: Form,
-    given: &'a Document,
-    outer: &Variables,
-) -> Result<(Vec<&'a Bson>, Variables)> {
+fn loop_variables<'a>(form: Form, options: &Options<'a>, outer: &Variables) -> Declared<'a> {
     let mut names = Vec::new();
     for &(field, default) in &LOOP_VARIABLES[..if form == Form::Reduce { 3 } else { 2 }] {
-        let chosen = given.get(field).map(|name| name.as_str().unwrap_or_default());
+        let chosen = options.get(field).map(|name| name.as_str().unwrap_or_default());
         chosen.map(Variables::check_name).transpose()?;
         let name = chosen.unwrap_or(default);
         if names.contains(&name) {
-            let message = format!("two variables of one loop are both named {name:?}");
-            return Err(Error::invalid(code::FAILED_TO_PARSE, message));
+            bail!(code::FAILED_TO_PARSE, "two variables of one loop are both named {name:?}");
         }
         names.push(name);
     }
-    let sources = ["input", "limit", "initialValue"].into_iter().filter_map(|name| given.get(name));
+    let sources =
+        ["input", "limit", "initialValue"].into_iter().filter_map(|name| options.get(name));
     Ok((sources.collect(), names.into_iter().fold(outer.in_branch(), Variables::with_local)))
 }
 
-fn filter_limit(limit: &Bson) -> Result<usize> {
-    let subject = "the limit of $filter";
-    let count = usize::try_from(int(subject, 327391, limit)?).ok().filter(|count| *count > 0);
-    count.ok_or_else(|| mismatch(subject, 327392, "a number above 0", limit))
+fn filter_limit(limit: Argument<'_>) -> Result<usize> {
+    let count = usize::try_from(limit.int(327391)?).ok().filter(|count| *count > 0);
+    count.ok_or_else(|| limit.mismatch(327392, "a number above 0"))
 }

@@ -35,8 +35,7 @@ impl Gauge {
     pub fn add(&mut self, value: Option<&Bson>) -> Result<()> {
         match value {
             Some(value @ (Bson::Array(_) | Bson::Document(_))) if !fits(value, MAX_DEPTH) => {
-                let message = format!("an expression nests a value over {MAX_DEPTH} levels deep");
-                Err(Error::invalid(code::OVERFLOW, message))
+                bail!(code::OVERFLOW, "an expression nests a value over {MAX_DEPTH} levels deep")
             }
             _ => self.reserve(value.map_or(size_of::<Bson>(), footprint)),
         }

@@ -1,20 +1,27 @@
 //! The expression language. [`Expr::evaluate`] defines what every expression means.
 //!
-//! Most operators are pure functions of their arguments' values, and are rows in the tables of
-//! `operators`. `syntax` turns each way of writing arguments into a list, `binding` has the four
-//! operators that define variables, and `limit` bounds what an evaluation may build.
+//! [`Expr::parse`] turns BSON into a tree, and folds whatever reads no document into a constant:
+//!
+//! ```text
+//! {$add: ["$t", {$multiply: [2, 3]}]}  ->  Call($add, [Field(t), Constant(6)])
+//! ```
+//!
+//! Most operators are pure functions of their arguments' values. `operator` says what one is, and
+//! `operators` lists them all. `binding` has the four that define variables, `variable` resolves
+//! their names, and `limit` bounds the memory and work of an evaluation.
 
 mod binding;
 mod limit;
+mod operator;
 mod operators;
 mod parse;
-mod syntax;
 mod variable;
 
 use bson::{Bson, Document};
 
 pub use limit::CancelCheck;
-pub use operators::{Arithmetic, Operator, Shortcut};
+pub use operator::{Arithmetic, Operator, Shortcut};
+pub use operators::{FIRST_N, MIN_N, parse_percentiles};
 pub use variable::{Scope, Variable, Variables};
 
 use self::binding::Binding;
@@ -53,7 +60,7 @@ impl Expr {
                 let values = evaluate_all(items.iter(), scope)?.0.into_iter();
                 Ok(Some(values.map(|value| value.unwrap_or(Bson::Null)).collect()))
             }
-            Self::Call(operator, arguments) => match operator.lazy {
+            Self::Call(operator, arguments) => match operator.lazy() {
                 Some(lazy) => lazy(arguments.len(), &|at| arguments[at].evaluate(scope)),
                 None => operator.apply(&evaluate_all(arguments.iter(), scope)?.0),
             },
@@ -73,7 +80,7 @@ impl Expr {
     pub fn add_fields_read(&self, needs: &mut FieldSet) {
         match self {
             Self::Field(path) => needs.add(path),
-            // Chance differs for each document, so no plan may take one answer for several.
+            // `$rand` differs for each document, so no plan may take one answer for several.
             Self::Variable(Variable::Root | Variable::Random) => needs.add_everything(),
             _ => self.children().into_iter().for_each(|child| child.add_fields_read(needs)),
         }
@@ -94,7 +101,8 @@ fn evaluate_all<'e, 's>(
     exprs: impl ExactSizeIterator<Item = &'e Expr>,
     scope: &'s Scope<'_>,
 ) -> Result<(Vec<Value>, Hold<'s>)> {
-    let (mut values, mut hold) = (Vec::with_capacity(exprs.len()), scope.hold());
+    let mut values = Vec::with_capacity(exprs.len());
+    let mut hold = scope.hold();
     for expr in exprs {
         let value = expr.evaluate(scope)?;
         hold.add(value.as_ref())?;

@@ -2,7 +2,7 @@
 
 use bson::{Bson, Document};
 
-use super::binding::{self, Binding};
+use super::binding::Binding;
 use super::operators::GET_FIELD;
 use super::{Expr, Variable, Variables, operators, variable};
 use crate::error::{Error, ErrorKind, Result};
@@ -16,37 +16,41 @@ impl Expr {
         match source {
             Bson::String(text) if text.starts_with("$$") => variable::parse(&text[2..], variables),
             Bson::String(text) if text == "$" => {
-                Err(Error::invalid(16872, "\"$\" alone is not a field path; add the field's name"))
+                bail!(16872, "\"$\" alone is not a field path; add the field's name")
             }
             Bson::String(text) if text.starts_with('$') => {
                 Ok(variables.field(FieldPath::parse(&text[1..])?))
             }
-            Bson::Array(items) => Self::Array(parse_all(items, variables)?).folded(variables),
+            Bson::Array(items) => Self::Array(Self::parse_all(items, variables)?).folded(variables),
             Bson::Document(fields) => match fields.iter().next() {
-                Some((name, operand)) if name.starts_with('$') && fields.len() == 1 => {
+                Some((name, operand)) if name.starts_with('$') => {
+                    let rule = "must be the only field of its object";
+                    ensure!(fields.len() == 1, 15983, "{name} {rule}, but that is {fields}");
                     parse_call(name, operand, variables)
                 }
-                Some((name, _)) if name.starts_with('$') => Err(Error::invalid(
-                    15983,
-                    format!("{name} must be the only field of its object, but that is {fields}"),
-                )),
                 _ => parse_object(fields, variables),
             },
             _ => Ok(Self::Constant(Some(source.clone()))),
         }
     }
 
-    /// Works out what reads no document. An error in a branch waits until the branch is taken.
+    pub(super) fn parse_all<'a>(
+        sources: impl IntoIterator<Item = &'a Bson>,
+        variables: &Variables,
+    ) -> Result<Vec<Self>> {
+        sources.into_iter().map(|source| Self::parse(source, variables)).collect()
+    }
+
+    /// Folds an expression that reads no document into a constant. An error in a branch is left
+    /// for the time when the branch is taken.
     fn folded(self, variables: &Variables) -> Result<Self> {
         if !self.is_closed(variables.depth()) {
             return Ok(self);
         }
         match variables.evaluate(&self) {
             Ok(Some(value)) if self.computes() => match footprint(&value) {
-                bytes @ ..=MAX_FOLDED_BYTES => {
-                    variables.charge(bytes).map(|()| Self::Constant(Some(value)))
-                }
-                _ => Ok(self),
+                bytes if bytes > MAX_FOLDED_BYTES => Ok(self),
+                bytes => variables.charge(bytes).map(|()| Self::Constant(Some(value))),
             },
             Ok(value) => Ok(Self::Constant(value)),
             Err(_) if variables.is_in_branch() => variables.check().map(|()| self),
@@ -55,7 +59,7 @@ impl Expr {
     }
 
     /// Whether it reads neither the document nor a variable in the first `depth` slots.
-    pub(super) fn is_closed(&self, depth: usize) -> bool {
+    fn is_closed(&self, depth: usize) -> bool {
         match self {
             Self::Variable(Variable::Local(slot, _)) => *slot >= depth,
             Self::Field(_) | Self::Variable(_) => false,
@@ -64,15 +68,10 @@ impl Expr {
     }
 }
 
-pub(super) fn parse_all(items: &[Bson], variables: &Variables) -> Result<Vec<Expr>> {
-    items.iter().map(|item| Expr::parse(item, variables)).collect()
-}
-
 fn parse_object(fields: &Document, variables: &Variables) -> Result<Expr> {
     let parse_field = |(name, source): (&String, &Bson)| {
         if name.contains('.') {
-            let message = format!("the field name {name:?} has a dot; nest an object instead");
-            return Err(Error::invalid(16412, message));
+            bail!(16412, "the field name {name:?} has a dot; nest an object instead");
         }
         FieldPath::parse(name)?;
         Ok((name.clone(), Expr::parse(source, variables)?))
@@ -81,26 +80,27 @@ fn parse_object(fields: &Document, variables: &Variables) -> Result<Expr> {
 }
 
 fn parse_call(name: &str, operand: &Bson, variables: &Variables) -> Result<Expr> {
-    match name {
-        "$literal" | "$const" => Ok(Expr::Constant(Some(operand.clone()))),
-        "$getField" => parse_get_field(operand, variables)?.folded(variables),
-        "$rand" => parse_random(operand),
-        _ if binding::NAMES.contains(&name) => {
-            Expr::Binding(Box::new(Binding::parse(name, operand, variables)?)).folded(variables)
-        }
-        _ => {
-            let Some(operator) = operators::find(name) else {
-                let message = format!(
-                    "the expression operator {name} is unknown or not supported; \
-                     docs/expressions.md lists those that are"
-                );
-                return Err(Error::new(ErrorKind::Unsupported, 168, message));
-            };
-            let arguments = operator.parse_arguments(operand, variables)?;
-            (operator.check)(&arguments)?;
-            Expr::Call(operator, arguments).folded(variables)
-        }
-    }
+    let call = match name {
+        "$literal" | "$const" => return Ok(Expr::Constant(Some(operand.clone()))),
+        "$rand" => return parse_random(operand),
+        "$getField" => parse_get_field(operand, variables)?,
+        _ => match operators::find(name) {
+            Some(operator) => Expr::Call(operator, operator.parse_arguments(operand, variables)?),
+            None => {
+                let binding = Binding::parse(name, operand, variables)?;
+                Expr::Binding(Box::new(binding.ok_or_else(|| unknown_operator(name))?))
+            }
+        },
+    };
+    call.folded(variables)
+}
+
+fn unknown_operator(name: &str) -> Error {
+    let message = format!(
+        "the expression operator {name} is unknown or not supported; \
+         docs/expressions.md lists those that are"
+    );
+    Error::new(ErrorKind::Unsupported, 168, message)
 }
 
 /// A field of the document is read by its path where it has one, so a scan decodes no other.
@@ -122,5 +122,5 @@ fn parse_random(operand: &Bson) -> Result<Expr> {
         Bson::Document(_) | Bson::Array(_) => 3040501,
         _ => 10065,
     };
-    Err(Error::invalid(code, "$rand takes no arguments; write {\"$rand\": {}}"))
+    bail!(code, "$rand takes no arguments; write {{\"$rand\": {{}}}}")
 }

@@ -93,8 +93,7 @@ impl Variables {
             Self::check_name(name)?;
             let expr = Expr::parse(source, &variables)?;
             if reads_document(&expr) {
-                let message = format!("the variable {name} reads a field; give it a value");
-                return Err(Error::invalid(4890500, message));
+                bail!(4890500, "the variable {name} reads a field; give it a value");
             }
             let value = variables.evaluate(&expr)?;
             gauge.add(value.as_ref())?;
@@ -106,10 +105,10 @@ impl Variables {
         if definitions.len() <= MAX_VARIABLES {
             return Ok(());
         }
-        let message = format!(
+        bail!(
+            code::OVERFLOW,
             "a let defines at most {MAX_VARIABLES} variables; make them the fields of one object"
-        );
-        Err(Error::invalid(code::OVERFLOW, message))
+        )
     }
 
     /// Refuses a name that a pipeline may not define.
@@ -159,11 +158,11 @@ fn check_spelling(name: &str, may_start: fn(&char) -> bool) -> Result<()> {
     if starts_well && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || !c.is_ascii()) {
         return Ok(());
     }
-    let message = format!(
+    bail!(
+        code::FAILED_TO_PARSE,
         "{name:?} cannot name a variable; start with a lowercase letter, and go on with letters, \
          digits or _"
-    );
-    Err(Error::invalid(code::FAILED_TO_PARSE, message))
+    )
 }
 
 pub struct Scope<'a> {

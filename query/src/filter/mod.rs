@@ -1,4 +1,10 @@
 //! The language of `$match`. [`Filter::matches`] defines what every filter means.
+//!
+//! A filter is a tree of `And`, `Or` and `Not` over tests of single fields:
+//!
+//! ```text
+//! {t: {$gt: 20, $ne: 25}}  ->  And[Field(t, > 20), Not(Field(t, = 25))]
+//! ```
 
 mod parse;
 mod predicate;

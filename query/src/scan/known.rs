@@ -96,7 +96,7 @@ impl Known {
     /// For a call such as `$cond`, which is known if the arguments that it looks at are.
     fn of_lazy_call(operator: &Operator, arguments: &[Option<Self>]) -> Option<Self> {
         let is_unknown = Cell::new(false);
-        let value = operator.lazy?(arguments.len(), &|at| match &arguments[at] {
+        let value = operator.lazy()?(arguments.len(), &|at| match &arguments[at] {
             Some(Self::Always(value)) => Ok(value.clone()),
             _ => {
                 is_unknown.set(true);

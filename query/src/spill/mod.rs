@@ -1,7 +1,11 @@
 //! Sorting more than fits in memory.
 //!
 //! A *record* is a key and a value, both bytes. [`ExternalSorter`] packs them end to end until the query's
-//! memory runs short, then sorts them and writes them out as a *run*. [`Runs`] merges the runs.
+//! memory runs short, then sorts them and writes them out as a *run*. [`Runs`] merges the runs:
+//!
+//! ```text
+//! push c, a, spill, push d, b  ->  runs [a c] [b d]  ->  a b c d
+//! ```
 
 mod runs;
 
@@ -76,20 +80,19 @@ impl ExternalSorter {
         });
         page.extend_from_slice(key);
         page.extend_from_slice(value);
-        match self.reservation.has_room(self.bytes + self.slots.capacity() * size_of::<Slot>()) {
+        match self.reservation.try_grow_to(self.bytes + self.slots.capacity() * size_of::<Slot>()) {
             true => Ok(()),
             false => self.spill(),
         }
     }
 
     pub fn into_sorted(mut self) -> Sorted {
-        if !self.runs.is_empty() || self.reservation.is_in_the_way() {
+        if !self.runs.is_empty() || self.reservation.should_spill() {
             return self.spill().map_or_else(failed, |()| self.runs.merge());
         }
         self.sort();
         let Self { pages, slots, reservation, .. } = self;
-        Box::new(slots.into_iter().map(move |slot| {
-            let _held_until_the_last_record = &reservation;
+        Box::new(reservation.hold_for(slots.into_iter()).map(move |slot| {
             let (key, value) = slot.of(&pages);
             Ok((key.into(), value.into()))
         }))
@@ -111,12 +114,13 @@ impl ExternalSorter {
     }
 }
 
-fn failed(error: Error) -> Sorted {
-    Box::new([Err(error)].into_iter())
+/// A stream that has nothing but an error.
+pub fn failed<'a, T: 'a>(error: Error) -> Box<dyn Iterator<Item = Result<T>> + 'a> {
+    Box::new(std::iter::once(Err(error)))
 }
 
 pub fn encode(document: &Document) -> Result<Vec<u8>> {
-    let refuse = |why| Error::invalid(code::BAD_VALUE, format!("a row is not valid BSON: {why}"));
+    let refuse = |why| invalid!(code::BAD_VALUE, "a row is not valid BSON: {why}");
     document.to_vec().map_err(refuse)
 }
 

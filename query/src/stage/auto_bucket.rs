@@ -1,19 +1,24 @@
 //! `$bucketAuto`: sorts rows by a value, and cuts them into buckets of about equal size.
 
 use std::iter::Peekable;
+use std::sync::Arc;
 
 use bson::{Bson, Document, doc};
 use sonde_model::key;
 use sonde_model::order::compare;
 
 use super::granularity::Granularity;
-use super::{Group, GroupTable, Host, Row, Rows, Sorter, Transform, bucket, options};
-use crate::error::{Error, Result};
-use crate::expression::{Expr, Scope, Variables};
-use crate::value::{FieldSet, Number, whole};
+use super::{Group, GroupTable, Host, Row, Rows, Sorter, Stage, Transform, bucket};
+use crate::error::Result;
+use crate::expression::{Expr, Variables};
+use crate::value::{FieldSet, Signature};
+
+const BUCKET_AUTO: Signature = Signature::new(40240, 40245)
+    .requires(&[("groupBy", 40246), ("buckets", 40246)])
+    .accepts(&["output", "granularity"]);
 
 #[derive(Debug)]
-pub(super) struct AutoBucket {
+struct AutoBucket {
     value: Expr,
     buckets: usize,
     /// Makes one bucket's outputs.
@@ -24,35 +29,26 @@ pub(super) struct AutoBucket {
 /// Rows in order of value, each with that value.
 type Sorted<'a> = Peekable<Box<dyn Iterator<Item = Result<(Bson, Row)>> + 'a>>;
 
-impl AutoBucket {
-    pub fn parse(operand: &Bson, variables: &Variables) -> Result<Self> {
-        let names = ["groupBy", "buckets", "output", "granularity"];
-        let [value, count, output, granularity] =
-            options::named("$bucketAuto", names, [40240, 40245], operand)?;
-        let (Some(value), Some(count)) = (value, count) else {
-            return Err(Error::invalid(40246, "$bucketAuto needs groupBy and buckets"));
-        };
-        let refuse = |code| options::needs("$bucketAuto's buckets", code, "a positive int", count);
-        let buckets = match whole(count).and_then(|count| i32::try_from(count).ok()) {
-            Some(buckets @ 1..) => buckets as usize,
-            Some(_) => return Err(refuse(40243)),
-            None => return Err(refuse(Number::of(count).map_or(40241, |_| 40242))),
-        };
-        let output = output.map(|output| options::object("$bucketAuto's output", 40244, output));
-        let output = output.transpose()?.filter(|output| !output.is_empty());
-        Ok(Self {
-            value: bucket::parse_group_by("$bucketAuto", 40239, value, variables)?,
-            buckets,
-            group: bucket::parse_output(output, variables)?,
-            granularity: granularity.map(Granularity::parse).transpose()?,
-        })
-    }
+pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Stage> {
+    let options = BUCKET_AUTO.check("$bucketAuto", operand)?;
+    let count = options.arg("buckets");
+    count.number(40241)?;
+    let buckets @ 1.. = count.int(40242)? else {
+        return Err(count.mismatch(40243, "a positive int"));
+    };
+    let output = options.arg("output").given().map(|output| output.object(40244));
+    let output = output.transpose()?.filter(|output| !output.is_empty());
+    Ok(Stage::Transform(Arc::new(AutoBucket {
+        value: Expr::parse(bucket::computed(options.arg("groupBy"), 40239)?, variables)?,
+        buckets: buckets as usize,
+        group: bucket::parse_output(output, variables)?,
+        granularity: options.arg("granularity").given().map(Granularity::parse).transpose()?,
+    })))
+}
 
+impl AutoBucket {
     fn value_of(&self, row: &Row, host: &dyn Host) -> Result<Bson> {
-        let value = self
-            .value
-            .evaluate(&Scope::cancellable(&row.document, &|| host.check())?)?
-            .unwrap_or(Bson::Null);
+        let value = super::evaluate(&self.value, row, host)?;
         if self.granularity.is_some() {
             Granularity::check(&value)?;
         }
@@ -82,10 +78,9 @@ impl AutoBucket {
                 row
             }))
         });
-        let bucket = GroupTable::of(&self.group, Box::new(rows), host.budget(), &|| host.check())?
-            .into_rows()
-            .next();
-        let document = bucket.transpose()?.map(|row| row.document).unwrap_or_default();
+        let table = GroupTable::of(&self.group, Box::new(rows), host.budget(), &|| host.check())?;
+        let bucket = table.into_rows().next().transpose()?;
+        let document = bucket.map(|row| row.document).unwrap_or_default();
         let next = sorted.peek().and_then(|next| next.as_ref().ok()).map(|next| &next.0);
         let max = match (&self.granularity, next) {
             (Some(granularity), Some(next)) if compare(&max, &0.into()).is_eq() => {
@@ -100,16 +95,13 @@ impl AutoBucket {
 
 impl Transform for AutoBucket {
     fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Result<Rows<'a>> {
-        let (mut sorter, mut count) = (Sorter::new(None, host.budget()), 0);
-        for row in input {
-            let mut row = row?;
-            row.rank.splice(..0, key::of(&self.value_of(&row, host)?));
-            sorter.push(row)?;
+        let mut count = 0;
+        let rows = Sorter::new(None, host.budget()).sort(input, |row| {
             count += 1;
-        }
+            Ok([&key::of(&self.value_of(row, host)?)[..], &row.rank].concat())
+        })?;
         let size = ((count + self.buckets / 2) / self.buckets).max(1);
-        let valued =
-            sorter.into_rows().map(|row| row.and_then(|r| Ok((self.value_of(&r, host)?, r))));
+        let valued = rows.map(|row| row.and_then(|row| Ok((self.value_of(&row, host)?, row))));
         let mut sorted: Sorted<'a> = (Box::new(valued) as Box<dyn Iterator<Item = _>>).peekable();
         let mut bound = sorted.peek().and_then(|first| first.as_ref().ok()).map(|(value, _)| {
             self.granularity.as_ref().map_or_else(|| value.clone(), |series| series.below(value))

@@ -5,8 +5,8 @@
 use bson::{Bson, Document};
 use foldhash::HashSet;
 
+use super::Stage;
 use super::bounds::Built;
-use super::parse::parse_stage;
 use crate::error::{ErrorKind, Result};
 use crate::expression::{CancelCheck, Expr, Scope, Variables};
 use crate::value::FieldSet;
@@ -28,10 +28,10 @@ impl Bindings {
         Ok(Self { definitions, outer: variables.clone() })
     }
 
-    /// Finds what is wrong with stages whatever values the variables take.
+    /// Reports the errors that the stages would have whatever values the variables take.
     pub fn check(&self, stages: &[Bson]) -> Result<()> {
         let variables = self.variables(&Document::new());
-        stages.iter().try_for_each(|stage| match parse_stage(stage, &variables) {
+        stages.iter().try_for_each(|stage| match Stage::parse(stage, &variables) {
             Err(error) if error.kind() == ErrorKind::Invalid && self.is_read_by(stage) => Ok(()),
             parsed => parsed.map(drop),
         })
@@ -50,7 +50,8 @@ impl Bindings {
 
     /// The variables' values for a row, without those that are missing.
     pub fn values(&self, row: &Document, watch: CancelCheck<'_>) -> Result<Document> {
-        let (scope, mut values) = (Scope::cancellable(row, watch)?, Document::new());
+        let scope = Scope::cancellable(row, watch)?;
+        let mut values = Document::new();
         let mut built = Built::default();
         for (name, expr) in &self.definitions {
             values.extend(built.keep(expr.evaluate(&scope)?)?.map(|value| (name.clone(), value)));

@@ -3,8 +3,8 @@
 use bson::Bson;
 use sonde_model::value::MAX_DEPTH;
 
-use crate::error::{Error, Result, code};
-use crate::value::{FieldPath, Value};
+use crate::error::{Result, code};
+use crate::value::{Argument, FieldPath, Value};
 
 /// MongoDB's limit. It also bounds the stack, on which each stage calls the one before.
 const MAX_STAGES: usize = 1000;
@@ -18,24 +18,23 @@ const VALUE_BYTES: usize = 16;
 
 pub(super) fn check_pipeline(pipeline: &[Bson]) -> Result<()> {
     if count_stages(pipeline, 0)? > MAX_STAGES {
-        let message = format!(
+        bail!(
+            7749501,
             "a pipeline has at most {MAX_STAGES} stages, sub-pipelines included; join stages of \
              one kind, or keep a part's results with $out"
         );
-        return Err(Error::invalid(7749501, message));
     } else if pipeline.iter().any(|stage| size(stage, MAX_DEPTH).is_none()) {
-        let message = format!("a stage nests more than {MAX_DEPTH} levels deep; flatten it");
-        return Err(Error::invalid(code::OVERFLOW, message));
+        bail!(code::OVERFLOW, "a stage nests more than {MAX_DEPTH} levels deep; flatten it");
     }
     Ok(())
 }
 
 fn count_stages(pipeline: &[Bson], depth: usize) -> Result<usize> {
     if depth > MAX_SUB_PIPELINES {
-        let message = format!(
+        bail!(
+            232,
             "sub-pipelines nest more than {MAX_SUB_PIPELINES} deep; keep the inner results with $out"
         );
-        return Err(Error::invalid(232, message));
     }
     let mut count = pipeline.len().max(1);
     for (name, operand) in pipeline.iter().filter_map(Bson::as_document).flatten() {
@@ -54,8 +53,7 @@ fn count_stages(pipeline: &[Bson], depth: usize) -> Result<usize> {
 /// A path that a stage writes to.
 pub(super) fn output_path(dotted: &str) -> Result<FieldPath> {
     if dotted.split('.').count() > MAX_DEPTH {
-        let message = format!("a field path has more than {MAX_DEPTH} names; flatten it");
-        return Err(Error::invalid(code::OVERFLOW, message));
+        bail!(code::OVERFLOW, "a field path has more than {MAX_DEPTH} names; flatten it");
     }
     FieldPath::parse(dotted)
 }
@@ -66,7 +64,7 @@ pub(super) fn check<'a>(mut values: impl Iterator<Item = &'a Bson>) -> Result<()
     values.try_for_each(|value| built.add(value))
 }
 
-/// The same, as each is made.
+/// Checks the values of one document as a stage makes them.
 #[derive(Default)]
 pub(super) struct Built {
     bytes: usize,
@@ -79,13 +77,11 @@ impl Built {
 
     fn add(&mut self, value: &Bson) -> Result<()> {
         self.bytes += size(value, MAX_BUILT_DEPTH).ok_or_else(|| {
-            let message = format!("a stage built a value over {MAX_BUILT_DEPTH} levels deep");
-            Error::invalid(code::OVERFLOW, message)
+            invalid!(code::OVERFLOW, "a stage built a value over {MAX_BUILT_DEPTH} levels deep")
         })?;
         if self.bytes > MAX_BUILT_BYTES {
             let limit = MAX_BUILT_BYTES >> 20;
-            let message = format!("a stage built a document of over {limit} MiB; keep less in it");
-            return Err(Error::invalid(10334, message));
+            bail!(10334, "a stage built a document of over {limit} MiB; keep less in it");
         }
         Ok(())
     }
@@ -102,4 +98,24 @@ fn size(value: &Bson, levels: usize) -> Option<usize> {
         _ => 0,
     };
     Some(VALUE_BYTES + contents)
+}
+
+/// The stages of a pipeline that is the operand of another stage, of which none is `forbidden`.
+pub(super) fn sub_pipeline<'a>(
+    source: Argument<'a>,
+    [not_array, not_stage, is_forbidden]: [i32; 3],
+    forbidden: &[&str],
+) -> Result<&'a [Bson]> {
+    let stages = source.array(not_array)?;
+    if stages.iter().any(|stage| stage.as_document().is_none()) {
+        return Err(source.malformed(not_stage, "an array of stages"));
+    }
+    match names(stages).find(|name| forbidden.contains(name)) {
+        Some(name) => bail!(is_forbidden, "{name} cannot be used inside {}", source.subject()),
+        None => Ok(stages),
+    }
+}
+
+pub(super) fn names(stages: &[Bson]) -> impl Iterator<Item = &str> {
+    stages.iter().filter_map(|stage| Some(stage.as_document()?.keys().next()?.as_str()))
 }

@@ -10,12 +10,13 @@ use std::thread;
 use bson::{Bson, Document};
 use tokio::runtime::Handle;
 
-use super::{Host, Row, Rows, Stage, apply_all, bounds, options, parse};
+use super::{Host, Row, Rows, Stage, apply_all, bounds, parse_pipeline};
 use crate::error::{Error, Result};
 use crate::expression::Variables;
 use crate::memory::{Reservation, STACK_BYTES};
-use crate::value::{FieldPath, FieldSet};
+use crate::value::{Argument, FieldPath, FieldSet};
 
+const FORBIDDEN: [&str; 4] = ["$facet", "$out", "$merge", "$documents"];
 const BATCH_BYTES: usize = 256 << 10;
 
 /// An error stands in for the rest of the input.
@@ -29,16 +30,14 @@ pub struct Facet {
 impl Facet {
     pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Self> {
         let fields = operand.as_document().filter(|fields| !fields.is_empty());
-        let fields = fields.ok_or_else(|| options::needs("$facet", 40169, "pipelines", operand))?;
+        let Some(fields) = fields else { bail!(40169, "$facet needs pipelines, not {operand}") };
         let parse_one = |(name, source): (&String, &Bson)| {
-            if name.is_empty() || name.contains('.') {
-                let message = format!("a facet needs a name with no dot, not {name:?}");
-                return Err(Error::invalid(if name.is_empty() { 15998 } else { 16412 }, message));
-            }
+            ensure!(!name.is_empty(), 15998, "a facet needs a name");
+            ensure!(!name.contains('.'), 16412, "a facet needs a name with no dot, not {name:?}");
             FieldPath::parse(name)?;
-            let stages = parse::sub_pipeline("$facet", [40170, 40171], source)?;
-            parse::forbid("$facet", 40600, &["$facet", "$out", "$merge", "$documents"], stages)?;
-            Ok((name.clone(), parse::parse_pipeline(stages, variables)?))
+            let source = Argument::new("$facet", source);
+            let stages = bounds::sub_pipeline(source, [40170, 40171, 40600], &FORBIDDEN)?;
+            Ok((name.clone(), parse_pipeline(stages, variables)?))
         };
         Ok(Self { pipelines: fields.iter().map(parse_one).collect::<Result<_>>()? })
     }
@@ -63,9 +62,9 @@ impl Facet {
                     answer(stages, batches, host)
                 });
                 senders.push(sender);
-                threads.push(thread.map_err(|why| {
-                    Error::internal(format!("$facet could not start a thread: {why}"))
-                })?);
+                let failed =
+                    |why| Error::internal(format!("$facet could not start a thread: {why}"));
+                threads.push(thread.map_err(failed)?);
             }
             feed(input, senders);
             let joined = threads.into_iter().map(|thread| thread.join());
@@ -103,16 +102,11 @@ fn answer(
     let input = batches.into_iter().flat_map(|batch| -> Rows<'_> {
         match batch {
             Ok(rows) => Box::new((0..rows.len()).map(move |at| Ok(rows[at].clone()))),
-            Err(error) => Box::new(std::iter::once(Err(error))),
+            Err(error) => crate::spill::failed(error),
         }
     });
-    let (mut rows, mut bytes, mut reservation) = (Vec::new(), 0, host.budget().reserve("$facet"));
-    for row in apply_all(stages, Box::new(input), host)? {
-        let row = row?;
-        bytes += row.footprint();
-        reservation.grow_to(bytes)?;
-        rows.push(row);
-    }
+    let mut reservation = host.budget().reserve("$facet");
+    let mut rows = super::collect(apply_all(stages, Box::new(input), host)?, &mut reservation)?;
     rows.sort_unstable_by(|a, b| a.rank.cmp(&b.rank));
     Ok((rows.into_iter().map(|row| row.document).collect(), reservation))
 }

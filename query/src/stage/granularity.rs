@@ -2,9 +2,8 @@
 
 use bson::Bson;
 
-use super::options;
-use crate::error::{Error, Result};
-use crate::value::Number;
+use crate::error::Result;
+use crate::value::{Argument, Number};
 
 /// Each coarser series of a family takes every second number of the finer.
 const R80: [u16; 80] = [
@@ -27,14 +26,14 @@ pub(super) enum Granularity {
 }
 
 impl Granularity {
-    pub fn parse(source: &Bson) -> Result<Self> {
+    pub fn parse(source: Argument<'_>) -> Result<Self> {
         let every = |series: &[u16], step| series.iter().step_by(step).map(|&n| n.into()).collect();
         let geometric = |steps: u8| {
             let nth = |n| (100.0 * 10f64.powf(f64::from(n) / f64::from(steps))).round();
             // The standard departs from its formula once.
             (0..steps).map(nth).map(|n| if n == 919.0 { 920.0 } else { n }).collect()
         };
-        Ok(Self::Decade(match options::string("granularity", 40261, source)? {
+        Ok(Self::Decade(match source.string(40261)? {
             "POWERSOF2" => return Ok(Self::PowersOfTwo),
             "1-2-5" => every(&[10, 20, 50], 1),
             "R5" => every(&[10, 16, 25, 40, 63], 1),
@@ -49,7 +48,7 @@ impl Granularity {
             "E48" => geometric(48),
             "E96" => geometric(96),
             "E192" => geometric(192),
-            _ => return Err(options::needs("granularity", 40257, NAMES, source)),
+            _ => return Err(source.malformed(40257, NAMES)),
         }))
     }
 
@@ -60,7 +59,7 @@ impl Granularity {
             Some(number) if number < 0.0 => 40260,
             Some(_) => return Ok(()),
         };
-        Err(Error::invalid(code, format!("a granularity needs numbers from 0 up, not {value}")))
+        bail!(code, "a granularity needs numbers from 0 up, not {value}")
     }
 
     /// The least number of the series that is greater than the value.
@@ -68,7 +67,7 @@ impl Granularity {
         self.round(value, |number, near| near.into_iter().find(|&next| next > number))
     }
 
-    /// The greatest that is less.
+    /// The greatest number of the series that is less than the value.
     pub fn below(&self, value: &Bson) -> Bson {
         self.round(value, |number, near| near.into_iter().rfind(|&next| next < number))
     }

@@ -6,7 +6,7 @@ use super::Sort;
 use crate::accumulator::Accumulator;
 use crate::error::{Error, Result};
 use crate::expression::{Expr, Variables};
-use crate::value::{FieldSet, Value};
+use crate::value::{Argument, FieldSet, Value};
 
 #[derive(Clone, Debug)]
 pub struct Group {
@@ -23,14 +23,13 @@ pub struct Group {
 
 impl Group {
     pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Self> {
-        let refuse = || Error::invalid(15947, format!("$group needs an object, not {operand}"));
-        let fields = operand.as_document().ok_or_else(refuse)?;
+        let fields = Argument::new("$group", operand).object(15947)?;
         let outputs = fields.iter().filter(|(name, _)| *name != "_id");
         let accumulators = outputs
             .map(|(name, source)| Accumulator::parse(name, source, variables))
             .collect::<Result<Vec<_>>>()?;
         let id = fields.get("_id").ok_or_else(|| {
-            Error::invalid(15955, "$group needs an _id; use \"_id\": null for a single group")
+            invalid!(15955, "$group needs an _id; use \"_id\": null for a single group")
         })?;
         let is_flag = |value: &Bson| {
             matches!(value, Bson::Boolean(_) | Bson::Int32(_) | Bson::Int64(_) | Bson::Double(_))
@@ -63,12 +62,12 @@ impl Group {
             Some(name) if name.contains('.') => (40160, "has a dot"),
             Some("_id") => (9039800, "is reserved"),
             Some(name) => {
-                let (key, accumulators) =
-                    (vec![Expr::Constant(None)], vec![Accumulator::count(name)]);
+                let key = vec![Expr::Constant(None)];
+                let accumulators = vec![Accumulator::count(name)];
                 return Ok(Self { key, names: None, accumulators, order: None, shows_key: false });
             }
         };
-        Err(Error::invalid(code, format!("$count needs a field name, but {operand} {why}")))
+        bail!(code, "$count needs a field name, but {operand} {why}")
     }
 
     /// The `_id` for the values of [`Self::key`]. Missing becomes null, unless it is one of several.

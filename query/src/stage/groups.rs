@@ -9,13 +9,13 @@ use std::iter::Peekable;
 use bson::{Bson, Document, doc};
 use sonde_model::key;
 
-use super::keys::Keys;
+use super::keys::KeyIndex;
 use super::{Group, Row, Rows, Sort, TopKThreshold, bounds};
 use crate::accumulator::States;
 use crate::error::{Error, Result};
 use crate::expression::{CancelCheck, Scope};
 use crate::memory::{Budget, Reservation};
-use crate::spill::{self, Runs, Sorted};
+use crate::spill::{self, Runs, Sorted, failed};
 use crate::value::{Scalar, compare_representations};
 
 /// Spilled groups are finished in tables of about this size.
@@ -44,10 +44,10 @@ impl PartialGroup {
 
 pub struct GroupTable<'a> {
     group: &'a Group,
-    keys: Keys,
-    /// A group's `_id`, where decoding its key might spell it differently.
-    spellings: Vec<Scalar>,
-    spelling_bytes: usize,
+    keys: KeyIndex,
+    /// A group's `_id`, where decoding its key might give another representation.
+    ids: Vec<Scalar>,
+    id_bytes: usize,
     /// One for each accumulator.
     pub states: Vec<Box<dyn States>>,
     scratch: Vec<u8>,
@@ -72,9 +72,9 @@ impl<'a> GroupTable<'a> {
     pub fn new(group: &'a Group, budget: &Budget) -> Self {
         Self {
             group,
-            keys: Keys::default(),
-            spellings: Vec::new(),
-            spelling_bytes: 0,
+            keys: KeyIndex::default(),
+            ids: Vec::new(),
+            id_bytes: 0,
             states: group.accumulators.iter().map(|accumulator| accumulator.states()).collect(),
             scratch: Vec::new(),
             budget: budget.clone(),
@@ -135,34 +135,34 @@ impl<'a> GroupTable<'a> {
         let known = self.keys.len();
         let at = self.intern(&bytes);
         self.scratch = bytes;
-        let held = &mut self.spellings[at];
+        let held = &mut self.ids[at];
         if is_plain(&id) {
             *held = Scalar::Missing;
         } else if at == known {
             *held = Some(id).into();
-            self.spelling_bytes += held.heap_bytes();
+            self.id_bytes += held.heap_bytes();
         } else if held.value().is_some_and(|held| compare_representations(&id, &held).is_lt()) {
             *held = Some(id).into();
         }
         at
     }
 
-    /// The same for an `_id` that is spelled as its key decodes.
+    /// As [`Self::find`], for an `_id` that is exactly what its key decodes to.
     #[inline]
     pub fn find_key(&mut self, key: &[u8]) -> usize {
         let at = self.intern(key);
-        self.spellings[at] = Scalar::Missing;
+        self.ids[at] = Scalar::Missing;
         at
     }
 
-    /// The same for many.
+    /// As [`Self::find_key`], for many keys.
     pub fn find_keys<'k>(&mut self, keys: impl Iterator<Item = &'k [u8]>) -> Vec<u32> {
         let numbers: Vec<u32> = keys.map(|key| self.keys.number(key)).collect();
-        let (known, all) = (self.spellings.len(), self.keys.len());
+        let (known, all) = (self.ids.len(), self.keys.len());
         for &at in numbers.iter().filter(|&&at| (at as usize) < known) {
-            self.spellings[at as usize] = Scalar::Missing;
+            self.ids[at as usize] = Scalar::Missing;
         }
-        self.spellings.resize_with(all, Scalar::default);
+        self.ids.resize_with(all, Scalar::default);
         self.states.iter_mut().for_each(|states| states.grow_to(all));
         numbers
     }
@@ -170,8 +170,8 @@ impl<'a> GroupTable<'a> {
     #[inline]
     fn intern(&mut self, key: &[u8]) -> usize {
         let at = self.keys.number(key) as usize;
-        if at == self.spellings.len() {
-            self.spellings.push(Scalar::Missing);
+        if at == self.ids.len() {
+            self.ids.push(Scalar::Missing);
             self.states.iter_mut().for_each(|states| states.grow_to(at + 1));
         }
         at
@@ -180,7 +180,7 @@ impl<'a> GroupTable<'a> {
     /// Spills the groups if they have outgrown their memory, after which their numbers mean nothing.
     pub fn account(&mut self) -> Result<()> {
         let bytes = self.checked_bytes()?;
-        if !self.reservation.has_room(bytes) {
+        if !self.reservation.try_grow_to(bytes) {
             self.spilled = Some(self.spill()?);
         }
         Ok(())
@@ -190,8 +190,8 @@ impl<'a> GroupTable<'a> {
     fn checked_bytes(&self) -> Result<usize> {
         self.states.iter().try_for_each(|states| states.check())?;
         let states: usize = self.states.iter().map(|states| states.heap_bytes()).sum();
-        let spellings = size_of_val(&self.spellings[..]) + self.spelling_bytes;
-        Ok(self.keys.heap_bytes() + spellings + states)
+        let ids = size_of_val(&self.ids[..]) + self.id_bytes;
+        Ok(self.keys.heap_bytes() + ids + states)
     }
 
     /// Moves the groups to a new run, and returns all runs so far.
@@ -210,8 +210,8 @@ impl<'a> GroupTable<'a> {
     }
 
     fn id(&self, at: u32) -> Result<Bson> {
-        let spelled = self.spellings[at as usize].value();
-        let id = spelled.or_else(|| key::value_at(self.keys.get(at), 0));
+        let stored = self.ids[at as usize].value();
+        let id = stored.or_else(|| key::value_at(self.keys.get(at), 0));
         id.ok_or_else(|| Error::internal("a group's key is damaged"))
     }
 
@@ -238,7 +238,7 @@ impl<'a> GroupTable<'a> {
         Ok(chosen)
     }
 
-    /// Those of the groups in memory that have not been set aside.
+    /// The numbers of the groups in memory that have not been split off.
     fn numbers(&self) -> impl Iterator<Item = u32> {
         let mut taken = self.taken.iter().peekable();
         (0..self.keys.len() as u32).filter(move |at| taken.next_if_eq(&at).is_none())
@@ -246,7 +246,6 @@ impl<'a> GroupTable<'a> {
 
     /// The finished groups, in order of key.
     pub fn into_rows(mut self) -> Rows<'a> {
-        let failed = |error| -> Rows<'a> { Box::new([Err(error)].into_iter()) };
         if self.spilled.is_none() {
             let all = self.numbers().collect();
             return self.finish(all);
@@ -296,7 +295,7 @@ impl<'a> GroupTable<'a> {
         let (Some(limit), Some(outputs)) = (limit, outputs) else { return Ok(None) };
         let mut best = BinaryHeap::<(Vec<u8>, u32)>::new();
         let mut rank = Vec::new();
-        'groups: for at in self.contenders(sort).unwrap_or_else(|| self.numbers().collect()) {
+        'groups: for at in self.candidates(sort).unwrap_or_else(|| self.numbers().collect()) {
             let cutoff = best.peek().filter(|_| best.len() == limit).map(|worst| &worst.0);
             rank.clear();
             for (key, output) in sort.keys.iter().zip(&outputs) {
@@ -319,7 +318,7 @@ impl<'a> GroupTable<'a> {
     }
 
     /// The groups that `sort` may keep, if its first key is an accumulator's number.
-    fn contenders(&self, sort: &Sort) -> Option<Vec<u32>> {
+    fn candidates(&self, sort: &Sort) -> Option<Vec<u32>> {
         let top_k = TopKThreshold::new(self.group, sort)?;
         let all = self.states[top_k.accumulator].estimates(self.keys.len())?;
         let (numbers, estimates): (Vec<_>, Vec<_>) =

@@ -10,7 +10,7 @@ use hashbrown::HashTable;
 use sonde_model::{Dictionary, is_same};
 
 #[derive(Default)]
-pub(super) struct Keys {
+pub(super) struct KeyIndex {
     all: Dictionary,
     /// Empty for as long as `all` is in order.
     index: HashTable<u32>,
@@ -18,7 +18,7 @@ pub(super) struct Keys {
     expected: u32,
 }
 
-impl Keys {
+impl KeyIndex {
     #[inline]
     pub fn len(&self) -> usize {
         self.all.len()
@@ -40,7 +40,7 @@ impl Keys {
         }
     }
 
-    /// A new key's number is the length so far.
+    /// The number of a key, which is added if it is new.
     #[inline]
     pub fn number(&mut self, key: &[u8]) -> u32 {
         let len = self.all.len() as u32;
@@ -57,7 +57,7 @@ impl Keys {
         number
     }
 
-    /// While they are in order. A key that breaks the order starts the index.
+    /// Searches the keys while they are sorted. A key that breaks the order starts the hash index.
     fn search(&mut self, key: &[u8]) -> u32 {
         let place = self.all.lower_bound(key);
         if self.all.has_at(place, key) {

@@ -1,4 +1,16 @@
 //! Pipeline stages, each a function from a stream of rows to a stream of rows.
+//!
+//! [`parse_pipeline`] turns BSON into [`Stage`]s, and [`apply_all`] chains them as iterators:
+//!
+//! ```text
+//! [{$match: {t: {$gt: 20}}}, {$sort: {t: -1}}]  ->  Sort(Match(input))
+//! ```
+//!
+//! Every [`Row`] has a *rank*, the bytes that give its position in the stream. A stage that reorders
+//! rows gives them new ranks, so the streams of several shards merge by comparing ranks alone.
+//!
+//! Stages reach the query that runs them only through [`Host`]. Those that hold a sub-pipeline call
+//! [`parse_pipeline`] in turn. To add a stage, implement [`Transform`] and list it in `parse`.
 
 mod auto_bucket;
 mod bindings;
@@ -10,16 +22,12 @@ mod group;
 mod groups;
 mod keys;
 mod lookup;
-mod options;
 mod parse;
 mod place;
 mod reshape;
-mod sample;
 mod sort;
-mod sorter;
 mod subquery;
 mod top_k;
-mod union;
 mod unwind;
 mod update;
 mod window;
@@ -30,18 +38,18 @@ use bson::{Bson, Document};
 
 pub use group::Group;
 pub use groups::{GroupTable, PartialGroup};
-pub use parse::parse_pipeline;
 pub use place::root;
 pub use reshape::Reshape;
-pub use sort::{Sort, SortKey};
-pub use sorter::Sorter;
+pub use sort::{Sort, Sorter};
 pub use top_k::TopKThreshold;
 pub use update::Update;
 
+pub use crate::value::SortKey;
+
 use crate::error::Result;
-use crate::expression::{Scope, Variables};
+use crate::expression::{Expr, Scope, Variables};
 use crate::filter::Filter;
-use crate::memory::Budget;
+use crate::memory::{Budget, Reservation};
 use crate::value::{FieldSet, document_footprint};
 use facet::Facet;
 use lookup::Lookup;
@@ -60,6 +68,9 @@ impl Row {
     }
 }
 
+/// Parses the operand of one kind of stage.
+type Parser = fn(&Bson, &Variables) -> Result<Stage>;
+
 /// A stream, which its reader abandons at the first error.
 pub type Rows<'a> = Box<dyn Iterator<Item = Result<Row>> + 'a>;
 
@@ -76,7 +87,7 @@ pub enum Stage {
     Unwind(Unwind),
     Lookup(Box<Lookup>),
     Facet(Facet),
-    /// One stage as written, which is short for these.
+    /// A stage that is shorthand for several, as `$sortByCount` is.
     Sequence(Vec<Stage>),
     Transform(Arc<dyn Transform>),
 }
@@ -130,7 +141,7 @@ impl Stage {
                 Box::new(kept.map(|(_, row)| row))
             }
             Self::Limit(count) => Box::new(input.take(*count)),
-            Self::Sample(size) => sample::apply(*size, input, host)?,
+            Self::Sample(size) => sort::sample(*size, input, host)?,
             Self::Reshape(reshape) => Box::new(input.map(|row| {
                 let row = row?;
                 Ok(Row { document: reshape.apply(row.document, &|| host.check())?, ..row })
@@ -181,6 +192,11 @@ impl Stage {
     }
 }
 
+pub fn parse_pipeline(pipeline: &[Bson], variables: &Variables) -> Result<Vec<Stage>> {
+    bounds::check_pipeline(pipeline)?;
+    pipeline.iter().map(|stage| Stage::parse(stage, variables)).collect()
+}
+
 pub fn apply_all<'a>(
     stages: impl IntoIterator<Item = &'a Stage>,
     input: Rows<'a>,
@@ -202,4 +218,27 @@ fn take_batch(
         rows.push(row);
     }
     Ok(rows)
+}
+
+/// Reads all rows into memory that the reservation covers.
+fn collect(input: Rows<'_>, reservation: &mut Reservation) -> Result<Vec<Row>> {
+    let mut bytes = 0;
+    let mut reserve = |row: Row| {
+        bytes += row.footprint();
+        reservation.grow_to(bytes).map(|()| row)
+    };
+    input.map(|row| row.and_then(&mut reserve)).collect()
+}
+
+/// Makes rows of documents, ranked in the order that they come.
+fn ranked<'a>(documents: impl Iterator<Item = Result<Document>> + 'a) -> Rows<'a> {
+    let row = |(at, document): (u64, Result<_>)| {
+        Ok(Row { rank: at.to_be_bytes().into(), document: document? })
+    };
+    Box::new((0..).zip(documents).map(row))
+}
+
+/// Evaluates an expression on a row, with missing as null.
+fn evaluate(expr: &Expr, row: &Row, host: &dyn Host) -> Result<Bson> {
+    Ok(expr.evaluate(&Scope::cancellable(&row.document, &|| host.check())?)?.unwrap_or(Bson::Null))
 }

@@ -1,16 +1,14 @@
-//! `$sort`, which orders rows by giving them new ranks.
+//! `$sort` and `$sample`, which order rows by giving them new ranks.
 
-use bson::{Bson, Document};
-use sonde_model::key;
-use sonde_model::order::compare;
+use bson::Bson;
 
-use super::{Row, Rows, Sorter};
-use crate::error::{Error, Result, code};
-use crate::memory::Budget;
-use crate::value::{FieldPath, FieldSet, Number, Reached};
+use super::{Host, Row, Rows};
+use crate::error::Result;
+use crate::memory::{Budget, Reservation};
+use crate::spill::{self, ExternalSorter};
+use crate::value::{FieldSet, Signature, SortKey};
 
-/// MongoDB's limit.
-const MAX_KEYS: usize = 32;
+const SAMPLE: Signature = Signature::new(28745, 28748).requires(&[("size", 28749)]);
 
 #[derive(Clone, Debug)]
 pub struct Sort {
@@ -20,40 +18,9 @@ pub struct Sort {
     pub limit: Option<usize>,
 }
 
-#[derive(Clone, Debug)]
-pub struct SortKey {
-    pub path: FieldPath,
-    pub descending: bool,
-    /// Arrays compare whole, as they do when MongoDB sorts by `_id` alone.
-    pub whole: bool,
-}
-
 impl Sort {
     pub fn parse(operand: &Bson) -> Result<Self> {
-        let refuse = |code| {
-            let message = format!("$sort needs fields set to 1 or -1, not {operand}");
-            Error::invalid(code, message)
-        };
-        let fields = operand.as_document().ok_or_else(|| refuse(15973))?;
-        if fields.is_empty() {
-            return Err(refuse(15976));
-        } else if fields.len() > MAX_KEYS {
-            return Err(Error::invalid(
-                code::BAD_VALUE,
-                format!("$sort takes at most {MAX_KEYS} keys"),
-            ));
-        }
-        let parse_key = |(name, direction): (&String, &Bson)| {
-            let not_number = if direction.as_document().is_some() { 17312 } else { 15974 };
-            match Number::of(direction).ok_or_else(|| refuse(not_number))?.truncated() {
-                Some(sign @ (1 | -1)) => {
-                    let whole = fields.len() == 1 && name == "_id";
-                    Ok(SortKey { path: FieldPath::parse(name)?, descending: sign < 0, whole })
-                }
-                _ => Err(refuse(15975)),
-            }
-        };
-        Ok(Self { keys: fields.iter().map(parse_key).collect::<Result<_>>()?, limit: None })
+        Ok(Self { keys: SortKey::parse_all(operand)?, limit: None })
     }
 
     /// The row's rank after this sort. Its rank so far breaks ties.
@@ -65,12 +32,7 @@ impl Sort {
     }
 
     pub(super) fn apply<'a>(&self, input: Rows<'a>, budget: &Budget) -> Result<Rows<'a>> {
-        let mut sorter = Sorter::new(self.limit, budget);
-        for row in input {
-            let row = row?;
-            sorter.push(Row { rank: self.rank(&row), document: row.document })?;
-        }
-        Ok(sorter.into_rows())
+        Sorter::new(self.limit, budget).sort(input, |row| Ok(self.rank(row)))
     }
 
     pub(super) fn add_fields_read(&self, needs: &mut FieldSet) {
@@ -78,52 +40,114 @@ impl Sort {
     }
 }
 
-impl SortKey {
-    /// Appends the bytes for a field that holds `value`.
-    pub fn append(&self, value: Option<&Bson>, rank: &mut Vec<u8>) {
-        self.append_whole(self.representative(value), rank);
-    }
+pub(super) fn parse_sample(operand: &Bson) -> Result<usize> {
+    let size = SAMPLE.check("$sample", operand)?.arg("size");
+    let count = size.number(28746)?.truncated().and_then(|count| usize::try_from(count).ok());
+    count.filter(|&count| count > 0).ok_or_else(|| size.mismatch(28747, "a positive number"))
+}
 
-    /// The same from the key of a value that is no array.
-    #[inline]
-    pub fn append_key(&self, key: &[u8], rank: &mut Vec<u8>) {
-        let mask = if self.descending { u8::MAX } else { 0 };
-        rank.extend(key.iter().map(|byte| byte ^ mask));
+/// Takes the first rows in a random order, so that the shards' samples merge as sorted rows do.
+pub(super) fn sample<'a>(size: usize, input: Rows<'a>, host: &dyn Host) -> Result<Rows<'a>> {
+    let mut sorter = Sorter::new(Some(size), host.budget());
+    for row in input {
+        let Row { rank, document } = row?;
+        let random = rand::random::<[u8; 8]>();
+        if sorter.admits(&random) {
+            sorter.push(Row { rank: [&random[..], &rank].concat(), document })?;
+        }
     }
+    Ok(sorter.into_rows())
+}
 
-    fn append_whole(&self, value: &Bson, rank: &mut Vec<u8>) {
-        let start = rank.len();
-        key::append(value, rank);
-        if self.descending {
-            rank[start..].iter_mut().for_each(|byte| *byte = !*byte);
+/// A sort with no limit packs its rows once they take this much. As BSON they take a tenth.
+const MAX_UNPACKED_BYTES: usize = 1 << 20;
+
+/// Holds rows, and gives them back in order of rank.
+///
+/// With a limit of k, it gathers 2k rows and then keeps the best k, so each row costs O(1).
+pub struct Sorter {
+    rows: Vec<Row>,
+    limit: usize,
+    /// At least `limit` rows rank no later than this.
+    cutoff: Option<Vec<u8>>,
+    bytes: usize,
+    reservation: Reservation,
+    /// Takes over from `rows` when those grow too many.
+    packed: ExternalSorter,
+    is_packed: bool,
+}
+
+impl Sorter {
+    pub fn new(limit: Option<usize>, budget: &Budget) -> Self {
+        Self {
+            rows: Vec::new(),
+            limit: limit.unwrap_or(usize::MAX),
+            cutoff: None,
+            bytes: 0,
+            reservation: budget.reserve("$sort"),
+            packed: ExternalSorter::new("$sort", budget),
+            is_packed: false,
         }
     }
 
-    fn append_from(&self, document: &Document, rank: &mut Vec<u8>) {
-        let mut best = None;
-        self.path.any(document, &mut |reached| {
-            let value = match reached {
-                Reached::Field(value) => self.representative(value),
-                Reached::Element(element) => element,
-                Reached::DeadEnd => &Bson::Null,
-            };
-            best = Some(best.map_or(value, |best| self.earlier(best, value)));
-            false
-        });
-        self.append_whole(best.unwrap_or(&Bson::Null), rank);
+    /// Sorts a stream by the new rank that `rank` gives each row.
+    pub(super) fn sort<'a>(
+        mut self,
+        input: Rows<'_>,
+        mut rank: impl FnMut(&Row) -> Result<Vec<u8>>,
+    ) -> Result<Rows<'a>> {
+        for row in input {
+            let row = row?;
+            self.push(Row { rank: rank(&row)?, document: row.document })?;
+        }
+        Ok(self.into_rows())
     }
 
-    /// Missing sorts as null, and an array as the element that would come first.
-    fn representative<'a>(&self, value: Option<&'a Bson>) -> &'a Bson {
-        match value {
-            Some(Bson::Array(items)) if !self.whole => {
-                items.iter().reduce(|a, b| self.earlier(a, b)).unwrap_or(&Bson::Undefined)
-            }
-            _ => value.unwrap_or(&Bson::Null),
+    /// Whether a row whose rank starts this way could be kept.
+    pub fn admits(&self, prefix: &[u8]) -> bool {
+        self.cutoff.as_deref().is_none_or(|cutoff| prefix <= cutoff)
+    }
+
+    pub fn push(&mut self, row: Row) -> Result<()> {
+        if !self.admits(&row.rank) {
+            return Ok(());
+        } else if self.is_packed {
+            return self.packed.push(&row.rank, &spill::encode(&row.document)?);
+        }
+        self.bytes += row.footprint();
+        self.rows.push(row);
+        if self.rows.len() / 2 >= self.limit {
+            self.trim();
+        }
+        let is_long = self.limit == usize::MAX && self.bytes > MAX_UNPACKED_BYTES;
+        if is_long || !self.reservation.try_grow_to(self.bytes) {
+            self.is_packed = true;
+            self.reservation.release();
+            std::mem::take(&mut self.rows).into_iter().try_for_each(|row| self.push(row))?;
+        }
+        Ok(())
+    }
+
+    /// Drops the rows beyond the limit, so that [`Self::admits`] is as strict as it can be.
+    pub fn trim(&mut self) {
+        if (1..=self.rows.len()).contains(&self.limit) {
+            let by_rank = |a: &Row, b: &Row| a.rank.cmp(&b.rank);
+            let (_, last, _) = self.rows.select_nth_unstable_by(self.limit - 1, by_rank);
+            self.cutoff = Some(last.rank.clone());
+            self.bytes -= self.rows.drain(self.limit..).map(|row| row.footprint()).sum::<usize>();
         }
     }
 
-    fn earlier<'a>(&self, a: &'a Bson, b: &'a Bson) -> &'a Bson {
-        if compare(a, b).is_gt() == self.descending { a } else { b }
+    pub fn into_rows<'a>(self) -> Rows<'a> {
+        let Self { mut rows, limit, reservation, packed, is_packed, .. } = self;
+        if is_packed {
+            return Box::new(packed.into_sorted().take(limit).map(|record| {
+                let (rank, bytes) = record?;
+                Ok(Row { rank, document: spill::decode(&bytes)? })
+            }));
+        }
+        rows.sort_unstable_by(|a, b| a.rank.cmp(&b.rank));
+        rows.truncate(limit);
+        Box::new(reservation.hold_for(rows.into_iter().map(Ok)))
     }
 }

@@ -1,11 +1,19 @@
-//! The pipeline that `$lookup` or `$unionWith` runs on another collection, or on `$documents`.
+//! `$unionWith`, and the pipeline that it or `$lookup` runs on another collection or `$documents`.
 
-use bson::{Bson, doc};
+use std::iter::once_with;
+use std::sync::Arc;
+
+use bson::{Bson, Document, doc};
 
 use super::bindings::{Bindings, mentions};
-use super::{Documents, Host, Row, apply_all, options, parse, reshape};
-use crate::error::{Error, Result, code};
+use super::{Documents, Host, Rows, Stage, Transform, bounds, reshape};
+use crate::error::Result;
+use crate::error::code::{FAILED_TO_PARSE, TYPE_MISMATCH};
 use crate::expression::{Expr, Variables};
+use crate::spill::failed;
+use crate::value::{Argument, FieldSet, Signature};
+
+const UNION: Signature = Signature::STAGE.accepts(&["coll", "pipeline"]);
 
 #[derive(Clone, Debug)]
 pub(super) struct Subquery {
@@ -29,9 +37,11 @@ impl Subquery {
         pipeline: Option<&Bson>,
         bindings: &mut Bindings,
     ) -> Result<Self> {
-        let stages = pipeline.map(|p| parse::sub_pipeline(stage, [code::TYPE_MISMATCH; 2], p));
-        let mut stages = stages.transpose()?.unwrap_or_default();
-        parse::forbid(stage, writes, &["$out", "$merge"], stages)?;
+        let codes = [TYPE_MISMATCH, TYPE_MISMATCH, writes];
+        let mut stages = match Argument::new(stage, pipeline).given() {
+            Some(pipeline) => bounds::sub_pipeline(pipeline, codes, &["$out", "$merge"])?,
+            None => &[],
+        };
         bindings.keep_read_by(stages);
         let first = stages.first().and_then(Bson::as_document).filter(|first| first.len() == 1);
         let source = match (collection, first.and_then(|first| first.get("$documents"))) {
@@ -42,12 +52,8 @@ impl Subquery {
                 Source::Listed(listed.clone())
             }
             _ => {
-                let message =
-                    format!("{stage} needs either a collection's name or a first stage $documents");
-                return Err(Error::invalid(
-                    collection.map_or(code::FAILED_TO_PARSE, |_| 73),
-                    message,
-                ));
+                let code = if collection.is_some() { 73 } else { FAILED_TO_PARSE };
+                bail!(code, "{stage} needs either a collection's name or a first stage $documents");
             }
         };
         bindings.check(stages)?;
@@ -91,22 +97,53 @@ fn run_on_listed(
     let variables = &variables.for_reparse();
     let value = variables.evaluate(&Expr::parse(listed, variables)?)?;
     let Some(Bson::Array(items)) = value else {
-        return Err(options::needs("$documents", 5858203, "an array of objects", listed));
+        bail!(5858203, "$documents needs an array of objects, not {listed}");
     };
-    let input = items.into_iter().enumerate().map(|(at, item)| {
-        Ok(Row { rank: at.to_be_bytes().into(), document: reshape::new_root(Some(item))? })
-    });
-    let stages = parse::parse_pipeline(stages, variables)?;
+    let input = super::ranked(items.into_iter().map(|item| reshape::new_root(Some(item))));
+    let stages = super::parse_pipeline(stages, variables)?;
     let mut reservation = host.budget().reserve("$documents");
-    let (mut documents, mut bytes) = (Vec::new(), 0);
-    for row in apply_all(&stages, Box::new(input), host)? {
-        let row = row?;
-        bytes += row.footprint();
-        reservation.grow_to(bytes)?;
-        documents.push(row.document);
+    let rows = super::collect(super::apply_all(&stages, input, host)?, &mut reservation)?;
+    Ok(Box::new(reservation.hold_for(rows.into_iter()).map(|row| Ok(row.document))))
+}
+
+/// `$unionWith`: the input, and then the subquery's rows.
+#[derive(Debug)]
+struct Union {
+    subquery: Subquery,
+    variables: Variables,
+}
+
+pub(super) fn parse_union(operand: &Bson, variables: &Variables) -> Result<Stage> {
+    let (name, pipeline) = match operand {
+        Bson::String(name) => (Some(name.as_str()), None),
+        _ => {
+            let options = UNION.check("$unionWith", operand)?;
+            (options.optional("coll", "a string", Bson::as_str)?, options.get("pipeline"))
+        }
+    };
+    let bindings = &mut Bindings::parse(&Document::new(), variables)?;
+    let subquery = Subquery::parse("$unionWith", 31441, name, pipeline, bindings)?;
+    Ok(Stage::Transform(Arc::new(Union { subquery, variables: variables.clone() })))
+}
+
+impl Transform for Union {
+    fn apply<'a>(&'a self, mut input: Rows<'a>, host: &'a dyn Host) -> Result<Rows<'a>> {
+        // The subquery starts only if its rows are wanted.
+        let run = move || self.subquery.run(None, &self.variables, host).unwrap_or_else(failed);
+        let mut others = super::ranked(once_with(run).flatten());
+        let mut has_input = true;
+        Ok(Box::new(std::iter::from_fn(move || {
+            let own = if has_input { input.next() } else { None };
+            has_input = own.is_some();
+            let mut row = own.or_else(|| others.next());
+            if let Some(Ok(row)) = &mut row {
+                row.rank.insert(0, u8::from(!has_input));
+            }
+            row
+        })))
     }
-    Ok(Box::new(documents.into_iter().map(move |document| {
-        let _held_until_the_last = &reservation;
-        Ok(document)
-    })))
+
+    fn add_fields_read(&self, _: &mut FieldSet) -> bool {
+        true
+    }
 }

@@ -4,9 +4,15 @@ use std::iter::{empty, once};
 
 use bson::Bson;
 
-use super::{Host, Row, Rows, bounds, options, place};
-use crate::error::{Error, Result};
-use crate::value::{FieldPath, FieldSet};
+use super::{Host, Row, Rows, bounds, place};
+use crate::error::Result;
+use crate::value::{FieldPath, FieldSet, Signature};
+
+const UNWIND: Signature = Signature::new(15981, 28811).accepts(&[
+    "path",
+    "includeArrayIndex",
+    "preserveNullAndEmptyArrays",
+]);
 
 #[derive(Clone, Debug)]
 pub struct Unwind {
@@ -18,27 +24,26 @@ pub struct Unwind {
 
 impl Unwind {
     pub(super) fn parse(operand: &Bson) -> Result<Self> {
-        let names = ["path", "includeArrayIndex", "preserveNullAndEmptyArrays"];
-        let [path, index, keeps_empty] = match operand {
-            Bson::String(_) => [Some(operand), None, None],
-            _ => options::named("$unwind", names, [15981, 28811], operand)?,
+        if let Bson::String(path) = operand {
+            return Self::parse(&bson::bson!({ "path": path }));
+        }
+        let options = UNWIND.check("$unwind", operand)?;
+        let keeps_empty = options.arg("preserveNullAndEmptyArrays").flag(28809)?;
+        let path = options.arg("path").optional_string(28808)?.unwrap_or_default();
+        let Some(path) = path.strip_prefix('$') else {
+            let code = if path.is_empty() { 28812 } else { 28818 };
+            bail!(code, "$unwind needs a path such as \"$tags\", not {path:?}");
         };
-        let keeps_empty = keeps_empty.map_or(Ok(false), |flag| {
-            flag.as_bool().ok_or_else(|| options::needs(names[2], 28809, "true or false", flag))
-        })?;
-        let index = index.map(|name| match name.as_str() {
-            None | Some("") => Err(options::needs(names[1], 28810, "a field's name", name)),
-            Some(text) if text.starts_with('$') => {
-                Err(options::needs(names[1], 28822, "a name with no $", name))
+        let path = bounds::output_path(path)?;
+        let index = options.arg("includeArrayIndex");
+        let index = match index.optional_string(28810)? {
+            Some("") => return Err(index.mismatch(28810, "a field's name")),
+            Some(name) if name.starts_with('$') => {
+                return Err(index.mismatch(28822, "a name with no $"));
             }
-            Some(text) => bounds::output_path(text),
-        });
-        let path = path.map_or(Ok(""), |path| options::string("$unwind's path", 28808, path))?;
-        let path = path.strip_prefix('$').ok_or_else(|| {
-            let message = format!("$unwind needs a path such as \"$tags\", not {path:?}");
-            Error::invalid(if path.is_empty() { 28812 } else { 28818 }, message)
-        })?;
-        Ok(Self { path: bounds::output_path(path)?, index: index.transpose()?, keeps_empty })
+            name => name.map(bounds::output_path).transpose()?,
+        };
+        Ok(Self { path, index, keeps_empty })
     }
 
     /// Whether the top-level field comes out as it went in.

@@ -3,7 +3,7 @@
 use bson::{Bson, Document};
 
 use super::bindings::Bindings;
-use super::{Stage, bounds, parse, reshape};
+use super::{Stage, bounds, reshape};
 use crate::error::{Error, Result};
 use crate::expression::{CancelCheck, Variables};
 
@@ -23,16 +23,14 @@ impl Update {
         bounds::check_pipeline(stages)?;
         let mut definitions = definitions.cloned().unwrap_or_default();
         if definitions.insert("new", "$$ROOT").is_some_and(|new| new.as_str() != Some("$$ROOT")) {
-            return Err(Error::invalid(51273, "$merge defines $$new itself; use another name"));
+            bail!(51273, "$merge defines $$new itself; use another name");
         }
         let mut bindings = Bindings::parse(&definitions, variables)?;
         bindings.keep_read_by(stages);
         bindings.check(stages)?;
-        let allowed = || reshape::STAGES.iter().map(|known| known.0);
-        if let Some(name) = parse::names(stages).find(|name| allowed().all(|known| known != *name))
-        {
-            let allowed = allowed().collect::<Vec<_>>().join(", ");
-            return Err(Error::invalid(72, format!("whenMatched takes {allowed}, but not {name}")));
+        let allowed = Vec::from_iter(reshape::STAGES.iter().map(|known| known.0));
+        if let Some(name) = bounds::names(stages).find(|name| !allowed.contains(name)) {
+            bail!(72, "whenMatched takes {}, but not {name}", allowed.join(", "));
         }
         Ok(Self { stages: stages.into(), bindings })
     }
@@ -46,7 +44,7 @@ impl Update {
     ) -> Result<Document> {
         let variables = self.bindings.variables(&self.bindings.values(new, watch)?).for_reparse();
         self.stages.iter().try_fold(stored, |document, source| {
-            match parse::parse_stage(source, &variables)? {
+            match Stage::parse(source, &variables)? {
                 Stage::Reshape(reshape) => reshape.apply(document, watch),
                 _ => Err(Error::internal("an update has a stage that does not reshape")),
             }

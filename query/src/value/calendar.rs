@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use super::civil::{Civil, DAY, HOUR, MINUTE, SECOND, days_in_month, days_to};
-use crate::error::{Error, Result, code};
+use crate::error::{Result, code};
 
 /// Bins are counted from the local start of 2000.
 const ORIGIN_YEAR: i64 = 2000;
@@ -30,6 +30,7 @@ pub enum Unit {
 
 impl Unit {
     pub fn parse(name: &str) -> Result<Self> {
+        const NAMES: &str = "millisecond, second, minute, hour, day, week, month, quarter or year";
         Ok(match name {
             "millisecond" => Self::Millisecond,
             "second" => Self::Second,
@@ -40,13 +41,7 @@ impl Unit {
             "month" => Self::Month,
             "quarter" => Self::Quarter,
             "year" => Self::Year,
-            _ => {
-                let message = format!(
-                    "unknown time unit {name:?}; use millisecond, second, minute, hour, day, \
-                     week, month, quarter or year"
-                );
-                return Err(Error::invalid(code::FAILED_TO_PARSE, message));
-            }
+            _ => bail!(code::FAILED_TO_PARSE, "unknown time unit {name:?}; use {NAMES}"),
         })
     }
 
@@ -112,13 +107,8 @@ impl Zone {
             "UTC" | "GMT" => Some(Self::UTC),
             _ => parse_offset(name).map(Self::Fixed).or_else(|| look_up(name).map(Self::Named)),
         };
-        zone.ok_or_else(|| {
-            let message = format!(
-                "unrecognized time zone identifier {name:?}; use a name such as Europe/Berlin or \
-                 an offset such as +05:30"
-            );
-            Error::invalid(40485, message)
-        })
+        let remedy = "use a name such as Europe/Berlin or an offset such as +05:30";
+        zone.ok_or_else(|| invalid!(40485, "unrecognized time zone identifier {name:?}; {remedy}"))
     }
 
     /// Milliseconds ahead of UTC at a date.
@@ -206,7 +196,7 @@ impl Zone {
         period(to).checked_sub(period(from))?.checked_sub(skipped)
     }
 
-    /// Whether the clock is left alone from `first` to `last`.
+    /// Whether the offset stays the same from `first` to `last`.
     pub fn is_steady(&self, first: i64, last: i64) -> bool {
         match self {
             Self::Fixed(_) => true,
@@ -217,7 +207,7 @@ impl Zone {
         }
     }
 
-    /// Whether the clock runs steadily within one period of the unit from `first` to `last`.
+    /// Whether `first` and `last` lie in one period of the unit, with no change of offset between.
     pub fn stays_within(&self, first: i64, last: i64, unit: Unit) -> bool {
         let period = |date| unit.period(self.local(date), Weekday::SUNDAY);
         period(first) == period(last) && self.is_steady(first, last)

@@ -1,5 +1,10 @@
-//! Values as the language sees them.
+//! BSON values as the query language sees them, with no knowledge of expressions or stages.
+//!
+//! A [`Value`] may be *missing*, which is not null: `"$a"` is missing for `{}` and null for
+//! `{a: null}`. Values that are equal may differ in *representation*, as `25` and `25.0` do. Where
+//! one must stand for both, [`compare_representations`] picks the same whatever their order.
 
+mod argument;
 pub mod calendar;
 pub mod civil;
 pub mod decimal;
@@ -8,22 +13,27 @@ mod path;
 mod pattern;
 mod pcre;
 mod scalar;
+mod sort_key;
+mod statistics;
 
 use std::cmp::Ordering;
 
 use bson::{Bson, DateTime, Document};
 use sonde_model::{MILLI_NANOS, order};
 
-pub use number::{Number, whole};
+pub use argument::{Argument, Options, Signature};
+pub use number::{Number, natural, whole};
 pub use path::{FieldPath, FieldSet, Reached, is_operator};
 pub use pattern::Pattern;
 pub use scalar::Scalar;
+pub use sort_key::{SortKey, invert};
+pub use statistics::{Moments, Percentiles, Subtotal, Total};
 
 /// `None` is a missing field, which is not null.
 pub type Value = Option<Bson>;
 
 /// MongoDB's names for the types, and their numbers.
-pub const TYPES: [(&str, u8); 21] = [
+const TYPES: [(&str, u8); 21] = [
     ("double", 1),
     ("string", 2),
     ("object", 3),
@@ -50,6 +60,19 @@ pub const TYPES: [(&str, u8); 21] = [
 pub fn type_name(value: &Bson) -> &'static str {
     let number = value.element_type() as u8;
     TYPES.iter().find(|known| known.1 == number).map_or("unknown", |known| known.0)
+}
+
+/// The name and number of the type that a name or a number stands for.
+pub fn find_type(given: &Bson) -> Option<(&'static str, u8)> {
+    let is_named = |(name, number): &(&str, u8)| {
+        given.as_str() == Some(name) || whole(given) == Some((*number as i8).into())
+    };
+    TYPES.into_iter().find(is_named)
+}
+
+/// An array's elements. Any other value counts as an array of one.
+pub fn elements_or_self(value: &Bson) -> &[Bson] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
 /// A reading's time as a pipeline sees it: floored to the millisecond.

@@ -23,6 +23,11 @@ pub fn whole(value: &Bson) -> Option<i64> {
     sonde_model::order::compare(value, &Bson::Int64(near)).is_eq().then_some(near)
 }
 
+/// A whole number that is not negative.
+pub fn natural(value: &Bson) -> Option<usize> {
+    whole(value)?.try_into().ok()
+}
+
 impl Number {
     pub fn of(value: &Bson) -> Option<Self> {
         Some(match value {
@@ -79,6 +84,10 @@ impl Number {
         }
     }
 
+    pub fn is_decimal(self) -> bool {
+        matches!(self, Self::Decimal(_))
+    }
+
     pub fn is_zero(self) -> bool {
         match self {
             Self::Decimal(number) => number.is_zero(),
@@ -118,7 +127,7 @@ impl Number {
         if let (Some(integers), Some(a), Some(b)) = (integers, self.to_long(), other.to_long()) {
             let long = !matches!((self, other), (Self::Int(_), Self::Int(_)));
             Self::integer(integers(a.into(), b.into()), long)
-        } else if matches!(self, Self::Decimal(_)) || matches!(other, Self::Decimal(_)) {
+        } else if self.is_decimal() || other.is_decimal() {
             Self::Decimal(decimals(self.to_decimal(), other.to_decimal()))
         } else {
             Self::Double(doubles(self.to_double(), other.to_double()))

@@ -7,7 +7,7 @@ use foldhash::HashSet;
 use sonde_model::{Path, Projection};
 
 use super::Value;
-use crate::error::{Error, Result, code};
+use crate::error::{Result, code};
 
 /// Stands in a path's text for a dot that is part of a name. No name has a NUL.
 const DOT_IN_NAME: &str = "\0";
@@ -46,8 +46,7 @@ impl FieldPath {
 
     pub fn parse(dotted: &str) -> Result<Self> {
         if dotted.len() > MAX_BYTES {
-            let message = format!("a field path has at most {MAX_BYTES} bytes; use shorter names");
-            return Err(Error::invalid(code::OVERFLOW, message));
+            bail!(code::OVERFLOW, "a field path has at most {MAX_BYTES} bytes; use shorter names");
         }
         let path = Self::lenient(dotted);
         let (code, why) = if dotted.is_empty() {
@@ -63,7 +62,7 @@ impl FieldPath {
         } else {
             return Ok(path);
         };
-        Err(Error::invalid(code, format!("{dotted:?} is not a field path: {why}")))
+        bail!(code, "{dotted:?} is not a field path: {why}")
     }
 
     pub fn as_str(&self) -> &str {

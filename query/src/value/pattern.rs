@@ -1,14 +1,13 @@
 //! Regular expressions. They match in linear time, so they have no lookaround or backreferences.
 
 use std::cell::RefCell;
-use std::fmt::Display;
 use std::rc::Rc;
 
 use bson::Bson;
 use regex::{Captures, Regex, RegexBuilder};
 
 use super::pcre;
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 /// PCRE's limit, near enough.
 const MAX_SOURCE_BYTES: usize = 32 << 10;
@@ -29,26 +28,24 @@ pub struct Pattern {
 }
 
 impl Pattern {
+    /// Compiles a filter's pattern.
     pub fn new(pattern: &str, options: &str) -> Result<Self> {
+        Self::compile(pattern, options, 51091)
+    }
+
+    /// `code` is the error code for a bad pattern.
+    fn compile(pattern: &str, options: &str, code: i32) -> Result<Self> {
         if let Some(flag) = options.chars().find(|flag| !"imsxu".contains(*flag)) {
-            let message = format!("{flag:?} is not a regular expression option; use i, m, s or x");
-            return Err(Error::invalid(51108, message));
+            bail!(51108, "{flag:?} is not a regular expression option; use i, m, s or x");
         } else if pattern.len() > MAX_SOURCE_BYTES {
-            let message =
-                format!("a regular expression has at most {MAX_SOURCE_BYTES} bytes; use $in");
-            return Err(Error::invalid(51091, message));
+            bail!(code, "a regular expression has at most {MAX_SOURCE_BYTES} bytes; use $in");
         }
-        let refuse = |why: &dyn Display| {
-            Error::invalid(
-                51091,
-                format!("the regular expression {pattern:?} cannot be used: {why}"),
-            )
-        };
-        let respelled =
-            pcre::respell(pattern, options.contains('x')).map_err(|why| refuse(&why))?;
-        // Respelling leaves no literal `$`. A `\z` must not see the shortened text.
-        let has_dollar = respelled.contains('$') && !respelled.contains(r"\z");
-        let mut builder = RegexBuilder::new(&respelled);
+        let refuse =
+            |why: &str| invalid!(code, "the regular expression {pattern:?} cannot be used: {why}");
+        let translated = pcre::translate(pattern, options.contains('x')).map_err(refuse)?;
+        // Translation leaves no literal `$`. A `\z` must not see the shortened text.
+        let has_dollar = translated.contains('$') && !translated.contains(r"\z");
+        let mut builder = RegexBuilder::new(&translated);
         builder
             .case_insensitive(options.contains('i'))
             .multi_line(options.contains('m'))
@@ -60,17 +57,17 @@ impl Pattern {
                 Ok(regex) => return Ok(Self { regex, source, options, has_dollar, bytes }),
                 Err(regex::Error::CompiledTooBig(_)) => {}
                 Err(why) => {
-                    // The lines before the last quote the respelled pattern, which nobody wrote.
+                    // The lines before the last quote the translated pattern, which nobody wrote.
                     let why = why.to_string();
                     let why = why.lines().last().unwrap_or_default();
-                    return Err(refuse(&why.trim_start_matches("error: ")));
+                    return Err(refuse(why.trim_start_matches("error: ")));
                 }
             }
         }
-        Err(refuse(&"it compiles to over 10 MiB; repeat less with {}"))
+        Err(refuse("it compiles to over 10 MiB; repeat less with {}"))
     }
 
-    /// As [`Self::new`], for an expression that names its pattern anew for each document.
+    /// Compiles an expression's pattern, or reuses it: an expression asks again for each document.
     pub fn cached(pattern: &str, options: &str) -> Result<Rc<Self>> {
         const KEPT: usize = 16;
         thread_local!(static RECENT: RefCell<Vec<Rc<Pattern>>> = RefCell::default());
@@ -78,7 +75,7 @@ impl Pattern {
             if let Some(known) = recent.iter().find(|known| known.is(pattern, options)) {
                 return Ok(known.clone());
             }
-            let compiled = Rc::new(Self::new(pattern, options)?);
+            let compiled = Rc::new(Self::compile(pattern, options, 51111)?);
             recent.truncate(KEPT - 1);
             recent.insert(0, compiled.clone());
             Ok(compiled)

@@ -1,32 +1,32 @@
-//! Respells a pattern of MongoDB's PCRE for the `regex` crate, which reads some of them differently.
+//! Translates a pattern of MongoDB's PCRE for the `regex` crate, which reads some of them differently.
 
 const HORIZONTAL_SPACE: &str =
     r"\t\x20\xA0\x{1680}\x{180E}\x{2000}-\x{200A}\x{202F}\x{205F}\x{3000}";
 const VERTICAL_SPACE: &str = r"\n-\r\x85\x{2028}\x{2029}";
 
 /// Fails with the reason if the crate would take the pattern for another.
-pub(super) fn respell(pattern: &str, has_comments: bool) -> Result<String, &'static str> {
-    let (mut respelled, mut rest, mut after_repetition) = (String::new(), pattern, false);
+pub(super) fn translate(pattern: &str, has_comments: bool) -> Result<String, &'static str> {
+    let (mut translated, mut rest, mut after_repetition) = (String::new(), pattern, false);
     while let Some(next) = take(&mut rest) {
         let mut repeats = matches!(next, '*' | '+' | '?');
         match next {
             '+' if after_repetition => return Err("possessive quantifiers are not supported"),
-            '\\' => escape(&mut rest, false, &mut respelled),
-            '[' => class(&mut rest, &mut respelled),
+            '\\' => escape(&mut rest, false, &mut translated),
+            '[' => class(&mut rest, &mut translated),
             '#' if has_comments => rest = rest.split_once('\n').map_or("", |(_, after)| after),
             // Any other brace is literal.
             '{' => {
                 repeats = rest.split_once('}').is_some_and(|(counts, _)| is_repetition(counts));
-                respelled += if repeats { "{" } else { r"\{" };
+                translated += if repeats { "{" } else { r"\{" };
                 if repeats {
-                    respelled += take_through(&mut rest, "}");
+                    translated += take_through(&mut rest, "}");
                 }
             }
-            _ => respelled.push(next),
+            _ => translated.push(next),
         }
         after_repetition = repeats;
     }
-    Ok(respelled)
+    Ok(translated)
 }
 
 fn take(rest: &mut &str) -> Option<char> {
@@ -47,62 +47,62 @@ fn is_repetition(counts: &str) -> bool {
     !least.is_empty() && least.bytes().chain(most.bytes()).all(|byte| byte.is_ascii_digit())
 }
 
-/// By its number, so that neither an operator nor the `x` option can claim it.
-fn literal(letter: char, respelled: &mut String) {
-    *respelled += &format!(r"\x{{{:X}}}", u32::from(letter));
+/// Writes a character as its code point, so that it cannot be read as an operator or as space.
+fn literal(letter: char, translated: &mut String) {
+    *translated += &format!(r"\x{{{:X}}}", u32::from(letter));
 }
 
-/// What follows a backslash. PCRE's `\d`, `\w`, `\s` and `\b` know only ASCII.
-fn escape(rest: &mut &str, in_class: bool, respelled: &mut String) {
-    let Some(letter) = take(rest) else { return respelled.push('\\') };
+/// Translates what follows a backslash. PCRE's `\d`, `\w`, `\s` and `\b` know only ASCII.
+fn escape(rest: &mut &str, in_class: bool, translated: &mut String) {
+    let Some(letter) = take(rest) else { return translated.push('\\') };
     match letter {
-        'd' => *respelled += "[0-9]",
-        'D' => *respelled += "[^0-9]",
-        'w' => *respelled += "[[:word:]]",
-        'W' => *respelled += "[[:^word:]]",
-        's' => *respelled += "[[:space:]]",
-        'S' => *respelled += "[[:^space:]]",
-        'h' => respelled.extend(["[", HORIZONTAL_SPACE, "]"]),
-        'H' => respelled.extend(["[^", HORIZONTAL_SPACE, "]"]),
-        'v' => respelled.extend(["[", VERTICAL_SPACE, "]"]),
-        'V' => respelled.extend(["[^", VERTICAL_SPACE, "]"]),
-        'b' if in_class => literal('\x08', respelled),
-        'b' => *respelled += r"(?-u:\b)",
-        'B' if !in_class => *respelled += r"(?-u:\B)",
+        'd' => *translated += "[0-9]",
+        'D' => *translated += "[^0-9]",
+        'w' => *translated += "[[:word:]]",
+        'W' => *translated += "[[:^word:]]",
+        's' => *translated += "[[:space:]]",
+        'S' => *translated += "[[:^space:]]",
+        'h' => translated.extend(["[", HORIZONTAL_SPACE, "]"]),
+        'H' => translated.extend(["[^", HORIZONTAL_SPACE, "]"]),
+        'v' => translated.extend(["[", VERTICAL_SPACE, "]"]),
+        'V' => translated.extend(["[^", VERTICAL_SPACE, "]"]),
+        'b' if in_class => literal('\x08', translated),
+        'b' => *translated += r"(?-u:\b)",
+        'B' if !in_class => *translated += r"(?-u:\B)",
         'Q' => {
             let quoted = take_through(rest, r"\E");
             let quoted = quoted.strip_suffix(r"\E").unwrap_or(quoted);
-            quoted.chars().for_each(|letter| literal(letter, respelled));
+            quoted.chars().for_each(|letter| literal(letter, translated));
         }
-        _ if !letter.is_ascii_alphanumeric() => literal(letter, respelled),
+        _ if !letter.is_ascii_alphanumeric() => literal(letter, translated),
         _ => {
-            respelled.extend(['\\', letter]);
+            translated.extend(['\\', letter]);
             if matches!(letter, 'p' | 'P' | 'x') && rest.starts_with('{') {
-                *respelled += take_through(rest, "}");
+                *translated += take_through(rest, "}");
             }
         }
     }
 }
 
-/// What follows a `[`. PCRE's classes do not nest, have no set operators, and keep their spaces.
-fn class(rest: &mut &str, respelled: &mut String) {
-    respelled.push('[');
+/// Translates a class after its `[`. PCRE's do not nest, have no set operators, and keep spaces.
+fn class(rest: &mut &str, translated: &mut String) {
+    translated.push('[');
     if rest.starts_with('^') {
-        respelled.extend(take(rest));
+        translated.extend(take(rest));
     }
     let (mut is_first, mut may_start_range) = (true, false);
     while let Some(next) = take(rest) {
         let is_range = next == '-' && may_start_range && !rest.starts_with(']');
-        let ends_range = respelled.ends_with('-');
+        let ends_range = translated.ends_with('-');
         match next {
-            ']' if !is_first => return respelled.push(']'),
-            '[' if is_named_class(rest) => respelled.extend(["[", take_through(rest, "]")]),
-            '\\' => escape(rest, true, respelled),
-            _ if is_range => respelled.push('-'),
-            _ => literal(next, respelled),
+            ']' if !is_first => return translated.push(']'),
+            '[' if is_named_class(rest) => translated.extend(["[", take_through(rest, "]")]),
+            '\\' => escape(rest, true, translated),
+            _ if is_range => translated.push('-'),
+            _ => literal(next, translated),
         }
         (is_first, may_start_range) =
-            (false, !is_range && !ends_range && !respelled.ends_with(']'));
+            (false, !is_range && !ends_range && !translated.ends_with(']'));
     }
 }
 

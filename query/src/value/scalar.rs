@@ -24,7 +24,16 @@ impl Scalar {
         }
     }
 
-    /// Whether the two have one value, in one spelling.
+    /// Applies a test to the value without cloning it. `None` if it is missing.
+    #[inline]
+    pub fn test(&self, test: impl FnOnce(&Bson) -> bool) -> Option<bool> {
+        match self {
+            Self::Boxed(value) => Some(test(value)),
+            _ => self.value().as_ref().map(test),
+        }
+    }
+
+    /// Whether the two have one value, in one representation: `1` and `1.0` differ.
     pub fn is_same(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Missing, Self::Missing) => true,

@@ -1,28 +1,26 @@
 //! `$add`, `$subtract`, `$multiply`, `$divide` and `$mod`. A null or missing argument gives null.
 
-use bson::{Bson, DateTime};
+use bson::DateTime;
 
-use super::Shortcut::Doubles;
-use super::{Arithmetic, NULL, Operator, Syntax};
-use crate::error::{Error, Result, code};
-use crate::value::{Number, Value, present, type_name};
+use super::*;
+use crate::error::code;
+use crate::expression::operator::Arithmetic;
+use crate::expression::operator::Shortcut::Doubles;
+use crate::value::{Number, type_name};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("$add", Syntax::Any, add).with(Doubles(Arithmetic::Add)),
-    Operator::new("$subtract", Syntax::Exactly(2), subtract).with(Doubles(Arithmetic::Subtract)),
-    Operator::new("$multiply", Syntax::Any, multiply).with(Doubles(Arithmetic::Multiply)),
-    Operator::new("$divide", Syntax::Exactly(2), divide).with(Doubles(Arithmetic::Divide)),
-    Operator::new("$mod", Syntax::Exactly(2), remainder),
+    Operator::new("$add", Any, add).with(Doubles(Arithmetic::Add)),
+    Operator::strict("$subtract", 2, subtract).with(Doubles(Arithmetic::Subtract)),
+    Operator::new("$multiply", Any, multiply).with(Doubles(Arithmetic::Multiply)),
+    Operator::strict("$divide", 2, divide).with(Doubles(Arithmetic::Divide)),
+    Operator::strict("$mod", 2, remainder),
 ];
 
-fn number(operator: &str, value: &Bson) -> Result<Number> {
+fn number(call: Call<'_>, value: &Bson) -> Result<Number> {
     Number::of(value).ok_or_else(|| {
-        let found = type_name(value);
-        let message = format!(
-            "{operator} cannot take a value of type {found} here; \
-             leave such documents out with $match and $type"
-        );
-        Error::invalid(code::TYPE_MISMATCH, message)
+        let problem = format!("cannot take a value of type {} here", type_name(value));
+        let remedy = "leave such documents out with $match and $type";
+        invalid!(code::TYPE_MISMATCH, "{} {problem}; {remedy}", call.name)
     })
 }
 
@@ -33,74 +31,57 @@ fn shift(date: DateTime, millis: Number) -> Result<DateTime> {
         Number::Decimal(_) => Number::Double(millis.to_double().round_ties_even()),
         _ => millis,
     };
-    let shifted = rounded.truncated().and_then(|by| date.timestamp_millis().checked_add(by));
-    shifted.map(DateTime::from_millis).ok_or_else(|| {
-        Error::invalid(code::OVERFLOW, "date overflow: the result is beyond the range of dates")
-    })
+    match rounded.truncated().and_then(|by| date.timestamp_millis().checked_add(by)) {
+        Some(shifted) => Ok(DateTime::from_millis(shifted)),
+        None => bail!(code::OVERFLOW, "date overflow: the result is beyond the range of dates"),
+    }
 }
 
-fn add(arguments: &[Value]) -> Result<Value> {
-    let (mut total, mut date) = (Number::Int(0), None);
-    for argument in arguments {
-        match (present(argument.as_ref()), date) {
+fn add(call: Call<'_>) -> Result<Value> {
+    let mut total = Number::Int(0);
+    let mut date = None;
+    for value in call.values {
+        match (present(value.as_ref()), date) {
             (None, _) => return NULL,
-            (Some(Bson::DateTime(_)), Some(_)) => {
-                return Err(Error::invalid(16612, "$add takes at most one date"));
-            }
+            (Some(Bson::DateTime(_)), Some(_)) => bail!(16612, "$add takes at most one date"),
             (Some(Bson::DateTime(start)), None) => date = Some(shift(*start, total)?),
-            (Some(value), Some(start)) => date = Some(shift(start, number("$add", value)?)?),
-            (Some(value), None) => total = total.add(number("$add", value)?),
+            (Some(value), Some(start)) => date = Some(shift(start, number(call, value)?)?),
+            (Some(value), None) => total = total.add(number(call, value)?),
         }
     }
-    Ok(Some(date.map_or_else(|| total.into(), Bson::DateTime)))
+    answer(date.map_or_else(|| total.into(), Bson::DateTime))
 }
 
-fn subtract(arguments: &[Value]) -> Result<Value> {
-    let (Some(a), Some(b)) = (present(arguments[0].as_ref()), present(arguments[1].as_ref()))
-    else {
-        return NULL;
-    };
-    Ok(Some(match (a, b) {
+fn subtract(call: Call<'_>) -> Result<Value> {
+    match (call.arg(0).or_null(), call.arg(1).or_null()) {
         (Bson::DateTime(a), Bson::DateTime(b)) => {
-            Bson::Int64(a.timestamp_millis().wrapping_sub(b.timestamp_millis()))
+            answer(a.timestamp_millis().wrapping_sub(b.timestamp_millis()))
         }
-        (Bson::DateTime(a), _) => {
-            shift(*a, Number::Int(0).subtract(number("$subtract", b)?))?.into()
-        }
-        _ => number("$subtract", a)?.subtract(number("$subtract", b)?).into(),
-    }))
+        (Bson::DateTime(a), b) => answer(shift(*a, Number::Int(0).subtract(number(call, b)?))?),
+        (a, b) => answer(number(call, a)?.subtract(number(call, b)?)),
+    }
 }
 
-fn multiply(arguments: &[Value]) -> Result<Value> {
+fn multiply(call: Call<'_>) -> Result<Value> {
     let mut product = Number::Int(1);
-    for argument in arguments {
-        let Some(value) = present(argument.as_ref()) else { return NULL };
-        product = product.multiply(number("$multiply", value)?);
+    for value in call.values {
+        let Some(value) = present(value.as_ref()) else { return NULL };
+        product = product.multiply(number(call, value)?);
     }
-    Ok(Some(product.into()))
+    answer(product)
 }
 
-fn divide(arguments: &[Value]) -> Result<Value> {
-    let (Some(a), Some(b)) = (present(arguments[0].as_ref()), present(arguments[1].as_ref()))
-    else {
-        return NULL;
-    };
-    let (a, b) = (number("$divide", a)?, number("$divide", b)?);
-    if b.is_zero() {
-        let message = "can't $divide by zero; leave such documents out with $match";
-        return Err(Error::invalid(code::BAD_VALUE, message));
-    }
-    Ok(Some(a.divide(b).into()))
+const ZERO_REMEDY: &str = "leave such documents out with $match";
+
+fn divide(call: Call<'_>) -> Result<Value> {
+    let (a, b) = (number(call, call.arg(0).or_null())?, number(call, call.arg(1).or_null())?);
+    ensure!(!b.is_zero(), code::BAD_VALUE, "can't $divide by zero; {ZERO_REMEDY}");
+    answer(a.divide(b))
 }
 
-fn remainder(arguments: &[Value]) -> Result<Value> {
-    let Some([a, b]) = super::all_present(arguments) else { return NULL };
-    let number = |value| super::number("$mod", 16611, value);
-    let (a, b) = (number(a)?, number(b)?);
-    if b.is_zero() {
-        let message = "can't $mod by zero; leave such documents out with $match";
-        let is_decimal = [a, b].iter().any(|number| matches!(number, Number::Decimal(_)));
-        return Err(Error::invalid(if is_decimal { 5733415 } else { 16610 }, message));
-    }
-    Ok(Some(a.remainder(b).into()))
+fn remainder(call: Call<'_>) -> Result<Value> {
+    let (a, b) = (call.arg(0).number(16611)?, call.arg(1).number(16611)?);
+    let code = if a.is_decimal() || b.is_decimal() { 5733415 } else { 16610 };
+    ensure!(!b.is_zero(), code, "can't $mod by zero; {ZERO_REMEDY}");
+    answer(a.remainder(b))
 }

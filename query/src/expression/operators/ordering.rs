@@ -2,89 +2,75 @@
 
 use std::cmp::Ordering;
 
-use bson::Bson;
 use sonde_model::order::compare;
 
-use super::{NULL, Operator, Syntax, all_present, array, mismatch};
-use crate::error::Result;
-use crate::expression::syntax::Named;
-use crate::expression::syntax::Need::{self, Required};
-use crate::expression::{Expr, Variables};
-use crate::value::{FieldPath, Number, Value, present, whole};
-
-const N_OF_INPUT: &[(&str, Need)] = &[("n", Required(5787906)), ("input", Required(5787907))];
-const FROM_AN_END: Syntax = Syntax::named(5787801, 5787901, N_OF_INPUT);
-const EXTREMES: Syntax = Syntax::named(5787900, 5787901, N_OF_INPUT);
+use super::*;
+use crate::value::{FieldPath, Number, whole};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("$sortArray", Syntax::Custom(parse_sort), sort),
-    Operator::new("$firstN", FROM_AN_END, |all| {
-        some("$firstN", all).map(|(items, n)| Some(items[..n].iter().cloned().collect()))
+    Operator::new("$sortArray", Custom(parse_sort), sort).strict_in(2),
+    Operator::new("$firstN", Named(FIRST_N), |call| {
+        some(call).and_then(|(all, n)| list(&all[..n]))
     }),
-    Operator::new("$lastN", FROM_AN_END, |all| {
-        let (items, n) = some("$lastN", all)?;
-        Ok(Some(items[items.len() - n..].iter().cloned().collect()))
+    Operator::new("$lastN", Named(FIRST_N), |call| {
+        some(call).and_then(|(all, n)| list(&all[all.len() - n..]))
     }),
-    Operator::new("$minN", EXTREMES, |all| extremes("$minN", all, compare)),
-    Operator::new("$maxN", EXTREMES, |all| extremes("$maxN", all, |a, b| compare(b, a))),
+    Operator::new("$minN", Named(MIN_N), |call| extremes(call, compare)),
+    Operator::new("$maxN", Named(MIN_N), |call| extremes(call, |a, b| compare(b, a))),
 ];
 
+const N_AND_INPUT: &[(&str, i32)] = &[("n", 5787906), ("input", 5787907)];
+/// The arguments of `$firstN` and `$lastN`, as expressions and as accumulators.
+pub const FIRST_N: Signature = Signature::new(5787801, 5787901).requires(N_AND_INPUT);
+/// The same for `$minN` and `$maxN`.
+pub const MIN_N: Signature = Signature::new(5787900, 5787901).requires(N_AND_INPUT);
+const SORT: Signature =
+    Signature::new(2942500, 2942501).requires(&[("input", 2942502), ("sortBy", 2942503)]);
+
 /// The array, and how many of its elements to take.
-fn some<'a>(name: &str, arguments: &'a [Value]) -> Result<(&'a [Bson], usize)> {
-    let n = arguments[0].as_ref();
-    let refuse = |code| mismatch(name, code, "a whole n above 0", n);
-    n.and_then(Number::of).ok_or_else(|| refuse(5787902))?;
-    let n = n.and_then(whole).ok_or_else(|| refuse(5787903))?;
-    let n = usize::try_from(n).ok().filter(|n| *n > 0).ok_or_else(|| refuse(5787908))?;
-    let items = array(name, 5788200, &arguments[1])?;
+fn some(call: Call<'_>) -> Result<(&[Bson], usize)> {
+    let n = call.arg(0).positive_count()?;
+    let items = call.arg(1).array(5788200)?;
     Ok((items, n.min(items.len())))
 }
 
-fn extremes(name: &str, arguments: &[Value], order: fn(&Bson, &Bson) -> Ordering) -> Result<Value> {
-    let (items, n) = some(name, arguments)?;
+fn extremes(call: Call<'_>, order: fn(&Bson, &Bson) -> Ordering) -> Result<Value> {
+    let (items, n) = some(call)?;
     let mut items: Vec<_> = items.iter().filter_map(|item| present(Some(item))).collect();
     items.sort_by(|a, b| order(a, b));
-    Ok(Some(items.into_iter().take(n).cloned().collect()))
+    list(items.into_iter().take(n))
 }
 
 /// Gives the input, and the order as a constant.
 fn parse_sort(name: &str, operand: &Bson, variables: &Variables) -> Result<Vec<Expr>> {
-    const SORT: Named = Named {
-        parameters: &[("input", Required(2942502)), ("sortBy", Required(2942503))],
-        not_object: 2942500,
-        unknown: 2942501,
-    };
-    let given = SORT.fields(name, operand)?;
-    let [input, order] = ["input", "sortBy"].map(|name| given.get(name).unwrap_or(&Bson::Null));
-    sort_keys(order)?;
-    Ok(vec![Expr::parse(input, variables)?, Expr::Constant(Some(order.clone()))])
+    let options = SORT.check(name, operand)?;
+    sort_keys(options.arg("sortBy"))?;
+    let input = Expr::parse(options.arg("input").or_null(), variables)?;
+    Ok(vec![input, Expr::Constant(options.get("sortBy").cloned())])
 }
 
-/// Paths within an element, or none for the element itself, and whether each descends.
-fn sort_keys(order: &Bson) -> Result<Vec<(Option<FieldPath>, bool)>> {
-    let refuse = |code| mismatch("sortBy", code, "1, -1, or an object of fields with those", order);
+/// Gives paths within an element, or `None` for the element itself, and whether each descends.
+fn sort_keys(order: Argument<'_>) -> Result<Vec<(Option<FieldPath>, bool)>> {
+    let refuse = |code| order.mismatch(code, "1, -1, or an object of fields with those");
     let descends = |direction: &Bson, code| match whole(direction) {
         Some(sign @ (1 | -1)) => Ok(sign < 0),
         _ => Err(refuse(code)),
     };
-    match order {
-        Bson::Document(keys) if !keys.is_empty() => {
-            let key = |(path, direction): (&String, &Bson)| {
-                let path = FieldPath::parse(path).map_err(|_| refuse(2942505))?;
-                Ok((Some(path), descends(direction, 2942505)?))
-            };
-            keys.iter().map(key).collect()
-        }
-        Bson::Document(_) => Err(refuse(2942505)),
-        _ if Number::of(order).is_some() => Ok(vec![(None, descends(order, 2942506)?)]),
+    let key = |(path, direction): (&String, &Bson)| {
+        let path = FieldPath::parse(path).map_err(|_| refuse(2942505))?;
+        Ok((Some(path), descends(direction, 2942505)?))
+    };
+    match order.or_null() {
+        Bson::Document(keys) if keys.is_empty() => Err(refuse(2942505)),
+        Bson::Document(keys) => keys.iter().map(key).collect(),
+        sign if Number::of(sign).is_some() => Ok(vec![(None, descends(sign, 2942506)?)]),
         _ => Err(refuse(2942507)),
     }
 }
 
-fn sort(arguments: &[Value]) -> Result<Value> {
-    let Some([items, order]) = all_present(arguments) else { return NULL };
-    let (items, keys) = (array("$sortArray", 2942504, items)?, sort_keys(order)?);
-    let mut sorted: Vec<&Bson> = items.iter().collect();
+fn sort(call: Call<'_>) -> Result<Value> {
+    let mut sorted = Vec::from_iter(call.arg(0).array(2942504)?);
+    let keys = sort_keys(call.arg(1))?;
     sorted.sort_by(|a, b| {
         let mut orders = keys.iter().map(|(path, descends)| {
             let order = compare(sort_key(a, path.as_ref()), sort_key(b, path.as_ref()));
@@ -92,7 +78,7 @@ fn sort(arguments: &[Value]) -> Result<Value> {
         });
         orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
     });
-    Ok(Some(sorted.into_iter().cloned().collect()))
+    list(sorted)
 }
 
 /// Unlike `$sort`, this compares an array as a whole, and enters one only by position.

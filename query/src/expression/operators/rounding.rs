@@ -1,79 +1,70 @@
 //! `$abs`, `$ceil`, `$floor`, `$round` and `$trunc`, which keep their argument's type.
 
-use super::{NULL, Operator, Syntax, all_present, answer, int, mismatch, number};
-use crate::error::{Error, Result};
+use super::math::operand;
+use super::*;
+use crate::value::Number;
 use crate::value::decimal::{self, Decimal, Rounding};
-use crate::value::{Number, Value};
-
-const ONE: Syntax = Syntax::Exactly(1);
-const TO_PLACE: Syntax = Syntax::Between(1, 2);
 
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("$abs", ONE, absolute),
-    Operator::new("$ceil", ONE, |all| integral("$ceil", all, f64::ceil, Rounding::Ceiling)),
-    Operator::new("$floor", ONE, |all| integral("$floor", all, f64::floor, Rounding::Floor)),
-    Operator::new("$round", TO_PLACE, |all| to_place("$round", all, Rounding::HalfEven)),
-    Operator::new("$trunc", TO_PLACE, |all| to_place("$trunc", all, Rounding::Down)),
+    Operator::strict("$abs", 1, absolute),
+    Operator::strict("$ceil", 1, |call| to_integer(call, f64::ceil, Rounding::Ceiling)),
+    Operator::strict("$floor", 1, |call| to_integer(call, f64::floor, Rounding::Floor)),
+    Operator::new("$round", Between(1, 2), |call| to_place(call, Rounding::HalfEven)).strict_in(1),
+    Operator::new("$trunc", Between(1, 2), |call| to_place(call, Rounding::Down)).strict_in(1),
 ];
 
-fn absolute(arguments: &[Value]) -> Result<Value> {
-    let Some([value]) = all_present(arguments) else { return NULL };
-    answer(match number("$abs", 28765, value)? {
+fn absolute(call: Call<'_>) -> Result<Value> {
+    answer(match operand(call)? {
         Number::Int(number) => Number::integer(i128::from(number).abs(), false),
-        Number::Long(i64::MIN) => return Err(mismatch("$abs", 28680, "a larger long", value)),
+        Number::Long(i64::MIN) => return Err(call.arg(0).mismatch(28680, "a larger long")),
         Number::Long(number) => Number::Long(number.abs()),
         Number::Double(number) => Number::Double(number.abs()),
         Number::Decimal(number) => Number::Decimal(dec::Context::<Decimal>::default().abs(number)),
     })
 }
 
-fn integral(
-    name: &str,
-    arguments: &[Value],
-    double: fn(f64) -> f64,
-    rounding: Rounding,
-) -> Result<Value> {
-    let Some([value]) = all_present(arguments) else { return NULL };
-    answer(match number(name, 28765, value)? {
+fn to_integer(call: Call<'_>, double: fn(f64) -> f64, rounding: Rounding) -> Result<Value> {
+    answer(match operand(call)? {
         Number::Double(number) => Number::Double(double(number)),
         Number::Decimal(number) => Number::Decimal(decimal::quantize(number, 0, rounding)),
         integer => integer,
     })
 }
 
-fn to_place(name: &str, arguments: &[Value], rounding: Rounding) -> Result<Value> {
-    let Some([value]) = all_present(arguments) else { return NULL };
-    let number = number(name, 51081, value)?;
-    let places = match arguments {
-        [_] => 0,
-        _ => {
-            let Some([_, places]) = all_present(arguments) else { return NULL };
-            let refuse = |code| mismatch(name, code, "a whole place from -20 to 100", places);
-            super::number(name, 16004, places)?.truncated().ok_or_else(|| refuse(31109))?;
-            let places = i64::from(int(name, 51082, places)?);
-            (-20..=100).contains(&places).then_some(places).ok_or_else(|| refuse(51083))?
-        }
+fn decimal_places(argument: Argument<'_>) -> Result<i64> {
+    let refuse = |code| argument.mismatch(code, "a whole place from -20 to 100");
+    argument.number(16004)?.truncated().ok_or_else(|| refuse(31109))?;
+    let places = i64::from(argument.int(51082)?);
+    if (-20..=100).contains(&places) { Ok(places) } else { Err(refuse(51083)) }
+}
+
+fn to_place(call: Call<'_>, rounding: Rounding) -> Result<Value> {
+    let number = call.arg(0).number(51081)?;
+    let places = match call.args().nth(1).map(Argument::present) {
+        None => 0,
+        Some(None) => return NULL,
+        Some(Some(places)) => decimal_places(places)?,
     };
     let quantize = |number: Decimal| {
         Some(decimal::quantize(number, places, rounding)).filter(|rounded| !rounded.is_nan())
     };
-    answer(match number {
-        Number::Decimal(number) => Number::Decimal(quantize(number).unwrap_or(number)),
+    match number {
+        Number::Decimal(number) => answer(Number::Decimal(quantize(number).unwrap_or(number))),
         Number::Double(number) => {
-            Number::Double(round_quickly(number, places, rounding).unwrap_or_else(|| {
-                quantize(decimal::from_text(format!("{number:.33e}")))
-                    .map_or(number, decimal::to_double)
+            answer(round_quickly(number, places, rounding).unwrap_or_else(|| {
+                let exact = decimal::from_text(format!("{number:.33e}"));
+                quantize(exact).map_or(number, decimal::to_double)
             }))
         }
-        integer if places >= 0 => integer,
+        integer if places >= 0 => answer(integer),
         integer => {
             let rounded = quantize(integer.to_decimal());
             let Some(rounded) = rounded.and_then(|it| decimal::to_long(it, rounding)) else {
-                return Err(Error::invalid(51080, format!("{name} of {value} overflows a long")));
+                bail!(51080, "{} of {} overflows a long", call.name, call.arg(0).or_null());
             };
-            Number::integer(rounded.into(), matches!(integer, Number::Long(_)))
+            answer(Number::integer(rounded.into(), matches!(integer, Number::Long(_))))
         }
-    })
+    }
 }
 
 /// A double is rounded by its exact decimal value. Scaling it gives the same, unless it lands so

@@ -1,20 +1,17 @@
 //! Arrays as sets. A union or an intersection comes out sorted.
 
-use bson::Bson;
 use sonde_model::order::compare;
 
-use super::{NULL, Operator, Syntax, all_present, answer, array};
-use crate::error::{Error, Result};
-use crate::value::{Value, present};
+use super::*;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("$setUnion", Syntax::Any, union),
-    Operator::new("$setIntersection", Syntax::Any, intersection),
-    Operator::new("$setDifference", Syntax::Exactly(2), difference),
-    Operator::new("$setIsSubset", Syntax::Exactly(2), is_subset),
-    Operator::new("$setEquals", Syntax::Any, equals).checked(|arguments| {
-        let refuse = || Error::invalid(17045, "$setEquals needs at least two arguments");
-        (arguments.len() >= 2).then_some(()).ok_or_else(refuse)
+    Operator::new("$setUnion", Any, union),
+    Operator::new("$setIntersection", Any, intersection),
+    Operator::strict("$setDifference", 2, difference),
+    Operator::new("$setIsSubset", Exactly(2), is_subset),
+    Operator::new("$setEquals", Any, equals).checked(|arguments| {
+        ensure!(arguments.len() >= 2, 17045, "$setEquals needs at least two arguments");
+        Ok(())
     }),
 ];
 
@@ -29,65 +26,56 @@ impl<'a> Set<'a> {
         Self(items)
     }
 
-    fn find(&self, value: &Bson) -> Option<usize> {
-        self.0.binary_search_by(|known| compare(known, value)).ok()
+    /// The member that is equal to `value`.
+    fn get(&self, value: &Bson) -> Option<&'a Bson> {
+        self.0.binary_search_by(|known| compare(known, value)).ok().map(|at| self.0[at])
     }
 
     fn has_all(&self, items: &[Bson]) -> bool {
-        items.iter().all(|item| self.find(item).is_some())
-    }
-
-    fn into_value(self) -> Result<Value> {
-        Ok(Some(self.0.into_iter().cloned().collect()))
+        items.iter().all(|item| self.get(item).is_some())
     }
 }
 
-fn union(arguments: &[Value]) -> Result<Value> {
+fn union(call: Call<'_>) -> Result<Value> {
     let mut all = Vec::new();
-    for argument in arguments {
-        let Some(items) = present(argument.as_ref()) else { return NULL };
-        all.extend(array("$setUnion", 17043, items)?);
+    for argument in call.args() {
+        let Some(items) = argument.present() else { return NULL };
+        all.extend(items.array(17043)?);
     }
-    Set::of(all).into_value()
+    list(Set::of(all).0)
 }
 
-fn intersection(arguments: &[Value]) -> Result<Value> {
-    let mut common: Option<Set<'_>> = None;
-    for argument in arguments {
-        let Some(items) = present(argument.as_ref()) else { return NULL };
-        let next = Set::of(array("$setIntersection", 17047, items)?);
+fn intersection(call: Call<'_>) -> Result<Value> {
+    let mut common: Option<Vec<&Bson>> = None;
+    for argument in call.args() {
+        let Some(items) = argument.present() else { return NULL };
+        let next = Set::of(items.array(17047)?);
         match &mut common {
-            Some(common) => common.0.retain(|item| next.find(item).is_some()),
-            None => common = Some(next),
+            Some(common) => common.retain(|item| next.get(item).is_some()),
+            None => common = Some(next.0),
         }
     }
-    common.unwrap_or(Set(Vec::new())).into_value()
+    list(common.unwrap_or_default())
 }
 
-fn difference(arguments: &[Value]) -> Result<Value> {
-    let Some([items, others]) = all_present(arguments) else { return NULL };
-    let items = array("$setDifference", 17048, items)?;
-    let (distinct, others) = (Set::of(items), Set::of(array("$setDifference", 17049, others)?));
-    let is_first = |item| distinct.find(item).is_some_and(|at| std::ptr::eq(distinct.0[at], item));
-    Ok(Some(
-        items
-            .iter()
-            .filter(|item| others.find(item).is_none() && is_first(*item))
-            .cloned()
-            .collect(),
-    ))
+fn difference(call: Call<'_>) -> Result<Value> {
+    let items = call.arg(0).array(17048)?;
+    let others = Set::of(call.arg(1).array(17049)?);
+    let distinct = Set::of(items);
+    let is_first = |item| distinct.get(item).is_some_and(|first| std::ptr::eq(first, item));
+    list(items.iter().filter(|item| others.get(item).is_none() && is_first(*item)))
 }
 
-fn is_subset(arguments: &[Value]) -> Result<Value> {
-    let items = array("$setIsSubset", 17046, &arguments[0])?;
-    answer(Set::of(array("$setIsSubset", 17042, &arguments[1])?).has_all(items))
+fn is_subset(call: Call<'_>) -> Result<Value> {
+    let items = call.arg(0).array(17046)?;
+    answer(Set::of(call.arg(1).array(17042)?).has_all(items))
 }
 
-fn equals(arguments: &[Value]) -> Result<Value> {
-    let first = array("$setEquals", 17044, &arguments[0])?;
+fn equals(call: Call<'_>) -> Result<Value> {
+    let first = call.arg(0).array(17044)?;
     let set = Set::of(first);
-    for argument in &arguments[1..] {
-        let other = array("$setEquals", 17044, argument)?;
+    for argument in call.args().skip(1) {
+        let other = argument.array(17044)?;
         if !set.has_all(other) || !Set::of(other).has_all(first) {
             return answer(false);
         }

@@ -2,75 +2,93 @@
 
 use std::cmp::Ordering;
 
-use bson::Bson;
 use sonde_model::order::compare;
 
-use super::{Operator, Syntax, answer, mismatch};
-use crate::accumulator::{Function, Moments, Percentiles, Subtotal};
-use crate::error::{Error, Result};
-use crate::expression::{Expr, Variables};
-use crate::value::{Number, Value, present};
+use super::*;
+use crate::error::code;
+use crate::value::{Moments, Number, Percentiles, Subtotal};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("$sum", Syntax::Any, |all| answer(total(all).sum())),
-    Operator::new("$avg", Syntax::Any, |all| answer(total(all).average())),
-    Operator::new("$min", Syntax::Any, |all| extreme(all, Ordering::Less)),
-    Operator::new("$max", Syntax::Any, |all| extreme(all, Ordering::Greater)),
-    Operator::new("$stdDevPop", Syntax::Any, |all| deviation(all, false)),
-    Operator::new("$stdDevSamp", Syntax::Any, |all| deviation(all, true)),
-    Operator::new("$median", Syntax::Custom(parse_percentiles), percentiles),
-    Operator::new("$percentile", Syntax::Custom(parse_percentiles), percentiles),
+    Operator::new("$sum", Any, |call| answer(total(call).sum())),
+    Operator::new("$avg", Any, |call| answer(total(call).average())),
+    Operator::new("$min", Any, |call| extreme(call, Ordering::Less)),
+    Operator::new("$max", Any, |call| extreme(call, Ordering::Greater)),
+    Operator::new("$stdDevPop", Any, |call| deviation(call, false)),
+    Operator::new("$stdDevSamp", Any, |call| deviation(call, true)),
+    Operator::new("$median", Custom(parse_percentile_call), percentiles),
+    Operator::new("$percentile", Custom(parse_percentile_call), percentiles),
 ];
 
-pub(super) fn operands(arguments: &[Value]) -> impl Iterator<Item = &Bson> {
-    let (elements, arguments) = match arguments {
-        [Some(Bson::Array(elements))] => (&elements[..], &[][..]),
-        _ => (&[][..], arguments),
-    };
-    elements.iter().chain(arguments.iter().flatten())
-}
+const MEDIAN: Signature =
+    Signature::new(7436100, 40415).requires(&[("input", 40414), ("method", 40414)]);
+const PERCENTILE: Signature =
+    Signature::new(7429703, 40415).requires(&[("input", 40414), ("method", 40414), ("p", 40414)]);
 
-fn total(arguments: &[Value]) -> Subtotal {
-    let terms = operands(arguments).map(|value| Subtotal::of(Number::of(value)));
+fn total(call: Call<'_>) -> Subtotal {
+    let terms = operands(call.values).map(|value| Subtotal::of(Number::of(value)));
     terms.fold(Subtotal::of(None), Subtotal::join)
 }
 
-fn extreme(arguments: &[Value], side: Ordering) -> Result<Value> {
-    let values = operands(arguments).filter_map(|value| present(Some(value)));
-    answer(
-        values.reduce(|best, next| if compare(next, best) == side { next } else { best }).cloned(),
-    )
+fn extreme(call: Call<'_>, side: Ordering) -> Result<Value> {
+    let values = operands(call.values).filter_map(|value| present(Some(value)));
+    let best = values.reduce(|best, next| if compare(next, best) == side { next } else { best });
+    answer(best.cloned())
 }
 
-fn deviation(arguments: &[Value], sample: bool) -> Result<Value> {
-    let numbers = operands(arguments).filter_map(Number::of).map(Number::to_double);
+fn deviation(call: Call<'_>, sample: bool) -> Result<Value> {
+    let numbers = operands(call.values).filter_map(Number::of).map(Number::to_double);
     let moments = numbers.map(|x| Moments::of(x, x)).reduce(Moments::join);
     answer(moments.and_then(|moments| moments.covariance(sample)).map(f64::sqrt))
 }
 
-/// Gives the input, and then for `$percentile` the fractions.
-fn parse_percentiles(name: &str, operand: &Bson, variables: &Variables) -> Result<Vec<Expr>> {
-    if operand.as_document().is_none() {
-        let code = if name == "$median" { 7436201 } else { 7436200 };
-        return Err(mismatch(name, code, "an object with an input and a method", operand));
+/// Parses the operand of `$median` or `$percentile` into what is asked for, and the input.
+pub fn parse_percentiles(
+    name: &str,
+    operand: &Bson,
+    variables: &Variables,
+) -> Result<(Percentiles, Expr)> {
+    let options = if name == "$median" { MEDIAN } else { PERCENTILE }.check(name, operand)?;
+    let method = options.arg("method");
+    if method.string(code::TYPE_MISMATCH)? != "approximate" {
+        return Err(method.mismatch(code::BAD_VALUE, "\"approximate\""));
     }
-    match Function::parse(name, operand, variables).transpose()? {
-        Some((Function::Percentiles(Percentiles::Median), input)) => Ok(vec![input]),
-        Some((Function::Percentiles(Percentiles::At(fractions)), input)) => {
-            Ok(vec![input, Expr::Constant(Some(fractions.into()))])
+    let wanted = match options.arg("p").given() {
+        Some(fractions) => Percentiles::At(parse_fractions(fractions, variables)?),
+        None => Percentiles::Median,
+    };
+    Ok((wanted, Expr::parse(options.arg("input").or_null(), variables)?))
+}
+
+fn parse_fractions(source: Argument<'_>, variables: &Variables) -> Result<Vec<f64>> {
+    let refuse = |code| source.malformed(code, "a constant array of numbers from 0 to 1");
+    let fraction = |item: &Bson| {
+        let fraction = Number::of(item).ok_or_else(|| refuse(7750302))?.to_double();
+        if (0.0..=1.0).contains(&fraction) { Ok(fraction) } else { Err(refuse(7750303)) }
+    };
+    match Expr::parse(source.or_null(), variables)? {
+        Expr::Constant(Some(Bson::Array(items))) if !items.is_empty() => {
+            items.iter().map(fraction).collect()
         }
-        _ => Err(Error::internal(format!("{name} is not a percentile"))),
+        Expr::Constant(_) => Err(refuse(7750301)),
+        _ => Err(refuse(7750300)),
     }
 }
 
-fn percentiles(arguments: &[Value]) -> Result<Value> {
-    let wanted = match arguments.get(1) {
-        Some(Some(Bson::Array(all))) => {
-            Percentiles::At(all.iter().filter_map(Bson::as_f64).collect())
-        }
+/// Gives the input, and then for `$percentile` the fractions.
+fn parse_percentile_call(name: &str, operand: &Bson, variables: &Variables) -> Result<Vec<Expr>> {
+    Argument::new(name, operand).object(if name == "$median" { 7436201 } else { 7436200 })?;
+    Ok(match parse_percentiles(name, operand, variables)? {
+        (Percentiles::Median, input) => vec![input],
+        (Percentiles::At(fractions), input) => vec![input, Expr::Constant(Some(fractions.into()))],
+    })
+}
+
+fn percentiles(call: Call<'_>) -> Result<Value> {
+    let wanted = match call.arg(1).or_null() {
+        Bson::Array(all) => Percentiles::At(all.iter().filter_map(Bson::as_f64).collect()),
         _ => Percentiles::Median,
     };
-    let numbers = operands(&arguments[..1]).filter_map(|value| Percentiles::number(Some(value)));
+    let numbers = operands(&call.values[..1]).filter_map(|value| Percentiles::number(Some(value)));
     let mut numbers: Vec<f64> = numbers.collect();
     numbers.sort_by(f64::total_cmp);
     answer(wanted.result(numbers.len() as u64, |at| numbers.get(at as usize).copied()))

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bson::{Bson, Document, bson};
 use sonde_model::key;
 
-use crate::value::{FieldPath, Reached};
+use crate::value::{FieldPath, Reached, elements_or_self};
 
 /// Distinct values, by their keys.
 pub(super) type Probes = BTreeMap<Vec<u8>, Bson>;
@@ -22,7 +22,7 @@ impl Equality {
         let mut probes = Probes::new();
         self.local.any(row, &mut |reached| {
             if let Reached::Field(Some(value)) | Reached::Element(value) = reached {
-                let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+                let values = elements_or_self(value);
                 probes.extend(values.iter().map(|value| (key::of(value), value.clone())));
             }
             false

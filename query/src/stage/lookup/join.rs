@@ -1,8 +1,8 @@
 //! A `$lookup` in progress.
 //!
-//! Each row asks a *question*: the values that it looks for, and those of its variables. Answers
-//! are remembered, so a pipeline that reads nothing of the row runs once. With no pipeline, one
-//! query answers the questions of many rows.
+//! Each row makes a *request*: the values that it looks for, and those of its variables. Results
+//! are cached by request, so a pipeline that reads nothing of the row runs once. With no pipeline,
+//! one subquery serves the requests of many rows.
 
 use std::collections::VecDeque;
 use std::iter::Fuse;
@@ -12,31 +12,31 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::Lookup;
 use super::equality::{Equality, Probes};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::memory::Reservation;
 use crate::stage::{Host, Row, Rows, place, take_batch};
 use crate::value::document_footprint;
 
 const BATCH_ROWS: usize = 1_000;
 const BATCH_BYTES: usize = 1 << 20;
-/// Remembered answers are dropped at this size, and a shared query that finds as much is split.
-const ANSWER_BYTES: usize = 8 << 20;
+/// Cached results are dropped at this size, and a shared query that finds as much is split.
+const CACHE_BYTES: usize = 8 << 20;
 
 pub(super) struct Join<'a> {
     lookup: &'a Lookup,
     host: &'a dyn Host,
     input: Fuse<Rows<'a>>,
-    waiting: VecDeque<(Row, Question)>,
-    /// How many waiting rows one query may answer for.
+    waiting: VecDeque<(Row, Request)>,
+    /// How many waiting rows one query may serve.
     width: usize,
-    remembers: bool,
-    answers: HashMap<Vec<u8>, Vec<Document>>,
+    caches: bool,
+    results: HashMap<Vec<u8>, Vec<Document>>,
     bytes: usize,
     reservation: Reservation,
 }
 
-struct Question {
-    /// The same for rows that get the same answer.
+struct Request {
+    /// The same for rows that get the same result.
     key: Vec<u8>,
     probes: Probes,
     variables: Document,
@@ -50,83 +50,81 @@ impl<'a> Join<'a> {
             input: input.fuse(),
             waiting: VecDeque::new(),
             width: if lookup.subquery.has_stages() { 1 } else { BATCH_ROWS },
-            remembers: !lookup.subquery.is_random(),
-            answers: HashMap::new(),
+            caches: !lookup.subquery.is_random(),
+            results: HashMap::new(),
             bytes: 0,
             reservation: host.budget().reserve("$lookup"),
         }
     }
 
-    fn ask(&mut self, rows: Result<Vec<Row>>) -> Result<()> {
+    fn enqueue(&mut self, rows: Result<Vec<Row>>) -> Result<()> {
         for row in rows? {
             let equality = self.lookup.equality.as_ref();
             let probes = equality.map(|e| e.probes(&row.document)).unwrap_or_default();
             let variables = self.lookup.bindings.values(&row.document, &|| self.host.check())?;
             // As BSON, since a pipeline can tell 1 from 1.0.
-            let mut key = variables.to_vec().map_err(|why| {
-                Error::invalid(10334, format!("a variable of $lookup cannot be encoded: {why}"))
-            })?;
+            let refuse = |why| invalid!(10334, "a variable of $lookup cannot be encoded: {why}");
+            let mut key = variables.to_vec().map_err(refuse)?;
             key.extend(probes.keys().flatten());
-            self.waiting.push_back((row, Question { key, probes, variables }));
+            self.waiting.push_back((row, Request { key, probes, variables }));
         }
         Ok(())
     }
 
     fn next_waiting(&mut self) -> Result<Option<Row>> {
-        while let Some((_, question)) = self.waiting.front() {
-            if let Some(answer) = self.answers.get(&question.key) {
-                let answer: Bson = answer.iter().cloned().collect();
-                if !self.remembers {
-                    self.forget();
+        while let Some((_, request)) = self.waiting.front() {
+            if let Some(result) = self.results.get(&request.key) {
+                let result: Bson = result.iter().cloned().collect();
+                if !self.caches {
+                    self.clear_cache();
                 }
                 return Ok(self.waiting.pop_front().map(|(mut row, _)| {
-                    place::put(&mut row.document, self.lookup.output.as_str(), answer);
+                    place::put(&mut row.document, self.lookup.output.as_str(), result);
                     row
                 }));
             }
-            if self.bytes > ANSWER_BYTES {
-                self.forget();
+            if self.bytes > CACHE_BYTES {
+                self.clear_cache();
             }
             self.fetch()?;
         }
         Ok(None)
     }
 
-    fn forget(&mut self) {
-        self.answers.clear();
+    fn clear_cache(&mut self) {
+        self.results.clear();
         self.bytes = 0;
     }
 
-    /// Answers the first waiting rows, or else narrows the next attempt.
+    /// Fetches the results for the first waiting rows. If they are too large, it narrows `width`.
     fn fetch(&mut self) -> Result<()> {
         let Lookup { equality, bindings, subquery, .. } = self.lookup;
-        let asked = self.waiting.iter().take(self.width).map(|(_, question)| question);
-        let mut questions: Vec<_> = asked.filter(|q| !self.answers.contains_key(&q.key)).collect();
-        questions.sort_unstable_by_key(|question| &question.key);
-        questions.dedup_by_key(|question| &question.key);
-        let probes = questions.iter().flat_map(|question| question.probes.values());
+        let queued = self.waiting.iter().take(self.width).map(|(_, request)| request);
+        let mut requests: Vec<_> = queued.filter(|q| !self.results.contains_key(&q.key)).collect();
+        requests.sort_unstable_by_key(|request| &request.key);
+        requests.dedup_by_key(|request| &request.key);
+        let probes = requests.iter().flat_map(|request| request.probes.values());
         let filter = equality.as_ref().map(|equality| equality.filter(probes));
-        let variables = bindings.variables(questions.first().map_or(&doc! {}, |q| &q.variables));
+        let variables = bindings.variables(requests.first().map_or(&doc! {}, |q| &q.variables));
 
-        let askers = Askers::of(&questions, equality.as_ref());
-        let mut answers = vec![Vec::new(); questions.len()];
-        let mut bytes =
-            questions.iter().map(|q| size_of::<Question>() + q.key.len()).sum::<usize>();
+        let index = RequestIndex::of(&requests, equality.as_ref());
+        let mut results = vec![Vec::new(); requests.len()];
+        let mut bytes = requests.iter().map(|q| size_of::<Request>() + q.key.len()).sum::<usize>();
         for document in subquery.run(filter, &variables, self.host)? {
             let document = document?;
-            let matched = askers.matched_by(&document);
+            let matched = index.matched_by(&document);
             bytes += matched.len() * (size_of::<Document>() + document_footprint(&document));
-            if bytes > ANSWER_BYTES && questions.len() > 1 {
+            if bytes > CACHE_BYTES && requests.len() > 1 {
                 self.width = self.width.min(self.waiting.len()).div_ceil(4);
                 return Ok(());
             }
             self.host.check()?;
             self.reservation.grow_to(self.bytes + bytes)?;
-            matched.into_iter().for_each(|at| answers[at].push(document.clone()));
+            matched.into_iter().for_each(|at| results[at].push(document.clone()));
         }
         self.bytes += bytes;
-        self.answers.extend(questions.iter().map(|question| question.key.clone()).zip(answers));
-        if !subquery.has_stages() && bytes < ANSWER_BYTES / 4 {
+        self.results.extend(requests.iter().map(|request| request.key.clone()).zip(results));
+        if !subquery.has_stages() && bytes < CACHE_BYTES / 4 {
             self.width = (self.width * 2).min(BATCH_ROWS);
         }
         Ok(())
@@ -139,7 +137,7 @@ impl Iterator for Join<'_> {
     fn next(&mut self) -> Option<Result<Row>> {
         if self.waiting.is_empty() {
             let rows = take_batch(&mut self.input, self.width, BATCH_BYTES);
-            if let Err(error) = self.ask(rows) {
+            if let Err(error) = self.enqueue(rows) {
                 return Some(Err(error));
             }
         }
@@ -147,18 +145,18 @@ impl Iterator for Join<'_> {
     }
 }
 
-/// Which of a query's questions look for each value.
-enum Askers<'a> {
+/// Which of a query's requests look for each value.
+enum RequestIndex<'a> {
     One,
     Several(&'a Equality, HashMap<&'a [u8], Vec<usize>>),
 }
 
-impl<'a> Askers<'a> {
-    fn of(questions: &[&'a Question], equality: Option<&'a Equality>) -> Self {
-        let Some(equality) = equality.filter(|_| questions.len() > 1) else { return Self::One };
+impl<'a> RequestIndex<'a> {
+    fn of(requests: &[&'a Request], equality: Option<&'a Equality>) -> Self {
+        let Some(equality) = equality.filter(|_| requests.len() > 1) else { return Self::One };
         let mut by_key = HashMap::<&[u8], Vec<usize>>::new();
-        for (at, question) in questions.iter().enumerate() {
-            question.probes.keys().for_each(|key| by_key.entry(key).or_default().push(at));
+        for (at, request) in requests.iter().enumerate() {
+            request.probes.keys().for_each(|key| by_key.entry(key).or_default().push(at));
         }
         Self::Several(equality, by_key)
     }

@@ -7,12 +7,16 @@ use bson::{Bson, Document};
 
 use super::bindings::Bindings;
 use super::subquery::Subquery;
-use super::{Host, Rows, bounds, options, place};
-use crate::error::{Error, Result, code};
+use super::{Host, Rows, bounds, place};
+use crate::error::Result;
+use crate::error::code::FAILED_TO_PARSE;
 use crate::expression::Variables;
-use crate::value::{FieldPath, FieldSet};
+use crate::value::{FieldPath, FieldSet, Signature};
 use equality::Equality;
 use join::Join;
+
+const LOOKUP: Signature =
+    Signature::STAGE.accepts(&["from", "localField", "foreignField", "let", "pipeline", "as"]);
 
 #[derive(Clone, Debug)]
 pub struct Lookup {
@@ -24,35 +28,31 @@ pub struct Lookup {
 
 impl Lookup {
     pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Self> {
-        let names = ["from", "localField", "foreignField", "let", "pipeline", "as"];
-        let [from, local, foreign, definitions, pipeline, output] =
-            options::named("$lookup", names, [code::FAILED_TO_PARSE, 40415], operand)?;
-        let refuse = |why| Err(Error::invalid(code::FAILED_TO_PARSE, format!("$lookup {why}")));
-        let text = |name: &str, code, value| {
-            let string = |value| options::string(&format!("$lookup's {name}"), code, value);
-            Option::map(value, string).transpose()
-        };
-        let from = text("from", code::FAILED_TO_PARSE, from)?;
-        let path = |name, value| text(name, code::TYPE_MISMATCH, value);
-        let equality = match (path("localField", local)?, path("foreignField", foreign)?) {
+        let options = LOOKUP.check("$lookup", operand)?;
+        let from = options.arg("from").optional_string(FAILED_TO_PARSE)?;
+        let pipeline = options.get("pipeline");
+        let path = |name| options.optional(name, "a string", Bson::as_str);
+        let equality = match (path("localField")?, path("foreignField")?) {
             (Some(local), Some(foreign)) if !local.is_empty() && !foreign.is_empty() => {
-                let (local, foreign) = (FieldPath::parse(local)?, FieldPath::parse(foreign)?);
-                Some(Equality { local, foreign })
+                Some(Equality {
+                    local: FieldPath::parse(local)?,
+                    foreign: FieldPath::parse(foreign)?,
+                })
             }
             (None, None) if pipeline.is_some() => None,
-            _ => return refuse("needs both localField and foreignField, or a pipeline"),
+            _ => bail!(
+                FAILED_TO_PARSE,
+                "$lookup needs both localField and foreignField, or a pipeline"
+            ),
         };
-        let mut bindings = match definitions {
-            None => Bindings::parse(&Document::new(), variables)?,
-            Some(_) if pipeline.is_none() => return refuse("has let but no pipeline to read it"),
-            Some(given) => {
-                let given = options::object("$lookup's let", code::TYPE_MISMATCH, given)?;
-                Bindings::parse(given, variables)?
-            }
-        };
+        if options.get("let").is_some() && pipeline.is_none() {
+            bail!(FAILED_TO_PARSE, "$lookup has let but no pipeline to read it");
+        }
+        let definitions = options.optional("let", "an object", Bson::as_document)?;
+        let mut bindings = Bindings::parse(definitions.unwrap_or(&Document::new()), variables)?;
         let subquery = Subquery::parse("$lookup", 51047, from, pipeline, &mut bindings)?;
-        let unnamed = || Error::invalid(40414, "$lookup needs \"as\", the field for its matches");
-        let output = bounds::output_path(path("as", output)?.ok_or_else(unnamed)?)?;
+        let output = options.required("as", "the field for its matches", Bson::as_str)?;
+        let output = bounds::output_path(output)?;
         Ok(Self { equality, bindings, subquery, output })
     }
 

@@ -10,10 +10,10 @@ use bson::{Bson, Document};
 pub(super) use parse::STAGES;
 
 use super::bounds;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::expression::{CancelCheck, Expr, Scope};
 use crate::value::{FieldPath, FieldSet, Value, type_name};
-use tree::{Node, Tree};
+pub(super) use tree::{Node, Tree};
 
 #[derive(Clone, Debug)]
 pub struct Reshape {
@@ -118,8 +118,7 @@ fn within<'a>(expr: &'a Expr, names: &[&str]) -> Option<Cow<'a, Expr>> {
 pub(super) fn new_root(value: Value) -> Result<Document> {
     let Some(Bson::Document(document)) = value else {
         let found = value.as_ref().map_or("missing", type_name);
-        let message = format!("a new root must be an object, not {found}; $match such rows out");
-        return Err(Error::invalid(40228, message));
+        bail!(40228, "a new root must be an object, not {found}; $match such rows out");
     };
     Ok(document)
 }

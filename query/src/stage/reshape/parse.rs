@@ -6,9 +6,10 @@ use super::tree::{Collision, Node, Tree};
 use super::{Mode, Reshape};
 use crate::error::{Error, ErrorKind, Result};
 use crate::expression::{Expr, Variables};
-use crate::stage::parse::Parser;
-use crate::stage::{Stage, bounds, options};
-use crate::value::{FieldPath, Number, is_true};
+use crate::stage::{Parser, Stage, bounds};
+use crate::value::{Argument, FieldPath, Number, Signature, is_true};
+
+const REPLACE_ROOT: Signature = Signature::new(40229, 40415).requires(&[("newRoot", 40414)]);
 
 pub(in crate::stage) const STAGES: &[(&str, Parser)] = &[
     ("$project", |operand, variables| project(operand, variables).map(Stage::Reshape)),
@@ -35,7 +36,7 @@ impl Reshape {
                 Collision::Below => 31249,
                 Collision::At => 31250,
             };
-            Error::invalid(code, format!("{path:?} overlaps another path of the stage; keep one"))
+            invalid!(code, "{path:?} overlaps another path of the stage; keep one")
         })
     }
 }
@@ -49,9 +50,9 @@ fn joined(parent: Option<&str>, name: &str) -> String {
 }
 
 fn project(operand: &Bson, variables: &Variables) -> Result<Reshape> {
-    let fields = options::object("$project", 15969, operand)?;
+    let fields = Argument::new("$project", operand).object(15969)?;
     if fields.is_empty() {
-        return Err(Error::invalid(51272, "$project needs at least one field"));
+        bail!(51272, "$project needs at least one field");
     }
     let (mut reshape, mut mode) = (Reshape::new(Mode::Include), None);
     add_projected(fields, None, &mut reshape, &mut mode, variables)?;
@@ -80,8 +81,7 @@ fn add_projected(
     for (name, source) in fields {
         let path = joined(parent, name);
         if path.ends_with(".$") {
-            let message = format!("$project cannot use the positional {path:?}; use $filter");
-            return Err(Error::invalid(31324, message));
+            bail!(31324, "$project cannot use the positional {path:?}; use $filter");
         }
         let (wanted, conflict, expr) = match (source, flag(source)) {
             (_, Some(_)) if path == "_id" => {
@@ -91,8 +91,7 @@ fn add_projected(
             (_, Some(true)) => (Mode::Include, 31253, None),
             (_, Some(false)) => (Mode::Exclude, 31254, None),
             (Bson::Document(inner), _) if inner.is_empty() => {
-                let message = format!("$project gives {path:?} an empty object; use $literal");
-                return Err(Error::invalid(51270, message));
+                bail!(51270, "$project gives {path:?} an empty object; use $literal");
             }
             (Bson::Document(inner), _)
                 if inner.len() > 1 || !inner.keys().all(|k| is_operator(k)) =>
@@ -105,11 +104,11 @@ fn add_projected(
         };
         reshape.add(&path, expr)?;
         if *mode.get_or_insert(wanted) != wanted {
-            let message = format!(
+            bail!(
+                conflict,
                 "$project cannot both exclude fields and include or compute them, as it does at \
                  {path:?}; use $set and $unset"
             );
-            return Err(Error::invalid(conflict, message));
         }
     }
     Ok(())
@@ -131,7 +130,7 @@ fn projected(call: &Document, variables: &Variables) -> Result<Expr> {
 
 fn set(operand: &Bson, variables: &Variables) -> Result<Stage> {
     let mut reshape = Reshape::new(Mode::Set);
-    add_assigned(options::object("$set", 40272, operand)?, None, &mut reshape, variables)?;
+    add_assigned(Argument::new("$set", operand).object(40272)?, None, &mut reshape, variables)?;
     Ok(Stage::Reshape(reshape))
 }
 
@@ -144,15 +143,13 @@ fn add_assigned(
     for (name, source) in fields {
         let path = joined(parent, name);
         if parent.is_some() && name.contains('.') {
-            let message = format!("{name:?} has a dot inside an object; write {path:?} instead");
-            return Err(Error::invalid(40183, message));
+            bail!(40183, "{name:?} has a dot inside an object; write {path:?} instead");
         }
         let inner = source.as_document().filter(|inner| !inner.is_empty());
         match inner.map(|inner| (inner, inner.keys().find(|key| is_operator(key)))) {
             Some((inner, None)) => add_assigned(inner, Some(&path), reshape, variables)?,
             Some((inner, Some(operator))) if inner.len() > 1 => {
-                let message = format!("{operator} must be the only field of {path:?}");
-                return Err(Error::invalid(40181, message));
+                bail!(40181, "{operator} must be the only field of {path:?}");
             }
             _ => reshape.add(&path, Some(Expr::parse(source, variables)?))?,
         }
@@ -161,12 +158,8 @@ fn add_assigned(
 }
 
 fn unset(operand: &Bson) -> Result<Reshape> {
-    let refuse = |code| {
-        Error::invalid(
-            code,
-            format!("$unset needs a field's name or an array of them, not {operand}"),
-        )
-    };
+    let wanted = "a field's name or an array of them";
+    let refuse = |code| Argument::new("$unset", operand).malformed(code, wanted);
     let names = match operand {
         Bson::String(_) => std::slice::from_ref(operand),
         Bson::Array(names) if names.is_empty() => return Err(refuse(31119)),
@@ -181,11 +174,7 @@ fn unset(operand: &Bson) -> Result<Reshape> {
 }
 
 fn replace_root(operand: &Bson, variables: &Variables) -> Result<Stage> {
-    let [root] = options::named("$replaceRoot", ["newRoot"], [40229, 40415], operand)?;
-    replace_with(
-        root.ok_or_else(|| Error::invalid(40414, "$replaceRoot needs newRoot"))?,
-        variables,
-    )
+    replace_with(REPLACE_ROOT.check("$replaceRoot", operand)?.arg("newRoot").or_null(), variables)
 }
 
 fn replace_with(operand: &Bson, variables: &Variables) -> Result<Stage> {

@@ -9,10 +9,10 @@ use crate::value::Value;
 
 /// In the order written, which is the order in which new fields are added.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Tree(IndexMap<String, Node, RandomState>);
+pub struct Tree(IndexMap<String, Node, RandomState>);
 
 #[derive(Clone, Debug)]
-pub(super) enum Node {
+pub enum Node {
     /// Included or excluded.
     Named,
     /// The position of its expression.
@@ -21,7 +21,7 @@ pub(super) enum Node {
 }
 
 /// Why a path cannot join a tree.
-pub(super) enum Collision {
+pub enum Collision {
     /// It lies below another.
     Below,
     /// It is another, or holds one.

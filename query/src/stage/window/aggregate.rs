@@ -8,13 +8,9 @@ use bson::Bson;
 use sonde_model::order::compare;
 
 use super::sliding::{Movement, joined};
-use super::{Column, ordered, value_at};
-use crate::accumulator::{By, Function, Moments, Subtotal, elements};
-use crate::error::Result;
-use crate::value::{Number, present};
-
-/// Gives a function's result for a window. Neither end of the next is earlier.
-pub(super) type Aggregate<'a> = Box<dyn FnMut(Range<usize>) -> Result<Bson> + 'a>;
+use super::{Aggregate, Column, ordered, value_at};
+use crate::accumulator::{By, Function, elements};
+use crate::value::{Moments, Number, Subtotal, present};
 
 pub(super) fn start(function: &Function, input: Column, slides: bool) -> Aggregate<'_> {
     let edge = |input: Column, end: fn(Range<usize>) -> Option<usize>| -> Aggregate<'_> {
@@ -37,7 +33,7 @@ pub(super) fn start(function: &Function, input: Column, slides: bool) -> Aggrega
         Function::Deviation { sample } => deviation(input, *sample, slides),
         Function::Push { flatten } => list(input, *flatten),
         Function::Set { flatten } => ordered::set(input, *flatten),
-        Function::Percentiles(wanted) => ordered::percentiles(&input, wanted),
+        Function::Percentiles(wanted) => ordered::percentiles(input, wanted),
         Function::Pick(pick) if matches!(pick.by, By::Rank) => Box::new(move |rows| {
             let size = pick.size.most().min(rows.len());
             let first = if pick.greatest { rows.end - size } else { rows.start };
@@ -62,19 +58,14 @@ fn narrowed(sum: Bson, slides: bool) -> Bson {
 
 /// `wins` is given how a later value compares with an earlier one.
 fn extreme<'a>(input: Column, wins: fn(Ordering) -> bool) -> Aggregate<'a> {
-    let (counted, compared) = (input.clone(), input.clone());
-    let mut best = joined(
-        move |row| present(Some(&value_at(&counted, row))).map(|_| row),
-        move |earlier, later| match (earlier, later) {
-            (Some(a), Some(b))
-                if wins(compare(&value_at(&compared, b), &value_at(&compared, a))) =>
-            {
-                later
-            }
-            _ => earlier.or(later),
-        },
-    );
-    Box::new(move |rows| Ok(best(rows).map_or(Bson::Null, |row| value_at(&input, row))))
+    let value = move |row| value_at(&input, row);
+    let (counted, compared) = (value.clone(), value.clone());
+    let better = move |earlier: Option<usize>, later| match earlier.zip(later) {
+        Some((a, b)) if wins(compare(&compared(b), &compared(a))) => later,
+        _ => earlier.or(later),
+    };
+    let mut best = joined(move |row| present(Some(&counted(row))).map(|_| row), better);
+    Box::new(move |rows| Ok(best(rows).map_or(Bson::Null, &value)))
 }
 
 fn double(value: &Bson) -> Option<f64> {
@@ -124,7 +115,7 @@ fn list<'a>(input: Column, flatten: bool) -> Aggregate<'a> {
     })
 }
 
-/// For a window that no row leaves, a group's state will do.
+/// Uses the accumulator of `$group`, which serves for a window that no row leaves.
 fn growing<'a>(function: &Function, input: Column) -> Aggregate<'a> {
     let (mut states, mut movement) = (function.states(), Movement::default());
     states.grow_to(1);

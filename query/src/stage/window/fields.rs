@@ -4,56 +4,60 @@ use std::iter::Peekable;
 use std::ops::Range;
 use std::sync::Arc;
 
-use bson::{Bson, Document};
+use bson::Bson;
 use sonde_model::key;
 
-use super::options::Options;
 use super::output::Output;
 use super::{Column, Cursor, is_within};
 use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Scope, Variables};
 use crate::memory::Reservation;
-use crate::stage::{Host, Row, Rows, Sort, Sorter, Stage, Transform, bounds};
-use crate::value::{FieldSet, Scalar, Value};
+use crate::stage::reshape::{Node, Tree};
+use crate::stage::{Host, Row, Rows, Sort, Sorter, Stage, Transform, bounds, evaluate};
+use crate::value::{FieldSet, Scalar, Signature, Value};
+
+const WINDOW_FIELDS: Signature = Signature::STAGE.accepts(&["partitionBy", "sortBy", "output"]);
 
 #[derive(Debug)]
 struct WindowFields {
     partition: Expr,
     sort: Option<Sort>,
     outputs: Vec<Output>,
+    /// Where each output goes in a row, as for `$set`.
+    tree: Tree,
 }
 
 pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Stage> {
-    let options =
-        Options::of_stage("$setWindowFields", operand, &["partitionBy", "sortBy", "output"])?;
+    let options = WINDOW_FIELDS.check("$setWindowFields", operand)?;
     let order = options.optional("sortBy", "an object", Bson::as_document)?;
     let fields = options.required("output", "an object", Bson::as_document)?;
     let order = order.filter(|order| !order.is_empty());
     let sort = order.map(|order| Sort::parse(&order.clone().into())).transpose()?;
     let partition = Expr::parse(options.get("partitionBy").unwrap_or(&Bson::Null), variables)?;
     let keys = sort.as_ref().map_or(&[][..], |sort| &sort.keys);
-    let mut outputs = Vec::<Output>::new();
-    for (name, source) in fields {
-        let mut earlier = outputs.iter().map(|output| output.path.as_str());
-        if let Some(other) = earlier.find(|other| is_within(name, other) || is_within(other, name))
-        {
-            let message = format!("$setWindowFields cannot set both {other:?} and {name:?}");
-            return Err(Error::invalid(6307900, message));
+    let mut outputs = Vec::new();
+    let mut tree = Tree::default();
+    for (at, (name, source)) in fields.iter().enumerate() {
+        let overlaps = |other: &&String| is_within(name, other) || is_within(other, name);
+        if let Some(other) = fields.keys().take(at).find(overlaps) {
+            bail!(6307900, "$setWindowFields cannot set both {other:?} and {name:?}");
         }
         outputs.push(Output::parse(name, source, keys, variables)?);
+        tree.insert(name, Node::Computed(at)).map_err(|_| Error::internal("outputs overlap"))?;
     }
-    Ok(Stage::Transform(Arc::new(WindowFields { partition, sort, outputs })))
+    Ok(Stage::Transform(Arc::new(WindowFields { partition, sort, outputs, tree })))
 }
 
 impl WindowFields {
-    fn partition_key(&self, document: &Document, host: &dyn Host) -> Result<Vec<u8>> {
-        match self.partition.evaluate(&Scope::cancellable(document, &|| host.check())?)? {
-            Some(Bson::Array(_)) => {
-                let message = "partitionBy gave an array; partition by a value or an object";
-                Err(Error::invalid(code::TYPE_MISMATCH, message))
-            }
-            value => Ok(key::of(&value.unwrap_or(Bson::Null))),
+    fn partition_key(&self, row: &Row, host: &dyn Host) -> Result<Vec<u8>> {
+        let value = evaluate(&self.partition, row, host)?;
+        if value.as_array().is_some() {
+            bail!(
+                code::TYPE_MISMATCH,
+                "partitionBy gave an array; partition by a value or an object"
+            );
         }
+        Ok(key::of(&value))
     }
 
     /// The bytes by which `sortBy` orders a row, without those that break ties.
@@ -70,7 +74,7 @@ impl WindowFields {
         host: &dyn Host,
     ) -> Result<Option<Partition<'a>>> {
         let prefix = match rows.peek() {
-            Some(Ok(first)) => self.partition_key(&first.document, host)?,
+            Some(Ok(first)) => self.partition_key(first, host)?,
             _ => return rows.next().transpose().map(|_| None),
         };
         let belongs = |row: &Result<Row>| !row.as_ref().is_ok_and(|r| !r.rank.starts_with(&prefix));
@@ -110,54 +114,49 @@ impl WindowFields {
             reservation.grow_to(bytes)?;
             cursors.push(output.start(Column::new(input), &positions, &tied)?);
         }
-        let (rows, places) = (held.into_rows(), 0..count);
-        Ok(Some(Partition { rows, places, cursors, _reservation: reservation }))
+        let rows = held.into_rows();
+        Ok(Some(Partition { rows, remaining: 0..count, cursors, _reservation: reservation }))
     }
 }
 
 struct Partition<'a> {
     rows: Rows<'a>,
-    /// Of the rows that are left.
-    places: Range<usize>,
+    /// The positions of the rows that are left.
+    remaining: Range<usize>,
     /// One for each output.
     cursors: Vec<Cursor<'a>>,
     _reservation: Reservation,
 }
 
 impl Partition<'_> {
-    fn next(&mut self, outputs: &[Output], host: &dyn Host) -> Result<Option<Row>> {
-        let (Some(at), Some(mut row)) = (self.places.next(), self.rows.next().transpose()?) else {
+    fn next(&mut self, tree: &Tree, host: &dyn Host) -> Result<Option<Row>> {
+        let (Some(at), Some(mut row)) = (self.remaining.next(), self.rows.next().transpose()?)
+        else {
             return Ok(None);
         };
         host.check()?;
-        let results =
-            self.cursors.iter_mut().map(|cursor| cursor(at)).collect::<Result<Vec<_>>>()?;
-        bounds::check(results.iter())?;
-        for (output, result) in outputs.iter().zip(results) {
-            assign(&mut row.document, output.path.as_str(), result);
-        }
+        let results = self.cursors.iter_mut().map(|cursor| cursor(at).map(Some));
+        let mut results = results.collect::<Result<Vec<_>>>()?;
+        bounds::check(results.iter().flatten())?;
+        tree.assign(&mut row.document, &mut |output| results[output].take());
         Ok(Some(row))
     }
 }
 
 impl Transform for WindowFields {
     fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Result<Rows<'a>> {
-        let mut sorter = Sorter::new(None, host.budget());
-        for row in input {
-            let row = row?;
-            let rank =
-                [self.partition_key(&row.document, host)?, self.sort_key(&row), row.rank].concat();
-            sorter.push(Row { rank, document: row.document })?;
-        }
-        let mut rows = sorter.into_rows().peekable();
+        let rank = |row: &Row| {
+            Ok([&self.partition_key(row, host)?[..], &self.sort_key(row), &row.rank].concat())
+        };
+        let mut rows = Sorter::new(None, host.budget()).sort(input, rank)?.peekable();
         let mut current: Option<Partition<'a>> = None;
         let mut next = move || {
-            if current.as_ref().is_none_or(|partition| partition.places.is_empty()) {
+            if current.as_ref().is_none_or(|partition| partition.remaining.is_empty()) {
                 // Gives back its memory before the next asks for any.
                 current = None;
                 current = self.read(&mut rows, host)?;
             }
-            current.as_mut().map_or(Ok(None), |partition| partition.next(&self.outputs, host))
+            current.as_mut().map_or(Ok(None), |partition| partition.next(&self.tree, host))
         };
         Ok(Box::new(std::iter::from_fn(move || next().transpose())))
     }
@@ -173,28 +172,5 @@ impl Transform for WindowFields {
             }
         }
         true
-    }
-}
-
-/// Sets a dotted path as `$set` does: in each element of an array, and over any other value.
-fn assign(document: &mut Document, path: &str, value: Bson) {
-    match path.split_once('.') {
-        None => drop(document.insert(path, value)),
-        Some((name, rest)) => {
-            assign_in(document.entry(name.to_owned()).or_insert(Bson::Null), rest, value)
-        }
-    }
-}
-
-fn assign_in(holder: &mut Bson, path: &str, value: Bson) {
-    match holder {
-        Bson::Document(inner) => assign(inner, path, value),
-        Bson::Array(items) => {
-            items.iter_mut().for_each(|item| assign_in(item, path, value.clone()))
-        }
-        _ => {
-            *holder = Document::new().into();
-            assign_in(holder, path, value);
-        }
     }
 }

@@ -2,28 +2,29 @@
 
 use bson::{Bson, Document, bson, doc};
 
-use super::options::Options;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::expression::Variables;
 use crate::stage::{Stage, parse_pipeline};
+use crate::value::{Options, Signature};
+
+const FILL: Signature =
+    Signature::STAGE.accepts(&["output", "sortBy", "partitionBy", "partitionByFields"]);
+const FIELD: Signature = Signature::STAGE.accepts(&["value", "method"]);
 
 pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Stage> {
-    let known = ["output", "sortBy", "partitionBy", "partitionByFields"];
-    let options = Options::of_stage("$fill", operand, &known)?;
+    let options = FILL.check("$fill", operand)?;
     let order = options.optional("sortBy", "an object", Bson::as_document)?;
     let partition = parse_partition(&options)?;
     let outputs = options.required("output", "an object", Bson::as_document)?;
     if outputs.is_empty() {
-        return Err(Error::invalid(6050203, "the output of $fill needs at least one field"));
+        bail!(6050203, "the output of $fill needs at least one field");
     }
     let (mut methods, mut values) = (Document::new(), Document::new());
     for (name, source) in outputs {
-        let refuse = |code| {
-            let usage = "a \"value\", or a \"method\" of \"locf\" or \"linear\"";
-            Error::invalid(code, format!("{name:?} in $fill needs either {usage}, not {source}"))
-        };
+        let usage = r#"a "value", or a "method" of "locf" or "linear""#;
+        let refuse = |code| invalid!(code, "{name:?} in $fill needs either {usage}, not {source}");
         source.as_document().ok_or_else(|| refuse(6050200))?;
-        let how = Options::of_stage("a field of $fill", source, &["value", "method"])?;
+        let how = FIELD.check("a field of $fill", source)?;
         let field = format!("${name}");
         match (how.optional("method", "a string", Bson::as_str)?, how.get("value")) {
             (None, None) => None,
@@ -47,13 +48,12 @@ pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Stage> {
 }
 
 fn parse_partition(options: &Options<'_>) -> Result<Bson> {
-    let is_expression = |by: &&Bson| matches!(by, Bson::String(_) | Bson::Document(_));
-    let by = options
-        .optional("partitionBy", "a string or an object", |by| Some(by).filter(is_expression))?;
-    let fields = options.partition_fields()?;
+    let expression = |by| matches!(by, &Bson::String(_) | &Bson::Document(_)).then_some(by);
+    let by = options.optional("partitionBy", "a string or an object", expression)?;
+    let fields = super::partition_fields(options)?;
     match (by, options.get("partitionByFields")) {
         (Some(_), Some(_)) => {
-            Err(Error::invalid(6050204, "$fill takes partitionBy or partitionByFields, not both"))
+            bail!(6050204, "$fill takes partitionBy or partitionByFields, not both")
         }
         (Some(by), None) => Ok(by.clone()),
         (None, _) => {

@@ -5,13 +5,13 @@ use std::ops::Range;
 use bson::Bson;
 use sonde_model::order::compare;
 
-use super::options::Options;
 use super::{Column, add_time, value_at};
-use crate::error::{Error, Result, malformed};
+use crate::error::{Result, malformed};
 use crate::expression::{Expr, Variables};
-use crate::stage::SortKey;
 use crate::value::calendar::Unit;
-use crate::value::{Number, type_name, whole};
+use crate::value::{Number, Signature, SortKey, Value, type_name, whole};
+
+const WINDOW: Signature = Signature::UNIFORM.accepts(&["documents", "range", "unit"]);
 
 /// How far one end of a window is from its row.
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +28,7 @@ enum Bound {
 enum Axis {
     Any,
     Numbers,
-    Dates,
+    Dates(Unit),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -43,42 +43,21 @@ impl Frame {
         Self { lower: Bound::Unbounded, upper: Bound::Unbounded, axis: Axis::Any };
 
     pub fn parse(source: &Bson, sort: &[SortKey], variables: &Variables) -> Result<Self> {
-        let options = Options::of_function("a window", source, &["documents", "range", "unit"])?;
+        let options = WINDOW.check("a window", source)?;
         let unit =
             options.optional("unit", "a string", Bson::as_str)?.map(Unit::parse).transpose()?;
         let (ends, axis) = match (options.get("documents"), options.get("range"), unit) {
             (None, None, None) => return Ok(Self::WHOLE),
             (Some(ends), None, None) => (ends, Axis::Any),
             (None, Some(ends), None) => (ends, Axis::Numbers),
-            (None, Some(ends), Some(_)) => (ends, Axis::Dates),
-            _ => {
-                return Err(malformed(
-                    "a window has documents, or else a range and perhaps a unit",
-                ));
-            }
+            (None, Some(ends), Some(unit)) => (ends, Axis::Dates(unit)),
+            _ => return Err(malformed("a window has documents, or a range and perhaps a unit")),
         };
         let Some([lower, upper]) = ends.as_array().map(Vec::as_slice) else {
             return Err(malformed(format!("a window's bounds are an array of two, not {ends}")));
         };
-        let bound = |source: &Bson| {
-            let offset = match Expr::parse(source, variables)? {
-                _ if source.as_str() == Some("unbounded") => return Ok((Bound::Unbounded, None)),
-                _ if source.as_str() == Some("current") => {
-                    return Ok((Bound::Rows(0), Some(0.into())));
-                }
-                Expr::Constant(Some(offset)) => offset,
-                _ => Bson::Null,
-            };
-            let (bound, kind) = match (axis, unit) {
-                (Axis::Numbers, _) => (Number::of(&offset).map(Bound::Distance), "number"),
-                (_, Some(unit)) => (whole(&offset).map(|n| Bound::Time(n, unit)), "whole number"),
-                _ => (whole(&offset).map(Bound::Rows), "whole number"),
-            };
-            let usage = format!("\"unbounded\", \"current\" or a constant {kind}");
-            let refuse = || malformed(format!("this window's bounds are {usage}, not {source}"));
-            Ok::<_, Error>((bound.ok_or_else(refuse)?, Some(offset)))
-        };
-        let ((lower, from), (upper, to)) = (bound(lower)?, bound(upper)?);
+        let (lower, from) = Bound::parse(lower, axis, variables)?;
+        let (upper, to) = Bound::parse(upper, axis, variables)?;
         let is_bounded = from.is_some() || to.is_some();
         let (code, why) = match (axis, sort) {
             _ if from.zip(to).is_some_and(|(from, to)| compare(&from, &to).is_gt()) => {
@@ -91,7 +70,7 @@ impl Frame {
             (_, [_]) => (8947401, "needs an ascending sortBy"),
             _ => (5339902, "needs a sortBy of exactly one field"),
         };
-        Err(Error::invalid(code, format!("the window {source} {why}")))
+        bail!(code, "the window {source} {why}")
     }
 
     /// Whether rows leave it. MongoDB computes those windows differently, and it shows in types.
@@ -106,16 +85,34 @@ impl Frame {
         positions: Column,
     ) -> Result<impl FnMut(usize) -> Result<Range<usize>>> {
         self.axis.check(&positions)?;
-        let (Self { lower, upper, .. }, mut rows) = (self, 0..0);
+        let mut rows = 0..0;
         Ok(move |row| {
-            rows.start = lower.locate(row, rows.start, false, count, &positions)?;
-            rows.end = upper.locate(row, rows.end, true, count, &positions)?.max(rows.start);
+            rows.start = self.lower.locate(row, rows.start, false, count, &positions)?;
+            rows.end = self.upper.locate(row, rows.end, true, count, &positions)?.max(rows.start);
             Ok(rows.clone())
         })
     }
 }
 
 impl Bound {
+    /// Gives the bound, and its offset unless it is unbounded.
+    fn parse(source: &Bson, axis: Axis, variables: &Variables) -> Result<(Self, Value)> {
+        let offset = match (source.as_str(), Expr::parse(source, variables)?) {
+            (Some("unbounded"), _) => return Ok((Self::Unbounded, None)),
+            (Some("current"), _) => return Ok((Self::Rows(0), Some(0.into()))),
+            (_, Expr::Constant(Some(offset))) => offset,
+            _ => Bson::Null,
+        };
+        let (bound, kind) = match axis {
+            Axis::Any => (whole(&offset).map(Self::Rows), "whole number"),
+            Axis::Numbers => (Number::of(&offset).map(Self::Distance), "number"),
+            Axis::Dates(unit) => (whole(&offset).map(|n| Self::Time(n, unit)), "whole number"),
+        };
+        let usage = format!("\"unbounded\", \"current\" or a constant {kind}");
+        let refuse = || malformed(format!("this window's bounds are {usage}, not {source}"));
+        Ok((bound.ok_or_else(refuse)?, Some(offset)))
+    }
+
     /// The first row inside a lower bound, or past an upper one. It is no earlier than `from`.
     fn locate(
         self,
@@ -153,15 +150,14 @@ impl Axis {
         for position in (0..positions.len()).map(|row| value_at(positions, row)) {
             let (code, wanted) = match (self, &position) {
                 (Self::Any, _) => break,
-                (Self::Dates, Bson::DateTime(_)) => continue,
-                (Self::Dates, _) => (5429513, "with a unit needs dates"),
+                (Self::Dates(_), Bson::DateTime(_)) => continue,
+                (Self::Dates(_), _) => (5429513, "with a unit needs dates"),
                 (Self::Numbers, Bson::DateTime(_)) => (5429413, "needs a unit for dates"),
                 (Self::Numbers, _) if Number::of(&position).is_some() => continue,
                 (Self::Numbers, _) => (5429414, "needs numbers"),
             };
             let met = type_name(&position);
-            let message = format!("a range window {wanted}, and the sortBy field has a {met}");
-            return Err(Error::invalid(code, message));
+            bail!(code, "a range window {wanted}, and the sortBy field has a {met}");
         }
         Ok(())
     }

@@ -5,12 +5,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use bson::Bson;
 use sonde_model::key;
 
-use super::Column;
-use super::aggregate::Aggregate;
 use super::sliding::Movement;
-use crate::accumulator::{Percentiles, Pick, elements};
+use super::{Aggregate, Column};
+use crate::accumulator::{Pick, elements};
 use crate::error::Result;
-use crate::value::Scalar;
+use crate::value::{Percentiles, Scalar};
 
 pub(super) fn set<'a>(input: Column, flatten: bool) -> Aggregate<'a> {
     let members = move |row: usize| -> Result<Vec<Bson>> {
@@ -59,12 +58,12 @@ pub(super) fn pick(input: Column, pick: &Pick) -> Aggregate<'_> {
 }
 
 /// Sorts the partition's numbers once, and then counts which of them are in the window.
-pub(super) fn percentiles<'a>(input: &Column, wanted: &'a Percentiles) -> Aggregate<'a> {
+pub(super) fn percentiles<'a>(input: Column, wanted: &'a Percentiles) -> Aggregate<'a> {
     let number = |value: &Scalar| Percentiles::number(value.value().as_ref());
     let mut sorted: Vec<f64> = input.iter().filter_map(number).collect();
     sorted.sort_unstable_by(f64::total_cmp);
     sorted.dedup();
-    let (input, mut counts) = (input.clone(), Counts::new(sorted.len()));
+    let mut counts = FenwickTree::new(sorted.len());
     let mut movement = Movement::default();
     Box::new(move |rows| {
         let (leaving, entering) = movement.to(rows);
@@ -77,14 +76,14 @@ pub(super) fn percentiles<'a>(input: &Column, wanted: &'a Percentiles) -> Aggreg
     })
 }
 
-/// A Fenwick tree: a count for each slot, which can be searched by running total.
-struct Counts {
+/// A count for each slot, which can be searched by running total.
+struct FenwickTree {
     /// Node `i`, from 1, sums as many slots as its lowest set bit, the last being slot `i - 1`.
     nodes: Vec<u64>,
     total: u64,
 }
 
-impl Counts {
+impl FenwickTree {
     fn new(slots: usize) -> Self {
         Self { nodes: vec![0; slots + 1], total: 0 }
     }

@@ -3,30 +3,33 @@
 use bson::Bson;
 
 use super::frame::Frame;
-use super::options::Options;
 use super::series::{self, Ties};
 use super::{Column, Cursor, aggregate};
-use crate::accumulator::{Function, Subtotal};
+use crate::accumulator::Function;
 use crate::error::{Error, Result, code, malformed};
 use crate::expression::{Expr, Variables};
-use crate::stage::{SortKey, bounds};
+use crate::stage::bounds;
 use crate::value::calendar::Unit;
 use crate::value::decimal::{self, Decimal};
-use crate::value::{FieldPath, Number, Scalar, whole};
+use crate::value::{Argument, FieldPath, Number, Scalar, Signature, SortKey, Subtotal, whole};
+
+/// A function, and the source of its input.
+type Parsed<'a> = Result<(Method, &'a Bson)>;
+type Parser = for<'a> fn(&'a str, &'a Bson, &Variables) -> Parsed<'a>;
 
 /// The functions that are not also accumulators.
-const NAMES: [&str; 11] = [
-    "$rank",
-    "$denseRank",
-    "$documentNumber",
-    "$shift",
-    "$derivative",
-    "$integral",
-    "$expMovingAvg",
-    "$locf",
-    "$linearFill",
-    "$covariancePop",
-    "$covarianceSamp",
+const FUNCTIONS: &[(&str, Parser)] = &[
+    ("$rank", |name, operand, _| parse_rank(name, operand, Ties::Skip)),
+    ("$denseRank", |name, operand, _| parse_rank(name, operand, Ties::Share)),
+    ("$documentNumber", |name, operand, _| parse_rank(name, operand, Ties::Ignore)),
+    ("$shift", parse_shift),
+    ("$derivative", |name, operand, _| parse_calculus(name, operand, Method::Derivative)),
+    ("$integral", |name, operand, _| parse_calculus(name, operand, Method::Integral)),
+    ("$expMovingAvg", |name, operand, _| parse_moving_average(name, operand)),
+    ("$locf", |_, input, _| Ok((Method::CarryForward, input))),
+    ("$linearFill", |_, input, _| Ok((Method::Interpolate, input))),
+    ("$covariancePop", |_, input, _| Ok((Method::Covariance { sample: false }, input))),
+    ("$covarianceSamp", |_, input, _| Ok((Method::Covariance { sample: true }, input))),
 ];
 
 #[derive(Debug)]
@@ -37,21 +40,16 @@ pub(super) struct Output {
     frame: Frame,
 }
 
+/// `Derivative` and `Integral` hold the milliseconds in their unit, if they have one.
+/// `MovingAverage` holds the weight of the newest value.
 #[derive(Debug)]
 enum Method {
     Accumulator(Function),
-    Covariance {
-        sample: bool,
-    },
-    /// With the milliseconds in its unit, if it has one.
+    Covariance { sample: bool },
     Derivative(Option<i64>),
     Integral(Option<i64>),
     Rank(Ties),
-    Shift {
-        by: i64,
-        default: Bson,
-    },
-    /// With the weight of the newest value.
+    Shift { by: i64, default: Bson },
     MovingAverage(Decimal),
     CarryForward,
     Interpolate,
@@ -69,17 +67,15 @@ impl Output {
         let mut calls =
             source.as_document().into_iter().flatten().filter(|call| call.0 != "window");
         let (Some((name, operand)), None) = (calls.next(), calls.next()) else {
-            return Err(malformed(format!(
-                "{field:?} must be one function and perhaps a window, like {{\"$avg\": \"$x\", \
-                 \"window\": {{\"documents\": [-4, 0]}}}}, not {source}"
-            )));
+            let example = r#"{"$avg": "$x", "window": {"documents": [-4, 0]}}"#;
+            let wanted = format!("one function and perhaps a window, like {example}");
+            return Err(malformed(format!("{field:?} must be {wanted}, not {source}")));
         };
         let (method, input) = parse_call(name, operand, variables)?;
         method.check(name, sort, window.is_some())?;
         let frame = window.map_or(Ok(Frame::WHOLE), |w| Frame::parse(w, sort, variables))?;
         if matches!(method, Method::Accumulator(Function::MergeObjects)) && frame.slides() {
-            let message = "the window of $mergeObjects must start at \"unbounded\"";
-            return Err(Error::invalid(5461500, message));
+            bail!(5461500, "the window of $mergeObjects must start at \"unbounded\"");
         }
         Ok(Self { path, input, method, frame })
     }
@@ -157,73 +153,55 @@ impl Method {
             }
             _ => return Ok(()),
         };
-        Err(Error::invalid(code, format!("{name} {why}")))
+        bail!(code, "{name} {why}")
     }
 }
 
 fn parse_call(name: &str, operand: &Bson, variables: &Variables) -> Result<(Method, Expr)> {
-    let is_empty = operand.as_document().is_some_and(|fields| fields.is_empty());
-    let needs_empty = |code| Error::invalid(code, format!("write {name} as {{\"{name}\": {{}}}}"));
-    let (method, input) = match name {
-        "$count" if !is_empty => return Err(needs_empty(code::FAILED_TO_PARSE)),
-        "$rank" | "$denseRank" | "$documentNumber" if !is_empty => {
-            return Err(needs_empty(5371603));
-        }
-        "$rank" => (Method::Rank(Ties::Skip), &Bson::Null),
-        "$denseRank" => (Method::Rank(Ties::Share), &Bson::Null),
-        "$documentNumber" => (Method::Rank(Ties::Ignore), &Bson::Null),
-        "$locf" => (Method::CarryForward, operand),
-        "$linearFill" => (Method::Interpolate, operand),
-        "$covariancePop" => (Method::Covariance { sample: false }, operand),
-        "$covarianceSamp" => (Method::Covariance { sample: true }, operand),
-        "$derivative" => parse_calculus(name, operand, Method::Derivative)?,
-        "$integral" => parse_calculus(name, operand, Method::Integral)?,
-        "$shift" => parse_shift(operand, variables)?,
-        "$expMovingAvg" => parse_moving_average(operand)?,
-        _ => return parse_accumulator(name, operand, variables),
-    };
-    Ok((method, Expr::parse(input, variables)?))
-}
-
-fn parse_accumulator(name: &str, operand: &Bson, variables: &Variables) -> Result<(Method, Expr)> {
-    let size = operand.as_document().and_then(|fields| fields.get("n"));
-    if let Some(size) = size.filter(|_| name.ends_with('N')) {
-        check_size(size, variables)?;
+    if let Some((_, parse)) = FUNCTIONS.iter().find(|known| known.0 == name) {
+        let (method, input) = parse(name, operand, variables)?;
+        return Ok((method, Expr::parse(input, variables)?));
+    }
+    // A window has its own codes for these mistakes, and no group to compute `n` from.
+    if name == "$count" {
+        check_empty(name, operand, code::FAILED_TO_PARSE)?;
+    } else if let Some(n) = operand.as_document().and_then(|it| it.get("n"))
+        && name.ends_with('N')
+    {
+        let constant = if let Expr::Constant(n) = Expr::parse(n, variables)? { n } else { None };
+        Argument::new(name, &constant).positive_count()?;
     }
     let Some(parsed) = Function::parse(name, operand, variables) else {
-        let known = Function::names().chain(NAMES);
+        let known = Function::names().chain(FUNCTIONS.iter().map(|known| known.0));
         return Err(Error::unsupported(code::FAILED_TO_PARSE, "window function", name, known));
     };
     parsed.map(|(function, input)| (Method::Accumulator(function), input))
 }
 
-/// A window has no group to compute `n` from, and its own codes for a bad one.
-fn check_size(source: &Bson, variables: &Variables) -> Result<()> {
-    let code = match Expr::parse(source, variables)? {
-        Expr::Constant(Some(size)) if Number::of(&size).is_some() => match whole(&size) {
-            Some(1..) => return Ok(()),
-            Some(_) => 5787908,
-            None => 5787903,
-        },
-        _ => 5787902,
-    };
-    Err(Error::invalid(code, format!("n must be a constant whole number above 0, not {source}")))
+fn check_empty(name: &str, operand: &Bson, code: i32) -> Result<()> {
+    let is_empty = operand.as_document().is_some_and(|fields| fields.is_empty());
+    ensure!(is_empty, code, "write {name} as {{\"{name}\": {{}}}}");
+    Ok(())
+}
+
+fn parse_rank<'a>(name: &str, operand: &Bson, ties: Ties) -> Parsed<'a> {
+    check_empty(name, operand, 5371603).map(|()| (Method::Rank(ties), &Bson::Null))
 }
 
 fn parse_calculus<'a>(
     name: &'a str,
     operand: &'a Bson,
     method: fn(Option<i64>) -> Method,
-) -> Result<(Method, &'a Bson)> {
-    let options = Options::of_function(name, operand, &["input", "unit"])?;
-    let refuse = || Error::invalid(5490710, format!("the unit of {name} must be a week or less"));
+) -> Parsed<'a> {
+    let options = Signature::UNIFORM.accepts(&["input", "unit"]).check(name, operand)?;
+    let refuse = || invalid!(5490710, "the unit of {name} must be a week or less");
     let unit = options.optional("unit", "a string", Bson::as_str)?;
     let unit = unit.map(|unit| Unit::parse(unit)?.millis().ok_or_else(refuse)).transpose()?;
     Ok((method(unit), options.required("input", "an expression", Some)?))
 }
 
-fn parse_shift<'a>(operand: &'a Bson, variables: &Variables) -> Result<(Method, &'a Bson)> {
-    let options = Options::of_function("$shift", operand, &["output", "by", "default"])?;
+fn parse_shift<'a>(name: &'a str, operand: &'a Bson, variables: &Variables) -> Parsed<'a> {
+    let options = Signature::UNIFORM.accepts(&["output", "by", "default"]).check(name, operand)?;
     let by = options.required("by", "a whole number", whole)?;
     let default = Expr::parse(options.get("default").unwrap_or(&Bson::Null), variables)?;
     let Expr::Constant(default) = default else {
@@ -233,12 +211,12 @@ fn parse_shift<'a>(operand: &'a Bson, variables: &Variables) -> Result<(Method, 
     Ok((method, options.required("output", "an expression", Some)?))
 }
 
-fn parse_moving_average(operand: &Bson) -> Result<(Method, &Bson)> {
-    let options = Options::of_function("$expMovingAvg", operand, &["input", "N", "alpha"])?;
+fn parse_moving_average<'a>(name: &'a str, operand: &'a Bson) -> Parsed<'a> {
+    let options = Signature::UNIFORM.accepts(&["input", "N", "alpha"]).check(name, operand)?;
     let span = options.optional("N", "a whole number above 0", |n| whole(n).filter(|&n| n > 0))?;
     let is_fraction = |alpha: &Number| alpha.to_double() > 0.0 && alpha.to_double() < 1.0;
-    let alpha =
-        options.optional("alpha", "between 0 and 1", |a| Number::of(a).filter(is_fraction))?;
+    let alpha = options
+        .optional("alpha", "a number between 0 and 1", |a| Number::of(a).filter(is_fraction))?;
     let alpha = match (span, alpha) {
         (Some(span), None) => Decimal::from(2) / (Decimal::from(span) + Decimal::from(1)),
         (None, Some(Number::Decimal(alpha))) => alpha,

@@ -3,13 +3,12 @@
 use bson::Bson;
 use sonde_model::order::compare;
 
-use super::aggregate::Aggregate;
 use super::sliding::joined;
-use super::{Column, Cursor, value_at};
-use crate::accumulator::Subtotal;
-use crate::error::{Error, Result, code};
+use super::{Aggregate, Column, Cursor, value_at};
+use crate::error::Result;
+use crate::error::code::TYPE_MISMATCH;
 use crate::value::decimal::Decimal;
-use crate::value::{Number, present, type_name};
+use crate::value::{Argument, Number, Subtotal, present};
 
 /// How rows that sort alike are numbered.
 #[derive(Clone, Copy, Debug)]
@@ -64,33 +63,26 @@ fn coordinate(value: &Bson) -> Option<Number> {
     value.as_datetime().map(|date| Number::Long(date.timestamp_millis())).or(Number::of(value))
 }
 
-fn refuse(code: i32, needs: &str, value: &Bson) -> Error {
-    Error::invalid(code, format!("{needs}, but met a {}", type_name(value)))
-}
-
 pub(super) fn interpolate<'a>(input: Column, positions: Column) -> Result<Cursor<'a>> {
+    let mut previous: Option<Bson> = None;
     for row in 0..input.len() {
         let (value, position) = (value_at(&input, row), value_at(&positions, row));
-        let before = row.checked_sub(1).map(|before| value_at(&positions, before));
-        let is_date = position.as_datetime().is_some();
-        if present(Some(&value)).is_some() && Number::of(&value).is_none() {
-            return Err(refuse(
-                code::TYPE_MISMATCH,
-                "a linear fill needs numbers or nulls",
-                &value,
-            ));
-        } else if coordinate(&position).is_none()
-            || before.as_ref().is_some_and(|before| before.as_datetime().is_some() != is_date)
-        {
-            let needs = "a linear fill needs a sortBy field of only numbers or only dates";
-            return Err(refuse(code::TYPE_MISMATCH, needs, &position));
-        } else if before.is_some_and(|before| compare(&before, &position).is_eq()) {
-            let message = format!(
-                "a linear fill needs distinct sortBy values, but {position} repeats; partition by \
-                 device, or group first"
-            );
-            return Err(Error::invalid(6050106, message));
+        if let Some(value) = Argument::new("a linear fill", &value).present() {
+            value.read(TYPE_MISMATCH, "numbers or nulls", Number::of)?;
         }
+        let is_date = |position: &Bson| position.as_datetime().is_some();
+        let is_alike = previous.as_ref().is_none_or(|it| is_date(it) == is_date(&position));
+        let wanted = "a sortBy field of only numbers or only dates";
+        Argument::new("a linear fill", &position)
+            .read(TYPE_MISMATCH, wanted, |it| coordinate(it).filter(|_| is_alike))?;
+        if previous.is_some_and(|previous| compare(&previous, &position).is_eq()) {
+            let remedy = "partition by device, or group first";
+            bail!(
+                6050106,
+                "a linear fill needs distinct sortBy values, but {position} repeats; {remedy}"
+            );
+        }
+        previous = Some(position);
     }
     let (mut last, mut ahead) = (None, 0);
     Ok(Box::new(move |row| {
@@ -111,21 +103,25 @@ pub(super) fn interpolate<'a>(input: Column, positions: Column) -> Result<Cursor
     }))
 }
 
+/// Reads a row's `sortBy` value, which must be a date if there is a unit and a number otherwise.
+fn position(function: &str, x: &Bson, unit: Option<i64>, codes: [i32; 3]) -> Result<Number> {
+    let [not_date, no_unit, not_number] = codes;
+    let position = Argument::new(function, x).named("sortBy field");
+    match (unit, x.as_datetime()) {
+        (Some(_), None) => Err(position.mismatch(not_date, "dates, as there is a unit")),
+        (None, Some(_)) => Err(position.mismatch(no_unit, "numbers, as there is no unit")),
+        _ => position.read(not_number, "numbers", coordinate),
+    }
+}
+
 /// The slope from a window's first row to its last.
 pub(super) fn derivative<'a>(input: Column, positions: Column, unit: Option<i64>) -> Aggregate<'a> {
     let point = move |row| {
         let (x, y) = (value_at(&positions, row), value_at(&input, row));
-        let (code, needs) = match (unit, x.as_datetime(), coordinate(&x)) {
-            (Some(_), Some(_), Some(along)) | (None, None, Some(along)) => {
-                let code = if present(Some(&y)).is_none() { 5624903 } else { code::TYPE_MISMATCH };
-                let needs = "$derivative needs numbers or dates as its input";
-                return Ok((along, coordinate(&y).ok_or_else(|| refuse(code, needs, &y))?));
-            }
-            (Some(_), ..) => (5624900, "$derivative with a unit needs to sort by dates"),
-            (None, Some(_), _) => (5624901, "$derivative needs a unit to sort by dates"),
-            (None, None, None) => (5624902, "$derivative needs to sort by numbers"),
-        };
-        Err(refuse(code, needs, &x))
+        let along = position("$derivative", &x, unit, [5624900, 5624901, 5624902])?;
+        let code = if present(Some(&y)).is_none() { 5624903 } else { TYPE_MISMATCH };
+        let input = Argument::new("$derivative", &y).named("input");
+        input.read(code, "numbers or dates", coordinate).map(|height| (along, height))
     };
     Box::new(move |rows| {
         if rows.is_empty() {
@@ -150,19 +146,13 @@ pub(super) fn integral<'a>(
     let count = input.len();
     let point = move |row| {
         let (x, y) = (value_at(&positions, row), value_at(&input, row));
-        let along = coordinate(&x)
-            .ok_or_else(|| refuse(5423900, "$integral needs to sort by numbers or dates", &x))?;
-        let height = Number::of(&y)
-            .ok_or_else(|| refuse(5423900, "$integral needs numbers as its input", &y))?;
-        match (unit, x.as_datetime()) {
-            (Some(_), None) => {
-                Err(refuse(5423901, "$integral with a unit needs to sort by dates", &x))
-            }
-            (None, Some(_)) => {
-                Err(refuse(5423902, "$integral with no unit needs to sort by numbers", &x))
-            }
-            _ => Ok((along, height)),
-        }
+        Argument::new("the sortBy field of $integral", &x).read(
+            5423900,
+            "numbers or dates",
+            coordinate,
+        )?;
+        let height = Argument::new("the input of $integral", &y).number(5423900)?;
+        position("$integral", &x, unit, [5423901, 5423902, 5423900]).map(|along| (along, height))
     };
     (0..count).try_for_each(|row| point(row).map(drop))?;
     let area = move |row| {

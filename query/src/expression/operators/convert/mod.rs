@@ -2,73 +2,59 @@
 
 pub(super) mod text;
 
+use bson::DateTime;
 use bson::oid::ObjectId;
-use bson::{Bson, DateTime};
 
-use super::date::{self, millis};
-use super::{Argument, NULL, Operator, Syntax, all_present, answer, constant, lazy, mismatch};
-use crate::error::{Error, ErrorKind, Result, code};
-use crate::expression::syntax::Need::{OrNull, Required, Trailing};
+use super::*;
+use crate::error::{Error, ErrorKind, code};
 use crate::value::calendar::Zone;
 use crate::value::decimal::{self, Decimal};
-use crate::value::{Number, TYPES, Value, is_true, present, type_name, whole};
-
-const ONE: Syntax = Syntax::Exactly(1);
-const CONVERT: Syntax = Syntax::named(
-    code::FAILED_TO_PARSE,
-    code::FAILED_TO_PARSE,
-    &[
-        ("input", Required(code::FAILED_TO_PARSE)),
-        ("to", Required(code::FAILED_TO_PARSE)),
-        ("onNull", OrNull),
-        ("onError", Trailing),
-    ],
-);
-
-macro_rules! shorthand {
-    ($name:literal, $to:literal) => {
-        Operator::new($name, ONE, |all| match all_present(all) {
-            Some([value]) => convert(value, $to).map(Some),
-            None => NULL,
-        })
-    };
-}
+use crate::value::{Number, find_type, is_true, type_name};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("$type", ONE, |all| answer(all[0].as_ref().map_or("missing", type_name))),
-    Operator::new("$isNumber", ONE, |all| answer(all[0].as_ref().and_then(Number::of).is_some())),
-    lazy!("$convert", CONVERT, convert_or)
+    Operator::new("$type", Exactly(1), |call| {
+        answer(call.arg(0).value.map_or("missing", type_name))
+    }),
+    Operator::new("$isNumber", Exactly(1), |call| {
+        answer(Number::of(call.arg(0).or_null()).is_some())
+    }),
+    Operator::short_circuit("$convert", Named(CONVERT), convert_or)
         .checked(|all| constant(&all[1]).map(target).transpose().map(drop)),
-    shorthand!("$toBool", "bool"),
-    shorthand!("$toInt", "int"),
-    shorthand!("$toLong", "long"),
-    shorthand!("$toDouble", "double"),
-    shorthand!("$toDecimal", "decimal"),
-    shorthand!("$toString", "string"),
-    shorthand!("$toArray", "array"),
-    shorthand!("$toObject", "object"),
-    shorthand!("$toDate", "date"),
-    shorthand!("$toObjectId", "objectId"),
+    Operator::strict("$toBool", 1, |call| shorthand(call, "bool")),
+    Operator::strict("$toInt", 1, |call| shorthand(call, "int")),
+    Operator::strict("$toLong", 1, |call| shorthand(call, "long")),
+    Operator::strict("$toDouble", 1, |call| shorthand(call, "double")),
+    Operator::strict("$toDecimal", 1, |call| shorthand(call, "decimal")),
+    Operator::strict("$toString", 1, |call| shorthand(call, "string")),
+    Operator::strict("$toArray", 1, |call| shorthand(call, "array")),
+    Operator::strict("$toObject", 1, |call| shorthand(call, "object")),
+    Operator::strict("$toDate", 1, |call| shorthand(call, "date")),
+    Operator::strict("$toObjectId", 1, |call| shorthand(call, "objectId")),
 ];
 
-/// The name of the type that a name or a number stands for.
-fn target(to: &Bson) -> Result<&'static str> {
-    let to = to.as_document().and_then(|fields| fields.get("type")).unwrap_or(to);
-    let is = |(name, number): &&(&str, u8)| {
-        to.as_str() == Some(name) || whole(to) == Some((*number as i8).into())
-    };
-    let code = if to.as_str().is_some() { code::BAD_VALUE } else { code::FAILED_TO_PARSE };
-    let refuse = || mismatch("$convert", code, "a type such as \"double\" or \"string\"", to);
-    TYPES.iter().find(is).map(|known| known.0).ok_or_else(refuse)
+const CONVERT: Signature = Signature::UNIFORM
+    .requires(&[("input", code::FAILED_TO_PARSE), ("to", code::FAILED_TO_PARSE)])
+    .accepts(&["onNull", "onError"]);
+
+fn shorthand(call: Call<'_>, to: &str) -> Result<Value> {
+    convert(call.arg(0).or_null(), to).map(Some)
 }
 
-fn convert_or(count: usize, argument: Argument<'_>) -> Result<Value> {
-    let (to, input) = (argument(1)?, argument(0)?);
+/// The name of the type that the `to` of `$convert` stands for.
+fn target(to: &Bson) -> Result<&'static str> {
+    let to = to.as_document().and_then(|fields| fields.get("type")).unwrap_or(to);
+    let code = if to.as_str().is_some() { code::BAD_VALUE } else { code::FAILED_TO_PARSE };
+    let wanted = "a type such as \"double\" or \"string\"";
+    Argument::new("$convert", to).read(code, wanted, find_type).map(|(name, _)| name)
+}
+
+fn convert_or(count: usize, evaluate: Evaluate<'_>) -> Result<Value> {
+    let (to, input) = (evaluate(1)?, evaluate(0)?);
     let to = present(to.as_ref()).map(target).transpose()?;
-    let Some(input) = present(input.as_ref()) else { return argument(2) };
+    let Some(input) = present(input.as_ref()) else { return evaluate(2) };
     let Some(to) = to else { return NULL };
     match convert(input, to) {
-        Err(error) if count > 3 && error.code() == code::CONVERSION_FAILURE => argument(3),
+        Err(error) if count > 3 && error.code() == code::CONVERSION_FAILURE => evaluate(3),
         result => result.map(Some),
     }
 }
@@ -77,12 +63,12 @@ fn convert(value: &Bson, to: &str) -> Result<Bson> {
     let converted = match (to, value) {
         _ if to == type_name(value) => Some(value.clone()),
         ("bool", _) => Some(is_true(Some(value)).into()),
-        ("string", _) => text::exactly(value)?.map(Bson::String),
+        ("string", _) => text::to_text(value)?.map(Bson::String),
         ("date", Bson::String(text)) => Some(date::parse::read(text, None, &Zone::UTC)?.into()),
         ("date", Bson::Int32(_)) => None,
         ("date", _) => {
             let number = Number::of(value).and_then(Number::truncated);
-            number.or_else(|| millis(to, 0, value).ok()).map(|at| DateTime::from_millis(at).into())
+            number.or_else(|| date::to_millis(value)).map(|at| DateTime::from_millis(at).into())
         }
         ("objectId", Bson::String(text)) => ObjectId::parse_str(text).ok().map(Bson::ObjectId),
         ("int" | "long" | "double" | "decimal", _) => to_number(value, to),
@@ -97,7 +83,8 @@ fn convert(value: &Bson, to: &str) -> Result<Bson> {
     };
     converted.ok_or_else(|| {
         let subject = format!("with no onError in $convert, a conversion to {to}");
-        mismatch(&subject, code::CONVERSION_FAILURE, "a value that fits that type", value)
+        Argument::new(&subject, value)
+            .mismatch(code::CONVERSION_FAILURE, "a value that fits that type")
     })
 }
 

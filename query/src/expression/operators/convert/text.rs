@@ -1,4 +1,4 @@
-//! Values as text, spelled as MongoDB spells them.
+//! Values as text, in the notation that MongoDB uses.
 
 use std::borrow::Cow;
 
@@ -6,13 +6,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bson::Bson;
 
 use super::super::date::format::iso;
-use super::super::mismatch;
-use crate::error::{Error, Result, code};
+use crate::error::{Result, code};
 use crate::expression::limit::Gauge;
-use crate::value::{Number, Value, present};
+use crate::value::{Argument, Number, present};
 
-/// As `$toString` writes a value. `None` if it cannot.
-pub(super) fn exactly(value: &Bson) -> Result<Option<String>> {
+/// Writes a value as `$toString` does. `None` if its type has no text.
+pub(super) fn to_text(value: &Bson) -> Result<Option<String>> {
     Ok(Some(match value {
         Bson::String(text) | Bson::Symbol(text) | Bson::JavaScriptCode(text) => text.clone(),
         Bson::Double(number) if number.is_nan() => "NaN".into(),
@@ -25,7 +24,7 @@ pub(super) fn exactly(value: &Bson) -> Result<Option<String>> {
         Bson::Boolean(flag) => flag.to_string(),
         Bson::ObjectId(id) => id.to_hex(),
         Bson::DateTime(date) => iso(date.timestamp_millis())
-            .map_err(|error| Error::invalid(code::CONVERSION_FAILURE, error.to_string()))?,
+            .map_err(|error| invalid!(code::CONVERSION_FAILURE, "{error}"))?,
         Bson::Timestamp(stamp) => format!("Timestamp({}, {})", stamp.time, stamp.increment),
         Bson::RegularExpression(regex) => format!("/{}/{}", regex.pattern, regex.options),
         Bson::Binary(binary) => match binary.to_uuid() {
@@ -39,20 +38,21 @@ pub(super) fn exactly(value: &Bson) -> Result<Option<String>> {
     }))
 }
 
-/// As string operators such as `$toUpper` take a value: null is empty, and a double has 6 digits.
-pub fn loosely(value: &Value) -> Result<Cow<'_, str>> {
-    Ok(Cow::Owned(match present(value.as_ref()) {
+/// Converts an argument of a string operator such as `$toUpper`: null is empty, and a double has
+/// 6 digits.
+pub fn coerce(argument: Argument<'_>) -> Result<Cow<'_, str>> {
+    Ok(Cow::Owned(match present(argument.value) {
         None => String::new(),
         Some(Bson::String(text) | Bson::Symbol(text)) => return Ok(text.into()),
         Some(Bson::Double(number)) if number.is_finite() => general(&format!("{number:.5e}"), 6),
         Some(Bson::Double(number)) => number.to_string().to_ascii_lowercase(),
         Some(Bson::DateTime(date)) => iso(date.timestamp_millis())?,
-        Some(value) if Number::of(value).is_some() => exactly(value)?.unwrap_or_default(),
-        other => return Err(mismatch("a string operator", 16007, "a string", other)),
+        Some(value) if Number::of(value).is_some() => to_text(value)?.unwrap_or_default(),
+        _ => return Err(argument.mismatch(16007, "a string")),
     }))
 }
 
-/// Respells Rust's scientific notation as C's `%g`, which uses an exponent from `limit` up.
+/// Rewrites Rust's scientific notation as C's `%g`, which uses an exponent from `limit` up.
 fn general(scientific: &str, limit: i32) -> String {
     let (digits, exponent) = scientific.split_once('e').unwrap_or((scientific, "0"));
     let exponent: i32 = exponent.parse().unwrap_or(0);
@@ -76,9 +76,9 @@ fn json(value: &Bson) -> Result<Option<String>> {
             };
             join(fields.iter().map(field).collect(), '{', '}')
         }
-        Bson::Boolean(_) => exactly(value),
-        _ if Number::of(value).is_some_and(|it| it.to_decimal().is_finite()) => exactly(value),
-        _ => Ok(exactly(value)?.as_deref().map(quoted)),
+        Bson::Boolean(_) => to_text(value),
+        _ if Number::of(value).is_some_and(|it| it.to_decimal().is_finite()) => to_text(value),
+        _ => Ok(to_text(value)?.as_deref().map(quoted)),
     }
 }
 

@@ -45,8 +45,8 @@ pub(super) struct Fields {
 }
 
 impl Fields {
-    /// For a guessed format. One without a day means the first of the month.
-    pub fn loose(format: &str) -> Self {
+    /// Starts on a guessed format. A format without a day means the first of the month.
+    pub fn lenient(format: &str) -> Self {
         Self { is_guess: true, day: (!format.contains("%d")).then_some(1), ..Self::default() }
     }
 

@@ -1,22 +1,16 @@
 //! `$dateToString`, and the formats that it shares with `$dateFromString`.
 
-use super::super::{Argument, NULL, Operator, Syntax, answer, constant, is_null, lazy, string};
-use super::{check_zone, millis, zone};
-use crate::error::{Error, Result};
-use crate::expression::Expr;
-use crate::expression::syntax::Need::{Optional, OrNull, Required};
-use crate::value::calendar::{Unit, Zone};
+use super::*;
 use crate::value::civil::{Civil, MINUTE};
-use crate::value::{Value, present};
 
 pub const OPERATORS: &[Operator] =
-    &[lazy!("$dateToString", SYNTAX, to_string).checked(check).still_if(holds_still)];
+    &[Operator::short_circuit("$dateToString", Named(TO_STRING), to_string)
+        .checked(check)
+        .constant_if(is_constant)];
 
-const SYNTAX: Syntax = Syntax::named(
-    18629,
-    18534,
-    &[("date", Required(18628)), ("format", Optional), ("timezone", Optional), ("onNull", OrNull)],
-);
+const TO_STRING: Signature = Signature::new(18629, 18534)
+    .requires(&[("date", 18628)])
+    .accepts(&["format", "timezone", "onNull"]);
 
 const ISO_UTC: &str = "%Y-%m-%dT%H:%M:%S.%LZ";
 const ISO_LOCAL: &str = "%Y-%m-%dT%H:%M:%S.%L";
@@ -52,26 +46,33 @@ pub(super) fn pieces(format: &str) -> impl Iterator<Item = Piece> {
     })
 }
 
-pub(super) fn check_format(format: &str, specifiers: &str) -> Result<()> {
-    pieces(format).try_for_each(|piece| match piece {
-        Piece::Specifier(None) => Err(Error::invalid(18535, "a date format ends in %; write %%")),
-        Piece::Specifier(Some(letter)) if !specifiers.contains(letter) => {
-            let message = format!("a date format has %{letter}; follow % with one of {specifiers}");
-            Err(Error::invalid(18536, message))
+/// Reads the `format` argument, in which only `specifiers` may follow a `%`. `None` if it is null.
+pub(super) fn read_format<'a>(
+    value: Option<&'a Bson>,
+    not_string: i32,
+    specifiers: &str,
+) -> Result<Option<&'a str>> {
+    let format = Argument::new("format", value).nullable_string(not_string)?;
+    for piece in pieces(format.unwrap_or_default()) {
+        match piece {
+            Piece::Specifier(None) => bail!(18535, "a date format ends in %; write %%"),
+            Piece::Specifier(Some(letter)) if !specifiers.contains(letter) => {
+                bail!(18536, "a date format has %{letter}; follow % with one of {specifiers}")
+            }
+            _ => {}
         }
-        _ => Ok(()),
-    })
+    }
+    Ok(format)
 }
 
 fn check(arguments: &[Expr]) -> Result<()> {
     check_zone(&arguments[2])?;
-    let format = constant(&arguments[1]).map(|format| string("format", 18533, format));
-    format.map_or(Ok(()), |format| check_format(format?, SPECIFIERS))
+    read_format(constant(&arguments[1]), 18533, SPECIFIERS).map(drop)
 }
 
 /// The text changes no more often than its finest specifier.
-fn holds_still(arguments: &[Value], first: i64, last: i64) -> Option<bool> {
-    let format = arguments[1].as_ref().map_or(Some(ISO_UTC), |format| format.as_str())?;
+fn is_constant(call: Call<'_>, first: i64, last: i64) -> Option<bool> {
+    let format = call.arg(1).value.map_or(Some(ISO_UTC), Bson::as_str)?;
     let units = pieces(format).map(|piece| match piece {
         Piece::Literal(_) | Piece::Specifier(Some('Y' | 'z' | 'Z' | '%')) => Unit::Year,
         Piece::Specifier(Some('m' | 'b' | 'B')) => Unit::Month,
@@ -81,22 +82,21 @@ fn holds_still(arguments: &[Value], first: i64, last: i64) -> Option<bool> {
         Piece::Specifier(Some('S')) => Unit::Second,
         Piece::Specifier(_) => Unit::Millisecond,
     });
-    Some(zone(&arguments[2]).ok()??.stays_within(first, last, units.min().unwrap_or(Unit::Year)))
+    let finest = units.min().unwrap_or(Unit::Year);
+    Some(zone(call.arg(2).value).ok()??.stays_within(first, last, finest))
 }
 
-fn to_string(_: usize, argument: Argument<'_>) -> Result<Value> {
-    let (date, given) = (argument(0)?, argument(1)?);
-    let format =
-        present(given.as_ref()).map(|format| string("format", 18533, format)).transpose()?;
-    format.map(|format| check_format(format, SPECIFIERS)).transpose()?;
-    let zone = zone(&argument(2)?)?;
-    let Some(date) = present(date.as_ref()) else { return argument(3) };
-    let (Some(zone), false) = (zone, is_null(&given)) else { return NULL };
+fn to_string(_: usize, evaluate: Evaluate<'_>) -> Result<Value> {
+    let (date, given) = (evaluate(0)?, evaluate(1)?);
+    let format = read_format(given.as_ref(), 18533, SPECIFIERS)?;
+    let zone = zone(evaluate(2)?.as_ref())?;
+    let Some(date) = Argument::new("$dateToString", &date).present() else { return evaluate(3) };
+    let (Some(zone), false) = (zone, given.is_some() && format.is_none()) else { return NULL };
     let default = if matches!(zone, Zone::Fixed(0)) { ISO_UTC } else { ISO_LOCAL };
-    answer(write(millis("$dateToString", 16006, date)?, format.unwrap_or(default), &zone)?)
+    answer(write(millis(date, 16006)?, format.unwrap_or(default), &zone)?)
 }
 
-/// As a date is converted to a string.
+/// Writes a date as `$toString` does.
 pub fn iso(date: i64) -> Result<String> {
     write(date, ISO_UTC, &Zone::UTC)
 }
@@ -120,8 +120,7 @@ fn write(date: i64, format: &str, zone: &Zone) -> Result<String> {
             Piece::Specifier(letter) => match letter.and_then(|letter| digits(letter, &at)) {
                 Some((number @ 0..=9_999, width)) => text += &format!("{number:0width$}"),
                 Some((year, _)) => {
-                    let message = format!("only years from 0 to 9999 can be written, not {year}");
-                    return Err(Error::invalid(18537, message));
+                    bail!(18537, "only years from 0 to 9999 can be written, not {year}")
                 }
                 None => text.push('%'),
             },

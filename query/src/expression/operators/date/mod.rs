@@ -7,104 +7,83 @@ pub(super) mod format;
 pub(super) mod parse;
 pub(super) mod parts;
 
-use bson::{Bson, DateTime};
+use bson::DateTime;
 
-use super::{NULL, Operator, Syntax};
-use super::{all_present, answer, constant, is_null, mismatch, string};
-use crate::error::{Error, Result};
-use crate::expression::Expr;
-use crate::expression::syntax::Need::{Optional, Required};
+use super::*;
+use crate::expression::operator::Eager;
 use crate::value::calendar::{Unit, Weekday, Zone};
-use crate::value::{Value, whole};
+use crate::value::whole;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("$dateTrunc", TRUNCATE, truncate)
+    Operator::new("$dateTrunc", Named(TRUNCATE), truncate)
+        .strict_in(2)
         .checked(check_truncation)
-        .still_if(|all, first, last| is_level(truncate, all, first, last)),
-    Operator::new("$dateAdd", ADD, |all| add("$dateAdd", all, 1)).checked(check_addition),
-    Operator::new("$dateSubtract", ADD, |all| add("$dateSubtract", all, -1))
+        .constant_if(|call, first, last| is_level(truncate, call, first, last)),
+    Operator::new("$dateAdd", Named(ADD), |call| add(call, 1)).strict_in(3).checked(check_addition),
+    Operator::new("$dateSubtract", Named(ADD), |call| add(call, -1))
+        .strict_in(3)
         .checked(check_addition),
-    Operator::new("$dateDiff", DIFFERENCE, difference)
+    Operator::new("$dateDiff", Named(DIFFERENCE), difference)
+        .strict_in(3)
         .checked(|all| check_options(&all[2], &all[3]))
-        .still_if(|all, first, last| is_level(difference, all, first, last)),
+        .constant_if(|call, first, last| is_level(difference, call, first, last)),
 ];
 
+const TRUNCATE: Signature = Signature::new(5439007, 5439008)
+    .requires(&[("date", 5439009), ("unit", 5439010)])
+    .accepts(&["binSize", "timezone", "startOfWeek"]);
+const ADD: Signature = Signature::new(5166400, 5166401)
+    .requires(&[("startDate", 5166402), ("unit", 5166402), ("amount", 5166402)])
+    .accepts(&["timezone"]);
+const DIFFERENCE: Signature = Signature::new(5166301, 5166302)
+    .requires(&[("startDate", 5166303), ("endDate", 5166304), ("unit", 5166305)])
+    .accepts(&["timezone", "startOfWeek"]);
+
+/// MongoDB's limit on the `binSize` of days and longer units.
 const MAX_CALENDAR_BIN: i64 = 100_000_000_000;
 
-const TRUNCATE: Syntax = Syntax::named(
-    5439007,
-    5439008,
-    &[
-        ("date", Required(5439009)),
-        ("unit", Required(5439010)),
-        ("binSize", Optional),
-        ("timezone", Optional),
-        ("startOfWeek", Optional),
-    ],
-);
-const ADD: Syntax = Syntax::named(
-    5166400,
-    5166401,
-    &[
-        ("startDate", Required(5166402)),
-        ("unit", Required(5166402)),
-        ("amount", Required(5166402)),
-        ("timezone", Optional),
-    ],
-);
-const DIFFERENCE: Syntax = Syntax::named(
-    5166301,
-    5166302,
-    &[
-        ("startDate", Required(5166303)),
-        ("endDate", Required(5166304)),
-        ("unit", Required(5166305)),
-        ("timezone", Optional),
-        ("startOfWeek", Optional),
-    ],
-);
-
-pub(super) fn millis(subject: &str, code: i32, value: &Bson) -> Result<i64> {
+/// The time of a date, a timestamp or an ObjectId.
+pub(super) fn to_millis(value: &Bson) -> Option<i64> {
     match value {
-        Bson::DateTime(date) => Ok(date.timestamp_millis()),
-        Bson::Timestamp(stamp) => Ok(i64::from(stamp.time) * 1_000),
-        Bson::ObjectId(id) => Ok(id.timestamp().timestamp_millis()),
-        _ => Err(mismatch(subject, code, "a date", value)),
+        Bson::DateTime(date) => Some(date.timestamp_millis()),
+        Bson::Timestamp(stamp) => Some(i64::from(stamp.time) * 1_000),
+        Bson::ObjectId(id) => Some(id.timestamp().timestamp_millis()),
+        _ => None,
     }
 }
 
-/// UTC if the argument is left out, and `None` if it is null.
-fn zone(argument: &Value) -> Result<Option<Zone>> {
-    match argument {
-        None => Ok(Some(Zone::UTC)),
-        _ if is_null(argument) => Ok(None),
-        Some(name) => Zone::parse(string("timezone", 40517, name)?).map(Some),
-    }
+fn millis(argument: Argument<'_>, code: i32) -> Result<i64> {
+    argument.read(code, "a date", to_millis)
+}
+
+/// Gives UTC if the argument is left out, and `None` if it is null.
+fn zone(argument: Option<&Bson>) -> Result<Option<Zone>> {
+    let Some(name) = Argument::new("timezone", argument).given() else {
+        return Ok(Some(Zone::UTC));
+    };
+    name.nullable_string(40517)?.map(Zone::parse).transpose()
 }
 
 fn check_zone(argument: &Expr) -> Result<()> {
-    zone(&constant(argument).cloned()).map(drop)
+    zone(constant(argument)).map(drop)
 }
 
 fn unit(value: &Bson) -> Result<Unit> {
-    Unit::parse(string("unit", 5439013, value)?)
+    Unit::parse(Argument::new("unit", value).string(5439013)?)
 }
 
 fn bin_size(value: &Bson) -> Result<i64> {
-    let refuse = |code| mismatch("binSize", code, "a whole number above 0", value);
+    let refuse = |code| Argument::new("binSize", value).mismatch(code, "a whole number above 0");
     let size = whole(value).ok_or_else(|| refuse(5439017))?;
     if size > 0 { Ok(size) } else { Err(refuse(5439018)) }
 }
 
-/// `None` if it matters and is null.
-fn week_start(unit: Unit, argument: &Value) -> Result<Option<Weekday>> {
-    match argument {
-        _ if unit == Unit::Week && is_null(argument) => Ok(None),
-        Some(name) if unit == Unit::Week => Weekday::parse(string("startOfWeek", 5439015, name)?)
-            .map(Some)
-            .ok_or_else(|| mismatch("startOfWeek", 5439016, "a day such as monday", name)),
-        _ => Ok(Some(Weekday::SUNDAY)),
-    }
+/// Gives `None` if the argument matters and is null.
+fn week_start(unit: Unit, argument: Argument<'_>) -> Result<Option<Weekday>> {
+    let argument = argument.named("startOfWeek").given().filter(|_| unit == Unit::Week);
+    let Some(argument) = argument else { return Ok(Some(Weekday::SUNDAY)) };
+    let Some(name) = argument.nullable_string(5439015)? else { return Ok(None) };
+    argument.read(5439016, "a day such as monday", |_| Weekday::parse(name)).map(Some)
 }
 
 fn check_options(unit_name: &Expr, zone: &Expr) -> Result<()> {
@@ -121,50 +100,45 @@ fn check_addition(arguments: &[Expr]) -> Result<()> {
     check_options(&arguments[1], &arguments[3])
 }
 
-/// For operators that only rise or only fall with their date while the clock is left alone.
-fn is_level(
-    apply: fn(&[Value]) -> Result<Value>,
-    arguments: &[Value],
-    first: i64,
-    last: i64,
-) -> Option<bool> {
-    let mut later: [Value; 5] = <&[Value; 5]>::try_from(arguments).ok()?.clone();
+/// Whether an operator that is monotonic in its date gives one result from `first` to `last`.
+/// It is monotonic only while the zone's offset stays the same.
+fn is_level(function: Eager, call: Call<'_>, first: i64, last: i64) -> Option<bool> {
+    let mut later: [Value; 5] = <&[Value; 5]>::try_from(call.values).ok()?.clone();
     later[0] = Some(DateTime::from_millis(last).into());
-    let is_steady = zone(&arguments[3]).ok()??.is_steady(first, last);
-    Some(is_steady && apply(arguments).ok()? == apply(&later).ok()?)
+    let is_steady = zone(call.arg(3).value).ok()??.is_steady(first, last);
+    Some(is_steady && function(call).ok()? == function(Call { values: &later, ..call }).ok()?)
 }
 
-fn truncate(arguments: &[Value]) -> Result<Value> {
-    let Some([date, name]) = all_present(arguments) else { return NULL };
-    let (false, Some(zone)) = (is_null(&arguments[2]), zone(&arguments[3])?) else { return NULL };
-    let unit = unit(name)?;
-    let size = arguments[2].as_ref().map_or(Ok(1), bin_size)?;
-    let Some(week_start) = week_start(unit, &arguments[4])? else { return NULL };
+fn truncate(call: Call<'_>) -> Result<Value> {
+    let (false, Some(zone)) = (call.arg(2).is_null(), zone(call.arg(3).value)?) else {
+        return NULL;
+    };
+    let unit = unit(call.arg(1).or_null())?;
+    let size = call.arg(2).value.map_or(Ok(1), bin_size)?;
+    let Some(week_start) = week_start(unit, call.arg(4))? else { return NULL };
     if unit >= Unit::Day && size > MAX_CALENDAR_BIN {
-        return Err(mismatch("$dateTrunc", 5439006, "a smaller binSize", &arguments[2]));
+        return Err(call.arg(2).mismatch(5439006, "a smaller binSize"));
     }
-    let start = zone.truncate(millis("$dateTrunc", 5166307, date)?, unit, size, week_start);
-    let refuse = || Error::invalid(5439004, "$dateTrunc overflowed; use a smaller binSize");
+    let start = zone.truncate(millis(call.arg(0), 5166307)?, unit, size, week_start);
+    let refuse = || invalid!(5439004, "$dateTrunc overflowed; use a smaller binSize");
     answer(DateTime::from_millis(start.ok_or_else(refuse)?))
 }
 
-fn add(name: &str, arguments: &[Value], sign: i64) -> Result<Value> {
-    let Some([date, unit_name, amount]) = all_present(arguments) else { return NULL };
-    let unit = unit(unit_name)?;
-    let Some(zone) = zone(&arguments[3])? else { return NULL };
-    let date = millis(name, 5166403, date)?;
-    let count = whole(amount).ok_or_else(|| mismatch(name, 5166405, "a whole amount", amount))?;
+fn add(call: Call<'_>, sign: i64) -> Result<Value> {
+    let unit = unit(call.arg(1).or_null())?;
+    let Some(zone) = zone(call.arg(3).value)? else { return NULL };
+    let date = millis(call.arg(0), 5166403)?;
+    let count = call.arg(2).read(5166405, "a whole amount", whole)?;
     let sum = count.checked_mul(sign).and_then(|count| zone.add(date, unit, count));
-    let refuse = || Error::invalid(5976500, format!("{name} overflowed; use a smaller amount"));
+    let refuse = || invalid!(5976500, "{} overflowed; use a smaller amount", call.name);
     answer(DateTime::from_millis(sum.ok_or_else(refuse)?))
 }
 
-fn difference(arguments: &[Value]) -> Result<Value> {
-    let Some([from, to, name]) = all_present(arguments) else { return NULL };
-    let unit = unit(name)?;
-    let Some(week_start) = week_start(unit, &arguments[4])? else { return NULL };
-    let Some(zone) = zone(&arguments[3])? else { return NULL };
-    let (from, to) = (millis("$dateDiff", 5166307, from)?, millis("$dateDiff", 5166307, to)?);
-    let refuse = || Error::invalid(5166308, "$dateDiff overflowed; use a longer unit");
+fn difference(call: Call<'_>) -> Result<Value> {
+    let unit = unit(call.arg(2).or_null())?;
+    let Some(week_start) = week_start(unit, call.arg(4))? else { return NULL };
+    let Some(zone) = zone(call.arg(3).value)? else { return NULL };
+    let (from, to) = (millis(call.arg(0), 5166307)?, millis(call.arg(1), 5166307)?);
+    let refuse = || invalid!(5166308, "$dateDiff overflowed; use a longer unit");
     answer(zone.difference(from, to, unit, week_start).ok_or_else(refuse)?)
 }

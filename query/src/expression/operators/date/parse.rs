@@ -1,30 +1,16 @@
 //! `$dateFromString`.
 
-use bson::DateTime;
-
-use super::super::{Argument, NULL, Operator, Syntax, answer, constant, is_null, lazy, string};
 use super::fields::Fields;
-use super::format::check_format;
-use super::{check_zone, zone};
-use crate::error::{Error, Result, code};
-use crate::expression::Expr;
-use crate::expression::syntax::Need::{Optional, OrNull, Required, Trailing};
-use crate::value::calendar::Zone;
-use crate::value::{Value, present};
+use super::format::read_format;
+use super::*;
+use crate::error::code::CONVERSION_FAILURE;
 
-pub const OPERATORS: &[Operator] = &[lazy!("$dateFromString", SYNTAX, from_string).checked(check)];
+pub const OPERATORS: &[Operator] =
+    &[Operator::short_circuit("$dateFromString", Named(FROM_STRING), from_string).checked(check)];
 
-const SYNTAX: Syntax = Syntax::named(
-    40540,
-    40541,
-    &[
-        ("dateString", Required(40542)),
-        ("format", Optional),
-        ("timezone", Optional),
-        ("onNull", OrNull),
-        ("onError", Trailing),
-    ],
-);
+const FROM_STRING: Signature = Signature::new(40540, 40541)
+    .requires(&[("dateString", 40542)])
+    .accepts(&["format", "timezone", "onNull", "onError"]);
 
 const SPECIFIERS: &str = "bBdGHjLmMSuVYzZ%";
 
@@ -46,33 +32,26 @@ const DATES: [&str; 13] = [
 ];
 const TIMES: [&str; 6] = ["%H:%M:%S.%L", "%H:%M:%S", "%H:%M", "%H%M%S.%L", "%H%M%S", "%H"];
 
-fn format(argument: &Value) -> Result<Option<&str>> {
-    let format = present(argument.as_ref()).map(|it| string("format", 40684, it)).transpose()?;
-    format.map(|format| check_format(format, SPECIFIERS)).transpose()?;
-    Ok(format)
-}
-
 fn check(arguments: &[Expr]) -> Result<()> {
     check_zone(&arguments[2])?;
-    format(&constant(&arguments[1]).cloned()).map(drop)
+    read_format(constant(&arguments[1]), 40684, SPECIFIERS).map(drop)
 }
 
-fn from_string(count: usize, argument: Argument<'_>) -> Result<Value> {
-    let (text, given, zone_name) = (argument(0)?, argument(1)?, argument(2)?);
-    let (format, zone) = (format(&given)?, zone(&zone_name)?);
-    let Some(text) = present(text.as_ref()) else { return argument(3) };
-    let date = match (string("$dateFromString", code::CONVERSION_FAILURE, text), zone) {
+fn from_string(count: usize, evaluate: Evaluate<'_>) -> Result<Value> {
+    let (text, given, zone_name) = (evaluate(0)?, evaluate(1)?, evaluate(2)?);
+    let format = read_format(given.as_ref(), 40684, SPECIFIERS)?;
+    let zone = zone(zone_name.as_ref())?;
+    let Some(text) = Argument::new("$dateFromString", &text).present() else { return evaluate(3) };
+    let date = match (text.string(CONVERSION_FAILURE), zone) {
         (Err(error), _) => Err(error),
-        (Ok(text), Some(zone)) if !is_null(&given) => read(text, format, &zone),
+        (Ok(text), Some(zone)) if given.is_none() || format.is_some() => read(text, format, &zone),
         _ => return NULL,
     };
-    date.map_or_else(|error| if count > 4 { argument(4) } else { Err(error) }, answer)
+    date.map_or_else(|error| if count > 4 { evaluate(4) } else { Err(error) }, answer)
 }
 
 pub fn read(text: &str, format: Option<&str>, zone: &Zone) -> Result<DateTime> {
-    let refuse = |why: &str| {
-        Error::invalid(code::CONVERSION_FAILURE, format!("cannot read the date {text:.64}: {why}"))
-    };
+    let refuse = |why: &str| invalid!(CONVERSION_FAILURE, "cannot read the date {text:.64}: {why}");
     let fields = match format {
         Some(format) => {
             let read = Fields::default().read(text, format).filter(|(_, rest)| rest.is_empty());
@@ -92,10 +71,10 @@ pub fn read(text: &str, format: Option<&str>, zone: &Zone) -> Result<DateTime> {
 }
 
 fn guess(text: &str) -> Option<Fields> {
-    let is_weekday = |name: &str| crate::value::calendar::Weekday::parse(name).is_some();
+    let is_weekday = |name: &str| Weekday::parse(name).is_some();
     let text = text.split_once([',', ' ']).filter(|it| is_weekday(it.0)).map_or(text, |it| it.1);
     DATES.iter().find_map(|format| {
-        let (date, rest) = Fields::loose(format).read(text.trim_start(), format)?;
+        let (date, rest) = Fields::lenient(format).read(text.trim_start(), format)?;
         let time = rest.strip_prefix(['T', 't', ' ', ',']).map(str::trim_start);
         let timed = TIMES.iter().filter_map(|format| date.read(time?, format));
         timed.chain([(date, rest)]).find_map(|(fields, rest)| fields.read_ending(rest))
