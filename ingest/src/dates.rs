@@ -4,7 +4,7 @@ use jiff::SignedDuration;
 use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::Offset;
 
-use crate::width::narrow;
+use crate::width::to_half_width;
 
 /// English, then German, French, Spanish, Italian, Portuguese, Dutch and Scandinavian where they
 /// differ. Only a `%b` in `--time-format` reads the others.
@@ -25,7 +25,7 @@ const MONTHS: [&str; 12] = [
 const WEEKDAYS: [&str; 7] =
     ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
 /// Each half of the day, with its first hour.
-const HALVES: [(&str, i32); 4] = [("am", 0), ("a.m.", 0), ("pm", 12), ("p.m.", 12)];
+const AM_PM: [(&str, i32); 4] = [("am", 0), ("a.m.", 0), ("pm", 12), ("p.m.", 12)];
 /// As in POSIX, a two-digit year from this one on is in the 1900s.
 pub(crate) const PIVOT_YEAR: i32 = 69;
 /// What spreadsheets, and programs that read them, put before a time of day that has no date.
@@ -73,27 +73,27 @@ struct Number {
 
 #[derive(Clone, Copy, Debug)]
 enum Day {
-    Sure(Date),
+    Known(Date),
     /// Three numbers whose order is not known, and the mark between them.
-    Open([Number; 3], u8),
+    Ambiguous([Number; 3], u8),
 }
 
 /// A date, perhaps with a time of day and an offset.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Written {
+pub(crate) struct WrittenTime {
     day: Day,
     /// Since midnight.
     pub clock: Option<SignedDuration>,
     pub offset: Option<Offset>,
 }
 
-impl Written {
+impl WrittenTime {
     pub(crate) fn parse(text: &[u8]) -> Option<Self> {
-        let narrowed = narrow(str::from_utf8(text).ok()?);
-        let mut rest = Rest(narrowed.trim());
+        let narrowed = to_half_width(str::from_utf8(text).ok()?);
+        let mut rest = Scanner(narrowed.trim());
         rest.attempt(|rest| rest.named(&WEEKDAYS));
         rest.skip(&[',', '.', ' ']);
-        if let Some(written) = rest.attempt(Rest::unix_date) {
+        if let Some(written) = rest.attempt(Scanner::unix_date) {
             return Some(written);
         }
         let is_packed = rest.0.bytes().take_while(u8::is_ascii_digit).count() == 8;
@@ -110,41 +110,41 @@ impl Written {
         Some(Self { day, clock: Some(clock), offset })
     }
 
-    /// The mark between its numbers, if their order is open to doubt.
-    pub(crate) fn open_mark(&self) -> Option<u8> {
-        if let Day::Open(_, mark) = self.day { Some(mark) } else { None }
+    /// The mark between its date's numbers, if their order is ambiguous.
+    pub(crate) fn ambiguous_separator(&self) -> Option<u8> {
+        if let Day::Ambiguous(_, mark) = self.day { Some(mark) } else { None }
     }
 
     /// `None` if there is no such date in that order.
     pub(crate) fn local(&self, order: DateOrder) -> Option<DateTime> {
         let day = match (self.day, order) {
-            (Day::Sure(day), _) => day,
-            (Day::Open([day, month, year], _), DateOrder::DayFirst)
-            | (Day::Open([month, day, year], _), DateOrder::MonthFirst)
-            | (Day::Open([year, month, day], _), DateOrder::YearFirst) => {
+            (Day::Known(day), _) => day,
+            (Day::Ambiguous([day, month, year], _), DateOrder::DayFirst)
+            | (Day::Ambiguous([month, day, year], _), DateOrder::MonthFirst)
+            | (Day::Ambiguous([year, month, day], _), DateOrder::YearFirst) => {
                 date(year, month.value, day)?
             }
         };
         day.to_datetime(Time::MIN).checked_add(self.clock.unwrap_or_default()).ok()
     }
 
-    /// What it may mean, with nothing else to go by. Dots before a year put the day first.
+    /// The local times that it may mean, in any date order. Dots before a year put the day first.
     pub(crate) fn meanings(&self) -> impl Iterator<Item = DateTime> {
-        let is_dotted = matches!(self.day, Day::Open([.., year], b'.') if year.digits == 4)
+        let is_dotted = matches!(self.day, Day::Ambiguous([.., year], b'.') if year.digits == 4)
             && self.local(DateOrder::DayFirst).is_some();
         let orders = if is_dotted { &DateOrder::ALL[..1] } else { &DateOrder::ALL[..] };
         orders.iter().filter_map(|&order| self.local(order))
     }
 }
 
-/// A date that exists in some order.
+/// Whether the text is a date that exists in some date order.
 pub(crate) fn is_date(text: &[u8]) -> bool {
-    Written::parse(text).is_some_and(|written| written.meanings().next().is_some())
+    WrittenTime::parse(text).is_some_and(|written| written.meanings().next().is_some())
 }
 
 /// The time since midnight, in a time of day with no date.
 pub(crate) fn clock(text: &[u8]) -> Option<SignedDuration> {
-    Some(Rest(narrow(str::from_utf8(text).ok()?).trim()).clock_and_offset()?.0)
+    Some(Scanner(to_half_width(str::from_utf8(text).ok()?).trim()).clock_and_offset()?.0)
 }
 
 pub(crate) fn is_clock(text: &[u8]) -> bool {
@@ -159,22 +159,22 @@ pub(crate) fn starts_with_clock(text: &[u8]) -> bool {
 }
 
 /// `AM` or `PM`.
-pub(crate) fn is_half(text: &[u8]) -> bool {
-    HALVES.iter().any(|(name, _)| text.eq_ignore_ascii_case(name.as_bytes()))
+pub(crate) fn is_am_pm(text: &[u8]) -> bool {
+    AM_PM.iter().any(|(name, _)| text.eq_ignore_ascii_case(name.as_bytes()))
 }
 
 /// Whether a time ends with `AM` or `PM`.
-pub(crate) fn has_half(text: &[u8]) -> bool {
-    [2, 4].iter().any(|length| is_half(&text[text.len().saturating_sub(*length)..]))
+pub(crate) fn has_am_pm(text: &[u8]) -> bool {
+    [2, 4].iter().any(|length| is_am_pm(&text[text.len().saturating_sub(*length)..]))
 }
 
-/// Whether some of these are dates, and none shows which half of its day it is in.
-pub(crate) fn lack_half<'t>(times: impl Iterator<Item = &'t [u8]>) -> bool {
-    let mut times = times.filter_map(|text| Some((text, Written::parse(text)?))).peekable();
+/// Whether some of these are dates, and none shows whether it is before or after noon.
+pub(crate) fn lack_am_pm<'t>(times: impl Iterator<Item = &'t [u8]>) -> bool {
+    let mut times = times.filter_map(|text| Some((text, WrittenTime::parse(text)?))).peekable();
     times.peek().is_some()
         && times.all(|(text, time)| {
             let is_open = time.clock.is_none_or(|clock| (1..=12).contains(&clock.as_hours()));
-            is_open && time.offset.is_none() && !has_half(text)
+            is_open && time.offset.is_none() && !has_am_pm(text)
         })
 }
 
@@ -202,12 +202,12 @@ pub(crate) fn without_day_zero(clock: &[u8]) -> &[u8] {
 
 /// A date with no time of day.
 pub(crate) fn is_bare_date(text: &str) -> bool {
-    Written::parse(text.as_bytes()).is_some_and(|written| written.clock.is_none())
+    WrittenTime::parse(text.as_bytes()).is_some_and(|written| written.clock.is_none())
 }
 
 /// The offset that `text` starts with: `+2`, `-04:00`, `+0530`.
 pub(crate) fn leading_offset(text: &str) -> Option<Offset> {
-    Rest(text).offset()
+    Scanner(text).offset()
 }
 
 fn date(year: Number, month: i32, day: Number) -> Option<Date> {
@@ -221,11 +221,11 @@ fn date(year: Number, month: i32, day: Number) -> Option<Date> {
     Date::new(year.try_into().ok()?, month.try_into().ok()?, day.try_into().ok()?).ok()
 }
 
-/// The text that is still to be read.
+/// A cursor over the text that is still to be read.
 #[derive(Clone, Copy)]
-struct Rest<'t>(&'t str);
+struct Scanner<'t>(&'t str);
 
-impl<'t> Rest<'t> {
+impl<'t> Scanner<'t> {
     /// Takes nothing unless `read` succeeds.
     fn attempt<T>(&mut self, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
         let mut ahead = *self;
@@ -269,7 +269,7 @@ impl<'t> Rest<'t> {
         is_next
     }
 
-    /// The place, from 1, of the name that the next word is or abbreviates.
+    /// The position, from 1, of the name that the next word is or abbreviates.
     fn named(&mut self, names: &[&str]) -> Option<i32> {
         let word = Some(self.run(u8::is_ascii_alphabetic)).filter(|word| word.len() >= 3)?;
         let fits =
@@ -283,7 +283,7 @@ impl<'t> Rest<'t> {
         let day = Number { value: digits % 100, digits: 2 };
         date(year, digits / 100 % 100, day)
             .filter(|_| self.0.starts_with([' ', 'T']))
-            .map(Day::Sure)
+            .map(Day::Known)
     }
 
     fn day(&mut self) -> Option<Day> {
@@ -302,13 +302,13 @@ impl<'t> Rest<'t> {
         if let Some(month) = self.attempt(month_name) {
             let day = ordinal(self)?;
             self.skip(GAPS);
-            return date(self.number()?, month, day).map(Day::Sure);
+            return date(self.number()?, month, day).map(Day::Known);
         }
         let first = ordinal(self)?;
         if let Some(month) = self.attempt(month_name) {
             let last = self.number()?;
             let (year, day) = if first.digits == 4 { (first, last) } else { (last, first) };
-            return date(year, month, day).map(Day::Sure);
+            return date(year, month, day).map(Day::Known);
         }
         let mark = self.mark(&['/', '-', '.', ' '])?;
         self.skip(&[' ']);
@@ -319,20 +319,20 @@ impl<'t> Rest<'t> {
         match first.digits {
             // Three short numbers between spaces may be anything.
             ..4 if mark == ' ' && third.digits != 4 => None,
-            4 => date(first, second.value, third).map(Day::Sure),
-            _ => Some(Day::Open([first, second, third], mark as u8)),
+            4 => date(first, second.value, third).map(Day::Known),
+            _ => Some(Day::Ambiguous([first, second, third], mark as u8)),
         }
     }
 
     /// `Jun 15 12:00:00 UTC 2024`, as `date` and C's `ctime` write it.
-    fn unix_date(&mut self) -> Option<Written> {
+    fn unix_date(&mut self) -> Option<WrittenTime> {
         let month = self.named(&MONTHS)?;
         self.skip(&[' ']);
         let day = self.number()?;
         let (middle, year) = self.0.trim_start().rsplit_once(' ')?;
-        let (clock, offset) = Rest(middle).clock_and_offset()?;
+        let (clock, offset) = Scanner(middle).clock_and_offset()?;
         let year = Number { value: year.parse().ok()?, digits: year.len() };
-        Some(Written { day: Day::Sure(date(year, month, day)?), clock: Some(clock), offset })
+        Some(WrittenTime { day: Day::Known(date(year, month, day)?), clock: Some(clock), offset })
     }
 
     /// Reads to the end.
@@ -363,7 +363,7 @@ impl<'t> Rest<'t> {
         self.0 = self.0.trim_start();
         // Davis weather stations write `1:30 p`.
         let initials = if self.0.len() == 1 { &[("a", 0), ("p", 12)][..] } else { &[] };
-        let hour = match HALVES.iter().chain(initials).find(|(name, _)| self.keyword(name)) {
+        let hour = match AM_PM.iter().chain(initials).find(|(name, _)| self.keyword(name)) {
             Some((_, start)) if hour <= 12 => hour % 12 + start,
             Some((_, 12)) if hour < 24 => hour,
             // Loggers end a day with 24:00.

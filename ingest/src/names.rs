@@ -78,7 +78,7 @@ pub(crate) const DEVICE_NAMES: [&[&str]; 4] = [
     ],
 ];
 
-/// Those that leave little doubt of what a field holds.
+/// The ranks whose names leave little doubt of what a field holds.
 pub(crate) const SURE_TIME_NAMES: &[&[&str]] = TIME_NAMES.split_at(2).0;
 pub(crate) const SURE_DEVICE_NAMES: &[&[&str]] = DEVICE_NAMES.split_at(3).0;
 
@@ -125,8 +125,8 @@ pub(crate) const HOUR_NAMES: &[&str] = &[
     "uur",
 ];
 
-/// In lower case, without punctuation.
-pub(crate) fn plain(name: &str) -> String {
+/// The name in lower case, without punctuation.
+pub(crate) fn normalize(name: &str) -> String {
     name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "")
 }
 
@@ -139,8 +139,8 @@ pub(crate) fn undecorated(name: &str) -> &str {
 
 /// Whether two names differ only in case, punctuation, unit or zone.
 pub(crate) fn are_alike(one: &str, other: &str) -> bool {
-    let name = plain(undecorated(one));
-    one == other || !name.is_empty() && name == plain(undecorated(other))
+    let name = normalize(undecorated(one));
+    one == other || !name.is_empty() && name == normalize(undecorated(other))
 }
 
 /// Whether a name is a time's, apart from any unit or zone.
@@ -151,17 +151,15 @@ pub(crate) fn hints_at_time(name: &str) -> bool {
 /// The words of a path's last name, in lower case: `gpsTime` and `GPS_time` are `gps` and `time`.
 fn words(path: &str) -> Vec<String> {
     let name = undecorated(path);
-    let (mut spaced, mut is_after_lower) = (String::new(), false);
+    let mut spaced = String::new();
+    let mut is_after_lower = false;
     for letter in name.rsplit('.').find(|it| !it.is_empty()).unwrap_or(name).chars() {
         spaced.extend((is_after_lower && letter.is_uppercase()).then_some(' '));
         spaced.extend(letter.to_lowercase());
         is_after_lower = letter.is_lowercase();
     }
-    spaced
-        .split(|c: char| !c.is_alphanumeric())
-        .filter(|it| !it.is_empty())
-        .map(String::from)
-        .collect()
+    let words = spaced.split(|c: char| !c.is_alphanumeric());
+    words.filter(|word| !word.is_empty()).map(String::from).collect()
 }
 
 /// Whether any word of a name is a time's: `sample_time`, `gpsTimestamp`, `taken_at`.
@@ -202,7 +200,7 @@ pub(crate) fn is_quantity_name(name: &str) -> bool {
 /// gateway's, and many gateways have only a counter.
 pub(crate) fn is_radio_metadata(path: &str) -> bool {
     let parents = ["settings", "rxinfo", "txinfo", "rxmetadata", "rxpk"];
-    path.rsplit('.').skip(1).any(|parent| parents.contains(&plain(parent).as_str()))
+    path.rsplit('.').skip(1).any(|parent| parents.contains(&normalize(parent).as_str()))
 }
 
 /// The unit below a second that a time's name ends with: `time_ms`, `Time (µs)`.
@@ -228,8 +226,8 @@ pub(crate) fn is_identity_name(name: &str) -> bool {
 pub(crate) fn is_among(path: &str, ranks: &[&[&str]]) -> bool {
     let leaf = path.rsplit('.').next().unwrap_or(path);
     [path, leaf].iter().any(|name| {
-        let plain = plain(name);
-        ranks.iter().any(|rank| rank.contains(&plain.as_str()))
+        let name = normalize(name);
+        ranks.iter().any(|rank| rank.contains(&name.as_str()))
     })
 }
 
@@ -253,7 +251,8 @@ pub fn likely_time_field(document: &Document) -> Option<String> {
 
 /// The single values outside arrays and `_id`, by their dotted paths.
 pub fn leaves(document: &Document) -> Vec<(String, &Bson)> {
-    let (mut leaves, mut pending) = (Vec::new(), vec![(String::new(), document)]);
+    let mut leaves = Vec::new();
+    let mut pending = vec![(String::new(), document)];
     while let Some((prefix, document)) = pending.pop() {
         for (name, value) in document.iter().filter(|(name, _)| *name != "_id") {
             match value {

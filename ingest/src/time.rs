@@ -1,4 +1,4 @@
-//! The spellings of a reading's time.
+//! Reads a reading's time, from a number, ISO 8601 or a written date, as nanoseconds since 1970.
 
 use bson::{Bson, Document};
 use jiff::fmt::temporal::Pieces;
@@ -7,9 +7,9 @@ use jiff::{Timestamp, civil};
 use sonde_model::{MAX_TIME, MILLI_NANOS, MIN_TIME, Precision};
 
 use crate::Error;
-use crate::dates::{Written, is_bare_date};
+use crate::dates::{WrittenTime, is_bare_date};
 use crate::names::{self, RECEIPT_NAMES, TIME_NAMES};
-use crate::width::narrow;
+use crate::width::to_half_width;
 
 /// The seconds from 2000 to 2100. A number outside them is more likely a counter than a time.
 pub(crate) const LIKELY_SECONDS: std::ops::Range<i64> = 946_684_800..4_102_444_800;
@@ -141,12 +141,12 @@ pub(crate) fn from_text(
 
 #[cold]
 fn from_full_width(text: &[u8], unit: Option<Precision>) -> Option<Result<i64, BadTime>> {
-    from_decimal(narrow(str::from_utf8(text).ok()?).as_bytes(), unit)
+    from_decimal(to_half_width(str::from_utf8(text).ok()?).as_bytes(), unit)
 }
 
 #[cold]
 fn from_written(text: &[u8], zone: &TimeZone) -> Result<i128, BadTime> {
-    let written = Written::parse(text).ok_or(BadTime::Unreadable)?;
+    let written = WrittenTime::parse(text).ok_or(BadTime::Unreadable)?;
     let mut meanings = written.meanings();
     let local = meanings.next().ok_or(BadTime::Unreadable)?;
     if meanings.any(|other| other != local) {

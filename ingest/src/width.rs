@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-/// The text with those in ASCII.
-pub(crate) fn narrow(text: &str) -> Cow<'_, str> {
+/// Replaces full-width characters with their ASCII forms.
+pub(crate) fn to_half_width(text: &str) -> Cow<'_, str> {
     let narrow = |mark: char| match mark {
         '！'..='～' => char::from((u32::from(mark) - 0xfee0) as u8),
         '\u{3000}' => ' ',

@@ -1,4 +1,4 @@
-//! Avro values to documents.
+//! Reads Avro messages and container files, and converts their values to BSON.
 
 use std::collections::HashMap;
 use std::io::{Chain, Cursor, Read};
@@ -209,7 +209,8 @@ impl<'a> Conversion<'a> {
         type_at: &dyn Fn(usize) -> Option<&'a Type>,
         depth: usize,
     ) -> Result<Bson, String> {
-        let (mut document, above) = (Document::new(), self.path.len());
+        let mut document = Document::new();
+        let above = self.path.len();
         for (at, (name, value)) in fields.into_iter().enumerate() {
             self.path.extend([".", name.as_str()]);
             document.insert(name, self.value(value, type_at(at), depth + 1)?);

@@ -44,7 +44,7 @@ pub(super) fn push(
             set(&mut document, field, digits.into())?;
         }
     }
-    match (&missing[..], envelope.given_device(row.is_key_text)) {
+    match (&missing[..], envelope.given_device(row.decoding.is_key_text)) {
         ([field], Some(_)) if envelope.is_record => {
             let device = record_key::id(envelope, field, &decoder.schemas).map_err(|why| {
                 format!("no device: the field {field:?} is missing, and the record's key {why}")
@@ -122,16 +122,18 @@ fn own_time(
     let field = &row.spec.time_field;
     let value = get(document, field)?;
     let time = match text.and_then(|text| json::text_at(text, field)) {
-        Some(text) => json::exact_time(value, text, &row.zone, row.unit),
-        None => time::from_bson(value, &row.zone, row.unit),
+        Some(text) => json::exact_time(value, text, &row.decoding),
+        None => time::from_bson(value, &row.decoding.zone, row.decoding.time_unit),
     };
     let is_from_broker = envelope.is_record || envelope.place.is_some();
     let stands_still = match time {
-        Ok(time) if row.is_unset(time) => is_from_broker && time::is_clock_start(time, &row.zone),
+        Ok(time) if row.is_unset(time) => {
+            is_from_broker && time::is_clock_start(time, &row.decoding.zone)
+        }
         Err(BadTime::OutOfRange) => time::is_year_one(value),
         _ => return Some(time),
     };
-    let real = time::from_other_field(document, field, &row.zone);
+    let real = time::from_other_field(document, field, &row.decoding.zone);
     real.map(Ok).or((!stands_still || envelope.millis.is_none()).then_some(time))
 }
 

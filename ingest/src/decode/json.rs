@@ -1,12 +1,11 @@
 //! Parses JSON into BSON values for the general route, and finds values in JSON text.
 
 use bson::{Bson, DateTime, Document};
-use jiff::tz::TimeZone;
 use jiter::{Jiter, Peek};
 use sonde_cluster::memory::charge_value;
-use sonde_model::Precision;
 use sonde_model::value::{MAX_DEPTH, parsed_bytes};
 
+use super::Decoding;
 use super::error::{DecodeError, Result};
 use super::limits::MAX_READING_BYTES;
 use super::scalar::{self, Scalar};
@@ -58,7 +57,7 @@ pub(crate) fn parser(text: &[u8]) -> Jiter<'_> {
     Jiter::new(text).with_allow_inf_nan()
 }
 
-pub(crate) fn is_wrapper(key: &str) -> bool {
+pub(super) fn is_wrapper(key: &str) -> bool {
     key.starts_with('$') && WRAPPERS.contains(&key)
 }
 
@@ -70,7 +69,7 @@ pub(crate) fn first_value(text: &[u8], depth: usize) -> Result<(Bson, usize)> {
 }
 
 /// The length of the well-formed value that `text` starts with.
-pub(crate) fn value_length(text: &[u8]) -> Result<usize> {
+pub(super) fn value_length(text: &[u8]) -> Result<usize> {
     let mut jiter = parser(text);
     match jiter.next_skip() {
         Ok(()) => Ok(jiter.current_index()),
@@ -90,8 +89,9 @@ pub(super) fn is_whole(bytes: &[u8]) -> bool {
 }
 
 /// The fields of the object that `text` starts with: each one's name, and its value's text.
-pub(crate) fn members(text: &[u8]) -> Result<Vec<(String, &[u8])>> {
-    let (mut cursor, mut members) = (Cursor::new(text), Vec::new());
+pub(super) fn members(text: &[u8]) -> Result<Vec<(String, &[u8])>> {
+    let mut cursor = Cursor::new(text);
+    let mut members = Vec::new();
     let mut next = cursor.jiter.next_object()?.map(String::from);
     while let Some(name) = next {
         members.push((name, cursor.skip()?));
@@ -104,8 +104,9 @@ pub(crate) fn members(text: &[u8]) -> Result<Vec<(String, &[u8])>> {
 }
 
 /// The texts of the items of the array that `text` starts with, up to `most` of them.
-pub(crate) fn items(text: &[u8], most: usize) -> Result<Vec<&[u8]>> {
-    let (mut cursor, mut items) = (Cursor::new(text), Vec::new());
+pub(super) fn items(text: &[u8], most: usize) -> Result<Vec<&[u8]>> {
+    let mut cursor = Cursor::new(text);
+    let mut items = Vec::new();
     let mut next = cursor.jiter.next_array()?;
     while next.is_some() && items.len() < most {
         items.push(cursor.skip()?);
@@ -286,7 +287,8 @@ fn unwrap_extended(document: Document) -> Result<Bson> {
 /// The text of the value at a dotted path of an object. Of repeated keys, the last counts.
 pub(crate) fn text_at<'t>(mut text: &'t [u8], path: &str) -> Option<&'t [u8]> {
     for name in path.split('.') {
-        let (mut cursor, mut found) = (Cursor::new(text), None);
+        let mut cursor = Cursor::new(text);
+        let mut found = None;
         let mut next = cursor.jiter.next_object().ok()?.map(|key| key == name);
         while let Some(is_wanted) = next {
             let value = cursor.skip().ok()?;
@@ -301,19 +303,14 @@ pub(crate) fn text_at<'t>(mut text: &'t [u8], path: &str) -> Option<&'t [u8]> {
 }
 
 /// As [`time::from_bson`], with the digits that `value` lost when it was parsed from `text`.
-pub(super) fn exact_time(
-    value: &Bson,
-    text: &[u8],
-    zone: &TimeZone,
-    unit: Option<Precision>,
-) -> Result<i64, BadTime> {
+pub(super) fn exact_time(value: &Bson, text: &[u8], decoding: &Decoding) -> Result<i64, BadTime> {
     let exact = match value {
-        Bson::Double(_) => time::from_decimal(text, unit),
+        Bson::Double(_) => time::from_decimal(text, decoding.time_unit),
         Bson::DateTime(_) => text_at(text, "$date")
             .and_then(|date| Some(time::from_date(parser(date).next_str().ok()?.as_bytes()))),
         _ => None,
     };
-    exact.unwrap_or_else(|| time::from_bson(value, zone, unit))
+    exact.unwrap_or_else(|| time::from_bson(value, &decoding.zone, decoding.time_unit))
 }
 
 /// The length of the value that `text` starts with, going by brackets and quotes alone, so that

@@ -34,9 +34,9 @@ pub(crate) const MAX_QUOTED: usize = 64 << 10;
 
 /// The fields that a new collection of line protocol takes.
 pub fn spec() -> ReadingsSpec {
-    let (device_fields, time_field) = (vec![SERIES.into()], TIME.into());
+    let device_fields = vec![SERIES.into()];
     let on_conflict = on_conflict(&device_fields);
-    ReadingsSpec { device_fields, time_field, on_conflict, ..ReadingsSpec::default() }
+    ReadingsSpec { device_fields, time_field: TIME.into(), on_conflict, ..ReadingsSpec::default() }
 }
 
 /// The default rule for a collection with these device fields. InfluxDB merges the points of one
@@ -149,7 +149,8 @@ fn to_document(line: ParsedLine<'_>, decoder: &Decoder) -> Result<Document> {
         document.insert(TAGS, tags);
     }
     for (name, field) in &line.field_set {
-        let (mut name, field) = (name.to_string(), value(field));
+        let mut name = name.to_string();
+        let field = value(field);
         if spec.identity().any(|path| *path == name) && get(&document, &name) == Some(&field) {
             continue;
         }
@@ -196,7 +197,8 @@ fn with_plain_floats(line: &[u8]) -> Cow<'_, [u8]> {
         FieldValue,
         Quoted,
     }
-    let (mut part, mut is_escaped, mut plain) = (Part::Series, false, Vec::new());
+    let (mut part, mut is_escaped) = (Part::Series, false);
+    let mut plain = Vec::new();
     for (at, &byte) in line.iter().enumerate() {
         part = match (part, byte) {
             _ if is_escaped => part,
@@ -240,7 +242,10 @@ fn parse(line: &[u8]) -> Result<ParsedLine<'_>, String> {
     // The library reads `a,b=1`, where `a` has lost its value, as one name.
     let tags = parsed.series.tag_set.iter().flatten().map(|(name, _)| name);
     let mut names = tags.chain(parsed.field_set.iter().map(|(name, _)| name));
-    let is_joined = |name: &&EscapedStr<'_>| matches!(name, EscapedStr::SingleSlice(name) if name.len() > 1 && name.contains(','));
+    let is_joined = |name: &&EscapedStr<'_>| match name {
+        EscapedStr::SingleSlice(name) => name.len() > 1 && name.contains(','),
+        _ => false,
+    };
     if let Some(name) = names.find(is_joined) {
         return Err(invalid(format!("a name in {:?} has no value", name.as_str())));
     }

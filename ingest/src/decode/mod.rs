@@ -5,7 +5,7 @@
 //!
 //! | Route | Takes | Files |
 //! |---|---|---|
-//! | Typed template | JSON with the same keys and value types as the messages before it | `typed_template` |
+//! | Typed template | JSON with the keys and types of the last messages | `typed_template` |
 //! | Template, name tree | JSON with keys seen before; most BSON | `template`, `raw_bson`, `row` |
 //! | General | Anything, by way of a `Document` | `json`, `general` |
 //!

@@ -12,12 +12,13 @@ use super::scalar::Scalar;
 const MAX_NAMES: usize = 1024;
 const MAX_DEPTH: usize = 16;
 
+/// A field name that has been seen, with the names seen inside it.
 struct Name {
     path: Path,
     name: Box<str>,
     slot: Slot,
-    inside: Vec<Name>,
-    /// The last document that had it, which shows a name used twice.
+    children: Vec<Name>,
+    /// The number of the last document that had this name. It reveals a name that is used twice.
     seen_in: u64,
 }
 
@@ -40,14 +41,15 @@ impl NameTree {
         }
         self.documents += 1;
         row.begin();
-        let mut walk = Walk { whole: bytes, number: self.documents, names_left: MAX_FIELDS, row };
-        walk.document(RawDocument::from_bytes(bytes).ok()?, &mut self.top, None, 0)?;
+        let mut walker =
+            Walker { whole: bytes, number: self.documents, names_left: MAX_FIELDS, row };
+        walker.document(RawDocument::from_bytes(bytes).ok()?, &mut self.top, None, 0)?;
         row.commit(envelope)
     }
 }
 
-struct Walk<'a> {
-    /// The document, until its depth has been checked.
+struct Walker<'a> {
+    /// The whole document. It is emptied once its depth has been checked.
     whole: &'a [u8],
     number: u64,
     /// A reading that is too wide must not leave a column for each of its names.
@@ -55,7 +57,7 @@ struct Walk<'a> {
     row: &'a mut RowWriter,
 }
 
-impl Walk<'_> {
+impl Walker<'_> {
     fn document(
         &mut self,
         document: &RawDocument,
@@ -84,20 +86,26 @@ impl Walk<'_> {
                         return None;
                     }
                     let slot = Slot::new(path.clone(), &self.row.spec);
-                    names.push(Name { path, name: name.into(), slot, inside: vec![], seen_in: 0 });
+                    names.push(Name {
+                        path,
+                        name: name.into(),
+                        slot,
+                        children: vec![],
+                        seen_in: 0,
+                    });
                     names.len() - 1
                 }
             };
             expected = at + 1;
             self.names_left = self.names_left.checked_sub(1)?;
-            let Name { path, slot, inside, seen_in, .. } = &mut names[at];
+            let Name { path, slot, children, seen_in, .. } = &mut names[at];
             if std::mem::replace(seen_in, self.number) == self.number {
                 return None;
             }
             match value {
                 RawBsonRef::Document(_) if depth == MAX_DEPTH => return None,
                 RawBsonRef::Document(inner) if !inner.is_empty() => {
-                    self.document(inner, inside, Some(path), depth + 1)?;
+                    self.document(inner, children, Some(path), depth + 1)?;
                 }
                 leaf => self.leaf(leaf, slot)?,
             }

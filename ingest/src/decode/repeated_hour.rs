@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use sonde_model::Batch;
 
 /// Where a device is in the repeated hour. Its second pass begins when its local time turns back.
-struct Cursor {
+struct DeviceState {
     /// The first instant of its last local time.
     last: i64,
     is_second_pass: bool,
@@ -16,7 +16,7 @@ struct Cursor {
 
 #[derive(Default)]
 pub(super) struct RepeatedHour {
-    cursors: HashMap<Vec<u8>, Cursor>,
+    devices: HashMap<Vec<u8>, DeviceState>,
 }
 
 impl RepeatedHour {
@@ -28,23 +28,23 @@ impl RepeatedHour {
         so_far: &Batch,
     ) -> Option<i64> {
         let shift = later - earlier;
-        let known = self.cursors.get_mut(&device);
-        let Some(cursor) = known.filter(|it| it.last.abs_diff(earlier) <= shift as u64) else {
+        let known = self.devices.get_mut(&device);
+        let Some(state) = known.filter(|it| it.last.abs_diff(earlier) <= shift as u64) else {
             let mut rows = (0..so_far.len()).rev().map(|row| so_far.identity(row));
             let before = rows.find(|row| row.0 == device).map(|row| row.1);
             let is_falling = before.is_some_and(|before| before > later);
             let first = if is_falling { later } else { earlier };
             let is_dense = before.is_some_and(|before| before.abs_diff(first) < shift as u64);
-            let cursor = Cursor { last: earlier, is_second_pass: false, is_falling, is_dense };
-            self.cursors.insert(device, cursor);
+            let state = DeviceState { last: earlier, is_second_pass: false, is_falling, is_dense };
+            self.devices.insert(device, state);
             return Some(first);
         };
-        let step = (earlier - cursor.last) * if cursor.is_falling { -1 } else { 1 };
-        if step < 0 && cursor.is_second_pass {
+        let step = (earlier - state.last) * if state.is_falling { -1 } else { 1 };
+        if step < 0 && state.is_second_pass {
             return None;
         }
-        cursor.is_second_pass |= step < 0 || (step == 0 && !cursor.is_dense);
-        (cursor.last, cursor.is_dense) = (earlier, cursor.is_dense || step != 0);
-        Some(if cursor.is_second_pass == cursor.is_falling { earlier } else { later })
+        state.is_second_pass |= step < 0 || (step == 0 && !state.is_dense);
+        (state.last, state.is_dense) = (earlier, state.is_dense || step != 0);
+        Some(if state.is_second_pass == state.is_falling { earlier } else { later })
     }
 }

@@ -1,4 +1,4 @@
-//! A BSON document to the readings in it, as bytes: without its `_id`, and unwound.
+//! Rewrites a raw BSON document as the readings in it: drops its `_id`, and unwinds an array.
 
 use bson::error::Result;
 use bson::{RawArray, RawBsonRef, RawDocument};

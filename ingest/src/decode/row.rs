@@ -5,10 +5,9 @@
 //! it cannot.
 
 use bson::Bson;
-use jiff::tz::TimeZone;
 use sonde_model::{
-    BatchBuilder, Field, FieldId, Kind, ORIGIN_FIELD, Origin, Path, Precision, ReadingsSpec,
-    ShapeId, key, value,
+    BatchBuilder, Field, FieldId, Kind, ORIGIN_FIELD, Origin, Path, ReadingsSpec, ShapeId, key,
+    value,
 };
 
 use super::scalar::Scalar;
@@ -65,13 +64,11 @@ impl Slot {
     }
 }
 
-/// Builds a batch a row at a time: [`Self::begin`], a [`Self::put`] for each leaf, [`Self::commit`].
+/// Builds a batch a row at a time: `begin`, then `put` for each leaf, then `commit`.
+#[derive(Default)]
 pub(crate) struct RowWriter {
     pub(crate) spec: ReadingsSpec,
-    pub(super) zone: TimeZone,
-    pub(super) unit: Option<Precision>,
-    pub(super) is_key_text: bool,
-    is_historical: bool,
+    pub(super) decoding: Decoding,
     pub(super) builder: BatchBuilder,
     pub(super) counts: Counts,
     /// The next reading's place among its message's.
@@ -86,33 +83,23 @@ pub(crate) struct RowWriter {
     tuple: Vec<u8>,
     last_shape: (Vec<FieldId>, ShapeId),
     /// Where an envelope's values go: each device field, then the time.
-    stand_ins: Vec<Slot>,
+    envelope_slots: Vec<Slot>,
     /// By column, as far as was needed: whether it is named like a device, and like a time.
     lookalikes: Vec<(bool, bool)>,
 }
 
 impl RowWriter {
     pub(super) fn new(spec: ReadingsSpec, decoding: &Decoding) -> Self {
-        let identity = spec.identity();
-        Self {
-            stand_ins: identity.map(|field| Slot::new(Path::dotted(field), &spec)).collect(),
-            device: vec![Vec::new(); spec.device_fields.len()],
-            spec,
-            zone: decoding.zone.clone(),
-            unit: decoding.time_unit,
-            is_key_text: decoding.is_key_text,
-            is_historical: decoding.is_historical,
-            builder: BatchBuilder::default(),
-            counts: Counts::default(),
-            item: 0,
-            origin_columns: None,
-            fields: Vec::new(),
-            cells: Vec::new(),
-            time: None,
-            tuple: Vec::new(),
-            lookalikes: Vec::new(),
-            last_shape: (Vec::new(), 0),
-        }
+        let envelope_slots =
+            spec.identity().map(|field| Slot::new(Path::dotted(field), &spec)).collect();
+        let device = vec![Vec::new(); spec.device_fields.len()];
+        Self { spec, decoding: decoding.clone(), envelope_slots, device, ..Self::default() }
+    }
+
+    /// Reads the text of a reading's time.
+    #[inline(always)]
+    pub(super) fn text_time(&self, text: &[u8]) -> Option<i64> {
+        time::from_text(text, &self.decoding.zone, self.decoding.time_unit).ok()
     }
 
     #[inline]
@@ -130,12 +117,13 @@ impl RowWriter {
             Role::Device(index) => self.put_device(slot, index, value)?,
             Role::Origin => return None,
             Role::Time => {
+                let Decoding { ref zone, time_unit, .. } = self.decoding;
                 let time = match value {
-                    Scalar::Int64(number) => time::from_integer(number, self.unit),
-                    Scalar::Int32(number) => time::from_integer(number.into(), self.unit),
+                    Scalar::Int64(number) => time::from_integer(number, time_unit),
+                    Scalar::Int32(number) => time::from_integer(number.into(), time_unit),
                     Scalar::Date(millis) => time::from_millis(millis),
-                    Scalar::Text(text) => time::from_text(text, &self.zone, self.unit),
-                    other => time::from_bson(&other.to_bson(), &self.zone, self.unit),
+                    Scalar::Text(text) => time::from_text(text, zone, time_unit),
+                    other => time::from_bson(&other.to_bson(), zone, time_unit),
                 };
                 self.put_time(slot, time.ok()?);
             }
@@ -239,7 +227,7 @@ impl RowWriter {
     /// Whether a time is from a clock that was never set. The general route looks for a better one.
     #[inline(always)]
     pub(super) fn is_unset(&self, time: i64) -> bool {
-        time::is_unset(time, &self.zone) && !self.is_historical
+        time::is_unset(time, &self.decoding.zone) && !self.decoding.is_historical
     }
 
     #[inline]
@@ -259,18 +247,18 @@ impl RowWriter {
             let id = match envelope.is_record {
                 true => record_key::simple_id(envelope)?,
                 false if str::from_utf8(envelope.key?).is_err() => return None,
-                false => envelope.given_device(self.is_key_text)?,
+                false => envelope.given_device(self.decoding.is_key_text)?,
             };
             match id {
                 Scalar::Text(text) => key::append_str(text, &mut self.device[index]),
                 number => key::append(&number.to_bson(), &mut self.device[index]),
             }
-            self.stand_in(index, Kind::Device(index as u8))?;
+            self.append_field(index, Kind::Device(index as u8))?;
         }
         if lacks_time {
             self.time =
                 Some(time::from_millis(envelope.millis?).ok().filter(|&it| !self.is_expired(it))?);
-            self.stand_in(self.device.len(), Kind::Time)?;
+            self.append_field(self.device.len(), Kind::Time)?;
             envelope.place.into_iter().for_each(|place| self.put_origin(place));
         }
         self.counts.device_from_key += u64::from(device.is_some());
@@ -300,8 +288,9 @@ impl RowWriter {
 
     /// Ends the shape with a field that the reading lacked. That place is right only for a
     /// top-level name that the reading did not use for a document.
-    fn stand_in(&mut self, index: usize, kind: Kind) -> Option<()> {
-        let (slot, columns) = (&mut self.stand_ins[index], &self.builder.batch().columns);
+    fn append_field(&mut self, index: usize, kind: Kind) -> Option<()> {
+        let slot = &mut self.envelope_slots[index];
+        let columns = &self.builder.batch().columns;
         let is_taken = |&id: &FieldId| slot.path.holds(&columns[id as usize].field.path);
         if slot.path.joined().contains('\0') || self.fields.iter().any(is_taken) {
             return None;

@@ -32,7 +32,7 @@ const RETRY_STREAK: u32 = 256;
 
 /// How a leaf is written.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Spelling {
+enum Syntax {
     /// Anything but an object.
     Bare,
     /// The string or number inside `{"$date": ..}`.
@@ -41,17 +41,18 @@ enum Spelling {
     Wrapped,
 }
 
-/// Text, then a leaf or the object's end.
+/// Literal text, followed by a leaf value or by the object's end.
 struct Node {
     literal: Box<[u8]>,
-    leaf: Option<(Spelling, Slot)>,
-    /// The first of the nodes that may follow this one, and the next to try in its place.
-    next: Option<u32>,
-    otherwise: Option<u32>,
+    leaf: Option<(Syntax, Slot)>,
+    /// The first of the nodes that may follow this one.
+    child: Option<u32>,
+    /// The node to try if this one does not match.
+    sibling: Option<u32>,
     parent: Option<u32>,
 }
 
-/// The first node is the root.
+/// The tree of templates, whose first node is the root.
 #[derive(Default)]
 pub(super) struct Templates {
     nodes: Vec<Node>,
@@ -81,8 +82,8 @@ impl Templates {
             self.typed.take_if(|_| self.credit == 0);
         }
         let (length, last) = self.walk(text, row, envelope)?;
-        let spelling = (last, row.builder.batch().shape.last().copied());
-        let repeats = std::mem::replace(&mut self.last_match, spelling) == spelling;
+        let matched = (last, row.builder.batch().shape.last().copied());
+        let repeats = std::mem::replace(&mut self.last_match, matched) == matched;
         self.streak = if repeats { self.streak % RETRY_STREAK + 1 } else { 1 };
         if self.streak == PROMOTION_STREAK && self.typed.is_none() {
             (self.typed, self.credit) = (self.typed_template_to(last, row), PROMOTION_STREAK);
@@ -90,7 +91,7 @@ impl Templates {
         Some(length)
     }
 
-    /// Adds whole lines for as long as the typed template fits. Returns their length and their number.
+    /// Adds whole lines while the typed template fits. Returns their length and their number.
     pub(super) fn decode_lines(&mut self, text: &[u8], row: &mut RowWriter) -> (usize, u64) {
         let Some(typed) = &mut self.typed else { return (0, 0) };
         let (length, lines) = typed.decode_lines(text, row);
@@ -101,12 +102,12 @@ impl Templates {
     fn typed_template_to(&self, last: u32, row: &RowWriter) -> Option<TypedTemplate> {
         let path = std::iter::successors(Some(last), |&at| self.nodes[at as usize].parent);
         let nodes: Vec<&Node> = path.map(|at| &self.nodes[at as usize]).collect();
-        let is_bare = |node: &&Node| node.leaf.as_ref().is_none_or(|leaf| leaf.0 == Spelling::Bare);
+        let is_bare = |node: &&Node| node.leaf.as_ref().is_none_or(|leaf| leaf.0 == Syntax::Bare);
         let literals = nodes.iter().rev().map(|node| node.literal.clone());
         nodes.iter().all(is_bare).then(|| TypedTemplate::new(literals.collect(), row))?
     }
 
-    /// Finds the object's way through the tree. Returns its length, and the node that ends it.
+    /// Matches an object against the tree, and adds its row. Returns its length and its last node.
     fn walk(
         &mut self,
         text: &[u8],
@@ -118,25 +119,25 @@ impl Templates {
         loop {
             let node = self.nodes.get_mut(at as usize)?;
             if let Some(value) = strip(rest, &node.literal) {
-                let Some((spelling, slot)) = &mut node.leaf else {
+                let Some((syntax, slot)) = &mut node.leaf else {
                     let length = Some(text.len() - value.len());
                     let length = length.filter(|&length| length <= SURELY_SMALL_BYTES)?;
                     return row.commit(envelope).map(|()| (length, at));
                 };
-                if let Some(length) = read_leaf(value, *spelling, slot, row) {
-                    (rest, at) = (&value[length..], node.next?);
+                if let Some(length) = read_leaf(value, *syntax, slot, row) {
+                    (rest, at) = (&value[length..], node.child?);
                     continue;
                 }
             }
-            at = node.otherwise?;
+            at = node.sibling?;
         }
     }
 
     /// Makes a template of the object that `text` starts with, unless it is too unusual.
     pub(super) fn learn(&mut self, text: &[u8], spec: &ReadingsSpec) -> Option<()> {
-        let mut outline = Outline { jiter: json::parser(text), names: vec![], leaves: vec![] };
-        outline.object()?;
-        let Outline { jiter, leaves, .. } = outline;
+        let mut finder = LeafFinder { jiter: json::parser(text), names: vec![], leaves: vec![] };
+        finder.object()?;
+        let LeafFinder { jiter, leaves, .. } = finder;
         if self.nodes.len() + leaves.len() >= MAX_NODES {
             self.nodes.clear();
         }
@@ -144,7 +145,7 @@ impl Templates {
         for leaf in leaves {
             let slot = Slot::new(leaf.path, spec);
             parent =
-                Some(self.branch(parent, &text[from..leaf.start], Some((leaf.spelling, slot)))?);
+                Some(self.branch(parent, &text[from..leaf.start], Some((leaf.syntax, slot)))?);
             from = leaf.end;
         }
         self.branch(parent, &text[from..jiter.current_index()], None).map(drop)
@@ -155,14 +156,14 @@ impl Templates {
         &mut self,
         parent: Option<usize>,
         literal: &[u8],
-        leaf: Option<(Spelling, Slot)>,
+        leaf: Option<(Syntax, Slot)>,
     ) -> Option<usize> {
-        let first = parent.map_or((!self.nodes.is_empty()).then_some(0), |at| self.nodes[at].next);
-        let spelling = |leaf: &Option<(Spelling, Slot)>| leaf.as_ref().map(|leaf| leaf.0);
+        let first = parent.map_or((!self.nodes.is_empty()).then_some(0), |at| self.nodes[at].child);
+        let syntax = |leaf: &Option<(Syntax, Slot)>| leaf.as_ref().map(|leaf| leaf.0);
         let (mut last, mut branches) = (None, 0);
-        for at in std::iter::successors(first, |&at| self.nodes[at as usize].otherwise) {
+        for at in std::iter::successors(first, |&at| self.nodes[at as usize].sibling) {
             let node = &self.nodes[at as usize];
-            if *node.literal == *literal && spelling(&node.leaf) == spelling(&leaf) {
+            if *node.literal == *literal && syntax(&node.leaf) == syntax(&leaf) {
                 return Some(at as usize);
             }
             (last, branches) = (Some(at as usize), branches + 1);
@@ -173,11 +174,12 @@ impl Templates {
             return None;
         }
         let new = self.nodes.len();
-        let (literal, above) = (literal.into(), parent.map(|at| at as u32));
-        self.nodes.push(Node { literal, leaf, next: None, otherwise: None, parent: above });
+        let literal = literal.into();
+        let above = parent.map(|at| at as u32);
+        self.nodes.push(Node { literal, leaf, child: None, sibling: None, parent: above });
         match (last, parent) {
-            (Some(last), _) => self.nodes[last].otherwise = Some(new as u32),
-            (None, Some(parent)) => self.nodes[parent].next = Some(new as u32),
+            (Some(last), _) => self.nodes[last].sibling = Some(new as u32),
+            (None, Some(parent)) => self.nodes[parent].child = Some(new as u32),
             (None, None) => {}
         }
         Some(new)
@@ -187,19 +189,14 @@ impl Templates {
 /// Puts the value that `text` starts with in the row, and returns its length. On `None` the row
 /// is as it was.
 #[inline(always)]
-fn read_leaf(
-    text: &[u8],
-    spelling: Spelling,
-    slot: &mut Slot,
-    row: &mut RowWriter,
-) -> Option<usize> {
-    match (spelling, *text.first()?) {
-        (Spelling::Bare, b'"') => match scalar::plain_string(text) {
+fn read_leaf(text: &[u8], syntax: Syntax, slot: &mut Slot, row: &mut RowWriter) -> Option<usize> {
+    match (syntax, *text.first()?) {
+        (Syntax::Bare, b'"') => match scalar::plain_string(text) {
             Some(string) => row.put(slot, Scalar::Text(string)).map(|()| string.len() + 2),
             None => read_escaped(text, slot, row),
         },
         // An arm for each type lets the compiler drop `put`'s own test of it.
-        (Spelling::Bare, b'0'..=b'9' | b'-') => match scalar::short_number(text) {
+        (Syntax::Bare, b'0'..=b'9' | b'-') => match scalar::short_number(text) {
             Some((Scalar::Double(number), length)) if slot.role == Role::Value => {
                 row.put(slot, Scalar::Double(number)).map(|()| length)
             }
@@ -211,8 +208,8 @@ fn read_leaf(
             }
             _ => read_number(text, slot, row),
         },
-        (Spelling::Date, _) => read_date(text, slot, row),
-        (Spelling::Bare, b't' | b'f' | b'n' | b'N' | b'I' | b'[') | (Spelling::Wrapped, b'{') => {
+        (Syntax::Date, _) => read_date(text, slot, row),
+        (Syntax::Bare, b't' | b'f' | b'n' | b'N' | b'I' | b'[') | (Syntax::Wrapped, b'{') => {
             read_any(text, slot, row)
         }
         _ => None,
@@ -224,7 +221,7 @@ fn read_number(text: &[u8], slot: &mut Slot, row: &mut RowWriter) -> Option<usiz
     let (number, length) = scalar::exact_number(text)?;
     match number {
         Scalar::Double(_) if slot.role == Role::Time => {
-            row.put_time(slot, time::from_text(&text[..length], &row.zone, row.unit).ok()?);
+            row.put_time(slot, row.text_time(&text[..length])?);
         }
         _ => row.put(slot, number)?,
     }
@@ -266,7 +263,7 @@ fn read_any(text: &[u8], slot: &mut Slot, row: &mut RowWriter) -> Option<usize> 
     }
     match slot.role {
         Role::Time => {
-            row.put_time(slot, json::exact_time(&value, &text[..length], &row.zone, row.unit).ok()?)
+            row.put_time(slot, json::exact_time(&value, &text[..length], &row.decoding).ok()?)
         }
         _ => row.put_bson(slot, &value)?,
     }
@@ -275,19 +272,19 @@ fn read_any(text: &[u8], slot: &mut Slot, row: &mut RowWriter) -> Option<usize> 
 
 struct Leaf {
     path: Path,
-    spelling: Spelling,
+    syntax: Syntax,
     start: usize,
     end: usize,
 }
 
 /// Finds where an object's leaves lie in its text.
-struct Outline<'t> {
+struct LeafFinder<'t> {
     jiter: Jiter<'t>,
     names: Vec<String>,
     leaves: Vec<Leaf>,
 }
 
-impl Outline<'_> {
+impl LeafFinder<'_> {
     fn object(&mut self) -> Option<()> {
         let mut seen = foldhash::HashSet::default();
         let mut next = self.jiter.next_object().ok()?.map(String::from);
@@ -307,31 +304,31 @@ impl Outline<'_> {
 
     fn value(&mut self) -> Option<()> {
         if self.jiter.peek().ok()? != Peek::Object {
-            return self.leaf(Spelling::Bare);
+            return self.leaf(Syntax::Bare);
         }
         let mut ahead = self.jiter.clone();
         match ahead.known_object().ok()? {
             Some(key) if !json::is_wrapper(key) => self.object(),
             Some("$date") => {
                 if ahead.peek().ok()? == Peek::Object {
-                    return self.leaf(Spelling::Wrapped);
+                    return self.leaf(Syntax::Wrapped);
                 }
                 self.jiter = ahead;
-                self.leaf(Spelling::Date)?;
+                self.leaf(Syntax::Date)?;
                 self.jiter.next_key().ok()?.is_none().then_some(())
             }
-            _ => self.leaf(Spelling::Wrapped),
+            _ => self.leaf(Syntax::Wrapped),
         }
     }
 
-    fn leaf(&mut self, spelling: Spelling) -> Option<()> {
+    fn leaf(&mut self, syntax: Syntax) -> Option<()> {
         let start = self.jiter.current_index();
         self.jiter.next_skip().ok()?;
         let path = Path::from_names(self.names.iter().map(String::as_str));
         if path.is_too_long() {
             return None;
         }
-        self.leaves.push(Leaf { path, spelling, start, end: self.jiter.current_index() });
+        self.leaves.push(Leaf { path, syntax, start, end: self.jiter.current_index() });
         Some(())
     }
 }

@@ -30,7 +30,8 @@ pub(super) fn strip<'t>(text: &'t [u8], literal: &[u8]) -> Option<&'t [u8]> {
 impl TypedTemplate {
     /// For messages like the last row's, given the text before each leaf and after the last.
     pub(super) fn new(mut literals: Vec<Box<[u8]>>, row: &RowWriter) -> Option<Self> {
-        let (batch, end) = (row.builder.batch(), literals.pop()?);
+        let batch = row.builder.batch();
+        let end = literals.pop()?;
         let shape = *batch.shape.last()?;
         let fields = &batch.shapes[shape as usize];
         let kind = |id: &FieldId| batch.columns[*id as usize].field.kind;
@@ -57,7 +58,9 @@ impl TypedTemplate {
         row: &mut RowWriter,
         accepts: impl FnOnce(&[u8]) -> bool,
     ) -> Option<usize> {
-        let (mut rest, mut cells, mut time) = (text, self.cells.iter_mut(), 0);
+        let mut rest = text;
+        let mut cells = self.cells.iter_mut();
+        let mut time = 0;
         for (literal, kind) in &self.steps {
             rest = strip(rest, literal)?;
             let length = match kind {
@@ -73,7 +76,8 @@ impl TypedTemplate {
                 }
                 Kind::Device(_) => read_device(rest, &mut self.device)?,
                 Kind::String => {
-                    let (value, (field, cell)) = (string(rest)?, cells.next()?);
+                    let value = string(rest)?;
+                    let (field, cell) = cells.next()?;
                     let known = &row.builder.batch().columns[*field as usize].dictionary;
                     if !known.has_at(*cell as u32, value) {
                         *cell = row.builder.text(*field, value);
@@ -82,7 +86,7 @@ impl TypedTemplate {
                 }
                 _ => {
                     let length;
-                    (cells.next()?.1, length) = read_whole(rest, *kind)?;
+                    (cells.next()?.1, length) = read_integer_or_bool(rest, *kind)?;
                     length
                 }
             };
@@ -97,8 +101,8 @@ impl TypedTemplate {
         {
             return None;
         }
-        let (device, time) = (row.builder.device(&self.device), row.spec.precision.floor(time));
-        row.builder.push(device, time, self.shape, &self.cells);
+        let device = row.builder.device(&self.device);
+        row.builder.push(device, row.spec.precision.floor(time), self.shape, &self.cells);
         Some(length)
     }
 
@@ -125,7 +129,7 @@ fn string(text: &[u8]) -> Option<&[u8]> {
 }
 
 #[inline(always)]
-fn read_whole(text: &[u8], kind: Kind) -> Option<(i64, usize)> {
+fn read_integer_or_bool(text: &[u8], kind: Kind) -> Option<(i64, usize)> {
     match (kind, text) {
         (Kind::Bool, [b't', b'r', b'u', b'e', ..]) => Some((1, 4)),
         (Kind::Bool, [b'f', b'a', b'l', b's', b'e', ..]) => Some((0, 5)),
@@ -140,14 +144,14 @@ fn read_whole(text: &[u8], kind: Kind) -> Option<(i64, usize)> {
 #[inline(always)]
 fn read_time(text: &[u8], row: &RowWriter) -> Option<(i64, usize)> {
     if let Some(value) = string(text) {
-        return Some((time::from_text(value, &row.zone, row.unit).ok()?, value.len() + 2));
+        return Some((row.text_time(value)?, value.len() + 2));
     }
     let (value, length) = match number(text)? {
         (Scalar::Int64(value), length) => (value, length),
         (Scalar::Int32(value), length) => (value.into(), length),
         _ => return None,
     };
-    Some((time::from_integer(value, row.unit).ok()?, length))
+    Some((time::from_integer(value, row.decoding.time_unit).ok()?, length))
 }
 
 #[inline(always)]

@@ -18,8 +18,8 @@ const ITEM_BYTES: usize = 64;
 type Member<'t> = (String, &'t [u8]);
 
 /// A JSON message, taken apart.
-struct Bundle<'t> {
-    /// Its other fields' names, and each one's text with its name.
+struct SplitMessage<'t> {
+    /// The fields beside the array: each one's name, and its text as `"name":value`.
     shared: Vec<(String, Vec<u8>)>,
     items: Vec<&'t [u8]>,
 }
@@ -32,8 +32,8 @@ pub(super) fn json(
     shares_id: bool,
     mut each: impl FnMut(Item<'_>),
 ) -> Result {
-    let bundle = bundle(object, path)?.ok_or_else(|| DecodeError::NoArray(path.into()))?;
-    let Bundle { mut shared, items } = bundle;
+    let split = split(object, path)?.ok_or_else(|| DecodeError::NoArray(path.into()))?;
+    let SplitMessage { mut shared, items } = split;
     shared.retain(|(name, _)| name != "_id" || shares_id);
     check_growth(shared.iter().map(|(_, text)| text.len()).sum(), items.len())?;
     let mut reading = Vec::new();
@@ -84,7 +84,7 @@ fn check_growth(shared_bytes: usize, items: usize) -> Result<(), String> {
 }
 
 /// `None` if there is no array at the dotted path. Of repeated keys, the last counts.
-fn bundle<'t>(object: &'t [u8], path: &str) -> Result<Option<Bundle<'t>>> {
+fn split<'t>(object: &'t [u8], path: &str) -> Result<Option<SplitMessage<'t>>> {
     let (first, below) = path.split_once('.').map_or((path, None), |(a, b)| (a, Some(b)));
     let members = json::members(object)?;
     let Some(at) = members.iter().rposition(|(name, _)| name == first) else { return Ok(None) };
@@ -94,7 +94,9 @@ fn bundle<'t>(object: &'t [u8], path: &str) -> Result<Option<Bundle<'t>>> {
             (json::items(array, MAX_UNWOUND_BYTES / ITEM_BYTES + 1)?, None)
         }
         (Some(below), inner @ [b'{', ..]) => {
-            let Some(Bundle { shared, items }) = bundle(inner, below)? else { return Ok(None) };
+            let Some(SplitMessage { shared, items }) = split(inner, below)? else {
+                return Ok(None);
+            };
             let fields: Vec<_> = shared.into_iter().map(|(_, text)| text).collect();
             (items, Some([b"{", &fields.join(&b',')[..], b"}"].concat()))
         }
@@ -105,5 +107,8 @@ fn bundle<'t>(object: &'t [u8], path: &str) -> Result<Option<Bundle<'t>>> {
         let key = serde_json::Value::from(name.as_str()).to_string();
         Some((name, [key.as_bytes(), b":", value].concat()))
     };
-    Ok(Some(Bundle { shared: members.into_iter().enumerate().filter_map(field).collect(), items }))
+    Ok(Some(SplitMessage {
+        shared: members.into_iter().enumerate().filter_map(field).collect(),
+        items,
+    }))
 }

@@ -3,13 +3,13 @@
 use sonde_model::{OnConflict, ReadingsSpec};
 
 use super::fields::{self, Fields, TimeField};
-use super::format::Format;
-use super::input::{HEAD_BYTES, Origin};
+use super::format::{Format, Refusal};
+use super::input::{HEAD_BYTES, Location};
 use super::json_time::JoinedFields;
 use super::layout::Layout;
 use super::table::{JOINED_NAME, TimeHints};
 use super::time_format::TimeFormat;
-use super::{Import, ImportOptions, Input, Refusal, SMALL_PART_BYTES};
+use super::{Import, ImportOptions, Input, SMALL_PART_BYTES};
 use crate::decode::Rows;
 
 /// A part is large enough to spread the cost of a durable write, and small enough to hold several.
@@ -25,17 +25,17 @@ pub(super) fn choose_fields(
     options: &ImportOptions,
     existing: Option<&ReadingsSpec>,
 ) -> Result<(), Refusal> {
-    let Import { layout, notes, origin, .. } = import;
+    let Import { layout, notes, location, .. } = import;
     let mut detector = Detector { options, existing, layout, notes };
     detector.name_columns()?;
     let (mut fields, row_bytes) = detector.first_rows(&mut import.input)?;
 
-    let is_request = matches!(origin, Origin::Bytes(_));
+    let is_request = matches!(location, Location::Bytes(_));
     let most = if is_request { SMALL_PART_BYTES } else { MAX_PART_BYTES };
     import.part_bytes = (row_bytes * PART_READINGS).clamp(HEAD_BYTES, most);
 
     let time_field = detector.flatten_time(&mut fields).or_else(|| options.time_field.clone());
-    detector.choose_spec(&fields, time_field, origin.stem())?;
+    detector.choose_spec(&fields, time_field, location.stem())?;
     // A device with a wrong clock posts times that look like anything, and they are stored.
     let is_message = is_request && existing.is_some() && detector.layout.format.table().is_none();
     Ok(detector.check_times(&fields).or_else(|why| if is_message { Ok(()) } else { Err(why) })?)

@@ -1,9 +1,14 @@
 //! A file's format: telling it, finding where its records end, and decoding a run of them.
 
-use super::input::line_ends;
-use super::table::{self, Table};
+use bytes::Buf;
+
+use super::input::{Text, check_encoding, line_ends, uncompressed};
+use super::table::{self, Header, Table};
 use super::{ImportOptions, InputFormat};
 use crate::decode::{Decoder, Envelope, MessageReader, bson_length, json, line_protocol};
+
+/// Why a file cannot be imported, before its name is added: an `io::Error`, or a message.
+pub(super) type Refusal = Box<dyn std::error::Error>;
 
 #[derive(Default)]
 pub(super) enum Format {
@@ -21,13 +26,17 @@ pub(super) enum Format {
 }
 
 impl Format {
-    /// Tells the format of a text from its start.
+    /// Tells the format of a text from its start, and reads past any header.
     pub(super) fn detect(
-        head: &[u8],
+        input: &mut Text,
         name: &str,
         options: &ImportOptions,
         has_readings: bool,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Refusal> {
+        let encoding = input.encoding;
+        let head = input.read_head(is_enough_to_detect)?;
+        // The head may end inside a character.
+        check_encoding(encoding, &head[..whole_lines(head)], 1)?;
         let text = head.trim_ascii_start();
         // In UTF-16 every other byte is a NUL.
         if text.iter().take(8).filter(|&&byte| byte == 0).count() == 4
@@ -40,6 +49,7 @@ impl Format {
         let is_array = text
             .strip_prefix(b"[")
             .is_some_and(|rest| matches!(rest.trim_ascii_start(), [] | [b'{' | b']', ..]));
+        let name = uncompressed(name);
         let is_named_json = [".json", ".jsonl", ".ndjson"].iter().any(|end| name.ends_with(end));
         // The first line may be the damaged one.
         let second = text.split(|&byte| byte == b'\n').nth(1).unwrap_or_default();
@@ -63,7 +73,11 @@ impl Format {
             InputFormat::Csv if options.unwind.is_some() => {
                 return Err("it is a table, which has no arrays; leave out --unwind".into());
             }
-            InputFormat::Csv => Self::Csv(Table::find(head, options, has_readings)?.into()),
+            InputFormat::Csv => {
+                let table = Table::new(Header::find(head, options, has_readings)?, options.decimal);
+                input.unread.advance(table.columns.header.length);
+                Self::Csv(table.into())
+            }
         })
     }
 
@@ -78,24 +92,30 @@ impl Format {
 
     /// The length of the whole records that `text` starts with, when more text may follow.
     pub(super) fn whole_records(&self, text: &[u8]) -> usize {
-        let mut end = 0;
-        match self {
-            Self::JsonValues => loop {
-                let start = end + separators(&text[end..]);
-                match json::extent(&text[start..]) {
-                    Some(length) => end = start + length,
-                    None => return end,
-                }
-            },
-            Self::Bson => {
-                while let Some(length) = bson_length(&text[end..]) {
-                    end += length;
-                }
-                end
+        let mut ranges = Vec::new();
+        let mut first_record = |text: &[u8]| match self {
+            Self::Bson => bson_length(text),
+            Self::Csv(table) => table.record_length(text, &mut ranges),
+            _ => {
+                let gap = separators(text);
+                json::extent(&text[gap..]).map(|length| gap + length)
             }
-            Self::Csv(table) if memchr::memchr(b'"', text).is_some() => table.whole_records(text),
-            _ => memchr::memrchr(b'\n', text).map_or(0, |at| at + 1),
+        };
+        match self {
+            Self::JsonValues | Self::Bson => {}
+            Self::Csv(_) if memchr::memchr(b'"', text).is_some() => {}
+            _ => return whole_lines(text),
         }
+        let mut end = 0;
+        while let Some(length) = first_record(&text[end..]) {
+            end += length;
+        }
+        end
+    }
+
+    /// The line of the first record, below any header.
+    pub(super) fn first_line(&self) -> u64 {
+        1 + self.table().map_or(0, |table| table.columns.header.line_count)
     }
 
     /// Cuts a window from the middle of a file down to where its records probably are.
@@ -187,6 +207,10 @@ fn between_nuls(mut line: &[u8]) -> impl Iterator<Item = &[u8]> {
         (piece, line) = line.split_at(memchr::memchr(0, line).unwrap_or(line.len()));
         Some(piece)
     })
+}
+
+fn whole_lines(text: &[u8]) -> usize {
+    memchr::memrchr(b'\n', text).map_or(0, |at| at + 1)
 }
 
 /// The length of the first line, with its end.

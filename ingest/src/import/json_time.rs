@@ -54,7 +54,8 @@ impl JoinedFields {
     /// The object with the time in place of its two parts. As in a table, another field with the
     /// time's name is kept as `NAME_2`.
     pub(super) fn apply(&self, object: &[u8]) -> Result<Vec<u8>, String> {
-        let (mut time, mut rest) = (Vec::new(), object.trim_ascii().to_vec());
+        let mut time = Vec::new();
+        let mut rest = object.trim_ascii().to_vec();
         for (place, index) in self.joined.columns().enumerate() {
             let path = &self.paths[index];
             let unread = || format!("no time: the field {path:?} is missing, or is no part of one");
@@ -115,7 +116,7 @@ fn remove(object: &mut Vec<u8>, path: &str) -> Option<Vec<u8>> {
         Some(after) => (before, after),
         None => (before.strip_suffix(b",").unwrap_or(before), after),
     };
-    let (value, rest) = (object[value].to_vec(), [before, after].concat());
-    *object = rest;
+    let value = object[value].to_vec();
+    *object = [before, after].concat();
     Some(value)
 }

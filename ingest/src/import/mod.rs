@@ -34,15 +34,15 @@ use std::io::{self, Cursor, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use bson::{Bson, Document};
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use jiff::tz::TimeZone;
 use sonde_model::{Batch, ReadingsSpec};
 
 pub(crate) use self::fields::Fields;
-use self::format::Format;
+use self::format::{Format, Refusal};
 use self::input::avro::Container;
 pub use self::input::may_inflate;
-use self::input::{BytesRead, Origin, Reader, Text};
+use self::input::{BytesRead, Location, Reader, Text};
 use self::layout::Layout;
 pub use self::options::{Decimal, ImportOptions, InputFormat};
 pub use self::parts::{Part, Parts};
@@ -81,21 +81,14 @@ enum Input {
     Avro(Box<Container>),
 }
 
-/// Why a file cannot be imported, before its name is added: an `io::Error`, or a message.
-type Refusal = Box<dyn std::error::Error>;
-
 /// A file whose format and fields are settled. Its calls block.
 pub struct Import {
     name: String,
-    origin: Origin,
+    location: Location,
     input: Input,
     bytes_read: BytesRead,
     layout: Layout,
     notes: Vec<String>,
-    /// The line of the first record, below any header.
-    first_line: u64,
-    /// Whether it is a JSON array, which must be closed.
-    is_array: bool,
     part_bytes: usize,
     /// A random id for an import whose readings replace stored ones.
     replacing: Option<i64>,
@@ -110,16 +103,16 @@ impl Import {
     ) -> Result<Self> {
         if path == Path::new("-") {
             let pipe = Box::new(io::stdin());
-            return Self::start("standard input", Origin::Pipe, pipe, options, destination);
+            return Self::start("standard input", Location::Pipe, pipe, options, destination);
         }
         let name = path.display().to_string();
         let unreadable = |cause| Error::Read { name: name.clone(), cause };
         let file = File::open(path).map_err(unreadable)?;
-        let origin = match file.metadata().map_err(unreadable)? {
-            stored if stored.is_file() => Origin::File { path: path.into(), size: stored.len() },
-            _ => Origin::Pipe,
+        let location = match file.metadata().map_err(unreadable)? {
+            stored if stored.is_file() => Location::File { path: path.into(), size: stored.len() },
+            _ => Location::Pipe,
         };
-        Self::start(&name, origin, Box::new(file), options, destination)
+        Self::start(&name, location, Box::new(file), options, destination)
     }
 
     /// For a request's body, which errors call `name`. Like a pipe, it has no default device.
@@ -130,23 +123,43 @@ impl Import {
         destination: Destination<'_>,
     ) -> Result<Self> {
         let body = Box::new(Cursor::new(bytes.clone()));
-        Self::start(name, Origin::Bytes(bytes), body, options, destination)
+        Self::start(name, Location::Bytes(bytes), body, options, destination)
     }
 
     fn start(
         name: &str,
-        origin: Origin,
+        location: Location,
         file: Reader,
         options: &ImportOptions,
         destination: Destination<'_>,
     ) -> Result<Self> {
         let zone = options.timezone.as_deref().map_or(Ok(TimeZone::UTC), time::zone)?;
+        let mut decoding = Decoding { zone, time_unit: options.time_unit, ..Decoding::default() };
+        decoding.unwind.clone_from(&options.unwind);
         let settle = || -> Result<Self, Refusal> {
             let has_readings = !is_plain(options, destination)?;
-            let mut import = Self::new(name, origin, file, options)?;
-            let (time_unit, unwind) = (options.time_unit, options.unwind.clone());
-            import.layout.decoding = Decoding { zone, time_unit, unwind, ..Decoding::default() };
-            import.detect_text_format(options, has_readings)?;
+            let bytes_read = BytesRead::default();
+            let file = input::unpack(input::counted(file, bytes_read.clone()), options)?;
+            let (format, input) = match file.format {
+                Some(InputFormat::Avro) => {
+                    (Format::Avro, Input::Avro(Container::open(file.reader)?.into()))
+                }
+                Some(InputFormat::Bson) => (Format::Bson, Input::Text(Text::new(&location, file))),
+                _ => {
+                    let mut text = Text::new(&location, file);
+                    (Format::detect(&mut text, name, options, has_readings)?, Input::Text(text))
+                }
+            };
+            let mut import = Self {
+                name: name.into(),
+                location,
+                input,
+                bytes_read,
+                layout: Layout { format, decoding, ..Layout::default() },
+                notes: Vec::new(),
+                part_bytes: SMALL_PART_BYTES,
+                replacing: options.replace.then(sonde_cluster::clock::random),
+            };
             if has_readings {
                 detect::choose_fields(&mut import, options, destination.spec())?;
             }
@@ -159,64 +172,6 @@ impl Import {
         })
     }
 
-    /// Unpacks the file. A text's format is still to be detected.
-    fn new(
-        name: &str,
-        origin: Origin,
-        file: Reader,
-        options: &ImportOptions,
-    ) -> Result<Self, Refusal> {
-        let bytes_read = BytesRead::default();
-        let file = input::unpack(input::counted(file, bytes_read.clone()), options)?;
-        let (format, input) = match file.format {
-            Some(InputFormat::Avro) => {
-                (Format::Avro, Input::Avro(Container::open(file.reader)?.into()))
-            }
-            Some(InputFormat::Bson) => (Format::Bson, Input::Text(Text::new(&origin, file))),
-            _ => (Format::JsonLines, Input::Text(Text::new(&origin, file))),
-        };
-        Ok(Self {
-            name: name.into(),
-            origin,
-            input,
-            bytes_read,
-            layout: Layout { format, ..Layout::default() },
-            notes: Vec::new(),
-            first_line: 1,
-            is_array: false,
-            part_bytes: SMALL_PART_BYTES,
-            replacing: options.replace.then(rand::random),
-        })
-    }
-
-    /// Tells the format of a text, and reads past any header.
-    fn detect_text_format(
-        &mut self,
-        options: &ImportOptions,
-        has_readings: bool,
-    ) -> Result<(), Refusal> {
-        let (Input::Text(text), format @ Format::JsonLines) =
-            (&mut self.input, &mut self.layout.format)
-        else {
-            return Ok(());
-        };
-        let encoding = text.encoding;
-        let head = text.read_head(format::is_enough_to_detect)?;
-        // The head may end inside a character.
-        let lines = memchr::memrchr(b'\n', head).map_or(0, |at| at + 1);
-        input::check_encoding(encoding, &head[..lines], 1)?;
-        *format = Format::detect(head, input::uncompressed(&self.name), options, has_readings)?;
-        self.is_array =
-            matches!(format, Format::JsonValues) && head.trim_ascii_start().starts_with(b"[");
-        if let Format::Csv(table) = format {
-            let header = &mut table.columns.header;
-            self.first_line += input::line_ends(&head[..header.length]);
-            text.unread.advance(header.length);
-            self.notes.append(&mut header.notes);
-        }
-        Ok(())
-    }
-
     /// The device fields whose ids have no type of their own: `7` in a table or in `--device` may
     /// be a number or text. Each comes with a pipeline, whose rows in an existing collection go to
     /// [`Self::match_ids`].
@@ -225,7 +180,7 @@ impl Import {
         let is_given =
             device.as_ref().and_then(|id| scalar::whole_integer(id.as_bytes())).is_some();
         // A pipe's later rows have not been seen.
-        let is_pipe = matches!(self.origin, Origin::Pipe);
+        let is_pipe = matches!(self.location, Location::Pipe);
         let may_have_numbers = |field| {
             format.table().and_then(|it| it.has_numbers(field)).is_some_and(|has| has || is_pipe)
         };
@@ -275,13 +230,13 @@ impl Import {
 
     /// The choices made on the user's behalf, to be shown to them.
     pub fn notes(&self) -> Vec<String> {
-        let on_columns = self.layout.format.table().into_iter().flat_map(|table| &table.notes);
-        self.notes.iter().chain(on_columns).cloned().collect()
+        let Some(table) = self.layout.format.table() else { return self.notes.clone() };
+        [&table.columns.header.notes[..], &self.notes, &table.notes].concat()
     }
 
     /// The file's size; `None` for a pipe.
     pub fn size(&self) -> Option<u64> {
-        if let Origin::File { size, .. } = self.origin { Some(size) } else { None }
+        if let Location::File { size, .. } = self.location { Some(size) } else { None }
     }
 
     /// Readings from across the whole file, whose devices can cut a new collection evenly even if
@@ -289,16 +244,17 @@ impl Import {
     /// from its start, or if none is found.
     pub fn sample(&self) -> Result<Option<Batch>> {
         let (
-            Origin::File { path, size },
+            Location::File { path, size },
             Input::Text(text @ Text { is_verbatim: true, .. }),
             Some(_),
-        ) = (&self.origin, &self.input, self.spec())
+        ) = (&self.location, &self.input, self.spec())
         else {
             return Ok(None);
         };
         let unreadable = |cause| Error::Read { name: self.name.clone(), cause };
         let mut file = File::open(path).map_err(unreadable)?;
-        let (mut decoder, mut window) = (self.layout.decoder(), Vec::new());
+        let mut decoder = self.layout.decoder();
+        let mut window = Vec::new();
         let step = (size / SAMPLE_WINDOWS).max(SAMPLE_WINDOW_BYTES);
         for index in 0..size.div_ceil(step) {
             // At even steps, every window could meet the same few devices of a regular cycle.

@@ -11,9 +11,10 @@ use std::{io, iter, mem};
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::input::{BytesRead, CutError, MAX_RECORD_BYTES, Origin, Text, line_ends};
+use super::format::{self, Format};
+use super::input::{BytesRead, CutError, Location, MAX_RECORD_BYTES, Text, line_ends};
 use super::layout::Layout;
-use super::{Import, Input, format};
+use super::{Import, Input};
 use crate::decode::{DecodeError, Decoded, Decoder, Rejection, RejectionKind, Rows};
 use crate::{Error, Result};
 
@@ -55,7 +56,8 @@ impl Import {
     /// parsed by the caller's thread instead, a part at a time.
     pub fn parts(self) -> Parts {
         let unit = self.unit();
-        let Self { name, layout, bytes_read, is_array, part_bytes, replacing, .. } = self;
+        let Self { name, layout, bytes_read, part_bytes, replacing, .. } = self;
+        let next_line = layout.format.first_line();
         let mut decoder = layout.decoder();
         let parsed: ParsedParts = match self.input {
             Input::Avro(mut file) => Box::new(iter::from_fn(move || {
@@ -67,18 +69,20 @@ impl Import {
                 }))
             })),
             Input::Text(text) => {
+                let is_array = matches!(layout.format, Format::JsonValues)
+                    && text.unread.trim_ascii_start().starts_with(b"[");
                 let layout = Arc::new(layout);
                 let cutter =
                     Cutter { text, layout: layout.clone(), is_array, part_bytes, bytes_read };
-                match self.origin {
-                    Origin::Bytes(_) => {
+                match self.location {
+                    Location::Bytes(_) => {
                         Box::new(cutter.map(move |cut| Ok(cut?.parse(&layout, &mut decoder))))
                     }
                     _ => on_threads(cutter, layout),
                 }
             }
         };
-        Parts { name, unit, replacing, parsed, next_line: self.first_line, position: 0 }
+        Parts { name, unit, replacing, parsed, next_line, position: 0 }
     }
 }
 

@@ -4,12 +4,12 @@
 use bytes::Buf;
 use encoding_rs::Encoding;
 
-use super::format::{self, Format};
+use super::format::{self, Format, Refusal};
 use super::input::{HEAD_BYTES, Text, Wait, check_encoding, line_ends, unpack};
 use super::json_time::time_in;
 use super::layout::Layout;
 use super::time_format::{DateOrders, TimeFormat};
-use super::{Import, ImportOptions, Input, Refusal};
+use super::{Import, ImportOptions, Input};
 
 /// JSON and line protocol are UTF-8 by definition, so only this much is checked for another
 /// encoding beforehand. A bad byte after it costs its row.
@@ -20,18 +20,19 @@ const MAX_WAITS: usize = 8;
 
 /// Completes an import's layout. A file is read twice for that, and a pipe is read ahead.
 pub(super) fn run(import: &mut Import, options: &ImportOptions) -> Result<(), Refusal> {
-    let Import { input: Input::Text(text), layout, origin, .. } = import else { return Ok(()) };
+    let Import { input: Input::Text(text), layout, location, .. } = import else { return Ok(()) };
     if let Format::Csv(table) = &mut layout.format {
         table.begin_survey(layout.spec.as_ref(), layout.metric_field.as_ref());
     }
     let needs_order = layout.spec.is_some() && layout.time_format.is_none();
     let first = text.read_until(|text| layout.format.whole_records(text))?.len();
-    let (encoding, line) = (text.encoding, import.first_line);
+    let line = layout.format.first_line();
+    let encoding = text.encoding;
     let mut survey = Survey { layout, encoding, line, orders: DateOrders::default(), needs_order };
     if !text.has_more || matches!(survey.layout.format, Format::Bson) {
         survey.add(&text.unread[..first])?;
-    } else if let Some(file) = origin.reopen()? {
-        survey.read_through(Text::new(origin, unpack(file, options)?))?;
+    } else if let Some(file) = location.reopen()? {
+        survey.read_through(Text::new(location, unpack(file, options)?))?;
     } else {
         survey.read_ahead(text, first)?;
     }

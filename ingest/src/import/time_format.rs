@@ -8,7 +8,7 @@ use jiff::fmt::strtime::BrokenDownTime;
 use jiff::tz::Offset;
 
 use super::{ImportOptions, stated_zone};
-use crate::dates::{self, DateOrder, Written};
+use crate::dates::{self, DateOrder, WrittenTime};
 
 const DAY_MILLIS: f64 = 86_400_000.0;
 
@@ -35,7 +35,7 @@ impl TimeFormat {
         let refuse = |why: &str| format!("the time {:.80?} {why}", String::from_utf8_lossy(text));
         let (local, offset) = match self {
             Self::Order(order) => {
-                let Some(written) = Written::parse(text) else { return Ok(None) };
+                let Some(written) = WrittenTime::parse(text) else { return Ok(None) };
                 let wrong = || refuse(&format!("is not {}; check --date-order", order.in_words()));
                 (written.local(*order).ok_or_else(wrong)?, written.offset)
             }
@@ -129,8 +129,10 @@ pub(super) struct DateOrders {
 
 impl DateOrders {
     pub(super) fn add(&mut self, text: &[u8]) {
-        let Some(written) = Written::parse(text) else { return };
-        let (Some(mark), Some(meaning)) = (written.open_mark(), written.meanings().next()) else {
+        let Some(written) = WrittenTime::parse(text) else { return };
+        let (Some(mark), Some(meaning)) =
+            (written.ambiguous_separator(), written.meanings().next())
+        else {
             return;
         };
         self.example.get_or_insert_with(|| (String::from_utf8_lossy(text).into(), mark));

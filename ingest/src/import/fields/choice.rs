@@ -77,7 +77,8 @@ impl Fields {
 
     /// Refuses a guessed time field that would be misread, where times cannot be rewritten.
     fn check_guess(&self, time: &str) -> Result<(), String> {
-        let (field, flag) = (TimeField::new(self, time), format!("--time-field {time:?}"));
+        let field = TimeField::new(self, time);
+        let flag = format!("--time-field {time:?}");
         field.check_numbers(true, &flag)?;
         field.check_clock_beside()?;
         field.check_parts(&flag)
@@ -174,14 +175,14 @@ impl Fields {
             }
             ([_], None, None) if names_none => {
                 return Err(format!(
-                    "no field looks like a device ({listed}); name one with --device-field, or give all \
-                     rows one device with --device"
+                    "no field looks like a device ({listed}); name one with --device-field, or \
+                     give all rows one device with --device"
                 ));
             }
             ([field, ..], ..) => {
                 return Err(format!(
-                    "it lacks {whose} device field {field:?} ({listed}); rename the field, or give all \
-                     rows one device with --device"
+                    "it lacks {whose} device field {field:?} ({listed}); rename the field, or \
+                     give all rows one device with --device"
                 ));
             }
         }
@@ -194,7 +195,8 @@ impl Fields {
         devices: &[String],
         time: Option<&str>,
     ) -> Result<(ReadingsSpec, Vec<String>), String> {
-        let (mut devices, mut time, mut notes) = (devices.to_vec(), time, Vec::new());
+        let (mut devices, mut time) = (devices.to_vec(), time);
+        let mut notes = Vec::new();
         let usual = ReadingsSpec::default();
         let lacking = |what: &str, field: &str, stand_in: &str| {
             let why = match self.found.is_empty() {
@@ -254,10 +256,8 @@ impl Fields {
                 Some(_) => "migrate into a new collection".into(),
                 None => format!("name it with --{what}-field, or use --plain"),
             };
-            return Err(format!(
-                "it lacks the {what} field {field:?} ({}); {remedy}",
-                self.listed()
-            ));
+            let listed = self.listed();
+            return Err(format!("it lacks the {what} field {field:?} ({listed}); {remedy}"));
         }
         Ok((spec, notes))
     }

@@ -65,7 +65,7 @@ impl<'f> TimeField<'f> {
 
     /// Refuses numbers that do not count from 1970. `flag` is how the user says that they do.
     pub(crate) fn check_numbers(&self, is_guessed: bool, flag: &str) -> Result<(), String> {
-        let (name, values) = (self.name, self.values);
+        let Self { name, values, .. } = *self;
         if let Some(what) = calendar::other_meaning(values, self.has_date_elsewhere(), is_guessed) {
             let patterns = calendar::patterns(values).join(" or ");
             return Err(format!(
@@ -156,8 +156,8 @@ impl<'f> TimeField<'f> {
             !values.is_empty() && values.iter().all(passes)
         };
         let texts = self.values.iter().filter_map(|value| Some(value.as_str()?.as_bytes()));
-        if let Some((half, _)) = self.others().find(|(_, values)| all(values, dates::is_half))
-            && dates::lack_half(texts)
+        if let Some((half, _)) = self.others().find(|(_, values)| all(values, dates::is_am_pm))
+            && dates::lack_am_pm(texts)
         {
             return Some(format!("have their AM or PM in {half:?}"));
         }
@@ -209,7 +209,7 @@ impl<'f> TimeField<'f> {
             let name = names::undecorated(path);
             // `hr` is also a heart rate.
             let counts = names::is_among(name, &[HOUR_NAMES, &["minute", "minuteofday"]])
-                && names::plain(name) != "hr";
+                && names::normalize(name) != "hr";
             counts && are_at_most(values, 2400.0)
                 || names::is_among(name, &[CLOCK_NAMES])
                     && (values.first().is_some_and(is_clock) || are_at_most(values, 240_000.0))

@@ -10,13 +10,13 @@ use jiff::tz::{Offset, TimeZone};
 
 use super::Fields;
 use super::calendar::{self, is_date};
-use crate::dates::{self, Written};
+use crate::dates::{self, WrittenTime};
 use crate::names::{self, DAY_NAMES, RECEIPT_NAMES, TIME_NAMES};
 use crate::time::{self, DAY_SECONDS as DAY, LIKELY_SECONDS, SECOND_NANOS};
 
 /// How well a name fits a reading's time. The earlier is the better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Name {
+enum NameRank {
     /// In this rank of [`TIME_NAMES`].
     Usual(usize),
     /// `received_at`, `sample_time`.
@@ -26,7 +26,7 @@ enum Name {
     Radio,
 }
 
-impl Name {
+impl NameRank {
     /// The last that leaves little doubt.
     const SURE: Self = Self::Usual(1);
 
@@ -64,7 +64,7 @@ impl Series<'_> {
 /// A field that may be the time.
 struct Candidate<'f> {
     path: &'f str,
-    name: Name,
+    name: NameRank,
     values: &'f [Bson],
     /// The values that can be real times, in seconds since 1970.
     seconds: Vec<i64>,
@@ -75,11 +75,12 @@ struct Candidate<'f> {
 
 impl<'f> Candidate<'f> {
     fn new((path, values): (&'f str, &'f [Bson])) -> Option<Self> {
-        let name = Name::of(path);
+        let name = NameRank::of(path);
         let has_dates = values.iter().take(8).any(is_date);
         // A serial number may look like a time since 1970, so a number needs a name too, if its
         // column has one.
-        let is_named = name <= Name::Related || is_unnamed(path) || is_time_called_t(path, values);
+        let is_named =
+            name <= NameRank::Related || is_unnamed(path) || is_time_called_t(path, values);
         let is_dated = || 4 * values.iter().filter(|it| is_date(it)).count() >= 3 * values.len();
         (is_named || has_dates && is_dated()).then(|| Self {
             path,
@@ -132,7 +133,7 @@ impl<'f> Candidate<'f> {
         self.is_numeric
             && !clock.is_numeric
             && !clock.is_bare_date
-            && (clock.name <= Name::Related || clock.varies())
+            && (clock.name <= NameRank::Related || clock.varies())
             && runs_faster
             && !self.lies_within(clock, 366 * DAY)
     }
@@ -159,7 +160,7 @@ impl<'f> Candidate<'f> {
             || !calendar::patterns(self.values).is_empty();
         let tells_more =
             self.varies() && (real.is_bare_date || real.values.len() > 1 && !real.varies());
-        self.name < real.name && (tells_more || is_spelled_otherwise && real.name > Name::SURE)
+        self.name < real.name && (tells_more || is_spelled_otherwise && real.name > NameRank::SURE)
     }
 }
 
@@ -172,12 +173,14 @@ pub(super) fn best<'f>(fields: &'f Fields, series: &Series<'_>) -> Vec<&'f str> 
     };
     let rank = |it: &Candidate<'_>| {
         let is_fixed = is_fixed_date(it.path, it.values, series);
-        (is_fixed, it.name, it.name == Name::Other && it.is_numeric, it.depth(), !it.varies())
+        (is_fixed, it.name, it.name == NameRank::Other && it.is_numeric, it.depth(), !it.varies())
     };
     let real = least_by(real.iter().filter(|it| !is_beaten(it)).collect(), rank);
     others.retain(|it| match real.first() {
-        Some(real) => matches!(it.name, Name::Usual(_)) && it.outranks(real),
-        None => matches!(it.name, Name::Usual(_)) || !it.is_numeric && it.name != Name::Radio,
+        Some(real) => matches!(it.name, NameRank::Usual(_)) && it.outranks(real),
+        None => {
+            matches!(it.name, NameRank::Usual(_)) || !it.is_numeric && it.name != NameRank::Radio
+        }
     });
     let is_readable = |value: &Bson| time::from_utc(value).is_ok();
     let others = least_by(others.iter().collect(), |it| {
@@ -189,7 +192,7 @@ pub(super) fn best<'f>(fields: &'f Fields, series: &Series<'_>) -> Vec<&'f str> 
 /// Whether a field seems to date the device rather than the reading: it never changes within a
 /// series, and its name does not vouch for it.
 pub(super) fn is_fixed_date(path: &str, values: &[Bson], series: &Series<'_>) -> bool {
-    let is_sure = Name::of(path) <= Name::SURE
+    let is_sure = NameRank::of(path) <= NameRank::SURE
         || names::is_among(names::undecorated(path), &[DAY_NAMES, RECEIPT_NAMES]);
     !is_sure && !is_unnamed(path) && series.is_constant(values)
 }
@@ -229,7 +232,7 @@ fn least_by<'c, 'f, K: Ord>(
 /// open is taken in the first that fits.
 fn real_second(value: &Bson) -> Option<i64> {
     let in_any_order = || {
-        let local = Written::parse(value.as_str()?.as_bytes())?.meanings().next()?;
+        let local = WrittenTime::parse(value.as_str()?.as_bytes())?.meanings().next()?;
         Some(Offset::UTC.to_timestamp(local).ok()?.as_second())
     };
     let second = match time::from_utc(value) {

@@ -21,13 +21,13 @@ pub use self::unpack::may_inflate;
 pub(super) use self::unpack::{BytesRead, Reader, check_encoding, counted, unpack};
 
 /// Where an import's bytes come from.
-pub(super) enum Origin {
+pub(super) enum Location {
     File { path: PathBuf, size: u64 },
     Pipe,
     Bytes(Bytes),
 }
 
-impl Origin {
+impl Location {
     /// The same bytes from their start, unless they can be read only once.
     pub(super) fn reopen(&self) -> io::Result<Option<Reader>> {
         Ok(match self {

@@ -24,7 +24,7 @@ pub(crate) enum Wait {
     Briefly,
 }
 
-pub(super) enum Source {
+pub(super) enum ByteStream {
     /// UTF-8 that is already in memory, of which the first `read` bytes have been given out.
     Memory { text: Bytes, read: usize },
     /// A file or a compressed body, whose reads never wait for a writer.
@@ -33,7 +33,7 @@ pub(super) enum Source {
     Pipe(Receiver<io::Result<Vec<u8>>>),
 }
 
-impl Source {
+impl ByteStream {
     pub(super) fn pipe(mut pipe: Reader) -> Self {
         let (sender, receiver) = mpsc::sync_channel(BLOCKS_AHEAD);
         std::thread::spawn(move || {

@@ -5,8 +5,8 @@ use std::io;
 use bytes::Bytes;
 use encoding_rs::Encoding;
 
-use super::Origin;
-use super::reader::{Source, Wait, edit};
+use super::Location;
+use super::reader::{ByteStream, Wait, edit};
 use super::unpack::Unpacked;
 
 /// How much of a file is read to tell its format and fields.
@@ -28,7 +28,7 @@ pub(crate) struct Text {
     /// These two are as in [`Unpacked`].
     pub is_verbatim: bool,
     pub encoding: Option<&'static Encoding>,
-    source: Source,
+    stream: ByteStream,
     /// Whether lines end in a carriage return alone.
     has_bare_returns: bool,
     /// The error that the input is truncated, which is reported after the records before that.
@@ -37,19 +37,19 @@ pub(crate) struct Text {
 
 impl Text {
     pub(crate) fn new(
-        origin: &Origin,
+        location: &Location,
         Unpacked { reader, is_verbatim, encoding, .. }: Unpacked,
     ) -> Self {
-        let source = match (origin, encoding) {
-            (Origin::Pipe, _) => Source::pipe(reader),
+        let stream = match (location, encoding) {
+            (Location::Pipe, _) => ByteStream::pipe(reader),
             // A request that needs no unpacking is not copied.
-            (Origin::Bytes(text), None) if is_verbatim => {
-                Source::Memory { text: text.clone(), read: 0 }
+            (Location::Bytes(text), None) if is_verbatim => {
+                ByteStream::Memory { text: text.clone(), read: 0 }
             }
-            _ => Source::Stored(reader),
+            _ => ByteStream::Stored(reader),
         };
         let (unread, has_bare_returns, failure) = Default::default();
-        Self { unread, has_more: true, is_verbatim, encoding, source, has_bare_returns, failure }
+        Self { unread, has_more: true, is_verbatim, encoding, stream, has_bare_returns, failure }
     }
 
     pub(crate) fn is_done(&self) -> bool {
@@ -64,7 +64,7 @@ impl Text {
     /// Adds about `wanted` bytes to what is unread, or what a slow pipe has.
     pub(crate) fn fill(&mut self, wanted: usize, wait: Wait) -> io::Result<()> {
         self.failure.take().map_or(Ok(()), Err)?;
-        match self.source.fill(&mut self.unread, wanted, wait) {
+        match self.stream.fill(&mut self.unread, wanted, wait) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 self.failure = Some(error)
             }
@@ -76,7 +76,7 @@ impl Text {
         Ok(())
     }
 
-    /// Reads until `length` finds a whole record, or the input ends. Shows the records, and keeps them.
+    /// Reads until `length` finds whole records or the input ends. They stay unread.
     pub(crate) fn read_until(&mut self, length: impl Fn(&[u8]) -> usize) -> io::Result<&[u8]> {
         while self.has_more && length(&self.unread) == 0 && self.unread.len() < MAX_RECORD_BYTES {
             self.fill(HEAD_BYTES.max(self.unread.len()), Wait::ForBytes)?;
@@ -107,7 +107,7 @@ impl Text {
         }
     }
 
-    /// Takes about `size` bytes of whole records, or none at the end. `whole_records` measures them.
+    /// Takes about `size` bytes of whole records, or none at the end.
     pub(crate) fn cut(
         &mut self,
         size: usize,
@@ -119,7 +119,7 @@ impl Text {
             return Ok(self.unread.split_to(whole));
         }
         // What was read to tell the format must not wait for a slow pipe's next line.
-        if matches!(self.source, Source::Pipe(_)) || self.failure.is_some() {
+        if matches!(self.stream, ByteStream::Pipe(_)) || self.failure.is_some() {
             whole = whole_records(&self.unread);
         }
         while self.has_more && whole == 0 {

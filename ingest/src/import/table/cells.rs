@@ -70,7 +70,7 @@ impl Gap {
                 let is_clock_part = text.contains(&b':') || text[0].is_ascii_alphabetic();
                 is_near && is_clock_part && dates::is_date(&line[cell.start..word.end])
             }
-            Self::Any => dates::is_half(text) && line[cell.clone()].contains(&b':'),
+            Self::Any => dates::is_am_pm(text) && line[cell.clone()].contains(&b':'),
         }
     }
 }
@@ -81,34 +81,27 @@ fn word_length(text: &[u8]) -> usize {
     quoted + text[quoted..].iter().take_while(|byte| !byte.is_ascii_whitespace()).count()
 }
 
-/// One record's length, with its line end.
+/// The state of a record.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Record {
-    Whole(usize),
+    Whole,
     /// A line with a stray quote.
-    Broken(usize),
+    Broken,
     /// The start of a line, up to the end of the NUL bytes that a power cut left in it.
-    Interrupted(usize),
+    Interrupted,
 }
 
-impl Record {
-    pub(super) fn len(self) -> usize {
-        let (Self::Whole(length) | Self::Broken(length) | Self::Interrupted(length)) = self;
-        length
-    }
-}
-
-/// Finds the cells, quotes included, of the record that `text` starts with. `None` if it needs
-/// more text, which `is_all` rules out.
+/// Finds the cells, quotes included, of the record that `text` starts with. Returns its state and
+/// its length with its line end, or `None` if it needs more text, which `is_all` rules out.
 pub(super) fn split(
     text: &[u8],
     separator: Separator,
     is_all: bool,
     cells: &mut Vec<Range<usize>>,
-) -> Option<Record> {
+) -> Option<(Record, usize)> {
     let end_of_text = is_all.then_some(text.len());
-    let broken =
-        || memchr::memchr(b'\n', text).map(|at| at + 1).or(end_of_text).map(Record::Broken);
+    let line = || memchr::memchr(b'\n', text).map(|at| at + 1).or(end_of_text);
+    let broken = || Some((Record::Broken, line()?));
     let blanks = |at: usize| text[at..].iter().take_while(|b| matches!(b, b' ' | b'\r')).count();
     let nuls = |at: usize| text[at..].iter().take_while(|byte| **byte == 0).count();
     cells.clear();
@@ -116,12 +109,12 @@ pub(super) fn split(
     let separator = match separator {
         Separator::Mark(mark) => mark,
         Separator::Spaces(gap) => {
-            let length = memchr::memchr(b'\n', text).map(|at| at + 1).or(end_of_text)?;
+            let length = line()?;
             if let Some(at) = memchr::memchr(0, &text[start..length]) {
-                return Some(Record::Interrupted(start + at + nuls(start + at)));
+                return Some((Record::Interrupted, start + at + nuls(start + at)));
             }
             gap.split(&text[..length], start, cells);
-            return Some(Record::Whole(length));
+            return Some((Record::Whole, length));
         }
     };
     loop {
@@ -137,27 +130,25 @@ pub(super) fn split(
             }
             end += blanks(end);
         } else {
-            end += text[end..]
-                .iter()
-                .take_while(|byte| **byte != separator && !matches!(byte, b'\n' | 0))
-                .count();
+            let is_text = |byte: &&u8| **byte != separator && !matches!(byte, b'\n' | 0);
+            end += text[end..].iter().take_while(is_text).count();
         }
         push(cells, start..end);
         if text.get(end) == Some(&0) {
             // NUL bytes that end a cell only pad it.
             end += nuls(end);
             match text.get(end) {
-                None => return end_of_text.map(Record::Interrupted),
+                None => return Some((Record::Interrupted, end_of_text?)),
                 Some(b'\r') => end += 1,
                 Some(&next) if next == separator || next == b'\n' => {}
-                Some(_) => return Some(Record::Interrupted(end)),
+                Some(_) => return Some((Record::Interrupted, end)),
             }
         }
         match text.get(end) {
             Some(&byte) if byte == separator => start = end + 1,
-            Some(b'\n') => return Some(Record::Whole(end + 1)),
+            Some(b'\n') => return Some((Record::Whole, end + 1)),
             Some(_) => return broken(),
-            None => return end_of_text.map(Record::Whole),
+            None => return Some((Record::Whole, end_of_text?)),
         }
     }
 }

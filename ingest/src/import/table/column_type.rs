@@ -13,7 +13,7 @@ use bson::{Bson, Document, bson};
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
 
-use super::numbers::{self, Marks};
+use super::numbers::{self, DecimalMarks};
 use crate::decode::scalar;
 use crate::names;
 
@@ -303,7 +303,7 @@ impl StoredValues {
 /// What a column's cells have been so far.
 #[derive(Clone, Debug, Default)]
 pub(super) struct ColumnStats {
-    pub marks: Marks,
+    pub marks: DecimalMarks,
     numbers: u64,
     booleans: u64,
     /// Integers after a zero, which the other cells show to be numbers or codes.

@@ -26,12 +26,15 @@ pub(crate) struct Header {
     pub lines: Vec<Vec<u8>>,
     /// The first rows of data.
     pub sample: Vec<Vec<String>>,
+    /// Its size, in bytes and in lines.
     pub length: usize,
+    pub line_count: u64,
     pub notes: Vec<String>,
 }
 
 impl Header {
-    pub(super) fn find(
+    /// `has_readings` tells that every row of data has a time, so a row with none may be units.
+    pub(crate) fn find(
         head: &[u8],
         options: &ImportOptions,
         has_readings: bool,
@@ -113,6 +116,7 @@ impl Header {
         };
         // In a table of words alone, a row that equals the header may be data.
         let lines = above.iter().map(|row| row.text.trim_ascii().to_vec()).chain([separator_line]);
+        let length = above.last().map_or(start, |row| row.start + row.text.len());
         Ok(Self {
             separator,
             alignment,
@@ -125,7 +129,8 @@ impl Header {
                 .iter()
                 .map(|row| row.cells.iter().skip(skipped).cloned().collect())
                 .collect(),
-            length: above.last().map_or(start, |row| row.start + row.text.len()),
+            length,
+            line_count: line_ends(&head[..length]),
             notes,
         })
     }
@@ -186,7 +191,7 @@ fn empty_table(all: &[Row<'_>]) -> Option<usize> {
         || all[0].cells.first().is_some_and(|format| format == "TOA5");
     // Without data to compare them with, only the time's own unit tells units from bad rows.
     let has_unit = |row: &Row<'_>| {
-        let unit = names::plain(&row.cells[time]);
+        let unit = names::normalize(&row.cells[time]);
         ["ts", "s", "ms", "utc"].contains(&unit.as_str()) || unit.contains("yy")
     };
     let is_short = all.len() <= at + 1 + MAX_UNITS_ROWS && all[at..].iter().all(is_words);

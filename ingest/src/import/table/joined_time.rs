@@ -93,7 +93,8 @@ impl JoinedTime {
             Piece::WholeHour => (" ", zero, number, ":00"),
             Piece::Sixtieths => (":", zero, number, ""),
             Piece::Thousandths => {
-                let (end, pad) = (end_of_seconds(time)?, "00".get(number.len().checked_sub(1)?..)?);
+                let end = end_of_seconds(time)?;
+                let pad = "00".get(number.len().checked_sub(1)?..)?;
                 time.splice(end..end, [b".", pad.as_bytes(), number].concat());
                 return Some(());
             }

@@ -8,7 +8,7 @@
 //! 15.06.2024;14:10;error   text among numbers, stored as Temp_text    column_type, survey
 //! ```
 //!
-//! [`Table::find`] settles the separator and the columns from the file's start. The survey then
+//! [`Header::find`] settles the separator and the columns from the file's start. The survey then
 //! sees every cell, and gives each column a type and a notation. Only then are rows decoded, so a
 //! value's type does not depend on where in the file it stands.
 
@@ -24,15 +24,17 @@ mod sample;
 mod survey;
 mod time_columns;
 
+use std::ops::Range;
+
 pub(super) use self::cells::is_comment;
 use self::column_type::{ColumnRule, ColumnStats, SeriesIndex};
 pub(super) use self::column_type::{ColumnType, StoredValues};
 use self::columns::Columns;
-use self::header::Header;
+pub(super) use self::header::Header;
 pub(super) use self::joined_time::JoinedTime;
 use self::numbers::Notation;
 pub(super) use self::time_columns::{JOINED_NAME, TimeHints};
-use super::{Decimal, ImportOptions};
+use super::Decimal;
 use crate::decode::Role;
 
 pub(super) struct Table {
@@ -59,33 +61,26 @@ struct Typing {
 }
 
 impl Table {
-    /// `has_readings` tells that every row of data has a time, so a row with none may be units.
-    pub(super) fn find(
-        head: &[u8],
-        options: &ImportOptions,
-        has_readings: bool,
-    ) -> Result<Self, String> {
-        let columns = Columns::new(Header::find(head, options, has_readings)?);
-        Ok(Self {
+    pub(super) fn new(header: Header, decimal: Option<Decimal>) -> Self {
+        let columns = Columns::new(header);
+        Self {
             typings: vec![Typing::default(); columns.names.len()],
             columns,
             series_columns: Vec::new(),
             series: SeriesIndex::default(),
             has_metric: false,
-            decimal: options.decimal,
+            decimal,
             notes: Vec::new(),
-        })
+        }
     }
 
-    /// The length of the whole records that `text` starts with, when more text may follow.
-    pub(super) fn whole_records(&self, text: &[u8]) -> usize {
-        let separator = self.columns.header.separator;
-        let mut ranges = Vec::new();
-        let mut end = 0;
-        while let Some(record) = cells::split(&text[end..], separator, false, &mut ranges) {
-            end += record.len();
-        }
-        end
+    /// The length of the record that `text` starts with, if it is whole. `ranges` is scratch space.
+    pub(super) fn record_length(
+        &self,
+        text: &[u8],
+        ranges: &mut Vec<Range<usize>>,
+    ) -> Option<usize> {
+        cells::split(text, self.columns.header.separator, false, ranges).map(|(_, length)| length)
     }
 
     /// Whether the survey found a number in a field's column. `None` if it has no column.

@@ -4,7 +4,7 @@
 use super::cells::Separator;
 use crate::decode::scalar::{self, Scalar};
 use crate::import::Decimal;
-use crate::width::narrow;
+use crate::width::to_half_width;
 
 /// Marks that only ever group thousands.
 const GROUPERS: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '’'];
@@ -41,7 +41,7 @@ impl Notation {
 
     /// The number in a cell, if it is one. An error continues a sentence that names the cell.
     pub(super) fn read(self, cell: &str) -> Result<Option<Scalar<'static>>, String> {
-        let cell = &*narrow(cell);
+        let cell = &*to_half_width(cell);
         let point = || read(cell, Decimal::Point);
         let comma = || read(cell, Decimal::Comma);
         Ok(match self {
@@ -119,7 +119,7 @@ pub(super) fn is_number(cell: &str) -> bool {
 
 /// What a column's numbers have shown about their decimal mark.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Marks {
+pub(super) struct DecimalMarks {
     points: u64,
     commas: u64,
     /// The first cell that either mark fits, with different results.
@@ -128,7 +128,7 @@ pub(super) struct Marks {
     hundreds: [Option<i32>; 2],
 }
 
-impl Marks {
+impl DecimalMarks {
     /// Returns whether the cell is a number.
     #[inline]
     pub(super) fn add(&mut self, cell: &[u8]) -> bool {
@@ -150,7 +150,7 @@ impl Marks {
 
     fn add_unusual(&mut self, cell: &[u8]) -> bool {
         let Ok(cell) = str::from_utf8(cell) else { return false };
-        let cell = &*narrow(cell.trim());
+        let cell = &*to_half_width(cell.trim());
         match (read(cell, Decimal::Point), read(cell, Decimal::Comma)) {
             (None, None) => return false,
             (Some(_), None) => self.points += 1,
@@ -195,10 +195,10 @@ impl Marks {
 
 /// Each column's notation: what it shows itself, or else what all the others agree on. A column
 /// of text has no marks.
-pub(super) fn notations(columns: &[Option<&Marks>], separator: Separator) -> Vec<Notation> {
+pub(super) fn notations(columns: &[Option<&DecimalMarks>], separator: Separator) -> Vec<Notation> {
     let has_points = columns.iter().flatten().any(|column| column.points > 0);
     let has_commas = columns.iter().flatten().any(|column| column.commas > 0);
-    let notation = |column: &Marks| match (has_points, has_commas) {
+    let notation = |column: &DecimalMarks| match (has_points, has_commas) {
         _ if column.commas > column.points => Notation::Shown(Decimal::Comma),
         _ if column.points > 0 => Notation::Shown(Decimal::Point),
         (true, false) => Notation::Shown(Decimal::Point),

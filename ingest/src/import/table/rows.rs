@@ -17,11 +17,6 @@ use crate::decode::{
 use crate::import::Decimal;
 use crate::import::time_format::TimeFormat;
 
-const STRAY_QUOTE: &str =
-    "a quote is not closed, or text follows it; write a quote inside a quoted cell as \"\"";
-const INTERRUPTED: &str =
-    "the row is cut off by NUL bytes, as a power cut leaves them; correct it, or delete it";
-
 impl Table {
     /// Adds whole records, numbering their lines from 0. Returns how many lines they take.
     pub(crate) fn decode(
@@ -35,10 +30,10 @@ impl Table {
         while let Some(record) = reader.cells.advance() {
             let bytes = reader.cells.record;
             let added = match record {
-                Record::Whole(_) => reader.add(decoder, &envelope),
-                Record::Broken(_) if reader.cells.is_header() || is_comment(bytes) => Ok(()),
-                Record::Broken(_) => Err(STRAY_QUOTE.to_owned().into()),
-                Record::Interrupted(_) => Err(INTERRUPTED.to_owned().into()),
+                Record::Whole => reader.add(decoder, &envelope),
+                Record::Broken if reader.cells.is_header() || is_comment(bytes) => Ok(()),
+                Record::Broken => Err(BadRow::StrayQuote.to_string().into()),
+                Record::Interrupted => Err(BadRow::Interrupted.to_string().into()),
             };
             if let Err(error) = added {
                 // The rows below another header would go into the wrong fields.
@@ -62,7 +57,15 @@ pub(super) fn slot(name: &str, spec: &ReadingsSpec) -> Slot {
 
 /// Why a record's cells cannot be given to the columns.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
-enum Misfit {
+enum BadRow {
+    #[error(
+        "a quote is not closed, or text follows it; write a quote inside a quoted cell as \"\""
+    )]
+    StrayQuote,
+    #[error(
+        "the row is cut off by NUL bytes, as a power cut leaves them; correct it, or delete it"
+    )]
+    Interrupted,
     #[error("the row has {found} cells, but the header has {named}")]
     TooLong { found: usize, named: usize },
     #[error("the file ends inside this row, which has {found} of its {named} cells")]
@@ -95,8 +98,8 @@ impl<'t> Cells<'t> {
     pub(super) fn advance(&mut self) -> Option<Record> {
         let header = &self.columns.header;
         let text = Some(self.rest).filter(|text| !text.is_empty())?;
-        let record = cells::split(text, header.separator, true, &mut self.ranges)?;
-        (self.record, self.rest) = text.split_at(record.len());
+        let (record, length) = cells::split(text, header.separator, true, &mut self.ranges)?;
+        (self.record, self.rest) = text.split_at(length);
         self.are_placed = header.alignment.fill(self.record, &mut self.ranges).is_some();
         if header.has_row_names && !self.ranges.is_empty() {
             self.ranges.remove(0);
@@ -106,10 +109,7 @@ impl<'t> Cells<'t> {
 
     /// Whether a whole record is a row of data.
     pub(super) fn is_row(&self) -> bool {
-        self.misfit().is_none()
-            && !self.are_blank(0)
-            && !is_comment(self.record)
-            && !self.is_header()
+        self.flaw().is_none() && !self.are_blank(0) && !is_comment(self.record) && !self.is_header()
     }
 
     /// Whether the record repeats a line of the header, as where files were joined.
@@ -123,19 +123,20 @@ impl<'t> Cells<'t> {
         cells.all(|cell| matches!(self.record[cell.clone()].trim_ascii(), b"" | b"\"\""))
     }
 
-    /// A short row fits: its last fields are missing.
-    fn misfit(&self) -> Option<Misfit> {
-        let (found, named) = (self.ranges.len(), self.columns.named);
+    /// Why the record is no row, if it is not. A short row is one: its last fields are missing.
+    fn flaw(&self) -> Option<BadRow> {
+        let found = self.ranges.len();
+        let named = self.columns.named;
         if !self.are_placed {
-            Some(Misfit::Unaligned)
+            Some(BadRow::Unaligned)
         } else if found >= named {
             let is_too_long = !self.are_blank(self.columns.names.len());
-            is_too_long.then_some(Misfit::TooLong { found, named })
+            is_too_long.then_some(BadRow::TooLong { found, named })
         } else if is_comment(self.record) && !has_date(self.record) {
-            Some(Misfit::Comment)
+            Some(BadRow::Comment)
         } else {
             let is_cut_off = found < self.columns.shortest_row && !self.record.ends_with(b"\n");
-            is_cut_off.then_some(Misfit::CutOff { found, named })
+            is_cut_off.then_some(BadRow::CutOff { found, named })
         }
     }
 
@@ -289,20 +290,20 @@ impl<'t> RowReader<'t> {
             return Ok(());
         }
         let record = self.cells.record;
-        let misfit = self.cells.misfit();
-        let row = decoder.row_writer().filter(|_| misfit.is_none() && !self.is_nested);
+        let flaw = self.cells.flaw();
+        let row = decoder.row_writer().filter(|_| flaw.is_none() && !self.is_nested);
         let is_written = row.and_then(|row| self.write(row, envelope)).is_some();
         // Old DOS programs end a file with Ctrl-Z.
         if is_written || self.cells.is_header() || record.trim_ascii() == b"\x1a" {
             return Ok(());
         }
-        let document = misfit.map_or_else(|| self.document(), |misfit| Err(misfit.to_string()));
+        let document = flaw.map_or_else(|| self.document(), |flaw| Err(flaw.to_string()));
         let added = document
             .map_err(DecodeError::from)
             .and_then(|row| MessageReader::new(decoder, envelope, 0).push(row, None));
         let Err(error) = added else { return Ok(()) };
         // A row's first cell may start with `#` too, so only what is no row is a comment.
-        let is_row = misfit.is_none() && !record.starts_with(b"# ") || has_date(record);
+        let is_row = flaw.is_none() && !record.starts_with(b"# ") || has_date(record);
         match self.as_header() {
             _ if is_comment(record) && !is_row => Ok(()),
             Some(true) => Ok(()),

@@ -89,14 +89,15 @@ impl Row<'_> {
 
 /// Splits the records from `start` on.
 pub(super) fn rows(head: &[u8], mut start: usize, separator: Separator) -> Vec<Row<'_>> {
-    let (mut rows, mut ranges, mut scratch) = (Vec::new(), Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let (mut ranges, mut scratch) = (Vec::new(), Vec::new());
     let mut comments = 0;
-    while start < head.len() && rows.len() < SAMPLE_ROWS + comments.min(SAMPLE_ROWS) {
-        let Some(record) = cells::split(&head[start..], separator, true, &mut ranges) else {
-            break;
-        };
-        let text = &head[start..start + record.len()];
-        let is_broken = !matches!(record, Record::Whole(_));
+    while start < head.len()
+        && rows.len() < SAMPLE_ROWS + comments.min(SAMPLE_ROWS)
+        && let Some((record, length)) = cells::split(&head[start..], separator, true, &mut ranges)
+    {
+        let text = &head[start..start + length];
+        let is_broken = record != Record::Whole;
         let cells = ranges.iter().filter(|_| !is_broken).cloned().map(|cell| {
             String::from_utf8_lossy(cells::unquote(&text[cell], &mut scratch)).trim().to_owned()
         });
@@ -107,7 +108,7 @@ pub(super) fn rows(head: &[u8], mut start: usize, separator: Separator) -> Vec<R
         if is_broken || row.extent() > 0 {
             rows.push(row);
         }
-        start += record.len();
+        start += length;
     }
     rows
 }

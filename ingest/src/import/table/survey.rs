@@ -5,7 +5,7 @@ use sonde_model::{ReadingsSpec, value};
 
 use super::cells::{Record, Separator};
 use super::column_type::{self, ColumnRule, ColumnType};
-use super::numbers::{self, Marks, Notation};
+use super::numbers::{self, DecimalMarks, Notation};
 use super::rows::{self, Cells};
 use super::{Table, Typing};
 use crate::decode::Role;
@@ -29,7 +29,7 @@ impl Table {
     pub(crate) fn survey(&mut self, records: &[u8], mut orders: Option<&mut DateOrders>) {
         let mut cells = Cells::new(&self.columns, records);
         while let Some(record) = cells.advance() {
-            if !matches!(record, Record::Whole(_)) || !cells.is_row() {
+            if record != Record::Whole || !cells.is_row() {
                 continue;
             }
             let series = self.series.add(cells.series(&self.series_columns));
@@ -120,7 +120,7 @@ impl Table {
     }
 
     /// Each column's name, the marks in its cells, and its notation.
-    fn marks(&self) -> impl Iterator<Item = (&String, &Marks, Notation)> {
+    fn marks(&self) -> impl Iterator<Item = (&String, &DecimalMarks, Notation)> {
         let columns = self.columns.names.iter().zip(&self.typings).zip(self.notations());
         columns.map(|((name, typing), notation)| (name, &typing.stats.marks, notation))
     }

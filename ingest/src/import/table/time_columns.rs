@@ -9,7 +9,7 @@ use super::header::Header;
 use super::joined_time::{
     JoinedTime, Piece, end_of_seconds, is_day, whole_part, without_zero_fraction,
 };
-use crate::dates::{self, DateOrder, Written, without_day_zero};
+use crate::dates::{self, DateOrder, WrittenTime, without_day_zero};
 use crate::import::{ImportOptions, stated_zone};
 use crate::names::{self, CLOCK_NAMES, DAY_NAMES, HOUR_NAMES};
 
@@ -66,7 +66,8 @@ impl Columns {
     /// The order that the header states for dates: `Date (MM/DD/YYYY)`.
     pub(crate) fn date_order(&self, time_field: &str) -> Option<DateOrder> {
         let time = self.position(time_field)?;
-        let label = names::plain(&[&*self.header.names[time], &self.header.units[time]].concat());
+        let label =
+            names::normalize(&[&*self.header.names[time], &self.header.units[time]].concat());
         let mut patterns = ["ddmmyy", "mmddyy", "yymmdd"].into_iter().zip(DateOrder::ALL);
         patterns.find(|(pattern, _)| label.contains(pattern)).map(|(_, order)| order)
     }
@@ -89,7 +90,7 @@ impl Columns {
         let next = 1 + self.joined.columns().last().or_else(|| named(&spec.time_field))?;
         let is_coarse =
             matches!(self.joined.0.last(), Some((_, Piece::WholeHour | Piece::Sixtieths)));
-        let limit = match self.names.get(next).map(|name| names::plain(name))?.as_str() {
+        let limit = match self.names.get(next).map(|name| names::normalize(name))?.as_str() {
             "ms" | "msec" | "millis" | "milliseconds" => 1000,
             name if MILLISECOND_NAMES.contains(&name) => 1000,
             _ => is_coarse.then_some(60)?,
@@ -120,14 +121,14 @@ impl Columns {
         let columns = self.joined.columns().skip(1).filter(|_| is_joined).chain([time]);
         let labels = columns.flat_map(|column| [&names[column], &units[column]]);
         let tells_zone = |title: &&String| {
-            let title = names::plain(title);
+            let title = names::normalize(title);
             let has = |words: &[&str]| words.iter().any(|word| title.contains(word));
             has(&["timezone", "utcoffset", "gmtoffset"])
                 || has(&["timesare", "timesin", "stampsare", "stampsin"]) && has(&["utc", "gmt"])
         };
         let titles = titles.iter().filter(tells_zone);
         let titles = titles.map(|title| stated_zone::find(title).unwrap_or(Err(title)));
-        let needs_none = |cell: &[u8]| match Written::parse(cell) {
+        let needs_none = |cell: &[u8]| match WrittenTime::parse(cell) {
             Some(written) => written.offset.is_some(),
             None => str::from_utf8(cell).is_ok_and(|it| it.parse::<f64>().is_ok_and(|it| it > 1e8)),
         };
@@ -161,7 +162,7 @@ impl Search<'_> {
             None => self.date_and_clock().or_else(|| self.whole()).unwrap_or_default(),
         });
         joined.0.extend(self.millisecond(&joined).map(|column| (column, Piece::Thousandths)));
-        joined.0.extend(self.half(&joined).map(|column| (column, Piece::Word)));
+        joined.0.extend(self.am_pm(&joined).map(|column| (column, Piece::Word)));
         let zone = self.zone(&joined).filter(|_| !hints.has_zone);
         joined.0.extend(zone.map(|column| (column, Piece::Zone)));
         Ok(if joined.0.len() > 1 { joined } else { JoinedTime::default() })
@@ -215,7 +216,8 @@ impl Search<'_> {
 
     /// The columns that the user named, in either order.
     fn named(&self, wanted: &[String; 2]) -> Result<Pieces, String> {
-        let (table, all) = (self.table, &self.table.names);
+        let table = self.table;
+        let all = &table.names;
         let find = |name: &String| {
             let alike = || all.iter().position(|other| names::are_alike(other, name));
             let found = table.position(name).or_else(alike);
@@ -361,19 +363,20 @@ impl Search<'_> {
         };
         let first = self.times(time).into_iter().next()?;
         let is_local =
-            Written::parse(&first).is_some_and(|it| it.clock.is_some() && it.offset.is_none());
+            WrittenTime::parse(&first).is_some_and(|it| it.clock.is_some() && it.offset.is_none());
         (is_local && self.pattern.is_none() && self.table.holds(column, is_zone)).then_some(column)
     }
 
     /// The column of AM and PM, if the time so far is on a twelve-hour clock.
-    fn half(&self, time: &JoinedTime) -> Option<usize> {
-        let mut halves = self.all().filter(|&column| self.table.holds(column, dates::is_half));
+    fn am_pm(&self, time: &JoinedTime) -> Option<usize> {
+        let mut halves = self.all().filter(|&column| self.table.holds(column, dates::is_am_pm));
         let times = self.times(time);
-        let has_clock = |time: &Vec<u8>| Written::parse(time).is_some_and(|it| it.clock.is_some());
+        let has_clock =
+            |time: &Vec<u8>| WrittenTime::parse(time).is_some_and(|it| it.clock.is_some());
         let is_needed = match self.pattern {
-            Some(_) => self.allows(&['p', 'P']) && !times.iter().any(|it| dates::has_half(it)),
+            Some(_) => self.allows(&['p', 'P']) && !times.iter().any(|it| dates::has_am_pm(it)),
             None => {
-                times.iter().any(has_clock) && dates::lack_half(times.iter().map(Vec::as_slice))
+                times.iter().any(has_clock) && dates::lack_am_pm(times.iter().map(Vec::as_slice))
             }
         };
         halves.next().filter(|_| is_needed && !time.0.is_empty() && halves.next().is_none())
