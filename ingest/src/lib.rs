@@ -32,6 +32,7 @@ mod kafka;
 mod letters;
 pub mod migrate;
 mod names;
+mod replay;
 mod time;
 mod width;
 
@@ -45,14 +46,12 @@ pub use decode::{
 pub use import::may_inflate;
 pub use import::{Decimal, Destination, Import, ImportOptions, InputFormat, Part, Parts};
 pub use kafka::Source;
-pub use kafka::{Position, Sample, SourceConsumer, SourcePartition, TopicOffset};
+pub use kafka::{Counters, Position, Sample, SourceConsumer, SourcePartition, TopicOffset};
 pub use kafka::{SourceSettings, SourceState, SourceStatus, Sources};
-pub use letters::{LetterCap, LetterCaps, Reason, Reasons, Replay, ReplayOptions, ReplayReport};
+pub use letters::{LetterCap, LetterCaps};
 pub use names::{is_time_name, leaves, likely_device_field, likely_time_field};
+pub use replay::{Reason, Reasons, Replay, ReplayOptions, ReplayReport};
 pub use time::parse_date;
-
-/// Ends the reason of a dead letter that holds its message's stored readings too.
-const WHOLE_MESSAGE: &str = "this is the whole message)";
 
 /// Its message names the cause and the remedy.
 #[derive(Debug, thiserror::Error)]

@@ -136,8 +136,11 @@ async fn each_message_is_stored_or_accounted_for_and_a_replay_changes_nothing() 
     for _ in 0..2 {
         add(&router, &broker.settings(), Some(ReadingsSpec::default())).await;
         let status = drained(&sources).await;
-        assert_eq!((status.stored, status.rejected, status.skipped), (12, 1, 2));
-        assert_eq!((status.device_from_key, status.time_from_record), (1, 1));
+        assert_eq!(
+            (status.counters.stored, status.counters.rejected, status.counters.skipped),
+            (12, 1, 2)
+        );
+        assert_eq!((status.counters.device_from_key, status.counters.time_from_record), (1, 1));
         assert_eq!(readings_by_shard(&router).await, [12]);
         let [letter] = &documents(&router, &name().rejected()).await[..] else { panic!() };
         assert_eq!(letter.get_binary_generic("bytes").unwrap(), br#"{"deviceId":"a","timest"#);
@@ -165,7 +168,7 @@ async fn a_restart_that_lost_its_commits_counts_nothing_twice() {
         .request_errors(OffsetCommit, &[RD_KAFKA_RESP_ERR_OFFSET_METADATA_TOO_LARGE; 1000]);
     let (node, sources) = open(&folder, 4).await;
     add(&node.router(), &broker.settings(), Some(ReadingsSpec::default())).await;
-    until(&sources, |status| status.stored == 4000 && status.lag == Some(4000)).await;
+    until(&sources, |status| status.counters.stored == 4000 && status.lag == Some(4000)).await;
     // Each partition has its own devices, so only a sample of them all cuts evenly.
     assert!(
         readings_by_shard(&node.router()).await.iter().all(|count| (900..1100).contains(count))
@@ -177,7 +180,7 @@ async fn a_restart_that_lost_its_commits_counts_nothing_twice() {
     broker.cluster.clear_request_errors(OffsetCommit);
     broker.send_readings(0, 4000..4100);
     let (node, sources) = open(&folder, 4).await;
-    assert_eq!(drained(&sources).await.stored, 4100);
+    assert_eq!(drained(&sources).await.counters.stored, 4100);
     assert_eq!(readings_by_shard(&node.router()).await.iter().sum::<u64>(), 4100);
     sources.shutdown().await;
     node.shutdown().await.unwrap();
@@ -192,7 +195,7 @@ async fn a_message_full_of_bad_items_makes_few_dead_letters_and_loses_no_bytes()
     let (node, sources) = open(&folder, 1).await;
     add(&node.router(), &broker.settings(), Some(ReadingsSpec::default())).await;
     let status = drained(&sources).await;
-    assert_eq!((status.stored, status.rejected), (2, 5000));
+    assert_eq!((status.counters.stored, status.counters.rejected), (2, 5000));
     let letters = documents(&node.router(), &name().rejected()).await;
     assert_eq!(letters.len(), 100);
     assert_eq!(letters[99].get_binary_generic("bytes").unwrap(), message.as_bytes());
@@ -220,7 +223,7 @@ async fn a_source_waits_for_its_broker_and_its_topic() {
     until(&sources, |status| says(status, "does not exist")).await;
     broker.cluster.topic_error(TOPIC, RD_KAFKA_RESP_ERR_NO_ERROR).unwrap();
     let status = drained(&sources).await;
-    assert_eq!((status.state, status.stored), (SourceState::Running, 5));
+    assert_eq!((status.state, status.counters.stored), (SourceState::Running, 5));
     let stored = documents(&node.router(), &name()).await;
     assert_eq!(stored[4].get_document("_id").unwrap().get_i64("offset").unwrap(), 4);
     sources.shutdown().await;

@@ -2,7 +2,7 @@
 
 use bson::Bson;
 use sonde_cluster::{Collection, DataStats, GroupStatus, MemberStatus, NodeStatus, ShardStatus};
-use sonde_ingest::{SourcePartition, SourceSettings, SourceStatus};
+use sonde_ingest::{Counters, SourcePartition, SourceSettings, SourceStatus};
 use sonde_model::{Expiry, Hour, MILLI_NANOS, Namespace, ReadingsSpec, RetentionChange};
 
 use crate::documents::to_json;
@@ -175,8 +175,8 @@ impl TryFrom<&v1::AddSourceRequest> for SourceSettings {
 
 impl From<SourcePartition> for v1::SourcePartition {
     fn from(status: SourcePartition) -> Self {
-        let SourcePartition { topic, partition, node, lag, stored, rejected, skipped, missed } =
-            status;
+        let SourcePartition { topic, partition, node, lag, counters } = status;
+        let Counters { stored, rejected, skipped, missed, .. } = counters;
         Self { topic, partition, node, lag, stored, rejected, skipped, missed }
     }
 }
@@ -198,13 +198,13 @@ impl From<SourceStatus> for v1::SourceStatus {
                 .map(|it| v1::SourceConsumer { node: it.node, partitions: it.partitions })
                 .collect(),
             lag: source.lag,
-            stored: source.stored,
-            rejected: source.rejected,
-            skipped: source.skipped,
-            device_from_key: source.device_from_key,
-            time_from_record: source.time_from_record,
-            missed: source.missed,
-            corrupt: source.corrupt,
+            stored: source.counters.stored,
+            rejected: source.counters.rejected,
+            skipped: source.counters.skipped,
+            device_from_key: source.counters.device_from_key,
+            time_from_record: source.counters.time_from_record,
+            missed: source.counters.missed,
+            corrupt: source.counters.corrupt,
             partitions: all(source.partitions),
             start: source.start,
             schema_registry: source.schema_registry,

@@ -22,6 +22,7 @@ fn sources_do_as_their_options_say() {
         a_pattern_is_shared_out_and_paused_on_every_node,
         a_start_is_fixed_when_the_source_is_added,
         what_ages_out_is_counted_once_and_a_lost_group_loses_nothing,
+        readings_are_stored_while_their_checkpoint_waits_for_the_broker,
         a_failing_registry_holds_messages_and_an_unknown_id_does_not,
         messages_are_unwound_and_their_times_read_as_told,
     ]);
@@ -170,6 +171,23 @@ fn what_ages_out_is_counted_once_and_a_lost_group_loses_nothing(kafka: &Kafka) {
     let status = sonde.caught_up("s");
     assert_eq!([&status["stored"], &status["missed"]], [23, 18]);
     assert!(sonde.ok(&["status"]).contains("18 messages aged out"));
+}
+
+fn readings_are_stored_while_their_checkpoint_waits_for_the_broker(kafka: &Kafka) {
+    kafka.create_topic("unchecked", 1);
+    let mut sonde = Sonde::start(&[]);
+    sonde.launch("source-before-topic-check=pause");
+    assert!(sonde.comes_up());
+    add_source(&sonde, kafka, "s", "unchecked", &[]);
+    for sent in [10, 20] {
+        send(kafka, "unchecked", sent - 10..sent);
+        until("the next write", || (sonde.count(READINGS) == sent as u64).then_some(()));
+    }
+    assert_eq!(source(&sonde, "no commit", |it| it["lag"] == 20)["stored"], 0);
+
+    sonde.restart();
+    assert_eq!(sonde.caught_up("s")["stored"], 20);
+    assert_eq!(sonde.count(READINGS), 20);
 }
 
 /// A reading of the device `a` whose `place.floor` is 2, in Avro, at a small number of seconds.

@@ -1,68 +1,65 @@
-//! The group's commits, each with a note of its partition's progress.
+//! The group's committed offsets, each with its partition's progress as metadata.
 //!
-//! The note takes the counters to the partition's next owner together with the offset, even while
-//! the catalog is down, and says which topic of its name the offset belongs to.
+//! The metadata takes the counters to the partition's next owner together with the offset, even
+//! while the catalog is down, and says which topic id the offset belongs to. It reads `LABEL JSON`:
+//! the source's label comes first, since an earlier source may have used the same group.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
-use rdkafka::error::KafkaError;
+use rdkafka::error::KafkaResult;
 use rdkafka::{Offset, TopicPartitionList};
 
+use super::client::{Partitions, TopicPartition, list};
 use super::progress::Progress;
-use super::topic::{self, Partitions};
 
-pub(super) struct Commit {
-    pub topic: String,
-    pub partition: i32,
+pub type Commits = BTreeMap<TopicPartition, Commit>;
+
+pub struct Commit {
     pub offset: i64,
     /// `None` if someone else made the commit, as when offsets are reset.
     pub progress: Option<Progress>,
 }
 
 impl Commit {
-    /// Whether it is known to be for another topic than `id`. With no note, `known` decides.
-    pub(super) fn is_stale(&self, known: Option<&Progress>, id: Option<&str>) -> bool {
+    /// Whether it is for another topic than `id`. If it has no progress to tell, `known` decides.
+    pub fn is_stale(&self, known: Option<&Progress>, id: Option<&str>) -> bool {
         self.progress.as_ref().or(known).is_some_and(|progress| progress.is_stale(id))
     }
 }
 
-#[derive(Clone)]
-pub(super) struct Commits {
-    /// Begins each note, since an earlier source may have used the same group.
-    pub label: String,
+pub fn progress(commits: &Commits) -> impl Iterator<Item = (TopicPartition, Progress)> {
+    commits.iter().filter_map(|(key, commit)| Some((key.clone(), commit.progress.clone()?)))
 }
 
-impl Commits {
-    pub(super) fn list(&self, commits: &[Commit]) -> Result<TopicPartitionList, KafkaError> {
-        let mut list = TopicPartitionList::new();
-        for Commit { topic, partition, offset, progress } in commits {
-            let mut element = list.add_partition(topic, *partition);
-            element.set_offset(Offset::Offset(*offset))?;
-            let note = serde_json::to_string(progress).unwrap_or_default();
-            element.set_metadata(format!("{} {note}", self.label));
-        }
-        Ok(list)
+pub fn to_list(commits: &Commits, label: &str) -> KafkaResult<TopicPartitionList> {
+    let mut list = TopicPartitionList::new();
+    for (key, commit) in commits {
+        let mut element = list.add_partition(&key.topic, key.partition);
+        element.set_offset(Offset::Offset(commit.offset))?;
+        let json = serde_json::to_string(&commit.progress).unwrap_or_default();
+        element.set_metadata(format!("{label} {json}"));
     }
+    Ok(list)
+}
 
-    /// The commits of those `partitions` that have one. It blocks.
-    pub(super) fn fetch<C: ConsumerContext>(
-        &self,
-        consumer: &BaseConsumer<C>,
-        partitions: &Partitions,
-        patience: Duration,
-    ) -> Result<Vec<Commit>, KafkaError> {
-        let list = topic::list(partitions, Offset::Invalid)?;
-        let mut commits = Vec::new();
-        for element in consumer.committed_offsets(list, patience)?.elements() {
-            element.error()?;
-            if let Offset::Offset(offset) = element.offset() {
-                let note = element.metadata().split_once(' ').filter(|note| note.0 == self.label);
-                let progress = note.and_then(|note| serde_json::from_str(note.1).ok());
-                let (topic, partition) = (element.topic().into(), element.partition());
-                commits.push(Commit { topic, partition, offset, progress });
-            }
+/// The commits of those `partitions` that have one. It blocks.
+pub fn fetch(
+    consumer: &BaseConsumer<impl ConsumerContext>,
+    partitions: &Partitions,
+    label: &str,
+    timeout: Duration,
+) -> KafkaResult<Commits> {
+    let committed = consumer.committed_offsets(list(partitions, Offset::Invalid)?, timeout)?;
+    let mut commits = Commits::new();
+    for element in committed.elements() {
+        element.error()?;
+        if let Offset::Offset(offset) = element.offset() {
+            let own = element.metadata().split_once(' ').filter(|(author, _)| *author == label);
+            let progress = own.and_then(|(_, json)| serde_json::from_str(json).ok());
+            commits.insert(TopicPartition::of(&element), Commit { offset, progress });
         }
-        Ok(commits)
     }
+    Ok(commits)
 }

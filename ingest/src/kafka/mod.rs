@@ -1,39 +1,34 @@
-//! The catalog's Kafka sources. Every data node is a member of each one's consumer group.
+//! Kafka sources. The catalog lists them, and every data node is a member of each one's consumer group.
 //!
-//! ```text
-//! Sources -> Crew (each node's) -> Member (each source's) -> Session -> Intake -> the shards
-//! ```
+//! [`Sources`] is the interface: status, pause, skip and removal. Behind it, `supervisor.rs` runs a
+//! thread for each source, and **`consumer/` has a reading's path from the broker to the shards**.
+//! `client/` wraps librdkafka. The other files serve both: a source's record and settings, where it starts, its
+//! progress, the group's commits, its lag and status, and the schema registry.
+//!
+//! Three rules make every reading count once:
+//!
+//! 1. An offset is committed only after all the readings and dead letters before it are durable.
+//! 2. Counters are saved with the offset that they count up to (`progress.rs`).
+//! 3. Each write carries its consumer's epoch, and shards refuse a former owner of its partitions
+//!    (`consumer/epochs.rs`).
+//!
+//! Say node A has committed offset 100 with a count of 100, stores offsets 100 to 149, and freezes.
+//! Node B gets the partition, stores those 50 again, which changes nothing, and commits 150 with a
+//! count of 150. When A wakes, a shard that B has written to refuses its next write, and it rejoins.
 
-mod batch_end;
+mod client;
 mod commits;
-mod crew;
-mod epochs;
-mod errand;
-mod events;
-mod headers;
-mod health;
-mod intake;
-mod ledger;
-mod letter_quota;
-mod lookout;
-mod member;
-mod membership;
-mod polling;
+mod consumer;
+mod corrupt_batch;
 mod progress;
-mod queue;
 mod record;
 mod registry;
 mod sample;
-mod schemas;
-mod session;
 mod settings;
-mod stalls;
 mod start;
 mod status;
-mod subscription;
-mod takeover;
-mod topic;
-mod topic_id;
+mod supervisor;
+mod watcher;
 
 use std::time::Duration;
 
@@ -41,22 +36,19 @@ use futures::future::join_all;
 use sonde_cluster::clock::Instant;
 use sonde_cluster::{Catalog, NodeRecord, Router};
 
-use self::crew::{Crew, Request};
+use self::client::{BROKER_TIMEOUT, POLL_INTERVAL};
+use self::consumer::{Skip, catalog};
+pub use self::corrupt_batch::TopicOffset;
+pub use self::progress::Counters;
 pub use self::record::Source;
 pub(crate) use self::registry::Registry;
 pub use self::sample::Sample;
-pub use self::settings::SourceSettings;
-use self::stalls::Skip;
-pub use self::stalls::TopicOffset;
-pub use self::start::Position;
+pub use self::settings::{Position, SourceSettings};
 use self::status::Report;
 pub use self::status::{SourceConsumer, SourcePartition, SourceState, SourceStatus};
+use self::supervisor::{ConsumerSupervisor, Request};
 use crate::{Error, Result};
 
-/// How long a status or a stop waits for a broker.
-const BROKER_PATIENCE: Duration = Duration::from_secs(2);
-/// How long a source waits for the catalog, before it makes do without.
-const CATALOG_PATIENCE: Duration = Duration::from_secs(1);
 /// How long a skip waits for its member to commit the new offset.
 const SKIP_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -64,33 +56,31 @@ const SKIP_TIMEOUT: Duration = Duration::from_secs(20);
 #[derive(Clone)]
 pub struct Sources {
     router: Router,
-    crew: Crew,
+    supervisor: ConsumerSupervisor,
 }
 
 impl Sources {
     /// Call it inside the tokio runtime.
     pub fn start(router: Router) -> Self {
-        Self { crew: Crew::start(router.clone()), router }
+        Self { supervisor: ConsumerSupervisor::start(router.clone()), router }
     }
 
     /// Every source in the catalog. The data nodes ask the brokers for their latest offsets,
     /// waiting briefly.
     pub async fn status(&self) -> Vec<SourceStatus> {
-        let catalog = self.router.until(Some(Instant::now() + CATALOG_PATIENCE)).refresh().await;
+        let catalog = catalog::with_timeout(&self.router).refresh().await;
         if catalog.records::<Source>().next().is_none() {
             return Vec::new();
         }
         let answers = self.reports(&catalog).await;
-        catalog
-            .records::<Source>()
-            .map(|source| status::describe(&catalog, source, &answers))
-            .collect()
+        let sources = catalog.records::<Source>();
+        sources.map(|source| status::describe(&catalog, source, &answers)).collect()
     }
 
     /// The address and the reports of each node that answers.
     async fn reports<'c>(&self, catalog: &'c Catalog) -> Vec<(&'c str, Vec<Report>)> {
         let ask = |node: &NodeRecord| {
-            tokio::time::timeout(2 * BROKER_PATIENCE, self.crew.ask(node.id, Request::Report))
+            tokio::time::timeout(2 * BROKER_TIMEOUT, self.router.call(node.id, Request::Report))
         };
         let answers = catalog.nodes.iter().zip(join_all(catalog.nodes.iter().map(ask)).await);
         answers.filter_map(|(node, answer)| Some((&*node.address, answer.ok()?.ok()?))).collect()
@@ -118,8 +108,7 @@ impl Sources {
 
     /// Gives a new source's settings the positions that their `start` means now.
     pub async fn fix_start(settings: SourceSettings) -> Result<SourceSettings> {
-        let fixed = tokio::task::spawn_blocking(move || settings.fix_start()).await;
-        fixed.map_err(|error| sonde_cluster::Error::Unavailable(error.to_string()))?
+        blocking(move || settings.resolve_start()).await
     }
 
     /// Removes a source from the catalog, and returns once every node that can be reached has
@@ -127,20 +116,23 @@ impl Sources {
     pub async fn remove(&self, name: &str) -> Result<()> {
         let source = self.router.sync().await?.record::<Source>(name).map(|source| source.id);
         Source::remove(&self.router, name).await?;
-        if let Some(source) = source {
-            self.tell_all(Request::Stop { source }).await;
-        }
+        self.await_stop(source).await;
         Ok(())
     }
 
     /// Returns once every node that can be reached has stopped writing, as [`Self::remove`] does.
     pub async fn pause(&self, name: &str) -> Result<()> {
         Source::set_paused(&self.router, name, true).await?;
-        let catalog = self.router.catalog();
-        if let Some(source) = catalog.record::<Source>(name) {
-            self.tell_all(Request::Pause { source: source.id, layout: catalog.generation() }).await;
-        }
+        let source = self.router.catalog().record::<Source>(name).map(|source| source.id);
+        self.await_stop(source).await;
         Ok(())
+    }
+
+    async fn await_stop(&self, source: Option<u32>) {
+        let generation = self.router.catalog().generation();
+        if let Some(source) = source {
+            self.broadcast(Request::AwaitStop { source, generation }).await;
+        }
     }
 
     pub async fn resume(&self, name: &str) -> Result<()> {
@@ -158,37 +150,47 @@ impl Sources {
             let all = self.reports(&catalog).await.into_iter().flat_map(|(_, reports)| reports);
             Vec::from_iter(all.filter(|report| report.source == source.id))
         };
-        if !reports().await.iter().any(|report| report.is_stalled(&at)) {
+        if !reports().await.iter().flat_map(|it| &it.stalls).any(|it| it.is_corrupt_at(&at)) {
             return Err(Error::Invalid(format!(
                 "source {name:?} does not wait at a corrupt batch at {at}; see `sonde source list`"
             )));
         }
-        let (settings, start) = (SourceSettings::from_document(&source.settings), at.clone());
+        let settings = SourceSettings::from_document(&source.settings);
         let group = settings.group(&catalog.cluster_id, source.id);
-        let found = tokio::task::spawn_blocking(move || batch_end::find(&settings, &group, &start));
+        let start = at.clone();
         let resume_at =
-            found.await.map_err(|error| sonde_cluster::Error::Unavailable(error.to_string()))??;
+            blocking(move || corrupt_batch::find_end(&settings, &group, &start)).await?;
         let skip = Skip { at: at.clone(), resume_at };
-        self.tell_all(Request::Skip { source: source.id, skip: skip.clone() }).await;
+        self.broadcast(Request::Skip { source: source.id, skip }).await;
+        let has_skipped = |report: &Report| {
+            report.progress.iter().any(|(key, it)| *key == at.key() && it.next >= resume_at)
+        };
         let began = Instant::now();
-        while !reports().await.iter().any(|report| report.has_done(&skip)) {
+        while !reports().await.iter().any(has_skipped) {
             if began.elapsed() > SKIP_TIMEOUT {
                 let why =
                     format!("source {name:?} has not moved past {at}; see `sonde source list`");
                 return Err(sonde_cluster::Error::Unavailable(why).into());
             }
-            tokio::time::sleep(session::TICK).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(resume_at)
     }
 
-    async fn tell_all(&self, request: Request) {
+    async fn broadcast(&self, request: Request) {
         let catalog = self.router.catalog();
-        join_all(catalog.nodes.iter().map(|node| self.crew.ask(node.id, request.clone()))).await;
+        join_all(catalog.nodes.iter().map(|node| self.router.call(node.id, request.clone()))).await;
     }
 
     /// Gives the writes in flight a moment to finish, and stops. Call it before the node does.
     pub async fn shutdown(&self) {
-        self.crew.close().await;
+        self.supervisor.close().await;
     }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let joined = tokio::task::spawn_blocking(work).await;
+    joined.map_err(|error| sonde_cluster::Error::Unavailable(error.to_string()))?
 }

@@ -1,8 +1,8 @@
-//! A source's counters.
+//! How far a source has read each partition, and what it has counted on the way.
 //!
-//! Each partition's counters are saved with the offset that they count up to, so a message that
-//! is delivered again, after a crash or a rewind, is stored again but not counted again. Every
-//! saved copy was true once, so of several, wherever they come from, the furthest is right.
+//! A partition's counters are saved with the offset that they count up to, in the catalog and in the
+//! group's commits. A record that comes again, after a crash or a rewind, is stored again but not
+//! counted again. Every saved copy was true once, so of several, the furthest is right.
 
 use std::collections::BTreeMap;
 use std::ops::{AddAssign, Range};
@@ -10,15 +10,20 @@ use std::ops::{AddAssign, Range};
 use bson::Document;
 use serde::{Deserialize, Serialize};
 
-use super::commits::Commit;
+use super::client::TopicPartition;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Counters {
+pub struct Counters {
+    /// Readings.
     pub stored: u64,
+    /// Dead letters.
     pub rejected: u64,
+    /// Messages with nothing in them, such as tombstones.
     pub skipped: u64,
+    /// Messages that aged out before they were read.
     pub missed: u64,
+    /// Messages in corrupt batches that the user skipped.
     pub corrupt: u64,
     pub device_from_key: u64,
     pub time_from_record: u64,
@@ -36,42 +41,33 @@ impl AddAssign for Counters {
     }
 }
 
-/// One partition's.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Progress {
+pub struct Progress {
     /// The topic that the offsets belong to.
     topic_id: Option<String>,
     /// How many topics of its name came before that one.
     earlier_topics: u16,
     /// The first offset not yet counted.
-    next: i64,
+    pub next: i64,
     /// The latest timestamp of any record counted.
     latest_millis: i64,
-    counters: Counters,
+    pub counters: Counters,
 }
 
 impl Progress {
-    /// That of a source which is to begin at `next`.
-    pub(super) fn starting(topic_id: Option<String>, next: i64) -> Self {
+    /// The progress of a partition that is to begin at `next`.
+    pub fn starting(topic_id: Option<String>, next: i64) -> Self {
         Self { topic_id, next, ..Self::default() }
     }
 
-    pub(super) fn next(&self) -> i64 {
-        self.next
-    }
-
-    pub(super) fn counters(&self) -> Counters {
-        self.counters
-    }
-
     /// Whether its offsets are known to be of another topic than `id`.
-    pub(super) fn is_stale(&self, id: Option<&str>) -> bool {
+    pub fn is_stale(&self, id: Option<&str>) -> bool {
         self.topic_id.as_deref().zip(id).is_some_and(|(own, id)| own != id)
     }
 
-    /// Follows the topic `id`. If that is a new one, only the counters go on.
-    pub(super) fn move_to(&mut self, id: &str) {
+    /// Binds the offsets to the topic `id`. If that is a new topic, only the counters carry over.
+    pub fn move_to(&mut self, id: &str) {
         if self.is_stale(Some(id)) {
             self.earlier_topics = self.earlier_topics.saturating_add(1);
             (self.next, self.latest_millis) = (0, 0);
@@ -81,13 +77,13 @@ impl Progress {
 
     /// Begins at a commit that someone else made, unless it has begun. A restored cluster has no
     /// commits, and would otherwise read all that came before.
-    pub(super) fn begin_at(&mut self, offset: i64) {
+    pub fn begin_at(&mut self, offset: i64) {
         if self.counters == Counters::default() {
             self.next = offset;
         }
     }
 
-    /// It rises with each record counted, with each new topic, and when the topic's id is learnt.
+    /// Orders copies: it rises with each record counted, each new topic, and the first topic id.
     fn rank(&self) -> i64 {
         let Counters { stored, rejected, skipped, missed, corrupt, .. } = self.counters;
         let counted =
@@ -98,114 +94,75 @@ impl Progress {
             | i64::from(self.topic_id.is_some())
     }
 
-    /// Counts a record unless it has been counted before, and says whether it did.
+    /// Counts a record unless it has been counted before.
     #[inline]
-    pub(super) fn count(&mut self, offset: i64, millis: Option<i64>, counters: Counters) -> bool {
+    pub fn count(&mut self, offset: i64, millis: Option<i64>, counters: Counters) {
         let millis = millis.unwrap_or_default();
         // An old offset with a new time is no replay: the topic was made again, on a broker
         // that gives topics no ids.
-        let is_new = offset >= self.next || millis > self.latest_millis;
-        if is_new {
+        if offset >= self.next || millis > self.latest_millis {
             self.next = offset + 1;
             self.latest_millis = self.latest_millis.max(millis);
             self.counters += counters;
         }
-        is_new
     }
 
     /// Counts offsets that aged out unread.
-    pub(super) fn miss(&mut self, offsets: Range<i64>) {
+    pub fn miss(&mut self, offsets: Range<i64>) {
         self.counters.missed += offsets.end.abs_diff(offsets.start);
         self.next = self.next.max(offsets.end);
     }
 
     /// Counts the offsets of a corrupt batch that was given up, but for any counted before.
-    pub(super) fn skip(&mut self, offsets: Range<i64>) {
+    pub fn skip(&mut self, offsets: Range<i64>) {
         self.counters.corrupt += (offsets.end - offsets.start.max(self.next)).max(0) as u64;
         self.next = self.next.max(offsets.end);
     }
 }
 
-/// The furthest progress heard of, by topic and partition.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Furthest(BTreeMap<String, BTreeMap<i32, Progress>>);
+/// The furthest progress known of each partition.
+#[derive(Clone, Debug, Default)]
+pub struct ProgressMap(pub BTreeMap<TopicPartition, Progress>);
 
-impl Furthest {
-    /// From a source's progress in the catalog, which has a field `TOPIC/NUMBER` for each
-    /// partition. Earlier versions wrote only the number, of a source's `only_topic`.
-    pub(super) fn load(document: &Document, only_topic: &str) -> Self {
-        // A one-node version kept a single id for all partitions.
-        let shared_id = document.get_str("topicId").ok();
-        let mut furthest = Self::default();
-        for (key, value) in document {
-            let (topic, number) = key.split_once('/').unwrap_or((only_topic, key));
-            let progress = bson::deserialize_from_bson::<Progress>(value.clone());
-            if let (Ok(number), Ok(mut progress)) = (number.parse(), progress) {
-                progress.topic_id = progress.topic_id.or(shared_id.map(String::from));
-                furthest.offer(topic, number, progress);
-            }
-        }
-        furthest
+impl ProgressMap {
+    /// Reads the catalog's copy, which has a field `TOPIC/NUMBER` for each partition.
+    pub fn from_document(document: &Document) -> Self {
+        let entries = document.iter().filter_map(|(key, value)| {
+            let (topic, number) = key.split_once('/')?;
+            let progress = bson::deserialize_from_bson(value.clone()).ok()?;
+            Some((TopicPartition::new(topic, number.parse().ok()?), progress))
+        });
+        Self(entries.collect())
     }
 
-    pub(super) fn to_document(&self) -> Document {
-        let field = |(topic, partition, progress): (&str, i32, &Progress)| {
+    pub fn to_document(&self) -> Document {
+        let fields = self.0.iter().map(|(TopicPartition { topic, partition }, progress)| {
             let mut value = bson::serialize_to_document(progress).unwrap_or_default();
             value.insert("rank", progress.rank());
             (format!("{topic}/{partition}"), value.into())
-        };
-        self.iter().map(field).collect()
-    }
-
-    pub(super) fn get(&self, topic: &str, partition: i32) -> Option<&Progress> {
-        self.0.get(topic)?.get(&partition)
+        });
+        fields.collect()
     }
 
     /// Whether the broker has ever given the topic an id.
-    pub(super) fn has_id(&self, topic: &str) -> bool {
-        self.0.get(topic).is_some_and(|all| all.values().any(|it| it.topic_id.is_some()))
+    pub fn has_id(&self, topic: &str) -> bool {
+        let from_first = self.0.range(TopicPartition::new(topic, 0)..);
+        from_first.take_while(|(key, _)| key.topic == topic).any(|(_, it)| it.topic_id.is_some())
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = (&str, i32, &Progress)> {
-        self.0.iter().flat_map(|(topic, partitions)| {
-            partitions.iter().map(move |(&number, progress)| (topic.as_str(), number, progress))
-        })
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.iter().next().is_none()
-    }
-
-    pub(super) fn offer(&mut self, topic: &str, partition: i32, progress: Progress) {
-        if self.get(topic, partition).is_none_or(|known| progress.rank() >= known.rank()) {
-            self.0.entry(topic.into()).or_default().insert(partition, progress);
+    /// Takes each copy that is not behind the known one. Returns those that were ahead of it.
+    pub fn merge(&mut self, copies: impl IntoIterator<Item = (TopicPartition, Progress)>) -> Self {
+        let mut ahead = Self::default();
+        for (key, progress) in copies {
+            let known = self.0.get(&key).map(Progress::rank);
+            if Some(progress.rank()) > known {
+                ahead.0.insert(key.clone(), progress.clone());
+            }
+            if Some(progress.rank()) >= known {
+                self.0.insert(key, progress);
+            }
         }
-    }
-
-    pub(super) fn read_notes(&mut self, commits: &[Commit]) {
-        for Commit { topic, partition, progress, .. } in commits {
-            progress.iter().for_each(|note| self.offer(topic, *partition, note.clone()));
-        }
-    }
-
-    pub(super) fn merge(&mut self, other: Self) {
-        other.iter().for_each(|(topic, number, it)| self.offer(topic, number, it.clone()));
-    }
-
-    /// Keeps only what `other` does not have as well.
-    pub(super) fn subtract(&mut self, other: &Self) {
-        self.0.retain(|topic, partitions| {
-            partitions.retain(|&number, own| {
-                other.get(topic, number).is_none_or(|it| it.rank() < own.rank())
-            });
-            !partitions.is_empty()
-        });
-    }
-
-    pub(super) fn total(&self) -> Counters {
-        let mut total = Counters::default();
-        self.iter().for_each(|(.., progress)| total += progress.counters);
-        total
+        ahead
     }
 }
 
@@ -214,13 +171,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn progress_that_names_no_topic_goes_on_and_counts_once() {
-        let mut stored = bson::doc! { "0": {"next": 5i64, "counters": {"stored": 5i64}} };
-        let mut furthest = Furthest::load(&stored, "a.b");
-        let mut progress = furthest.get("a.b", 0).unwrap().clone();
-        progress.count(5, None, Counters { stored: 1, ..Counters::default() });
-        furthest.offer("a.b", 0, progress);
-        stored.extend(furthest.to_document());
-        assert_eq!(Furthest::load(&stored, "a.b").total().stored, 6);
+    fn stored_progress_goes_on_and_counts_a_replayed_record_once() {
+        let stored = bson::doc! { "a.b/0": {"next": 5i64, "counters": {"stored": 5i64}} };
+        let mut known = ProgressMap::from_document(&stored);
+        let key = TopicPartition::new("a.b", 0);
+        let mut progress = known.0[&key].clone();
+        for offset in [4, 5] {
+            progress.count(offset, None, Counters { stored: 1, ..Counters::default() });
+        }
+        let ahead = known.merge([(key.clone(), progress)]);
+        assert_eq!(ProgressMap::from_document(&ahead.to_document()).0[&key].counters.stored, 6);
     }
 }

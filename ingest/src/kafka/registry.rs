@@ -12,11 +12,12 @@ use ureq::Agent;
 use ureq::http::Uri;
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
-use super::settings::MASK;
 use crate::decode::{Decoder, Envelope, Schema, SchemaId};
 use crate::{Error, Result};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+/// Shown in place of a secret.
+pub(super) const MASK: &str = "[hidden]";
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: u64 = 8 << 20;
 const MAX_REFERENCES: usize = 200;
 /// The registry's codes for a subject, a version and a schema that it does not have. Any other 404
@@ -38,21 +39,20 @@ struct Reference {
     version: i64,
 }
 
-/// Why there is no schema.
-enum Miss {
+enum FetchError {
     /// The message is at fault, and should become a dead letter.
     Unusable(String),
-    /// The registry is, and the message should wait.
-    Failing(String),
+    /// The registry is at fault, and the message should wait.
+    Unavailable(String),
 }
 
-/// Fetches schemas, and keeps those that it finds. No error of its shows a password.
+/// Fetches schemas, and caches them. Its errors never show a password.
 pub(crate) struct Registry {
     /// Without credentials.
     url: String,
     authorization: Option<String>,
     agent: Agent,
-    found: Mutex<HashMap<SchemaId, Arc<Schema>>>,
+    cache: Mutex<HashMap<SchemaId, Arc<Schema>>>,
 }
 
 impl Registry {
@@ -76,13 +76,13 @@ impl Registry {
         });
         let roots = authorities.map_or(Ok(RootCerts::WebPki), certificates)?;
         let config = Agent::config_builder()
-            .timeout_global(Some(PATIENCE))
+            .timeout_global(Some(REQUEST_TIMEOUT))
             .http_status_as_error(false)
             // The credentials are for this server alone.
             .max_redirects(0)
             .proxy(None)
             .tls_config(TlsConfig::builder().root_certs(roots).build());
-        Ok(Self { url, authorization, agent: config.build().into(), found: Mutex::default() })
+        Ok(Self { url, authorization, agent: config.build().into(), cache: Mutex::default() })
     }
 
     /// Gives the decoder the schemas that it needs for a record, and returns them. It blocks.
@@ -101,33 +101,32 @@ impl Registry {
         Ok(supplied)
     }
 
-    /// A schema that was found before.
-    pub(crate) fn found(&self, id: SchemaId) -> Option<Arc<Schema>> {
-        self.found.lock().get(&id).cloned()
+    pub(crate) fn cached(&self, id: SchemaId) -> Option<Arc<Schema>> {
+        self.cache.lock().get(&id).cloned()
     }
 
     /// Fails only if the registry does. An id that it does not know gives a schema that rejects
     /// every message, and is asked for again next time. It blocks.
     pub(crate) fn schema(&self, id: SchemaId) -> Result<Arc<Schema>, String> {
-        if let Some(schema) = self.found(id) {
+        if let Some(schema) = self.cached(id) {
             return Ok(schema);
         }
-        let keep = |schema| Ok(self.found.lock().entry(id).or_insert(Arc::new(schema)).clone());
+        let keep = |schema| Ok(self.cache.lock().entry(id).or_insert(Arc::new(schema)).clone());
         match self.fetch(id) {
             Ok(schema) => keep(schema),
             // The key is a long, and asking about it at every write would flood the registry.
-            Err(Miss::Unusable(why)) if matches!(id, SchemaId::Unconfirmed(_)) => {
+            Err(FetchError::Unusable(why)) if matches!(id, SchemaId::Unconfirmed(_)) => {
                 keep(Schema::unusable(why))
             }
-            Err(Miss::Unusable(why)) => Ok(Arc::new(Schema::unusable(why))),
-            Err(Miss::Failing(why)) => Err(format!(
+            Err(FetchError::Unusable(why)) => Ok(Arc::new(Schema::unusable(why))),
+            Err(FetchError::Unavailable(why)) => Err(format!(
                 "cannot get schema {id} from the schema registry at {}: {why}",
                 self.url
             )),
         }
     }
 
-    fn fetch(&self, id: SchemaId) -> Result<Schema, Miss> {
+    fn fetch(&self, id: SchemaId) -> Result<Schema, FetchError> {
         let entry = match id {
             SchemaId::Guid(guid) => self.get(&format!("schemas/guids/{guid}"))?,
             // A registry's ids are signed, and it takes a larger one for a wrong path.
@@ -135,7 +134,7 @@ impl Registry {
             _ => self.get(&format!("schemas/ids/{id}"))?,
         };
         let entry = entry.ok_or_else(|| {
-            Miss::Unusable(format!(
+            FetchError::Unusable(format!(
                 "the schema registry has no schema {id}; check that the producer uses {}",
                 self.url
             ))
@@ -143,59 +142,59 @@ impl Registry {
         let (kind, mut references) = (entry.schema_type.as_deref().unwrap_or("AVRO"), Vec::new());
         // JSON is read without its schema.
         if kind == "AVRO" {
-            self.follow(id, &entry, &mut BTreeSet::new(), &mut references)?;
+            self.fetch_references(id, &entry, &mut BTreeSet::new(), &mut references)?;
         }
         Ok(Schema::parse(kind, &entry.schema, &references).unwrap_or_else(Schema::unusable))
     }
 
     /// Adds the schemas that `entry` refers to, directly or not, each once.
-    fn follow(
+    fn fetch_references(
         &self,
         id: SchemaId,
         entry: &Entry,
         seen: &mut BTreeSet<Reference>,
         texts: &mut Vec<String>,
-    ) -> Result<(), Miss> {
+    ) -> Result<(), FetchError> {
         for reference @ Reference { subject, version } in entry.references.iter().flatten() {
             if !seen.insert(reference.clone()) {
                 continue;
             }
             if seen.len() > MAX_REFERENCES {
-                return Err(Miss::Unusable(format!(
+                return Err(FetchError::Unusable(format!(
                     "schema {id} refers to more than {MAX_REFERENCES} others; use fewer"
                 )));
             }
             let name = utf8_percent_encode(subject, ESCAPED);
             let entry = self.get(&format!("subjects/{name}/versions/{version}?deleted=true"))?;
             let entry = entry.ok_or_else(|| {
-                Miss::Unusable(format!(
+                FetchError::Unusable(format!(
                     "schema {id} refers to version {version} of {subject:?}, which the schema \
                      registry does not have; register it"
                 ))
             })?;
-            self.follow(id, &entry, seen, texts)?;
+            self.fetch_references(id, &entry, seen, texts)?;
             texts.push(entry.schema);
         }
         Ok(())
     }
 
     /// `None` if the registry says that it has no such thing.
-    fn get(&self, path: &str) -> Result<Option<Entry>, Miss> {
+    fn get(&self, path: &str) -> Result<Option<Entry>, FetchError> {
         let mut request = self.agent.get(format!("{}/{path}", self.url));
         request =
             request.header("Accept", "application/vnd.schemaregistry.v1+json, application/json");
         if let Some(authorization) = &self.authorization {
             request = request.header("Authorization", authorization);
         }
-        let failing = |error: ureq::Error| match error.to_string() {
-            why if why.contains("UnknownIssuer") => {
-                Miss::Failing(format!("{why}; name its authority with --schema-registry-ca"))
-            }
-            why => Miss::Failing(why),
+        let unavailable = |error: ureq::Error| match error.to_string() {
+            why if why.contains("UnknownIssuer") => FetchError::Unavailable(format!(
+                "{why}; name its authority with --schema-registry-ca"
+            )),
+            why => FetchError::Unavailable(why),
         };
-        let mut response = request.call().map_err(failing)?;
+        let mut response = request.call().map_err(unavailable)?;
         let body = response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec();
-        let (status, body) = (response.status(), body.map_err(failing)?);
+        let (status, body) = (response.status(), body.map_err(unavailable)?);
         let code =
             || serde_json::from_slice::<serde_json::Value>(&body).ok()?["error_code"].as_i64();
         // The body is never shown, since it may echo the request.
@@ -209,7 +208,7 @@ impl Registry {
             300..500 => format!("it answered {status}; check the URL"),
             _ => format!("it answered {status}"),
         };
-        Err(Miss::Failing(why))
+        Err(FetchError::Unavailable(why))
     }
 }
 

@@ -1,5 +1,6 @@
 //! A topic's first messages, to choose a new collection's fields by and to show in a dry run.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,12 +10,9 @@ use rdkafka::consumer::Consumer;
 use sonde_cluster::clock::Instant;
 use sonde_model::{OnConflict, ReadingsSpec};
 
-use super::SourceSettings;
-use super::headers::OwnedHeaders;
-use super::queue::{Fetched, Record, RecordQueue};
-use super::session::TICK;
+use super::client::{Fetched, MetadataClient, MetadataError, OwnedHeaders, Record, list};
+use super::settings::{PREVIEW_GROUP, SourceSettings};
 use super::start::Start;
-use super::topic::{self, Unanswered};
 use crate::decode::{Decoded, Decoder, Decoding, Envelope, Rows, Schema, SchemaId, line_protocol};
 use crate::import::Fields;
 use crate::{Error, Result};
@@ -33,7 +31,7 @@ struct Message {
 }
 
 impl Message {
-    fn of(Record { offset, millis, key, value, headers, .. }: Record<'_>) -> Self {
+    fn of(Record { offset, millis, key, value, headers }: Record<'_>) -> Self {
         Self { offset, millis, key: key.into(), value: value.into(), headers: headers.to_vec() }
     }
 
@@ -54,60 +52,25 @@ impl Message {
 pub struct Sample {
     messages: Vec<Message>,
     decoding: Decoding,
-    /// All that the messages need.
+    /// The schemas that the messages need.
     schemas: Vec<(SchemaId, Arc<Schema>)>,
 }
 
 impl SourceSettings {
     /// Reads the first messages from the source's start, or if there are none yet, the last before
     /// it. It joins no group and commits nothing. It blocks.
-    pub fn sample(&self, patience: Duration) -> Result<Sample> {
+    pub fn sample(&self, timeout: Duration) -> Result<Sample> {
         self.check()?;
-        let consumer =
-            Arc::new(self.onlooker(self.property("group.id").unwrap_or("sonde-preview"))?);
-        let failed = |why: Unanswered| {
-            Error::Invalid(format!("cannot read from {}: {}", self.brokers, why.explain(&consumer)))
-        };
-        let start = Instant::now();
-        let partitions = self.subscription()?.partitions(&consumer, patience).map_err(failed)?;
-        let last = || topic::list(&partitions, Offset::OffsetTail(PREVIEW_MESSAGES as i64));
-        let list = match self.start()? {
-            Start::Earliest => topic::list(&partitions, Offset::Beginning),
-            Start::Latest => last(),
-            Start::Millis(millis) => topic::list(&partitions, Offset::Offset(millis))
-                .and_then(|times| consumer.offsets_for_times(times, patience))
-                .and_then(|found| {
-                    let is_past_all = found.elements().iter().all(|it| it.offset() == Offset::End);
-                    if is_past_all { last() } else { Ok(found) }
-                }),
-        };
-        let list = list.map_err(|error| failed(error.into()))?;
-        let queue = RecordQueue::assign(consumer.clone(), &list).map_err(|it| failed(it.into()))?;
-
-        let (mut messages, mut bytes, mut ended) = (Vec::new(), 0, 0);
-        let (mut reader, mut is_full, mut error) = (queue.reader(), false, None);
-        while !is_full && error.is_none() && ended < list.count() && start.elapsed() < patience {
-            reader.take(TICK, |fetched| {
-                match fetched {
-                    _ if is_full || error.is_some() => {}
-                    Fetched::Record(record) if !record.value.is_empty() => {
-                        bytes += record.value.len();
-                        messages.push(Message::of(record));
-                        is_full = messages.len() >= SAMPLE_MESSAGES || bytes >= SAMPLE_BYTES;
-                    }
-                    Fetched::End { .. } => ended += 1,
-                    Fetched::BadBatch(batch) => error = Some(batch.cause),
-                    Fetched::Error(why) => error = Some(why),
-                    Fetched::Record(_) | Fetched::Topic(_) => {}
-                }
-                true
-            });
-        }
+        let client = self.client(self.property("group.id").unwrap_or(PREVIEW_GROUP))?;
+        let failed = |why| Error::Invalid(format!("cannot read from {}: {why}", self.brokers));
+        let read = first_messages(&client, self.start()?, timeout);
+        let (messages, error) = read.map_err(|error| failed(client.explain(error)))?;
         if let Some(why) = error.filter(|_| messages.is_empty()) {
-            return Err(Error::Invalid(format!("cannot read from {}: {why}", self.brokers)));
+            return Err(failed(why));
         }
 
-        let (decoding, mut schemas) = (self.decoding()?, Vec::new());
+        let decoding = self.decoding()?;
+        let mut schemas = Vec::new();
         if let Some(registry) = self.registry()? {
             let mut decoder = Decoder::with(None, decoding.clone());
             for message in &messages {
@@ -117,6 +80,45 @@ impl SourceSettings {
         }
         Ok(Sample { messages, decoding, schemas })
     }
+}
+
+/// Returns the messages, and the fetch error that cut them short, if any.
+fn first_messages(
+    client: &MetadataClient,
+    start: Start,
+    timeout: Duration,
+) -> Result<(Vec<Message>, Option<String>), MetadataError> {
+    let began = Instant::now();
+    let partitions = client.partitions(timeout)?;
+    let tail = list(&partitions, Offset::OffsetTail(PREVIEW_MESSAGES as i64))?;
+    let from = match start {
+        Start::Earliest => list(&partitions, Offset::Beginning)?,
+        Start::Latest => tail,
+        Start::Millis(millis) => {
+            let times = list(&partitions, Offset::Offset(millis))?;
+            let found = client.consumer.offsets_for_times(times, timeout)?;
+            if found.elements().iter().all(|it| it.offset() == Offset::End) { tail } else { found }
+        }
+    };
+    let mut messages = Vec::new();
+    let (mut bytes, mut ended) = (0, 0);
+    let error = client.read(&from, timeout.saturating_sub(began.elapsed()), |fetched| {
+        match fetched {
+            Fetched::Record(record) if !record.value.is_empty() => {
+                bytes += record.value.len();
+                messages.push(Message::of(record));
+            }
+            Fetched::End(_) => ended += 1,
+            Fetched::Corrupt(batch) => return ControlFlow::Break(Some(batch.cause)),
+            Fetched::Error(why) => return ControlFlow::Break(Some(why)),
+            Fetched::Record(_) | Fetched::Partition(..) => {}
+        }
+        match messages.len() >= SAMPLE_MESSAGES || bytes >= SAMPLE_BYTES || ended >= from.count() {
+            true => ControlFlow::Break(None),
+            false => ControlFlow::Continue(()),
+        }
+    })?;
+    Ok((messages, error.flatten()))
 }
 
 impl Sample {

@@ -3,16 +3,17 @@
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use bson::{Bson, Document, doc};
+use bson::Document;
 use rdkafka::ClientConfig;
 use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaError;
+use serde::{Deserialize, Serialize};
 use sonde_cluster::NodeId;
 use sonde_model::Precision;
 
-use super::Position;
-use super::registry::{self, Registry};
-use super::topic::{Partitions, Quiet};
+use super::client::{MetadataClient, Partitions, Subscription, TopicPartition};
+use super::progress::{Progress, ProgressMap};
+use super::registry::{MASK, Registry};
 use crate::decode::Decoding;
 use crate::{Error, Result, time};
 
@@ -45,6 +46,8 @@ const FIXED: [(&str, Option<&str>, &str); 16] = [
     ("internal.termination.signal", None, "a source may not signal the server"),
 ];
 
+/// Stands for the group of a source that has none yet. Nothing joins it or commits to it.
+pub(super) const PREVIEW_GROUP: &str = "sonde-preview";
 /// How soon a topic or a partition that was missing is noticed.
 pub(super) const REFRESH: &str = "topic.metadata.refresh.interval.ms";
 /// A user's value only stands for `--start`, so that what has not aged out is never skipped.
@@ -76,15 +79,27 @@ const SECRET_WORDS: [&str; 8] = [
     "jaas",
     "oauthbearer.config",
 ];
-pub(super) const MASK: &str = "[hidden]";
+
+/// The first offset to read of a partition.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Position {
+    pub topic: String,
+    pub partition: i32,
+    pub offset: i64,
+    /// The offset does not hold for a later topic of the same name.
+    pub topic_id: Option<String>,
+}
 
 /// How to reach a topic, and read its messages. Its `Debug` hides secrets.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct SourceSettings {
     pub brokers: String,
     /// A name, or a regular expression that begins with `^`.
     pub topic: String,
-    /// librdkafka's properties, from `-X`.
+    /// librdkafka's properties, from `-X`. The catalog has them as a document.
+    #[serde(skip)]
     pub properties: Vec<(String, String)>,
     /// `earliest`, `latest` or a time, as the user wrote it. It takes effect through `positions`.
     pub start: Option<String>,
@@ -115,7 +130,7 @@ impl SourceSettings {
         if self.schema_registry_ca.is_some() && self.schema_registry.is_none() {
             return refuse("--schema-registry-ca needs --schema-registry".into());
         }
-        self.subscription()?;
+        Subscription::parse(&self.topic)?;
         self.start()?;
         self.registry()?;
         for (name, value) in &self.properties {
@@ -133,39 +148,35 @@ impl SourceSettings {
 
     /// As the catalog keeps it.
     pub fn to_document(&self) -> Document {
-        let properties: Document =
-            self.properties.iter().map(|(k, v)| (k.clone(), v.into())).collect();
-        doc! {
-            "brokers": &self.brokers,
-            "topic": &self.topic,
-            "properties": properties,
-            "start": &self.start,
-            "positions": bson::serialize_to_bson(&self.positions).unwrap_or(Bson::Null),
-            "schemaRegistry": &self.schema_registry,
-            "schemaRegistryCa": &self.schema_registry_ca,
-            "unwind": &self.unwind,
-            "timeUnit": self.time_unit.map(Precision::name),
-            "timezone": &self.timezone,
-        }
+        let mut document = bson::serialize_to_document(self).unwrap_or_default();
+        let properties = self.properties.iter().map(|(k, v)| (k.clone(), v.into()));
+        document.insert("properties", Document::from_iter(properties));
+        document
     }
 
     pub fn from_document(document: &Document) -> Self {
-        let text = |name| document.get_str(name).ok().map(String::from);
         let properties = document.get_document("properties").into_iter().flatten();
         let properties = properties.filter_map(|(k, v)| Some((k.clone(), v.as_str()?.to_owned())));
-        let positions = document.get("positions").cloned().map(bson::deserialize_from_bson);
-        Self {
-            brokers: text("brokers").unwrap_or_default(),
-            topic: text("topic").unwrap_or_default(),
-            properties: properties.collect(),
-            start: text("start"),
-            positions: positions.and_then(Result::ok).unwrap_or_default(),
-            schema_registry: text("schemaRegistry"),
-            schema_registry_ca: text("schemaRegistryCa"),
-            unwind: text("unwind"),
-            time_unit: text("timeUnit").and_then(|unit| unit.parse().ok()),
-            timezone: text("timezone"),
-        }
+        let rest = bson::deserialize_from_document(document.clone()).unwrap_or_default();
+        Self { properties: properties.collect(), ..rest }
+    }
+
+    pub(super) fn is_pattern(&self) -> bool {
+        self.topic.starts_with('^')
+    }
+
+    /// Whether the topic of that name is one of the source's.
+    pub fn reads(&self, topic: &str) -> bool {
+        Subscription::parse(&self.topic).is_ok_and(|subscription| subscription.matches(topic))
+    }
+
+    /// The positions, as progress that has counted nothing.
+    pub(super) fn start_progress(&self) -> ProgressMap {
+        let entries = self.positions.iter().map(|it| {
+            let progress = Progress::starting(it.topic_id.clone(), it.offset);
+            (TopicPartition::new(&it.topic, it.partition), progress)
+        });
+        ProgressMap(entries.collect())
     }
 
     pub(crate) fn decoding(&self) -> Result<Decoding> {
@@ -192,22 +203,14 @@ impl SourceSettings {
         self.property("group.id").map_or_else(|| label(cluster, source), String::from)
     }
 
-    /// Under the same name, a restarted node takes its old place in the group at once, where a
-    /// stranger would wait for that place to time out. Two nodes of one name would evict each other.
-    /// The old place comes with the old assignment, even if a topic has gained partitions since
-    /// (KAFKA-13435). So the name includes all the source's `partitions`.
-    pub(super) fn instance(
-        &self,
-        cluster: &str,
-        source: u32,
-        node: NodeId,
-        partitions: &Partitions,
-    ) -> String {
-        let default = label(cluster, source);
-        let name = format!("{}-{node}", self.property("group.instance.id").unwrap_or(&default));
+    /// The `group.instance.id` of a node. With it, a restarted node takes its old place in the group
+    /// at once. That place keeps its old assignment even if a topic has grown since (KAFKA-13435),
+    /// so the id includes a hash of all the source's `partitions`.
+    pub(super) fn instance_id(&self, label: &str, node: NodeId, partitions: &Partitions) -> String {
+        let name = self.property("group.instance.id").unwrap_or(label);
         let mut hasher = DefaultHasher::new();
         partitions.hash(&mut hasher);
-        format!("{name}-{:x}", hasher.finish())
+        format!("{name}-{node}-{:x}", hasher.finish())
     }
 
     /// Whether both may read one topic, as far as the brokers' addresses tell.
@@ -227,28 +230,17 @@ impl SourceSettings {
         self.properties.iter().map(|(name, value)| (name.clone(), mask(name, value))).collect()
     }
 
-    pub(super) fn masked_registry(&self) -> Option<String> {
-        self.schema_registry.as_deref().map(registry::masked)
+    /// A client that asks about `group`, and may be assigned partitions.
+    pub(super) fn client(&self, group: &str) -> Result<MetadataClient> {
+        self.client_with_isolation(group, "read_committed")
     }
 
-    /// A client that asks about `group` or is assigned partitions, and never joins or commits.
-    pub(super) fn onlooker(&self, group: &str) -> Result<BaseConsumer<Quiet>> {
-        self.onlooker_at(group, "read_committed")
-    }
-
-    /// The same, but for it a partition ends after its open transactions, and not before them.
-    pub(super) fn uncommitted_onlooker(&self, group: &str) -> Result<BaseConsumer<Quiet>> {
-        self.onlooker_at(group, "read_uncommitted")
-    }
-
-    fn onlooker_at(&self, group: &str, isolation: &str) -> Result<BaseConsumer<Quiet>> {
+    pub(super) fn client_with_isolation(&self, group: &str, level: &str) -> Result<MetadataClient> {
         let mut config = self.config(0);
-        config
-            .set("isolation.level", isolation)
-            .set("group.id", group)
-            .set("enable.auto.commit", "false")
-            .remove("group.instance.id");
-        config.create_with_context(Quiet::default()).map_err(|error| self.explain(error))
+        config.set("isolation.level", level).set("group.id", group);
+        config.set("enable.auto.commit", "false").remove("group.instance.id");
+        let client = MetadataClient::new(&config, Subscription::parse(&self.topic)?);
+        client.map_err(|error| self.explain(error))
     }
 
     /// For a consumer that fetches about `prefetch` bytes ahead.

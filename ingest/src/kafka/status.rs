@@ -7,14 +7,13 @@ use serde::{Deserialize, Serialize};
 use sonde_cluster::Catalog;
 use sonde_model::Namespace;
 
-use super::SourceSettings;
-use super::health::Trouble;
-use super::lookout::Lag;
-use super::member::Member;
-use super::progress::{Counters, Furthest, Progress};
-use super::stalls::{Skip, Stall, TopicOffset};
-use super::topic::{Partitions, Unanswered};
-use crate::Source;
+use super::client::{MetadataError, Partitions, TopicPartition};
+use super::consumer::{Component, Member, Stall};
+use super::progress::{Counters, Progress, ProgressMap};
+use super::record::Source;
+use super::registry;
+use super::settings::SourceSettings;
+use super::watcher::Lag;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SourceState {
@@ -41,13 +40,13 @@ impl SourceState {
 
 #[derive(Clone, Debug)]
 pub struct SourceConsumer {
-    /// Its address.
+    /// The node's address.
     pub node: String,
-    /// Of all the source's topics, so with a pattern a number may repeat.
+    /// The numbers of its partitions. With a pattern, a number may repeat.
     pub partitions: Vec<i32>,
 }
 
-/// One that exists, or that the source has counted messages of.
+/// A partition that exists, or that the source has counted messages of.
 #[derive(Clone, Debug)]
 pub struct SourcePartition {
     pub topic: String,
@@ -55,10 +54,7 @@ pub struct SourcePartition {
     /// The address of the node that reads it.
     pub node: Option<String>,
     pub lag: Option<u64>,
-    pub stored: u64,
-    pub rejected: u64,
-    pub skipped: u64,
-    pub missed: u64,
+    pub counters: Counters,
 }
 
 #[derive(Clone, Debug)]
@@ -80,60 +76,40 @@ pub struct SourceStatus {
     pub consumers: Vec<SourceConsumer>,
     /// Messages not yet durable. `None` if the broker did not say.
     pub lag: Option<u64>,
-    /// Readings.
-    pub stored: u64,
-    /// Dead letters.
-    pub rejected: u64,
-    /// Messages with nothing in them, such as tombstones.
-    pub skipped: u64,
-    /// Messages that aged out before they were read.
-    pub missed: u64,
-    /// Messages in corrupt batches that the user skipped.
-    pub corrupt: u64,
-    pub device_from_key: u64,
-    pub time_from_record: u64,
+    pub counters: Counters,
     pub partitions: Vec<SourcePartition>,
 }
 
-/// One member's view.
+/// One member's view of its source.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Report {
     pub source: u32,
     partitions: Option<Partitions>,
     error: Option<String>,
-    stalls: Vec<Stall>,
+    pub stalls: Vec<Stall>,
     lags: Option<Vec<Lag>>,
-    /// It includes the commits that the lag counts from, so it is whole whenever that is 0.
-    progress: Furthest,
+    /// It includes the commits that the lag counts from, so it is complete whenever that is 0.
+    pub progress: Vec<(TopicPartition, Progress)>,
 }
 
 impl Report {
     /// It asks the broker, and blocks briefly.
     pub(super) fn of(member: &Member) -> Self {
-        let Member { health, ledger, source, .. } = member;
-        let (lookout, mut progress) =
-            (member.lookout.get().and_then(Weak::upgrade), ledger.known());
-        let (lags, error) = match lookout.map(|lookout| lookout.lags(&mut progress)) {
+        let health = &member.health;
+        let watcher = member.watcher.get().and_then(Weak::upgrade);
+        let mut progress = member.entry.progress();
+        let (lags, error) = match watcher.map(|it| it.lags(&member.label, &mut progress)) {
             Some(Ok(lags)) => {
-                health.clear(&[Trouble::Broker]);
-                (Some(lags), health.trouble())
+                health.clear(&[Component::Broker]);
+                (Some(lags), health.error())
             }
-            Some(Err(missing @ (Unanswered::NoTopic(_) | Unanswered::NoMatch(_)))) => {
-                (None, Some(missing.to_string()))
-            }
-            _ => (None, health.trouble()),
+            Some(Err(MetadataError::Broker(_))) | None => (None, health.error()),
+            Some(Err(missing)) => (None, Some(missing.to_string())),
         };
-        let (partitions, stalls) = (health.partitions(), health.stalls());
-        Self { source: source.id, partitions, error, stalls, lags, progress }
-    }
-
-    pub(super) fn is_stalled(&self, at: &TopicOffset) -> bool {
-        self.stalls.iter().any(|stall| stall.is_corrupt_at(at))
-    }
-
-    pub(super) fn has_done(&self, Skip { at, resume_at }: &Skip) -> bool {
-        let progress = self.progress.get(&at.topic, at.partition);
-        progress.is_some_and(|progress| progress.next() >= *resume_at)
+        let partitions = health.partitions.lock().clone();
+        let stalls = health.stalls.lock().clone();
+        let progress = progress.0.into_iter().collect();
+        Self { source: member.source.id, partitions, error, stalls, lags, progress }
     }
 }
 
@@ -143,34 +119,40 @@ pub(super) fn describe(
     source: &Source,
     answers: &[(&str, Vec<Report>)],
 ) -> SourceStatus {
-    let reports = answers.iter().filter_map(|(node, reports)| {
+    let reports = Vec::from_iter(answers.iter().filter_map(|(node, reports)| {
         Some((*node, reports.iter().find(|report| report.source == source.id)?))
+    }));
+    let joined = || reports.iter().filter_map(|(node, it)| Some((*node, it.partitions.as_ref()?)));
+    let consumers = Vec::from_iter(joined().map(|(node, held)| SourceConsumer {
+        node: node.into(),
+        partitions: held.iter().map(|key| key.partition).collect(),
+    }));
+    let lags = reports.iter().find_map(|(_, report)| report.lags.as_ref());
+    let mut progress = ProgressMap::from_document(&source.progress);
+    progress.merge(reports.iter().flat_map(|(_, report)| report.progress.iter().cloned()));
+
+    let mut lag_by_key = BTreeMap::from_iter(progress.0.keys().map(|key| (key, None)));
+    lag_by_key.extend(lags.into_iter().flatten().map(|lag| (&lag.key, Some(lag.messages))));
+    let partitions = lag_by_key.into_iter().map(|(key, lag)| SourcePartition {
+        topic: key.topic.clone(),
+        partition: key.partition,
+        node: joined().rfind(|(_, held)| held.contains(key)).map(|(node, _)| node.into()),
+        lag,
+        counters: progress.0.get(key).map(|it| it.counters).unwrap_or_default(),
     });
-    let settings = SourceSettings::from_document(&source.settings);
-    let mut progress = Furthest::load(&source.progress, &settings.topic);
-    let (mut consumers, mut owners) = (Vec::new(), BTreeMap::new());
-    let (mut lags, mut error, mut stalls) = (None, None, Vec::new());
-    for (node, report) in reports {
-        progress.merge(report.progress.clone());
-        if let Some(held) = &report.partitions {
-            let partitions = held.values().flatten().copied().collect();
-            consumers.push(SourceConsumer { node: node.into(), partitions });
-            for (topic, numbers) in held {
-                owners.extend(numbers.iter().map(|&number| ((topic.as_str(), number), node)));
-            }
+    let mut counters = Counters::default();
+    progress.0.values().for_each(|it| counters += it.counters);
+
+    let error = reports.iter().find_map(|(node, report)| Some((node, report.error.as_ref()?)));
+    let mut causes = match error {
+        Some((_, why)) if catalog.nodes.len() == 1 => vec![why.clone()],
+        Some((node, why)) => vec![format!("on {node}: {why}")],
+        None if answers.is_empty() => {
+            vec!["no node with data answers; see `sonde node list`".into()]
         }
-        stalls.extend(&report.stalls);
-        lags = lags.or(report.lags.as_ref());
-        error = error.or(report.error.as_ref().map(|why| match catalog.nodes.len() {
-            1 => why.clone(),
-            _ => format!("on {node}: {why}"),
-        }));
-    }
-    if answers.is_empty() {
-        error = Some("no node with data answers; see `sonde node list`".into());
-    }
-    let mut causes = Vec::from_iter(error);
-    causes.extend(Stall::describe_all(stalls.into_iter(), source));
+        None => Vec::new(),
+    };
+    causes.extend(Stall::describe_all(reports.iter().flat_map(|(_, it)| &it.stalls), source));
     let state = match causes.first() {
         _ if source.is_paused => SourceState::Paused,
         Some(_) => SourceState::Waiting,
@@ -179,24 +161,14 @@ pub(super) fn describe(
     };
     // A healthy transactional producer nearly always has one open, so that is no state to alert on.
     causes.extend(lags.and_then(|lags| describe_transactions(lags)));
-    let mut partitions: BTreeMap<_, _> =
-        progress.iter().map(|(topic, number, _)| ((topic, number), None)).collect();
-    partitions.extend(
-        lags.into_iter().flatten().map(|it| ((it.topic.as_str(), it.partition), Some(it.messages))),
-    );
-    let partition = |(key @ (topic, partition), lag): ((&str, i32), _)| {
-        let Counters { stored, rejected, skipped, missed, .. } =
-            progress.get(topic, partition).map(Progress::counters).unwrap_or_default();
-        let (topic, node) = (topic.into(), owners.get(&key).map(|node| node.to_string()));
-        SourcePartition { topic, partition, node, lag, stored, rejected, skipped, missed }
-    };
-    let counters = progress.total();
+
+    let settings = SourceSettings::from_document(&source.settings);
     SourceStatus {
         name: source.name.clone(),
         collection: source.collection.clone(),
         group: settings.group(&catalog.cluster_id, source.id),
         properties: settings.masked_properties(),
-        schema_registry: settings.masked_registry(),
+        schema_registry: settings.schema_registry.as_deref().map(registry::masked),
         start: settings.start,
         brokers: settings.brokers,
         topic: settings.topic,
@@ -204,21 +176,15 @@ pub(super) fn describe(
         error: (!causes.is_empty()).then(|| causes.join(". Also, ")),
         consumers,
         lag: lags.map(|lags| lags.iter().map(|it| it.messages).sum()),
-        stored: counters.stored,
-        rejected: counters.rejected,
-        skipped: counters.skipped,
-        missed: counters.missed,
-        corrupt: counters.corrupt,
-        device_from_key: counters.device_from_key,
-        time_from_record: counters.time_from_record,
-        partitions: partitions.into_iter().map(partition).collect(),
+        counters,
+        partitions: partitions.collect(),
     }
 }
 
 /// Says how much of the lag is behind open transactions, if any is.
 fn describe_transactions(lags: &[Lag]) -> Option<String> {
     let held = Vec::from_iter(lags.iter().filter_map(|lag| Some((lag, lag.open_transaction?))));
-    let (Lag { topic, partition, .. }, offset) = held.first()?;
+    let (Lag { key: TopicPartition { topic, partition }, .. }, offset) = held.first()?;
     let messages: u64 = held.iter().map(|(lag, _)| lag.messages).sum();
     let others = if held.len() > 1 { ", and in other partitions" } else { "" };
     Some(format!(

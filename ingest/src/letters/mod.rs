@@ -1,15 +1,17 @@
-//! Dead letters, read back: what they were rejected for, and a second try at storing them.
+//! Dead letters: the documents in `DB.COLL.rejected` that keep what could not be stored.
+//!
+//! ```text
+//! { _id: {topic: "t", partition: 0, offset: 7, item: 2, ..}, reason: "..", length: 21, bytes: .. }
+//! ```
+//!
+//! A letter's `_id` is its origin, so a message that is rejected twice leaves one letter. `write.rs`
+//! makes letters for sources and migrations, `read.rs` reads them back for a replay, and `caps.rs`
+//! says how many bytes of them a collection may have. docs/dead-letters.md lists their fields.
 
 mod caps;
-mod headers;
-mod letter;
-mod reader;
-mod reasons;
-mod rename;
-mod replay;
+mod read;
+mod write;
 
 pub use caps::{LetterCap, LetterCaps};
-pub(crate) use headers::stored_headers;
-pub(crate) use letter::{LETTER_KEY_BYTES, into_pieces};
-pub use reasons::{Reason, Reasons};
-pub use replay::{Replay, ReplayOptions, ReplayReport};
+pub(crate) use read::{Letter, LetterKind, have_one_origin};
+pub(crate) use write::{into_pieces, of_document, of_record};

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use bson::spec::BinarySubtype;
-use bson::{Binary, Bson, Document, RawDocument, RawDocumentBuf, cstr, doc};
-use sonde_model::{Batch, Expiry, ReadingsSpec, value};
+use bson::{Bson, Document, RawDocument, RawDocumentBuf, cstr, doc};
+use sonde_model::{Batch, Expiry, ReadingsSpec};
 
 use super::fingerprint::{checksum, fnv};
 use crate::decode::reshape::Reshape;
 use crate::decode::{Decoder, Decoding, Rows};
+use crate::letters;
 
 /// Unwinding can make far more readings of one reply than a write should hold.
 const PART_READINGS: usize = 60_000;
@@ -110,7 +110,7 @@ impl Converter {
         reason: &str,
     ) -> Document {
         let bytes = if self.reshape.unwind.is_some() { reading } else { document.as_bytes() };
-        letter(self.origin(document, item), bytes, reason)
+        letters::of_document(self.origin(document, item), bytes, reason)
     }
 
     fn origin(&self, document: &RawDocument, item: u32) -> Document {
@@ -122,17 +122,6 @@ impl Converter {
         }
         origin
     }
-}
-
-fn letter(id: Document, bytes: &[u8], reason: &str) -> Document {
-    let mut letter =
-        doc! { "_id": id, "reason": format!("{reason:.1000}"), "length": bytes.len() as i64 };
-    if let Ok(parsed) = value::parse_document(bytes) {
-        let text = Bson::from(parsed).into_relaxed_extjson().to_string();
-        letter.insert("preview", format!("{text:.200}"));
-    }
-    letter.insert("bytes", Binary { subtype: BinarySubtype::Generic, bytes: bytes.into() });
-    letter
 }
 
 #[cfg(test)]

@@ -128,11 +128,13 @@ fn describe_sources(page: &mut Page, sources: &[SourceStatus]) {
     let mut count = |metric, help, pick: fn(&SourceStatus) -> u64| {
         page.family(metric, help, sources.iter().map(|it| (name(it), pick(it))));
     };
-    count("sonde_source_stored_total", "Readings stored.", |it| it.stored);
-    count("sonde_source_rejected_total", "Dead letters.", |it| it.rejected);
-    count("sonde_source_skipped_total", "Empty messages, such as tombstones.", |it| it.skipped);
-    count("sonde_source_missed_total", "Messages that aged out unread.", |it| it.missed);
-    count("sonde_source_corrupt_total", "Messages in skipped batches.", |it| it.corrupt);
+    count("sonde_source_stored_total", "Readings stored.", |it| it.counters.stored);
+    count("sonde_source_rejected_total", "Dead letters.", |it| it.counters.rejected);
+    count("sonde_source_skipped_total", "Empty messages, such as tombstones.", |it| {
+        it.counters.skipped
+    });
+    count("sonde_source_missed_total", "Messages that aged out unread.", |it| it.counters.missed);
+    count("sonde_source_corrupt_total", "Messages in skipped batches.", |it| it.counters.corrupt);
 }
 
 fn describe_jobs(page: &mut Page, jobs: &[JobStatus]) {

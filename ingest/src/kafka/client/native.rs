@@ -1,4 +1,4 @@
-//! A topic's id, which tells it from an earlier topic of its name. rdkafka has no safe call for it.
+//! Calls of librdkafka that the rdkafka crate does not wrap.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -9,22 +9,47 @@ use std::time::Duration;
 use rdkafka::bindings as native;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 
-/// By name.
-pub(super) type TopicIds = BTreeMap<String, String>;
+/// A topic's id tells it from an earlier topic of the same name. The key is the name.
+pub type TopicIds = BTreeMap<String, String>;
+
+/// A consumer's place in its group.
+#[derive(Default)]
+pub struct Membership {
+    pub generation: Option<i32>,
+    /// The consumer has joined, and has not yet sent its LeaveGroup.
+    pub is_member: bool,
+}
+
+pub fn membership(consumer: &BaseConsumer<impl ConsumerContext>) -> Membership {
+    // SAFETY: the client is alive. The metadata is a copy of our own, which is checked before it is
+    // used and destroyed once, and the member's id is a C string that lives as long.
+    unsafe {
+        let metadata = native::rd_kafka_consumer_group_metadata(consumer.client().native_ptr());
+        if metadata.is_null() {
+            return Membership::default();
+        }
+        let generation = native::rd_kafka_consumer_group_metadata_generation_id(metadata);
+        let id = native::rd_kafka_consumer_group_metadata_member_id(metadata);
+        let is_member = id.as_ref().is_some_and(|&first| first != 0);
+        native::rd_kafka_consumer_group_metadata_destroy(metadata);
+        Membership { generation: (generation >= 0).then_some(generation), is_member }
+    }
+}
 
 /// A topic is left out if it is missing, or the broker is silent or too old to give ids. It blocks.
-pub(super) fn ask<'a, C: ConsumerContext>(
-    consumer: &BaseConsumer<C>,
-    topics: impl IntoIterator<Item = &'a String>,
-    patience: Duration,
+pub fn topic_ids<'a>(
+    consumer: &BaseConsumer<impl ConsumerContext>,
+    topics: impl IntoIterator<Item = &'a str>,
+    timeout: Duration,
 ) -> TopicIds {
-    let names = Vec::from_iter(topics.into_iter().filter_map(|it| CString::new(it.as_str()).ok()));
-    let (mut pointers, mut ids) =
-        (Vec::from_iter(names.iter().map(|it| it.as_ptr())), TopicIds::new());
+    let names = Vec::from_iter(topics.into_iter().filter_map(|it| CString::new(it).ok()));
+    let mut pointers = Vec::from_iter(names.iter().map(|it| it.as_ptr()));
+    let mut ids = TopicIds::new();
     if names.is_empty() {
         return ids;
     }
-    let (client, millis) = (consumer.client().native_ptr(), patience.as_millis().max(1) as i32);
+    let client = consumer.client().native_ptr();
+    let millis = timeout.as_millis().max(1) as i32;
     // SAFETY: the client and the names are alive. The request copies `topics` and `options`, and
     // keeps its own reference to the queue. Each thing made here is destroyed once, and
     // destroying a null event does nothing.
@@ -37,7 +62,7 @@ pub(super) fn ask<'a, C: ConsumerContext>(
         let queue = native::rd_kafka_queue_new(client);
         native::rd_kafka_DescribeTopics(client, topics, options, queue);
         let event = native::rd_kafka_queue_poll(queue, millis);
-        read(event, &mut ids);
+        read_topic_ids(event, &mut ids);
         native::rd_kafka_event_destroy(event);
         native::rd_kafka_queue_destroy(queue);
         native::rd_kafka_TopicCollection_destroy(topics);
@@ -49,7 +74,7 @@ pub(super) fn ask<'a, C: ConsumerContext>(
 /// # Safety
 ///
 /// `event` must be null or alive.
-unsafe fn read(event: *mut native::rd_kafka_event_t, ids: &mut TopicIds) -> Option<()> {
+unsafe fn read_topic_ids(event: *mut native::rd_kafka_event_t, ids: &mut TopicIds) -> Option<()> {
     // SAFETY: each pointer is checked before it is used, and lives as long as the event.
     unsafe {
         let result = native::rd_kafka_event_DescribeTopics_result(event.as_mut()?).as_ref()?;

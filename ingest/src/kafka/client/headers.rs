@@ -11,19 +11,19 @@ use rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR as NO_ERROR;
 use crate::decode::Headers;
 
 /// Each header's name and its value, which may be null.
-pub(super) type OwnedHeaders = Vec<(String, Option<Vec<u8>>)>;
+pub type OwnedHeaders = Vec<(String, Option<Vec<u8>>)>;
 
-pub(super) struct RecordHeaders<'a>(&'a native::rd_kafka_message_t);
+pub struct RecordHeaders<'a>(&'a native::rd_kafka_message_t);
 
 impl<'a> RecordHeaders<'a> {
     /// # Safety
     ///
     /// `message` must be one that librdkafka delivered, in its place.
-    pub(super) unsafe fn of(message: &'a native::rd_kafka_message_t) -> Self {
+    pub unsafe fn of(message: &'a native::rd_kafka_message_t) -> Self {
         Self(message)
     }
 
-    pub(super) fn to_vec(&self) -> OwnedHeaders {
+    pub fn to_vec(&self) -> OwnedHeaders {
         let own = |(name, value): (&CStr, Option<&[u8]>)| {
             (name.to_string_lossy().into(), value.map(Vec::from))
         };

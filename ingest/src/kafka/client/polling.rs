@@ -1,7 +1,7 @@
-//! Polls a client past its log lines.
+//! Polls a client for its next event, past any log lines.
 //!
-//! A poll that may not wait gives nothing after one line, as if the queue were empty, and lines jump
-//! the queue. Under `-X debug` they would pile up, and no error or rebalance would ever be reached.
+//! A poll with no timeout returns `None` after serving one log line, as if the queue were empty, and
+//! log lines jump the queue. Under `-X debug`, no error or rebalance would ever be reached.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -15,13 +15,13 @@ thread_local! {
     static HAS_LOGGED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// For a context's `log`.
-pub(super) fn note_line() {
+/// Every context's `log` must call this.
+pub fn note_log_line() {
     HAS_LOGGED.set(true);
 }
 
 /// The next record or error, if one is waiting.
-pub(super) fn next<C: ConsumerContext>(
+pub fn next<C: ConsumerContext>(
     client: &BaseConsumer<C>,
 ) -> Option<KafkaResult<BorrowedMessage<'_>>> {
     loop {

@@ -1,4 +1,13 @@
-//! Decodes dead letters again. Whoever stores the rows may then delete the letters that they settle.
+//! Decodes dead letters again, for `sonde rejected replay`.
+//!
+//! Say a source rejected `{"sensorId": "a", "timestamp": 1}` for lacking `deviceId`, and the user
+//! replays with `--device-field sensorId`. `reader.rs` decodes the bytes as if that were the
+//! collection's device field, and `rename.rs` moves the value to `deviceId`. [`Replay::decode`] returns
+//! the rows with their letters' `_id`s, so that the caller deletes a letter only once its rows are stored.
+
+mod reader;
+mod reasons;
+mod rename;
 
 use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
@@ -8,19 +17,19 @@ use foldhash::HashMap;
 use sonde_cluster::{Catalog, Collection};
 use sonde_model::{BatchBuilder, Precision, ReadingsSpec};
 
-use super::Reasons;
-use super::letter::{Letter, have_one_origin, lacks_array};
-use super::reader::Reader;
-use super::rename::rename;
-use crate::Source;
+use self::reader::Reader;
+pub use self::reasons::{Reason, Reasons};
+use self::rename::rename;
 use crate::decode::reshape::names_id;
 use crate::decode::{Decoded, Documents, Rows};
-use crate::{Error, Result, SourceSettings};
+use crate::kafka::{Source, SourceSettings};
+use crate::letters::{Letter, LetterKind, have_one_origin};
+use crate::{Error, Result};
 
 /// Letters from many senders can have more field names than one write should.
 const WRITE_COLUMNS: usize = 1000;
 
-/// What was wrong with the messages.
+/// The user's corrections to how the messages are read.
 #[derive(Clone, Debug, Default)]
 pub struct ReplayOptions {
     /// Where they have the collection's device fields, in its order.
@@ -50,7 +59,7 @@ pub struct ReplayReport {
 }
 
 pub struct Replay {
-    /// The collection's, and the same under the messages' names. `None` for a plain collection.
+    /// The collection's spec, and the same with the messages' field names. `None` if it is plain.
     specs: Option<(ReadingsSpec, ReadingsSpec)>,
     options: ReplayOptions,
     sources: Vec<SourceSettings>,
@@ -64,21 +73,14 @@ pub struct Replay {
 impl Replay {
     pub fn new(catalog: &Catalog, collection: &Collection, options: ReplayOptions) -> Result<Self> {
         let name = &collection.name;
-        let specs = match &collection.spec {
-            Some(spec) => Some((spec.clone(), as_named(spec, &options)?)),
-            None if options.device_fields.is_empty()
-                && options.time_field.is_none()
-                && !options.is_partial =>
-            {
-                None
-            }
-            None => {
-                return Err(Error::Invalid(format!(
-                    "{name} is a plain collection; leave out --device-field, --time-field and \
-                     --partial"
-                )));
-            }
-        };
+        let spec = collection.spec.as_ref();
+        let names_fields = !options.device_fields.is_empty() || options.time_field.is_some();
+        if spec.is_none() && (names_fields || options.is_partial) {
+            return Err(Error::Invalid(format!(
+                "{name} is a plain collection; leave out --device-field, --time-field and --partial"
+            )));
+        }
+        let specs = spec.cloned().zip(spec.map(|spec| as_named(spec, &options)).transpose()?);
         let sources = catalog.records::<Source>().filter(|source| source.collection == *name);
         let sources = sources.map(|it| SourceSettings::from_document(&it.settings)).collect();
         // Making this one checks the options, even if there are no letters.
@@ -91,43 +93,44 @@ impl Replay {
     /// Writes of the rows that now pass, each with the `_id`s of the letters that hold nothing
     /// else. It blocks.
     pub fn decode(&mut self, letters: &[Document]) -> Result<Vec<(Rows, Vec<Bson>)>> {
-        let (mut writes, mut settled) = (Vec::new(), Vec::new());
+        let mut writes = Vec::new();
+        let mut replayed = Vec::new();
         for pieces in letters.chunk_by(have_one_origin) {
             let outcome = match Letter::read(pieces) {
                 // A migration leaves no settings behind to say where its array should have been.
-                Ok(Letter { topic: None, reason, .. })
-                    if lacks_array(reason) && self.options.unwind.is_none() =>
+                Ok(Letter { topic: None, kind: LetterKind::NoArray, reason, .. })
+                    if self.options.unwind.is_none() =>
                 {
                     Err(reason.into())
                 }
                 Ok(letter) => {
                     let decoded = self.reader(letter.topic)?.read(&letter)?;
-                    self.gather(&letter, decoded)
+                    self.add_rows(&letter, decoded)
                 }
                 Err(why) => Err(why.into()),
             };
             match outcome {
-                Ok(()) => settled.extend(pieces.iter().filter_map(|it| it.get("_id").cloned())),
+                Ok(()) => replayed.extend(pieces.iter().filter_map(|it| it.get("_id").cloned())),
                 Err(why) => self.report.kept.add(&why, pieces.len() as u64),
             }
             if self.readings.batch().columns.len() >= WRITE_COLUMNS {
-                writes.push(self.take(std::mem::take(&mut settled)));
+                writes.push(self.take(std::mem::take(&mut replayed)));
             }
         }
-        writes.push(self.take(settled));
+        writes.push(self.take(replayed));
         Ok(writes)
     }
 
-    fn take(&mut self, settled: Vec<Bson>) -> (Rows, Vec<Bson>) {
+    fn take(&mut self, replayed: Vec<Bson>) -> (Rows, Vec<Bson>) {
         let rows = match &self.specs {
             Some((spec, _)) => {
                 Rows::Readings(std::mem::take(&mut self.readings).finish(spec.shard_key))
             }
             None => Rows::Documents(std::mem::take(&mut self.documents)),
         };
-        self.report.replayed += settled.len() as u64;
+        self.report.replayed += replayed.len() as u64;
         self.report.stored += rows.len() as u64;
-        (rows, settled)
+        (rows, replayed)
     }
 
     fn reader(&mut self, topic: Option<&str>) -> Result<&mut Reader> {
@@ -146,7 +149,7 @@ impl Replay {
     }
 
     /// Adds a letter's rows to the next write. The error says why the letter stays.
-    fn gather(&mut self, letter: &Letter<'_>, decoded: Decoded) -> Result<(), String> {
+    fn add_rows(&mut self, letter: &Letter<'_>, decoded: Decoded) -> Result<(), String> {
         let Decoded { rows, rejections } = decoded;
         let refusal = rejections.into_iter().next().map(|rejection| rejection.reason);
         if rows.is_empty() {
@@ -155,7 +158,7 @@ impl Replay {
         if let (Some(why), false) = (&refusal, self.options.is_partial) {
             return Err(format!("{why} (other parts of it pass; --partial stores those)"));
         }
-        if letter.reason.ends_with(crate::WHOLE_MESSAGE) && !self.options.is_partial {
+        if letter.kind == LetterKind::WholeMessage && !self.options.is_partial {
             return Err("it is a whole message, part of which may be stored already; --partial \
                         stores all of it again"
                 .into());

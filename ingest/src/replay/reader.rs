@@ -1,12 +1,12 @@
-//! Decodes a letter's bytes as its source would now, but for what the user says was wrong.
+//! Decodes a letter's bytes with its source's current settings, and the user's corrections.
 
 use sonde_model::ReadingsSpec;
 
 use super::ReplayOptions;
-use super::letter::{Letter, lacks_array};
-use crate::decode::{Decoded, Decoder, Decoding, Envelope};
-use crate::kafka::Registry;
-use crate::{Result, SourceSettings};
+use crate::Result;
+use crate::decode::{Decoded, Decoder, Decoding, Envelope, RejectionKind};
+use crate::kafka::{Registry, SourceSettings};
+use crate::letters::{Letter, LetterKind};
 
 /// For the letters of one topic, or those of migrations.
 pub(super) struct Reader {
@@ -15,7 +15,7 @@ pub(super) struct Reader {
     /// For any other, and for an item that had been unwound when it was rejected.
     flat: Decoder,
     registry: Option<Registry>,
-    /// Nothing stands in for a field that the user says is there.
+    /// The record's key and time stand in for a missing device and time, unless the user names them.
     uses_key: bool,
     uses_time: bool,
 }
@@ -65,8 +65,8 @@ impl Reader {
         if let Some(unwinding) = &mut self.unwinding {
             let decoded = decode(unwinding)?;
             let has_no_array = decoded.rows.is_empty()
-                && matches!(&decoded.rejections[..], [only] if lacks_array(&only.reason));
-            if !has_no_array || lacks_array(letter.reason) {
+                && matches!(&decoded.rejections[..], [only] if only.kind == RejectionKind::NoArray);
+            if !has_no_array || letter.kind == LetterKind::NoArray {
                 return Ok(decoded);
             }
         }
