@@ -63,18 +63,13 @@ fn assert_merges(sonde: &Sonde) {
 }
 
 #[test]
-fn a_folder_in_format_1_gives_its_recorded_answers_and_becomes_format_3() {
-    let sonde = node_on(|data| copy(&fixture(1).join("data"), data));
-    assert_recorded_answers(&sonde, &fixture(1));
-    assert!(fs::read_to_string(sonde.data().join("node.json")).unwrap().contains("\"format\": 3"));
-}
-
-#[test]
 fn a_folder_and_a_backup_in_format_2_give_their_recorded_answers() {
     for sonde in [node_on(|data| copy(&fixture(2).join("data"), data)), restored(&fixture(2))] {
         assert_recorded_answers(&sonde, &fixture(2));
         assert!(sonde.ok(&["user", "list"]).contains("grafana"));
         assert_merges(&sonde);
+        let identity = fs::read_to_string(sonde.data().join("node.json")).unwrap();
+        assert!(identity.contains("\"format\": 3"));
         let old = "{\"deviceId\": \"a\", \"timestamp\": \"2024-06-15T12:00:00Z\"}\n";
         assert_refused(&sonde.import("plant.expired", old, &[]), &["expired"]);
     }
@@ -95,16 +90,18 @@ fn a_device_that_format_2_stored_under_two_orders_of_keys_keeps_all_its_readings
 }
 
 #[test]
-fn a_folder_in_a_newer_format_is_refused_untouched() {
-    let folder = tempfile::tempdir().unwrap();
-    let [data, before] = ["data", "before"].map(|name| folder.path().join(name));
-    copy(&fixture(1).join("data"), &data);
-    // If this opens, there is a format 4, which needs a fixture and a test above.
-    fs::write(data.join("node.json"), r#"{"format": 4}"#).unwrap();
-    fs::write(data.join("lock"), "").unwrap();
-    copy(&data, &before);
-    let mut serve = binary();
-    serve.args(["serve", "--listen", "127.0.0.1:0", "--data"]).arg(&data);
-    assert_refused(&serve.output().unwrap(), &["format 4", "upgrade"]);
-    success(Command::new("diff").arg("-r").args([before, data]).output().unwrap());
+fn a_folder_in_a_newer_or_an_unreleased_format_is_refused_untouched() {
+    // If format 4 opens, it needs a fixture and a test above.
+    for (format, remedy) in [(4, "upgrade"), (1, "export")] {
+        let folder = tempfile::tempdir().unwrap();
+        let [data, before] = ["data", "before"].map(|name| folder.path().join(name));
+        copy(&fixture(2).join("data"), &data);
+        fs::write(data.join("node.json"), json!({"format": format}).to_string()).unwrap();
+        fs::write(data.join("lock"), "").unwrap();
+        copy(&data, &before);
+        let mut serve = binary();
+        serve.args(["serve", "--listen", "127.0.0.1:0", "--data"]).arg(&data);
+        assert_refused(&serve.output().unwrap(), &[&format!("format {format}"), remedy]);
+        success(Command::new("diff").arg("-r").args([before, data]).output().unwrap());
+    }
 }

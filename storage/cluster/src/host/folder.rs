@@ -18,6 +18,7 @@ use crate::ids::{GroupId, NodeId};
 use crate::record;
 
 pub(crate) const FORMAT: u64 = 3;
+const OLDEST_FORMAT: u64 = 2;
 pub(crate) const LOCK: &str = "lock";
 const IDENTITY: &str = "node.json";
 const CATALOG_COPY: &str = "catalog.copy";
@@ -293,6 +294,10 @@ fn parse_identity(text: &[u8]) -> std::result::Result<Identity, String> {
         Some(format) if format > FORMAT => {
             Err(format!("is in format {format}, from a newer Sonde; upgrade to open it"))
         }
+        Some(format) if format < OLDEST_FORMAT => Err(format!(
+            "is in format {format}, which no release of Sonde wrote; export its collections with \
+             the build that made it, and import them into an empty --data"
+        )),
         _ => serde_json::from_value(fields).map_err(damaged),
     }
 }

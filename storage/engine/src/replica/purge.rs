@@ -100,7 +100,7 @@ impl Compaction<'_> {
         let mut commit = WriteBatch::default();
         let pages = view.range(Table::DeviceIndex.collection_bounds(collection));
         pages.map_keys(|key| Ok(key.to_vec()))?.into_iter().for_each(|key| commit.delete(key));
-        if left.iter().len() > 0 {
+        if left.iter().next().is_some() {
             left.write_pages(collection, Point::max().as_bytes(), &mut commit);
         }
         self.store.write(commit)
