@@ -295,7 +295,7 @@ impl Shard {
     fn drop_if_empty(&self, collection: CollectionId) -> Applied {
         let is_unwritten = match self.collection(collection) {
             Ok(it) if !it.writable().iter().any(KeyRange::is_all) => return refuse(self.stale()),
-            Ok(it) => it.changes.since(0).is_empty() && it.staged.is_empty(),
+            Ok(it) => it.changes.latest() == 0 && it.staged.is_empty(),
             Err(Refusal::Unadopted) => return Err(Refusal::Unadopted.into()),
             Err(_dropped) => return Ok(()),
         };
@@ -344,11 +344,19 @@ impl StateMachine for Shard {
     }
 
     fn save(&self) -> Result<Vec<u8>> {
-        record::encode(&*self.state.read(), &[])
+        let mut state = self.state.write();
+        for held in &mut state.collections {
+            held.changes.save_pages(&self.replica, held.ownership.collection);
+        }
+        record::encode(&*state, &[])
     }
 
     fn restore(&self, saved: &[u8]) -> Result<()> {
-        *self.state.write() = record::decode(saved)?.0;
+        let mut state: State = record::decode(saved)?.0;
+        for held in &mut state.collections {
+            held.changes.load_pages(&self.replica, held.ownership.collection)?;
+        }
+        *self.state.write() = state;
         Ok(())
     }
 }
