@@ -30,3 +30,35 @@ async fn a_compaction_that_is_given_up_holds_back_no_later_flush() {
     assert_eq!(admin::status(&router,).await.shards[0].collections[0].1.readings, 10_001);
     node.shutdown().await.unwrap();
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn shards_that_flush_together_keep_their_readings_and_changes_over_a_restart() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let open = async || Node::open(NodeOptions::alone(folder.path().into(), 4, 4 << 30)).await;
+    let spec = ReadingsSpec::default();
+    let name = "plant.readings".parse().unwrap();
+    let node = open().await.unwrap();
+    let collection = admin::create_collection(&node.router(), &name, Some(spec.clone())).await;
+    let collection = collection.unwrap();
+    for hours in [0..50, 40..100] {
+        let mut builder = BatchBuilder::default();
+        for (hour, device) in hours.flat_map(|hour| (0..8).map(move |device| (hour, device))) {
+            let reading = doc! {"deviceId": device, "timestamp": 0};
+            builder.push_document(&reading, Hour(hour).start(), &spec).unwrap();
+        }
+        let batch = builder.finish(spec.shard_key);
+        data::write_readings(&node.router(), &collection, batch).await.unwrap();
+        admin::compact(&node.router()).await.unwrap();
+    }
+    node.shutdown().await.unwrap();
+
+    let node = open().await.unwrap();
+    for shard in admin::status(&node.router()).await.shards {
+        assert_eq!(shard.collections[0].1.readings, 200);
+        let changes = data::changes(&node.router(), shard.id, collection.id, 0).await.unwrap();
+        assert_eq!(changes.len(), 100);
+        let later = data::changes(&node.router(), shard.id, collection.id, changes[0].1).await;
+        assert_eq!(later.unwrap(), changes[40..]);
+    }
+    node.shutdown().await.unwrap();
+}

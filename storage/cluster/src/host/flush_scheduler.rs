@@ -1,28 +1,34 @@
 //! Decides when to flush and compact, and slows writers down when the heads fill their memory.
+//!
+//! Different replicas flush at once, and compact at once, as far as there are cores and memory.
 
 use crate::clock::Instant;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures::stream::{self, FuturesUnordered};
+use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use sonde_engine::{Effort, HeadLoad};
 use tokio::sync::Notify;
 
 use crate::error::{Error, Result, blocking};
 use crate::host::Replicas;
+use crate::ids::GroupId;
 use crate::memory::Pressure;
 use crate::raft::Group;
 
-const TICK: Duration = Duration::from_millis(250);
-/// No write for this long means that the node has time to tidy up.
-const IDLE: Duration = Duration::from_secs(1);
-/// After this long, even a small head is flushed.
-const ASLEEP: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// With no write for this long, the node flushes large heads and compacts thoroughly.
+const IDLE_AFTER: Duration = Duration::from_secs(1);
+/// With no write for this long, any head is flushed, so that its log can go.
+const FLUSH_ANY_HEAD_AFTER: Duration = Duration::from_secs(60);
 /// Readers sort the head themselves, which is cheap below this many rows.
 const LARGE_HEAD_ROWS: usize = 50_000;
-/// After this long, a head of this many rows is flushed, so that its size is no longer a guess.
-const RESTING: Duration = Duration::from_secs(3);
+/// With no write for this long, a head of `SMALL_HEAD_ROWS` is flushed, so that its size is known.
+const FLUSH_SMALL_HEAD_AFTER: Duration = Duration::from_secs(3);
 const SMALL_HEAD_ROWS: usize = 2_000;
 /// About a million readings. Keeps a head from growing with the length of an import.
 const FULL_HEAD_BYTES: usize = 64 << 20;
@@ -34,6 +40,7 @@ pub(crate) struct FlushScheduler {
     /// For all heads together. A flush begins at half, so that writes go on beside it.
     head_share: usize,
     pressure: Pressure,
+    cores: usize,
     last_write: Mutex<Instant>,
     is_stopping: AtomicBool,
     wants_flush: Notify,
@@ -42,14 +49,14 @@ pub(crate) struct FlushScheduler {
 }
 
 /// Whether a group should flush for a reason of its own.
-fn is_flush_due(head: HeadLoad, unflushed_bytes: u64, quiet: Duration) -> bool {
+fn is_flush_due(head: HeadLoad, unflushed_bytes: u64, idle_time: Duration) -> bool {
     let is_read_often = head.rows_scanned >= 4 * head.active_rows;
     unflushed_bytes >= MAX_UNFLUSHED_BYTES
         || head.active_bytes >= FULL_HEAD_BYTES
         || (head.is_urgent && unflushed_bytes > 0)
-        || (head.active_rows >= SMALL_HEAD_ROWS && quiet >= RESTING)
-        || (head.active_rows >= LARGE_HEAD_ROWS && (quiet >= IDLE || is_read_often))
-        || (unflushed_bytes > 0 && quiet >= ASLEEP)
+        || (head.active_rows >= SMALL_HEAD_ROWS && idle_time >= FLUSH_SMALL_HEAD_AFTER)
+        || (head.active_rows >= LARGE_HEAD_ROWS && (idle_time >= IDLE_AFTER || is_read_often))
+        || (unflushed_bytes > 0 && idle_time >= FLUSH_ANY_HEAD_AFTER)
 }
 
 /// Whether a group's head has filled again before its last flush has ended, or waits for its turn.
@@ -68,6 +75,7 @@ impl FlushScheduler {
             replicas,
             head_share,
             pressure,
+            cores: std::thread::available_parallelism().map_or(1, usize::from),
             last_write: Mutex::new(Instant::now()),
             is_stopping: AtomicBool::new(false),
             wants_flush: Notify::new(),
@@ -84,26 +92,23 @@ impl FlushScheduler {
                 return Err(Error::Unavailable("the server is stopping; try again".into()));
             }
             *self.last_write.lock() = Instant::now();
-            let (mut bytes, mut largest, mut is_behind) = (0, 0, false);
-            for head in self.replicas.groups().iter().map(|group| head_load(group)) {
-                bytes += head.held_bytes();
-                largest = largest.max(head.active_bytes);
-                is_behind |= is_flush_behind(head);
-            }
-            if bytes >= self.head_budget() / 2 || largest >= FULL_HEAD_BYTES {
+            let heads = Vec::from_iter(self.replicas.groups().iter().map(|it| head_load(it)));
+            let bytes: usize = heads.iter().map(HeadLoad::held_bytes).sum();
+            let has_full_head = heads.iter().any(|head| head.active_bytes >= FULL_HEAD_BYTES);
+            if bytes >= self.head_budget() / 2 || has_full_head {
                 self.wants_flush.notify_one();
             }
-            if bytes < self.head_budget() && !is_behind {
+            if bytes < self.head_budget() && !heads.into_iter().any(is_flush_behind) {
                 return Ok(());
             }
             // Dropping a collection frees memory too, with no flush.
-            tokio::time::timeout(TICK, flushed).await.ok();
+            tokio::time::timeout(POLL_INTERVAL, flushed).await.ok();
         }
     }
 
-    /// Runs until [`Self::stop`]. A fault is left with its group, for the steward to find.
+    /// Runs until [`Self::stop`]. A fault is left with its group, for the controller to find.
     pub async fn run(self: Arc<Self>) {
-        tokio::join!(self.run_flushes(), self.run_compactions());
+        tokio::join!(self.run_flushes(), self.run_trims(), self.run_compactions());
     }
 
     pub fn stop(&self) {
@@ -121,11 +126,17 @@ impl FlushScheduler {
         self.pressure.limit(self.head_share)
     }
 
-    fn quiet(&self) -> Duration {
+    /// How many flushes may run at once, and how many compactions. Each has working memory outside
+    /// any share, so there is one only for each two full heads that the budget has room for.
+    fn concurrency(&self) -> usize {
+        (self.head_budget() / (2 * FULL_HEAD_BYTES)).clamp(1, self.cores)
+    }
+
+    fn idle_time(&self) -> Duration {
         self.last_write.lock().elapsed()
     }
 
-    fn sound_groups(&self) -> impl Iterator<Item = Arc<Group>> {
+    fn healthy_groups(&self) -> impl Iterator<Item = Arc<Group>> {
         self.replicas.groups().into_iter().filter(|group| group.fault().is_none())
     }
 
@@ -134,8 +145,11 @@ impl FlushScheduler {
         self.replicas.disk.iter().try_for_each(|disk| disk.room.check_unexhausted("a node"))
     }
 
-    fn next_to_flush(&self) -> Option<Arc<Group>> {
-        let heads: Vec<_> = self.sound_groups().map(|group| (head_load(&group), group)).collect();
+    /// The largest head that is due. Groups that are `flushing` are about to free their memory and
+    /// their log, so they do not count: otherwise one full budget would flush several small heads.
+    fn next_to_flush(&self, flushing: &BTreeSet<GroupId>) -> Option<Arc<Group>> {
+        let waiting = self.healthy_groups().filter(|group| !flushing.contains(&group.id));
+        let heads: Vec<_> = waiting.map(|group| (head_load(&group), group)).collect();
         let is_full =
             heads.iter().map(|(h, _)| h.held_bytes()).sum::<usize>() >= self.head_budget() / 2;
         // The log takes more room than what it is flushed to, and a drop frees none before a flush.
@@ -146,25 +160,43 @@ impl FlushScheduler {
         let is_due = |(head, group): &(HeadLoad, Arc<Group>)| {
             is_full
                 || (is_short && group.unflushed_bytes() > 0)
-                || is_flush_due(*head, group.unflushed_bytes(), self.quiet())
+                || is_flush_due(*head, group.unflushed_bytes(), self.idle_time())
         };
         heads.into_iter().filter(is_due).max_by_key(|(head, _)| head.held_bytes()).map(|due| due.1)
     }
 
     async fn run_flushes(&self) {
+        let mut flushing = BTreeSet::new();
+        let mut flushes = FuturesUnordered::new();
         while !self.is_stopping() {
-            if self.check_unexhausted().is_err() {
-                tokio::time::sleep(TICK).await;
-                continue;
-            }
-            match self.next_to_flush() {
-                Some(group) => self.flush(&group).await.unwrap_or_else(|e| group.note_fault(&e)),
-                None => drop(tokio::time::timeout(TICK, self.wants_flush.notified()).await),
-            }
             self.release_spares();
-            for group in self.sound_groups() {
+            while flushing.len() < self.concurrency()
+                && self.check_unexhausted().is_ok()
+                && let Some(group) = self.next_to_flush(&flushing)
+            {
+                flushing.insert(group.id);
+                flushes.push(async move {
+                    let flushed = self.flush(&group, false).await;
+                    flushed.unwrap_or_else(|error| group.note_fault(&error));
+                    group.id
+                });
+            }
+            tokio::select! {
+                biased;
+                Some(id) = flushes.next() => { flushing.remove(&id); }
+                _ = tokio::time::timeout(POLL_INTERVAL, self.wants_flush.notified()) => {}
+            }
+        }
+        flushes.count().await;
+    }
+
+    /// Deletes the flushed log that members have caught up with since its flush.
+    async fn run_trims(&self) {
+        while !self.is_stopping() {
+            for group in self.healthy_groups().filter(|_| self.check_unexhausted().is_ok()) {
                 group.trim(false).await.unwrap_or_else(|error| group.note_fault(&error));
             }
+            tokio::time::timeout(POLL_INTERVAL, self.has_flushed.notified()).await.ok();
         }
     }
 
@@ -172,30 +204,32 @@ impl FlushScheduler {
     fn release_spares(&self) {
         let groups = self.replicas.groups();
         let bytes: usize = groups.iter().map(|group| head_load(group).held_bytes()).sum();
-        if bytes > self.head_budget() / 2 || self.quiet() >= IDLE {
+        if bytes > self.head_budget() / 2 || self.idle_time() >= IDLE_AFTER {
             groups.iter().for_each(|group| group.machine().replica().release_spare());
         }
     }
 
-    async fn flush(&self, group: &Group) -> Result<()> {
+    /// Flushes a group, and trims all of its flushed log, or only what no other member needs.
+    async fn flush(&self, group: &Group, trims_all: bool) -> Result<()> {
         group.flush().await?;
         self.has_flushed.notify_waiters();
         self.wants_compaction.notify_one();
-        Ok(())
+        group.trim(trims_all).await
     }
 
     async fn run_compactions(self: &Arc<Self>) {
-        let mut is_tidy = false;
+        let mut is_compacted = false;
         while !self.is_stopping() {
             if self.check_unexhausted().is_err() {
-                tokio::time::sleep(TICK).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
                 continue;
             }
             let has_new_runs =
-                tokio::time::timeout(TICK, self.wants_compaction.notified()).await.is_ok();
-            is_tidy &= !has_new_runs;
-            let effort = if !is_tidy && self.quiet() >= IDLE && self.next_to_flush().is_none() {
-                is_tidy = true;
+                tokio::time::timeout(POLL_INTERVAL, self.wants_compaction.notified()).await.is_ok();
+            is_compacted &= !has_new_runs;
+            let is_flushed = || self.next_to_flush(&BTreeSet::new()).is_none();
+            let effort = if !is_compacted && self.idle_time() >= IDLE_AFTER && is_flushed() {
+                is_compacted = true;
                 Effort::Idle
             } else if has_new_runs {
                 Effort::Busy
@@ -209,35 +243,35 @@ impl FlushScheduler {
         }
     }
 
+    /// Compacts every replica, and returns the first error.
     async fn compact(self: &Arc<Self>, effort: Effort) -> Result<()> {
-        let this = self.clone();
-        blocking(move || {
-            let mut outcome = Ok(());
-            for group in this.sound_groups() {
+        let compact = |group: Arc<Group>| {
+            let this = self.clone();
+            let now = Instant::now().into_std();
+            blocking(move || {
                 let compacted =
-                    group
-                        .machine()
-                        .replica()
-                        .compact(effort, Instant::now().into_std(), &|| this.is_stopping());
-                let compacted = compacted.map_err(Error::from).inspect_err(|e| group.note_fault(e));
-                outcome = outcome.and(compacted);
-            }
-            match &this.replicas.disk {
-                Some(disk) if effort != Effort::Busy => outcome.and(disk.log.reclaim()),
-                _ => outcome,
-            }
-        })
-        .await
+                    group.machine().replica().compact(effort, now, &|| this.is_stopping());
+                compacted.map_err(Error::from).inspect_err(|error| group.note_fault(error))
+            })
+        };
+        let compactions = Vec::from_iter(self.healthy_groups().map(compact));
+        let outcomes: Vec<_> =
+            stream::iter(compactions).buffer_unordered(self.concurrency()).collect().await;
+        let replicas = self.replicas.clone();
+        let reclaimed = match effort {
+            Effort::Busy => Ok(()),
+            _ => blocking(move || replicas.disk.iter().try_for_each(|it| it.log.reclaim())).await,
+        };
+        outcomes.into_iter().chain([reclaimed]).collect()
     }
 
-    /// `trims_all` of the flushed log, or only what no other member needs.
+    /// Flushes every replica. It trims all of the flushed log, or only what no other member needs.
     pub async fn flush_all(&self, trims_all: bool) -> Result<()> {
         self.check_unexhausted()?;
-        for group in self.sound_groups() {
-            self.flush(&group).await?;
-            group.trim(trims_all || group.voters() == [group.member]).await?;
-        }
-        Ok(())
+        let flushes = Vec::from_iter(self.healthy_groups().map(|group| async move {
+            self.flush(&group, trims_all || group.voters() == [group.member]).await
+        }));
+        stream::iter(flushes).buffer_unordered(self.concurrency()).try_collect().await
     }
 
     /// Flushes, merges every hour into one run, and gives back the space.
