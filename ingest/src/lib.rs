@@ -12,8 +12,9 @@
 //! | `decode/` | Messages in JSON, BSON, Avro or line protocol to rows |
 //! | `import/` | Finds a file's format and fields, and reads CSV |
 //! | `kafka/` | Consumes topics, and writes their rows through the router |
-//! | `letters/` | Dead letters: rejected readings that are kept, and can be replayed |
+//! | `letters/` | Dead letters: how rejected readings are kept |
 //! | `migrate/` | Copies a MongoDB collection |
+//! | `replay/` | Decodes dead letters again |
 //!
 //! A bad reading never takes others with it. It becomes a [`Rejection`], with its bytes, origin
 //! and reason, which an [`Import`] names by line and [`Sources`] keep as a dead letter.

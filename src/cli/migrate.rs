@@ -8,8 +8,8 @@ use bytes::Bytes;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, value_parser};
 use sonde_ingest::migrate::{
-    Event, Fault, IdType, Layout, LayoutOptions, Migration, Outcome, PlanOptions, Source, Strategy,
-    Target,
+    Event, IdType, Layout, LayoutOptions, MigrateError, Migration, Outcome, PlanOptions, Source,
+    Strategy, Target,
 };
 use sonde_model::{Expiry, Namespace, Precision};
 use tonic::{Code, Response, Status};
@@ -238,21 +238,25 @@ fn report(
         }
     };
     let letters = format!("see the dead letters in {}", name.rejected());
-    warn(outcome.rejected, noun, &format!("could not be stored; {letters}"));
+    warn(outcome.counts.rejected, noun, &format!("could not be stored; {letters}"));
     warn(outcome.repeated, noun, "counted as the same as another, and added nothing to the count");
     warn(
         overwritten,
         noun,
         "changed a stored value, since the collection's conflict rule is merge",
     );
-    warn(outcome.expired, noun, "had outlived the source's expireAfterSeconds; none was copied");
+    warn(
+        outcome.counts.expired,
+        noun,
+        "had outlived the source's expireAfterSeconds; none was copied",
+    );
     let what = "changed at the source after being copied, and kept the earlier values, since both \
                 versions would count; to follow updates, migrate into a new collection with \
                 --on-conflict merge";
-    warn(outcome.outdated, noun, what);
+    warn(outcome.counts.outdated, noun, what);
     let what = "could not be counted on the source, or changed meanwhile; run again to verify";
     warn(outcome.unverified, "slice", what);
-    let stored = outcome.written.saturating_sub(outcome.repeated);
+    let stored = outcome.counts.written.saturating_sub(outcome.repeated);
     session.output.report(
         &format!(
             "Migrated {} into {name}; this run copied {} of {}",
@@ -262,15 +266,15 @@ fn report(
         ),
         doc! {
             "collection": name.as_str(),
-            "documents": integer(outcome.documents),
+            "documents": integer(outcome.counts.documents),
             "stored": integer(stored),
-            "rejected": integer(outcome.rejected),
-            "expired": integer(outcome.expired),
+            "rejected": integer(outcome.counts.rejected),
+            "expired": integer(outcome.counts.expired),
             "repeated": integer(outcome.repeated),
             "overwritten": integer(overwritten),
             "slices": integer(outcome.slices),
             "unverified": integer(outcome.unverified),
-            "outdated": integer(outcome.outdated),
+            "outdated": integer(outcome.counts.outdated),
             "slicesCopied": integer(outcome.copied),
             "documentsRead": integer(outcome.read),
         },
@@ -286,37 +290,45 @@ impl Target for Upload {
         self.collection_id()
     }
 
-    async fn expiry(&self) -> Result<Expiry, Fault> {
+    async fn expiry(&self) -> Result<Expiry, MigrateError> {
         let expiry = async {
             let found = self.client.collection(self.name.as_str()).await?;
             let spec = found.as_ref().map(Collection::spec).transpose()?.flatten();
             Ok(spec.map_or(Expiry::NONE, |spec| spec.retention.expiry))
         };
-        expiry.await.map_err(|error: anyhow::Error| Fault::Passing(error.to_string()))
+        expiry.await.map_err(|error: anyhow::Error| MigrateError::Transient(error.to_string()))
     }
 
-    async fn write_batch(&self, batch: Bytes) -> Result<(), Fault> {
+    async fn write_batch(&self, batch: Bytes) -> Result<(), MigrateError> {
         answer(self.send_batch(batch).await).map(drop)
     }
 
-    async fn write_documents(&self, name: &str, bson: Bytes) -> Result<Vec<(u32, String)>, Fault> {
+    async fn write_documents(
+        &self,
+        name: &str,
+        bson: Bytes,
+    ) -> Result<Vec<(u32, String)>, MigrateError> {
         let written = answer(self.send_plain(name, bson).await)?;
         Ok(written.rejections.into_iter().map(|it| (it.index, it.reason)).collect())
     }
 
-    async fn aggregate(&self, name: &str, pipeline: &[Document]) -> Result<Vec<Document>, Fault> {
+    async fn aggregate(
+        &self,
+        name: &str,
+        pipeline: &[Document],
+    ) -> Result<Vec<Document>, MigrateError> {
         let results = async {
             match self.client.collection(name).await? {
                 Some(_) => self.client.rows(name, pipeline.iter().map(Bson::from).collect()).await,
                 None => Ok(Vec::new()),
             }
         };
-        results.await.map_err(|error: anyhow::Error| Fault::Passing(error.to_string()))
+        results.await.map_err(|error: anyhow::Error| MigrateError::Transient(error.to_string()))
     }
 }
 
 /// Every write of a migration may be sent twice, so only a refusal is final.
-fn answer<T>(reply: Result<Response<T>, Status>) -> Result<T, Fault> {
+fn answer<T>(reply: Result<Response<T>, Status>) -> Result<T, MigrateError> {
     let code = reply.as_ref().err().map(Status::code);
     reply.answer().map_err(|error| match code {
         Some(
@@ -327,7 +339,7 @@ fn answer<T>(reply: Result<Response<T>, Status>) -> Result<T, Fault> {
             | Code::OutOfRange
             | Code::PermissionDenied
             | Code::Unauthenticated,
-        ) => Fault::Lasting(error.to_string()),
-        _ => Fault::Passing(error.to_string()),
+        ) => MigrateError::Permanent(error.to_string()),
+        _ => MigrateError::Transient(error.to_string()),
     })
 }

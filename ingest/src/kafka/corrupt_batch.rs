@@ -1,7 +1,8 @@
 //! Finds where a corrupt batch ends, so that a skip gives up nothing else.
 //!
-//! The batch's own count of its records cannot be trusted, and librdkafka does not pass it on. But a
-//! fetch from any offset within the batch fails in the same way, so its end is found by bisection.
+//! The batch's own count of its records cannot be trusted, and librdkafka does not pass it on. But
+//! a fetch from any offset within the batch fails in the same way, so its end is found by
+//! bisection.
 
 use std::fmt;
 use std::ops::ControlFlow::{Break, Continue};

@@ -1,9 +1,10 @@
-//! Kafka sources. The catalog lists them, and every data node is a member of each one's consumer group.
+//! Kafka sources. The catalog lists them, and every data node is a member of each one's consumer
+//! group.
 //!
 //! [`Sources`] is the interface: status, pause, skip and removal. Behind it, `supervisor.rs` runs a
 //! thread for each source, and **`consumer/` has a reading's path from the broker to the shards**.
-//! `client/` wraps librdkafka. The other files serve both: a source's record and settings, where it starts, its
-//! progress, the group's commits, its lag and status, and the schema registry.
+//! `client/` wraps librdkafka. The other files serve both: a source's record and settings, where it
+//! starts, its progress, the group's commits, its lag and status, and the schema registry.
 //!
 //! Three rules make every reading count once:
 //!
@@ -14,7 +15,8 @@
 //!
 //! Say node A has committed offset 100 with a count of 100, stores offsets 100 to 149, and freezes.
 //! Node B gets the partition, stores those 50 again, which changes nothing, and commits 150 with a
-//! count of 150. When A wakes, a shard that B has written to refuses its next write, and it rejoins.
+//! count of 150. When A wakes, a shard that B has written to refuses its next write, and it
+//! rejoins.
 
 mod client;
 mod commits;

@@ -1,8 +1,8 @@
 //! How far a source has read each partition, and what it has counted on the way.
 //!
-//! A partition's counters are saved with the offset that they count up to, in the catalog and in the
-//! group's commits. A record that comes again, after a crash or a rewind, is stored again but not
-//! counted again. Every saved copy was true once, so of several, the furthest is right.
+//! A partition's counters are saved with the offset that they count up to, in the catalog and in
+//! the group's commits. A record that comes again, after a crash or a rewind, is stored again but
+//! not counted again. Every saved copy was true once, so of several, the furthest is right.
 
 use std::collections::BTreeMap;
 use std::ops::{AddAssign, Range};

@@ -101,7 +101,8 @@ fn first_messages(
         }
     };
     let mut messages = Vec::new();
-    let (mut bytes, mut ended) = (0, 0);
+    let mut bytes = 0;
+    let mut ended = 0;
     let error = client.read(&from, timeout.saturating_sub(began.elapsed()), |fetched| {
         match fetched {
             Fetched::Record(record) if !record.value.is_empty() => {
@@ -129,7 +130,8 @@ impl Sample {
         time_field: Option<&str>,
     ) -> Result<(ReadingsSpec, Vec<String>)> {
         let mut decoder = self.decoder(None);
-        let (mut rows, mut keys) = (Vec::new(), Vec::new());
+        let mut rows = Vec::new();
+        let mut keys = Vec::new();
         for message in &self.messages {
             decoder.message(&message.value, &message.envelope());
             if let Rows::Documents(documents) = decoder.finish().rows {

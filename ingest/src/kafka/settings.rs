@@ -203,9 +203,9 @@ impl SourceSettings {
         self.property("group.id").map_or_else(|| label(cluster, source), String::from)
     }
 
-    /// The `group.instance.id` of a node. With it, a restarted node takes its old place in the group
-    /// at once. That place keeps its old assignment even if a topic has grown since (KAFKA-13435),
-    /// so the id includes a hash of all the source's `partitions`.
+    /// The `group.instance.id` of a node. With it, a restarted node takes its old place in the
+    /// group at once. That place keeps its old assignment even if a topic has grown since
+    /// (KAFKA-13435), so the id includes a hash of all the source's `partitions`.
     pub(super) fn instance_id(&self, label: &str, node: NodeId, partitions: &Partitions) -> String {
         let name = self.property("group.instance.id").unwrap_or(label);
         let mut hasher = DefaultHasher::new();

@@ -129,8 +129,8 @@ async fn await_stop(member: Arc<Member>) {
             Ok(()) = catalog.changed() => {}
         }
     }
-    // Then waits briefly until it has left its group, or its thread has ended if it is stopping. The
-    // group's offsets can then be reset. A last commit that is lost costs only a short replay.
+    // Then waits briefly until it has left its group, or its thread has ended if it is stopping.
+    // The group's offsets can then be reset. A last commit that is lost costs only a short replay.
     let has_left = |phase: &Phase| *phase != Phase::Leaving && !member.is_stopping();
     tokio::time::timeout(BROKER_TIMEOUT, async { phase.wait_for(has_left).await.is_ok() })
         .await

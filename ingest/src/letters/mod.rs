@@ -4,9 +4,10 @@
 //! { _id: {topic: "t", partition: 0, offset: 7, item: 2, ..}, reason: "..", length: 21, bytes: .. }
 //! ```
 //!
-//! A letter's `_id` is its origin, so a message that is rejected twice leaves one letter. `write.rs`
-//! makes letters for sources and migrations, `read.rs` reads them back for a replay, and `caps.rs`
-//! says how many bytes of them a collection may have. docs/dead-letters.md lists their fields.
+//! A letter's `_id` is its origin, so a message that is rejected twice leaves one letter.
+//! `write.rs` makes letters for sources and migrations, `read.rs` reads them back for a replay, and
+//! `caps.rs` says how many bytes of them a collection may have. docs/dead-letters.md lists their
+//! fields.
 
 mod caps;
 mod read;

@@ -63,7 +63,7 @@ pub struct Letter<'a> {
 }
 
 impl<'a> Letter<'a> {
-    /// Joins its pieces, of which there is at least one. The error says why it must not be replayed.
+    /// Joins one or more pieces. The error says why the letter must not be replayed.
     pub fn read(pieces: &'a [Document]) -> Result<Self, &'a str> {
         let stored = &pieces[0];
         let (Ok(origin), Ok(bytes), Ok(length)) = (

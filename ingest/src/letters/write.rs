@@ -10,7 +10,7 @@ use crate::decode::{KEY_SCHEMA_HEADER, Rejection, VALUE_SCHEMA_HEADER};
 const LETTERS_PER_RECORD: usize = 100;
 /// Ends the reason of a record's last letter, if that holds the whole message in place of more.
 pub(super) const WHOLE_MESSAGE: &str = "this is the whole message)";
-// The limits below keep a letter small enough to store. Otherwise it would stop its source for good.
+// The limits below keep a letter small enough to store, or it would stop its source for good.
 const REASON_CHARS: usize = 2000;
 const PIECE_BYTES: usize = 15 << 20;
 pub(super) const KEY_BYTES: usize = 64 << 10;

@@ -1,17 +1,15 @@
 //! A source's raw documents to columnar batches and dead letters.
 
-use std::ops::Range;
-
 use bson::{Bson, Document, RawDocument, RawDocumentBuf, cstr, doc};
-use sonde_model::{Batch, Expiry, ReadingsSpec};
+use sonde_model::{Batch, Expiry, OnConflict, ReadingsSpec};
 
-use super::fingerprint::{checksum, fnv};
+use super::fingerprint::{Digests, checksum, fnv};
 use crate::decode::reshape::Reshape;
 use crate::decode::{Decoder, Decoding, Rows};
 use crate::letters;
 
 /// Unwinding can make far more readings of one reply than a write should hold.
-const PART_READINGS: usize = 60_000;
+const BATCH_READINGS: usize = 60_000;
 
 #[derive(Clone, Debug)]
 pub struct Converter {
@@ -23,50 +21,55 @@ pub struct Converter {
     pub(super) has_unique_ids: bool,
 }
 
+#[derive(Default)]
+pub(super) struct Converted {
+    pub batches: Vec<Batch>,
+    pub letters: Vec<Document>,
+    /// The encoded digests of what was never copied before.
+    pub digests: Vec<u8>,
+    /// Readings that were left out, since they were copied before with other values.
+    pub outdated: u64,
+}
+
 impl Converter {
-    /// The readings of some documents, and dead letters for what is not one. `left_out` gives the
-    /// places of a document's items to pass over.
-    pub(super) fn readings(
-        &self,
-        documents: &[&RawDocument],
-        mut left_out: impl FnMut(&RawDocument) -> Vec<Range<usize>>,
-    ) -> (Vec<Batch>, Vec<Document>) {
+    /// Makes readings of some documents, and dead letters of what is not one. `copied` has the
+    /// digests of earlier copies.
+    pub(super) fn convert(&self, documents: &[&RawDocument], copied: &Digests) -> Converted {
         // A copy keeps the source's times, even those that look as if they were never set.
         let decoding = Decoding { is_historical: true, ..Decoding::default() };
-        let (mut decoder, mut scratch) = (Decoder::with(self.spec.as_ref(), decoding), Vec::new());
-        let (mut batches, mut letters) = (Vec::new(), Vec::new());
-        let mut finish = |decoder: &mut Decoder| {
-            if let Rows::Readings(batch) = decoder.finish().rows
-                && !batch.is_empty()
-            {
-                batches.push(batch);
-            }
+        let mut decoder = Decoder::with(self.spec.as_ref(), decoding);
+        let mut scratch = Vec::new();
+        let mut out = Converted::default();
+        let finish = |decoder: &mut Decoder| match decoder.finish().rows {
+            Rows::Readings(batch) if !batch.is_empty() => Some(batch),
+            _ => None,
         };
         for document in documents {
-            let left_out = left_out(document);
+            let outdated = self.identity(document).map_or_else(Vec::new, |id| {
+                copied.outdated(id, &self.checksums(document), &mut out.digests)
+            });
+            out.outdated += outdated.iter().map(|places| places.len() as u64).sum::<u64>();
             let mut item = 0;
             self.reshape.apply(document, &mut scratch, |reading| {
-                if left_out.iter().any(|places| places.contains(&(item as usize))) {
-                    item += 1;
-                    return;
-                }
-                let refusal = reading.map_or_else(
-                    |(bytes, why)| Some((bytes, why.to_string())),
-                    |bytes| {
+                let rejected = match reading {
+                    _ if outdated.iter().any(|places| places.contains(&item)) => None,
+                    Err((bytes, why)) => Some((bytes, why.to_string())),
+                    Ok(bytes) => {
                         decoder.bson(bytes, 0);
                         decoder.rejections().pop().map(|rejection| (bytes, rejection.reason))
-                    },
-                );
-                letters
-                    .extend(refusal.map(|(bytes, why)| self.letter(document, item, bytes, &why)));
+                    }
+                };
+                if let Some((bytes, why)) = rejected {
+                    out.letters.push(self.letter(document, item, bytes, &why));
+                }
                 item += 1;
-                if decoder.rows() == PART_READINGS {
-                    finish(&mut decoder);
+                if decoder.rows() == BATCH_READINGS {
+                    out.batches.extend(finish(&mut decoder));
                 }
             });
         }
-        finish(&mut decoder);
-        (batches, letters)
+        out.batches.extend(finish(&mut decoder));
+        out
     }
 
     /// The same, for a collection with these watermarks.
@@ -76,21 +79,23 @@ impl Converter {
         converter
     }
 
-    /// A hash of what an update leaves of a document, if that tells it from all others.
-    pub(super) fn identity(&self, document: &RawDocument) -> Option<u64> {
+    /// A hash of what an update leaves of a document. `None` if that does not tell it from all
+    /// others, or if the collection merges an update and so needs no digests.
+    fn identity(&self, document: &RawDocument) -> Option<u64> {
+        let spec = self.spec.as_ref().filter(|spec| spec.on_conflict == OnConflict::Keep)?;
         let id = document.get("_id").ok()??;
         let mut identity = RawDocumentBuf::new();
         identity.append(cstr!(""), id);
         if !self.has_unique_ids {
             // An ObjectId that repeats names a device, or an earlier copy of the same reading.
             id.as_object_id()?;
-            identity.append(cstr!(""), document.get(&self.spec.as_ref()?.time_field).ok()??);
+            identity.append(cstr!(""), document.get(&spec.time_field).ok()??);
         }
         Some(fnv(identity.as_bytes()))
     }
 
-    /// Of each of the document's items, up to its last reading.
-    pub(super) fn checksums(&self, document: &RawDocument) -> Vec<u64> {
+    /// The checksum of each of the document's items, up to its last reading.
+    fn checksums(&self, document: &RawDocument) -> Vec<u64> {
         if self.reshape.unwind.is_none() {
             return vec![checksum(document.as_bytes())];
         }
@@ -100,27 +105,22 @@ impl Converter {
         items
     }
 
-    /// Its `_id` is its origin, so making it again adds none. It holds the whole `document`, or
-    /// just the `reading` if that was unwound from it.
+    /// The dead letter for the whole `document`, or for just the `reading` if that was unwound.
     pub(super) fn letter(
         &self,
         document: &RawDocument,
-        item: u32,
+        item: usize,
         reading: &[u8],
-        reason: &str,
+        why: &str,
     ) -> Document {
-        let bytes = if self.reshape.unwind.is_some() { reading } else { document.as_bytes() };
-        letters::of_document(self.origin(document, item), bytes, reason)
-    }
-
-    fn origin(&self, document: &RawDocument, item: u32) -> Document {
         let id = document.get("_id").ok().flatten().and_then(|id| Bson::try_from(id).ok());
         let has_unique_id = self.has_unique_ids && id.is_some();
         let mut origin = doc! { "from": &self.from, "id": id, "item": item as i32 };
         if !has_unique_id {
             origin.insert("digest", fnv(document.as_bytes()) as i64);
         }
-        origin
+        let bytes = if self.reshape.unwind.is_some() { reading } else { document.as_bytes() };
+        letters::of_document(origin, bytes, why)
     }
 }
 
@@ -141,7 +141,7 @@ mod tests {
         let [taken, created] = [946_684_800_000, 1_718_452_800_000].map(DateTime::from_millis);
         let reading = doc! { "deviceId": 1, "timestamp": taken, "createdAt": created };
         let raw = RawDocumentBuf::try_from(&reading).unwrap();
-        let (batches, _) = converter.readings(&[&raw], |_| Vec::new());
+        let batches = converter.convert(&[&raw], &Digests::default()).batches;
         assert_eq!(batches[0].document(0), reading);
     }
 }

@@ -9,6 +9,7 @@ use std::str::FromStr;
 use bson::oid::ObjectId;
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, Document, JavaScriptCodeWithScope, Timestamp, doc};
+use serde::{Deserialize, Serialize};
 use sonde_model::order;
 
 /// Values that MongoDB's comparisons take as one kind, by the name that `$type` has for them.
@@ -17,12 +18,12 @@ pub struct IdType(&'static str);
 
 impl IdType {
     /// The least value of every type that an `_id` can have, in order.
-    pub(super) fn leasts() -> Vec<Bson> {
+    pub(super) fn minimums() -> Vec<Bson> {
         let zero = ObjectId::from_bytes([0; 12]);
         // The bson crate has no other way to make one.
         let pointer =
             serde_json::json!({"$dbPointer": {"$ref": "", "$id": {"$oid": zero.to_hex()}}});
-        let mut leasts = vec![
+        let mut minimums = vec![
             Bson::MinKey,
             Bson::Null,
             f64::NAN.into(),
@@ -35,13 +36,13 @@ impl IdType {
             DateTime::MIN.into(),
             Timestamp { time: 0, increment: 0 }.into(),
         ];
-        leasts.extend(Bson::try_from(pointer).ok());
-        leasts.extend([
+        minimums.extend(Bson::try_from(pointer).ok());
+        minimums.extend([
             Bson::JavaScriptCode(String::new()),
             JavaScriptCodeWithScope { code: String::new(), scope: Document::new() }.into(),
             Bson::MaxKey,
         ]);
-        leasts
+        minimums
     }
 
     pub fn of(value: &Bson) -> Self {
@@ -85,13 +86,14 @@ impl FromStr for IdType {
             "int" | "long" | "double" | "decimal" => "number",
             other => other,
         };
-        let mut all = Self::leasts().into_iter().map(|least| Self::of(&least));
+        let mut all = Self::minimums().into_iter().map(|least| Self::of(&least));
         all.find(|it| it.0.eq_ignore_ascii_case(name))
             .ok_or_else(|| "use objectId, string, number, binData, object or date".into())
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub(super) enum Start {
     At,
     After,
@@ -139,7 +141,8 @@ impl Range {
     /// Divides it at ascending values from within it. It never orders them itself, since the
     /// source may have a collation.
     pub(super) fn cut(&self, boundaries: impl IntoIterator<Item = Bson>) -> Vec<Self> {
-        let (mut pieces, mut rest) = (Vec::new(), self.clone());
+        let mut pieces = Vec::new();
+        let mut rest = self.clone();
         for boundary in boundaries {
             if order::compare(&boundary, &rest.min).is_ne() {
                 pieces.push(Self { end: Bound::Excluded(boundary.clone()), ..rest });

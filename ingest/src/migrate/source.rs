@@ -11,22 +11,21 @@ use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
 use mongodb::{Client, Collection, Database};
 use tokio::time::Instant;
 
-use super::fault::{Fault, Result, retry};
-use super::partition::{self, Plan, PlanOptions, Survey};
+use super::error::{Error, Result, retry};
+use super::partition::{self, KeyIndex, Plan, PlanOptions};
 use super::range::Range;
-use super::ttl::Ttl;
 
 /// How long one try waits for a server, unless the URI says.
-const SERVER_WAIT: Duration = Duration::from_secs(10);
-const COUNT_LIMIT: Duration = Duration::from_secs(60);
-const SAMPLE_LIMIT: Duration = Duration::from_secs(600);
+const SERVER_SELECTION_TIMEOUT: Duration = Duration::from_secs(10);
+const COUNT_TIMEOUT: Duration = Duration::from_secs(60);
+const SAMPLE_TIMEOUT: Duration = Duration::from_secs(600);
 /// Large enough to spread the cost of a durable write. The server also stops at 16 MiB.
 const BATCH_DOCUMENTS: u32 = 50_000;
 /// The most that a bucket of a time-series collection holds by default.
 const BUCKET_READINGS: u64 = 1000;
 /// BadValue, FailedToParse, Unauthorized, TypeMismatch, AuthenticationFailed, NamespaceNotFound and
 /// InvalidPipelineOperator.
-const LASTING_CODES: [i32; 7] = [2, 9, 13, 14, 18, 26, 168];
+const PERMANENT_CODES: [i32; 7] = [2, 9, 13, 14, 18, 26, 168];
 
 pub struct Source {
     database: Database,
@@ -39,24 +38,24 @@ pub struct Source {
     pub(super) key: String,
     pub(super) is_time_series: bool,
     pub(super) meta_field: Option<String>,
-    /// That of a time-series or clustered collection, which needs no index.
-    pub(super) ttl: Option<Ttl>,
+    /// The collection's options, as `listCollections` gives them.
+    pub(super) options: Document,
     /// Documents a second, over all cursors.
     rate: Option<u32>,
     next_read: Cell<Instant>,
 }
 
-impl From<mongodb::error::Error> for Fault {
+impl From<mongodb::error::Error> for Error {
     fn from(error: mongodb::error::Error) -> Self {
         let message = format!("MongoDB: {}", error.kind);
         match &*error.kind {
-            ErrorKind::Command(failure) if !LASTING_CODES.contains(&failure.code) => {
-                Self::Passing(message)
+            ErrorKind::Command(failure) if !PERMANENT_CODES.contains(&failure.code) => {
+                Self::Transient(message)
             }
             ErrorKind::Io(_)
             | ErrorKind::ConnectionPoolCleared { .. }
-            | ErrorKind::ServerSelection { .. } => Self::Passing(message),
-            _ => Self::Lasting(message),
+            | ErrorKind::ServerSelection { .. } => Self::Transient(message),
+            _ => Self::Permanent(message),
         }
     }
 }
@@ -64,50 +63,49 @@ impl From<mongodb::error::Error> for Fault {
 impl Source {
     pub async fn open(uri: &str, name: &str, filter: Document, rate: Option<u32>) -> Result<Self> {
         let Some((database, collection)) = name.split_once('.') else {
-            return Err(Fault::Lasting(format!("write --from like plant.readings, not {name:?}")));
+            return Err(Error::Permanent(format!(
+                "write --from like plant.readings, not {name:?}"
+            )));
         };
         let database = connect(uri).await?.database(database);
         let list = doc! { "listCollections": 1, "filter": { "name": collection } };
         let listed = database.run_command(list).await.map_err(|error| {
-            Fault::Lasting(format!(
+            Error::Permanent(format!(
                 "cannot open {name}: {}; check the URI, and that the server is running",
-                Fault::from(error)
+                Error::from(error)
             ))
         })?;
         let found = listed.get_document("cursor")?.get_array("firstBatch")?.first();
         let Some(found) = found.and_then(Bson::as_document) else {
-            return Err(Fault::Lasting(format!(
+            return Err(Error::Permanent(format!(
                 "the source has no collection {name}; check --from"
             )));
         };
         if found.get_str("type").is_ok_and(|it| it == "view") {
-            return Err(Fault::Lasting(format!(
+            return Err(Error::Permanent(format!(
                 "{name} is a view, which has no index to slice; migrate the collection behind it"
             )));
         }
-        let series =
-            found.get_document("options").and_then(|it| it.get_document("timeseries")).ok();
+        let options = found.get_document("options").cloned().unwrap_or_default();
+        let series = options.get_document("timeseries").ok();
         let field = |name: &str| Some(series?.get_str(name).ok()?.to_owned());
-        let key = field("timeField").unwrap_or_else(|| "_id".into());
         let source = Self {
             collection: database.collection(collection),
             database,
             name: name.into(),
             uuid: found.get_document("info").ok().and_then(|info| info.get("uuid")).cloned(),
             filter,
-            ttl: found.get_document("options").ok().and_then(|options| Ttl::parse(options, &key)),
-            key,
+            key: field("timeField").unwrap_or_else(|| "_id".into()),
             is_time_series: series.is_some(),
             meta_field: field("metaField"),
+            options,
             rate,
             next_read: Cell::new(Instant::now()),
         };
         if source.is_filtered() {
             // Otherwise a mistake in it would pass for a count that timed out.
-            let nothing = doc! { "$and": [&source.filter, { &source.key: { "$in": [] } }] };
-            retry(async || Ok(source.collection.find(nothing.clone()).batch().await?))
-                .await
-                .map_err(|fault| Fault::Lasting(format!("cannot use --filter: {fault}")))?;
+            let tried = source.first(doc! { &source.key: { "$in": [] } }, 1).await;
+            tried.map_err(|error| Error::Permanent(format!("cannot use --filter: {error}")))?;
         }
         Ok(source)
     }
@@ -116,7 +114,7 @@ impl Source {
     pub fn check(&self, options: PlanOptions) -> Result<()> {
         if self.is_time_series && options.id_type.is_some() {
             let why = "is a time-series collection, which is sliced by time; leave out --id-type";
-            return Err(Fault::Lasting(format!("{} {why}", self.name)));
+            return Err(Error::Permanent(format!("{} {why}", self.name)));
         }
         Ok(())
     }
@@ -126,16 +124,14 @@ impl Source {
         partition::plan(self, options, &[]).await
     }
 
-    /// The first documents that pass the filter.
-    pub(super) async fn head(&self, limit: i64) -> Result<Vec<RawDocumentBuf>> {
-        let find = || self.collection.find(self.filter.clone()).limit(limit);
+    /// The first documents that pass both `condition` and the filter.
+    pub(super) async fn first(
+        &self,
+        condition: Document,
+        limit: i64,
+    ) -> Result<Vec<RawDocumentBuf>> {
+        let find = || self.collection.find(self.filtered(condition.clone())).limit(limit);
         retry(async || all(find().batch().await?).await).await
-    }
-
-    /// Whether any document passes both `condition` and the filter.
-    pub(super) async fn has_any(&self, condition: Document) -> Result<bool> {
-        let find = || self.collection.find(doc! { "$and": [&condition, &self.filter] }).limit(1);
-        Ok(!retry(async || all(find().batch().await?).await).await?.is_empty())
     }
 
     /// A collection has at most 64, which one batch holds.
@@ -147,9 +143,9 @@ impl Source {
     }
 
     /// Documents from all over the collection; fewer than `size` with a filter.
-    pub(super) async fn scattered(&self, size: i64) -> Result<Vec<RawDocumentBuf>> {
+    pub(super) async fn random_documents(&self, size: i64) -> Result<Vec<RawDocumentBuf>> {
         let pipeline = [doc! { "$sample": { "size": size } }, doc! { "$match": &self.filter }];
-        self.aggregate(pipeline.into(), COUNT_LIMIT).await
+        self.aggregate(pipeline.into(), COUNT_TIMEOUT).await
     }
 
     pub(super) async fn read(&self, range: &Range) -> Result<Reader<'_>> {
@@ -163,9 +159,14 @@ impl Source {
     }
 
     fn matching(&self, range: &Range) -> Document {
-        match self.is_filtered() {
-            true => doc! { "$and": [self.within(range), &self.filter] },
-            false => self.within(range),
+        self.filtered(self.within(range))
+    }
+
+    fn filtered(&self, condition: Document) -> Document {
+        if self.is_filtered() {
+            doc! { "$and": [condition, &self.filter] }
+        } else {
+            condition
         }
     }
 
@@ -199,7 +200,7 @@ impl Source {
     }
 }
 
-impl Survey for Source {
+impl KeyIndex for Source {
     fn is_filtered(&self) -> bool {
         !self.filter.is_empty()
     }
@@ -211,7 +212,7 @@ impl Survey for Source {
     }
 
     async fn size(&self) -> Result<u64> {
-        if let Ok(size) = self.collection.estimated_document_count().max_time(COUNT_LIMIT).await {
+        if let Ok(size) = self.collection.estimated_document_count().max_time(COUNT_TIMEOUT).await {
             return Ok(size);
         }
         let stats = self.database.run_command(doc! { "collStats": self.collection.name() }).await?;
@@ -219,11 +220,11 @@ impl Survey for Source {
             Ok(series) => number(series.get("bucketCount")).map(|it| it * BUCKET_READINGS),
             Err(_) => number(stats.get("count")),
         };
-        size.ok_or_else(|| Fault::Lasting("the source does not tell its size".into()))
+        size.ok_or_else(|| Error::Permanent("the source does not tell its size".into()))
     }
 
     async fn count(&self, range: &Range) -> Result<u64> {
-        Ok(self.collection.count_documents(self.matching(range)).max_time(COUNT_LIMIT).await?)
+        Ok(self.collection.count_documents(self.matching(range)).max_time(COUNT_TIMEOUT).await?)
     }
 
     async fn sample(&self, range: &Range, size: u64, is_whole: bool) -> Result<Vec<Bson>> {
@@ -236,7 +237,7 @@ impl Survey for Source {
             false => vec![matching, project, sample],
         };
         stages.push(doc! { "$sort": { &self.key: 1 } });
-        self.keys(&self.aggregate(stages, SAMPLE_LIMIT).await?)
+        self.keys(&self.aggregate(stages, SAMPLE_TIMEOUT).await?)
     }
 
     async fn skip(&self, range: &Range, skip: u64) -> Result<Option<Bson>> {
@@ -266,7 +267,7 @@ impl Reader<'_> {
 pub(super) fn documents(batch: &RawBatch) -> Result<Vec<&RawDocument>> {
     let mut documents = Vec::new();
     for item in batch.doc_slices()? {
-        let strange = || Fault::Lasting("the source sent a value in place of a document".into());
+        let strange = || Error::Permanent("the source sent a value in place of a document".into());
         documents.push(item?.as_document().ok_or_else(strange)?);
     }
     Ok(documents)
@@ -290,7 +291,7 @@ pub(super) fn number(value: Option<&Bson>) -> Option<u64> {
 
 async fn connect(uri: &str) -> Result<Client> {
     let invalid = |why: &str| {
-        Fault::Lasting(format!(
+        Error::Permanent(format!(
             "the URI cannot be used{why}; write it like mongodb://user:password@host:27017, and \
              percent-encode any : / ? # @ or % in the password"
         ))
@@ -303,7 +304,7 @@ async fn connect(uri: &str) -> Result<Client> {
     let has_secret = uri.contains('@') || uri.to_lowercase().contains("password");
     // The driver's reasons quote the URI.
     let explain = |error: mongodb::error::Error| match *error.kind {
-        ErrorKind::DnsResolve { message, .. } => Fault::Lasting(format!(
+        ErrorKind::DnsResolve { message, .. } => Error::Permanent(format!(
             "the URI's hosts cannot be looked up: {message}; check its name, or list the hosts, \
              as in mongodb://a:27017,b:27017/?tls=true"
         )),
@@ -311,7 +312,7 @@ async fn connect(uri: &str) -> Result<Client> {
         kind => invalid(&format!(": {kind}")),
     };
     let mut options = ClientOptions::parse(uri).await.map_err(explain)?;
-    options.server_selection_timeout.get_or_insert(SERVER_WAIT);
+    options.server_selection_timeout.get_or_insert(SERVER_SELECTION_TIMEOUT);
     options.app_name.get_or_insert_with(|| "sonde migrate".into());
     Client::with_options(options).map_err(explain)
 }

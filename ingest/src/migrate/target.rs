@@ -4,7 +4,7 @@ use bson::{Document, doc};
 use bytes::Bytes;
 use sonde_model::{Expiry, Namespace};
 
-use super::fault::{Fault, Result, retry};
+use super::error::{Error, Result, retry};
 use super::source::number;
 
 /// A write of documents is about this large, and has no more than a reply can name as refused.
@@ -34,7 +34,9 @@ pub(super) async fn write_all(
     name: &str,
     documents: &[impl AsRef<[u8]>],
 ) -> Result<Vec<(usize, String)>> {
-    let (mut refused, mut request, mut first) = (Vec::new(), Vec::new(), 0);
+    let mut refused = Vec::new();
+    let mut request = Vec::new();
+    let mut first = 0;
     for (at, document) in documents.iter().enumerate() {
         request.extend_from_slice(document.as_ref());
         let next = at + 1;
@@ -51,15 +53,15 @@ pub(super) async fn write_all(
 }
 
 /// Writes the migration's own documents, none of which may be lost.
-pub(super) async fn keep(target: &impl Target, name: &str, documents: &[Document]) -> Result<()> {
+pub(super) async fn store(target: &impl Target, name: &str, documents: &[Document]) -> Result<()> {
     let documents: Vec<_> = documents.iter().map(|it| Ok(it.to_vec()?)).collect::<Result<_>>()?;
     match retry(async || write_all(target, name, &documents).await).await?.pop() {
-        Some((_, why)) => Err(Fault::Lasting(format!("cannot write to {name}: {why}"))),
+        Some((_, why)) => Err(Error::Permanent(format!("cannot write to {name}: {why}"))),
         None => Ok(()),
     }
 }
 
-pub(super) async fn stored(target: &impl Target) -> Result<u64> {
+pub(super) async fn count(target: &impl Target) -> Result<u64> {
     let count = [doc! { "$count": "n" }];
     let rows = retry(async || target.aggregate(target.name().as_str(), &count).await).await?;
     Ok(rows.first().and_then(|row| number(row.get("n"))).unwrap_or(0))

@@ -4,12 +4,11 @@ use bson::{Bson, Document, doc};
 use sonde_model::ReadingsSpec;
 
 use super::convert::Converter;
-use super::fault::{Fault, Result};
+use super::error::{Error, Result};
 use super::source::{Source, number};
 
 /// A TTL index, or a collection's own `expireAfterSeconds`.
-#[derive(Clone)]
-pub(super) struct Ttl {
+struct Ttl {
     field: String,
     seconds: u64,
     is_partial: bool,
@@ -17,7 +16,7 @@ pub(super) struct Ttl {
 
 impl Ttl {
     /// From a time-series or clustered collection's options, or from an index, on that field.
-    pub fn parse(options: &Document, field: &str) -> Option<Self> {
+    fn parse(options: &Document, field: &str) -> Option<Self> {
         // MongoDB takes NaN for a time that never comes.
         let seconds = options.get("expireAfterSeconds");
         let seconds = number(seconds.filter(|it| !it.as_f64().is_some_and(f64::is_nan)))?;
@@ -46,7 +45,8 @@ impl Source {
         let of_index =
             |index: &Document| Ttl::parse(index, index.get_document("key").ok()?.keys().next()?);
         let indexes = self.indexes().await?;
-        let rules = Vec::from_iter(indexes.iter().filter_map(of_index).chain(self.ttl.clone()));
+        let own = Ttl::parse(&self.options, &self.key);
+        let rules = Vec::from_iter(indexes.iter().filter_map(of_index).chain(own));
         for rule in &rules {
             let Ttl { field, seconds, .. } = rule;
             let mut why =
@@ -55,12 +55,12 @@ impl Source {
             let types = ["string", "number", "timestamp", "objectId"].map(Bson::from).to_vec();
             if why.is_none()
                 && !self.is_time_series
-                && self.has_any(doc! { field: { "$type": types } }).await?
+                && !self.first(doc! { field: { "$type": types } }, 1).await?.is_empty()
             {
                 why = Some("some of those are not dates, which MongoDB keeps for ever".into());
             }
             if let Some(why) = why {
-                return Err(Fault::Lasting(format!(
+                return Err(Error::Permanent(format!(
                     "{} expires documents {seconds} seconds after their {field:?}, which cannot \
                      be carried over: {why}. Add --ignore-ttl to copy without it; readings can \
                      then be given a retention with `sonde collection set`",

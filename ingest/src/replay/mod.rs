@@ -2,8 +2,9 @@
 //!
 //! Say a source rejected `{"sensorId": "a", "timestamp": 1}` for lacking `deviceId`, and the user
 //! replays with `--device-field sensorId`. `reader.rs` decodes the bytes as if that were the
-//! collection's device field, and `rename.rs` moves the value to `deviceId`. [`Replay::decode`] returns
-//! the rows with their letters' `_id`s, so that the caller deletes a letter only once its rows are stored.
+//! collection's device field, and `rename.rs` moves the value to `deviceId`. [`Replay::decode`]
+//! returns the rows with their letters' `_id`s, so that the caller deletes a letter only once its
+//! rows are stored.
 
 mod reader;
 mod reasons;

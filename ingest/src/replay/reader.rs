@@ -15,7 +15,7 @@ pub(super) struct Reader {
     /// For any other, and for an item that had been unwound when it was rejected.
     flat: Decoder,
     registry: Option<Registry>,
-    /// The record's key and time stand in for a missing device and time, unless the user names them.
+    /// The record's key and time stand in for missing fields, unless the user names the fields.
     uses_key: bool,
     uses_time: bool,
 }

@@ -1,4 +1,4 @@
-//! Counts dead letters by cause. A reason quotes its message, so equal causes differ in their words.
+//! Counts dead letters by cause. A reason quotes its message, so one cause has many wordings.
 
 use std::cmp::Reverse;
 

@@ -1,7 +1,7 @@
 //! Polls a client for its next event, past any log lines.
 //!
-//! A poll with no timeout returns `None` after serving one log line, as if the queue were empty, and
-//! log lines jump the queue. Under `-X debug`, no error or rebalance would ever be reached.
+//! A poll with no timeout returns `None` after serving one log line, as if the queue were empty,
+//! and log lines jump the queue. Under `-X debug`, no error or rebalance would ever be reached.
 
 use std::cell::Cell;
 use std::time::Duration;

@@ -23,8 +23,9 @@ use crate::letters;
 const WRITE_READINGS: usize = 60_000;
 /// How long a record waits for others to join it.
 const LINGER: Duration = Duration::from_millis(50);
-/// A collection's first write decides how it is split over the shards, so it should be a fair sample
-/// of the devices. It is larger and lingers longer, most of all for a partition that has sent nothing.
+/// A collection's first write decides how it is split over the shards, so it should be a fair
+/// sample of the devices. It is larger and lingers longer, most of all for a partition that has
+/// sent nothing.
 const SAMPLE_READINGS: usize = 4 * WRITE_READINGS;
 const SAMPLE_LINGER: Duration = Duration::from_secs(1);
 const SAMPLE_MAX_LINGER: Duration = Duration::from_secs(5);

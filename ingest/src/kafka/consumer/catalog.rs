@@ -1,7 +1,8 @@
 //! A consumer's reads and writes of its source's entry in the catalog.
 //!
 //! The catalog keeps a source's progress for when the broker is down or has forgotten the group.
-//! Ingest does not depend on it: progress that the catalog cannot take now is sent with later progress.
+//! Ingest does not depend on it: progress that the catalog cannot take now is sent with later
+//! progress.
 
 use std::time::Duration;
 

@@ -89,7 +89,7 @@ impl LetterQuota {
     fn check(&mut self, bytes: u64, timeout: Duration) -> Result<(), QuotaError> {
         self.poll_measurement(Duration::ZERO);
         if self.measurement.is_idle() && Instant::now() >= self.expires {
-            // A letter that becomes durable from here on may count twice, until the next measurement.
+            // A letter that becomes durable from here on may count twice in this measurement.
             let limit = measure(self.router.clone(), self.collection.clone(), self.durable);
             self.measurement.spawn(async move {
                 let began = Instant::now();

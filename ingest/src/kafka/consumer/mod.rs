@@ -10,8 +10,8 @@
 //! the writes. `resume.rs` and `epochs.rs` set up the partitions that a rebalance assigns.
 //!
 //! Whatever goes wrong, the remedy is the same: end the session, forget the batch, and read on from
-//! the committed offsets. If offsets 100 to 199 were stored but not committed, they are stored again.
-//! That is safe, since a reading that is stored twice counts once.
+//! the committed offsets. If offsets 100 to 199 were stored but not committed, they are stored
+//! again. That is safe, since a reading that is stored twice counts once.
 
 mod batcher;
 pub mod catalog;

@@ -1,9 +1,9 @@
 //! One assigned partition: its position, its counters, and its stall if it has one.
 //!
 //! A partition stalls at a corrupt batch, which librdkafka would pass over or answer by reading the
-//! partition again from its start, and at a record whose dead letters have no room. All that follows
-//! is dropped, and the partition is paused. It is retried when the letters have room, or every few
-//! seconds, since a batch may be damaged only in transit or on one replica.
+//! partition again from its start, and at a record whose dead letters have no room. All that
+//! follows is dropped, and the partition is paused. It is retried when the letters have room, or
+//! every few seconds, since a batch may be damaged only in transit or on one replica.
 
 use std::ops::Range;
 use std::time::Duration;

@@ -5,14 +5,16 @@
 //! checkpoints             | checkpoint 1      | checkpoint 2 and 3 |
 //! ```
 //!
-//! A checkpoint saves the progress of durable writes in the catalog, and then commits their offsets.
-//! In that order, a lag of 0 means that the counters survive even the deletion of the topic.
+//! A checkpoint saves the progress of durable writes in the catalog, and then commits their
+//! offsets. In that order, a lag of 0 means that the counters survive even the deletion of the
+//! topic.
 //!
 //! A topic may be deleted and made again, and then its old offsets mean nothing. So the broker is
-//! asked for the topic's id beside each write, and the write's checkpoint waits for the answer. After
-//! a new id nothing more is counted or committed, and the next session reads the topic from its start.
-//! Readings that were stored meanwhile come again, and change nothing. Plain documents and dead letters
-//! have the topic's id in their `_id` and would be stored twice, so they wait for the answer too.
+//! asked for the topic's id beside each write, and the write's checkpoint waits for the answer.
+//! After a new id nothing more is counted or committed, and the next session reads the topic from
+//! its start. Readings that were stored meanwhile come again, and change nothing. Plain documents
+//! and dead letters have the topic's id in their `_id` and would be stored twice, so they wait for
+//! the answer too.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;

@@ -1,4 +1,4 @@
-//! Fetches schemas in the background, so that a consumer stays in its group while the registry is down.
+//! Fetches schemas in the background, so that a slow registry cannot hold up the consumer's group.
 
 use std::sync::Arc;
 use std::time::Duration;

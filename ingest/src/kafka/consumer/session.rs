@@ -248,7 +248,7 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Commits what is durable of the old assignment, answers the rebalance, and begins the new one.
+    /// Flushes the old assignment, answers the rebalance, and begins the new one.
     fn rebalance<'s>(
         &'s self,
         old: Option<Assignment<'s>>,

@@ -41,10 +41,11 @@ impl Stall {
                  `sonde source skip {name} {at}`"
             ),
             Cause::DeadLetters(_, QuotaError::Full { max_bytes }) => format!(
-                "a message is rejected and {letters} is full, at its cap of {max_bytes} bytes; make \
-                 room with `sonde rejected replay {collection}` or `sonde delete {letters} --filter \
-                 JSON`, raise the cap with `sonde rejected cap {collection} SIZE`, or give up the \
-                 oldest letters with `sonde rejected cap {collection} --when-full drop-oldest`"
+                "a message is rejected and {letters} is full, at its cap of {max_bytes} bytes; \
+                 make room with `sonde rejected replay {collection}` or `sonde delete {letters} \
+                 --filter JSON`, raise the cap with `sonde rejected cap {collection} SIZE`, or \
+                 give up the oldest letters with `sonde rejected cap {collection} --when-full \
+                 drop-oldest`"
             ),
             Cause::DeadLetters(_, QuotaError::Unmeasured { cause }) => {
                 format!("a message is rejected and its dead letter cannot be kept yet: {cause}")

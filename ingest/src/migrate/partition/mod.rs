@@ -1,7 +1,10 @@
 //! Divides a collection into slices of about one size. A migration is as slow as its worst slice.
 //!
-//! It knows the source only through a [`Survey`]. Counts and samples may fail, and the plan is
-//! then spread by other means; only a source that cannot walk its index stops it.
+//! For 450,000 documents and a floor of 100,000, the plan has four slices of about 112,500. A
+//! [`Strategy`] finds their boundaries, and a slice above 1.5 times that size is split again.
+//!
+//! The planner knows the source only through a [`KeyIndex`]. Counts and samples may fail, and the
+//! plan is then spread by other means; only a source that cannot walk its index stops it.
 
 mod strategies;
 #[cfg(test)]
@@ -12,7 +15,7 @@ use std::str::FromStr;
 
 use bson::Bson;
 
-use super::fault::Result;
+use super::error::Result;
 use super::range::{IdType, Range, Start, position};
 
 /// Below this, a slice's cursor and bookkeeping cost more than parallel workers gain.
@@ -30,7 +33,7 @@ const MAX_FAILED_COUNTS: u32 = 5;
 const SAMPLES_PER_SLICE: u64 = 10;
 
 /// What the partitioner asks of a source. All but `ends` and `size` heed the user's filter.
-pub(super) trait Survey {
+pub(super) trait KeyIndex {
     fn is_filtered(&self) -> bool;
     /// The least and greatest key in a range, or in the whole collection.
     async fn ends(&self, range: Option<&Range>) -> Result<Option<(Bson, Bson)>>;
@@ -101,12 +104,12 @@ pub struct Plan {
 
 /// Plans all that lies beyond `cutoffs`, where earlier plans ended; a type's last one holds.
 pub(super) async fn plan(
-    survey: &impl Survey,
+    index: &impl KeyIndex,
     options: PlanOptions,
     cutoffs: &[Bson],
 ) -> Result<Plan> {
-    let mut planner = Planner { survey, options, notes: Vec::new(), failed_counts: 0 };
-    let Some((first, last)) = survey.ends(None).await? else { return Ok(Plan::default()) };
+    let mut planner = Planner { index, options, notes: Vec::new(), failed_counts: 0 };
+    let Some((first, last)) = index.ends(None).await? else { return Ok(Plan::default()) };
     // Types sort apart, so ends of one type leave room for no other.
     let only = Some(IdType::of(&first)).filter(|it| *it == IdType::of(&last));
     if let Some(chosen) = options.id_type.filter(|chosen| Some(*chosen) != only) {
@@ -116,7 +119,7 @@ pub(super) async fn plan(
         ));
     }
     let mut slices = Vec::new();
-    for least in IdType::leasts() {
+    for least in IdType::minimums() {
         let id_type = IdType::of(&least);
         let cutoff = cutoffs.iter().rfind(|it| IdType::of(it) == id_type);
         let is_left_out = [options.id_type, only].into_iter().flatten().any(|it| it != id_type);
@@ -128,26 +131,26 @@ pub(super) async fn plan(
         let is_all = only.is_some() && cutoff.is_none();
         let ends = match is_all {
             true => Some((first.clone(), last.clone())),
-            false => survey.ends(Some(&range)).await?,
+            false => index.ends(Some(&range)).await?,
         };
         let Some((least, greatest)) = ends else { continue };
         if cutoff.is_none() {
             (range.min, range.start) = (least, Start::Open);
         }
         range.end = Bound::Included(greatest);
-        slices.extend(planner.divide(range, is_all && !survey.is_filtered()).await?);
+        slices.extend(planner.divide(range, is_all && !index.is_filtered()).await?);
     }
     Ok(Plan { slices, notes: planner.notes })
 }
 
 /// How large the slices of some documents should be.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Sizes {
+struct SliceSizes {
     pieces: u64,
     target: u64,
 }
 
-impl Sizes {
+impl SliceSizes {
     fn floor(documents: u64, percent: f64) -> u64 {
         let floor = if documents > LARGE_COLLECTION { LARGE_FLOOR } else { FLOOR };
         ((floor as f64 * percent / 100.0).round() as u64).max(1)
@@ -165,13 +168,13 @@ impl Sizes {
 }
 
 struct Planner<'a, S> {
-    survey: &'a S,
+    index: &'a S,
     options: PlanOptions,
     notes: Vec<String>,
     failed_counts: u32,
 }
 
-impl<S: Survey> Planner<'_, S> {
+impl<S: KeyIndex> Planner<'_, S> {
     fn note(&mut self, note: String) {
         if !self.notes.contains(&note) {
             self.notes.push(note);
@@ -181,7 +184,7 @@ impl<S: Survey> Planner<'_, S> {
     /// Slices one type's range.
     async fn divide(&mut self, range: Range, is_whole: bool) -> Result<Vec<Slice>> {
         let all = self.measure(range, is_whole).await;
-        let sizes = Sizes::new(all.estimate, self.options.percent);
+        let sizes = SliceSizes::new(all.estimate, self.options.percent);
         let name = all.range.id_type().name();
         if sizes.pieces == 1 {
             self.note(format!("The {name} keys are too few to divide, so they are one slice."));
@@ -197,7 +200,7 @@ impl<S: Survey> Planner<'_, S> {
         }
     }
 
-    fn choose(&self, all: &Slice, sizes: Sizes, is_whole: bool) -> (Strategy, &'static str) {
+    fn choose(&self, all: &Slice, sizes: SliceSizes, is_whole: bool) -> (Strategy, &'static str) {
         let ends = [Some(&all.range.min), all.range.max()];
         let has_steps = ends.into_iter().all(|end| end.and_then(position).is_some());
         // From 5% up, `$sample` scans and sorts the collection.
@@ -222,32 +225,32 @@ impl<S: Survey> Planner<'_, S> {
 
     /// Counts a type's documents, or else errs high.
     async fn measure(&mut self, range: Range, is_whole: bool) -> Slice {
-        let floor = Sizes::floor(0, self.options.percent);
+        let floor = SliceSizes::floor(0, self.options.percent);
         // A small size is checked, since it can be far too low after an unclean shutdown.
         if is_whole
-            && let Ok(size) = self.survey.size().await
+            && let Ok(size) = self.index.size().await
             && size >= 2 * floor
         {
             return Slice { range, estimate: size, is_counted: false };
         }
         let mut all = self.counted(Slice { range, estimate: 0, is_counted: false }).await;
         if !all.is_counted {
-            let size = self.survey.size().await.ok().filter(|&size| size > 0);
+            let size = self.index.size().await.ok().filter(|&size| size > 0);
             all.estimate = size.map_or(floor * FLOORS_IF_UNKNOWN, |size| size + size.div_ceil(4));
         }
         all
     }
 
-    fn still_counts(&self) -> bool {
+    fn is_counting(&self) -> bool {
         self.failed_counts < MAX_FAILED_COUNTS
     }
 
     /// The slice with its count, or as it was if that fails.
     async fn counted(&mut self, slice: Slice) -> Slice {
-        if slice.is_counted || !self.still_counts() {
+        if slice.is_counted || !self.is_counting() {
             return slice;
         }
-        match self.survey.count(&slice.range).await {
+        match self.index.count(&slice.range).await {
             Ok(estimate) => {
                 self.failed_counts = 0;
                 Slice { estimate, is_counted: true, ..slice }

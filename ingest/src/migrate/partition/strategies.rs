@@ -1,7 +1,7 @@
 //! The four ways to find boundaries, and the evening out that they share.
 
-use super::{MAX_SLICES, Planner, SAMPLES_PER_SLICE, Sizes, Slice, Survey};
-use crate::migrate::fault::{Result, TRIES};
+use super::{KeyIndex, MAX_SLICES, Planner, SAMPLES_PER_SLICE, Slice, SliceSizes};
+use crate::migrate::error::{MAX_ATTEMPTS, Result};
 use crate::migrate::range::{Range, Start, steps};
 
 /// Behind a `$match`, `$sample` sorts what it keeps in the server's memory.
@@ -9,30 +9,30 @@ pub(super) const MAX_MATCHED_SAMPLE: u64 = 3000;
 /// Each level first narrows a range to the keys that it has, so few are ever needed.
 const MAX_DEPTH: u32 = 6;
 
-impl<S: Survey> Planner<'_, S> {
+impl<S: KeyIndex> Planner<'_, S> {
     pub(super) async fn by_sample(
         &mut self,
         all: Slice,
-        sizes: Sizes,
+        sizes: SliceSizes,
         is_whole: bool,
     ) -> Result<Vec<Slice>> {
         let wanted = sizes.pieces * SAMPLES_PER_SLICE;
         let size = if is_whole { wanted } else { wanted.min(MAX_MATCHED_SAMPLE) };
-        for _ in 0..TRIES {
-            let Ok(mut keys) = self.survey.sample(&all.range, size, is_whole).await else {
+        for _ in 0..MAX_ATTEMPTS {
+            let Ok(mut keys) = self.index.sample(&all.range, size, is_whole).await else {
                 continue;
             };
             keys.dedup();
             let pieces = keys.len().min(sizes.pieces as usize);
             let quantiles = (1..pieces).map(|piece| keys[piece * keys.len() / pieces].clone());
-            let slices = shares(all.range.cut(quantiles), all.estimate);
+            let slices = evenly_estimated(all.range.cut(quantiles), all.estimate);
             return Ok(merge_small(self.split_oversized(slices, sizes).await?, sizes));
         }
-        self.note(format!("Sampling failed {TRIES} times, so pagination takes over."));
+        self.note(format!("Sampling failed {MAX_ATTEMPTS} times, so pagination takes over."));
         self.paginate(all, sizes.target).await
     }
 
-    pub(super) async fn by_time(&mut self, all: Slice, sizes: Sizes) -> Result<Vec<Slice>> {
+    pub(super) async fn by_time(&mut self, all: Slice, sizes: SliceSizes) -> Result<Vec<Slice>> {
         let slices = self.step(&all, sizes.pieces).await?;
         if self.options.is_preview {
             self.note("These steps are not counted. A copy first splits any oversized.".into());
@@ -44,14 +44,15 @@ impl<S: Survey> Planner<'_, S> {
     pub(super) async fn by_adjusted_time(
         &mut self,
         all: Slice,
-        sizes: Sizes,
+        sizes: SliceSizes,
     ) -> Result<Vec<Slice>> {
         // Ranges this fine always merge into slices between the target and the cap.
         let grain = (sizes.target / 2).max(1);
-        let (mut ranges, mut pending) = (Vec::new(), vec![(all, 0)]);
+        let mut ranges = Vec::new();
+        let mut pending = vec![(all, 0)];
         while let Some((slice, depth)) = pending.pop() {
             let slice = if depth == 0 { slice } else { self.counted(slice).await };
-            let is_large = slice.estimate > grain || (!slice.is_counted && self.still_counts());
+            let is_large = slice.estimate > grain || (!slice.is_counted && self.is_counting());
             let room = MAX_SLICES.saturating_sub(ranges.len() + pending.len()) as u64;
             if !is_large || depth == MAX_DEPTH || room < 2 {
                 ranges.push(slice);
@@ -70,9 +71,10 @@ impl<S: Survey> Planner<'_, S> {
     /// Slices of exactly `size`, and a last one of what remains. Each step starts from the last
     /// boundary, so the index is walked once in all.
     pub(super) async fn paginate(&self, slice: Slice, size: u64) -> Result<Vec<Slice>> {
-        let (mut boundaries, mut rest, mut skip) = (Vec::new(), slice.range.clone(), size);
+        let mut boundaries = Vec::new();
+        let (mut rest, mut skip) = (slice.range.clone(), size);
         while boundaries.len() < MAX_SLICES
-            && let Some(key) = self.survey.skip(&rest, skip).await?
+            && let Some(key) = self.index.skip(&rest, skip).await?
         {
             boundaries.push(key.clone());
             (rest.min, rest.start, skip) = (key, Start::After, size - 1);
@@ -91,19 +93,23 @@ impl<S: Survey> Planner<'_, S> {
 
     /// Equal steps between the least and the greatest key that a slice really has.
     async fn step(&self, slice: &Slice, pieces: u64) -> Result<Vec<Slice>> {
-        let ends = self.survey.ends(Some(&slice.range)).await?;
+        let ends = self.index.ends(Some(&slice.range)).await?;
         let boundaries = ends.and_then(|(least, greatest)| steps(&least, &greatest, pieces));
-        Ok(shares(slice.range.cut(boundaries.unwrap_or_default()), slice.estimate))
+        Ok(evenly_estimated(slice.range.cut(boundaries.unwrap_or_default()), slice.estimate))
     }
 
-    async fn split_oversized(&mut self, slices: Vec<Slice>, sizes: Sizes) -> Result<Vec<Slice>> {
+    async fn split_oversized(
+        &mut self,
+        slices: Vec<Slice>,
+        sizes: SliceSizes,
+    ) -> Result<Vec<Slice>> {
         let mut even = Vec::new();
         for slice in slices {
             let slice = self.counted(slice).await;
             // Where a count fails, a bounded walk of the index still tells whether it is too large.
             let is_oversized = match slice.is_counted {
                 true => slice.estimate > sizes.cap(),
-                false => self.survey.skip(&slice.range, sizes.cap()).await?.is_some(),
+                false => self.index.skip(&slice.range, sizes.cap()).await?.is_some(),
             };
             if !is_oversized || even.len() >= MAX_SLICES {
                 let estimate = if slice.is_counted { slice.estimate } else { sizes.cap() };
@@ -120,12 +126,12 @@ impl<S: Survey> Planner<'_, S> {
     }
 }
 
-fn shares(ranges: Vec<Range>, documents: u64) -> Vec<Slice> {
+fn evenly_estimated(ranges: Vec<Range>, documents: u64) -> Vec<Slice> {
     let estimate = documents.div_ceil(ranges.len() as u64);
     ranges.into_iter().map(|range| Slice { range, estimate, is_counted: false }).collect()
 }
 
-fn merge_small(slices: Vec<Slice>, sizes: Sizes) -> Vec<Slice> {
+fn merge_small(slices: Vec<Slice>, sizes: SliceSizes) -> Vec<Slice> {
     let mut merged: Vec<Slice> = Vec::new();
     let count = slices.len();
     for (index, slice) in slices.into_iter().enumerate() {

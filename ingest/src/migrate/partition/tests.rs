@@ -11,7 +11,7 @@ use sonde_model::order::compare;
 
 use super::strategies::MAX_MATCHED_SAMPLE;
 use super::*;
-use crate::migrate::Fault;
+use crate::migrate::error::Error;
 
 const DOCUMENTS: u32 = 6000;
 /// Slices of 300.
@@ -89,11 +89,11 @@ fn within<'k>(mut keys: &'k [Bson], range: &Range) -> &'k [Bson] {
     keys
 }
 
-fn timeout() -> Fault {
-    Fault::Passing("operation exceeded time limit".into())
+fn timeout() -> Error {
+    Error::Transient("operation exceeded time limit".into())
 }
 
-impl Survey for Simulated {
+impl KeyIndex for Simulated {
     fn is_filtered(&self) -> bool {
         self.matching.len() < self.keys.len()
     }
@@ -176,7 +176,7 @@ fn assert_balanced(sizes: &[usize], case: impl std::fmt::Debug) {
 
 #[test]
 fn every_strategy_covers_every_shape_once_and_leaves_no_slice_oversized() {
-    let with_every_type = [steady(), IdType::leasts(), vec![1.5.into(), true.into()]].concat();
+    let with_every_type = [steady(), IdType::minimums(), vec![1.5.into(), true.into()]].concat();
     for keys in [steady(), burst(1), rare_strings(), mixed(), with_every_type] {
         for source in [Simulated::new(keys.clone(), 1), Simulated::new(keys, 2).filtered()] {
             for strategy in BALANCED.into_iter().chain([Strategy::Time]) {
@@ -250,7 +250,7 @@ fn auto_says_what_it_chose() {
 
 #[test]
 fn slices_keep_to_the_floor() {
-    let pieces = |documents, percent| Sizes::new(documents, percent).pieces;
+    let pieces = |documents, percent| SliceSizes::new(documents, percent).pieces;
     assert_eq!([0, 99_999, 199_999, 200_000].map(|it| pieces(it, 100.0)), [1, 1, 1, 2]);
     assert_eq!([100_000_000, 100_000_001].map(|it| pieces(it, 100.0)), [1000, 100]);
     assert_eq!(pieces(100_000, 10.0), 10);
