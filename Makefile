@@ -6,12 +6,13 @@ PYTHON_FILES = $(shell find . -name '*.py' -print -o -type d \( -name target -o 
 
 BENCH := fleet
 MINUTES := 30
-SEED := $(shell date +%s)
+SEEDS := 1000
+FIRST_SEED := 0
 TARGETS := formats segments pipelines mongo
 SECONDS := 600
 THREADS := $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN))))
 
-.PHONY: build dist demo cluster check test soak fuzz lint bench compare
+.PHONY: build dist demo cluster check test simulate soak fuzz lint bench compare
 
 build:
 	$(WITH) build -- cargo build --release --locked
@@ -33,8 +34,12 @@ check: lint
 test:
 	RUST_TEST_THREADS=$(THREADS) $(WITH) build test-tools -- cargo test --workspace --locked $(ARGS)
 
+simulate:
+	@$(WITH) build -- cargo test --release --locked --test simulation -- \
+		$(if $(SEED),--seed $(SEED),--seeds $(FIRST_SEED) $(SEEDS)) $(BUG)
+
 soak:
-	SONDE_TEST_SEED=$(SEED) SONDE_TEST_MINUTES=$(MINUTES) $(WITH) build test-tools -- \
+	SONDE_TEST_SEED=$(or $(SEED),$(shell date +%s)) SONDE_TEST_MINUTES=$(MINUTES) $(WITH) build test-tools -- \
 		cargo test --workspace --locked --test e2e -- --nocapture no_fault_breaks_a_promise
 
 fuzz:

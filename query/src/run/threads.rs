@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use sonde_cluster::clock;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -15,8 +16,10 @@ use tokio::task::JoinHandle;
 use crate::error::{Error, Result};
 use crate::memory::STACK_BYTES;
 
-pub static CORES: LazyLock<usize> =
-    LazyLock::new(|| std::thread::available_parallelism().map_or(1, Into::into));
+pub static CORES: LazyLock<usize> = LazyLock::new(|| match clock::is_simulated() {
+    true => 1,
+    false => std::thread::available_parallelism().map_or(1, Into::into),
+});
 
 /// A runtime that is used for its pool of threads and its timer.
 static POOL: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
@@ -56,6 +59,9 @@ impl Threads {
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<JoinHandle<T>> {
         let (runtime, running) = (Handle::current(), self.running.subscribe());
+        if clock::is_simulated() {
+            return Ok(clock::spawn_blocking(move || (work(), running).0));
+        }
         Ok(pool()?.spawn_blocking(move || {
             let _held = (runtime.enter(), running);
             work()
@@ -84,5 +90,6 @@ impl Threads {
 
 /// Blocks a query thread on `future`. `None` if it is not ready in time.
 pub(super) fn wait<T>(patience: Duration, future: impl Future<Output = T>) -> Result<Option<T>> {
-    Ok(pool()?.block_on(async { tokio::time::timeout(patience, future).await.ok() }))
+    let wait = async { tokio::time::timeout(patience, future).await.ok() };
+    Ok(if clock::is_simulated() { clock::block_on(wait) } else { pool()?.block_on(wait) })
 }

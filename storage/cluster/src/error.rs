@@ -24,7 +24,7 @@ pub enum Error {
     /// The write may have happened. Sending readings again is harmless.
     #[error("{0}")]
     OutcomeUnknown(String),
-    /// A shard turned a request down whole, because it was routed by an old map.
+    /// A shard refused the whole request, because it was routed by an outdated chunk map.
     #[error("{0}")]
     Stale(String),
     /// The write carried a [`crate::Fence`] that a consumer with this epoch has overtaken.
@@ -49,9 +49,9 @@ impl From<sonde_engine::Error> for Error {
     }
 }
 
-/// Runs work that blocks or computes at length away from the async threads.
+/// Runs blocking or long work on another thread, so that it holds up no async task.
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(Error::storage)?
+    crate::clock::spawn_blocking(work).await.map_err(Error::storage)?
 }

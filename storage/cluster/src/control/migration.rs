@@ -176,7 +176,9 @@ impl Run<'_> {
     ) -> Result<()> {
         let ((sender, mut pages), shard) = (mpsc::channel(1), self.shard.clone());
         let reading = blocking(move || {
-            read(&shard, &mut |page| sender.blocking_send(page).map_err(Error::storage))
+            read(&shard, &mut |page| {
+                crate::clock::block_on(sender.send(page)).map_err(Error::storage)
+            })
         });
         let sending = async move {
             while let Some(Page { step, payload }) = pages.recv().await {

@@ -75,7 +75,7 @@ impl FlushScheduler {
             replicas,
             head_share,
             pressure,
-            cores: std::thread::available_parallelism().map_or(1, usize::from),
+            cores: crate::clock::cores(),
             last_write: Mutex::new(Instant::now()),
             is_stopping: AtomicBool::new(false),
             wants_flush: Notify::new(),

@@ -18,14 +18,15 @@ pub(crate) fn first_replica(folder: &Path, member: MemberId) -> PathBuf {
 }
 
 /// Makes `founder` the only member of the replica at `path`, with a log that begins where the
-/// replica ends. The log's indexes go on, since shards and jobs remember them.
+/// replica ends. Log indexes continue from there, since shards and jobs have stored some.
 pub(crate) async fn bootstrap(
     (group, founder): (GroupId, MemberId),
     path: PathBuf,
     resources: &Resources,
     log: &Log,
 ) -> Result<()> {
-    let (leader_id, resources) = (LeaderId { term: 1, node_id: founder.0 }, resources.clone());
+    let leader_id = LeaderId { term: 1, node_id: founder.0 };
+    let resources = resources.clone();
     let last = blocking(move || {
         let replica = Replica::open(&path, &resources)?;
         let empty = || Error::storage(format!("the copy of {group} is empty"));
@@ -39,7 +40,8 @@ pub(crate) async fn bootstrap(
         path.ancestors().take(2).try_for_each(replica_folder::sync).map_err(Error::storage)?;
         Ok(last)
     });
-    let (last, mut log) = (last.await?, log.of(group));
+    let last = last.await?;
+    let mut log = log.of(group);
     log.reset(Some(founder)).await?;
     log.purge(last).await.map_err(Error::storage)?;
     log.save_vote(&Vote { leader_id, committed: false }).await.map_err(Error::storage)

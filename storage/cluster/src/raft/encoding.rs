@@ -1,4 +1,4 @@
-//! Raft's own records as Sonde stores them.
+//! Raft's records as Sonde stores them. Field names are part of the data format.
 
 use std::collections::BTreeSet;
 
@@ -82,31 +82,31 @@ impl From<MembershipRecord> for Membership {
     }
 }
 
-/// With a ticket, a command follows as the payload. With neither field, the entry is blank.
+/// With a request id, a command follows as the payload. With neither field, the entry is blank.
 #[derive(Serialize, Deserialize)]
 struct EntryRecord {
     id: LogIdRecord,
     #[serde(skip_serializing_if = "Option::is_none")]
     membership: Option<MembershipRecord>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    ticket: Option<RequestId>,
+    #[serde(rename = "ticket", skip_serializing_if = "Option::is_none")]
+    request_id: Option<RequestId>,
 }
 
 pub(super) fn encode_entry(entry: &Entry) -> Result<Vec<u8>> {
-    let (membership, ticket, command): (_, _, &[u8]) = match &entry.payload {
+    let (membership, request_id, command): (_, _, &[u8]) = match &entry.payload {
         EntryPayload::Blank => (None, None, &[]),
-        EntryPayload::Normal(command) => (None, Some(command.ticket.clone()), &command.bytes),
+        EntryPayload::Normal(command) => (None, Some(command.request_id.clone()), &command.bytes),
         EntryPayload::Membership(membership) => (Some(membership.into()), None, &[]),
     };
-    record::encode(&EntryRecord { id: entry.log_id.into(), membership, ticket }, command)
+    record::encode(&EntryRecord { id: entry.log_id.into(), membership, request_id }, command)
 }
 
 pub(super) fn decode_entry(bytes: &Bytes) -> Result<Entry> {
-    let (EntryRecord { id, membership, ticket }, command) = record::decode(bytes)?;
-    let payload = match (membership, ticket) {
+    let (EntryRecord { id, membership, request_id }, command) = record::decode(bytes)?;
+    let payload = match (membership, request_id) {
         (Some(membership), _) => EntryPayload::Membership(membership.into()),
-        (_, Some(ticket)) => {
-            EntryPayload::Normal(Command { ticket, bytes: bytes.slice_ref(command) })
+        (_, Some(request_id)) => {
+            EntryPayload::Normal(Command { request_id, bytes: bytes.slice_ref(command) })
         }
         (None, None) => EntryPayload::Blank,
     };

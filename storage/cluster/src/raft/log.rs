@@ -7,7 +7,7 @@ use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, RangeBounds};
 use std::path::Path;
-use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::sync::{Arc, OnceLock, Weak};
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt, stream};
@@ -15,32 +15,33 @@ use openraft::storage::{IOFlushed, LogState, RaftLogReader, RaftLogStorage};
 use rocksdb::{DB, DBCompressionType, DBRawIterator, ReadOptions, WriteBatch};
 use serde::de::DeserializeOwned;
 use sonde_engine::Resources;
+use tokio::sync::mpsc;
 
 use super::encoding::{self, Entry, LogId, LogIdRecord, Vote, VoteRecord};
 use super::{Types, recovery};
 use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, MemberId};
-use crate::record;
+use crate::{clock, record};
 
 /// Entries are sent and applied about this many bytes at a time.
 const PAGE_BYTES: usize = 2 << 20;
 
 type OnDurable = Box<dyn FnOnce(io::Result<()>) + Send>;
 
-/// A key is the group, one of these, and for an entry its index.
+/// A key is the group's number, this byte, and for an entry its index.
 #[derive(Clone, Copy)]
-enum Slot {
+enum KeyKind {
     Vote = 0,
     Purged = 1,
     Entry = 2,
-    /// Whose log it is.
+    /// The member id that the log belongs to.
     Member = 3,
 }
 
 #[derive(Clone)]
 pub(crate) struct Log {
     db: Arc<DB>,
-    waiting: mpsc::Sender<OnDurable>,
+    waiting: mpsc::UnboundedSender<OnDurable>,
     fault: Arc<OnceLock<String>>,
 }
 
@@ -50,11 +51,10 @@ impl Log {
         options.set_compression_type(DBCompressionType::None);
         options.set_write_buffer_size(buffer_bytes);
         let db = Arc::new(recovery::open(options, path)?);
-        let (waiting, queue) = mpsc::channel();
-        let (weak, fault) = (Arc::downgrade(&db), Arc::<OnceLock<String>>::default());
-        let thread = std::thread::Builder::new().name("log-sync".into());
-        let shared = fault.clone();
-        thread.spawn(move || sync_until_closed(&weak, &queue, &shared)).map_err(Error::storage)?;
+        let (waiting, queue) = mpsc::unbounded_channel();
+        let fault = Arc::<OnceLock<String>>::default();
+        let syncer = Syncer { db: Arc::downgrade(&db), queue, fault: fault.clone() };
+        clock::spawn_thread("log-sync", || syncer.run()).map_err(Error::storage)?;
         Ok(Self { db, waiting, fault })
     }
 
@@ -90,25 +90,37 @@ impl Log {
     }
 }
 
-fn sync_until_closed(db: &Weak<DB>, queue: &mpsc::Receiver<OnDurable>, fault: &OnceLock<String>) {
-    while let Ok(first) = queue.recv() {
-        let waiting: Vec<OnDurable> = [first].into_iter().chain(queue.try_iter()).collect();
-        let Some(db) = db.upgrade() else { return };
-        // After a failed fsync the kernel may have dropped the pages, so no later one is trusted.
-        if fault.get().is_none()
-            && let Err(why) = sync(&db)
-        {
-            fault.get_or_init(|| format!("an fsync failed: {why}"));
-        }
-        drop(db);
-        for report in waiting {
-            report(fault.get().map_or(Ok(()), |why| Err(io::Error::other(why.clone()))));
+/// The group commit: each fsync serves every write that was waiting when it began.
+struct Syncer {
+    db: Weak<DB>,
+    /// Raft limits how many appends each group has in flight, and so the length of this queue.
+    queue: mpsc::UnboundedReceiver<OnDurable>,
+    fault: Arc<OnceLock<String>>,
+}
+
+impl Syncer {
+    /// Returns when the log is closed.
+    fn run(mut self) {
+        let mut waiting = Vec::new();
+        while clock::block_on(self.queue.recv_many(&mut waiting, usize::MAX)) > 0 {
+            let Some(db) = self.db.upgrade() else { return };
+            // After a failed fsync the kernel may have dropped the pages, so no later one is trusted.
+            if self.fault.get().is_none()
+                && let Err(why) = sync(&db)
+            {
+                self.fault.get_or_init(|| format!("an fsync failed: {why}"));
+            }
+            drop(db);
+            for report in waiting.drain(..) {
+                report(self.fault.get().map_or(Ok(()), |why| Err(io::Error::other(why.clone()))));
+            }
         }
     }
 }
 
 fn sync(db: &DB) -> std::result::Result<(), String> {
     fail::fail_point!("log-sync", |_| Err("the fail point says so".into()));
+    fail::fail_point!("skip-fsync", |_| Ok(()));
     db.flush_wal(true).map_err(Into::into)
 }
 
@@ -120,35 +132,35 @@ pub(super) struct GroupLog {
 }
 
 impl GroupLog {
-    fn key(&self, slot: Slot) -> Vec<u8> {
-        [&self.prefix[..], &[slot as u8]].concat()
+    fn key(&self, kind: KeyKind) -> Vec<u8> {
+        [&self.prefix[..], &[kind as u8]].concat()
     }
 
     fn entry_key(&self, index: u64) -> Vec<u8> {
-        [&self.key(Slot::Entry)[..], &index.to_be_bytes()].concat()
+        [&self.key(KeyKind::Entry)[..], &index.to_be_bytes()].concat()
     }
 
-    fn read<T: DeserializeOwned>(&self, slot: Slot) -> Result<Option<T>> {
-        let value = self.log.db.get_pinned(self.key(slot)).map_err(Error::storage)?;
+    fn read<T: DeserializeOwned>(&self, kind: KeyKind) -> Result<Option<T>> {
+        let value = self.log.db.get_pinned(self.key(kind)).map_err(Error::storage)?;
         value.map(|value| Ok(record::decode(&value)?.0)).transpose()
     }
 
     pub fn purged(&self) -> Result<Option<LogId>> {
-        Ok(self.read::<LogIdRecord>(Slot::Purged)?.map(Into::into))
+        Ok(self.read::<LogIdRecord>(KeyKind::Purged)?.map(Into::into))
     }
 
     pub fn member(&self) -> Result<Option<MemberId>> {
-        let value = self.log.db.get_pinned(self.key(Slot::Member)).map_err(Error::storage)?;
+        let value = self.log.db.get_pinned(self.key(KeyKind::Member)).map_err(Error::storage)?;
         value.map(|value| record::unwrap(&value)).transpose()
     }
 
     /// Durably makes it the empty log of a new member, or of none.
     pub async fn reset(&self, member: Option<MemberId>) -> Result<()> {
         let fill = move |log: &Self, batch: &mut WriteBatch| {
-            batch.delete_range(log.key(Slot::Vote), log.key(Slot::Member));
+            batch.delete_range(log.key(KeyKind::Vote), log.key(KeyKind::Member));
             match member {
-                Some(member) => batch.put(log.key(Slot::Member), record::wrap(&member)?),
-                None => batch.delete(log.key(Slot::Member)),
+                Some(member) => batch.put(log.key(KeyKind::Member), record::wrap(&member)?),
+                None => batch.delete(log.key(KeyKind::Member)),
             }
             Ok(())
         };
@@ -164,7 +176,9 @@ impl GroupLog {
 
     /// At least one entry, and then more while they are within `max_bytes`.
     fn entries(&self, from: u64, before: u64, max_bytes: usize) -> Result<Vec<Entry>> {
-        let (mut cursor, mut entries, mut bytes) = (self.cursor(from, before.max(from)), vec![], 0);
+        let mut cursor = self.cursor(from, before.max(from));
+        let mut entries = Vec::new();
+        let mut bytes = 0;
         cursor.seek_to_first();
         while let Some(value) = cursor.value().filter(|_| bytes < max_bytes) {
             bytes += value.len();
@@ -248,7 +262,8 @@ impl RaftLogReader<Types> for GroupLog {
     where
         R: RangeBounds<u64> + Clone + Debug + Send,
     {
-        let ((from, before), log) = (bounds(&range), &*self);
+        let (from, before) = bounds(&range);
+        let log = &*self;
         let pages = stream::try_unfold(from, move |from| async move {
             if from >= before {
                 return Ok(None);
@@ -261,7 +276,7 @@ impl RaftLogReader<Types> for GroupLog {
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
-        Ok(self.read::<VoteRecord>(Slot::Vote).map_err(io::Error::other)?.map(Into::into))
+        Ok(self.read::<VoteRecord>(KeyKind::Vote).map_err(io::Error::other)?.map(Into::into))
     }
 }
 
@@ -279,7 +294,7 @@ impl RaftLogStorage<Types> for GroupLog {
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
         let vote = VoteRecord::from(*vote);
         self.write_durably(move |log, batch| {
-            batch.put(log.key(Slot::Vote), record::encode(&vote, &[])?);
+            batch.put(log.key(KeyKind::Vote), record::encode(&vote, &[])?);
             Ok(())
         })
         .await
@@ -311,7 +326,7 @@ impl RaftLogStorage<Types> for GroupLog {
 
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
         self.write(move |log, batch| {
-            batch.put(log.key(Slot::Purged), record::encode(&LogIdRecord::from(last), &[])?);
+            batch.put(log.key(KeyKind::Purged), record::encode(&LogIdRecord::from(last), &[])?);
             batch.delete_range(log.entry_key(0), log.entry_key(last.index + 1));
             Ok(())
         })

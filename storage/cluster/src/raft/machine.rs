@@ -18,7 +18,7 @@ use super::replica_folder::ReplicaFolder;
 use super::{Command, Types};
 use crate::error::{Error, Result, blocking};
 
-/// Why every member turns an entry down. The entry changes nothing.
+/// Why an entry is refused. Every member decides the same, and the entry changes nothing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Refusal {
     /// The shard has not been told which part of the collection is its own.
@@ -69,7 +69,7 @@ pub(super) fn snapshot(applied: Applied, data: SnapshotData) -> Snapshot {
 }
 
 pub(super) struct Applier {
-    home: Arc<ReplicaFolder>,
+    folder: Arc<ReplicaFolder>,
     applied: Applied,
     progress: Arc<Progress>,
 }
@@ -83,20 +83,20 @@ fn restore(machine: &dyn StateMachine) -> Result<Applied> {
 }
 
 impl Applier {
-    pub fn new(home: Arc<ReplicaFolder>, progress: Arc<Progress>) -> Result<Self> {
-        let applied = restore(&*home.machine())?;
+    pub fn new(folder: Arc<ReplicaFolder>, progress: Arc<Progress>) -> Result<Self> {
+        let applied = restore(&*folder.machine())?;
         progress.start_from(&applied);
-        Ok(Self { home, applied, progress })
+        Ok(Self { folder, applied, progress })
     }
 
-    async fn run(&mut self, index: u64, Command { ticket, bytes }: Command) -> Result<Reply> {
+    async fn run(&mut self, index: u64, Command { request_id, bytes }: Command) -> Result<Reply> {
         self.progress.count_entry(bytes.len());
-        if let Some(reply) = self.applied.sessions.recall(&ticket) {
+        if let Some(reply) = self.applied.sessions.cached_reply(&request_id) {
             return Ok(reply);
         }
-        let machine = self.home.machine();
+        let machine = self.folder.machine();
         let reply = blocking(move || machine.apply(index, &bytes)).await?;
-        self.applied.sessions.remember(&ticket, reply.clone());
+        self.applied.sessions.record_reply(&request_id, reply.clone());
         Ok(reply)
     }
 }
@@ -135,7 +135,7 @@ impl RaftStateMachine<Types> for Applier {
 
     /// Runs between two entries, so the frozen head and the state are of one log index.
     async fn get_snapshot_builder(&mut self) -> Flush {
-        let machine = self.home.machine();
+        let machine = self.folder.machine();
         Flush {
             log_bytes: self.progress.take_unflushed_bytes(),
             saved: machine.save(),
@@ -152,8 +152,8 @@ impl RaftStateMachine<Types> for Applier {
         received: SnapshotData,
     ) -> io::Result<()> {
         let received = received.ok_or_else(|| io::Error::other("a snapshot has no files"))?;
-        let home = self.home.clone();
-        let replace = move || home.replace(&received, restore);
+        let folder = self.folder.clone();
+        let replace = move || folder.replace(&received, restore);
         self.applied = blocking(replace).await.map_err(io::Error::other)?;
         fail::fail_point!("snapshot-after-install");
         self.progress.start_from(&self.applied);

@@ -12,18 +12,18 @@ use super::{Group, Types, entries};
 use crate::error::Result;
 use crate::ids::MemberId;
 
-/// A member that has acknowledged nothing for this long is not counted on.
-const RESPONSIVE: Duration = Duration::from_secs(1);
+/// A member that has acknowledged nothing for this long is unresponsive.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// A member this few entries behind can catch up at once.
-const NEARLY_CURRENT: u64 = 32;
+const MAX_READY_LAG: u64 = 32;
 
 type Set = BTreeSet<MemberId>;
 
 #[derive(Debug, Default)]
 pub(crate) struct MembershipView {
-    /// Steps taken on this roll fail if the primary has since been deposed, even for a moment.
+    /// A step that is based on this view fails if the term has changed since.
     leader_id: Option<CommittedLeaderIdOf<Types>>,
-    /// During a change, the ones that it leads to.
+    /// In a joint configuration, the new set.
     pub voters: Set,
     learners: Set,
     is_joint: bool,
@@ -32,7 +32,7 @@ pub(crate) struct MembershipView {
     /// Responsive, and nearly current.
     pub ready: Set,
     /// How many entries every member has.
-    pub(super) settled: u64,
+    pub(super) replicated: u64,
 }
 
 #[derive(Debug, PartialEq)]
@@ -54,10 +54,10 @@ impl fmt::Display for Step {
 }
 
 impl MembershipView {
-    /// A group never gives up a voter before those that it should have are voting.
+    /// The next change towards the `wanted` members. No voter is removed until they all vote.
     pub fn next_step(&self, wanted: &[MemberId]) -> Option<Step> {
         let wanted = Set::from_iter(wanted.iter().copied());
-        let strangers = &(&wanted - &self.voters) - &self.learners;
+        let missing = &(&wanted - &self.voters) - &self.learners;
         let unwanted = &self.learners - &wanted;
         let mut voters = &self.voters | &(&wanted & &self.ready);
         if wanted.is_subset(&voters) && 2 * (&wanted & &self.responsive).len() > wanted.len() {
@@ -67,12 +67,12 @@ impl MembershipView {
             () if !self.is_committed => None,
             () if self.is_joint => Some(Step::SetVoters(self.voters.clone())),
             () if !unwanted.is_empty() => Some(Step::RemoveLearners(unwanted)),
-            () if !strangers.is_empty() => Some(Step::AddLearners(strangers)),
+            () if !missing.is_empty() => Some(Step::AddLearners(missing)),
             () => (voters != self.voters).then_some(Step::SetVoters(voters)),
         }
     }
 
-    /// Whether the group has done with a member for good.
+    /// Whether a membership without this member is committed.
     pub fn has_removed(&self, member: &MemberId) -> bool {
         let is_listed = self.voters.contains(member) || self.learners.contains(member);
         self.is_committed && !self.is_joint && !is_listed
@@ -91,14 +91,15 @@ impl Group {
     /// `None` unless this member is the primary.
     pub fn membership_view(&self) -> Option<MembershipView> {
         self.leads()?;
-        self.measure(|metrics| {
-            let (matched, heard) = (metrics.replication.as_ref()?, metrics.heartbeat.as_ref()?);
+        self.read_metrics(|metrics| {
+            let matched = metrics.replication.as_ref()?;
+            let heard = metrics.heartbeat.as_ref()?;
             let has = |id: &u64| entries(matched.get(id).copied().flatten());
             let is_responsive = |id: &&u64| {
                 let heard = heard.get(id).copied().flatten();
-                **id == self.member.0 || heard.is_some_and(|at| at.elapsed() < RESPONSIVE)
+                **id == self.member.0 || heard.is_some_and(|at| at.elapsed() < RESPONSE_TIMEOUT)
             };
-            let current = entries(metrics.local_committed).saturating_sub(NEARLY_CURRENT);
+            let current = entries(metrics.local_committed).saturating_sub(MAX_READY_LAG);
             let responsive = || matched.keys().filter(is_responsive);
             let membership = metrics.membership_config.membership();
             let configs = membership.get_joint_config();
@@ -110,12 +111,12 @@ impl Group {
                 is_committed: metrics.membership_config == metrics.committed_membership_config,
                 responsive: responsive().copied().map(MemberId).collect(),
                 ready: responsive().filter(|id| has(id) > current).copied().map(MemberId).collect(),
-                settled: matched.keys().map(has).min()?,
+                replicated: matched.keys().map(has).min()?,
             })
         })
     }
 
-    pub async fn take(&self, step: Step, membership_view: &MembershipView) -> Result<()> {
+    pub async fn take(&self, step: Step, view: &MembershipView) -> Result<()> {
         let ids = |members: Set| members.into_iter().map(|member| member.0);
         let change = match step {
             Step::AddLearners(new) => {
@@ -124,9 +125,8 @@ impl Group {
             Step::SetVoters(voters) => ChangeMembers::ReplaceAllVoters(ids(voters).collect()),
             Step::RemoveLearners(learners) => ChangeMembers::RemoveNodes(ids(learners).collect()),
         };
-        let leader_id = membership_view
-            .leader_id
-            .map(|id| Precondition::CommittedLeaderId { committed_leader_id: id });
+        let leader_id =
+            view.leader_id.map(|id| Precondition::CommittedLeaderId { committed_leader_id: id });
         let changed = self.while_primary(self.raft.change_membership_if(change, false, leader_id));
         changed.await?.map(drop).map_err(|error| self.unavailable(error))
     }
@@ -136,7 +136,7 @@ impl Group {
         self.raft.trigger().transfer_leader(to.0).await.map_err(|error| self.unavailable(error))
     }
 
-    /// From now on this member stands in no election.
+    /// Keeps this member from becoming a candidate. It still votes.
     pub fn disable_elections(&self) {
         self.raft.runtime_config().elect(false);
     }
@@ -153,7 +153,7 @@ mod tests {
     fn step(voters: &[u64], learners: &[u64], ready: &[u64], wanted: &[u64]) -> Option<Step> {
         let (voters, learners, ready) = (set(voters), set(learners), set(ready));
         let (responsive, is_committed) = (ready.clone(), true);
-        let membership_view = MembershipView {
+        let view = MembershipView {
             voters,
             learners,
             responsive,
@@ -161,7 +161,7 @@ mod tests {
             is_committed,
             ..MembershipView::default()
         };
-        membership_view.next_step(&Vec::from_iter(set(wanted)))
+        view.next_step(&Vec::from_iter(set(wanted)))
     }
 
     #[test]

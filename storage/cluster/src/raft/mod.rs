@@ -1,5 +1,26 @@
-//! One member of a Raft group. openraft stays inside this module, and what is stored and sent is in
-//! Sonde's own encoding, so upgrading openraft changes no data.
+//! A replicated state machine of any kind, on openraft. A [`Group`] is this node's member of one.
+//!
+//! A command takes this path, here in a group of three:
+//!
+//! ```text
+//! Group::propose ─ log: append ─┬─ fsync here ───────────────────────┬─ any two: committed
+//!                               └─ network ─ append and fsync there ─┘        │
+//!        the reply ─ sessions: keep the reply ─ StateMachine::apply ─ machine ┘
+//! ```
+//!
+//! The log is the only write-ahead log, since applying an entry changes only memory. A *flush* writes
+//! the replica to disk with the index of its last entry, and is Raft's snapshot. If entries 1 to 90
+//! are flushed and 100 are applied, a restart replays 91 to 100, and [`Group::trim`] may delete 1 to
+//! 90. A member that still needs those is sent the replica's files instead (`snapshot`).
+//!
+//! A read calls [`Group::catch_up`] first, which is Raft's read index. No promise depends on a clock.
+//! Sonde calls the leader the *primary*, as MongoDB does.
+//!
+//! openraft's types stay inside this folder, and `encoding` defines all that is stored or sent. So
+//! upgrading openraft changes no data.
+//!
+//! The fail points `acknowledge-early`, `read-without-quorum`, `apply-retries-again` and `skip-fsync`
+//! plant bugs, which the simulation must catch. A release build has no fail points.
 
 mod bootstrap;
 mod encoding;
@@ -24,7 +45,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use openraft::errors::{ClientWriteError, RaftError};
 use openraft::rt::WatchReceiver;
-use openraft::{Config, EmptyNode, Instant, Raft, RaftMetrics, ReadPolicy, SnapshotPolicy};
+use openraft::{Config, EmptyNode, Instant as _, Raft, RaftMetrics, ReadPolicy};
+use openraft::{ServerState, SnapshotPolicy};
 
 pub(crate) use self::bootstrap::{bootstrap, first_replica};
 use self::encoding::LogId;
@@ -39,25 +61,27 @@ use self::replica_folder::ReplicaFolder;
 pub(crate) use self::replica_folder::{MakeMachine, ReplicaConfig};
 pub(crate) use self::sessions::{ClientSession, RequestId};
 pub(crate) use self::snapshot::{InstallSnapshot, TempFolder, file_in};
+use crate::clock::Instant;
 use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, MemberId};
 use crate::rpc::Peers;
 
 openraft::declare_raft_types!(pub(crate) Types: D = Command, R = Reply, Node = EmptyNode);
 
-/// A primary that no majority has answered for this long gives up on what it was asked.
+/// A primary fails its pending requests when no majority has answered it for this long.
 const QUORUM_TIMEOUT: Duration = Duration::from_secs(2);
-/// So does one whose members answer heartbeats, but have taken no entry for this long.
-const STALLED: Duration = Duration::from_secs(15);
+/// It also fails them when its members answer heartbeats, but nothing is applied for this long.
+const STALL_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// How much flushed log is kept for a member that is away, and for one that is catching up.
-const KEEP_FOR_ABSENT: u64 = 128 << 20;
-const KEEP_FOR_PRESENT: u64 = 4 << 30;
+/// How much flushed log is kept for a member that does not answer.
+const LOG_BYTES_FOR_ABSENT: u64 = 128 << 20;
+/// How much is kept for a member that answers, and is catching up.
+const LOG_BYTES_FOR_LAGGING: u64 = 4 << 30;
 
 /// An entry's payload, whose bytes only the group's [`StateMachine`] understands.
 #[derive(Clone)]
 pub(crate) struct Command {
-    pub ticket: RequestId,
+    pub request_id: RequestId,
     pub bytes: Bytes,
 }
 
@@ -73,28 +97,28 @@ impl fmt::Debug for Command {
     }
 }
 
-/// How many entries a log has up to an id.
+/// The length of a log that ends at this id.
 fn entries(last: Option<LogId>) -> u64 {
     last.map_or(0, |id| id.index + 1)
 }
 
 fn raft_config() -> Result<Config> {
     let config = Config {
-        // A member stands 1.6 to 2 s after its last heartbeat: the longest timeout, which is the
-        // lease, and then one of these. Less would not survive three nodes on two busy cores.
+        // An election starts 1.6 to 2 s after the last heartbeat: openraft waits out the maximum as
+        // a lease, and then a random timeout. Shorter ones fail with three nodes on two busy cores.
         election_timeout_min: 600,
         election_timeout_max: 1000,
         // Also how long a heartbeat's answer may take and still count.
         heartbeat_interval: 400,
         // A member that was cut off must not depose a working primary when it returns.
         enable_pre_vote: Some(true),
-        // A primary that is heard but cannot hear falls silent, so that another is elected.
+        // A primary that can send but not receive stops its heartbeats, so that another is elected.
         quorum_loss_probe_interval: Some(3000),
         backoff: "20ms 50ms 100ms ...200ms".into(),
-        // Flushes follow memory, which only the node as a whole can judge, and `trim` the members.
+        // The node's flush scheduler decides when to flush, and `trim` how much log to keep.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX / 2,
-        // A new term's first entry is what tells a read that the replay is complete.
+        // A restarted primary must win a new term, whose first entry tells reads that the replay ended.
         enable_leader_restore: Some(false),
         // The defaults reserve room for 65,536 messages in each of a node's many groups.
         api_channel_size: Some(1024),
@@ -108,8 +132,9 @@ pub(crate) struct Group {
     pub id: GroupId,
     pub member: MemberId,
     raft: Raft<Types, Applier>,
-    home: Arc<ReplicaFolder>,
+    folder: Arc<ReplicaFolder>,
     progress: Arc<Progress>,
+    /// The snapshot that is being received.
     incoming: tokio::sync::Mutex<Option<TempFolder>>,
     fault: OnceLock<String>,
 }
@@ -124,7 +149,8 @@ impl Group {
         log: &Log,
         peers: Arc<Peers>,
     ) -> Result<Self> {
-        let (log, progress) = (log.of(id), Arc::<Progress>::default());
+        let log = log.of(id);
+        let progress = Arc::<Progress>::default();
         let lost = |what| Error::DataFolder(format!("{id} has lost its {what}"));
         if log.member()? != Some(member) {
             if config.last_generation(member).is_some() {
@@ -132,8 +158,8 @@ impl Group {
             }
             log.reset(Some(member)).await?;
         }
-        let home = Arc::new(blocking(move || ReplicaFolder::open(config, member)).await?);
-        let applier = Applier::new(home.clone(), progress.clone())?;
+        let folder = Arc::new(blocking(move || ReplicaFolder::open(config, member)).await?);
+        let applier = Applier::new(folder.clone(), progress.clone())?;
         if progress.applied() < entries(log.purged()?) {
             return Err(lost("files, or has older ones"));
         }
@@ -141,7 +167,7 @@ impl Group {
             group: id,
             to: member,
             peers,
-            home: home.clone(),
+            folder: folder.clone(),
             progress: progress.clone(),
         };
         let raft = Raft::new(member.0, Arc::new(raft_config()?), network, log, applier).await;
@@ -149,8 +175,15 @@ impl Group {
         if member == founder && !raft.is_initialized().await.map_err(Error::storage)? {
             raft.initialize(BTreeSet::from([member.0])).await.map_err(Error::storage)?;
         }
-        let (incoming, fault) = Default::default();
-        Ok(Self { id, member, raft, home, progress, incoming, fault })
+        Ok(Self {
+            id,
+            member,
+            raft,
+            folder,
+            progress,
+            incoming: None.into(),
+            fault: OnceLock::new(),
+        })
     }
 
     /// If this is the only voter, elects it and replays its log. Returns whether it is.
@@ -165,8 +198,7 @@ impl Group {
         if !self.raft.is_leader() {
             self.raft.trigger().elect(false).await.map_err(Error::storage)?;
         }
-        let (wait, is_primary) = (self.raft.wait(None), openraft::ServerState::Leader);
-        wait.state(is_primary, "start").await.map_err(Error::storage)?;
+        self.raft.wait(None).state(ServerState::Leader, "start").await.map_err(Error::storage)?;
         while self.catch_up().await.is_err() {
             self.fault().map_or(Ok(()), |fault| Err(Error::Storage(fault)))?;
             tokio::time::sleep(POLL_INTERVAL).await;
@@ -175,48 +207,44 @@ impl Group {
     }
 
     pub fn machine(&self) -> Arc<dyn StateMachine> {
-        self.home.machine()
+        self.folder.machine()
     }
 
     pub fn machine_as<M: StateMachine>(&self) -> Option<Arc<M>> {
         (self.machine() as Arc<dyn Any + Send + Sync>).downcast().ok()
     }
 
-    fn measure<T>(&self, read: impl FnOnce(&RaftMetrics<Types>) -> T) -> T {
+    fn read_metrics<T>(&self, read: impl FnOnce(&RaftMetrics<Types>) -> T) -> T {
         read(&self.raft.metrics().borrow_watched())
     }
 
     /// The term, if this member is the primary and a majority has answered it lately.
     pub fn leads(&self) -> Option<u64> {
-        self.measure(|metrics| {
+        self.read_metrics(|metrics| {
             let is_alone = metrics.membership_config.voter_ids().eq([self.member.0]);
-            let is_backed =
+            let has_quorum =
                 metrics.last_quorum_acked.is_some_and(|at| at.elapsed() < QUORUM_TIMEOUT);
-            (metrics.state.is_leader() && (is_alone || is_backed)).then_some(metrics.current_term)
+            (metrics.state.is_leader() && (is_alone || has_quorum)).then_some(metrics.current_term)
         })
     }
 
     /// The term and the other member that this one follows.
     pub fn follows(&self) -> Option<(u64, MemberId)> {
-        let (term, primary) =
-            self.measure(|metrics| (metrics.current_term, metrics.current_leader));
-        primary
-            .map(MemberId)
-            .filter(|primary| *primary != self.member)
-            .map(|primary| (term, primary))
+        self.read_metrics(|metrics| Some((metrics.current_term, MemberId(metrics.current_leader?))))
+            .filter(|(_, primary)| *primary != self.member)
     }
 
     pub fn term(&self) -> u64 {
-        self.measure(|metrics| metrics.current_term)
+        self.read_metrics(|metrics| metrics.current_term)
     }
 
     pub fn voters(&self) -> Vec<MemberId> {
-        self.measure(|metrics| metrics.membership_config.voter_ids().map(MemberId).collect())
+        self.read_metrics(|metrics| metrics.membership_config.voter_ids().map(MemberId).collect())
     }
 
     /// How many entries this member knows to be committed, and has.
     pub fn committed(&self) -> u64 {
-        self.measure(|metrics| entries(metrics.local_committed))
+        self.read_metrics(|metrics| entries(metrics.local_committed))
     }
 
     pub fn applied(&self) -> u64 {
@@ -226,19 +254,20 @@ impl Group {
     /// How many committed entries it knows of and has not applied. `None` until it has heard from
     /// a primary since it started.
     pub fn lag(&self) -> Option<u64> {
-        let committed = self.measure(|metrics| metrics.cluster_committed)?;
+        let committed = self.read_metrics(|metrics| metrics.cluster_committed)?;
         Some((committed.index + 1).saturating_sub(self.applied()))
     }
 
-    /// Runs `work` until this member stops being the primary, which Raft alone might never say.
+    /// Runs `work`, but fails if this member loses its majority. openraft would wait for ever there.
     async fn while_primary<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         let deposed = async {
-            let mut moved = (self.applied(), crate::clock::Instant::now());
+            let mut applied = self.applied();
+            let mut last_progress = Instant::now();
             tokio::time::sleep(POLL_INTERVAL).await;
-            while self.leads().is_some() && moved.1.elapsed() < STALLED {
+            while self.leads().is_some() && last_progress.elapsed() < STALL_TIMEOUT {
                 tokio::time::sleep(POLL_INTERVAL).await;
-                if self.applied() != moved.0 {
-                    moved = (self.applied(), crate::clock::Instant::now());
+                if std::mem::replace(&mut applied, self.applied()) != applied {
+                    last_progress = Instant::now();
                 }
             }
         };
@@ -249,9 +278,8 @@ impl Group {
         }
     }
 
-    /// Returns once the command is durable on a majority and applied here, with the entries so far.
+    /// Returns once the command is durable on a majority and applied here, with the log's length.
     pub async fn propose(&self, command: Command) -> Result<(u64, Reply)> {
-        // Lets the fault test show that it notices a broken promise.
         fail::fail_point!(
             "acknowledge-early",
             self.id != GroupId::Catalog && self.leads().is_some() && command.bytes.len() > 256,
@@ -280,6 +308,11 @@ impl Group {
     /// Returns once a majority has confirmed that this member is the primary, and everything that
     /// was acknowledged before the call is applied here.
     pub async fn catch_up(&self) -> Result<()> {
+        fail::fail_point!(
+            "read-without-quorum",
+            self.id != GroupId::Catalog && self.raft.is_leader(),
+            |_| Ok(())
+        );
         match self.while_primary(self.raft.ensure_linearizable(ReadPolicy::ReadIndex)).await {
             Ok(Ok(_)) => Ok(()),
             _ => Err(no_primary()),
@@ -302,9 +335,10 @@ impl Group {
 
     /// Makes all that is applied durable in the replica.
     pub async fn flush(&self) -> Result<()> {
-        let (applied, wait) = (self.applied(), self.raft.wait(Some(POLL_INTERVAL)));
+        let applied = self.applied();
+        let wait = self.raft.wait(Some(POLL_INTERVAL));
         loop {
-            let last = self.measure(|metrics| metrics.snapshot);
+            let last = self.read_metrics(|metrics| metrics.snapshot);
             if entries(last) >= applied {
                 return Ok(());
             }
@@ -321,21 +355,20 @@ impl Group {
 
     /// Deletes flushed log that no member needs, or `all` of it.
     pub async fn trim(&self, all: bool) -> Result<()> {
-        let membership_view = self
-            .membership_view()
-            .inspect(|membership_view| self.progress.set_settled(membership_view.settled));
-        let keep_bytes = match membership_view {
+        let view =
+            self.membership_view().inspect(|view| self.progress.set_replicated(view.replicated));
+        let keep_bytes = match view {
             _ if all => 0,
-            Some(membership_view) if membership_view.is_everyone_responsive() => KEEP_FOR_PRESENT,
-            _ => KEEP_FOR_ABSENT,
+            Some(view) if view.is_everyone_responsive() => LOG_BYTES_FOR_LAGGING,
+            _ => LOG_BYTES_FOR_ABSENT,
         };
         let Some(last) = self.progress.trimmable(keep_bytes).checked_sub(1) else { return Ok(()) };
         let wait = self.raft.wait(Some(QUORUM_TIMEOUT));
-        // openraft trims no further than the flush that it has heard of.
+        // openraft trims only up to the last flush that has been reported to it.
         wait.metrics(|metrics| entries(metrics.snapshot) > last, "flush").await.ok();
         self.raft.trigger().purge_log(last).await.map_err(|error| self.unavailable(error))?;
         if all {
-            // Entries on their way to a member hold this up, and then it happens later.
+            // openraft postpones the trim while it sends those entries, so a timeout is no error.
             wait.metrics(|metrics| entries(metrics.purged) > last, "trim").await.ok();
         }
         Ok(())
@@ -353,7 +386,7 @@ impl Group {
     /// Why this member cannot go on, if it cannot.
     pub fn fault(&self) -> Option<String> {
         let stopped =
-            || self.measure(|metrics| Some(metrics.running_state.as_ref().err()?.to_string()));
+            || self.read_metrics(|metrics| Some(metrics.running_state.as_ref().err()?.to_string()));
         let machine = self.machine();
         machine
             .replica()

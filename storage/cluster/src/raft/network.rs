@@ -42,13 +42,13 @@ pub(crate) struct AppendEntries {
     previous: Option<LogIdRecord>,
     committed: Option<LogIdRecord>,
     /// How many entries every member has.
-    settled: u64,
+    replicated: u64,
     pub entries: Vec<Bytes>,
 }
 
 impl Method for AppendEntries {
     const NAME: &str = "raft-append";
-    type Response = Appended;
+    type Response = AppendReply;
 
     fn lane(&self) -> Lane {
         if self.entries.is_empty() { Lane::Control } else { Lane::Bulk }
@@ -60,7 +60,7 @@ pub(crate) struct RequestVote {
     vote: VoteRecord,
     last: Option<LogIdRecord>,
     is_leader_transfer: bool,
-    /// It only asks whether the vote would be granted.
+    /// A pre-vote only asks whether the vote would be granted, and changes no term.
     is_pre_vote: bool,
 }
 
@@ -90,11 +90,11 @@ impl Method for TransferLeader {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Appended {
+pub(crate) enum AppendReply {
     All,
     UpTo(Option<LogIdRecord>),
     Conflict,
-    Outvoted(VoteRecord),
+    HigherVote(VoteRecord),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -104,13 +104,13 @@ pub(crate) struct VoteReply {
     last: Option<LogIdRecord>,
 }
 
-/// A member's way to one of the others.
+/// Sends Raft's messages to the member `to`.
 #[derive(Clone)]
 pub(super) struct Network {
     pub group: GroupId,
     pub to: MemberId,
     pub peers: Arc<Peers>,
-    pub home: Arc<ReplicaFolder>,
+    pub folder: Arc<ReplicaFolder>,
     pub progress: Arc<Progress>,
 }
 
@@ -163,7 +163,7 @@ impl RaftNetworkV2<Types> for Network {
             vote: request.vote.into(),
             previous: request.prev_log_id.map(Into::into),
             committed: request.leader_commit.map(Into::into),
-            settled: self.progress.settled(),
+            replicated: self.progress.replicated(),
             entries: entries.collect::<Result<_>>().map_err(unreachable::<RPCError<Types>>)?,
         };
         let lane = request.lane();
@@ -175,10 +175,10 @@ impl RaftNetworkV2<Types> for Network {
             Lane::Control => tokio::spawn(send).await.unwrap_or_else(|e| Err(Error::storage(e))),
         };
         Ok(match sent.map_err(unreachable::<RPCError<Types>>)? {
-            Appended::All => AppendEntriesResponse::Success,
-            Appended::UpTo(last) => AppendEntriesResponse::PartialSuccess(last.map(Into::into)),
-            Appended::Conflict => AppendEntriesResponse::Conflict,
-            Appended::Outvoted(vote) => AppendEntriesResponse::HigherVote(vote.into()),
+            AppendReply::All => AppendEntriesResponse::Success,
+            AppendReply::UpTo(last) => AppendEntriesResponse::PartialSuccess(last.map(Into::into)),
+            AppendReply::Conflict => AppendEntriesResponse::Conflict,
+            AppendReply::HigherVote(vote) => AppendEntriesResponse::HigherVote(vote.into()),
         })
     }
 
@@ -216,21 +216,22 @@ impl RaftNetworkV2<Types> for Network {
         _: RPCOption,
     ) -> std::result::Result<SnapshotResponse<Types>, StreamingError<Types>> {
         let send = |step| self.send(step);
+        let sending = snapshot::send(&self.folder, (self.group, self.to), vote, send);
         tokio::select! {
             biased;
-            sent = snapshot::send(&self.home, (self.group, self.to), vote, send) => sent.map(SnapshotResponse::new).map_err(unreachable),
+            sent = sending => sent.map(SnapshotResponse::new).map_err(unreachable),
             closed = cancel => Err(closed.into()),
         }
     }
 }
 
 impl AppendEntries {
-    pub async fn handle(self, group: Arc<Group>) -> Result<Appended> {
+    pub async fn handle(self, group: Arc<Group>) -> Result<AppendReply> {
         if !self.entries.is_empty() {
             // Taking entries faster than they are applied would let the head outgrow memory.
             group.await_applied(group.committed()).await?;
         }
-        group.progress.set_settled(self.settled);
+        group.progress.set_replicated(self.replicated);
         let request = AppendEntriesRequest {
             vote: self.vote.into(),
             prev_log_id: self.previous.map(Into::into),
@@ -238,10 +239,10 @@ impl AppendEntries {
             leader_commit: self.committed.map(Into::into),
         };
         Ok(match group.raft.append_entries(request).await.map_err(Error::storage)? {
-            AppendEntriesResponse::Success => Appended::All,
-            AppendEntriesResponse::PartialSuccess(id) => Appended::UpTo(id.map(Into::into)),
-            AppendEntriesResponse::Conflict => Appended::Conflict,
-            AppendEntriesResponse::HigherVote(vote) => Appended::Outvoted(vote.into()),
+            AppendEntriesResponse::Success => AppendReply::All,
+            AppendEntriesResponse::PartialSuccess(id) => AppendReply::UpTo(id.map(Into::into)),
+            AppendEntriesResponse::Conflict => AppendReply::Conflict,
+            AppendEntriesResponse::HigherVote(vote) => AppendReply::HigherVote(vote.into()),
         })
     }
 }

@@ -17,7 +17,7 @@ pub(super) struct Progress {
     applied: watch::Sender<u64>,
     unflushed_bytes: AtomicU64,
     /// How many entries every member has, as far as the primary last said.
-    settled: AtomicU64,
+    replicated: AtomicU64,
     flushes: Mutex<Flushes>,
 }
 
@@ -44,7 +44,7 @@ impl Progress {
     }
 
     pub async fn await_applied(&self, entries: u64) {
-        // The sender is this one's own, so it cannot close.
+        // `self` holds the sender, so the channel cannot close.
         self.applied.subscribe().wait_for(|applied| *applied >= entries).await.ok();
     }
 
@@ -64,7 +64,7 @@ impl Progress {
         self.flushes.lock().last.clone()
     }
 
-    /// A flush that a received snapshot has overtaken counts for nothing.
+    /// Ignores a flush that is older than a snapshot installed meanwhile.
     pub fn note_flush(&self, flushed: &Applied, log_bytes: u64) {
         let mut flushes = self.flushes.lock();
         if flushed.entries() > flushes.last.as_ref().map_or(0, Applied::entries) {
@@ -73,22 +73,23 @@ impl Progress {
         }
     }
 
-    pub fn settled(&self) -> u64 {
-        self.settled.load(Ordering::Relaxed)
+    pub fn replicated(&self) -> u64 {
+        self.replicated.load(Ordering::Relaxed)
     }
 
-    pub fn set_settled(&self, entries: u64) {
-        self.settled.store(entries, Ordering::Relaxed);
+    pub fn set_replicated(&self, entries: u64) {
+        self.replicated.store(entries, Ordering::Relaxed);
     }
 
     /// How many entries may be trimmed: the flushed ones, less up to `keep_bytes` of those that
     /// some member lacks. A member that needs more is sent a snapshot.
     pub fn trimmable(&self, keep_bytes: u64) -> u64 {
-        let (mut flushes, settled) = (self.flushes.lock(), self.settled());
+        let mut flushes = self.flushes.lock();
+        let replicated = self.replicated();
         let mut kept: u64 = flushes.marks.iter().map(|mark| mark.1).sum();
         let mut trimmable = 0;
         while let Some(&(entries, bytes)) = flushes.marks.front()
-            && (entries <= settled || kept >= keep_bytes)
+            && (entries <= replicated || kept >= keep_bytes)
         {
             (trimmable, kept) = (entries, kept - bytes);
             flushes.marks.pop_front();

@@ -26,7 +26,7 @@ const BLOCK_BYTES: usize = 32 << 10;
 const HEADER_BYTES: usize = 7;
 /// The unit in which a disk writes, or fails to.
 const SECTOR_BYTES: u64 = 512;
-/// Records end in a few zeros of their own, as BSON does. So many are not those.
+/// A record may end in a few zeros, as BSON does, but never in this many.
 const MANY_ZEROS: u64 = 32;
 
 pub(super) fn open(mut options: Options, folder: &Path) -> Result<DB> {
@@ -142,9 +142,9 @@ mod tests {
     /// Within a block, and across several.
     const VALUE_BYTES: [usize; 5] = [100, 3_000, 70_000, 200, 5_000];
 
-    /// A closed database with a record for each of [`VALUE_BYTES`], changed by `harm`, which is
+    /// A closed database with a record for each of [`VALUE_BYTES`], changed by `damage`, which is
     /// given the WAL's bytes and the offset at which each record ends.
-    fn harmed(harm: impl FnOnce(&mut Vec<u8>, &[usize])) -> (TempDir, PathBuf) {
+    fn damaged_log(damage: impl FnOnce(&mut Vec<u8>, &[usize])) -> (TempDir, PathBuf) {
         let folder = tempfile::tempdir().unwrap();
         let db = reopen(&folder).unwrap();
         let wal = || Wal::last_with_data(folder.path()).unwrap().unwrap();
@@ -156,7 +156,7 @@ mod tests {
         let path = wal().path;
         drop(db);
         let mut bytes = fs::read(&path).unwrap();
-        harm(&mut bytes, &ends);
+        damage(&mut bytes, &ends);
         fs::write(&path, bytes).unwrap();
         (folder, path)
     }
@@ -171,7 +171,7 @@ mod tests {
     fn zeros_at_the_end_cost_only_the_records_that_they_reach() {
         for whole in 0..VALUE_BYTES.len() {
             for (kept_bytes, extra_zeros) in [(0, 0), (3, 0), (6, 9), (50, 0), (50, 100_000)] {
-                let (folder, _) = harmed(|bytes, ends| {
+                let (folder, _) = damaged_log(|bytes, ends| {
                     let start = whole.checked_sub(1).map_or(0, |last| ends[last]);
                     bytes[start + kept_bytes..].fill(0);
                     bytes.resize(bytes.len() + extra_zeros, 0);
@@ -182,16 +182,16 @@ mod tests {
                 }
             }
         }
-        let (folder, _) = harmed(|bytes, _| bytes[2 * BLOCK_BYTES..].fill(0));
+        let (folder, _) = damaged_log(|bytes, _| bytes[2 * BLOCK_BYTES..].fill(0));
         assert_eq!(reopen(&folder).unwrap().iterator(rocksdb::IteratorMode::Start).count(), 2);
-        let (folder, _) = harmed(|bytes, _| bytes.extend([0; 4096]));
+        let (folder, _) = damaged_log(|bytes, _| bytes.extend([0; 4096]));
         assert_eq!(reopen(&folder).unwrap().iterator(rocksdb::IteratorMode::Start).count(), 5);
     }
 
     #[test]
     fn damage_before_the_tail_is_refused_and_left_as_it_is() {
-        type Harm = fn(&mut Vec<u8>, &[usize]);
-        let harms: [Harm; 5] = [
+        type Damage = fn(&mut Vec<u8>, &[usize]);
+        let damages: [Damage; 5] = [
             |bytes, _| bytes[4096..8192].fill(0),
             |bytes, ends| bytes[ends[2]..ends[3]].fill(0),
             |bytes, ends| bytes[ends[0] + 50] ^= 1,
@@ -201,8 +201,8 @@ mod tests {
                 bytes[ends[3] + 50..].fill(0);
             },
         ];
-        for (number, harm) in harms.into_iter().enumerate() {
-            let (folder, wal) = harmed(harm);
+        for (number, damage) in damages.into_iter().enumerate() {
+            let (folder, wal) = damaged_log(damage);
             let before = fs::read(&wal).unwrap();
             assert!(matches!(reopen(&folder), Err(Error::DataFolder(_))), "{number}");
             assert!(fs::read(&wal).unwrap() == before, "{number}");

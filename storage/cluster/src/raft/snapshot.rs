@@ -52,8 +52,8 @@ pub(crate) struct TempFolder(PathBuf);
 
 impl TempFolder {
     pub(super) async fn checkpoint(machine: Arc<dyn StateMachine>, path: PathBuf) -> Result<Self> {
-        let staged = Self(path);
-        blocking(move || Ok(machine.replica().checkpoint(&staged.0).map(|()| staged)?)).await
+        let temporary = Self(path);
+        blocking(move || Ok(machine.replica().checkpoint(&temporary.0).map(|()| temporary)?)).await
     }
 
     pub fn path(&self) -> &Path {
@@ -63,14 +63,14 @@ impl TempFolder {
 
 impl Drop for TempFolder {
     fn drop(&mut self) {
-        // What this leaves, the next start deletes.
+        // If this fails, the next start deletes the folder.
         fs::remove_dir_all(&self.0).ok();
     }
 }
 
 /// Returns the member's vote.
 pub(super) async fn send<F: Future<Output = Result<Option<VoteRecord>>>>(
-    home: &ReplicaFolder,
+    replica_folder: &ReplicaFolder,
     (group, to): (GroupId, MemberId),
     vote: Vote,
     call: impl Fn(InstallSnapshot) -> F,
@@ -80,9 +80,9 @@ pub(super) async fn send<F: Future<Output = Result<Option<VoteRecord>>>>(
     send(Step::Begin).await?;
     tracing::info!("copying {group} to node {}", to.node());
 
-    let outgoing = home.config.path.join(format!("outgoing-{id}"));
-    let staged = TempFolder::checkpoint(home.machine(), outgoing).await?;
-    for path in files(&staged.0)? {
+    let outgoing = replica_folder.config.path.join(format!("outgoing-{id}"));
+    let temporary = TempFolder::checkpoint(replica_folder.machine(), outgoing).await?;
+    for path in files(&temporary.0)? {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let mut file = Some(File::open(&path).map_err(Error::storage)?);
         while let Some(open) = file.take() {
@@ -94,7 +94,7 @@ pub(super) async fn send<F: Future<Output = Result<Option<VoteRecord>>>>(
     let installed = send(Step::Install { vote: vote.into() }).await;
     if let Err(Error::Storage(_)) = installed {
         // If the damage came from here, this replica must stop and let another send its copy.
-        let machine = home.machine();
+        let machine = replica_folder.machine();
         blocking(move || Ok(machine.replica().verify()?)).await?;
     }
     installed?.map(Into::into).ok_or_else(|| Error::storage("a snapshot got no answer"))
@@ -114,10 +114,10 @@ fn read_piece(file: File) -> Result<(Bytes, Option<File>)> {
 
 async fn receive(group: &Group, id: ObjectId, step: Step) -> Result<Option<VoteRecord>> {
     let mut incoming = group.incoming.lock().await;
-    let folder = group.home.config.path.join(format!("incoming-{id}"));
-    let is_current = incoming.as_ref().is_some_and(|staged| staged.0 == folder);
+    let folder = group.folder.config.path.join(format!("incoming-{id}"));
+    let is_current = incoming.as_ref().is_some_and(|temporary| temporary.0 == folder);
     if let (Step::Begin | Step::Append { .. }, Some(shortage)) =
-        (&step, group.home.config.room.shortage().filter(|_| group.id != GroupId::Catalog))
+        (&step, group.folder.config.room.shortage().filter(|_| group.id != GroupId::Catalog))
     {
         *incoming = None;
         return Err(Error::DiskFull(shortage.explain("the snapshot's receiver")));
@@ -130,9 +130,11 @@ async fn receive(group: &Group, id: ObjectId, step: Step) -> Result<Option<VoteR
         _ if !is_current => return Err(Error::Conflict("a newer snapshot is on its way".into())),
         Step::Append { file, data } => blocking(move || append(&folder, &file, &data)).await?,
         Step::Install { vote } => {
-            let (vote, _deleted_after) = (Vote::from(vote), incoming.take());
-            let (path, resources) = (folder.clone(), group.home.config.resources.clone());
-            let applied = blocking(move || examine(&path, &resources)).await?;
+            let vote = Vote::from(vote);
+            let _deleted_after = incoming.take();
+            let path = folder.clone();
+            let resources = group.folder.config.resources.clone();
+            let applied = blocking(move || sync_and_verify(&path, &resources)).await?;
             if applied.last.is_some_and(|last| last.leader_id > vote.leader_id) {
                 return Err(Error::Conflict("the snapshot's sender is no longer primary".into()));
             }
@@ -159,7 +161,7 @@ fn append(folder: &Path, name: &str, data: &[u8]) -> Result<()> {
 }
 
 /// Makes a received replica durable, and checks it.
-fn examine(folder: &Path, resources: &Resources) -> Result<Applied> {
+fn sync_and_verify(folder: &Path, resources: &Resources) -> Result<Applied> {
     for path in files(folder)?.iter().map(PathBuf::as_path).chain([folder]) {
         replica_folder::sync(path).map_err(Error::storage)?;
     }

@@ -48,7 +48,7 @@ impl std::str::FromStr for WriteConcern {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Propose {
     group: GroupId,
-    ticket: RequestId,
+    request_id: RequestId,
     command: Bytes,
     /// The sender's catalog, if it wants that brought up to date.
     known: Option<Position>,
@@ -78,7 +78,8 @@ impl Propose {
         if self.group != GroupId::Catalog {
             router.host.flush_scheduler.admit().await?;
         }
-        let (entries, reply) = group.propose(raft::Command { ticket: self.ticket, bytes }).await?;
+        let (entries, reply) =
+            group.propose(raft::Command { request_id: self.request_id, bytes }).await?;
         let voters = group.voters().into_iter().map(|voter| voter.node()).collect();
         Ok(Proposed {
             reply,
@@ -239,7 +240,7 @@ async fn propose(
     known: Option<Position>,
 ) -> Result<Proposed> {
     let mut issued = router.host.session.issue(group);
-    let call = Propose { group, ticket: issued.ticket.clone(), command: bytes, known };
+    let call = Propose { group, request_id: issued.request_id.clone(), command: bytes, known };
     router.call_primary(group, call).await.inspect(|_| issued.is_answered = true)
 }
 

@@ -22,7 +22,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A connection that a partition has silenced is dropped after this long, and made anew.
 const KEEPALIVE: Duration = Duration::from_secs(3);
 const STREAM_WINDOW: u32 = 2 << 20;
-/// Far above one stream's, so that streams whose readers are slow hold no others back.
+/// Far above one stream's window, so that a slow reader blocks no other stream.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 const FRAME_BYTES: u32 = 1 << 20;
 /// A page of the log, and the largest entry after it.
@@ -83,7 +83,7 @@ fn body(response: Response) -> Result<Bytes> {
     }
 }
 
-/// A request has surely had no effect only if it could not connect, or was turned away unread.
+/// A call is known to have had no effect only if it could not connect, or was rejected unread.
 fn failure(address: &str, status: &Status) -> Error {
     let causes = || std::iter::successors(status.source(), |&cause| cause.source());
     let root = causes().last().map_or_else(|| status.message().to_owned(), ToString::to_string);

@@ -45,7 +45,7 @@ pub trait Method: Serialize + DeserializeOwned + Send + Sync + 'static {
     }
 }
 
-/// A call's responses. They end with an error unless they are whole. Dropping them cancels the call.
+/// A call's responses. A stream that is cut short ends with an error. Dropping them cancels the call.
 pub type Responses<T> = BoxStream<'static, Result<T>>;
 
 /// The response of a method that gives one.

@@ -1,6 +1,5 @@
 //! The other nodes: where they are, whether they answer, and what they last said of themselves.
 
-use crate::clock::Instant;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Poll;
@@ -14,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::transport::{Connection, Lane, Request, Transport};
 use super::{Method, Responses, single};
+use crate::clock::Instant;
 use crate::disk_space::Shortage;
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, MemberId, NodeId};
@@ -27,7 +27,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 pub(crate) struct NodeReport {
     /// The groups whose primary it is, each with the term.
     pub leads: Vec<(GroupId, u64)>,
-    /// It is not stopping, and has been in touch with the others for a while, both ways.
+    /// Whether it may become a primary: it is not stopping, and its connections have been stable.
     pub is_fit: bool,
     pub is_stopping: bool,
     pub stopped: Vec<StoppedReplica>,
@@ -48,14 +48,16 @@ pub(crate) struct StoppedReplica {
 struct Peer {
     connection: Connection,
     /// Its address in the catalog. One that the node itself reports is used until this changes.
-    recorded: String,
-    run: Option<ObjectId>,
-    answered: Option<Instant>,
+    catalog_address: String,
+    /// The id of its latest start, which calls carry to detect an outdated copy of its folder.
+    incarnation: Option<ObjectId>,
+    /// When it last answered this node's ping.
+    last_pong: Option<Instant>,
     /// Why the last ping failed.
     last_error: Option<String>,
     report: NodeReport,
     /// When it last pinged this node.
-    called: Option<Instant>,
+    last_ping: Option<Instant>,
 }
 
 fn is_recent(event: Option<Instant>) -> bool {
@@ -63,8 +65,20 @@ fn is_recent(event: Option<Instant>) -> bool {
 }
 
 impl Peer {
+    fn new(connection: Connection, incarnation: Option<ObjectId>) -> Self {
+        Self {
+            catalog_address: connection.address.clone(),
+            connection,
+            incarnation,
+            last_pong: None,
+            last_error: None,
+            report: NodeReport::default(),
+            last_ping: None,
+        }
+    }
+
     fn is_up(&self) -> bool {
-        self.last_error.is_none() && is_recent(self.answered)
+        self.last_error.is_none() && is_recent(self.last_pong)
     }
 
     fn move_to(&mut self, address: &str, transport: &dyn Transport) {
@@ -93,19 +107,14 @@ impl Peers {
     pub fn record(&self, nodes: &[(NodeId, &str, Option<ObjectId>)]) {
         let mut known = self.known.write();
         known.retain(|id, _| nodes.iter().any(|node| node.0 == *id));
-        for &(id, address, run) in nodes.iter().filter(|node| Some(node.0) != self.own) {
-            let recorded = address.to_owned();
+        for &(id, address, incarnation) in nodes.iter().filter(|node| Some(node.0) != self.own) {
             if let Some(peer) = known.get_mut(&id) {
-                peer.run = run;
-                if std::mem::replace(&mut peer.recorded, recorded) != address {
+                peer.incarnation = incarnation;
+                if std::mem::replace(&mut peer.catalog_address, address.into()) != address {
                     peer.move_to(address, &*self.transport);
                 }
             } else if let Ok(connection) = Connection::new(&*self.transport, address) {
-                let (answered, last_error, report, called) = Default::default();
-                known.insert(
-                    id,
-                    Peer { connection, recorded, run, answered, last_error, report, called },
-                );
+                known.insert(id, Peer::new(connection, incarnation));
             }
         }
     }
@@ -116,7 +125,7 @@ impl Peers {
     }
 
     pub fn note_call(&self, node: NodeId) {
-        self.known.write().entry(node).and_modify(|peer| peer.called = Some(Instant::now()));
+        self.known.write().entry(node).and_modify(|peer| peer.last_ping = Some(Instant::now()));
     }
 
     pub fn note_ping(&self, node: NodeId, outcome: Result<NodeReport>) {
@@ -127,7 +136,8 @@ impl Peers {
                 if peer.last_error.take().is_some() {
                     tracing::info!("node {node} at {} is up", peer.connection.address);
                 }
-                (peer.answered, peer.report) = (Some(Instant::now()), report);
+                peer.last_pong = Some(Instant::now());
+                peer.report = report;
             }
             Err(error) => {
                 if peer.last_error.replace(error.to_string()).is_none() {
@@ -141,18 +151,18 @@ impl Peers {
         Some(node) == self.own || self.known.read().get(&node).is_some_and(Peer::is_up)
     }
 
-    /// Picks something out of the report of each other node that is up.
+    /// Applies `pick` to the last report of each other node that is up.
     pub fn reports<T>(&self, pick: impl Fn(&NodeReport) -> Option<T>) -> Vec<(NodeId, T)> {
         let known = self.known.read();
         let up = known.iter().filter(|(_, peer)| peer.is_up());
         up.filter_map(|(&id, peer)| Some((id, pick(&peer.report)?))).collect()
     }
 
-    /// Whether calls go both ways with half or more of the nodes that it hears from at all.
+    /// Whether pings go both ways with at least half of the nodes that this one has any contact with.
     pub fn is_connected(&self) -> bool {
         let known = self.known.read();
         let ways =
-            known.values().map(|peer| u8::from(peer.is_up()) + u8::from(is_recent(peer.called)));
+            known.values().map(|peer| u8::from(peer.is_up()) + u8::from(is_recent(peer.last_ping)));
         let count = |wanted: u8| ways.clone().filter(|&ways| ways == wanted).count();
         count(2) >= count(1).max(1)
     }
@@ -173,16 +183,16 @@ impl Peers {
         request: &M,
     ) -> Result<Responses<M::Response>> {
         let lane = request.lane();
-        let (connection, run) = match self.known.read().get(&node) {
+        let (connection, incarnation) = match self.known.read().get(&node) {
             Some(peer) if lane == Lane::Control || peer.is_up() => {
-                (peer.connection.clone(), peer.run)
+                (peer.connection.clone(), peer.incarnation)
             }
             Some(peer) => {
                 return Err(Error::Unavailable(format!("{} is down", peer.connection.address)));
             }
             None => return Err(Error::Unavailable(format!("node {node} is not known here"))),
         };
-        let incarnation = run.map(|run| Bytes::from_owner(run.bytes())).unwrap_or_default();
+        let incarnation = incarnation.map(|id| Bytes::from_owner(id.bytes())).unwrap_or_default();
         let cluster = self.cluster.clone();
         let header = Request { cluster, to: node.0, incarnation, ..Request::default() };
         let mut responses = connection.call(header, request);
@@ -205,7 +215,7 @@ impl Peers {
         if lane == Lane::Control {
             return tokio::time::sleep(PING_TIMEOUT).await;
         }
-        while self.known.read().get(&node).is_some_and(|peer| is_recent(peer.answered)) {
+        while self.known.read().get(&node).is_some_and(|peer| is_recent(peer.last_pong)) {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
     }

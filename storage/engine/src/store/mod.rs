@@ -47,6 +47,11 @@ impl Resources {
         options.set_stats_dump_period_sec(0);
         options.set_max_open_files(256);
         options.set_max_file_opening_threads(1);
+        // A simulation cannot replay what RocksDB's own threads decide to do.
+        fail::fail_point!("no-background-compaction", |_| {
+            options.set_disable_auto_compactions(true);
+            Ok(options.clone())
+        });
         Ok(options)
     }
 }

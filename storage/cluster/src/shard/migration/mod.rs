@@ -67,6 +67,12 @@ fn advance_donor(shard: &Shard, collection: CollectionId, attempt: Attempt, step
         (Step::Release { bytes }, Some(last))
             if last.attempt == attempt && last.phase == Phase::Frozen =>
         {
+            // A planted bug, which the simulation must catch.
+            fail::fail_point!("serve-after-hand-off", |_| {
+                state.outgoing =
+                    Some(Outgoing { phase: Phase::Released { bytes }, ..last.clone() });
+                Ok(())
+            });
             let released = std::slice::from_ref(&last.range);
             state.ownership.ranges = KeyRange::without(&state.ownership.ranges, released);
             state.delete_range(&shard.replica, last.range.clone());

@@ -1,0 +1,65 @@
+//! What a crash leaves of a node's files.
+//!
+//! This program defines `fsync` and `fdatasync` in place of the C library's, for RocksDB too. They
+//! note how long the file is. A power cut keeps that much, and any part of what was appended since.
+//! Creating, renaming and deleting a file count as durable at once.
+
+#![expect(unsafe_code, reason = "it replaces functions of the C library")]
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata};
+use std::mem::ManuallyDrop;
+use std::os::fd::{FromRawFd, RawFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+
+/// The inode, and when the file was created, since inodes are used again.
+type FileId = (u64, Option<SystemTime>);
+
+static SYNCED_BYTES: Mutex<BTreeMap<FileId, u64>> = Mutex::new(BTreeMap::new());
+
+fn file_id(file: &Metadata) -> FileId {
+    (file.ino(), file.created().ok())
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn fsync(descriptor: RawFd) -> i32 {
+    // SAFETY: the caller's descriptor is open, and this does not close it.
+    let file = ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor) });
+    let Ok(file) = file.metadata() else { return -1 };
+    SYNCED_BYTES.lock().insert(file_id(&file), file.len());
+    0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn fdatasync(descriptor: RawFd) -> i32 {
+    // SAFETY: it asks the same of its caller.
+    unsafe { fsync(descriptor) }
+}
+
+/// Copies a crashed node's folder, with the `kept` share of each file's unsynced bytes. Those stay
+/// unsynced, so a later power cut may still take them.
+pub fn copy_after_crash(from: &Path, to: &Path, kept: f64) {
+    fs::create_dir_all(to).unwrap();
+    let mut entries = Vec::from_iter(fs::read_dir(from).into_iter().flatten().flatten());
+    entries.sort_by_key(fs::DirEntry::file_name);
+    for entry in entries {
+        let copy = to.join(entry.file_name());
+        // RocksDB deletes obsolete files in the background, so one may be gone by now.
+        let Ok(file) = entry.metadata() else { continue };
+        if file.is_dir() {
+            copy_after_crash(&entry.path(), &copy, kept);
+        } else if let Ok(bytes) = fs::read(entry.path()) {
+            let synced = SYNCED_BYTES.lock().get(&file_id(&file)).copied().unwrap_or(0);
+            let synced = bytes.len().min(synced as usize);
+            let length = synced + ((bytes.len() - synced) as f64 * kept) as usize;
+            fs::write(&copy, &bytes[..length]).unwrap();
+            SYNCED_BYTES.lock().insert(file_id(&copy.metadata().unwrap()), synced as u64);
+        }
+    }
+}

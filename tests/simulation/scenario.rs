@@ -1,0 +1,143 @@
+//! One seed: found a cluster, load it while faults come and go, repair it, and check how it ends.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use bson::{Document, bson};
+use rand::{random_bool, random_range};
+use sonde_cluster::{Change, ReadFrom, Role, admin};
+use sonde_model::{OnConflict, ReadingsSpec, ShardKey};
+use sonde_query::{JobSettings, Request};
+
+use crate::checker::{HISTORY, Promise};
+use crate::clients::{self, HOUR_MILLIS, IS_LOADED, Server};
+use crate::cluster::{Cluster, Topology};
+use crate::world::{self, pick, trace};
+use crate::{faults, threads};
+
+const LOAD_MILLIS: u64 = 20_000;
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+pub fn run(seed: u64, bug: Option<&str>) -> ! {
+    world::begin(seed);
+    sonde_cluster::clock::simulate(&threads::Machines);
+    for fail_point in ["no-background-compaction"].into_iter().chain(bug) {
+        fail::cfg(fail_point, "return").unwrap();
+    }
+    let topology = Topology {
+        data_nodes: pick(&[3, 3, 4]),
+        has_router: random_bool(0.3),
+        shards: pick(&[2, 2, 3]),
+    };
+    trace!("seed {seed}: {topology:?}");
+    let mut cluster = Cluster::new(topology);
+    cluster.start_all();
+    for machine in cluster.machines() {
+        cluster.server(machine);
+    }
+    cluster.run_on(0, "the collection and its job exist", create);
+
+    IS_LOADED.store(true, Relaxed);
+    let end = world::now() + LOAD_MILLIS;
+    // The first faults may meet groups that are still gaining their members.
+    cluster.run_for(random_range(500..3000));
+    while world::now() < end {
+        for _ in 0..pick(&[1, 1, 2, 3]) {
+            faults::inject(&mut cluster);
+            cluster.run_for(random_range(0..pick(&[300, 2000, 5000])));
+        }
+        faults::repair(&mut cluster);
+        cluster.run_for(random_range(0..3000));
+    }
+    IS_LOADED.store(false, Relaxed);
+
+    cluster.run_on(0, "the cluster is healthy", |server| eventually(server, is_healthy));
+    for machine in cluster.machines() {
+        let owners = |server| eventually(server, clients::check_owners);
+        cluster.run_on(machine, "each chunk has one owner", owners);
+        cluster.run_on(machine, "the replicas agree", |server| eventually(server, replicas_agree));
+    }
+    cluster.run_on(0, "the job has caught up", |server| eventually(server, job_is_current));
+    world::end(true, &format!("passed, with {} readings", HISTORY.lock().readings.len()))
+}
+
+fn totals_by_device() -> bson::Bson {
+    bson!({ "$group": { "_id": "$deviceId", "count": { "$sum": 1 }, "sum": { "$sum": "$value" } } })
+}
+
+async fn create(Server { router, jobs, .. }: Server) {
+    let shard_key = pick(&[
+        ShardKey::DeviceAndTime,
+        ShardKey::Device,
+        ShardKey::HashedDevice,
+        ShardKey::Time,
+        ShardKey::HashedTime,
+    ]);
+    let on_conflict = pick(&[OnConflict::Keep, OnConflict::Merge]);
+    let is_on = random_bool(0.5);
+    trace!("sharded by {shard_key:?}, {on_conflict:?} on conflict, balancer on: {is_on}");
+    let spec = ReadingsSpec { shard_key, on_conflict, ..ReadingsSpec::default() };
+    let settings = JobSettings {
+        refresh: Duration::from_secs(2),
+        pipeline: Some(vec![totals_by_device()]),
+        ..JobSettings::default()
+    };
+    router.change(Change::SetBalancer { is_on }).await.unwrap();
+    admin::create_collection(&router, &clients::readings(), Some(spec)).await.unwrap();
+    jobs.create("hourly", &clients::readings(), &clients::job_output(), settings).await.unwrap();
+}
+
+/// Tries a check until it passes. Operations that the faults held up may still be ending.
+async fn eventually<F: Future<Output = Result<()>>>(server: Server, check: fn(Server) -> F) {
+    while let Err(why) = check(server.clone()).await {
+        trace!("not yet: {why}");
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+async fn is_healthy(Server { router, .. }: Server) -> Result<()> {
+    let status = admin::status(&router).await;
+    let groups = status.shards.iter().map(|shard| &shard.group).chain([&status.catalog_group]);
+    for group in groups {
+        if let Some(fault) = group.members.iter().find_map(|member| member.fault.as_ref()) {
+            Promise::Recovers.fail(format!("a replica has stopped: {fault}"));
+        }
+        let is_whole = group.members.len() == 3
+            && group.members.iter().all(|member| member.is_voter && member.role <= Role::Secondary);
+        ensure!(is_whole && group.primary().is_some(), "a group is incomplete: {group:?}");
+    }
+    ensure!(status.catalog.balancing.migrations.is_empty(), "a chunk is moving");
+    ensure!(status.shards.iter().all(|shard| !shard.is_draining), "a shard is draining");
+    Ok(())
+}
+
+/// A read from secondaries prefers the node's own replicas.
+async fn replicas_agree(server: Server) -> Result<()> {
+    let primaries = clients::read(&server, None, ReadFrom::Primary).await?;
+    let secondaries = clients::read(&server, None, ReadFrom::Secondary).await?;
+    ensure!(primaries == secondaries, "the secondaries differ from the primaries");
+    Ok(())
+}
+
+/// The job must get there by itself: nothing asks it to run.
+async fn job_is_current(server: Server) -> Result<()> {
+    let mut expected = BTreeMap::<_, (i64, i64)>::new();
+    for (id, value) in clients::read(&server, None, ReadFrom::Primary).await? {
+        let reading = &HISTORY.lock().readings[id];
+        let window = reading.millis - reading.millis % HOUR_MILLIS;
+        let (count, sum) = expected.entry((window, reading.device)).or_default();
+        *count += 1;
+        *sum += value;
+    }
+    let parse = |row: &Document| -> Result<_> {
+        let id = row.get_document("_id")?;
+        let key = (id.get_datetime("window")?.timestamp_millis(), id.get_i32("key")?);
+        Ok((key, (i64::from(row.get_i32("count")?), row.get_i64("sum")?)))
+    };
+    let rows = clients::aggregate(&server, Request::new(clients::job_output(), Vec::new())).await?;
+    let actual = rows.iter().map(parse).collect::<Result<BTreeMap<_, _>>>()?;
+    ensure!(actual == expected, "the job's rows are {actual:?}, and should be {expected:?}");
+    Ok(())
+}
