@@ -211,7 +211,9 @@ impl FlushScheduler {
 
     /// Flushes a group, and trims all of its flushed log, or only what no other member needs.
     async fn flush(&self, group: &Group, trims_all: bool) -> Result<()> {
+        let large_task = self.pressure.start_now();
         group.flush().await?;
+        drop(large_task);
         self.has_flushed.notify_waiters();
         self.wants_compaction.notify_one();
         group.trim(trims_all).await

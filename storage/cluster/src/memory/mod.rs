@@ -7,7 +7,7 @@
 //! A write passes through three shares, always in this order, so waiting cannot form a cycle:
 //!
 //! ```text
-//! requests (its bytes as sent) -> decoding (its columns and log entries) -> heads
+//! requests (its bytes as sent) -> decoding or small writes (its columns and log entries) -> heads
 //! ```
 //!
 //! The shares add up to a little more than the whole, because heads are flushed at half of theirs

@@ -2,7 +2,7 @@
 //!
 //! The shares cannot bound everything: one write may overdraw its pool, and libraries hold buffers
 //! of their own. So the binary reports the resident set here. While that is high, *large tasks*
-//! (long queries, compactions, and writes that overdraw) run one at a time, and the shares that can go to disk
+//! (long queries, flushes, compactions, and writes that overdraw) run one at a time, and the shares that can go to disk
 //! (heads, and queries' stages) shrink.
 
 use crate::clock::Instant;
