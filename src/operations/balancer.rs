@@ -5,7 +5,7 @@ use std::time::Duration;
 use bson::{DateTime, Document};
 use sonde_cluster::Change;
 use sonde_cluster::admin;
-use sonde_cluster::{Catalog, ClusterStatus, Migration, Move, ShardStatus};
+use sonde_cluster::{Catalog, ClusterStatus, EndedMigration, Migration, ShardStatus};
 use sonde_model::ShardId;
 
 use super::{Bounds, Operations, Result};
@@ -81,12 +81,13 @@ impl Operations {
     pub async fn balancer(&self) -> BalancerStatus {
         let cluster = admin::roles(&self.router).await;
         let (catalog, balancing) = (&cluster.catalog, &cluster.catalog.balancing);
-        let ended = |Move { migration, at, bytes, failure }: &Move| MoveStatus {
-            ended: Some(*at),
-            bytes: *bytes,
-            failure: failure.clone(),
-            ..describe(catalog, migration)
-        };
+        let ended =
+            |EndedMigration { migration, at, bytes, failure }: &EndedMigration| MoveStatus {
+                ended: Some(*at),
+                bytes: *bytes,
+                failure: failure.clone(),
+                ..describe(catalog, migration)
+            };
         let drain = |shard: &ShardStatus| Drain {
             shard: shard.id,
             chunks: shard.chunks,

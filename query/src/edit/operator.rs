@@ -3,7 +3,8 @@
 use std::cmp::Ordering;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use bson::{Bson, DateTime, Timestamp, doc};
+use bson::{Bson, Timestamp, doc};
+use sonde_cluster::clock;
 use sonde_model::order::compare;
 
 use super::arrays::ArrayChange;
@@ -91,10 +92,10 @@ impl Operator {
                 }
                 source.remove(root)
             }
-            Self::CurrentDate => Some(DateTime::now().into()),
+            Self::CurrentDate => Some(clock::now().into()),
             Self::CurrentTimestamp => {
                 static COUNT: AtomicU32 = AtomicU32::new(1);
-                let time = (DateTime::now().timestamp_millis() / 1000) as u32;
+                let time = (clock::now().timestamp_millis() / 1000) as u32;
                 Some(Timestamp { time, increment: COUNT.fetch_add(1, Relaxed) }.into())
             }
             Self::Bit(steps) => {

@@ -56,16 +56,16 @@ impl Update {
         &self,
         old: &Document,
         is_insert: bool,
-        watch: CancelCheck<'_>,
+        check_cancelled: CancelCheck<'_>,
     ) -> Result<Document> {
         let mut new = match self {
             Self::Operators(operators, positions) => {
-                apply_operators(operators, positions, old, is_insert, watch)?
+                apply_operators(operators, positions, old, is_insert, check_cancelled)?
             }
             Self::Replacement(new) => check_names(new, "a replacement").map(|()| new.clone())?,
             Self::Pipeline(stages) => stages
                 .iter()
-                .try_fold(old.clone(), |document, stage| stage.apply(document, watch))?,
+                .try_fold(old.clone(), |document, stage| stage.apply(document, check_cancelled))?,
         };
         match (old.get("_id"), new.get("_id")) {
             (None, _) => {}
@@ -158,9 +158,11 @@ fn apply_operators(
     positions: &Positions,
     old: &Document,
     is_insert: bool,
-    watch: CancelCheck<'_>,
+    check_cancelled: CancelCheck<'_>,
 ) -> Result<Document> {
-    let (mut root, mut steps, mut growth) = (Bson::Document(old.clone()), Vec::new(), 0);
+    let mut root = Bson::Document(old.clone());
+    let mut steps = Vec::new();
+    let mut growth = 0;
     let mut grow = |bytes: usize| {
         growth += bytes;
         if growth > MAX_GROWTH_BYTES {
@@ -169,7 +171,7 @@ fn apply_operators(
                 "the update builds a document of over 16 MiB; divide it",
             ));
         }
-        watch()
+        check_cancelled()
     };
     for (path, operator) in operators {
         let places = positions.expand(path, &root, !is_insert)?;

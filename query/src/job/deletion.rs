@@ -52,9 +52,8 @@ impl Deletion<'_> {
         let catalog = context.router.refresh().await;
         let mut deletes = Vec::new();
         for job in catalog.records::<Job>().filter(|job| job.from == context.collection) {
-            let settings = JobSettings::from_document(&job.settings)?;
-            let (own, shared) = self.affected_rows(&settings)?;
-            self.check_rerun(job, settings, before(doubtful.start(), shared)).await?;
+            let (own, shared) = self.affected_rows(&job.settings)?;
+            self.check_rerun(job, before(doubtful.start(), shared)).await?;
             deletes.extend(own.map(|own| (&job.into, before(expiry.raw.start(), own))));
         }
         for (name, filter) in if is_dry_run { Vec::new() } else { deletes } {
@@ -98,7 +97,7 @@ impl Deletion<'_> {
     }
 
     /// Refuses the delete unless the job can rerun the windows of the rows that match `rows`.
-    async fn check_rerun(&self, job: &Job, settings: JobSettings, rows: Document) -> Result<()> {
+    async fn check_rerun(&self, job: &Job, rows: Document) -> Result<()> {
         let span = bson!({ "$group": {
             "_id": null, "first": { "$min": "$_id.window" }, "last": { "$max": "$_id.window" },
         } });
@@ -110,9 +109,11 @@ impl Deletion<'_> {
             return Ok(());
         };
         let time_field = &self.spec.time_field;
-        let end = settings.windows()?.containing(last.timestamp_millis())?.dates().1;
+        let end = job.settings.windows()?.containing(last.timestamp_millis())?.dates().1;
         let mut stages = vec![bson!({ "$match": { time_field: { "$gte": first, "$lt": end } } })];
-        stages.extend(settings.pipeline.unwrap_or_else(|| vec![bson!({ "$count": "n" })]));
+        stages.extend(
+            job.settings.pipeline.clone().unwrap_or_else(|| vec![bson!({ "$count": "n" })]),
+        );
         let trial = async {
             let context = self.context.target_with(job.from.clone(), OnExpired::Job);
             let work = Work::Pipeline(stages, variables(first, end));

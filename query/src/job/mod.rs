@@ -85,7 +85,7 @@ impl Jobs {
         settings.check(from, queries).await?;
         settings.check_inputs(from, into, &*queries.router.sync().await?)?;
         rows::check_output(from, into, &settings.windows()?, queries).await?;
-        Ok(Job::create(&queries.router, name, from, into, settings.to_document()?).await?)
+        Ok(Job::create(&queries.router, name, from, into, settings).await?)
     }
 
     /// Brings a job up to date now, or runs `all` its windows again. Returns how many it ran.
@@ -124,9 +124,7 @@ impl Jobs {
     /// Whether any job deletes its old windows.
     pub fn has_retention(&self) -> bool {
         let catalog = self.scheduler.queries.router.catalog();
-        let settings =
-            catalog.records::<Job>().map(|job| JobSettings::from_document(&job.settings));
-        settings.flatten().any(|settings| settings.keep.is_some())
+        catalog.records::<Job>().any(|job| job.settings.keep.is_some())
     }
 
     pub async fn shutdown(&self) {

@@ -1,11 +1,9 @@
 //! What a job keeps in the catalog, so that it resumes where it stopped.
 
-use bson::{DateTime, Document};
+use bson::DateTime;
 use serde::{Deserialize, Serialize};
 use sonde_cluster::{Catalog, Revision};
 use sonde_model::ShardId;
-
-use crate::error::{Error, Result};
 
 /// A log index for each shard.
 pub(super) type LogIndexes = Vec<(ShardId, u64)>;
@@ -47,15 +45,6 @@ pub(super) fn index_of(indexes: &LogIndexes, shard: ShardId) -> u64 {
 }
 
 impl Progress {
-    pub fn to_document(&self) -> Result<Document> {
-        bson::serialize_to_document(self).map_err(|why| Error::internal(why.to_string()))
-    }
-
-    pub fn from_document(document: &Document) -> Result<Self> {
-        bson::deserialize_from_document(document.clone())
-            .map_err(|why| Error::internal(why.to_string()))
-    }
-
     /// Makes every window pending. The shards stay listed, so that the removal of one is noticed.
     pub fn start_over(&mut self) {
         self.seen.iter_mut().for_each(|(_, index)| *index = 0);

@@ -1,9 +1,11 @@
 //! A job's record in the catalog, and the changes that can be made to it.
 
-use bson::Document;
 use serde::{Deserialize, Serialize};
 use sonde_cluster::{Catalog, Entity, Error, NodeId, References, Result, Router, admin};
 use sonde_model::Namespace;
+
+use super::JobSettings;
+use super::progress::Progress;
 
 /// A pipeline that keeps one collection up to date from another.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -17,8 +19,8 @@ pub struct Job {
     pub epoch: u32,
     /// The node that it was assigned to last.
     pub runner: Option<NodeId>,
-    pub settings: Document,
-    pub progress: Document,
+    pub settings: JobSettings,
+    pub(super) progress: Progress,
 }
 
 impl Entity for Job {
@@ -42,7 +44,7 @@ impl Job {
         name: &str,
         from: &Namespace,
         into: &Namespace,
-        settings: Document,
+        settings: JobSettings,
     ) -> Result<()> {
         check_new(&*router.sync().await?, name, from, into)?;
         admin::ensure_collection(router, into, None).await?;
@@ -57,7 +59,7 @@ impl Job {
                 epoch: catalog.next_id(),
                 runner: None,
                 settings: settings.clone(),
-                progress: Document::new(),
+                progress: Progress::default(),
             }))
         };
         router.update_record(name, create).await
@@ -83,7 +85,7 @@ impl Job {
     }
 
     /// Durably replaces the progress, unless the job has been assigned again since this.
-    pub(super) async fn record_progress(&self, router: &Router, progress: Document) -> Result<()> {
+    pub(super) async fn record_progress(&self, router: &Router, progress: &Progress) -> Result<()> {
         let replace = |old| Ok(Self { progress: progress.clone(), ..self.same_epoch(old)? });
         router.update_progress(&self.name, replace).await
     }

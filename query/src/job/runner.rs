@@ -14,7 +14,7 @@ use super::inputs::{Inputs, volatile_message};
 use super::progress::{LogIndexes, PartialPass, Progress, index_of};
 use super::rows::window_starts;
 use super::window::{Window, Windows};
-use super::{Job, JobSettings, JobStatus};
+use super::{Job, JobStatus};
 use crate::Queries;
 use crate::error::{Error, ErrorKind, Result, code};
 use crate::output::Replacement;
@@ -25,7 +25,6 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) struct Runner {
     pub job: Job,
-    pub settings: JobSettings,
     windows: Windows,
     inputs: Inputs,
     queries: Queries,
@@ -35,21 +34,15 @@ pub(super) struct Runner {
 
 impl Runner {
     pub fn new(job: Job, queries: Queries) -> Result<Self> {
-        let settings = JobSettings::from_document(&job.settings)?;
-        let mut progress = Progress::from_document(&job.progress)?;
+        let mut progress = job.progress.clone();
         progress.current_at.get_or_insert_with(clock::now);
         if progress.is_restored(&queries.router.catalog()) {
             progress.start_over();
         }
-        Ok(Self {
-            windows: settings.windows()?,
-            inputs: settings.inputs(&job.from),
-            progress: progress.into(),
-            pass_lock: Default::default(),
-            job,
-            settings,
-            queries,
-        })
+        let windows = job.settings.windows()?;
+        let inputs = job.settings.inputs(&job.from);
+        let progress = Mutex::new(progress);
+        Ok(Self { job, windows, inputs, queries, progress, pass_lock: Default::default() })
     }
 
     /// Whether the job still exists, and has not been assigned again since this runner began.
@@ -78,7 +71,7 @@ impl Runner {
             name: self.job.name.clone(),
             from: self.job.from.clone(),
             into: self.job.into.clone(),
-            settings: self.settings.clone(),
+            settings: self.job.settings.clone(),
             node: node.map(|node| node.address.clone()).unwrap_or_default(),
             pending_windows: pending,
             stale: since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since)),
@@ -149,7 +142,8 @@ impl Runner {
                 {
                     progress.frozen_before = progress.frozen_before.max(Some(window.end));
                     if Some(window.end) > self.raw_from()? {
-                        let (job, start) = (&self.job.name, window.name());
+                        let job = &self.job.name;
+                        let start = window.name();
                         tracing::warn!(
                             job,
                             "the window from {start} has partly expired, so it stays as it was"
@@ -194,7 +188,7 @@ impl Runner {
     }
 
     async fn save(&self, progress: &Progress) -> Result<()> {
-        self.job.record_progress(&self.queries.router, progress.to_document()?).await?;
+        self.job.record_progress(&self.queries.router, progress).await?;
         self.progress.lock().clone_from(progress);
         Ok(())
     }
@@ -211,7 +205,7 @@ impl Runner {
 
     /// The start of the oldest window to keep.
     fn cutoff(&self, now: DateTime) -> Option<i64> {
-        let keep = i64::try_from(self.settings.keep?.as_millis()).ok()?;
+        let keep = i64::try_from(self.job.settings.keep?.as_millis()).ok()?;
         let now = now.min(self.queries.router.host().expiry_time());
         Some(self.windows.containing(now.timestamp_millis().checked_sub(keep)?).ok()?.start)
     }
@@ -269,7 +263,7 @@ impl Runner {
     async fn run_window(&self, window: Window) -> Result<()> {
         let from = self.collection(&self.job.from)?;
         let time_field = from.spec.as_ref().map_or("", |spec| &spec.time_field);
-        let mut rows = match self.settings.request(&from.name, time_field, window) {
+        let mut rows = match self.job.settings.request(&from.name, time_field, window) {
             Some(request) => self.queries.aggregate(request).await?,
             None => self.queries.summarise(&from.name, window.time()).await?,
         };

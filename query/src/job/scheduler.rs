@@ -140,7 +140,7 @@ async fn stop(all: Vec<Running>) {
 
 async fn refresh(runner: Arc<Runner>) {
     loop {
-        let mut pause = runner.settings.refresh;
+        let mut pause = runner.job.settings.refresh;
         if let Err(error) = runner.pass(false, clock::now()).await {
             tracing::warn!(job = runner.job.name, "{error}");
             if is_transient(&error) {

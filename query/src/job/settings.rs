@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bson::{Bson, Document};
+use bson::Bson;
 use serde::{Deserialize, Serialize};
 use sonde_cluster::Catalog;
 use sonde_model::Namespace;
@@ -10,7 +10,7 @@ use sonde_model::Namespace;
 use super::Job;
 use super::inputs::{Inputs, volatile_message};
 use super::window::{Window, Windows};
-use crate::error::{Error, Result, bad};
+use crate::error::{Result, bad};
 use crate::output::Output;
 use crate::{OnExpired, Queries, Request};
 
@@ -56,10 +56,11 @@ impl JobSettings {
                 "a job writes to --into by itself; remove $merge or $out from its pipeline",
             );
         }
-        match self.request(from, "time", window) {
-            Some(request) => queries.check(request).await,
-            None => Ok(()),
+        if let Some(request) = self.request(from, "time", window) {
+            queries.check(request).await?;
         }
+        // A pipeline that is too deep to store must be refused before its output is created.
+        bson::serialize_to_vec(self).map(drop).map_err(|why| bad(why.to_string()))
     }
 
     pub(super) fn inputs(&self, from: &Namespace) -> Inputs {
@@ -87,7 +88,7 @@ impl JobSettings {
                 );
                 return Err(bad(message));
             } else if let Some(job) = catalog.records::<Job>().find(|job| job.into == name) {
-                let further = Self::from_document(&job.settings)?.inputs(&job.from).collections;
+                let further = job.settings.inputs(&job.from).collections;
                 unvisited.extend(further.into_iter().filter(|name| seen.insert(name.clone())));
             }
         }
@@ -108,15 +109,6 @@ impl JobSettings {
         request.variables = bson::doc! { "windowStart": start, "windowEnd": end };
         request.on_expired = OnExpired::Job;
         Some(request)
-    }
-
-    pub(super) fn to_document(&self) -> Result<Document> {
-        bson::serialize_to_document(self).map_err(|why| bad(why.to_string()))
-    }
-
-    pub(super) fn from_document(document: &Document) -> Result<Self> {
-        bson::deserialize_from_document(document.clone())
-            .map_err(|why| Error::internal(why.to_string()))
     }
 }
 

@@ -3,7 +3,6 @@
 //! It writes as an update does, a batch of results at a time. It reads their matches and computes
 //! what each becomes, and the results whose match has changed meanwhile are tried again.
 
-use std::mem::take;
 use std::sync::Arc;
 
 use bson::{Bson, Document};
@@ -16,10 +15,10 @@ use crate::error::{Error, Result, code};
 use crate::plan::Work;
 use crate::run::{Context, Cursor};
 use crate::stage::Update;
-use crate::value::{FieldPath, document_footprint};
+use crate::value::FieldPath;
 use crate::write::{
     ChangeSet, Conflicts, DUPLICATE_KEY, Key, Mutation, Row, Writer, after_partial_write,
-    duplicate_key, with_id_first,
+    duplicate_key, read_batch, with_id_first,
 };
 
 /// Matching on fields other than `_id` reads the whole target for each batch, so they are large.
@@ -93,22 +92,12 @@ impl Merge {
         target: &Arc<Target>,
         writer: &mut Writer<'_>,
     ) -> Result<()> {
-        let mut batch = Vec::new();
-        let mut bytes = 0;
         loop {
-            match results.next_batch().await {
-                Ok(Some(documents)) => {
-                    bytes += documents.iter().map(document_footprint).sum::<usize>();
-                    batch.extend(documents);
-                }
-                Ok(None) if batch.is_empty() => return Ok(()),
-                Ok(None) => return self.write_batch(batch, target, writer).await,
+            match read_batch(results, BATCH_BYTES).await {
+                Ok(Some(batch)) => self.write_batch(batch, target, writer).await?,
+                Ok(None) => return Ok(()),
                 Err(error) if writer.applied > 0 => return Err(error),
-                Err(_) => (batch, bytes) = results.recover().await.map(|()| (Vec::new(), 0))?,
-            }
-            if bytes >= BATCH_BYTES {
-                self.write_batch(take(&mut batch), target, writer).await?;
-                bytes = 0;
+                Err(_) => results.recover().await?,
             }
         }
     }

@@ -81,8 +81,8 @@ fn parse_merge(options: &Document, from: &Namespace, variables: &Variables) -> R
     let definitions = options.get("let").map(|given| {
         given.as_document().ok_or_else(|| refuse(code::TYPE_MISMATCH, "let", "an object"))
     });
-    let (definitions, modes) =
-        (definitions.transpose()?, "merge, replace, keepExisting, fail or a pipeline");
+    let definitions = definitions.transpose()?;
+    let modes = "merge, replace, keepExisting, fail or a pipeline";
     let when_matched = match options.get("whenMatched") {
         None => WhenMatched::Default,
         Some(Bson::Array(stages)) => {

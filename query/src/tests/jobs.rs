@@ -13,9 +13,9 @@ async fn a_stored_job_that_uses_now_runs_but_is_never_listed_as_current() {
     let reading = doc! { "deviceId": "a", "timestamp": DateTime::from_millis(NOON_MILLIS) };
     store.write(&[(NOON_MILLIS * MILLI_NANOS, reading)]).await;
     let pipeline = Some(vec![bson!({ "$set": { "at": "$$NOW" } })]);
-    let settings = bson::serialize_to_document(&JobSettings { pipeline, ..JobSettings::default() });
+    let settings = JobSettings { pipeline, ..JobSettings::default() };
     let (router, into) = (store.node.router(), "plant.output".parse().unwrap());
-    Job::create(&router, "old", &store.name, &into, settings.unwrap()).await.unwrap();
+    Job::create(&router, "old", &store.name, &into, settings).await.unwrap();
 
     let jobs = Jobs::start(store.queries.clone());
     for _ in 0..2 {

@@ -223,7 +223,7 @@ async fn a_jobs_rows_are_read_by_window_and_key() {
     let store = Store::open(1, None).await;
     let (router, from) = (store.node.router(), "plant.raw".parse().unwrap());
     admin::create_collection(&router, &from, Some(ReadingsSpec::default())).await.unwrap();
-    Job::create(&router, "hourly", &from, &store.name, doc! {}).await.unwrap();
+    Job::create(&router, "hourly", &from, &store.name, Default::default()).await.unwrap();
     let row = |hour: i64, key: i32| doc! { "_id": { "window": minute(60 * hour), "key": key } };
     let rows: Vec<_> = (0..5).flat_map(|hour| (0..10).map(move |key| row(hour, key))).collect();
     let collection = router.catalog().collection(&store.name).unwrap().clone();
@@ -248,7 +248,7 @@ async fn a_jobs_rows_are_read_by_the_first_field_of_their_key() {
     let store = Store::open(1, None).await;
     let (router, from) = (store.node.router(), "plant.raw".parse().unwrap());
     admin::create_collection(&router, &from, Some(ReadingsSpec::default())).await.unwrap();
-    Job::create(&router, "hourly", &from, &store.name, doc! {}).await.unwrap();
+    Job::create(&router, "hourly", &from, &store.name, Default::default()).await.unwrap();
     let row = |hour: i64, key: Bson| doc! { "_id": { "window": minute(60 * hour), "key": key } };
     let devices = [bson!(1), bson!(2.5), bson!("a"), bson!("b"), Bson::Null];
     let keys = devices.iter().flat_map(|d| (0..3).map(move |n| bson!({ "d": d, "n": n })));

@@ -42,7 +42,7 @@ pub mod rpc;
 mod shard;
 
 pub use admin::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
-pub use catalog::{Balancing, Change, Migration, Move, ShardRecord, ZoneRange};
+pub use catalog::{Balancing, Change, EndedMigration, Migration, ShardRecord, ZoneRange};
 pub use catalog::{Catalog, Collection, MAX_REPLICAS, MAX_SHARDS, NodeRecord};
 pub use catalog::{Entity, Record, References};
 pub use control::balancer;

@@ -7,7 +7,7 @@ use sonde_model::{
     CollectionId, Expiry, KeyRange, Namespace, Point, ReadingsSpec, RetentionChange, ShardId,
 };
 
-use super::{Catalog, Migration, Move, Placement, RecordUpdate, ZoneRange};
+use super::{Catalog, EndedMigration, Migration, Placement, RecordUpdate, ZoneRange};
 use super::{chunks, collections, format_2, retention, topology};
 use crate::error::Result;
 use crate::ids::{GroupId, MemberId, NodeId};
@@ -111,7 +111,7 @@ pub enum Change {
     },
     /// Has no effect a second time.
     EndMigration {
-        ended: Move,
+        ended: EndedMigration,
     },
     /// A compare-and-set on the id.
     AddShard {

@@ -46,7 +46,7 @@ pub struct Migration {
 
 /// A migration that has ended.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Move {
+pub struct EndedMigration {
     pub migration: Migration,
     pub at: bson::DateTime,
     /// What the range took on the donor.
@@ -61,7 +61,7 @@ pub struct Balancing {
     pub chunk_size: u64,
     pub migrations: Vec<Migration>,
     /// The latest last.
-    pub history: Vec<Move>,
+    pub history: Vec<EndedMigration>,
     pub moves: u64,
     pub bytes_moved: u64,
 }
@@ -223,7 +223,7 @@ pub(super) fn begin_migration(catalog: &mut Catalog, mut migration: Migration) -
     Ok(())
 }
 
-pub(super) fn end_migration(catalog: &mut Catalog, ended: Move) -> Result<()> {
+pub(super) fn end_migration(catalog: &mut Catalog, ended: EndedMigration) -> Result<()> {
     let Migration { id, collection, range, to, .. } = &ended.migration;
     if catalog.balancing.migrations.extract_if(.., |known| known.id == *id).count() == 0 {
         return Ok(());

@@ -120,7 +120,7 @@ mod tests {
     use sonde_model::{KeyRange, ReadingsSpec, ShardId};
 
     use super::*;
-    use crate::catalog::{Change, Migration, Move};
+    use crate::catalog::{Change, EndedMigration, Migration};
     use crate::record;
 
     fn with_chunks(count: i32) -> Catalog {
@@ -178,7 +178,7 @@ mod tests {
                     (_, Some(migration)) => {
                         let at = bson::DateTime::MIN;
                         Change::EndMigration {
-                            ended: Move { migration, at, bytes: 0, failure: None },
+                            ended: EndedMigration { migration, at, bytes: 0, failure: None },
                         }
                     }
                     _ => {

@@ -31,7 +31,7 @@ use sonde_model::{CollectionId, Namespace};
 pub(crate) use self::backup::{has_no_migration_between, restored, stop_expiry, with_progress_of};
 pub(crate) use self::cache::CatalogCache;
 pub use self::change::Change;
-pub use self::chunks::{Balancing, Migration, Move, ShardRecord, ZoneRange};
+pub use self::chunks::{Balancing, EndedMigration, Migration, ShardRecord, ZoneRange};
 pub use self::collections::{Collection, Collections};
 pub(crate) use self::delta::{CatalogDelta, Position};
 pub(crate) use self::format_2::upgrade;

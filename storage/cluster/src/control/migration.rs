@@ -13,7 +13,7 @@ use sonde_engine::Accuracy;
 use sonde_model::{Retention, ShardId};
 use tokio::sync::mpsc;
 
-use crate::catalog::{Change, Migration, Move};
+use crate::catalog::{Change, EndedMigration, Migration};
 use crate::error::{Error, Result, blocking};
 use crate::ids::GroupId;
 use crate::record;
@@ -211,7 +211,7 @@ impl Run<'_> {
             (self.migration, self.router.catalog());
         let what = catalog.collection_with(*collection)?.describe(range);
         let (migration, at) = (self.migration.clone(), clock::now());
-        let ended = Move { migration, at, bytes, failure: failure.clone() };
+        let ended = EndedMigration { migration, at, bytes, failure: failure.clone() };
         self.router.change(Change::EndMigration { ended }).await?;
         match failure {
             None => tracing::info!(bytes, "moved {what} from shard {from} to shard {to}: {reason}"),

@@ -21,7 +21,7 @@ pub(super) const MAX_PIECE_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(super) enum Stage {
-    HoldingMoves,
+    HoldingMigrations,
     Copying,
     Over,
 }
@@ -41,7 +41,7 @@ impl Renew {
     pub(crate) async fn handle(self, router: Router) -> Result<()> {
         match self.stage {
             Stage::Over => router.host.backups.end(self.backup),
-            stage => router.host.backups.renew(self.backup, stage == Stage::HoldingMoves),
+            stage => router.host.backups.renew(self.backup, stage == Stage::HoldingMigrations),
         }
         Ok(())
     }

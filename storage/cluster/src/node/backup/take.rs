@@ -46,9 +46,9 @@ impl Backup {
 
 /// Waits for the chunks that are moving, and fixes what the backup will hold.
 pub async fn backup(router: &Router) -> Result<Backup> {
-    let (backup, (stage, stages)) = (clock::object_id(), watch::channel(Stage::HoldingMoves));
+    let (backup, (stage, stages)) = (clock::object_id(), watch::channel(Stage::HoldingMigrations));
     tokio::spawn(renew_until_dropped(router.until(None), backup, stages));
-    renew(router, backup, Stage::HoldingMoves).await;
+    renew(router, backup, Stage::HoldingMigrations).await;
     let (taken_at, catalog, shards) = fix_contents(router, backup).await?;
     stage.send_replace(Stage::Copying);
 
