@@ -117,6 +117,5 @@ fn storable(document: Document) -> Result<Document> {
 
 fn check_names(fields: &Document, place: &str) -> Result<()> {
     let Some(name) = fields.keys().find(|name| is_operator(name)) else { return Ok(()) };
-    let message = format!("the field {name} of {place} starts with $; rename it");
-    Err(Error::invalid(code::DOLLAR_PREFIXED_NAME, message))
+    bail!(code::DOLLAR_PREFIXED_NAME, "the field {name} of {place} starts with $; rename it")
 }

@@ -57,10 +57,7 @@ impl Operator {
     pub fn apply(&self, path: &Path, root: &mut Bson, is_insert: bool) -> Result<Option<Bson>> {
         let mistyped = |code, wanted: &str, found: &Bson| {
             let found = type_name(found);
-            Error::invalid(
-                code,
-                format!("the update needs {wanted} at {path}, but found a value of type {found}"),
-            )
+            invalid!(code, "the update needs {wanted} at {path}, but found a value of type {found}")
         };
         Ok(match self {
             Self::Set(value) => Some(value.clone()),

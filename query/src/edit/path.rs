@@ -22,11 +22,9 @@ impl Path {
     pub fn parse(dotted: &str) -> Result<Self> {
         let names: Vec<String> = dotted.split('.').map(Into::into).collect();
         if names.iter().any(String::is_empty) {
-            let message = format!("the path {dotted:?} has an empty name; name a field");
-            return Err(Error::invalid(56, message));
+            bail!(56, "the path {dotted:?} has an empty name; name a field");
         } else if names.len() > MAX_DEPTH {
-            let message = format!("a field path has more than {MAX_DEPTH} names; flatten it");
-            return Err(Error::invalid(code::OVERFLOW, message));
+            bail!(code::OVERFLOW, "a field path has more than {MAX_DEPTH} names; flatten it");
         }
         Ok(Self(names))
     }
@@ -86,10 +84,10 @@ impl Path {
                 (Bson::Array(items), Some(at)) => {
                     if let Some(nulls) = at.checked_sub(items.len()) {
                         if nulls > MAX_PADDING {
-                            let message = format!(
+                            bail!(
+                                34,
                                 "{self} is over {MAX_PADDING} places past its array's end; use $push"
                             );
-                            return Err(Error::invalid(34, message));
                         }
                         padding += nulls;
                         items.resize(at, Bson::Null);
@@ -120,12 +118,12 @@ impl Path {
     }
 
     fn blocked(&self, name: &str, holder: &Bson) -> Error {
-        let message = format!(
+        invalid!(
+            28,
             "cannot follow {self}: a value of type {} cannot have the field {name:?}; set that \
              value to an object first",
             type_name(holder)
-        );
-        Error::invalid(28, message)
+        )
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bson::{Bson, Document, doc};
 
 use super::path::Path;
-use crate::error::{Error, Result, bad, malformed};
+use crate::error::{Result, bad, malformed};
 use crate::expression::Variables;
 use crate::filter::Filter;
 use crate::value::FieldSet;
@@ -147,8 +147,6 @@ pub fn refuse_expr(filter: &Filter, place: &str) -> Result<()> {
         Filter::And(all) | Filter::Or(all) => all.iter().try_for_each(|it| refuse_expr(it, place)),
         Filter::Not(inner) => refuse_expr(inner, place),
         Filter::Field(..) => Ok(()),
-        Filter::Expr(_) => {
-            Err(Error::invalid(224, format!("{place} cannot have $expr; use query operators")))
-        }
+        Filter::Expr(_) => Err(invalid!(224, "{place} cannot have $expr; use query operators")),
     }
 }

@@ -116,12 +116,12 @@ fn check_key_is_kept(old: &Row, new: &Document, spec: &ReadingsSpec) -> Result<(
     } else {
         return Ok(());
     };
-    let message = format!(
+    bail!(
+        code::IMMUTABLE_FIELD,
         "the update would change or remove {field}, which identifies a reading; to move readings, \
          save them with `sonde export --filter`, correct the file, `sonde delete` them and `sonde \
          import` the file"
-    );
-    Err(Error::invalid(code::IMMUTABLE_FIELD, message))
+    )
 }
 
 impl Queries {

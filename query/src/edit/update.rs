@@ -78,11 +78,11 @@ impl Update {
                 new.insert("_id", id.clone());
             }
             (Some(id), _) => {
-                let message = format!(
+                bail!(
+                    code::IMMUTABLE_FIELD,
                     "the update would change the _id {id}, which is immutable; insert a new \
                      document and delete this one"
                 );
-                return Err(Error::invalid(code::IMMUTABLE_FIELD, message));
             }
         }
         Ok(new)
@@ -96,14 +96,12 @@ impl Update {
         if let Self::Replacement(_) = self {
             fields.retain(|(path, _)| path.0[0] == "_id");
             if let Some((part, _)) = fields.iter().find(|(path, _)| path.0.len() > 1) {
-                let message = format!("to upsert a replacement, filter on all of _id, not {part}");
-                return Err(Error::invalid(111, message));
+                bail!(111, "to upsert a replacement, filter on all of _id, not {part}");
             }
         }
         // The order of an `_id`'s fields is part of its value, so it is the filter's.
         if let Some((outer, inner)) = Path::sort(&mut fields.clone()) {
-            let message = format!("an upsert cannot take both {outer} and {inner} from its filter");
-            return Err(Error::invalid(54, message));
+            bail!(54, "an upsert cannot take both {outer} and {inner} from its filter");
         }
         let mut root = Bson::Document(Document::new());
         for (path, value) in fields {
@@ -117,10 +115,7 @@ impl Update {
 pub fn reshapes(stages: &[Bson], variables: &Variables) -> Result<Vec<Reshape>> {
     let mut names = stages.iter().filter_map(Bson::as_document).flat_map(Document::keys);
     if let Some(name) = names.find(|name| !STAGES.contains(&name.as_str())) {
-        return Err(Error::invalid(
-            72,
-            format!("an update takes {}, but not {name}", STAGES.join(", ")),
-        ));
+        bail!(72, "an update takes {}, but not {name}", STAGES.join(", "));
     }
     let reshape = |stage| match stage {
         Stage::Reshape(reshape) => Ok(reshape),
@@ -148,9 +143,7 @@ fn parse_operators(source: &Document, variables: &Variables) -> Result<Vec<(Path
 
 fn sort<T>(operators: &mut [(Path, T)]) -> Result<()> {
     let Some((outer, inner)) = Path::sort(operators) else { return Ok(()) };
-    let message =
-        format!("updating {inner} conflicts with updating {outer}; change each field once");
-    Err(Error::invalid(40, message))
+    bail!(40, "updating {inner} conflicts with updating {outer}; change each field once")
 }
 
 fn apply_operators(
@@ -166,10 +159,7 @@ fn apply_operators(
     let mut grow = |bytes: usize| {
         growth += bytes;
         if growth > MAX_GROWTH_BYTES {
-            return Err(Error::invalid(
-                10334,
-                "the update builds a document of over 16 MiB; divide it",
-            ));
+            bail!(10334, "the update builds a document of over 16 MiB; divide it");
         }
         check_cancelled()
     };
@@ -182,8 +172,7 @@ fn apply_operators(
     for (path, operator) in steps {
         let Some(value) = operator.apply(&path, &mut root, is_insert)? else { continue };
         if is_operator(&path.0[0]) {
-            let message = format!("the field {path} starts with $; rename it");
-            return Err(Error::invalid(code::DOLLAR_PREFIXED_NAME, message));
+            bail!(code::DOLLAR_PREFIXED_NAME, "the field {path} starts with $; rename it");
         }
         grow(footprint(&value))?;
         grow(path.set(&mut root, value)? * size_of::<Bson>())?;

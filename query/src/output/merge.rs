@@ -152,8 +152,7 @@ impl Merge {
             WhenNotMatched::Discard => return Ok(()),
             WhenNotMatched::Fail => {
                 let fields = target.describe(new);
-                let message = format!("$merge found no document of {into} with {fields}");
-                return Err(Error::invalid(13113, message));
+                bail!(13113, "$merge found no document of {into} with {fields}");
             }
             WhenNotMatched::Insert if target.spec.is_some() => new.clone(),
             WhenNotMatched::Insert => with_id_first(new.clone())?,
@@ -173,8 +172,7 @@ impl Merge {
             WhenMatched::Keep => return Ok(None),
             WhenMatched::Fail => {
                 let (into, fields) = (&self.into, target.describe(old));
-                let message = format!("duplicate key: {into} has a document with {fields}");
-                return Err(Error::invalid(DUPLICATE_KEY, message));
+                bail!(DUPLICATE_KEY, "duplicate key: {into} has a document with {fields}");
             }
             WhenMatched::Replace => new.clone(),
             WhenMatched::Default | WhenMatched::Merge => {
@@ -194,8 +192,11 @@ impl Merge {
     }
 
     fn immutable(&self, what: &str) -> Error {
-        let message = format!("$merge cannot change {what} of a document of {}", self.into);
-        Error::invalid(code::IMMUTABLE_FIELD, message)
+        invalid!(
+            code::IMMUTABLE_FIELD,
+            "$merge cannot change {what} of a document of {}",
+            self.into
+        )
     }
 }
 

@@ -47,8 +47,7 @@ async fn replace(name: &Namespace, results: &mut Cursor) -> Result<()> {
     let first = results.next_batch().await?;
     let collection = admin::ensure_collection(&router, name, None).await?;
     if collection.spec.is_some() {
-        let message = format!("$out cannot replace {name}, which holds readings; use $merge");
-        return Err(Error::invalid(28769, message));
+        bail!(28769, "$out cannot replace {name}, which holds readings; use $merge");
     }
     let replacement = Replacement { collection: &collection, ids: KeyRange::all(), epoch: None };
     replacement.write(first, results, |document, _| with_id_first(document)).await

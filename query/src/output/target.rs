@@ -56,18 +56,18 @@ impl Target {
         if on.is_some_and(|on| {
             on.len() != identity.len() || !on.iter().all(|p| identity.contains(p))
         }) {
-            let message = format!(
+            bail!(
+                51183,
                 "readings of {name} are identified by {fields:?}; leave \"on\" out, or give those"
             );
-            return Err(Error::invalid(51183, message));
         }
         // A result would land beside such a reading, which would then count twice.
         if sonde_cluster::has_fine_times(&context.router, collection).await? {
-            let message = format!(
+            bail!(
+                code::BAD_VALUE,
                 "{name} has times finer than the milliseconds that pipelines see, so $merge cannot \
                  match its readings; merge into another collection"
             );
-            return Err(Error::invalid(code::BAD_VALUE, message));
         }
         Ok(Self { context, name, spec: Some(spec), on: identity })
     }
@@ -142,10 +142,10 @@ impl Target {
                     && let Some(twin) = matches.insert(key, Match { old, new: None })
                 {
                     let (into, fields) = (&self.name, self.describe(&twin.old.document));
-                    let message = format!(
+                    bail!(
+                        51183,
                         "several documents of {into} have {fields}; merge on fields that are unique"
                     );
-                    return Err(Error::invalid(51183, message));
                 }
             }
         }
@@ -220,16 +220,14 @@ fn reading_time(document: &Document, spec: &ReadingsSpec) -> Result<i64> {
 }
 
 fn not_a_reading(why: impl std::fmt::Display) -> Error {
-    Error::invalid(51132, format!("$merge cannot store a result as a reading: {why}"))
+    invalid!(51132, "$merge cannot store a result as a reading: {why}")
 }
 
 /// As under a unique index, a missing field is null.
 fn on_value(document: &Document, path: &FieldPath) -> Result<Bson> {
     match path.value(document).unwrap_or(Bson::Null) {
         Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined => {
-            let message =
-                format!("the \"on\" field {:?} of $merge must hold a single value", path.as_str());
-            Err(Error::invalid(51185, message))
+            bail!(51185, "the \"on\" field {:?} of $merge must hold a single value", path.as_str())
         }
         value => Ok(value),
     }

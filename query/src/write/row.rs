@@ -67,8 +67,7 @@ pub fn device_key(reading: &Document, spec: &ReadingsSpec) -> Vec<u8> {
 pub fn with_id_first(mut document: Document) -> Result<Document> {
     let id = document.remove("_id").unwrap_or_else(|| sonde_cluster::clock::object_id().into());
     if matches!(id, Bson::Array(_) | Bson::RegularExpression(_) | Bson::Undefined) {
-        let message = format!("an _id cannot be of type {}; wrap it in an object", type_name(&id));
-        return Err(Error::invalid(53, message));
+        bail!(53, "an _id cannot be of type {}; wrap it in an object", type_name(&id));
     }
     Ok([("_id".to_owned(), id)].into_iter().chain(document).collect())
 }
