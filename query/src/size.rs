@@ -35,7 +35,8 @@ enum Context {
 impl Request {
     /// Refuses a pipeline or a `let` in JSON that has too many values, before they take memory.
     pub fn check_text(json: &str) -> Result<(), Error> {
-        let (mut commas, mut in_string) = (0, false);
+        let mut commas = 0;
+        let mut in_string = false;
         let mut bytes = json.bytes();
         while let Some(byte) = bytes.next() {
             match byte {

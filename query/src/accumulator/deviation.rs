@@ -38,7 +38,8 @@ impl States for Deviations {
         let number = |cell: i64| {
             if kind == Kind::Double { f64::from_bits(cell as u64) } else { cell as f64 }
         };
-        let (origin, count) = (number(first), cells.len() as f64);
+        let origin = number(first);
+        let count = cells.len() as f64;
         let offsets = || cells.iter().map(|&cell| number(cell) - origin);
         let mean = offsets().sum::<f64>() / count;
         let products = offsets().map(|offset| (offset - mean) * (offset - mean)).sum();

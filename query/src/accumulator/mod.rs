@@ -150,7 +150,7 @@ impl Function {
 ///
 /// The bulk methods carry no ranks, so they are not for accumulators that need those.
 pub trait States: Send {
-    /// Adds groups that have seen nothing, until there are so many.
+    /// Adds empty groups until there are `groups` in all.
     fn grow_to(&mut self, groups: usize);
 
     fn add(&mut self, group: usize, value: Option<&Bson>, rank: &[u8]);

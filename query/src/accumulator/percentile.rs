@@ -113,7 +113,8 @@ impl States for Histograms {
     }
 
     fn finish(&self, group: usize) -> Bson {
-        let (mut bins, mut count) = (self.histograms[group].compacted().bins, 0);
+        let mut bins = self.histograms[group].compacted().bins;
+        let mut count = 0;
         for bin in &mut bins {
             count += bin[1];
             bin[1] = count;

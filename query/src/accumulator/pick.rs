@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::expression::{Expr, Scope, Variables};
 use crate::value::{Argument, Scalar, SortKey, compare_representations, invert, natural, present};
 
+/// Which values to keep: the first or last `size` in the order `by`.
 #[derive(Clone, Debug)]
 pub struct Pick {
     pub by: By,
@@ -176,7 +177,7 @@ impl Picks {
         Self { takes: if flatten { Takes::Arrays } else { Takes::Existing }, ..Self::new(all) }
     }
 
-    /// Offers a value under `self.key`.
+    /// Adds a value with the key `self.key`, unless enough better ones are known.
     fn offer(&mut self, group: usize, value: &Bson) {
         let Kept { size, items, pruned } = &mut self.groups[group];
         if *pruned && self.key[..] > items[*size - 1].key[..] {
@@ -228,12 +229,14 @@ impl States for Picks {
 
     /// The size, all the keys, their lengths, and the values.
     fn partial(&self, group: usize) -> Bson {
-        let (best, mut keys, mut lengths) = (self.best(group), Vec::new(), Vec::new());
+        let best = self.best(group);
+        let (mut keys, mut lengths) = (Vec::new(), Vec::new());
         for item in &best {
             keys.extend_from_slice(&item.key);
             lengths.extend((item.key.len() as u32).to_le_bytes());
         }
-        let (size, values) = (self.groups[group].size as i64, best.iter().map(|i| i.value()));
+        let size = self.groups[group].size as i64;
+        let values = best.iter().map(|i| i.value());
         Bson::Array(vec![size.into(), binary(&keys), binary(&lengths), values.collect()])
     }
 
@@ -242,7 +245,8 @@ impl States for Picks {
         else {
             return None;
         };
-        let (size, mut keys) = (usize::try_from(size.as_i64()?).ok()?, &keys.bytes[..]);
+        let size = usize::try_from(size.as_i64()?).ok()?;
+        let mut keys = &keys.bytes[..];
         if size == 0 {
             return Some(());
         } else if self.groups[group].size == 0 {

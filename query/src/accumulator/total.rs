@@ -85,7 +85,8 @@ impl States for Totals {
     }
 
     fn add_repeated(&mut self, group: usize, value: Option<&Bson>, times: u32) {
-        let (total, count) = (&mut self.totals[group], i64::from(times));
+        let total = &mut self.totals[group];
+        let count = i64::from(times);
         let repeated = |number: i64| i128::from(number) * i128::from(times);
         match value.and_then(Number::of) {
             None => {}
@@ -100,7 +101,8 @@ impl States for Totals {
     }
 
     fn add_cells(&mut self, group: usize, kind: Kind, cells: &[i64]) {
-        let (total, count) = (&mut self.totals[group], cells.len() as i64);
+        let total = &mut self.totals[group];
+        let count = cells.len() as i64;
         if kind == Kind::Double {
             total.add_real(sum_doubles(cells), count);
         } else if kind.is_number() {

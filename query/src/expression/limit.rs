@@ -14,23 +14,23 @@ const MAX_DEPTH: usize = 200;
 /// The bytes that may pass through one evaluation. It ends nested loops in a query that has no
 /// time limit.
 const MAX_WORK: u64 = 64 << 30;
-/// So many bytes pass in about a millisecond.
+/// How many bytes pass between two checks for cancellation. That takes about a millisecond.
 const WORK_BETWEEN_CHECKS: u64 = 1 << 20;
 
 pub(super) const EXCEEDED_MEMORY_LIMIT: i32 = 146;
 
-/// Fails once the query that an expression serves has ended.
+/// Fails once the query is cancelled or its time is up.
 pub type CancelCheck<'a> = &'a dyn Fn() -> Result<()>;
 
-pub(super) const UNWATCHED: CancelCheck<'static> = &|| Ok(());
+pub(super) const NEVER_CANCELLED: CancelCheck<'static> = &|| Ok(());
 
-/// Measures values that are held together.
+/// Adds up the sizes of values that are held together, and fails beyond [`MAX_BYTES`].
 #[derive(Default)]
-pub(super) struct Gauge {
+pub(super) struct SizeLimit {
     bytes: usize,
 }
 
-impl Gauge {
+impl SizeLimit {
     #[inline]
     pub fn add(&mut self, value: Option<&Bson>) -> Result<()> {
         match value {
@@ -52,48 +52,48 @@ impl Gauge {
     }
 }
 
-/// What one evaluation holds now, over all its levels, and has handled so far.
-pub(super) struct Allowance<'a> {
+/// The bytes that one evaluation holds now, over all its levels, and has handled so far.
+pub(super) struct Usage<'a> {
     held: Cell<usize>,
     work: Cell<u64>,
-    watch: CancelCheck<'a>,
+    check: CancelCheck<'a>,
 }
 
-/// Values that count against an allowance until this is dropped.
-pub(super) struct Hold<'a> {
-    allowance: &'a Allowance<'a>,
+/// Counts values as held until it is dropped.
+pub(super) struct UsageGuard<'a> {
+    usage: &'a Usage<'a>,
     before: usize,
 }
 
-impl<'a> Allowance<'a> {
-    pub fn new(watch: CancelCheck<'a>) -> Self {
-        Self { held: Cell::new(0), work: Cell::new(0), watch }
+impl<'a> Usage<'a> {
+    pub fn new(check: CancelCheck<'a>) -> Self {
+        Self { held: Cell::new(0), work: Cell::new(0), check }
     }
 
-    pub fn hold(&self) -> Hold<'_> {
-        Hold { allowance: self, before: self.held.get() }
+    pub fn hold(&self) -> UsageGuard<'_> {
+        UsageGuard { usage: self, before: self.held.get() }
     }
 }
 
-impl Hold<'_> {
+impl UsageGuard<'_> {
     #[inline]
     pub fn add(&mut self, value: Option<&Bson>) -> Result<()> {
-        let Allowance { held, work, watch } = self.allowance;
-        let mut gauge = Gauge { bytes: held.get() };
-        gauge.add(value)?;
-        let before = work.replace(work.get() + (gauge.bytes - held.replace(gauge.bytes)) as u64);
+        let Usage { held, work, check } = self.usage;
+        let mut limit = SizeLimit { bytes: held.get() };
+        limit.add(value)?;
+        let before = work.replace(work.get() + (limit.bytes - held.replace(limit.bytes)) as u64);
         if work.get() > MAX_WORK {
             return Err(too_much("does too much work on one document"));
         } else if work.get() / WORK_BETWEEN_CHECKS > before / WORK_BETWEEN_CHECKS {
-            return watch();
+            return check();
         }
         Ok(())
     }
 }
 
-impl Drop for Hold<'_> {
+impl Drop for UsageGuard<'_> {
     fn drop(&mut self) {
-        self.allowance.held.set(self.before);
+        self.usage.held.set(self.before);
     }
 }
 

@@ -25,7 +25,7 @@ pub use operators::{FIRST_N, MIN_N, parse_percentiles};
 pub use variable::{Scope, Variable, Variables};
 
 use self::binding::Binding;
-use self::limit::Hold;
+use self::limit::UsageGuard;
 use crate::error::Result;
 use crate::value::{FieldPath, FieldSet, Value};
 
@@ -100,7 +100,7 @@ impl Expr {
 fn evaluate_all<'e, 's>(
     exprs: impl ExactSizeIterator<Item = &'e Expr>,
     scope: &'s Scope<'_>,
-) -> Result<(Vec<Value>, Hold<'s>)> {
+) -> Result<(Vec<Value>, UsageGuard<'s>)> {
     let mut values = Vec::with_capacity(exprs.len());
     let mut hold = scope.hold();
     for expr in exprs {

@@ -9,12 +9,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use bson::{Bson, Document};
 
 use super::Expr;
-use super::limit::{Allowance, CancelCheck, EXCEEDED_MEMORY_LIMIT, Gauge, Hold, UNWATCHED};
+use super::limit::{
+    CancelCheck, EXCEEDED_MEMORY_LIMIT, NEVER_CANCELLED, SizeLimit, Usage, UsageGuard,
+};
 use crate::error::{Error, ErrorKind, Result, code};
 use crate::lifetime::Lifetime;
 use crate::value::{FieldPath, Value, footprint};
 
-/// In one `let` or `vars`. Names are found by a search through all that are in scope.
+/// The limit for one `let` or `vars`. It keeps the linear search for a name short.
 const MAX_VARIABLES: usize = 1000;
 /// A short pipeline could otherwise fill any memory, by naming a large constant many times.
 const MAX_PARSED_BYTES: usize = 256 << 20;
@@ -24,7 +26,7 @@ pub enum Variable {
     Root,
     /// A slot, and perhaps a path within its value.
     Local(usize, Option<FieldPath>),
-    /// `$rand`, which is no operator because it never gives the same twice.
+    /// `$rand`. It is no operator, because operators are pure functions and may be folded.
     Random,
 }
 
@@ -37,9 +39,9 @@ pub struct Variables {
     locals: Arc<Vec<String>>,
     /// Whether what is parsed here might never be evaluated.
     in_branch: bool,
-    /// That of the query, which folding must not outlast.
+    /// The query's lifetime, so that folding a slow constant can be cancelled.
     lifetime: Option<Arc<Lifetime>>,
-    /// What parsing has made so far, beyond copies of the source.
+    /// The bytes that parsing has allocated so far, beyond copies of the source.
     parsed_bytes: Arc<AtomicUsize>,
 }
 
@@ -48,12 +50,12 @@ impl Variables {
         Self { lifetime: Some(lifetime), ..Self::default() }
     }
 
-    /// Fails once their query has ended.
+    /// Fails once the query is cancelled or its time is up.
     pub fn check(&self) -> Result<()> {
         self.lifetime.as_ref().map_or(Ok(()), |lifetime| lifetime.check())
     }
 
-    /// The same names, for parsing a pipeline again.
+    /// The same names with no bytes charged, for parsing a pipeline again.
     pub fn for_reparse(&self) -> Self {
         Self { parsed_bytes: Arc::default(), ..self.clone() }
     }
@@ -88,7 +90,7 @@ impl Variables {
     /// Adds the fields of a `let`, whose expressions may read no document.
     pub fn with_let(self, definitions: &Document) -> Result<Self> {
         Self::check_count(definitions)?;
-        let mut gauge = Gauge::default();
+        let mut limit = SizeLimit::default();
         definitions.iter().try_fold(self, |variables, (name, source)| {
             Self::check_name(name)?;
             let expr = Expr::parse(source, &variables)?;
@@ -96,7 +98,7 @@ impl Variables {
                 bail!(4890500, "the variable {name} reads a field; give it a value");
             }
             let value = variables.evaluate(&expr)?;
-            gauge.add(value.as_ref())?;
+            limit.add(value.as_ref())?;
             Ok(variables.with_constant(name, value))
         })
     }
@@ -113,7 +115,7 @@ impl Variables {
 
     /// Refuses a name that a pipeline may not define.
     pub fn check_name(name: &str) -> Result<()> {
-        check_spelling(name, char::is_ascii_lowercase)
+        check_characters(name, char::is_ascii_lowercase)
     }
 
     /// Gives the name the next slot.
@@ -153,7 +155,7 @@ fn reads_document(expr: &Expr) -> bool {
         || expr.children().into_iter().any(reads_document)
 }
 
-fn check_spelling(name: &str, may_start: fn(&char) -> bool) -> Result<()> {
+fn check_characters(name: &str, may_start: fn(&char) -> bool) -> Result<()> {
     let starts_well = name.starts_with(|first: char| may_start(&first) || !first.is_ascii());
     if starts_well && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || !c.is_ascii()) {
         return Ok(());
@@ -165,13 +167,14 @@ fn check_spelling(name: &str, may_start: fn(&char) -> bool) -> Result<()> {
     )
 }
 
+/// What an expression is evaluated against: a document, and the values of local variables.
 pub struct Scope<'a> {
     root: &'a Document,
     frame: Frame<'a>,
 }
 
 enum Frame<'a> {
-    Outermost(Allowance<'a>),
+    Outermost(Usage<'a>),
     /// The values of the slots from `first` on.
     Inner {
         first: usize,
@@ -182,12 +185,12 @@ enum Frame<'a> {
 
 impl<'a> Scope<'a> {
     pub fn of(root: &'a Document) -> Self {
-        Self { root, frame: Frame::Outermost(Allowance::new(UNWATCHED)) }
+        Self { root, frame: Frame::Outermost(Usage::new(NEVER_CANCELLED)) }
     }
 
-    /// Asks `watch` now, and again whenever an expression has worked for a while.
-    pub fn cancellable(root: &'a Document, watch: CancelCheck<'a>) -> Result<Self> {
-        watch().map(|()| Self { root, frame: Frame::Outermost(Allowance::new(watch)) })
+    /// Calls `check` now, and again whenever an expression has worked for a while.
+    pub fn cancellable(root: &'a Document, check: CancelCheck<'a>) -> Result<Self> {
+        check().map(|()| Self { root, frame: Frame::Outermost(Usage::new(check)) })
     }
 
     pub(super) fn with(&'a self, first: usize, values: &'a [Value]) -> Self {
@@ -203,7 +206,7 @@ impl<'a> Scope<'a> {
             Variable::Root => Some(self.root.clone().into()),
             Variable::Local(slot, None) => self.local(*slot).cloned(),
             Variable::Local(slot, Some(path)) => path.value_within(self.local(*slot)?),
-            Variable::Random => Some(rand::random::<f64>().into()),
+            Variable::Random => Some(sonde_cluster::clock::random::<f64>().into()),
         }
     }
 
@@ -215,9 +218,9 @@ impl<'a> Scope<'a> {
         }
     }
 
-    pub(super) fn hold(&self) -> Hold<'_> {
+    pub(super) fn hold(&self) -> UsageGuard<'_> {
         match &self.frame {
-            Frame::Outermost(allowance) => allowance.hold(),
+            Frame::Outermost(usage) => usage.hold(),
             Frame::Inner { outer, .. } => outer.hold(),
         }
     }
@@ -226,7 +229,7 @@ impl<'a> Scope<'a> {
 /// Parses what follows `$$`: a name, and perhaps a path within it.
 pub(super) fn parse(text: &str, variables: &Variables) -> Result<Expr> {
     let (name, path) = text.split_once('.').map_or((text, None), |(name, path)| (name, Some(path)));
-    check_spelling(name, char::is_ascii_alphabetic)?;
+    check_characters(name, char::is_ascii_alphabetic)?;
     FieldPath::parse(text)?;
     let path = path.map(FieldPath::lenient);
     if let Some(slot) = variables.slot(name) {

@@ -54,12 +54,14 @@ impl Slot {
 
 impl ExternalSorter {
     pub fn new(stage: &'static str, budget: &Budget) -> Self {
-        let (runs, reservation) = (Runs::new(budget), budget.reserve(stage));
+        let runs = Runs::new(budget);
+        let reservation = budget.reserve(stage);
         Self { pages: Vec::new(), bytes: 0, slots: Vec::new(), runs, reservation }
     }
 
     pub fn push(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
-        let (mut head, known) = ([0; 16], key.len().min(16));
+        let mut head = [0; 16];
+        let known = key.len().min(16);
         head[..known].copy_from_slice(&key[..known]);
         let head = u128::from_be_bytes(head);
         let length = key.len() + value.len();

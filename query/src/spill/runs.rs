@@ -47,7 +47,8 @@ impl Runs {
             none => none
                 .insert(tempfile::tempfile_in(self.budget.scratch()).map_err(unwritable)?.into()),
         };
-        let (mut out, mut written) = (BufWriter::with_capacity(WRITE_BUFFER, &**file), 0);
+        let mut out = BufWriter::with_capacity(WRITE_BUFFER, &**file);
+        let mut written = 0;
         for record in records {
             let (key, value) = record?;
             let (key, value) = (key.as_ref(), value.as_ref());

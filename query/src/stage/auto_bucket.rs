@@ -62,7 +62,8 @@ impl AutoBucket {
         size: usize,
         host: &dyn Host,
     ) -> Result<(Document, Bson)> {
-        let (mut taken, mut max) = (0, Bson::Null);
+        let mut taken = 0;
+        let mut max = Bson::Null;
         let rows = std::iter::from_fn(|| {
             let belongs = |value: &Bson| match &self.granularity {
                 _ if taken < size => true,

@@ -6,7 +6,7 @@ use bson::{Bson, Document};
 use foldhash::HashSet;
 
 use super::Stage;
-use super::bounds::Built;
+use super::bounds::OutputLimit;
 use crate::error::{ErrorKind, Result};
 use crate::expression::{CancelCheck, Expr, Scope, Variables};
 use crate::value::FieldSet;
@@ -49,12 +49,12 @@ impl Bindings {
     }
 
     /// The variables' values for a row, without those that are missing.
-    pub fn values(&self, row: &Document, watch: CancelCheck<'_>) -> Result<Document> {
-        let scope = Scope::cancellable(row, watch)?;
+    pub fn values(&self, row: &Document, check: CancelCheck<'_>) -> Result<Document> {
+        let scope = Scope::cancellable(row, check)?;
         let mut values = Document::new();
-        let mut built = Built::default();
+        let mut limit = OutputLimit::default();
         for (name, expr) in &self.definitions {
-            values.extend(built.keep(expr.evaluate(&scope)?)?.map(|value| (name.clone(), value)));
+            values.extend(limit.admit(expr.evaluate(&scope)?)?.map(|value| (name.clone(), value)));
         }
         Ok(values)
     }

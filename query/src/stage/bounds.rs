@@ -60,18 +60,18 @@ pub(super) fn output_path(dotted: &str) -> Result<FieldPath> {
 
 /// Checks the values that a stage has made for one document.
 pub(super) fn check<'a>(mut values: impl Iterator<Item = &'a Bson>) -> Result<()> {
-    let mut built = Built::default();
-    values.try_for_each(|value| built.add(value))
+    let mut limit = OutputLimit::default();
+    values.try_for_each(|value| limit.add(value))
 }
 
 /// Checks the values of one document as a stage makes them.
 #[derive(Default)]
-pub(super) struct Built {
+pub(super) struct OutputLimit {
     bytes: usize,
 }
 
-impl Built {
-    pub fn keep(&mut self, value: Value) -> Result<Value> {
+impl OutputLimit {
+    pub fn admit(&mut self, value: Value) -> Result<Value> {
         value.iter().try_for_each(|value| self.add(value)).map(|()| value)
     }
 

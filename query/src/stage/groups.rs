@@ -88,11 +88,11 @@ impl<'a> GroupTable<'a> {
         group: &'a Group,
         input: Rows<'_>,
         budget: &Budget,
-        watch: CancelCheck<'_>,
+        check: CancelCheck<'_>,
     ) -> Result<Self> {
         let mut groups = Self::new(group, budget);
         for row in input {
-            groups.add(row?, watch)?;
+            groups.add(row?, check)?;
         }
         Ok(groups)
     }
@@ -101,11 +101,11 @@ impl<'a> GroupTable<'a> {
         self.keys.len()
     }
 
-    fn add(&mut self, mut row: Row, watch: CancelCheck<'_>) -> Result<()> {
+    fn add(&mut self, mut row: Row, check: CancelCheck<'_>) -> Result<()> {
         if let Some(sort) = &self.group.order {
             row.rank = sort.rank(&row);
         }
-        let scope = Scope::cancellable(&row.document, watch)?;
+        let scope = Scope::cancellable(&row.document, check)?;
         let key = self.group.key.iter().map(|expr| expr.evaluate(&scope));
         let at = self.find(self.group.id(key.collect::<Result<Vec<_>>>()?.into_iter()));
         for (accumulator, states) in self.group.accumulators.iter().zip(&mut self.states) {

@@ -211,7 +211,8 @@ fn take_batch(
     most: usize,
     bytes: usize,
 ) -> Result<Vec<Row>> {
-    let (mut rows, mut taken) = (Vec::new(), 0);
+    let mut rows = Vec::new();
+    let mut taken = 0;
     while rows.len() < most && taken < bytes {
         let Some(row) = input.next().transpose()? else { break };
         taken += row.footprint();

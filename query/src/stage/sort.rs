@@ -51,7 +51,7 @@ pub(super) fn sample<'a>(size: usize, input: Rows<'a>, host: &dyn Host) -> Resul
     let mut sorter = Sorter::new(Some(size), host.budget());
     for row in input {
         let Row { rank, document } = row?;
-        let random = rand::random::<[u8; 8]>();
+        let random = sonde_cluster::clock::random::<[u8; 8]>();
         if sorter.admits(&random) {
             sorter.push(Row { rank: [&random[..], &rank].concat(), document })?;
         }

@@ -23,7 +23,8 @@ struct Best {
 
 impl TopKThreshold {
     pub fn new(group: &Group, sort: &Sort) -> Option<Self> {
-        let (key, limit) = (&sort.keys[0], sort.limit.filter(|&limit| limit > 0)?);
+        let key = &sort.keys[0];
+        let limit = sort.limit.filter(|&limit| limit > 0)?;
         let accumulator = group.accumulators.iter().position(|it| it.field == key.path.as_str())?;
         let best = Mutex::new(Best { scores: Vec::new(), cutoff: f64::INFINITY });
         Some(Self { accumulator, sign: if key.descending { -1.0 } else { 1.0 }, limit, best })
@@ -33,7 +34,8 @@ impl TopKThreshold {
     /// numbers of those that the sort may keep.
     pub fn admit(&self, estimates: &[f64]) -> Vec<u32> {
         let Best { scores, cutoff } = &mut *self.best.lock();
-        let (known, own) = (scores.len(), || estimates.iter().map(|it| it * self.sign));
+        let known = scores.len();
+        let own = || estimates.iter().map(|it| it * self.sign);
         scores.extend(own().filter(|score| score <= cutoff));
         if scores.len() > known && scores.len() >= self.limit.saturating_add(self.limit / 4) {
             *cutoff = *scores.select_nth_unstable_by(self.limit - 1, f64::total_cmp).1;

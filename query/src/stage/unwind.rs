@@ -1,6 +1,6 @@
 //! `$unwind`: a row for each element of an array.
 
-use std::iter::{empty, once};
+use std::iter::once;
 
 use bson::Bson;
 
@@ -55,16 +55,8 @@ impl Unwind {
         needs.add(&self.path);
     }
 
-    pub(super) fn apply<'a>(&'a self, mut input: Rows<'a>, host: &'a dyn Host) -> Rows<'a> {
-        let mut pending: Rows<'a> = Box::new(empty());
-        Box::new(std::iter::from_fn(move || {
-            loop {
-                if let Some(row) = pending.next() {
-                    return Some(host.check().and(row));
-                }
-                pending = self.rows_of(input.next()?);
-            }
-        }))
+    pub(super) fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Rows<'a> {
+        Box::new(input.flat_map(|row| self.rows_of(row)).map(|row| host.check().and(row)))
     }
 
     fn rows_of(&self, row: Result<Row>) -> Rows<'_> {

@@ -40,12 +40,12 @@ impl Update {
         &self,
         stored: Document,
         new: &Document,
-        watch: CancelCheck<'_>,
+        check: CancelCheck<'_>,
     ) -> Result<Document> {
-        let variables = self.bindings.variables(&self.bindings.values(new, watch)?).for_reparse();
+        let variables = self.bindings.variables(&self.bindings.values(new, check)?).for_reparse();
         self.stages.iter().try_fold(stored, |document, source| {
             match Stage::parse(source, &variables)? {
-                Stage::Reshape(reshape) => reshape.apply(document, watch),
+                Stage::Reshape(reshape) => reshape.apply(document, check),
                 _ => Err(Error::internal("an update has a stage that does not reshape")),
             }
         })

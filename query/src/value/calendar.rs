@@ -133,8 +133,9 @@ impl Zone {
         matches!(self, Self::Named(zone) if zone.to_offset_info(instant(date)).dst().is_dst())
     }
 
-    /// `in_summer` is given summer time's offset, and says whether a time that its end repeats lies
-    /// in it. Where a zone moves for good, MongoDB takes the later time only east of Greenwich.
+    /// The date of a local time, choosing where the clock repeats it. At the end of summer time,
+    /// `in_summer` gets summer's offset and says whether to take the earlier date. Where a zone
+    /// changes its offset for good, MongoDB takes the later date only east of Greenwich.
     fn date_preferring(&self, local: i64, in_summer: impl Fn(i64) -> bool) -> Option<i64> {
         let days = [-DAY, DAY].map(|away| local.saturating_add(away));
         let [before, after] = days.map(|date| self.offset(date));
@@ -245,7 +246,7 @@ fn parse_offset(text: &str) -> Option<i64> {
     }
 }
 
-/// An expression looks its zone up for every reading, and the database would take a lock each time.
+/// Caches zones for each thread. Expressions ask for each reading, and the database locks.
 fn look_up(name: &str) -> Option<TimeZone> {
     thread_local!(static ZONES: RefCell<HashMap<String, TimeZone>> = RefCell::default());
     ZONES.with_borrow_mut(|zones| {

@@ -9,9 +9,9 @@ use sonde_model::{Path, Projection};
 use super::Value;
 use crate::error::{Result, code};
 
-/// Stands in a path's text for a dot that is part of a name. No name has a NUL.
+/// Replaces a dot that is part of a field's name, as in `pm2.5`. No name can contain a NUL.
 const DOT_IN_NAME: &str = "\0";
-/// A nested `$project` repeats an object's path for each field within it.
+/// Paths are limited because a nested `$project` repeats an object's path for each field within it.
 const MAX_BYTES: usize = 4096;
 
 /// Clones share their text, since a filter has one for each of a field's conditions.
@@ -32,7 +32,7 @@ pub enum Reached<'a> {
 }
 
 impl FieldPath {
-    /// Any text is a path in a filter.
+    /// Accepts any text as a path, as a filter does.
     pub fn lenient(dotted: &str) -> Self {
         let names = dotted.split('.').map(|name| name.replace(DOT_IN_NAME, "."));
         Self { dotted: dotted.into(), names: names.collect() }

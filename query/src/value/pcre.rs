@@ -5,8 +5,9 @@ const HORIZONTAL_SPACE: &str =
 const VERTICAL_SPACE: &str = r"\n-\r\x85\x{2028}\x{2029}";
 
 /// Fails with the reason if the crate would take the pattern for another.
-pub(super) fn translate(pattern: &str, has_comments: bool) -> Result<String, &'static str> {
-    let (mut translated, mut rest, mut after_repetition) = (String::new(), pattern, false);
+pub(super) fn translate(mut rest: &str, has_comments: bool) -> Result<String, &'static str> {
+    let mut translated = String::new();
+    let mut after_repetition = false;
     while let Some(next) = take(&mut rest) {
         let mut repeats = matches!(next, '*' | '+' | '?');
         match next {

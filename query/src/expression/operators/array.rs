@@ -3,7 +3,7 @@
 use sonde_model::order::compare;
 
 use super::*;
-use crate::expression::limit::Gauge;
+use crate::expression::limit::SizeLimit;
 use crate::value::is_true;
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -86,7 +86,7 @@ fn range(call: Call<'_>) -> Result<Value> {
     let step = call.args().nth(2).map_or(Ok(1), |step| index(step.named("step"), 34447))?;
     ensure!(step != 0, 34449, "$range needs a step other than 0");
     let count = ((end - start + step - step.signum()) / step).max(0);
-    Gauge::default().reserve(count as usize * size_of::<Bson>())?;
+    SizeLimit::default().reserve(count as usize * size_of::<Bson>())?;
     Ok(Some((0..count).map(|at| Bson::Int32((start + at * step) as i32)).collect()))
 }
 
@@ -116,10 +116,10 @@ fn zip(call: Call<'_>) -> Result<Value> {
         Some(defaults) => (lengths.max(), defaults.array(34462)?),
         None => (lengths.min(), &[][..]),
     };
-    let mut gauge = Gauge::default();
+    let mut limit = SizeLimit::default();
     let mut cell = |row: usize, column: usize| {
         let value = inputs[column].get(row).or(defaults.get(column)).unwrap_or(&Bson::Null);
-        gauge.add(Some(value)).map(|()| value.clone())
+        limit.add(Some(value)).map(|()| value.clone())
     };
     let row = |row| (0..inputs.len()).map(|column| cell(row, column)).collect::<Result<Bson>>();
     (0..length.unwrap_or(0)).map(row).collect::<Result<Bson>>().map(Some)

@@ -34,10 +34,8 @@ fn key(call: Call<'_>) -> Result<Value> {
     let reached = call.arg(0).or_null().as_i64().unwrap_or(0) as usize;
     let bucket = reached.checked_sub(1).and_then(|at| boundaries(call).windows(2).nth(at));
     let key = bucket.map(|bounds| &bounds[0]).or(call.arg(2).value);
-    ensure!(
-        key.is_some(),
-        7158303,
-        "$bucket met a value outside its boundaries; give it a default"
-    );
+    if key.is_none() {
+        bail!(7158303, "$bucket met a value outside its boundaries; give it a default");
+    }
     Ok(key.cloned())
 }

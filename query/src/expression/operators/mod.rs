@@ -6,6 +6,8 @@
 //! ```text
 //! Operator::strict("$reverseArray", 1, |call| list(call.arg(0).array(34435)?.iter().rev()))
 //! ```
+//!
+//! The families import this file whole, for the operator types and the readers that they share.
 
 mod arithmetic;
 mod array;

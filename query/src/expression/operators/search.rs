@@ -8,7 +8,7 @@ use bson::doc;
 use regex::Captures;
 
 use super::*;
-use crate::expression::limit::Gauge;
+use crate::expression::limit::SizeLimit;
 use crate::value::Pattern;
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -61,9 +61,9 @@ impl<'a> Needle<'a> {
 fn split(call: Call<'_>) -> Result<Value> {
     let text = call.arg(0).string(40085)?;
     let mut pieces = Vec::new();
-    let mut gauge = Gauge::default();
+    let mut limit = SizeLimit::default();
     let mut push = |piece: &str| {
-        gauge.reserve(size_of::<Bson>() + piece.len()).map(|()| pieces.push(piece.into()))
+        limit.reserve(size_of::<Bson>() + piece.len()).map(|()| pieces.push(piece.into()))
     };
     match Needle::of(call.arg(1).named("separator"), 40086)? {
         Needle::Text("") => bail!(40087, "$split needs a separator, not \"\""),
@@ -88,10 +88,11 @@ fn replace(call: Call<'_>, most: usize) -> Result<Value> {
     let needle = call.arg(1).present().map(|find| Needle::of(find, 10503903)).transpose()?;
     let with = call.arg(2).nullable_string(10503902)?;
     let (Some(text), Some(needle), Some(with)) = (text, needle, with) else { return NULL };
-    let (mut replaced, mut done) = (String::new(), 0);
-    let mut gauge = Gauge::default();
+    let mut replaced = String::new();
+    let mut done = 0;
+    let mut limit = SizeLimit::default();
     for found in needle.matches(text).take(most) {
-        gauge.reserve(with.len())?;
+        limit.reserve(with.len())?;
         replaced.extend([&text[done..found.start], with]);
         done = found.end;
     }
@@ -130,9 +131,9 @@ fn is_match(call: Call<'_>) -> Result<Value> {
 }
 
 /// Describes a match as `$regexFind` does. `at` counts code points.
-fn describe(found: &Captures<'_>, at: usize, gauge: &mut Gauge) -> Result<Bson> {
+fn describe(found: &Captures<'_>, at: usize, limit: &mut SizeLimit) -> Result<Bson> {
     for group in found.iter() {
-        gauge.reserve(4 * size_of::<Bson>() + group.map_or(0, |group| group.len()))?;
+        limit.reserve(4 * size_of::<Bson>() + group.map_or(0, |group| group.len()))?;
     }
     let groups = found.iter().skip(1).map(|group| group.map(|group| group.as_str()));
     Ok(doc! { "match": &found[0], "idx": at as i32, "captures": groups.collect::<Bson>() }.into())
@@ -142,19 +143,19 @@ fn find(call: Call<'_>) -> Result<Value> {
     let Some((text, pattern)) = text_and_pattern(call)? else { return NULL };
     let Some(found) = pattern.captures_at(text, 0) else { return NULL };
     let at = text[..found.get_match().start()].chars().count();
-    answer(describe(&found, at, &mut Gauge::default())?)
+    answer(describe(&found, at, &mut SizeLimit::default())?)
 }
 
 fn find_all(call: Call<'_>) -> Result<Value> {
     let mut all = Vec::new();
-    let mut gauge = Gauge::default();
+    let mut limit = SizeLimit::default();
     let Some((text, pattern)) = text_and_pattern(call)? else { return answer(all) };
     let (mut from, mut counted, mut code_points) = (0, 0, 0);
     while let Some(found) = pattern.captures_at(text, from) {
         let whole = found.get_match();
         code_points += text[counted..whole.start()].chars().count();
         counted = whole.start();
-        all.push(describe(&found, code_points, &mut gauge)?);
+        all.push(describe(&found, code_points, &mut limit)?);
         from = text.ceil_char_boundary(whole.end() + usize::from(whole.is_empty()));
         if from == text.len() {
             break;

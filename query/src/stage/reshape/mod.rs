@@ -32,11 +32,11 @@ enum Mode {
 }
 
 impl Reshape {
-    pub fn apply(&self, mut document: Document, watch: CancelCheck<'_>) -> Result<Document> {
+    pub fn apply(&self, mut document: Document, check: CancelCheck<'_>) -> Result<Document> {
         // Every expression sees the document as it came.
-        let scope = Scope::cancellable(&document, watch)?;
-        let mut built = bounds::Built::default();
-        let values = self.expressions.iter().map(|expr| built.keep(expr.evaluate(&scope)?));
+        let scope = Scope::cancellable(&document, check)?;
+        let mut limit = bounds::OutputLimit::default();
+        let values = self.expressions.iter().map(|expr| limit.admit(expr.evaluate(&scope)?));
         let mut values = values.collect::<Result<Vec<_>>>()?;
         match self.mode {
             Mode::Include => document = self.tree.include(document),

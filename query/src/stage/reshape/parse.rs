@@ -54,7 +54,8 @@ fn project(operand: &Bson, variables: &Variables) -> Result<Reshape> {
     if fields.is_empty() {
         bail!(51272, "$project needs at least one field");
     }
-    let (mut reshape, mut mode) = (Reshape::new(Mode::Include), None);
+    let mut reshape = Reshape::new(Mode::Include);
+    let mut mode = None;
     add_projected(fields, None, &mut reshape, &mut mode, variables)?;
     // `_id` alone may go against the rest, and is included unless it is named.
     let id = fields.get("_id").and_then(flag);

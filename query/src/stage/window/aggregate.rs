@@ -7,7 +7,7 @@ use std::ops::Range;
 use bson::Bson;
 use sonde_model::order::compare;
 
-use super::sliding::{Movement, joined};
+use super::sliding::{incremental, joined};
 use super::{Aggregate, Column, ordered, value_at};
 use crate::accumulator::{By, Function, elements};
 use crate::value::{Moments, Number, Subtotal, present};
@@ -97,12 +97,10 @@ pub(super) fn covariance<'a>(input: Column, sample: bool) -> Aggregate<'a> {
 
 fn list<'a>(input: Column, flatten: bool) -> Aggregate<'a> {
     // Only the rows that add to the result, so that a sparse field costs little.
-    let (mut held, mut movement) = (VecDeque::new(), Movement::default());
-    Box::new(move |rows| {
-        while held.front().is_some_and(|&row| row < rows.start) {
-            held.pop_front();
-        }
-        held.extend(movement.to(rows).1.filter(|&row| input[row].value().is_some()));
+    let mut held = VecDeque::new();
+    incremental(move |leaving, entering| {
+        held.drain(..held.partition_point(|&row| row < leaving.end));
+        held.extend(entering.filter(|&row| input[row].value().is_some()));
         let mut list = Vec::new();
         for value in held.iter().map(|&row| value_at(&input, row)) {
             if flatten {
@@ -117,10 +115,10 @@ fn list<'a>(input: Column, flatten: bool) -> Aggregate<'a> {
 
 /// Uses the accumulator of `$group`, which serves for a window that no row leaves.
 fn growing<'a>(function: &Function, input: Column) -> Aggregate<'a> {
-    let (mut states, mut movement) = (function.states(), Movement::default());
+    let mut states = function.states();
     states.grow_to(1);
-    Box::new(move |rows| {
-        for row in movement.to(rows).1 {
+    incremental(move |_, entering| {
+        for row in entering {
             states.add(0, input[row].value().as_ref(), &row.to_be_bytes());
         }
         states.check().map(|()| states.finish(0))

@@ -82,12 +82,13 @@ impl WindowFields {
         // The rows are in order already, but a sorter can keep them on disk.
         let mut held = Sorter::new(None, host.budget());
         let (mut count, mut bytes) = (0, 0);
-        let (mut inputs, mut positions) = (vec![Vec::new(); self.outputs.len()], Vec::new());
+        let mut inputs = vec![Vec::new(); self.outputs.len()];
+        let mut positions = Vec::new();
         let (mut tied, mut last_key) = (Vec::new(), Vec::new());
         let compares = self.outputs.iter().any(Output::compares_rows);
         while let Some(row) = rows.next_if(belongs).transpose()? {
-            let watch = || host.check();
-            let scope = Scope::cancellable(&row.document, &watch)?;
+            let check = || host.check();
+            let scope = Scope::cancellable(&row.document, &check)?;
             let mut keep = |value: Value, column: &mut Vec<Scalar>| {
                 let value = Scalar::from(value);
                 bytes += size_of::<Scalar>() + value.heap_bytes();
@@ -108,7 +109,8 @@ impl WindowFields {
             held.push(row)?;
             count += 1;
         }
-        let (positions, mut cursors) = (Column::new(positions), Vec::new());
+        let positions = Column::new(positions);
+        let mut cursors = Vec::new();
         for (output, input) in self.outputs.iter().zip(inputs) {
             bytes += output.working_bytes(&input, &positions)?;
             reservation.grow_to(bytes)?;

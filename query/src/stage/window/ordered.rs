@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use bson::Bson;
 use sonde_model::key;
 
-use super::sliding::Movement;
+use super::sliding::incremental;
 use super::{Aggregate, Column};
 use crate::accumulator::{Pick, elements};
 use crate::error::Result;
@@ -19,9 +19,8 @@ pub(super) fn set<'a>(input: Column, flatten: bool) -> Aggregate<'a> {
         }
     };
     // Equal values may differ in type, and the earliest in the window stands for them.
-    let (mut held, mut movement) = (BTreeMap::<_, VecDeque<Scalar>>::new(), Movement::default());
-    Box::new(move |rows| {
-        let (leaving, entering) = movement.to(rows);
+    let mut held = BTreeMap::<_, VecDeque<Scalar>>::new();
+    incremental(move |leaving, entering| {
         for row in leaving {
             for key in members(row)?.iter().map(key::of) {
                 held.entry(key.clone()).and_modify(|equals| drop(equals.pop_front()));
@@ -41,13 +40,13 @@ pub(super) fn set<'a>(input: Column, flatten: bool) -> Aggregate<'a> {
 
 pub(super) fn pick(input: Column, pick: &Pick) -> Aggregate<'_> {
     let candidate = move |row: usize| {
-        let (argument, mut key) = (input[row].value(), Vec::new());
+        let argument = input[row].value();
+        let mut key = Vec::new();
         let value = pick.candidate(argument.as_ref(), &row.to_be_bytes(), &mut key)?.clone();
         Some(((key, row), value))
     };
-    let (mut held, mut movement) = (BTreeSet::new(), Movement::default());
-    Box::new(move |rows| {
-        let (leaving, entering) = movement.to(rows);
+    let mut held = BTreeSet::new();
+    incremental(move |leaving, entering| {
         for (place, _) in leaving.filter_map(&candidate) {
             held.remove(&place);
         }
@@ -64,9 +63,7 @@ pub(super) fn percentiles<'a>(input: Column, wanted: &'a Percentiles) -> Aggrega
     sorted.sort_unstable_by(f64::total_cmp);
     sorted.dedup();
     let mut counts = FenwickTree::new(sorted.len());
-    let mut movement = Movement::default();
-    Box::new(move |rows| {
-        let (leaving, entering) = movement.to(rows);
+    incremental(move |leaving, entering| {
         for (rows, change) in [(leaving, -1), (entering, 1)] {
             for number in input[rows].iter().filter_map(number) {
                 counts.add(sorted.partition_point(|&other| other < number), change);

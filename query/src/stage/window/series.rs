@@ -47,7 +47,8 @@ pub(super) fn carry_forward<'a>(input: Column) -> Cursor<'a> {
 /// and given as a double until a value has been a decimal.
 pub(super) fn moving_average<'a>(input: Column, alpha: Decimal) -> Cursor<'a> {
     let [new, old] = [alpha, Decimal::from(1) - alpha].map(Number::Decimal);
-    let (mut average, mut has_decimal) = (None::<Number>, false);
+    let mut average = None::<Number>;
+    let mut has_decimal = false;
     Box::new(move |row| {
         if let Some(value) = Number::of(&value_at(&input, row)) {
             has_decimal |= matches!(value, Number::Decimal(_));
@@ -84,7 +85,9 @@ pub(super) fn interpolate<'a>(input: Column, positions: Column) -> Result<Cursor
         }
         previous = Some(position);
     }
-    let (mut last, mut ahead) = (None, 0);
+    // The last row that had a number, and the position of the next.
+    let mut last = None;
+    let mut ahead = 0;
     Ok(Box::new(move |row| {
         let x = |row| coordinate(&value_at(&positions, row));
         let point = |row| x(row).zip(Number::of(&value_at(&input, row)));
@@ -146,12 +149,9 @@ pub(super) fn integral<'a>(
     let count = input.len();
     let point = move |row| {
         let (x, y) = (value_at(&positions, row), value_at(&input, row));
-        Argument::new("the sortBy field of $integral", &x).read(
-            5423900,
-            "numbers or dates",
-            coordinate,
-        )?;
-        let height = Argument::new("the input of $integral", &y).number(5423900)?;
+        let along = Argument::new("$integral", &x).named("sortBy field");
+        along.read(5423900, "numbers or dates", coordinate)?;
+        let height = Argument::new("$integral", &y).named("input").number(5423900)?;
         position("$integral", &x, unit, [5423901, 5423902, 5423900]).map(|along| (along, height))
     };
     (0..count).try_for_each(|row| point(row).map(drop))?;

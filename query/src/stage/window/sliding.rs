@@ -2,6 +2,11 @@
 
 use std::ops::Range;
 
+use bson::Bson;
+
+use super::Aggregate;
+use crate::error::Result;
+
 /// Joins the values of a window's rows in amortised O(1), and never takes one back out. So a huge
 /// value, an infinity or a NaN leaves no trace once the window has passed it.
 ///
@@ -12,7 +17,8 @@ pub(super) fn joined<T: Copy + Default>(
     of_row: impl Fn(usize) -> T,
     join: impl Fn(T, T) -> T,
 ) -> impl FnMut(Range<usize>) -> T {
-    let (mut before, mut after, mut cut, mut end) = (Vec::new(), T::default(), 0, 0);
+    let (mut before, mut after) = (Vec::new(), T::default());
+    let (mut cut, mut end) = (0, 0);
     move |rows| {
         if rows.start > cut {
             before.clear();
@@ -28,14 +34,13 @@ pub(super) fn joined<T: Copy + Default>(
     }
 }
 
-/// Tells which rows leave a window and which enter it, each time that it moves.
-#[derive(Default)]
-pub(super) struct Movement(Range<usize>);
-
-impl Movement {
-    /// The rows that leave, and those that enter.
-    pub fn to(&mut self, rows: Range<usize>) -> (Range<usize>, Range<usize>) {
-        let old = std::mem::replace(&mut self.0, rows.clone());
-        (old.start..rows.start.min(old.end), old.end.max(rows.start)..rows.end)
-    }
+/// Follows a window with a function that is given the rows that leave it and those that enter.
+pub(super) fn incremental<'a>(
+    mut update: impl FnMut(Range<usize>, Range<usize>) -> Result<Bson> + 'a,
+) -> Aggregate<'a> {
+    let mut window = 0..0;
+    Box::new(move |rows| {
+        let old = std::mem::replace(&mut window, rows.clone());
+        update(old.start..rows.start.min(old.end), old.end.max(rows.start)..rows.end)
+    })
 }

@@ -7,7 +7,7 @@ use bson::Bson;
 
 use super::super::date::format::iso;
 use crate::error::{Result, code};
-use crate::expression::limit::Gauge;
+use crate::expression::limit::SizeLimit;
 use crate::value::{Argument, Number, present};
 
 /// Writes a value as `$toString` does. `None` if its type has no text.
@@ -100,6 +100,6 @@ pub(super) fn from_json(text: &str) -> Result<Option<Bson>> {
             scalar => scalar.try_into().ok(),
         }
     }
-    Gauge::default().reserve(text.matches([',', '[', ':']).count() * size_of::<Bson>())?;
+    SizeLimit::default().reserve(text.matches([',', '[', ':']).count() * size_of::<Bson>())?;
     Ok(serde_json::from_str(text).ok().and_then(convert))
 }

@@ -157,7 +157,8 @@ fn offset(text: &mut &str) -> Option<i64> {
         Some((_, hours)) => return Some(hours * HOUR),
         None => {}
     }
-    let (sign, before) = (sign(text)?, text.len());
+    let sign = sign(text)?;
+    let before = text.len();
     let digits = number(text, 1, 4)?;
     let (hours, minutes) = match text.strip_prefix(':') {
         _ if before - text.len() > 2 => (digits / 100, digits % 100),
