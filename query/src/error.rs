@@ -51,22 +51,24 @@ pub enum ErrorKind {
     Internal,
 }
 
-/// What a query lacks that other queries hold.
+/// Something that a node's queries compete for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Shortage {
+pub(crate) enum Resource {
     LongSlot,
     StreamingSlot,
     Memory,
 }
 
-/// A reason to hope that another attempt at a query will do better.
+/// Why another attempt at a query may succeed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-enum Setback {
+pub(crate) enum RetryReason {
     Unreachable,
-    OldMap,
-    Busy(Shortage),
-    /// The replica stops by itself, and another takes over. It is yet to be named.
-    Damage,
+    /// The query was planned from a catalog that has since changed.
+    StaleCatalog,
+    /// Other queries hold what it needs.
+    Busy(Resource),
+    /// The replica is damaged, so it will stop and another will take over.
+    ReplicaFault,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
@@ -75,7 +77,7 @@ pub struct Error {
     kind: ErrorKind,
     code: i32,
     message: String,
-    setback: Option<Setback>,
+    pub(crate) retry: Option<RetryReason>,
 }
 
 impl Error {
@@ -89,7 +91,7 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, code: i32, message: impl Into<String>) -> Self {
-        Self { kind, code, message: with_plain_dates(message.into()), setback: None }
+        Self { kind, code, message: with_plain_dates(message.into()), retry: None }
     }
 
     pub(crate) fn invalid(code: i32, message: impl Into<String>) -> Self {
@@ -116,57 +118,46 @@ impl Error {
         Self::invalid(code::EXPIRED, format!("the range has expired: {why}"))
     }
 
-    fn set_back(setback: Setback, message: String) -> Self {
+    pub(crate) fn retryable(reason: RetryReason, message: impl Into<String>) -> Self {
         let error = Self::new(ErrorKind::Unavailable, code::HOST_UNREACHABLE, message);
-        Self { setback: Some(setback), ..error }
+        Self { retry: Some(reason), ..error }
     }
 
-    pub(crate) fn busy(shortage: Shortage) -> Self {
+    pub(crate) fn busy(resource: Resource) -> Self {
         let message = "the query needs memory that other queries hold; try again after a pause, \
                        or give the server more --memory";
-        Self { code: Overloaded::CODE, ..Self::set_back(Setback::Busy(shortage), message.into()) }
-    }
-
-    /// What another attempt should wait for.
-    pub(crate) fn shortage(&self) -> Option<Shortage> {
-        if let Some(Setback::Busy(shortage)) = self.setback { Some(shortage) } else { None }
+        Self { code: Overloaded::CODE, ..Self::retryable(RetryReason::Busy(resource), message) }
     }
 
     pub(crate) fn unreachable(shards: &[ShardId], why: impl Display) -> Self {
-        let names = named(shards);
+        let names = shard_names(shards);
         let verb = if shards.len() == 1 { "is" } else { "are" };
         let message = format!("{names} {verb} not available ({why}); see `sonde status`");
-        Self::set_back(Setback::Unreachable, message)
+        Self::retryable(RetryReason::Unreachable, message)
     }
 
-    /// For one attempt to open a shard.
+    /// Converts the failure of one attempt to open a shard, which is worth another.
     pub(crate) fn of_read(error: Cluster) -> Self {
         match error {
             Cluster::Unavailable(why) | Cluster::OutcomeUnknown(why) => {
-                Self::set_back(Setback::Unreachable, why)
+                Self::retryable(RetryReason::Unreachable, why)
             }
-            Cluster::Stale(why) => Self::set_back(Setback::OldMap, why),
+            Cluster::Stale(why) => Self::retryable(RetryReason::StaleCatalog, why),
             other => other.into(),
         }
     }
 
     /// Names the shard, if its replica is at fault.
-    pub(crate) fn at(self, shard: ShardId) -> Self {
-        if self.setback == Some(Setback::Damage) { Self::unreachable(&[shard], self) } else { self }
+    pub(crate) fn on_shard(self, shard: ShardId) -> Self {
+        match self.retry {
+            Some(RetryReason::ReplicaFault) => Self::unreachable(&[shard], self),
+            _ => self,
+        }
     }
 
-    /// What to tell the router's retries, if another attempt may help.
-    pub(crate) fn setback(&self) -> Option<Cluster> {
-        Some(match self.setback? {
-            Setback::Busy(_) => return None,
-            Setback::OldMap => Cluster::Stale(self.message.clone()),
-            Setback::Unreachable | Setback::Damage => Cluster::Unavailable(self.message.clone()),
-        })
-    }
-
-    /// The same, once there is no time for another attempt.
-    pub(crate) fn settled(self) -> Self {
-        Self { setback: None, ..self }
+    /// The same error once no attempt is left, so that an outer query does not retry it either.
+    pub(crate) fn without_retry(self) -> Self {
+        Self { retry: None, ..self }
     }
 }
 
@@ -178,7 +169,7 @@ pub(crate) fn malformed(message: impl Into<String>) -> Error {
     Error::invalid(code::FAILED_TO_PARSE, message)
 }
 
-pub(crate) fn named(shards: &[ShardId]) -> String {
+pub(crate) fn shard_names(shards: &[ShardId]) -> String {
     Vec::from_iter(shards.iter().map(|shard| format!("shard {shard}"))).join(", ")
 }
 
@@ -199,7 +190,7 @@ fn with_plain_dates(message: String) -> String {
 
 impl From<sonde_engine::Error> for Error {
     fn from(error: sonde_engine::Error) -> Self {
-        Self::set_back(Setback::Damage, error.to_string())
+        Self::retryable(RetryReason::ReplicaFault, error.to_string())
     }
 }
 

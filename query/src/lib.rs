@@ -1,18 +1,24 @@
 //! MongoDB aggregation pipelines over sharded readings and plain collections.
 //!
 //! ```text
-//! pipeline -> stages -> plan -+-> shard part: scan, filter, group, top k -+-> merger part -> cursor
+//! pipeline -> stages -> plan -+-> shard part: scan, filter, group, top k -+-> merger part ->
+//! cursor
 //!                             +-> shard part: ...                        -+
 //! ```
 //!
-//! Four modules define the language, a document at a time: `expression`, `filter`, `accumulator`
-//! and `stage`. Whatever they answer is the answer. `plan` picks the shards and divides the stages
-//! between them and the merger, and `run` gives each part a thread on its node. `scan` is the fast
-//! way through a shard's readings: hourly summaries, then 5-minute summaries, then columns. Each
-//! step takes only what it can answer exactly, and leaves the rest to the next.
+//! [`Queries::aggregate`] checks a [`Request`], binds its variables and opens a [`Cursor`]. The
+//! header of `run/mod.rs` follows the query from there to a segment and back.
 //!
-//! `output` stores results for `$merge` and `$out`, and `job` keeps them current, window by window.
-//! `edit` inserts in plain collections, and updates and deletes in any.
+//! Each module imports only from the rows above it:
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `error`, `lifetime`, `memory`, `size` | Error codes, cancellation, and a query's limits |
+//! | `value`, `expression`, `filter`, `accumulator`, `spill`, `stage` | The language, a document at a time. Whatever they answer is the answer |
+//! | `plan` | Picks the shards, and divides the stages between them and the merger |
+//! | `scan` | Reads one shard by the cheapest exact route: hourly summaries, then 5-minute summaries, then columns |
+//! | `run` | Threads, calls to other nodes, admission, retries and the cursor |
+//! | `write`, `edit`, `output`, `job` | Inserts, updates and deletes; `$merge` and `$out`; results that are kept current, window by window |
 //!
 //! # The plan never changes the answer
 //!
@@ -59,18 +65,18 @@ pub use error::{Error, ErrorKind};
 pub use job::Job;
 pub use job::{JobSettings, JobStatus, Jobs};
 pub use plan::OnExpired;
-pub use run::{Cursor, Found};
+pub use run::{Cursor, ResultRow};
 
 use expression::Variables;
 use lifetime::TimeLimit;
 use memory::Budget;
 use output::Output;
-use plan::Work;
-use run::{Admission, Owned, Reader, Terms, Threads};
+use plan::{Query, QueryKind};
+use run::{Admission, Consumer, ContextGuard, QueryOptions, Threads};
 use size::Size;
 
 /// How long a query's results wait for a reader that takes none. It is MongoDB's cursor timeout.
-const PATIENCE: Duration = Duration::from_secs(600);
+const CURSOR_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A pipeline, and the collection to run it on. A missing collection is empty.
 #[derive(Clone, Debug)]
@@ -95,18 +101,16 @@ pub struct Request {
 
 impl Request {
     pub fn new(collection: Namespace, pipeline: Vec<Bson>) -> Self {
-        let (variables, timeout, deadline, read_from, snaps, encodes) = Default::default();
-        let on_expired = OnExpired::ByStages;
         Self {
             collection,
             pipeline,
-            variables,
-            timeout,
-            deadline,
-            read_from,
-            snaps,
-            on_expired,
-            encodes,
+            variables: Document::new(),
+            timeout: None,
+            deadline: None,
+            read_from: ReadFrom::Primary,
+            snaps: false,
+            on_expired: OnExpired::ByStages,
+            encodes: false,
         }
     }
 }
@@ -119,7 +123,7 @@ pub struct Queries {
     budget: Budget,
     admission: Arc<Admission>,
     threads: Threads,
-    patience: Duration,
+    cursor_timeout: Duration,
 }
 
 impl Queries {
@@ -128,8 +132,8 @@ impl Queries {
         let budget = Budget::new(memory.query_stages()).under(memory.pressure.clone());
         let budget = budget.spilling_to(&router.host().scratch);
         let admission = Arc::new(Admission::new(memory));
-        let queries =
-            Self { router, budget, admission, threads: Threads::default(), patience: PATIENCE };
+        let threads = Threads::default();
+        let queries = Self { router, budget, admission, threads, cursor_timeout: CURSOR_TIMEOUT };
         queries.serve_shard_parts();
         queries
     }
@@ -147,11 +151,11 @@ impl Queries {
     /// Starts a query, which sees every write acknowledged before the call. One that ends in
     /// `$merge` or `$out` returns once its results are durable, with none left in the cursor.
     pub async fn aggregate(&self, request: Request) -> Result<Cursor, Error> {
-        let (context, mut work, output) = self.prepare(request, false).await?;
+        let (context, mut query, output) = self.prepare(request, false).await?;
         if let Some(Output::Merge(merge)) = &output {
-            work = merge.with_origins(work, &context).await?;
+            query = merge.with_origins(query, &context).await?;
         }
-        let mut cursor = Cursor::open(context, work).await?;
+        let mut cursor = Cursor::open(context, query).await?;
         if let Some(output) = output {
             output.write(&mut cursor).await?;
         }
@@ -161,29 +165,25 @@ impl Queries {
     /// What matches a filter, with each reading's time as an int64 of nanoseconds.
     pub async fn export(&self, collection: Namespace, filter: Document) -> Result<Cursor, Error> {
         let request = Request::new(collection, vec![bson::bson!({ "$match": filter })]);
-        let (context, work, _) = self.prepare(request, false).await?;
-        let Work::Pipeline(stages, variables) = work else {
-            return Err(Error::internal("a request is not a pipeline"));
-        };
-        Cursor::open(context, Work::Export(stages, variables)).await
+        let (context, query, _) = self.prepare(request, false).await?;
+        Cursor::open(context, Query { kind: QueryKind::Export, ..query }).await
     }
 
     /// Runs a query to its end, and describes its plan and what it read. It stores nothing.
     pub async fn explain(&self, request: Request) -> Result<Document, Error> {
         let last = request.pipeline.last().cloned();
-        let (context, work, output) = self.prepare(request, true).await?;
-        let (mut description, measurements) = Cursor::open(context, work).await?.explain().await?;
+        let (context, query, output) = self.prepare(request, true).await?;
+        let mut description = Cursor::open(context, query).await?.explain().await?;
         if let (Some(_), Ok(stages)) = (output, description.get_array_mut("mergerPart")) {
             stages.extend(last);
         }
-        description.extend(measurements);
         Ok(description)
     }
 
     /// Finds what is wrong with a query, short of running it.
     async fn check(&self, request: Request) -> Result<(), Error> {
-        let (context, work, _) = self.prepare(request, false).await?;
-        run::plan(&context, &Arc::new(work)).await.map(drop)
+        let (context, query, _) = self.prepare(request, false).await?;
+        run::plan(&context, Arc::new(query)).await.map(drop)
     }
 
     /// Starts the clock, binds the variables, and sets a last `$merge` or `$out` apart.
@@ -191,22 +191,11 @@ impl Queries {
         &self,
         request: Request,
         is_explained: bool,
-    ) -> Result<(Owned, Work, Option<Output>), Error> {
-        let Request {
-            collection,
-            mut pipeline,
-            variables,
-            timeout,
-            deadline,
-            read_from,
-            snaps,
-            on_expired,
-            encodes,
-        } = request;
+    ) -> Result<(ContextGuard, Query, Option<Output>), Error> {
+        let Request { collection, pipeline, variables, snaps, on_expired, .. } = request;
         let mut size = Size::default();
         size.add_stages(&pipeline)?;
         size.add_part(&variables)?;
-        let limit = timeout.and_then(|given| TimeLimit::from_now(given, given));
         let output_stage = pipeline.last().and_then(Output::stage).map(|(name, _)| name);
         let has_output = output_stage.is_some();
         let on_expired = match (on_expired, output_stage) {
@@ -214,31 +203,37 @@ impl Queries {
             (OnExpired::ByStages, Some(name @ "$out")) => OnExpired::NeededBy(name.into()),
             (chosen, _) => chosen,
         };
-        let encodes = encodes && !has_output;
-        let reader = if has_output { Reader::Output } else { Reader::Client };
-        let terms =
-            Terms { reader, limit, deadline, read_from, is_explained, snaps, on_expired, encodes };
-        let context = Owned::new(self, collection.clone(), terms);
-        let now = Some(bson::DateTime::now().into());
-        let bound = Variables::within(context.lifetime.clone()).with_constant("NOW", now);
-        if variables.is_empty() && !has_output {
-            return Ok((context, Work::Pipeline(pipeline, bound), None));
-        }
-        // Both evaluate expressions.
-        let bind = move || -> Result<_, Error> {
-            let bound = bound.with_let(&variables)?;
-            let output = pipeline.last().map(|last| Output::parse(last, &collection, &bound));
-            let output = output.transpose()?.flatten();
-            pipeline.truncate(pipeline.len() - usize::from(output.is_some()));
-            Ok((Work::Pipeline(pipeline, bound), output))
+        let options = QueryOptions {
+            consumer: if has_output { Consumer::Output } else { Consumer::Client },
+            limit: request.timeout.and_then(|given| TimeLimit::from_now(given, given)),
+            deadline: request.deadline,
+            read_from: request.read_from,
+            is_explained,
+            encodes: request.encodes && !has_output,
         };
-        let (work, output) = self.threads.run(bind).await??;
-        Ok((context, work, output))
+        let context = ContextGuard::new(self, collection.clone(), options);
+        let now = Some(bson::DateTime::now().into());
+        let builtins = Variables::within(context.lifetime.clone()).with_constant("NOW", now);
+        let mut query = Query { snaps, on_expired, ..Query::new(pipeline, builtins) };
+        if variables.is_empty() && !has_output {
+            return Ok((context, query, None));
+        }
+        // A `let` and an output stage both evaluate expressions, which needs a query thread.
+        let bind = move || -> Result<_, Error> {
+            query.variables = query.variables.with_let(&variables)?;
+            let parse = |last| Output::parse(last, &collection, &query.variables);
+            let output = query.stages.last().map(parse).transpose()?.flatten();
+            query.stages.pop_if(|_| output.is_some());
+            Ok((query, output))
+        };
+        let (query, output) = self.threads.run(bind).await??;
+        Ok((context, query, output))
     }
 
-    /// A summary of each device's readings within `time`.
+    /// A summary of each device's readings within `time`, for a job.
     async fn summarise(&self, collection: &Namespace, time: TimeRange) -> Result<Cursor, Error> {
-        let context = Owned::new(self, collection.clone(), Terms::default());
-        Cursor::open(context, Work::SummaryByDevice(time)).await
+        let context = ContextGuard::new(self, collection.clone(), QueryOptions::default());
+        let kind = QueryKind::SummaryByDevice(time);
+        Cursor::open(context, Query { kind, on_expired: OnExpired::Job, ..Query::default() }).await
     }
 }

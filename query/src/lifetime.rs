@@ -12,6 +12,7 @@ const MAX_TIME_EXPIRED: i32 = 50;
 #[derive(Clone, Copy, Debug)]
 pub struct TimeLimit {
     pub end: Instant,
+    /// The whole of the limit, for the error message.
     pub given: Duration,
 }
 
@@ -20,15 +21,21 @@ impl TimeLimit {
         Some(Self { end: Instant::now().checked_add(left)?, given })
     }
 
-    fn expiry(self) -> Error {
-        let given = self.given;
-        let message = format!(
-            "the query exceeded its time limit of {given:?}; narrow it, or allow it longer"
-        );
+    /// `awaited` names what had not answered.
+    fn exceeded(self, awaited: Option<String>) -> Error {
+        let advice = match awaited {
+            Some(what) => {
+                format!(" while it waited for {what}; allow it longer, or see `sonde status`")
+            }
+            None => "; narrow it, or allow it longer".into(),
+        };
+        let message = format!("the query exceeded its time limit of {:?}{advice}", self.given);
         Error::new(ErrorKind::Deadline, MAX_TIME_EXPIRED, message)
     }
 }
 
+/// A cancellation token with a time limit. Work that may take long calls [`Self::check`] now and
+/// then.
 #[derive(Debug)]
 pub struct Lifetime {
     pub limit: Option<TimeLimit>,
@@ -41,8 +48,8 @@ impl Lifetime {
         Self { limit, stopped: vec![node_is_stopping, Arc::default()] }
     }
 
-    /// One that ends with this one, or sooner.
-    pub fn part(&self) -> Self {
+    /// A lifetime that ends with this one, or sooner.
+    pub fn child(&self) -> Self {
         let stopped = self.stopped.iter().cloned().chain([Arc::default()]).collect();
         Self { limit: self.limit, stopped }
     }
@@ -53,7 +60,7 @@ impl Lifetime {
 
     pub fn check(&self) -> Result<()> {
         if let Some(limit) = self.limit.filter(|limit| Instant::now() >= limit.end) {
-            return Err(limit.expiry());
+            return Err(limit.exceeded(None));
         } else if self.stopped.iter().any(|flag| flag.load(Relaxed)) {
             let message = "the query was cancelled";
             return Err(Error::new(ErrorKind::Cancelled, code::INTERRUPTED, message));
@@ -67,23 +74,16 @@ impl Lifetime {
         what: impl FnOnce() -> String,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let Some(TimeLimit { end, given }) = self.limit else { return work.await };
-        match tokio::time::timeout_at(end, work).await {
-            Ok(outcome) if outcome.is_ok() || Instant::now() < end => outcome,
-            _ => {
-                let message = format!(
-                    "the query exceeded its time limit of {given:?} while it waited for {}; allow \
-                     it longer, or see `sonde status`",
-                    what()
-                );
-                Err(Error::new(ErrorKind::Deadline, MAX_TIME_EXPIRED, message))
-            }
+        let Some(limit) = self.limit else { return work.await };
+        match tokio::time::timeout_at(limit.end, work).await {
+            Ok(outcome) if outcome.is_ok() || Instant::now() < limit.end => outcome,
+            _ => Err(limit.exceeded(Some(what()))),
         }
     }
 
     /// Waits for `work` until the time limit at most.
     pub async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let Some(limit) = self.limit else { return work.await };
-        tokio::time::timeout_at(limit.end, work).await.map_err(|_| limit.expiry())?
+        tokio::time::timeout_at(limit.end, work).await.map_err(|_| limit.exceeded(None))?
     }
 }

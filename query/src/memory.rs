@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use sonde_cluster::memory::Pressure;
 
-use crate::error::{Error, ErrorKind, Result, Shortage, code};
+use crate::error::{Error, ErrorKind, Resource, Result, code};
 
 /// The stack of a query thread, which fits the longest pipeline with the deepest expressions. Only
 /// the pages in use take memory.
@@ -101,7 +101,7 @@ impl Reservation {
         if !self.grow(bytes) || self.is_small() || self.budget.node.load(Relaxed) <= self.limit() {
             return Ok(());
         } else if self.budget.held() <= self.limit() {
-            return Err(Error::busy(Shortage::Memory));
+            return Err(Error::busy(Resource::Memory));
         }
         let message = format!(
             "{} needs more than the {} MiB that running queries share, and cannot spill this to \

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bson::{Bson, Document};
 use bytes::Bytes;
-use sonde_query::Found;
+use sonde_query::ResultRow;
 use tonic::{Request, Response, Status};
 
 use super::messages::namespace;
@@ -36,12 +36,12 @@ impl Query for Service {
         self.stream(|outbox| async move {
             let mut cursor = operations.aggregate(request).await?;
             let mut received = Some(received);
-            while let Some(batch) = cursor.next_found().await.map_err(Error::from)? {
+            while let Some(batch) = cursor.next_rows().await.map_err(Error::from)? {
                 // It stands for the parsed pipeline while the query may be waiting for its turn.
                 drop(received.take());
                 let encode = |found| match found {
-                    Found::Document(document) => encode(document, encoding),
-                    Found::Encoded(bytes) => Ok(Encoded::Bson(bytes.into())),
+                    ResultRow::Document(document) => encode(document, encoding),
+                    ResultRow::Encoded(bytes) => Ok(Encoded::Bson(bytes.into())),
                 };
                 send_all(&outbox, batch.into_iter().map(encode)).await?;
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bson::{Document, RawDocumentBuf};
 use sonde_cluster::clock::Instant;
-use sonde_query::{Found, Request};
+use sonde_query::{Request, ResultRow};
 
 use super::MAX_DOCUMENT_BYTES;
 use super::batch::Batch;
@@ -43,7 +43,7 @@ impl Allowance {
 pub struct Results {
     /// `None` once it has given its last row.
     cursor: Option<Cursor>,
-    ready: VecDeque<Found>,
+    ready: VecDeque<ResultRow>,
     allowance: Allowance,
 }
 
@@ -60,7 +60,7 @@ impl Results {
     }
 
     pub fn of(documents: Vec<Document>) -> Self {
-        let ready = documents.into_iter().map(Found::Document).collect();
+        let ready = documents.into_iter().map(ResultRow::Document).collect();
         Self { cursor: None, ready, allowance: Allowance::new(None) }
     }
 
@@ -71,7 +71,7 @@ impl Results {
     /// Waits for more rows, if none is ready.
     async fn refill(&mut self) -> Result<()> {
         let (true, Some(cursor)) = (self.ready.is_empty(), &mut self.cursor) else { return Ok(()) };
-        match self.allowance.spend(async { Ok(cursor.next_found().await?) }).await? {
+        match self.allowance.spend(async { Ok(cursor.next_rows().await?) }).await? {
             Some(batch) => self.ready = batch.into(),
             None => self.cursor = None,
         }
@@ -80,7 +80,7 @@ impl Results {
 
     pub async fn next(&mut self) -> Result<Option<Document>> {
         self.refill().await?;
-        Ok(self.ready.pop_front().map(Found::into_document).transpose()?)
+        Ok(self.ready.pop_front().map(ResultRow::into_document).transpose()?)
     }
 
     /// Up to `size` documents, and within `most_bytes` unless there is only one.
@@ -89,8 +89,8 @@ impl Results {
         for _ in 0..size {
             self.refill().await?;
             let fits = match self.ready.front() {
-                Some(Found::Encoded(bytes)) => batch.push(lawful(bytes)?, most_bytes),
-                Some(Found::Document(it)) => batch.push(encode(it)?.as_bytes(), most_bytes),
+                Some(ResultRow::Encoded(bytes)) => batch.push(lawful(bytes)?, most_bytes),
+                Some(ResultRow::Document(it)) => batch.push(encode(it)?.as_bytes(), most_bytes),
                 None => false,
             };
             if !fits {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bson::{Bson, Document};
 use sonde_cluster::clock::Instant;
 use sonde_cluster::{Protocol, Router};
-use sonde_query::{Error, Found, Request};
+use sonde_query::{Error, Request, ResultRow};
 
 use super::Operations;
 
@@ -28,8 +28,8 @@ impl Cursor {
     }
 
     /// The same, with each still encoded if the request asked for that.
-    pub async fn next_found(&mut self) -> Result<Option<Vec<Found>>, Error> {
-        self.run.take(self.rows.next_found()).await
+    pub async fn next_rows(&mut self) -> Result<Option<Vec<ResultRow>>, Error> {
+        self.run.take(self.rows.next_rows()).await
     }
 }
 

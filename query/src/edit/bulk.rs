@@ -20,7 +20,7 @@ use super::statement::Statement;
 use super::{Edit, Edited, ensure_plain, find_writable};
 use crate::Queries;
 use crate::error::{Error, ErrorKind, Result};
-use crate::plan::{self, Work};
+use crate::plan::{self, Query};
 use crate::run::{Context, Cursor};
 use crate::value::document_footprint;
 use crate::write::{
@@ -201,9 +201,8 @@ impl WriteBuffer {
         let Statement { edit, variables, filter, .. } = &*statement;
         let mut cursor = if self.spec.is_none() && !edit.multi {
             // The first few may be in the buffer, and no longer match.
-            let work =
-                Work::Pipeline(statement.first_matches(self.rows.len() + 1), variables.clone());
-            Cursor::open(context.target(name.clone()), work).await?
+            let query = Query::new(statement.first_matches(self.rows.len() + 1), variables.clone());
+            Cursor::open(context.target(name.clone()), query).await?
         } else {
             open_rows(context, name, self.spec.as_ref(), edit.filter.clone(), variables).await?
         };

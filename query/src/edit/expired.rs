@@ -13,7 +13,7 @@ use super::run::Run;
 use super::statement::Statement;
 use crate::error::{Error, Result, code};
 use crate::job::Deletion;
-use crate::plan::{self, OnExpired, Work};
+use crate::plan::{self, OnExpired, Query};
 use crate::run::Cursor;
 use crate::value::date;
 use crate::write::{BATCH_BYTES, Key, read_batch};
@@ -48,9 +48,10 @@ impl Run<'_> {
                 bson!({ "$match": { "$and": [{ &spec.time_field: within }, edit.filter.clone()] } }),
                 bson!({ "$group": { "_id": key, "readings": { "$sum": 1_i64 } } }),
             ];
-            let target = context.target_with(collection.name.clone(), OnExpired::Delete);
-            let work = Work::Pipeline(stages, variables.clone());
-            let cursor = buckets.insert(Cursor::open(target, work).await.map_err(refuse)?);
+            let target = context.target(collection.name.clone());
+            let query =
+                Query { on_expired: OnExpired::Delete, ..Query::new(stages, variables.clone()) };
+            let cursor = buckets.insert(Cursor::open(target, query).await.map_err(refuse)?);
             // A group gives its first row only once every shard has read all of its part.
             batch = read_batch(cursor, BATCH_BYTES).await.map_err(refuse)?;
         }

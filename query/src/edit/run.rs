@@ -15,8 +15,8 @@ use super::{Edit, Edited, find_writable};
 use crate::Queries;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lifetime::TimeLimit;
-use crate::plan::Work;
-use crate::run::{Context, Cursor, Owned, Terms};
+use crate::plan::Query;
+use crate::run::{Context, ContextGuard, Cursor, QueryOptions};
 use crate::value::date;
 use crate::write::{
     BATCH_BYTES, ChangeSet, ConflictBackoff, Conflicts, Mutation, Row, Writer, after_partial_write,
@@ -52,14 +52,18 @@ impl Queries {
     }
 }
 
-pub(super) fn edit_context(queries: &Queries, router: &Router, name: &Namespace) -> Owned {
+pub(super) fn edit_context(queries: &Queries, router: &Router, name: &Namespace) -> ContextGuard {
     let deadline = router.deadline();
     let limit = deadline.map(|end| {
         let left = end.saturating_duration_since(Instant::now());
         TimeLimit { end, given: Duration::from_millis(left.as_millis() as u64) }
     });
     let queries = Queries { router: router.clone(), ..queries.clone() };
-    Owned::new(&queries, name.clone(), Terms { limit, deadline, ..Terms::default() })
+    ContextGuard::new(
+        &queries,
+        name.clone(),
+        QueryOptions { limit, deadline, ..QueryOptions::default() },
+    )
 }
 
 pub(super) async fn parse(edit: Edit, context: &Context) -> Result<Arc<Statement>> {
@@ -158,9 +162,9 @@ impl<'a> Run<'a> {
         let name = &self.context.collection;
         let mut backoff = ConflictBackoff::default();
         loop {
-            let work =
-                Work::Pipeline(self.statement.first_matches(1), self.statement.variables.clone());
-            let mut cursor = Cursor::open(self.context.target(name.clone()), work).await?;
+            let query =
+                Query::new(self.statement.first_matches(1), self.statement.variables.clone());
+            let mut cursor = Cursor::open(self.context.target(name.clone()), query).await?;
             let mut first = read_batch(&mut cursor, BATCH_BYTES).await?.unwrap_or_default();
             let Some(reading) = first.pop_if(|_| self.spec.is_some()) else {
                 return self.compute_batch(first).await;

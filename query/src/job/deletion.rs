@@ -15,7 +15,7 @@ use sonde_model::{Expiry, MAX_TIME, MILLI_NANOS, MIN_TIME, ReadingsSpec, TimeRan
 use super::{Job, JobSettings};
 use crate::error::{Error, ErrorKind, Result, code};
 use crate::expression::Variables;
-use crate::plan::{OnExpired, Work};
+use crate::plan::{OnExpired, Query};
 use crate::run::{Context, Cursor};
 use crate::stage::{Stage, parse_pipeline, root};
 use crate::value::{date, is_operator};
@@ -101,8 +101,8 @@ impl Deletion<'_> {
         let span = bson!({ "$group": {
             "_id": null, "first": { "$min": "$_id.window" }, "last": { "$max": "$_id.window" },
         } });
-        let work = Work::Pipeline(vec![bson!({ "$match": rows }), span], Variables::default());
-        let mut cursor = Cursor::open(self.context.target(job.into.clone()), work).await?;
+        let query = Query::new(vec![bson!({ "$match": rows }), span], Variables::default());
+        let mut cursor = Cursor::open(self.context.target(job.into.clone()), query).await?;
         let span = cursor.next_batch().await?.into_iter().flatten().next().unwrap_or_default();
         let (Ok(&first), Ok(&last)) = (span.get_datetime("first"), span.get_datetime("last"))
         else {
@@ -115,9 +115,10 @@ impl Deletion<'_> {
             job.settings.pipeline.clone().unwrap_or_else(|| vec![bson!({ "$count": "n" })]),
         );
         let trial = async {
-            let context = self.context.target_with(job.from.clone(), OnExpired::Job);
-            let work = Work::Pipeline(stages, variables(first, end));
-            let mut cursor = Cursor::open(context, work).await?;
+            let context = self.context.target(job.from.clone());
+            let query =
+                Query { on_expired: OnExpired::Job, ..Query::new(stages, variables(first, end)) };
+            let mut cursor = Cursor::open(context, query).await?;
             while cursor.next_batch().await?.is_some() {}
             Ok::<_, Error>(())
         };

@@ -12,7 +12,7 @@ use sonde_model::{Namespace, OnConflict, ReadingsSpec, key, order};
 
 use super::target::{Match, Matches, OnKey, Target};
 use crate::error::{Error, Result, code};
-use crate::plan::Work;
+use crate::plan::{Query, QueryKind};
 use crate::run::{Context, Cursor};
 use crate::stage::Update;
 use crate::value::FieldPath;
@@ -51,17 +51,13 @@ pub enum WhenNotMatched {
 impl Merge {
     /// Has readings bring their places in a broker, if they are written as readings and each stage
     /// passes them on whole. Otherwise equal pulses would become one, or land beside themselves.
-    pub async fn with_origins(&self, work: Work, context: &Context) -> Result<Work> {
+    pub async fn with_origins(&self, mut query: Query, context: &Context) -> Result<Query> {
         let target = context.router.find(&self.into).await?;
         let follows_rule = self.follows_rule(target.as_ref().and_then(|it| it.spec.as_ref()));
-        Ok(match work {
-            Work::Pipeline(stages, variables)
-                if follows_rule && stages.iter().all(keeps_origin) =>
-            {
-                Work::WithOrigins(stages, variables)
-            }
-            other => other,
-        })
+        if follows_rule && query.stages.iter().all(keeps_origin) {
+            query.kind = QueryKind::WithOrigins;
+        }
+        Ok(query)
     }
 
     /// Whether results are an ordinary write of readings, for which nothing needs to be read.

@@ -8,11 +8,11 @@
 //! Only a scan can tell whether summaries are enough, so that last failure comes from the shards.
 
 use bson::Bson;
-use serde::{Deserialize, Serialize};
-use sonde_model::{BUCKET_NANOS, Expiry, MIN_TIME, Span, TimeRange};
+use sonde_model::{Expiry, MIN_TIME};
 
-use super::{Input, Readings, Subject, Work};
-use crate::error::{Error, Result};
+use super::input::{ExpiryMessage, Input, ScanSpec, whole_buckets};
+use super::query::{CollectionInfo, OnExpired, Query, viewed};
+use crate::error::{Error, Result, RetryReason};
 
 /// Stages that compute nothing from the rows that they pass on.
 const PASSING: &[&str] =
@@ -28,44 +28,6 @@ const REMEDY: &str = "start the range there or later, or add --ignore-expired to
 const JOB_REMEDY: &str = "create the job again, with a $match on time that starts its lookup there \
                           or later, or with a --window and a --keep that this retention covers";
 
-/// What to say if a query needs readings that have expired.
-#[derive(Clone, Debug, Default)]
-pub(super) struct ExpiryMessage {
-    needed_by: String,
-    collection: String,
-    remedy: &'static str,
-}
-
-impl ExpiryMessage {
-    fn new(needed_by: &str, subject: &Subject, on_expired: &OnExpired) -> Self {
-        Self {
-            needed_by: needed_by.into(),
-            collection: subject.collection.iter().map(|it| it.name.as_str()).collect(),
-            remedy: if matches!(on_expired, OnExpired::Job) { JOB_REMEDY } else { REMEDY },
-        }
-    }
-
-    pub fn of_job(subject: &Subject) -> Self {
-        Self::new("the job", subject, &OnExpired::Job)
-    }
-}
-
-/// What a query does about readings that have expired.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub enum OnExpired {
-    /// It leaves them out if it only lists readings. If it aggregates, it counts them or fails.
-    #[default]
-    ByStages,
-    /// It leaves them out, even where their summaries could answer.
-    Ignore,
-    /// It counts them or fails, since its rows go on to this: an outer query's stage.
-    NeededBy(String),
-    /// The same for a job, which has no flags to leave them out.
-    Job,
-    /// It finds their buckets for a delete, which needs only the key of each device.
-    Delete,
-}
-
 impl OnExpired {
     /// What needs the expired readings among the input of `stages`, if anything does.
     fn needed_by<'a>(&'a self, stages: &'a [Bson]) -> Option<&'a str> {
@@ -78,11 +40,8 @@ impl OnExpired {
         }
     }
 
-    /// For the subqueries of a query that does this work.
-    pub(crate) fn for_subqueries(&self, work: &Work) -> Self {
-        let (Work::Pipeline(stages, _) | Work::WithOrigins(stages, _)) = work else {
-            return self.clone();
-        };
+    /// The rule for the subqueries of `stages`.
+    pub(crate) fn for_subqueries(&self, stages: &[Bson]) -> Self {
         let has_subquery = |name: &str| matches!(name, "$facet" | "$lookup" | "$unionWith");
         let Some(first) = names(stages).position(has_subquery) else { return self.clone() };
         let rest = &stages[first..];
@@ -107,23 +66,21 @@ fn names(stages: &[Bson]) -> impl Iterator<Item = &str> {
 }
 
 impl Input {
-    pub(super) fn fit_to_retention(&mut self, subject: &Subject, stages: &[Bson]) -> Result<()> {
-        let (readings, is_view) = match self {
-            Self::Readings(readings) => (readings, false),
-            Self::Digest(readings, ..) => (readings, true),
-            Self::Documents(_) => return Ok(()),
-        };
-        if subject.snaps && !readings.time.is_empty() {
-            let TimeRange { first, last } = readings.time;
-            let last = Span::Bucket.start(last) + BUCKET_NANOS - 1;
-            readings.time = TimeRange { first: Span::Bucket.start(first), last };
+    pub(super) fn fit_to_retention(&mut self, query: &Query, of: &CollectionInfo) -> Result<()> {
+        let (Self::Readings(readings) | Self::Summaries(readings, _)) = self else { return Ok(()) };
+        if query.snaps && !readings.time.is_empty() {
+            readings.time = whole_buckets(readings.time);
         }
-        readings.ignores_device_spelling = matches!(subject.on_expired, OnExpired::Delete);
+        let viewed = viewed(&of.name);
+        let message = |needed_by: &str| ExpiryMessage {
+            needed_by: needed_by.into(),
+            collection: viewed.as_ref().unwrap_or(&of.name).as_str().into(),
+            remedy: if matches!(query.on_expired, OnExpired::Job) { JOB_REMEDY } else { REMEDY },
+        };
         let Expiry { raw, summaries } = readings.spec.retention.expiry;
-        let message = |needed_by| ExpiryMessage::new(needed_by, subject, &subject.on_expired);
-        match subject.on_expired.needed_by(stages) {
+        match query.on_expired.needed_by(&query.stages) {
             Some(stage) => return readings.include_expired(message(stage)),
-            None if is_view && !matches!(subject.on_expired, OnExpired::Ignore) => {
+            None if viewed.is_some() && !matches!(query.on_expired, OnExpired::Ignore) => {
                 readings.time.first = readings.time.first.max(summaries.start());
                 readings.expiry_message = message("the .buckets view");
             }
@@ -133,9 +90,9 @@ impl Input {
     }
 }
 
-impl Readings {
-    /// Has the range take in the hours of which only summaries remain.
-    pub(super) fn include_expired(&mut self, message: ExpiryMessage) -> Result<()> {
+impl ScanSpec {
+    /// Makes the range include the hours of which only summaries remain.
+    fn include_expired(&mut self, message: ExpiryMessage) -> Result<()> {
         let summaries = self.spec.retention.expiry.summaries;
         self.expiry_message = message;
         if self.time.first == MIN_TIME {
@@ -169,7 +126,9 @@ impl Readings {
         if self.spec.retention.expiry.has_reached(shard) || !shard.refuses(self.time.first) {
             return Ok(());
         }
-        let why = "more of the collection has just expired; try again";
-        Err(Error::of_read(sonde_cluster::Error::Stale(why.into())))
+        Err(Error::retryable(
+            RetryReason::StaleCatalog,
+            "more of the collection has just expired; try again",
+        ))
     }
 }

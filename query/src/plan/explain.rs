@@ -1,9 +1,9 @@
-//! A plan, for people.
+//! Describes a plan, for explain.
 
 use bson::{Bson, Document, doc};
 use sonde_model::{DeviceSet, MAX_TIME, MIN_TIME, Projection, TimeRange};
 
-use super::{Input, Merge, Plan, Readings, Step};
+use super::{Input, Merge, Plan, ScanSpec, Step};
 use crate::value::date;
 
 impl Plan {
@@ -11,8 +11,7 @@ impl Plan {
         let sources = |steps: &[Step]| -> Vec<Bson> {
             steps.iter().flat_map(|step| step.source.clone()).collect()
         };
-        let part = &self.shard_part;
-        let shards_part = [part.filter_source.clone(), sources(&part.steps)].concat();
+        let shards_part = [self.input_source.clone(), sources(&self.shard_part)].concat();
         let mut merger_part = sources(&self.merger_part);
         let merge_type = match self.merge {
             Merge::Concatenate => "concatenate",
@@ -23,12 +22,13 @@ impl Plan {
             }
         };
         // A plain collection is on one shard.
-        let targeted = part.input.readings().is_none_or(Readings::is_targeted);
-        let shards: Vec<i64> = self.targets.iter().map(|(shard, _)| shard.0.into()).collect();
+        let targeted = self.input.readings().is_none_or(ScanSpec::is_targeted);
+        let shards: Vec<i64> =
+            self.routing.targets.iter().map(|(shard, _)| shard.0.into()).collect();
         doc! {
             "targeted": targeted,
             "shards": shards,
-            "reads": part.input.describe(),
+            "reads": self.input.describe(),
             "shardsPart": shards_part,
             "mergerPart": merger_part,
             "mergeType": merge_type,
@@ -40,22 +40,22 @@ impl Input {
     fn describe(&self) -> String {
         match self {
             Self::Readings(readings) => readings.describe(),
-            Self::Digest(readings, ..) => format!("summaries of {}", readings.describe()),
+            Self::Summaries(readings, _) => format!("summaries of {}", readings.describe()),
             Self::Documents(ids) if ids.is_all() => "all documents".into(),
             Self::Documents(_) => "the documents whose _id can match".into(),
         }
     }
 }
 
-impl Readings {
-    /// Whether the shard key rules out part of the line, however that is cut just now.
+impl ScanSpec {
+    /// Whether the shard key rules out some keys, wherever the chunks happen to be cut.
     fn is_targeted(&self) -> bool {
         self.spec.ranges(&self.devices, self.time)
             != self.spec.ranges(&DeviceSet::all(), TimeRange::ALL)
     }
 
     fn describe(&self) -> String {
-        let fields = match self.needs.projection() {
+        let fields = match self.fields.projection() {
             Projection::All => "all fields".into(),
             Projection::Only(paths) if paths.is_empty() => "no fields".into(),
             Projection::Only(paths) => {

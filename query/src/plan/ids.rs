@@ -14,8 +14,9 @@ use crate::value::{FieldSet, date};
 
 const WINDOW: &str = "_id.window";
 
-#[derive(Clone, Debug)]
-pub struct Ids {
+/// The documents to read.
+pub struct IdScan {
+    pub filter: Filter,
     /// Sorted and disjoint.
     ranges: Vec<KeyRange>,
     /// The keys to seek in each window of those ranges. `None` to read the ranges whole.
@@ -23,39 +24,38 @@ pub struct Ids {
     names_key_field: bool,
 }
 
-impl Ids {
-    pub(super) fn new(filter: &Filter, is_job_output: bool) -> Self {
-        if let Some(ids) = intervals(filter, "_id") {
+impl IdScan {
+    pub(super) fn new(filter: Filter, is_job_output: bool) -> Self {
+        let ranges = vec![KeyRange::all()];
+        let mut scan = Self { filter, ranges, keys: None, names_key_field: false };
+        if let Some(ids) = intervals(&scan.filter, "_id") {
             let ranges = ids.iter().map(|(low, high)| between(low, high));
-            let ranges = ranges.map(|range| without_open_ends(range, filter));
-            return Self {
-                ranges: KeyRange::union(ranges.collect()),
-                keys: None,
-                names_key_field: false,
-            };
-        } else if !is_job_output {
-            return Self { ranges: vec![KeyRange::all()], keys: None, names_key_field: false };
+            scan.ranges =
+                KeyRange::union(ranges.map(|it| without_open_ends(it, &scan.filter)).collect());
+        } else if is_job_output {
+            scan.select_job_rows();
         }
-        let windows = times(filter, WINDOW, TimeRange::ALL);
-        let mut keys = intervals(filter, "_id.key");
-        // A key that is an array matches by its elements.
-        let after_arrays = Binary { subtype: BinarySubtype::Generic, bytes: Vec::new() };
-        keys.iter_mut().for_each(|keys| keys.push((bson!([]), after_arrays.clone().into())));
-        let mut needs = FieldSet::default();
-        filter.add_fields_read(&mut needs);
-        let names_key_field = needs.paths().iter().any(|it| it.as_str().starts_with("_id.key."));
-        if names_key_field {
-            keys.get_or_insert_with(|| vec![EVERY_KEY]);
+        scan
+    }
+
+    fn select_job_rows(&mut self) {
+        self.keys = intervals(&self.filter, "_id.key");
+        if let Some(keys) = &mut self.keys {
+            // A key that is an array matches by its elements.
+            let after_arrays = Binary { subtype: BinarySubtype::Generic, bytes: Vec::new() };
+            keys.push((bson!([]), after_arrays.into()));
         }
-        if windows == TimeRange::ALL {
-            return Self { ranges: vec![KeyRange::all()], keys, names_key_field };
+        let mut fields = FieldSet::default();
+        self.filter.add_fields_read(&mut fields);
+        self.names_key_field = fields.paths().iter().any(|it| it.as_str().starts_with("_id.key."));
+        let windows = times(&self.filter, WINDOW, TimeRange::ALL);
+        if windows != TimeRange::ALL {
+            let first = row_id(date(windows.first), &Bson::MinKey);
+            let last = row_id(date(windows.last), &Bson::MaxKey);
+            self.ranges = KeyRange::union(vec![between(&first, &last)]);
         }
-        let (first, last) = (date(windows.first), date(windows.last));
-        let range = between(&row_id(first, &Bson::MinKey), &row_id(last, &Bson::MaxKey));
-        Self {
-            ranges: KeyRange::union(vec![range]),
-            keys: keys.or_else(|| Some(vec![EVERY_KEY])),
-            names_key_field,
+        if self.names_key_field || windows != TimeRange::ALL {
+            self.keys.get_or_insert_with(|| vec![EVERY_KEY]);
         }
     }
 
@@ -66,10 +66,10 @@ impl Ids {
     /// The sorted ranges to read. `first_id` gives the least stored key in a range.
     pub fn ranges(
         &self,
-        filter: &Filter,
         first_id: impl Fn(&KeyRange) -> Result<Option<Vec<u8>>>,
     ) -> Result<Vec<KeyRange>> {
         let Some(keys) = &self.keys else { return Ok(self.ranges.clone()) };
+        let filter = &self.filter;
         let mut ranges = Vec::new();
         for mut rest in self.ranges.iter().cloned() {
             while rest.min < rest.max

@@ -1,45 +1,59 @@
-//! The planner: which shards to ask, what each reads, and which stages run where.
+//! The planner: which shards to ask, what each reads, and which stages run where. It does no I/O.
+//!
+//! [`Plan::new`] takes these steps, shown here for the ten hottest devices of one hour:
+//!
+//! | Step | Files | `[$sort by time, $match on time, $group by device, $sort, $limit: 10]` |
+//! |---|---|---|
+//! | Simplify the stages | `rewrite`, `pushdown`, `substitute` | The `$match` goes first, the `$group` absorbs the sort before it, and the other sort learns its limit |
+//! | Choose the [`Input`] | `input`, `selection`, `ids` | The `$match` becomes a time range, and only the named columns are read |
+//! | Apply retention | `expiry` | The range is checked against what has expired |
+//! | Find the shards | `routing` | Those with a chunk of that hour |
+//! | Divide the stages | `split` | Each shard groups, sorts and sends 10 rows. The merger keeps 10 |
+//!
+//! A plan is not sent between nodes. Another node is sent its [`Query`], its [`CollectionInfo`] and
+//! a share of its [`Routing`], and makes the same plan of them whatever its own catalog says.
+//!
+//! `query/tests/plans/` has recorded examples.
 
-mod digest;
 mod expiry;
 mod explain;
 mod ids;
+mod input;
 mod pushdown;
-mod recipe;
+mod query;
 mod rewrite;
+mod routing;
 mod selection;
 mod split;
-mod straddlers;
 mod substitute;
 
-use bson::Bson;
-use sonde_model::{CollectionId, DeviceSet, KeyRange, ReadingsSpec, ShardId, TimeRange};
+use std::sync::Arc;
 
-pub use digest::{BUCKET_START, Grain};
-pub use expiry::OnExpired;
-pub use ids::Ids;
-pub use recipe::{Recipe, Subject, Work, viewed};
+use bson::Bson;
+
+pub use ids::IdScan;
+pub use input::{BUCKET_START, Grain, Input, ScanSpec, whole_buckets};
+pub use query::{CollectionInfo, OnExpired, Query, QueryKind, viewed};
+pub use routing::{Routing, SplitDevices};
 pub use selection::times;
-pub use split::Seam;
-pub use straddlers::Straddlers;
 
 use crate::error::Result;
-use crate::filter::Filter;
 use crate::stage::{Group, Sort, Stage, parse_pipeline};
-use crate::value::FieldSet;
-use split::{Origin, Split};
+use split::GroupSplit;
 
 /// How many stages one rewrite looks back over, so that planning takes linear time.
-const REACH: usize = 50;
-/// Summarising this many blocks takes about as long as handing them to another thread.
-const FEW_BLOCKS: usize = 500;
+const MAX_LOOKBACK: usize = 50;
 
 pub struct Plan {
-    pub recipe: Recipe,
-    /// `None` if the collection does not exist.
-    pub collection: Option<CollectionId>,
-    pub targets: Vec<(ShardId, Vec<KeyRange>)>,
-    pub shard_part: ShardPart,
+    pub query: Arc<Query>,
+    pub collection: CollectionInfo,
+    pub input: Input,
+    pub routing: Routing,
+    /// The stages of the pipeline that `input` stands for.
+    input_source: Vec<Bson>,
+    /// What each shard does with its input.
+    pub shard_part: Vec<Step>,
+    pub group_split: Option<GroupSplit>,
     pub merge: Merge,
     /// What the merger does with the merged rows.
     pub merger_part: Vec<Step>,
@@ -52,84 +66,14 @@ pub struct Step {
     pub source: Vec<Bson>,
 }
 
-/// What every targeted shard does. It is data alone, and holds nothing of the node that made it.
-#[derive(Clone, Debug)]
-pub struct ShardPart {
-    pub input: Input,
-    /// The leading `$match`, less the conditions that `input` already meets.
-    pub filter: Filter,
-    filter_source: Vec<Bson>,
-    pub steps: Vec<Step>,
-    pub seam: Option<Seam>,
-}
-
-#[derive(Clone, Debug)]
-pub enum Input {
-    Readings(Readings),
-    /// The summaries of these readings, as documents. A straddler's comes in fragments.
-    Digest(Readings, Grain, Option<Straddlers>),
-    /// A plain collection's documents.
-    Documents(Ids),
-}
-
-#[derive(Clone, Debug)]
-pub struct Readings {
-    pub spec: ReadingsSpec,
-    pub devices: DeviceSet,
-    pub time: TimeRange,
-    pub needs: FieldSet,
-    /// Ranks run backward in time. A sort sees only milliseconds, so one by descending time needs
-    /// this to put the latest reading of a millisecond first.
-    pub newest_first: bool,
-    /// Rows have their time as an int64 of nanoseconds, in place of a date.
-    pub has_exact_times: bool,
-    pub has_origins: bool,
-    /// Summaries may give a device as its key spells it, such as `{id: 2}` for `{id: 2.0}`.
-    pub ignores_device_spelling: bool,
-    /// For when `time` includes expired hours, and their summaries are not enough.
-    expiry_message: expiry::ExpiryMessage,
-}
-
 /// How the shards' outputs become one stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Merge {
     Concatenate,
-    /// Each shard's rows are in order of rank, after any fragments of groups.
+    /// Each shard's rows are in order of rank, after any groups of split devices.
     ByRank,
     /// The shard part's last step is a `$group`, which the merger finishes.
     Groups,
-}
-
-impl Input {
-    pub fn readings(&self) -> Option<&Readings> {
-        match self {
-            Self::Readings(readings) | Self::Digest(readings, ..) => Some(readings),
-            Self::Documents(_) => None,
-        }
-    }
-
-    /// Whether it is sure to be a few devices' few hours.
-    pub fn is_small(&self) -> bool {
-        let Some(Readings { devices, time, .. }) = self.readings() else { return false };
-        let (first, last) = time.hours();
-        let hours = usize::try_from(last.0 - first.0 + 1).unwrap_or(0);
-        let is_point = |range: &KeyRange| range.max.as_bytes().starts_with(range.min.as_bytes());
-        !devices.is_all()
-            && devices.ranges().len().saturating_mul(hours) <= FEW_BLOCKS
-            && devices.ranges().iter().all(is_point)
-    }
-}
-
-impl ShardPart {
-    /// The `$group` whose straddlers the merger finishes.
-    pub fn seamed_group(&self) -> Option<(&Seam, &Group)> {
-        let seam = self.seam.as_ref()?;
-        Some((seam, self.steps[seam.step].as_group()?))
-    }
-
-    pub fn is_limited(&self) -> bool {
-        self.steps.last().is_some_and(|step| matches!(step.stage, Stage::Limit(_)))
-    }
 }
 
 impl Step {
@@ -143,104 +87,49 @@ impl Step {
 }
 
 impl Plan {
-    pub fn new(recipe: Recipe) -> Result<Self> {
-        let (pipeline, variables) = match &*recipe.work {
-            Work::Pipeline(pipeline, variables)
-            | Work::WithOrigins(pipeline, variables)
-            | Work::Export(pipeline, variables) => (pipeline, variables),
-            &Work::SummaryByDevice(time) => {
-                return Self::summary_by_device(recipe, time);
-            }
+    /// `route` finds the shards that hold the input.
+    pub fn new(
+        query: Arc<Query>,
+        collection: CollectionInfo,
+        route: impl FnOnce(&Input) -> Routing,
+    ) -> Result<Self> {
+        let stages = parse_pipeline(&query.stages, &query.variables.for_reparse())?;
+        let step = |(stage, source): (Stage, &Bson)| Step { stage, source: vec![source.clone()] };
+        let mut steps = rewrite::simplify(stages.into_iter().zip(&query.stages).map(step));
+        let (mut input, input_source) = Input::choose(&query, &collection, &mut steps);
+        input.fit_to_retention(&query, &collection)?;
+        let merge = match query.kind {
+            QueryKind::SummaryByDevice(_) => Merge::ByRank,
+            _ => Merge::Concatenate,
         };
-        let stages = parse_pipeline(pipeline, &variables.for_reparse())?.into_iter().zip(pipeline);
-        let steps = stages.map(|(stage, source)| Step { stage, source: vec![source.clone()] });
-        let mut steps = rewrite::simplify(steps);
-        let (mut filter, filter_source) = rewrite::take_filter(&mut steps);
-
-        let Subject { collection, is_view, is_job_output, .. } = &recipe.subject;
-        let collection = collection.as_ref();
-        let mut input = match collection.and_then(|collection| collection.spec.as_ref()) {
-            Some(spec) if *is_view => {
-                Input::Digest(Readings::of_buckets(spec, &filter, &steps), Grain::Bucket, None)
-            }
-            Some(spec) => Input::Readings(Readings {
-                has_exact_times: matches!(*recipe.work, Work::Export(..)),
-                has_origins: matches!(*recipe.work, Work::Export(..) | Work::WithOrigins(..)),
-                ..Readings::new(spec, &mut filter, &mut steps)
-            }),
-            None => Input::Documents(Ids::new(&filter, *is_job_output)),
+        let mut plan = Self {
+            routing: route(&input),
+            query,
+            collection,
+            input,
+            input_source,
+            shard_part: steps,
+            group_split: None,
+            merge,
+            merger_part: Vec::new(),
         };
-        input.fit_to_retention(&recipe.subject, pipeline)?;
-        let targets = collection.map_or_else(Vec::new, |collection| match input.readings() {
-            Some(readings) => collection.target(&readings.devices, readings.time),
-            None => collection.target(&DeviceSet::all(), TimeRange::ALL),
-        });
-        let origin = match &input {
-            Input::Readings(readings) => Origin {
-                device_fields: Some(&readings.spec.device_fields[..]).filter(|it| !it.is_empty()),
-                time_field: Some(&readings.spec.time_field),
-                straddlers: Straddlers::of(readings, &targets),
-            },
-            _ => Origin::default(),
-        };
-        let Split { shard_steps: steps, seam, merge, merger_steps: merger_part } =
-            split::split(steps, origin, targets.len());
-        let shard_part = ShardPart { input, filter, filter_source, steps, seam };
-        let collection = collection.map(|found| found.id);
-        Ok(Self { recipe, collection, targets, shard_part, merge, merger_part })
+        plan.split();
+        Ok(plan)
     }
 
-    /// The `$group` that the shards start and the merger finishes.
-    pub fn unfinished_group(&self) -> Option<&Group> {
-        self.shard_part.steps.last()?.as_group().filter(|_| self.merge == Merge::Groups)
-    }
-}
-
-impl Readings {
-    /// Takes from `filter` the conditions that the time range stands for.
-    fn new(spec: &ReadingsSpec, filter: &mut Filter, steps: &mut [Step]) -> Self {
-        // Readings are ranked by time already, so a `$top` by time is a `$first` or `$last`.
-        if let Some(Step { stage: Stage::Group(group @ Group { order: None, .. }), .. }) =
-            steps.first_mut()
-        {
-            for accumulator in &mut group.accumulators {
-                if let Some(edge) = accumulator.as_first_or_last(&spec.time_field) {
-                    *accumulator = edge;
-                }
-            }
-        }
-        let devices = selection::devices(filter, spec);
-        let time = selection::take_time(filter, &spec.time_field);
-        let needs = needs(filter, steps);
-        let sort = steps.first().and_then(|s| s.as_sort().or_else(|| s.as_group()?.order.as_ref()));
-        let mut keys = sort.into_iter().flat_map(|sort| &sort.keys);
-        let newest_first = keys.any(|key| key.descending && key.path.as_str() == spec.time_field);
-        Self { newest_first, ..Self::within(spec.clone(), devices, time, needs) }
+    /// The shard part's last step, if it is a `$group` that the merger finishes.
+    pub fn partial_group(&self) -> Option<(usize, &Group)> {
+        let group = self.shard_part.last()?.as_group().filter(|_| self.merge == Merge::Groups)?;
+        Some((self.shard_part.len() - 1, group))
     }
 
-    fn within(spec: ReadingsSpec, devices: DeviceSet, time: TimeRange, needs: FieldSet) -> Self {
-        let (newest_first, has_exact_times, has_origins, ignores_device_spelling, expiry_message) =
-            Default::default();
-        Self {
-            spec,
-            devices,
-            time,
-            needs,
-            newest_first,
-            has_exact_times,
-            has_origins,
-            ignores_device_spelling,
-            expiry_message,
-        }
+    /// The step, if any, that is a `$group` of which the merger finishes only the split devices.
+    pub fn split_group(&self) -> Option<(usize, &Group)> {
+        let step = self.group_split.as_ref()?.step;
+        Some((step, self.shard_part[step].as_group()?))
     }
-}
 
-/// The fields of its input that a pipeline reads.
-fn needs(filter: &Filter, steps: &[Step]) -> FieldSet {
-    let mut needs = FieldSet::default();
-    filter.add_fields_read(&mut needs);
-    if steps.iter().all(|step| step.stage.add_fields_read(&mut needs)) {
-        needs.add_everything();
+    pub fn shards_have_limit(&self) -> bool {
+        self.shard_part.last().is_some_and(|step| matches!(step.stage, Stage::Limit(_)))
     }
-    needs
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bson::{Bson, Document, bson, doc};
 use sonde_model::Projection;
 
-use super::{REACH, Step};
+use super::{MAX_LOOKBACK, Step};
 use crate::filter::Filter;
 use crate::stage::{Stage, root};
 use crate::value::FieldSet;
@@ -64,26 +64,27 @@ fn split(filter: Filter, written: Document, conditions: &mut Vec<(Filter, Docume
 
 /// The first place among the steps where the filter may stand, after the filters already there.
 fn earliest(steps: &[Step], filter: &Filter) -> usize {
-    let (mut needs, may_fail) = (FieldSet::default(), may_fail(filter));
-    filter.add_fields_read(&mut needs);
+    let may_fail = may_fail(filter);
+    let mut fields = FieldSet::default();
+    filter.add_fields_read(&mut fields);
     let passes = |step: &&Step| {
-        let keeps_fields = reads_only_kept(&needs, |name| step.stage.keeps(name));
+        let keeps_fields = reads_only_kept(&fields, |name| step.stage.keeps(name));
         match step.stage {
             Stage::Sort(_) => true,
             Stage::Match(_) => !may_fail,
-            Stage::Reshape(_) | Stage::Lookup(_) => keeps_fields && !needs.paths().is_empty(),
-            Stage::Unwind(_) => keeps_fields && !needs.paths().is_empty() && !may_fail,
+            Stage::Reshape(_) | Stage::Lookup(_) => keeps_fields && !fields.paths().is_empty(),
+            Stage::Unwind(_) => keeps_fields && !fields.paths().is_empty() && !may_fail,
             _ => false,
         }
     };
-    let at = steps.len() - steps.iter().rev().take(REACH).take_while(passes).count();
+    let at = steps.len() - steps.iter().rev().take(MAX_LOOKBACK).take_while(passes).count();
     at + steps[at..].iter().take_while(|step| matches!(step.stage, Stage::Match(_))).count()
 }
 
 /// Whether all that is read lies in top-level fields that `keeps` accepts.
-pub(super) fn reads_only_kept(needs: &FieldSet, keeps: impl Fn(&str) -> bool) -> bool {
-    let mut names = needs.paths().iter().map(|path| root(path.as_str()));
-    !matches!(needs.projection(), Projection::All) && names.all(keeps)
+pub(super) fn reads_only_kept(fields: &FieldSet, keeps: impl Fn(&str) -> bool) -> bool {
+    let mut names = fields.paths().iter().map(|path| root(path.as_str()));
+    !matches!(fields.projection(), Projection::All) && names.all(keeps)
 }
 
 fn may_fail(filter: &Filter) -> bool {

@@ -2,12 +2,12 @@
 
 use bson::Bson;
 
-use super::{REACH, Step, pushdown, substitute};
+use super::{MAX_LOOKBACK, Step, pushdown, substitute};
 use crate::filter::Filter;
 use crate::stage::{Stage, root};
 
-/// Filters and limits early, folds into a group what only prepares for it, and tells sorts their
-/// limits.
+/// Moves filters and limits earlier, folds into a `$group` the stages that only prepare for it, and
+/// gives each sort its limit.
 pub(super) fn simplify(steps: impl Iterator<Item = Step>) -> Vec<Step> {
     let mut out: Vec<Step> = Vec::new();
     steps.for_each(|step| push(&mut out, step));
@@ -34,7 +34,7 @@ fn push(out: &mut Vec<Step>, Step { mut stage, mut source }: Step) {
         }
         Stage::Group(mut group) => {
             let mut has_sorted = false;
-            for _ in 0..REACH {
+            for _ in 0..MAX_LOOKBACK {
                 let Some(last) = out.last() else { break };
                 let is_used = match &last.stage {
                     Stage::Sort(sort) if !has_sorted => {

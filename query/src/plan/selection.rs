@@ -21,7 +21,8 @@ const NEVER: TimeRange = TimeRange { first: MAX_TIME, last: MIN_TIME };
 pub(super) type Interval = (Bson, Bson);
 
 pub(super) fn devices(filter: &Filter, spec: &ReadingsSpec) -> DeviceSet {
-    let (mut ranges, mut prefixes) = (Vec::new(), vec![Vec::new()]);
+    let mut ranges = Vec::new();
+    let mut prefixes = vec![Vec::new()];
     for (index, field) in spec.device_fields.iter().enumerate() {
         let fits = |found: &Vec<_>| index == 0 || found.len() * prefixes.len() <= MAX_PREFIXES;
         let Some(intervals) = intervals(filter, field).filter(fits) else {

@@ -4,91 +4,85 @@ use bson::{Bson, bson};
 use sonde_model::{HOUR_NANOS, MILLI_NANOS, key};
 
 use super::rewrite::rows_used;
-use super::{Merge, Step, Straddlers};
+use super::routing::SplitDevices;
+use super::{Input, Merge, Plan, Step};
 use crate::expression::Expr;
 use crate::stage::{Group, Stage, root};
 use crate::value::whole;
 
-pub(super) struct Split {
-    pub shard_steps: Vec<Step>,
-    pub seam: Option<Seam>,
-    pub merge: Merge,
-    pub merger_steps: Vec<Step>,
-}
-
-/// A `$group` by device that the shards finish, but for the groups of straddlers. They send those
-/// as *fragments*. The merger finishes them and runs the shards' later steps, as one more shard.
-#[derive(Clone, Debug)]
-pub struct Seam {
-    /// The group's place among the shards' steps.
+/// A `$group` by device that the shards finish, except for the split devices. The shards send those
+/// groups unfinished. The merger finishes them and runs the shards' later steps, as one more shard.
+pub struct GroupSplit {
+    /// The group's index in the shard part.
     pub step: usize,
-    /// The name of each device field in the group's `_id`. None if `_id` is the device.
+    /// The name of each device field in the group's `_id`. Empty if `_id` is the device.
     names: Vec<String>,
-    straddlers: Straddlers,
+    devices: SplitDevices,
 }
 
-impl Seam {
-    /// Whether the group with this key is a straddler's.
-    pub fn cuts(&self, group: &[u8]) -> bool {
+impl GroupSplit {
+    /// Whether the group with this key is of a split device.
+    pub fn is_split(&self, group: &[u8]) -> bool {
         if self.names.is_empty() {
-            return self.straddlers.include(group);
+            return self.devices.contains(group);
         }
         let Some(Bson::Document(id)) = key::value_at(group, 0) else { return true };
         let mut tuple = Vec::new();
         let values = self.names.iter().map(|name| id.get(name).unwrap_or(&Bson::Null));
         values.for_each(|value| key::append(value, &mut tuple));
-        self.straddlers.include(&tuple)
+        self.devices.contains(&tuple)
     }
 }
 
-/// The fields that still say where a row was stored.
-#[derive(Default)]
-pub(super) struct Origin<'a> {
-    pub device_fields: Option<&'a [String]>,
-    pub time_field: Option<&'a str>,
-    pub straddlers: Option<Straddlers>,
-}
-
-pub(super) fn split(mut steps: Vec<Step>, mut origin: Origin<'_>, shards: usize) -> Split {
-    let (mut merge, mut taken, mut sampled, mut seam) = (Merge::Concatenate, 0, None, None);
-    for step in &steps {
-        match &step.stage {
-            Stage::Match(_) | Stage::Reshape(_) | Stage::Unwind(_) => {}
-            Stage::Group(group) => {
-                let names = origin.device_fields.and_then(|fields| device_names(group, fields));
-                let is_hourly = |time| group.key.iter().any(|expr| fixes_hour(expr, time));
-                let straddlers =
-                    origin.straddlers.take().filter(|_| !origin.time_field.is_some_and(is_hourly));
-                match (names, straddlers) {
-                    _ if shards < 2 => {}
-                    (Some(_), None) => {}
-                    (Some(names), Some(straddlers)) if !straddlers.are_all => {
-                        seam = Some(Seam { step: taken, names, straddlers });
-                    }
-                    _ => {
-                        let merger_steps = steps.split_off(taken + 1);
-                        let merge = Merge::Groups;
-                        return Split { shard_steps: steps, seam, merge, merger_steps };
-                    }
+impl Plan {
+    /// Moves to the merger part the first step that needs the rows of all shards, and all after it.
+    pub(super) fn split(&mut self) {
+        let spec =
+            if let Input::Readings(readings) = &self.input { Some(&readings.spec) } else { None };
+        // These say where a row was stored, until a stage changes them.
+        let mut device_fields = spec.map(|it| &it.device_fields).filter(|it| !it.is_empty());
+        let mut time_field = spec.map(|it| it.time_field.as_str());
+        let mut split_devices = self.routing.split_devices.as_ref();
+        let mut kept = 0;
+        for step in &self.shard_part {
+            match &step.stage {
+                Stage::Match(_) | Stage::Reshape(_) | Stage::Unwind(_) => {}
+                Stage::Sort(_) => self.merge = Merge::ByRank,
+                Stage::Sample(size) => {
+                    self.merge = Merge::ByRank;
+                    self.merger_part.push(limit(*size));
+                    kept += 1;
+                    break;
                 }
-                merge = Merge::ByRank;
+                Stage::Group(group) => {
+                    let names = device_fields.and_then(|fields| device_names(group, fields));
+                    let is_hourly = |time| group.key.iter().any(|expr| fixes_hour(expr, time));
+                    let split = split_devices.take().filter(|_| !time_field.is_some_and(is_hourly));
+                    match (names, split) {
+                        _ if self.routing.shard_count < 2 => {}
+                        (Some(_), None) => {}
+                        (Some(names), Some(devices)) if !devices.are_all => {
+                            let devices = devices.clone();
+                            self.group_split = Some(GroupSplit { step: kept, names, devices });
+                        }
+                        _ => {
+                            self.merge = Merge::Groups;
+                            self.merger_part = self.shard_part.split_off(kept + 1);
+                            return;
+                        }
+                    }
+                    self.merge = Merge::ByRank;
+                }
+                _ => break,
             }
-            Stage::Sort(_) => merge = Merge::ByRank,
-            Stage::Sample(size) => {
-                (merge, taken, sampled) = (Merge::ByRank, taken + 1, Some(*size));
-                break;
-            }
-            _ => break,
+            kept += 1;
+            let keeps = |field: &str| step.stage.keeps(root(field));
+            device_fields.take_if(|fields| !fields.iter().all(|field| keeps(field)));
+            time_field.take_if(|field| !keeps(field));
         }
-        taken += 1;
-        let keeps = |field: &str| step.stage.keeps(root(field));
-        origin.device_fields.take_if(|fields| !fields.iter().all(|field| keeps(field)));
-        origin.time_field.take_if(|field| !keeps(field));
+        self.merger_part.extend(self.shard_part.drain(kept..));
+        self.shard_part.extend(rows_used(&self.merger_part).map(limit));
     }
-    let mut merger_steps = steps.split_off(taken);
-    merger_steps.splice(..0, sampled.map(limit));
-    steps.extend(rows_used(&merger_steps).map(limit));
-    Split { shard_steps: steps, seam, merge, merger_steps }
 }
 
 fn limit(rows: usize) -> Step {
@@ -96,7 +90,7 @@ fn limit(rows: usize) -> Step {
     Step { stage: Stage::Limit(rows), source }
 }
 
-/// What [`Seam::names`] would be, if each group is of one device.
+/// What [`GroupSplit::names`] would be, if each group is of one device.
 fn device_names(group: &Group, fields: &[String]) -> Option<Vec<String>> {
     match fields {
         [only] if group.is_by(only) => Some(Vec::new()),

@@ -12,17 +12,19 @@ const MAX_COPIED_BYTES: usize = 4 << 20;
 
 /// A group that makes of the stage's input what `group` makes of its output.
 pub(super) fn group(group: &Group, reshape: &Reshape) -> Option<Group> {
-    let mut needs = FieldSet::default();
-    group.add_fields_read(&mut needs);
+    let mut fields = FieldSet::default();
+    group.add_fields_read(&mut fields);
     let mut sorted = group.order.iter().flat_map(|sort| &sort.keys);
-    if !reshape.fails_only_within(&needs) || !sorted.all(|k| reshape.keeps(root(k.path.as_str()))) {
+    if !reshape.fails_only_within(&fields) || !sorted.all(|k| reshape.keeps(root(k.path.as_str())))
+    {
         return None;
     }
-    let (mut direct, mut room) = (group.clone(), MAX_COPIED_BYTES);
+    let mut direct = group.clone();
+    let mut bytes_left = MAX_COPIED_BYTES;
     let arguments = direct.accumulators.iter_mut().map(|accumulator| &mut accumulator.argument);
     for expr in direct.key.iter_mut().chain(arguments) {
         let most = terms(expr).max(MAX_TERMS);
-        substitute(expr, reshape, &mut room)?;
+        substitute(expr, reshape, &mut bytes_left)?;
         if terms(expr) > most {
             return None;
         }
@@ -30,31 +32,31 @@ pub(super) fn group(group: &Group, reshape: &Reshape) -> Option<Group> {
     Some(direct)
 }
 
-fn substitute(expr: &mut Expr, reshape: &Reshape, room: &mut usize) -> Option<()> {
+fn substitute(expr: &mut Expr, reshape: &Reshape, bytes_left: &mut usize) -> Option<()> {
     match expr {
         Expr::Constant(_) => {}
         Expr::Field(path) => {
             let source = reshape.source_of(path).filter(|source| is_repeatable(source))?;
-            *room = room.checked_sub(bytes(&source))?;
+            *bytes_left = bytes_left.checked_sub(bytes(&source))?;
             *expr = source.into_owned();
         }
         Expr::Object(fields) => {
-            fields.iter_mut().try_for_each(|f| substitute(&mut f.1, reshape, room))?
+            fields.iter_mut().try_for_each(|f| substitute(&mut f.1, reshape, bytes_left))?
         }
         Expr::Array(items) => {
-            items.iter_mut().try_for_each(|item| substitute(item, reshape, room))?
+            items.iter_mut().try_for_each(|item| substitute(item, reshape, bytes_left))?
         }
         Expr::Call(_, arguments) => {
             // An operator would take a missing constant for an argument that was left out.
             let is_left_out = |argument: &Expr| matches!(argument, Expr::Constant(None));
             for argument in arguments.iter_mut().filter(|argument| !is_left_out(argument)) {
-                substitute(argument, reshape, room).filter(|()| !is_left_out(argument))?;
+                substitute(argument, reshape, bytes_left).filter(|()| !is_left_out(argument))?;
             }
         }
         _ => {
-            let mut needs = FieldSet::default();
-            expr.add_fields_read(&mut needs);
-            return reads_only_kept(&needs, |name| reshape.keeps(name)).then_some(());
+            let mut fields = FieldSet::default();
+            expr.add_fields_read(&mut fields);
+            return reads_only_kept(&fields, |name| reshape.keeps(name)).then_some(());
         }
     }
     Some(())

@@ -1,124 +1,129 @@
-//! One run of a plan: its shards here, one call to each other node, and the merger.
+//! One run of a query: its plan, its shards on this node, a call to each other node, and the
+//! merger.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use bson::Document;
-use futures::future::{try_join, try_join_all};
-use parking_lot::Mutex;
+use futures::future::{FutureExt, try_join, try_join_all};
 use sonde_cluster::clock::Instant;
-use sonde_cluster::memory::{OPEN_QUERY_BYTES, Reservation};
+use sonde_cluster::memory::OPEN_QUERY_BYTES;
 use sonde_cluster::{NodeId, Route};
-use tokio::task::JoinHandle;
 
-use super::admission::Permit;
-use super::batches::{Receiver, Sender};
-use super::found::Found;
-use super::meter::Meter;
-use super::remote::Call;
-use super::shard::Outputs;
-use super::{Owned, lanes, merger};
-use crate::error::{Error, Result};
-use crate::plan::Plan;
+use super::admission::{Admission, Permit, Slots};
+use super::context::{Consumer, Context, ContextGuard};
+use super::merger;
+use super::output::ShardOutputs;
+use super::remote::RemoteShards;
+use super::result::ResultRow;
+use super::workers::{LocalShards, Workers};
+use crate::error::{Error, Resource, Result};
+use crate::plan::{CollectionInfo, Plan, Query, Routing};
 
-/// How often a query that has no slot is asked whether it has become long.
-const WATCH_EVERY: Duration = Duration::from_millis(5);
-/// A query is long after this much of [`Meter::work`]. Unlike time, that does not grow with the load.
-const LONG_WORK: i64 = 100_000;
-/// For work that the meter does not see: long expressions, and what other nodes have yet to report.
+/// How often a query that has no slot is checked for having become long.
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// A query is long after this much `QueryStats::cost`. Unlike time, that does not grow with the
+/// load.
+const LONG_COST: i64 = 100_000;
+/// The same for work that is not counted: long expressions, and what other nodes have yet to
+/// report.
 const LONG_TIME: Duration = Duration::from_millis(500);
+
+pub async fn plan(context: &Context, query: Arc<Query>) -> Result<Plan> {
+    let catalog = context.catalog(&query).await?;
+    let name = context.collection.clone();
+    let plan = move || {
+        let found = query.find(&name, &catalog);
+        let collection = CollectionInfo::new(name, found, &catalog);
+        Plan::new(query, collection, |input| Routing::new(found, input))
+    };
+    // Planning folds constants, which can be as much work as any expression.
+    match context.options.consumer {
+        Consumer::Stage => plan(),
+        _ => context.threads.run(plan).await?,
+    }
+}
 
 pub struct Attempt {
     pub plan: Arc<Plan>,
-    context: Owned,
-    documents: Receiver<Found>,
-    threads: Vec<JoinHandle<()>>,
+    pub context: ContextGuard,
+    pub workers: Workers<ResultRow>,
     started: Instant,
-    /// The thread that makes the rows owns it.
-    streaming_slot: Weak<Mutex<Option<Permit>>>,
+    /// The merger's thread owns the slot, so it is free as soon as the last row is made.
+    streaming_slot: Weak<OnceLock<Permit>>,
 }
 
 impl Attempt {
-    /// `number` counts from 0, and varies the members that a secondary read asks.
-    pub async fn start(
-        plan: Plan,
-        context: Owned,
-        number: usize,
-        reserved: Option<Reservation>,
-    ) -> Result<Self> {
-        let slot = Arc::new(Mutex::new(None));
-        let streaming_slot = Arc::downgrade(&slot);
-        let (plan, mut nodes) = (Arc::new(plan), BTreeMap::<NodeId, Vec<Route>>::new());
-        for &(shard, _) in &plan.targets {
-            let route = sonde_cluster::route(&context.router, shard, context.read_from, number);
+    /// Returns once every other node has accepted. `number` counts from 0, and varies the replicas
+    /// that a secondary read asks.
+    pub async fn start(context: &Context, query: &Arc<Query>, number: usize) -> Result<Self> {
+        context.lifetime.in_time(Self::start_untimed(context, query, number).boxed()).await
+    }
+
+    async fn start_untimed(context: &Context, query: &Arc<Query>, number: usize) -> Result<Self> {
+        // This comes before planning, which takes a thread and may take much memory.
+        let reserved = match context.admission() {
+            Some(admission) => Some(admission.reserve(OPEN_QUERY_BYTES).await?),
+            None => None,
+        };
+        let plan = Arc::new(plan(context, query.clone()).await?);
+        let context = context.attempt_context(query);
+        let mut nodes = BTreeMap::<NodeId, Vec<Route>>::new();
+        for &(shard, _) in &plan.routing.targets {
+            let route =
+                sonde_cluster::route(&context.router, shard, context.options.read_from, number);
             let route = route.map_err(Error::of_read)?;
             nodes.entry(route.node).or_default().push(route);
         }
         let own = context.router.node_id().and_then(|own| nodes.remove(&own)).unwrap_or_default();
-        let calls = nodes.into_iter().map(|(node, all)| Call::open(node, all, &plan, &context.0));
-        let (shards, calls) =
-            try_join(lanes::open(&own, &plan, &context), try_join_all(calls)).await?;
+        let local = LocalShards::open(&own, &plan, &context.0, reserved);
+        let calls = nodes
+            .into_iter()
+            .map(|(node, routes)| RemoteShards::open(node, routes, &plan, &context.0));
+        let (local, remote) = try_join(local, try_join_all(calls)).await?;
 
-        let merge = move |plan: &Plan, mut streams: Vec<Outputs<'_>>, sender: &Sender<_>| {
+        let slot = Arc::new(OnceLock::new());
+        let streaming_slot = Arc::downgrade(&slot);
+        let workers = local.spawn(move |plan, context, mut streams, results| {
             let _held_until_the_last_row = slot;
-            streams.extend(calls.into_iter().map(|call| Box::new(call) as Outputs<'_>));
-            merge(plan, streams, sender)
-        };
-        let (documents, threads) =
-            lanes::spawn(&plan, shards, &context.0, reserved, context.patience, || (), merge)?;
-        Ok(Self { plan, context, documents, threads, started: Instant::now(), streaming_slot })
+            streams.extend(remote.into_iter().map(|node| Box::new(node) as ShardOutputs<'_>));
+            merger::run(plan, streams, context, results)
+        })?;
+        Ok(Self { plan, context, workers, started: Instant::now(), streaming_slot })
     }
 
-    pub async fn next_batch(&mut self) -> Result<Option<Vec<Found>>> {
-        self.context.lifetime.in_time(self.documents.next()).await
+    pub async fn next_batch(&mut self) -> Result<Option<Vec<ResultRow>>> {
+        self.context.lifetime.in_time(self.workers.output.next()).await
     }
 
-    /// As [`Self::next_batch`], but `None` as soon as the query has proved to be long.
-    pub async fn next_batch_if_short(&mut self) -> Option<Result<Option<Vec<Found>>>> {
-        loop {
-            if let Ok(batch) = tokio::time::timeout(WATCH_EVERY, self.next_batch()).await {
-                return Some(batch);
-            } else if self.context.meter.work() >= LONG_WORK
-                || self.context.budget.held() >= OPEN_QUERY_BYTES
-                || self.started.elapsed() >= LONG_TIME
-            {
-                return None;
+    /// As [`Self::next_batch`], but fails as busy if the query proves to need a slot and none is
+    /// free.
+    pub async fn first_batch(
+        &mut self,
+        admission: &Admission,
+        slots: &mut Slots,
+    ) -> Result<Option<Vec<ResultRow>>> {
+        let mut long_slot = slots.take_held(Resource::LongSlot);
+        let batch = loop {
+            if long_slot.is_some() {
+                break self.next_batch().await?;
+            } else if let Ok(batch) = tokio::time::timeout(POLL_INTERVAL, self.next_batch()).await {
+                break batch?;
+            } else if self.is_long() {
+                long_slot = Some(slots.claim(admission, Resource::LongSlot)?);
             }
+        };
+        if let Some(slot) =
+            self.streaming_slot.upgrade().filter(|_| !self.workers.output.has_ended())
+        {
+            drop(slot.set(slots.claim(admission, Resource::StreamingSlot)?));
         }
+        Ok(batch)
     }
 
-    /// Where to keep a slot until the last row is made. `None` if it has been.
-    pub fn streaming_slot(&self) -> Option<Arc<Mutex<Option<Permit>>>> {
-        self.streaming_slot.upgrade().filter(|_| !self.documents.has_ended())
+    fn is_long(&self) -> bool {
+        self.context.stats.cost() >= LONG_COST
+            || self.context.budget.held() >= OPEN_QUERY_BYTES
+            || self.started.elapsed() >= LONG_TIME
     }
-
-    pub fn trace(&self) -> (Arc<Plan>, Arc<Meter>) {
-        (self.plan.clone(), self.context.meter.clone())
-    }
-
-    /// What it read and sent, once it has ended.
-    pub async fn measure(self) -> Result<Document> {
-        lanes::join(self.threads).await?;
-        let mut measurements = self.context.meter.describe();
-        measurements.insert("bytesSpilled", self.context.budget.spilled() as i64);
-        Ok(measurements)
-    }
-}
-
-fn merge(plan: &Plan, mut streams: Vec<Outputs<'_>>, sender: &Sender<Found>) -> Result<()> {
-    let context = sender.context();
-    let rows = merger::run(plan, &mut streams, context)?;
-    let mut scratch = Vec::new();
-    let mut finish = |document| match context.encodes {
-        true => Found::encode(document, &mut scratch),
-        false => Found::Document(document),
-    };
-    let found = rows.map(|row| context.check().and(row).map(|row| finish(row.document)));
-    sender.send_all(found, Found::footprint)?;
-    // Shards with a limit of their own get to reach it, so that counts do not vary by race.
-    if context.meter.is_explained && plan.shard_part.is_limited() {
-        streams.into_iter().flatten().map_while(Result::ok).for_each(drop);
-    }
-    Ok(())
 }

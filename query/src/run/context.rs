@@ -6,40 +6,47 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use sonde_cluster::clock::Instant;
-use sonde_cluster::{ReadFrom, Router};
+use sonde_cluster::{Catalog, ReadFrom, Router};
 use sonde_model::Namespace;
 
-use super::Admission;
-use super::meter::Meter;
+use super::admission::Admission;
 use super::threads::Threads;
 use crate::Queries;
 use crate::error::{Error, Result};
 use crate::lifetime::{Lifetime, TimeLimit};
 use crate::memory::Budget;
-use crate::plan::{OnExpired, Subject, Work};
+use crate::plan::{OnExpired, Query};
+use crate::scan::QueryStats;
 
-/// Who takes a query's rows.
-#[derive(Clone, Copy, Default)]
-pub enum Reader {
+/// How long results wait for their reader while other queries are starved of what their query
+/// holds.
+const STARVED_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What takes a query's rows.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Consumer {
     #[default]
     Client,
-    /// Its own `$merge` or `$out`, which must not be cut off halfway.
+    /// The query's own `$merge` or `$out`, which must not be cut off halfway.
     Output,
-    /// The merger of a query that this is a shard part of.
-    OtherNode,
+    /// The merger on another node, of a query that this is a shard part of.
+    Merger,
+    /// A stage of an outer query, such as `$lookup`, which runs on a query thread.
+    Stage,
+    /// An outer edit or `$merge`, which reads what it is about to change.
+    Writer,
 }
 
 /// What a caller chooses about how its query runs.
-#[derive(Clone, Default)]
-pub struct Terms {
-    pub reader: Reader,
+#[derive(Clone, Copy, Default)]
+pub struct QueryOptions {
+    pub consumer: Consumer,
     pub limit: Option<TimeLimit>,
-    /// Until when it waits for shards.
+    /// Until when the query waits for shards.
     pub deadline: Option<Instant>,
     pub read_from: ReadFrom,
     pub is_explained: bool,
-    pub snaps: bool,
-    pub on_expired: OnExpired,
+    /// The results leave as BSON.
     pub encodes: bool,
 }
 
@@ -50,35 +57,23 @@ pub struct Context {
     /// The collection that the query runs on.
     pub(crate) collection: Namespace,
     pub budget: Budget,
-    /// `None` for a subquery, which runs on what its query was given.
-    pub(crate) admission: Option<Arc<Admission>>,
-    /// Shared with its subqueries.
-    pub meter: Arc<Meter>,
     pub lifetime: Arc<Lifetime>,
     pub(crate) threads: Threads,
-    reader: Reader,
-    pub(super) deadline: Option<Instant>,
-    pub(super) read_from: ReadFrom,
-    /// Its time range is widened to whole buckets. A subquery's is not.
-    pub(super) snaps: bool,
-    /// An attempt has the rule for the query's subqueries.
-    pub(super) on_expired: OnExpired,
-    /// Its results leave as BSON. A subquery's do not.
-    pub(super) encodes: bool,
-    /// How long its results wait for their reader. `None` for a subquery, which ends with its query.
-    pub(super) patience: Option<Duration>,
-    /// Its reader is one of the query threads, and so can do its planning.
-    pub(super) has_thread: bool,
+    pub(super) options: QueryOptions,
+    pub(super) stats: Arc<QueryStats>,
+    pub(super) subquery_on_expired: OnExpired,
     /// Why the query failed, in case its reader was too far behind to be told.
     pub(super) failure: OnceLock<Error>,
+    admission: Arc<Admission>,
+    cursor_timeout: Duration,
     /// The cached catalog is known to show all that was done before the outermost query began.
     is_synced: Arc<AtomicBool>,
 }
 
-/// A context that is stopped when this is dropped.
-pub struct Owned(pub(super) Arc<Context>);
+/// A context whose query is cancelled when this is dropped.
+pub struct ContextGuard(pub(super) Arc<Context>);
 
-impl Deref for Owned {
+impl Deref for ContextGuard {
     type Target = Context;
 
     fn deref(&self) -> &Context {
@@ -86,107 +81,112 @@ impl Deref for Owned {
     }
 }
 
-impl Drop for Owned {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         self.lifetime.stop();
     }
 }
 
-impl Owned {
-    pub fn new(queries: &Queries, collection: Namespace, terms: Terms) -> Self {
-        let Terms { reader, limit, deadline, read_from, is_explained, snaps, on_expired, encodes } =
-            terms;
-        let ends = deadline.into_iter().chain(limit.map(|limit| limit.end));
+impl ContextGuard {
+    pub fn new(queries: &Queries, collection: Namespace, options: QueryOptions) -> Self {
+        let ends = options.deadline.into_iter().chain(options.limit.map(|limit| limit.end));
         Self(Arc::new(Context {
             router: queries.router.until(ends.min()),
             collection,
             budget: queries.budget.for_query(),
-            admission: Some(queries.admission.clone()),
-            meter: Arc::new(Meter::new(is_explained)),
-            lifetime: Arc::new(Lifetime::new(limit, queries.threads.stopping.clone())),
+            lifetime: Arc::new(Lifetime::new(options.limit, queries.threads.stopping.clone())),
             threads: queries.threads.clone(),
-            reader,
-            deadline,
-            read_from,
-            snaps,
-            on_expired,
-            encodes,
-            patience: Some(queries.patience),
-            has_thread: false,
+            options,
+            stats: Arc::new(QueryStats::new(options.is_explained)),
+            subquery_on_expired: OnExpired::default(),
             failure: OnceLock::new(),
+            admission: queries.admission.clone(),
+            cursor_timeout: queries.cursor_timeout,
             is_synced: Arc::default(),
         }))
     }
 }
 
 impl Context {
-    /// Something that shares this query's bounds, and ends with it.
-    fn part(&self) -> Self {
-        Self { lifetime: Arc::new(self.lifetime.part()), failure: OnceLock::new(), ..self.clone() }
+    /// A context that shares this one's memory, counts and time limit, and ends with it.
+    fn child(&self, change: impl FnOnce(&mut Self)) -> ContextGuard {
+        let lifetime = Arc::new(self.lifetime.child());
+        let mut child = Self { lifetime, failure: OnceLock::new(), ..self.clone() };
+        change(&mut child);
+        ContextGuard(Arc::new(child))
     }
 
-    /// For one attempt. What an earlier one read is not counted.
-    pub(super) fn attempt(&self, work: &Work) -> Owned {
-        let mut attempt = Self { on_expired: self.on_expired.for_subqueries(work), ..self.part() };
-        if self.patience.is_some() {
-            attempt.meter = Arc::new(Meter::new(self.meter.is_explained));
+    /// The context of one attempt. What an earlier attempt read is not counted.
+    pub(super) fn attempt_context(&self, query: &Query) -> ContextGuard {
+        self.child(|attempt| {
+            attempt.subquery_on_expired = query.on_expired.for_subqueries(&query.stages);
+            if self.admission().is_some() {
+                attempt.stats = Arc::new(QueryStats::new(self.options.is_explained));
+            }
+        })
+    }
+
+    pub(super) fn subquery_context(&self, collection: Namespace) -> ContextGuard {
+        self.nested(collection, Consumer::Stage, self.options.read_from)
+    }
+
+    /// The context for reading what this query or edit is about to change.
+    pub(crate) fn target(&self, collection: Namespace) -> ContextGuard {
+        self.nested(collection, Consumer::Writer, ReadFrom::Primary)
+    }
+
+    fn nested(
+        &self,
+        collection: Namespace,
+        consumer: Consumer,
+        read_from: ReadFrom,
+    ) -> ContextGuard {
+        self.child(|nested| {
+            nested.collection = collection;
+            nested.options = QueryOptions { consumer, read_from, encodes: false, ..self.options };
+        })
+    }
+
+    /// `None` for a nested query, which runs on the memory and slots of its outer one.
+    pub(super) fn admission(&self) -> Option<&Admission> {
+        let is_nested = matches!(self.options.consumer, Consumer::Stage | Consumer::Writer);
+        (!is_nested).then_some(&self.admission)
+    }
+
+    /// How long the results may now wait for a reader that takes none. `None` for no limit.
+    pub(super) fn idle_timeout(&self) -> Option<Duration> {
+        match self.options.consumer {
+            Consumer::Client if self.admission.is_starved() => {
+                Some(self.cursor_timeout.min(STARVED_IDLE_TIMEOUT))
+            }
+            Consumer::Client | Consumer::Output => Some(self.cursor_timeout),
+            // The merger's node applies the cursor timeout.
+            Consumer::Merger => self
+                .router
+                .host()
+                .memory
+                .query_parts
+                .queue()
+                .is_starved()
+                .then_some(STARVED_IDLE_TIMEOUT),
+            Consumer::Stage | Consumer::Writer => None,
         }
-        Owned(Arc::new(attempt))
     }
 
-    /// For a stage's subquery, which shares this query's counts too.
-    pub(super) fn within(&self, collection: Namespace) -> Owned {
-        Owned(Arc::new(Self {
-            collection,
-            admission: None,
-            patience: None,
-            has_thread: true,
-            snaps: false,
-            encodes: false,
-            ..self.part()
-        }))
-    }
-
-    /// For reading what the query's output is about to change.
-    pub(crate) fn target(&self, collection: Namespace) -> Owned {
-        self.target_with(collection, OnExpired::ByStages)
-    }
-
-    pub(crate) fn target_with(&self, collection: Namespace, on_expired: OnExpired) -> Owned {
-        let (read_from, snaps, encodes) = (ReadFrom::Primary, false, false);
-        Owned(Arc::new(Self {
-            collection,
-            admission: None,
-            patience: None,
-            read_from,
-            snaps,
-            on_expired,
-            encodes,
-            ..self.part()
-        }))
-    }
-
-    /// Resolves the name as [`Router::find`] does, but asks the catalog once at most for a query
-    /// and all its subqueries.
-    pub(super) async fn subject(&self) -> Result<Subject> {
+    /// A catalog to plan from. The cached one will do if shards will be asked, since they refuse a
+    /// stale map. That a collection is missing or has no chunks yet, only the catalog's primary can
+    /// confirm. It is asked once at most for a query and all its subqueries.
+    pub(super) async fn catalog(&self, query: &Query) -> Result<Arc<Catalog>> {
         let is_synced = self.is_synced.load(Relaxed);
-        let cached = Subject::of(&self.collection, &self.router.catalog());
-        if cached.has_chunks() || is_synced {
+        let cached = self.router.catalog();
+        if is_synced || query.find(&self.collection, &cached).is_some_and(|it| it.chunks.is_some())
+        {
             return Ok(cached);
         }
         let sync = async { Ok(self.router.sync().await?) };
         let catalog = self.lifetime.awaiting(|| "the catalog".into(), sync).await?;
         self.is_synced.store(true, Relaxed);
-        Ok(Subject::of(&self.collection, &catalog))
-    }
-
-    /// Whether other queries wait in vain for what this one holds while its reader is idle.
-    pub(super) fn is_in_the_way(&self) -> bool {
-        match self.reader {
-            Reader::Client => self.admission.as_ref().is_some_and(|it| it.is_starved()),
-            Reader::OtherNode => self.router.host().memory.query_parts.queue().is_starved(),
-            Reader::Output => false,
-        }
+        Ok(catalog)
     }
 
     /// Fails once the query's time is up, or nobody wants its rows.

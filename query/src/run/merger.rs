@@ -1,56 +1,74 @@
-//! Joins the shards' outputs, and runs the merger part on them.
+//! Merges the shards' outputs, and runs the merger part on them.
 
-use super::Context;
-use super::shard::{self, Output, Outputs};
+use super::channel::Sender;
+use super::context::Context;
+use super::output::{self, ShardOutput, ShardOutputs};
+use super::result::ResultRow;
+use super::shard::ShardRunner;
 use crate::error::{Error, Result};
-use crate::plan::{Input, Merge, Plan, Step};
-use crate::scan::join_fragments;
+use crate::plan::{Input, Plan, Step};
+use crate::scan::merge_partial_summaries;
 use crate::stage::{GroupTable, Rows, apply_all};
 
-pub fn run<'a>(
+pub fn run(
+    plan: &Plan,
+    mut streams: Vec<ShardOutputs<'_>>,
+    context: &Context,
+    results: &Sender<ResultRow>,
+) -> Result<()> {
+    let borrowed = streams.iter_mut().map(|stream| Box::new(stream) as ShardOutputs<'_>);
+    let rows = combine(plan, output::merge(plan.merge, borrowed.collect()), context)?;
+    let rows = apply_all(plan.merger_part.iter().map(|step| &step.stage), rows, context)?;
+    let mut scratch = Vec::new();
+    let mut finish = |document| match context.options.encodes {
+        true => ResultRow::encode(document, &mut scratch),
+        false => ResultRow::Document(document),
+    };
+    let rows = rows.map(|row| context.check().and(row).map(|row| finish(row.document)));
+    results.send_all(rows, ResultRow::footprint)?;
+    // Shards with a limit of their own get to reach it, so that counts do not vary by race.
+    if context.options.is_explained && plan.shards_have_limit() {
+        streams.into_iter().flatten().map_while(Result::ok).for_each(drop);
+    }
+    Ok(())
+}
+
+/// Finishes what the shards left unfinished.
+fn combine<'a>(
     plan: &'a Plan,
-    shards: &'a mut [Outputs<'_>],
+    outputs: ShardOutputs<'a>,
     context: &'a Context,
 ) -> Result<Rows<'a>> {
-    let shards = shards.iter_mut().map(|lane| Box::new(lane) as Outputs<'_>);
-    let mut outputs = join(plan.merge, shards.collect());
-    let mut seamed = (plan.shard_part.seamed_group())
-        .map(|(seam, group)| (seam.step, GroupTable::new(group, &context.budget)));
-    let finish = |(step, groups)| shard::after_whole_groups(plan, step, groups, context);
-    let merged = if let Some(group) = plan.unfinished_group() {
-        let mut groups = GroupTable::new(group, &context.budget);
-        loop {
+    let table = |(step, group)| (step, GroupTable::new(group, &context.budget));
+    let mut split = plan.split_group().map(table);
+    // The merger is one more shard, which holds the split devices.
+    let finish = |(step, groups)| ShardRunner { plan, context }.finish_groups(step, groups);
+    if let Some((_, mut groups)) = plan.partial_group().map(table) {
+        let mut next = Some(outputs);
+        while let Some(outputs) = next {
             for output in outputs {
-                match (output?, &mut seamed) {
-                    (Output::Group(partial), _) => groups.merge(partial)?,
-                    (Output::Fragment(partial), Some((_, cut))) => cut.merge(partial)?,
+                match (output?, &mut split) {
+                    (ShardOutput::Group(partial), _) => groups.merge(partial)?,
+                    (ShardOutput::SplitGroup(partial), Some((_, split))) => split.merge(partial)?,
                     _ => return Err(mismatch()),
                 }
             }
-            let Some(cut) = seamed.take() else { break };
-            outputs = finish(cut)?;
+            next = split.take().map(finish).transpose()?;
         }
-        groups.into_rows_for(plan.merger_part.first().and_then(Step::as_sort))?
-    } else if let Some((step, mut cut)) = seamed {
+        groups.into_rows_for(plan.merger_part.first().and_then(Step::as_sort))
+    } else if let Some((step, mut groups)) = split {
         let mut outputs = outputs.peekable();
-        while let Some(output) = outputs.next_if(|next| !matches!(next, Ok(Output::Row(_)))) {
-            let Output::Fragment(partial) = output? else { return Err(mismatch()) };
-            cut.merge(partial)?;
+        while let Some(output) = outputs.next_if(|next| !matches!(next, Ok(ShardOutput::Row(_)))) {
+            let ShardOutput::SplitGroup(partial) = output? else { return Err(mismatch()) };
+            groups.merge(partial)?;
         }
-        rows(by_rank(vec![Box::new(outputs), finish((step, cut))?]))
-    } else if let Input::Digest(readings, _, Some(_)) = &plan.shard_part.input {
-        join_fragments(rows(outputs), &readings.spec)
+        Ok(rows(output::merge_by_rank(vec![Box::new(outputs), finish((step, groups))?])))
+    } else if let (Input::Summaries(readings, _), Some(_)) =
+        (&plan.input, &plan.routing.split_devices)
+    {
+        Ok(merge_partial_summaries(rows(outputs), &readings.spec))
     } else {
-        rows(outputs)
-    };
-    apply_all(plan.merger_part.iter().map(|step| &step.stage), merged, context)
-}
-
-/// Makes one stream of several shards' outputs, such as one shard might have sent.
-pub fn join(merge: Merge, streams: Vec<Outputs<'_>>) -> Outputs<'_> {
-    match merge {
-        Merge::ByRank => by_rank(streams),
-        Merge::Concatenate | Merge::Groups => Box::new(streams.into_iter().flatten()),
+        Ok(rows(outputs))
     }
 }
 
@@ -58,26 +76,9 @@ fn mismatch() -> Error {
     Error::internal("a shard's output does not fit the plan")
 }
 
-fn rows(outputs: Outputs<'_>) -> Rows<'_> {
+fn rows(outputs: ShardOutputs<'_>) -> Rows<'_> {
     Box::new(outputs.map(|output| match output? {
-        Output::Row(row) => Ok(row),
-        Output::Group(_) | Output::Fragment(_) => Err(mismatch()),
-    }))
-}
-
-/// Merges sorted streams as a balanced tree of pairs. Errors and fragments go first.
-fn by_rank(mut streams: Vec<Outputs<'_>>) -> Outputs<'_> {
-    if streams.len() <= 1 {
-        return streams.pop().unwrap_or_else(|| Box::new(std::iter::empty()));
-    }
-    let mut right = by_rank(streams.split_off(streams.len() / 2)).peekable();
-    let mut left = by_rank(streams).peekable();
-    fn rank(output: &Result<Output>) -> Option<&[u8]> {
-        if let Ok(Output::Row(row)) = output { Some(&row.rank) } else { None }
-    }
-    Box::new(std::iter::from_fn(move || match (left.peek(), right.peek()) {
-        (Some(a), Some(b)) if rank(a) <= rank(b) => left.next(),
-        (_, None) => left.next(),
-        _ => right.next(),
+        ShardOutput::Row(row) => Ok(row),
+        _ => Err(mismatch()),
     }))
 }

@@ -1,12 +1,12 @@
-//! The threads that run queries.
+//! The threads that run queries. All that starts a query thread, or blocks one, is in this file.
 //!
 //! They are apart from the blocking pool that Raft and ingest use, so queries cannot crowd those
 //! out. There is always another to be had, so a query that waits for a subquery cannot deadlock.
 
-use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
+use std::{io, thread};
 
 use sonde_cluster::clock;
 use tokio::runtime::{Builder, Handle, Runtime};
@@ -15,6 +15,10 @@ use tokio::task::JoinHandle;
 
 use crate::error::{Error, Result};
 use crate::memory::STACK_BYTES;
+use crate::stage::Task;
+
+/// How often a blocked thread checks whether its query should go on.
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub static CORES: LazyLock<usize> = LazyLock::new(|| match clock::is_simulated() {
     true => 1,
@@ -58,7 +62,8 @@ impl Threads {
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<JoinHandle<T>> {
-        let (runtime, running) = (Handle::current(), self.running.subscribe());
+        let runtime = Handle::current();
+        let running = self.running.subscribe();
         if clock::is_simulated() {
             return Ok(clock::spawn_blocking(move || (work(), running).0));
         }
@@ -73,7 +78,7 @@ impl Threads {
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T> {
-        self.spawn(work)?.await.map_err(|_| Error::internal("a query thread failed"))
+        self.spawn(work)?.await.map_err(|_| failed())
     }
 
     /// Cancels every query, and waits for their threads.
@@ -88,8 +93,48 @@ impl Threads {
     }
 }
 
-/// Blocks a query thread on `future`. `None` if it is not ready in time.
-pub(super) fn wait<T>(patience: Duration, future: impl Future<Output = T>) -> Result<Option<T>> {
-    let wait = async { tokio::time::timeout(patience, future).await.ok() };
-    Ok(if clock::is_simulated() { clock::block_on(wait) } else { pool()?.block_on(wait) })
+/// The error for a thread that panicked.
+pub(super) fn failed() -> Error {
+    Error::internal("a query thread failed")
+}
+
+/// As `Host::fork_join`.
+pub fn fork_join<'a>(others: Vec<Task<'a>>, own: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+    let runtime = Handle::try_current().ok();
+    thread::scope(|scope| {
+        let spawn = |task: Task<'a>| {
+            let runtime = runtime.as_ref();
+            let run = move || {
+                let _for_subqueries = runtime.map(Handle::enter);
+                task()
+            };
+            thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, run).ok()
+        };
+        let threads: Vec<_> = others.into_iter().filter_map(spawn).collect();
+        let outcome = own();
+        let joined = threads.into_iter().map(|it| it.join().unwrap_or_else(|_| Err(failed())));
+        joined.fold(outcome, Result::and)
+    })
+}
+
+/// Blocks a query thread on a future that ends by itself when the query does.
+pub(super) fn block_on<T>(future: impl Future<Output = T>) -> T {
+    if clock::is_simulated() { clock::block_on(future) } else { Handle::current().block_on(future) }
+}
+
+/// Blocks a query thread on `future`, until that is ready or `check` fails.
+pub(super) fn block_on_checked<T>(
+    future: impl Future<Output = T>,
+    check: impl Fn() -> Result<()>,
+) -> Result<T> {
+    let mut future = std::pin::pin!(future);
+    let wait = async {
+        loop {
+            match tokio::time::timeout(CHECK_INTERVAL, &mut future).await {
+                Ok(value) => return Result::<T>::Ok(value),
+                Err(_) => check()?,
+            }
+        }
+    };
+    if clock::is_simulated() { clock::block_on(wait) } else { pool()?.block_on(wait) }
 }

@@ -1,21 +1,34 @@
-//! What one summary tells of the fields of its readings. Throughout, `None` means that it cannot.
+//! What one summary tells of the fields of its readings. Throughout, `None` means that it cannot
+//! tell.
 
 use bson::{Bson, DateTime};
 use sonde_engine::Blocks;
-use sonde_model::{ColumnSummaries, Dictionary, Kind, Sum, Summaries, Summary, TimeRange, key};
+use sonde_model::{ColumnSummaries, Dictionary, Kind, Projection, Span, Sum, Summaries, Summary};
+use sonde_model::{TimeRange, key};
 
-use super::known::Known;
+use super::bounds::Bounds;
 use super::layout::{Layout, Layouts, Paths, Role};
+use super::stats::{Counter, QueryStats};
+use crate::error::Result;
 use crate::expression::Expr;
 use crate::value::{FieldPath, Value, millis};
 
+/// The readings of one block within a time range.
+#[derive(Clone, Copy)]
+pub(super) struct BlockSlice {
+    pub block: u32,
+    pub time: TimeRange,
+}
+
+/// The hourly or the 5-minute summaries of some blocks.
 pub(super) struct Entries<'a> {
-    pub summaries: &'a Summaries,
+    pub summaries: Summaries,
     pub blocks: &'a Blocks<'a>,
+    span: Span,
     layouts: Layouts<'a>,
 }
 
-/// The readings of one device in one hour or five minutes.
+/// The summary of one device's readings in one hour or five minutes.
 pub(super) struct Entry<'a> {
     of: &'a Entries<'a>,
     at: usize,
@@ -35,13 +48,43 @@ enum Origin<'a> {
 }
 
 impl<'a> Entries<'a> {
-    pub fn new(summaries: &'a Summaries, blocks: &'a Blocks<'a>, paths: &Paths<'a>) -> Self {
-        let fields = summaries.columns.iter().map(|column| &column.field).enumerate();
-        Self { summaries, blocks, layouts: Layouts::new(paths, fields) }
+    pub fn read(
+        blocks: &'a Blocks<'a>,
+        span: Span,
+        columns: &Projection,
+        paths: &Paths<'a>,
+    ) -> Result<Self> {
+        let summaries = blocks.summaries(span, columns)?;
+        let layouts = Layouts::new(paths, summaries.columns.iter().map(|it| &it.field).enumerate());
+        Ok(Self { summaries, blocks, span, layouts })
+    }
+
+    /// The index and slice of each entry that is in a block of `slices` and touches `range`. These
+    /// count as read.
+    pub fn within(
+        &self,
+        slices: &[BlockSlice],
+        range: TimeRange,
+        stats: &QueryStats,
+    ) -> Vec<(usize, BlockSlice)> {
+        let mut wanted = vec![false; self.blocks.len()];
+        slices.iter().for_each(|slice| wanted[slice.block as usize] = true);
+        let mut entries = Vec::with_capacity(slices.len());
+        for (at, &block) in self.summaries.device.iter().enumerate() {
+            let time = self.get(at).time();
+            if wanted[block as usize] && time.overlaps(range) {
+                entries.push((at, BlockSlice { block, time }));
+            }
+        }
+        match self.span {
+            Span::Hour => stats.add(Counter::HourlySummaries, entries.len()),
+            Span::Bucket => stats.add(Counter::BucketSummaries, entries.len()),
+        }
+        entries
     }
 
     /// The column of a field that every entry has, always in one type with no dictionary.
-    pub fn uniform(&self, path: &FieldPath) -> Option<&'a ColumnSummaries> {
+    pub fn uniform(&self, path: &FieldPath) -> Option<&ColumnSummaries> {
         let layout = self.layouts.get(path);
         let (Role::Ordinary, &[only], []) = (layout.role, &layout.exact[..], &layout.nested[..])
         else {
@@ -73,13 +116,13 @@ impl Part<'_> {
         !self.kind.has_dictionary() || self.summary.is_constant()
     }
 
-    /// Whether they are the values, with no dictionary or device to look them up in.
+    /// Whether the summary's cells are the values, with no dictionary or device to look them up in.
     #[inline]
     pub fn has_cells(&self) -> bool {
         self.kind.has_cells() && !self.kind.has_dictionary()
     }
 
-    /// The value of one of those four.
+    /// The value of the summary's `first`, `last`, `min` or `max`.
     pub fn value(&self, cell: i64) -> Option<Bson> {
         match self.origin {
             _ if !self.has_values() => None,
@@ -112,7 +155,7 @@ impl<'a> Entry<'a> {
 
     #[inline]
     pub fn time(&self) -> TimeRange {
-        let summaries = self.of.summaries;
+        let summaries = &self.of.summaries;
         TimeRange { first: summaries.first_time[self.at], last: summaries.last_time[self.at] }
     }
 
@@ -140,24 +183,21 @@ impl<'a> Entry<'a> {
         path: &FieldPath,
         mut visit: impl FnMut(Part<'a>) -> Option<()>,
     ) -> Option<u32> {
-        let (layout, columns) = (self.of.layouts.get(path), &self.of.summaries.columns);
+        let layout = self.of.layouts.get(path);
+        let columns = &self.of.summaries.columns;
         let count = self.readings();
-        let mut whole = |kind, first, last, origin| {
-            let (min, max, sum) = (first, last, Sum::NotNumeric);
-            let summary = Summary { count, before: 0, after: 0, first, last, min, max, sum };
-            visit(Part { kind, summary, origin }).map(|()| 0)
-        };
         let is_nested = || layout.nested.iter().any(|&at| columns[at].get(self.at).is_some());
         match layout.role {
             Role::Parent => return None,
             Role::Time => {
                 let TimeRange { first, last } = self.time();
-                return whole(Kind::Date, millis(first), millis(last), Origin::Time);
+                let summary = ascending(count, millis(first), millis(last));
+                return visit(Part { kind: Kind::Date, summary, origin: Origin::Time }).map(|()| 0);
             }
             Role::Device(index)
                 if self.is_plain(layout) || (layout.ignores_spelling && is_nested()) =>
             {
-                return whole(Kind::Device(index), 0, 0, Origin::Device(self.device(), index));
+                return visit(self.device_part(index, count)).map(|()| 0);
             }
             _ if is_nested() => return None,
             _ => {}
@@ -177,40 +217,48 @@ impl<'a> Entry<'a> {
         if let Layout { role: Role::Device(index), ignores_spelling: true, .. } = *layout
             && lacking > marked_missing
         {
-            let (count, sum) = (lacking - marked_missing, Sum::NotNumeric);
-            let summary =
-                Summary { count, before: 0, after: 0, first: 0, last: 0, min: 0, max: 0, sum };
-            let origin = Origin::Device(self.device(), index);
-            return visit(Part { kind: Kind::Device(index), summary, origin })
+            return visit(self.device_part(index, lacking - marked_missing))
                 .map(|()| marked_missing);
         }
         (lacking == marked_missing || layout.role == Role::Ordinary).then_some(lacking)
+    }
+
+    /// A device field as the device's key has it, in `count` readings.
+    #[inline]
+    fn device_part(&self, index: u8, count: u32) -> Part<'a> {
+        let origin = Origin::Device(self.device(), index);
+        Part { kind: Kind::Device(index), summary: ascending(count, 0, 0), origin }
     }
 
     /// The expression's value, if every reading gives the same one and none fails.
     pub fn constant(&self, expr: &Expr) -> Option<Value> {
         match expr {
             Expr::Constant(value) => Some(value.clone()),
-            _ => Known::of(expr, &|path| self.known(path))?.constant(),
+            _ => Bounds::of(expr, &|path| self.bounds(path))?.constant(),
         }
     }
 
-    /// For a field that has one type in every reading, or is in none.
-    fn known(&self, path: &FieldPath) -> Option<Known> {
+    /// The bounds of a field that has one type in every reading, or is in none.
+    fn bounds(&self, path: &FieldPath) -> Option<Bounds> {
         if let Layout { role: Role::Device(index), ignores_spelling: true, .. } =
             self.of.layouts.get(path)
         {
-            return Some(Known::Always(key::value_at(self.device(), (*index).into())));
+            return Some(Bounds::Constant(key::value_at(self.device(), (*index).into())));
         }
-        let mut known = Known::Always(None);
+        let mut bounds = Bounds::Constant(None);
         self.parts(path, |part| {
             let Summary { count, min, max, .. } = part.summary;
-            known = match part.summary.is_constant() {
-                true => Known::Always(Some(part.value(min)?)),
-                false => Known::between(part.value(min)?, part.value(max)?)?,
+            bounds = match part.summary.is_constant() {
+                true => Bounds::Constant(Some(part.value(min)?)),
+                false => Bounds::between(part.value(min)?, part.value(max)?)?,
             };
             (count == self.readings()).then_some(())
         })?;
-        Some(known)
+        Some(bounds)
     }
+}
+
+/// A summary of values that rise from `first` to `last`, and have no sum.
+fn ascending(count: u32, first: i64, last: i64) -> Summary {
+    Summary { count, before: 0, after: 0, first, last, min: first, max: last, sum: Sum::NotNumeric }
 }

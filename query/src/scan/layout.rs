@@ -1,10 +1,13 @@
-//! Where the values of a path are kept: in the reading's identity, or in columns.
+//! Finds where the values of a path are kept: in the reading's device and time, or in columns.
+//!
+//! A device's key does not keep how its values were *spelled*: `2` and `2.0` are one device. A
+//! reading whose spelling differs from the key's has a column for that field too.
 
 use bson::Bson;
 use sonde_model::{Batch, Field, Kind, Path, ReadingsSpec, is_same, key};
 
 use crate::expression::Expr;
-use crate::plan::Readings;
+use crate::plan::ScanSpec;
 use crate::stage::Sort;
 use crate::value::{FieldPath, date};
 
@@ -42,7 +45,7 @@ pub(super) struct Layout {
     /// Columns that make the value a document, or may put an array on the way to it. Where a
     /// reading has one of these, only its document tells the value.
     pub nested: Vec<usize>,
-    /// As [`Readings::ignores_device_spelling`].
+    /// As [`ScanSpec::ignores_device_spelling`].
     pub ignores_spelling: bool,
 }
 
@@ -53,15 +56,15 @@ pub(super) struct Paths<'a> {
 }
 
 impl<'a> Paths<'a> {
-    pub fn new(readings: &'a Readings) -> Self {
+    pub fn new(readings: &'a ScanSpec) -> Self {
         let describe =
             |path: &'a FieldPath| (path.as_str(), path.stored(), Role::of(path, &readings.spec));
-        let all = readings.needs.paths().iter().map(describe).collect();
+        let all = readings.fields.paths().iter().map(describe).collect();
         Self { all, ignores_spelling: readings.ignores_device_spelling }
     }
 }
 
-/// The layout of each of those.
+/// The layout of each of the [`Paths`].
 pub(super) struct Layouts<'a>(Vec<(&'a str, Layout)>);
 
 static UNKNOWN: Layout =
@@ -94,14 +97,14 @@ impl<'a> Layouts<'a> {
 }
 
 /// Makes keys and ranks from a reading's device and time alone.
-pub(super) struct Identity<'a> {
-    readings: &'a Readings,
+pub(super) struct KeyEncoder<'a> {
+    readings: &'a ScanSpec,
     /// The length of what a hashed shard key puts before a device's values.
     hash_len: usize,
 }
 
-impl<'a> Identity<'a> {
-    pub fn new(readings: &'a Readings) -> Self {
+impl<'a> KeyEncoder<'a> {
+    pub fn new(readings: &'a ScanSpec) -> Self {
         let tuple = key::of(&Bson::Null);
         Self { readings, hash_len: readings.spec.shard_key.device_key(&tuple).len() - tuple.len() }
     }
@@ -113,12 +116,12 @@ impl<'a> Identity<'a> {
     }
 
     /// Whether the device alone decides the expression.
-    pub fn is_of_device(&self, expr: &Expr) -> bool {
+    pub fn reads_only_device(&self, expr: &Expr) -> bool {
         self.reads_only(expr, |role| matches!(role, Role::Device(_)))
     }
 
-    /// Whether the device and the time do.
-    pub fn decides(&self, expr: &Expr) -> bool {
+    /// Whether the device and the time decide it.
+    pub fn reads_only_identity(&self, expr: &Expr) -> bool {
         self.reads_only(expr, |role| matches!(role, Role::Time | Role::Device(_)))
     }
 
@@ -131,7 +134,7 @@ impl<'a> Identity<'a> {
     }
 
     /// Whether [`Self::write_rank`] can apply the sort.
-    pub fn orders(&self, sort: &Sort) -> bool {
+    pub fn can_rank_by(&self, sort: &Sort) -> bool {
         let role = |path| Role::of(path, &self.readings.spec);
         sort.keys.iter().all(|key| matches!(role(&key.path), Role::Time | Role::Device(_)))
     }

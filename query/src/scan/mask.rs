@@ -1,49 +1,44 @@
-//! Filters on columns. A mask has a flag for each row of a batch.
+//! Evaluates a filter on decoded columns. A mask has a flag for each row of a batch.
 
 use bson::Bson;
-use sonde_model::{Batch, Column, Kind, key};
+use sonde_model::{Column, Kind, key};
 
-use super::layout::{Layouts, Role};
-use super::vector::{Vector, rows_at_once};
+use super::layout::Role;
+use super::vector::{Columns, rows_at_once};
 use crate::error::Result;
-use crate::expression::CancelCheck;
 use crate::filter::{Comparison, Filter, Predicate};
 use crate::value::{FieldPath, date, is_true};
 
 /// The `live` rows that match. An `$expr` sees just the rows that it would see row by row.
-pub(super) fn of(
+pub(super) fn evaluate(
     filter: &Filter,
-    batch: &Batch,
-    layouts: &Layouts<'_>,
+    columns: &Columns<'_>,
     mut live: Vec<bool>,
-    watch: CancelCheck<'_>,
 ) -> Result<Vec<bool>> {
     match filter {
         Filter::And(filters) => {
-            return filters
-                .iter()
-                .try_fold(live, |live, filter| of(filter, batch, layouts, live, watch));
+            return filters.iter().try_fold(live, |live, filter| evaluate(filter, columns, live));
         }
         Filter::Or(filters) => {
             let mut failed = live.clone();
             for filter in filters {
-                let passed = of(filter, batch, layouts, failed.clone(), watch)?;
+                let passed = evaluate(filter, columns, failed.clone())?;
                 remove(&mut failed, &passed);
             }
             remove(&mut live, &failed);
         }
         Filter::Not(filter) => {
-            let passed = of(filter, batch, layouts, live.clone(), watch)?;
+            let passed = evaluate(filter, columns, live.clone())?;
             remove(&mut live, &passed);
         }
         Filter::Field(path, predicate) => {
-            let passed = of_field(path, predicate, batch, layouts, &live);
+            let passed = test_field(path, predicate, columns, &live);
             live.iter_mut().zip(passed).for_each(|(live, passed)| *live &= passed);
         }
         Filter::Expr(expr) => {
             for rows in rows(&live).chunks(rows_at_once(expr)) {
-                watch()?;
-                let values = Vector::of(expr, batch, layouts, rows, watch)?;
+                columns.host.check()?;
+                let values = columns.evaluate(expr, rows)?;
                 for (at, &row) in rows.iter().enumerate() {
                     live[row as usize] = is_true(values.get(at).as_ref());
                 }
@@ -74,14 +69,14 @@ fn remove(mask: &mut [bool], unwanted: &[bool]) {
     mask.iter_mut().zip(unwanted).for_each(|(flag, unwanted)| *flag &= !unwanted);
 }
 
-fn of_field(
+fn test_field(
     path: &FieldPath,
     predicate: &Predicate,
-    batch: &Batch,
-    layouts: &Layouts<'_>,
+    columns: &Columns<'_>,
     live: &[bool],
 ) -> Vec<bool> {
-    let layout = layouts.get(path);
+    let batch = &columns.batch;
+    let layout = columns.layouts.get(path);
     let by_document = |row: usize| live[row] && predicate.accepts_at(path, &batch.document(row));
     let mut mask = match layout.role {
         Role::Parent => return (0..batch.len()).map(by_document).collect(),

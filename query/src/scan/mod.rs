@@ -1,82 +1,81 @@
-//! One shard's readings, by the cheapest route that is exact.
+//! Reads one shard's readings by the cheapest route that is exact.
 //!
-//! Blocks pass through a sieve. A block's hourly summary may show that none of its readings match,
-//! or may answer for all of them. If not, each of its 5-minute summaries gets the same chance. The
-//! stretches that remain are decoded, and filtered and accumulated a column at a time. A value that
-//! columns cannot express, such as one inside an array, goes to the row-wise evaluator.
+//! A [`Scan`] tries three sources for each block, and passes on only what a source cannot decide:
 //!
-//! | File | Works on | Gives |
+//! 1. The block's hourly summary may show that no reading matches, or may answer for them all.
+//! 2. Each of its 5-minute summaries gets the same chance.
+//! 3. The rest is decoded, then filtered and accumulated a column at a time. A value that columns
+//!    cannot express, such as one inside an array, goes to the row-wise evaluator.
+//!
+//! Take a device's average from 10:00 until 11:12. The hourly summary answers for 10:00 to 11:00,
+//! two 5-minute summaries answer until 11:10, and only the last two minutes use raw readings.
+//!
+//! | Entry point | Gives |
+//! |---|---|
+//! | [`Scan::group`] in `aggregate/` | The groups of a leading `$group` |
+//! | [`Scan::rows`] and [`Scan::top`] in `rows` | Documents, or the first k in some order |
+//! | [`Scan::summary_rows`] in `summary_rows/` | Summaries as documents |
+//! | [`documents()`] | A plain collection's documents, which have no summaries |
+//!
+//! | Evaluates | On summaries (`entry`) | On decoded columns |
 //! |---|---|---|
-//! | `layout` | field names | the columns that hold a path |
-//! | `entry`, `verdict` | a summary | values and filters that are the same for all its readings |
-//! | `known` | least and greatest values | expressions that are constant between them |
-//! | `mask`, `vector` | columns | filters and expressions for many readings |
-//! | `fold`, `grouping` | both | groups |
-//! | `sweep` | a segment's hourly summaries | groups, where all of them answer alike |
-//! | `latest` | both | groups that need only each device's first or last reading |
-//! | `digest`, `statistics` | both | summaries as documents |
-//! | `fragment` | several shards' parts of such a document | the whole |
-//! | `rows` | both | documents, or the first k in some order |
-//! | `share` | blocks | a share of them to each thread |
-//! | `reason` | what summaries left | words for explain |
+//! | A filter | `prune` | `mask` |
+//! | An expression | `bounds` | `vector` |
+//!
+//! `layout` finds a field's columns, `parallel` spreads a long scan over threads, and `stats`
+//! counts what was read.
 
-mod digest;
+mod aggregate;
+mod bounds;
+mod documents;
 mod entry;
-mod fold;
-mod fragment;
-mod grouping;
-mod known;
-mod latest;
 mod layout;
 mod mask;
-mod reason;
+mod parallel;
+mod prune;
 mod rows;
-mod share;
-mod statistics;
-mod sweep;
+mod stats;
+mod summary_rows;
 mod vector;
-mod verdict;
 
+use itertools::Itertools;
 use sonde_engine::{Blocks, Snapshot};
-use sonde_model::{
-    Batch, CollectionId, DeviceSet, HOUR_NANOS, Hour, Projection, Span, Summaries, TimeRange,
-};
+use sonde_model::{CollectionId, DeviceSet, HOUR_NANOS, Hour, Projection, Span, TimeRange};
+
+pub use documents::documents;
+pub use stats::{Counter, QueryStats, StatsDelta};
+pub use summary_rows::merge_partial_summaries;
 
 use crate::error::Result;
 use crate::filter::Filter;
-use crate::plan::{self, Readings};
-use crate::run::Context;
-use entry::{Entries, Entry};
-pub use fragment::join_fragments;
-use layout::{Identity, Layouts, Paths};
+use crate::plan::{self, ScanSpec};
+use crate::stage::Host;
+use entry::{BlockSlice, Entries, Entry};
+use layout::{KeyEncoder, Paths};
+use vector::Columns;
 
-/// Trying so few hours costs less than asking the device index which of them to try.
+/// Trying this many hours costs less than asking the device index which of them to try.
 const FEW_HOURS: usize = 4;
 
 pub struct Scan<'a> {
     snapshot: &'a Snapshot<'a>,
     collection: CollectionId,
-    readings: &'a Readings,
-    filter: &'a Filter,
-    context: &'a Context,
-    identity: Identity<'a>,
+    readings: &'a ScanSpec,
+    host: &'a dyn Host,
+    stats: &'a QueryStats,
+    /// How many threads a long scan may use.
+    threads: usize,
+    keys: KeyEncoder<'a>,
     paths: Paths<'a>,
-    /// The columns of `paths`, and those that rows need.
+    /// The columns that the pipeline names, which are all that is read of a summary.
     named: Projection,
+    /// The columns to decode. They are more than `named` if whole documents are needed.
     projection: Projection,
 }
 
-/// The readings of one block within a time range.
-#[derive(Clone, Copy)]
-struct Stretch {
-    block: u32,
-    time: TimeRange,
-}
-
-/// Decoded readings, and those of them that match.
+/// Decoded readings, and the rows of them that pass the filter.
 struct Matches<'a> {
-    batch: Batch,
-    layouts: Layouts<'a>,
+    columns: Columns<'a>,
     rows: Vec<u32>,
 }
 
@@ -84,13 +83,30 @@ impl<'a> Scan<'a> {
     pub fn new(
         snapshot: &'a Snapshot<'a>,
         collection: CollectionId,
-        readings: &'a Readings,
-        filter: &'a Filter,
-        context: &'a Context,
+        readings: &'a ScanSpec,
+        host: &'a dyn Host,
+        stats: &'a QueryStats,
+        threads: usize,
     ) -> Self {
-        let (identity, projection) = (Identity::new(readings), readings.needs.projection());
-        let (paths, named) = (Paths::new(readings), readings.needs.named());
-        Self { snapshot, collection, readings, filter, context, identity, paths, named, projection }
+        let keys = KeyEncoder::new(readings);
+        let paths = Paths::new(readings);
+        let (named, projection) = (readings.fields.named(), readings.fields.projection());
+        Self {
+            snapshot,
+            collection,
+            readings,
+            host,
+            stats,
+            threads,
+            keys,
+            paths,
+            named,
+            projection,
+        }
+    }
+
+    fn filter(&self) -> &'a Filter {
+        &self.readings.filter
     }
 
     fn time_field(&self) -> &'a str {
@@ -100,20 +116,17 @@ impl<'a> Scan<'a> {
     /// The hours that hold readings and whose times the filter allows, ascending.
     fn stored_hours(&self) -> Result<Vec<Hour>> {
         let mut hours = self.snapshot.hours(self.collection, self.readings.time)?;
-        hours.retain(|hour| {
-            !plan::times(self.filter, self.time_field(), times_of(*hour)).is_empty()
-        });
+        let allowed = |hour| plan::times(self.filter(), self.time_field(), times_of(hour));
+        hours.retain(|&hour| !allowed(hour).is_empty());
         Ok(hours)
     }
 
-    /// Those in which the selected devices may have readings, in order of rank.
+    /// The stored hours in which the selected devices may have readings, in order of rank.
     fn hours(&self) -> Result<Vec<Hour>> {
         let mut hours = self.stored_hours()?;
         if hours.len() > FEW_HOURS && !self.readings.devices.is_all() {
-            let device_index =
-                self.snapshot.device_index(self.collection, &self.readings.devices)?;
-            hours
-                .retain(|hour| device_index.iter().any(|(_, from, to)| (from..=to).contains(hour)));
+            let index = self.snapshot.device_index(self.collection, &self.readings.devices)?;
+            hours.retain(|hour| index.iter().any(|(_, from, to)| (from..=to).contains(hour)));
         }
         if self.readings.newest_first {
             hours.reverse();
@@ -121,126 +134,95 @@ impl<'a> Scan<'a> {
         Ok(hours)
     }
 
+    /// The blocks of `devices` in `hours`, a segment or a part of the head at a time.
     fn blocks<'s>(
         &'s self,
         hours: Vec<Hour>,
         devices: &'s DeviceSet,
     ) -> impl Iterator<Item = Result<Blocks<'s>>> + Send {
-        let Self { snapshot, collection, readings, context, projection, .. } = self;
-        let scans = hours.into_iter().flat_map(move |hour| {
-            context.meter.hours.add(1);
-            let scan = context.check().and_then(|()| {
-                Ok(snapshot.scan(*collection, hour, devices, readings.time, projection)?)
-            });
-            let (scan, failure) = scan.map_or_else(|e| (None, Some(Err(e))), |s| (Some(s), None));
-            scan.into_iter().flatten().map(|blocks| Ok(blocks?)).chain(failure)
-        });
-        scans.map(|blocks| context.check().and(blocks))
+        let Self { snapshot, collection, readings, host, projection, .. } = self;
+        let scan_hour = move |hour| -> Result<_> {
+            self.stats.add(Counter::Hours, 1);
+            host.check()?;
+            Ok(snapshot.scan(*collection, hour, devices, readings.time, projection)?)
+        };
+        hours.into_iter().map(scan_hour).flatten_ok().map(|blocks| host.check().and(Ok(blocks??)))
     }
 
-    /// Every block that touches the time range, whole.
-    fn stretches(&self, blocks: &Blocks<'_>) -> Vec<Stretch> {
-        let all = (0..blocks.len()).map(|at| Stretch { block: at as u32, time: blocks.time(at) });
-        let mut all: Vec<Stretch> = all.collect();
-        all.retain(|stretch| stretch.time.overlaps(self.readings.time));
-        all
+    /// A whole slice for every block that touches the time range.
+    fn slices(&self, blocks: &Blocks<'_>) -> Vec<BlockSlice> {
+        let all =
+            (0..blocks.len()).map(|at| BlockSlice { block: at as u32, time: blocks.time(at) });
+        let mut slices: Vec<BlockSlice> = all.collect();
+        slices.retain(|slice| slice.time.overlaps(self.readings.time));
+        slices
     }
 
-    /// Offers `settle` each summary of the given blocks that may have matches, and whether all its
-    /// readings do. Returns the stretches that it did not settle.
-    fn sift(
+    fn entries<'e>(&'e self, blocks: &'e Blocks<'e>, span: Span) -> Result<Entries<'e>> {
+        Entries::read(blocks, span, &self.named, &self.paths)
+    }
+
+    /// Reads the summaries of `slices`, and then does as [`Self::try_entries`].
+    fn try_summaries(
         &self,
         blocks: &Blocks<'_>,
         span: Span,
-        of: &[Stretch],
-        settle: impl FnMut(&Entry<'_>, bool) -> bool,
-    ) -> Result<Vec<Stretch>> {
-        if of.is_empty() {
+        slices: &[BlockSlice],
+        answer: impl FnMut(&Entry<'_>, bool) -> bool,
+    ) -> Result<Vec<BlockSlice>> {
+        if slices.is_empty() {
             return Ok(Vec::new());
         }
-        let summaries = blocks.summaries(span, &self.named)?;
-        Ok(self.sift_entries(&Entries::new(&summaries, blocks, &self.paths), span, of, settle))
+        Ok(self.try_entries(&self.entries(blocks, span)?, slices, answer))
     }
 
-    fn sift_entries(
+    /// Calls `answer` with each summary of `slices` that may have matches, and with whether all its
+    /// readings match. Returns the slices for which `answer` gave false, which need a finer source.
+    fn try_entries(
         &self,
         entries: &Entries<'_>,
-        span: Span,
-        of: &[Stretch],
-        mut settle: impl FnMut(&Entry<'_>, bool) -> bool,
-    ) -> Vec<Stretch> {
-        let mut within = self.entries_within(entries.summaries, span, entries.blocks, of);
-        verdict::narrow(self.filter, entries, &mut within);
-        let mut left = Vec::new();
-        for (at, stretch) in within {
+        slices: &[BlockSlice],
+        mut answer: impl FnMut(&Entry<'_>, bool) -> bool,
+    ) -> Vec<BlockSlice> {
+        let mut candidates = entries.within(slices, self.readings.time, self.stats);
+        prune::by_thresholds(self.filter(), entries, &mut candidates);
+        let mut unanswered = Vec::new();
+        for (at, slice) in candidates {
             let entry = entries.get(at);
-            let verdict = verdict::of(self.filter, &entry);
-            let all_match = verdict == Some(true) && self.readings.time.covers(stretch.time);
-            if verdict != Some(false) && !settle(&entry, all_match) {
-                left.push(stretch);
+            let matches = prune::evaluate(self.filter(), &entry);
+            let all_match = matches == Some(true) && self.readings.time.covers(slice.time);
+            if matches != Some(false) && !answer(&entry, all_match) {
+                unanswered.push(slice);
             }
         }
-        left
+        unanswered
     }
 
-    /// The entries of the given blocks that touch the time range. They count as read.
-    fn entries_within(
-        &self,
-        summaries: &Summaries,
-        span: Span,
-        blocks: &Blocks<'_>,
-        of: &[Stretch],
-    ) -> Vec<(usize, Stretch)> {
-        let mut wanted = vec![false; blocks.len()];
-        of.iter().for_each(|stretch| wanted[stretch.block as usize] = true);
-        let mut entries = Vec::with_capacity(of.len());
-        for (at, &block) in summaries.device.iter().enumerate() {
-            let time = TimeRange { first: summaries.first_time[at], last: summaries.last_time[at] };
-            if wanted[block as usize] && time.overlaps(self.readings.time) {
-                entries.push((at, Stretch { block, time }));
-            }
-        }
-        match span {
-            Span::Hour => self.context.meter.hourly_summaries.add(entries.len()),
-            Span::Bucket => self.context.meter.bucket_summaries.add(entries.len()),
-        }
-        entries
-    }
-
-    /// The stretches that the filter's verdict on their hourly summaries does not rule out.
-    fn candidates(&self, blocks: &Blocks<'_>) -> Result<Vec<Stretch>> {
-        let all = self.stretches(blocks);
-        if self.filter.accepts_everything() {
-            return Ok(all);
-        }
-        self.sift(blocks, Span::Hour, &all, |_, _| false)
-    }
-
-    /// Decodes stretches, which are in order of block and time, and filters their readings.
-    fn read(&self, blocks: &Blocks<'_>, stretches: &[Stretch]) -> Result<Option<Matches<'a>>> {
-        let Some(first) = stretches.first() else { return Ok(None) };
+    /// Decodes slices, which are in order of block and time, and filters their readings.
+    fn decode(&self, blocks: &Blocks<'_>, slices: &[BlockSlice]) -> Result<Option<Matches<'a>>> {
+        let Some(first) = slices.first() else { return Ok(None) };
         self.readings.check_raw(first.time.first)?;
-        let by_block = || stretches.chunk_by(|a, b| a.block == b.block);
+        let by_block = || slices.chunk_by(|a, b| a.block == b.block);
         let chosen: Vec<u32> = by_block().map(|same| same[0].block).collect();
-        self.context.meter.blocks_decoded.add(chosen.len());
+        self.stats.add(Counter::BlocksDecoded, chosen.len());
         let batch = blocks.read(&chosen, &self.projection)?;
-        let (mut live, mut start, wanted) = (vec![false; batch.len()], 0, self.readings.time);
+        let wanted = self.readings.time;
+        let mut live = vec![false; batch.len()];
+        let mut start = 0;
         for (device, same) in (0..).zip(by_block()) {
             let end = batch.device.partition_point(|&other| other <= device);
             let times = &batch.time[start..end];
-            for Stretch { time, .. } in same {
+            for BlockSlice { time, .. } in same {
                 let from = times.partition_point(|&t| t < time.first.max(wanted.first));
                 let to = times.partition_point(|&t| t <= time.last.min(wanted.last)).max(from);
                 live[start + from..start + to].fill(true);
-                self.context.meter.readings.add(to - from);
+                self.stats.add(Counter::Readings, to - from);
             }
             start = end;
         }
-        let filled = batch.columns.iter().enumerate().filter(|(_, c)| c.is_summarised());
-        let layouts = Layouts::new(&self.paths, filled.map(|(at, column)| (at, &column.field)));
-        let rows =
-            mask::rows(&mask::of(self.filter, &batch, &layouts, live, &|| self.context.check())?);
-        Ok(Some(Matches { batch, layouts, rows }))
+        let columns = Columns::new(batch, &self.paths, self.host);
+        let rows = mask::rows(&mask::evaluate(self.filter(), &columns, live)?);
+        Ok(Some(Matches { columns, rows }))
     }
 }
 

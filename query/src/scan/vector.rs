@@ -1,13 +1,15 @@
-//! Expressions on columns.
+//! Evaluates an expression on decoded columns, for many rows at once.
 
 use bson::DateTime;
 use foldhash::HashMap;
 use sonde_model::{Batch, Dictionary, Kind, TimeRange, key};
 
-use super::known;
-use super::layout::{Layouts, Role};
+use super::bounds;
+use super::layout::{Layouts, Paths, Role};
 use crate::error::Result;
-use crate::expression::{Arithmetic, CancelCheck, Expr, Operator, Scope, Shortcut};
+use crate::expression::{Arithmetic, Expr, Operator, Scope, Shortcut};
+use crate::plan::whole_buckets;
+use crate::stage::Host;
 use crate::value::{FieldPath, Number, Scalar, Value, millis};
 
 /// Neighbouring dates that are tried together: few enough to fall within one step, mostly.
@@ -32,33 +34,41 @@ pub(super) enum Vector<'a> {
     Mixed(Vec<Scalar>),
 }
 
-impl<'a> Vector<'a> {
-    pub fn of(
-        expr: &Expr,
-        batch: &'a Batch,
-        layouts: &Layouts<'_>,
-        rows: &[u32],
-        watch: CancelCheck<'_>,
-    ) -> Result<Self> {
+/// A decoded batch, with the layout of the paths that the query names.
+pub(super) struct Columns<'a> {
+    pub batch: Batch,
+    pub layouts: Layouts<'a>,
+    pub host: &'a dyn Host,
+}
+
+impl<'a> Columns<'a> {
+    pub fn new(batch: Batch, paths: &Paths<'a>, host: &'a dyn Host) -> Self {
+        let filled = batch.columns.iter().enumerate().filter(|(_, column)| column.is_summarised());
+        let layouts = Layouts::new(paths, filled.map(|(at, column)| (at, &column.field)));
+        Self { batch, layouts, host }
+    }
+
+    pub fn evaluate(&self, expr: &Expr, rows: &[u32]) -> Result<Vector<'_>> {
         let row_wise = || {
             let evaluate = |&row: &u32| {
-                expr.evaluate(&Scope::cancellable(&batch.document(row as usize), watch)?)
+                let document = self.batch.document(row as usize);
+                expr.evaluate(&Scope::cancellable(&document, &|| self.host.check())?)
                     .map(Scalar::from)
             };
-            rows.iter().map(evaluate).collect::<Result<_>>().map(Self::Mixed)
+            rows.iter().map(evaluate).collect::<Result<_>>().map(Vector::Mixed)
         };
         match expr {
-            Expr::Constant(value) => Ok(Self::Constant(value.clone())),
-            Expr::Field(path) => Ok(Self::field(path, batch, layouts, rows)),
+            Expr::Constant(value) => Ok(Vector::Constant(value.clone())),
+            Expr::Field(path) => Ok(self.field(path, rows)),
             Expr::Call(operator, arguments) => {
-                if let Some(values) = Self::by_bucket(expr, batch, layouts, rows) {
+                if let Some(values) = self.by_bucket(expr, rows) {
                     return Ok(values);
                 }
-                let arguments = arguments.iter().map(|a| Self::of(a, batch, layouts, rows, watch));
+                let arguments = arguments.iter().map(|a| self.evaluate(a, rows));
                 match arguments.collect::<Result<Vec<_>>>() {
                     // The argument may have failed only where the operator would not look at it.
                     Err(_) if operator.is_lazy() => row_wise(),
-                    arguments => Self::call(operator, &arguments?, rows.len()),
+                    arguments => Vector::call(operator, &arguments?, rows.len()),
                 }
             }
             _ => row_wise(),
@@ -66,23 +76,69 @@ impl<'a> Vector<'a> {
     }
 
     /// For an expression of the time alone that is constant over each of the rows' buckets.
-    fn by_bucket(expr: &Expr, batch: &Batch, layouts: &Layouts<'_>, rows: &[u32]) -> Option<Self> {
-        let is_time = |path: &FieldPath| layouts.get(path).role == Role::Time;
-        let (mut by_start, mut values) = (HashMap::default(), Vec::new());
+    fn by_bucket(&self, expr: &Expr, rows: &[u32]) -> Option<Vector<'_>> {
+        let batch = &self.batch;
+        let is_time = |path: &FieldPath| self.layouts.get(path).role == Role::Time;
+        let mut by_start = HashMap::default();
+        let mut values = Vec::new();
         while let Some(&row) = rows.get(values.len()) {
             let first = batch.time[row as usize];
-            let bucket = known::whole_buckets(TimeRange { first, last: first });
+            let bucket = whole_buckets(TimeRange { first, last: first });
             let value = by_start.entry(bucket.first);
             let value =
-                value.or_insert_with(|| known::throughout(expr, bucket, is_time)).as_ref()?;
+                value.or_insert_with(|| bounds::throughout(expr, bucket, is_time)).as_ref()?;
             let is_within =
                 |&&row: &&u32| (bucket.first..=bucket.last).contains(&batch.time[row as usize]);
             let count = rows[values.len()..].iter().take_while(is_within).count();
             values.resize(values.len() + count, value.clone());
         }
-        Some(Self::compact(values))
+        Some(Vector::compact(values))
     }
 
+    pub fn field(&self, path: &FieldPath, rows: &[u32]) -> Vector<'_> {
+        let batch = &self.batch;
+        let layout = self.layouts.get(path);
+        let rows = rows.iter().map(|&row| row as usize);
+        match (layout.role, &layout.exact[..], layout.nested.is_empty()) {
+            (Role::Time, ..) => {
+                return Vector::Cells(
+                    Kind::Date,
+                    rows.map(|row| millis(batch.time[row])).collect(),
+                );
+            }
+            (Role::Device(index), [], true) => {
+                let codes = rows.map(|row| batch.device[row].into()).collect();
+                return Vector::Codes(Kind::Device(index), codes, &batch.devices);
+            }
+            (Role::Ordinary, [], true) => return Vector::Constant(None),
+            (_, &[only], _) if batch.columns[only].cells.len() == batch.len() => {
+                let column = &batch.columns[only];
+                let (kind, cells) =
+                    (column.field.kind, rows.map(|row| column.cells[row]).collect());
+                return match kind.has_dictionary() {
+                    _ if kind == Kind::Missing => Vector::Constant(None),
+                    true => Vector::Codes(kind, cells, &column.dictionary),
+                    false => Vector::Cells(kind, cells),
+                };
+            }
+            _ => {}
+        }
+        let value = |row: usize| {
+            let has = |&at: &usize| Some((&batch.columns[at], batch.columns[at].cell(row)?));
+            let is_nested = || layout.nested.iter().find_map(has).is_some();
+            match layout.exact.iter().find_map(has) {
+                Some((column, _)) if column.field.kind.has_dictionary() => column.value(row).into(),
+                Some((column, _)) if column.field.kind == Kind::Missing => Scalar::Missing,
+                Some((column, cell)) => Scalar::Cell(column.field.kind, cell),
+                None if layout.role == Role::Ordinary && !is_nested() => Scalar::Missing,
+                None => path.value(&batch.document(row)).into(),
+            }
+        };
+        Vector::compact(rows.map(value).collect())
+    }
+}
+
+impl Vector<'_> {
     #[inline]
     pub fn get(&self, at: usize) -> Value {
         match self {
@@ -110,44 +166,6 @@ impl<'a> Vector<'a> {
         }
     }
 
-    pub fn field(path: &FieldPath, batch: &'a Batch, layouts: &Layouts<'_>, rows: &[u32]) -> Self {
-        let layout = layouts.get(path);
-        let rows = rows.iter().map(|&row| row as usize);
-        match (layout.role, &layout.exact[..], layout.nested.is_empty()) {
-            (Role::Time, ..) => {
-                return Self::Cells(Kind::Date, rows.map(|row| millis(batch.time[row])).collect());
-            }
-            (Role::Device(index), [], true) => {
-                let codes = rows.map(|row| batch.device[row].into()).collect();
-                return Self::Codes(Kind::Device(index), codes, &batch.devices);
-            }
-            (Role::Ordinary, [], true) => return Self::Constant(None),
-            (_, &[only], _) if batch.columns[only].cells.len() == batch.len() => {
-                let column = &batch.columns[only];
-                let (kind, cells) =
-                    (column.field.kind, rows.map(|row| column.cells[row]).collect());
-                return match kind.has_dictionary() {
-                    _ if kind == Kind::Missing => Self::Constant(None),
-                    true => Self::Codes(kind, cells, &column.dictionary),
-                    false => Self::Cells(kind, cells),
-                };
-            }
-            _ => {}
-        }
-        let value = |row: usize| {
-            let has = |&at: &usize| Some((&batch.columns[at], batch.columns[at].cell(row)?));
-            let is_nested = || layout.nested.iter().find_map(has).is_some();
-            match layout.exact.iter().find_map(has) {
-                Some((column, _)) if column.field.kind.has_dictionary() => column.value(row).into(),
-                Some((column, _)) if column.field.kind == Kind::Missing => Scalar::Missing,
-                Some((column, cell)) => Scalar::Cell(column.field.kind, cell),
-                None if layout.role == Role::Ordinary && !is_nested() => Scalar::Missing,
-                None => path.value(&batch.document(row)).into(),
-            }
-        };
-        Self::compact(rows.map(value).collect())
-    }
-
     fn compact(values: Vec<Scalar>) -> Self {
         let Some(&Scalar::Cell(kind, _)) = values.first() else { return Self::Mixed(values) };
         let cells = values.iter().map(|value| match *value {
@@ -167,7 +185,7 @@ impl<'a> Vector<'a> {
                 }
             }
             (_, [Self::Cells(Kind::Date, dates), rest @ ..]) if rest.iter().all(is_constant) => {
-                return steps(operator, dates, arguments).map(Self::compact);
+                return map_dates(operator, dates, arguments).map(Self::compact);
             }
             _ => {}
         }
@@ -231,7 +249,8 @@ fn fold_doubles(operation: Arithmetic, arguments: &[Vector<'_>], len: usize) -> 
     Some(results.into_iter().map(|result| result.to_bits() as i64).collect())
 }
 
-fn steps(operator: &Operator, dates: &[i64], arguments: &[Vector<'_>]) -> Result<Vec<Scalar>> {
+/// Applies an operator to each date, but only once to neighbours between which it is constant.
+fn map_dates(operator: &Operator, dates: &[i64], arguments: &[Vector<'_>]) -> Result<Vec<Scalar>> {
     let mut values: Vec<Value> = arguments.iter().map(|argument| argument.get(0)).collect();
     let date = |millis| Some(DateTime::from_millis(millis).into());
     let mut results = Vec::with_capacity(dates.len());

@@ -5,15 +5,13 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::thread;
 
 use bson::{Bson, Document};
-use tokio::runtime::Handle;
 
-use super::{Host, Row, Rows, Stage, apply_all, bounds, parse_pipeline};
+use super::{Host, Row, Rows, Stage, Task, apply_all, bounds, parse_pipeline};
 use crate::error::{Error, Result};
 use crate::expression::Variables;
-use crate::memory::{Reservation, STACK_BYTES};
+use crate::memory::Reservation;
 use crate::value::{Argument, FieldPath, FieldSet};
 
 const FORBIDDEN: [&str; 4] = ["$facet", "$out", "$merge", "$documents"];
@@ -50,27 +48,21 @@ impl Facet {
         }
     }
 
-    pub(super) fn apply<'a>(&self, input: Rows<'a>, host: &dyn Host) -> Result<Rows<'a>> {
-        let runtime = &Handle::try_current().ok();
-        let answers = thread::scope(|scope| {
-            let (mut senders, mut threads) = (Vec::new(), Vec::new());
-            for (_, stages) in &self.pipelines {
-                let (sender, batches) = sync_channel(1);
-                let thread = thread::Builder::new().stack_size(STACK_BYTES);
-                let thread = thread.spawn_scoped(scope, move || {
-                    let _for_subqueries = runtime.as_ref().map(Handle::enter);
-                    answer(stages, batches, host)
-                });
-                senders.push(sender);
-                let failed =
-                    |why| Error::internal(format!("$facet could not start a thread: {why}"));
-                threads.push(thread.map_err(failed)?);
-            }
-            feed(input, senders);
-            let joined = threads.into_iter().map(|thread| thread.join());
-            let failed = |_| Err(Error::internal("a $facet thread failed"));
-            joined.map(|answer| answer.unwrap_or_else(failed)).collect::<Result<Vec<_>>>()
+    pub(super) fn apply<'a>(&self, mut input: Rows<'a>, host: &dyn Host) -> Result<Rows<'a>> {
+        let mut answers: Vec<_> = self.pipelines.iter().map(|_| None).collect();
+        let mut senders = Vec::new();
+        let mut tasks: Vec<Task<'_>> = Vec::new();
+        for ((_, stages), slot) in self.pipelines.iter().zip(&mut answers) {
+            let (sender, batches) = sync_channel(1);
+            senders.push(sender);
+            tasks.push(Box::new(move || answer(stages, batches, host).map(|it| *slot = Some(it))));
+        }
+        host.fork_join(tasks, &mut || {
+            feed(Box::new(&mut input), std::mem::take(&mut senders));
+            Ok(())
         })?;
+        let answers: Option<Vec<(Bson, Reservation)>> = answers.into_iter().collect();
+        let answers = answers.ok_or_else(|| Error::internal("$facet could not start a thread"))?;
         let (answers, reservations): (Vec<_>, Vec<_>) = answers.into_iter().unzip();
         let names = self.pipelines.iter().map(|(name, _)| name.clone());
         let document: Document = names.zip(answers).collect();

@@ -108,6 +108,10 @@ pub trait Host: Sync {
     /// Fails once the query is cancelled. A stage that works long between rows asks now and then.
     fn check(&self) -> Result<()>;
 
+    /// Runs `own` on this thread and each of `others` on a new one, and waits for them all. Returns
+    /// the first error. A task whose thread cannot start is dropped.
+    fn fork_join(&self, others: Vec<Task<'_>>, own: &mut dyn FnMut() -> Result<()>) -> Result<()>;
+
     /// Runs a pipeline on another collection of the query's database.
     fn subquery(
         &self,
@@ -117,6 +121,7 @@ pub trait Host: Sync {
     ) -> Result<Documents>;
 }
 
+pub type Task<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
 pub type Documents = Box<dyn Iterator<Item = Result<Document>>>;
 
 impl Stage {

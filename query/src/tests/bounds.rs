@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use bson::{Bson, bson};
 
-use super::is_same;
-use super::plans::{counts, fleet};
+use super::{counts, fleet, is_same};
 use crate::ErrorKind;
 use crate::memory::Budget;
 
@@ -122,7 +121,7 @@ async fn a_cursor_that_is_dropped_or_left_unread_frees_its_threads() {
     drop(store.queries.aggregate(store.request(&bson!([]))).await.unwrap());
     store.queries.threads.idle().await;
 
-    store.queries.patience = Duration::ZERO;
+    store.queries.cursor_timeout = Duration::ZERO;
     let mut cursor = store.queries.aggregate(store.request(&bson!([]))).await.unwrap();
     store.queries.threads.idle().await;
     assert!(cursor.next_batch().await.unwrap().is_some());

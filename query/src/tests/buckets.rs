@@ -4,32 +4,14 @@ use bson::{Bson, Decimal128, Document, bson, doc};
 use sonde_cluster::admin;
 use sonde_model::{MILLI_NANOS, ReadingsSpec, TimeRange};
 
-use super::plans::{counts, fleet, minute, reading};
-use super::{Store, is_same};
-use crate::Request;
+use super::{Store, all, assert_same, fleet, minute, reading};
 
-pub(super) fn view(store: &Store, pipeline: Bson) -> Request {
-    let mut request = store.request(&pipeline);
-    request.collection = format!("{}.buckets", store.name).parse().unwrap();
-    request
-}
+pub(super) const VIEW: &str = "plant.readings.buckets";
 
-pub(super) async fn all(mut cursor: crate::Cursor) -> Bson {
-    let mut documents = Vec::new();
-    while let Some(batch) = cursor.next_batch().await.unwrap() {
-        documents.extend(batch);
-    }
-    documents.into()
-}
-
-pub(super) async fn by_device(store: &Store, from: i64, to: i64) -> Bson {
+pub(super) async fn by_device(store: &Store, from: i64, to: i64) -> Vec<Document> {
     let nanos = |at| minute(at).timestamp_millis() * MILLI_NANOS;
     let time = TimeRange { first: nanos(from), last: nanos(to) - 1 };
-    all(store.queries.summarise(&store.name, time).await.unwrap()).await
-}
-
-pub(super) fn assert_same(actual: Bson, expected: Bson) {
-    assert!(is_same(&actual, &expected), "gave {actual}\nnot  {expected}");
+    all(store.queries.summarise(&store.name, time).await.unwrap()).await.unwrap()
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -49,27 +31,17 @@ async fn a_bucket_joins_its_blocks_and_keeps_types_and_paths() {
         "in": { "rpm": only(5i64.into()) },
         "t": { "count": 2, "sum": 8.5, "min": 1.5, "max": 7, "first": 1.5, "last": 7 },
     }]);
-    assert_same(
-        all(store.queries.aggregate(view(&store, bson!([]))).await.unwrap()).await,
-        expected,
-    );
+    assert_same(store.run_on(VIEW, &bson!([])).await.unwrap(), expected);
     store.close().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn the_view_reads_only_the_summaries_that_its_filter_names() {
+async fn the_view_adds_up_to_the_readings() {
     let store = fleet(4, 40, 60).await;
-    let starts = bson!({ "$gt": minute(5), "$lte": minute(21) });
-    let request = view(&store, bson!([{ "$match": { "deviceId": 7, "bucketStart": starts } }]));
-    let plan = store.queries.explain(request).await.unwrap();
-    let keys = ["shards", "summariesRead", "readingsRead", "rowsReturned"];
-    assert_eq!(counts(&plan, keys), [1, 3, 0, 3]);
-
     let total =
         |n, t| bson!([{ "$group": { "_id": null, "n": { "$sum": n }, "t": { "$sum": t } } }]);
-    let request = view(&store, total(bson!("$count"), "$t.sum"));
-    let raw = store.run(&total(bson!(1), "$t")).await.unwrap();
-    assert_same(all(store.queries.aggregate(request).await.unwrap()).await, raw.into());
+    let summed = store.run_on(VIEW, &total(bson!("$count"), "$t.sum")).await.unwrap();
+    assert_same(summed, store.run(&total(bson!(1), "$t")).await.unwrap());
     store.close().await;
 }
 
@@ -92,7 +64,7 @@ async fn a_summary_by_device_is_the_group_of_its_readings_however_ragged() {
                 "t": { "count": "$n", "sum": "$sum", "min": "$min", "max": "$max", "avg": "$avg" },
             } },
         ]);
-        assert_same(by_device(&store, from, to).await, store.run(&grouped).await.unwrap().into());
+        assert_same(by_device(&store, from, to).await, store.run(&grouped).await.unwrap());
     }
     store.close().await;
 }

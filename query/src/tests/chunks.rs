@@ -6,28 +6,19 @@ use rand::rngs::StdRng;
 use sonde_cluster::admin;
 use sonde_model::{KeyRange, Point, ReadingsSpec, ShardId, ShardKey};
 
-use super::buckets::{all, assert_same, by_device, view};
-use super::plans::{counts, fleet, minute, reading};
-use super::{Store, row_wise};
+use super::buckets::{VIEW, by_device};
+use super::{Store, assert_same, counts, fleet, minute, reading};
 use crate::memory::Budget;
 use crate::output::Replacement;
+use crate::plan::{Plan, Routing};
 use crate::{JobSettings, Jobs};
 
 fn between(from: i64, to: i64) -> Bson {
     bson!({ "$match": { "timestamp": { "$gte": minute(from), "$lt": minute(to) } } })
 }
 
-fn top(filter: Bson, id: Bson) -> Bson {
-    bson!([
-        filter,
-        { "$group": { "_id": id, "avg": { "$avg": "$t" }, "n": { "$sum": 1 } } },
-        { "$sort": { "avg": -1 } },
-        { "$limit": 2 },
-    ])
-}
-
 /// Forty devices with three hours each, all on one of two shards unless the key is hashed.
-async fn three_hours(shard_key: ShardKey) -> (Store, Vec<(i64, Document)>) {
+pub(super) async fn three_hours(shard_key: ShardKey) -> (Store, Vec<(i64, Document)>) {
     let store = Store::open(2, Some(ReadingsSpec { shard_key, ..Default::default() })).await;
     let one =
         |device: i32, at: i64| reading(device, at, doc! { "t": i64::from(device) * 7 % 40 + at });
@@ -39,46 +30,22 @@ async fn three_hours(shard_key: ShardKey) -> (Store, Vec<(i64, Document)>) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn only_a_straddlers_groups_are_sent_unfinished() {
+async fn another_node_is_sent_only_its_share_and_makes_the_same_plan() {
     let (store, readings) = three_hours(ShardKey::DeviceAndTime).await;
-    store.cut_at(&reading(17, 60, doc! {}), 1).await;
-    let documents: Vec<_> = readings.into_iter().map(|reading| reading.1).collect();
-    let (always, device) = (between(0, 180), bson!("$deviceId"));
-    let hour = bson!({ "$dateTrunc": { "date": "$timestamp", "unit": "hour" } });
-    let count = bson!({ "$group": { "_id": "$deviceId", "n": { "$sum": 1 } } });
-    let rows = |pipeline: Bson, stage: Bson| {
-        let mut stages = pipeline.as_array().unwrap().clone();
-        stages.splice(1..1, stage.as_array().unwrap().clone());
-        Bson::from(stages)
-    };
-    let unwound = |path: &str, value: Bson| bson!([{ "$set": { path: [value] } }, { "$unwind": format!("${path}") }]);
-    for (pipeline, sent) in [
-        (top(always.clone(), device.clone()), 2 * 2 + 2),
-        (top(always.clone(), bson!({ "d": &device })), 2 * 2 + 2),
-        (top(between(0, 60), device.clone()), 2 * 2),
-        (top(between(60, 180), device.clone()), 2 * 2),
-        (top(always.clone(), bson!({ "d": &device, "h": hour })), 2 * 2),
-        (rows(top(always.clone(), device.clone()), unwound("x", bson!(1))), 2 * 2 + 2),
-        (rows(top(always.clone(), device.clone()), unwound("deviceId", bson!(1))), 2),
-        (
-            rows(
-                top(always.clone(), bson!({ "d": &device, "t": "$timestamp" })),
-                unwound("timestamp", bson!(1)),
-            ),
-            2 * 2 + 2,
-        ),
-        (bson!([&count, { "$match": { "n": { "$ne": 18 } } }]), 2),
-        (bson!([&count, { "$sortByCount": "$n" }]), 2 + 2),
-    ] {
-        assert_eq!(counts(&store.explain(&pipeline).await, ["rowsToMerger"]), [sent], "{pipeline}");
-        let expected = row_wise(&documents, pipeline.as_array().unwrap()).unwrap();
-        assert_same(store.run(&pipeline).await.unwrap().into(), expected.into());
+    store.scatter(&mut StdRng::seed_from_u64(1), &readings, 8).await;
+    let plan = store.plan(vec![bson!({ "$group": { "_id": "$deviceId" } })]);
+    for target in &plan.routing.targets {
+        let sent = bson::serialize_to_vec(&plan.routing.share(&[target.0])).unwrap();
+        let share: Routing = bson::deserialize_from_slice(&sent).unwrap();
+        assert_eq!(share.targets, std::slice::from_ref(target));
+        let part = Plan::new(plan.query.clone(), plan.collection.clone(), |_| share).unwrap();
+        assert_eq!((part.merge, part.split_group().unwrap().0), (plan.merge, 0));
     }
     store.close().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn groups_that_have_spilled_are_parted_at_the_seam_too() {
+async fn groups_that_have_spilled_set_split_devices_apart_too() {
     let mut store = fleet(2, 100, 120).await;
     let pipeline = bson!([{ "$group": {
         "_id": { "d": "$deviceId", "m": { "$minute": "$timestamp" } }, "all": { "$push": "$t" },
@@ -86,37 +53,9 @@ async fn groups_that_have_spilled_are_parted_at_the_seam_too() {
     let expected = store.run(&pipeline).await.unwrap();
     store.cut_at(&reading(17, 60, doc! {}), 1).await;
     store.queries.budget = Budget::new(32 << 10);
-    assert_same(store.run(&pipeline).await.unwrap().into(), expected.into());
+    assert_same(store.run(&pipeline).await.unwrap(), expected);
     assert_ne!(counts(&store.explain(&pipeline).await, ["bytesSpilled"]), [0]);
     store.close().await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn each_key_targets_what_the_manual_says() {
-    let (device, hour) = (bson!({ "$match": { "deviceId": 3 } }), between(0, 60));
-    let filters = [bson!([]), bson!([&device]), bson!([&hour]), bson!([device, hour])];
-    for (key, expected) in [
-        (ShardKey::DeviceAndTime, [false, true, false, true]),
-        (ShardKey::Device, [false, true, false, true]),
-        (ShardKey::HashedDevice, [false, true, false, true]),
-        (ShardKey::Time, [false, false, true, true]),
-        (ShardKey::HashedTime, [false, false, false, true]),
-    ] {
-        let (store, _) = three_hours(key).await;
-        if !key.is_hashed() {
-            store.cut_at(&reading(17, 60, doc! {}), 1).await;
-        }
-        for (filter, is_targeted) in filters.iter().zip(expected) {
-            let plan = store.explain(filter).await;
-            assert_eq!(plan.get_bool("targeted").unwrap(), is_targeted, "{key:?} {filter}");
-            assert_eq!(counts(&plan, ["shards"]), [2 - i64::from(is_targeted)], "{key:?} {filter}");
-        }
-        if key == ShardKey::HashedTime || key == ShardKey::Time {
-            let plan = store.explain(&top(between(60, 120), bson!("$deviceId"))).await;
-            assert_eq!(counts(&plan, ["shards", "rowsToMerger"]), [2, 4], "{key:?}");
-        }
-        store.close().await;
-    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -137,7 +76,12 @@ async fn devices_of_two_fields_have_the_same_summaries_under_every_key() {
         bson!([{ "$match": { "meta.region": "us" } }, &latest]),
         bson!([{ "$match": { "meta.region": "us", "deviceId": 1 } }, between(0, 130), &latest]),
         bson!([{ "$sort": { "timestamp": -1 } }, { "$limit": 11 }]),
-        top(between(30, 200), id),
+        bson!([
+            between(30, 200),
+            { "$group": { "_id": id, "avg": { "$avg": "$t" }, "n": { "$sum": 1 } } },
+            { "$sort": { "avg": -1 } },
+            { "$limit": 2 },
+        ]),
     ];
     let mut expected = None;
     let layouts = ShardKey::ALL.map(|key| (3, key));
@@ -148,15 +92,15 @@ async fn devices_of_two_fields_have_the_same_summaries_under_every_key() {
         let store = Store::open(shards, Some(spec)).await;
         store.write(&readings).await;
         store.scatter(&mut StdRng::seed_from_u64(seed), &readings, 5).await;
-        let buckets = view(&store, bson!([{ "$sort": { "bucketStart": 1 } }]));
-        let mut answers = vec![all(store.queries.aggregate(buckets).await.unwrap()).await];
+        let buckets = bson!([{ "$sort": { "bucketStart": 1 } }]);
+        let mut answers = vec![store.run_on(VIEW, &buckets).await.unwrap()];
         for (from, to) in [(0, 300), (60, 120), (33, 187)] {
             answers.push(by_device(&store, from, to).await);
         }
         for pipeline in &pipelines {
-            answers.push(store.run(pipeline).await.unwrap().into());
+            answers.push(store.run(pipeline).await.unwrap());
         }
-        assert_same(answers.clone().into(), expected.get_or_insert(answers).clone().into());
+        assert_same(answers.clone(), expected.get_or_insert(answers).clone());
         store.close().await;
     }
 }
@@ -185,12 +129,9 @@ async fn a_job_sees_late_data_on_either_side_of_a_move() {
     jobs.create("daily", &store.name, &into, settings).await.unwrap();
     let count = async || {
         jobs.run("daily", false).await.unwrap();
-        let stages = [
-            bson!({ "$match": { "_id.key": 17 } }),
-            bson!({ "$project": { "_id": 0, "count": 1 } }),
-        ];
-        let request = crate::Request::new(into.clone(), stages.into());
-        all(store.queries.aggregate(request).await.unwrap()).await
+        let stages =
+            bson!([{ "$match": { "_id.key": 17 } }, { "$project": { "_id": 0, "count": 1 } }]);
+        Bson::from(store.run_on("plant.daily", &stages).await.unwrap())
     };
     assert_eq!(count().await, bson!([{ "count": 18 }]));
     store.write(&[reading(17, 61, doc! {})]).await;
@@ -224,8 +165,7 @@ async fn output_that_moves_while_it_is_written_is_written_again() {
     let replacement = Replacement { collection: &collection, ids: KeyRange::all(), epoch: None };
     replacement.write(first, &mut results, stored).await.unwrap();
 
-    let count = crate::Request::new(name, vec![bson!({ "$count": "n" })]);
-    let count = all(store.queries.aggregate(count).await.unwrap()).await;
-    assert_eq!((count, passes), (bson!([{ "n": 1_500 }]), 2));
+    let count = store.run_on("plant.copy", &bson!([{ "$count": "n" }])).await.unwrap();
+    assert_eq!((count, passes), (vec![doc! { "n": 1_500 }], 2));
     store.close().await;
 }

@@ -7,8 +7,7 @@ use sonde_cluster::admin;
 use sonde_model::{MILLI_NANOS, ReadingsSpec, ShardKey, key};
 
 use super::{NOON_MILLIS, Store, is_same, row_wise};
-use crate::expression::Variables;
-use crate::plan::{Input, Plan, Recipe, Subject, Work};
+use crate::plan::Input;
 
 const MINUTE: i64 = 60_000;
 const HALF_TIME: i64 = (NOON_MILLIS + 75 * MINUTE) * MILLI_NANOS;
@@ -294,11 +293,7 @@ async fn check(seed: u64, shards: u32, shard_key: ShardKey) {
             store.scatter(rng, &readings, 1).await;
         }
         let stages = pipeline(rng);
-        let (router, work) =
-            (store.node.router(), Work::Pipeline(stages.clone(), Variables::default()));
-        let subject = Subject::of(&store.name, &router.catalog());
-        let plan = Plan::new(Recipe { subject, work: work.into() });
-        let input = plan.unwrap().shard_part.input;
+        let input = store.plan(stages.clone()).input;
         let newest_first = matches!(input, Input::Readings(readings) if readings.newest_first);
         let expected = Bson::from(row_wise(&ranked[usize::from(newest_first)], &stages).unwrap());
         let stages = Bson::from(stages);

@@ -1,5 +1,5 @@
 //! `language` holds the row-wise evaluator to MongoDB, and `equivalence` holds every plan to the
-//! row-wise evaluator. `plans` checks that the cheap plans are the ones chosen.
+//! row-wise evaluator. `golden` records which plans are chosen, and what they read and send.
 
 mod bounds;
 mod buckets;
@@ -8,25 +8,26 @@ mod chunks;
 mod equivalence;
 mod expressions;
 mod fleet;
+mod golden;
 mod jobs;
 mod language;
-mod plans;
 mod stages;
 mod windows;
 
-use bson::{Bson, Document};
+use bson::{Bson, DateTime, Document, doc};
 use rand::Rng;
 use rand::rngs::StdRng;
 use sonde_cluster::Change;
 use sonde_cluster::{Node, NodeOptions};
 use sonde_cluster::{admin, data};
-use sonde_model::{BatchBuilder, Hour, Namespace, ReadingsSpec, ShardId};
+use sonde_model::{BatchBuilder, Hour, MILLI_NANOS, Namespace, ReadingsSpec, ShardId};
 
 use crate::error::Result;
 use crate::expression::Variables;
 use crate::memory::Budget;
-use crate::stage::{Documents, Host, Row, apply_all, parse_pipeline};
-use crate::{Queries, Request};
+use crate::plan::{CollectionInfo, Plan, Query, Routing};
+use crate::stage::{Documents, Host, Row, Task, apply_all, parse_pipeline};
+use crate::{Cursor, Queries, Request};
 
 /// 2024-06-15T12:00:00Z.
 const NOON_MILLIS: i64 = 1_718_452_800_000;
@@ -41,6 +42,10 @@ impl Host for Alone {
 
     fn check(&self) -> Result<()> {
         Ok(())
+    }
+
+    fn fork_join(&self, others: Vec<Task<'_>>, own: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        crate::run::fork_join(others, own)
     }
 
     fn subquery(&self, _: &str, _: &[Bson], _: &Variables) -> Result<Documents> {
@@ -73,6 +78,49 @@ fn is_same(a: &Bson, b: &Bson) -> bool {
         }
         _ => a == b,
     }
+}
+
+#[track_caller]
+fn assert_same(actual: impl Into<Bson>, expected: impl Into<Bson>) {
+    let (actual, expected) = (actual.into(), expected.into());
+    assert!(is_same(&actual, &expected), "gave {actual}\nnot  {expected}");
+}
+
+fn minute(minute: i64) -> DateTime {
+    DateTime::from_millis(NOON_MILLIS + minute * 60_000)
+}
+
+fn reading(device: impl Into<Bson>, at: i64, fields: Document) -> (i64, Document) {
+    let mut document = doc! { "deviceId": device.into(), "timestamp": minute(at) };
+    document.extend(fields);
+    (minute(at).timestamp_millis() * MILLI_NANOS, document)
+}
+
+/// Devices `0..devices`, each with a reading a minute. Device 3 has one spike.
+async fn fleet(shards: u32, devices: i32, minutes: i64) -> Store {
+    let store = Store::open(shards, Some(ReadingsSpec::default())).await;
+    let one = |device: i32, at: i64| {
+        let t =
+            if (device, at) == (3, 30) { 9_000.0 } else { f64::from(device) + at as f64 / 64.0 };
+        reading(device, at, doc! { "t": t, "site": "A" })
+    };
+    let readings = (0..devices).flat_map(|device| (0..minutes).map(move |at| one(device, at)));
+    store.write(&readings.collect::<Vec<_>>()).await;
+    store
+}
+
+fn counts<const N: usize>(plan: &Document, keys: [&str; N]) -> [i64; N] {
+    keys.map(|key| {
+        plan.get_array(key).map_or_else(|_| plan.get_i64(key).unwrap(), |a| a.len() as i64)
+    })
+}
+
+async fn all(mut cursor: Cursor) -> Result<Vec<Document>> {
+    let mut documents = Vec::new();
+    while let Some(batch) = cursor.next_batch().await? {
+        documents.extend(batch);
+    }
+    Ok(documents)
 }
 
 /// A node in this process, with one collection.
@@ -137,12 +185,20 @@ impl Store {
     }
 
     async fn run(&self, pipeline: &Bson) -> Result<Vec<Document>> {
-        let mut cursor = self.queries.aggregate(self.request(pipeline)).await?;
-        let mut documents = Vec::new();
-        while let Some(batch) = cursor.next_batch().await? {
-            documents.extend(batch);
-        }
-        Ok(documents)
+        self.run_on(self.name.as_str(), pipeline).await
+    }
+
+    async fn run_on(&self, name: &str, pipeline: &Bson) -> Result<Vec<Document>> {
+        let request = Request { collection: name.parse().unwrap(), ..self.request(pipeline) };
+        all(self.queries.aggregate(request).await?).await
+    }
+
+    fn plan(&self, stages: Vec<Bson>) -> Plan {
+        let catalog = self.node.router().catalog();
+        let query = Query::new(stages, Variables::default());
+        let found = query.find(&self.name, &catalog);
+        let collection = CollectionInfo::new(self.name.clone(), found, &catalog);
+        Plan::new(query.into(), collection, |input| Routing::new(found, input)).unwrap()
     }
 
     async fn explain(&self, pipeline: &Bson) -> Document {

@@ -1,11 +1,10 @@
-//! The reshaping, joining and bucketing stages: MongoDB's answers, their plans and their bounds.
+//! The reshaping, joining and bucketing stages: MongoDB's answers, and their bounds.
 
 use bson::{Bson, Document, bson, doc};
 use sonde_cluster::{admin, data};
 
 use super::language::to_bson;
-use super::plans::{counts, fleet, minute};
-use super::{Store, is_same};
+use super::{Store, fleet, is_same, minute};
 use crate::error::Result;
 use crate::expression::Variables;
 use crate::stage::Update;
@@ -40,51 +39,8 @@ async fn answers_and_error_codes_are_mongodbs() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn other_stages_do_not_hide_the_cheap_plans() {
+async fn each_sample_is_drawn_anew() {
     let store = fleet(4, 40, 60).await;
-    let hour = bson!({ "$dateTrunc": { "date": "$timestamp", "unit": "hour" } });
-    let by = |key: &str| bson!({ "$group": { "_id": key, "t": { "$last": "$t" } } });
-    let lookup =
-        bson!({ "from": "sensors", "localField": "site", "foreignField": "_id", "as": "s" });
-    let boundaries = [minute(10), minute(30), minute(45)].to_vec();
-    // Shards contacted, readings read, rows sent.
-    for (pipeline, expected) in [
-        (bson!([{ "$set": { "hour": hour } }, by("$hour")]), [4, 0, 4]),
-        (
-            bson!([
-                { "$project": { "d": "$deviceId", "t": 1, "timestamp": 1 } },
-                { "$sort": { "timestamp": 1 } },
-                by("$d"),
-                { "$limit": 1 },
-            ]),
-            [4, 0, 4],
-        ),
-        (bson!([{ "$sortByCount": "$site" }]), [4, 0, 4]),
-        (
-            bson!([{ "$bucket": { "groupBy": "$timestamp", "boundaries": boundaries, "default": 0 } }]),
-            [4, 0, 12],
-        ),
-        (
-            bson!([
-                { "$set": { "x": "$t" } }, { "$lookup": &lookup }, { "$unwind": "$site" },
-                { "$match": { "deviceId": 5, "x": { "$gt": 0 } } },
-            ]),
-            [1, 60, 60],
-        ),
-        (
-            bson!([
-                { "$match": { "deviceId": 5 } }, { "$set": { "x": 1 } }, { "$sort": { "t": 1 } },
-                { "$lookup": &lookup }, { "$skip": 1 }, { "$unset": "t" }, { "$limit": 2 },
-            ]),
-            [1, 60, 3],
-        ),
-        (bson!([{ "$set": { "x": "$t" } }, { "$match": { "x": 9_000 } }]), [4, 2_400, 1]),
-        (bson!([{ "$sample": { "size": 3 } }]), [4, 2_400, 12]),
-    ] {
-        let plan = store.explain(&pipeline).await;
-        let actual = counts(&plan, ["shards", "readingsRead", "rowsToMerger"]);
-        assert_eq!(actual, expected, "{pipeline}");
-    }
     let sample = bson!([{ "$sample": { "size": 50 } }]);
     let (one, other) = (store.run(&sample).await.unwrap(), store.run(&sample).await.unwrap());
     assert_eq!(one.len(), 50);

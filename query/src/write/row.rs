@@ -5,7 +5,7 @@ use sonde_model::{Namespace, ORIGIN_FIELD, Origin, ReadingsSpec, key, value};
 
 use crate::error::{Error, Result};
 use crate::expression::Variables;
-use crate::plan::Work;
+use crate::plan::{Query, QueryKind};
 use crate::run::{Context, Cursor};
 use crate::value::{date, document_footprint, type_name};
 
@@ -81,9 +81,9 @@ pub async fn open_rows(
     filter: Document,
     variables: &Variables,
 ) -> Result<Cursor> {
-    let work = if spec.is_some() { Work::Export } else { Work::Pipeline };
-    let work = work(vec![bson!({ "$match": filter })], variables.clone());
-    Cursor::open(context.target(name.clone()), work).await
+    let kind = if spec.is_some() { QueryKind::Export } else { QueryKind::Pipeline };
+    let query = Query::new(vec![bson!({ "$match": filter })], variables.clone());
+    Cursor::open(context.target(name.clone()), Query { kind, ..query }).await
 }
 
 /// Joins a cursor's batches until they take `bytes` of memory. `None` at the end.

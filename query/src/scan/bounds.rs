@@ -1,25 +1,28 @@
-//! What an expression gives for many readings, from the least and greatest value of each field.
+//! Interval arithmetic: bounds an expression's values from the least and greatest of each field.
+//!
+//! If a summary's `t` lies from 21 to 24, then `t / 10` lies from 2.1 to 2.4, and `floor(t / 10)`
+//! is constant. So the summary belongs whole to one group of that key.
 
 use std::cell::Cell;
 use std::cmp::Ordering;
 
 use bson::{Bson, Document};
+use sonde_model::TimeRange;
 use sonde_model::order::compare;
-use sonde_model::{BUCKET_NANOS, Span, TimeRange};
 
 use crate::error::Error;
 use crate::expression::{Expr, Operator, Shortcut};
 use crate::value::{FieldPath, Scalar, Value, date, whole};
 
-pub(super) enum Known {
-    Always(Value),
+pub(super) enum Bounds {
+    Constant(Value),
     /// Finite numbers or dates, from one to the other.
     Between([Bson; 2]),
 }
 
-type Fields<'a> = &'a dyn Fn(&FieldPath) -> Option<Known>;
+type Fields<'a> = &'a dyn Fn(&FieldPath) -> Option<Bounds>;
 
-impl Known {
+impl Bounds {
     /// For values that lie between these two, in either order, and share their type.
     pub fn between(a: Bson, b: Bson) -> Option<Self> {
         let ends = match (&a, &b) {
@@ -30,37 +33,38 @@ impl Known {
             _ => return None,
         };
         Some(match ends {
-            Ordering::Equal => Self::Always(Some(a)),
+            Ordering::Equal => Self::Constant(Some(a)),
             Ordering::Less => Self::Between([a, b]),
             Ordering::Greater => Self::Between([b, a]),
         })
     }
 
     pub fn constant(self) -> Option<Value> {
-        if let Self::Always(value) = self { Some(value) } else { None }
+        if let Self::Constant(value) = self { Some(value) } else { None }
     }
 
     /// `None` if nothing is known, or some reading may fail.
     pub fn of(expr: &Expr, fields: Fields<'_>) -> Option<Self> {
         match expr {
-            Expr::Constant(value) => Some(Self::Always(value.clone())),
+            Expr::Constant(value) => Some(Self::Constant(value.clone())),
             Expr::Field(path) => fields(path),
             Expr::Call(operator, arguments) => {
-                let known: Vec<_> = arguments.iter().map(|a| Self::of(a, fields)).collect();
-                let whole = || Self::of_call(operator, &known);
-                let lazily = || Self::of_lazy_call(operator, &known);
-                whole().or_else(lazily).or_else(|| Self::of_rounding_down(expr, &known, fields))
+                let bounds: Vec<_> = arguments.iter().map(|a| Self::of(a, fields)).collect();
+                let whole = || Self::of_call(operator, &bounds);
+                let lazily = || Self::of_lazy_call(operator, &bounds);
+                whole().or_else(lazily).or_else(|| Self::of_rounding_down(expr, &bounds, fields))
             }
-            _ => assemble(expr, |inner| Self::of(inner, fields)?.constant()).map(Self::Always),
+            _ => assemble(expr, |inner| Self::of(inner, fields)?.constant()).map(Self::Constant),
         }
     }
 
     /// For a call whose arguments are all known, and constant but for one at most.
     fn of_call(operator: &Operator, arguments: &[Option<Self>]) -> Option<Self> {
-        let (mut values, mut varying) = (Vec::with_capacity(arguments.len()), None);
+        let mut values = Vec::with_capacity(arguments.len());
+        let mut varying = None;
         for (at, argument) in arguments.iter().enumerate() {
             values.push(match argument.as_ref()? {
-                Self::Always(value) => value.clone(),
+                Self::Constant(value) => value.clone(),
                 Self::Between(_) if varying.is_some() => return None,
                 Self::Between([low, high]) => {
                     varying = Some((at, low, high));
@@ -69,15 +73,15 @@ impl Known {
             });
         }
         let at_low = operator.apply(&values).ok()?;
-        let Some((at, low, high)) = varying else { return Some(Self::Always(at_low)) };
+        let Some((at, low, high)) = varying else { return Some(Self::Constant(at_low)) };
         if let (0, Bson::DateTime(latest)) = (at, high)
             && operator.is_constant_between(&values, *latest)
         {
-            return Some(Self::Always(at_low));
+            return Some(Self::Constant(at_low));
         }
         values[at] = Some(high.clone());
         let at_high = || operator.apply(&values).ok().flatten();
-        let is_level = match (operator.name, at) {
+        let is_constant = match (operator.name, at) {
             ("$gt" | "$gte" | "$lt" | "$lte" | "$cmp", _) => at_low == at_high(),
             (_, 0) if operator.shortcut == Shortcut::Stepwise => at_low == at_high(),
             ("$eq" | "$ne", _) => {
@@ -90,42 +94,43 @@ impl Known {
             }
             _ => false,
         };
-        is_level.then_some(Self::Always(at_low))
+        is_constant.then_some(Self::Constant(at_low))
     }
 
     /// For a call such as `$cond`, which is known if the arguments that it looks at are.
     fn of_lazy_call(operator: &Operator, arguments: &[Option<Self>]) -> Option<Self> {
         let is_unknown = Cell::new(false);
         let value = operator.lazy()?(arguments.len(), &|at| match &arguments[at] {
-            Some(Self::Always(value)) => Ok(value.clone()),
+            Some(Self::Constant(value)) => Ok(value.clone()),
             _ => {
                 is_unknown.set(true);
                 Err(Error::internal("an argument varies"))
             }
         });
-        value.ok().filter(|_| !is_unknown.get()).map(Self::Always)
+        value.ok().filter(|_| !is_unknown.get()).map(Self::Constant)
     }
 
     /// For `x - x mod n`. The remainder is known only within one step, where that stays the same.
-    fn of_rounding_down(expr: &Expr, known: &[Option<Self>], fields: Fields<'_>) -> Option<Self> {
+    fn of_rounding_down(expr: &Expr, bounds: &[Option<Self>], fields: Fields<'_>) -> Option<Self> {
         let (Expr::Call(subtract, _), [x, remainder]) = (expr, arguments_of("$subtract", expr)?)
         else {
             return None;
         };
-        let [Some(Self::Between([least, _])), Some(Self::Between([rest, _]))] = known else {
+        let [Some(Self::Between([least, _])), Some(Self::Between([rest, _]))] = bounds else {
             return None;
         };
-        let path = counted(x).filter(|&path| {
-            arguments_of("$mod", remainder).and_then(|both| counted(both.first()?)) == Some(path)
+        let path = integer_field(x).filter(|&path| {
+            arguments_of("$mod", remainder).and_then(|both| integer_field(both.first()?))
+                == Some(path)
         })?;
         let is_whole = !matches!(fields(path)?, Self::Between([Bson::Double(_), _]));
         let difference = subtract.apply(&[Some(least.clone()), Some(rest.clone())]);
-        difference.ok().filter(|_| is_whole).map(Self::Always)
+        difference.ok().filter(|_| is_whole).map(Self::Constant)
     }
 }
 
 /// The field whose whole number or milliseconds the expression gives.
-fn counted(expr: &Expr) -> Option<&FieldPath> {
+fn integer_field(expr: &Expr) -> Option<&FieldPath> {
     match (expr, arguments_of("$toLong", expr), arguments_of("$subtract", expr)) {
         (Expr::Field(path), ..) | (_, Some([Expr::Field(path)]), _) => Some(path),
         (.., Some([Expr::Field(path), Expr::Constant(Some(Bson::DateTime(origin)))])) => {
@@ -182,12 +187,6 @@ pub(super) fn assemble(expr: &Expr, value: impl Fn(&Expr) -> Option<Value>) -> O
     }
 }
 
-/// The 5-minute buckets that a range touches.
-pub(super) fn whole_buckets(time: TimeRange) -> TimeRange {
-    let [first, last] = [time.first, time.last].map(|time| Span::Bucket.start(time));
-    TimeRange { first, last: last + (BUCKET_NANOS - 1) }
-}
-
 /// An expression's value throughout a range, if it is constant there and reads only the time.
 pub(super) fn throughout(
     expr: &Expr,
@@ -195,7 +194,7 @@ pub(super) fn throughout(
     is_time: impl Fn(&FieldPath) -> bool,
 ) -> Option<Scalar> {
     let dates = |path: &FieldPath| {
-        is_time(path).then(|| Known::between(date(time.first).into(), date(time.last).into()))?
+        is_time(path).then(|| Bounds::between(date(time.first).into(), date(time.last).into()))?
     };
-    Known::of(expr, &dates)?.constant().map(Scalar::from)
+    Bounds::of(expr, &dates)?.constant().map(Scalar::from)
 }

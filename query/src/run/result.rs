@@ -9,13 +9,13 @@ use crate::error::{Error, Result};
 use crate::value::document_footprint;
 
 #[derive(Debug)]
-pub enum Found {
+pub enum ResultRow {
     Document(Document),
     /// Valid BSON, of any size.
     Encoded(Vec<u8>),
 }
 
-impl Found {
+impl ResultRow {
     /// A document that BSON cannot hold stays as it is, for its reader to refuse.
     pub(super) fn encode(document: Document, scratch: &mut Vec<u8>) -> Self {
         scratch.clear();
@@ -80,16 +80,20 @@ mod tests {
 
     #[test]
     fn a_result_has_the_bytes_that_the_library_would_write() {
-        let (date, mut scratch) = (DateTime::from_millis(-5), Vec::new());
+        let date = DateTime::from_millis(-5);
+        let mut scratch = Vec::new();
         let flat =
             doc! { "a": 1.5, "b": 2, "c": 3i64, "d": date, "e": true, "f": null, "é": "x\0" };
         for document in [flat, doc! {}, doc! { "a": 1, "b": { "c": [1] } }] {
-            let found = Found::encode(document.clone(), &mut scratch);
+            let row = ResultRow::encode(document.clone(), &mut scratch);
             assert!(
-                matches!(&found, Found::Encoded(bytes) if *bytes == document.to_vec().unwrap())
+                matches!(&row, ResultRow::Encoded(bytes) if *bytes == document.to_vec().unwrap())
             );
-            assert_eq!(found.into_document().unwrap(), document);
+            assert_eq!(row.into_document().unwrap(), document);
         }
-        assert!(matches!(Found::encode(doc! { "a\0": 1 }, &mut scratch), Found::Document(_)));
+        assert!(matches!(
+            ResultRow::encode(doc! { "a\0": 1 }, &mut scratch),
+            ResultRow::Document(_)
+        ));
     }
 }

@@ -1,16 +1,22 @@
-//! Filters on summaries.
+//! Evaluates a filter on summaries, to skip readings or accept them all without decoding them.
 
 use sonde_model::Kind;
 
-use super::Stretch;
-use super::entry::{Entries, Entry, Part};
+use super::entry::{BlockSlice, Entries, Entry, Part};
 use crate::filter::{Comparison, Filter, Predicate};
 use crate::value::is_true;
 
-/// Drops, a column at a time, the entries that a numeric threshold rules out. [`of`] would too.
-pub(super) fn narrow(filter: &Filter, entries: &Entries<'_>, left: &mut Vec<(usize, Stretch)>) {
+/// Drops, a column at a time, the entries that a numeric threshold rules out. It is a faster way to
+/// part of what [`evaluate`] would find.
+pub(super) fn by_thresholds(
+    filter: &Filter,
+    entries: &Entries<'_>,
+    left: &mut Vec<(usize, BlockSlice)>,
+) {
     match filter {
-        Filter::And(filters) => filters.iter().for_each(|filter| narrow(filter, entries, left)),
+        Filter::And(filters) => {
+            filters.iter().for_each(|filter| by_thresholds(filter, entries, left))
+        }
         Filter::Field(path, predicate) => {
             let Some((column, (comparison, bound))) =
                 entries.uniform(path).zip(predicate.threshold())
@@ -37,34 +43,34 @@ pub(super) fn narrow(filter: &Filter, entries: &Entries<'_>, left: &mut Vec<(usi
 
 /// Whether the entry's readings match, if its summary shows that they all do or that none does.
 #[inline]
-pub(super) fn of(filter: &Filter, entry: &Entry<'_>) -> Option<bool> {
+pub(super) fn evaluate(filter: &Filter, entry: &Entry<'_>) -> Option<bool> {
     match filter {
         Filter::And(filters) | Filter::Or(filters) => {
             let decisive = matches!(filter, Filter::Or(_));
-            let mut verdict = Some(!decisive);
+            let mut outcome = Some(!decisive);
             for filter in filters {
-                match of(filter, entry) {
+                match evaluate(filter, entry) {
                     Some(answer) if answer == decisive => return Some(decisive),
                     Some(_) => {}
-                    None => verdict = None,
+                    None => outcome = None,
                 }
             }
-            verdict
+            outcome
         }
-        Filter::Not(filter) => of(filter, entry).map(|answer| !answer),
+        Filter::Not(filter) => evaluate(filter, entry).map(|answer| !answer),
         Filter::Expr(expr) => entry.constant(expr).map(|value| is_true(value.as_ref())),
         Filter::Field(path, predicate) => {
-            let mut verdict = None;
-            let mut agree = |answer| (*verdict.get_or_insert(answer) == answer).then_some(());
-            if entry.parts(path, |part| agree(of_part(predicate, &part)?))? > 0 {
+            let mut outcome = None;
+            let mut agree = |answer| (*outcome.get_or_insert(answer) == answer).then_some(());
+            if entry.parts(path, |part| agree(evaluate_part(predicate, &part)?))? > 0 {
                 agree(predicate.accepts(None))?;
             }
-            verdict
+            outcome
         }
     }
 }
 
-fn of_part(predicate: &Predicate, part: &Part<'_>) -> Option<bool> {
+fn evaluate_part(predicate: &Predicate, part: &Part<'_>) -> Option<bool> {
     if matches!(predicate, Predicate::Exists) {
         return Some(true);
     }

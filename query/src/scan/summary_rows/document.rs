@@ -1,26 +1,27 @@
-//! The count, sum and extremes of each numeric field, gathered from several summaries.
+//! Makes a device's document from the statistics that several summaries have of each field.
 
 use bson::{Bson, Decimal128, Document, doc};
-use sonde_model::{Dictionary, Field, Kind, Path, Sum, Summary};
+use sonde_model::{Dictionary, Field, Kind, Path, ReadingsSpec, Sum, Summary, key};
 
 use crate::accumulator::Function;
-use crate::plan::Grain;
+use crate::error::{Error, Result};
+use crate::plan::{BUCKET_START, Grain};
 use crate::value::Number;
 
 /// What one summary holds of one field in one numeric type.
 #[derive(Clone, Copy)]
-pub(super) struct Term {
+pub(super) struct FieldStats {
     /// Its number among the scan's fields.
     pub field: usize,
     /// For `Kind::Other` it is of one decimal, whose bits are in the whole sum.
     pub summary: Summary,
-    /// These order its first and last value among those of other terms. Each is a time, and then
-    /// how many readings after the first at that time, or before the last, the value comes.
+    /// These order its first and last value among those of other summaries. Each is a time, and
+    /// then how many readings after the first at that time, or before the last, the value comes.
     pub first_at: (i64, i64),
     pub last_at: (i64, i64),
 }
 
-impl Term {
+impl FieldStats {
     pub const LEN: usize = 12 * 8;
 
     pub fn write(&self, out: &mut Vec<u8>) {
@@ -32,7 +33,8 @@ impl Term {
         };
         let (field, count) = (self.field as i64, count.into());
         let (high, low) = ((sum >> 64) as i64, sum as i64);
-        let ((start, before), (end, after)) = (self.first_at, self.last_at);
+        let (start, before) = self.first_at;
+        let (end, after) = self.last_at;
         let words = [field, count, first, last, min, max, high, low, start, before, end, after];
         out.extend(words.map(i64::to_le_bytes).as_flattened());
     }
@@ -68,46 +70,42 @@ static STATISTICS: [(&str, Function); 4] = [
     ("avg", Function::Average),
 ];
 
-/// Adds the statistics of each field that has terms to `document`, at the field's path. A bucket
+/// Adds the statistics of each field that has any to `document`, at the field's path. A bucket
 /// has its first and last value in place of the average.
-pub(super) fn describe(
-    grain: Grain,
-    terms: &mut [Term],
-    fields: &[Field],
-    document: &mut Document,
-) {
-    let (path, kind) = (|t: &Term| &fields[t.field].path, |t: &Term| fields[t.field].kind);
-    terms.sort_by_key(|term| (path(term), term.first_at));
+fn describe(grain: Grain, stats: &mut [FieldStats], fields: &[Field], document: &mut Document) {
+    let (path, kind) =
+        (|t: &FieldStats| &fields[t.field].path, |t: &FieldStats| fields[t.field].kind);
+    stats.sort_by_key(|one| (path(one), one.first_at));
     let wanted = &STATISTICS[..if grain == Grain::Bucket { 3 } else { 4 }];
     let mut states = Vec::from_iter(wanted.iter().map(|(name, of)| (*name, of.states())));
-    for (at, terms) in terms.chunk_by(|a, b| path(a) == path(b)).enumerate() {
-        let count = terms.iter().map(|term| i128::from(term.summary.count)).sum();
+    for (at, stats) in stats.chunk_by(|a, b| path(a) == path(b)).enumerate() {
+        let count = stats.iter().map(|one| i128::from(one.summary.count)).sum();
         let mut shown = doc! { "count": Bson::from(Number::integer(count, false)) };
         for (name, states) in &mut states {
             states.grow_to(at + 1);
-            for term in terms {
-                match kind(term) {
+            for one in stats {
+                match kind(one) {
                     Kind::Other => {
-                        let decimal = term.value(Kind::Other, 0);
-                        states.add_repeated(at, decimal.as_ref(), term.summary.count);
+                        let decimal = one.value(Kind::Other, 0);
+                        states.add_repeated(at, decimal.as_ref(), one.summary.count);
                     }
-                    kind => states.add_summary(at, kind, &term.summary),
+                    kind => states.add_summary(at, kind, &one.summary),
                 }
             }
             shown.insert(*name, states.finish(at));
         }
         if grain == Grain::Bucket {
-            let first = &terms[0];
-            let last = terms.iter().max_by_key(|term| term.last_at).unwrap_or(first);
+            let first = &stats[0];
+            let last = stats.iter().max_by_key(|one| one.last_at).unwrap_or(first);
             shown.insert("first", first.value(kind(first), first.summary.first));
             shown.insert("last", last.value(kind(last), last.summary.last));
         }
-        place(document, path(&terms[0]), shown.into());
+        place(document, path(&stats[0]), shown.into());
     }
 }
 
 /// Nests a value at its path. `_id`, and a name that is taken, get underscores after them.
-pub(super) fn place(mut document: &mut Document, path: &Path, value: Bson) {
+fn place(mut document: &mut Document, path: &Path, value: Bson) {
     let mut names: Vec<String> = path.names().map(String::from).collect();
     if names[0] == "_id" {
         names[0].push('_');
@@ -125,4 +123,50 @@ pub(super) fn place(mut document: &mut Document, path: &Path, value: Bson) {
         leaf.push('_');
     }
     document.insert(leaf, value);
+}
+
+pub(super) fn device_paths(spec: &ReadingsSpec) -> Vec<Path> {
+    spec.device_fields.iter().map(|field| Path::dotted(field)).collect()
+}
+
+/// The document for the records under one key.
+pub(super) fn summary(
+    grain: Grain,
+    key: &[u8],
+    device_paths: &[Path],
+    count: i64,
+    stats: &mut [FieldStats],
+    fields: &[Field],
+) -> Result<Document> {
+    let count = Number::integer(count.into(), false).into();
+    let mut document = heading(grain, key, device_paths, count)
+        .ok_or_else(|| Error::internal("a device's key is damaged"))?;
+    describe(grain, stats, fields, &mut document);
+    Ok(document)
+}
+
+/// The fields that come before a document's statistics.
+fn heading(grain: Grain, key: &[u8], device_paths: &[Path], count: Bson) -> Option<Document> {
+    let mut values = key::values(key)?;
+    let own = match grain {
+        Grain::Bucket => (BUCKET_START, values.drain(..1).next()?),
+        Grain::Whole if values.len() == 1 => ("_id", values.pop()?),
+        Grain::Whole => {
+            let mut id = Document::new();
+            device_paths.iter().zip(values.drain(..)).for_each(|(path, v)| place(&mut id, path, v));
+            ("_id", id.into())
+        }
+    };
+    let mut document = Document::new();
+    for (path, value) in device_paths.iter().zip(values) {
+        match path.root() {
+            BUCKET_START | "count" => {
+                let joined = path.joined().replacen(path.root(), &format!("{}_", path.root()), 1);
+                place(&mut document, &Path::from_joined(&joined), value);
+            }
+            _ => place(&mut document, path, value),
+        }
+    }
+    document.extend([own, ("count", count)].map(|(name, value)| (name.to_owned(), value)));
+    Some(document)
 }

@@ -3,19 +3,16 @@
 //! A stream ends with a batch that says so. A sender that just goes away has failed, and its rows
 //! must not pass for a whole answer.
 
-use sonde_cluster::clock::Instant;
 use std::sync::Arc;
-use std::time::Duration;
 
+use itertools::Itertools;
+use sonde_cluster::clock::Instant;
 use tokio::sync::mpsc::{self, error::TrySendError};
 
-use super::{Context, threads};
+use super::context::Context;
+use super::threads;
 use crate::error::{Error, ErrorKind, Result};
 
-/// How often a sender that is kept waiting asks whether its query should go on.
-pub const CHECK_EVERY: Duration = Duration::from_millis(100);
-/// The patience for a reader while other queries are starved of the memory that its query holds.
-const SHORT_PATIENCE: Duration = Duration::from_secs(10);
 const CURSOR_NOT_FOUND: i32 = 43;
 const MAX_ITEMS: usize = 1_000;
 const MAX_BYTES: usize = 1 << 20;
@@ -28,7 +25,7 @@ struct Batch<T> {
 pub struct Sender<T> {
     channel: mpsc::Sender<Batch<T>>,
     context: Arc<Context>,
-    patience: Option<Duration>,
+    times_out: bool,
 }
 
 pub struct Receiver<T> {
@@ -37,10 +34,10 @@ pub struct Receiver<T> {
     context: Arc<Context>,
 }
 
-/// The sender gives up on a receiver that takes nothing for as long as `patience`.
-pub fn channel<T>(context: &Arc<Context>, patience: Option<Duration>) -> (Sender<T>, Receiver<T>) {
+/// If it `times_out`, the sender gives up on a receiver that is idle for [`Context::idle_timeout`].
+pub fn channel<T>(context: &Arc<Context>, times_out: bool) -> (Sender<T>, Receiver<T>) {
     let (sender, receiver) = mpsc::channel(1);
-    let sender = Sender { channel: sender, context: context.clone(), patience };
+    let sender = Sender { channel: sender, context: context.clone(), times_out };
     (sender, Receiver { channel: Some(receiver), context: context.clone() })
 }
 
@@ -63,9 +60,8 @@ impl<T> Sender<T> {
             if items.len() == MAX_ITEMS || bytes >= MAX_BYTES {
                 bytes = 0;
                 let next = Vec::with_capacity(items.len());
-                if !self
-                    .send(Batch { items: std::mem::replace(&mut items, next), is_last: false })?
-                {
+                let full = std::mem::replace(&mut items, next);
+                if !self.send(Batch { items: full, is_last: false })? {
                     return Ok(());
                 }
             }
@@ -84,24 +80,18 @@ impl<T> Sender<T> {
             Err(TrySendError::Full(batch)) => batch,
             outcome => return Ok(outcome.is_ok()),
         };
-        let (mut sending, since) = (std::pin::pin!(self.channel.send(batch)), Instant::now());
-        loop {
-            if let Some(outcome) = threads::wait(CHECK_EVERY, &mut sending)? {
-                return Ok(outcome.is_ok());
-            }
+        let since = Instant::now();
+        let check = || {
             self.context.check()?;
-            let patience = self.patience.map(|usual| match self.context.is_in_the_way() {
-                true => usual.min(SHORT_PATIENCE),
-                false => usual,
-            });
-            if let Some(patience) = patience.filter(|&patience| since.elapsed() >= patience) {
-                let message = format!(
-                    "the query was ended because nothing read its results for {patience:?}; \
-                     run it again, and read them sooner"
-                );
-                return Err(Error::new(ErrorKind::Cancelled, CURSOR_NOT_FOUND, message));
-            }
-        }
+            let timeout = self.context.idle_timeout().filter(|_| self.times_out);
+            let Some(timeout) = timeout.filter(|&it| since.elapsed() >= it) else { return Ok(()) };
+            let message = format!(
+                "the query was ended because nothing read its results for {timeout:?}; run it \
+                 again, and read them sooner"
+            );
+            Err(Error::new(ErrorKind::Cancelled, CURSOR_NOT_FOUND, message))
+        };
+        Ok(threads::block_on_checked(self.channel.send(batch), check)?.is_ok())
     }
 }
 
@@ -110,7 +100,9 @@ impl<T> Receiver<T> {
     pub async fn next(&mut self) -> Result<Option<Vec<T>>> {
         let Some(channel) = &mut self.channel else { return Ok(None) };
         let received = channel.recv().await;
-        self.unpack(received)
+        self.channel.take_if(|_| received.as_ref().is_none_or(|batch| batch.is_last));
+        let failure = || self.context.failure.get().cloned().unwrap_or_else(threads::failed);
+        Ok(Some(received.ok_or_else(failure)?.items).filter(|items| !items.is_empty()))
     }
 
     pub fn has_ended(&self) -> bool {
@@ -119,25 +111,6 @@ impl<T> Receiver<T> {
 
     /// The items one by one, for a thread that may block.
     pub fn into_items(mut self) -> impl Iterator<Item = Result<T>> {
-        let mut items = Vec::new().into_iter();
-        std::iter::from_fn(move || {
-            if items.len() == 0 {
-                let received = self.channel.as_mut()?.blocking_recv();
-                match self.unpack(received) {
-                    Ok(batch) => items = batch?.into_iter(),
-                    Err(error) => return Some(Err(error)),
-                }
-            }
-            items.next().map(Ok)
-        })
-    }
-
-    fn unpack(&mut self, received: Option<Batch<T>>) -> Result<Option<Vec<T>>> {
-        self.channel.take_if(|_| received.as_ref().is_none_or(|batch| batch.is_last));
-        let failure = || {
-            let known = self.context.failure.get().cloned();
-            known.unwrap_or_else(|| Error::internal("a query thread failed"))
-        };
-        Ok(Some(received.ok_or_else(failure)?.items).filter(|items| !items.is_empty()))
+        std::iter::from_fn(move || threads::block_on(self.next()).transpose()).flatten_ok()
     }
 }
