@@ -2,20 +2,20 @@
 //!
 //! `make bench BENCH=balancer ARGS=--help` lists the arguments.
 
+#[path = "../../storage/cluster/src/control/balancer/model.rs"]
+mod model;
 #[path = "../support/report.rs"]
 mod report;
-#[path = "../../storage/cluster/src/control/balancer/simulation.rs"]
-mod simulation;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, value_parser};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
-use sonde_cluster::balancer::{Balancer, ChunkFacts, Plan, Pool, ShardFacts, Survey};
+use sonde_cluster::balancer::{Balancer, ChunkState, ClusterState, Plan, Pool, ShardState};
 
+use model::ClusterModel;
 use report::{Report, rounded};
-use simulation::Simulation;
 
 const MOST_ROUNDS: usize = 5000;
 
@@ -40,8 +40,9 @@ struct Arguments {
 fn main() -> Result<()> {
     let Arguments { shards, chunks, seed, json, .. } = Arguments::parse();
     let (mut report, mut random) = (Report::new(json), StdRng::seed_from_u64(seed));
-    let mut cluster = Simulation::disordered(shards as usize, chunks as usize, || random.random());
-    let state = |cluster: &Simulation| {
+    let mut cluster =
+        ClusterModel::disordered(shards as usize, chunks as usize, || random.random());
+    let state = |cluster: &ClusterModel| {
         let [bytes, writes] = cluster.unevenness().map(rounded);
         json!({"misplaced": cluster.misplaced(), "bytesOffMean": bytes, "writesOffMean": writes})
     };

@@ -12,7 +12,7 @@ use futures::stream::FuturesUnordered;
 use super::TICK;
 use super::monitor::Observation;
 use crate::catalog::{Catalog, Collection, Migration};
-use crate::control::balancer::Transfer;
+use crate::control::balancer::PlannedMove;
 use crate::error::{Error, Result};
 use crate::ids::GroupId;
 use crate::router::Router;
@@ -40,11 +40,11 @@ pub(super) fn has_same_goals(old: &Catalog, new: &Catalog) -> bool {
 pub(super) async fn carry_out(
     router: &Router,
     observation: &Observation,
-    moves: &[Transfer],
+    moves: &[PlannedMove],
 ) -> Outcome {
     let (mut waiting, mut running) = (Vec::from_iter(moves), FuturesUnordered::new());
     let (mut busy, mut outcome, began) = (BTreeSet::new(), Outcome::default(), Instant::now());
-    let ends = |it: &Transfer| [observation.survey.chunks[it.chunks.start].shard, it.to];
+    let ends = |it: &PlannedMove| [observation.survey.chunks[it.chunks.start].shard, it.to];
     loop {
         let is_current = began.elapsed() < MAX_PLAN_AGE
             && router.host.replicas.leads(GroupId::Catalog)
@@ -72,7 +72,7 @@ pub(super) async fn carry_out(
 }
 
 /// Stops waiting when either shard has no primary. The migration then goes on by itself.
-async fn migrate(router: &Router, observation: &Observation, transfer: &Transfer) -> Result<()> {
+async fn migrate(router: &Router, observation: &Observation, transfer: &PlannedMove) -> Result<()> {
     let (collection, range) = observation.range(&transfer.chunks);
     let from = observation.chunk(transfer.chunks.start).1.shard;
     let (to, reason) = (observation.survey.shards[transfer.to].id, transfer.reason.clone());

@@ -9,7 +9,7 @@ use sonde_model::{Chunk, CollectionId, KeyRange, ShardId, ShardKey};
 
 use crate::catalog::{Catalog, Collection, ShardRecord};
 use crate::clock::Instant;
-use crate::control::balancer::{self, ChunkFacts, Pool, ShardFacts, Split, Survey};
+use crate::control::balancer::{self, ChunkState, ClusterState, Pool, ShardState, Split};
 use crate::error::Result;
 use crate::ids::GroupId;
 use crate::router::Router;
@@ -27,7 +27,7 @@ const RETRY_WRITES: Duration = Duration::from_secs(60);
 
 pub(super) struct Observation {
     pub catalog: Arc<Catalog>,
-    pub survey: Survey,
+    pub survey: ClusterState,
     pub is_written: bool,
     /// Where each of the catalog's collections begins among the survey's chunks.
     starts: Vec<usize>,
@@ -157,17 +157,17 @@ impl LoadMonitor {
             }
             (self.shards.1, self.shards_changed) = (available, Instant::now());
         }
-        let shard = |(record, &is_available): (&ShardRecord, _)| ShardFacts {
+        let shard = |(record, &is_available): (&ShardRecord, _)| ShardState {
             id: record.id,
             is_draining: record.is_draining,
             is_available,
         };
-        let survey = Survey {
+        let survey = ClusterState {
             is_on: !catalog.balancing.is_off,
             is_moving,
             chunk_size: catalog.balancing.chunk_size,
-            same_shards_for: self.shards_changed.elapsed(),
-            same_owners_for: self.owners_changed.elapsed(),
+            shards_unchanged_for: self.shards_changed.elapsed(),
+            owners_unchanged_for: self.owners_changed.elapsed(),
             shards: catalog.shards.iter().zip(&self.shards.1).map(shard).collect(),
             pools: Vec::new(),
             chunks: Vec::new(),
@@ -208,14 +208,14 @@ impl LoadMonitor {
                 }
                 *is_written |= weight.writes != [0.0; 2];
                 weighed.push(weight);
-                survey.chunks.push(ChunkFacts {
+                survey.chunks.push(ChunkState {
                     collection: place as u32,
                     shard: *places.get(&chunk.shard)?,
                     pool: known.unwrap_or(survey.pools.len() - 1),
                     writes: if is_by_time { [0.0; 2] } else { weight.writes },
-                    is_fresh: Some(chunk.stamp) > settled,
+                    is_recently_changed: Some(chunk.stamp) > settled,
                     is_indivisible: collection.spec.is_none(),
-                    ..ChunkFacts::default()
+                    ..ChunkState::default()
                 });
             }
             let sizes = survey.chunks[start..].iter_mut().zip(balancer::steady_bytes(&weighed));

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use sonde_model::ShardId;
 
-use super::{Balancer, ChunkFacts, Plan, Pool, ShardFacts, Survey};
+use super::{Balancer, ChunkState, ClusterState, Plan, Pool, ShardState};
 
 pub const CHUNK_SIZE: u64 = 64 << 20;
 
-pub struct Simulation {
-    pub survey: Survey,
+pub struct ClusterModel {
+    pub cluster: ClusterState,
     /// How many points each chunk has, between which it can be cut.
     pub points: Vec<u32>,
     zones: Vec<Option<String>>,
@@ -21,24 +21,24 @@ pub struct Simulation {
     pub rounds: Vec<Duration>,
 }
 
-impl Simulation {
+impl ClusterModel {
     /// Pool 0 is of no zone, and pool N of the zone "N".
     pub fn new(pools_of_shards: &[usize]) -> Self {
         let zone = |pool: usize| (pool > 0).then(|| pool.to_string());
         let last = pools_of_shards.iter().copied().max().unwrap_or(0);
-        let shard = |id| ShardFacts { id: ShardId(id), is_draining: false, is_available: true };
-        let survey = Survey {
+        let shard = |id| ShardState { id: ShardId(id), is_draining: false, is_available: true };
+        let cluster = ClusterState {
             is_on: true,
             is_moving: false,
             chunk_size: CHUNK_SIZE,
-            same_shards_for: Duration::MAX,
-            same_owners_for: Duration::MAX,
+            shards_unchanged_for: Duration::MAX,
+            owners_unchanged_for: Duration::MAX,
             shards: (0..pools_of_shards.len() as u32).map(shard).collect(),
             pools: (0..=last).map(|pool| Pool { zone: zone(pool), shards: Vec::new() }).collect(),
             chunks: Vec::new(),
         };
         Self {
-            survey,
+            cluster,
             points: Vec::new(),
             zones: pools_of_shards.iter().copied().map(zone).collect(),
             balancer: Balancer::default(),
@@ -53,32 +53,32 @@ impl Simulation {
     /// a fifth of it each, and one run of chunks in a hundred has just been pinned to another zone.
     pub fn disordered(shards: usize, chunks: usize, mut random: impl FnMut() -> f64) -> Self {
         let pools: Vec<_> = (0..shards).map(|shard| [0, 1, 0, 2, 0][shard % 5]).collect();
-        let mut cluster = Self::new(&pools);
+        let mut model = Self::new(&pools);
         let old = shards - shards / 10;
-        (7..old).step_by(49).for_each(|shard| cluster.survey.shards[shard].is_draining = true);
+        (7..old).step_by(49).for_each(|shard| model.cluster.shards[shard].is_draining = true);
         let fullness: Vec<_> = (0..old).map(|_| 0.5 + random() / 2.0).collect();
-        while cluster.points.len() < chunks {
+        while model.points.len() < chunks {
             let shard = (random() * old as f64) as usize;
             let pool = (pools[shard] + usize::from(random() < 0.01)) % 3;
             let heat =
                 if shard.is_multiple_of(21) { 2000.0 } else { 200.0 } * f64::from(random() < 0.2);
-            for _ in 0..(1 + (random() * 8.0) as usize).min(chunks - cluster.points.len()) {
+            for _ in 0..(1 + (random() * 8.0) as usize).min(chunks - model.points.len()) {
                 let bytes = CHUNK_SIZE as f64 * fullness[shard] * (0.5 + random() / 2.0);
-                cluster.add(shard, bytes, heat * random(), 1000).pool = pool;
+                model.add(shard, bytes, heat * random(), 1000).pool = pool;
             }
         }
-        cluster
+        model
     }
 
-    pub fn add(&mut self, shard: usize, bytes: f64, writes: f64, points: u32) -> &mut ChunkFacts {
+    pub fn add(&mut self, shard: usize, bytes: f64, writes: f64, points: u32) -> &mut ChunkState {
         self.points.push(points);
         let writes = [writes; 2];
-        self.survey.chunks.push_mut(ChunkFacts { shard, bytes, writes, ..ChunkFacts::default() })
+        self.cluster.chunks.push_mut(ChunkState { shard, bytes, writes, ..ChunkState::default() })
     }
 
     /// Plans a round and applies it.
     pub fn round(&mut self) -> Plan {
-        let Survey { shards, pools, .. } = &mut self.survey;
+        let ClusterState { shards, pools, .. } = &mut self.cluster;
         let open = || (0..shards.len()).filter(|&shard| !shards[shard].is_draining);
         for pool in pools {
             pool.shards = open().filter(|&shard| self.zones[shard] == pool.zone).collect();
@@ -87,7 +87,7 @@ impl Simulation {
             }
         }
         let began = Instant::now();
-        let plan = self.balancer.plan(&self.survey);
+        let plan = self.balancer.plan(&self.cluster);
         self.rounds.extend((!plan.is_empty()).then(|| began.elapsed()));
         self.apply(&plan);
         plan
@@ -96,12 +96,12 @@ impl Simulation {
     fn apply(&mut self, plan: &Plan) {
         self.moves += plan.moves.len();
         for transfer in &plan.moves {
-            for chunk in &mut self.survey.chunks[transfer.chunks.clone()] {
+            for chunk in &mut self.cluster.chunks[transfer.chunks.clone()] {
                 self.bytes_moved += chunk.bytes;
                 chunk.shard = transfer.to;
             }
         }
-        let (chunks, points) = (&mut self.survey.chunks, &mut self.points);
+        let (chunks, points) = (&mut self.cluster.chunks, &mut self.points);
         let old: Vec<_> = chunks.drain(..).zip(points.drain(..)).collect();
         let (mut splits, mut merges) =
             (plan.splits.iter().peekable(), plan.merges.iter().peekable());
@@ -129,7 +129,7 @@ impl Simulation {
             for (start, end) in [0].iter().chain(&ends).zip(&ends) {
                 let share = f64::from(end - start) / f64::from(count);
                 let (bytes, writes) = (chunk.bytes * share, chunk.writes.map(|all| all * share));
-                chunks.push(ChunkFacts { bytes, writes, ..chunk });
+                chunks.push(ChunkState { bytes, writes, ..chunk });
                 points.push(end - start);
             }
         }
@@ -142,30 +142,30 @@ impl Simulation {
 
     /// Each shard's bytes and writes.
     pub fn totals(&self) -> [Vec<f64>; 2] {
-        let [mut bytes, mut writes] = [0; 2].map(|_| vec![0.0; self.survey.shards.len()]);
-        for chunk in &self.survey.chunks {
+        let [mut bytes, mut writes] = [0; 2].map(|_| vec![0.0; self.cluster.shards.len()]);
+        for chunk in &self.cluster.chunks {
             bytes[chunk.shard] += chunk.bytes;
             writes[chunk.shard] += chunk.writes[0];
         }
         [bytes, writes]
     }
 
-    fn is_home(&self, chunk: &ChunkFacts) -> bool {
-        let is_open = |shard: usize| !self.survey.shards[shard].is_draining;
-        let is_in_zone = |shard: usize| self.zones[shard] == self.survey.pools[chunk.pool].zone;
+    fn is_in_place(&self, chunk: &ChunkState) -> bool {
+        let is_open = |shard: usize| !self.cluster.shards[shard].is_draining;
+        let is_in_zone = |shard: usize| self.zones[shard] == self.cluster.pools[chunk.pool].zone;
         let has_no_shard = || !(0..self.zones.len()).any(|it| is_open(it) && is_in_zone(it));
         is_open(chunk.shard) && (is_in_zone(chunk.shard) || has_no_shard())
     }
 
     /// How many chunks are on a draining shard, or outside their zone.
     pub fn misplaced(&self) -> usize {
-        self.survey.chunks.iter().filter(|chunk| !self.is_home(chunk)).count()
+        self.cluster.chunks.iter().filter(|chunk| !self.is_in_place(chunk)).count()
     }
 
     /// The shards that stay, for each pool.
     fn members(&self) -> impl Iterator<Item = Vec<usize>> {
-        self.survey.pools.iter().map(|pool| {
-            let open = (0..self.zones.len()).filter(|&it| !self.survey.shards[it].is_draining);
+        self.cluster.pools.iter().map(|pool| {
+            let open = (0..self.zones.len()).filter(|&it| !self.cluster.shards[it].is_draining);
             open.filter(|&shard| self.zones[shard] == pool.zone).collect()
         })
     }
@@ -183,11 +183,11 @@ impl Simulation {
 
     /// The least that must move to put every chunk in its zone and every shard at its pool's mean.
     pub fn necessary_bytes(&self) -> f64 {
-        let (mut kept, mut pools) =
-            (vec![0.0; self.zones.len()], vec![0.0; self.survey.pools.len()]);
-        for chunk in &self.survey.chunks {
+        let mut kept = vec![0.0; self.zones.len()];
+        let mut pools = vec![0.0; self.cluster.pools.len()];
+        for chunk in &self.cluster.chunks {
             pools[chunk.pool] += chunk.bytes;
-            kept[chunk.shard] += if self.is_home(chunk) { chunk.bytes } else { 0.0 };
+            kept[chunk.shard] += if self.is_in_place(chunk) { chunk.bytes } else { 0.0 };
         }
         let lacks = self.members().zip(pools).map(|(shards, all)| {
             shards.iter().map(|&it| (all / shards.len() as f64 - kept[it]).max(0.0)).sum::<f64>()

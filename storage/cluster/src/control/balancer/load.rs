@@ -1,22 +1,22 @@
-//! Bytes and writes, as figures that stay put while nothing of substance changes.
+//! Bytes and writes, as figures that noise and flushes do not change.
 
 use std::ops::{Add, AddAssign, Index, Mul, Sub, SubAssign};
 
-use super::{Measure, Survey};
+use super::{ClusterState, Measure};
 use crate::shard::Weight;
 
 /// Readings a second that are not worth a move or a split.
-pub(super) const FEW_WRITES: f64 = 50.0;
+pub(super) const MIN_WRITES: f64 = 50.0;
 /// How far the size of readings that are still being written may be from what it will be.
-const YOUNG_DOUBT: f64 = 0.35;
+const YOUNG_SIZE_ERROR: f64 = 0.35;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Size {
+pub(super) struct Load {
     pub bytes: f64,
     pub writes: f64,
 }
 
-impl Size {
+impl Load {
     pub fn from_fn(mut of: impl FnMut(Measure) -> f64) -> Self {
         Self { bytes: of(Measure::Bytes), writes: of(Measure::Writes) }
     }
@@ -30,7 +30,7 @@ impl Size {
     }
 }
 
-impl Index<Measure> for Size {
+impl Index<Measure> for Load {
     type Output = f64;
 
     fn index(&self, measure: Measure) -> &f64 {
@@ -41,7 +41,7 @@ impl Index<Measure> for Size {
     }
 }
 
-impl Add for Size {
+impl Add for Load {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
@@ -49,7 +49,7 @@ impl Add for Size {
     }
 }
 
-impl Sub for Size {
+impl Sub for Load {
     type Output = Self;
 
     fn sub(self, other: Self) -> Self {
@@ -57,7 +57,7 @@ impl Sub for Size {
     }
 }
 
-impl Mul<f64> for Size {
+impl Mul<f64> for Load {
     type Output = Self;
 
     fn mul(self, factor: f64) -> Self {
@@ -65,13 +65,13 @@ impl Mul<f64> for Size {
     }
 }
 
-impl AddAssign for Size {
+impl AddAssign for Load {
     fn add_assign(&mut self, other: Self) {
         *self = *self + other;
     }
 }
 
-impl SubAssign for Size {
+impl SubAssign for Load {
     fn sub_assign(&mut self, other: Self) {
         *self = *self - other;
     }
@@ -85,18 +85,18 @@ pub(crate) fn steady_bytes(chunks: &[Weight]) -> impl Iterator<Item = f64> {
     let readings = sum(|it| it.stats.totals.readings as f64).max(1.0);
     let rate = sum(|it| it.stats.steady_bytes as f64) / readings;
     let young = (3600.0 * sum(|it| it.writes[0].max(it.writes[1])) / readings).min(1.0);
-    let doubt = 1.0 + YOUNG_DOUBT * young;
+    let tolerance = 1.0 + YOUNG_SIZE_ERROR * young;
     chunks.iter().map(move |Weight { stats, .. }| {
         let bytes = stats.steady_bytes as f64;
-        (stats.totals.readings as f64 * rate).clamp(bytes / doubt, bytes * doubt)
+        (stats.totals.readings as f64 * rate).clamp(bytes / tolerance, bytes * tolerance)
     })
 }
 
 /// Each chunk's bytes and sustained writes: those of the window's lesser half.
-pub(super) fn sustained(survey: &Survey) -> Vec<Size> {
+pub(super) fn sustained(cluster: &ClusterState) -> Vec<Load> {
     let lesser = |[later, earlier]: [f64; 2]| later.min(earlier);
-    let mut shards = vec![([0.0; 2], 0.0); survey.shards.len()];
-    for chunk in &survey.chunks {
+    let mut shards = vec![([0.0; 2], 0.0); cluster.shards.len()];
+    for chunk in &cluster.chunks {
         let (halves, lessers) = &mut shards[chunk.shard];
         *halves = [halves[0] + chunk.writes[0], halves[1] + chunk.writes[1]];
         *lessers += lesser(chunk.writes);
@@ -105,6 +105,6 @@ pub(super) fn sustained(survey: &Survey) -> Vec<Size> {
     // shortfall is load that wanders from chunk to chunk, which no move would catch.
     let scale = |&(halves, lessers): &([f64; 2], f64)| (lesser(halves) / lessers).min(2.0);
     let scales: Vec<_> = shards.iter().map(scale).collect();
-    let sizes = survey.chunks.iter();
-    sizes.map(|it| Size { bytes: it.bytes, writes: lesser(it.writes) * scales[it.shard] }).collect()
+    let sizes = cluster.chunks.iter();
+    sizes.map(|it| Load { bytes: it.bytes, writes: lesser(it.writes) * scales[it.shard] }).collect()
 }

@@ -1,4 +1,4 @@
-//! What the balancer is told.
+//! The balancer's input: the shards and chunks, as last measured.
 
 use std::time::Duration;
 
@@ -7,62 +7,62 @@ use sonde_model::ShardId;
 use super::Measure;
 
 #[derive(Clone, Debug)]
-pub struct Survey {
+pub struct ClusterState {
     pub is_on: bool,
     /// A migration is under way, so some weights are about to change.
     pub is_moving: bool,
     pub chunk_size: u64,
     /// How long ago a shard last came, went or began to drain.
-    pub same_shards_for: Duration,
+    pub shards_unchanged_for: Duration,
     /// How long every shard has seen all the writes to the chunks that it has now.
-    pub same_owners_for: Duration,
-    pub shards: Vec<ShardFacts>,
+    pub owners_unchanged_for: Duration,
+    pub shards: Vec<ShardState>,
     /// One for each zone.
     pub pools: Vec<Pool>,
     /// Each collection's in order, and then the next one's.
-    pub chunks: Vec<ChunkFacts>,
+    pub chunks: Vec<ChunkState>,
 }
 
 #[derive(Clone, Debug)]
-pub struct ShardFacts {
+pub struct ShardState {
     pub id: ShardId,
     pub is_draining: bool,
-    /// If not, its chunks have no weights, and it is left out of everything.
+    /// An unavailable shard's chunks have no weights, and take no part in any plan.
     pub is_available: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct Pool {
     pub zone: Option<String>,
-    /// Places in [`Survey::shards`], ascending.
+    /// Indexes into [`ClusterState::shards`], ascending.
     pub shards: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct ChunkFacts {
+pub struct ChunkState {
     pub collection: u32,
-    /// Places in the survey.
+    /// Indexes into the cluster's shards and pools.
     pub shard: usize,
     pub pool: usize,
     pub bytes: f64,
     /// Readings a second, in each half of the window. None where they are not worth following.
     pub writes: [f64; 2],
-    /// It was split, merged or moved too lately to be merged.
-    pub is_fresh: bool,
+    /// It was split, merged or moved too recently to be merged.
+    pub is_recently_changed: bool,
     /// All of its bytes are at one point.
     pub is_indivisible: bool,
     pub has_writes_at_one_point: bool,
 }
 
-impl ChunkFacts {
-    pub(super) fn can_cut(&self, measure: Measure) -> bool {
+impl ChunkState {
+    pub(super) fn can_split(&self, measure: Measure) -> bool {
         !self.is_indivisible && (measure == Measure::Bytes || !self.has_writes_at_one_point)
     }
 }
 
-impl Survey {
+impl ClusterState {
     /// Whether a chunk could be one range with the chunk before it.
-    pub(super) fn follows_on(&self, chunk: usize) -> bool {
+    pub(super) fn continues_previous(&self, chunk: usize) -> bool {
         let place = |at: usize| self.chunks.get(at).map(|it| (it.collection, it.shard, it.pool));
         chunk > 0 && place(chunk - 1) == place(chunk)
     }
