@@ -251,8 +251,8 @@ fn report(
         "had outlived the source's expireAfterSeconds; none was copied",
     );
     let what = "changed at the source after being copied, and kept the earlier values, since both \
-                versions would count; to follow updates, migrate into a new collection with \
-                --on-conflict merge";
+                versions would count; the new values are dead letters. To follow updates, migrate \
+                into a new collection with --on-conflict merge";
     warn(outcome.counts.outdated, noun, what);
     let what = "could not be counted on the source, or changed meanwhile; run again to verify";
     warn(outcome.unverified, "slice", what);

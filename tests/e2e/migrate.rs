@@ -407,11 +407,12 @@ fn a_rerun_finds_the_changes_that_leave_a_count_as_it_was() {
     // The report leaves out the document that the source has deleted.
     assert_eq!(["outdated", "stored"].map(|key| &report[key]), [2, DOCUMENTS + 1]);
     both.assert_holds("a.kept", 0..=DOCUMENTS + 1);
+    assert_eq!((&report["rejected"], sonde.count("a.kept.rejected")), (&json!(0), 2));
 
     let (item, unwind) = (|n| doc! { "ts": time(n), "n": n }, ["--unwind", "readings"]);
     mongo.insert("buckets", [doc! { "_id": 0, "sensorId": "s", "readings": [item(0)] }]);
     both.migrate("buckets", "a.unwound", &unwind);
-    update("buckets", 0.into(), doc! { "$push": { "readings": item(1) } });
+    update("buckets", 0.into(), doc! { "$set": { "readings": [item(1), item(0)] } });
     assert_eq!(rerun("buckets", "a.unwound", &unwind), json!([1, 0]));
     both.assert_holds("a.unwound", 0..2);
     // Every item takes the bucket's fields, so this changes them all.

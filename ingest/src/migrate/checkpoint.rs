@@ -32,7 +32,7 @@ pub struct Counts {
     pub rejected: u64,
     /// Readings that were left out, since the source is due to delete them.
     pub expired: u64,
-    /// Of `written`, those that were updated at the source and not copied again, since the
+    /// Of `written`, those that were updated at the source and became dead letters, since the
     /// collection would keep both versions.
     pub outdated: u64,
     /// Format 2 has none, and the zero that stands in matches only an empty slice.

@@ -149,11 +149,11 @@ impl<T: Target> Migration<'_, T> {
         let digests = Arc::new(checkpoint.digests(entry).await?);
         let store_readings = async |reply| {
             let (converted, counts) = self.convert(reply, expiry, digests.clone()).await?;
-            checkpoint.add_digests(entry, &converted.digests).await?;
             for batch in converted.batches {
                 let encoded = blocking(move || Ok(encode_batch(&batch))).await?;
                 self.target.write_batch(encoded.into()).await?;
             }
+            checkpoint.add_digests(entry, &converted.digests).await?;
             self.store_letters(converted.letters).await.map(|()| counts)
         };
         let mut reader = self.source.read(&entry.slice.range).await?;
@@ -202,7 +202,7 @@ impl<T: Target> Migration<'_, T> {
             let counts = Counts {
                 documents: documents.len() as u64,
                 written: batches.iter().map(|batch| batch.len() as u64).sum::<u64>() + *outdated,
-                rejected: letters.len() as u64,
+                rejected: letters.len() as u64 - *outdated,
                 expired,
                 outdated: *outdated,
                 fingerprint: fingerprint(&documents),

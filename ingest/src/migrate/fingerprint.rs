@@ -2,37 +2,32 @@
 //!
 //! A slice's *fingerprint* is the sum of its documents' checksums, and says whether to copy it
 //! again. A collection that keeps conflicting readings would then count an updated document twice.
-//! So the checkpoint of such a collection also has a [`Digest`] for each document, written before
-//! its readings are.
+//! So the checkpoint of such a collection also has a [`Digest`] for each reading, written once that
+//! is stored.
 //!
 //! ```text
-//! first copy   a bucket has [a, b]         digest: items ..2 are a + b
-//! next copy    it has [a, B, c]            items 0..2 differ, and are left out
-//!                                          digest: items ..3 are c
+//! first copy   a bucket has [a, c]         digests: a, c
+//! next copy    it has [A, b, c]            A has a's time and other values, and is a dead letter
+//!                                          digests: a, b, c
 //! ```
-
-use std::ops::Range;
 
 pub(super) const DIGEST_BYTES: usize = 16;
 
-/// Covers a document's items from the `end` of its previous digest. One that is not unwound is its
-/// own only item.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Digest {
-    id: u64,
-    end: u32,
-    checksum: u32,
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Digest {
+    /// A hash of what an update leaves of the reading. Items of one bucket and time share it.
+    pub key: u64,
+    pub checksum: u64,
 }
 
 impl Digest {
-    fn to_bytes(&self) -> [u8; DIGEST_BYTES] {
-        let rest = u64::from(self.end) << 32 | u64::from(self.checksum);
-        (u128::from(self.id) << 64 | u128::from(rest)).to_be_bytes()
+    pub fn to_bytes(self) -> [u8; DIGEST_BYTES] {
+        (u128::from(self.key) << 64 | u128::from(self.checksum)).to_be_bytes()
     }
 
     fn from_bytes(bytes: &[u8; DIGEST_BYTES]) -> Self {
         let bits = u128::from_be_bytes(*bytes);
-        Self { id: (bits >> 64) as u64, end: (bits >> 32) as u32, checksum: bits as u32 }
+        Self { key: (bits >> 64) as u64, checksum: bits as u64 }
     }
 }
 
@@ -48,26 +43,13 @@ impl Digests {
         Self(digests)
     }
 
-    /// The places of a document's items that were copied with other values. `items` are their
-    /// checksums. Appends to `added` a digest of those that were never copied.
-    pub fn outdated(&self, id: u64, items: &[u64], added: &mut Vec<u8>) -> Vec<Range<usize>> {
-        let checksum = |items: &[u64]| sum(items.iter().copied()) as u32;
-        let first = self.0.partition_point(|digest| digest.id < id);
-        let mut start = 0;
-        let mut outdated = Vec::new();
-        for digest in self.0[first..].iter().take_while(|digest| digest.id == id) {
-            let places = start..digest.end as usize;
-            start = places.end;
-            if items.get(places.clone()).map(checksum) != Some(digest.checksum) {
-                outdated.push(places);
-            }
-        }
-        if start < items.len() {
-            let digest =
-                Digest { id, end: items.len() as u32, checksum: checksum(&items[start..]) };
-            added.extend(digest.to_bytes());
-        }
-        outdated
+    pub fn contains(&self, digest: Digest) -> bool {
+        self.0.binary_search(&digest).is_ok()
+    }
+
+    pub fn with_key(&self, key: u64) -> impl Iterator<Item = Digest> {
+        let first = self.0.partition_point(|digest| digest.key < key);
+        self.0[first..].iter().copied().take_while(move |digest| digest.key == key)
     }
 }
 
