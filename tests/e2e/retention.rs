@@ -353,6 +353,49 @@ fn a_delete_is_refused_while_a_job_row_would_go_on_counting_it() {
 }
 
 #[test]
+fn a_delete_is_refused_in_a_window_that_has_begun_to_expire() {
+    let sonde = Sonde::start(&[]);
+    // Half a day's window, which is surely cut by a retention that ends in its middle.
+    let start = ago(72) / (12 * HOUR) * (12 * HOUR);
+    let (late, next) = (start + 11 * HOUR, start + 12 * HOUR);
+    let text = [start, late, next].map(|time| reading("a", time)).concat();
+    success(sonde.import(READINGS, &text, &[]));
+    let spread = json!([{"$group": {"_id": null, "s": {"$stdDevPop": "$n"}}}]).to_string();
+    let words = ["job", "create", "site", "--from", READINGS, "--into", "plant.site"];
+    sonde.ok(&[&words[..], &["--window", "12h", "--pipeline", &spread]].concat());
+    sonde.ok(&["job", "run", "site"]);
+    keep(&sonde, &["--keep-raw", &format!("{}h", (ago(0) - start) / HOUR - 6)]);
+
+    let from = |time| json!({"$gte": date(time)});
+    for filter in [
+        json!({"deviceId": "a", "timestamp": from(late)}),
+        json!({"n": {"$gte": 0}, "timestamp": from(late)}),
+    ] {
+        let refused = sonde.run(&["delete", READINGS, "--filter", &filter.to_string()]);
+        assert_refused(&refused, &["`sonde job drop site`"]);
+    }
+    let passing = [("z", late), ("a", next)];
+    let passing = passing.map(|(id, time)| json!({"deviceId": id, "timestamp": from(time)}));
+    assert_eq!(passing.map(|filter| delete(&sonde, &filter, &[])), [0, 1]);
+}
+
+#[test]
+fn rows_older_than_the_summaries_stop_only_the_delete_of_a_device_as_old() {
+    let sonde = Sonde::start(&[]);
+    let mut text = String::from_iter((60..80).map(|age| reading("old", ago(age))));
+    text.extend([reading("newer", ago(50)), reading("newest", ago(2))]);
+    success(sonde.import(READINGS, &text, &[]));
+    create_job(&sonde, "total", READINGS, &json!([{"$count": "n"}]));
+    sonde.ok(&["job", "run", "total"]);
+    keep(&sonde, &["--keep-raw", "1d", "--keep-summaries", "3d"]);
+
+    let deleted = |device: &str| delete(&sonde, &json!({"deviceId": device}), &[]);
+    assert_eq!(["absent", "newest", "newer"].map(deleted), [0, 1, 1]);
+    let refused = sonde.run(&["delete", READINGS, "--filter", r#"{"deviceId": "old"}"#]);
+    assert_refused(&refused, &["`sonde job drop total`"]);
+}
+
+#[test]
 fn a_job_that_looks_up_expired_readings_says_what_a_job_can_do() {
     let sonde = Sonde::start(&[]);
     fill(&sonde);

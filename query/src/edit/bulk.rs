@@ -6,6 +6,7 @@
 //!
 //! A group's documents are committed all or none, and after a conflict its statements run alone.
 //! Readings may lie on several shards, so there only the conflicting ones are computed again.
+//! If that fails, the error is that statement's, and the rest of its group stays stored.
 
 use std::collections::BTreeMap;
 use std::mem::take;
@@ -20,12 +21,13 @@ use super::statement::Statement;
 use super::{Edit, Edited, ensure_plain, find_writable};
 use crate::Queries;
 use crate::error::{Error, ErrorKind, Result};
+use crate::job::Deletion;
 use crate::plan::{self, Query};
 use crate::run::{Context, Cursor};
 use crate::value::document_footprint;
 use crate::write::{
-    BATCH_BYTES, ChangeSet, Conflicts, Key, Mutation, Row, Writer, id_key, id_of, open_rows,
-    read_batch,
+    BATCH_BYTES, ChangeSet, Conflicts, Key, Mutation, Row, Writer, after_partial_write, id_key,
+    id_of, open_rows, read_batch,
 };
 
 /// Each statement is tried on every buffered row, so a group's work grows with the square of this.
@@ -56,7 +58,8 @@ impl Queries {
             if outcomes.len() == at {
                 outcomes.push(self.edit(router, name, take(&mut edits[at])).await);
             }
-            if matches!(outcomes.last(), Some(Err(error)) if ordered || fails_all(error)) {
+            if outcomes[at..].iter().any(|it| it.as_ref().is_err_and(|it| ordered || fails_all(it)))
+            {
                 break;
             }
         }
@@ -68,6 +71,16 @@ impl Queries {
 fn fails_all(error: &Error) -> bool {
     use ErrorKind::{Cancelled, Deadline, DiskFull, OutcomeUnknown, Unavailable};
     matches!(error.kind(), Cancelled | Deadline | DiskFull | OutcomeUnknown | Unavailable)
+}
+
+/// Adds to an error how many `later` statements ran in spite of it.
+fn with_later(error: Error, later: usize) -> Error {
+    if later == 0 {
+        return error;
+    }
+    let message =
+        format!("{error}. The next {later} of the statements ran too, in the same commit");
+    after_partial_write(&error, message)
 }
 
 struct Group<'a> {
@@ -96,7 +109,7 @@ impl Group<'_> {
             self.commit(collection, changes, &mut writer).await
         };
         let error = match run.await {
-            Ok(all) => return all.into_iter().map(Ok).collect(),
+            Ok(all) => return all,
             Err(error) => with_count(error, writer.applied),
         };
         let is_late = matches!(error.kind(), ErrorKind::Deadline | ErrorKind::Cancelled);
@@ -143,7 +156,7 @@ impl Group<'_> {
         mut collection: Option<Arc<Collection>>,
         changes: ChangeSet,
         writer: &mut Writer<'_>,
-    ) -> Result<Vec<Edited>> {
+    ) -> Result<Vec<Result<Edited>>> {
         let Context { router, collection: name, .. } = self.context;
         if collection.is_none() && changes.count > 0 {
             collection = Some(ensure_plain(router, name).await?);
@@ -169,11 +182,21 @@ impl Group<'_> {
                 let spec = collection.spec.clone();
                 let mut run = Run { context: self.context, statement, spec, edited };
                 let applied = writer.applied;
-                writer.write(&collection, run.recompute(lost).await?, &mut run).await?;
+                let rerun =
+                    async { writer.write(&collection, run.recompute(lost).await?, &mut run).await };
+                let outcome = rerun.await;
                 edited = run.edited;
                 edited.add_modified(writer.applied - applied);
+                if let Err(error) = outcome {
+                    if writer.applied == 0 || fails_all(&error) {
+                        return Err(error);
+                    }
+                    let later = self.statements.len() - all.len() - 1;
+                    all.push(Err(with_later(with_count(error, edited.modified), later)));
+                    continue;
+                }
             }
-            all.push(edited);
+            all.push(Ok(edited));
         }
         Ok(all)
     }
@@ -210,8 +233,12 @@ impl WriteBuffer {
         // The watermarks are read last, since the query may have been planned by later ones.
         let expiry = context.router.catalog().collection(name).map(|it| it.retention().expiry);
         if let (Some(spec), Some(expiry)) = (&self.spec, expiry.filter(|it| *it != Expiry::NONE)) {
-            let expired = TimeRange { first: MIN_TIME, last: expiry.raw.start().saturating_sub(1) };
-            if !plan::times(filter, &spec.time_field, expired).is_empty() {
+            let end = match edit.update {
+                Some(_) => expiry.raw.start(),
+                None => Deletion::unchecked_from(context, expiry)?,
+            };
+            let checked = TimeRange { first: MIN_TIME, last: end.saturating_sub(1) };
+            if !plan::times(filter, &spec.time_field, checked).is_empty() {
                 return Ok(None);
             }
         }

@@ -55,12 +55,15 @@ impl Run<'_> {
             // A group gives its first row only once every shard has read all of its part.
             batch = read_batch(cursor, BATCH_BYTES).await.map_err(refuse)?;
         }
-        if !is_delete {
-            return if batch.is_some() { Err(refusal(expiry, spec)) } else { Ok(expiry) };
+        if !is_delete && batch.is_some() {
+            return Err(refusal(expiry, spec));
+        } else if edit.update.is_some() {
+            return Ok(expiry);
         }
 
         let time = plan::times(filter, &spec.time_field, TimeRange::ALL);
-        let deletion = Deletion { context, spec, filter: &edit.filter, time, expiry };
+        let (filter, is_multi) = (&edit.filter, edit.multi);
+        let deletion = Deletion { context, spec, filter, variables, is_multi, time, expiry };
         deletion.delete_job_rows(batch.is_some(), edit.is_dry_run).await?;
         while let (Some(rows), Some(cursor)) = (batch, &mut buckets) {
             let found = rows.iter().map(|row| read_bucket(row, spec));

@@ -5,13 +5,17 @@
 //! it. After `{$group: {_id: {sensor: "$deviceId"}}}`, a delete of `{deviceId: "a"}` takes the rows
 //! that match `{"_id.key.sensor": "a"}`, in the windows that its time range covers whole. A row
 //! that stands for other readings too can be neither removed nor corrected, so it stops the delete.
+//!
+//! Rows outlast even the summaries, and then nothing says which devices they count. Those stop only
+//! the delete of a device that is known to be so old.
 
 use std::iter::repeat;
 
 use bson::{Bson, DateTime, Document, bson, doc};
 use sonde_cluster::{Swap, SwapOptions, clock, data};
-use sonde_model::{Expiry, MAX_TIME, MILLI_NANOS, MIN_TIME, ReadingsSpec, TimeRange};
+use sonde_model::{Expiry, HOUR_NANOS, MAX_TIME, MILLI_NANOS, MIN_TIME, ReadingsSpec, TimeRange};
 
+use super::window::Window;
 use super::{Job, JobSettings};
 use crate::error::{Error, ErrorKind, Result, code};
 use crate::expression::Variables;
@@ -24,14 +28,24 @@ use crate::write::{BATCH_BYTES, open_rows, read_batch};
 /// How many copies of one field are followed.
 const MAX_PLACES: usize = 16;
 
-/// A delete of all the readings that match a filter, in its context's collection.
+/// A delete of readings that match a filter, in its context's collection.
 pub(crate) struct Deletion<'a> {
     pub context: &'a Context,
     pub spec: &'a ReadingsSpec,
     pub filter: &'a Document,
+    pub variables: &'a Variables,
+    /// Whether it takes every match, and not only the first.
+    pub is_multi: bool,
     /// The times that the filter can match.
     pub time: TimeRange,
     pub expiry: Expiry,
+}
+
+/// A job on the collection, with the two filters of [`Deletion::affected_rows`].
+struct AffectedJob<'a> {
+    job: &'a Job,
+    own: Option<Document>,
+    shared: Document,
 }
 
 impl Deletion<'_> {
@@ -39,22 +53,41 @@ impl Deletion<'_> {
     /// rerun. It first refuses the delete if any other row of those would go on counting a deleted
     /// reading. `has_buckets` says whether the filter matches any expired readings' summaries.
     pub async fn delete_job_rows(&self, has_buckets: bool, is_dry_run: bool) -> Result<()> {
-        let Self { context, spec, expiry, .. } = *self;
-        let by_device_and_time = Lineage { spec, stages: Vec::new() }.translate(self.filter, true);
-        if self.time.is_empty() || !has_buckets && by_device_and_time.is_none() {
+        let Self { context, filter, expiry, .. } = *self;
+        if self.time.is_empty() {
             return Ok(());
         }
-        // Rows outlast even the summaries, and then nothing says which devices they count.
-        let doubtful = if has_buckets { expiry.raw } else { expiry.summaries };
-        let before = |nanos: i64, rows: Document| {
-            doc! { "$and": [rows, { "_id.window": { "$lt": date(nanos) } }] }
-        };
         let catalog = context.router.refresh().await;
-        let mut deletes = Vec::new();
+        let mut jobs = Vec::new();
         for job in catalog.records::<Job>().filter(|job| job.from == context.collection) {
             let (own, shared) = self.affected_rows(&job.settings)?;
-            self.check_rerun(job, before(doubtful.start(), shared)).await?;
-            deletes.extend(own.map(|own| (&job.into, before(expiry.raw.start(), own))));
+            jobs.push(AffectedJob { job, own, shared });
+        }
+        if jobs.is_empty() {
+            return Ok(());
+        }
+        let (oldest, raw) = (expiry.summaries.start().max(MIN_TIME), expiry.raw.start());
+        let first_bucket =
+            if has_buckets { self.first_hour(filter, oldest, raw).await? } else { None };
+        let is_older = first_bucket == Some(oldest) || self.predates_summaries(&jobs).await?;
+        let mut deletes = Vec::new();
+        for AffectedJob { job, own, shared } in jobs {
+            if is_older {
+                self.check_rerun(job, before(oldest, shared.clone())).await?;
+            }
+            let mut first = first_bucket;
+            if first.is_none()
+                && let Some(window) = straddling_window(&job.settings, expiry)?
+            {
+                let end = window.end.saturating_mul(MILLI_NANOS);
+                first = self.first_hour(filter, raw, end).await?.map(|_| raw);
+            }
+            if let Some(first) = first {
+                let start = job.settings.windows()?.containing(first / MILLI_NANOS)?.dates().0;
+                let rows = doc! { "$and": [shared, { "_id.window": { "$gte": start } }] };
+                self.check_rerun(job, before(raw, rows)).await?;
+            }
+            deletes.extend(own.map(|own| (&job.into, before(raw, own))));
         }
         for (name, filter) in if is_dry_run { Vec::new() } else { deletes } {
             let output = catalog.existing(name)?;
@@ -69,6 +102,57 @@ impl Deletion<'_> {
         Ok(())
     }
 
+    /// The time from which a delete reaches no expired reading, nor a job's window that has some.
+    pub fn unchecked_from(context: &Context, expiry: Expiry) -> Result<i64> {
+        let (catalog, mut from) = (context.router.catalog(), expiry.raw.start());
+        for job in catalog.records::<Job>().filter(|job| job.from == context.collection) {
+            if let Some(window) = straddling_window(&job.settings, expiry)? {
+                from = from.max(window.end.saturating_mul(MILLI_NANOS));
+            }
+        }
+        Ok(from)
+    }
+
+    /// Whether the delete's devices are known to have had readings whose summaries have expired: they
+    /// have some in the oldest hour that is kept, or an earlier row names them.
+    async fn predates_summaries(&self, jobs: &[AffectedJob<'_>]) -> Result<bool> {
+        let oldest = self.expiry.summaries.start();
+        let devices = self.devices(&|path| Some(path.to_owned()));
+        let Some(devices) = devices.filter(|_| self.time.first < oldest) else { return Ok(false) };
+        for AffectedJob { job, own, shared, .. } in jobs {
+            let Some(own) = own else { continue };
+            if self.span(job, before(oldest, doc! { "$or": [own, shared] })).await?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(self.first_hour(&devices, oldest, oldest + HOUR_NANOS).await?.is_some())
+    }
+
+    /// The start of the first hour in which `filter` matches a reading from `start` up to `end`.
+    async fn first_hour(&self, filter: &Document, start: i64, end: i64) -> Result<Option<i64>> {
+        let field = &self.spec.time_field;
+        let within = doc! { field: { "$gte": date(start), "$lt": date(end) } };
+        let hour = doc! { "$dateTrunc": { "date": format!("${field}"), "unit": "hour" } };
+        let stages = vec![
+            bson!({ "$match": { "$and": [within, filter] } }),
+            bson!({ "$group": { "_id": hour, "readings": { "$sum": 1_i64 } } }),
+            bson!({ "$group": { "_id": null, "first": { "$min": "$_id" } } }),
+        ];
+        let target = self.context.target(self.context.collection.clone());
+        let query =
+            Query { on_expired: OnExpired::Delete, ..Query::new(stages, self.variables.clone()) };
+        let mut cursor = Cursor::open(target, query).await?;
+        let row = cursor.next_batch().await?.into_iter().flatten().next().unwrap_or_default();
+        let first = row.get_datetime("first").ok();
+        Ok(first.map(|first| first.timestamp_millis().saturating_mul(MILLI_NANOS)))
+    }
+
+    /// The conditions on devices, each at its `place`, if the delete takes all of their readings in
+    /// its time range.
+    fn devices(&self, place: &dyn Fn(&str) -> Option<String>) -> Option<Document> {
+        translate(self.spec, self.filter, true, place).filter(|_| self.is_multi)
+    }
+
     /// Filters for the rows that stand for deleted readings alone, and for the others that may stand
     /// for one. The first is `None` unless the delete selects by device and time alone, and the rows
     /// tell its devices apart.
@@ -76,8 +160,8 @@ impl Deletion<'_> {
         let Self { spec, time, .. } = *self;
         let sources = settings.pipeline.clone().unwrap_or_else(|| vec![group_by_device(spec)]);
         let stages = parse_pipeline(&sources, &variables(clock::now(), clock::now()))?;
-        let lineage = Lineage { spec, stages: stages.iter().zip(&sources).collect() };
-        let devices = lineage.translate(self.filter, true);
+        let lineage = Lineage { stages: stages.iter().zip(&sources).collect() };
+        let devices = self.devices(&|path| lineage.place_in_rows(path));
 
         let windows = settings.windows()?;
         let dates = |millis| windows.containing(millis).map(|window| window.dates());
@@ -96,18 +180,21 @@ impl Deletion<'_> {
         Ok((own, doc! { "$and": touched }))
     }
 
-    /// Refuses the delete unless the job can rerun the windows of the rows that match `rows`.
-    async fn check_rerun(&self, job: &Job, rows: Document) -> Result<()> {
+    /// The first and last windows of the job's rows that match `rows`.
+    async fn span(&self, job: &Job, rows: Document) -> Result<Option<(DateTime, DateTime)>> {
         let span = bson!({ "$group": {
             "_id": null, "first": { "$min": "$_id.window" }, "last": { "$max": "$_id.window" },
         } });
         let query = Query::new(vec![bson!({ "$match": rows }), span], Variables::default());
         let mut cursor = Cursor::open(self.context.target(job.into.clone()), query).await?;
         let span = cursor.next_batch().await?.into_iter().flatten().next().unwrap_or_default();
-        let (Ok(&first), Ok(&last)) = (span.get_datetime("first"), span.get_datetime("last"))
-        else {
-            return Ok(());
-        };
+        let window = |name| span.get_datetime(name).ok().copied();
+        Ok(window("first").zip(window("last")))
+    }
+
+    /// Refuses the delete unless the job can rerun the windows of the rows that match `rows`.
+    async fn check_rerun(&self, job: &Job, rows: Document) -> Result<()> {
+        let Some((first, last)) = self.span(job, rows).await? else { return Ok(()) };
         let time_field = &self.spec.time_field;
         let end = job.settings.windows()?.containing(last.timestamp_millis())?.dates().1;
         let mut stages = vec![bson!({ "$match": { time_field: { "$gte": first, "$lt": end } } })];
@@ -138,6 +225,17 @@ impl Deletion<'_> {
     }
 }
 
+/// Those of `rows` whose windows start before a time.
+fn before(nanos: i64, rows: Document) -> Document {
+    doc! { "$and": [rows, { "_id.window": { "$lt": date(nanos) } }] }
+}
+
+/// The job's window that begins among expired readings and ends among raw ones.
+fn straddling_window(settings: &JobSettings, expiry: Expiry) -> Result<Option<Window>> {
+    let raw = expiry.raw.start() / MILLI_NANOS;
+    Ok(Some(settings.windows()?.containing(raw)?).filter(|window| window.start < raw))
+}
+
 fn variables(start: DateTime, end: DateTime) -> Variables {
     let all = [("NOW", clock::now()), ("windowStart", start), ("windowEnd", end)].into_iter();
     all.fold(Variables::default(), |all, (name, date)| all.with_constant(name, Some(date.into())))
@@ -164,34 +262,38 @@ fn nest(document: &mut Document, path: &str, value: Bson) {
     }
 }
 
+/// A filter's conditions on devices, with each field at its `place`. Where all of them must hold
+/// (`is_conjunct`), a range of time is left out. `None` if it has any other condition.
+fn translate(
+    spec: &ReadingsSpec,
+    filter: &Document,
+    is_conjunct: bool,
+    place: &dyn Fn(&str) -> Option<String>,
+) -> Option<Document> {
+    let mut conditions = vec![Document::new()];
+    for (name, operand) in filter {
+        if matches!(name.as_str(), "$and" | "$or" | "$nor") {
+            let part = |part: &Bson| {
+                translate(spec, part.as_document()?, is_conjunct && name == "$and", place)
+            };
+            let parts: Option<Vec<_>> = operand.as_array()?.iter().map(part).collect();
+            conditions.push(doc! { name: parts? });
+        } else if spec.device_fields.iter().any(|field| below(field, name).is_some()) {
+            let place = place(name)?;
+            conditions.push(doc! { place: operand.clone() });
+        } else if !(is_conjunct && *name == spec.time_field && is_range(operand)) {
+            return None;
+        }
+    }
+    Some(doc! { "$and": conditions })
+}
+
 struct Lineage<'a> {
-    spec: &'a ReadingsSpec,
     /// Each parsed, and as it was written.
     stages: Vec<(&'a Stage, &'a Bson)>,
 }
 
 impl Lineage<'_> {
-    /// A filter's conditions on devices, as conditions on rows. Where all of them must hold
-    /// (`is_conjunct`), a range of time is left out. `None` if it has any other condition.
-    fn translate(&self, filter: &Document, is_conjunct: bool) -> Option<Document> {
-        let mut conditions = vec![Document::new()];
-        for (name, operand) in filter {
-            if matches!(name.as_str(), "$and" | "$or" | "$nor") {
-                let translate = |part: &Bson| {
-                    self.translate(part.as_document()?, is_conjunct && name == "$and")
-                };
-                let parts: Option<Vec<_>> = operand.as_array()?.iter().map(translate).collect();
-                conditions.push(doc! { name: parts? });
-            } else if self.spec.device_fields.iter().any(|field| below(field, name).is_some()) {
-                let place = self.place_in_rows(name)?;
-                conditions.push(doc! { place: operand.clone() });
-            } else if !(is_conjunct && *name == self.spec.time_field && is_range(operand)) {
-                return None;
-            }
-        }
-        Some(doc! { "$and": conditions })
-    }
-
     /// Where a row has the value that all its readings had at `path`.
     fn place_in_rows(&self, path: &str) -> Option<String> {
         let mut places = vec![path.to_owned()];
@@ -267,7 +369,7 @@ mod tests {
         let sources = pipeline.as_array().unwrap();
         let stages = parse_pipeline(sources, &Variables::default()).unwrap();
         let stages = stages.iter().zip(sources).collect();
-        Lineage { spec: &ReadingsSpec::default(), stages }.place_in_rows(path)
+        Lineage { stages }.place_in_rows(path)
     }
 
     #[test]
