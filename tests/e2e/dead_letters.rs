@@ -218,7 +218,7 @@ fn a_message_too_long_for_one_document_is_kept_and_replayed_whole() {
 }
 
 #[test]
-fn letters_and_job_rows_stay_in_their_collections_zone_or_wait_for_a_choice() {
+fn letters_and_job_rows_stay_in_their_collections_zone_and_only_new_ones_need_a_choice() {
     let kafka = Kafka::start();
     kafka.create_topic("zoned", 1);
     let send = |text: &str| kafka.produce("zoned", [(None, Some(text.into()))]);
@@ -250,12 +250,19 @@ fn letters_and_job_rows_stay_in_their_collections_zone_or_wait_for_a_choice() {
 
     ok(sonde, r#"zone assign C eu --min {"deviceId":"m"}"#);
     send("damaged too");
-    let remedy = format!("`sonde zone assign {LETTERS} ZONE`");
-    until("the source to wait", || sonde.ok(&["status"]).contains(&remedy).then_some(()));
-    assert_refused(&sonde.run(&["job", "run", "hourly"]), &["zone assign plant.hourly ZONE"]);
-    assert_eq!(sonde.count(LETTERS), 1);
+    until("the second letter", || (sonde.count(LETTERS) == 2).then_some(()));
+    assert_eq!(shards(), [2, 2]);
+    let status = sonde.ok(&["status"]);
+    for name in [LETTERS, "plant.hourly"] {
+        assert!(status.contains(&format!("`sonde zone assign {name} ZONE`")), "{status}");
+    }
+    let create = ["job", "create", "new", "--from", READINGS, "--into", "plant.new"];
+    assert_refused(&sonde.run(&create), &["`sonde zone assign plant.new ZONE`"]);
+    ok(sonde, "zone assign plant.new eu");
+    sonde.ok(&create);
     ok(sonde, &format!("zone assign {LETTERS} eu"));
     ok(sonde, "zone assign plant.hourly us");
+    assert!(!sonde.ok(&["status"]).contains("zone assign"));
     assert_eq!((&sonde.caught_up("s")["rejected"], shards()), (&json!(2), [1, 2]));
     assert_eq!((sonde.count(LETTERS), sonde.count("plant.hourly")), (2, 1));
 }

@@ -29,6 +29,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
+use sonde_cluster::{Catalog, admin};
 use sonde_model::Namespace;
 use tokio::task::AbortHandle;
 
@@ -85,6 +86,11 @@ impl Jobs {
         settings.check(from, queries).await?;
         settings.check_inputs(from, into, &*queries.router.sync().await?)?;
         rows::check_output(from, into, &settings.windows()?, queries).await?;
+        let sources = settings.sources(from);
+        if admin::zone_advice(&queries.router.catalog(), into, &sources).is_some() {
+            // It creates a missing output before it refuses it, so that the user can pin that.
+            admin::inherit_zone(&queries.router, into, &sources).await?;
+        }
         Ok(Job::create(&queries.router, name, from, into, settings).await?)
     }
 
@@ -119,6 +125,13 @@ impl Jobs {
         // A job may be dropped meanwhile.
         all.retain(|status| !status.as_ref().is_err_and(|it| it.kind() == ErrorKind::NotFound));
         all.into_iter().collect()
+    }
+
+    /// The [`admin::zone_advice`] for each job's output.
+    pub fn zone_warnings(catalog: &Catalog) -> Vec<String> {
+        let advice =
+            |job: &Job| admin::zone_advice(catalog, &job.into, &job.settings.sources(&job.from));
+        catalog.records::<Job>().filter_map(advice).collect()
     }
 
     /// Whether any job deletes its old windows.

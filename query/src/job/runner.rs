@@ -109,9 +109,7 @@ impl Runner {
     }
 
     async fn catch_up(&self, progress: &mut Progress, now: DateTime) -> Result<()> {
-        let mut sources = vec![self.job.from.clone()];
-        let looked_up = self.inputs.collections.iter();
-        sources.extend(looked_up.map(|it| viewed(it).unwrap_or_else(|| it.clone())));
+        let sources = self.job.settings.sources(&self.job.from);
         admin::inherit_zone(&self.queries.router, &self.job.into, &sources).await?;
         // An earlier job's rows, for other windows or readings, would count beside this one's.
         // Those of expired readings stay, since they could never be made again.

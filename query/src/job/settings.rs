@@ -12,6 +12,7 @@ use super::inputs::{Inputs, volatile_message};
 use super::window::{Window, Windows};
 use crate::error::{Result, bad};
 use crate::output::Output;
+use crate::plan::viewed;
 use crate::{OnExpired, Queries, Request};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,6 +66,12 @@ impl JobSettings {
 
     pub(super) fn inputs(&self, from: &Namespace) -> Inputs {
         Inputs::of(self.pipeline.as_deref().unwrap_or_default(), from)
+    }
+
+    /// The collections whose data the rows are made from.
+    pub(super) fn sources(&self, from: &Namespace) -> Vec<Namespace> {
+        let looked_up = self.inputs(from).collections.into_iter();
+        looked_up.map(|name| viewed(&name).unwrap_or(name)).chain([from.clone()]).collect()
     }
 
     /// Refuses a job whose rows could never be current: each run would give others, or each would

@@ -127,34 +127,56 @@ pub async fn drain_shard(router: &Router, shard: ShardId) -> Result<()> {
     watch(router, |catalog| Ok(catalog.shard(shard).is_err().then_some(()))).await
 }
 
-/// Call it before writing data of `sources` to a plain collection. If any of them is pinned, it
-/// returns once the collection is in their zone, or in one that the user has pinned it to. It
-/// fails with [`Error::Conflict`] if they have several zones and the user has chosen none.
-pub async fn inherit_zone(router: &Router, name: &Namespace, sources: &[Namespace]) -> Result<()> {
-    let (catalog, mut zones) = (router.catalog(), BTreeSet::new());
+/// The zones that data made from `sources` comes from.
+fn zones_of<'a>(catalog: &'a Catalog, sources: &[Namespace]) -> Vec<&'a str> {
+    let mut zones = BTreeSet::new();
     for source in sources.iter().filter_map(|source| catalog.collection(source)) {
         // Zones of time are tiers of storage, and all data begins in the last.
         let is_tiered = source.spec.as_ref().is_some_and(|it| it.shard_key == ShardKey::Time);
         let pins = source.zones.iter().rev().take(if is_tiered { 1 } else { usize::MAX });
         zones.extend(pins.map(|pin| pin.zone.as_str()));
     }
-    if zones.is_empty() {
-        return Ok(());
-    }
+    Vec::from_iter(zones)
+}
+
+/// What the user must do, if `sources` have several zones and none was chosen for `name`.
+pub fn zone_advice(catalog: &Catalog, name: &Namespace, sources: &[Namespace]) -> Option<String> {
+    let zones = zones_of(catalog, sources);
+    let pin = catalog.collection(name).and_then(|it| it.zones.first());
+    (zones.len() > 1 && pin.is_none_or(|pin| pin.is_inherited)).then(|| {
+        format!(
+            "{name} takes data of the zones {}, and can be in only one; choose it with `sonde zone \
+             assign {name} ZONE`",
+            zones.join(", ")
+        )
+    })
+}
+
+/// The [`zone_advice`] for each collection of dead letters.
+pub fn letter_zone_warnings(catalog: &Catalog) -> Vec<String> {
+    let names = catalog.collections.iter().map(|collection| &collection.name);
+    names.filter_map(|name| zone_advice(catalog, name, &[name.letters_owner()?])).collect()
+}
+
+/// Call it before writing data of `sources` to a plain collection. If any of them is pinned, it
+/// returns once the collection is in their zone, or in one that the user has pinned it to. If they
+/// have several zones and the user has chosen none, a collection with data stays where it is, and
+/// an empty one fails with [`Error::Conflict`].
+pub async fn inherit_zone(router: &Router, name: &Namespace, sources: &[Namespace]) -> Result<()> {
+    let catalog = router.catalog();
+    let Some(&source_zone) = zones_of(&catalog, sources).first() else { return Ok(()) };
     let collection = collections::ensure_collection(router, name, None).await?;
-    let zone = match (collection.zones.first(), &Vec::from_iter(zones)[..]) {
-        (Some(own), zones) if !own.is_inherited || zones == [&own.zone] => own.zone.clone(),
-        (_, &[zone]) => {
-            let pin = ZoneRange { zone: zone.into(), range: KeyRange::all(), is_inherited: true };
+    if let Some(advice) = zone_advice(&catalog, name, sources) {
+        let is_empty = crate::data::plain_size(router, &collection).await? == 0;
+        return if is_empty { Err(Error::Conflict(advice)) } else { Ok(()) };
+    }
+    let zone = match collection.zones.first() {
+        Some(own) if !own.is_inherited || own.zone == source_zone => own.zone.clone(),
+        _ => {
+            let zone = source_zone.to_owned();
+            let pin = ZoneRange { zone: zone.clone(), range: KeyRange::all(), is_inherited: true };
             router.change(Change::AssignZone { name: name.clone(), zone: pin }).await?;
-            zone.into()
-        }
-        (_, several) => {
-            return Err(Error::Conflict(format!(
-                "{name} would hold data of the zones {}, and can be in only one; choose it \
-                 with `sonde zone assign {name} ZONE`",
-                several.join(", ")
-            )));
+            zone
         }
     };
     let shards = router.catalog().shards_for(Some(&zone));

@@ -27,7 +27,7 @@ pub struct ShardRecord {
 pub struct ZoneRange {
     pub zone: String,
     pub range: KeyRange,
-    /// Whether [`crate::Router::inherit_zone`] made it, and so may change it.
+    /// Whether [`crate::admin::inherit_zone`] made it, and so may change it.
     #[serde(default)]
     pub is_inherited: bool,
 }
