@@ -112,7 +112,7 @@ impl History {
             WriteOutcome::Unknown => {}
         }
         if reading.used_for == Use::Undecided {
-            let is_corrected = matches!(outcome, WriteOutcome::Acknowledged) && id % 2 == 0;
+            let is_corrected = matches!(outcome, WriteOutcome::Acknowledged) && id.is_multiple_of(2);
             reading.used_for = if is_corrected { Use::Corrected } else { Use::Resent };
         }
     }

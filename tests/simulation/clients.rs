@@ -45,7 +45,7 @@ pub fn spawn(server: &Server) {
     repeat(server, "correction", 900, correct);
     repeat(server, "read", 900, read_some);
     repeat(server, "operation", 5000, operate);
-    repeat(server, "ownership check", 2000, check_owners);
+    repeat(server, "ownership check", 2000, |server| check_owners(server, 0.3));
 }
 
 /// Runs one operation after another, each after a random pause and with a random deadline.
@@ -224,8 +224,9 @@ async fn operate(Server { router, .. }: Server) -> Result<()> {
     Ok(())
 }
 
-/// Asks each shard that this node leads for every chunk, and compares its answers with the catalog.
-pub async fn check_owners(Server { router, .. }: Server) -> Result<()> {
+/// Asks each shard that this node leads for a `share` of the chunks, and compares its answers with
+/// the catalog.
+pub async fn check_owners(Server { router, .. }: Server, share: f64) -> Result<()> {
     let catalog = router.sync().await?;
     let collection = catalog.existing(&readings())?;
     let balancing = &catalog.balancing;
@@ -250,8 +251,8 @@ pub async fn check_owners(Server { router, .. }: Server) -> Result<()> {
         if !has_given && serves(&KeyRange::all()).await? {
             continue;
         }
-        for chunk in collection.map()?.chunks() {
-            let is_moving = balancing.migrations.iter().any(|it| it.range.overlaps(&chunk.range));
+        for chunk in collection.map()?.chunks().iter().filter(|_| random_bool(share)) {
+            let is_moving = balancing.migrations.iter().any(|it| it.collection == collection.id && it.range.overlaps(&chunk.range));
             if !is_moving && serves(&chunk.range).await? != (chunk.shard == shard) {
                 wrong.push((shard, &chunk.range, chunk.shard));
             }

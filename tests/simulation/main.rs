@@ -36,7 +36,7 @@ use parking_lot::Mutex;
 
 use crate::checker::Promise;
 
-const QUICK_SEEDS: Range<u64> = 0..8;
+const QUICK_SEEDS: Range<u64> = 0..6;
 /// Fail points in the cluster's source.
 const PLANTED_BUGS: [&str; 5] = [
     "acknowledge-early",

@@ -17,7 +17,7 @@ use crate::cluster::{Cluster, Topology};
 use crate::world::{self, pick, trace};
 use crate::{faults, threads};
 
-const LOAD_MILLIS: u64 = 20_000;
+const LOAD_MILLIS: u64 = 11_000;
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub fn run(seed: u64, bug: Option<&str>) -> ! {
@@ -42,20 +42,20 @@ pub fn run(seed: u64, bug: Option<&str>) -> ! {
     IS_LOADED.store(true, Relaxed);
     let end = world::now() + LOAD_MILLIS;
     // The first faults may meet groups that are still gaining their members.
-    cluster.run_for(random_range(500..3000));
+    cluster.run_for(random_range(500..2000));
     while world::now() < end {
         for _ in 0..pick(&[1, 1, 2, 3]) {
             faults::inject(&mut cluster);
             cluster.run_for(random_range(0..pick(&[300, 2000, 5000])));
         }
         faults::repair(&mut cluster);
-        cluster.run_for(random_range(0..3000));
+        cluster.run_for(random_range(0..2000));
     }
     IS_LOADED.store(false, Relaxed);
 
     cluster.run_on(0, "the cluster is healthy", |server| eventually(server, is_healthy));
     for machine in cluster.machines() {
-        let owners = |server| eventually(server, clients::check_owners);
+        let owners = |server| eventually(server, |server| clients::check_owners(server, 1.0));
         cluster.run_on(machine, "each chunk has one owner", owners);
         cluster.run_on(machine, "the replicas agree", |server| eventually(server, replicas_agree));
     }

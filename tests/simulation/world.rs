@@ -9,14 +9,19 @@
 use std::fmt;
 use std::io::Write;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rand::rngs::StdRng;
 use rand::{RngCore, SeedableRng};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 /// A machine's index in the cluster. It keeps that through restarts.
 pub type Machine = usize;
 pub const MAX_MACHINES: usize = 5;
+/// In real time. A step takes about a millisecond.
+const LIVELOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
 static SEED: AtomicU64 = AtomicU64::new(0);
 static MILLIS: AtomicU64 = AtomicU64::new(0);
@@ -43,9 +48,21 @@ unsafe extern "C" {
 pub fn begin(seed: u64) {
     SEED.store(StdRng::seed_from_u64(seed).next_u64(), Relaxed);
     std::panic::set_hook(Box::new(|panic| end(false, &panic.to_string().replace('\n', " "))));
-    if let Ok(filter) = std::env::var("SONDE_LOG") {
-        let logs = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false);
-        logs.without_time().with_writer(|| LogLine).init();
+    // `EnvFilter` makes hash maps, which would draw random numbers and so change the history.
+    let levels: Targets = std::env::var("SONDE_LOG").as_deref().unwrap_or("off").parse().unwrap();
+    let logs = tracing_subscriber::fmt::layer().with_ansi(false).without_time();
+    tracing_subscriber::registry().with(levels).with(logs.with_writer(|| LogLine)).init();
+    std::thread::spawn(watch_for_livelock);
+}
+
+/// Simulated time stands still for as long as any task can run, so a busy loop would never end.
+fn watch_for_livelock() {
+    loop {
+        let before = now();
+        std::thread::sleep(LIVELOCK_TIMEOUT);
+        if now() == before {
+            end(false, "a task runs for ever without sleeping");
+        }
     }
 }
 
