@@ -162,7 +162,10 @@ impl FlushScheduler {
                 || (is_short && group.unflushed_bytes() > 0)
                 || is_flush_due(*head, group.unflushed_bytes(), self.idle_time())
         };
-        heads.into_iter().filter(is_due).max_by_key(|(head, _)| head.held_bytes()).map(|due| due.1)
+        // A group can be due while its first entry since a flush is still being applied. Flushing
+        // it would return at once, and the caller would spin.
+        let flushable = heads.into_iter().filter(|(_, group)| group.can_flush());
+        flushable.filter(is_due).max_by_key(|(head, _)| head.held_bytes()).map(|due| due.1)
     }
 
     async fn run_flushes(&self) {

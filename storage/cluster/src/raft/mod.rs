@@ -333,6 +333,11 @@ impl Group {
         Error::Unavailable(format!("{} is not available ({cause}); try again", self.id))
     }
 
+    /// Whether any entry has been applied since the last flush.
+    pub fn can_flush(&self) -> bool {
+        self.read_metrics(|metrics| entries(metrics.snapshot)) < self.applied()
+    }
+
     /// Makes all that is applied durable in the replica.
     pub async fn flush(&self) -> Result<()> {
         let applied = self.applied();
