@@ -2,6 +2,8 @@
 //!
 //! `make bench BENCH=balancer ARGS=--help` lists the arguments.
 
+#![allow(clippy::disallowed_methods)]
+
 #[path = "../../storage/cluster/src/control/balancer/model.rs"]
 mod model;
 #[path = "../support/report.rs"]

@@ -3,6 +3,8 @@
 //!
 //! `make bench BENCH=cluster ARGS=--help` lists the arguments. CPU is read from Linux's `/proc`.
 
+#![allow(clippy::disallowed_methods)]
+
 mod chunks;
 #[path = "../../tests/support/cluster.rs"]
 mod cluster;

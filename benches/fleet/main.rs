@@ -2,6 +2,8 @@
 //!
 //! `make bench ARGS=--help` lists the arguments. CPU and memory are read from Linux's `/proc`.
 
+#![allow(clippy::disallowed_methods)]
+
 #[path = "../support/ingest.rs"]
 mod ingest;
 #[path = "../../tests/support/kafka.rs"]

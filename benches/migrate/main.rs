@@ -2,6 +2,8 @@
 //!
 //! `make bench BENCH=migrate ARGS=--help` lists the arguments.
 
+#![allow(clippy::disallowed_methods)]
+
 #[path = "../../tests/support/deployment.rs"]
 mod deployment;
 #[path = "../../tests/support/kafka.rs"]

@@ -2,6 +2,8 @@
 //!
 //! `make bench BENCH=overload ARGS=--help` lists the arguments.
 
+#![allow(clippy::disallowed_methods)]
+
 #[path = "../../tests/support/kafka.rs"]
 mod kafka;
 #[path = "../../tests/support/loads.rs"]

@@ -2,6 +2,8 @@
 //!
 //! `make bench BENCH=scaling ARGS=--help` lists the arguments. CPU is read from Linux's `/proc`.
 
+#![allow(clippy::disallowed_methods)]
+
 #[path = "../../tests/support/process.rs"]
 mod process;
 #[path = "../support/report.rs"]

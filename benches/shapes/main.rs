@@ -3,6 +3,8 @@
 //! `make bench BENCH=shapes ARGS=--help` lists the arguments. The sparse and random shapes are
 //! measured against ClickHouse, by `make compare`.
 
+#![allow(clippy::disallowed_methods)]
+
 mod answers;
 mod bounds;
 #[path = "../../tests/support/cluster.rs"]

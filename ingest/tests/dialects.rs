@@ -1,5 +1,5 @@
 //! Files as loggers and spreadsheets save them.
-#![allow(clippy::unwrap_used)]
+#![allow(clippy::disallowed_methods, clippy::unwrap_used)]
 
 use std::io::Write as _;
 

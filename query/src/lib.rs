@@ -55,7 +55,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bson::{Bson, Document};
-use sonde_cluster::clock::Instant;
+use sonde_cluster::clock::{self, Instant};
 use sonde_cluster::memory::Queue;
 use sonde_cluster::{ReadFrom, Router};
 use sonde_model::{Namespace, TimeRange};
@@ -212,7 +212,7 @@ impl Queries {
             encodes: request.encodes && !has_output,
         };
         let context = ContextGuard::new(self, collection.clone(), options);
-        let now = Some(bson::DateTime::now().into());
+        let now = Some(clock::now().into());
         let builtins = Variables::within(context.lifetime.clone()).with_constant("NOW", now);
         let mut query = Query { snaps, on_expired, ..Query::new(pipeline, builtins) };
         if variables.is_empty() && !has_output {

@@ -94,6 +94,12 @@ impl AccessOptions {
     }
 }
 
+/// For keys, salts and nonces. The generator is cryptographic, and seeded by the system.
+#[expect(clippy::disallowed_methods, reason = "`clock` promises nothing about secrecy")]
+fn secret_bytes<const N: usize>() -> [u8; N] {
+    rand::random()
+}
+
 #[cfg(test)]
 mod tests {
     use sonde_cluster::{Node, NodeOptions};

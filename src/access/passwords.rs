@@ -12,10 +12,10 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
 
 use aws_lc_rs::hmac;
 use parking_lot::Mutex;
+use sonde_cluster::clock::Instant;
 use tokio::sync::Semaphore;
 
 use super::scram::Verifier;
@@ -59,7 +59,7 @@ impl Accepted {
 impl Default for Passwords {
     fn default() -> Self {
         Self {
-            key: hmac::Key::new(hmac::HMAC_SHA256, &rand::random::<[u8; 32]>()),
+            key: hmac::Key::new(hmac::HMAC_SHA256, &super::secret_bytes::<32>()),
             accepted: Mutex::default(),
             turns: Arc::new(Semaphore::new(SLOW_CHECKS)),
         }

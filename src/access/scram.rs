@@ -33,7 +33,7 @@ fn hash(bytes: &[u8]) -> Vec<u8> {
 impl Verifier {
     /// It is slow by design, as is [`Self::accepts`].
     pub fn new(password: &str) -> Result<Self, &'static str> {
-        Self::derive(password, rand::random::<[u8; SALT_BYTES]>().into(), ITERATIONS)
+        Self::derive(password, super::secret_bytes::<SALT_BYTES>().into(), ITERATIONS)
     }
 
     /// One that accepts nothing, so that an unknown name is refused just as a wrong password is.
@@ -112,7 +112,7 @@ impl Greeting {
 
     /// What to expect next, and the reply.
     pub fn challenge(self, verifier: Verifier) -> (Challenge, String) {
-        let nonce = format!("{}{}", self.nonce, BASE64.encode(rand::random::<[u8; 24]>()));
+        let nonce = format!("{}{}", self.nonce, BASE64.encode(super::secret_bytes::<24>()));
         let (salt, iterations) = (BASE64.encode(&verifier.salt), verifier.iterations);
         let reply = format!("r={nonce},s={salt},i={iterations}");
         let echo = format!("c={},r={nonce}", BASE64.encode(self.header));

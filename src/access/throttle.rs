@@ -8,8 +8,9 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use sonde_cluster::clock::Instant;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 /// Enough for someone who mistypes.

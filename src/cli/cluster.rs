@@ -5,6 +5,7 @@ use bson::{DateTime, doc};
 use clap::{Args, Subcommand, value_parser};
 use indicatif::HumanBytes;
 use sonde_cluster::MAX_REPLICAS;
+use sonde_cluster::clock;
 
 use super::Session;
 use super::output::{counted, integer};
@@ -85,7 +86,7 @@ fn time(text: &str) -> Result<DateTime, String> {
 impl Clock {
     pub async fn run(self, session: &Session) -> Result<()> {
         let Self::Confirm { time } = self;
-        let time_millis = time.unwrap_or_else(DateTime::now).timestamp_millis();
+        let time_millis = time.unwrap_or_else(clock::now).timestamp_millis();
         let mut admin = session.admin().await?;
         let confirmed = admin.confirm_clock(ConfirmClockRequest { time_millis }).await.answer()?;
         let time = DateTime::from_millis(confirmed.time_millis);

@@ -1,7 +1,8 @@
 //! A node's open cursors. Any of its owner's connections may go on with one, as a driver's
 //! pool does.
 
-use sonde_cluster::clock::Instant;
+use rand::Rng;
+use sonde_cluster::clock::{self, Instant};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -103,7 +104,7 @@ impl Cursors {
             }
         }
         // At random, so that an id from before a restart or from another node finds nothing.
-        let id = rand::random_range(1..i64::MAX);
+        let id = clock::rng().random_range(1..i64::MAX);
         let results = Arc::new(tokio::sync::Mutex::new(results));
         open.insert(
             id,

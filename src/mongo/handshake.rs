@@ -1,6 +1,7 @@
 //! What a client asks before it asks for data.
 
-use bson::{DateTime, Document, doc};
+use bson::{Document, doc};
+use sonde_cluster::clock;
 
 use super::command::{Command, number};
 use super::errors::{self, error};
@@ -27,7 +28,7 @@ pub fn hello(operations: &Operations, command: Command<'_>) -> Document {
         "maxBsonObjectSize": number(MAX_DOCUMENT_BYTES),
         "maxMessageSizeBytes": number(MAX_MESSAGE_BYTES),
         "maxWriteBatchSize": number(MAX_WRITES),
-        "localTime": DateTime::now(),
+        "localTime": clock::now(),
         "minWireVersion": 0,
         "maxWireVersion": WIRE_VERSION,
     };
@@ -81,7 +82,7 @@ pub fn host_info() -> Document {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     doc! {
         "system": {
-            "currentTime": DateTime::now(),
+            "currentTime": clock::now(),
             "numCores": number(cores),
             "cpuArch": std::env::consts::ARCH,
         },

@@ -1,7 +1,8 @@
 //! The sizes of collections and databases. Each is of the stored, compressed bytes.
 
-use bson::{DateTime, Document, doc};
+use bson::{Document, doc};
 use sonde_cluster::DataStats;
+use sonde_cluster::clock;
 
 use super::command::{Command, Fields, number};
 use super::{Service, handshake};
@@ -18,7 +19,7 @@ pub async fn stage(operations: &Operations, command: Command<'_>) -> Result<Docu
     let options = stage.transpose()?.flatten();
     let storage = options.map(|it| it.nested("storageStats")).transpose()?.flatten();
     let sizes = sizes(operations, command, storage.map_or(Ok(1), scale)?).await?;
-    let mut row = doc! { "ns": command.collection()?.as_str(), "localTime": DateTime::now() };
+    let mut row = doc! { "ns": command.collection()?.as_str(), "localTime": clock::now() };
     if options.is_some_and(|options| options.get("count").is_some()) {
         row.insert("count", sizes.get("count"));
     }
@@ -82,7 +83,7 @@ pub fn server(service: &Service) -> Document {
         "process": "sonde",
         "pid": i64::from(std::process::id()),
         "uptime": service.started.elapsed().as_secs_f64().floor(),
-        "localTime": DateTime::now(),
+        "localTime": clock::now(),
         "metrics": {"cursor": {"open": {"total": number(service.cursors.count())}}},
     }
 }

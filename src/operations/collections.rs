@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bson::{DateTime, Document};
 use sonde_cluster::Collection;
 use sonde_cluster::admin;
+use sonde_cluster::clock;
 use sonde_model::{
     Namespace, OnConflict, Precision, ReadingsSpec, Retention, RetentionChange, ShardKey,
 };
@@ -41,7 +42,7 @@ impl CollectionOptions {
                 self.shard_key.as_ref(),
                 self.precision.unwrap_or_default(),
             )?;
-            let retention = Retention::default().with(self.keep)?.at(DateTime::now());
+            let retention = Retention::default().with(self.keep)?.at(clock::now());
             let on_conflict = self.on_conflict.unwrap_or_default();
             return Ok(Some(ReadingsSpec { retention, on_conflict, ..spec }));
         }

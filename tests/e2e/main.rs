@@ -1,6 +1,6 @@
 //! Sonde as its users meet it: real processes, a real Apache Kafka broker, grpcurl and mongod.
 
-#![allow(clippy::unwrap_used)]
+#![allow(clippy::disallowed_methods, clippy::unwrap_used)]
 
 mod answers;
 #[path = "../support/authority.rs"]

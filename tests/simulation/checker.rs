@@ -112,7 +112,8 @@ impl History {
             WriteOutcome::Unknown => {}
         }
         if reading.used_for == Use::Undecided {
-            let is_corrected = matches!(outcome, WriteOutcome::Acknowledged) && id.is_multiple_of(2);
+            let is_corrected =
+                matches!(outcome, WriteOutcome::Acknowledged) && id.is_multiple_of(2);
             reading.used_for = if is_corrected { Use::Corrected } else { Use::Resent };
         }
     }

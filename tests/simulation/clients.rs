@@ -252,7 +252,10 @@ pub async fn check_owners(Server { router, .. }: Server, share: f64) -> Result<(
             continue;
         }
         for chunk in collection.map()?.chunks().iter().filter(|_| random_bool(share)) {
-            let is_moving = balancing.migrations.iter().any(|it| it.collection == collection.id && it.range.overlaps(&chunk.range));
+            let is_moving = balancing
+                .migrations
+                .iter()
+                .any(|it| it.collection == collection.id && it.range.overlaps(&chunk.range));
             if !is_moving && serves(&chunk.range).await? != (chunk.shard == shard) {
                 wrong.push((shard, &chunk.range, chunk.shard));
             }

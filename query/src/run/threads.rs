@@ -20,10 +20,7 @@ use crate::stage::Task;
 /// How often a blocked thread checks whether its query should go on.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-pub static CORES: LazyLock<usize> = LazyLock::new(|| match clock::is_simulated() {
-    true => 1,
-    false => std::thread::available_parallelism().map_or(1, Into::into),
-});
+pub static CORES: LazyLock<usize> = LazyLock::new(clock::cores);
 
 /// A runtime that is used for its pool of threads and its timer.
 static POOL: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {

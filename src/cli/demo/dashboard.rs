@@ -1,10 +1,9 @@
 //! The questions that a dashboard asks of the demo's fleet.
 
-use std::time::Instant;
-
 use anyhow::Result;
 use bson::{Bson, Document};
 use serde_json::{Value, json};
+use sonde_cluster::clock::Instant;
 
 use super::COLLECTION;
 use crate::cli::output::{Output, line};

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use rdkafka::ClientConfig;
@@ -10,6 +10,7 @@ use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
+use sonde_cluster::clock::{self, Instant};
 
 use crate::fleet::{Fleet, device_id};
 
@@ -39,7 +40,7 @@ impl Topic {
             let brokers = cluster.bootstrap_servers();
             return Ok(Self { brokers, name, broker: Broker::InProcess { _running: cluster } });
         };
-        let name = format!("sonde-demo-{:08x}", rand::random::<u32>());
+        let name = format!("sonde-demo-{:08x}", clock::random::<u32>());
         let admin: AdminClient<_> =
             ClientConfig::new().set("bootstrap.servers", brokers).create()?;
         // -1 is the broker's own default.

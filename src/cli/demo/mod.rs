@@ -7,13 +7,14 @@ mod kafka;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bson::doc;
 use clap::{Args, value_parser};
 use indicatif::HumanCount;
 use sonde_cluster::NodeOptions;
+use sonde_cluster::clock::Instant;
 
 use super::output::{Output, counted, integer, line, progress_bar};
 use super::{DEFAULT_ADDRESS, process, serve};

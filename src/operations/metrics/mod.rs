@@ -5,7 +5,7 @@ mod node;
 mod page;
 mod process;
 
-use sonde_cluster::clock::Instant;
+use sonde_cluster::clock::{self, Instant};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -24,7 +24,7 @@ pub(super) struct Scrapes {
 
 impl Scrapes {
     pub fn new() -> Self {
-        Self { started: SystemTime::now(), latest: Arc::default() }
+        Self { started: clock::now().to_system_time(), latest: Arc::default() }
     }
 }
 

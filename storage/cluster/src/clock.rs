@@ -4,12 +4,15 @@
 //! tests/simulation installs a [`Simulator`], and then runs whole nodes on one thread. clippy.toml
 //! bans the system's clocks and random numbers everywhere else.
 
+#![expect(clippy::disallowed_methods, reason = "this is the one place that may call them")]
+
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{LazyLock, OnceLock};
 
 use bson::DateTime;
 use bson::oid::ObjectId;
+use rand::Rng;
 use rand::distr::{Distribution, StandardUniform};
 use tokio::task::JoinHandle;
 /// Monotonic time, which a simulation pauses and advances.
@@ -44,11 +47,16 @@ pub fn now() -> DateTime {
 }
 
 /// Not for secrets. A simulation fixes the seed that the system gives this generator.
+pub fn rng() -> impl Rng {
+    rand::rng()
+}
+
+/// One value from [`rng`].
 pub fn random<T>() -> T
 where
     StandardUniform: Distribution<T>,
 {
-    rand::random()
+    rng().random()
 }
 
 /// As `ObjectId::new`, which panics on a clock before 1970 or after 2106. Here the seconds wrap.

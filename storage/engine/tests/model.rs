@@ -2,6 +2,8 @@
 //! compactions and restarts in seeded random order. The seed also picks the shard key and the
 //! conflict rule.
 
+#![allow(clippy::disallowed_methods)]
+
 use std::collections::BTreeMap;
 use std::time::Instant;
 

@@ -1,5 +1,7 @@
 //! Single behaviours of a replica, and its decoder on damaged input.
 
+#![allow(clippy::disallowed_methods)]
+
 use std::time::{Duration, Instant};
 
 use bson::{DateTime, Document, bson, doc};

@@ -2,9 +2,10 @@
 
 use std::io::{self, Read};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
+use sonde_cluster::clock::Instant;
 
 use super::unpack::Reader;
 

@@ -1,6 +1,6 @@
 //! Which of a collection's ranges are being written to now. It is a sample, and is not replicated.
 
-use crate::clock::Instant;
+use crate::clock::{self, Instant};
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -28,7 +28,7 @@ impl WriteLoad {
         if self.0.back().is_none_or(|slot| now - slot.began >= SLOT) {
             self.0.push_back(Slot { began: now, rows: 0, samples: Vec::new() });
         }
-        let (Some(slot), mut random) = (self.0.back_mut(), rand::rng()) else { return };
+        let (Some(slot), mut random) = (self.0.back_mut(), clock::rng()) else { return };
         let point = |row| key.point(batch.identity(row).0, Hour::of(batch.time[row]));
         slot.rows += batch.len() as u64;
         if slot.rows <= SAMPLES as u64 {

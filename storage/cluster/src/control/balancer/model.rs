@@ -86,6 +86,7 @@ impl ClusterModel {
                 pool.shards = open().collect();
             }
         }
+        #[expect(clippy::disallowed_methods, reason = "the benchmark reports real time")]
         let began = Instant::now();
         let plan = self.balancer.plan(&self.cluster);
         self.rounds.extend((!plan.is_empty()).then(|| began.elapsed()));
