@@ -10,8 +10,11 @@ use crate::error::{Error, Result};
 const FORMAT: u8 = 1;
 
 pub(crate) fn encode(header: &impl Serialize, payload: &[u8]) -> Result<Vec<u8>> {
-    let header = bson::serialize_to_vec(header).map_err(|e| Error::Invalid(e.to_string()))?;
-    Ok([&[FORMAT], &header[..], payload].concat())
+    let mut bytes = vec![FORMAT];
+    bson::serialize_to_buffer(header, &mut bytes).map_err(|e| Error::Invalid(e.to_string()))?;
+    bytes.reserve_exact(payload.len());
+    bytes.extend_from_slice(payload);
+    Ok(bytes)
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, &[u8])> {

@@ -1,7 +1,7 @@
 //! Reads the users, sources and jobs of format 2, which the catalog itself knew, into records.
 //!
 //! A log of format 2 may also hold changes to them that no flush has covered. They are replayed
-//! here, and each is refused exactly when it was refused at the time.
+//! here, and each takes effect exactly when it did at the time.
 
 use bson::{Bson, Document, doc};
 use serde::Deserialize;

@@ -160,6 +160,11 @@ impl Catalog {
         self.records[position(self, T::KIND, name).ok()?].entity()
     }
 
+    /// Whether a record exists, and has a version that tells its contents from any others.
+    pub(crate) fn has_versioned(&self, kind: &str, name: &str) -> bool {
+        position(self, kind, name).is_ok_and(|at| self.records[at].version > 0)
+    }
+
     /// In order of name.
     pub fn records<T: Entity>(&self) -> impl Iterator<Item = &T> {
         self.records.iter().filter(|record| record.kind == T::KIND).filter_map(|it| it.entity())

@@ -241,7 +241,7 @@ impl FlushScheduler {
             } else {
                 continue;
             };
-            let _large_task = self.pressure.start().await;
+            let _large_task = self.pressure.start_soon().await;
             if let Err(error) = self.compact(effort).await {
                 tracing::error!("a compaction failed: {error}");
             }

@@ -112,7 +112,7 @@ impl Reservation {
         if is_overdrawn {
             held.overdraft = Some(pool.pressure.overdraft(bytes));
             if pool.takes_turns {
-                held.large_task = Some(pool.pressure.start().await);
+                held.large_task = Some(pool.pressure.start_soon().await);
             }
         }
     }

@@ -105,6 +105,19 @@ impl Pressure {
         self.start_now()
     }
 
+    /// As [`Self::start`], but the limit covers the whole wait, however many are ahead. It is for
+    /// work that holds up other work.
+    pub async fn start_soon(&self) -> LargeTask {
+        let since = Instant::now();
+        let mut reports = self.state.subscribe();
+        let timeout = async { reports.wait_for(|_| since.elapsed() >= MAX_DELAY).await.is_ok() };
+        tokio::select! {
+            biased;
+            task = self.start() => task,
+            _ = timeout => self.start_now(),
+        }
+    }
+
     /// For a task that must not wait, such as a flush.
     pub fn start_now(&self) -> LargeTask {
         self.state.send_modify(|state| state.large_tasks += 1);

@@ -156,6 +156,9 @@ impl Router {
         name: &str,
         update: impl Fn(Option<T>) -> Result<T>,
     ) -> Result<()> {
+        if !self.catalog().has_versioned(T::KIND, name) {
+            self.sync().await?;
+        }
         compare_and_set(self, name, |_, old| update(old).map(Some), true).await
     }
 
