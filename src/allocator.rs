@@ -11,12 +11,12 @@ use mimalloc::sys::mi_option_purge_delay as PURGE_DELAY;
 use sonde_cluster::memory::Pressure;
 
 /// A busy process takes fresh pages at about a megabyte a millisecond.
-const CHECK_EVERY: Duration = Duration::from_millis(50);
-const CHECK_WHEN_TIGHT: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL_WHEN_TIGHT: Duration = Duration::from_millis(10);
 /// Above this share of the budget, memory goes back as soon as it is freed.
 const TIGHT_PERCENT: u64 = 50;
 
-/// It watches for as long as the process lives, if it can learn its size.
+/// Starts a thread that watches for the life of the process. Without /proc it does nothing.
 pub fn keep_within(budget: u64) -> Pressure {
     let pressure = Pressure::default();
     let returned = pressure.clone();
@@ -32,7 +32,7 @@ pub fn keep_within(budget: u64) -> Pressure {
             }
             was_tight = is_tight;
             pressure.report(resident as usize, budget as usize);
-            thread::sleep(if is_tight { CHECK_WHEN_TIGHT } else { CHECK_EVERY });
+            thread::sleep(if is_tight { POLL_INTERVAL_WHEN_TIGHT } else { POLL_INTERVAL });
         }
     });
     returned

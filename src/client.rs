@@ -83,9 +83,9 @@ impl Client {
             .max_frame_size(FRAME_BYTES);
         let channel = endpoint.connect().await.map_err(|error| {
             let cause = root_cause(&error);
-            let is_unheard =
+            let is_unreachable =
                 cause.downcast_ref::<io::Error>().is_some_and(|it| it.raw_os_error().is_some());
-            if login.authority.is_some() && !is_unheard {
+            if login.authority.is_some() && !is_unreachable {
                 return anyhow!(
                     "no TLS connection to {address}: {cause}; check that the server has TLS, with \
                      a certificate that --tls-ca signed for that name or address"

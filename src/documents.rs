@@ -44,3 +44,13 @@ pub fn lengths(mut bytes: &[u8]) -> impl Iterator<Item = usize> {
         Some(length)
     })
 }
+
+/// Rows as they would be stored.
+pub fn from_rows(rows: sonde_ingest::Rows) -> Box<dyn Iterator<Item = Document>> {
+    match rows {
+        sonde_ingest::Rows::Readings(batch) => {
+            Box::new((0..batch.len()).map(move |row| batch.document(row)))
+        }
+        sonde_ingest::Rows::Documents(documents) => Box::new(documents.into_iter()),
+    }
+}

@@ -4,6 +4,14 @@ use sonde_cluster::memory::Overloaded;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// Returns an error of a [`Kind`], or of a MongoDB code, with a formatted message.
+macro_rules! refuse {
+    ($kind:expr, $($message:tt)+) => {
+        return Err($kind.error(format!($($message)+)))
+    };
+}
+pub(crate) use refuse;
+
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
@@ -36,8 +44,58 @@ pub enum Kind {
     Internal,
 }
 
+/// MongoDB's error codes, under the names that its replies give them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+#[repr(i32)]
+pub enum Code {
+    InternalError = 1,
+    BadValue = 2,
+    HostUnreachable = 6,
+    FailedToParse = 9,
+    Unauthorized = 13,
+    TypeMismatch = 14,
+    Overflow = 15,
+    InvalidLength = 16,
+    AuthenticationFailed = 18,
+    IllegalOperation = 20,
+    NamespaceNotFound = 26,
+    PathNotViable = 28,
+    ConflictingUpdateOperators = 40,
+    CursorNotFound = 43,
+    NamespaceExists = 48,
+    MaxTimeMSExpired = 50,
+    CommandNotFound = 59,
+    WriteConcernTimeout = 64,
+    ImmutableField = 66,
+    CannotCreateIndex = 67,
+    ShardNotFound = 70,
+    InvalidOptions = 72,
+    InvalidNamespace = 73,
+    UnknownReplWriteConcern = 79,
+    UnsatisfiableWriteConcern = 100,
+    ExceededMemoryLimit = 146,
+    InvalidPipelineOperator = 168,
+    ConversionFailure = 241,
+    ExceededTimeLimit = 262,
+    QueryExceededMemoryLimitNoDiskUseAllowed = 292,
+    UnsupportedOpQueryCommand = 352,
+    BSONObjectTooLarge = 10334,
+    DuplicateKey = 11000,
+    Interrupted = 11601,
+    OutOfDiskSpace = 14031,
+    IDLFailedToParse = 40414,
+    IDLUnknownField = 40415,
+}
+
+impl Code {
+    /// Refuses a driver's command with this code.
+    pub fn error(self, message: impl ToString) -> Error {
+        Error { code: self.into(), ..Kind::Invalid.error(message) }
+    }
+}
+
 impl Error {
-    /// The same failure, for a write that had stored so many rows by then.
+    /// Adds to a write's failure how many rows it had stored by then.
     pub fn after(self, stored: usize) -> Self {
         if stored == 0 {
             return self;
@@ -58,21 +116,21 @@ impl Kind {
 
     pub fn error(self, message: impl ToString) -> Error {
         let code = match self {
-            Self::Invalid => 2,          // BadValue
-            Self::NotFound => 26,        // NamespaceNotFound
-            Self::AlreadyExists => 48,   // NamespaceExists
-            Self::Conflict => 20,        // IllegalOperation
-            Self::Unauthenticated => 13, // Unauthorized
-            Self::Forbidden => 13,       // Unauthorized
-            Self::MemoryLimit => 146,    // ExceededMemoryLimit
-            Self::DiskFull => 14031,     // OutOfDiskSpace
-            Self::Cancelled => 11601,    // Interrupted
-            Self::Deadline => 50,        // MaxTimeMSExpired
-            Self::Unavailable => 6,      // HostUnreachable
-            Self::OutcomeUnknown => 64,  // WriteConcernTimeout
-            Self::Internal => 1,         // InternalError
+            Self::Invalid => Code::BadValue,
+            Self::NotFound => Code::NamespaceNotFound,
+            Self::AlreadyExists => Code::NamespaceExists,
+            Self::Conflict => Code::IllegalOperation,
+            Self::Unauthenticated => Code::Unauthorized,
+            Self::Forbidden => Code::Unauthorized,
+            Self::MemoryLimit => Code::ExceededMemoryLimit,
+            Self::DiskFull => Code::OutOfDiskSpace,
+            Self::Cancelled => Code::Interrupted,
+            Self::Deadline => Code::MaxTimeMSExpired,
+            Self::Unavailable => Code::HostUnreachable,
+            Self::OutcomeUnknown => Code::WriteConcernTimeout,
+            Self::Internal => Code::InternalError,
         };
-        Error { kind: self, code, message: message.to_string() }
+        Error { kind: self, code: code.into(), message: message.to_string() }
     }
 }
 

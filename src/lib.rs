@@ -6,9 +6,14 @@
 //! curl, browsers =======> http  -+
 //! ```
 //!
-//! `operations` is everything that a node can be asked to do, in no protocol's terms. The three
-//! adapters only translate to it, and `server` starts and stops the whole. The commands reach a
-//! node only over gRPC, so whatever the command line can ask of one, a program can.
+//! `operations` is everything that a node can be asked to do. Its functions take and return the
+//! messages of `v1`, so each option has one definition and one reader. `grpc` passes those messages
+//! through, `http` and `mongo` translate to them, and `access` tells who is calling. `server`
+//! starts and stops the whole. The commands reach a node only over gRPC, so whatever the command
+//! line can ask of one, a program can.
+//!
+//! To add an operation: declare its RPC in `proto/sonde/v1`, write its function in `operations`,
+//! and give it a row in `grpc/admin.rs` and one in `access/rules.rs`.
 //!
 //! The library exists for the benchmarks and the tests. It is not a stable interface.
 
@@ -28,12 +33,7 @@ mod mongo;
 mod operations;
 mod rows;
 mod server;
-mod stopping;
 mod units;
+pub mod v1;
 
-pub use mongo::Conversations;
-
-/// The messages and services of `proto/sonde/v1`.
-pub mod v1 {
-    tonic::include_proto!("sonde.v1");
-}
+pub use mongo::OfflineServer;

@@ -1,27 +1,28 @@
-//! A running node: its storage, its sources, its jobs and its listeners, started and stopped in order.
+//! A running node: its storage, its sources, its jobs and its listeners, started and stopped in
+//! order.
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context as _, Result, anyhow, ensure};
+use futures::FutureExt;
 use sonde_cluster::rpc::{self, GrpcTransport};
 use sonde_cluster::{Node, NodeOptions, Protocol};
 use sonde_ingest::Sources;
 use sonde_query::{Jobs, Queries};
 use tokio::net::TcpListener;
-use tokio::sync::watch;
-use tokio::task::{JoinHandle, JoinSet};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 
 use crate::access::AccessOptions;
 use crate::access::tls::Tls;
-use crate::operations::{Caller, Operations};
-use crate::stopping::Stopping;
+use crate::operations::{Context, letter_caps, users};
 use crate::{grpc, http, mongo};
 
 /// How long calls in flight get to finish. A client that has stopped reading never would.
-const DRAIN: Duration = grpc::GRACE.saturating_add(Duration::from_millis(500));
+const DRAIN_TIMEOUT: Duration = grpc::SHUTDOWN_GRACE.saturating_add(Duration::from_millis(500));
 /// The catalog has the node's access settings by then, unless it waits for a majority.
 const RECORD_ACCESS_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -44,20 +45,17 @@ pub enum Port {
 }
 
 pub struct Server {
-    address: SocketAddr,
-    mongo_address: Option<SocketAddr>,
-    http_address: Option<SocketAddr>,
-    has_tls: bool,
-    record_access: JoinSet<()>,
+    pub address: SocketAddr,
+    pub mongo_address: Option<SocketAddr>,
+    pub http_address: Option<SocketAddr>,
     node: Node,
     sources: Sources,
     jobs: Jobs,
     queries: Queries,
-    letter_caps: JoinHandle<()>,
-    stop: watch::Sender<bool>,
-    grpc: JoinHandle<Result<()>>,
-    mongo: Option<JoinHandle<()>>,
-    http: Option<JoinHandle<()>>,
+    /// The node's own work, which may be cut short at any point.
+    background: JoinSet<()>,
+    listeners: JoinSet<Result<()>>,
+    stop: CancellationToken,
 }
 
 impl Server {
@@ -90,39 +88,29 @@ impl Server {
         let queries = Queries::new(node.router());
         let jobs = Jobs::start(queries.clone());
         let sources = Sources::start(node.router());
-        let (stop, stopping) = watch::channel(false);
-        let stopping = Stopping(stopping);
-        let operations =
-            Operations::new(node.router(), queries.clone(), sources.clone(), jobs.clone())
-                .with_slow_query(slow_query)
-                .with_auth(auth);
-        let letter_caps = tokio::spawn(operations.clone().cap_letters());
-        let mut record_access = JoinSet::new();
-        record_access.spawn(operations.clone().record_access(access.first_admin));
-        let operations = operations.on_behalf_of(Caller::Stranger);
+        let mut cx =
+            Context::new(node.router(), queries.clone(), sources.clone(), jobs.clone(), auth);
+        cx.slow_query = slow_query;
+        let mut background = JoinSet::new();
+        background.spawn(letter_caps::enforce_forever(cx.clone()));
+        background.spawn(users::record_access(cx.clone(), access.first_admin));
+
+        let stop = CancellationToken::new();
+        let mut listeners = JoinSet::new();
+        if let Some(port) = mongo {
+            let cx = cx.for_client(Protocol::Mongo);
+            listeners.spawn(mongo::serve(port, tls.clone(), cx, stop.clone()).map(Ok));
+        }
+        if let Some(port) = http {
+            let cx = cx.for_client(Protocol::Http);
+            listeners.spawn(http::serve(port, tls.clone(), cx, stop.clone()));
+        }
         let peers = rpc::peer_service(node.endpoint());
-        let mongo = mongo.map(|it| {
-            tokio::spawn(mongo::serve(
-                it,
-                tls.clone(),
-                operations.through(Protocol::Mongo),
-                stopping.clone(),
-            ))
-        });
-        let http = http.map(|it| {
-            tokio::spawn(http::serve(
-                it,
-                tls.clone(),
-                operations.through(Protocol::Http),
-                stopping.clone(),
-            ))
-        });
-        let has_tls = tls.is_some();
-        let grpc = tokio::spawn(grpc::serve(listener, tls, operations, peers, stopping));
-        drop(tokio::time::timeout(RECORD_ACCESS_TIMEOUT, record_access.join_next()).await);
+        let cx = cx.for_client(Protocol::Grpc);
+        listeners.spawn(grpc::serve(listener, tls, cx, peers, stop.clone()));
+        // Of the background tasks, only `record_access` ever ends.
+        drop(tokio::time::timeout(RECORD_ACCESS_TIMEOUT, background.join_next()).await);
         Ok(Self {
-            has_tls,
-            record_access,
             address,
             mongo_address,
             http_address,
@@ -130,28 +118,10 @@ impl Server {
             sources,
             jobs,
             queries,
-            letter_caps,
+            background,
+            listeners,
             stop,
-            grpc,
-            mongo,
-            http,
         })
-    }
-
-    pub fn address(&self) -> SocketAddr {
-        self.address
-    }
-
-    pub fn mongo_address(&self) -> Option<SocketAddr> {
-        self.mongo_address
-    }
-
-    pub fn http_address(&self) -> Option<SocketAddr> {
-        self.http_address
-    }
-
-    pub fn http_scheme(&self) -> &'static str {
-        if self.has_tls { "https" } else { "http" }
     }
 
     pub fn shards(&self) -> usize {
@@ -169,26 +139,21 @@ impl Server {
                 tracing::info!("this node has been removed, and the others have its replicas");
                 Ok(())
             }
-            ended = &mut self.grpc => ended?.and(Err(anyhow!("the listener has closed"))),
+            Some(ended) = self.listeners.join_next() => ended?.and(Err(anyhow!("the listener has closed"))),
         };
-        self.letter_caps.abort();
-        self.record_access.shutdown().await;
+        self.background.shutdown().await;
         self.node.transfer_leadership().await;
-        self.stop.send_replace(true);
-        let drained =
-            futures::future::join3(drain(Some(self.grpc)), drain(self.mongo), drain(self.http));
+        self.stop.cancel();
+        // At the timeout the listeners are dropped, which aborts them.
+        let mut listeners = self.listeners;
+        let drained = async move {
+            let ended = async { while listeners.join_next().await.is_some() {} };
+            drop(tokio::time::timeout(DRAIN_TIMEOUT, ended).await);
+        };
         tokio::join!(self.sources.shutdown(), self.jobs.shutdown(), drained);
         self.queries.shutdown().await;
         let flushed = self.node.shutdown().await;
         outcome.and(flushed.context("the last flush failed; the next start recovers from the logs"))
-    }
-}
-
-async fn drain<T>(listener: Option<JoinHandle<T>>) {
-    if let Some(mut listener) = listener.filter(|it| !it.is_finished())
-        && tokio::time::timeout(DRAIN, &mut listener).await.is_err()
-    {
-        listener.abort();
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use bson::{Document, doc};
 use rand::Rng;
 use rand::rngs::StdRng;
-use sonde::Conversations;
+use sonde::OfflineServer;
 use sonde_model::value::parse_document;
 use tokio::runtime::Runtime;
 
@@ -26,7 +26,7 @@ pub struct Mongo {
     vocabulary: Vocabulary,
     /// Before the node, so that its tasks end before their folder goes.
     runtime: Runtime,
-    node: Option<(Plant, Conversations)>,
+    node: Option<(Plant, OfflineServer)>,
     answered: usize,
 }
 
@@ -68,20 +68,20 @@ impl Target for Mongo {
     fn run(&mut self, input: &[u8]) -> Result<bool> {
         let Self { runtime, node, answered, .. } = self;
         let replies = runtime.block_on(async {
-            if let Some((plant, conversations)) = node.take_if(|_| *answered >= COMMANDS_PER_NODE) {
-                conversations.shutdown().await;
+            if let Some((plant, server)) = node.take_if(|_| *answered >= COMMANDS_PER_NODE) {
+                server.shutdown().await;
                 plant.close().await?;
             }
-            let (_, conversations) = match node {
+            let (_, server) = match node {
                 Some(node) => node,
                 None => {
                     let plant = Plant::open().await?;
-                    let conversations = Conversations::start(plant.router());
+                    let server = OfflineServer::start(plant.router());
                     *answered = 0;
-                    node.insert((plant, conversations))
+                    node.insert((plant, server))
                 }
             };
-            anyhow::Ok(conversations.hold(input.to_vec().into(), PATIENCE).await)
+            anyhow::Ok(server.exchange(input.to_vec().into(), PATIENCE).await)
         })?;
         *answered += replies.len();
         let mut is_accepted = false;

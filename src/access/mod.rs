@@ -1,13 +1,13 @@
 //! Who may do what.
 //!
 //! ```text
-//! TLS -> the adapter's gate -> Operations
+//! TLS -> the adapter's auth -> Authorizer
 //!        who is calling?       may this caller do it to this database?
 //!        rules: could they be allowed at all?
 //! ```
 //!
-//! The listeners get `Operations` that belong to a stranger, who may do nothing while the cluster
-//! requires authentication. Signing in gives ones that belong to a user. They hold the user's name,
+//! Each listener gets a `Context` whose caller is anonymous, and may do nothing while the cluster
+//! requires authentication. Signing in gives one whose caller is a user. It holds the user's name,
 //! and each check reads the rights and that setting from the node's catalog: so a change reaches
 //! every node, and open connections.
 //!
@@ -25,9 +25,10 @@ use std::net::SocketAddr;
 use anyhow::{Result, ensure};
 use sonde_cluster::Catalog;
 
+use self::tls::Tls;
+
 pub(crate) use self::passwords::Passwords;
 pub(crate) use self::throttle::{Attempt, Throttle};
-use self::tls::Tls;
 pub use self::users::{ALL_DATABASES, Right, User};
 pub(crate) use self::users::{AuthSetting, UserChange};
 
@@ -53,28 +54,28 @@ impl AuthPolicy {
 #[derive(Default)]
 pub(crate) struct AccessOptions {
     pub tls: Option<Tls>,
-    pub needs_sign_in: bool,
+    pub requires_auth: bool,
     /// The verifier for the user `admin`, whom a cluster with no users gets.
     pub first_admin: Option<String>,
     pub is_insecure: bool,
 }
 
 impl AccessOptions {
-    /// Whether it can tell other nodes from strangers.
+    /// Whether the node can tell other nodes from strangers.
     pub fn knows_peers(&self) -> bool {
         self.tls.as_ref().is_some_and(Tls::has_authority)
     }
 
     pub fn policy(&self, catalog: &Catalog) -> Result<AuthPolicy> {
         let can_require_auth = self.knows_peers() || catalog.nodes.len() == 1;
-        ensure!(can_require_auth || !self.needs_sign_in, PEERS_NEED_TLS);
+        ensure!(can_require_auth || !self.requires_auth, PEERS_NEED_TLS);
         // A cluster that ran with `--auth` has an admin, and has no way to lose its last one.
         let is_presumed = can_require_auth && catalog.records().any(User::can_manage_users);
-        Ok(AuthPolicy { is_forced: self.needs_sign_in, is_presumed })
+        Ok(AuthPolicy { is_forced: self.requires_auth, is_presumed })
     }
 
     pub fn check_exposure(&self, address: SocketAddr) -> Result<()> {
-        let (risk, lacking) = match (self.tls.is_some(), self.needs_sign_in) {
+        let (risk, lacking) = match (self.tls.is_some(), self.requires_auth) {
             _ if address.ip().to_canonical().is_loopback() => return Ok(()),
             (true, true) => return Ok(()),
             (true, false) => ("read, write and drop collections", "--auth"),

@@ -19,7 +19,7 @@ use sonde_cluster::clock::Instant;
 use tokio::sync::Semaphore;
 
 use super::scram::Verifier;
-use super::throttle::FORGET_AFTER;
+use super::throttle::FAILURE_TTL;
 use crate::access::User;
 
 /// Wrong passwords from any number of addresses take one core at most.
@@ -29,12 +29,12 @@ const MAX_ACCEPTED: usize = 25_000;
 
 pub struct Passwords {
     key: hmac::Key,
-    accepted: Mutex<HashMap<Sender, Accepted>>,
-    turns: Arc<Semaphore>,
+    accepted: Mutex<HashMap<CacheKey, Accepted>>,
+    slow_checks: Arc<Semaphore>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
-enum Sender {
+enum CacheKey {
     Connection(SocketAddr),
     User(String, IpAddr),
 }
@@ -52,7 +52,7 @@ impl Accepted {
         if self.tag != tag {
             self.missed_at = Some(Instant::now());
         }
-        self.missed_at.is_none_or(|at| at.elapsed() >= FORGET_AFTER)
+        self.missed_at.is_none_or(|at| at.elapsed() >= FAILURE_TTL)
     }
 }
 
@@ -61,7 +61,7 @@ impl Default for Passwords {
         Self {
             key: hmac::Key::new(hmac::HMAC_SHA256, &super::secret_bytes::<32>()),
             accepted: Mutex::default(),
-            turns: Arc::new(Semaphore::new(SLOW_CHECKS)),
+            slow_checks: Arc::new(Semaphore::new(SLOW_CHECKS)),
         }
     }
 }
@@ -73,18 +73,19 @@ impl Passwords {
 
     /// Call it for each new connection, which must not inherit from an earlier one of that port.
     pub fn forget_connection(&self, peer: SocketAddr) {
-        self.accepted.lock().remove(&Sender::Connection(peer));
+        self.accepted.lock().remove(&CacheKey::Connection(peer));
     }
 
-    /// Whether the password may skip the throttle. A no means only that [`Self::check`] must decide.
+    /// Whether the password may skip the throttle. A no means only that [`Self::check`] must
+    /// decide.
     pub fn remembers(&self, user: &User, password: &str, peer: SocketAddr) -> bool {
         let tag = self.tag(user, password);
         let admits =
             |sender| self.accepted.lock().get_mut(&sender).is_some_and(|it| it.admits(&tag));
-        if admits(Sender::Connection(peer)) {
+        if admits(CacheKey::Connection(peer)) {
             return true;
         }
-        let is_right = admits(Sender::User(user.name.clone(), peer.ip()));
+        let is_right = admits(CacheKey::User(user.name.clone(), peer.ip()));
         if is_right {
             self.remember(user, &tag, peer);
         }
@@ -95,7 +96,7 @@ impl Passwords {
     pub async fn check(&self, user: Option<&User>, password: &str, peer: SocketAddr) -> bool {
         let tagged = user.map(|user| (user, self.tag(user, password)));
         let is_known = tagged.as_ref().is_some_and(|(user, tag)| {
-            let sender = Sender::User(user.name.clone(), peer.ip());
+            let sender = CacheKey::User(user.name.clone(), peer.ip());
             self.accepted.lock().get(&sender).is_some_and(|it| it.tag == *tag)
         });
         let is_right = is_known || self.verify(user, password).await;
@@ -103,10 +104,10 @@ impl Passwords {
     }
 
     async fn verify(&self, user: Option<&User>, password: &str) -> bool {
-        let turn = self.turns.clone().acquire_owned().await;
+        let turn = self.slow_checks.clone().acquire_owned().await;
         let verifier = user.and_then(|user| Verifier::parse(&user.verifier));
-        let (verifier, given) =
-            (verifier.unwrap_or_else(|| Verifier::decoy("", "")), password.to_owned());
+        let verifier = verifier.unwrap_or_else(|| Verifier::decoy("", ""));
+        let given = password.to_owned();
         // The turn goes with the work, which goes on if the client leaves.
         let checked = tokio::task::spawn_blocking(move || (verifier.accepts(&given), turn)).await;
         matches!(checked, Ok((true, _)))
@@ -117,7 +118,7 @@ impl Passwords {
         if accepted.len() >= MAX_ACCEPTED {
             accepted.clear();
         }
-        for sender in [Sender::Connection(peer), Sender::User(user.name.clone(), peer.ip())] {
+        for sender in [CacheKey::Connection(peer), CacheKey::User(user.name.clone(), peer.ip())] {
             accepted.entry(sender).or_default().tag = tag.into();
         }
     }

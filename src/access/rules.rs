@@ -1,8 +1,7 @@
 //! What each RPC, route and command needs. Whatever has no row is for the cluster's admins alone.
 
-use super::Right::{self, Admin, Read, Write};
-
 use self::Rule::{Cluster, Database, Open, User};
+use super::Right::{self, Admin, Read, Write};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
@@ -147,7 +146,7 @@ fn find(table: Table, is_it: impl Fn(&str) -> bool) -> Rule {
     row.map_or(UNLISTED, |&(rule, _)| rule)
 }
 
-/// As in `sonde.v1.Query/Aggregate`.
+/// The rule of an RPC, named like `sonde.v1.Query/Aggregate`.
 pub fn of_rpc(name: &str) -> Rule {
     find(RPCS, |known| known == name)
 }

@@ -14,7 +14,7 @@ const ITERATIONS: NonZeroU32 = NonZeroU32::new(15_000).expect("not zero");
 const SALT_BYTES: usize = 28;
 const MAX_PASSWORD_BYTES: usize = 1024;
 
-/// It can check a password, and cannot stand in for one.
+/// The stored form of a password. It can check a password, but cannot be used to sign in.
 pub struct Verifier {
     iterations: NonZeroU32,
     salt: Vec<u8>,
@@ -31,12 +31,13 @@ fn hash(bytes: &[u8]) -> Vec<u8> {
 }
 
 impl Verifier {
-    /// It is slow by design, as is [`Self::accepts`].
+    /// Hashes a password with a new salt. This is slow by design, as is [`Self::accepts`].
     pub fn new(password: &str) -> Result<Self, &'static str> {
         Self::derive(password, super::secret_bytes::<SALT_BYTES>().into(), ITERATIONS)
     }
 
-    /// One that accepts nothing, so that an unknown name is refused just as a wrong password is.
+    /// A verifier that accepts nothing, so that an unknown name fails just as a wrong password
+    /// does.
     pub fn decoy(secret: &str, name: &str) -> Self {
         let salt = sign(secret.as_bytes(), name.as_bytes())[..SALT_BYTES].into();
         Self { iterations: ITERATIONS, salt, stored_key: Vec::new(), server_key: Vec::new() }
@@ -82,7 +83,7 @@ impl Verifier {
     }
 }
 
-/// As in RFC 5803.
+/// The text form of RFC 5803.
 impl fmt::Display for Verifier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [salt, stored, server] =
@@ -92,7 +93,7 @@ impl fmt::Display for Verifier {
 }
 
 /// A client's first message.
-pub struct Greeting {
+pub struct ClientFirst {
     /// As sent. No user's name has a character that SCRAM would escape.
     pub name: String,
     nonce: String,
@@ -100,7 +101,7 @@ pub struct Greeting {
     bare: String,
 }
 
-impl Greeting {
+impl ClientFirst {
     /// There is no channel binding, and no acting for another user.
     pub fn parse(message: &str) -> Option<Self> {
         let header = ["n,,", "y,,"].into_iter().find(|header| message.starts_with(header))?;
@@ -110,7 +111,7 @@ impl Greeting {
         Some(Self { name: name.into(), nonce: nonce.into(), header, bare: bare.into() })
     }
 
-    /// What to expect next, and the reply.
+    /// Returns the state that checks the client's proof, and the server's first message.
     pub fn challenge(self, verifier: Verifier) -> (Challenge, String) {
         let nonce = format!("{}{}", self.nonce, BASE64.encode(super::secret_bytes::<24>()));
         let (salt, iterations) = (BASE64.encode(&verifier.salt), verifier.iterations);
@@ -130,9 +131,10 @@ pub struct Challenge {
 
 impl Challenge {
     /// The server's own proof, if the client's holds.
-    pub fn settle(self, message: &str) -> Option<String> {
+    pub fn verify(self, message: &str) -> Option<String> {
         let proof = BASE64.decode(message.strip_prefix(&self.echo)?.strip_prefix(",p=")?).ok()?;
-        let (verifier, transcript) = (&self.verifier, self.transcript.as_bytes());
+        let verifier = &self.verifier;
+        let transcript = self.transcript.as_bytes();
         let signature = sign(&verifier.stored_key, transcript);
         let client_key: Vec<_> = proof.iter().zip(&signature).map(|(a, b)| a ^ b).collect();
         (proof.len() == signature.len() && verifier.has_key(&hash(&client_key)))

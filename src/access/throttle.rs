@@ -15,10 +15,10 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 
 /// Enough for someone who mistypes.
 const FREE_FAILURES: u32 = 5;
-/// It doubles with each further failure.
+/// The delay doubles with each further failure.
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 const MAX_DELAY: Duration = Duration::from_secs(1);
-pub(super) const FORGET_AFTER: Duration = Duration::from_secs(60);
+pub(super) const FAILURE_TTL: Duration = Duration::from_secs(60);
 /// Bounds the queue of an address that sends faster than it is served.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -63,7 +63,7 @@ impl Throttle {
 
 impl Addresses {
     fn of(&mut self, address: IpAddr, now: Instant) -> Arc<Mutex<Failures>> {
-        if self.swept_at.is_none_or(|at| now - at >= FORGET_AFTER) {
+        if self.swept_at.is_none_or(|at| now - at >= FAILURE_TTL) {
             self.swept_at = Some(now);
             self.failures.retain(|_, failures| {
                 let unused = Arc::get_mut(failures).map(Mutex::get_mut);
@@ -84,7 +84,7 @@ fn network(address: IpAddr) -> IpAddr {
 
 impl Failures {
     fn recent(&self, now: Instant) -> u32 {
-        if self.last.is_some_and(|last| now - last < FORGET_AFTER) { self.count } else { 0 }
+        if self.last.is_some_and(|last| now - last < FAILURE_TTL) { self.count } else { 0 }
     }
 
     fn add(&mut self, now: Instant) {
@@ -133,8 +133,8 @@ mod tests {
             failures.delay(now).as_millis()
         });
         assert_eq!(delays, [0, 0, 0, 0, 100, 200, 400, 800, 1000, 1000, 1000]);
-        failures.add(now + FORGET_AFTER);
-        assert_eq!(failures.delay(now + FORGET_AFTER), Duration::ZERO);
+        failures.add(now + FAILURE_TTL);
+        assert_eq!(failures.delay(now + FAILURE_TTL), Duration::ZERO);
     }
 
     #[test]
@@ -146,8 +146,8 @@ mod tests {
         assert!(!Arc::ptr_eq(&of("::ffff:192.0.2.2", now), &of("::ffff:192.0.2.1", now)));
 
         let _in_use = of("192.0.2.3", now);
-        of("192.0.2.4", now).try_lock().unwrap().add(now + FORGET_AFTER / 2);
-        of("192.0.2.5", now + FORGET_AFTER);
+        of("192.0.2.4", now).try_lock().unwrap().add(now + FAILURE_TTL / 2);
+        of("192.0.2.5", now + FAILURE_TTL);
         let mut kept = Vec::from_iter(addresses.failures.keys().map(IpAddr::to_string));
         kept.sort();
         assert_eq!(kept, ["192.0.2.3", "192.0.2.4", "192.0.2.5"]);

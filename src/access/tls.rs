@@ -20,12 +20,12 @@ use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
 /// Every node's certificate has this among its DNS names. The authority's signature is not enough,
 /// since it may sign for clients and other servers too.
 const NODE_NAME: &str = "sonde-node";
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Tls {
     identity: Identity,
-    /// Without one, the node has no peers.
+    /// The authority that signs the nodes' certificates. Without one, the node has no peers.
     authority: Option<Certificate>,
     acceptor: TlsAcceptor,
 }
@@ -41,7 +41,8 @@ impl Tls {
             )
         })?;
         let provider = Arc::new(aws_lc_rs::default_provider());
-        let authority = authority.map(|path| vouch(path, &chain, provider.clone())).transpose()?;
+        let authority =
+            authority.map(|path| verify_chain(path, &chain, provider.clone())).transpose()?;
         let config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
@@ -60,27 +61,27 @@ impl Tls {
         self.authority.is_some()
     }
 
-    /// It asks for a certificate, which only nodes need to give.
+    /// The server's side of gRPC. It asks for a client certificate, which only nodes need to give.
     pub fn for_grpc(&self) -> ServerTlsConfig {
         let config =
-            ServerTlsConfig::new().identity(self.identity.clone()).timeout(HANDSHAKE_PATIENCE);
+            ServerTlsConfig::new().identity(self.identity.clone()).timeout(HANDSHAKE_TIMEOUT);
         match self.authority.clone() {
             Some(authority) => config.client_ca_root(authority).client_auth_optional(true),
             None => config,
         }
     }
 
-    /// With no authority, it trusts nobody.
+    /// The client's side of calls to other nodes. With no authority, it trusts nobody.
     pub fn for_peers(&self) -> ClientTlsConfig {
         ClientTlsConfig::new()
             .identity(self.identity.clone())
             .ca_certificates(self.authority.clone())
             .domain_name(NODE_NAME)
-            .timeout(HANDSHAKE_PATIENCE)
+            .timeout(HANDSHAKE_TIMEOUT)
     }
 }
 
-/// For a certificate whose signature has been checked.
+/// Whether a certificate is a node's. The caller must have checked its signature.
 pub fn names_a_node(certificate: &CertificateDer<'_>) -> bool {
     let parts =
         ParsedCertificate::try_from(certificate).ok().zip(ServerName::try_from(NODE_NAME).ok());
@@ -88,7 +89,7 @@ pub fn names_a_node(certificate: &CertificateDer<'_>) -> bool {
 }
 
 /// Reads the authority, and checks that other nodes will take this chain for a node's.
-fn vouch(
+fn verify_chain(
     authority: &Path,
     chain: &[CertificateDer<'_>],
     provider: Arc<CryptoProvider>,
@@ -136,5 +137,5 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 /// Shakes hands, if there is TLS.
 pub async fn accept(tls: Option<Tls>, stream: TcpStream) -> io::Result<Box<dyn Stream>> {
     let Some(Tls { acceptor, .. }) = tls else { return Ok(Box::new(stream)) };
-    Ok(Box::new(tokio::time::timeout(HANDSHAKE_PATIENCE, acceptor.accept(stream)).await??))
+    Ok(Box::new(tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await??))
 }

@@ -55,7 +55,7 @@ impl Flags {
             "--admin-password-file is for a node with --auth; give that too, or leave it out"
         );
         let first_admin = self.admin_password_file.as_deref().map(read_verifier).transpose()?;
-        Ok(AccessOptions { tls, needs_sign_in: self.auth, first_admin, is_insecure: self.insecure })
+        Ok(AccessOptions { tls, requires_auth: self.auth, first_admin, is_insecure: self.insecure })
     }
 }
 
@@ -91,7 +91,7 @@ impl LoginFlags {
         let with_password = |name: &String| {
             let password = match std::env::var(PASSWORD_VARIABLE) {
                 Ok(password) => password,
-                Err(_) if is_attended() => ask(&format!("Password of {name}"))?,
+                Err(_) if is_interactive() => ask(&format!("Password of {name}"))?,
                 Err(_) => bail!("the user {name:?} needs a password; set {PASSWORD_VARIABLE}"),
             };
             Ok((name.clone(), password))
@@ -106,7 +106,7 @@ impl LoginFlags {
 
 /// Typed twice at a terminal, or else piped in. On a command line, anyone could read it.
 pub fn new_password(name: &str) -> Result<String> {
-    if !is_attended() {
+    if !is_interactive() {
         let mut line = String::new();
         std::io::stdin().read_line(&mut line).context("cannot read the password")?;
         let password = without_line_end(&line);
@@ -118,7 +118,7 @@ pub fn new_password(name: &str) -> Result<String> {
     Ok(password)
 }
 
-fn is_attended() -> bool {
+fn is_interactive() -> bool {
     std::io::stdin().is_terminal() && std::io::stderr().is_terminal()
 }
 

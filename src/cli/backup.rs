@@ -48,8 +48,8 @@ impl Backup {
             contents = self.copy(session) => contents?,
             () = stop_requested => bail!("the backup was interrupted, and has been deleted"),
         };
-        let (folder, taken_at) =
-            (self.folder.display(), contents.taken_at.try_to_rfc3339_string()?);
+        let folder = self.folder.display();
+        let taken_at = contents.taken_at.try_to_rfc3339_string()?;
         let bytes = contents.files.iter().map(|file| file.bytes).sum();
         let sentence = format!("Backed up {} into {folder}, as of {taken_at}", HumanBytes(bytes));
         let report = doc! {
@@ -110,7 +110,8 @@ impl Restore {
                 ));
             }
         }
-        let (data, shards) = (self.data.display(), catalog.shards.len() as u64);
+        let data = self.data.display();
+        let shards = catalog.shards.len() as u64;
         let collections = catalog.collections.len() as u64;
         let sentence = format!(
             "Restored {} on {}, as of {taken_at}. Start the new cluster with `sonde serve --data \

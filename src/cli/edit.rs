@@ -65,8 +65,8 @@ impl Update {
             ..UpdateRequest::default()
         };
         let reply = session.connect().await?.ingest().update(request).await.answer()?;
-        let (verb, changed) =
-            (if dry_run { "would change" } else { "changed" }, HumanCount(reply.modified));
+        let verb = if dry_run { "would change" } else { "changed" };
+        let changed = HumanCount(reply.modified);
         let sentence = format!("Matched {} in {collection}, and {verb} {changed}", matches(&reply));
         let (matched, modified) = (integer(reply.matched), integer(reply.modified));
         let counts = doc! { "matched": matched, "modified": modified, "dryRun": dry_run };

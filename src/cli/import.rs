@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use bson::{Bson, Document, doc};
+use bson::{Bson, doc};
 use bytes::Bytes;
 use clap::Args;
 use indicatif::ProgressBar;
@@ -18,6 +18,7 @@ use super::Session;
 use super::output::{counted, integer, note, progress_bar};
 use super::upload::Upload;
 use crate::client::Answer;
+use crate::documents::from_rows;
 use crate::rows::cell;
 use crate::v1::CollectionOptions;
 
@@ -134,7 +135,7 @@ impl Import {
         for part in file.parts() {
             let Part { rows, rejections, .. } = part?;
             progress.reject(&rejections);
-            documents(rows).try_for_each(|document| printer.push(document))?;
+            from_rows(rows).try_for_each(|document| printer.push(document))?;
         }
         printer.finish()?;
         ensure!(progress.rejected == 0, "{} would be rejected", counted(progress.rejected, "row"));
@@ -251,14 +252,6 @@ fn encode(rows: Rows) -> Result<Vec<Payload>> {
         }
     }
     Ok(payloads)
-}
-
-/// Rows as they would be stored.
-pub fn documents(rows: Rows) -> Box<dyn Iterator<Item = Document>> {
-    match rows {
-        Rows::Readings(batch) => Box::new((0..batch.len()).map(move |row| batch.document(row))),
-        Rows::Documents(documents) => Box::new(documents.into_iter()),
-    }
 }
 
 struct Progress {

@@ -24,7 +24,8 @@ pub enum Command {
     /// Keep a pipeline's results for each time window in a plain collection
     ///
     /// The job backfills, then reruns the windows whose readings change, and all of them when a
-    /// collection that it looks up does. Its rows have `_id: {window, key}`, where `key` is the row's own `_id`.
+    /// collection that it looks up does. Its rows have `_id: {window, key}`, where `key` is the
+    /// row's own `_id`.
     Create(Create),
     /// List the jobs, where they run, how stale each is, and its last error
     #[command(alias = "ls")]

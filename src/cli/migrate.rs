@@ -128,7 +128,7 @@ impl Migrate {
         let source_retention =
             if self.ignore_ttl { None } else { source.retention(&layout.converter).await? };
         match &target.collection {
-            Some(existing) => settle_retention(&target.client, existing, source_retention).await?,
+            Some(existing) => adopt_retention(&target.client, existing, source_retention).await?,
             None if layout.is_source_empty() => {
                 note(&format!("There is nothing to copy, so {name} is not created."));
                 return report(session, name, noun, &Outcome::default(), 0);
@@ -177,13 +177,14 @@ impl Migrate {
 }
 
 /// Gives an existing collection the source's retention, unless it has its own, or data to lose.
-async fn settle_retention(
+async fn adopt_retention(
     client: &Client,
     collection: &Collection,
     source_retention: Option<u64>,
 ) -> Result<()> {
     let Some(spec) = collection.spec()? else { return Ok(()) };
-    let (name, retention) = (&collection.name, spec.retention);
+    let name = &collection.name;
+    let retention = spec.retention;
     match (retention.raw.or(retention.summaries), source_retention) {
         (None, Some(millis)) => {
             if !client.rows(name, vec![bson!({ "$count": "n" })]).await?.is_empty() {

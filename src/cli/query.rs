@@ -61,7 +61,8 @@ impl Query {
             return session.output.describe(client.explain_request(request).await?);
         }
         let mut results = client.aggregate_request(request).await?;
-        let (mut printer, mut is_empty) = (session.output.printer(), true);
+        let mut printer = session.output.printer();
+        let mut is_empty = true;
         while let Some(batch) = results.next_batch().await? {
             is_empty &= batch.is_empty();
             batch.into_iter().try_for_each(|document| printer.push(document))?;

@@ -182,7 +182,8 @@ impl List {
         ];
         stages.extend((self.limit > 0).then(|| bson!({ "$limit": i64::from(self.limit) })));
         let mut results = self.selection.query(client, stages).await?;
-        let (mut printer, mut shown) = (session.output.printer(), 0);
+        let mut printer = session.output.printer();
+        let mut shown = 0;
         while let Some(letters) = results.next_batch().await? {
             shown += letters.len() as u64;
             letters.iter().try_for_each(|letter| printer.push(row(session, letter)))?;
@@ -292,7 +293,8 @@ async fn cap(session: &Session, client: &Client, flags: Cap) -> Result<()> {
     let drop_oldest = when_full.map(|action| action == WhenFull::DropOldest);
     let request = CapDeadLettersRequest { collection: name.to_string(), max_bytes, drop_oldest };
     let cap = client.admin().cap_dead_letters(request).await.answer()?;
-    let (size, dropped) = (HumanBytes(cap.max_bytes), counted(cap.dropped, "letter"));
+    let size = HumanBytes(cap.max_bytes);
+    let dropped = counted(cap.dropped, "letter");
     let action = if cap.drop_oldest { "the oldest are dropped" } else { "sources wait" };
     let columns =
         if cap.drop_oldest { "maxBytes, dropped, dropOldest" } else { "maxBytes, dropped" };

@@ -112,6 +112,7 @@ impl Serve {
             warn!("not serving the MongoDB protocol: with another --listen, give --mongo too");
         }
         let mut stop_requested = std::pin::pin!(stop_requested);
+        let scheme = if access.tls.is_some() { "https" } else { "http" };
         let options = ServerOptions { access, listen, mongo, http, slow_query, node };
         let server = tokio::select! {
             server = Server::start(options) => server?,
@@ -119,11 +120,12 @@ impl Serve {
             () = &mut stop_requested => return Ok(()),
         };
 
-        let (address, shards) = (server.address(), server.shards());
-        if let Some(address) = server.http_address() {
-            info!("serving HTTP on {}://{address}", server.http_scheme());
+        let address = server.address;
+        let shards = server.shards();
+        if let Some(address) = server.http_address {
+            info!("serving HTTP on {scheme}://{address}");
         }
-        if let Some(address) = server.mongo_address() {
+        if let Some(address) = server.mongo_address {
             info!("serving MongoDB's drivers on mongodb://{address}");
         }
         let memory = HumanBytes(memory);
@@ -139,8 +141,8 @@ impl Serve {
     }
 }
 
-/// The default port goes with the default `--listen`, so that drivers and the command line reach the
-/// same server.
+/// The default port goes with the default `--listen`, so that drivers and the command line reach
+/// the same server.
 pub fn port(given: Option<String>, default: &str, listen: &str) -> Option<Port> {
     let default = || Port::IfFree(default.into());
     given.map(Port::Required).or_else(|| (listen == DEFAULT_ADDRESS).then(default))

@@ -18,7 +18,7 @@ use super::{output, process};
 
 const SERVE: &str = "serve";
 const CONFIG: &str = "config";
-/// clap's, for a mistake in the arguments.
+/// clap's exit code for a mistake in the arguments.
 const EXIT_CODE: i32 = 2;
 
 struct Setting {
@@ -34,7 +34,7 @@ type Settings = BTreeMap<String, Setting>;
 pub fn parse<Arguments: Parser>() -> Arguments {
     let mut words: Vec<_> = env::args_os().collect();
     let command = Arguments::command();
-    // What is missing may yet be found. Any other mistake is the command line's own.
+    // A missing flag may yet be in a variable or the file. Any other mistake is final.
     if let Err(error) = command.clone().try_get_matches_from(&words)
         && error.kind() != ErrorKind::MissingRequiredArgument
     {
@@ -50,10 +50,10 @@ pub fn parse<Arguments: Parser>() -> Arguments {
         process::exit(EXIT_CODE)
     });
     Arguments::try_parse_from(words).unwrap_or_else(|error| {
-        // It fails only if there is nobody to tell.
+        // Printing fails only if stderr is closed.
         let _ = error.print();
-        let (blamed, is_missing) =
-            (blamed_flags(&error), error.kind() == ErrorKind::MissingRequiredArgument);
+        let blamed = blamed_flags(&error);
+        let is_missing = error.kind() == ErrorKind::MissingRequiredArgument;
         for (name, Setting { origin, .. }) in &settings {
             if is_missing || blamed.contains(name) {
                 output::note(&format!("note: --{name} is set by {origin}"));
@@ -98,7 +98,7 @@ fn flags(serve: &Command) -> impl Iterator<Item = (&str, &Arg)> {
     named.filter(|(name, _)| *name != CONFIG)
 }
 
-/// An empty one counts as unset, as a template with nothing to fill in leaves it.
+/// A flag's `SONDE_*` variable. An empty one counts as unset, as templates often leave it so.
 fn variable(flag: &str) -> Option<Setting> {
     let origin = format!("SONDE_{}", flag.to_uppercase().replace('-', "_"));
     let value = env::var_os(&origin).filter(|value| !value.is_empty())?;
@@ -120,7 +120,8 @@ fn read(path: &Path, serve: &Command) -> Result<Settings> {
     let mut settings = Settings::new();
     for (key, value) in &table {
         let line = text.bytes().take(key.span().start).filter(|&byte| byte == b'\n').count() + 1;
-        let (origin, key) = (format!("{file}, line {line}"), &**key.get_ref());
+        let origin = format!("{file}, line {line}");
+        let key = &**key.get_ref();
         let Some((_, flag)) = flags(serve).find(|(name, _)| *name == key) else {
             let known = Vec::from_iter(flags(serve).map(|(name, _)| name)).join(", ");
             bail!(
@@ -151,7 +152,7 @@ fn as_argument(value: &DeValue<'_>) -> Option<OsString> {
     Some(text.into())
 }
 
-/// clap writes each like `--memory <SIZE>`.
+/// The flags that an error is about. clap writes each like `--memory <SIZE>`.
 fn blamed_flags(error: &clap::Error) -> Vec<String> {
     let named = [ContextKind::InvalidArg, ContextKind::PriorArg].map(|kind| error.get(kind));
     let text = Vec::from_iter(named.into_iter().flatten().map(ToString::to_string)).join(" ");

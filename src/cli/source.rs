@@ -9,10 +9,11 @@ use clap::{Args, Subcommand};
 use sonde_ingest::{Decoded, Sample, SourceSettings, TopicOffset};
 use sonde_model::{Namespace, Precision};
 
+use super::Session;
 use super::collection::{self, Fields};
 use super::output::{Output, counted, note};
-use super::{Session, import};
 use crate::client::Answer;
+use crate::documents::from_rows;
 use crate::v1::{self, AddSourceRequest, Property, SourceStatus};
 
 /// How long a broker may take to show a topic's first messages. Adding a source can do without.
@@ -229,7 +230,7 @@ fn preview(session: &Session, settings: &SourceSettings, mut fields: Fields) -> 
     if rows.is_empty() && rejections.is_empty() {
         note(&format!("Topic {} has no messages to show.", settings.topic));
     }
-    session.output.print(import::documents(rows))?;
+    session.output.print(from_rows(rows))?;
     for rejection in &rejections {
         note(&format!("offset {}: {}", rejection.origin, rejection.reason));
     }
@@ -258,7 +259,7 @@ pub fn row(output: Output, source: &SourceStatus) -> Document {
     row
 }
 
-/// What a table has no room for.
+/// The warnings about a source, which are printed below the table.
 pub fn remarks(source: &SourceStatus) -> impl Iterator<Item = String> {
     let some =
         |count, noun, what: &str| (count > 0).then(|| format!("{} {what}", counted(count, noun)));

@@ -11,7 +11,8 @@ use super::access::new_password;
 use super::output::Format;
 use crate::access::scram::Verifier;
 use crate::client::Answer;
-use crate::operations::{FIRST_ADMIN, check_name};
+use crate::operations::check_name;
+use crate::operations::users::FIRST_ADMIN;
 use crate::v1::{self, Grant, Right, User};
 
 #[derive(Subcommand)]

@@ -1,8 +1,8 @@
 //! The caller's deadline.
 
-use sonde_cluster::clock::Instant;
 use std::time::Duration;
 
+use sonde_cluster::clock::Instant;
 use tonic::Request;
 
 /// Retries end this much sooner, so that the caller hears why and not just that time is up.

@@ -1,18 +1,19 @@
-//! The `sonde.v1` services, with reflection and health. They only translate to [`Operations`].
+//! The `sonde.v1` services, with reflection and health. Their messages are the operations' own.
+//!
+//! ```text
+//! receiving: reserve memory -> auth: who is calling? -> admin, ingest, query -> operations
+//! ```
+//!
+//! The same port serves other nodes, which `auth` tells from clients by their certificates.
 
 mod admin;
-mod backup;
+mod auth;
 mod deadline;
 mod edits;
-mod gate;
 mod ingest;
-mod letters;
-mod messages;
 mod query;
 mod receiving;
-mod sharding;
 mod status;
-mod users;
 
 use std::time::Duration;
 
@@ -22,14 +23,16 @@ use sonde_cluster::rpc::PeerService;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic::transport::server::{Server, TcpIncoming};
 use tonic::{Request, Response, Status};
 use tonic_health::ServingStatus;
 
 use crate::access::tls::Tls;
-use crate::operations::{Kind, MAX_WRITE_BYTES, Operations};
-use crate::stopping::Stopping;
+use crate::error::Kind;
+use crate::operations::write::MAX_WRITE_BYTES;
+use crate::operations::{Context, sign_in};
 use crate::v1::{admin_server, ingest_server, query_server};
 
 pub use status::{CODE_KEY, RETRYABLE_KEY};
@@ -45,13 +48,13 @@ const MIN_STREAM_WINDOW: usize = 128 << 10;
 /// Calls that wait must not use up the window of others on their connection.
 pub const CONNECTION_WINDOW: u32 = 1 << 30;
 pub const FRAME_BYTES: u32 = 1 << 20;
-/// A node that was paused finds this many calls given up, without taking it for an attack.
+/// A node that was paused may find this many cancelled calls, and must not take that for an attack.
 const ABANDONED_CALLS: usize = 2048;
 /// Finds clients that vanished, whose queries would otherwise keep their snapshots.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
 
 /// How long a streamed call may go on once the server is stopping.
-pub const GRACE: Duration = Duration::from_secs(3);
+pub const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 
 const STOPPING: &str = "the server is stopping; try another node, or this one later";
 
@@ -59,13 +62,13 @@ const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors
 
 #[derive(Clone)]
 struct Service {
-    operations: Operations,
-    stopping: Stopping,
+    cx: Context,
+    stopping: CancellationToken,
 }
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = ReceiverStream<Result<T, Status>>;
-type Outbox<T> = mpsc::Sender<Result<T, Status>>;
+type ReplySender<T> = mpsc::Sender<Result<T, Status>>;
 
 impl Service {
     fn add_to(self, routes: Routes) -> Routes {
@@ -77,45 +80,46 @@ impl Service {
             .add_service(query.max_decoding_message_size(MAX_QUERY_BYTES))
     }
 
-    fn operations<T>(&self, request: &Request<T>) -> Operations {
-        self.operations.until(deadline::of(request))
+    fn context<T>(&self, request: &Request<T>) -> Context {
+        self.cx.until(deadline::of(request))
     }
 
     /// Runs `produce` until it ends, the client leaves or the server stops. It has a task of its
     /// own, so that it lets go of what it holds even if the client has stopped reading.
-    fn stream<T, F>(&self, produce: impl FnOnce(Outbox<T>) -> F) -> Reply<Replies<T>>
+    fn stream<T, F>(&self, produce: impl FnOnce(ReplySender<T>) -> F) -> Reply<Replies<T>>
     where
         T: Send + 'static,
         F: Future<Output = Result<(), Status>> + Send + 'static,
     {
-        let (outbox, replies) = mpsc::channel(1);
-        let (produce, stopping) = (produce(outbox.clone()), self.stopping.clone());
+        let (sender, replies) = mpsc::channel(1);
+        let produce = produce(sender.clone());
+        let stopping = self.stopping.clone();
         tokio::spawn(async move {
             let outcome = tokio::select! {
                 outcome = produce => outcome,
-                () = outbox.closed() => Ok(()),
-                () = async { stopping.wait().await; tokio::time::sleep(GRACE).await } => {
+                () = sender.closed() => Ok(()),
+                () = async { stopping.cancelled().await; tokio::time::sleep(SHUTDOWN_GRACE).await } => {
                     Err(Kind::OutcomeUnknown.error(STOPPING).into())
                 }
             };
             if let Err(status) = outcome {
-                let _ = outbox.send(Err(status)).await;
+                let _ = sender.send(Err(status)).await;
             }
         });
         Ok(Response::new(ReceiverStream::new(replies)))
     }
 }
 
-async fn send<T>(outbox: &Outbox<T>, reply: T) -> Result<(), Status> {
-    outbox.send(Ok(reply)).await.map_err(|_| Status::cancelled("the client has left"))
+async fn send<T>(sender: &ReplySender<T>, reply: T) -> Result<(), Status> {
+    sender.send(Ok(reply)).await.map_err(|_| Status::cancelled("the client has left"))
 }
 
 pub async fn serve(
     listener: TcpListener,
     tls: Option<Tls>,
-    operations: Operations,
+    cx: Context,
     peers: PeerService,
-    stopping: Stopping,
+    stopping: CancellationToken,
 ) -> anyhow::Result<()> {
     let (reporter, health) = tonic_health::server::health_reporter();
     let report = async |status| {
@@ -135,16 +139,16 @@ pub async fn serve(
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let window = (operations.memory().total() / MEMORY_PER_WINDOW)
-        .clamp(MIN_STREAM_WINDOW, STREAM_WINDOW as usize);
-    let reserve = from_fn_with_state(operations.clone(), receiving::reserve);
-    let service = Service { operations: operations.clone(), stopping: stopping.clone() };
+    let window =
+        (cx.memory().total() / MEMORY_PER_WINDOW).clamp(MIN_STREAM_WINDOW, STREAM_WINDOW as usize);
+    let reserve = from_fn_with_state(cx.clone(), receiving::reserve);
+    let service = Service { cx: cx.clone(), stopping: stopping.clone() };
     let routes = (service.clone().add_to(Routes::new(health)))
         .add_service(peers)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    let routes = routes.into_axum_router().layer(from_fn_with_state(service, gate::guard));
-    // It reserves nothing until a body is read, which is after the check of the caller.
+    let routes = routes.into_axum_router().layer(from_fn_with_state(service, auth::guard));
+    // This layer reserves nothing until a body is read, which is after the check of the caller.
     let routes = routes.layer(reserve).into();
     let mut server = Server::builder();
     if let Some(tls) = tls {
@@ -153,7 +157,7 @@ pub async fn serve(
     let incoming =
         TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(TCP_KEEPALIVE));
     let incoming = incoming.inspect_ok(|stream| {
-        stream.peer_addr().into_iter().for_each(|peer| operations.note_connection(peer));
+        stream.peer_addr().into_iter().for_each(|peer| sign_in::note_connection(&cx, peer));
     });
     server
         .initial_stream_window_size(window as u32)
@@ -162,7 +166,7 @@ pub async fn serve(
         .http2_max_pending_accept_reset_streams(Some(ABANDONED_CALLS))
         .add_routes(routes)
         .serve_with_incoming_shutdown(incoming, async {
-            stopping.wait().await;
+            stopping.cancelled().await;
             report(ServingStatus::NotServing).await;
         })
         .await?;

@@ -14,7 +14,8 @@ use futures::{TryStreamExt, stream};
 use parking_lot::Mutex;
 use tonic::Status;
 
-use crate::operations::{MAX_WRITE_BYTES, Operations, Received};
+use crate::operations::write::MAX_WRITE_BYTES;
+use crate::operations::{Context, RequestMemory};
 
 /// A flag for compression, and a big-endian length.
 const PREFIX_BYTES: usize = 5;
@@ -23,20 +24,20 @@ const CLIENT_CALLS: &str = "/sonde.v1.";
 
 /// The memory of a call's latest message. It is held until the call returns, unless it is taken.
 #[derive(Clone, Default)]
-pub(super) struct LatestMessage(Arc<Mutex<Received>>);
+pub(super) struct LatestMessage(Arc<Mutex<RequestMemory>>);
 
 impl LatestMessage {
     pub(super) fn of<T>(request: &tonic::Request<T>) -> Self {
         request.extensions().get().cloned().unwrap_or_default()
     }
 
-    pub(super) fn take(&self) -> Received {
+    pub(super) fn take(&self) -> RequestMemory {
         std::mem::take(&mut self.0.lock())
     }
 }
 
 pub(super) async fn reserve(
-    State(operations): State<Operations>,
+    State(cx): State<Context>,
     mut request: Request,
     next: Next,
 ) -> Response {
@@ -47,7 +48,7 @@ pub(super) async fn reserve(
     request.extensions_mut().insert(latest.clone());
     let request = request.map(|body| {
         let messages = Messages {
-            operations,
+            cx,
             latest: latest.clone(),
             body: body.into_data_stream(),
             unread: Bytes::new(),
@@ -61,7 +62,7 @@ pub(super) async fn reserve(
 }
 
 struct Messages {
-    operations: Operations,
+    cx: Context,
     latest: LatestMessage,
     body: BodyDataStream,
     unread: Bytes,
@@ -75,8 +76,9 @@ impl Messages {
         if self.left == 0 {
             return self.next_prefix().await;
         }
-        let (received, operations) = (self.latest.0.lock().clone(), self.operations.clone());
-        let piece = received.piece(&operations, self.take(self.left)).await??;
+        let memory = self.latest.0.lock().clone();
+        let cx = self.cx.clone();
+        let piece = memory.read_piece(&cx, self.take(self.left)).await??;
         self.left -= piece.as_ref().map_or(0, Bytes::len);
         Ok(piece)
     }
@@ -93,9 +95,9 @@ impl Messages {
         drop(self.latest.take());
         // Tonic refuses a longer one as soon as it sees the prefix.
         if self.left <= MAX_WRITE_BYTES {
-            let mut received = Received::default();
-            received.cover(&self.operations, self.left).await?;
-            *self.latest.0.lock() = received;
+            let mut memory = RequestMemory::default();
+            memory.reserve(&self.cx, self.left).await?;
+            *self.latest.0.lock() = memory;
         }
         Ok(Some(prefix.into()))
     }

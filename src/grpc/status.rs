@@ -3,7 +3,7 @@
 use tonic::metadata::MetadataValue;
 use tonic::{Code, Status};
 
-use crate::operations::{Error, Kind};
+use crate::error::{Error, Kind};
 
 /// Holds MongoDB's code for the error.
 pub const CODE_KEY: &str = "sonde-code";
@@ -14,7 +14,7 @@ pub const RETRYABLE_KEY: &str = "sonde-retryable";
 const MAX_MESSAGE_BYTES: usize = 2_000;
 
 impl From<Error> for Status {
-    fn from(error: Error) -> Self {
+    fn from(mut error: Error) -> Self {
         let code = match error.kind {
             Kind::Invalid => Code::InvalidArgument,
             Kind::NotFound => Code::NotFound,
@@ -31,7 +31,8 @@ impl From<Error> for Status {
                 Code::Internal
             }
         };
-        let mut status = Status::new(code, shorten(error.message, MAX_MESSAGE_BYTES));
+        shorten(&mut error.message, MAX_MESSAGE_BYTES);
+        let mut status = Status::new(code, error.message);
         let retryable = if error.kind.is_retryable() { "true" } else { "false" };
         status.metadata_mut().insert(CODE_KEY, error.code.into());
         status.metadata_mut().insert(RETRYABLE_KEY, MetadataValue::from_static(retryable));
@@ -40,11 +41,10 @@ impl From<Error> for Status {
 }
 
 /// Cuts out the middle, where a message quotes its input, and keeps the cause and the remedy.
-pub fn shorten(mut message: String, bytes: usize) -> String {
+pub fn shorten(message: &mut String, bytes: usize) {
     if message.len() > bytes {
         let start = message.floor_char_boundary(bytes / 2);
         let end = message.ceil_char_boundary(message.len() - bytes / 2);
         message.replace_range(start..end, "...");
     }
-    message
 }

@@ -17,10 +17,11 @@ use serde_json::json;
 use tempfile::SpooledTempFile;
 
 use crate::documents::to_json;
-use crate::operations::{Error, Kind, Result, blocking};
+use crate::error::{Error, Kind, Result};
+use crate::operations::blocking;
 use crate::rows::{Csv, flat_json};
 
-/// So much is held in memory. A JSON answer that fails within it still gets an error's status.
+/// How much is buffered. A JSON response that fails within this still gets an error status.
 const HELD_BYTES: usize = 1 << 20;
 
 type Batches = BoxStream<'static, Result<Vec<Document>>>;
@@ -38,7 +39,7 @@ pub async fn respond(batches: Batches, format: Format, scratch: PathBuf) -> Resu
     let (media_type, response) = match format {
         Format::Json => (json, array(batches, |row| flat_json(&row)).await?),
         Format::Canonical => (json, array(batches, |row| to_json(row, true)).await?),
-        Format::Csv => ("text/csv; charset=utf-8", sheet(batches, scratch).await?),
+        Format::Csv => ("text/csv; charset=utf-8", spooled_csv(batches, scratch).await?),
     };
     let headers = [(header::CONTENT_TYPE, media_type), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
     Ok((headers, response).into_response())
@@ -63,13 +64,13 @@ async fn array(batches: Batches, encode: fn(Document) -> String) -> Result<Respo
     }
     let pieces = stream::iter([Ok(held)]).chain(rest).flat_map(|piece| match piece {
         Ok(piece) => stream::iter([Ok(piece)]).boxed(),
-        Err(error) => last_words(error),
+        Err(error) => abort_with(error),
     });
     Ok(Body::from_stream(pieces).into_response())
 }
 
-/// A line that says why, and then the error, on which the server cuts the connection.
-fn last_words(error: Error) -> BoxStream<'static, Result<String>> {
+/// Ends a body with a line that holds the error, and then makes the server cut the connection.
+fn abort_with(error: Error) -> BoxStream<'static, Result<String>> {
     let why = json!({ "error": error.message, "code": error.code });
     let cut = async move {
         // The server sends what it has whenever the body makes it wait.
@@ -79,15 +80,16 @@ fn last_words(error: Error) -> BoxStream<'static, Result<String>> {
     stream::iter([Ok(format!("\n{why}\n"))]).chain(stream::once(cut)).boxed()
 }
 
-async fn sheet(mut batches: Batches, scratch: PathBuf) -> Result<Response> {
+async fn spooled_csv(mut batches: Batches, scratch: PathBuf) -> Result<Response> {
     let spool = || SpooledTempFile::new_in(HELD_BYTES, &scratch);
-    let (mut csv, mut text) = (Csv::new(spool()), spool());
+    let mut csv = Csv::new(spool());
+    let mut text = spool();
     while let Some(batch) = batches.try_next().await? {
         let push = move || -> io::Result<_> {
             batch.iter().try_for_each(|row| csv.push(row))?;
             Ok(csv)
         };
-        csv = blocking(push).await?.map_err(unspooled)?;
+        csv = blocking(push).await?.map_err(spool_error)?;
     }
     let write = move || -> io::Result<_> {
         csv.write(false, &mut text)?;
@@ -95,19 +97,19 @@ async fn sheet(mut batches: Batches, scratch: PathBuf) -> Result<Response> {
         text.rewind()?;
         Ok((text, length))
     };
-    let (text, length) = blocking(write).await?.map_err(unspooled)?;
+    let (text, length) = blocking(write).await?.map_err(spool_error)?;
     let pieces = stream::try_unfold(text, |mut text| async move {
         let read = move || -> io::Result<_> {
             let mut piece = Vec::new();
             (&mut text).take(HELD_BYTES as u64).read_to_end(&mut piece)?;
             Ok((!piece.is_empty()).then_some((piece, text)))
         };
-        blocking(read).await?.map_err(unspooled)
+        blocking(read).await?.map_err(spool_error)
     });
     Ok(([(header::CONTENT_LENGTH, length.to_string())], Body::from_stream(pieces)).into_response())
 }
 
-fn unspooled(error: io::Error) -> Error {
+fn spool_error(error: io::Error) -> Error {
     Kind::Unavailable.error(format!(
         "cannot keep CSV rows in the data folder ({error}); ask for JSON, or for fewer rows"
     ))

@@ -7,7 +7,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 
 use super::{query, reports};
-use crate::operations::{Kind, Operations, Result};
+use crate::error::{Kind, Result};
+use crate::operations::Context;
 
 /// Only the console's own files run or load, and the browser refuses to make markup of any string.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
@@ -45,7 +46,7 @@ const FILES: &[(&str, &str)] = embed![
     "vendor/uPlot.min.css",
 ];
 
-pub fn routes() -> Router<Operations> {
+pub fn routes() -> Router<Context> {
     Router::new()
         .route("/", get(async || respond("text/html; charset=utf-8", PAGE)))
         .route("/console/{*file}", get(file))

@@ -5,7 +5,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
-use crate::operations::{Error, Kind};
+use crate::error::{Error, Kind};
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
@@ -14,7 +14,7 @@ impl IntoResponse for Error {
             Kind::NotFound => StatusCode::NOT_FOUND,
             Kind::AlreadyExists | Kind::Conflict => StatusCode::CONFLICT,
             Kind::Unauthenticated => {
-                // It has a browser ask for a user and a password.
+                // This header makes a browser ask for a user and a password.
                 let ask = [(header::WWW_AUTHENTICATE, r#"Basic realm="Sonde", charset="UTF-8""#)];
                 return (ask, with_status(StatusCode::UNAUTHORIZED, &self)).into_response();
             }

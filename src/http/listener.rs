@@ -9,18 +9,18 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use crate::access::tls::{self, Stream, Tls};
-use crate::operations::Operations;
+use crate::operations::{Context, sign_in};
 
 pub struct Listener {
     tcp: TcpListener,
     tls: Option<Tls>,
-    operations: Operations,
+    cx: Context,
     handshakes: JoinSet<(io::Result<Box<dyn Stream>>, SocketAddr)>,
 }
 
 impl Listener {
-    pub fn new(tcp: TcpListener, tls: Option<Tls>, operations: Operations) -> Self {
-        Self { tcp, tls, operations, handshakes: JoinSet::new() }
+    pub fn new(tcp: TcpListener, tls: Option<Tls>, cx: Context) -> Self {
+        Self { tcp, tls, cx, handshakes: JoinSet::new() }
     }
 }
 
@@ -32,8 +32,8 @@ impl axum::serve::Listener for Listener {
         loop {
             tokio::select! {
                 (stream, peer) = axum::serve::Listener::accept(&mut self.tcp) => {
-                    self.operations.note_connection(peer);
-                    // Without it, an answer only waits a little longer.
+                    sign_in::note_connection(&self.cx, peer);
+                    // If this fails, a response only waits a little longer.
                     drop(stream.set_nodelay(true));
                     let handshake = tls::accept(self.tls.clone(), stream);
                     self.handshakes.spawn(async move { (handshake.await, peer) });

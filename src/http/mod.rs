@@ -1,10 +1,17 @@
-//! The routes on `--http`. They only translate to [`Operations`].
+//! The routes on `--http`, which only translate to operations.
+//!
+//! ```text
+//! listener: TLS -> origin: not another site's page -> auth: who is calling? -> a route
+//! ```
+//!
+//! For example, `POST /v1/write/a.b?device-field=id` becomes an `ImportRequest` with the body as
+//! its file, and the `ImportResponse` goes back as JSON.
 
 mod answer;
+mod auth;
 mod body;
 mod console;
 mod errors;
-mod gate;
 mod listener;
 mod monitoring;
 mod origin;
@@ -15,18 +22,19 @@ mod write;
 use axum::routing::post;
 use axum::{Router, middleware};
 use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 
 use self::listener::{Listener, RemoteAddress};
 use crate::access::tls::Tls;
-use crate::operations::{Kind, Operations};
-use crate::stopping::Stopping;
+use crate::error::Kind;
+use crate::operations::Context;
 
 pub async fn serve(
     listener: TcpListener,
     tls: Option<Tls>,
-    operations: Operations,
-    stopping: Stopping,
-) {
+    cx: Context,
+    stopping: CancellationToken,
+) -> anyhow::Result<()> {
     let is_loopback =
         listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
     let unknown = async || Kind::NotFound.error("there is no such route; see docs/http.md");
@@ -35,12 +43,9 @@ pub async fn serve(
         .merge(console::routes())
         .merge(monitoring::routes())
         .fallback(unknown);
-    let routes = gate::guard(routes, operations.clone())
+    let routes = auth::guard(routes, cx.clone())
         .layer(middleware::from_fn_with_state(is_loopback, origin::refuse_foreign_pages))
         .into_make_service_with_connect_info::<RemoteAddress>();
-    let listener = Listener::new(listener, tls, operations);
-    if let Err(error) = axum::serve(listener, routes).with_graceful_shutdown(stopping.wait()).await
-    {
-        tracing::error!("no longer serving HTTP: {error}");
-    }
+    let listener = Listener::new(listener, tls, cx);
+    Ok(axum::serve(listener, routes).with_graceful_shutdown(stopping.cancelled_owned()).await?)
 }

@@ -12,20 +12,20 @@ use axum::middleware::Next;
 use axum::response::Response;
 
 use super::errors::with_status;
-use crate::operations::Kind;
+use crate::error::Kind;
 
 pub async fn refuse_foreign_pages(
     State(is_loopback): State<bool>,
     request: Request,
     next: Next,
 ) -> Response {
-    match objection(request.headers(), is_loopback) {
+    match refusal_reason(request.headers(), is_loopback) {
         Some(why) => with_status(StatusCode::FORBIDDEN, &Kind::Invalid.error(why)),
         None => next.run(request).await,
     }
 }
 
-fn objection(headers: &HeaderMap, is_loopback: bool) -> Option<&'static str> {
+fn refusal_reason(headers: &HeaderMap, is_loopback: bool) -> Option<&'static str> {
     let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let host = text(header::HOST);
     let is_own = |origin: &str| {

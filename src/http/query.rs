@@ -16,7 +16,8 @@ use sonde_query::{OnExpired, Request};
 use super::answer::{self, Format};
 use super::body::read;
 use super::errors::with_status;
-use crate::operations::{Error, Kind, Operations, Result};
+use crate::error::{Error, Kind, Result, refuse};
+use crate::operations::{Context, queries};
 use crate::units::parse_duration;
 
 const MAX_BODY_BYTES: usize = 16 << 20;
@@ -25,27 +26,27 @@ const KEYS: &str = "pipeline, from, to, interval, devices, let, snap, ignore-exp
                     explain, timeout or read";
 
 pub async fn query(
-    State(operations): State<Operations>,
+    State(cx): State<Context>,
     Path(collection): Path<String>,
     Query(parameters): Query<Vec<(String, String)>>,
     body: Body,
 ) -> Result<Response> {
     let collection: Namespace = collection.parse()?;
-    let Some((body, received)) = read(&operations, body, MAX_BODY_BYTES).await? else {
+    let Some((body, memory)) = read(&cx, body, MAX_BODY_BYTES).await? else {
         let why = format!("the body is over {} MiB; send a shorter query", MAX_BODY_BYTES >> 20);
         return Ok(with_status(StatusCode::PAYLOAD_TOO_LARGE, &Kind::Invalid.error(why)));
     };
-    let parse = move || Question::parse(collection, options(&body, parameters)?);
-    let Question { request, format, is_explained } = received.parse(parse).await??;
+    let parse = move || QueryOptions::parse(collection, options(&body, parameters)?);
+    let QueryOptions { request, format, is_explained } = memory.parse(parse).await??;
     if is_explained {
-        let plan = Bson::Document(operations.explain(request).await?);
+        let plan = Bson::Document(queries::explain(&cx, request).await?);
         return Ok(Json(plan.into_relaxed_extjson()).into_response());
     }
-    let cursor = operations.aggregate(request).await?;
+    let cursor = queries::aggregate(&cx, request).await?;
     let batches = futures::stream::try_unfold(cursor, |mut cursor| async move {
         Ok::<_, Error>(cursor.next_batch().await?.map(|batch| (batch, cursor)))
     });
-    answer::respond(Box::pin(batches), format, operations.scratch()).await
+    answer::respond(Box::pin(batches), format, cx.scratch()).await
 }
 
 /// The body's keys, and the URL's parameters as more of them.
@@ -66,7 +67,7 @@ fn options(body: &[u8], parameters: Vec<(String, String)>) -> Result<Document> {
     let others = others.into_iter().map(|(key, text)| (key, Bson::String(text)));
     for (key, value) in others.chain(devices) {
         if options.insert(key.as_str(), value).is_some() {
-            return Err(Kind::Invalid.error(format!("{key:?} is given twice; leave one out")));
+            refuse!(Kind::Invalid, "{key:?} is given twice; leave one out");
         }
     }
     if options.get_array("pipeline").is_err() {
@@ -75,16 +76,16 @@ fn options(body: &[u8], parameters: Vec<(String, String)>) -> Result<Document> {
     Ok(options)
 }
 
-struct Question {
+struct QueryOptions {
     request: Request,
     format: Format,
     is_explained: bool,
 }
 
-impl Question {
+impl QueryOptions {
     fn parse(collection: Namespace, options: Document) -> Result<Self> {
         let request = Request::new(collection, Vec::new());
-        let mut question = Self { request, format: Format::Json, is_explained: false };
+        let mut parsed = Self { request, format: Format::Json, is_explained: false };
         let mut limit = None;
         for (key, value) in options {
             let refuse = |why: String| Kind::Invalid.error(format!("{key:?} {why}"));
@@ -93,10 +94,10 @@ impl Question {
                     let why = || refuse("is not a count; give a whole number above 0".into());
                     limit = Some(count(&value).ok_or_else(why)?);
                 }
-                _ => question.set(&key, value).map_err(refuse)?,
+                _ => parsed.set(&key, value).map_err(refuse)?,
             }
         }
-        let Request { pipeline, variables, snaps, .. } = &mut question.request;
+        let Request { pipeline, variables, snaps, .. } = &mut parsed.request;
         if let (Ok(from), Ok(to)) = (variables.get_datetime("from"), variables.get_datetime("to"))
             && from > to
         {
@@ -105,12 +106,12 @@ impl Question {
         if *snaps {
             widen_range(variables);
         }
-        // These return no rows, and must stay last.
+        // `$merge` and `$out` return no rows, and must stay the last stage.
         let stores = |stage: &Document| stage.contains_key("$merge") || stage.contains_key("$out");
         if !pipeline.last().and_then(Bson::as_document).is_some_and(stores) {
             pipeline.extend(limit.map(|limit| bson!({ "$limit": limit })));
         }
-        Ok(question)
+        Ok(parsed)
     }
 
     /// An error continues a sentence that names the key.

@@ -10,39 +10,39 @@ use sonde_cluster::WriteConcern;
 
 use super::body::read;
 use super::errors::with_status;
-use crate::operations::{Imported, Kind, MAX_WRITE_BYTES, Operations, Result, import_options};
+use crate::error::{Kind, Result};
+use crate::operations::write::MAX_WRITE_BYTES;
+use crate::operations::{Context, import};
+use crate::v1;
 
 const CONCERN: &str = "write-concern";
 
 pub async fn write(
-    State(operations): State<Operations>,
+    State(cx): State<Context>,
     Path(collection): Path<String>,
     Query(flags): Query<Vec<(String, String)>>,
     body: Body,
 ) -> Result<Response> {
-    let name = collection.parse()?;
-    let flags = flags.iter().map(|(flag, value)| (flag.as_str(), value.as_str()));
-    let concern = match flags.clone().rfind(|flag| flag.0 == CONCERN) {
-        Some((_, name)) => name
-            .parse::<WriteConcern>()
-            .map_err(|remedy| Kind::Invalid.error(format!("{CONCERN} is unknown; {remedy}")))?,
-        None => WriteConcern::default(),
-    };
-    let options = import_options(flags.filter(|flag| flag.0 != CONCERN))?;
-    let Some((file, _received)) = read(&operations, body, MAX_WRITE_BYTES).await? else {
+    let mut request = v1::ImportRequest { collection, ..Default::default() };
+    for (key, value) in flags {
+        if key == CONCERN {
+            let unknown = |remedy| Kind::Invalid.error(format!("{CONCERN} is unknown; {remedy}"));
+            request.set_write_concern(value.parse::<WriteConcern>().map_err(unknown)?.into());
+        } else {
+            request.options.push(v1::Property { key, value });
+        }
+    }
+    let Some((file, _memory)) = read(&cx, body, MAX_WRITE_BYTES).await? else {
         let why = format!(
             "the body is over {} MiB; compress it, send it in parts, or use `sonde import`",
             MAX_WRITE_BYTES >> 20
         );
         return Ok(with_status(StatusCode::PAYLOAD_TOO_LARGE, &Kind::Invalid.error(why)));
     };
-    let Imported { stored, rejected, rejections, notes } =
-        operations.with_concern(concern).import(&name, file.into(), options).await?;
-    let rejections: Vec<_> =
-        rejections.iter().map(|it| json!({ "line": it.origin, "reason": it.reason })).collect();
-    let mut report =
-        json!({ "stored": stored, "rejected": rejected, "rejections": rejections, "notes": notes });
-    if rejected == 0 {
+    request.file = file.into();
+    let imported = import::run(&cx, request).await?;
+    let mut report = json!(imported);
+    if imported.rejected == 0 {
         return Ok(Json(report).into_response());
     }
     report["error"] = "some rows could not be stored; correct those and send them again".into();

@@ -3,7 +3,7 @@
 use bson::spec::ElementType;
 use bson::{RawDocumentBuf, cstr, rawdoc};
 
-use crate::operations::{Kind, Result};
+use crate::error::{Kind, Result};
 
 pub struct Batch {
     /// A document whose one field is the array. Neither has its length or its last byte yet.
@@ -18,7 +18,8 @@ impl Batch {
         Self { array_start: bytes.len() - 4, bytes, count: 0 }
     }
 
-    /// Returns false, and adds nothing, if others are there and it would take them past `most_bytes`.
+    /// Returns false, and adds nothing, if others are there and it would take them past
+    /// `most_bytes`.
     pub fn push(&mut self, document: &[u8], most_bytes: usize) -> bool {
         let before = self.bytes.len();
         self.bytes.push(ElementType::EmbeddedDocument as u8);

@@ -4,19 +4,18 @@ use std::collections::BTreeMap;
 
 use bson::{Bson, Document, RawDocumentBuf, doc};
 use sonde_cluster::Collection;
-use sonde_model::{Precision, ReadingsSpec, RetentionChange};
+use sonde_model::ReadingsSpec;
 
 use super::command::{Command, Fields, number, unsupported};
 use super::cursors::FirstBatch;
-use super::errors::{self, error};
 use super::results::Results;
 use super::{Service, indexes, pipelines};
-use crate::operations::{Caller, CollectionOptions, Kind, Operations, Result};
+use crate::documents::to_json;
+use crate::error::{Code, Kind, Result, refuse};
+use crate::operations::{Caller, Context, collections};
+use crate::v1::{self, CollectionOptions};
 
-pub const NO_EXPIRY: &str =
-    "only readings expire; give it to `create` with timeseries, or run `sonde collection set`";
-
-pub async fn create(operations: &Operations, command: Command<'_>) -> Result<Document> {
+pub async fn create(cx: &Context, command: Command<'_>) -> Result<Document> {
     let fields = command.fields;
     fields.refuse("capped", "leave it out")?;
     fields.refuse("viewOn", "keep a pipeline's results with `sonde job create`")?;
@@ -38,26 +37,34 @@ pub async fn create(operations: &Operations, command: Command<'_>) -> Result<Doc
         return Err(unsupported("a clusteredIndex on another key than _id", "leave it out"));
     }
     let mut options = match (fields.nested("timeseries")?, fields.nested("readings")?) {
-        (None, None) => CollectionOptions { plain: true, ..CollectionOptions::default() },
+        (None, None) => CollectionOptions::plain(),
         (Some(timeseries), None) => from_timeseries(timeseries)?,
         (None, Some(readings)) => from_readings(readings)?,
-        _ => return Err(error(errors::INVALID_OPTIONS, "give timeseries or readings, not both")),
+        _ => refuse!(Code::InvalidOptions, "give timeseries or readings, not both"),
     };
     if options.plain {
-        fields.refuse("expireAfterSeconds", NO_EXPIRY)?;
+        fields.refuse("expireAfterSeconds", indexes::NO_EXPIRY)?;
     } else if let Some(seconds) = fields.count("expireAfterSeconds")? {
         // MongoDB keeps nothing of an expired document, so the summaries go too.
-        let millis = Some(seconds.unsigned_abs().saturating_mul(1000).max(1));
-        options.keep = RetentionChange { raw: millis, summaries: millis };
+        options.keep_raw_millis = seconds.unsigned_abs().saturating_mul(1000).max(1);
+        options.keep_summaries_millis = options.keep_raw_millis;
     }
     let name = command.collection()?;
-    match operations.create_collection(&name, &options).await {
+    let request = v1::CreateCollectionRequest {
+        collection: name.to_string(),
+        options: Some(options.clone()),
+        if_missing: false,
+    };
+    match collections::create(cx, request).await {
         Err(exists) if exists.kind == Kind::AlreadyExists => {
-            let (existing, mut asked) = (operations.collection(&name).await?, options.spec()?);
+            let existing = cx.collection(&name).await?;
+            let mut asked = options.spec()?;
             if let Some((asked, stored)) = asked.as_mut().zip(existing.spec.as_ref()) {
-                // What the caller cannot say, or has not said, does not make it another collection.
+                // Options that the caller cannot give, or has left out, are not differences.
                 asked.retention.expiry = stored.retention.expiry;
-                asked.on_conflict = options.on_conflict.unwrap_or(stored.on_conflict);
+                if options.on_conflict.is_empty() {
+                    asked.on_conflict = stored.on_conflict;
+                }
                 asked.is_device_optional = stored.is_device_optional;
                 asked.keeps_key_order = stored.keeps_key_order;
             }
@@ -77,11 +84,10 @@ pub fn from_timeseries(timeseries: Fields<'_>) -> Result<CollectionOptions> {
         "bucketMaxSpanSeconds",
         "bucketRoundingSeconds",
     ])?;
-    let time_field = timeseries.required("timeField", Fields::text)?;
     Ok(CollectionOptions {
         device_fields: Vec::from_iter(timeseries.text("metaField")?.map(String::from)),
         optional_device: true,
-        time_field: Some(time_field.into()),
+        time_field: timeseries.required("timeField", Fields::word)?,
         ..CollectionOptions::default()
     })
 }
@@ -97,13 +103,13 @@ fn from_readings(readings: Fields<'_>) -> Result<CollectionOptions> {
         "optionalDevice",
     ])?;
     let device_fields = readings.texts("deviceFields")?.unwrap_or_default();
-    let precision = readings.text("precision")?.map(str::parse::<Precision>);
+    let shard_key = readings.document("shardKey")?.map(|key| to_json(key.clone(), true));
     Ok(CollectionOptions {
         device_fields: device_fields.into_iter().map(String::from).collect(),
-        time_field: readings.text("timeField")?.map(String::from),
-        shard_key: readings.document("shardKey")?.cloned(),
-        precision: precision.transpose().map_err(|why: String| error(errors::BAD_VALUE, why))?,
-        on_conflict: readings.text("onConflict")?.map(str::parse).transpose()?,
+        time_field: readings.word("timeField")?.unwrap_or_default(),
+        shard_key_json: shard_key.unwrap_or_default(),
+        precision: readings.word("precision")?.unwrap_or_default(),
+        on_conflict: readings.word("onConflict")?.unwrap_or_default(),
         optional_device: readings.is_set("optionalDevice")?,
         ..CollectionOptions::default()
     })
@@ -128,10 +134,11 @@ fn options(spec: &ReadingsSpec) -> Document {
     options
 }
 
-/// None has the type `timeseries`, or mongodump would look for MongoDB's buckets behind it.
+/// Lists no collection as `timeseries`, since mongodump would then look for MongoDB's buckets.
 pub async fn list(service: &Service, command: Command<'_>) -> Result<RawDocumentBuf> {
     command.allow(&["filter", "nameOnly", "authorizedCollections", "cursor"])?;
-    let (operations, prefix) = (&service.operations, format!("{}.", command.database));
+    let cx = &service.cx;
+    let prefix = format!("{}.", command.database);
     let is_brief = command.fields.is_set("nameOnly")?;
     let describe = |collection: &Collection| {
         let name = collection.name.as_str().strip_prefix(&prefix)?;
@@ -145,23 +152,23 @@ pub async fn list(service: &Service, command: Command<'_>) -> Result<RawDocument
         }
         Some(entry)
     };
-    let catalog = operations.catalog().await;
+    let catalog = cx.catalog().await;
     let entries = catalog.collections.iter().filter_map(|it| describe(it)).collect();
-    let results = filtered(operations, command, entries).await?;
+    let results = filtered(cx, command, entries).await?;
     let namespace = format!("{prefix}$cmd.listCollections");
     service.cursors.open(namespace, results, FirstBatch::of(command)?).await
 }
 
-pub async fn list_databases(operations: &Operations, command: Command<'_>) -> Result<Document> {
+pub async fn list_databases(cx: &Context, command: Command<'_>) -> Result<Document> {
     command.allow(&["filter", "nameOnly", "authorizedDatabases"])?;
     let is_brief = command.fields.is_set("nameOnly")?;
     let mut sizes = BTreeMap::<String, u64>::new();
     if is_brief {
-        let catalog = operations.catalog().await;
-        let readable = catalog.collections.iter().filter(|it| operations.may_read(&it.name));
+        let catalog = cx.catalog().await;
+        let readable = catalog.collections.iter().filter(|it| cx.rights.may_read(&it.name));
         sizes.extend(readable.map(|it| (it.name.database().into(), 0)));
     } else {
-        for status in operations.collections().await {
+        for status in collections::tallies(cx).await {
             *sizes.entry(status.collection.name.database().into()).or_default() +=
                 status.tally.bytes;
         }
@@ -171,7 +178,8 @@ pub async fn list_databases(operations: &Operations, command: Command<'_>) -> Re
         false => doc! { "name": name, "sizeOnDisk": bytes as i64, "empty": false },
     };
     let entries = sizes.into_iter().map(describe).collect();
-    let (mut results, mut databases) = (filtered(operations, command, entries).await?, Vec::new());
+    let mut results = filtered(cx, command, entries).await?;
+    let mut databases = Vec::new();
     while let Some(database) = results.next().await? {
         databases.push(database);
     }
@@ -183,31 +191,28 @@ pub async fn list_databases(operations: &Operations, command: Command<'_>) -> Re
     Ok(reply)
 }
 
-async fn filtered(
-    operations: &Operations,
-    command: Command<'_>,
-    entries: Vec<Document>,
-) -> Result<Results> {
+async fn filtered(cx: &Context, command: Command<'_>, entries: Vec<Document>) -> Result<Results> {
     let stages = pipelines::filter(command.fields, "filter")?;
     if stages.is_empty() {
         return Ok(Results::of(entries));
     }
     let request = pipelines::over(command.database, pipelines::literal(entries), stages)?;
-    // It reads only the entries, so it needs no right on the database that it was sent to.
-    Results::open(&operations.on_behalf_of(Caller::Trusted), request, command.time_limit()?).await
+    // The query reads only these entries, so the caller needs no right on the database.
+    Results::open(&cx.on_behalf_of(Caller::Trusted), request, command.time_limit()?).await
 }
 
-pub async fn drop(operations: &Operations, command: Command<'_>) -> Result<Document> {
+pub async fn drop(cx: &Context, command: Command<'_>) -> Result<Document> {
     command.allow(&[])?;
     let name = command.collection()?;
-    match operations.drop_collection(&name).await {
+    match collections::remove(cx, v1::DropCollectionRequest { collection: name.to_string() }).await
+    {
         Err(missing) if missing.kind == Kind::NotFound => Ok(Document::new()),
         dropped => dropped.map(|()| doc! { "ns": name.as_str(), "nIndexesWas": 1 }),
     }
 }
 
-pub async fn drop_database(operations: &Operations, command: Command<'_>) -> Result<Document> {
+pub async fn drop_database(cx: &Context, command: Command<'_>) -> Result<Document> {
     command.allow(&[])?;
-    operations.drop_database(command.database).await?;
+    collections::drop_database(cx, command.database).await?;
     Ok(doc! { "dropped": command.database })
 }

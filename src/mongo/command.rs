@@ -7,8 +7,8 @@ use sonde_cluster::ReadFrom;
 use sonde_cluster::clock::Instant;
 use sonde_model::Namespace;
 
-use super::errors::{self, error};
-use crate::operations::{Error, Operations, Result};
+use crate::error::{Code, Error, Result, refuse};
+use crate::operations::Context;
 
 const GENERIC_OPTIONS: &[&str] = &[
     "$clusterTime",
@@ -28,7 +28,7 @@ const GENERIC_OPTIONS: &[&str] = &[
 /// The fields of a command or of a document within one. A null is a missing field.
 #[derive(Clone, Copy)]
 pub struct Fields<'a> {
-    /// What messages call it.
+    /// The name that error messages give the document.
     pub name: &'a str,
     pub all: &'a Document,
 }
@@ -46,13 +46,21 @@ impl<'a> Fields<'a> {
     ) -> Result<Option<T>> {
         let refuse = |value| {
             let message = format!("{}.{field} must be {what}, not {value}", self.name);
-            error(errors::TYPE_MISMATCH, message)
+            Code::TypeMismatch.error(message)
         };
         self.get(field).map(|value| cast(value).ok_or_else(|| refuse(value))).transpose()
     }
 
     pub fn text(self, field: &str) -> Result<Option<&'a str>> {
         self.typed(field, "a string", Bson::as_str)
+    }
+
+    /// Text that is not empty, for a field of a message in which that would mean the default.
+    pub fn word(self, field: &str) -> Result<Option<String>> {
+        match self.text(field)? {
+            Some("") => refuse!(Code::BadValue, "{}.{field} cannot be empty", self.name),
+            text => Ok(text.map(String::from)),
+        }
     }
 
     pub fn document(self, field: &str) -> Result<Option<&'a Document>> {
@@ -93,19 +101,19 @@ impl<'a> Fields<'a> {
     pub fn count(self, field: &str) -> Result<Option<i64>> {
         match self.integer(field)? {
             Some(..0) => {
-                Err(error(errors::BAD_VALUE, format!("{}.{field} cannot be negative", self.name)))
+                Err(Code::BadValue.error(format!("{}.{field} cannot be negative", self.name)))
             }
             count => Ok(count),
         }
     }
 
-    /// As in `fields.required("key", Fields::text)`.
+    /// Refuses a missing field, as in `fields.required("key", Fields::text)`.
     pub fn required<T>(
         self,
         field: &str,
         read: impl FnOnce(Self, &str) -> Result<Option<T>>,
     ) -> Result<T> {
-        let missing = || error(errors::MISSING_FIELD, format!("{} needs {field}", self.name));
+        let missing = || Code::IDLFailedToParse.error(format!("{} needs {field}", self.name));
         read(self, field)?.ok_or_else(missing)
     }
 
@@ -115,7 +123,7 @@ impl<'a> Fields<'a> {
             return Ok(());
         };
         let message = format!("{}.{unknown} is unknown or not supported; leave it out", self.name);
-        Err(error(errors::UNKNOWN_FIELD, message))
+        Err(Code::IDLUnknownField.error(message))
     }
 
     /// Refuses an option, unless it is off.
@@ -137,7 +145,7 @@ impl<'a> Fields<'a> {
 }
 
 pub fn unsupported(what: &str, remedy: &str) -> Error {
-    error(errors::INVALID_OPTIONS, format!("{what} is not supported; {remedy}"))
+    Code::InvalidOptions.error(format!("{what} is not supported; {remedy}"))
 }
 
 pub fn integer(value: &Bson) -> Option<i64> {
@@ -156,7 +164,7 @@ pub fn number(count: impl TryInto<i64>) -> Bson {
 }
 
 pub fn namespace(name: &str) -> Result<Namespace> {
-    name.parse().map_err(|why| error(errors::INVALID_NAMESPACE, why))
+    name.parse().map_err(|why| Code::InvalidNamespace.error(why))
 }
 
 #[derive(Clone, Copy)]
@@ -171,8 +179,7 @@ impl<'a> Command<'a> {
         let name = body.keys().next().map_or("", String::as_str);
         let database = Fields { name, all: body }.required("$db", Fields::text)?;
         if database.contains('.') {
-            let message = format!("{database:?} is not a database name: it has a dot");
-            return Err(error(errors::INVALID_NAMESPACE, message));
+            refuse!(Code::InvalidNamespace, "{database:?} is not a database name: it has a dot");
         }
         Self::within(database, body)
     }
@@ -195,7 +202,7 @@ impl<'a> Command<'a> {
     pub fn subject(self) -> Result<&'a str> {
         let name = self.fields.name;
         self.fields.get(name).and_then(Bson::as_str).ok_or_else(|| {
-            error(errors::INVALID_NAMESPACE, format!("{name} needs a collection's name"))
+            Code::InvalidNamespace.error(format!("{name} needs a collection's name"))
         })
     }
 
@@ -237,37 +244,39 @@ impl<'a> Command<'a> {
             "primary" | "primaryPreferred" | "secondary" | "secondaryPreferred" | "nearest" => {
                 Ok(ReadFrom::Primary)
             }
-            mode => Err(error(errors::BAD_VALUE, format!("{mode:?} is no read preference"))),
+            mode => Err(Code::BadValue.error(format!("{mode:?} is no read preference"))),
         }
     }
 
-    /// The operations, under the command's write concern and time limits.
-    pub fn writer(self, operations: &Operations) -> Result<Operations> {
-        let (mut operations, limit) = (operations.clone(), self.time_limit()?);
+    /// The context, under the command's write concern and time limits.
+    pub fn writer(self, cx: &Context) -> Result<Context> {
+        let mut cx = cx.clone();
+        let limit = self.time_limit()?;
         if let Some(concern) = self.fields.nested("writeConcern")? {
-            operations = operations.with_patience(milliseconds(concern, "wtimeout")?);
+            cx = cx.with_timeout(milliseconds(concern, "wtimeout")?);
             match concern.get("w") {
                 None => {}
                 Some(Bson::String(mode)) if mode == "majority" => {}
                 Some(Bson::String(mode)) => {
-                    let message =
-                        format!("the write concern {mode:?} is unknown; use a number or majority");
-                    return Err(error(errors::UNKNOWN_WRITE_CONCERN, message));
+                    refuse!(
+                        Code::UnknownReplWriteConcern,
+                        "the write concern {mode:?} is unknown; use a number or majority"
+                    );
                 }
                 Some(_) => {
                     let copies = concern.required("w", Fields::count)?;
-                    operations = operations.with_copies(copies as usize)?;
+                    cx = cx.with_copies(copies as usize)?;
                 }
             }
         }
-        Ok(operations.until(limit.and_then(|limit| Instant::now().checked_add(limit))))
+        Ok(cx.until(limit.and_then(|limit| Instant::now().checked_add(limit))))
     }
 }
 
 pub fn no_transactions() -> Error {
     let message = "Transaction numbers, and so transactions and retryable writes, are not \
                    supported; send each write by itself";
-    error(errors::ILLEGAL_OPERATION, message)
+    Code::IllegalOperation.error(message)
 }
 
 /// Zero is no limit.

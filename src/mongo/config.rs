@@ -2,13 +2,14 @@
 
 use bson::{Document, doc};
 use sonde_cluster::{Catalog, Collection, ShardRecord};
-use sonde_model::{Chunk, Namespace};
+use sonde_model::{KeyRange, Namespace};
 
 use crate::access::{ALL_DATABASES, Right};
-use crate::operations::{Operations, Result};
+use crate::error::Result;
+use crate::operations::Context;
 
 /// `None` for any other collection.
-pub async fn documents(operations: &Operations, name: &Namespace) -> Result<Option<Vec<Document>>> {
+pub async fn documents(cx: &Context, name: &Namespace) -> Result<Option<Vec<Document>>> {
     let of_collection: Option<fn(&Collection) -> Vec<Document>> = match name.as_str() {
         "config.shards" => None,
         "config.collections" => Some(sharded),
@@ -16,8 +17,8 @@ pub async fn documents(operations: &Operations, name: &Namespace) -> Result<Opti
         "config.tags" => Some(zones),
         _ => return Ok(None),
     };
-    operations.allow_database(Right::Read, ALL_DATABASES)?;
-    let catalog = operations.catalog().await;
+    cx.rights.allow_database(Right::Read, ALL_DATABASES)?;
+    let catalog = cx.catalog().await;
     Ok(Some(match of_collection {
         Some(describe) => catalog.collections.iter().flat_map(|it| describe(it)).collect(),
         None => shards(&catalog),
@@ -39,30 +40,21 @@ pub fn shards(catalog: &Catalog) -> Vec<Document> {
 }
 
 fn sharded(collection: &Collection) -> Vec<Document> {
-    let (name, key) = (collection.name.as_str(), collection.spec.as_ref());
+    let name = collection.name.as_str();
+    let key = collection.spec.as_ref();
     Vec::from_iter(key.map(|it| doc! { "_id": name, "key": it.shard_key_document() }))
 }
 
 fn chunks(collection: &Collection) -> Vec<Document> {
-    let describe = |Chunk { range, shard, .. }: &Chunk| {
-        doc! {
-            "ns": collection.name.as_str(),
-            "min": collection.bound(&range.min),
-            "max": collection.bound(&range.max),
-            "shard": shard.to_string(),
-        }
-    };
-    collection.chunks.iter().flat_map(|map| map.chunks()).map(describe).collect()
+    let chunks = collection.chunks.iter().flat_map(|map| map.chunks());
+    chunks.map(|it| range(collection, &it.range, "shard", &it.shard.to_string())).collect()
 }
 
 fn zones(collection: &Collection) -> Vec<Document> {
-    let zones = collection.zones.iter().map(|pinned| {
-        doc! {
-            "ns": collection.name.as_str(),
-            "min": collection.bound(&pinned.range.min),
-            "max": collection.bound(&pinned.range.max),
-            "tag": &pinned.zone,
-        }
-    });
-    zones.collect()
+    collection.zones.iter().map(|it| range(collection, &it.range, "tag", &it.zone)).collect()
+}
+
+fn range(collection: &Collection, range: &KeyRange, place: &str, name: &str) -> Document {
+    let (min, max) = (collection.bound(&range.min), collection.bound(&range.max));
+    doc! { "ns": collection.name.as_str(), "min": min, "max": max, place: name }
 }

@@ -5,20 +5,25 @@ use bytes::Bytes;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 use super::message::{self, Message};
 use super::session::Session;
 use super::{Service, dispatch};
 use crate::access::tls::{self, Stream, Tls};
-use crate::operations::{Received, SMALL_REQUEST_BYTES, TRANSFER_TIMEOUT};
-use crate::stopping::Stopping;
+use crate::operations::{RequestMemory, SMALL_REQUEST_BYTES, TRANSFER_TIMEOUT};
 
 /// Enough for most commands, and little for an idle connection to hold.
 const BUFFER_BYTES: usize = 1 << 10;
 
 type Connection = BufReader<Box<dyn Stream>>;
 
-pub async fn serve(stream: TcpStream, tls: Option<Tls>, service: Service, stopping: Stopping) {
+pub async fn serve(
+    stream: TcpStream,
+    tls: Option<Tls>,
+    service: Service,
+    stopping: CancellationToken,
+) {
     let Ok(peer) = stream.peer_addr() else { return };
     let mut stream = match tls::accept(tls, stream).await {
         Ok(stream) => BufReader::with_capacity(BUFFER_BYTES, stream),
@@ -29,7 +34,7 @@ pub async fn serve(stream: TcpStream, tls: Option<Tls>, service: Service, stoppi
         let mut first = [0; 4];
         tokio::select! {
             biased;
-            () = stopping.clone().wait() => return,
+            () = stopping.cancelled() => return,
             read = stream.read_exact(&mut first) => if read.is_err() { return },
         }
         match exchange(&mut stream, first, &mut session).await {
@@ -46,14 +51,14 @@ pub async fn serve(stream: TcpStream, tls: Option<Tls>, service: Service, stoppi
 
 async fn exchange(stream: &mut Connection, first: [u8; 4], session: &mut Session) -> Result<()> {
     let length = message::length(first)?;
-    // Or a stranger could hold the memory that users wait for.
+    // Otherwise an anonymous client could hold the memory that users wait for.
     ensure!(
-        length <= SMALL_REQUEST_BYTES || !session.is_stranger(),
+        length <= SMALL_REQUEST_BYTES || !session.must_sign_in(),
         "it sent {length} bytes before signing in"
     );
-    let mut received = Received::default();
-    let admitted = received.cover(&session.service.operations, length).await;
-    // Of a message that is refused, only what it takes to answer it is kept.
+    let mut memory = RequestMemory::default();
+    let admitted = memory.reserve(&session.service.cx, length).await;
+    // If the message is refused, only its preamble is kept, which is enough to answer it.
     let kept = if admitted.is_ok() { length } else { message::PREAMBLE_BYTES };
     let mut bytes = vec![0; kept];
     bytes[..4].copy_from_slice(&first);
@@ -64,18 +69,18 @@ async fn exchange(stream: &mut Connection, first: [u8; 4], session: &mut Session
     };
     timeout(TRANSFER_TIMEOUT, read).await.context("a message stopped arriving")??;
     let message = match admitted {
-        Ok(()) => received.parse(move || Message::parse(&Bytes::from(bytes))).await?,
+        Ok(()) => memory.parse(move || Message::parse(&Bytes::from(bytes))).await?,
         Err(refusal) => Message::refused(&bytes, refusal),
     };
     let message = message.context("cannot read a message")?;
 
     let envelope = message.envelope;
-    let is_abandonable = envelope.wants_reply && dispatch::is_query(&message);
+    let is_cancellable = envelope.wants_reply && dispatch::is_query(&message);
     let reply = tokio::select! {
         reply = dispatch::answer(session, message) => reply,
-        () = closed(stream), if is_abandonable => return Ok(()),
+        () = closed(stream), if is_cancellable => return Ok(()),
     };
-    drop(received);
+    drop(memory);
     if envelope.wants_reply {
         let reply = envelope.reply(reply.as_bytes());
         let write = async {

@@ -1,19 +1,18 @@
 //! A node's open cursors. Any of its owner's connections may go on with one, as a driver's
 //! pool does.
 
-use rand::Rng;
-use sonde_cluster::clock::{self, Instant};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rand::Rng;
 use bson::{Bson, Document, RawDocumentBuf, doc};
 use parking_lot::Mutex;
+use sonde_cluster::clock::Instant;
 
 use super::command::{Command, Fields, integer};
-use super::errors::{self, error};
 use super::results::{MAX_BATCH_BYTES, Results};
-use crate::operations::Result;
+use crate::error::{Code, Result};
 
 /// MongoDB's.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
@@ -25,21 +24,21 @@ const BATCHES_PER_MEMORY: u64 = 512;
 
 #[derive(Clone)]
 pub struct Cursors {
-    open: Arc<Mutex<HashMap<i64, Open>>>,
-    /// To this user, the others' cursors do not exist.
+    open: Arc<Mutex<HashMap<i64, OpenCursor>>>,
+    /// The signed-in user, who cannot see other users' cursors.
     user: Option<String>,
     limit: usize,
     batch_bytes: usize,
 }
 
-struct Open {
+struct OpenCursor {
     owner: Option<String>,
     namespace: String,
     results: Arc<tokio::sync::Mutex<Results>>,
     used: Instant,
 }
 
-impl Open {
+impl OpenCursor {
     fn is_idle(&self) -> bool {
         Arc::strong_count(&self.results) == 1
     }
@@ -86,7 +85,7 @@ impl Cursors {
         first: FirstBatch,
     ) -> Result<RawDocumentBuf> {
         let size = first.size.map_or(FIRST_BATCH_SIZE, |size| size as usize);
-        // What does not fit an only batch is lost, so that one is as large as MongoDB's.
+        // With `singleBatch`, what does not fit is lost, so the batch is as large as MongoDB's.
         let bytes = if first.is_last { MAX_BATCH_BYTES } else { self.batch_bytes };
         let batch = results.batch("firstBatch", size, bytes).await?;
         let is_done = first.is_last || results.is_exhausted();
@@ -94,7 +93,8 @@ impl Cursors {
         batch.into_reply(id, &namespace)
     }
 
-    /// At the limit, the one that has waited longest goes: its client has most likely forgotten it.
+    /// Keeps a cursor open. At the limit, the longest idle is closed: its client has likely left
+    /// it.
     fn keep(&self, namespace: String, results: Results) -> i64 {
         let mut open = self.open.lock();
         if open.len() >= self.limit {
@@ -108,7 +108,7 @@ impl Cursors {
         let results = Arc::new(tokio::sync::Mutex::new(results));
         open.insert(
             id,
-            Open { owner: self.user.clone(), namespace, results, used: Instant::now() },
+            OpenCursor { owner: self.user.clone(), namespace, results, used: Instant::now() },
         );
         id
     }
@@ -124,12 +124,12 @@ impl Cursors {
         // Another call may have had it meanwhile, and failed.
         self.find(id, &namespace)?;
 
-        let mut lease = Lease { cursors: self, id, is_renewed: false };
+        let mut guard = BatchGuard { cursors: self, id, keeps_cursor: false };
         let batch = results
             .batch("nextBatch", size.map_or(usize::MAX, |it| it as usize), self.batch_bytes)
             .await?;
-        lease.is_renewed = !results.is_exhausted();
-        let id = if lease.is_renewed { id } else { 0 };
+        guard.keeps_cursor = !results.is_exhausted();
+        let id = if guard.keeps_cursor { id } else { 0 };
         batch.into_reply(id, &namespace)
     }
 
@@ -138,16 +138,13 @@ impl Cursors {
             Some(open) if open.namespace == namespace => Ok(open.results.clone()),
             Some(open) => {
                 let message = format!("cursor id {id} is of {}, not {namespace}", open.namespace);
-                Err(error(errors::UNAUTHORIZED, message))
+                Err(Code::Unauthorized.error(message))
             }
-            None => Err(error(
-                errors::CURSOR_NOT_FOUND,
-                format!(
-                    "cursor id {id} not found. A cursor ends after 10 idle minutes, or when its \
+            None => Err(Code::CursorNotFound.error(format!(
+                "cursor id {id} not found. A cursor ends after 10 idle minutes, or when its \
                      node has {} newer ones; run the query again, and close cursors when done",
-                    self.limit
-                ),
-            )),
+                self.limit
+            ))),
         }
     }
 
@@ -166,23 +163,23 @@ impl Cursors {
     }
 
     pub fn close_idle(&self, now: Instant) {
-        let is_live = |it: &Open| !it.is_idle() || now.duration_since(it.used) < IDLE_TIMEOUT;
+        let is_live = |it: &OpenCursor| !it.is_idle() || now.duration_since(it.used) < IDLE_TIMEOUT;
         self.open.lock().retain(|_, open| is_live(open));
     }
 }
 
 /// Closes a cursor unless its batch was completed. One that failed or was abandoned has lost rows.
-struct Lease<'a> {
+struct BatchGuard<'a> {
     cursors: &'a Cursors,
     id: i64,
-    is_renewed: bool,
+    keeps_cursor: bool,
 }
 
-impl Drop for Lease<'_> {
+impl Drop for BatchGuard<'_> {
     fn drop(&mut self) {
         let mut all = self.cursors.open.lock();
         match all.get_mut(&self.id) {
-            Some(open) if self.is_renewed => open.used = Instant::now(),
+            Some(open) if self.keeps_cursor => open.used = Instant::now(),
             _ => drop(all.remove(&self.id)),
         }
     }

@@ -4,12 +4,11 @@ use bson::{Document, RawDocumentBuf, cstr, doc};
 use bytes::Bytes;
 
 use super::command::{Command, no_transactions};
-use super::errors::{self, error};
 use super::message::Message;
 use super::results::encode;
 use super::session::Session;
-use super::{collections, handshake, indexes, reads, sharding, statistics, writes};
-use crate::operations::Result;
+use super::{collections, errors, handshake, indexes, reads, sharding, statistics, writes};
+use crate::error::{Code, Result, refuse};
 
 /// Whether its work should stop when its client leaves. A write goes on.
 pub fn is_query(message: &Message) -> bool {
@@ -23,8 +22,10 @@ pub async fn answer(session: &mut Session, message: Message) -> RawDocumentBuf {
         refusal.map_or(Ok(()), Err)?;
         let command = Command::new(&body)?;
         if envelope.is_legacy && !handshake::is_hello(command) {
-            let message = "OP_QUERY is only for hello; use a newer driver";
-            return Err(error(errors::UNSUPPORTED_OP_QUERY, message));
+            refuse!(
+                Code::UnsupportedOpQueryCommand,
+                "OP_QUERY is only for hello; use a newer driver"
+            );
         }
         // On the heap, or each idle connection would hold room for the largest command's state.
         Box::pin(session.admit(command)).await?;
@@ -45,7 +46,7 @@ async fn run(
     documents: Option<Bytes>,
 ) -> Result<RawDocumentBuf> {
     let service = &session.service;
-    let operations = &service.operations;
+    let cx = &service.cx;
     let reply = match command.fields.name {
         "find" => return reads::find(service, command).await,
         "aggregate" => return reads::aggregate(service, command).await,
@@ -53,51 +54,51 @@ async fn run(
         "listCollections" => return collections::list(service, command).await,
         "listIndexes" => return indexes::list(service, command).await,
         "killCursors" => service.cursors.kill(command)?,
-        "count" => reads::count(operations, command).await?,
-        "distinct" => reads::distinct(operations, command).await?,
-        "explain" => reads::explain(operations, command).await?,
+        "count" => reads::count(cx, command).await?,
+        "distinct" => reads::distinct(cx, command).await?,
+        "explain" => reads::explain(cx, command).await?,
 
         "insert" | "update" | "delete" | "findAndModify" | "findandmodify" => {
-            writes::run(operations, command, documents).await?
+            writes::run(cx, command, documents).await?
         }
 
-        "create" => collections::create(&command.writer(operations)?, command).await?,
-        "drop" => collections::drop(operations, command).await?,
-        "dropDatabase" => collections::drop_database(operations, command).await?,
-        "listDatabases" => collections::list_databases(operations, command).await?,
-        "createIndexes" => indexes::create(operations, command).await?,
-        "dropIndexes" => indexes::drop(operations, command).await?,
-        "collStats" | "collstats" => statistics::collection(operations, command).await?,
-        "dbStats" | "dbstats" => statistics::database(operations, command).await?,
+        "create" => collections::create(&command.writer(cx)?, command).await?,
+        "drop" => collections::drop(cx, command).await?,
+        "dropDatabase" => collections::drop_database(cx, command).await?,
+        "listDatabases" => collections::list_databases(cx, command).await?,
+        "createIndexes" => indexes::create(cx, command).await?,
+        "dropIndexes" => indexes::drop(cx, command).await?,
+        "collStats" | "collstats" => statistics::collection(cx, command).await?,
+        "dbStats" | "dbstats" => statistics::database(cx, command).await?,
         "serverStatus" => statistics::server(service),
 
         // Every database may have sharded collections.
         "enableSharding" | "enablesharding" => Document::new(),
-        "shardCollection" | "shardcollection" => sharding::shard(operations, command).await?,
-        "listShards" | "listshards" => sharding::list_shards(operations).await,
-        "split" => sharding::split(operations, command).await?,
-        "moveChunk" | "movechunk" => sharding::move_chunk(operations, command).await?,
-        "moveRange" => sharding::move_range(operations, command).await?,
-        "addShardToZone" => sharding::add_shard_to_zone(operations, command).await?,
-        "updateZoneKeyRange" => sharding::update_zone(operations, command).await?,
-        "balancerStart" => sharding::set_balancer(operations, true).await?,
-        "balancerStop" => sharding::set_balancer(operations, false).await?,
-        "balancerStatus" => sharding::balancer_status(operations).await,
+        "shardCollection" | "shardcollection" => sharding::shard(cx, command).await?,
+        "listShards" | "listshards" => sharding::list_shards(cx).await,
+        "split" => sharding::split(cx, command).await?,
+        "moveChunk" | "movechunk" => sharding::move_chunk(cx, command).await?,
+        "moveRange" => sharding::move_range(cx, command).await?,
+        "addShardToZone" => sharding::add_shard_to_zone(cx, command).await?,
+        "updateZoneKeyRange" => sharding::update_zone(cx, command).await?,
+        "balancerStart" => sharding::set_balancer(cx, true).await?,
+        "balancerStop" => sharding::set_balancer(cx, false).await?,
+        "balancerStatus" => sharding::balancer_status(cx).await?,
 
-        _ if handshake::is_hello(command) => handshake::hello(operations, command),
+        _ if handshake::is_hello(command) => handshake::hello(cx, command),
         "ping" | "endSessions" | "refreshSessions" | "killSessions" => Document::new(),
         "buildInfo" | "buildinfo" => handshake::build_info(),
-        "getParameter" => handshake::parameters(operations, command)?,
-        "connectionStatus" => handshake::connection_status(operations),
+        "getParameter" => handshake::parameters(cx, command)?,
+        "connectionStatus" => handshake::connection_status(cx),
         "hostInfo" => handshake::host_info(),
         "getLog" => doc! { "totalLinesWritten": 0, "log": [] },
         "getCmdLineOpts" => doc! { "argv": [], "parsed": {} },
         "isdbgrid" => doc! { "isdbgrid": 1 },
-        "saslStart" | "authenticate" => session.start(command).await?,
-        "saslContinue" => session.proceed(command).await?,
+        "saslStart" | "authenticate" => session.start_sign_in(command).await?,
+        "saslContinue" => session.continue_sign_in(command).await?,
         "logout" => session.log_out(),
         "commitTransaction" | "abortTransaction" => return Err(no_transactions()),
-        name => return Err(error(errors::COMMAND_NOT_FOUND, format!("no such command: '{name}'"))),
+        name => refuse!(Code::CommandNotFound, "no such command: '{name}'"),
     };
     encode(&reply)
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use bson::{Bson, Document, doc};
 use sonde_query::{Edit, Edited, Version};
 
-use super::MAX_WRITES;
 use super::command::{Command, Fields, number};
-use super::errors::{self, error};
-use crate::operations::{Error, Kind, Operations, Result};
+use super::{MAX_WRITES, errors};
+use crate::error::{Code, Error, Kind, Result, refuse};
+use crate::operations::{Context, documents};
 
-pub async fn update(operations: &Operations, command: Command<'_>) -> Result<Document> {
+pub async fn update(cx: &Context, command: Command<'_>) -> Result<Document> {
     let parse = |statement: Fields<'_>| {
         statement.allow(&[
             "q",
@@ -34,7 +34,7 @@ pub async fn update(operations: &Operations, command: Command<'_>) -> Result<Doc
         }
         Ok(edit)
     };
-    let outcomes = run(operations, command, "updates", parse).await?;
+    let outcomes = run(cx, command, "updates", parse).await?;
     let done = &outcomes.done;
     let upserted = done.iter().filter_map(|(at, edited)| {
         Some(doc! { "index": number(*at), "_id": edited.upserted.clone()? })
@@ -49,7 +49,7 @@ pub async fn update(operations: &Operations, command: Command<'_>) -> Result<Doc
     Ok(outcomes.with_errors(reply))
 }
 
-pub async fn delete(operations: &Operations, command: Command<'_>) -> Result<Document> {
+pub async fn delete(cx: &Context, command: Command<'_>) -> Result<Document> {
     let parse = |statement: Fields<'_>| {
         statement.allow(&["q", "limit", "hint", "collation"])?;
         let filter = statement.required("q", Fields::document)?.clone();
@@ -58,11 +58,11 @@ pub async fn delete(operations: &Operations, command: Command<'_>) -> Result<Doc
             _ => Err(malformed("a delete's limit is 1, or 0 for all")),
         }
     };
-    let outcomes = run(operations, command, "deletes", parse).await?;
+    let outcomes = run(cx, command, "deletes", parse).await?;
     Ok(outcomes.with_errors(doc! { "n": modified(&outcomes.done) }))
 }
 
-pub async fn find_and_modify(operations: &Operations, command: Command<'_>) -> Result<Document> {
+pub async fn find_and_modify(cx: &Context, command: Command<'_>) -> Result<Document> {
     command.allow(&[
         "query",
         "sort",
@@ -91,7 +91,7 @@ pub async fn find_and_modify(operations: &Operations, command: Command<'_>) -> R
         ));
     }
     let Edited { matched, upserted, document, .. } =
-        operations.edit(&command.collection()?, edit).await?;
+        documents::edit(cx, &command.collection()?, edit).await?;
     let mut outcome = doc! { "n": number(matched + u64::from(upserted.is_some())) };
     outcome.extend((!removes).then(|| ("updatedExisting".to_owned(), Bson::from(matched > 0))));
     outcome.extend(upserted.map(|id| ("upserted".to_owned(), id)));
@@ -116,7 +116,7 @@ impl Outcomes {
 
 /// Runs a command's statements in order, provided that all are well formed.
 async fn run(
-    operations: &Operations,
+    cx: &Context,
     command: Command<'_>,
     list: &str,
     parse: impl Fn(Fields<'_>) -> Result<Edit>,
@@ -133,17 +133,14 @@ async fn run(
     let ordered = command.fields.flag("ordered")?.unwrap_or(true);
     let statements = command.fields.required(list, Fields::documents)?;
     if !(1..=MAX_WRITES).contains(&statements.len()) {
-        return Err(error(
-            errors::INVALID_LENGTH,
-            format!("send 1 to {MAX_WRITES} {list} at a time"),
-        ));
+        refuse!(Code::InvalidLength, "send 1 to {MAX_WRITES} {list} at a time");
     }
     let mut edits = Vec::new();
     for all in statements {
         edits.push(Edit { variables: variables.clone(), ..parse(Fields { name: list, all })? });
     }
     let count = edits.len();
-    let tried = operations.edit_all(&name, edits, ordered).await;
+    let tried = documents::edit_all(cx, &name, edits, ordered).await;
     let untried = || Err(Kind::Unavailable.error("not tried, since the shard is not available"));
     let mut outcomes = Outcomes::default();
     let mut first_in_doubt = None;
@@ -193,5 +190,5 @@ fn modified(done: &[(usize, Edited)]) -> Bson {
 }
 
 fn malformed(message: &str) -> Error {
-    error(errors::FAILED_TO_PARSE, message)
+    Code::FailedToParse.error(message)
 }

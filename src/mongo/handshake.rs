@@ -4,10 +4,10 @@ use bson::{Document, doc};
 use sonde_cluster::clock;
 
 use super::command::{Command, number};
-use super::errors::{self, error};
 use super::{MAX_DOCUMENT_BYTES, MAX_MESSAGE_BYTES, MAX_WRITES};
 use crate::access::scram::MECHANISM;
-use crate::operations::{Operations, Result};
+use crate::error::{Code, Result};
+use crate::operations::Context;
 
 /// Clients choose their commands by these, which must name the same release.
 pub const VERSION: &str = "7.0.0";
@@ -17,9 +17,9 @@ pub fn is_hello(command: Command<'_>) -> bool {
     matches!(command.fields.name, "hello" | "isMaster" | "ismaster")
 }
 
-/// It has no `logicalSessionTimeoutMinutes`, which would turn retryable writes on, and no
+/// The reply has no `logicalSessionTimeoutMinutes`, which would turn retryable writes on, and no
 /// `topologyVersion`, so drivers poll.
-pub fn hello(operations: &Operations, command: Command<'_>) -> Document {
+pub fn hello(cx: &Context, command: Command<'_>) -> Document {
     let role = if command.fields.name == "hello" { "isWritablePrimary" } else { "ismaster" };
     let mut reply = doc! {
         role: true,
@@ -32,8 +32,8 @@ pub fn hello(operations: &Operations, command: Command<'_>) -> Document {
         "minWireVersion": 0,
         "maxWireVersion": WIRE_VERSION,
     };
-    // The same for any name, so that it gives away none.
-    if command.fields.get("saslSupportedMechs").is_some() && operations.checks_rights() {
+    // The answer is the same for any user's name, so that it reveals none.
+    if command.fields.get("saslSupportedMechs").is_some() && cx.rights.are_checked() {
         reply.insert("saslSupportedMechs", vec![MECHANISM]);
     }
     reply
@@ -52,8 +52,8 @@ pub fn build_info() -> Document {
     }
 }
 
-pub fn parameters(operations: &Operations, command: Command<'_>) -> Result<Document> {
-    let mechanisms = Vec::from_iter(operations.checks_rights().then_some(MECHANISM));
+pub fn parameters(cx: &Context, command: Command<'_>) -> Result<Document> {
+    let mechanisms = Vec::from_iter(cx.rights.are_checked().then_some(MECHANISM));
     let all = doc! {
         "featureCompatibilityVersion": {"version": "7.0"},
         "authenticationMechanisms": mechanisms,
@@ -62,13 +62,13 @@ pub fn parameters(operations: &Operations, command: Command<'_>) -> Result<Docum
     let is_wanted = |name: &str| wants_all || command.fields.all.contains_key(name);
     let wanted: Document = all.into_iter().filter(|(name, _)| is_wanted(name)).collect();
     match wanted.is_empty() {
-        true => Err(error(errors::INVALID_OPTIONS, "no option found to get")),
+        true => Err(Code::InvalidOptions.error("no option found to get")),
         false => Ok(wanted),
     }
 }
 
-pub fn connection_status(operations: &Operations) -> Document {
-    let users = Vec::from_iter(operations.user_name().map(|it| doc! { "user": it, "db": "admin" }));
+pub fn connection_status(cx: &Context) -> Document {
+    let users = Vec::from_iter(cx.rights.user_name().map(|it| doc! { "user": it, "db": "admin" }));
     doc! {
         "authInfo": {
             "authenticatedUsers": users,

@@ -7,12 +7,15 @@ use sonde_cluster::Collection;
 use sonde_model::{ReadingsSpec, ShardKey};
 
 use super::Service;
-use super::collections::NO_EXPIRY;
 use super::command::{Command, Fields};
 use super::cursors::FirstBatch;
-use super::errors::{self, error};
 use super::results::Results;
-use crate::operations::{CollectionOptions, Error, Operations, Result};
+use crate::error::{Code, Error, Result, refuse};
+use crate::operations::{Context, collections};
+use crate::v1;
+
+pub const NO_EXPIRY: &str =
+    "only readings expire; give it to `create` with timeseries, or run `sonde collection set`";
 
 pub fn own(collection: &Collection) -> Document {
     let Some(spec) = &collection.spec else {
@@ -28,23 +31,22 @@ fn identity(spec: &ReadingsSpec) -> Document {
 }
 
 pub async fn list(service: &Service, command: Command<'_>) -> Result<RawDocumentBuf> {
-    let collection = service.operations.collection(&command.collection()?).await?;
+    let collection = service.cx.collection(&command.collection()?).await?;
     let results = Results::of(vec![own(&collection)]);
     service.cursors.open(collection.name.to_string(), results, FirstBatch::of(command)?).await
 }
 
-pub async fn create(operations: &Operations, command: Command<'_>) -> Result<Document> {
+pub async fn create(cx: &Context, command: Command<'_>) -> Result<Document> {
     command.allow(&["indexes", "commitQuorum", "ignoreUnknownIndexOptions"])?;
     let name = command.collection()?;
-    let existing = operations.catalog().await.collection(&name).cloned();
+    let existing = cx.catalog().await.collection(&name).cloned();
     let is_plain = existing.as_ref().is_none_or(|collection| collection.spec.is_none());
     for index in command.fields.required("indexes", Fields::documents)? {
         check(Fields { name: "index", all: index }, is_plain)
-            .map_err(|why| Error { code: errors::CANNOT_CREATE_INDEX, ..why })?;
+            .map_err(|why| Error { code: Code::CannotCreateIndex.into(), ..why })?;
     }
     if existing.is_none() {
-        let plain = CollectionOptions { plain: true, ..CollectionOptions::default() };
-        operations.ensure_collection(&name, &plain).await?;
+        collections::ensure(cx, &name, &v1::CollectionOptions::plain()).await?;
     }
     Ok(doc! {
         "numIndexesBefore": 1,
@@ -67,13 +69,13 @@ fn check(index: Fields<'_>, is_plain: bool) -> Result<()> {
         false => "a second reading of one device and time is stored without an error",
     };
     let message = format!("a unique index on {key} is not supported: {why}; leave unique out");
-    Err(error(errors::CANNOT_CREATE_INDEX, message))
+    Err(Code::CannotCreateIndex.error(message))
 }
 
 /// Any index that `create` accepted can be dropped.
-pub async fn drop(operations: &Operations, command: Command<'_>) -> Result<Document> {
+pub async fn drop(cx: &Context, command: Command<'_>) -> Result<Document> {
     command.allow(&["index"])?;
-    let collection = operations.collection(&command.collection()?).await?;
+    let collection = cx.collection(&command.collection()?).await?;
     let index = command.fields.required("index", |fields, name| Ok(fields.get(name)))?;
     let own = own(&collection);
     let is_own = |index: &Bson| {
@@ -81,8 +83,11 @@ pub async fn drop(operations: &Operations, command: Command<'_>) -> Result<Docum
         ["name", "key"].into_iter().any(|field| is_same(field).is_some_and(|it| it.is_eq()))
     };
     if index.as_array().map_or_else(|| is_own(index), |names| names.iter().any(is_own)) {
-        let message = format!("cannot drop the index by which {} is stored", collection.name);
-        return Err(error(errors::INVALID_OPTIONS, message));
+        refuse!(
+            Code::InvalidOptions,
+            "cannot drop the index by which {} is stored",
+            collection.name
+        );
     }
     Ok(doc! { "nIndexesWas": 1 })
 }

@@ -15,8 +15,8 @@ use crc32c::crc32c;
 use sonde_ingest::{BsonParser, DecodeError};
 use sonde_model::value::{self, InvalidBson};
 
-use super::{MAX_DOCUMENT_BYTES, MAX_MESSAGE_BYTES, errors};
-use crate::operations::{Error, Kind};
+use super::{MAX_DOCUMENT_BYTES, MAX_MESSAGE_BYTES};
+use crate::error::{Code, Error, Kind};
 
 const HEADER_BYTES: usize = 16;
 const OP_REPLY: u32 = 1;
@@ -35,11 +35,11 @@ pub const PREAMBLE_BYTES: usize = HEADER_BYTES + 4;
 
 pub struct Message {
     pub envelope: Envelope,
-    /// With its sequences as arrays, but for an insert's.
+    /// The command, with its document sequences as arrays, except for an insert's.
     pub body: Document,
     /// An insert's sequence, as it came: readings go from bytes to columns.
     pub documents: Option<Bytes>,
-    /// Why it was not read. It then has no body, but a driver sent it in good faith, so it is answered.
+    /// Why the message was not read. It then has no body, and is answered with this error.
     pub refusal: Option<Error>,
 }
 
@@ -79,8 +79,8 @@ impl Message {
         ensure!(unknown == 0, "the flags {unknown:#x} are unknown");
         if flags & CHECKSUM_PRESENT != 0 {
             let (sections, sum) = rest.0.split_last_chunk::<4>().context("it has no checksum")?;
-            let is_sound = crc32c(&whole[..whole.len() - 4]) == u32::from_le_bytes(*sum);
-            ensure!(is_sound, "its checksum is wrong");
+            let is_valid = crc32c(&whole[..whole.len() - 4]) == u32::from_le_bytes(*sum);
+            ensure!(is_valid, "its checksum is wrong");
             rest = Reader(sections);
         }
         let envelope = Envelope { id, is_legacy: false, wants_reply: flags & MORE_TO_COME == 0 };
@@ -88,16 +88,14 @@ impl Message {
             Ok((body, documents)) => return Ok(Self { envelope, body, documents, refusal: None }),
             Err(why) => match why.downcast_ref() {
                 Some(DecodeError::OutOfMemory(_)) => Kind::MemoryLimit.error(why),
-                Some(DecodeError::Bson(InvalidBson::TooDeep)) => {
-                    errors::error(errors::OVERFLOW, why)
-                }
+                Some(DecodeError::Bson(InvalidBson::TooDeep)) => Code::Overflow.error(why),
                 _ => return Err(why),
             },
         };
         Ok(Self::unread(envelope, refusal))
     }
 
-    /// For a message of which only the preamble was read.
+    /// A message that was refused admission, of which only the preamble was read.
     pub fn refused(preamble: &[u8], refusal: Error) -> Result<Self> {
         let mut rest = Reader(preamble);
         let [_, id, _, operation] = [rest.word()?, rest.word()?, rest.word()?, rest.word()?];
@@ -124,13 +122,15 @@ impl Message {
                 _ => bail!("it has a second command, or a section of an unknown kind"),
             }
         }
-        let (mut body, mut documents) = (body.context("it has no command")?, None);
+        let mut body = body.context("it has no command")?;
+        let mut documents = None;
         let is_insert = body.keys().next().is_some_and(|name| name == "insert");
         for (name, mut section) in sequences {
             let is_raw = is_insert && name == "documents";
             let is_new = !(body.contains_key(name) || is_raw && documents.is_some());
             ensure!(is_new, "it has the field {name:?} twice");
-            let (bytes, mut parsed) = (section.0, Vec::new());
+            let bytes = section.0;
+            let mut parsed = Vec::new();
             while !section.0.is_empty() {
                 match is_raw {
                     true => value::check(section.document()?).map_err(DecodeError::Bson)?,

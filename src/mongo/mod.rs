@@ -1,7 +1,7 @@
-//! The MongoDB protocol. It only translates to [`Operations`].
+//! The MongoDB protocol. It only translates to operations.
 //!
 //! ```text
-//! connection -> message -> command -> dispatch -> reads, insert, collections, sharding, ...
+//! connection -> message -> command -> dispatch -> reads, writes, collections, sharding, ...
 //! ```
 //!
 //! A node presents itself as a `mongos` without sessions. As a `mongos`, it is sent each read's
@@ -16,15 +16,14 @@ mod collections;
 mod command;
 mod config;
 mod connection;
-mod conversations;
 mod cursors;
 mod dispatch;
 mod edits;
 mod errors;
 mod handshake;
 mod indexes;
-mod insert;
 mod message;
+mod offline;
 mod pipelines;
 mod reads;
 mod results;
@@ -33,19 +32,20 @@ mod sharding;
 mod statistics;
 mod writes;
 
-use sonde_cluster::clock::Instant;
 use std::time::Duration;
 
 use futures::StreamExt;
+use sonde_cluster::clock::Instant;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 use tonic::transport::server::TcpIncoming;
 
-pub use self::conversations::Conversations;
 use self::cursors::Cursors;
 use crate::access::tls::Tls;
-use crate::operations::Operations;
-use crate::stopping::Stopping;
+use crate::operations::Context;
+
+pub use self::offline::OfflineServer;
 
 /// MongoDB's limits, which the handshake tells to drivers.
 const MAX_DOCUMENT_BYTES: usize = 16 << 20;
@@ -55,22 +55,23 @@ const MAX_WRITES: usize = 100_000;
 const MAX_CONNECTIONS: usize = 4_096;
 /// Finds clients that vanished.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
-const SWEEP_EVERY: Duration = Duration::from_secs(10);
-/// A failure to accept is mostly a lack of file descriptors, which trying again at once cannot mend.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
+/// A failure to accept is mostly a lack of file descriptors, which trying again at once cannot
+/// mend.
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(500);
 
 /// What a node's connections share, as one of them sees it.
 #[derive(Clone)]
 struct Service {
-    operations: Operations,
+    cx: Context,
     cursors: Cursors,
     started: Instant,
 }
 
 impl Service {
-    fn new(operations: Operations) -> Self {
-        let cursors = Cursors::new(operations.memory().total() as u64);
-        Self { operations, cursors, started: Instant::now() }
+    fn new(cx: Context) -> Self {
+        let cursors = Cursors::new(cx.memory().total() as u64);
+        Self { cx, cursors, started: Instant::now() }
     }
 }
 
@@ -79,16 +80,17 @@ impl Service {
 pub async fn serve(
     listener: TcpListener,
     tls: Option<Tls>,
-    operations: Operations,
-    stopping: Stopping,
+    cx: Context,
+    stopping: CancellationToken,
 ) {
-    let service = Service::new(operations);
+    let service = Service::new(cx);
     let mut incoming =
         TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(TCP_KEEPALIVE));
-    let (mut connections, mut sweeps) = (JoinSet::new(), tokio::time::interval(SWEEP_EVERY));
+    let mut connections = JoinSet::new();
+    let mut sweeps = tokio::time::interval(SWEEP_INTERVAL);
     loop {
         tokio::select! {
-            () = stopping.clone().wait() => break,
+            () = stopping.cancelled() => break,
             _ = sweeps.tick() => service.cursors.close_idle(Instant::now()),
             Some(_) = connections.join_next() => {}
             Some(accepted) = incoming.next() => match accepted {
@@ -102,7 +104,7 @@ pub async fn serve(
                 ),
                 Err(error) => {
                     tracing::warn!("cannot accept a MongoDB client: {error}");
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                    tokio::time::sleep(ACCEPT_BACKOFF).await;
                 }
             }
         }

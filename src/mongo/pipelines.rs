@@ -4,8 +4,7 @@ use bson::{Bson, Document, bson, doc};
 use sonde_query::Request;
 
 use super::command::{Command, Fields, integer, namespace, unsupported};
-use super::errors::{self, error};
-use crate::operations::Result;
+use crate::error::{Code, Result, refuse};
 
 /// An option, and also a `hint`, for the drivers that send no option that they do not know.
 const IGNORE_EXPIRED: &str = "ignoreExpired";
@@ -70,24 +69,25 @@ pub fn aggregate(command: Command<'_>) -> Result<Vec<Bson>> {
     command.fields.required("pipeline", Fields::array).cloned()
 }
 
-/// It gives `{n}`, or nothing for none.
+/// The pipeline of `count`. It gives `{n}`, or no row if nothing matches.
 pub fn count(command: Command<'_>) -> Result<Vec<Bson>> {
     command.allow(&["query", "skip", "limit", "hint", "fields", IGNORE_EXPIRED])?;
-    let (fields, mut stages) = (command.fields, filter(command.fields, "query")?);
+    let fields = command.fields;
+    let mut stages = filter(command.fields, "query")?;
     stages.extend(page(fields.count("skip")?, fields.integer("limit")?.map(i64::saturating_abs)));
     stages.push(bson!({ "$count": "n" }));
     Ok(stages)
 }
 
-/// It gives each value as an `_id`. The first group has no `$unwind` before it, so summaries can
-/// answer it.
+/// The pipeline of `distinct`, which gives each value as an `_id`. The first group has no `$unwind`
+/// before it, so summaries can answer it.
 pub fn distinct(command: Command<'_>) -> Result<Vec<Bson>> {
     command.allow(&["key", "query", "hint", IGNORE_EXPIRED])?;
     let key = command.fields.required("key", Fields::text)?;
     let mut names = key.split('.');
     let root = names.next().unwrap_or(key);
     if key.split('.').any(|name| name.is_empty() || name.starts_with('$')) {
-        return Err(error(errors::BAD_VALUE, format!("{key:?} is not a field path")));
+        refuse!(Code::BadValue, "{key:?} is not a field path");
     } else if names.clone().any(|name| name.bytes().all(|byte| byte.is_ascii_digit())) {
         return Err(unsupported("distinct on an array's position", "$group by $arrayElemAt"));
     }
@@ -130,7 +130,7 @@ pub fn filter(fields: Fields<'_>, field: &str) -> Result<Vec<Bson>> {
     Ok(Vec::from_iter(filter.map(|filter| bson!({ "$match": filter }))))
 }
 
-/// Any other hint only chooses a plan.
+/// Refuses a `$natural` hint that asks for an order. Any other hint only chooses a plan.
 fn check_hint(fields: Fields<'_>) -> Result<()> {
     fields.get("hint").and_then(Bson::as_document).map(is_natural).transpose().map(drop)
 }
@@ -151,8 +151,8 @@ fn page(skip: Option<i64>, limit: Option<i64>) -> impl Iterator<Item = Bson> {
     [("$skip", skip), ("$limit", limit)].into_iter().filter_map(stage)
 }
 
-/// A projection is a `$project`, but for `{field: {$slice: n}}` and `{$slice: [skip, n]}`, which cut
-/// an array without deciding whether the other fields stay.
+/// A projection is a `$project`, but for `{field: {$slice: n}}` and `{$slice: [skip, n]}`, which
+/// cut an array without deciding whether the other fields stay.
 fn project(mut projection: Document) -> Result<Vec<Bson>> {
     let mut cuts = Document::new();
     for (field, value) in &projection {

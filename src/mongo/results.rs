@@ -9,24 +9,25 @@ use sonde_query::{Request, ResultRow};
 
 use super::MAX_DOCUMENT_BYTES;
 use super::batch::Batch;
-use super::errors::{self, error};
-use crate::operations::{Cursor, Kind, Operations, Result};
+use crate::error::{Code, Kind, Result, refuse};
+use crate::operations::queries::Cursor;
+use crate::operations::{Context, queries};
 
 /// Leaves room for the rest of the reply.
 pub const MAX_BATCH_BYTES: usize = MAX_DOCUMENT_BYTES - 1024;
 
 /// As in MongoDB, `maxTimeMS` counts the time that a client waits, not the time between its calls.
-pub struct Allowance {
+pub struct TimeLimit {
     given: Option<Duration>,
     spent: Duration,
 }
 
-impl Allowance {
+impl TimeLimit {
     pub fn new(given: Option<Duration>) -> Self {
         Self { given, spent: Duration::ZERO }
     }
 
-    pub async fn spend<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn run<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let Some(given) = self.given else { return work.await };
         let start = Instant::now();
         let outcome = tokio::time::timeout(given.saturating_sub(self.spent), work).await;
@@ -39,29 +40,29 @@ impl Allowance {
     }
 }
 
-/// Dropping it cancels the query.
+/// A query's remaining rows. Dropping them cancels the query.
 pub struct Results {
     /// `None` once it has given its last row.
     cursor: Option<Cursor>,
     ready: VecDeque<ResultRow>,
-    allowance: Allowance,
+    time_left: TimeLimit,
 }
 
 impl Results {
     pub async fn open(
-        operations: &Operations,
+        cx: &Context,
         mut request: Request,
         time_limit: Option<Duration>,
     ) -> Result<Self> {
         request.encodes = true;
-        let mut allowance = Allowance::new(time_limit);
-        let cursor = allowance.spend(operations.aggregate(request)).await?;
-        Ok(Self { cursor: Some(cursor), ready: VecDeque::new(), allowance })
+        let mut time_left = TimeLimit::new(time_limit);
+        let cursor = time_left.run(queries::aggregate(cx, request)).await?;
+        Ok(Self { cursor: Some(cursor), ready: VecDeque::new(), time_left })
     }
 
     pub fn of(documents: Vec<Document>) -> Self {
         let ready = documents.into_iter().map(ResultRow::Document).collect();
-        Self { cursor: None, ready, allowance: Allowance::new(None) }
+        Self { cursor: None, ready, time_left: TimeLimit::new(None) }
     }
 
     pub fn is_exhausted(&self) -> bool {
@@ -71,7 +72,7 @@ impl Results {
     /// Waits for more rows, if none is ready.
     async fn refill(&mut self) -> Result<()> {
         let (true, Some(cursor)) = (self.ready.is_empty(), &mut self.cursor) else { return Ok(()) };
-        match self.allowance.spend(async { Ok(cursor.next_rows().await?) }).await? {
+        match self.time_left.run(cursor.next_rows()).await? {
             Some(batch) => self.ready = batch.into(),
             None => self.cursor = None,
         }
@@ -89,7 +90,7 @@ impl Results {
         for _ in 0..size {
             self.refill().await?;
             let fits = match self.ready.front() {
-                Some(ResultRow::Encoded(bytes)) => batch.push(lawful(bytes)?, most_bytes),
+                Some(ResultRow::Encoded(bytes)) => batch.push(check_size(bytes)?, most_bytes),
                 Some(ResultRow::Document(it)) => batch.push(encode(it)?.as_bytes(), most_bytes),
                 None => false,
             };
@@ -105,14 +106,16 @@ impl Results {
 pub fn encode(document: &Document) -> Result<RawDocumentBuf> {
     let encoded = RawDocumentBuf::try_from(document)
         .map_err(|why| Kind::Invalid.error(format!("a result is not valid BSON: {why}")))?;
-    lawful(encoded.as_bytes())?;
+    check_size(encoded.as_bytes())?;
     Ok(encoded)
 }
 
-fn lawful(document: &[u8]) -> Result<&[u8]> {
+fn check_size(document: &[u8]) -> Result<&[u8]> {
     if document.len() > MAX_DOCUMENT_BYTES {
-        let message = "a result is larger than 16 MiB; ask for fewer fields, or $unwind its arrays";
-        return Err(error(errors::TOO_LARGE, message));
+        refuse!(
+            Code::BSONObjectTooLarge,
+            "a result is larger than 16 MiB; ask for fewer fields, or $unwind its arrays"
+        );
     }
     Ok(document)
 }

@@ -6,19 +6,20 @@ use sonde_cluster::clock;
 
 use super::command::{Command, Fields, number};
 use super::{Service, handshake};
-use crate::operations::{CollectionStatus, Operations, Result};
+use crate::error::Result;
+use crate::operations::{Context, collections};
 
-pub async fn collection(operations: &Operations, command: Command<'_>) -> Result<Document> {
-    sizes(operations, command, scale(command.fields)?).await
+pub async fn collection(cx: &Context, command: Command<'_>) -> Result<Document> {
+    sizes(cx, command, scale(command.fields)?).await
 }
 
 /// The document of a pipeline's first stage, `$collStats`.
-pub async fn stage(operations: &Operations, command: Command<'_>) -> Result<Document> {
+pub async fn stage(cx: &Context, command: Command<'_>) -> Result<Document> {
     let stages = command.fields.required("pipeline", Fields::documents)?;
     let stage = stages.first().map(|&all| Fields { name: "pipeline", all }.nested("$collStats"));
     let options = stage.transpose()?.flatten();
     let storage = options.map(|it| it.nested("storageStats")).transpose()?.flatten();
-    let sizes = sizes(operations, command, storage.map_or(Ok(1), scale)?).await?;
+    let sizes = sizes(cx, command, storage.map_or(Ok(1), scale)?).await?;
     let mut row = doc! { "ns": command.collection()?.as_str(), "localTime": clock::now() };
     if options.is_some_and(|options| options.get("count").is_some()) {
         row.insert("count", sizes.get("count"));
@@ -29,13 +30,14 @@ pub async fn stage(operations: &Operations, command: Command<'_>) -> Result<Docu
     Ok(row)
 }
 
-async fn sizes(operations: &Operations, command: Command<'_>, scale: u64) -> Result<Document> {
-    let collection = operations.collection(&command.collection()?).await?;
-    let is_it = |status: &CollectionStatus| status.collection.id == collection.id;
-    let status = operations.collections().await.into_iter().find(is_it);
+async fn sizes(cx: &Context, command: Command<'_>, scale: u64) -> Result<Document> {
+    let collection = cx.collection(&command.collection()?).await?;
+    let is_it = |it: &collections::CollectionStatus| it.collection.id == collection.id;
+    let status = collections::tallies(cx).await.into_iter().find(is_it);
     let DataStats { readings, documents, bytes, .. } =
         status.map(|it| it.tally).unwrap_or_default();
-    let (count, size) = (readings + documents, number(bytes / scale));
+    let count = readings + documents;
+    let size = number(bytes / scale);
     Ok(doc! {
         "ns": collection.name.as_str(),
         "sharded": collection.spec.is_some(),
@@ -53,15 +55,18 @@ async fn sizes(operations: &Operations, command: Command<'_>, scale: u64) -> Res
     })
 }
 
-pub async fn database(operations: &Operations, command: Command<'_>) -> Result<Document> {
-    let (scale, mut total, mut collections) = (scale(command.fields)?, DataStats::default(), 0_u64);
-    for status in operations.collections().await {
+pub async fn database(cx: &Context, command: Command<'_>) -> Result<Document> {
+    let scale = scale(command.fields)?;
+    let mut total = DataStats::default();
+    let mut collections = 0_u64;
+    for status in collections::tallies(cx).await {
         if status.collection.name.database() == command.database {
             total += status.tally;
             collections += 1;
         }
     }
-    let (count, size) = (total.readings + total.documents, number(total.bytes / scale));
+    let count = total.readings + total.documents;
+    let size = number(total.bytes / scale);
     Ok(doc! {
         "db": command.database,
         "collections": number(collections),

@@ -6,27 +6,26 @@
 use bson::{Document, doc};
 use bytes::Bytes;
 
-use super::command::Command;
-use super::{edits, errors, insert};
-use crate::operations::{Kind, Operations, Result};
+use super::command::{Command, Fields, number, unsupported};
+use super::results::encode;
+use super::{MAX_WRITES, edits, errors};
+use crate::documents::lengths;
+use crate::error::{Code, Kind, Result, refuse};
+use crate::operations::{Context, insert};
 
-pub async fn run(
-    operations: &Operations,
-    command: Command<'_>,
-    documents: Option<Bytes>,
-) -> Result<Document> {
-    let operations = &command.writer(operations)?;
+pub async fn run(cx: &Context, command: Command<'_>, documents: Option<Bytes>) -> Result<Document> {
+    let cx = &command.writer(cx)?;
     let (outcome, nothing_confirmed) = match command.fields.name {
-        "insert" => (insert::insert(operations, command, documents).await, doc! { "n": 0 }),
-        "update" => (edits::update(operations, command).await, doc! { "n": 0, "nModified": 0 }),
-        "delete" => (edits::delete(operations, command).await, doc! { "n": 0 }),
+        "insert" => (insert(cx, command, documents).await, doc! { "n": 0 }),
+        "update" => (edits::update(cx, command).await, doc! { "n": 0, "nModified": 0 }),
+        "delete" => (edits::delete(cx, command).await, doc! { "n": 0 }),
         _ => (
-            edits::find_and_modify(operations, command).await,
+            edits::find_and_modify(cx, command).await,
             doc! { "lastErrorObject": { "n": 0 }, "value": null },
         ),
     };
     Ok(match outcome {
-        Ok(reply) => match operations.await_copies().await {
+        Ok(reply) => match cx.await_copies().await {
             Ok(()) => reply,
             Err(why) => errors::with_concern_error(reply, Some(&why)),
         },
@@ -35,4 +34,33 @@ pub async fn run(
         }
         Err(why) => return Err(why),
     })
+}
+
+async fn insert(cx: &Context, command: Command<'_>, sequence: Option<Bytes>) -> Result<Document> {
+    command.allow(&[
+        "documents",
+        "ordered",
+        "bypassDocumentValidation",
+        "bypassEmptyTsReplacement",
+    ])?;
+    if command.subject()?.starts_with("system.buckets.") {
+        let remedy = "copy the time-series collection itself, with mongoexport and mongoimport";
+        return Err(unsupported("writing MongoDB's internal buckets", remedy));
+    }
+    let documents = match sequence {
+        Some(sequence) => sequence,
+        None => {
+            let mut bytes = Vec::new();
+            for document in command.fields.required("documents", Fields::documents)? {
+                bytes.extend(encode(document)?.as_bytes());
+            }
+            bytes.into()
+        }
+    };
+    if !(1..=MAX_WRITES).contains(&lengths(&documents).count()) {
+        refuse!(Code::InvalidLength, "an insert takes 1 to {MAX_WRITES} documents");
+    }
+    let ordered = command.fields.flag("ordered")?.unwrap_or(true);
+    let inserted = insert::run(cx, &command.collection()?, documents, ordered).await?;
+    Ok(errors::with_write_errors(doc! { "n": number(inserted.stored) }, &inserted.failures))
 }

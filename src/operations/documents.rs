@@ -1,35 +1,28 @@
-//! Inserts in plain collections, and updates and deletes in any.
+//! Updates and deletes, in a collection of either kind.
 
 use sonde_model::Namespace;
 use sonde_query::{Edit, Edited};
 
-use super::{Error, Operations, Result};
+use super::Context;
 use crate::access::Right;
+use crate::error::Result;
 
-pub struct Inserted {
-    pub stored: usize,
-    /// Each refused document's place in the batch, ascending, and the reason.
-    pub failures: Vec<(usize, Error)>,
+/// Each document or reading changes atomically. Only an upsert creates a missing collection.
+pub async fn edit(cx: &Context, name: &Namespace, edit: Edit) -> Result<Edited> {
+    cx.rights.allow(Right::Write, name)?;
+    Ok(cx.queries.edit(&cx.router, name, edit).await?)
 }
 
-impl Operations {
-    /// Each document or reading changes atomically. Only an upsert creates a missing collection.
-    pub async fn edit(&self, name: &Namespace, edit: Edit) -> Result<Edited> {
-        self.allow(Right::Write, name)?;
-        Ok(self.queries.edit(&self.router, name, edit).await?)
+/// The outcome of each edit that was tried. Many share one commit.
+pub async fn edit_all(
+    cx: &Context,
+    name: &Namespace,
+    edits: Vec<Edit>,
+    ordered: bool,
+) -> Vec<Result<Edited>> {
+    if let Err(refusal) = cx.rights.allow(Right::Write, name) {
+        return vec![Err(refusal); edits.len()];
     }
-
-    /// The outcome of each edit that was tried. Many share one commit.
-    pub async fn edit_all(
-        &self,
-        name: &Namespace,
-        edits: Vec<Edit>,
-        ordered: bool,
-    ) -> Vec<Result<Edited>> {
-        if let Err(refusal) = self.allow(Right::Write, name) {
-            return vec![Err(refusal); edits.len()];
-        }
-        let outcomes = self.queries.edit_all(&self.router, name, edits, ordered).await;
-        outcomes.into_iter().map(|outcome| Ok(outcome?)).collect()
-    }
+    let outcomes = cx.queries.edit_all(&cx.router, name, edits, ordered).await;
+    outcomes.into_iter().map(|outcome| Ok(outcome?)).collect()
 }

@@ -2,10 +2,13 @@
 
 use bson::{Bson, Document};
 use serde_json::{Value, json};
-use sonde_model::{Namespace, value};
+use sonde_model::value;
 use sonde_query::Cursor;
 
-use super::{Operations, Result, blocking};
+use super::{Context, blocking};
+use crate::documents::json_object;
+use crate::error::Result;
+use crate::v1::ExportRequest;
 
 pub struct Export {
     cursor: Cursor,
@@ -14,17 +17,12 @@ pub struct Export {
     is_canonical: bool,
 }
 
-impl Operations {
-    pub async fn export(
-        &self,
-        name: &Namespace,
-        filter: Document,
-        is_canonical: bool,
-    ) -> Result<Export> {
-        let time_field = self.collection(name).await?.spec.as_ref().map(|it| it.time_field.clone());
-        let cursor = self.queries.export(name.clone(), filter).await?;
-        Ok(Export { cursor, time_field, is_canonical })
-    }
+pub async fn open(cx: &Context, request: ExportRequest) -> Result<Export> {
+    let filter = json_object("the filter", &request.filter_json, r#"{"deviceId": "a"}"#)?;
+    let name = &request.collection.parse()?;
+    let time_field = cx.collection(name).await?.spec.as_ref().map(|it| it.time_field.clone());
+    let cursor = cx.queries.export(name.clone(), filter).await?;
+    Ok(Export { cursor, time_field, is_canonical: request.canonical })
 }
 
 impl Export {

@@ -8,58 +8,71 @@ use std::time::Duration;
 use bson::{Bson, Document};
 use sonde_cluster::clock::Instant;
 use sonde_cluster::{Protocol, Router};
-use sonde_query::{Error, Request, ResultRow};
+use sonde_query::{Request, ResultRow};
 
-use super::Operations;
+use super::Context;
+use crate::error::Result;
 
-/// Of each JSON field in the log. A pipeline may be a thousand times as long.
+type QueryResult<T> = std::result::Result<T, sonde_query::Error>;
+
+/// The limit on each JSON field in the log. A pipeline may be a thousand times as long.
 const MAX_LOGGED_BYTES: usize = 16 << 10;
 
 /// A query's results. Dropping it cancels the query.
 pub struct Cursor {
     rows: sonde_query::Cursor,
-    run: Run,
+    timer: QueryTimer,
 }
 
 impl Cursor {
     /// One or more documents, or `None` at the end.
-    pub async fn next_batch(&mut self) -> Result<Option<Vec<Document>>, Error> {
-        self.run.take(self.rows.next_batch()).await
+    pub async fn next_batch(&mut self) -> Result<Option<Vec<Document>>> {
+        self.timer.take(self.rows.next_batch()).await
     }
 
-    /// The same, with each still encoded if the request asked for that.
-    pub async fn next_rows(&mut self) -> Result<Option<Vec<ResultRow>>, Error> {
-        self.run.take(self.rows.next_rows()).await
+    /// The next batch, with each document still encoded if the request asked for that.
+    pub async fn next_rows(&mut self) -> Result<Option<Vec<ResultRow>>> {
+        self.timer.take(self.rows.next_rows()).await
     }
 }
 
 impl Drop for Cursor {
     fn drop(&mut self) {
-        if self.run.is_slow() {
-            self.run.plan = self.rows.describe();
+        if self.timer.is_slow() {
+            self.timer.plan = self.rows.describe();
         }
     }
 }
 
-impl Operations {
-    pub(super) async fn run_query(&self, request: Request) -> Result<Cursor, Error> {
-        let mut run = Run::begin(self, &request);
-        let rows = run.wait(self.queries.aggregate(request)).await?;
-        Ok(Cursor { rows, run })
-    }
-
-    pub(super) async fn explain_query(&self, request: Request) -> Result<Document, Error> {
-        let mut run = Run::begin(self, &request);
-        let plan = run.wait(self.queries.explain(request)).await?;
-        run.plan = run.is_slow().then(|| plan.clone());
-        Ok(plan)
-    }
+pub async fn aggregate(cx: &Context, request: Request) -> Result<Cursor> {
+    cx.rights.allow_query(&request)?;
+    let mut timer = QueryTimer::begin(cx, &request);
+    let rows = timer.wait(cx.queries.aggregate(request)).await?;
+    Ok(Cursor { rows, timer })
 }
 
-/// It is recorded when it is dropped, however the query ends.
-struct Run {
+pub async fn explain(cx: &Context, request: Request) -> Result<Document> {
+    cx.rights.allow_query(&request)?;
+    let mut timer = QueryTimer::begin(cx, &request);
+    let plan = timer.wait(cx.queries.explain(request)).await?;
+    timer.plan = timer.is_slow().then(|| plan.clone());
+    Ok(plan)
+}
+
+/// All the rows of one of the node's own queries, which is neither checked nor timed.
+pub(super) async fn all(cx: &Context, request: Request) -> Result<Vec<Document>> {
+    let mut cursor = cx.queries.aggregate(request).await?;
+    let mut rows = Vec::new();
+    while let Some(batch) = cursor.next_batch().await? {
+        rows.extend(batch);
+    }
+    Ok(rows)
+}
+
+/// Times a query, and records it when dropped, however the query ends.
+struct QueryTimer {
     router: Router,
-    door: Protocol,
+    protocol: Protocol,
     /// The threshold and the request, if slow queries are logged.
     watched: Option<(Duration, Request)>,
     waited: Duration,
@@ -69,14 +82,15 @@ struct Run {
     plan: Option<Document>,
 }
 
-impl Run {
-    fn begin(operations: &Operations, request: &Request) -> Self {
-        let (router, door) = (operations.router.clone(), operations.door);
-        router.host().traffic.of(door).queries.begin();
+impl QueryTimer {
+    fn begin(cx: &Context, request: &Request) -> Self {
+        let router = cx.router.clone();
+        let protocol = cx.protocol;
+        router.host().traffic.of(protocol).queries.begin();
         Self {
             router,
-            door,
-            watched: operations.slow_query.map(|threshold| (threshold, request.clone())),
+            protocol,
+            watched: cx.slow_query.map(|threshold| (threshold, request.clone())),
             waited: Duration::ZERO,
             waiting_since: None,
             returned: 0,
@@ -85,17 +99,17 @@ impl Run {
         }
     }
 
-    async fn wait<T>(&mut self, step: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    async fn wait<T>(&mut self, step: impl Future<Output = QueryResult<T>>) -> Result<T> {
         self.waiting_since.get_or_insert_with(Instant::now);
         let outcome = step.await;
         (self.waited, self.waiting_since) = (self.took(), None);
-        outcome.inspect_err(|error| self.failure = Some(error.to_string()))
+        Ok(outcome.inspect_err(|error| self.failure = Some(error.to_string()))?)
     }
 
     async fn take<T>(
         &mut self,
-        batch: impl Future<Output = Result<Option<Vec<T>>, Error>>,
-    ) -> Result<Option<Vec<T>>, Error> {
+        batch: impl Future<Output = QueryResult<Option<Vec<T>>>>,
+    ) -> Result<Option<Vec<T>>> {
         let batch = self.wait(batch).await?;
         self.returned += batch.as_ref().map_or(0, Vec::len) as u64;
         Ok(batch)
@@ -110,13 +124,14 @@ impl Run {
     }
 }
 
-impl Drop for Run {
+impl Drop for QueryTimer {
     fn drop(&mut self) {
-        let (took, is_slow) = (self.took(), self.is_slow());
+        let took = self.took();
+        let is_slow = self.is_slow();
         let abandoned = self.waiting_since.map(|_| "its caller stopped waiting");
         let error = self.failure.as_deref().or(abandoned);
         {
-            let mut traffic = self.router.host().traffic.of(self.door);
+            let mut traffic = self.router.host().traffic.of(self.protocol);
             traffic.queries.end(took, error.is_some());
             traffic.slow_queries += u64::from(is_slow);
         }
@@ -127,7 +142,7 @@ impl Drop for Run {
         tracing::warn!(
             target: "slow_query",
             millis = took.as_millis() as u64,
-            door = self.door.name(),
+            door = self.protocol.name(),
             collection = request.collection.as_str(),
             returned = self.returned,
             error,

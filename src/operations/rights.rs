@@ -1,18 +1,18 @@
-//! Whom the operations are done for, and whether they are allowed.
+//! The one place where rights are checked, for every protocol.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bson::Bson;
+use parking_lot::Mutex;
+use sonde_cluster::Router;
 use sonde_cluster::clock::Instant;
 use sonde_model::Namespace;
-use sonde_query::Request;
+use sonde_query::{Job, Request};
 
-use super::{Kind, Operations, Result};
-use crate::access::AuthPolicy;
 use crate::access::rules::Rule;
-use crate::access::{ALL_DATABASES, Right, User};
-use sonde_query::Job;
+use crate::access::{ALL_DATABASES, AuthPolicy, Right, User};
+use crate::error::{Kind, Result, refuse};
 
 /// How long a node goes by its cached users after the catalog's primary has confirmed them.
 const RIGHTS_LEASE: Duration = Duration::from_secs(10);
@@ -24,39 +24,46 @@ pub enum Caller {
     /// The node itself.
     Trusted,
     /// Has not signed in, and so may do everything or nothing, as the cluster is set.
-    Stranger,
-    /// As they signed in. Only the name and the verifier count: the rights may have changed since.
+    Anonymous,
+    /// The user at sign-in. Only the name and the verifier count: the rights may have changed
+    /// since.
     User(Arc<User>),
 }
 
-impl Operations {
-    pub fn on_behalf_of(&self, caller: Caller) -> Self {
-        Self { caller, ..self.clone() }
+#[derive(Clone)]
+pub struct Authorizer {
+    pub(super) caller: Caller,
+    pub(super) auth: AuthPolicy,
+    router: Router,
+    /// The cached catalog has every change of a user that was made before this.
+    rights_confirmed: Arc<Mutex<Option<Instant>>>,
+}
+
+impl Authorizer {
+    pub(super) fn new(router: Router, auth: AuthPolicy) -> Self {
+        Self { caller: Caller::Trusted, auth, router, rights_confirmed: Arc::default() }
     }
 
-    pub fn with_auth(self, auth: AuthPolicy) -> Self {
-        Self { auth, ..self }
-    }
-
-    /// The answer can change at any time, since another node may turn authentication on.
-    pub fn checks_rights(&self) -> bool {
+    /// Whether the caller needs rights. That can change at any time, since another node may turn
+    /// authentication on.
+    pub fn are_checked(&self) -> bool {
         !matches!(self.caller, Caller::Trusted) && self.auth.requires_auth(&self.router.catalog())
     }
 
     pub fn user_name(&self) -> Option<&str> {
         match &self.caller {
             Caller::User(user) => Some(&user.name),
-            Caller::Trusted | Caller::Stranger => None,
+            Caller::Trusted | Caller::Anonymous => None,
         }
     }
 
     /// Refuses a user if this node cannot learn whether their rights have changed. The status stays
     /// readable, since it is needed to find out why.
-    pub async fn confirm_rights(&self, rule: Rule) -> Result<()> {
+    pub async fn confirm(&self, rule: Rule) -> Result<()> {
         if self.user_name().is_none()
             || matches!(rule, Rule::Open | Rule::Cluster(Right::Read))
             || self.rights_confirmed.lock().is_some_and(|at| at.elapsed() < RIGHTS_LEASE)
-            || !self.checks_rights()
+            || !self.are_checked()
         {
             return Ok(());
         }
@@ -116,7 +123,7 @@ impl Operations {
     }
 
     pub(super) async fn allow_job(&self, name: &str) -> Result<()> {
-        if !self.checks_rights() {
+        if !self.are_checked() {
             return Ok(());
         }
         let catalog = self.router.sync().await?;
@@ -126,22 +133,25 @@ impl Operations {
 
     /// `lacks` names the right that the user would need, if any.
     fn require(&self, lacks: impl FnOnce(&User) -> Option<String>) -> Result<()> {
-        if !self.checks_rights() {
+        if !self.are_checked() {
             return Ok(());
         }
         let Caller::User(signed_in) = &self.caller else {
-            return Err(Kind::Unauthenticated.error(
+            refuse!(
+                Kind::Unauthenticated,
                 "this server requires authentication; give a user and a password, as with --user \
-                 and SONDE_PASSWORD",
-            ));
+                 and SONDE_PASSWORD"
+            );
         };
-        let (catalog, name) = (self.router.catalog(), &signed_in.name);
+        let catalog = self.router.catalog();
+        let name = &signed_in.name;
         let Some(user) =
             catalog.record::<User>(name).filter(|it| it.verifier == signed_in.verifier)
         else {
-            return Err(Kind::Unauthenticated.error(format!(
+            refuse!(
+                Kind::Unauthenticated,
                 "the user {name:?} was removed, or has a new password; sign in again"
-            )));
+            );
         };
         lacks(user).map_or(Ok(()), |right| {
             Err(Kind::Forbidden.error(format!(

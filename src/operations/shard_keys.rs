@@ -2,92 +2,91 @@
 //!
 //! A key such as `{sensor: "hashed"}` does not name the time, and `{ts: 1}` does not name the
 //! device. The collection then has the default for that field, and no chunks. Every write begins by
-//! cutting it into chunks, so until then the first insert can safely put another field in its place.
+//! cutting it into chunks, so until then the first insert can safely put another field in its
+//! place.
 
 use std::sync::Arc;
 
 use bson::{Bson, Document};
-use sonde_cluster::Collection;
-use sonde_cluster::admin;
+use sonde_cluster::{Collection, admin};
 use sonde_ingest::{is_time_name, leaves, likely_device_field, likely_time_field};
 use sonde_model::{Namespace, ReadingsSpec, order, value};
 
-use super::{CollectionOptions, Kind, Operations, Result};
+use super::Context;
 use crate::access::Right;
-use crate::documents::lengths;
+use crate::documents::{lengths, to_json};
+use crate::error::{Kind, Result};
+use crate::v1::CollectionOptions;
 
-impl Operations {
-    /// The collection must be missing or empty, or have that key already. `fields` names its device
-    /// and time, if the caller knows them.
-    pub async fn shard_collection(
-        &self,
-        name: &Namespace,
-        key: &Document,
-        fields: Option<CollectionOptions>,
-    ) -> Result<Arc<Collection>> {
-        self.allow(Right::Admin, name)?;
-        if key.is_empty() || key.contains_key("_id") {
-            return Err(Kind::Invalid.error(
-                "only readings are sharded, by their device or time, and a plain collection lives \
-                 on one shard; use a key like {deviceId: 1, timestamp: 1}",
-            ));
-        }
-        let existing = self.router.sync().await?.collection(name).cloned();
-        let earlier = existing.as_ref().and_then(|it| it.spec.clone());
-        if let (Some(existing), Some(spec)) = (&existing, &earlier)
-            && order::compare_documents(&spec.shard_key_document(), key).is_eq()
-        {
-            fields.unwrap_or_default().check(existing)?;
-            return Ok(existing.clone());
-        }
-        let fields = fields.or(earlier.map(|spec| CollectionOptions {
-            device_fields: spec.device_fields,
-            time_field: Some(spec.time_field),
-            precision: Some(spec.precision),
-            on_conflict: Some(spec.on_conflict),
-            optional_device: spec.is_device_optional,
-            ..CollectionOptions::default()
-        }));
-        let are_fields_known = fields.is_some();
-        let fields = fields.unwrap_or_else(|| CollectionOptions {
-            time_field: key.keys().filter(|field| is_time_name(field)).last().cloned(),
-            ..CollectionOptions::default()
-        });
-        let spec = CollectionOptions { shard_key: Some(key.clone()), ..fields }.spec()?;
-        Ok(match (existing, spec) {
-            (Some(old), Some(spec)) => {
-                admin::replace_empty(&self.router, &old, spec, !are_fields_known).await?
-            }
-            (_, Some(spec)) if !are_fields_known => {
-                admin::create_uncut(&self.router, name, spec).await?
-            }
-            (_, spec) => admin::create_collection(&self.router, name, spec).await?,
-        })
+/// The collection must be missing or empty, or have that key already. `fields` names its device
+/// and time, if the caller knows them.
+pub async fn shard_collection(
+    cx: &Context,
+    name: &Namespace,
+    key: &Document,
+    fields: Option<CollectionOptions>,
+) -> Result<Arc<Collection>> {
+    cx.rights.allow(Right::Admin, name)?;
+    if key.is_empty() || key.contains_key("_id") {
+        return Err(Kind::Invalid.error(
+            "only readings are sharded, by their device or time, and a plain collection lives \
+             on one shard; use a key like {deviceId: 1, timestamp: 1}",
+        ));
     }
+    let existing = cx.router.sync().await?.collection(name).cloned();
+    let earlier = existing.as_ref().and_then(|it| it.spec.clone());
+    if let (Some(existing), Some(spec)) = (&existing, &earlier)
+        && order::compare_documents(&spec.shard_key_document(), key).is_eq()
+    {
+        fields.unwrap_or_default().check(existing)?;
+        return Ok(existing.clone());
+    }
+    let fields = fields.or(earlier.map(|spec| CollectionOptions {
+        keep_raw_millis: 0,
+        keep_summaries_millis: 0,
+        ..Some(&spec).into()
+    }));
+    let are_fields_known = fields.is_some();
+    let fields = fields.unwrap_or_else(|| CollectionOptions {
+        time_field: key
+            .keys()
+            .filter(|field| is_time_name(field))
+            .last()
+            .cloned()
+            .unwrap_or_default(),
+        ..CollectionOptions::default()
+    });
+    let spec = CollectionOptions { shard_key_json: to_json(key.clone(), true), ..fields }.spec()?;
+    Ok(match (existing, spec) {
+        (Some(old), Some(spec)) => {
+            admin::replace_empty(&cx.router, &old, spec, !are_fields_known).await?
+        }
+        (_, Some(spec)) if !are_fields_known => admin::create_uncut(&cx.router, name, spec).await?,
+        (_, spec) => admin::create_collection(&cx.router, name, spec).await?,
+    })
+}
 
-    /// What the collection's name means once it has had the chance to learn from these documents.
-    pub(super) async fn complete_key(
-        &self,
-        collection: &Arc<Collection>,
-        documents: &[u8],
-    ) -> Result<Option<Arc<Collection>>> {
-        let open = collection
-            .spec
-            .as_ref()
-            .filter(|_| collection.is_tentative && collection.chunks.is_none());
-        let first = || value::parse_document(&documents[..lengths(documents).next()?]).ok();
-        let Some(spec) = open.and_then(|spec| completed(spec, &first()?)) else {
-            return Ok(Some(collection.clone()));
-        };
-        admin::respecify(&self.router, collection.id, spec).await?;
-        Ok(self.router.catalog().collection(&collection.name).cloned())
-    }
+/// Fills in the fields that the key left open from the first document, and returns the collection.
+pub(super) async fn complete_key(
+    cx: &Context,
+    collection: &Arc<Collection>,
+    documents: &[u8],
+) -> Result<Option<Arc<Collection>>> {
+    let open =
+        collection.spec.as_ref().filter(|_| collection.is_tentative && collection.chunks.is_none());
+    let first = || value::parse_document(&documents[..lengths(documents).next()?]).ok();
+    let Some(spec) = open.and_then(|spec| completed(spec, &first()?)) else {
+        return Ok(Some(collection.clone()));
+    };
+    admin::respecify(&cx.router, collection.id, spec).await?;
+    Ok(cx.router.catalog().collection(&collection.name).cloned())
 }
 
 /// `None` if the spec should stay as it is.
 fn completed(spec: &ReadingsSpec, first: &Document) -> Option<ReadingsSpec> {
-    let (key, default, leaves) =
-        (spec.shard_key_document(), ReadingsSpec::default(), leaves(first));
+    let key = spec.shard_key_document();
+    let default = ReadingsSpec::default();
+    let leaves = leaves(first);
     let (mut devices, mut time) = (spec.device_fields.clone(), spec.time_field.clone());
     if time == default.time_field && !key.contains_key(&time) {
         let is_keyed_date =

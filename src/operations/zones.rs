@@ -1,102 +1,93 @@
 //! Pinning ranges to zones.
 
 use bson::{Bson, Document};
-use sonde_cluster::Change;
-use sonde_cluster::admin;
-use sonde_cluster::{Catalog, Collection, ZoneRange};
-use sonde_model::{KeyRange, Namespace, Point, ShardId, ShardKey};
+use sonde_cluster::{Catalog, Change, Collection, ZoneRange, admin};
+use sonde_model::{KeyRange, Namespace, Point, ShardKey};
 
-use super::{Bounds, Kind, Operations, Result};
+use super::{Context, chunks};
+use crate::error::{Kind, Result, refuse};
+use crate::v1::{
+    self, AssignZoneRequest, AssignZoneResponse, ListZonesRequest, ListZonesResponse,
+    RemoveZoneRequest,
+};
 
-pub struct ZoneStatus {
-    pub collection: Namespace,
-    pub zone: String,
-    pub bounds: Bounds,
-    pub shards: Vec<ShardId>,
-    /// Chunks that have yet to move to those shards.
-    pub misplaced: usize,
+/// A bound that is left out is that end of the collection. Chunks that are empty move before
+/// it returns, so that a range which is pinned before its first write is never stored elsewhere.
+pub async fn assign(cx: &Context, request: AssignZoneRequest) -> Result<AssignZoneResponse> {
+    let AssignZoneRequest { collection, zone, range } = request;
+    let range = range.unwrap_or_default();
+    let given = |json: &str| (!json.is_empty()).then(|| chunks::bound(json)).transpose();
+    let (min, max) = (given(&range.min_json)?, given(&range.max_json)?);
+    let name = &collection.parse()?;
+    let collection = cx.collection(name).await?;
+    let has_values = min.iter().chain(&max).any(names_a_value);
+    let range = range_of(&collection, min.as_ref(), max.as_ref())?;
+    if has_values && is_scattered(&collection, &range) {
+        refuse!(
+            Kind::Invalid,
+            "the shard key of {name} is hashed, so the values between two bounds are not a \
+             range of it; give bounds of {{\"hash\": N}}, or use a key that is not hashed"
+        );
+    }
+    let pin = ZoneRange { zone, range, is_inherited: false };
+    cx.router.change(Change::AssignZone { name: name.clone(), zone: pin.clone() }).await?;
+    if let Err(error) = move_empty_chunks(cx, name, &pin.zone).await {
+        tracing::warn!("left the empty chunks of {name} to the balancer: {error}");
+    }
+    // Jobs move their output on their next pass.
+    let letters = name.rejected();
+    if cx.router.catalog().collection(&letters).is_some()
+        && let Err(error) =
+            admin::inherit_zone(&cx.router, &letters, std::slice::from_ref(name)).await
+    {
+        tracing::warn!("left {letters} where it is until its next write: {error}");
+    }
+    let catalog = cx.router.catalog();
+    let assigned = Some(describe(&catalog, catalog.collection_with(collection.id)?, &pin));
+    Ok(AssignZoneResponse { assigned, balancer_on: !catalog.balancing.is_off })
 }
 
-impl Operations {
-    /// A bound that is left out is that end of the collection. Chunks that are empty move before
-    /// it returns, so that a range which is pinned before its first write is never stored elsewhere.
-    pub async fn assign_zone(
-        &self,
-        name: &Namespace,
-        zone: String,
-        min: Option<Document>,
-        max: Option<Document>,
-    ) -> Result<ZoneStatus> {
-        let collection = self.collection(name).await?;
-        let has_values = min.iter().chain(&max).any(names_a_value);
-        let range = range_of(&collection, min.as_ref(), max.as_ref())?;
-        if has_values && is_scattered(&collection, &range) {
-            return Err(Kind::Invalid.error(format!(
-                "the shard key of {name} is hashed, so the values between two bounds are not a \
-                 range of it; give bounds of {{\"hash\": N}}, or use a key that is not hashed"
-            )));
-        }
-        let pin = ZoneRange { zone, range, is_inherited: false };
-        self.router.change(Change::AssignZone { name: name.clone(), zone: pin.clone() }).await?;
-        if let Err(error) = self.move_empty_chunks(name, &pin.zone).await {
-            tracing::warn!("left the empty chunks of {name} to the balancer: {error}");
-        }
-        // Jobs move their output on their next pass.
-        let letters = name.rejected();
-        if self.router.catalog().collection(&letters).is_some()
-            && let Err(error) =
-                admin::inherit_zone(&self.router, &letters, std::slice::from_ref(name)).await
+async fn move_empty_chunks(cx: &Context, name: &Namespace, zone: &str) -> Result<()> {
+    let shards = cx.router.catalog().shards_for(Some(zone));
+    let pinned = list(cx, ListZonesRequest { collection: name.to_string() }).await?.zones;
+    if pinned.iter().all(|it| it.zone != zone || it.misplaced == 0) {
+        return Ok(());
+    }
+    let (collection, weights) = chunks::weigh(cx, name).await?;
+    let mut targets = shards.iter().cycle();
+    for (chunk, weight) in chunks::chunks_of(&collection).zip(weights).collect::<Vec<_>>() {
+        let tally = weight.stats.totals;
+        if collection.zone_of(&chunk.range) == Some(zone)
+            && !shards.contains(&chunk.shard)
+            && tally.readings + tally.documents == 0
+            && let Some(&to) = targets.next()
         {
-            tracing::warn!("left {letters} where it is until its next write: {error}");
+            admin::move_chunk(&cx.router, name, &chunk.range.min, to).await?;
         }
-        let catalog = self.router.catalog();
-        Ok(describe(&catalog, catalog.collection_with(collection.id)?, &pin))
     }
+    Ok(())
+}
 
-    async fn move_empty_chunks(&self, name: &Namespace, zone: &str) -> Result<()> {
-        let shards = self.router.catalog().shards_for(Some(zone));
-        if self.zones(Some(name)).await?.iter().all(|it| it.zone != zone || it.misplaced == 0) {
-            return Ok(());
-        }
-        let empty = self.chunks(name).await?.into_iter().filter(|chunk| {
-            let tally = chunk.weight.stats.totals;
-            chunk.zone.as_deref() == Some(zone)
-                && !shards.contains(&chunk.shard)
-                && tally.readings + tally.documents == 0
-        });
-        for (chunk, &to) in empty.zip(shards.iter().cycle()) {
-            admin::move_chunk(&self.router, name, &chunk.start, to).await?;
-        }
-        Ok(())
+pub async fn list(cx: &Context, request: ListZonesRequest) -> Result<ListZonesResponse> {
+    let name = &*request.collection;
+    if !name.is_empty() {
+        cx.collection(&name.parse()?).await?;
     }
+    let catalog = &cx.catalog().await;
+    let named = catalog.collections.iter().filter(|it| name.is_empty() || it.name.as_str() == name);
+    let zones = named.flat_map(|it| it.zones.iter().map(move |zone| describe(catalog, it, zone)));
+    Ok(ListZonesResponse { zones: zones.collect() })
+}
 
-    /// Of one collection, or of all.
-    pub async fn zones(&self, name: Option<&Namespace>) -> Result<Vec<ZoneStatus>> {
-        if let Some(name) = name {
-            self.collection(name).await?;
-        }
-        let catalog = &self.router.refresh().await;
-        let named =
-            catalog.collections.iter().filter(|it| name.is_none_or(|name| it.name == *name));
-        let ranges =
-            named.flat_map(|it| it.zones.iter().map(move |zone| describe(catalog, it, zone)));
-        Ok(ranges.collect())
-    }
+pub async fn remove(cx: &Context, request: RemoveZoneRequest) -> Result<()> {
+    let change = Change::RemoveZone { name: request.collection.parse()?, zone: request.zone };
+    Ok(cx.router.change(change).await?)
+}
 
-    pub async fn remove_zone(&self, name: &Namespace, zone: String) -> Result<()> {
-        Ok(self.router.change(Change::RemoveZone { name: name.clone(), zone }).await?)
-    }
-
-    /// Takes a range out of whichever zones it is in.
-    pub async fn unpin_range(
-        &self,
-        name: &Namespace,
-        min: &Document,
-        max: &Document,
-    ) -> Result<()> {
-        let range = range_of(&*self.collection(name).await?, Some(min), Some(max))?;
-        Ok(self.router.change(Change::Unpin { name: name.clone(), range }).await?)
-    }
+/// Takes a range out of whichever zones it is in.
+pub async fn unpin(cx: &Context, name: &Namespace, min: &Document, max: &Document) -> Result<()> {
+    let range = range_of(&*cx.collection(name).await?, Some(min), Some(max))?;
+    Ok(cx.router.change(Change::Unpin { name: name.clone(), range }).await?)
 }
 
 fn range_of(
@@ -130,15 +121,15 @@ fn is_scattered(collection: &Collection, KeyRange { min, max }: &KeyRange) -> bo
     key == Some(ShardKey::HashedTime) || key == Some(ShardKey::HashedDevice) && !is_one_value
 }
 
-fn describe(catalog: &Catalog, collection: &Collection, pinned: &ZoneRange) -> ZoneStatus {
+fn describe(catalog: &Catalog, collection: &Collection, pinned: &ZoneRange) -> v1::ZoneRange {
     let shards = catalog.shards.iter().filter(|shard| shard.zone.as_ref() == Some(&pinned.zone));
-    let shards: Vec<_> = shards.map(|shard| shard.id).collect();
+    let shards: Vec<_> = shards.map(|shard| shard.id.0).collect();
     let chunks = collection.chunks.iter().flat_map(|map| map.overlapping(&pinned.range));
-    ZoneStatus {
-        collection: collection.name.clone(),
+    v1::ZoneRange {
+        collection: collection.name.to_string(),
         zone: pinned.zone.clone(),
-        bounds: Bounds::of(collection, &pinned.range),
-        misplaced: chunks.filter(|chunk| !shards.contains(&chunk.shard)).count(),
+        range: Some(v1::KeyRange::of(collection, &pinned.range)),
+        misplaced: chunks.filter(|chunk| !shards.contains(&chunk.shard.0)).count() as u32,
         shards,
     }
 }

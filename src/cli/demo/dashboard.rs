@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use sonde_cluster::clock::Instant;
 
 use super::COLLECTION;
-use crate::cli::output::{Output, line};
+use crate::cli::output::{Output, heading};
 use crate::client::Client;
 use crate::fleet::{Fleet, device_id};
 
@@ -44,11 +44,9 @@ async fn panel(client: &Client, title: &str, filter: Value) -> Result<()> {
     let rows = client.aggregate(COLLECTION, &pipeline).await?.all().await?;
     let millis = start.elapsed().as_secs_f64() * 1e3;
 
-    line("")?;
-    line(&format!("== {title} =="))?;
+    heading(&format!("== {title} =="))?;
     Output::default().print(rows.into_iter().map(rounded))?;
-    line("")?;
-    line(&format!("Answered in {millis:.1} ms, by this plan:"))?;
+    heading(&format!("Answered in {millis:.1} ms, by this plan:"))?;
     Output::default().describe(client.explain(COLLECTION, &pipeline).await?)
 }
 

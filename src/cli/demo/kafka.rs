@@ -35,7 +35,8 @@ impl Topic {
     /// Creates a topic at `brokers`, or else at a broker inside this process.
     pub async fn create(brokers: Option<&str>) -> Result<Self> {
         let Some(brokers) = brokers else {
-            let (cluster, name) = (MockCluster::new(1)?, "sensors".to_owned());
+            let cluster = MockCluster::new(1)?;
+            let name = "sensors".to_owned();
             cluster.create_topic(&name, PARTITIONS as i32, 1)?;
             let brokers = cluster.bootstrap_servers();
             return Ok(Self { brokers, name, broker: Broker::InProcess { _running: cluster } });
@@ -74,10 +75,10 @@ fn admin_options() -> AdminOptions {
 
 /// Shared between the fleet and the one who watches the store.
 #[derive(Default)]
-pub struct Flow {
+pub struct Progress {
     pub sent: AtomicU64,
     pub stored: AtomicU64,
-    pub abandoned: AtomicBool,
+    pub is_cancelled: AtomicBool,
 }
 
 /// Sends every reading, a message each, taking at least `duration`. It blocks.
@@ -86,7 +87,7 @@ pub fn report(
     brokers: &str,
     topic: &str,
     duration: Duration,
-    flow: &Flow,
+    progress: &Progress,
 ) -> Result<()> {
     let producer: BaseProducer = ClientConfig::new()
         .set("bootstrap.servers", brokers)
@@ -94,15 +95,18 @@ pub fn report(
         .set("delivery.report.only.error", "true")
         .create()?;
     let most_unread = UNREAD_PER_PARTITION * u64::from(fleet.devices.min(PARTITIONS));
-    let (start, mut line) = (Instant::now(), String::new());
+    let start = Instant::now();
+    let mut line = String::new();
     for (sent, reading) in (0..).zip(fleet.readings()) {
         if sent % 256 == 0 {
             let due = start + duration.mul_f64(sent as f64 / fleet.total() as f64);
             loop {
                 producer.poll(Duration::ZERO);
-                if flow.abandoned.load(Relaxed) {
+                if progress.is_cancelled.load(Relaxed) {
                     return Ok(());
-                } else if Instant::now() >= due && sent < flow.stored.load(Relaxed) + most_unread {
+                } else if Instant::now() >= due
+                    && sent < progress.stored.load(Relaxed) + most_unread
+                {
                     break;
                 }
                 std::thread::sleep(Duration::from_millis(5));
@@ -114,7 +118,7 @@ pub fn report(
         let record = BaseRecord::to(topic).key(&key).payload(&line);
         let record = record.partition((reading.device % PARTITIONS) as i32);
         producer.send(record).map_err(|(error, _)| error).context("cannot send to Kafka")?;
-        flow.sent.store(sent + 1, Relaxed);
+        progress.sent.store(sent + 1, Relaxed);
     }
     producer.flush(BROKER_TIMEOUT).context("Kafka did not take the last readings")
 }

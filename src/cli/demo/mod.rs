@@ -23,7 +23,7 @@ use crate::client::{Answer, Client};
 use crate::fleet::Fleet;
 use crate::server::{Port, Server, ServerOptions};
 use crate::v1::{AddSourceRequest, ShardStatus};
-use kafka::{Flow, Topic};
+use kafka::{Progress, Topic};
 
 const COLLECTION: &str = "plant.readings";
 const SHARDS: u32 = 4;
@@ -86,18 +86,19 @@ impl Demo {
         })
         .await?;
 
-        let (address, flow) = (server.address().to_string(), Arc::new(Flow::default()));
-        let (mongo, http) = (server.mongo_address(), server.http_address());
+        let address = server.address.to_string();
+        let progress = Arc::new(Progress::default());
+        let (mongo, http) = (server.mongo_address, server.http_address);
         // The topic outlives the server, whose source would otherwise complain of its loss.
         let mut topic = None;
         let show = async {
             let topic = topic.insert(Topic::create(self.brokers.as_deref()).await?);
-            self.show(&address, mongo, http, topic, &flow).await
+            self.show(&address, mongo, http, topic, &progress).await
         };
         let until = async {
             let outcome =
                 tokio::select! { outcome = show => outcome, () = stop_requested => Ok(()) };
-            flow.abandoned.store(true, Relaxed);
+            progress.is_cancelled.store(true, Relaxed);
             outcome
         };
         let outcome = server.run(until).await;
@@ -113,7 +114,7 @@ impl Demo {
         mongo: Option<SocketAddr>,
         http: Option<SocketAddr>,
         topic: &Topic,
-        flow: &Arc<Flow>,
+        progress: &Arc<Progress>,
     ) -> Result<()> {
         let fleet = Fleet { devices: self.devices, ..Fleet::default() };
         let broker = match self.brokers {
@@ -135,7 +136,7 @@ impl Demo {
             ..Default::default()
         };
         client.admin().add_source(source).await.answer()?;
-        stream(&client, fleet, topic, flow).await?;
+        stream(&client, fleet, topic, progress).await?;
         verify(&client, fleet).await?;
         dashboard::show(&client, fleet).await?;
 
@@ -159,26 +160,31 @@ impl Demo {
 }
 
 /// Sends the fleet's readings to Kafka, and watches them arrive.
-async fn stream(client: &Client, fleet: Fleet, topic: &Topic, flow: &Arc<Flow>) -> Result<()> {
+async fn stream(
+    client: &Client,
+    fleet: Fleet,
+    topic: &Topic,
+    progress: &Arc<Progress>,
+) -> Result<()> {
     let style = "{spinner} {bar:32} {human_pos} of {human_len} readings stored, {msg}";
     let bar = progress_bar(Some(fleet.total()), style)?;
-    let (brokers, name, shared) = (topic.brokers.clone(), topic.name.clone(), flow.clone());
+    let (brokers, name, shared) = (topic.brokers.clone(), topic.name.clone(), progress.clone());
     let report = async {
         let report = move || kafka::report(fleet, &brokers, &name, PLAYBACK, &shared);
         tokio::task::spawn_blocking(report).await?
     };
     let watch = async {
         let mut last_advance = Instant::now();
-        while flow.stored.load(Relaxed) < fleet.total() {
+        while progress.stored.load(Relaxed) < fleet.total() {
             tokio::time::sleep(Duration::from_millis(50)).await;
             let source = client.sources().await?.pop().context("the source was removed")?;
-            if flow.stored.swap(source.stored, Relaxed) < source.stored {
+            if progress.stored.swap(source.stored, Relaxed) < source.stored {
                 last_advance = Instant::now();
             } else if last_advance.elapsed() > STALL_TIMEOUT {
                 let cause = source.error.unwrap_or(source.state);
                 bail!("readings stopped arriving after {}: {cause}", HumanCount(source.stored));
             }
-            let waiting = flow.sent.load(Relaxed).saturating_sub(source.stored);
+            let waiting = progress.sent.load(Relaxed).saturating_sub(source.stored);
             bar.set_message(match source.stored {
                 0 => "joining the consumer group".into(),
                 _ => format!("{} waiting in Kafka", HumanCount(waiting)),

@@ -2,36 +2,34 @@
 
 use std::time::Duration;
 
-use sonde_cluster::admin;
 use sonde_cluster::clock::Instant;
-use sonde_cluster::{Balancing, ClusterStatus, DataStats, GroupStatus, NodeStatus, Role};
+use sonde_cluster::{Balancing, ClusterStatus, DataStats, GroupStatus, NodeStatus, Role, admin};
 use sonde_ingest::{SourceState, SourceStatus};
-use sonde_query::JobStatus;
+use sonde_query::{Job, JobStatus};
 use tokio::time::timeout;
 
 use super::page::{Labels, Page, label};
-use crate::operations::Operations;
-use sonde_query::Job;
+use crate::operations::Context;
 
 /// Long enough to find out that a node or a broker is silent. By default Prometheus waits 10 s.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// For what may be waiting for an election.
-const BRIEFLY: Duration = Duration::from_secs(2);
+const PEER_TIMEOUT: Duration = Duration::from_secs(5);
+/// The limit for the parts that may be waiting for an election.
+const ELECTION_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub async fn survey(operations: &Operations) -> Page {
-    let router = &operations.router;
+pub async fn collect(cx: &Context) -> Page {
+    let router = &cx.router;
     let cluster = async {
-        let roles = timeout(PATIENCE, admin::roles(router)).await.ok()?;
-        let router = router.until(Some(Instant::now() + BRIEFLY));
+        let roles = timeout(PEER_TIMEOUT, admin::roles(router)).await.ok()?;
+        let router = router.until(Some(Instant::now() + ELECTION_TIMEOUT));
         Some(admin::with_rough_counts(&router, roles).await)
     };
     let jobs = async {
         if router.catalog().records::<Job>().next().is_none() {
             return Some(Vec::new());
         }
-        timeout(BRIEFLY, operations.jobs.status()).await.ok()?.ok()
+        timeout(ELECTION_TIMEOUT, cx.jobs.status()).await.ok()?.ok()
     };
-    let sources = async { timeout(PATIENCE, operations.sources.status()).await.ok() };
+    let sources = async { timeout(PEER_TIMEOUT, cx.sources.status()).await.ok() };
     let (cluster, jobs, sources) = tokio::join!(cluster, jobs, sources);
 
     let mut page = Page::default();

@@ -3,9 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use sonde_cluster::admin;
 use sonde_cluster::memory::{MemoryBudget, Pool, Queue};
-use sonde_cluster::{Protocol, Router, Traffic};
+use sonde_cluster::{Protocol, Router, Traffic, admin};
 
 use super::page::{Labels, Page, label};
 
@@ -15,22 +14,15 @@ pub fn describe(page: &mut Page, router: &Router) {
     page.family("sonde_build_info", "This node's version and cluster.", [(build, true)]);
     page.single("sonde_ready", "Whether /readyz succeeds.", admin::obstacles(router).is_empty());
 
-    let traffic =
-        |door: Protocol| (label("door", door.name()), router.host().traffic.of(door).clone());
-    writes(page, &mut Vec::from_iter(Protocol::ALL.map(traffic)));
-    queries(
-        page,
-        &mut Vec::from_iter([Protocol::Grpc, Protocol::Http, Protocol::Mongo].map(traffic)),
-    );
+    let host = router.host();
+    let traffic = |it: Protocol| (label("door", it.name()), host.traffic.of(it).clone());
+    writes(page, &mut Protocol::ALL.map(traffic));
+    queries(page, &mut [Protocol::Grpc, Protocol::Http, Protocol::Mongo].map(traffic));
 
-    let is_full = router.node_id().is_some_and(|own| router.host().full_nodes().contains(&own));
+    let is_full = router.node_id().is_some_and(|own| host.full_nodes().contains(&own));
     page.single("sonde_disk_full", "Whether it refuses writes for lack of room.", is_full);
-    let unflushed = router.host().unflushed();
-    page.single(
-        "sonde_memory_budget_bytes",
-        "The value of --memory.",
-        router.host().memory.total(),
-    );
+    let unflushed = host.unflushed();
+    page.single("sonde_memory_budget_bytes", "The value of --memory.", host.memory.total());
     page.single("sonde_head_bytes", "Memory that holds unflushed writes.", unflushed.head_bytes);
     page.single("sonde_unflushed_log_bytes", "Log that a restart replays.", unflushed.log_bytes);
 }
@@ -50,31 +42,32 @@ pub fn describe_queues(page: &mut Page, memory: &MemoryBudget, of_queries: [&Que
     page.family("sonde_admission_refused_total", "Requests refused as too many.", refused);
 }
 
-fn writes(page: &mut Page, doors: &mut [(Labels, Traffic)]) {
+fn writes(page: &mut Page, traffic: &mut [(Labels, Traffic)]) {
     let mut count = |name, help, pick: fn(&Traffic) -> u64| {
-        page.family(name, help, doors.iter().map(|(door, it)| (door.clone(), pick(it))));
+        page.family(name, help, traffic.iter().map(|(labels, it)| (labels.clone(), pick(it))));
     };
     count("sonde_written_readings_total", "Readings and documents stored.", |it| it.stored);
     count("sonde_rejected_readings_total", "Rows refused, or made dead letters.", |it| it.rejected);
     count("sonde_written_bytes_total", "Bytes of acknowledged writes, as sent.", |it| it.bytes);
     count("sonde_write_errors_total", "Writes that failed whole.", |it| it.writes.errors);
     count("sonde_writes_running", "Writes under way.", |it| it.writes.running);
-    let latencies = doors.iter_mut().map(|(door, it)| (door.clone(), &mut it.writes.latency));
+    let latencies = traffic.iter_mut().map(|(labels, it)| (labels.clone(), &mut it.writes.latency));
     page.summary("sonde_write_duration_seconds", "Time until a write is durable.", latencies);
 }
 
-fn queries(page: &mut Page, doors: &mut [(Labels, Traffic)]) {
+fn queries(page: &mut Page, traffic: &mut [(Labels, Traffic)]) {
     let mut count = |name, help, pick: fn(&Traffic) -> u64| {
-        page.family(name, help, doors.iter().map(|(door, it)| (door.clone(), pick(it))));
+        page.family(name, help, traffic.iter().map(|(labels, it)| (labels.clone(), pick(it))));
     };
     count("sonde_query_errors_total", "Queries that failed.", |it| it.queries.errors);
     count("sonde_slow_queries_total", "Queries that reached --slow-query.", |it| it.slow_queries);
     count("sonde_queries_running", "Queries under way, and cursors.", |it| it.queries.running);
-    let latencies = doors.iter_mut().map(|(door, it)| (door.clone(), &mut it.queries.latency));
+    let latencies =
+        traffic.iter_mut().map(|(labels, it)| (labels.clone(), &mut it.queries.latency));
     page.summary("sonde_query_duration_seconds", "Time that a query's caller waited.", latencies);
 }
 
-pub async fn survey_disk(folder: PathBuf) -> Page {
+pub async fn collect_disk(folder: PathBuf) -> Page {
     let measure = move || {
         let mut page = Page::default();
         page.single("sonde_data_bytes", "The files in the data folder.", bytes_in(&folder));

@@ -27,7 +27,8 @@ pub fn describe(page: &mut Page, started: SystemTime) {
 
 fn cpu_seconds() -> Option<f64> {
     let stat = fs::read_to_string("/proc/self/stat").ok()?;
-    // They are the 14th and 15th fields. The 2nd is the program's name, which may hold anything.
+    // The times are the 14th and 15th fields. The 2nd is the program's name, which may hold
+    // anything.
     let times = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
     let ticks: Option<f64> = times.map(|ticks| ticks.parse::<f64>().ok()).sum();
     Some(ticks? / TICKS_A_SECOND)

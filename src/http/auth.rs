@@ -8,34 +8,35 @@ use tonic::codegen::Service;
 
 use super::listener::RemoteAddress;
 use crate::access::rules;
-use crate::operations::{Operations, Result};
+use crate::error::Result;
+use crate::operations::{Context, sign_in};
 
 #[derive(Clone)]
-struct Gate {
-    routes: Router<Operations>,
-    operations: Operations,
-    /// The routes with a stranger's operations, made once.
+struct AuthState {
+    routes: Router<Context>,
+    cx: Context,
+    /// The routes with the anonymous context, made once.
     anonymous: Router,
 }
 
-/// Gives the routes their state: the operations of whoever is calling.
-pub fn guard(routes: Router<Operations>, operations: Operations) -> Router {
-    let anonymous = routes.clone().with_state(operations.clone());
-    Router::new().fallback(admit).with_state(Gate { routes, operations, anonymous })
+/// Gives the routes their state: the context of whoever is calling.
+pub fn guard(routes: Router<Context>, cx: Context) -> Router {
+    let anonymous = routes.clone().with_state(cx.clone());
+    Router::new().fallback(admit).with_state(AuthState { routes, cx, anonymous })
 }
 
 async fn admit(
-    State(Gate { routes, operations, mut anonymous }): State<Gate>,
+    State(AuthState { routes, cx, mut anonymous }): State<AuthState>,
     ConnectInfo(RemoteAddress(address)): ConnectInfo<RemoteAddress>,
     request: Request,
 ) -> Result<Response> {
-    if !operations.checks_rights() {
+    if !cx.rights.are_checked() {
         return Ok(anonymous.call(request).await.into_response());
     }
     let rule = rules::of_route(request.method().as_str(), request.uri().path());
     let authorization = request.headers().get(AUTHORIZATION).cloned();
     let authorization = authorization.as_ref().map(|it| it.as_bytes());
     let mut routes: Router =
-        routes.with_state(operations.enter(rule, authorization, address).await?);
+        routes.with_state(sign_in::authenticate(&cx, rule, authorization, address).await?);
     Ok(routes.call(request).await.into_response())
 }

@@ -1,60 +1,19 @@
-//! Conversions between messages and what they describe.
+//! The state of collections, nodes, sources, jobs and backups, as messages.
 
 use bson::Bson;
-use sonde_cluster::{Collection, DataStats, GroupStatus, MemberStatus, NodeStatus, ShardStatus};
-use sonde_ingest::{Counters, SourcePartition, SourceSettings, SourceStatus};
-use sonde_model::{Expiry, Hour, MILLI_NANOS, Namespace, ReadingsSpec, RetentionChange};
+use sonde_cluster::{
+    BackupFile, Collection, Contents, DataStats, GroupStatus, MemberStatus, NodeStatus, ShardStatus,
+};
+use sonde_ingest::{Counters, SourcePartition, SourceStatus};
+use sonde_model::{Expiry, Hour, KeyRange, MILLI_NANOS, ReadingsSpec, ShardKey};
 
 use crate::documents::to_json;
-use crate::operations::{
-    CollectionOptions, CollectionStatus, Error, Kind, Result, shard_key_warning,
-};
 use crate::v1;
 
-pub fn namespace(name: &str) -> Result<Namespace> {
-    Ok(name.parse()?)
-}
-
-pub fn all<T, Message: From<T>>(items: Vec<T>) -> Vec<Message> {
-    items.into_iter().map(Message::from).collect()
-}
-
-impl From<sonde_cluster::WriteConcern> for v1::WriteConcern {
-    fn from(concern: sonde_cluster::WriteConcern) -> Self {
-        match concern {
-            sonde_cluster::WriteConcern::Majority => Self::Majority,
-            sonde_cluster::WriteConcern::All => Self::All,
-        }
-    }
-}
-
-impl TryFrom<v1::CollectionOptions> for CollectionOptions {
-    type Error = Error;
-
-    fn try_from(options: v1::CollectionOptions) -> Result<Self> {
-        let given = |text: String| Some(text).filter(|text| !text.is_empty());
-        let shard_key = given(options.shard_key_json).map(|text| {
-            let Ok(Bson::Document(key)) = sonde_ingest::parse_json(&text) else {
-                return Err(Kind::Invalid.error(
-                    r#"the shard key is not a JSON object; write it like {"deviceId": "hashed"}"#,
-                ));
-            };
-            Ok(key)
-        });
-        let precision = given(options.precision).map(|unit| unit.parse());
-        Ok(Self {
-            plain: options.plain,
-            device_fields: options.device_fields,
-            time_field: given(options.time_field),
-            shard_key: shard_key.transpose()?,
-            precision: precision.transpose().map_err(|why: String| Kind::Invalid.error(why))?,
-            on_conflict: given(options.on_conflict).map(|rule| rule.parse()).transpose()?,
-            optional_device: options.optional_device,
-            keep: RetentionChange {
-                raw: Some(options.keep_raw_millis).filter(|&millis| millis > 0),
-                summaries: Some(options.keep_summaries_millis).filter(|&millis| millis > 0),
-            },
-        })
+impl v1::KeyRange {
+    pub(crate) fn of(collection: &Collection, range: &KeyRange) -> Self {
+        let json = |point| to_json(collection.bound(point), false);
+        Self { min_json: json(&range.min), max_json: json(&range.max) }
     }
 }
 
@@ -92,15 +51,24 @@ impl From<&Collection> for v1::Collection {
     }
 }
 
+/// Warns of a key that only grows.
+fn shard_key_warning(spec: &ReadingsSpec) -> Option<String> {
+    let spelled =
+        |shard_key| to_json(ReadingsSpec { shard_key, ..spec.clone() }.shard_key_document(), false);
+    (spec.shard_key == ShardKey::Time && !spec.device_fields.is_empty()).then(|| {
+        format!(
+            "the shard key {} only grows, so all new readings go to one shard however many there \
+             are. Unless it is to keep old data in a zone, use {} (the default) or {}",
+            spelled(ShardKey::Time),
+            spelled(ShardKey::DeviceAndTime),
+            spelled(ShardKey::HashedDevice)
+        )
+    })
+}
+
 impl From<DataStats> for v1::Tally {
     fn from(DataStats { readings, documents, bytes, disk_bytes, overwrites }: DataStats) -> Self {
         Self { readings, documents, bytes, disk_bytes, overwrites }
-    }
-}
-
-impl From<CollectionStatus> for v1::CollectionStatus {
-    fn from(CollectionStatus { collection, tally }: CollectionStatus) -> Self {
-        Self { collection: Some(collection.as_ref().into()), tally: Some(tally.into()) }
     }
 }
 
@@ -152,27 +120,6 @@ impl From<ShardStatus> for v1::ShardStatus {
     }
 }
 
-impl TryFrom<&v1::AddSourceRequest> for SourceSettings {
-    type Error = Error;
-
-    fn try_from(source: &v1::AddSourceRequest) -> Result<Self> {
-        let properties = source.properties.iter().map(|it| (it.key.clone(), it.value.clone()));
-        let time_unit = source.time_unit.as_deref().map(str::parse).transpose();
-        Ok(Self {
-            brokers: source.brokers.clone(),
-            topic: source.topic.clone(),
-            properties: properties.collect(),
-            start: source.start.clone(),
-            positions: Vec::new(),
-            schema_registry: source.schema_registry.clone(),
-            schema_registry_ca: source.schema_registry_ca.clone(),
-            unwind: source.unwind.clone(),
-            time_unit: time_unit.map_err(|why: String| Kind::Invalid.error(why))?,
-            timezone: source.timezone.clone(),
-        })
-    }
-}
-
 impl From<SourcePartition> for v1::SourcePartition {
     fn from(status: SourcePartition) -> Self {
         let SourcePartition { topic, partition, node, lag, counters } = status;
@@ -205,7 +152,7 @@ impl From<SourceStatus> for v1::SourceStatus {
             time_from_record: source.counters.time_from_record,
             missed: source.counters.missed,
             corrupt: source.counters.corrupt,
-            partitions: all(source.partitions),
+            partitions: source.partitions.into_iter().map(Into::into).collect(),
             start: source.start,
             schema_registry: source.schema_registry,
         }
@@ -236,29 +183,19 @@ impl From<sonde_query::JobStatus> for v1::JobStatus {
     }
 }
 
-impl v1::CollectionOptions {
-    pub(crate) fn plain() -> Self {
-        Self { plain: true, ..Self::default() }
-    }
-
-    /// The spec of a new collection: `None` for a plain one.
-    pub(crate) fn spec(&self) -> Result<Option<ReadingsSpec>> {
-        CollectionOptions::try_from(self.clone())?.spec()
+impl From<Contents> for v1::BackupContents {
+    fn from(Contents { format, cluster_id, taken_at, files }: Contents) -> Self {
+        let file = |BackupFile { path, bytes }| v1::BackupFile { path, bytes };
+        let files = files.into_iter().map(file).collect();
+        Self { format, cluster_id, taken_millis: taken_at.timestamp_millis(), files }
     }
 }
 
-impl v1::Collection {
-    /// Its spec, with the server's watermarks of expiry and not those of this machine's clock.
-    pub(crate) fn spec(&self) -> Result<Option<ReadingsSpec>> {
-        let Some(mut spec) = self.options.clone().unwrap_or_default().spec()? else {
-            return Ok(None);
-        };
-        let hour = |millis: Option<i64>| {
-            millis.map_or(Expiry::NONE.raw, |millis| Hour::of(millis.saturating_mul(MILLI_NANOS)))
-        };
-        spec.retention.expiry =
-            Expiry { raw: hour(self.raw_from_millis), summaries: hour(self.summaries_from_millis) };
-        spec.keeps_key_order = self.keeps_key_order;
-        Ok(Some(spec))
+impl From<v1::BackupContents> for Contents {
+    fn from(contents: v1::BackupContents) -> Self {
+        let v1::BackupContents { format, cluster_id, taken_millis, files } = contents;
+        let file = |v1::BackupFile { path, bytes }| BackupFile { path, bytes };
+        let files = files.into_iter().map(file).collect();
+        Self { format, cluster_id, taken_at: bson::DateTime::from_millis(taken_millis), files }
     }
 }

@@ -6,7 +6,8 @@ use sonde_cluster::clock::Instant;
 use sonde_cluster::memory::Reservation;
 use tokio::time::timeout;
 
-use super::{Kind, Operations, Result, blocking_within};
+use super::{Context, blocking_within};
+use crate::error::{Kind, Result};
 
 /// A request this small never waits to be read, so that a heartbeat is answered under any load. It
 /// is also parsed in less time than it takes to hand it to another thread and back.
@@ -16,14 +17,15 @@ pub const TRANSFER_TIMEOUT: Duration = Duration::from_secs(60);
 /// A request that is still arriving after this long is refused if others are starved of its memory.
 const SLOW_TRANSFER: Duration = Duration::from_secs(10);
 
-/// A small request has no reservation.
+/// The memory reserved for a request, and since when. A small request has none.
 #[derive(Clone, Default)]
-pub struct Received(Option<(Reservation, Instant)>);
+pub struct RequestMemory(Option<(Reservation, Instant)>);
 
-impl Received {
-    /// Makes room for a request that is now known to have so many bytes. Call it before reading them.
-    pub async fn cover(&mut self, operations: &Operations, bytes: usize) -> Result<()> {
-        let pool = &operations.memory().requests;
+impl RequestMemory {
+    /// Makes room for a request that is now known to have so many bytes. Call it before reading
+    /// them.
+    pub async fn reserve(&mut self, cx: &Context, bytes: usize) -> Result<()> {
+        let pool = &cx.memory().requests;
         match &self.0 {
             Some((reservation, _)) => pool.queue().wait(reservation.grow_to(bytes)).await?,
             None if bytes <= SMALL_REQUEST_BYTES => {}
@@ -33,12 +35,9 @@ impl Received {
     }
 
     /// Waits for the next piece of the request.
-    pub async fn piece<T>(
-        &self,
-        operations: &Operations,
-        read: impl Future<Output = T>,
-    ) -> Result<T> {
-        let (mut read, queue) = (std::pin::pin!(read), operations.memory().requests.queue());
+    pub async fn read_piece<T>(&self, cx: &Context, read: impl Future<Output = T>) -> Result<T> {
+        let mut read = std::pin::pin!(read);
+        let queue = cx.memory().requests.queue();
         for _ in 0..TRANSFER_TIMEOUT.as_secs() {
             let is_slow = self.0.as_ref().is_some_and(|(_, start)| start.elapsed() > SLOW_TRANSFER);
             if is_slow && queue.is_starved() {

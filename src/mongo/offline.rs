@@ -11,32 +11,39 @@ use sonde_query::{Jobs, Queries};
 use super::message::{self, Message};
 use super::session::Session;
 use super::{Service, dispatch};
-use crate::operations::Operations;
+use crate::operations::Context;
 
 /// Answers clients whose bytes are all known in advance.
-pub struct Conversations {
+pub struct OfflineServer {
     router: Router,
     sources: Sources,
     jobs: Jobs,
 }
 
-impl Conversations {
+impl OfflineServer {
     pub fn start(router: Router) -> Self {
         let jobs = Jobs::start(Queries::new(router.clone()));
         Self { sources: Sources::start(router.clone()), jobs, router }
     }
 
     /// The reply to each message, up to one that would close the connection or takes longer than
-    /// `patience`. It returns once their queries have ended.
-    pub async fn hold(&self, mut sent: Bytes, patience: Duration) -> Vec<Vec<u8>> {
+    /// `timeout`. It returns once their queries have ended.
+    pub async fn exchange(&self, mut sent: Bytes, timeout: Duration) -> Vec<Vec<u8>> {
         let Self { router, sources, jobs } = self;
-        let (queries, mut replies) = (Queries::new(router.clone()), Vec::new());
-        let operations =
-            Operations::new(router.clone(), queries.clone(), sources.clone(), jobs.clone());
-        let mut session = Session::new(Service::new(operations), Ipv4Addr::LOCALHOST.into());
+        let queries = Queries::new(router.clone());
+        let mut replies = Vec::new();
+        let cx = Context::new(
+            router.clone(),
+            queries.clone(),
+            sources.clone(),
+            jobs.clone(),
+            Default::default(),
+        );
+        let mut session = Session::new(Service::new(cx), Ipv4Addr::LOCALHOST.into());
         while let Some(message) = next_message(&mut sent) {
-            let (envelope, answer) = (message.envelope, dispatch::answer(&mut session, message));
-            let Ok(reply) = tokio::time::timeout(patience, answer).await else { break };
+            let envelope = message.envelope;
+            let answer = dispatch::answer(&mut session, message);
+            let Ok(reply) = tokio::time::timeout(timeout, answer).await else { break };
             replies.push(envelope.reply(reply.as_bytes()));
         }
         drop(session);

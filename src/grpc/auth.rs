@@ -16,7 +16,8 @@ use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
 
 use super::Service;
 use crate::access::{rules, tls};
-use crate::operations::{Error, Kind};
+use crate::error::{Error, Kind};
+use crate::operations::sign_in;
 
 const PEERS: &str = <PeerService as NamedService>::NAME;
 const PACKAGE: &str = "sonde.v1.";
@@ -28,7 +29,7 @@ pub(super) async fn guard(
 ) -> Response {
     let rpc = request.uri().path().trim_start_matches('/');
     if rpc.starts_with(PEERS) {
-        let is_open = tls_info(&request).is_none() && !service.operations.checks_rights();
+        let is_open = tls_info(&request).is_none() && !service.cx.rights.are_checked();
         if is_open || is_from_node(&request) {
             return next.run(request).await;
         }
@@ -36,20 +37,21 @@ pub(super) async fn guard(
             "only a node's certificate may use the peer service; give every node --tls-cert, \
              --tls-key and the same --tls-ca",
         ));
-    } else if !service.operations.checks_rights() {
+    } else if !service.cx.rights.are_checked() {
         return next.run(request).await;
     }
-    let (rule, is_own) = (rules::of_rpc(rpc), rpc.starts_with(PACKAGE));
+    let rule = rules::of_rpc(rpc);
+    let is_own = rpc.starts_with(PACKAGE);
     let authorization = request.headers().get(AUTHORIZATION).cloned();
     let authorization = authorization.as_ref().map(|it| it.as_bytes());
     let Some(address) = remote_address(&request) else {
         return refuse(Kind::Unavailable.error("the connection has closed; connect again"));
     };
-    match service.operations.enter(rule, authorization, address).await {
+    match sign_in::authenticate(&service.cx, rule, authorization, address).await {
         Err(error) => refuse(error),
-        // The services are made anew around the caller's operations, so no handler can use others.
-        Ok(operations) if is_own => {
-            let mut routes = Service { operations, ..service }.add_to(Routes::default());
+        // The services are made anew around the caller's context, so no handler can use others.
+        Ok(cx) if is_own => {
+            let mut routes = Service { cx, ..service }.add_to(Routes::default());
             routes.call(request).await.into_response()
         }
         Ok(_) => next.run(request).await,
