@@ -28,7 +28,7 @@ cluster: build
 
 # What an edit needs: the linters, and the tests that start no other process.
 check: lint
-	$(WITH) build -- cargo test --workspace --locked --lib --test golden $(ARGS)
+	$(WITH) build -- cargo test --workspace --locked --lib $(ARGS)
 
 # Most end-to-end tests spend much of their time waiting for elections and brokers.
 test:

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rand::Rng;
 use bson::{Bson, Document, RawDocumentBuf, doc};
 use parking_lot::Mutex;
-use sonde_cluster::clock::Instant;
+use rand::Rng;
+use sonde_cluster::clock::{self, Instant};
 
 use super::command::{Command, Fields, integer};
 use super::results::{MAX_BATCH_BYTES, Results};

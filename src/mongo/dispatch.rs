@@ -27,8 +27,8 @@ pub async fn answer(session: &mut Session, message: Message) -> RawDocumentBuf {
                 "OP_QUERY is only for hello; use a newer driver"
             );
         }
+        session.admit(command)?;
         // On the heap, or each idle connection would hold room for the largest command's state.
-        Box::pin(session.admit(command)).await?;
         Box::pin(run(session, command, documents)).await
     };
     match answer.await {

@@ -39,11 +39,11 @@ impl Session {
         cx.rights.are_checked() && cx.rights.user_name().is_none()
     }
 
-    pub async fn admit(&self, command: Command<'_>) -> Result<()> {
+    pub fn admit(&self, command: Command<'_>) -> Result<()> {
         let cx = &self.service.cx;
         let name = command.fields.name;
         let rule = rules::of_command(name);
-        cx.rights.confirm(rule).await?;
+        cx.rights.confirm(rule)?;
         let Rule::Database(right) = rule else { return cx.rights.admit(rule) };
         // These two commands are sent to `admin`, and name their own database.
         let names_it =

@@ -20,6 +20,8 @@ pub async fn status(cx: &Context) -> Result<StatusResponse> {
     let mut warnings = cluster.warnings.clone();
     warnings.extend(misplaced_readings::warnings(cx, catalog, &tallies).await);
     warnings.extend(letter_caps::warnings(cx, catalog).await);
+    warnings.extend(admin::letter_zone_warnings(catalog));
+    warnings.extend(sonde_query::Jobs::zone_warnings(catalog));
     let mut retentions = catalog.collections.iter().map(|it| it.retention());
     if retentions.any(|it| it.raw.or(it.summaries).is_some()) || cx.jobs.has_retention() {
         warnings.extend(admin::clock_warnings(&cx.router, &cluster));

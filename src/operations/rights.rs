@@ -1,6 +1,6 @@
 //! The one place where rights are checked, for every protocol.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bson::Bson;
@@ -14,10 +14,9 @@ use crate::access::rules::Rule;
 use crate::access::{ALL_DATABASES, AuthPolicy, Right, User};
 use crate::error::{Kind, Result, refuse};
 
-/// How long a node goes by its cached users after the catalog's primary has confirmed them.
-const RIGHTS_LEASE: Duration = Duration::from_secs(10);
-/// Long enough for an election.
-const CONFIRM_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a node goes by its cached users after it last heard from the catalog's primary.
+const RIGHTS_LEASE: Duration = Duration::from_secs(600);
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub enum Caller {
@@ -35,13 +34,15 @@ pub struct Authorizer {
     pub(super) caller: Caller,
     pub(super) auth: AuthPolicy,
     router: Router,
-    /// The cached catalog has every change of a user that was made before this.
-    rights_confirmed: Arc<Mutex<Option<Instant>>>,
+    /// When the node last heard from the catalog's primary, or else when it started.
+    lease_start: Arc<Mutex<Instant>>,
 }
 
 impl Authorizer {
     pub(super) fn new(router: Router, auth: AuthPolicy) -> Self {
-        Self { caller: Caller::Trusted, auth, router, rights_confirmed: Arc::default() }
+        let lease_start = Arc::new(Mutex::new(Instant::now()));
+        tokio::spawn(renew_lease(router.clone(), Arc::downgrade(&lease_start)));
+        Self { caller: Caller::Trusted, auth, router, lease_start }
     }
 
     /// Whether the caller needs rights. That can change at any time, since another node may turn
@@ -57,25 +58,21 @@ impl Authorizer {
         }
     }
 
-    /// Refuses a user if this node cannot learn whether their rights have changed. The status stays
-    /// readable, since it is needed to find out why.
-    pub async fn confirm(&self, rule: Rule) -> Result<()> {
+    /// Refuses a user if this node has long been unable to learn whether their rights have changed.
+    /// The status stays readable, since it is needed to find out why.
+    pub fn confirm(&self, rule: Rule) -> Result<()> {
         if self.user_name().is_none()
             || matches!(rule, Rule::Open | Rule::Cluster(Right::Read))
-            || self.rights_confirmed.lock().is_some_and(|at| at.elapsed() < RIGHTS_LEASE)
+            || self.lease_start.lock().elapsed() < rights_lease()
             || !self.are_checked()
         {
             return Ok(());
         }
-        let asked = Instant::now();
-        self.router.with_patience(Some(CONFIRM_TIMEOUT)).sync().await.map_err(|why| {
-            Kind::Unavailable.error(format!(
-                "this node cannot confirm your rights with the catalog ({why}); use another node, \
-                 or see `sonde status`"
-            ))
-        })?;
-        *self.rights_confirmed.lock() = Some(asked);
-        Ok(())
+        refuse!(
+            Kind::Unavailable,
+            "this node cannot confirm your rights, since it has not heard from the catalog's primary \
+             for 10 minutes; use another node, or see `sonde status`"
+        );
     }
 
     /// Refuses a caller who could not be allowed, whichever database the request names.
@@ -159,5 +156,23 @@ impl Authorizer {
                  user grant`"
             )))
         })
+    }
+}
+
+fn rights_lease() -> Duration {
+    fail::fail_point!("rights-lease", |seconds: Option<String>| {
+        seconds.and_then(|it| it.parse().ok()).map_or(RIGHTS_LEASE, Duration::from_secs)
+    });
+    RIGHTS_LEASE
+}
+
+/// Ends with the last [`Authorizer`].
+async fn renew_lease(router: Router, lease_start: Weak<Mutex<Instant>>) {
+    loop {
+        tokio::time::sleep(RENEWAL_INTERVAL).await;
+        let Some(lease_start) = lease_start.upgrade() else { return };
+        if router.hears_catalog() {
+            *lease_start.lock() = Instant::now();
+        }
     }
 }

@@ -30,7 +30,7 @@ pub async fn authenticate(
         }
         None => cx.clone(),
     };
-    admitted.rights.confirm(rule).await?;
+    admitted.rights.confirm(rule)?;
     admitted.rights.admit(rule).map(|()| admitted)
 }
 

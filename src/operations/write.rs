@@ -89,7 +89,7 @@ pub async fn documents(cx: &Context, request: WriteRequest) -> Result<WriteRespo
     let options = &request.options.unwrap_or_default();
     let name = &request.collection.parse()?;
     // A stream of writes is authenticated only once.
-    cx.rights.confirm(Rule::Database(Right::Write)).await?;
+    cx.rights.confirm(Rule::Database(Right::Write))?;
     cx.rights.allow(Right::Write, name)?;
     let writing = cx.router.host().traffic.begin_write(cx.protocol, payload.len());
     let acknowledge =

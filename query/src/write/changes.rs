@@ -20,6 +20,7 @@ use crate::run::Context;
 const SWAP_PAGE_BYTES: usize = 3 * BATCH_BYTES;
 
 /// The changes that go to the router in one call.
+#[expect(clippy::large_enum_variant, reason = "a writer holds one at a time")]
 pub enum Page {
     Documents(Vec<Swap>, SwapOptions),
     Readings(Corrections),

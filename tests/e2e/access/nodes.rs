@@ -75,8 +75,9 @@ fn a_node_that_cannot_reach_the_catalog_stops_honouring_its_users() {
     let mut server = Guarded::start(&[]);
     success(server.with_password("admin", &["user", "add", "ann", "plant=read"], "hers"));
     let mut second = guarded_node(&server.authority, &["--join", &server.sonde.address]);
-    second.restart();
-    let read = || {
+    second.launch("rights-lease=return(5)");
+    assert!(second.comes_up());
+    let read = |second: &Sonde| {
         let words = ["query", "plant.readings", "[]", "--read", "secondary", "--user", "ann"];
         second.command(&words).env("SONDE_PASSWORD", "hers").output().unwrap()
     };
@@ -88,16 +89,21 @@ fn a_node_that_cannot_reach_the_catalog_stops_honouring_its_users() {
         };
         crate::cluster::groups(&status).all(has_two_voters).then_some(())
     });
-    success(read());
+    success(read(&second));
 
     server.sonde.kill();
-    let refusal = until("a refusal", || Some(read()).filter(|it| !it.status.success()));
+    let refusal = until("a refusal", || Some(read(&second)).filter(|it| !it.status.success()));
     assert_refused(&refusal, &["cannot confirm your rights"]);
     let tls = format!("tls=true&retryReads=false&tlsCAFile={}", server.authority.path("ca.pem"));
     assert_eq!(mongo_refusal(&second.mongo_address(), "ann:hers@", &tls), Some(6));
     assert!(second.status()["nodes"].is_array());
     server.sonde.restart();
-    until("her rights to be confirmed", || read().status.success().then_some(()));
+    until("her rights to be confirmed", || read(&second).status.success().then_some(()));
+
+    // A start begins the period anew, and at its full length it outlasts this test.
+    server.sonde.kill();
+    second.restart();
+    until("a read without the catalog", || read(&second).status.success().then_some(()));
 }
 
 #[test]

@@ -18,8 +18,10 @@ pub(crate) const TOMBSTONE: &str = "deleted";
 /// The BSON of `{}`, which an insert expects.
 const EMPTY: &[u8] = &[5, 0, 0, 0, 0];
 
-/// Each `_id` of a payload, with its document, or `None` for a tombstone.
-pub(crate) fn split_writes(mut payload: &[u8]) -> Reply<Vec<(Bson, Option<&[u8]>)>> {
+/// An `_id` with its document, or with `None` for a tombstone.
+type Write<'a> = (Bson, Option<&'a [u8]>);
+
+pub(crate) fn split_writes(mut payload: &[u8]) -> Reply<Vec<Write<'_>>> {
     let mut writes = Vec::new();
     while !payload.is_empty() {
         let document;
