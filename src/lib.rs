@@ -6,8 +6,9 @@
 //! curl, browsers =======> http  -+
 //! ```
 //!
-//! `operations` is everything that a node can be asked to do. Its functions take and return the
-//! messages of `v1`, so each option has one definition and one reader. `grpc` passes those messages
+//! `operations` is everything that a node can be asked to do. Its administrative functions take and
+//! return the messages of `v1` (queries and edits use `sonde_query`'s types), so
+//! each option has one definition and one reader. `grpc` passes those messages
 //! through, `http` and `mongo` translate to them, and `access` tells who is calling. `server`
 //! starts and stops the whole. The commands reach a node only over gRPC, so whatever the command
 //! line can ask of one, a program can.

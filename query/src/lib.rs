@@ -1,9 +1,8 @@
 //! MongoDB aggregation pipelines over sharded readings and plain collections.
 //!
 //! ```text
-//! pipeline -> stages -> plan -+-> shard part: scan, filter, group, top k -+-> merger part ->
-//! cursor
-//!                             +-> shard part: ...                        -+
+//! pipeline -> plan -+-> shard part: scan, filter, group, top k -+-> merger part -> cursor
+//!                   +-> shard part: ...                        -+
 //! ```
 //!
 //! [`Queries::aggregate`] checks a [`Request`], binds its variables and opens a [`Cursor`]. The
@@ -72,7 +71,7 @@ use lifetime::TimeLimit;
 use memory::Budget;
 use output::Output;
 use plan::{Query, QueryKind};
-use run::{Admission, Consumer, ContextGuard, QueryOptions, Threads};
+use run::{Admission, ContextGuard, QueryOptions, ResultDestination, Threads};
 use size::Size;
 
 /// How long a query's results wait for a reader that takes none. It is MongoDB's cursor timeout.
@@ -148,7 +147,7 @@ impl Queries {
         self.threads.stop().await;
     }
 
-    /// Starts a query, which sees every write acknowledged before the call. One that ends in
+    /// Starts a query, which on primaries sees every write acknowledged before the call. One that ends in
     /// `$merge` or `$out` returns once its results are durable, with none left in the cursor.
     pub async fn aggregate(&self, request: Request) -> Result<Cursor, Error> {
         let (context, mut query, output) = self.prepare(request, false).await?;
@@ -204,7 +203,11 @@ impl Queries {
             (chosen, _) => chosen,
         };
         let options = QueryOptions {
-            consumer: if has_output { Consumer::Output } else { Consumer::Client },
+            consumer: if has_output {
+                ResultDestination::Output
+            } else {
+                ResultDestination::Client
+            },
             limit: request.timeout.and_then(|given| TimeLimit::from_now(given, given)),
             deadline: request.deadline,
             read_from: request.read_from,

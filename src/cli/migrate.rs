@@ -8,7 +8,7 @@ use bytes::Bytes;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, value_parser};
 use sonde_ingest::migrate::{
-    Event, IdType, Layout, LayoutOptions, MigrateError, Migration, Outcome, PlanOptions, Source,
+    Event, IdType, Layout, LayoutOptions, MigrateError, MongoCopy, Outcome, PlanOptions, Source,
     Strategy, Target,
 };
 use sonde_model::{Expiry, Namespace, Precision};
@@ -151,7 +151,7 @@ impl Migrate {
 
         let style = "{bar:32} {human_pos} of {human_len} documents, {eta} left";
         let bar = progress_bar(Some(0), style)?;
-        let migration = Migration {
+        let migration = MongoCopy {
             source,
             target: &target,
             converter: Arc::new(layout.converter),

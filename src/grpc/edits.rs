@@ -4,7 +4,7 @@ use sonde_query::{Edit, Edited};
 
 use crate::documents::json_object;
 use crate::error::{Kind, Result, refuse};
-use crate::operations::{Context, RequestMemory, documents};
+use crate::operations::{Context, RequestMemory, edits};
 use crate::v1::{DeleteRequest, EditResponse, UpdateRequest};
 
 const FILTER: &str = r#"{"deviceId": "a"}"#;
@@ -50,6 +50,6 @@ fn matching(filter: &str) -> Result<Edit> {
 async fn run(cx: &Context, collection: &str, edit: Edit) -> Result<EditResponse> {
     let name = collection.parse()?;
     let plain = cx.collection(&name).await?.spec.is_none();
-    let Edited { matched, modified, .. } = documents::edit(cx, &name, edit).await?;
+    let Edited { matched, modified, .. } = edits::edit(cx, &name, edit).await?;
     Ok(EditResponse { matched, modified, plain })
 }

@@ -9,7 +9,7 @@ use sonde_query::{Edit, Edited, Version};
 use super::command::{Command, Fields, number};
 use super::{MAX_WRITES, errors};
 use crate::error::{Code, Error, Kind, Result, refuse};
-use crate::operations::{Context, documents};
+use crate::operations::{Context, edits};
 
 pub async fn update(cx: &Context, command: Command<'_>) -> Result<Document> {
     let parse = |statement: Fields<'_>| {
@@ -91,7 +91,7 @@ pub async fn find_and_modify(cx: &Context, command: Command<'_>) -> Result<Docum
         ));
     }
     let Edited { matched, upserted, document, .. } =
-        documents::edit(cx, &command.collection()?, edit).await?;
+        edits::edit(cx, &command.collection()?, edit).await?;
     let mut outcome = doc! { "n": number(matched + u64::from(upserted.is_some())) };
     outcome.extend((!removes).then(|| ("updatedExisting".to_owned(), Bson::from(matched > 0))));
     outcome.extend(upserted.map(|id| ("upserted".to_owned(), id)));
@@ -140,7 +140,7 @@ async fn run(
         edits.push(Edit { variables: variables.clone(), ..parse(Fields { name: list, all })? });
     }
     let count = edits.len();
-    let tried = documents::edit_all(cx, &name, edits, ordered).await;
+    let tried = edits::edit_all(cx, &name, edits, ordered).await;
     let untried = || Err(Kind::Unavailable.error("not tried, since the shard is not available"));
     let mut outcomes = Outcomes::default();
     let mut first_in_doubt = None;

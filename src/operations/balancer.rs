@@ -32,7 +32,7 @@ pub async fn set(cx: &Context, request: SetBalancerRequest) -> Result<v1::Balanc
 }
 
 pub async fn status(cx: &Context) -> Result<v1::Balancer> {
-    let cluster = admin::roles(&cx.router).await;
+    let cluster = admin::roles(&cx.router.until(None)).await;
     let catalog = &cluster.catalog;
     let balancing = &catalog.balancing;
     let ended = |EndedMigration { migration, at, bytes, failure }: &EndedMigration| v1::Move {

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use bson::Document;
 use futures::future::try_join_all;
-use sonde_cluster::{Catalog, Change, ChunkWeight, Collection, Weight, admin};
+use sonde_cluster::{Catalog, Change, ChunkLoad, ChunkStats, Collection, admin};
 use sonde_model::{Chunk, KeyRange, Namespace, Point, ShardId};
 
 use super::Context;
@@ -26,7 +26,7 @@ pub(super) fn bound(json: &str) -> Result<Document> {
 
 pub async fn list(cx: &Context, request: ListChunksRequest) -> Result<ListChunksResponse> {
     let (collection, weights) = weigh(cx, &request.collection.parse()?).await?;
-    let describe = |(chunk, weight): (&Chunk, Weight)| v1::Chunk {
+    let describe = |(chunk, weight): (&Chunk, ChunkLoad)| v1::Chunk {
         range: Some(v1::KeyRange::of(&collection, &chunk.range)),
         shard: chunk.shard.0,
         zone: collection.zone_of(&chunk.range).map(String::from),
@@ -41,11 +41,11 @@ pub async fn list(cx: &Context, request: ListChunksRequest) -> Result<ListChunks
 /// One version of a collection, and the weight of each of its chunks as measured by the shard that
 /// owned it. Only chunks that changed meanwhile are weighed again, so a busy balancer cannot starve
 /// it.
-pub(super) async fn weigh(cx: &Context, name: &Namespace) -> Result<(Collection, Vec<Weight>)> {
+pub(super) async fn weigh(cx: &Context, name: &Namespace) -> Result<(Collection, Vec<ChunkLoad>)> {
     let id = cx.collection(name).await?.id;
-    let mut before = cx.router.sync().await?;
+    let mut before = cx.router.latest_catalog().await?;
     let mut retries = cx.router.retries();
-    let mut weights = HashMap::<KeyRange, Weight>::new();
+    let mut weights = HashMap::<KeyRange, ChunkLoad>::new();
     loop {
         let unweighed = chunks_of(before.collection_with(id)?)
             .filter(|chunk| !weights.contains_key(&chunk.range));
@@ -56,10 +56,10 @@ pub(super) async fn weigh(cx: &Context, name: &Namespace) -> Result<(Collection,
             weighed => weighed.map(|weighed| (shard, weighed)),
         };
         let answers = try_join_all(shards.into_iter().map(weigh)).await?;
-        let after = cx.router.sync().await?;
+        let after = cx.router.latest_catalog().await?;
         for (shard, weighed) in answers {
             let is_sound =
-                |it: &ChunkWeight| it.collection == id && was_owner(shard, it, &before, &after);
+                |it: &ChunkStats| it.collection == id && was_owner(shard, it, &before, &after);
             weights.extend(weighed.into_iter().filter(is_sound).map(|it| (it.range, it.weight)));
         }
         for catalog in [&after, &before] {
@@ -138,8 +138,8 @@ pub(super) fn chunks_of(collection: &Collection) -> impl Iterator<Item = &Chunk>
 
 /// Whether a shard owned a chunk when it weighed it, between two versions of the catalog. A donor
 /// that has handed a range off reports it as empty before the catalog records the move.
-fn was_owner(shard: ShardId, weighed: &ChunkWeight, before: &Catalog, after: &Catalog) -> bool {
-    let ChunkWeight { collection, range, weight } = weighed;
+fn was_owner(shard: ShardId, weighed: &ChunkStats, before: &Catalog, after: &Catalog) -> bool {
+    let ChunkStats { collection, range, weight } = weighed;
     let is_owner = |catalog: &Catalog| {
         let map = catalog.collection_with(*collection).ok().and_then(|it| it.chunks.as_ref());
         map.is_some_and(|map| map.overlapping(range).iter().all(|chunk| chunk.shard == shard))
@@ -149,6 +149,6 @@ fn was_owner(shard: ShardId, weighed: &ChunkWeight, before: &Catalog, after: &Ca
     let mut moving = after.balancing.migrations.iter().chain(ended);
     is_owner(before)
         && is_owner(after)
-        && (*weight != Weight::default()
+        && (*weight != ChunkLoad::default()
             || !moving.any(|it| it.collection == *collection && it.range.overlaps(range)))
 }

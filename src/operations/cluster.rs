@@ -44,7 +44,7 @@ pub fn obstacles(cx: &Context) -> Vec<String> {
 }
 
 pub async fn list_nodes(cx: &Context) -> Result<ListNodesResponse> {
-    let cluster = admin::roles(&cx.router).await;
+    let cluster = admin::roles(&cx.router.until(None)).await;
     let nodes = cluster.nodes.into_iter().map(Into::into).collect();
     Ok(ListNodesResponse { nodes, replicas: cluster.catalog.replicas })
 }

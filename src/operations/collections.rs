@@ -71,7 +71,7 @@ pub async fn remove(cx: &Context, request: DropCollectionRequest) -> Result<()> 
 }
 
 pub async fn drop_database(cx: &Context, database: &str) -> Result<()> {
-    let catalog = cx.router.sync().await?;
+    let catalog = cx.router.latest_catalog().await?;
     let names = catalog.collections.iter().map(|collection| &collection.name);
     let mut names: Vec<_> = names.filter(|name| name.database() == database).collect();
     // A collection that is in use is refused, so it goes first, before any other is dropped.

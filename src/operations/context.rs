@@ -120,13 +120,13 @@ impl Context {
 
     /// The catalog, with the changes made through other nodes if its primary can be reached.
     pub async fn catalog(&self) -> Arc<Catalog> {
-        self.router.refresh().await
+        self.router.latest_or_cached_catalog().await
     }
 
     /// Finds a collection that the caller may read.
     pub async fn collection(&self, name: &Namespace) -> Result<Arc<Collection>> {
         self.rights.allow(Right::Read, name)?;
-        self.router.refresh().await;
+        self.router.latest_or_cached_catalog().await;
         let missing = || format!("there is no collection {name}; see `sonde collection list`");
         self.router.find(name).await?.ok_or_else(|| Kind::NotFound.error(missing()))
     }

@@ -25,9 +25,9 @@ pub async fn run(cx: &Context, request: ImportRequest) -> Result<ImportResponse>
     // The import reserves more as it finds out how much text the file holds.
     let reserved = match file.len() > SMALL_REQUEST_BYTES || sonde_ingest::may_inflate(&file) {
         true => write::admit_large(cx, 0).await?,
-        false => write::admit(cx, file.len()).await?,
+        false => write::admit_blocking(cx, file.len()).await?,
     };
-    let mut collection = cx.router.refresh().await.collection(name).cloned();
+    let mut collection = cx.router.latest_or_cached_catalog().await.collection(name).cloned();
     loop {
         let mut imported = ImportResponse::default();
         let (existed, known) = (collection.is_some(), collection.clone());

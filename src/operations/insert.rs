@@ -37,7 +37,7 @@ pub async fn run(
     let acknowledge = |it: &Inserted| writing.acknowledge(it.stored, it.failures.len());
     let mut known = cx.router.catalog().collection(name).cloned();
     if known.is_none() {
-        known = cx.router.refresh().await.collection(name).cloned();
+        known = cx.router.latest_or_cached_catalog().await.collection(name).cloned();
     }
     loop {
         if let Some(collection) = &known {
@@ -52,7 +52,7 @@ pub async fn run(
             return inserted.inspect(acknowledge);
         }
         // The name may have come to mean another collection, through another node.
-        let current = cx.router.refresh().await.collection(name).cloned();
+        let current = cx.router.latest_or_cached_catalog().await.collection(name).cloned();
         let readings = |it: &Option<Arc<Collection>>| {
             it.as_ref().filter(|it| it.spec.is_some()).map(|it| (it.id, it.retention()))
         };
@@ -69,7 +69,7 @@ async fn insert_plain(
     bytes: Bytes,
     ordered: bool,
 ) -> Result<Inserted> {
-    let reserved = write::admit(cx, bytes.len().min(PAGE_BYTES)).await?;
+    let reserved = write::admit_blocking(cx, bytes.len().min(PAGE_BYTES)).await?;
     let (mut rest, mut done) = (bytes, 0);
     let mut all = Inserted { stored: 0, failures: Vec::new() };
     while !rest.is_empty() && (all.failures.is_empty() || !ordered) {

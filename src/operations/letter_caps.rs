@@ -12,7 +12,7 @@ use sonde_cluster::{Catalog, Collection, ReadFrom, data};
 use sonde_ingest::{LetterCap, LetterCaps};
 use sonde_query::{Edit, Request};
 
-use super::{Caller, Context, documents, queries, replay};
+use super::{Caller, Context, edits, queries, replay};
 use crate::access::Right;
 use crate::error::{Kind, Result, refuse};
 use crate::v1::{CapDeadLettersRequest, CapDeadLettersResponse};
@@ -194,14 +194,14 @@ async fn record(cx: &Context, collection: &Collection, mut update: Document) -> 
     update.insert("$setOnInsert", doc! { "collection": collection.name.as_str() });
     let filter = doc! { "_id": i64::from(collection.id.0) };
     let edit = Edit { filter, update: Some(update.into()), upsert: true, ..Edit::default() };
-    documents::edit(cx, &LetterCaps::COLLECTION.parse()?, edit).await.map(drop)
+    edits::edit(cx, &LetterCaps::COLLECTION.parse()?, edit).await.map(drop)
 }
 
 async fn read_caps(cx: &Context, from: ReadFrom) -> Result<LetterCaps> {
     let name = LetterCaps::COLLECTION.parse()?;
     let mut caps = LetterCaps::default();
     // A query would wait for the catalog to confirm that it is missing.
-    if cx.router.refresh().await.collection(&name).is_none() {
+    if cx.router.latest_or_cached_catalog().await.collection(&name).is_none() {
         return Ok(caps);
     }
     let mut request = Request::new(name, Vec::new());

@@ -1,9 +1,9 @@
 //! What a node can be asked to do. The protocols translate to these functions, and hold no logic of
 //! their own.
 //!
-//! An operation takes a [`Context`] and a message of `v1`, asks `cx.rights` whether the
-//! caller may touch what the message names, and calls the crates below. For example, `sonde chunk
-//! split` and a driver's `split` both end in:
+//! An operation takes a [`Context`] and a request, most often a message of `v1`. It asks
+//! `cx.rights` whether the caller may touch what the request names, and calls the crates below.
+//! For example, `sonde chunk split` and a driver's `split` both end in:
 //!
 //! ```text
 //! chunks::split(cx, SplitChunkRequest { collection, at_json }) -> SplitChunkResponse
@@ -17,7 +17,7 @@ pub mod chunks;
 pub mod cluster;
 pub mod collections;
 mod context;
-pub mod documents;
+pub mod edits;
 pub mod export;
 pub mod import;
 pub mod insert;

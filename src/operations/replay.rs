@@ -5,7 +5,7 @@ use sonde_ingest::{Reason, Replay};
 use sonde_model::Namespace;
 use sonde_query::{Edit, Request};
 
-use super::{Context, blocking_within, documents, queries, write};
+use super::{Context, blocking_within, edits, queries, write};
 use crate::access::Right;
 use crate::documents::{from_rows, json_object, to_json};
 use crate::error::Result;
@@ -91,7 +91,7 @@ pub(super) async fn delete_letters(
         return Ok(0);
     }
     let edit = Edit { filter: doc! { "_id": {"$in": ids} }, multi: true, ..Edit::default() };
-    Ok(documents::edit(cx, letters, edit).await?.modified)
+    Ok(edits::edit(cx, letters, edit).await?.modified)
 }
 
 fn kept_bytes(letter: &Document) -> usize {

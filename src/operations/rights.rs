@@ -123,7 +123,7 @@ impl Authorizer {
         if !self.are_checked() {
             return Ok(());
         }
-        let catalog = self.router.sync().await?;
+        let catalog = self.router.latest_catalog().await?;
         let job = Job::named(&catalog, name)?;
         self.allow_job_between(&job.from, &job.into)
     }

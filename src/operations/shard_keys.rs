@@ -33,7 +33,7 @@ pub async fn shard_collection(
              on one shard; use a key like {deviceId: 1, timestamp: 1}",
         ));
     }
-    let existing = cx.router.sync().await?.collection(name).cloned();
+    let existing = cx.router.latest_catalog().await?.collection(name).cloned();
     let earlier = existing.as_ref().and_then(|it| it.spec.clone());
     if let (Some(existing), Some(spec)) = (&existing, &earlier)
         && order::compare_documents(&spec.shard_key_document(), key).is_eq()
@@ -61,7 +61,9 @@ pub async fn shard_collection(
         (Some(old), Some(spec)) => {
             admin::replace_empty(&cx.router, &old, spec, !are_fields_known).await?
         }
-        (_, Some(spec)) if !are_fields_known => admin::create_uncut(&cx.router, name, spec).await?,
+        (_, Some(spec)) if !are_fields_known => {
+            admin::create_without_chunks(&cx.router, name, spec).await?
+        }
         (_, spec) => admin::create_collection(&cx.router, name, spec).await?,
     })
 }

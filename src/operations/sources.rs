@@ -16,7 +16,7 @@ pub async fn add(cx: &Context, request: AddSourceRequest) -> Result<AddSourceRes
     let name = &request.name;
     check_name("source", name)?;
     settings.check()?;
-    if cx.router.sync().await?.record::<Source>(name).is_some() {
+    if cx.router.latest_catalog().await?.record::<Source>(name).is_some() {
         refuse!(
             Kind::AlreadyExists,
             "source {name:?} exists; remove it first, or choose another name"

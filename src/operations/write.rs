@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sonde_cluster::memory::Reservation;
+use sonde_cluster::memory::{Pool, Reservation};
 use sonde_cluster::{Collection, data};
 use sonde_ingest::{Decoded, Decoder, Rejection, Rows};
 use sonde_model::{Namespace, ReadingsSpec, key};
@@ -69,9 +69,20 @@ pub(super) async fn admit(cx: &Context, bytes: usize) -> Result<Reservation> {
     }
 }
 
+/// As [`admit`], for a payload that is parsed on a blocking thread even if it is small.
+pub(super) async fn admit_blocking(cx: &Context, bytes: usize) -> Result<Reservation> {
+    match bytes <= SMALL_REQUEST_BYTES {
+        true => reserve_for_thread(&cx.memory().small_writes, bytes).await,
+        false => admit_large(cx, bytes).await,
+    }
+}
+
 /// As [`admit`], for a payload that is large, or may prove to be as it is inflated.
 pub(super) async fn admit_large(cx: &Context, bytes: usize) -> Result<Reservation> {
-    let pool = &cx.memory().decoding;
+    reserve_for_thread(&cx.memory().decoding, bytes).await
+}
+
+async fn reserve_for_thread(pool: &Pool, bytes: usize) -> Result<Reservation> {
     Ok(pool.reserve((COPIES * bytes).max(pool.size() / MAX_DECODERS)).await?)
 }
 
@@ -102,7 +113,7 @@ pub async fn documents(cx: &Context, request: WriteRequest) -> Result<WriteRespo
         return written.inspect(acknowledge);
     }
     // The name may have come to mean another collection, or more of it have expired.
-    let current = cx.router.refresh().await.collection(name).cloned();
+    let current = cx.router.latest_or_cached_catalog().await.collection(name).cloned();
     let version = |it: &Arc<Collection>| (it.id, it.retention());
     let written = match current.as_ref().map(version) == known.as_ref().map(version) {
         true => written,
@@ -164,12 +175,12 @@ pub async fn batch(cx: &Context, request: WriteBatchRequest) -> Result<WriteResp
         found.filter(|it| it.id.0 == collection_id).ok_or_else(|| Kind::Conflict.error(dropped()))
     };
     if find().is_err() {
-        cx.router.sync().await?;
+        cx.router.latest_catalog().await?;
     }
     // Only a real key may become a chunk's edge. A hashed key needs no sample.
     let is_key = |bytes: &&[u8]| key::values(bytes).is_some_and(|values| !values.is_empty());
     let sample = device_sample.iter().map(|bytes| &bytes[..]).filter(is_key).collect();
-    data::cut(&cx.router, &*find()?, sample).await?;
+    data::create_initial_chunks(&cx.router, &*find()?, sample).await?;
     let stored = data::write_encoded(&cx.router, &*find()?, batch).await?;
     writing.acknowledge(stored, 0);
     Ok(response(stored, Vec::new()))

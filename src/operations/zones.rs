@@ -1,6 +1,7 @@
 //! Pinning ranges to zones.
 
 use bson::{Bson, Document};
+use sonde_cluster::data;
 use sonde_cluster::{Catalog, Change, Collection, ZoneRange, admin};
 use sonde_model::{KeyRange, Namespace, Point, ShardKey};
 
@@ -38,7 +39,7 @@ pub async fn assign(cx: &Context, request: AssignZoneRequest) -> Result<AssignZo
     let letters = name.rejected();
     if cx.router.catalog().collection(&letters).is_some()
         && let Err(error) =
-            admin::inherit_zone(&cx.router, &letters, std::slice::from_ref(name)).await
+            data::inherit_zone(&cx.router, &letters, std::slice::from_ref(name)).await
     {
         tracing::warn!("left {letters} where it is until its next write: {error}");
     }

@@ -227,7 +227,7 @@ async fn operate(Server { router, .. }: Server) -> Result<()> {
 /// Asks each shard that this node leads for a `share` of the chunks, and compares its answers with
 /// the catalog.
 pub async fn check_owners(Server { router, .. }: Server, share: f64) -> Result<()> {
-    let catalog = router.sync().await?;
+    let catalog = router.latest_catalog().await?;
     let collection = catalog.existing(&readings())?;
     let balancing = &catalog.balancing;
     let mut wrong = Vec::new();
@@ -263,7 +263,7 @@ pub async fn check_owners(Server { router, .. }: Server, share: f64) -> Result<(
     }
     // A move may have begun meanwhile, and then the shards were right.
     if let Some((shard, chunk, owner)) = wrong.first()
-        && moves(&*router.sync().await?) == moves(&catalog)
+        && moves(&*router.latest_catalog().await?) == moves(&catalog)
     {
         Promise::OneOwner.fail(format!("shard {shard} disagrees that {owner} owns {chunk:?}"));
     }

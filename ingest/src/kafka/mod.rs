@@ -70,7 +70,7 @@ impl Sources {
     /// Every source in the catalog. The data nodes ask the brokers for their latest offsets,
     /// waiting briefly.
     pub async fn status(&self) -> Vec<SourceStatus> {
-        let catalog = catalog::with_timeout(&self.router).refresh().await;
+        let catalog = catalog::with_timeout(&self.router).latest_or_cached_catalog().await;
         if catalog.records::<Source>().next().is_none() {
             return Vec::new();
         }
@@ -116,7 +116,8 @@ impl Sources {
     /// Removes a source from the catalog, and returns once every node that can be reached has
     /// stopped writing. Any other stops when it hears of it.
     pub async fn remove(&self, name: &str) -> Result<()> {
-        let source = self.router.sync().await?.record::<Source>(name).map(|source| source.id);
+        let source =
+            self.router.latest_catalog().await?.record::<Source>(name).map(|source| source.id);
         Source::remove(&self.router, name).await?;
         self.await_stop(source).await;
         Ok(())
@@ -144,7 +145,7 @@ impl Sources {
     /// Gives up the corrupt batch that a partition waits `at`. Returns the offset after the batch,
     /// once the source has recorded that it goes on from there.
     pub async fn skip(&self, name: &str, at: TopicOffset) -> Result<i64> {
-        let catalog = self.router.sync().await?;
+        let catalog = self.router.latest_catalog().await?;
         let source = catalog.record::<Source>(name).ok_or_else(|| {
             Error::Invalid(format!("there is no source {name:?}; see `sonde source list`"))
         })?;

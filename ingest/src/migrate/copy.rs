@@ -39,7 +39,7 @@ pub struct Outcome {
     pub unverified: u64,
 }
 
-pub struct Migration<'a, T> {
+pub struct MongoCopy<'a, T> {
     pub source: &'a Source,
     pub target: &'a T,
     pub converter: Arc<Converter>,
@@ -52,7 +52,7 @@ pub struct Migration<'a, T> {
     pub observer: &'a dyn Fn(Event<'_>),
 }
 
-impl<T: Target> Migration<'_, T> {
+impl<T: Target> MongoCopy<'_, T> {
     pub async fn run(&self) -> Result<Outcome> {
         let mut checkpoint = Checkpoint::open(self.target, self.identity(), self.restarts).await?;
         let is_done = |entry: &&Entry| entry.done.get().is_some();

@@ -29,7 +29,7 @@ mod ttl;
 
 pub use checkpoint::Counts;
 pub use convert::Converter;
-pub use copy::{Event, Migration, Outcome};
+pub use copy::{Event, MongoCopy, Outcome};
 pub use error::Error as MigrateError;
 pub use layout::{Layout, LayoutOptions};
 pub use partition::{Plan, PlanOptions, Slice, Strategy};

@@ -8,6 +8,9 @@
 //! shard 1: add(20), add(22)  ->  partial: sum 42, count 2  -+->  merge, merge  ->  finish: 24
 //! shard 2: add(30)           ->  partial: sum 30, count 1  -+
 //! ```
+//!
+//! To add one, list it in `function.rs`, implement [`States`], and add arms to `Function::states`,
+//! `Accumulator::reads` and stage/window/aggregate.rs.
 
 mod deviation;
 mod extreme;
@@ -168,6 +171,7 @@ pub trait States: Send {
 
     /// Adds the cells that a summary stands for, if the accumulator reads totals or extremes.
     #[inline(always)]
+    /// The default adds only the minimum and the maximum, so a `Reads::Total` must override it.
     fn add_summary(&mut self, group: usize, kind: Kind, summary: &Summary) {
         self.add_cells(group, kind, &[summary.min, summary.max]);
     }

@@ -68,7 +68,7 @@ pub(super) async fn insert_new(
     match outcome {
         // It was dropped through another node, which the cached catalog did not show.
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            router.sync().await?;
+            router.latest_catalog().await?;
             insert().await
         }
         outcome => outcome,

@@ -90,7 +90,7 @@ async fn find_writable(router: &Router, name: &Namespace) -> Result<Option<Arc<C
 async fn ensure_plain(router: &Router, name: &Namespace) -> Result<Arc<Collection>> {
     let mut found = find_writable(router, name).await?;
     if found.as_ref().is_some_and(|it| it.spec.is_some()) {
-        router.sync().await?;
+        router.latest_catalog().await?;
         found = find_writable(router, name).await?;
     }
     match found {

@@ -43,7 +43,7 @@ impl Queries {
         let mut outcome = Box::pin(run.edit_or_upsert(&mut writer)).await;
         if outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::NotFound) {
             // It was dropped through another node, which the cached catalog did not show.
-            router.sync().await?;
+            router.latest_catalog().await?;
             outcome = Box::pin(run.edit_or_upsert(&mut writer)).await;
         }
         run.edited.add_modified(writer.applied);

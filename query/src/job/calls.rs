@@ -42,7 +42,7 @@ async fn run_pass(scheduler: Arc<Scheduler>, request: RunPass) -> Result<Option<
     let outcome = runner.pass(request.all || runner.is_volatile(), clock::now()).await;
     // A newer epoch may have refused the pass before this node heard of it.
     if outcome.is_err() {
-        scheduler.queries.router.refresh().await;
+        scheduler.queries.router.latest_or_cached_catalog().await;
     }
     if outcome.is_err() && !runner.is_current() { Ok(None) } else { outcome.map(Some) }
 }
@@ -62,7 +62,7 @@ where
 {
     let mut retries = router.retries();
     loop {
-        let runner = Job::named(&*router.sync().await?, name)?.runner;
+        let runner = Job::named(&*router.latest_catalog().await?, name)?.runner;
         let response = match runner {
             Some(node) => router.call(node, request.clone()).await,
             None => Ok(Ok(None)),

@@ -57,7 +57,7 @@ impl Deletion<'_> {
         if self.time.is_empty() {
             return Ok(());
         }
-        let catalog = context.router.refresh().await;
+        let catalog = context.router.latest_or_cached_catalog().await;
         let mut jobs = Vec::new();
         for job in catalog.records::<Job>().filter(|job| job.from == context.collection) {
             let (own, shared) = self.affected_rows(&job.settings)?;

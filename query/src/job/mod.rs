@@ -29,6 +29,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
+use sonde_cluster::data;
 use sonde_cluster::{Catalog, admin};
 use sonde_model::Namespace;
 use tokio::task::AbortHandle;
@@ -84,12 +85,12 @@ impl Jobs {
     ) -> Result<()> {
         let queries = &self.scheduler.queries;
         settings.check(from, queries).await?;
-        settings.check_inputs(from, into, &*queries.router.sync().await?)?;
+        settings.check_inputs(from, into, &*queries.router.latest_catalog().await?)?;
         rows::check_output(from, into, &settings.windows()?, queries).await?;
         let sources = settings.sources(from);
         if admin::zone_advice(&queries.router.catalog(), into, &sources).is_some() {
             // It creates a missing output before it refuses it, so that the user can pin that.
-            admin::inherit_zone(&queries.router, into, &sources).await?;
+            data::inherit_zone(&queries.router, into, &sources).await?;
         }
         Ok(Job::create(&queries.router, name, from, into, settings).await?)
     }
@@ -102,7 +103,7 @@ impl Jobs {
     /// The output stays.
     pub async fn remove(&self, name: &str) -> Result<()> {
         let router = &self.scheduler.queries.router;
-        let runner = Job::named(&*router.sync().await?, name)?.runner;
+        let runner = Job::named(&*router.latest_catalog().await?, name)?.runner;
         Job::remove(router, name).await?;
         // Any call makes the node stop the job first. One that misses it stops when it hears.
         if let Some(node) = runner {
@@ -114,8 +115,9 @@ impl Jobs {
     /// In order of name.
     pub async fn status(&self) -> Result<Vec<JobStatus>> {
         let router = &self.scheduler.queries.router;
-        let mut names =
-            Vec::from_iter(router.sync().await?.records::<Job>().map(|job| job.name.clone()));
+        let mut names = Vec::from_iter(
+            router.latest_catalog().await?.records::<Job>().map(|job| job.name.clone()),
+        );
         names.sort();
         let mut calls = Vec::new();
         for name in &names {

@@ -46,7 +46,7 @@ impl Job {
         into: &Namespace,
         settings: JobSettings,
     ) -> Result<()> {
-        check_new(&*router.sync().await?, name, from, into)?;
+        check_new(&*router.latest_catalog().await?, name, from, into)?;
         admin::ensure_collection(router, into, None).await?;
         let create = |catalog: &Catalog, _| {
             check_new(catalog, name, from, into)?;

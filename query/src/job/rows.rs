@@ -35,7 +35,7 @@ pub(super) async fn check_output(
     windows: &Windows,
     queries: &Queries,
 ) -> Result<()> {
-    let catalog = queries.router.sync().await?;
+    let catalog = queries.router.latest_catalog().await?;
     // The catalog has its own words for a readings collection and another job's output.
     if catalog.collection(into).is_none_or(|found| found.spec.is_some())
         || catalog.owner_of(into).is_some()

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bson::{Bson, DateTime, Document, doc};
 use parking_lot::Mutex;
 use sonde_cluster::clock::{self, Instant};
-use sonde_cluster::{Collection, Staging, admin, data};
+use sonde_cluster::{Collection, Staging, data};
 use sonde_model::{BUCKET_NANOS, Expiry, MILLI_NANOS, Namespace};
 
 use super::inputs::{Inputs, volatile_message};
@@ -110,7 +110,7 @@ impl Runner {
 
     async fn catch_up(&self, progress: &mut Progress, now: DateTime) -> Result<()> {
         let sources = self.job.settings.sources(&self.job.from);
-        admin::inherit_zone(&self.queries.router, &self.job.into, &sources).await?;
+        data::inherit_zone(&self.queries.router, &self.job.into, &sources).await?;
         // An earlier job's rows, for other windows or readings, would count beside this one's.
         // Those of expired readings stay, since they could never be made again.
         if progress.is_fresh() {

@@ -100,7 +100,7 @@ impl Scheduler {
 
     /// The runner of a job, if the latest catalog gives it to this node.
     pub async fn runner(&self, name: &str) -> Result<Option<Arc<Runner>>> {
-        if self.brief_router().sync().await.is_err() {
+        if self.brief_router().latest_catalog().await.is_err() {
             return Ok(None);
         }
         match self.reconcile().await {

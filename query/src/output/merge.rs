@@ -120,7 +120,12 @@ impl Merge {
         let collection = target.collection().await?;
         if target.spec.is_some() {
             let devices = HashSet::from_iter(batch.on_keys.keys().map(|key| &key.0[..]));
-            data::cut(&target.context.router, &collection, Vec::from_iter(devices)).await?;
+            data::create_initial_chunks(
+                &target.context.router,
+                &collection,
+                Vec::from_iter(devices),
+            )
+            .await?;
         }
         writer.write(&collection, changes, &mut batch).await
     }

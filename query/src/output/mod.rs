@@ -32,7 +32,7 @@ impl Output {
     pub async fn write(self, results: &mut Cursor) -> Result<()> {
         let (Self::Merge(Merge { into: name, .. }) | Self::Replace(name)) = &self;
         let router = &results.context().router;
-        router.refresh().await;
+        router.latest_or_cached_catalog().await;
         data::check_not_job_output(router, name).await?;
         match self {
             Self::Merge(merge) => merge.write(results).await,

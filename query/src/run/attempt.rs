@@ -11,7 +11,7 @@ use sonde_cluster::memory::OPEN_QUERY_BYTES;
 use sonde_cluster::{NodeId, Route};
 
 use super::admission::{Admission, Permit, Slots};
-use super::context::{Consumer, Context, ContextGuard};
+use super::context::{Context, ContextGuard, ResultDestination};
 use super::merger;
 use super::output::ShardOutputs;
 use super::remote::RemoteShards;
@@ -39,7 +39,7 @@ pub async fn plan(context: &Context, query: Arc<Query>) -> Result<Plan> {
     };
     // Planning folds constants, which can be as much work as any expression.
     match context.options.consumer {
-        Consumer::Stage => plan(),
+        ResultDestination::Stage => plan(),
         _ => context.threads.run(plan).await?,
     }
 }

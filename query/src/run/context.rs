@@ -24,7 +24,7 @@ const STARVED_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What takes a query's rows.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Consumer {
+pub enum ResultDestination {
     #[default]
     Client,
     /// The query's own `$merge` or `$out`, which must not be cut off halfway.
@@ -40,7 +40,7 @@ pub enum Consumer {
 /// What a caller chooses about how its query runs.
 #[derive(Clone, Copy, Default)]
 pub struct QueryOptions {
-    pub consumer: Consumer,
+    pub consumer: ResultDestination,
     pub limit: Option<TimeLimit>,
     /// Until when the query waits for shards.
     pub deadline: Option<Instant>,
@@ -127,18 +127,18 @@ impl Context {
     }
 
     pub(super) fn subquery_context(&self, collection: Namespace) -> ContextGuard {
-        self.nested(collection, Consumer::Stage, self.options.read_from)
+        self.nested(collection, ResultDestination::Stage, self.options.read_from)
     }
 
     /// The context for reading what this query or edit is about to change.
     pub(crate) fn target(&self, collection: Namespace) -> ContextGuard {
-        self.nested(collection, Consumer::Writer, ReadFrom::Primary)
+        self.nested(collection, ResultDestination::Writer, ReadFrom::Primary)
     }
 
     fn nested(
         &self,
         collection: Namespace,
-        consumer: Consumer,
+        consumer: ResultDestination,
         read_from: ReadFrom,
     ) -> ContextGuard {
         self.child(|nested| {
@@ -149,19 +149,20 @@ impl Context {
 
     /// `None` for a nested query, which runs on the memory and slots of its outer one.
     pub(super) fn admission(&self) -> Option<&Admission> {
-        let is_nested = matches!(self.options.consumer, Consumer::Stage | Consumer::Writer);
+        let is_nested =
+            matches!(self.options.consumer, ResultDestination::Stage | ResultDestination::Writer);
         (!is_nested).then_some(&self.admission)
     }
 
     /// How long the results may now wait for a reader that takes none. `None` for no limit.
     pub(super) fn idle_timeout(&self) -> Option<Duration> {
         match self.options.consumer {
-            Consumer::Client if self.admission.is_starved() => {
+            ResultDestination::Client if self.admission.is_starved() => {
                 Some(self.cursor_timeout.min(STARVED_IDLE_TIMEOUT))
             }
-            Consumer::Client | Consumer::Output => Some(self.cursor_timeout),
+            ResultDestination::Client | ResultDestination::Output => Some(self.cursor_timeout),
             // The merger's node applies the cursor timeout.
-            Consumer::Merger => self
+            ResultDestination::Merger => self
                 .router
                 .host()
                 .memory
@@ -169,7 +170,7 @@ impl Context {
                 .queue()
                 .is_starved()
                 .then_some(STARVED_IDLE_TIMEOUT),
-            Consumer::Stage | Consumer::Writer => None,
+            ResultDestination::Stage | ResultDestination::Writer => None,
         }
     }
 
@@ -183,7 +184,7 @@ impl Context {
         {
             return Ok(cached);
         }
-        let sync = async { Ok(self.router.sync().await?) };
+        let sync = async { Ok(self.router.latest_catalog().await?) };
         let catalog = self.lifetime.awaiting(|| "the catalog".into(), sync).await?;
         self.is_synced.store(true, Relaxed);
         Ok(catalog)

@@ -41,7 +41,7 @@ mod workers;
 
 pub use admission::Admission;
 pub use attempt::plan;
-pub use context::{Consumer, Context, ContextGuard, QueryOptions};
+pub use context::{Context, ContextGuard, QueryOptions, ResultDestination};
 pub use cursor::Cursor;
 pub use result::ResultRow;
 pub use threads::Threads;
@@ -56,10 +56,10 @@ use crate::expression::Variables;
 use crate::memory::Budget;
 use crate::plan::Query;
 use crate::scan::Counter;
-use crate::stage::{Documents, Host, Task};
+use crate::stage::{Documents, StageContext, Task};
 
 /// What a running query offers its stages and scans.
-impl Host for Context {
+impl StageContext for Context {
     fn budget(&self) -> &Budget {
         &self.budget
     }

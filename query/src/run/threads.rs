@@ -95,7 +95,7 @@ pub(super) fn failed() -> Error {
     Error::internal("a query thread failed")
 }
 
-/// As `Host::fork_join`.
+/// As `StageContext::fork_join`.
 pub fn fork_join<'a>(others: Vec<Task<'a>>, own: &mut dyn FnMut() -> Result<()>) -> Result<()> {
     let runtime = Handle::try_current().ok();
     thread::scope(|scope| {

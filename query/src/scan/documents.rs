@@ -8,13 +8,13 @@ use super::stats::{Counter, QueryStats};
 use crate::error::{Error, Result};
 use crate::expression::Scope;
 use crate::plan::IdScan;
-use crate::stage::{Host, Row, Rows};
+use crate::stage::{Row, Rows, StageContext};
 
 /// The matching documents, ranked by `_id`.
 pub fn documents<'a>(
     snapshot: &'a ShardSnapshot<'a>,
     ids: &'a IdScan,
-    host: &'a dyn Host,
+    host: &'a dyn StageContext,
     stats: &'a QueryStats,
 ) -> Result<Rows<'a>> {
     let row = move |stored: Result<Vec<u8>, sonde_engine::Error>| {

@@ -10,7 +10,7 @@
 //! Take a device's average from 10:00 until 11:12. The hourly summary answers for 10:00 to 11:00,
 //! two 5-minute summaries answer until 11:10, and only the last two minutes use raw readings.
 //!
-//! | Entry point | Gives |
+//! | SummaryView point | Gives |
 //! |---|---|
 //! | [`Scan::group`] in `aggregate/` | The groups of a leading `$group` |
 //! | [`Scan::rows`] and [`Scan::top`] in `rows` | Documents, or the first k in some order |
@@ -28,7 +28,6 @@
 mod aggregate;
 mod bounds;
 mod documents;
-mod entry;
 mod layout;
 mod mask;
 mod parallel;
@@ -36,6 +35,7 @@ mod prune;
 mod rows;
 mod stats;
 mod summary_rows;
+mod summary_view;
 mod vector;
 
 use itertools::Itertools;
@@ -49,9 +49,9 @@ pub use summary_rows::merge_partial_summaries;
 use crate::error::Result;
 use crate::filter::Filter;
 use crate::plan::{self, ScanSpec};
-use crate::stage::Host;
-use entry::{BlockSlice, Entries, Entry};
+use crate::stage::StageContext;
 use layout::{KeyEncoder, Paths};
+use summary_view::{BlockSlice, Entries, SummaryView};
 use vector::Columns;
 
 /// Trying this many hours costs less than asking the device index which of them to try.
@@ -61,7 +61,7 @@ pub struct Scan<'a> {
     snapshot: &'a Snapshot<'a>,
     collection: CollectionId,
     readings: &'a ScanSpec,
-    host: &'a dyn Host,
+    host: &'a dyn StageContext,
     stats: &'a QueryStats,
     /// How many threads a long scan may use.
     threads: usize,
@@ -84,7 +84,7 @@ impl<'a> Scan<'a> {
         snapshot: &'a Snapshot<'a>,
         collection: CollectionId,
         readings: &'a ScanSpec,
-        host: &'a dyn Host,
+        host: &'a dyn StageContext,
         stats: &'a QueryStats,
         threads: usize,
     ) -> Self {
@@ -168,7 +168,7 @@ impl<'a> Scan<'a> {
         blocks: &Blocks<'_>,
         span: Span,
         slices: &[BlockSlice],
-        answer: impl FnMut(&Entry<'_>, bool) -> bool,
+        answer: impl FnMut(&SummaryView<'_>, bool) -> bool,
     ) -> Result<Vec<BlockSlice>> {
         if slices.is_empty() {
             return Ok(Vec::new());
@@ -182,7 +182,7 @@ impl<'a> Scan<'a> {
         &self,
         entries: &Entries<'_>,
         slices: &[BlockSlice],
-        mut answer: impl FnMut(&Entry<'_>, bool) -> bool,
+        mut answer: impl FnMut(&SummaryView<'_>, bool) -> bool,
     ) -> Vec<BlockSlice> {
         let mut candidates = entries.within(slices, self.readings.time, self.stats);
         prune::by_thresholds(self.filter(), entries, &mut candidates);

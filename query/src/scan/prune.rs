@@ -2,7 +2,7 @@
 
 use sonde_model::Kind;
 
-use super::entry::{BlockSlice, Entries, Entry, Part};
+use super::summary_view::{BlockSlice, Entries, Part, SummaryView};
 use crate::filter::{Comparison, Filter, Predicate};
 use crate::value::is_true;
 
@@ -43,7 +43,7 @@ pub(super) fn by_thresholds(
 
 /// Whether the entry's readings match, if its summary shows that they all do or that none does.
 #[inline]
-pub(super) fn evaluate(filter: &Filter, entry: &Entry<'_>) -> Option<bool> {
+pub(super) fn evaluate(filter: &Filter, entry: &SummaryView<'_>) -> Option<bool> {
     match filter {
         Filter::And(filters) | Filter::Or(filters) => {
             let decisive = matches!(filter, Filter::Or(_));

@@ -5,9 +5,9 @@ use itertools::Itertools;
 use sonde_engine::Blocks;
 use sonde_model::{Batch, Span, value};
 
-use super::entry::Entry;
 use super::parallel::{SUMMARY_COST, Sink};
 use super::stats::RawReason;
+use super::summary_view::SummaryView;
 use super::{Matches, Scan, times_of};
 use crate::error::Result;
 use crate::plan::QueryKind;
@@ -35,7 +35,7 @@ impl TopK<'_> {
     }
 
     /// Whether even the entry's best value of each type is not admitted.
-    fn rules_out(&mut self, entry: &Entry<'_>) -> bool {
+    fn rules_out(&mut self, entry: &SummaryView<'_>) -> bool {
         let SortKey { path, descending, .. } = &self.sort.keys[0];
         let lacking = entry.parts(path, |part| {
             let best = part.value(if *descending { part.summary.max } else { part.summary.min })?;

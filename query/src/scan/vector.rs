@@ -9,7 +9,7 @@ use super::layout::{Layouts, Paths, Role};
 use crate::error::Result;
 use crate::expression::{Arithmetic, Expr, Operator, Scope, Shortcut};
 use crate::plan::whole_buckets;
-use crate::stage::Host;
+use crate::stage::StageContext;
 use crate::value::{FieldPath, Number, Scalar, Value, millis};
 
 /// Neighbouring dates that are tried together: few enough to fall within one step, mostly.
@@ -38,11 +38,11 @@ pub(super) enum Vector<'a> {
 pub(super) struct Columns<'a> {
     pub batch: Batch,
     pub layouts: Layouts<'a>,
-    pub host: &'a dyn Host,
+    pub host: &'a dyn StageContext,
 }
 
 impl<'a> Columns<'a> {
-    pub fn new(batch: Batch, paths: &Paths<'a>, host: &'a dyn Host) -> Self {
+    pub fn new(batch: Batch, paths: &Paths<'a>, host: &'a dyn StageContext) -> Self {
         let filled = batch.columns.iter().enumerate().filter(|(_, column)| column.is_summarised());
         let layouts = Layouts::new(paths, filled.map(|(at, column)| (at, &column.field)));
         Self { batch, layouts, host }

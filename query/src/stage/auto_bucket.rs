@@ -8,7 +8,7 @@ use sonde_model::key;
 use sonde_model::order::compare;
 
 use super::granularity::Granularity;
-use super::{Group, GroupTable, Host, Row, Rows, Sorter, Stage, Transform, bucket};
+use super::{Group, GroupTable, Row, Rows, Sorter, Stage, StageContext, Transform, bucket};
 use crate::error::Result;
 use crate::expression::{Expr, Variables};
 use crate::value::{FieldSet, Signature};
@@ -47,7 +47,7 @@ pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Stage> {
 }
 
 impl AutoBucket {
-    fn value_of(&self, row: &Row, host: &dyn Host) -> Result<Bson> {
+    fn value_of(&self, row: &Row, host: &dyn StageContext) -> Result<Bson> {
         let value = super::evaluate(&self.value, row, host)?;
         if self.granularity.is_some() {
             Granularity::check(&value)?;
@@ -60,7 +60,7 @@ impl AutoBucket {
         &self,
         sorted: &mut Sorted<'_>,
         size: usize,
-        host: &dyn Host,
+        host: &dyn StageContext,
     ) -> Result<(Document, Bson)> {
         let mut taken = 0;
         let mut max = Bson::Null;
@@ -95,7 +95,7 @@ impl AutoBucket {
 }
 
 impl Transform for AutoBucket {
-    fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Result<Rows<'a>> {
+    fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn StageContext) -> Result<Rows<'a>> {
         let mut count = 0;
         let rows = Sorter::new(None, host.budget()).sort(input, |row| {
             count += 1;

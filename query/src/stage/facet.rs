@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use bson::{Bson, Document};
 
-use super::{Host, Row, Rows, Stage, Task, apply_all, bounds, parse_pipeline};
+use super::{Row, Rows, Stage, StageContext, Task, apply_all, bounds, parse_pipeline};
 use crate::error::{Error, Result};
 use crate::expression::Variables;
 use crate::memory::Reservation;
@@ -48,7 +48,11 @@ impl Facet {
         }
     }
 
-    pub(super) fn apply<'a>(&self, mut input: Rows<'a>, host: &dyn Host) -> Result<Rows<'a>> {
+    pub(super) fn apply<'a>(
+        &self,
+        mut input: Rows<'a>,
+        host: &dyn StageContext,
+    ) -> Result<Rows<'a>> {
         let mut answers: Vec<_> = self.pipelines.iter().map(|_| None).collect();
         let mut senders = Vec::new();
         let mut tasks: Vec<Task<'_>> = Vec::new();
@@ -89,7 +93,7 @@ fn feed(input: Rows<'_>, mut senders: Vec<SyncSender<Batch>>) {
 fn answer(
     stages: &[Stage],
     batches: Receiver<Batch>,
-    host: &dyn Host,
+    host: &dyn StageContext,
 ) -> Result<(Bson, Reservation)> {
     let input = batches.into_iter().flat_map(|batch| -> Rows<'_> {
         match batch {

@@ -9,7 +9,7 @@
 //! Every [`Row`] has a *rank*, the bytes that give its position in the stream. A stage that reorders
 //! rows gives them new ranks, so the streams of several shards merge by comparing ranks alone.
 //!
-//! Stages reach the query that runs them only through [`Host`]. Those that hold a sub-pipeline call
+//! Stages reach the query that runs them only through [`StageContext`]. Those that hold a sub-pipeline call
 //! [`parse_pipeline`] in turn. To add a stage, implement [`Transform`] and list it in `parse`.
 
 mod auto_bucket;
@@ -95,14 +95,14 @@ pub enum Stage {
 /// A stage that the planner need not see inside.
 pub trait Transform: std::fmt::Debug + Send + Sync {
     /// Output ranks are distinct, and ascend if the input's do or the stage sorts.
-    fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Result<Rows<'a>>;
+    fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn StageContext) -> Result<Rows<'a>>;
 
     /// Adds the fields that the stage reads. Returns whether later stages see its input's fields.
     fn add_fields_read(&self, needs: &mut FieldSet) -> bool;
 }
 
 /// What stages need from the query that runs them.
-pub trait Host: Sync {
+pub trait StageContext: Sync {
     fn budget(&self) -> &Budget;
 
     /// Fails once the query is cancelled. A stage that works long between rows asks now and then.
@@ -126,7 +126,7 @@ pub type Documents = Box<dyn Iterator<Item = Result<Document>>>;
 
 impl Stage {
     /// A stage that must see all its input reads it before this returns.
-    pub fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Result<Rows<'a>> {
+    pub fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn StageContext) -> Result<Rows<'a>> {
         let budget = host.budget();
         Ok(match self {
             Self::Match(filter) => Box::new(input.filter_map(|row| {
@@ -205,7 +205,7 @@ pub fn parse_pipeline(pipeline: &[Bson], variables: &Variables) -> Result<Vec<St
 pub fn apply_all<'a>(
     stages: impl IntoIterator<Item = &'a Stage>,
     input: Rows<'a>,
-    host: &'a dyn Host,
+    host: &'a dyn StageContext,
 ) -> Result<Rows<'a>> {
     stages.into_iter().try_fold(input, |rows, stage| stage.apply(rows, host))
 }
@@ -245,6 +245,6 @@ fn ranked<'a>(documents: impl Iterator<Item = Result<Document>> + 'a) -> Rows<'a
 }
 
 /// Evaluates an expression on a row, with missing as null.
-fn evaluate(expr: &Expr, row: &Row, host: &dyn Host) -> Result<Bson> {
+fn evaluate(expr: &Expr, row: &Row, host: &dyn StageContext) -> Result<Bson> {
     Ok(expr.evaluate(&Scope::cancellable(&row.document, &|| host.check())?)?.unwrap_or(Bson::Null))
 }

@@ -2,7 +2,7 @@
 
 use bson::Bson;
 
-use super::{Host, Row, Rows};
+use super::{Row, Rows, StageContext};
 use crate::error::Result;
 use crate::memory::{Budget, Reservation};
 use crate::spill::{self, ExternalSorter};
@@ -47,7 +47,11 @@ pub(super) fn parse_sample(operand: &Bson) -> Result<usize> {
 }
 
 /// Takes the first rows in a random order, so that the shards' samples merge as sorted rows do.
-pub(super) fn sample<'a>(size: usize, input: Rows<'a>, host: &dyn Host) -> Result<Rows<'a>> {
+pub(super) fn sample<'a>(
+    size: usize,
+    input: Rows<'a>,
+    host: &dyn StageContext,
+) -> Result<Rows<'a>> {
     let mut sorter = Sorter::new(Some(size), host.budget());
     for row in input {
         let Row { rank, document } = row?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bson::{Bson, Document, doc};
 
 use super::bindings::{Bindings, mentions};
-use super::{Documents, Host, Rows, Stage, Transform, bounds, reshape};
+use super::{Documents, Rows, Stage, StageContext, Transform, bounds, reshape};
 use crate::error::Result;
 use crate::error::code::{FAILED_TO_PARSE, TYPE_MISMATCH};
 use crate::expression::{Expr, Variables};
@@ -76,7 +76,7 @@ impl Subquery {
         &self,
         filter: Option<Bson>,
         variables: &Variables,
-        host: &dyn Host,
+        host: &dyn StageContext,
     ) -> Result<Documents> {
         host.check()?;
         let filter = filter.map(|filter| doc! { "$match": filter }.into());
@@ -92,7 +92,7 @@ fn run_on_listed(
     listed: &Bson,
     stages: &[Bson],
     variables: &Variables,
-    host: &dyn Host,
+    host: &dyn StageContext,
 ) -> Result<Documents> {
     let variables = &variables.for_reparse();
     let value = variables.evaluate(&Expr::parse(listed, variables)?)?;
@@ -127,7 +127,7 @@ pub(super) fn parse_union(operand: &Bson, variables: &Variables) -> Result<Stage
 }
 
 impl Transform for Union {
-    fn apply<'a>(&'a self, mut input: Rows<'a>, host: &'a dyn Host) -> Result<Rows<'a>> {
+    fn apply<'a>(&'a self, mut input: Rows<'a>, host: &'a dyn StageContext) -> Result<Rows<'a>> {
         // The subquery starts only if its rows are wanted.
         let run = move || self.subquery.run(None, &self.variables, host).unwrap_or_else(failed);
         let mut others = super::ranked(once_with(run).flatten());

@@ -4,7 +4,7 @@ use std::iter::once;
 
 use bson::Bson;
 
-use super::{Host, Row, Rows, bounds, place};
+use super::{Row, Rows, StageContext, bounds, place};
 use crate::error::Result;
 use crate::value::{FieldPath, FieldSet, Signature};
 
@@ -55,7 +55,7 @@ impl Unwind {
         needs.add(&self.path);
     }
 
-    pub(super) fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Rows<'a> {
+    pub(super) fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn StageContext) -> Rows<'a> {
         Box::new(input.flat_map(|row| self.rows_of(row)).map(|row| host.check().and(row)))
     }
 

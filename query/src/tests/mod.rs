@@ -26,7 +26,7 @@ use crate::error::Result;
 use crate::expression::Variables;
 use crate::memory::Budget;
 use crate::plan::{CollectionInfo, Plan, Query, Routing};
-use crate::stage::{Documents, Host, Row, Task, apply_all, parse_pipeline};
+use crate::stage::{Documents, Row, StageContext, Task, apply_all, parse_pipeline};
 use crate::{Cursor, Queries, Request};
 
 /// 2024-06-15T12:00:00Z.
@@ -35,7 +35,7 @@ const NOON_MILLIS: i64 = 1_718_452_800_000;
 /// A host with no other collections.
 struct Alone(Budget);
 
-impl Host for Alone {
+impl StageContext for Alone {
     fn budget(&self) -> &Budget {
         &self.0
     }

@@ -20,7 +20,7 @@
 //! | `host` | What this node holds: its folder, its replicas, and their flushes |
 //! | `router` | Finds a chunk's shard and that shard's primary, sends, and retries |
 //! | `admin` | What an operator asks for: collections, chunks, nodes, status |
-//! | `data` | Writes to a collection. Start at [`data::write_readings`] |
+//! | `data` | Writes to a collection, and small reads from its shards' primaries. Start at [`data::write_readings`] |
 //! | `control` | Placement, balancing, migrations and expiry: decisions, and the loops that apply them |
 //! | `node` | Start-up, joining, shutdown and backups |
 
@@ -56,7 +56,7 @@ pub use node::backup::{
 };
 pub use node::{Node, NodeOptions};
 pub use router::read::{has_fine_times, read, route};
-pub use router::{ChunkWeight, ReadFrom, Retries, Route, Router, ShardReader, WriteConcern, weigh};
+pub use router::{ChunkStats, ReadFrom, Retries, Route, Router, ShardReader, WriteConcern, weigh};
+pub use shard::{ChunkLoad, Fence, Partition, ShardSnapshot};
 pub use shard::{Corrections, CorrectionsBuilder, Identity, InsertGuard};
-pub use shard::{Fence, Partition, ShardSnapshot, Weight};
 pub use sonde_engine::{DataStats, encode_batch};

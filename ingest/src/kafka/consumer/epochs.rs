@@ -14,7 +14,7 @@ use sonde_cluster::clock;
 
 use super::catalog;
 use super::member::Member;
-use super::pipeline::Interrupt;
+use super::writer::Interrupt;
 
 #[derive(Default)]
 pub struct Epochs {
@@ -37,7 +37,7 @@ impl Epochs {
 
     /// The epoch for partitions assigned in `generation`. It refreshes the cached catalog.
     pub async fn next(&mut self, member: &Member, generation: i32) -> Result<Epoch, Interrupt> {
-        catalog::with_timeout(&member.router).refresh().await;
+        catalog::with_timeout(&member.router).latest_or_cached_catalog().await;
         if self.latest_era(member) != self.era {
             return Err(Interrupt::Rejoin);
         }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use sonde_cluster::clock::Instant;
-use sonde_cluster::{Error, Router, admin, data};
+use sonde_cluster::{Error, Router, data};
 use sonde_model::Namespace;
 
 use super::catalog;
@@ -118,8 +118,8 @@ impl LetterQuota {
 }
 
 async fn measure(router: Router, name: Namespace, durable: u64) -> Result<Limit, Error> {
-    admin::inherit_zone(&router, &name.rejected(), std::slice::from_ref(&name)).await?;
-    let catalog = catalog::with_timeout(&router).refresh().await;
+    data::inherit_zone(&router, &name.rejected(), std::slice::from_ref(&name)).await?;
+    let catalog = catalog::with_timeout(&router).latest_or_cached_catalog().await;
     let mut caps = LetterCaps::default();
     let stored = catalog.collections.iter().find(|it| it.name.as_str() == LetterCaps::COLLECTION);
     if let Some(stored) = stored {

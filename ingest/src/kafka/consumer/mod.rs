@@ -3,10 +3,10 @@
 //! ```text
 //! session.rs     Session::fetch     takes records from librdkafka, a few hundred at a time
 //! batcher.rs     Batcher::add       decodes each into the next write's columns
-//! pipeline.rs    Write::store       hands that write to the router, and waits for its shards
+//! writer.rs    Write::store       hands that write to the router, and waits for its shards
 //! ```
 //!
-//! The next batch is decoded while the last is written, and `pipeline.rs` commits offsets behind
+//! The next batch is decoded while the last is written, and `writer.rs` commits offsets behind
 //! the writes. `resume.rs` and `epochs.rs` set up the partitions that a rebalance assigns.
 //!
 //! Whatever goes wrong, the remedy is the same: end the session, forget the batch, and read on from
@@ -20,12 +20,12 @@ mod health;
 mod letter_quota;
 mod member;
 mod partition;
-mod pipeline;
 mod resume;
 mod schemas;
 mod session;
 mod stall;
 mod task;
+mod writer;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -41,9 +41,9 @@ use self::epochs::Epochs;
 pub use self::health::Component;
 use self::health::Health;
 pub use self::member::{Command, Member, Phase};
-use self::pipeline::Interrupt;
 use self::session::Session;
 pub use self::stall::{Skip, Stall};
+use self::writer::Interrupt;
 use super::client::{BROKER_TIMEOUT, POLL_INTERVAL};
 use super::record::Source;
 use super::settings::{self, SourceSettings};

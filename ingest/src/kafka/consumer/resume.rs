@@ -5,7 +5,7 @@ use tokio::runtime::Handle;
 
 use super::member::Member;
 use super::partition::Partition;
-use super::pipeline::Interrupt;
+use super::writer::Interrupt;
 use crate::kafka::client::{BROKER_TIMEOUT, Partitions, TopicPartition, topics};
 use crate::kafka::commits::{self, Commit, Commits};
 use crate::kafka::progress::{Progress, ProgressMap};

@@ -16,10 +16,10 @@ use super::epochs::Epochs;
 use super::health::Component;
 use super::member::{Command, Member};
 use super::partition::Partition;
-use super::pipeline::{Checkpoint, Interrupt, Pipeline, check_topics};
 use super::resume;
 use super::schemas::SchemaFetcher;
 use super::task::TaskSlot;
+use super::writer::{BatchWriter, Checkpoint, Interrupt, check_topics};
 use crate::kafka::client::{BROKER_TIMEOUT, Fetched, POLL_INTERVAL, Partitions, RecordQueue};
 use crate::kafka::client::{TopicPartition, list, native, polling, topics};
 use crate::kafka::commits::Commits;
@@ -52,7 +52,7 @@ struct Assignment<'a> {
     /// In order of key.
     partitions: Vec<Partition<'a>>,
     batcher: Batcher<'a>,
-    pipeline: Pipeline<'a, Context>,
+    writer: BatchWriter<'a, Context>,
     topics_checked_at: Instant,
 }
 
@@ -90,11 +90,11 @@ impl<'a> Session<'a> {
     pub fn run(&self, epochs: &mut Epochs) -> Result<(), Interrupt> {
         let mut assignment = None;
         let outcome = self.consume(&mut assignment, epochs);
-        if let Some(Assignment { mut pipeline, .. }) = assignment {
-            while *self.member.command.lock() != Command::Shutdown && pipeline.is_writing() {
-                pipeline.poll(POLL_INTERVAL).ok();
+        if let Some(Assignment { mut writer, .. }) = assignment {
+            while *self.member.command.lock() != Command::Shutdown && writer.is_writing() {
+                writer.poll(POLL_INTERVAL).ok();
             }
-            pipeline.flush().ok();
+            writer.flush().ok();
         }
         outcome
     }
@@ -190,9 +190,9 @@ impl<'a> Session<'a> {
     /// Submits the batch if it is due and the last write is durable. An idle consumer submits an
     /// empty one now and then, for the sake of its checkpoint.
     fn write(&self, assignment: &mut Assignment<'_>) -> Result<(), Interrupt> {
-        let Assignment { partitions, batcher, pipeline, topics_checked_at } = assignment;
-        pipeline.poll(if batcher.is_full() { POLL_INTERVAL } else { Duration::ZERO })?;
-        if pipeline.is_writing() {
+        let Assignment { partitions, batcher, writer, topics_checked_at } = assignment;
+        writer.poll(if batcher.is_full() { POLL_INTERVAL } else { Duration::ZERO })?;
+        if writer.is_writing() {
             return Ok(());
         }
         batcher.quota.mark_durable();
@@ -206,7 +206,7 @@ impl<'a> Session<'a> {
             let topic_check = check_topics(self.watcher.clone(), ids);
             let commits: Commits =
                 partitions.iter_mut().filter_map(Partition::take_commit).collect();
-            pipeline.submit(batcher.take(), Checkpoint { commits, topic_check });
+            writer.submit(batcher.take(), Checkpoint { commits, topic_check });
         }
         Ok(())
     }
@@ -257,7 +257,7 @@ impl<'a> Session<'a> {
         epochs: &mut Epochs,
     ) -> Result<Option<Assignment<'s>>, Interrupt> {
         let (flushed, revoked) = match old {
-            Some(old) => (old.pipeline.flush(), old.partitions),
+            Some(old) => (old.writer.flush(), old.partitions),
             None => (Ok(()), Vec::new()),
         };
         self.member.health.revoked();
@@ -284,7 +284,7 @@ impl<'a> Session<'a> {
         Ok(Some(Assignment {
             partitions: resume::load(self.member, &self.consumer, self.watcher, assigned)?,
             batcher: Batcher::new(self.member, schemas, self.write_bytes)?,
-            pipeline: Pipeline::new(self.member, &self.consumer, epoch),
+            writer: BatchWriter::new(self.member, &self.consumer, epoch),
             topics_checked_at: Instant::now(),
         }))
     }

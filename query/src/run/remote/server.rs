@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::expression::Variables;
 use crate::lifetime::TimeLimit;
 use crate::plan::Plan;
-use crate::run::context::{Consumer, ContextGuard, QueryOptions};
+use crate::run::context::{ContextGuard, QueryOptions, ResultDestination};
 use crate::run::output;
 use crate::run::workers::{LocalShards, Workers};
 
@@ -40,7 +40,7 @@ impl RunningPart {
     async fn start(queries: Queries, request: RunShardPart) -> Result<Self> {
         let RunShardPart { query, pipeline, collection, routing, routes, is_nested, .. } = request;
         let options = QueryOptions {
-            consumer: if is_nested { Consumer::Stage } else { Consumer::Merger },
+            consumer: if is_nested { ResultDestination::Stage } else { ResultDestination::Merger },
             limit: request.time.and_then(|(left, given)| TimeLimit::from_now(left, given)),
             is_explained: request.is_explained,
             ..QueryOptions::default()

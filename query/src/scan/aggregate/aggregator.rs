@@ -8,9 +8,9 @@ use crate::accumulator::{Accumulator, Reads};
 use crate::error::Result;
 use crate::expression::Expr;
 use crate::plan::whole_buckets;
-use crate::scan::entry::Entry;
 use crate::scan::parallel::{SUMMARY_COST, Sink};
 use crate::scan::stats::RawReason;
+use crate::scan::summary_view::SummaryView;
 use crate::scan::{Scan, bounds};
 use crate::stage::{Group, GroupTable, TopKThreshold};
 use crate::value::{Scalar, Value};
@@ -111,7 +111,7 @@ impl<'s, 'g> Aggregator<'s, 'g> {
                 || it.argument.computes() && !scan.keys.reads_only_identity(&it.argument)
         };
         let tries_buckets = !self.group.accumulators.iter().any(needs_readings);
-        let mut answer = |entry: &Entry<'_>, all_match: bool, is_last_chance: bool| {
+        let mut answer = |entry: &SummaryView<'_>, all_match: bool, is_last_chance: bool| {
             let added = if all_match { self.add_entry(entry) } else { Err(self.mismatch(entry)) };
             if is_last_chance && let Err(reason) = &added {
                 scan.stats.note_raw(reason);
@@ -131,7 +131,7 @@ impl<'s, 'g> Aggregator<'s, 'g> {
     }
 
     /// Why only some of an entry's readings may match.
-    pub fn mismatch(&self, entry: &Entry<'_>) -> RawReason<'g> {
+    pub fn mismatch(&self, entry: &SummaryView<'_>) -> RawReason<'g> {
         match self.scan.readings.time.covers(entry.time()) {
             true => RawReason::PartialMatch,
             false => RawReason::UnalignedRange,
@@ -139,7 +139,7 @@ impl<'s, 'g> Aggregator<'s, 'g> {
     }
 
     /// Adds all the entry's readings, or none if its summary is not enough.
-    pub fn add_entry(&mut self, entry: &Entry<'_>) -> Result<(), RawReason<'g>> {
+    pub fn add_entry(&mut self, entry: &SummaryView<'_>) -> Result<(), RawReason<'g>> {
         let group = self.group;
         self.pending.clear();
         for (index, accumulator) in group.accumulators.iter().enumerate() {
@@ -182,7 +182,7 @@ impl<'s, 'g> Aggregator<'s, 'g> {
 
     /// One part of an entry's key. Every device has the same hours, so a part that depends only on
     /// the time is cached.
-    fn key_part(&mut self, index: usize, entry: &Entry<'_>) -> Option<Value> {
+    fn key_part(&mut self, index: usize, entry: &SummaryView<'_>) -> Option<Value> {
         let expr = &self.group.key[index];
         if !matches!(expr, Expr::Call(..)) {
             return entry.constant(expr);
@@ -208,7 +208,7 @@ fn unserved(accumulator: &Accumulator) -> RawReason<'_> {
 }
 
 /// An expression's value for the reading at one end of an entry.
-fn value_at_end(expr: &Expr, end: End, entry: &Entry<'_>) -> Option<Value> {
+fn value_at_end(expr: &Expr, end: End, entry: &SummaryView<'_>) -> Option<Value> {
     match expr {
         Expr::Field(path) => {
             let mut value = None;
@@ -233,7 +233,7 @@ fn value_at_end(expr: &Expr, end: End, entry: &Entry<'_>) -> Option<Value> {
 #[inline]
 fn contributions(
     accumulator: &Accumulator,
-    entry: &Entry<'_>,
+    entry: &SummaryView<'_>,
     mut add: impl FnMut(Contribution),
 ) -> Option<()> {
     let Expr::Field(path) = &accumulator.argument else {

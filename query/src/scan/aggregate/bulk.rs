@@ -8,8 +8,8 @@ use sonde_model::ColumnSummaries;
 use super::aggregator::{Aggregator, End};
 use crate::accumulator::{Accumulator, Reads, States};
 use crate::expression::Expr;
-use crate::scan::entry::Entries;
 use crate::scan::stats::Counter;
+use crate::scan::summary_view::Entries;
 use crate::value::{Scalar, Value};
 
 /// Where an accumulator finds its values.

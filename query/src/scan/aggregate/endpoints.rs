@@ -10,7 +10,7 @@ use super::aggregator::{Aggregator, End};
 use crate::accumulator::{Accumulator, Function};
 use crate::error::Result;
 use crate::filter::{Filter, Predicate};
-use crate::scan::entry::{BlockSlice, Entry};
+use crate::scan::summary_view::{BlockSlice, SummaryView};
 
 /// A device that has had no match in the hours so far.
 struct Pending<'a> {
@@ -99,7 +99,7 @@ impl Aggregator<'_, '_> {
         let mut nearest = vec![None; blocks.len()];
         let nearness = |time: TimeRange| Some(end.pick(-time.first, time.last));
         let mut single_readings = Vec::new();
-        let mut answer = |entry: &Entry<'_>, all_match: bool, span: Span| {
+        let mut answer = |entry: &SummaryView<'_>, all_match: bool, span: Span| {
             if all_match {
                 let (block, time) = (entry.block(), end.of(entry.time()));
                 nearest[block as usize] = nearest[block as usize].max(nearness(entry.time()));

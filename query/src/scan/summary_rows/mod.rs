@@ -20,8 +20,8 @@ use sonde_model::{Summaries, Summary, key};
 pub use partial::merge_partial_summaries;
 
 use super::Scan;
-use super::entry::{BlockSlice, Entries};
 use super::stats::RawReason;
+use super::summary_view::{BlockSlice, Entries};
 use crate::error::Result;
 use crate::plan::{Grain, SplitDevices};
 use crate::spill::ExternalSorter;

@@ -14,7 +14,7 @@ use super::Lookup;
 use super::equality::{Equality, Probes};
 use crate::error::Result;
 use crate::memory::Reservation;
-use crate::stage::{Host, Row, Rows, place, take_batch};
+use crate::stage::{Row, Rows, StageContext, place, take_batch};
 use crate::value::document_footprint;
 
 const BATCH_ROWS: usize = 1_000;
@@ -24,7 +24,7 @@ const CACHE_BYTES: usize = 8 << 20;
 
 pub(super) struct Join<'a> {
     lookup: &'a Lookup,
-    host: &'a dyn Host,
+    host: &'a dyn StageContext,
     input: Fuse<Rows<'a>>,
     waiting: VecDeque<(Row, Request)>,
     /// How many waiting rows one query may serve.
@@ -43,7 +43,7 @@ struct Request {
 }
 
 impl<'a> Join<'a> {
-    pub fn new(lookup: &'a Lookup, input: Rows<'a>, host: &'a dyn Host) -> Self {
+    pub fn new(lookup: &'a Lookup, input: Rows<'a>, host: &'a dyn StageContext) -> Self {
         Self {
             lookup,
             host,

@@ -7,7 +7,7 @@ use bson::{Bson, Document};
 
 use super::bindings::Bindings;
 use super::subquery::Subquery;
-use super::{Host, Rows, bounds, place};
+use super::{Rows, StageContext, bounds, place};
 use crate::error::Result;
 use crate::error::code::FAILED_TO_PARSE;
 use crate::expression::Variables;
@@ -66,7 +66,7 @@ impl Lookup {
         self.bindings.add_fields_read(needs);
     }
 
-    pub(super) fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Rows<'a> {
+    pub(super) fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn StageContext) -> Rows<'a> {
         Box::new(Join::new(self, input, host))
     }
 }

@@ -13,7 +13,7 @@ use super::{add_time, is_within};
 use crate::error::Result;
 use crate::expression::Variables;
 use crate::memory::Reservation;
-use crate::stage::{Host, Rows, Sort, SortKey, Stage, Transform, bounds, place, ranked};
+use crate::stage::{Rows, Sort, SortKey, Stage, StageContext, Transform, bounds, place, ranked};
 use crate::value::calendar::Unit;
 use crate::value::{Argument, FieldPath, FieldSet, Number, Signature};
 use crate::value::{document_footprint, present, whole};
@@ -131,7 +131,7 @@ impl Bounds {
 }
 
 impl Transform for Densify {
-    fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Result<Rows<'a>> {
+    fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn StageContext) -> Result<Rows<'a>> {
         let leading = if matches!(self.bounds, Bounds::Full) { &[][..] } else { &self.partition };
         let paths = leading.iter().chain([&self.field]).cloned();
         let keys = paths.map(|path| SortKey { path, descending: false, whole: false }).collect();

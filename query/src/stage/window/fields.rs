@@ -13,7 +13,7 @@ use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Scope, Variables};
 use crate::memory::Reservation;
 use crate::stage::reshape::{Node, Tree};
-use crate::stage::{Host, Row, Rows, Sort, Sorter, Stage, Transform, bounds, evaluate};
+use crate::stage::{Row, Rows, Sort, Sorter, Stage, StageContext, Transform, bounds, evaluate};
 use crate::value::{FieldSet, Scalar, Signature, Value};
 
 const WINDOW_FIELDS: Signature = Signature::STAGE.accepts(&["partitionBy", "sortBy", "output"]);
@@ -49,7 +49,7 @@ pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Stage> {
 }
 
 impl WindowFields {
-    fn partition_key(&self, row: &Row, host: &dyn Host) -> Result<Vec<u8>> {
+    fn partition_key(&self, row: &Row, host: &dyn StageContext) -> Result<Vec<u8>> {
         let value = evaluate(&self.partition, row, host)?;
         if value.as_array().is_some() {
             bail!(
@@ -71,7 +71,7 @@ impl WindowFields {
     fn read<'a>(
         &'a self,
         rows: &mut Peekable<Rows<'a>>,
-        host: &dyn Host,
+        host: &dyn StageContext,
     ) -> Result<Option<Partition<'a>>> {
         let prefix = match rows.peek() {
             Some(Ok(first)) => self.partition_key(first, host)?,
@@ -131,7 +131,7 @@ struct Partition<'a> {
 }
 
 impl Partition<'_> {
-    fn next(&mut self, tree: &Tree, host: &dyn Host) -> Result<Option<Row>> {
+    fn next(&mut self, tree: &Tree, host: &dyn StageContext) -> Result<Option<Row>> {
         let (Some(at), Some(mut row)) = (self.remaining.next(), self.rows.next().transpose()?)
         else {
             return Ok(None);
@@ -146,7 +146,7 @@ impl Partition<'_> {
 }
 
 impl Transform for WindowFields {
-    fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn Host) -> Result<Rows<'a>> {
+    fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn StageContext) -> Result<Rows<'a>> {
         let rank = |row: &Row| {
             Ok([&self.partition_key(row, host)?[..], &self.sort_key(row), &row.rank].concat())
         };

@@ -3,14 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use sonde_model::{Chunk, KeyRange, Namespace, Point, ShardId, ShardKey};
+use sonde_model::{Chunk, Namespace, Point, ShardId, ShardKey};
 
-use super::collections;
-use crate::catalog::{Catalog, Change, Migration, NodeRecord, ZoneRange};
+use crate::catalog::{Catalog, Change, Migration, NodeRecord};
 use crate::error::{Error, Result};
 use crate::ids::GroupId;
 use crate::router::Router;
-use crate::router::delivery;
 
 /// Changes come by themselves, but sooner if they are asked for.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -26,7 +24,7 @@ async fn watch<T>(
         if let Some(found) = pick(&catalog)? {
             return Ok(found);
         } else if tokio::time::timeout(POLL_INTERVAL, changes.changed()).await.is_err() {
-            router.refresh().await;
+            router.latest_or_cached_catalog().await;
         }
     }
 }
@@ -68,8 +66,8 @@ pub async fn move_chunk(
     point: &Point,
     to: ShardId,
 ) -> Result<Chunk> {
-    let collection = router.sync().await?.existing(name)?.id;
-    router.change(Change::Cut { collection, cuts: Vec::new() }).await?;
+    let collection = router.latest_catalog().await?.existing(name)?.id;
+    router.change(Change::CreateInitialChunks { collection, cuts: Vec::new() }).await?;
     loop {
         let chunk = watch(router, |catalog| {
             let chunk = catalog.collection_with(collection)?.map()?.containing(point);
@@ -91,7 +89,7 @@ pub async fn move_chunk(
 
 /// Returns once the shard has a primary. Its other members follow.
 pub async fn add_shard(router: &Router, zone: Option<String>) -> Result<ShardId> {
-    let (mut catalog, mut retries) = (router.sync().await?, router.retries());
+    let (mut catalog, mut retries) = (router.latest_catalog().await?, router.retries());
     let id = loop {
         let load = |node| catalog.placements.iter().filter_map(|at| at.member_on(node)).count();
         let suits = |node: &&NodeRecord| !node.is_leaving && (zone.is_none() || node.zone == zone);
@@ -128,7 +126,7 @@ pub async fn drain_shard(router: &Router, shard: ShardId) -> Result<()> {
 }
 
 /// The zones that data made from `sources` comes from.
-fn zones_of<'a>(catalog: &'a Catalog, sources: &[Namespace]) -> Vec<&'a str> {
+pub(crate) fn zones_of<'a>(catalog: &'a Catalog, sources: &[Namespace]) -> Vec<&'a str> {
     let mut zones = BTreeSet::new();
     for source in sources.iter().filter_map(|source| catalog.collection(source)) {
         // Zones of time are tiers of storage, and all data begins in the last.
@@ -156,32 +154,4 @@ pub fn zone_advice(catalog: &Catalog, name: &Namespace, sources: &[Namespace]) -
 pub fn letter_zone_warnings(catalog: &Catalog) -> Vec<String> {
     let names = catalog.collections.iter().map(|collection| &collection.name);
     names.filter_map(|name| zone_advice(catalog, name, &[name.letters_owner()?])).collect()
-}
-
-/// Call it before writing data of `sources` to a plain collection. If any of them is pinned, it
-/// returns once the collection is in their zone, or in one that the user has pinned it to. If they
-/// have several zones and the user has chosen none, a collection with data stays where it is, and
-/// an empty one fails with [`Error::Conflict`].
-pub async fn inherit_zone(router: &Router, name: &Namespace, sources: &[Namespace]) -> Result<()> {
-    let catalog = router.catalog();
-    let Some(&source_zone) = zones_of(&catalog, sources).first() else { return Ok(()) };
-    let collection = collections::ensure_collection(router, name, None).await?;
-    if let Some(advice) = zone_advice(&catalog, name, sources) {
-        let is_empty = crate::data::plain_size(router, &collection).await? == 0;
-        return if is_empty { Err(Error::Conflict(advice)) } else { Ok(()) };
-    }
-    let zone = match collection.zones.first() {
-        Some(own) if !own.is_inherited || own.zone == source_zone => own.zone.clone(),
-        _ => {
-            let zone = source_zone.to_owned();
-            let pin = ZoneRange { zone: zone.clone(), range: KeyRange::all(), is_inherited: true };
-            router.change(Change::AssignZone { name: name.clone(), zone: pin }).await?;
-            zone
-        }
-    };
-    let shards = router.catalog().shards_for(Some(&zone));
-    if !shards.contains(&delivery::plain(router, &collection)?.1) {
-        move_chunk(router, name, &Point::min(), shards[0]).await?;
-    }
-    Ok(())
 }

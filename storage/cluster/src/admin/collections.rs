@@ -46,13 +46,13 @@ pub async fn create_collection(
 }
 
 /// Creates a collection with no chunks yet, whose fields [`respecify`] can still change.
-pub async fn create_uncut(
+pub async fn create_without_chunks(
     router: &Router,
     name: &Namespace,
     spec: ReadingsSpec,
 ) -> Result<Arc<Collection>> {
     let spec = retention::with_first_expiry(router, spec);
-    router.change(Change::CreateUncut { name: name.clone(), spec }).await?;
+    router.change(Change::CreateWithoutChunks { name: name.clone(), spec }).await?;
     router.catalog().existing(name).cloned()
 }
 
@@ -111,7 +111,7 @@ pub async fn ensure_collection(
 
 /// Its dead letters go too.
 pub async fn drop_collection(router: &Router, name: &Namespace) -> Result<()> {
-    let before = router.sync().await?;
+    let before = router.latest_catalog().await?;
     router.change(Change::DropCollection { name: name.clone() }).await?;
     // Every shard is told, so that none serves a router that has not heard yet.
     let (after, router) = (router.catalog(), router.until(Some(Instant::now() + DROP_TIMEOUT)));

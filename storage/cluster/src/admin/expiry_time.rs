@@ -61,7 +61,7 @@ pub(crate) async fn keep_time(router: &Router) -> Result<()> {
 /// expires at once. Returns the time that was recorded.
 pub async fn confirm_clock(router: &Router, time: DateTime) -> Result<DateTime> {
     let time = router.call_primary(GroupId::Catalog, ConfirmClock(time)).await?;
-    router.sync().await.map(|_| time)
+    router.latest_catalog().await.map(|_| time)
 }
 
 /// Names each node whose wall clock expiry does not follow.

@@ -1,9 +1,9 @@
 //! What an operator asks of the cluster: collections, retention, chunks, zones, nodes and status.
 //!
-//! Each function proposes a change to the catalog, and may then wait for the controller to carry it
-//! out. For instance [`drain_shard`] marks the shard as draining, and returns once the balancer has
-//! moved its chunks and removed it. So the work goes on if the caller leaves. A change that needs no
-//! waiting has no function here: give it to [`crate::Router::change`].
+//! Functions here report the cluster's state or change the catalog. Some then wait for the controller:
+//! [`drain_shard`] marks the shard as draining, and returns once the balancer has moved its chunks
+//! and removed it. So the work goes on if the caller leaves. A simple change can go straight to
+//! [`crate::Router::change`].
 
 pub(crate) mod chunks;
 pub(crate) mod collections;

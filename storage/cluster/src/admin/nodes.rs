@@ -70,7 +70,7 @@ impl Join {
 /// Takes an id or an address. Returns once every group has done without the node, which takes
 /// as long as copying its replicas to the others. If the caller leaves, that still goes on.
 pub async fn remove_node(router: &Router, name: &str) -> Result<()> {
-    let catalog = router.sync().await?;
+    let catalog = router.latest_catalog().await?;
     let named = catalog.nodes.iter().filter(|it| it.address == name || it.id.to_string() == name);
     // Of two that have had one address, the one that is gone is meant.
     let node =

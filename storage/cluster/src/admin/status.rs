@@ -16,8 +16,8 @@ use crate::clock;
 use crate::error::Result;
 use crate::ids::{GroupId, MemberId, NodeId};
 use crate::router::Router;
-use crate::router::stats::ChunkWeight;
-use crate::router::stats::Weigh;
+use crate::router::stats::ChunkStats;
+use crate::router::stats::FetchChunkStats;
 use crate::rpc::Method;
 use crate::rpc::StoppedReplica;
 
@@ -159,6 +159,8 @@ impl Describe {
 
 /// It waits for no election: what cannot be asked just now shows as down.
 pub async fn status(router: &Router) -> ClusterStatus {
+    // A count that met the caller's deadline would pass for an empty shard.
+    let router = &router.until(None);
     let mut status = with_counts(router, roles(router).await, true).await;
     status.warnings.extend(warnings::of_load(&status));
     status
@@ -179,7 +181,7 @@ async fn with_counts(router: &Router, mut status: ClusterStatus, is_exact: bool)
 
 /// [`status`] without the counts, which can take a while.
 pub async fn roles(router: &Router) -> ClusterStatus {
-    let catalog = router.refresh().await;
+    let catalog = router.latest_or_cached_catalog().await;
     let describe = async |id| Some((id, router.call(id, Describe).await.ok()?));
     let told = join_all(catalog.nodes.iter().map(|node| describe(node.id))).await;
     let told: BTreeMap<_, _> = told.into_iter().flatten().collect();
@@ -220,10 +222,11 @@ async fn count(router: &Router, mut shard: ShardStatus, is_exact: bool) -> Shard
     let mut members: Vec<_> = shard.group.members.iter().collect();
     members.sort_by_key(|member| (member.role, member.lag));
     for member in members.into_iter().filter(|member| member.role <= Role::Secondary) {
-        let call = Weigh { shard: shard.id, generation: router.catalog().generation, is_exact };
+        let call =
+            FetchChunkStats { shard: shard.id, generation: router.catalog().generation, is_exact };
         if let Ok(chunks) = router.call(member.node, call).await {
             let mut tallies = BTreeMap::<_, DataStats>::new();
-            for ChunkWeight { collection, weight, .. } in chunks {
+            for ChunkStats { collection, weight, .. } in chunks {
                 *tallies.entry(collection).or_default() += weight.stats.totals;
                 shard.writes += weight.writes[0];
             }

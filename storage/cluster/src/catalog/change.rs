@@ -54,7 +54,8 @@ pub enum Change {
         spec: Option<ReadingsSpec>,
     },
     /// Creates a collection that gets its chunks only at its first write, so its fields can still change.
-    CreateUncut {
+    #[serde(rename = "CreateUncut")]
+    CreateWithoutChunks {
         name: Namespace,
         spec: ReadingsSpec,
     },
@@ -93,7 +94,8 @@ pub enum Change {
         expiry: Expiry,
     },
     /// Makes a collection's first chunks, unless it has some: of two first writers, one does.
-    Cut {
+    #[serde(rename = "Cut")]
+    CreateInitialChunks {
         collection: CollectionId,
         cuts: Vec<Point>,
     },
@@ -185,7 +187,7 @@ fn apply(catalog: &mut Catalog, change: Change) -> Result<()> {
         }
         Change::Retired { group, members } => topology::retire(catalog, group, &members),
         Change::CreateCollection { name, spec } => collections::create(catalog, name, spec)?,
-        Change::CreateUncut { name, spec } => {
+        Change::CreateWithoutChunks { name, spec } => {
             collections::add(catalog, name, Some(spec), true).map(drop)?
         }
         Change::Respecify { collection, spec } => collections::respecify(catalog, collection, spec),
@@ -209,7 +211,9 @@ fn apply(catalog: &mut Catalog, change: Change) -> Result<()> {
         Change::Expired { collection, expiry } => {
             retention::note_expired(catalog, collection, expiry)?
         }
-        Change::Cut { collection, cuts } => chunks::cut(catalog, collection, cuts)?,
+        Change::CreateInitialChunks { collection, cuts } => {
+            chunks::create_initial_chunks(catalog, collection, cuts)?
+        }
         Change::Split { collection, points } => chunks::split(catalog, collection, &points)?,
         Change::Merge { collection, range } => chunks::merge(catalog, collection, range)?,
         Change::BeginMigration { migration } => chunks::begin_migration(catalog, migration)?,

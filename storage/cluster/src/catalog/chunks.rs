@@ -27,7 +27,7 @@ pub struct ShardRecord {
 pub struct ZoneRange {
     pub zone: String,
     pub range: KeyRange,
-    /// Whether [`crate::admin::inherit_zone`] made it, and so may change it.
+    /// Whether [`crate::data::inherit_zone`] made it, and so may change it.
     #[serde(default)]
     pub is_inherited: bool,
 }
@@ -146,7 +146,11 @@ fn edit_map(
 
 /// Makes a collection's first chunks, unless it has some. Each collection starts at another
 /// shard, so that small ones spread out.
-pub(super) fn cut(catalog: &mut Catalog, id: CollectionId, mut cuts: Vec<Point>) -> Result<()> {
+pub(super) fn create_initial_chunks(
+    catalog: &mut Catalog,
+    id: CollectionId,
+    mut cuts: Vec<Point>,
+) -> Result<()> {
     let collection = catalog.collection_with(id)?;
     if collection.chunks.is_some() {
         return Ok(());
@@ -172,7 +176,7 @@ pub(super) fn split(catalog: &mut Catalog, id: CollectionId, points: &[Point]) -
         return Err(Error::Invalid(message));
     }
     // A split before the first write says where the user wants it cut.
-    cut(catalog, id, Vec::new())?;
+    create_initial_chunks(catalog, id, Vec::new())?;
     edit_map(catalog, id, |map, stamp| points.iter().for_each(|point| map.split(point, stamp)))
 }
 

@@ -119,7 +119,7 @@ pub(super) fn create(
         key => Some(key.map_or_else(Vec::new, |key| key.initial_split_points(Vec::new(), shards))),
     };
     let id = add(catalog, name, spec, false)?;
-    cuts.map_or(Ok(()), |cuts| chunks::cut(catalog, id, cuts))
+    cuts.map_or(Ok(()), |cuts| chunks::create_initial_chunks(catalog, id, cuts))
 }
 
 pub(super) fn add(
@@ -214,12 +214,13 @@ mod tests {
     #[test]
     fn of_two_first_writers_only_one_chooses_the_fields() {
         let timed = |field: &str| ReadingsSpec { time_field: field.into(), ..Default::default() };
-        let cut = |id| Change::Cut { collection: CollectionId(id), cuts: Vec::new() };
+        let cut =
+            |id| Change::CreateInitialChunks { collection: CollectionId(id), cuts: Vec::new() };
         let respecify =
             |id, field| Change::Respecify { collection: CollectionId(id), spec: timed(field) };
         let mut catalog = Catalog::first("node".into(), None, 1, 1).unwrap();
         catalog
-            .apply(Change::CreateUncut { name: "a.b".parse().unwrap(), spec: timed("a") })
+            .apply(Change::CreateWithoutChunks { name: "a.b".parse().unwrap(), spec: timed("a") })
             .unwrap();
         catalog.apply(respecify(0, "b")).unwrap();
         catalog.apply(respecify(0, "c")).unwrap();

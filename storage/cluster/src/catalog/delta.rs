@@ -128,7 +128,7 @@ mod tests {
         let (name, spec) = ("a.b".parse().unwrap(), Some(ReadingsSpec::default()));
         catalog.apply(Change::CreateCollection { name, spec }).unwrap();
         let cuts = (1..count).map(|at| point(at * 10)).collect();
-        catalog.apply(Change::Cut { collection: CollectionId(0), cuts }).unwrap();
+        catalog.apply(Change::CreateInitialChunks { collection: CollectionId(0), cuts }).unwrap();
         catalog
     }
 

@@ -1,4 +1,7 @@
-//! Entities that the crates above keep in the catalog: users, sources and jobs.
+//! Entities that the crates above keep in the catalog: users, settings, sources and jobs.
+//!
+//! To add a kind, implement [`Entity`]. If a restore must reset it, do so beside the `detach_all`
+//! calls in src/cli/backup.rs.
 //!
 //! The catalog does not know their types. It stores each as a document under a kind and a name, and
 //! changes it only by compare-and-set. The owner checks its own rules first, as in
@@ -20,7 +23,7 @@ use crate::error::{Error, Result};
 pub(super) const PROGRESS: &str = "progress";
 
 pub trait Entity: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {
-    /// What messages call one, such as `job`.
+    /// The stored key of this kind, which messages show too. It is unique, and must never change.
     const KIND: &str;
 
     fn references(&self) -> References {

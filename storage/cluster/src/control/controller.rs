@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use super::leader_tasks::{self, LeaderTasks};
 use super::pings::{self, ping_all};
 use super::placement::{self, NodeFacts};
-use super::{balancing, migration};
+use super::{balancer_runner, migration};
 use crate::catalog::Change;
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, NodeId};
@@ -76,7 +76,7 @@ impl Controller {
             never = self.run_leader_tasks() => Err(never),
             never = self.run_migrations() => Err(never),
             never = self.maintain_catalog() => Err(never),
-            never = balancing::run(&self.router) => Err(never),
+            never = balancer_runner::run(&self.router) => Err(never),
         }
     }
 

@@ -65,7 +65,7 @@ impl LeaderTasks {
                 let is_over = |catalog: &Catalog| {
                     catalog.migration_of(id).is_none_or(|it| it.id != attempt.migration)
                 };
-                if is_over(&catalog) && is_over(&*router.sync().await?) {
+                if is_over(&catalog) && is_over(&*router.latest_catalog().await?) {
                     router
                         .command(id, &Command::Migrate { collection, attempt, step: Step::Discard })
                         .await?;
@@ -107,7 +107,7 @@ pub(super) fn successor(
 /// Reads the latest placement first, and stops if the Raft term changes: a removed member deletes its
 /// data, so acting on an old placement could lose it.
 async fn change_members(router: &Router, group: &Group, before: &MembershipView) -> Result<()> {
-    let catalog = router.sync().await?;
+    let catalog = router.latest_catalog().await?;
     group.catch_up().await?;
     let membership_view =
         group.membership_view().filter(|membership_view| membership_view.is_same_term(before));

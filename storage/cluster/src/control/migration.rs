@@ -145,7 +145,7 @@ impl Run<'_> {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         // With the catalog down, routers could not learn of the new owner.
-        self.router.sync().await?;
+        self.router.latest_catalog().await?;
         for _ in 0..ROUNDS {
             let began = Instant::now();
             self.catch_up(&capture).await?;

@@ -6,7 +6,7 @@
 //! of them may crash at any point, and whoever comes next sees what is left to do.
 
 pub mod balancer;
-mod balancing;
+mod balancer_runner;
 mod controller;
 mod leader_tasks;
 mod migration;

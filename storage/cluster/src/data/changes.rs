@@ -24,7 +24,7 @@ impl Method for Changes {
 
 impl Changes {
     pub(crate) async fn handle(self, router: Router) -> Result<Vec<(i64, u64)>> {
-        Ok(read::current_shard(&router, self.shard).await?.changes(self.collection, self.seen))
+        Ok(read::caught_up_primary(&router, self.shard).await?.changes(self.collection, self.seen))
     }
 }
 
@@ -41,7 +41,7 @@ impl Method for FetchLastWrite {
 
 impl FetchLastWrite {
     pub(crate) async fn handle(self, router: Router) -> Result<LastWrite> {
-        Ok(read::current_shard(&router, self.shard).await?.last_write(self.collection))
+        Ok(read::caught_up_primary(&router, self.shard).await?.last_write(self.collection))
     }
 }
 
@@ -57,7 +57,7 @@ pub struct Revision {
 
 /// With every write that was acknowledged before the call.
 pub async fn revision(router: &Router, name: &Namespace) -> Result<Revision> {
-    let catalog = router.sync().await?;
+    let catalog = router.latest_catalog().await?;
     let Some(collection) = catalog.collection(name) else { return Ok(Revision::default()) };
     let mut indexes = Vec::new();
     for shard in catalog.shards.iter().map(|shard| shard.id) {
@@ -87,7 +87,7 @@ pub async fn check_not_job_output(router: &Router, name: &Namespace) -> Result<(
         return Ok(());
     }
     // The cached catalog may be behind.
-    match router.sync().await?.owner_of(name) {
+    match router.latest_catalog().await?.owner_of(name) {
         Some(owner) => Err(Error::Conflict(format!(
             "{name} is the output of the {0} {1:?}, which would overwrite any change; copy it \
              with $out and change the copy, write elsewhere, or drop the {0}",

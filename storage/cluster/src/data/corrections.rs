@@ -11,8 +11,10 @@ use crate::error::{Error, Result, blocking};
 use crate::ids::GroupId;
 use crate::record;
 use crate::router::Router;
-use crate::router::delivery::{chunk_map, compare_and_set, current, readings_spec, retry_stale};
-use crate::router::read::current_shard;
+use crate::router::delivery::{
+    cached_collection, chunk_map, compare_and_set, readings_spec, retry_stale,
+};
+use crate::router::read::caught_up_primary;
 use crate::rpc::Method;
 use crate::shard::{Buckets, Command, Corrections, DeviceHour, Identity, Readings};
 
@@ -36,7 +38,7 @@ impl Method for Rewritable {
 impl Rewritable {
     pub(crate) async fn handle(self, router: Router) -> Result<usize> {
         let Self { shard, collection, device_hours } = self;
-        let shard = current_shard(&router, shard).await?;
+        let shard = caught_up_primary(&router, shard).await?;
         let memory = router.host.memory.total();
         blocking(move || Readings { shard: &shard, collection }.rewritable(&device_hours, memory))
             .await
@@ -80,7 +82,7 @@ async fn propose_first(
     corrections: &Arc<Corrections>,
     pending: &BTreeMap<DeviceHour, Vec<u32>>,
 ) -> Result<(Vec<u32>, Vec<u32>)> {
-    let current = current(router, collection)?;
+    let current = cached_collection(router, collection)?;
     let (shard, device_hours) = first_part(&current, pending)?;
     let call = Rewritable { shard, collection: collection.id, device_hours };
     let fitting = router.call_primary(GroupId::Shard(shard), call.clone()).await?;
@@ -105,7 +107,7 @@ pub async fn delete_buckets(
     }
     while !pending.is_empty() {
         let attempt = || async {
-            let current = current(router, collection)?;
+            let current = cached_collection(router, collection)?;
             let (shard, part) = first_part(&current, &pending)?;
             let buckets =
                 part.iter().map(|of| Buckets { of: of.clone(), bits: pending[of] }).collect();

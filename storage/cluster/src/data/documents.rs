@@ -10,7 +10,7 @@ use crate::catalog::Collection;
 use crate::error::{Error, Result, blocking};
 use crate::record;
 use crate::router::Router;
-use crate::router::delivery::{advise_resending, deliver, plain};
+use crate::router::delivery::{advise_resending, deliver, plain_collection_shard};
 use crate::shard::Command;
 
 /// More documents than this become several entries.
@@ -37,9 +37,9 @@ pub async fn write_documents(
 ) -> Result<()> {
     super::changes::check_not_job_output(router, &collection.name).await?;
     if let Some(owner) = collection.name.letters_owner() {
-        Box::pin(crate::admin::inherit_zone(router, &collection.name, &[owner])).await?;
+        Box::pin(super::inherit_zone(router, &collection.name, &[owner])).await?;
     }
-    let (collection, shard) = plain(router, collection)?;
+    let (collection, shard) = plain_collection_shard(router, collection)?;
     let command =
         Command::WriteDocuments { collection: collection.id, fence: router.fence.clone() };
     let entries = entries(command, documents).await?;
@@ -48,7 +48,7 @@ pub async fn write_documents(
 
 impl Staging {
     pub fn new(router: &Router, collection: &Collection) -> Result<Self> {
-        let (collection, shard) = plain(router, collection)?;
+        let (collection, shard) = plain_collection_shard(router, collection)?;
         let id = crate::clock::object_id();
         Ok(Self { router: router.clone(), collection, shard, id, pages: 0 })
     }
@@ -79,7 +79,7 @@ impl Staging {
 
     /// Where the collection is now, if it has migrated since staging began, even there and back.
     fn migrated_to(&self) -> Option<ShardId> {
-        let (now, shard) = plain(&self.router, &self.collection).ok()?;
+        let (now, shard) = plain_collection_shard(&self.router, &self.collection).ok()?;
         (now.chunks != self.collection.chunks).then_some(shard)
     }
 }

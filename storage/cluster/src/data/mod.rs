@@ -6,6 +6,7 @@ mod documents;
 mod readings;
 pub(crate) mod sizes;
 mod swaps;
+mod zones;
 
 pub use changes::*;
 pub use corrections::*;
@@ -13,3 +14,4 @@ pub use documents::*;
 pub use readings::*;
 pub use sizes::*;
 pub use swaps::*;
+pub use zones::*;

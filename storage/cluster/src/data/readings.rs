@@ -8,7 +8,9 @@ use sonde_model::Batch;
 use crate::catalog::{Change, Collection};
 use crate::error::{Error, Result, blocking};
 use crate::router::Router;
-use crate::router::delivery::{advise_resending, current, deliver, partly, readings_spec, split};
+use crate::router::delivery::{
+    advise_resending, cached_collection, deliver, readings_spec, split, unknown_if_partial,
+};
 
 /// A batch this small is encoded in less time than it takes to hand it to another thread and back.
 const INLINE_BYTES: usize = 64 << 10;
@@ -39,13 +41,17 @@ pub async fn write_encoded(
 }
 
 /// Gives a collection its first chunks, at the quantiles of a sample of device keys, unless it has some.
-pub async fn cut(router: &Router, collection: &Collection, sample: Vec<&[u8]>) -> Result<()> {
-    if sample.is_empty() || current(router, collection)?.chunks.is_some() {
+pub async fn create_initial_chunks(
+    router: &Router,
+    collection: &Collection,
+    sample: Vec<&[u8]>,
+) -> Result<()> {
+    if sample.is_empty() || cached_collection(router, collection)?.chunks.is_some() {
         return Ok(());
     }
     let shards = router.catalog().shards_for(None).len();
     let cuts = readings_spec(collection)?.shard_key.initial_split_points(sample, shards);
-    router.change(Change::Cut { collection: collection.id, cuts }).await
+    router.change(Change::CreateInitialChunks { collection: collection.id, cuts }).await
 }
 
 async fn write_batch(
@@ -58,9 +64,9 @@ async fn write_batch(
         return Ok(());
     }
     if collection.chunks.is_none() {
-        cut(router, collection, batch.devices.iter().collect()).await?;
+        create_initial_chunks(router, collection, batch.devices.iter().collect()).await?;
     }
-    let collection = current(router, collection)?;
+    let collection = cached_collection(router, collection)?;
     let (target, fence) = (collection.clone(), router.fence.clone());
     let is_small = batch.heap_bytes() <= INLINE_BYTES;
     let divide = move || match encoded {
@@ -75,5 +81,5 @@ async fn write_batch(
     outcomes
         .into_iter()
         .collect::<Result<()>>()
-        .map_err(|error| advise_resending(partly(is_partial, error)))
+        .map_err(|error| advise_resending(unknown_if_partial(is_partial, error)))
 }

@@ -10,7 +10,7 @@ use crate::catalog::Collection;
 use crate::error::{Error, Result};
 use crate::record;
 use crate::router::Router;
-use crate::router::delivery::{compare_and_set, plain, retry_stale};
+use crate::router::delivery::{compare_and_set, plain_collection_shard, retry_stale};
 use crate::shard::{Command, InsertGuard, TOMBSTONE, split_writes};
 
 /// A change to one document, which is made only if the document is as its maker saw it.
@@ -87,7 +87,7 @@ impl Swap {
 pub async fn insert_guard(router: &Router, name: &Namespace) -> Result<InsertGuard> {
     let Some(collection) = router.find(name).await? else { return Ok(InsertGuard::after(None)) };
     // A shard that the collection has left gives an old guard, which only costs another search.
-    let (_, shard) = plain(router, &collection)?;
+    let (_, shard) = plain_collection_shard(router, &collection)?;
     Ok(InsertGuard::after(last_write(router, shard, collection.id).await?.guard))
 }
 
@@ -156,7 +156,7 @@ async fn propose(
     let command = Command::SwapDocuments { collection: collection.id, written, guard };
     let entry = Bytes::from(record::encode(&command, &payload)?);
     let attempt = || async {
-        let (current, shard) = plain(router, collection)?;
+        let (current, shard) = plain_collection_shard(router, collection)?;
         compare_and_set(router, &current, shard, &entry).await
     };
     let unmet = retry_stale(router, attempt).await?;

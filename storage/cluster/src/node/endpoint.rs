@@ -26,9 +26,9 @@ pub(super) fn serve_methods(router: &Router) {
     router.serve(propose::Propose::handle);
     router.serve(propose::AwaitApplied::handle);
     router.serve(propose::FetchCatalog::handle);
-    router.serve(read::HasFineTimes::handle);
-    router.serve(stats::Weigh::handle);
-    router.serve(stats::FindCuts::handle);
+    router.serve(read::HasSubMillisecondTimes::handle);
+    router.serve(stats::FetchChunkStats::handle);
+    router.serve(stats::FindSplitPoints::handle);
     router.serve(admin::collections::Compact::handle);
     router.serve(admin::expiry_time::ConfirmClock::handle);
     router.serve(admin::nodes::Join::handle);

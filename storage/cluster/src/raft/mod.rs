@@ -153,7 +153,7 @@ impl Group {
         let progress = Arc::<Progress>::default();
         let lost = |what| Error::DataFolder(format!("{id} has lost its {what}"));
         if log.member()? != Some(member) {
-            if config.last_generation(member).is_some() {
+            if config.last_copy_number(member).is_some() {
                 return Err(lost("log"));
             }
             log.reset(Some(member)).await?;

@@ -1,6 +1,6 @@
 //! A member's folder, and the machine that runs on the replica in it.
 //!
-//! The replica lies in `STAMP-GENERATION`. A received snapshot becomes the next generation by one
+//! The replica lies in `STAMP-GENERATION`. A received snapshot becomes the next copy_number by one
 //! rename, while running queries finish on the last.
 
 use std::fs::{self, File};
@@ -36,15 +36,15 @@ impl ReplicaConfig {
         fs::read_dir(&self.path).into_iter().flatten().flatten().map(|each| each.path()).collect()
     }
 
-    fn replica(&self, member: MemberId, generation: u32) -> PathBuf {
-        replica_in(&self.path, member, generation)
+    fn replica(&self, member: MemberId, copy_number: u32) -> PathBuf {
+        replica_in(&self.path, member, copy_number)
     }
 
-    pub(super) fn last_generation(&self, member: MemberId) -> Option<u32> {
+    pub(super) fn last_copy_number(&self, member: MemberId) -> Option<u32> {
         let prefix = format!("{}-", member.stamp());
-        let generation =
+        let copy_number =
             |path: PathBuf| path.file_name()?.to_str()?.strip_prefix(&prefix)?.parse().ok();
-        self.entries().into_iter().filter_map(generation).max()
+        self.entries().into_iter().filter_map(copy_number).max()
     }
 
     fn open(&self, path: &Path) -> Result<Arc<dyn StateMachine>> {
@@ -54,8 +54,8 @@ impl ReplicaConfig {
     }
 }
 
-pub(super) fn replica_in(folder: &Path, member: MemberId, generation: u32) -> PathBuf {
-    folder.join(format!("{}-{generation}", member.stamp()))
+pub(super) fn replica_in(folder: &Path, member: MemberId, copy_number: u32) -> PathBuf {
+    folder.join(format!("{}-{copy_number}", member.stamp()))
 }
 
 pub(super) fn sync(path: &Path) -> io::Result<()> {
@@ -65,14 +65,14 @@ pub(super) fn sync(path: &Path) -> io::Result<()> {
 impl ReplicaFolder {
     /// Also deletes whatever else a crash, or an earlier member, left in the folder.
     pub fn open(config: ReplicaConfig, member: MemberId) -> Result<Self> {
-        let generation = config.last_generation(member).unwrap_or(0);
-        let path = config.replica(member, generation);
+        let copy_number = config.last_copy_number(member).unwrap_or(0);
+        let path = config.replica(member, copy_number);
         fs::create_dir_all(&config.path).map_err(Error::storage)?;
         let machine = config.open(&path)?;
         for left in config.entries().into_iter().filter(|left| *left != path && left.is_dir()) {
             fs::remove_dir_all(left).map_err(Error::storage)?;
         }
-        Ok(Self { config, member, current: RwLock::new((generation, machine)) })
+        Ok(Self { config, member, current: RwLock::new((copy_number, machine)) })
     }
 
     pub fn machine(&self) -> Arc<dyn StateMachine> {
@@ -85,12 +85,12 @@ impl ReplicaFolder {
         received: &Path,
         restore: impl FnOnce(&dyn StateMachine) -> Result<T>,
     ) -> Result<T> {
-        let generation = self.current.read().0 + 1;
-        let path = self.config.replica(self.member, generation);
+        let copy_number = self.current.read().0 + 1;
+        let path = self.config.replica(self.member, copy_number);
         fs::rename(received, &path).map_err(Error::storage)?;
         let machine = self.config.open(&path)?;
         let restored = restore(&*machine)?;
-        let (_, old) = std::mem::replace(&mut *self.current.write(), (generation, machine));
+        let (_, old) = std::mem::replace(&mut *self.current.write(), (copy_number, machine));
         old.replica().discard();
         Ok(restored)
     }

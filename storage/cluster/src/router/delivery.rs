@@ -20,8 +20,11 @@ const MAX_ENTRY_BYTES: usize = 32 << 20;
 /// A shard's entries for one write, in order.
 type Entries = (ShardId, Vec<Bytes>);
 
-/// The catalog's latest record of a collection.
-pub(crate) fn current(router: &Router, collection: &Collection) -> Result<Arc<Collection>> {
+/// The collection in this node's cached catalog, which may be behind.
+pub(crate) fn cached_collection(
+    router: &Router,
+    collection: &Collection,
+) -> Result<Arc<Collection>> {
     let catalog = router.catalog();
     let same = catalog.collection(&collection.name).filter(|now| now.id == collection.id);
     let dropped = || Error::NotFound(format!("{} has been dropped", collection.name));
@@ -37,17 +40,17 @@ pub(crate) async fn deliver(
     let mut queue: VecDeque<_> = entries.into_iter().map(|entry| (shard, entry)).collect();
     let (mut retries, mut is_partial) = (router.retries(), false);
     while let Some((shard, entry)) = queue.pop_front() {
-        let reply = offer(router, collection, shard, &entry).await;
+        let reply = propose_to_shard(router, collection, shard, &entry).await;
         let stale = match reply.and_then(|reply| Ok(reply?)) {
             Ok(()) => {
                 is_partial = true;
                 continue;
             }
             Err(stale @ Error::Stale(_)) => stale,
-            Err(error) => return Err(partly(is_partial, error)),
+            Err(error) => return Err(unknown_if_partial(is_partial, error)),
         };
-        retries.after(stale).await.map_err(|error| partly(is_partial, error))?;
-        let current = current(router, collection)?;
+        retries.after(stale).await.map_err(|error| unknown_if_partial(is_partial, error))?;
+        let current = cached_collection(router, collection)?;
         for (shard, entries) in blocking(move || reroute(&current, entry)).await?.into_iter().rev()
         {
             entries.into_iter().rev().for_each(|entry| queue.push_front((shard, entry)));
@@ -58,7 +61,7 @@ pub(crate) async fn deliver(
 
 /// Proposes an entry to one shard. If the shard has not heard of the collection, it is told, and
 /// the entry is proposed again.
-pub(crate) async fn offer(
+pub(crate) async fn propose_to_shard(
     router: &Router,
     collection: &Collection,
     shard: ShardId,
@@ -66,8 +69,8 @@ pub(crate) async fn offer(
 ) -> Result<Reply> {
     let mut reply: Reply = router.submit(shard, entry.clone()).await?;
     if let Err(Refusal::Unadopted) = reply {
-        router.refresh().await;
-        adopt(router, &*current(router, collection)?, shard).await?;
+        router.latest_or_cached_catalog().await;
+        adopt(router, &*cached_collection(router, collection)?, shard).await?;
         reply = router.submit(shard, entry.clone()).await?;
     }
     Ok(reply)
@@ -81,7 +84,7 @@ pub(crate) async fn compare_and_set(
     shard: ShardId,
     entry: &Bytes,
 ) -> Result<Vec<u32>> {
-    match offer(router, collection, shard, entry).await? {
+    match propose_to_shard(router, collection, shard, entry).await? {
         Err(Refusal::Unmet(indexes)) => Ok(indexes),
         reply => Ok(reply.map(|()| Vec::new())?),
     }
@@ -113,20 +116,20 @@ pub(crate) async fn adopt(router: &Router, collection: &Collection, shard: Shard
     router.command(shard, &Command::Adopt { ownership }).await
 }
 
-pub(crate) fn plain(
+pub(crate) fn plain_collection_shard(
     router: &Router,
     collection: &Collection,
 ) -> Result<(Arc<Collection>, ShardId)> {
     if collection.spec.is_some() {
         return Err(Error::Invalid(format!("{} holds readings, not documents", collection.name)));
     }
-    let collection = current(router, collection)?;
+    let collection = cached_collection(router, collection)?;
     let shard = chunk_map(&collection)?.chunks()[0].shard;
     Ok((collection, shard))
 }
 
 /// "Not written" is true of a whole write only if it is true of every part.
-pub(crate) fn partly(is_partial: bool, error: Error) -> Error {
+pub(crate) fn unknown_if_partial(is_partial: bool, error: Error) -> Error {
     match error {
         Error::Unavailable(why) if is_partial => Error::OutcomeUnknown(format!(
             "outcome unknown: part of the write may be stored, and part was {why}"

@@ -27,7 +27,7 @@ use tokio::sync::watch;
 pub use self::propose::WriteConcern;
 pub use self::read::{ReadFrom, Route, ShardReader};
 pub use self::retries::Retries;
-pub use self::stats::{ChunkWeight, weigh};
+pub use self::stats::{ChunkStats, weigh};
 use crate::catalog::Catalog;
 use crate::clock::Instant;
 use crate::host::Host;
@@ -102,7 +102,7 @@ impl Router {
     }
 
     /// The cached catalog. Changes made through other nodes take a moment to reach it, and their
-    /// sources' and jobs' progress may not until [`Self::sync`].
+    /// sources' and jobs' progress may not until [`Self::latest_catalog`].
     pub fn catalog(&self) -> Arc<Catalog> {
         self.host.cache.get()
     }

@@ -145,7 +145,7 @@ impl Router {
         name: &str,
         update: impl Fn(&Catalog, Option<T>) -> Result<Option<T>>,
     ) -> Result<()> {
-        self.sync().await?;
+        self.latest_catalog().await?;
         compare_and_set(self, name, update, false).await
     }
 
@@ -157,7 +157,7 @@ impl Router {
         update: impl Fn(Option<T>) -> Result<T>,
     ) -> Result<()> {
         if !self.catalog().has_versioned(T::KIND, name) {
-            self.sync().await?;
+            self.latest_catalog().await?;
         }
         compare_and_set(self, name, |_, old| update(old).map(Some), true).await
     }
@@ -197,13 +197,13 @@ impl Router {
     }
 
     /// The catalog with every change that was acknowledged before the call.
-    pub async fn sync(&self) -> Result<Arc<Catalog>> {
+    pub async fn latest_catalog(&self) -> Result<Arc<Catalog>> {
         let call = FetchCatalog(Position::of(&self.catalog()));
         Ok(self.host.cache.apply(self.call_primary(GroupId::Catalog, call).await?))
     }
 
     /// The same if the catalog has a primary just now, and otherwise the cached one.
-    pub async fn refresh(&self) -> Arc<Catalog> {
+    pub async fn latest_or_cached_catalog(&self) -> Arc<Catalog> {
         let call = FetchCatalog(Position::of(&self.catalog()));
         let fetch = async { self.call(self.primary(GroupId::Catalog)?, call).await };
         self.host.cache.apply(fetch.await.ok().flatten())
@@ -214,7 +214,7 @@ impl Router {
     pub async fn find(&self, name: &Namespace) -> Result<Option<Arc<Collection>>> {
         match self.catalog().collection(name).filter(|known| known.chunks.is_some()) {
             Some(known) => Ok(Some(known.clone())),
-            None => Ok(self.sync().await?.collection(name).cloned()),
+            None => Ok(self.latest_catalog().await?.collection(name).cloned()),
         }
     }
 }

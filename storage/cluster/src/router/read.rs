@@ -52,19 +52,19 @@ impl ShardReader {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct HasFineTimes {
+pub(crate) struct HasSubMillisecondTimes {
     shard: ShardId,
     collection: CollectionId,
 }
 
-impl Method for HasFineTimes {
+impl Method for HasSubMillisecondTimes {
     const NAME: &str = "has-fine-times";
     type Response = bool;
 }
 
-impl HasFineTimes {
+impl HasSubMillisecondTimes {
     pub(crate) async fn handle(self, router: Router) -> Result<bool> {
-        Ok(current_shard(&router, self.shard).await?.has_fine_times(self.collection))
+        Ok(caught_up_primary(&router, self.shard).await?.has_fine_times(self.collection))
     }
 }
 
@@ -83,11 +83,11 @@ impl Collection {
 pub async fn has_fine_times(router: &Router, collection: &Collection) -> Result<bool> {
     let mut retries = router.retries();
     // No shard refuses this question, so an old map would overlook a new one.
-    router.refresh().await;
+    router.latest_or_cached_catalog().await;
     'map: loop {
-        let collection = delivery::current(router, collection)?;
+        let collection = delivery::cached_collection(router, collection)?;
         for (shard, _) in collection.target(&DeviceSet::all(), TimeRange::ALL) {
-            let call = HasFineTimes { shard, collection: collection.id };
+            let call = HasSubMillisecondTimes { shard, collection: collection.id };
             match router.call_primary(GroupId::Shard(shard), call).await {
                 Ok(false) => {}
                 Err(drained @ Error::Stale(_)) => {
@@ -138,7 +138,7 @@ pub async fn read(
     ranges: Vec<KeyRange>,
 ) -> Result<ShardReader> {
     let shard = match route.from {
-        ReadFrom::Primary => current_shard(router, route.shard).await,
+        ReadFrom::Primary => caught_up_primary(router, route.shard).await,
         ReadFrom::Secondary => secondary(router, route.shard, collection),
     };
     let shard = shard.map_err(|why| unavailable(GroupId::Shard(route.shard), why))?;
@@ -146,7 +146,7 @@ pub async fn read(
 }
 
 /// This node's replica, if it is the primary, with every acknowledged write applied.
-pub(crate) async fn current_shard(router: &Router, shard: ShardId) -> Result<Arc<Shard>> {
+pub(crate) async fn caught_up_primary(router: &Router, shard: ShardId) -> Result<Arc<Shard>> {
     router.host.replicas.group(GroupId::Shard(shard))?.catch_up().await?;
     // Only now, since catching up may have replaced it.
     let (group, shard) = router.host.replicas.shard(shard)?;

@@ -45,7 +45,7 @@ impl Retries {
             Error::Stale(why) if is_over => return Err(Error::Unavailable(why)),
             Error::Stale(_) => {
                 let known = self.router.catalog().generation;
-                if Box::pin(self.router.refresh()).await.generation != known {
+                if Box::pin(self.router.latest_or_cached_catalog()).await.generation != known {
                     return Ok(());
                 }
             }

@@ -9,33 +9,34 @@ use super::read;
 use crate::error::{Result, blocking};
 use crate::ids::GroupId;
 use crate::rpc::Method;
-use crate::shard::{Measure, Weight};
+use crate::shard::{ChunkLoad, Measure};
 
 /// One chunk of a shard.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ChunkWeight {
+pub struct ChunkStats {
     pub collection: CollectionId,
     pub range: KeyRange,
-    pub weight: Weight,
+    pub weight: ChunkLoad,
 }
 
-/// Weighs a shard's chunks, by a map that is at least as new as `generation`.
+/// Asks for the size and write rate of a shard's chunks, by a map that is at least as new as
+/// `generation`. It may flush first. If the read index fails, it uses the local replica as it is.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Weigh {
+pub(crate) struct FetchChunkStats {
     pub shard: ShardId,
     pub generation: u32,
     pub is_exact: bool,
 }
 
-impl Method for Weigh {
-    const NAME: &str = "weigh";
-    type Response = Vec<ChunkWeight>;
+impl Method for FetchChunkStats {
+    const NAME: &str = "chunk-stats";
+    type Response = Vec<ChunkStats>;
 }
 
-impl Weigh {
-    pub(crate) async fn handle(self, router: Router) -> Result<Vec<ChunkWeight>> {
+impl FetchChunkStats {
+    pub(crate) async fn handle(self, router: Router) -> Result<Vec<ChunkStats>> {
         if router.catalog().generation < self.generation {
-            router.refresh().await;
+            router.latest_or_cached_catalog().await;
         }
         // A chunk that has just arrived has only a guessed size until it is flushed.
         let group = router.host.replicas.group(GroupId::Shard(self.shard))?;
@@ -43,8 +44,11 @@ impl Weigh {
             group.flush().await?;
         }
         // A secondary's count is better than none.
-        let current =
-            if self.is_exact { read::current_shard(&router, self.shard).await.ok() } else { None };
+        let current = if self.is_exact {
+            read::caught_up_primary(&router, self.shard).await.ok()
+        } else {
+            None
+        };
         let shard =
             current.map_or_else(|| router.host.replicas.shard(self.shard).map(|it| it.1), Ok)?;
         let (catalog, accuracy) =
@@ -59,7 +63,7 @@ impl Weigh {
                 if let Some(first) = weights.first_mut().filter(|_| self.is_exact) {
                     first.stats.totals.disk_bytes = shard.disk_bytes(collection);
                 }
-                let chunk = |(range, weight)| ChunkWeight { collection, range, weight };
+                let chunk = |(range, weight)| ChunkStats { collection, range, weight };
                 chunks.extend(ranges.into_iter().zip(weights).map(chunk));
             }
             Ok(chunks)
@@ -69,7 +73,7 @@ impl Weigh {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct FindCuts {
+pub(crate) struct FindSplitPoints {
     pub shard: ShardId,
     pub collection: CollectionId,
     pub range: KeyRange,
@@ -77,21 +81,23 @@ pub(crate) struct FindCuts {
     pub shares: Vec<f64>,
 }
 
-impl Method for FindCuts {
-    const NAME: &str = "find-cuts";
+impl Method for FindSplitPoints {
+    const NAME: &str = "find-split-points";
     type Response = Vec<Point>;
 }
 
-impl FindCuts {
+impl FindSplitPoints {
     pub(crate) async fn handle(self, router: Router) -> Result<Vec<Point>> {
-        let shard = read::current_shard(&router, self.shard).await?;
-        blocking(move || shard.find_cuts(self.collection, &self.range, self.measure, &self.shares))
-            .await
+        let shard = read::caught_up_primary(&router, self.shard).await?;
+        blocking(move || {
+            shard.find_split_points(self.collection, &self.range, self.measure, &self.shares)
+        })
+        .await
     }
 }
 
 /// A shard's chunks, exactly, from its primary.
-pub async fn weigh(router: &Router, shard: ShardId) -> Result<Vec<ChunkWeight>> {
-    let call = Weigh { shard, generation: router.catalog().generation, is_exact: true };
+pub async fn weigh(router: &Router, shard: ShardId) -> Result<Vec<ChunkStats>> {
+    let call = FetchChunkStats { shard, generation: router.catalog().generation, is_exact: true };
     router.call_primary(GroupId::Shard(shard), call).await
 }

@@ -8,6 +8,9 @@
 //!                             └─ Peers ─ Transport ─ the node's Endpoint ─┘
 //! ```
 //!
+//! `Router::call_primary` finds the node for a group. This crate's own methods are registered in
+//! node/endpoint.rs.
+//!
 //! A call to this node passes its value as it is. Any other is encoded as BSON, because requests are
 //! made of the same serde types that the logs store. The [`Transport`] is gRPC in a server, and a
 //! seeded network in the simulation.

@@ -10,7 +10,7 @@ use super::Shard;
 use crate::error::Result;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Weight {
+pub struct ChunkLoad {
     pub stats: RangeStats,
     /// Readings a second, over the last ten seconds and the ten before.
     pub writes: [f64; 2],
@@ -29,11 +29,11 @@ impl Shard {
         collection: CollectionId,
         ranges: &[KeyRange],
         accuracy: Accuracy,
-    ) -> Result<Vec<Weight>> {
+    ) -> Result<Vec<ChunkLoad>> {
         let state =
             self.collection(collection).map(|it| (it.ownership.clone(), it.keyspaces.all()));
         let Ok((ownership, keyspaces)) = state else {
-            return Ok(vec![Weight::default(); ranges.len()]);
+            return Ok(vec![ChunkLoad::default(); ranges.len()]);
         };
         let all_stats = match ownership.shard_key {
             Some(key) => self.replica.range_stats(collection, key, ranges, accuracy)?,
@@ -47,15 +47,15 @@ impl Shard {
         };
         let rates = self.load.lock().entry(collection).or_default().rates(ranges, Instant::now());
         let weight = |(range, (stats, writes))| match ownership.owns(range) {
-            true => Weight { stats, writes },
-            false => Weight::default(),
+            true => ChunkLoad { stats, writes },
+            false => ChunkLoad::default(),
         };
         Ok(ranges.iter().zip(all_stats.into_iter().zip(rates)).map(weight).collect())
     }
 
     /// Ascending points inside a range, with about those shares of it before them. Fewer, or none,
     /// where one point holds more than a share.
-    pub fn find_cuts(
+    pub fn find_split_points(
         &self,
         collection: CollectionId,
         range: &KeyRange,

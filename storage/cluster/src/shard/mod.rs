@@ -49,7 +49,7 @@ pub use self::fence::{Fence, Partition};
 use self::keyspaces::KeyspaceMap;
 pub(crate) use self::load::LOAD_WINDOW;
 use self::load::WriteLoad;
-pub use self::measure::{Measure, Weight};
+pub use self::measure::{ChunkLoad, Measure};
 pub(crate) use self::migration::{Page, Sink, WriteCapture};
 pub(crate) use self::readings::Readings;
 pub use self::snapshot::ShardSnapshot;
@@ -221,7 +221,7 @@ impl Shard {
 
     /// Refuses a write whole unless the shard takes writes to all of it: the `readings`, or else
     /// the whole of a plain collection.
-    fn admit(
+    fn check_writable(
         &self,
         collection: CollectionId,
         readings: Option<&Batch>,
@@ -247,7 +247,8 @@ impl Shard {
     fn execute(&self, index: u64, command: Command, payload: &[u8]) -> Applied {
         let readings = |collection| Readings { shard: self, collection };
         let documents = |collection, fence| {
-            self.admit(collection, None, fence).map(|()| Documents { shard: self, collection })
+            self.check_writable(collection, None, fence)
+                .map(|()| Documents { shard: self, collection })
         };
         match command {
             Command::Adopt { ownership } => self.state.write().adopt(ownership),

@@ -33,7 +33,7 @@ impl Readings<'_> {
     pub(super) fn write(&self, index: u64, payload: &[u8], fence: Option<Fence>) -> Applied {
         let Self { shard, collection } = *self;
         let batch = decode_batch(payload)?;
-        shard.admit(collection, Some(&batch), fence)?;
+        shard.check_writable(collection, Some(&batch), fence)?;
         self.store(&batch)?;
         if let Some(key) = shard.shard_key(collection) {
             shard.load.lock().entry(collection).or_default().record(key, &batch, Instant::now());
@@ -54,7 +54,7 @@ impl Readings<'_> {
     /// Makes all of an entry's corrections, or none.
     pub(super) fn correct(&self, index: u64, payload: &[u8]) -> Applied {
         let corrections = Corrections::decode(payload)?;
-        self.shard.admit(self.collection, Some(&corrections.expected), None)?;
+        self.shard.check_writable(self.collection, Some(&corrections.expected), None)?;
         self.rewrite(&corrections, true)?;
         self.shard.collection_mut(self.collection)?.changes.record(&corrections.expected, index);
         Ok(())

@@ -24,7 +24,7 @@ use crate::segment::SummarySegment;
 #[derive(Clone, Default)]
 pub(crate) struct Head {
     /// Numbers the replica's heads since it opened.
-    pub generation: u64,
+    pub head_number: u64,
     pub collections: BTreeMap<CollectionId, Writes>,
     /// Collections whose stored data this head's flush deletes.
     pub dropped: Vec<CollectionId>,

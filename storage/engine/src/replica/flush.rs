@@ -21,7 +21,7 @@ impl Replica {
     /// Durably stores what was frozen together with the caller's `state`: both, or neither.
     pub fn flush(&self, frozen: FrozenHead, state: &[u8]) -> Result<()> {
         let _alone = self.flushing.lock();
-        let is_due = |head: &&Head| head.generation <= frozen.generation;
+        let is_due = |head: &&Head| head.head_number <= frozen.head_number;
         let due: Vec<Head> = self.heads.read().frozen.iter().filter(is_due).cloned().collect();
         if due.is_empty() {
             return Ok(());

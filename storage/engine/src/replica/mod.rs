@@ -69,12 +69,12 @@ struct CachedStats {
 }
 
 impl Heads {
-    /// Closes the active head, and returns its generation.
+    /// Closes the active head, and returns its head_number.
     fn rotate(&mut self) -> u64 {
-        let generation = self.active.generation;
-        let next = Head { generation: generation + 1, ..Head::default() };
+        let head_number = self.active.head_number;
+        let next = Head { head_number: head_number + 1, ..Head::default() };
         self.frozen.push(std::mem::replace(&mut self.active, next));
-        generation
+        head_number
     }
 
     fn all(&self) -> impl Iterator<Item = &Head> {
@@ -89,7 +89,7 @@ impl Heads {
 /// Stands for everything that was written before a call to [`Replica::freeze`].
 #[must_use = "a frozen head stays in memory until it is flushed"]
 pub struct FrozenHead {
-    generation: u64,
+    head_number: u64,
 }
 
 /// What is in memory, for deciding when to flush.
@@ -243,9 +243,9 @@ impl Replica {
 
     /// Marks the point in the writes that a flush will make durable. Only the writer may call it.
     pub fn freeze(&self) -> FrozenHead {
-        let generation = self.heads.write().rotate();
+        let head_number = self.heads.write().rotate();
         self.head_rows_scanned.store(0, Ordering::Relaxed);
-        FrozenHead { generation }
+        FrozenHead { head_number }
     }
 
     /// Frees the memory that the last flush has left for a later head.

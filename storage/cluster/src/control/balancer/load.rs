@@ -3,7 +3,7 @@
 use std::ops::{Add, AddAssign, Index, Mul, Sub, SubAssign};
 
 use super::{ClusterState, Measure};
-use crate::shard::Weight;
+use crate::shard::ChunkLoad;
 
 /// Readings a second that are not worth a move or a split.
 pub(super) const MIN_WRITES: f64 = 50.0;
@@ -80,13 +80,13 @@ impl SubAssign for Load {
 /// The bytes of one collection's chunks. How densely a young hour is packed depends on when it was
 /// last flushed, so the more of the collection is young, the larger a difference in density it
 /// takes to count. No move changes that share, so none changes what is being levelled.
-pub(crate) fn steady_bytes(chunks: &[Weight]) -> impl Iterator<Item = f64> {
-    let sum = |of: fn(&Weight) -> f64| chunks.iter().map(of).sum::<f64>();
+pub(crate) fn steady_bytes(chunks: &[ChunkLoad]) -> impl Iterator<Item = f64> {
+    let sum = |of: fn(&ChunkLoad) -> f64| chunks.iter().map(of).sum::<f64>();
     let readings = sum(|it| it.stats.totals.readings as f64).max(1.0);
     let rate = sum(|it| it.stats.steady_bytes as f64) / readings;
     let young = (3600.0 * sum(|it| it.writes[0].max(it.writes[1])) / readings).min(1.0);
     let tolerance = 1.0 + YOUNG_SIZE_ERROR * young;
-    chunks.iter().map(move |Weight { stats, .. }| {
+    chunks.iter().map(move |ChunkLoad { stats, .. }| {
         let bytes = stats.steady_bytes as f64;
         (stats.totals.readings as f64 * rate).clamp(bytes / tolerance, bytes * tolerance)
     })

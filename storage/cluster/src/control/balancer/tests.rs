@@ -4,7 +4,7 @@ use sonde_engine::{DataStats, RangeStats};
 
 use super::model::{CHUNK_SIZE, ClusterModel};
 use super::*;
-use crate::shard::Weight;
+use crate::shard::ChunkLoad;
 
 const MB: f64 = 1e6;
 const MANY: u32 = 1000;
@@ -161,7 +161,7 @@ fn any_small_cluster_comes_to_rest() {
 fn small_differences_in_density_count_only_at_rest() {
     let bytes = |sizes: [u64; 2], writes: f64| {
         let tally = DataStats { readings: 1000, ..DataStats::default() };
-        let weight = |steady_bytes| Weight {
+        let weight = |steady_bytes| ChunkLoad {
             stats: RangeStats { totals: tally, steady_bytes },
             writes: [writes; 2],
         };

@@ -86,7 +86,7 @@ async fn fix_contents(
         let (taken_at, first) = await_moves(router).await?;
         let checkpoint = |shard: &ShardRecord| checkpoint(router, backup, shard.id);
         let shards = try_join_all(first.shards.iter().map(checkpoint).collect::<Vec<_>>()).await;
-        let second = router.sync().await?;
+        let second = router.latest_catalog().await?;
         if catalog::has_no_migration_between(&first, &second) {
             return Ok((
                 taken_at,
@@ -102,7 +102,7 @@ async fn fix_contents(
 async fn await_moves(router: &Router) -> Result<(DateTime, std::sync::Arc<Catalog>)> {
     let mut retries = router.retries();
     loop {
-        let (now, catalog) = (clock::now(), router.sync().await?);
+        let (now, catalog) = (clock::now(), router.latest_catalog().await?);
         let moving = &catalog.balancing.migrations;
         if moving.is_empty() {
             return Ok((now, catalog));

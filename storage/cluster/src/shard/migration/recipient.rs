@@ -65,7 +65,7 @@ impl Recipient<'_> {
 
     pub fn copy(&self, cleared: Option<KeyRange>, payload: &[u8]) -> Applied {
         let Self { shard, collection, .. } = *self;
-        self.admit(|_| ())?;
+        self.check_writable(|_| ())?;
         if shard.shard_key(collection).is_none() {
             if let Some(ids) = cleared {
                 shard.collection_mut(collection)?.point_at(&shard.replica, ids, None);
@@ -74,13 +74,15 @@ impl Recipient<'_> {
         }
         let batch = decode_batch(payload)?;
         shard.collection(collection)?.check_unexpired(&batch)?;
-        self.admit(|changes| changes.record(&batch, 0))?.store(&batch)
+        self.check_writable(|changes| changes.record(&batch, 0))?.store(&batch)
     }
 
     pub fn copy_summaries(&self, payload: &[u8]) -> Applied {
         let summaries =
             SummarySegment::decode_all(payload).or_else(|error| refuse(error.into()))?;
-        self.admit(|changes| summaries.iter().for_each(|it| changes.record_hour(it.hour(), 0)))?;
+        self.check_writable(|changes| {
+            summaries.iter().for_each(|it| changes.record_hour(it.hour(), 0))
+        })?;
         self.shard.replica.write_summary_segments(self.collection, summaries);
         Ok(())
     }
@@ -88,18 +90,19 @@ impl Recipient<'_> {
     pub fn correct(&self, payload: &[u8]) -> Applied {
         let corrections = Corrections::decode(payload)?;
         self.shard.collection(self.collection)?.check_unexpired(&corrections.expected)?;
-        self.admit(|changes| changes.record(&corrections.expected, 0))?.rewrite(&corrections, false)
+        self.check_writable(|changes| changes.record(&corrections.expected, 0))?
+            .rewrite(&corrections, false)
     }
 
     pub fn delete_buckets(&self, buckets: &[Buckets]) -> Applied {
         let record = |changes: &mut Changes| {
             buckets.iter().for_each(|it| changes.record_hour(it.of.hour, 0))
         };
-        self.admit(record)?.rewrite_without(buckets)
+        self.check_writable(record)?.rewrite_without(buckets)
     }
 
     /// Refuses data unless this attempt is still copying, and has `record` note which times it has.
-    fn admit(&self, record: impl FnOnce(&mut Changes)) -> Applied<Readings<'_>> {
+    fn check_writable(&self, record: impl FnOnce(&mut Changes)) -> Applied<Readings<'_>> {
         let mut state = self.shard.collection_mut(self.collection)?;
         let is_current = state.received == self.attempt;
         match state.incoming.as_mut().filter(|incoming| is_current && !incoming.is_sealed) {

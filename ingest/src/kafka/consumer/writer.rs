@@ -37,7 +37,7 @@ use crate::kafka::commits::{self, Commits};
 use crate::kafka::watcher::TopicWatcher;
 use crate::letters::into_pieces;
 
-/// How long a rebalance or a shutdown waits for the pipeline. The whole group waits with it, and
+/// How long a rebalance or a shutdown waits for the writer. The whole group waits with it, and
 /// giving a write up costs only a replay, since it cannot overtake a later one.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -148,7 +148,7 @@ pub struct Checkpoint {
 }
 
 /// Dropping it gives up the write and the checkpoint in flight.
-pub struct Pipeline<'a, C: ConsumerContext> {
+pub struct BatchWriter<'a, C: ConsumerContext> {
     member: &'a Arc<Member>,
     consumer: &'a BaseConsumer<C>,
     epoch: Epoch,
@@ -160,7 +160,7 @@ pub struct Pipeline<'a, C: ConsumerContext> {
     has_checkpoint_failed: bool,
 }
 
-impl<'a, C: ConsumerContext> Pipeline<'a, C> {
+impl<'a, C: ConsumerContext> BatchWriter<'a, C> {
     pub fn new(member: &'a Arc<Member>, consumer: &'a BaseConsumer<C>, epoch: Epoch) -> Self {
         Self {
             member,

@@ -18,7 +18,7 @@ use crate::control::balancer::{Balancer, Plan};
 use crate::error::{Error, Result};
 use crate::ids::GroupId;
 use crate::router::Router;
-use crate::router::stats::FindCuts;
+use crate::router::stats::FindSplitPoints;
 
 const TICK: Duration = Duration::from_millis(200);
 const ROUND: Duration = Duration::from_secs(1);
@@ -119,7 +119,7 @@ impl Runner<'_> {
             let (collection, chunk) = observation.chunk(split.chunk);
             let (shard, range) = (chunk.shard, chunk.range.clone());
             let (measure, shares) = (split.measure, split.shares.clone());
-            let call = FindCuts { shard, collection: collection.id, range, measure, shares };
+            let call = FindSplitPoints { shard, collection: collection.id, range, measure, shares };
             calls.push(async move {
                 router.primary(GroupId::Shard(shard))?;
                 router.call_primary(GroupId::Shard(shard), call).await

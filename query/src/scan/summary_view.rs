@@ -29,7 +29,7 @@ pub(super) struct Entries<'a> {
 }
 
 /// The summary of one device's readings in one hour or five minutes.
-pub(super) struct Entry<'a> {
+pub(super) struct SummaryView<'a> {
     of: &'a Entries<'a>,
     at: usize,
 }
@@ -104,8 +104,8 @@ impl<'a> Entries<'a> {
     }
 
     #[inline]
-    pub fn get(&self, at: usize) -> Entry<'_> {
-        Entry { of: self, at }
+    pub fn get(&self, at: usize) -> SummaryView<'_> {
+        SummaryView { of: self, at }
     }
 }
 
@@ -137,7 +137,7 @@ impl Part<'_> {
     }
 }
 
-impl<'a> Entry<'a> {
+impl<'a> SummaryView<'a> {
     #[inline]
     pub fn block(&self) -> u32 {
         self.of.summaries.device[self.at]

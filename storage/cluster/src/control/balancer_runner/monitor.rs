@@ -13,8 +13,8 @@ use crate::control::balancer::{self, ChunkState, ClusterState, Pool, ShardState,
 use crate::error::Result;
 use crate::ids::GroupId;
 use crate::router::Router;
-use crate::router::stats::ChunkWeight;
-use crate::router::stats::Weigh;
+use crate::router::stats::ChunkStats;
+use crate::router::stats::FetchChunkStats;
 use crate::shard::{LOAD_WINDOW, Measure};
 
 /// A chunk is not merged for this long, so that one split by hand can be moved by hand.
@@ -183,7 +183,7 @@ impl LoadMonitor {
     fn add_chunks(
         &self,
         Observation { catalog, survey, is_written, starts }: &mut Observation,
-        weights: &mut BTreeMap<ShardId, impl Iterator<Item = ChunkWeight>>,
+        weights: &mut BTreeMap<ShardId, impl Iterator<Item = ChunkStats>>,
     ) -> Option<()> {
         let places: HashMap<_, _> = catalog.shards.iter().map(|shard| shard.id).zip(0..).collect();
         let settled =
@@ -195,7 +195,7 @@ impl LoadMonitor {
                 collection.spec.as_ref().is_some_and(|it| it.shard_key == ShardKey::Time);
             for chunk in chunks_of(collection) {
                 let is_it =
-                    |it: &ChunkWeight| it.collection == collection.id && it.range == chunk.range;
+                    |it: &ChunkStats| it.collection == collection.id && it.range == chunk.range;
                 let weight = match weights.get_mut(&chunk.shard) {
                     Some(answer) => answer.next().filter(is_it)?.weight,
                     None => Default::default(),
@@ -255,9 +255,11 @@ async fn weigh(
     router: &Router,
     shard: ShardId,
     generation: u32,
-) -> Result<(Vec<ChunkWeight>, Duration)> {
+) -> Result<(Vec<ChunkStats>, Duration)> {
     let (primary, began) = (router.primary(GroupId::Shard(shard))?, Instant::now());
-    let (router, call) =
-        (router.until(Some(began + STATS_TIMEOUT)), Weigh { shard, generation, is_exact: false });
+    let (router, call) = (
+        router.until(Some(began + STATS_TIMEOUT)),
+        FetchChunkStats { shard, generation, is_exact: false },
+    );
     Ok((router.call(primary, call).await?, began.elapsed()))
 }
