@@ -1,4 +1,5 @@
-//! Imports a file, a pipe or a request's body. It runs in the client, so a dry run needs no server.
+//! Imports a file, a pipe or a request's body. `sonde import` runs it in the client, so a dry run
+//! needs no server. The server runs it on a request's body.
 //!
 //! [`Import::open`] settles a `Layout`, and [`Import::parts`] then decodes with it:
 //!

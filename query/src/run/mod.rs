@@ -20,7 +20,7 @@
 //!
 //! 5. A shard's `output` is an iterator of rows or partial groups. The first worker merges its own
 //!    with those of the other workers and nodes, and the `merger` runs the remaining stages.
-//! 6. The results cross a `channel` in batches to [`Cursor::next_batch`].
+//! 6. The results cross a `channel` in batches to [`Cursor::next_rows`] or [`Cursor::next_batch`].
 //!
 //! Rows are pulled, so every thread waits while the reader is behind, and dropping the cursor stops
 //! them all through their [`Context`]. `threads` is the only file that starts a thread or blocks

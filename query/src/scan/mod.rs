@@ -10,14 +10,14 @@
 //! Take a device's average from 10:00 until 11:12. The hourly summary answers for 10:00 to 11:00,
 //! two 5-minute summaries answer until 11:10, and only the last two minutes use raw readings.
 //!
-//! | SummaryView point | Gives |
+//! | Entry point | Gives |
 //! |---|---|
 //! | [`Scan::group`] in `aggregate/` | The groups of a leading `$group` |
 //! | [`Scan::rows`] and [`Scan::top`] in `rows` | Documents, or the first k in some order |
 //! | [`Scan::summary_rows`] in `summary_rows/` | Summaries as documents |
 //! | [`documents()`] | A plain collection's documents, which have no summaries |
 //!
-//! | Evaluates | On summaries (`entry`) | On decoded columns |
+//! | Evaluates | On summaries (`summary_view`) | On decoded columns |
 //! |---|---|---|
 //! | A filter | `prune` | `mask` |
 //! | An expression | `bounds` | `vector` |
@@ -51,7 +51,7 @@ use crate::filter::Filter;
 use crate::plan::{self, ScanSpec};
 use crate::stage::StageContext;
 use layout::{KeyEncoder, Paths};
-use summary_view::{BlockSlice, Entries, SummaryView};
+use summary_view::{BlockSlice, BlockSummaries, SummaryView};
 use vector::Columns;
 
 /// Trying this many hours costs less than asking the device index which of them to try.
@@ -158,8 +158,8 @@ impl<'a> Scan<'a> {
         slices
     }
 
-    fn entries<'e>(&'e self, blocks: &'e Blocks<'e>, span: Span) -> Result<Entries<'e>> {
-        Entries::read(blocks, span, &self.named, &self.paths)
+    fn entries<'e>(&'e self, blocks: &'e Blocks<'e>, span: Span) -> Result<BlockSummaries<'e>> {
+        BlockSummaries::read(blocks, span, &self.named, &self.paths)
     }
 
     /// Reads the summaries of `slices`, and then does as [`Self::try_entries`].
@@ -180,7 +180,7 @@ impl<'a> Scan<'a> {
     /// readings match. Returns the slices for which `answer` gave false, which need a finer source.
     fn try_entries(
         &self,
-        entries: &Entries<'_>,
+        entries: &BlockSummaries<'_>,
         slices: &[BlockSlice],
         mut answer: impl FnMut(&SummaryView<'_>, bool) -> bool,
     ) -> Vec<BlockSlice> {

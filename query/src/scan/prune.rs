@@ -2,7 +2,7 @@
 
 use sonde_model::Kind;
 
-use super::summary_view::{BlockSlice, Entries, Part, SummaryView};
+use super::summary_view::{BlockSlice, BlockSummaries, Part, SummaryView};
 use crate::filter::{Comparison, Filter, Predicate};
 use crate::value::is_true;
 
@@ -10,7 +10,7 @@ use crate::value::is_true;
 /// part of what [`evaluate`] would find.
 pub(super) fn by_thresholds(
     filter: &Filter,
-    entries: &Entries<'_>,
+    entries: &BlockSummaries<'_>,
     left: &mut Vec<(usize, BlockSlice)>,
 ) {
     match filter {

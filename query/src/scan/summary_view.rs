@@ -21,7 +21,7 @@ pub(super) struct BlockSlice {
 }
 
 /// The hourly or the 5-minute summaries of some blocks.
-pub(super) struct Entries<'a> {
+pub(super) struct BlockSummaries<'a> {
     pub summaries: Summaries,
     pub blocks: &'a Blocks<'a>,
     span: Span,
@@ -30,11 +30,11 @@ pub(super) struct Entries<'a> {
 
 /// The summary of one device's readings in one hour or five minutes.
 pub(super) struct SummaryView<'a> {
-    of: &'a Entries<'a>,
+    of: &'a BlockSummaries<'a>,
     at: usize,
 }
 
-/// The values of one type that a field has in an entry.
+/// The values of one type that a field has in a summary.
 pub(super) struct Part<'a> {
     pub kind: Kind,
     pub summary: Summary,
@@ -47,7 +47,7 @@ enum Origin<'a> {
     Device(&'a [u8], u8),
 }
 
-impl<'a> Entries<'a> {
+impl<'a> BlockSummaries<'a> {
     pub fn read(
         blocks: &'a Blocks<'a>,
         span: Span,

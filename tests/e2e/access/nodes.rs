@@ -103,7 +103,9 @@ fn a_node_that_cannot_reach_the_catalog_stops_honouring_its_users() {
     // A start begins the period anew, and at its full length it outlasts this test.
     server.sonde.kill();
     second.restart();
-    until("a read without the catalog", || read(&second).status.success().then_some(()));
+    let missing = ["query", "plant.missing", "[]", "--user", "ann"];
+    let answer = second.command(&missing).env("SONDE_PASSWORD", "hers").output().unwrap();
+    assert!(!String::from_utf8_lossy(&answer.stderr).contains("your rights"), "{answer:?}");
 }
 
 #[test]

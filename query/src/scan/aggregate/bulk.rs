@@ -9,7 +9,7 @@ use super::aggregator::{Aggregator, End};
 use crate::accumulator::{Accumulator, Reads, States};
 use crate::expression::Expr;
 use crate::scan::stats::Counter;
-use crate::scan::summary_view::Entries;
+use crate::scan::summary_view::BlockSummaries;
 use crate::value::{Scalar, Value};
 
 /// Where an accumulator finds its values.
@@ -21,7 +21,7 @@ enum Argument<'a> {
 
 impl Aggregator<'_, '_> {
     /// Returns whether the summaries allowed it. If not, nothing was added.
-    pub fn try_bulk(&mut self, entries: &Entries<'_>) -> bool {
+    pub fn try_bulk(&mut self, entries: &BlockSummaries<'_>) -> bool {
         let Self { scan, group, .. } = *self;
         let count = entries.summaries.len();
         let has_simple_key = match &group.key[..] {
@@ -86,7 +86,7 @@ impl Aggregator<'_, '_> {
         true
     }
 
-    fn argument<'a>(&self, of: &'a Accumulator, entries: &'a Entries<'_>) -> Option<Argument<'a>> {
+    fn argument<'a>(&self, of: &'a Accumulator, entries: &'a BlockSummaries<'_>) -> Option<Argument<'a>> {
         match (&of.argument, of.reads()) {
             (Expr::Constant(value), _) if !of.needs_rank() => Some(Argument::Constant(value)),
             (Expr::Field(path), Reads::Total | Reads::Extremes) => {

@@ -21,7 +21,7 @@ pub use partial::merge_partial_summaries;
 
 use super::Scan;
 use super::stats::RawReason;
-use super::summary_view::{BlockSlice, Entries};
+use super::summary_view::{BlockSlice, BlockSummaries};
 use crate::error::Result;
 use crate::plan::{Grain, SplitDevices};
 use crate::spill::ExternalSorter;
@@ -112,7 +112,7 @@ impl<'a> Collector<'a> {
     ) -> Result<Vec<BlockSlice>> {
         let Some(first) = slices.first() else { return Ok(Vec::new()) };
         let scan = self.scan;
-        let entries = Entries::read(blocks, span, &scan.projection, &scan.paths)?;
+        let entries = BlockSummaries::read(blocks, span, &scan.projection, &scan.paths)?;
         // Expired blocks answer alike whether or not compaction has dropped their readings yet.
         let is_expired = scan.readings.spec.retention.expiry.refuses(first.time.first);
         let mut columns = Vec::new();

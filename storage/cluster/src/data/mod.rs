@@ -1,4 +1,12 @@
 //! Reads and changes a collection's contents, on whichever shards hold them.
+//!
+//! | File | For |
+//! |---|---|
+//! | `readings` | [`write_readings`]: divides a batch by the chunk map, and delivers each part |
+//! | `documents` | Writes to a plain collection, and replacing a range of one all at once |
+//! | `swaps`, `corrections` | Conditional writes to documents and to readings |
+//! | `changes`, `sizes` | What has changed since a log index, and how large a plain collection is |
+//! | `zones` | Keeps dead letters and job outputs in their source's zone |
 
 pub(crate) mod changes;
 pub(crate) mod corrections;

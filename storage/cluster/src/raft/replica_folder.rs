@@ -1,6 +1,6 @@
 //! A member's folder, and the machine that runs on the replica in it.
 //!
-//! The replica lies in `STAMP-GENERATION`. A received snapshot becomes the next copy_number by one
+//! The replica lies in `STAMP-COPY_NUMBER`. A received snapshot becomes the next copy by one
 //! rename, while running queries finish on the last.
 
 use std::fs::{self, File};

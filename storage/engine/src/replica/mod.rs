@@ -69,7 +69,7 @@ struct CachedStats {
 }
 
 impl Heads {
-    /// Closes the active head, and returns its head_number.
+    /// Closes the active head, and returns its number.
     fn rotate(&mut self) -> u64 {
         let head_number = self.active.head_number;
         let next = Head { head_number: head_number + 1, ..Head::default() };

@@ -45,7 +45,8 @@ pub struct ChunkState {
     pub shard: usize,
     pub pool: usize,
     pub bytes: f64,
-    /// Readings a second, in each half of the window. None where they are not worth following.
+    /// Readings a second, in the later and the earlier half of `LOAD_WINDOW`. Always zero under a
+    /// time shard key, where moving a chunk would not spread the writes.
     pub writes: [f64; 2],
     /// It was split, merged or moved too recently to be merged.
     pub is_recently_changed: bool,
