@@ -263,8 +263,10 @@ fn letters_and_job_rows_stay_in_their_collections_zone_and_only_new_ones_need_a_
     ok(sonde, &format!("zone assign {LETTERS} eu"));
     ok(sonde, "zone assign plant.hourly us");
     assert!(!sonde.ok(&["status"]).contains("zone assign"));
-    assert_eq!((&sonde.caught_up("s")["rejected"], shards()), (&json!(2), [1, 2]));
-    assert_eq!((sonde.count(LETTERS), sonde.count("plant.hourly")), (2, 1));
+    // With the balancer off, the letters move when the next is written.
+    send("damaged again");
+    assert_eq!((&sonde.caught_up("s")["rejected"], shards()), (&json!(3), [1, 2]));
+    assert_eq!((sonde.count(LETTERS), sonde.count("plant.hourly")), (3, 1));
 }
 
 #[test]

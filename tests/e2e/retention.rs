@@ -358,7 +358,9 @@ fn a_delete_is_refused_in_a_window_that_has_begun_to_expire() {
     // Half a day's window, which is surely cut by a retention that ends in its middle.
     let start = ago(72) / (12 * HOUR) * (12 * HOUR);
     let (late, next) = (start + 11 * HOUR, start + 12 * HOUR);
-    let text = [start, late, next].map(|time| reading("a", time)).concat();
+    // The first hour is dense, so that only its summaries outlast it.
+    let times = (start..start + HOUR).step_by(10_000).chain([late, next]);
+    let text: String = times.map(|time| reading("a", time)).collect();
     success(sonde.import(READINGS, &text, &[]));
     let spread = json!([{"$group": {"_id": null, "s": {"$stdDevPop": "$n"}}}]).to_string();
     let words = ["job", "create", "site", "--from", READINGS, "--into", "plant.site"];

@@ -86,7 +86,11 @@ impl Aggregator<'_, '_> {
         true
     }
 
-    fn argument<'a>(&self, of: &'a Accumulator, entries: &'a BlockSummaries<'_>) -> Option<Argument<'a>> {
+    fn argument<'a>(
+        &self,
+        of: &'a Accumulator,
+        entries: &'a BlockSummaries<'_>,
+    ) -> Option<Argument<'a>> {
         match (&of.argument, of.reads()) {
             (Expr::Constant(value), _) if !of.needs_rank() => Some(Argument::Constant(value)),
             (Expr::Field(path), Reads::Total | Reads::Extremes) => {
