@@ -10,7 +10,6 @@ SEEDS := 1000
 FIRST_SEED := 0
 TARGETS := formats segments pipelines mongo
 SECONDS := 600
-THREADS := $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN))))
 
 .PHONY: build dist demo cluster check test simulate soak fuzz lint bench compare
 
@@ -30,9 +29,8 @@ cluster: build
 check: lint
 	$(WITH) build -- cargo test --workspace --locked --lib $(ARGS)
 
-# Most end-to-end tests spend much of their time waiting for elections and brokers.
 test:
-	RUST_TEST_THREADS=$(THREADS) $(WITH) build test-tools -- cargo test --workspace --locked $(ARGS)
+	$(WITH) build test-tools -- cargo test --workspace --locked $(ARGS)
 
 simulate:
 	@$(WITH) build -- cargo test --release --locked --test simulation -- \
