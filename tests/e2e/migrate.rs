@@ -409,7 +409,7 @@ fn a_rerun_finds_the_changes_that_leave_a_count_as_it_was() {
     both.assert_holds("a.kept", 0..=DOCUMENTS + 1);
     assert_eq!((&report["rejected"], sonde.count("a.kept.rejected")), (&json!(0), 2));
 
-    let (item, unwind) = (|n| doc! { "ts": time(20 * n), "n": n }, ["--unwind", "readings"]);
+    let (item, unwind) = (|n: u32| doc! { "ts": time(20 * n), "n": n }, ["--unwind", "readings"]);
     mongo.insert("buckets", [doc! { "_id": 0, "sensorId": "s", "readings": [item(0)] }]);
     both.migrate("buckets", "a.unwound", &unwind);
     update("buckets", 0.into(), doc! { "$set": { "readings": [item(1), item(0)] } });
