@@ -59,7 +59,7 @@ async fn run(
         "explain" => reads::explain(cx, command).await?,
 
         "insert" | "update" | "delete" | "findAndModify" | "findandmodify" => {
-            writes::run(cx, command, documents).await?
+            Box::pin(writes::run(cx, command, documents)).await?
         }
 
         "create" => collections::create(&command.writer(cx)?, command).await?,

@@ -72,7 +72,7 @@ impl Results {
     /// Waits for more rows, if none is ready.
     async fn refill(&mut self) -> Result<()> {
         let (true, Some(cursor)) = (self.ready.is_empty(), &mut self.cursor) else { return Ok(()) };
-        match self.time_left.run(cursor.next_rows()).await? {
+        match self.time_left.run(Box::pin(cursor.next_rows())).await? {
             Some(batch) => self.ready = batch.into(),
             None => self.cursor = None,
         }

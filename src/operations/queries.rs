@@ -47,14 +47,14 @@ impl Drop for Cursor {
 pub async fn aggregate(cx: &Context, request: Request) -> Result<Cursor> {
     cx.rights.allow_query(&request)?;
     let mut timer = QueryTimer::begin(cx, &request);
-    let rows = timer.wait(cx.queries.aggregate(request)).await?;
+    let rows = timer.wait(Box::pin(cx.queries.aggregate(request))).await?;
     Ok(Cursor { rows, timer })
 }
 
 pub async fn explain(cx: &Context, request: Request) -> Result<Document> {
     cx.rights.allow_query(&request)?;
     let mut timer = QueryTimer::begin(cx, &request);
-    let plan = timer.wait(cx.queries.explain(request)).await?;
+    let plan = timer.wait(Box::pin(cx.queries.explain(request))).await?;
     timer.plan = timer.is_slow().then(|| plan.clone());
     Ok(plan)
 }

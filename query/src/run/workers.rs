@@ -50,7 +50,8 @@ impl LocalShards {
                 return Err(Error::internal("a shard was routed to, but is not in the plan"));
             };
             let read = sonde_cluster::read(&context.router, route, collection, ranges.clone());
-            let read = async { read.await.map_err(Error::of_read) };
+            // On the heap, since each future that wraps it would hold its state twice.
+            let read = Box::pin(async { read.await.map_err(Error::of_read) });
             Ok((*shard, await_shards(&[*shard], context, read).await?))
         };
         let readers = try_join_all(routes.iter().copied().map(open)).await?;

@@ -112,7 +112,8 @@ impl Changes {
     pub fn save_pages(&mut self, replica: &Replica, collection: CollectionId) {
         for number in std::mem::take(&mut self.unsaved) {
             let page = self.days.get(&number).map(|day| day.encode().collect());
-            replica.write_state_page(collection, &number.to_be_bytes(), page);
+            // With its sign bit flipped, no day's key begins with 0xff, which a page's must not.
+            replica.write_state_page(collection, &(number ^ i32::MIN).to_be_bytes(), page);
         }
     }
 

@@ -190,6 +190,7 @@ impl Replica {
 
     /// Replaces a page of the owner's state, or deletes it, as of the active head's flush. Pages
     /// are for state that is too large to give to every flush, and go with their collection.
+    /// The key must not begin with 0xff.
     pub fn write_state_page(&self, collection: CollectionId, key: &[u8], page: Option<Vec<u8>>) {
         self.heads.write().active.writes(collection).state_pages.put(key.to_vec(), page);
     }
