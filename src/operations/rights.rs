@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bson::Bson;
 use parking_lot::Mutex;
+use sonde_cluster::GroupId;
 use sonde_cluster::Router;
 use sonde_cluster::clock::Instant;
 use sonde_model::Namespace;
@@ -171,7 +172,8 @@ async fn renew_lease(router: Router, lease_start: Weak<Mutex<Instant>>) {
     loop {
         tokio::time::sleep(RENEWAL_INTERVAL).await;
         let Some(lease_start) = lease_start.upgrade() else { return };
-        if router.hears_catalog() {
+        // That primary's answers to pings carry the catalog's changes.
+        if router.hears_primary(GroupId::Catalog) {
             *lease_start.lock() = Instant::now();
         }
     }

@@ -30,7 +30,11 @@ pub(crate) struct Unpacked {
 
 /// Whether a file that starts so is compressed, or is Avro, whose blocks may be.
 pub fn may_inflate(start: &[u8]) -> bool {
-    is_gzip(start) || is_zstd(start) || start.starts_with(b"Obj\x01")
+    is_gzip(start) || is_zstd(start) || is_avro(start)
+}
+
+fn is_avro(start: &[u8]) -> bool {
+    start.starts_with(b"Obj\x01")
 }
 
 fn is_gzip(start: &[u8]) -> bool {
@@ -96,7 +100,7 @@ fn peek(mut file: Reader) -> io::Result<(Vec<u8>, Reader)> {
 
 fn binary_format(start: &[u8]) -> Result<Option<InputFormat>, &'static str> {
     Err(match start {
-        [b'O', b'b', b'j', 1, ..] => return Ok(Some(InputFormat::Avro)),
+        _ if is_avro(start) => return Ok(Some(InputFormat::Avro)),
         [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => "it is UTF-32; save it as UTF-8",
         // A length below 16 MiB, then a type and a name, or an empty document's end.
         [_, _, _, 0, 1..=0x13 | 0x7f | 0xff, 1..=255] | [5, 0, 0, 0, 0, ..] => {

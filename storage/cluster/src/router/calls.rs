@@ -59,12 +59,11 @@ impl Router {
         latest.map(|claim| claim.0).ok_or_else(|| without_primary(self, group))
     }
 
-    /// Whether this node is the catalog's primary, or has its pings, which carry the catalog's changes.
-    /// A primary that has lost its majority does not count.
-    pub fn hears_catalog(&self) -> bool {
-        let leads =
-            |it: &NodeReport| it.leads.iter().any(|led| led.0 == GroupId::Catalog).then_some(());
-        self.host.replicas.leads(GroupId::Catalog) || !self.host.peers.reports(leads).is_empty()
+    /// Whether this node leads a group, or hears from a node that reports leading it. Followers'
+    /// word does not count, since they cannot tell that their primary has lost its majority.
+    pub fn hears_primary(&self, group: GroupId) -> bool {
+        let leads = |it: &NodeReport| it.leads.iter().any(|led| led.0 == group).then_some(());
+        self.host.replicas.leads(group) || !self.host.peers.reports(leads).is_empty()
     }
 
     /// Calls until some primary of the group answers, or the time is up.
