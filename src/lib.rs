@@ -7,11 +7,12 @@
 //! ```
 //!
 //! `operations` is everything that a node can be asked to do. Its administrative functions take and
-//! return the messages of `v1` (queries and edits use `sonde_query`'s types), so
-//! each option has one definition and one reader. `grpc` passes those messages
-//! through, `http` and `mongo` translate to them, and `access` tells who is calling. `server`
-//! starts and stops the whole. The commands reach a node only over gRPC, so whatever the command
-//! line can ask of one, a program can.
+//! return the messages of `v1`, so each of their options has one definition and one reader. `grpc`
+//! passes those messages through, and `http` and `mongo` translate to them. Queries and edits take
+//! `sonde_query`'s types instead, and each protocol reads their options from its own spelling.
+//!
+//! `access` tells who is calling, and `server` starts and stops the whole. The commands reach a node
+//! only over gRPC, so whatever the command line can ask of one, a program can.
 //!
 //! To add an operation: declare its RPC in `proto/sonde/v1`, write its function in `operations`,
 //! and give it a row in `grpc/admin.rs` and one in `access/rules.rs`.

@@ -1,4 +1,6 @@
-//! Reads the options in requests, whichever protocol they came by. An empty field is not given.
+//! Converts the options in `v1` messages to the other crates' types. An empty field is not given.
+//!
+//! A query's options are also read in `http/query.rs` and `mongo/reads.rs`.
 
 use std::time::Duration;
 

@@ -1,12 +1,12 @@
 //! A node's background loops, and its handover when it stops.
 
-use crate::admin;
-use crate::clock::Instant;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
@@ -14,7 +14,9 @@ use super::leader_tasks::{self, LeaderTasks};
 use super::pings::{self, ping_all};
 use super::placement::{self, NodeFacts};
 use super::{balancer_runner, migration};
+use crate::admin;
 use crate::catalog::Change;
+use crate::clock::Instant;
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, NodeId};
 use crate::router::Router;
@@ -115,22 +117,23 @@ impl Controller {
     }
 
     /// Gives each group that this node leads a round of its own, so that a slow one delays no other.
+    /// Nearly every round finds nothing to do, so they share this task and wake no other thread.
     async fn run_leader_tasks(&self) -> Error {
-        let (mut tasks, mut rounds) =
-            (BTreeMap::<_, Arc<Mutex<LeaderTasks>>>::new(), JoinSet::new());
+        let mut tasks = BTreeMap::<_, Arc<Mutex<LeaderTasks>>>::new();
+        let mut rounds = FuturesUnordered::new();
         loop {
-            while rounds.try_join_next().is_some() {}
             for group in self.router.host.replicas.groups() {
                 let tasks = tasks.entry(group.id).or_default().clone().try_lock_owned();
                 let (Some(_), Ok(mut tasks)) = (group.leads(), tasks) else { continue };
-                let router = self.router.clone();
-                rounds.spawn(async move {
-                    if let Err(error) = tasks.round(&router, &group).await {
+                rounds.push(async move {
+                    if let Err(error) = tasks.round(&self.router, &group).await {
                         tracing::debug!("{}: {error}", group.id);
                     }
                 });
             }
-            tokio::time::sleep(TICK).await;
+            let next_round = Instant::now() + TICK;
+            tokio::time::timeout_at(next_round, rounds.by_ref().count()).await.ok();
+            tokio::time::sleep_until(next_round).await;
         }
     }
 
