@@ -3,13 +3,15 @@
 use std::path::Path;
 
 use rocksdb::WriteBatch;
-use sonde_model::{Batch, CollectionId, DeviceSet, Hour, OnConflict, Point, Projection, Span};
+use sonde_model::{
+    Batch, CollectionId, DeviceSet, Hour, OnConflict, Period, Point, Projection, Width,
+};
 
 use crate::directory::{DeviceIndex, Run};
 use crate::error::Result;
 use crate::head::ReadingBuffer;
 use crate::segment::Segment;
-use crate::store::keys::{RunKey, Table};
+use crate::store::keys::{self, RunKey, Table};
 use crate::store::{Resources, Store};
 
 const RUN: RunKey = RunKey { collection: CollectionId(0), hour: Hour(0), number: 0 };
@@ -17,7 +19,7 @@ const RUN: RunKey = RunKey { collection: CollectionId(0), hour: Hour(0), number:
 const MAX_READINGS: usize = 1 << 14;
 
 /// A store that holds one segment. Its *values* are a directory entry, a page of the device index, and the
-/// segment's index, buckets and readings.
+/// segment's value in each of its tables.
 pub struct SegmentHarness(Store);
 
 impl SegmentHarness {
@@ -29,15 +31,15 @@ impl SegmentHarness {
     pub fn deduplicate(batch: &Batch, rule: OnConflict) -> Vec<Batch> {
         let mut buffer = ReadingBuffer::new(rule);
         buffer.append(batch);
-        let hours = buffer.hours(Hour::ALL).into_iter();
-        hours.flat_map(|hour| buffer.run(hour, &[], &Projection::All)).map(|it| it.batch).collect()
+        let periods = buffer.periods(Hour::ALL).into_iter();
+        periods.flat_map(|period| buffer.whole_run(period)).map(|it| it.batch).collect()
     }
 
     /// The values for a sorted batch. One that it does not need is empty.
     pub fn encode(&self, sorted: &Batch) -> Result<Vec<Vec<u8>>> {
         self.put(&[])?;
         let mut writes = WriteBatch::default();
-        let mut run = Run::new(RUN, OnConflict::Keep);
+        let mut run = Run::new(RUN.collection, RUN.hour.into(), RUN.number, OnConflict::Keep);
         run.put_segment(0, sorted, &mut writes);
         run.store(&mut writes);
         let index =
@@ -62,8 +64,12 @@ impl SegmentHarness {
         for blocks in [&all, &some].into_iter().filter(|blocks| !blocks.is_empty()) {
             for projection in [Projection::All, Projection::NONE] {
                 segment.read(blocks, &projection)?;
-                segment.summaries(blocks, Span::Hour, &projection)?;
-                segment.summaries(blocks, Span::Bucket, &projection)?;
+                let pages = segment.index.all_pages(blocks);
+                segment.times(&pages)?;
+                segment.columns(&pages, &projection)?;
+                for width in [Width::Bucket, Width::Hour, Width::Day, Width::Span] {
+                    segment.summaries(blocks, width, &projection)?;
+                }
             }
         }
         segment.extract(&all)
@@ -84,5 +90,8 @@ impl SegmentHarness {
 fn keys() -> Vec<Vec<u8>> {
     let page = Table::DeviceIndex.key(RUN.collection, Point::max().as_bytes());
     let segment = Table::SEGMENT.map(|table| RUN.segment(table, 0));
-    [RUN.encode(Table::Directory), page].into_iter().chain(segment).collect()
+    [keys::directory(RUN, Period::from(RUN.hour), RUN.number), page]
+        .into_iter()
+        .chain(segment)
+        .collect()
 }

@@ -4,13 +4,15 @@
 //! replays the log after a crash.
 //!
 //! 1. A written batch is appended to the in-memory **head**, and is visible at once.
-//! 2. A **flush** sorts the head and writes one **run** for each hour. A run is a list of immutable
-//!    **segments**: neighbouring devices in compressed columns, with their summaries. One device's
-//!    part of a segment is a **block**. The runs enter the **directory** in one atomic write,
-//!    together with the device index, plain documents and the owner's state.
-//! 3. A **scan** walks an hour's runs and the head side by side. It decodes and deduplicates only
+//! 2. A **flush** sorts the head and writes one **run** for each **period**: an hour, a day or a span
+//!    of 32 days. A run is a list of immutable **segments**: neighbouring devices in compressed
+//!    columns, with their summaries. One device's part of a segment is a **block**. The runs enter
+//!    the **directory** in one atomic write, together with the device index, plain documents and the
+//!    owner's state.
+//! 3. A **scan** walks a period's runs and the head side by side. It decodes and deduplicates only
 //!    the blocks of one device that overlap in time, so the summaries of all blocks simply add.
-//! 4. **Compaction** is that same scan, written back as one run.
+//! 4. **Compaction** is that same scan, written back as one run. It widens hours into days, and days
+//!    into spans, until blocks are large.
 //! 5. A **range tombstone** hides a region in all older runs, until compaction cuts it out of them.
 //! 6. **Expiry** has compaction rewrite old hours as **summary segments**, which have no readings,
 //!    and delete still older hours.
@@ -45,7 +47,7 @@ pub use directory::DeviceIndex;
 pub use error::{Error, Result};
 pub use harness::SegmentHarness;
 pub use read::{Blocks, Scan, Snapshot};
-pub use replica::{Effort, FrozenHead, HeadLoad, Replica};
+pub use replica::{Effort, FrozenHead, HeadLoad, Now, Replica};
 pub use segment::SummarySegment;
 pub use stats::{Accuracy, DataStats, RangeStats};
 pub use store::Resources;

@@ -5,16 +5,17 @@
 #![allow(clippy::disallowed_methods)]
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Instant;
 
 use bson::{Bson, DateTime, Document, bson, doc};
 use rand::prelude::*;
-use sonde_engine::{Accuracy, Effort, Replica, Resources, decode_batch, encode_batch};
+use sonde_engine::{Accuracy, Effort, Now, Replica, Resources, decode_batch, encode_batch};
 use sonde_model::{
     BatchBuilder, CollectionId, DeviceSet, HOUR_NANOS, Hour, Kind, MILLI_NANOS, Path,
 };
 use sonde_model::{KeyRange, OnConflict, Point, Region, ShardKey};
-use sonde_model::{Projection, ReadingsSpec, Span, Sum, TimeRange, key, order};
+use sonde_model::{Projection, ReadingsSpec, Sum, TimeRange, Width, key, order};
 use tempfile::TempDir;
 
 const COLLECTION: CollectionId = CollectionId(7);
@@ -64,6 +65,8 @@ struct Workload {
     times: i64,
     step: i64,
     batch: usize,
+    /// A batch covers all times, halved fewer than this many times.
+    narrowing: u32,
     /// The chance that a reading is not like the others.
     odd: f64,
     /// A constant this long makes segments short, so that devices span several.
@@ -92,8 +95,12 @@ fn odd_value(rng: &mut StdRng) -> Bson {
 }
 
 fn reading(rng: &mut StdRng, workload: &Workload) -> (i64, Document) {
+    reading_within(rng, workload, 0..workload.times)
+}
+
+fn reading_within(rng: &mut StdRng, workload: &Workload, times: Range<i64>) -> (i64, Document) {
     let device = rng.random_range(0..workload.devices);
-    let time = START + (rng.random_range(0..workload.times) - 3) * workload.step;
+    let time = START + (rng.random_range(times) - 3) * workload.step;
     let mut reading = doc! {
         "deviceId": if device % 3 == 0 { bson!(device) } else { bson!(format!("sensor-{device}")) },
         "timestamp": DateTime::from_millis(time.div_euclid(MILLI_NANOS)),
@@ -144,7 +151,7 @@ fn lies_in(ranges: &[KeyRange], key: ShardKey, (device, time): &Identity) -> boo
     ranges.iter().any(|range| range.contains(&point))
 }
 
-/// Per device and span: the readings, then `t`'s numbers as a count, least, greatest and sum.
+/// Per device and division of time: the readings, then `t`'s numbers as a count, least, greatest and sum.
 #[derive(Debug, Default)]
 struct Stats {
     readings: u32,
@@ -176,10 +183,10 @@ impl Stats {
     }
 }
 
-fn model_stats(model: &Model, span: Span) -> BTreeMap<Identity, Stats> {
+fn model_stats(model: &Model, width: Width) -> BTreeMap<Identity, Stats> {
     let mut all = BTreeMap::<_, Stats>::new();
     for ((device, time), reading) in readings(model) {
-        let stats = all.entry((device.clone(), span.start(*time))).or_default();
+        let stats = all.entry((device.clone(), width.start(*time))).or_default();
         stats.readings += 1;
         let (value, sum) = match reading.get("t") {
             Some(value @ Bson::Double(number)) => (value, Sum::Real(*number)),
@@ -206,9 +213,9 @@ fn check(
     let is_index_exact = !has_erased && region.is_none();
     let snapshot = region.into_iter().fold(replica.snapshot(), |all, region| all.within(region));
     let only_t = Projection::Only(vec![Path::dotted("t")]);
-    let hours = snapshot.hours(COLLECTION, TimeRange::ALL)?;
+    let periods = snapshot.periods(COLLECTION, TimeRange::ALL)?;
     let scan =
-        |hour, projection| snapshot.scan(COLLECTION, hour, devices, TimeRange::ALL, projection);
+        |period, projection| snapshot.scan(COLLECTION, period, devices, TimeRange::ALL, projection);
     let mut spans = BTreeMap::new();
     for (device, hour) in model.keys().map(|(device, time)| (&device[..], Hour::of(*time))) {
         spans.entry(device).or_insert((device, hour, hour)).2 = hour;
@@ -220,8 +227,8 @@ fn check(
     assert!(!is_index_exact || index.iter().eq(spans.into_values()));
 
     let mut raw = Model::new();
-    for &hour in &hours {
-        for blocks in scan(hour, &Projection::All)? {
+    for &period in &periods {
+        for blocks in scan(period, &Projection::All)? {
             let blocks = blocks?;
             let batch = blocks.read(&Vec::from_iter(0..blocks.len() as u32), &Projection::All)?;
             for row in 0..batch.len() {
@@ -241,15 +248,15 @@ fn check(
         assert!(bytes(got) == bytes(expected), "{got:?} is not {expected:?}");
     }
 
-    for span in [Span::Hour, Span::Bucket] {
+    for width in [Width::Span, Width::Day, Width::Hour, Width::Bucket] {
         let mut stats = BTreeMap::<Identity, Stats>::new();
-        for blocks in hours.iter().flat_map(|&hour| scan(hour, &only_t).expect("a scan")) {
+        for blocks in periods.iter().flat_map(|&period| scan(period, &only_t).expect("a scan")) {
             let blocks = blocks?;
-            let summaries = blocks.summaries(span, &only_t)?;
+            let summaries = blocks.summaries(width, &only_t)?;
             for entry in 0..summaries.len() {
                 let device = blocks.device(summaries.device[entry] as usize).to_vec();
                 let stats =
-                    stats.entry((device, span.start(summaries.first_time[entry]))).or_default();
+                    stats.entry((device, width.start(summaries.first_time[entry]))).or_default();
                 stats.readings += summaries.readings[entry];
                 for column in summaries.columns.iter().filter(|c| c.field.path.joined() == "t") {
                     let kind: Kind = column.field.kind;
@@ -260,10 +267,10 @@ fn check(
                 }
             }
         }
-        let expected = model_stats(&model, span);
+        let expected = model_stats(&model, width);
         assert!(stats.keys().eq(expected.keys()));
         for (got, expected) in stats.values().zip(expected.values()) {
-            assert!(got.matches(expected), "{span:?}: {got:?} is not {expected:?}");
+            assert!(got.matches(expected), "{width:?}: {got:?} is not {expected:?}");
         }
     }
     Ok(())
@@ -320,8 +327,12 @@ fn run(seed: u64, workload: &Workload, steps: usize) -> sonde_engine::Result<()>
         match rng.random_range(0..15) {
             0..6 => {
                 let (mut builder, replaces) = (BatchBuilder::default(), rng.random_bool(0.1));
+                // Batches of a short time make narrow runs, and the others wide ones.
+                let length = (workload.times >> rng.random_range(0..workload.narrowing)).max(1);
+                let first = rng.random_range(0..=workload.times - length);
                 for _ in 0..rng.random_range(1..=workload.batch) {
-                    let (time, mut reading) = reading(&mut rng, workload);
+                    let (time, mut reading) =
+                        reading_within(&mut rng, workload, first..first + length);
                     let stored = model.entry(identity(key, time, &reading)).or_default();
                     if let Some(older) = stored.choose(&mut rng).filter(|_| rng.random_bool(0.3)) {
                         let mut fields = Vec::from_iter(older.clone());
@@ -346,8 +357,12 @@ fn run(seed: u64, workload: &Workload, steps: usize) -> sonde_engine::Result<()>
                 replica.flush(head, &index.to_le_bytes())?;
             }
             9 => {
-                let effort = if rng.random() { Effort::Idle } else { Effort::Full };
-                replica.compact(effort, Instant::now(), &|| false)?;
+                let effort = [Effort::Busy, Effort::Idle, Effort::Idle, Effort::Full]
+                    [rng.random_range(0..4)];
+                // The wall clock may be anywhere among the readings, so that some periods are not over.
+                let hour =
+                    Hour::of(START + rng.random_range(0..3 * workload.times) * workload.step);
+                replica.compact(effort, Now { instant: Instant::now(), hour }, &|| false)?;
             }
             10 => {
                 drop(replica);
@@ -396,16 +411,30 @@ const MINUTE: i64 = HOUR_NANOS / 60;
 
 #[test]
 fn sparse_readings_that_collide_and_change_type() {
-    let workload =
-        Workload { devices: 7, times: 12, step: 13 * MINUTE, batch: 40, odd: 0.6, padding: 0 };
+    let workload = Workload {
+        devices: 7,
+        times: 12,
+        step: 13 * MINUTE,
+        batch: 40,
+        narrowing: 1,
+        odd: 0.6,
+        padding: 0,
+    };
     (0..20).try_for_each(|seed| run(seed, &workload, 70)).unwrap();
 }
 
 #[test]
 fn readings_dense_enough_for_stored_summaries() {
     for (seed, odd) in [(100, 0.0), (101, 0.001), (102, 0.3)] {
-        let workload =
-            Workload { devices: 4, times: 1500, step: MINUTE / 60, batch: 2000, odd, padding: 0 };
+        let workload = Workload {
+            devices: 4,
+            times: 1500,
+            step: MINUTE / 60,
+            batch: 2000,
+            narrowing: 1,
+            odd,
+            padding: 0,
+        };
         run(seed, &workload, 30).unwrap();
     }
 }
@@ -413,6 +442,46 @@ fn readings_dense_enough_for_stored_summaries() {
 #[test]
 fn devices_that_span_several_segments() {
     let step = MINUTE / 7 + 1;
-    let workload = Workload { devices: 3, times: 400, step, batch: 120, odd: 0.1, padding: 80_000 };
+    let workload = Workload {
+        devices: 3,
+        times: 400,
+        step,
+        batch: 120,
+        narrowing: 1,
+        odd: 0.1,
+        padding: 80_000,
+    };
     (200..203).try_for_each(|seed| run(seed, &workload, 24)).unwrap();
+}
+
+#[test]
+fn hours_days_and_spans_that_lie_over_each_other() {
+    let workload = Workload {
+        devices: 4,
+        times: 500,
+        step: 170 * MINUTE,
+        batch: 60,
+        narrowing: 9,
+        odd: 0.2,
+        padding: 0,
+    };
+    (300..330).try_for_each(|seed| run(seed, &workload, 70)).unwrap();
+}
+
+#[test]
+fn wide_blocks_with_stored_summaries_of_their_days_and_hours() {
+    for (seed, step, narrowing) in
+        [(400, MINUTE, 1), (401, 8 * MINUTE, 3), (402, MINUTE / 20, 4), (403, MINUTE / 4, 8)]
+    {
+        let workload = Workload {
+            devices: 2,
+            times: 6000,
+            step,
+            batch: 3000,
+            narrowing,
+            odd: 0.01,
+            padding: 0,
+        };
+        run(seed, &workload, 26).unwrap();
+    }
 }

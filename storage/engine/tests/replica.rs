@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use bson::{DateTime, Document, bson, doc};
 use rand::prelude::*;
-use sonde_engine::{Accuracy, DataStats, Effort, Replica, Resources, decode_batch, encode_batch};
+use sonde_engine::{
+    Accuracy, DataStats, Effort, Now, Replica, Resources, decode_batch, encode_batch,
+};
 use sonde_model::OnConflict::{Keep, Merge};
 use sonde_model::{Batch, BatchBuilder, CollectionId, KeyRange, ReadingsSpec, TimeRange, key};
 use sonde_model::{DeviceSet, Expiry, Hour, Region, ShardKey};
@@ -16,6 +18,10 @@ const COLLECTION: CollectionId = CollectionId(0);
 
 fn open(folder: &TempDir) -> Replica {
     Replica::open(folder.path(), &Resources::new(1 << 20)).expect("a replica")
+}
+
+fn now() -> Now {
+    Now { instant: Instant::now(), hour: Hour(1_000_000) }
 }
 
 fn flush(replica: &Replica) {
@@ -56,7 +62,7 @@ fn only_changed_values_count_as_overwrites_wherever_the_copies_are() {
     assert_eq!(counts(), (1, 1));
     flush(&replica);
     assert_eq!(counts(), (1, 1));
-    replica.compact(Effort::Full, Instant::now(), &|| false).unwrap();
+    replica.compact(Effort::Full, now(), &|| false).unwrap();
     assert_eq!(counts(), (1, 1));
 }
 
@@ -111,7 +117,7 @@ fn a_dropped_collection_leaves_nothing_and_spares_its_neighbour() {
     drop(replica);
     let replica = open(&folder);
     assert_eq!(totals(&replica), DataStats::default());
-    assert_eq!(replica.snapshot().hours(neighbour, TimeRange::ALL).unwrap().len(), 1);
+    assert_eq!(replica.snapshot().periods(neighbour, TimeRange::ALL).unwrap().len(), 1);
 }
 
 #[test]
@@ -209,7 +215,7 @@ fn a_full_compaction_forgets_the_name_of_a_device_that_has_nothing_left() {
     let erased = KeyRange::with_prefix(key::of(&bson!("b")));
     replica.delete_region(COLLECTION, Region::new(ShardKey::Device, vec![erased]));
     flush(&replica);
-    replica.compact(Effort::Full, Instant::now(), &|| false).unwrap();
+    replica.compact(Effort::Full, now(), &|| false).unwrap();
     let device_index = replica.snapshot().device_index(COLLECTION, &DeviceSet::all()).unwrap();
     let named = Vec::from_iter(device_index.iter().map(|entry| entry.0.to_vec()));
     assert_eq!(named, ["a", "c"].map(|device| key::of(&device.into())));
@@ -240,7 +246,13 @@ fn a_busy_replica_merges_an_hour_once_it_has_gained_nothing_for_two_minutes() {
     let replica = open(&folder);
     let start = Instant::now();
     let copies_after_compacting_at = |seconds| {
-        replica.compact(Effort::Busy, start + Duration::from_secs(seconds), &|| false).unwrap();
+        replica
+            .compact(
+                Effort::Busy,
+                Now { instant: start + Duration::from_secs(seconds), ..now() },
+                &|| false,
+            )
+            .unwrap();
         let all = [KeyRange::all()];
         let stats = replica.range_stats(COLLECTION, ShardKey::Device, &all, Accuracy::Estimate);
         stats.unwrap()[0].totals.readings
@@ -266,7 +278,7 @@ fn the_stats_follow_expiry() {
     for (raw, summaries, left) in [(2, 0, 3), (2, 1, 2), (3, 3, 0)] {
         replica.expire(COLLECTION, Expiry { raw: Hour(raw), summaries: Hour(summaries) });
         flush(&replica);
-        replica.compact(Effort::Busy, Instant::now(), &|| false).unwrap();
+        replica.compact(Effort::Busy, now(), &|| false).unwrap();
         assert_eq!(totals(&replica).readings, left);
     }
 }

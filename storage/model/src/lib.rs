@@ -3,7 +3,7 @@
 //! A *reading* is a document with a device and a time, and readings travel and rest in columnar
 //! [`Batch`]es. A [`ReadingsSpec`] names a collection's device and time fields. Its [`ShardKey`]
 //! puts every device-hour at one [`Point`] of a key space, which a [`ChunkMap`] divides among
-//! shards. [`Summaries`] describe a batch by device and hour, or by device and five minutes.
+//! shards. [`Summaries`] describe a batch by device and by a [`Width`] of time, such as an hour.
 //!
 //! ```text
 //! reading    {deviceId: "a", timestamp: 12:10, t: 25}
@@ -15,7 +15,7 @@
 //! Each module imports only from those to its left:
 //!
 //! ```text
-//! value, time, dictionary <- keyspace <- collection <- batch <- chunk, summary
+//! value, time, dictionary <- period, keyspace <- collection <- batch <- spread <- chunk, summary
 //! ```
 
 mod batch;
@@ -23,6 +23,8 @@ mod chunk;
 mod collection;
 mod dictionary;
 mod keyspace;
+mod period;
+mod spread;
 mod summary;
 mod time;
 pub mod value;
@@ -38,7 +40,9 @@ pub use collection::{
 };
 pub use dictionary::{Dictionary, is_same};
 pub use keyspace::{DeviceSet, KeyRange, Point, Region, ShardKey};
-pub use summary::{ColumnSummaries, Span, Sum, Summaries, Summary};
+pub use period::{Period, Width};
+pub use spread::{Spread, sum_of};
+pub use summary::{ColumnSummaries, Sum, Summaries, Summary};
 pub use time::{
     BUCKET_NANOS, HOUR_NANOS, Hour, MAX_TIME, MILLI_NANOS, MIN_TIME, Precision, TimeRange,
 };

@@ -9,35 +9,11 @@ use std::ops::Range;
 
 use crate::batch::{Batch, Column, Field, Kind, Presence, cell_to_f64};
 use crate::dictionary::Dictionary;
-use crate::time::{BUCKET_NANOS, HOUR_NANOS};
+use crate::period::Width;
+use crate::spread::Spread;
 use crate::value::order::compare_doubles;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Span {
-    Hour,
-    /// Five minutes.
-    Bucket,
-}
-
-impl Span {
-    pub fn nanos(self) -> i64 {
-        match self {
-            Self::Hour => HOUR_NANOS,
-            Self::Bucket => BUCKET_NANOS,
-        }
-    }
-
-    /// The start of the span that holds `time`.
-    #[inline]
-    pub fn start(self, time: i64) -> i64 {
-        match self {
-            Self::Hour => time - time.rem_euclid(HOUR_NANOS),
-            Self::Bucket => time - time.rem_euclid(BUCKET_NANOS),
-        }
-    }
-}
-
-/// One *entry* for each device and span that has readings, in order of device, then time.
+/// One *entry* for each device and bucket, hour, day or span that has readings, in order of device, then time.
 #[derive(Clone, Debug, Default)]
 pub struct Summaries {
     /// For each entry, the index of its device.
@@ -66,6 +42,9 @@ pub struct ColumnSummaries {
     pub whole: Vec<i128>,
     /// The sums of a double field.
     pub real: Vec<f64>,
+    /// The sums of squared distances from the mean, from which deviations follow. Empty unless
+    /// [`Summaries::with_squares`] made them.
+    pub squares: Vec<f64>,
     pub dictionary: Dictionary,
 }
 
@@ -191,8 +170,8 @@ impl Summaries {
     }
 
     /// Summarises a sorted batch.
-    pub fn of(batch: &Batch, span: Span) -> Self {
-        let entries = Self::entries(batch, span);
+    pub fn of(batch: &Batch, width: Width) -> Self {
+        let entries = Self::entries(batch, width);
         let columns = batch.columns.iter().filter(|column| column.is_summarised());
         Self {
             device: entries.iter().map(|rows| batch.device[rows.start]).collect(),
@@ -203,17 +182,37 @@ impl Summaries {
         }
     }
 
+    /// As [`Self::of`], with [`ColumnSummaries::squares`] for each column of numbers.
+    pub fn with_squares(batch: &Batch, width: Width) -> Self {
+        let mut all = Self::of(batch, width);
+        let sources = batch.columns.iter().filter(|column| column.is_summarised());
+        for (column, source) in all.columns.iter_mut().zip(sources) {
+            let (kind, mut rest) = (source.field.kind, &source.cells[..]);
+            let entries = column.count.iter().filter_map(|&count| rest.split_off(..count as usize));
+            if kind.is_number() {
+                column.squares = entries.map(|cells| Spread::of(cells, kind).squares).collect();
+            }
+        }
+        all
+    }
+
     /// The entries of the ascending `devices`, which are numbered anew from 0.
     pub fn select(self, devices: &[u32]) -> Self {
-        let renumber = |(entry, device)| Some((entry, devices.binary_search(device).ok()? as u32));
-        let (kept, device): (Vec<usize>, _) =
-            self.device.iter().enumerate().filter_map(renumber).unzip();
+        let (mut kept, mut device) = (Vec::new(), Vec::new());
+        for (new, old) in (0..).zip(devices) {
+            let entries = |reached: fn(&u32, &u32) -> bool| {
+                self.device.partition_point(|it| reached(it, old))
+            };
+            kept.extend(entries(u32::lt)..entries(u32::le));
+            device.resize(kept.len(), new);
+        }
         let select_column = |column: ColumnSummaries| {
             let mut chosen = ColumnSummaries::new(column.field.clone());
-            for (new, summary) in
-                (0..).zip(&kept).filter_map(|(n, &old)| Some((n, column.get(old)?)))
-            {
-                chosen.push(new, summary);
+            for (new, &old) in (0..).zip(&kept) {
+                if let Some(at) = column.entries.position(old as u32) {
+                    chosen.push(new, column.nth(at));
+                    chosen.squares.extend(column.squares.get(at));
+                }
             }
             ColumnSummaries { dictionary: column.dictionary, ..chosen }
         };
@@ -276,11 +275,11 @@ impl Summaries {
     }
 
     /// The rows of each entry.
-    pub fn entries(batch: &Batch, span: Span) -> Vec<Range<usize>> {
+    pub fn entries(batch: &Batch, width: Width) -> Vec<Range<usize>> {
         let mut entries = Vec::new();
         for mut block in batch.blocks() {
             while !block.is_empty() {
-                let end = span.start(batch.time[block.start]) + span.nanos();
+                let end = width.start(batch.time[block.start]).saturating_add(width.nanos());
                 let len = batch.time[block.clone()].partition_point(|&time| time < end);
                 entries.push(block.start..block.start + len);
                 block.start += len;
@@ -418,13 +417,13 @@ mod tests {
 
     #[test]
     fn buckets_join_into_the_hourly_summaries_of_their_own_readings() {
-        let buckets = Summaries::of(&readings(0..60), Span::Bucket);
+        let buckets = Summaries::of(&readings(0..60), Width::Bucket);
         for kept in [0..12, 0..6, 3..8, 7..12] {
             let entries = Vec::from_iter((0..24).filter(|entry| kept.contains(&(entry % 12))));
             let expected = readings(5 * kept.start as i64..5 * kept.end as i64);
             assert_eq!(
                 format!("{:?}", buckets.take(&entries).by_device()),
-                format!("{:?}", Summaries::of(&expected, Span::Hour))
+                format!("{:?}", Summaries::of(&expected, Width::Hour))
             );
         }
     }

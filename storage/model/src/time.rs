@@ -60,6 +60,23 @@ pub struct TimeRange {
 impl TimeRange {
     pub const ALL: Self = Self { first: MIN_TIME, last: MAX_TIME };
 
+    /// From the start of hour `first` to the end of hour `last`.
+    pub fn of_hours((first, last): (Hour, Hour)) -> Self {
+        Self { first: first.start(), last: last.start().saturating_add(HOUR_NANOS - 1) }
+    }
+
+    /// The times in both. It may be empty.
+    #[inline]
+    #[must_use]
+    pub fn intersection(self, other: Self) -> Self {
+        Self { first: self.first.max(other.first), last: self.last.min(other.last) }
+    }
+
+    #[inline]
+    pub fn contains(self, time: i64) -> bool {
+        self.first <= time && time <= self.last
+    }
+
     pub fn is_empty(self) -> bool {
         self.first > self.last
     }

@@ -2,7 +2,6 @@
 //!
 //! Different replicas flush at once, and compact at once, as far as there are cores and memory.
 
-use crate::clock::Instant;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,9 +10,11 @@ use std::time::Duration;
 use futures::stream::{self, FuturesUnordered};
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
-use sonde_engine::{Effort, HeadLoad};
+use sonde_engine::{Effort, HeadLoad, Now};
+use sonde_model::{Hour, MILLI_NANOS};
 use tokio::sync::Notify;
 
+use crate::clock::{self, Instant};
 use crate::error::{Error, Result, blocking};
 use crate::host::Replicas;
 use crate::ids::GroupId;
@@ -75,7 +76,7 @@ impl FlushScheduler {
             replicas,
             head_share,
             pressure,
-            cores: crate::clock::cores(),
+            cores: clock::cores(),
             last_write: Mutex::new(Instant::now()),
             is_stopping: AtomicBool::new(false),
             wants_flush: Notify::new(),
@@ -242,17 +243,19 @@ impl FlushScheduler {
                 continue;
             };
             let _large_task = self.pressure.start_soon().await;
-            if let Err(error) = self.compact(effort).await {
-                tracing::error!("a compaction failed: {error}");
+            match self.compact(effort).await {
+                Ok(has_more) => is_compacted &= !has_more,
+                Err(error) => tracing::error!("a compaction failed: {error}"),
             }
         }
     }
 
-    /// Compacts every replica, and returns the first error.
-    async fn compact(self: &Arc<Self>, effort: Effort) -> Result<()> {
+    /// Compacts every replica. Returns whether any has work left, or else the first error.
+    async fn compact(self: &Arc<Self>, effort: Effort) -> Result<bool> {
         let compact = |group: Arc<Group>| {
             let this = self.clone();
-            let now = Instant::now().into_std();
+            let hour = Hour::of(clock::now().timestamp_millis().saturating_mul(MILLI_NANOS));
+            let now = Now { instant: Instant::now().into_std(), hour };
             blocking(move || {
                 let compacted =
                     group.machine().replica().compact(effort, now, &|| this.is_stopping());
@@ -267,7 +270,9 @@ impl FlushScheduler {
             Effort::Busy => Ok(()),
             _ => blocking(move || replicas.disk.iter().try_for_each(|it| it.log.reclaim())).await,
         };
-        outcomes.into_iter().chain([reclaimed]).collect()
+        let has_more =
+            outcomes.into_iter().try_fold(false, |any, more| more.map(|more| any | more))?;
+        reclaimed.map(|()| has_more)
     }
 
     /// Flushes every replica. It trims all of the flushed log, or only what no other member needs.
@@ -279,9 +284,9 @@ impl FlushScheduler {
         stream::iter(flushes).buffer_unordered(self.concurrency()).try_collect().await
     }
 
-    /// Flushes, merges every hour into one run, and gives back the space.
+    /// Flushes, merges every period into one run, and gives back the space.
     pub async fn compact_fully(self: &Arc<Self>) -> Result<()> {
         self.flush_all(true).await?;
-        self.compact(Effort::Full).await
+        self.compact(Effort::Full).await.map(drop)
     }
 }

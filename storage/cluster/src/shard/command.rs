@@ -94,7 +94,12 @@ pub(crate) enum Step {
     /// Begins an attempt, and deletes what an earlier one copied.
     Receive { range: KeyRange },
     /// The payload is a batch, or documents and tombstones. Those within `cleared` are deleted first.
-    Copy { cleared: Option<KeyRange> },
+    Copy {
+        cleared: Option<KeyRange>,
+        /// Whether it is of the range as it was, and not of the writes since.
+        #[serde(default)]
+        is_snapshot: bool,
+    },
     /// The payload is the summaries of hours that have expired.
     #[serde(rename = "CopyRemnants")]
     CopySummaries,

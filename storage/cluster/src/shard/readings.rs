@@ -9,8 +9,8 @@ use std::ops::ControlFlow;
 
 use sonde_engine::Blocks;
 use sonde_model::{
-    Batch, CollectionId, DeviceSet, Hour, KeyRange, MILLI_NANOS, Projection, Region, ShardKey,
-    TimeRange,
+    Batch, CollectionId, DeviceSet, Hour, KeyRange, MILLI_NANOS, Period, Projection, Region,
+    ShardKey, Summaries, TimeRange, Width,
 };
 
 use super::corrections::{Buckets, Corrections, DeviceHour};
@@ -134,19 +134,19 @@ impl Readings<'_> {
             buckets.iter().map(|it| ((it.of.hour, &it.of.device[..]), it.bits)).collect();
         let mut readings = Vec::new();
         let mut summaries = Vec::new();
-        self.visit(&device_hours, |hour, blocks| {
-            let is_kept = |device: &[u8], time: i64| {
-                deleted.get(&(hour, device)).is_none_or(|bits| bits & Buckets::bit(time) == 0)
-            };
-            // This shard's watermarks may be behind the catalog's. An hour that still takes writes
-            // here must stay raw, since no reading can be merged with summaries.
-            if hour < expiry.raw || blocks.are_expired() {
+        let is_kept = |device: &[u8], time: i64| {
+            deleted.get(&(Hour::of(time), device)).is_none_or(|bits| bits & Buckets::bit(time) == 0)
+        };
+        self.visit(&device_hours, |_, blocks| {
+            // Readings that are not gone yet stay readings, and the next expiry comes to them.
+            if blocks.are_expired() {
                 summaries.extend(blocks.summary_segment_where(is_kept)?);
             } else {
                 readings.push(blocks.extract_where(is_kept)?);
             }
             Ok(ControlFlow::Continue(()))
         })?;
+
         self.shard.replica.rewrite(self.collection, rule, region, readings, summaries);
         Ok(())
     }
@@ -160,43 +160,57 @@ impl Readings<'_> {
                 format!("the readings before {} have just expired; try again", expiry.raw);
             return Err(Error::Conflict(message));
         }
-        let mut total = 0;
-        let mut fitting = device_hours.len();
-        self.visit(device_hours, |hour, blocks| {
+        let limit = REWRITE_BYTES.min(memory / 16);
+        let mut sizes = vec![0; device_hours.len()];
+        let (mut total, mut current) = (0, None);
+        self.visit(device_hours, |period, blocks| {
+            // A wide period comes in order of device, so only all of it tells its first hours' sizes.
+            let is_known = current.replace(period) != Some(period) || period.width() == Width::Hour;
+            if is_known && total > limit && (total > sizes[0] || total > memory / 4) {
+                return Ok(ControlFlow::Break(()));
+            }
             let stored = blocks.extract()?;
             let row_bytes = stored.heap_bytes().div_ceil(stored.len().max(1));
-            for block in 0..blocks.len() {
-                total += row_bytes * blocks.readings(block) as usize;
-                let here = (hour, blocks.device(block));
+            for rows in Summaries::entries(&stored, Width::Hour) {
+                let (device, time) = stored.identity(rows.start);
+                let here = (Hour::of(time), device);
                 let place = device_hours.partition_point(|it| (it.hour, &it.device[..]) < here);
-                if place > 0 && total > REWRITE_BYTES.min(memory / 16) {
-                    fitting = place;
-                    return Ok(ControlFlow::Break(()));
-                } else if total > memory / 4 {
-                    return Err(too_dense(hour));
-                }
+                sizes[place] += row_bytes * rows.len();
+                total += row_bytes * rows.len();
             }
             Ok(ControlFlow::Continue(()))
         })?;
-        Ok(fitting)
+        if sizes.first().is_some_and(|&first| first > memory / 4) {
+            return Err(too_dense(device_hours[0].hour));
+        }
+        let totals = sizes.iter().scan(0, |total, size| {
+            *total += size;
+            Some(*total)
+        });
+        Ok(totals.take_while(|&total| total <= limit).count().max(1).min(device_hours.len()))
     }
 
-    /// Scans sorted device-hours a segment at a time, until `each` breaks.
+    /// Scans exactly some sorted device-hours, a segment at a time, until `each` breaks.
     fn visit(
         &self,
         device_hours: &[DeviceHour],
-        mut each: impl FnMut(Hour, &Blocks<'_>) -> Result<ControlFlow<()>>,
+        mut each: impl FnMut(Period, &Blocks<'_>) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        let snapshot = self.shard.replica.snapshot();
-        for same in device_hours.chunk_by(|a, b| a.hour == b.hour) {
-            let hour = same[0].hour;
-            let ranges = same.iter().map(|it| KeyRange::with_prefix(it.device.to_vec()));
-            let devices = DeviceSet::new(ranges.collect());
-            for blocks in
-                snapshot.scan(self.collection, hour, &devices, TimeRange::ALL, &Projection::All)?
-            {
-                if each(hour, &blocks?)?.is_break() {
-                    return Ok(());
+        let snapshot = self.shard.replica.snapshot().within(region(device_hours));
+        let span = |it: &DeviceHour| Period::containing(it.hour, Width::Span);
+        for same in device_hours.chunk_by(|a, b| span(a) == span(b)) {
+            let time = TimeRange::of_hours((same[0].hour, same[same.len() - 1].hour));
+            for period in snapshot.periods(self.collection, time)? {
+                let rest = &same[same.partition_point(|it| it.hour < period.first())..];
+                let within = rest.iter().take_while(|it| it.hour <= period.last());
+                let ranges = within.map(|it| KeyRange::with_prefix(it.device.to_vec()));
+                let devices = DeviceSet::new(ranges.collect());
+                for blocks in
+                    snapshot.scan(self.collection, period, &devices, time, &Projection::All)?
+                {
+                    if each(period, &blocks?)?.is_break() {
+                        return Ok(());
+                    }
                 }
             }
         }

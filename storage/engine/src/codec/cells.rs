@@ -44,8 +44,13 @@ impl DecimalScale {
 
     #[inline(always)]
     pub fn to_cell(self, scaled: i64) -> i64 {
-        let shifted = f64::from_bits(Self::SHIFTER.to_bits().wrapping_add(scaled as u64));
-        ((shifted - Self::SHIFTER) / self.power).to_bits() as i64
+        (Self::to_double(scaled) / self.power).to_bits() as i64
+    }
+
+    /// For an integer within 2^51 of zero.
+    #[inline(always)]
+    fn to_double(integer: i64) -> f64 {
+        f64::from_bits(Self::SHIFTER.to_bits().wrapping_add(integer as u64)) - Self::SHIFTER
     }
 
     /// Whether [`Self::to_integer`] rounds this double properly.
@@ -81,10 +86,19 @@ impl DecimalScale {
     }
 }
 
-#[multiversion(targets("x86_64+avx2+bmi1+bmi2+lzcnt"))]
+/// Does what [`DecimalScale::to_cell`] does for each.
+#[multiversion(targets("x86_64+avx2+fma"))]
 pub(crate) fn to_doubles(scaled: &mut [i64], scale: DecimalScale) {
+    if !multiversion::target::target_cfg_f!(target_feature = "fma") {
+        return scaled.iter_mut().for_each(|cell| *cell = scale.to_cell(*cell));
+    }
+    // A product and one fused correction give the correctly rounded quotient, several times as fast
+    // as a division (Brisebarre, Muller and Raina, 2004).
+    let reciprocal = scale.power.recip();
     for cell in scaled {
-        *cell = scale.to_cell(*cell);
+        let integer = DecimalScale::to_double(*cell);
+        let near = integer * reciprocal;
+        *cell = near.mul_add(-scale.power, integer).mul_add(reciprocal, near).to_bits() as i64;
     }
 }
 
@@ -180,15 +194,20 @@ pub(crate) fn encode_times(mut nanos: Vec<i64>, extents: &Extents, out: &mut Vec
     series::encode(&nanos, extents, out);
 }
 
+/// Each block's times count from its entry in `origins`, or from 0 if there is none.
 pub(crate) fn decode_times(
     reader: &mut Reader,
     extents: &Extents,
     blocks: &[u32],
+    origins: &[i64],
 ) -> Result<Vec<i64>> {
     let unit = 10i64.checked_pow(reader.byte()?.into()).ok_or(Error::Corrupt("an unknown unit"))?;
-    let mut times = series::decode(reader, extents, blocks)?;
-    times.iter_mut().for_each(|time| *time = time.wrapping_mul(unit));
-    Ok(times)
+    series::decode_in_units(reader, extents, blocks, unit, origins)
+}
+
+pub(crate) fn skip_times(reader: &mut Reader) -> Result<()> {
+    reader.byte()?;
+    series::skip(reader)
 }
 
 /// [`encode_times`] for a list with no blocks.
@@ -199,5 +218,24 @@ pub(crate) fn encode_time_list(nanos: Vec<i64>, out: &mut Vec<u8>) {
 
 pub(crate) fn decode_time_list(reader: &mut Reader, count: usize) -> Result<Vec<i64>> {
     let extents = Extents::single_block(count);
-    decode_times(reader, &extents, &extents.all_blocks())
+    decode_times(reader, &extents, &extents.all_blocks(), &[])
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_quick_conversion_gives_the_bits_of_a_division() {
+        let mut rng = StdRng::seed_from_u64(1);
+        for scale in (0..=DecimalScale::MAX_EXPONENT).map(|it| DecimalScale::new(it).unwrap()) {
+            let random = (0..50_000).map(|nth| rng.random::<i64>() >> (13 + nth % 45));
+            let mut cells = Vec::from_iter((-20_000..20_000).chain(random));
+            let divided = Vec::from_iter(cells.iter().map(|&cell| scale.to_cell(cell)));
+            to_doubles(&mut cells, scale);
+            assert!(cells == divided, "{scale:?}");
+        }
+    }
 }

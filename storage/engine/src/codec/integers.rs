@@ -140,6 +140,7 @@ impl<'a> Frames<'a> {
         Ok(Self { reader, count, span: 0..0, min: 0, width: 0, packed: &[], is_unpacked, lanes })
     }
 
+    #[inline(always)]
     pub fn read(&mut self, mut range: Range<usize>, out: &mut Vec<i64>) -> Result<()> {
         ensure(self.span.start <= range.start && range.end <= self.count, "a stream is too short")?;
         while !range.is_empty() {

@@ -1,7 +1,7 @@
 //! A batch's times, shapes and columns, laid out so that any blocks and fields decode alone.
 //! Devices are the caller's to store.
 
-use sonde_model::{Batch, Column, FieldId, Kind, Presence, Projection};
+use sonde_model::{Batch, Column, FieldId, Kind, Presence, Projection, ShapeId};
 
 use super::bytes::{MAX_VALUES, Reader, put_count, put_section};
 use super::cells::{self, DecimalScale};
@@ -9,7 +9,8 @@ use super::series::{self, Extents};
 use super::{integers, names};
 use crate::error::{Error, Result, ensure};
 
-/// How the rows divide into blocks, and the time that each block's times are stored from.
+/// How the rows divide into blocks that decode alone, and the time that each one's times are stored
+/// from. A segment gives its pages as these.
 pub(crate) struct Layout<'a> {
     pub extents: &'a Extents,
     pub origins: &'a [i64],
@@ -97,47 +98,89 @@ pub(crate) fn decode(
     blocks: &[u32],
     projection: &Projection,
 ) -> Result<Batch> {
-    let time = cells::decode_times(reader, layout.extents, blocks)?;
-    let mut batch = Batch { time, ..Batch::default() };
-    let mut start = 0;
-    for block in blocks.iter().map(|&block| block as usize) {
-        let (origin, end) = (layout.origins[block], start + layout.extents.get(block).len());
-        batch.time[start..end].iter_mut().for_each(|time| *time = time.wrapping_add(origin));
-        start = end;
-    }
+    let time = decode_times(reader, layout, blocks)?;
+    let (mut columns, kept) = decode_wanted(reader, layout.extents, blocks, projection)?;
+    let (shapes, shape) = decode_shapes(reader, layout.extents, blocks, &kept, time.len())?;
+    place_cells(&mut columns, &shapes, &shape, time.len())?;
+    Ok(Batch { time, columns, shapes, shape, ..Batch::default() })
+}
 
-    // For each stored column, its id in the batch if it is wanted.
-    let mut kept: Vec<Option<FieldId>> = Vec::new();
+/// Only the times of what [`decode`] gives.
+pub(crate) fn decode_times(
+    reader: &mut Reader,
+    layout: &Layout,
+    blocks: &[u32],
+) -> Result<Vec<i64>> {
+    cells::decode_times(reader, layout.extents, blocks, layout.origins)
+}
+
+/// Only those of its columns that have cells.
+pub(crate) fn decode_columns(
+    reader: &mut Reader,
+    extents: &Extents,
+    blocks: &[u32],
+    projection: &Projection,
+) -> Result<Vec<Column>> {
+    cells::skip_times(reader)?;
+    let len = extents.ranges_of(blocks).map(|rows| rows.len()).sum();
+    let (mut columns, kept) = decode_wanted(reader, extents, blocks, projection)?;
+    let (shapes, shape) = match columns.iter().any(|it| (1..len).contains(&it.cells.len())) {
+        true => decode_shapes(reader, extents, blocks, &kept, len)?,
+        false => Default::default(),
+    };
+    place_cells(&mut columns, &shapes, &shape, len)?;
+    columns.retain(Column::is_summarised);
+    Ok(columns)
+}
+
+/// The wanted columns, with no rows yet; and for each stored column, its place among them.
+fn decode_wanted(
+    reader: &mut Reader,
+    extents: &Extents,
+    blocks: &[u32],
+    projection: &Projection,
+) -> Result<(Vec<Column>, Vec<Option<FieldId>>)> {
+    let (mut columns, mut kept) = (Vec::new(), Vec::new());
     let mut cells = 0;
     for _ in 0..reader.count()? {
         let (field, mut section) = (names::decode_field(reader)?, reader.section()?);
         let is_wanted = projection.keeps(&field);
-        kept.push(is_wanted.then_some(batch.columns.len() as FieldId));
+        kept.push(is_wanted.then_some(columns.len() as FieldId));
         if is_wanted {
             let mut column = Column::new(field);
             if !section.rest().is_empty() {
-                decode_cells(&mut section, layout.extents, blocks, &mut column)?;
+                decode_cells(&mut section, extents, blocks, &mut column)?;
             }
             cells += column.cells.len() + column.dictionary.heap_bytes() / 8;
             ensure(cells <= MAX_VALUES, "too many values")?;
-            batch.columns.push(column);
+            columns.push(column);
         }
     }
+    Ok((columns, kept))
+}
 
+/// The shapes, with only the `kept` columns, and that of each of the blocks' `len` rows.
+fn decode_shapes(
+    reader: &mut Reader,
+    extents: &Extents,
+    blocks: &[u32],
+    kept: &[Option<FieldId>],
+    len: usize,
+) -> Result<(Vec<Vec<FieldId>>, Vec<ShapeId>)> {
+    let mut shapes = Vec::new();
     for _ in 0..reader.count()? {
         let mut shape = Vec::new();
         for _ in 0..reader.count()? {
             shape.extend(*kept.get(reader.count()?).ok_or(Error::Corrupt("an unknown field"))?);
         }
-        batch.shapes.push(shape);
+        shapes.push(shape);
     }
-    batch.shape = match batch.shapes.len() {
-        1 => vec![0; batch.len()],
-        0 if batch.is_empty() => Vec::new(),
-        shapes => integers::narrow(series::decode(reader, layout.extents, blocks)?, shapes)?,
+    let shape = match shapes.len() {
+        1 => vec![0; len],
+        0 if len == 0 => Vec::new(),
+        count => integers::narrow(series::decode(reader, extents, blocks)?, count)?,
     };
-    place_cells(&mut batch)?;
-    Ok(batch)
+    Ok((shapes, shape))
 }
 
 fn decode_cells(
@@ -172,20 +215,26 @@ fn decode_cells(
     Ok(())
 }
 
-/// Works out from the shapes which rows each column's cells belong to.
-fn place_cells(batch: &mut Batch) -> Result<()> {
-    let len = batch.len();
-    let partial = batch.shapes_with(|id| batch.columns[id as usize].is_partial(len));
+/// Works out from the shapes which of `len` rows each column's cells belong to.
+fn place_cells(
+    columns: &mut [Column],
+    shapes: &[Vec<FieldId>],
+    shape: &[ShapeId],
+    len: usize,
+) -> Result<()> {
+    let is_partial = |id: &&FieldId| columns[**id as usize].is_partial(len);
+    let partial = shapes.iter().map(|all| Vec::from_iter(all.iter().filter(is_partial).copied()));
+    let partial = Vec::from_iter(partial);
     if partial.iter().any(|fields| !fields.is_empty()) {
-        for (row, &shape) in (0..).zip(&batch.shape) {
+        for (row, &shape) in (0..).zip(shape) {
             for &id in &partial[shape as usize] {
-                let column = &mut batch.columns[id as usize];
+                let column = &mut columns[id as usize];
                 ensure(column.rows.len() < column.cells.len(), "a column is too short")?;
                 column.rows.push(row);
             }
         }
     }
-    for column in &mut batch.columns {
+    for column in columns {
         if column.cells.len() == len {
             column.rows = Presence::all(len);
         }

@@ -5,7 +5,9 @@
 
 use std::ops::Range;
 
-use super::bytes::Reader;
+use multiversion::multiversion;
+
+use super::bytes::{Reader, put_signed};
 use super::integers::{self, Frames};
 use crate::error::{Error, Result, ensure};
 
@@ -17,6 +19,8 @@ enum Predictor {
     Delta = 1,
     /// A base and a fixed step: for clocks, whose jitter then costs its bits only once.
     Linear = 2,
+    /// The previous value, in multiples of one step: for clocks that now and then miss a beat.
+    Multiples = 3,
 }
 
 /// Where each block's values lie in a stream. No block is empty.
@@ -110,7 +114,7 @@ fn choose(values: &[i64], extents: &Extents) -> Predictor {
         encode_with(predictor, &sample, &sampled, &mut scratch);
         scratch.len()
     };
-    let candidates = [Predictor::Plain, Predictor::Delta, Predictor::Linear];
+    let candidates = [Predictor::Plain, Predictor::Delta, Predictor::Linear, Predictor::Multiples];
     candidates.into_iter().min_by_key(size).unwrap_or(Predictor::Plain)
 }
 
@@ -123,13 +127,17 @@ fn encode_with(predictor: Predictor, values: &[i64], extents: &Extents, out: &mu
         if extents.len() > 1 { integers::encode_with_skip_pointers } else { integers::encode };
     match predictor {
         Predictor::Plain => return encode_all(values, out),
-        Predictor::Delta => {
+        Predictor::Delta | Predictor::Multiples => {
             residuals.reserve(values.len());
             integers::encode_all(extents.iter().map(|block| values[block.start]), out);
             for block in blocks {
                 residuals.extend(block.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])));
             }
+            if matches!(predictor, Predictor::Multiples) {
+                put_signed(out, divide_by_common_step(&mut residuals));
+            }
         }
+
         Predictor::Linear => {
             residuals.reserve(values.len());
             let (bases, steps): (Vec<_>, Vec<_>) =
@@ -153,46 +161,110 @@ fn fit_line(block: &[i64], residuals: &mut Vec<i64>) -> (i64, i64) {
     (base, step)
 }
 
+/// Divides the deltas by their greatest common divisor, and returns that.
+fn divide_by_common_step(deltas: &mut [i64]) -> i64 {
+    let mut step = 0;
+    for mut other in deltas.iter().map(|delta| delta.unsigned_abs()) {
+        // Most deltas are the step itself, and need no division.
+        while other != 0 && other != step {
+            (step, other) = (other, step % other);
+        }
+        if step == 1 {
+            break;
+        }
+    }
+    let step = i64::try_from(step).unwrap_or(1).max(1);
+    if step > 1 {
+        deltas.iter_mut().for_each(|delta| *delta = if *delta == step { 1 } else { *delta / step });
+    }
+    step
+}
+
+impl Predictor {
+    fn decode(reader: &mut Reader) -> Result<Self> {
+        let all = [Self::Plain, Self::Delta, Self::Linear, Self::Multiples];
+        all.get(usize::from(reader.byte()?)).copied().ok_or(Error::Corrupt("an unknown predictor"))
+    }
+}
+
+pub(crate) fn skip(reader: &mut Reader) -> Result<()> {
+    match Predictor::decode(reader)? {
+        Predictor::Plain => {}
+        Predictor::Delta => drop(reader.bytes()?),
+        Predictor::Linear => drop((reader.bytes()?, reader.bytes()?)),
+        Predictor::Multiples => drop((reader.bytes()?, reader.signed()?)),
+    }
+    reader.bytes().map(drop)
+}
+
 /// The values of the ascending `blocks`, end to end.
 pub(crate) fn decode(reader: &mut Reader, extents: &Extents, blocks: &[u32]) -> Result<Vec<i64>> {
+    decode_in_units(reader, extents, blocks, 1, &[])
+}
+
+/// The same, with each value multiplied by `unit` and added to its block's origin, if it has one.
+#[multiversion(targets("x86_64+avx2+bmi1+bmi2+lzcnt"))]
+pub(crate) fn decode_in_units(
+    reader: &mut Reader,
+    extents: &Extents,
+    blocks: &[u32],
+    unit: i64,
+    origins: &[i64],
+) -> Result<Vec<i64>> {
     let mut out = Vec::with_capacity(extents.ranges_of(blocks).map(|rows| rows.len()).sum());
-    let tag = reader.byte()?;
-    if tag == Predictor::Delta as u8 {
+    let origin = |block: usize| origins.get(block).copied().unwrap_or(0);
+    let predictor = Predictor::decode(reader)?;
+    if matches!(predictor, Predictor::Delta | Predictor::Multiples) {
         let firsts = integers::decode(reader, extents.len())?;
+        let has_step = matches!(predictor, Predictor::Multiples);
+        let step = if has_step { reader.signed()?.wrapping_mul(unit) } else { unit };
         let mut residuals = Frames::new(reader, extents.total() - extents.len())?;
         for block in blocks.iter().map(|&block| block as usize) {
             let (rows, start) = (extents.get(block), out.len());
-            let mut value = firsts[block];
-            out.push(value);
+            out.push(firsts[block].wrapping_mul(unit).wrapping_add(origin(block)));
             // The stream lacks one value for this block and for each before it.
             residuals.read(rows.start - block..rows.end - block - 1, &mut out)?;
-            for slot in &mut out[start + 1..] {
-                value = value.wrapping_add(*slot);
-                *slot = value;
+            match step {
+                1 => add_up(&mut out[start..], |delta| delta),
+                _ => add_up(&mut out[start..], |delta| delta.wrapping_mul(step)),
             }
         }
         return Ok(out);
     }
-    let lines = match tag {
-        _ if tag == Predictor::Plain as u8 => None,
-        _ if tag == Predictor::Linear as u8 => Some((
-            integers::decode(reader, extents.len())?,
-            integers::decode(reader, extents.len())?,
-        )),
-        _ => return Err(Error::Corrupt("an unknown predictor")),
+    let (bases, steps) = match predictor {
+        Predictor::Linear => {
+            (integers::decode(reader, extents.len())?, integers::decode(reader, extents.len())?)
+        }
+        _ => (Vec::new(), Vec::new()),
     };
     let mut residuals = Frames::new(reader, extents.total())?;
-    extents.ranges_of(blocks).try_for_each(|rows| residuals.read(rows, &mut out))?;
-    if let Some((bases, steps)) = lines {
-        let mut start = 0;
-        for block in blocks.iter().map(|&block| block as usize) {
-            let (mut predicted, step, len) = (bases[block], steps[block], extents.get(block).len());
-            for slot in &mut out[start..start + len] {
-                *slot = slot.wrapping_add(predicted);
-                predicted = predicted.wrapping_add(step);
-            }
-            start += len;
+    for rows in extents.ranges_of(blocks) {
+        residuals.read(rows, &mut out)?;
+    }
+    if bases.is_empty() && origins.is_empty() && unit == 1 {
+        return Ok(out);
+    }
+    let mut start = 0;
+    for block in blocks.iter().map(|&block| block as usize) {
+        let in_units = |all: &[i64]| all.get(block).map_or(0, |it| it.wrapping_mul(unit));
+        let (mut predicted, step) =
+            (in_units(&bases).wrapping_add(origin(block)), in_units(&steps));
+        let len = extents.get(block).len();
+        for slot in &mut out[start..start + len] {
+            *slot = slot.wrapping_mul(unit).wrapping_add(predicted);
+            predicted = predicted.wrapping_add(step);
         }
+        start += len;
     }
     Ok(out)
+}
+
+/// Turns a first value and the deltas after it into values.
+#[inline(always)]
+fn add_up(block: &mut [i64], scale: impl Fn(i64) -> i64) {
+    let mut value = block[0];
+    for slot in &mut block[1..] {
+        value = value.wrapping_add(scale(*slot));
+        *slot = value;
+    }
 }

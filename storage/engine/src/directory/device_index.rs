@@ -5,7 +5,7 @@
 //! steady fleet is once an hour. A device with no data left stays until a full compaction.
 
 use rocksdb::WriteBatch;
-use sonde_model::{CollectionId, DeviceSet, Dictionary, Hour, Point};
+use sonde_model::{Batch, CollectionId, DeviceSet, Dictionary, Hour, Point};
 
 use crate::codec::bytes::{FORMAT, Reader};
 use crate::codec::{integers, names};
@@ -52,6 +52,14 @@ impl DeviceIndex {
     pub(crate) fn push(&mut self, (device, first, last): Entry) {
         self.devices.push(device);
         self.hours.push((first, last));
+    }
+
+    /// Appends an entry for each block of a sorted batch.
+    pub(crate) fn push_blocks(&mut self, batch: &Batch) {
+        for rows in batch.blocks() {
+            let (device, first) = batch.identity(rows.start);
+            self.push((device, Hour::of(first), Hour::of(batch.time[rows.end - 1])));
+        }
     }
 
     /// The stored entries of `devices`.

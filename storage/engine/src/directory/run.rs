@@ -1,31 +1,36 @@
 //! A directory entry: one run, and where each of its segments begins and ends.
 
 use rocksdb::WriteBatch;
-use sonde_model::{Batch, CollectionId, DeviceSet, Dictionary, Hour, OnConflict, TimeRange};
+use sonde_model::{
+    Batch, CollectionId, DeviceSet, Dictionary, Hour, OnConflict, Period, TimeRange,
+};
 
 use crate::codec::bytes::{FORMAT, Reader, put_varint};
 use crate::codec::{cells, names};
 use crate::error::{Result, ensure};
-use crate::segment::{self, BlockIndex, Segment, SummarySegment, Values};
+use crate::segment::{self, BlockIndex, EncodedSegment, Segment, SummarySegment, Values};
 use crate::store::View;
-use crate::store::keys::{RunKey, Table};
+use crate::store::keys::{self, RunKey, Table};
 
-/// The flags in the last byte of a directory entry.
+/// The flags of a directory entry.
 const EXPIRED: u8 = 1;
 const KEEPS_TIES: u8 = 2;
 
-/// Segments of one hour, in order of device and time. Readings that share both are in one segment.
+/// Segments of one period, in order of device and time. Readings that share both are in one segment.
 #[derive(Clone, Debug)]
 pub(crate) struct Run {
     /// Its `number` is the run's id.
     pub key: RunKey,
-    /// Orders an hour's runs, oldest first. A merged run takes that of its newest input.
+    pub period: Period,
+    /// Orders the runs that overlap in time, oldest first. A merged run takes that of its newest input.
     pub sequence: u64,
     pub overwrites: u64,
     /// The collection's rule, repeated here so that compaction needs no catalog.
     pub rule: OnConflict,
     /// Whether its segments are [`SummarySegment`]s. Those overlap nothing, and are in no order.
     pub is_expired: bool,
+    /// Whether format 2 stored it. Its key is then shorter, and it has no counts of blocks.
+    pub is_format_2: bool,
     pub segments: Vec<SegmentEntry>,
     /// Each segment's first device, then its last.
     devices: Dictionary,
@@ -36,28 +41,50 @@ pub(crate) struct SegmentEntry {
     /// The segment's number in its keys. A tombstone may have left gaps.
     pub ordinal: u32,
     pub readings: u32,
+    pub blocks: u32,
     pub bytes: u64,
+    /// As [`EncodedSegment::is_sparse`].
+    pub is_sparse: bool,
     pub time: TimeRange,
 }
 
 impl Run {
     /// An empty run, whose sequence is its id.
-    pub fn new(key: RunKey, rule: OnConflict) -> Self {
-        let (segments, devices) = Default::default();
+    pub fn new(collection: CollectionId, period: Period, id: u64, rule: OnConflict) -> Self {
         Self {
-            key,
-            sequence: key.number,
+            key: RunKey { collection, hour: period.first(), number: id },
+            period,
+            sequence: id,
             overwrites: 0,
             rule,
             is_expired: false,
-            segments,
-            devices,
+            is_format_2: false,
+            segments: Vec::new(),
+            devices: Dictionary::default(),
         }
     }
 
-    /// A collection's runs from one hour to another, by hour and then sequence.
+    /// A collection's runs whose periods have any of some hours, oldest first.
     pub fn list(view: &View, collection: CollectionId, hours: (Hour, Hour)) -> Result<Vec<Self>> {
-        view.range(Table::Directory.hour_bounds(collection, hours)).map_all(Self::decode)
+        let mut runs = map_entries(view, collection, hours, Self::decode)?;
+        runs.sort_by_key(|run| run.sequence);
+        Ok(runs)
+    }
+
+    /// Only the period of each of those runs, in no order.
+    pub fn periods(
+        view: &View,
+        collection: CollectionId,
+        hours: (Hour, Hour),
+    ) -> Result<Vec<Period>> {
+        map_entries(view, collection, hours, |key, _| keys::period(key))
+    }
+
+    /// From its earliest reading's time to its latest.
+    pub fn time(&self) -> TimeRange {
+        let times = || self.segments.iter().map(|segment| segment.time);
+        let first = times().map(|time| time.first).min().unwrap_or(i64::MAX);
+        TimeRange { first, last: times().map(|time| time.last).max().unwrap_or(i64::MIN) }
     }
 
     pub fn readings(&self) -> u64 {
@@ -86,28 +113,38 @@ impl Run {
     /// Adds a sorted batch, which follows the run's earlier ones, as its next segment.
     pub fn put_segment(&mut self, ordinal: u32, batch: &Batch, writes: &mut WriteBatch) {
         if self.is_expired {
-            let SummarySegment { index, values } = SummarySegment::of(batch);
-            return self.put_encoded(ordinal, &index, &values, writes);
+            return self.put_expired(ordinal, &SummarySegment::of(batch), writes);
         }
         let index = BlockIndex::of(batch);
-        self.put_encoded(ordinal, &index, &segment::encode(batch, &index).0, writes);
+        let EncodedSegment { values, is_sparse, .. } = segment::encode(batch, &index);
+        let entry = self.put_values(ordinal, &index, &values, writes);
+        self.push(SegmentEntry { is_sparse, ..entry }, index.ends());
     }
 
-    pub fn put_encoded(
-        &mut self,
+    pub fn put_expired(&mut self, ordinal: u32, segment: &SummarySegment, writes: &mut WriteBatch) {
+        let entry = self.put_values(ordinal, &segment.index, &segment.values, writes);
+        self.push(entry, segment.index.ends());
+    }
+
+    fn put_values(
+        &self,
         ordinal: u32,
         index: &BlockIndex,
         values: &Values,
         writes: &mut WriteBatch,
-    ) {
+    ) -> SegmentEntry {
         let before = writes.size_in_bytes();
         for (table, value) in values {
             writes.put(self.key.segment(*table, ordinal), value);
         }
-        let bytes = (writes.size_in_bytes() - before) as u64;
-        let readings = index.extents.total() as u32;
-        let devices = (index.devices.get(0), index.devices.get(index.len() as u32 - 1));
-        self.push(SegmentEntry { ordinal, readings, bytes, time: index.whole_time() }, devices);
+        SegmentEntry {
+            ordinal,
+            readings: index.extents.total() as u32,
+            blocks: index.len() as u32,
+            bytes: (writes.size_in_bytes() - before) as u64,
+            is_sparse: false,
+            time: index.whole_time,
+        }
     }
 
     /// Lists a segment that is stored already, given its first and last device.
@@ -123,7 +160,11 @@ impl Run {
     }
 
     pub fn directory_key(&self) -> Vec<u8> {
-        RunKey { number: self.sequence, ..self.key }.encode(Table::Directory)
+        let mut key = keys::directory(self.key, self.period, self.sequence);
+        if self.is_format_2 {
+            key.truncate(keys::RUN_KEY_LEN);
+        }
+        key
     }
 
     /// Adds to `commit` the deletion of the run and its segments.
@@ -154,11 +195,16 @@ impl Run {
         }
         let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
         out.push(flag(self.is_expired, EXPIRED) | flag(self.rule == OnConflict::Keep, KEEPS_TIES));
+        for segment in self.segments.iter().filter(|_| !self.is_format_2) {
+            put_varint(&mut out, u64::from(segment.blocks) << 1 | u64::from(segment.is_sparse));
+        }
         commit.put(self.directory_key(), out);
     }
 
     pub fn decode(key: &[u8], value: &[u8]) -> Result<Self> {
         let by_sequence = RunKey::decode(key)?;
+        let period = keys::period(key)?;
+        let is_format_2 = key.len() == keys::RUN_KEY_LEN;
         let mut reader = Reader::tagged(value)?;
         let key = RunKey { number: reader.varint()?, ..by_sequence };
         let overwrites = reader.varint()?;
@@ -169,19 +215,58 @@ impl Run {
             let ordinal = reader.varint()? as u32;
             let readings = reader.varint()? as u32;
             let time = TimeRange { first, last };
-            segments.push(SegmentEntry { ordinal, readings, bytes: reader.varint()?, time });
+            let bytes = reader.varint()?;
+            segments.push(SegmentEntry {
+                ordinal,
+                readings,
+                blocks: 0,
+                bytes,
+                is_sparse: false,
+                time,
+            });
         }
-        let flags = reader.rest().first().copied().unwrap_or(0);
+        let flags = if is_format_2 && reader.rest().is_empty() { 0 } else { reader.byte()? };
+        for segment in segments.iter_mut().filter(|_| !is_format_2) {
+            let both = reader.varint()?;
+            (segment.blocks, segment.is_sparse) = ((both >> 1) as u32, both & 1 == 1);
+        }
         let rule = if flags & KEEPS_TIES != 0 { OnConflict::Keep } else { OnConflict::Merge };
         let is_expired = flags & EXPIRED != 0;
         Ok(Self {
             key,
+            period,
             sequence: by_sequence.number,
             overwrites,
             rule,
             is_expired,
+            is_format_2,
             segments,
             devices,
         })
     }
+}
+
+/// Maps the key and value of each directory entry whose period has any hour from `first` to `last`.
+fn map_entries<T>(
+    view: &View,
+    collection: CollectionId,
+    (first, last): (Hour, Hour),
+    map: impl Fn(&[u8], &[u8]) -> Result<T>,
+) -> Result<Vec<T>> {
+    // A run that begins before `first` is filed under the start of that hour's day or span.
+    let starts = Vec::from_iter(Period::from(first).outward().map(Period::first));
+    let bounds = |from| Table::Directory.hour_bounds(collection, (from, last));
+    let mut entries = view.range(bounds(starts[starts.len() - 1]));
+    let mut all = Vec::new();
+    while let Some((key, value)) = entries.peek()? {
+        let period = keys::period(key)?;
+        if period.last() >= first {
+            all.push(map(key, value)?);
+        }
+        match starts.iter().rfind(|&&start| start >= period.first()) {
+            Some(&start) if start > period.first() => entries.skip_to(&bounds(start).0),
+            _ => entries.advance(),
+        }
+    }
+    Ok(all)
 }

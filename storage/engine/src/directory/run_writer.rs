@@ -37,8 +37,8 @@ impl<'a> RunWriter<'a> {
         self.write_if_full()
     }
 
-    pub fn add_expired(&mut self, SummarySegment { index, values }: &SummarySegment) -> Result<()> {
-        self.run.put_encoded(self.run.segments.len() as u32, index, values, &mut self.pending);
+    pub fn add_expired(&mut self, segment: &SummarySegment) -> Result<()> {
+        self.run.put_expired(self.run.segments.len() as u32, segment, &mut self.pending);
         self.write_if_full()
     }
 

@@ -1,7 +1,7 @@
 //! Deletes a region of a collection: for readers at once, and from the disk at the next compaction.
 
 use rocksdb::WriteBatch;
-use sonde_model::{CollectionId, DeviceSet, KeyRange, Point, Region, ShardKey};
+use sonde_model::{CollectionId, KeyRange, Point, Region, ShardKey};
 
 use super::Run;
 use crate::codec::bytes::{FORMAT, Reader, put_bytes, put_count, put_varint};
@@ -21,10 +21,13 @@ impl RangeTombstone {
         view.range(bounds).map_all(|_, value| Self::decode(value))
     }
 
-    /// Those of `devices` that none of `tombstones` hides in a run.
-    pub fn apply(tombstones: &[Self], run: &Run, devices: DeviceSet) -> DeviceSet {
-        let newer = tombstones.iter().filter(|tombstone| run.sequence < tombstone.sequence);
-        newer.fold(devices, |left, tombstone| left.without(&tombstone.region.devices(run.key.hour)))
+    /// The regions that any of `tombstones` hides in a run.
+    pub fn hiding<'a>(
+        tombstones: &'a [Self],
+        run: &Run,
+    ) -> impl Iterator<Item = &'a Region> + use<'a> {
+        let sequence = run.sequence;
+        tombstones.iter().filter(move |it| sequence < it.sequence).map(|it| &it.region)
     }
 
     pub fn key(&self, collection: CollectionId) -> Vec<u8> {

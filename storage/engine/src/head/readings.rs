@@ -5,14 +5,19 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 use sonde_model::{
-    Batch, BatchBuilder, Deduplicated, DeviceSet, HOUR_NANOS, Hour, OnConflict, Projection,
+    Batch, BatchBuilder, Deduplicated, DeviceSet, HOUR_NANOS, Hour, OnConflict, Period, Projection,
+    TimeRange, Width,
 };
 
-use crate::directory::DeviceIndex;
-use crate::segment::SegmentSplitter;
+use crate::directory::{DeviceIndex, Visibility};
+use crate::segment::{FULL_BLOCK_ROWS, SegmentSplitter};
 
 /// A table with a slot for each device pays unless there are this many devices for each row.
 const SPARSE_RATIO: usize = 16;
+
+/// Readings in fewer of a day's hours or a span's days than this are probably live ones, of a period
+/// that is not over. Compaction widens those when it is.
+const MIN_PARTS: usize = 4;
 
 /// Rows are only ever appended, so a clone shares them and remembers how many there were.
 #[derive(Clone, Default)]
@@ -108,6 +113,18 @@ impl ReadingBuffer {
         hours.filter(|(_, rows)| (rows[0] as usize) < self.len).map(|(&hour, _)| hour).collect()
     }
 
+    /// The periods in which to store or scan those hours, ascending. Sparse readings of many hours,
+    /// as from an import of history, get wide ones.
+    pub fn periods(&self, (first, last): (Hour, Hour)) -> Vec<Period> {
+        let rows = self.shared.read();
+        let count = |&hour: &Hour| (hour, rows.in_hour(hour, self.len).len());
+        let counts = rows.by_hour.range(first..=last).map(|(hour, _)| count(hour));
+        let counts = Vec::from_iter(counts.filter(|it| it.1 > 0));
+        let mut periods = Vec::new();
+        add_periods(&counts, Width::Span, rows.builder.batch().devices.len(), &mut periods);
+        periods
+    }
+
     /// Appends to `index` the first and last hour of each of `devices` that has readings.
     pub fn index_devices(&self, devices: &DeviceSet, index: &mut DeviceIndex) {
         let rows = self.shared.read();
@@ -140,25 +157,66 @@ impl ReadingBuffer {
         }
     }
 
-    /// An hour's readings of the devices that are in all `sets`, as the segments that a flush would
-    /// make of them.
-    pub fn run(&self, hour: Hour, sets: &[&DeviceSet], projection: &Projection) -> HeadRun<'_> {
+    /// The visible readings of `devices` in the hours that `time` touches, as the segments that a
+    /// flush would make of them.
+    pub fn run(
+        &self,
+        visible: &Visibility,
+        devices: &DeviceSet,
+        time: TimeRange,
+        projection: &Projection,
+    ) -> HeadRun<'_> {
         let rows = self.shared.read();
-        let all = rows.in_hour(hour, self.len);
-        let wanted =
-            if sets.iter().all(|set| set.is_all()) { all } else { &rows.filter(all, sets) };
+        let (mut wanted, mut rows_examined) = (Vec::new(), 0);
+        for (range, shown) in visible.during(time) {
+            let (first, last) = range.intersection(time).hours();
+            let hours = rows.by_hour.range(first..=last).map(|it| rows.in_hour(*it.0, self.len));
+            let mut all = Vec::from_iter(hours).concat();
+            rows_examined += all.len();
+            if !(devices.is_all() && shown.is_all() || all.is_empty()) {
+                all = rows.filter(&all, &[devices, shown]);
+            }
+            match wanted.is_empty() {
+                true => wanted = all,
+                false => wanted.extend(all),
+            }
+        }
         let row_bytes = self.bytes.saturating_sub(8 * self.len) / self.len.max(1);
         HeadRun {
             buffer: self,
-            splitter: SegmentSplitter::new(rows.builder.batch(), wanted, row_bytes),
+            splitter: SegmentSplitter::new(rows.builder.batch(), &wanted, row_bytes),
             projection: projection.clone(),
             has_all_columns: false,
-            rows_examined: all.len(),
+            rows_examined,
+        }
+    }
+
+    /// All that it has of a period.
+    pub fn whole_run(&self, period: Period) -> HeadRun<'_> {
+        let visible = Visibility::new(period.hours(), None, std::iter::empty());
+        self.run(&visible, &DeviceSet::all(), period.time(), &Projection::All)
+    }
+}
+
+/// Adds periods of at most `width` for some ascending hours, each with its number of rows.
+fn add_periods(hours: &[(Hour, usize)], width: Width, devices: usize, periods: &mut Vec<Period>) {
+    let divide = |hours, width| {
+        let of = move |it: &(Hour, usize)| Period::containing(it.0, width);
+        <[_]>::chunk_by(hours, move |a, b| of(a) == of(b))
+    };
+    for same in divide(hours, width) {
+        let period = Period::containing(same[0].0, width);
+        let parts = divide(same, period.part_width()).count();
+        let rows: usize = same.iter().map(|it| it.1).sum();
+        match width == Width::Hour || parts >= MIN_PARTS && rows < FULL_BLOCK_ROWS * devices * parts
+        {
+            true => periods.push(period),
+            false => add_periods(same, period.part_width(), devices, periods),
         }
     }
 }
 
-/// Yields an hour of the head as sorted batches. It holds the buffer's lock for one batch at a
+/// Yields a period of the head as sorted batches. It holds the buffer's lock for one batch at a
 /// time, so that writes go on beside it.
 pub(crate) struct HeadRun<'a> {
     pub buffer: &'a ReadingBuffer,

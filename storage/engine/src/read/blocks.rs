@@ -1,16 +1,18 @@
 //! What a scan yields.
 
-use sonde_model::{Batch, ColumnSummaries, Projection, Span, Summaries, TimeRange};
+use std::ops::Range;
+
+use sonde_model::{Batch, Column, ColumnSummaries, Projection, Summaries, TimeRange, Width};
 
 use crate::error::Result;
 use crate::segment::{Segment, SummarySegment};
 
-/// Blocks of one hour, each of a different device, in order of device. They share no device and
+/// Blocks of one period, each of a different device, in order of device. They share no device and
 /// time with any others of their scan, so summaries add. Nothing is decoded until it is asked for.
 pub struct Blocks<'a> {
-    pub(super) segment: Segment<'a>,
+    pub(crate) segment: Segment<'a>,
     /// Which of the segment's blocks these are.
-    pub(super) selected: Vec<u32>,
+    pub(crate) selected: Vec<u32>,
     pub(super) are_whole: bool,
     pub(super) are_expired: bool,
 }
@@ -60,9 +62,19 @@ impl<'a> Blocks<'a> {
         self.segment.index.time(self.selected[block] as usize)
     }
 
+    /// The narrowest width at which each block has one summary.
+    pub fn width(&self) -> Width {
+        self.segment.period().width()
+    }
+
+    /// Whether summaries of that width are stored. Any others are computed from the readings.
+    pub fn store_summaries(&self, width: Width) -> bool {
+        self.segment.stores_summaries(width)
+    }
+
     /// Summaries whose devices are these blocks' numbers. They may have more columns than asked for.
-    pub fn summaries(&self, span: Span, projection: &Projection) -> Result<Summaries> {
-        self.segment.summaries(&self.selected, span, projection)
+    pub fn summaries(&self, width: Width, projection: &Projection) -> Result<Summaries> {
+        self.segment.summaries(&self.selected, width, projection)
     }
 
     /// All of them as a sorted batch, which holds nothing of any other block.
@@ -81,7 +93,7 @@ impl<'a> Blocks<'a> {
         &self,
         is_kept: impl Fn(&[u8], i64) -> bool,
     ) -> Result<Option<SummarySegment>> {
-        let buckets = self.summaries(Span::Bucket, &Projection::NONE)?;
+        let buckets = self.summaries(Width::Bucket, &Projection::NONE)?;
         let mut entries = buckets.device.iter().zip(&buckets.first_time);
         if !entries.any(|(&block, &time)| is_kept(self.device(block as usize), time)) {
             return Ok(None);
@@ -99,9 +111,62 @@ impl<'a> Blocks<'a> {
         self.segment.has_decimals(column)
     }
 
+    /// Fetches their raw columns once for all later reads.
+    pub fn pin_readings(&mut self) -> Result<()> {
+        self.segment.pin_readings()
+    }
+
+    /// Decodes their readings within `time`, and lets go of the rest of their segment. `None` if there
+    /// are none. A block that has none is left out, which renumbers those after it.
+    pub fn into_decoded_within(
+        self,
+        time: TimeRange,
+        projection: &Projection,
+    ) -> Result<Option<Self>> {
+        let pages = Vec::from_iter((0..self.len()).flat_map(|block| self.pages(block, time)));
+        let batch = self.segment.read_pages(&pages, projection)?;
+        let mut rows = batch.all_rows();
+        rows.retain(|&row| time.contains(batch.time[row as usize]));
+        let segment = Segment::in_memory(batch.take(&rows, &Projection::All));
+        let selected = segment.index.extents.all_blocks();
+        Ok((!rows.is_empty()).then_some(Self { segment, selected, ..self }))
+    }
+
     /// The ascending `blocks` as a sorted batch, whose device `i` is that of `blocks[i]`.
     pub fn read(&self, blocks: &[u32], projection: &Projection) -> Result<Batch> {
         let blocks: Vec<u32> = blocks.iter().map(|&block| self.selected[block as usize]).collect();
         self.segment.read(&blocks, projection)
+    }
+
+    /// The pages of a block that may have readings within `time`. A page is the least that can be
+    /// decoded, and those of later blocks have higher numbers.
+    #[inline]
+    pub fn pages(&self, block: usize, time: TimeRange) -> Range<u32> {
+        self.segment.index.pages(self.selected[block], time)
+    }
+
+    #[inline]
+    pub fn page_readings(&self, page: u32) -> u32 {
+        self.segment.index.layout().extents.get(page as usize).len() as u32
+    }
+
+    /// The time of a page's first reading.
+    pub fn page_start(&self, page: u32) -> i64 {
+        self.segment.index.layout().origins[page as usize]
+    }
+
+    /// The ascending `pages` as a sorted batch.
+    pub fn read_pages(&self, pages: &[u32], projection: &Projection) -> Result<Batch> {
+        self.segment.read_pages(pages, projection)
+    }
+
+    /// Only the times of what [`Self::read_pages`] gives.
+    pub fn read_times(&self, pages: &[u32]) -> Result<Vec<i64>> {
+        self.segment.times(pages)
+    }
+
+    /// Only those of its columns that hold values.
+    pub fn read_columns(&self, pages: &[u32], projection: &Projection) -> Result<Vec<Column>> {
+        self.segment.columns(pages, projection)
     }
 }

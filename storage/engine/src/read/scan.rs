@@ -1,10 +1,12 @@
-//! Walks an hour's runs side by side, merging only the blocks that overlap.
+//! Walks a period's runs side by side, merging only the blocks that overlap.
 //!
 //! Every run is in order of position, that is of device and then time. The scan advances in
 //! *windows*: a window ends where the first of the runs' current segments does, so it holds at most
-//! a segment of each run however dense a device is. Within a window, a block that overlaps no other
-//! passes through untouched. The rest are decoded, oldest run first, and merged. If any two of
-//! their readings share a device and time, that takes all their columns, whatever the reader wants.
+//! a segment of each run however dense a device is, and less if there are many runs.
+//!
+//! Within a window, a block that overlaps no other and is wholly visible passes through untouched.
+//! The rest are decoded, oldest run first, and merged. If any two of their readings share a device
+//! and time, that takes all their columns, whatever the reader wants.
 //! Summary segments overlap nothing, and follow one at a time.
 
 use std::collections::VecDeque;
@@ -12,93 +14,15 @@ use std::ops::Range;
 
 use sonde_model::{Batch, BatchBuilder, DeviceSet, OnConflict, Projection, TimeRange};
 
-use super::Blocks;
-use crate::directory::Run;
+use super::{Blocks, Source};
 use crate::error::Result;
-use crate::head::HeadRun;
-use crate::segment::{Segment, SummarySegment};
-use crate::store::keys::Table;
-use crate::store::{RangeIterator, View};
+use crate::segment::Segment;
+
+/// About the most readings in a window, which a merge holds a few decoded copies of.
+const WINDOW_ROWS: usize = 1 << 17;
 
 /// A device's key and a time.
 type Position = (Vec<u8>, i64);
-
-/// One input of a scan.
-pub(crate) enum Source<'a> {
-    Stored(StoredRun<'a>),
-    Head(HeadRun<'a>),
-    /// A summary segment in a head, until it has been taken.
-    Expired {
-        segment: Option<&'a SummarySegment>,
-        visible: DeviceSet,
-    },
-}
-
-pub(crate) struct StoredRun<'a> {
-    view: &'a View<'a>,
-    run: Run,
-    visible: DeviceSet,
-    /// The position of the segment after the current one.
-    next: usize,
-    /// Made once a scan wants two segments in a row.
-    indexes: Option<RangeIterator<'a>>,
-}
-
-impl<'a> StoredRun<'a> {
-    /// Opens the next segment that may have any of `devices` within `time`.
-    fn advance(&mut self, devices: &DeviceSet, time: TimeRange) -> Result<Option<Segment<'a>>> {
-        let Self { view, run, visible, next, indexes } = self;
-        let may_match = |&at: &usize| {
-            time.overlaps(run.segments[at].time)
-                && run.may_have(at, devices)
-                && run.may_have(at, visible)
-        };
-        let Some(at) = (*next..run.segments.len()).find(may_match) else { return Ok(None) };
-        if std::mem::replace(next, at + 1) != at || at == 0 {
-            return run.open_segment(view, at).map(Some);
-        }
-        let ordinal = run.segments[at].ordinal;
-        let key = |ordinal| run.key.segment(Table::Index, ordinal);
-        let indexes = indexes.get_or_insert_with(|| view.segments((key(ordinal), key(u32::MAX))));
-        Segment::open_next(view, run.key, ordinal, indexes).map(Some)
-    }
-}
-
-impl<'a> Source<'a> {
-    pub fn stored(view: &'a View<'a>, visible: DeviceSet, run: Run) -> Self {
-        Self::Stored(StoredRun { view, run, visible, next: 0, indexes: None })
-    }
-
-    /// The visible devices, unless all of the current segment's are.
-    fn filter(&self) -> Option<&DeviceSet> {
-        match self {
-            Self::Stored(StoredRun { run, visible, next, .. }) => {
-                let (first, last) = run.devices(next - 1);
-                Some(visible).filter(|visible| !visible.covers(first, last))
-            }
-            Self::Expired { visible, .. } => Some(visible),
-            Self::Head(_) => None,
-        }
-    }
-
-    /// Whether the current segment is known to share no device with its neighbours.
-    fn has_whole_devices(&self) -> bool {
-        let Self::Stored(StoredRun { run, next, .. }) = self else { return false };
-        let continues = |at: usize| {
-            (1..run.segments.len()).contains(&at) && run.devices(at - 1).1 == run.devices(at).0
-        };
-        !continues(next - 1) && !continues(*next)
-    }
-
-    /// The rule that deduplicates its readings. `None` if they have expired.
-    fn rule(&self) -> Option<OnConflict> {
-        match self {
-            Self::Stored(StoredRun { run, .. }) => (!run.is_expired).then_some(run.rule),
-            Self::Head(head) => Some(head.buffer.rule),
-            Self::Expired { .. } => None,
-        }
-    }
-}
 
 /// A run's current segment.
 struct Cursor<'a> {
@@ -106,6 +30,8 @@ struct Cursor<'a> {
     blocks: Blocks<'a>,
     /// From the blocks' earliest time to their latest.
     time: TimeRange,
+    /// The blocks of which only some hours are visible, ascending.
+    partly_visible: Vec<usize>,
     /// How many of the blocks are dealt with.
     done: usize,
     /// Whether the last window ended inside block `done`.
@@ -122,8 +48,13 @@ struct Overlap {
 }
 
 impl Cursor<'_> {
-    fn end(&self) -> (&[u8], i64) {
-        let last = self.blocks.len() - 1;
+    /// The end of the last block, or of an earlier one that completes `rows` more readings.
+    fn end(&self, rows: usize) -> (&[u8], i64) {
+        let Blocks { segment, selected, .. } = &self.blocks;
+        let extents = &segment.index.extents;
+        let limit = extents.get(selected[self.done] as usize).start + rows;
+        let within = selected.partition_point(|&block| extents.get(block as usize).end < limit);
+        let last = within.min(selected.len() - 1);
         (self.blocks.device(last), self.blocks.time(last).last)
     }
 
@@ -160,7 +91,7 @@ impl Cursor<'_> {
     }
 }
 
-/// Yields each selected reading of an hour in exactly one [`Blocks`], in no promised order.
+/// Yields each selected reading of a period in exactly one [`Blocks`], in no promised order.
 pub struct Scan<'a> {
     devices: &'a DeviceSet,
     time: TimeRange,
@@ -170,6 +101,7 @@ pub struct Scan<'a> {
     cursors: Vec<Cursor<'a>>,
     /// The sources of summary segments, which are read once the cursors have ended.
     expired: Vec<Source<'a>>,
+    /// Whether no two sources have segments, so that a device's blocks all come from one run.
     has_one_run: bool,
     /// Where the last window ended.
     reached: Position,
@@ -209,28 +141,37 @@ impl<'a> Scan<'a> {
         while let Some(segment) = self.next_segment(&mut source)? {
             let index = &segment.index;
             let filter = source.filter();
-            let is_selected = |block: &u32| {
-                self.time.overlaps(index.time(*block as usize))
-                    && filter.is_none_or(|visible| visible.contains(index.devices.get(*block)))
+            let device = |block: u32| (index.devices.get(block), index.devices.get(block));
+            let is_selected = |&block: &u32| {
+                let time = index.time(block as usize);
+                self.time.overlaps(time) && filter.is_none_or(|it| it.touches(device(block), time))
             };
             let mut selected = self.devices.matching_codes(&index.devices);
-            let time = index.whole_time();
+            let time = index.whole_time;
             if filter.is_some() || !self.time.covers(time) {
                 selected.retain(is_selected);
             }
-            if !selected.is_empty() {
-                let blocks = Blocks::new(segment, selected, source.rule().is_none());
-                let untouched = Vec::new();
-                self.cursors.push(Cursor {
-                    source,
-                    blocks,
-                    time,
-                    done: 0,
-                    is_cut: false,
-                    untouched,
-                });
-                break;
+            if selected.is_empty() {
+                continue;
             }
+            let mut partly_visible = Vec::new();
+            if let Some(visible) = filter {
+                let is_whole =
+                    |block: u32| visible.covers(device(block), index.time(block as usize));
+                partly_visible.extend((0..selected.len()).filter(|&at| !is_whole(selected[at])));
+            }
+            let blocks = Blocks::new(segment, selected, source.rule().is_none());
+            let untouched = Vec::new();
+            self.cursors.push(Cursor {
+                source,
+                blocks,
+                time,
+                partly_visible,
+                done: 0,
+                is_cut: false,
+                untouched,
+            });
+            break;
         }
         Ok(())
     }
@@ -255,11 +196,14 @@ impl<'a> Scan<'a> {
     }
 
     fn window_end(&self) -> Option<Position> {
-        self.cursors.iter().map(Cursor::end).min().map(|(device, time)| (device.to_vec(), time))
+        let rows = WINDOW_ROWS / self.cursors.len().max(1);
+        let (device, time) = self.cursors.iter().map(|cursor| cursor.end(rows)).min()?;
+        Some((device.to_vec(), time))
     }
 
     fn step(&mut self) -> Result<()> {
-        if matches!(&self.cursors[..], [only] if only.done == 0 && !only.is_cut) {
+        let is_intact = |it: &Cursor| it.done == 0 && !it.is_cut && it.partly_visible.is_empty();
+        if matches!(&self.cursors[..], [only] if is_intact(only)) {
             let Cursor { source, blocks, .. } = self.cursors.remove(0);
             let are_whole = self.has_one_run && source.has_whole_devices();
             self.ready.push_back(Blocks { are_whole, ..blocks });
@@ -287,8 +231,14 @@ impl<'a> Scan<'a> {
             let others = self.cursors.iter().enumerate().filter(|(other, _)| *other != at);
             let near = others.map(|(_, other)| other.time).filter(|it| it.overlaps(cursor.time));
             let near: Vec<TimeRange> = near.collect();
-            overlapping
-                .push(Vec::from_iter((0..window.len()).map(|nth| nth == 0 && cursor.is_cut)));
+            let mut flags = Vec::from_iter((0..window.len()).map(|nth| nth == 0 && cursor.is_cut));
+            for block in cursor.partly_visible.iter().filter(|block| window.contains(block)) {
+                flags[block - window.start] = true;
+            }
+            overlapping.push(flags);
+            if near.is_empty() {
+                continue;
+            }
             let span =
                 |(nth, block)| (cursor.blocks.device(block), cursor.blocks.time(block), at, nth);
             let may_overlap = |(_, block): &(usize, usize)| {
@@ -338,15 +288,33 @@ impl<'a> Scan<'a> {
             if overlap.blocks.is_empty() {
                 continue;
             }
-            // The segment is read again for each window that another run ends inside it.
+            // The segment is read again for each window that ends inside it.
             cursor.blocks.segment.pin_readings()?;
             let mut batch = cursor.blocks.segment.read(&overlap.blocks, projection)?;
-            if overlap.is_cut {
-                batch = batch.take(&rows_between(&batch, &self.reached, end), &Projection::All);
+            let mut rows = match overlap.is_cut {
+                true => rows_between(&batch, &self.reached, end),
+                false => batch.all_rows(),
+            };
+            if let Some(visible) =
+                cursor.source.filter().filter(|_| !cursor.partly_visible.is_empty())
+            {
+                rows.retain(|&row| {
+                    let (device, time) = batch.identity(row as usize);
+                    visible.contains(device, time)
+                });
             }
+            // The dictionaries are the whole segment's, and a builder would look up every entry.
+            let has_foreign_text = batch.columns.iter().any(|it| it.dictionary.len() > rows.len());
+            if rows.len() < batch.len() || has_foreign_text {
+                batch = batch.take(&rows, &Projection::All);
+            }
+
             copies.append(&batch);
         }
         let copies = copies.into_batch();
+        if copies.is_empty() {
+            return Ok(copies);
+        }
         let (sorted, _) = copies.sort_by_device(&copies.all_rows());
         Ok(copies.take(&sorted, &Projection::All))
     }

@@ -3,14 +3,18 @@
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use sonde_model::{CollectionId, DeviceSet, Hour, Projection, Region, ShardKey, TimeRange};
+use sonde_model::{
+    CollectionId, DeviceSet, Hour, Period, Projection, Region, ShardKey, TimeRange, Width,
+};
 
 use super::{Scan, Source};
-use crate::directory::{DeviceIndex, RangeTombstone, Run};
+use crate::directory::{DeviceIndex, RangeTombstone, Run, Visibility};
 use crate::error::Result;
 use crate::head::{Head, Writes};
 use crate::store::View;
-use crate::store::keys::{RunKey, Table};
+/// A scan has a segment of each run open, and compares them all. A period with more narrower runs
+/// than this is scanned in parts, each of which decodes its share of the wider runs anew.
+const MAX_INNER_RUNS: usize = 64;
 
 pub struct Snapshot<'a> {
     pub(crate) view: View<'a>,
@@ -45,31 +49,38 @@ impl Snapshot<'_> {
         self.heads.iter().filter_map(move |head| head.collections.get(&id))
     }
 
-    /// The devices that the snapshot's region has in an hour.
-    pub(crate) fn region_devices(&self, hour: Hour) -> DeviceSet {
-        self.region.as_ref().map_or_else(DeviceSet::all, |region| region.devices(hour))
-    }
-
-    /// Those of `devices` that no tombstone hides in a run, given the `stored` tombstones.
-    pub(crate) fn undeleted(
-        &self,
-        devices: DeviceSet,
+    /// The regions that the `stored` tombstones and those of the heads hide in a run.
+    pub(crate) fn hidden_in<'s>(
+        &'s self,
         run: &Run,
-        stored: &[RangeTombstone],
-    ) -> DeviceSet {
-        let devices = apply_tombstones(self.writes(run.key.collection), run.key.hour, devices);
-        RangeTombstone::apply(stored, run, devices)
+        stored: &'s [RangeTombstone],
+    ) -> impl Iterator<Item = &'s Region> + use<'s> {
+        let in_heads = Vec::from_iter(self.writes(run.key.collection).flat_map(|it| &it.tombstone));
+        RangeTombstone::hiding(stored, run).chain(in_heads)
     }
 
-    /// A collection's part of each head, with the devices that are visible in an hour of it.
+    /// What may be read of a run within a period.
+    pub(crate) fn visibility(
+        &self,
+        run: &Run,
+        period: Period,
+        stored: &[RangeTombstone],
+    ) -> Visibility {
+        let narrower = if period.contains(run.period) { run.period } else { period };
+        Visibility::new(narrower.hours(), self.region.as_ref(), self.hidden_in(run, stored))
+    }
+
+    /// A collection's part of each head, with what may be read of it in some hours.
     pub(crate) fn visible_writes(
         &self,
         collection: CollectionId,
-        hour: Hour,
-    ) -> impl Iterator<Item = (&Writes, DeviceSet)> {
-        self.writes(collection).enumerate().map(move |(at, writes)| {
-            let newer = self.writes(collection).skip(at + 1);
-            (writes, apply_tombstones(newer, hour, self.region_devices(hour)))
+        hours: (Hour, Hour),
+    ) -> impl Iterator<Item = (&Writes, Visibility)> {
+        let all = self.writes(collection).enumerate();
+        let filled = all.filter(|(_, it)| it.readings.is_some() || !it.expired.is_empty());
+        filled.map(move |(at, writes)| {
+            let newer = self.writes(collection).skip(at + 1).flat_map(|it| &it.tombstone);
+            (writes, Visibility::new(hours, self.region.as_ref(), newer))
         })
     }
 
@@ -87,18 +98,25 @@ impl Snapshot<'_> {
         hours
     }
 
-    /// The hours within `time` that may hold readings, ascending.
-    pub fn hours(&self, collection: CollectionId, time: TimeRange) -> Result<Vec<Hour>> {
+    /// Disjoint periods that hold all readings within `time`, ascending. Each is as wide as its
+    /// widest run, as a rule.
+    pub fn periods(&self, collection: CollectionId, time: TimeRange) -> Result<Vec<Period>> {
         if time.is_empty() {
             return Ok(Vec::new());
         }
-        let stored = self.view.range(Table::Directory.hour_bounds(collection, time.hours()));
-        let mut hours = BTreeSet::from_iter(stored.map_keys(|key| Ok(RunKey::decode(key)?.hour))?);
-        hours.extend(self.head_hours(collection, time.hours()));
-        if let Some(region) = self.region.as_ref().filter(|it| it.key() == ShardKey::Time) {
-            hours.retain(|&hour| !region.devices(hour).is_empty());
+        let (first, last) = time.hours();
+        let mut runs = Run::periods(&self.view, collection, (first, last))?;
+        for writes in self.writes(collection) {
+            runs.extend(writes.readings.iter().flat_map(|buffer| buffer.periods((first, last))));
+            runs.extend(writes.expired.range(first..=last).map(|(&hour, _)| Period::from(hour)));
         }
-        Ok(hours.into_iter().collect())
+        runs.sort_unstable();
+        let mut periods = Vec::new();
+        add_scanned(&runs, (first, last), &mut periods);
+        if let Some(region) = self.region.as_ref().filter(|it| it.key() == ShardKey::Time) {
+            periods.retain(|it| it.width() > Width::Hour || !region.devices(it.first()).is_empty());
+        }
+        Ok(periods)
     }
 
     /// Those of `devices` that have readings. It may also name devices and hours that were deleted.
@@ -117,29 +135,34 @@ impl Snapshot<'_> {
         Ok(if index.iter().len() == stored { index } else { index.iter().collect() })
     }
 
-    /// The blocks of `devices` in an hour that touch `time`. They come whole, and their readings
+    /// The blocks of `devices` in any period that touch `time`. They come whole, and their readings
     /// outside `time` may be out of date. `projection` bounds what may be asked of them.
     pub fn scan<'s>(
         &'s self,
         collection: CollectionId,
-        hour: Hour,
+        period: Period,
         devices: &'s DeviceSet,
         time: TimeRange,
         projection: &Projection,
     ) -> Result<Scan<'s>> {
-        let tombstones = RangeTombstone::list(&self.view, collection)?;
         let mut sources = Vec::new();
-        for run in Run::list(&self.view, collection, (hour, hour))? {
-            let visible = self.undeleted(self.region_devices(hour), &run, &tombstones);
+        let time = time.intersection(period.time());
+        if time.is_empty() {
+            return Scan::new(sources, devices, time, projection.clone());
+        }
+        let (first, last) = time.hours();
+        let tombstones = RangeTombstone::list(&self.view, collection)?;
+        for run in Run::list(&self.view, collection, (first, last))? {
+            let visible = self.visibility(&run, period, &tombstones);
             sources.push(Source::stored(&self.view, visible, run));
         }
-        for (writes, visible) in self.visible_writes(collection, hour) {
+        for (writes, visible) in self.visible_writes(collection, (first, last)) {
             if let Some(buffer) = &writes.readings {
-                let run = buffer.run(hour, &[devices, &visible], projection);
+                let run = buffer.run(&visible, devices, time, projection);
                 self.head_rows_scanned.fetch_add(run.rows_examined, Ordering::Relaxed);
                 sources.push(Source::Head(run));
             }
-            for segment in writes.expired.get(&hour).into_iter().flatten() {
+            for segment in writes.expired.range(first..=last).flat_map(|it| it.1) {
                 sources.push(Source::Expired { segment: Some(segment), visible: visible.clone() });
             }
         }
@@ -147,12 +170,19 @@ impl Snapshot<'_> {
     }
 }
 
-/// Those of `devices` that the tombstones of some heads leave in an hour.
-fn apply_tombstones<'w>(
-    heads: impl Iterator<Item = &'w Writes>,
-    hour: Hour,
-    devices: DeviceSet,
-) -> DeviceSet {
-    let regions = heads.flat_map(|writes| &writes.tombstone);
-    regions.fold(devices, |left, region| left.without(&region.devices(hour)))
+/// Adds the periods in which to scan some hours of runs, given the runs' sorted periods.
+fn add_scanned(mut runs: &[Period], hours: (Hour, Hour), periods: &mut Vec<Period>) {
+    while let Some(&outer) = runs.first() {
+        let (within, rest) = runs.split_at(runs.partition_point(|&it| outer.contains(it)));
+        let inner = &within[within.partition_point(|&it| it == outer)..];
+        runs = rest;
+        if inner.len() <= MAX_INNER_RUNS {
+            periods.push(outer);
+            continue;
+        }
+        let mut parts = Vec::from_iter(outer.parts().filter(|part| part.touches(hours)));
+        parts.extend(inner);
+        parts.sort_unstable();
+        add_scanned(&parts, hours, periods);
+    }
 }

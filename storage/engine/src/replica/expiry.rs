@@ -4,15 +4,25 @@
 //! the writer sends nothing below it afterwards. The next compaction merges each such hour into a
 //! run of summary segments, in one atomic step. Nothing here hides data: a reader that keeps to the
 //! watermarks cannot tell when that happens.
+//!
+//! Sparse readings are no larger than their summaries, so they stay as they are, in their wide runs.
+//! Any other wide run is first split into hours.
 
 use rocksdb::WriteBatch;
-use sonde_model::{CollectionId, Expiry, Hour};
+use sonde_model::{CollectionId, Expiry, Hour, Period, Width};
 
 use super::compaction::Compaction;
+use super::merge::Output;
+use super::policy::{self, Effort};
 use crate::codec::bytes::{FORMAT, Reader, put_signed};
-use crate::directory::Run;
+use crate::directory::{Run, Visibility};
 use crate::error::Result;
+use crate::store::View;
 use crate::store::keys::{self, Table};
+
+/// A wide run is rewritten without its deleted hours once they are this part of its time. Doing so
+/// every hour would rewrite a span 768 times.
+const DELETED_SHARE: i64 = 8;
 
 pub(super) fn store(id: CollectionId, sequence: u64, expiry: Expiry, commit: &mut WriteBatch) {
     let mut out = vec![FORMAT];
@@ -26,54 +36,95 @@ fn decode(value: &[u8]) -> Result<Expiry> {
     Ok(Expiry { raw: Hour(reader.signed()? as i32), summaries: Hour(reader.signed()? as i32) })
 }
 
+/// A collection's latest flushed watermarks.
+pub(super) fn stored(view: &View, collection: CollectionId) -> Result<Expiry> {
+    let all =
+        view.range(Table::Expiries.collection_bounds(collection)).map_all(|_, it| decode(it))?;
+    Ok(all.into_iter().fold(Expiry::NONE, Expiry::join))
+}
+
 impl Compaction<'_> {
-    /// Applies the stored watermarks, and then deletes them.
+    /// Applies each collection's latest watermarks if they are new, and deletes its older ones.
     pub fn apply_expiries(&self) -> Result<()> {
-        let parse = |key: &[u8], value: &[u8]| Ok((key.to_vec(), decode(value)?));
-        let due = self.store.view().range(Table::Expiries.bounds()).map_all(parse)?;
-        // Newest first, which leaves the older ones nothing to do.
-        for (key, expiry) in due.into_iter().rev() {
-            let collection = keys::collection(&key)?;
-            let hours = self.hours_to_expire(collection, expiry)?;
-            for &hour in &hours {
-                self.expire_hour(collection, hour, expiry)?;
-                if (self.should_stop)() {
-                    return Ok(());
-                }
+        let parse =
+            |key: &[u8], value: &[u8]| Ok((keys::collection(key)?, key.to_vec(), decode(value)?));
+        let all = self.store.view().range(Table::Expiries.bounds()).map_all(parse)?;
+        for same in all.chunk_by(|a, b| a.0 == b.0) {
+            let Some((&(collection, _, expiry), older)) = same.split_last() else { continue };
+            let applied = self.replica.applied_expiries.lock().get(&collection).copied();
+            if applied == Some(expiry) && older.is_empty() && self.effort < Effort::Full {
+                continue;
             }
-            for same in hours.chunk_by(|a, b| (*a < expiry.summaries) == (*b < expiry.summaries)) {
-                self.reclaim_hours(collection, (same[0], same[same.len() - 1]))?;
+            self.expire_within(collection, Hour::ALL, expiry, false)?;
+            if (self.should_stop)() {
+                return Ok(());
             }
-            self.store.delete([key])?;
+            self.reclaim_emptied()?;
+            self.store.delete(older.iter().map(|it| it.1.clone()))?;
+            self.replica.applied_expiries.lock().insert(collection, expiry);
         }
         Ok(())
     }
 
-    /// The hours that still have something which `expiry` deletes, ascending.
-    fn hours_to_expire(&self, collection: CollectionId, expiry: Expiry) -> Result<Vec<Hour>> {
-        let hour_if_due = |key: &[u8], value: &[u8]| {
-            let run = Run::decode(key, value)?;
-            let first_kept = if run.is_expired { expiry.summaries } else { expiry.raw };
-            Ok(Some(run.key.hour).filter(|&hour| hour < first_kept))
-        };
-        let old = Table::Directory.hour_bounds(collection, (Hour::ALL.0, expiry.raw));
-        let hours = self.store.view().range(old).map_all(hour_if_due)?;
-        let mut hours = Vec::from_iter(hours.into_iter().flatten());
-        hours.dedup();
-        Ok(hours)
+    /// Expires the runs within some hours. `is_split` says that they come from a wider run that was
+    /// not sparse, so that none of them is widened again.
+    fn expire_within(
+        &self,
+        collection: CollectionId,
+        (first, last): (Hour, Hour),
+        expiry: Expiry,
+        is_split: bool,
+    ) -> Result<()> {
+        let due = (first, last.min(Hour(expiry.raw.0.saturating_sub(1))));
+        for period in Period::outermost(Run::periods(&self.store.view(), collection, due)?) {
+            if (self.should_stop)() {
+                break;
+            } else if period.first() < expiry.summaries {
+                self.delete_before(collection, period, expiry.summaries)?;
+            }
+            let view = self.store.view().uncached();
+            let mut runs = Run::list(&view, collection, period.hours())?;
+            runs.retain(|run| !run.is_expired);
+            if runs.is_empty() || (!is_split && policy::are_sparse(&runs)) {
+                continue;
+            } else if period.width() == Width::Hour {
+                self.merge(&view, &runs, Output::Expired)?;
+                self.emptied.borrow_mut().push((collection, period.hours()));
+                continue;
+            }
+            let mut is_narrow = true;
+            for run in runs.iter().filter(|run| run.period == period) {
+                is_narrow &= self.split(&view, run)?;
+            }
+            if is_narrow {
+                self.expire_within(collection, period.hours(), expiry, true)?;
+            }
+        }
+        Ok(())
     }
 
-    fn expire_hour(&self, collection: CollectionId, hour: Hour, expiry: Expiry) -> Result<()> {
-        let view = self.store.view();
-        let mut runs = Run::list(&view, collection, (hour, hour))?;
-        if hour >= expiry.summaries {
-            runs.retain(|run| !run.is_expired);
-            self.merge(&view, &runs, true)?;
-        } else if let Some(newest) = runs.last() {
-            let mut commit = WriteBatch::default();
-            runs.iter().for_each(|run| run.delete(&mut commit));
-            self.commit(newest, commit)?;
+    /// Deletes what a period's runs have before an hour, but for a small part of a wide run.
+    fn delete_before(
+        &self,
+        collection: CollectionId,
+        period: Period,
+        first_kept: Hour,
+    ) -> Result<()> {
+        let view = self.store.view().uncached();
+        for run in Run::list(&view, collection, period.hours())? {
+            let time = run.time();
+            let deleted = first_kept.start().saturating_sub(time.first);
+            let is_worth =
+                self.effort == Effort::Full || deleted > (time.last - time.first) / DELETED_SHARE;
+            if deleted > 0 && is_worth {
+                let kept =
+                    Visibility::new((first_kept, run.period.last()), None, std::iter::empty());
+                self.retain(&view, &run, &kept)?;
+                self.emptied.borrow_mut().push((collection, run.period.hours()));
+            }
         }
+        // Counts leave out the deleted hours, whether or not they are gone yet.
+        self.replica.heads.write().changes(collection).periods.insert(period);
         Ok(())
     }
 }

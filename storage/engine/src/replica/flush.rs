@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fail::fail_point;
 use rocksdb::WriteBatch;
-use sonde_model::{CollectionId, Hour, KeyRange, OnConflict, Projection};
+use sonde_model::{CollectionId, Hour, KeyRange, OnConflict, Period};
 
 use super::{FrozenHead, Replica, expiry};
 use crate::codec::bytes::tag;
@@ -12,7 +12,7 @@ use crate::directory::{DeviceIndex, RangeTombstone, Run, RunWriter};
 use crate::error::Result;
 use crate::head::{Head, Writes};
 use crate::store::Store;
-use crate::store::keys::{self, RunKey, Table};
+use crate::store::keys::{self, Table};
 
 /// A smaller buffer is not worth keeping for its memory, since it grows again at little cost.
 const MIN_RECYCLED_BYTES: usize = 32 << 20;
@@ -31,7 +31,7 @@ impl Replica {
         for (&collection, writes) in due.iter().flat_map(|head| &head.collections) {
             flush.add(&self.store, collection, writes)?;
         }
-        let Flush { mut commit, device_indexes, hours } = flush;
+        let Flush { mut commit, device_indexes, periods } = flush;
         for (collection, index) in device_indexes {
             index.store(&self.store.view(), collection, &mut commit)?;
         }
@@ -50,8 +50,8 @@ impl Replica {
             let mut heads = self.heads.write();
             self.store.write(commit)?;
             heads.frozen.drain(..due.len());
-            for &(collection, hour) in &hours {
-                heads.changes(collection).hours.insert(hour);
+            for &(collection, period) in &periods {
+                heads.changes(collection).periods.insert(period);
             }
         }
         for collection in &dropped {
@@ -65,7 +65,7 @@ impl Replica {
         *self.spare.lock() = buffers.find(|(_, buffer)| buffer.bytes >= MIN_RECYCLED_BYTES);
         drop(buffers);
         self.unreclaimed.lock().extend(unreclaimed);
-        self.fragmented.lock().extend(hours.into_iter().map(|hour| (hour, None)));
+        periods.into_iter().for_each(|(collection, period)| self.backlog.add(collection, period));
         fail_point!("flush-before-sync");
         self.store.sync()
     }
@@ -76,8 +76,8 @@ struct Flush {
     commit: WriteBatch,
     /// The entries to merge into each collection's stored index.
     device_indexes: BTreeMap<CollectionId, DeviceIndex>,
-    /// The hours that gain a run.
-    hours: Vec<(CollectionId, Hour)>,
+    /// The periods that gain a run.
+    periods: Vec<(CollectionId, Period)>,
 }
 
 impl Flush {
@@ -92,30 +92,32 @@ impl Flush {
         }
         let index = self.device_indexes.entry(collection).or_default();
         if let Some(buffer) = &writes.readings {
-            for hour in buffer.hours(Hour::ALL) {
-                let key = RunKey { collection, hour, number: sequence };
-                let mut writer = RunWriter::new(store, Run::new(key, buffer.rule));
-                for sorted in buffer.run(hour, &[], &Projection::All) {
+            for period in buffer.periods(Hour::ALL) {
+                let mut writer =
+                    RunWriter::new(store, Run::new(collection, period, sequence, buffer.rule));
+                for sorted in buffer.whole_run(period) {
                     writer.run.overwrites += sorted.overwrites;
-                    sorted.batch.devices.iter().for_each(|it| index.push((it, hour, hour)));
+                    index.push_blocks(&sorted.batch);
                     writer.add(&sorted.batch)?;
                 }
                 writer.finish(&mut self.commit)?;
-                self.hours.push((collection, hour));
+                self.periods.push((collection, period));
             }
         }
+
         for (&hour, segments) in &writes.expired {
             // The hour may have a run of readings too, so this one needs an id of its own.
-            let key = RunKey { collection, hour, number: store.take_run_id()? };
+            let id = store.take_run_id()?;
             // Summary segments are never deduplicated, so any rule will do.
-            let mut writer = RunWriter::new(store, Run::new(key, OnConflict::default()));
+            let mut writer =
+                RunWriter::new(store, Run::new(collection, hour.into(), id, OnConflict::default()));
             writer.run.is_expired = true;
             for segment in segments {
                 segment.index.devices.iter().for_each(|device| index.push((device, hour, hour)));
                 writer.add_expired(segment)?;
             }
             writer.finish(&mut self.commit)?;
-            self.hours.push((collection, hour));
+            self.periods.push((collection, hour.into()));
         }
         let tables = [Table::Documents, Table::StatePages];
         for (table, buffer) in tables.into_iter().zip([&writes.documents, &writes.state_pages]) {

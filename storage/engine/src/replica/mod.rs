@@ -10,19 +10,23 @@
 //! replica.compact(..)
 //! ```
 
+mod backlog;
 mod compaction;
 mod expiry;
 mod flush;
+mod merge;
+mod policy;
 mod purge;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
 
-pub use compaction::Effort;
+use backlog::Backlog;
+pub use compaction::Now;
 use parking_lot::{Mutex, RwLock};
-use sonde_model::{Batch, CollectionId, Expiry, Hour, KeyRange, OnConflict, Region, ShardKey};
+pub use policy::Effort;
+use sonde_model::{Batch, CollectionId, Expiry, KeyRange, OnConflict, Region, ShardKey};
 
 use crate::codec::bytes::untag;
 use crate::directory::RunWriter;
@@ -30,7 +34,7 @@ use crate::error::Result;
 use crate::head::{Head, ReadingBuffer};
 use crate::read::Snapshot;
 use crate::segment::SummarySegment;
-use crate::stats::{Accuracy, DataStats, RangeStats, RangeStatsCache, ReadingChanges};
+use crate::stats::{Accuracy, Counted, DataStats, RangeStats, RangeStatsCache, ReadingChanges};
 use crate::store::keys::{self, Table};
 use crate::store::{Resources, Store};
 
@@ -39,9 +43,10 @@ pub struct Replica {
     store: Store,
     /// The directory changes only under this lock, so that it is in step with the heads.
     heads: RwLock<Heads>,
-    /// Hours that may have runs to merge, each with the time at which a compaction first saw its
-    /// newest run.
-    fragmented: Mutex<BTreeMap<(CollectionId, Hour), Option<Instant>>>,
+    backlog: Backlog,
+    /// The watermarks that compaction has applied since the replica opened.
+    applied_expiries: Mutex<BTreeMap<CollectionId, Expiry>>,
+
     /// Dropped collections whose readings still take up the disk.
     unreclaimed: Mutex<Vec<CollectionId>>,
     /// A flushed buffer, kept for its memory. Growing a new one copies it, and fragments the heap.
@@ -120,8 +125,11 @@ impl Replica {
     pub fn open(path: &Path, resources: &Resources) -> Result<Self> {
         let store = Store::open(path, resources)?;
         RunWriter::discard_unfinished(&store)?;
+        let backlog = Backlog::default();
+        backlog.add_stored(&store)?;
         Ok(Self {
-            fragmented: Mutex::new(compaction::find_fragmented_hours(&store)?),
+            backlog,
+            applied_expiries: Mutex::default(),
             store,
             heads: RwLock::default(),
             unreclaimed: Mutex::default(),
@@ -305,7 +313,7 @@ impl Replica {
     }
 
     /// The readings in each of some sorted, disjoint ranges. The first is given all overwrites.
-    /// With the same ranges as last time, it looks only at the hours that have changed.
+    /// With the same ranges as last time, it looks only at the periods that have changed.
     pub fn range_stats(
         &self,
         collection: CollectionId,
@@ -323,7 +331,10 @@ impl Replica {
         };
         snapshot.view = snapshot.view.uncached();
         let cache = &mut stats.entry(collection).or_default().ranges;
-        let updated = cache.update(snapshot, (collection, key, ranges), changes, accuracy);
+        let updated = expiry::stored(&snapshot.view, collection).and_then(|expiry| {
+            let counted = Counted { collection, key, ranges, first_kept: expiry.summaries };
+            cache.update(snapshot, counted, changes, accuracy)
+        });
         updated.inspect_err(|_| *cache = RangeStatsCache::default())
     }
 }

@@ -11,7 +11,7 @@ use rocksdb::WriteBatch;
 use sonde_model::{CollectionId, DeviceSet, Hour, Point};
 
 use super::compaction::Compaction;
-use crate::directory::{DeviceIndex, RangeTombstone, Run};
+use crate::directory::{DeviceIndex, RangeTombstone, Run, Visibility};
 use crate::error::Result;
 use crate::store::View;
 use crate::store::keys::{self, Table};
@@ -26,45 +26,56 @@ impl Compaction<'_> {
                 if (self.should_stop)() {
                     return Ok(());
                 }
-                let kept = RangeTombstone::apply(&tombstones, &run, DeviceSet::all());
-                self.retain_devices(&view, &run, &kept)?;
+                let hidden = RangeTombstone::hiding(&tombstones, &run);
+                self.retain(&view, &run, &Visibility::new(run.period.hours(), None, hidden))?;
             }
+
             self.store.delete(tombstones.iter().map(|tombstone| tombstone.key(collection)))?;
             self.has_committed.set(true);
         }
         Ok(())
     }
 
-    /// Rewrites a run with only the `kept` devices.
-    fn retain_devices(&self, view: &View, run: &Run, kept: &DeviceSet) -> Result<()> {
+    /// Rewrites the segments of a run that have anything but what is `kept`.
+    pub fn retain(&self, view: &View, run: &Run, kept: &Visibility) -> Result<()> {
         let mut left = run.emptied();
         let mut commit = WriteBatch::default();
         for (at, &entry) in run.segments.iter().enumerate() {
-            let (first, last) = run.devices(at);
-            if kept.covers(first, last) {
-                left.push(entry, (first, last));
+            let devices = run.devices(at);
+            if kept.covers(devices, entry.time) {
+                left.push(entry, devices);
                 continue;
-            } else if !kept.touches(first, last) {
+            } else if !kept.touches(devices, entry.time) {
                 run.delete_segment(entry.ordinal, &mut commit);
                 continue;
             }
             let segment = run.open_segment(view, at)?;
-            let blocks = kept.matching_codes(&segment.index.devices);
-            if blocks.len() == segment.index.len() {
-                left.push(entry, (first, last));
+            let index = &segment.index;
+            let device = |block: u32| (index.devices.get(block), index.devices.get(block));
+            let mut blocks = index.extents.all_blocks();
+            if blocks.iter().all(|&block| kept.covers(device(block), index.time(block as usize))) {
+                left.push(entry, devices);
                 continue;
             }
+            blocks.retain(|&block| kept.touches(device(block), index.time(block as usize)));
             run.delete_segment(entry.ordinal, &mut commit);
-            if !blocks.is_empty() && run.is_expired {
+            if blocks.is_empty() {
+                continue;
+            } else if run.is_expired {
                 let rest = segment.summary_segment(&blocks, |_, _| true)?;
-                left.put_encoded(entry.ordinal, &rest.index, &rest.values, &mut commit);
-            } else if !blocks.is_empty() {
-                left.put_segment(entry.ordinal, &segment.extract(&blocks)?, &mut commit);
+                left.put_expired(entry.ordinal, &rest, &mut commit);
+            } else {
+                let rest =
+                    segment.extract_where(&blocks, |device, time| kept.contains(device, time))?;
+                if !rest.is_empty() {
+                    left.put_segment(entry.ordinal, &rest, &mut commit);
+                }
             }
         }
+
         if !commit.is_empty() {
             left.store(&mut commit);
-            self.commit(run, commit)?;
+            self.commit(run, run.period, commit)?;
         }
         Ok(())
     }
@@ -122,7 +133,7 @@ fn remove_present(
         for at in 0..run.segments.len() {
             let (first, last) = run.devices(at);
             let mut within = devices.range::<[u8], _>((Included(first), Included(last)));
-            if within.any(|(_, hours)| (hours.0..=hours.1).contains(&run.key.hour)) {
+            if within.any(|(_, &hours)| run.period.touches(hours)) {
                 for device in run.open_segment(view, at)?.index.devices.iter() {
                     devices.remove(device);
                 }

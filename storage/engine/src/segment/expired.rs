@@ -1,17 +1,19 @@
-//! What is left of a segment whose readings have expired.
+//! What is left of an hour's segment whose readings have expired.
 //!
 //! That is its index and all its summaries. Where devices report every few minutes or less often,
 //! the summaries would be larger than the readings, so the segment stays as it was and they are
 //! computed on read. Readers go by the watermarks, so they use only the summaries of either form.
 
-use sonde_model::{Batch, ColumnSummaries, Field, Hour, Projection, Span, Summaries};
+use sonde_model::{Batch, ColumnSummaries, Field, Hour, Projection, Summaries, Width};
 
-use super::{BlockIndex, Body, Encoded, Scales, Segment, Values, encode, size, summaries};
+use super::{
+    BlockIndex, Body, Encoded, EncodedSegment, Scales, Segment, Values, encode, size, summaries,
+};
 use crate::codec::bytes::{FORMAT, MAX_VALUES, Reader, put_bytes};
 use crate::error::{Result, ensure};
 use crate::store::keys::Table;
 
-// A segment with no readings has one of these in place of its number of spans. A query must know
+// A segment with no readings has one of these as its level of stored summaries. A query must know
 // whether a column of rarer types held decimals, which count as numbers, and summaries do not say.
 const WITHOUT_DECIMALS: u8 = 3;
 /// Any column may have had decimals. Only format 2 chose this.
@@ -28,13 +30,13 @@ impl SummarySegment {
     /// From a sorted batch within one hour.
     pub(crate) fn of(batch: &Batch) -> Self {
         let index = BlockIndex::of(batch);
-        let (with_readings, scales) = encode(batch, &index);
+        let EncodedSegment { values: with_readings, scales, .. } = encode(batch, &index);
         let decimals = Vec::from_iter(batch.columns.iter().filter_map(|column| {
             Some((&column.field, column.field.kind.find_decimal(&column.dictionary)?))
         }));
         let kind = if decimals.is_empty() { WITHOUT_DECIMALS } else { WITH_DECIMALS_SHOWN };
-        let spans = [Span::Hour, Span::Bucket].map(|span| Summaries::of(batch, span));
-        let summarised = Self::of_summaries(kind, index, spans, &decimals, &scales);
+        let both = [Width::Hour, Width::Bucket].map(|width| Summaries::of(batch, width));
+        let summarised = Self::of_summaries(kind, index, both, &decimals, &scales);
         // Very many readings of one device and time make a segment that cannot be decoded.
         let is_decodable = batch.heap_bytes() / 8 <= MAX_VALUES / 2;
         match is_decodable && size(&with_readings) < size(&summarised.values) {
@@ -60,7 +62,7 @@ impl SummarySegment {
         let mut hourly = vec![FORMAT, kind];
         index.encode(&mut hourly);
         summaries::encode_columns(&hours, scales, &mut hourly);
-        let buckets = summaries::encode_buckets(&buckets, scales);
+        let buckets = summaries::encode(&buckets, scales);
         Self { index, values: vec![(Table::Index, hourly), (Table::Buckets, buckets)] }
     }
 
@@ -107,7 +109,7 @@ impl<'a> Segment<'a> {
     /// Its stored form, if that is summaries alone.
     fn without_readings(&self) -> Option<&Encoded<'a>> {
         match &self.body {
-            Body::Encoded(encoded) if encoded.spans >= WITHOUT_DECIMALS => Some(encoded),
+            Body::Encoded(encoded) if encoded.stored.level() >= WITHOUT_DECIMALS => Some(encoded),
             _ => None,
         }
     }
@@ -122,7 +124,7 @@ impl<'a> Segment<'a> {
         let Some(encoded) = self.without_readings() else {
             return Ok(SummarySegment::of(&self.extract_where(blocks, is_kept)?));
         };
-        let (all, scales) = self.stored_buckets(encoded, &Projection::All)?;
+        let (all, scales) = self.stored_summaries(encoded, Width::Bucket, &Projection::All)?;
         let entries = Vec::from_iter((0..all.len()).filter(|&entry| {
             let block = all.device[entry];
             blocks.binary_search(&block).is_ok()
@@ -136,14 +138,20 @@ impl<'a> Segment<'a> {
         let decimals = all.columns.iter().filter_map(|it| Some((&it.field, find_decimal(it)?)));
         let decimals = Vec::from_iter(decimals);
         let index = self.index.narrowed_to(&hours);
-        Ok(SummarySegment::of_summaries(encoded.spans, index, [hours, buckets], &decimals, &scales))
+        Ok(SummarySegment::of_summaries(
+            encoded.stored.level(),
+            index,
+            [hours, buckets],
+            &decimals,
+            &scales,
+        ))
     }
 
     /// Whether a column of its summaries stands for any decimal, in any block. Summaries alone
     /// cannot tell which block, and both forms must answer alike.
     pub fn has_decimals(&self, column: &ColumnSummaries) -> Result<bool> {
         if let Some(encoded) = self.without_readings() {
-            return Ok(encoded.spans == WITH_DECIMALS || find_decimal(column).is_some());
+            return Ok(encoded.stored.level() == WITH_DECIMALS || find_decimal(column).is_some());
         }
         let only = Projection::Only(vec![column.field.path.clone()]);
         let batch = self.read(&self.index.extents.all_blocks(), &only)?;

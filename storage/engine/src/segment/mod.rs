@@ -1,38 +1,41 @@
-//! A segment: one hour of neighbouring devices, in columns. Each device's part is a *block*.
+//! A segment: neighbouring devices' readings of one hour, day or span, in columns. Each device's
+//! part is a *block*.
 //!
-//! It is stored as up to three values, so that a query fetches only what it needs. With 100 devices
-//! that report every second, they are:
+//! It is stored as several values, so that a query fetches only what it needs. For 14 devices that
+//! report every ten minutes, a span's are:
 //!
 //! ```text
-//! Table::Index       each block's device, readings and times, and 100 hourly summaries
-//! Table::Buckets     1,200 five-minute summaries
-//! Table::Readings    360,000 readings
+//! Table::Index       each block's device, readings and times, and its summary
+//! Table::Days        448 daily summaries
+//! Table::Readings    64,512 readings
 //! ```
+//!
+//! Denser readings have [`Table::Hours`] and [`Table::Buckets`] too. A summary that is not stored is
+//! computed on read.
 //!
 //! Readings that are not flushed yet, or were merged on read, take the same form in memory. Expiry
 //! leaves a [`SummarySegment`].
 
+mod encode;
 mod expired;
 mod index;
 mod splitter;
 mod summaries;
 
 use rocksdb::DBPinnableSlice;
-use sonde_model::{Batch, Projection, Span, Summaries};
+use sonde_model::{Batch, Column, Hour, Period, Presence, Projection, Summaries, Width};
 
+use self::encode::StoredSummaries;
+pub(crate) use self::encode::{EncodedSegment, encode};
 pub use self::expired::SummarySegment;
 pub(crate) use self::index::BlockIndex;
-pub(crate) use self::splitter::{SegmentSplitter, max_segment_rows, row_bytes};
-use crate::codec::bytes::{FORMAT, Reader};
+pub(crate) use self::splitter::{FULL_BLOCK_ROWS, SegmentSplitter, max_segment_rows, row_bytes};
+use crate::codec::bytes::Reader;
 use crate::codec::cells::DecimalScale;
 use crate::codec::rows;
 use crate::error::{Error, Result};
 use crate::store::keys::{RunKey, Table};
 use crate::store::{RangeIterator, View};
-
-/// A summary is five numbers a field. With fewer readings each than this, summaries would add over
-/// a fifth to the size and save little work, so they are computed on read.
-const MIN_READINGS_PER_SUMMARY: usize = 24;
 
 const MISSING: Error = Error::Corrupt("a segment in the directory is missing");
 
@@ -43,30 +46,6 @@ type Scales = Vec<Option<DecimalScale>>;
 
 pub(crate) fn size(values: &Values) -> usize {
     values.iter().map(|(_, value)| value.len()).sum()
-}
-
-/// Encodes a sorted batch within one hour.
-pub(crate) fn encode(batch: &Batch, index: &BlockIndex) -> (Values, Scales) {
-    let mut readings = Vec::with_capacity(4 * batch.len());
-    readings.push(FORMAT);
-    let scales =
-        rows::encode(batch, &index.layout(), &mut readings).into_iter().zip(&batch.columns);
-    let scales: Scales = scales.filter(|it| it.1.is_summarised()).map(|it| it.0).collect();
-
-    let is_worth = |entries: usize| batch.len() >= MIN_READINGS_PER_SUMMARY * entries;
-    let has_hourly = is_worth(index.len());
-    let has_buckets = has_hourly && is_worth(Summaries::entries(batch, Span::Bucket).len());
-    let mut hourly = vec![FORMAT, u8::from(has_hourly) + u8::from(has_buckets)];
-    index.encode(&mut hourly);
-    if has_hourly {
-        summaries::encode_columns(&Summaries::of(batch, Span::Hour), &scales, &mut hourly);
-    }
-    let mut values = vec![(Table::Index, hourly), (Table::Readings, readings)];
-    if has_buckets {
-        let buckets = Summaries::of(batch, Span::Bucket);
-        values.push((Table::Buckets, summaries::encode_buckets(&buckets, &scales)));
-    }
-    (values, scales)
 }
 
 pub(crate) struct Segment<'a> {
@@ -81,11 +60,9 @@ enum Body<'a> {
 
 struct Encoded<'a> {
     location: Location<'a>,
-    /// How many spans have stored summaries: none, hours, or hours and buckets. A segment with no
-    /// readings has both, and a higher number.
-    spans: u8,
-    /// The hourly summaries, still encoded.
-    hourly: Vec<u8>,
+    stored: StoredSummaries,
+    /// The summaries of whole blocks, still encoded.
+    block_summaries: Vec<u8>,
 }
 
 enum Location<'a> {
@@ -99,7 +76,11 @@ enum Location<'a> {
     Head(&'a SummarySegment),
 }
 
-impl Location<'_> {
+impl<'a> Location<'a> {
+    fn in_run(view: &'a View<'a>, run: RunKey, ordinal: u32) -> Self {
+        Self::Run { view, run, ordinal, readings: None }
+    }
+
     fn read<T>(&self, table: Table, read: impl FnOnce(&mut Reader<'_>) -> Result<T>) -> Result<T> {
         let value: &[u8] = match self {
             Self::Run { readings: Some(pinned), .. } if table == Table::Readings => pinned,
@@ -113,14 +94,14 @@ impl Location<'_> {
 }
 
 impl<'a> Segment<'a> {
-    /// From a sorted batch within one hour, whose devices are numbered in order.
+    /// From a sorted batch within one period, whose devices are numbered in order.
     pub fn in_memory(batch: Batch) -> Self {
         Self { index: BlockIndex::of(&batch), body: Body::Decoded(batch) }
     }
 
     pub fn open(view: &'a View<'a>, run: RunKey, ordinal: u32) -> Result<Self> {
         let index = view.get(&run.segment(Table::Index, ordinal))?;
-        Self::decode(Location::Run { view, run, ordinal, readings: None }, index.as_deref())
+        Self::decode(Location::in_run(view, run, ordinal), index.as_deref())
     }
 
     /// Opens it through an iterator over the run's indexes, which is faster for one after another.
@@ -131,7 +112,7 @@ impl<'a> Segment<'a> {
         indexes: &mut RangeIterator<'_>,
     ) -> Result<Self> {
         let index = indexes.seek_exact(&run.segment(Table::Index, ordinal))?;
-        Self::decode(Location::Run { view, run, ordinal, readings: None }, index)
+        Self::decode(Location::in_run(view, run, ordinal), index)
     }
 
     pub fn in_head(segment: &'a SummarySegment) -> Result<Self> {
@@ -140,10 +121,10 @@ impl<'a> Segment<'a> {
 
     fn decode(location: Location<'a>, index_value: Option<&[u8]>) -> Result<Self> {
         let mut reader = Reader::tagged(index_value.ok_or(MISSING)?)?;
-        let spans = reader.byte()?;
+        let stored = StoredSummaries(reader.byte()?);
         let index = BlockIndex::decode(&mut reader)?;
-        let hourly = reader.rest().to_vec();
-        Ok(Self { index, body: Body::Encoded(Encoded { location, spans, hourly }) })
+        let block_summaries = reader.rest().to_vec();
+        Ok(Self { index, body: Body::Encoded(Encoded { location, stored, block_summaries }) })
     }
 
     /// Fetches its raw columns once for all later reads.
@@ -182,50 +163,129 @@ impl<'a> Segment<'a> {
 
     /// The ascending `blocks` as a sorted batch.
     pub fn read(&self, blocks: &[u32], projection: &Projection) -> Result<Batch> {
+        self.read_pages(&self.index.all_pages(blocks), projection)
+    }
+
+    /// The ascending `pages` as a sorted batch.
+    pub fn read_pages(&self, pages: &[u32], projection: &Projection) -> Result<Batch> {
+        let layout = self.index.layout();
         let location = match &self.body {
             Body::Encoded(encoded) => &encoded.location,
             Body::Decoded(batch) => {
-                let rows = self.index.extents.ranges_of(blocks).flatten().map(|row| row as u32);
+                let rows = layout.extents.ranges_of(pages).flatten().map(|row| row as u32);
                 return Ok(batch.take(&rows.collect::<Vec<_>>(), projection));
             }
         };
-        let mut batch = location.read(Table::Readings, |reader| {
-            rows::decode(reader, &self.index.layout(), blocks, projection)
-        })?;
+        let mut batch = location
+            .read(Table::Readings, |reader| rows::decode(reader, &layout, pages, projection))?;
         batch.device.reserve(batch.len());
-        for &block in blocks {
-            let device = batch.devices.push(self.index.devices.get(block));
-            let end = batch.device.len() + self.index.extents.get(block as usize).len();
-            batch.device.resize(end, device);
+        let mut last_block = None;
+        for &page in pages {
+            let block = self.index.block_of(page);
+            if last_block.replace(block) != Some(block) {
+                batch.devices.push(self.index.devices.get(block));
+            }
+            let end = batch.device.len() + layout.extents.get(page as usize).len();
+            batch.device.resize(end, batch.devices.len() as u32 - 1);
         }
         Ok(batch)
     }
 
-    /// Summaries of the ascending `blocks`, whose devices they number from 0.
-    pub fn summaries(&self, blocks: &[u32], span: Span, wanted: &Projection) -> Result<Summaries> {
-        let is_whole = blocks.len() == self.index.len();
-        let all = match (&self.body, span) {
-            (Body::Decoded(batch), _) if is_whole => return Ok(Summaries::of(batch, span)),
-            (_, Span::Hour) if *wanted == Projection::NONE => self.index.entries(),
-            (Body::Encoded(encoded), Span::Hour) if encoded.spans >= 1 => {
-                let mut all = self.index.entries();
-                summaries::decode_columns(&mut Reader::new(&encoded.hourly), &mut all, wanted)?;
-                all
-            }
-            (Body::Encoded(encoded), Span::Bucket) if encoded.spans >= 2 => {
-                self.stored_buckets(encoded, wanted)?.0
-            }
-            _ => return Ok(Summaries::of(&self.read(blocks, wanted)?, span)),
-        };
-        Ok(if is_whole { all } else { all.select(blocks) })
+    /// Only the times of what [`Self::read_pages`] gives.
+    pub fn times(&self, pages: &[u32]) -> Result<Vec<i64>> {
+        match &self.body {
+            Body::Decoded(batch) => Ok(self.copy(&batch.time, pages)),
+            Body::Encoded(Encoded { location, .. }) => location.read(Table::Readings, |reader| {
+                rows::decode_times(reader, &self.index.layout(), pages)
+            }),
+        }
     }
 
-    fn stored_buckets(
+    /// Only those of its columns that hold values.
+    pub fn columns(&self, pages: &[u32], projection: &Projection) -> Result<Vec<Column>> {
+        let batch = match &self.body {
+            Body::Decoded(batch) => batch,
+            Body::Encoded(Encoded { location, .. }) => {
+                return location.read(Table::Readings, |reader| {
+                    rows::decode_columns(reader, self.index.layout().extents, pages, projection)
+                });
+            }
+        };
+        let is_wanted = |it: &&Column| it.is_summarised() && projection.wants(&it.field.path);
+        let copy = |column: &Column| {
+            (column.cells.len() == batch.len()).then_some(())?;
+            let cells = self.copy(&column.cells, pages);
+            let (field, dictionary) = (column.field.clone(), column.dictionary.clone());
+            Some(Column { rows: Presence::all(cells.len()), field, cells, dictionary })
+        };
+        if let Some(copies) = batch.columns.iter().filter(is_wanted).map(copy).collect() {
+            return Ok(copies);
+        }
+        let columns = self.read_pages(pages, projection)?.columns;
+        Ok(columns.into_iter().filter(Column::is_summarised).collect())
+    }
+
+    /// The pages' part of a list that has a value for each row.
+    fn copy(&self, all: &[i64], pages: &[u32]) -> Vec<i64> {
+        Vec::from_iter(self.index.layout().extents.ranges_of(pages).map(|rows| &all[rows])).concat()
+    }
+
+    /// Each hour in which a block has readings, ascending, with their number.
+    pub fn hours_of(&self, block: u32) -> Result<Vec<(Hour, u32)>> {
+        let (first, last) = self.index.time(block as usize).hours();
+        if first == last {
+            return Ok(vec![(first, self.index.extents.get(block as usize).len() as u32)]);
+        }
+        let times = self.times(&self.index.all_pages(&[block]))?;
+        let hours = times.chunk_by(|a, b| Hour::of(*a) == Hour::of(*b));
+        Ok(hours.map(|same| (Hour::of(same[0]), same.len() as u32)).collect())
+    }
+
+    /// The narrowest period that holds it. Its summaries of that width are of whole blocks.
+    pub fn period(&self) -> Period {
+        Period::around(self.index.whole_time)
+    }
+
+    /// Whether [`Self::summaries`] of that width need no raw readings.
+    pub fn stores_summaries(&self, width: Width) -> bool {
+        let Body::Encoded(Encoded { stored, .. }) = &self.body else { return false };
+        if width >= self.period().width() { stored.has_blocks() } else { stored.has(width) }
+    }
+
+    /// Summaries of the ascending `blocks`, whose devices they number from 0.
+    pub fn summaries(
+        &self,
+        blocks: &[u32],
+        width: Width,
+        wanted: &Projection,
+    ) -> Result<Summaries> {
+        let has_all = blocks.len() == self.index.len();
+        let is_of_blocks = width >= self.period().width();
+        let all = match &self.body {
+            _ if is_of_blocks && *wanted == Projection::NONE => self.index.entries(),
+            Body::Decoded(batch) if has_all => return Ok(Summaries::of(batch, width)),
+            Body::Encoded(encoded) if is_of_blocks && encoded.stored.has_blocks() => {
+                let mut all = self.index.entries();
+                let mut reader = Reader::new(&encoded.block_summaries);
+                summaries::decode_columns(&mut reader, &mut all, wanted)?;
+                all
+            }
+            Body::Encoded(encoded) if !is_of_blocks && encoded.stored.has(width) => {
+                self.stored_summaries(encoded, width, wanted)?.0
+            }
+            _ => return Ok(Summaries::of(&self.read(blocks, wanted)?, width)),
+        };
+        Ok(if has_all { all } else { all.select(blocks) })
+    }
+
+    /// For a width that is less than the segment's own.
+    fn stored_summaries(
         &self,
         encoded: &Encoded,
+        width: Width,
         wanted: &Projection,
     ) -> Result<(Summaries, Scales)> {
-        let decode = |reader: &mut Reader| summaries::decode_buckets(reader, &self.index, wanted);
-        encoded.location.read(Table::Buckets, decode)
+        let decode = |reader: &mut Reader| summaries::decode(reader, &self.index, wanted);
+        encoded.location.read(encode::table_of(width), decode)
     }
 }

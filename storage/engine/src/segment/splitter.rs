@@ -5,6 +5,9 @@ use std::ops::Range;
 
 use sonde_model::{Batch, FieldId};
 
+/// Blocks of this many readings are read efficiently. Readings that make smaller ones are better
+/// stored by a wider period.
+pub(crate) const FULL_BLOCK_ROWS: usize = 512;
 /// About 150 KiB of typical readings once encoded; a column of them fits a core's own cache.
 const MAX_ROWS: usize = 1 << 16;
 /// Wide readings make shorter segments, so that decoding one takes bounded memory.

@@ -3,7 +3,9 @@
 
 use std::iter::repeat_n;
 
-use sonde_model::{ColumnSummaries, Field, Kind, Presence, Projection, Summaries, cell_to_f64};
+use sonde_model::{
+    ColumnSummaries, Field, Kind, Presence, Projection, Summaries, Width, cell_to_f64,
+};
 
 use super::Scales;
 use super::index::{BlockIndex, durations, ends};
@@ -13,32 +15,37 @@ use crate::codec::series::{self, Extents};
 use crate::codec::{integers, names};
 use crate::error::{Result, ensure};
 
-const BUCKETS_PER_HOUR: usize = 12;
+/// The buckets of a span.
+const MAX_ENTRIES_PER_BLOCK: usize = (Width::Span.nanos() / Width::Bucket.nanos()) as usize;
+/// The tag of [`ColumnSummaries::squares`] among the optional statistics at the end of a column.
+const SQUARES: u8 = 0;
 /// In place of an exponent: doubles that share no scale, so each statistic is a column of its own.
 const UNSCALED: u8 = 0xff;
 
-/// The value that holds five-minute summaries. Hourly ones need no entries: they are the blocks.
-pub(super) fn encode_buckets(buckets: &Summaries, scales: &Scales) -> Vec<u8> {
+/// The value that holds summaries of parts of blocks. Those of whole blocks need only their columns.
+pub(super) fn encode(all: &Summaries, scales: &Scales) -> Vec<u8> {
     let mut out = vec![FORMAT];
-    let extents = by_device(&buckets.device);
+    let extents = by_device(&all.device);
     extents.encode(&mut out);
-    integers::encode_all(buckets.readings.iter().copied(), &mut out);
-    cells::encode_times(buckets.first_time.clone(), &extents, &mut out);
-    cells::encode_time_list(durations(&buckets.first_time, &buckets.last_time), &mut out);
-    encode_columns(buckets, scales, &mut out);
+    integers::encode_all(all.readings.iter().copied(), &mut out);
+    cells::encode_times(all.first_time.clone(), &extents, &mut out);
+    cells::encode_time_list(durations(&all.first_time, &all.last_time), &mut out);
+    encode_columns(all, scales, &mut out);
     out
 }
 
-pub(super) fn decode_buckets(
+pub(super) fn decode(
     reader: &mut Reader,
     index: &BlockIndex,
     projection: &Projection,
 ) -> Result<(Summaries, Scales)> {
-    let extents = Extents::decode(reader, index.len(), BUCKETS_PER_HOUR + 1)?;
+    let extents = Extents::decode(reader, index.len(), MAX_VALUES)?;
+    let most = index.extents.total().min(MAX_ENTRIES_PER_BLOCK * index.len());
+    ensure(extents.total() <= most, "too many summaries")?;
     let device =
         (0..).zip(extents.iter()).flat_map(|(block, it)| repeat_n(block, it.len())).collect();
     let readings = integers::decode_below(reader, extents.total(), MAX_VALUES)?;
-    let first_time = cells::decode_times(reader, &extents, &extents.all_blocks())?;
+    let first_time = cells::decode_times(reader, &extents, &extents.all_blocks(), &[])?;
     let last_time = ends(&first_time, cells::decode_time_list(reader, extents.total())?);
     let mut all = Summaries { device, readings, first_time, last_time, columns: Vec::new() };
     let scales = decode_columns(reader, &mut all, projection)?;
@@ -126,6 +133,10 @@ fn encode_column(
             cells::encode_doubles(cells, &extents, out);
         }
     }
+    if !column.squares.is_empty() {
+        out.push(SQUARES);
+        put_section(out, |out| out.extend(column.squares.iter().flat_map(|it| it.to_le_bytes())));
+    }
 }
 
 fn decode_column(
@@ -183,6 +194,12 @@ fn decode_column(
         let is_known =
             |(min, max): (&i64, &i64)| min != max || (*min as usize) < column.dictionary.len();
         ensure(column.min.iter().zip(&column.max).all(is_known), "an unknown constant")?;
+    }
+    while !reader.rest().is_empty() {
+        if let (SQUARES, bytes) = (reader.byte()?, reader.bytes()?) {
+            ensure(bytes.len() == 8 * len, "squares of other summaries")?;
+            column.squares = bytes.as_chunks().0.iter().map(|it| f64::from_le_bytes(*it)).collect();
+        }
     }
     Ok((column, stored_scale))
 }

@@ -1,4 +1,4 @@
-//! How a collection's bytes are spread over its shard key, from the segments' indexes alone.
+//! How a collection's bytes are spread over its shard key, from the segments' indexes and times.
 
 use sonde_model::{CollectionId, Hour, Point, ShardKey};
 
@@ -36,15 +36,23 @@ impl Snapshot<'_> {
         self.release_buffers();
         let tombstones = RangeTombstone::list(&self.view, id)?;
         for run in &runs {
-            let visible = self.undeleted(self.region_devices(run.key.hour), run, &tombstones);
-            for at in (0..run.segments.len()).filter(|&at| run.may_have(at, &visible)) {
-                let index = run.open_segment(&self.view, at)?.index;
-                let bytes_each = run.segments[at].bytes as f64 / index.extents.total() as f64;
-                for (device, readings) in index.blocks().filter(|it| visible.contains(it.0)) {
-                    add(device, run.key.hour, readings, bytes_each);
+            let visible = self.visibility(run, run.period, &tombstones);
+            for (at, entry) in run.segments.iter().enumerate() {
+                if !visible.touches(run.devices(at), entry.time) {
+                    continue;
+                }
+                let segment = run.open_segment(&self.view, at)?;
+                let bytes_each = entry.bytes as f64 / segment.index.extents.total() as f64;
+                for (block, device) in (0..).zip(segment.index.devices.iter()) {
+                    for (hour, readings) in segment.hours_of(block)? {
+                        if visible.contains(device, hour.start()) {
+                            add(device, hour, readings, bytes_each);
+                        }
+                    }
                 }
             }
         }
+
         condense(&mut points);
         Ok(points)
     }

@@ -1,15 +1,16 @@
 //! How much a replica holds, for `status`, `/metrics` and the balancer.
 //!
-//! [`RangeStatsCache`] keeps each hour's counts and their totals, so a call counts again only the
-//! hours that have changed: after a flush to hour 12, it subtracts hour 12's old counts from the
+//! [`RangeStatsCache`] keeps each period's counts and their totals, so a call counts again only the
+//! periods that have changed: after a flush to hour 12, it subtracts hour 12's old counts from the
 //! totals and adds the new ones. `histogram` finds where to split a chunk.
 
 mod histogram;
-mod hour;
+mod period;
 mod ranges;
 
 use std::ops::AddAssign;
 
+pub(crate) use period::Counted;
 pub(crate) use ranges::{RangeStatsCache, ReadingChanges};
 use serde::{Deserialize, Serialize};
 use sonde_model::{CollectionId, Hour};
@@ -64,9 +65,9 @@ fn count_heads(
     hour: Hour,
     mut visit: impl FnMut(&[u8], u32),
 ) {
-    for (writes, visible) in snapshot.visible_writes(collection, hour) {
+    for (writes, visible) in snapshot.visible_writes(collection, (hour, hour)) {
         let mut visit = |device: &[u8], readings| {
-            if visible.contains(device) {
+            if visible.contains(device, hour.start()) {
                 visit(device, readings);
             }
         };

@@ -1,12 +1,12 @@
-//! Keeps each range's totals up to date, at a cost in the number of hours that have changed.
+//! Keeps each range's totals up to date, at a cost in the number of periods that have changed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sonde_model::{CollectionId, Hour, KeyRange, Region, ShardKey, TimeRange};
+use sonde_model::{Hour, KeyRange, Period, Region, TimeRange};
 
-use super::hour::{HourCounter, Merged, RunStats};
+use super::period::{Counted, Merged, PeriodCounter, RunStats};
 use super::{Accuracy, DataStats, RangeStats, guess_bytes_per_reading, measure_bytes_per_reading};
-use crate::directory::{RangeTombstone, Run};
+use crate::directory::{RangeTombstone, Run, Visibility};
 use crate::error::Result;
 use crate::read::Snapshot;
 
@@ -16,33 +16,33 @@ const MAX_TRIAL_ENCODINGS: u32 = 64;
 /// What has happened to a collection's stored readings since the last count's snapshot.
 #[derive(Default)]
 pub(crate) struct ReadingChanges {
-    /// The hours whose runs have changed.
-    pub hours: BTreeSet<Hour>,
+    /// The periods whose runs have changed.
+    pub periods: BTreeSet<Period>,
     pub has_deletes: bool,
 }
 
-/// One collection's counts. Each hour with data is either in `counted` or in `stale`.
+/// One collection's counts. Each reading is in one of the disjoint periods of `counted` and `stale`.
 #[derive(Default)]
 pub(crate) struct RangeStatsCache {
     ranges: Vec<KeyRange>,
     /// For each range, the sum over `counted`.
     totals: Vec<Sums>,
-    counted: BTreeMap<Hour, HourStats>,
-    /// Hours to count again, each with what can be reused of its last count.
-    stale: BTreeMap<Hour, HourStats>,
-    /// The counted hours that may have duplicates, and have not been scanned for them.
-    unmerged: BTreeSet<Hour>,
+    counted: BTreeMap<Period, PeriodStats>,
+    /// Periods to count again, each with what can be reused of its last count.
+    stale: BTreeMap<Period, PeriodStats>,
+    /// The counted periods that may have duplicates, and have not been scanned for them.
+    unmerged: BTreeSet<Period>,
 }
 
 #[derive(Default)]
-struct HourStats {
+struct PeriodStats {
     runs: Vec<RunStats>,
-    /// Each range's readings in the heads. Empty if the heads have nothing of the hour.
+    /// Each range's readings in the heads. Empty if the heads have nothing of the period.
     buffered: Vec<u64>,
     merged: Option<Merged>,
 }
 
-/// One range's counts, for an hour or for all hours.
+/// One range's counts, for one period or for all.
 #[derive(Clone, Copy, Default)]
 struct Sums {
     stored: u64,
@@ -83,13 +83,13 @@ impl Sums {
     }
 }
 
-impl HourStats {
+impl PeriodStats {
     fn sums(&self, range: usize) -> Sums {
         let sizes = || self.runs.iter().map(|run| run.size(range));
         let stored: u64 = sizes().map(|(readings, _)| readings).sum();
         let buffered = self.buffered.get(range).copied().unwrap_or(0);
         let distinct = self.merged.as_ref().map_or(u64::MAX, |merged| merged.readings[range]);
-        // The largest run is packed best, so it predicts the size of the compacted hour.
+        // The largest run is packed best, so it predicts the size of the compacted period.
         let (most, their_bytes) = sizes().max().unwrap_or_default();
         // Overwrites are not recorded by range, so the first range is given all.
         let if_first = |count| if range == 0 { count } else { 0 };
@@ -114,50 +114,46 @@ impl RangeStatsCache {
     pub fn update(
         &mut self,
         snapshot: Snapshot,
-        (collection, key, ranges): (CollectionId, ShardKey, &[KeyRange]),
+        counted: Counted,
         changes: ReadingChanges,
         accuracy: Accuracy,
     ) -> Result<Vec<RangeStats>> {
-        let snapshot = snapshot.within(Region::new(key, ranges.to_vec()));
+        let Counted { collection, key, ranges, .. } = counted;
         let tombstones = RangeTombstone::list(&snapshot.view, collection)?;
-        let mut changed = changes.hours;
+        let mut changed = changes.periods;
         if changes.has_deletes {
-            // A tombstone that is in neither place has been applied, which changed its hours' runs.
+            // A tombstone that is in neither place has been applied, which changed its periods' runs.
             let buffered = snapshot.writes(collection).flat_map(|writes| &writes.tombstone);
             let regions = Vec::from_iter(buffered.chain(tombstones.iter().map(|it| &it.region)));
-            let is_covered = |hour: &&Hour| regions.iter().any(|it| !it.devices(**hour).is_empty());
+            let is_covered = |period: &&Period| {
+                let left = Visibility::new(period.hours(), None, regions.iter().copied());
+                left.during(period.time()).iter().any(|it| !it.1.is_all())
+            };
             changed.extend(self.counted.keys().filter(is_covered));
         }
         if self.ranges != ranges {
             self.set_ranges(ranges);
-            changed.extend(snapshot.hours(collection, TimeRange::ALL)?);
+            changed.extend(snapshot.periods(collection, TimeRange::ALL)?);
         }
-        changed.into_iter().for_each(|hour| self.invalidate(hour).merged = None);
+        for period in changed {
+            self.divide_anew(&snapshot, counted, period)?;
+        }
 
+        let snapshot = snapshot.within(Region::new(key, ranges.to_vec()));
         let guessed_bytes = guess_bytes_per_reading(&snapshot, collection);
-        let trial_encodings = MAX_TRIAL_ENCODINGS;
         let mut counter =
-            HourCounter { snapshot, collection, key, ranges, tombstones, trial_encodings };
-        self.stale.values_mut().for_each(|stats| stats.buffered.clear());
-        for hour in counter.snapshot.head_hours(collection, Hour::ALL) {
-            let buffered = counter.count_buffered(hour);
-            // A head only grows, so the same counts mean the same readings.
-            if self.counted.get(&hour).is_none_or(|stats| stats.buffered != buffered) {
-                let stats = self.invalidate(hour);
-                stats.buffered = buffered;
-                stats.merged = None;
-            }
-        }
+            PeriodCounter { snapshot, counted, tombstones, trial_encodings: MAX_TRIAL_ENCODINGS };
+        self.count_heads(&counter);
         match accuracy {
             Accuracy::Estimate => counter.snapshot.release_buffers(),
             Accuracy::Exact => {
-                for hour in self.unmerged.clone() {
-                    self.invalidate(hour);
+                for period in self.unmerged.clone() {
+                    self.invalidate(period);
                 }
             }
         }
-        while let Some((hour, stats)) = self.stale.pop_first() {
-            self.recount(&mut counter, hour, stats, accuracy)?;
+        while let Some((period, stats)) = self.stale.pop_first() {
+            self.recount(&mut counter, period, stats, accuracy)?;
         }
 
         let mut all = Sums::default();
@@ -167,7 +163,59 @@ impl RangeStatsCache {
         Ok(self.totals.iter().map(report).collect())
     }
 
-    /// Makes every hour stale, but keeps the runs' sizes for the ranges that have not changed.
+    /// The counted or stale period that holds `period`, if there is one.
+    fn holder_of(&self, period: Period) -> Option<Period> {
+        period.outward().find(|it| self.counted.contains_key(it) || self.stale.contains_key(it))
+    }
+
+    /// Replaces what is known around a changed period with stale periods that fit its runs now.
+    fn divide_anew(
+        &mut self,
+        snapshot: &Snapshot,
+        counted: Counted,
+        changed: Period,
+    ) -> Result<()> {
+        let around = self.holder_of(changed).unwrap_or(changed);
+        let mut periods = snapshot.periods(counted.collection, around.time())?;
+        // A wider run over it is either counted in parts, or among the changes itself.
+        periods.iter_mut().filter(|it| it.contains(around)).for_each(|it| *it = around);
+        let within = around..=Period::from(around.last());
+        let mut known = Vec::from_iter(self.counted.range(within.clone()).map(|it| *it.0));
+        known.extend(self.stale.range(within).map(|it| *it.0));
+        for period in known {
+            self.invalidate(period).merged = None;
+            if !periods.contains(&period) {
+                self.stale.remove(&period);
+            }
+        }
+        for period in periods {
+            self.invalidate(period);
+        }
+        Ok(())
+    }
+
+    /// Makes stale the periods whose readings in the heads have changed, and gives them their counts.
+    fn count_heads(&mut self, counter: &PeriodCounter) {
+        self.stale.values_mut().for_each(|stats| stats.buffered.clear());
+        let mut all = BTreeMap::new();
+        for hour in counter.snapshot.head_hours(counter.counted.collection, Hour::ALL) {
+            let period = self.holder_of(hour.into()).unwrap_or(hour.into());
+            counter.count_buffered(
+                hour,
+                all.entry(period).or_insert_with(|| vec![0; self.ranges.len()]),
+            );
+        }
+        for (period, buffered) in all {
+            // A head only grows, so the same counts mean the same readings.
+            if self.counted.get(&period).is_none_or(|stats| stats.buffered != buffered) {
+                let stats = self.invalidate(period);
+                stats.buffered = buffered;
+                stats.merged = None;
+            }
+        }
+    }
+
+    /// Makes every period stale, but keeps the runs' sizes for the ranges that have not changed.
     fn set_ranges(&mut self, ranges: &[KeyRange]) {
         let old = Vec::from_iter(ranges.iter().map(|new| self.ranges.binary_search(new).ok()));
         let mut stale = std::mem::take(&mut self.counted);
@@ -181,39 +229,39 @@ impl RangeStatsCache {
         *self = Self { ranges: ranges.to_vec(), totals, stale, ..Self::default() };
     }
 
-    /// Takes an hour out of the totals.
-    fn invalidate(&mut self, hour: Hour) -> &mut HourStats {
-        if let Some(stats) = self.counted.remove(&hour) {
+    /// Takes a period out of the totals.
+    fn invalidate(&mut self, period: Period) -> &mut PeriodStats {
+        if let Some(stats) = self.counted.remove(&period) {
             self.change_totals(&stats, u64::wrapping_sub);
-            self.unmerged.remove(&hour);
-            self.stale.insert(hour, stats);
+            self.unmerged.remove(&period);
+            self.stale.insert(period, stats);
         }
-        self.stale.entry(hour).or_default()
+        self.stale.entry(period).or_default()
     }
 
     fn recount(
         &mut self,
-        counter: &mut HourCounter,
-        hour: Hour,
-        mut stats: HourStats,
+        counter: &mut PeriodCounter,
+        period: Period,
+        mut stats: PeriodStats,
         accuracy: Accuracy,
     ) -> Result<()> {
-        let runs = Run::list(&counter.snapshot.view, counter.collection, (hour, hour))?;
+        let runs = Run::list(&counter.snapshot.view, counter.counted.collection, period.hours())?;
         if runs.is_empty() && stats.buffered.is_empty() {
             return Ok(());
         }
-        let counts = runs.iter().map(|run| counter.count_run(run, &stats.runs));
+        let counts = runs.iter().map(|run| counter.count_run(run, period, &stats.runs));
         stats.runs = counts.collect::<Result<_>>()?;
         if stats.needs_merge() && accuracy == Accuracy::Exact {
-            stats.merged = Some(counter.count_distinct(hour)?);
+            stats.merged = Some(counter.count_distinct(period)?);
         }
-        self.unmerged.extend(stats.needs_merge().then_some(hour));
+        self.unmerged.extend(stats.needs_merge().then_some(period));
         self.change_totals(&stats, u64::wrapping_add);
-        self.counted.insert(hour, stats);
+        self.counted.insert(period, stats);
         Ok(())
     }
 
-    fn change_totals(&mut self, stats: &HourStats, operator: fn(u64, u64) -> u64) {
+    fn change_totals(&mut self, stats: &PeriodStats, operator: fn(u64, u64) -> u64) {
         for (range, total) in self.totals.iter_mut().enumerate() {
             total.combine(stats.sums(range), operator);
         }

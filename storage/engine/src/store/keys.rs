@@ -1,6 +1,6 @@
 //! Every RocksDB key of a replica: a [`Table`]'s byte, a collection, and the rest in big-endian.
 
-use sonde_model::{CollectionId, Hour};
+use sonde_model::{CollectionId, Hour, Period};
 
 use crate::error::{Error, Result};
 
@@ -17,7 +17,7 @@ pub(crate) enum Table {
     Directory = 1,
     /// Runs whose segments are being written, and are in no directory entry yet.
     Staged = 2,
-    /// Segments' block indexes and hourly summaries.
+    /// Segments' block indexes, with a summary of each block.
     Index = 3,
     /// Segments' five-minute summaries.
     Buckets = 4,
@@ -28,14 +28,19 @@ pub(crate) enum Table {
     DeviceIndex = 7,
     /// Range tombstones that compaction has yet to apply, by sequence.
     Tombstones = 8,
-    /// Expiry watermarks that compaction has yet to apply, by sequence.
+    /// Expiry watermarks, by sequence. Compaction keeps only the latest.
     Expiries = 9,
     /// The part of the owner's state that is too large to rewrite with every flush.
     StatePages = 10,
+    /// The hourly summaries of segments that are wider than an hour.
+    Hours = 11,
+    /// The daily summaries of segments that are wider than a day.
+    Days = 12,
 }
 
 impl Table {
-    pub const SEGMENT: [Self; 3] = [Self::Index, Self::Buckets, Self::Readings];
+    pub const SEGMENT: [Self; 5] =
+        [Self::Index, Self::Buckets, Self::Readings, Self::Hours, Self::Days];
 
     /// The tables that count as a collection's data.
     pub fn data() -> impl Iterator<Item = Self> {
@@ -51,7 +56,7 @@ impl Table {
         (self.key(collection, &[]), self.key(CollectionId(collection.0 + 1), &[]))
     }
 
-    /// The bounds of a collection's runs from hour `first` to hour `last`.
+    /// The bounds of a collection's runs whose periods begin from hour `first` to hour `last`.
     pub fn hour_bounds(self, collection: CollectionId, (first, last): (Hour, Hour)) -> Bounds {
         let key = |hour, number| RunKey { collection, hour, number }.encode(self);
         (key(first, 0), key(last, u64::MAX))
@@ -67,7 +72,8 @@ impl Table {
     }
 }
 
-/// Names a run. `number` is its sequence in the directory, and its id in the other tables.
+/// Names a run, by its period's first hour and a number: its sequence in the directory, and its id
+/// in the other tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RunKey {
     pub collection: CollectionId,
@@ -86,7 +92,7 @@ impl RunKey {
 
     pub fn decode(key: &[u8]) -> Result<Self> {
         let (hour, number) = suffix(key).split_first_chunk().ok_or(MALFORMED)?;
-        let number = u64::from_be_bytes(number.try_into().or(Err(MALFORMED))?);
+        let number = u64::from_be_bytes(*number.first_chunk().ok_or(MALFORMED)?);
         Ok(Self { collection: collection(key)?, hour: Hour::from_key(*hour), number })
     }
 
@@ -105,4 +111,22 @@ pub(crate) fn collection(key: &[u8]) -> Result<CollectionId> {
 /// The inverse of [`Table::key`].
 pub(crate) fn suffix(key: &[u8]) -> &[u8] {
     key.get(5..).unwrap_or_default()
+}
+
+/// The length of a [`RunKey`], which is all of a directory key in format 2.
+pub(crate) const RUN_KEY_LEN: usize = 17;
+
+/// The key of a directory entry. Runs that were split from one keep its sequence, so the key ends
+/// in the run's id.
+pub(crate) fn directory(run: RunKey, period: Period, sequence: u64) -> Vec<u8> {
+    let mut key = RunKey { number: sequence, ..run }.encode(Table::Directory);
+    key.push(Period::WIDTHS.iter().take_while(|&&it| it != period.width()).count() as u8);
+    key.extend(run.number.to_be_bytes());
+    key
+}
+
+/// The period of a directory entry. Format 2 has only hours, and names no width.
+pub(crate) fn period(directory_key: &[u8]) -> Result<Period> {
+    let width = Period::WIDTHS.get(directory_key.get(RUN_KEY_LEN).map_or(0, |&it| it.into()));
+    Ok(Period::containing(RunKey::decode(directory_key)?.hour, *width.ok_or(MALFORMED)?))
 }

@@ -237,6 +237,13 @@ impl RangeIterator<'_> {
         self.0.next();
     }
 
+    /// Moves on to the first key that is not less than `key`, unless it is there already.
+    pub fn skip_to(&mut self, key: &[u8]) {
+        if self.0.key().is_some_and(|current| current < key) {
+            self.0.seek(key);
+        }
+    }
+
     /// The value of a key that lies ahead. It is quickest if that is the next one.
     pub fn seek_exact(&mut self, key: &[u8]) -> Result<Option<&[u8]>> {
         if self.0.key().is_some_and(|current| current < key) {

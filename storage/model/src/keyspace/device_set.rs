@@ -51,6 +51,12 @@ impl DeviceSet {
         is_listed.then(|| self.0.iter().map(|range| range.min.as_bytes()))
     }
 
+    /// Its device, if it has exactly one, in a collection with that many device fields.
+    pub fn only_device(&self, fields: usize) -> Option<&[u8]> {
+        let [only] = &self.0[..] else { return None };
+        only.is_one_device(fields).then(|| only.min.as_bytes())
+    }
+
     /// The codes of the devices that it holds, in a dictionary that is sorted by key.
     pub fn matching_codes(&self, sorted: &Dictionary) -> Vec<u32> {
         let all = 0..sorted.len() as u32;

@@ -52,6 +52,28 @@ impl Region {
         DeviceSet::new(within.flat_map(|range| self.devices_of(range, hour)).collect())
     }
 
+    /// The hours after `first` and up to `last` whose devices may differ from those of the hour
+    /// before, in any order.
+    pub fn changes(&self, (first, last): (Hour, Hour)) -> Vec<Hour> {
+        if self.is_same_each_hour || first == last {
+            return Vec::new();
+        }
+        let bounds = self.ranges().iter().flat_map(|range| [&range.min.0, &range.max.0]);
+        let mut hours: Vec<Hour> = match self.key {
+            ShardKey::HashedTime => (first.0..=last.0).map(Hour).collect(),
+            ShardKey::Time => {
+                let named = bounds.filter_map(|bound| bound.first_chunk().copied());
+                named
+                    .map(Hour::from_key)
+                    .flat_map(|it| [it, Hour(it.0.saturating_add(1))])
+                    .collect()
+            }
+            _ => bounds.filter_map(|bound| Some(split_hour(bound)?.1)).collect(),
+        };
+        hours.retain(|&hour| first < hour && hour <= last);
+        hours
+    }
+
     /// A superset of the devices that it holds in any hour.
     pub fn devices_ever(&self) -> DeviceSet {
         let (first, last) = TimeRange::ALL.hours();

@@ -19,6 +19,7 @@ const BELOW: u8 = 0;
 const EXACT: u8 = 1;
 const ABOVE: u8 = 2;
 const STRING: u8 = 40;
+const DOCUMENT: u8 = 50;
 /// Starts the hash that leads a device's key under a hashed shard key.
 const HASH: u8 = 1;
 pub(crate) const HASH_LEN: usize = 5;
@@ -34,7 +35,7 @@ pub fn type_rank(value: &Bson) -> u8 {
         Bson::Null => 20,
         Bson::Int32(_) | Bson::Int64(_) | Bson::Double(_) | Bson::Decimal128(_) => 30,
         Bson::String(_) | Bson::Symbol(_) => 40,
-        Bson::Document(_) => 50,
+        Bson::Document(_) => DOCUMENT,
         Bson::Array(_) => 60,
         Bson::Binary(_) => 70,
         Bson::ObjectId(_) => 80,
@@ -110,11 +111,21 @@ fn append_body(value: &Bson, out: &mut Vec<u8>) {
 }
 
 fn append_fields(document: &Document, out: &mut Vec<u8>) {
-    for (name, value) in document {
-        out.push(type_rank(value));
-        append_escaped(name.as_bytes(), out);
-        append_body(value, out);
-    }
+    document.iter().for_each(|(name, value)| append_field(name, value, out));
+    out.push(END);
+}
+
+/// One field's part of a document's key.
+pub fn append_field(name: &str, value: &Bson, out: &mut Vec<u8>) {
+    out.push(type_rank(value));
+    append_escaped(name.as_bytes(), out);
+    append_body(value, out);
+}
+
+/// The same as [`append`] for a document, from what [`append_field`] made of each of its fields.
+pub fn append_document<'a>(fields: impl Iterator<Item = &'a [u8]>, out: &mut Vec<u8>) {
+    out.push(DOCUMENT);
+    fields.for_each(|field| out.extend_from_slice(field));
     out.push(END);
 }
 

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use sonde_engine::encode_batch;
 use sonde_model::{
     Batch, BatchBuilder, CollectionId, DeviceSet, Hour, KeyRange, Projection, ShardKey, TimeRange,
+    Width,
 };
 
 use crate::error::{Error, Result};
@@ -64,25 +65,31 @@ impl WriteCapture {
         *attached = Arc::downgrade(self);
         let snapshot = self.snapshot(shard)?;
         drop(attached);
-        let mut pages = Pager::new(sink);
+        let mut pages = Pager { is_snapshot: true, ..Pager::new(sink) };
         if shard.shard_key(self.collection).is_none() {
             return pages.replace_documents(&snapshot, self.range.clone());
         }
         let (expiry, devices) = (snapshot.expiry(), DeviceSet::all());
-        let hours = snapshot.hours(self.collection, TimeRange::ALL)?;
-        for hour in hours.into_iter().filter(|&hour| hour >= expiry.summaries.min(expiry.raw)) {
+        let first = expiry.summaries.min(expiry.raw).start().max(TimeRange::ALL.first);
+        let kept = TimeRange { first, ..TimeRange::ALL };
+        for period in snapshot.periods(self.collection, kept)? {
             for blocks in
-                snapshot.scan(self.collection, hour, &devices, TimeRange::ALL, &Projection::All)?
+                snapshot.scan(self.collection, period, &devices, kept, &Projection::All)?
             {
-                // An expired hour goes as summaries, whether or not its readings are gone yet.
-                if hour < expiry.raw {
-                    blocks?.summary_segment()?.encode(&mut pages.summaries);
+                let blocks = blocks?;
+                // An expired hour goes as summaries, whether or not its readings are gone yet. Those
+                // of a wider period are sparse, and stay readings.
+                if blocks.are_expired()
+                    || (period.width() == Width::Hour && period.first() < expiry.raw)
+                {
+                    blocks.summary_segment()?.encode(&mut pages.summaries);
                     pages.flush_if_full()?;
                 } else {
-                    pages.add_readings(&blocks?.extract()?)?;
+                    pages.add_readings(&blocks.extract_where(|_, time| kept.contains(time))?)?;
                 }
             }
         }
+
         pages.flush()
     }
 
@@ -159,13 +166,14 @@ struct Pager<'a> {
     documents: Vec<u8>,
     /// The `_id`s that the recipient must delete before it stores `documents`.
     cleared: Option<KeyRange>,
+    is_snapshot: bool,
     sink: Sink<'a>,
 }
 
 impl<'a> Pager<'a> {
     fn new(sink: Sink<'a>) -> Self {
         let (summaries, readings, documents, cleared) = Default::default();
-        Self { summaries, readings, documents, cleared, sink }
+        Self { summaries, readings, documents, cleared, is_snapshot: false, sink }
     }
 
     fn add_readings(&mut self, batch: &Batch) -> Result<()> {
@@ -211,6 +219,7 @@ impl<'a> Pager<'a> {
         if payload.is_empty() && self.cleared.is_none() {
             return Ok(());
         }
-        (self.sink)(Page { step: Step::Copy { cleared: self.cleared.take() }, payload })
+        let step = Step::Copy { cleared: self.cleared.take(), is_snapshot: self.is_snapshot };
+        (self.sink)(Page { step, payload })
     }
 }

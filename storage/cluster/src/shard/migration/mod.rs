@@ -42,7 +42,7 @@ pub(super) fn apply(
         Step::Receive { .. } | Step::Seal { .. } | Step::Own | Step::Discard => {
             recipient.advance(index, step)
         }
-        Step::Copy { cleared } => recipient.copy(cleared, payload),
+        Step::Copy { cleared, is_snapshot } => recipient.copy(cleared, is_snapshot, payload),
         Step::CopySummaries => recipient.copy_summaries(payload),
         Step::Correct => recipient.correct(payload),
         Step::DeleteBuckets { buckets } => recipient.delete_buckets(&buckets),

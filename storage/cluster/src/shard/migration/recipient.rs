@@ -63,7 +63,7 @@ impl Recipient<'_> {
         Ok(())
     }
 
-    pub fn copy(&self, cleared: Option<KeyRange>, payload: &[u8]) -> Applied {
+    pub fn copy(&self, cleared: Option<KeyRange>, is_snapshot: bool, payload: &[u8]) -> Applied {
         let Self { shard, collection, .. } = *self;
         self.check_writable(|_| ())?;
         if shard.shard_key(collection).is_none() {
@@ -73,7 +73,10 @@ impl Recipient<'_> {
             return Ok(Documents { shard, collection }.store(payload)?);
         }
         let batch = decode_batch(payload)?;
-        shard.collection(collection)?.check_unexpired(&batch)?;
+        // A later write may repeat a reading, which summaries could not tell. A snapshot has each once.
+        if !is_snapshot {
+            shard.collection(collection)?.check_unexpired(&batch)?;
+        }
         self.check_writable(|changes| changes.record(&batch, 0))?.store(&batch)
     }
 
