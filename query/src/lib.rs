@@ -13,9 +13,9 @@
 //! | Modules | Job |
 //! |---|---|
 //! | `error`, `lifetime`, `memory`, `size` | Error codes, cancellation, and a query's limits |
-//! | `value`, `expression`, `filter`, `accumulator`, `spill`, `stage` | The language, a document at a time. Whatever they answer is the answer |
+//! | `value`, `expression`, `filter`, `vector`, `accumulator`, `spill`, `stage` | The language. Whatever it answers a document at a time is the answer, which `vector` gives for many at once |
 //! | `plan` | Picks the shards, and divides the stages between them and the merger |
-//! | `scan` | Reads one shard by the cheapest exact route: hourly summaries, then 5-minute summaries, then columns |
+//! | `scan` | Reads one shard by the cheapest exact route: the widest summaries that answer, then narrower ones, then columns |
 //! | `run` | Threads, calls to other nodes, admission, retries and the cursor |
 //! | `write`, `edit`, `output`, `job` | Inserts, updates and deletes; `$merge` and `$out`; results that are kept current, window by window |
 //!
@@ -48,6 +48,7 @@ mod stage;
 #[cfg(test)]
 mod tests;
 mod value;
+mod vector;
 mod write;
 
 use std::sync::Arc;

@@ -1,7 +1,7 @@
 //! `$stdDevPop` and `$stdDevSamp`, which ignore whatever is not a number.
 
 use bson::Bson;
-use sonde_model::Kind;
+use sonde_model::{ColumnSummaries, Kind, Spread, Sum};
 
 use super::States;
 use crate::value::{Moments, Number};
@@ -32,18 +32,22 @@ impl States for Deviations {
         }
     }
 
-    /// Makes two passes, which avoids a division for each cell.
     fn add_cells(&mut self, group: usize, kind: Kind, cells: &[i64]) {
-        let Some(&first) = cells.first().filter(|_| kind.is_number()) else { return };
-        let number = |cell: i64| {
-            if kind == Kind::Double { f64::from_bits(cell as u64) } else { cell as f64 }
-        };
-        let origin = number(first);
-        let count = cells.len() as f64;
-        let offsets = || cells.iter().map(|&cell| number(cell) - origin);
-        let mean = offsets().sum::<f64>() / count;
-        let products = offsets().map(|offset| (offset - mean) * (offset - mean)).sum();
-        self.join(group, Moments { count, origins: [origin; 2], means: [mean; 2], products });
+        if kind.is_number() && !cells.is_empty() {
+            let Spread { first, offset, squares } = Spread::of(cells, kind);
+            let count = cells.len() as f64;
+            self.join(
+                group,
+                Moments { count, origins: [first; 2], means: [offset; 2], products: squares },
+            );
+        }
+    }
+
+    /// [`can_use_squares`] must hold for each.
+    fn add_summaries(&mut self, groups: &[u32], column: &ColumnSummaries, chosen: &[u32]) {
+        for (&group, &at) in groups.iter().zip(chosen) {
+            self.join(group as usize, moments_of(column, at as usize));
+        }
     }
 
     fn partial(&self, group: usize) -> Bson {
@@ -68,5 +72,25 @@ impl States for Deviations {
 
     fn heap_bytes(&self) -> usize {
         size_of_val(&self.moments[..])
+    }
+}
+
+fn moments_of(column: &ColumnSummaries, at: usize) -> Moments {
+    let summary = column.nth(at);
+    let sum = match summary.sum {
+        Sum::Whole(sum) => sum as f64,
+        Sum::Real(sum) => sum,
+        Sum::NotNumeric => f64::NAN,
+    };
+    let count = f64::from(summary.count);
+    Moments { count, origins: [sum / count; 2], means: [0.0; 2], products: column.squares[at] }
+}
+
+/// Whether a summary gives a deviation as exactly as its readings would. Its mean comes from its sum,
+/// which has too few digits if the mean is very large beside the spread.
+pub fn can_use_squares(column: &ColumnSummaries, at: usize) -> bool {
+    at < column.squares.len() && {
+        let Moments { count, origins: [mean, _], products, .. } = moments_of(column, at);
+        products.is_finite() && mean.abs() <= 1e4 * (products / count).sqrt()
     }
 }

@@ -3,11 +3,12 @@
 use std::cmp::Ordering;
 
 use bson::Bson;
-use sonde_model::order::{compare, compare_doubles};
+use sonde_model::order::compare;
 use sonde_model::{Dictionary, Kind, Summary};
 
-use super::{States, binary};
+use super::{States, binary, downcast};
 use crate::value::{Scalar, compare_representations, present};
+use crate::vector::loops::{self, double_order};
 
 /// Keeps, for each group, the `T` that compares with all others as `wanted` says.
 pub(super) struct Best<T> {
@@ -49,18 +50,34 @@ impl States for MinOrMax {
         self.add(group, value, &[]);
     }
 
+    #[inline]
     fn add_cells(&mut self, group: usize, kind: Kind, cells: &[i64]) {
+        /// Fewer cells than this are not worth a call to the vector loop.
+        const FEW: usize = 32;
         let wanted = self.wanted;
         let better = |held: i64, cell: i64| {
             let order = match kind {
-                Kind::Double => {
-                    compare_doubles(f64::from_bits(cell as u64), f64::from_bits(held as u64))
-                }
+                Kind::Double => double_order(cell).cmp(&double_order(held)),
                 _ => cell.cmp(&held),
             };
             if order == wanted { cell } else { held }
         };
-        let Some(best) = cells.iter().copied().reduce(better) else { return };
+        let pick = |(least, greatest)| if wanted == Ordering::Less { least } else { greatest };
+        let best = match kind {
+            _ if cells.len() < FEW => cells.iter().copied().reduce(better),
+            Kind::Double => {
+                match pick(loops::range(cells, double_order)) {
+                    // These stand for every NaN and both zeros.
+                    order @ (i64::MIN | 0) => {
+                        cells.iter().copied().find(|&cell| double_order(cell) == order)
+                    }
+                    order => Some(order ^ ((order >> 63) & i64::MAX)),
+                }
+            }
+            _ => Some(pick(loops::range(cells, |cell| cell))),
+        };
+        let Some(best) = best else { return };
+
         match &mut self.held[group] {
             Scalar::Cell(same, held) if *same == kind => *held = better(*held, best),
             held @ Scalar::Missing if kind != Kind::Null => *held = Scalar::Cell(kind, best),
@@ -79,6 +96,16 @@ impl States for MinOrMax {
 
     fn merge(&mut self, group: usize, partial: &Bson) -> Option<()> {
         self.add(group, Some(partial), &[]);
+        Some(())
+    }
+
+    fn merge_all(&mut self, other: Box<dyn States>, groups: &[u32]) -> Option<()> {
+        for (&into, value) in groups.iter().zip(downcast::<Self>(other)?.held) {
+            match value {
+                Scalar::Cell(kind, cell) => self.add_cells(into as usize, kind, &[cell]),
+                other => other.with(|value| self.add(into as usize, value, &[])),
+            }
+        }
         Some(())
     }
 
@@ -112,6 +139,13 @@ impl States for FirstOrLast {
     fn merge(&mut self, group: usize, partial: &Bson) -> Option<()> {
         let [Bson::Binary(rank), value] = &partial.as_array()?[..] else { return None };
         self.add(group, Some(value), &rank.bytes);
+        Some(())
+    }
+
+    fn merge_all(&mut self, other: Box<dyn States>, groups: &[u32]) -> Option<()> {
+        for (&into, (rank, value)) in groups.iter().zip(downcast::<Self>(other)?.held) {
+            value.with(|value| self.add(into as usize, value, &rank));
+        }
         Some(())
     }
 

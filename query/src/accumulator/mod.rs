@@ -21,6 +21,7 @@ mod pick;
 mod set;
 mod total;
 
+use std::any::Any;
 use std::cmp::Ordering::{Greater, Less};
 
 use bson::Bson;
@@ -32,7 +33,9 @@ pub use pick::{By, Pick, Size};
 use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Variables};
 use crate::value::Argument;
+use crate::vector::Run;
 use deviation::Deviations;
+pub use deviation::can_use_squares;
 
 /// What an accumulator needs of its values, which tells a scan when a summary will do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,7 +155,7 @@ impl Function {
 /// One accumulator's state for each of the groups `0..n`.
 ///
 /// The bulk methods carry no ranks, so they are not for accumulators that need those.
-pub trait States: Send {
+pub trait States: Send + Any {
     /// Adds empty groups until there are `groups` in all.
     fn grow_to(&mut self, groups: usize);
 
@@ -169,9 +172,20 @@ pub trait States: Send {
         }
     }
 
+    /// Adds each run of cells to the group that is its code.
+    fn add_runs(&mut self, runs: &[Run], kind: Kind, cells: &[i64]) {
+        Run::ranges(runs).for_each(|(group, rows)| self.add_cells(group, kind, &cells[rows]));
+    }
+
+    /// Adds a value once for each row of some runs, to the group that is the run's code.
+    fn add_constant(&mut self, runs: &[Run], value: Option<&Bson>) {
+        Run::ranges(runs)
+            .for_each(|(group, rows)| self.add_repeated(group, value, rows.len() as u32));
+    }
+
     /// Adds the cells that a summary stands for, if the accumulator reads totals or extremes.
-    #[inline(always)]
     /// The default adds only the minimum and the maximum, so a `Reads::Total` must override it.
+    #[inline(always)]
     fn add_summary(&mut self, group: usize, kind: Kind, summary: &Summary) {
         self.add_cells(group, kind, &[summary.min, summary.max]);
     }
@@ -190,6 +204,12 @@ pub trait States: Send {
 
     /// `None` if `partial` is not a state of this accumulator.
     fn merge(&mut self, group: usize, partial: &Bson) -> Option<()>;
+
+    /// Merges each group of the same accumulator on another thread into the one of `groups` at its place.
+    fn merge_all(&mut self, other: Box<dyn States>, groups: &[u32]) -> Option<()> {
+        let mut pairs = groups.iter().enumerate();
+        pairs.try_for_each(|(from, &into)| self.merge(into as usize, &other.partial(from)))
+    }
 
     fn finish(&self, group: usize) -> Bson;
 
@@ -220,6 +240,10 @@ pub trait States: Send {
 /// The elements of a value given to an operator that joins arrays.
 pub fn elements<'a>(operator: &'a str, value: &'a Bson) -> Result<&'a [Bson]> {
     Argument::new(operator, value).array(code::TYPE_MISMATCH)
+}
+
+fn downcast<T: States>(states: Box<dyn States>) -> Option<Box<T>> {
+    (states as Box<dyn Any>).downcast().ok()
 }
 
 fn binary(bytes: &[u8]) -> Bson {

@@ -6,9 +6,12 @@
 //! however they are ordered or divided among shards.
 
 use bson::Bson;
+use foldhash::HashMap;
+use sonde_model::{Kind, cell_to_f64};
 
-use super::{States, binary};
+use super::{States, binary, downcast};
 use crate::value::Percentiles;
+use crate::vector::loops;
 
 /// 1 MiB of bins.
 const MAX_BINS: usize = 1 << 16;
@@ -25,15 +28,19 @@ fn from_ordered(bits: u64) -> f64 {
 
 #[derive(Clone, Default)]
 struct Histogram {
-    /// A number's ordered bits and its count. Those after the first `sorted` are in order of arrival.
+    /// A number's ordered bits and its count, ascending.
     bins: Vec<[u64; 2]>,
-    sorted: u32,
     ignored_bits: u32,
+    /// The ordered bits of numbers that are in no bin yet. A small group never needs bins.
+    unsorted: Vec<u64>,
 }
 
 impl Histogram {
-    /// Sorts the bins and joins equal ones, ignoring more low bits until few enough remain.
-    fn compact(&mut self) {
+    /// Puts the unsorted numbers and `more` in bins, ignoring low bits until few enough remain.
+    fn compact(&mut self, more: impl Iterator<Item = [u64; 2]>) {
+        let mut counts = HashMap::<u64, u64>::default();
+        self.unsorted.drain(..).for_each(|bits| *counts.entry(bits).or_default() += 1);
+        self.bins.extend(counts.into_iter().map(<[u64; 2]>::from).chain(more));
         self.bins.sort_unstable_by_key(|bin| bin[0]);
         loop {
             self.bins.dedup_by(|next, kept| {
@@ -46,37 +53,53 @@ impl Histogram {
             }
             self.ignored_bits += 1;
         }
-        self.sorted = self.bins.len() as u32;
     }
 
-    fn compacted(&self) -> Self {
-        let mut copy = self.clone();
-        copy.compact();
-        copy
+    fn heap_bytes(&self) -> usize {
+        16 * self.bins.capacity() + 8 * self.unsorted.capacity()
     }
 }
 
 pub(super) struct Histograms {
     wanted: Percentiles,
     histograms: Vec<Histogram>,
-    /// In bins, over all groups.
-    capacity: usize,
+    /// Of all groups.
+    heap_bytes: usize,
 }
 
 impl Histograms {
     pub fn new(wanted: Percentiles) -> Self {
-        Self { wanted, histograms: Vec::new(), capacity: 0 }
+        Self { wanted, histograms: Vec::new(), heap_bytes: 0 }
     }
 
-    fn insert(&mut self, group: usize, bin: [u64; 2]) {
+    fn insert(&mut self, group: usize, numbers: impl Iterator<Item = u64>, bins: &[[u64; 2]]) {
         let histogram = &mut self.histograms[group];
-        self.capacity -= histogram.bins.capacity();
-        histogram.bins.push(bin);
-        self.capacity += histogram.bins.capacity();
-        if histogram.bins.len() >= (2 * histogram.sorted as usize).max(64) {
-            histogram.compact();
+        self.heap_bytes -= histogram.heap_bytes();
+        histogram.unsorted.extend(numbers);
+        if !bins.is_empty() || histogram.unsorted.len() > MAX_BINS {
+            histogram.compact(bins.iter().copied());
         }
+        self.heap_bytes += histogram.heap_bytes();
     }
+
+    fn merge_histogram(
+        &mut self,
+        group: usize,
+        Histogram { bins, ignored_bits, unsorted }: Histogram,
+    ) {
+        let own = &mut self.histograms[group].ignored_bits;
+        *own = ignored_bits.max(*own);
+        self.insert(group, unsorted.into_iter(), &bins);
+    }
+}
+
+fn to_binary(words: &[u64]) -> Bson {
+    binary(&Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes())))
+}
+
+fn from_binary(words: &Bson) -> Option<Vec<u64>> {
+    let Bson::Binary(words) = words else { return None };
+    Some(words.bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect())
 }
 
 impl States for Histograms {
@@ -90,30 +113,59 @@ impl States for Histograms {
 
     fn add_repeated(&mut self, group: usize, value: Option<&Bson>, times: u32) {
         if let Some(number) = Percentiles::number(value) {
-            self.insert(group, [to_ordered(number), times.into()]);
+            self.insert(group, std::iter::repeat_n(to_ordered(number), times as usize), &[]);
+        }
+    }
+
+    fn add_cells(&mut self, group: usize, kind: Kind, cells: &[i64]) {
+        let doubles = cells.iter().copied().map(cell_to_f64);
+        match kind {
+            Kind::Double if loops::all(cells, |cell| !cell_to_f64(cell).is_nan()) => {
+                self.insert(group, doubles.map(to_ordered), &[]);
+            }
+            Kind::Double => {
+                self.insert(group, doubles.filter(|it| !it.is_nan()).map(to_ordered), &[])
+            }
+            Kind::Int32 | Kind::Int64 => {
+                self.insert(group, cells.iter().map(|&cell| to_ordered(cell as f64)), &[]);
+            }
+            _ => {}
         }
     }
 
     fn partial(&self, group: usize) -> Bson {
-        let Histogram { bins, ignored_bits, .. } = self.histograms[group].compacted();
-        let bytes: Vec<u8> = bins.as_flattened().iter().flat_map(|n| n.to_le_bytes()).collect();
-        Bson::Array(vec![Bson::Int32(ignored_bits as i32), binary(&bytes)])
+        let mut histogram = self.histograms[group].clone();
+        histogram.compact(std::iter::empty());
+        let Histogram { bins, ignored_bits, .. } = histogram;
+        Bson::Array(vec![Bson::Int32(ignored_bits as i32), to_binary(bins.as_flattened())])
     }
 
     fn merge(&mut self, group: usize, partial: &Bson) -> Option<()> {
-        let [Bson::Int32(ignored @ 0..64), Bson::Binary(bins)] = &partial.as_array()?[..] else {
-            return None;
-        };
-        let histogram = &mut self.histograms[group];
-        histogram.ignored_bits = histogram.ignored_bits.max(*ignored as u32);
-        for bin in bins.bytes.as_chunks().0.as_chunks().0 {
-            self.insert(group, bin.map(u64::from_le_bytes));
-        }
+        let [Bson::Int32(ignored @ 0..64), bins] = &partial.as_array()?[..] else { return None };
+        let bins = from_binary(bins)?.as_chunks().0.to_vec();
+        self.merge_histogram(
+            group,
+            Histogram { bins, ignored_bits: *ignored as u32, unsorted: Vec::new() },
+        );
+        Some(())
+    }
+
+    fn merge_all(&mut self, other: Box<dyn States>, groups: &[u32]) -> Option<()> {
+        let pairs = groups.iter().zip(downcast::<Self>(other)?.histograms);
+        pairs.for_each(|(&into, histogram)| self.merge_histogram(into as usize, histogram));
         Some(())
     }
 
     fn finish(&self, group: usize) -> Bson {
-        let mut bins = self.histograms[group].compacted().bins;
+        let mut histogram = self.histograms[group].clone();
+        if histogram.bins.is_empty() {
+            let numbers = &mut histogram.unsorted;
+            return self.wanted.result(numbers.len() as u64, |place| {
+                Some(from_ordered(*numbers.select_nth_unstable(place as usize).1))
+            });
+        }
+        histogram.compact(std::iter::empty());
+        let mut bins = histogram.bins;
         let mut count = 0;
         for bin in &mut bins {
             count += bin[1];
@@ -125,6 +177,6 @@ impl States for Histograms {
     }
 
     fn heap_bytes(&self) -> usize {
-        size_of_val(&self.histograms[..]) + self.capacity * size_of::<[u64; 2]>()
+        size_of_val(&self.histograms[..]) + self.heap_bytes
     }
 }

@@ -6,12 +6,13 @@
 use std::cmp::Ordering;
 
 use bson::{Bson, Document};
-use sonde_model::key;
+use sonde_model::{Kind, key};
 
 use super::{States, binary, elements};
 use crate::error::{Error, Result};
 use crate::expression::{Expr, Scope, Variables};
 use crate::value::{Argument, Scalar, SortKey, compare_representations, invert, natural, present};
+use crate::vector::loops;
 
 /// Which values to keep: the first or last `size` in the order `by`.
 #[derive(Clone, Debug)]
@@ -224,6 +225,15 @@ impl States for Picks {
     fn add(&mut self, group: usize, value: Option<&Bson>, rank: &[u8]) {
         if let Err(error) = self.try_add(group, value, rank) {
             self.error.get_or_insert(error);
+        }
+    }
+
+    /// Only a pick by value is given cells.
+    fn add_cells(&mut self, group: usize, kind: Kind, cells: &[i64]) {
+        let keys = loops::sort_keys(cells, kind, self.pick.greatest);
+        let cutoff = loops::cutoff(&keys, self.pick.size.most());
+        for (&cell, _) in cells.iter().zip(keys).filter(|(_, key)| *key <= cutoff) {
+            self.add(group, Scalar::Cell(kind, cell).value().as_ref(), &[]);
         }
     }
 

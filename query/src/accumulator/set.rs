@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use bson::Bson;
-use sonde_model::key;
+use foldhash::HashSet;
+use sonde_model::{Kind, key};
 
 use super::{States, elements};
 use crate::error::{Error, Result};
@@ -63,6 +64,13 @@ impl States for Sets {
 
     fn add_repeated(&mut self, group: usize, value: Option<&Bson>, _: u32) {
         self.add(group, value, &[]);
+    }
+
+    fn add_cells(&mut self, group: usize, kind: Kind, cells: &[i64]) {
+        let mut seen = HashSet::default();
+        for &cell in cells.iter().filter(|&&cell| seen.insert(cell)) {
+            self.add(group, Scalar::Cell(kind, cell).value().as_ref(), &[]);
+        }
     }
 
     fn merge(&mut self, group: usize, partial: &Bson) -> Option<()> {

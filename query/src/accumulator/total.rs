@@ -4,9 +4,9 @@
 
 use bson::Bson;
 use foldhash::HashMap;
-use sonde_model::{Kind, Sum, Summary};
+use sonde_model::{Kind, Sum, Summary, cell_to_f64, sum_of};
 
-use super::{States, binary};
+use super::{States, binary, downcast};
 use crate::value::decimal::{self, Decimal};
 use crate::value::{Number, Subtotal, Total};
 
@@ -36,6 +36,14 @@ impl States for Counts {
         Some(())
     }
 
+    fn merge_all(&mut self, other: Box<dyn States>, groups: &[u32]) -> Option<()> {
+        groups
+            .iter()
+            .zip(downcast::<Self>(other)?.0)
+            .for_each(|(&into, count)| self.0[into as usize] += count);
+        Some(())
+    }
+
     fn finish(&self, group: usize) -> Bson {
         Number::integer(self.0[group].into(), false).into()
     }
@@ -51,18 +59,6 @@ pub(super) struct Totals {
     totals: Vec<Total>,
     /// By group. They are kept apart because few groups have any.
     decimals: HashMap<usize, Decimal>,
-}
-
-/// Independent lanes let the processor overlap the additions.
-fn sum_doubles(cells: &[i64]) -> f64 {
-    let (chunks, rest) = cells.as_chunks::<4>();
-    let mut lanes = [0.0; 4];
-    for chunk in chunks {
-        for (lane, &cell) in lanes.iter_mut().zip(chunk) {
-            *lane += f64::from_bits(cell as u64);
-        }
-    }
-    rest.iter().map(|&cell| f64::from_bits(cell as u64)).chain(lanes).sum()
 }
 
 impl Totals {
@@ -100,11 +96,14 @@ impl States for Totals {
         }
     }
 
+    #[inline]
     fn add_cells(&mut self, group: usize, kind: Kind, cells: &[i64]) {
         let total = &mut self.totals[group];
         let count = cells.len() as i64;
         if kind == Kind::Double {
-            total.add_real(sum_doubles(cells), count);
+            total.add_real(sum_of(cells, cell_to_f64), count);
+        } else if kind == Kind::Int32 {
+            total.add_whole(cells.iter().sum::<i64>().into(), kind, count);
         } else if kind.is_number() {
             total.add_whole(cells.iter().map(|&cell| i128::from(cell)).sum(), kind, count);
         }
@@ -143,6 +142,13 @@ impl States for Totals {
         if let Some(Number::Decimal(term)) = Number::of(decimal) {
             self.add_decimal(group, term);
         }
+        Some(())
+    }
+
+    fn merge_all(&mut self, other: Box<dyn States>, groups: &[u32]) -> Option<()> {
+        let Self { totals, decimals, .. } = *downcast(other)?;
+        groups.iter().zip(totals).for_each(|(&into, total)| self.totals[into as usize].add(total));
+        decimals.into_iter().for_each(|(from, term)| self.add_decimal(groups[from] as usize, term));
         Some(())
     }
 

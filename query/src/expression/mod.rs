@@ -20,7 +20,7 @@ mod variable;
 use bson::{Bson, Document};
 
 pub use limit::CancelCheck;
-pub use operator::{Arithmetic, Operator, Shortcut};
+pub use operator::{Operator, Shortcut};
 pub use operators::{FIRST_N, MIN_N, parse_percentiles};
 pub use variable::{Scope, Variable, Variables};
 
@@ -90,6 +90,20 @@ impl Expr {
     pub fn computes(&self) -> bool {
         matches!(self, Self::Call(..) | Self::Binding(_))
             || self.children().into_iter().any(Self::computes)
+    }
+
+    /// Whether it is sure to give one value each time. Any variable may be `$rand`.
+    pub fn is_repeatable(&self) -> bool {
+        !matches!(self, Self::Variable(_)) && self.children().into_iter().all(Self::is_repeatable)
+    }
+
+    /// Whether it reads only fields that pass a test.
+    pub fn reads_only(&self, test: &dyn Fn(&FieldPath) -> bool) -> bool {
+        match self {
+            Self::Field(path) => test(path),
+            Self::Variable(_) => false,
+            _ => self.children().into_iter().all(|child| child.reads_only(test)),
+        }
     }
 
     pub fn is_field(&self, dotted: &str) -> bool {

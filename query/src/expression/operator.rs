@@ -49,18 +49,8 @@ type ConstantOverDates = fn(Call<'_>, i64, i64) -> Option<bool>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortcut {
     None,
-    /// On doubles it folds its arguments from the left with this operation.
-    Doubles(Arithmetic),
     /// If two values as its first argument give one result, so does every value between them.
     Stepwise,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arithmetic {
-    Add,
-    Subtract,
-    Multiply,
-    Divide,
 }
 
 /// One application of an operator to values.
@@ -140,6 +130,11 @@ impl Operator {
     /// error need not be the call's. If none fails, [`Self::apply`] gives the same answer.
     pub fn lazy(&self) -> Option<Lazy> {
         if let Body::Lazy(function) = self.body { Some(function) } else { None }
+    }
+
+    /// Whether it is a date operator that gives one result for a range of dates.
+    pub fn has_steps(&self) -> bool {
+        self.is_constant.is_some()
     }
 
     pub fn is_lazy(&self) -> bool {

@@ -1,7 +1,7 @@
 //! What a shard reads, before any stage runs.
 
 use bson::Bson;
-use sonde_model::{BUCKET_NANOS, DeviceSet, KeyRange, ReadingsSpec, Span, TimeRange};
+use sonde_model::{BUCKET_NANOS, DeviceSet, KeyRange, ReadingsSpec, TimeRange, Width};
 
 use super::ids::IdScan;
 use super::query::{CollectionInfo, OnExpired, Query, QueryKind, viewed};
@@ -12,7 +12,7 @@ use crate::value::{FieldPath, FieldSet};
 
 pub const BUCKET_START: &str = "bucketStart";
 
-/// Summarising this many blocks takes about as long as handing them to another thread.
+/// Summarising this many hourly blocks takes about as long as handing them to another thread.
 const FEW_BLOCKS: usize = 500;
 
 pub enum Input {
@@ -166,6 +166,6 @@ fn fields_read(filter: &Filter, steps: &[Step]) -> FieldSet {
 
 /// The 5-minute buckets that a range touches.
 pub fn whole_buckets(time: TimeRange) -> TimeRange {
-    let [first, last] = [time.first, time.last].map(|time| Span::Bucket.start(time));
+    let [first, last] = [time.first, time.last].map(|time| Width::Bucket.start(time));
     TimeRange { first, last: last + (BUCKET_NANOS - 1) }
 }

@@ -136,10 +136,10 @@ impl<'a> Condition<'a> {
             Self::Any(conditions) => conditions.iter().map(|c| c.times(within)).fold(NEVER, hull),
             Self::In(values) => {
                 let instants = values.iter().filter_map(|value| compared(Comparison::Eq, value));
-                instants.map(|instant| overlap(instant, within)).fold(NEVER, hull)
+                instants.map(|instant| instant.intersection(within)).fold(NEVER, hull)
             }
             &Self::Compare { comparison, operand, .. } => {
-                compared(comparison, operand).map_or(within, |passing| overlap(passing, within))
+                compared(comparison, operand).map_or(within, |passing| passing.intersection(within))
             }
             Self::Unknown => within,
         }
@@ -226,10 +226,6 @@ pub fn times(filter: &Filter, field: &str, within: TimeRange) -> TimeRange {
     Condition::of(filter, field).times(within)
 }
 
-fn overlap(a: TimeRange, b: TimeRange) -> TimeRange {
-    TimeRange { first: a.first.max(b.first), last: a.last.min(b.last) }
-}
-
 /// The nanoseconds that pass a comparison with a date, once floored to the millisecond.
 fn compared(comparison: Comparison, value: &Bson) -> Option<TimeRange> {
     let millis = value.as_datetime()?.timestamp_millis();
@@ -242,5 +238,5 @@ fn compared(comparison: Comparison, value: &Bson) -> Option<TimeRange> {
         Comparison::Lt => (MIN_TIME, start - 1),
         Comparison::Lte => (MIN_TIME, end - 1),
     };
-    Some(overlap(TimeRange { first, last }, TimeRange::ALL))
+    Some(TimeRange { first, last }.intersection(TimeRange::ALL))
 }

@@ -48,6 +48,14 @@ impl Plan {
             match &step.stage {
                 Stage::Match(_) | Stage::Reshape(_) | Stage::Unwind(_) => {}
                 Stage::Sort(_) => self.merge = Merge::ByRank,
+                Stage::Window(window) => {
+                    // Each partition must lie whole on one shard.
+                    let is_by_device = device_fields.is_some_and(|it| window.is_partitioned_by(it));
+                    if !is_by_device || split_devices.is_some() {
+                        break;
+                    }
+                    self.merge = Merge::ByRank;
+                }
                 Stage::Sample(size) => {
                     self.merge = Merge::ByRank;
                     self.merger_part.push(limit(*size));

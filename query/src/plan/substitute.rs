@@ -36,7 +36,7 @@ fn substitute(expr: &mut Expr, reshape: &Reshape, bytes_left: &mut usize) -> Opt
     match expr {
         Expr::Constant(_) => {}
         Expr::Field(path) => {
-            let source = reshape.source_of(path).filter(|source| is_repeatable(source))?;
+            let source = reshape.source_of(path).filter(|source| source.is_repeatable())?;
             *bytes_left = bytes_left.checked_sub(bytes(&source))?;
             *expr = source.into_owned();
         }
@@ -60,11 +60,6 @@ fn substitute(expr: &mut Expr, reshape: &Reshape, bytes_left: &mut usize) -> Opt
         }
     }
     Some(())
-}
-
-/// Each use of a variable is evaluated apart, and one of them is `$rand`.
-fn is_repeatable(expr: &Expr) -> bool {
-    !matches!(expr, Expr::Variable(_)) && expr.children().into_iter().all(is_repeatable)
 }
 
 fn terms(expr: &Expr) -> usize {

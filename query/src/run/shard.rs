@@ -9,7 +9,7 @@ use super::output::{self, ShardOutput, ShardOutputs};
 use super::threads::CORES;
 use crate::error::{Error, Result};
 use crate::plan::{Input, Plan, Step};
-use crate::scan::{Counter, Scan, documents};
+use crate::scan::{Counter, Scan, ScanHost, documents};
 use crate::stage::{GroupTable, Rows, Stage, apply_all};
 
 #[derive(Clone, Copy)]
@@ -43,11 +43,21 @@ impl<'a> ShardRunner<'a> {
         consume: impl FnOnce(ShardOutputs<'_>) -> Result<()>,
     ) -> Result<()> {
         let Self { plan, context } = self;
-        let scans = Vec::from_iter(snapshots.iter().map(|(_, snapshot)| {
-            let (collection, readings) = (plan.collection.id?, plan.input.readings()?);
-            let threads = *CORES / plan.routing.shard_count;
-            Some(Scan::new(snapshot, collection, readings, context, &context.stats, threads))
-        }));
+        let host = ScanHost {
+            context,
+            stats: &context.stats,
+            threads: *CORES / plan.routing.shard_count.max(1),
+        };
+        let steps =
+            if matches!(plan.input, Input::Readings(_)) { &plan.shard_part[..] } else { &[] };
+        let scans = snapshots.iter().map(|(shard, snapshot)| {
+            let scan =
+                |(collection, readings)| Scan::new(snapshot, collection, readings, steps, host);
+            let input = plan.collection.id.zip(plan.input.readings());
+            input.map(scan).transpose().map_err(|error| error.on_shard(*shard))
+        });
+        let scans = scans.collect::<Result<Vec<_>>>()?;
+
         let mut streams = Vec::<ShardOutputs<'_>>::new();
         for ((shard, snapshot), scan) in snapshots.iter().zip(&scans) {
             let named = |error: Error| error.on_shard(*shard);
@@ -68,7 +78,7 @@ impl<'a> ShardRunner<'a> {
         Ok(output)
     }
 
-    /// One shard's outputs. The scan runs a leading `$group` or limited `$sort` itself.
+    /// One shard's outputs.
     fn read(
         self,
         snapshot: &'a ShardSnapshot<'a>,
@@ -81,19 +91,28 @@ impl<'a> ShardRunner<'a> {
             (Input::Summaries(_, grain), Some(scan)) => {
                 scan.summary_rows(*grain, plan.routing.split_devices.as_ref())?
             }
-            (Input::Readings(_), Some(scan)) => match plan.shard_part.first().map(|it| &it.stage) {
-                Some(Stage::Group(group)) => {
-                    let next = plan.shard_part.get(1).and_then(Step::as_sort);
-                    let groups = scan.group(group, next.filter(|_| plan.group_split.is_none()))?;
-                    return self.after_group(0, groups);
-                }
-                Some(Stage::Sort(sort)) if sort.limit.is_some() => {
-                    return self.run_steps(1, scan.top(sort)?);
-                }
-                _ => scan.rows()?,
-            },
+            (Input::Readings(_), Some(scan)) => return self.scan_readings(scan),
         };
+
         self.run_steps(0, rows)
+    }
+
+    /// After the steps that it runs on columns, the scan runs a `$group` or a limited `$sort` too.
+    fn scan_readings(self, scan: &'a Scan<'a>) -> Result<ShardOutputs<'a>> {
+        let (steps, at) = (&self.plan.shard_part, scan.steps_taken());
+        match steps.get(at).map(|step| &step.stage) {
+            Some(Stage::Group(group)) => {
+                let next = steps.get(at + 1).and_then(Step::as_sort);
+                self.after_group(
+                    at,
+                    scan.group(group, next.filter(|_| self.plan.group_split.is_none()))?,
+                )
+            }
+            Some(Stage::Sort(sort)) if sort.limit.is_some() => {
+                self.run_steps(at + 1, scan.top(sort)?)
+            }
+            _ => self.run_steps(at, scan.rows()?),
+        }
     }
 
     /// Runs the shard part's steps from `first` on.

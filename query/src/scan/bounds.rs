@@ -170,7 +170,10 @@ fn is_monotonic(operator: &Operator, at: usize, values: &[Value], low: &Bson) ->
 }
 
 /// The value of an object or an array, given those of its parts.
-pub(super) fn assemble(expr: &Expr, value: impl Fn(&Expr) -> Option<Value>) -> Option<Value> {
+pub(super) fn assemble(
+    expr: &Expr,
+    mut value: impl FnMut(&Expr) -> Option<Value>,
+) -> Option<Value> {
     match expr {
         Expr::Object(fields) => {
             let mut document = Document::new();
@@ -187,14 +190,8 @@ pub(super) fn assemble(expr: &Expr, value: impl Fn(&Expr) -> Option<Value>) -> O
     }
 }
 
-/// An expression's value throughout a range, if it is constant there and reads only the time.
-pub(super) fn throughout(
-    expr: &Expr,
-    time: TimeRange,
-    is_time: impl Fn(&FieldPath) -> bool,
-) -> Option<Scalar> {
-    let dates = |path: &FieldPath| {
-        is_time(path).then(|| Bounds::between(date(time.first).into(), date(time.last).into()))?
-    };
+/// The value throughout a range of an expression that reads only the time, if it is constant there.
+pub(super) fn throughout(expr: &Expr, time: TimeRange) -> Option<Scalar> {
+    let dates = |_: &FieldPath| Bounds::between(date(time.first).into(), date(time.last).into());
     Bounds::of(expr, &dates)?.constant().map(Scalar::from)
 }

@@ -1,82 +1,95 @@
-//! Spreads a long scan's blocks over threads.
+//! Feeds a scan's readings to a [`Sink`], on several threads if the scan is long.
 //!
-//! A scan starts on one thread. Once it has proved long, helpers join it, each with a [`Sink`] of
-//! its own, and all take blocks from one queue. The caller merges the helpers' sinks into its own.
+//! A scan starts on one thread. Once it has proved long, helpers join it, each with a sink of its
+//! own, and all take work from one queue. The caller merges the helpers' sinks into its own.
 
+use std::rc::Rc;
+
+use itertools::Itertools;
 use parking_lot::Mutex;
 use sonde_engine::Blocks;
+use sonde_model::{DeviceSet, Period};
 
 use super::Scan;
+use super::partitions::Partitions;
+
+use super::summary_view::BlockSlice;
+use super::table::Table;
 use crate::error::Result;
 use crate::stage::Task;
 
 /// A scan is long after this cost, which is counted in readings decoded.
-const LONG_SCAN_COST: usize = 100_000;
-/// The cost of reading one summary.
-pub(super) const SUMMARY_COST: usize = 100;
-/// How much a thread takes at once. Waiting for the queue takes longer than a few summaries do.
-const BLOCKS_AT_ONCE: usize = 400;
-const SEGMENTS_AT_ONCE: usize = 4;
+const LONG_SCAN_COST: usize = 60_000;
+/// The cost of reading one block's summaries.
+const BLOCK_COST: usize = 100;
 
-/// What one thread gathers from the blocks that it is given.
+/// What one thread gathers from the readings that it is given.
 pub(super) trait Sink: Send {
-    /// Returns the cost of the blocks.
-    fn add(&mut self, blocks: &Blocks<'_>) -> Result<usize>;
+    /// Takes what it can from the summaries of some blocks, and returns the slices to decode. It is
+    /// asked only if no stage comes between the scan and it.
+    fn add_summaries(&mut self, blocks: &Blocks<'_>) -> Result<Vec<BlockSlice>>;
+
+    /// The table is not empty.
+    fn add_table(&mut self, table: &Rc<Table<'_>>) -> Result<()>;
 
     fn is_cheap_to_merge(&self) -> bool;
 }
 
+enum Work<'a> {
+    Blocks(Box<Blocks<'a>>),
+    /// All readings of some devices, for a window.
+    Devices(&'a Partitions<'a>, DeviceSet),
+}
+
 /// `None` once a thread has failed, which stops the others.
-struct BlockQueue<I>(Mutex<Option<I>>);
+struct WorkQueue<'a>(Mutex<Option<Box<dyn Iterator<Item = Result<Work<'a>>> + Send + 'a>>>);
 
-impl<'b, I: Iterator<Item = Result<Blocks<'b>>>> BlockQueue<I> {
-    fn take(&self, max_segments: usize) -> Result<Vec<Blocks<'b>>> {
-        let mut source = self.0.lock();
-        let (mut taken, mut count) = (Vec::new(), 0);
-        while count < BLOCKS_AT_ONCE && taken.len() < max_segments {
-            let Some(blocks) = source.as_mut().and_then(Iterator::next).transpose()? else { break };
-            // Blocks from a head or a merge are decoded already, and take memory.
-            count += if blocks.are_stored() { blocks.len() } else { BLOCKS_AT_ONCE };
-            taken.push(blocks);
-        }
-        Ok(taken)
-    }
-
+impl WorkQueue<'_> {
     /// Feeds `sink` until the queue is empty, which gives false, or `stop` accepts the cost so far.
     fn feed<S: Sink>(
         &self,
+        scan: &Scan<'_>,
         sink: &mut S,
-        at_once: usize,
         stop: fn(&S, usize) -> bool,
     ) -> Result<bool> {
         let abort = |_: &_| *self.0.lock() = None;
         let mut cost = 0;
         while !stop(sink, cost) {
-            let taken = self.take(at_once).inspect_err(abort)?;
-            if taken.is_empty() {
-                return Ok(false);
-            }
-            for blocks in &taken {
-                cost += sink.add(blocks).inspect_err(abort)?;
-            }
+            let next = self.0.lock().as_mut().and_then(Iterator::next);
+            let Some(work) = next else { return Ok(false) };
+            cost += work.and_then(|work| scan.carry_out(work, sink)).inspect_err(abort)?;
         }
         Ok(true)
     }
 }
 
 impl Scan<'_> {
-    /// Gives all `blocks` to `own`, or some of them to new sinks, which it returns.
-    pub(super) fn in_parallel<'b, S: Sink>(
+    /// Gives all readings of `periods` to `own`, or some of them to new sinks, which it returns.
+    pub(super) fn feed<S: Sink>(
         &self,
-        blocks: impl Iterator<Item = Result<Blocks<'b>>> + Send,
+        periods: Vec<Period>,
         own: &mut S,
         new_sink: impl Fn() -> S,
     ) -> Result<Vec<S>> {
-        let queue = &BlockQueue(Mutex::new(Some(blocks)));
-        if !queue.feed(own, 1, |own, cost| cost >= LONG_SCAN_COST && own.is_cheap_to_merge())? {
+        let partitions = self
+            .stages
+            .window_order
+            .is_some()
+            .then(|| Partitions::new(self, periods.clone()))
+            .transpose()?;
+        let work: Box<dyn Iterator<Item = _> + Send> = match &partitions {
+            Some(partitions) => {
+                Box::new(partitions.ranges().map(move |it| Ok(Work::Devices(partitions, it))))
+            }
+            None => Box::new(
+                self.blocks(periods, &self.devices).map_ok(|it| Work::Blocks(Box::new(it))),
+            ),
+        };
+        let queue = &WorkQueue(Mutex::new(Some(work)));
+        if !queue.feed(self, own, |own, cost| cost >= LONG_SCAN_COST && own.is_cheap_to_merge())? {
             return Ok(Vec::new());
         }
-        let feed = |sink: &mut S, stop| queue.feed(sink, SEGMENTS_AT_ONCE, stop).map(drop);
+        let feed = |sink: &mut S, stop| queue.feed(self, sink, stop).map(drop);
         let mut helpers: Vec<S> = (1..self.threads).map(|_| new_sink()).collect();
         let tasks = helpers.iter_mut().map(|sink| -> Task<'_> {
             Box::new(move || feed(sink, |sink, _| !sink.is_cheap_to_merge()))
@@ -84,4 +97,30 @@ impl Scan<'_> {
         self.host.fork_join(tasks.collect(), &mut || feed(own, |_, _| false))?;
         Ok(helpers)
     }
+
+    /// Returns the cost of the work.
+    fn carry_out(&self, work: Work<'_>, sink: &mut impl Sink) -> Result<usize> {
+        let blocks = match work {
+            Work::Blocks(blocks) => *blocks,
+            Work::Devices(partitions, devices) => {
+                return partitions.read(&devices, &mut |table| pass_on(table, sink));
+            }
+        };
+        let slices = if self.stages.is_empty() {
+            sink.add_summaries(&blocks)?
+        } else {
+            self.matching_slices(&blocks)?
+        };
+        let decoded =
+            slices.chunk_by(|a, b| a.block == b.block).map(|it| self.rows_to_decode(&blocks, it));
+        let cost = BLOCK_COST * blocks.len() + decoded.sum::<usize>();
+        self.tables(blocks, slices)?.try_for_each(|table| pass_on(table?, sink))?;
+        Ok(cost)
+    }
+}
+
+/// Runs the scan's stages on a table, and gives a sink what is left.
+fn pass_on(table: Rc<Table<'_>>, sink: &mut impl Sink) -> Result<()> {
+    let table = table.scan.stages.apply(table)?;
+    if table.len() == 0 { Ok(()) } else { sink.add_table(&table) }
 }

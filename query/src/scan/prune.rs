@@ -2,17 +2,32 @@
 
 use sonde_model::Kind;
 
-use super::summary_view::{BlockSlice, BlockSummaries, Part, SummaryView};
+use super::summaries::Candidate;
+use super::summary_view::{BlockSummaries, Part, SummaryView};
 use crate::filter::{Comparison, Filter, Predicate};
 use crate::value::is_true;
 
-/// Drops, a column at a time, the entries that a numeric threshold rules out. It is a faster way to
-/// part of what [`evaluate`] would find.
-pub(super) fn by_thresholds(
+/// Drops the candidates of which no reading matches, and marks those of which all do.
+pub(super) fn retain_matches(
     filter: &Filter,
     entries: &BlockSummaries<'_>,
-    left: &mut Vec<(usize, BlockSlice)>,
+    candidates: &mut Vec<Candidate>,
 ) {
+    if candidates.iter().all(|(_, slice)| slice.passes_filter) {
+        return;
+    }
+    by_thresholds(filter, entries, candidates);
+    candidates.retain_mut(|(at, slice)| {
+        let matches =
+            if slice.passes_filter { Some(true) } else { evaluate(filter, &entries.get(*at)) };
+        slice.passes_filter = matches == Some(true);
+        matches != Some(false)
+    });
+}
+
+/// Drops, a column at a time, the entries that a numeric threshold rules out. It is a faster way to
+/// part of what [`evaluate`] would find.
+fn by_thresholds(filter: &Filter, entries: &BlockSummaries<'_>, left: &mut Vec<Candidate>) {
     match filter {
         Filter::And(filters) => {
             filters.iter().for_each(|filter| by_thresholds(filter, entries, left))
@@ -43,7 +58,7 @@ pub(super) fn by_thresholds(
 
 /// Whether the entry's readings match, if its summary shows that they all do or that none does.
 #[inline]
-pub(super) fn evaluate(filter: &Filter, entry: &SummaryView<'_>) -> Option<bool> {
+fn evaluate(filter: &Filter, entry: &SummaryView<'_>) -> Option<bool> {
     match filter {
         Filter::And(filters) | Filter::Or(filters) => {
             let decisive = matches!(filter, Filter::Or(_));

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use bson::{Document, doc};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use sonde_model::Width;
 
 /// Some reasons name a field, and there may be any number of those.
 const MAX_REASONS: usize = 20;
@@ -13,9 +14,13 @@ const COUNTERS: usize = Counter::BytesToMerger as usize + 1;
 
 #[derive(Clone, Copy)]
 pub enum Counter {
-    Hours,
+    Periods,
+    SpanSummaries,
+    DailySummaries,
     HourlySummaries,
     BucketSummaries,
+    /// Readings that were decoded to compute summaries that are not stored.
+    ReadingsSummarised,
     BlocksDecoded,
     /// Raw readings that summaries did not answer for or rule out.
     Readings,
@@ -25,8 +30,19 @@ pub enum Counter {
     BytesToMerger,
 }
 
+impl Counter {
+    pub(super) fn summaries(width: Width) -> Self {
+        match width {
+            Width::Span => Self::SpanSummaries,
+            Width::Day => Self::DailySummaries,
+            Width::Hour => Self::HourlySummaries,
+            Width::Bucket => Self::BucketSummaries,
+        }
+    }
+}
+
 /// Why raw readings were read where summaries were wanted.
-#[derive(thiserror::Error, Debug)]
+#[derive(thiserror::Error, Debug, PartialEq, Eq)]
 pub(super) enum RawReason<'a> {
     #[error("the time range starts or ends inside a 5-minute bucket")]
     UnalignedRange,
@@ -79,7 +95,8 @@ impl QueryStats {
     }
 
     fn summaries(&self) -> i64 {
-        self.get(Counter::HourlySummaries) + self.get(Counter::BucketSummaries)
+        let widths = [Width::Span, Width::Day, Width::Hour, Width::Bucket];
+        widths.into_iter().map(|width| self.get(Counter::summaries(width))).sum()
     }
 
     /// What has been read, weighted so that each unit takes about as long as a raw reading.
@@ -114,10 +131,13 @@ impl QueryStats {
 
     pub fn describe(&self) -> Document {
         let mut description = doc! {
-            "hoursVisited": self.get(Counter::Hours),
+            "hoursVisited": self.get(Counter::Periods),
             "summariesRead": self.summaries(),
+            "spanSummariesRead": self.get(Counter::SpanSummaries),
+            "dailySummariesRead": self.get(Counter::DailySummaries),
             "hourlySummariesRead": self.get(Counter::HourlySummaries),
             "bucketSummariesRead": self.get(Counter::BucketSummaries),
+            "readingsSummarised": self.get(Counter::ReadingsSummarised),
             "blocksDecoded": self.get(Counter::BlocksDecoded),
             "readingsRead": self.get(Counter::Readings),
         };

@@ -3,11 +3,11 @@
 
 use bson::{Bson, DateTime};
 use sonde_engine::Blocks;
-use sonde_model::{ColumnSummaries, Dictionary, Kind, Projection, Span, Sum, Summaries, Summary};
-use sonde_model::{TimeRange, key};
+use sonde_model::{ColumnSummaries, Dictionary, Kind, Projection, Sum, Summaries, Summary};
+use sonde_model::{TimeRange, Width, key};
 
 use super::bounds::Bounds;
-use super::layout::{Layout, Layouts, Paths, Role};
+use super::layout::{Layout, Layouts, Paths, Role, is_kept_by_key};
 use super::stats::{Counter, QueryStats};
 use crate::error::Result;
 use crate::expression::Expr;
@@ -18,17 +18,19 @@ use crate::value::{FieldPath, Value, millis};
 pub(super) struct BlockSlice {
     pub block: u32,
     pub time: TimeRange,
+    /// Whether it is known that they all pass the filter, its time range apart.
+    pub passes_filter: bool,
 }
 
-/// The hourly or the 5-minute summaries of some blocks.
+/// The summaries of one width, of some blocks.
 pub(super) struct BlockSummaries<'a> {
     pub summaries: Summaries,
     pub blocks: &'a Blocks<'a>,
-    span: Span,
+    pub width: Width,
     layouts: Layouts<'a>,
 }
 
-/// The summary of one device's readings in one hour or five minutes.
+/// The summary of one device's readings in one span, day, hour or five minutes.
 pub(super) struct SummaryView<'a> {
     of: &'a BlockSummaries<'a>,
     at: usize,
@@ -50,57 +52,71 @@ enum Origin<'a> {
 impl<'a> BlockSummaries<'a> {
     pub fn read(
         blocks: &'a Blocks<'a>,
-        span: Span,
+        width: Width,
         columns: &Projection,
         paths: &Paths<'a>,
     ) -> Result<Self> {
-        let summaries = blocks.summaries(span, columns)?;
-        let layouts = Layouts::new(paths, summaries.columns.iter().map(|it| &it.field).enumerate());
-        Ok(Self { summaries, blocks, span, layouts })
+        let summaries = blocks.summaries(width, columns)?;
+        let layouts = Layouts::new(paths, summaries.columns.iter().map(|it| &it.field));
+        Ok(Self { summaries, blocks, width, layouts })
     }
 
-    /// The index and slice of each entry that is in a block of `slices` and touches `range`. These
-    /// count as read.
+    /// The index and slice of each entry that lies in one of the sorted `slices` and touches `range`.
+    /// These count as read.
     pub fn within(
         &self,
-        slices: &[BlockSlice],
+        mut slices: &[BlockSlice],
         range: TimeRange,
         stats: &QueryStats,
     ) -> Vec<(usize, BlockSlice)> {
-        let mut wanted = vec![false; self.blocks.len()];
-        slices.iter().for_each(|slice| wanted[slice.block as usize] = true);
         let mut entries = Vec::with_capacity(slices.len());
         for (at, &block) in self.summaries.device.iter().enumerate() {
             let time = self.get(at).time();
-            if wanted[block as usize] && time.overlaps(range) {
-                entries.push((at, BlockSlice { block, time }));
+            while let [passed, rest @ ..] = slices
+                && (passed.block, passed.time.last) < (block, time.first)
+            {
+                slices = rest;
+            }
+            if let Some(slice) =
+                slices.first().filter(|it| it.block == block && it.time.first <= time.first)
+                && time.overlaps(range)
+            {
+                entries.push((at, BlockSlice { time, ..*slice }));
             }
         }
-        match self.span {
-            Span::Hour => stats.add(Counter::HourlySummaries, entries.len()),
-            Span::Bucket => stats.add(Counter::BucketSummaries, entries.len()),
+        stats.add(Counter::summaries(self.width), entries.len());
+        if !self.blocks.store_summaries(self.width) && !self.summaries.columns.is_empty() {
+            let readings = entries.iter().map(|&(at, _)| self.summaries.readings[at] as usize);
+            stats.add(Counter::ReadingsSummarised, readings.sum());
         }
         entries
     }
 
-    /// The column of a field that every entry has, always in one type with no dictionary.
-    pub fn uniform(&self, path: &FieldPath) -> Option<&ColumnSummaries> {
+    /// The only column of an ordinary field, if every entry has it.
+    pub fn only_column(&self, path: &FieldPath) -> Option<&ColumnSummaries> {
         let layout = self.layouts.get(path);
         let (Role::Ordinary, &[only], []) = (layout.role, &layout.exact[..], &layout.nested[..])
         else {
             return None;
         };
-        let column = &self.summaries.columns[only];
-        (column.len() == self.summaries.len() && !column.field.kind.has_dictionary())
-            .then_some(column)
+        Some(&self.summaries.columns[only]).filter(|column| column.len() == self.summaries.len())
+    }
+
+    /// The same if it needs no dictionary.
+    pub fn uniform(&self, path: &FieldPath) -> Option<&ColumnSummaries> {
+        self.only_column(path).filter(|column| !column.field.kind.has_dictionary())
+    }
+
+    pub fn role(&self, path: &FieldPath) -> Role {
+        self.layouts.get(path).role
     }
 
     /// Whether the path is a device field that no reading spells otherwise than its key.
     pub fn is_plain_device(&self, path: &FieldPath) -> bool {
         let layout = self.layouts.get(path);
+        let mut columns = layout.exact.iter().chain(&layout.nested);
         matches!(layout.role, Role::Device(_))
-            && layout.exact.is_empty()
-            && layout.nested.is_empty()
+            && columns.all(|&at| is_kept_by_key(self.summaries.columns[at].field.kind))
     }
 
     #[inline]
@@ -169,10 +185,9 @@ impl<'a> SummaryView<'a> {
     fn is_plain(&self, layout: &Layout) -> bool {
         let columns = layout.exact.iter().chain(&layout.nested);
         matches!(layout.role, Role::Device(_))
-            && columns.map(|&at| &self.of.summaries.columns[at]).all(|column| {
-                matches!(column.field.kind, Kind::String | Kind::Int32 | Kind::Bool | Kind::Date)
-                    || column.get(self.at).is_none()
-            })
+            && columns
+                .map(|&at| &self.of.summaries.columns[at])
+                .all(|column| is_kept_by_key(column.field.kind) || column.get(self.at).is_none())
     }
 
     /// Calls `visit` with each part of a field, and stops if it gives `None`. Returns how many

@@ -13,7 +13,7 @@ pub struct Group {
     /// The expressions whose values make the key: `_id`, or each of its fields.
     pub key: Vec<Expr>,
     /// The names of those fields.
-    names: Option<Vec<String>>,
+    pub names: Option<Vec<String>>,
     pub accumulators: Vec<Accumulator>,
     /// A `$sort` just before, which the group applies by ranking rows and never by moving them.
     pub order: Option<Sort>,

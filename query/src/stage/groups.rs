@@ -59,7 +59,7 @@ pub struct GroupTable<'a> {
 }
 
 /// Whether decoding the value's key is sure to give it back.
-fn is_plain(value: &Bson) -> bool {
+pub fn is_plain(value: &Bson) -> bool {
     match value {
         Bson::String(_) | Bson::Int32(_) | Bson::DateTime(_) => true,
         Bson::Null | Bson::Boolean(_) | Bson::ObjectId(_) => true,
@@ -116,6 +116,26 @@ impl<'a> GroupTable<'a> {
 
     pub fn merge(&mut self, partial: PartialGroup) -> Result<()> {
         self.absorb(partial)?;
+        self.account()
+    }
+
+    /// Takes over the groups that another thread has gathered.
+    pub fn merge_table(&mut self, mut other: Self) -> Result<()> {
+        if other.spilled.is_some() {
+            return other.into_partials().try_for_each(|partial| self.merge(partial?));
+        }
+        let find = |(at, id): (u32, &Scalar)| match id.value() {
+            Some(id) => self.find(id) as u32,
+            None => self.find_key(other.keys.get(at)) as u32,
+        };
+        let groups = Vec::from_iter((0..).zip(&other.ids).map(find));
+        for (states, more) in self.states.iter_mut().zip(std::mem::take(&mut other.states)) {
+            more.check()?;
+            states
+                .merge_all(more, &groups)
+                .ok_or_else(|| Error::internal("groups of two kinds met"))?;
+        }
+        drop(other);
         self.account()
     }
 

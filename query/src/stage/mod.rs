@@ -37,12 +37,13 @@ use std::sync::Arc;
 use bson::{Bson, Document};
 
 pub use group::Group;
-pub use groups::{GroupTable, PartialGroup};
+pub use groups::{GroupTable, PartialGroup, is_plain};
 pub use place::root;
 pub use reshape::Reshape;
 pub use sort::{Sort, Sorter};
 pub use top_k::TopKThreshold;
 pub use update::Update;
+pub use window::WindowFields;
 
 pub use crate::value::SortKey;
 
@@ -87,6 +88,7 @@ pub enum Stage {
     Unwind(Unwind),
     Lookup(Box<Lookup>),
     Facet(Facet),
+    Window(Arc<WindowFields>),
     /// A stage that is shorthand for several, as `$sortByCount` is.
     Sequence(Vec<Stage>),
     Transform(Arc<dyn Transform>),
@@ -154,6 +156,7 @@ impl Stage {
             Self::Unwind(unwind) => unwind.apply(input, host),
             Self::Lookup(lookup) => lookup.apply(input, host),
             Self::Facet(facet) => facet.apply(input, host)?,
+            Self::Window(window) => window.apply(input, host)?,
             Self::Sequence(stages) => apply_all(stages, input, host)?,
             Self::Transform(transform) => transform.apply(input, host)?,
         })
@@ -170,6 +173,7 @@ impl Stage {
             Self::Unwind(unwind) => unwind.add_fields_read(needs),
             Self::Lookup(lookup) => lookup.add_fields_read(needs),
             Self::Facet(facet) => facet.add_fields_read(needs),
+            Self::Window(window) => window.add_fields_read(needs),
             Self::Sequence(stages) => {
                 return stages.iter().all(|stage| stage.add_fields_read(needs));
             }
@@ -187,6 +191,7 @@ impl Stage {
             Self::Reshape(reshape) => reshape.keeps(name),
             Self::Unwind(unwind) => unwind.keeps(name),
             Self::Lookup(lookup) => lookup.keeps(name),
+            Self::Window(window) => window.keeps(name),
             Self::Group(_) | Self::Facet(_) | Self::Sequence(_) | Self::Transform(_) => false,
         }
     }

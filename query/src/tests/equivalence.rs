@@ -13,7 +13,7 @@ const MINUTE: i64 = 60_000;
 const HALF_TIME: i64 = (NOON_MILLIS + 75 * MINUTE) * MILLI_NANOS;
 const PIPELINES: usize = 150;
 
-fn pick(rng: &mut StdRng, choices: Bson) -> Bson {
+pub(super) fn pick(rng: &mut StdRng, choices: Bson) -> Bson {
     let choices = choices.as_array().unwrap();
     choices[rng.random_range(0..choices.len())].clone()
 }
@@ -27,7 +27,7 @@ fn number(rng: &mut StdRng) -> f64 {
     f64::from(rng.random_range(1..120)) / 4.0
 }
 
-fn odd_value(rng: &mut StdRng) -> Bson {
+pub(super) fn odd_value(rng: &mut StdRng) -> Bson {
     let decimal: bson::Decimal128 = "2.50".parse().unwrap();
     pick(
         rng,

@@ -9,9 +9,11 @@ mod equivalence;
 mod expressions;
 mod fleet;
 mod golden;
+mod history;
 mod jobs;
 mod language;
 mod stages;
+mod vectors;
 mod windows;
 
 use bson::{Bson, DateTime, Document, doc};

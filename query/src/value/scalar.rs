@@ -24,13 +24,24 @@ impl Scalar {
         }
     }
 
+    #[inline]
+    pub fn double(number: f64) -> Self {
+        Self::Cell(Kind::Double, number.to_bits() as i64)
+    }
+
+    /// Calls a function on the value without cloning it.
+    #[inline]
+    pub fn with<T>(&self, function: impl FnOnce(Option<&Bson>) -> T) -> T {
+        match self {
+            Self::Boxed(value) => function(Some(value)),
+            _ => function(self.value().as_ref()),
+        }
+    }
+
     /// Applies a test to the value without cloning it. `None` if it is missing.
     #[inline]
     pub fn test(&self, test: impl FnOnce(&Bson) -> bool) -> Option<bool> {
-        match self {
-            Self::Boxed(value) => Some(test(value)),
-            _ => self.value().as_ref().map(test),
-        }
+        self.with(|value| value.map(test))
     }
 
     /// Whether the two have one value, in one representation: `1` and `1.0` differ.

@@ -41,6 +41,19 @@ impl Total {
     }
 
     #[inline]
+    pub fn add(&mut self, other: Self) {
+        self.add_whole(
+            other.whole,
+            if other.has_long { Kind::Int64 } else { Kind::Int32 },
+            other.count,
+        );
+        if other.has_double {
+            self.add_real(other.real, 0);
+            self.lost += other.lost;
+        }
+    }
+
+    #[inline]
     fn to_double(mut self) -> f64 {
         self.add_real(self.whole as f64, 0);
         self.real + self.lost
@@ -68,12 +81,8 @@ impl Subtotal {
     }
 
     pub fn join(mut self, Self { total, decimals }: Self) -> Self {
-        let kind = if total.has_long { Kind::Int64 } else { Kind::Int32 };
-        self.total.add_whole(total.whole, kind, total.count);
-        if total.has_double {
-            self.total.add_real(total.real, 0);
-            self.total.lost += total.lost;
-        }
+        self.total.add(total);
+
         self.decimals = self.decimals.into_iter().chain(decimals).reduce(|a, b| a + b);
         self
     }
@@ -157,8 +166,8 @@ impl Percentiles {
     }
 
     /// The result for `count` numbers, where `nth` gives the one that has so many before it.
-    pub fn result(&self, count: u64, nth: impl Fn(u64) -> Option<f64>) -> Bson {
-        let at = |fraction: f64| {
+    pub fn result(&self, count: u64, mut nth: impl FnMut(u64) -> Option<f64>) -> Bson {
+        let mut at = |fraction: f64| {
             let place = ((count as f64 * fraction).ceil() as u64).saturating_sub(1);
             Bson::from((count > 0).then(|| nth(place.min(count - 1))).flatten())
         };

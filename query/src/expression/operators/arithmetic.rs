@@ -4,15 +4,14 @@ use bson::DateTime;
 
 use super::*;
 use crate::error::code;
-use crate::expression::operator::Arithmetic;
-use crate::expression::operator::Shortcut::Doubles;
+
 use crate::value::{Number, type_name};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("$add", Any, add).with(Doubles(Arithmetic::Add)),
-    Operator::strict("$subtract", 2, subtract).with(Doubles(Arithmetic::Subtract)),
-    Operator::new("$multiply", Any, multiply).with(Doubles(Arithmetic::Multiply)),
-    Operator::strict("$divide", 2, divide).with(Doubles(Arithmetic::Divide)),
+    Operator::new("$add", Any, add),
+    Operator::strict("$subtract", 2, subtract),
+    Operator::new("$multiply", Any, multiply),
+    Operator::strict("$divide", 2, divide),
     Operator::strict("$mod", 2, remainder),
 ];
 

@@ -7,6 +7,8 @@
 //! Operator::strict("$reverseArray", 1, |call| list(call.arg(0).array(34435)?.iter().rev()))
 //! ```
 //!
+//! `vector/kernel.rs` has faster forms of the commonest, which is optional.
+//!
 //! The families import this file whole, for the operator types and the readers that they share.
 
 mod arithmetic;

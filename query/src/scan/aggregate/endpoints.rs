@@ -1,18 +1,21 @@
 //! A `$group` that needs only each device's latest reading, or its earliest.
 //!
-//! The device index tells the first and last hour of each device. Hours are visited from the wanted
+//! The device index tells the first and last hour of each device. Periods are visited from the wanted
 //! end, each for just the devices that may have readings there and have not yet had a match.
 
 use sonde_engine::Blocks;
-use sonde_model::{DeviceSet, Hour, KeyRange, ReadingsSpec, Span, TimeRange, is_same, key};
+use sonde_model::{DeviceSet, Hour, KeyRange, TimeRange, Width, is_same, key};
 
 use super::aggregator::{Aggregator, End};
 use crate::accumulator::{Accumulator, Function};
 use crate::error::Result;
-use crate::filter::{Filter, Predicate};
-use crate::scan::summary_view::{BlockSlice, SummaryView};
+use crate::scan::devices::{DeviceFilter, may_lack_a_field};
+use crate::scan::layout::is_within_device;
+use crate::scan::summaries::Candidate;
+use crate::scan::summary_view::BlockSlice;
+use crate::vector::Run;
 
-/// A device that has had no match in the hours so far.
+/// A device that has had no match in the periods so far.
 struct Pending<'a> {
     device: &'a [u8],
     first: Hour,
@@ -31,17 +34,22 @@ impl Aggregator<'_, '_> {
             _ => self.end(it),
         };
         let ends: Option<Vec<End>> = group.accumulators.iter().map(end).collect();
-        let is_by_device = group.key.iter().all(|expr| scan.keys.reads_only_device(expr));
-        let Some(ends) = ends.filter(|_| is_by_device) else { return Ok(false) };
         let spec = &scan.readings.spec;
-        let index = scan.snapshot.device_index(scan.collection, &scan.readings.devices)?;
-        if index.iter().any(|(device, ..)| may_lack_a_field(spec, device)) {
+        let is_by_device =
+            group.key.iter().all(|expr| expr.reads_only(&|path| is_within_device(path, spec)));
+        let Some(ends) = ends.filter(|_| is_by_device) else { return Ok(false) };
+        let index = scan.snapshot.device_index(scan.collection, &scan.devices)?;
+        // A group's key may tell a null field from a missing one.
+        let may_vary =
+            |device| key::values(device).is_some_and(|values| may_lack_a_field(spec, &values));
+        if spec.is_device_optional && index.iter().any(|(device, ..)| may_vary(device)) {
             return Ok(false);
         }
+        let filter = DeviceFilter::new(scan.readings);
         for end in [End::Earliest, End::Latest] {
             // With no accumulators, any one reading of a device will do.
             if ends.contains(&end) || (ends.is_empty() && end == End::Latest) {
-                let devices = index.iter().filter(|it| !excludes(scan.filter(), spec, it.0));
+                let devices = index.iter().filter(|it| filter.admits(it.0));
                 let pending =
                     |(device, first, last)| Pending { device, first, last, is_found: false };
                 self.seek(end, devices.map(pending).collect())?;
@@ -54,84 +62,89 @@ impl Aggregator<'_, '_> {
     fn seek(&mut self, end: End, mut pending: Vec<Pending<'_>>) -> Result<()> {
         let scan = self.scan;
         let total = pending.len();
-        let mut hours = scan.stored_hours()?;
+        let mut periods = scan.stored_periods()?;
         if end == End::Latest {
-            hours.reverse();
+            periods.reverse();
         }
-        for hour in hours {
-            pending.retain(|it| !it.is_found && end.pick(hour <= it.last, it.first <= hour));
-            let here = || pending.iter().filter(|it| it.first <= hour && hour <= it.last);
+        for period in periods {
+            pending.retain(|it| {
+                !it.is_found && end.pick(period.first() <= it.last, it.first <= period.last())
+            });
+            let here = || pending.iter().filter(|it| period.touches((it.first, it.last)));
             let range = |it: &Pending<'_>| KeyRange::with_prefix(it.device.into());
             let devices = match here().count() {
                 _ if pending.is_empty() => break,
                 0 => continue,
-                count if count > total / 2 => &scan.readings.devices,
+                count if count > total / 2 => &*scan.devices,
                 _ => &DeviceSet::new(here().map(range).collect()),
             };
-            for blocks in scan.blocks(vec![hour], devices) {
-                self.seek_in(&blocks?, end, &mut pending)?;
+            // How near the end each device is known to have a match.
+            let mut nearest = vec![None; pending.len()];
+            for blocks in scan.blocks(vec![period], devices) {
+                self.seek_in(blocks?, end, &pending, &mut nearest)?;
             }
+            pending
+                .iter_mut()
+                .zip(nearest)
+                .for_each(|(it, nearest)| it.is_found = nearest.is_some());
         }
         Ok(())
     }
 
-    /// Adds the match nearest to `end` of each pending device in `blocks`, and marks it found.
+    /// Adds the match nearest to `end` of each pending device in `blocks`, unless a nearer one is known.
     fn seek_in(
         &mut self,
-        blocks: &Blocks<'_>,
+        blocks: Blocks<'_>,
         end: End,
-        pending: &mut [Pending<'_>],
+        pending: &[Pending<'_>],
+        nearest: &mut [Option<i64>],
     ) -> Result<()> {
         let scan = self.scan;
-        let positions = positions(blocks, pending);
-        let mut left = scan.slices(blocks);
-        left.retain(|slice| positions[slice.block as usize].is_some());
-        if left.is_empty() {
-            return Ok(());
-        }
-        let hourly = scan.entries(blocks, Span::Hour)?;
-        if positions.iter().all(Option::is_some) && self.try_bulk(&hourly) {
-            positions.into_iter().flatten().for_each(|at| pending[at].is_found = true);
-            return self.groups.account();
-        }
-
-        // For each block, how near the end a match is known to be.
-        let mut nearest = vec![None; blocks.len()];
+        let positions = positions(&blocks, pending);
+        let position = |slice: &BlockSlice| positions[slice.block as usize];
         let nearness = |time: TimeRange| Some(end.pick(-time.first, time.last));
-        let mut single_readings = Vec::new();
-        let mut answer = |entry: &SummaryView<'_>, all_match: bool, span: Span| {
-            if all_match {
-                let (block, time) = (entry.block(), end.of(entry.time()));
-                nearest[block as usize] = nearest[block as usize].max(nearness(entry.time()));
-                if let Err(reason) = self.add_entry(entry) {
-                    scan.stats.note_raw(reason);
-                    let time = TimeRange { first: time, last: time };
-                    single_readings.push(BlockSlice { block, time });
-                }
-            } else if span == Span::Bucket {
-                scan.stats.note_raw(self.mismatch(entry));
-            }
-            all_match
+        let may_be_nearest = |slice: &BlockSlice, nearest: &[Option<i64>]| {
+            position(slice).is_some_and(|at| nearness(slice.time) >= nearest[at])
         };
-        left = scan.try_entries(&hourly, &left, |it, all| answer(it, all, Span::Hour));
-        left = scan
-            .try_summaries(blocks, Span::Bucket, &left, |it, all| answer(it, all, Span::Bucket))?;
+        let mut slices = scan.slices(&blocks);
+        slices.retain(|slice| may_be_nearest(slice, nearest));
+        let (mut single_readings, mut reasons) = (Vec::new(), Vec::new());
+        let mut left =
+            scan.try_summaries(&blocks, slices, Width::Bucket, |entries, candidates| {
+                for (_, slice) in candidates.iter().filter(|it| scan.all_match(&it.1)) {
+                    position(slice)
+                        .into_iter()
+                        .for_each(|at| nearest[at] = nearest[at].max(nearness(slice.time)));
+                }
+                candidates.retain(|(_, slice)| may_be_nearest(slice, nearest));
+                reasons.clear();
+                self.add_candidates(entries, candidates, &mut reasons)?;
+                // Where all match, only the reading at the end can count.
+                for (_, slice) in
+                    candidates.extract_if(.., |it: &mut Candidate| scan.all_match(&it.1))
+                {
+                    let time = end.of(slice.time);
+                    single_readings
+                        .push(BlockSlice { time: TimeRange { first: time, last: time }, ..slice });
+                    reasons.drain(..).for_each(|reason| scan.stats.note_raw(reason));
+                }
+                Ok(())
+            })?;
+        reasons.into_iter().for_each(|reason| scan.stats.note_raw(reason));
         left.extend(single_readings);
-        left.retain(|slice| nearness(slice.time) >= nearest[slice.block as usize]);
+        left.retain(|slice| may_be_nearest(slice, nearest));
         left.sort_unstable_by_key(|slice| (slice.block, slice.time.first));
-        let mut found: Vec<bool> = nearest.iter().map(Option::is_some).collect();
-        if let Some(matches) = scan.decode(blocks, &left)? {
-            self.add_matches(&matches)?;
-            left.dedup_by_key(|slice| slice.block);
-            for &row in &matches.rows {
-                let device = matches.columns.batch.device[row as usize];
-                found[left[device as usize].block as usize] = true;
+        for table in scan.tables(blocks, left)? {
+            let table = table?;
+            self.add_rows(&table)?;
+            let times = table.times()?;
+            for (code, rows) in Run::ranges(&table.runs) {
+                let at = pending.partition_point(|it| it.device < table.devices.get(code as u32));
+                let time = TimeRange { first: times[rows.start], last: times[rows.end - 1] };
+                nearest[at] = nearest[at].max(nearness(time));
             }
         }
-        for at in positions.into_iter().zip(found).filter_map(|(at, found)| at.filter(|_| found)) {
-            pending[at].is_found = true;
-        }
-        self.groups.account()
+        Ok(())
     }
 }
 
@@ -147,30 +160,4 @@ fn positions(blocks: &Blocks<'_>, pending: &[Pending<'_>]) -> Vec<Option<usize>>
         Some(next - 1)
     };
     (0..blocks.len()).map(|block| find(blocks.device(block))).collect()
-}
-
-/// Whether a device's readings can differ in a field being null or missing, which a group's key
-/// may tell apart.
-fn may_lack_a_field(spec: &ReadingsSpec, device: &[u8]) -> bool {
-    let is_null = |at| key::value_at(device, at).is_some_and(|it| it.as_null().is_some());
-    spec.is_device_optional && (0..spec.device_fields.len()).any(is_null)
-}
-
-/// Whether the filter refuses a device by its values alone.
-fn excludes(filter: &Filter, spec: &ReadingsSpec, device: &[u8]) -> bool {
-    let Filter::And(conjuncts) = filter else { return false };
-    let passes = |filter: &Filter| match filter {
-        // A key does not keep the type that its value was sent in.
-        Filter::Field(path, predicate) if !matches!(predicate, Predicate::Type(_)) => {
-            let at = spec.device_fields.iter().position(|field| field == path.as_str())?;
-            // Nor does it tell a null from a missing field.
-            let value = key::value_at(device, at).filter(|value| value.as_null().is_none())?;
-            Some(predicate.accepts(Some(&value)))
-        }
-        _ => None,
-    };
-    conjuncts.iter().any(|conjunct| match conjunct {
-        Filter::Not(negated) => passes(negated) == Some(true),
-        _ => passes(conjunct) == Some(false),
-    })
 }

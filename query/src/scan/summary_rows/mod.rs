@@ -1,6 +1,6 @@
 //! Summaries as documents: the `.buckets` view, and a job's default rows.
 //!
-//! A device's hour may lie in several blocks, which arrive in no order. So each summary becomes a
+//! A device's readings may lie in several blocks, which arrive in no order. So each summary becomes a
 //! record under its document's key, and sorting the records brings each document's together. A
 //! record's value is a count of readings, and a [`FieldStats`] for each field and numeric type.
 //!
@@ -14,16 +14,17 @@ use bson::Bson;
 use foldhash::HashMap;
 use itertools::Itertools;
 use sonde_engine::Blocks;
-use sonde_model::{Batch, ColumnSummaries, Field, Hour, Kind, Path, Projection, Span, Sum};
-use sonde_model::{Summaries, Summary, key};
+use sonde_model::{Batch, ColumnSummaries, Field, Kind, Path, Projection, Sum};
+use sonde_model::{Period, Summaries, Summary, TimeRange, Width, key};
 
 pub use partial::merge_partial_summaries;
 
 use super::Scan;
-use super::stats::RawReason;
+use super::rank::Ranker;
+use super::stats::{Counter, RawReason};
 use super::summary_view::{BlockSlice, BlockSummaries};
 use crate::error::Result;
-use crate::plan::{Grain, SplitDevices};
+use crate::plan::{Grain, SplitDevices, whole_buckets};
 use crate::spill::ExternalSorter;
 use crate::stage::{Row, Rows};
 use crate::value::date;
@@ -32,6 +33,9 @@ use document::{FieldStats, device_paths, summary};
 struct Collector<'a> {
     scan: &'a Scan<'a>,
     grain: Grain,
+    /// The times that it collects.
+    time: TimeRange,
+    ranker: Ranker<'a>,
     records: ExternalSorter,
     device_paths: Vec<Path>,
     /// The number by which a [`FieldStats`] names each field.
@@ -46,36 +50,56 @@ impl Scan<'_> {
         grain: Grain,
         split: Option<&'r SplitDevices>,
     ) -> Result<Rows<'r>> {
-        let hours = self.hours()?;
-        let rows_of = move |hours| Collector::new(self, grain).rows(hours, split);
+        let periods = self.periods()?;
+        let rows_of = move |periods, time| Collector::new(self, grain, time).rows(periods, split);
         if grain == Grain::Whole {
-            return rows_of(hours);
+            return rows_of(periods, self.readings.time);
         }
-        let by_hour = hours.into_iter().map(move |hour| rows_of(vec![hour]));
-        Ok(Box::new(by_hour.flatten_ok().map(Result::flatten)))
+        // A day at a time at most, so that a reader who wants few rows waits for few.
+        let parts = periods.into_iter().flat_map(|period| match period.width() {
+            Width::Span => Vec::from_iter(period.parts().map(|day| (period, day))),
+            _ => vec![(period, period)],
+        });
+        let parts =
+            parts.map(|(period, part)| (period, part.time().intersection(self.readings.time)));
+        let by_part = parts
+            .filter(|it| !it.1.is_empty())
+            .map(move |(period, time)| rows_of(vec![period], time));
+        Ok(Box::new(by_part.flatten_ok().map(Result::flatten)))
     }
 }
 
 impl<'a> Collector<'a> {
-    fn new(scan: &'a Scan<'a>, grain: Grain) -> Self {
+    fn new(scan: &'a Scan<'a>, grain: Grain, time: TimeRange) -> Self {
         let records = ExternalSorter::new("summarising", scan.host.budget());
         let device_paths = device_paths(&scan.readings.spec);
-        Self { scan, grain, records, device_paths, fields: HashMap::default() }
+        let ranker = Ranker::new(scan.readings, Vec::new());
+        Self { scan, grain, time, ranker, records, device_paths, fields: HashMap::default() }
     }
 
-    fn rows(mut self, hours: Vec<Hour>, split: Option<&'a SplitDevices>) -> Result<Rows<'a>> {
+    fn rows(mut self, periods: Vec<Period>, split: Option<&'a SplitDevices>) -> Result<Rows<'a>> {
         let scan = self.scan;
-        for blocks in scan.blocks(hours, &scan.readings.devices) {
-            let blocks = blocks?;
+        for blocks in scan.blocks(periods, &scan.devices) {
+            let mut blocks = blocks?;
+            // Summaries that are computed on read would otherwise be of the whole of each block.
+            if blocks.width() > Width::Hour
+                && !(0..blocks.len()).all(|at| self.time.covers(blocks.time(at)))
+            {
+                let Some(within) =
+                    blocks.into_decoded_within(whole_buckets(self.time), &scan.projection)?
+                else {
+                    continue;
+                };
+                blocks = within;
+            }
             let mut left = scan.slices(&blocks);
             if self.grain == Grain::Whole {
-                left = self.add_summaries(&blocks, Span::Hour, &left)?;
+                left = self.add_summaries(&blocks, blocks.width(), &left)?;
             }
-            left = self.add_summaries(&blocks, Span::Bucket, &left)?;
-            if let Some(matches) = scan.decode(&blocks, &left)? {
-                self.add_readings(&matches.columns.batch.take(&matches.rows, &Projection::All))?;
-            }
+            left = self.add_summaries(&blocks, Width::Bucket, &left)?;
+            self.add_slices(&blocks, &left)?;
         }
+
         let Self { grain, records, device_paths, fields, .. } = self;
         let fields = fields.into_iter().sorted_by_key(|&(_, number)| number);
         let fields: Vec<Field> = fields.map(|(field, _)| field).collect();
@@ -107,14 +131,16 @@ impl<'a> Collector<'a> {
     fn add_summaries(
         &mut self,
         blocks: &Blocks<'_>,
-        span: Span,
+        width: Width,
         slices: &[BlockSlice],
     ) -> Result<Vec<BlockSlice>> {
-        let Some(first) = slices.first() else { return Ok(Vec::new()) };
+        let Some(earliest) = slices.iter().map(|it| it.time.first).min() else {
+            return Ok(Vec::new());
+        };
         let scan = self.scan;
-        let entries = BlockSummaries::read(blocks, span, &scan.projection, &scan.paths)?;
+        let entries = BlockSummaries::read(blocks, width, &scan.projection, &scan.paths)?;
         // Expired blocks answer alike whether or not compaction has dropped their readings yet.
-        let is_expired = scan.readings.spec.retention.expiry.refuses(first.time.first);
+        let is_expired = scan.readings.spec.retention.expiry.refuses(earliest);
         let mut columns = Vec::new();
         for (number, column) in self.numbered(&entries.summaries) {
             if !is_expired || column.field.kind != Kind::Other || blocks.has_decimals(column)? {
@@ -122,13 +148,13 @@ impl<'a> Collector<'a> {
             }
         }
         let mut left = Vec::new();
-        for (at, slice) in entries.within(slices, scan.readings.time, scan.stats) {
+        for (at, slice) in entries.within(slices, self.time, scan.stats) {
             // A summary does not tell whether rarer values that vary are decimals.
             let varies = |(_, column): &&(_, &ColumnSummaries)| {
                 column.field.kind == Kind::Other
                     && column.get(at).is_some_and(|summary| !summary.is_constant())
             };
-            let reason = if !scan.readings.time.covers(slice.time) {
+            let reason = if !self.time.covers(slice.time) {
                 RawReason::UnalignedRange
             } else if let Some((_, column)) = columns.iter().find(varies) {
                 RawReason::UnsummarisedValues(&column.field.path.to_string())
@@ -137,22 +163,45 @@ impl<'a> Collector<'a> {
                 continue;
             };
             left.push(slice);
-            if span == Span::Bucket {
+            if width == Width::Bucket {
                 scan.stats.note_raw(reason);
             }
         }
         Ok(left)
     }
 
+    /// Adds the readings of slices, which are in order of block and time.
+    fn add_slices(&mut self, blocks: &Blocks<'_>, slices: &[BlockSlice]) -> Result<()> {
+        let scan = self.scan;
+        scan.check_raw(slices)?;
+        let by_block = Vec::from_iter(slices.chunk_by(|a, b| a.block == b.block));
+        if by_block.is_empty() {
+            return Ok(());
+        }
+        let batch = blocks
+            .read(&Vec::from_iter(by_block.iter().map(|it| it[0].block)), &scan.projection)?;
+        let mut rows = Vec::new();
+        for (block, same) in batch.blocks().zip(&by_block) {
+            for time in same.iter().map(|slice| slice.time.intersection(self.time)) {
+                let from = batch.time[block.clone()].partition_point(|&it| it < time.first);
+                let to = batch.time[block.clone()].partition_point(|&it| it <= time.last);
+                rows.extend((block.start + from) as u32..(block.start + to) as u32);
+            }
+        }
+        scan.stats.add(Counter::BlocksDecoded, by_block.len());
+        scan.stats.add(Counter::Readings, rows.len());
+        self.add_readings(&batch.take(&rows, &Projection::All))
+    }
+
     fn add_readings(&mut self, batch: &Batch) -> Result<()> {
-        let summaries = Summaries::of(batch, Span::Bucket);
+        let summaries = Summaries::of(batch, Width::Bucket);
         let mut columns = self.numbered(&summaries);
         let rare: Vec<_> = (columns.extract_if(.., |(_, c)| c.field.kind == Kind::Other))
             .filter_map(|(field, of)| {
                 Some((field, batch.columns.iter().find(|c| c.field == of.field)?))
             })
             .collect();
-        for (entry, rows) in Summaries::entries(batch, Span::Bucket).into_iter().enumerate() {
+        for (entry, rows) in Summaries::entries(batch, Width::Bucket).into_iter().enumerate() {
             let mut decimals = Vec::new();
             for (&(field, column), row) in
                 rare.iter().flat_map(|c| rows.clone().map(move |r| (c, r)))
@@ -213,9 +262,9 @@ impl<'a> Collector<'a> {
         }
         let mut key = Vec::with_capacity(16 + device.len());
         if self.grain == Grain::Bucket {
-            key::append(&date(Span::Bucket.start(first_time)).into(), &mut key);
+            key::append(&date(Width::Bucket.start(first_time)).into(), &mut key);
         }
-        key.extend(self.scan.keys.tuple(device));
+        key.extend(self.ranker.tuple(device));
         self.records.push(&key, &value)
     }
 }

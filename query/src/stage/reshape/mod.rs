@@ -58,6 +58,19 @@ impl Reshape {
         matches!(self.mode, Mode::Exclude | Mode::Set)
     }
 
+    /// Each computed field with its expression, if all are top-level fields.
+    pub fn flat_outputs(&self) -> Option<Vec<(&str, &Expr)>> {
+        let mut outputs = Vec::new();
+        for (name, node) in self.tree.fields() {
+            match node {
+                Node::Computed(at) => outputs.push((name, &self.expressions[*at])),
+                _ if node.any_computed(&|_| true) => return None,
+                _ => {}
+            }
+        }
+        (self.mode != Mode::Replace).then_some(outputs)
+    }
+
     /// Whether the top-level field comes out as it went in.
     pub fn keeps(&self, name: &str) -> bool {
         self.source_of(&FieldPath::lenient(name)).is_some_and(|source| source.is_field(name))

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bson::Bson;
-use sonde_model::key;
+use sonde_model::{ReadingsSpec, key};
 
 use super::output::Output;
 use super::{Column, Cursor, is_within};
@@ -13,16 +13,16 @@ use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Scope, Variables};
 use crate::memory::Reservation;
 use crate::stage::reshape::{Node, Tree};
-use crate::stage::{Row, Rows, Sort, Sorter, Stage, StageContext, Transform, bounds, evaluate};
-use crate::value::{FieldSet, Scalar, Signature, Value};
+use crate::stage::{Row, Rows, Sort, Sorter, Stage, StageContext, bounds, evaluate};
+use crate::value::{FieldPath, FieldSet, Scalar, Signature, SortKey, Value};
 
 const WINDOW_FIELDS: Signature = Signature::STAGE.accepts(&["partitionBy", "sortBy", "output"]);
 
 #[derive(Debug)]
-struct WindowFields {
+pub struct WindowFields {
     partition: Expr,
     sort: Option<Sort>,
-    outputs: Vec<Output>,
+    pub outputs: Vec<Output>,
     /// Where each output goes in a row, as for `$set`.
     tree: Tree,
 }
@@ -45,7 +45,7 @@ pub(super) fn parse(operand: &Bson, variables: &Variables) -> Result<Stage> {
         outputs.push(Output::parse(name, source, keys, variables)?);
         tree.insert(name, Node::Computed(at)).map_err(|_| Error::internal("outputs overlap"))?;
     }
-    Ok(Stage::Transform(Arc::new(WindowFields { partition, sort, outputs, tree })))
+    Ok(Stage::Window(Arc::new(WindowFields { partition, sort, outputs, tree })))
 }
 
 impl WindowFields {
@@ -145,8 +145,8 @@ impl Partition<'_> {
     }
 }
 
-impl Transform for WindowFields {
-    fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn StageContext) -> Result<Rows<'a>> {
+impl WindowFields {
+    pub fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn StageContext) -> Result<Rows<'a>> {
         let rank = |row: &Row| {
             Ok([&self.partition_key(row, host)?[..], &self.sort_key(row), &row.rank].concat())
         };
@@ -163,7 +163,7 @@ impl Transform for WindowFields {
         Ok(Box::new(std::iter::from_fn(move || next().transpose())))
     }
 
-    fn add_fields_read(&self, needs: &mut FieldSet) -> bool {
+    pub fn add_fields_read(&self, needs: &mut FieldSet) {
         self.partition.add_fields_read(needs);
         self.sort.iter().for_each(|sort| sort.add_fields_read(needs));
         for output in &self.outputs {
@@ -173,6 +173,46 @@ impl Transform for WindowFields {
                 needs.add(&output.path);
             }
         }
-        true
+    }
+
+    /// Whether the top-level field comes out as it went in.
+    pub fn keeps(&self, name: &str) -> bool {
+        self.tree.get(name).is_none()
+    }
+
+    /// The value that makes a partition, or each field of it.
+    fn partition_parts(&self) -> Vec<&Expr> {
+        match &self.partition {
+            Expr::Object(_) => self.partition.children(),
+            only => vec![only],
+        }
+    }
+
+    /// Whether the rows of a partition have the same value in each of some fields.
+    pub fn is_partitioned_by(&self, fields: &[String]) -> bool {
+        fields.iter().all(|field| self.partition_parts().iter().any(|part| part.is_field(field)))
+    }
+
+    /// The order of its output, if a partition is a device's readings in order of time, and each
+    /// output is a top-level field.
+    pub fn stored_order(&self, spec: &ReadingsSpec) -> Option<Vec<SortKey>> {
+        let parts = self.partition_parts();
+        let is_by_time = |key: &SortKey| !key.descending && key.path.as_str() == spec.time_field;
+        // In an object, a missing field differs from a null one, and both are one device.
+        let is_by_device = self.is_partitioned_by(&spec.device_fields)
+            && parts.len() == spec.device_fields.len()
+            && !(spec.is_device_optional && matches!(self.partition, Expr::Object(_)));
+        let is_stored = is_by_device
+            && self
+                .sort
+                .as_ref()
+                .is_none_or(|sort| matches!(&sort.keys[..], [only] if is_by_time(only)))
+            && self.outputs.iter().all(|output| !output.path.as_str().contains('.'));
+        let path =
+            |part: &Expr| if let Expr::Field(path) = part { Some(path.clone()) } else { None };
+        let paths =
+            parts.into_iter().filter_map(path).chain([FieldPath::lenient(&spec.time_field)]);
+        is_stored
+            .then(|| paths.map(|path| SortKey { path, descending: false, whole: false }).collect())
     }
 }

@@ -78,6 +78,50 @@ impl Frame {
         !matches!(self.lower, Bound::Unbounded)
     }
 
+    /// As [`Self::over`] for rows that are sorted by their `dates`. `None` unless each bound is a
+    /// number of rows or a fixed time.
+    pub fn over_dates(
+        self,
+        count: usize,
+        dates: &[i64],
+    ) -> Option<impl FnMut(usize) -> Range<usize>> {
+        /// Further than any two readings are apart, in rows or in milliseconds.
+        const FAR: i64 = 1 << 48;
+        let offset = |bound, sign: i64| match bound {
+            Bound::Unbounded => Some((sign * FAR, false)),
+            Bound::Rows(rows) => Some((rows.clamp(-FAR, FAR), false)),
+            Bound::Time(amount, unit) => amount
+                .checked_mul(unit.millis()?)
+                .filter(|it| (-FAR..FAR).contains(it))
+                .map(|it| (it, true)),
+            Bound::Distance(_) => None,
+        };
+        let (lower, upper) = (offset(self.lower, -1)?, offset(self.upper, 1)?);
+        // An upper bound is the first row past it, which lies one row or one millisecond further.
+        let locate =
+            move |(offset, is_time): (i64, bool), past: i64, row: usize, from: usize| match is_time
+            {
+                true => {
+                    from + dates[from..]
+                        .iter()
+                        .take_while(|&&it| it < dates[row] + offset + past)
+                        .count()
+                }
+                false => (row as i64 + offset + past).clamp(from as i64, count as i64) as usize,
+            };
+        let mut rows = 0..0;
+        (!matches!(self.axis, Axis::Numbers)).then_some(move |row| {
+            rows.start = locate(lower, 0, row, rows.start);
+            rows.end = locate(upper, 1, row, rows.end).max(rows.start);
+            rows.clone()
+        })
+    }
+
+    /// Whether a bound goes by the `sortBy` field's values.
+    pub fn is_range(&self) -> bool {
+        !matches!(self.axis, Axis::Any)
+    }
+
     /// Gives the window of each of `count` rows in turn. Neither end ever moves back.
     pub fn over(
         self,

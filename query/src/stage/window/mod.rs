@@ -6,6 +6,9 @@
 //!
 //! A window's two ends only move forward. So a cursor takes in each row once and lets it go once,
 //! and a row costs O(1) or O(log n) however wide the window is, plus the size of its result.
+//!
+//! A window by device and time needs no sort, since readings are stored in that order. A scan then
+//! gives whole partitions to `vector`, which runs the commonest functions on cells.
 
 mod aggregate;
 mod densify;
@@ -16,11 +19,14 @@ mod ordered;
 mod output;
 mod series;
 mod sliding;
+mod vector;
 
 use std::ops::Range;
 use std::rc::Rc;
 
 use bson::{Bson, DateTime};
+
+pub use fields::WindowFields;
 
 use super::{Parser, bounds};
 use crate::error::Result;

@@ -33,17 +33,17 @@ const FUNCTIONS: &[(&str, Parser)] = &[
 ];
 
 #[derive(Debug)]
-pub(super) struct Output {
+pub struct Output {
     pub path: FieldPath,
     pub input: Expr,
-    method: Method,
-    frame: Frame,
+    pub(super) method: Method,
+    pub(super) frame: Frame,
 }
 
 /// `Derivative` and `Integral` hold the milliseconds in their unit, if they have one.
 /// `MovingAverage` holds the weight of the newest value.
 #[derive(Debug)]
-enum Method {
+pub(super) enum Method {
     Accumulator(Function),
     Covariance { sample: bool },
     Derivative(Option<i64>),
@@ -86,7 +86,7 @@ impl Output {
     }
 
     /// Roughly the memory that a cursor takes beside its column.
-    pub fn working_bytes(&self, input: &[Scalar], positions: &Column) -> Result<usize> {
+    pub(super) fn working_bytes(&self, input: &[Scalar], positions: &Column) -> Result<usize> {
         let (each_row, each_in_window) = match &self.method {
             Method::Accumulator(Function::Percentiles(_)) => (16, 0),
             Method::Accumulator(
@@ -104,7 +104,12 @@ impl Output {
     }
 
     /// Starts on a partition. `positions` are the values of the first `sortBy` field.
-    pub fn start(&self, input: Column, positions: &Column, tied: &[bool]) -> Result<Cursor<'_>> {
+    pub(super) fn start(
+        &self,
+        input: Column,
+        positions: &Column,
+        tied: &[bool],
+    ) -> Result<Cursor<'_>> {
         let mut window = self.frame.over(input.len(), positions.clone())?;
         let positions = positions.clone();
         let mut over = match &self.method {

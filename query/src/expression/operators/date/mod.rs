@@ -100,6 +100,28 @@ fn check_addition(arguments: &[Expr]) -> Result<()> {
     check_options(&arguments[1], &arguments[3])
 }
 
+impl Expr {
+    /// For a `$dateTrunc` whose bins all have one length: the start of any bin, and that length.
+    pub fn fixed_bins(&self) -> Option<(i64, i64)> {
+        let Self::Call(Operator { name: "$dateTrunc", .. }, arguments) = self else { return None };
+        let mut values = vec![Some(DateTime::from_millis(0).into())];
+        for argument in &arguments[1..] {
+            values.push(if let Self::Constant(value) = argument {
+                value.clone()
+            } else {
+                return None;
+            });
+        }
+        let call = Call { name: "$dateTrunc", values: &values };
+        let unit = unit(call.arg(1).value?).ok()?;
+        let is_fixed = unit < Unit::Day || matches!(zone(call.arg(3).value).ok()??, Zone::Fixed(_));
+        let length = unit.millis()?.checked_mul(call.arg(2).value.map_or(Ok(1), bin_size).ok()?)?;
+        let start = truncate(call).ok()??.as_datetime()?.timestamp_millis();
+        // No sum of these and a reading's time can overflow.
+        (is_fixed && length < 1 << 50).then_some((start, length))
+    }
+}
+
 /// Whether an operator that is monotonic in its date gives one result from `first` to `last`.
 /// It is monotonic only while the zone's offset stays the same.
 fn is_level(function: Eager, call: Call<'_>, first: i64, last: i64) -> Option<bool> {

@@ -1,0 +1,360 @@
+//! Readings as columns, each decoded when it is first asked for.
+//!
+//! A table is a view of some blocks, or of other tables:
+//!
+//! ```text
+//! Blocks -> Selected by a filter -> Joined by device -> Windowed -> Reshaped by $set -> Selected
+//! ```
+//!
+//! Its rows are in order of device and then time. Only [`Table::documents`] builds whole readings.
+
+use std::cell::{OnceCell, RefCell};
+use std::ops::Range;
+use std::rc::Rc;
+
+use bson::{Bson, Document};
+use sonde_engine::Blocks;
+use sonde_model::{Batch, Dictionary, Kind, Projection, key, value};
+
+use super::layout::{Layout, Role, is_kept_by_key};
+use super::summary_view::BlockSlice;
+use super::{Scan, columns};
+use crate::error::Result;
+use crate::expression::Expr;
+use crate::plan::QueryKind;
+use crate::stage::{Reshape, root};
+use crate::value::{FieldPath, Scalar, millis};
+use crate::vector::{Run, Runs, Vector, loops};
+
+pub(super) struct Table<'a> {
+    pub scan: &'a Scan<'a>,
+    /// The rows of each device. A run's code is its place in `devices`.
+    pub runs: Rc<Vec<Run>>,
+    pub devices: Rc<Dictionary>,
+    source: Source<'a>,
+    times: OnceCell<Rc<Vec<i64>>>,
+    fields: RefCell<Vec<(FieldPath, Option<Vector>)>>,
+}
+
+enum Source<'a> {
+    /// Some pages of the blocks, ascending.
+    Blocks(Rc<Blocks<'a>>, Vec<u32>),
+    /// Some rows of a table that is no selection itself, ascending.
+    Selected(Rc<Table<'a>>, Vec<u32>),
+    /// Ranges of the rows of several tables.
+    Joined(Vec<Rc<Table<'a>>>, Vec<(usize, Range<usize>)>),
+    /// With more top-level fields.
+    Windowed(Rc<Table<'a>>, Vec<(&'a str, Vector)>),
+    Reshaped(Rc<Table<'a>>, &'a Reshape),
+}
+
+/// Builds the document of one of some rows, given its place among them.
+pub(super) type Documents<'a> = Box<dyn Fn(usize) -> Result<Document> + 'a>;
+
+impl<'a> Table<'a> {
+    fn new(
+        scan: &'a Scan<'a>,
+        runs: Rc<Vec<Run>>,
+        devices: Rc<Dictionary>,
+        source: Source<'a>,
+    ) -> Rc<Self> {
+        Rc::new(Self {
+            scan,
+            runs,
+            devices,
+            source,
+            times: OnceCell::new(),
+            fields: RefCell::default(),
+        })
+    }
+
+    /// All readings of the pages that `slices` touch within the scan's time.
+    pub fn of_blocks(
+        scan: &'a Scan<'a>,
+        blocks: &Rc<Blocks<'a>>,
+        slices: &[BlockSlice],
+    ) -> Rc<Self> {
+        let (mut runs, mut devices, mut end) = (Vec::new(), Dictionary::default(), 0);
+        let mut pages = Vec::with_capacity(slices.len());
+        for same in slices.chunk_by(|a, b| a.block == b.block) {
+            for page in same.iter().flat_map(|slice| scan.pages(blocks, slice)) {
+                if pages.last() < Some(&page) {
+                    pages.push(page);
+                    end += blocks.page_readings(page);
+                }
+            }
+            runs.push(Run { end, code: devices.push(blocks.device(same[0].block as usize)) });
+        }
+        Self::new(scan, runs.into(), devices.into(), Source::Blocks(blocks.clone(), pages))
+    }
+
+    /// The rows of several tables, where each device's rows in one never overlap those in another.
+    pub fn join(scan: &'a Scan<'a>, mut tables: Vec<Rc<Self>>) -> Result<Rc<Self>> {
+        if tables.len() == 1 {
+            return Ok(tables.remove(0));
+        }
+        let mut pieces = Vec::new();
+        for (at, table) in tables.iter().enumerate() {
+            let times = table.times()?;
+            let piece = |(code, rows): (usize, Range<usize>)| {
+                (table.devices.get(code as u32), times[rows.start], at, rows)
+            };
+            pieces.extend(Run::ranges(&table.runs).map(piece));
+        }
+        pieces.sort_by_key(|&(device, time, ..)| (device, time));
+        let (mut runs, mut devices, mut end) = (Vec::new(), Dictionary::default(), 0);
+        for same in pieces.chunk_by(|a, b| a.0 == b.0) {
+            end += same.iter().map(|piece| piece.3.len() as u32).sum::<u32>();
+            runs.push(Run { end, code: devices.push(same[0].0) });
+        }
+        let pieces = pieces.into_iter().map(|(.., at, rows)| (at, rows)).collect();
+        Ok(Self::new(scan, runs.into(), devices.into(), Source::Joined(tables, pieces)))
+    }
+
+    /// Only the ascending `rows`.
+    pub fn select(self: &Rc<Self>, rows: Vec<u32>) -> Rc<Self> {
+        if rows.len() == self.len() {
+            return self.clone();
+        }
+        let runs = Run::select(&self.runs, &rows).into();
+        let source = match &self.source {
+            Source::Selected(whole, own) => {
+                Source::Selected(whole.clone(), rows.iter().map(|&row| own[row as usize]).collect())
+            }
+            _ => Source::Selected(self.clone(), rows),
+        };
+        Self::new(self.scan, runs, self.devices.clone(), source)
+    }
+
+    pub fn with_fields(self: &Rc<Self>, fields: Vec<(&'a str, Vector)>) -> Rc<Self> {
+        self.view(Source::Windowed(self.clone(), fields))
+    }
+
+    pub fn reshaped(self: &Rc<Self>, reshape: &'a Reshape) -> Rc<Self> {
+        self.view(Source::Reshaped(self.clone(), reshape))
+    }
+
+    fn view(&self, source: Source<'a>) -> Rc<Self> {
+        Self::new(self.scan, self.runs.clone(), self.devices.clone(), source)
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.runs.last().map_or(0, |run| run.end as usize)
+    }
+
+    /// Each row's device.
+    pub fn row_devices(&self) -> impl Iterator<Item = &[u8]> {
+        Run::ranges(&self.runs)
+            .flat_map(move |(code, rows)| rows.map(move |_| self.devices.get(code as u32)))
+    }
+
+    /// A number that orders a row among those with its device and time.
+    #[inline]
+    pub fn place(&self, row: usize) -> u32 {
+        if let Source::Selected(_, rows) = &self.source { rows[row] } else { row as u32 }
+    }
+
+    /// The stored time of each row, in nanoseconds.
+    pub fn times(&self) -> Result<&Rc<Vec<i64>>> {
+        if let Some(times) = self.times.get() {
+            return Ok(times);
+        }
+        let times = match &self.source {
+            Source::Blocks(blocks, pages) => blocks.read_times(pages)?,
+            Source::Selected(whole, rows) => loops::gather(whole.times()?, rows),
+            Source::Windowed(table, _) | Source::Reshaped(table, _) => return table.times(),
+            Source::Joined(tables, pieces) => {
+                let mut times = Vec::with_capacity(self.len());
+                for (at, rows) in pieces {
+                    times.extend_from_slice(&tables[*at].times()?[rows.clone()]);
+                }
+                times
+            }
+        };
+        Ok(self.times.get_or_init(|| times.into()))
+    }
+
+    /// What a path stands for in the stored readings, if no stage has changed it.
+    pub fn role(&self, path: &FieldPath) -> Role {
+        match &self.source {
+            Source::Blocks(..) | Source::Joined(..) => Role::of(path, &self.scan.readings.spec),
+            Source::Windowed(_, fields) if fields.iter().any(|it| it.0 == root(path.as_str())) => {
+                Role::Ordinary
+            }
+            Source::Selected(table, _) | Source::Windowed(table, _) => table.role(path),
+            Source::Reshaped(table, reshape) => match reshape.source_of(path).as_deref() {
+                Some(Expr::Field(source)) => table.role(source),
+                _ => Role::Ordinary,
+            },
+        }
+    }
+
+    /// Whether a path is a device field that every row spells as its device's key does.
+    pub fn is_plain_device(&self, path: &FieldPath) -> Result<bool> {
+        match &self.source {
+            _ if !matches!(self.role(path), Role::Device(_)) => Ok(false),
+            Source::Blocks(blocks, pages) => {
+                let columns = blocks.read_columns(pages, &Projection::Only(vec![path.stored()]))?;
+                Ok(columns.iter().all(|column| is_kept_by_key(column.field.kind)))
+            }
+            Source::Selected(table, _) | Source::Windowed(table, _) => table.is_plain_device(path),
+            Source::Joined(tables, _) => {
+                tables.iter().try_fold(true, |all, it| Ok(all && it.is_plain_device(path)?))
+            }
+            Source::Reshaped(table, reshape) => {
+                Ok(reshape.keeps(root(path.as_str())) && table.is_plain_device(path)?)
+            }
+        }
+    }
+
+    /// A path's values. `None` if some row has a document there or an array on the way, so that only
+    /// its document tells what a filter, a sort or an expression finds.
+    pub fn field(self: &Rc<Self>, path: &FieldPath) -> Result<Option<Vector>> {
+        if let Some((_, known)) =
+            self.fields.borrow().iter().find(|it| it.0.as_str() == path.as_str())
+        {
+            return Ok(known.clone());
+        }
+        let values = match &self.source {
+            // This is cheaper after a selection than before.
+            _ if self.role(path) == Role::Time => {
+                Some(Vector::of_cells(Kind::Date, loops::map(self.times()?, millis)))
+            }
+            Source::Blocks(blocks, pages) => self.stored_field(blocks, pages, path)?,
+            Source::Selected(whole, rows) => whole.field(path)?.map(|values| values.select(rows)),
+            Source::Joined(tables, pieces) => {
+                let part =
+                    |table: &Rc<Self>| Ok(table.field(path)?.map(|values| (values, table.len())));
+                let parts = tables.iter().map(part).collect::<Result<Option<Vec<_>>>>()?;
+                parts.map(|parts| Vector::join(&parts, pieces))
+            }
+            Source::Windowed(table, fields) => {
+                match fields.iter().find(|it| it.0 == root(path.as_str())) {
+                    Some((name, values)) => (*name == path.as_str()).then(|| values.clone()),
+                    None => table.field(path)?,
+                }
+            }
+            Source::Reshaped(table, reshape) => match reshape.source_of(path).as_deref() {
+                Some(Expr::Field(source)) => table.field(source)?,
+                Some(expr) => Some(table.evaluate(expr)?),
+                None => None,
+            },
+        };
+        self.fields.borrow_mut().push((path.clone(), values.clone()));
+        Ok(values)
+    }
+
+    fn stored_field(
+        &self,
+        blocks: &Blocks<'_>,
+        pages: &[u32],
+        path: &FieldPath,
+    ) -> Result<Option<Vector>> {
+        let (role, stored) = (self.role(path), path.stored());
+        let by_device = |index: u8| {
+            let values = self.devices.iter().map(|it| key::value_at(it, index.into()).into());
+            Vector::Runs(Runs { values: Rc::new(values.collect()), runs: self.runs.clone() })
+        };
+        match role {
+            Role::Parent => return Ok(None),
+            Role::Device(index) if self.is_plain_device(path)? => {
+                return Ok(Some(by_device(index)));
+            }
+            _ => {}
+        }
+        let mut columns = blocks.read_columns(pages, &Projection::Only(vec![stored.clone()]))?;
+        if !Layout::new(&stored, role, columns.iter().map(|it| &it.field)).nested.is_empty() {
+            return Ok(None);
+        }
+        columns.retain(|column| column.field.path == stored);
+        let otherwise = if let Role::Device(index) = role {
+            by_device(index)
+        } else {
+            Vector::Constant(Scalar::Missing)
+        };
+        Ok(Some(columns::to_vector(columns, otherwise, self.len())))
+    }
+
+    /// The documents of the ascending `rows`.
+    pub fn documents(&self, rows: &[u32]) -> Result<Documents<'a>> {
+        let scan = self.scan;
+        Ok(match &self.source {
+            Source::Blocks(blocks, pages) => {
+                let (batch, rows) = decode(blocks, pages, rows, &scan.projection)?;
+                Box::new(move |at| Ok(document(scan, &batch, rows[at] as usize)))
+            }
+            Source::Selected(whole, own) => {
+                whole.documents(&Vec::from_iter(rows.iter().map(|&row| own[row as usize])))?
+            }
+            Source::Joined(tables, pieces) => {
+                let mut wanted = vec![Vec::new(); tables.len()];
+                let (mut places, mut start) = (Vec::with_capacity(rows.len()), 0);
+                for (at, piece) in pieces {
+                    for &row in rows[places.len()..]
+                        .iter()
+                        .take_while(|&&row| (row as usize) < start + piece.len())
+                    {
+                        places.push((*at, wanted[*at].len()));
+                        wanted[*at].push((piece.start + row as usize - start) as u32);
+                    }
+                    start += piece.len();
+                }
+                let parts = tables.iter().zip(&wanted).map(|(table, rows)| table.documents(rows));
+                let parts = parts.collect::<Result<Vec<_>>>()?;
+                Box::new(move |at| parts[places[at].0](places[at].1))
+            }
+            Source::Windowed(table, fields) => {
+                let (inputs, fields, rows) =
+                    (table.documents(rows)?, fields.clone(), rows.to_vec());
+                Box::new(move |at| {
+                    let mut document = inputs(at)?;
+                    for (name, values) in &fields {
+                        document.insert(*name, values.get(rows[at] as usize).value());
+                    }
+                    Ok(document)
+                })
+            }
+            &Source::Reshaped(ref table, reshape) => {
+                let inputs = table.documents(rows)?;
+                Box::new(move |at| reshape.apply(inputs(at)?, &|| scan.host.check()))
+            }
+        })
+    }
+}
+
+/// Decodes those of `pages` that hold any of `rows`, and finds the rows among them.
+fn decode(
+    blocks: &Blocks<'_>,
+    pages: &[u32],
+    rows: &[u32],
+    projection: &Projection,
+) -> Result<(Batch, Vec<u32>)> {
+    let (mut needed, mut moved) = (Vec::new(), Vec::with_capacity(rows.len()));
+    let (mut end, mut skipped) = (0, 0);
+    for &page in pages {
+        let (known, readings) = (moved.len(), blocks.page_readings(page));
+        end += readings;
+        moved.extend(rows[known..].iter().take_while(|&&row| row < end).map(|row| row - skipped));
+        if moved.len() > known { needed.push(page) } else { skipped += readings }
+    }
+    let batch = if needed.is_empty() {
+        Batch::default()
+    } else {
+        blocks.read_pages(&needed, projection)?
+    };
+    Ok((batch, moved))
+}
+
+fn document(scan: &Scan<'_>, batch: &Batch, row: usize) -> Document {
+    if scan.readings.kind == QueryKind::Pipeline {
+        return batch.document(row);
+    }
+    let mut document = batch.document_with_origin(row);
+    if scan.readings.kind == QueryKind::Export
+        && let Some(field) = value::at_mut(&mut document, scan.time_field())
+    {
+        *field = Bson::Int64(batch.time[row]);
+    }
+    document
+}

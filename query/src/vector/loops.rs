@@ -1,0 +1,116 @@
+//! Loops over cells, compiled for the widest vector instructions that the processor turns out to have.
+
+use multiversion::multiversion;
+use sonde_model::{Kind, cell_to_f64};
+
+#[multiversion(targets("x86_64+avx2+fma+bmi1+bmi2+popcnt"))]
+pub fn map<T, F: Fn(i64) -> T>(cells: &[i64], function: F) -> Vec<T>
+where
+    T: Copy + Default,
+{
+    let mut results = vec![T::default(); cells.len()];
+    for (result, &cell) in results.iter_mut().zip(cells) {
+        *result = function(cell);
+    }
+    results
+}
+
+#[multiversion(targets("x86_64+avx2+fma+bmi1+bmi2+popcnt"))]
+pub fn zip<F: Fn(i64, i64) -> i64>(left: &[i64], right: &[i64], function: F) -> Vec<i64> {
+    let mut results = vec![0; left.len()];
+    for ((result, &a), &b) in results.iter_mut().zip(left).zip(right) {
+        *result = function(a, b);
+    }
+    results
+}
+
+/// The least and the greatest key of one or more cells.
+#[multiversion(targets("x86_64+avx2+fma+bmi1+bmi2+popcnt"))]
+pub fn range<F: Fn(i64) -> i64>(cells: &[i64], key: F) -> (i64, i64) {
+    let (mut least, mut greatest) = (i64::MAX, i64::MIN);
+    for &cell in cells {
+        (least, greatest) = (least.min(key(cell)), greatest.max(key(cell)));
+    }
+    (least, greatest)
+}
+
+#[multiversion(targets("x86_64+avx2+fma+bmi1+bmi2+popcnt"))]
+pub fn all<F: Fn(i64) -> bool>(cells: &[i64], test: F) -> bool {
+    let mut failures = 0;
+    for &cell in cells {
+        failures |= i64::from(!test(cell));
+    }
+    failures == 0
+}
+
+/// How many cells differ from the one before.
+#[multiversion(targets("x86_64+avx2+fma+bmi1+bmi2+popcnt"))]
+pub fn count_changes(cells: &[i64]) -> usize {
+    let mut changes = 0;
+    for (cell, next) in cells.iter().zip(cells.get(1..).unwrap_or_default()) {
+        changes += usize::from(cell != next);
+    }
+    changes
+}
+
+pub fn gather(cells: &[i64], rows: &[u32]) -> Vec<i64> {
+    rows.iter().map(|&row| cells[row as usize]).collect()
+}
+
+pub fn scatter(cells: &[i64], places: &[u32]) -> Vec<i64> {
+    let mut moved = vec![0; cells.len()];
+    cells.iter().zip(places).for_each(|(&cell, &place)| moved[place as usize] = cell);
+    moved
+}
+
+/// The entry of `table` for each code.
+pub fn look_up<T: Copy + Default>(table: &[T], codes: &[i64]) -> Vec<T> {
+    match *table {
+        [only] => vec![only; codes.len()],
+        [first, second] => map(codes, |code| if code == 0 { first } else { second }),
+        _ => codes.iter().map(|&code| table[code as usize]).collect(),
+    }
+}
+
+/// The rows whose flags are set. Within a stride it does not branch, since no pattern in them can
+/// be foreseen.
+pub fn rows(flags: &[bool]) -> Vec<u32> {
+    const STRIDE: usize = 32;
+    let (mut rows, mut count) = (vec![0; flags.len()], 0);
+    for (start, flags) in (0..).step_by(STRIDE).zip(flags.chunks(STRIDE)) {
+        if flags.iter().fold(false, |any, flag| any | flag) {
+            for (row, &flag) in (start..).zip(flags) {
+                rows[count] = row;
+                count += usize::from(flag);
+            }
+        }
+    }
+    rows.truncate(count);
+    rows
+}
+
+/// An integer that orders doubles as MongoDB does: NaN is least, and -0.0 is 0.0.
+#[inline(always)]
+pub fn double_order(cell: i64) -> i64 {
+    let number = cell_to_f64(cell) + 0.0;
+    let bits = number.to_bits() as i64;
+    if number.is_nan() { i64::MIN } else { bits ^ ((bits >> 63) & i64::MAX) }
+}
+
+/// For each cell, a key that is least for the cell that sorts first.
+pub fn sort_keys(cells: &[i64], kind: Kind, descending: bool) -> Vec<i64> {
+    let flip = -i64::from(descending);
+    match kind {
+        Kind::Double => map(cells, |cell| double_order(cell) ^ flip),
+        _ => map(cells, |cell| cell ^ flip),
+    }
+}
+
+/// The greatest of the `count` least keys. There must be some, and `count` must not be 0.
+pub fn cutoff(keys: &[i64], count: usize) -> i64 {
+    match count {
+        1 => range(keys, |key| key).0,
+        _ if count >= keys.len() => i64::MAX,
+        _ => *keys.to_vec().select_nth_unstable(count - 1).1,
+    }
+}
