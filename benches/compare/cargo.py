@@ -7,6 +7,9 @@ from pathlib import Path
 from figures import Failure
 
 ROOT = Path(__file__).resolve().parents[2]
+TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
+# Where generated files stay from one comparison to the next.
+WORKLOADS = TARGET / "tmp" / "workloads"
 
 
 def bench(*words: str) -> str:
@@ -19,7 +22,7 @@ def bench(*words: str) -> str:
 
 def build_sonde() -> Path:
     bench("--no-run")
-    return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / "sonde"
+    return TARGET / "release" / "sonde"
 
 
 def generate(shape: str, devices: int | None, rounds: int | None) -> Path:

@@ -4,14 +4,21 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import TypeVar
 
 T = TypeVar("T")
-Row = tuple[str | float, ...]
+Cell = str | float | None
+Row = tuple[Cell, ...]
 
 RATE = "readings/s"
 CPU_RATE = "readings/CPU s"
 SIZE = "bytes/reading"
+LOAD_CPU = "load CPU s"
+SETTLED_CPU = "load and pause CPU s"
+# Every other measure is a query's milliseconds.
+RATES = (RATE, CPU_RATE)
+COSTS = (SIZE, LOAD_CPU, SETTLED_CPU)
 
 MOST_REPEATS = 51
 QUERY_SECONDS = 3.0
@@ -21,15 +28,28 @@ class Failure(Exception):
     """The comparison would mean nothing, for a reason that needs no traceback."""
 
 
+def is_query(measure: str) -> bool:
+    return measure not in RATES + COSTS
+
+
+def cell(value: Cell | datetime) -> Cell:
+    """A time becomes milliseconds since 1970. One with no zone is in UTC."""
+    if isinstance(value, datetime):
+        return round(value.replace(tzinfo=value.tzinfo or UTC).timestamp() * 1e3)
+    return value
+
+
 @dataclass
 class Figures:
     """One line of the report: a system, or one state or table of it."""
 
     name: str
     note: str
-    # By RATE, CPU_RATE, SIZE, or a query's name for its milliseconds.
+    # By one of RATES or COSTS, or by a query's name.
     values: dict[str, float] = field(default_factory=dict)
     answers: dict[str, list[Row]] = field(default_factory=dict)
+    # What the system got wrong. Each fails the run, once the figures are printed.
+    errors: list[str] = field(default_factory=list)
 
     def ingested(self, sent: int, stored: int, seconds: float, cpu: float) -> None:
         if stored != sent:

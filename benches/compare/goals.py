@@ -1,74 +1,63 @@
-"""Sonde's ratios to its peers, and the goal for each."""
+"""Sonde's ratios to its peers, and whether each meets its goal."""
 
+import statistics
 from dataclasses import dataclass
 
-import clickhouse
-import mongodb
-import questdb
 import sonde
-import victoriametrics
-from figures import RATE, SIZE
-from queries import PIPELINES
+from figures import COSTS, is_query
 
+# By line of the report, then by measure.
 Medians = dict[str, dict[str, float]]
 
-MEASURES = (RATE, SIZE, *PIPELINES)
-PEERS = (
-    clickhouse.NAME,
-    clickhouse.OTHER_WAY,
-    clickhouse.RAW,
-    mongodb.TIME_SERIES,
-    mongodb.BUCKETS,
-    victoriametrics.NAME,
-    questdb.NAME,
-)
-
-# By shape, then by measure and peer. A size's goal is the most it may be, and any other the least.
-GOALS: dict[str, dict[tuple[str, str], float]] = {
-    "fleet": {
-        (RATE, clickhouse.NAME): 3,
-        (RATE, mongodb.TIME_SERIES): 125,
-        (SIZE, clickhouse.NAME): 0.55,
-        (SIZE, mongodb.TIME_SERIES): 0.9,
-        ("global", clickhouse.NAME): 10,
-        ("global", mongodb.TIME_SERIES): 340,
-        ("building", clickhouse.NAME): 10,
-        ("anomalies", clickhouse.NAME): 15,
-        ("last", clickhouse.NAME): 20,
-        ("scan", clickhouse.NAME): 3,
-    },
-    "sparse": {(measure, clickhouse.NAME): 1 for measure in (RATE, SIZE, "global")},
-    "random": {(SIZE, clickhouse.RAW): 1.1},
-    "dense": {},
-    "late-sorted": {},
-}
+# Of the ratios of the queries that both systems ran.
+MEAN = "geometric mean"
+WORST = "worst query"
 
 
-def queries(shape: str) -> list[str]:
-    """No goal of these two needs the others, and `last` of a million devices takes long."""
-    return ["global"] if shape in ("sparse", "random") else list(PIPELINES)
+@dataclass(frozen=True)
+class Goal:
+    subject: str
+    measure: str
+    peer: str
+    # The most that a cost's ratio may be, and the least for any other.
+    bound: float
 
 
 @dataclass
 class Ratio:
+    # Sonde, before or after a compaction.
+    subject: str
     measure: str
     peer: str
-    # How many times as fast Sonde is, or for a size, how many times as large.
+    # How many times as fast Sonde is, or for a cost, how many times as much it takes.
     ratio: float
     goal: float | None
     met: bool | None
 
 
-def ratios(medians: Medians, shape: str) -> list[Ratio]:
+def divide(ours: dict[str, float], theirs: dict[str, float]) -> dict[str, float]:
+    found = {
+        measure: theirs[measure] / value if is_query(measure) else value / theirs[measure]
+        for measure, value in ours.items()
+        # A tiny input can take less than one tick of a clock.
+        if value and theirs.get(measure)
+    }
+    queries = [ratio for measure, ratio in found.items() if is_query(measure)]
+    if len(queries) > 1:
+        found |= {MEAN: statistics.geometric_mean(queries), WORST: min(queries)}
+    return found
+
+
+def ratios(medians: Medians, goals: list[Goal]) -> list[Ratio]:
+    bounds = {(goal.subject, goal.measure, goal.peer): goal.bound for goal in goals}
+    subjects = [name for name in medians if name in (sonde.NAME, sonde.COMPACTED)]
+    peers = [name for name in medians if name not in subjects]
     found = []
-    for measure in MEASURES:
-        for peer in PEERS:
-            ours, theirs = (medians.get(name, {}).get(measure) for name in (sonde.NAME, peer))
-            if ours is None or theirs is None:
-                continue
-            ratio = theirs / ours if measure in PIPELINES else ours / theirs
-            goal, met = GOALS[shape].get((measure, peer)), None
-            if goal is not None:
-                met = ratio <= goal if measure == SIZE else ratio >= goal
-            found.append(Ratio(measure, peer, ratio, goal, met))
+    for subject in subjects:
+        for peer in peers:
+            for measure, ratio in divide(medians[subject], medians[peer]).items():
+                bound, met = bounds.get((subject, measure, peer)), None
+                if bound is not None:
+                    met = ratio <= bound if measure in COSTS else ratio >= bound
+                found.append(Ratio(subject, measure, peer, ratio, bound, met))
     return found

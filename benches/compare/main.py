@@ -1,4 +1,4 @@
-"""Measures Sonde and its peers on the same file, and checks that their answers agree."""
+"""Measures Sonde and its peers on the same input, and checks that their answers agree."""
 
 import argparse
 import json
@@ -7,37 +7,24 @@ import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 
 import answers
 import cargo
-import clickhouse
+import fleet
 import goals
-import mongodb
-import questdb
+import history
 import report
-import sonde
-import victoriametrics
+import tsbs
+from comparison import Comparison, Measure
 from figures import Failure, Figures
 from server import CORES
-from workload import Workload, count_lines
 
-Measure = Callable[[Workload, Path], list[Figures]]
-
-PEERS: dict[str, Measure] = {
-    "clickhouse": clickhouse.measure,
-    "victoriametrics": victoriametrics.measure,
-    "questdb": questdb.measure,
-    "mongo-timeseries": mongodb.measure_time_series,
-    "mongo-buckets": mongodb.measure_buckets,
-}
-SYSTEMS = ["sonde", *PEERS]
-# These are so slow that one run evens out the noise.
-RUN_ONCE = {"mongo-timeseries", "mongo-buckets"}
+# Each package has its PEERS, the OPTIONS that apply to it, and a function to `prepare` it.
+SHAPES = dict.fromkeys(fleet.GOALS, fleet) | {"history": history, "tsbs": tsbs}
+INPUT_OPTIONS = ("input", "devices", "rounds", "minutes", "days")
 
 
 def positive(text: str) -> int:
@@ -46,28 +33,18 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def systems(text: str) -> list[str]:
-    names = text.split(",")
-    for name in names:
-        if name not in SYSTEMS:
-            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(SYSTEMS)}")
-    return [name for name in SYSTEMS if name in names]
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make compare ARGS=", description=__doc__)
     add = parser.add_argument
+    add("--shape", choices=SHAPES, default="fleet", help="the workload, and so the goals")
     add("--runs", type=positive, default=3, metavar="N", help="for the medians (default: 3)")
-    add(
-        "--systems",
-        type=systems,
-        metavar="A,B",
-        help=f"of {', '.join(SYSTEMS)} (default: all for the fleet, or else the first two)",
-    )
-    add("--shape", choices=goals.GOALS, default="fleet", help="the workload, and so the goals")
+    peers = (f"for {it}, {', '.join(SHAPES[it].PEERS)}" for it in ("fleet", "history", "tsbs"))
+    add("--systems", metavar="A,B", help=f"sonde and its peers: {'; '.join(peers)}")
     add("--devices", type=positive, metavar="N", help="override the shape's number of devices")
-    add("--rounds", type=positive, metavar="N", help="and its readings for each device")
-    add("--input", type=Path, metavar="FILE", help="JSON Lines with the fleet's fields and hour")
+    add("--rounds", type=positive, metavar="N", help="a fleet's readings for each device")
+    add("--minutes", type=positive, metavar="N", help="between history's readings (default: 10)")
+    add("--days", type=positive, metavar="N", help="of history (default: 365) or tsbs (1)")
+    add("--input", type=Path, metavar="FILE", help="JSON Lines with the shape's fields and times")
     add(
         "--sonde",
         type=Path,
@@ -77,56 +54,66 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args()
-    if arguments.input and (arguments.devices or arguments.rounds):
-        parser.error("--input has its own devices and rounds")
+
+    given = [option for option in INPUT_OPTIONS if getattr(arguments, option)]
+    for option in given:
+        if option not in SHAPES[arguments.shape].OPTIONS:
+            parser.error(f"--{option} does not apply to {arguments.shape}")
+    if arguments.input and len(given) > 1:
+        parser.error(f"--{given[1]} does not apply to --input")
     if arguments.sonde and not os.access(arguments.sonde, os.X_OK):
         parser.error(f"cannot run {arguments.sonde}")
-    arguments.systems = arguments.systems or (
-        SYSTEMS if arguments.shape == "fleet" else SYSTEMS[:2]
-    )
+
+    known = ["sonde", *SHAPES[arguments.shape].PEERS]
+    is_fleet_variant = arguments.shape in fleet.GOALS and arguments.shape != "fleet"
+    default = ["sonde", "clickhouse"] if is_fleet_variant else known
+    chosen = arguments.systems.split(",") if arguments.systems else default
+    for name in chosen:
+        if name not in known:
+            parser.error(f"--systems: {name!r} is not one of {', '.join(known)}")
+    arguments.systems = [name for name in known if name in chosen]
     return arguments
 
 
-def run_alone(measure: Measure, workload: Workload) -> list[Figures]:
+def run_alone(measure: Measure) -> list[Figures]:
     """In a new process and folder, so that no threads, memory or files are left for the next."""
     os.sync()
     with (
         tempfile.TemporaryDirectory(prefix="sonde-compare-") as folder,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
     ):
-        return process.submit(measure, workload, Path(folder)).result()
+        return process.submit(measure, Path(folder)).result()
 
 
-def run_all(measures: dict[str, Measure], workload: Workload, runs: int) -> list[Figures]:
+def run_all(comparison: Comparison, systems: list[str], runs: int) -> list[Figures]:
     """The systems take turns, so that a change in the machine's speed falls on all alike."""
     lines: list[Figures] = []
     for run in range(1, runs + 1):
-        for system, measure in measures.items():
-            if run == 1 or system not in RUN_ONCE:
+        for system in systems:
+            if run == 1 or system not in comparison.run_once:
                 print(f"run {run} of {runs}: {system}", file=sys.stderr)
-                lines += run_alone(measure, workload)
+                lines += run_alone(comparison.measures[system])
     return lines
 
 
 def main() -> None:
     arguments = parse_arguments()
-    path = arguments.input or cargo.generate(arguments.shape, arguments.devices, arguments.rounds)
-    readings = count_lines(path)
-    if readings == 0:
-        raise Failure(f"{path} is empty")
-    measures = dict(PEERS)
+    binary = None
     if "sonde" in arguments.systems:
-        binary = arguments.sonde or cargo.build_sonde()
-        measures["sonde"] = partial(sonde.measure, binary.resolve())
-    with tempfile.TemporaryDirectory(prefix="sonde-compare-") as copies:
-        workload = Workload(path.resolve(), readings, goals.queries(arguments.shape), Path(copies))
-        chosen = {system: measures[system] for system in arguments.systems}
-        lines = run_all(chosen, workload, arguments.runs)
-    show(lines, workload, arguments)
+        binary = (arguments.sonde or cargo.build_sonde()).resolve()
+    with tempfile.TemporaryDirectory(prefix="sonde-compare-") as scratch:
+        comparison = SHAPES[arguments.shape].prepare(arguments, binary, Path(scratch))
+        lines = run_all(comparison, arguments.systems, arguments.runs)
+    errors = answers.errors(lines, comparison.rankings)
+    agreement = "These figures do not count: see the errors." if errors else answers.summary(lines)
+    show(lines, comparison, agreement, arguments)
+    if errors:
+        raise Failure("\n".join(errors))
 
 
-def show(lines: list[Figures], workload: Workload, arguments: argparse.Namespace) -> None:
-    agreement = answers.check(lines)
+def show(
+    lines: list[Figures], comparison: Comparison, agreement: str, arguments: argparse.Namespace
+) -> None:
     runs: dict[str, dict[str, list[float]]] = {}
     for line in lines:
         for measure, value in line.values.items():
@@ -135,19 +122,20 @@ def show(lines: list[Figures], workload: Workload, arguments: argparse.Namespace
         name: {measure: statistics.median(values) for measure, values in measures.items()}
         for name, measures in runs.items()
     }
-    ratios, notes = goals.ratios(medians, arguments.shape), {it.name: it.note for it in lines}
+    ratios, notes = goals.ratios(medians, comparison.goals), {it.name: it.note for it in lines}
     if arguments.json:
-        setting = {"input": str(workload.path), "readings": workload.readings, "cores": CORES}
+        setting = {"input": str(comparison.input), "readings": comparison.readings, "cores": CORES}
         results = {"medians": medians, "runs": runs, "ratios": [asdict(it) for it in ratios]}
         print(json.dumps(setting | results | {"notes": notes, "answers": agreement}))
         return
-    title = f"{workload.path.name}: {workload.readings:,} readings, on {CORES} cores."
+    title = f"{comparison.input.name}: {comparison.readings:,} readings, on {CORES} cores."
     parts = [
         f"{title} Runs: {arguments.runs}; figures are their medians.",
         "\n".join(f"{name}: {note}." for name, note in notes.items()),
         report.chart(medians),
         report.figures(medians),
-        report.against_goals(ratios) if ratios else "",
+        report.against_peers(ratios),
+        report.against_goals(ratios),
         agreement,
     ]
     print("\n\n".join(filter(None, parts)))

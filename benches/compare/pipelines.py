@@ -1,12 +1,11 @@
 """Runs the pipelines through pymongo, which both MongoDB and Sonde answer."""
 
-from datetime import datetime
 from functools import partial
 from typing import Any
 
-from figures import Figures
+from figures import Figures, cell
 from pymongo import MongoClient
-from queries import FIELDS, PIPELINES
+from query_spec import Query
 
 DATABASE = "bench"
 COLLECTION = "readings"
@@ -20,18 +19,14 @@ def count(client: MongoClient) -> int:
     return client[DATABASE][COLLECTION].count_documents({})
 
 
-def time_queries(client: MongoClient, queries: list[str], figures: Figures) -> None:
+def time_queries(client: MongoClient, queries: dict[str, Query], figures: Figures) -> None:
     collection = client[DATABASE][COLLECTION]
-    for query in queries:
-        documents = figures.time(query, partial(aggregate, collection, PIPELINES[query]))
-        figures.answers[query] = [
-            tuple(cell(document[name]) for name in FIELDS[query]) for document in documents
+    for name, query in queries.items():
+        documents = figures.time(name, partial(aggregate, collection, query.pipeline))
+        figures.answers[name] = [
+            tuple(cell(document.get(field)) for field in query.fields) for document in documents
         ]
 
 
 def aggregate(collection: Any, pipeline: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return list(collection.aggregate(pipeline))
-
-
-def cell(value: str | float | datetime) -> str | float:
-    return round(value.timestamp() * 1e3) if isinstance(value, datetime) else value

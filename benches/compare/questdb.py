@@ -1,14 +1,16 @@
-"""QuestDB, for ingest and size: a table with a write-ahead log."""
+"""QuestDB: loads a table with a write-ahead log, and queries it over HTTP."""
 
 import json
 import os
 import time
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
 import web
-from figures import SIZE, Figures
+from figures import SIZE, Figures, Row, cell
 from server import CORES, Server, disk_bytes, free_ports
 from workload import Workload
 
@@ -23,16 +25,20 @@ line.tcp.enabled=false
 line.udp.enabled=false
 pg.enabled=false
 """
-TABLE = """
-    CREATE TABLE readings (
-        deviceId SYMBOL CAPACITY {devices}, status SYMBOL,
-        temperature DOUBLE, humidity DOUBLE, kwh DOUBLE, timestamp TIMESTAMP
-    ) TIMESTAMP(timestamp) PARTITION BY HOUR WAL"""
 # The other cores apply the log to the table.
 WRITERS = max(1, CORES // 2)
 
 
-def measure(workload: Workload, folder: Path) -> list[Figures]:
+def rows(result: dict[str, Any]) -> list[Row]:
+    is_time = [column["type"] == "TIMESTAMP" for column in result["columns"]]
+    return [
+        tuple(cell(datetime.fromisoformat(it)) if timed else it for it, timed in zip(row, is_time))
+        for row in result["dataset"]
+    ]
+
+
+def measure(table: str, queries: dict[str, str], workload: Workload, folder: Path) -> Figures:
+    """`table` creates `readings`, and has `{devices}` where the number of devices goes."""
     lines, (port,) = workload.as_line_protocol(), free_ports(1)
     (folder / "conf").mkdir()
     (folder / "conf" / "server.conf").write_text(SETTINGS.format(port=port))
@@ -51,7 +57,7 @@ def measure(workload: Workload, folder: Path) -> list[Figures]:
         f"{jar.stem.removeprefix('questdb-')}, commit mode sync, ready-made line protocol, timed "
         "until its log is applied; its tables are not compressed",
     )
-    table = TABLE.format(devices=max(2, workload.devices()))
+    table = table.format(devices=max(2, workload.devices()))
     with Server(command, folder, port) as server:
         run(table)
         start, cpu = time.perf_counter(), server.cpu_seconds()
@@ -60,10 +66,12 @@ def measure(workload: Workload, folder: Path) -> list[Figures]:
         server.until("apply its log", lambda: value(is_applied))
         seconds, cpu = time.perf_counter() - start, server.cpu_seconds() - cpu
         figures.ingested(workload.readings, value("SELECT count() FROM readings"), seconds, cpu)
+        for query, sql in queries.items():
+            figures.answers[query] = rows(figures.time(query, partial(run, sql)))
         # Its files are longer than what they hold, and a stop cuts them to size.
         server.process.terminate()
         server.process.wait()
     (table_folder,) = (folder / "db").glob("readings~*")
     partitions = [path for path in table_folder.iterdir() if path.name[0].isdigit()]
     figures.values[SIZE] = sum(map(disk_bytes, partitions)) / workload.readings
-    return [figures]
+    return figures

@@ -4,19 +4,33 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from figures import Failure
+from query_spec import Query
 
-COLUMNS = (
-    "deviceId String, timestamp Int64, temperature Float64, humidity Float64, kwh Float64, "
-    "status String"
-)
-WITH_DATES = (
-    "deviceId, fromUnixTimestamp64Milli(source.timestamp, 'UTC') AS timestamp, temperature, "
-    "humidity, kwh, status"
-)
-AS_LINE_PROTOCOL = (
-    "format('readings,deviceId={},status={} temperature={},humidity={},kwh={} {}', "
-    "deviceId, status, temperature, humidity, kwh, timestamp)"
-)
+
+@dataclass(frozen=True)
+class Schema:
+    """A reading's fields, besides `deviceId` and `timestamp`."""
+
+    numbers: tuple[str, ...]
+    strings: tuple[str, ...]
+
+    def columns(self) -> str:
+        """As ClickHouse reads them from the file."""
+        columns = ["deviceId String", "timestamp Int64"]
+        columns += [f"{name} Float64" for name in self.numbers]
+        columns += [f"{name} String" for name in self.strings]
+        return ", ".join(columns)
+
+    def with_dates(self) -> str:
+        time = "fromUnixTimestamp64Milli(source.timestamp, 'UTC') AS timestamp"
+        return ", ".join(("deviceId", time, *self.numbers, *self.strings))
+
+    def as_line_protocol(self) -> str:
+        tags = ("deviceId", *self.strings)
+        tag_set = ",".join(f"{name}={{}}" for name in tags)
+        field_set = ",".join(f"{name}={{}}" for name in self.numbers)
+        values = ", ".join((*tags, *self.numbers, "timestamp"))
+        return f"format('readings,{tag_set} {field_set} {{}}', {values})"
 
 
 def quoted(text: object) -> str:
@@ -27,9 +41,12 @@ def count_lines(path: Path) -> int:
     """It also brings the file into the page cache."""
     try:
         with path.open("rb") as file:
-            return sum(not line.isspace() for line in file)
+            lines = sum(not line.isspace() for line in file)
     except OSError as error:
         raise Failure(f"cannot read {path}: {error.strerror}") from None
+    if lines == 0:
+        raise Failure(f"{path} is empty")
+    return lines
 
 
 def run(sql: str) -> str:
@@ -43,22 +60,24 @@ def run(sql: str) -> str:
 class Workload:
     path: Path
     readings: int
-    queries: list[str]
+    schema: Schema
+    queries: dict[str, Query]
     # Where the copies stay from one run to the next.
     copies: Path
 
     def as_table(self) -> str:
-        return f"file({quoted(self.path)}, JSONEachRow, {quoted(COLUMNS)}) AS source"
+        return f"file({quoted(self.path)}, JSONEachRow, {quoted(self.schema.columns())}) AS source"
 
     def devices(self) -> int:
         return int(run(f"SELECT uniqExact(deviceId) FROM {self.as_table()}"))
 
     def as_line_protocol(self) -> Path:
-        return self.copy("lines", "TSVRaw", f"SELECT {AS_LINE_PROTOCOL} FROM {self.as_table()}")
+        select = f"SELECT {self.schema.as_line_protocol()} FROM {self.as_table()}"
+        return self.copy("lines", "TSVRaw", select)
 
     def as_bson(self, readings: int, shares: int) -> list[Path]:
         """The first `readings`, split by device so that each device's stay in order."""
-        first = f"(SELECT {WITH_DATES} FROM {self.as_table()} LIMIT {readings})"
+        first = f"(SELECT {self.schema.with_dates()} FROM {self.as_table()} LIMIT {readings})"
         return [
             self.copy(
                 f"{readings}-{share}.bson",

@@ -3,6 +3,10 @@
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from query_spec import Query, Ranking
+from workload import Schema
+
+SCHEMA = Schema(numbers=("temperature", "humidity", "kwh"), strings=("status",))
 START = datetime(2024, 6, 15, 12, tzinfo=UTC)
 END = START + timedelta(hours=1)
 LIMIT = 100
@@ -42,13 +46,14 @@ PIPELINES: dict[str, list[dict[str, Any]]] = {
     ],
 }
 
-# The fields of each pipeline's results, in the order of the SQL's columns.
-FIELDS = {
-    "global": ("_id", "avg", "max", "n"),
-    "building": ("_id", "avg", "max", "n"),
-    "anomalies": ("deviceId", "timestamp", "temperature", "humidity", "kwh", "status"),
-    "last": ("_id", "t"),
-    "scan": ("_id", "p"),
+TOP_FIELDS = ("_id", "avg", "max", "n")
+READING_FIELDS = ("deviceId", "timestamp", *SCHEMA.numbers, *SCHEMA.strings)
+QUERIES = {
+    "global": Query(PIPELINES["global"], TOP_FIELDS, Ranking(1, LIMIT)),
+    "building": Query(PIPELINES["building"], TOP_FIELDS, Ranking(1, LIMIT)),
+    "anomalies": Query(PIPELINES["anomalies"], READING_FIELDS, Ranking(2, LIMIT)),
+    "last": Query(PIPELINES["last"], ("_id", "t")),
+    "scan": Query(PIPELINES["scan"], ("_id", "p")),
 }
 
 

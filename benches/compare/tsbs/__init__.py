@@ -1,0 +1,42 @@
+"""The Time Series Benchmark Suite, unchanged, through MongoDB's protocol."""
+
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+
+import sonde
+from comparison import Comparison, Measure
+from figures import LOAD_CPU, RATE, Failure
+from goals import MEAN, WORST, Goal
+from mongodb import TIME_SERIES
+
+from tsbs import systems
+from tsbs.inputs import Inputs
+from tsbs.programs import Programs
+
+OPTIONS = ("devices", "days")
+PEERS = {"mongo-timeseries": systems.measure_mongodb}
+
+GOALS = [
+    Goal(sonde.NAME, RATE, TIME_SERIES, 1.5),
+    Goal(sonde.NAME, LOAD_CPU, TIME_SERIES, 0.25),
+    Goal(sonde.NAME, MEAN, TIME_SERIES, 8),
+    Goal(sonde.NAME, WORST, TIME_SERIES, 1.5),
+]
+USUAL_HOSTS = 100
+# Two of the queries pick this many.
+LEAST_HOSTS = 8
+
+
+def prepare(arguments: Namespace, binary: Path | None, scratch: Path) -> Comparison:
+    hosts = arguments.devices or USUAL_HOSTS
+    if hosts < LEAST_HOSTS:
+        raise Failure(f"TSBS's queries need at least {LEAST_HOSTS} devices")
+    programs = Programs.install()
+    inputs = Inputs.generate(programs, hosts, arguments.days or 1, scratch)
+    measures: dict[str, Measure] = {
+        name: partial(measure, programs, inputs) for name, measure in PEERS.items()
+    }
+    if binary:
+        measures["sonde"] = partial(systems.measure_sonde, binary, programs, inputs)
+    return Comparison(inputs.cpu_only, inputs.readings, measures, GOALS)
