@@ -38,8 +38,9 @@ class ClickHouse:
         stored = self.rows("SELECT count() FROM readings")[0][0]
         figures.ingested(workload.readings, stored, seconds, cpu)
 
-    def disk_bytes(self, table: str) -> int:
-        parts = f"system.parts WHERE active AND database = 'bench' AND table = '{table}'"
+    def disk_bytes(self, tables: str = "%") -> int:
+        """Of the tables whose names are LIKE `tables`. A view keeps its rows in an unnamed one."""
+        parts = f"system.parts WHERE active AND database = 'bench' AND table LIKE '{tables}'"
         return int(self.rows(f"SELECT sum(bytes_on_disk) FROM {parts}")[0][0])
 
     def time_query(self, query: str, sql: str, figures: Figures) -> None:

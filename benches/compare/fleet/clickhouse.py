@@ -48,8 +48,7 @@ def measure(workload: Workload, folder: Path) -> list[Figures]:
         for table in ("readings", "summaries"):
             database.run(f"OPTIMIZE TABLE {table} FINAL")
         raw.values[SIZE] = database.disk_bytes("readings") / workload.readings
-        view_size = database.disk_bytes("summaries") / workload.readings
-        figures.values[SIZE] = raw.values[SIZE] + view_size
+        figures.values[SIZE] = database.disk_bytes() / workload.readings
 
         usual = SQL | {"global": SQL_ON_VIEW["global"]}
         other = {"global": SQL["global"], "building": SQL_ON_VIEW["building"]}

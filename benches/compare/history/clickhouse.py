@@ -83,7 +83,7 @@ def measure(gap_millis: int, workload: Workload, folder: Path) -> list[Figures]:
         database.run("SET max_partitions_per_insert_block = 0")
         database.load(workload, figures)
         database.run("OPTIMIZE TABLE readings FINAL")
-        figures.values[SIZE] = database.disk_bytes("readings") / workload.readings
+        figures.values[SIZE] = database.disk_bytes() / workload.readings
         for query, sql in statements(gap_millis).items():
             database.time_query(query, sql, figures)
     return [figures]
