@@ -67,6 +67,7 @@ pub async fn create(cx: &Context, command: Command<'_>) -> Result<Document> {
                 }
                 asked.is_device_optional = stored.is_device_optional;
                 asked.keeps_key_order = stored.keeps_key_order;
+                asked.sorts_fields = stored.sorts_fields;
             }
             let is_same = existing.spec == asked;
             if is_same { Ok(Document::new()) } else { Err(exists) }
@@ -87,6 +88,8 @@ pub fn from_timeseries(timeseries: Fields<'_>) -> Result<CollectionOptions> {
     Ok(CollectionOptions {
         device_fields: Vec::from_iter(timeseries.text("metaField")?.map(String::from)),
         optional_device: true,
+        // MongoDB does not keep their order either.
+        sort_fields: true,
         time_field: timeseries.required("timeField", Fields::word)?,
         ..CollectionOptions::default()
     })
@@ -101,6 +104,7 @@ fn from_readings(readings: Fields<'_>) -> Result<CollectionOptions> {
         "precision",
         "onConflict",
         "optionalDevice",
+        "sortFields",
     ])?;
     let device_fields = readings.texts("deviceFields")?.unwrap_or_default();
     let shard_key = readings.document("shardKey")?.map(|key| to_json(key.clone(), true));
@@ -111,6 +115,7 @@ fn from_readings(readings: Fields<'_>) -> Result<CollectionOptions> {
         precision: readings.word("precision")?.unwrap_or_default(),
         on_conflict: readings.word("onConflict")?.unwrap_or_default(),
         optional_device: readings.is_set("optionalDevice")?,
+        sort_fields: readings.is_set("sortFields")?,
         ..CollectionOptions::default()
     })
 }
@@ -126,6 +131,7 @@ fn options(spec: &ReadingsSpec) -> Document {
             "precision": spec.precision.name(),
             "onConflict": spec.on_conflict.name(),
             "optionalDevice": spec.is_device_optional,
+            "sortFields": spec.sorts_fields,
         },
     };
     if let Some(millis) = spec.retention.summaries {

@@ -60,10 +60,14 @@ async fn exchange(stream: &mut Connection, first: [u8; 4], session: &mut Session
     let admitted = memory.reserve(&session.service.cx, length).await;
     // If the message is refused, only its preamble is kept, which is enough to answer it.
     let kept = if admitted.is_ok() { length } else { message::PREAMBLE_BYTES };
-    let mut bytes = vec![0; kept];
-    bytes[..4].copy_from_slice(&first);
+    let mut bytes = Vec::with_capacity(kept);
+    bytes.extend(first);
     let read = async {
-        stream.read_exact(&mut bytes[4..]).await?;
+        while let missing @ 1.. = kept - bytes.len() {
+            if (&mut *stream).take(missing as u64).read_buf(&mut bytes).await? == 0 {
+                return Err(std::io::ErrorKind::UnexpectedEof.into());
+            }
+        }
         let mut rest = (&mut *stream).take((length - kept) as u64);
         tokio::io::copy(&mut rest, &mut tokio::io::sink()).await
     };

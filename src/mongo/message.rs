@@ -9,7 +9,7 @@
 //! ```
 
 use anyhow::{Context, Result, bail, ensure};
-use bson::{Bson, Document};
+use bson::{Bson, Document, RawBsonRef, RawDocument, RawDocumentBuf};
 use bytes::Bytes;
 use crc32c::crc32c;
 use sonde_ingest::{BsonParser, DecodeError};
@@ -35,9 +35,9 @@ pub const PREAMBLE_BYTES: usize = HEADER_BYTES + 4;
 
 pub struct Message {
     pub envelope: Envelope,
-    /// The command, with its document sequences as arrays, except for an insert's.
+    /// The command, with its document sequences as arrays, and without an insert's documents.
     pub body: Document,
-    /// An insert's sequence, as it came: readings go from bytes to columns.
+    /// An insert's documents, end to end and not parsed: readings go from bytes to columns.
     pub documents: Option<Bytes>,
     /// Why the message was not read. It then has no body, and is answered with this error.
     pub refusal: Option<Error>,
@@ -110,10 +110,17 @@ impl Message {
 
     fn contents(mut rest: Reader<'_>, whole: &Bytes) -> Result<(Document, Option<Bytes>)> {
         let (mut body, mut sequences) = (None, Vec::new());
+        let mut documents = None;
         let mut parser = BsonParser::default();
         while !rest.0.is_empty() {
             match rest.take(1)? {
-                [0] if body.is_none() => body = Some(parser.parse(rest.document()?)?),
+                [0] if body.is_none() => {
+                    let command = rest.document()?;
+                    value::check(command).map_err(DecodeError::Bson)?;
+                    let (others, inline) = split_insert(command).unzip();
+                    documents = inline;
+                    body = Some(parser.parse(others.as_ref().map_or(command, |it| it.as_bytes()))?);
+                }
                 [1] => {
                     let mut section = Reader(rest.sized()?);
                     section.word()?;
@@ -123,7 +130,6 @@ impl Message {
             }
         }
         let mut body = body.context("it has no command")?;
-        let mut documents = None;
         let is_insert = body.keys().next().is_some_and(|name| name == "insert");
         for (name, mut section) in sequences {
             let is_raw = is_insert && name == "documents";
@@ -156,6 +162,27 @@ impl Message {
         let envelope = Envelope { id, is_legacy: true, wants_reply: true };
         Ok(Self { envelope, body, documents: None, refusal: None })
     }
+}
+
+/// Divides an insert that holds its documents in an array, as some drivers send it, into its other
+/// fields and those documents. `None` for any other command.
+fn split_insert(command: &[u8]) -> Option<(RawDocumentBuf, Bytes)> {
+    let mut fields = RawDocument::from_bytes(command).ok()?.iter().flatten().peekable();
+    fields.peek().filter(|(name, _)| name.as_str() == "insert")?;
+    let mut others = RawDocumentBuf::new();
+    let mut array = None;
+    for (name, value) in fields {
+        match name.as_str() {
+            "documents" => array = Some(value),
+            _ => others.append(name, value),
+        }
+    }
+    let RawBsonRef::Array(array) = array? else { return None };
+    let mut documents = Vec::with_capacity(array.as_bytes().len());
+    for item in array {
+        documents.extend_from_slice(item.ok()?.as_document()?.as_bytes());
+    }
+    Some((others, documents.into()))
 }
 
 impl Envelope {
@@ -235,6 +262,22 @@ mod tests {
         assert_eq!(crate::documents::from_bson(&insert.documents.unwrap()).unwrap().len(), 2);
         assert!(parse(message(0, &doc! { "insert": "c", "documents": [] }, "documents")).is_err());
         assert!(parse(message(4, &doc! { "insert": "c" }, "documents")).is_err());
+    }
+
+    #[test]
+    fn an_inserts_array_is_not_parsed_unless_it_holds_other_values() {
+        let inline = |documents: Bson| {
+            let body = doc! { "insert": "c", "documents": documents, "ordered": false };
+            parse(message(0, &body, "other")).unwrap()
+        };
+        let sent = [doc! { "a": {"b": 1} }, doc! {}];
+        let insert = inline(sent.to_vec().into());
+        assert!(insert.body.keys().eq(["insert", "ordered", "other"]));
+        assert_eq!(crate::documents::from_bson(&insert.documents.unwrap()).unwrap(), sent);
+        for other in [bson::bson!([{}, 1]), bson::bson!({"0": {}})] {
+            let insert = inline(other.clone());
+            assert_eq!((insert.body.get("documents"), insert.documents), (Some(&other), None));
+        }
     }
 
     #[test]

@@ -7,7 +7,6 @@ use bson::{Document, doc};
 use bytes::Bytes;
 
 use super::command::{Command, Fields, number, unsupported};
-use super::results::encode;
 use super::{MAX_WRITES, edits, errors};
 use crate::documents::lengths;
 use crate::error::{Code, Kind, Result, refuse};
@@ -36,7 +35,7 @@ pub async fn run(cx: &Context, command: Command<'_>, documents: Option<Bytes>) -
     })
 }
 
-async fn insert(cx: &Context, command: Command<'_>, sequence: Option<Bytes>) -> Result<Document> {
+async fn insert(cx: &Context, command: Command<'_>, documents: Option<Bytes>) -> Result<Document> {
     command.allow(&[
         "documents",
         "ordered",
@@ -47,16 +46,11 @@ async fn insert(cx: &Context, command: Command<'_>, sequence: Option<Bytes>) -> 
         let remedy = "copy the time-series collection itself, with mongoexport and mongoimport";
         return Err(unsupported("writing MongoDB's internal buckets", remedy));
     }
-    let documents = match sequence {
-        Some(sequence) => sequence,
-        None => {
-            let mut bytes = Vec::new();
-            for document in command.fields.required("documents", Fields::documents)? {
-                bytes.extend(encode(document)?.as_bytes());
-            }
-            bytes.into()
-        }
-    };
+    if documents.is_none() {
+        // The field is missing, or no array of objects. This says which.
+        command.fields.required("documents", Fields::documents)?;
+    }
+    let documents = documents.unwrap_or_default();
     if !(1..=MAX_WRITES).contains(&lengths(&documents).count()) {
         refuse!(Code::InvalidLength, "an insert takes 1 to {MAX_WRITES} documents");
     }

@@ -108,6 +108,7 @@ fn completed(spec: &ReadingsSpec, first: &Document) -> Option<ReadingsSpec> {
     let completed = ReadingsSpec {
         on_conflict: spec.on_conflict,
         keeps_key_order: spec.keeps_key_order,
+        sorts_fields: spec.sorts_fields,
         ..completed
     };
     (completed != *spec).then_some(completed)

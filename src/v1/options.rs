@@ -65,7 +65,7 @@ impl v1::CollectionOptions {
         )?;
         let retention = Retention::default().with(self.keep())?.at(clock::now());
         let on_conflict = self.conflict_rule()?.unwrap_or_default();
-        Ok(Some(ReadingsSpec { retention, on_conflict, ..spec }))
+        Ok(Some(ReadingsSpec { retention, on_conflict, sorts_fields: self.sort_fields, ..spec }))
     }
 
     /// Refuses an existing collection that is not what the caller described.

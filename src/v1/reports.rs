@@ -28,6 +28,7 @@ impl From<Option<&ReadingsSpec>> for v1::CollectionOptions {
             precision: spec.precision.name().into(),
             on_conflict: spec.on_conflict.name().into(),
             optional_device: spec.is_device_optional,
+            sort_fields: spec.sorts_fields,
             keep_raw_millis: spec.retention.raw.unwrap_or_default(),
             keep_summaries_millis: spec.retention.summaries.unwrap_or_default(),
         }

@@ -155,6 +155,14 @@ class Writes(Case):
         series.insert_one({"sensor": sensor, "ts": START})
         self.assertEqual(series.find_one({"sensor.id": 7})["sensor"], sensor)
 
+    def test_an_insert_may_hold_its_documents_in_the_command(self):
+        series = self.series(0)
+        reply = self.db.command("insert", "readings", documents=[*readings(3), {}], ordered=False)
+        self.assertEqual((reply["n"], [it["index"] for it in reply["writeErrors"]]), (3, [3]))
+        self.assertEqual(series.count_documents({}), 3)
+        self.refused(14, self.db.command, "insert", "readings", documents=[{}, 1])
+        self.refused(16, self.db.command, "insert", "readings", documents=[])
+
     def test_an_ordered_insert_stops_at_the_first_bad_reading(self):
         series = self.series(0)
         for ordered, stored, failed in [(True, 2, [2]), (False, 4, [2, 4])]:
@@ -180,6 +188,17 @@ class Writes(Case):
 
 
 class Collections(Case):
+    def test_only_a_time_series_collection_sorts_its_fields(self):
+        reading = {"_id": 1, "z": {"y": 1, "x": 2}, "sensor": "a", "b": 2, "ts": START}
+        series = self.series(0)
+        self.db.command("create", "restored", **series.options())
+        self.db.command("create", "other", readings={"deviceFields": ["sensor"], "timeField": "ts"})
+        in_order = ["ts", "sensor", "_id", "b", "z"]
+        for name, fields in [("readings", in_order), ("restored", in_order), ("other", [*reading])]:
+            self.db[name].insert_one(reading)
+            found = self.db[name].find_one()
+            self.assertEqual((list(found), list(found["z"])), (fields, ["y", "x"]))
+
     def test_creating_listing_and_dropping(self):
         series = self.series(4)
         self.db.plain.insert_one({})

@@ -193,10 +193,10 @@ impl<'a> MessageReader<'a> {
         if bytes.len() > SMALL_BSON_BYTES {
             BsonParser::default().reserve(bytes)?;
         }
-        let Decoder { row, name_tree, name_limit, .. } = &mut *self.decoder;
+        let Decoder { row, bson_reader, name_limit, .. } = &mut *self.decoder;
         if let Some(row) = row.as_mut().filter(|row| !name_limit.is_near(row.builder.batch())) {
             row.item = self.item;
-            if name_tree.decode(bytes, row, self.envelope).is_some() {
+            if bson_reader.decode(bytes, row, self.envelope).is_some() {
                 return Ok(());
             }
         }

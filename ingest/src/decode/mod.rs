@@ -6,7 +6,8 @@
 //! | Route | Takes | Files |
 //! |---|---|---|
 //! | Typed template | JSON with the keys and types of the last messages | `typed_template` |
-//! | Template, name tree | JSON with keys seen before; most BSON | `template`, `raw_bson`, `row` |
+//! | Template | JSON with keys seen before | `template`, `row` |
+//! | BSON reader | Most BSON, with its keys in any order | `raw_bson`, `name_tree`, `row` |
 //! | General | Anything, by way of a `Document` | `json`, `general` |
 //!
 //! The general route defines what every input means, and words every rejection. The fast paths
@@ -27,6 +28,7 @@ pub(crate) mod json;
 mod limits;
 pub mod line_protocol;
 mod message;
+mod name_tree;
 mod raw_bson;
 mod record_key;
 mod repeated_hour;
@@ -132,7 +134,7 @@ pub struct Decoder {
     rejected_bytes: usize,
     omits_rejected_bytes: bool,
     templates: template::Templates,
-    name_tree: raw_bson::NameTree,
+    bson_reader: raw_bson::BsonReader,
     repeated_hour: repeated_hour::RepeatedHour,
     name_limit: limits::NameLimit,
     decoding: Decoding,
@@ -239,12 +241,16 @@ impl Decoder {
     /// Takes what was added so far.
     pub fn finish(&mut self) -> Decoded {
         // These refer to the columns of the batch that is leaving.
-        (self.templates, self.name_tree, self.name_limit) = Default::default();
+        (self.templates, self.bson_reader, self.name_limit) = Default::default();
         self.rejected_bytes = 0;
         let rows = match &mut self.row {
             Some(row) => {
                 let full = mem::replace(row, RowWriter::new(row.spec.clone(), &self.decoding));
-                Rows::Readings(full.builder.finish(full.spec.shard_key))
+                let mut batch = full.builder.finish(full.spec.shard_key);
+                if full.spec.sorts_fields {
+                    batch.sort_fields(&full.spec);
+                }
+                Rows::Readings(batch)
             }
             None => Rows::Documents(mem::take(&mut self.documents)),
         };

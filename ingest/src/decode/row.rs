@@ -27,13 +27,18 @@ pub(crate) enum Role {
     Origin,
 }
 
+/// Where a slot caches its column of [`Kind::Time`] or [`Kind::Device`].
+const IDENTITY_COLUMN: usize = 8;
+/// The same for [`Kind::Missing`].
+const MISSING_COLUMN: usize = 9;
+
 /// A field's path and role, with a cache of its columns. It is valid for one batch only.
 #[derive(Debug)]
 pub(crate) struct Slot {
     path: Path,
     pub(crate) role: Role,
-    /// By kind of value. The device and the time have one kind, so they use the first.
-    columns: [Option<FieldId>; 8],
+    /// By kind of value, and then [`IDENTITY_COLUMN`] and [`MISSING_COLUMN`].
+    columns: [Option<FieldId>; 10],
     /// The last short text here and its cell. Texts repeat, and this spares hashing them.
     last_text: Option<(u64, i64)>,
 }
@@ -47,7 +52,11 @@ impl Slot {
             None if path.joined() == ORIGIN_FIELD => Role::Origin,
             None => Role::Value,
         };
-        Self { path, role, columns: [None; 8], last_text: None }
+        Self { path, role, columns: [None; 10], last_text: None }
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
     }
 
     #[inline(always)]
@@ -138,23 +147,29 @@ impl RowWriter {
             (None, Role::Value) => {
                 let bytes =
                     value::to_bytes(leaf).ok().filter(|bytes| value::check(bytes).is_ok())?;
-                let field = slot.column(7, Kind::Other, &mut self.builder);
-                self.fields.push(field);
-                self.cells.push((field, self.builder.text(field, &bytes)));
+                self.put_other(slot, &bytes);
                 Some(())
             }
             (None, _) => None,
         }
     }
 
-    #[inline(always)]
-    pub(crate) fn put_time(&mut self, slot: &mut Slot, time: i64) {
-        self.time = Some(time);
-        self.fields.push(slot.column(0, Kind::Time, &mut self.builder));
+    /// Takes an array or a rarer type, as [`value::to_bytes`] encodes it.
+    #[inline]
+    pub(super) fn put_other(&mut self, slot: &mut Slot, bytes: &[u8]) {
+        let field = slot.column(7, Kind::Other, &mut self.builder);
+        self.fields.push(field);
+        self.cells.push((field, self.builder.text(field, bytes)));
     }
 
     #[inline(always)]
-    fn put_value(&mut self, slot: &mut Slot, value: Scalar<'_>) {
+    pub(crate) fn put_time(&mut self, slot: &mut Slot, time: i64) {
+        self.time = Some(time);
+        self.fields.push(slot.column(IDENTITY_COLUMN, Kind::Time, &mut self.builder));
+    }
+
+    #[inline(always)]
+    pub(super) fn put_value(&mut self, slot: &mut Slot, value: Scalar<'_>) {
         let (index, kind, mut cell) = match value {
             Scalar::Double(number) => (0, Kind::Double, number.to_bits() as i64),
             Scalar::Int32(number) => (1, Kind::Int32, number.into()),
@@ -191,7 +206,36 @@ impl RowWriter {
             }
             _ => return None,
         }
-        self.fields.push(slot.column(0, Kind::Device(index), &mut self.builder));
+        self.put_device_field(slot, index);
+        Some(())
+    }
+
+    /// The key of a device field, for the caller to write.
+    #[inline(always)]
+    pub(super) fn device_key(&mut self, index: u8) -> &mut Vec<u8> {
+        &mut self.device[usize::from(index)]
+    }
+
+    /// Takes a device field whose value is in its key alone.
+    #[inline(always)]
+    pub(super) fn put_device_field(&mut self, slot: &mut Slot, index: u8) {
+        self.fields.push(slot.column(IDENTITY_COLUMN, Kind::Device(index), &mut self.builder));
+    }
+
+    /// Records that the reading lacks the device fields that have no key yet.
+    #[inline]
+    pub(super) fn put_missing_devices(&mut self) -> Option<()> {
+        let parts = self.device.iter_mut().zip(&mut self.envelope_slots);
+        for (part, slot) in parts.filter(|(part, _)| part.is_empty()) {
+            // Only a top-level field may be missing, and an envelope's time would come before it.
+            if slot.path.joined().contains('\0') || self.time.is_none() {
+                return None;
+            }
+            key::append(&Bson::Null, part);
+            let field = slot.column(MISSING_COLUMN, Kind::Missing, &mut self.builder);
+            self.fields.push(field);
+            self.cells.push((field, 0));
+        }
         Some(())
     }
 
@@ -209,9 +253,11 @@ impl RowWriter {
         let time = self.spec.precision.floor(self.time?);
         let device = match &self.device[..] {
             [only] => self.builder.device(only),
-            [] => self.builder.device(&key::of(&Bson::Null)),
             parts => {
                 self.tuple.clear();
+                if parts.is_empty() {
+                    key::append(&Bson::Null, &mut self.tuple);
+                }
                 parts.iter().for_each(|part| self.tuple.extend_from_slice(part));
                 self.builder.device(&self.tuple)
             }
@@ -295,7 +341,7 @@ impl RowWriter {
         if slot.path.joined().contains('\0') || self.fields.iter().any(is_taken) {
             return None;
         }
-        self.fields.push(slot.column(0, kind, &mut self.builder));
+        self.fields.push(slot.column(IDENTITY_COLUMN, kind, &mut self.builder));
         Some(())
     }
 }

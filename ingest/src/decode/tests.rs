@@ -1,5 +1,7 @@
-use bson::{Bson, DateTime, doc};
+use bson::oid::ObjectId;
+use bson::{Binary, Bson, DateTime, Document, bson, doc};
 use rand::prelude::*;
+use sonde_model::{BatchBuilder, FieldId, value};
 
 use super::*;
 
@@ -239,20 +241,28 @@ fn damage(bytes: &mut Vec<u8>, rng: &mut StdRng) {
 }
 
 /// Everything that the engine would store, with values as bytes so that types and NaN compare.
-fn outcome(decoder: &mut Decoder) -> impl PartialEq + std::fmt::Debug + use<> {
-    let counts = decoder.counts();
-    let (batch, rejections) = readings(decoder);
+fn stored(batch: &Batch) -> impl PartialEq + std::fmt::Debug + use<> {
     let row = |row: usize| {
         let shape = batch.shapes[batch.shape[row] as usize].iter();
-        let fields: Vec<_> = shape.map(|&id| batch.columns[id as usize].field.clone()).collect();
+        let leaf = |&id: &FieldId| {
+            let column = &batch.columns[id as usize];
+            let code = column.cell(row).filter(|_| column.field.kind.has_dictionary());
+            (column.field.clone(), code.map(|code| column.dictionary.get(code as u32).to_vec()))
+        };
         (
             batch.identity(row).0.to_vec(),
             batch.time[row],
-            fields,
-            batch.document(row).to_vec().unwrap(),
+            Vec::from_iter(shape.map(leaf)),
+            value::encode(&batch.document(row)).unwrap().into_bytes(),
         )
     };
-    ((0..batch.len()).map(row).collect::<Vec<_>>(), rejections, counts)
+    Vec::from_iter((0..batch.len()).map(row))
+}
+
+fn outcome(decoder: &mut Decoder) -> impl PartialEq + std::fmt::Debug + use<> {
+    let counts = decoder.counts();
+    let (batch, rejections) = readings(decoder);
+    (stored(&batch), rejections, counts)
 }
 
 #[test]
@@ -389,4 +399,153 @@ fn a_typed_template_changes_no_reading() {
     let (batch, rejections) = readings(&mut together);
     assert_eq!((documents(&batch), rejections.len()), (expected, rejected));
     assert!(in_bulk > 2000, "{in_bulk}");
+}
+
+/// A leaf of a type that the BSON reader takes, or if `is_odd`, of any type.
+fn random_leaf(rng: &mut StdRng, is_odd: bool) -> Bson {
+    let binary = |subtype: u8| Bson::from(Binary { subtype: subtype.into(), bytes: vec![0, 1, 7] });
+    let usual = [
+        Bson::Null,
+        rng.random_range(0..3).into(),
+        rng.random_range(0..3i64).into(),
+        (i64::MAX - rng.random_range(0..3)).into(),
+        (*[0.5, 2.0, -0.0, 1e300, f64::INFINITY].choose(rng).unwrap()).into(),
+        (*["", "a", "é\0\x01", "more than sixteen bytes of text"].choose(rng).unwrap()).into(),
+        rng.random_bool(0.5).into(),
+        DateTime::from_millis(rng.random_range(-9..9)).into(),
+        ObjectId::from_bytes(rng.random()).into(),
+        binary(*[0, 4, 0x20, 0x80].choose(rng).unwrap()),
+        doc! {}.into(),
+    ];
+    let odd = [
+        f64::NAN.into(),
+        binary(2),
+        Bson::Decimal128("1.50".parse().unwrap()),
+        Bson::Timestamp(bson::Timestamp { time: 1, increment: 2 }),
+        Bson::JavaScriptCode("f()".into()),
+        Bson::MinKey,
+        Vec::from_iter(0..rng.random_range(0..13)).into(),
+        bson!([{ "b": 1, "a": [[], "x"] }, null]),
+        (0..rng.random_range(10..105)).fold(1.into(), |inner: Bson, _| bson!({ "a": inner })),
+        (0..rng.random_range(10..105)).fold(1.into(), |inner: Bson, _| bson!([inner])),
+    ];
+    if is_odd { &odd[..] } else { &usual[..] }.choose(rng).unwrap().clone()
+}
+
+/// A reading with its keys in a random order. `oddity` is the chance of each unusual choice.
+fn random_reading(rng: &mut StdRng, depth: usize, oddity: f64) -> Document {
+    let mut names = ["m", "d", "a", "b", "_id", "é", "", "a.b", "a_name_of_over_sixteen_bytes"];
+    names.shuffle(rng);
+    let mut fields = Vec::new();
+    for name in names {
+        if rng.random_bool(if depth == 0 { 0.85 } else { 0.35 }) {
+            let is_odd = rng.random_bool(oddity);
+            let value = match depth < 2 && rng.random_bool(if name == "m" { 0.6 } else { 0.1 }) {
+                true => random_reading(rng, depth + 1, oddity).into(),
+                false => random_leaf(rng, is_odd),
+            };
+            fields.push((name.to_owned(), value));
+        }
+    }
+    if depth == 0 && !rng.random_bool(oddity) {
+        let time = match rng.random_bool(oddity) {
+            true => random_leaf(rng, false),
+            false => DateTime::from_millis(T / 1_000_000 + rng.random_range(0..5000)).into(),
+        };
+        fields.insert(rng.random_range(0..=fields.len()), ("timestamp".into(), time));
+    }
+    fields.into_iter().collect()
+}
+
+fn time_series(device_fields: &[&str]) -> ReadingsSpec {
+    ReadingsSpec {
+        device_fields: device_fields.iter().map(|field| field.to_string()).collect(),
+        is_device_optional: true,
+        sorts_fields: true,
+        ..ReadingsSpec::default()
+    }
+}
+
+#[test]
+fn the_bson_reader_agrees_with_the_general_route() {
+    for seed in 0..100 {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let spec = ReadingsSpec {
+            is_device_optional: rng.random_bool(0.7),
+            keeps_key_order: rng.random_bool(0.2),
+            sorts_fields: rng.random_bool(0.5),
+            ..time_series([&["m"][..], &["m", "d"], &["m.m"], &[]][seed as usize % 4])
+        };
+        let (mut fast, mut general) = (Decoder::new(Some(&spec)), Decoder::new(Some(&spec)));
+        for origin in 0..200 {
+            let mut bytes = value::encode(&random_reading(rng, 0, 0.05)).unwrap().into_bytes();
+            // Another letter or digit makes a name occur twice, or misnumbers an array's item.
+            let at = rng.random_range(4..bytes.len() * 3);
+            match bytes.get_mut(at) {
+                Some(byte @ (b'a' | b'b' | b'0'..=b'9')) => *byte ^= 3,
+                Some(byte) => *byte = *[0, 1, 2, 3, 4, 5, 8, b'a', 0xff].choose(rng).unwrap(),
+                None => {}
+            }
+            assert_eq!(value::check(&bytes).is_ok(), value::parsed_size(&bytes).is_ok());
+            let key = rng.random_bool(0.1).then_some(&b"key"[..]);
+            let millis = rng.random_bool(0.5).then_some(9);
+            let envelope =
+                Envelope { origin, is_record: rng.random_bool(0.2), ..record(key, millis) };
+            fast.read(&bytes, &envelope, MessageReader::bson);
+            let mut reader = MessageReader::new(&mut general, &envelope, 0);
+            let added = BsonParser::default().parse(&bytes).and_then(|it| reader.push(it, None));
+            reader.record(added, &bytes, bytes.len());
+        }
+        assert!(fast.rows() > 10, "seed {seed}");
+        assert!(outcome(&mut fast) == outcome(&mut general), "seed {seed}");
+    }
+}
+
+#[test]
+fn the_bson_reader_takes_usual_readings_and_stores_what_push_document_does() {
+    let rng = &mut StdRng::seed_from_u64(1);
+    let spec = ReadingsSpec { sorts_fields: false, ..time_series(&["m"]) };
+    let mut row = RowWriter::new(spec.clone(), &Decoding::default());
+    let mut reader = raw_bson::BsonReader::default();
+    let mut builder = BatchBuilder::default();
+    for _ in 0..3000 {
+        let mut reading = random_reading(rng, 0, 0.0);
+        reading.insert("list", bson!([1, "a", { "b": [2.5] }]));
+        let decoded = reader.decode(&reading.to_vec().unwrap(), &mut row, &Envelope::default());
+        assert!(decoded.is_some(), "{reading}");
+        let time = reading.get_datetime("timestamp").unwrap().timestamp_millis() * 1_000_000;
+        builder.push_document(&reading, time, &spec).unwrap();
+    }
+    assert!(stored(row.builder.batch()) == stored(builder.batch()));
+}
+
+#[test]
+fn sorted_fields_have_one_shape_by_every_route() {
+    let mut decoder = Decoder::new(Some(&time_series(&["m"])));
+    let time = DateTime::from_millis(T / 1_000_000);
+    let nested = doc! { "y": 1, "x": 2 };
+    for reading in [
+        doc! { "z": 1, "m": { "b": 1, "a": 2 }, "timestamp": time, "n": &nested },
+        doc! { "n": &nested, "timestamp": time, "z": 1, "m": { "a": 2, "b": 1 } },
+    ] {
+        decoder.bson(&reading.to_vec().unwrap(), 0);
+        decoder.json(Bson::from(reading).into_relaxed_extjson().to_string().as_bytes(), 0);
+    }
+    let batch = readings(&mut decoder).0;
+    assert_eq!((batch.len(), batch.shapes.len(), batch.devices.len()), (4, 1, 1));
+    let expected = doc! { "timestamp": time, "m": { "a": 2, "b": 1 }, "n": nested, "z": 1 };
+    assert_eq!(batch.document(3).to_vec().unwrap(), expected.to_vec().unwrap());
+}
+
+#[test]
+fn names_that_keep_changing_lose_no_reading() {
+    let spec = time_series(&["m"]);
+    let (mut fast, mut general) = (Decoder::new(Some(&spec)), Decoder::new(Some(&spec)));
+    for (nth, width) in [700, 700, 3, 1500, 1500, 3, 3].into_iter().enumerate() {
+        let mut reading = doc! { "m": "a", "timestamp": DateTime::from_millis(T / 1_000_000) };
+        reading.extend((0..width).rev().map(|n| (format!("f{}", 400 * nth + n), Bson::Null)));
+        fast.bson(&reading.to_vec().unwrap(), 0);
+        MessageReader::new(&mut general, &Envelope::default(), 0).push(reading, None).unwrap();
+    }
+    assert!(outcome(&mut fast) == outcome(&mut general));
 }

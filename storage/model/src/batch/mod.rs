@@ -18,6 +18,7 @@ mod compare;
 mod deduplicate;
 mod document;
 mod field;
+mod field_order;
 mod leaves;
 mod marks;
 mod merge;

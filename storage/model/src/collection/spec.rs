@@ -67,6 +67,10 @@ pub struct ReadingsSpec {
     /// collections of format 2 do that: sorting would separate a device's new readings from its old.
     #[serde(default = "is_format_2")]
     pub keeps_key_order: bool,
+    /// Whether a reading's top-level fields are put in [`Self::field_order`] as it arrives. A sender
+    /// that builds readings from hash maps would otherwise give each one a shape of its own.
+    #[serde(default)]
+    pub sorts_fields: bool,
 }
 
 fn is_format_2() -> bool {
@@ -84,6 +88,7 @@ impl Default for ReadingsSpec {
             on_conflict: OnConflict::default(),
             is_device_optional: false,
             keeps_key_order: false,
+            sorts_fields: false,
         }
     }
 }
@@ -159,6 +164,13 @@ impl ReadingsSpec {
             }
         }
         reading
+    }
+
+    /// The sort key of a top-level field: the time is first, then the device, then the rest by name.
+    pub fn field_order<'n>(&self, name: &'n str) -> (usize, &'n str) {
+        let mut leading = [&self.time_field].into_iter().chain(&self.device_fields);
+        let place = leading.position(|path| path.split('.').next() == Some(name));
+        (place.unwrap_or(usize::MAX), name)
     }
 
     /// The concatenated keys of a stored reading's device fields. A missing one is null.

@@ -12,14 +12,19 @@ use std::cmp::Ordering;
 use bson::{Binary, Bson, DateTime, Document, Timestamp, oid::ObjectId};
 
 use super::number::{Decimal, compare_long_with_double};
+use super::raw::Value;
 use super::{MAX_DEPTH, to_bytes};
 
 const END: u8 = 0;
 const BELOW: u8 = 0;
 const EXACT: u8 = 1;
 const ABOVE: u8 = 2;
+const NUMBER: u8 = 30;
 const STRING: u8 = 40;
 const DOCUMENT: u8 = 50;
+const ARRAY: u8 = 60;
+const BINARY: u8 = 70;
+const OBJECT_ID: u8 = 80;
 /// Starts the hash that leads a device's key under a hashed shard key.
 const HASH: u8 = 1;
 pub(crate) const HASH_LEN: usize = 5;
@@ -33,12 +38,12 @@ pub fn type_rank(value: &Bson) -> u8 {
         Bson::MinKey => 10,
         Bson::Undefined => 15,
         Bson::Null => 20,
-        Bson::Int32(_) | Bson::Int64(_) | Bson::Double(_) | Bson::Decimal128(_) => 30,
-        Bson::String(_) | Bson::Symbol(_) => 40,
+        Bson::Int32(_) | Bson::Int64(_) | Bson::Double(_) | Bson::Decimal128(_) => NUMBER,
+        Bson::String(_) | Bson::Symbol(_) => STRING,
         Bson::Document(_) => DOCUMENT,
-        Bson::Array(_) => 60,
-        Bson::Binary(_) => 70,
-        Bson::ObjectId(_) => 80,
+        Bson::Array(_) => ARRAY,
+        Bson::Binary(_) => BINARY,
+        Bson::ObjectId(_) => OBJECT_ID,
         Bson::Boolean(_) => 90,
         Bson::DateTime(_) => 100,
         Bson::Timestamp(_) => 110,
@@ -68,6 +73,71 @@ pub fn append_str(text: &[u8], out: &mut Vec<u8>) {
     append_escaped(text, out);
 }
 
+/// The same as [`append`] for a value that has not been parsed. With a `name`, it is a field of a
+/// document. A document is only begun: append its fields, then call [`end_document`].
+///
+/// Returns `None`, and leaves part of a key, for an opaque value or an array that is not flat.
+#[inline(always)]
+pub fn append_raw(name: Option<&[u8]>, value: Value<'_>, out: &mut Vec<u8>) -> Option<()> {
+    let Value::String(text) = value else { return append_raw_non_string(name, value, out) };
+    begin_value(STRING, name, out);
+    append_escaped(text, out);
+    Some(())
+}
+
+fn append_raw_non_string(name: Option<&[u8]>, value: Value<'_>, out: &mut Vec<u8>) -> Option<()> {
+    let mut scalar = |value: Bson| {
+        begin_value(type_rank(&value), name, out);
+        append_body(&value, out);
+    };
+    match value {
+        Value::Double(number) => scalar(number.into()),
+        Value::Int32(number) => scalar(number.into()),
+        Value::Int64(number) => scalar(number.into()),
+        Value::Bool(flag) => scalar(flag.into()),
+        Value::Date(millis) => scalar(DateTime::from_millis(millis).into()),
+        Value::Null => scalar(Bson::Null),
+        Value::ObjectId(bytes) => scalar(ObjectId::from_bytes(bytes.try_into().ok()?).into()),
+        Value::Binary { subtype, bytes } => {
+            begin_value(BINARY, name, out);
+            append_binary(subtype, bytes, out);
+        }
+        Value::Document(_) => begin_value(DOCUMENT, name, out),
+        Value::Array(mut items) => {
+            begin_value(ARRAY, name, out);
+            while !items.is_empty() {
+                match items.take()?.1.value()? {
+                    Value::Document(_) | Value::Array(_) => return None,
+                    item => append_raw(None, item, out)?,
+                }
+            }
+            out.push(END);
+        }
+        Value::String(_) | Value::Opaque => return None,
+    }
+    Some(())
+}
+
+/// Ends a document that [`append_raw`] began.
+#[inline]
+pub fn end_document(out: &mut Vec<u8>) {
+    out.push(END);
+}
+
+#[inline(always)]
+fn begin_value(rank: u8, name: Option<&[u8]>, out: &mut Vec<u8>) {
+    out.push(rank);
+    if let Some(name) = name {
+        append_escaped(name, out);
+    }
+}
+
+fn append_binary(subtype: u8, bytes: &[u8], out: &mut Vec<u8>) {
+    out.extend((bytes.len() as u32).to_be_bytes());
+    out.push(subtype);
+    out.extend(bytes);
+}
+
 fn append_body(value: &Bson, out: &mut Vec<u8>) {
     match value {
         Bson::MinKey | Bson::Undefined | Bson::Null | Bson::MaxKey => {}
@@ -86,11 +156,7 @@ fn append_body(value: &Bson, out: &mut Vec<u8>) {
             items.iter().for_each(|item| append(item, out));
             out.push(END);
         }
-        Bson::Binary(binary) => {
-            out.extend((binary.bytes.len() as u32).to_be_bytes());
-            out.push(binary.subtype.into());
-            out.extend(&binary.bytes);
-        }
+        Bson::Binary(binary) => append_binary(binary.subtype.into(), &binary.bytes, out),
         Bson::ObjectId(id) => out.extend(id.bytes()),
         Bson::Boolean(flag) => out.push(u8::from(*flag)),
         Bson::DateTime(date) => out.extend((date.timestamp_millis() ^ i64::MIN).to_be_bytes()),
@@ -117,8 +183,7 @@ fn append_fields(document: &Document, out: &mut Vec<u8>) {
 
 /// One field's part of a document's key.
 pub fn append_field(name: &str, value: &Bson, out: &mut Vec<u8>) {
-    out.push(type_rank(value));
-    append_escaped(name.as_bytes(), out);
+    begin_value(type_rank(value), Some(name.as_bytes()), out);
     append_body(value, out);
 }
 
@@ -257,28 +322,28 @@ fn take_body(rank: u8, bytes: &mut &[u8], levels: usize) -> Option<Bson> {
         10 => Bson::MinKey,
         15 => Bson::Undefined,
         20 => Bson::Null,
-        30 => take_number(bytes)?,
+        NUMBER => take_number(bytes)?,
         STRING => Bson::String(take_text(bytes)?),
-        50 => {
+        DOCUMENT => {
             let mut document = Document::new();
             while let [rank @ 1..=u8::MAX] = take(bytes)? {
                 document.insert(take_text(bytes)?, take_body(rank, bytes, levels.checked_sub(1)?)?);
             }
             Bson::Document(document)
         }
-        60 => {
+        ARRAY => {
             let mut items = Vec::new();
             while let [rank @ 1..=u8::MAX] = take(bytes)? {
                 items.push(take_body(rank, bytes, levels.checked_sub(1)?)?);
             }
             Bson::Array(items)
         }
-        70 => {
+        BINARY => {
             let len = u32::from_be_bytes(take(bytes)?) as usize;
             let [subtype] = take(bytes)?;
             Bson::Binary(Binary { subtype: subtype.into(), bytes: bytes.split_off(..len)?.into() })
         }
-        80 => Bson::ObjectId(ObjectId::from_bytes(take(bytes)?)),
+        OBJECT_ID => Bson::ObjectId(ObjectId::from_bytes(take(bytes)?)),
         90 => Bson::Boolean(take(bytes)? == [1]),
         100 => Bson::DateTime(DateTime::from_millis(i64::from_be_bytes(take(bytes)?) ^ i64::MIN)),
         110 => Bson::Timestamp(Timestamp {

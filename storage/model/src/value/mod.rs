@@ -9,6 +9,7 @@
 pub mod key;
 mod number;
 pub mod order;
+pub mod raw;
 
 use bson::raw::CStr;
 use bson::{Bson, Document, RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
@@ -42,7 +43,10 @@ pub fn parse_document(bytes: &[u8]) -> Result<Document, InvalidBson> {
 
 /// Whether [`parse_document`] would accept the bytes.
 pub fn check(bytes: &[u8]) -> Result<(), InvalidBson> {
-    parsed_size(bytes).map(drop)
+    match raw::Elements::of(bytes).and_then(|elements| elements.check(MAX_DEPTH)) {
+        Some(()) => Ok(()),
+        None => parsed_size(bytes).map(drop),
+    }
 }
 
 /// About the memory that [`parse_document`] would take for the bytes, without their text.
