@@ -2,6 +2,7 @@
 
 #![allow(clippy::disallowed_methods)]
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::time::Instant;
 
@@ -126,7 +127,7 @@ fn a_small_wide_run_over_dense_hours_is_split_and_merged_into_them() {
     (0..3).for_each(|hour| meters.flush(hour..hour + 1, 1200));
     meters.flush(0..4, 60);
     assert_eq!(meters.widths(), [Width::Day]);
-    (0..2).for_each(|_| meters.compact_at(SPAN));
+    meters.compact_at(SPAN);
     assert_eq!(meters.widths(), [Width::Hour; 4]);
     assert_eq!(meters.count(Accuracy::Estimate), 2 * (3 * 1200 + 60));
 }
@@ -152,4 +153,22 @@ fn a_day_that_outweighs_its_summaries_expires_by_the_hour() {
         meters.expire(raw, 0);
         assert_eq!(meters.stored(), (720 * (DAY - raw) as u32, 720 * raw as u32));
     }
+}
+
+#[test]
+fn a_wide_run_that_is_flushed_during_expiry_keeps_its_later_readings() {
+    let meters = Meters::new();
+    (0..4).for_each(|hour| meters.flush(hour..hour + 1, 1200));
+    meters.replica.expire(COLLECTION, Expiry { raw: Hour(4), summaries: Hour(0) });
+    meters.flush(0..0, 1);
+    let is_flushed = Cell::new(false);
+    let flush_once = || {
+        if !is_flushed.replace(true) {
+            meters.flush(6..12, 360);
+        }
+        false
+    };
+    let now = Now { instant: Instant::now(), hour: Hour(12) };
+    meters.replica.compact(Effort::Idle, now, &flush_once).expect("a compaction");
+    assert_eq!(meters.stored(), (2 * 6 * 360, 2 * 4 * 1200));
 }

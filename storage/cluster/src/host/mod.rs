@@ -89,6 +89,14 @@ impl Host {
         total
     }
 
+    /// Flushes every replica now, and compacts none.
+    pub async fn flush(&self) -> Result<()> {
+        for group in self.replicas.groups() {
+            group.flush().await?;
+        }
+        Ok(())
+    }
+
     /// A router keeps only temporary files there.
     pub fn data_folder(&self) -> PathBuf {
         self.scratch.parent().unwrap_or(&self.scratch).into()

@@ -14,8 +14,8 @@ use crate::segment::SummarySegment;
 use crate::store::Store;
 use crate::store::keys::{RunKey, Table};
 
-/// Segments are handed to RocksDB once they take this much.
-const WRITE_BYTES: usize = 2 << 20;
+/// Segments are handed to RocksDB once they take this much. Splitting a span has 32 writers open.
+const WRITE_BYTES: usize = 512 << 10;
 
 pub(crate) struct RunWriter<'a> {
     store: &'a Store,

@@ -13,7 +13,7 @@ use crate::directory::{DeviceIndex, Visibility};
 use crate::segment::{FULL_BLOCK_ROWS, SegmentSplitter};
 
 /// A table with a slot for each device pays unless there are this many devices for each row.
-const SPARSE_RATIO: usize = 16;
+const DEVICES_PER_ROW: usize = 16;
 
 /// Readings in fewer of a day's hours or a span's days than this are probably live ones, of a period
 /// that is not over. Compaction widens those when it is.
@@ -48,12 +48,13 @@ impl Rows {
         let batch = self.builder.batch();
         let device_of = |row: &u32| batch.device[*row as usize];
         let is_wanted = |device| sets.iter().all(|set| set.contains(batch.devices.get(device)));
-        if rows.len() < batch.devices.len() / SPARSE_RATIO {
+        if rows.len() < batch.devices.len() / DEVICES_PER_ROW {
             return rows.iter().copied().filter(|row| is_wanted(device_of(row))).collect();
         }
         let mut known = vec![None; batch.devices.len()];
         // A dashboard names a few devices of many. Looking those up rules out all the others.
-        let mut short = sets.iter().filter(|set| set.ranges().len() < known.len() / SPARSE_RATIO);
+        let mut short =
+            sets.iter().filter(|set| set.ranges().len() < known.len() / DEVICES_PER_ROW);
         if let Some(named) = short.find_map(|set| set.single_devices(batch.devices.get(0))) {
             known.fill(Some(false));
             for device in named.filter_map(|key| self.builder.find_device(key)) {
@@ -147,7 +148,7 @@ impl ReadingBuffer {
         let rows = self.shared.read();
         let batch = rows.builder.batch();
         let devices = rows.in_hour(hour, self.len).iter().map(|&row| batch.device[row as usize]);
-        if devices.len() <= batch.devices.len() / SPARSE_RATIO {
+        if devices.len() <= batch.devices.len() / DEVICES_PER_ROW {
             return devices.for_each(|device| visit(batch.devices.get(device), 1));
         }
         let mut counts = vec![0; batch.devices.len()];

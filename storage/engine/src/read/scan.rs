@@ -223,7 +223,7 @@ impl<'a> Scan<'a> {
     /// For each cursor and each of its blocks in the window, whether it must be merged.
     fn find_overlaps(&self, end: (&[u8], i64)) -> Vec<Vec<bool>> {
         // The blocks that may overlap: device, time, cursor, and position in its window.
-        let mut spans = Vec::new();
+        let mut suspects = Vec::new();
         let mut overlapping = Vec::new();
         for (at, cursor) in self.cursors.iter().enumerate() {
             let window = cursor.window(end);
@@ -239,22 +239,22 @@ impl<'a> Scan<'a> {
             if near.is_empty() {
                 continue;
             }
-            let span =
+            let suspect =
                 |(nth, block)| (cursor.blocks.device(block), cursor.blocks.time(block), at, nth);
             let may_overlap = |(_, block): &(usize, usize)| {
                 near.iter().any(|other| other.overlaps(cursor.blocks.time(*block)))
             };
-            spans.extend(window.enumerate().filter(may_overlap).map(span));
+            suspects.extend(window.enumerate().filter(may_overlap).map(suspect));
         }
-        spans.sort_by_key(|&(device, time, ..)| (device, time.first));
+        suspects.sort_by_key(|&(device, time, ..)| (device, time.first));
         let mut longest: Option<(&[u8], TimeRange, usize, usize)> = None;
-        for span @ (device, time, at, nth) in spans {
+        for suspect @ (device, time, at, nth) in suspects {
             match longest.filter(|other| other.1.last >= time.first && other.0 == device) {
                 Some((_, other, other_at, other_nth)) => {
                     (overlapping[at][nth], overlapping[other_at][other_nth]) = (true, true);
-                    longest = if time.last > other.last { Some(span) } else { longest };
+                    longest = if time.last > other.last { Some(suspect) } else { longest };
                 }
-                None => longest = Some(span),
+                None => longest = Some(suspect),
             }
         }
         overlapping

@@ -44,6 +44,7 @@ impl Replica {
             effort,
             should_stop,
             has_committed: Cell::new(false),
+            has_split: Cell::new(false),
             readings_merged: Cell::new(0),
             emptied: RefCell::new(
                 self.unreclaimed.lock().drain(..).map(|it| (it, Hour::ALL)).collect(),
@@ -54,7 +55,10 @@ impl Replica {
         if effort == Effort::Full {
             self.backlog.add_stored(&self.store)?;
         }
-        let has_more = compaction.merge_backlog(now)?;
+        let mut has_more = compaction.merge_backlog(now)?;
+        while !has_more && compaction.has_split.take() {
+            has_more = compaction.merge_backlog(now)?;
+        }
         if effort == Effort::Full {
             compaction.prune_device_indexes()?;
             return self.store.reclaim(None).map(|()| false);
@@ -74,8 +78,10 @@ pub(super) struct Compaction<'a> {
     pub effort: Effort,
     pub should_stop: &'a dyn Fn() -> bool,
     pub has_committed: Cell<bool>,
+    /// Whether a split has added periods to the backlog.
+    has_split: Cell<bool>,
     pub readings_merged: Cell<u64>,
-    /// Ranges of hours whose segments have been deleted, and on whose keys little else will land.
+    /// Ranges of hours with deleted segments, for [`Self::reclaim_emptied`].
     pub emptied: RefCell<Vec<(CollectionId, (Hour, Hour))>>,
 }
 
@@ -101,7 +107,8 @@ impl Compaction<'_> {
         Ok(false)
     }
 
-    /// Returns whether the period needs no more merging until it gains another run.
+    /// Returns whether the period needs no more merging until it gains another run. That is also so
+    /// if a merge gives up unasked, since its collection is gone or a tie is too large for a segment.
     fn merge_period(
         &self,
         collection: CollectionId,
@@ -118,8 +125,9 @@ impl Compaction<'_> {
         let mut is_widening = false;
         while !(self.should_stop)() {
             let view = self.store.view().uncached();
-            let (mut runs, has_expired) = mergeable_runs(&view, collection, period)?;
-            if !is_hour && self.stays_narrow(&view, &mut runs, period, has_expired)? {
+            let (runs, has_expired) = mergeable_runs(&view, collection, period)?;
+            // Once begun, widening goes on. What it has yet to take may look dense by itself.
+            if !is_hour && !is_widening && self.stays_narrow(&view, &runs, period, has_expired)? {
                 let wide = runs.iter().find(|run| run.period == period);
                 let Some(wide) = wide else {
                     return self.rewrite_format_2(&view, &runs, effort);
@@ -128,6 +136,7 @@ impl Compaction<'_> {
                     return Ok(!(self.should_stop)());
                 }
                 period.parts().for_each(|part| self.replica.backlog.add(collection, part));
+                self.has_split.set(true);
                 continue;
             }
             is_widening |= runs.iter().all(|run| run.period != period) && effort > Effort::Busy;
@@ -155,7 +164,7 @@ impl Compaction<'_> {
     fn stays_narrow(
         &self,
         view: &View,
-        runs: &mut [Run],
+        runs: &[Run],
         period: Period,
         has_expired: bool,
     ) -> Result<bool> {
@@ -166,12 +175,13 @@ impl Compaction<'_> {
             return Ok(true);
         }
         // Format 2 did not count blocks, so a run's first segment stands for the rest.
+        let mut runs = runs.to_vec();
         for run in runs.iter_mut().filter(|run| run.is_format_2) {
             let index = run.open_segment(view, 0)?.index;
             let block_rows = (index.extents.total() / index.len().max(1)).max(1) as u32;
             run.segments.iter_mut().for_each(|it| it.blocks = it.readings.div_ceil(block_rows));
         }
-        Ok(policy::stays_narrow(runs, period))
+        Ok(policy::stays_narrow(&runs, period))
     }
 
     /// Rewrites the runs of format 2 among `runs`, which gives them format 3's summaries. Returns
@@ -236,7 +246,9 @@ fn mergeable_runs(
     let mut runs = Run::list(view, collection, period.hours())?;
     let has_expired = runs.iter().any(|run| run.is_expired);
     let wider = runs.iter().filter(|run| !period.contains(run.period));
-    let least = wider.map(|run| run.sequence).max().unwrap_or(0);
-    runs.retain(|run| !run.is_expired && period.contains(run.period) && run.sequence >= least);
+    let newest_wider = wider.map(|run| run.sequence).max().unwrap_or(0);
+    runs.retain(|run| {
+        !run.is_expired && period.contains(run.period) && run.sequence >= newest_wider
+    });
     Ok((runs, has_expired))
 }

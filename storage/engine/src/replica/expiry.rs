@@ -66,14 +66,14 @@ impl Compaction<'_> {
         Ok(())
     }
 
-    /// Expires the runs within some hours. `is_split` says that they come from a wider run that was
-    /// not sparse, so that none of them is widened again.
+    /// Expires the runs within some hours. With `must_narrow`, even sparse runs are split into
+    /// hours, since their neighbours have been.
     fn expire_within(
         &self,
         collection: CollectionId,
         (first, last): (Hour, Hour),
         expiry: Expiry,
-        is_split: bool,
+        must_narrow: bool,
     ) -> Result<()> {
         let due = (first, last.min(Hour(expiry.raw.0.saturating_sub(1))));
         for period in Period::outermost(Run::periods(&self.store.view(), collection, due)?) {
@@ -85,18 +85,22 @@ impl Compaction<'_> {
             let view = self.store.view().uncached();
             let mut runs = Run::list(&view, collection, period.hours())?;
             runs.retain(|run| !run.is_expired);
-            if runs.is_empty() || (!is_split && policy::are_sparse(&runs)) {
+            if let Some(wider) = runs.iter().find(|run| !period.contains(run.period)) {
+                // A flush has added it since the periods were listed.
+                self.expire_within(collection, wider.period.hours(), expiry, must_narrow)?;
+                continue;
+            } else if runs.is_empty() || (!must_narrow && policy::are_sparse(&runs)) {
                 continue;
             } else if period.width() == Width::Hour {
                 self.merge(&view, &runs, Output::Expired)?;
                 self.emptied.borrow_mut().push((collection, period.hours()));
                 continue;
             }
-            let mut is_narrow = true;
+            let mut are_all_split = true;
             for run in runs.iter().filter(|run| run.period == period) {
-                is_narrow &= self.split(&view, run)?;
+                are_all_split &= self.split(&view, run)?;
             }
-            if is_narrow {
+            if are_all_split {
                 self.expire_within(collection, period.hours(), expiry, true)?;
             }
         }

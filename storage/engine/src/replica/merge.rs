@@ -10,7 +10,7 @@ use sonde_model::{Batch, BatchBuilder, DeviceSet, Hour, Period, Projection, Time
 use super::compaction::Compaction;
 use crate::codec::bytes::MAX_VALUES;
 use crate::directory::{RangeTombstone, Run, RunWriter, Visibility};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::read::{Scan, Source};
 use crate::segment::{SegmentSplitter, max_segment_rows, row_bytes};
 use crate::store::{Store, View};
@@ -32,6 +32,11 @@ impl Compaction<'_> {
     pub fn merge(&self, view: &View, inputs: &[Run], output: Output) -> Result<bool> {
         let Some(newest) = inputs.last() else { return Ok(false) };
         let collection = newest.key.collection;
+        let is_hourly = |run: &Run| run.period.width() == Width::Hour;
+        ensure(
+            output != Output::Expired || inputs.iter().all(is_hourly),
+            "a wide run is expiring",
+        )?;
         let id = self.store.take_run_id()?;
         let mut outputs = Outputs { store: self.store, newest, id, output, runs: BTreeMap::new() };
 
@@ -73,13 +78,24 @@ impl Compaction<'_> {
                 .try_for_each(|key| RunWriter::discard(self.store, key))
                 .map(|()| false);
         } else if changed.width() > Width::Hour {
-            let (first, last) = (
-                inputs.iter().map(|it| it.period.first()).min(),
-                inputs.iter().map(|it| it.period.last()).max(),
-            );
-            self.emptied.borrow_mut().extend(first.zip(last).map(|hours| (collection, hours)));
+            self.note_emptied(view, inputs)?;
         }
         Ok(true)
+    }
+
+    /// Has the space of merged runs freed, unless far more lies among their keys. RocksDB would
+    /// rewrite all of that, such as a whole span for the sake of a few late readings.
+    fn note_emptied(&self, view: &View, inputs: &[Run]) -> Result<()> {
+        let starts = || inputs.iter().map(|run| run.period.first());
+        let Some(hours) = starts().min().zip(starts().max()) else { return Ok(()) };
+        let collection = inputs[0].key.collection;
+        let mut neighbours = Run::list(view, collection, hours)?;
+        neighbours.retain(|run| run.period.first() >= hours.0);
+        let bytes = |runs: &[Run]| runs.iter().map(Run::bytes).sum::<u64>();
+        if 8 * bytes(inputs) >= bytes(&neighbours) {
+            self.emptied.borrow_mut().push((collection, hours));
+        }
+        Ok(())
     }
 }
 

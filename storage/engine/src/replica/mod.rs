@@ -34,7 +34,9 @@ use crate::error::Result;
 use crate::head::{Head, ReadingBuffer};
 use crate::read::Snapshot;
 use crate::segment::SummarySegment;
-use crate::stats::{Accuracy, Counted, DataStats, RangeStats, RangeStatsCache, ReadingChanges};
+use crate::stats::{
+    Accuracy, DataStats, RangeStats, RangeStatsCache, ReadingChanges, StatsRequest,
+};
 use crate::store::keys::{self, Table};
 use crate::store::{Resources, Store};
 
@@ -237,8 +239,8 @@ impl Replica {
         writes.add_expired(expired);
     }
 
-    /// Lets compaction expire old hours. No reading before `expiry.raw` may be written or read
-    /// from now on.
+    /// Lets compaction expire old hours. From now on, readings before `expiry.raw` may be read only
+    /// as their summaries, and written only by a migration or a rewrite.
     pub fn expire(&self, collection: CollectionId, expiry: Expiry) {
         let active = &mut self.heads.write().active;
         active.writes(collection).expiry = Some(expiry);
@@ -332,7 +334,7 @@ impl Replica {
         snapshot.view = snapshot.view.uncached();
         let cache = &mut stats.entry(collection).or_default().ranges;
         let updated = expiry::stored(&snapshot.view, collection).and_then(|expiry| {
-            let counted = Counted { collection, key, ranges, first_kept: expiry.summaries };
+            let counted = StatsRequest { collection, key, ranges, first_kept: expiry.summaries };
             cache.update(snapshot, counted, changes, accuracy)
         });
         updated.inspect_err(|_| *cache = RangeStatsCache::default())

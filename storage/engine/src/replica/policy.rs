@@ -80,8 +80,8 @@ pub(super) fn stays_narrow(runs: &[Run], period: Period) -> bool {
     }
     let largest = Vec::from_iter(largest.into_values());
     let blocks = total(&largest, |run| run.segments.iter().map(|it| u64::from(it.blocks)).sum());
-    let is_dense = total(&largest, Run::readings) >= FULL_BLOCK_ROWS as u64 * blocks;
-    (is_dense || total(&narrow, Run::bytes) > MAX_WIDE_RUN_BYTES)
+    let has_full_blocks = total(&largest, Run::readings) >= FULL_BLOCK_ROWS as u64 * blocks;
+    (has_full_blocks || total(&narrow, Run::bytes) > MAX_WIDE_RUN_BYTES)
         && total(&narrow, Run::readings) > total(&wide, Run::readings)
 }
 

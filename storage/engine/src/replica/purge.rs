@@ -16,6 +16,9 @@ use crate::error::Result;
 use crate::store::View;
 use crate::store::keys::{self, Table};
 
+/// A cut by time rewrites every segment of a wide run, which must not all wait in memory.
+const COMMIT_BYTES: usize = 2 << 20;
+
 impl Compaction<'_> {
     /// Deletes what the stored tombstones hide, and then them.
     pub fn apply_tombstones(&self) -> Result<()> {
@@ -27,7 +30,9 @@ impl Compaction<'_> {
                     return Ok(());
                 }
                 let hidden = RangeTombstone::hiding(&tombstones, &run);
-                self.retain(&view, &run, &Visibility::new(run.period.hours(), None, hidden))?;
+                if !self.retain(&view, &run, &Visibility::new(run.period.hours(), None, hidden))? {
+                    return Ok(());
+                }
             }
 
             self.store.delete(tombstones.iter().map(|tombstone| tombstone.key(collection)))?;
@@ -36,11 +41,23 @@ impl Compaction<'_> {
         Ok(())
     }
 
-    /// Rewrites the segments of a run that have anything but what is `kept`.
-    pub fn retain(&self, view: &View, run: &Run, kept: &Visibility) -> Result<()> {
+    /// Rewrites the segments of a run that have anything but what is `kept`, a few in each commit.
+    /// Returns false if it was told to stop first.
+    pub fn retain(&self, view: &View, run: &Run, kept: &Visibility) -> Result<bool> {
         let mut left = run.emptied();
         let mut commit = WriteBatch::default();
         for (at, &entry) in run.segments.iter().enumerate() {
+            if commit.size_in_bytes() >= COMMIT_BYTES {
+                let mut so_far = left.clone();
+                (at..run.segments.len())
+                    .for_each(|at| so_far.push(run.segments[at], run.devices(at)));
+                so_far.store(&mut commit);
+                if !self.commit(run, run.period, std::mem::take(&mut commit))?
+                    || (self.should_stop)()
+                {
+                    return Ok(!(self.should_stop)());
+                }
+            }
             let devices = run.devices(at);
             if kept.covers(devices, entry.time) {
                 left.push(entry, devices);
@@ -77,7 +94,7 @@ impl Compaction<'_> {
             left.store(&mut commit);
             self.commit(run, run.period, commit)?;
         }
-        Ok(())
+        Ok(true)
     }
 
     pub fn prune_device_indexes(&self) -> Result<()> {

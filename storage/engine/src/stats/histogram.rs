@@ -1,6 +1,6 @@
 //! How a collection's bytes are spread over its shard key, from the segments' indexes and times.
 
-use sonde_model::{CollectionId, Hour, Point, ShardKey};
+use sonde_model::{CollectionId, Hour, Point, ShardKey, Width};
 
 use super::{count_heads, guess_bytes_per_reading, measure_bytes_per_reading};
 use crate::directory::{RangeTombstone, Run};
@@ -41,7 +41,10 @@ impl Snapshot<'_> {
                 if !visible.touches(run.devices(at), entry.time) {
                     continue;
                 }
-                let segment = run.open_segment(&self.view, at)?;
+                let mut segment = run.open_segment(&self.view, at)?;
+                if segment.period().width() > Width::Hour {
+                    segment.pin_readings()?;
+                }
                 let bytes_each = entry.bytes as f64 / segment.index.extents.total() as f64;
                 for (block, device) in (0..).zip(segment.index.devices.iter()) {
                     for (hour, readings) in segment.hours_of(block)? {

@@ -10,7 +10,7 @@ mod ranges;
 
 use std::ops::AddAssign;
 
-pub(crate) use period::Counted;
+pub(crate) use period::StatsRequest;
 pub(crate) use ranges::{RangeStatsCache, ReadingChanges};
 use serde::{Deserialize, Serialize};
 use sonde_model::{CollectionId, Hour};

@@ -47,7 +47,7 @@ pub(super) struct Merged {
 
 /// What is to be counted.
 #[derive(Clone, Copy)]
-pub(crate) struct Counted<'a> {
+pub(crate) struct StatsRequest<'a> {
     pub collection: CollectionId,
     pub key: ShardKey,
     /// Sorted and disjoint.
@@ -56,7 +56,7 @@ pub(crate) struct Counted<'a> {
     pub first_kept: Hour,
 }
 
-impl Counted<'_> {
+impl StatsRequest<'_> {
     /// The position of the range that holds a device's hour, given that one does.
     fn range_of(&self, device: &[u8], hour: Hour) -> usize {
         if self.ranges.len() == 1 {
@@ -107,7 +107,7 @@ impl Counted<'_> {
 pub(super) struct PeriodCounter<'a> {
     /// It has nothing outside the counted ranges.
     pub snapshot: Snapshot<'a>,
-    pub counted: Counted<'a>,
+    pub counted: StatsRequest<'a>,
     pub tombstones: Vec<RangeTombstone>,
     /// How many more segments may be encoded again, to weigh the ranges that share them.
     pub trial_encodings: u32,
@@ -122,7 +122,7 @@ impl PeriodCounter<'_> {
     }
 
     pub fn count_distinct(&self, period: Period) -> Result<Merged> {
-        let Counted { collection, ranges, .. } = self.counted;
+        let StatsRequest { collection, ranges, .. } = self.counted;
         let mut readings = vec![0; ranges.len()];
         let kept = Visibility::new(self.counted.kept(period), None, std::iter::empty());
         let all = DeviceSet::all();

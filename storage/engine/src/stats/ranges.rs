@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sonde_model::{Hour, KeyRange, Period, Region, TimeRange};
 
-use super::period::{Counted, Merged, PeriodCounter, RunStats};
+use super::period::{Merged, PeriodCounter, RunStats, StatsRequest};
 use super::{Accuracy, DataStats, RangeStats, guess_bytes_per_reading, measure_bytes_per_reading};
 use crate::directory::{RangeTombstone, Run, Visibility};
 use crate::error::Result;
@@ -114,11 +114,11 @@ impl RangeStatsCache {
     pub fn update(
         &mut self,
         snapshot: Snapshot,
-        counted: Counted,
+        counted: StatsRequest,
         changes: ReadingChanges,
         accuracy: Accuracy,
     ) -> Result<Vec<RangeStats>> {
-        let Counted { collection, key, ranges, .. } = counted;
+        let StatsRequest { collection, key, ranges, .. } = counted;
         let tombstones = RangeTombstone::list(&snapshot.view, collection)?;
         let mut changed = changes.periods;
         if changes.has_deletes {
@@ -136,7 +136,7 @@ impl RangeStatsCache {
             changed.extend(snapshot.periods(collection, TimeRange::ALL)?);
         }
         for period in changed {
-            self.divide_anew(&snapshot, counted, period)?;
+            self.mark_stale(&snapshot, counted, period)?;
         }
 
         let snapshot = snapshot.within(Region::new(key, ranges.to_vec()));
@@ -169,10 +169,10 @@ impl RangeStatsCache {
     }
 
     /// Replaces what is known around a changed period with stale periods that fit its runs now.
-    fn divide_anew(
+    fn mark_stale(
         &mut self,
         snapshot: &Snapshot,
-        counted: Counted,
+        counted: StatsRequest,
         changed: Period,
     ) -> Result<()> {
         let around = self.holder_of(changed).unwrap_or(changed);

@@ -77,8 +77,8 @@ impl WriteCapture {
                 snapshot.scan(self.collection, period, &devices, kept, &Projection::All)?
             {
                 let blocks = blocks?;
-                // An expired hour goes as summaries, whether or not its readings are gone yet. Those
-                // of a wider period are sparse, and stay readings.
+                // An expired hour goes as summaries, whether or not its readings are gone yet. A wider
+                // period goes as readings, which the recipient's compaction expires.
                 if blocks.are_expired()
                     || (period.width() == Width::Hour && period.first() < expiry.raw)
                 {
