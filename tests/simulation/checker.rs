@@ -20,7 +20,8 @@ use parking_lot::Mutex;
 
 use crate::world;
 
-pub static HISTORY: Mutex<History> = Mutex::new(History { readings: Vec::new() });
+pub static HISTORY: Mutex<History> =
+    Mutex::new(History { readings: Vec::new(), expires_before: i64::MIN });
 
 #[derive(Clone, Copy, Debug)]
 pub enum Promise {
@@ -92,12 +93,19 @@ pub enum WriteOutcome {
 
 pub struct History {
     pub readings: Vec<Reading>,
+    /// Expiry may have deleted the readings before this time. Nodes learn of it at different moments,
+    /// so all that is checked of those is that none counts twice.
+    pub expires_before: i64,
 }
 
 impl History {
     pub fn add(&mut self, device: i32, millis: i64) -> ReadingId {
         self.readings.push(Reading { device, millis, ..Reading::default() });
         self.readings.len() - 1
+    }
+
+    pub fn may_have_expired(&self, id: ReadingId) -> bool {
+        self.readings[id].millis < self.expires_before
     }
 
     pub fn begin_write(&mut self, id: ReadingId) {
@@ -133,6 +141,9 @@ impl History {
         floor_before: State,
         was_found: bool,
     ) {
+        if self.may_have_expired(id) {
+            return;
+        }
         let reading = &mut self.readings[id];
         let reached = match floor_before {
             _ if !was_found && !reading.is_delete_begun => {
@@ -164,6 +175,9 @@ impl History {
         }
         for (id, reading) in self.readings.iter_mut().enumerate() {
             if device.is_some_and(|device| device != reading.device) {
+                continue;
+            } else if reading.millis < self.expires_before {
+                values.remove(&id);
                 continue;
             }
             let floor = floors.get(id).copied().unwrap_or_default();

@@ -10,7 +10,7 @@ use bson::{Bson, DateTime, Document, bson, doc};
 use rand::{random_bool, random_range};
 use sonde_cluster::clock::Instant;
 use sonde_cluster::{Catalog, Change, Collection, Error, ReadFrom, Router, admin, data};
-use sonde_model::{Batch, BatchBuilder, Hour, KeyRange, Namespace, Point};
+use sonde_model::{Batch, BatchBuilder, Hour, KeyRange, Namespace, Point, RetentionChange};
 use sonde_query::{Edit, Jobs, Queries, Request};
 
 use crate::checker::{HISTORY, Promise, ReadingId, Use, WriteOutcome};
@@ -18,12 +18,17 @@ use crate::threads::START_MILLIS;
 use crate::world::{pick, trace};
 
 const DEVICES: i32 = 8;
-/// The readings lie in this many hours before the run.
-const HOURS: i64 = 2;
+/// How many hours before the run the readings lie: in the first two, or with a history in any.
+const HOURS_AGO: [i64; 8] = [1, 2, 3, 4, 30, 75, 130, 170];
+/// What a history's retention is cut to. It falls inside a span.
+const KEPT_HOURS: i64 = 100;
 pub const HOUR_MILLIS: i64 = 3_600_000;
 
 /// The clients rest while this is false.
 pub static IS_LOADED: AtomicBool = AtomicBool::new(false);
+
+/// Whether the readings cover days, so that segments are wide, and the oldest may expire.
+pub static HAS_HISTORY: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone)]
 pub struct Server {
@@ -83,7 +88,8 @@ fn pick_reading(used_for: Use) -> Option<ReadingId> {
 
 fn new_reading() -> ReadingId {
     let mut history = HISTORY.lock();
-    let hour = START_MILLIS - random_range(1..=HOURS) * HOUR_MILLIS;
+    let hours = if HAS_HISTORY.load(Relaxed) { &HOURS_AGO[..] } else { &HOURS_AGO[..2] };
+    let hour = START_MILLIS - pick(hours) * HOUR_MILLIS;
     let millis = hour + history.readings.len() as i64 * 1000;
     history.add(random_range(0..DEVICES), millis)
 }
@@ -170,7 +176,9 @@ pub async fn read(
     rows.sort_unstable();
     let total: i64 = rows.iter().map(|(_, value)| value).sum();
     trace!("read returned {} of device {device:?}, which add up to {total}", rows.len());
-    HISTORY.lock().check_read(device, &floors, &rows);
+    let mut history = HISTORY.lock();
+    history.check_read(device, &floors, &rows);
+    rows.retain(|&(id, _)| !history.may_have_expired(id));
     Ok(rows)
 }
 
@@ -193,7 +201,7 @@ async fn operate(Server { router, .. }: Server) -> Result<()> {
     let point = pick_point(&collection)?;
     let shards = router.catalog().shards.len();
     let shard = router.catalog().shards[random_range(0..shards)].id;
-    let name = match random_range(0..40) {
+    let name = match random_range(0..if HAS_HISTORY.load(Relaxed) { 52 } else { 40 }) {
         0..8 => {
             router.change(Change::Split { collection: collection.id, points: vec![point] }).await?;
             "split"
@@ -213,6 +221,13 @@ async fn operate(Server { router, .. }: Server) -> Result<()> {
         31 if shards > 2 => {
             admin::drain_shard(&router, shard).await?;
             "drain"
+        }
+        40..44 => {
+            HISTORY.lock().expires_before = START_MILLIS - KEPT_HOURS * HOUR_MILLIS;
+            let keep = Some((KEPT_HOURS * HOUR_MILLIS) as u64);
+            admin::retain(&router, collection.id, RetentionChange { raw: keep, summaries: keep })
+                .await?;
+            "expiry"
         }
         // It flushes and trims the logs, so a node that is away will need a snapshot.
         _ => {

@@ -12,7 +12,7 @@ use sonde_model::{OnConflict, ReadingsSpec, ShardKey};
 use sonde_query::{JobSettings, Request};
 
 use crate::checker::{HISTORY, Promise};
-use crate::clients::{self, HOUR_MILLIS, IS_LOADED, Server};
+use crate::clients::{self, HAS_HISTORY, HOUR_MILLIS, IS_LOADED, Server};
 use crate::cluster::{Cluster, Topology};
 use crate::world::{self, pick, trace};
 use crate::{faults, threads};
@@ -31,7 +31,8 @@ pub fn run(seed: u64, bug: Option<&str>) -> ! {
         has_router: random_bool(0.3),
         shards: pick(&[2, 2, 3]),
     };
-    trace!("seed {seed}: {topology:?}");
+    HAS_HISTORY.store(random_bool(0.5), Relaxed);
+    trace!("seed {seed}: {topology:?}, with a history: {HAS_HISTORY:?}");
     let mut cluster = Cluster::new(topology);
     cluster.start_all();
     for machine in cluster.machines() {
@@ -137,7 +138,8 @@ async fn job_is_current(server: Server) -> Result<()> {
         Ok((key, (i64::from(row.get_i32("count")?), row.get_i64("sum")?)))
     };
     let rows = clients::aggregate(&server, Request::new(clients::job_output(), Vec::new())).await?;
-    let actual = rows.iter().map(parse).collect::<Result<BTreeMap<_, _>>>()?;
+    let mut actual = rows.iter().map(parse).collect::<Result<BTreeMap<_, _>>>()?;
+    actual.retain(|&(window, _), _| window >= HISTORY.lock().expires_before);
     ensure!(actual == expected, "the job's rows are {actual:?}, and should be {expected:?}");
     Ok(())
 }

@@ -60,7 +60,8 @@ impl States for MinOrMax {
                 Kind::Double => double_order(cell).cmp(&double_order(held)),
                 _ => cell.cmp(&held),
             };
-            if order == wanted { cell } else { held }
+            // Of two zeros, the positive one stands for both, as in `add`.
+            if order == wanted || (order.is_eq() && held < 0) { cell } else { held }
         };
         let pick = |(least, greatest)| if wanted == Ordering::Less { least } else { greatest };
         let best = match kind {
@@ -68,9 +69,11 @@ impl States for MinOrMax {
             Kind::Double => {
                 match pick(loops::range(cells, double_order)) {
                     // These stand for every NaN and both zeros.
-                    order @ (i64::MIN | 0) => {
-                        cells.iter().copied().find(|&cell| double_order(cell) == order)
-                    }
+                    order @ (i64::MIN | 0) => cells
+                        .iter()
+                        .copied()
+                        .filter(|&cell| double_order(cell) == order)
+                        .reduce(better),
                     order => Some(order ^ ((order >> 63) & i64::MAX)),
                 }
             }

@@ -129,6 +129,13 @@ impl Plan {
         Some((step, self.shard_part[step].as_group()?))
     }
 
+    /// Whether the merger only passes on the shards' readings.
+    pub fn passes_readings_on(&self) -> bool {
+        matches!(self.input, Input::Readings(_))
+            && self.merge == Merge::Concatenate
+            && self.merger_part.is_empty()
+    }
+
     pub fn shards_have_limit(&self) -> bool {
         self.shard_part.last().is_some_and(|step| matches!(step.stage, Stage::Limit(_)))
     }

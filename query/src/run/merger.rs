@@ -1,5 +1,7 @@
 //! Merges the shards' outputs, and runs the merger part on them.
 
+use itertools::Itertools;
+
 use super::channel::Sender;
 use super::context::Context;
 use super::output::{self, ShardOutput, ShardOutputs};
@@ -17,15 +19,28 @@ pub fn run(
     results: &Sender<ResultRow>,
 ) -> Result<()> {
     let borrowed = streams.iter_mut().map(|stream| Box::new(stream) as ShardOutputs<'_>);
-    let rows = combine(plan, output::merge(plan.merge, borrowed.collect()), context)?;
-    let rows = apply_all(plan.merger_part.iter().map(|step| &step.stage), rows, context)?;
-    let mut scratch = Vec::new();
-    let mut finish = |document| match context.options.encodes {
-        true => ResultRow::encode(document, &mut scratch),
-        false => ResultRow::Document(document),
+    let outputs = output::merge(plan.merge, borrowed.collect());
+    let outputs = if plan.passes_readings_on() {
+        outputs
+    } else {
+        let rows = combine(plan, outputs, context)?;
+        let rows = apply_all(plan.merger_part.iter().map(|step| &step.stage), rows, context)?;
+        Box::new(rows.map_ok(ShardOutput::Row))
     };
-    let rows = rows.map(|row| context.check().and(row).map(|row| finish(row.document)));
-    results.send_all(rows, ResultRow::footprint)?;
+    let mut scratch = Vec::new();
+    let mut finish = |output| match output {
+        ShardOutput::Encoded(bytes) => Ok(ResultRow::Encoded(bytes)),
+        ShardOutput::Row(row) if context.options.encodes => {
+            Ok(ResultRow::encode(row.document, &mut scratch))
+        }
+        ShardOutput::Row(row) => Ok(ResultRow::Document(row.document)),
+        _ => Err(mismatch()),
+    };
+    results.send_all(
+        outputs.map(|it| context.check().and(it).and_then(&mut finish)),
+        ResultRow::footprint,
+    )?;
+
     // Shards with a limit of their own get to reach it, so that counts do not vary by race.
     if context.options.is_explained && plan.shards_have_limit() {
         streams.into_iter().flatten().map_while(Result::ok).for_each(drop);

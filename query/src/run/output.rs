@@ -11,6 +11,8 @@ use crate::value::footprint;
 #[derive(Debug)]
 pub enum ShardOutput {
     Row(Row),
+    /// A result as BSON. It goes only to a merger on the same node that has nothing to do to it.
+    Encoded(Vec<u8>),
     /// A group of the `$group` that is the shard part's last step.
     Group(PartialGroup),
     /// A split device's group, of a `$group` that the shard otherwise finishes.
@@ -25,6 +27,7 @@ impl ShardOutput {
         let len = |document: &Document| document.to_vec().map_or(0, |bytes| bytes.len());
         match self {
             Self::Row(row) => row.rank.len() + len(&row.document),
+            Self::Encoded(bytes) => bytes.len(),
             Self::Group(group) | Self::SplitGroup(group) => {
                 len(&doc! { "_id": &group.id, "states": &group.states })
             }
@@ -34,6 +37,7 @@ impl ShardOutput {
     pub fn footprint(&self) -> usize {
         match self {
             Self::Row(row) => row.footprint(),
+            Self::Encoded(bytes) => size_of::<Self>() + bytes.len(),
             Self::Group(group) | Self::SplitGroup(group) => {
                 group.states.iter().chain([&group.id]).map(footprint).sum()
             }

@@ -3,10 +3,10 @@
 //! A document is many small allocations. The thread that made them encodes and frees them several
 //! times as fast as another could.
 
-use bson::{Bson, Document, RawDocument};
+use bson::{Document, RawDocument};
 
 use crate::error::{Error, Result};
-use crate::value::document_footprint;
+use crate::value::{BsonWriter, document_footprint};
 
 #[derive(Debug)]
 pub enum ResultRow {
@@ -19,7 +19,7 @@ impl ResultRow {
     /// A document that BSON cannot hold stays as it is, for its reader to refuse.
     pub(super) fn encode(document: Document, scratch: &mut Vec<u8>) -> Self {
         scratch.clear();
-        match append_flat(&document, scratch) {
+        match BsonWriter(scratch).document(&document) {
             Some(()) => Self::Encoded(scratch.clone()),
             None => document.to_vec().map_or(Self::Document(document), Self::Encoded),
         }
@@ -41,35 +41,6 @@ impl ResultRow {
                 .map_err(|why| Error::internal(format!("a result is damaged: {why}"))),
         }
     }
-}
-
-/// `None` unless every value is of one of the commonest types.
-fn append_flat(document: &Document, out: &mut Vec<u8>) -> Option<()> {
-    out.extend([0; 4]);
-    for (name, value) in document {
-        name.bytes().all(|byte| byte != 0).then_some(())?;
-        out.push(value.element_type() as u8);
-        out.extend_from_slice(name.as_bytes());
-        out.push(0);
-        match value {
-            Bson::Double(number) => out.extend(number.to_le_bytes()),
-            Bson::Int32(number) => out.extend(number.to_le_bytes()),
-            Bson::Int64(number) => out.extend(number.to_le_bytes()),
-            Bson::DateTime(date) => out.extend(date.timestamp_millis().to_le_bytes()),
-            Bson::Boolean(flag) => out.push(u8::from(*flag)),
-            Bson::Null => {}
-            Bson::String(text) => {
-                out.extend(i32::try_from(text.len() + 1).ok()?.to_le_bytes());
-                out.extend_from_slice(text.as_bytes());
-                out.push(0);
-            }
-            _ => return None,
-        }
-    }
-    out.push(0);
-    let length = i32::try_from(out.len()).ok()?;
-    out[..4].copy_from_slice(&length.to_le_bytes());
-    Some(())
 }
 
 #[cfg(test)]

@@ -100,6 +100,12 @@ impl<'a> ShardRunner<'a> {
     /// After the steps that it runs on columns, the scan runs a `$group` or a limited `$sort` too.
     fn scan_readings(self, scan: &'a Scan<'a>) -> Result<ShardOutputs<'a>> {
         let (steps, at) = (&self.plan.shard_part, scan.steps_taken());
+        if self.context.options.encodes
+            && self.plan.passes_readings_on()
+            && let Some(rows) = scan.encoded_rows(steps)?
+        {
+            return Ok(Box::new(rows.map_ok(ShardOutput::Encoded)));
+        }
         match steps.get(at).map(|step| &step.stage) {
             Some(Stage::Group(group)) => {
                 let next = steps.get(at + 1).and_then(Step::as_sort);

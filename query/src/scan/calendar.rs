@@ -43,21 +43,22 @@ struct Steps {
 }
 
 impl Calendar {
-    /// The expression's value at each of `times`, which ascend within each of `blocks`. `None` if it
+    /// The expression's value at each of `times`, which ascend within each of `devices`. `None` if it
     /// changes too often, or fails.
-    pub fn evaluate(&self, expr: &Expr, times: &[i64], blocks: &[Run]) -> Option<Vector> {
+    pub fn evaluate(&self, expr: &Expr, times: &[i64], devices: &[Run]) -> Option<Vector> {
         if let Some(bins) = Bins::of(expr) {
-            return bins.evaluate(times, blocks);
+            return bins.evaluate(times, devices);
         }
         let address = std::ptr::from_ref(expr).addr();
-        if let Some(known) = self.0.read().get(&address).and_then(|it| it.evaluate(times, blocks)) {
+        if let Some(known) = self.0.read().get(&address).and_then(|it| it.evaluate(times, devices))
+        {
             return Some(known);
         }
         let mut all = self.0.write();
         let steps = all.entry(address).or_default();
         steps.forget_if_full();
-        divide(times, blocks, |time| steps.learn(expr, time))?;
-        steps.evaluate(times, blocks)
+        divide(times, devices, |time| steps.learn(expr, time))?;
+        steps.evaluate(times, devices)
     }
 
     /// The expression's value throughout each range, where it has one. `None` as above.
@@ -128,12 +129,12 @@ impl Numbering {
 #[inline]
 fn divide(
     times: &[i64],
-    blocks: &[Run],
+    devices: &[Run],
     mut step_at: impl FnMut(i64) -> Option<Step>,
 ) -> Option<Vec<Run>> {
     const NEAR: usize = 8;
     let mut runs = Vec::new();
-    for (_, mut rows) in Run::ranges(blocks) {
+    for (_, mut rows) in Run::ranges(devices) {
         while !rows.is_empty() {
             let rest = &times[rows.clone()];
             let Step { time, code } = step_at(rest[0])?;
@@ -181,9 +182,9 @@ impl Bins {
         (start, nanos(start, start + self.length - 1))
     }
 
-    fn evaluate(self, times: &[i64], blocks: &[Run]) -> Option<Vector> {
+    fn evaluate(self, times: &[i64], devices: &[Run]) -> Option<Vector> {
         let ends =
-            || Run::ranges(blocks).flat_map(|(_, rows)| [times[rows.start], times[rows.end - 1]]);
+            || Run::ranges(devices).flat_map(|(_, rows)| [times[rows.start], times[rows.end - 1]]);
         let (first, last) = (self.containing(ends().min()?).0, self.containing(ends().max()?).0);
         let count = (last - first) / self.length + 1;
         if count > times.len() as i64 {
@@ -192,7 +193,7 @@ impl Bins {
                 times.iter().map(|&it| self.containing(it).0).collect(),
             ));
         }
-        let runs = divide(times, blocks, |time| {
+        let runs = divide(times, devices, |time| {
             let code = (millis(time) - first) / self.length;
             let start = first + code * self.length;
             Some(Step { time: nanos(start, start + self.length - 1), code: code as u32 })
@@ -210,10 +211,10 @@ impl Steps {
     }
 
     /// `None` unless every time is in a step that has been learnt.
-    fn evaluate(&self, times: &[i64], blocks: &[Run]) -> Option<Vector> {
+    fn evaluate(&self, times: &[i64], devices: &[Run]) -> Option<Vector> {
         let mut numbering = Numbering::default();
         let mut next = 0;
-        let runs = divide(times, blocks, |time| {
+        let runs = divide(times, devices, |time| {
             if !self.steps.get(next).is_some_and(|it| it.time.contains(time)) {
                 next = self.steps.partition_point(|it| it.time.last < time);
             }
@@ -240,6 +241,7 @@ impl Steps {
         };
         let Some((found, value)) = self.guess(expr, time, gap).or_else(|| search(expr, time, gap))
         else {
+            // The expression fails somewhere, so no more is learnt of it.
             self.short_steps = usize::MAX;
             return None;
         };

@@ -8,18 +8,26 @@ use super::table::Table;
 use crate::error::{Error, Result};
 use crate::expression::{Expr, Operator, Scope};
 use crate::value::Scalar;
-use crate::vector::{Vector, has_kernel};
+use crate::vector::{Vector, has_kernel, loops};
+
+/// How many values are held at once if each may be text, an array or a document.
+const BOXED_ROWS: usize = 2_048;
 
 /// How many rows to evaluate an expression for at once, so that their values take little memory.
-pub(super) fn rows_at_once(expr: &Expr) -> usize {
+fn rows_at_once(expr: &Expr) -> usize {
     let own = match expr {
         // These can build a large value from a small reading.
         Expr::Binding(_) | Expr::Call(Operator { name: "$range", .. }, _) => return 8,
         Expr::Constant(_) | Expr::Field(_) => usize::MAX,
         Expr::Call(operator, _) if has_kernel(operator) || operator.has_steps() => usize::MAX,
-        _ => 2_048,
+        _ => BOXED_ROWS,
     };
     expr.children().into_iter().map(rows_at_once).fold(own, usize::min)
+}
+
+/// Whether an expression may be evaluated for a whole table at once, and more than once.
+pub(super) fn is_cheap(expr: &Expr) -> bool {
+    expr.is_repeatable() && rows_at_once(expr) == usize::MAX
 }
 
 impl Table<'_> {
@@ -31,7 +39,7 @@ impl Table<'_> {
         match expr {
             Expr::Constant(value) => Ok(Vector::Constant(value.clone().into())),
             Expr::Field(path) => self.field(path)?.map_or_else(|| self.row_by_row(expr), Ok),
-            Expr::Call(operator, _) => {
+            Expr::Call(operator, arguments) => {
                 if expr.reads_only(&|path| self.role(path) == Role::Time)
                     && let Some(values) =
                         self.scan.calendar.evaluate(expr, self.times()?, &self.runs)
@@ -40,8 +48,14 @@ impl Table<'_> {
                 }
                 match all(expr.children()) {
                     // The argument may have failed only where the operator would not look at it.
+                    Err(_)
+                        if matches!(operator.name, "$cond" | "$switch")
+                            && arguments.len() % 2 == 1 =>
+                    {
+                        self.by_branch(arguments)
+                    }
                     Err(_) if operator.is_lazy() => self.row_by_row(expr),
-                    arguments => Vector::call(operator, &arguments?, self.len()),
+                    values => Vector::call(operator, &values?, self.len()),
                 }
             }
             Expr::Object(_) | Expr::Array(_)
@@ -59,14 +73,50 @@ impl Table<'_> {
         }
     }
 
+    /// For pairs of a condition and its result, and then a default. Each is evaluated only for the rows
+    /// that reach it, so `$cond` can guard a division.
+    fn by_branch(self: &Rc<Self>, arguments: &[Expr]) -> Result<Vector> {
+        let [condition, result, rest @ ..] = arguments else { return self.evaluate(&arguments[0]) };
+        let holds = self.evaluate(condition)?.truths(self.len());
+        let fails = Vec::from_iter(holds.iter().map(|it| !it));
+        let mut sides = Vec::new();
+        for (flags, arguments) in [(&fails, rest), (&holds, std::slice::from_ref(result))] {
+            let side = self.select(loops::rows(flags));
+            sides.push(match side.len() {
+                0 => (Vector::Constant(Scalar::Missing), 0),
+                len => (side.by_branch(arguments)?, len),
+            });
+        }
+        let mut taken = [0, 0];
+        let pieces = holds.chunk_by(|a, b| a == b).map(|same| {
+            let side = usize::from(same[0]);
+            taken[side] += same.len();
+            (side, taken[side] - same.len()..taken[side])
+        });
+        Ok(Vector::join(&sides, &Vec::from_iter(pieces)))
+    }
+
     fn row_by_row(&self, expr: &Expr) -> Result<Vector> {
         let documents = self.documents(&Vec::from_iter(0..self.len() as u32))?;
+        let mut reservation = self.scan.host.budget().reserve("an expression");
+        let mut bytes = 0;
         let evaluate = |row| {
             let document = documents(row)?;
-            expr.evaluate(&Scope::cancellable(&document, &|| self.scan.host.check())?)
-                .map(Scalar::from)
+            let value = Scalar::from(
+                expr.evaluate(&Scope::cancellable(&document, &|| self.scan.host.check())?)?,
+            );
+            bytes += value.heap_bytes();
+            reservation.grow_to(bytes).map(|()| value)
         };
         (0..self.len()).map(evaluate).collect::<Result<_>>().map(Vector::of_scalars)
+    }
+
+    /// As [`rows_at_once`], given which of its fields hold documents.
+    pub fn rows_at_once(self: &Rc<Self>, expr: &Expr) -> usize {
+        let has_columns = expr.reads_only(&|path| {
+            self.role(path) == Role::Time || matches!(self.field(path), Ok(Some(_)))
+        });
+        rows_at_once(expr).min(if has_columns { usize::MAX } else { BOXED_ROWS })
     }
 
     /// Its rows, as tables of at most `rows` each.

@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 
-use super::evaluate::rows_at_once;
 use super::table::Table;
 use crate::error::Result;
 use crate::filter::Filter;
@@ -51,11 +50,11 @@ fn evaluate(filter: &Filter, table: &Rc<Table<'_>>, mut live: Vec<bool>) -> Resu
                 }
             }
         },
-        Filter::Expr(expr) if !live.contains(&false) && table.len() <= rows_at_once(expr) => {
+        Filter::Expr(expr) if !live.contains(&false) && table.len() <= table.rows_at_once(expr) => {
             live = table.evaluate(expr)?.truths(table.len());
         }
         Filter::Expr(expr) => {
-            for rows in loops::rows(&live).chunks(rows_at_once(expr)) {
+            for rows in loops::rows(&live).chunks(table.rows_at_once(expr)) {
                 table.scan.host.check()?;
                 let truths = table.select(rows.into()).evaluate(expr)?.truths(rows.len());
                 rows.iter().zip(truths).for_each(|(&row, holds)| live[row as usize] = holds);

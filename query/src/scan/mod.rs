@@ -17,6 +17,7 @@
 //! | [`Scan::group`] in `aggregate/` | The groups of a `$group` |
 //! | [`Scan::top`] in `top` | The first k documents in some order |
 //! | [`Scan::rows`] in `rows` | Documents |
+//! | [`Scan::encoded_rows`] in `encoded` | Documents as BSON |
 //! | [`Scan::summary_rows`] in `summary_rows/` | Summaries as documents |
 //! | [`documents()`] | A plain collection's documents, which have no summaries |
 //!
@@ -36,6 +37,7 @@ mod calendar;
 mod columns;
 mod devices;
 mod documents;
+mod encoded;
 mod evaluate;
 mod layout;
 mod mask;

@@ -68,7 +68,8 @@ impl<'a> Partitions<'a> {
     ) -> Result<usize> {
         let scan = self.scan;
         let mut reservation = scan.host.budget().reserve("a partition of $setWindowFields");
-        let row_bytes = VALUE_BYTES * scan.readings.fields.paths().len().max(1);
+        let row_bytes =
+            VALUE_BYTES * (1 + scan.readings.fields.paths().len() + scan.stages.fields_made());
         let (mut parts, mut decoded_rows) = (Vec::new(), 0);
         for blocks in scan.blocks(self.periods.clone(), devices) {
             let mut blocks = blocks?;

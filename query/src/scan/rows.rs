@@ -9,6 +9,7 @@ use super::Scan;
 use super::parallel::Sink;
 use super::rank::Ranker;
 use super::stats::RawReason;
+use super::summaries::TABLE_ROWS;
 use super::summary_view::BlockSlice;
 use super::table::Table;
 use crate::error::Result;
@@ -26,7 +27,7 @@ impl Sink for SortedRows<'_> {
     }
 
     fn add_table(&mut self, table: &Rc<Table<'_>>) -> Result<()> {
-        rows_of(table)?.try_for_each(|row| self.sorter.push(row?))
+        for_each_row(table, |row| self.sorter.push(row))
     }
 
     fn is_cheap_to_merge(&self) -> bool {
@@ -50,20 +51,32 @@ impl Scan<'_> {
             let streams = helpers.into_iter().chain([own]).map(|sink| sink.sorter.into_rows());
             return Ok(Box::new(streams.kmerge_by(|a, b| rank(a) < rank(b))));
         }
+        let rows = self.matching_tables()?.map(move |table| rows_of(&self.stages.apply(table?)?));
+        Ok(Box::new(rows.flatten_ok().map(|row| self.host.check().and(row?))))
+    }
+
+    /// The matching readings, before any stage.
+    pub(super) fn matching_tables(&self) -> Result<impl Iterator<Item = Result<Rc<Table<'_>>>>> {
         let tables = self.blocks(self.periods()?, &self.devices).map(move |blocks| {
             let blocks = blocks?;
             let slices = self.matching_slices(&blocks)?;
             self.tables(blocks, slices)
         });
-        let rows = tables.flatten_ok().map(move |table| rows_of(&self.stages.apply(table??)?));
-        Ok(Box::new(rows.flatten_ok().map(|row| self.host.check().and(row?))))
+        Ok(tables.flatten_ok().map(Result::flatten))
     }
 }
 
+/// As [`rows_of`], for a table that may hold a device's whole history, and so be too large to decode
+/// at once.
+pub(super) fn for_each_row(
+    table: &Rc<Table<'_>>,
+    mut each: impl FnMut(Row) -> Result<()>,
+) -> Result<()> {
+    table.chunks(TABLE_ROWS).try_for_each(|chunk| rows_of(&chunk)?.try_for_each(|row| each(row?)))
+}
+
 /// A table's rows, ranked as the scan's stages leave them.
-pub(super) fn rows_of<'a>(
-    table: &Rc<Table<'a>>,
-) -> Result<impl Iterator<Item = Result<Row>> + use<'a>> {
+fn rows_of<'a>(table: &Rc<Table<'a>>) -> Result<impl Iterator<Item = Result<Row>> + use<'a>> {
     let (table, scan) = (table.clone(), table.scan);
     let documents = table.documents(&Vec::from_iter(0..table.len() as u32))?;
     let times = if table.len() == 0 { Rc::default() } else { table.times()?.clone() };

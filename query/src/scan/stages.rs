@@ -4,11 +4,11 @@ use std::rc::Rc;
 
 use sonde_model::ReadingsSpec;
 
-use super::evaluate::rows_at_once;
+use super::evaluate::is_cheap;
 use super::rank::can_rank_by;
 use super::table::Table;
 use crate::error::Result;
-use crate::expression::Expr;
+
 use crate::plan::Step;
 use crate::stage::{SortKey, Stage, root};
 use crate::value::{FieldPath, millis};
@@ -21,9 +21,8 @@ pub(super) struct TableStages<'a> {
 }
 
 impl<'a> TableStages<'a> {
-    /// Takes as many of `all` as it can, and as gain by it.
+    /// Takes as many of `all` as can run on columns, except any that documents would repeat.
     pub fn new(all: &'a [Step], spec: &ReadingsSpec) -> Self {
-        let is_cheap = |expr: &Expr| expr.is_repeatable() && rows_at_once(expr) == usize::MAX;
         let mut taken = Self { steps: &[], window_order: None };
         for step in all {
             let keeps_identity = || spec.identity().all(|field| taken.keeps(field));
@@ -60,9 +59,18 @@ impl<'a> TableStages<'a> {
         self.steps.len()
     }
 
-    /// Whether summaries of the stored readings say anything of what comes out.
     pub fn is_empty(&self) -> bool {
         self.steps.is_empty()
+    }
+
+    /// How many fields the stages compute.
+    pub fn fields_made(&self) -> usize {
+        let count = |step: &Step| match &step.stage {
+            Stage::Window(window) => window.outputs.len(),
+            Stage::Reshape(reshape) => reshape.flat_outputs().map_or(0, |all| all.len()),
+            _ => 0,
+        };
+        self.steps.iter().map(count).sum()
     }
 
     fn keeps(&self, dotted: &str) -> bool {

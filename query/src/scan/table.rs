@@ -9,6 +9,8 @@
 //! Its rows are in order of device and then time. Only [`Table::documents`] builds whole readings.
 
 use std::cell::{OnceCell, RefCell};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -19,7 +21,7 @@ use sonde_model::{Batch, Dictionary, Kind, Projection, key, value};
 use super::layout::{Layout, Role, is_kept_by_key};
 use super::summary_view::BlockSlice;
 use super::{Scan, columns};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::expression::Expr;
 use crate::plan::QueryKind;
 use crate::stage::{Reshape, root};
@@ -88,23 +90,36 @@ impl<'a> Table<'a> {
         Self::new(scan, runs.into(), devices.into(), Source::Blocks(blocks.clone(), pages))
     }
 
-    /// The rows of several tables, where each device's rows in one never overlap those in another.
+    /// The rows of several tables, no two of which have the same device and time.
     pub fn join(scan: &'a Scan<'a>, mut tables: Vec<Rc<Self>>) -> Result<Rc<Self>> {
         if tables.len() == 1 {
             return Ok(tables.remove(0));
         }
-        let mut pieces = Vec::new();
+        let mut waiting = BinaryHeap::new();
         for (at, table) in tables.iter().enumerate() {
             let times = table.times()?;
-            let piece = |(code, rows): (usize, Range<usize>)| {
-                (table.devices.get(code as u32), times[rows.start], at, rows)
-            };
-            pieces.extend(Run::ranges(&table.runs).map(piece));
+            waiting.extend(Run::ranges(&table.runs).map(|(code, rows)| {
+                Reverse((
+                    table.devices.get(code as u32),
+                    times[rows.start],
+                    at,
+                    rows.start,
+                    rows.end,
+                ))
+            }));
         }
-        pieces.sort_by_key(|&(device, time, ..)| (device, time));
+        let mut pieces = Vec::new();
+        while let Some(Reverse((device, _, at, start, end))) = waiting.pop() {
+            // A block that a scan has merged from several may lie on both sides of another.
+            let next = waiting.peek().filter(|it| it.0.0 == device).map_or(i64::MAX, |it| it.0.1);
+            let times = tables[at].times()?;
+            let cut = start + times[start..end].partition_point(|&time| time <= next);
+            pieces.push((device, at, start..cut));
+            waiting.extend((cut < end).then(|| Reverse((device, times[cut], at, cut, end))));
+        }
         let (mut runs, mut devices, mut end) = (Vec::new(), Dictionary::default(), 0);
         for same in pieces.chunk_by(|a, b| a.0 == b.0) {
-            end += same.iter().map(|piece| piece.3.len() as u32).sum::<u32>();
+            end += same.iter().map(|piece| piece.2.len() as u32).sum::<u32>();
             runs.push(Run { end, code: devices.push(same[0].0) });
         }
         let pieces = pieces.into_iter().map(|(.., at, rows)| (at, rows)).collect();
@@ -274,6 +289,18 @@ impl<'a> Table<'a> {
             Vector::Constant(Scalar::Missing)
         };
         Ok(Some(columns::to_vector(columns, otherwise, self.len())))
+    }
+
+    /// A batch that holds its readings, and where in that they are. No stage may have changed them.
+    pub fn stored_rows(&self) -> Result<(Batch, Vec<u32>)> {
+        let (source, rows) = match &self.source {
+            Source::Selected(whole, rows) => (&whole.source, rows),
+            source => (source, &Vec::from_iter(0..self.len() as u32)),
+        };
+        let Source::Blocks(blocks, pages) = source else {
+            return Err(Error::internal("a table is not as stored"));
+        };
+        decode(blocks, pages, rows, &self.scan.projection)
     }
 
     /// The documents of the ascending `rows`.

@@ -79,12 +79,19 @@ impl OutputLimit {
         self.bytes += size(value, MAX_BUILT_DEPTH).ok_or_else(|| {
             invalid!(code::OVERFLOW, "a stage built a value over {MAX_BUILT_DEPTH} levels deep")
         })?;
-        if self.bytes > MAX_BUILT_BYTES {
-            let limit = MAX_BUILT_BYTES >> 20;
-            bail!(10334, "a stage built a document of over {limit} MiB; keep less in it");
-        }
-        Ok(())
+        check_built_bytes(self.bytes)
     }
+}
+
+/// Refuses a document under construction once it has so many bytes.
+pub fn check_built_bytes(bytes: usize) -> Result<()> {
+    let limit = MAX_BUILT_BYTES >> 20;
+    ensure!(
+        bytes <= MAX_BUILT_BYTES,
+        10334,
+        "a stage built a document of over {limit} MiB; keep less in it"
+    );
+    Ok(())
 }
 
 /// Roughly its size as BSON, unless it nests more than `levels` deep.

@@ -36,10 +36,11 @@ use std::sync::Arc;
 
 use bson::{Bson, Document};
 
+pub use bounds::check_built_bytes;
 pub use group::Group;
 pub use groups::{GroupTable, PartialGroup, is_plain};
 pub use place::root;
-pub use reshape::Reshape;
+pub use reshape::{OutputField, Reshape};
 pub use sort::{Sort, Sorter};
 pub use top_k::TopKThreshold;
 pub use update::Update;

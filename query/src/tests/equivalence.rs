@@ -6,7 +6,8 @@ use rand::{Rng, SeedableRng};
 use sonde_cluster::admin;
 use sonde_model::{MILLI_NANOS, ReadingsSpec, ShardKey, key};
 
-use super::{NOON_MILLIS, Store, is_same, row_wise};
+use super::{NOON_MILLIS, Store, all, is_same, row_wise};
+use crate::Request;
 use crate::plan::Input;
 
 const MINUTE: i64 = 60_000;
@@ -299,6 +300,29 @@ async fn check(seed: u64, shards: u32, shard_key: ShardKey) {
         let stages = Bson::from(stages);
         let actual = Bson::from(store.run(&stages).await.unwrap());
         assert!(is_same(&actual, &expected), "{stages}\ngave {actual}\nnot  {expected}");
+    }
+    store.close().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rows_that_are_encoded_from_columns_have_the_bytes_of_their_documents() {
+    let rng = &mut StdRng::seed_from_u64(7);
+    let spec = ReadingsSpec { is_device_optional: true, ..Default::default() };
+    let store = Store::open(2, Some(spec)).await;
+    store.write(&readings(rng)).await;
+    for nth in 0..80 {
+        if nth == 20 {
+            admin::compact(&store.node.router()).await.unwrap();
+        }
+        let mut stages = vec![bson!({ "$match": filter(rng, 1) })];
+        stages.extend(reshapes(rng).pop());
+        let mut answers = Vec::new();
+        for encodes in [false, true] {
+            let request = Request { encodes, ..store.request(&stages.clone().into()) };
+            let documents = all(store.queries.aggregate(request).await.unwrap()).await.unwrap();
+            answers.push(Vec::from_iter(documents.iter().map(|it| it.to_vec().unwrap())));
+        }
+        assert!(answers[0] == answers[1], "{stages:?}");
     }
     store.close().await;
 }

@@ -8,7 +8,7 @@ use sonde_cluster::admin;
 use sonde_model::{MILLI_NANOS, ReadingsSpec, ShardKey, key};
 
 use super::equivalence::{odd_value, pick};
-use super::{Store, counts, is_same, row_wise};
+use super::{Store, assert_same, counts, is_same, reading, row_wise};
 use crate::plan::Input;
 
 const MINUTE: i64 = 60_000;
@@ -112,6 +112,7 @@ fn group(rng: &mut StdRng, field: &str) -> Bson {
             { "$top": { "output": "$a", "sortBy": { "t": -1 } } },
             { "$bottomN": { "output": &value, "sortBy": { "n": 1, "a": 1 }, "n": 2 } },
             { "$avg": { "$cond": [{ "$eq": ["$state", "idle"] }, &value, 0] } },
+            { "$max": { "$cond": [{ "$eq": ["$n", 0] }, &value, { "$divide": ["$energy", "$n"] }] } },
         ]);
         group.insert(name, pick(rng, calls));
     }
@@ -130,6 +131,7 @@ fn window(rng: &mut StdRng) -> Bson {
     let outputs = bson!([
         { function.as_str().unwrap(): &input, "window": pick(rng, frames.clone()) },
         { function.as_str().unwrap(): &input, "window": pick(rng, frames.clone()) },
+        { "$integral": { "input": "$energy", "unit": "millisecond" }, "window": pick(rng, frames.clone()) },
         { "$count": {}, "window": pick(rng, frames) },
         { "$shift": { "output": &input, "by": by } },
         { "$shift": { "output": &input, "by": by, "default": 0 } },
@@ -263,5 +265,27 @@ async fn history_is_answered_from_the_widest_summaries_that_fit() {
     let [spans, _, readings] =
         read(bson!([{ "$group": { "_id": day, "x": { "$max": "$n" } } }])).await;
     assert_eq!([spans, readings], [2, 0]);
+    store.close().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_window_orders_a_block_that_lies_between_two_merged_ones() {
+    let store = Store::open(1, Some(ReadingsSpec::default())).await;
+    let mut documents = Vec::new();
+    for minutes in [[1, 5], [4, 6], [10, 12], [20, 25], [22, 30]] {
+        let one = |device, at: i64| reading(device, at, doc! { "v": at as f64 / 8.0 });
+        let run = [one("a", minutes[0]), one("a", minutes[1]), one("z", minutes[0])];
+        store.write(&run).await;
+        store.node.router().host().flush().await.unwrap();
+        documents.extend(run.map(|it| it.1));
+    }
+    let stages = bson!([
+        { "$setWindowFields": { "partitionBy": "$deviceId", "sortBy": { "timestamp": 1 }, "output": {
+            "before": { "$shift": { "output": "$v", "by": -1 } },
+            "spread": { "$stdDevPop": "$v", "window": { "documents": [-2, 0] } },
+        } } },
+    ]);
+    let expected = row_wise(&documents, stages.as_array().unwrap()).unwrap();
+    assert_same(store.run(&stages).await.unwrap(), expected);
     store.close().await;
 }

@@ -70,6 +70,9 @@ fn calls(rng: &mut StdRng) -> Bson {
         "$round",
         "$trunc",
         "$sqrt",
+        "$exp",
+        "$ln",
+        "$log10",
         "$not",
         "$toInt",
         "$toLong",
@@ -93,9 +96,13 @@ fn calls(rng: &mut StdRng) -> Bson {
         "$or",
         "$ifNull",
         "$max",
+        "$min",
+        "$pow",
     ];
     let unit = pick(rng, bson!(["millisecond", "second", "minute", "hour", "day", "week"]));
     let mut all = Vec::from_iter(unary.map(|name| bson!({ name: ["$a"] })));
+    all.extend([1, 2].map(|places| bson!({ "$round": ["$a", places] })));
+    all.push(bson!({ "$pow": ["$a", 2] }));
     all.extend(binary.map(|name| bson!({ name: ["$a", "$b"] })));
     all.extend(["$add", "$multiply", "$cond"].map(|name| bson!({ name: ["$a", "$b", "$c"] })));
     all.push(bson!({ "$round": ["$a", rng.random_range(0..2)] }));

@@ -5,6 +5,7 @@
 //! one must stand for both, [`compare_representations`] picks the same whatever their order.
 
 mod argument;
+mod bson_writer;
 pub mod calendar;
 pub mod civil;
 pub mod decimal;
@@ -22,6 +23,7 @@ use bson::{Bson, DateTime, Document};
 use sonde_model::{MILLI_NANOS, order};
 
 pub use argument::{Argument, Options, Signature};
+pub use bson_writer::BsonWriter;
 pub use number::{Number, natural, whole};
 pub use path::{FieldPath, FieldSet, Reached, is_operator};
 pub use pattern::Pattern;

@@ -174,6 +174,16 @@ impl Vector {
         cells.into_cells()
     }
 
+    /// The memory that [`Self::to_scalars`] would take for text and other large values.
+    pub fn boxed_bytes(&self, len: usize) -> usize {
+        let Self::Cells(cells) = self else {
+            let Codes { values, codes } = self.to_codes(len);
+            let sizes = Vec::from_iter(values.iter().map(Scalar::heap_bytes));
+            return codes.iter().map(|&code| sizes[code as usize]).sum();
+        };
+        cells.exceptions.iter().map(|it| it.1.heap_bytes()).sum()
+    }
+
     /// The value of each of its `len` rows.
     pub fn to_scalars(&self, len: usize) -> Vec<Scalar> {
         let Self::Cells(Cells { kind, cells, exceptions }) = self else {

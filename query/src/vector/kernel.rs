@@ -47,8 +47,14 @@ pub fn has_kernel(operator: &Operator) -> bool {
         "$gt",
         "$gte",
         "$ifNull",
+        "$exp",
+        "$ln",
+        "$log10",
         "$lt",
         "$lte",
+        "$max",
+        "$min",
+        "$pow",
         "$mod",
         "$multiply",
         "$ne",
@@ -81,6 +87,17 @@ pub(super) fn apply(operator: &Operator, operands: &[Operand<'_>], len: usize) -
             let Side { kind, cells } = rest.iter().try_fold(first.side()?, step)?;
             Some((kind, cells.into_owned()))
         }
+        ("$min" | "$max", &[a, b]) => extreme(name, &a.side()?, &b.side()?),
+        ("$pow", &[base @ Operand::Cells(Kind::Double, _), exponent]) => {
+            power(&base.side()?, exponent.side()?)
+        }
+        (
+            "$round",
+            &[
+                Operand::Cells(Kind::Double, cells),
+                Operand::Constant(&Scalar::Cell(Kind::Int32, places @ 1..=15)),
+            ],
+        ) => round(cells, 10i64.pow(places as u32) as f64),
         ("$ifNull", &[Operand::Cells(kind, cells), ..]) if kind != Kind::Null => {
             Some((kind, cells.into()))
         }
@@ -262,6 +279,11 @@ fn unary(name: &str, kind: Kind, cells: &[i64]) -> Results {
             loops::all(&cells, |cell| cell_to_f64(cell) >= 0.0)
                 .then(|| doubles(&cells, f64::sqrt))?
         }
+        ("$exp", Double) => doubles(cells, f64::exp),
+        ("$ln" | "$log10", Double) if loops::all(cells, |cell| cell_to_f64(cell) > 0.0) => {
+            let divisor = if name == "$ln" { 1.0 } else { std::f64::consts::LN_10 };
+            doubles(cells, |number| number.ln() / divisor)
+        }
         ("$toDouble", Double | Int32 | Int64 | Bool | Date) => {
             Some((Double, side.into_doubles().cells.into_owned()))
         }
@@ -276,6 +298,39 @@ fn unary(name: &str, kind: Kind, cells: &[i64]) -> Results {
         }
         _ => None,
     }
+}
+
+/// Of two equal values it gives the first.
+fn extreme(name: &str, a: &Side<'_>, b: &Side<'_>) -> Results {
+    let kind = Some(a.kind).filter(|&kind| kind == b.kind && kind != Kind::Null)?;
+    let flip = -i64::from(name == "$max");
+    let key = move |cell| (if kind == Kind::Double { double_order(cell) } else { cell }) ^ flip;
+    Some((kind, pairs(a, b, |a, b| if key(b) < key(a) { b } else { a })))
+}
+
+fn power(base: &Side<'_>, exponent: Side<'_>) -> Results {
+    let exponent = Some(exponent).filter(|it| it.kind.is_number())?.into_doubles();
+    let is_defined = loops::all(&exponent.cells, |cell| cell_to_f64(cell) >= 0.0)
+        || loops::all(&base.cells, |cell| cell_to_f64(cell) != 0.0);
+    is_defined.then(|| match *exponent.cells {
+        [two] if two == bits(2.0) => (Kind::Double, double_pairs(base, &exponent, |it, _| it * it)),
+        _ => (Kind::Double, double_pairs(base, &exponent, f64::powf)),
+    })
+}
+
+/// Rounds to multiples of `1 / scale` by each double's exact value. Where scaling lands on a half, a
+/// fused product tells on which side of that the exact one lies.
+fn round(cells: &[i64], scale: f64) -> Results {
+    let round = move |cell| {
+        let number = cell_to_f64(cell);
+        let scaled = number * scale;
+        let error = number.mul_add(scale, -scaled);
+        let is_half = scaled - scaled.floor() == 0.5 && error != 0.0;
+        let nudged = if is_half { scaled + 0.25f64.copysign(error) } else { scaled };
+        bits(nudged.round_ties_even() / scale)
+    };
+    loops::all(cells, |cell| (cell_to_f64(cell) * scale).abs() < 1e12)
+        .then(|| (Kind::Double, loops::map(cells, round)))
 }
 
 /// How many of `$bucket`'s ascending boundaries each cell has reached.

@@ -34,7 +34,7 @@ type KeyPart = (Rc<Vec<Scalar>>, Vec<Option<u32>>);
 
 impl Aggregator<'_, '_> {
     /// Adds the candidates that answer, and leaves the rest. Returns false, having added none, if the
-    /// segment or the group is not of the kind that it can take.
+    /// candidates are worth trying one at a time instead.
     pub fn try_bulk(
         &mut self,
         entries: &BlockSummaries<'_>,

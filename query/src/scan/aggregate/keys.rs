@@ -202,8 +202,8 @@ struct Finder<'a, 'g> {
     parts: &'a [Codes],
     group: &'a Group,
     groups: &'a mut GroupTable<'g>,
-    /// For each part and value, where in `bytes` its share of a key is. It has none if decoding the
-    /// key might give another representation.
+    /// For each part and value, where in `bytes` its share of a key is, once that has been
+    /// asked. It has none if decoding the key might give another representation.
     shares: Vec<Vec<Option<Option<Range<usize>>>>>,
     bytes: Vec<u8>,
     key: Vec<u8>,

@@ -9,7 +9,7 @@ use super::keys::Grouping;
 use crate::accumulator::{Accumulator, By, Function, Pick, States};
 use crate::error::Result;
 use crate::expression::Expr;
-use crate::scan::evaluate::rows_at_once;
+
 use crate::scan::table::Table;
 use crate::value::millis;
 use crate::vector::{Codes, Run, Vector, loops};
@@ -20,7 +20,11 @@ impl Aggregator<'_, '_> {
         const MAX_ROWS: usize = 1 << 16;
         let group = self.group;
         let unranked = group.accumulators.iter().filter(|it| !it.needs_rank());
-        let at_once = group.key.iter().chain(unranked.map(|it| &it.argument)).map(rows_at_once);
+        let at_once = group
+            .key
+            .iter()
+            .chain(unranked.map(|it| &it.argument))
+            .map(|it| table.rows_at_once(it));
         for table in table.chunks(at_once.fold(MAX_ROWS, usize::min)) {
             self.scan.host.check()?;
             let grouping = self.find_groups(&table)?;
@@ -57,7 +61,7 @@ impl Aggregator<'_, '_> {
     /// Adds rows with their ranks to the accumulator at `index`.
     fn add_ranked(&mut self, index: usize, table: &Rc<Table<'_>>, runs: &[Run]) -> Result<()> {
         let accumulator = &self.group.accumulators[index];
-        let at_once = rows_at_once(&accumulator.argument);
+        let at_once = table.rows_at_once(&accumulator.argument);
         let (mut chosen, mut runs) = (table.clone(), runs.to_vec());
         if let Some(rows) = self.contenders(accumulator, table, &runs)? {
             // A reading that fails must fail the query wherever its run happens to end.

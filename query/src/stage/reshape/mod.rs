@@ -31,6 +31,14 @@ enum Mode {
     Replace,
 }
 
+/// Where a top-level field of a stage's output comes from.
+pub enum OutputField<'a> {
+    /// The input's field at this place.
+    Input(usize),
+    /// Its name, and its place in [`Reshape::flat_outputs`].
+    Computed(&'a str, usize),
+}
+
 impl Reshape {
     pub fn apply(&self, mut document: Document, check: CancelCheck<'_>) -> Result<Document> {
         // Every expression sees the document as it came.
@@ -56,6 +64,34 @@ impl Reshape {
             read.for_each(|(name, _)| needs.add(&FieldPath::lenient(name)));
         }
         matches!(self.mode, Mode::Exclude | Mode::Set)
+    }
+
+    /// Whether it names only top-level fields.
+    pub fn is_flat(&self) -> bool {
+        self.mode != Mode::Replace
+            && self.tree.fields().all(|(_, node)| !matches!(node, Node::Nested(_)))
+    }
+
+    /// For a flat stage, the fields that come out of a document with these, in their order. One that
+    /// is computed may prove to be missing.
+    pub fn output_fields(&self, input: &[&str]) -> Vec<OutputField<'_>> {
+        let mut computed =
+            Vec::from_iter(self.flat_outputs().into_iter().flatten().map(|it| it.0).enumerate());
+        let mut fields = Vec::new();
+        for (at, name) in input.iter().enumerate() {
+            match (self.mode, self.tree.get(name)) {
+                (Mode::Set, Some(_)) => {
+                    let replacing = computed.extract_if(.., |it| it.1 == *name);
+                    fields.extend(replacing.map(|(at, name)| OutputField::Computed(name, at)));
+                }
+                (Mode::Include, Some(Node::Named)) | (Mode::Exclude | Mode::Set, None) => {
+                    fields.push(OutputField::Input(at));
+                }
+                _ => {}
+            }
+        }
+        fields.extend(computed.into_iter().map(|(at, name)| OutputField::Computed(name, at)));
+        fields
     }
 
     /// Each computed field with its expression, if all are top-level fields.

@@ -5,12 +5,13 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use bson::Bson;
+use sonde_model::Kind;
 use sonde_model::order::compare;
 
 use super::sliding::{incremental, joined};
 use super::{Aggregate, Column, ordered, value_at};
 use crate::accumulator::{By, Function, elements};
-use crate::value::{Moments, Number, Subtotal, present};
+use crate::value::{Moments, Number, Scalar, Subtotal, present};
 
 pub(super) fn start(function: &Function, input: Column, slides: bool) -> Aggregate<'_> {
     let edge = |input: Column, end: fn(Range<usize>) -> Option<usize>| -> Aggregate<'_> {
@@ -75,15 +76,19 @@ fn double(value: &Bson) -> Option<f64> {
 fn deviation<'a>(input: Column, sample: bool, slides: bool) -> Aggregate<'a> {
     let of_row = move |row| double(&value_at(&input, row)).map(|x| Moments::of(x, x));
     let mut moments = joined(move |row| of_row(row).unwrap_or_default(), Moments::join);
-    Box::new(move |rows| {
-        let moments = moments(rows);
-        // In a sliding window MongoDB gives null for NaN, and an int for a single number.
-        Ok(match moments.covariance(sample) {
-            Some(variance) if slides && variance.is_nan() => Bson::Null,
-            Some(_) if slides && moments.covariance(true).is_none() => Bson::Int32(0),
-            variance => variance.map(f64::sqrt).into(),
-        })
-    })
+    Box::new(move |rows| Ok(deviation_of(moments(rows), sample, slides).value().into()))
+}
+
+/// In a sliding window MongoDB gives null for NaN, and an int for a single number.
+#[inline]
+pub(super) fn deviation_of(moments: Moments, sample: bool, slides: bool) -> Scalar {
+    match moments.covariance(sample) {
+        Some(_) if slides && moments.count == 1.0 && !moments.products.is_nan() => {
+            Scalar::Cell(Kind::Int32, 0)
+        }
+        Some(variance) if !(slides && variance.is_nan()) => Scalar::double(variance.sqrt()),
+        _ => Scalar::Cell(Kind::Null, 0),
+    }
 }
 
 pub(super) fn covariance<'a>(input: Column, sample: bool) -> Aggregate<'a> {

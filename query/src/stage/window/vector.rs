@@ -1,25 +1,28 @@
 //! Window functions on vectors whose rows are sorted by partition, and then by a date.
 
+use std::iter::repeat_n;
 use std::ops::Range;
+use std::rc::Rc;
 
 use sonde_model::{Kind, cell_to_f64};
 
 use super::Column;
+use super::aggregate::deviation_of;
 use super::output::{Method, Output};
 use super::series::Ties;
 use super::sliding::joined;
 use crate::accumulator::Function;
 use crate::error::Result;
 use crate::stage::{StageContext, bounds};
-use crate::value::{Number, Scalar};
-use crate::vector::loops::double_order;
-use crate::vector::{Cells, CellsBuilder, Run, Vector};
+use crate::value::{Moments, Number, Scalar, present};
+use crate::vector::loops::{self, double_order};
+use crate::vector::{Cells, CellsBuilder, Codes, Run, Runs, Vector};
 
 const NULL: Scalar = Scalar::Cell(Kind::Null, 0);
 
 /// The rows that a function runs on.
 #[derive(Clone, Copy)]
-struct Partitions<'a> {
+struct SortedRows<'a> {
     runs: &'a [Run],
     len: usize,
     /// Each row's `sortBy` value. Empty if the function needs none.
@@ -37,7 +40,7 @@ impl Output {
             )
     }
 
-    /// Whether its results take no more memory than its input.
+    /// Whether each result is a number or one of its inputs, and not a collection of them.
     pub fn is_small(&self) -> bool {
         use Function::{MergeObjects, Pick, Push, Set};
         !matches!(
@@ -55,23 +58,25 @@ impl Output {
         host: &dyn StageContext,
     ) -> Result<Vector> {
         let partitions =
-            Partitions { runs, len: runs.last().map_or(0, |run| run.end as usize), dates };
+            SortedRows { runs, len: runs.last().map_or(0, |run| run.end as usize), dates };
         match self.on_cells(input, partitions) {
             Some(results) => Ok(results),
             None => self.row_by_row(input, partitions, host),
         }
     }
 
-    fn on_cells(&self, input: &Vector, partitions: Partitions<'_>) -> Option<Vector> {
+    fn on_cells(&self, input: &Vector, partitions: SortedRows<'_>) -> Option<Vector> {
         let count = |rows: usize| Scalar::from(Some(Number::integer(rows as i128, false).into()));
         let function = match &self.method {
             Method::Shift { by, default } => {
-                return Some(shift(
-                    &input.to_cells(partitions.len)?,
-                    partitions,
-                    *by,
-                    Some(default.clone()).into(),
-                ));
+                return Some(shift(input, partitions, *by, Some(default.clone()).into()));
+            }
+            Method::CarryForward => return Some(carry_forward(input, partitions)),
+            &Method::Derivative(unit) => {
+                return self.derivative(&doubles(input, partitions)?, partitions, unit?);
+            }
+            &Method::Integral(unit) => {
+                return self.integral(&doubles(input, partitions)?, partitions, unit?);
             }
             Method::Rank(Ties::Ignore) => {
                 let numbers =
@@ -86,10 +91,13 @@ impl Output {
             Method::Accumulator(function) => function,
             _ => return None,
         };
+        if let &Function::Deviation { sample } = function {
+            return self.deviation(&doubles(input, partitions)?, partitions, sample);
+        }
         let input = &input.to_cells(partitions.len)?;
         match function {
             Function::Average => self.average(input, partitions),
-            _ if !input.exceptions.is_empty() => None,
+            _ if !input.exceptions.iter().all(|it| is_absent(&it.1)) => None,
             Function::Sum => self.sum(input, partitions),
             Function::Min => self.extreme(input, partitions, |later, earlier| later < earlier),
             Function::Max if self.frame.slides() => {
@@ -105,7 +113,7 @@ impl Output {
     #[inline]
     fn each_window<F: FnMut(Range<usize>) -> Scalar>(
         &self,
-        Partitions { runs, len, dates }: Partitions<'_>,
+        SortedRows { runs, len, dates }: SortedRows<'_>,
         kind: Kind,
         start: impl Fn(Range<usize>) -> F,
     ) -> Option<Vector> {
@@ -119,7 +127,7 @@ impl Output {
         Some(results.finish())
     }
 
-    fn average(&self, input: &Cells, partitions: Partitions<'_>) -> Option<Vector> {
+    fn average(&self, input: &Cells, partitions: SortedRows<'_>) -> Option<Vector> {
         // Doubles add longs inexactly.
         let term = |kind, cell| match kind {
             Kind::Double => Some((cell_to_f64(cell), 1.0)),
@@ -149,20 +157,24 @@ impl Output {
         })
     }
 
-    fn sum(&self, input: &Cells, partitions: Partitions<'_>) -> Option<Vector> {
-        let zero = || Scalar::Cell(Kind::Int32, 0);
+    fn sum(&self, input: &Cells, partitions: SortedRows<'_>) -> Option<Vector> {
+        let present = input.flags(|_| true, |_| false);
         match input.kind {
             Kind::Double => self.each_window(partitions, Kind::Double, |rows| {
-                let cells = &input.cells[rows];
-                let mut total = joined(|row| cell_to_f64(cells[row]), |a, b| a + b);
-                move |rows: Range<usize>| match (rows.is_empty(), total(rows)) {
-                    (true, _) => zero(),
-                    (false, sum) => Scalar::double(sum),
+                let (cells, present) = (&input.cells[rows.clone()], &present[rows]);
+                let term = move |row: usize| {
+                    (if present[row] { cell_to_f64(cells[row]) } else { 0.0 }, present[row])
+                };
+                let mut total = joined(term, |a, b| (a.0 + b.0, a.1 | b.1));
+                move |rows: Range<usize>| match total(rows) {
+                    (sum, true) => Scalar::double(sum),
+                    (_, false) => Scalar::Cell(Kind::Int32, 0),
                 }
             }),
             Kind::Int32 => self.each_window(partitions, Kind::Int32, |rows| {
-                let cells = &input.cells[rows];
-                let mut total = joined(|row| cells[row], |a, b| a + b);
+                let (cells, present) = (&input.cells[rows.clone()], &present[rows]);
+                let mut total =
+                    joined(move |row| cells[row] * i64::from(present[row]), |a, b| a + b);
                 move |rows| {
                     let sum = total(rows);
                     Scalar::Cell(
@@ -175,11 +187,50 @@ impl Output {
         }
     }
 
+    fn deviation(&self, input: &[f64], partitions: SortedRows<'_>, sample: bool) -> Option<Vector> {
+        let slides = self.frame.slides();
+        self.each_window(partitions, Kind::Double, |rows| {
+            let input = &input[rows];
+            let mut moments = joined(move |row| Moments::of(input[row], input[row]), Moments::join);
+            move |rows| deviation_of(moments(rows), sample, slides)
+        })
+    }
+
+    fn derivative(&self, input: &[f64], partitions: SortedRows<'_>, unit: i64) -> Option<Vector> {
+        self.each_window(partitions, Kind::Double, |rows| {
+            let (input, dates) = (&input[rows.clone()], &partitions.dates[rows]);
+            move |Range { start, end }: Range<usize>| match start < end
+                && dates[start] != dates[end - 1]
+            {
+                true => {
+                    let slope =
+                        (input[end - 1] - input[start]) / (dates[end - 1] - dates[start]) as f64;
+                    Scalar::double(slope * unit as f64)
+                }
+                false => NULL,
+            }
+        })
+    }
+
+    fn integral(&self, input: &[f64], partitions: SortedRows<'_>, unit: i64) -> Option<Vector> {
+        self.each_window(partitions, Kind::Double, |rows| {
+            let (input, dates) = (&input[rows.clone()], &partitions.dates[rows]);
+            let area = move |row: usize| {
+                (input[row] + input[row + 1]) * (dates[row + 1] - dates[row]) as f64 / 2.0
+            };
+            let mut areas = joined(area, |a, b| a + b);
+            move |rows: Range<usize>| match rows.is_empty() {
+                true => NULL,
+                false => Scalar::double(areas(rows.start..rows.end - 1) / unit as f64),
+            }
+        })
+    }
+
     /// `wins` is given the sort keys of a later value and an earlier one.
     fn extreme(
         &self,
         input: &Cells,
-        partitions: Partitions<'_>,
+        partitions: SortedRows<'_>,
         wins: impl Fn(i64, i64) -> bool + Copy,
     ) -> Option<Vector> {
         let kind = Some(input.kind).filter(|&kind| kind != Kind::Null)?;
@@ -188,9 +239,10 @@ impl Output {
             Some((a, b)) if wins(key(b), key(a)) => later,
             _ => earlier.or(later),
         };
+        let present = input.flags(|_| true, |_| false);
         self.each_window(partitions, kind, |rows| {
-            let cells = &input.cells[rows];
-            let mut best = joined(|row| Some(cells[row]), better);
+            let (cells, present) = (&input.cells[rows.clone()], &present[rows]);
+            let mut best = joined(move |row| present[row].then_some(cells[row]), better);
             move |rows| best(rows).map_or(NULL, |cell| Scalar::Cell(kind, cell))
         })
     }
@@ -199,11 +251,12 @@ impl Output {
     fn row_by_row(
         &self,
         input: &Vector,
-        partitions: Partitions<'_>,
+        partitions: SortedRows<'_>,
         host: &dyn StageContext,
     ) -> Result<Vector> {
         let mut reservation = host.budget().reserve("a partition of $setWindowFields");
-        let bytes = 4 * size_of::<Scalar>() * partitions.len;
+        let mut bytes =
+            4 * size_of::<Scalar>() * partitions.len + input.boxed_bytes(partitions.len);
         reservation.grow_to(bytes)?;
         let mut inputs = input.to_scalars(partitions.len).into_iter();
         let mut results = Vec::with_capacity(partitions.len);
@@ -215,39 +268,86 @@ impl Output {
             let tied =
                 Vec::from_iter((0..dates.len()).map(|row| row > 0 && dates[row - 1] == dates[row]));
             let input = Vec::from_iter(inputs.by_ref().take(rows.len()));
-            reservation.grow_to(bytes + self.working_bytes(&input, &positions)?)?;
+            let working_bytes = self.working_bytes(&input, &positions)?;
+            reservation.grow_to(bytes + working_bytes)?;
             let mut cursor = self.start(Column::new(input), &positions, &tied)?;
             for row in 0..rows.len() {
                 let result = cursor(row)?;
                 bounds::check([&result].into_iter())?;
-                results.push(Some(result).into());
+                let result = Scalar::from(Some(result));
+                bytes += result.heap_bytes();
+                reservation.grow_to(bytes + working_bytes)?;
+                results.push(result);
             }
         }
         Ok(Vector::of_scalars(results))
     }
 }
 
-/// The value `by` rows on in the same partition, or `default` where there is none.
-fn shift(input: &Cells, partitions: Partitions<'_>, by: i64, default: Scalar) -> Vector {
-    let mut results = CellsBuilder::new(input.kind, partitions.len);
+fn is_absent(value: &Scalar) -> bool {
+    matches!(value, Scalar::Missing | Scalar::Cell(Kind::Null, _))
+}
+
+/// The values, if all are doubles or ints.
+fn doubles(input: &Vector, partitions: SortedRows<'_>) -> Option<Vec<f64>> {
+    let input = input.to_cells(partitions.len).filter(|it| it.exceptions.is_empty())?;
+    match input.kind {
+        Kind::Double => Some(loops::map(&input.cells, cell_to_f64)),
+        Kind::Int32 => Some(loops::map(&input.cells, |cell| cell as f64)),
+        _ => None,
+    }
+}
+
+/// The last value in the same partition that is neither null nor missing.
+fn carry_forward(input: &Vector, partitions: SortedRows<'_>) -> Vector {
+    let absent = match input {
+        Vector::Cells(cells) => cells.flags(|_| cells.kind == Kind::Null, is_absent),
+        _ => input.flags(partitions.len, |it| it.with(|value| present(value).is_none())),
+    };
+    let mut pieces = Vec::new();
     for (_, rows) in Run::ranges(partitions.runs) {
-        let distance = usize::try_from(by.unsigned_abs()).unwrap_or(usize::MAX).min(rows.len());
-        let pad =
-            |results: &mut CellsBuilder| (0..distance).for_each(|_| results.push(default.clone()));
-        if by < 0 {
-            pad(&mut results);
-            results.extend(input, rows.start..rows.end - distance);
-        } else {
-            results.extend(input, rows.start + distance..rows.end);
-            pad(&mut results);
+        let mut start = rows.start;
+        for same in absent[rows.clone()].chunk_by(|a, b| a == b) {
+            match (same[0], start == rows.start) {
+                (false, _) => pieces.push((0, start..start + same.len())),
+                (true, true) => pieces.extend(repeat_n((1, 0..1), same.len())),
+                (true, false) => pieces.extend(repeat_n((0, start - 1..start), same.len())),
+            }
+            start += same.len();
         }
     }
-    let mut results = results.into_cells();
+    Vector::join(&[(input.clone(), partitions.len), (Vector::Constant(NULL), 1)], &pieces)
+}
+
+/// The value `by` rows on in the same partition, or `default` where there is none.
+fn shift(input: &Vector, partitions: SortedRows<'_>, by: i64, default: Scalar) -> Vector {
+    let mut pieces = Vec::new();
+    for (_, rows) in Run::ranges(partitions.runs) {
+        let distance = usize::try_from(by.unsigned_abs()).unwrap_or(usize::MAX).min(rows.len());
+        let padding = repeat_n((1, 0..1), distance);
+        match by < 0 {
+            true => pieces.extend(padding.chain([(0, rows.start..rows.end - distance)])),
+            false => {
+                pieces.extend([(0, rows.start + distance..rows.end)].into_iter().chain(padding))
+            }
+        }
+    }
+    let parts = [(input.clone(), partitions.len), (Vector::Constant(default.clone()), 1)];
+    let mut results = Vector::join(&parts, &pieces);
     // A row that lacks the input gives the default too.
-    for (_, value) in std::rc::Rc::make_mut(&mut results.exceptions) {
+    let replace = |value: &mut Scalar| {
         if matches!(value, Scalar::Missing) {
             *value = default.clone();
         }
+    };
+    match &mut results {
+        Vector::Cells(cells) => {
+            Rc::make_mut(&mut cells.exceptions).iter_mut().for_each(|it| replace(&mut it.1))
+        }
+        Vector::Codes(Codes { values, .. }) | Vector::Runs(Runs { values, .. }) => {
+            Rc::make_mut(values).iter_mut().for_each(replace)
+        }
+        Vector::Constant(value) => replace(value),
     }
-    Vector::Cells(results)
+    results
 }
