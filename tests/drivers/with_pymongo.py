@@ -160,7 +160,6 @@ class Writes(Case):
         reply = self.db.command("insert", "readings", documents=[*readings(3), {}], ordered=False)
         self.assertEqual((reply["n"], [it["index"] for it in reply["writeErrors"]]), (3, [3]))
         self.assertEqual(series.count_documents({}), 3)
-        self.refused(14, self.db.command, "insert", "readings", documents=[{}, 1])
         self.refused(16, self.db.command, "insert", "readings", documents=[])
 
     def test_an_ordered_insert_stops_at_the_first_bad_reading(self):

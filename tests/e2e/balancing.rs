@@ -136,7 +136,8 @@ fn devices_of_unlike_width_end_even_in_bytes_and_stay_put() {
             (moves, last_move) = (so_far, Instant::now());
         }
         thread::sleep(Duration::from_millis(500));
-        (moves > 0 && last_move.elapsed() > REST / 3).then_some(())
+        // After a move it waits to learn the writes anew, and only then refines its cuts.
+        (moves > 0 && last_move.elapsed() > REST * 2 / 3).then_some(())
     });
     let bytes = of_shards(&sonde, "bytes");
     assert!(is_within(0.2, &bytes), "{bytes:?}");

@@ -115,7 +115,13 @@ fn a_chunk_that_cannot_be_split_still_moves() {
     let sonde = Sonde::start(&["--chunk-size", "1KiB"]);
     ok(&sonde, "balancer off");
     ok(&sonde, r#"collection create C --shard-key {"deviceId":1}"#);
-    success(sonde.import(READINGS, &readings(1, 300), &[]));
+    let noisy = |n: u32| {
+        format!(
+            "{}\n",
+            json!({"deviceId": "d0", "timestamp": MIDNIGHT + u64::from(n) * 1800, "v": f64::from(n).sin()})
+        )
+    };
+    success(sonde.import(READINGS, &(0..600).map(noisy).collect::<String>(), &[]));
     ok(&sonde, "shard add");
     let to_1 = r#"chunk move C --containing {"deviceId":"d0"} --to 1"#;
     assert_eq!(ok(&sonde, to_1)[0]["from"], 0);
