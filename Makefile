@@ -16,8 +16,9 @@ SECONDS := 600
 build:
 	$(WITH) build -- cargo build --release --locked
 
-dist: build
-	scripts/dist $(SONDE) $(or $(CARGO_TARGET_DIR),target)/dist
+dist:
+	$(WITH) build -- cargo build --profile dist --locked
+	scripts/dist $(or $(CARGO_TARGET_DIR),target)/dist/sonde $(or $(CARGO_TARGET_DIR),target)/dist
 
 demo: build
 	$(SONDE) demo $(ARGS)

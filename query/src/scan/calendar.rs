@@ -89,16 +89,17 @@ impl Calendar {
         let steps = all.entry(std::ptr::from_ref(expr).addr()).or_default();
         steps.forget_if_full();
         let mut numbering = Numbering::default();
-        let mut codes = Vec::new();
+        let (mut codes, mut known) = (Vec::new(), None::<Step>);
         for range in ranges {
-            let first = steps.learn(expr, range.first)?;
+            let first = match known.filter(|it| it.time.contains(range.first)) {
+                Some(same) => same,
+                None => *known.insert(steps.learn(expr, range.first)?),
+            };
             let mut step = first;
             while step.code == first.code && step.time.last < range.last {
                 step = steps.learn(expr, step.time.last + 1)?;
             }
-            codes.push(
-                (step.code == first.code).then(|| numbering.local(first.code, &steps.values)),
-            );
+            codes.push((step.code == first.code).then(|| numbering.local(first.code, &steps.values)));
         }
         Some((numbering.values, codes))
     }

@@ -3,7 +3,7 @@
 use sonde_model::{Column, Kind};
 
 use crate::value::Scalar;
-use crate::vector::{CellsBuilder, Codes, Vector};
+use crate::vector::{CellsBuilder, Codes, Vector, loops};
 
 /// `otherwise` has the value of the rows that are in none of the columns.
 pub(super) fn to_vector(mut columns: Vec<Column>, otherwise: Vector, len: usize) -> Vector {
@@ -21,7 +21,11 @@ pub(super) fn to_vector(mut columns: Vec<Column>, otherwise: Vector, len: usize)
     };
     let Some(mut usual) = columns.pop() else { return otherwise };
     if kind.has_dictionary() {
-        return Vector::of_codes(values(&mut usual), usual.cells);
+        let codes = Codes { values: values(&mut usual).into(), codes: usual.cells.into() };
+        // A state or a site seldom changes, and every later step is then taken once for each run.
+        let sample = &codes.codes[..len.min(512)];
+        let has_long_runs = 16 * loops::count_changes(sample) < sample.len();
+        return if has_long_runs { Vector::Runs(codes.to_runs()) } else { Vector::Codes(codes) };
     } else if !is_plain(kind) {
         return Vector::Constant(value(&usual, 0));
     } else if usual.cells.len() == len {

@@ -22,6 +22,8 @@ use crate::stage::Task;
 const LONG_SCAN_COST: usize = 60_000;
 /// The cost of reading one block's summaries.
 const BLOCK_COST: usize = 100;
+/// The cost of opening a segment.
+const SEGMENT_COST: usize = 3_000;
 
 /// What one thread gathers from the readings that it is given.
 pub(super) trait Sink: Send {
@@ -113,7 +115,7 @@ impl Scan<'_> {
         };
         let decoded =
             slices.chunk_by(|a, b| a.block == b.block).map(|it| self.rows_to_decode(&blocks, it));
-        let cost = BLOCK_COST * blocks.len() + decoded.sum::<usize>();
+        let cost = SEGMENT_COST + BLOCK_COST * blocks.len() + decoded.sum::<usize>();
         self.tables(blocks, slices)?.try_for_each(|table| pass_on(table?, sink))?;
         Ok(cost)
     }

@@ -11,7 +11,7 @@ use crate::error::Result;
 
 use crate::plan::Step;
 use crate::stage::{SortKey, Stage, root};
-use crate::value::{FieldPath, millis};
+use crate::value::FieldPath;
 use crate::vector::loops;
 
 pub(super) struct TableStages<'a> {
@@ -105,7 +105,7 @@ impl<'a> TableStages<'a> {
                 Stage::Window(window) => {
                     let reads_dates = window.outputs.iter().any(|output| output.reads_dates());
                     let dates =
-                        if reads_dates { loops::map(table.times()?, millis) } else { Vec::new() };
+                        if reads_dates { loops::to_millis(table.times()?) } else { Vec::new() };
                     let mut fields = Vec::new();
                     for output in &window.outputs {
                         let input = table.evaluate(&output.input)?;

@@ -11,7 +11,7 @@ use super::summary_view::{BlockSlice, BlockSummaries};
 use super::table::Table;
 use super::{Scan, prune};
 use crate::error::Result;
-use crate::vector::Run;
+
 
 /// A table has about this many readings, so that a few of its columns fit a core's own cache.
 pub(super) const TABLE_ROWS: usize = 1 << 14;
@@ -33,10 +33,16 @@ impl Scan<'_> {
         slices
     }
 
+    /// The part of a slice's time that is within the time range.
+    #[inline]
+    pub(super) fn wanted(&self, slice: &BlockSlice) -> TimeRange {
+        slice.time.intersection(self.readings.time)
+    }
+
     /// The pages that hold a slice's readings within the time range.
     #[inline]
     pub(super) fn pages(&self, blocks: &Blocks<'_>, slice: &BlockSlice) -> Range<u32> {
-        blocks.pages(slice.block as usize, slice.time.intersection(self.readings.time))
+        blocks.pages(slice.block as usize, self.wanted(slice))
     }
 
     /// About how many readings the pages of some slices of one block have.
@@ -67,7 +73,15 @@ impl Scan<'_> {
             let mut candidates = entries.within(slices, self.readings.time, self.stats);
             prune::retain_matches(self.filter(), &entries, &mut candidates);
             answer(&entries, &mut candidates)?;
-            Ok(candidates.into_iter().map(|candidate| candidate.1).collect())
+            // Neighbours are joined again, so that a block which is left whole needs no cutting.
+            let are_neighbours = |a: &Candidate, b: &Candidate| {
+                (a.0 + 1, a.1.block, a.1.passes_filter) == (b.0, b.1.block, b.1.passes_filter)
+            };
+            let join = |all: &[Candidate]| {
+                let (first, last) = (all[0].1, all[all.len() - 1].1);
+                BlockSlice { time: TimeRange { last: last.time.last, ..first.time }, ..first }
+            };
+            Ok(candidates.chunk_by(are_neighbours).map(join).collect())
         };
         let widths = [Width::Span, Width::Day, Width::Hour, Width::Bucket].into_iter();
         let mut tried = None;
@@ -150,20 +164,12 @@ impl<'a> Scan<'a> {
         slices: &[BlockSlice],
     ) -> Result<Rc<Table<'a>>> {
         self.host.check()?;
-        let by_block = || slices.chunk_by(|a, b| a.block == b.block);
+        
         let mut table = Table::of_blocks(self, blocks, slices);
         self.stats.add(Counter::BlocksDecoded, table.runs.len());
-        let wanted = |slice: &BlockSlice| slice.time.intersection(self.readings.time);
-        if !slices.iter().all(|slice| wanted(slice).covers(blocks.time(slice.block as usize))) {
-            let (times, mut rows) = (table.times()?, Vec::with_capacity(table.len()));
-            for ((_, block), same) in Run::ranges(&table.runs).zip(by_block()) {
-                for time in same.iter().map(wanted) {
-                    let from = times[block.clone()].partition_point(|&it| it < time.first);
-                    let to = times[block.clone()].partition_point(|&it| it <= time.last);
-                    rows.extend((block.start + from) as u32..(block.start + to) as u32);
-                }
-            }
-            table = table.select(rows);
+        
+        if !slices.iter().all(|slice| self.wanted(slice).covers(blocks.time(slice.block as usize))) {
+            table = table.select(table.rows_within(blocks, slices)?);
         }
         self.stats.add(Counter::Readings, table.len());
         if slices.iter().all(|slice| slice.passes_filter) {

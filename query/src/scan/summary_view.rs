@@ -1,6 +1,8 @@
 //! What one summary tells of the fields of its readings. Throughout, `None` means that it cannot
 //! tell.
 
+use std::cell::Cell;
+
 use bson::{Bson, DateTime};
 use sonde_engine::Blocks;
 use sonde_model::{ColumnSummaries, Dictionary, Kind, Projection, Sum, Summaries, Summary};
@@ -27,8 +29,9 @@ pub(super) struct BlockSummaries<'a> {
     pub summaries: Summaries,
     pub blocks: &'a Blocks<'a>,
     pub width: Width,
-    layouts: Layouts<'a>,
-}
+    /// How many of them [`Self::within`] has given.
+pub offered: Cell<usize>,
+layouts: Layouts<'a>, }
 
 /// The summary of one device's readings in one span, day, hour or five minutes.
 pub(super) struct SummaryView<'a> {
@@ -58,7 +61,7 @@ impl<'a> BlockSummaries<'a> {
     ) -> Result<Self> {
         let summaries = blocks.summaries(width, columns)?;
         let layouts = Layouts::new(paths, summaries.columns.iter().map(|it| &it.field));
-        Ok(Self { summaries, blocks, width, layouts })
+        Ok(Self { summaries, blocks, width, offered: Cell::new(0), layouts })
     }
 
     /// The index and slice of each entry that lies in one of the sorted `slices` and touches `range`.
@@ -84,7 +87,8 @@ impl<'a> BlockSummaries<'a> {
                 entries.push((at, BlockSlice { time, ..*slice }));
             }
         }
-        stats.add(Counter::summaries(self.width), entries.len());
+        self.offered.set(entries.len());
+stats.add(Counter::summaries(self.width), entries.len());
         if !self.blocks.store_summaries(self.width) && !self.summaries.columns.is_empty() {
             let readings = entries.iter().map(|&(at, _)| self.summaries.readings[at] as usize);
             stats.add(Counter::ReadingsSummarised, readings.sum());

@@ -9,8 +9,6 @@
 //! Its rows are in order of device and then time. Only [`Table::documents`] builds whole readings.
 
 use std::cell::{OnceCell, RefCell};
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -25,7 +23,7 @@ use crate::error::{Error, Result};
 use crate::expression::Expr;
 use crate::plan::QueryKind;
 use crate::stage::{Reshape, root};
-use crate::value::{FieldPath, Scalar, millis};
+use crate::value::{FieldPath, Scalar};
 use crate::vector::{Run, Runs, Vector, loops};
 
 pub(super) struct Table<'a> {
@@ -90,40 +88,81 @@ impl<'a> Table<'a> {
         Self::new(scan, runs.into(), devices.into(), Source::Blocks(blocks.clone(), pages))
     }
 
-    /// The rows of several tables, no two of which have the same device and time.
+    /// Those of its rows that lie in the `slices` that it was made of, within the scan's time. Where
+    /// most pages lie whole in a slice, it decodes the times of only the others.
+    pub fn rows_within(&self, blocks: &Blocks<'_>, slices: &[BlockSlice]) -> Result<Vec<u32>> {
+        let Source::Blocks(_, pages) = &self.source else { return Err(Error::internal("a table is not as stored")) };
+        let starts = |pages: &[u32]| {
+            let lengths = pages.iter().map(|&page| blocks.page_readings(page) as usize);
+            Vec::from_iter([0].into_iter().chain(lengths).scan(0, |end, length| {
+                *end += length;
+                Some(*end)
+            }))
+        };
+        let ends = |slice: &BlockSlice| {
+            let all = blocks.pages(slice.block as usize, self.scan.wanted(slice));
+            [all.start, all.end - 1]
+        };
+        let mut edges = Vec::from_iter(slices.iter().flat_map(ends));
+        edges.dedup();
+        let (decoded, times) = match 2 * edges.len() < pages.len() {
+            true => (&edges, &blocks.read_times(&edges)?),
+            false => (pages, &**self.times()?),
+        };
+        let (decoded_starts, row_starts) = (starts(decoded), starts(pages));
+        let (mut nth_decoded, mut nth) = (0, 0);
+        let mut reach = |page: u32, is_before: &dyn Fn(&i64) -> bool| {
+            nth_decoded += decoded[nth_decoded..].iter().take_while(|&&it| it < page).count();
+            nth += pages[nth..].iter().take_while(|&&it| it < page).count();
+            let own = &times[decoded_starts[nth_decoded]..decoded_starts[nth_decoded + 1]];
+            (row_starts[nth] + own.partition_point(is_before)) as u32
+        };
+        let mut rows = Vec::with_capacity(self.len());
+        for slice in slices {
+            let (time, [first, last]) = (self.scan.wanted(slice), ends(slice));
+            rows.extend(reach(first, &|&it| it < time.first)..reach(last, &|&it| it <= time.last));
+        }
+        Ok(rows)
+    }
+
+    /// The rows of several tables, where each device's rows in one never overlap those in another.
     pub fn join(scan: &'a Scan<'a>, mut tables: Vec<Rc<Self>>) -> Result<Rc<Self>> {
         if tables.len() == 1 {
             return Ok(tables.remove(0));
         }
-        let mut waiting = BinaryHeap::new();
-        for (at, table) in tables.iter().enumerate() {
-            let times = table.times()?;
-            waiting.extend(Run::ranges(&table.runs).map(|(code, rows)| {
-                Reverse((
-                    table.devices.get(code as u32),
-                    times[rows.start],
-                    at,
-                    rows.start,
-                    rows.end,
-                ))
-            }));
-        }
         let mut pieces = Vec::new();
-        while let Some(Reverse((device, _, at, start, end))) = waiting.pop() {
-            // A block that a scan has merged from several may lie on both sides of another.
-            let next = waiting.peek().filter(|it| it.0.0 == device).map_or(i64::MAX, |it| it.0.1);
-            let times = tables[at].times()?;
-            let cut = start + times[start..end].partition_point(|&time| time <= next);
-            pieces.push((device, at, start..cut));
-            waiting.extend((cut < end).then(|| Reverse((device, times[cut], at, cut, end))));
+        for (at, table) in tables.iter().enumerate() {
+            for (code, rows) in Run::ranges(&table.runs) {
+                pieces.push((table.devices.get(code as u32), table.earliest(rows.start)?, at, rows));
+            }
         }
+        pieces.sort_by_key(|&(device, time, ..)| (device, time));
         let (mut runs, mut devices, mut end) = (Vec::new(), Dictionary::default(), 0);
         for same in pieces.chunk_by(|a, b| a.0 == b.0) {
-            end += same.iter().map(|piece| piece.2.len() as u32).sum::<u32>();
+            end += same.iter().map(|piece| piece.3.len() as u32).sum::<u32>();
             runs.push(Run { end, code: devices.push(same[0].0) });
         }
         let pieces = pieces.into_iter().map(|(.., at, rows)| (at, rows)).collect();
         Ok(Self::new(scan, runs.into(), devices.into(), Source::Joined(tables, pieces)))
+    }
+
+    /// A time that orders a device's rows, which begin at `row`, among its rows in other tables. For
+    /// stored readings it is their first page's, which needs no decoding.
+    fn earliest(&self, row: usize) -> Result<i64> {
+/// With more, searching the pages for each takes longer than decoding the times.
+const FEW_DEVICES: usize = 64;
+        match &self.source {
+            Source::Selected(whole, rows) => whole.earliest(rows[row] as usize),
+            Source::Blocks(blocks, pages) if self.runs.len() <= FEW_DEVICES => {
+                let mut end = 0;
+                let holds_row = |page: &&u32| {
+                    end += blocks.page_readings(**page) as usize;
+                    row < end
+                };
+                Ok(pages.iter().find(holds_row).map_or(i64::MAX, |&page| blocks.page_start(page)))
+            }
+            _ => Ok(self.times()?[row]),
+        }
     }
 
     /// Only the ascending `rows`.
@@ -234,7 +273,7 @@ impl<'a> Table<'a> {
         let values = match &self.source {
             // This is cheaper after a selection than before.
             _ if self.role(path) == Role::Time => {
-                Some(Vector::of_cells(Kind::Date, loops::map(self.times()?, millis)))
+                Some(Vector::of_cells(Kind::Date, loops::to_millis(self.times()?)))
             }
             Source::Blocks(blocks, pages) => self.stored_field(blocks, pages, path)?,
             Source::Selected(whole, rows) => whole.field(path)?.map(|values| values.select(rows)),

@@ -199,3 +199,13 @@ fn predicates_pass_the_same_rows() {
     }
     assert!(tested > 4_000, "{tested}");
 }
+
+#[test]
+fn times_are_floored_to_milliseconds() {
+    let whole = [0, 1_000_000, 1_718_452_800_123_000_000, sonde_model::MAX_TIME - 999_999];
+    for odd in [2_000_000, 1, 64, 999_936, -1, -1_000_000, sonde_model::MIN_TIME] {
+        let nanos = [&whole[..], &[odd]].concat();
+        let expected = Vec::from_iter(nanos.iter().map(|it| it.div_euclid(1_000_000)));
+        assert_eq!(crate::vector::loops::to_millis(&nanos), expected);
+    }
+}

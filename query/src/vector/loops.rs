@@ -1,7 +1,7 @@
 //! Loops over cells, compiled for the widest vector instructions that the processor turns out to have.
 
 use multiversion::multiversion;
-use sonde_model::{Kind, cell_to_f64};
+use sonde_model::{Kind, MILLI_NANOS, cell_to_f64};
 
 #[multiversion(targets("x86_64+avx2+fma+bmi1+bmi2+popcnt"))]
 pub fn map<T, F: Fn(i64) -> T>(cells: &[i64], function: F) -> Vec<T>
@@ -53,8 +53,73 @@ pub fn count_changes(cells: &[i64]) -> usize {
     changes
 }
 
+/// Where each run of equal cells ends.
+#[multiversion(targets("x86_64+avx2+fma+bmi1+bmi2+popcnt"))]
+pub fn run_ends(cells: &[i64]) -> Vec<u32> {
+    const STRIDE: usize = 32;
+    let mut ends = Vec::new();
+    let mut start = 0;
+    while let Some(some) = cells[start..].first_chunk::<{ STRIDE + 1 }>() {
+        let mut changes = 0u64;
+        for at in 0..STRIDE {
+            changes |= u64::from(some[at] != some[at + 1]) << at;
+        }
+        while changes != 0 {
+            ends.push(start as u32 + changes.trailing_zeros() + 1);
+            changes &= changes - 1;
+        }
+        start += STRIDE;
+    }
+    let is_end = |&end: &usize| cells.get(end) != Some(&cells[end - 1]);
+    ends.extend((start + 1..=cells.len()).filter(is_end).map(|end| end as u32));
+    ends
+}
+
+/// The cells of the ascending `rows`.
 pub fn gather(cells: &[i64], rows: &[u32]) -> Vec<i64> {
-    rows.iter().map(|&row| cells[row as usize]).collect()
+    let mut gathered = Vec::with_capacity(rows.len());
+    for some in rows.chunks(128) {
+        let (first, last) = (some[0] as usize, some[some.len() - 1] as usize);
+        match last - first < some.len() {
+            true => gathered.extend_from_slice(&cells[first..=last]),
+            false => gathered.extend(some.iter().map(|&row| cells[row as usize])),
+        }
+    }
+    gathered
+}
+
+/// Floors nanoseconds to milliseconds.
+#[multiversion(targets("x86_64+avx2+fma+bmi1+bmi2+popcnt"))]
+pub fn to_millis(nanos: &[i64]) -> Vec<i64> {
+    /// A millisecond is 2^6 times an odd number, and this is that number's inverse modulo 2^64. No
+    /// vector instruction divides, but a product with it is the quotient wherever that is whole.
+    const INVERSE: i64 = {
+        let (odd, mut inverse, mut step) = (MILLI_NANOS >> 6, 1_i64, 0);
+        while step < 6 {
+            inverse = inverse.wrapping_mul(2_i64.wrapping_sub(odd.wrapping_mul(inverse)));
+            step += 1;
+        }
+        inverse
+    };
+    let (mut millis, mut inexact) = (vec![0; nanos.len()], 0);
+    for (quotient, &time) in millis.iter_mut().zip(nanos) {
+        *quotient = ((time as u64 >> 6) as i64).wrapping_mul(INVERSE);
+        // Any other product is huge, and so is that of a time before 1970.
+        inexact |= (*quotient as u64 >> 44) | (time as u64 & 63) | (time as u64 >> 63);
+    }
+    if inexact == 0 { millis } else { nanos.iter().map(|time| time.div_euclid(MILLI_NANOS)).collect() }
+}
+
+/// Joins each cell with the `width - 1` that follow it, for as many as have those.
+#[multiversion(targets("x86_64+avx2+fma+bmi1+bmi2+popcnt"))]
+pub fn join_neighbours<F: Fn(i64, i64) -> i64>(cells: &[i64], width: usize, join: F) -> Vec<i64> {
+    let mut results = cells[..cells.len() + 1 - width].to_vec();
+    for offset in 1..width {
+        for (result, &cell) in results.iter_mut().zip(&cells[offset..]) {
+            *result = join(*result, cell);
+        }
+    }
+    results
 }
 
 pub fn scatter(cells: &[i64], places: &[u32]) -> Vec<i64> {

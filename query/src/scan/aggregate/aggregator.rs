@@ -22,6 +22,9 @@ use crate::value::FieldPath;
 /// Each thread has groups of its own to merge, which only pays while they are few.
 const MAX_PARALLEL_GROUPS: usize = 200_000;
 
+/// Summaries that have stopped answering are tried again after this many segments.
+const RETRY_SEGMENTS: usize = 32;
+
 /// An end of a device's readings.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum End {
@@ -50,6 +53,8 @@ pub(super) struct Aggregator<'s, 'g> {
     pub ranker: Ranker<'s>,
     /// Each with its accumulator's index. They wait until a summary is known to serve them all.
     pub pending: Vec<(usize, Contribution)>,
+    /// In how many segments in a row the summaries within blocks have answered for next to nothing.
+    fruitless_segments: usize,
 }
 
 impl Sink for Aggregator<'_, '_> {
@@ -63,17 +68,27 @@ impl Sink for Aggregator<'_, '_> {
             it.reads() == Reads::Sequence
                 || it.argument.computes() && !it.argument.reads_only(&is_identity)
         };
-        let finest = if self.group.accumulators.iter().any(needs_readings) {
-            Width::Span
-        } else {
-            Width::Bucket
-        };
+        let skips_parts = self.group.accumulators.iter().any(needs_readings)
+            || (self.fruitless_segments % RETRY_SEGMENTS >= 2 && !scan.stats.is_explained);
+        let finest = if skips_parts { Width::Span } else { Width::Bucket };
         let mut reasons = Vec::new();
-        let left =
-            scan.try_summaries(blocks, scan.slices(blocks), finest, |entries, candidates| {
-                reasons.clear();
-                self.add_candidates(entries, candidates, &mut reasons)
-            })?;
+        let (mut offered, mut answered) = (0, 0);
+        let left = scan.try_summaries(blocks, scan.slices(blocks), finest, |entries, candidates| {
+            reasons.clear();
+            let before = candidates.len();
+            self.add_candidates(entries, candidates, &mut reasons)?;
+            if entries.width < blocks.width() {
+                // Those that are no candidates have been ruled out, which is an answer too.
+                offered += before;
+                answered += entries.offered.get() - candidates.len();
+            }
+            Ok(())
+        })?;
+        if 8 * answered > offered {
+            self.fruitless_segments = 0;
+        } else if offered > 0 || (skips_parts && !left.is_empty()) {
+            self.fruitless_segments += 1;
+        }
         reasons.into_iter().for_each(|reason| scan.stats.note_raw(reason));
         Ok(left)
     }
@@ -94,7 +109,7 @@ impl<'s, 'g> Aggregator<'s, 'g> {
         let groups = GroupTable::new(group, scan.host.budget());
         let order = scan.stages.order_after(group.order.as_ref().map_or(&[], |sort| &sort.keys));
         let ranker = Ranker::new(scan.readings, order);
-        Self { scan, group, groups, by_device, top_k, ranker, pending: Vec::new() }
+        Self { scan, group, groups, by_device, top_k, ranker, pending: Vec::new(), fruitless_segments: 0 }
     }
 
     /// The end of a device's readings that an accumulator takes its value from, if it does so.

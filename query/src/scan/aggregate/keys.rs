@@ -52,14 +52,16 @@ impl Grouping {
         groups: &mut GroupTable<'_>,
     ) -> Self {
         let is_long = |changes: usize| breaks.is_some() || changes * MIN_RUN_ROWS <= len;
-        let as_runs = |part: &Vector| match part {
+        let sampled = len.min(2048);
+let as_runs = |part: &Vector| match part {
             Vector::Constant(value) => Ok(Runs {
                 values: vec![value.clone()].into(),
                 runs: vec![Run { end: len as u32, code: 0 }].into(),
             }),
             Vector::Runs(runs) if is_long(runs.runs.len()) => Ok(runs.clone()),
             _ => match part.to_codes(len) {
-                codes if is_long(loops::count_changes(&codes.codes)) => Ok(codes.to_runs()),
+                // A sample will do, since either way is right.
+                codes if is_long(loops::count_changes(&codes.codes[..sampled]) * len / sampled.max(1)) => Ok(codes.to_runs()),
                 codes => Err(codes),
             },
         };
@@ -124,6 +126,11 @@ impl Grouping {
             }
         }
         Self { runs, sorted: Some(Sorted { codes, starts, places: OnceCell::new() }) }
+    }
+
+    /// Whether the rows stay in their order.
+    pub fn is_in_order(&self) -> bool {
+        self.sorted.is_none()
     }
 
     /// Puts a value for each row in the order of the runs.

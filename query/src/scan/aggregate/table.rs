@@ -11,8 +11,9 @@ use crate::error::Result;
 use crate::expression::Expr;
 
 use crate::scan::table::Table;
-use crate::value::millis;
-use crate::vector::{Codes, Run, Vector, loops};
+
+use crate::value::Scalar;
+use crate::vector::{Codes, Run, Runs, Vector, loops};
 
 impl Aggregator<'_, '_> {
     pub fn add_rows(&mut self, table: &Rc<Table<'_>>) -> Result<()> {
@@ -92,7 +93,7 @@ impl Aggregator<'_, '_> {
         let at_end = |end: End, count: usize| -> Result<_> {
             // A sort sees only milliseconds, within which these ranks then run the other way.
             if self.runs_backward() != self.scan.readings.newest_first {
-                let dates = Vector::of_cells(Kind::Date, loops::map(table.times()?, millis))
+                let dates = Vector::of_cells(Kind::Date, loops::to_millis(table.times()?))
                     .to_cells(table.len());
                 return Ok(dates.map(|it| it.contenders(runs, count, end == End::Latest)));
             }
@@ -133,6 +134,11 @@ fn failing_parts(expr: &Expr) -> Vec<&Expr> {
 /// Adds the values of `len` rows to an accumulator that needs no ranks.
 fn add_values(states: &mut dyn States, values: Vector, grouping: &Grouping, len: usize) {
     let runs = &grouping.runs[..];
+    if let Vector::Runs(Runs { values, runs: own }) = &values
+        && grouping.is_in_order()
+    {
+        return add_repeats(states, values, own, runs);
+    }
     let cells = if matches!(values, Vector::Constant(_)) { None } else { values.to_cells(len) };
     match grouping.arrange(cells.map_or(values, Vector::Cells)) {
         Vector::Constant(value) => value.with(|value| states.add_constant(runs, value)),
@@ -161,6 +167,25 @@ fn add_values(states: &mut dyn States, values: Vector, grouping: &Grouping, len:
                         .with(|value| states.add_repeated(group, value, same.len() as u32));
                 }
             }
+        }
+    }
+}
+
+/// Adds runs of `values` to runs of groups. It counts each value within a group first.
+fn add_repeats(states: &mut dyn States, values: &[Scalar], runs: &[Run], groups: &[Run]) {
+    let (mut counts, mut seen) = (vec![0; values.len()], Vec::new());
+    let (mut at, mut row) = (0, 0);
+    for group in groups {
+        while row < group.end {
+            let (code, end) = (runs[at].code as usize, runs[at].end.min(group.end));
+            seen.extend((counts[code] == 0).then_some(code));
+            counts[code] += end - row;
+            at += usize::from(end == runs[at].end);
+            row = end;
+        }
+        for code in seen.drain(..) {
+            let times = std::mem::take(&mut counts[code]);
+            values[code].with(|value| states.add_repeated(group.code as usize, value, times));
         }
     }
 }

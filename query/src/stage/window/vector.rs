@@ -95,8 +95,10 @@ impl Output {
             return self.deviation(&doubles(input, partitions)?, partitions, sample);
         }
         let input = &input.to_cells(partitions.len)?;
-        match function {
-            Function::Average => self.average(input, partitions),
+        if let Some(results) = self.over_neighbours(function, input, partitions) {
+            return Some(Vector::of_cells(Kind::Double, results));
+        }
+        match function { Function::Average => self.average(input, partitions),
             _ if !input.exceptions.iter().all(|it| is_absent(&it.1)) => None,
             Function::Sum => self.sum(input, partitions),
             Function::Min => self.extreme(input, partitions, |later, earlier| later < earlier),
@@ -106,6 +108,25 @@ impl Output {
             Function::Max => self.extreme(input, partitions, |later, earlier| later > earlier),
             _ => None,
         }
+    }
+
+    /// For doubles and a window of a few rows, where joining each window afresh in vector instructions
+    /// is faster than sliding it.
+    fn over_neighbours(&self, function: &Function, input: &Cells, partitions: SortedRows<'_>) -> Option<Vec<i64>> {
+        const MAX_NEIGHBOURS: usize = 32;
+        let (before, after) = self.frame.neighbours().filter(|it| it.0.saturating_add(it.1) <= MAX_NEIGHBOURS)?;
+        (input.kind == Kind::Double && input.exceptions.is_empty()).then_some(())?;
+        let bits = |number: f64| number.to_bits() as i64;
+        let add = move |a, b| bits(cell_to_f64(a) + cell_to_f64(b));
+        let whole = |cell, _| cell;
+        let frame = (&input.cells[..], partitions.runs, before, after);
+        Some(match function {
+            Function::Sum => fold_neighbours(frame, add, move |sum, _| add(sum, 0)),
+            Function::Average => fold_neighbours(frame, add, move |sum, count| bits(cell_to_f64(add(sum, 0)) / count)),
+            Function::Min => fold_neighbours(frame, |a, b| if double_order(b) < double_order(a) { b } else { a }, whole),
+            Function::Max => fold_neighbours(frame, |a, b| if double_order(b) >= double_order(a) { b } else { a }, whole),
+            _ => return None,
+        })
     }
 
     /// `start` is given a partition's rows, and returns the function of its windows. Their rows count
@@ -282,6 +303,28 @@ impl Output {
         }
         Ok(Vector::of_scalars(results))
     }
+}
+
+/// Joins each row's cell with so many before and after it in its run. `finish` is also given how many
+/// were joined.
+fn fold_neighbours(
+    (cells, runs, before, after): (&[i64], &[Run], usize, usize),
+    join: impl Fn(i64, i64) -> i64 + Copy,
+    finish: impl Fn(i64, f64) -> i64 + Copy,
+) -> Vec<i64> {
+    let width = before + 1 + after;
+    let mut results = vec![0; cells.len()];
+    if cells.len() >= width {
+        let full = loops::map(&loops::join_neighbours(cells, width, join), |it| finish(it, width as f64));
+        results[before..before + full.len()].copy_from_slice(&full);
+    }
+    for (_, Range { start, end }) in Run::ranges(runs) {
+        for row in (start..end.min(start + before)).chain(end.saturating_sub(after).max(start)..end) {
+            let window = &cells[row.saturating_sub(before).max(start)..end.min(row + after + 1)];
+            results[row] = finish(window[1..].iter().copied().fold(window[0], join), window.len() as f64);
+        }
+    }
+    results
 }
 
 fn is_absent(value: &Scalar) -> bool {

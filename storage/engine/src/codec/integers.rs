@@ -72,9 +72,10 @@ pub(crate) fn encode_all<T: Into<i64>>(values: impl IntoIterator<Item = T>, out:
     encode(&values.into_iter().map(Into::into).collect::<Vec<_>>(), out);
 }
 
+#[multiversion(targets("x86_64+avx2+bmi1+bmi2+lzcnt"))]
 pub(crate) fn decode(reader: &mut Reader, count: usize) -> Result<Vec<i64>> {
-    let mut values = Vec::with_capacity(count);
-    Frames::new(reader, count)?.read(0..count, &mut values)?;
+    let mut values = vec![0; count];
+    Frames::new(reader, count)?.read(0, &mut values)?;
     Ok(values)
 }
 
@@ -88,10 +89,14 @@ pub(crate) fn narrow(values: Vec<i64>, limit: usize) -> Result<Vec<u32>> {
     Ok(values.iter().map(|&value| value as u32).collect())
 }
 
+#[multiversion(targets("x86_64+avx2+bmi1+bmi2+lzcnt"))]
 pub(crate) fn ensure_below(values: &[i64], limit: usize) -> Result<()> {
     // A value is within the limit if neither it nor its distance from there is negative.
     let last = limit as i64 - 1;
-    let signs = values.iter().fold(0, |signs, &value| signs | value | last.wrapping_sub(value));
+    let mut signs = 0;
+    for &value in values {
+        signs |= value | last.wrapping_sub(value);
+    }
     ensure(signs >= 0, "an index is out of range")
 }
 
@@ -141,15 +146,22 @@ impl<'a> Frames<'a> {
     }
 
     #[inline(always)]
-    pub fn read(&mut self, mut range: Range<usize>, out: &mut Vec<i64>) -> Result<()> {
-        ensure(self.span.start <= range.start && range.end <= self.count, "a stream is too short")?;
-        while !range.is_empty() {
-            while self.span.end <= range.start {
-                self.advance(range.start)?;
+    pub fn read(&mut self, start: usize, out: &mut [i64]) -> Result<()> {
+        self.read_with(start, out, |value| value)
+    }
+
+    /// Fills `out` with what `map` makes of each value from `start` on, in their order.
+    #[inline(always)]
+    pub fn read_with(&mut self, mut start: usize, mut out: &mut [i64], mut map: impl FnMut(i64) -> i64) -> Result<()> {
+        ensure(self.span.start <= start && start + out.len() <= self.count, "a stream is too short")?;
+        while !out.is_empty() {
+            while self.span.end <= start {
+                self.advance(start)?;
             }
-            let end = range.end.min(self.span.end);
-            self.unpack(range.start - self.span.start..end - self.span.start, out);
-            range.start = end;
+            let part;
+            (part, out) = out.split_at_mut(out.len().min(self.span.end - start));
+            self.unpack(start - self.span.start, part, &mut map);
+            start += part.len();
         }
         Ok(())
     }
@@ -182,34 +194,39 @@ impl<'a> Frames<'a> {
     }
 
     #[inline(always)]
-    fn unpack(&mut self, within: Range<usize>, out: &mut Vec<i64>) {
+    fn unpack(&mut self, first: usize, out: &mut [i64], map: &mut impl FnMut(i64) -> i64) {
         let Self { min, width, packed, .. } = *self;
         if width == 0 {
-            out.resize(out.len() + within.len(), min);
+            for slot in out {
+                *slot = map(min);
+            }
         } else if is_vectorised(self.span.len(), width) {
             if !std::mem::replace(&mut self.is_unpacked, true) {
                 BitPacker4x::new().decompress(packed, &mut self.lanes, width);
             }
-            out.extend(self.lanes[within].iter().map(|&lane| min.wrapping_add(lane.into())));
+            let lanes = &self.lanes[first..first + out.len()];
+            for at in 0..lanes.len() {
+                out[at] = map(min.wrapping_add(lanes[at].into()));
+            }
         } else if width <= 56 && packed.len() >= 8 {
             // Such a value lies within eight bytes, which for the last few are the frame's last.
             let (mask, last) = (u64::MAX >> (64 - width), packed.len() - 8);
-            out.extend(within.map(|at| {
+            for (at, slot) in (first..).zip(out) {
                 let bit = at * usize::from(width);
                 let byte = last.min(bit / 8);
                 let word = packed[byte..].first_chunk().map_or(0, |b| u64::from_le_bytes(*b));
-                min.wrapping_add((word >> (bit - 8 * byte) & mask) as i64)
-            }));
+                *slot = map(min.wrapping_add((word >> (bit - 8 * byte) & mask) as i64));
+            }
         } else {
             // Padding lets every value be read with one load.
             let mut padded = [0; FRAME * 8 + 16];
             padded[..packed.len()].copy_from_slice(packed);
             let mask = u64::MAX >> (64 - width);
-            out.extend(within.map(|at| {
+            for (at, slot) in (first..).zip(out) {
                 let bit = at * usize::from(width);
                 let word = padded[bit / 8..].first_chunk().map_or(0, |b| u128::from_le_bytes(*b));
-                min.wrapping_add(((word >> (bit % 8)) as u64 & mask) as i64)
-            }));
+                *slot = map(min.wrapping_add(((word >> (bit % 8)) as u64 & mask) as i64));
+            }
         }
     }
 }

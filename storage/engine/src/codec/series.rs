@@ -211,7 +211,8 @@ pub(crate) fn decode_in_units(
     unit: i64,
     origins: &[i64],
 ) -> Result<Vec<i64>> {
-    let mut out = Vec::with_capacity(extents.ranges_of(blocks).map(|rows| rows.len()).sum());
+    let mut out = vec![0; extents.ranges_of(blocks).map(|rows| rows.len()).sum()];
+let mut start = 0;
     let origin = |block: usize| origins.get(block).copied().unwrap_or(0);
     let predictor = Predictor::decode(reader)?;
     if matches!(predictor, Predictor::Delta | Predictor::Multiples) {
@@ -220,14 +221,20 @@ pub(crate) fn decode_in_units(
         let step = if has_step { reader.signed()?.wrapping_mul(unit) } else { unit };
         let mut residuals = Frames::new(reader, extents.total() - extents.len())?;
         for block in blocks.iter().map(|&block| block as usize) {
-            let (rows, start) = (extents.get(block), out.len());
-            out.push(firsts[block].wrapping_mul(unit).wrapping_add(origin(block)));
+            let rows = extents.get(block);
+            let mut value = firsts[block].wrapping_mul(unit).wrapping_add(origin(block));
+            out[start] = value;
             // The stream lacks one value for this block and for each before it.
-            residuals.read(rows.start - block..rows.end - block - 1, &mut out)?;
+            let (first, rest) = (rows.start - block, &mut out[start + 1..start + rows.len()]);
+            let mut add = |delta: i64| {
+                value = value.wrapping_add(delta);
+                value
+            };
             match step {
-                1 => add_up(&mut out[start..], |delta| delta),
-                _ => add_up(&mut out[start..], |delta| delta.wrapping_mul(step)),
+                1 => residuals.read_with(first, rest, add)?,
+                _ => residuals.read_with(first, rest, |delta| add(delta.wrapping_mul(step)))?,
             }
+            start += rows.len();
         }
         return Ok(out);
     }
@@ -239,7 +246,8 @@ pub(crate) fn decode_in_units(
     };
     let mut residuals = Frames::new(reader, extents.total())?;
     for rows in extents.ranges_of(blocks) {
-        residuals.read(rows, &mut out)?;
+        residuals.read(rows.start, &mut out[start..start + rows.len()])?;
+start += rows.len();
     }
     if bases.is_empty() && origins.is_empty() && unit == 1 {
         return Ok(out);
@@ -259,12 +267,3 @@ pub(crate) fn decode_in_units(
     Ok(out)
 }
 
-/// Turns a first value and the deltas after it into values.
-#[inline(always)]
-fn add_up(block: &mut [i64], scale: impl Fn(i64) -> i64) {
-    let mut value = block[0];
-    for slot in &mut block[1..] {
-        value = value.wrapping_add(scale(*slot));
-        *slot = value;
-    }
-}

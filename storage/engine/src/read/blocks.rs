@@ -7,8 +7,8 @@ use sonde_model::{Batch, Column, ColumnSummaries, Projection, Summaries, TimeRan
 use crate::error::Result;
 use crate::segment::{Segment, SummarySegment};
 
-/// Blocks of one period, each of a different device, in order of device. They share no device and
-/// time with any others of their scan, so summaries add. Nothing is decoded until it is asked for.
+/// Blocks of one period, each of a different device, in order of device. A block's times overlap
+/// those of no other block of its device in their scan, so summaries add. Nothing is decoded until it is asked for.
 pub struct Blocks<'a> {
     pub(crate) segment: Segment<'a>,
     /// Which of the segment's blocks these are.

@@ -210,7 +210,8 @@ impl<'a> Scan<'a> {
             return self.resume(source);
         }
         let Some(end) = self.window_end() else { return Ok(()) };
-        let overlapping = self.find_overlaps((&end.0, end.1));
+        let mut overlapping = self.find_overlaps((&end.0, end.1));
+self.include_enclosed(&mut overlapping);
         let merged = self.close_window(end, overlapping)?;
         if !merged.is_empty() {
             let segment = Segment::in_memory(merged);
@@ -258,6 +259,30 @@ impl<'a> Scan<'a> {
             }
         }
         overlapping
+    }
+
+    /// Flags the blocks that lie between two flagged ones of their device. Those two become one block,
+    /// and no block may have another inside it.
+    fn include_enclosed(&self, overlapping: &mut [Vec<bool>]) {
+        let mut merged = Vec::new();
+        for (Cursor { blocks, done, .. }, flags) in self.cursors.iter().zip(&*overlapping) {
+            let flagged = (*done..).zip(flags).filter(|it| *it.1);
+            merged.extend(flagged.map(|(block, _)| (blocks.device(block), blocks.time(block))));
+        }
+        if merged.len() < 2 {
+            return;
+        }
+        merged.sort_by_key(|&(device, time)| (device, time.first));
+        merged.dedup_by(|next, kept| {
+            kept.1.last = if next.0 == kept.0 { kept.1.last.max(next.1.last) } else { kept.1.last };
+            next.0 == kept.0
+        });
+        for (Cursor { blocks, done, .. }, flags) in self.cursors.iter().zip(overlapping) {
+            for (block, flag) in (*done..).zip(flags).filter(|it| !*it.1) {
+                let same = merged.binary_search_by_key(&blocks.device(block), |it| it.0);
+                *flag = same.is_ok_and(|at| merged[at].1.overlaps(blocks.time(block)));
+            }
+        }
     }
 
     /// Merges the overlapping blocks up to `end`, and moves every cursor there.
