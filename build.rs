@@ -6,7 +6,7 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = ["admin", "backup", "ingest", "letters", "query", "sharding"]
+    let files = ["admin", "alerts", "backup", "ingest", "letters", "query", "sharding"]
         .map(|name| format!("sonde/v1/{name}.proto"));
     let descriptors = protox::compile(files, ["proto"])?;
     let out = PathBuf::from(std::env::var("OUT_DIR")?);

@@ -115,6 +115,7 @@ interface JobStatus {
   from: string;
   into: string;
   windowMillis: number;
+  windowMonths: number | null;
   refreshMillis: number;
   pendingWindows: number;
   staleMillis: number;

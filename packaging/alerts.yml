@@ -64,6 +64,12 @@ groups:
         labels: { severity: info }
         annotations:
           summary: "{{ $labels.collection }}.rejected has new dead letters."
+      - alert: SondeAlertFailing
+        expr: max by (name) (sonde_alert_failing + sonde_alert_webhook_failing) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "Alert {{ $labels.name }} pages nobody. `sonde alert list` says why."
       - alert: SondeJobFailing
         expr: max by (name) (sonde_job_failing) == 1
         for: 15m

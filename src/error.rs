@@ -2,7 +2,7 @@
 
 use sonde_cluster::memory::Overloaded;
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Returns an error of a [`Kind`], or of a MongoDB code, with a formatted message.
 macro_rules! refuse {

@@ -39,3 +39,4 @@ mod units;
 pub mod v1;
 
 pub use mongo::OfflineServer;
+mod webhook;

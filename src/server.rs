@@ -1,4 +1,4 @@
-//! A running node: its storage, its sources, its jobs and its listeners, started and stopped in
+//! A running node: its storage, its sources, jobs and alerts, and its listeners, started and stopped in
 //! order.
 
 use std::io::ErrorKind;
@@ -11,14 +11,14 @@ use futures::FutureExt;
 use sonde_cluster::rpc::{self, GrpcTransport};
 use sonde_cluster::{Node, NodeOptions, Protocol};
 use sonde_ingest::Sources;
-use sonde_query::{Jobs, Queries};
+use sonde_query::{Alerts, Jobs, Queries};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use crate::access::AccessOptions;
 use crate::access::tls::Tls;
-use crate::operations::{Context, letter_caps, users};
+use crate::operations::{Context, alerts, letter_caps, users};
 use crate::{grpc, http, mongo};
 
 /// How long calls in flight get to finish. A client that has stopped reading never would.
@@ -51,6 +51,7 @@ pub struct Server {
     node: Node,
     sources: Sources,
     jobs: Jobs,
+    alerts: Alerts,
     queries: Queries,
     /// The node's own work, which may be cut short at any point.
     background: JoinSet<()>,
@@ -88,8 +89,15 @@ impl Server {
         let queries = Queries::new(node.router());
         let jobs = Jobs::start(queries.clone());
         let sources = Sources::start(node.router());
-        let mut cx =
-            Context::new(node.router(), queries.clone(), sources.clone(), jobs.clone(), auth);
+        let alerts = Alerts::start(queries.clone(), Arc::new(alerts::Network(sources.clone())));
+        let mut cx = Context::new(
+            node.router(),
+            queries.clone(),
+            sources.clone(),
+            jobs.clone(),
+            alerts.clone(),
+            auth,
+        );
         cx.slow_query = slow_query;
         let mut background = JoinSet::new();
         background.spawn(letter_caps::enforce_forever(cx.clone()));
@@ -117,6 +125,7 @@ impl Server {
             node,
             sources,
             jobs,
+            alerts,
             queries,
             background,
             listeners,
@@ -150,7 +159,12 @@ impl Server {
             let ended = async { while listeners.join_next().await.is_some() {} };
             drop(tokio::time::timeout(DRAIN_TIMEOUT, ended).await);
         };
-        tokio::join!(self.sources.shutdown(), self.jobs.shutdown(), drained);
+        tokio::join!(
+            self.sources.shutdown(),
+            self.jobs.shutdown(),
+            self.alerts.shutdown(),
+            drained
+        );
         self.queries.shutdown().await;
         let flushed = self.node.shutdown().await;
         outcome.and(flushed.context("the last flush failed; the next start recovers from the logs"))

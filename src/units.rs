@@ -12,6 +12,12 @@ pub fn parse_duration(text: &str) -> Result<u64, String> {
     }
 }
 
+/// Reads `1mo`, `3 months` or `1y`. `None` for anything else.
+pub fn parse_months(text: &str) -> Option<u32> {
+    let span = text.trim().parse::<Span>().ok().filter(|span| span.years(0).months(0).is_zero())?;
+    u32::try_from(12 * i32::from(span.get_years()) + span.get_months()).ok()
+}
+
 /// Writes milliseconds in the largest unit, up to days, that keeps them whole.
 pub fn format_duration(millis: u64) -> String {
     let units = [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1_000)];

@@ -42,7 +42,7 @@ function list(jobs) {
     ["From", (it) => link("chart", { collection: it.from }, it.from)],
     ["Into", (it) => link("pipeline", { collection: it.into }, it.into)],
     ["Node", (it) => it.node, "muted"],
-    ["Window", (it) => duration(it.windowMillis), "number"],
+    ["Window", (it) => (it.windowMonths ? `${it.windowMonths}mo` : duration(it.windowMillis)), "number"],
     ["Refresh", (it) => duration(it.refreshMillis), "number"],
     ["Windows run", (it) => count(it.windowsRun), "number"],
     ["Pending", (it) => count(it.pendingWindows), "number"],

@@ -17,7 +17,8 @@
 //! | `plan` | Picks the shards, and divides the stages between them and the merger |
 //! | `scan` | Reads one shard by the cheapest exact route: the widest summaries that answer, then narrower ones, then columns |
 //! | `run` | Threads, calls to other nodes, admission, retries and the cursor |
-//! | `write`, `edit`, `output`, `job` | Inserts, updates and deletes; `$merge` and `$out`; results that are kept current, window by window |
+//! | `write`, `edit`, `output` | Inserts, updates and deletes; `$merge` and `$out` |
+//! | `schedule`, `job`, `alert` | Work in the background: results that are kept current, window by window; thresholds and silences |
 //!
 //! # The plan never changes the answer
 //!
@@ -31,6 +32,7 @@
 mod macros;
 
 mod accumulator;
+mod alert;
 mod edit;
 mod error;
 mod expression;
@@ -42,6 +44,7 @@ mod output;
 mod plan;
 mod run;
 mod scan;
+mod schedule;
 mod size;
 mod spill;
 mod stage;
@@ -60,6 +63,7 @@ use sonde_cluster::memory::Queue;
 use sonde_cluster::{ReadFrom, Router};
 use sonde_model::{Namespace, TimeRange};
 
+pub use alert::{Alert, AlertStatus, Alerts, Environment, PartitionLag, Rule};
 pub use edit::{Edit, Edited, Version};
 pub use error::{Error, ErrorKind};
 pub use job::Job;
@@ -232,6 +236,22 @@ impl Queries {
         };
         let (query, output) = self.threads.run(bind).await??;
         Ok((context, query, output))
+    }
+
+    /// Starts a query of a job's or an alert's own making.
+    async fn open(
+        &self,
+        collection: &Namespace,
+        stages: Vec<Bson>,
+        variables: &Variables,
+        on_expired: OnExpired,
+    ) -> Result<Cursor, Error> {
+        let context = ContextGuard::new(self, collection.clone(), QueryOptions::default());
+        Box::pin(Cursor::open(
+            context,
+            Query { on_expired, ..Query::new(stages, variables.for_reparse()) },
+        ))
+        .await
     }
 
     /// A summary of each device's readings within `time`, for a job.

@@ -26,6 +26,7 @@ const RPCS: Table = &[
         &[
             "grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
             "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+            "sonde.v1.Admin/ListAlerts",
             "sonde.v1.Admin/ListCollections",
             "sonde.v1.Admin/ListJobs",
             "sonde.v1.Admin/ListSources",
@@ -59,7 +60,9 @@ const RPCS: Table = &[
     (
         Database(Admin),
         &[
+            "sonde.v1.Admin/CreateAlert",
             "sonde.v1.Admin/CreateJob",
+            "sonde.v1.Admin/DropAlert",
             "sonde.v1.Admin/DropCollection",
             "sonde.v1.Admin/DropJob",
             "sonde.v1.Admin/RunJob",

@@ -8,7 +8,7 @@ use clap::Args;
 use indicatif::HumanBytes;
 use sonde_cluster::{BackupWriter, Contents, Piece, Restored};
 use sonde_ingest::Source;
-use sonde_query::Job;
+use sonde_query::{Alert, Job};
 
 use super::output::{counted, integer, note, progress_bar};
 use super::{Session, process};
@@ -96,7 +96,11 @@ impl Restore {
             &self.backup,
             &self.data,
             self.keep_all,
-            |catalog| Source::detach_all(catalog).and(Job::detach_all(catalog)),
+            |catalog| {
+                Source::detach_all(catalog)
+                    .and(Job::detach_all(catalog))
+                    .and(Alert::detach_all(catalog))
+            },
             report,
         )
         .await?;

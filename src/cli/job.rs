@@ -9,7 +9,7 @@ use super::Session;
 use super::output::{Output, integer};
 use super::query::read_argument;
 use crate::client::Answer;
-use crate::units::parse_duration;
+use crate::units::{parse_duration, parse_months};
 use crate::v1::{CreateJobRequest, DropJobRequest, JobStatus, RunJobRequest};
 
 const COLUMNS: &str = "name, from, into, window, refresh, node, pendingWindows, staleSeconds, \
@@ -53,9 +53,9 @@ pub struct Create {
     /// A plain collection; created if missing, and cleared of an earlier job's rows
     #[arg(long, value_name = "DB.COLL")]
     into: Namespace,
-    /// Whole days, or an even part of a day
-    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = parse_duration)]
-    window: u64,
+    /// Whole days, an even part of a day, or calendar months like 1mo
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = parse_window)]
+    window: (u64, Option<u32>),
     /// How often to look for changed windows
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = parse_duration)]
     refresh: u64,
@@ -70,6 +70,12 @@ pub struct Create {
     keep: Option<u64>,
 }
 
+/// Milliseconds, or else months.
+fn parse_window(text: &str) -> Result<(u64, Option<u32>), String> {
+    parse_months(text)
+        .map_or_else(|| Ok((parse_duration(text)?, None)), |months| Ok((0, Some(months))))
+}
+
 impl Command {
     pub async fn run(self, session: &Session) -> Result<()> {
         let mut admin = session.admin().await?;
@@ -81,7 +87,8 @@ impl Command {
                     name: name.clone(),
                     from: from.to_string(),
                     into: into.to_string(),
-                    window_millis: job.window,
+                    window_millis: job.window.0,
+                    window_months: job.window.1,
                     refresh_millis: job.refresh,
                     timezone: job.timezone,
                     keep_millis: job.keep,
@@ -125,6 +132,9 @@ impl Command {
 
 fn row(output: Output, job: &JobStatus) -> Document {
     let details = if output.is_table() { "" } else { ", timezone, keep, pipeline" };
-    let stale = doc! { "staleSeconds": job.stale_millis as f64 / 1000.0 };
-    output.row(&(stale, job), &format!("{COLUMNS}{details}"))
+    let mut computed = doc! { "staleSeconds": job.stale_millis as f64 / 1000.0 };
+    computed.extend(
+        job.window_months.map(|months| ("window".to_owned(), format!("{months}mo").into())),
+    );
+    output.row(&(computed, job), &format!("{COLUMNS}{details}"))
 }

@@ -11,6 +11,7 @@
 //! columnar batches through `upload`.
 
 mod access;
+mod alert;
 mod backup;
 mod balancer;
 mod chunk;
@@ -118,6 +119,9 @@ enum Command {
     /// Create, list, run and drop jobs, which keep a pipeline's results for each time window
     #[command(subcommand)]
     Job(job::Command),
+    /// Create, list and drop alerts on thresholds and silences
+    #[command(subcommand)]
+    Alert(alert::Command),
     /// List, split and move a collection's chunks
     #[command(subcommand)]
     Chunk(chunk::Command),
@@ -181,6 +185,7 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Update(update) => update.run(session).await,
             Command::Delete(delete) => delete.run(session).await,
             Command::Job(command) => command.run(session).await,
+            Command::Alert(command) => command.run(session).await,
             Command::Chunk(command) => command.run(session).await,
             Command::Shard(command) => command.run(session).await,
             Command::Zone(command) => command.run(session).await,

@@ -9,8 +9,8 @@ use tonic::{Request, Response, Status};
 use super::{Replies, Reply, ReplySender, Service, send};
 use crate::error::{Error, Kind};
 use crate::operations::{
-    Context, balancer, chunks, cluster, collections, jobs, letter_caps, replay, sources, users,
-    zones,
+    Context, alerts, balancer, chunks, cluster, collections, jobs, letter_caps, replay, sources,
+    users, zones,
 };
 use crate::v1::admin_server::Admin;
 use crate::v1::backup_response::Part;
@@ -76,6 +76,10 @@ admin_service! {
     list_jobs() -> ListJobsResponse = jobs::list;
     run_job(RunJobRequest) -> RunJobResponse = jobs::run;
     drop_job(DropJobRequest) -> () = jobs::remove;
+
+    create_alert(CreateAlertRequest) -> CreateAlertResponse = alerts::create;
+    list_alerts() -> ListAlertsResponse = alerts::list;
+    drop_alert(DropAlertRequest) -> () = alerts::remove;
 
     list_chunks(ListChunksRequest) -> ListChunksResponse = chunks::list;
     split_chunk(SplitChunkRequest) -> SplitChunkResponse = chunks::split;

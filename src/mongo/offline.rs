@@ -1,35 +1,38 @@
 //! The protocol without a socket, for the fuzzer and its property test.
 
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use sonde_cluster::Router;
 use sonde_ingest::Sources;
-use sonde_query::{Jobs, Queries};
+use sonde_query::{Alerts, Jobs, Queries};
 
 use super::message::{self, Message};
 use super::session::Session;
 use super::{Service, dispatch};
-use crate::operations::Context;
+use crate::operations::{Context, alerts};
 
 /// Answers clients whose bytes are all known in advance.
 pub struct OfflineServer {
     router: Router,
     sources: Sources,
     jobs: Jobs,
+    alerts: Alerts,
 }
 
 impl OfflineServer {
     pub fn start(router: Router) -> Self {
-        let jobs = Jobs::start(Queries::new(router.clone()));
-        Self { sources: Sources::start(router.clone()), jobs, router }
+        let (queries, sources) = (Queries::new(router.clone()), Sources::start(router.clone()));
+        let alerts = Alerts::start(queries.clone(), Arc::new(alerts::Network(sources.clone())));
+        Self { jobs: Jobs::start(queries), sources, alerts, router }
     }
 
     /// The reply to each message, up to one that would close the connection or takes longer than
     /// `timeout`. It returns once their queries have ended.
     pub async fn exchange(&self, mut sent: Bytes, timeout: Duration) -> Vec<Vec<u8>> {
-        let Self { router, sources, jobs } = self;
+        let Self { router, sources, jobs, alerts } = self;
         let queries = Queries::new(router.clone());
         let mut replies = Vec::new();
         let cx = Context::new(
@@ -37,6 +40,7 @@ impl OfflineServer {
             queries.clone(),
             sources.clone(),
             jobs.clone(),
+            alerts.clone(),
             Default::default(),
         );
         let mut session = Session::new(Service::new(cx), Ipv4Addr::LOCALHOST.into());
@@ -52,7 +56,7 @@ impl OfflineServer {
     }
 
     pub async fn shutdown(&self) {
-        tokio::join!(self.sources.shutdown(), self.jobs.shutdown());
+        tokio::join!(self.sources.shutdown(), self.jobs.shutdown(), self.alerts.shutdown());
     }
 }
 

@@ -4,7 +4,7 @@ use bson::DateTime;
 use sonde_cluster::{Backup, Change, admin};
 use sonde_model::ShardId;
 
-use super::{Context, collections, letter_caps, misplaced_readings, sources};
+use super::{Context, alerts, collections, letter_caps, misplaced_readings, sources};
 use crate::error::{Kind, Result};
 use crate::v1::{
     AddShardRequest, AddShardResponse, ConfirmClockRequest, ConfirmClockResponse,
@@ -20,6 +20,7 @@ pub async fn status(cx: &Context) -> Result<StatusResponse> {
     let mut warnings = cluster.warnings.clone();
     warnings.extend(misplaced_readings::warnings(cx, catalog, &tallies).await);
     warnings.extend(letter_caps::warnings(cx, catalog).await);
+    warnings.extend(alerts::warnings(cx).await);
     warnings.extend(admin::letter_zone_warnings(catalog));
     warnings.extend(sonde_query::Jobs::zone_warnings(catalog));
     let mut retentions = catalog.collections.iter().map(|it| it.retention());

@@ -8,7 +8,7 @@ use sonde_cluster::memory::MemoryBudget;
 use sonde_cluster::{Catalog, Collection, Protocol, Router, WriteConcern};
 use sonde_ingest::Sources;
 use sonde_model::Namespace;
-use sonde_query::{Jobs, Queries};
+use sonde_query::{Alerts, Jobs, Queries};
 
 use super::metrics::ScrapeCache;
 use super::rights::{Authorizer, Caller};
@@ -25,6 +25,7 @@ pub struct Context {
     pub(super) queries: Queries,
     pub(super) sources: Sources,
     pub(super) jobs: Jobs,
+    pub(super) alerts: Alerts,
     pub(super) passwords: Arc<Passwords>,
     pub(super) throttle: Arc<Throttle>,
     pub(super) scrapes: Arc<ScrapeCache>,
@@ -41,6 +42,7 @@ impl Context {
         queries: Queries,
         sources: Sources,
         jobs: Jobs,
+        alerts: Alerts,
         auth: AuthPolicy,
     ) -> Self {
         Self {
@@ -49,6 +51,7 @@ impl Context {
             queries,
             sources,
             jobs,
+            alerts,
             passwords: Arc::default(),
             throttle: Arc::default(),
             scrapes: Arc::new(ScrapeCache::new()),

@@ -12,6 +12,7 @@
 //! An operation on the whole cluster checks no right itself: its row in `access::rules` has done so
 //! before any adapter sees the request.
 
+pub mod alerts;
 pub mod balancer;
 pub mod chunks;
 pub mod cluster;

@@ -10,7 +10,7 @@ use sonde_ingest::{ImportOptions, ReplayOptions, SourceSettings};
 use sonde_model::{
     Expiry, Hour, MILLI_NANOS, OnConflict, Precision, ReadingsSpec, Retention, RetentionChange,
 };
-use sonde_query::{JobSettings, OnExpired, Request};
+use sonde_query::{JobSettings, OnExpired, Request, Rule};
 
 use crate::documents::{from_bson, json_object};
 use crate::error::{Error, Kind, Result, refuse};
@@ -201,11 +201,30 @@ impl TryFrom<&v1::CreateJobRequest> for JobSettings {
         let usual = Self::default();
         Ok(Self {
             window: duration(job.window_millis).unwrap_or(usual.window),
+            months: job.window_months,
             refresh: duration(job.refresh_millis).unwrap_or(usual.refresh),
             timezone: job.timezone.clone(),
             keep: job.keep_millis.map(Duration::from_millis),
             pipeline: job.pipeline_json.as_deref().map(pipeline).transpose()?,
         })
+    }
+}
+
+impl TryFrom<&v1::CreateAlertRequest> for Rule {
+    type Error = Error;
+
+    fn try_from(alert: &v1::CreateAlertRequest) -> Result<Self> {
+        match (&alert.when_json, alert.for_millis, alert.silent_millis) {
+            (Some(when), millis, None) => {
+                let when = json_object("--when", when, r#"{"temperature": {"$gt": -15}}"#)?;
+                Ok(Self::threshold(when, Duration::from_millis(millis))?)
+            }
+            (None, 0, Some(millis)) => Ok(Self::silence(Duration::from_millis(millis))),
+            _ => refuse!(
+                Kind::Invalid,
+                "an alert has either --when, perhaps with --for, or --silent"
+            ),
+        }
     }
 }
 

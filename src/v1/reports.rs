@@ -123,7 +123,7 @@ impl From<ShardStatus> for v1::ShardStatus {
 
 impl From<SourcePartition> for v1::SourcePartition {
     fn from(status: SourcePartition) -> Self {
-        let SourcePartition { topic, partition, node, lag, counters } = status;
+        let SourcePartition { topic, partition, node, lag, counters, .. } = status;
         let Counters { stored, rejected, skipped, missed, .. } = counters;
         Self { topic, partition, node, lag, stored, rejected, skipped, missed }
     }
@@ -169,7 +169,8 @@ impl From<sonde_query::JobStatus> for v1::JobStatus {
             name: job.name,
             from: job.from.to_string(),
             into: job.into.to_string(),
-            window_millis: millis(job.settings.window),
+            window_millis: job.settings.months.map_or(millis(job.settings.window), |_| 0),
+            window_months: job.settings.months,
             refresh_millis: millis(job.settings.refresh),
             timezone: job.settings.timezone,
             keep_millis: job.settings.keep.map(millis),
@@ -180,6 +181,26 @@ impl From<sonde_query::JobStatus> for v1::JobStatus {
             last_error: job.last_error,
             frozen_before_millis: job.frozen_before.map(|time| time.timestamp_millis()),
             node: job.node,
+        }
+    }
+}
+
+impl From<sonde_query::AlertStatus> for v1::AlertStatus {
+    fn from(status: sonde_query::AlertStatus) -> Self {
+        let sonde_query::Alert { name, from, rule, webhook, .. } = status.alert;
+        let (when, millis) = (rule.when(), rule.duration.as_millis() as u64);
+        Self {
+            name,
+            from: from.to_string(),
+            for_millis: (when.is_some() && millis > 0).then_some(millis),
+            silent_millis: when.is_none().then_some(millis),
+            when_json: when.map(|when| to_json(when, false)),
+            webhook: webhook.as_deref().map(crate::webhook::masked),
+            node: status.node,
+            firing: status.firing,
+            current: status.is_current,
+            last_error: status.last_error,
+            webhook_error: status.webhook_error,
         }
     }
 }

@@ -13,7 +13,9 @@ fn the_demo_needs_no_other_service_and_leaves_nothing_behind() {
     let text = success(
         demo.args(["demo", "--devices", "160"]).env("TMPDIR", folder.path()).output().unwrap(),
     );
-    for part in ["in-process", "All 115,200 readings", "hottest", "one building", "readingsRead"] {
+    for part in
+        ["in-process", "All 115,200 readings", "hottest", "one building", "readingsRead", "firing"]
+    {
         assert!(text.contains(part), "{part:?} is not in:\n{text}");
     }
     assert_eq!(text.lines().filter(|line| line.starts_with("sensor-")).count(), 20, "{text}");
@@ -37,5 +39,5 @@ fn the_demo_takes_a_real_broker_and_goes_on_serving() {
     signal(demo.id(), "INT");
     assert!(demo.wait().unwrap().success());
     assert!(console.expect("the console's address").body.contains("<title>Sonde"));
-    assert!(success(status.expect("a command to try")).contains("8640"));
+    assert!(success(status.expect("a command to try")).contains("8643"));
 }

@@ -27,9 +27,12 @@ mod traffic;
 mod usage;
 #[path = "../support/web.rs"]
 mod web;
+#[path = "../support/webhook.rs"]
+mod webhook;
 mod workload;
 
 mod access;
+mod alerts;
 mod backups;
 mod balancing;
 mod broker;
@@ -69,6 +72,7 @@ mod pipeline_limits;
 mod pipelines;
 mod recipes;
 mod replication;
+mod resample;
 mod retention;
 mod serving;
 mod settings;

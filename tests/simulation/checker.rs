@@ -33,7 +33,9 @@ pub enum Promise {
     CorrectionsHold,
     /// One shard serves a chunk: the one that the catalog names.
     OneOwner,
-    /// Once the faults end, the nodes start, moves end, replicas agree and jobs catch up.
+    /// An episode has one id, and its webhook hears first that it fires.
+    EpisodesHold,
+    /// Once the faults end, the nodes start, moves end, replicas agree, and jobs and alerts catch up.
     Recovers,
 }
 
@@ -82,7 +84,7 @@ pub struct Reading {
     writes: u32,
     increments_begun: i64,
     increments_acknowledged: i64,
-    is_delete_begun: bool,
+    pub is_delete_begun: bool,
 }
 
 pub enum WriteOutcome {

@@ -11,7 +11,7 @@ use rand::{random_bool, random_range};
 use sonde_cluster::clock::Instant;
 use sonde_cluster::{Catalog, Change, Collection, Error, ReadFrom, Router, admin, data};
 use sonde_model::{Batch, BatchBuilder, Hour, KeyRange, Namespace, Point, RetentionChange};
-use sonde_query::{Edit, Jobs, Queries, Request};
+use sonde_query::{Alerts, Edit, Jobs, Queries, Request};
 
 use crate::checker::{HISTORY, Promise, ReadingId, Use, WriteOutcome};
 use crate::threads::START_MILLIS;
@@ -35,6 +35,7 @@ pub struct Server {
     pub router: Router,
     pub queries: Queries,
     pub jobs: Jobs,
+    pub alerts: Alerts,
 }
 
 pub fn readings() -> Namespace {
@@ -211,8 +212,9 @@ async fn operate(Server { router, .. }: Server) -> Result<()> {
             "move"
         }
         26..30 => {
-            admin::move_chunk(&router, &job_output(), &Point::min(), shard).await?;
-            "move of the job's output"
+            let output = pick(&[job_output(), format!("{}.alerts", readings()).parse()?]);
+            admin::move_chunk(&router, &output, &Point::min(), shard).await?;
+            "move of an output"
         }
         30 if shards < 4 => {
             admin::add_shard(&router, None).await?;

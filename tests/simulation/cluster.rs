@@ -9,10 +9,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use sonde_cluster::{Error, Node, NodeOptions};
-use sonde_query::{Jobs, Queries};
+use sonde_query::{Alerts, Jobs, Queries};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::oneshot;
 
+use crate::alerts::Webhook;
 use crate::checker::Promise;
 use crate::clients::{self, Server};
 use crate::disk;
@@ -158,7 +159,9 @@ async fn serve(machine: Machine, options: NodeOptions, opened: Arc<OnceLock<Serv
         }
     };
     let queries = Queries::new(node.router());
-    let server = Server { router: node.router(), jobs: Jobs::start(queries.clone()), queries };
+    let alerts = Alerts::start(queries.clone(), Arc::new(Webhook));
+    let server =
+        Server { router: node.router(), alerts, jobs: Jobs::start(queries.clone()), queries };
     NETWORK.lock().listen(machine, node.endpoint());
     trace!("opened");
     clients::spawn(opened.get_or_init(|| server));

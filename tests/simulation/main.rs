@@ -7,6 +7,7 @@
 //! | `cluster` | Starts, steps and crashes real nodes |
 //! | `checker` | The promises, and what each read may therefore return |
 //! | `clients`, `faults` | The load, and what goes wrong under it |
+//! | `alerts` | A webhook, and the episodes that must be found |
 //! | `scenario` | One seed from start to end |
 //!
 //! This file runs each seed in a child process, since seeds and statics belong to a process.
@@ -15,6 +16,7 @@
 #![recursion_limit = "256"]
 #![allow(clippy::disallowed_methods, clippy::unwrap_used)]
 
+mod alerts;
 mod checker;
 mod clients;
 mod cluster;
@@ -48,7 +50,8 @@ const PLANTED_BUGS: [&str; 5] = [
 /// The search for a planted bug ends at the first seed that shows it.
 const SEARCHED_SEEDS: Range<u64> = 0..200;
 /// The quick seeds prove little unless all these are in their traces.
-const EXPECTED_EVENTS: [&str; 9] = [
+const EXPECTED_EVENTS: [&str; 10] = [
+    "is firing",
     "write acknowledged",
     "increment acknowledged",
     "delete acknowledged",

@@ -15,7 +15,7 @@ use crate::checker::{HISTORY, Promise};
 use crate::clients::{self, HAS_HISTORY, HOUR_MILLIS, IS_LOADED, Server};
 use crate::cluster::{Cluster, Topology};
 use crate::world::{self, pick, trace};
-use crate::{faults, threads};
+use crate::{alerts, faults, threads};
 
 const LOAD_MILLIS: u64 = 11_000;
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -40,6 +40,10 @@ pub fn run(seed: u64, bug: Option<&str>) -> ! {
     }
     cluster.run_on(0, "the collection and its job exist", create);
 
+    let has_alerts = seed % 3 != 2;
+    if has_alerts {
+        cluster.run_on(0, "the alerts exist", async |server| alerts::create(&server).await);
+    }
     IS_LOADED.store(true, Relaxed);
     let end = world::now() + LOAD_MILLIS;
     // The first faults may meet groups that are still gaining their members.
@@ -61,6 +65,11 @@ pub fn run(seed: u64, bug: Option<&str>) -> ! {
         cluster.run_on(machine, "the replicas agree", |server| eventually(server, replicas_agree));
     }
     cluster.run_on(0, "the job has caught up", |server| eventually(server, job_is_current));
+    if has_alerts {
+        cluster.run_on(0, "the alerts have caught up", |server| {
+            eventually(server, alerts::are_current)
+        });
+    }
     world::end(true, &format!("passed, with {} readings", HISTORY.lock().readings.len()))
 }
 

@@ -79,6 +79,15 @@ impl Sources {
         sources.map(|source| status::describe(&catalog, source, &answers)).collect()
     }
 
+    /// The same for the sources of one collection. It asks nobody if there are none.
+    pub async fn status_of(&self, collection: &sonde_model::Namespace) -> Vec<SourceStatus> {
+        if self.router.catalog().records::<Source>().all(|source| source.collection != *collection)
+        {
+            return Vec::new();
+        }
+        self.status().await.into_iter().filter(|source| source.collection == *collection).collect()
+    }
+
     /// The address and the reports of each node that answers.
     async fn reports<'c>(&self, catalog: &'c Catalog) -> Vec<(&'c str, Vec<Report>)> {
         let ask = |node: &NodeRecord| {

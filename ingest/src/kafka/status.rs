@@ -54,6 +54,8 @@ pub struct SourcePartition {
     /// The address of the node that reads it.
     pub node: Option<String>,
     pub lag: Option<u64>,
+    /// The first offset that is not yet stored.
+    pub next: i64,
     pub counters: Counters,
 }
 
@@ -138,6 +140,7 @@ pub(super) fn describe(
         partition: key.partition,
         node: joined().rfind(|(_, held)| held.contains(key)).map(|(node, _)| node.into()),
         lag,
+        next: progress.0.get(key).map_or(0, |it| it.next),
         counters: progress.0.get(key).map(|it| it.counters).unwrap_or_default(),
     });
     let mut counters = Counters::default();

@@ -15,7 +15,7 @@ use bson::{Bson, DateTime, Document, bson, doc};
 use sonde_cluster::{Swap, SwapOptions, clock, data};
 use sonde_model::{Expiry, HOUR_NANOS, MAX_TIME, MILLI_NANOS, MIN_TIME, ReadingsSpec, TimeRange};
 
-use super::window::Window;
+use super::window::{Window, variables};
 use super::{Job, JobSettings};
 use crate::error::{Error, ErrorKind, Result, code};
 use crate::expression::Variables;
@@ -158,7 +158,9 @@ impl Deletion<'_> {
     /// tell its devices apart.
     fn affected_rows(&self, settings: &JobSettings) -> Result<(Option<Document>, Document)> {
         let Self { spec, time, .. } = *self;
-        let sources = settings.pipeline.clone().unwrap_or_else(|| vec![group_by_device(spec)]);
+        let sources = settings
+            .stages(&spec.time_field, (clock::now(), clock::now()))
+            .unwrap_or_else(|| vec![group_by_device(spec)]);
         let stages = parse_pipeline(&sources, &variables(clock::now(), clock::now()))?;
         let lineage = Lineage { stages: stages.iter().zip(&sources).collect() };
         let devices = self.devices(&|path| lineage.place_in_rows(path));
@@ -197,10 +199,14 @@ impl Deletion<'_> {
         let Some((first, last)) = self.span(job, rows).await? else { return Ok(()) };
         let time_field = &self.spec.time_field;
         let end = job.settings.windows()?.containing(last.timestamp_millis())?.dates().1;
-        let mut stages = vec![bson!({ "$match": { time_field: { "$gte": first, "$lt": end } } })];
-        stages.extend(
-            job.settings.pipeline.clone().unwrap_or_else(|| vec![bson!({ "$count": "n" })]),
-        );
+        let counting = JobSettings {
+            pipeline: Some(vec![bson!({ "$count": "n" })]),
+            ..JobSettings::default()
+        };
+        let stages = [&job.settings, &counting]
+            .iter()
+            .find_map(|it| it.stages(time_field, (first, end)))
+            .unwrap_or_default();
         let trial = async {
             let context = self.context.target(job.from.clone());
             let query =
@@ -234,11 +240,6 @@ fn before(nanos: i64, rows: Document) -> Document {
 fn straddling_window(settings: &JobSettings, expiry: Expiry) -> Result<Option<Window>> {
     let raw = expiry.raw.start() / MILLI_NANOS;
     Ok(Some(settings.windows()?.containing(raw)?).filter(|window| window.start < raw))
-}
-
-fn variables(start: DateTime, end: DateTime) -> Variables {
-    let all = [("NOW", clock::now()), ("windowStart", start), ("windowEnd", end)].into_iter();
-    all.fold(Variables::default(), |all, (name, date)| all.with_constant(name, Some(date.into())))
 }
 
 /// A stage that has the keys of a job with no pipeline.
@@ -305,7 +306,7 @@ impl Lineage<'_> {
                 "$replaceRoot" => (operand.as_document()?.get("newRoot"), ""),
                 "$project" | "$set" | "$addFields" | "$replaceWith" => (Some(operand), ""),
                 // These add fields or rows beside what is there.
-                "$setWindowFields" | "$fill" | "$densify" => continue,
+                "$setWindowFields" | "$fill" | "$densify" | "$resample" => continue,
                 _ => (None, ""),
             };
             let mut next =

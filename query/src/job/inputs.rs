@@ -6,7 +6,7 @@ use bson::Bson;
 use sonde_model::Namespace;
 
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Inputs {
+pub(crate) struct Inputs {
     /// What `$lookup` and `$unionWith` read, at any depth.
     pub collections: BTreeSet<Namespace>,
     /// Something that the pipeline uses, and that gives another value on each run.

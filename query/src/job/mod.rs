@@ -11,16 +11,19 @@
 //! Say an hourly job has read a shard up to index 80, and entry 95 brings a late reading for 09:12.
 //! The next pass learns that 09:10 changed at 95, replaces the rows of 09:00, and saves 95.
 //!
-//! `scheduler` gives each job a node, where its `runner` makes the passes and keeps the `progress`.
+//! With `$resample`, a reading also bears on windows beside its own, which `resampling` finds.
+//!
+//! The scheduler gives each job a node, where its `runner` makes the passes and keeps the `progress`.
 
 mod calls;
 mod deletion;
 mod inputs;
 mod progress;
 mod record;
+mod resampling;
 mod rows;
 mod runner;
-mod scheduler;
+
 mod settings;
 mod window;
 
@@ -36,16 +39,19 @@ use tokio::task::AbortHandle;
 
 use crate::Queries;
 use crate::error::{ErrorKind, Result};
-use calls::{GetStatus, RunPass, call_runner};
+use crate::schedule::Scheduler;
+use calls::{GetStatus, RunPass};
 pub(crate) use deletion::Deletion;
+pub(crate) use inputs::Inputs;
 pub use record::Job;
-use scheduler::Scheduler;
+use runner::Runner;
 pub use settings::JobSettings;
 
 /// The cluster's jobs, from any node.
 #[derive(Clone)]
 pub struct Jobs {
-    scheduler: Arc<Scheduler>,
+    queries: Queries,
+    scheduler: Arc<Scheduler<Runner>>,
     task: AbortHandle,
 }
 
@@ -70,9 +76,12 @@ pub struct JobStatus {
 impl Jobs {
     /// A data node runs its share of the jobs from now on.
     pub fn start(queries: Queries) -> Self {
-        let scheduler = Arc::new(Scheduler::new(queries));
+        let own = queries.clone();
+        let scheduler = Arc::new(Scheduler::new(queries.router.clone(), move |job| {
+            Runner::new(job, own.clone())
+        }));
         calls::serve(&scheduler);
-        Self { task: tokio::spawn(scheduler.clone().run()).abort_handle(), scheduler }
+        Self { task: tokio::spawn(scheduler.clone().run()).abort_handle(), scheduler, queries }
     }
 
     /// Returns at once; the backfill runs in the background.
@@ -83,7 +92,7 @@ impl Jobs {
         into: &Namespace,
         settings: JobSettings,
     ) -> Result<()> {
-        let queries = &self.scheduler.queries;
+        let queries = &self.queries;
         settings.check(from, queries).await?;
         settings.check_inputs(from, into, &*queries.router.latest_catalog().await?)?;
         rows::check_output(from, into, &settings.windows()?, queries).await?;
@@ -97,12 +106,12 @@ impl Jobs {
 
     /// Brings a job up to date now, or runs `all` its windows again. Returns how many it ran.
     pub async fn run(&self, name: &str, all: bool) -> Result<u64> {
-        call_runner(&self.scheduler.queries.router, name, RunPass { name: name.into(), all }).await
+        self.scheduler.call(name, RunPass { name: name.into(), all }).await
     }
 
     /// The output stays.
     pub async fn remove(&self, name: &str) -> Result<()> {
-        let router = &self.scheduler.queries.router;
+        let router = &self.queries.router;
         let runner = Job::named(&*router.latest_catalog().await?, name)?.runner;
         Job::remove(router, name).await?;
         // Any call makes the node stop the job first. One that misses it stops when it hears.
@@ -114,14 +123,14 @@ impl Jobs {
 
     /// In order of name.
     pub async fn status(&self) -> Result<Vec<JobStatus>> {
-        let router = &self.scheduler.queries.router;
+        let router = &self.queries.router;
         let mut names = Vec::from_iter(
             router.latest_catalog().await?.records::<Job>().map(|job| job.name.clone()),
         );
         names.sort();
         let mut calls = Vec::new();
         for name in &names {
-            calls.push(call_runner(router, name, GetStatus { name: name.clone() }));
+            calls.push(self.scheduler.call(name, GetStatus { name: name.clone() }));
         }
         let mut all = join_all(calls).await;
         // A job may be dropped meanwhile.
@@ -138,7 +147,7 @@ impl Jobs {
 
     /// Whether any job deletes its old windows.
     pub fn has_retention(&self) -> bool {
-        let catalog = self.scheduler.queries.router.catalog();
+        let catalog = self.queries.router.catalog();
         catalog.records::<Job>().any(|job| job.settings.keep.is_some())
     }
 

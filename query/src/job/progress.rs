@@ -5,8 +5,7 @@ use serde::{Deserialize, Serialize};
 use sonde_cluster::{Catalog, Revision};
 use sonde_model::ShardId;
 
-/// A log index for each shard.
-pub(super) type LogIndexes = Vec<(ShardId, u64)>;
+use crate::schedule::{LogIndexes, index_of};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -23,6 +22,8 @@ pub(super) struct Progress {
     pub kept_from: Option<i64>,
     /// The end of the latest window that was behind, and whose raw readings had expired.
     pub frozen_before: Option<i64>,
+    /// Values that hold until now are in the windows that start before this.
+    pub held_until: Option<i64>,
     /// When the last pass that left nothing behind began.
     pub current_at: Option<DateTime>,
     pub windows_run: u64,
@@ -38,10 +39,6 @@ pub(super) struct PartialPass {
     pub goal: LogIndexes,
     /// It has run the windows from this start on.
     pub reached: i64,
-}
-
-pub(super) fn index_of(indexes: &LogIndexes, shard: ShardId) -> u64 {
-    indexes.iter().find(|it| it.0 == shard).map_or(0, |it| it.1)
 }
 
 impl Progress {

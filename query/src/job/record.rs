@@ -6,6 +6,7 @@ use sonde_model::Namespace;
 
 use super::JobSettings;
 use super::progress::Progress;
+use crate::schedule::{Assigned, named};
 
 /// A pipeline that keeps one collection up to date from another.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,10 +33,31 @@ impl Entity for Job {
     }
 }
 
+impl Assigned for Job {
+    fn id(&self) -> u32 {
+        self.id
+    }
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn epoch(&self) -> u32 {
+        self.epoch
+    }
+
+    fn runner(&self) -> Option<NodeId> {
+        self.runner
+    }
+
+    fn reassigned(self, epoch: u32, runner: NodeId) -> Self {
+        Self { epoch, runner: Some(runner), ..self }
+    }
+}
+
 impl Job {
     pub fn named<'a>(catalog: &'a Catalog, name: &str) -> Result<&'a Self> {
-        let missing = || Error::NotFound(format!("there is no job {name:?}; see `sonde job list`"));
-        catalog.record(name).ok_or_else(missing)
+        named(catalog, name)
     }
 
     /// Also creates `into`, as a plain collection, if it is missing.
@@ -65,25 +87,6 @@ impl Job {
         router.update_record(name, create).await
     }
 
-    /// Gives the job to a node under a new epoch, which fences whoever ran it before. `None` if it
-    /// has been dropped or assigned since this record was read.
-    pub(super) async fn assign(&self, router: &Router, node: NodeId) -> Result<Option<Self>> {
-        let runner = Some(node);
-        let assign = |catalog: &Catalog, old: Option<Self>| {
-            Ok(Some(Self { epoch: catalog.next_id(), runner, ..self.same_epoch(old)? }))
-        };
-        match router.update_record(&self.name, assign).await {
-            Err(Error::Conflict(_)) => return Ok(None),
-            outcome => outcome?,
-        }
-        Ok(router.catalog().record::<Self>(&self.name).filter(|job| job.runner == runner).cloned())
-    }
-
-    fn same_epoch(&self, latest: Option<Self>) -> Result<Self> {
-        let fenced = || Error::Conflict("the job was dropped, or a newer run has it".into());
-        latest.filter(|latest| latest.epoch == self.epoch).ok_or_else(fenced)
-    }
-
     /// Durably replaces the progress, unless the job has been assigned again since this.
     pub(super) async fn record_progress(&self, router: &Router, progress: &Progress) -> Result<()> {
         let replace = |old| Ok(Self { progress: progress.clone(), ..self.same_epoch(old)? });
@@ -110,7 +113,8 @@ fn check_new(catalog: &Catalog, name: &str, from: &Namespace, into: &Namespace) 
         let message = format!("{from} is a plain collection; a job reads a readings collection");
         Err(Error::Invalid(message))
     } else if let Some(other) = catalog.owner_of(into) {
-        let message = format!("the job {:?} writes to {into}; choose another --into", other.name);
+        let message =
+            format!("the {} {:?} writes to {into}; choose another --into", other.kind, other.name);
         Err(Error::Conflict(message))
     } else if catalog.collection(into).is_some_and(|existing| existing.spec.is_some()) {
         Err(Error::Invalid(format!("{into} holds readings; give --into a new or plain collection")))

@@ -5,31 +5,61 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bson::{Bson, DateTime, Document, doc};
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use sonde_cluster::clock::{self, Instant};
 use sonde_cluster::{Collection, Staging, data};
 use sonde_model::{BUCKET_NANOS, Expiry, MILLI_NANOS, Namespace};
 
 use super::inputs::{Inputs, volatile_message};
-use super::progress::{LogIndexes, PartialPass, Progress, index_of};
+use super::progress::{PartialPass, Progress};
+use super::resampling::Resampling;
 use super::rows::window_starts;
 use super::window::{Window, Windows};
 use super::{Job, JobStatus};
 use crate::Queries;
-use crate::error::{Error, ErrorKind, Result, code};
+use crate::error::{Error, Result, code};
 use crate::output::Replacement;
 use crate::plan::viewed;
+use crate::schedule::{LogIndexes, Worker, index_of, is_transient};
 
 /// A crash costs at most this much work.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(250);
+
+/// The longest pause after a pass that could not reach a shard.
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Runner {
     pub job: Job,
     windows: Windows,
     inputs: Inputs,
+    resampling: Option<Resampling>,
     queries: Queries,
     progress: Mutex<Progress>,
     pass_lock: tokio::sync::Mutex<()>,
+}
+
+impl Worker for Runner {
+    type Record = Job;
+
+    fn record(&self) -> &Job {
+        &self.job
+    }
+
+    fn run(self: Arc<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            loop {
+                let mut pause = self.job.settings.refresh;
+                if let Err(error) = self.pass(false, clock::now()).await {
+                    tracing::warn!(job = self.job.name, "{error}");
+                    if is_transient(&error) {
+                        pause = pause.min(RETRY_INTERVAL);
+                    }
+                }
+                tokio::time::sleep(pause).await;
+            }
+        })
+    }
 }
 
 impl Runner {
@@ -42,12 +72,16 @@ impl Runner {
         let windows = job.settings.windows()?;
         let inputs = job.settings.inputs(&job.from);
         let progress = Mutex::new(progress);
-        Ok(Self { job, windows, inputs, queries, progress, pass_lock: Default::default() })
-    }
-
-    /// Whether the job still exists, and has not been assigned again since this runner began.
-    pub fn is_current(&self) -> bool {
-        self.queries.router.catalog().records::<Job>().any(|known| known.epoch == self.job.epoch)
+        let resampling = job.settings.resampling()?;
+        Ok(Self {
+            job,
+            windows,
+            inputs,
+            resampling,
+            queries,
+            progress,
+            pass_lock: Default::default(),
+        })
     }
 
     /// Whether its rows are out of date as soon as they are written. Only a job of format 2 can be
@@ -119,7 +153,11 @@ impl Runner {
         }
         self.expire(progress, now).await?;
         self.check_lookups(progress).await?;
-        let (pending, goal) = self.pending(progress, now).await?;
+        let (mut pending, goal) = self.pending(progress, now).await?;
+        let open = self.windows.containing(now.timestamp_millis())?;
+        let is_holding = self.resampling.as_ref().is_some_and(Resampling::holds)
+            && goal.iter().any(|it| it.1 > 0);
+        pending.extend(is_holding.then_some(open));
         let mut saved = Instant::now();
         let mut failure = None;
         progress.failed.retain(|start| pending.iter().any(|window| window.start == *start));
@@ -165,6 +203,7 @@ impl Runner {
             }
         }
         (progress.seen, progress.unfinished) = (goal, None);
+        progress.held_until = is_holding.then_some(open.start);
         progress.cluster_id = Some(self.queries.router.catalog().cluster_id.clone());
         failure.map_or(Ok(()), Err)
     }
@@ -231,19 +270,41 @@ impl Runner {
         let from = self.collection(&self.job.from)?;
         let failed = progress.failed.iter().map(|&start| self.windows.containing(start));
         let mut pending = failed.collect::<Result<BTreeSet<_>>>()?;
-        let mut goal = LogIndexes::new();
+        let (mut goal, mut changed, mut has_removals) = (LogIndexes::new(), BTreeSet::new(), false);
+        let mut changed_shards = LogIndexes::new();
         for shard in router.catalog().shards.iter().map(|shard| shard.id) {
-            let mut latest = index_of(&progress.seen, shard);
-            for (start, index) in data::changes(router, shard, from.id, latest).await? {
-                let windows = self
-                    .windows
-                    .covering(start / MILLI_NANOS, (start + BUCKET_NANOS) / MILLI_NANOS)?;
+            let changes =
+                data::changes(router, shard, from.id, index_of(&progress.seen, shard), false)
+                    .await?;
+            for &(start, index) in &changes.buckets {
+                let (start, end) = (start / MILLI_NANOS, (start + BUCKET_NANOS) / MILLI_NANOS);
+                let windows = self.windows.covering(start, end)?;
                 pending.extend(
                     windows.into_iter().filter(|w| !progress.has_run(shard, index, w.start)),
                 );
-                latest = latest.max(index);
+                changed.extend(self.resampling.is_some().then_some(Window { start, end }));
             }
-            goal.push((shard, latest));
+            has_removals |= changes.has_removals;
+            changed_shards.extend((!changes.buckets.is_empty()).then_some((shard, changes.latest)));
+            goal.push((shard, changes.latest));
+        }
+        if let Some(resampling) = &self.resampling {
+            let reached = resampling.reach(&self.queries, &from, changed, has_removals, now);
+            for Window { start, end } in Box::pin(reached).await? {
+                let is_behind = |window: &Window| {
+                    changed_shards
+                        .iter()
+                        .any(|&(shard, index)| !progress.has_run(shard, index, window.start))
+                };
+                let start = start.max(self.cutoff(now).unwrap_or(i64::MIN));
+                pending.extend(self.windows.covering(start, end)?.into_iter().filter(is_behind));
+            }
+        }
+        if let Some(start) = progress.held_until {
+            pending.extend(
+                self.windows
+                    .covering(start, self.windows.containing(now.timestamp_millis())?.start)?,
+            );
         }
         // A removed shard took along its record of deletions that left no reading to move.
         let has_lost_a_shard =
@@ -271,12 +332,6 @@ impl Runner {
             Replacement { collection: &into, ids: window.ids(), epoch: Some(self.job.epoch) };
         replacement.write(first, &mut rows, |row, at| Ok(keyed(row, window, at))).await
     }
-}
-
-/// Whether an error is about the cluster's state, and so would meet every other window too.
-pub(super) fn is_transient(error: &Error) -> bool {
-    use ErrorKind::{Cancelled, Conflict, DiskFull, OutcomeUnknown, Unavailable};
-    matches!(error.kind(), Unavailable | OutcomeUnknown | Cancelled | Conflict | DiskFull)
 }
 
 /// A row with no `_id` of its own is keyed by its position in the window.

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use bson::Bson;
+use bson::{Bson, DateTime};
 use serde::{Deserialize, Serialize};
 use sonde_cluster::Catalog;
 use sonde_model::Namespace;
 
 use super::Job;
 use super::inputs::{Inputs, volatile_message};
+use super::resampling::{self, Resampling};
 use super::window::{Window, Windows};
 use crate::error::{Result, bad};
 use crate::output::Output;
@@ -19,6 +20,9 @@ use crate::{OnExpired, Queries, Request};
 pub struct JobSettings {
     /// Whole days, or a part of one that divides it evenly.
     pub window: Duration,
+    /// Calendar months, in place of `window`.
+    #[serde(default)]
+    pub months: Option<u32>,
     /// The pause between passes.
     pub refresh: Duration,
     /// Whose midnight the windows start from. `None` is UTC.
@@ -34,7 +38,7 @@ impl Default for JobSettings {
     fn default() -> Self {
         let window = Duration::from_secs(3600);
         let refresh = Duration::from_secs(60);
-        Self { window, refresh, timezone: None, keep: None, pipeline: None }
+        Self { window, months: None, refresh, timezone: None, keep: None, pipeline: None }
     }
 }
 
@@ -42,7 +46,27 @@ impl JobSettings {
     const MIN_REFRESH: Duration = Duration::from_millis(100);
 
     pub(super) fn windows(&self) -> Result<Windows> {
-        Windows::new(self.window, self.timezone.as_deref())
+        Windows::new(self.window, self.months, self.timezone.as_deref())
+    }
+
+    pub(super) fn resampling(&self) -> Result<Option<Resampling>> {
+        Resampling::of(self.pipeline.as_deref().unwrap_or_default(), self.timezone.as_deref())
+    }
+
+    /// The stages for the time from `$$windowStart` up to `$$windowEnd`, which are `start` and `end`.
+    pub(super) fn stages(
+        &self,
+        time_field: &str,
+        (start, end): (DateTime, DateTime),
+    ) -> Option<Vec<Bson>> {
+        let mut stages = self.pipeline.clone()?;
+        if !resampling::confine(&mut stages, self.timezone.as_deref()) {
+            stages.insert(
+                0,
+                bson::bson!({ "$match": { time_field: { "$gte": start, "$lt": end } } }),
+            );
+        }
+        Some(stages)
     }
 
     pub(super) async fn check(&self, from: &Namespace, queries: &Queries) -> Result<()> {
@@ -59,6 +83,9 @@ impl JobSettings {
         }
         if let Some(request) = self.request(from, "time", window) {
             queries.check(request).await?;
+        }
+        if let Some(resampling) = self.resampling()? {
+            resampling.check_fit(&self.windows()?)?;
         }
         // A pipeline that is too deep to store must be refused before its output is created.
         bson::serialize_to_vec(self).map(drop).map_err(|why| bad(why.to_string()))
@@ -110,9 +137,7 @@ impl JobSettings {
         window: Window,
     ) -> Option<Request> {
         let (start, end) = window.dates();
-        let within = bson::bson!({ "$match": { time_field: { "$gte": start, "$lt": end } } });
-        let pipeline = [within].into_iter().chain(self.pipeline.clone()?).collect();
-        let mut request = Request::new(from.clone(), pipeline);
+        let mut request = Request::new(from.clone(), self.stages(time_field, (start, end))?);
         request.variables = bson::doc! { "windowStart": start, "windowEnd": end };
         request.on_expired = OnExpired::Job;
         Some(request)

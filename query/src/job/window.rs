@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use bson::{DateTime, doc};
+use sonde_cluster::clock;
 use sonde_model::{KeyRange, MILLI_NANOS, Point, TimeRange, key};
 
 use crate::error::{Result, bad};
-use crate::value::calendar::Zone;
+use crate::expression::Variables;
+use crate::value::calendar::{Unit, Weekday, Zone};
 
 const DAY: Duration = Duration::from_secs(86_400);
 /// Windows of several days count from this day after the epoch, so weeks begin on a Monday.
@@ -50,24 +52,40 @@ impl Window {
 
 pub(super) struct Windows {
     length: Duration,
+    /// In place of the length.
+    months: Option<u32>,
     zone: Zone,
 }
 
 impl Windows {
-    pub fn new(length: Duration, zone: Option<&str>) -> Result<Self> {
+    pub fn new(length: Duration, months: Option<u32>, zone: Option<&str>) -> Result<Self> {
         let (seconds, day) = (length.as_secs(), DAY.as_secs());
         let fits = seconds >= 60 && (day.is_multiple_of(seconds) || seconds.is_multiple_of(day));
-        if !fits || length.subsec_nanos() > 0 || length > 366 * DAY {
+        if months.is_some_and(|months| months == 0 || !12_u32.is_multiple_of(months)) {
+            return Err(bad("a --window of months must divide a year, like 1mo, 3mo or 1y"));
+        } else if !fits || length.subsec_nanos() > 0 || length > 366 * DAY {
             return Err(bad(
-                "--window must be from 1m to 366d, and whole days or an even part of a day, like 5m, 1h or 7d",
+                "--window must be from 1m to 366d, and whole days or an even part of a day, like 5m, 1h or 7d; or months, like 1mo",
             ));
         }
-        Ok(Self { length, zone: zone.map_or(Ok(Zone::UTC), Zone::parse)? })
+        Ok(Self { length, months, zone: zone.map_or(Ok(Zone::UTC), Zone::parse)? })
     }
 
     /// A day's last window is cut short, or one is added, when the clocks change.
     pub fn containing(&self, millis: i64) -> Result<Window> {
         let day_millis = DAY.as_millis() as i64;
+        if let Some(months) = self.months.map(i64::from) {
+            let start_of = |date: i64| {
+                self.zone
+                    .truncate(date, Unit::Month, months, Weekday::SUNDAY)
+                    .ok_or_else(|| bad("the time is out of range"))
+            };
+            let start = start_of(millis)?;
+            return Ok(Window {
+                start,
+                end: start_of(start.saturating_add((31 * months + 1) * day_millis))?,
+            });
+        }
         let midnight = |day: i64| {
             let date = day.checked_mul(day_millis).and_then(|local| self.zone.date(local));
             date.ok_or_else(|| bad("the time is out of range"))
@@ -105,12 +123,19 @@ impl Windows {
     }
 }
 
+/// What a job's pipeline may read as `$$name`.
+pub(super) fn variables(start: DateTime, end: DateTime) -> Variables {
+    let all = [("NOW", clock::now()), ("windowStart", start), ("windowEnd", end)].into_iter();
+    all.fold(Variables::default(), |all, (name, date)| all.with_constant(name, Some(date.into())))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn hours(length_hours: u64, zone: &str, from: &str, to: &str) -> Vec<i64> {
-        let windows = Windows::new(Duration::from_secs(3600 * length_hours), Some(zone)).unwrap();
+        let windows =
+            Windows::new(Duration::from_secs(3600 * length_hours), None, Some(zone)).unwrap();
         let [from, to] =
             [from, to].map(|time| time.parse::<jiff::Timestamp>().unwrap().as_millisecond());
         let all = windows.covering(from, to).unwrap();
@@ -136,7 +161,7 @@ mod tests {
 
     #[test]
     fn longer_or_shorter_windows_are_told_from_a_jobs_own() {
-        let hourly = Windows::new(Duration::from_secs(3600), None).unwrap();
+        let hourly = Windows::new(Duration::from_secs(3600), None, None).unwrap();
         let fit = |minutes: &[i64]| {
             hourly.are_those_of(&Vec::from_iter(minutes.iter().map(|it| it * 60_000))).unwrap()
         };
@@ -146,7 +171,7 @@ mod tests {
 
     #[test]
     fn a_window_divides_a_day_or_is_whole_days() {
-        let is_accepted = |seconds| Windows::new(Duration::from_secs(seconds), None).is_ok();
+        let is_accepted = |seconds| Windows::new(Duration::from_secs(seconds), None, None).is_ok();
         assert_eq!(
             [0, 30, 60, 420, 3600, 90_000, 172_800].map(is_accepted),
             [false, false, true, false, true, false, true]

@@ -97,14 +97,23 @@ impl ScanSpec {
         self.expiry_message = message;
         if self.time.first == MIN_TIME {
             self.time.first = summaries.start().max(MIN_TIME);
-        } else if !self.time.is_empty() && self.time.first < summaries.start() {
-            let ExpiryMessage { needed_by, collection, remedy } = &self.expiry_message;
-            return Err(Error::expired(format!(
-                "{needed_by} needs the whole of it, but {collection} keeps nothing before \
-                 {summaries} (--keep-summaries); {remedy}"
-            )));
+        } else if !self.time.is_empty() {
+            self.check_summaries(self.time.first)?;
         }
         Ok(())
+    }
+
+    /// Refuses a time of which not even summaries are kept, unless the query ignores what has expired.
+    pub fn check_summaries(&self, time: i64) -> Result<()> {
+        let summaries = self.spec.retention.expiry.summaries;
+        let ExpiryMessage { needed_by, collection, remedy } = &self.expiry_message;
+        if time >= summaries.start() || needed_by.is_empty() {
+            return Ok(());
+        }
+        Err(Error::expired(format!(
+            "{needed_by} needs the whole of it, but {collection} keeps nothing before \
+             {summaries} (--keep-summaries); {remedy}"
+        )))
     }
 
     /// Refuses to read raw readings of a time that has expired, whether or not they are gone yet.

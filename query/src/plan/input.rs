@@ -66,17 +66,9 @@ impl Input {
         let Some(spec) = &collection.spec else {
             return (Self::Documents(IdScan::new(filter, collection.is_job_output)), source);
         };
-        let mut scan = ScanSpec {
-            spec: spec.clone(),
-            kind: query.kind,
-            devices: DeviceSet::all(),
-            time: TimeRange::ALL,
-            filter: Filter::And(Vec::new()),
-            fields: FieldSet::default(),
-            newest_first: false,
-            ignores_device_spelling: matches!(query.on_expired, OnExpired::Delete),
-            expiry_message: ExpiryMessage::default(),
-        };
+        let ignores_device_spelling = matches!(query.on_expired, OnExpired::Delete);
+        let mut scan =
+            ScanSpec { kind: query.kind, ignores_device_spelling, ..ScanSpec::new(spec) };
         if let QueryKind::SummaryByDevice(time) = query.kind {
             scan.time = time;
             scan.fields.add_everything();
@@ -112,6 +104,21 @@ impl Input {
 }
 
 impl ScanSpec {
+    /// Of all readings, and none of their fields.
+    pub fn new(spec: &ReadingsSpec) -> Self {
+        Self {
+            spec: spec.clone(),
+            kind: QueryKind::Pipeline,
+            devices: DeviceSet::all(),
+            time: TimeRange::ALL,
+            filter: Filter::And(Vec::new()),
+            fields: FieldSet::default(),
+            newest_first: false,
+            ignores_device_spelling: false,
+            expiry_message: ExpiryMessage::default(),
+        }
+    }
+
     /// Narrows the scan to the readings that `filter` may match, and the fields that are read.
     fn select_readings(&mut self, mut filter: Filter, steps: &mut [Step]) {
         let time_field = &self.spec.time_field;

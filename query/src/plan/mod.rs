@@ -30,6 +30,7 @@ mod substitute;
 use std::sync::Arc;
 
 use bson::Bson;
+use sonde_model::MILLI_NANOS;
 
 pub use ids::IdScan;
 pub use input::{BUCKET_START, Grain, Input, ScanSpec, whole_buckets};
@@ -38,6 +39,7 @@ pub use routing::{Routing, SplitDevices};
 pub use selection::times;
 
 use crate::error::Result;
+use crate::stage::resample::Resample;
 use crate::stage::{Group, Sort, Stage, parse_pipeline};
 use split::GroupSplit;
 
@@ -81,6 +83,10 @@ impl Step {
         if let Stage::Group(group) = &self.stage { Some(group) } else { None }
     }
 
+    pub fn as_resample(&self) -> Option<&Resample> {
+        if let Stage::Resample(resample) = &self.stage { Some(resample) } else { None }
+    }
+
     pub fn as_sort(&self) -> Option<&Sort> {
         if let Stage::Sort(sort) = &self.stage { Some(sort) } else { None }
     }
@@ -96,8 +102,14 @@ impl Plan {
         let stages = parse_pipeline(&query.stages, &query.variables.for_reparse())?;
         let step = |(stage, source): (Stage, &Bson)| Step { stage, source: vec![source.clone()] };
         let mut steps = rewrite::simplify(stages.into_iter().zip(&query.stages).map(step));
+        rewrite::bind_resample(&mut steps, &collection)?;
         let (mut input, input_source) = Input::choose(&query, &collection, &mut steps);
         input.fit_to_retention(&query, &collection)?;
+        if let Some((readings, resample)) =
+            input.readings().zip(steps.iter().find_map(Step::as_resample))
+        {
+            readings.check_summaries(resample.grid.start().saturating_mul(MILLI_NANOS))?;
+        }
         let merge = match query.kind {
             QueryKind::SummaryByDevice(_) => Merge::ByRank,
             _ => Merge::Concatenate,
@@ -129,10 +141,11 @@ impl Plan {
         Some((step, self.shard_part[step].as_group()?))
     }
 
-    /// Whether the merger only passes on the shards' readings.
+    /// Whether the merger only passes on the shards' rows.
     pub fn passes_readings_on(&self) -> bool {
         matches!(self.input, Input::Readings(_))
-            && self.merge == Merge::Concatenate
+            && self.merge != Merge::Groups
+            && self.group_split.is_none()
             && self.merger_part.is_empty()
     }
 

@@ -2,9 +2,10 @@
 
 use bson::Bson;
 
-use super::{MAX_LOOKBACK, Step, pushdown, substitute};
+use super::{CollectionInfo, MAX_LOOKBACK, Step, pushdown, substitute, viewed};
+use crate::error::Result;
 use crate::filter::Filter;
-use crate::stage::{Stage, root};
+use crate::stage::{Stage, misplaced_resample, root};
 
 /// Moves filters and limits earlier, folds into a `$group` the stages that only prepare for it, and
 /// gives each sort its limit.
@@ -95,6 +96,31 @@ pub(super) fn rows_used(steps: &[Step]) -> Option<usize> {
         }
     }
     None
+}
+
+/// Tells a `$resample` its collection's fields, and refuses one that does not get the stored readings.
+pub(super) fn bind_resample(steps: &mut Vec<Step>, collection: &CollectionInfo) -> Result<()> {
+    let Some(mut at) = steps.iter().rposition(|step| step.as_resample().is_some()) else {
+        return Ok(());
+    };
+    let Some(spec) = collection.spec.as_ref().filter(|_| viewed(&collection.name).is_none()) else {
+        // A missing collection is empty.
+        steps.remove(at);
+        return if collection.id.is_none() { Ok(()) } else { Err(misplaced_resample()) };
+    };
+    at -= steps.extract_if(..at, |step| step.as_sort().is_some()).count();
+    let keeps_readings = |step: &Step| {
+        matches!(step.stage, Stage::Match(_) | Stage::Reshape(_))
+            && spec.identity().all(|it| step.stage.keeps(root(it)))
+    };
+    match steps.split_at_mut(at) {
+        (before, [Step { stage: Stage::Resample(resample), .. }, ..])
+            if before.iter().all(keeps_readings) =>
+        {
+            resample.bind(spec)
+        }
+        _ => Err(misplaced_resample()),
+    }
 }
 
 /// Removes the leading `$match` stages. Returns them as one flat `And`, and as they were written.

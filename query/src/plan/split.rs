@@ -1,5 +1,7 @@
 //! Divides a pipeline between the shards and the merger.
 
+use std::sync::Arc;
+
 use bson::{Bson, bson};
 use sonde_model::{HOUR_NANOS, MILLI_NANOS, key};
 
@@ -7,6 +9,7 @@ use super::rewrite::rows_used;
 use super::routing::SplitDevices;
 use super::{Input, Merge, Plan, Step};
 use crate::expression::Expr;
+use crate::stage::resample::Stitch;
 use crate::stage::{Group, Stage, root};
 use crate::value::whole;
 
@@ -47,7 +50,17 @@ impl Plan {
         for step in &self.shard_part {
             match &step.stage {
                 Stage::Match(_) | Stage::Reshape(_) | Stage::Unwind(_) => {}
+                Stage::Lookup(lookup) if lookup.is_as_of() && spec.is_some() => {}
                 Stage::Sort(_) => self.merge = Merge::ByRank,
+                Stage::Resample(resample) => {
+                    self.merge = Merge::ByRank;
+                    if split_devices.is_some() {
+                        let stage = Stage::Transform(Arc::new(Stitch(resample.clone())));
+                        self.merger_part.push(Step { stage, source: step.source.clone() });
+                        kept += 1;
+                        break;
+                    }
+                }
                 Stage::Window(window) => {
                     // Each partition must lie whole on one shard.
                     let is_by_device = device_fields.is_some_and(|it| window.is_partitioned_by(it));

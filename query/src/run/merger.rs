@@ -29,7 +29,7 @@ pub fn run(
     };
     let mut scratch = Vec::new();
     let mut finish = |output| match output {
-        ShardOutput::Encoded(bytes) => Ok(ResultRow::Encoded(bytes)),
+        ShardOutput::Encoded { bytes, .. } => Ok(ResultRow::Encoded(bytes)),
         ShardOutput::Row(row) if context.options.encodes => {
             Ok(ResultRow::encode(row.document, &mut scratch))
         }

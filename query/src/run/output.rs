@@ -12,7 +12,10 @@ use crate::value::footprint;
 pub enum ShardOutput {
     Row(Row),
     /// A result as BSON. It goes only to a merger on the same node that has nothing to do to it.
-    Encoded(Vec<u8>),
+    Encoded {
+        rank: Vec<u8>,
+        bytes: Vec<u8>,
+    },
     /// A group of the `$group` that is the shard part's last step.
     Group(PartialGroup),
     /// A split device's group, of a `$group` that the shard otherwise finishes.
@@ -27,7 +30,7 @@ impl ShardOutput {
         let len = |document: &Document| document.to_vec().map_or(0, |bytes| bytes.len());
         match self {
             Self::Row(row) => row.rank.len() + len(&row.document),
-            Self::Encoded(bytes) => bytes.len(),
+            Self::Encoded { rank, bytes } => rank.len() + bytes.len(),
             Self::Group(group) | Self::SplitGroup(group) => {
                 len(&doc! { "_id": &group.id, "states": &group.states })
             }
@@ -37,7 +40,7 @@ impl ShardOutput {
     pub fn footprint(&self) -> usize {
         match self {
             Self::Row(row) => row.footprint(),
-            Self::Encoded(bytes) => size_of::<Self>() + bytes.len(),
+            Self::Encoded { bytes, .. } => size_of::<Self>() + bytes.len(),
             Self::Group(group) | Self::SplitGroup(group) => {
                 group.states.iter().chain([&group.id]).map(footprint).sum()
             }
@@ -56,7 +59,12 @@ pub fn merge(merge: Merge, streams: Vec<ShardOutputs<'_>>) -> ShardOutputs<'_> {
 /// Merges sorted streams as a balanced tree of pairs. Errors and split groups go first.
 pub fn merge_by_rank(mut streams: Vec<ShardOutputs<'_>>) -> ShardOutputs<'_> {
     fn rank(output: &Result<ShardOutput>) -> Option<&[u8]> {
-        if let Ok(ShardOutput::Row(row)) = output { Some(&row.rank) } else { None }
+        match output {
+            Ok(ShardOutput::Row(Row { rank, .. }) | ShardOutput::Encoded { rank, .. }) => {
+                Some(rank)
+            }
+            _ => None,
+        }
     }
     if streams.len() <= 1 {
         return streams.pop().unwrap_or_else(|| Box::new(std::iter::empty()));

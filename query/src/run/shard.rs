@@ -46,6 +46,7 @@ impl<'a> ShardRunner<'a> {
         let host = ScanHost {
             context,
             stats: &context.stats,
+            split_devices: plan.routing.split_devices.as_ref(),
             threads: *CORES / plan.routing.shard_count.max(1),
         };
         let steps =
@@ -104,7 +105,7 @@ impl<'a> ShardRunner<'a> {
             && self.plan.passes_readings_on()
             && let Some(rows) = scan.encoded_rows(steps)?
         {
-            return Ok(Box::new(rows.map_ok(ShardOutput::Encoded)));
+            return Ok(Box::new(rows.map_ok(|(rank, bytes)| ShardOutput::Encoded { rank, bytes })));
         }
         match steps.get(at).map(|step| &step.stage) {
             Some(Stage::Group(group)) => {

@@ -11,7 +11,7 @@ use sonde_model::{Kind, MILLI_NANOS, TimeRange, value};
 use super::bounds;
 use crate::expression::Expr;
 use crate::value::{Scalar, millis};
-use crate::vector::{Run, Vector};
+use crate::vector::{Run, Vector, loops};
 
 /// Periods come one after another, so old steps are forgotten once there are this many.
 const MAX_STEPS: usize = 1 << 16;
@@ -99,7 +99,9 @@ impl Calendar {
             while step.code == first.code && step.time.last < range.last {
                 step = steps.learn(expr, step.time.last + 1)?;
             }
-            codes.push((step.code == first.code).then(|| numbering.local(first.code, &steps.values)));
+            codes.push(
+                (step.code == first.code).then(|| numbering.local(first.code, &steps.values)),
+            );
         }
         Some((numbering.values, codes))
     }
@@ -133,21 +135,12 @@ fn divide(
     devices: &[Run],
     mut step_at: impl FnMut(i64) -> Option<Step>,
 ) -> Option<Vec<Run>> {
-    const NEAR: usize = 8;
     let mut runs = Vec::new();
     for (_, mut rows) in Run::ranges(devices) {
         while !rows.is_empty() {
             let rest = &times[rows.clone()];
             let Step { time, code } = step_at(rest[0])?;
-            let mut count = rest.iter().take(NEAR).take_while(|&&it| it <= time.last).count();
-            if count == NEAR {
-                let mut reach = 4 * NEAR;
-                while rest.get(reach).is_some_and(|&it| it <= time.last) {
-                    (count, reach) = (reach, 4 * reach);
-                }
-                count += rest[count..reach.min(rest.len())].partition_point(|&it| it <= time.last);
-            }
-            rows.start += count;
+            rows.start += loops::count_up_to(rest, time.last);
             Run::push(&mut runs, rows.start, code);
         }
     }

@@ -99,7 +99,7 @@ pub(super) fn may_lack_a_field(spec: &ReadingsSpec, values: &[Bson]) -> bool {
 }
 
 /// A reading with only its device fields.
-pub(super) fn device_document(spec: &ReadingsSpec, values: Vec<Bson>) -> Document {
+pub fn device_document(spec: &ReadingsSpec, values: Vec<Bson>) -> Document {
     let mut document = Document::new();
     for (field, value) in spec.device_fields.iter().zip(values) {
         insert(&mut document, field, value);

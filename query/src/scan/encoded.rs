@@ -15,11 +15,13 @@ use super::table::Table;
 use crate::error::{Error, Result};
 use crate::expression::Expr;
 use crate::plan::{QueryKind, Step};
+use crate::spill::Record;
 use crate::stage::{OutputField, Reshape, Stage, check_built_bytes};
 use crate::value::{BsonWriter, millis};
 use crate::vector::Vector;
 
-pub type EncodedRows<'a> = Box<dyn Iterator<Item = Result<Vec<u8>>> + 'a>;
+/// Each row's rank, which is empty if their order is free, and its BSON.
+pub type EncodedRows<'a> = Box<dyn Iterator<Item = Result<Record>> + 'a>;
 
 /// One step in writing the rows of one shape.
 enum Piece {
@@ -43,10 +45,11 @@ struct Encoder {
 }
 
 impl Scan<'_> {
-    /// The rows after `steps`, in no particular order. `None` if the steps need documents.
+    /// The rows after `steps`, in order of rank after a `$resample`. `None` if the steps need documents.
     pub fn encoded_rows<'s>(&'s self, steps: &'s [Step]) -> Result<Option<EncodedRows<'s>>> {
         let reshape = match steps {
             _ if self.readings.kind != QueryKind::Pipeline => return Ok(None),
+            [Step { stage: Stage::Resample(_), .. }] => return self.encoded_intervals().map(Some),
             [] => None,
             [Step { stage: Stage::Reshape(reshape), .. }] if reshape.is_flat() => Some(reshape),
             _ => return Ok(None),
@@ -64,7 +67,8 @@ impl Scan<'_> {
         });
         let rows = chunks.flatten_ok().map(move |table| -> Result<_> {
             let mut encoder = Encoder::new(&table?, &computed)?;
-            Ok((0..encoder.rows.len()).map(move |row| encoder.encode(row, reshape)))
+            Ok((0..encoder.rows.len())
+                .map(move |row| Ok((Vec::new(), encoder.encode(row, reshape)?))))
         });
         Ok(Some(Box::new(rows.flatten_ok().map(Result::flatten))))
     }
@@ -91,10 +95,7 @@ impl Encoder {
                 Piece::Begin(name) => open.push(out.begin_field(name)),
                 Piece::End => open.pop().into_iter().for_each(|start| out.end(start)),
                 Piece::Computed(name, index) => {
-                    let written =
-                        computed[*index].get(at).with(|value| value.map(|it| out.field(name, it)));
-                    written
-                        .unwrap_or(Some(()))
+                    out.scalar(name, &computed[*index].get(at))
                         .ok_or_else(|| Error::internal("a result is not valid BSON"))?;
                     check_built_bytes(out.0.len())?;
                 }

@@ -7,8 +7,8 @@ use super::layout::Role;
 use super::table::Table;
 use crate::error::{Error, Result};
 use crate::expression::{Expr, Operator, Scope};
-use crate::value::Scalar;
-use crate::vector::{Vector, has_kernel, loops};
+use crate::value::{FieldPath, Scalar};
+use crate::vector::{Codes, Vector, has_kernel, loops};
 
 /// How many values are held at once if each may be text, an array or a document.
 const BOXED_ROWS: usize = 2_048;
@@ -38,11 +38,14 @@ impl Table<'_> {
         };
         match expr {
             Expr::Constant(value) => Ok(Vector::Constant(value.clone().into())),
-            Expr::Field(path) => self.field(path)?.map_or_else(|| self.row_by_row(expr), Ok),
+            Expr::Field(path) => match self.field(path)? {
+                Some(values) => Ok(values),
+                None => self.within_root(path)?.map_or_else(|| self.row_by_row(expr), Ok),
+            },
             Expr::Call(operator, arguments) => {
                 if expr.reads_only(&|path| self.role(path) == Role::Time)
                     && let Some(values) =
-                        self.scan.calendar.evaluate(expr, self.times()?, &self.runs)
+                        self.context.calendar.evaluate(expr, self.times()?, &self.runs)
                 {
                     return Ok(values);
                 }
@@ -73,6 +76,19 @@ impl Table<'_> {
         }
     }
 
+    /// A dotted path's values, if its top-level field has few distinct ones, as after a `$lookup`.
+    fn within_root(self: &Rc<Self>, path: &FieldPath) -> Result<Option<Vector>> {
+        let Some((root, rest)) = path.as_str().split_once('.') else { return Ok(None) };
+        let Some(Vector::Codes(Codes { values, codes })) = self.field(&FieldPath::lenient(root))?
+        else {
+            return Ok(None);
+        };
+        let rest = FieldPath::lenient(rest);
+        let values =
+            values.iter().map(|it| Scalar::from(it.with(|value| rest.value_within(value?))));
+        Ok(Some(Vector::Codes(Codes { values: Rc::new(values.collect()), codes })))
+    }
+
     /// For pairs of a condition and its result, and then a default. Each is evaluated only for the rows
     /// that reach it, so `$cond` can guard a division.
     fn by_branch(self: &Rc<Self>, arguments: &[Expr]) -> Result<Vector> {
@@ -98,12 +114,12 @@ impl Table<'_> {
 
     fn row_by_row(&self, expr: &Expr) -> Result<Vector> {
         let documents = self.documents(&Vec::from_iter(0..self.len() as u32))?;
-        let mut reservation = self.scan.host.budget().reserve("an expression");
+        let mut reservation = self.context.host.budget().reserve("an expression");
         let mut bytes = 0;
         let evaluate = |row| {
             let document = documents(row)?;
             let value = Scalar::from(
-                expr.evaluate(&Scope::cancellable(&document, &|| self.scan.host.check())?)?,
+                expr.evaluate(&Scope::cancellable(&document, &|| self.context.host.check())?)?,
             );
             bytes += value.heap_bytes();
             reservation.grow_to(bytes).map(|()| value)
@@ -114,7 +130,9 @@ impl Table<'_> {
     /// As [`rows_at_once`], given which of its fields hold documents.
     pub fn rows_at_once(self: &Rc<Self>, expr: &Expr) -> usize {
         let has_columns = expr.reads_only(&|path| {
-            self.role(path) == Role::Time || matches!(self.field(path), Ok(Some(_)))
+            self.role(path) == Role::Time
+                || matches!(self.field(path), Ok(Some(_)))
+                || matches!(self.within_root(path), Ok(Some(_)))
         });
         rows_at_once(expr).min(if has_columns { usize::MAX } else { BOXED_ROWS })
     }

@@ -3,11 +3,24 @@
 use std::rc::Rc;
 
 use super::table::Table;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::filter::Filter;
 use crate::vector::loops;
 
 impl Table<'_> {
+    /// Whether each row matches. One on which the filter fails does not.
+    pub fn matches(self: &Rc<Self>, filter: &Filter) -> Result<Vec<bool>> {
+        match evaluate(filter, self, vec![true; self.len()]) {
+            Err(error) if error.kind() == ErrorKind::Invalid => {
+                let documents = self.documents(&Vec::from_iter(0..self.len() as u32))?;
+                (0..self.len())
+                    .map(|row| Ok(filter.matches(&documents(row)?).unwrap_or(false)))
+                    .collect()
+            }
+            outcome => outcome,
+        }
+    }
+
     /// Its rows that match.
     pub fn filter(self: &Rc<Self>, filter: &Filter) -> Result<Rc<Self>> {
         if filter.accepts_everything() {
@@ -55,7 +68,7 @@ fn evaluate(filter: &Filter, table: &Rc<Table<'_>>, mut live: Vec<bool>) -> Resu
         }
         Filter::Expr(expr) => {
             for rows in loops::rows(&live).chunks(table.rows_at_once(expr)) {
-                table.scan.host.check()?;
+                table.context.host.check()?;
                 let truths = table.select(rows.into()).evaluate(expr)?.truths(rows.len());
                 rows.iter().zip(truths).for_each(|(&row, holds)| live[row as usize] = holds);
             }

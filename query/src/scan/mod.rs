@@ -28,10 +28,12 @@
 //!
 //! `layout` finds a field's columns, `columns` makes a vector of them,
 //! `rank` orders readings, `partitions` gathers each device's
-//! readings for a window, `parallel` spreads a long scan over threads, and `stats` counts what was
+//! readings for a window, `resample/` reduces them to intervals, `batch` filters readings that are not
+//! stored, `parallel` spreads a long scan over threads, and `stats` counts what was
 //! read.
 
 mod aggregate;
+mod batch;
 mod bounds;
 mod calendar;
 mod columns;
@@ -45,6 +47,7 @@ mod parallel;
 mod partitions;
 mod prune;
 mod rank;
+mod resample;
 mod rows;
 mod stages;
 mod stats;
@@ -60,17 +63,20 @@ use itertools::Itertools;
 use sonde_engine::{Blocks, Snapshot};
 use sonde_model::{CollectionId, DeviceSet, Period, Projection};
 
+pub use batch::BatchFilter;
+pub use devices::device_document;
 pub use documents::documents;
 pub use stats::{Counter, QueryStats, StatsDelta};
 pub use summary_rows::merge_partial_summaries;
 
 use crate::error::Result;
 use crate::filter::Filter;
-use crate::plan::{self, ScanSpec, Step};
+use crate::plan::{self, ScanSpec, SplitDevices, Step};
 use crate::stage::StageContext;
-use calendar::Calendar;
+
 use layout::Paths;
 use stages::TableStages;
+use table::TableContext;
 
 /// Trying this many periods costs less than asking the device index which of them to try.
 const FEW_PERIODS: usize = 16;
@@ -80,6 +86,7 @@ const FEW_PERIODS: usize = 16;
 pub struct ScanHost<'a> {
     pub context: &'a dyn StageContext,
     pub stats: &'a QueryStats,
+    pub split_devices: Option<&'a SplitDevices>,
     /// How many threads a long scan may use.
     pub threads: usize,
 }
@@ -95,11 +102,10 @@ pub struct Scan<'a> {
     stats: &'a QueryStats,
     threads: usize,
     paths: Paths<'a>,
-    calendar: Calendar,
+    split_devices: Option<&'a SplitDevices>,
+    context: TableContext<'a>,
     /// The columns that the pipeline names, which are all that is read of a summary.
     named: Projection,
-    /// The columns of a document. They are more than `named` if whole documents are needed.
-    projection: Projection,
 }
 
 impl<'a> Scan<'a> {
@@ -109,7 +115,7 @@ impl<'a> Scan<'a> {
         collection: CollectionId,
         readings: &'a ScanSpec,
         steps: &'a [Step],
-        ScanHost { context, stats, threads }: ScanHost<'a>,
+        ScanHost { context, stats, split_devices, threads }: ScanHost<'a>,
     ) -> Result<Self> {
         let matching = devices::matching(snapshot, collection, readings)?;
         Ok(Self {
@@ -122,9 +128,9 @@ impl<'a> Scan<'a> {
             stats,
             threads,
             paths: Paths::new(readings),
-            calendar: Calendar::default(),
+            split_devices,
+            context: TableContext::new(readings, context),
             named: readings.fields.named(),
-            projection: readings.fields.projection(),
         })
     }
 
@@ -169,7 +175,14 @@ impl<'a> Scan<'a> {
         periods: Vec<Period>,
         devices: &'s DeviceSet,
     ) -> impl Iterator<Item = Result<Blocks<'s>>> + Send {
-        let Self { snapshot, collection, readings, host, projection, .. } = self;
+        let Self {
+            snapshot,
+            collection,
+            readings,
+            host,
+            context: TableContext { projection, .. },
+            ..
+        } = self;
         let scan = move |period: Period| -> Result<_> {
             self.stats.add(Counter::Periods, 1);
             host.check()?;

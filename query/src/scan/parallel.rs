@@ -3,6 +3,7 @@
 //! A scan starts on one thread. Once it has proved long, helpers join it, each with a sink of its
 //! own, and all take work from one queue. The caller merges the helpers' sinks into its own.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use itertools::Itertools;
@@ -13,10 +14,11 @@ use sonde_model::{DeviceSet, Period};
 use super::Scan;
 use super::partitions::Partitions;
 
+use super::resample::Resampler;
 use super::summary_view::BlockSlice;
 use super::table::Table;
-use crate::error::Result;
-use crate::stage::Task;
+use crate::error::{Error, Result};
+use crate::stage::{Row, Task};
 
 /// A scan is long after this cost, which is counted in readings decoded.
 const LONG_SCAN_COST: usize = 60_000;
@@ -34,6 +36,11 @@ pub(super) trait Sink: Send {
     /// The table is not empty.
     fn add_table(&mut self, table: &Rc<Table<'_>>) -> Result<()>;
 
+    /// Takes a row that the merger is to finish. Only a scan whose rows all go there has any.
+    fn add_unfinished(&mut self, _: Row) -> Result<()> {
+        Err(Error::internal("an unfinished row cannot go on to another stage"))
+    }
+
     fn is_cheap_to_merge(&self) -> bool;
 }
 
@@ -41,6 +48,8 @@ enum Work<'a> {
     Blocks(Box<Blocks<'a>>),
     /// All readings of some devices, for a window.
     Devices(&'a Partitions<'a>, DeviceSet),
+    /// The same for a `$resample`, by their places in its index.
+    Resample(&'a Resampler<'a>, Range<usize>),
 }
 
 /// `None` once a thread has failed, which stops the others.
@@ -73,17 +82,21 @@ impl Scan<'_> {
         own: &mut S,
         new_sink: impl Fn() -> S,
     ) -> Result<Vec<S>> {
-        let partitions = self
+        let resampler = self
             .stages
-            .window_order
-            .is_some()
-            .then(|| Partitions::new(self, periods.clone()))
+            .resample()
+            .map(|it| Resampler::new(self, it, periods.clone()))
             .transpose()?;
-        let work: Box<dyn Iterator<Item = _> + Send> = match &partitions {
-            Some(partitions) => {
+        let has_window = self.stages.window_order.is_some() && resampler.is_none();
+        let partitions = has_window.then(|| Partitions::new(self, periods.clone())).transpose()?;
+        let work: Box<dyn Iterator<Item = _> + Send> = match (&resampler, &partitions) {
+            (Some(resampler), _) => {
+                Box::new(resampler.ranges().map(move |it| Ok(Work::Resample(resampler, it))))
+            }
+            (_, Some(partitions)) => {
                 Box::new(partitions.ranges().map(move |it| Ok(Work::Devices(partitions, it))))
             }
-            None => Box::new(
+            _ => Box::new(
                 self.blocks(periods, &self.devices).map_ok(|it| Work::Blocks(Box::new(it))),
             ),
         };
@@ -105,8 +118,10 @@ impl Scan<'_> {
         let blocks = match work {
             Work::Blocks(blocks) => *blocks,
             Work::Devices(partitions, devices) => {
-                return partitions.read(&devices, &mut |table| pass_on(table, sink));
+                return partitions
+                    .read(&devices, &mut |table| pass_on(partitions.scan, table, sink));
             }
+            Work::Resample(resampler, devices) => return resampler.run(devices, sink),
         };
         let slices = if self.stages.is_empty() {
             sink.add_summaries(&blocks)?
@@ -116,13 +131,17 @@ impl Scan<'_> {
         let decoded =
             slices.chunk_by(|a, b| a.block == b.block).map(|it| self.rows_to_decode(&blocks, it));
         let cost = SEGMENT_COST + BLOCK_COST * blocks.len() + decoded.sum::<usize>();
-        self.tables(blocks, slices)?.try_for_each(|table| pass_on(table?, sink))?;
+        self.tables(blocks, slices)?.try_for_each(|table| pass_on(self, table?, sink))?;
         Ok(cost)
     }
 }
 
 /// Runs the scan's stages on a table, and gives a sink what is left.
-fn pass_on(table: Rc<Table<'_>>, sink: &mut impl Sink) -> Result<()> {
-    let table = table.scan.stages.apply(table)?;
+pub(super) fn pass_on<'a>(
+    scan: &'a Scan<'a>,
+    table: Rc<Table<'a>>,
+    sink: &mut impl Sink,
+) -> Result<()> {
+    let table = scan.stages.apply(table)?;
     if table.len() == 0 { Ok(()) } else { sink.add_table(&table) }
 }

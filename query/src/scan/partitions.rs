@@ -29,7 +29,7 @@ const MAX_OPEN_SEGMENTS: usize = 64;
 const VALUE_BYTES: usize = 24;
 
 pub(super) struct Partitions<'a> {
-    scan: &'a Scan<'a>,
+    pub scan: &'a Scan<'a>,
     periods: Vec<Period>,
     index: DeviceIndex,
     /// How many devices the next range gets, going by the readings of those so far.
@@ -79,7 +79,7 @@ impl<'a> Partitions<'a> {
                 continue;
             } else if parts.len() >= MAX_OPEN_SEGMENTS {
                 let Some(decoded) =
-                    blocks.into_decoded_within(scan.readings.time, &scan.projection)?
+                    blocks.into_decoded_within(scan.readings.time, &scan.context.projection)?
                 else {
                     continue;
                 };
@@ -117,7 +117,7 @@ impl<'a> Partitions<'a> {
                 }
             }
             tables.retain(|table| table.len() > 0);
-            each(Table::join(scan, tables)?)?;
+            each(Table::join(&scan.context, tables)?)?;
         }
         Ok(total)
     }

@@ -58,7 +58,7 @@ fn by_thresholds(filter: &Filter, entries: &BlockSummaries<'_>, left: &mut Vec<C
 
 /// Whether the entry's readings match, if its summary shows that they all do or that none does.
 #[inline]
-fn evaluate(filter: &Filter, entry: &SummaryView<'_>) -> Option<bool> {
+pub(super) fn evaluate(filter: &Filter, entry: &SummaryView<'_>) -> Option<bool> {
     match filter {
         Filter::And(filters) | Filter::Or(filters) => {
             let decisive = matches!(filter, Filter::Or(_));

@@ -27,7 +27,11 @@ impl Sink for SortedRows<'_> {
     }
 
     fn add_table(&mut self, table: &Rc<Table<'_>>) -> Result<()> {
-        for_each_row(table, |row| self.sorter.push(row))
+        self.scan.for_each_row(table, |row| self.sorter.push(row))
+    }
+
+    fn add_unfinished(&mut self, row: Row) -> Result<()> {
+        self.sorter.push(row)
     }
 
     fn is_cheap_to_merge(&self) -> bool {
@@ -39,7 +43,9 @@ impl Scan<'_> {
     /// The rows in order of rank after a window, and otherwise in no particular order. Then it decodes
     /// no further than its reader has come.
     pub fn rows(&self) -> Result<Rows<'_>> {
-        self.stats.note_raw(RawReason::NoGroup);
+        if self.stages.resample().is_none() {
+            self.stats.note_raw(RawReason::NoGroup);
+        }
         self.matching_rows()
     }
 
@@ -51,7 +57,8 @@ impl Scan<'_> {
             let streams = helpers.into_iter().chain([own]).map(|sink| sink.sorter.into_rows());
             return Ok(Box::new(streams.kmerge_by(|a, b| rank(a) < rank(b))));
         }
-        let rows = self.matching_tables()?.map(move |table| rows_of(&self.stages.apply(table?)?));
+        let rows =
+            self.matching_tables()?.map(move |table| rows_of(self, &self.stages.apply(table?)?));
         Ok(Box::new(rows.flatten_ok().map(|row| self.host.check().and(row?))))
     }
 
@@ -66,18 +73,26 @@ impl Scan<'_> {
     }
 }
 
-/// As [`rows_of`], for a table that may hold a device's whole history, and so be too large to decode
-/// at once.
-pub(super) fn for_each_row(
-    table: &Rc<Table<'_>>,
-    mut each: impl FnMut(Row) -> Result<()>,
-) -> Result<()> {
-    table.chunks(TABLE_ROWS).try_for_each(|chunk| rows_of(&chunk)?.try_for_each(|row| each(row?)))
+impl Scan<'_> {
+    /// As [`rows_of`], for a table that may hold a device's whole history, and so be too large to decode
+    /// at once.
+    pub(super) fn for_each_row(
+        &self,
+        table: &Rc<Table<'_>>,
+        mut each: impl FnMut(Row) -> Result<()>,
+    ) -> Result<()> {
+        table
+            .chunks(TABLE_ROWS)
+            .try_for_each(|chunk| rows_of(self, &chunk)?.try_for_each(|row| each(row?)))
+    }
 }
 
 /// A table's rows, ranked as the scan's stages leave them.
-fn rows_of<'a>(table: &Rc<Table<'a>>) -> Result<impl Iterator<Item = Result<Row>> + use<'a>> {
-    let (table, scan) = (table.clone(), table.scan);
+fn rows_of<'a>(
+    scan: &'a Scan<'a>,
+    table: &Rc<Table<'a>>,
+) -> Result<impl Iterator<Item = Result<Row>> + use<'a>> {
+    let table = table.clone();
     let documents = table.documents(&Vec::from_iter(0..table.len() as u32))?;
     let times = if table.len() == 0 { Rc::default() } else { table.times()?.clone() };
     let mut ranker = Ranker::new(scan.readings, scan.stages.order_after(&[]));

@@ -52,6 +52,10 @@ pub(super) enum RawReason<'a> {
     NoGroup,
     #[error("the $group follows a $sort by something other than the device and the time")]
     OtherOrder,
+    #[error("an interval starts or ends inside a 5-minute bucket")]
+    UnalignedInterval,
+    #[error("a stage other than $match comes before the $resample")]
+    StageBeforeResample,
     #[error("in some buckets the $match may pass only some readings")]
     PartialMatch,
     #[error("the group's _id may change within a 5-minute bucket")]

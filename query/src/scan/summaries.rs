@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use sonde_engine::Blocks;
+use sonde_engine::{Blocks, Series};
 use sonde_model::{TimeRange, Width};
 
 use super::stats::Counter;
@@ -11,7 +11,6 @@ use super::summary_view::{BlockSlice, BlockSummaries};
 use super::table::Table;
 use super::{Scan, prune};
 use crate::error::Result;
-
 
 /// A table has about this many readings, so that a few of its columns fit a core's own cache.
 pub(super) const TABLE_ROWS: usize = 1 << 14;
@@ -33,16 +32,10 @@ impl Scan<'_> {
         slices
     }
 
-    /// The part of a slice's time that is within the time range.
-    #[inline]
-    pub(super) fn wanted(&self, slice: &BlockSlice) -> TimeRange {
-        slice.time.intersection(self.readings.time)
-    }
-
     /// The pages that hold a slice's readings within the time range.
     #[inline]
     pub(super) fn pages(&self, blocks: &Blocks<'_>, slice: &BlockSlice) -> Range<u32> {
-        blocks.pages(slice.block as usize, self.wanted(slice))
+        blocks.pages(slice.block as usize, self.context.wanted(slice))
     }
 
     /// About how many readings the pages of some slices of one block have.
@@ -69,7 +62,16 @@ impl Scan<'_> {
         mut answer: impl FnMut(&BlockSummaries<'_>, &mut Vec<Candidate>) -> Result<()>,
     ) -> Result<Vec<BlockSlice>> {
         let mut try_width = |width: Width, slices: &[BlockSlice]| -> Result<Vec<BlockSlice>> {
-            let entries = BlockSummaries::read(blocks, width, &self.named, &self.paths)?;
+            let has_expired = || {
+                slices.iter().any(|it| self.readings.spec.retention.expiry.refuses(it.time.first))
+            };
+            let series = match self.stages.resample() {
+                None => Series::Skipped,
+                // Expiry will keep them, whether or not it has come to these readings yet.
+                Some(_) if width == Width::Bucket && has_expired() => Series::Computed,
+                Some(_) => Series::IfAtHand,
+            };
+            let entries = BlockSummaries::read(blocks, width, (&self.named, series), &self.paths)?;
             let mut candidates = entries.within(slices, self.readings.time, self.stats);
             prune::retain_matches(self.filter(), &entries, &mut candidates);
             answer(&entries, &mut candidates)?;
@@ -138,17 +140,22 @@ impl<'a> Scan<'a> {
         let blocks = Rc::new(blocks);
         let mut done = 0;
         let tables = std::iter::from_fn(move || {
-            let (start, mut rows) = (done, 0);
-            for same in slices[start..].chunk_by(|a, b| a.block == b.block) {
-                rows += self.rows_to_decode(&blocks, same);
-                done += same.len();
-                if rows >= TABLE_ROWS {
-                    break;
-                }
-            }
+            let start = done;
+            done += self.slices_in_a_table(&blocks, &slices[start..]);
             (done > start).then(|| self.table(&blocks, &slices[start..done]))
         });
         Ok(tables.filter(|table| !table.as_ref().is_ok_and(|it| it.len() == 0)))
+    }
+
+    /// How many of some slices, from the first, make a table.
+    pub(super) fn slices_in_a_table(&self, blocks: &Blocks<'_>, slices: &[BlockSlice]) -> usize {
+        let mut rows = 0;
+        let has_room = |same: &&[BlockSlice]| {
+            let before = rows;
+            rows += self.rows_to_decode(blocks, same);
+            before < TABLE_ROWS
+        };
+        slices.chunk_by(|a, b| a.block == b.block).take_while(has_room).map(<[_]>::len).sum()
     }
 
     /// Refuses slices that have expired.
@@ -164,11 +171,14 @@ impl<'a> Scan<'a> {
         slices: &[BlockSlice],
     ) -> Result<Rc<Table<'a>>> {
         self.host.check()?;
-        
-        let mut table = Table::of_blocks(self, blocks, slices);
+
+        let mut table = Table::of_blocks(&self.context, blocks, slices);
         self.stats.add(Counter::BlocksDecoded, table.runs.len());
-        
-        if !slices.iter().all(|slice| self.wanted(slice).covers(blocks.time(slice.block as usize))) {
+
+        if !slices
+            .iter()
+            .all(|slice| self.context.wanted(slice).covers(blocks.time(slice.block as usize)))
+        {
             table = table.select(table.rows_within(blocks, slices)?);
         }
         self.stats.add(Counter::Readings, table.len());

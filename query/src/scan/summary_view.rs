@@ -4,7 +4,8 @@
 use std::cell::Cell;
 
 use bson::{Bson, DateTime};
-use sonde_engine::Blocks;
+use sonde_engine::{Blocks, Series};
+use sonde_model::series::SeriesSummary;
 use sonde_model::{ColumnSummaries, Dictionary, Kind, Projection, Sum, Summaries, Summary};
 use sonde_model::{TimeRange, Width, key};
 
@@ -30,8 +31,9 @@ pub(super) struct BlockSummaries<'a> {
     pub blocks: &'a Blocks<'a>,
     pub width: Width,
     /// How many of them [`Self::within`] has given.
-pub offered: Cell<usize>,
-layouts: Layouts<'a>, }
+    pub offered: Cell<usize>,
+    layouts: Layouts<'a>,
+}
 
 /// The summary of one device's readings in one span, day, hour or five minutes.
 pub(super) struct SummaryView<'a> {
@@ -56,10 +58,10 @@ impl<'a> BlockSummaries<'a> {
     pub fn read(
         blocks: &'a Blocks<'a>,
         width: Width,
-        columns: &Projection,
+        (columns, series): (&Projection, Series),
         paths: &Paths<'a>,
     ) -> Result<Self> {
-        let summaries = blocks.summaries(width, columns)?;
+        let summaries = blocks.summaries_with(width, columns, series)?;
         let layouts = Layouts::new(paths, summaries.columns.iter().map(|it| &it.field));
         Ok(Self { summaries, blocks, width, offered: Cell::new(0), layouts })
     }
@@ -88,7 +90,7 @@ impl<'a> BlockSummaries<'a> {
             }
         }
         self.offered.set(entries.len());
-stats.add(Counter::summaries(self.width), entries.len());
+        stats.add(Counter::summaries(self.width), entries.len());
         if !self.blocks.store_summaries(self.width) && !self.summaries.columns.is_empty() {
             let readings = entries.iter().map(|&(at, _)| self.summaries.readings[at] as usize);
             stats.add(Counter::ReadingsSummarised, readings.sum());
@@ -240,6 +242,13 @@ impl<'a> SummaryView<'a> {
                 .map(|()| marked_missing);
         }
         (lacking == marked_missing || layout.role == Role::Ordinary).then_some(lacking)
+    }
+
+    /// The summary of the series of a field's numbers, if it has been read.
+    pub fn series(&self, path: &FieldPath) -> Option<SeriesSummary> {
+        let mut columns =
+            self.of.layouts.get(path).exact.iter().map(|&at| &self.of.summaries.columns[at]);
+        columns.find_map(|column| *column.series.get(column.entries.position(self.at as u32)?)?)
     }
 
     /// A device field as the device's key has it, in `count` readings.

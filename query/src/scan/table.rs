@@ -3,7 +3,7 @@
 //! A table is a view of some blocks, or of other tables:
 //!
 //! ```text
-//! Blocks -> Selected by a filter -> Joined by device -> Windowed -> Reshaped by $set -> Selected
+//! Blocks -> Selected by a filter -> Joined by device -> Extended by a window -> Reshaped by $set -> Selected
 //! ```
 //!
 //! Its rows are in order of device and then time. Only [`Table::documents`] builds whole readings.
@@ -14,20 +14,49 @@ use std::rc::Rc;
 
 use bson::{Bson, Document};
 use sonde_engine::Blocks;
-use sonde_model::{Batch, Dictionary, Kind, Projection, key, value};
+use sonde_model::{Batch, Dictionary, Kind, MILLI_NANOS, Projection, TimeRange, key, value};
 
+use super::calendar::Calendar;
+use super::columns;
+use super::devices::device_document;
 use super::layout::{Layout, Role, is_kept_by_key};
 use super::summary_view::BlockSlice;
-use super::{Scan, columns};
 use crate::error::{Error, Result};
 use crate::expression::Expr;
-use crate::plan::QueryKind;
-use crate::stage::{Reshape, root};
+use crate::plan::{QueryKind, ScanSpec};
+use crate::stage::resample::Resample;
+use crate::stage::{Reshape, StageContext, root};
 use crate::value::{FieldPath, Scalar};
 use crate::vector::{Run, Runs, Vector, loops};
 
+/// What all tables of one scan share.
+pub(super) struct TableContext<'a> {
+    pub readings: &'a ScanSpec,
+    pub host: &'a dyn StageContext,
+    pub calendar: Calendar,
+    /// The columns of a document.
+    pub projection: Projection,
+}
+
+impl<'a> TableContext<'a> {
+    pub fn new(readings: &'a ScanSpec, host: &'a dyn StageContext) -> Self {
+        Self {
+            readings,
+            host,
+            calendar: Calendar::default(),
+            projection: readings.fields.projection(),
+        }
+    }
+
+    /// The part of a slice's time that is within the time range.
+    #[inline]
+    pub fn wanted(&self, slice: &BlockSlice) -> TimeRange {
+        slice.time.intersection(self.readings.time)
+    }
+}
+
 pub(super) struct Table<'a> {
-    pub scan: &'a Scan<'a>,
+    pub context: &'a TableContext<'a>,
     /// The rows of each device. A run's code is its place in `devices`.
     pub runs: Rc<Vec<Run>>,
     pub devices: Rc<Dictionary>,
@@ -44,8 +73,10 @@ enum Source<'a> {
     /// Ranges of the rows of several tables.
     Joined(Vec<Rc<Table<'a>>>, Vec<(usize, Range<usize>)>),
     /// With more top-level fields.
-    Windowed(Rc<Table<'a>>, Vec<(&'a str, Vector)>),
+    Extended(Rc<Table<'a>>, Vec<(&'a str, Vector)>),
     Reshaped(Rc<Table<'a>>, &'a Reshape),
+    /// Intervals in place of readings, with a vector for each of the stage's columns.
+    Resampled(&'a Resample, Vec<Vector>),
 }
 
 /// Builds the document of one of some rows, given its place among them.
@@ -53,13 +84,13 @@ pub(super) type Documents<'a> = Box<dyn Fn(usize) -> Result<Document> + 'a>;
 
 impl<'a> Table<'a> {
     fn new(
-        scan: &'a Scan<'a>,
+        context: &'a TableContext<'a>,
         runs: Rc<Vec<Run>>,
         devices: Rc<Dictionary>,
         source: Source<'a>,
     ) -> Rc<Self> {
         Rc::new(Self {
-            scan,
+            context,
             runs,
             devices,
             source,
@@ -70,14 +101,17 @@ impl<'a> Table<'a> {
 
     /// All readings of the pages that `slices` touch within the scan's time.
     pub fn of_blocks(
-        scan: &'a Scan<'a>,
+        context: &'a TableContext<'a>,
         blocks: &Rc<Blocks<'a>>,
         slices: &[BlockSlice],
     ) -> Rc<Self> {
         let (mut runs, mut devices, mut end) = (Vec::new(), Dictionary::default(), 0);
         let mut pages = Vec::with_capacity(slices.len());
         for same in slices.chunk_by(|a, b| a.block == b.block) {
-            for page in same.iter().flat_map(|slice| scan.pages(blocks, slice)) {
+            for page in same
+                .iter()
+                .flat_map(|slice| blocks.pages(slice.block as usize, context.wanted(slice)))
+            {
                 if pages.last() < Some(&page) {
                     pages.push(page);
                     end += blocks.page_readings(page);
@@ -85,13 +119,15 @@ impl<'a> Table<'a> {
             }
             runs.push(Run { end, code: devices.push(blocks.device(same[0].block as usize)) });
         }
-        Self::new(scan, runs.into(), devices.into(), Source::Blocks(blocks.clone(), pages))
+        Self::new(context, runs.into(), devices.into(), Source::Blocks(blocks.clone(), pages))
     }
 
     /// Those of its rows that lie in the `slices` that it was made of, within the scan's time. Where
     /// most pages lie whole in a slice, it decodes the times of only the others.
     pub fn rows_within(&self, blocks: &Blocks<'_>, slices: &[BlockSlice]) -> Result<Vec<u32>> {
-        let Source::Blocks(_, pages) = &self.source else { return Err(Error::internal("a table is not as stored")) };
+        let Source::Blocks(_, pages) = &self.source else {
+            return Err(Error::internal("a table is not as stored"));
+        };
         let starts = |pages: &[u32]| {
             let lengths = pages.iter().map(|&page| blocks.page_readings(page) as usize);
             Vec::from_iter([0].into_iter().chain(lengths).scan(0, |end, length| {
@@ -100,7 +136,7 @@ impl<'a> Table<'a> {
             }))
         };
         let ends = |slice: &BlockSlice| {
-            let all = blocks.pages(slice.block as usize, self.scan.wanted(slice));
+            let all = blocks.pages(slice.block as usize, self.context.wanted(slice));
             [all.start, all.end - 1]
         };
         let mut edges = Vec::from_iter(slices.iter().flat_map(ends));
@@ -119,21 +155,26 @@ impl<'a> Table<'a> {
         };
         let mut rows = Vec::with_capacity(self.len());
         for slice in slices {
-            let (time, [first, last]) = (self.scan.wanted(slice), ends(slice));
+            let (time, [first, last]) = (self.context.wanted(slice), ends(slice));
             rows.extend(reach(first, &|&it| it < time.first)..reach(last, &|&it| it <= time.last));
         }
         Ok(rows)
     }
 
     /// The rows of several tables, where each device's rows in one never overlap those in another.
-    pub fn join(scan: &'a Scan<'a>, mut tables: Vec<Rc<Self>>) -> Result<Rc<Self>> {
+    pub fn join(context: &'a TableContext<'a>, mut tables: Vec<Rc<Self>>) -> Result<Rc<Self>> {
         if tables.len() == 1 {
             return Ok(tables.remove(0));
         }
         let mut pieces = Vec::new();
         for (at, table) in tables.iter().enumerate() {
             for (code, rows) in Run::ranges(&table.runs) {
-                pieces.push((table.devices.get(code as u32), table.earliest(rows.start)?, at, rows));
+                pieces.push((
+                    table.devices.get(code as u32),
+                    table.earliest(rows.start)?,
+                    at,
+                    rows,
+                ));
             }
         }
         pieces.sort_by_key(|&(device, time, ..)| (device, time));
@@ -143,14 +184,14 @@ impl<'a> Table<'a> {
             runs.push(Run { end, code: devices.push(same[0].0) });
         }
         let pieces = pieces.into_iter().map(|(.., at, rows)| (at, rows)).collect();
-        Ok(Self::new(scan, runs.into(), devices.into(), Source::Joined(tables, pieces)))
+        Ok(Self::new(context, runs.into(), devices.into(), Source::Joined(tables, pieces)))
     }
 
     /// A time that orders a device's rows, which begin at `row`, among its rows in other tables. For
     /// stored readings it is their first page's, which needs no decoding.
     fn earliest(&self, row: usize) -> Result<i64> {
-/// With more, searching the pages for each takes longer than decoding the times.
-const FEW_DEVICES: usize = 64;
+        /// With more, searching the pages for each takes longer than decoding the times.
+        const FEW_DEVICES: usize = 64;
         match &self.source {
             Source::Selected(whole, rows) => whole.earliest(rows[row] as usize),
             Source::Blocks(blocks, pages) if self.runs.len() <= FEW_DEVICES => {
@@ -165,6 +206,43 @@ const FEW_DEVICES: usize = 64;
         }
     }
 
+    /// A row for each of some devices and each interval.
+    pub fn resampled(
+        context: &'a TableContext<'a>,
+        stage: &'a Resample,
+        devices: Dictionary,
+        columns: Vec<Vector>,
+    ) -> Rc<Self> {
+        let starts = Vec::from_iter(
+            stage.grid.edges()[..stage.grid.len()].iter().map(|it| it.saturating_mul(MILLI_NANOS)),
+        );
+        let runs = Vec::from_iter(
+            (0..devices.len() as u32)
+                .map(|code| Run { end: (code + 1) * starts.len() as u32, code }),
+        );
+        let table =
+            Self::new(context, runs.into(), devices.into(), Source::Resampled(stage, columns));
+        table.times.get_or_init(|| starts.repeat(table.devices.len()).into());
+        table
+    }
+
+    /// The stage and columns, if it is what a `$resample` has made.
+    pub fn as_resampled(&self) -> Option<(&'a Resample, &[Vector])> {
+        if let Source::Resampled(stage, columns) = &self.source {
+            Some((stage, columns))
+        } else {
+            None
+        }
+    }
+
+    /// A document of the fields of the device with that code.
+    pub fn device_fields(&self, code: u32) -> Document {
+        device_document(
+            &self.context.readings.spec,
+            key::values(self.devices.get(code)).unwrap_or_default(),
+        )
+    }
+
     /// Only the ascending `rows`.
     pub fn select(self: &Rc<Self>, rows: Vec<u32>) -> Rc<Self> {
         if rows.len() == self.len() {
@@ -177,11 +255,11 @@ const FEW_DEVICES: usize = 64;
             }
             _ => Source::Selected(self.clone(), rows),
         };
-        Self::new(self.scan, runs, self.devices.clone(), source)
+        Self::new(self.context, runs, self.devices.clone(), source)
     }
 
     pub fn with_fields(self: &Rc<Self>, fields: Vec<(&'a str, Vector)>) -> Rc<Self> {
-        self.view(Source::Windowed(self.clone(), fields))
+        self.view(Source::Extended(self.clone(), fields))
     }
 
     pub fn reshaped(self: &Rc<Self>, reshape: &'a Reshape) -> Rc<Self> {
@@ -189,7 +267,7 @@ const FEW_DEVICES: usize = 64;
     }
 
     fn view(&self, source: Source<'a>) -> Rc<Self> {
-        Self::new(self.scan, self.runs.clone(), self.devices.clone(), source)
+        Self::new(self.context, self.runs.clone(), self.devices.clone(), source)
     }
 
     #[inline]
@@ -217,7 +295,8 @@ const FEW_DEVICES: usize = 64;
         let times = match &self.source {
             Source::Blocks(blocks, pages) => blocks.read_times(pages)?,
             Source::Selected(whole, rows) => loops::gather(whole.times()?, rows),
-            Source::Windowed(table, _) | Source::Reshaped(table, _) => return table.times(),
+            Source::Extended(table, _) | Source::Reshaped(table, _) => return table.times(),
+            Source::Resampled(..) => return Err(Error::internal("intervals have no times")),
             Source::Joined(tables, pieces) => {
                 let mut times = Vec::with_capacity(self.len());
                 for (at, rows) in pieces {
@@ -232,11 +311,13 @@ const FEW_DEVICES: usize = 64;
     /// What a path stands for in the stored readings, if no stage has changed it.
     pub fn role(&self, path: &FieldPath) -> Role {
         match &self.source {
-            Source::Blocks(..) | Source::Joined(..) => Role::of(path, &self.scan.readings.spec),
-            Source::Windowed(_, fields) if fields.iter().any(|it| it.0 == root(path.as_str())) => {
+            Source::Blocks(..) | Source::Joined(..) | Source::Resampled(..) => {
+                Role::of(path, &self.context.readings.spec)
+            }
+            Source::Extended(_, fields) if fields.iter().any(|it| it.0 == root(path.as_str())) => {
                 Role::Ordinary
             }
-            Source::Selected(table, _) | Source::Windowed(table, _) => table.role(path),
+            Source::Selected(table, _) | Source::Extended(table, _) => table.role(path),
             Source::Reshaped(table, reshape) => match reshape.source_of(path).as_deref() {
                 Some(Expr::Field(source)) => table.role(source),
                 _ => Role::Ordinary,
@@ -252,7 +333,8 @@ const FEW_DEVICES: usize = 64;
                 let columns = blocks.read_columns(pages, &Projection::Only(vec![path.stored()]))?;
                 Ok(columns.iter().all(|column| is_kept_by_key(column.field.kind)))
             }
-            Source::Selected(table, _) | Source::Windowed(table, _) => table.is_plain_device(path),
+            Source::Selected(table, _) | Source::Extended(table, _) => table.is_plain_device(path),
+            Source::Resampled(..) => Ok(true),
             Source::Joined(tables, _) => {
                 tables.iter().try_fold(true, |all, it| Ok(all && it.is_plain_device(path)?))
             }
@@ -283,7 +365,7 @@ const FEW_DEVICES: usize = 64;
                 let parts = tables.iter().map(part).collect::<Result<Option<Vec<_>>>>()?;
                 parts.map(|parts| Vector::join(&parts, pieces))
             }
-            Source::Windowed(table, fields) => {
+            Source::Extended(table, fields) => {
                 match fields.iter().find(|it| it.0 == root(path.as_str())) {
                     Some((name, values)) => (*name == path.as_str()).then(|| values.clone()),
                     None => table.field(path)?,
@@ -294,6 +376,26 @@ const FEW_DEVICES: usize = 64;
                 Some(expr) => Some(table.evaluate(expr)?),
                 None => None,
             },
+            Source::Resampled(stage, columns) => {
+                match stage.outputs.iter().find(|it| it.0 == root(path.as_str())) {
+                    Some((name, at)) => (name == path.as_str()).then(|| columns[*at].clone()),
+                    None if self.role(path) == Role::Parent => None,
+                    None => {
+                        let values = Vec::from_iter(
+                            (0..self.devices.len() as u32)
+                                .map(|code| path.value(&self.device_fields(code))),
+                        );
+                        let has_no_array =
+                            values.iter().flatten().all(|it| it.as_array().is_none());
+                        has_no_array.then(|| {
+                            Vector::of_runs(
+                                values.into_iter().map(Scalar::from).collect(),
+                                self.runs.to_vec(),
+                            )
+                        })
+                    }
+                }
+            }
         };
         self.fields.borrow_mut().push((path.clone(), values.clone()));
         Ok(values)
@@ -339,16 +441,16 @@ const FEW_DEVICES: usize = 64;
         let Source::Blocks(blocks, pages) = source else {
             return Err(Error::internal("a table is not as stored"));
         };
-        decode(blocks, pages, rows, &self.scan.projection)
+        decode(blocks, pages, rows, &self.context.projection)
     }
 
     /// The documents of the ascending `rows`.
     pub fn documents(&self, rows: &[u32]) -> Result<Documents<'a>> {
-        let scan = self.scan;
+        let context = self.context;
         Ok(match &self.source {
             Source::Blocks(blocks, pages) => {
-                let (batch, rows) = decode(blocks, pages, rows, &scan.projection)?;
-                Box::new(move |at| Ok(document(scan, &batch, rows[at] as usize)))
+                let (batch, rows) = decode(blocks, pages, rows, &context.projection)?;
+                Box::new(move |at| Ok(document(context, &batch, rows[at] as usize)))
             }
             Source::Selected(whole, own) => {
                 whole.documents(&Vec::from_iter(rows.iter().map(|&row| own[row as usize])))?
@@ -370,20 +472,37 @@ const FEW_DEVICES: usize = 64;
                 let parts = parts.collect::<Result<Vec<_>>>()?;
                 Box::new(move |at| parts[places[at].0](places[at].1))
             }
-            Source::Windowed(table, fields) => {
+            Source::Extended(table, fields) => {
                 let (inputs, fields, rows) =
                     (table.documents(rows)?, fields.clone(), rows.to_vec());
                 Box::new(move |at| {
                     let mut document = inputs(at)?;
                     for (name, values) in &fields {
-                        document.insert(*name, values.get(rows[at] as usize).value());
+                        match values.get(rows[at] as usize).value() {
+                            Some(value) => document.insert(*name, value),
+                            None => document.remove(*name),
+                        };
                     }
                     Ok(document)
                 })
             }
+            &Source::Resampled(stage, ref columns) => {
+                let devices = Vec::from_iter(
+                    (0..self.devices.len() as u32).map(|code| self.device_fields(code)),
+                );
+                let (columns, rows) = (columns.clone(), rows.to_vec());
+                Box::new(move |at| {
+                    let row = rows[at] as usize;
+                    let (device, start) = (
+                        devices[row / stage.grid.len()].clone(),
+                        stage.grid.edges()[row % stage.grid.len()],
+                    );
+                    Ok(stage.row(device, start, |column| columns[column].get(row).value().into()))
+                })
+            }
             &Source::Reshaped(ref table, reshape) => {
                 let inputs = table.documents(rows)?;
-                Box::new(move |at| reshape.apply(inputs(at)?, &|| scan.host.check()))
+                Box::new(move |at| reshape.apply(inputs(at)?, &|| context.host.check()))
             }
         })
     }
@@ -412,13 +531,13 @@ fn decode(
     Ok((batch, moved))
 }
 
-fn document(scan: &Scan<'_>, batch: &Batch, row: usize) -> Document {
-    if scan.readings.kind == QueryKind::Pipeline {
+fn document(context: &TableContext<'_>, batch: &Batch, row: usize) -> Document {
+    if context.readings.kind == QueryKind::Pipeline {
         return batch.document(row);
     }
     let mut document = batch.document_with_origin(row);
-    if scan.readings.kind == QueryKind::Export
-        && let Some(field) = value::at_mut(&mut document, scan.time_field())
+    if context.readings.kind == QueryKind::Export
+        && let Some(field) = value::at_mut(&mut document, &context.readings.spec.time_field)
     {
         *field = Bson::Int64(batch.time[row]);
     }

@@ -13,7 +13,7 @@ use sonde_model::{MILLI_NANOS, Width};
 use super::Scan;
 use super::parallel::Sink;
 use super::rank::Ranker;
-use super::rows::for_each_row;
+
 use super::stats::RawReason;
 use super::summary_view::{BlockSlice, SummaryView};
 use super::table::Table;
@@ -120,7 +120,7 @@ impl Sink for TopK<'_> {
             Some(values) => table.select(self.contenders(&values, table.len())),
             None => table.clone(),
         };
-        for_each_row(&table, |row| {
+        self.scan.for_each_row(&table, |row| {
             self.sorter.push(Row { rank: self.sort.rank(&row), document: row.document })
         })
     }

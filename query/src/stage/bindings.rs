@@ -37,7 +37,11 @@ impl Bindings {
         })
     }
 
-    fn is_read_by(&self, stage: &Bson) -> bool {
+    pub fn definition(&self, name: &str) -> Option<&Expr> {
+        self.definitions.iter().find(|it| it.0 == name).map(|it| &it.1)
+    }
+
+    pub fn is_read_by(&self, stage: &Bson) -> bool {
         let read = variables_in(std::slice::from_ref(stage));
         self.definitions.iter().any(|(name, _)| read.contains(name.as_str()))
     }

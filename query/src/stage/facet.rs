@@ -14,7 +14,7 @@ use crate::expression::Variables;
 use crate::memory::Reservation;
 use crate::value::{Argument, FieldPath, FieldSet};
 
-const FORBIDDEN: [&str; 4] = ["$facet", "$out", "$merge", "$documents"];
+const FORBIDDEN: [&str; 5] = ["$resample", "$facet", "$out", "$merge", "$documents"];
 const BATCH_BYTES: usize = 256 << 10;
 
 /// An error stands in for the rest of the input.

@@ -24,6 +24,7 @@ mod keys;
 mod lookup;
 mod parse;
 mod place;
+pub mod resample;
 mod reshape;
 mod sort;
 mod subquery;
@@ -48,14 +49,15 @@ pub use window::WindowFields;
 
 pub use crate::value::SortKey;
 
-use crate::error::Result;
+use crate::error::{Error, Result, bad};
 use crate::expression::{Expr, Scope, Variables};
 use crate::filter::Filter;
 use crate::memory::{Budget, Reservation};
 use crate::value::{FieldSet, document_footprint};
 use facet::Facet;
-use lookup::Lookup;
-use unwind::Unwind;
+pub use lookup::Lookup;
+use resample::Resample;
+pub use unwind::Unwind;
 
 #[derive(Clone, Debug)]
 pub struct Row {
@@ -90,6 +92,8 @@ pub enum Stage {
     Lookup(Box<Lookup>),
     Facet(Facet),
     Window(Arc<WindowFields>),
+    /// Only a scan can run it.
+    Resample(Box<Resample>),
     /// A stage that is shorthand for several, as `$sortByCount` is.
     Sequence(Vec<Stage>),
     Transform(Arc<dyn Transform>),
@@ -158,6 +162,7 @@ impl Stage {
             Self::Lookup(lookup) => lookup.apply(input, host),
             Self::Facet(facet) => facet.apply(input, host)?,
             Self::Window(window) => window.apply(input, host)?,
+            Self::Resample(_) => return Err(misplaced_resample()),
             Self::Sequence(stages) => apply_all(stages, input, host)?,
             Self::Transform(transform) => transform.apply(input, host)?,
         })
@@ -175,12 +180,13 @@ impl Stage {
             Self::Lookup(lookup) => lookup.add_fields_read(needs),
             Self::Facet(facet) => facet.add_fields_read(needs),
             Self::Window(window) => window.add_fields_read(needs),
+            Self::Resample(resample) => resample.add_fields_read(needs),
             Self::Sequence(stages) => {
                 return stages.iter().all(|stage| stage.add_fields_read(needs));
             }
             Self::Transform(transform) => return transform.add_fields_read(needs),
         }
-        !matches!(self, Self::Group(_) | Self::Facet(_))
+        !matches!(self, Self::Group(_) | Self::Facet(_) | Self::Resample(_))
     }
 
     /// Whether each output row comes from one input row, and has its top-level field as it was.
@@ -193,6 +199,8 @@ impl Stage {
             Self::Unwind(unwind) => unwind.keeps(name),
             Self::Lookup(lookup) => lookup.keeps(name),
             Self::Window(window) => window.keeps(name),
+            // Its rows are new, but each still has one device and a time.
+            Self::Resample(resample) => resample.keeps(name),
             Self::Group(_) | Self::Facet(_) | Self::Sequence(_) | Self::Transform(_) => false,
         }
     }
@@ -201,6 +209,12 @@ impl Stage {
     pub fn is_one_to_one(&self) -> bool {
         matches!(self, Self::Reshape(_) | Self::Lookup(_))
     }
+}
+
+pub fn misplaced_resample() -> Error {
+    bad(
+        "$resample reads a readings collection, and may follow only $match, $sort, and stages such as $set that keep the device and the time; move the others after it",
+    )
 }
 
 pub fn parse_pipeline(pipeline: &[Bson], variables: &Variables) -> Result<Vec<Stage>> {

@@ -3,7 +3,7 @@
 use bson::Bson;
 
 use super::{Facet, Group, Lookup, Parser, Sort, Stage, Unwind};
-use super::{auto_bucket, bucket, reshape, sort, subquery, window};
+use super::{auto_bucket, bucket, resample, reshape, sort, subquery, window};
 use crate::error::{Error, Result, code};
 use crate::expression::Variables;
 use crate::filter::Filter;
@@ -24,6 +24,7 @@ const CORE: &[(&str, Parser)] = &[
     ("$facet", |operand, variables| Facet::parse(operand, variables).map(Stage::Facet)),
     ("$lookup", |operand, variables| Ok(Stage::Lookup(Lookup::parse(operand, variables)?.into()))),
     ("$unionWith", subquery::parse_union),
+    ("$resample", resample::parse),
     // In their proper positions, these are removed before the pipeline is parsed.
     ("$merge", |_, _| bail!(40601, "$merge can only be the last stage")),
     ("$out", |_, _| bail!(40601, "$out can only be the last stage")),

@@ -60,6 +60,21 @@ impl Subquery {
         Ok(Self { source, stages: stages.into() })
     }
 
+    pub fn stages(&self) -> &[Bson] {
+        &self.stages
+    }
+
+    /// Other stages on the same source.
+    pub fn with_stages(&self, stages: Vec<Bson>) -> Self {
+        Self { source: self.source.clone(), stages }
+    }
+
+    /// Whether its source is the same for every row, and nothing in it is random.
+    pub fn has_fixed_source(&self, bindings: &Bindings) -> bool {
+        !self.is_random()
+            && !matches!(&self.source, Source::Listed(listed) if bindings.is_read_by(listed))
+    }
+
     pub fn has_stages(&self) -> bool {
         !self.stages.is_empty() || matches!(self.source, Source::Listed(_))
     }

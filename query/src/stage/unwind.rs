@@ -46,6 +46,19 @@ impl Unwind {
         Ok(Self { path, index, keeps_empty })
     }
 
+    pub fn path(&self) -> &FieldPath {
+        &self.path
+    }
+
+    pub fn keeps_empty(&self) -> bool {
+        self.keeps_empty
+    }
+
+    /// Whether it changes this field and no other.
+    pub fn is_only_of(&self, dotted: &str) -> bool {
+        self.path.as_str() == dotted && self.index.is_none()
+    }
+
     /// Whether the top-level field comes out as it went in.
     pub fn keeps(&self, name: &str) -> bool {
         once(&self.path).chain(&self.index).all(|path| place::root(path.as_str()) != name)

@@ -1,6 +1,8 @@
 //! `language` holds the row-wise evaluator to MongoDB, and `equivalence` holds every plan to the
 //! row-wise evaluator. `golden` records which plans are chosen, and what they read and send.
 
+mod alerts;
+mod as_of;
 mod bounds;
 mod buckets;
 mod bulk;
@@ -12,6 +14,7 @@ mod golden;
 mod history;
 mod jobs;
 mod language;
+mod resample;
 mod stages;
 mod vectors;
 mod windows;
@@ -180,6 +183,23 @@ impl Store {
             let reading = &readings[rng.random_range(0..readings.len())];
             self.cut_at(reading, rng.random_range(1..shards.max(2))).await;
         }
+    }
+
+    /// Updates the readings that match, or deletes them.
+    async fn edit(&self, filter: Document, update: Option<Bson>) {
+        let edit = crate::Edit { filter, update, multi: true, ..Default::default() };
+        self.queries.edit(&self.node.router(), &self.name, edit).await.unwrap();
+    }
+
+    /// Expires the raw readings before the hour of a time, and rewrites them.
+    async fn expire_before(&self, millis: i64) {
+        let router = self.node.router();
+        let raw = Some((sonde_cluster::clock::now().timestamp_millis() - millis) as u64);
+        let id = router.catalog().collection(&self.name).unwrap().id;
+        admin::retain(&router, id, sonde_model::RetentionChange { raw, summaries: None })
+            .await
+            .unwrap();
+        admin::compact(&router).await.unwrap();
     }
 
     fn request(&self, pipeline: &Bson) -> Request {

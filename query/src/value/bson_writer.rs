@@ -4,6 +4,8 @@ use bson::spec::ElementType;
 use bson::{Bson, Document};
 use sonde_model::{Dictionary, Kind, value};
 
+use super::Scalar;
+
 pub struct BsonWriter<'a>(pub &'a mut Vec<u8>);
 
 /// No name may hold a NUL, unless the method says what it then gives.
@@ -69,6 +71,17 @@ impl BsonWriter<'_> {
         let end = self.0.len() + length;
         self.0.extend(cell.to_le_bytes());
         self.0.truncate(end);
+    }
+
+    /// Writes nothing for a missing value. `None` if BSON cannot hold it.
+    #[inline]
+    pub fn scalar(&mut self, name: &str, value: &Scalar) -> Option<()> {
+        match value {
+            Scalar::Missing => {}
+            Scalar::Cell(kind, cell) => self.cell(name, *kind, *cell, &Dictionary::default()),
+            Scalar::Boxed(value) => self.field(name, value)?,
+        }
+        Some(())
     }
 
     /// `None` if BSON cannot hold the value.

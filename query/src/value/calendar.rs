@@ -58,7 +58,7 @@ impl Unit {
         }
     }
 
-    fn months(self) -> i64 {
+    pub fn months(self) -> i64 {
         match self {
             Self::Year => 12,
             Self::Quarter => 3,

@@ -15,6 +15,8 @@ pub enum Scalar {
 }
 
 impl Scalar {
+    pub const NULL: Self = Self::Cell(Kind::Null, 0);
+
     #[inline]
     pub fn value(&self) -> Value {
         match self {

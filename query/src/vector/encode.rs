@@ -31,7 +31,8 @@ impl Vector {
 impl Codes {
     pub fn to_runs(&self) -> Runs {
         let ends = loops::run_ends(&self.codes).into_iter();
-        let runs = Vec::from_iter(ends.map(|end| Run { end, code: self.codes[end as usize - 1] as u32 }));
+        let runs =
+            Vec::from_iter(ends.map(|end| Run { end, code: self.codes[end as usize - 1] as u32 }));
         Runs { values: self.values.clone(), runs: runs.into() }
     }
 }
@@ -63,8 +64,11 @@ fn by_offset(kind: Kind, cells: &[i64]) -> Option<(Vec<Scalar>, Vec<i64>)> {
     let whole = move |cell| ((cell_to_f64(cell) + SHIFTER).to_bits() as i64).wrapping_sub(zero);
     let is_whole = |cell| (cell_to_f64(cell) + SHIFTER - SHIFTER).to_bits() as i64 == cell;
     // Any other double stretches the range too far.
-    let checked = move |cell| if is_whole(cell) & (cell_to_f64(cell).abs() < 1e15) { whole(cell) } else { i64::MIN };
-    let (least, most) = Some(loops::range(cells, checked)).filter(|it| is_short(it) && it.0 > i64::MIN)?;
+    let checked = move |cell| {
+        if is_whole(cell) & (cell_to_f64(cell).abs() < 1e15) { whole(cell) } else { i64::MIN }
+    };
+    let (least, most) =
+        Some(loops::range(cells, checked)).filter(|it| is_short(it) && it.0 > i64::MIN)?;
     let values = (least..=most).map(|number| Scalar::double(number as f64)).collect();
     Some((values, loops::map(cells, |cell| whole(cell) - least)))
 }

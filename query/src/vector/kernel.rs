@@ -31,12 +31,15 @@ struct Side<'a> {
 
 type Results = Option<(Kind, Vec<i64>)>;
 
-/// Whether the operator's result is one of its arguments, or a number, a date or a boolean.
+/// Whether the operator's result is no larger than one of its arguments, or is a number, a date or a boolean.
 pub fn has_kernel(operator: &Operator) -> bool {
     const NAMES: &[&str] = &[
         "$abs",
         "$add",
         "$and",
+        "$arrayElemAt",
+        "$first",
+        "$last",
         "$bucket",
         "$ceil",
         "$cond",

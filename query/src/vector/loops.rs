@@ -88,6 +88,21 @@ pub fn gather(cells: &[i64], rows: &[u32]) -> Vec<i64> {
     gathered
 }
 
+/// How many ascending cells are at most `last`. It is quickest if those are few.
+#[inline]
+pub fn count_up_to(cells: &[i64], last: i64) -> usize {
+    const NEAR: usize = 8;
+    let mut count = cells.iter().take(NEAR).take_while(|&&it| it <= last).count();
+    if count == NEAR {
+        let mut reach = 4 * NEAR;
+        while cells.get(reach).is_some_and(|&it| it <= last) {
+            (count, reach) = (reach, 4 * reach);
+        }
+        count += cells[count..reach.min(cells.len())].partition_point(|&it| it <= last);
+    }
+    count
+}
+
 /// Floors nanoseconds to milliseconds.
 #[multiversion(targets("x86_64+avx2+fma+bmi1+bmi2+popcnt"))]
 pub fn to_millis(nanos: &[i64]) -> Vec<i64> {
@@ -107,7 +122,11 @@ pub fn to_millis(nanos: &[i64]) -> Vec<i64> {
         // Any other product is huge, and so is that of a time before 1970.
         inexact |= (*quotient as u64 >> 44) | (time as u64 & 63) | (time as u64 >> 63);
     }
-    if inexact == 0 { millis } else { nanos.iter().map(|time| time.div_euclid(MILLI_NANOS)).collect() }
+    if inexact == 0 {
+        millis
+    } else {
+        nanos.iter().map(|time| time.div_euclid(MILLI_NANOS)).collect()
+    }
 }
 
 /// Joins each cell with the `width - 1` that follow it, for as many as have those.

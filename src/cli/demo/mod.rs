@@ -1,6 +1,7 @@
 //! `sonde demo`: a node, a broker and a fleet in one process. It drives the node over gRPC, as any
 //! client would.
 
+mod alert;
 mod dashboard;
 mod kafka;
 
@@ -136,9 +137,11 @@ impl Demo {
             ..Default::default()
         };
         client.admin().add_source(source).await.answer()?;
+        alert::create(&client).await?;
         stream(&client, fleet, topic, progress).await?;
         verify(&client, fleet).await?;
         dashboard::show(&client, fleet).await?;
+        alert::show(&client, fleet).await?;
 
         line("")?;
         if !self.keep {

@@ -31,19 +31,27 @@ impl Output {
                 HumanBytes(bytes as u64).to_string().into()
             }
             ("writes", Bson::Double(rate)) => Bson::Double((rate * 10.0).round() / 10.0),
-            ("window" | "refresh" | "keep", Bson::Int64(ms)) => format_duration(ms as u64).into(),
+            ("window" | "refresh" | "keep" | "for" | "silent", Bson::Int64(ms)) => {
+                format_duration(ms as u64).into()
+            }
             ("at" | "frozenBefore" | "rawFrom" | "summariesFrom", Bson::Int64(millis)) => {
                 DateTime::from_millis(millis).into()
             }
             // Outside JSON it stays one cell, which can be pasted into a command.
-            ("min" | "max" | "at" | "shardKey" | "pipeline", Bson::String(json)) if is_json => {
+            ("min" | "max" | "at" | "shardKey" | "pipeline" | "when", Bson::String(json))
+                if is_json =>
+            {
                 let unparsed = |_| if json.is_empty() { Bson::Null } else { json.as_str().into() };
                 sonde_ingest::parse_json(&json).unwrap_or_else(unparsed)
             }
             ("deviceFields" | "members" | "shards", Bson::Array(items)) if !is_json => {
                 Vec::from_iter(items.iter().map(|item| cell::text(item, false))).join(",").into()
             }
-            ("zone" | "version" | "primary" | "waitingFor", Bson::Null) if !is_json => "".into(),
+            (
+                "zone" | "version" | "primary" | "waitingFor" | "when" | "for" | "silent"
+                | "webhook" | "webhookError",
+                Bson::Null,
+            ) if !is_json => "".into(),
             (_, value) => value,
         }
     }

@@ -5,11 +5,11 @@ use std::time::Duration;
 use sonde_cluster::clock::Instant;
 use sonde_cluster::{Balancing, ClusterStatus, DataStats, GroupStatus, NodeStatus, Role, admin};
 use sonde_ingest::{SourceState, SourceStatus};
-use sonde_query::{Job, JobStatus};
+use sonde_query::{AlertStatus, Job, JobStatus};
 use tokio::time::timeout;
 
 use super::page::{Labels, Page, label};
-use crate::operations::Context;
+use crate::operations::{Context, alerts};
 
 /// Long enough to find out that a node or a broker is silent. By default Prometheus waits 10 s.
 const PEER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,11 +30,16 @@ pub async fn collect(cx: &Context) -> Page {
         timeout(ELECTION_TIMEOUT, cx.jobs.status()).await.ok()?.ok()
     };
     let sources = async { timeout(PEER_TIMEOUT, cx.sources.status()).await.ok() };
-    let (cluster, jobs, sources) = tokio::join!(cluster, jobs, sources);
+    let (cluster, jobs, sources, alerts) =
+        tokio::join!(cluster, jobs, sources, alerts::prompt_status(cx));
 
     let mut page = Page::default();
-    let parts =
-        [("shards", cluster.is_some()), ("jobs", jobs.is_some()), ("sources", sources.is_some())];
+    let parts = [
+        ("shards", cluster.is_some()),
+        ("jobs", jobs.is_some()),
+        ("sources", sources.is_some()),
+        ("alerts", alerts.is_some()),
+    ];
     let parts = parts.map(|(part, has_answered)| (label("part", part), has_answered));
     page.family("sonde_scrape_answered", "Whether this part answered in time.", parts);
     if let Some(cluster) = &cluster {
@@ -44,6 +49,7 @@ pub async fn collect(cx: &Context) -> Page {
     }
     describe_sources(&mut page, &sources.unwrap_or_default());
     describe_jobs(&mut page, &jobs.unwrap_or_default());
+    describe_alerts(&mut page, &alerts.unwrap_or_default());
     balancer(&mut page, &router.catalog().balancing);
     page
 }
@@ -146,6 +152,19 @@ fn describe_jobs(page: &mut Page, jobs: &[JobStatus]) {
         it.last_error.is_some().into()
     });
     metric("sonde_job_windows_total", "Windows run.", |it| it.windows_run);
+}
+
+fn describe_alerts(page: &mut Page, alerts: &[AlertStatus]) {
+    let mut metric = |name, help, pick: fn(&AlertStatus) -> u64| {
+        page.family(name, help, alerts.iter().map(|it| (label("name", &it.alert.name), pick(it))));
+    };
+    metric("sonde_alert_firing", "Episodes that are open.", |it| it.firing);
+    metric("sonde_alert_failing", "Whether it is not being evaluated.", |it| {
+        it.last_error.is_some().into()
+    });
+    metric("sonde_alert_webhook_failing", "Whether its events wait for the webhook.", |it| {
+        it.webhook_error.is_some().into()
+    });
 }
 
 fn balancer(page: &mut Page, balancing: &Balancing) {

@@ -57,6 +57,6 @@ pub use node::backup::{
 pub use node::{Node, NodeOptions};
 pub use router::read::{has_fine_times, read, route};
 pub use router::{ChunkStats, ReadFrom, Retries, Route, Router, ShardReader, WriteConcern, weigh};
-pub use shard::{ChunkLoad, Fence, Partition, ShardSnapshot};
+pub use shard::{Changed, ChunkLoad, Fence, Partition, ShardSnapshot};
 pub use shard::{Corrections, CorrectionsBuilder, Identity, InsertGuard};
 pub use sonde_engine::{DataStats, encode_batch};

@@ -55,10 +55,12 @@ async fn shards_that_flush_together_keep_their_readings_and_changes_over_a_resta
     let node = open().await.unwrap();
     for shard in admin::status(&node.router()).await.shards {
         assert_eq!(shard.collections[0].1.readings, 200);
-        let changes = data::changes(&node.router(), shard.id, collection.id, 0).await.unwrap();
+        let changes =
+            data::changes(&node.router(), shard.id, collection.id, 0, false).await.unwrap().buckets;
         assert_eq!(changes.len(), 100);
-        let later = data::changes(&node.router(), shard.id, collection.id, changes[0].1).await;
-        assert_eq!(later.unwrap(), changes[40..]);
+        let later =
+            data::changes(&node.router(), shard.id, collection.id, changes[0].1, false).await;
+        assert_eq!(later.unwrap().buckets, changes[40..]);
     }
     node.shutdown().await.unwrap();
 }

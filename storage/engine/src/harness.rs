@@ -68,7 +68,7 @@ impl SegmentHarness {
                 segment.times(&pages)?;
                 segment.columns(&pages, &projection)?;
                 for width in [Width::Bucket, Width::Hour, Width::Day, Width::Span] {
-                    segment.summaries(blocks, width, &projection)?;
+                    segment.summaries(blocks, width, &projection, crate::Series::Computed)?;
                 }
             }
         }

@@ -48,6 +48,6 @@ pub use error::{Error, Result};
 pub use harness::SegmentHarness;
 pub use read::{Blocks, Scan, Snapshot};
 pub use replica::{Effort, FrozenHead, HeadLoad, Now, Replica};
-pub use segment::SummarySegment;
+pub use segment::{Series, SummarySegment};
 pub use stats::{Accuracy, DataStats, RangeStats};
 pub use store::Resources;

@@ -15,7 +15,7 @@
 //! Each module imports only from those to its left:
 //!
 //! ```text
-//! value, time, dictionary <- period, keyspace <- collection <- batch <- spread <- chunk, summary
+//! value, time, dictionary <- period, keyspace <- collection <- batch <- series, spread <- chunk, summary
 //! ```
 
 mod batch;
@@ -24,6 +24,7 @@ mod collection;
 mod dictionary;
 mod keyspace;
 mod period;
+pub mod series;
 mod spread;
 mod summary;
 mod time;

@@ -10,7 +10,9 @@ use std::ops::Range;
 use crate::batch::{Batch, Column, Field, Kind, Presence, cell_to_f64};
 use crate::dictionary::Dictionary;
 use crate::period::Width;
+use crate::series::SeriesSummary;
 use crate::spread::Spread;
+use crate::time::MILLI_NANOS;
 use crate::value::order::compare_doubles;
 
 /// One *entry* for each device and bucket, hour, day or span that has readings, in order of device, then time.
@@ -45,6 +47,9 @@ pub struct ColumnSummaries {
     /// The sums of squared distances from the mean, from which deviations follow. Empty unless
     /// [`Summaries::with_squares`] made them.
     pub squares: Vec<f64>,
+    /// The series of the field's numbers, in the entries whose first number is in this column. Empty
+    /// unless [`Summaries::add_series`] made them.
+    pub series: Vec<Option<SeriesSummary>>,
     pub dictionary: Dictionary,
 }
 
@@ -196,6 +201,61 @@ impl Summaries {
         all
     }
 
+    /// Adds [`ColumnSummaries::series`], given the batch that these are of.
+    pub fn add_series(&mut self, batch: &Batch) {
+        let millis = Vec::from_iter(batch.time.iter().map(|time| time.div_euclid(MILLI_NANOS)));
+        let sources = batch.columns.iter().filter(|column| column.is_summarised());
+        let mut numbers =
+            Vec::from_iter(sources.enumerate().filter(|it| it.1.field.kind.is_number()));
+        numbers.sort_by_key(|it| &it.1.field.path);
+        let ends = Vec::from_iter(self.readings.iter().scan(0, |end, count| {
+            *end += count;
+            Some(*end)
+        }));
+        for same in numbers.chunk_by(|a, b| a.1.field.path == b.1.field.path) {
+            for &(at, _) in same {
+                self.columns[at].series = vec![None; self.columns[at].len()];
+            }
+            let mut put = |column: usize, entry: usize, series: SeriesSummary| {
+                let column = &mut self.columns[column];
+                column
+                    .entries
+                    .position(entry as u32)
+                    .into_iter()
+                    .for_each(|at| column.series[at] = Some(series));
+            };
+            if let [(at, only)] = same
+                && only.field.kind == Kind::Double
+                && only.cells.len() == batch.len()
+            {
+                for (entry, (&end, &count)) in ends.iter().zip(&self.readings).enumerate() {
+                    let rows = (end - count) as usize..end as usize;
+                    put(*at, entry, SeriesSummary::of(&millis[rows.clone()], &only.cells[rows]));
+                }
+                continue;
+            }
+            let mut all = Vec::new();
+            for &(at, Column { field, rows, cells, .. }) in same {
+                let double = |&cell: &i64| {
+                    if field.kind == Kind::Double { cell } else { (cell as f64).to_bits() as i64 }
+                };
+                all.extend(
+                    rows.iter().zip(cells.iter().map(double)).map(|(row, cell)| (row, cell, at)),
+                );
+            }
+            all.sort_by_key(|it| it.0);
+            let (times, cells): (Vec<_>, Vec<_>) =
+                all.iter().map(|it| (millis[it.0 as usize], it.1)).unzip();
+            let mut start = 0;
+            while let Some(&(row, _, column)) = all.get(start) {
+                let entry = ends.partition_point(|&end| end <= row);
+                let end = start + all[start..].iter().take_while(|it| it.0 < ends[entry]).count();
+                put(column, entry, SeriesSummary::of(&times[start..end], &cells[start..end]));
+                start = end;
+            }
+        }
+    }
+
     /// The entries of the ascending `devices`, which are numbered anew from 0.
     pub fn select(self, devices: &[u32]) -> Self {
         let (mut kept, mut device) = (Vec::new(), Vec::new());
@@ -212,6 +272,7 @@ impl Summaries {
                 if let Some(at) = column.entries.position(old as u32) {
                     chosen.push(new, column.nth(at));
                     chosen.squares.extend(column.squares.get(at));
+                    chosen.series.extend(column.series.get(at));
                 }
             }
             ColumnSummaries { dictionary: column.dictionary, ..chosen }
@@ -229,7 +290,12 @@ impl Summaries {
     /// column that only the others have stays, empty.
     pub fn take(&self, entries: &[usize]) -> Self {
         let groups = Vec::from_iter(entries.iter().map(|&entry| entry..entry + 1));
-        self.join(&groups)
+        let mut taken = self.join(&groups);
+        for (column, source) in taken.columns.iter_mut().zip(&self.columns) {
+            let places = entries.iter().filter_map(|&entry| source.entries.position(entry as u32));
+            column.series.extend(places.filter_map(|at| source.series.get(at)));
+        }
+        taken
     }
 
     /// An entry for each device, of all its entries together.

@@ -20,7 +20,7 @@ const DESCRIPTORS: &str = concat!(env!("OUT_DIR"), "/descriptors.bin");
 // slip in the product's table shows.
 const OPEN: &str = "/healthz /readyz hello isMaster ismaster ping buildInfo buildinfo saslStart \
     saslContinue authenticate logout endSessions connectionStatus";
-const FOR_ANY_USER: &str = "ListCollections ListJobs ListSources SetPassword / /console/x/y \
+const FOR_ANY_USER: &str = "ListAlerts ListCollections ListJobs ListSources SetPassword / /console/x/y \
     /v1/collections /v1/jobs listDatabases getParameter isdbgrid refreshSessions killSessions \
     commitTransaction abortTransaction";
 
@@ -170,6 +170,7 @@ fn every_rpc_route_and_command_refuses_strangers_and_too_few_rights() {
         "--into",
         "plant.hourly",
     ]);
+    server.sonde.ok(&["alert", "create", "hourly", "--from", "plant.readings", "--silent", "1h"]);
     walk_rpcs(&server);
     walk_routes(&server);
     walk_commands(&server);

@@ -31,6 +31,7 @@ impl Queries {
 
 /// A shard part in progress, which stops when this is dropped.
 struct RunningPart {
+    _outer: ContextGuard,
     context: ContextGuard,
     workers: Workers<Vec<u8>>,
 }
@@ -59,6 +60,8 @@ impl RunningPart {
             Plan::new(Arc::new(query), collection, |_| routing)
         });
         let plan = Arc::new(plan.await??);
+        let outer = context;
+        let context = outer.attempt_context(&plan.query);
         let local = LocalShards::open(&routes, &plan, &context.0, Some(reserved)).await?;
         let mut workers = local.spawn(|plan, _, streams, sender| {
             let outputs = output::merge(plan.merge, streams);
@@ -67,7 +70,7 @@ impl RunningPart {
         if (&mut workers.accepted).await.is_err() {
             workers.output.next().await?;
         }
-        Ok(Self { context, workers })
+        Ok(Self { _outer: outer, context, workers })
     }
 
     async fn next_frame(mut self) -> Result<Option<(Frame, Self)>> {

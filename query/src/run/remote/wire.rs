@@ -82,7 +82,7 @@ pub fn encode_output(output: ShardOutput) -> Result<Vec<u8>> {
             let len = (rank.len() as u32 + 4).to_le_bytes();
             [&[ROW][..], &len, &rank, &spill::encode(&document)?].concat()
         }
-        ShardOutput::Encoded(_) => {
+        ShardOutput::Encoded { .. } => {
             return Err(Error::internal("an encoded row cannot go to another node"));
         }
         ShardOutput::Group(group) => [&[GROUP][..], &group.encode()?].concat(),

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use sonde_engine::Blocks;
 use sonde_model::{TimeRange, Width};
 
-use super::entry::Contribution;
+use super::entry::Contributions;
 use crate::accumulator::{Accumulator, Reads};
 use crate::error::Result;
 use crate::scan::Scan;
@@ -27,12 +27,21 @@ const RETRY_SEGMENTS: usize = 32;
 
 /// An end of a device's readings.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum End {
+pub(in crate::scan) enum End {
     Earliest,
     Latest,
 }
 
 impl End {
+    pub fn read_by(accumulator: &Accumulator, runs_backward: bool) -> Option<Self> {
+        let is_first = match accumulator.reads() {
+            Reads::First => true,
+            Reads::Last => false,
+            _ => return None,
+        };
+        Some(if is_first == runs_backward { Self::Latest } else { Self::Earliest })
+    }
+
     pub fn of(self, time: TimeRange) -> i64 {
         self.pick(time.first, time.last)
     }
@@ -51,8 +60,7 @@ pub(super) struct Aggregator<'s, 'g> {
     /// Given only if the scan has one period, and nothing else adds to its groups.
     pub top_k: Option<&'s TopKThreshold>,
     pub ranker: Ranker<'s>,
-    /// Each with its accumulator's index. They wait until a summary is known to serve them all.
-    pub pending: Vec<(usize, Contribution)>,
+    pub pending: Contributions,
     /// In how many segments in a row the summaries within blocks have answered for next to nothing.
     fruitless_segments: usize,
 }
@@ -73,17 +81,18 @@ impl Sink for Aggregator<'_, '_> {
         let finest = if skips_parts { Width::Span } else { Width::Bucket };
         let mut reasons = Vec::new();
         let (mut offered, mut answered) = (0, 0);
-        let left = scan.try_summaries(blocks, scan.slices(blocks), finest, |entries, candidates| {
-            reasons.clear();
-            let before = candidates.len();
-            self.add_candidates(entries, candidates, &mut reasons)?;
-            if entries.width < blocks.width() {
-                // Those that are no candidates have been ruled out, which is an answer too.
-                offered += before;
-                answered += entries.offered.get() - candidates.len();
-            }
-            Ok(())
-        })?;
+        let left =
+            scan.try_summaries(blocks, scan.slices(blocks), finest, |entries, candidates| {
+                reasons.clear();
+                let before = candidates.len();
+                self.add_candidates(entries, candidates, &mut reasons)?;
+                if entries.width < blocks.width() {
+                    // Those that are no candidates have been ruled out, which is an answer too.
+                    offered += before;
+                    answered += entries.offered.get() - candidates.len();
+                }
+                Ok(())
+            })?;
         if 8 * answered > offered {
             self.fruitless_segments = 0;
         } else if offered > 0 || (skips_parts && !left.is_empty()) {
@@ -109,17 +118,21 @@ impl<'s, 'g> Aggregator<'s, 'g> {
         let groups = GroupTable::new(group, scan.host.budget());
         let order = scan.stages.order_after(group.order.as_ref().map_or(&[], |sort| &sort.keys));
         let ranker = Ranker::new(scan.readings, order);
-        Self { scan, group, groups, by_device, top_k, ranker, pending: Vec::new(), fruitless_segments: 0 }
+        Self {
+            scan,
+            group,
+            groups,
+            by_device,
+            top_k,
+            ranker,
+            pending: Contributions::default(),
+            fruitless_segments: 0,
+        }
     }
 
     /// The end of a device's readings that an accumulator takes its value from, if it does so.
     pub fn end(&self, accumulator: &Accumulator) -> Option<End> {
-        let is_first = match accumulator.reads() {
-            Reads::First => true,
-            Reads::Last => false,
-            _ => return None,
-        };
-        Some(if is_first == self.runs_backward() { End::Latest } else { End::Earliest })
+        End::read_by(accumulator, self.runs_backward())
     }
 
     /// Whether a device's later readings have the lower ranks.

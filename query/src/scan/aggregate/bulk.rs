@@ -141,7 +141,7 @@ impl Aggregator<'_, '_> {
             Expr::Field(path) => path,
             Expr::Call(..) if part.reads_only(&|path| entries.role(path) == Role::Time) => {
                 let (values, codes) =
-                    self.scan.calendar.throughout(part, views.map(|it| it.time()))?;
+                    self.scan.context.calendar.throughout(part, views.map(|it| it.time()))?;
                 return Some((values.into(), codes));
             }
             _ => return None,

@@ -3,30 +3,39 @@
 use sonde_model::{Kind, Summary};
 
 use super::aggregator::{Aggregator, End};
-use crate::accumulator::{Accumulator, Reads};
+use crate::accumulator::{Accumulator, Reads, States};
 use crate::expression::Expr;
 use crate::scan::bounds;
+use crate::scan::rank::Ranker;
 use crate::scan::stats::RawReason;
 use crate::scan::summary_view::SummaryView;
 use crate::value::{Scalar, Value};
 
 /// Part of what a summary gives one accumulator.
-pub(super) enum Contribution {
+enum Contribution {
     Summary(Kind, Summary),
     Repeated(Scalar, u32),
     /// The value of the reading at this time.
     Endpoint(Scalar, i64),
 }
 
-impl<'g> Aggregator<'_, 'g> {
-    /// Adds all the entry's readings, or none if its summary is not enough.
-    pub fn add_entry(&mut self, entry: &SummaryView<'_>) -> Result<(), RawReason<'g>> {
-        let group = self.group;
-        self.pending.clear();
-        for (index, accumulator) in group.accumulators.iter().enumerate() {
-            let end = self.end(accumulator);
-            let mut add = |contribution| self.pending.push((index, contribution));
-            let served = match end {
+/// What one summary gives each accumulator, by its index. Nothing is added until the summary is known
+/// to serve them all.
+#[derive(Default)]
+pub(in crate::scan) struct Contributions(Vec<(usize, Contribution)>);
+
+impl Contributions {
+    /// `runs_backward` says that later readings have the lower ranks.
+    pub fn gather<'g>(
+        &mut self,
+        accumulators: &'g [Accumulator],
+        entry: &SummaryView<'_>,
+        runs_backward: bool,
+    ) -> Result<(), RawReason<'g>> {
+        self.0.clear();
+        for (index, accumulator) in accumulators.iter().enumerate() {
+            let mut add = |contribution| self.0.push((index, contribution));
+            let served = match End::read_by(accumulator, runs_backward) {
                 Some(end) => value_at_end(&accumulator.argument, end, entry)
                     .map(|value| add(Contribution::Endpoint(value.into(), end.of(entry.time())))),
                 None if accumulator.needs_rank() => None,
@@ -34,6 +43,36 @@ impl<'g> Aggregator<'_, 'g> {
             };
             served.ok_or_else(|| unserved(accumulator))?;
         }
+        Ok(())
+    }
+
+    pub fn add_to(
+        &self,
+        all: &mut [Box<dyn States>],
+        group: usize,
+        device: &[u8],
+        ranker: &mut Ranker<'_>,
+    ) {
+        for (index, contribution) in &self.0 {
+            let states = &mut all[*index];
+            match contribution {
+                Contribution::Summary(kind, summary) => states.add_summary(group, *kind, summary),
+                Contribution::Repeated(value, times) => {
+                    value.with(|it| states.add_repeated(group, it, *times))
+                }
+                Contribution::Endpoint(value, time) => {
+                    value.with(|it| states.add(group, it, ranker.of_time(device, *time)))
+                }
+            }
+        }
+    }
+}
+
+impl<'g> Aggregator<'_, 'g> {
+    /// Adds all the entry's readings, or none if its summary is not enough.
+    pub fn add_entry(&mut self, entry: &SummaryView<'_>) -> Result<(), RawReason<'g>> {
+        let (group, runs_backward) = (self.group, self.runs_backward());
+        self.pending.gather(&group.accumulators, entry, runs_backward)?;
         let at = match &group.key[0] {
             Expr::Field(path) if self.by_device && entry.is_plain_device(path) => {
                 self.groups.find_key(self.ranker.tuple(entry.device()))
@@ -44,18 +83,7 @@ impl<'g> Aggregator<'_, 'g> {
                 self.groups.find(group.id(values.into_iter()))
             }
         };
-        for (index, contribution) in &self.pending {
-            let states = &mut self.groups.states[*index];
-            match contribution {
-                Contribution::Summary(kind, summary) => states.add_summary(at, *kind, summary),
-                Contribution::Repeated(value, times) => {
-                    value.with(|it| states.add_repeated(at, it, *times))
-                }
-                Contribution::Endpoint(value, time) => {
-                    value.with(|it| states.add(at, it, self.ranker.of_time(entry.device(), *time)));
-                }
-            }
-        }
+        self.pending.add_to(&mut self.groups.states, at, entry.device(), &mut self.ranker);
         Ok(())
     }
 }

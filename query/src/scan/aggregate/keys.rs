@@ -53,7 +53,7 @@ impl Grouping {
     ) -> Self {
         let is_long = |changes: usize| breaks.is_some() || changes * MIN_RUN_ROWS <= len;
         let sampled = len.min(2048);
-let as_runs = |part: &Vector| match part {
+        let as_runs = |part: &Vector| match part {
             Vector::Constant(value) => Ok(Runs {
                 values: vec![value.clone()].into(),
                 runs: vec![Run { end: len as u32, code: 0 }].into(),
@@ -61,7 +61,13 @@ let as_runs = |part: &Vector| match part {
             Vector::Runs(runs) if is_long(runs.runs.len()) => Ok(runs.clone()),
             _ => match part.to_codes(len) {
                 // A sample will do, since either way is right.
-                codes if is_long(loops::count_changes(&codes.codes[..sampled]) * len / sampled.max(1)) => Ok(codes.to_runs()),
+                codes
+                    if is_long(
+                        loops::count_changes(&codes.codes[..sampled]) * len / sampled.max(1),
+                    ) =>
+                {
+                    Ok(codes.to_runs())
+                }
                 codes => Err(codes),
             },
         };

@@ -23,6 +23,9 @@ use super::stats::RawReason;
 use crate::error::Result;
 use crate::stage::{Group, GroupTable, Sort, TopKThreshold};
 use aggregator::Aggregator;
+pub(super) use aggregator::End;
+pub(super) use entry::Contributions;
+pub(super) use table::add_runs;
 
 impl Scan<'_> {
     /// `next` is a sort that follows on this shard's finished groups. Groups that its limit would
@@ -33,7 +36,7 @@ impl Scan<'_> {
             self.stats.note_raw(RawReason::OtherOrder);
             let rows = self.matching_rows()?;
             return GroupTable::of(group, rows, self.host.budget(), &|| self.host.check());
-        } else if !self.stages.is_empty() {
+        } else if !self.stages.is_empty() && self.stages.resample().is_none() {
             self.stats.note_raw(RawReason::NoGroup);
         }
         let mut aggregator = Aggregator::new(self, group, None);

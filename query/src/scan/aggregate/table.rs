@@ -131,6 +131,16 @@ fn failing_parts(expr: &Expr) -> Vec<&Expr> {
     }
 }
 
+/// Adds a value for each row of `runs` to its run's group, for an accumulator that needs no ranks.
+pub(in crate::scan) fn add_runs(states: &mut dyn States, values: Vector, runs: &[Run]) {
+    add_values(
+        states,
+        values,
+        &Grouping::of_runs(runs.into()),
+        runs.last().map_or(0, |run| run.end as usize),
+    );
+}
+
 /// Adds the values of `len` rows to an accumulator that needs no ranks.
 fn add_values(states: &mut dyn States, values: Vector, grouping: &Grouping, len: usize) {
     let runs = &grouping.runs[..];

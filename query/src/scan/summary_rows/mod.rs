@@ -85,8 +85,8 @@ impl<'a> Collector<'a> {
             if blocks.width() > Width::Hour
                 && !(0..blocks.len()).all(|at| self.time.covers(blocks.time(at)))
             {
-                let Some(within) =
-                    blocks.into_decoded_within(whole_buckets(self.time), &scan.projection)?
+                let Some(within) = blocks
+                    .into_decoded_within(whole_buckets(self.time), &scan.context.projection)?
                 else {
                     continue;
                 };
@@ -138,7 +138,12 @@ impl<'a> Collector<'a> {
             return Ok(Vec::new());
         };
         let scan = self.scan;
-        let entries = BlockSummaries::read(blocks, width, &scan.projection, &scan.paths)?;
+        let entries = BlockSummaries::read(
+            blocks,
+            width,
+            (&scan.context.projection, sonde_engine::Series::Skipped),
+            &scan.paths,
+        )?;
         // Expired blocks answer alike whether or not compaction has dropped their readings yet.
         let is_expired = scan.readings.spec.retention.expiry.refuses(earliest);
         let mut columns = Vec::new();
@@ -178,8 +183,10 @@ impl<'a> Collector<'a> {
         if by_block.is_empty() {
             return Ok(());
         }
-        let batch = blocks
-            .read(&Vec::from_iter(by_block.iter().map(|it| it[0].block)), &scan.projection)?;
+        let batch = blocks.read(
+            &Vec::from_iter(by_block.iter().map(|it| it[0].block)),
+            &scan.context.projection,
+        )?;
         let mut rows = Vec::new();
         for (block, same) in batch.blocks().zip(&by_block) {
             for time in same.iter().map(|slice| slice.time.intersection(self.time)) {
@@ -225,7 +232,7 @@ impl<'a> Collector<'a> {
     fn numbered<'s>(&mut self, summaries: &'s Summaries) -> Vec<(usize, &'s ColumnSummaries)> {
         let is_wanted = |Field { path, kind }: &Field| {
             (kind.is_number() || *kind == Kind::Other)
-                && self.scan.projection.wants(path)
+                && self.scan.context.projection.wants(path)
                 && !self.device_paths.iter().any(|device| device.holds(path))
         };
         let number = |column: &'s ColumnSummaries| {

@@ -1,18 +1,26 @@
 //! `$lookup`: gives each row the documents of another collection that belong to it.
 
+mod as_of;
 mod equality;
+mod index;
 mod join;
 
+use std::sync::Arc;
+
 use bson::{Bson, Document};
+use parking_lot::Mutex;
 
 use super::bindings::Bindings;
 use super::subquery::Subquery;
-use super::{Rows, StageContext, bounds, place};
-use crate::error::Result;
+use super::{Row, Rows, StageContext, bounds, place};
 use crate::error::code::FAILED_TO_PARSE;
-use crate::expression::Variables;
+use crate::error::{Error, Result};
+use crate::expression::{Scope, Variables};
+use crate::spill::failed;
 use crate::value::{FieldPath, FieldSet, Signature};
+use as_of::AsOf;
 use equality::Equality;
+use index::AsOfIndex;
 use join::Join;
 
 const LOOKUP: Signature =
@@ -24,6 +32,9 @@ pub struct Lookup {
     bindings: Bindings,
     subquery: Subquery,
     output: FieldPath,
+    as_of: Option<AsOf>,
+    /// Filled by the first row that comes, with `None` if each row has to run a query after all.
+    index: Arc<Mutex<Option<Option<Arc<AsOfIndex>>>>>,
 }
 
 impl Lookup {
@@ -53,7 +64,33 @@ impl Lookup {
         let subquery = Subquery::parse("$lookup", 51047, from, pipeline, &mut bindings)?;
         let output = options.required("as", "the field for its matches", Bson::as_str)?;
         let output = bounds::output_path(output)?;
-        Ok(Self { equality, bindings, subquery, output })
+        let as_of = AsOf::recognise(subquery.stages(), equality.as_ref(), &bindings)
+            .filter(|_| subquery.has_fixed_source(&bindings));
+        Ok(Self { equality, bindings, subquery, output, as_of, index: Arc::default() })
+    }
+
+    pub fn is_as_of(&self) -> bool {
+        self.as_of.is_some()
+    }
+
+    /// Whether it is an as-of join by fields, into a top-level field.
+    pub fn runs_on_columns(&self) -> bool {
+        let is_by_fields = |it: &AsOf| it.conditions.iter().all(|it| it.1.is_repeatable());
+        self.as_of.as_ref().is_some_and(is_by_fields) && !self.output().contains('.')
+    }
+
+    pub fn output(&self) -> &str {
+        self.output.as_str()
+    }
+
+    pub fn as_of_index(&self, host: &dyn StageContext) -> Result<Option<Arc<AsOfIndex>>> {
+        let Some(as_of) = &self.as_of else { return Ok(None) };
+        let mut index = self.index.lock();
+        if index.is_none() {
+            let variables = self.bindings.variables(&Document::new());
+            *index = Some(AsOfIndex::load(as_of, &self.subquery, &variables, host)?.map(Arc::new));
+        }
+        Ok(index.clone().flatten())
     }
 
     /// Whether the top-level field comes out as it went in.
@@ -66,7 +103,26 @@ impl Lookup {
         self.bindings.add_fields_read(needs);
     }
 
-    pub(super) fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn StageContext) -> Rows<'a> {
-        Box::new(Join::new(self, input, host))
+    pub fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn StageContext) -> Rows<'a> {
+        let mut input = input.peekable();
+        let index = if input.peek().is_some() { self.as_of_index(host) } else { Ok(None) };
+        match index {
+            Err(error) => failed(error),
+            Ok(None) => Box::new(Join::new(self, Box::new(input), host)),
+            Ok(Some(index)) => Box::new(input.map(move |row| self.join_one(&index, row?, host))),
+        }
+    }
+
+    fn join_one(&self, index: &AsOfIndex, mut row: Row, host: &dyn StageContext) -> Result<Row> {
+        let check = || host.check();
+        let scope = Scope::cancellable(&row.document, &check)?;
+        let values =
+            index.operands().map(|expr| expr.evaluate(&scope)).collect::<Result<Vec<_>>>()?;
+        let Some(matches) = index.find(&values) else {
+            let joined = Join::new(self, Box::new(std::iter::once(Ok(row))), host).next();
+            return joined.unwrap_or_else(|| Err(Error::internal("a $lookup lost a row")));
+        };
+        place::put(&mut row.document, self.output(), matches.into());
+        Ok(row)
     }
 }

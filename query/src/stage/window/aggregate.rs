@@ -87,7 +87,7 @@ pub(super) fn deviation_of(moments: Moments, sample: bool, slides: bool) -> Scal
             Scalar::Cell(Kind::Int32, 0)
         }
         Some(variance) if !(slides && variance.is_nan()) => Scalar::double(variance.sqrt()),
-        _ => Scalar::Cell(Kind::Null, 0),
+        _ => Scalar::NULL,
     }
 }
 

@@ -119,7 +119,9 @@ impl Frame {
 
     /// How many rows a window has before its own and after it, if those are fixed and it includes that.
     pub fn neighbours(&self) -> Option<(usize, usize)> {
-        let (Bound::Rows(lower), Bound::Rows(upper)) = (self.lower, self.upper) else { return None };
+        let (Bound::Rows(lower), Bound::Rows(upper)) = (self.lower, self.upper) else {
+            return None;
+        };
         Some((usize::try_from(lower.checked_neg()?).ok()?, usize::try_from(upper).ok()?))
     }
 

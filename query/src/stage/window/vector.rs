@@ -18,8 +18,6 @@ use crate::value::{Moments, Number, Scalar, present};
 use crate::vector::loops::{self, double_order};
 use crate::vector::{Cells, CellsBuilder, Codes, Run, Runs, Vector};
 
-const NULL: Scalar = Scalar::Cell(Kind::Null, 0);
-
 /// The rows that a function runs on.
 #[derive(Clone, Copy)]
 struct SortedRows<'a> {
@@ -98,7 +96,8 @@ impl Output {
         if let Some(results) = self.over_neighbours(function, input, partitions) {
             return Some(Vector::of_cells(Kind::Double, results));
         }
-        match function { Function::Average => self.average(input, partitions),
+        match function {
+            Function::Average => self.average(input, partitions),
             _ if !input.exceptions.iter().all(|it| is_absent(&it.1)) => None,
             Function::Sum => self.sum(input, partitions),
             Function::Min => self.extreme(input, partitions, |later, earlier| later < earlier),
@@ -112,9 +111,15 @@ impl Output {
 
     /// For doubles and a window of a few rows, where joining each window afresh in vector instructions
     /// is faster than sliding it.
-    fn over_neighbours(&self, function: &Function, input: &Cells, partitions: SortedRows<'_>) -> Option<Vec<i64>> {
+    fn over_neighbours(
+        &self,
+        function: &Function,
+        input: &Cells,
+        partitions: SortedRows<'_>,
+    ) -> Option<Vec<i64>> {
         const MAX_NEIGHBOURS: usize = 32;
-        let (before, after) = self.frame.neighbours().filter(|it| it.0.saturating_add(it.1) <= MAX_NEIGHBOURS)?;
+        let (before, after) =
+            self.frame.neighbours().filter(|it| it.0.saturating_add(it.1) <= MAX_NEIGHBOURS)?;
         (input.kind == Kind::Double && input.exceptions.is_empty()).then_some(())?;
         let bits = |number: f64| number.to_bits() as i64;
         let add = move |a, b| bits(cell_to_f64(a) + cell_to_f64(b));
@@ -122,9 +127,19 @@ impl Output {
         let frame = (&input.cells[..], partitions.runs, before, after);
         Some(match function {
             Function::Sum => fold_neighbours(frame, add, move |sum, _| add(sum, 0)),
-            Function::Average => fold_neighbours(frame, add, move |sum, count| bits(cell_to_f64(add(sum, 0)) / count)),
-            Function::Min => fold_neighbours(frame, |a, b| if double_order(b) < double_order(a) { b } else { a }, whole),
-            Function::Max => fold_neighbours(frame, |a, b| if double_order(b) >= double_order(a) { b } else { a }, whole),
+            Function::Average => fold_neighbours(frame, add, move |sum, count| {
+                bits(cell_to_f64(add(sum, 0)) / count)
+            }),
+            Function::Min => fold_neighbours(
+                frame,
+                |a, b| if double_order(b) < double_order(a) { b } else { a },
+                whole,
+            ),
+            Function::Max => fold_neighbours(
+                frame,
+                |a, b| if double_order(b) >= double_order(a) { b } else { a },
+                whole,
+            ),
             _ => return None,
         })
     }
@@ -172,7 +187,7 @@ impl Output {
             let terms = &terms[rows];
             let mut total = joined(|row| terms[row], |a: (f64, f64), b| (a.0 + b.0, a.1 + b.1));
             move |rows| match total(rows) {
-                (_, 0.0) => NULL,
+                (_, 0.0) => Scalar::NULL,
                 (sum, count) => Scalar::double(sum / count),
             }
         })
@@ -228,7 +243,7 @@ impl Output {
                         (input[end - 1] - input[start]) / (dates[end - 1] - dates[start]) as f64;
                     Scalar::double(slope * unit as f64)
                 }
-                false => NULL,
+                false => Scalar::NULL,
             }
         })
     }
@@ -241,7 +256,7 @@ impl Output {
             };
             let mut areas = joined(area, |a, b| a + b);
             move |rows: Range<usize>| match rows.is_empty() {
-                true => NULL,
+                true => Scalar::NULL,
                 false => Scalar::double(areas(rows.start..rows.end - 1) / unit as f64),
             }
         })
@@ -264,7 +279,7 @@ impl Output {
         self.each_window(partitions, kind, |rows| {
             let (cells, present) = (&input.cells[rows.clone()], &present[rows]);
             let mut best = joined(move |row| present[row].then_some(cells[row]), better);
-            move |rows| best(rows).map_or(NULL, |cell| Scalar::Cell(kind, cell))
+            move |rows| best(rows).map_or(Scalar::NULL, |cell| Scalar::Cell(kind, cell))
         })
     }
 
@@ -315,13 +330,16 @@ fn fold_neighbours(
     let width = before + 1 + after;
     let mut results = vec![0; cells.len()];
     if cells.len() >= width {
-        let full = loops::map(&loops::join_neighbours(cells, width, join), |it| finish(it, width as f64));
+        let full =
+            loops::map(&loops::join_neighbours(cells, width, join), |it| finish(it, width as f64));
         results[before..before + full.len()].copy_from_slice(&full);
     }
     for (_, Range { start, end }) in Run::ranges(runs) {
-        for row in (start..end.min(start + before)).chain(end.saturating_sub(after).max(start)..end) {
+        for row in (start..end.min(start + before)).chain(end.saturating_sub(after).max(start)..end)
+        {
             let window = &cells[row.saturating_sub(before).max(start)..end.min(row + after + 1)];
-            results[row] = finish(window[1..].iter().copied().fold(window[0], join), window.len() as f64);
+            results[row] =
+                finish(window[1..].iter().copied().fold(window[0], join), window.len() as f64);
         }
     }
     results
@@ -359,7 +377,7 @@ fn carry_forward(input: &Vector, partitions: SortedRows<'_>) -> Vector {
             start += same.len();
         }
     }
-    Vector::join(&[(input.clone(), partitions.len), (Vector::Constant(NULL), 1)], &pieces)
+    Vector::join(&[(input.clone(), partitions.len), (Vector::Constant(Scalar::NULL), 1)], &pieces)
 }
 
 /// The value `by` rows on in the same partition, or `default` where there is none.

@@ -1,4 +1,4 @@
-//! What has changed in a collection, by which jobs know what to run again.
+//! What has changed in a collection, by which jobs and alerts know what to read again.
 
 use serde::{Deserialize, Serialize};
 use sonde_model::{CollectionId, Expiry, Namespace, ShardId};
@@ -8,23 +8,28 @@ use crate::ids::GroupId;
 use crate::router::Router;
 use crate::router::read;
 use crate::rpc::Method;
-use crate::shard::LastWrite;
+use crate::shard::{Changed, LastWrite};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Changes {
     shard: ShardId,
     collection: CollectionId,
     seen: u64,
+    wants_batches: bool,
 }
 
 impl Method for Changes {
     const NAME: &str = "changes";
-    type Response = Vec<(i64, u64)>;
+    type Response = Changed;
 }
 
 impl Changes {
-    pub(crate) async fn handle(self, router: Router) -> Result<Vec<(i64, u64)>> {
-        Ok(read::caught_up_primary(&router, self.shard).await?.changes(self.collection, self.seen))
+    pub(crate) async fn handle(self, router: Router) -> Result<Changed> {
+        Ok(read::caught_up_primary(&router, self.shard).await?.changes(
+            self.collection,
+            self.seen,
+            self.wants_batches,
+        ))
     }
 }
 
@@ -97,18 +102,19 @@ pub async fn check_not_job_output(router: &Router, name: &Namespace) -> Result<(
     }
 }
 
-/// The start of each five-minute bucket that a shard has changed after its log index `seen`,
-/// ascending, with the index of its last change.
+/// What a shard has changed after its log index `seen`. It keeps the batches that are written only
+/// for a caller that goes on asking for them.
 pub async fn changes(
     router: &Router,
     shard: ShardId,
     collection: CollectionId,
     seen: u64,
-) -> Result<Vec<(i64, u64)>> {
-    let call = Changes { shard, collection, seen };
+    wants_batches: bool,
+) -> Result<Changed> {
+    let call = Changes { shard, collection, seen, wants_batches };
     match router.call_primary(GroupId::Shard(shard), call).await {
         // It has been drained, and receiving its chunks counted as a change elsewhere.
-        Err(Error::Stale(_)) => Ok(Vec::new()),
+        Err(Error::Stale(_)) => Ok(Changed { latest: seen, ..Changed::default() }),
         changes => changes,
     }
 }

@@ -40,10 +40,31 @@ pub async fn write_documents(
         Box::pin(super::inherit_zone(router, &collection.name, &[owner])).await?;
     }
     let (collection, shard) = plain_collection_shard(router, collection)?;
-    let command =
-        Command::WriteDocuments { collection: collection.id, fence: router.fence.clone() };
+    let command = Command::WriteDocuments {
+        collection: collection.id,
+        fence: router.fence.clone(),
+        epoch: None,
+    };
     let entries = entries(command, documents).await?;
     deliver(router, &collection, (shard, entries)).await.map_err(advise_resending)
+}
+
+/// The same for the collection's owner, which is refused once a later `epoch` has written. With no
+/// documents, it only fences the earlier epochs.
+pub async fn write_output(
+    router: &Router,
+    collection: &Collection,
+    epoch: u32,
+    documents: Vec<Document>,
+) -> Result<()> {
+    let (collection, shard) = plain_collection_shard(router, collection)?;
+    let command =
+        Command::WriteDocuments { collection: collection.id, fence: None, epoch: Some(epoch) };
+    let entries = match documents.is_empty() {
+        true => vec![record::encode(&command, &[])?.into()],
+        false => entries(command, documents).await?,
+    };
+    deliver(router, &collection, (shard, entries)).await
 }
 
 impl Staging {

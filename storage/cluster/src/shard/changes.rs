@@ -16,6 +16,20 @@ use crate::error::Result;
 const BUCKETS_PER_HOUR: i32 = (HOUR_NANOS / BUCKET_NANOS) as i32;
 const BUCKETS_PER_DAY: i32 = 24 * BUCKETS_PER_HOUR;
 
+/// What one shard has changed of a collection after some log index.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Changed {
+    /// The log index that this reaches.
+    pub latest: u64,
+    /// Whether readings may have been corrected or deleted, and not only added.
+    pub has_removals: bool,
+    /// The start of each five-minute bucket, ascending, with the index of its last change.
+    pub buckets: Vec<(i64, u64)>,
+    /// In place of the buckets, the encoded batches that were written, if they were asked for and
+    /// the shard still has them.
+    pub batches: Vec<Bytes>,
+}
+
 #[derive(Default, Deserialize)]
 #[serde(from = "Bytes")]
 pub(super) struct Changes {

@@ -22,7 +22,12 @@ pub(crate) enum Command {
     /// Deletes the summaries of expired readings. The buckets are in order of hour.
     DeleteBuckets { collection: CollectionId, buckets: Vec<Buckets> },
     /// The payload is BSON documents end to end, each with an `_id`.
-    WriteDocuments { collection: CollectionId, fence: Option<Fence> },
+    WriteDocuments {
+        collection: CollectionId,
+        fence: Option<Fence>,
+        #[serde(default)]
+        epoch: Option<u32>,
+    },
     /// Compare and set, for all or none. The payload is `written` bytes of documents and
     /// tombstones, and then for each the document that it must find, which is empty for none.
     SwapDocuments {

@@ -164,12 +164,11 @@ impl Documents<'_> {
     ) -> Reply {
         let mut state = self.shard.collection_mut(self.collection)?;
         let at = state.staged.iter().position(|staged| staged.id == staging);
-        if epoch.is_some_and(|epoch| epoch < state.epoch) {
-            return Err(Error::Conflict("a newer run of the job has taken over".into()).into());
-        } else if at.map_or(0, |at| state.staged[at].pages) != pages || ids.min >= ids.max {
+        state.enter_epoch(epoch)?;
+        if at.map_or(0, |at| state.staged[at].pages) != pages || ids.min >= ids.max {
             return Err(Error::Unavailable("part of the output was lost; try again".into()).into());
         }
-        state.epoch = epoch.unwrap_or(state.epoch);
+
         let keyspace = at.map(|at| state.staged.remove(at).keyspace);
         state.point_at(&self.shard.replica, ids, keyspace);
         state.documents_changed_at = index;

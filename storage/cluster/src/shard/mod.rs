@@ -25,6 +25,7 @@ mod load;
 mod measure;
 mod migration;
 mod readings;
+mod recent;
 mod snapshot;
 mod state;
 
@@ -39,6 +40,7 @@ use serde::{Deserialize, Serialize};
 use sonde_engine::Replica;
 use sonde_model::{Batch, CollectionId, Expiry, KeyRange, Region, ShardId, ShardKey};
 
+pub use self::changes::Changed;
 pub use self::command::InsertGuard;
 pub(crate) use self::command::{Command, Step};
 pub(crate) use self::corrections::{Buckets, DeviceHour};
@@ -52,6 +54,7 @@ use self::load::WriteLoad;
 pub use self::measure::{ChunkLoad, Measure};
 pub(crate) use self::migration::{Page, Sink, WriteCapture};
 pub(crate) use self::readings::Readings;
+use self::recent::RecentWrites;
 pub use self::snapshot::ShardSnapshot;
 pub(crate) use self::state::{Attempt, Ownership, Phase};
 use self::state::{CollectionState, LastInsert, Outgoing, RangeMetadata, State};
@@ -66,6 +69,8 @@ pub(crate) struct Shard {
     /// Locked while an entry is applied, so each write is in a migration's snapshot or its capture.
     capture: Mutex<Weak<WriteCapture>>,
     load: Mutex<BTreeMap<CollectionId, WriteLoad>>,
+    /// Locked after `state`.
+    recent: Mutex<BTreeMap<CollectionId, RecentWrites>>,
 }
 
 /// How far a shard's part of a collection has been written.
@@ -110,8 +115,8 @@ fn refuse<T>(error: Error) -> Applied<T> {
 
 impl Shard {
     pub fn new(id: ShardId, replica: Replica) -> Self {
-        let (state, capture, load) = Default::default();
-        Self { id, replica, state, capture, load }
+        let (state, capture, load, recent) = Default::default();
+        Self { id, replica, state, capture, load, recent }
     }
 
     fn collection(&self, id: CollectionId) -> Reply<MappedRwLockReadGuard<'_, CollectionState>> {
@@ -169,9 +174,28 @@ impl Shard {
         self.collection(collection).ok()?.ownership.shard_key
     }
 
-    /// The five-minute buckets that changed after log index `seen`, each with its last change.
-    pub fn changes(&self, collection: CollectionId, seen: u64) -> Vec<(i64, u64)> {
-        self.collection(collection).map(|it| it.changes.since(seen)).unwrap_or_default()
+    /// What has changed after log index `seen`.
+    pub fn changes(&self, collection: CollectionId, seen: u64, wants_batches: bool) -> Changed {
+        let Ok(state) = self.collection(collection) else {
+            return Changed { latest: seen, ..Changed::default() };
+        };
+        let (latest, has_removals) = (state.changes.latest().max(seen), state.removed_at > seen);
+        let batches = || {
+            self.recent
+                .lock()
+                .entry(collection)
+                .or_insert_with(|| RecentWrites::new(latest))
+                .since(seen)
+        };
+        match wants_batches.then(batches).flatten().filter(|_| !has_removals) {
+            Some(batches) => Changed { latest, has_removals, buckets: Vec::new(), batches },
+            None => Changed {
+                latest,
+                has_removals,
+                buckets: state.changes.since(seen),
+                batches: Vec::new(),
+            },
+        }
     }
 
     pub fn last_write(&self, collection: CollectionId) -> LastWrite {
@@ -261,8 +285,10 @@ impl Shard {
             Command::DeleteBuckets { collection, buckets } => {
                 readings(collection).delete_buckets(index, &buckets)?;
             }
-            Command::WriteDocuments { collection, fence } => {
-                documents(collection, fence)?.write(index, payload)?;
+            Command::WriteDocuments { collection, fence, epoch } => {
+                let documents = documents(collection, fence)?;
+                self.collection_mut(collection)?.enter_epoch(epoch)?;
+                documents.write(index, payload)?;
             }
             Command::SwapDocuments { collection, written, guard } => {
                 documents(collection, None)?.swap(index, payload, written, guard)?;
@@ -313,6 +339,7 @@ impl Shard {
 
     fn drop_collection(&self, collection: CollectionId) {
         self.load.lock().remove(&collection);
+        self.recent.lock().remove(&collection);
         let mut state = self.state.write();
         if !state.dropped.contains(&collection) {
             state.dropped.push(collection);
@@ -357,7 +384,9 @@ impl StateMachine for Shard {
         for held in &mut state.collections {
             held.changes.load_pages(&self.replica, held.ownership.collection)?;
         }
-        *self.state.write() = state;
+        let mut current = self.state.write();
+        self.recent.lock().clear();
+        *current = state;
         Ok(())
     }
 }

@@ -41,6 +41,9 @@ impl Readings<'_> {
         // Only now, so that a job which sees the change also sees the readings.
         let mut state = shard.collection_mut(collection)?;
         state.changes.record(&batch, index);
+        let mut recent = shard.recent.lock();
+        recent.retain(|_, writes| writes.is_wanted());
+        recent.get_mut(&collection).into_iter().for_each(|writes| writes.push(index, payload));
         state.has_fine_times |= batch.time.iter().any(|time| time % MILLI_NANOS != 0);
         Ok(())
     }
@@ -56,7 +59,9 @@ impl Readings<'_> {
         let corrections = Corrections::decode(payload)?;
         self.shard.check_writable(self.collection, Some(&corrections.expected), None)?;
         self.rewrite(&corrections, true)?;
-        self.shard.collection_mut(self.collection)?.changes.record(&corrections.expected, index);
+        let mut state = self.shard.collection_mut(self.collection)?;
+        state.changes.record(&corrections.expected, index);
+        state.removed_at = index;
         Ok(())
     }
 
@@ -121,6 +126,7 @@ impl Readings<'_> {
         self.rewrite_without(buckets)?;
         let mut state = self.shard.collection_mut(self.collection)?;
         buckets.iter().for_each(|it| state.changes.record_hour(it.of.hour, index));
+        state.removed_at = index;
         Ok(())
     }
 

@@ -49,6 +49,7 @@ impl State {
                 received: Attempt::default(),
                 expiry: Expiry::NONE,
                 documents_changed_at: 0,
+                removed_at: 0,
                 last_guard: None,
             });
         }
@@ -91,7 +92,7 @@ pub(super) struct CollectionState {
     pub keyspaces: Arc<KeyspaceMap>,
     #[serde(rename = "drafts")]
     pub staged: Vec<StagedRange>,
-    /// The highest epoch of a job that has published here. Lower ones are refused.
+    /// The highest epoch of a job or an alert that has written here. Lower ones are refused.
     pub epoch: u32,
     pub fences: Fences,
     pub outgoing: Option<Outgoing>,
@@ -104,6 +105,9 @@ pub(super) struct CollectionState {
     /// The log index that last changed a plain collection's documents, or brought them here.
     #[serde(default)]
     pub documents_changed_at: u64,
+    /// The log index that last corrected or deleted readings, or brought a range here.
+    #[serde(default)]
+    pub removed_at: u64,
     #[serde(default)]
     pub last_guard: Option<LastInsert>,
 }
@@ -114,6 +118,15 @@ impl CollectionState {
         let frozen = self.outgoing.iter().filter(|outgoing| outgoing.phase == Phase::Frozen);
         let frozen: Vec<_> = frozen.map(|outgoing| outgoing.range.clone()).collect();
         KeyRange::without(&self.ownership.ranges, &frozen)
+    }
+
+    /// Refuses a writer that a later epoch has replaced.
+    pub fn enter_epoch(&mut self, epoch: Option<u32>) -> Reply {
+        if epoch.is_some_and(|epoch| epoch < self.epoch) {
+            return Err(Error::Conflict("a newer run has taken over".into()).into());
+        }
+        self.epoch = epoch.unwrap_or(self.epoch);
+        Ok(())
     }
 
     /// Refuses a batch that was decoded by older watermarks, and has readings below these.

@@ -152,8 +152,16 @@ impl<'a> Frames<'a> {
 
     /// Fills `out` with what `map` makes of each value from `start` on, in their order.
     #[inline(always)]
-    pub fn read_with(&mut self, mut start: usize, mut out: &mut [i64], mut map: impl FnMut(i64) -> i64) -> Result<()> {
-        ensure(self.span.start <= start && start + out.len() <= self.count, "a stream is too short")?;
+    pub fn read_with(
+        &mut self,
+        mut start: usize,
+        mut out: &mut [i64],
+        mut map: impl FnMut(i64) -> i64,
+    ) -> Result<()> {
+        ensure(
+            self.span.start <= start && start + out.len() <= self.count,
+            "a stream is too short",
+        )?;
         while !out.is_empty() {
             while self.span.end <= start {
                 self.advance(start)?;

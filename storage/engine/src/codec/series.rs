@@ -212,7 +212,7 @@ pub(crate) fn decode_in_units(
     origins: &[i64],
 ) -> Result<Vec<i64>> {
     let mut out = vec![0; extents.ranges_of(blocks).map(|rows| rows.len()).sum()];
-let mut start = 0;
+    let mut start = 0;
     let origin = |block: usize| origins.get(block).copied().unwrap_or(0);
     let predictor = Predictor::decode(reader)?;
     if matches!(predictor, Predictor::Delta | Predictor::Multiples) {
@@ -247,7 +247,7 @@ let mut start = 0;
     let mut residuals = Frames::new(reader, extents.total())?;
     for rows in extents.ranges_of(blocks) {
         residuals.read(rows.start, &mut out[start..start + rows.len()])?;
-start += rows.len();
+        start += rows.len();
     }
     if bases.is_empty() && origins.is_empty() && unit == 1 {
         return Ok(out);
@@ -266,4 +266,3 @@ start += rows.len();
     }
     Ok(out)
 }
-

@@ -5,7 +5,7 @@ use std::ops::Range;
 use sonde_model::{Batch, Column, ColumnSummaries, Projection, Summaries, TimeRange, Width};
 
 use crate::error::Result;
-use crate::segment::{Segment, SummarySegment};
+use crate::segment::{Segment, Series, SummarySegment};
 
 /// Blocks of one period, each of a different device, in order of device. A block's times overlap
 /// those of no other block of its device in their scan, so summaries add. Nothing is decoded until it is asked for.
@@ -20,6 +20,13 @@ pub struct Blocks<'a> {
 impl<'a> Blocks<'a> {
     pub(super) fn new(segment: Segment<'a>, selected: Vec<u32>, are_expired: bool) -> Self {
         Self { segment, selected, are_whole: false, are_expired }
+    }
+
+    /// The blocks of a sorted batch that is not stored.
+    pub fn of_batch(batch: Batch) -> Self {
+        let segment = Segment::in_memory(batch);
+        let selected = segment.index.extents.all_blocks();
+        Self::new(segment, selected, false)
     }
 
     /// Whether they are encoded. Those from the head or from a merge are not.
@@ -74,7 +81,16 @@ impl<'a> Blocks<'a> {
 
     /// Summaries whose devices are these blocks' numbers. They may have more columns than asked for.
     pub fn summaries(&self, width: Width, projection: &Projection) -> Result<Summaries> {
-        self.segment.summaries(&self.selected, width, projection)
+        self.summaries_with(width, projection, Series::Skipped)
+    }
+
+    pub fn summaries_with(
+        &self,
+        width: Width,
+        projection: &Projection,
+        series: Series,
+    ) -> Result<Summaries> {
+        self.segment.summaries(&self.selected, width, projection, series)
     }
 
     /// All of them as a sorted batch, which holds nothing of any other block.

@@ -211,12 +211,10 @@ impl<'a> Scan<'a> {
         }
         let Some(end) = self.window_end() else { return Ok(()) };
         let mut overlapping = self.find_overlaps((&end.0, end.1));
-self.include_enclosed(&mut overlapping);
+        self.include_enclosed(&mut overlapping);
         let merged = self.close_window(end, overlapping)?;
         if !merged.is_empty() {
-            let segment = Segment::in_memory(merged);
-            let selected = segment.index.extents.all_blocks();
-            self.ready.push_back(Blocks::new(segment, selected, false));
+            self.ready.push_back(Blocks::of_batch(merged));
         }
         Ok(())
     }

@@ -119,6 +119,13 @@ impl Snapshot<'_> {
         Ok(periods)
     }
 
+    /// The hours of a period at which a chunk of its region may begin or end within a device, ascending.
+    pub fn chunk_edges(&self, period: Period) -> Vec<Hour> {
+        let mut hours = self.region.as_ref().map_or_else(Vec::new, |it| it.changes(period.hours()));
+        hours.sort_unstable();
+        hours
+    }
+
     /// Those of `devices` that have readings. It may also name devices and hours that were deleted.
     pub fn device_index(&self, id: CollectionId, devices: &DeviceSet) -> Result<DeviceIndex> {
         let within = self.region.as_ref().map(|it| it.devices_ever().intersection(devices));

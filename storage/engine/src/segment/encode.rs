@@ -14,6 +14,8 @@ const MIN_READINGS_PER_SUMMARY: usize = 24;
 const MIN_READINGS_PER_HOUR_OR_DAY: usize = 64;
 /// Squares take eight bytes a field, since no decimal scale suits them.
 const MIN_READINGS_FOR_SQUARES: usize = 256;
+/// A summary of a series takes about as much as the rest of a summary.
+const MIN_READINGS_FOR_SERIES: usize = 128;
 /// The numbers of this many readings take no more room than their summary.
 const READINGS_AS_LARGE_AS_A_SUMMARY: usize = 6;
 
@@ -107,10 +109,14 @@ pub(crate) fn encode(batch: &Batch, index: &BlockIndex) -> EncodedSegment {
 }
 
 fn summarise(batch: &Batch, width: Width, entries: usize) -> Summaries {
-    match batch.len() >= MIN_READINGS_FOR_SQUARES * entries {
+    let mut all = match batch.len() >= MIN_READINGS_FOR_SQUARES * entries {
         true => Summaries::with_squares(batch, width),
         false => Summaries::of(batch, width),
+    };
+    if batch.len() >= MIN_READINGS_FOR_SERIES * entries {
+        all.add_series(batch);
     }
+    all
 }
 
 /// How many summaries of a width there would be.

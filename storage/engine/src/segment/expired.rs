@@ -7,7 +7,8 @@
 use sonde_model::{Batch, ColumnSummaries, Field, Hour, Projection, Summaries, Width};
 
 use super::{
-    BlockIndex, Body, Encoded, EncodedSegment, Scales, Segment, Values, encode, size, summaries,
+    BlockIndex, Body, Encoded, EncodedSegment, Scales, Segment, Series, Values, encode, size,
+    summaries,
 };
 use crate::codec::bytes::{FORMAT, MAX_VALUES, Reader, put_bytes};
 use crate::error::{Result, ensure};
@@ -35,7 +36,8 @@ impl SummarySegment {
             Some((&column.field, column.field.kind.find_decimal(&column.dictionary)?))
         }));
         let kind = if decimals.is_empty() { WITHOUT_DECIMALS } else { WITH_DECIMALS_SHOWN };
-        let both = [Width::Hour, Width::Bucket].map(|width| Summaries::of(batch, width));
+        let mut both = [Width::Hour, Width::Bucket].map(|width| Summaries::of(batch, width));
+        both[1].add_series(batch);
         let summarised = Self::of_summaries(kind, index, both, &decimals, &scales);
         // Very many readings of one device and time make a segment that cannot be decoded.
         let is_decodable = batch.heap_bytes() / 8 <= MAX_VALUES / 2;
@@ -107,7 +109,7 @@ impl SummarySegment {
 
 impl<'a> Segment<'a> {
     /// Its stored form, if that is summaries alone.
-    fn without_readings(&self) -> Option<&Encoded<'a>> {
+    pub(super) fn without_readings(&self) -> Option<&Encoded<'a>> {
         match &self.body {
             Body::Encoded(encoded) if encoded.stored.level() >= WITHOUT_DECIMALS => Some(encoded),
             _ => None,
@@ -124,7 +126,8 @@ impl<'a> Segment<'a> {
         let Some(encoded) = self.without_readings() else {
             return Ok(SummarySegment::of(&self.extract_where(blocks, is_kept)?));
         };
-        let (all, scales) = self.stored_summaries(encoded, Width::Bucket, &Projection::All)?;
+        let (all, scales) =
+            self.stored_summaries(encoded, Width::Bucket, &Projection::All, Series::IfAtHand)?;
         let entries = Vec::from_iter((0..all.len()).filter(|&entry| {
             let block = all.device[entry];
             blocks.binary_search(&block).is_ok()

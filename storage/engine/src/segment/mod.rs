@@ -19,6 +19,7 @@
 mod encode;
 mod expired;
 mod index;
+mod series;
 mod splitter;
 mod summaries;
 
@@ -30,6 +31,7 @@ pub(crate) use self::encode::{EncodedSegment, encode};
 pub use self::expired::SummarySegment;
 pub(crate) use self::index::BlockIndex;
 pub(crate) use self::splitter::{FULL_BLOCK_ROWS, SegmentSplitter, max_segment_rows, row_bytes};
+pub use self::summaries::Series;
 use crate::codec::bytes::Reader;
 use crate::codec::cells::DecimalScale;
 use crate::codec::rows;
@@ -258,22 +260,33 @@ impl<'a> Segment<'a> {
         blocks: &[u32],
         width: Width,
         wanted: &Projection,
+        series: Series,
     ) -> Result<Summaries> {
         let has_all = blocks.len() == self.index.len();
         let is_of_blocks = width >= self.period().width();
+        let compute = |batch: &Batch| {
+            let mut all = Summaries::of(batch, width);
+            if series != Series::Skipped {
+                all.add_series(batch);
+            }
+            all
+        };
+        let uses_stored = series != Series::Computed || self.without_readings().is_some();
         let all = match &self.body {
             _ if is_of_blocks && *wanted == Projection::NONE => self.index.entries(),
-            Body::Decoded(batch) if has_all => return Ok(Summaries::of(batch, width)),
-            Body::Encoded(encoded) if is_of_blocks && encoded.stored.has_blocks() => {
+            Body::Decoded(batch) if has_all => return Ok(compute(batch)),
+            Body::Encoded(encoded)
+                if uses_stored && is_of_blocks && encoded.stored.has_blocks() =>
+            {
                 let mut all = self.index.entries();
                 let mut reader = Reader::new(&encoded.block_summaries);
-                summaries::decode_columns(&mut reader, &mut all, wanted)?;
+                summaries::decode_columns(&mut reader, &mut all, wanted, series)?;
                 all
             }
-            Body::Encoded(encoded) if !is_of_blocks && encoded.stored.has(width) => {
-                self.stored_summaries(encoded, width, wanted)?.0
+            Body::Encoded(encoded) if uses_stored && !is_of_blocks && encoded.stored.has(width) => {
+                self.stored_summaries(encoded, width, wanted, series)?.0
             }
-            _ => return Ok(Summaries::of(&self.read(blocks, wanted)?, width)),
+            _ => return Ok(compute(&self.read(blocks, wanted)?)),
         };
         Ok(if has_all { all } else { all.select(blocks) })
     }
@@ -284,8 +297,9 @@ impl<'a> Segment<'a> {
         encoded: &Encoded,
         width: Width,
         wanted: &Projection,
+        series: Series,
     ) -> Result<(Summaries, Scales)> {
-        let decode = |reader: &mut Reader| summaries::decode(reader, &self.index, wanted);
+        let decode = |reader: &mut Reader| summaries::decode(reader, &self.index, wanted, series);
         encoded.location.read(encode::table_of(width), decode)
     }
 }

@@ -19,8 +19,20 @@ use crate::error::{Result, ensure};
 const MAX_ENTRIES_PER_BLOCK: usize = (Width::Span.nanos() / Width::Bucket.nanos()) as usize;
 /// The tag of [`ColumnSummaries::squares`] among the optional statistics at the end of a column.
 const SQUARES: u8 = 0;
+/// The same for [`ColumnSummaries::series`].
+const SERIES: u8 = 1;
 /// In place of an exponent: doubles that share no scale, so each statistic is a column of its own.
 const UNSCALED: u8 = 0xff;
+
+/// Whether a reader wants the summaries of series.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Series {
+    Skipped,
+    /// Where they are stored, or the other summaries have to be computed too.
+    IfAtHand,
+    /// Wherever there still are readings to compute them from.
+    Computed,
+}
 
 /// The value that holds summaries of parts of blocks. Those of whole blocks need only their columns.
 pub(super) fn encode(all: &Summaries, scales: &Scales) -> Vec<u8> {
@@ -38,6 +50,7 @@ pub(super) fn decode(
     reader: &mut Reader,
     index: &BlockIndex,
     projection: &Projection,
+    series: Series,
 ) -> Result<(Summaries, Scales)> {
     let extents = Extents::decode(reader, index.len(), MAX_VALUES)?;
     let most = index.extents.total().min(MAX_ENTRIES_PER_BLOCK * index.len());
@@ -48,7 +61,7 @@ pub(super) fn decode(
     let first_time = cells::decode_times(reader, &extents, &extents.all_blocks(), &[])?;
     let last_time = ends(&first_time, cells::decode_time_list(reader, extents.total())?);
     let mut all = Summaries { device, readings, first_time, last_time, columns: Vec::new() };
-    let scales = decode_columns(reader, &mut all, projection)?;
+    let scales = decode_columns(reader, &mut all, projection, series)?;
     Ok((all, scales))
 }
 
@@ -80,12 +93,14 @@ pub(super) fn decode_columns(
     reader: &mut Reader,
     all: &mut Summaries,
     projection: &Projection,
+    series: Series,
 ) -> Result<Scales> {
     let mut scales = Vec::new();
     for _ in 0..reader.count()? {
         let (field, mut section) = (names::decode_field(reader)?, reader.section()?);
         if projection.wants(&field.path) {
-            let (column, scale) = decode_column(&mut section, field, all)?;
+            let (column, scale) =
+                decode_column(&mut section, field, all, series != Series::Skipped)?;
             all.columns.push(column);
             scales.push(scale);
         }
@@ -137,12 +152,17 @@ fn encode_column(
         out.push(SQUARES);
         put_section(out, |out| out.extend(column.squares.iter().flat_map(|it| it.to_le_bytes())));
     }
+    if !column.series.is_empty() {
+        out.push(SERIES);
+        put_section(out, |out| super::series::encode(column, all, scale, out));
+    }
 }
 
 fn decode_column(
     reader: &mut Reader,
     field: Field,
     all: &Summaries,
+    with_series: bool,
 ) -> Result<(ColumnSummaries, Option<DecimalScale>)> {
     let kind = field.kind;
     let mut column = ColumnSummaries::new(field);
@@ -196,9 +216,16 @@ fn decode_column(
         ensure(column.min.iter().zip(&column.max).all(is_known), "an unknown constant")?;
     }
     while !reader.rest().is_empty() {
-        if let (SQUARES, bytes) = (reader.byte()?, reader.bytes()?) {
-            ensure(bytes.len() == 8 * len, "squares of other summaries")?;
-            column.squares = bytes.as_chunks().0.iter().map(|it| f64::from_le_bytes(*it)).collect();
+        match (reader.byte()?, reader.bytes()?) {
+            (SQUARES, bytes) => {
+                ensure(bytes.len() == 8 * len, "squares of other summaries")?;
+                column.squares =
+                    bytes.as_chunks().0.iter().map(|it| f64::from_le_bytes(*it)).collect();
+            }
+            (SERIES, bytes) if with_series => {
+                column.series = super::series::decode(&mut Reader::new(bytes), &column, all)?
+            }
+            _ => {}
         }
     }
     Ok((column, stored_scale))

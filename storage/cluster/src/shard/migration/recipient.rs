@@ -46,6 +46,7 @@ impl Recipient<'_> {
                     state.ownership.ranges = KeyRange::union(ranges);
                     // Jobs run these windows again, in case the donor's last changes escaped them.
                     state.changes.absorb(&changes, index);
+                    state.removed_at = index;
                     if state.ownership.shard_key.is_none() {
                         state.documents_changed_at = index;
                     }
