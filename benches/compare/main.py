@@ -13,6 +13,7 @@ from pathlib import Path
 
 import answers
 import cargo
+import counters
 import fleet
 import goals
 import history
@@ -23,7 +24,7 @@ from figures import Failure, Figures
 from server import CORES
 
 # Each package has its PEERS, the OPTIONS that apply to it, and a function to `prepare` it.
-SHAPES = dict.fromkeys(fleet.GOALS, fleet) | {"history": history, "tsbs": tsbs}
+SHAPES = dict.fromkeys(fleet.GOALS, fleet) | {"history": history, "counters": counters, "tsbs": tsbs}
 INPUT_OPTIONS = ("input", "devices", "rounds", "minutes", "days")
 
 

@@ -101,20 +101,21 @@ impl Store {
         }
     }
 
-    fn decode(&self, row: &Document, started_at: i64) -> Option<Episode> {
+    fn decode(&self, row: &Document, first_sequence: i64) -> Option<Episode> {
         let millis = |name| row.get_datetime(name).ok().map(|it| it.timestamp_millis());
         let state = |of: &Document| State::parse(of.get_str("state").ok()?);
         let event = |it: &Bson| {
             Some((it.as_document()?.get_i64("sequence").ok()?, state(it.as_document()?)?))
         };
         let device = row.get("device")?;
+        let tuple = if self.spec.device_fields.len() > 1 {
+            self.spec.device_tuple(device.as_document()?)
+        } else {
+            key::of(device)
+        };
         Some(Episode {
             id: row.get_str("id").ok()?.into(),
-            device: if self.spec.device_fields.len() > 1 {
-                self.spec.device_tuple(device.as_document()?)
-            } else {
-                key::of(device)
-            },
+            device: self.spec.shard_key.device_key(&tuple),
             state: state(row)?,
             run: Run {
                 before: None,
@@ -127,7 +128,7 @@ impl Store {
                 .ok()?
                 .iter()
                 .filter_map(event)
-                .filter(|it| it.0 > started_at)
+                .filter(|it| it.0 > first_sequence)
                 .collect(),
         })
     }
@@ -179,16 +180,15 @@ impl Store {
         Ok(episodes.iter().flat_map(|episode| self.events(&alert.name, episode, after)).collect())
     }
 
-    /// The episodes, of some devices or all, that are not retracted and did not end before a time.
+    /// The episodes, of some devices or all, that are not retracted and reach into a range of times.
     pub async fn read(
         &self,
         alert: &Alert,
         devices: Option<&[Vec<u8>]>,
-        from: i64,
+        (from, last): (i64, i64),
     ) -> Result<Vec<Episode>> {
         let ends = bson!([{ "until": null }, { "until": { "$gte": DateTime::from_millis(from) } }]);
-        let filter =
-            bson!({ "$match": { "state": { "$ne": State::Retracted.name() }, "$or": ends } });
+        let filter = bson!({ "$match": { "state": { "$ne": State::Retracted.name() }, "since": { "$lte": DateTime::from_millis(last) }, "$or": ends } });
         self.read_episodes(alert, devices, vec![filter]).await
     }
 
@@ -219,7 +219,7 @@ impl Store {
         let rows = self.rows(alert, devices, stages).await?;
         rows.iter()
             .map(|row| {
-                self.decode(row, alert.progress.started_at.unwrap_or_default())
+                self.decode(row, alert.progress.first_sequence.unwrap_or_default())
                     .ok_or_else(|| damaged(row))
             })
             .collect()

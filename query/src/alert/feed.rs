@@ -26,6 +26,8 @@ pub(super) struct Arrivals {
     batch_bytes: usize,
     /// Those with changes that are not among the batches.
     pub hours: BTreeSet<Hour>,
+    /// Whether a change may have removed what some batch brought.
+    pub has_removals: bool,
     /// A shard has gone, and with it the record of what it deleted last.
     pub has_lost_a_shard: bool,
     /// Set if every shard has answered: the log indexes reached, and when.
@@ -79,6 +81,7 @@ impl Feed {
                         continue;
                     };
                     *index = changed.latest;
+                    arrivals.has_removals |= changed.has_removals;
                     arrivals.hours.extend(changed.buckets.iter().map(|it| Hour::of(it.0)));
                     arrivals.batch_bytes += changed.batches.iter().map(Bytes::len).sum::<usize>();
                     arrivals.batches.extend(changed.batches);

@@ -21,7 +21,8 @@
 //! | `tracker` | Follows each device through readings that come in order, with no query |
 //! | `scan` | Reads a range again, wherever the tracker cannot tell what a change means |
 //! | `outbox` | Calls the webhook |
-//! | `evaluator` | The loop over all of these |
+//! | `reconciler` | Gives each change to the tracker or to a scan, and stores what they find |
+//! | `pass`, `evaluator`, `health` | The loop over all of these, and its state as `alert list` shows it |
 //!
 //! An episode is durable, with its id and its events, before the webhook hears of it. After any failure
 //! the evaluator starts again from what is stored, in a new epoch that fences its own earlier writes.
@@ -29,7 +30,10 @@
 mod episode;
 mod evaluator;
 mod feed;
+mod health;
 mod outbox;
+mod pass;
+mod reconciler;
 mod record;
 mod recorder;
 mod rule;
@@ -55,7 +59,8 @@ use crate::Queries;
 use crate::error::{ErrorKind, Result};
 use crate::schedule::{Scheduler, named};
 use crate::value::civil::DAY;
-use evaluator::{Evaluator, Health};
+use evaluator::Evaluator;
+use health::Health;
 pub use record::Alert;
 use record::RuleGroup;
 use rule::Condition;
@@ -156,8 +161,15 @@ impl Alerts {
         let (spec, now) =
             (rule::spec_of(&self.queries.router.catalog(), from)?, clock::now().timestamp_millis());
         let week = now - DRY_RUN_MILLIS..now + 1;
-        let timelines =
-            scan::timelines(&self.queries, (from, &spec), &[&condition], None, &week).await?;
+        let timelines = scan::timelines(
+            &self.queries,
+            (from, &spec),
+            &[&condition],
+            None,
+            &week,
+            10 * scan::MAX_CHANGES,
+        )
+        .await?;
         let mut found = Vec::new();
         for (device, timelines) in &timelines {
             let runs = timelines.iter().flatten().flat_map(|it| it.runs(&condition));
@@ -216,7 +228,7 @@ impl Alerts {
                 node: health.node,
                 firing: own.firing,
                 is_current: own.is_current && health.error.is_none(),
-                last_error: health.error,
+                last_error: health.error.or(own.error),
                 webhook_error: own.webhook_error,
             }
         };

@@ -66,14 +66,14 @@ impl Outbox {
 
 impl Sender {
     pub async fn run(mut self) {
-        let mut pause = FIRST_RETRY;
+        let (mut pause, mut limit) = (FIRST_RETRY, REQUEST_EVENTS);
         loop {
-            let outcome = self.send_next().await;
+            let outcome = self.send_next(limit).await;
             let was_failing =
                 std::mem::replace(&mut *self.outbox.error.lock(), outcome.clone().err()).is_some();
             match &outcome {
                 Ok(None) => self.outbox.has_events.notified().await,
-                Ok(Some(sent)) if (BURST.0..REQUEST_EVENTS).contains(sent) => {
+                Ok(Some(sent)) if (BURST.0..limit).contains(sent) => {
                     tokio::time::sleep(BURST.1).await
                 }
                 Ok(Some(_)) => {}
@@ -88,19 +88,21 @@ impl Sender {
                 }
             }
             pause = if outcome.is_ok() { FIRST_RETRY } else { LONGEST_RETRY.min(2 * pause) };
+            // The request may have been too large for the receiver.
+            limit = if outcome.is_ok() { REQUEST_EVENTS.min(4 * limit) } else { limit.div_ceil(2) };
         }
     }
 
     /// Returns how many events it sent, or `None` if none is waiting.
-    async fn send_next(&mut self) -> Result<Option<usize>, String> {
+    async fn send_next(&mut self, limit: usize) -> Result<Option<usize>, String> {
         let (router, delivered) = (&self.store.queries.router, self.alert.progress.delivered);
         let (after, mut events) = {
             let mut queue = self.outbox.queue.lock();
             queue.events.retain(|event| event.0 > delivered);
-            (queue.after, Vec::from_iter(queue.events.iter().take(REQUEST_EVENTS).cloned()))
+            (queue.after, Vec::from_iter(queue.events.iter().take(limit).cloned()))
         };
         if delivered < after {
-            let stored = self.store.read_events(&self.alert, (delivered, after), REQUEST_EVENTS);
+            let stored = self.store.read_events(&self.alert, (delivered, after), limit);
             events = stored.await.map_err(|why| why.to_string())?;
         }
         let Some(&(last, _)) = events.last() else {

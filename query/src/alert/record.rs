@@ -26,8 +26,10 @@ pub struct Alert {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct AlertProgress {
-    /// Events up to this sequence number are an earlier alert's of its name. `None` until it has started.
-    pub started_at: Option<i64>,
+    /// Events up to this sequence number are those of an earlier alert of its name.
+    pub first_sequence: Option<i64>,
+    /// Whether it has read the latest readings that came before it, and so takes others as new.
+    pub has_started: bool,
     /// The webhook has taken every event up to this one.
     pub delivered: i64,
     /// Whether it has read the readings that came before it.
@@ -54,9 +56,17 @@ pub(super) struct GroupProgress {
     pub current_at: Option<i64>,
     /// When all shards last answered.
     pub polled_at: Option<i64>,
+    /// The times without an answer, oldest first, of which each is shorter than the one before.
+    pub outages: Vec<Outage>,
     /// A restored cluster has another id.
     pub cluster_id: Option<String>,
     pub last_error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Outage {
+    pub end: i64,
+    pub millis: i64,
 }
 
 impl Entity for Alert {

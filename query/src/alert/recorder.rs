@@ -26,13 +26,15 @@ pub(super) struct Subject<'a> {
     pub id: u32,
     pub condition: &'a Condition,
     pub has_webhook: bool,
-    /// Before this, the cluster could not hear from devices.
+    /// The end of the last outage that was long enough to make devices seem silent, or else `i64::MIN`.
     pub listening_since: i64,
 }
 
 /// Collects changed episodes until they are stored.
 pub(super) struct Recorder {
     pub news: News,
+    /// Readings that were sent after this may still be in a broker.
+    pub watermark: i64,
     /// Of the last event.
     pub sequence: i64,
     /// By the alert's id and the episode's.
@@ -86,15 +88,16 @@ impl Recorder {
 
     fn is_news(&self, alert: &Subject<'_>, run: &Run) -> bool {
         let Condition { millis, .. } = *alert.condition;
-        let was_heard_out =
-            run.until.is_none_or(|until| until - run.since.max(alert.listening_since) > millis);
+        // A gap that an outage or a lagging source may have made is not the device's.
+        let due = run.since.max(alert.listening_since) + millis;
+        let is_of_device = run.until.is_none_or(|until| due < until && due <= self.watermark);
         match (self.news, alert.condition.is_silence()) {
             (News::Since(time), false) => run.last >= time,
             (News::Backfill(time), false) => {
                 run.until.is_none() && run.last >= time - STILL_OPEN_MILLIS
             }
             (News::Since(time) | News::Backfill(time), true) => {
-                run.since + millis >= time && was_heard_out
+                run.since + millis >= time && is_of_device
             }
         }
     }

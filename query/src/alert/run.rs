@@ -41,7 +41,7 @@ impl Run {
         self.since <= other.last && other.since <= self.last
     }
 
-    /// Whether it is an episode.
+    /// Whether it is an episode. Only an open silence depends on `now`.
     pub fn has_fired(&self, condition: &Condition, now: i64) -> bool {
         match condition.is_silence() {
             true => self.until.unwrap_or(now) - self.since > condition.millis,
@@ -85,6 +85,10 @@ impl Timeline {
         timeline
     }
 
+    pub fn changes_within(&self, range: &Range<i64>) -> usize {
+        self.pairs.iter().filter(|pair| range.contains(&pair[1])).count()
+    }
+
     /// No run begins or ends after this, as far as it reaches.
     pub fn steady_since(&self) -> i64 {
         self.pairs.last().map_or(self.first, |pair| pair[1])
@@ -116,7 +120,7 @@ impl Timeline {
 /// The times that a scan of a range has settled: the range, and the runs that depend on it.
 pub(super) struct Scope {
     range: Range<i64>,
-    first: i64,
+    pub first: i64,
     pub last: i64,
 }
 

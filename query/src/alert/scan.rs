@@ -13,13 +13,16 @@ use super::rule::Condition;
 use super::run::{END, Run, Scope, Timeline};
 use super::tracker::{NEVER, OpenRun, Tracker};
 use crate::Queries;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result, code};
 use crate::expression::Variables;
 use crate::plan::OnExpired;
 use crate::stage::resample::INTERNAL;
 
 /// No reading is in it, so scanning it finds just each device's open runs.
 pub(super) const LATEST: Range<i64> = END - 1..END;
+
+/// How often runs may begin or end in a range that could be divided. Its episodes are all in memory.
+pub(super) const MAX_CHANGES: usize = 200_000;
 
 /// For each device, a timeline for each of `conditions`, which all count the same readings.
 pub(super) async fn timelines(
@@ -28,6 +31,7 @@ pub(super) async fn timelines(
     conditions: &[&Condition],
     devices: Option<&[Vec<u8>]>,
     range: &Range<i64>,
+    max_changes: usize,
 ) -> Result<BTreeMap<Vec<u8>, Vec<Option<Timeline>>>> {
     let name = |at: usize| format!("_t{at}");
     let output =
@@ -40,12 +44,20 @@ pub(super) async fn timelines(
     ];
     let variables = Variables::default().with_constant(INTERNAL, Some(true.into()));
     let mut cursor = queries.open(from, stages, &variables, OnExpired::Ignore).await?;
-    let mut found = BTreeMap::new();
+    let (mut found, mut changes) = (BTreeMap::new(), 0);
     while let Some(rows) = cursor.next_batch().await? {
         for row in rows {
             let each =
                 (0..conditions.len()).map(|at| Timeline::parse(row.get_document(name(at)).ok()?));
-            found.insert(spec.device_tuple(&row), each.collect());
+            let each = Vec::from_iter(each);
+            changes += each.iter().flatten().map(|it| it.changes_within(range)).sum::<usize>();
+            found.insert(spec.shard_key.device_key(&spec.device_tuple(&row)), each);
+        }
+        if changes > max_changes {
+            let message = format!(
+                "the rule's result changes over {max_changes} times in that range; try it on fewer devices, or make it stricter"
+            );
+            return Err(Error::new(ErrorKind::MemoryLimit, code::MEMORY_LIMIT, message));
         }
     }
     if let Some(devices) = devices {
@@ -70,6 +82,8 @@ pub(super) struct Scan {
     /// Sorted keys, or `None` for all.
     pub devices: Option<Vec<Vec<u8>>>,
     pub range: Range<i64>,
+    /// Whether it may fail for being too large, so that its halves are scanned instead.
+    pub is_divisible: bool,
 }
 
 /// What one scan has found of one alert and device.
@@ -90,25 +104,29 @@ impl Scan {
         let devices = self.devices.as_deref();
         let conditions =
             Vec::from_iter(self.alerts.iter().map(|&at| &*tracker.alerts[at].condition));
-        let mut found =
-            timelines(&store.queries, (from, &store.spec), &conditions, devices, &self.range)
-                .await?;
+        let max_changes = if self.is_divisible { MAX_CHANGES } else { usize::MAX };
+        let mut found = timelines(
+            &store.queries,
+            (from, &store.spec),
+            &conditions,
+            devices,
+            &self.range,
+            max_changes,
+        )
+        .await?;
         let raw_from =
             store.queries.router.catalog().existing(from)?.retention().expiry.raw.start()
                 / MILLI_NANOS;
         let mut wider = BTreeMap::<_, Range<i64>>::new();
         for (nth, &at) in self.alerts.iter().enumerate() {
             let alert = &tracker.alerts[at];
-            let runs = found
-                .values()
-                .filter_map(|it| it[nth].as_ref())
-                .flat_map(|it| it.runs(&alert.condition));
-            let earliest = runs
-                .filter(|run| run.depends_on(&self.range))
-                .map(|run| run.since)
-                .fold(self.range.start, i64::min);
+            let timelines = found.values().filter_map(|it| it[nth].as_ref());
+            let scopes = timelines.map(|it| Scope::new(&self.range, &it.runs(&alert.condition)));
+            let times = scopes.fold((self.range.start, self.range.end - 1), |(first, last), it| {
+                (first.min(it.first), last.max(it.last))
+            });
             let mut recorded = BTreeMap::<_, Vec<_>>::new();
-            for episode in store.read(&alert.alert, devices, earliest).await? {
+            for episode in store.read(&alert.alert, devices, times).await? {
                 recorded.entry(episode.device.clone()).or_default().push(episode);
             }
             // A device may have lost all its readings.

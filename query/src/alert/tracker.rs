@@ -138,7 +138,7 @@ impl Tracker {
                     Some(threshold) => {
                         self.follow_threshold(at, threshold, &readings, filter, recorder)?
                     }
-                    None => self.follow_silence(at, &readings, recorder),
+                    None => self.follow_silence(at, &readings, now, recorder),
                 }
             }
             Ok(())
@@ -240,7 +240,7 @@ impl Tracker {
         let alert = &mut self.alerts[at];
         let (mut open, mut is_settled) = (alert.open.remove(&place), true);
         let mut record = |open: &mut OpenRun| {
-            if open.episode.is_some() || open.run.has_fired(&alert.condition, NEVER) {
+            if open.episode.is_some() || open.run.has_fired(&alert.condition, open.run.last) {
                 recorder.record(&alert.subject(), key, &mut open.episode, Some(open.run));
             }
         };
@@ -273,7 +273,13 @@ impl Tracker {
         is_settled
     }
 
-    fn follow_silence(&mut self, at: usize, readings: &Readings, recorder: &mut Recorder) {
+    fn follow_silence(
+        &mut self,
+        at: usize,
+        readings: &Readings,
+        now: i64,
+        recorder: &mut Recorder,
+    ) {
         let alert = &mut self.alerts[at];
         for block in &readings.blocks {
             let Some((key, device)) = self.devices.get_index_mut(block.device) else { continue };
@@ -283,12 +289,19 @@ impl Tracker {
                     device.steady_since = device.steady_since.max(time);
                 } else if time > heard {
                     let mut episode = alert.open.remove(&block.device).and_then(|it| it.episode);
-                    let run = Some(Run::silence(heard, Some(time), &alert.condition))
-                        .filter(|it| it.has_fired(&alert.condition, time));
-                    if run.is_some() || episode.is_some() {
-                        recorder.record(&alert.subject(), key, &mut episode, run);
+                    let has_fired = |run: &Run| run.has_fired(&alert.condition, now);
+                    let ended =
+                        Some(Run::silence(heard, Some(time), &alert.condition)).filter(has_fired);
+                    // After an old reading, an open silence may just begin later.
+                    let moved = episode
+                        .as_ref()
+                        .map(|_| Run::silence(time, None, &alert.condition))
+                        .filter(|it| ended.is_none() && has_fired(it));
+                    if ended.is_some() || episode.is_some() {
+                        recorder.record(&alert.subject(), key, &mut episode, ended.or(moved));
                         device.steady_since = device.steady_since.max(time);
                     }
+                    alert.open.extend(moved.map(|run| (block.device, OpenRun { run, episode })));
                 }
                 heard = heard.max(time);
             }
@@ -296,28 +309,35 @@ impl Tracker {
         }
     }
 
-    /// Opens an episode for each device that has been silent too long by `watermark`.
-    pub fn find_silent(&mut self, at: usize, watermark: i64, now: i64, recorder: &mut Recorder) {
-        let alert = &mut self.alerts[at];
+    /// Opens an episode for each device that has been silent too long by the recorder's watermark.
+    /// Returns the times at which those fell due whose silence is not yet certain.
+    pub fn find_silent(&mut self, at: usize, now: i64, recorder: &mut Recorder) -> Vec<i64> {
+        let (alert, mut deferred) = (&mut self.alerts[at], Vec::new());
         let millis = alert.condition.millis;
         let unread_until =
             alert.backlog.last().map_or(NEVER, |hour| Hour(hour.0 + 1).start() / MILLI_NANOS);
         for place in 0..alert.heard.len() {
             let heard = alert.heard[place];
             if heard == NEVER
-                || heard < unread_until
-                || watermark - heard.max(alert.listening_since) <= millis
+                || heard + millis >= recorder.watermark
                 || alert.open.contains_key(&place)
             {
                 continue;
             }
             let Some((key, device)) = self.devices.get_index(place) else { continue };
-            if !(now - millis.min(ARRIVAL_MILLIS)..=now).contains(&device.arrived_at) {
-                let mut open =
-                    OpenRun { run: Run::silence(heard, None, &alert.condition), episode: None };
-                recorder.record(&alert.subject(), key, &mut open.episode, Some(open.run));
-                alert.open.insert(place, open);
+            let is_arriving = device.arrived_at.abs_diff(now) < millis.min(ARRIVAL_MILLIS) as u64;
+            if is_arriving
+                || heard < unread_until
+                || alert.listening_since + millis >= recorder.watermark
+            {
+                deferred.push(heard + millis);
+                continue;
             }
+            let mut open =
+                OpenRun { run: Run::silence(heard, None, &alert.condition), episode: None };
+            recorder.record(&alert.subject(), key, &mut open.episode, Some(open.run));
+            alert.open.insert(place, open);
         }
+        deferred
     }
 }

@@ -22,8 +22,8 @@ pub(super) struct Progress {
     pub kept_from: Option<i64>,
     /// The end of the latest window that was behind, and whose raw readings had expired.
     pub frozen_before: Option<i64>,
-    /// Values that hold until now are in the windows that start before this.
-    pub held_until: Option<i64>,
+    /// With `$resample`, rows change as time passes, so each window from this on runs once it has ended.
+    pub closed_until: Option<i64>,
     /// When the last pass that left nothing behind began.
     pub current_at: Option<DateTime>,
     pub windows_run: u64,

@@ -16,7 +16,7 @@ use sonde_model::{MILLI_NANOS, ReadingsSpec};
 
 use super::window::{Window, Windows, variables};
 use crate::Queries;
-use crate::error::{Error, Result, bad, code};
+use crate::error::{Error, ErrorKind, Result, bad, code};
 use crate::plan::OnExpired;
 use crate::stage::resample::{INTERNAL, Method, Resample};
 use crate::stage::{Stage, parse_pipeline};
@@ -78,7 +78,7 @@ impl Resampling {
             .outputs
             .iter()
             .filter_map(|(name, at)| Some((parsed.series.get(*at)?.method, output(name)?)));
-        let series = series.chain([(Method::Neighbours, bson!({ "$count": {} }))]).collect();
+        let series = series.chain([(Method::Neighbours, any_reading())]).collect();
         let [stage] = stage;
         Ok(Some(Self { filters: pipeline[..at].into(), stage, series, max_gap: parsed.max_gap }))
     }
@@ -101,7 +101,7 @@ impl Resampling {
             let grid = parse(&stage, window)?.grid;
             if (grid.start(), grid.end()) != (window.start, window.end) {
                 return Err(bad(format!(
-                    "an interval of $resample crosses an edge of the window from {}, so it would be counted twice; make --window a multiple of \"every\", in the same time zone. A week needs \"startOfWeek\": \"monday\"",
+                    "an interval of $resample crosses an edge of the window from {}, so it would be counted twice; give \"every\" one unit of --window, or a part that divides it also when the clocks change. A week needs \"startOfWeek\": \"monday\"",
                     window.name()
                 )));
             }
@@ -119,27 +119,43 @@ impl Resampling {
         now: DateTime,
     ) -> Result<Vec<Window>> {
         let Some(spec) = &from.spec else { return Ok(Vec::new()) };
-        let mut reached = Vec::new();
+        let (mut reached, now) = (Vec::new(), now.timestamp_millis());
+        // A device that has lost all its readings has no neighbours to tell of the rows between them.
+        if let Some((first, last)) = changed.first().zip(changed.last()).filter(|_| has_removals) {
+            let held_until = if self.holds() {
+                last.end.saturating_add(self.max_gap).min(now)
+            } else {
+                last.end
+            };
+            reached.push(Window { start: first.start, end: held_until.max(last.end) });
+        }
         for range in coalesce(changed) {
             let search = Search {
-                resampling: self,
+                filters: &self.filters,
+                series: &self.series,
+                max_gap: self.max_gap,
                 queries,
                 from,
                 spec,
                 range,
                 has_removals,
-                now: now.timestamp_millis(),
+                now,
             };
-            reached.push(match search.run(OnExpired::Job).await {
-                // An earlier value may be among the expired readings.
-                Err(error) if error.code() == code::EXPIRED => {
-                    search.run(OnExpired::Ignore).await?
+            reached.push(match search.run().await {
+                // An expression has failed. So will the windows that need its reading, but no others.
+                Err(error) if error.kind() == ErrorKind::Invalid => {
+                    let series = Vec::from_iter(self.series.iter().map(|it| (it.0, any_reading())));
+                    Search { filters: &[], series: &series, ..search }.run().await?
                 }
                 outcome => outcome?,
             });
         }
         Ok(reached)
     }
+}
+
+fn any_reading() -> Bson {
+    bson!({ "$count": {} })
 }
 
 fn parse(stage: &Bson, window: Window) -> Result<Resample> {
@@ -167,7 +183,9 @@ fn coalesce(changed: BTreeSet<Window>) -> Vec<Window> {
 
 /// A search for the values on each side of one range.
 struct Search<'a> {
-    resampling: &'a Resampling,
+    filters: &'a [Bson],
+    series: &'a [(Method, Bson)],
+    max_gap: i64,
     queries: &'a Queries,
     from: &'a Collection,
     spec: &'a ReadingsSpec,
@@ -177,9 +195,15 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    async fn run(&self, on_expired: OnExpired) -> Result<Window> {
-        let Self { resampling: Resampling { filters, series, max_gap, .. }, spec, range, .. } =
-            *self;
+    async fn run(&self) -> Result<Window> {
+        match self.run_with(OnExpired::Job).await {
+            Err(error) if error.code() == code::EXPIRED => self.run_with(OnExpired::Ignore).await,
+            outcome => outcome,
+        }
+    }
+
+    async fn run_with(&self, on_expired: OnExpired) -> Result<Window> {
+        let Self { filters, series, max_gap, spec, range, .. } = *self;
         let (start, end) = range.dates();
         let ignores_expired = matches!(on_expired, OnExpired::Ignore);
         let variables = variables(start, end).with_constant(INTERNAL, Some(true.into()));
@@ -216,8 +240,8 @@ impl Search<'_> {
             .map(|(at, it)| (format!("_n{at}"), bson!({ "$neighbours": &it.1 })));
         let stage =
             bson!({ STAGE: { "from": start, "to": end, "output": Document::from_iter(output) } });
-        let mut cursor = open([&filters[..], &[stage]].concat()).await?;
-        let held_until = range.end.saturating_add(*max_gap).min(self.now);
+        let mut cursor = open([filters, &[stage]].concat()).await?;
+        let held_until = range.end.saturating_add(max_gap).min(self.now);
         let mut reached = range;
         while let Some(rows) = cursor.next_batch().await? {
             for row in rows
@@ -226,6 +250,7 @@ impl Search<'_> {
             {
                 for (at, (method, _)) in series.iter().enumerate() {
                     let side = |side| row.get_document(format!("_n{at}")).ok()?.get_i64(side).ok();
+                    // With no earlier value among the raw readings, there may be an expired one.
                     let expired =
                         ignores_expired.then(|| spec.retention.expiry.raw.start() / MILLI_NANOS);
                     let before = side("before").or(expired).filter(|_| method.looks_ahead());

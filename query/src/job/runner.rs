@@ -18,7 +18,7 @@ use super::rows::window_starts;
 use super::window::{Window, Windows};
 use super::{Job, JobStatus};
 use crate::Queries;
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result, bad, code};
 use crate::output::Replacement;
 use crate::plan::viewed;
 use crate::schedule::{LogIndexes, Worker, index_of, is_transient};
@@ -28,6 +28,9 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The longest pause after a pass that could not reach a shard.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+const MAX_FUTURE_WINDOWS: i64 = 100;
+const MAX_REACHED_WINDOWS: i64 = 200_000;
 
 pub(super) struct Runner {
     pub job: Job,
@@ -97,7 +100,13 @@ impl Runner {
             progress.start_over();
             progress.last_error.get_or_insert_with(|| volatile_message(what));
         }
-        let pending = self.pending(&progress, now).await?.0.len() as u64;
+        let pending = match self.pending(&progress, now).await {
+            Err(error) if !is_transient(&error) => {
+                progress.last_error = Some(error.to_string());
+                1
+            }
+            outcome => outcome?.0.len() as u64,
+        };
         let since = progress.current_at.filter(|_| pending > 0);
         let catalog = self.queries.router.catalog();
         let node = catalog.nodes.iter().find(|node| Some(node.id) == self.job.runner);
@@ -155,8 +164,10 @@ impl Runner {
         self.check_lookups(progress).await?;
         let (mut pending, goal) = self.pending(progress, now).await?;
         let open = self.windows.containing(now.timestamp_millis())?;
-        let is_holding = self.resampling.as_ref().is_some_and(Resampling::holds)
-            && goal.iter().any(|it| it.1 > 0);
+        let resampling = self.resampling.as_ref().filter(|_| goal.iter().any(|it| it.1 > 0));
+        let is_holding = resampling.is_some_and(Resampling::holds);
+        let closed_until = resampling.map(|_| open.start);
+        progress.closed_until = progress.closed_until.or(closed_until);
         pending.extend(is_holding.then_some(open));
         let mut saved = Instant::now();
         let mut failure = None;
@@ -203,7 +214,7 @@ impl Runner {
             }
         }
         (progress.seen, progress.unfinished) = (goal, None);
-        progress.held_until = is_holding.then_some(open.start);
+        progress.closed_until = closed_until;
         progress.cluster_id = Some(self.queries.router.catalog().cluster_id.clone());
         failure.map_or(Ok(()), Err)
     }
@@ -270,8 +281,9 @@ impl Runner {
         let from = self.collection(&self.job.from)?;
         let failed = progress.failed.iter().map(|&start| self.windows.containing(start));
         let mut pending = failed.collect::<Result<BTreeSet<_>>>()?;
-        let (mut goal, mut changed, mut has_removals) = (LogIndexes::new(), BTreeSet::new(), false);
-        let mut changed_shards = LogIndexes::new();
+        let (mut goal, mut has_removals) = (LogIndexes::new(), false);
+        // The changed buckets that no pass has seen, and those that the unfinished one has.
+        let mut changed = [BTreeSet::new(), BTreeSet::new()];
         for shard in router.catalog().shards.iter().map(|shard| shard.id) {
             let changes =
                 data::changes(router, shard, from.id, index_of(&progress.seen, shard), false)
@@ -282,25 +294,28 @@ impl Runner {
                 pending.extend(
                     windows.into_iter().filter(|w| !progress.has_run(shard, index, w.start)),
                 );
-                changed.extend(self.resampling.is_some().then_some(Window { start, end }));
+                let is_begun = progress.has_run(shard, index, i64::MAX);
+                changed[usize::from(is_begun)]
+                    .extend(self.resampling.is_some().then_some(Window { start, end }));
             }
             has_removals |= changes.has_removals;
-            changed_shards.extend((!changes.buckets.is_empty()).then_some((shard, changes.latest)));
+
             goal.push((shard, changes.latest));
         }
         if let Some(resampling) = &self.resampling {
-            let reached = resampling.reach(&self.queries, &from, changed, has_removals, now);
-            for Window { start, end } in Box::pin(reached).await? {
-                let is_behind = |window: &Window| {
-                    changed_shards
-                        .iter()
-                        .any(|&(shard, index)| !progress.has_run(shard, index, window.start))
-                };
-                let start = start.max(self.cutoff(now).unwrap_or(i64::MIN));
-                pending.extend(self.windows.covering(start, end)?.into_iter().filter(is_behind));
+            let reached = progress.unfinished.as_ref().map_or(i64::MAX, |pass| pass.reached);
+            for (changed, before) in changed.into_iter().zip([i64::MAX, reached]) {
+                for times in
+                    Box::pin(resampling.reach(&self.queries, &from, changed, has_removals, now))
+                        .await?
+                {
+                    pending.extend(
+                        self.windows_reached(Window { end: times.end.min(before), ..times }, now)?,
+                    );
+                }
             }
         }
-        if let Some(start) = progress.held_until {
+        if let Some(start) = progress.closed_until {
             pending.extend(
                 self.windows
                     .covering(start, self.windows.containing(now.timestamp_millis())?.start)?,
@@ -317,6 +332,22 @@ impl Runner {
         let cutoff = self.cutoff(now).max(progress.kept_from);
         pending.retain(|window| cutoff.is_none_or(|cutoff| window.start >= cutoff));
         Ok((pending, goal))
+    }
+
+    /// A device with a wrong clock has neighbours that are decades apart. Windows far in the future wait
+    /// for their time.
+    fn windows_reached(&self, Window { start, end }: Window, now: DateTime) -> Result<Vec<Window>> {
+        let open = self.windows.containing(now.timestamp_millis())?;
+        let length = open.end - open.start;
+        let start = start.max(self.cutoff(now).unwrap_or(i64::MIN));
+        let end = end.min(open.end + MAX_FUTURE_WINDOWS * length);
+        if end.saturating_sub(start) / length > MAX_REACHED_WINDOWS {
+            let name = Window { start, end }.name();
+            return Err(bad(format!(
+                "$resample would run over {MAX_REACHED_WINDOWS} windows, from {name}; delete a reading whose time is wrong, or create the job with a --keep or a longer --window"
+            )));
+        }
+        self.windows.covering(start, end)
     }
 
     async fn run_window(&self, window: Window) -> Result<()> {

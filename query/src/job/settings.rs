@@ -82,7 +82,10 @@ impl JobSettings {
             );
         }
         if let Some(request) = self.request(from, "time", window) {
-            queries.check(request).await?;
+            // The trial's window is of no real time, so it may have expired.
+            let on_expired =
+                if self.resampling()?.is_some() { OnExpired::Ignore } else { OnExpired::Job };
+            queries.check(Request { on_expired, ..request }).await?;
         }
         if let Some(resampling) = self.resampling()? {
             resampling.check_fit(&self.windows()?)?;

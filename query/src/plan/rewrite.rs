@@ -3,9 +3,9 @@
 use bson::Bson;
 
 use super::{CollectionInfo, MAX_LOOKBACK, Step, pushdown, substitute, viewed};
-use crate::error::Result;
+use crate::error::{Result, bad};
 use crate::filter::Filter;
-use crate::stage::{Stage, misplaced_resample, root};
+use crate::stage::{SortKey, Stage, misplaced_resample, root};
 
 /// Moves filters and limits earlier, folds into a `$group` the stages that only prepare for it, and
 /// gives each sort its limit.
@@ -108,6 +108,23 @@ pub(super) fn bind_resample(steps: &mut Vec<Step>, collection: &CollectionInfo) 
         steps.remove(at);
         return if collection.id.is_none() { Ok(()) } else { Err(misplaced_resample()) };
     };
+    // Each device's readings come in order of time, whatever a sort says.
+    let is_ordered =
+        steps[at].as_resample().is_some_and(|it| it.accumulators.iter().any(|it| it.needs_rank()));
+    let is_natural = |key: &SortKey| {
+        spec.device_fields.iter().any(|it| it == key.path.as_str())
+            || (key.path.as_str() == spec.time_field && !key.descending)
+    };
+    if is_ordered
+        && !steps[..at]
+            .iter()
+            .filter_map(Step::as_sort)
+            .all(|sort| sort.keys.iter().all(is_natural))
+    {
+        return Err(bad(
+            "$resample takes each device's readings in order of time, so a $sort before it has no effect; use $top or $bottom, with a sortBy",
+        ));
+    }
     at -= steps.extract_if(..at, |step| step.as_sort().is_some()).count();
     let keeps_readings = |step: &Step| {
         matches!(step.stage, Stage::Match(_) | Stage::Reshape(_))

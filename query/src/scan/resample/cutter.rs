@@ -15,7 +15,7 @@ use crate::scan::rank::Ranker;
 use crate::scan::stats::RawReason;
 use crate::scan::summary_view::{BlockSlice, SummaryView};
 use crate::scan::table::Table;
-use crate::stage::resample::{Method, Piece, Resample};
+use crate::stage::resample::{Piece, Resample};
 use crate::value::{Scalar, millis};
 use crate::vector::{Run, loops};
 
@@ -165,7 +165,7 @@ impl<'a> Cutter<'a> {
     }
 
     fn cut(&mut self, mut blocks: Blocks<'_>) -> Result<NewPieces> {
-        let Self { scan, stage, .. } = *self;
+        let scan = self.scan;
         let place =
             |block| self.devices.binary_search_by_key(&blocks.device(block), |it| it.key).ok();
         let places = Vec::from_iter((0..blocks.len()).map(place));
@@ -175,31 +175,26 @@ impl<'a> Cutter<'a> {
         let mut pieces = NewPieces::new();
         let (mut contributions, mut reasons) = (Contributions::default(), Vec::new());
         let finest = if scan.stages.resamples_first() { Width::Bucket } else { Width::Span };
-        let mut left =
-            scan.try_summaries(&blocks, slices.clone(), finest, |entries, candidates| {
-                reasons.clear();
-                candidates.retain(|(at, slice)| {
-                    match self.summarise(
-                        &entries.get(*at),
-                        slice,
-                        device_of(slice),
-                        &mut contributions,
-                    ) {
-                        Ok(piece) => {
-                            pieces.push((device_of(slice), piece));
-                            false
-                        }
-                        Err(reason) => {
-                            reasons.extend(
-                                (scan.stats.is_explained && !reasons.contains(&reason))
-                                    .then_some(reason),
-                            );
-                            true
-                        }
+        let mut left = scan.try_summaries(&blocks, slices, finest, |entries, candidates| {
+            reasons.clear();
+            candidates.retain(|(at, slice)| {
+                match self.summarise(&entries.get(*at), slice, device_of(slice), &mut contributions)
+                {
+                    Ok(piece) => {
+                        pieces.push((device_of(slice), piece));
+                        false
                     }
-                });
-                Ok(())
-            })?;
+                    Err(reason) => {
+                        reasons.extend(
+                            (scan.stats.is_explained && !reasons.contains(&reason))
+                                .then_some(reason),
+                        );
+                        true
+                    }
+                }
+            });
+            Ok(())
+        })?;
         reasons.into_iter().for_each(|reason| scan.stats.note_raw(reason));
         self.set_aside_expired(&mut left, &device_of)?;
         if !left.is_empty() {
@@ -209,20 +204,6 @@ impl<'a> Cutter<'a> {
         while let Some(some @ [_, ..]) = rest.split_off(..scan.slices_in_a_table(&blocks, rest)) {
             let table = scan.stages.apply_before_resample(scan.table(&blocks, some)?)?;
             self.cut_table(&table, some, &blocks, &device_of, &mut pieces)?;
-        }
-        if stage.series.iter().any(|it| it.method == Method::Neighbours) {
-            // A reading that the filter drops may have replaced one that it passed.
-            let start = stage.grid.start().saturating_mul(MILLI_NANOS);
-            for slice in slices
-                .iter()
-                .filter(|it| millis(it.time.first) < stage.grid.end() && it.time.last >= start)
-            {
-                let piece = Piece {
-                    parts: vec![None; stage.series.len()],
-                    ..self.piece_at(device_of(slice), slice.time.first.max(start))
-                };
-                pieces.push((device_of(slice), piece));
-            }
         }
         Ok(pieces)
     }

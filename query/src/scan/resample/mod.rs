@@ -20,7 +20,8 @@ use super::table::Table;
 use super::{Scan, device_document};
 use crate::error::Result;
 use crate::stage::Row;
-use crate::stage::resample::{Piece, Resample, Stitch};
+use crate::stage::resample::{Method, Part, Piece, Resample, Stitch};
+use crate::value::millis;
 use crate::vector::Vector;
 use cutter::{Cutter, Device};
 
@@ -100,7 +101,8 @@ impl<'a> Resampler<'a> {
                 if side == Side::Before { first <= period.last() } else { period.first() <= last }
             };
             pending.retain(|&at| {
-                reaches(cutter.devices[at].hours) && self.lacks(&cutter.devices[at], side)
+                reaches(cutter.devices[at].hours)
+                    && self.lacks(&cutter.devices[at], side, period.time().last)
             });
             let here =
                 pending.iter().map(|&at| &cutter.devices[at]).filter(|it| period.touches(it.hours));
@@ -110,12 +112,16 @@ impl<'a> Resampler<'a> {
                 devices => cutter.read(period, &devices)?,
             }
         }
-        for device in cutter.devices.iter().filter(|device| self.lacks(device, side)) {
+        let kept_from = self.scan.readings.spec.retention.expiry.summaries.start();
+        let unread = |device: &Device<'_>| device.unreadable[side as usize].unwrap_or(kept_from);
+        for device in
+            cutter.devices.iter().filter(|device| self.lacks(device, side, unread(device)))
+        {
             device.unreadable[side as usize]
                 .into_iter()
                 .try_for_each(|time| self.scan.readings.check_raw(time))?;
             // Expiry may have deleted the reading that came before the first one that is left.
-            if side == Side::Before && !device.is_split && self.has_values_only_later(device) {
+            if side == Side::Before && self.has_values_only_later(device) {
                 self.scan.readings.check_summaries(device.hours.0.start())?;
             }
         }
@@ -123,30 +129,35 @@ impl<'a> Resampler<'a> {
     }
 
     /// Whether a device's rows could depend on readings that lie further out on one side than those read.
-    fn lacks(&self, device: &Device<'_>, side: Side) -> bool {
-        let count = self.stage.grid.len() as i32;
-        let unreadable = device.unreadable[side as usize];
+    /// Before the range, none of those is later than `unread`.
+    fn lacks(&self, device: &Device<'_>, side: Side, unread: i64) -> bool {
+        let Resample { grid, series, max_gap, .. } = self.stage;
+        let (count, unreadable) = (grid.len() as i32, device.unreadable[side as usize].map(millis));
         let outside = || {
-            device.pieces.iter().filter(move |piece| match side {
-                Side::Before => piece.interval < 0 && unreadable.is_none_or(|it| it < piece.time),
-                Side::After => {
-                    piece.interval >= count && unreadable.is_none_or(|it| piece.time < it)
-                }
+            device.pieces.iter().filter(move |it| {
+                if side == Side::Before { it.interval < 0 } else { it.interval >= count }
             })
         };
-        let is_present = device.pieces.iter().any(|piece| (0..count).contains(&piece.interval));
-        let mut wanted = self
-            .stage
-            .series
-            .iter()
-            .enumerate()
-            .filter(|it| side == Side::Before || it.1.method.looks_ahead());
-        (!is_present && outside().next().is_none() && unreadable.is_none())
-            || wanted.any(|(at, series)| {
-                !outside()
-                    .filter_map(|it| it.parts[at].as_ref())
-                    .any(|it| series.method.is_settled_by(it))
+        let is_nearest = |part: &&Part| {
+            unreadable.is_none_or(|it| {
+                if side == Side::Before { it < part.last.millis } else { part.first.millis < it }
             })
+        };
+        let is_wanted = |method: Method| match side {
+            Side::Before => {
+                !method.holds() || millis(unread).saturating_add(*max_gap) >= grid.start()
+            }
+            Side::After => method.looks_ahead(),
+        };
+        let is_settled = |at: usize| {
+            outside()
+                .filter_map(|it| it.parts[at].as_ref())
+                .filter(is_nearest)
+                .any(|it| series[at].method.is_settled_by(it))
+        };
+        let is_present = device.pieces.iter().any(|piece| (0..count).contains(&piece.interval));
+        (!is_present && outside().next().is_none() && unreadable.is_none())
+            || (0..series.len()).any(|at| is_wanted(series[at].method) && !is_settled(at))
     }
 
     /// Whether some series has a value in the range or after it, and none before.

@@ -96,6 +96,11 @@ impl AsOfIndex {
             let row = Box::new(std::iter::once(Ok(Row { rank: Vec::new(), document })));
             let matches = apply_all(&reshapes, row, host)?.map(|row| Ok(Bson::from(row?.document)));
             let result = Scalar::from(Some(Bson::Array(matches.collect::<Result<_>>()?)));
+            bytes += if lists.contains_key(&key) {
+                0
+            } else {
+                size_of::<Candidates>() + 4 * size_of::<Bson>()
+            };
             bytes += 2 * size_of::<Bson>() + key.len() + result.heap_bytes();
             if !reservation.try_grow_to(bytes) {
                 return Ok(None);

@@ -34,7 +34,8 @@ fn estimates<'a>(
             first_millis,
             last_millis,
             gap: (last_millis - first_millis) / (i64::from(column.count[at]) - 1).max(1),
-            first_value: if first.abs() < 1e100 { first } else { 0.0 },
+            // Beside a larger one, such as a sensor's error code, the true area could be rounded away.
+            first_value: if first.abs() < 1e7 { first } else { 0.0 },
         }
     })
 }
