@@ -39,5 +39,5 @@ fn the_demo_takes_a_real_broker_and_goes_on_serving() {
     signal(demo.id(), "INT");
     assert!(demo.wait().unwrap().success());
     assert!(console.expect("the console's address").body.contains("<title>Sonde"));
-    assert!(success(status.expect("a command to try")).contains("8643"));
+    assert!(success(status.expect("a command to try")).contains("8640"));
 }

@@ -96,6 +96,7 @@ fn metrics_count_each_door_and_outlast_the_broker() {
     assert_eq!(sonde.count(READINGS), 1);
     sonde.ok(&["job", "create", "hourly", "--from", READINGS, "--into", "plant.hourly"]);
     sonde.ok(&["job", "run", "hourly"]);
+    sonde.ok(&["alert", "create", "hot", "--from", READINGS, "--when", r#"{"t": 999}"#]);
 
     let scrape = Scrape::when(&sonde, "sonde_job_pending_windows", "hourly", 0.0);
     scrape.check_with_promtool(&sonde);
@@ -122,7 +123,7 @@ fn metrics_count_each_door_and_outlast_the_broker() {
         ("sonde_source_lag_messages", "fleet", 0.0),
         ("sonde_source_rejected_total", "fleet", 1.0),
         ("sonde_build_info", VERSION, 1.0),
-        ("sonde_scrape_answered", "", 3.0),
+        ("sonde_scrape_answered", "", 4.0),
     ]);
     assert!(scrape.sum("sonde_write_duration_seconds", r#"http",quantile="0.99""#) > Some(0.0));
     for name in ["sonde_data_bytes", "sonde_disk_available_bytes", "process_resident_memory_bytes"]
