@@ -8,7 +8,7 @@ BENCH := fleet
 MINUTES := 30
 SEEDS := 1000
 FIRST_SEED := 0
-TARGETS := formats segments pipelines mongo
+TARGETS := formats segments pipelines mongo mqtt
 SECONDS := 600
 
 .PHONY: build dist demo cluster check test simulate soak fuzz lint bench compare

@@ -14,6 +14,10 @@ need_peers() {
     cached "$python" fetch_python_peers
     cached "questdb-$questdb_version" fetch_questdb
     PATH=$cache/$python/bin:$SONDE_TEST_TOOLS/bin:$PATH
+    if ! have influxd; then
+        cached influxdb fetch_influxdb
+        PATH=$cache/influxdb:$PATH
+    fi
     if ! have victoria-metrics; then
         cached victoria-metrics fetch_victoria_metrics
         PATH=$cache/victoria-metrics:$PATH
@@ -36,6 +40,11 @@ fetch_python_peers() {
 }
 
 fetch_questdb() { fetch_jars "$1" questdb-pom.xml -Dquestdb.version="$questdb_version"; }
+
+fetch_influxdb() {
+    need_apt_lists influxd influxdb
+    unpack_program "$1" influxd influxdb
+}
 
 fetch_victoria_metrics() {
     need_apt_lists victoria-metrics victoria-metrics

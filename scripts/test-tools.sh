@@ -1,10 +1,11 @@
 # shellcheck shell=bash disable=SC2154
 # The programs that the tests run: Java, Apache Kafka, grpcurl, promtool, libfaketime, Chromium,
-# mongod, and MongoDB's tools and drivers.
+# Mosquitto, mongod, MongoDB's tools and drivers, and InfluxDB's and Confluent's Python clients.
 
 kafka_version=4.1.1
 java_driver_version=5.5.1
 pymongo_version=4.15
+senders=(influxdb==5.3.2 influxdb-client==1.50.0 'confluent-kafka[protobuf,schemaregistry]==2.16.2')
 
 # The tests find everything through one folder of links, wherever it is installed.
 need_test_tools() {
@@ -22,6 +23,7 @@ link_test_tools() {
     link_servers_and_clients
     link_promtool
     link_libfaketime
+    link_senders
     need_chromium
 }
 
@@ -30,12 +32,34 @@ link_servers_and_clients() {
     link_java
     link_program grpcurl grpcurl grpcurl
     link_mongod
+    link_mosquitto
     cached "kafka-$kafka_version" fetch_kafka
     link "$cache/kafka-$kafka_version" "$SONDE_TEST_TOOLS/kafka"
     link_mongo_clients
 }
 
 link_mongod() { link_program mongod mongodb-8 'mongodb=8'; }
+
+link_mosquitto() {
+    link_program mosquitto_sub mosquitto-2 'mosquitto=2'
+    link_program mosquitto_passwd mosquitto-2 'mosquitto=2'
+    local broker=$cache/mosquitto-2/sbin/mosquitto
+    [[ -x $broker ]] || broker=$(PATH=$PATH:/usr/sbin command -v mosquitto) ||
+        die "missing mosquitto. Put it on PATH (Debian: mosquitto)."
+    link "$broker" "$SONDE_TEST_TOOLS/bin/mosquitto"
+}
+
+link_senders() {
+    local name
+    name=senders-$(cksum <<<"${senders[*]}" | cut -d ' ' -f 1)
+    cached "$name" fetch_senders
+    link "$cache/$name" "$SONDE_TEST_TOOLS/senders"
+}
+
+fetch_senders() {
+    python3 -m venv "$1" || die "the tests need Python with venv (Debian: python3-venv)."
+    "$1/bin/pip" install --quiet --disable-pip-version-check "${senders[@]}"
+}
 
 link_mongo_clients() {
     local tool

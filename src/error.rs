@@ -55,6 +55,7 @@ pub enum Code {
     Unauthorized = 13,
     TypeMismatch = 14,
     Overflow = 15,
+    InvalidBSON = 22,
     InvalidLength = 16,
     AuthenticationFailed = 18,
     IllegalOperation = 20,

@@ -22,9 +22,15 @@ import tsbs
 from comparison import Comparison, Measure
 from figures import Failure, Figures
 from server import CORES
+from tsbs import influx
 
 # Each package has its PEERS, the OPTIONS that apply to it, and a function to `prepare` it.
-SHAPES = dict.fromkeys(fleet.GOALS, fleet) | {"history": history, "counters": counters, "tsbs": tsbs}
+SHAPES = dict.fromkeys(fleet.GOALS, fleet) | {
+    "history": history,
+    "counters": counters,
+    "tsbs": tsbs,
+    "influx": influx,
+}
 INPUT_OPTIONS = ("input", "devices", "rounds", "minutes", "days")
 
 

@@ -17,13 +17,13 @@ COMPACTED = "Sonde (compacted)"
 
 
 @contextmanager
-def serve(binary: Path, folder: Path) -> Iterator[tuple[Server, int]]:
+def serve(binary: Path, folder: Path, *flags: str) -> Iterator[tuple[Server, int]]:
     """Gives the server, whose own port is gRPC's, and its port for MongoDB's protocol."""
     # Sonde would take its settings from these.
     for variable in [name for name in os.environ if name.startswith("SONDE_")]:
         del os.environ[variable]
     grpc, mongo = free_ports(2)
-    command = [str(binary), "serve", "--data", "data"]
+    command = [str(binary), "serve", "--data", "data", *flags]
     command += ["--listen", f"127.0.0.1:{grpc}", "--mongo", f"127.0.0.1:{mongo}"]
     with Server(command, folder, grpc) as server:
         server.until("serve", lambda: "serving gRPC" in server.log())

@@ -2,6 +2,8 @@
 //!
 //! ```text
 //! message|plain|unwind=rows|schema=AVRO      any of these after `message`
+//! message|pipeline=JSON|proto=TEXT|bare      or these; `proto` is a registry's Protobuf schema
+//! influx                                     a body for InfluxDB's write API
 //! file|separator=;|date-order=dmy            any flags of `sonde import` after `file`
 //! ```
 
@@ -15,7 +17,9 @@ use bson::Document;
 use flate2::write::GzEncoder;
 use sonde_engine::{decode_batch, encode_batch};
 use sonde_ingest::{Decoder, Decoding, Envelope, Rejection, Rows, Schema};
-use sonde_ingest::{Destination, Import, ImportOptions};
+use sonde_ingest::{
+    Destination, Import, ImportOptions, Measurements, line_protocol, parse_pipeline,
+};
 use sonde_model::ReadingsSpec;
 
 use crate::Target;
@@ -28,6 +32,17 @@ const AVRO: &str = concat!(
     r#"{"name":"timestamp","type":{"type":"long","logicalType":"timestamp-millis"}},"#,
     r#"{"name":"t","type":["null","float",{"type":"array","items":"r"}]},"#,
     r#"{"name":"d","type":{"type":"bytes","logicalType":"decimal","precision":4,"scale":2}}]}"#,
+);
+const PROTO: &str = concat!(
+    r#"syntax = "proto3"; import "google/protobuf/timestamp.proto"; enum S { OFF = 0; ON = 1; } "#,
+    "message R { string deviceId = 1; google.protobuf.Timestamp timestamp = 2; float t = 3; ",
+    "repeated R more = 4; map<string, S> states = 5; }",
+);
+const PROTOBUF: &[u8] =
+    b"\0\x0a\x01a\x12\x04\x08\x01\x10\x07\x1d\0\0\xac\x41\x22\0\x2a\x05\x0a\x01k\x10\x01";
+const PIPELINE: &str = concat!(
+    r#"[{"$match": {"deviceId": {"$ne": 1}}}, {"$set": {"k": "$$key", "x.y": {"$divide": [1, "$site"]}}},"#,
+    r#"{"$unset": "rows"}]"#,
 );
 const FRAME: &[u8] = &[0, 0, 0, 0, 1];
 const TIMES: [&str; 6] = [
@@ -71,6 +86,19 @@ impl Target for Formats {
         }
         add("message", &[FRAME, json[0].as_bytes()].concat());
         add(&format!("message|schema={AVRO}"), &[FRAME, &datum].concat());
+        add(&format!("message|proto={PROTO}"), &[FRAME, PROTOBUF].concat());
+        add("message|bare", b" +021.50");
+        add("influx", b"m,a=1 t=1.5,n=2i 1\n# note\nn\\ 2,b=x s=\"two\nlines\" 2\nm,a=1 t=2\n");
+        for door in ["message", "file"] {
+            add(&format!("{door}|pipeline={PIPELINE}"), json.join("\n").as_bytes());
+            add(
+                &format!(
+                    "{door}|pipeline=[{{\"$unwind\": \"$rows\"}}, {{\"$replaceWith\": \"$rows\"}}]"
+                ),
+                nested.as_bytes(),
+            );
+        }
+        add(&format!("file|pipeline={PIPELINE}"), csv(TIMES[0]).as_bytes());
         for bytes in [container, gzip.finish()?, zstd::encode_all(&bson[..], 1)?, utf16.collect()] {
             add("file", &bytes);
         }
@@ -92,6 +120,7 @@ impl Target for Formats {
         let options = line.split('|').map(|it| it.split_once('=').unwrap_or((it, "")));
         match Vec::from_iter(options) {
             options if options[0].0 == "file" => file(options, bytes),
+            options if options[0].0 == "influx" => influx(bytes),
             options => message(options, bytes),
         }
     }
@@ -100,16 +129,22 @@ impl Target for Formats {
 fn message(options: Options<'_>, bytes: &[u8]) -> Result<bool> {
     let option = |name| options.iter().find(|it| it.0 == name).map(|it| it.1);
     let spec = option("plain").is_none().then(ReadingsSpec::default);
+    let Ok(transform) = option("pipeline").map(parse_pipeline).transpose() else {
+        return Ok(false);
+    };
     let decoding = Decoding {
+        transform: transform.flatten(),
         time_unit: option("time-unit").and_then(|unit| unit.parse().ok()),
         unwind: option("unwind").map(String::from),
         ..Decoding::default()
     };
     let mut decoder = Decoder::with(spec.as_ref(), decoding);
-    if let (Some(id), Some(text)) =
-        (decoder.wanted_schema(bytes, &Envelope::default()), option("schema"))
+    let schema = option("schema")
+        .map(|text| ("AVRO", text))
+        .or(option("proto").map(|text| ("PROTOBUF", text)));
+    if let Some((id, (kind, text))) = decoder.wanted_schema(bytes, &Envelope::default()).zip(schema)
     {
-        let schema = Schema::parse("AVRO", text, &[]).unwrap_or_else(Schema::unusable);
+        let schema = Schema::parse(kind, text, &[]).unwrap_or_else(Schema::unusable);
         decoder.add_schema(id, Arc::new(schema));
     }
     // The second time, it meets the fast paths that the first has prepared.
@@ -119,11 +154,26 @@ fn message(options: Options<'_>, bytes: &[u8]) -> Result<bool> {
         key: Some(b"key"),
         millis: Some(0),
         is_record: true,
+        value_field: option("bare").map(|_| "value"),
         ..Envelope::default()
     };
     decoder.message(bytes, &record);
     let decoded = decoder.finish();
     check(spec.as_ref(), &decoded.rows, &decoded.rejections)
+}
+
+fn influx(mut text: &[u8]) -> Result<bool> {
+    let mut has_rows = false;
+    while !text.is_empty() {
+        let part =
+            Measurements::decode(text, &Decoding::default(), 0, |_| Ok(line_protocol::spec()));
+        ensure!(part.bytes > 0, "it makes no progress");
+        for measurement in &part.found {
+            has_rows |= check(Some(&measurement.spec), &measurement.rows, &part.rejections)?;
+        }
+        text = &text[part.bytes..];
+    }
+    Ok(has_rows)
 }
 
 fn file(flags: Options<'_>, bytes: &[u8]) -> Result<bool> {

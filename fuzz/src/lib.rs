@@ -6,6 +6,7 @@
 
 mod formats;
 mod mongo;
+mod mqtt;
 mod mutation;
 mod pipelines;
 mod plant;
@@ -34,6 +35,7 @@ pub fn open(name: &str) -> Result<Box<dyn Target>> {
         "segments" => Box::new(segments::Segments::open()?),
         "pipelines" => Box::new(pipelines::Pipelines::open()?),
         "mongo" => Box::new(mongo::Mongo::open()?),
-        _ => bail!("there is no target {name:?}; use formats, segments, pipelines or mongo"),
+        "mqtt" => Box::new(mqtt::Mqtt),
+        _ => bail!("there is no target {name:?}; use formats, segments, pipelines, mongo or mqtt"),
     })
 }

@@ -54,3 +54,8 @@ fn any_pipeline_or_edit_is_answered_or_refused() -> Result<()> {
 fn any_wire_message_is_answered_or_closes_its_connection() -> Result<()> {
     check("mongo", 600)
 }
+
+#[test]
+fn any_bytes_from_an_mqtt_broker_are_packets_or_end_the_connection() -> Result<()> {
+    check("mqtt", 20_000)
+}

@@ -33,13 +33,15 @@ fn unwinding(spec: Option<&ReadingsSpec>, path: &str) -> Decoder {
 
 fn batch(decoder: &mut Decoder, message: impl AsRef<[u8]>) -> (Batch, Vec<Rejection>) {
     decoder.message(message.as_ref(), &Envelope::default());
-    let Decoded { rows: Rows::Readings(batch), rejections } = decoder.finish() else { panic!() };
+    let Decoded { rows: Rows::Readings(batch), rejections, .. } = decoder.finish() else {
+        panic!()
+    };
     (batch, rejections)
 }
 
 fn documents(decoder: &mut Decoder, message: impl AsRef<[u8]>) -> (Vec<Document>, Vec<Rejection>) {
     decoder.message(message.as_ref(), &Envelope::default());
-    let Decoded { rows, rejections } = decoder.finish();
+    let Decoded { rows, rejections, .. } = decoder.finish();
     match rows {
         Rows::Readings(all) => ((0..all.len()).map(|row| all.document(row)).collect(), rejections),
         Rows::Documents(all) => (all.into_iter().collect(), rejections),
@@ -276,6 +278,7 @@ fn frame(id: u32, payload: &[u8]) -> Vec<u8> {
 }
 
 fn with_schema(mut decoder: Decoder, schema: &str, references: &[String]) -> Decoder {
+    let references = &Vec::from_iter(references.iter().map(|text| (String::new(), text.clone())));
     decoder.add_schema(
         SchemaId::Number(1),
         Arc::new(Schema::parse("AVRO", schema, references).unwrap()),
@@ -393,7 +396,10 @@ fn a_damaged_schema_is_refused_or_used() {
         }
     }
     assert!(used > 0);
-    assert!(Schema::parse("AVRO", "\"a\"", &[r#"{"name":"b","type":"int"}"#.into()]).is_err());
+    assert!(
+        Schema::parse("AVRO", "\"a\"", &[(String::new(), r#"{"name":"b","type":"int"}"#.into())])
+            .is_err()
+    );
 }
 
 #[test]
@@ -560,7 +566,7 @@ fn only_framed_binary_wants_a_schema() {
     }
     assert_eq!(decoder.wanted_schema(&avro, &Envelope::default()), Some(SchemaId::Number(258)));
     assert_rejected(&mut decoder, frame(258, b"\x02a"), "--schema-registry");
-    let reason = Schema::parse("PROTOBUF", "", &[]).unwrap_err();
+    let reason = Schema::parse("PROTOBUF", "message {", &[]).unwrap_err();
     decoder.add_schema(SchemaId::Number(258), Arc::new(Schema::unusable(reason)));
     assert_rejected(&mut decoder, &avro, "Protobuf");
     assert_eq!(decoder.wanted_schema(&avro, &Envelope::default()), None);

@@ -128,7 +128,9 @@ async fn each_message_is_stored_or_accounted_for_and_a_replay_changes_nothing() 
     broker.send_readings(0, 0..10);
     let preview = broker.settings().sample(Duration::from_secs(60)).unwrap();
     let preview = preview.preview(Some(&ReadingsSpec::default()));
-    assert_eq!((preview.rows.len(), preview.rejections[0].origin), (9, 1));
+    let rejected = preview.iter().find(|it| !it.decoded.rejections.is_empty()).unwrap();
+    assert_eq!(preview.iter().map(|it| it.decoded.rows.len()).sum::<usize>(), 9);
+    assert_eq!(rejected.place, "offset 1");
 
     let (node, sources) = open(&folder, 1).await;
     let router = node.router();

@@ -14,6 +14,7 @@
 //! |---|---|
 //! | `error`, `lifetime`, `memory`, `size` | Error codes, cancellation, and a query's limits |
 //! | `value`, `expression`, `filter`, `vector`, `accumulator`, `spill`, `stage` | The language. Whatever it answers a document at a time is the answer, which `vector` gives for many at once |
+//! | `transform` | The stages that a source or an import runs on each message |
 //! | `plan` | Picks the shards, and divides the stages between them and the merger |
 //! | `scan` | Reads one shard by the cheapest exact route: the widest summaries that answer, then narrower ones, then columns |
 //! | `run` | Threads, calls to other nodes, admission, retries and the cursor |
@@ -50,6 +51,7 @@ mod spill;
 mod stage;
 #[cfg(test)]
 mod tests;
+mod transform;
 mod value;
 mod vector;
 mod write;
@@ -70,6 +72,7 @@ pub use job::Job;
 pub use job::{JobSettings, JobStatus, Jobs};
 pub use plan::OnExpired;
 pub use run::{Cursor, ResultRow};
+pub use transform::{Metadata, Outcome, Program, Transform, Transformed};
 
 use expression::Variables;
 use lifetime::TimeLimit;

@@ -82,10 +82,20 @@ const RPCS: Table = &[
 
 /// A part in braces stands for any one segment, or with a star for all the rest.
 const ROUTES: Table = &[
-    (Open, &["GET /healthz", "GET /readyz"]),
-    (User, &["GET /", "GET /console/{*file}", "GET /v1/collections", "GET /v1/jobs"]),
+    (Open, &["GET /health", "GET /healthz", "GET /ping", "GET /readyz"]),
+    (
+        User,
+        &[
+            "GET /",
+            "GET /console/{*file}",
+            "GET /v1/collections",
+            "GET /v1/jobs",
+            "GET /query",
+            "POST /query",
+        ],
+    ),
     (Database(Read), &["GET /v1/chunks/{collection}", "POST /v1/query/{collection}"]),
-    (Database(Write), &["POST /v1/write/{collection}"]),
+    (Database(Write), &["POST /v1/write/{collection}", "POST /write", "POST /api/v2/write"]),
     (Cluster(Read), &["GET /metrics", "GET /v1/balancer", "GET /v1/status"]),
 ];
 

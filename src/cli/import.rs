@@ -10,12 +10,12 @@ use clap::Args;
 use indicatif::ProgressBar;
 use serde::Serialize;
 use sonde_cluster::encode_batch;
-use sonde_ingest::{Destination, ImportOptions, Part, Rejection, Rows};
+use sonde_ingest::{Destination, ImportOptions, Part, Rejection, Rows, parse_pipeline};
 use sonde_model::Namespace;
 use tokio::sync::mpsc;
 
 use super::Session;
-use super::output::{counted, integer, note, progress_bar};
+use super::output::{counted, integer, note, note_transform, progress_bar};
 use super::upload::Upload;
 use crate::client::Answer;
 use crate::documents::from_rows;
@@ -28,6 +28,8 @@ const REJECTIONS_ON_A_TERMINAL: u64 = 100;
 const REQUEST_BYTES: usize = 4 << 20;
 /// Encoded parts are small, and this many keep the parser busy while the server flushes.
 const PARTS_AHEAD: usize = 8;
+/// How many rows a dry run shows before and after the pipeline.
+const EXAMPLE_ROWS: usize = 3;
 const DIALECT: &str = "How the file is written (found in it by default)";
 
 #[derive(Args)]
@@ -79,6 +81,9 @@ struct Flags {
     /// An array in each object, whose items are the readings
     #[arg(long, value_name = "PATH")]
     unwind: Option<String>,
+    /// Stages to run on each row: $match, $set, $project, $unset, $unwind or $replaceWith
+    #[arg(long, value_name = "JSON")]
+    pipeline: Option<String>,
     /// Replace the stored readings that have the same devices and times as the file's
     #[arg(long)]
     replace: bool,
@@ -128,8 +133,16 @@ impl Import {
     }
 
     fn preview(&self, session: &Session) -> Result<()> {
-        let file = self.open(Destination::New)?;
+        let mut file = self.open(Destination::New)?;
         file.notes().iter().for_each(|choice| note(choice));
+        if let Some(transform) =
+            self.flags.pipeline.as_deref().map(parse_pipeline).transpose()?.flatten()
+        {
+            for (number, row) in (1..=EXAMPLE_ROWS).zip(file.first_rows()?) {
+                let after = transform.apply(row.clone(), &Default::default()).unwrap_or_default();
+                note_transform(&format!("row {number}"), &[row], &after.documents);
+            }
+        }
         let mut progress = Progress::new(ProgressBar::hidden(), file.unit());
         let mut printer = session.output.printer();
         for part in file.parts() {
@@ -159,12 +172,15 @@ impl Import {
         let mut progress = Progress::new(bar(file.size())?, file.unit());
         let sent = send(&mut upload, file, &mut progress).await;
         progress.bar.finish_and_clear();
-        let Progress { stored, rejected, .. } = progress;
+        let Progress { stored, rejected, skipped, .. } = progress;
         sent.with_context(|| format!("the import stopped after {}", counted(stored, noun)))?;
 
         let overwrites = upload.overwrites().await?;
         if overwrites > 0 {
             note(&format!("{} replaced or changed.", counted(overwrites, "stored reading")));
+        }
+        if skipped > 0 {
+            note(&format!("The pipeline skipped {}.", counted(skipped, "row")));
         }
         let reported = session.output.report(
             &format!("Imported {} into {name}", counted(stored, noun)),
@@ -172,6 +188,7 @@ impl Import {
                 "collection": name.as_str(),
                 "stored": integer(stored),
                 "rejected": integer(rejected),
+                "skipped": integer(skipped),
                 "overwrites": integer(overwrites),
             },
         );
@@ -206,13 +223,14 @@ async fn send(
         #[cfg(target_os = "linux")]
         let _refusal_is_harmless = rustix::process::nice(5);
         for part in file.parts() {
-            let Part { rows, rejections, bytes } = part?;
-            let sent = parsed.blocking_send((encode(rows)?, rejections, bytes));
+            let Part { rows, rejections, skipped, bytes } = part?;
+            let sent = parsed.blocking_send((encode(rows)?, rejections, skipped, bytes));
             sent.ok().context("the import was abandoned")?;
         }
         Ok(())
     });
-    while let Some((payloads, rejections, bytes)) = parts.recv().await {
+    while let Some((payloads, rejections, skipped, bytes)) = parts.recv().await {
+        progress.skipped += skipped;
         progress.reject(&rejections);
         for payload in payloads {
             // Created only now, so that a file with no good row leaves no ill-fitting collection.
@@ -260,11 +278,12 @@ struct Progress {
     unit: &'static str,
     stored: u64,
     rejected: u64,
+    skipped: u64,
 }
 
 impl Progress {
     fn new(bar: ProgressBar, unit: &'static str) -> Self {
-        Self { bar, unit, stored: 0, rejected: 0 }
+        Self { bar, unit, stored: 0, rejected: 0, skipped: 0 }
     }
 
     fn reject(&mut self, rejections: &[Rejection]) {

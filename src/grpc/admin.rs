@@ -65,6 +65,7 @@ admin_service! {
 
     add_source(AddSourceRequest) -> AddSourceResponse = sources::add;
     list_sources() -> ListSourcesResponse = sources::list;
+    set_source(SetSourceRequest) -> () = sources::set;
     pause_source(PauseSourceRequest) -> () = sources::pause;
     resume_source(ResumeSourceRequest) -> () = sources::resume;
     skip_batch(SkipBatchRequest) -> SkipBatchResponse = sources::skip;

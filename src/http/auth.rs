@@ -6,6 +6,7 @@ use axum::http::header::AUTHORIZATION;
 use axum::response::{IntoResponse, Response};
 use tonic::codegen::Service;
 
+use super::influx::{self, Api};
 use super::listener::RemoteAddress;
 use crate::access::rules;
 use crate::error::Result;
@@ -34,9 +35,15 @@ async fn admit(
         return Ok(anonymous.call(request).await.into_response());
     }
     let rule = rules::of_route(request.method().as_str(), request.uri().path());
-    let authorization = request.headers().get(AUTHORIZATION).cloned();
-    let authorization = authorization.as_ref().map(|it| it.as_bytes());
-    let mut routes: Router =
-        routes.with_state(sign_in::authenticate(&cx, rule, authorization, address).await?);
-    Ok(routes.call(request).await.into_response())
+    let header = request.headers().get(AUTHORIZATION);
+    let api = Api::of(request.uri());
+    let credentials = api.and_then(|_| influx::credentials(request.uri(), header));
+    let credentials = credentials.or_else(|| Some(header?.as_bytes().into()));
+    match (sign_in::authenticate(&cx, rule, credentials.as_deref(), address).await, api) {
+        (Err(refusal), Some(api)) => Ok(api.refusal(refusal)),
+        (admitted, _) => {
+            let mut routes: Router = routes.with_state(admitted?);
+            Ok(routes.call(request).await.into_response())
+        }
+    }
 }

@@ -12,6 +12,7 @@ mod auth;
 mod body;
 mod console;
 mod errors;
+mod influx;
 mod listener;
 mod monitoring;
 mod origin;
@@ -41,6 +42,7 @@ pub async fn serve(
     let routes = Router::new()
         .route("/v1/write/{collection}", post(write::write))
         .merge(console::routes())
+        .merge(influx::routes())
         .merge(monitoring::routes())
         .fallback(unknown);
     let routes = auth::guard(routes, cx.clone())

@@ -89,6 +89,9 @@ impl Message {
             Err(why) => match why.downcast_ref() {
                 Some(DecodeError::OutOfMemory(_)) => Kind::MemoryLimit.error(why),
                 Some(DecodeError::Bson(InvalidBson::TooDeep)) => Code::Overflow.error(why),
+                Some(DecodeError::Bson(cause)) if cause.is_bad_text() => {
+                    Code::InvalidBSON.error(why)
+                }
                 _ => return Err(why),
             },
         };
@@ -116,7 +119,7 @@ impl Message {
             match rest.take(1)? {
                 [0] if body.is_none() => {
                     let command = rest.document()?;
-                    value::check(command).map_err(DecodeError::Bson)?;
+                    check_structure(command)?;
                     let (others, inline) = split_insert(command).unzip();
                     documents = inline;
                     body = Some(parser.parse(others.as_ref().map_or(command, |it| it.as_bytes()))?);
@@ -139,7 +142,7 @@ impl Message {
             let mut parsed = Vec::new();
             while !section.0.is_empty() {
                 match is_raw {
-                    true => value::check(section.document()?).map_err(DecodeError::Bson)?,
+                    true => check_structure(section.document()?)?,
                     false => parsed.push(Bson::from(parser.parse(section.document()?)?)),
                 }
             }
@@ -164,14 +167,20 @@ impl Message {
     }
 }
 
+/// Text that is not UTF-8 passes. It is an error of the one document, when that is parsed.
+fn check_structure(document: &[u8]) -> Result<(), DecodeError> {
+    value::check(document).or_else(|why| if why.is_bad_text() { Ok(()) } else { Err(why.into()) })
+}
+
 /// Divides an insert that holds its documents in an array, as some drivers send it, into its other
 /// fields and those documents. `None` for any other command.
 fn split_insert(command: &[u8]) -> Option<(RawDocumentBuf, Bytes)> {
-    let mut fields = RawDocument::from_bytes(command).ok()?.iter().flatten().peekable();
-    fields.peek().filter(|(name, _)| name.as_str() == "insert")?;
+    let mut fields = RawDocument::from_bytes(command).ok()?.iter().peekable();
+    fields.peek()?.as_ref().ok().filter(|(name, _)| name.as_str() == "insert")?;
     let mut others = RawDocumentBuf::new();
     let mut array = None;
-    for (name, value) in fields {
+    for field in fields {
+        let (name, value) = field.ok()?;
         match name.as_str() {
             "documents" => array = Some(value),
             _ => others.append(name, value),

@@ -97,7 +97,7 @@ async fn with_source(cx: &Context, command: Command<'_>, mut stages: Vec<Bson>) 
             documents.clone()
         }
         Some((name, _)) if name == "$collStats" => {
-            pipelines::literal(vec![statistics::stage(cx, command).await?])
+            pipelines::literal(statistics::stage(cx, command).await?)
         }
         Some((name, _)) if command.fields.name == "aggregate" && command.subject().is_err() => {
             let remedy = "name a collection, or begin with $documents";

@@ -1,8 +1,8 @@
 //! The sizes of collections and databases. Each is of the stored, compressed bytes.
 
 use bson::{Document, doc};
-use sonde_cluster::DataStats;
-use sonde_cluster::clock;
+use sonde_cluster::{Collection, DataStats, clock};
+use sonde_model::ShardId;
 
 use super::command::{Command, Fields, number};
 use super::{Service, handshake};
@@ -10,35 +10,47 @@ use crate::error::Result;
 use crate::operations::{Context, collections};
 
 pub async fn collection(cx: &Context, command: Command<'_>) -> Result<Document> {
-    sizes(cx, command, scale(command.fields)?).await
+    let collection = cx.collection(&command.collection()?).await?;
+    let mut total = DataStats::default();
+    collections::by_shard(cx, &collection).await?.into_iter().for_each(|(_, tally)| total += tally);
+    Ok(sizes(&collection, None, total, scale(command.fields)?))
 }
 
-/// The document of a pipeline's first stage, `$collStats`.
-pub async fn stage(cx: &Context, command: Command<'_>) -> Result<Document> {
+/// The documents of a pipeline's first stage, `$collStats`: one for each shard that holds a part.
+pub async fn stage(cx: &Context, command: Command<'_>) -> Result<Vec<Document>> {
     let stages = command.fields.required("pipeline", Fields::documents)?;
     let stage = stages.first().map(|&all| Fields { name: "pipeline", all }.nested("$collStats"));
     let options = stage.transpose()?.flatten();
     let storage = options.map(|it| it.nested("storageStats")).transpose()?.flatten();
-    let sizes = sizes(cx, command, storage.map_or(Ok(1), scale)?).await?;
-    let mut row = doc! { "ns": command.collection()?.as_str(), "localTime": clock::now() };
-    if options.is_some_and(|options| options.get("count").is_some()) {
-        row.insert("count", sizes.get("count"));
-    }
-    if storage.is_some() {
-        row.insert("storageStats", sizes);
-    }
-    Ok(row)
+    let scale = storage.map_or(Ok(1), scale)?;
+    let collection = cx.collection(&command.collection()?).await?;
+    let row = |(shard, tally): (ShardId, DataStats)| {
+        let sizes = sizes(&collection, Some(shard), tally, scale);
+        let mut row = doc! { "ns": collection.name.as_str(), "shard": shard.to_string(), "localTime": clock::now() };
+        if options.is_some_and(|options| options.get("count").is_some()) {
+            row.insert("count", sizes.get("count"));
+        }
+        if storage.is_some() {
+            row.insert("storageStats", sizes);
+        }
+        row
+    };
+    Ok(collections::by_shard(cx, &collection).await?.into_iter().map(row).collect())
 }
 
-async fn sizes(cx: &Context, command: Command<'_>, scale: u64) -> Result<Document> {
-    let collection = cx.collection(&command.collection()?).await?;
-    let is_it = |it: &collections::CollectionStatus| it.collection.id == collection.id;
-    let status = collections::tallies(cx).await.into_iter().find(is_it);
-    let DataStats { readings, documents, bytes, .. } =
-        status.map(|it| it.tally).unwrap_or_default();
+/// Of one shard, or with `None` of all.
+fn sizes(
+    collection: &Collection,
+    shard: Option<ShardId>,
+    tally: DataStats,
+    scale: u64,
+) -> Document {
+    let DataStats { readings, documents, bytes, .. } = tally;
+    let chunks = collection.chunks.iter().flat_map(|map| map.chunks());
+    let chunks = chunks.filter(|chunk| shard.is_none_or(|shard| chunk.shard == shard));
     let count = readings + documents;
     let size = number(bytes / scale);
-    Ok(doc! {
+    doc! {
         "ns": collection.name.as_str(),
         "sharded": collection.spec.is_some(),
         "capped": false,
@@ -50,9 +62,9 @@ async fn sizes(cx: &Context, command: Command<'_>, scale: u64) -> Result<Documen
         "nindexes": 1,
         "totalIndexSize": 0,
         "indexSizes": {},
-        "nchunks": number(collection.chunks.as_ref().map_or(0, |map| map.chunks().len())),
+        "nchunks": number(chunks.count()),
         "scaleFactor": number(scale),
-    })
+    }
 }
 
 pub async fn database(cx: &Context, command: Command<'_>) -> Result<Document> {

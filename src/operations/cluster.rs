@@ -1,7 +1,7 @@
 //! The cluster as a whole: its status, its nodes and shards, compaction and backups.
 
 use bson::DateTime;
-use sonde_cluster::{Backup, Change, admin};
+use sonde_cluster::{Backup, Change, NodeId, admin};
 use sonde_model::ShardId;
 
 use super::{Context, alerts, collections, letter_caps, misplaced_readings, sources};
@@ -37,6 +37,10 @@ pub async fn status(cx: &Context) -> Result<StatusResponse> {
         sources,
         warnings,
     })
+}
+
+pub fn is_up(cx: &Context, node: NodeId) -> bool {
+    cx.router.is_up(node)
 }
 
 /// Why this node is not ready for clients, if it is not.

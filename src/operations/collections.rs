@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use sonde_cluster::{ClusterStatus, Collection, DataStats, admin};
-use sonde_model::{Namespace, RetentionChange};
+use sonde_model::{Namespace, RetentionChange, ShardId};
 
 use super::Context;
 use crate::access::Right;
@@ -90,6 +90,20 @@ pub async fn drop_database(cx: &Context, database: &str) -> Result<()> {
 pub async fn tallies(cx: &Context) -> Vec<CollectionStatus> {
     let all = by_collection(&admin::status(&cx.router).await).into_iter();
     all.filter(|status| cx.rights.may_read(&status.collection.name)).collect()
+}
+
+/// A collection's size on each shard that has a chunk of it. With no chunks yet, that is the first.
+pub async fn by_shard(cx: &Context, collection: &Collection) -> Result<Vec<(ShardId, DataStats)>> {
+    cx.rights.allow(Right::Read, &collection.name)?;
+    let chunks = Vec::from_iter(collection.chunks.iter().flat_map(|map| map.chunks()));
+    let shards = admin::status(&cx.router).await.shards.into_iter();
+    let mut tallies = Vec::from_iter(shards.map(|shard| {
+        let found = shard.collections.iter().find(|(id, _)| *id == collection.id);
+        (shard.id, found.map(|&(_, tally)| tally).unwrap_or_default())
+    }));
+    let first = tallies.first().map(|it| it.0).filter(|_| chunks.is_empty());
+    tallies.retain(|(id, _)| first == Some(*id) || chunks.iter().any(|chunk| chunk.shard == *id));
+    Ok(tallies)
 }
 
 pub async fn list(cx: &Context) -> Result<ListCollectionsResponse> {

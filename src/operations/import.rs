@@ -77,7 +77,8 @@ async fn store(
     loop {
         let part;
         (part, parts) = blocking_within(reserved, move || (parts.next(), parts)).await?;
-        let Some(Part { rows, rejections, .. }) = part.transpose()? else { return Ok(()) };
+        let Some(Part { rows, rejections, skipped, .. }) = part.transpose()? else { return Ok(()) };
+        imported.skipped += skipped;
         imported.rejected += rejections.len() as u64;
         let shown = rejections.into_iter().take(write::MAX_REJECTIONS - imported.rejections.len());
         let shown = shown.map(|it| v1::RejectedLine { line: it.origin, reason: it.reason });

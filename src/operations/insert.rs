@@ -5,14 +5,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 use sonde_cluster::memory::{Reservation, charge};
 use sonde_cluster::{Collection, data};
-use sonde_ingest::{Decoded, Rejection, Rows};
+use sonde_ingest::{BsonParser, DecodeError, Decoded, Rejection, Rows};
 use sonde_model::Namespace;
 
 use super::write::{COPIES, Payload};
 use super::{Context, blocking_within, shard_keys, write};
 use crate::access::Right;
-use crate::documents::{from_bson, lengths};
-use crate::error::{Error, Kind, Result};
+use crate::documents::lengths;
+use crate::error::{Code, Error, Kind, Result};
 
 /// Plain documents are parsed about so many bytes at a time, since that takes many times their
 /// room.
@@ -104,11 +104,29 @@ async fn insert_page(
 ) -> Result<Inserted> {
     let parse = move || {
         charge(COPIES * page.len());
-        from_bson(&page)
+        let (mut parser, mut rest) = (BsonParser::default(), &page[..]);
+        let (mut sound, mut invalid) = (Vec::new(), Vec::new());
+        for (at, length) in lengths(&page).enumerate() {
+            match parser.parse(rest.split_off(..length).unwrap_or_default()) {
+                Ok(document) => sound.push((at, document)),
+                Err(DecodeError::Bson(why)) => invalid.push((at, Code::InvalidBSON.error(why))),
+                Err(why) => return Err(Kind::Invalid.error(why)),
+            }
+            if ordered && !invalid.is_empty() {
+                break;
+            }
+        }
+        Ok((sound, invalid))
     };
-    let parsed = blocking_within(reserved, parse).await?.map_err(|why| Kind::Invalid.error(why))?;
-    let (stored, failures) = cx.queries.insert(&cx.router, name, parsed, ordered).await?;
-    let failures = failures.into_iter().map(|(at, error)| (at, error.into())).collect();
+    let (sound, mut failures) = blocking_within(reserved, parse).await??;
+    if sound.is_empty() {
+        return Ok(Inserted { stored: 0, failures });
+    }
+    let (places, documents): (Vec<_>, _) = sound.into_iter().unzip();
+    let (stored, refused) = cx.queries.insert(&cx.router, name, documents, ordered).await?;
+    failures.extend(refused.into_iter().map(|(at, error)| (places[at], error.into())));
+    failures.sort_by_key(|failure| failure.0);
+    failures.truncate(if ordered { 1 } else { usize::MAX });
     Ok(Inserted { stored, failures })
 }
 
@@ -120,7 +138,7 @@ async fn insert_readings(
 ) -> Result<Inserted> {
     let reserved = write::admit(cx, documents.len()).await?;
     let spec = collection.spec.as_ref();
-    let Decoded { mut rows, mut rejections } =
+    let Decoded { mut rows, mut rejections, .. } =
         Payload::Bson(documents.clone()).decode(spec, &reserved).await?;
     if let (true, Some(first)) = (ordered, rejections.first()) {
         let sound: usize = lengths(documents).take(first.item as usize).sum();

@@ -21,6 +21,7 @@ mod context;
 pub mod edits;
 pub mod export;
 pub mod import;
+pub mod influx;
 pub mod insert;
 pub mod jobs;
 pub mod letter_caps;

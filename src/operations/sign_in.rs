@@ -36,7 +36,8 @@ pub async fn authenticate(
 
 async fn check_password(cx: &Context, header: &[u8], peer: SocketAddr) -> Result<User> {
     let (name, password) = parse_basic(header).ok_or_else(|| {
-        let why = "cannot read the credentials; send `Basic `, then USER:PASSWORD in base64";
+        let why = "cannot read the credentials; send `Basic `, then USER:PASSWORD in base64. For \
+                   InfluxDB's API, a token is USER:PASSWORD";
         Kind::Unauthenticated.error(why)
     })?;
     if let Some(user) = cx.router.catalog().record::<User>(&name)

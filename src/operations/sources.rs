@@ -1,12 +1,13 @@
-//! Kafka sources.
+//! Kafka and MQTT sources.
 
 use sonde_ingest::{Source, SourceSettings, Sources, TopicOffset};
 
-use super::{Context, check_name, collections};
+use super::{Context, blocking, check_name, collections};
 use crate::error::{Kind, Result, refuse};
 use crate::v1::{
     AddSourceRequest, AddSourceResponse, ListSourcesResponse, PauseSourceRequest,
-    RemoveSourceRequest, ResumeSourceRequest, SkipBatchRequest, SkipBatchResponse,
+    RemoveSourceRequest, ResumeSourceRequest, SetSourceRequest, SkipBatchRequest,
+    SkipBatchResponse,
 };
 
 pub async fn add(cx: &Context, request: AddSourceRequest) -> Result<AddSourceResponse> {
@@ -15,7 +16,7 @@ pub async fn add(cx: &Context, request: AddSourceRequest) -> Result<AddSourceRes
     let into = request.collection.parse()?;
     let name = &request.name;
     check_name("source", name)?;
-    settings.check()?;
+    let settings = blocking(move || settings.check().map(|()| settings)).await??;
     if cx.router.latest_catalog().await?.record::<Source>(name).is_some() {
         refuse!(
             Kind::AlreadyExists,
@@ -26,7 +27,20 @@ pub async fn add(cx: &Context, request: AddSourceRequest) -> Result<AddSourceRes
     let settings = Sources::fix_start(settings).await?;
     let collection = collections::ensure(cx, &into, &request.options.unwrap_or_default()).await?;
     Source::add(&cx.router, name, &into, settings.to_document()).await?;
+    if settings.is_mqtt() {
+        cx.sources.await_subscription(name).await;
+    }
     Ok(AddSourceResponse { collection: Some(collection.as_ref().into()) })
+}
+
+pub async fn set(cx: &Context, request: SetSourceRequest) -> Result<()> {
+    let SetSourceRequest { name, pipeline_json, proto, proto_message } = request;
+    let change = |settings: &mut SourceSettings| {
+        settings.pipeline = pipeline_json.or(settings.pipeline.take());
+        settings.proto = proto.as_deref().map(Vec::from).or(settings.proto.take());
+        settings.proto_message = proto_message.or(settings.proto_message.take());
+    };
+    Ok(cx.sources.change(&name, change).await?)
 }
 
 pub async fn list(cx: &Context) -> Result<ListSourcesResponse> {

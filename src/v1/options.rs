@@ -174,6 +174,10 @@ impl TryFrom<&v1::AddSourceRequest> for SourceSettings {
             unwind: source.unwind.clone(),
             time_unit: time_unit(source.time_unit.as_deref())?,
             timezone: source.timezone.clone(),
+            pipeline: source.pipeline_json.clone(),
+            proto: source.proto.as_deref().map(Vec::from),
+            proto_message: source.proto_message.clone(),
+            device_level: source.device_level,
         })
     }
 }

@@ -155,6 +155,7 @@ impl From<SourceStatus> for v1::SourceStatus {
             corrupt: source.counters.corrupt,
             partitions: source.partitions.into_iter().map(Into::into).collect(),
             start: source.start,
+            pipeline_json: source.pipeline,
             schema_registry: source.schema_registry,
         }
     }

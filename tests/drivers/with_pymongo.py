@@ -6,7 +6,8 @@ import unittest
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
-from bson import Int64, MaxKey, MinKey, ObjectId
+from bson import Int64, MaxKey, MinKey, ObjectId, encode
+from bson.raw_bson import RawBSONDocument
 from pymongo import MongoClient, ReadPreference, WriteConcern
 from pymongo.errors import BulkWriteError, ConfigurationError, OperationFailure
 
@@ -144,6 +145,17 @@ class SondeReads(Case):
 
 
 class Writes(Case):
+    def test_text_that_is_not_utf8_fails_its_document_alone(self):
+        documents = [{"_id": n, "sensor": "s", "ts": START, "note": f"n{n}"} for n in range(3)]
+        raw = [RawBSONDocument(encode(it).replace(b"n1\0", b"n\xff\0")) for it in documents]
+        for collection in [self.db.plain, self.series(0)]:
+            for ordered, stored in [(True, 1), (False, 2)]:
+                collection.delete_many({})
+                reply = self.db.command("insert", collection.name, documents=raw, ordered=ordered, check=False)
+                self.assertEqual((reply["n"], [it["index"] for it in reply["writeErrors"]]), (stored, [1]))
+                self.assertIn("UTF-8", reply["writeErrors"][0]["errmsg"])
+        self.refused(22, self.db.command, "find", "plain", filter=raw[1])
+
     def test_a_reading_that_is_sent_again_counts_once_and_keeps_its_id(self):
         series = self.series(8)
         before = list(series.find())
@@ -209,7 +221,7 @@ class Collections(Case):
         self.assertEqual(self.db.command("collStats", "readings")["count"], 4)
         self.assertEqual(self.db.command("dbStats")["objects"], 5)
         stats = [{"$collStats": {"storageStats": {}}}, {"$project": {"n": "$storageStats.count"}}]
-        self.assertEqual(list(series.aggregate(stats)), [{"n": 4}])
+        self.assertEqual(sum(it["n"] for it in series.aggregate(stats)), 4)
         self.assertEqual(len(list(self.client.list_databases(filter={"name": self.db.name}))), 1)
         series.drop()
         series.drop()
@@ -247,6 +259,17 @@ class Collections(Case):
 
 
 class Sharding(Case):
+    def test_what_the_shell_reads_for_its_status(self):
+        config = self.client.config
+        self.assertIsNotNone(config.version.find_one())
+        for command, stopped in [("balancerStop", True), ("balancerStart", False)]:
+            self.client.admin.command(command)
+            self.assertEqual(config.settings.find_one({"_id": "balancer"})["stopped"], stopped)
+        series = self.series(40)
+        parts = list(series.aggregate([{"$collStats": {"storageStats": {}}}]))
+        self.assertEqual({it["shard"] for it in parts}, set(config.chunks.distinct("shard", {"ns": series.full_name})))
+        self.assertEqual(sum(it["storageStats"]["count"] for it in parts), 40)
+
     def test_every_key_makes_a_readings_collection(self):
         self.admin.command("enableSharding", self.db.name)
         for n, (key, devices, when) in enumerate(

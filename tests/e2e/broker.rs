@@ -24,6 +24,7 @@ fn sources_read_a_secured_broker_and_only_what_it_has_committed() {
     let cases = [
         tls_and_each_sasl_mechanism_work,
         a_refused_client_says_why,
+        tokens_come_from_an_oidc_provider,
         each_codec_is_read,
         an_aborted_transaction_is_not_stored,
     ];
@@ -63,6 +64,47 @@ fn tls_and_each_sasl_mechanism_work(kafka: &Kafka, sonde: &Sonde) {
 
     let locked = [&tls[..3], &[format!("ssl.keystore.password={WRONG_PASSWORD}")]].concat();
     assert_refused(&try_add(sonde, "locked", &kafka.tls_brokers(), "secured", &locked), &["PKCS"]);
+}
+
+fn tokens_come_from_an_oidc_provider(kafka: &Kafka, sonde: &Sonde) {
+    use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
+    let provider = crate::registry::Registry::start(
+        BASE64_STANDARD.encode(format!("{USER}:{PASSWORD}")).leak(),
+    );
+    let claims = serde_json::json!({"sub": USER, "exp": jiff::Timestamp::now().as_second() + 3600});
+    let token = [r#"{"alg":"none"}"#, &claims.to_string(), ""]
+        .map(|it| BASE64_URL_SAFE_NO_PAD.encode(it))
+        .join(".");
+    provider.put("/token", serde_json::json!({"access_token": token, "expires_in": 20}));
+    let oidc = |secret: &str| {
+        let own = [
+            "method=oidc".to_owned(),
+            format!("token.endpoint.url=https://{}/token", provider.address),
+            format!("client.id={USER}"),
+            format!("client.secret={secret}"),
+            "extensions=logicalCluster=a".into(),
+        ];
+        let mut all = sasl(kafka, "OAUTHBEARER", "")[..3].to_vec();
+        all.push(format!("https.ca.location={}", provider.authority.path("ca.pem")));
+        all.extend(own.map(|property| format!("sasl.oauthbearer.{property}")));
+        all
+    };
+    add(sonde, "oidc", &kafka.sasl_brokers(), "secured", &oidc(PASSWORD));
+    assert_eq!(sonde.caught_up("oidc")["stored"], 5);
+    let first = provider.requests();
+    until("the tokens to be renewed", || (provider.requests() > first).then_some(()));
+
+    assert_refused(
+        &try_add(sonde, "bare", &kafka.sasl_brokers(), "secured", &oidc("")[..3]),
+        &["token.endpoint.url"],
+    );
+    add(sonde, "wrong-oidc", &kafka.sasl_brokers(), "secured", &oidc(WRONG_PASSWORD));
+    let is_explained = |it: &serde_json::Value| {
+        it["error"].as_str().is_some_and(|why| why.contains("OIDC provider: it answered 401"))
+    };
+    until("the source to say why it waits", || {
+        sonde.json(&["source", "list"]).into_iter().find(is_explained)
+    });
 }
 
 fn a_refused_client_says_why(kafka: &Kafka, sonde: &Sonde) {

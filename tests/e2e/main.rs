@@ -17,6 +17,8 @@ mod deployment;
 mod kafka;
 #[path = "../support/loads.rs"]
 mod loads;
+#[path = "../support/mosquitto.rs"]
+mod mosquitto;
 #[path = "../support/process.rs"]
 mod process;
 #[path = "../support/registry.rs"]
@@ -60,16 +62,19 @@ mod http_queries;
 mod http_writes;
 mod identity;
 mod imports;
+mod influx;
 mod jobs;
 mod limits;
 mod merges;
 mod migrate;
 mod migrations;
 mod monitoring;
+mod mqtt;
 mod output;
 mod overload;
 mod pipeline_limits;
 mod pipelines;
+mod protobuf;
 mod recipes;
 mod replication;
 mod resample;
@@ -79,5 +84,6 @@ mod settings;
 mod sharding;
 mod source_options;
 mod sources;
+mod transforms;
 mod wire;
 mod write_concerns;

@@ -343,6 +343,11 @@ fn time_series_buckets_and_registries_are_sources_and_nothing_is_dropped_silentl
         assert_refused(&output, &["URI"]);
         assert!(!String::from_utf8_lossy(&output.stderr).contains("hunter2"));
     }
+    let plan = |uri: String| sonde.run(&["migrate", &uri, "--from", "plant.faulty", "--plan"]);
+    success(plan(format!("mongodb://{address}/?compressors=zstd,zlib&socketTimeoutMS=5000&w=1")));
+    let output = plan(format!("mongodb://ada:hunter2@{address}/?w=1&maxPoolSize=many"));
+    assert_refused(&output, &["maxPoolSize"]);
+    assert!(!String::from_utf8_lossy(&output.stderr).contains("password"));
 }
 
 #[test]

@@ -352,6 +352,10 @@ fn security_settings() -> String {
     let (prefix, modules) = ("listener.name.sasl_ssl", "org.apache.kafka.common.security");
     let plain = format!("{modules}.plain.PlainLoginModule required user_{USER}=\"{PASSWORD}\";");
     let scram = format!("{modules}.scram.ScramLoginModule required;");
+    // With no key to check by, it takes unsigned tokens.
+    let bearer = format!(
+        "{modules}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub=\"broker\";"
+    );
     format!(
         "listener.security.protocol.map=CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL
         ssl.keystore.type=PKCS12
@@ -360,7 +364,8 @@ fn security_settings() -> String {
         ssl.truststore.type=PEM
         ssl.truststore.location=broker.pem
         listener.name.ssl.ssl.client.auth=required
-        sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512
+        sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER
+        {prefix}.oauthbearer.sasl.jaas.config={bearer}
         {prefix}.plain.sasl.jaas.config={plain}
         {prefix}.scram-sha-256.sasl.jaas.config={scram}
         {prefix}.scram-sha-512.sasl.jaas.config={scram}"

@@ -1,4 +1,5 @@
-//! A stand-in for Confluent's schema registry, on loopback. One port speaks both HTTP and HTTPS.
+//! A stand-in for Confluent's schema registry, or an OIDC token endpoint, on loopback. One port
+//! speaks both HTTP and HTTPS.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -78,8 +79,14 @@ fn tls_settings(authority: &Authority) -> Arc<ServerConfig> {
 }
 
 fn answer(mut stream: impl Read + Write, state: &Mutex<State>, authorization: &str) {
-    let lines = BufReader::new(&mut stream).lines().map_while(Result::ok);
-    let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    let mut reader = BufReader::new(&mut stream);
+    let head = Vec::from_iter(
+        (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()),
+    );
+    let length = head
+        .iter()
+        .find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
+    reader.read_exact(&mut vec![0; length.unwrap_or(0)]).ok();
     let Some(path) = head.first().and_then(|line| line.split([' ', '?']).nth(1)) else { return };
     let mut state = state.lock();
     state.requests += 1;

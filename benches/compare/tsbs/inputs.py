@@ -60,9 +60,9 @@ class Inputs:
         )
 
 
-def scenario(case: str, hosts: int, span: timedelta) -> list[str]:
+def scenario(case: str, hosts: int, span: timedelta, target: str = "mongo") -> list[str]:
     return [
-        "--format=mongo",
+        f"--format={target}",
         "--seed=123",
         f"--use-case={case}",
         f"--scale={hosts}",
@@ -71,14 +71,16 @@ def scenario(case: str, hosts: int, span: timedelta) -> list[str]:
     ]
 
 
-def generate_data(programs: Programs, case: str, hosts: int, span: timedelta) -> Path:
+def generate_data(
+    programs: Programs, case: str, hosts: int, span: timedelta, target: str = "mongo"
+) -> Path:
     """Writes the file, unless an earlier run left it."""
-    path = WORKLOADS / f"tsbs-{case}-{hosts}x{span // INTERVAL}.bin"
+    path = WORKLOADS / f"tsbs-{case}-{hosts}x{span // INTERVAL}.{target}"
     if not path.exists():
         print(f"generating {path}", file=sys.stderr)
         WORKLOADS.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(".partial")
-        flags = [*scenario(case, hosts, span), f"--log-interval={INTERVAL.seconds}s"]
+        flags = [*scenario(case, hosts, span, target), f"--log-interval={INTERVAL.seconds}s"]
         programs.run("tsbs_generate_data", *flags, f"--file={unfinished}")
         unfinished.rename(path)
     return path

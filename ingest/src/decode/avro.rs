@@ -17,7 +17,7 @@ use jiff::tz::Offset;
 use sonde_model::MILLI_NANOS;
 use sonde_model::value::{InvalidBson, MAX_DEPTH};
 
-use super::avro_schema;
+use super::{avro_schema, scalar};
 
 /// What one value may take in memory. A few bytes can claim an array of any length.
 const MAX_ALLOCATION: usize = 32 << 20;
@@ -68,7 +68,7 @@ pub struct AvroSchema {
 }
 
 impl AvroSchema {
-    pub(super) fn parse(text: &str, references: &[String]) -> Result<Self, String> {
+    pub(super) fn parse(text: &str, references: &[(String, String)]) -> Result<Self, String> {
         configure_library();
         let invalid = |why: String| format!("invalid Avro schema: {why:.300}");
         let root = normalized(text.as_bytes(), references).map_err(invalid)?;
@@ -119,9 +119,10 @@ impl AvroSchema {
     }
 }
 
-fn normalized(schema: &[u8], references: &[String]) -> Result<String, String> {
+fn normalized(schema: &[u8], references: &[(String, String)]) -> Result<String, String> {
     let parse = |text: &[u8]| serde_json::from_slice(text).map_err(|error| error.to_string());
-    let references: Result<Vec<_>, _> = references.iter().map(|it| parse(it.as_bytes())).collect();
+    let references: Result<Vec<_>, _> =
+        references.iter().map(|it| parse(it.1.as_bytes())).collect();
     Ok(avro_schema::normalize(&parse(schema)?, &references?)?.to_string())
 }
 
@@ -225,8 +226,7 @@ impl<'a> Conversion<'a> {
             Value::Boolean(flag) => flag.into(),
             Value::Int(number) | Value::TimeMillis(number) => number.into(),
             Value::Long(number) | Value::TimeMicros(number) => number.into(),
-            // Widened as bits, 21.3 would become 21.299999237060547.
-            Value::Float(number) => number.to_string().parse().unwrap_or(f64::from(number)).into(),
+            Value::Float(number) => scalar::widen(number).into(),
             Value::Double(number) => number.into(),
             Value::String(text) | Value::Enum(_, text) => text.into(),
             Value::Uuid(id) => id.to_string().into(),

@@ -1,6 +1,6 @@
 //! What comes with a message apart from its value: its key, its time and its schema's id.
 //!
-//! Confluent's framing names a schema with a zero and an id of four bytes, before the Avro or JSON.
+//! Confluent's framing names a schema with a zero and an id of four bytes, before the payload.
 //! Newer serializers put that in a header of the record instead, where it may also be a one and a
 //! GUID of sixteen bytes.
 
@@ -21,10 +21,15 @@ const LIKELY_IDS: Range<u32> = 1..1 << 20;
 /// One hash or UUID in 256 begins with a zero, and the registry should not be asked about each.
 const POSSIBLE_IDS: Range<u32> = 0..1 << 24;
 
-/// A Kafka record's headers.
+/// Each header's name and its value, which may be null.
+pub type OwnedHeaders = Vec<(String, Option<Vec<u8>>)>;
+
+/// A Kafka record's headers, or an MQTT message's user properties.
 pub trait Headers: fmt::Debug {
     /// The value of the last header with this name, unless it is null.
     fn last(&self, name: &str) -> Option<&[u8]>;
+
+    fn to_vec(&self) -> OwnedHeaders;
 }
 
 impl<Name: AsRef<str> + fmt::Debug, Value: AsRef<[u8]> + fmt::Debug> Headers
@@ -32,6 +37,13 @@ impl<Name: AsRef<str> + fmt::Debug, Value: AsRef<[u8]> + fmt::Debug> Headers
 {
     fn last(&self, name: &str) -> Option<&[u8]> {
         self.iter().rfind(|header| header.0.as_ref() == name)?.1.as_ref().map(Value::as_ref)
+    }
+
+    fn to_vec(&self) -> OwnedHeaders {
+        let own = |(name, value): &(Name, Option<Value>)| {
+            (name.as_ref().into(), value.as_ref().map(|value| value.as_ref().into()))
+        };
+        self.iter().map(own).collect()
     }
 }
 
@@ -63,7 +75,12 @@ pub struct Envelope<'a> {
     pub millis: Option<i64>,
     /// The place in a broker of the message's first reading. It goes with `millis`.
     pub place: Option<Origin>,
-    /// Whether this is a Kafka record. The user did not choose its key and time, so they do not
+    pub topic: Option<&'a str>,
+    /// The field for a message that is a bare number, where one is a reading.
+    pub value_field: Option<&'a str>,
+    /// Whether the user said where a record's device is, which then is its key.
+    pub is_key_chosen: bool,
+    /// Whether this came from a broker. The user did not choose its key and time, so they do not
     /// stand in for a field that the reading seems to have under another name.
     pub is_record: bool,
     /// A Kafka record's headers, which may name the schemas of its key and its value.
@@ -86,6 +103,23 @@ impl<'a> Envelope<'a> {
         }
         let (id, payload) = unframe(message).filter(|_| !is_bson(message))?;
         Some((SchemaId::Number(id), payload))
+    }
+
+    /// What follows the schema's id in the value's header, where Protobuf names its message type.
+    pub(super) fn after_value_schema(&self) -> Option<&'a [u8]> {
+        self.after_schema_in(VALUE_SCHEMA_HEADER)
+    }
+
+    pub(super) fn after_key_schema(&self) -> Option<&'a [u8]> {
+        self.after_schema_in(KEY_SCHEMA_HEADER)
+    }
+
+    fn after_schema_in(&self, header: &str) -> Option<&'a [u8]> {
+        let rest = match self.headers?.last(header)? {
+            [1, guid @ ..] => guid.get(size_of::<Uuid>()..),
+            name => unframe(name).map(|(_, rest)| rest),
+        };
+        rest.filter(|rest| !rest.is_empty())
     }
 
     /// The schema that the key names, in a header or in its first bytes, and its payload.

@@ -31,7 +31,8 @@ pub(super) fn push(
     let missing: Vec<_> =
         spec.device_fields.iter().filter(|f| get(&document, f).is_none()).collect();
     if envelope.is_record {
-        if let ([field], false) = (&missing[..], spec.is_device_optional) {
+        if let ([field], false) = (&missing[..], spec.is_device_optional || envelope.is_key_chosen)
+        {
             refuse_lookalike(&document, spec, "device", field, SURE_DEVICE_NAMES)?;
         }
         if get(&document, field).is_none() && field != RECORD_TIME_FIELD {

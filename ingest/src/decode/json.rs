@@ -8,7 +8,7 @@ use sonde_model::value::{MAX_DEPTH, parsed_bytes};
 use super::Decoding;
 use super::error::{DecodeError, Result};
 use super::limits::MAX_READING_BYTES;
-use super::scalar::{self, Scalar};
+use super::scalar::Scalar;
 use crate::time::{self, BadTime};
 
 /// The keys that make an object a value of Extended JSON. `$regex` and `$type` are not among
@@ -38,7 +38,7 @@ const SMALL_VALUE_BYTES: usize = 256 << 10;
 /// Parses Extended JSON, with bounded depth and keys in order. Query operators are left alone.
 pub fn parse_json(text: &str) -> crate::Result<Bson> {
     // A pipeline's numbers are typed as in MongoDB's shell.
-    let mut cursor = Cursor { keeps_unsigned: false, ..Cursor::new(text.as_bytes()) };
+    let mut cursor = Cursor { long_integers: LongIntegers::Double, ..Cursor::new(text.as_bytes()) };
     let parsed =
         cursor.reserved_value(0).and_then(|value| Ok(cursor.jiter.finish().map(|()| value)?));
     parsed.map_err(|error| {
@@ -63,9 +63,12 @@ pub(super) fn is_wrapper(key: &str) -> bool {
 
 /// The value that `text` starts with, and its length. It lies `depth` levels down.
 pub(crate) fn first_value(text: &[u8], depth: usize) -> Result<(Bson, usize)> {
-    let mut cursor = Cursor::new(text);
-    let value = cursor.reserved_value(depth).map_err(|error| cursor.locate(error))?;
-    Ok((value, cursor.position()))
+    Cursor::new(text).first_value(depth)
+}
+
+/// The same for a value whose text will not be at hand later, so that no long id may be rounded.
+pub(super) fn first_exact_value(text: &[u8]) -> Result<(Bson, usize)> {
+    Cursor { long_integers: LongIntegers::Decimal, ..Cursor::new(text) }.first_value(0)
 }
 
 /// The length of the well-formed value that `text` starts with.
@@ -139,13 +142,25 @@ struct Cursor<'t> {
     /// Where `jiter`'s part of the text starts.
     start: usize,
     jiter: Jiter<'t>,
-    /// Whether an integer that only 64 unsigned bits hold is a decimal, and not a rounded double.
-    keeps_unsigned: bool,
+    long_integers: LongIntegers,
+}
+
+/// The type of an integer beyond int64.
+#[derive(Clone, Copy, PartialEq)]
+enum LongIntegers {
+    Double,
+    DecimalIfUnsigned,
+    Decimal,
 }
 
 impl<'t> Cursor<'t> {
     fn new(text: &'t [u8]) -> Self {
-        Self { text, start: 0, jiter: parser(text), keeps_unsigned: true }
+        Self { text, start: 0, jiter: parser(text), long_integers: LongIntegers::DecimalIfUnsigned }
+    }
+
+    fn first_value(mut self, depth: usize) -> Result<(Bson, usize)> {
+        let value = self.reserved_value(depth).map_err(|error| self.locate(error))?;
+        Ok((value, self.position()))
     }
 
     fn position(&self) -> usize {
@@ -239,7 +254,7 @@ impl<'t> Cursor<'t> {
             }
             _ => {
                 let text = String::from_utf8_lossy(self.jiter.known_number_bytes(peek)?);
-                number(&text, self.keeps_unsigned)
+                number(&text, self.long_integers)
             }
         })
     }
@@ -258,11 +273,21 @@ fn non_finite(text: &[u8]) -> Option<(f64, usize)> {
     Some((number, word.len() + detail.map_or(0, str::len)))
 }
 
-/// The narrowest of int32 and int64 for an integer that fits one, and otherwise a double.
-fn number(text: &str, keeps_unsigned: bool) -> Bson {
+/// The narrowest of int32 and int64 for an integer that fits one, and otherwise a double or a decimal.
+fn number(text: &str, long_integers: LongIntegers) -> Bson {
+    let is_decimal = || match long_integers {
+        LongIntegers::Double => false,
+        LongIntegers::DecimalIfUnsigned => text.parse::<u64>().is_ok(),
+        LongIntegers::Decimal => text.parse::<i128>().is_ok(),
+    };
     match text.parse::<i64>() {
         Ok(long) => Scalar::integer(long).to_bson(),
-        Err(_) if keeps_unsigned && let Ok(number) = text.parse() => scalar::unsigned(number),
+        Err(_)
+            if is_decimal()
+                && let Ok(number) = text.parse() =>
+        {
+            Bson::Decimal128(number)
+        }
         Err(_) => Bson::Double(text.parse().unwrap_or(f64::NAN)),
     }
 }

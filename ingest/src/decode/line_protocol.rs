@@ -22,10 +22,10 @@ use super::scalar::{self, Scalar};
 use super::{BYTE_ORDER_MARK, Decoder};
 use crate::time;
 
-const SERIES: &str = "deviceId";
-const TIME: &str = "timestamp";
-const MEASUREMENT: &str = "measurement";
-const TAGS: &str = "tags";
+pub(super) const SERIES: &str = "deviceId";
+pub(super) const TIME: &str = "timestamp";
+pub(super) const MEASUREMENT: &str = "measurement";
+pub(super) const TAGS: &str = "tags";
 /// How many lines, and how much of a text, tell its format.
 const SAMPLE_LINES: usize = 20;
 const SAMPLE_BYTES: usize = 1 << 20;
@@ -76,6 +76,21 @@ fn is_line(line: &[u8]) -> bool {
     !matches!(line, [b'{' | b'[' | b'"', ..]) && parse(&with_plain_floats(line)).is_ok()
 }
 
+/// The measurement of the line that `text` starts with. The error says why the line has none.
+pub(super) fn measurement(text: &[u8]) -> Result<Cow<'_, str>, String> {
+    let end = memchr::memchr3(b',', b' ', b'\n', text).unwrap_or(text.len());
+    if !text[..end].contains(&b'\\')
+        && let Ok(name) = str::from_utf8(&text[..end])
+    {
+        return Ok(name.into());
+    }
+    Ok(parse(&with_plain_floats(with_quoted_line_ends(text)))?
+        .series
+        .measurement
+        .to_string()
+        .into())
+}
+
 /// Reads the lines of one message.
 #[derive(Default)]
 pub(super) struct LineReader {
@@ -120,9 +135,10 @@ fn read_line(line: &[u8], decoder: &Decoder) -> Result<Result<Document>, String>
 }
 
 fn to_document(line: ParsedLine<'_>, decoder: &Decoder) -> Result<Document> {
+    let is_transformed = decoder.decoding.transform.is_some();
     let spec = match &decoder.row {
-        Some(row) => &row.spec,
-        None => &spec(),
+        Some(row) if !is_transformed => &row.spec,
+        _ => &spec(),
     };
     let (series, tags) = series(&line)?;
     let mut document = Document::new();
@@ -134,13 +150,13 @@ fn to_document(line: ParsedLine<'_>, decoder: &Decoder) -> Result<Document> {
     }
     // A plain collection does not convert its times later, so they become dates here.
     let to_date = |number: i64| match time::from_integer(number, decoder.decoding.time_unit) {
-        Ok(time) if decoder.row.is_none() => {
+        Ok(time) if decoder.row.is_none() && !is_transformed => {
             DateTime::from_millis(time.div_euclid(MILLI_NANOS)).into()
         }
         _ => Bson::Int64(number),
     };
-    let time =
-        line.timestamp.map(to_date).or_else(|| line.field_value(&spec.time_field).map(value));
+    let stated = line.timestamp.map(|it| it.saturating_mul(decoder.decoding.line_time_step));
+    let time = stated.map(to_date).or_else(|| line.field_value(&spec.time_field).map(value));
     if let Some(time) = time {
         set(&mut document, &spec.time_field, time)?;
     }
@@ -170,7 +186,7 @@ fn root(path: &str) -> &str {
 }
 
 /// The line that `text` starts with, if a string in it goes on over line ends.
-fn with_quoted_line_ends(text: &[u8]) -> &[u8] {
+pub(super) fn with_quoted_line_ends(text: &[u8]) -> &[u8] {
     let first = memchr::memchr(b'\n', text).unwrap_or(text.len());
     if !text[..first].contains(&b'"') {
         return &text[..first];

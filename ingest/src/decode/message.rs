@@ -8,8 +8,9 @@ use super::documents::{BsonParser, bson_length, is_bson};
 use super::envelope::{Envelope, SchemaId};
 use super::error::{DecodeError, Result};
 use super::limits::{self, MAX_READING_BYTES, MAX_REJECTIONS};
+use super::protobuf::{self, ProtobufType};
 use super::schema::Kind;
-use super::{BYTE_ORDER_MARK, Decoder, general, json, line_protocol, unwind};
+use super::{BYTE_ORDER_MARK, Decoder, general, json, line_protocol, scalar, transform, unwind};
 
 /// However many values a document of this size has, they take too little memory to reserve for.
 const SMALL_BSON_BYTES: usize = 8 << 10;
@@ -25,6 +26,8 @@ pub(crate) struct MessageReader<'a> {
     item: u32,
     /// How many of those were rejected.
     rejected: u32,
+    /// How many readings beyond one the pipeline made of the last.
+    extra_items: u32,
 }
 
 impl<'a> MessageReader<'a> {
@@ -32,20 +35,22 @@ impl<'a> MessageReader<'a> {
     #[inline]
     pub(crate) fn new(decoder: &'a mut Decoder, envelope: &'a Envelope<'a>, bytes: usize) -> Self {
         decoder.name_limit.begin(decoder.rows(), bytes);
-        Self { decoder, envelope, item: 0, rejected: 0 }
+        Self { decoder, envelope, item: 0, rejected: 0, extra_items: 0 }
     }
 
     /// Tells the format from the message's bytes and its headers.
     #[inline]
     pub(super) fn any_format(&mut self, bytes: &[u8]) {
         match bytes {
+            _ if self.decoder.decoding.protobuf.is_some() => self.described(bytes),
             // Finding a header takes time, and JSON needs none.
             [b'{', .., b'}'] if self.decoder.schemas.is_empty() => self.json(bytes),
             _ if let Some(frame) = self.envelope.value_frame(bytes) => self.framed(frame, bytes),
             _ if is_bson(bytes) => self.bson(bytes),
+            _ if let Some(field) = self.envelope.value_field => self.bare(field, bytes),
             [0, ..] => {
                 let reason = "the value is binary, and too short for a schema's id; send JSON, \
-                              BSON, Avro or line protocol";
+                              BSON, Avro, Protobuf or line protocol";
                 self.reject(reason.to_owned(), bytes);
             }
             // Producers written in C may send a string's terminator too.
@@ -63,6 +68,40 @@ impl<'a> MessageReader<'a> {
         }
     }
 
+    /// Adds a number or a boolean that came alone, as the value of `field`.
+    fn bare(&mut self, field: &str, message: &[u8]) {
+        let name = serde_json::Value::from(field).to_string();
+        let value = scalar::bare_value(message).unwrap_or_default();
+        let before = self.decoder.rejections.len();
+        self.json_reading(&[b"{", name.as_bytes(), b":", &value, b"}"].concat(), |_| None);
+        self.keep_whole(before, message);
+    }
+
+    /// Adds a message of a source that was given a Protobuf descriptor.
+    fn described(&mut self, message: &[u8]) {
+        let Some(given) = self.decoder.decoding.protobuf.clone() else { return };
+        match self.envelope.value_frame(message) {
+            _ if message.is_empty() => {}
+            Some(frame) if self.decoder.schemas.contains_key(&frame.0) => {
+                self.framed(frame, message)
+            }
+            Some((_, payload)) => {
+                let body = protobuf::split_indexes(self.envelope.after_value_schema(), payload);
+                self.protobuf(body.map(|(_, body)| (given, body)), message);
+            }
+            None => self.protobuf(Ok((given, message)), message),
+        }
+    }
+
+    fn protobuf(&mut self, found: Result<(ProtobufType, &[u8]), String>, message: &[u8]) {
+        let spec = self.decoder.row.as_ref().filter(|row| row.decoding.transform.is_none());
+        let (spec, unwind) = (spec.map(|row| &row.spec), self.decoder.decoding.unwind.as_deref());
+        match found.and_then(|(of, body)| of.read(body, spec, unwind)) {
+            Ok(document) => self.converted(vec![document.into()], message),
+            Err(reason) => self.reject(reason, message),
+        }
+    }
+
     /// Adds a message that names its schema.
     fn framed(&mut self, (id, payload): (SchemaId, &[u8]), message: &[u8]) {
         let schema = self.decoder.schemas.get(&id).cloned();
@@ -72,9 +111,13 @@ impl<'a> MessageReader<'a> {
                 Ok(value) => return self.avro(value, schema, message),
                 Err(why) => format!("invalid Avro: {why:.300}; check it against its schema"),
             },
+            Some(Kind::Protobuf(file)) => {
+                let found = protobuf::find(file, self.envelope.after_value_schema(), payload);
+                return self.protobuf(found, message);
+            }
             Some(Kind::Unusable(reason)) => format!("its schema, {id}, cannot be used: {reason}"),
             None if !json::is_bracketed(payload) => format!(
-                "the value is binary, perhaps Avro with the schema {id}; give the source \
+                "the value is binary, perhaps Avro or Protobuf with the schema {id}; give the source \
                  --schema-registry, or send JSON or BSON"
             ),
             _ => return self.json(payload),
@@ -137,9 +180,20 @@ impl<'a> MessageReader<'a> {
     /// Adds the value that `text` starts with as one reading, and returns its length.
     #[inline]
     fn json_reading(&mut self, text: &[u8], resume: Resume) -> usize {
-        let Decoder { row, templates, name_limit, .. } = &mut *self.decoder;
+        let Decoder { row, templates, transform_templates, name_limit, decoding, .. } =
+            &mut *self.decoder;
         if let Some(row) = row.as_mut().filter(|row| !name_limit.is_near(row.builder.batch())) {
             row.item = self.item;
+            if let Some(transform) = &decoding.transform {
+                let Some((length, is_dropped)) =
+                    transform_templates.decode(transform, text, row, self.envelope)
+                else {
+                    return self.general_json(text, resume);
+                };
+                self.decoder.skipped += u64::from(is_dropped);
+                self.item += 1;
+                return length;
+            }
             for is_retry in [false, true] {
                 if let Some(length) = templates.decode(text, row, self.envelope) {
                     self.item += 1;
@@ -154,7 +208,11 @@ impl<'a> MessageReader<'a> {
     }
 
     pub(super) fn general_json(&mut self, text: &[u8], resume: Resume) -> usize {
-        match json::first_value(text, 0) {
+        let parsed = match self.decoder.decoding.transform {
+            Some(_) => json::first_exact_value(text),
+            None => json::first_value(text, 0),
+        };
+        match parsed {
             Ok((Bson::Document(document), length)) => {
                 let added = self.push(document, Some(&text[..length]));
                 self.record(added, text, length)
@@ -193,8 +251,10 @@ impl<'a> MessageReader<'a> {
         if bytes.len() > SMALL_BSON_BYTES {
             BsonParser::default().reserve(bytes)?;
         }
-        let Decoder { row, bson_reader, name_limit, .. } = &mut *self.decoder;
-        if let Some(row) = row.as_mut().filter(|row| !name_limit.is_near(row.builder.batch())) {
+        let Decoder { row, bson_reader, name_limit, decoding, .. } = &mut *self.decoder;
+        if let Some(row) = row.as_mut().filter(|row| !name_limit.is_near(row.builder.batch()))
+            && decoding.transform.is_none()
+        {
             row.item = self.item;
             if bson_reader.decode(bytes, row, self.envelope).is_some() {
                 return Ok(());
@@ -211,16 +271,20 @@ impl<'a> MessageReader<'a> {
 
     /// Adds an Avro record, or an array of them. `message` is empty for a record of a file.
     pub(super) fn avro(&mut self, value: avro::Value, schema: &AvroSchema, message: &[u8]) {
-        // Avro's field names are in its schema, so its length does not bound their number.
+        let row = self.decoder.row.as_ref().filter(|row| row.decoding.transform.is_none());
+        let time_field = row.map(|row| row.spec.time_field.as_str());
+        match schema.to_bson(value, time_field, self.decoder.decoding.unwind.as_deref()) {
+            Ok(Bson::Array(items)) => self.converted(items, message),
+            Ok(one) => self.converted(vec![one], message),
+            Err(reason) => self.reject(reason, message),
+        }
+    }
+
+    /// Adds the readings that a message with a schema was converted to.
+    fn converted(&mut self, readings: Vec<Bson>, message: &[u8]) {
+        // The field names are in the schema, so the message's length does not bound their number.
         self.decoder.name_limit.begin(self.decoder.rows(), usize::MAX);
-        let time_field = self.decoder.row.as_ref().map(|row| row.spec.time_field.as_str());
-        let unwind = self.decoder.decoding.unwind.as_deref();
-        let readings = match schema.to_bson(value, time_field, unwind) {
-            Ok(Bson::Array(items)) => items,
-            Ok(one) => vec![one],
-            Err(reason) => return self.reject(reason, message),
-        };
-        let before = self.decoder.rejections.len();
+        let (before, is_lone) = (self.decoder.rejections.len(), readings.len() == 1);
         for reading in readings {
             let bytes = match &reading {
                 Bson::Document(document) => document.to_vec().map_err(|error| error.to_string()),
@@ -231,10 +295,15 @@ impl<'a> MessageReader<'a> {
                 Err(reason) => self.reject(reason, reading.to_string().as_bytes()),
             }
         }
-        // A lone reading's rejection keeps the message. One of several has no bytes of its own
-        // there, so it keeps its BSON.
-        let rejections = &mut self.decoder.rejections[before..];
-        if let (1, [only], [_, ..]) = (self.item, rejections, message) {
+        // One of several readings has no bytes of its own in the message, so it keeps its BSON.
+        if self.item == 1 || is_lone && self.decoder.decoding.unwind.is_none() {
+            self.keep_whole(before, message);
+        }
+    }
+
+    /// Gives the message's own bytes to its only rejection, which would be the one at `first`.
+    fn keep_whole(&mut self, first: usize, message: &[u8]) {
+        if let ([only], [_, ..]) = (&mut self.decoder.rejections[first..], message) {
             only.bytes = message.to_vec();
         }
     }
@@ -242,22 +311,48 @@ impl<'a> MessageReader<'a> {
     /// Adds one line of InfluxDB's line protocol, or several.
     pub(crate) fn line_protocol(&mut self, text: &[u8]) {
         // A line names its own device, and a tag called `time` is not its time.
-        let envelope = Envelope { key: None, is_record: false, ..*self.envelope };
+        let key = self.envelope.key.filter(|_| self.decoder.decoding.transform.is_some());
+        let envelope = Envelope { key, is_record: false, ..*self.envelope };
         let mut reader = MessageReader::new(self.decoder, &envelope, text.len());
         let mut rest = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text).trim_ascii();
         let mut lines = line_protocol::LineReader::default();
         while !rest.is_empty() {
-            let (document, mut length) = lines.read_first(rest, reader.decoder);
-            if let Some(document) = document {
-                let added = document.and_then(|document| reader.push(document, None));
-                length = reader.record(added, rest, length);
-            }
-            rest = rest[length..].trim_ascii_start();
+            rest = rest[reader.line(rest, &mut lines)..].trim_ascii_start();
         }
+    }
+
+    /// Adds the line that `text` starts with, and returns its length.
+    #[inline]
+    pub(super) fn line(&mut self, text: &[u8], lines: &mut line_protocol::LineReader) -> usize {
+        let Decoder { row, series, name_limit, .. } = &mut *self.decoder;
+        if let Some(row) = row.as_mut().filter(|row| !name_limit.is_near(row.builder.batch()))
+            && let Some(length) = series.decode(text, row, self.envelope)
+        {
+            self.item += 1;
+            return length;
+        }
+        self.general_line(text, lines)
+    }
+
+    pub(super) fn general_line(
+        &mut self,
+        text: &[u8],
+        lines: &mut line_protocol::LineReader,
+    ) -> usize {
+        let (document, length) = lines.read_first(text, self.decoder);
+        let Some(document) = document else { return length };
+        let added = document.and_then(|document| self.push(document, None));
+        self.record(added, text, length)
     }
 
     /// Adds a document by the general route. `text` is the JSON that it came from, if it did.
     pub(crate) fn push(&mut self, document: Document, text: Option<&[u8]>) -> Result {
+        if let Some(transform) = self.decoder.decoding.transform.clone() {
+            let (made, outcome) =
+                transform::push(self.decoder, &transform, document, self.item, self.envelope);
+            self.extra_items = made.saturating_sub(1);
+            return outcome;
+        }
         self.decoder.row.iter_mut().for_each(|row| row.item = self.item);
         general::push(self.decoder, document, text, self.envelope)
     }
@@ -269,8 +364,13 @@ impl<'a> MessageReader<'a> {
         if let Err(error) = added {
             return self.reject_first(error, rest, Some(length));
         }
-        self.item += 1;
+        self.next_item();
         length
+    }
+
+    #[inline]
+    fn next_item(&mut self) {
+        self.item += 1 + std::mem::take(&mut self.extra_items);
     }
 
     /// Rejects the first `length` bytes of `rest`, and returns how many that is. All of `rest`
@@ -293,7 +393,7 @@ impl<'a> MessageReader<'a> {
 
     pub(super) fn reject(&mut self, error: impl Into<DecodeError>, bytes: &[u8]) {
         self.decoder.reject(self.envelope.origin, self.item, error.into(), bytes);
-        self.item += 1;
+        self.next_item();
         self.rejected += 1;
     }
 }

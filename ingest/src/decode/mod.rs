@@ -1,4 +1,4 @@
-//! Turns messages (JSON, BSON, Avro, line protocol) into the rows of a batch.
+//! Turns messages (JSON, BSON, Avro, Protobuf, line protocol) into the rows of a batch.
 //!
 //! A [`Decoder`] gathers many messages into one batch. For each, a [`MessageReader`] finds the
 //! readings and tries these routes in order:
@@ -8,6 +8,8 @@
 //! | Typed template | JSON with the keys and types of the last messages | `typed_template` |
 //! | Template | JSON with keys seen before | `template`, `row` |
 //! | BSON reader | Most BSON, with its keys in any order | `raw_bson`, `name_tree`, `row` |
+//! | Series | Line protocol with no escapes | `series`, `row` |
+//! | Compiled pipeline | JSON under a `--pipeline`, with keys seen before | `transform`, `row` |
 //! | General | Anything, by way of a `Document` | `json`, `general` |
 //!
 //! The general route defines what every input means, and words every rejection. The fast paths
@@ -27,8 +29,11 @@ mod general;
 pub(crate) mod json;
 mod limits;
 pub mod line_protocol;
+mod measurements;
 mod message;
 mod name_tree;
+mod protobuf;
+mod protobuf_schema;
 mod raw_bson;
 mod record_key;
 mod repeated_hour;
@@ -36,9 +41,11 @@ pub(crate) mod reshape;
 mod row;
 pub(crate) mod scalar;
 mod schema;
+mod series;
 mod template;
 #[cfg(test)]
 mod tests;
+mod transform;
 mod typed_template;
 mod unwind;
 
@@ -48,17 +55,22 @@ use std::sync::Arc;
 use jiff::tz::TimeZone;
 use sonde_cluster::memory::charge;
 use sonde_model::{Batch, Precision, ReadingsSpec};
+use sonde_query::Transform;
 
 pub use self::avro::{AvroFile, AvroSchema, avro_file};
 pub use self::documents::{BsonParser, Documents};
 pub(crate) use self::documents::{bson_length, set};
-pub use self::envelope::{Envelope, Headers, SchemaId};
+pub use self::envelope::{Envelope, Headers, OwnedHeaders, SchemaId};
 pub(crate) use self::envelope::{KEY_SCHEMA_HEADER, VALUE_SCHEMA_HEADER};
 pub use self::error::{DecodeError, Rejection, RejectionKind};
 pub use self::limits::MAX_MESSAGE_BYTES;
+pub use self::measurements::{Measurement, Measurements};
 pub(crate) use self::message::MessageReader;
+pub use self::protobuf::ProtobufType;
+pub use self::protobuf_schema::descriptor_set;
 pub(crate) use self::row::{Role, RowWriter, Slot};
 pub use self::schema::Schema;
+pub use self::transform::parse_pipeline;
 
 pub(crate) const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
@@ -87,6 +99,8 @@ impl Rows {
 pub struct Decoded {
     pub rows: Rows,
     pub rejections: Vec<Rejection>,
+    /// How many rows the pipeline's `$match` dropped.
+    pub skipped: u64,
 }
 
 /// The user's settings for reading messages.
@@ -102,6 +116,12 @@ pub struct Decoding {
     pub is_key_text: bool,
     /// Whether the readings are history, in which a time such as 1970-01-01 is real.
     pub is_historical: bool,
+    /// How many of `time_unit` a line's timestamp counts in, as 60 seconds for minutes.
+    pub line_time_step: i64,
+    /// The user's `--pipeline`.
+    pub transform: Option<Arc<Transform>>,
+    /// The type of the messages that name no schema, if they are Protobuf.
+    pub protobuf: Option<ProtobufType>,
 }
 
 impl Default for Decoding {
@@ -112,7 +132,17 @@ impl Default for Decoding {
             unwind: None,
             is_key_text: false,
             is_historical: false,
+            line_time_step: 1,
+            transform: None,
+            protobuf: None,
         }
+    }
+}
+
+impl Decoding {
+    /// The field of a message that is stored as `field`. `None` if the pipeline computes that.
+    pub(crate) fn source_of(&self, field: &str) -> Option<String> {
+        self.transform.as_ref().map_or_else(|| Some(field.into()), |it| it.source_of(field))
     }
 }
 
@@ -133,6 +163,9 @@ pub struct Decoder {
     /// Roughly the memory that `rejections` take.
     rejected_bytes: usize,
     omits_rejected_bytes: bool,
+    skipped: u64,
+    transform_templates: transform::Templates,
+    series: series::SeriesCache,
     templates: template::Templates,
     bson_reader: raw_bson::BsonReader,
     repeated_hour: repeated_hour::RepeatedHour,
@@ -242,6 +275,7 @@ impl Decoder {
     pub fn finish(&mut self) -> Decoded {
         // These refer to the columns of the batch that is leaving.
         (self.templates, self.bson_reader, self.name_limit) = Default::default();
+        (self.transform_templates, self.series) = Default::default();
         self.rejected_bytes = 0;
         let rows = match &mut self.row {
             Some(row) => {
@@ -254,7 +288,11 @@ impl Decoder {
             }
             None => Rows::Documents(mem::take(&mut self.documents)),
         };
-        Decoded { rows, rejections: mem::take(&mut self.rejections) }
+        Decoded {
+            rows,
+            rejections: mem::take(&mut self.rejections),
+            skipped: mem::take(&mut self.skipped),
+        }
     }
 
     #[inline]
@@ -272,6 +310,10 @@ impl Decoder {
         self.row.as_ref().map(|row| row.counts).unwrap_or_default()
     }
 
+    pub(crate) fn skipped(&self) -> u64 {
+        self.skipped
+    }
+
     pub(crate) fn rejections(&mut self) -> &mut Vec<Rejection> {
         &mut self.rejections
     }
@@ -280,8 +322,8 @@ impl Decoder {
         &mut self.documents
     }
 
-    /// For CSV, whose fast path lies outside this module.
+    /// For CSV, whose fast path lies outside this module. `None` if rows must be documents first.
     pub(crate) fn row_writer(&mut self) -> Option<&mut RowWriter> {
-        self.row.as_mut()
+        self.row.as_mut().filter(|_| self.decoding.transform.is_none())
     }
 }

@@ -8,9 +8,9 @@ use bson::{Bson, Document};
 
 use super::documents::get;
 use super::envelope::{Envelope, SchemaId};
-use super::json;
 use super::scalar::{self, Scalar};
 use super::schema::{Kind, Schemas};
+use super::{json, protobuf};
 
 /// How Kafka Connect's StringConverter begins a key with fields: `Struct{id=a}`.
 const STRUCT_START: &str = "Struct{";
@@ -42,6 +42,9 @@ pub(super) fn id(envelope: &Envelope<'_>, field: &str, schemas: &Schemas) -> Res
     let kind = schemas.get(&schema).map(|schema| &schema.0);
     let framed = match kind {
         Some(Kind::Avro(avro)) => avro.read_key(payload),
+        Some(Kind::Protobuf(file)) => protobuf::find(file, envelope.after_key_schema(), payload)
+            .and_then(|(of, body)| of.read(body, None, None).map(Bson::Document))
+            .map_err(|why| format!("cannot be read: {why}")),
         Some(Kind::Json) => whole_json(payload).ok_or_else(|| "is not valid JSON".into()),
         // Framed JSON needs no schema, but Avro's bytes can pass for a number.
         _ if let Some(value) = whole_json(payload).filter(|it| it.as_i32().is_none()) => Ok(value),

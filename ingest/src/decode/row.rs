@@ -73,6 +73,9 @@ impl Slot {
     }
 }
 
+/// The fields, the cells and the device that a row begins with.
+pub(super) struct RowPrefix(Vec<FieldId>, Vec<(FieldId, i64)>, Vec<Vec<u8>>);
+
 /// Builds a batch a row at a time: `begin`, then `put` for each leaf, then `commit`.
 #[derive(Default)]
 pub(crate) struct RowWriter {
@@ -222,6 +225,20 @@ impl RowWriter {
         self.fields.push(slot.column(IDENTITY_COLUMN, Kind::Device(index), &mut self.builder));
     }
 
+    /// The row's leaves so far, for a later row of this batch that begins with the same.
+    pub(super) fn prefix(&self) -> RowPrefix {
+        RowPrefix(self.fields.clone(), self.cells.clone(), self.device.clone())
+    }
+
+    /// In place of [`Self::begin`]. If the prefix has a time, this is its value.
+    #[inline]
+    pub(super) fn begin_with(&mut self, RowPrefix(fields, cells, device): &RowPrefix, time: i64) {
+        self.fields.clone_from(fields);
+        self.cells.clone_from(cells);
+        self.device.clone_from(device);
+        self.time = Some(time);
+    }
+
     /// Records that the reading lacks the device fields that have no key yet.
     #[inline]
     pub(super) fn put_missing_devices(&mut self) -> Option<()> {
@@ -286,7 +303,9 @@ impl RowWriter {
         let mut missing = (0..self.device.len()).filter(|&index| self.device[index].is_empty());
         let (device, None) = (missing.next(), missing.next()) else { return None };
         let lacks_time = self.time.is_none();
-        if envelope.is_record && self.has_lookalike(device.is_some(), lacks_time) {
+        if envelope.is_record
+            && self.has_lookalike(device.is_some() && !envelope.is_key_chosen, lacks_time)
+        {
             return None;
         }
         if let Some(index) = device {

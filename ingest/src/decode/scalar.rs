@@ -146,6 +146,24 @@ pub(crate) fn whole_number(text: &[u8]) -> Option<Scalar<'static>> {
     number(text).filter(|&(_, length)| length == text.len()).map(|(number, _)| number)
 }
 
+/// A message that is one number or one boolean, as JSON. Firmware pads and signs numbers as C prints
+/// them, like ` +021.50`, and may send the string's terminator too.
+pub(crate) fn bare_value(message: &[u8]) -> Option<Vec<u8>> {
+    let text = message.strip_suffix(&[0]).unwrap_or(message).trim_ascii();
+    if !matches!(text.first()?, b'0'..=b'9' | b'+' | b'-' | b'.' | b't' | b'f' | b'T' | b'F') {
+        return None;
+    } else if whole_number(text).is_some() {
+        return Some(text.into());
+    }
+    let text = str::from_utf8(text).ok()?;
+    let json = match (text.parse::<i64>(), text.parse::<f64>()) {
+        (Ok(integer), _) => integer.to_string(),
+        (_, Ok(number)) if number.is_finite() => format!("{number:?}"),
+        _ => text.to_ascii_lowercase().parse::<bool>().ok()?.to_string(),
+    };
+    Some(json.into())
+}
+
 /// The integer that is all of `text`: `7` or `-7`, but not `007`.
 #[inline]
 pub(crate) fn whole_integer(text: &[u8]) -> Option<Scalar<'static>> {
@@ -169,6 +187,11 @@ pub(crate) fn unsigned(number: u64) -> Bson {
         Ok(long) => Scalar::integer(long).to_bson(),
         Err(_) => number.to_string().parse().map_or(Bson::Double(number as f64), Bson::Decimal128),
     }
+}
+
+/// The double with a float's digits. Widened as bits, 21.3 would become 21.299999237060547.
+pub(super) fn widen(number: f32) -> f64 {
+    number.to_string().parse().unwrap_or(number.into())
 }
 
 /// A number of many digits, which end at `end`, or with an exponent there.

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use prost_reflect::FileDescriptor;
 
 use super::avro::AvroSchema;
 use super::envelope::SchemaId;
+use super::protobuf_schema;
 
 pub(super) type Schemas = HashMap<SchemaId, Arc<Schema>>;
 
@@ -18,18 +20,21 @@ pub(super) enum Kind {
     Avro(Box<AvroSchema>),
     /// JSON describes itself, so the schema's text is not needed.
     Json,
+    Protobuf(FileDescriptor),
     Unusable(String),
 }
 
 impl Schema {
-    /// `kind` is the registry's `schemaType`. `references` are the texts of the schemas that this
-    /// one names, directly or not, in any order.
-    pub fn parse(kind: &str, text: &str, references: &[String]) -> Result<Self, String> {
+    /// `kind` is the registry's `schemaType`. `references` are the names and texts of the schemas
+    /// that this one names, directly or not, in any order.
+    pub fn parse(kind: &str, text: &str, references: &[(String, String)]) -> Result<Self, String> {
         match kind.to_ascii_uppercase().as_str() {
             "AVRO" | "" => Ok(Self(Kind::Avro(AvroSchema::parse(text, references)?.into()))),
             "JSON" => Ok(Self(Kind::Json)),
-            "PROTOBUF" => Err("Protobuf is not supported; send Avro or JSON".into()),
-            _ => Err(format!("the schema type \"{kind:.40}\" is not supported; send Avro or JSON")),
+            "PROTOBUF" => Ok(Self(Kind::Protobuf(protobuf_schema::compile(text, references)?))),
+            _ => Err(format!(
+                "the schema type \"{kind:.40}\" is not supported; send Avro, Protobuf or JSON"
+            )),
         }
     }
 

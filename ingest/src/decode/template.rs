@@ -32,7 +32,7 @@ const RETRY_STREAK: u32 = 256;
 
 /// How a leaf is written.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Syntax {
+pub(super) enum Syntax {
     /// Anything but an object.
     Bare,
     /// The string or number inside `{"$date": ..}`.
@@ -135,9 +135,7 @@ impl Templates {
 
     /// Makes a template of the object that `text` starts with, unless it is too unusual.
     pub(super) fn learn(&mut self, text: &[u8], spec: &ReadingsSpec) -> Option<()> {
-        let mut finder = LeafFinder { jiter: json::parser(text), names: vec![], leaves: vec![] };
-        finder.object()?;
-        let LeafFinder { jiter, leaves, .. } = finder;
+        let (leaves, length) = find_leaves(text)?;
         if self.nodes.len() + leaves.len() >= MAX_NODES {
             self.nodes.clear();
         }
@@ -148,7 +146,7 @@ impl Templates {
                 Some(self.branch(parent, &text[from..leaf.start], Some((leaf.syntax, slot)))?);
             from = leaf.end;
         }
-        self.branch(parent, &text[from..jiter.current_index()], None).map(drop)
+        self.branch(parent, &text[from..length], None).map(drop)
     }
 
     /// Finds or adds a node among those that follow `parent`.
@@ -270,11 +268,18 @@ fn read_any(text: &[u8], slot: &mut Slot, row: &mut RowWriter) -> Option<usize> 
     Some(length)
 }
 
-struct Leaf {
+pub(super) struct Leaf {
     path: Path,
-    syntax: Syntax,
-    start: usize,
-    end: usize,
+    pub syntax: Syntax,
+    pub start: usize,
+    pub end: usize,
+}
+
+/// The leaves of the object that `text` starts with, and its length, unless it is too unusual.
+pub(super) fn find_leaves(text: &[u8]) -> Option<(Vec<Leaf>, usize)> {
+    let mut finder = LeafFinder { jiter: json::parser(text), names: vec![], leaves: vec![] };
+    finder.object()?;
+    Some((finder.leaves, finder.jiter.current_index()))
 }
 
 /// Finds where an object's leaves lie in its text.

@@ -17,7 +17,9 @@ fn record(key: Option<&[u8]>, millis: Option<i64>) -> Envelope<'_> {
 }
 
 fn readings(decoder: &mut Decoder) -> (Batch, Vec<Rejection>) {
-    let Decoded { rows: Rows::Readings(batch), rejections } = decoder.finish() else { panic!() };
+    let Decoded { rows: Rows::Readings(batch), rejections, .. } = decoder.finish() else {
+        panic!()
+    };
     (batch, rejections)
 }
 
@@ -260,7 +262,7 @@ fn stored(batch: &Batch) -> impl PartialEq + std::fmt::Debug + use<> {
 }
 
 fn outcome(decoder: &mut Decoder) -> impl PartialEq + std::fmt::Debug + use<> {
-    let counts = decoder.counts();
+    let counts = (decoder.counts(), decoder.skipped());
     let (batch, rejections) = readings(decoder);
     (stored(&batch), rejections, counts)
 }
@@ -302,6 +304,122 @@ fn the_fast_paths_agree_with_the_general_route() {
         assert!(fast.rows() > 100);
         assert!(outcome(&mut fast) == outcome(&mut general), "seed {seed}");
     }
+}
+
+#[test]
+fn a_compiled_pipeline_agrees_with_the_general_route() {
+    const STAGES: [&str; 16] = [
+        r#"{"$set": {"b": {"$multiply": ["$a", 0.1]}, "c": {"x": "$m.deviceId", "y": 1}}}"#,
+        r#"{"$set": {"deviceId": {"$ifNull": ["$m.deviceId", "$deviceId"]}}}"#,
+        r#"{"$set": {"m.site": "$$topic", "k": {"$arrayElemAt": [{"$split": ["$$key", "e"]}, 1]}}}"#,
+        r#"{"$set": {"a": {"$cond": [{"$gt": ["$a", 1]}, "$$REMOVE", "$ts"]}}}"#,
+        r#"{"$set": {"n": {"$type": "$m"}, "all": "$m"}}"#,
+        r#"{"$set": {"a.z": "$a.a"}}"#,
+        r#"{"$unset": ["a", "ts"]}"#,
+        r#"{"$unset": "m.deviceId"}"#,
+        r#"{"$project": {"deviceId": 1, "timestamp": 1, "m.a": 1, "t": "$a"}}"#,
+        r#"{"$replaceWith": {"timestamp": "$timestamp", "deviceId": "$deviceId", "was": "$$ROOT"}}"#,
+        r#"{"$replaceWith": "$m"}"#,
+        r#"{"$match": {"a": {"$ne": 1.5}}}"#,
+        r#"{"$match": {"$or": [{"m": {"$exists": true}}, {"m.a": null}, {"a.0": 1}]}}"#,
+        r#"{"$match": {"m.deviceId": {"$in": [3, "d", null]}}}"#,
+        r#"{"$match": {"$expr": {"$lt": [{"$add": ["$a", 1]}, 100]}}}"#,
+        r#"{"$unwind": {"path": "$a", "preserveNullAndEmptyArrays": true}}"#,
+    ];
+    let (spec, mut compiled) = (ReadingsSpec::default(), 0);
+    for seed in 0..300 {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let stages = Vec::from_iter((0..=seed % 3).map(|_| *STAGES.choose(rng).unwrap())).join(",");
+        let transform = parse_pipeline(&format!("[{stages}]")).unwrap();
+        let decoding = Decoding { transform: transform.clone(), ..Decoding::default() };
+        let [mut fast, mut general, mut probe] =
+            [(); 3].map(|()| Decoder::with(Some(&spec), decoding.clone()));
+        for origin in 0..40 {
+            let envelope = Envelope { origin, topic: Some("t"), ..record(Some(b"key"), Some(9)) };
+            let mut text = random_object(rng, 0).into_bytes();
+            damage(&mut text, rng);
+            let length =
+                MessageReader::new(&mut general, &envelope, 0).general_json(&text, json::extent);
+            assert_eq!(fast.element(&text, &envelope), length, "{}", text.escape_ascii());
+            let (templates, row) = (&mut probe.transform_templates, probe.row.as_mut().unwrap());
+            let taken = templates.decode(transform.as_ref().unwrap(), &text, row, &envelope);
+            compiled += usize::from(taken.is_some());
+        }
+        assert_eq!(outcome(&mut fast), outcome(&mut general), "{stages}");
+    }
+    assert!(compiled > 2_000, "{compiled}");
+}
+
+#[test]
+fn the_fast_path_for_lines_agrees_with_the_general_route() {
+    let series = [
+        "m",
+        "m,b=2,a=1",
+        "m,a=1,b=2",
+        "n,a=é",
+        "m,a=1,a=2",
+        r"m,a=x\ y",
+        "m,a=",
+        "#m,a=1",
+        "m,a=1=2",
+    ];
+    let names = ["t", "t", "u", "a.b", "tags", "deviceId", "timestamp", "", r"x\,y"];
+    let values = [
+        "1",
+        "-0",
+        "1.5",
+        "-7i",
+        "3000000000i",
+        "1u",
+        "1e3",
+        "1e999",
+        "01",
+        "1.",
+        "true",
+        "t",
+        "truex",
+        r#""on""#,
+        r#""a b,c=d""#,
+        r#""a\"b""#,
+        "99999999999999999999",
+        "9999999999999999999i",
+        "1.5i",
+        "",
+    ];
+    let times = [" 1718452800", " 1718452800000000000", " -5", " 0", " 1 ", "  1", " 1.5", ""];
+    let (spec, mut taken) = (line_protocol::spec(), 0);
+    for seed in 0..40 {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let time_unit = *[None, Some(Precision::Second)].choose(rng).unwrap();
+        let decoding =
+            Decoding { time_unit, line_time_step: 1 + seed as i64 % 2, ..Decoding::default() };
+        let [mut fast, mut general, mut probe] =
+            [(); 3].map(|()| Decoder::with(Some(&spec), decoding.clone()));
+        for origin in 0..300 {
+            let mut pick = |all: &[&'static str]| {
+                all[rng.random_range(0..all.len()).min(rng.random_range(0..all.len()))]
+            };
+            let fields = Vec::from_iter(
+                (0..=origin % 2).map(|_| format!("{}={}", pick(&names), pick(&values))),
+            );
+            let mut line =
+                format!("{} {}{}", pick(&series), fields.join(","), pick(&times)).into_bytes();
+            damage(&mut line, rng);
+            let envelope = Envelope { origin, millis: Some(9), ..Envelope::default() };
+            let length = MessageReader::new(&mut general, &envelope, 0)
+                .general_line(&line, &mut Default::default());
+            assert_eq!(
+                MessageReader::new(&mut fast, &envelope, 0).line(&line, &mut Default::default()),
+                length
+            );
+            assert_eq!(fast.rows(), general.rows(), "{}", line.escape_ascii());
+            taken += usize::from(
+                probe.series.decode(&line, probe.row.as_mut().unwrap(), &envelope).is_some(),
+            );
+        }
+        assert!(outcome(&mut fast) == outcome(&mut general), "seed {seed}");
+    }
+    assert!(taken > 300, "{taken}");
 }
 
 #[test]
@@ -353,7 +471,7 @@ fn a_record_does_not_stand_in_for_a_field_under_another_name() {
     decoder.message(&bson::doc! { "sensorId": "a" }.to_vec().unwrap(), &envelope);
     decoder.message(br#"{"deviceId":"a","sensorId":2,"ts":null}"#, &envelope);
     decoder.message(br#"{"host":"gateway","timestamp":1,"ts":2}"#, &envelope);
-    let Decoded { rows, rejections } = decoder.finish();
+    let Decoded { rows, rejections, .. } = decoder.finish();
     let remedies = rejections.iter().map(|each| each.reason.rsplit("--").next().unwrap());
     assert!(remedies.eq(["time-field ts", "device-field meta.sensor_id", "device-field sensorId"]));
     assert_eq!(rows.len(), 2);

@@ -10,7 +10,7 @@ use super::layout::Layout;
 use super::table::{JOINED_NAME, TimeHints};
 use super::time_format::TimeFormat;
 use super::{Import, ImportOptions, Input, SMALL_PART_BYTES};
-use crate::decode::Rows;
+use crate::decode::{Rows, line_protocol};
 
 /// A part is large enough to spread the cost of a durable write, and small enough to hold several.
 const PART_READINGS: usize = 60_000;
@@ -64,10 +64,15 @@ impl Detector<'_> {
                     .into(),
             );
         }
-        let Format::Csv(table) = &mut self.layout.format else { return Ok(()) };
+        let Layout { format: Format::Csv(table), decoding, .. } = &mut *self.layout else {
+            return Ok(());
+        };
         let time = existing.map(|spec| &spec.time_field).or(options.time_field.as_ref());
+        let time = time.and_then(|field| decoding.source_of(field));
+        let time = time.as_ref();
         self.notes.extend(table.columns.join_time(TimeHints::new(time, options))?);
         let devices = existing.map_or(&options.device_fields, |spec| &spec.device_fields);
+        let devices = Vec::from_iter(devices.iter().filter_map(|field| decoding.source_of(field)));
         self.notes
             .extend(devices.iter().chain(time).filter_map(|field| table.columns.adopt(field)));
         Ok(())
@@ -91,11 +96,13 @@ impl Detector<'_> {
             }
         }
         let first = decoder.finish();
-        let row_bytes = length.div_ceil((first.rows.len() + first.rejections.len()).max(1));
+        let row_bytes = length
+            .div_ceil((first.rows.len() + first.rejections.len() + first.skipped as usize).max(1));
         let Rows::Documents(rows) = first.rows else {
             return Err("its first rows did not decode to documents".into());
         };
-        let names = self.layout.format.table().map(|it| it.columns.fields()).unwrap_or_default();
+        let table = self.layout.format.table().filter(|_| self.options.transform.is_none());
+        let names = table.map(|it| it.columns.fields()).unwrap_or_default();
         let fields = Fields::new(&names, &Vec::from_iter(rows));
         let is_crowded = fields.all().count() > names.len() + MANY_FIELDS;
         Ok((fields, if is_crowded { 0 } else { row_bytes }))
@@ -103,11 +110,12 @@ impl Detector<'_> {
 
     /// Joins the two JSON fields that the user named, if any. `records` are the file's first.
     fn join_json_fields(&mut self, records: &[u8]) -> Result<(), String> {
-        let Layout { format, joined_fields, .. } = &mut *self.layout;
+        let Layout { format, joined_fields, decoding, .. } = &mut *self.layout;
         let (Some(paths), None) = (&self.options.time_columns, format.table()) else {
             return Ok(());
         };
-        let name = self.existing.map_or(JOINED_NAME, |spec| &spec.time_field);
+        let name = self.existing.and_then(|spec| decoding.source_of(&spec.time_field));
+        let name = name.as_deref().unwrap_or(JOINED_NAME);
         let has_pattern = TimeHints::new(None, self.options).pattern.is_some();
         *joined_fields = Some(JoinedFields::new(paths, name, format, records, has_pattern)?);
         let [date, clock] = paths;
@@ -119,7 +127,9 @@ impl Detector<'_> {
     /// Returns the name to store it by, if that is not the one that the user gave or would expect.
     fn flatten_time(&mut self, fields: &mut Fields) -> Option<String> {
         let Format::Csv(table) = &mut self.layout.format else { return None };
-        if let Some(spec) = self.existing {
+        if self.options.transform.is_some() {
+            return None;
+        } else if let Some(spec) = self.existing {
             let named = self.options.time_field.as_ref()?.replace('.', "_");
             return Some(named).filter(|named| *named == spec.time_field);
         }
@@ -144,12 +154,21 @@ impl Detector<'_> {
     ) -> Result<(), String> {
         let options = &ImportOptions { time_field, ..self.options.clone() };
         self.layout.time_format = TimeFormat::named(options);
-        if self.layout.time_format.is_some() && !self.layout.format.has_text_times() {
+        let stated = options.time_field.as_ref().or(self.existing.map(|spec| &spec.time_field));
+        if self.layout.time_format.is_some()
+            && stated.is_some_and(|it| self.layout.decoding.source_of(it).is_none())
+        {
+            return Err("the pipeline computes the time; leave out --time-format and --date-order, and use $dateFromString".into());
+        } else if self.layout.time_format.is_some() && !self.layout.format.has_text_times() {
             return Err(
                 "--time-format and --date-order are for CSV and JSON; leave them out".into()
             );
         }
-        if let Format::LineProtocol = self.layout.format {
+        let lines = line_protocol::spec();
+        let is_kept = |field: &str| self.layout.input_field(field) == field;
+        if matches!(self.layout.format, Format::LineProtocol)
+            && lines.identity().all(|it| is_kept(it))
+        {
             let note = "It is line protocol: a device is a measurement with all its tags.";
             self.notes.extend(options.device_fields.is_empty().then(|| note.into()));
             self.layout.spec = Some(fields::choose_for_line_protocol(options, self.existing)?);
@@ -160,7 +179,8 @@ impl Detector<'_> {
         if self.existing.is_none() || self.layout.format.table().is_some() {
             self.find_metric(fields, &spec);
         }
-        if let Some(table) = self.layout.format.table() {
+        self.layout.spec = Some(spec);
+        if let Some((table, spec)) = self.layout.format.table().zip(self.layout.input_spec()) {
             if options.timezone.is_none()
                 && let Some((zone, name)) = table.columns.zone(&spec.time_field)?
             {
@@ -172,7 +192,6 @@ impl Detector<'_> {
                 table.columns.check_time_is_whole(&spec)?;
             }
         }
-        self.layout.spec = Some(spec);
         Ok(())
     }
 

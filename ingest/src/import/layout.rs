@@ -31,6 +31,18 @@ impl Layout {
         Decoder::with(self.spec.as_ref(), self.decoding.clone()).without_rejected_bytes()
     }
 
+    /// The spec with the names that the file has for the device and the time, before the pipeline.
+    pub(super) fn input_spec(&self) -> Option<ReadingsSpec> {
+        let spec = self.spec.clone()?;
+        let device_fields = spec.device_fields.iter().map(|it| self.input_field(it)).collect();
+        Some(ReadingsSpec { device_fields, time_field: self.input_field(&spec.time_field), ..spec })
+    }
+
+    /// The file's name for a stored field. For one that the pipeline computes, no file has that name.
+    pub(super) fn input_field(&self, stored: &str) -> String {
+        self.decoding.source_of(stored).unwrap_or_else(|| format!("${stored}"))
+    }
+
     pub(super) fn envelope(&self) -> Envelope<'_> {
         Envelope { key: self.device.as_deref().map(str::as_bytes), ..Envelope::default() }
     }
@@ -38,7 +50,8 @@ impl Layout {
     /// Adds whole records, numbering their lines from 0. Returns how many lines they take.
     pub(super) fn decode(&self, records: &[u8], decoder: &mut Decoder) -> u64 {
         let envelope = self.envelope();
-        let time = self.time_format.as_ref().zip(self.spec.as_ref());
+        let field = self.spec.as_ref().map(|spec| self.input_field(&spec.time_field));
+        let time = self.time_format.as_ref().zip(field.as_deref());
         if let Format::Csv(table) = &self.format {
             return table.decode(records, self.time_format.as_ref(), decoder, envelope);
         } else if time.is_none() && self.joined_fields.is_none() {
@@ -46,7 +59,7 @@ impl Layout {
         }
         self.format.each_object(records, |origin, object| {
             let object = self.with_joined_time(object).and_then(|object| match time {
-                Some((format, spec)) => json_time::to_iso(object, &spec.time_field, format),
+                Some((format, field)) => json_time::to_iso(object, field, format),
                 None => Ok(object),
             });
             match object {

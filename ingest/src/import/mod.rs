@@ -48,7 +48,7 @@ use self::layout::Layout;
 pub use self::options::{Decimal, ImportOptions, InputFormat};
 pub use self::parts::{Part, Parts};
 use self::table::{ColumnType, StoredValues};
-use crate::decode::{Decoding, Rows, scalar};
+use crate::decode::{Decoder, Decoding, Rows, scalar};
 use crate::{Error, Result, time};
 
 /// Documents take many times the memory of their text, and a server decodes many requests at once.
@@ -137,6 +137,7 @@ impl Import {
         let zone = options.timezone.as_deref().map_or(Ok(TimeZone::UTC), time::zone)?;
         let mut decoding = Decoding { zone, time_unit: options.time_unit, ..Decoding::default() };
         decoding.unwind.clone_from(&options.unwind);
+        decoding.transform.clone_from(&options.transform);
         let settle = || -> Result<Self, Refusal> {
             let has_readings = !is_plain(options, destination)?;
             let bytes_read = BytesRead::default();
@@ -177,13 +178,16 @@ impl Import {
     /// be a number or text. Each comes with a pipeline, whose rows in an existing collection go to
     /// [`Self::match_ids`].
     pub fn untyped_ids(&self) -> Vec<(String, Vec<Bson>)> {
-        let Layout { format, spec, device, .. } = &self.layout;
+        let Layout { format, spec, device, decoding, .. } = &self.layout;
         let is_given =
             device.as_ref().and_then(|id| scalar::whole_integer(id.as_bytes())).is_some();
         // A pipe's later rows have not been seen.
         let is_pipe = matches!(self.location, Location::Pipe);
         let may_have_numbers = |field| {
-            format.table().and_then(|it| it.has_numbers(field)).is_some_and(|has| has || is_pipe)
+            let column = format.table().zip(decoding.source_of(field));
+            column
+                .and_then(|(table, name)| table.has_numbers(&name))
+                .is_some_and(|has| has || is_pipe)
         };
         let fields = spec.iter().flat_map(|spec| &spec.device_fields);
         let fields = fields.filter(|field| is_given || may_have_numbers(field));
@@ -194,8 +198,8 @@ impl Import {
     pub fn match_ids(&mut self, field: &str, stored: &[Document]) {
         let Some(id_type) = ColumnType::of_stored_ids(stored) else { return };
         let layout = &mut self.layout;
-        let is_column = match &mut layout.format {
-            Format::Csv(table) => table.set_type(field, id_type),
+        let is_column = match (&mut layout.format, layout.decoding.source_of(field)) {
+            (Format::Csv(table), Some(column)) => table.set_type(&column, id_type),
             _ => false,
         };
         // Of several device fields, `--device` stands in for the one that has no column.
@@ -207,7 +211,8 @@ impl Import {
     /// For a table, whose cells have no types of their own: a pipeline whose rows in an existing
     /// collection go to [`Self::match_values`].
     pub fn untyped_values(&self) -> Option<Vec<Bson>> {
-        let spec = self.layout.format.table().and(self.spec())?;
+        let table = self.layout.format.table().filter(|_| self.layout.decoding.transform.is_none());
+        let spec = table.and(self.spec())?;
         Some(StoredValues::pipeline(&spec.time_field))
     }
 
@@ -217,6 +222,28 @@ impl Import {
         let Format::Csv(table) = &mut self.layout.format else { return Ok(()) };
         let refuse = |why| Error::Invalid(format!("cannot import {}: {why}", self.name));
         table.match_values(stored).map_err(refuse)
+    }
+
+    /// The file's first rows, as the pipeline gets them.
+    pub fn first_rows(&mut self) -> Result<Vec<Document>> {
+        let mut decoder =
+            Decoder::with(None, Decoding { transform: None, ..self.layout.decoding.clone() });
+        match &mut self.input {
+            Input::Avro(file) => {
+                let records = file.parts.peek().and_then(|part| part.as_ref().ok()).cloned();
+                file.decode(records.unwrap_or_default(), &mut decoder, self.layout.envelope());
+            }
+            Input::Text(text) => {
+                let records = text.read_until(|text| self.layout.format.whole_records(text));
+                let unreadable =
+                    |why| Error::Invalid(format!("cannot import {}: {why}", self.name));
+                self.layout.decode(records.map_err(unreadable)?, &mut decoder);
+            }
+        }
+        Ok(match decoder.finish().rows {
+            Rows::Documents(rows) => rows.into_iter().collect(),
+            Rows::Readings(_) => Vec::new(),
+        })
     }
 
     /// What a rejection's `origin` counts: `line`, or in a binary file, `record`.

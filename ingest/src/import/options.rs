@@ -1,9 +1,13 @@
 //! What a user may say about a file.
 
+use std::sync::Arc;
+
 use encoding_rs::Encoding;
 use sonde_model::{OnConflict, Precision};
+use sonde_query::Transform;
 
 use crate::dates::DateOrder;
+use crate::decode::parse_pipeline;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,6 +44,7 @@ pub struct ImportOptions {
     pub replace: bool,
     /// An array whose items are the readings.
     pub unwind: Option<String>,
+    pub transform: Option<Arc<Transform>>,
     pub input_format: Option<InputFormat>,
     pub encoding: Option<&'static Encoding>,
     /// A space stands for any number of them.
@@ -54,7 +59,7 @@ pub struct ImportOptions {
 }
 
 const FLAGS: &str = "device-field, device, time-field, timezone, plain, on-conflict, replace, \
-                     unwind, input-format, \
+                     unwind, pipeline, input-format, \
                      encoding, separator, header-line, decimal, date-order, time-format or \
                      time-unit";
 
@@ -87,6 +92,7 @@ impl ImportOptions {
             },
             "timezone" => self.timezone = Some(text("a name like Europe/Brussels")?),
             "unwind" => self.unwind = Some(text("an array's name")?),
+            "pipeline" => self.transform = parse_pipeline(value)?,
             "plain" => self.plain = switch()?,
             "replace" => self.replace = switch()?,
             "on-conflict" => {

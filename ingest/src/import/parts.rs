@@ -27,6 +27,8 @@ pub struct Part {
     /// May be empty.
     pub rows: Rows,
     pub rejections: Vec<Rejection>,
+    /// How many rows the pipeline dropped.
+    pub skipped: u64,
     /// How many more bytes of the file, as it is stored, were read for it.
     pub bytes: u64,
 }
@@ -111,7 +113,7 @@ impl Iterator for Parts {
 
 impl Parts {
     fn deliver(&mut self, Parsed { decoded, lines, position }: Parsed) -> Part {
-        let Decoded { rows, mut rejections } = decoded;
+        let Decoded { rows, mut rejections, skipped } = decoded;
         rejections.iter_mut().for_each(|rejection| rejection.origin += self.next_line);
         self.next_line += lines;
         if rejections.pop_if(|last| last.kind == RejectionKind::OtherHeader).is_some() {
@@ -121,7 +123,12 @@ impl Parts {
             (Rows::Readings(batch), Some(id)) => Rows::Readings(batch.into_replacing_import(id)),
             (rows, _) => rows,
         };
-        Part { rows, rejections, bytes: position - mem::replace(&mut self.position, position) }
+        Part {
+            rows,
+            rejections,
+            skipped,
+            bytes: position - mem::replace(&mut self.position, position),
+        }
     }
 }
 

@@ -21,8 +21,9 @@ const MAX_WAITS: usize = 8;
 /// Completes an import's layout. A file is read twice for that, and a pipe is read ahead.
 pub(super) fn run(import: &mut Import, options: &ImportOptions) -> Result<(), Refusal> {
     let Import { input: Input::Text(text), layout, location, .. } = import else { return Ok(()) };
+    let spec = layout.input_spec();
     if let Format::Csv(table) = &mut layout.format {
-        table.begin_survey(layout.spec.as_ref(), layout.metric_field.as_ref());
+        table.begin_survey(spec.as_ref(), layout.metric_field.as_ref());
     }
     let needs_order = layout.spec.is_some() && layout.time_format.is_none();
     let first = text.read_until(|text| layout.format.whole_records(text))?.len();
@@ -96,7 +97,7 @@ impl Survey<'_> {
         let orders = self.needs_order.then_some(&mut self.orders);
         if let Format::Csv(table) = &mut self.layout.format {
             table.survey(records, orders);
-        } else if let (Some(orders), Some(spec)) = (orders, &self.layout.spec)
+        } else if let (Some(orders), Some(spec)) = (orders, self.layout.input_spec())
             && self.layout.format.has_text_times()
         {
             self.layout.format.each_object(records, |_, object| {
@@ -117,7 +118,7 @@ impl Survey<'_> {
     }
 
     fn conclude(self, notes: &mut Vec<String>) -> Result<(), String> {
-        let table = self.layout.format.table().zip(self.layout.spec.as_ref());
+        let table = self.layout.format.table().zip(self.layout.input_spec());
         let stated = table.and_then(|(table, spec)| table.columns.date_order(&spec.time_field));
         if let Some(order) = self.orders.conclude(stated, notes)? {
             self.layout.time_format = Some(TimeFormat::Order(order));

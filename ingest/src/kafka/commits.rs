@@ -12,7 +12,7 @@ use rdkafka::error::KafkaResult;
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::client::{Partitions, TopicPartition, list};
-use super::progress::Progress;
+use crate::source::progress::Progress;
 
 pub type Commits = BTreeMap<TopicPartition, Commit>;
 

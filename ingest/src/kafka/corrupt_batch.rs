@@ -9,33 +9,13 @@ use std::ops::ControlFlow::{Break, Continue};
 use std::time::Duration;
 
 use rdkafka::Offset;
-use serde::{Deserialize, Serialize};
 
-use super::client::{Fetched, TopicPartition, list};
-use super::settings::SourceSettings;
+use super::client::{Fetched, list};
+use crate::source::settings::SourceSettings;
+use crate::source::stall::TopicOffset;
 use crate::{Error, Result};
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// A place in a topic. It is written `TOPIC/PARTITION@OFFSET`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct TopicOffset {
-    pub topic: String,
-    pub partition: i32,
-    pub offset: i64,
-}
-
-impl TopicOffset {
-    pub(super) fn key(&self) -> TopicPartition {
-        TopicPartition::new(&self.topic, self.partition)
-    }
-}
-
-impl fmt::Display for TopicOffset {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}@{}", self.topic, self.partition, self.offset)
-    }
-}
 
 /// What a fetch from some offset meets first.
 #[derive(PartialEq)]
@@ -45,15 +25,15 @@ enum Probe {
 }
 
 /// The first offset after the corrupt batch that a fetch from `at` meets. It blocks.
-pub(super) fn find_end(settings: &SourceSettings, group: &str, at: &TopicOffset) -> Result<i64> {
-    let probe = |offset| probe(settings, group, &TopicOffset { offset, ..at.clone() });
+pub fn find_end(settings: &SourceSettings, at: &TopicOffset) -> Result<i64> {
+    let probe = |offset| probe(settings, &TopicOffset { offset, ..at.clone() });
     let corrupt = probe(at.offset)?;
     if corrupt == Probe::Readable {
         return Err(Error::Invalid(format!(
             "{at} can be read now, so nothing was skipped; the source will go on by itself"
         )));
     }
-    let ends = settings.client(group)?.offsets(&[at.key()].into(), Offset::End, FETCH_TIMEOUT);
+    let ends = settings.client(None)?.offsets(&[at.key()].into(), Offset::End, FETCH_TIMEOUT);
     let end = ends.map_err(|error| fetch_failed(at, error))?.into_values().next();
     let (mut within, mut beyond) = (at.offset, end.unwrap_or_default().max(at.offset + 1));
     while within + 1 < beyond {
@@ -64,9 +44,9 @@ pub(super) fn find_end(settings: &SourceSettings, group: &str, at: &TopicOffset)
 }
 
 /// Each probe has a new client, since a corrupt batch can leave librdkafka with a wrong position.
-fn probe(settings: &SourceSettings, group: &str, at: &TopicOffset) -> Result<Probe> {
+fn probe(settings: &SourceSettings, at: &TopicOffset) -> Result<Probe> {
     let from = list([&at.key()], Offset::Offset(at.offset)).map_err(|why| fetch_failed(at, why))?;
-    let first = settings.client(group)?.read(&from, FETCH_TIMEOUT, |fetched| match fetched {
+    let first = settings.client(None)?.read(&from, FETCH_TIMEOUT, |fetched| match fetched {
         Fetched::Partition(..) => Continue(()),
         Fetched::Record(_) | Fetched::End(_) => Break(Ok(Probe::Readable)),
         Fetched::Corrupt(batch) => Break(Ok(Probe::Corrupt { base_offset: batch.base_offset })),

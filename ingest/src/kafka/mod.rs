@@ -1,15 +1,13 @@
-//! Kafka sources. The catalog lists them, and every data node is a member of each one's consumer
-//! group.
+//! Kafka sources. Every data node is a member of each one's consumer group.
 //!
-//! [`Sources`] is the interface: status, pause, skip and removal. Behind it, `supervisor.rs` runs a
-//! thread for each source, and **`consumer/` has a reading's path from the broker to the shards**.
-//! `client/` wraps librdkafka. The other files serve both: a source's record and settings, where it
-//! starts, its progress, the group's commits, its lag and status, and the schema registry.
+//! **`consumer/` has a reading's path from the broker to the shards**, and `client/` wraps librdkafka.
+//! The other files serve both: a source's configuration, where it starts, the group's commits, its lag,
+//! and its first messages.
 //!
 //! Three rules make every reading count once:
 //!
 //! 1. An offset is committed only after all the readings and dead letters before it are durable.
-//! 2. Counters are saved with the offset that they count up to (`progress.rs`).
+//! 2. Counters are saved with the offset that they count up to (`source/progress.rs`).
 //! 3. Each write carries its consumer's epoch, and shards refuse a former owner of its partitions
 //!    (`consumer/epochs.rs`).
 //!
@@ -20,189 +18,13 @@
 
 mod client;
 mod commits;
+mod config;
 mod consumer;
 mod corrupt_batch;
-mod progress;
-mod record;
-mod registry;
 mod sample;
-mod settings;
 mod start;
-mod status;
-mod supervisor;
 mod watcher;
 
-use std::time::Duration;
-
-use futures::future::join_all;
-use sonde_cluster::clock::Instant;
-use sonde_cluster::{Catalog, NodeRecord, Router};
-
-use self::client::{BROKER_TIMEOUT, POLL_INTERVAL};
-use self::consumer::{Skip, catalog};
-pub use self::corrupt_batch::TopicOffset;
-pub use self::progress::Counters;
-pub use self::record::Source;
-pub(crate) use self::registry::Registry;
-pub use self::sample::Sample;
-pub use self::settings::{Position, SourceSettings};
-use self::status::Report;
-pub use self::status::{SourceConsumer, SourcePartition, SourceState, SourceStatus};
-use self::supervisor::{ConsumerSupervisor, Request};
-use crate::{Error, Result};
-
-/// How long a skip waits for its member to commit the new offset.
-const SKIP_TIMEOUT: Duration = Duration::from_secs(20);
-
-/// Keeps a consumer running for each source in the catalog, if this node has data.
-#[derive(Clone)]
-pub struct Sources {
-    router: Router,
-    supervisor: ConsumerSupervisor,
-}
-
-impl Sources {
-    /// Call it inside the tokio runtime.
-    pub fn start(router: Router) -> Self {
-        Self { supervisor: ConsumerSupervisor::start(router.clone()), router }
-    }
-
-    /// Every source in the catalog. The data nodes ask the brokers for their latest offsets,
-    /// waiting briefly.
-    pub async fn status(&self) -> Vec<SourceStatus> {
-        let catalog = catalog::with_timeout(&self.router).latest_or_cached_catalog().await;
-        if catalog.records::<Source>().next().is_none() {
-            return Vec::new();
-        }
-        let answers = self.reports(&catalog).await;
-        let sources = catalog.records::<Source>();
-        sources.map(|source| status::describe(&catalog, source, &answers)).collect()
-    }
-
-    /// The same for the sources of one collection. It asks nobody if there are none.
-    pub async fn status_of(&self, collection: &sonde_model::Namespace) -> Vec<SourceStatus> {
-        if self.router.catalog().records::<Source>().all(|source| source.collection != *collection)
-        {
-            return Vec::new();
-        }
-        self.status().await.into_iter().filter(|source| source.collection == *collection).collect()
-    }
-
-    /// The address and the reports of each node that answers.
-    async fn reports<'c>(&self, catalog: &'c Catalog) -> Vec<(&'c str, Vec<Report>)> {
-        let ask = |node: &NodeRecord| {
-            tokio::time::timeout(2 * BROKER_TIMEOUT, self.router.call(node.id, Request::Report))
-        };
-        let answers = catalog.nodes.iter().zip(join_all(catalog.nodes.iter().map(ask)).await);
-        answers.filter_map(|(node, answer)| Some((&*node.address, answer.ok()?.ok()?))).collect()
-    }
-
-    /// Refuses a new source that would divide a topic's messages with an existing one.
-    pub fn check_group(&self, settings: &SourceSettings) -> Result<()> {
-        let Some(group) = settings.property("group.id") else { return Ok(()) };
-        let catalog = self.router.catalog();
-        for source in catalog.records::<Source>() {
-            let theirs = SourceSettings::from_document(&source.settings);
-            if theirs.shares_topic(settings)
-                && theirs.group(&catalog.cluster_id, source.id) == group
-            {
-                return Err(sonde_cluster::Error::Conflict(format!(
-                    "source {:?} already reads {} in the group {group:?}, and each message would \
-                     reach only one of the two; leave out -X group.id, or choose another",
-                    source.name, theirs.topic
-                ))
-                .into());
-            }
-        }
-        Ok(())
-    }
-
-    /// Gives a new source's settings the positions that their `start` means now.
-    pub async fn fix_start(settings: SourceSettings) -> Result<SourceSettings> {
-        blocking(move || settings.resolve_start()).await
-    }
-
-    /// Removes a source from the catalog, and returns once every node that can be reached has
-    /// stopped writing. Any other stops when it hears of it.
-    pub async fn remove(&self, name: &str) -> Result<()> {
-        let source =
-            self.router.latest_catalog().await?.record::<Source>(name).map(|source| source.id);
-        Source::remove(&self.router, name).await?;
-        self.await_stop(source).await;
-        Ok(())
-    }
-
-    /// Returns once every node that can be reached has stopped writing, as [`Self::remove`] does.
-    pub async fn pause(&self, name: &str) -> Result<()> {
-        Source::set_paused(&self.router, name, true).await?;
-        let source = self.router.catalog().record::<Source>(name).map(|source| source.id);
-        self.await_stop(source).await;
-        Ok(())
-    }
-
-    async fn await_stop(&self, source: Option<u32>) {
-        let generation = self.router.catalog().generation();
-        if let Some(source) = source {
-            self.broadcast(Request::AwaitStop { source, generation }).await;
-        }
-    }
-
-    pub async fn resume(&self, name: &str) -> Result<()> {
-        Ok(Source::set_paused(&self.router, name, false).await?)
-    }
-
-    /// Gives up the corrupt batch that a partition waits `at`. Returns the offset after the batch,
-    /// once the source has recorded that it goes on from there.
-    pub async fn skip(&self, name: &str, at: TopicOffset) -> Result<i64> {
-        let catalog = self.router.latest_catalog().await?;
-        let source = catalog.record::<Source>(name).ok_or_else(|| {
-            Error::Invalid(format!("there is no source {name:?}; see `sonde source list`"))
-        })?;
-        let reports = async || {
-            let all = self.reports(&catalog).await.into_iter().flat_map(|(_, reports)| reports);
-            Vec::from_iter(all.filter(|report| report.source == source.id))
-        };
-        if !reports().await.iter().flat_map(|it| &it.stalls).any(|it| it.is_corrupt_at(&at)) {
-            return Err(Error::Invalid(format!(
-                "source {name:?} does not wait at a corrupt batch at {at}; see `sonde source list`"
-            )));
-        }
-        let settings = SourceSettings::from_document(&source.settings);
-        let group = settings.group(&catalog.cluster_id, source.id);
-        let start = at.clone();
-        let resume_at =
-            blocking(move || corrupt_batch::find_end(&settings, &group, &start)).await?;
-        let skip = Skip { at: at.clone(), resume_at };
-        self.broadcast(Request::Skip { source: source.id, skip }).await;
-        let has_skipped = |report: &Report| {
-            report.progress.iter().any(|(key, it)| *key == at.key() && it.next >= resume_at)
-        };
-        let began = Instant::now();
-        while !reports().await.iter().any(has_skipped) {
-            if began.elapsed() > SKIP_TIMEOUT {
-                let why =
-                    format!("source {name:?} has not moved past {at}; see `sonde source list`");
-                return Err(sonde_cluster::Error::Unavailable(why).into());
-            }
-            tokio::time::sleep(POLL_INTERVAL).await;
-        }
-        Ok(resume_at)
-    }
-
-    async fn broadcast(&self, request: Request) {
-        let catalog = self.router.catalog();
-        join_all(catalog.nodes.iter().map(|node| self.router.call(node.id, request.clone()))).await;
-    }
-
-    /// Gives the writes in flight a moment to finish, and stops. Call it before the node does.
-    pub async fn shutdown(&self) {
-        self.supervisor.close().await;
-    }
-}
-
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let joined = tokio::task::spawn_blocking(work).await;
-    joined.map_err(|error| sonde_cluster::Error::Unavailable(error.to_string()))?
-}
+pub use self::consumer::run;
+pub use self::corrupt_batch::find_end;
+pub use self::sample::sample;

@@ -11,7 +11,8 @@ use sonde_model::MILLI_NANOS;
 
 use super::client::{MetadataError, TopicPartition, native, topics};
 use super::commits;
-use super::settings::{PREVIEW_GROUP, Position, RESET, SourceSettings};
+use super::config::RESET;
+use crate::source::settings::{Position, SourceSettings};
 use crate::{Error, Result, time};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -56,7 +57,7 @@ impl SourceSettings {
     }
 
     /// Turns `start` into `positions`, asking the broker if need be. It blocks.
-    pub(super) fn resolve_start(mut self) -> Result<Self> {
+    pub(crate) fn resolve_start(mut self) -> Result<Self> {
         let start = self.start()?;
         // A group's commits come before any start, so a user who names both must be told.
         let group = self.property("group.id").filter(|_| self.start.is_some());
@@ -67,7 +68,7 @@ impl SourceSettings {
             let why = "--start is in the future; give a past time, or latest";
             return Err(Error::Invalid(why.into()));
         }
-        let client = self.client(group.unwrap_or(PREVIEW_GROUP))?;
+        let client = self.client(group)?;
         let failed = |error| {
             let why = client.explain(MetadataError::Broker(error));
             Error::Invalid(format!("cannot find where to start at {}: {why}", self.brokers))

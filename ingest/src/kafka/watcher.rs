@@ -2,24 +2,15 @@
 
 use rdkafka::Offset;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use serde::{Deserialize, Serialize};
 use sonde_cluster::clock::Instant;
 
 use super::client::native::{self, TopicIds};
-use super::client::{BROKER_TIMEOUT, MetadataClient, MetadataError, TopicPartition, topics};
+use super::client::{BROKER_TIMEOUT, MetadataClient, MetadataError, topics};
 use super::commits;
-use super::progress::ProgressMap;
-use super::settings::SourceSettings;
 use crate::Result;
-
-/// How far the group is from a partition's end.
-#[derive(Serialize, Deserialize)]
-pub struct Lag {
-    pub key: TopicPartition,
-    pub messages: u64,
-    /// Where an open transaction begins, if the group has read all before it and can go no further.
-    pub open_transaction: Option<i64>,
-}
+use crate::source::member::{Lag, LagProbe};
+use crate::source::progress::ProgressMap;
+use crate::source::settings::SourceSettings;
 
 /// Its calls block.
 pub struct TopicWatcher {
@@ -33,8 +24,8 @@ pub struct TopicWatcher {
 impl TopicWatcher {
     pub fn new(settings: &SourceSettings, group: &str) -> Result<Self> {
         Ok(Self {
-            client: settings.client(group)?,
-            uncommitted_client: settings.client_with_isolation(group, "read_uncommitted")?,
+            client: settings.client(Some(group))?,
+            uncommitted_client: settings.client_with_isolation(Some(group), "read_uncommitted")?,
             start: settings.start_progress(),
         })
     }
@@ -51,7 +42,7 @@ impl TopicWatcher {
     /// How many offsets lie between the group's commits and the partitions' ends. A commit follows
     /// a durable write and the end is asked for last, so 0 means that all sent before the call is
     /// safe. The progress in the commits of the source with this `label` is merged into `known`.
-    pub fn lags(&self, label: &str, known: &mut ProgressMap) -> Result<Vec<Lag>, MetadataError> {
+    fn fetch_lags(&self, label: &str, known: &mut ProgressMap) -> Result<Vec<Lag>, MetadataError> {
         let deadline = Instant::now() + BROKER_TIMEOUT;
         let left = || deadline.saturating_duration_since(Instant::now());
         let partitions = self.client.partitions(left())?;
@@ -81,5 +72,14 @@ impl TopicWatcher {
             Lag { key, messages: (end - position).max(0) as u64, open_transaction }
         });
         Ok(lags.collect())
+    }
+}
+
+impl LagProbe for TopicWatcher {
+    fn lags(&self, label: &str, known: &mut ProgressMap) -> Result<Vec<Lag>, Option<String>> {
+        self.fetch_lags(label, known).map_err(|error| match error {
+            MetadataError::Broker(_) => None,
+            missing => Some(missing.to_string()),
+        })
     }
 }

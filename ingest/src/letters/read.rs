@@ -55,6 +55,8 @@ pub struct Letter<'a> {
     pub bytes: Cow<'a, [u8]>,
     pub reason: &'a str,
     pub kind: LetterKind,
+    /// Whether its bytes are less than the message, or another form of it.
+    pub is_part: bool,
     /// `None` for a migration's letter.
     pub topic: Option<&'a str>,
     pub key: Option<&'a [u8]>,
@@ -96,6 +98,7 @@ impl<'a> Letter<'a> {
             bytes,
             reason,
             kind,
+            is_part: stored.get_bool("isPart").unwrap_or_default(),
             topic: origin.get_str("topic").ok(),
             headers: headers(stored),
             key: key.map(Vec::as_slice),

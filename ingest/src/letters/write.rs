@@ -19,7 +19,7 @@ const HEADERS_BYTES: usize = 64 << 10;
 /// What even an empty header takes as BSON.
 const HEADER_OVERHEAD: usize = 32;
 
-/// The letters for what was rejected in a Kafka record. `origin` gives the `_id` for an item.
+/// The letters for what was rejected in a broker's message. `origin` gives the `_id` for an item.
 pub fn of_record(
     key: &[u8],
     value: &[u8],

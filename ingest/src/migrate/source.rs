@@ -6,7 +6,7 @@ use std::time::Duration;
 use bson::{Bson, Document, RawDocument, RawDocumentBuf, doc};
 use futures::TryStreamExt;
 use mongodb::error::ErrorKind;
-use mongodb::options::ClientOptions;
+use mongodb::options::{ClientOptions, ConnectionString};
 use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
 use mongodb::{Client, Collection, Database};
 use tokio::time::Instant;
@@ -23,6 +23,20 @@ const SAMPLE_TIMEOUT: Duration = Duration::from_secs(600);
 const BATCH_DOCUMENTS: u32 = 50_000;
 /// The most that a bucket of a time-series collection holds by default.
 const BUCKET_READINGS: u64 = 1000;
+/// Options of other drivers that this one refuses. None changes what is read, or who may read it.
+const IGNORED_OPTIONS: [&str; 11] = [
+    "compressors",
+    "zlibCompressionLevel",
+    "socketTimeoutMS",
+    "timeoutMS",
+    "waitQueueTimeoutMS",
+    "waitQueueMultiple",
+    "maxLifeTimeMS",
+    "serverSelectionTryOnce",
+    "socketCheckIntervalMS",
+    "tlsDisableOCSPEndpointCheck",
+    "connect",
+];
 /// BadValue, FailedToParse, Unauthorized, TypeMismatch, AuthenticationFailed, NamespaceNotFound and
 /// InvalidPipelineOperator.
 const PERMANENT_CODES: [i32; 7] = [2, 9, 13, 14, 18, 26, 168];
@@ -311,7 +325,30 @@ async fn connect(uri: &str) -> Result<Client> {
         _ if has_secret => invalid(""),
         kind => invalid(&format!(": {kind}")),
     };
-    let mut options = ClientOptions::parse(uri).await.map_err(explain)?;
+    let (address, query) = uri.split_once('?').unwrap_or((uri, ""));
+    let name = |option: &str| option.split('=').next().unwrap_or_default().to_owned();
+    let is_ignored =
+        |option: &&str| IGNORED_OPTIONS.iter().any(|it| name(option).eq_ignore_ascii_case(it));
+    let kept = Vec::from_iter(query.split('&').filter(|it| !it.is_empty() && !is_ignored(it)));
+    let uri =
+        if kept.is_empty() { address.into() } else { format!("{address}?{}", kept.join("&")) };
+    let mut options = match ClientOptions::parse(uri).await {
+        Ok(options) => options,
+        Err(error) => {
+            // Each option is tried alone, so that the one at fault is named without its value.
+            for option in kept.iter().filter(|option| option.contains('=')) {
+                let is_faulty = |uri: String| ConnectionString::parse(uri).is_err();
+                if !is_faulty(address.into()) && is_faulty(format!("{address}?{option}")) {
+                    return Err(Error::Permanent(format!(
+                        "the URI's option {:.60?} is unknown, or has a value that cannot be used; \
+                         correct it, or leave it out",
+                        name(option)
+                    )));
+                }
+            }
+            return Err(explain(error));
+        }
+    };
     options.server_selection_timeout.get_or_insert(SERVER_SELECTION_TIMEOUT);
     options.app_name.get_or_insert_with(|| "sonde migrate".into());
     Client::with_options(options).map_err(explain)

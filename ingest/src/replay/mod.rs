@@ -23,8 +23,9 @@ pub use self::reasons::{Reason, Reasons};
 use self::rename::rename;
 use crate::decode::reshape::names_id;
 use crate::decode::{Decoded, Documents, Rows};
-use crate::kafka::{Source, SourceSettings};
 use crate::letters::{Letter, LetterKind, have_one_origin};
+use crate::source::record::Source;
+use crate::source::settings::SourceSettings;
 use crate::{Error, Result};
 
 /// Letters from many senders can have more field names than one write should.
@@ -64,8 +65,8 @@ pub struct Replay {
     specs: Option<(ReadingsSpec, ReadingsSpec)>,
     options: ReplayOptions,
     sources: Vec<SourceSettings>,
-    /// By topic.
-    readers: HashMap<Option<String>, Reader>,
+    /// By the source's place in `sources`. `None` is for the letters of no source.
+    readers: HashMap<Option<usize>, Reader>,
     readings: BatchBuilder,
     documents: Documents,
     pub report: ReplayReport,
@@ -135,25 +136,26 @@ impl Replay {
     }
 
     fn reader(&mut self, topic: Option<&str>) -> Result<&mut Reader> {
-        let vacant = match self.readers.entry(topic.map(String::from)) {
+        // Of several, the one added last is the likeliest to be right.
+        let at =
+            topic.and_then(|topic| self.sources.iter().rposition(|source| source.reads(topic)));
+        self.report.orphaned_topics.extend(topic.filter(|_| at.is_none()).map(String::from));
+        let vacant = match self.readers.entry(at) {
             Entry::Occupied(known) => return Ok(known.into_mut()),
             Entry::Vacant(vacant) => vacant,
         };
-        let topic = topic.unwrap_or_default();
-        // Of several, the one added last is the likeliest to be right.
-        let source = self.sources.iter().rfind(|source| source.reads(topic));
-        if source.is_none() {
-            self.report.orphaned_topics.insert(topic.into());
-        }
+        let source = at.map(|at| &self.sources[at]);
         let named = self.specs.as_ref().map(|(_, named)| named);
         Ok(vacant.insert(Reader::new(named, source, &self.options)?))
     }
 
     /// Adds a letter's rows to the next write. The error says why the letter stays.
     fn add_rows(&mut self, letter: &Letter<'_>, decoded: Decoded) -> Result<(), String> {
-        let Decoded { rows, rejections } = decoded;
+        let Decoded { rows, rejections, skipped } = decoded;
         let refusal = rejections.into_iter().next().map(|rejection| rejection.reason);
-        if rows.is_empty() {
+        if rows.is_empty() && refusal.is_none() && skipped > 0 {
+            return Ok(());
+        } else if rows.is_empty() {
             return Err(refusal.unwrap_or_else(|| "it holds no reading".into()));
         }
         if let (Some(why), false) = (&refusal, self.options.is_partial) {

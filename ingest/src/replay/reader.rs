@@ -4,17 +4,23 @@ use sonde_model::ReadingsSpec;
 
 use super::ReplayOptions;
 use crate::Result;
-use crate::decode::{Decoded, Decoder, Decoding, Envelope, RejectionKind};
-use crate::kafka::{Registry, SourceSettings};
+use crate::decode::{
+    Decoded, Decoder, Decoding, Envelope, MessageReader, RejectionKind, bson_length,
+};
 use crate::letters::{Letter, LetterKind};
+use crate::mqtt::TopicFilter;
+use crate::source::registry::Registry;
+use crate::source::settings::SourceSettings;
 
-/// For the letters of one topic, or those of migrations.
+/// For the letters of one source, or those of migrations.
 pub(super) struct Reader {
     /// For a message that was rejected whole, if the messages hold arrays of readings.
     unwinding: Option<Decoder>,
     /// For any other, and for an item that had been unwound when it was rejected.
     flat: Decoder,
     registry: Option<Registry>,
+    /// For an MQTT source.
+    filter: Option<TopicFilter>,
     /// The record's key and time stand in for missing fields, unless the user names the fields.
     uses_key: bool,
     uses_time: bool,
@@ -38,6 +44,7 @@ impl Reader {
             unwinding: decoding.unwind.is_some().then(|| Decoder::with(spec, decoding.clone())),
             flat: Decoder::with(spec, Decoding { unwind: None, ..decoding }),
             registry: settings.registry()?,
+            filter: settings.is_mqtt().then(|| TopicFilter::of(&settings)),
             uses_key: options.device_fields.is_empty(),
             uses_time: options.time_field.is_none(),
         })
@@ -45,7 +52,11 @@ impl Reader {
 
     /// Fails only if the schema registry does. It blocks.
     pub fn read(&mut self, letter: &Letter<'_>) -> Result<Decoded> {
+        let named = self.filter.as_ref().zip(letter.topic);
         let envelope = Envelope {
+            topic: letter.topic,
+            value_field: named.and_then(|(filter, topic)| filter.names(topic, &letter.bytes).field),
+            is_key_chosen: self.filter.as_ref().is_some_and(TopicFilter::is_device_chosen),
             key: letter.key.filter(|_| self.uses_key),
             millis: letter.millis.filter(|_| self.uses_time),
             place: letter.place(),
@@ -59,7 +70,11 @@ impl Reader {
                     .supply(decoder, &letter.bytes, &envelope)
                     .map_err(sonde_cluster::Error::Unavailable)?;
             }
-            decoder.message(&letter.bytes, &envelope);
+            match letter.is_part && bson_length(&letter.bytes) == Some(letter.bytes.len()) {
+                // An item of a message with a schema was kept as BSON.
+                true => decoder.read(&letter.bytes, &envelope, MessageReader::bson),
+                false => decoder.message(&letter.bytes, &envelope),
+            }
             Ok(decoder.finish())
         };
         if let Some(unwinding) = &mut self.unwinding {

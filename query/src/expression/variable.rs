@@ -119,7 +119,7 @@ impl Variables {
     }
 
     /// Gives the name the next slot.
-    pub(super) fn with_local(mut self, name: &str) -> Self {
+    pub fn with_local(mut self, name: &str) -> Self {
         Arc::make_mut(&mut self.locals).push(name.into());
         self
     }
@@ -193,7 +193,8 @@ impl<'a> Scope<'a> {
         check().map(|()| Self { root, frame: Frame::Outermost(Usage::new(check)) })
     }
 
-    pub(super) fn with(&'a self, first: usize, values: &'a [Value]) -> Self {
+    /// The same scope, with these values for the slots from `first` on.
+    pub fn with(&'a self, first: usize, values: &'a [Value]) -> Self {
         Self { root: self.root, frame: Frame::Inner { first, values, outer: self } }
     }
 

@@ -2,7 +2,7 @@
 
 use std::iter::once;
 
-use bson::Bson;
+use bson::{Bson, Document};
 
 use super::{Row, Rows, StageContext, bounds, place};
 use crate::error::Result;
@@ -70,6 +70,10 @@ impl Unwind {
 
     pub(super) fn apply<'a>(&'a self, input: Rows<'a>, host: &'a dyn StageContext) -> Rows<'a> {
         Box::new(input.flat_map(|row| self.rows_of(row)).map(|row| host.check().and(row)))
+    }
+
+    pub fn documents_of(&self, document: Document) -> impl Iterator<Item = Document> {
+        self.rows_of(Ok(Row { rank: Vec::new(), document })).flatten().map(|row| row.document)
     }
 
     fn rows_of(&self, row: Result<Row>) -> Rows<'_> {

@@ -144,6 +144,17 @@ pub fn note(text: &str) {
     }
 }
 
+/// Shows on stderr what a pipeline makes of a message.
+pub fn note_transform(place: &str, before: &[Document], after: &[Document]) {
+    let json = |document: &Document| crate::documents::to_json(document.clone(), false);
+    note(place);
+    before.iter().for_each(|document| note(&format!("  before: {:.2000}", json(document))));
+    after.iter().for_each(|document| note(&format!("  after:  {:.2000}", json(document))));
+    if after.is_empty() {
+        note("  after:  nothing");
+    }
+}
+
 /// A progress bar on stderr. It is drawn only on a terminal, and cleared when it is dropped.
 pub fn progress_bar(length: Option<u64>, template: &str) -> Result<ProgressBar> {
     let bar = length.map_or_else(ProgressBar::no_length, ProgressBar::new);

@@ -18,10 +18,10 @@ const DESCRIPTORS: &str = concat!(env!("OUT_DIR"), "/descriptors.bin");
 
 // What a stranger may do, and what a user with no rights may, are spelled out again here so that a
 // slip in the product's table shows.
-const OPEN: &str = "/healthz /readyz hello isMaster ismaster ping buildInfo buildinfo saslStart \
+const OPEN: &str = "/health /ping /healthz /readyz hello isMaster ismaster ping buildInfo buildinfo saslStart \
     saslContinue authenticate logout endSessions connectionStatus";
 const FOR_ANY_USER: &str = "ListAlerts ListCollections ListJobs ListSources SetPassword / /console/x/y \
-    /v1/collections /v1/jobs listDatabases getParameter isdbgrid refreshSessions killSessions \
+    /v1/collections /v1/jobs /query listDatabases getParameter isdbgrid refreshSessions killSessions \
     commitTransaction abortTransaction";
 
 const USERS: &[(&str, &[&str])] = &[
@@ -134,6 +134,9 @@ fn walk_routes(server: &Guarded) {
     for path in paths {
         let method = if server.curl(Some("admin"), "GET", &path).0 == 405 { "POST" } else { "GET" };
         let (refused, enough) = callers(&path, rules::of_route(method, &path));
+        // InfluxDB's routes name their database in the query.
+        let path =
+            if path.ends_with("/write") { format!("{path}?db=plant&bucket=plant") } else { path };
         for user in refused {
             let (status, answer) = server.curl(user, method, &path);
             assert_eq!(status, user.map_or(401, |_| 403), "{path} as {user:?}: {answer}");

@@ -8,10 +8,7 @@ use std::{fmt, ptr, slice};
 use rdkafka::bindings as native;
 use rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR as NO_ERROR;
 
-use crate::decode::Headers;
-
-/// Each header's name and its value, which may be null.
-pub type OwnedHeaders = Vec<(String, Option<Vec<u8>>)>;
+use crate::decode::{Headers, OwnedHeaders};
 
 pub struct RecordHeaders<'a>(&'a native::rd_kafka_message_t);
 
@@ -21,13 +18,6 @@ impl<'a> RecordHeaders<'a> {
     /// `message` must be one that librdkafka delivered, in its place.
     pub unsafe fn of(message: &'a native::rd_kafka_message_t) -> Self {
         Self(message)
-    }
-
-    pub fn to_vec(&self) -> OwnedHeaders {
-        let own = |(name, value): (&CStr, Option<&[u8]>)| {
-            (name.to_string_lossy().into(), value.map(Vec::from))
-        };
-        self.iter().map(own).collect()
     }
 
     fn iter(&self) -> impl Iterator<Item = (&'a CStr, Option<&'a [u8]>)> {
@@ -54,6 +44,13 @@ impl<'a> RecordHeaders<'a> {
 impl Headers for RecordHeaders<'_> {
     fn last(&self, name: &str) -> Option<&[u8]> {
         self.iter().filter(|header| header.0.to_bytes() == name.as_bytes()).last()?.1
+    }
+
+    fn to_vec(&self) -> OwnedHeaders {
+        let own = |(name, value): (&CStr, Option<&[u8]>)| {
+            (name.to_string_lossy().into(), value.map(Vec::from))
+        };
+        self.iter().map(own).collect()
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod headers;
 pub mod native;
+mod oidc;
 pub mod polling;
 mod queue;
 mod subscription;
@@ -20,35 +21,20 @@ use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
-use serde::{Deserialize, Serialize};
 use sonde_cluster::clock::Instant;
 
-pub use self::headers::OwnedHeaders;
+pub use self::oidc::{Oidc, TokenRefresh};
 pub use self::queue::{CorruptBatch, Fetched, Record, RecordQueue};
 pub use self::subscription::Subscription;
-
-/// The longest that a consumer's thread blocks before it looks at its other work.
-pub const POLL_INTERVAL: Duration = Duration::from_millis(25);
-/// How long a consumer, a status or a stop waits for the broker's answer.
-pub const BROKER_TIMEOUT: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct TopicPartition {
-    pub topic: String,
-    pub partition: i32,
-}
+pub use crate::source::member::{BROKER_TIMEOUT, POLL_INTERVAL};
+pub use crate::source::progress::{Partitions, TopicPartition};
 
 impl TopicPartition {
-    pub fn new(topic: &str, partition: i32) -> Self {
-        Self { topic: topic.into(), partition }
-    }
-
     pub fn of(element: &TopicPartitionListElem<'_>) -> Self {
         Self::new(element.topic(), element.partition())
     }
 }
 
-pub type Partitions = BTreeSet<TopicPartition>;
 pub type Offsets = BTreeMap<TopicPartition, i64>;
 
 pub fn topics(partitions: &Partitions) -> BTreeSet<&str> {
@@ -81,15 +67,24 @@ pub enum MetadataError {
 pub struct MetadataClient {
     pub consumer: BaseConsumer<LastError>,
     subscription: Subscription,
+    tokens: TokenRefresh,
 }
 
 impl MetadataClient {
-    pub fn new(config: &ClientConfig, subscription: Subscription) -> KafkaResult<Self> {
-        Ok(Self { consumer: config.create_with_context(LastError::default())?, subscription })
+    pub fn new(
+        config: &ClientConfig,
+        subscription: Subscription,
+        oidc: Option<Oidc>,
+    ) -> KafkaResult<Self> {
+        let consumer = config.create_with_context(LastError::default())?;
+        let client = Self { consumer, subscription, tokens: TokenRefresh::new(oidc) };
+        client.tokens.serve(&client.consumer);
+        Ok(client)
     }
 
     /// Serves librdkafka's logs and errors, which would otherwise pile up.
     pub fn drain_events(&self) {
+        self.tokens.serve(&self.consumer);
         while polling::next(&self.consumer).is_some() {}
     }
 
@@ -97,6 +92,7 @@ impl MetadataClient {
     pub fn explain(&self, error: impl Into<MetadataError>) -> String {
         self.drain_events();
         match (error.into(), &*self.consumer.context().0.lock()) {
+            (MetadataError::Broker(_), _) if let Some(cause) = self.tokens.failure() => cause,
             (MetadataError::Broker(_), Some(cause)) => format!("cannot reach the broker: {cause}"),
             (error, _) => error.to_string(),
         }
@@ -139,6 +135,7 @@ impl MetadataClient {
     }
 
     /// Fetches from these offsets until `visit` breaks. Returns `None` if the time runs out first.
+    /// It is for a client with no group.
     pub fn read<T>(
         &self,
         from: &TopicPartitionList,
@@ -147,8 +144,7 @@ impl MetadataClient {
     ) -> KafkaResult<Option<T>> {
         let began = Instant::now();
         let mut queue = RecordQueue::new(&self.consumer)?;
-        queue.forward(from);
-        self.consumer.assign(from)?;
+        queue.start(from)?;
         let mut outcome = None;
         while outcome.is_none() && began.elapsed() < timeout {
             queue.poll(|fetched| {

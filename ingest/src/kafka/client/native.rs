@@ -36,6 +36,38 @@ pub fn membership(consumer: &BaseConsumer<impl ConsumerContext>) -> Membership {
     }
 }
 
+/// Gives a client its token for `OAUTHBEARER`, which is valid until `expires`, in milliseconds since
+/// 1970. `extensions` are names and values in turn.
+pub fn set_token(
+    consumer: &BaseConsumer<impl ConsumerContext>,
+    token: &str,
+    expires: i64,
+    extensions: &[String],
+) -> Result<(), String> {
+    let c_string = |text: &str| CString::new(text).map_err(|_| "it holds a NUL".to_owned());
+    let token = c_string(token)?;
+    let extensions: Vec<_> = extensions.iter().map(|it| c_string(it)).collect::<Result<_, _>>()?;
+    let mut pointers = Vec::from_iter(extensions.iter().map(|it| it.as_ptr()));
+    let mut why = [0_u8; 256];
+    // SAFETY: the client and the strings are alive, and are copied. The error fits in `why`.
+    let code = unsafe {
+        native::rd_kafka_oauthbearer_set_token(
+            consumer.client().native_ptr(),
+            token.as_ptr(),
+            expires,
+            c"sonde".as_ptr(),
+            pointers.as_mut_ptr(),
+            pointers.len(),
+            why.as_mut_ptr().cast(),
+            why.len(),
+        )
+    };
+    match code {
+        native::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR => Ok(()),
+        _ => Err(CStr::from_bytes_until_nul(&why).unwrap_or_default().to_string_lossy().into()),
+    }
+}
+
 /// A topic is left out if it is missing, or the broker is silent or too old to give ids. It blocks.
 pub fn topic_ids<'a>(
     consumer: &BaseConsumer<impl ConsumerContext>,

@@ -33,8 +33,9 @@ pub struct Record<'a> {
 
 impl Record<'_> {
     #[inline]
-    pub fn envelope(&self) -> Envelope<'_> {
+    pub fn envelope<'e>(&'e self, topic: &'e str) -> Envelope<'e> {
         Envelope {
+            topic: Some(topic),
             key: Some(self.key).filter(|key| !key.is_empty()),
             millis: self.millis,
             is_record: true,
@@ -69,6 +70,8 @@ pub struct RecordQueue<'a, C: ConsumerContext> {
     messages: [*mut native::rd_kafka_message_t; BATCH_MESSAGES],
     /// The `messages` that are not yet accepted. They are ours until each is destroyed.
     unread: Range<usize>,
+    /// The partitions that [`Self::start`] began to fetch.
+    started: Vec<(NonNull<native::rd_kafka_topic_t>, i32)>,
 }
 
 impl<'a, C: ConsumerContext> RecordQueue<'a, C> {
@@ -78,7 +81,8 @@ impl<'a, C: ConsumerContext> RecordQueue<'a, C> {
         let queue = NonNull::new(queue);
         let queue =
             queue.ok_or_else(|| KafkaError::ClientCreation("cannot make a queue".into()))?;
-        Ok(Self { consumer, queue, messages: [ptr::null_mut(); BATCH_MESSAGES], unread: 0..0 })
+        let messages = [ptr::null_mut(); BATCH_MESSAGES];
+        Ok(Self { consumer, queue, messages, unread: 0..0, started: Vec::new() })
     }
 
     /// Sends these partitions' records here. Call it before they are assigned.
@@ -97,6 +101,34 @@ impl<'a, C: ConsumerContext> RecordQueue<'a, C> {
                 }
             }
         }
+    }
+
+    /// Fetches these partitions from their offsets, for a client with no group. An assignment would
+    /// need one, which a broker's ACLs may refuse.
+    pub fn start(&mut self, partitions: &TopicPartitionList) -> KafkaResult<()> {
+        let client = self.consumer.client().native_ptr();
+        // SAFETY: it only reads this thread's last error.
+        let failure =
+            || KafkaError::MessageConsumption(unsafe { native::rd_kafka_last_error() }.into());
+        for element in partitions.elements() {
+            let (name, number) = (CString::new(element.topic())?, element.partition());
+            let offset = element.offset().to_raw().ok_or_else(failure)?;
+            // SAFETY: the client, the name and the queue are alive. The topic's handle is destroyed
+            // once: here, or when this is dropped.
+            unsafe {
+                let topic = native::rd_kafka_topic_new(client, name.as_ptr(), ptr::null_mut());
+                let topic = NonNull::new(topic).ok_or_else(failure)?;
+                let queue = self.queue.as_ptr();
+                if native::rd_kafka_consume_start_queue(topic.as_ptr(), number, offset, queue) != 0
+                {
+                    let error = failure();
+                    native::rd_kafka_topic_destroy(topic.as_ptr());
+                    return Err(error);
+                }
+                self.started.push((topic, number));
+            }
+        }
+        Ok(())
     }
 
     /// The partition's earliest offset and its end as of its last fetch, or negative numbers.
@@ -190,6 +222,13 @@ impl<'a, C: ConsumerContext> RecordQueue<'a, C> {
 impl<C: ConsumerContext> Drop for RecordQueue<'_, C> {
     fn drop(&mut self) {
         self.clear();
+        for (topic, number) in self.started.drain(..) {
+            // SAFETY: the handle is ours, and the partition was started with it.
+            unsafe {
+                native::rd_kafka_consume_stop(topic.as_ptr(), number);
+                native::rd_kafka_topic_destroy(topic.as_ptr());
+            }
+        }
         // SAFETY: the handle is ours, and the client outlives it.
         unsafe { native::rd_kafka_queue_destroy(self.queue.as_ptr()) }
     }

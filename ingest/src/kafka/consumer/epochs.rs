@@ -12,9 +12,9 @@
 use sonde_cluster::Epoch;
 use sonde_cluster::clock;
 
-use super::catalog;
-use super::member::Member;
-use super::writer::Interrupt;
+use crate::source::catalog;
+use crate::source::member::Member;
+use crate::source::write::Interrupt;
 
 #[derive(Default)]
 pub struct Epochs {

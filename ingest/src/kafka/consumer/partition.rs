@@ -13,13 +13,13 @@ use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::KafkaResult;
 use sonde_cluster::clock::Instant;
 
-use super::letter_quota::LetterQuota;
-use super::stall::{Cause, Skip, Stall};
-use crate::kafka::client::{BROKER_TIMEOUT, CorruptBatch, TopicPartition, list};
+use crate::kafka::client::{BROKER_TIMEOUT, CorruptBatch, Record, TopicPartition, list};
 use crate::kafka::commits::Commit;
-use crate::kafka::corrupt_batch::TopicOffset;
-use crate::kafka::progress::Progress;
-use crate::kafka::record::Source;
+use crate::source::batcher::{Batcher, Message};
+use crate::source::letter_quota::LetterQuota;
+use crate::source::progress::Progress;
+use crate::source::record::Source;
+use crate::source::stall::{Cause, Skip, Stall, TopicOffset};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -67,6 +67,30 @@ impl<'a> Partition<'a> {
             gaps: Vec::new(),
             stall: None,
         }
+    }
+
+    /// Adds a record to the batch, counts it and moves past it. Returns false if its schema has yet to
+    /// come: offer it again, before any other.
+    #[inline]
+    pub fn add(&mut self, record: &Record<'_>, batcher: &mut Batcher<'_>) -> bool {
+        let message = Message {
+            partition: self.key.partition,
+            offset: record.offset,
+            topic_id: self.topic_id.as_deref(),
+            value: record.value,
+            omitted_bytes: 0,
+            envelope: record.envelope(&self.key.topic),
+        };
+        let Some(added) = batcher.add(&message) else { return false };
+        self.reach(record.offset);
+        match added {
+            Ok(counters) => {
+                self.progress.count(record.offset, record.millis, counters);
+                self.advance(record.offset + 1);
+            }
+            Err(cause) => self.stall_at(record.offset, cause),
+        }
+        true
     }
 
     /// Moves to the offset of a record or of the partition's end. Call it before counting a record.

@@ -3,13 +3,13 @@
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
 use tokio::runtime::Handle;
 
-use super::member::Member;
 use super::partition::Partition;
-use super::writer::Interrupt;
 use crate::kafka::client::{BROKER_TIMEOUT, Partitions, TopicPartition, topics};
 use crate::kafka::commits::{self, Commit, Commits};
-use crate::kafka::progress::{Progress, ProgressMap};
 use crate::kafka::watcher::TopicWatcher;
+use crate::source::member::Member;
+use crate::source::progress::{Progress, ProgressMap};
+use crate::source::write::Interrupt;
 
 /// Loads the state of newly assigned partitions. If a commit is missing or is of an earlier topic,
 /// it commits the right offset and has the session rejoin. Each owner resets only its own
@@ -86,7 +86,7 @@ fn plan(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kafka::progress::Counters;
+    use crate::source::progress::Counters;
 
     fn counted(mut progress: Progress, topic: &str, records: i64) -> Progress {
         progress.move_to(topic);

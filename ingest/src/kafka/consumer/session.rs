@@ -5,28 +5,26 @@ use std::time::Duration;
 
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
-use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use sonde_cluster::clock::Instant;
 use tokio::runtime::Handle;
 
-use super::batcher::Batcher;
 use super::epochs::Epochs;
-use super::health::Component;
-use super::member::{Command, Member};
 use super::partition::Partition;
 use super::resume;
-use super::schemas::SchemaFetcher;
-use super::task::TaskSlot;
-use super::writer::{BatchWriter, Checkpoint, Interrupt, check_topics};
+use super::writer::{BatchWriter, Checkpoint, check_topics};
 use crate::kafka::client::{BROKER_TIMEOUT, Fetched, POLL_INTERVAL, Partitions, RecordQueue};
-use crate::kafka::client::{TopicPartition, list, native, polling, topics};
+use crate::kafka::client::{Oidc, TokenRefresh, TopicPartition, list, native, polling, topics};
 use crate::kafka::commits::Commits;
-use crate::kafka::record::Source;
-use crate::kafka::registry::Registry;
-use crate::kafka::settings::REFRESH;
+use crate::kafka::config::REFRESH;
 use crate::kafka::watcher::TopicWatcher;
+use crate::source::batcher::Batcher;
+use crate::source::health::Component;
+use crate::source::member::{Command, Member};
+use crate::source::task::TaskSlot;
+use crate::source::write::Interrupt;
 
 /// How often the ids of all assigned topics are checked, also of those that send nothing.
 const TOPIC_CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -43,8 +41,7 @@ pub struct Session<'a> {
     subscribed: Partitions,
     /// How often those are looked up again. `None` if the user has turned that off.
     refresh_interval: Option<Duration>,
-    registry: Option<Arc<Registry>>,
-    write_bytes: usize,
+    tokens: TokenRefresh,
 }
 
 /// The partitions that the consumer owns between two rebalances.
@@ -62,12 +59,9 @@ impl<'a> Session<'a> {
         watcher: &'a Arc<TopicWatcher>,
         subscribed: Partitions,
     ) -> Result<Self, Interrupt> {
-        let Member { router, settings, .. } = &**member;
-        // Half of a source's memory is for prefetching, and a quarter each for the write in flight
-        // and the next.
-        let memory =
-            router.host().memory.sources() / router.catalog().records::<Source>().count().max(1);
-        let mut config = settings.config(memory as u64 / 2);
+        let settings = &member.settings;
+        // Half of a source's memory is for prefetching.
+        let mut config = settings.config(member.memory_bytes() as u64 / 2);
         let instance = settings.instance_id(&member.label, member.node, &subscribed);
         config.set("group.id", &member.group).set("group.instance.id", instance);
         let context = Context { member: member.clone(), rebalances: Default::default() };
@@ -81,15 +75,15 @@ impl<'a> Session<'a> {
             consumer,
             subscribed,
             refresh_interval: refresh_millis.filter(|&it| it > 0).map(Duration::from_millis),
-            registry: settings.registry().map_err(Interrupt::other)?.map(Arc::new),
-            write_bytes: (memory / 4).max(1 << 20),
+            tokens: TokenRefresh::new(Oidc::new(settings).map_err(Interrupt::other)?),
         })
     }
 
-    /// Consumes until the member is stopped or paused. It returns when no write is in flight.
-    pub fn run(&self, epochs: &mut Epochs) -> Result<(), Interrupt> {
+    /// Consumes until the member is stopped or paused, or its settings are no longer of this `revision`.
+    /// It returns when no write is in flight.
+    pub fn run(&self, epochs: &mut Epochs, revision: u32) -> Result<(), Interrupt> {
         let mut assignment = None;
-        let outcome = self.consume(&mut assignment, epochs);
+        let outcome = self.consume(&mut assignment, epochs, revision);
         if let Some(Assignment { mut writer, .. }) = assignment {
             while *self.member.command.lock() != Command::Shutdown && writer.is_writing() {
                 writer.poll(POLL_INTERVAL).ok();
@@ -103,6 +97,7 @@ impl<'a> Session<'a> {
         &'s self,
         assignment: &mut Option<Assignment<'s>>,
         epochs: &mut Epochs,
+        revision: u32,
     ) -> Result<(), Interrupt> {
         let mut queue = RecordQueue::new(&self.consumer).map_err(Interrupt::other)?;
         let (sender, rebalances) = mpsc::channel();
@@ -111,7 +106,7 @@ impl<'a> Session<'a> {
         self.consumer.subscribe(&names).map_err(Interrupt::other)?;
         let mut refresh = TaskSlot::new();
         let mut refreshed_at = Instant::now();
-        while self.member.should_consume() {
+        while self.member.should_continue(revision) {
             self.refresh_partitions(&mut refresh, &mut refreshed_at)?;
             self.serve_events()?;
             if let Ok(rebalance) = rebalances.try_recv() {
@@ -143,7 +138,7 @@ impl<'a> Session<'a> {
             let Some(partition) = current.map(|index| &mut partitions[index]) else { return true };
             match fetched {
                 Fetched::Record(record) if partition.admit() => {
-                    return batcher.add(&record, partition);
+                    return partition.add(&record, batcher);
                 }
                 Fetched::End(offset) if partition.admit() => partition.reach(offset),
                 Fetched::Corrupt(batch) => partition.stall_at_batch(batch),
@@ -197,7 +192,10 @@ impl<'a> Session<'a> {
         }
         batcher.quota.mark_durable();
         let checks_all = topics_checked_at.elapsed() > TOPIC_CHECK_INTERVAL;
-        if batcher.is_due(partitions) || (batcher.is_empty() && checks_all) {
+        let has_commit = partitions.iter().any(|it| it.has_advanced);
+        if batcher.is_due(partitions.iter().all(|it| it.has_delivered))
+            || batcher.is_empty() && (has_commit || checks_all)
+        {
             if checks_all {
                 *topics_checked_at = Instant::now();
             }
@@ -214,6 +212,10 @@ impl<'a> Session<'a> {
     /// Serves librdkafka's logs, errors and rebalances, and fails on a fatal error.
     fn serve_events(&self) -> Result<(), Interrupt> {
         self.watcher.drain_events();
+        self.tokens.serve(&self.consumer);
+        if let Some(why) = self.tokens.failure() {
+            self.member.health.report(Component::Broker, why);
+        }
         while let Some(event) = polling::next(&self.consumer) {
             match event {
                 Ok(_) | Err(KafkaError::PartitionEOF(_)) => {
@@ -280,10 +282,9 @@ impl<'a> Session<'a> {
         }
         let generation = generation.ok_or(Interrupt::Rejoin)?;
         let epoch = Handle::current().block_on(epochs.next(self.member, generation))?;
-        let schemas = self.registry.clone().map(SchemaFetcher::new);
         Ok(Some(Assignment {
             partitions: resume::load(self.member, &self.consumer, self.watcher, assigned)?,
-            batcher: Batcher::new(self.member, schemas, self.write_bytes)?,
+            batcher: Batcher::new(self.member)?,
             writer: BatchWriter::new(self.member, &self.consumer, epoch),
             topics_checked_at: Instant::now(),
         }))
@@ -326,7 +327,20 @@ impl ClientContext for Context {
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        self.member.health.report_kafka(&error, reason);
+        let health = &self.member.health;
+        match error.rdkafka_error_code() {
+            // This follows each broker's own error, which says more.
+            Some(Code::AllBrokersDown) if health.has_failed(Component::Broker) => {}
+            Some(
+                Code::AllBrokersDown
+                | Code::BrokerTransportFailure
+                | Code::Resolve
+                | Code::Authentication
+                | Code::SSL
+                | Code::OperationTimedOut,
+            ) => health.report(Component::Broker, format!("cannot reach the broker: {reason}")),
+            _ => health.report(Component::Topic, reason.into()),
+        }
     }
 }
 

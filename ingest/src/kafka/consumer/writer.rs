@@ -17,114 +17,32 @@
 //! the answer too.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bson::Document;
 use futures::FutureExt;
-use futures::future::{BoxFuture, Shared};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
 use sonde_cluster::clock::Instant;
-use sonde_cluster::{Collection, Epoch, Error, Fence, Partition, Protocol, Router, admin, data};
+use sonde_cluster::{Epoch, Fence, Partition, Protocol};
 
-use super::health::Component;
-use super::member::Member;
-use super::task::TaskSlot;
-use crate::decode::Rows;
 use crate::kafka::client::{POLL_INTERVAL, TopicPartition};
 use crate::kafka::commits::{self, Commits};
 use crate::kafka::watcher::TopicWatcher;
-use crate::letters::into_pieces;
+use crate::source::health::Component;
+use crate::source::member::Member;
+use crate::source::task::TaskSlot;
+use crate::source::write::{Interrupt, OriginCheck, Write};
 
 /// How long a rebalance or a shutdown waits for the writer. The whole group waits with it, and
 /// giving a write up costs only a replay, since it cannot overtake a later one.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// Why a session ends before it is stopped or paused.
-#[derive(Clone)]
-pub enum Interrupt {
-    /// Nothing failed, but the epoch or the offsets have to be fetched again.
-    Rejoin,
-    /// A topic has gained partitions, or the pattern now matches other topics.
-    Resubscribe,
-    /// A consumer with this epoch has written from one of the partitions.
-    Fenced(Epoch),
-    Storage(String),
-    DiskFull(String),
-    Other(String),
-}
-
-impl Interrupt {
-    pub fn other(error: impl Display) -> Self {
-        Self::Other(error.to_string())
-    }
-}
-
-impl From<String> for Interrupt {
-    fn from(why: String) -> Self {
-        Self::Other(why)
-    }
-}
-
-impl From<Error> for Interrupt {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::Fenced { epoch } => Self::Fenced(epoch),
-            Error::DiskFull(why) => Self::DiskFull(format!("paused, because {why}")),
-            error => Self::Storage(format!("a write failed, and will be retried: {error}")),
-        }
-    }
-}
-
-/// All that must be durable before some offsets are committed.
-pub struct Write {
-    pub collection: Arc<Collection>,
-    pub rows: Rows,
-    pub dead_letters: Vec<Document>,
-    pub received_bytes: usize,
-}
-
-impl Write {
-    /// Returns once a majority of each shard's replicas has the write on disk.
-    async fn store(self, router: Router, topic_check: TopicCheck) -> Result<(), Interrupt> {
-        let writing = router.host().traffic.begin_write(Protocol::Kafka, self.received_bytes);
-        let (stored, rejected) = (self.rows.len(), self.dead_letters.len());
-        let name = &self.collection.name;
-        if stored > 0 {
-            // One action at each: a test has the first announce that the second will sleep.
-            fail::fail_point!("source-write-in-hand");
-            fail::fail_point!("source-before-write");
-            // The collection may have been split since the source began.
-            let collection = router.catalog().collection(name).unwrap_or(&self.collection).clone();
-            match self.rows {
-                Rows::Readings(batch) => data::write_readings(&router, &collection, batch).await?,
-                Rows::Documents(documents) => {
-                    topic_check.clone().await?;
-                    data::write_documents(&router, &collection, documents).await?;
-                }
-            }
-        }
-        if rejected > 0 {
-            topic_check.await?;
-            let letters = admin::ensure_collection(&router, &name.rejected(), None).await?;
-            let pieces = self.dead_letters.into_iter().flat_map(into_pieces);
-            data::write_documents(&router, &letters, pieces).await?;
-        }
-        writing.acknowledge(stored, rejected);
-        Ok(())
-    }
-}
-
-/// Fails if a topic has a new id.
-pub type TopicCheck = Shared<BoxFuture<'static, Result<(), Interrupt>>>;
 
 /// Starts to compare the broker's topic ids with those `expected`, by name. A silent broker passes,
 /// and nothing is lost by that: whenever a new id is heard, the topic is read from its start.
 pub fn check_topics(
     watcher: Arc<TopicWatcher>,
     expected: BTreeMap<String, Option<String>>,
-) -> TopicCheck {
+) -> OriginCheck {
     let check = tokio::task::spawn_blocking(move || {
         fail::fail_point!("source-before-topic-check");
         let ids = watcher.topic_ids(expected.keys().map(String::as_str));
@@ -144,7 +62,7 @@ pub fn check_topics(
 /// The offsets that a write covers, and the check that they are still of the same topics.
 pub struct Checkpoint {
     pub commits: Commits,
-    pub topic_check: TopicCheck,
+    pub topic_check: OriginCheck,
 }
 
 /// Dropping it gives up the write and the checkpoint in flight.
@@ -188,7 +106,7 @@ impl<'a, C: ConsumerContext> BatchWriter<'a, C> {
         let partitions = checkpoint.commits.keys().map(fenced).collect();
         let router = router.with_fence(Fence { source: source.id, epoch: self.epoch, partitions });
         self.write.spawn(async move {
-            write.store(router, checkpoint.topic_check.clone()).await?;
+            write.store(router, Protocol::Kafka, checkpoint.topic_check.clone()).await?;
             Ok(checkpoint)
         });
     }

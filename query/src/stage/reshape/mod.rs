@@ -40,12 +40,23 @@ pub enum OutputField<'a> {
 }
 
 impl Reshape {
-    pub fn apply(&self, mut document: Document, check: CancelCheck<'_>) -> Result<Document> {
-        // Every expression sees the document as it came.
-        let scope = Scope::cancellable(&document, check)?;
+    pub fn apply(&self, document: Document, check: CancelCheck<'_>) -> Result<Document> {
+        let values = self.evaluate(&Scope::cancellable(&document, check)?)?;
+        self.assemble(document, values)
+    }
+
+    pub fn expressions(&self) -> &[Expr] {
+        &self.expressions
+    }
+
+    /// The values of the expressions, each of which sees the document as it came.
+    pub fn evaluate(&self, scope: &Scope<'_>) -> Result<Vec<Value>> {
         let mut limit = bounds::OutputLimit::default();
-        let values = self.expressions.iter().map(|expr| limit.admit(expr.evaluate(&scope)?));
-        let mut values = values.collect::<Result<Vec<_>>>()?;
+        self.expressions.iter().map(|expr| limit.admit(expr.evaluate(scope)?)).collect()
+    }
+
+    /// The output for a document, given those values.
+    pub fn assemble(&self, mut document: Document, mut values: Vec<Value>) -> Result<Document> {
         match self.mode {
             Mode::Include => document = self.tree.include(document),
             Mode::Exclude => self.tree.exclude(&mut document),

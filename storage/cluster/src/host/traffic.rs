@@ -13,10 +13,11 @@ pub enum Protocol {
     Http,
     Mongo,
     Kafka,
+    Mqtt,
 }
 
 impl Protocol {
-    pub const ALL: [Self; 4] = [Self::Grpc, Self::Http, Self::Mongo, Self::Kafka];
+    pub const ALL: [Self; 5] = [Self::Grpc, Self::Http, Self::Mongo, Self::Kafka, Self::Mqtt];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -24,6 +25,7 @@ impl Protocol {
             Self::Http => "http",
             Self::Mongo => "mongo",
             Self::Kafka => "kafka",
+            Self::Mqtt => "mqtt",
         }
     }
 }

@@ -35,6 +35,13 @@ pub enum InvalidBson {
     Malformed(#[from] bson::error::Error),
 }
 
+impl InvalidBson {
+    /// Whether a string or a name is not UTF-8.
+    pub fn is_bad_text(&self) -> bool {
+        matches!(self, Self::Malformed(why) if matches!(why.kind, bson::error::ErrorKind::Utf8Encoding { .. }))
+    }
+}
+
 /// Parses untrusted BSON. The bson crate alone would recurse without a limit.
 pub fn parse_document(bytes: &[u8]) -> Result<Document, InvalidBson> {
     check(bytes)?;

@@ -3,14 +3,28 @@
 //! A partition's counters are saved with the offset that they count up to, in the catalog and in
 //! the group's commits. A record that comes again, after a crash or a rewind, is stored again but
 //! not counted again. Every saved copy was true once, so of several, the furthest is right.
+//!
+//! An MQTT source has one partition, whose offsets number the messages as they arrive.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{AddAssign, Range};
 
 use bson::Document;
 use serde::{Deserialize, Serialize};
 
-use super::client::TopicPartition;
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TopicPartition {
+    pub topic: String,
+    pub partition: i32,
+}
+
+impl TopicPartition {
+    pub fn new(topic: &str, partition: i32) -> Self {
+        Self { topic: topic.into(), partition }
+    }
+}
+
+pub type Partitions = BTreeSet<TopicPartition>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -19,7 +33,7 @@ pub struct Counters {
     pub stored: u64,
     /// Dead letters.
     pub rejected: u64,
-    /// Messages with nothing in them, such as tombstones.
+    /// Messages with nothing in them, such as tombstones, and what a pipeline dropped.
     pub skipped: u64,
     /// Messages that aged out before they were read.
     pub missed: u64,
@@ -128,7 +142,7 @@ impl ProgressMap {
     /// Reads the catalog's copy, which has a field `TOPIC/NUMBER` for each partition.
     pub fn from_document(document: &Document) -> Self {
         let entries = document.iter().filter_map(|(key, value)| {
-            let (topic, number) = key.split_once('/')?;
+            let (topic, number) = key.rsplit_once('/')?;
             let progress = bson::deserialize_from_bson(value.clone()).ok()?;
             Some((TopicPartition::new(topic, number.parse().ok()?), progress))
         });

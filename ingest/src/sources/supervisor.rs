@@ -11,17 +11,18 @@ use sonde_cluster::Router;
 use sonde_cluster::rpc::Method;
 use tokio::sync::watch;
 
-use super::client::BROKER_TIMEOUT;
-use super::consumer::{self, Command, Member, Phase, Skip};
-use super::record::Source;
+use super::brokers;
 use super::status::Report;
+use crate::source::member::{BROKER_TIMEOUT, Command, Member, Phase};
+use crate::source::record::Source;
+use crate::source::stall::Skip;
 
 /// Only `Report` is answered with reports.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Request {
     Report,
-    /// The catalog of this generation has the source paused or removed. The answer comes once its
-    /// consumer writes no more.
+    /// The catalog of this generation has the source paused, removed or changed. The answer comes
+    /// once its consumer writes no more as it did.
     AwaitStop {
         source: u32,
         generation: u32,
@@ -74,7 +75,7 @@ impl ConsumerSupervisor {
         let node = node.filter(|node| !node.is_leaving && !is_closed);
         if let Some(node) = node {
             for source in catalog.records::<Source>() {
-                let start = || consumer::start(self.router.clone(), node.id, source.clone());
+                let start = || brokers::start(self.router.clone(), node.id, source.clone());
                 members.entry(source.id).or_insert_with(start);
             }
         }
@@ -119,11 +120,14 @@ impl ConsumerSupervisor {
     }
 }
 
-/// Waits until a stopped or paused consumer writes no more, or is resumed.
+/// Waits until a stopped or paused consumer writes no more, or is resumed, or until a changed one
+/// has ended its session.
 async fn await_stop(member: Arc<Member>) {
     let mut phase = member.phase.clone();
     let mut catalog = member.router.watch_catalog();
-    while !member.should_consume() && *phase.borrow_and_update() == Phase::Writing {
+    let is_overdue =
+        |phase: Phase| matches!(phase, Phase::Writing(it) if !member.should_continue(it));
+    while is_overdue(*phase.borrow_and_update()) {
         tokio::select! {
             changed = phase.changed() => if changed.is_err() { return },
             Ok(()) = catalog.changed() => {}

@@ -1,10 +1,9 @@
 //! What a member holds and what it waits for, as `status` shows it.
 
 use parking_lot::Mutex;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
+use super::progress::Partitions;
 use super::stall::Stall;
-use crate::kafka::client::Partitions;
 
 /// What has failed. A member keeps the last error of each, until that one is seen to work again.
 #[derive(Clone, Copy)]
@@ -22,7 +21,7 @@ pub enum Component {
 #[derive(Default)]
 pub struct Health {
     source: String,
-    /// `None` while the member is outside its group.
+    /// `None` while the member is outside its group, or does not hold the MQTT session.
     pub partitions: Mutex<Option<Partitions>>,
     pub stalls: Mutex<Vec<Stall>>,
     /// By [`Component`].
@@ -44,21 +43,8 @@ impl Health {
         }
     }
 
-    pub fn report_kafka(&self, error: &KafkaError, reason: &str) {
-        match error.rdkafka_error_code() {
-            // This follows each broker's own error, which says more.
-            Some(Code::AllBrokersDown)
-                if self.errors.lock()[Component::Broker as usize].is_some() => {}
-            Some(
-                Code::AllBrokersDown
-                | Code::BrokerTransportFailure
-                | Code::Resolve
-                | Code::Authentication
-                | Code::SSL
-                | Code::OperationTimedOut,
-            ) => self.report(Component::Broker, format!("cannot reach the broker: {reason}")),
-            _ => self.report(Component::Topic, reason.into()),
-        }
+    pub fn has_failed(&self, component: Component) -> bool {
+        self.errors.lock()[component as usize].is_some()
     }
 
     pub fn clear(&self, working: &[Component]) {

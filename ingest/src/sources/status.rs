@@ -7,17 +7,17 @@ use serde::{Deserialize, Serialize};
 use sonde_cluster::Catalog;
 use sonde_model::Namespace;
 
-use super::client::{MetadataError, Partitions, TopicPartition};
-use super::consumer::{Component, Member, Stall};
-use super::progress::{Counters, Progress, ProgressMap};
-use super::record::Source;
-use super::registry;
-use super::settings::SourceSettings;
-use super::watcher::Lag;
+use crate::source::health::Component;
+use crate::source::member::{Lag, Member};
+use crate::source::progress::{Counters, Partitions, Progress, ProgressMap, TopicPartition};
+use crate::source::record::Source;
+use crate::source::settings::SourceSettings;
+use crate::source::stall::Stall;
+use crate::source::web;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SourceState {
-    /// No node has joined its consumer group yet.
+    /// No node has joined its consumer group, or subscribed, yet.
     Starting,
     Running,
     /// For the broker, the topic, the schema registry or storage, on some node; at a corrupt batch;
@@ -69,6 +69,8 @@ pub struct SourceStatus {
     /// The `-X` settings, with secrets masked.
     pub properties: Vec<(String, String)>,
     pub start: Option<String>,
+    /// As JSON.
+    pub pipeline: Option<String>,
     /// With its credentials masked.
     pub schema_registry: Option<String>,
     pub state: SourceState,
@@ -98,15 +100,15 @@ impl Report {
     /// It asks the broker, and blocks briefly.
     pub(super) fn of(member: &Member) -> Self {
         let health = &member.health;
-        let watcher = member.watcher.get().and_then(Weak::upgrade);
+        let probe = member.lag_probe.get().and_then(Weak::upgrade);
         let mut progress = member.entry.progress();
-        let (lags, error) = match watcher.map(|it| it.lags(&member.label, &mut progress)) {
+        let (lags, error) = match probe.map(|it| it.lags(&member.label, &mut progress)) {
             Some(Ok(lags)) => {
                 health.clear(&[Component::Broker]);
                 (Some(lags), health.error())
             }
-            Some(Err(MetadataError::Broker(_))) | None => (None, health.error()),
-            Some(Err(missing)) => (None, Some(missing.to_string())),
+            Some(Err(None)) | None => (None, health.error()),
+            Some(Err(missing)) => (None, missing),
         };
         let partitions = health.partitions.lock().clone();
         let stalls = health.stalls.lock().clone();
@@ -171,9 +173,10 @@ pub(super) fn describe(
         collection: source.collection.clone(),
         group: settings.group(&catalog.cluster_id, source.id),
         properties: settings.masked_properties(),
-        schema_registry: settings.schema_registry.as_deref().map(registry::masked),
+        schema_registry: settings.schema_registry.as_deref().map(web::masked),
         start: settings.start,
-        brokers: settings.brokers,
+        brokers: web::masked(&settings.brokers),
+        pipeline: settings.pipeline,
         topic: settings.topic,
         state,
         error: (!causes.is_empty()).then(|| causes.join(". Also, ")),

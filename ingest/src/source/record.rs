@@ -1,9 +1,13 @@
 //! A source's record in the catalog, and the changes that can be made to it.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use bson::{Bson, Document};
 use serde::{Deserialize, Serialize};
 use sonde_cluster::{Catalog, Entity, Error, References, Result, Router};
 use sonde_model::Namespace;
+
+use super::settings::SourceSettings;
 
 /// A stream that feeds a collection.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -12,8 +16,12 @@ pub struct Source {
     pub id: u32,
     pub name: String,
     pub collection: Namespace,
-    /// Rises when its consumer group has begun to count its generations anew.
+    /// Rises when its consumer group has begun to count its generations anew, or a node takes its
+    /// MQTT session.
     pub era: u32,
+    /// Rises when its settings change.
+    #[serde(default)]
+    pub revision: u32,
     #[serde(default)]
     pub is_paused: bool,
     pub settings: Document,
@@ -48,6 +56,7 @@ impl Source {
                 name: name.into(),
                 collection: collection.clone(),
                 era: 0,
+                revision: 0,
                 is_paused: false,
                 settings: settings.clone(),
                 progress: Document::new(),
@@ -56,17 +65,32 @@ impl Source {
         router.update_record(name, add).await
     }
 
-    pub(super) async fn remove(router: &Router, name: &str) -> Result<()> {
+    pub(crate) async fn remove(router: &Router, name: &str) -> Result<()> {
         router.update_record(name, |_, old| found(name, old).map(|_| None)).await
     }
 
-    pub(super) async fn set_paused(router: &Router, name: &str, is_paused: bool) -> Result<()> {
+    pub(crate) async fn set_paused(router: &Router, name: &str, is_paused: bool) -> Result<()> {
         router.update_record(name, |_, old| Ok(Some(Self { is_paused, ..found(name, old)? }))).await
+    }
+
+    pub(crate) async fn set_settings(
+        router: &Router,
+        old: &Self,
+        settings: Document,
+    ) -> Result<()> {
+        let change = |_: &Catalog, latest: Option<Self>| {
+            let latest = found(&old.name, latest.filter(|it| it.id == old.id))?;
+            if latest.revision != old.revision && latest.settings != settings {
+                return Err(Error::Conflict("the source was changed meanwhile; try again".into()));
+            }
+            Ok(Some(Self { revision: latest.revision + 1, settings: settings.clone(), ..latest }))
+        };
+        router.update_record(&old.name, change).await
     }
 
     /// Durably sets these top-level fields of a source's progress. One that is a document with an
     /// int64 `rank` is never replaced by a lower rank, so a late call undoes nothing.
-    pub(super) async fn record_progress(
+    pub(crate) async fn record_progress(
         router: &Router,
         id: u32,
         progress: Document,
@@ -86,13 +110,23 @@ impl Source {
     }
 
     /// Moves a source past `era`, unless another consumer has done so.
-    pub(super) async fn end_era(router: &Router, id: u32, era: u32) -> Result<()> {
+    pub(crate) async fn end_era(router: &Router, id: u32, era: u32) -> Result<()> {
         let name = name_of(router, id)?;
         let advance = |_: &Catalog, old: Option<Self>| {
             let source = found(&name, old.filter(|old| old.id == id))?;
             Ok(Some(Self { era: source.era.max(era.saturating_add(1)), ..source }))
         };
         router.update_record(&name, advance).await
+    }
+
+    pub(crate) async fn begin_era(router: &Router, id: u32) -> Result<u32> {
+        let (name, begun) = (name_of(router, id)?, AtomicU32::new(0));
+        let advance = |_: &Catalog, old: Option<Self>| {
+            let source = found(&name, old.filter(|old| old.id == id))?;
+            begun.store(source.era.saturating_add(1), Relaxed);
+            Ok(Some(Self { era: begun.load(Relaxed), ..source }))
+        };
+        router.update_record(&name, advance).await.map(|()| begun.into_inner())
     }
 
     /// Parts the sources of a restored cluster from the consumers of the original.
@@ -102,16 +136,17 @@ impl Source {
             // A new consumer group counts its generations from 1, which the shards' fences would refuse.
             source.era = source.era.saturating_add(1);
             // A group that the user named keeps its beginning, which a broker's ACLs may go by.
+            let name = SourceSettings::from_document(&source.settings).group_property();
             if let Ok(properties) = source.settings.get_document_mut("properties")
-                && let Ok(group) = properties.get_str("group.id")
+                && let Ok(group) = properties.get_str(name)
             {
-                properties.insert("group.id", format!("{group}-{cluster}"));
+                properties.insert(name, format!("{group}-{cluster}"));
             }
         })
     }
 }
 
-fn found(name: &str, source: Option<Source>) -> Result<Source> {
+pub(crate) fn found(name: &str, source: Option<Source>) -> Result<Source> {
     source.ok_or_else(|| {
         Error::NotFound(format!("there is no source {name:?}; see `sonde source list`"))
     })

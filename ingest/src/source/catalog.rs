@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 use sonde_cluster::clock::Instant;
 use sonde_cluster::{GroupId, Router};
 
-use crate::kafka::client::TopicPartition;
-use crate::kafka::progress::{Progress, ProgressMap};
-use crate::kafka::record::Source;
+use super::progress::{Progress, ProgressMap, TopicPartition};
+use super::record::Source;
+use super::settings::SourceSettings;
 
 /// How long a source waits for the catalog, before it goes on without.
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -49,12 +49,30 @@ impl CatalogEntry {
         self.read(|source| source.is_paused)
     }
 
+    pub fn is_removed(&self) -> bool {
+        !self.read(|_| true)
+    }
+
+    pub fn revision(&self) -> u32 {
+        self.read(|source| source.revision)
+    }
+
+    /// The settings as they are now.
+    pub fn settings(&self) -> Option<SourceSettings> {
+        self.read(|source| Some(SourceSettings::from_document(&source.settings)))
+    }
+
     pub fn era(&self) -> u32 {
         self.read(|source| source.era)
     }
 
     pub async fn end_era(&self, era: u32) -> Result<(), sonde_cluster::Error> {
         Source::end_era(&with_timeout(&self.router), self.source, era).await
+    }
+
+    /// Starts an era that no other node has, and returns it.
+    pub async fn begin_era(&self) -> Result<u32, sonde_cluster::Error> {
+        Source::begin_era(&with_timeout(&self.router), self.source).await
     }
 
     /// The furthest progress that this node knows without asking another.

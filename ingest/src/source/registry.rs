@@ -2,22 +2,17 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::Deserialize;
 use ureq::Agent;
-use ureq::http::Uri;
-use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
+use super::web;
 use crate::decode::{Decoder, Envelope, Schema, SchemaId};
 use crate::{Error, Result};
 
-/// Shown in place of a secret.
-pub(super) const MASK: &str = "[hidden]";
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: u64 = 8 << 20;
 const MAX_REFERENCES: usize = 200;
 /// The registry's codes for a subject, a version and a schema that it does not have. Any other 404
@@ -35,6 +30,9 @@ struct Entry {
 
 #[derive(Clone, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
 struct Reference {
+    /// What a Protobuf schema imports it as.
+    #[serde(default)]
+    name: String,
     subject: String,
     version: i64,
 }
@@ -58,12 +56,9 @@ pub(crate) struct Registry {
 impl Registry {
     /// `authorities` are certificates in PEM, to trust in place of the public ones.
     pub(crate) fn new(url: &str, authorities: Option<&str>) -> Result<Self> {
-        let (scheme, credentials, place) = split(url);
+        let (scheme, credentials, place) = web::split(url);
         let url = format!("{scheme}://{}", place.trim_end_matches('/'));
-        let is_sound = matches!(scheme, "http" | "https")
-            && !place.contains(['?', '#'])
-            && url.parse::<Uri>().is_ok_and(|uri| uri.host().is_some_and(|it| !it.is_empty()));
-        if !is_sound {
+        if !web::is_url(&url) || place.contains(['?', '#']) {
             return Err(Error::Invalid(
                 "--schema-registry is not a URL like https://registry:8081 or \
                  https://user:password@registry:8081"
@@ -74,15 +69,8 @@ impl Registry {
             let plain: Vec<u8> = percent_decode_str(credentials).collect();
             format!("Basic {}", BASE64_STANDARD.encode(plain))
         });
-        let roots = authorities.map_or(Ok(RootCerts::WebPki), certificates)?;
-        let config = Agent::config_builder()
-            .timeout_global(Some(REQUEST_TIMEOUT))
-            .http_status_as_error(false)
-            // The credentials are for this server alone.
-            .max_redirects(0)
-            .proxy(None)
-            .tls_config(TlsConfig::builder().root_certs(roots).build());
-        Ok(Self { url, authorization, agent: config.build().into(), cache: Mutex::default() })
+        let agent = web::agent(authorities, "--schema-registry-ca")?;
+        Ok(Self { url, authorization, agent, cache: Mutex::default() })
     }
 
     /// Gives the decoder the schemas that it needs for a record, and returns them. It blocks.
@@ -141,7 +129,7 @@ impl Registry {
         })?;
         let (kind, mut references) = (entry.schema_type.as_deref().unwrap_or("AVRO"), Vec::new());
         // JSON is read without its schema.
-        if kind == "AVRO" {
+        if kind != "JSON" {
             self.fetch_references(id, &entry, &mut BTreeSet::new(), &mut references)?;
         }
         Ok(Schema::parse(kind, &entry.schema, &references).unwrap_or_else(Schema::unusable))
@@ -153,9 +141,9 @@ impl Registry {
         id: SchemaId,
         entry: &Entry,
         seen: &mut BTreeSet<Reference>,
-        texts: &mut Vec<String>,
+        texts: &mut Vec<(String, String)>,
     ) -> Result<(), FetchError> {
-        for reference @ Reference { subject, version } in entry.references.iter().flatten() {
+        for reference @ Reference { subject, version, .. } in entry.references.iter().flatten() {
             if !seen.insert(reference.clone()) {
                 continue;
             }
@@ -173,7 +161,7 @@ impl Registry {
                 ))
             })?;
             self.fetch_references(id, &entry, seen, texts)?;
-            texts.push(entry.schema);
+            texts.push((reference.name.clone(), entry.schema));
         }
         Ok(())
     }
@@ -210,37 +198,4 @@ impl Registry {
         };
         Err(FetchError::Unavailable(why))
     }
-}
-
-/// A URL's scheme, credentials and the rest. Passwords are often pasted with a `/` or an `@`
-/// unescaped, so the credentials run to the last `@`.
-fn split(url: &str) -> (&str, Option<&str>, &str) {
-    let (scheme, rest) = url.trim().split_once("://").unwrap_or(("", url));
-    match rest.rsplit_once('@') {
-        Some((credentials, place)) => (scheme, Some(credentials), place),
-        None => (scheme, None, rest),
-    }
-}
-
-/// A URL that [`Registry::new`] took, fit to be shown.
-pub(super) fn masked(url: &str) -> String {
-    match split(url) {
-        (scheme, Some(_), place) => format!("{scheme}://{MASK}@{place}"),
-        _ => url.into(),
-    }
-}
-
-fn certificates(pem: &str) -> Result<RootCerts> {
-    let certificates =
-        parse_pem(pem.as_bytes()).map_while(Result::ok).filter_map(|item| match item {
-            PemItem::Certificate(certificate) => Some(certificate),
-            _ => None,
-        });
-    let certificates: Vec<_> = certificates.collect();
-    if certificates.is_empty() {
-        return Err(Error::Invalid(
-            "--schema-registry-ca holds no certificate; give it a file in PEM".into(),
-        ));
-    }
-    Ok(certificates.into())
 }

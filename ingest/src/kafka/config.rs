@@ -1,21 +1,16 @@
-//! A source's settings, and the consumer configuration that they make.
+//! The consumer configuration that a source's settings make.
 
-use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use bson::Document;
 use rdkafka::ClientConfig;
 use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaError;
-use serde::{Deserialize, Serialize};
 use sonde_cluster::NodeId;
-use sonde_model::Precision;
 
-use super::client::{MetadataClient, Partitions, Subscription, TopicPartition};
-use super::progress::{Progress, ProgressMap};
-use super::registry::{MASK, Registry};
-use crate::decode::Decoding;
-use crate::{Error, Result, time};
+use super::client::{MetadataClient, Oidc, Partitions, Subscription};
+use crate::source::settings::{SourceSettings, is_secret};
+use crate::source::web::MASK;
+use crate::{Error, Result};
 
 /// How many times its size as sent a batch of like messages may take, with librdkafka's records.
 const MAX_COMPRESSION: u64 = 256;
@@ -46,12 +41,10 @@ const FIXED: [(&str, Option<&str>, &str); 16] = [
     ("internal.termination.signal", None, "a source may not signal the server"),
 ];
 
-/// Stands for the group of a source that has none yet. Nothing joins it or commits to it.
-pub(super) const PREVIEW_GROUP: &str = "sonde-preview";
 /// How soon a topic or a partition that was missing is noticed.
-pub(super) const REFRESH: &str = "topic.metadata.refresh.interval.ms";
+pub(crate) const REFRESH: &str = "topic.metadata.refresh.interval.ms";
 /// A user's value only stands for `--start`, so that what has not aged out is never skipped.
-pub(super) const RESET: [&str; 2] = ["auto.offset.reset", "topic.auto.offset.reset"];
+pub(crate) const RESET: [&str; 2] = ["auto.offset.reset", "topic.auto.offset.reset"];
 
 const DEFAULTS: [(&str, &str); 9] = [
     // A batch damaged on the broker's disk or on its way would otherwise be stored as readings.
@@ -69,70 +62,25 @@ const DEFAULTS: [(&str, &str); 9] = [
     (REFRESH, "3000"),
 ];
 
-const SECRET_WORDS: [&str; 8] = [
-    "password",
-    "passphrase",
-    "secret",
-    "token",
-    "key.pem",
-    "ssl_key",
-    "jaas",
-    "oauthbearer.config",
-];
-
-/// The first offset to read of a partition.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Position {
-    pub topic: String,
-    pub partition: i32,
-    pub offset: i64,
-    /// The offset does not hold for a later topic of the same name.
-    pub topic_id: Option<String>,
-}
-
-/// How to reach a topic, and read its messages. Its `Debug` hides secrets.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct SourceSettings {
-    pub brokers: String,
-    /// A name, or a regular expression that begins with `^`.
-    pub topic: String,
-    /// librdkafka's properties, from `-X`. The catalog has them as a document.
-    #[serde(skip)]
-    pub properties: Vec<(String, String)>,
-    /// `earliest`, `latest` or a time, as the user wrote it. It takes effect through `positions`.
-    pub start: Option<String>,
-    /// Where to begin while the source has neither a commit nor progress of its own. Any other
-    /// partition is read from its earliest offset.
-    pub positions: Vec<Position>,
-    /// A URL, which may hold a password.
-    pub schema_registry: Option<String>,
-    /// Certificates in PEM.
-    pub schema_registry_ca: Option<String>,
-    pub unwind: Option<String>,
-    pub time_unit: Option<Precision>,
-    pub timezone: Option<String>,
-}
-
 impl SourceSettings {
     /// Refuses unknown properties and those that would break a promise. It contacts no broker.
-    pub fn check(&self) -> Result<()> {
+    pub(crate) fn check_kafka(&self) -> Result<()> {
         let refuse = |why: String| Err(Error::Invalid(why));
         if self.brokers.split(',').any(|broker| broker.trim().is_empty()) {
             return refuse(
                 "a broker's address is empty; write --brokers like kafka1:9092,kafka2:9092".into(),
             );
         }
-        if self.unwind.as_ref().is_some_and(|path| path.split('.').any(str::is_empty)) {
-            return refuse("--unwind needs the path of an array, like data.readings".into());
+        if self.brokers.contains('@') {
+            return refuse("Kafka takes no password in --brokers; give -X sasl.password, or begin the address with mqtt://".into());
+        } else if self.device_level.is_some() {
+            return refuse(
+                "--device-level is for MQTT; take a part of $$topic with --pipeline".into(),
+            );
         }
-        if self.schema_registry_ca.is_some() && self.schema_registry.is_none() {
-            return refuse("--schema-registry-ca needs --schema-registry".into());
-        }
+        Oidc::new(self)?;
         Subscription::parse(&self.topic)?;
         self.start()?;
-        self.registry()?;
         for (name, value) in &self.properties {
             let bare = name.strip_prefix("topic.").unwrap_or(name);
             let fixed = FIXED.iter().find(|fixed| fixed.0 == bare && fixed.1 != Some(value));
@@ -146,67 +94,19 @@ impl SourceSettings {
         config.create::<BaseConsumer>().map(drop).map_err(|error| self.explain(error))
     }
 
-    /// As the catalog keeps it.
-    pub fn to_document(&self) -> Document {
-        let mut document = bson::serialize_to_document(self).unwrap_or_default();
-        let properties = self.properties.iter().map(|(k, v)| (k.clone(), v.into()));
-        document.insert("properties", Document::from_iter(properties));
-        document
-    }
-
-    pub fn from_document(document: &Document) -> Self {
-        let properties = document.get_document("properties").into_iter().flatten();
-        let properties = properties.filter_map(|(k, v)| Some((k.clone(), v.as_str()?.to_owned())));
-        let rest = bson::deserialize_from_document(document.clone()).unwrap_or_default();
-        Self { properties: properties.collect(), ..rest }
-    }
-
-    pub(super) fn is_pattern(&self) -> bool {
+    pub(crate) fn is_pattern(&self) -> bool {
         self.topic.starts_with('^')
     }
 
     /// Whether the topic of that name is one of the source's.
-    pub fn reads(&self, topic: &str) -> bool {
+    pub(crate) fn reads_kafka(&self, topic: &str) -> bool {
         Subscription::parse(&self.topic).is_ok_and(|subscription| subscription.matches(topic))
-    }
-
-    /// The positions, as progress that has counted nothing.
-    pub(super) fn start_progress(&self) -> ProgressMap {
-        let entries = self.positions.iter().map(|it| {
-            let progress = Progress::starting(it.topic_id.clone(), it.offset);
-            (TopicPartition::new(&it.topic, it.partition), progress)
-        });
-        ProgressMap(entries.collect())
-    }
-
-    pub(crate) fn decoding(&self) -> Result<Decoding> {
-        let zone = time::zone(self.timezone.as_deref().unwrap_or("UTC"))?;
-        Ok(Decoding {
-            zone,
-            time_unit: self.time_unit,
-            unwind: self.unwind.clone(),
-            ..Decoding::default()
-        })
-    }
-
-    pub(crate) fn registry(&self) -> Result<Option<Registry>> {
-        let authorities = self.schema_registry_ca.as_deref();
-        self.schema_registry.as_ref().map(|url| Registry::new(url, authorities)).transpose()
-    }
-
-    pub(super) fn property(&self, name: &str) -> Option<&str> {
-        self.properties.iter().rfind(|property| property.0 == name).map(|property| &*property.1)
-    }
-
-    /// A new source gets a new group, and so reads its topic from its own start.
-    pub(super) fn group(&self, cluster: &str, source: u32) -> String {
-        self.property("group.id").map_or_else(|| label(cluster, source), String::from)
     }
 
     /// The `group.instance.id` of a node. With it, a restarted node takes its old place in the
     /// group at once. That place keeps its old assignment even if a topic has grown since
     /// (KAFKA-13435), so the id includes a hash of all the source's `partitions`.
-    pub(super) fn instance_id(&self, label: &str, node: NodeId, partitions: &Partitions) -> String {
+    pub(crate) fn instance_id(&self, label: &str, node: NodeId, partitions: &Partitions) -> String {
         let name = self.property("group.instance.id").unwrap_or(label);
         let mut hasher = DefaultHasher::new();
         partitions.hash(&mut hasher);
@@ -214,7 +114,7 @@ impl SourceSettings {
     }
 
     /// Whether both may read one topic, as far as the brokers' addresses tell.
-    pub(super) fn shares_topic(&self, other: &Self) -> bool {
+    pub(crate) fn shares_topic(&self, other: &Self) -> bool {
         let address = |broker: &str| {
             let broker = broker.rsplit("://").next().unwrap_or(broker).trim().to_lowercase();
             let (host, port) = broker.rsplit_once(':').unwrap_or((&broker, "9092"));
@@ -225,26 +125,27 @@ impl SourceSettings {
             && self.brokers.split(',').any(|it| theirs.contains(&address(it)))
     }
 
-    pub(super) fn masked_properties(&self) -> Vec<(String, String)> {
-        let mask = |name: &str, value: &str| if is_secret(name) { MASK } else { value }.to_owned();
-        self.properties.iter().map(|(name, value)| (name.clone(), mask(name, value))).collect()
-    }
-
-    /// A client that asks about `group`, and may be assigned partitions.
-    pub(super) fn client(&self, group: &str) -> Result<MetadataClient> {
+    /// A client that asks about a group. With none, it can read partitions instead.
+    pub(crate) fn client(&self, group: Option<&str>) -> Result<MetadataClient> {
         self.client_with_isolation(group, "read_committed")
     }
 
-    pub(super) fn client_with_isolation(&self, group: &str, level: &str) -> Result<MetadataClient> {
+    pub(crate) fn client_with_isolation(
+        &self,
+        group: Option<&str>,
+        level: &str,
+    ) -> Result<MetadataClient> {
         let mut config = self.config(0);
-        config.set("isolation.level", level).set("group.id", group);
+        config.set("isolation.level", level).remove("group.id");
+        config.extend(group.map(|group| ("group.id".into(), group.into())));
         config.set("enable.auto.commit", "false").remove("group.instance.id");
-        let client = MetadataClient::new(&config, Subscription::parse(&self.topic)?);
+        let client =
+            MetadataClient::new(&config, Subscription::parse(&self.topic)?, Oidc::new(self)?);
         client.map_err(|error| self.explain(error))
     }
 
     /// For a consumer that fetches about `prefetch` bytes ahead.
-    pub(super) fn config(&self, prefetch: u64) -> ClientConfig {
+    pub(crate) fn config(&self, prefetch: u64) -> ClientConfig {
         let mut config = ClientConfig::new();
         for (name, value) in DEFAULTS {
             config.set(name, value);
@@ -261,7 +162,8 @@ impl SourceSettings {
             config.set("fetch.max.bytes", fetch.to_string());
             config.set("message.max.bytes", MIN_FETCH_BYTES.to_string());
         }
-        for (name, value) in &self.properties {
+        for (name, value) in self.properties.iter().filter(|it| !Oidc::PROPERTIES.contains(&&*it.0))
+        {
             config.set(name, value);
         }
         for (name, value) in FIXED.iter().filter_map(|fixed| Some((fixed.0, fixed.1?))) {
@@ -277,7 +179,7 @@ impl SourceSettings {
     }
 
     /// Why a client could not be made. rdkafka's own message would show the value.
-    pub(super) fn explain(&self, error: KafkaError) -> Error {
+    pub(crate) fn explain(&self, error: KafkaError) -> Error {
         Error::Invalid(match error {
             KafkaError::ClientConfig(_, why, name, value)
                 if is_secret(&name) && !value.is_empty() =>
@@ -287,21 +189,6 @@ impl SourceSettings {
             KafkaError::ClientConfig(_, why, name, _) => format!("-X {name} cannot be used: {why}"),
             other => format!("the -X settings for {} cannot be used: {other}", self.brokers),
         })
-    }
-}
-
-/// Tells a source from every other, in any cluster.
-pub(super) fn label(cluster: &str, source: u32) -> String {
-    format!("sonde-{cluster}-{source}")
-}
-
-fn is_secret(name: &str) -> bool {
-    SECRET_WORDS.iter().any(|word| name.to_ascii_lowercase().contains(word))
-}
-
-impl fmt::Debug for SourceSettings {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {} with {:?}", self.topic, self.brokers, self.masked_properties())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Work that the consumer's thread starts and then polls, since it must keep serving its group.
+//! Work that a member's thread starts and then polls, since it must keep serving its broker.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
@@ -31,7 +31,7 @@ impl<T: Send + 'static, E: From<String> + Send + 'static> TaskSlot<T, E> {
         let (sender, result) = mpsc::channel();
         self.result = Some(result);
         // A thread that cannot start drops the sender, which `poll` reports.
-        let thread = std::thread::Builder::new().name("kafka-task".into());
+        let thread = std::thread::Builder::new().name("source-task".into());
         thread.spawn(move || drop(sender.send(work()))).ok();
     }
 

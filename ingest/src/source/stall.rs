@@ -1,10 +1,32 @@
 //! Why a partition waits while the others go on, and how the user is told.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use super::letter_quota::QuotaError;
-use crate::kafka::corrupt_batch::TopicOffset;
-use crate::kafka::record::Source;
+use super::progress::TopicPartition;
+use super::record::Source;
+
+/// A place in a topic. It is written `TOPIC/PARTITION@OFFSET`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TopicOffset {
+    pub topic: String,
+    pub partition: i32,
+    pub offset: i64,
+}
+
+impl TopicOffset {
+    pub(crate) fn key(&self) -> TopicPartition {
+        TopicPartition::new(&self.topic, self.partition)
+    }
+}
+
+impl fmt::Display for TopicOffset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}@{}", self.topic, self.partition, self.offset)
+    }
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Stall {
@@ -32,10 +54,18 @@ impl Stall {
         self.at == *at && matches!(self.cause, Cause::Corrupt(_))
     }
 
-    pub fn describe(&self, Source { name, collection, .. }: &Source) -> String {
-        let at @ TopicOffset { topic, partition, offset } = &self.at;
-        let letters = collection.rejected();
-        let why = match &self.cause {
+    pub fn describe(&self, source: &Source) -> String {
+        let TopicOffset { topic, partition, offset } = &self.at;
+        format!(
+            "partition {partition} of {topic} waits at offset {offset}, where {}",
+            self.why(source)
+        )
+    }
+
+    /// The cause and the remedy.
+    pub fn why(&self, Source { name, collection, .. }: &Source) -> String {
+        let (at, letters) = (&self.at, collection.rejected());
+        match &self.cause {
             Cause::Corrupt(cause) => format!(
                 "a batch is corrupt ({cause}); repair the broker's log, or give up that batch with \
                  `sonde source skip {name} {at}`"
@@ -50,8 +80,7 @@ impl Stall {
             Cause::DeadLetters(_, QuotaError::Unmeasured { cause }) => {
                 format!("a message is rejected and its dead letter cannot be kept yet: {cause}")
             }
-        };
-        format!("partition {partition} of {topic} waits at offset {offset}, where {why}")
+        }
     }
 
     /// A sentence for each corrupt batch. Dead letters have one remedy, which is given once.

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::health::{Component, Health};
+use super::member::POLL_INTERVAL;
+use super::registry::Registry;
 use super::task::TaskSlot;
-use crate::decode::{Decoder, Schema, SchemaId};
-use crate::kafka::client::{POLL_INTERVAL, Record};
-use crate::kafka::registry::Registry;
+use crate::decode::{Decoder, Envelope, Schema, SchemaId};
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
@@ -27,8 +27,14 @@ impl SchemaFetcher {
     }
 
     /// Gives the decoder the schemas that a record needs. Returns false if one has yet to come.
-    pub fn supply(&mut self, decoder: &mut Decoder, record: &Record<'_>, health: &Health) -> bool {
-        while let Some(id) = decoder.wanted_schema(record.value, &record.envelope()) {
+    pub fn supply(
+        &mut self,
+        decoder: &mut Decoder,
+        value: &[u8],
+        envelope: &Envelope<'_>,
+        health: &Health,
+    ) -> bool {
+        while let Some(id) = decoder.wanted_schema(value, envelope) {
             if self.fetch.is_idle() {
                 if let Some(schema) = self.registry.cached(id) {
                     decoder.add_schema(id, schema);

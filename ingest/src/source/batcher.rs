@@ -1,4 +1,4 @@
-//! Decodes records into the rows and dead letters of the next write, and says when that is due.
+//! Decodes messages into the rows and dead letters of the next write, and says when that is due.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,13 +10,11 @@ use sonde_model::Origin;
 
 use super::letter_quota::LetterQuota;
 use super::member::Member;
-use super::partition::Partition;
+use super::progress::Counters;
 use super::schemas::SchemaFetcher;
 use super::stall::Cause;
-use super::writer::{Interrupt, Write};
-use crate::decode::{Decoder, Decoding, Envelope};
-use crate::kafka::client::Record;
-use crate::kafka::progress::Counters;
+use super::write::{Interrupt, Write};
+use crate::decode::{DecodeError, Decoder, Decoding, Envelope, Headers};
 use crate::letters;
 
 /// Enough to spread the cost of a durable write.
@@ -32,8 +30,36 @@ const SAMPLE_MAX_LINGER: Duration = Duration::from_secs(5);
 /// A document in memory takes about this many times the room of its text, and this much more.
 const DOCUMENT_GROWTH: usize = 8;
 const DOCUMENT_OVERHEAD: usize = 1024;
+/// The least that a reading takes, however short its message.
+const ROW_BYTES: usize = 32;
 /// A longer message may hold more values than the source has memory for, so it reserves that.
 const LARGE_MESSAGE_BYTES: usize = 32 << 10;
+
+/// A message, and its place in its broker.
+pub struct Message<'a> {
+    pub partition: i32,
+    pub offset: i64,
+    /// Tells apart two topics that had one name.
+    pub topic_id: Option<&'a str>,
+    pub value: &'a [u8],
+    /// How many more bytes it had, if it was too large to be held.
+    pub omitted_bytes: usize,
+    pub envelope: Envelope<'a>,
+}
+
+impl Message<'_> {
+    /// The `_id` of what is stored of an item as a document.
+    fn origin(&self, item: u32) -> Document {
+        doc! {
+            "topic": self.envelope.topic,
+            "partition": self.partition,
+            "offset": self.offset,
+            "item": item as i32,
+            "timestamp": self.envelope.millis.map(DateTime::from_millis),
+            "topicId": self.topic_id,
+        }
+    }
+}
 
 pub struct Batcher<'a> {
     member: &'a Member,
@@ -53,41 +79,42 @@ pub struct Batcher<'a> {
 }
 
 impl<'a> Batcher<'a> {
-    pub fn new(
-        member: &'a Member,
-        schemas: Option<SchemaFetcher>,
-        max_memory_bytes: usize,
-    ) -> Result<Self, Interrupt> {
+    /// It takes a quarter of the source's memory, and the write in flight another.
+    pub fn new(member: &'a Member) -> Result<Self, Interrupt> {
         let catalog = member.router.catalog();
         let name = &member.source.collection;
         let collection =
             catalog.collection(name).ok_or_else(|| format!("{name} does not exist"))?;
-        let decoding = member.settings.decoding().map_err(Interrupt::other)?;
+        let settings = member.entry.settings().ok_or(Interrupt::Rejoin)?;
+        let decoding = settings.decoding().map_err(Interrupt::other)?;
+        let registry = settings.registry().map_err(Interrupt::other)?;
         let is_unsplit = collection.spec.is_some() && collection.chunks.is_none();
         Ok(Self {
             member,
             collection: collection.clone(),
             decoder: Decoder::with(collection.spec.as_ref(), decoding.clone()),
             decoding,
-            schemas,
+            schemas: registry.map(|registry| SchemaFetcher::new(registry.into())),
             quota: LetterQuota::new(member.router.clone(), name.clone()),
             dead_letters: Vec::new(),
             received_bytes: 0,
             memory_bytes: 0,
-            max_memory_bytes,
+            max_memory_bytes: (member.memory_bytes() / 4).max(1 << 20),
             first_record_at: None,
             is_sampling: is_unsplit && catalog.shards.len() > 1,
         })
     }
 
-    /// Decodes a record, counts it and advances its partition. Returns false if the record's schema
-    /// has yet to come: offer it again, before any other.
+    /// Decodes a message, and returns what to count for it. `None` if its schema has yet to come:
+    /// offer it again, before any other. If its dead letters have no room, its good readings are
+    /// written all the same, and count when it comes again.
     #[inline]
-    pub fn add(&mut self, record: &Record<'_>, partition: &mut Partition<'_>) -> bool {
+    pub fn add(&mut self, message: &Message<'_>) -> Option<Result<Counters, Cause>> {
+        let Message { value, envelope, .. } = message;
         if let Some(schemas) = &mut self.schemas
-            && !schemas.supply(&mut self.decoder, record, &self.member.health)
+            && !schemas.supply(&mut self.decoder, value, envelope, &self.member.health)
         {
-            return false;
+            return None;
         }
         if self.first_record_at.is_none() {
             self.first_record_at = Some(Instant::now());
@@ -96,38 +123,36 @@ impl<'a> Batcher<'a> {
                 self.decoder.set_retention(current.retention());
             }
         }
-        partition.reach(record.offset);
         let first_row = self.decoder.rows();
-        let counters = self.decode(record, partition);
-        self.received_bytes += record.value.len();
-        self.memory_bytes += record.value.len();
+        let counters = self.decode(message);
+        self.received_bytes += value.len();
+        self.memory_bytes += value.len().max(counters.stored as usize * ROW_BYTES);
         if counters.rejected > 0 || self.collection.spec.is_none() {
             // Documents get their origin as `_id`, so that a replay gives them the same.
             let documents = self.decoder.documents();
-            documents.add_ids(first_row, |item| origin(partition, record, item));
+            documents.add_ids(first_row, |item| message.origin(item));
             self.memory_bytes += documents.len().saturating_sub(first_row) * DOCUMENT_OVERHEAD;
-            self.memory_bytes += DOCUMENT_GROWTH * record.value.len();
+            self.memory_bytes += DOCUMENT_GROWTH * value.len();
         }
-        if counters.rejected > 0
-            && let Err(cause) = self.add_letters(record, partition)
-        {
-            // The record's good readings are written all the same, and count when it comes again.
-            partition.stall_at(record.offset, cause);
+        Some(if counters.rejected > 0 {
+            self.add_letters(message).map(|()| counters)
         } else {
-            partition.progress.count(record.offset, record.millis, counters);
-            partition.advance(record.offset + 1);
-        }
-        true
+            Ok(counters)
+        })
     }
 
     #[inline]
-    fn decode(&mut self, record: &Record<'_>, partition: &Partition<'_>) -> Counters {
-        let first_row = self.decoder.rows();
+    fn decode(&mut self, message: &Message<'_>) -> Counters {
+        let (first_row, skipped) = (self.decoder.rows(), self.decoder.skipped());
         let before = self.decoder.counts();
-        let place = Origin::new(&partition.key.topic, partition.key.partition, record.offset);
-        let envelope = Envelope { place: Some(place), ..record.envelope() };
-        let mut decode = || self.decoder.message(record.value, &envelope);
-        match record.value.len() > LARGE_MESSAGE_BYTES {
+        let &Message { partition, offset, value, envelope, .. } = message;
+        let place = Origin::new(envelope.topic.unwrap_or_default(), partition, offset);
+        let envelope = Envelope { place: Some(place), ..envelope };
+        let mut decode = || match message.omitted_bytes {
+            0 => self.decoder.message(value, &envelope),
+            _ => self.decoder.reject(0, 0, DecodeError::MessageTooLarge, value),
+        };
+        match value.len() > LARGE_MESSAGE_BYTES {
             true => self.member.router.host().memory.decoding.empty().charging(decode),
             false => decode(),
         }
@@ -137,19 +162,24 @@ impl<'a> Batcher<'a> {
         Counters {
             stored,
             rejected,
-            skipped: u64::from(stored + rejected == 0),
+            skipped: (self.decoder.skipped() - skipped).max((stored + rejected == 0).into()),
             device_from_key: after.device_from_key - before.device_from_key,
             time_from_record: after.time_from_record - before.time_from_record,
             ..Counters::default()
         }
     }
 
-    /// Makes dead letters of what was rejected in the record: all, or none if they have no room.
-    fn add_letters(&mut self, record: &Record<'_>, partition: &Partition<'_>) -> Result<(), Cause> {
+    /// Makes dead letters of what was rejected in the message: all, or none if they have no room.
+    fn add_letters(&mut self, message: &Message<'_>) -> Result<(), Cause> {
         let rejections = std::mem::take(self.decoder.rejections());
-        let origin = |item| origin(partition, record, item);
-        let headers = record.headers.to_vec();
-        let letters = letters::of_record(record.key, record.value, &headers, rejections, origin);
+        let Message { value, envelope, omitted_bytes, .. } = message;
+        let headers = envelope.headers.map(Headers::to_vec).unwrap_or_default();
+        let key = envelope.key.unwrap_or_default();
+        let mut letters =
+            letters::of_record(key, value, &headers, rejections, |it| message.origin(it));
+        if let ([letter], 1..) = (&mut letters[..], omitted_bytes) {
+            letter.insert("length", (value.len() + omitted_bytes) as i64);
+        }
         let size = |letter: &Document| letter.to_vec().map_or(0, |bytes| bytes.len() as u64);
         let bytes = letters.iter().map(size).sum();
         self.quota.reserve(bytes).map_err(|why| Cause::DeadLetters(bytes, why))?;
@@ -173,14 +203,12 @@ impl<'a> Batcher<'a> {
         self.decoder.rows() >= readings || self.memory_bytes >= bytes || self.decoder.is_crowded()
     }
 
-    /// A write with no records is due as soon as it has an offset to commit.
-    pub fn is_due(&self, partitions: &[Partition<'_>]) -> bool {
-        let Some(since) = self.first_record_at else {
-            return partitions.iter().any(|partition| partition.has_advanced);
-        };
+    /// `has_heard_all` is whether every partition has delivered something.
+    pub fn is_due(&self, has_heard_all: bool) -> bool {
+        let Some(since) = self.first_record_at else { return false };
         let linger = match self.is_sampling {
             false => LINGER,
-            true if partitions.iter().all(|partition| partition.has_delivered) => SAMPLE_LINGER,
+            true if has_heard_all => SAMPLE_LINGER,
             true => SAMPLE_MAX_LINGER,
         };
         self.is_full() || since.elapsed() >= linger
@@ -202,17 +230,5 @@ impl<'a> Batcher<'a> {
             dead_letters: std::mem::take(&mut self.dead_letters),
             received_bytes: std::mem::take(&mut self.received_bytes),
         }
-    }
-}
-
-/// The topic's id, or failing that the timestamp, tells apart two topics that had one name.
-fn origin(partition: &Partition<'_>, record: &Record<'_>, item: u32) -> Document {
-    doc! {
-        "topic": &partition.key.topic,
-        "partition": partition.key.partition,
-        "offset": record.offset,
-        "item": item as i32,
-        "timestamp": record.millis.map(DateTime::from_millis),
-        "topicId": &partition.topic_id,
     }
 }
