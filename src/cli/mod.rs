@@ -98,7 +98,7 @@ enum Command {
     /// Create, list and drop collections, and set their retention
     #[command(subcommand)]
     Collection(collection::Command),
-    /// Add, list, pause, resume and remove Kafka sources
+    /// Add, change, list, pause, resume and remove Kafka and MQTT sources
     #[command(subcommand)]
     Source(source::Command),
     /// Load a file of CSV, JSON, BSON, line protocol or Avro

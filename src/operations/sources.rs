@@ -1,5 +1,8 @@
 //! Kafka and MQTT sources.
 
+use std::sync::Arc;
+
+use sonde_cluster::{Collection, admin};
 use sonde_ingest::{Source, SourceSettings, Sources, TopicOffset};
 
 use super::{Context, blocking, check_name, collections};
@@ -17,7 +20,8 @@ pub async fn add(cx: &Context, request: AddSourceRequest) -> Result<AddSourceRes
     let name = &request.name;
     check_name("source", name)?;
     let settings = blocking(move || settings.check().map(|()| settings)).await??;
-    if cx.router.latest_catalog().await?.record::<Source>(name).is_some() {
+    let before = cx.router.latest_catalog().await?;
+    if before.record::<Source>(name).is_some() {
         refuse!(
             Kind::AlreadyExists,
             "source {name:?} exists; remove it first, or choose another name"
@@ -27,8 +31,17 @@ pub async fn add(cx: &Context, request: AddSourceRequest) -> Result<AddSourceRes
     let settings = Sources::fix_start(settings).await?;
     let collection = collections::ensure(cx, &into, &request.options.unwrap_or_default()).await?;
     Source::add(&cx.router, name, &into, settings.to_document()).await?;
-    if settings.is_mqtt() {
-        cx.sources.await_subscription(name).await;
+    if settings.is_mqtt()
+        && let Err(why) = cx.sources.await_subscription(name).await
+    {
+        cx.sources.remove(name).await?;
+        let is_unwritten = |it: &Arc<Collection>| it.spec.is_some() && it.chunks.is_none();
+        if before.collection(&into).is_none()
+            && cx.router.latest_catalog().await?.collection(&into).is_some_and(is_unwritten)
+        {
+            admin::drop_collection(&cx.router, &into).await?;
+        }
+        return Err(why.into());
     }
     Ok(AddSourceResponse { collection: Some(collection.as_ref().into()) })
 }

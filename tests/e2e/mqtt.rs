@@ -101,13 +101,10 @@ fn kills_and_a_restart_of_the_broker_lose_and_double_nothing() {
         for (numbers, point) in
             [(3..300, "source-before-write"), (300..600, "source-before-commit")]
         {
-            sonde.launch(&format!("{point}=sleep(600000)"));
-            assert!(sonde.comes_up());
-            let before = sonde.query("config.mqttSessions", &json!([]));
+            sonde.kill();
             publish(&broker, numbers);
-            until("the journal", || {
-                (sonde.query("config.mqttSessions", &json!([])) != before).then_some(())
-            });
+            sonde.launch(&format!("{point}=panic"));
+            until("the crash", || sonde.ended());
         }
         sonde.restart();
         publish(&broker, 600..1_500);
@@ -170,14 +167,16 @@ fn tls_and_passwords_work_and_no_secret_is_shown() {
     let url = |password: &str| format!("mqtts://ada:{password}@127.0.0.1:{}", broker.other_port);
     sonde.ok(&["collection", "create", READINGS]);
     success(try_add(&sonde, "right", &url("s3cr%40t"), "a", &properties));
-    success(try_add(&sonde, "wrong", &url("s3cr-wrong"), "a", &properties));
-    success(try_add(&sonde, "stranger", &url("s3cr%40t"), "a", &properties[1..]));
+    for (password, properties, remedy) in [
+        ("s3cr-wrong", &properties[..], "password"),
+        ("s3cr%40t", &properties[1..], "ssl.ca.location"),
+    ] {
+        let refused = try_add(&sonde, "wrong", &url(password), "a", properties);
+        assert_refused(&refused, &["is not added", remedy]);
+        assert!(!String::from_utf8_lossy(&refused.stderr).contains("s3cr"));
+    }
     broker.publish([("a", "1")]);
     status_when(&sonde, "right", |it| it["stored"] == 1);
-    for (name, remedy) in [("wrong", "password"), ("stranger", "ssl.ca.location")] {
-        let source = status_when(&sonde, name, |it| it["state"] == "waiting");
-        assert!(source["error"].as_str().unwrap().contains(remedy), "{source}");
-    }
     assert!(!format!("{}{}", sonde.status(), sonde.log()).contains("s3cr"));
 
     for (url, topic, flag, cause) in [
@@ -246,4 +245,33 @@ fn a_week_of_uplinks_joins_a_history_at_the_size_of_clean_readings() {
     };
     println!("{} bytes, and {} sent clean", bytes(READINGS), bytes("farm.clean"));
     assert!(bytes(READINGS) <= 1.2 * bytes("farm.clean"));
+}
+
+#[test]
+fn a_long_array_is_stored_whole_or_not_at_all_and_replayed_by_its_own_source() {
+    let (broker, sonde) = (Mosquitto::start(), Sonde::start(&[]));
+    let pipeline = |kind: &str, time: &str| {
+        json!([{"$match": {"kind": kind}}, {"$unwind": "$all"}, {"$project": {"timestamp": time, "n": "$all.n"}}])
+            .to_string()
+    };
+    add(&sonde, &broker, "farm/+", &["--pipeline", &pipeline("a", "$all.at")]);
+    success(try_add(
+        &sonde,
+        "other",
+        &broker.url(),
+        "farm/+",
+        &["--pipeline", &pipeline("b", "$all.at")],
+    ));
+    let item = |n: i64| {
+        let time = 1_718_452_800 + n;
+        json!({"n": n, "at": if n == 2_000 { json!("never") } else { json!(time) }, "sent": time})
+    };
+    let message = |numbers: Range<i64>| {
+        json!({"kind": "a", "all": Vec::from_iter(numbers.map(item))}).to_string()
+    };
+    broker.publish([("farm/a", message(0..1_500)), ("farm/a", message(1_500..3_000))]);
+    status_when(&sonde, "farm", |it| it["stored"] == 1_500 && it["rejected"] == 1);
+    sonde.ok(&["source", "set", "farm", "--pipeline", &pipeline("a", "$all.sent")]);
+    sonde.ok(&["rejected", "replay", READINGS]);
+    assert_eq!(sonde.query(READINGS, &json!([{"$count": "n"}])), [json!({"n": 3_000})]);
 }

@@ -97,3 +97,23 @@ fn a_mean_of_changes_running_hours_and_a_price_by_tariff() {
     ]);
     assert_eq!(column(&sonde.query(METERS, &priced), "cost"), json!([110]));
 }
+
+#[test]
+fn a_state_that_changed_within_five_minutes_holds_on_after_its_readings_expire() {
+    let sonde = Sonde::start(&[]);
+    let file = "deviceId,timestamp,state\nm,2024-03-01T01:01:00Z,off\nm,2024-03-01T01:02:00Z,on\n";
+    success(sonde.import(METERS, file, &[]));
+    sonde.ok(&["collection", "set", METERS, "--keep-raw", "1d", "--yes"]);
+    sonde.ok(&["compact"]);
+    let running_from = |day: &str| {
+        json!([{"$resample": {
+            "every": {"unit": "day"}, "from": {"$date": format!("2024-03-{day}T00:00:00Z")}, "to": {"$date": "2024-03-03T00:00:00Z"},
+            "output": {"running": {"$timeIn": {"input": "$state", "value": "on"}}},
+        }}])
+    };
+    assert_eq!(column(&sonde.query(METERS, &running_from("02")), "running"), json!([86_400_000]));
+    assert_refused(
+        &sonde.run(&["query", METERS, &running_from("01").to_string()]),
+        &["\"m\"", "2024-03-01T01:01:00Z", "\"running\""],
+    );
+}

@@ -40,6 +40,15 @@ fn files_with_other_names_join_a_collection_and_count_once() {
         assert_eq!(sonde.query(READINGS, &json!([])), before, "{file}");
     }
 
+    let fine = r#"{"deviceId": "a", "timestamp": 1718452800.123456789, "t": 2}"#;
+    for flags in [&[][..], &["--pipeline", r#"[{"$set": {"t": "$t"}}]"#]] {
+        success(sonde.import("plant.fine", fine, flags));
+        assert_eq!(sonde.query("plant.fine", &json!([])).len(), 1);
+    }
+    let unwind = ["--plain", "--pipeline", r#"[{"$unwind": "$all"}]"#];
+    success(sonde.import("plant.items", r#"{"_id": 1, "all": [1, 2, 3]}"#, &unwind));
+    assert_eq!(sonde.query("plant.items", &json!([])).len(), 3);
+
     let dry = sonde.import(
         READINGS,
         r#"{"probe": "a", "when": 1718280000, "raw": 30}"#,
@@ -58,6 +67,7 @@ fn files_with_other_names_join_a_collection_and_count_once() {
         ),
         (r#"[{"$group": {"_id": null}}]"#, "$group is not a stage for one message"),
         (r#"{"$unset": "t"}"#, "not an array"),
+        (r#"[{"$set": {"deviceId": "$mistyped"}}]"#, "device"),
         (
             r#"[{"$set": {"t": {"$divide": [1, {"$subtract": ["$t", 3]}]}}}]"#,
             "line 3: the pipeline failed",

@@ -83,6 +83,8 @@ pub struct Envelope<'a> {
     /// Whether this came from a broker. The user did not choose its key and time, so they do not
     /// stand in for a field that the reading seems to have under another name.
     pub is_record: bool,
+    /// Whether the value is null. One that is only empty is a Protobuf message of all defaults.
+    pub is_tombstone: bool,
     /// A Kafka record's headers, which may name the schemas of its key and its value.
     pub headers: Option<&'a dyn Headers>,
 }

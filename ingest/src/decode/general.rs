@@ -7,20 +7,39 @@ use super::documents::{get, set};
 use super::error::Result;
 use super::limits::{self, MAX_DOCUMENT_BYTES, MAX_READING_BYTES};
 use super::row::RowWriter;
-use super::{Decoder, Envelope, json, record_key};
+use super::{Counts, Decoder, Envelope, json, record_key};
 use crate::names::{self, RECORD_TIME_FIELD, SURE_DEVICE_NAMES, SURE_TIME_NAMES};
 use crate::time::{self, BadTime};
+
+/// A row that has passed every check but those against its batch.
+pub(super) enum Checked {
+    Plain(RawDocumentBuf),
+    /// A time that the clocks repeat has its second instant in `later`.
+    Reading {
+        document: Document,
+        time: i64,
+        later: Option<i64>,
+        counts: Counts,
+    },
+}
 
 /// Adds a row. `text` is the JSON that the document came from, if it did.
 pub(super) fn push(
     decoder: &mut Decoder,
-    mut document: Document,
+    document: Document,
     text: Option<&[u8]>,
     envelope: &Envelope<'_>,
 ) -> Result {
-    let Some(row) = &mut decoder.row else {
-        return encode_plain(&document).map(|encoded| decoder.documents.push(encoded));
-    };
+    check(decoder, document, text, envelope).and_then(|checked| add(decoder, checked))
+}
+
+pub(super) fn check(
+    decoder: &Decoder,
+    mut document: Document,
+    text: Option<&[u8]>,
+    envelope: &Envelope<'_>,
+) -> Result<Checked> {
+    let Some(row) = &decoder.row else { return encode_plain(&document).map(Checked::Plain) };
     let size = value::encode(&document)?.as_bytes().len();
     limits::charge_columns(row.builder.batch());
     limits::check_size(size, MAX_READING_BYTES)?;
@@ -65,33 +84,54 @@ pub(super) fn push(
     }
     let time = own_time.or_else(|| envelope.millis.map(time::from_millis));
     let (value, time) = get(&document, field).zip(time).ok_or_else(|| lacks("time", field))?;
-    let time = match time {
-        Ok(time) => time,
+    let (time, later) = match time {
+        Ok(time) => (time, None),
         // A record may come again, to any consumer, so only the record itself may decide.
         Err(BadTime::Twice { earlier, later }) if envelope.is_record => {
             let is_later = |sent: i64| sent >= later.midpoint(earlier) / MILLI_NANOS;
-            if envelope.millis.is_some_and(is_later) { later } else { earlier }
+            (if envelope.millis.is_some_and(is_later) { later } else { earlier }, None)
         }
-        Err(BadTime::Twice { earlier, later }) => {
-            let device = spec.device_tuple(&spec.with_sorted_device(&document));
-            let time = decoder.repeated_hour.choose(device, (earlier, later), row.builder.batch());
-            time.ok_or_else(|| {
-                format!(
-                    "{value} happens twice as the clocks go back, and the rows' order does not \
-                     tell which this is; write the times of that hour with their offsets"
-                )
-            })?
-        }
+        Err(BadTime::Twice { earlier, later }) => (earlier, Some(later)),
         Err(why) => Err(format!("{:.80} in the field {field:?} {why}", value.to_string()))?,
     };
-    if row.is_expired(time) {
+    if later.is_none() && row.is_expired(time) {
         return Err(spec.retention.expiry.refusal().into());
     }
+    let counts = Counts {
+        device_from_key: (missing.len() == 1 && envelope.key.is_some()).into(),
+        time_from_record: own_time.is_none().into(),
+    };
+    Ok(Checked::Reading { document, time, later, counts })
+}
 
+pub(super) fn add(decoder: &mut Decoder, checked: Checked) -> Result {
+    let (document, mut time, later, counts) = match checked {
+        Checked::Reading { document, time, later, counts } => (document, time, later, counts),
+        Checked::Plain(encoded) => {
+            decoder.documents.push(encoded);
+            return Ok(());
+        }
+    };
+    let Some(row) = &mut decoder.row else { return Ok(()) };
+    let spec = &row.spec;
+    if let Some(later) = later {
+        let device = spec.device_tuple(&spec.with_sorted_device(&document));
+        let chosen = decoder.repeated_hour.choose(device, (time, later), row.builder.batch());
+        time = chosen.ok_or_else(|| {
+            format!(
+                "{} happens twice as the clocks go back, and the rows' order does not tell which \
+                 this is; write the times of that hour with their offsets",
+                get(&document, &spec.time_field).unwrap_or(&Bson::Null)
+            )
+        })?;
+        if row.is_expired(time) {
+            return Err(spec.retention.expiry.refusal().into());
+        }
+    }
     decoder.name_limit.check(&document, row.builder.batch())?;
     row.builder.push_document(&document, time, spec).map_err(|why| why.to_string())?;
-    row.counts.device_from_key += u64::from(missing.len() == 1 && envelope.key.is_some());
-    row.counts.time_from_record += u64::from(own_time.is_none());
+    row.counts.device_from_key += counts.device_from_key;
+    row.counts.time_from_record += counts.time_from_record;
     Ok(())
 }
 

@@ -250,7 +250,8 @@ fn parse(line: &[u8]) -> Result<ParsedLine<'_>, String> {
         return Err(invalid("it is not one line".into()));
     };
     let parsed = parsed.map_err(|error| match error {
-        influxdb_line_protocol::Error::FieldSetMissing => {
+        influxdb_line_protocol::Error::FieldSetMissing
+        | influxdb_line_protocol::Error::GenericParsingError { .. } => {
             invalid("its first field is missing, or has no number, boolean or quoted text".into())
         }
         other => invalid(other.to_string()),

@@ -81,7 +81,7 @@ impl<'a> MessageReader<'a> {
     fn described(&mut self, message: &[u8]) {
         let Some(given) = self.decoder.decoding.protobuf.clone() else { return };
         match self.envelope.value_frame(message) {
-            _ if message.is_empty() => {}
+            _ if self.envelope.is_tombstone => {}
             Some(frame) if self.decoder.schemas.contains_key(&frame.0) => {
                 self.framed(frame, message)
             }
@@ -346,8 +346,11 @@ impl<'a> MessageReader<'a> {
     }
 
     /// Adds a document by the general route. `text` is the JSON that it came from, if it did.
-    pub(crate) fn push(&mut self, document: Document, text: Option<&[u8]>) -> Result {
+    pub(crate) fn push(&mut self, mut document: Document, text: Option<&[u8]>) -> Result {
         if let Some(transform) = self.decoder.decoding.transform.clone() {
+            if let Some((text, row)) = text.zip(self.decoder.row.as_ref()) {
+                transform::keep_time_exact(&mut document, text, row);
+            }
             let (made, outcome) =
                 transform::push(self.decoder, &transform, document, self.item, self.envelope);
             self.extra_items = made.saturating_sub(1);

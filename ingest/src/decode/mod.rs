@@ -99,7 +99,7 @@ impl Rows {
 pub struct Decoded {
     pub rows: Rows,
     pub rejections: Vec<Rejection>,
-    /// How many rows the pipeline's `$match` dropped.
+    /// How many rows the pipeline dropped.
     pub skipped: u64,
 }
 
@@ -164,6 +164,8 @@ pub struct Decoder {
     rejected_bytes: usize,
     omits_rejected_bytes: bool,
     skipped: u64,
+    /// Roughly the memory of the documents that the pipeline has made.
+    transformed_bytes: usize,
     transform_templates: transform::Templates,
     series: series::SeriesCache,
     templates: template::Templates,
@@ -276,7 +278,7 @@ impl Decoder {
         // These refer to the columns of the batch that is leaving.
         (self.templates, self.bson_reader, self.name_limit) = Default::default();
         (self.transform_templates, self.series) = Default::default();
-        self.rejected_bytes = 0;
+        (self.rejected_bytes, self.transformed_bytes) = (0, 0);
         let rows = match &mut self.row {
             Some(row) => {
                 let full = mem::replace(row, RowWriter::new(row.spec.clone(), &self.decoding));
@@ -308,6 +310,10 @@ impl Decoder {
 
     pub(crate) fn counts(&self) -> Counts {
         self.row.as_ref().map(|row| row.counts).unwrap_or_default()
+    }
+
+    pub(crate) fn transformed_bytes(&self) -> usize {
+        self.transformed_bytes
     }
 
     pub(crate) fn skipped(&self) -> u64 {

@@ -57,8 +57,8 @@ fn check_limits(text: &str) -> Result<(), String> {
     if text.len() > MAX_SCHEMA_BYTES {
         return Err("the Protobuf schema is over the limit of 1 MiB; divide it".into());
     }
-    let (mut depth, mut rest) = (0_usize, text);
-    while let Some(at) = rest.find(['{', '}', '"', '\'', '/']) {
+    let (mut open, mut rest) = (Vec::new(), text);
+    while let Some(at) = rest.find(['{', '}', '<', '>', '[', ']', '"', '\'', '/']) {
         let (mark, after) = rest[at..].split_at(1);
         let skip_to = |end: &str| after.split_once(end).map_or("", |(_, rest)| rest);
         rest = match mark {
@@ -67,8 +67,12 @@ fn check_limits(text: &str) -> Result<(), String> {
             "\"" | "'" => after_string(after, mark),
             _ => after,
         };
-        depth = (depth + usize::from(mark == "{")).saturating_sub(usize::from(mark == "}"));
-        if depth > MAX_NESTING {
+        match (open.last(), mark) {
+            (_, "{" | "<" | "[") => open.push(mark),
+            (Some(&"{"), "}") | (Some(&"<"), ">") | (Some(&"["), "]") => _ = open.pop(),
+            _ => {}
+        }
+        if open.len() > MAX_NESTING {
             return Err(format!(
                 "the Protobuf schema nests over {MAX_NESTING} levels deep; flatten it"
             ));
@@ -107,4 +111,15 @@ pub fn descriptor_set(path: &Path) -> crate::Result<Vec<u8>> {
         Ok(compiler.encode_file_descriptor_set())
     });
     compiled.map_err(|error| invalid(format!("{error:?}")))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn deep_options_are_refused_in_every_kind_of_bracket() {
+        for level in ["a { ", "a < ", "a: [ { "] {
+            let text = format!("option (o) = {{ {}", level.repeat(100_000));
+            assert!(super::compile(&text, &[]).unwrap_err().contains("nests over"), "{level}");
+        }
+    }
 }

@@ -150,7 +150,7 @@ pub(crate) fn whole_number(text: &[u8]) -> Option<Scalar<'static>> {
 /// them, like ` +021.50`, and may send the string's terminator too.
 pub(crate) fn bare_value(message: &[u8]) -> Option<Vec<u8>> {
     let text = message.strip_suffix(&[0]).unwrap_or(message).trim_ascii();
-    if !matches!(text.first()?, b'0'..=b'9' | b'+' | b'-' | b'.' | b't' | b'f' | b'T' | b'F') {
+    if !matches!(text.first()?, b'0'..=b'9' | b'+' | b'-' | b'.' | b'A'..=b'Z' | b'a'..=b'z') {
         return None;
     } else if whole_number(text).is_some() {
         return Some(text.into());
@@ -159,6 +159,7 @@ pub(crate) fn bare_value(message: &[u8]) -> Option<Vec<u8>> {
     let json = match (text.parse::<i64>(), text.parse::<f64>()) {
         (Ok(integer), _) => integer.to_string(),
         (_, Ok(number)) if number.is_finite() => format!("{number:?}"),
+        (_, Ok(number)) => number.to_string(),
         _ => text.to_ascii_lowercase().parse::<bool>().ok()?.to_string(),
     };
     Some(json.into())

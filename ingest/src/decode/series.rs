@@ -46,7 +46,8 @@ impl SeriesCache {
         }
         let line = text[..length].trim_ascii_end();
         let (first, last) = (memchr::memchr(b' ', line)?, memchr::memrchr(b' ', line)?);
-        let (series, fields) = (&line[..first], line.get(first + 1..=last).filter(|it| !it.is_empty())?);
+        let (series, fields) =
+            (&line[..first], line.get(first + 1..=last).filter(|it| !it.is_empty())?);
         let stated = match scalar::whole_integer(&line[last + 1..])? {
             Scalar::Int32(number) => number.into(),
             Scalar::Int64(number) => number,

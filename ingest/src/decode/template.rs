@@ -269,7 +269,7 @@ fn read_any(text: &[u8], slot: &mut Slot, row: &mut RowWriter) -> Option<usize> 
 }
 
 pub(super) struct Leaf {
-    path: Path,
+    pub path: Path,
     pub syntax: Syntax,
     pub start: usize,
     pub end: usize,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, Document};
-use sonde_model::{Path, value};
+use sonde_model::{Path, key, value};
 use sonde_query::{Metadata, Outcome, Program, Transform};
 
 use super::error::Result;
@@ -21,6 +21,8 @@ use super::{Decoder, Envelope, general, json};
 
 /// With more shapes than this in one batch, the others take the general route.
 const MAX_TEMPLATES: usize = 32;
+/// A double holds any fifteen digits, and here there is a point too.
+const EXACT_DOUBLE_CHARS: usize = 16;
 
 /// Reads a `--pipeline`. `None` if it has no stages.
 pub fn parse_pipeline(json: &str) -> crate::Result<Option<Arc<Transform>>> {
@@ -37,7 +39,7 @@ pub fn parse_pipeline(json: &str) -> crate::Result<Option<Arc<Transform>>> {
 }
 
 /// Adds what the pipeline makes of a document, as the readings from `item` on. Returns how many it
-/// made, and why the first that cannot be stored cannot.
+/// made, and why they cannot be stored.
 pub(super) fn push(
     decoder: &mut Decoder,
     transform: &Transform,
@@ -51,18 +53,59 @@ pub(super) fn push(
         Ok(output) => output,
         Err(why) => return (0, Err(format!("the pipeline failed: {why}").into())),
     };
-    decoder.skipped += output.dropped;
-    let (mut count, mut outcome) = (0, Ok(()));
-    for mut document in output.documents {
+    let (count, mut documents) = (output.documents.len() as u32, output.documents);
+    if decoder.row.is_none() {
+        remove_shared_ids(&mut documents);
+    }
+    // The dead letter holds the whole message, so none of it is stored unless all of it can be.
+    let check = |(at, mut document): (u32, Document)| {
         if let Some(row) = &mut decoder.row {
-            row.item = item + count;
+            row.item = item + at;
             row.spec.device_fields.iter().for_each(|field| spell_long_id(&mut document, field));
         }
-        let added = general::push(decoder, document, None, envelope);
-        outcome = outcome.and(added.map_err(|why| format!("after the pipeline, {why}").into()));
-        count += 1;
+        general::check(decoder, document, None, envelope)
+    };
+    let checked: Result<Vec<_>> = (0..).zip(documents).map(check).collect();
+    let outcome =
+        checked.and_then(|all| all.into_iter().try_for_each(|it| general::add(decoder, it)));
+    if outcome.is_ok() {
+        decoder.skipped += output.dropped;
+        decoder.transformed_bytes += output.bytes;
     }
-    (count, outcome)
+    (count, outcome.map_err(|why| format!("after the pipeline, {why}").into()))
+}
+
+/// Items that were unwound from one document have its `_id`, and would overwrite each other.
+fn remove_shared_ids(documents: &mut [Document]) {
+    let mut counts = foldhash::HashMap::<_, u32>::default();
+    let ids = Vec::from_iter(documents.iter().map(|it| it.get("_id").map(key::of)));
+    ids.iter().flatten().for_each(|id| *counts.entry(id).or_default() += 1);
+    for (document, id) in documents.iter_mut().zip(&ids) {
+        if id.as_ref().is_some_and(|id| counts[id] > 1) {
+            document.remove("_id");
+        }
+    }
+}
+
+/// Makes the time a decimal if a double has lost some of the digits in `text`, the document's JSON.
+pub(super) fn keep_time_exact(document: &mut Document, text: &[u8], row: &RowWriter) {
+    if let Some(field) = row.decoding.source_of(&row.spec.time_field)
+        && let Some(time @ Bson::Double(_)) = value::at_mut(document, &field)
+        && let Some(digits) = json::text_at(text, &field).filter(|it| loses_digits(it))
+        && let Ok(exact) = String::from_utf8_lossy(digits).parse()
+    {
+        *time = Bson::Decimal128(exact);
+    }
+}
+
+/// Whether a JSON value is a fraction that may be spelled otherwise once it is a double.
+fn loses_digits(text: &[u8]) -> bool {
+    let spelled =
+        |text: &str| Some(text.parse::<f64>().ok()?.to_string() != text.trim_end_matches('0'));
+    text.len() > EXACT_DOUBLE_CHARS
+        && text[0] != b'"'
+        && text.contains(&b'.')
+        && str::from_utf8(text).ok().and_then(spelled).unwrap_or(false)
 }
 
 /// A device id beyond int64 is its digits, as it is without a pipeline.
@@ -95,6 +138,7 @@ struct Leaf {
     literal: Box<[u8]>,
     is_array: bool,
     is_read: bool,
+    is_time: bool,
 }
 
 struct Template {
@@ -156,11 +200,12 @@ impl Template {
         let (sample, _) = json::first_value(text, 0).ok()?;
         let program = Program::new(transform, sample.as_document()?)
             .filter(|it| !it.output().any(|(path, _)| is_unusual(path)));
-        let mut from = 0;
+        let (mut from, time) = (0, row.decoding.source_of(&row.spec.time_field));
         let leaves = found.iter().enumerate().map(|(at, leaf)| Leaf {
             literal: text[std::mem::replace(&mut from, leaf.end)..leaf.start].into(),
             is_array: text[leaf.start] == b'[',
             is_read: program.as_ref().is_some_and(|program| program.reads(at)),
+            is_time: time.as_ref().is_some_and(|time| leaf.path.names().eq(time.split('.'))),
         });
         let leaves = leaves.collect();
         let program = program.map(|program| {
@@ -183,6 +228,9 @@ impl Template {
                 (b'[' | b'{', _) | (_, true) => return None,
                 _ => read_scalar(rest, register)?,
             };
+            if leaf.is_time && loses_digits(&rest[..length]) {
+                return None;
+            }
             rest = &rest[length..];
         }
         Some(text.len() - strip(rest, &self.end)?.len()).filter(|&it| it <= SURELY_SMALL_BYTES)

@@ -175,6 +175,14 @@ impl Detector<'_> {
             return Ok(());
         }
         let (spec, device) = fields.choose_for_file(options, self.existing, stem, self.notes)?;
+        if let ([field], Some(_), None) = (&spec.device_fields[..], &device, &options.device)
+            && options.transform.as_ref().is_some_and(|it| it.sets(field))
+        {
+            return Err(format!(
+                "the pipeline sets {field:?}, but gives it no value in the first rows; check the \
+                 name of its input, or give all rows one device with --device"
+            ));
+        }
         self.layout.device = device;
         if self.existing.is_none() || self.layout.format.table().is_some() {
             self.find_metric(fields, &spec);

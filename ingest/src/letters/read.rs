@@ -59,6 +59,8 @@ pub struct Letter<'a> {
     pub is_part: bool,
     /// `None` for a migration's letter.
     pub topic: Option<&'a str>,
+    /// The name of the source that rejected it, which a letter of format 2 lacks.
+    pub source: Option<&'a str>,
     pub key: Option<&'a [u8]>,
     pub millis: Option<i64>,
     pub headers: Vec<(&'a str, Option<&'a Vec<u8>>)>,
@@ -100,6 +102,7 @@ impl<'a> Letter<'a> {
             kind,
             is_part: stored.get_bool("isPart").unwrap_or_default(),
             topic: origin.get_str("topic").ok(),
+            source: stored.get_str("source").ok(),
             headers: headers(stored),
             key: key.map(Vec::as_slice),
             millis: origin.get_datetime("timestamp").ok().map(|time| time.timestamp_millis()),

@@ -30,6 +30,8 @@ use crate::source::progress::{Progress, ProgressMap, TopicPartition};
 /// It has a document for each source.
 const COLLECTION: &str = "config.mqttSessions";
 const RECEIPT_BYTES: usize = 26;
+/// Ids also seem to fall when a broker drops so many messages that they wrap around.
+const RISES_TO_TRUST_AGAIN: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Receipt {
@@ -58,6 +60,8 @@ struct Receipts {
     order: IdOrder,
     last_id: Option<u16>,
     has_confirmed: bool,
+    /// How often the id has risen after a confirmation, since it last fell.
+    rises: u32,
     next_offset: i64,
 }
 
@@ -81,17 +85,26 @@ impl Receipts {
         if let (Some(id), false) = (message.id, message.is_duplicate) {
             // A broker sends the old messages before any new one.
             self.earlier.clear();
-            match self.last_id.replace(id).map(|last| id.wrapping_sub(last) as i16) {
-                Some(..=0) => self.order = IdOrder::Reused,
-                Some(_) if self.has_confirmed && self.order == IdOrder::Unknown => {
-                    self.order = IdOrder::Ascending;
-                }
-                _ => {}
+            if let Some(last) = self.last_id.replace(id) {
+                self.note_step(id.wrapping_sub(last) as i16);
             }
         }
         self.next_offset += i64::from(known.is_none());
         self.unconfirmed.extend(message.id.map(|_| known.unwrap_or(new)));
         known.unwrap_or(new)
+    }
+
+    /// Learns from the difference between the ids of two new messages. Only one that follows a
+    /// confirmation shows anything by rising, since the broker could then have used an id again.
+    fn note_step(&mut self, step: i16) {
+        if step <= 0 {
+            (self.order, self.rises) = (IdOrder::Reused, 0);
+        } else if std::mem::take(&mut self.has_confirmed) {
+            self.rises = self.rises.saturating_add(1);
+            if self.order == IdOrder::Unknown || self.rises >= RISES_TO_TRUST_AGAIN {
+                self.order = IdOrder::Ascending;
+            }
+        }
     }
 
     fn confirm(&mut self, count: usize) {
@@ -211,7 +224,13 @@ impl Journal {
 async fn collection(router: &Router) -> Result<Arc<Collection>, Error> {
     let name =
         COLLECTION.parse().map_err(|_| Error::Invalid(format!("{COLLECTION} is not a name")))?;
-    admin::ensure_collection(router, &name, None).await
+    let collection = admin::ensure_collection(router, &name, None).await?;
+    match collection.spec {
+        None => Ok(collection),
+        Some(_) => Err(Error::Invalid(format!(
+            "MQTT sources need the name {COLLECTION}, but it holds readings; drop that collection"
+        ))),
+    }
 }
 
 #[cfg(test)]
@@ -250,6 +269,17 @@ mod tests {
         for other in [message(1, false, "1"), message(1, true, "2")] {
             assert_eq!(after_a_crash([u16::MAX, 1]).0.receive(&other, 300).offset, 2);
         }
+    }
+
+    #[test]
+    fn ids_that_fell_once_are_trusted_again_after_they_keep_rising() {
+        let mut receipts = Receipts::default();
+        for id in [1].into_iter().chain(40_000..=40_000 + RISES_TO_TRUST_AGAIN as u16) {
+            assert_ne!(receipts.order, IdOrder::Ascending);
+            receipts.receive(&message(id, false, "1"), 100);
+            receipts.confirm(1);
+        }
+        assert_eq!(receipts.order, IdOrder::Ascending);
     }
 
     #[test]

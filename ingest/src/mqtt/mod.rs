@@ -107,13 +107,17 @@ async fn hold_session(
 /// Frees what the broker and the cluster keep for a source that is removed. A session that the user
 /// named stays, for the next source of that name.
 async fn end_session(member: &Member) {
-    let end = async {
-        Journal::clear(member).await.ok();
-        let options =
-            Options::new(&member.settings).ok().filter(|_| member.group == member.label)?;
-        let connection = Connection::open(&options, &member.group, SessionKind::Clean).await;
-        connection.ok()?.close().await;
-        Some(())
-    };
-    tokio::time::timeout(BROKER_TIMEOUT, end).await.ok();
+    tokio::time::timeout(BROKER_TIMEOUT, Journal::clear(member)).await.ok();
+    let options = Options::new(&member.settings).ok().filter(|_| member.group == member.label);
+    let Some(options) = options else { return };
+    let open = Connection::open(&options, &member.group, SessionKind::Clean);
+    match tokio::time::timeout(BROKER_TIMEOUT, open).await {
+        Ok(Ok(connection)) => connection.close().await,
+        _ => tracing::warn!(
+            source = member.source.name,
+            client = member.group,
+            "the broker cannot be reached, and may go on queueing for the removed source; connect \
+             once with that client id and a clean session"
+        ),
+    }
 }

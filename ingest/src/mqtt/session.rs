@@ -34,6 +34,8 @@ const SILENCE_TIMEOUT: Duration = Duration::from_secs(15);
 const CAUGHT_UP_LIFETIME: Duration = Duration::from_secs(3);
 /// A larger packet needs memory beyond the source's own.
 const LARGE_PACKET_BYTES: usize = 1 << 20;
+const OTHER_TOPIC: &str = "its topic is outside the source's --topic, and comes from an earlier \
+                           subscription of this client.id; add the source with another client.id";
 
 /// MQTT does not say how many messages a broker holds. But if it answers acknowledgements with fewer
 /// new messages, it has no more, and the lag is what has been received and is not yet durable.
@@ -241,6 +243,7 @@ impl<'a> Session<'a> {
             topic_id: Some(&self.member.label),
             value: &publish.payload,
             omitted_bytes: publish.omitted_bytes,
+            refusal: (!self.filter.matches(&publish.topic)).then_some(OTHER_TOPIC),
             envelope: self.filter.envelope(&publish, &names, receipt.millis),
         };
         let added = match publish.is_retained {

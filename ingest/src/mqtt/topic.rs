@@ -34,8 +34,12 @@ pub struct Names<'t> {
 
 impl TopicFilter {
     pub fn of(settings: &SourceSettings) -> Self {
-        // A shared subscription is written `$share/GROUP/FILTER`.
-        let prefix = if settings.topic.starts_with("$share/") { 2 } else { 0 };
+        // A shared subscription is written `$share/GROUP/FILTER`, or for EMQX `$queue/FILTER`.
+        let prefix = match settings.topic.split('/').next() {
+            Some("$share") => 2,
+            Some("$queue") => 1,
+            _ => 0,
+        };
         Self {
             levels: settings.topic.split('/').skip(prefix).map(String::from).collect(),
             device_level: settings.device_level.map(|level| level.saturating_sub(1) as usize),

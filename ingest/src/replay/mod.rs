@@ -64,7 +64,7 @@ pub struct Replay {
     /// The collection's spec, and the same with the messages' field names. `None` if it is plain.
     specs: Option<(ReadingsSpec, ReadingsSpec)>,
     options: ReplayOptions,
-    sources: Vec<SourceSettings>,
+    sources: Vec<(String, SourceSettings)>,
     /// By the source's place in `sources`. `None` is for the letters of no source.
     readers: HashMap<Option<usize>, Reader>,
     readings: BatchBuilder,
@@ -84,7 +84,9 @@ impl Replay {
         }
         let specs = spec.cloned().zip(spec.map(|spec| as_named(spec, &options)).transpose()?);
         let sources = catalog.records::<Source>().filter(|source| source.collection == *name);
-        let sources = sources.map(|it| SourceSettings::from_document(&it.settings)).collect();
+        let sources = sources
+            .map(|it| (it.name.clone(), SourceSettings::from_document(&it.settings)))
+            .collect();
         // Making this one checks the options, even if there are no letters.
         let of_migrations = Reader::new(specs.as_ref().map(|(_, named)| named), None, &options)?;
         let readers = HashMap::from_iter([(None, of_migrations)]);
@@ -106,7 +108,7 @@ impl Replay {
                     Err(reason.into())
                 }
                 Ok(letter) => {
-                    let decoded = self.reader(letter.topic)?.read(&letter)?;
+                    let decoded = self.reader(&letter)?.read(&letter)?;
                     self.add_rows(&letter, decoded)
                 }
                 Err(why) => Err(why.into()),
@@ -135,16 +137,17 @@ impl Replay {
         (rows, replayed)
     }
 
-    fn reader(&mut self, topic: Option<&str>) -> Result<&mut Reader> {
-        // Of several, the one added last is the likeliest to be right.
-        let at =
-            topic.and_then(|topic| self.sources.iter().rposition(|source| source.reads(topic)));
+    fn reader(&mut self, &Letter { topic, source, .. }: &Letter<'_>) -> Result<&mut Reader> {
+        // If its own source is gone, the one added last is the likeliest to be right.
+        let reads = |at: &usize| topic.is_some_and(|topic| self.sources[*at].1.reads(topic));
+        let is_own = |at: &usize| source == Some(&self.sources[*at].0);
+        let at = (0..self.sources.len()).filter(reads).max_by_key(is_own);
         self.report.orphaned_topics.extend(topic.filter(|_| at.is_none()).map(String::from));
         let vacant = match self.readers.entry(at) {
             Entry::Occupied(known) => return Ok(known.into_mut()),
             Entry::Vacant(vacant) => vacant,
         };
-        let source = at.map(|at| &self.sources[at]);
+        let source = at.map(|at| &self.sources[at].1);
         let named = self.specs.as_ref().map(|(_, named)| named);
         Ok(vacant.insert(Reader::new(named, source, &self.options)?))
     }
@@ -154,7 +157,7 @@ impl Replay {
         let Decoded { rows, rejections, skipped } = decoded;
         let refusal = rejections.into_iter().next().map(|rejection| rejection.reason);
         if rows.is_empty() && refusal.is_none() && skipped > 0 {
-            return Ok(());
+            return Err("the source's pipeline now drops it".into());
         } else if rows.is_empty() {
             return Err(refusal.unwrap_or_else(|| "it holds no reading".into()));
         }

@@ -44,6 +44,8 @@ pub struct Message<'a> {
     pub value: &'a [u8],
     /// How many more bytes it had, if it was too large to be held.
     pub omitted_bytes: usize,
+    /// Why it is a dead letter, whatever it holds.
+    pub refusal: Option<&'a str>,
     pub envelope: Envelope<'a>,
 }
 
@@ -148,8 +150,9 @@ impl<'a> Batcher<'a> {
         let &Message { partition, offset, value, envelope, .. } = message;
         let place = Origin::new(envelope.topic.unwrap_or_default(), partition, offset);
         let envelope = Envelope { place: Some(place), ..envelope };
-        let mut decode = || match message.omitted_bytes {
-            0 => self.decoder.message(value, &envelope),
+        let mut decode = || match (message.omitted_bytes, message.refusal) {
+            (0, None) => self.decoder.message(value, &envelope),
+            (0, Some(why)) => self.decoder.reject(0, 0, why.to_owned().into(), value),
             _ => self.decoder.reject(0, 0, DecodeError::MessageTooLarge, value),
         };
         match value.len() > LARGE_MESSAGE_BYTES {
@@ -180,6 +183,7 @@ impl<'a> Batcher<'a> {
         if let ([letter], 1..) = (&mut letters[..], omitted_bytes) {
             letter.insert("length", (value.len() + omitted_bytes) as i64);
         }
+        letters.iter_mut().for_each(|letter| _ = letter.insert("source", &self.member.source.name));
         let size = |letter: &Document| letter.to_vec().map_or(0, |bytes| bytes.len() as u64);
         let bytes = letters.iter().map(size).sum();
         self.quota.reserve(bytes).map_err(|why| Cause::DeadLetters(bytes, why))?;
@@ -200,7 +204,9 @@ impl<'a> Batcher<'a> {
             true => (SAMPLE_READINGS, 2 * self.max_memory_bytes),
             false => (WRITE_READINGS, self.max_memory_bytes),
         };
-        self.decoder.rows() >= readings || self.memory_bytes >= bytes || self.decoder.is_crowded()
+        self.decoder.rows() >= readings
+            || self.memory_bytes + self.decoder.transformed_bytes() >= bytes
+            || self.decoder.is_crowded()
     }
 
     /// `has_heard_all` is whether every partition has delivered something.

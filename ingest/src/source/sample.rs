@@ -27,6 +27,7 @@ pub struct SampledMessage {
     value: Vec<u8>,
     value_field: Option<String>,
     is_key_chosen: bool,
+    is_tombstone: bool,
     headers: OwnedHeaders,
 }
 
@@ -40,6 +41,7 @@ impl SampledMessage {
             value: value.into(),
             value_field: envelope.value_field.map(String::from),
             is_key_chosen: envelope.is_key_chosen,
+            is_tombstone: envelope.is_tombstone,
             headers: envelope.headers.map(Headers::to_vec).unwrap_or_default(),
         }
     }
@@ -56,6 +58,7 @@ impl SampledMessage {
             millis: self.millis,
             value_field: self.value_field.as_deref(),
             is_key_chosen: self.is_key_chosen,
+            is_tombstone: self.is_tombstone,
             is_record: true,
             headers: Some(&self.headers),
             ..Envelope::default()

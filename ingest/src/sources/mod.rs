@@ -24,8 +24,9 @@ use crate::source::stall::{Skip, TopicOffset};
 use crate::source::{catalog, web};
 use crate::{Error, Result, kafka};
 
-/// How long adding an MQTT source waits for its subscription.
-const SUBSCRIBE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long adding an MQTT source waits for its subscription, and how long if that is failing.
+const SUBSCRIBE_TIMEOUT: Duration = Duration::from_secs(20);
+const SUBSCRIBE_RETRIES: Duration = Duration::from_secs(5);
 /// How long a skip waits for its member to commit the new offset.
 const SKIP_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -104,13 +105,29 @@ impl Sources {
         }
     }
 
-    /// An MQTT broker keeps messages only for a subscriber. So this waits briefly until a new source
-    /// has subscribed or has failed to.
-    pub async fn await_subscription(&self, name: &str) {
+    /// An MQTT broker keeps messages only for a subscriber. So this waits until a new source has
+    /// subscribed, and fails if it cannot.
+    pub async fn await_subscription(&self, name: &str) -> Result<()> {
         let began = Instant::now();
-        let is_starting = |it: &SourceStatus| it.name == name && it.state == SourceState::Starting;
-        while began.elapsed() < SUBSCRIBE_TIMEOUT && self.status().await.iter().any(is_starting) {
-            tokio::time::sleep(POLL_INTERVAL).await;
+        loop {
+            // It may have been removed meanwhile.
+            let Some(status) = self.status().await.into_iter().find(|it| it.name == name) else {
+                return Ok(());
+            };
+            let why = match status.error {
+                _ if !status.consumers.is_empty() => return Ok(()),
+                Some(why) if began.elapsed() > SUBSCRIBE_RETRIES => why,
+                None if began.elapsed() > SUBSCRIBE_TIMEOUT => {
+                    "no node has connected; see `sonde status`".into()
+                }
+                _ => {
+                    tokio::time::sleep(POLL_INTERVAL).await;
+                    continue;
+                }
+            };
+            return Err(Error::Invalid(format!(
+                "the source cannot subscribe, so it is not added: {why}"
+            )));
         }
     }
 

@@ -101,7 +101,7 @@ impl Resampling {
             let grid = parse(&stage, window)?.grid;
             if (grid.start(), grid.end()) != (window.start, window.end) {
                 return Err(bad(format!(
-                    "an interval of $resample crosses an edge of the window from {}, so it would be counted twice; give \"every\" one unit of --window, or a part that divides it also when the clocks change. A week needs \"startOfWeek\": \"monday\"",
+                    "an interval of $resample crosses an edge of the window from {}, so it would be counted twice; make --window a whole number of intervals, also when the clocks change. Bins of several hours ignore summer time, so use single hours, or a --timezone like +01:00. A week needs \"startOfWeek\": \"monday\"",
                     window.name()
                 )));
             }

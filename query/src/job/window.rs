@@ -78,6 +78,7 @@ impl Windows {
             let start_of = |date: i64| {
                 self.zone
                     .truncate(date, Unit::Month, months, Weekday::SUNDAY)
+                    .map(|midnight| self.zone.first_midnight(midnight))
                     .ok_or_else(|| bad("the time is out of range"))
             };
             let start = start_of(millis)?;
@@ -88,7 +89,8 @@ impl Windows {
         }
         let midnight = |day: i64| {
             let date = day.checked_mul(day_millis).and_then(|local| self.zone.date(local));
-            date.ok_or_else(|| bad("the time is out of range"))
+            date.map(|it| self.zone.first_midnight(it))
+                .ok_or_else(|| bad("the time is out of range"))
         };
         let mut today = self.zone.local(millis).div_euclid(day_millis);
         // Where the clocks go back across midnight, the day begins the second time round.
@@ -149,6 +151,14 @@ mod tests {
         assert_eq!(hours(24, "Europe/Brussels", from, to), [24, 23, 24]);
         assert_eq!(hours(12, "Europe/Brussels", from, to), [12, 12, 11, 12, 12]);
         assert_eq!(hours(168, "Europe/Brussels", from, to), [167, 168]);
+    }
+
+    #[test]
+    fn a_day_whose_midnight_comes_twice_begins_at_the_first() {
+        let windows = Windows::new(DAY, None, Some("Atlantic/Azores")).unwrap();
+        let first = DateTime::parse_rfc3339_str("2024-10-27T00:00:00Z").unwrap().timestamp_millis();
+        let window = windows.containing(first).unwrap();
+        assert_eq!((window.start, window.end), (first, first + 25 * 3_600_000));
     }
 
     #[test]

@@ -118,11 +118,17 @@ impl ScanSpec {
 
     /// Refuses to read raw readings of a time that has expired, whether or not they are gone yet.
     pub fn check_raw(&self, time: i64) -> Result<()> {
+        self.check_raw_of(time, || self.expiry_message.remedy.into())
+    }
+
+    /// The same, for a caller that knows a better remedy.
+    pub fn check_raw_of(&self, time: i64, remedy: impl FnOnce() -> String) -> Result<()> {
         let expiry = self.spec.retention.expiry;
         if !expiry.refuses(time) {
             return Ok(());
         }
-        let ExpiryMessage { needed_by, collection, remedy } = &self.expiry_message;
+        let (ExpiryMessage { needed_by, collection, .. }, remedy) =
+            (&self.expiry_message, remedy());
         Err(Error::expired(format!(
             "{needed_by} needs raw readings, but {collection} keeps only 5-minute summaries before \
              {} (--keep-raw); {remedy}",

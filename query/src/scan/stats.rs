@@ -42,7 +42,7 @@ impl Counter {
 }
 
 /// Why raw readings were read where summaries were wanted.
-#[derive(thiserror::Error, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, thiserror::Error, Debug, PartialEq, Eq)]
 pub(super) enum RawReason<'a> {
     #[error("the time range starts or ends inside a 5-minute bucket")]
     UnalignedRange,

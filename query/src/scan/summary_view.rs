@@ -146,8 +146,16 @@ impl Part<'_> {
 
     /// The value of the summary's `first`, `last`, `min` or `max`.
     pub fn value(&self, cell: i64) -> Option<Bson> {
+        self.has_values().then(|| self.value_of_kept(cell))?
+    }
+
+    /// The first and last value, which text that varies may still have.
+    pub fn ends(&self) -> [Option<Bson>; 2] {
+        self.summary.ends(self.kind).map(|cell| self.value_of_kept(cell?))
+    }
+
+    fn value_of_kept(&self, cell: i64) -> Option<Bson> {
         match self.origin {
-            _ if !self.has_values() => None,
             Origin::Column(dictionary) => self.kind.value(cell, dictionary),
             Origin::Time => Some(DateTime::from_millis(cell).into()),
             Origin::Device(device, index) => key::value_at(device, index.into()),

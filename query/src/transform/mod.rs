@@ -44,15 +44,18 @@ pub type Metadata = [Option<Bson>; VARIABLES.len()];
 pub struct Transform {
     stages: Vec<Stage>,
     reads_metadata: bool,
+    /// The fields that `$set` and `$project` give an expression.
+    assigned: Vec<String>,
 }
 
 /// What became of one message.
 #[derive(Debug, Default)]
 pub struct Transformed {
     pub documents: Vec<Document>,
-    /// How many documents a `$match` dropped.
+    /// How many documents a `$match` dropped, or an `$unwind` found no item in.
     pub dropped: u64,
-    bytes: usize,
+    /// Roughly the memory of `documents`.
+    pub bytes: usize,
 }
 
 impl Transform {
@@ -68,12 +71,24 @@ impl Transform {
         let mut reads_metadata = false;
         pipeline.iter().try_for_each(|stage| inspect(stage, MAX_DEPTH, &mut reads_metadata))?;
         let variables = VARIABLES.into_iter().fold(Variables::default(), Variables::with_local);
-        Ok(Self { stages: parse_pipeline(pipeline, &variables)?, reads_metadata })
+        let operands = pipeline.iter().filter_map(Bson::as_document).flatten();
+        let assigned = operands
+            .filter(|(name, _)| matches!(name.as_str(), "$set" | "$addFields" | "$project"))
+            .flat_map(|(_, fields)| fields.as_document().into_iter().flatten())
+            .filter(|(_, value)| matches!(value, Bson::String(_) | Bson::Document(_)))
+            .map(|(name, _)| name.clone());
+        let stages = parse_pipeline(pipeline, &variables)?;
+        Ok(Self { stages, reads_metadata, assigned: assigned.collect() })
     }
 
     /// If not, the metadata may be left empty.
     pub fn reads_metadata(&self) -> bool {
         self.reads_metadata
+    }
+
+    /// Whether some stage assigns a top-level field.
+    pub fn sets(&self, name: &str) -> bool {
+        self.assigned.iter().any(|path| crate::stage::root(path) == name)
     }
 
     /// The input field that an output field is a copy of, if it is one.
@@ -120,8 +135,10 @@ fn run(
                 document = reshape.assemble(document, values)?;
             }
             Stage::Unwind(unwind) => {
-                let each = |item| run(&stages[at + 1..], item, metadata, check, output);
-                return unwind.documents_of(document).try_for_each(each);
+                let mut items = unwind.documents_of(document).peekable();
+                output.dropped += u64::from(items.peek().is_none());
+                return items
+                    .try_for_each(|it| run(&stages[at + 1..], it, metadata, check, output));
             }
             _ => {}
         }
@@ -142,8 +159,8 @@ fn run(
 fn inspect(source: &Bson, levels: usize, reads_metadata: &mut bool) -> Result<()> {
     let unrepeatable = |name: &str| {
         bad(format!(
-            "{name} would give another result when a message comes again; leave it out. A message \
-             with no time of its own gets the broker's"
+            "{name} would give another result when a message comes again; leave it out. A source \
+             gives a time to a message that has none"
         ))
     };
     let below = || {

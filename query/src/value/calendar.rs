@@ -187,6 +187,12 @@ impl Zone {
         self.date(start)
     }
 
+    /// Where the clocks go back to midnight, it comes twice. Given either, this is the first.
+    pub fn first_midnight(&self, midnight: i64) -> i64 {
+        let repeated = self.offset(midnight.saturating_sub(1)) - self.offset(midnight);
+        midnight.saturating_sub(repeated.max(0))
+    }
+
     /// As `$dateDiff`: how many of the unit's boundaries lie between two dates.
     pub fn difference(&self, from: i64, to: i64, unit: Unit, week_start: Weekday) -> Option<i64> {
         let period = |date| unit.period(self.local(date), week_start);

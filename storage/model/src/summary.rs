@@ -15,6 +15,9 @@ use crate::spread::Spread;
 use crate::time::MILLI_NANOS;
 use crate::value::order::compare_doubles;
 
+/// Enough for the name of a state, and too little for a UUID or free text.
+const MAX_END_BYTES: usize = 24;
+
 /// One *entry* for each device and bucket, hour, day or span that has readings, in order of device, then time.
 #[derive(Clone, Debug, Default)]
 pub struct Summaries {
@@ -55,8 +58,9 @@ pub struct ColumnSummaries {
 
 /// One column over one entry. `first`, `last`, `min` and `max` are cells of the column's kind.
 ///
-/// A kind with a dictionary keeps them only when it [is constant](Self::is_constant). Doubles are
-/// in MongoDB's order, so `min` is NaN if any is, and `max` only if all are.
+/// A kind with a dictionary keeps them all only when it [is constant](Self::is_constant); otherwise
+/// see [`Self::ends`]. Doubles are in MongoDB's order, so `min` is NaN if any is, and `max` only if
+/// all are.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Summary {
     pub count: u32,
@@ -83,6 +87,14 @@ impl Summary {
     #[inline]
     pub fn is_constant(&self) -> bool {
         self.min == self.max
+    }
+
+    /// The cells of the first and last value, where they are kept. Text that varies keeps only short
+    /// ones, each as its code plus 1.
+    pub fn ends(&self, kind: Kind) -> [Option<i64>; 2] {
+        let varies = kind.has_dictionary() && !self.is_constant();
+        [self.first, self.last]
+            .map(|end| if varies { (end > 0).then(|| end - 1) } else { Some(end) })
     }
 
     /// The summary of its cells and `later`'s. Both count `before` and `after` in the same entry.
@@ -319,7 +331,8 @@ impl Summaries {
                     let part = column.get(entry)?;
                     let before = part.before + readings(group.start..entry);
                     let after = part.after + readings(entry + 1..group.end);
-                    Some(Summary { before, after, ..part })
+                    let [first, last] = part.ends(kind).map(|end| end.unwrap_or(-1));
+                    Some(Summary { before, after, first, last, ..part })
                 });
                 if let Some(whole) = parts.reduce(|earlier, later| earlier.followed_by(later, kind))
                 {
@@ -327,7 +340,7 @@ impl Summaries {
                 }
             }
             if kind.has_dictionary() {
-                joined.keep_constants(&column.dictionary);
+                joined.renumber(&column.dictionary);
             }
             joined
         };
@@ -431,25 +444,31 @@ impl ColumnSummaries {
             }
         }
         if kind.has_dictionary() {
-            out.keep_constants(&column.dictionary);
+            out.renumber(&column.dictionary);
         }
         out
     }
 
-    /// Gives the summaries a dictionary of their own, so that free text does not weigh on them.
-    fn keep_constants(&mut self, source: &Dictionary) {
+    /// Gives the summaries a dictionary of their own, so that free text does not weigh on them. Until
+    /// then, a `first` or `last` that is not known is negative.
+    fn renumber(&mut self, source: &Dictionary) {
         let mut codes = vec![None; source.len()];
-        for (min, max) in self.min.iter_mut().zip(&mut self.max) {
-            (*min, *max) = if min == max {
-                let old = *min as u32;
-                let code = codes[old as usize]
-                    .get_or_insert_with(|| self.dictionary.push(source.get(old)));
-                (i64::from(*code), i64::from(*code))
+        let mut keep = |old: i64| {
+            let push = || self.dictionary.push(source.get(old as u32));
+            i64::from(*codes[old as usize].get_or_insert_with(push))
+        };
+        for at in 0..self.min.len() {
+            let cells = if self.min[at] == self.max[at] {
+                [keep(self.min[at]); 4]
             } else {
-                (0, 1)
+                let [first, last] = [self.first[at], self.last[at]].map(|old| {
+                    let is_short = old >= 0 && source.get(old as u32).len() <= MAX_END_BYTES;
+                    if is_short { keep(old) + 1 } else { 0 }
+                });
+                [first, last, 0, 1]
             };
+            [self.first[at], self.last[at], self.min[at], self.max[at]] = cells;
         }
-        (self.first, self.last) = (self.min.clone(), self.min.clone());
     }
 }
 

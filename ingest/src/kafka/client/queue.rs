@@ -28,6 +28,7 @@ pub struct Record<'a> {
     pub millis: Option<i64>,
     pub key: &'a [u8],
     pub value: &'a [u8],
+    pub is_tombstone: bool,
     pub headers: RecordHeaders<'a>,
 }
 
@@ -39,6 +40,7 @@ impl Record<'_> {
             key: Some(self.key).filter(|key| !key.is_empty()),
             millis: self.millis,
             is_record: true,
+            is_tombstone: self.is_tombstone,
             headers: Some(&self.headers),
             ..Envelope::default()
         }
@@ -253,6 +255,7 @@ unsafe fn read(message: &native::rd_kafka_message_t) -> Fetched<'_> {
                 millis: (millis >= 0).then_some(millis),
                 key: bytes(message.key, message.key_len),
                 value: bytes(message.payload, message.len),
+                is_tombstone: message.payload.is_null(),
                 // SAFETY: the caller's promise is the one that this needs.
                 headers: unsafe { RecordHeaders::of(message) },
             })

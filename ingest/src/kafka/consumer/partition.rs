@@ -79,6 +79,7 @@ impl<'a> Partition<'a> {
             topic_id: self.topic_id.as_deref(),
             value: record.value,
             omitted_bytes: 0,
+            refusal: None,
             envelope: record.envelope(&self.key.topic),
         };
         let Some(added) = batcher.add(&message) else { return false };

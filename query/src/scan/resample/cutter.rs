@@ -2,19 +2,21 @@
 
 use std::rc::Rc;
 
+use bson::DateTime;
 use sonde_engine::Blocks;
-use sonde_model::{DeviceSet, Hour, KeyRange, MILLI_NANOS, Period, Width};
+use sonde_model::{DeviceSet, Hour, KeyRange, MILLI_NANOS, Period, Width, key};
 
 use super::{Side, columns, summarised};
 use crate::accumulator::States;
 use crate::error::Result;
 use crate::memory::Reservation;
-use crate::scan::Scan;
+use crate::plan::ScanSpec;
 use crate::scan::aggregate::{Contributions, End, add_runs};
 use crate::scan::rank::Ranker;
 use crate::scan::stats::RawReason;
 use crate::scan::summary_view::{BlockSlice, SummaryView};
 use crate::scan::table::Table;
+use crate::scan::{Scan, device_document};
 use crate::stage::resample::{Piece, Resample};
 use crate::value::{Scalar, millis};
 use crate::vector::{Run, loops};
@@ -32,15 +34,38 @@ pub(super) struct Device<'a> {
     pub pieces: Vec<Piece>,
     /// On each [`Side`] of the range, the nearest time of expired readings whose summary is not enough.
     pub unreadable: [Option<i64>; 2],
+    /// Why its last summary that was not enough was not.
+    raw_reason: Option<RawReason<'a>>,
 }
 
 impl<'a> Device<'a> {
     pub fn new(key: &'a [u8], hours: (Hour, Hour)) -> Self {
-        Self { key, hours, is_split: false, pieces: Vec::new(), unreadable: [None; 2] }
+        Self {
+            key,
+            hours,
+            is_split: false,
+            pieces: Vec::new(),
+            unreadable: [None; 2],
+            raw_reason: None,
+        }
     }
 
     pub fn range(&self) -> KeyRange {
         KeyRange::with_prefix(self.key.into())
+    }
+
+    /// Refuses a time whose raw readings it needs, if they have expired.
+    pub fn check_raw(&self, readings: &ScanSpec, time: i64) -> Result<()> {
+        readings.check_raw_of(time, || {
+            let device = device_document(&readings.spec, key::values(self.key).unwrap_or_default());
+            let when =
+                DateTime::from_millis(millis(time)).try_to_rfc3339_string().unwrap_or_default();
+            let why = self.raw_reason.unwrap_or(RawReason::UnalignedRange);
+            format!(
+                "$resample needs those of {device} at {when}, since {why}. Change that output, or \
+                 use \"from\", \"to\" and \"maxGap\" to keep clear of that time"
+            )
+        })
     }
 }
 
@@ -185,6 +210,7 @@ impl<'a> Cutter<'a> {
                         false
                     }
                     Err(reason) => {
+                        self.devices[device_of(slice)].raw_reason = Some(reason);
                         reasons.extend(
                             (scan.stats.is_explained && !reasons.contains(&reason))
                                 .then_some(reason),
@@ -262,7 +288,7 @@ impl<'a> Cutter<'a> {
                 nearest[Side::After as usize] =
                     Some(nearest[Side::After as usize].map_or(time.first, |it| it.min(time.first)));
             } else {
-                readings.check_raw(time.first)?;
+                self.devices[device_of(&slice)].check_raw(readings, time.first)?;
             }
         }
         Ok(())

@@ -119,7 +119,7 @@ impl<'a> Resampler<'a> {
         {
             device.unreadable[side as usize]
                 .into_iter()
-                .try_for_each(|time| self.scan.readings.check_raw(time))?;
+                .try_for_each(|time| device.check_raw(self.scan.readings, time))?;
             // Expiry may have deleted the reading that came before the first one that is left.
             if side == Side::Before && self.has_values_only_later(device) {
                 self.scan.readings.check_summaries(device.hours.0.start())?;

@@ -80,8 +80,8 @@ fn values(
             return Some(());
         }
         let summary = &part.summary;
-        let value = |cell| Some(input.admit(Some(&part.value(cell)?)));
-        let (Some(first), Some(last)) = (value(summary.first)?, value(summary.last)?) else {
+        let [first, last] = part.ends().map(|end| Some(input.admit(Some(&end?))));
+        let (Some(first), Some(last)) = (first?, last?) else {
             return Some(());
         };
         for (end, own) in ends.iter_mut().zip([(summary.before, first), (summary.after, last)]) {

@@ -35,6 +35,7 @@ impl Grid {
         let start_of = |date: i64| {
             let start = zone.truncate(date, unit, size, week_start);
             start
+                .map(|start| if unit < Unit::Day { start } else { zone.first_midnight(start) })
                 .filter(|it| (MIN_TIME / MILLI_NANOS..=MAX_TIME / MILLI_NANOS + 1).contains(it))
                 .ok_or_else(out_of_range)
         };

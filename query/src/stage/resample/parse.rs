@@ -146,7 +146,10 @@ fn parse_series(
 ) -> Result<Option<Series>> {
     let expr = |source: &Bson| {
         ensure!(source.as_array().is_none(), 40237, "{function} takes one argument, not an array");
-        Expr::parse(source, variables)
+        match source.as_str().filter(|text| !text.starts_with('$')) {
+            Some(name) => Err(bad(format!(r#"{function} needs a field; write "${name}""#))),
+            None => Expr::parse(source, variables),
+        }
     };
     let (method, input) = match (function, operand) {
         ("$locf", _) => (Method::Held, Input::Value(expr(operand)?)),

@@ -34,7 +34,9 @@ impl Reservation {
 /// add up: the largest counts.
 pub fn charge(bytes: usize) {
     if let Some(reservation) = CURRENT.with_borrow(Clone::clone) {
-        futures::executor::block_on(reservation.grow_to(reservation.base_bytes + bytes));
+        // Within a task, tokio would soon ask this to yield, which a blocked thread never does.
+        let grow = tokio::task::unconstrained(reservation.grow_to(reservation.base_bytes + bytes));
+        futures::executor::block_on(grow);
     }
 }
 

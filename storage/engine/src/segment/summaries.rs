@@ -4,7 +4,7 @@
 use std::iter::repeat_n;
 
 use sonde_model::{
-    ColumnSummaries, Field, Kind, Presence, Projection, Summaries, Width, cell_to_f64,
+    ColumnSummaries, Field, Kind, Presence, Projection, Summaries, Summary, Width, cell_to_f64,
 };
 
 use super::Scales;
@@ -211,9 +211,12 @@ fn decode_column(
     [column.first, column.last, column.min, column.max] = cells;
     if kind.has_dictionary() {
         column.dictionary = names::decode_dictionary(reader)?;
-        let is_known =
-            |(min, max): (&i64, &i64)| min != max || (*min as usize) < column.dictionary.len();
-        ensure(column.min.iter().zip(&column.max).all(is_known), "an unknown constant")?;
+        let is_known = |cell: i64| (cell as usize) < column.dictionary.len();
+        let has_known_cells = |summary: Summary| {
+            summary.ends(kind).into_iter().flatten().all(is_known)
+                && (!summary.is_constant() || is_known(summary.min))
+        };
+        ensure((0..len).map(|at| column.nth(at)).all(has_known_cells), "an unknown text")?;
     }
     while !reader.rest().is_empty() {
         match (reader.byte()?, reader.bytes()?) {
