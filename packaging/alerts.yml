@@ -25,7 +25,7 @@ groups:
         expr: sonde_disk_full == 1
         labels: { severity: critical }
         annotations:
-          summary: "The disk of {{ $labels.instance }} is full, so writes are refused."
+          summary: "The disk of {{ $labels.instance }} is full, so it stores no writes."
       - alert: SondeDiskFilling
         expr: >-
           sonde_disk_available_bytes < 0.1 * sonde_disk_size_bytes
@@ -76,3 +76,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Job {{ $labels.name }} fails. `sonde job list` says why."
+      - alert: SondeBackupFailing
+        expr: max(sonde_backup_failing) == 1
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "The scheduled backup fails. `sonde status` says why."

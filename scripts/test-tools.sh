@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2154
 # The programs that the tests run: Java, Apache Kafka, grpcurl, promtool, libfaketime, Chromium,
-# Mosquitto, mongod, MongoDB's tools and drivers, and InfluxDB's and Confluent's Python clients.
+# Mosquitto, MinIO, mongod, MongoDB's tools and drivers, and InfluxDB's and Confluent's
+# Python clients.
 
 kafka_version=4.1.1
 java_driver_version=5.5.1
@@ -24,6 +25,7 @@ link_test_tools() {
     link_promtool
     link_libfaketime
     link_senders
+    link_program minio minio-server minio-server
     need_chromium
 }
 

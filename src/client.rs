@@ -236,10 +236,21 @@ impl<T> Answer<T> for Result<tonic::Response<T>, Status> {
     }
 }
 
+/// A query cannot be answered until something else has happened, such as a restore.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Conflict(String);
+
 /// A pipeline's error, with the code by which MongoDB's manual and Sonde's know it.
 fn with_code(status: Status) -> anyhow::Error {
     match status.metadata().get(CODE_KEY).and_then(|code| code.to_str().ok()) {
-        Some(code) => anyhow!("{} (code {code})", status.message()),
+        Some(code) => {
+            let message = format!("{} (code {code})", status.message());
+            match status.code() {
+                Code::FailedPrecondition => Conflict(message).into(),
+                _ => anyhow!(message),
+            }
+        }
         None => explain(status),
     }
 }

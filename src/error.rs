@@ -154,7 +154,10 @@ impl From<sonde_cluster::Error> for Error {
             Cluster::Invalid(_) => Kind::Invalid,
             Cluster::NotFound(_) => Kind::NotFound,
             Cluster::AlreadyExists(_) => Kind::AlreadyExists,
-            Cluster::Conflict(_) | Cluster::Fenced { .. } => Kind::Conflict,
+            Cluster::Conflict(_)
+            | Cluster::Fenced { .. }
+            | Cluster::Incompatible(_)
+            | Cluster::Superseded(_) => Kind::Conflict,
             Cluster::Unavailable(_) | Cluster::Stale(_) => Kind::Unavailable,
             Cluster::DiskFull(_) => Kind::DiskFull,
             Cluster::OutcomeUnknown(_) => Kind::OutcomeUnknown,

@@ -101,6 +101,7 @@ impl Server {
         cx.slow_query = slow_query;
         let mut background = JoinSet::new();
         background.spawn(letter_caps::enforce_forever(cx.clone()));
+        background.spawn(sonde_backup::run_schedule(node.router()));
         background.spawn(users::record_access(cx.clone(), access.first_admin));
 
         let stop = CancellationToken::new();

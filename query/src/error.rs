@@ -5,8 +5,10 @@ use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 use serde::{Deserialize, Serialize};
+use sonde_cluster::Catalog;
 use sonde_cluster::Error as Cluster;
 use sonde_cluster::memory::Overloaded;
+use sonde_engine::Damage;
 use sonde_model::ShardId;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
@@ -67,7 +69,7 @@ pub(crate) enum RetryReason {
     StaleCatalog,
     /// Other queries hold what it needs.
     Busy(Resource),
-    /// The replica is damaged, so it will stop and another will take over.
+    /// The replica is damaged, so another will take over.
     ReplicaFault,
 }
 
@@ -78,6 +80,9 @@ pub struct Error {
     code: i32,
     message: String,
     pub(crate) retry: Option<RetryReason>,
+    /// The readings that a replica could not read, until [`Self::on_shard`] has named them.
+    #[serde(skip)]
+    damage: Option<Box<Damage>>,
 }
 
 impl Error {
@@ -91,7 +96,7 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, code: i32, message: impl Into<String>) -> Self {
-        Self { kind, code, message: with_plain_dates(message.into()), retry: None }
+        Self { kind, code, message: with_plain_dates(message.into()), retry: None, damage: None }
     }
 
     pub(crate) fn invalid(code: i32, message: impl Into<String>) -> Self {
@@ -147,10 +152,16 @@ impl Error {
         }
     }
 
-    /// Names the shard, if its replica is at fault.
-    pub(crate) fn on_shard(self, shard: ShardId) -> Self {
-        match self.retry {
-            Some(RetryReason::ReplicaFault) => Self::unreachable(&[shard], self),
+    /// Names the shard, if its replica is at fault. Another try helps only if it has other replicas.
+    pub(crate) fn on_shard(self, shard: ShardId, catalog: &Catalog) -> Self {
+        match (self.retry, &self.damage) {
+            (_, Some(damage)) => {
+                let message =
+                    format!("shard {shard} cannot read {}", catalog.describe_damage(damage));
+                let retry = catalog.is_replicated(shard).then_some(RetryReason::Unreachable);
+                Self { retry, ..Self::new(ErrorKind::Conflict, code::ILLEGAL_OPERATION, message) }
+            }
+            (Some(RetryReason::ReplicaFault), _) => Self::unreachable(&[shard], self),
             _ => self,
         }
     }
@@ -190,7 +201,11 @@ fn with_plain_dates(message: String) -> String {
 
 impl From<sonde_engine::Error> for Error {
     fn from(error: sonde_engine::Error) -> Self {
-        Self::retryable(RetryReason::ReplicaFault, error.to_string())
+        let fault = Self::retryable(RetryReason::ReplicaFault, error.to_string());
+        match error {
+            sonde_engine::Error::Damaged(damage, _) => Self { damage: Some(damage), ..fault },
+            _ => fault,
+        }
     }
 }
 
@@ -206,9 +221,10 @@ impl From<Cluster> for Error {
             Cluster::Invalid(_) => (ErrorKind::Invalid, code::BAD_VALUE),
             Cluster::NotFound(_) => (ErrorKind::NotFound, 26),
             Cluster::AlreadyExists(_) => (ErrorKind::AlreadyExists, 48),
-            Cluster::Conflict(_) | Cluster::Fenced { .. } => {
-                (ErrorKind::Conflict, code::ILLEGAL_OPERATION)
-            }
+            Cluster::Conflict(_)
+            | Cluster::Fenced { .. }
+            | Cluster::Incompatible(_)
+            | Cluster::Superseded(_) => (ErrorKind::Conflict, code::ILLEGAL_OPERATION),
             Cluster::Unavailable(_) | Cluster::Stale(_) => {
                 (ErrorKind::Unavailable, code::HOST_UNREACHABLE)
             }

@@ -60,6 +60,7 @@ const RPCS: Table = &[
     (
         Database(Admin),
         &[
+            "sonde.v1.Admin/AcceptLoss",
             "sonde.v1.Admin/CreateAlert",
             "sonde.v1.Admin/CreateJob",
             "sonde.v1.Admin/DropAlert",

@@ -1,136 +1,189 @@
-//! `sonde backup` and `sonde restore`.
+//! `sonde backup` and `sonde backups`.
 
-use std::path::PathBuf;
+use std::collections::HashSet;
+use std::num::NonZeroU32;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use bson::doc;
 use clap::Args;
+use futures::{StreamExt, TryStreamExt};
 use indicatif::HumanBytes;
-use sonde_cluster::{BackupWriter, Contents, Piece, Restored};
-use sonde_ingest::Source;
-use sonde_query::{Alert, Job};
+use sonde_backup::{Manifest, Pruned, Store};
+use sonde_cluster::Error;
+use sonde_cluster::backup::{self, Piece};
 
 use super::output::{counted, integer, note, progress_bar};
 use super::{Session, process};
-use crate::client::Answer;
-use crate::v1::BackupPiece;
+use crate::client::{Answer, Client};
+use crate::units::{format_duration, parse_duration};
 use crate::v1::backup_response::Part;
+use crate::v1::{BackupPiece, BackupRequest, ScheduleBackupsRequest};
 
 #[derive(Args)]
-#[command(after_help = "Reads and writes go on meanwhile. It holds every write that was \
-                        acknowledged before it began,\nand the sources' passwords.")]
+#[command(
+    after_help = "It adds only what the store's last backup lacks, and reads and writes go on \
+                        meanwhile.\nIt holds every write that was acknowledged before it began, and \
+                        the sources' passwords.\nFor S3, set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, \
+                        and AWS_REGION or AWS_ENDPOINT_URL."
+)]
 pub struct Backup {
-    /// A new or empty folder on this machine
-    #[arg(value_name = "DIR")]
-    folder: PathBuf,
+    /// A folder, or s3://BUCKET/PREFIX
+    #[arg(required_unless_present = "unschedule")]
+    store: Option<String>,
+    /// Build on no earlier backup
+    #[arg(long, conflicts_with = "every")]
+    full: bool,
+    /// Have the cluster take one now and then this often, like 1d. The store is then the server's
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    every: Option<u64>,
+    /// Afterwards, prune all but the newest so many
+    #[arg(long, value_name = "N")]
+    keep: Option<NonZeroU32>,
+    /// End the schedule
+    #[arg(long, conflicts_with_all = ["store", "full", "every", "keep"])]
+    unschedule: bool,
 }
 
 #[derive(Args)]
-#[command(after_help = "It needs no server. `sonde serve --data DIR` then starts a new cluster, \
-                        whose sources go on\nfrom the backup's offsets in consumer groups of their \
-                        own.")]
-pub struct Restore {
-    /// A folder that `sonde backup` made
-    #[arg(value_name = "DIR")]
-    backup: PathBuf,
-    /// A new or empty folder, for the new cluster's first node
-    #[arg(long, value_name = "DIR")]
-    data: PathBuf,
-    /// Turn the collections' retention off. Without it, expiry goes on from the backup's time
+#[command(after_help = "It needs no server.")]
+pub struct Backups {
+    /// A folder, or s3://BUCKET/PREFIX
+    store: String,
+    /// Read every file, and check it against its checksum
     #[arg(long)]
-    keep_all: bool,
+    verify: bool,
+    /// First prune all but the newest so many of each cluster
+    #[arg(long, value_name = "N")]
+    keep: Option<NonZeroU32>,
+}
+
+/// A client's error, for the library to hand back.
+pub(super) fn from_client(error: impl std::fmt::Display) -> Error {
+    Error::Unavailable(error.to_string())
 }
 
 impl Backup {
     pub async fn run(self, session: &Session) -> Result<()> {
-        let stop_requested = process::stop_requested()?;
-        let contents = tokio::select! {
-            contents = self.copy(session) => contents?,
-            () = stop_requested => bail!("the backup was interrupted, and has been deleted"),
-        };
-        let folder = self.folder.display();
-        let taken_at = contents.taken_at.try_to_rfc3339_string()?;
-        let bytes = contents.files.iter().map(|file| file.bytes).sum();
-        let sentence = format!("Backed up {} into {folder}, as of {taken_at}", HumanBytes(bytes));
+        let (client, name) = (session.connect().await?, self.store.unwrap_or_default());
+        ensure!(self.unschedule || !name.is_empty(), "give a folder, or s3://BUCKET/PREFIX");
+        if self.unschedule || self.every.is_some() {
+            return schedule(session, &client, name, self.every, self.keep).await;
+        }
+        process::make_new_files_private();
+        let (stop_requested, store) = (process::stop_requested()?, Store::create(&name).await?);
+        let bar = progress_bar(None, "{bytes} added")?;
+        let begin = |previous| begin(&client, previous);
+        let taken =
+            sonde_backup::take(&store, self.full, begin, |bytes| bar.inc(bytes), stop_requested)
+                .await?;
+        bar.finish_and_clear();
+        let (Manifest { id, taken_at, cluster_id, .. }, bytes, added) =
+            (&taken, taken.bytes(), taken.added_bytes());
+        let sentence = format!(
+            "Backed up {} into {store} as {id}, as of {taken_at}. It added {}",
+            HumanBytes(bytes),
+            HumanBytes(added)
+        );
         let report = doc! {
-            "folder": folder.to_string(),
-            "clusterId": contents.cluster_id,
+            "id": id,
+            "folder": &name,
+            "clusterId": cluster_id,
             "takenAt": taken_at,
             "bytes": integer(bytes),
+            "addedBytes": integer(added),
         };
-        session.output.report(&sentence, report)
-    }
-
-    async fn copy(&self, session: &Session) -> Result<Contents> {
-        const GARBLED: &str = "the server's answer is no backup; use a `sonde` of its version";
-        let mut admin = session.admin().await?;
-        let mut writer = BackupWriter::create(&self.folder)?;
-        let mut messages = admin.backup(()).await.answer()?;
-        let mut next = async || -> Result<_> {
-            let message = messages.message().await.map(tonic::Response::new).answer()?;
-            Ok(message.and_then(|message| message.part))
-        };
-        let Some(Part::Contents(contents)) = next().await? else { bail!(GARBLED) };
-        let contents = Contents::from(contents);
-        writer.expect(&contents.files)?;
-        let bar = progress_bar(Some(0), "{bar:30} {bytes} of {total_bytes}, {eta} to go")?;
-        bar.set_length(contents.files.iter().map(|file| file.bytes).sum());
-        while let Some(part) = next().await? {
-            let Part::Piece(BackupPiece { path, data, crc32 }) = part else { bail!(GARBLED) };
-            bar.inc(data.len() as u64);
-            writer.write(Piece { path, data, crc32 })?;
-        }
-        writer.finish(&contents)?;
-        Ok(contents)
+        session.output.report(&sentence, report)?;
+        prune(&store, self.keep).await
     }
 }
 
-impl Restore {
+async fn schedule(
+    session: &Session,
+    client: &Client,
+    store: String,
+    every: Option<u64>,
+    keep: Option<NonZeroU32>,
+) -> Result<()> {
+    let sentence = match every.map(format_duration) {
+        Some(every) => format!(
+            "The cluster backs up into {store} now, and every {every}. `sonde status` shows the last"
+        ),
+        None => "The cluster takes no more backups by itself".into(),
+    };
+    let report = doc! { "store": every.map(|_| &store), "everyMillis": every.map(integer) };
+    let request = ScheduleBackupsRequest {
+        store,
+        every_millis: every.unwrap_or(0),
+        keep: keep.map_or(0, Into::into),
+    };
+    client.admin().schedule_backups(request).await.answer()?;
+    session.output.report(&sentence, report)
+}
+
+async fn begin(client: &Client, previous: Vec<backup::Part>) -> Result<backup::Backup, Error> {
+    let garbled = || from_client("the server's answer is no backup; use a `sonde` of its version");
+    let request = BackupRequest {
+        previous: previous.iter().map(backup::Part::encode).collect::<Result<_, _>>()?,
+    };
+    let messages = client.admin().backup(request).await.answer().map_err(from_client)?;
+    let mut parts =
+        messages.map(|it| it.map(|it| tonic::Response::new(it.part)).answer().map_err(from_client));
+    let Some(Some(Part::Contents(contents))) = parts.try_next().await? else {
+        return Err(garbled());
+    };
+    let pieces = parts.map(move |part| match part? {
+        Some(Part::Piece(BackupPiece { data, crc32, description })) => {
+            Ok(Piece::New(backup::Part::decode(&description).map_err(|_| garbled())?, data, crc32))
+        }
+        Some(Part::Unchanged(at)) => Ok(Piece::Unchanged(at as usize)),
+        _ => Err(garbled()),
+    });
+    Ok(backup::Backup { contents: contents.into(), pieces: pieces.boxed() })
+}
+
+async fn prune(store: &Store, keep: Option<NonZeroU32>) -> Result<()> {
+    let Some(keep) = keep else { return Ok(()) };
+    let Pruned { backups, bytes } = sonde_backup::prune(store, keep).await?;
+    note(&format!("Pruned {}, which freed {}", counted(backups, "backup"), HumanBytes(bytes)));
+    Ok(())
+}
+
+impl Backups {
     pub async fn run(self, session: &Session) -> Result<()> {
-        let bar = progress_bar(Some(0), "{bar:30} {percent}%, {eta} to go")?;
-        let report = move |done, total| {
-            bar.set_length(total);
-            bar.set_position(done);
-        };
-        let Restored { catalog, taken_at, bytes } = sonde_cluster::restore(
-            &self.backup,
-            &self.data,
-            self.keep_all,
-            |catalog| {
-                Source::detach_all(catalog)
-                    .and(Job::detach_all(catalog))
-                    .and(Alert::detach_all(catalog))
-            },
-            report,
-        )
-        .await?;
-        for collection in catalog.collections.iter() {
-            let retention = collection.retention();
-            if retention.raw.or(retention.summaries).is_some() {
-                note(&format!(
-                    "warning: {} goes on expiring from the backup's time, and `sonde status` tells \
-                     how to bring that up to date; to keep it all, restore with --keep-all",
-                    collection.name
-                ));
+        let store = Store::open(&self.store)?;
+        prune(&store, self.keep).await?;
+        let (mut rows, mut sound, mut damaged) = (Vec::new(), HashSet::new(), Vec::new());
+        let bar = progress_bar(None, "{bytes} checked")?;
+        for id in Manifest::ids(&store).await? {
+            let read = async {
+                let Some(backup) = Manifest::read(&store, &id).await? else { return Ok(()) };
+                rows.push(doc! {
+                    "id": &id,
+                    "time": &backup.taken_at,
+                    "bytes": integer(backup.bytes()),
+                    "addedBytes": integer(backup.added_bytes()),
+                    "clusterId": &backup.cluster_id,
+                });
+                match self.verify {
+                    true => {
+                        sonde_backup::verify(&store, &backup, &mut sound, |bytes| bar.inc(bytes))
+                            .await
+                    }
+                    false => Ok(()),
+                }
+            };
+            match read.await {
+                Err(Error::Invalid(why)) => damaged.push(format!("{id}: {why}")),
+                other => other?,
             }
         }
-        let data = self.data.display();
-        let shards = catalog.shards.len() as u64;
-        let collections = catalog.collections.len() as u64;
-        let sentence = format!(
-            "Restored {} on {}, as of {taken_at}. Start the new cluster with `sonde serve --data \
-             {data}`",
-            counted(collections, "collection"),
-            counted(shards, "shard"),
-        );
-        let report = doc! {
-            "data": data.to_string(),
-            "clusterId": catalog.cluster_id,
-            "takenAt": taken_at,
-            "shards": integer(shards),
-            "collections": integer(collections),
-            "bytes": integer(bytes),
-        };
-        session.output.report(&sentence, report)
+        bar.finish_and_clear();
+        let count = counted(rows.len(), "backup");
+        session.output.list(rows.into_iter(), "The store has no backups")?;
+        ensure!(damaged.is_empty(), "these cannot be restored:\n{}", damaged.join("\n"));
+        if self.verify {
+            note(&format!("Verified {count}"));
+        }
+        Ok(())
     }
 }

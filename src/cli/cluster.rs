@@ -12,7 +12,7 @@ use super::output::{counted, integer};
 use crate::client::Answer;
 use crate::v1::{ConfirmClockRequest, RemoveNodeRequest, SetReplicasRequest};
 
-pub const NODE_COLUMNS: &str = "id, address, up, version, zone, replicas, primaries, leaving";
+pub const NODE_COLUMNS: &str = "id, address, up, version, zone, rack, replicas, primaries, leaving";
 
 #[derive(Subcommand)]
 pub enum Node {

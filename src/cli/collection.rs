@@ -64,6 +64,11 @@ pub enum Command {
         #[arg(long, short)]
         yes: bool,
     },
+    /// Have queries answer without the readings that `sonde status` reports as lost or damaged
+    AcceptLoss {
+        #[arg(value_name = "DB.COLL")]
+        name: Namespace,
+    },
 }
 
 /// In milliseconds, where 0 is for ever.
@@ -148,6 +153,15 @@ impl Command {
                     note(SIZES);
                 }
                 Ok(())
+            }
+            Self::AcceptLoss { name } => {
+                let request = v1::AcceptLossRequest { collection: name.to_string() };
+                let accepted = client.admin().accept_loss(request).await.answer()?.accepted;
+                let sentence = match accepted {
+                    true => format!("Queries on {name} now answer without what it has lost"),
+                    false => format!("{name} has lost nothing"),
+                };
+                output.report(&sentence, doc! { "collection": name.as_str(), "accepted": accepted })
             }
             Self::Drop { name, yes } => {
                 if !yes && client.collection(name.as_str()).await?.is_some() {

@@ -17,7 +17,7 @@ use tokio::sync::mpsc;
 use super::Session;
 use super::output::{counted, integer, note, note_transform, progress_bar};
 use super::upload::Upload;
-use crate::client::Answer;
+use crate::client::{Answer, Conflict};
 use crate::documents::from_rows;
 use crate::rows::cell;
 use crate::v1::CollectionOptions;
@@ -159,7 +159,11 @@ impl Import {
         let mut upload = Upload::open(session, name, self.write_concern.into()).await?;
         let mut file = self.open(upload.destination())?;
         if upload.collection.is_some() {
-            let stored = async |pipeline| upload.client.rows(name.as_str(), pipeline).await;
+            let stored = async |pipeline| match upload.client.rows(name.as_str(), pipeline).await {
+                // It has lost readings, which this import may be bringing back.
+                Err(error) if error.is::<Conflict>() => Ok(Vec::new()),
+                rows => rows,
+            };
             for (field, pipeline) in file.untyped_ids() {
                 file.match_ids(&field, &stored(pipeline).await?);
             }

@@ -26,6 +26,7 @@ mod output;
 mod process;
 mod query;
 mod rejected;
+mod restore;
 mod serve;
 mod settings;
 mod shard;
@@ -139,10 +140,14 @@ enum Command {
     Clock(cluster::Clock),
     /// Flush, compact and trim the logs
     Compact,
-    /// Copy the whole cluster into a folder, while it runs
+    /// Back the running cluster up to a folder or S3, now or on a schedule
     Backup(backup::Backup),
-    /// Make a backup into the data folder of a new cluster
-    Restore(backup::Restore),
+    /// List, verify or prune the backups in a store
+    Backups(backup::Backups),
+    /// Make a backup into a new cluster, or restore one collection
+    Restore(restore::Restore),
+    /// Make a working cluster of one node, when most of the others are gone for good
+    Recover(restore::Recover),
     /// Print a script that completes commands and flags in a shell
     #[command(after_help = "To try it in bash: source <(sonde completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -193,6 +198,8 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Clock(command) => command.run(session).await,
             Command::Compact => cluster::compact(session).await,
             Command::Backup(backup) => backup.run(session).await,
+            Command::Backups(backups) => backups.run(session).await,
+            Command::Recover(recover) => recover.run(session).await,
             Command::Restore(restore) => restore.run(session).await,
             Command::Completions { shell } => print_completions(shell),
         }

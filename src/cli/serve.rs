@@ -47,6 +47,9 @@ pub struct Serve {
     /// The zone that this node is in
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     zone: Option<String>,
+    /// What this node may fail together with. A shard's replicas go to different racks
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    rack: Option<String>,
     /// How many shards a new cluster has
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(MAX_SHARDS)))]
     shards: u32,
@@ -60,6 +63,9 @@ pub struct Serve {
     /// half of the disk]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     disk_reserve: Option<u64>,
+    /// The percentage of one core's time spent looking for damaged blocks; 0 turns that off
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(0..=100))]
+    scrub_percent: u32,
     /// Split the cluster's chunks when they grow past this [default: as it was, at first 64MiB]
     #[arg(long, value_name = "SIZE", value_parser = chunk_size)]
     chunk_size: Option<u64>,
@@ -98,6 +104,8 @@ impl Serve {
             address: self.advertise.unwrap_or_default(),
             join,
             zone,
+            rack: self.rack,
+            versions: sonde_cluster::version::supported(),
             is_router_only: self.router_only,
             shards,
             replicas,
@@ -105,6 +113,7 @@ impl Serve {
             pressure: crate::allocator::keep_within(memory),
             chunk_size: self.chunk_size,
             disk_reserve: self.disk_reserve,
+            scrub_percent: self.scrub_percent,
         };
         let mongo = port(mongo, DEFAULT_MONGO_ADDRESS, &listen);
         let http = port(http, DEFAULT_HTTP_ADDRESS, &listen);

@@ -26,6 +26,10 @@ pub async fn run(session: &Session) -> Result<()> {
     let nodes = Vec::from_iter(status.nodes.iter().map(|node| output.row(node, NODE_COLUMNS)));
     let sources = Vec::from_iter(status.sources.iter().map(|it| source::row(output, it)));
     let catalog = output.row(&(replica_summary(status.catalog.as_ref()), &status.catalog), members);
+    let backups = status
+        .backups
+        .as_ref()
+        .map(|it| output.row(it, "store, everyMillis, keep, lastGood, ageSeconds, error"));
     let mut warnings = status.warnings.clone();
     warnings.extend(status.sources.iter().flat_map(source::remarks));
     match output.format() {
@@ -33,12 +37,14 @@ pub async fn run(session: &Session) -> Result<()> {
             let collections = status.collections.iter().map(|it| collection::row(output, it));
             output.print([doc! {
                 "clusterId": &status.cluster_id,
+                "clusterVersion": integer(status.cluster_version),
                 "replicas": integer(status.replicas),
                 "catalog": catalog,
                 "nodes": nodes,
                 "shards": shards,
                 "collections": Vec::from_iter(collections),
                 "sources": sources,
+                "backups": backups,
                 "warnings": warnings,
             }])
         }
@@ -51,6 +57,7 @@ pub async fn run(session: &Session) -> Result<()> {
                 output.section("Catalog", vec![catalog])?;
             }
             output.section("Sources", sources)?;
+            output.section("Backups", Vec::from_iter(backups))?;
             if !warnings.is_empty() {
                 heading("Warnings")?;
             }

@@ -3,14 +3,15 @@
 use std::convert::identity;
 use std::time::Duration;
 
-use sonde_cluster::Piece;
+use futures::TryStreamExt;
+use sonde_cluster::backup::Piece;
 use tonic::{Request, Response, Status};
 
 use super::{Replies, Reply, ReplySender, Service, send};
 use crate::error::{Error, Kind};
 use crate::operations::{
-    Context, alerts, balancer, chunks, cluster, collections, jobs, letter_caps, replay, sources,
-    users, zones,
+    Context, alerts, backups, balancer, chunks, cluster, collections, jobs, letter_caps, replay,
+    sources, users, zones,
 };
 use crate::v1::admin_server::Admin;
 use crate::v1::backup_response::Part;
@@ -32,8 +33,8 @@ macro_rules! admin_service {
 
             type BackupStream = Replies<BackupResponse>;
 
-            async fn backup(&self, _: Request<()>) -> Reply<Self::BackupStream> {
-                self.stream(|sender| stream_backup(self.cx.clone(), sender))
+            async fn backup(&self, request: Request<BackupRequest>) -> Reply<Self::BackupStream> {
+                self.stream(|sender| stream_backup(self.cx.clone(), request.into_inner(), sender))
             }
         }
     };
@@ -48,6 +49,8 @@ admin_service! {
     drain_shard(DrainShardRequest) -> () = cluster::drain_shard;
     confirm_clock(ConfirmClockRequest) -> ConfirmClockResponse = cluster::confirm_clock;
     compact() -> () = cluster::compact;
+    schedule_backups(ScheduleBackupsRequest) -> () = backups::schedule;
+    restore_collection(RestoreCollectionRequest) -> RestoreCollectionResponse = backups::restore_collection;
 
     add_user(AddUserRequest) -> () = users::add;
     list_users() -> ListUsersResponse = users::list;
@@ -62,6 +65,7 @@ admin_service! {
     list_collections() -> ListCollectionsResponse = collections::list;
     set_retention(SetRetentionRequest) -> Collection = collections::set_retention;
     drop_collection(DropCollectionRequest) -> () = collections::remove;
+    accept_loss(AcceptLossRequest) -> AcceptLossResponse = collections::accept_loss;
 
     add_source(AddSourceRequest) -> AddSourceResponse = sources::add;
     list_sources() -> ListSourcesResponse = sources::list;
@@ -92,17 +96,26 @@ admin_service! {
     set_balancer(SetBalancerRequest) -> Balancer = balancer::set;
 }
 
-async fn stream_backup(cx: Context, sender: ReplySender<BackupResponse>) -> Result<(), Status> {
-    let mut backup = cluster::backup(&cx).await?;
+async fn stream_backup(
+    cx: Context,
+    request: BackupRequest,
+    sender: ReplySender<BackupResponse>,
+) -> Result<(), Status> {
+    let mut backup = backups::take(&cx, request).await?;
     let mut next = Some(Part::Contents(backup.contents.clone().into()));
     while let Some(part) = next {
         let sent = send(&sender, BackupResponse { part: Some(part) });
         let stalled =
             |_| Kind::Deadline.error("the backup was not read for too long; take it again");
         tokio::time::timeout(BACKUP_READ_TIMEOUT, sent).await.map_err(stalled)??;
-        let piece = backup.next_piece().await.map_err(Error::from)?;
-        next =
-            piece.map(|Piece { path, data, crc32 }| Part::Piece(BackupPiece { path, data, crc32 }));
+        next = match backup.pieces.try_next().await.map_err(Error::from)? {
+            Some(Piece::New(part, data, crc32)) => {
+                let description = part.encode().map_err(Error::from)?;
+                Some(Part::Piece(BackupPiece { data, crc32, description }))
+            }
+            Some(Piece::Unchanged(at)) => Some(Part::Unchanged(at as u32)),
+            None => None,
+        };
     }
     Ok(())
 }

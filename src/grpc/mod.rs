@@ -75,7 +75,9 @@ impl Service {
         let ingest = ingest_server::IngestServer::new(self.clone());
         let query = query_server::QueryServer::new(self.clone());
         routes
-            .add_service(admin_server::AdminServer::new(self))
+            .add_service(
+                admin_server::AdminServer::new(self).max_decoding_message_size(MAX_WRITE_BYTES),
+            )
             .add_service(ingest.max_decoding_message_size(MAX_WRITE_BYTES))
             .add_service(query.max_decoding_message_size(MAX_QUERY_BYTES))
     }

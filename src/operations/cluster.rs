@@ -1,7 +1,8 @@
-//! The cluster as a whole: its status, its nodes and shards, compaction and backups.
+//! The cluster as a whole: its status, its nodes and shards, and compaction.
 
 use bson::DateTime;
-use sonde_cluster::{Backup, Change, NodeId, admin};
+use sonde_backup::Schedule;
+use sonde_cluster::{Change, NodeId, admin};
 use sonde_model::ShardId;
 
 use super::{Context, alerts, collections, letter_caps, misplaced_readings, sources};
@@ -21,6 +22,7 @@ pub async fn status(cx: &Context) -> Result<StatusResponse> {
     warnings.extend(misplaced_readings::warnings(cx, catalog, &tallies).await);
     warnings.extend(letter_caps::warnings(cx, catalog).await);
     warnings.extend(alerts::warnings(cx).await);
+    warnings.extend(Schedule::of(catalog).and_then(Schedule::warning));
     warnings.extend(admin::letter_zone_warnings(catalog));
     warnings.extend(sonde_query::Jobs::zone_warnings(catalog));
     let mut retentions = catalog.collections.iter().map(|it| it.retention());
@@ -30,6 +32,8 @@ pub async fn status(cx: &Context) -> Result<StatusResponse> {
     Ok(StatusResponse {
         cluster_id: catalog.cluster_id.clone(),
         replicas: catalog.replicas,
+        cluster_version: catalog.cluster_version,
+        backups: Schedule::of(catalog).map(Into::into),
         nodes: cluster.nodes.into_iter().map(Into::into).collect(),
         catalog: Some(cluster.catalog_group.into()),
         shards: cluster.shards.into_iter().map(Into::into).collect(),
@@ -81,9 +85,4 @@ pub async fn confirm_clock(
 
 pub async fn compact(cx: &Context) -> Result<()> {
     Ok(admin::compact(&cx.router).await?)
-}
-
-/// A backup holds every collection, and the catalog with its secrets.
-pub async fn backup(cx: &Context) -> Result<Backup> {
-    Ok(sonde_cluster::backup(&cx.router).await?)
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use sonde_cluster::{ClusterStatus, Collection, DataStats, admin};
+use sonde_cluster::{ClusterStatus, Collection, DataStats, admin, data};
 use sonde_model::{Namespace, RetentionChange, ShardId};
 
 use super::Context;
@@ -62,6 +62,15 @@ pub async fn set_retention(cx: &Context, request: SetRetentionRequest) -> Result
         RetentionChange { raw: request.keep_raw_millis, summaries: request.keep_summaries_millis };
     admin::retain(&cx.router, cx.collection(&name).await?.id, keep).await?;
     Ok(cx.router.catalog().existing(&name)?.as_ref().into())
+}
+
+pub async fn accept_loss(
+    cx: &Context,
+    request: v1::AcceptLossRequest,
+) -> Result<v1::AcceptLossResponse> {
+    let name = request.collection.parse()?;
+    cx.rights.allow(Right::Admin, &name)?;
+    Ok(v1::AcceptLossResponse { accepted: data::accept_loss(&cx.router, &name).await? })
 }
 
 pub async fn remove(cx: &Context, request: DropCollectionRequest) -> Result<()> {

@@ -13,6 +13,7 @@
 //! before any adapter sees the request.
 
 pub mod alerts;
+pub mod backups;
 pub mod balancer;
 pub mod chunks;
 pub mod cluster;

@@ -1,9 +1,9 @@
 //! The state of collections, nodes, sources, jobs and backups, as messages.
 
 use bson::Bson;
-use sonde_cluster::{
-    BackupFile, Collection, Contents, DataStats, GroupStatus, MemberStatus, NodeStatus, ShardStatus,
-};
+use sonde_backup::Schedule;
+use sonde_cluster::backup::Contents;
+use sonde_cluster::{Collection, DataStats, GroupStatus, MemberStatus, NodeStatus, ShardStatus};
 use sonde_ingest::{Counters, SourcePartition, SourceStatus};
 use sonde_model::{Expiry, Hour, KeyRange, MILLI_NANOS, ReadingsSpec, ShardKey};
 
@@ -81,6 +81,7 @@ impl From<NodeStatus> for v1::NodeStatus {
             up: is_up,
             version,
             zone: record.zone,
+            rack: record.rack,
             replicas: replicas as u32,
             primaries: primaries as u32,
             leaving: record.is_leaving,
@@ -207,18 +208,26 @@ impl From<sonde_query::AlertStatus> for v1::AlertStatus {
 }
 
 impl From<Contents> for v1::BackupContents {
-    fn from(Contents { format, cluster_id, taken_at, files }: Contents) -> Self {
-        let file = |BackupFile { path, bytes }| v1::BackupFile { path, bytes };
-        let files = files.into_iter().map(file).collect();
-        Self { format, cluster_id, taken_millis: taken_at.timestamp_millis(), files }
+    fn from(Contents { format, cluster_id, taken_at }: Contents) -> Self {
+        Self { format, cluster_id, taken_millis: taken_at.timestamp_millis() }
     }
 }
 
 impl From<v1::BackupContents> for Contents {
-    fn from(contents: v1::BackupContents) -> Self {
-        let v1::BackupContents { format, cluster_id, taken_millis, files } = contents;
-        let file = |v1::BackupFile { path, bytes }| BackupFile { path, bytes };
-        let files = files.into_iter().map(file).collect();
-        Self { format, cluster_id, taken_at: bson::DateTime::from_millis(taken_millis), files }
+    fn from(v1::BackupContents { format, cluster_id, taken_millis }: v1::BackupContents) -> Self {
+        Self { format, cluster_id, taken_at: bson::DateTime::from_millis(taken_millis) }
+    }
+}
+
+impl From<&Schedule> for v1::BackupSchedule {
+    fn from(schedule: &Schedule) -> Self {
+        Self {
+            store: schedule.store.clone(),
+            every_millis: schedule.every_millis as u64,
+            keep: schedule.keep.map(Into::into),
+            last_good: schedule.progress.last_good.and_then(|it| it.try_to_rfc3339_string().ok()),
+            age_seconds: schedule.age_millis().map(|millis| millis as u64 / 1000),
+            error: schedule.progress.failure.clone().map(|failure| failure.1),
+        }
     }
 }

@@ -127,7 +127,8 @@ fn a_source_that_took_over_a_group_is_restored_at_that_groups_offsets() {
         attempt += 1;
         let backup = original.path(&format!("backup-{attempt}"));
         original.ok(&["backup", text(&backup)]);
-        let catalog = fs::read(backup.join("catalog")).unwrap();
+        let first = crate::damage::files(&backup).into_iter().find(|file| file.ends_with("0"))?;
+        let catalog = zstd::decode_all(&fs::read(first).unwrap()[..]).unwrap();
         String::from_utf8_lossy(&catalog).contains("sensors/0").then_some(backup)
     });
     success(restore(&restored, &backup));
@@ -172,7 +173,7 @@ fn what_is_created_or_dropped_during_a_backup_is_consistent_and_a_dead_backup_ho
         cluster[0].ok(&move_words(r#"{"deviceId": 0}"#, to));
     }
     assert_refused(&taking.wait_with_output().unwrap(), &["did not complete"]);
-    assert!(!unfinished.exists());
+    assert_eq!(crate::damage::files(&unfinished), [""; 0].map(PathBuf::from));
 }
 
 #[test]
@@ -183,7 +184,7 @@ fn a_damaged_incomplete_or_newer_backup_is_refused_and_so_is_a_folder_in_use() {
     original.ok(&["backup", text(&backup)]);
     let released = || original.data().join("checkpoints").read_dir().unwrap().next().is_none();
     until("the checkpoints to go", || released().then_some(()));
-    assert_refused(&original.run(&["backup", text(&backup)]), &["not empty"]);
+    assert_refused(&original.run(&["backup", text(&original.data())]), &["not empty"]);
     assert_refused(&restore(&original, &backup), &["not empty"]);
 
     let mut restored = Sonde::new("127.0.0.1:0", &[]);
@@ -194,6 +195,8 @@ fn a_damaged_incomplete_or_newer_backup_is_refused_and_so_is_a_folder_in_use() {
             .unwrap();
         assert_refused(&restore(&restored, &backup), words);
         assert!(!restored.data().exists());
+        let verified = restored.run(&["backups", text(&backup), "--verify"]);
+        assert_eq!(verified.status.success(), words == ["incomplete"]);
         fs::write(file, sound).unwrap();
     };
     let flip = |mut bytes: Vec<u8>| {
@@ -204,17 +207,18 @@ fn a_damaged_incomplete_or_newer_backup_is_refused_and_so_is_a_folder_in_use() {
     let replace = |from: &'static str, to: &'static str| {
         move |bytes| Some(String::from_utf8(bytes).unwrap().replacen(from, to, 1).into_bytes())
     };
-    let files = backup.join("shard-1").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let table: PathBuf = files.filter(|it| text(it).ends_with(".sst")).max().unwrap();
-    let manifest = backup.join("manifest.json");
-    for file in [&table, &backup.join("catalog"), &manifest] {
+    let [id] = &original.json(&["backups", text(&backup)])[..] else { panic!() };
+    let id = id["id"].as_str().unwrap();
+    let [catalog, table] = [0, 2].map(|number| backup.join(format!("data/{id}/{number}")));
+    let manifest = backup.join(format!("backups/{id}.json"));
+    for file in [&table, &catalog, &manifest] {
         refuses(file, &flip, &["damaged"]);
         refuses(file, &|bytes| Some(bytes[..9].to_vec()), &["damaged"]);
     }
     refuses(&table, &|_| None, &["damaged", "missing"]);
     refuses(&manifest, &|_| None, &["incomplete"]);
     refuses(&manifest, &replace("\"format\": ", "\"format\": 99"), &["newer Sonde"]);
-    refuses(&manifest, &replace("shard-1", "shard-0"), &["damaged", "checksum"]);
+    refuses(&manifest, &replace("/1", "/2"), &["damaged", "checksum"]);
     assert_refused(&restore(&restored, &original.path("nowhere")), &["cannot read"]);
 
     success(restore(&restored, &backup));

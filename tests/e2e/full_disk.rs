@@ -1,6 +1,6 @@
 //! Nodes whose disks fill up. A fail point gives each data folder a small disk of its own.
 
-use std::fs::{self, File};
+use std::fs::File;
 
 use rand::distr::{Alphanumeric, SampleString};
 use rand::prelude::{SeedableRng, StdRng};
@@ -10,7 +10,7 @@ use sonde::fleet::Fleet;
 use crate::cluster::Cluster;
 use crate::kafka::Kafka;
 use crate::process::{Sonde, assert_refused, success, until};
-use crate::traffic::{assert_has, rounds, store};
+use crate::traffic::{NOISE, assert_all_have, assert_has, noise, rounds, store};
 use crate::web;
 use crate::workload::{READINGS, add_source, assert_holds, produce};
 
@@ -35,7 +35,7 @@ fn until_full(sonde: &Sonde, is_full: bool) -> Value {
 }
 
 #[test]
-fn a_full_secondary_stops_writes_and_sources_but_not_reads_until_it_has_room() {
+fn a_full_disk_that_leaves_no_majority_stops_writes_and_sources_but_not_reads() {
     let fleet = Fleet { devices: 20, rounds: 10, ..Fleet::default() };
     let (kafka, mut readings) = (Kafka::start(), fleet.readings());
     kafka.create_topic("sensors", 2);
@@ -67,6 +67,31 @@ fn a_full_secondary_stops_writes_and_sources_but_not_reads_until_it_has_room() {
     until("the source to run", || {
         (sonde.status()["sources"][0]["state"] == "running").then_some(())
     });
+}
+
+#[test]
+fn a_majority_with_room_goes_on_and_the_full_node_catches_up_later() {
+    let mut cluster = Cluster::start(3, &RESERVE);
+    cluster.stop(0);
+    cluster.restart_with(0, &small_disk());
+    success(cluster[1].import(NOISE, &noise(0..4_000), &["--write-concern", "all"]));
+    store(&cluster[1], 0..10, "all");
+    cluster[1].ok(&["compact"]);
+    until("the first node leads", || (cluster.primary(0) == 0).then_some(()));
+
+    // It leaves a little less than the reserve.
+    let size = |file: &std::path::PathBuf| file.metadata().map_or(0, |it| it.len());
+    let used: u64 = crate::damage::files(&cluster[0].data()).iter().map(size).sum();
+    crowd(&cluster[0], DISK_BYTES - used - (1_800 << 10));
+    until_full(&cluster[1], true);
+    store(&cluster[0], 10..20, "majority");
+    assert_ne!(cluster.primary(0), 0);
+    assert_has(&cluster[0], "secondary", 20);
+
+    // It cannot read the drop in its shard's log, but frees the room all the same.
+    cluster[1].ok(&["collection", "drop", NOISE, "--yes"]);
+    until_full(&cluster[1], false);
+    assert_all_have(&mut cluster, &[0, 1, 2], 20);
 }
 
 #[test]
@@ -103,7 +128,7 @@ fn dropping_a_collection_frees_a_full_disk_and_one_with_no_room_at_all_still_ans
     let refused = web::post(&sonde.http_address(), "/v1/write/plant.readings", rounds(2..3));
     assert_eq!((refused.status, &refused.json()["retryable"]), (507, &json!(true)), "{refused:?}");
     sonde.ok(&["backup", "backup"]);
-    assert!(fs::exists(sonde.path("backup/manifest.json")).unwrap());
+    assert_eq!(sonde.json(&["backups", "backup"]).len(), 1);
     sonde.ok(&drop);
     until_full(&sonde, false);
     store(&sonde, 2..3, "majority");

@@ -11,6 +11,8 @@ mod browser;
 mod clock;
 #[path = "../support/cluster.rs"]
 mod cluster;
+#[path = "../support/damage.rs"]
+mod damage;
 #[path = "../support/deployment.rs"]
 mod deployment;
 #[path = "../support/kafka.rs"]
@@ -23,6 +25,8 @@ mod mosquitto;
 mod process;
 #[path = "../support/registry.rs"]
 mod registry;
+#[path = "../support/s3.rs"]
+mod s3;
 mod session;
 mod traffic;
 #[path = "../../benches/support/usage.rs"]
@@ -35,6 +39,7 @@ mod workload;
 
 mod access;
 mod alerts;
+mod backup_stores;
 mod backups;
 mod balancing;
 mod broker;
@@ -58,6 +63,7 @@ mod faults;
 mod formats;
 mod full_disk;
 mod grpc;
+mod healing;
 mod http_queries;
 mod http_writes;
 mod identity;
@@ -76,6 +82,7 @@ mod pipeline_limits;
 mod pipelines;
 mod protobuf;
 mod recipes;
+mod recovery;
 mod replication;
 mod resample;
 mod retention;
@@ -85,5 +92,6 @@ mod sharding;
 mod source_options;
 mod sources;
 mod transforms;
+mod upgrades;
 mod wire;
 mod write_concerns;

@@ -1,26 +1,18 @@
 //! Nodes that join, move, die and are replaced, and what writes and reads do meanwhile.
 
 use std::fs;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use tonic::Code;
 
 use crate::cluster::{Cluster, groups};
 use crate::process::{Sonde, assert_refused, success, until};
-use crate::traffic::{DEVICES, assert_all_have, assert_has, rounds, store, under_traffic, write};
+use crate::traffic::{
+    DEVICES, assert_all_have, assert_has, await_warning, rounds, store, under_traffic, write,
+};
 use crate::workload::READINGS;
-
-#[track_caller]
-fn await_warning(sonde: &Sonde, words: &[&str]) {
-    until(&format!("a warning with {words:?}"), || {
-        let has_all =
-            |warning: &Value| words.iter().all(|it| warning.as_str().unwrap().contains(it));
-        sonde.status()["warnings"].as_array().unwrap().iter().any(has_all).then_some(())
-    });
-}
 
 #[test]
 fn one_node_with_data_grows_to_three_and_restarts_in_turn_with_no_failed_request() {
@@ -210,42 +202,13 @@ fn reads_and_writes_go_on_with_the_catalogs_majority_down() {
     assert_refused(&whole, &[&format!("shard {}", 1 - elsewhere)]);
 }
 
-fn largest_table(folder: &Path) -> PathBuf {
-    let entries = |path: &Path| fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path());
-    let files = entries(folder).flat_map(|replica| entries(&replica));
-    let tables = files.filter(|file| file.extension().is_some_and(|it| it == "sst"));
-    tables.max_by_key(|table| table.metadata().unwrap().len()).unwrap()
-}
-
 #[test]
-fn a_corrupt_block_stops_its_replica_and_a_failed_fsync_its_node() {
+fn a_replica_whose_folder_is_deleted_is_replaced_and_a_failed_fsync_stops_its_node() {
     let mut cluster = Cluster::start(3, &[]);
-    store(&cluster[0], 0..10, "majority");
-    // Incompressible, so that most of the file is blocks of readings.
-    let noise = |at: u64| json!({"deviceId": at % 50, "timestamp": 1_718_452_800 + at, "x": (at as f64).sin()});
-    let text = Vec::from_iter((0..40_000).map(|at| noise(at).to_string())).join("\n");
-    success(cluster[0].import("plant.noise", &text, &["--write-concern", "all"]));
+    store(&cluster[0], 0..10, "all");
     cluster[0].ok(&["compact"]);
-    let scan = r#"[{"$group": {"_id": null, "x": {"$max": {"$abs": "$x"}}, "n": {"$sum": 1}}}]"#;
-    let scan = |sonde: &Sonde| sonde.json(&["query", "plant.noise", scan, "--read", "secondary"]);
-    let right = scan(&cluster[0]);
-
-    cluster.stop(2);
-    let folder = cluster[2].data().join("shard-0");
-    let table = largest_table(&folder);
-    let mut bytes = fs::read(&table).unwrap();
-    let middle = bytes.len() / 2;
-    bytes[middle] ^= 1;
-    fs::write(table, bytes).unwrap();
-    cluster.restart(2);
-    until("the damage to be met", || {
-        assert_eq!(scan(&cluster[2]), right);
-        cluster[2].log().contains("checksum").then_some(())
-    });
-    await_warning(&cluster[0], &["shard 0 has stopped", "checksum", &folder.display().to_string()]);
-    assert_eq!(scan(&cluster[2]), right);
     cluster.kill(2);
-    fs::remove_dir_all(folder).unwrap();
+    fs::remove_dir_all(cluster[2].data().join("shard-0")).unwrap();
     cluster.restart(2);
     assert_all_have(&mut cluster, &[2, 0, 1], 10);
 

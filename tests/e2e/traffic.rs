@@ -11,7 +11,7 @@ use sonde::v1::write_request::Documents;
 use tonic::Status;
 
 use crate::cluster::Cluster;
-use crate::process::{Sonde, json_lines, success};
+use crate::process::{Sonde, json_lines, success, until};
 use crate::workload::READINGS;
 
 pub const DEVICES: u64 = 20;
@@ -94,5 +94,28 @@ pub fn under_traffic(address: &str, start: u64, events: impl FnOnce()) -> u64 {
         events();
         drop(done);
         traffic.join().unwrap()
+    })
+}
+
+pub const NOISE: &str = "plant.noise";
+
+/// Readings of 100 devices that do not compress, one a minute. A thousand minutes fill a few segments.
+pub fn noise(minutes: Range<u64>) -> String {
+    let reading = |at: u64| {
+        format!("d{:02},{},{}\n", at % 100, 1_718_452_800 + at / 100 * 60, (at as f64).sin())
+    };
+    "deviceId,timestamp,x\n".to_owned()
+        + &String::from_iter((100 * minutes.start..100 * minutes.end).map(reading))
+}
+
+/// A query that reads every one of those readings.
+pub const SCAN: &str = r#"[{"$group": {"_id": null, "x": {"$sum": {"$toLong": {"$multiply": ["$x", 1e9]}}}, "n": {"$sum": 1}}}]"#;
+
+#[track_caller]
+pub fn await_warning(sonde: &Sonde, words: &[&str]) -> String {
+    until(&format!("a warning with {words:?}"), || {
+        let warnings = sonde.status()["warnings"].take();
+        let mut texts = warnings.as_array()?.iter().filter_map(|it| it.as_str());
+        texts.find(|text| words.iter().all(|word| text.contains(word))).map(String::from)
     })
 }

@@ -51,6 +51,7 @@ pub fn spawn(server: &Server) {
     repeat(server, "correction", 900, correct);
     repeat(server, "read", 900, read_some);
     repeat(server, "operation", 5000, operate);
+    repeat(server, "new message", 4000, crate::upgrades::send_new_message);
     repeat(server, "ownership check", 2000, |server| check_owners(server, 0.3));
 }
 

@@ -16,9 +16,9 @@ use tokio::sync::oneshot;
 use crate::alerts::Webhook;
 use crate::checker::Promise;
 use crate::clients::{self, Server};
-use crate::disk;
 use crate::network::{self, Interface, NETWORK};
 use crate::world::{self, Machine, trace};
+use crate::{disk, upgrades};
 
 const STEP_MILLIS: u64 = 5;
 /// How long a cluster with no faults may take over anything.
@@ -43,13 +43,28 @@ pub struct Cluster {
     topology: Topology,
     processes: Vec<Option<Process>>,
     crashes: Vec<u32>,
+    /// How each machine starts from now on.
+    pub is_full: Vec<bool>,
+    pub is_upgraded: Vec<bool>,
+    /// The one whose files may be damaged. It is not the founder, which at first has the only replicas.
+    pub bad_disk: Machine,
 }
 
 impl Cluster {
     pub fn new(topology: Topology) -> Self {
         let machines = topology.data_nodes + usize::from(topology.has_router);
         let processes = (0..machines).map(|_| None).collect();
-        Self { topology, processes, crashes: vec![0; machines] }
+        // The catalog does not list routers, so they are upgraded first.
+        let is_upgraded =
+            |machine| machine >= topology.data_nodes || machine > 0 && rand::random_bool(0.8);
+        Self {
+            topology,
+            processes,
+            crashes: vec![0; machines],
+            is_full: vec![false; machines],
+            is_upgraded: (0..machines).map(is_upgraded).collect(),
+            bad_disk: rand::random_range(1..topology.data_nodes),
+        }
     }
 
     pub fn machines(&self) -> Vec<Machine> {
@@ -79,7 +94,8 @@ impl Cluster {
             join: (0..seeds).map(network::address).collect(),
             is_router_only: machine >= self.topology.data_nodes,
             replicas: 3,
-            disk_reserve: Some(0),
+            disk_reserve: Some(if self.is_full[machine] { u64::MAX } else { 0 }),
+            versions: 3..=3 + u32::from(self.is_upgraded[machine]),
             ..NodeOptions::alone(self.folder(machine), self.topology.shards, MEMORY_BYTES)
         };
         let runtime = Builder::new_current_thread().enable_time().start_paused(true).build();
@@ -95,7 +111,19 @@ impl Cluster {
         NETWORK.lock().disconnect(machine);
         let old = self.folder(machine);
         self.crashes[machine] += 1;
-        disk::copy_after_crash(&old, &self.folder(machine), kept);
+        disk::copy_after_crash(&old, &self.folder(machine), kept, rand::random_bool(0.3));
+    }
+
+    /// Kills a node, and starts it again at once.
+    pub fn restart(&mut self, machine: Machine) {
+        self.crash(machine, 1.0);
+        self.start(machine);
+    }
+
+    /// The folders of a machine's replicas of the first groups. A later one may have no other yet.
+    pub fn replica_folders(&self, machine: Machine) -> Vec<PathBuf> {
+        let shards = (0..self.topology.shards).map(|shard| format!("shard-{shard}"));
+        shards.chain(["catalog".into()]).map(|name| self.folder(machine).join(name)).collect()
     }
 
     fn step(&mut self) {
@@ -158,6 +186,7 @@ async fn serve(machine: Machine, options: NodeOptions, opened: Arc<OnceLock<Serv
             Err(why) => Promise::Recovers.fail(format!("the node cannot start: {why}")),
         }
     };
+    upgrades::serve(&node.router(), *options.versions.end());
     let queries = Queries::new(node.router());
     let alerts = Alerts::start(queries.clone(), Arc::new(Webhook));
     let server =

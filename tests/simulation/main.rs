@@ -25,6 +25,7 @@ mod faults;
 mod network;
 mod scenario;
 mod threads;
+mod upgrades;
 mod world;
 
 use std::env;

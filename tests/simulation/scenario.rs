@@ -112,12 +112,16 @@ async fn is_healthy(Server { router, .. }: Server) -> Result<()> {
     let groups = status.shards.iter().map(|shard| &shard.group).chain([&status.catalog_group]);
     for group in groups {
         if let Some(fault) = group.members.iter().find_map(|member| member.fault.as_ref()) {
+            ensure!(!faults::HAS_DAMAGE.load(Relaxed), "a replica is not mended yet");
             Promise::Recovers.fail(format!("a replica has stopped: {fault}"));
         }
+        ensure!(group.members.iter().all(|it| it.damage.is_empty()), "a replica is damaged");
         let is_whole = group.members.len() == 3
             && group.members.iter().all(|member| member.is_voter && member.role <= Role::Secondary);
         ensure!(is_whole && group.primary().is_some(), "a group is incomplete: {group:?}");
     }
+    let common = status.catalog.nodes.iter().map(|node| node.version).min();
+    ensure!(common == Some(status.catalog.cluster_version), "the cluster version is behind");
     ensure!(status.catalog.balancing.migrations.is_empty(), "a chunk is moving");
     ensure!(status.shards.iter().all(|shard| !shard.is_draining), "a shard is draining");
     Ok(())

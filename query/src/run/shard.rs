@@ -55,13 +55,16 @@ impl<'a> ShardRunner<'a> {
             let scan =
                 |(collection, readings)| Scan::new(snapshot, collection, readings, steps, host);
             let input = plan.collection.id.zip(plan.input.readings());
-            input.map(scan).transpose().map_err(|error| error.on_shard(*shard))
+            input
+                .map(scan)
+                .transpose()
+                .map_err(|error| error.on_shard(*shard, &context.router.catalog()))
         });
         let scans = scans.collect::<Result<Vec<_>>>()?;
 
         let mut streams = Vec::<ShardOutputs<'_>>::new();
         for ((shard, snapshot), scan) in snapshots.iter().zip(&scans) {
-            let named = |error: Error| error.on_shard(*shard);
+            let named = |error: Error| error.on_shard(*shard, &context.router.catalog());
             let outputs =
                 ShardRunner { plan, context }.read(snapshot, scan.as_ref()).map_err(named)?;
             streams.push(Box::new(outputs.map(move |it| self.count_sent(it.map_err(named)?))));

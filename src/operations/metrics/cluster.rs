@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use sonde_backup::Schedule;
 use sonde_cluster::clock::Instant;
 use sonde_cluster::{Balancing, ClusterStatus, DataStats, GroupStatus, NodeStatus, Role, admin};
 use sonde_ingest::{SourceState, SourceStatus};
@@ -50,8 +51,25 @@ pub async fn collect(cx: &Context) -> Page {
     describe_sources(&mut page, &sources.unwrap_or_default());
     describe_jobs(&mut page, &jobs.unwrap_or_default());
     describe_alerts(&mut page, &alerts.unwrap_or_default());
+    backups(&mut page, Schedule::of(&router.catalog()));
     balancer(&mut page, &router.catalog().balancing);
     page
+}
+
+fn backups(page: &mut Page, schedule: Option<&Schedule>) {
+    let Some(schedule) = schedule else { return };
+    page.single(
+        "sonde_backup_failing",
+        "Whether the last scheduled backup failed.",
+        schedule.progress.failure.is_some(),
+    );
+    if let Some(millis) = schedule.age_millis() {
+        page.single(
+            "sonde_backup_age_seconds",
+            "How old the last good scheduled backup is.",
+            millis as u64 / 1000,
+        );
+    }
 }
 
 fn nodes(page: &mut Page, nodes: &[NodeStatus]) {

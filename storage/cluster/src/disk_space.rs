@@ -29,13 +29,18 @@ pub(crate) struct Shortage {
 }
 
 impl Shortage {
+    /// Whether half of the reserve has gone too.
+    pub fn is_severe(self) -> bool {
+        self.free < self.needed / 2
+    }
+
     /// `whose` ends the phrase "the disk of".
     pub fn explain(self, whose: &str) -> String {
         let [free, needed] =
             [self.free, self.needed].map(|bytes| bytes as f64 / f64::from(1 << 20));
         format!(
-            "the disk of {whose} is full, so its shards refuse writes: {free:.1} MiB is free, and \
-             they resume at {needed:.1} MiB. Make room there, drop a collection, shorten its \
+            "the disk of {whose} is full, so it takes no writes: {free:.1} MiB is free, and it \
+             resumes at {needed:.1} MiB. Shards go on if most of their replicas have room. Make room there, drop a collection, shorten its \
              retention, or lower --disk-reserve"
         )
     }

@@ -33,6 +33,12 @@ pub enum Error {
     /// A disk that the write needs is full. Other shards may have stored their parts of it.
     #[error("{0}")]
     DiskFull(String),
+    /// Two nodes' versions cannot work together.
+    #[error("{0}")]
+    Incompatible(String),
+    /// The caller's cluster has been replaced by `sonde recover`, so the caller must stop.
+    #[error("{0}")]
+    Superseded(String),
     #[error("storage fault: {0}")]
     Storage(String),
 }

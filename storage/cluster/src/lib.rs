@@ -21,8 +21,8 @@
 //! | `router` | Finds a chunk's shard and that shard's primary, sends, and retries |
 //! | `admin` | What an operator asks for: collections, chunks, nodes, status |
 //! | `data` | Writes to a collection, and small reads from its shards' primaries. Start at [`data::write_readings`] |
-//! | `control` | Placement, balancing, migrations and expiry: decisions, and the loops that apply them |
-//! | `node` | Start-up, joining, shutdown and backups |
+//! | `control` | Placement, balancing, migrations, expiry and repair: decisions, and the loops that apply them |
+//! | `node` | Start-up, joining, shutdown, backups and recovery |
 
 pub mod admin;
 mod catalog;
@@ -40,23 +40,22 @@ mod record;
 mod router;
 pub mod rpc;
 mod shard;
+pub mod version;
 
 pub use admin::{ClusterStatus, GroupStatus, MemberStatus, NodeStatus, Role, ShardStatus};
 pub use catalog::{Balancing, Change, EndedMigration, Migration, ShardRecord, ZoneRange};
 pub use catalog::{Catalog, Collection, MAX_REPLICAS, MAX_SHARDS, NodeRecord};
-pub use catalog::{Entity, Record, References};
+pub use catalog::{Entity, Loss, Record, References};
 pub use control::balancer;
 pub use data::{OnMismatch, Revision, Staging, Swap, SwapOptions};
 pub use error::{Error, Result};
 pub use host::folder::request_admin_reset;
 pub use host::{Host, Latency, Protocol, Traffic, TrafficMeter, Unflushed, Writing};
 pub use ids::{Epoch, GroupId, NodeId};
-pub use node::backup::{
-    Backup, BackupFile, BackupWriter, Contents, Piece, Restored, backup, restore,
-};
-pub use node::{Node, NodeOptions};
+pub use node::recover::{Survivor, recover};
+pub use node::{Node, NodeOptions, backup};
 pub use router::read::{has_fine_times, read, route};
 pub use router::{ChunkStats, ReadFrom, Retries, Route, Router, ShardReader, WriteConcern, weigh};
 pub use shard::{Changed, ChunkLoad, Fence, Partition, ShardSnapshot};
 pub use shard::{Corrections, CorrectionsBuilder, Identity, InsertGuard};
-pub use sonde_engine::{DataStats, encode_batch};
+pub use sonde_engine::{Damage, DataStats, encode_batch};

@@ -16,6 +16,7 @@
 //! 5. A **range tombstone** hides a region in all older runs, until compaction cuts it out of them.
 //! 6. **Expiry** has compaction rewrite old hours as **summary segments**, which have no readings,
 //!    and delete still older hours.
+//! 7. A **scrub** reads every block to find damage. **Salvage** copies what can still be read.
 //!
 //! For example, device `a` reports at 12:10 and 12:20, and sends 12:10 again after a flush:
 //!
@@ -44,10 +45,10 @@ mod store;
 
 pub use codec::batch::{decode_batch, encode_batch};
 pub use directory::DeviceIndex;
-pub use error::{Error, Result};
+pub use error::{Damage, Error, Result};
 pub use harness::SegmentHarness;
 pub use read::{Blocks, Scan, Snapshot};
-pub use replica::{Effort, FrozenHead, HeadLoad, Now, Replica};
+pub use replica::{Effort, Exported, Extent, FrozenHead, HeadLoad, Now, Replica, decode_batches};
 pub use segment::{Series, SummarySegment};
 pub use stats::{Accuracy, DataStats, RangeStats};
 pub use store::Resources;

@@ -1,5 +1,6 @@
 //! The faults. Each strikes a whole cluster, and puts back what it took away.
 
+use std::fs::{self, File};
 use std::thread;
 use std::time::Duration;
 
@@ -8,6 +9,8 @@ use serde_json::json;
 
 use super::readings::DEVICES;
 use super::run::{DATA_NODES, Run, SHARDS};
+use crate::damage;
+use crate::process::until;
 use crate::workload::READINGS;
 
 pub type Fault = fn(&mut Run);
@@ -25,6 +28,9 @@ pub const FAULTS: &[Fault] = &[
     block_calls_of_a_primary,
     part_two_nodes,
     add_a_shard_and_drain_it,
+    damage_a_primary,
+    fill_a_primarys_disk,
+    back_up,
 ];
 
 fn kill_a_primary(run: &mut Run) {
@@ -112,6 +118,42 @@ fn add_a_shard_and_drain_it(run: &mut Run) {
     // Moves by hand go first, and would make the drain a long one.
     let _turn = run.movers_turn.lock();
     router.ok(&["shard", "drain", &added]);
+}
+
+/// It is stopped meanwhile, so that the file is not one that is about to be deleted.
+fn damage_a_primary(run: &mut Run) {
+    run.cluster[DATA_NODES].ok(&["compact"]);
+    let node = a_primary(run, "flip a bit on");
+    run.cluster.stop(node);
+    let shard = run.cluster[node].data().join(format!("shard-{}", run.rng.random_range(0..SHARDS)));
+    damage::flip(&damage::largest_file(&shard, ".sst").unwrap());
+    run.restart(node);
+    until("the repair", || {
+        run.cluster[node].log().contains("mended this node's replica").then_some(())
+    });
+}
+
+fn fill_a_primarys_disk(run: &mut Run) {
+    const DISK_BYTES: u64 = 1 << 40;
+    let node = a_primary(run, "fill the disk of");
+    run.cluster.stop(node);
+    run.cluster.restart_with(node, &format!("disk-size=return({DISK_BYTES})"));
+    run.await_recovery();
+    // It has a length, takes no real room, and leaves less than the reserve.
+    let (data, filler) = (run.cluster[node].data(), run.cluster[node].data().join("filler"));
+    let used: u64 =
+        damage::files(&data).iter().map(|it| it.metadata().map_or(0, |it| it.len())).sum();
+    File::create(&filler).unwrap().set_len(DISK_BYTES - used - (200 << 20)).unwrap();
+    endure(run);
+    fs::remove_file(filler).unwrap();
+    run.cluster.stop(node);
+    run.restart(node);
+}
+
+fn back_up(run: &mut Run) {
+    run.note("back up".into());
+    run.cluster[DATA_NODES].ok(&["backup", "store", "--keep", "2"]);
+    run.cluster[DATA_NODES].ok(&["backups", "store", "--verify"]);
 }
 
 /// Chooses a shard's primary, and notes what is about to be done to it.

@@ -1,6 +1,7 @@
 //! Nodes that join and leave, and how many replicas a group has.
 
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,6 +22,8 @@ pub(crate) struct Join {
     pub token: Option<ObjectId>,
     pub address: String,
     pub zone: Option<String>,
+    pub rack: Option<String>,
+    pub versions: RangeInclusive<u32>,
 }
 
 impl Method for Join {
@@ -34,7 +37,8 @@ impl Method for Join {
 
 impl Join {
     pub(crate) async fn handle(self, router: Router) -> Result<Arc<Catalog>> {
-        let Self { token, address, zone } = self;
+        let Self { token, address, zone, rack, versions } = self;
+        crate::version::check(&versions, router.catalog().cluster_version)?;
         if address == router.host.address {
             return Err(Error::Invalid(format!(
                 "{address} is also the address of the node that was asked; give each node its \
@@ -61,7 +65,7 @@ impl Join {
                     node.id
                 )));
             }
-            router.change(Change::Join { token, address, zone }).await?;
+            router.change(Change::Join { token, address, zone, rack }).await?;
         }
         Ok(router.catalog())
     }

@@ -7,7 +7,7 @@ use bson::DateTime;
 use futures::future::join_all;
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
-use sonde_engine::DataStats;
+use sonde_engine::{DataStats, Replica};
 use sonde_model::{CollectionId, ShardId};
 
 use super::warnings;
@@ -23,6 +23,7 @@ use crate::rpc::StoppedReplica;
 
 /// Counting may scan an hour, so only a few shards do it at once.
 const COUNTS_AT_ONCE: usize = 4;
+const MAX_LISTED_DAMAGE: usize = 10;
 
 #[derive(Clone, Debug)]
 pub struct ClusterStatus {
@@ -77,6 +78,8 @@ pub struct MemberStatus {
     pub lag: Option<u64>,
     /// What stopped it, and the remedy.
     pub fault: Option<String>,
+    /// What it cannot read, though it runs.
+    pub damage: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -118,9 +121,9 @@ pub(crate) struct Describe;
 pub(crate) struct Description {
     running: Vec<Running>,
     stopped: Vec<StoppedReplica>,
-    #[serde(default)]
+    /// Why it has started no replica.
+    waiting: Option<String>,
     version: Option<String>,
-    #[serde(default)]
     clock: Option<DateTime>,
 }
 
@@ -133,6 +136,7 @@ struct Running {
     committed: u64,
     applied: u64,
     voters: Vec<MemberId>,
+    damage: Vec<String>,
 }
 
 impl Method for Describe {
@@ -150,11 +154,29 @@ impl Describe {
             committed: group.committed(),
             applied: group.applied(),
             voters: group.voters(),
+            damage: describe_damage(&router.catalog(), group.machine().replica()),
         });
         let (running, stopped) = (running.collect(), router.host.replicas.stopped());
         let version = Some(env!("CARGO_PKG_VERSION").into());
-        Ok(Description { running, stopped, version, clock: Some(clock::now()) })
+        let waiting = router.host.state.waiting.lock().clone();
+        Ok(Description { running, stopped, waiting, version, clock: Some(clock::now()) })
     }
+}
+
+fn describe_damage(catalog: &Catalog, replica: &Replica) -> Vec<String> {
+    let unmended = replica.read_failure().map(|why| {
+        format!(
+            "a block ({why}). Keep its files: it is copied from another replica, or else salvaged"
+        )
+    });
+    let lost = replica.lost_segments();
+    let more = lost.len().checked_sub(MAX_LISTED_DAMAGE).filter(|&it| it > 0);
+    let listed = lost.iter().take(MAX_LISTED_DAMAGE).map(|it| catalog.describe_damage(it));
+    unmended
+        .into_iter()
+        .chain(listed)
+        .chain(more.map(|more| format!("{more} more segments")))
+        .collect()
 }
 
 /// It waits for no election: what cannot be asked just now shows as down.
@@ -215,6 +237,10 @@ pub async fn roles(router: &Router) -> ClusterStatus {
     let mut status = ClusterStatus { catalog, nodes, catalog_group, shards, warnings: vec![] };
     status.warnings = wrong_cluster.into_iter().chain(warnings::of(&status)).collect();
     status.warnings.extend(router.host.explain_full(|_| true));
+    for node in &status.catalog.nodes {
+        let waiting = told.get(&node.id).and_then(|told| told.waiting.as_ref());
+        status.warnings.extend(waiting.map(|why| format!("{} is waiting: {why}", node.address)));
+    }
     status
 }
 
@@ -270,6 +296,7 @@ fn group_status(
                 .zip(running(id))
                 .map(|(latest, own)| latest.committed.saturating_sub(own.applied)),
             fault: stopped.flatten().map(|stopped| stopped.why.clone()),
+            damage: running(id).map(|it| it.damage.clone()).unwrap_or_default(),
         })
     };
     let mut members: Vec<_> = placement.all().filter_map(member).collect();

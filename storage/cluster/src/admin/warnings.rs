@@ -2,7 +2,8 @@
 
 use sonde_model::ShardKey;
 
-use super::{ClusterStatus, GroupStatus, Role};
+use super::{ClusterStatus, GroupStatus, MemberStatus, Role};
+use crate::catalog::Loss;
 
 pub(super) fn of(status: &ClusterStatus) -> Vec<String> {
     let mut warnings = Vec::new();
@@ -67,8 +68,41 @@ pub(super) fn of(status: &ClusterStatus) -> Vec<String> {
     for (name, group) in shards.chain([("the catalog".into(), &status.catalog_group)]) {
         let faults = group.members.iter().filter_map(|it| Some((&it.address, it.fault.as_ref()?)));
         warnings.extend(faults.map(|(at, why)| format!("{name} has stopped on {at}: {why}")));
+        for member in &group.members {
+            let cannot_read = |what| format!("{name} on {} cannot read {what}", member.address);
+            warnings.extend(member.damage.iter().map(cannot_read));
+        }
     }
+    warnings.extend(status.catalog.records::<Loss>().map(|loss| loss.explanation.clone()));
+    warnings.extend(of_racks(status).into_iter().chain(of_versions(status)));
     warnings
+}
+
+/// Names the groups that the loss of one rack would stop, though they have members elsewhere or could.
+fn of_racks(status: &ClusterStatus) -> Option<String> {
+    let rack = |it: &MemberStatus| status.catalog.node(it.node).and_then(|node| node.rack.as_ref());
+    let depends_on_one = |group: &GroupStatus| {
+        let mates = |member| {
+            group.voters().filter(|it| rack(it).is_some() && rack(it) == rack(member)).count()
+        };
+        group
+            .voters()
+            .map(mates)
+            .max()
+            .is_some_and(|most| most > 1 && 2 * most >= group.voters().count())
+    };
+    let names = names(status, &depends_on_one)?;
+    Some(format!("{names}: the loss of one rack would stop writes. Add nodes with another --rack"))
+}
+
+fn of_versions(status: &ClusterStatus) -> Option<String> {
+    let (nodes, cluster) = (&status.catalog.nodes, status.catalog.cluster_version);
+    let newest = nodes.iter().map(|node| node.version).max()?;
+    let older = nodes.iter().filter(|node| node.version < newest).map(|node| node.address.as_str());
+    let older = Vec::from_iter(older).join(", ");
+    (newest > cluster && !older.is_empty()).then(|| {
+        format!("an upgrade is under way. The cluster goes from version {cluster} to {newest} once {older} has it too")
+    })
 }
 
 /// Names a shard that takes far more than its share of the writes.

@@ -50,5 +50,6 @@ pub(crate) fn restored(mut backup: Catalog) -> Result<(Catalog, MemberId)> {
         (record.created, record.version) = (version, version);
     }
     backup.last_removal = version;
+    backup.former_ids.clear();
     Ok((Catalog { cluster_id, nodes, nodes_joined, version, placements, ..backup }, founder))
 }

@@ -24,6 +24,8 @@ pub enum Change {
         token: ObjectId,
         address: String,
         zone: Option<String>,
+        #[serde(default)]
+        rack: Option<String>,
     },
     UpdateNode {
         node: NodeId,
@@ -31,6 +33,14 @@ pub enum Change {
         incarnation: ObjectId,
         address: String,
         zone: Option<String>,
+        #[serde(default)]
+        rack: Option<String>,
+        #[serde(default)]
+        version: u32,
+    },
+    /// Raises the cluster version to the newest that every node has.
+    RaiseVersion {
+        version: u32,
     },
     RemoveNode {
         node: NodeId,
@@ -175,10 +185,17 @@ fn apply(catalog: &mut Catalog, change: Change) -> Result<()> {
             *catalog = format_2::upgrade(*first);
         }
         Change::Found { .. } => {}
-        Change::Join { token, address, zone } => topology::join(catalog, token, address, zone),
-        Change::UpdateNode { node, incarnation, address, zone } => {
+        Change::Join { token, address, zone, rack } => {
+            topology::join(catalog, token, address, zone, rack)
+        }
+        Change::UpdateNode { node, incarnation, address, zone, rack, version } => {
             let record = topology::node_mut(catalog, node)?;
             (record.incarnation, record.address, record.zone) = (Some(incarnation), address, zone);
+            (record.rack, record.version) = (rack, version);
+        }
+        Change::RaiseVersion { version } => {
+            catalog.cluster_version =
+                version.min(catalog.common_version()).max(catalog.cluster_version)
         }
         Change::RemoveNode { node } => topology::remove_node(catalog, node)?,
         Change::SetReplicas { replicas } => topology::set_replicas(catalog, replicas)?,

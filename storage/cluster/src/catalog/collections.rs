@@ -200,6 +200,10 @@ pub(super) fn remove(catalog: &mut Catalog, name: &Namespace) -> Result<()> {
 }
 
 fn remove_where(catalog: &mut Catalog, is_removed: impl Fn(&Collection) -> bool) {
+    let removed = catalog.collections.iter().filter(|collection| is_removed(collection));
+    for name in Vec::from_iter(removed.map(|collection| collection.name.clone())) {
+        super::records::remove(catalog, <super::Loss as super::Entity>::KIND, name.as_str());
+    }
     let Catalog { collections, balancing, .. } = catalog;
     collections.retain(|collection| !is_removed(collection));
     balancing.migrations.retain(|migration| collections.with_id(migration.collection).is_some());

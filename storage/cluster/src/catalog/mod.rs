@@ -17,8 +17,10 @@ mod collections;
 mod delta;
 pub(crate) mod expiry_clock;
 mod format_2;
+mod loss;
 mod machine;
 mod records;
+mod recovery;
 mod retention;
 mod topology;
 
@@ -35,14 +37,22 @@ pub use self::chunks::{Balancing, EndedMigration, Migration, ShardRecord, ZoneRa
 pub use self::collections::{Collection, Collections};
 pub(crate) use self::delta::{CatalogDelta, Position};
 pub(crate) use self::format_2::upgrade;
+pub use self::loss::Loss;
 pub(crate) use self::machine::CatalogMachine;
 pub use self::records::{Entity, Record, RecordUpdate, References};
+pub(crate) use self::recovery::{Holdings, recovered};
 pub use self::topology::{MAX_REPLICAS, MAX_SHARDS, NodeRecord, Placement};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Catalog {
     pub cluster_id: String,
+    /// The ids that the cluster had before each `sonde recover`.
+    #[serde(default)]
+    pub(crate) former_ids: Vec<String>,
+    /// What every node can read: see [`crate::version`].
+    #[serde(default = "first_version")]
+    pub cluster_version: u32,
     /// The log index of its last change.
     pub(crate) version: u64,
     /// Counts the changes other than to records' progress. Pings pass on only those.
@@ -76,6 +86,10 @@ pub struct Catalog {
     sources: Vec<Document>,
     #[serde(default, skip_serializing)]
     jobs: Vec<Document>,
+}
+
+fn first_version() -> u32 {
+    crate::version::FIRST
 }
 
 impl Catalog {

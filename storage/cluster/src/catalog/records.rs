@@ -183,6 +183,17 @@ impl Catalog {
         Ok(())
     }
 
+    /// Adds an entity to a catalog that is not running yet.
+    pub(crate) fn add_record<T: Entity>(&mut self, name: &str, entity: &T) -> Result<()> {
+        put(self, Record::new(T::KIND, name, encode(entity)?, entity.references()));
+        Ok(())
+    }
+
+    /// Removes the entities of a kind from a catalog that is not running yet.
+    pub fn remove_records<T: Entity>(&mut self) {
+        self.records.retain(|record| record.kind != T::KIND);
+    }
+
     /// The entity whose output a collection is.
     pub fn owner_of(&self, name: &Namespace) -> Option<&Record> {
         let mut records = self.records.iter().map(Arc::as_ref);

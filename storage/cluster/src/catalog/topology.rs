@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 use sonde_model::ShardId;
 
 use super::{Balancing, Catalog, ShardRecord};
-use crate::clock;
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, MemberId, NodeId};
+use crate::{clock, version};
 
 /// Each shard is a RocksDB, with its files and its threads' work.
 pub const MAX_SHARDS: u32 = 256;
@@ -23,6 +23,11 @@ pub struct NodeRecord {
     pub id: NodeId,
     pub address: String,
     pub zone: Option<String>,
+    #[serde(default)]
+    pub rack: Option<String>,
+    /// The newest cluster version that it can take part in, or 0 until it has said.
+    #[serde(default)]
+    pub version: u32,
     /// It is forgotten once every group has retired it. Until then it goes on voting.
     pub is_leaving: bool,
     /// What it chose when it asked to join, so that asking again makes no second node.
@@ -75,12 +80,13 @@ impl Catalog {
             cluster_id: token.to_hex(),
             shards: (0..shards).map(shard).collect(),
             shards_made: shards,
+            cluster_version: version::FIRST,
             expiry_time: Some(clock::now()),
             balancing: Balancing { chunk_size: CHUNK_SIZE, ..Balancing::default() },
             ..Self::default()
         };
         set_replicas(&mut catalog, replicas)?;
-        join(&mut catalog, token, address, zone);
+        join(&mut catalog, token, address, zone, None);
         let founder = MemberId::new(catalog.nodes[0].id, 0);
         let groups = [GroupId::Catalog].into_iter();
         let groups = groups.chain(catalog.shards.iter().map(|shard| GroupId::Shard(shard.id)));
@@ -90,6 +96,15 @@ impl Catalog {
 
     pub fn node(&self, id: NodeId) -> Option<&NodeRecord> {
         self.nodes.iter().find(|node| node.id == id)
+    }
+
+    /// The newest cluster version that all nodes have, and at least the current one.
+    pub(crate) fn common_version(&self) -> u32 {
+        self.nodes.iter().map(|node| node.version).min().unwrap_or(0).max(self.cluster_version)
+    }
+
+    pub fn is_replicated(&self, shard: ShardId) -> bool {
+        self.placement(GroupId::Shard(shard)).is_some_and(|at| at.all().count() > 1)
     }
 
     pub(crate) fn placement(&self, group: GroupId) -> Option<&Placement> {
@@ -103,7 +118,13 @@ pub(super) fn node_mut(catalog: &mut Catalog, id: NodeId) -> Result<&mut NodeRec
 }
 
 /// A new node at an old one's address is that one with an empty disk, so it replaces it.
-pub(super) fn join(catalog: &mut Catalog, token: ObjectId, address: String, zone: Option<String>) {
+pub(super) fn join(
+    catalog: &mut Catalog,
+    token: ObjectId,
+    address: String,
+    zone: Option<String>,
+    rack: Option<String>,
+) {
     if catalog.nodes.iter().any(|node| node.token == token) {
         return;
     }
@@ -114,6 +135,8 @@ pub(super) fn join(catalog: &mut Catalog, token: ObjectId, address: String, zone
         id,
         address,
         zone,
+        rack,
+        version: 0,
         is_leaving: false,
         token,
         incarnation: None,

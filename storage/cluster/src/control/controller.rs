@@ -13,15 +13,15 @@ use tokio::task::JoinSet;
 use super::leader_tasks::{self, LeaderTasks};
 use super::pings::{self, ping_all};
 use super::placement::{self, NodeFacts};
-use super::{balancer_runner, migration};
-use crate::admin;
-use crate::catalog::Change;
+use super::{balancer_runner, migration, repair, scrub};
+use crate::catalog::{Catalog, Change};
 use crate::clock::Instant;
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, NodeId};
 use crate::router::Router;
-use crate::rpc::Connection;
+use crate::rpc::{Connection, StoppedReplica};
 use crate::shard::{Command, Shard};
+use crate::{admin, version};
 
 const TICK: Duration = Duration::from_millis(200);
 /// How long a stopping node waits for others to take over its groups.
@@ -32,7 +32,9 @@ const LINGER: Duration = Duration::from_millis(700);
 pub(crate) struct Controller {
     pub router: Router,
     pub zone: Option<String>,
+    pub rack: Option<String>,
     pub chunk_size: Option<u64>,
+    pub scrub_percent: u32,
 }
 
 impl Controller {
@@ -40,9 +42,15 @@ impl Controller {
     pub async fn open(&self) -> Result<()> {
         let (router, members) = (&self.router, &self.router.host.replicas);
         let catalog = router.catalog();
+        if self.awaits_witnesses(&catalog).await? {
+            return Ok(());
+        }
         members.follow(&catalog).await?;
         let is_only = |group| catalog.placement(group).is_some_and(|at| at.all().count() == 1);
-        if let Some(stopped) = members.stopped().into_iter().find(|it| is_only(it.group)) {
+        let is_hopeless = |it: &StoppedReplica| it.is_lost || it.group == GroupId::Catalog;
+        if let Some(stopped) =
+            members.stopped().into_iter().find(|it| is_only(it.group) && is_hopeless(it))
+        {
             return Err(Error::DataFolder(format!(
                 "{} cannot start: {}",
                 stopped.group, stopped.why
@@ -69,6 +77,25 @@ impl Controller {
         Ok(())
     }
 
+    /// Whether the node's folder is a copy, and some other node has yet to check how old it is. Any of
+    /// them may be the only one to know.
+    async fn awaits_witnesses(&self, catalog: &Catalog) -> Result<bool> {
+        let host = &self.router.host;
+        let Some(disk) = &host.replicas.disk else { return Ok(false) };
+        let others = catalog.nodes.iter().filter(|node| node.id != disk.node && !node.is_leaving);
+        let unheard = others.filter(|node| !host.peers.has_been_pinged_by(node.id));
+        let unheard = Vec::from_iter(unheard.map(|node| node.address.as_str())).join(" and ");
+        let why = (disk.folder.is_copy() && !unheard.is_empty())
+            .then(|| disk.folder.explain_wait(&unheard));
+        let was_waiting = std::mem::replace(&mut *host.state.waiting.lock(), why.clone()).is_some();
+        match why {
+            Some(why) if !was_waiting => tracing::warn!("this node is waiting: {why}"),
+            Some(_) => {}
+            None => return disk.folder.mark_original().await.map(|()| false),
+        }
+        Ok(true)
+    }
+
     /// Runs until the node has been retired, or can no longer be part of the cluster.
     pub async fn run(self, seeds: Vec<Connection>) -> Result<()> {
         tokio::select! {
@@ -79,17 +106,25 @@ impl Controller {
             never = self.run_migrations() => Err(never),
             never = self.maintain_catalog() => Err(never),
             never = balancer_runner::run(&self.router) => Err(never),
+            never = repair::run(&self.router) => Err(never),
+            never = scrub::run(&self.router, self.scrub_percent) => Err(never),
         }
     }
 
     /// Starts and stops this node's replicas as the catalog says.
     async fn follow_catalog(&self) -> Result<()> {
         let (node, mut catalog) = (&self.router.host, self.router.watch_catalog());
-        let Some(disk) = &node.replicas.disk else { return std::future::pending().await };
         let (mut followed, mut was_leaving) = (None, false);
         loop {
             let current = catalog.borrow_and_update().clone();
-            let own = current.node(disk.node);
+            version::check(&node.peers.versions, current.cluster_version)?;
+            let superseded = node.state.superseded.get();
+            let Some(disk) = &node.replicas.disk else {
+                superseded.map_or(Ok(()), |why| Err(Error::Superseded(why.clone())))?;
+                tokio::time::timeout(TICK, catalog.changed()).await.ok();
+                continue;
+            };
+            let (own, is_waiting) = (current.node(disk.node), node.state.waiting.lock().is_some());
             if let Some(why) = disk.log.fault() {
                 return Err(Error::Storage(format!(
                     "the log has failed ({why}), so nothing more can be made durable; mend the \
@@ -97,7 +132,11 @@ impl Controller {
                 )));
             } else if node.state.is_outdated.load(Ordering::Relaxed) {
                 return Err(disk.folder.mark_outdated().await);
-            } else if followed.replace(current.generation) != Some(current.generation) {
+            } else if superseded.is_some() {
+                return Err(disk.folder.mark_superseded().await);
+            } else if !(is_waiting && self.awaits_witnesses(&current).await?)
+                && followed.replace(current.generation) != Some(current.generation)
+            {
                 node.replicas.follow(&current).await?;
             }
             match own {
@@ -188,17 +227,25 @@ impl Controller {
         }
     }
 
-    /// Has the catalog record a new cluster, and this start of the node, with its address and zone.
+    /// Has the catalog record a new cluster, and this start of the node, with its address, place and version.
     async fn register(&self) -> Result<()> {
         let (catalog, address) = (self.router.catalog(), &self.router.host.address);
         if catalog.version == 0 {
             self.router.change(Change::Found { catalog: Box::new((*catalog).clone()) }).await?;
         }
         let disk = self.router.host.replicas.disk.as_ref();
+        // The catalog must not take a copy's word for the latest start before the copy is checked.
+        let disk = disk.filter(|_| self.router.host.state.waiting.lock().is_none());
         match disk.and_then(|disk| catalog.node(disk.node).zip(disk.incarnations.last())) {
             Some((own, &incarnation)) if own.incarnation != Some(incarnation) => {
                 let (node, address, zone) = (own.id, address.clone(), self.zone.clone());
-                self.router.change(Change::UpdateNode { node, incarnation, address, zone }).await
+                let (rack, version) = (self.rack.clone(), *self.router.host.peers.versions.end());
+                self.router
+                    .change(Change::UpdateNode { node, incarnation, address, zone, rack, version })
+                    .await
+            }
+            _ if catalog.common_version() > catalog.cluster_version => {
+                self.router.change(Change::RaiseVersion { version: catalog.common_version() }).await
             }
             _ => Ok(()),
         }
@@ -216,6 +263,7 @@ impl Controller {
         let facts = NodeFacts {
             lost: lost.map(|stopped| (stopped.group, stopped.member)).collect(),
             up: reports.iter().map(|report| report.0).collect(),
+            full: router.host.full_nodes(),
         };
         let placements = placement::plan(&catalog, &facts);
         if placements == catalog.placements {

@@ -91,11 +91,14 @@ pub(super) fn successor(
     placement: &Placement,
 ) -> Option<MemberId> {
     let state = &router.host.state;
-    let is_leaving = state.should_yield() || !placement.members.contains(&group.member);
+    let is_unfit =
+        state.should_yield() || group.is_damaged() || router.host.replicas.shortage().is_some();
+    let is_leaving = is_unfit || !placement.members.contains(&group.member);
     // A node that is stopping cannot wait for the others to settle.
     let is_hurried = state.stopping_for().is_some();
-    let fit =
-        router.host.peers.reports(|it| (it.is_fit || is_hurried && !it.is_stopping).then_some(()));
+    let fit = router.host.peers.reports(|it| {
+        (it.is_fit && it.is_sound(group.id) || is_hurried && !it.is_stopping).then_some(())
+    });
     let successors = placement.members.iter().take(if is_leaving { usize::MAX } else { 1 });
     successors.copied().find(|member| {
         let is_ready =

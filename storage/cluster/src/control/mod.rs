@@ -12,6 +12,9 @@ mod leader_tasks;
 mod migration;
 mod pings;
 mod placement;
+mod repair;
+mod scrub;
 
 pub(crate) use self::controller::{Controller, transfer_leadership};
 pub(crate) use self::pings::{Ping, ping_all};
+pub(crate) use self::repair::FetchReplica;

@@ -11,7 +11,7 @@ use crate::catalog::{CatalogDelta, Position};
 use crate::error::{Error, Result};
 use crate::ids::NodeId;
 use crate::router::Router;
-use crate::rpc::{self, Connection, Lane, Method, NodeReport, PING_TIMEOUT, Request};
+use crate::rpc::{self, Connection, Lane, LogMark, Method, NodeReport, PING_TIMEOUT};
 
 const PING_INTERVAL: Duration = Duration::from_millis(250);
 /// A request that cannot find a primary asks for a ping at once, but gets none sooner than this.
@@ -22,12 +22,15 @@ pub(crate) struct Ping {
     from: Option<NodeId>,
     address: String,
     known: Position,
+    /// A call to an address, and not to a node, cannot check that node's folder.
+    is_to_seed: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Pong {
     from: Option<NodeId>,
     address: String,
+    mark: Option<LogMark>,
     report: NodeReport,
     /// If the caller's catalog is older.
     delta: Option<CatalogDelta>,
@@ -45,14 +48,21 @@ impl Method for Ping {
 impl Ping {
     fn new(router: &Router) -> Self {
         let address = router.host.address.clone();
-        Self { from: router.node_id(), address, known: Position::of(&router.catalog()) }
+        Self {
+            from: router.node_id(),
+            address,
+            known: Position::of(&router.catalog()),
+            is_to_seed: false,
+        }
     }
 
     pub async fn handle(self, router: Router) -> Result<Pong> {
         let node = &router.host;
         if let Some(caller) = self.from {
             node.peers.locate(caller, &self.address);
-            node.peers.note_call(caller);
+            if !self.is_to_seed {
+                node.peers.note_call(caller);
+            }
         }
         if self.known.generation > router.catalog().generation {
             node.ping_now.notify_one();
@@ -60,15 +70,18 @@ impl Ping {
         let groups = node.replicas.groups();
         let report = NodeReport {
             leads: groups.iter().filter_map(|group| Some((group.id, group.leads()?))).collect(),
-            is_fit: node.state.is_fit(),
+            is_fit: node.state.is_fit() && node.replicas.shortage().is_none(),
             is_stopping: node.state.stopping_for().is_some(),
             stopped: node.replicas.stopped(),
+            damaged: node.replicas.damaged(),
             shortage: node.replicas.shortage(),
         };
         let catalog = router.catalog();
         let delta = (catalog.generation > self.known.generation)
             .then(|| CatalogDelta::new(&catalog, self.known));
-        Ok(Pong { from: router.node_id(), address: node.address.clone(), report, delta })
+        // An unchecked copy must not be remembered as the node's latest start.
+        let mark = node.peers.witness.own_mark().filter(|_| node.state.waiting.lock().is_none());
+        Ok(Pong { from: router.node_id(), address: node.address.clone(), mark, report, delta })
     }
 }
 
@@ -125,12 +138,17 @@ fn others(router: &Router) -> Vec<NodeId> {
 async fn ping(router: &Router, node: NodeId) {
     let peers = &router.host.peers;
     let pong = peers.call(node, &Ping::new(router)).await;
+    match &pong {
+        Ok(pong) => peers.witness.note_answer(node, pong.mark),
+        Err(Error::Superseded(why)) => drop(router.host.state.superseded.set(why.clone())),
+        Err(_) => {}
+    }
     peers.note_ping(node, pong.map(|pong| receive_pong(router, pong)));
 }
 
 async fn ask_seed(router: &Router, seed: &Connection) -> Result<()> {
-    let header = Request { cluster: router.host.peers.cluster.clone(), ..Request::default() };
-    let pong = rpc::single(seed.call(header, &Ping::new(router)));
+    let ping = Ping { is_to_seed: true, ..Ping::new(router) };
+    let pong = rpc::single(seed.call(router.host.peers.header(), &ping));
     if let Ok(pong) = tokio::time::timeout(PING_TIMEOUT, pong).await {
         receive_pong(router, pong?);
     }

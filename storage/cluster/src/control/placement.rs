@@ -9,6 +9,8 @@ use crate::ids::{GroupId, MemberId, NodeId};
 #[derive(Default)]
 pub(super) struct NodeFacts {
     pub up: BTreeSet<NodeId>,
+    /// These take no new replica.
+    pub full: Vec<NodeId>,
     /// Members whose files are gone.
     pub lost: Vec<(GroupId, MemberId)>,
 }
@@ -20,6 +22,9 @@ pub(super) fn plan(catalog: &Catalog, facts: &NodeFacts) -> Vec<Placement> {
     let is_settled = plan.groups.iter().all(|group| group.retiring.is_empty())
         && catalog.nodes.iter().all(|node| facts.up.contains(&node.id) && !node.is_leaving);
     (0..plan.groups.len()).for_each(|at| plan.fill_members(at));
+    if is_settled {
+        (0..plan.groups.len()).for_each(|at| _ = plan.spread_over_racks(at));
+    }
     while is_settled && plan.move_a_replica().is_some() {}
     while plan.move_a_primary().is_some() {}
     plan.groups
@@ -56,15 +61,22 @@ impl Plan<'_> {
         node.is_some_and(|node| zone.is_none() || node.zone.as_ref() == zone)
     }
 
-    /// The best node for another member of a group.
-    fn best_free_node(&self, at: usize) -> Option<NodeId> {
+    /// How many of a group's members are in a node's rack, not counting one that is `leaving`.
+    fn rack_mates(&self, at: usize, node: NodeId, leaving: Option<MemberId>) -> usize {
+        let rack = |node| self.catalog.node(node).and_then(|it| it.rack.as_ref());
+        let others = self.groups[at].members.iter().filter(|&&it| Some(it) != leaving);
+        others.filter(|it| rack(node).is_some() && rack(it.node()) == rack(node)).count()
+    }
+
+    /// The best node for another member of a group, perhaps in place of one that is `leaving`.
+    fn best_free_node(&self, at: usize, leaving: Option<MemberId>) -> Option<NodeId> {
         let nodes =
             self.catalog.nodes.iter().map(|node| node.id).filter(|&node| self.suits(at, node));
         let is_free = |&node: &NodeId| self.groups[at].member_on(node).is_none();
         nodes
-            .filter(|node| self.facts.up.contains(node))
+            .filter(|node| self.facts.up.contains(node) && !self.facts.full.contains(node))
             .filter(is_free)
-            .min_by_key(|&node| self.load(node))
+            .min_by_key(|&node| (self.rack_mates(at, node, leaving), self.load(node)))
     }
 
     fn add(&mut self, at: usize, node: NodeId) {
@@ -91,7 +103,7 @@ impl Plan<'_> {
         self.groups[at].retiring.retain(|member| !back.contains(member));
         self.groups[at].members.extend(back);
         while self.groups[at].members.len() - going.len() < replicas
-            && let Some(node) = self.best_free_node(at)
+            && let Some(node) = self.best_free_node(at, going.first().copied())
         {
             self.add(at, node);
         }
@@ -99,7 +111,11 @@ impl Plan<'_> {
             going.into_iter().for_each(|member| self.retire(at, member));
         }
         let burden = |plan: &Self, it: &MemberId| {
-            (!plan.facts.up.contains(&it.node()), plan.load(it.node()))
+            (
+                !plan.facts.up.contains(&it.node()),
+                plan.rack_mates(at, it.node(), Some(*it)),
+                plan.load(it.node()),
+            )
         };
         while self.groups[at].members.len() > replicas
             && let Some(&member) = self.groups[at].members.iter().max_by_key(|it| burden(self, it))
@@ -108,11 +124,27 @@ impl Plan<'_> {
         }
     }
 
+    /// Moves one member to a rack that has fewer of its group's.
+    fn spread_over_racks(&mut self, at: usize) -> Option<()> {
+        let mates = |member: &MemberId| self.rack_mates(at, member.node(), Some(*member));
+        let members =
+            self.groups[at].members.iter().filter(|_| self.groups[at].retiring.is_empty());
+        let from = *members.max_by_key(|member| (mates(member), self.load(member.node())))?;
+        let to = self.best_free_node(at, Some(from))?;
+        (self.rack_mates(at, to, Some(from)) < mates(&from)).then(|| {
+            self.retire(at, from);
+            self.add(at, to);
+        })
+    }
+
     fn move_a_replica(&mut self) -> Option<()> {
         let moves = self.shards().filter(|(_, shard)| shard.retiring.is_empty());
-        let moves = moves.filter_map(|(at, shard)| {
-            let from = *shard.members.iter().max_by_key(|member| self.load(member.node()))?;
-            let to = self.best_free_node(at)?;
+        let moves = moves.flat_map(|(at, shard)| shard.members.iter().map(move |&from| (at, from)));
+        let moves = moves.filter_map(|(at, from)| {
+            let mates = |node| self.rack_mates(at, node, Some(from));
+            let to = self
+                .best_free_node(at, Some(from))
+                .filter(|&to| mates(to) <= mates(from.node()))?;
             Some((self.load(from.node()).checked_sub(self.load(to) + 2)?, at, from, to))
         });
         let (_, at, from, to) = moves.max()?;
@@ -143,7 +175,7 @@ mod tests {
         let mut catalog = Catalog::first("1".into(), None, shards, replicas).unwrap();
         for node in 2..=nodes {
             let (token, address) = (crate::clock::object_id(), node.to_string());
-            catalog.apply(Change::Join { token, address, zone: None }).unwrap();
+            catalog.apply(Change::Join { token, address, zone: None, rack: None }).unwrap();
             settle(&mut catalog, &[]);
         }
         catalog
@@ -154,7 +186,7 @@ mod tests {
         let mut copies = 0;
         loop {
             let up = catalog.nodes.iter().map(|node| node.id).filter(|id| !down.contains(&id.0));
-            let placements = plan(catalog, &NodeFacts { up: up.collect(), lost: vec![] });
+            let placements = plan(catalog, &NodeFacts { up: up.collect(), ..NodeFacts::default() });
             if placements == catalog.placements {
                 return copies;
             }
@@ -173,6 +205,20 @@ mod tests {
         let facts = &NodeFacts::default();
         let plan = Plan { catalog, facts, groups: catalog.placements.clone() };
         catalog.nodes.iter().map(|node| (plan.load(node.id), plan.primaries(node.id))).collect()
+    }
+
+    #[test]
+    fn replicas_move_into_different_racks_and_stay_there() {
+        let mut catalog = cluster(6, 3, 6);
+        for (node, rack) in catalog.nodes.iter_mut().zip(["a", "a", "a", "b", "b", "c"]) {
+            node.rack = Some(rack.into());
+        }
+        settle(&mut catalog, &[]);
+        for group in &catalog.placements {
+            let racks = group.members.iter().map(|it| &catalog.node(it.node()).unwrap().rack);
+            assert_eq!(BTreeSet::from_iter(racks).len(), 3, "{group:?}");
+        }
+        assert_eq!(Vec::from_iter(shares(&catalog).iter().map(|it| it.0)), [2, 2, 2, 3, 3, 6]);
     }
 
     #[test]
@@ -202,10 +248,11 @@ mod tests {
                 token: crate::clock::object_id(),
                 address: "2".into(),
                 zone: None,
+                rack: None,
             })
             .unwrap();
         catalog.placements =
-            plan(&catalog, &NodeFacts { up: [1, 2].map(NodeId).into(), lost: vec![] });
+            plan(&catalog, &NodeFacts { up: [1, 2].map(NodeId).into(), ..NodeFacts::default() });
         assert_eq!(shares(&catalog), [(1, 1), (1, 1)]);
         catalog.apply(Change::RemoveNode { node: NodeId(2) }).unwrap();
         assert_eq!((settle(&mut catalog, &[2]), shares(&catalog)), (0, vec![(2, 2)]));

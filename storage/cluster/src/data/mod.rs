@@ -6,10 +6,12 @@
 //! | `documents` | Writes to a plain collection, and replacing a range of one all at once |
 //! | `swaps`, `corrections` | Conditional writes to documents and to readings |
 //! | `changes`, `sizes` | What has changed since a log index, and how large a plain collection is |
+//! | `damage` | Readings that a replica has lost: getting them from another, or giving them up |
 //! | `zones` | Keeps dead letters and job outputs in their source's zone |
 
 pub(crate) mod changes;
 pub(crate) mod corrections;
+pub(crate) mod damage;
 mod documents;
 mod readings;
 pub(crate) mod sizes;
@@ -18,6 +20,7 @@ mod zones;
 
 pub use changes::*;
 pub use corrections::*;
+pub use damage::accept_loss;
 pub use documents::*;
 pub use readings::*;
 pub use sizes::*;

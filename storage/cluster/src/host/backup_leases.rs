@@ -23,7 +23,7 @@ const HOLD_LAPSES: Duration = Duration::from_secs(3);
 /// Much longer, since losing these loses all that was copied.
 const CHECKPOINTS_LAPSE: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// How many of a node's shards flush for backups at once, and how many are verified.
+/// How many of a node's shards flush for backups at once, and how many are read.
 const AT_ONCE: usize = 2;
 
 struct Lease {
@@ -35,13 +35,13 @@ struct Lease {
 pub(crate) struct Leases {
     by_backup: Arc<Mutex<BTreeMap<ObjectId, Lease>>>,
     pub flushing: Semaphore,
-    pub verifying: Semaphore,
+    pub exporting: Semaphore,
 }
 
 impl Default for Leases {
     fn default() -> Self {
-        let (flushing, verifying) = (Semaphore::new(AT_ONCE), Semaphore::new(AT_ONCE));
-        Self { by_backup: Arc::default(), flushing, verifying }
+        let (flushing, exporting) = (Semaphore::new(AT_ONCE), Semaphore::new(AT_ONCE));
+        Self { by_backup: Arc::default(), flushing, exporting }
     }
 }
 

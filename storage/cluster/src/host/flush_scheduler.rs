@@ -160,6 +160,8 @@ impl FlushScheduler {
         });
         let is_due = |(head, group): &(HeadLoad, Arc<Group>)| {
             is_full
+                // Readings that are written again count for a lost segment once they are flushed.
+                || (group.is_damaged() && group.unflushed_bytes() > 0 && self.idle_time() >= IDLE_AFTER)
                 || (is_short && group.unflushed_bytes() > 0)
                 || is_flush_due(*head, group.unflushed_bytes(), self.idle_time())
         };
@@ -259,10 +261,13 @@ impl FlushScheduler {
             blocking(move || {
                 let compacted =
                     group.machine().replica().compact(effort, now, &|| this.is_stopping());
-                compacted.map_err(Error::from).inspect_err(|error| group.note_fault(error))
+                // Damage is mended while the replica runs.
+                let note = |error: &Error| (!group.is_damaged()).then(|| group.note_fault(error));
+                compacted.map_err(Error::from).inspect_err(|error| _ = note(error))
             })
         };
-        let compactions = Vec::from_iter(self.healthy_groups().map(compact));
+        let is_readable = |group: &Arc<Group>| group.machine().replica().read_failure().is_none();
+        let compactions = Vec::from_iter(self.healthy_groups().filter(is_readable).map(compact));
         let outcomes: Vec<_> =
             stream::iter(compactions).buffer_unordered(self.concurrency()).collect().await;
         let replicas = self.replicas.clone();

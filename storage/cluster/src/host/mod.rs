@@ -33,7 +33,7 @@ use crate::disk_space::Shortage;
 use crate::error::Result;
 use crate::ids::NodeId;
 use crate::memory::MemoryBudget;
-use crate::raft::ClientSession;
+use crate::raft::{ClientSession, Group};
 use crate::rpc::{Handlers, Peers};
 
 pub struct Host {
@@ -97,6 +97,10 @@ impl Host {
         Ok(())
     }
 
+    pub(crate) fn disk(&self) -> Result<&Disk> {
+        self.replicas.disk.as_ref().ok_or_else(|| crate::Error::storage("a router has no disk"))
+    }
+
     /// A router keeps only temporary files there.
     pub fn data_folder(&self) -> PathBuf {
         self.scratch.parent().unwrap_or(&self.scratch).into()
@@ -111,6 +115,14 @@ impl Host {
         let mut all = self.peers.reports(|report| report.shortage);
         all.extend(self.peers.own.zip(self.replicas.shortage()));
         all
+    }
+
+    /// Whether the members of a group that are up and have room make a majority.
+    pub(crate) fn has_majority_with_room(&self, group: &Group) -> bool {
+        let (full, voters) = (self.full_nodes(), group.voters());
+        let nodes = voters.iter().map(|voter| voter.node());
+        2 * nodes.filter(|node| self.peers.is_up(*node) && !full.contains(node)).count()
+            > voters.len()
     }
 
     /// What is wrong with each full disk of the nodes that `matter`.

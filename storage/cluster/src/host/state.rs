@@ -21,8 +21,12 @@ pub(crate) struct NodeState {
     connectivity: Mutex<Option<(bool, Instant)>>,
     /// When another cluster last took this one-node cluster for a node of its own.
     last_foreign_call: Mutex<Option<Instant>>,
-    /// Whether another node knows of a later start of this node than its folder does.
+    /// Whether another node has seen this one further on than its folder is.
     pub is_outdated: AtomicBool,
+    /// What the node that has replaced this one's cluster said.
+    pub superseded: OnceLock<String>,
+    /// Why it has not started its replicas, if it is waiting to.
+    pub waiting: Mutex<Option<String>>,
 }
 
 impl NodeState {
@@ -49,7 +53,9 @@ impl NodeState {
 
     /// Whether others may make it a primary.
     pub fn is_fit(&self) -> bool {
-        self.stopping_for().is_none() && self.steady_connectivity() == Some(true)
+        self.stopping_for().is_none()
+            && self.waiting.lock().is_none()
+            && self.steady_connectivity() == Some(true)
     }
 
     /// Whether it should find another primary for each group that it leads.

@@ -7,19 +7,20 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 
 use super::backup;
-use crate::control::Ping;
+use crate::control::{FetchReplica, Ping};
 use crate::error::{Error, Result};
-use crate::host::Host;
+use crate::host::{Disk, Host};
 use crate::ids::GroupId;
 use crate::raft::{AppendEntries, Group, InstallSnapshot, RequestVote, ToMember, TransferLeader};
 use crate::router::{Router, propose, read, stats};
-use crate::rpc::{Endpoint, Lane, Method, Request, Responses};
-use crate::{admin, data};
+use crate::rpc::{Endpoint, Lane, LogMark, Method, Request, Responses};
+use crate::{admin, data, record, version};
 
 /// The crates above add their own: parts of queries, jobs and sources.
 pub(super) fn serve_methods(router: &Router) {
     router.serve(Ping::handle);
     router.serve(append_entries);
+    router.serve_stream(FetchReplica::handle);
     serve_member(router, RequestVote::handle);
     serve_member(router, TransferLeader::handle);
     serve_member(router, InstallSnapshot::handle);
@@ -30,6 +31,8 @@ pub(super) fn serve_methods(router: &Router) {
     router.serve(stats::FetchChunkStats::handle);
     router.serve(stats::FindSplitPoints::handle);
     router.serve(admin::collections::Compact::handle);
+    router.serve(data::damage::LostSegments::handle);
+    router.serve(data::damage::ReadExtent::handle);
     router.serve(admin::expiry_time::ConfirmClock::handle);
     router.serve(admin::nodes::Join::handle);
     router.serve(admin::status::Describe::handle);
@@ -40,8 +43,7 @@ pub(super) fn serve_methods(router: &Router) {
     router.serve(data::sizes::AllDocuments::handle);
     router.serve(backup::Renew::handle);
     router.serve(backup::Checkpoint::handle);
-    router.serve(backup::Verify::handle);
-    router.serve(backup::ReadPiece::handle);
+    router.serve_stream(backup::Export::handle);
 }
 
 fn serve_member<M: Method, F>(router: &Router, handle: fn(M, Arc<Group>) -> F)
@@ -50,11 +52,14 @@ where
 {
     router.serve(move |call: ToMember<M>, router| async move {
         let group = addressee(&router, &call)?;
-        handle(call.request, group).await
+        Ok((handle(call.request, group).await?, router.host.peers.witness.own_mark()))
     });
 }
 
 fn addressee<M>(router: &Router, call: &ToMember<M>) -> Result<Arc<Group>> {
+    call.from
+        .into_iter()
+        .for_each(|(node, mark)| router.host.peers.witness.note_call(node, Some(mark)));
     let group = router.host.replicas.group(call.group)?;
     match group.member == call.member {
         true => Ok(group),
@@ -66,12 +71,25 @@ fn addressee<M>(router: &Router, call: &ToMember<M>) -> Result<Arc<Group>> {
 async fn append_entries(
     call: ToMember<AppendEntries>,
     router: Router,
-) -> Result<<AppendEntries as Method>::Response> {
+) -> Result<<ToMember<AppendEntries> as Method>::Response> {
     let group = addressee(&router, &call)?;
     if call.group != GroupId::Catalog && !call.request.entries.is_empty() {
+        check_room(&router.host, &group, &call.request)?;
         router.host.flush_scheduler.admit().await?;
     }
-    call.request.handle(group).await
+    Ok((call.request.handle(group).await?, router.host.peers.witness.own_mark()))
+}
+
+/// A full secondary takes no data, and catches up later. If its group has no majority without it, it
+/// takes what was logged already, as far as its reserve goes, since no drop could be committed otherwise.
+fn check_room(node: &Host, group: &Group, request: &AppendEntries) -> Result<()> {
+    let Some(shortage) = node.replicas.shortage() else { return Ok(()) };
+    node.disk()?.room.check_unexhausted(&node.address)?;
+    let may_refuse = shortage.is_severe() || node.has_majority_with_room(group);
+    match may_refuse && request.has_command(propose::has_payload) {
+        true => Err(Error::DiskFull(shortage.explain(&node.address))),
+        false => Ok(()),
+    }
 }
 
 impl Endpoint for Host {
@@ -82,22 +100,47 @@ impl Endpoint for Host {
     }
 }
 
-/// Refuses a call that was meant for another cluster, another node or a later start of this one.
+/// Refuses a call that was meant for another cluster, another node or a later state of this one, and
+/// a caller that is too old for the cluster.
 fn check_addressee(node: &Host, request: &Request) -> Result<()> {
     let refuse = |whose| Err(Error::Unavailable(format!("{} is {whose}", node.address)));
-    if request.cluster != node.peers.cluster && request.method != admin::nodes::Join::NAME {
-        if request.to != 0 && node.peers.own.is_some() && node.cache.get().nodes.len() == 1 {
+    let (catalog, is_join) = (node.cache.get(), request.method == admin::nodes::Join::NAME);
+    if request.version == 0 {
+        // Format 2 knows only this kind of error as final.
+        Err(Error::Invalid(version::STOP_FORMAT_2.into()))
+    } else if catalog.former_ids.contains(&request.cluster) {
+        Err(Error::Superseded(format!(
+            "`sonde recover` on {} has replaced this cluster",
+            node.address
+        )))
+    } else if request.cluster != node.peers.cluster && !is_join {
+        if request.to != 0 && node.peers.own.is_some() && catalog.nodes.len() == 1 {
             node.state.note_foreign_call();
         }
         refuse("a node of another cluster")
     } else if request.to != 0 && node.peers.own.is_none_or(|own| own.0 != request.to) {
         refuse("another node's address now")
-    } else if let (Some(disk), false) = (&node.replicas.disk, request.incarnation.is_empty())
-        && disk.incarnations.iter().rev().all(|id| id.bytes() != request.incarnation[..])
+    } else if request.version < catalog.cluster_version && !is_join && request.method != Ping::NAME
+    {
+        // The answer to its ping has the cluster version, at which it stops.
+        refuse("at a newer cluster version")
+    } else if let Some(disk) = &node.replicas.disk
+        && is_outdated(disk, request)?
     {
         node.state.is_outdated.store(true, Ordering::Relaxed);
         refuse("running on an older copy of its folder")
     } else {
         Ok(())
     }
+}
+
+fn is_outdated(disk: &Disk, request: &Request) -> Result<bool> {
+    let lacks = |start: &[u8]| disk.incarnations.iter().rev().all(|id| id.bytes() != start);
+    if !request.incarnation.is_empty() && lacks(&request.incarnation) {
+        return Ok(true);
+    } else if request.witnessed.is_empty() {
+        return Ok(false);
+    }
+    let LogMark { incarnation, syncs } = record::unwrap(&request.witnessed)?;
+    Ok(lacks(&incarnation.bytes()) || disk.log.syncs(incarnation)? < syncs)
 }

@@ -12,7 +12,8 @@ use crate::clock::{self, Instant};
 use crate::error::{Error, Result};
 use crate::host::folder::Folder;
 use crate::ids::NodeId;
-use crate::rpc::{self, Connection, PING_TIMEOUT, Request};
+use crate::rpc::{self, Connection, PING_TIMEOUT, Request, Transport};
+use crate::version;
 
 /// Nodes that are started together come up in any order.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -23,11 +24,20 @@ pub(crate) async fn identify(
     folder: &Folder,
     options: &NodeOptions,
     seeds: &[Connection],
+    transport: &dyn Transport,
 ) -> Result<(NodeId, Catalog)> {
+    folder.check_startable()?;
     if let Some((node, catalog)) = folder.owner()? {
+        version::check(&options.versions, catalog.cluster_version)?;
+        if folder.is_format_2() {
+            check_others_are_upgraded(&catalog, node, options, transport).await?;
+        }
         let asked = futures::future::join_all(seeds.iter().map(|seed| look(seed, options))).await;
         let answers: Vec<_> =
             seeds.iter().zip(asked).filter_map(|(at, it)| Some((at, it.ok()?))).collect();
+        if answers.iter().any(|answer| answer.1.former_ids.contains(&catalog.cluster_id)) {
+            return Err(folder.mark_superseded().await);
+        }
         let is_home = answers.iter().any(|answer| answer.1.cluster_id == catalog.cluster_id);
         match answers.first().filter(|_| !is_home) {
             None => return folder.save_identity(node, &catalog).await.map(|()| (node, catalog)),
@@ -43,7 +53,8 @@ pub(crate) async fn identify(
     }
     let NodeOptions { address, zone, shards, replicas, .. } = options;
     let (node, catalog) = if options.join.is_empty() {
-        let catalog = Catalog::first(address.clone(), zone.clone(), *shards, *replicas)?;
+        let mut catalog = Catalog::first(address.clone(), zone.clone(), *shards, *replicas)?;
+        catalog.cluster_version = *options.versions.end();
         (catalog.nodes[0].id, catalog)
     } else {
         let token = clock::object_id();
@@ -54,6 +65,25 @@ pub(crate) async fn identify(
     };
     folder.claim(node, &catalog).await?;
     Ok((node, catalog))
+}
+
+/// Fails if a node of format 2 is running. Once this folder is upgraded, there is no way back.
+async fn check_others_are_upgraded(
+    catalog: &Catalog,
+    own: NodeId,
+    options: &NodeOptions,
+    transport: &dyn Transport,
+) -> Result<()> {
+    for node in
+        catalog.nodes.iter().filter(|node| node.id != own && node.address != options.address)
+    {
+        if let Err(Error::Incompatible(why)) =
+            look(&Connection::new(transport, &node.address)?, options).await
+        {
+            return Err(Error::Incompatible(format!("{} is still running: {why}", node.address)));
+        }
+    }
+    Ok(())
 }
 
 /// Gets the catalog from the first seed that can give it. Only a data node has a `token`.
@@ -95,8 +125,9 @@ async fn ask(
     token: Option<ObjectId>,
     retry_timeout: Duration,
 ) -> Result<Catalog> {
-    let join = Join { token, address: options.address.clone(), zone: options.zone.clone() };
-    let catalog = rpc::single(seed.call(Request::default(), &join));
+    let NodeOptions { address, zone, rack, versions, .. } = options.clone();
+    let header = Request { version: *versions.end(), ..Request::default() };
+    let catalog = rpc::single(seed.call(header, &Join { token, address, zone, rack, versions }));
     let silent = |_| Error::Unavailable(format!("{} does not answer", seed.address));
     Ok(Arc::unwrap_or_clone(tokio::time::timeout(retry_timeout, catalog).await.map_err(silent)??))
 }

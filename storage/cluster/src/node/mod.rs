@@ -1,4 +1,4 @@
-//! Starts and stops a node, and takes and restores backups.
+//! Starts and stops a node, takes and restores backups, and recovers a cluster from one node.
 //!
 //! [`Node::open`] locks the data folder, learns the node's identity (from the folder, by joining, or
 //! by founding a cluster), starts the replicas that the catalog places here, and spawns the flush
@@ -7,7 +7,9 @@
 pub mod backup;
 mod endpoint;
 mod join;
+pub(crate) mod recover;
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -25,7 +27,7 @@ use crate::host::{Disk, FlushScheduler, Host, Replicas};
 use crate::memory::{MemoryBudget, Pressure};
 use crate::raft::{ClientSession, Log};
 use crate::router::Router;
-use crate::rpc::{Connection, Endpoint, GrpcTransport, Peers, Transport};
+use crate::rpc::{Connection, Endpoint, GrpcTransport, Peers, Transport, Witness};
 
 /// More than the log of a full head, after which that log is trimmed.
 const MAX_LOG_BUFFER_BYTES: u64 = 16 << 20;
@@ -39,6 +41,10 @@ pub struct NodeOptions {
     /// Other nodes' addresses. With none, an empty folder founds a new cluster.
     pub join: Vec<String>,
     pub zone: Option<String>,
+    /// A shard's replicas are kept in different racks.
+    pub rack: Option<String>,
+    /// The cluster versions that it can take part in.
+    pub versions: RangeInclusive<u32>,
     pub is_router_only: bool,
     /// These two shape a new cluster, and mean nothing to an existing one.
     pub shards: u32,
@@ -50,6 +56,8 @@ pub struct NodeOptions {
     pub chunk_size: Option<u64>,
     /// Writes stop when less of the disk is free. By default it suits the memory and the disk.
     pub disk_reserve: Option<u64>,
+    /// The share of its time that it spends looking for damaged blocks.
+    pub scrub_percent: u32,
 }
 
 impl NodeOptions {
@@ -61,6 +69,8 @@ impl NodeOptions {
             address,
             join,
             zone: None,
+            rack: None,
+            versions: crate::version::supported(),
             is_router_only: false,
             shards,
             replicas: 1,
@@ -68,6 +78,7 @@ impl NodeOptions {
             pressure: Pressure::default(),
             chunk_size: None,
             disk_reserve: None,
+            scrub_percent: 1,
         }
     }
 }
@@ -96,7 +107,7 @@ impl Node {
             (None, join::join(&seeds, &options, None).await?)
         } else {
             let folder = Folder::lock(&options.data)?;
-            let (node, catalog) = join::identify(&folder, &options, &seeds).await?;
+            let (node, catalog) = join::identify(&folder, &options, &seeds, &*transport).await?;
             folder.make_private()?;
             let resources = Resources::new(memory.cache());
             let room =
@@ -115,7 +126,15 @@ impl Node {
         std::fs::create_dir_all(&scratch).map_err(Error::storage)?;
 
         let own = disk.as_ref().map(|disk| disk.node);
-        let peers = Arc::new(Peers::new(catalog.cluster_id.clone(), own, transport));
+        let witness = match disk.as_ref().and_then(|disk| Some((disk, *disk.incarnations.last()?)))
+        {
+            Some((disk, start)) => {
+                Witness::new(start, disk.log.count_syncs(start), disk.folder.witness()?)
+            }
+            None => Witness::default(),
+        };
+        let (cluster, versions) = (catalog.cluster_id.clone(), options.versions.clone());
+        let peers = Arc::new(Peers::new(cluster, own, versions, witness, transport));
         let cache = CatalogCache::new(catalog);
         let replicas = Arc::new(Replicas::new(disk, peers.clone(), cache.clone()));
         let flush_scheduler = Arc::new(FlushScheduler::new(
@@ -123,7 +142,7 @@ impl Node {
             memory.heads(),
             memory.pressure.clone(),
         ));
-        let NodeOptions { address, zone, chunk_size, .. } = options;
+        let NodeOptions { address, zone, rack, chunk_size, scrub_percent, .. } = options;
         let router = Router::new(Arc::new(Host {
             address,
             memory,
@@ -142,7 +161,8 @@ impl Node {
         }));
         endpoint::serve_methods(&router);
         let flush_scheduler = tokio::spawn(flush_scheduler.run());
-        let controller = Controller { router: router.clone(), zone, chunk_size };
+        let controller =
+            Controller { router: router.clone(), zone, rack, chunk_size, scrub_percent };
         controller.open().await.inspect_err(|_| router.host.flush_scheduler.stop())?;
         let controller = tokio::spawn(controller.run(seeds));
         let (controller, end) = (controller.abort_handle(), controller);

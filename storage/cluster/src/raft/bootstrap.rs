@@ -8,13 +8,25 @@ use openraft::storage::RaftLogStorage;
 use sonde_engine::{Replica, Resources};
 
 use super::encoding::{Applied, LogId, Membership, StoredMembership, Vote};
-use super::{Log, replica_folder};
+use super::{Log, StateMachine, replica_folder};
 use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, MemberId};
 
 /// Where in a member's folder its first replica lies.
 pub(crate) fn first_replica(folder: &Path, member: MemberId) -> PathBuf {
     replica_folder::replica_in(folder, member, 0)
+}
+
+/// Flushes a stopped member's machine after it was changed outside its log.
+pub(crate) fn flush_changed(machine: &dyn StateMachine) -> Result<()> {
+    let (replica, saved) = (machine.replica(), machine.save()?);
+    let flushed = replica.flushed_state()?.ok_or_else(|| Error::storage("a replica is empty"))?;
+    Ok(replica.flush(replica.freeze(), &Applied::decode(&flushed)?.0.encode(&saved)?)?)
+}
+
+/// Puts a machine in the state of its replica's last flush.
+pub(crate) fn load(machine: &dyn StateMachine) -> Result<()> {
+    super::machine::restore(machine).map(drop)
 }
 
 /// Makes `founder` the only member of the replica at `path`, with a log that begins where the

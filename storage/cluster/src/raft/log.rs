@@ -7,8 +7,10 @@ use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, RangeBounds};
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
+use bson::oid::ObjectId;
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt, stream};
 use openraft::storage::{IOFlushed, LogState, RaftLogReader, RaftLogStorage};
@@ -43,6 +45,15 @@ pub(crate) struct Log {
     db: Arc<DB>,
     waiting: mpsc::UnboundedSender<OnDurable>,
     fault: Arc<OnceLock<String>>,
+    counter: Arc<OnceLock<SyncCounter>>,
+}
+
+/// How many fsyncs this start of the node has made, and the key that each of them stores that under.
+type SyncCounter = (Vec<u8>, Arc<AtomicU64>);
+
+/// It is beyond every group's keys.
+fn syncs_key(incarnation: ObjectId) -> Vec<u8> {
+    [&[0xff; 4][..], &incarnation.bytes()].concat()
 }
 
 impl Log {
@@ -53,9 +64,36 @@ impl Log {
         let db = Arc::new(recovery::open(options, path)?);
         let (waiting, queue) = mpsc::unbounded_channel();
         let fault = Arc::<OnceLock<String>>::default();
-        let syncer = Syncer { db: Arc::downgrade(&db), queue, fault: fault.clone() };
+        let counter = Arc::<OnceLock<SyncCounter>>::default();
+        let syncer = Syncer {
+            db: Arc::downgrade(&db),
+            queue,
+            fault: fault.clone(),
+            counter: counter.clone(),
+        };
         clock::spawn_thread("log-sync", || syncer.run()).map_err(Error::storage)?;
-        Ok(Self { db, waiting, fault })
+        Ok(Self { db, waiting, fault, counter })
+    }
+
+    /// Counts the fsyncs from now on as those of one start of the node. The count rises only once it
+    /// is durable.
+    pub fn count_syncs(&self, incarnation: ObjectId) -> Arc<AtomicU64> {
+        self.counter.get_or_init(|| (syncs_key(incarnation), Arc::default())).1.clone()
+    }
+
+    /// How many fsyncs it holds of a start of the node.
+    pub fn syncs(&self, incarnation: ObjectId) -> Result<u64> {
+        let key = syncs_key(incarnation);
+        if let Some((_, count)) = self.counter.get().filter(|counter| counter.0 == key) {
+            return Ok(count.load(Ordering::Acquire));
+        }
+        let value = self.db.get_pinned(key).map_err(Error::storage)?;
+        Ok(value.and_then(|it| it.first_chunk().copied()).map_or(0, u64::from_le_bytes))
+    }
+
+    /// How many of a group's entries have been trimmed.
+    pub fn trimmed(&self, group: GroupId) -> Result<u64> {
+        self.of(group).purged().map(super::entries)
     }
 
     /// Why the log can no longer be trusted, if it cannot. That stops every group on the node.
@@ -96,6 +134,7 @@ struct Syncer {
     /// Raft limits how many appends each group has in flight, and so the length of this queue.
     queue: mpsc::UnboundedReceiver<OnDurable>,
     fault: Arc<OnceLock<String>>,
+    counter: Arc<OnceLock<SyncCounter>>,
 }
 
 impl Syncer {
@@ -106,7 +145,7 @@ impl Syncer {
             let Some(db) = self.db.upgrade() else { return };
             // After a failed fsync the kernel may have dropped the pages, so no later one is trusted.
             if self.fault.get().is_none()
-                && let Err(why) = sync(&db)
+                && let Err(why) = sync(&db, self.counter.get())
             {
                 self.fault.get_or_init(|| format!("an fsync failed: {why}"));
             }
@@ -118,10 +157,14 @@ impl Syncer {
     }
 }
 
-fn sync(db: &DB) -> std::result::Result<(), String> {
+fn sync(db: &DB, counter: Option<&SyncCounter>) -> std::result::Result<(), String> {
     fail::fail_point!("log-sync", |_| Err("the fail point says so".into()));
     fail::fail_point!("skip-fsync", |_| Ok(()));
-    db.flush_wal(true).map_err(Into::into)
+    let Some((key, count)) = counter else { return db.flush_wal(true).map_err(Into::into) };
+    let next = count.load(Ordering::Acquire) + 1;
+    db.put(key, next.to_le_bytes()).and_then(|()| db.flush_wal(true))?;
+    count.store(next, Ordering::Release);
+    Ok(())
 }
 
 /// One group's part of the log.
@@ -161,6 +204,27 @@ impl GroupLog {
             match member {
                 Some(member) => batch.put(log.key(KeyKind::Member), record::wrap(&member)?),
                 None => batch.delete(log.key(KeyKind::Member)),
+            }
+            Ok(())
+        };
+        self.write_durably(fill).await.map_err(Error::storage)
+    }
+
+    /// Fits the log to a replica that has applied up to `last`, and may have come from another member.
+    /// As when Raft installs a snapshot, a log that lacks that entry is dropped.
+    pub async fn align_with(&self, last: LogId) -> Result<()> {
+        let own = self.entries(last.index, last.index + 1, 1)?.pop().map(|entry| entry.log_id);
+        if own == Some(last) || self.purged()? == Some(last) {
+            return Ok(());
+        }
+        let vote = self.read::<VoteRecord>(KeyKind::Vote)?.map(Vote::from);
+        let is_behind = vote.is_none_or(|vote| vote.leader_id < last.leader_id);
+        let fill = move |log: &Self, batch: &mut WriteBatch| {
+            batch.delete_range(log.entry_key(0), log.entry_key(u64::MAX));
+            batch.put(log.key(KeyKind::Purged), record::encode(&LogIdRecord::from(last), &[])?);
+            if is_behind {
+                let vote = VoteRecord::from(Vote { leader_id: last.leader_id, committed: false });
+                batch.put(log.key(KeyKind::Vote), record::encode(&vote, &[])?);
             }
             Ok(())
         };

@@ -75,7 +75,7 @@ pub(super) struct Applier {
 }
 
 /// Puts a machine in the state of its replica's last flush.
-fn restore(machine: &dyn StateMachine) -> Result<Applied> {
+pub(super) fn restore(machine: &dyn StateMachine) -> Result<Applied> {
     let Some(flushed) = machine.replica().flushed_state()? else { return Ok(Applied::default()) };
     let (applied, saved) = Applied::decode(&flushed)?;
     machine.restore(saved)?;

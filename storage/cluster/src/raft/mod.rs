@@ -30,9 +30,11 @@ mod membership;
 mod network;
 mod progress;
 mod recovery;
+mod repair;
 mod replica_folder;
 mod sessions;
 mod snapshot;
+mod takeover;
 #[cfg(test)]
 mod tests;
 
@@ -48,7 +50,7 @@ use openraft::rt::WatchReceiver;
 use openraft::{Config, EmptyNode, Instant as _, Raft, RaftMetrics, ReadPolicy};
 use openraft::{ServerState, SnapshotPolicy};
 
-pub(crate) use self::bootstrap::{bootstrap, first_replica};
+pub(crate) use self::bootstrap::{bootstrap, first_replica, flush_changed, load};
 use self::encoding::LogId;
 pub(crate) use self::log::Log;
 use self::machine::Applier;
@@ -57,10 +59,12 @@ pub(crate) use self::membership::MembershipView;
 use self::network::Network;
 pub(crate) use self::network::{AppendEntries, RequestVote, ToMember, TransferLeader};
 use self::progress::Progress;
+pub(crate) use self::repair::{FilePiece, Replacement};
 use self::replica_folder::ReplicaFolder;
 pub(crate) use self::replica_folder::{MakeMachine, ReplicaConfig};
 pub(crate) use self::sessions::{ClientSession, RequestId};
-pub(crate) use self::snapshot::{InstallSnapshot, TempFolder, file_in};
+pub(crate) use self::snapshot::{InstallSnapshot, TempFolder};
+pub(crate) use self::takeover::replay_alone;
 use crate::clock::Instant;
 use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, MemberId};
@@ -68,6 +72,7 @@ use crate::rpc::Peers;
 
 openraft::declare_raft_types!(pub(crate) Types: D = Command, R = Reply, Node = EmptyNode);
 
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 /// A primary fails its pending requests when no majority has answered it for this long.
 const QUORUM_TIMEOUT: Duration = Duration::from_secs(2);
 /// It also fails them when its members answer heartbeats, but nothing is applied for this long.
@@ -136,6 +141,9 @@ pub(crate) struct Group {
     progress: Arc<Progress>,
     /// The snapshot that is being received.
     incoming: tokio::sync::Mutex<Option<TempFolder>>,
+    /// Shared by those who need the log from the last flush on, so that it is not trimmed.
+    log_holds: Arc<()>,
+    peers: Arc<Peers>,
     fault: OnceLock<String>,
 }
 
@@ -163,10 +171,13 @@ impl Group {
         if progress.applied() < entries(log.purged()?) {
             return Err(lost("files, or has older ones"));
         }
+        if let Some(last) = progress.flushed().and_then(|flushed| flushed.last) {
+            log.align_with(last).await?;
+        }
         let network = Network {
             group: id,
             to: member,
-            peers,
+            peers: peers.clone(),
             folder: folder.clone(),
             progress: progress.clone(),
         };
@@ -182,6 +193,8 @@ impl Group {
             folder,
             progress,
             incoming: None.into(),
+            log_holds: Arc::default(),
+            peers,
             fault: OnceLock::new(),
         })
     }
@@ -362,9 +375,14 @@ impl Group {
     pub async fn trim(&self, all: bool) -> Result<()> {
         let view =
             self.membership_view().inspect(|view| self.progress.set_replicated(view.replicated));
+        // A member whose disk is full answers, but takes no entries.
+        let full = self.peers.reports(|report| report.shortage);
+        let is_any_full =
+            || self.voters().iter().any(|it| full.iter().any(|full| full.0 == it.node()));
         let keep_bytes = match view {
+            _ if Arc::strong_count(&self.log_holds) > 1 => return Ok(()),
             _ if all => 0,
-            Some(view) if view.is_everyone_responsive() => LOG_BYTES_FOR_LAGGING,
+            Some(view) if view.is_everyone_responsive() && !is_any_full() => LOG_BYTES_FOR_LAGGING,
             _ => LOG_BYTES_FOR_ABSENT,
         };
         let Some(last) = self.progress.trimmable(keep_bytes).checked_sub(1) else { return Ok(()) };
@@ -377,6 +395,22 @@ impl Group {
             wait.metrics(|metrics| entries(metrics.purged) > last, "trim").await.ok();
         }
         Ok(())
+    }
+
+    /// Keeps the log from being trimmed, until the result is dropped.
+    pub fn hold_log(&self) -> Arc<()> {
+        self.log_holds.clone()
+    }
+
+    /// For a member that another asks for its data.
+    pub async fn await_applied_soon(&self, entries: u64) -> Result<()> {
+        let behind = |_| Error::Unavailable("the other replica is behind".into());
+        tokio::time::timeout(CATCH_UP_TIMEOUT, self.await_applied(entries)).await.map_err(behind)?
+    }
+
+    /// Whether its replica has blocks that cannot be read. It goes on as a member all the same.
+    pub fn is_damaged(&self) -> bool {
+        self.machine().replica().is_damaged()
     }
 
     /// Roughly how much log a restart would replay.
@@ -392,13 +426,7 @@ impl Group {
     pub fn fault(&self) -> Option<String> {
         let stopped =
             || self.read_metrics(|metrics| Some(metrics.running_state.as_ref().err()?.to_string()));
-        let machine = self.machine();
-        machine
-            .replica()
-            .fault()
-            .map(String::from)
-            .or_else(|| self.fault.get().cloned())
-            .or_else(stopped)
+        self.fault.get().cloned().or_else(stopped)
     }
 
     pub async fn shutdown(&self) {

@@ -15,20 +15,22 @@ use super::progress::Progress;
 use super::replica_folder::ReplicaFolder;
 use super::{Group, Types, snapshot};
 use crate::error::{Error, Result};
-use crate::ids::{GroupId, MemberId};
-use crate::rpc::{Lane, Method, Peers};
+use crate::ids::{GroupId, MemberId, NodeId};
+use crate::rpc::{Lane, LogMark, Method, Peers};
 
 /// A request for one member of a group.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ToMember<M> {
     pub group: GroupId,
     pub member: MemberId,
+    pub from: Option<(NodeId, LogMark)>,
     pub request: M,
 }
 
 impl<M: Method> Method for ToMember<M> {
     const NAME: &str = M::NAME;
-    type Response = M::Response;
+    /// With how far the member's log has got, once it has done what it answers.
+    type Response = (M::Response, Option<LogMark>);
 
     fn lane(&self) -> Lane {
         self.request.lane()
@@ -120,8 +122,11 @@ fn unreachable<E: From<Unreachable<Types>>>(error: Error) -> E {
 
 impl Network {
     async fn send<M: Method>(&self, request: M) -> Result<M::Response> {
-        let request = ToMember { group: self.group, member: self.to, request };
-        self.peers.call(self.to.node(), &request).await
+        let from = self.peers.own.zip(self.peers.witness.own_mark());
+        let request = ToMember { group: self.group, member: self.to, from, request };
+        let (response, mark) = self.peers.call(self.to.node(), &request).await?;
+        self.peers.witness.note_answer(self.to.node(), mark);
+        Ok(response)
     }
 
     async fn request_vote(
@@ -226,6 +231,13 @@ impl RaftNetworkV2<Types> for Network {
 }
 
 impl AppendEntries {
+    /// Whether any of its entries is a command that `is_it` says.
+    pub fn has_command(&self, is_it: impl Fn(&[u8]) -> bool) -> bool {
+        self.entries.iter().filter_map(|entry| encoding::decode_entry(entry).ok()).any(|entry| {
+            matches!(entry.payload, openraft::EntryPayload::Normal(command) if is_it(&command.bytes))
+        })
+    }
+
     pub async fn handle(self, group: Arc<Group>) -> Result<AppendReply> {
         if !self.entries.is_empty() {
             // Taking entries faster than they are applied would let the head outgrow memory.

@@ -36,7 +36,7 @@ impl ReplicaConfig {
         fs::read_dir(&self.path).into_iter().flatten().flatten().map(|each| each.path()).collect()
     }
 
-    fn replica(&self, member: MemberId, copy_number: u32) -> PathBuf {
+    pub(super) fn replica(&self, member: MemberId, copy_number: u32) -> PathBuf {
         replica_in(&self.path, member, copy_number)
     }
 
@@ -45,6 +45,11 @@ impl ReplicaConfig {
         let copy_number =
             |path: PathBuf| path.file_name()?.to_str()?.strip_prefix(&prefix)?.parse().ok();
         self.entries().into_iter().filter_map(copy_number).max()
+    }
+
+    /// Where a member's replica lies, if it has one.
+    pub fn current(&self, member: MemberId) -> Option<PathBuf> {
+        Some(self.replica(member, self.last_copy_number(member)?))
     }
 
     fn open(&self, path: &Path) -> Result<Arc<dyn StateMachine>> {

@@ -48,7 +48,7 @@ impl InstallSnapshot {
 }
 
 /// A folder that is deleted with this, unless it has been renamed.
-pub(crate) struct TempFolder(PathBuf);
+pub(crate) struct TempFolder(pub(super) PathBuf);
 
 impl TempFolder {
     pub(super) async fn checkpoint(machine: Arc<dyn StateMachine>, path: PathBuf) -> Result<Self> {
@@ -93,20 +93,20 @@ pub(super) async fn send<F: Future<Output = Result<Option<VoteRecord>>>>(
     }
     let installed = send(Step::Install { vote: vote.into() }).await;
     if let Err(Error::Storage(_)) = installed {
-        // If the damage came from here, this replica must stop and let another send its copy.
+        // If the damage came from here, this finds it, and another replica takes over.
         let machine = replica_folder.machine();
         blocking(move || Ok(machine.replica().verify()?)).await?;
     }
     installed?.map(Into::into).ok_or_else(|| Error::storage("a snapshot got no answer"))
 }
 
-fn files(folder: &Path) -> Result<Vec<PathBuf>> {
+pub(super) fn files(folder: &Path) -> Result<Vec<PathBuf>> {
     let paths = fs::read_dir(folder).and_then(|all| all.map(|file| Ok(file?.path())).collect());
     paths.map_err(Error::storage)
 }
 
 /// Gives the file back if it may hold more.
-fn read_piece(file: File) -> Result<(Bytes, Option<File>)> {
+pub(super) fn read_piece(file: File) -> Result<(Bytes, Option<File>)> {
     let mut piece = Vec::new();
     let length = (&file).take(PIECE_BYTES).read_to_end(&mut piece).map_err(Error::storage)?;
     Ok((piece.into(), (length as u64 == PIECE_BYTES).then_some(file)))
@@ -148,20 +148,20 @@ async fn receive(group: &Group, id: ObjectId, step: Step) -> Result<Option<VoteR
 }
 
 /// Refuses a name from another node that would lead out of the folder.
-pub(crate) fn file_in(folder: &Path, name: &str) -> Result<PathBuf> {
+fn file_in(folder: &Path, name: &str) -> Result<PathBuf> {
     match Path::new(name).file_name().is_some_and(|last| last == name) {
         true => Ok(folder.join(name)),
         false => Err(Error::Invalid(format!("{name:?} is no file of a snapshot"))),
     }
 }
 
-fn append(folder: &Path, name: &str, data: &[u8]) -> Result<()> {
+pub(super) fn append(folder: &Path, name: &str, data: &[u8]) -> Result<()> {
     let file = File::options().create(true).append(true).open(file_in(folder, name)?);
     file.and_then(|mut file| file.write_all(data)).map_err(Error::storage)
 }
 
 /// Makes a received replica durable, and checks it.
-fn sync_and_verify(folder: &Path, resources: &Resources) -> Result<Applied> {
+pub(super) fn sync_and_verify(folder: &Path, resources: &Resources) -> Result<Applied> {
     for path in files(folder)?.iter().map(PathBuf::as_path).chain([folder]) {
         replica_folder::sync(path).map_err(Error::storage)?;
     }

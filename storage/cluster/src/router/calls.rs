@@ -8,6 +8,7 @@ use super::Router;
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, NodeId};
 use crate::rpc::{self, Method, NodeReport, Responses};
+use crate::version;
 
 impl Router {
     /// Has this node answer a method with one response, until it shuts down.
@@ -32,6 +33,12 @@ impl Router {
 
     /// Starts a call to any node, this one too.
     pub fn open<M: Method>(&self, node: NodeId, request: M) -> Result<Responses<M::Response>> {
+        if M::SINCE > version::FIRST && M::SINCE > self.catalog().cluster_version {
+            return Err(Error::Conflict(format!(
+                "that needs cluster version {}; upgrade the nodes that `sonde status` names",
+                M::SINCE
+            )));
+        }
         match Some(node) == self.node_id() {
             true => self.host.handlers.call(request),
             false => self.host.peers.open(node, &request),

@@ -73,7 +73,7 @@ impl Propose {
         let bytes = self.command;
         router.host.state.check_own_cluster()?;
         let group = router.host.replicas.group(self.group)?;
-        check_room(&router, self.group, &bytes)?;
+        check_room(&router, &group, &bytes)?;
         router.host.backups.admit(&router.catalog(), self.group, &bytes).await;
         if self.group != GroupId::Catalog {
             router.host.flush_scheduler.admit().await?;
@@ -219,19 +219,25 @@ impl Router {
     }
 }
 
-/// Whether this primary may log a command. One with a payload adds data to every member, and
-/// a secondary cannot turn it down, so all must have room. Any other may be what frees some.
-fn check_room(router: &Router, group: GroupId, command: &[u8]) -> Result<()> {
-    if let Some(disk) = &router.host.replicas.disk {
-        disk.room.check_unexhausted(&router.host.address)?;
-    }
-    let catalog = router.catalog();
-    let is_member = |node| catalog.placement(group).and_then(|at| at.member_on(node)).is_some();
-    match router.host.explain_full(is_member).pop() {
-        Some(why) if !record::decode::<IgnoredAny>(command)?.1.is_empty() => {
-            Err(Error::DiskFull(why))
-        }
-        _ => Ok(()),
+/// Whether a command adds data to every member. Any other may be what frees some room.
+pub(crate) fn has_payload(command: &[u8]) -> bool {
+    record::decode::<IgnoredAny>(command).is_ok_and(|(_, payload)| !payload.is_empty())
+}
+
+/// Whether this primary may log a command. If it is full itself and most of the others are not, one of
+/// those is about to take over.
+fn check_room(router: &Router, group: &raft::Group, command: &[u8]) -> Result<()> {
+    let host = &router.host;
+    let is_voter = |node| group.voters().iter().any(|voter| voter.node() == node);
+    let Some(why) = host.explain_full(is_voter).pop() else { return Ok(()) };
+    let exhausted =
+        host.replicas.disk.iter().try_for_each(|it| it.room.check_unexhausted(&host.address));
+    let is_refused_here =
+        exhausted.is_err() || (host.replicas.shortage().is_some() && has_payload(command));
+    match host.has_majority_with_room(group) {
+        true if is_refused_here => Err(Error::Unavailable(why)),
+        false if has_payload(command) => exhausted.and(Err(Error::DiskFull(why))),
+        _ => exhausted,
     }
 }
 

@@ -8,7 +8,7 @@ use sonde_model::{CollectionId, DeviceSet, KeyRange, ShardId, TimeRange};
 use super::Router;
 use super::calls::unavailable;
 use super::delivery;
-use crate::catalog::Collection;
+use crate::catalog::{Catalog, Collection};
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, NodeId};
 use crate::raft::Group;
@@ -108,9 +108,8 @@ pub fn route(router: &Router, shard: ShardId, from: ReadFrom, attempt: usize) ->
     let primary = router.primary(group);
     let mut secondaries = Vec::new();
     if from == ReadFrom::Secondary && (attempt.is_multiple_of(2) || primary.is_err()) {
-        let serves = |report: &NodeReport| {
-            (!report.is_stopping && report.stopped.iter().all(|it| it.group != group)).then_some(())
-        };
+        let serves =
+            |report: &NodeReport| (!report.is_stopping && report.is_sound(group)).then_some(());
         secondaries.extend(router.host.peers.reports(serves).into_iter().map(|peer| peer.0));
         let first = shard.0 as usize % secondaries.len().max(1);
         secondaries.rotate_left(first);
@@ -137,12 +136,26 @@ pub async fn read(
     collection: CollectionId,
     ranges: Vec<KeyRange>,
 ) -> Result<ShardReader> {
+    check_whole(router, collection, &ranges).await?;
     let shard = match route.from {
         ReadFrom::Primary => caught_up_primary(router, route.shard).await,
         ReadFrom::Secondary => secondary(router, route.shard, collection),
     };
     let shard = shard.map_err(|why| unavailable(GroupId::Shard(route.shard), why))?;
     Ok(ShardReader { shard, collection, ranges })
+}
+
+/// Refuses ranges that are known to lack readings.
+async fn check_whole(router: &Router, collection: CollectionId, ranges: &[KeyRange]) -> Result<()> {
+    let loss = |catalog: Arc<Catalog>| {
+        let loss = catalog.loss_within(catalog.collection_with(collection).ok()?, ranges)?;
+        Some(Error::Conflict(loss.explanation.clone()))
+    };
+    if loss(router.catalog()).is_none() {
+        return Ok(());
+    }
+    // It may have just been accepted, through another node.
+    loss(Box::pin(router.latest_or_cached_catalog()).await).map_or(Ok(()), Err)
 }
 
 /// This node's replica, if it is the primary, with every acknowledged write applied.
@@ -158,6 +171,8 @@ fn secondary(router: &Router, id: ShardId, collection: CollectionId) -> Result<A
     match group.lag() {
         // It cannot tell whether it has missed a first write or a whole chunk's arrival.
         _ if !shard.collections().contains(&collection) => {}
+        _ if (group.is_damaged() || router.host.replicas.shortage().is_some())
+            && router.primary(group.id).is_ok_and(|it| Some(it) != router.node_id()) => {}
         Some(lag) if lag > MAX_LAG && router.primary(group.id).is_ok() => {}
         Some(_) if group.voters().contains(&group.member) => {
             return check_sound(&group).map(|()| shard);

@@ -16,7 +16,7 @@ use super::transport::wire::peer_server::{Peer, PeerServer};
 use super::transport::wire::{Response, response::Outcome};
 use super::transport::{Endpoint, Lane, Request, Transport};
 use crate::error::{Error, Result};
-use crate::record;
+use crate::{record, version};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A connection that a partition has silenced is dropped after this long, and made anew.
@@ -77,6 +77,7 @@ impl Endpoint for Client {
 
 fn body(response: Response) -> Result<Bytes> {
     match response.outcome {
+        _ if !response.is_versioned => Err(Error::Incompatible(version::STOP_FORMAT_2.into())),
         Some(Outcome::Body(body)) => Ok(body),
         Some(Outcome::Error(error)) => Err(record::unwrap(&error)?),
         None => Err(Error::OutcomeUnknown("a node gave an empty answer".into())),
@@ -117,7 +118,7 @@ impl Peer for Server {
                 Ok(body) => Some(Outcome::Body(body)),
                 Err(error) => record::wrap(&error).ok().map(Outcome::Error),
             };
-            Ok(Response { outcome })
+            Ok(Response { outcome, is_versioned: true })
         });
         Ok(tonic::Response::new(responses.boxed()))
     }

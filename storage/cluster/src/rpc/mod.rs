@@ -22,6 +22,7 @@ mod grpc;
 mod handlers;
 mod peers;
 mod transport;
+mod witness;
 
 use futures::StreamExt;
 use futures::stream::BoxStream;
@@ -33,6 +34,7 @@ pub(crate) use self::handlers::Handlers;
 pub(crate) use self::peers::{NodeReport, PING_TIMEOUT, Peers, StoppedReplica};
 pub(crate) use self::transport::Connection;
 pub use self::transport::{Endpoint, Lane, Request, Transport};
+pub(crate) use self::witness::{LogMark, Witness};
 use crate::error::{Error, Result};
 
 /// A request that one node can send to another.
@@ -41,6 +43,8 @@ pub trait Method: Serialize + DeserializeOwned + Send + Sync + 'static {
     const NAME: &str;
     /// Whether a lost response leaves it unknown if something was changed.
     const IS_WRITE: bool = false;
+    /// It is not sent until the [cluster version](crate::version) has reached this.
+    const SINCE: u32 = crate::version::FIRST;
     type Response: Serialize + DeserializeOwned + Send + 'static;
 
     fn lane(&self) -> Lane {

@@ -1,6 +1,7 @@
 //! The other nodes: where they are, whether they answer, and what they last said of themselves.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -12,11 +13,12 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 use super::transport::{Connection, Lane, Request, Transport};
-use super::{Method, Responses, single};
+use super::{Method, Responses, Witness, single};
 use crate::clock::Instant;
 use crate::disk_space::Shortage;
 use crate::error::{Error, Result};
 use crate::ids::{GroupId, MemberId, NodeId};
+use crate::record;
 
 /// A node that has answered no ping for this long is down. Raft takes about as long to elect.
 pub(crate) const PING_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -27,12 +29,20 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 pub(crate) struct NodeReport {
     /// The groups whose primary it is, each with the term.
     pub leads: Vec<(GroupId, u64)>,
-    /// Whether it may become a primary: it is not stopping, and its connections have been stable.
+    /// Whether it may become a primary: it is not stopping, has room, and has had stable connections.
     pub is_fit: bool,
     pub is_stopping: bool,
     pub stopped: Vec<StoppedReplica>,
-    #[serde(default)]
+    /// The groups whose replicas here run, but have damaged blocks.
+    pub damaged: Vec<GroupId>,
     pub shortage: Option<Shortage>,
+}
+
+impl NodeReport {
+    /// Whether its replica of a group, if it has one, runs and is not known to be damaged.
+    pub fn is_sound(&self, group: GroupId) -> bool {
+        !self.damaged.contains(&group) && self.stopped.iter().all(|it| it.group != group)
+    }
 }
 
 /// A member that a fault has stopped.
@@ -43,6 +53,8 @@ pub(crate) struct StoppedReplica {
     pub why: String,
     /// Its files are gone, so there is nothing to lose by replacing it.
     pub is_lost: bool,
+    /// It met a damaged block.
+    pub is_damaged: bool,
 }
 
 struct Peer {
@@ -94,13 +106,22 @@ pub(crate) struct Peers {
     pub cluster: String,
     /// `None` on a router.
     pub own: Option<NodeId>,
+    /// The cluster versions that this node can take part in.
+    pub versions: RangeInclusive<u32>,
+    pub witness: Witness,
     known: RwLock<BTreeMap<NodeId, Peer>>,
     transport: Arc<dyn Transport>,
 }
 
 impl Peers {
-    pub fn new(cluster: String, own: Option<NodeId>, transport: Arc<dyn Transport>) -> Self {
-        Self { cluster, own, known: RwLock::default(), transport }
+    pub fn new(
+        cluster: String,
+        own: Option<NodeId>,
+        versions: RangeInclusive<u32>,
+        witness: Witness,
+        transport: Arc<dyn Transport>,
+    ) -> Self {
+        Self { cluster, own, versions, witness, known: RwLock::default(), transport }
     }
 
     /// Follows the catalog's list of nodes.
@@ -151,6 +172,20 @@ impl Peers {
         Some(node) == self.own || self.known.read().get(&node).is_some_and(Peer::is_up)
     }
 
+    /// Whether a node has pinged this one since it started, and so has checked its folder.
+    pub fn has_been_pinged_by(&self, node: NodeId) -> bool {
+        self.known.read().get(&node).is_some_and(|peer| peer.last_ping.is_some())
+    }
+
+    /// The header of a call to whichever node of this cluster has an address.
+    pub fn header(&self) -> Request {
+        Request {
+            cluster: self.cluster.clone(),
+            version: *self.versions.end(),
+            ..Request::default()
+        }
+    }
+
     /// Applies `pick` to the last report of each other node that is up.
     pub fn reports<T>(&self, pick: impl Fn(&NodeReport) -> Option<T>) -> Vec<(NodeId, T)> {
         let known = self.known.read();
@@ -193,8 +228,9 @@ impl Peers {
             None => return Err(Error::Unavailable(format!("node {node} is not known here"))),
         };
         let incarnation = incarnation.map(|id| Bytes::from_owner(id.bytes())).unwrap_or_default();
-        let cluster = self.cluster.clone();
-        let header = Request { cluster, to: node.0, incarnation, ..Request::default() };
+        let witnessed = self.witness.seen(node).as_ref().map(record::wrap).transpose()?;
+        let witnessed = witnessed.unwrap_or_default();
+        let header = Request { to: node.0, incarnation, witnessed, ..self.header() };
         let mut responses = connection.call(header, request);
         let mut timeout = self.clone().timeout(node, lane).boxed().fuse();
         let silent = move |()| {

@@ -17,6 +17,8 @@ pub(crate) enum Command {
     },
     /// The payload is an encoded batch.
     WriteReadings { collection: CollectionId, fence: Option<Fence> },
+    /// The payload is summary segments from a backup, of device-hours that have nothing else.
+    WriteSummaries { collection: CollectionId },
     /// Compare and set, for all or none. The payload is encoded [`super::Corrections`].
     CorrectReadings { collection: CollectionId },
     /// Deletes the summaries of expired readings. The buckets are in order of hour.

@@ -58,6 +58,16 @@ struct Header {
 }
 
 impl Corrections {
+    /// Inserts each reading, unless there is one with its device and time.
+    pub(crate) fn inserting(readings: Batch) -> Self {
+        let (mut builder, none) =
+            (CorrectionsBuilder::default(), Self::digest_of(&Document::new()));
+        for row in 0..readings.len() {
+            builder.expect(readings.identity(row), none.unwrap_or_default());
+        }
+        Self { expected: builder.expected.into_batch(), written: Some(readings) }
+    }
+
     pub fn encode(&self) -> Result<Vec<u8>> {
         let mut payload = encode_batch(&self.expected);
         let header = Header { expected_bytes: payload.len() as u32 };
@@ -140,12 +150,16 @@ impl CorrectionsBuilder {
             pushed.map_err(|error| Error::Invalid(error.to_string()))?;
             self.bytes += after.len();
         }
+        self.expect((device, *time), digest(&before));
+        Ok(true)
+    }
+
+    fn expect(&mut self, (device, time): (&[u8], i64), digest: i64) {
         let field = self.expected.field(&Field { path: Path::dotted("digest"), kind: Kind::Int64 });
         let shape = self.expected.shape(&[field]);
         let key = self.expected.device(device);
-        self.expected.push(key, *time, shape, &[(field, digest(&before))]);
+        self.expected.push(key, time, shape, &[(field, digest)]);
         self.bytes += device.len();
-        Ok(true)
     }
 
     pub fn is_full(&self) -> bool {

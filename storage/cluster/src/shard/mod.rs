@@ -26,6 +26,7 @@ mod measure;
 mod migration;
 mod readings;
 mod recent;
+mod recovery;
 mod snapshot;
 mod state;
 
@@ -278,6 +279,9 @@ impl Shard {
             Command::Adopt { ownership } => self.state.write().adopt(ownership),
             Command::WriteReadings { collection, fence } => {
                 readings(collection).write(index, payload, fence)?;
+            }
+            Command::WriteSummaries { collection } => {
+                readings(collection).write_summaries(index, payload)?
             }
             Command::CorrectReadings { collection } => {
                 readings(collection).correct(index, payload)?

@@ -7,7 +7,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
 
-use sonde_engine::Blocks;
+use sonde_engine::{Blocks, SummarySegment};
 use sonde_model::{
     Batch, CollectionId, DeviceSet, Hour, KeyRange, MILLI_NANOS, Period, Projection, Region,
     ShardKey, Summaries, TimeRange, Width,
@@ -15,7 +15,7 @@ use sonde_model::{
 
 use super::corrections::{Buckets, Corrections, DeviceHour};
 use super::fence::Fence;
-use super::{Applied, Shard, refuse};
+use super::{Applied, Phase, Shard, refuse};
 use crate::clock::Instant;
 use crate::error::{Error, Result};
 use crate::raft::Refusal;
@@ -45,6 +45,30 @@ impl Readings<'_> {
         recent.retain(|_, writes| writes.is_wanted());
         recent.get_mut(&collection).into_iter().for_each(|writes| writes.push(index, payload));
         state.has_fine_times |= batch.time.iter().any(|time| time % MILLI_NANOS != 0);
+        Ok(())
+    }
+
+    /// A migration does not repeat this write, so it is refused while one is under way.
+    pub(super) fn write_summaries(&self, index: u64, payload: &[u8]) -> Applied {
+        let segments = SummarySegment::decode_all(payload).or_else(|error| refuse(error.into()))?;
+        let mut state = self.shard.collection_mut(self.collection)?;
+        let (owned, key) =
+            (DeviceSet::new(state.ownership.ranges.clone()), state.ownership.shard_key);
+        let is_owned = |segment: &SummarySegment| {
+            let owns = |device| {
+                key.is_some_and(|key| owned.contains(key.point(device, segment.hour()).as_bytes()))
+            };
+            segment.devices().all(owns)
+        };
+        let is_moving = matches!(
+            state.outgoing.as_ref().map(|it| it.phase),
+            Some(Phase::Copying | Phase::Frozen)
+        );
+        if is_moving || !segments.iter().all(is_owned) {
+            return refuse(self.shard.stale());
+        }
+        segments.iter().for_each(|segment| state.changes.record_hour(segment.hour(), index));
+        self.shard.replica.write_summary_segments(self.collection, segments);
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use sonde_model::{
 
 use crate::codec::bytes::{FORMAT, Reader, put_varint};
 use crate::codec::{cells, names};
-use crate::error::{Result, ensure};
+use crate::error::{Damage, Result, ensure};
 use crate::segment::{self, BlockIndex, EncodedSegment, Segment, SummarySegment, Values};
 use crate::store::View;
 use crate::store::keys::{self, RunKey, Table};
@@ -107,7 +107,13 @@ impl Run {
     }
 
     pub fn open_segment<'v>(&self, view: &'v View, at: usize) -> Result<Segment<'v>> {
-        Segment::open(view, self.key, self.segments[at].ordinal)
+        let segment = Segment::open(view, self.key, self.segments[at].ordinal);
+        segment.map_err(|cause| self.damage(at).because(cause))
+    }
+
+    /// What is lost if the segment at that position cannot be read.
+    pub fn damage(&self, at: usize) -> Damage {
+        Damage::new(self.key.collection, self.devices(at), self.segments[at].time)
     }
 
     /// Adds a sorted batch, which follows the run's earlier ones, as its next segment.

@@ -45,7 +45,9 @@ impl<'a> StoredRun<'a> {
         let ordinal = run.segments[at].ordinal;
         let key = |ordinal| run.key.segment(Table::Index, ordinal);
         let indexes = indexes.get_or_insert_with(|| view.segments((key(ordinal), key(u32::MAX))));
-        Segment::open_next(view, run.key, ordinal, indexes).map(Some)
+        // The iterator also fails at a damaged neighbour that it only passes over.
+        let segment = Segment::open_next(view, run.key, ordinal, indexes);
+        segment.or_else(|_| run.open_segment(view, at)).map(Some)
     }
 }
 

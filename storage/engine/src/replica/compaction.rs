@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use rocksdb::WriteBatch;
 use sonde_model::{CollectionId, Hour, Period, Width};
 
+use super::damage::LostSegment;
 use super::merge::Output;
 use super::policy::{self, Effort};
 use super::{Replica, expiry};
@@ -38,7 +39,9 @@ impl Replica {
         should_stop: &dyn Fn() -> bool,
     ) -> Result<bool> {
         let _alone = self.compacting.lock();
+        self.drop_rewritten_segments()?;
         let compaction = Compaction {
+            lost: LostSegment::list(&self.store.view())?,
             replica: self,
             store: &self.store,
             effort,
@@ -76,6 +79,8 @@ pub(super) struct Compaction<'a> {
     pub replica: &'a Replica,
     pub store: &'a Store,
     pub effort: Effort,
+    /// The runs of these stay as they are, and so do their collections' tombstones and expired hours.
+    lost: Vec<LostSegment>,
     pub should_stop: &'a dyn Fn() -> bool,
     pub has_committed: Cell<bool>,
     /// Whether a split has added periods to the backlog.
@@ -86,6 +91,10 @@ pub(super) struct Compaction<'a> {
 }
 
 impl Compaction<'_> {
+    pub fn is_damaged(&self, collection: CollectionId) -> bool {
+        self.lost.iter().any(|lost| lost.run.key.collection == collection)
+    }
+
     /// Returns whether it left any of the backlog untried.
     fn merge_backlog(&self, now: Now) -> Result<bool> {
         for (collection, period, seen) in self.replica.backlog.list(now.instant) {
@@ -116,6 +125,8 @@ impl Compaction<'_> {
         effort: Effort,
     ) -> Result<bool> {
         let is_hour = period.width() == Width::Hour;
+        let lost = self.lost.iter().filter(|it| it.overlaps(collection, period));
+        let salvaged_at = lost.map(|it| it.salvaged_at).max();
         if effort == Effort::Busy && !is_hour {
             let first = (period.first(), period.first());
             if !Run::periods(&self.store.view(), collection, first)?.contains(&period) {
@@ -125,7 +136,8 @@ impl Compaction<'_> {
         let mut is_widening = false;
         while !(self.should_stop)() {
             let view = self.store.view().uncached();
-            let (runs, has_expired) = mergeable_runs(&view, collection, period)?;
+            let (mut runs, has_expired) = mergeable_runs(&view, collection, period)?;
+            runs.retain(|run| salvaged_at.is_none_or(|it| run.sequence > it));
             // Once begun, widening goes on. What it has yet to take may look dense by itself.
             if !is_hour && !is_widening && self.stays_narrow(&view, &runs, period, has_expired)? {
                 let wide = runs.iter().find(|run| run.period == period);

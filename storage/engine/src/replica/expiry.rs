@@ -25,10 +25,15 @@ use crate::store::keys::{self, Table};
 const DELETED_SHARE: i64 = 8;
 
 pub(super) fn store(id: CollectionId, sequence: u64, expiry: Expiry, commit: &mut WriteBatch) {
+    let (key, value) = entry(id, sequence, expiry);
+    commit.put(key, value);
+}
+
+pub(super) fn entry(id: CollectionId, sequence: u64, expiry: Expiry) -> (Vec<u8>, Vec<u8>) {
     let mut out = vec![FORMAT];
     put_signed(&mut out, expiry.raw.0.into());
     put_signed(&mut out, expiry.summaries.0.into());
-    commit.put(Table::Expiries.key(id, &sequence.to_be_bytes()), out);
+    (Table::Expiries.key(id, &sequence.to_be_bytes()), out)
 }
 
 fn decode(value: &[u8]) -> Result<Expiry> {
@@ -52,7 +57,8 @@ impl Compaction<'_> {
         for same in all.chunk_by(|a, b| a.0 == b.0) {
             let Some((&(collection, _, expiry), older)) = same.split_last() else { continue };
             let applied = self.replica.applied_expiries.lock().get(&collection).copied();
-            if applied == Some(expiry) && older.is_empty() && self.effort < Effort::Full {
+            let is_applied = applied == Some(expiry) && older.is_empty();
+            if (is_applied && self.effort < Effort::Full) || self.is_damaged(collection) {
                 continue;
             }
             self.expire_within(collection, Hour::ALL, expiry, false)?;

@@ -12,11 +12,15 @@
 
 mod backlog;
 mod compaction;
+mod damage;
+mod digest;
 mod expiry;
+mod export;
 mod flush;
 mod merge;
 mod policy;
 mod purge;
+mod salvage;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -24,13 +28,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use backlog::Backlog;
 pub use compaction::Now;
+pub use export::{Exported, Extent, decode_batches};
 use parking_lot::{Mutex, RwLock};
 pub use policy::Effort;
 use sonde_model::{Batch, CollectionId, Expiry, KeyRange, OnConflict, Region, ShardKey};
 
 use crate::codec::bytes::untag;
 use crate::directory::RunWriter;
-use crate::error::Result;
+use crate::error::{Damage, Result};
 use crate::head::{Head, ReadingBuffer};
 use crate::read::Snapshot;
 use crate::segment::SummarySegment;
@@ -49,6 +54,8 @@ pub struct Replica {
     /// The watermarks that compaction has applied since the replica opened.
     applied_expiries: Mutex<BTreeMap<CollectionId, Expiry>>,
 
+    /// The segments that salvage could not read, and that have not been written again.
+    lost_segments: Mutex<Vec<Damage>>,
     /// Dropped collections whose readings still take up the disk.
     unreclaimed: Mutex<Vec<CollectionId>>,
     /// A flushed buffer, kept for its memory. Growing a new one copies it, and fragments the heap.
@@ -127,10 +134,21 @@ impl Replica {
     pub fn open(path: &Path, resources: &Resources) -> Result<Self> {
         let store = Store::open(path, resources)?;
         RunWriter::discard_unfinished(&store)?;
+        Self::new(store)
+    }
+
+    /// Opens a checkpoint. Its blocks come from the disk, and not from any cache.
+    pub fn open_read_only(path: &Path) -> Result<Self> {
+        Self::new(Store::open_read_only(path)?)
+    }
+
+    fn new(store: Store) -> Result<Self> {
         let backlog = Backlog::default();
         backlog.add_stored(&store)?;
+        let lost_segments = damage::list(&store.view())?.into();
         Ok(Self {
             backlog,
+            lost_segments,
             applied_expiries: Mutex::default(),
             store,
             heads: RwLock::default(),
@@ -154,19 +172,9 @@ impl Replica {
         self.store.view().range(bounds).map_all(|_, page| untag(page))
     }
 
-    /// Why a read of its files has failed, if one has. The replica should then be stopped.
-    pub fn fault(&self) -> Option<&str> {
-        self.store.fault()
-    }
-
     /// Makes a new folder that opens as of the last flush. It shares its files with this one.
     pub fn checkpoint(&self, path: &Path) -> Result<()> {
         self.store.checkpoint(path)
-    }
-
-    /// Checks every stored block against its checksum.
-    pub fn verify(&self) -> Result<()> {
-        self.store.verify()
     }
 
     /// Has the folder deleted when the replica is dropped.
@@ -210,6 +218,20 @@ impl Replica {
         let active = &mut self.heads.write().active;
         active.collections.remove(&collection);
         active.dropped.push(collection);
+    }
+
+    /// Frees at once the room of a collection's flushed readings. It must not be read again.
+    pub fn delete_flushed(&self, collection: CollectionId) -> Result<()> {
+        let (_no_compaction, _no_flush) = (self.compacting.lock(), self.flushing.lock());
+        if self.store.view().range(Table::Directory.collection_bounds(collection)).peek()?.is_none()
+        {
+            return Ok(());
+        }
+        let tables = Vec::from_iter(Table::data().map(|it| it.collection_bounds(collection)));
+        let mut commit = rocksdb::WriteBatch::default();
+        tables.iter().for_each(|(from, before)| commit.delete_range(from, before));
+        self.store.write(commit)?;
+        tables.into_iter().try_for_each(|bounds| self.store.reclaim(Some(bounds)))
     }
 
     /// Deletes a region's readings. Those that are written there afterwards count.

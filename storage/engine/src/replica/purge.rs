@@ -23,7 +23,8 @@ impl Compaction<'_> {
     /// Deletes what the stored tombstones hide, and then them.
     pub fn apply_tombstones(&self) -> Result<()> {
         let view = self.store.view();
-        for collection in collections_in(&view, Table::Tombstones)? {
+        let collections = collections_in(&view, Table::Tombstones)?.into_iter();
+        for collection in collections.filter(|&it| !self.is_damaged(it)) {
             let tombstones = RangeTombstone::list(&view, collection)?;
             for run in Run::list(&view, collection, Hour::ALL)? {
                 if (self.should_stop)() {
@@ -99,7 +100,8 @@ impl Compaction<'_> {
 
     pub fn prune_device_indexes(&self) -> Result<()> {
         let collections = collections_in(&self.store.view(), Table::DeviceIndex)?;
-        let mut collections = collections.into_iter().take_while(|_| !(self.should_stop)());
+        let collections = collections.into_iter().filter(|&it| !self.is_damaged(it));
+        let mut collections = collections.take_while(|_| !(self.should_stop)());
         collections.try_for_each(|collection| self.prune_device_index(collection))
     }
 
@@ -135,7 +137,7 @@ impl Compaction<'_> {
     }
 }
 
-fn collections_in(view: &View, table: Table) -> Result<BTreeSet<CollectionId>> {
+pub(super) fn collections_in(view: &View, table: Table) -> Result<BTreeSet<CollectionId>> {
     view.range(table.bounds()).map_keys(keys::collection).map(BTreeSet::from_iter)
 }
 

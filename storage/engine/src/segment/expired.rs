@@ -72,6 +72,24 @@ impl SummarySegment {
         Hour::of(self.index.first_time[0])
     }
 
+    /// How many readings it stands for.
+    pub fn readings(&self) -> u64 {
+        self.index.extents.total() as u64
+    }
+
+    /// The keys of its blocks' devices.
+    pub fn devices(&self) -> impl Iterator<Item = &[u8]> {
+        self.index.devices.iter()
+    }
+
+    /// The blocks of some devices, if it has any.
+    pub fn select(&self, is_kept: impl Fn(&[u8]) -> bool) -> Result<Option<Self>> {
+        let mut blocks = self.index.extents.all_blocks();
+        blocks.retain(|&block| is_kept(self.index.devices.get(block)));
+        let select = || Segment::in_head(self)?.summary_segment(&blocks, |_, _| true);
+        (!blocks.is_empty()).then(select).transpose()
+    }
+
     /// Roughly the memory in use.
     pub(crate) fn bytes(&self) -> usize {
         size(&self.values) + self.index.devices.heap_bytes() + 24 * self.index.len()

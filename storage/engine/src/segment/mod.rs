@@ -35,11 +35,11 @@ pub use self::summaries::Series;
 use crate::codec::bytes::Reader;
 use crate::codec::cells::DecimalScale;
 use crate::codec::rows;
-use crate::error::{Error, Result};
+use crate::error::{Damage, Error, Result};
 use crate::store::keys::{RunKey, Table};
 use crate::store::{RangeIterator, View};
 
-const MISSING: Error = Error::Corrupt("a segment in the directory is missing");
+const MISSING: Error = Error::Corrupt("a block is missing");
 
 /// What is stored of one segment, in each table.
 pub(crate) type Values = Vec<(Table, Vec<u8>)>;
@@ -83,16 +83,28 @@ impl<'a> Location<'a> {
         Self::Run { view, run, ordinal, readings: None }
     }
 
-    fn read<T>(&self, table: Table, read: impl FnOnce(&mut Reader<'_>) -> Result<T>) -> Result<T> {
+    /// `index` is the segment's, and says what is lost if the value cannot be read.
+    fn read<T>(
+        &self,
+        table: Table,
+        index: &BlockIndex,
+        read: impl FnOnce(&mut Reader<'_>) -> Result<T>,
+    ) -> Result<T> {
         let value: &[u8] = match self {
             Self::Run { readings: Some(pinned), .. } if table == Table::Readings => pinned,
             Self::Run { view, run, ordinal, .. } => {
-                &view.get(&run.segment(table, *ordinal))?.ok_or(MISSING)?
+                let value =
+                    view.get(&run.segment(table, *ordinal)).and_then(|it| it.ok_or(MISSING));
+                &value.map_err(|cause| damage(*run, index).because(cause))?
             }
             Self::Head(segment) => segment.value(table).ok_or(MISSING)?,
         };
         read(&mut Reader::tagged(value)?)
     }
+}
+
+fn damage(run: RunKey, index: &BlockIndex) -> Damage {
+    Damage::new(run.collection, index.ends(), index.whole_time)
 }
 
 impl<'a> Segment<'a> {
@@ -134,7 +146,8 @@ impl<'a> Segment<'a> {
         if let Body::Encoded(Encoded { location, .. }) = &mut self.body
             && let Location::Run { view, run, ordinal, readings: readings @ None } = location
         {
-            *readings = View::get(view, &run.segment(Table::Readings, *ordinal))?;
+            let value = View::get(view, &run.segment(Table::Readings, *ordinal));
+            *readings = value.map_err(|cause| damage(*run, &self.index).because(cause))?;
         }
         Ok(())
     }
@@ -178,8 +191,9 @@ impl<'a> Segment<'a> {
                 return Ok(batch.take(&rows.collect::<Vec<_>>(), projection));
             }
         };
-        let mut batch = location
-            .read(Table::Readings, |reader| rows::decode(reader, &layout, pages, projection))?;
+        let mut batch = location.read(Table::Readings, &self.index, |reader| {
+            rows::decode(reader, &layout, pages, projection)
+        })?;
         batch.device.reserve(batch.len());
         let mut last_block = None;
         for &page in pages {
@@ -197,9 +211,11 @@ impl<'a> Segment<'a> {
     pub fn times(&self, pages: &[u32]) -> Result<Vec<i64>> {
         match &self.body {
             Body::Decoded(batch) => Ok(self.copy(&batch.time, pages)),
-            Body::Encoded(Encoded { location, .. }) => location.read(Table::Readings, |reader| {
-                rows::decode_times(reader, &self.index.layout(), pages)
-            }),
+            Body::Encoded(Encoded { location, .. }) => {
+                location.read(Table::Readings, &self.index, |reader| {
+                    rows::decode_times(reader, &self.index.layout(), pages)
+                })
+            }
         }
     }
 
@@ -208,7 +224,7 @@ impl<'a> Segment<'a> {
         let batch = match &self.body {
             Body::Decoded(batch) => batch,
             Body::Encoded(Encoded { location, .. }) => {
-                return location.read(Table::Readings, |reader| {
+                return location.read(Table::Readings, &self.index, |reader| {
                     rows::decode_columns(reader, self.index.layout().extents, pages, projection)
                 });
             }
@@ -300,6 +316,6 @@ impl<'a> Segment<'a> {
         series: Series,
     ) -> Result<(Summaries, Scales)> {
         let decode = |reader: &mut Reader| summaries::decode(reader, &self.index, wanted, series);
-        encoded.location.read(encode::table_of(width), decode)
+        encoded.location.read(encode::table_of(width), &self.index, decode)
     }
 }

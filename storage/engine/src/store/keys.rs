@@ -36,6 +36,8 @@ pub(crate) enum Table {
     Hours = 11,
     /// The daily summaries of segments that are wider than a day.
     Days = 12,
+    /// The segments that salvage could not read, under their own keys.
+    Damaged = 13,
 }
 
 impl Table {
@@ -44,7 +46,8 @@ impl Table {
 
     /// The tables that count as a collection's data.
     pub fn data() -> impl Iterator<Item = Self> {
-        let rest = [Self::Documents, Self::DeviceIndex, Self::Tombstones, Self::Expiries];
+        let rest =
+            [Self::Documents, Self::DeviceIndex, Self::Tombstones, Self::Expiries, Self::Damaged];
         [Self::Directory].into_iter().chain(Self::SEGMENT).chain(rest)
     }
 

@@ -5,6 +5,7 @@
 //! `write(c)`, a restart finds `a`, or `a b`, or `a b c`. [`keys`] lays out the keys.
 
 pub(crate) mod keys;
+mod scrub;
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -12,7 +13,7 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{BlockBasedOptions, Cache, DB, DBCompressionType, DBPinnableSlice, DBRawIterator};
-use rocksdb::{LogLevel, Options, ReadOptions, WriteBatch, WriteOptions};
+use rocksdb::{ErrorKind, LogLevel, Options, ReadOptions, WriteBatch, WriteOptions};
 
 use self::keys::Bounds;
 use crate::codec::bytes::{FORMAT, Reader, put_varint};
@@ -67,7 +68,8 @@ pub(crate) struct Store {
     discarded: DeleteOnDrop,
 }
 
-/// The first read error. The reader that met it only fails, so the replica's owner polls this.
+/// The first error in reading the files. The reader that met it only fails, so the replica's owner
+/// polls this.
 #[derive(Default)]
 struct Fault(OnceLock<String>);
 
@@ -101,8 +103,13 @@ impl Store {
         // that, a file holds neighbouring segments, and mostly sinks without being rewritten.
         options.set_max_bytes_for_level_base(16 << 20);
         options.set_target_file_size_base(8 << 20);
-        let db = DB::open(&options, path)?;
-        let merge_bytes = (resources.cache_bytes as u64 / 4).clamp(4 << 20, 32 << 20);
+        // With a table in each file, a damaged block of readings holds no part of the directory.
+        let by_table = "sst_partitioner_factory={id=SstPartitionerFixedPrefixFactory;length=1}";
+        let db = DB::open(&options.get_options_from_string(by_table)?, path)?;
+        Self::new(db, (resources.cache_bytes as u64 / 4).clamp(4 << 20, 32 << 20))
+    }
+
+    fn new(db: DB, merge_bytes: u64) -> Result<Self> {
         let stored = db.get(keys::NEXT_RUN)?.map(|value| Reader::tagged(&value)?.varint());
         let next_run_id = Mutex::new(stored.transpose()?.unwrap_or(0));
         Ok(Self {
@@ -129,11 +136,19 @@ impl Store {
     pub fn write(&self, batch: WriteBatch) -> Result<()> {
         let mut options = WriteOptions::default();
         options.disable_wal(true);
-        Ok(self.db.write_opt(batch, &options)?)
+        self.note_corruption(self.db.write_opt(batch, &options))
     }
 
     pub fn sync(&self) -> Result<()> {
-        Ok(self.db.flush()?)
+        self.note_corruption(self.db.flush())
+    }
+
+    /// RocksDB refuses writes once its own compaction has met a damaged block.
+    fn note_corruption(&self, outcome: std::result::Result<(), rocksdb::Error>) -> Result<()> {
+        match &outcome {
+            Err(error) if error.kind() == ErrorKind::Corruption => self.fault.note(outcome),
+            _ => Ok(outcome?),
+        }
     }
 
     pub fn delete(&self, keys: impl IntoIterator<Item = Vec<u8>>) -> Result<()> {
@@ -164,6 +179,10 @@ impl Store {
 
     pub fn fault(&self) -> Option<&str> {
         self.fault.0.get().map(String::as_str)
+    }
+
+    pub fn note_fault(&self, fault: String) {
+        self.fault.0.get_or_init(|| fault);
     }
 
     pub fn checkpoint(&self, path: &Path) -> Result<()> {

@@ -1,23 +1,18 @@
 //! What the node that takes a backup asks of the others.
 
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::FileExt;
-use std::path::Path;
-
 use bson::oid::ObjectId;
-use bytes::Bytes;
+use futures::{StreamExt, TryFutureExt, stream};
 use serde::{Deserialize, Serialize};
+use sonde_engine::{Exported, Extent, Replica};
 use sonde_model::ShardId;
+use tokio::sync::mpsc;
 
-use super::BackupFile;
+use super::{Part, Piece};
+use crate::clock;
 use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, NodeId};
-use crate::raft::file_in;
 use crate::router::Router;
-use crate::rpc::Method;
-
-pub(super) const MAX_PIECE_BYTES: u64 = 1 << 20;
+use crate::rpc::{Method, Responses};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(super) enum Stage {
@@ -54,94 +49,88 @@ pub(crate) struct Checkpoint {
     pub shard: ShardId,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Checkpointed {
-    pub shard: ShardId,
-    pub node: NodeId,
-    /// By their bare names.
-    pub files: Vec<BackupFile>,
-}
-
 impl Method for Checkpoint {
     const NAME: &str = "backup-checkpoint";
-    type Response = Checkpointed;
+    /// The node that has it.
+    type Response = NodeId;
 }
 
 impl Checkpoint {
-    pub(crate) async fn handle(self, router: Router) -> Result<Checkpointed> {
+    pub(crate) async fn handle(self, router: Router) -> Result<NodeId> {
         let (Self { backup, shard }, node) = (self, &router.host);
-        let group = node.replicas.group(GroupId::Shard(shard))?;
-        let disk =
-            node.replicas.disk.as_ref().ok_or_else(|| Error::storage("a router has no disk"))?;
+        let (group, disk) = (node.replicas.group(GroupId::Shard(shard))?, node.disk()?);
         disk.room.check_unexhausted(&node.address)?;
+        // A backup must not hide damage, since it may take the place of one that could mend it.
+        let machine = group.machine();
+        if let Some(lost) = machine.replica().lost_segments().first() {
+            let why =
+                format!("shard {shard} cannot read {}", router.catalog().describe_damage(lost));
+            let is_replicated = router.catalog().is_replicated(shard);
+            return Err(if is_replicated { Error::Unavailable(why) } else { Error::Conflict(why) });
+        } else if let Some(why) = machine.replica().read_failure() {
+            return Err(Error::Unavailable(format!("it is damaged, and not mended yet: {why}")));
+        }
         let _turn = node.backups.flushing.acquire().await.map_err(Error::storage)?;
         group.catch_up().await?;
         group.flush().await?;
         // Not in the shard's own folder, which goes if the shard leaves this node meanwhile.
-        let checkpoint = group.checkpoint(disk.folder.new_checkpoint()?).await?;
-        let files = list(checkpoint.path()).map_err(Error::storage)?;
-        node.backups.keep(backup, shard, checkpoint);
-        Ok(Checkpointed { shard, node: disk.node, files })
+        node.backups.keep(backup, shard, group.checkpoint(disk.folder.new_checkpoint()?).await?);
+        Ok(disk.node)
     }
 }
 
-fn list(folder: &Path) -> io::Result<Vec<BackupFile>> {
-    let describe = |entry: io::Result<fs::DirEntry>| {
-        let entry = entry?;
-        let path = entry.file_name().to_string_lossy().into_owned();
-        Ok(BackupFile { path, bytes: entry.metadata()?.len() })
-    };
-    fs::read_dir(folder)?.map(describe).collect()
-}
-
-/// Checks the blocks that a checkpoint shares with its replica, so that no backup hides damage.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Verify {
-    pub shard: ShardId,
-}
-
-impl Method for Verify {
-    const NAME: &str = "backup-verify";
-    type Response = ();
-}
-
-impl Verify {
-    pub(crate) async fn handle(self, router: Router) -> Result<()> {
-        let _turn = router.host.backups.verifying.acquire().await.map_err(Error::storage)?;
-        let members = &router.host.replicas;
-        let group = GroupId::Shard(self.shard);
-        if let Some(stopped) = members.stopped().into_iter().find(|it| it.group == group) {
-            return Err(Error::Storage(stopped.why));
-        }
-        // One that has since been retired cannot be asked.
-        let Ok(machine) = members.group(group).map(|group| group.machine()) else { return Ok(()) };
-        blocking(move || Ok(machine.replica().verify()?)).await
-    }
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct ReadPiece {
+/// Reads a checkpoint. That checks every block, whether or not the previous backup has it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Export {
     pub backup: ObjectId,
     pub shard: ShardId,
-    pub file: String,
-    pub offset: u64,
-    pub bytes: u64,
+    /// The shard's extents in the previous backup, each with its place there.
+    pub previous: Vec<(usize, Extent)>,
 }
 
-impl Method for ReadPiece {
-    const NAME: &str = "backup-read";
-    /// With its CRC-32.
-    type Response = (Bytes, u32);
+impl Method for Export {
+    const NAME: &str = "backup-export";
+    /// `None` is last, so that a node that stops is not taken for one that has finished.
+    type Response = Option<Piece>;
 }
 
-impl ReadPiece {
-    pub(crate) async fn handle(self, router: Router) -> Result<(Bytes, u32)> {
-        let path = file_in(&router.host.backups.checkpoint(self.backup, self.shard)?, &self.file)?;
+impl Export {
+    pub(crate) fn handle(self, router: Router) -> Responses<Option<Piece>> {
+        let (sender, mut pieces) = mpsc::channel(1);
+        let failures = sender.clone();
+        let export =
+            self.run(router, sender).or_else(async move |error| failures.send(Err(error)).await);
+        tokio::spawn(export);
+        stream::poll_fn(move |context| pieces.poll_recv(context)).boxed()
+    }
+
+    async fn run(self, router: Router, sender: mpsc::Sender<Result<Option<Piece>>>) -> Result<()> {
+        let Self { backup, shard, previous } = self;
+        let _turn = router.host.backups.exporting.acquire().await.map_err(Error::storage)?;
+        let (path, live) = (router.host.backups.checkpoint(backup, shard)?, router.clone());
         blocking(move || {
-            let mut data = vec![0; self.bytes.min(MAX_PIECE_BYTES) as usize];
-            let read = File::open(path).and_then(|file| file.read_exact_at(&mut data, self.offset));
-            let crc32 = read.map(|()| crc32fast::hash(&data)).map_err(Error::storage)?;
-            Ok((data.into(), crc32))
+            let (places, extents): (Vec<_>, Vec<_>) = previous.into_iter().unzip();
+            let checkpoint = Replica::open_read_only(&path)?;
+            let exported = checkpoint.export(&extents, &mut |exported| {
+                let piece = match exported {
+                    Exported::State(page) => Piece::new(Part::State(shard), page),
+                    Exported::Readings(extent, data) => {
+                        Piece::new(Part::Readings(shard, extent), data)
+                    }
+                    Exported::Unchanged(at) => Piece::Unchanged(places[at]),
+                };
+                clock::block_on(sender.send(Ok(Some(piece)))).is_ok()
+            });
+            // The checkpoint is also unreadable once its lease has lapsed.
+            if let Some(why) = checkpoint.read_failure()
+                && live.host.backups.checkpoint(backup, shard).is_ok()
+                && let Ok(group) = live.host.replicas.group(GroupId::Shard(shard))
+            {
+                group.machine().replica().note_read_failure(why.into());
+            }
+            exported?;
+            clock::block_on(sender.send(Ok(None))).ok();
+            Ok(())
         })
         .await
     }

@@ -1,128 +1,119 @@
 //! Makes a backup into the data folder of a new cluster's first node.
 
-use std::fs::File;
-use std::io::{Read, Write};
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
-use sha2::{Digest, Sha256};
-use sonde_engine::Resources;
+use bson::DateTime;
+use sonde_engine::{Replica, Resources};
+use sonde_model::ShardId;
 
-use super::manifest::{self, Listed, Manifest, damaged};
+use super::Part;
 use super::target::Target;
-use super::{CATALOG, shard_folder};
 use crate::catalog::{self, Catalog};
 use crate::error::{Error, Result};
 use crate::host::folder::{self, Folder};
-use crate::ids::GroupId;
+use crate::ids::{GroupId, MemberId};
 use crate::raft::{self, Log};
 use crate::record;
 
-const BUFFER_BYTES: usize = 1 << 20;
+const CACHE_BYTES: usize = 64 << 20;
 
-pub struct Restored {
-    /// The new cluster's.
+/// Reads the piece that is [`Part::Catalog`].
+pub fn read_catalog(piece: &[u8]) -> Result<Catalog> {
+    Ok(catalog::upgrade(record::unwrap(piece)?))
+}
+
+/// It blocks, and needs no server. Dropped before [`Self::finish`], it deletes what it has written.
+pub struct NewCluster {
+    /// The caller parts its sources and jobs from the original cluster.
     pub catalog: Catalog,
-    /// When the backup was taken, in RFC 3339.
-    pub taken_at: String,
-    pub bytes: u64,
+    founder: MemberId,
+    resources: Resources,
+    /// Each shard's folder, once it has a piece.
+    replicas: BTreeMap<ShardId, PathBuf>,
+    filling: Option<(ShardId, Replica)>,
+    folder: Folder,
+    /// Last, so that the databases have closed.
+    target: Target,
 }
 
-/// Checks all of a backup before it writes anything. It blocks, and needs no server.
-///
-/// With `keeps_all`, nothing more expires in the new cluster.
-/// `detach` is given the new catalog, to part its sources and jobs from the original cluster.
-/// `report` is told how many bytes have been read, and of how many.
-pub async fn restore(
-    backup: &Path,
-    data: &Path,
-    keeps_all: bool,
-    detach: impl Fn(&mut Catalog) -> Result<()>,
-    report: impl Fn(u64, u64),
-) -> Result<Restored> {
-    let (manifest, mut target) = (Manifest::read(backup)?, Target::check(data)?);
-    let bytes = manifest.files.iter().map(|file| file.bytes).fold(0, u64::saturating_add);
-    let mut done = 0;
-    let mut advance = |more: &[u8]| {
-        done += more.len() as u64;
-        report(done, bytes.saturating_mul(2));
-    };
+impl NewCluster {
+    /// With `keeps_all`, nothing more expires in the new cluster.
+    pub fn create(
+        data: &Path,
+        saved: Catalog,
+        taken_at: Option<DateTime>,
+        keeps_all: bool,
+    ) -> Result<Self> {
+        crate::version::check(&crate::version::supported(), saved.cluster_version)?;
+        let (mut catalog, founder) = catalog::restored(saved)?;
+        catalog.expiry_time = catalog.expiry_time.or(taken_at);
+        if keeps_all {
+            catalog::stop_expiry(&mut catalog);
+        }
+        let target = Target::check(data)?;
+        target.create(&data.join(folder::LOCK)).map_err(|error| target.failure(error))?;
+        let (folder, resources) = (Folder::lock(data)?, Resources::new(CACHE_BYTES));
+        Ok(Self {
+            catalog,
+            founder,
+            resources,
+            replicas: BTreeMap::new(),
+            filling: None,
+            folder,
+            target,
+        })
+    }
 
-    let mut record = Vec::new();
-    for file in &manifest.files {
-        read(backup, file, |part| {
-            advance(part);
-            if file.path == CATALOG {
-                record.extend_from_slice(part);
+    /// Each shard's pieces must come together, and its state before its readings.
+    pub fn add(&mut self, part: &Part, data: &[u8]) -> Result<()> {
+        let Some(shard) = part.shard() else { return Ok(()) };
+        let path = raft::first_replica(&self.folder.group(GroupId::Shard(shard)), self.founder);
+        self.target.adopt(&path);
+        self.replicas.insert(shard, path.clone());
+        if let Part::File(_, name) = part {
+            let file = self.target.create(&path.join(name));
+            let written =
+                file.and_then(|mut file| file.write_all(data).and_then(|()| file.sync_all()));
+            return written.map_err(|error| self.target.failure(error));
+        }
+        self.end_shard(|filling| filling != shard)?;
+        let (_, replica) = match &mut self.filling {
+            Some(filling) => filling,
+            none => {
+                std::fs::create_dir_all(&path).map_err(|error| self.target.failure(error))?;
+                none.insert((shard, Replica::open(&path, &self.resources)?))
             }
-            Ok(())
-        })?;
-    }
-    let unreadable = |why| damaged(backup, format!("its catalog cannot be read ({why})"));
-    let saved = catalog::upgrade(record::unwrap(&record).map_err(unreadable)?);
-    let (mut catalog, founder) = catalog::restored(saved)?;
-    detach(&mut catalog)?;
-    let taken_at = bson::DateTime::parse_rfc3339_str(&manifest.taken_at).ok();
-    catalog.expiry_time = catalog.expiry_time.or(taken_at);
-    if keeps_all {
-        catalog::stop_expiry(&mut catalog);
-    }
-    let mut shards = Vec::new();
-    for shard in &catalog.shards {
-        let prefix = shard_folder(shard.id);
-        let named =
-            manifest.files.iter().filter_map(|it| Some((it, it.path.strip_prefix(&prefix)?)));
-        let files: Vec<_> = named.collect();
-        if files.is_empty() {
-            return Err(damaged(backup, format!("it lacks shard {}", shard.id)));
+        };
+        match part {
+            Part::Readings(_, extent) => Ok(replica.import_readings(extent, data)?),
+            _ => Ok(replica.import_state(data)?),
         }
-        shards.push((GroupId::Shard(shard.id), files));
     }
 
-    let failure = |error| target.failure(error);
-    target.create(&data.join(folder::LOCK)).map_err(failure)?;
-    let (folder, resources) = (Folder::lock(data)?, Resources::new(8 * BUFFER_BYTES));
-    target.adopt(&folder.log());
-    let log = Log::open(&folder.log(), &resources, BUFFER_BYTES)?;
-    for (group, files) in shards {
-        let replica = raft::first_replica(&folder.group(group), founder);
-        for (file, name) in files {
-            let mut copy = target.create(&replica.join(name)).map_err(failure)?;
-            read(backup, file, |part| {
-                advance(part);
-                copy.write_all(part).map_err(failure)
-            })?;
-            copy.sync_all().map_err(failure)?;
-        }
-        raft::bootstrap((group, founder), replica, &resources, &log).await?;
+    fn end_shard(&mut self, has_ended: impl Fn(ShardId) -> bool) -> Result<()> {
+        let ended = self.filling.take_if(|filling| has_ended(filling.0));
+        ended.map_or(Ok(()), |(_, replica)| Ok(replica.flush_import()?))
     }
-    // RocksDB deletes files for as long as it is open.
-    drop(log);
-    folder.make_private()?;
-    target.sync().map_err(failure)?;
-    folder.claim(founder.node(), &catalog).await?;
-    target.keep();
-    Ok(Restored { catalog, taken_at: manifest.taken_at, bytes })
-}
 
-/// Gives `take` a file's bytes, and fails unless they were the ones listed.
-fn read(backup: &Path, listed: &Listed, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-    let Listed { path, bytes, sha256 } = listed;
-    let unreadable = |error: std::io::Error| match error.kind() {
-        std::io::ErrorKind::NotFound => damaged(backup, format!("{path} is missing")),
-        _ => Error::Invalid(format!("cannot read {}: {error}", backup.join(path).display())),
-    };
-    let found = backup.join(path).metadata().map_err(unreadable)?.len();
-    if found != *bytes {
-        return Err(damaged(backup, format!("{path} has {found} bytes, and should have {bytes}")));
-    }
-    let mut file = File::open(backup.join(path)).map_err(unreadable)?.take(*bytes);
-    let (mut hash, mut buffer) = (Sha256::new(), vec![0; BUFFER_BYTES]);
-    while let length @ 1.. = file.read(&mut buffer).map_err(unreadable)? {
-        hash.update(&buffer[..length]);
-        take(&buffer[..length])?;
-    }
-    match manifest::hex(hash) == *sha256 {
-        true => Ok(()),
-        false => Err(damaged(backup, format!("{path} does not match its checksum"))),
+    /// Makes the folder whole and durable.
+    pub async fn finish(mut self) -> Result<Catalog> {
+        self.end_shard(|_| true)?;
+        self.target.adopt(&self.folder.log());
+        let log = Log::open(&self.folder.log(), &self.resources, CACHE_BYTES / 8)?;
+        for shard in self.catalog.shards.iter().map(|shard| shard.id) {
+            let lacking = || Error::Invalid(format!("the backup lacks shard {shard}; use another"));
+            let replica = self.replicas.remove(&shard).ok_or_else(lacking)?;
+            raft::bootstrap((GroupId::Shard(shard), self.founder), replica, &self.resources, &log)
+                .await?;
+        }
+        // RocksDB deletes files for as long as it is open.
+        drop(log);
+        self.folder.make_private()?;
+        self.target.sync().map_err(|error| self.target.failure(error))?;
+        self.folder.claim(self.founder.node(), &self.catalog).await?;
+        self.target.keep();
+        Ok(self.catalog)
     }
 }

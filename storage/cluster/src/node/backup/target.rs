@@ -1,4 +1,4 @@
-//! A folder that a backup or a restore fills: empty before, and empty again if that fails.
+//! A folder that a restore fills: empty before, and empty again if that fails.
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
@@ -35,10 +35,6 @@ impl Target {
             }
         };
         Ok(Self { folder: folder.to_owned(), is_new, drafts: Mutex::default() })
-    }
-
-    pub fn folder(&self) -> &Path {
-        &self.folder
     }
 
     pub fn failure(&self, error: io::Error) -> Error {

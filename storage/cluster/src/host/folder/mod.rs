@@ -1,11 +1,12 @@
 //! A node's data folder: its lock, its identity, its copy of the catalog, and each database's place.
 
+mod history;
+
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, chown};
 use std::path::{Path, PathBuf};
 
-use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
 use sonde_model::ShardId;
 
@@ -17,22 +18,41 @@ use crate::error::{Error, Result, blocking};
 use crate::ids::{GroupId, NodeId};
 use crate::record;
 
-pub(crate) const FORMAT: u64 = 3;
+pub const FORMAT: u64 = 3;
 const OLDEST_FORMAT: u64 = 2;
 pub(crate) const LOCK: &str = "lock";
-const IDENTITY: &str = "node.json";
+pub(crate) const IDENTITY: &str = "node.json";
 const CATALOG_COPY: &str = "catalog.copy";
 const INCARNATIONS: &str = "runs";
 const CHECKPOINTS: &str = "checkpoints";
 const OUTDATED: &str = "outdated";
 const ADMIN_RESET: &str = "admin.reset";
+const SUPERSEDED: &str = "superseded";
+const RECOVERING: &str = "recovering";
+const ORIGIN: &str = "origin";
+const WITNESS: &str = "witness";
+const DAMAGED: &str = "damaged";
 const LOG: &str = "log";
 pub(crate) const SCRATCH: &str = "scratch";
 /// Ends the name of a file that is not whole yet.
 const PARTIAL_SUFFIX: &str = ".new";
 /// All that a node keeps in its folder, but for its replicas.
-const NAMES: [&str; 9] =
-    [LOCK, IDENTITY, CATALOG_COPY, INCARNATIONS, CHECKPOINTS, OUTDATED, ADMIN_RESET, LOG, SCRATCH];
+const NAMES: [&str; 14] = [
+    LOCK,
+    IDENTITY,
+    CATALOG_COPY,
+    INCARNATIONS,
+    CHECKPOINTS,
+    OUTDATED,
+    ADMIN_RESET,
+    SUPERSEDED,
+    RECOVERING,
+    ORIGIN,
+    WITNESS,
+    DAMAGED,
+    LOG,
+    SCRATCH,
+];
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -83,7 +103,7 @@ impl Folder {
         )
     }
 
-    fn lock_or(path: &Path, if_in_use: &str) -> Result<Self> {
+    pub fn lock_or(path: &Path, if_in_use: &str) -> Result<Self> {
         let open = || File::options().create(true).append(true).open(path.join(LOCK));
         let lock = fs::create_dir_all(path).and_then(|()| open());
         let lock = lock.map_err(|error| unusable(path, error))?;
@@ -161,6 +181,13 @@ impl Folder {
         Ok(Some((identity.node_id, catalog.ok_or_else(|| lost(CATALOG_COPY))?)))
     }
 
+    /// Whether no build since format 2 has opened it.
+    pub fn is_format_2(&self) -> bool {
+        let identity =
+            fs::read(self.path.join(IDENTITY)).ok().and_then(|it| parse_identity(&it).ok());
+        identity.is_some_and(|it| it.format == OLDEST_FORMAT)
+    }
+
     /// Makes it a node's. The identity comes last, so a crash leaves it nobody's.
     pub async fn claim(&self, node_id: NodeId, catalog: &Catalog) -> Result<()> {
         fs::create_dir_all(self.log()).map_err(|error| unusable(&self.path, error))?;
@@ -185,32 +212,6 @@ impl Folder {
         let deleted = self.databases().iter().try_for_each(fs::remove_dir_all);
         let deleted = deleted.and_then(|()| fs::remove_file(self.path.join(IDENTITY)));
         deleted.map_err(|error| unusable(&self.path, error))
-    }
-
-    /// Gives this start of the node an id, adds it durably to the folder's list, and returns the list.
-    /// The catalog records the latest, by which a folder that is an older copy is found out.
-    pub async fn begin_incarnation(&self) -> Result<Vec<ObjectId>> {
-        if self.path.join(OUTDATED).exists() {
-            return Err(self.outdated());
-        }
-        // The backups that they were for ended when the node last stopped.
-        fs::remove_dir_all(self.path.join(CHECKPOINTS)).ok();
-        let mut incarnations = fs::read(self.path.join(INCARNATIONS)).unwrap_or_default();
-        incarnations.extend(clock::object_id().bytes());
-        self.replace(INCARNATIONS, incarnations.clone()).await?;
-        Ok(incarnations.as_chunks().0.iter().copied().map(ObjectId::from_bytes).collect())
-    }
-
-    /// Marks the folder as an older copy, so that no node starts from it, and returns the error to show.
-    pub async fn mark_outdated(&self) -> Error {
-        self.replace(OUTDATED, Vec::new()).await.err().unwrap_or_else(|| self.outdated())
-    }
-
-    fn outdated(&self) -> Error {
-        self.problem(
-            "is an older copy of this node's, and lacks what the node has since acknowledged; put \
-             the current one back, or start with an empty --data and --join",
-        )
     }
 
     pub async fn save_catalog(&self, catalog: &Catalog) -> Result<()> {
@@ -250,11 +251,16 @@ impl Folder {
         self.path.join(LOG)
     }
 
-    /// A place for a replica's checkpoint, while a backup reads it.
+    /// A place for a copy of a replica, which the next start deletes.
     pub fn new_checkpoint(&self) -> Result<PathBuf> {
         let all = self.path.join(CHECKPOINTS);
         fs::create_dir_all(&all).map_err(Error::storage)?;
         Ok(all.join(clock::object_id().to_hex()))
+    }
+
+    /// Where a damaged replica is kept, until all that it held is back or has been given up.
+    pub fn damaged(&self, group: GroupId) -> PathBuf {
+        self.path.join(DAMAGED).join(self.group(group).file_name().unwrap_or_default())
     }
 
     pub fn group(&self, group: GroupId) -> PathBuf {
