@@ -21,7 +21,7 @@ mod take;
 
 pub use self::manifest::Manifest;
 pub use self::prune::{Pruned, prune};
-pub use self::restore::{restore_cluster, restore_collection, verify};
+pub use self::restore::{newest_with, restore_cluster, restore_collection, verify};
 pub use self::schedule::{Schedule, run_schedule};
 pub use self::store::Store;
 pub use self::take::take;

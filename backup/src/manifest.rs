@@ -137,7 +137,12 @@ impl Manifest {
     pub async fn read(store: &Store, id: &str) -> Result<Option<Self>> {
         let path = path_of(id);
         let Some(text) = store.get(&path).await? else { return Ok(None) };
-        let unreadable = |why| damaged(store, format!("{path} cannot be read ({why})"));
+        let unreadable = |why| {
+            damaged(
+                store,
+                format!("{path} cannot be read ({why}), and stops any prune until you delete it"),
+            )
+        };
         let mut fields: Value = serde_json::from_slice(&text).map_err(unreadable)?;
         if let Some(format) = fields["format"].as_u64().filter(|&format| format > FORMAT) {
             return Err(Error::Invalid(format!(

@@ -21,15 +21,20 @@ pub struct Pruned {
     pub bytes: u64,
 }
 
-/// Keeps each cluster's newest backups. It deletes nothing while any manifest cannot be read.
+/// Keeps each cluster's newest backups. It deletes nothing while any manifest cannot be read, or a
+/// cluster's newest backup in a folder is damaged. S3 checks its own objects.
 pub async fn prune(store: &Store, keep: NonZeroU32) -> Result<Pruned> {
     let (mut pruned, mut counts) = (Pruned::default(), HashMap::<String, u32>::new());
-    let mut old = Vec::new();
+    let (mut newest, mut old) = (Vec::new(), Vec::new());
     for id in Manifest::ids(store).await?.into_iter().rev() {
         let Some(manifest) = Manifest::read(store, &id).await? else { continue };
-        let count = counts.entry(manifest.cluster_id).or_default();
+        let count = counts.entry(manifest.cluster_id.clone()).or_default();
         *count += 1;
         old.extend((*count > keep.get()).then_some(id));
+        newest.extend((*count == 1).then_some(manifest));
+    }
+    for manifest in newest.iter().filter(|_| store.is_folder() && !old.is_empty()) {
+        crate::verify(store, manifest, &mut HashSet::new(), |_| ()).await?;
     }
     for id in old.iter().rev() {
         store.delete(&manifest::path_of(id)).await?;

@@ -6,7 +6,7 @@ use std::path::Path;
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use sonde_cluster::backup::{NewCluster, Part, PlainCollection, RestoreStep, read_catalog};
-use sonde_cluster::{Catalog, Collection, Error, Result};
+use sonde_cluster::{Catalog, Collection, Error, Loss, Result};
 use sonde_model::Namespace;
 
 use crate::manifest::{Listed, Manifest};
@@ -23,8 +23,11 @@ pub async fn verify(
     report: impl Fn(u64),
 ) -> Result<()> {
     let unchecked = Vec::from_iter(backup.files.iter().filter(|file| !sound.contains(&file.path)));
-    let checks = stream::iter(unchecked).map(async |file| file.check(store).await.map(|_| file));
-    let mut checked = checks.buffered(DOWNLOADS_AT_ONCE);
+    let mut checks = Vec::new();
+    for file in unchecked {
+        checks.push(async move { file.check(store).await.map(|_| file) });
+    }
+    let mut checked = stream::iter(checks).buffered(DOWNLOADS_AT_ONCE);
     while let Some(file) = checked.try_next().await? {
         report(file.bytes);
         sound.insert(file.path.clone());
@@ -78,6 +81,18 @@ pub async fn restore_cluster(
     cluster.finish().await
 }
 
+/// The newest backup that has all of a collection.
+pub async fn newest_with(store: &Store, name: &Namespace) -> Result<Option<Manifest>> {
+    for id in Manifest::ids(store).await?.iter().rev() {
+        let Some(backup) = Manifest::read(store, id).await? else { continue };
+        let catalog = catalog(store, &backup).await?;
+        if catalog.collection(name).is_some() && catalog.record::<Loss>(name.as_str()).is_none() {
+            return Ok(Some(backup));
+        }
+    }
+    Ok(None)
+}
+
 /// Gives `send` each step for the cluster to apply. Returns the collection as the backup has it.
 pub async fn restore_collection(
     store: &Store,
@@ -100,7 +115,7 @@ pub async fn restore_collection(
         ))
     };
     let collection = catalog.collection(name).ok_or_else(missing)?;
-    if let Some(loss) = catalog.record::<sonde_cluster::Loss>(name.as_str()) {
+    if let Some(loss) = catalog.record::<Loss>(name.as_str()) {
         let why = format!(
             "{} was incomplete in the backup {}; choose an earlier one with --backup",
             loss.collection, backup.id

@@ -56,6 +56,7 @@ impl Store {
                 (Box::new(PrefixStore::new(bucket, prefix)), None)
             }
             Some((scheme, _)) => return Err(unusable(&format!("{scheme}:// is not supported"))),
+            None if name.contains(":/") => return Err(unusable(&"it lacks a slash")),
             None => {
                 let folder = fs::canonicalize(name).map_err(|why| unusable(&why))?;
                 folder.read_dir().map_err(|why| unusable(&why))?;
@@ -72,7 +73,7 @@ impl Store {
     pub async fn create(name: &str) -> Result<Self> {
         let failure =
             |why| Error::Invalid(format!("cannot write in {name}: {why}; give another folder"));
-        if !name.contains("://") {
+        if !name.contains(":/") {
             fs::create_dir_all(name).map_err(failure)?;
         }
         let store = Self::open(name)?;
@@ -93,6 +94,10 @@ impl Store {
             .try_for_each(|it| fs::set_permissions(it, Permissions::from_mode(0o700)))
             .map_err(failure)?;
         Ok(store)
+    }
+
+    pub(crate) fn is_folder(&self) -> bool {
+        self.folder.is_some()
     }
 
     /// The files and folders directly in a folder.

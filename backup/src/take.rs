@@ -24,7 +24,11 @@ pub async fn take<F: Future<Output = Result<Backup>>>(
     let id = new_id(ids.last());
     let pending = format!("{PENDING}/{id}.json");
     let base = match ids.last().filter(|_| !is_full) {
-        Some(last) => Manifest::read(store, last).await?,
+        Some(last) => match Manifest::read(store, last).await {
+            // A damaged manifest only makes this backup a full one.
+            Err(Error::Invalid(_)) => None,
+            read => read?,
+        },
         None => None,
     };
     let base = claim(store, &pending, base).await?;

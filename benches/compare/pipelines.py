@@ -12,7 +12,7 @@ COLLECTION = "readings"
 
 
 def connect(port: int, **options: Any) -> MongoClient:
-    return MongoClient("127.0.0.1", port, tz_aware=True, **options)
+    return MongoClient("127.0.0.1", port, **options)
 
 
 def count(client: MongoClient) -> int:

@@ -178,6 +178,10 @@ impl Backups {
             }
         }
         bar.finish_and_clear();
+        ensure!(
+            !(self.verify && rows.is_empty() && damaged.is_empty()),
+            "{store} has no backups to verify"
+        );
         let count = counted(rows.len(), "backup");
         session.output.list(rows.into_iter(), "The store has no backups")?;
         ensure!(damaged.is_empty(), "these cannot be restored:\n{}", damaged.join("\n"));

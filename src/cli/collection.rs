@@ -68,6 +68,9 @@ pub enum Command {
     AcceptLoss {
         #[arg(value_name = "DB.COLL")]
         name: Namespace,
+        /// Do not ask first
+        #[arg(long, short)]
+        yes: bool,
     },
 }
 
@@ -154,18 +157,23 @@ impl Command {
                 }
                 Ok(())
             }
-            Self::AcceptLoss { name } => {
+            Self::AcceptLoss { name, yes } => {
+                if !yes {
+                    confirm(&format!(
+                        "giving up what {name} still lacks means that no restore can mend it"
+                    ))?;
+                }
                 let request = v1::AcceptLossRequest { collection: name.to_string() };
                 let accepted = client.admin().accept_loss(request).await.answer()?.accepted;
                 let sentence = match accepted {
-                    true => format!("Queries on {name} now answer without what it has lost"),
+                    true => format!("Queries on {name} now answer from what it holds"),
                     false => format!("{name} has lost nothing"),
                 };
                 output.report(&sentence, doc! { "collection": name.as_str(), "accepted": accepted })
             }
             Self::Drop { name, yes } => {
                 if !yes && client.collection(name.as_str()).await?.is_some() {
-                    confirm_drop(&name)?;
+                    confirm(&format!("dropping {name} deletes its data for good"))?;
                 }
                 let request = DropCollectionRequest { collection: name.to_string() };
                 client.admin().drop_collection(request).await.answer()?;
@@ -208,10 +216,9 @@ fn kept(collection: &v1::Collection) -> (String, String) {
     (keep_text(if raw == 0 { summaries } else { raw }), keep_text(summaries))
 }
 
-fn confirm_drop(name: &Namespace) -> Result<()> {
-    let can_ask = io::stdin().is_terminal();
-    ensure!(can_ask, "dropping {name} deletes its data for good; add --yes to go ahead");
-    ensure!(agrees(&format!("Drop {name} and delete its data for good?"))?, "{name} was kept");
+fn confirm(consequence: &str) -> Result<()> {
+    ensure!(io::stdin().is_terminal(), "{consequence}; add --yes to go ahead");
+    ensure!(agrees(&format!("warning: {consequence}. Go ahead?"))?, "nothing was changed");
     Ok(())
 }
 

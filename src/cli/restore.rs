@@ -29,7 +29,7 @@ const PROGRESS: &str = "{bar:30} {percent}%, {eta} to go";
 pub struct Restore {
     /// A folder, or s3://BUCKET/PREFIX
     store: String,
-    /// One that `sonde backups` lists [default: the newest]
+    /// One that `sonde backups` lists [default: the newest, or the newest with all of --collection]
     #[arg(long, value_name = "ID")]
     backup: Option<String>,
     /// A new or empty folder, for the new cluster's first node
@@ -69,7 +69,14 @@ fn detach(catalog: &mut Catalog) -> sonde_cluster::Result<()> {
 impl Restore {
     pub async fn run(self, session: &Session) -> Result<()> {
         let store = Store::open(&self.store)?;
-        let backup = Manifest::find(&store, self.backup.as_deref()).await?;
+        let whole = match (&self.collection, &self.backup) {
+            (Some(name), None) => sonde_backup::newest_with(&store, name).await?,
+            _ => None,
+        };
+        let backup = match whole {
+            Some(backup) => backup,
+            None => Manifest::find(&store, self.backup.as_deref()).await?,
+        };
         match &self.collection {
             Some(name) => {
                 one_collection(session, (&store, &backup), name, self.into.as_ref().unwrap_or(name))

@@ -29,7 +29,7 @@ pub async fn run(session: &Session) -> Result<()> {
     let backups = status
         .backups
         .as_ref()
-        .map(|it| output.row(it, "store, everyMillis, keep, lastGood, ageSeconds, error"));
+        .map(|it| output.row(it, "store, every, keepNewest, lastGood, ageSeconds, error"));
     let mut warnings = status.warnings.clone();
     warnings.extend(status.sources.iter().flat_map(source::remarks));
     match output.format() {

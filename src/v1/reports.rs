@@ -223,8 +223,8 @@ impl From<&Schedule> for v1::BackupSchedule {
     fn from(schedule: &Schedule) -> Self {
         Self {
             store: schedule.store.clone(),
-            every_millis: schedule.every_millis as u64,
-            keep: schedule.keep.map(Into::into),
+            every: schedule.every_millis as u64,
+            keep_newest: schedule.keep.map(Into::into),
             last_good: schedule.progress.last_good.and_then(|it| it.try_to_rfc3339_string().ok()),
             age_seconds: schedule.age_millis().map(|millis| millis as u64 / 1000),
             error: schedule.progress.failure.clone().map(|failure| failure.1),

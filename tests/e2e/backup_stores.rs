@@ -7,7 +7,7 @@ use std::process::Output;
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
-use crate::damage::files;
+use crate::damage::{files, flip};
 use crate::process::{Sonde, assert_refused, json_lines, success, until};
 use crate::s3::{BUCKET, S3};
 use crate::traffic::{NOISE, SCAN, assert_has, await_warning, noise, store};
@@ -194,11 +194,32 @@ fn one_collection_is_restored_into_a_running_cluster_with_its_summaries() {
     sonde.ok(&["restore", "store", "--collection", READINGS, "--into", "copy.readings"]);
     assert_eq!(contents(&sonde, "copy.readings"), readings);
     for (name, expected) in [(READINGS, readings), ("plant.sites", sites)] {
-        sonde.ok(&["collection", "drop", name]);
+        sonde.ok(&["collection", "drop", name, "--yes"]);
+        // A later backup lacks it.
+        sonde.ok(&["backup", "store"]);
         sonde.ok(&["restore", "store", "--collection", name]);
         sonde.ok(&["compact"]);
         assert_eq!(contents(&sonde, name), expected);
     }
+
+    // A job's windows replace what a restore has put in its output.
+    let job = ["job", "create", "hourly", "--from", "plant.fresh", "--into", "plant.hourly"];
+    success(sonde.import("plant.fresh", &recent.to_string(), &[]));
+    for step in [
+        &job[..],
+        &["job", "run", "hourly"],
+        &["backup", "store"],
+        &["job", "drop", "hourly"],
+        &["collection", "drop", "plant.hourly", "--yes"],
+        &["restore", "store", "--collection", "plant.hourly"],
+        &job,
+        &["job", "run", "hourly"],
+    ] {
+        sonde.ok(step);
+    }
+    let listed =
+        sonde.json(&["collection", "list"]).into_iter().find(|it| it["name"] == "plant.hourly");
+    assert_eq!(listed.unwrap()["documents"], 1);
 }
 
 #[test]
@@ -210,4 +231,22 @@ fn a_prune_deletes_no_file_that_a_backup_did_not_write() {
     assert_refused(&sonde.run(&["backup", "home", "--keep", "1"]), &["not empty", "notes.txt"]);
     sonde.ok(&["backups", "home", "--keep", "1"]);
     assert!(notes.exists());
+    assert_refused(&sonde.run(&["backups", "home", "--verify"]), &["no backups"]);
+    assert_refused(&sonde.run(&["backup", "s3:/bucket"]), &["s3://"]);
+}
+
+#[test]
+fn a_prune_keeps_the_older_backups_if_the_newest_is_damaged() {
+    let sonde = Sonde::start(&[]);
+    store(&sonde, 0..5, "majority");
+    sonde.ok(&["backup", "store"]);
+    store(&sonde, 5..10, "majority");
+    let second = sonde.json(&["backup", "store"]).remove(0);
+    files(&sonde.path("store/data").join(second["id"].as_str().unwrap()))
+        .iter()
+        .for_each(|it| flip(it));
+    assert_refused(&sonde.run(&["backup", "store", "--keep", "1"]), &["damaged", "--full"]);
+    assert_eq!(sonde.json(&["backups", "store"]).len(), 3);
+    sonde.ok(&["backup", "store", "--full", "--keep", "1"]);
+    assert_has(&restored(|it| sonde.run(it), &["restore", "store"]), "primary", 10);
 }

@@ -101,7 +101,7 @@ fn a_lone_replica_fails_only_the_queries_that_need_the_block_until_it_is_written
                 await_mended(&sonde);
                 sonde.ok(&["delete", NOISE, "--filter", r#"{"y": {"$exists": true}}"#]);
             }
-            _ => drop(sonde.ok(&["collection", "accept-loss", NOISE])),
+            _ => drop(sonde.ok(&["collection", "accept-loss", NOISE, "--yes"])),
         }
         await_mended(&sonde);
         let answer = scan(&sonde, "primary");

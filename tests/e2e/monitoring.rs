@@ -130,7 +130,9 @@ fn metrics_count_each_door_and_outlast_the_broker() {
     {
         assert!(scrape.sum(name, "") > Some(0.0), "{name}");
     }
-    assert_documented(&scrape);
+    sonde.ok(&["backup", sonde.path("nightly").to_str().unwrap(), "--every", "1d"]);
+    until("a backup", || sonde.status()["backups"]["ageSeconds"].as_u64());
+    assert_documented(&Scrape::when(&sonde, "sonde_backup_failing", "", 0.0));
 
     kafka.stop();
     let scrape = Scrape::when(&sonde, "sonde_source_state", "waiting", 1.0);

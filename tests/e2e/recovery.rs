@@ -6,6 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, groups};
+use crate::damage::files;
 use crate::process::{Sonde, assert_refused, binary, signal, success, until};
 use crate::traffic::{DEVICES, assert_all_have, assert_has, await_warning, store};
 use crate::workload::READINGS;
@@ -84,7 +85,7 @@ fn a_shard_that_is_wholly_lost_is_named_and_never_read_as_empty() {
     };
     assert_ne!(answers(0), answers(DEVICES - 1));
     sonde.ok(&["restore", "store", "--collection", READINGS]);
-    sonde.ok(&["collection", "accept-loss", READINGS]);
+    sonde.ok(&["collection", "accept-loss", READINGS, "--yes"]);
     assert_has(sonde, "primary", 11);
 }
 
@@ -103,15 +104,14 @@ fn a_copy_of_a_running_nodes_folder_never_votes_and_a_current_one_is_accepted() 
     (0..2).for_each(|node| cluster.kill(node));
     let current = cluster[1].path("current");
     copy_to(&current);
-    // Over the folder, as `rsync --delete` would: the lock is not touched.
-    for old in
-        fs::read_dir(&data).unwrap().map(|it| it.unwrap().path()).filter(|it| !it.ends_with("lock"))
+    // As `rsync -a --inplace --delete` would: the lock is not touched, and no file is made anew.
+    for gone in
+        files(&data).iter().filter(|it| !copy.join(it.strip_prefix(&data).unwrap()).exists())
     {
-        fs::remove_dir_all(&old).or_else(|_| fs::remove_file(&old)).unwrap();
+        fs::remove_file(gone).unwrap();
     }
-    for new in fs::read_dir(&copy).unwrap().flatten().filter(|it| it.file_name() != "lock") {
-        fs::rename(new.path(), data.join(new.file_name())).unwrap();
-    }
+    fs::remove_file(copy.join("lock")).unwrap();
+    success(Command::new("cp").arg("-a").args([&copy.join("."), &data]).output().unwrap());
     [1, 2].into_iter().for_each(|node| cluster.restart(node));
     await_warning(&cluster[2], &["runs on a copy of its folder", &cluster.address(0)]);
     for read in ["primary", "secondary"] {
@@ -174,7 +174,7 @@ fn a_restore_keeps_what_was_written_to_a_lost_shard_since() {
     cluster.restart(0);
     import(&cluster[0], &[1], 100);
     cluster[0].ok(&["restore", "store", "--collection", READINGS]);
-    cluster[0].ok(&["collection", "accept-loss", READINGS]);
+    cluster[0].ok(&["collection", "accept-loss", READINGS, "--yes"]);
     let total = json!([{"$group": {"_id": null, "x": {"$sum": "$x"}}}]);
     assert_eq!(cluster[0].query(READINGS, &total)[0]["x"], 20 * 101);
 }

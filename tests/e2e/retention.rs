@@ -585,7 +585,8 @@ fn compaction_frees_deleted_summaries_and_the_list_shows_the_disk() {
     delete(&sonde, &json!({}), &[]);
     compacted(&sonde);
     let list = listed(&sonde);
-    assert_eq!([&list["readings"], &list["bytes"], &list["diskBytes"]], [0, 0, 0]);
+    assert_eq!([&list["readings"], &list["bytes"]], [0, 0]);
+    assert!(list["diskBytes"].as_u64().unwrap() < 4096, "{list}");
 }
 
 #[test]

@@ -124,18 +124,33 @@ impl Jobs {
     /// In order of name.
     pub async fn status(&self) -> Result<Vec<JobStatus>> {
         let router = &self.queries.router;
-        let mut names = Vec::from_iter(
-            router.latest_catalog().await?.records::<Job>().map(|job| job.name.clone()),
-        );
-        names.sort();
-        let mut calls = Vec::new();
-        for name in &names {
-            calls.push(self.scheduler.call(name, GetStatus { name: name.clone() }));
-        }
-        let mut all = join_all(calls).await;
+        let catalog = router.latest_catalog().await?;
+        let mut jobs = Vec::from_iter(catalog.records::<Job>());
+        jobs.sort_by_key(|job| &job.name);
+        let mut all =
+            join_all(Vec::from_iter(jobs.into_iter().map(|job| self.status_of(job)))).await;
         // A job may be dropped meanwhile.
         all.retain(|status| !status.as_ref().is_err_and(|it| it.kind() == ErrorKind::NotFound));
         all.into_iter().collect()
+    }
+
+    /// A job that cannot start, as when its output is lost, is listed with the cause.
+    async fn status_of(&self, job: &Job) -> Result<JobStatus> {
+        match self.scheduler.call(&job.name, GetStatus { name: job.name.clone() }).await {
+            Err(error) if error.kind() == ErrorKind::Conflict => Ok(JobStatus {
+                name: job.name.clone(),
+                from: job.from.clone(),
+                into: job.into.clone(),
+                settings: job.settings.clone(),
+                node: String::new(),
+                pending_windows: 1,
+                stale: Duration::ZERO,
+                windows_run: 0,
+                last_error: Some(error.to_string()),
+                frozen_before: None,
+            }),
+            status => status,
+        }
     }
 
     /// The [`admin::zone_advice`] for each job's output.

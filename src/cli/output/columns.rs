@@ -31,7 +31,7 @@ impl Output {
                 HumanBytes(bytes as u64).to_string().into()
             }
             ("writes", Bson::Double(rate)) => Bson::Double((rate * 10.0).round() / 10.0),
-            ("window" | "refresh" | "keep" | "for" | "silent", Bson::Int64(ms)) => {
+            ("window" | "refresh" | "every" | "keep" | "for" | "silent", Bson::Int64(ms)) => {
                 format_duration(ms as u64).into()
             }
             ("at" | "frozenBefore" | "rawFrom" | "summariesFrom", Bson::Int64(millis)) => {
@@ -48,8 +48,8 @@ impl Output {
                 Vec::from_iter(items.iter().map(|item| cell::text(item, false))).join(",").into()
             }
             (
-                "zone" | "version" | "primary" | "waitingFor" | "when" | "for" | "silent"
-                | "webhook" | "webhookError",
+                "zone" | "rack" | "keepNewest" | "version" | "primary" | "waitingFor" | "when"
+                | "for" | "silent" | "webhook" | "webhookError",
                 Bson::Null,
             ) if !is_json => "".into(),
             (_, value) => value,

@@ -52,7 +52,10 @@ fn deleted_documents_stay_deleted_in_every_layer() {
                 }
             }
             assert_agrees(&replica.snapshot(), &model);
-            assert_eq!(replica.document_stats(COLLECTION).unwrap().documents, model.len() as u64);
+            assert_eq!(
+                replica.document_stats(COLLECTION, vec![KeyRange::all()]).unwrap().documents,
+                model.len() as u64
+            );
         }
         held.iter().for_each(|(snapshot, then)| assert_agrees(snapshot, then));
         replica.flush(replica.freeze(), &[]).unwrap();

@@ -166,7 +166,8 @@ impl Describe {
 fn describe_damage(catalog: &Catalog, replica: &Replica) -> Vec<String> {
     let unmended = replica.read_failure().map(|why| {
         format!(
-            "a block ({why}). Keep its files: it is copied from another replica, or else salvaged"
+            "a block ({why}). Keep its files: it is copied from another replica, or else its \
+             readings are salvaged. If this stays, see \"A damaged block\" in the runbook"
         )
     });
     let lost = replica.lost_segments();

@@ -4,6 +4,8 @@
 //! to a fresh keyspace over any number of entries, and then one entry points the range at it. So
 //! replacing a range takes constant time and memory, and no reader sees half of it.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use sonde_model::{CollectionId, KeyRange};
 
@@ -29,6 +31,15 @@ impl KeyspaceMap {
     /// The range that holds an `_id`'s key, and its keyspace.
     pub fn containing(&self, id: &[u8]) -> &(KeyRange, Option<CollectionId>) {
         &self.0[self.0.partition_point(|(range, _)| range.max.as_bytes() <= id)]
+    }
+
+    /// What each keyspace serves. It may hold other documents too, which have been replaced.
+    pub fn ranges_by_keyspace(&self) -> BTreeMap<CollectionId, Vec<KeyRange>> {
+        let mut all = BTreeMap::<_, Vec<_>>::new();
+        for (keyspace, ids) in self.within(&KeyRange::all()) {
+            all.entry(keyspace).or_default().push(ids);
+        }
+        all
     }
 
     /// Each keyspace once.

@@ -30,8 +30,9 @@ impl Shard {
         ranges: &[KeyRange],
         accuracy: Accuracy,
     ) -> Result<Vec<ChunkLoad>> {
-        let state =
-            self.collection(collection).map(|it| (it.ownership.clone(), it.keyspaces.all()));
+        let state = self
+            .collection(collection)
+            .map(|it| (it.ownership.clone(), it.keyspaces.ranges_by_keyspace()));
         let Ok((ownership, keyspaces)) = state else {
             return Ok(vec![ChunkLoad::default(); ranges.len()]);
         };
@@ -39,8 +40,8 @@ impl Shard {
             Some(key) => self.replica.range_stats(collection, key, ranges, accuracy)?,
             None => {
                 let mut tally = DataStats::default();
-                for keyspace in keyspaces {
-                    tally += self.replica.document_stats(keyspace)?;
+                for (keyspace, ids) in keyspaces {
+                    tally += self.replica.document_stats(keyspace, ids)?;
                 }
                 vec![RangeStats { totals: tally, steady_bytes: tally.bytes }]
             }

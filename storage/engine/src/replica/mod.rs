@@ -79,7 +79,7 @@ struct Heads {
 #[derive(Default)]
 struct CachedStats {
     ranges: RangeStatsCache,
-    documents: Option<DataStats>,
+    documents: Option<(Vec<KeyRange>, DataStats)>,
 }
 
 impl Heads {
@@ -320,20 +320,24 @@ impl Replica {
         self.store.disk_bytes(&Vec::from_iter(Table::data().map(|it| it.collection_bounds(id))))
     }
 
-    /// Counts a plain collection's documents. It reads them all if any has changed since last time.
-    pub fn document_stats(&self, collection: CollectionId) -> Result<DataStats> {
+    /// Counts a plain collection's documents within `ids`. It reads them all if any has changed since last time.
+    pub fn document_stats(
+        &self,
+        collection: CollectionId,
+        ids: Vec<KeyRange>,
+    ) -> Result<DataStats> {
         let mut stats = self.stats.lock();
         let cached = &mut stats.entry(collection).or_default().documents;
         let has_changed = self.heads.write().changed_documents.remove(&collection);
-        if let Some(totals) = cached.take().filter(|_| !has_changed) {
-            return Ok(*cached.insert(totals));
+        if let Some(known) = cached.take().filter(|known| !has_changed && known.0 == ids) {
+            return Ok(cached.insert(known).1);
         }
-        let mut totals = DataStats::default();
-        for document in self.snapshot().documents(collection, &KeyRange::all()) {
+        let (snapshot, mut totals) = (self.snapshot(), DataStats::default());
+        for document in ids.iter().flat_map(|ids| snapshot.documents(collection, ids)) {
             totals.documents += 1;
             totals.bytes += document?.len() as u64;
         }
-        Ok(*cached.insert(totals))
+        Ok(cached.insert((ids, totals)).1)
     }
 
     /// The readings in each of some sorted, disjoint ranges. The first is given all overwrites.

@@ -2,13 +2,11 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::time::UNIX_EPOCH;
 
 use bson::oid::ObjectId;
 
 use super::{
-    CHECKPOINTS, Folder, INCARNATIONS, LOCK, ORIGIN, OUTDATED, RECOVERING, SUPERSEDED, WITNESS,
-    unusable,
+    CHECKPOINTS, Folder, INCARNATIONS, ORIGIN, OUTDATED, RECOVERING, SUPERSEDED, WITNESS, unusable,
 };
 use crate::catalog::Catalog;
 use crate::error::{Error, Result};
@@ -62,19 +60,25 @@ impl Folder {
 
     /// The file for a [`crate::rpc::Witness`].
     pub fn witness(&self) -> Result<File> {
-        let mut options = File::options();
-        options.read(true).write(true).create(true).truncate(false).mode(0o600);
-        options.open(self.path.join(WITNESS)).map_err(|error| unusable(&self.path, error))
+        let open = || {
+            let mut options = File::options();
+            options.read(true).write(true).create(true).truncate(false).mode(0o600);
+            let file = options.open(self.path.join(WITNESS))?;
+            // `rsync` skips the lock, which never changes. It does put this file back, with an old
+            // time of modification, where the node's own writes set both times alike.
+            let times = file.metadata()?;
+            if (times.mtime(), times.mtime_nsec()) != (times.ctime(), times.ctime_nsec()) {
+                self.lock.set_modified(times.modified()?).and_then(|()| self.lock.sync_all())?;
+            }
+            Ok(file)
+        };
+        open().map_err(|error| unusable(&self.path, error))
     }
 
-    /// Tells the folder from any copy of it, also one that was written over it. `cp` changes the lock,
-    /// which the node never does. `rsync` skips the lock, and makes a new file for the witness.
+    /// When the lock last changed, which no copy of it can keep.
     fn fingerprint(&self) -> Vec<u8> {
-        let [lock, witness] = [LOCK, WITNESS].map(|name| self.path.join(name).metadata().ok());
-        let changed = lock.map(|it| (it.ctime(), it.ctime_nsec()));
-        let created = witness.and_then(|it| it.created().ok()?.duration_since(UNIX_EPOCH).ok());
-        let (seconds, nanos) = changed.unwrap_or_default();
-        format!("{seconds}.{nanos:09} {}", created.unwrap_or_default().as_nanos()).into()
+        let changed = |lock: fs::Metadata| format!("{}.{:09}", lock.ctime(), lock.ctime_nsec());
+        self.lock.metadata().map(changed).unwrap_or_default().into()
     }
 
     /// Whether it is a copy of the folder that the node last ran on. Only the other nodes can tell how

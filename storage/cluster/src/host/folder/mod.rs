@@ -66,7 +66,7 @@ pub(crate) struct Folder {
     path: PathBuf,
     catalog_copy: tokio::sync::Mutex<CatalogCopy>,
     /// The kernel releases the lock when the process ends, however it ends.
-    _lock: File,
+    lock: File,
 }
 
 fn problem(path: &Path, what: impl std::fmt::Display) -> Error {
@@ -111,7 +111,7 @@ impl Folder {
             TryLockError::WouldBlock => problem(path, if_in_use),
             TryLockError::Error(error) => unusable(path, error),
         })?;
-        Ok(Self { path: path.to_owned(), catalog_copy: Default::default(), _lock: lock })
+        Ok(Self { path: path.to_owned(), catalog_copy: Default::default(), lock })
     }
 
     pub fn problem(&self, what: impl std::fmt::Display) -> Error {
