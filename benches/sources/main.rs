@@ -73,13 +73,16 @@ fn main() -> Result<()> {
     report.add("Kafka, with a pipeline and with none", compare(transformed, plain)?);
     drop(kafka);
 
-    let broker = Mosquitto::start();
-    let publish = || {
-        broker.publish(
-            (0..mqtt_messages).map(|nth| (format!("fleet/{}", nth % DEVICES), message(nth))),
-        )
-    };
-    for (version, name) in [("5", "mqttv5"), ("3.1.1", "mqttv311")] {
+    // Under 3.1.1 only the broker can say how many messages may await their acknowledgement.
+    for (version, name, in_flight) in
+        [("5", "mqttv5", 20), ("3.1.1", "mqttv311", 20), ("3.1.1", "mqttv311", 5000)]
+    {
+        let broker = Mosquitto::with(&format!("max_inflight_messages {in_flight}"));
+        let publish = || {
+            broker.publish(
+                (0..mqtt_messages).map(|nth| (format!("fleet/{}", nth % DEVICES), message(nth))),
+            )
+        };
         let (url, property) = (broker.url(), format!("protocol.version={version}"));
         let flags = [
             "--brokers",
@@ -95,7 +98,10 @@ fn main() -> Result<()> {
         ];
         let stored = || source_rate(&flags, mqtt_messages, publish);
         let counted = || subscriber_rate(&broker, name, mqtt_messages, publish);
-        report.add(&format!("MQTT {version}, stored and only counted"), compare(stored, counted)?);
+        report.add(
+            &format!("MQTT {version}, max_inflight_messages {in_flight}: stored and only counted"),
+            compare(stored, counted)?,
+        );
     }
     report.finish();
     Ok(())

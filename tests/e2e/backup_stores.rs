@@ -46,6 +46,8 @@ fn a_backup_adds_little_after_a_failover_and_each_restores_alone_despite_kills()
     cluster.kill(primary);
     let sonde = &cluster[router];
     success(sonde.import(NOISE, &noise(2_000..2_020), &[]));
+    // Readings that come just too late do not have the older ones written again.
+    success(sonde.import(NOISE, &noise(1_999..2_000).replace(",0.", ",1."), &[]));
     sonde.ok(&["backup", "store"]);
     answers.push(scan(sonde));
     assert!(bytes(&folder) - first < first / 20, "{first} grew to {}", bytes(&folder));

@@ -16,6 +16,12 @@ impl Vector {
             (Kind::Double, _, Some((how, bound))) => {
                 compare(cells, how, bound, cell_to_f64, accepts)
             }
+            // AVX2 has no instruction that turns longs into doubles.
+            (Kind::Int32 | Kind::Int64, _, Some((how, bound)))
+                if bound.abs() < 1e15 && bound.fract() == 0.0 =>
+            {
+                compare(cells, how, bound as i64, |cell| cell, accepts)
+            }
             // A long that no double holds exactly is still on the same side of a small bound.
             (Kind::Int32 | Kind::Int64, _, Some((how, bound))) if bound.abs() < 1e15 => {
                 compare(cells, how, bound, |cell| cell as f64, accepts)

@@ -178,6 +178,13 @@ impl Shard {
     /// What has changed after log index `seen`.
     pub fn changes(&self, collection: CollectionId, seen: u64, wants_batches: bool) -> Changed {
         let Ok(state) = self.collection(collection) else {
+            // Its first writes are kept too, so that the reader need not scan for them.
+            if wants_batches && seen == 0 {
+                let state = self.state.read();
+                if state.position(collection).is_err() {
+                    self.recent.lock().insert(collection, RecentWrites::new(0));
+                }
+            }
             return Changed { latest: seen, ..Changed::default() };
         };
         let (latest, has_removals) = (state.changes.latest().max(seen), state.removed_at > seen);

@@ -7,13 +7,17 @@
 //! 1. Each reading counts towards the first extent that bounds it.
 //! 2. An extent whose digest comes out the same is *unchanged*: its piece has just those readings.
 //! 3. All other readings go into new pieces.
+//!
+//! Readings arrive a little out of order, so the newest have pieces of their own. One that comes just too
+//! late for a backup then has only those written again.
 
 use std::collections::BTreeSet;
 
 use rocksdb::WriteBatch;
 use serde::{Deserialize, Serialize};
 use sonde_model::{
-    Batch, CollectionId, DeviceSet, Hour, OnConflict, Period, Point, Projection, TimeRange,
+    Batch, CollectionId, DeviceSet, HOUR_NANOS, Hour, OnConflict, Period, Point, Projection,
+    TimeRange,
 };
 
 use super::{Replica, digest, expiry, purge};
@@ -28,6 +32,9 @@ use crate::store::keys::{self, Table};
 /// A late reading has its whole piece written again, and each piece is an object in a store.
 const MAX_PIECE_BYTES: usize = 4 << 20;
 const MIN_PIECE_BYTES: usize = 1 << 20;
+/// The newest readings are those of the last hundredth of a collection's time, and at most of a day.
+const NEWEST_SHARE: i64 = 100;
+const MAX_NEWEST_NANOS: i64 = 24 * HOUR_NANOS;
 /// Importing flushes a head of this size.
 const HEAD_BYTES: usize = 64 << 20;
 
@@ -98,12 +105,14 @@ impl Replica {
             let runs = Run::list(&snapshot.view, collection, Hour::ALL)?;
             let rule =
                 runs.iter().find(|run| !run.is_expired).map(|run| run.rule).unwrap_or_default();
+            let newest_from = newest_from(&runs);
             drop(runs);
             let previous = previous.iter().enumerate().filter(|it| it.1.collection == collection);
             let mut export = Export {
                 snapshot: &snapshot,
                 collection,
                 rule,
+                newest_from,
                 previous: previous.collect(),
                 all: DeviceSet::all(),
             };
@@ -145,6 +154,13 @@ impl Replica {
     }
 }
 
+fn newest_from(runs: &[Run]) -> i64 {
+    let times = || runs.iter().flat_map(|run| &run.segments).map(|it| it.time);
+    let first = times().map(|it| it.first).min().unwrap_or(0);
+    let last = times().map(|it| it.last).max().unwrap_or(0);
+    last.saturating_sub(MAX_NEWEST_NANOS.min(last.saturating_sub(first) / NEWEST_SHARE))
+}
+
 /// Pages end where their keys' hashes say, so a change to one document changes one page.
 fn export_state(snapshot: &Snapshot<'_>, sink: Sink<'_>) -> Result<()> {
     let (view, mut page) = (&snapshot.view, Vec::new());
@@ -184,6 +200,7 @@ struct Export<'a> {
     snapshot: &'a Snapshot<'a>,
     collection: CollectionId,
     rule: OnConflict,
+    newest_from: i64,
     /// Its extents in the last export, each with its place there.
     previous: Vec<(usize, &'a Extent)>,
     all: DeviceSet,
@@ -213,7 +230,7 @@ impl Export<'_> {
             emit(sink, Exported::Unchanged(self.previous[at].0))?;
         }
         let is_new = |owner: Option<usize>| owner.is_none_or(|at| !is_unchanged(at));
-        let mut pieces = [Pieces::default(), Pieces::default()];
+        let mut pieces = <[Pieces; 3]>::default();
         for (period, owners) in periods.into_iter().zip(counted) {
             if owners.into_iter().any(is_new) {
                 self.write_period(period, &is_new, &mut pieces, sink)?;
@@ -287,16 +304,16 @@ impl Export<'_> {
         Ok(counted)
     }
 
-    /// The rows that go into a new piece, and their extent.
+    /// The rows within `time` that go into a new piece, and their extent.
     fn select(
         &self,
         rows: &Rows<'_>,
-        near: &[usize],
+        owners: &[Option<usize>],
+        time: TimeRange,
         is_new: &dyn Fn(Option<usize>) -> bool,
     ) -> Option<(Vec<u32>, Extent)> {
-        let owners = self.owners(rows, near);
-        let new =
-            Vec::from_iter((0..owners.len() as u32).filter(|&row| is_new(owners[row as usize])));
+        let is_wanted = |row: usize| is_new(owners[row]) && time.contains((rows.identity)(row).1);
+        let new = Vec::from_iter((0..owners.len() as u32).filter(|&row| is_wanted(row as usize)));
         let position = |row: &u32| {
             let (device, time) = (rows.identity)(*row as usize);
             (Point::from_bytes(device), time)
@@ -320,7 +337,7 @@ impl Export<'_> {
         &self,
         period: Period,
         is_new: &dyn Fn(Option<usize>) -> bool,
-        [raw, expired]: &mut [Pieces; 2],
+        [raw, newest, expired]: &mut [Pieces; 3],
         sink: Sink<'_>,
     ) -> Result<()> {
         let (mut scan, near) = (self.scan(period)?, self.near(period));
@@ -331,10 +348,19 @@ impl Export<'_> {
                 identity: &identity,
                 hashes: digest::of_readings(&batch),
             };
-            if let Some((new, extent)) = self.select(&rows, &near, is_new) {
-                let mut bytes = Vec::new();
-                put_bytes(&mut bytes, &encode_batch(&batch.take(&new, &Projection::All)));
-                raw.add(Piece(Some(extent), bytes), sink)?;
+            let owners = self.owners(&rows, &near);
+            for (pieces, time) in [
+                (
+                    &mut *raw,
+                    TimeRange { last: self.newest_from.saturating_sub(1), ..TimeRange::ALL },
+                ),
+                (&mut *newest, TimeRange { first: self.newest_from, ..TimeRange::ALL }),
+            ] {
+                if let Some((new, extent)) = self.select(&rows, &owners, time, is_new) {
+                    let mut bytes = Vec::new();
+                    put_bytes(&mut bytes, &encode_batch(&batch.take(&new, &Projection::All)));
+                    pieces.add(Piece(Some(extent), bytes), sink)?;
+                }
             }
         }
         for blocks in scan {
@@ -345,14 +371,16 @@ impl Export<'_> {
                 identity: &identity,
                 hashes: digest::of_expired(&blocks)?,
             };
-            if let Some((new, extent)) = self.select(&rows, &near, is_new) {
+            if let Some((new, extent)) =
+                self.select(&rows, &self.owners(&rows, &near), TimeRange::ALL, is_new)
+            {
                 let new = Vec::from_iter(new.into_iter().map(|at| blocks.selected[at as usize]));
                 let mut bytes = Vec::new();
                 blocks.segment.summary_segment(&new, |_, _| true)?.encode(&mut bytes);
                 expired.add(Piece(Some(extent), bytes), sink)?;
             }
         }
-        [raw, expired].into_iter().try_for_each(|pieces| pieces.end_period(sink))
+        [raw, newest, expired].into_iter().try_for_each(|pieces| pieces.end_period(sink))
     }
 }
 
