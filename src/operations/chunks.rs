@@ -149,6 +149,6 @@ fn was_owner(shard: ShardId, weighed: &ChunkStats, before: &Catalog, after: &Cat
     let mut moving = after.balancing.migrations.iter().chain(ended);
     is_owner(before)
         && is_owner(after)
-        && (*weight != ChunkLoad::default()
+        && (weight.stats.totals.readings + weight.stats.totals.documents > 0
             || !moving.any(|it| it.collection == *collection && it.range.overlaps(range)))
 }

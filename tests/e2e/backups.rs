@@ -196,7 +196,7 @@ fn a_damaged_incomplete_or_newer_backup_is_refused_and_so_is_a_folder_in_use() {
         assert_refused(&restore(&restored, &backup), words);
         assert!(!restored.data().exists());
         let verified = restored.run(&["backups", text(&backup), "--verify"]);
-        assert_eq!(verified.status.success(), words == ["incomplete"]);
+        assert!(!verified.status.success());
         fs::write(file, sound).unwrap();
     };
     let flip = |mut bytes: Vec<u8>| {

@@ -168,7 +168,7 @@ fn the_list_counts_each_reading_once_while_chunks_move() {
     let mut sonde = by_hand();
     ok(&sonde, r#"chunk split C --at {"deviceId":"d5"}"#);
     // Holds open the moments when the catalog names a donor that has let go.
-    sonde.launch("migration-after-release=sleep(150);migration-after-own=sleep(150)");
+    sonde.launch("migration=return(after-release)");
     assert!(sonde.comes_up());
     thread::scope(|scope| {
         let mover = scope.spawn(|| {
@@ -185,7 +185,7 @@ fn the_list_counts_each_reading_once_while_chunks_move() {
 #[test]
 fn turning_the_balancer_off_waits_for_the_move_under_way() {
     let mut sonde = by_hand();
-    sonde.launch("migration-after-copy=sleep(2000)");
+    sonde.launch("migration=return(after-copy)");
     assert!(sonde.comes_up());
     thread::scope(|scope| {
         scope.spawn(|| ok(&sonde, r#"chunk move C --containing {"deviceId":"d7"} --to 1"#));

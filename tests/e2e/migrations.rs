@@ -34,7 +34,11 @@ struct Scene {
 
 impl Scene {
     fn start() -> Self {
-        let mut cluster = Cluster::start(3, &["--shards", "3", "--replicas", "1"]);
+        Self::with(Cluster::start)
+    }
+
+    fn with(start: fn(usize, &[&str]) -> Cluster) -> Self {
+        let mut cluster = start(3, &["--shards", "3", "--replicas", "1"]);
         cluster.until("a shard on each node", |status| {
             status["nodes"].as_array()?.iter().all(|node| node["replicas"] == 1).then_some(())
         });
@@ -67,11 +71,16 @@ impl Scene {
 
     /// Orders the move, and kills a node when it has got to `step`.
     fn crash_at(&mut self, step: &str, victim: usize) -> std::process::Child {
+        let order = self.order_until(step);
+        self.cluster.kill(victim);
+        order
+    }
+
+    fn order_until(&mut self, step: &str) -> std::process::Child {
         let ([(_, donor), (to, _)], fail_point) = (self.sides, format!("migration=return({step})"));
         self.cluster.restart_with(donor, &fail_point);
         let order = self.order(to);
         until(step, || self.cluster[donor].log().contains("lingers").then_some(()));
-        self.cluster.kill(victim);
         order
     }
 
@@ -130,6 +139,17 @@ fn a_move_resumes_after_a_crash_of_the_recipient_at_each_step() {
 #[test]
 fn a_move_resumes_after_a_crash_of_the_catalog_at_each_step() {
     survives_crashes_of(|scene| scene.catalog);
+}
+
+#[test]
+fn a_third_node_finishes_a_move_whose_donor_is_cut_off_from_the_recipient() {
+    let mut scene = Scene::with(Cluster::partitionable);
+    let order = scene.order_until("after-release");
+    scene.cluster.partition(scene.sides[0].1, scene.sides[1].1);
+    success(order.wait_with_output().unwrap());
+    store(&scene.cluster[scene.router], 1..2, "majority");
+    scene.cluster.heal();
+    scene.assert_only_on(1);
 }
 
 #[test]

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fail::fail_point;
+use serde::{Deserialize, Serialize};
 use sonde_engine::Accuracy;
 use sonde_model::{Retention, ShardId};
 use tokio::sync::mpsc;
@@ -18,6 +19,7 @@ use crate::error::{Error, Result, blocking};
 use crate::ids::GroupId;
 use crate::record;
 use crate::router::Router;
+use crate::rpc::Method;
 use crate::shard::{Attempt, Command, Page, Phase, Shard, Sink, Step, WriteCapture};
 
 /// After so many failed attempts in a row, the migration is rolled back.
@@ -45,7 +47,9 @@ pub(super) async fn carry_out(router: &Router, migration: &Migration) -> Result<
         let mut run = Run { router: router.clone(), shard, migration, attempt };
         match last.map(|last| last.phase) {
             Some(Phase::Released { bytes }) => return run.finish(bytes).await,
-            Some(Phase::Withdrawn) => return run.end(0, Some(failures.1.to_string())).await,
+            Some(Phase::Withdrawn) => {
+                return end(router, migration, 0, Some(failures.1.to_string())).await;
+            }
             Some(_) if failures.0 >= ATTEMPTS => run.donor(Step::Withdraw).await?,
             _ => match run.release().await {
                 Ok(bytes) => return run.finish(bytes).await,
@@ -199,26 +203,62 @@ impl Run<'_> {
         sent.and(read)
     }
 
+    /// The range takes no writes until this ends. So if this node is cut off from the recipient or the
+    /// catalog, it asks the others in turn.
     async fn finish(&self, bytes: u64) -> Result<()> {
-        pause_for_test("after-release").await;
-        self.recipient(Step::Own).await?;
-        pause_for_test("after-own").await;
-        self.end(bytes, None).await
-    }
-
-    async fn end(&self, bytes: u64, failure: Option<String>) -> Result<()> {
-        let (Migration { collection, range, from, to, reason, .. }, catalog) =
-            (self.migration, self.router.catalog());
-        let what = catalog.collection_with(*collection)?.describe(range);
-        let (migration, at) = (self.migration.clone(), clock::now());
-        let ended = EndedMigration { migration, at, bytes, failure: failure.clone() };
-        self.router.change(Change::EndMigration { ended }).await?;
-        match failure {
-            None => tracing::info!(bytes, "moved {what} from shard {from} to shard {to}: {reason}"),
-            Some(why) => {
-                tracing::warn!("gave up moving {what} from shard {from} to shard {to}: {why}")
+        let (router, migration, attempt) = (&self.router, self.migration.clone(), self.attempt);
+        let call = FinishMigration { migration, attempt, bytes };
+        let Err(error) = call.clone().handle(router.clone()).await else { return Ok(()) };
+        for (node, ()) in router.host.peers.reports(|_| Some(())) {
+            if router.call(node, call.clone()).await.is_ok() {
+                return Ok(());
             }
         }
-        Ok(())
+        Err(error)
     }
+}
+
+/// The steps after the donor has released the range. They may be repeated, and by any node.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct FinishMigration {
+    migration: Migration,
+    attempt: Attempt,
+    bytes: u64,
+}
+
+impl Method for FinishMigration {
+    const NAME: &str = "finish-migration";
+    type Response = ();
+}
+
+impl FinishMigration {
+    pub(crate) async fn handle(self, router: Router) -> Result<()> {
+        let Self { migration, attempt, bytes } = self;
+        let briefly = || router.until(Some(Instant::now() + STEP_TIMEOUT));
+        pause_for_test("after-release").await;
+        let own = Command::Migrate { collection: migration.collection, attempt, step: Step::Own };
+        briefly().submit(migration.to, record::encode(&own, &[])?.into()).await??;
+        pause_for_test("after-own").await;
+        end(&briefly(), &migration, bytes, None).await
+    }
+}
+
+async fn end(
+    router: &Router,
+    migration: &Migration,
+    bytes: u64,
+    failure: Option<String>,
+) -> Result<()> {
+    let Migration { collection, range, from, to, reason, .. } = migration;
+    let what = router.catalog().collection_with(*collection)?.describe(range);
+    let (migration, at) = (migration.clone(), clock::now());
+    let ended = EndedMigration { migration, at, bytes, failure: failure.clone() };
+    router.change(Change::EndMigration { ended }).await?;
+    match failure {
+        None => tracing::info!(bytes, "moved {what} from shard {from} to shard {to}: {reason}"),
+        Some(why) => {
+            tracing::warn!("gave up moving {what} from shard {from} to shard {to}: {why}")
+        }
+    }
+    Ok(())
 }

@@ -16,5 +16,6 @@ mod repair;
 mod scrub;
 
 pub(crate) use self::controller::{Controller, transfer_leadership};
+pub(crate) use self::migration::FinishMigration;
 pub(crate) use self::pings::{Ping, ping_all};
 pub(crate) use self::repair::FetchReplica;

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 
 use super::backup;
-use crate::control::{FetchReplica, Ping};
+use crate::control::{FetchReplica, FinishMigration, Ping};
 use crate::error::{Error, Result};
 use crate::host::{Disk, Host};
 use crate::ids::GroupId;
@@ -21,6 +21,7 @@ pub(super) fn serve_methods(router: &Router) {
     router.serve(Ping::handle);
     router.serve(append_entries);
     router.serve_stream(FetchReplica::handle);
+    router.serve(FinishMigration::handle);
     serve_member(router, RequestVote::handle);
     serve_member(router, TransferLeader::handle);
     serve_member(router, InstallSnapshot::handle);

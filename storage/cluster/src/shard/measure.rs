@@ -47,7 +47,9 @@ impl Shard {
             }
         };
         let rates = self.load.lock().entry(collection).or_default().rates(ranges, Instant::now());
-        let weight = |(range, (stats, writes))| match ownership.owns(range) {
+        // A range may have been handed off, and deleted, while it was weighed.
+        let is_kept = |range| self.collection(collection).is_ok_and(|it| it.ownership.owns(range));
+        let weight = |(range, (stats, writes))| match ownership.owns(range) && is_kept(range) {
             true => ChunkLoad { stats, writes },
             false => ChunkLoad::default(),
         };
