@@ -283,12 +283,32 @@ impl Group {
                     last_progress = Instant::now();
                 }
             }
+            if self.leads().is_some() {
+                self.log_stall();
+            }
         };
         tokio::select! {
             biased;
             done = work => Ok(done),
             () = deposed => Err(Error::OutcomeUnknown("its primary has lost its majority".into())),
         }
+    }
+
+    fn log_stall(&self) {
+        let (logged, copied) = self.read_metrics(|metrics| {
+            let members = metrics.replication.iter().flatten();
+            let copied = members.map(|(&member, &last)| (MemberId(member).node(), entries(last)));
+            (metrics.last_log_index.map_or(0, |index| index + 1), copied.collect::<Vec<_>>())
+        });
+        let (committed, applied) = (self.committed(), self.applied());
+        tracing::warn!(
+            logged,
+            ?copied,
+            committed,
+            applied,
+            "{} has applied nothing for {STALL_TIMEOUT:?}, though its replicas answer",
+            self.id
+        );
     }
 
     /// Returns once the command is durable on a majority and applied here, with the log's length.

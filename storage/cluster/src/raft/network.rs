@@ -239,9 +239,14 @@ impl AppendEntries {
     }
 
     pub async fn handle(self, group: Arc<Group>) -> Result<AppendReply> {
-        if !self.entries.is_empty() {
-            // Taking entries faster than they are applied would let the head outgrow memory.
-            group.await_applied(group.committed()).await?;
+        // Taking entries faster than they are applied would let the head outgrow memory. But after a
+        // change of term, openraft applies nothing until it has taken entries of the new primary.
+        if !self.entries.is_empty() && !group.progress.await_while_applying(group.committed()).await
+        {
+            tracing::info!(
+                "{} takes more entries, though it is slow to apply those it has",
+                group.id
+            );
         }
         group.progress.set_replicated(self.replicated);
         let request = AppendEntriesRequest {

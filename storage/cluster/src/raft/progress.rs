@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -10,6 +11,8 @@ use super::encoding::Applied;
 
 /// What replaying an entry costs however small it is, counted as bytes.
 const ENTRY_BYTES: u64 = 1024;
+/// A member that has applied no entry for this long is not waited for.
+const APPLY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Progress {
@@ -46,6 +49,17 @@ impl Progress {
     pub async fn await_applied(&self, entries: u64) {
         // `self` holds the sender, so the channel cannot close.
         self.applied.subscribe().wait_for(|applied| *applied >= entries).await.ok();
+    }
+
+    /// Waits for as long as entries keep being applied. Returns whether `entries` of them have been.
+    pub async fn await_while_applying(&self, entries: u64) -> bool {
+        let mut applied = self.applied.subscribe();
+        while *applied.borrow_and_update() < entries {
+            if tokio::time::timeout(APPLY_TIMEOUT, applied.changed()).await.is_err() {
+                return false;
+            }
+        }
+        true
     }
 
     pub fn count_entry(&self, bytes: usize) {
@@ -95,5 +109,23 @@ impl Progress {
             flushes.marks.pop_front();
         }
         trimmable
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_member_is_waited_for_and_a_halted_one_is_not() {
+        let progress = Progress::default();
+        let apply = async {
+            for index in 0..10 {
+                tokio::time::sleep(APPLY_TIMEOUT / 2).await;
+                progress.note_applied(index);
+            }
+        };
+        assert_eq!(tokio::join!(progress.await_while_applying(10), apply), (true, ()));
+        assert!(!progress.await_while_applying(11).await);
     }
 }
