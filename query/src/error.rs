@@ -95,6 +95,11 @@ impl Error {
         self.kind
     }
 
+    /// Whether it needs readings that have expired.
+    pub fn is_expired(&self) -> bool {
+        self.code == code::EXPIRED
+    }
+
     pub(crate) fn new(kind: ErrorKind, code: i32, message: impl Into<String>) -> Self {
         Self { kind, code, message: with_plain_dates(message.into()), retry: None, damage: None }
     }

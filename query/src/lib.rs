@@ -70,13 +70,13 @@ pub use edit::{Edit, Edited, Version};
 pub use error::{Error, ErrorKind};
 pub use job::Job;
 pub use job::{JobSettings, JobStatus, Jobs};
+pub use memory::{Budget, Reservation};
 pub use plan::OnExpired;
 pub use run::{Cursor, ResultRow};
 pub use transform::{Metadata, Outcome, Program, Transform, Transformed};
 
 use expression::Variables;
 use lifetime::TimeLimit;
-use memory::Budget;
 use output::Output;
 use plan::{Query, QueryKind};
 use run::{Admission, ContextGuard, QueryOptions, ResultDestination, Threads};
@@ -145,6 +145,11 @@ impl Queries {
         queries
     }
 
+    /// The memory that the node's queries share, for one that holds none yet.
+    pub fn budget(&self) -> Budget {
+        self.budget.for_query()
+    }
+
     /// Where large queries wait for their turn to run.
     pub fn queues(&self) -> [&Queue; 2] {
         self.admission.queues()
@@ -185,6 +190,13 @@ impl Queries {
             stages.extend(last);
         }
         Ok(description)
+    }
+
+    /// Starts a query that writes nothing, for a caller that wants its rows and then
+    /// [`Cursor::explain`].
+    pub async fn aggregate_explained(&self, request: Request) -> Result<Cursor, Error> {
+        let (context, query, _) = self.prepare(request, true).await?;
+        Cursor::open(context, query).await
     }
 
     /// Finds what is wrong with a query, short of running it.

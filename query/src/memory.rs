@@ -129,10 +129,16 @@ impl Reservation {
         })
     }
 
+    /// Gives back what it holds over `bytes`.
+    pub fn shrink_to(&mut self, bytes: usize) {
+        let spare = self.bytes.saturating_sub(bytes.next_multiple_of(STEP));
+        self.bytes -= spare;
+        self.budget.node.fetch_sub(spare, Relaxed);
+        self.budget.query.held.fetch_sub(spare, Relaxed);
+    }
+
     pub fn release(&mut self) {
-        let bytes = std::mem::take(&mut self.bytes);
-        self.budget.node.fetch_sub(bytes, Relaxed);
-        self.budget.query.held.fetch_sub(bytes, Relaxed);
+        self.shrink_to(0);
     }
 
     fn limit(&self) -> usize {

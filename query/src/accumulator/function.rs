@@ -5,28 +5,38 @@ use bson::{Bson, Document};
 use super::{By, Pick, Size};
 use crate::error::{Result, code};
 use crate::expression::{self, Expr, FIRST_N, MIN_N, Variables};
-use crate::value::{Percentiles, Signature, SortKey};
+use crate::value::{Number, Percentiles, Signature, SortKey};
 
 /// With `flatten`, `Push` is `$concatArrays` and `Set` is `$setUnion`.
 #[derive(Clone, Debug)]
 pub enum Function {
     Count,
+    /// Counts the values that are neither null nor missing.
+    CountValues,
     Sum,
     Average,
     Min,
     Max,
     First,
     Last,
-    Push { flatten: bool },
-    Set { flatten: bool },
+    Push {
+        flatten: bool,
+    },
+    Set {
+        flatten: bool,
+    },
     MergeObjects,
-    Deviation { sample: bool },
+    Deviation {
+        sample: bool,
+    },
     Pick(Pick),
     Percentiles(Percentiles),
 }
 
 const TOP: Signature =
     Signature::new(5788001, 5788002).requires(&[("output", 5788004), ("sortBy", 5788005)]);
+const EXACT_PERCENTILE: Signature =
+    Signature::new(7429703, 40415).requires(&[("input", 40414), ("p", 40414)]);
 const TOP_N: Signature = TOP.requires(&[("n", 5788003), ("output", 5788004), ("sortBy", 5788005)]);
 
 /// A function, and the expression that gives its values.
@@ -61,6 +71,8 @@ const OTHERS: &[(&str, Parser)] = &[
     ("$bottomN", parse_sorted),
     ("$median", parse_percentiles),
     ("$percentile", parse_percentiles),
+    ("$percentileCont", parse_exact_percentile),
+    ("$percentileDisc", parse_exact_percentile),
 ];
 
 impl Function {
@@ -72,11 +84,23 @@ impl Function {
     pub fn parse(name: &str, operand: &Bson, variables: &Variables) -> Option<Parsed> {
         if name == "$sum" && *operand == Bson::Int32(1) {
             return Some(Ok((Self::Count, Expr::Constant(None))));
+        } else if let Some(input) = counted_values(operand).filter(|_| name == "$sum") {
+            return Some(Expr::parse(input, variables).map(|input| (Self::CountValues, input)));
         } else if let Some((_, function)) = UNARY.iter().find(|known| known.0 == name) {
             return Some(Expr::parse(operand, variables).map(|input| (function.clone(), input)));
         }
         OTHERS.iter().find(|known| known.0 == name).map(|known| known.1(name, operand, variables))
     }
+}
+
+/// The `x` of `{$cond: [{$gt: [x, null]}, 1, 0]}`, which is how a pipeline spells SQL's `count(x)`.
+fn counted_values(operand: &Bson) -> Option<&Bson> {
+    fn arguments<'a>(call: &'a Bson, name: &str) -> Option<&'a [Bson]> {
+        Some(call.as_document().filter(|it| it.len() == 1)?.get_array(name).ok()?)
+    }
+    let [test, Bson::Int32(1), Bson::Int32(0)] = arguments(operand, "$cond")? else { return None };
+    let [input, Bson::Null] = arguments(test, "$gt")? else { return None };
+    Some(input)
 }
 
 fn parse_count(_: &str, operand: &Bson, _: &Variables) -> Parsed {
@@ -115,4 +139,14 @@ fn parse_sorted(name: &str, operand: &Bson, variables: &Variables) -> Parsed {
 fn parse_percentiles(name: &str, operand: &Bson, variables: &Variables) -> Parsed {
     let (wanted, input) = expression::parse_percentiles(name, operand, variables)?;
     Ok((Function::Percentiles(wanted), input))
+}
+
+fn parse_exact_percentile(name: &str, operand: &Bson, variables: &Variables) -> Parsed {
+    let options = EXACT_PERCENTILE.check(name, operand)?;
+    let given = options.arg("p");
+    let fraction = Number::of(given.or_null()).map(Number::to_double);
+    let fraction = fraction.filter(|it| (0.0..=1.0).contains(it));
+    let fraction = fraction.ok_or_else(|| given.malformed(7750303, "a number from 0 to 1"))?;
+    let wanted = Percentiles::Exact { fraction, interpolates: name == "$percentileCont" };
+    Ok((Function::Percentiles(wanted), Expr::parse(options.arg("input").or_null(), variables)?))
 }

@@ -29,6 +29,7 @@ use sonde_model::{ColumnSummaries, Dictionary, Kind, Summary};
 
 pub use function::Function;
 pub use pick::{By, Pick, Size};
+pub use total::is_counted;
 
 use crate::error::{Error, Result, code};
 use crate::expression::{Expr, Variables};
@@ -40,6 +41,8 @@ pub use deviation::can_use_squares;
 /// What an accumulator needs of its values, which tells a scan when a summary will do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reads {
+    /// How many there are, of each type.
+    Presence,
     /// The count and sum of the numbers.
     Total,
     Extremes,
@@ -97,6 +100,7 @@ impl Accumulator {
     pub fn reads(&self) -> Reads {
         match &self.function {
             Function::Count | Function::Sum | Function::Average => Reads::Total,
+            Function::CountValues => Reads::Presence,
             Function::Min | Function::Max => Reads::Extremes,
             Function::First => Reads::First,
             Function::Last => Reads::Last,
@@ -136,6 +140,7 @@ impl Function {
     pub fn states(&self) -> Box<dyn States> {
         match self {
             Self::Count => Box::<total::Counts>::default(),
+            Self::CountValues => Box::<total::ValueCounts>::default(),
             Self::Sum => Box::<total::Totals>::default(),
             Self::Average => Box::new(total::Totals::averages()),
             Self::Min => Box::new(extreme::MinOrMax::new(Less)),

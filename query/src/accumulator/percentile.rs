@@ -4,6 +4,8 @@
 //! Then numbers that differ only in their last bits share a bin, which the least of them stands
 //! for. How many bits depends only on the numbers, so unlike a t-digest's, the answer is the same
 //! however they are ordered or divided among shards.
+//!
+//! `$percentileCont` and `$percentileDisc` never let numbers share a bin, so they take more memory.
 
 use bson::Bson;
 use foldhash::HashMap;
@@ -37,7 +39,7 @@ struct Histogram {
 
 impl Histogram {
     /// Puts the unsorted numbers and `more` in bins, ignoring low bits until few enough remain.
-    fn compact(&mut self, more: impl Iterator<Item = [u64; 2]>) {
+    fn compact(&mut self, more: impl Iterator<Item = [u64; 2]>, max_bins: usize) {
         let mut counts = HashMap::<u64, u64>::default();
         self.unsorted.drain(..).for_each(|bits| *counts.entry(bits).or_default() += 1);
         self.bins.extend(counts.into_iter().map(<[u64; 2]>::from).chain(more));
@@ -48,7 +50,7 @@ impl Histogram {
                 kept[1] += if shared { next[1] } else { 0 };
                 shared
             });
-            if self.bins.len() <= MAX_BINS {
+            if self.bins.len() <= max_bins {
                 break;
             }
             self.ignored_bits += 1;
@@ -72,12 +74,17 @@ impl Histograms {
         Self { wanted, histograms: Vec::new(), heap_bytes: 0 }
     }
 
+    fn max_bins(&self) -> usize {
+        if matches!(self.wanted, Percentiles::Exact { .. }) { usize::MAX } else { MAX_BINS }
+    }
+
     fn insert(&mut self, group: usize, numbers: impl Iterator<Item = u64>, bins: &[[u64; 2]]) {
+        let max_bins = self.max_bins();
         let histogram = &mut self.histograms[group];
         self.heap_bytes -= histogram.heap_bytes();
         histogram.unsorted.extend(numbers);
-        if !bins.is_empty() || histogram.unsorted.len() > MAX_BINS {
-            histogram.compact(bins.iter().copied());
+        if !bins.is_empty() || histogram.unsorted.len() > MAX_BINS.max(histogram.bins.len()) {
+            histogram.compact(bins.iter().copied(), max_bins);
         }
         self.heap_bytes += histogram.heap_bytes();
     }
@@ -135,7 +142,7 @@ impl States for Histograms {
 
     fn partial(&self, group: usize) -> Bson {
         let mut histogram = self.histograms[group].clone();
-        histogram.compact(std::iter::empty());
+        histogram.compact(std::iter::empty(), self.max_bins());
         let Histogram { bins, ignored_bits, .. } = histogram;
         Bson::Array(vec![Bson::Int32(ignored_bits as i32), to_binary(bins.as_flattened())])
     }
@@ -164,7 +171,7 @@ impl States for Histograms {
                 Some(from_ordered(*numbers.select_nth_unstable(place as usize).1))
             });
         }
-        histogram.compact(std::iter::empty());
+        histogram.compact(std::iter::empty(), self.max_bins());
         let mut bins = histogram.bins;
         let mut count = 0;
         for bin in &mut bins {

@@ -4,7 +4,7 @@
 
 use bson::Bson;
 use foldhash::HashMap;
-use sonde_model::{Kind, Sum, Summary, cell_to_f64, sum_of};
+use sonde_model::{Dictionary, Kind, Sum, Summary, cell_to_f64, sum_of};
 
 use super::{States, binary, downcast};
 use crate::value::decimal::{self, Decimal};
@@ -50,6 +50,60 @@ impl States for Counts {
 
     fn heap_bytes(&self) -> usize {
         size_of_val(&self.0[..])
+    }
+}
+
+/// [`super::Function::CountValues`].
+#[derive(Default)]
+pub(super) struct ValueCounts(Counts);
+
+/// Whether `{$gt: [value, null]}` holds.
+pub fn is_counted(value: Option<&Bson>) -> bool {
+    !matches!(value, None | Some(Bson::Null | Bson::Undefined | Bson::MinKey))
+}
+
+impl States for ValueCounts {
+    fn grow_to(&mut self, groups: usize) {
+        self.0.grow_to(groups);
+    }
+
+    fn add(&mut self, group: usize, value: Option<&Bson>, _: &[u8]) {
+        self.add_repeated(group, value, 1);
+    }
+
+    fn add_repeated(&mut self, group: usize, value: Option<&Bson>, times: u32) {
+        self.0.add_repeated(group, value, times * u32::from(is_counted(value)));
+    }
+
+    fn add_cells(&mut self, group: usize, kind: Kind, cells: &[i64]) {
+        self.add_repeated(
+            group,
+            kind.value(0, &Dictionary::default()).as_ref(),
+            cells.len() as u32,
+        );
+    }
+
+    #[inline(always)]
+    fn add_summary(&mut self, group: usize, kind: Kind, summary: &Summary) {
+        if !matches!(kind, Kind::Null | Kind::Missing) {
+            self.0.add_repeated(group, None, summary.count);
+        }
+    }
+
+    fn partial(&self, group: usize) -> Bson {
+        self.0.partial(group)
+    }
+
+    fn merge(&mut self, group: usize, partial: &Bson) -> Option<()> {
+        self.0.merge(group, partial)
+    }
+
+    fn finish(&self, group: usize) -> Bson {
+        self.0.finish(group)
+    }
+
+    fn heap_bytes(&self) -> usize {
+        self.0.heap_bytes()
     }
 }
 

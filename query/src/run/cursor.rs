@@ -151,7 +151,7 @@ impl Cursor {
     }
 
     /// Runs to the end, and describes the plan and then what it read and sent.
-    pub(crate) async fn explain(mut self) -> Result<Document> {
+    pub async fn explain(mut self) -> Result<Document, Error> {
         let mut returned = 0;
         loop {
             match self.next_rows().await {

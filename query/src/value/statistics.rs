@@ -157,6 +157,11 @@ impl Moments {
 pub enum Percentiles {
     Median,
     At(Vec<f64>),
+    /// SQL's `percentile_cont` if it interpolates, and otherwise its `percentile_disc`.
+    Exact {
+        fraction: f64,
+        interpolates: bool,
+    },
 }
 
 impl Percentiles {
@@ -173,6 +178,16 @@ impl Percentiles {
         };
         match self {
             Self::Median => at(0.5),
+            &Self::Exact { fraction, interpolates } if !interpolates || count == 0 => at(fraction),
+            &Self::Exact { fraction, .. } => {
+                let place = (count - 1) as f64 * fraction;
+                let ends = nth(place.floor() as u64).zip(nth(place.ceil() as u64));
+                let between = |(low, high): (f64, f64)| match low == high {
+                    true => low,
+                    false => low + (high - low) * place.fract(),
+                };
+                ends.map(between).into()
+            }
             Self::At(fractions) => fractions.iter().copied().map(at).collect(),
         }
     }

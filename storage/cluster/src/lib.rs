@@ -35,6 +35,7 @@ mod host;
 mod ids;
 pub mod memory;
 mod node;
+pub mod panics;
 mod raft;
 mod record;
 mod router;

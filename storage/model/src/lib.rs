@@ -15,13 +15,14 @@
 //! Each module imports only from those to its left:
 //!
 //! ```text
-//! value, time, dictionary <- period, keyspace <- collection <- batch <- series, spread <- chunk, summary
+//! value, time, dictionary <- period, keyspace <- collection <- batch <- series, spread <- chunk, summary <- field_types
 //! ```
 
 mod batch;
 mod chunk;
 mod collection;
 mod dictionary;
+mod field_types;
 mod keyspace;
 mod period;
 pub mod series;
@@ -40,6 +41,7 @@ pub use collection::{
     RetentionChange,
 };
 pub use dictionary::{Dictionary, is_same};
+pub use field_types::{FieldTypes, Types};
 pub use keyspace::{DeviceSet, KeyRange, Point, Region, ShardKey};
 pub use period::{Period, Width};
 pub use spread::{Spread, sum_of};

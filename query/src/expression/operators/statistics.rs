@@ -78,8 +78,8 @@ fn parse_fractions(source: Argument<'_>, variables: &Variables) -> Result<Vec<f6
 fn parse_percentile_call(name: &str, operand: &Bson, variables: &Variables) -> Result<Vec<Expr>> {
     Argument::new(name, operand).object(if name == "$median" { 7436201 } else { 7436200 })?;
     Ok(match parse_percentiles(name, operand, variables)? {
-        (Percentiles::Median, input) => vec![input],
         (Percentiles::At(fractions), input) => vec![input, Expr::Constant(Some(fractions.into()))],
+        (_, input) => vec![input],
     })
 }
 

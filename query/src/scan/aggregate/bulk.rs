@@ -112,8 +112,11 @@ impl Aggregator<'_, '_> {
         };
         match (entries.role(path), of.reads()) {
             (Role::Time, Reads::Extremes) => Some(Argument::Times),
+            (Role::Time, Reads::Presence) => None,
             (Role::Time, _) => Some(Argument::Endpoint(None, self.end(of)?)),
-            (_, Reads::Total | Reads::Extremes) => entries.uniform(path).map(Argument::Statistics),
+            (_, Reads::Presence | Reads::Total | Reads::Extremes) => {
+                entries.uniform(path).map(Argument::Statistics)
+            }
             // Expiry keeps no squares, and a query must not tell whether that has happened yet.
             _ if matches!(of.function, Function::Deviation { .. }) => {
                 let has_expired = readings

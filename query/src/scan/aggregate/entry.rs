@@ -135,7 +135,8 @@ fn contributions(
         return Some(());
     };
     let parts = entry.parts(path, |part| {
-        if part.has_cells() && accumulator.reads() != Reads::Values {
+        let is_only_counted = part.kind == Kind::String && accumulator.reads() == Reads::Presence;
+        if is_only_counted || (part.has_cells() && accumulator.reads() != Reads::Values) {
             add(Contribution::Summary(part.kind, part.summary));
         } else if part.kind != Kind::String || accumulator.reads() != Reads::Total {
             add(Contribution::Repeated(Some(part.constant()?).into(), part.summary.count));

@@ -10,7 +10,7 @@ use sonde_model::order::compare;
 
 use super::sliding::{incremental, joined};
 use super::{Aggregate, Column, ordered, value_at};
-use crate::accumulator::{By, Function, elements};
+use crate::accumulator::{By, Function, elements, is_counted};
 use crate::value::{Moments, Number, Scalar, Subtotal, present};
 
 pub(super) fn start(function: &Function, input: Column, slides: bool) -> Aggregate<'_> {
@@ -19,6 +19,11 @@ pub(super) fn start(function: &Function, input: Column, slides: bool) -> Aggrega
     };
     match function {
         Function::Count => Box::new(|rows| Ok(Number::integer(rows.len() as i128, false).into())),
+        Function::CountValues => {
+            let one = move |row| i128::from(is_counted(Some(&value_at(&input, row))));
+            let mut count = joined(one, |a, b| a + b);
+            Box::new(move |rows| Ok(Number::integer(count(rows), false).into()))
+        }
         Function::Sum => {
             let mut total = totals(input);
             Box::new(move |rows| Ok(narrowed(total(rows).sum(), slides)))

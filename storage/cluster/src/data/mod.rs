@@ -6,6 +6,7 @@
 //! | `documents` | Writes to a plain collection, and replacing a range of one all at once |
 //! | `swaps`, `corrections` | Conditional writes to documents and to readings |
 //! | `changes`, `sizes` | What has changed since a log index, and how large a plain collection is |
+//! | `fields` | The paths and types that a collection has had |
 //! | `damage` | Readings that a replica has lost: getting them from another, or giving them up |
 //! | `zones` | Keeps dead letters and job outputs in their source's zone |
 
@@ -13,6 +14,7 @@ pub(crate) mod changes;
 pub(crate) mod corrections;
 pub(crate) mod damage;
 mod documents;
+pub(crate) mod fields;
 mod readings;
 pub(crate) mod sizes;
 mod swaps;
@@ -22,6 +24,7 @@ pub use changes::*;
 pub use corrections::*;
 pub use damage::accept_loss;
 pub use documents::*;
+pub use fields::*;
 pub use readings::*;
 pub use sizes::*;
 pub use swaps::*;

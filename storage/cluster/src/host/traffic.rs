@@ -12,18 +12,21 @@ pub enum Protocol {
     Grpc,
     Http,
     Mongo,
+    Postgres,
     Kafka,
     Mqtt,
 }
 
 impl Protocol {
-    pub const ALL: [Self; 5] = [Self::Grpc, Self::Http, Self::Mongo, Self::Kafka, Self::Mqtt];
+    pub const ALL: [Self; 6] =
+        [Self::Grpc, Self::Http, Self::Mongo, Self::Postgres, Self::Kafka, Self::Mqtt];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Grpc => "grpc",
             Self::Http => "http",
             Self::Mongo => "mongo",
+            Self::Postgres => "postgres",
             Self::Kafka => "kafka",
             Self::Mqtt => "mqtt",
         }

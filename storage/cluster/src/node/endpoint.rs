@@ -40,6 +40,7 @@ pub(super) fn serve_methods(router: &Router) {
     router.serve(data::changes::Changes::handle);
     router.serve(data::changes::FetchLastWrite::handle);
     router.serve(data::corrections::Rewritable::handle);
+    router.serve(data::fields::FetchFields::handle);
     router.serve(data::sizes::PlainSize::handle);
     router.serve(data::sizes::AllDocuments::handle);
     router.serve(backup::Renew::handle);

@@ -57,6 +57,7 @@ impl Documents<'_> {
         let writes = split_writes(payload)?;
         let mut state = self.shard.state.write();
         let at = state.position(self.collection)?;
+        state.collections[at].fields.add_documents(writes.iter().filter_map(|write| write.1));
         let mut by_keyspace = BTreeMap::<CollectionId, Vec<_>>::new();
         for (id, document) in writes {
             let id = key::of(&id);
@@ -137,6 +138,8 @@ impl Documents<'_> {
             keyed.push((key, document.map(<[u8]>::to_vec)));
         }
         drop(snapshot);
+        let documents = keyed.iter().filter_map(|write| write.1.as_deref());
+        self.shard.collection_mut(self.collection)?.fields.add_documents(documents);
         self.shard.replica.write_documents(keyspace, keyed);
         self.shard.collection_mut(self.collection)?.staged[at].pages += 1;
         Ok(())

@@ -20,6 +20,7 @@ mod command;
 mod corrections;
 mod documents;
 mod fence;
+mod fields;
 mod keyspaces;
 mod load;
 mod measure;

@@ -68,12 +68,14 @@ impl Readings<'_> {
             return refuse(self.shard.stale());
         }
         segments.iter().for_each(|segment| state.changes.record_hour(segment.hour(), index));
+        state.fields.mark_incomplete();
         self.shard.replica.write_summary_segments(self.collection, segments);
         Ok(())
     }
 
     pub(super) fn store(&self, batch: &Batch) -> Applied {
         let rule = self.shard.collection(self.collection)?.ownership.on_conflict;
+        self.shard.collection_mut(self.collection)?.fields.add_batch(batch);
         self.shard.replica.write_readings(self.collection, rule, batch);
         Ok(())
     }
@@ -128,6 +130,9 @@ impl Readings<'_> {
         if checks && !stale.is_empty() {
             let unmet = rows.filter(|&row| stale.contains(&expected.identity(row)));
             return Err(Refusal::Unmet(unmet.map(|row| row as u32).collect()).into());
+        }
+        if let Some(written) = &corrections.written {
+            self.shard.collection_mut(self.collection)?.fields.add_batch(written);
         }
         readings.extend(corrections.written.clone());
         let rule = self.shard.collection(self.collection)?.ownership.on_conflict;

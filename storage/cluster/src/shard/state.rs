@@ -9,6 +9,7 @@ use sonde_model::{Batch, CollectionId, Expiry, KeyRange, OnConflict, Region, Sha
 
 use super::changes::Changes;
 use super::fence::Fences;
+use super::fields::Fields;
 use super::keyspaces::KeyspaceMap;
 use crate::error::Error;
 use crate::raft::{Refusal, Reply};
@@ -51,6 +52,7 @@ impl State {
                 documents_changed_at: 0,
                 removed_at: 0,
                 last_guard: None,
+                fields: Fields::of_empty_collection(),
             });
         }
     }
@@ -110,6 +112,8 @@ pub(super) struct CollectionState {
     pub removed_at: u64,
     #[serde(default)]
     pub last_guard: Option<LastInsert>,
+    #[serde(default)]
+    pub fields: Fields,
 }
 
 impl CollectionState {

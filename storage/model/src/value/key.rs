@@ -285,6 +285,11 @@ pub fn values(mut tuple: &[u8]) -> Option<Vec<Bson>> {
     Some(values)
 }
 
+/// Whether the first of [`values`] is a string.
+pub fn starts_with_text(tuple: &[u8]) -> bool {
+    tuple.get(if tuple.first() == Some(&HASH) { HASH_LEN } else { 0 }) == Some(&STRING)
+}
+
 /// Value `index` of [`values`].
 pub fn value_at(mut tuple: &[u8], index: usize) -> Option<Bson> {
     for _ in 0..index {

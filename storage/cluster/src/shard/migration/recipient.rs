@@ -87,6 +87,7 @@ impl Recipient<'_> {
         self.check_writable(|changes| {
             summaries.iter().for_each(|it| changes.record_hour(it.hour(), 0))
         })?;
+        self.shard.collection_mut(self.collection)?.fields.mark_incomplete();
         self.shard.replica.write_summary_segments(self.collection, summaries);
         Ok(())
     }
