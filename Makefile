@@ -1,7 +1,7 @@
 # Each target first installs what it needs and the machine lacks: see docs/building.md.
 
 WITH := scripts/with
-SONDE := $(or $(CARGO_TARGET_DIR),target)/release/sonde
+SONDE := $(or $(CARGO_TARGET_DIR),target)/demo/sonde
 PYTHON_FILES = $(shell find . -name '*.py' -print -o -type d \( -name target -o -name '.?*' \) -prune)
 
 BENCH := fleet
@@ -11,7 +11,7 @@ FIRST_SEED := 0
 TARGETS := formats segments pipelines mongo mqtt
 SECONDS := 600
 
-.PHONY: build dist demo cluster check test simulate soak fuzz lint bench compare
+.PHONY: build demo-build dist demo cluster check test simulate soak fuzz lint bench compare compare-sql
 
 build:
 	$(WITH) build -- cargo build --release --locked
@@ -20,10 +20,13 @@ dist:
 	$(WITH) build -- cargo build --profile dist --locked
 	scripts/dist $(or $(CARGO_TARGET_DIR),target)/dist/sonde $(or $(CARGO_TARGET_DIR),target)/dist
 
-demo: build
+demo-build:
+	$(WITH) build -- cargo build --profile demo --locked
+
+demo: demo-build
 	$(SONDE) demo $(ARGS)
 
-cluster: build
+cluster: demo-build
 	scripts/cluster $(SONDE) $(ARGS)
 
 # What an edit needs: the linters, and the tests that start no other process.
@@ -57,3 +60,6 @@ bench:
 # It runs `cargo bench` itself, for the workload and for `sonde`, so it needs no `make build`.
 compare:
 	@$(WITH) build peers -- python benches/compare/main.py $(ARGS)
+
+compare-sql: build
+	@$(WITH) peers -- python benches/compare/history_sql.py $(or $(CARGO_TARGET_DIR),target)/release/sonde $(ARGS)

@@ -5,10 +5,11 @@ chdb_version=4.5.1
 # This is ClickHouse's own version.
 chdb_core_version=26.11.1
 duckdb_version=2.0.1
+psycopg_version=3.3.9
 questdb_version=9.3.4
 
 need_peers() {
-    local python=chdb-$chdb_core_version-duckdb-$duckdb_version-pymongo-$pymongo_version
+    local python=chdb-$chdb_core_version-duckdb-$duckdb_version-pymongo-$pymongo_version-psycopg-$psycopg_version
     export SONDE_TEST_TOOLS=$cache/tools SONDE_QUESTDB=$cache/questdb-$questdb_version
     locked tools link_peers
     cached "$python" fetch_python_peers
@@ -36,7 +37,7 @@ fetch_python_peers() {
     python3 -m venv "$1" || die "chdb needs Python 3.11 or later with venv (Debian: python3-venv)."
     "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile \
         "chdb==$chdb_version" "chdb-core==$chdb_core_version" "duckdb==$duckdb_version" \
-        "pymongo==$pymongo_version.*"
+        "pymongo==$pymongo_version.*" "psycopg[binary]==$psycopg_version"
 }
 
 fetch_questdb() { fetch_jars "$1" questdb-pom.xml -Dquestdb.version="$questdb_version"; }

@@ -1,12 +1,15 @@
 # shellcheck shell=bash disable=SC2154
 # The programs that the tests run: Java, Apache Kafka, grpcurl, promtool, libfaketime, Chromium,
-# Mosquitto, MinIO, mongod, MongoDB's tools and drivers, and InfluxDB's and Confluent's
-# Python clients.
+# Mosquitto, MinIO, mongod, MongoDB's tools and drivers, PostgreSQL and its clients, and InfluxDB's
+# and Confluent's Python clients.
 
 kafka_version=4.1.1
 java_driver_version=5.5.1
 pymongo_version=4.15
 senders=(influxdb==5.3.2 influxdb-client==1.50.0 'confluent-kafka[protobuf,schemaregistry]==2.16.2')
+jdbc_driver_version=42.7.15
+sql_clients=('psycopg[binary]==3.3.9' psycopg2-binary==2.9.13 sqlalchemy==2.1.9 pandas==3.1.1
+    pyarrow==26.0.1 duckdb==2.0.1)
 
 # The tests find everything through one folder of links, wherever it is installed.
 need_test_tools() {
@@ -24,7 +27,9 @@ link_test_tools() {
     link_servers_and_clients
     link_promtool
     link_libfaketime
-    link_senders
+    link_venv senders "${senders[@]}"
+    link_postgres
+    link_sql_clients
     link_program minio minio-server minio-server
     need_chromium
 }
@@ -51,16 +56,34 @@ link_mosquitto() {
     link "$broker" "$SONDE_TEST_TOOLS/bin/mosquitto"
 }
 
-link_senders() {
-    local name
-    name=senders-$(cksum <<<"${senders[*]}" | cut -d ' ' -f 1)
-    cached "$name" fetch_senders
-    link "$cache/$name" "$SONDE_TEST_TOOLS/senders"
+# link_venv NAME PACKAGE...: each list of packages has its own folder, so a change of version
+# leaves the old one to the checkouts that use it.
+link_venv() {
+    local name=$1 folder
+    shift
+    folder=$name-$(cksum <<<"$*" | cut -d ' ' -f 1)
+    cached "$folder" fetch_venv "$@"
+    link "$cache/$folder" "$SONDE_TEST_TOOLS/$name"
 }
 
-fetch_senders() {
-    python3 -m venv "$1" || die "the tests need Python with venv (Debian: python3-venv)."
-    "$1/bin/pip" install --quiet --disable-pip-version-check "${senders[@]}"
+fetch_venv() {
+    local folder=$1
+    shift
+    python3 -m venv "$folder" || die "the tests need Python with venv (Debian: python3-venv)."
+    "$folder/bin/pip" install --quiet --disable-pip-version-check "$@"
+}
+
+link_postgres() {
+    local program
+    for program in postgres initdb psql; do
+        link_program "$program" postgresql-18 'postgresql=18'
+    done
+}
+
+link_sql_clients() {
+    link_venv sql-clients "${sql_clients[@]}"
+    cached "jdbc-driver-$jdbc_driver_version" fetch_jdbc_driver
+    link "$cache/jdbc-driver-$jdbc_driver_version" "$SONDE_TEST_TOOLS/jdbc-driver"
 }
 
 link_mongo_clients() {
@@ -185,6 +208,8 @@ link_java() {
 fetch_kafka() { fetch_jars "$1" kafka-pom.xml -Dkafka.version="$kafka_version"; }
 
 fetch_java_driver() { fetch_jars "$1" java-driver-pom.xml -Ddriver.version="$java_driver_version"; }
+
+fetch_jdbc_driver() { fetch_jars "$1" jdbc-driver-pom.xml -Ddriver.version="$jdbc_driver_version"; }
 
 # fetch_jars FOLDER POM PROPERTY
 fetch_jars() {

@@ -23,7 +23,7 @@ use crate::v1::aggregate_request::Pipeline;
 use crate::v1::explain_response::Plan;
 use crate::v1::ingest_client::IngestClient;
 use crate::v1::query_client::QueryClient;
-use crate::v1::{self, AggregateRequest, AggregateResponse, Encoding};
+use crate::v1::{self, AggregateRequest, AggregateResponse, Encoding, ExplainResponse, SqlRequest};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A call may take any time, but a server that leaves a ping unanswered this long is given up on.
@@ -161,10 +161,25 @@ impl Client {
     }
 
     pub async fn explain_request(&self, request: AggregateRequest) -> Result<Document> {
-        match self.query().explain(request).await.map_err(with_code)?.into_inner().plan {
-            Some(Plan::PlanBson(bytes)) => Ok(Document::from_reader(&bytes[..])?),
-            _ => Err(anyhow!("the server sent no plan")),
-        }
+        plan(self.query().explain(request).await.map_err(with_code)?.into_inner())
+    }
+
+    /// The names of the columns, and the rows. The request must ask for BSON.
+    pub async fn sql(&self, request: SqlRequest) -> Result<(Vec<String>, Results)> {
+        let mut messages = self.query().sql(request).await.answer()?;
+        let first = messages.message().await.map(tonic::Response::new).answer()?;
+        Ok((first.unwrap_or_default().columns, Results(messages)))
+    }
+
+    pub async fn explain_sql(&self, request: SqlRequest) -> Result<Document> {
+        plan(self.query().explain_sql(request).await.answer()?)
+    }
+}
+
+fn plan(response: ExplainResponse) -> Result<Document> {
+    match response.plan {
+        Some(Plan::PlanBson(bytes)) => Ok(Document::from_reader(&bytes[..])?),
+        _ => Err(anyhow!("the server sent no plan")),
     }
 }
 

@@ -1,6 +1,7 @@
 //! Documents at the edge of the process: JSON going out, and untrusted BSON coming in.
 
 use bson::{Bson, Document};
+use serde_json::{Value, json};
 use sonde_ingest::BsonParser;
 
 use crate::error::{self, Kind};
@@ -20,6 +21,23 @@ pub fn to_json(document: Document, canonical: bool) -> String {
     let value = Bson::Document(document);
     if canonical { value.into_canonical_extjson() } else { value.into_relaxed_extjson() }
         .to_string()
+}
+
+/// Relaxed Extended JSON, but for the values that it would bring back as others.
+pub fn to_exact_json(value: Bson) -> String {
+    exact(value).to_string()
+}
+
+fn exact(value: Bson) -> Value {
+    match value {
+        Bson::Document(fields) => fields.into_iter().map(|(name, it)| (name, exact(it))).collect(),
+        Bson::Array(items) => items.into_iter().map(exact).collect(),
+        Bson::Int64(small) if i32::try_from(small).is_ok() => {
+            json!({ "$numberLong": small.to_string() })
+        }
+        code @ Bson::JavaScriptCodeWithScope(_) => code.into_canonical_extjson(),
+        other => other.into_relaxed_extjson(),
+    }
 }
 
 /// Reads BSON documents that lie end to end.

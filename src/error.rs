@@ -1,6 +1,7 @@
 //! One error for every operation, holding what any protocol needs to report it.
 
 use sonde_cluster::memory::Overloaded;
+use sonde_sql::state;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -193,5 +194,34 @@ impl From<sonde_query::Error> for Error {
             Query::Internal => Kind::Internal,
         };
         Self { kind, code: error.code(), message: error.to_string() }
+    }
+}
+
+/// Each kind with the SQLSTATE that stands for it. Any other SQLSTATE is of an invalid statement.
+const SQL_STATES: [(Kind, &str); 10] = [
+    (Kind::NotFound, state::UNDEFINED_TABLE),
+    (Kind::Conflict, state::OBJECT_NOT_IN_PREREQUISITE_STATE),
+    (Kind::Unauthenticated, state::INVALID_PASSWORD),
+    (Kind::Forbidden, state::INSUFFICIENT_PRIVILEGE),
+    (Kind::MemoryLimit, state::OUT_OF_MEMORY),
+    (Kind::DiskFull, state::DISK_FULL),
+    (Kind::Deadline, state::QUERY_CANCELED),
+    (Kind::Unavailable, state::CANNOT_CONNECT_NOW),
+    (Kind::Unavailable, state::SERIALIZATION_FAILURE),
+    (Kind::Internal, state::INTERNAL_ERROR),
+];
+
+impl From<sonde_sql::Error> for Error {
+    fn from(error: sonde_sql::Error) -> Self {
+        let kind =
+            SQL_STATES.iter().find(|it| it.1 == error.state).map_or(Kind::Invalid, |it| it.0);
+        kind.error(format!("{error} (SQLSTATE {})", error.state))
+    }
+}
+
+impl From<Error> for sonde_sql::Error {
+    fn from(error: Error) -> Self {
+        let known = SQL_STATES.iter().find(|it| it.0 == error.kind);
+        Self::new(known.map_or(state::DATA_EXCEPTION, |it| it.1), error)
     }
 }

@@ -1,14 +1,15 @@
-//! Sonde's front: the server process, its three protocols, and the command line.
+//! Sonde's front: the server process, its four protocols, and the command line.
 //!
 //! ```text
 //! cli -> client ==gRPC==> grpc  -+-> operations -> sonde-query, sonde-ingest, sonde-cluster
 //! MongoDB's drivers ====> mongo -+
+//! psql, BI tools ==> postgres -+
 //! curl, browsers =======> http  -+
 //! ```
 //!
 //! `operations` is everything that a node can be asked to do. Its administrative functions take and
 //! return the messages of `v1`, so each of their options has one definition and one reader. `grpc`
-//! passes those messages through, and `http` and `mongo` translate to them. Queries and edits take
+//! passes those messages through, and the other protocols translate to them. Queries and edits take
 //! `sonde_query`'s types instead, and each protocol reads their options from its own spelling.
 //!
 //! `access` tells who is calling, and `server` starts and stops the whole. The commands reach a node
@@ -31,8 +32,10 @@ mod error;
 pub mod fleet;
 mod grpc;
 mod http;
+mod listener;
 mod mongo;
 mod operations;
+mod postgres;
 mod rows;
 mod server;
 mod units;

@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use crate::access::AccessOptions;
 use crate::access::tls::Tls;
 use crate::operations::{Context, alerts, letter_caps, users};
-use crate::{grpc, http, mongo};
+use crate::{grpc, http, mongo, postgres};
 
 /// How long calls in flight get to finish. A client that has stopped reading never would.
 const DRAIN_TIMEOUT: Duration = grpc::SHUTDOWN_GRACE.saturating_add(Duration::from_millis(500));
@@ -30,6 +30,7 @@ pub struct ServerOptions {
     pub access: AccessOptions,
     pub listen: String,
     pub mongo: Option<Port>,
+    pub postgres: Option<Port>,
     pub http: Option<Port>,
     /// Queries that take this long are logged.
     pub slow_query: Option<Duration>,
@@ -37,7 +38,7 @@ pub struct ServerOptions {
     pub node: NodeOptions,
 }
 
-/// Where to serve HTTP, or the MongoDB protocol.
+/// Where to serve HTTP, or MongoDB's or PostgreSQL's protocol.
 pub enum Port {
     Required(String),
     /// A default, which another server on the machine may have taken.
@@ -47,6 +48,7 @@ pub enum Port {
 pub struct Server {
     pub address: SocketAddr,
     pub mongo_address: Option<SocketAddr>,
+    pub postgres_address: Option<SocketAddr>,
     pub http_address: Option<SocketAddr>,
     node: Node,
     sources: Sources,
@@ -61,15 +63,18 @@ pub struct Server {
 
 impl Server {
     pub async fn start(options: ServerOptions) -> Result<Self> {
-        let ServerOptions { access, listen, mongo, http, slow_query, mut node } = options;
+        let ServerOptions { access, listen, mongo, postgres, http, slow_query, mut node } = options;
         // The ports come first, so that a mistake in one leaves the data folder untouched.
         let listener = bind(&listen, "--listen").await?;
         let address = listener.local_addr()?;
         let mongo = bind_port(mongo, "--mongo").await?;
+        let postgres = bind_port(postgres, "--postgres").await?;
         let http = bind_port(http, "--http").await?;
         let http_address = http.as_ref().map(TcpListener::local_addr).transpose()?;
         let mongo_address = mongo.as_ref().map(TcpListener::local_addr).transpose()?;
-        let mut bound = [address].into_iter().chain(mongo_address).chain(http_address);
+        let postgres_address = postgres.as_ref().map(TcpListener::local_addr).transpose()?;
+        let mut bound =
+            [address].into_iter().chain(mongo_address).chain(postgres_address).chain(http_address);
         bound.try_for_each(|address| access.check_exposure(address))?;
         if node.address.is_empty() {
             ensure!(
@@ -110,6 +115,10 @@ impl Server {
             let cx = cx.for_client(Protocol::Mongo);
             listeners.spawn(mongo::serve(port, tls.clone(), cx, stop.clone()).map(Ok));
         }
+        if let Some(port) = postgres {
+            let cx = cx.for_client(Protocol::Postgres);
+            listeners.spawn(postgres::serve(port, tls.clone(), cx, stop.clone()).map(Ok));
+        }
         if let Some(port) = http {
             let cx = cx.for_client(Protocol::Http);
             listeners.spawn(http::serve(port, tls.clone(), cx, stop.clone()));
@@ -122,6 +131,7 @@ impl Server {
         Ok(Self {
             address,
             mongo_address,
+            postgres_address,
             http_address,
             node,
             sources,

@@ -10,7 +10,7 @@
 //! | Folder | Job |
 //! |---|---|
 //! | `decode/` | Messages in JSON, BSON, Avro, Protobuf or line protocol to rows, through any `--pipeline` |
-//! | `import/` | Finds a file's format and fields, and reads CSV |
+//! | `import/` | Finds a file's format and fields, and reads CSV and Parquet |
 //! | `letters/` | Dead letters: how rejected readings are kept |
 //! | `source/` | What all sources share: their record, their batches and their writes |
 //! | `kafka/`, `mqtt/` | Read from a broker, and tell it what is durable |
@@ -43,15 +43,15 @@ mod time;
 mod width;
 
 pub use dates::DateOrder;
-pub use decode::json::parse_json;
+pub use decode::json::{parse_exported, parse_json};
 pub use decode::{
     AvroFile, AvroSchema, BsonParser, DecodeError, Decoded, Decoder, Decoding, Documents, Envelope,
     Headers, MAX_MESSAGE_BYTES, Rejection, RejectionKind, Rows, Schema, SchemaId, avro_file,
     line_protocol, parse_pipeline,
 };
 pub use decode::{Measurement, Measurements, ProtobufType, descriptor_set};
-pub use import::may_inflate;
 pub use import::{Decimal, Destination, Import, ImportOptions, InputFormat, Part, Parts};
+pub use import::{ExportedFields, SHAPE_COLUMN, StoredType, may_inflate};
 pub use letters::{LetterCap, LetterCaps};
 pub use mqtt::{PacketReader, Version as MqttVersion};
 pub use names::{is_time_name, leaves, likely_device_field, likely_time_field};

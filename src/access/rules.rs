@@ -41,7 +41,9 @@ const RPCS: Table = &[
             "sonde.v1.Admin/ListChunks",
             "sonde.v1.Query/Aggregate",
             "sonde.v1.Query/Explain",
+            "sonde.v1.Query/ExplainSql",
             "sonde.v1.Query/Export",
+            "sonde.v1.Query/Sql",
         ],
     ),
     (
@@ -95,7 +97,15 @@ const ROUTES: Table = &[
             "POST /query",
         ],
     ),
-    (Database(Read), &["GET /v1/chunks/{collection}", "POST /v1/query/{collection}"]),
+    (
+        Database(Read),
+        &[
+            "GET /v1/chunks/{collection}",
+            "POST /v1/query/{collection}",
+            "GET /v1/sql/{database}",
+            "POST /v1/sql/{database}",
+        ],
+    ),
     (Database(Write), &["POST /v1/write/{collection}", "POST /write", "POST /api/v2/write"]),
     (Cluster(Read), &["GET /metrics", "GET /v1/balancer", "GET /v1/status"]),
 ];

@@ -51,7 +51,7 @@ fn show(output: Output, balancer: &Balancer, state: &str, mut summary: Document)
         ("recent", "Last moves", moves(&balancer.recent)),
     ];
     match output.format() {
-        Format::Csv => output.print([summary]),
+        Format::Csv | Format::Parquet => output.print([summary]),
         Format::Json => {
             summary.extend(lists.map(|(key, _, rows)| (key.to_owned(), rows.into())));
             output.print([summary])

@@ -87,7 +87,7 @@ struct Flags {
     /// Replace the stored readings that have the same devices and times as the file's
     #[arg(long)]
     replace: bool,
-    /// json, bson, csv, tsv, line-protocol or avro
+    /// json, bson, csv, tsv, line-protocol, avro or parquet
     #[arg(long, help_heading = DIALECT, value_name = "FORMAT")]
     input_format: Option<String>,
     /// The text's encoding, like windows-1250 or shift_jis

@@ -62,6 +62,9 @@ pub struct Create {
     /// Stages to run on each window; or @FILE [default: a summary of each device]
     #[arg(long, value_name = "JSON")]
     pipeline: Option<String>,
+    /// A SELECT to run on each window, in place of --pipeline; or @FILE
+    #[arg(long, value_name = "SQL", conflicts_with = "pipeline")]
+    sql: Option<String>,
     /// Whose midnight windows start from, like Europe/Brussels [default: UTC]
     #[arg(long, value_name = "ZONE", allow_hyphen_values = true)]
     timezone: Option<String>,
@@ -92,6 +95,7 @@ impl Command {
                     refresh_millis: job.refresh,
                     timezone: job.timezone,
                     keep_millis: job.keep,
+                    sql: job.sql.map(read_argument).transpose()?,
                     pipeline_json: job.pipeline.map(read_argument).transpose()?,
                 };
                 let report = output.row(&request, "name, from, into");

@@ -31,6 +31,7 @@ mod serve;
 mod settings;
 mod shard;
 mod source;
+mod sql;
 mod status;
 mod upload;
 mod user;
@@ -48,7 +49,7 @@ use output::Output;
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:7400";
 
-/// A time-series telemetry engine: Kafka in, MongoDB aggregation pipelines out
+/// A time-series telemetry engine: Kafka in, SQL and MongoDB aggregation pipelines out
 #[derive(Parser)]
 #[command(name = "sonde", version, after_help = "New here? `sonde demo` shows it all at work.")]
 struct Arguments {
@@ -102,9 +103,9 @@ enum Command {
     /// Add, change, list, pause, resume and remove Kafka and MQTT sources
     #[command(subcommand)]
     Source(source::Command),
-    /// Load a file of CSV, JSON, BSON, line protocol or Avro
+    /// Load a file of CSV, JSON, BSON, line protocol, Avro or Parquet
     Import(import::Import),
-    /// Write a collection as JSON Lines that import back unchanged
+    /// Write a collection as JSON Lines or Parquet, to import back unchanged
     Export(query::Export),
     /// List, replay and cap dead letters
     #[command(subcommand)]
@@ -113,6 +114,8 @@ enum Command {
     Migrate(Box<migrate::Migrate>),
     /// Run a MongoDB aggregation pipeline
     Query(query::Query),
+    /// Run a SELECT, or open a prompt for SQL
+    Sql(sql::Sql),
     /// Change the readings or documents that match a filter
     Update(edit::Update),
     /// Delete the readings or documents that match a filter
@@ -154,6 +157,7 @@ enum Command {
 }
 
 pub fn main() -> ! {
+    process::hide_contained_panics();
     let Arguments { command, session } = settings::parse();
     match run(command, &session) {
         Ok(()) => process::exit(0),
@@ -166,6 +170,7 @@ pub fn main() -> ! {
 }
 
 fn run(command: Command, session: &Session) -> Result<()> {
+    session.output.check()?;
     let mut runtime = match command {
         Command::Demo(_) | Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
@@ -187,6 +192,7 @@ fn run(command: Command, session: &Session) -> Result<()> {
             Command::Rejected(command) => command.run(session).await,
             Command::Migrate(migrate) => migrate.run(session).await,
             Command::Query(query) => query.run(session).await,
+            Command::Sql(sql) => sql.run(session).await,
             Command::Update(update) => update.run(session).await,
             Command::Delete(delete) => delete.run(session).await,
             Command::Job(command) => command.run(session).await,

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use clap::{Args, ValueEnum};
 use rustix::fs::Mode;
+use sonde_cluster::panics;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::EnvFilter;
@@ -76,8 +77,18 @@ pub fn report_failure(error: &anyhow::Error) {
     }
 }
 
+/// Keeps quiet about the panics that become errors.
+pub fn hide_contained_panics() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !panics::is_contained() {
+            report(panic);
+        }
+    }));
+}
+
 /// A node that has lost a thread may hold half-changed state. Recovery from the logs is safe, and
-/// carrying on is not.
+/// carrying on is not. [`panics`] has the exceptions.
 pub fn abort_on_panic() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -86,7 +97,9 @@ pub fn abort_on_panic() {
         } else {
             report(panic);
         }
-        std::process::abort();
+        if !panics::is_contained() {
+            std::process::abort();
+        }
     }));
 }
 

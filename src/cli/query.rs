@@ -2,13 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use sonde_ingest::parse_exported;
 use sonde_model::Namespace;
 
 use super::Session;
 use super::output::{self, Format, note};
-use crate::client::{self, Answer};
+use crate::client::{self, Answer, Client};
 use crate::units::parse_duration;
-use crate::v1::{AggregateRequest, ExportRequest, ReadFrom};
+use crate::v1::{AggregateRequest, Collection, ExportRequest, ReadFrom};
 
 const EXAMPLES: &str = r#"Examples:
   sonde query plant.readings '[{"$count": "n"}]'
@@ -97,7 +98,8 @@ pub fn read_argument(argument: String) -> Result<String> {
 #[derive(Args)]
 #[command(after_help = "It prints a line of Extended JSON for each reading or document, in no \
                         particular order.\n`sonde import` brings them back unchanged: types, field \
-                        order and nanoseconds.")]
+                        order and nanoseconds.\nWith --format parquet it writes one Parquet \
+                        file, which imports back the same way.")]
 pub struct Export {
     #[arg(value_name = "DB.COLL")]
     collection: Namespace,
@@ -119,10 +121,31 @@ impl Export {
             filter_json: self.filter.unwrap_or_default(),
             canonical: session.output.canonical,
         };
-        let mut messages = session.connect().await?.query().export(request).await.answer()?;
-        while let Some(message) = messages.message().await.map(tonic::Response::new).answer()? {
-            output::json_lines(&message.documents_json)?;
+        let client = session.connect().await?;
+        if session.output.format() != Format::Parquet {
+            return export_lines(&client, request, output::json_lines).await;
         }
-        Ok(())
+        let collection = client.collection(self.collection.as_str()).await?;
+        let spec = collection.as_ref().map(Collection::spec).transpose()?.flatten();
+        let time_field = spec.as_ref().map(|spec| spec.time_field.as_str());
+        let mut printer = session.output.parquet_exporter(spec.as_ref());
+        let push = |lines: &[String]| {
+            lines.iter().try_for_each(|line| printer.push(parse_exported(line, time_field)?))
+        };
+        export_lines(&client, request, push).await?;
+        printer.finish()
     }
+}
+
+/// Hands an export's lines of Extended JSON to `take`, as they come.
+async fn export_lines(
+    client: &Client,
+    request: ExportRequest,
+    mut take: impl FnMut(&[String]) -> Result<()>,
+) -> Result<()> {
+    let mut messages = client.query().export(request).await.answer()?;
+    while let Some(message) = messages.message().await.map(tonic::Response::new).answer()? {
+        take(&message.documents_json)?;
+    }
+    Ok(())
 }

@@ -16,6 +16,7 @@ use crate::units::{parse_duration, parse_size};
 
 pub const DEFAULT_HTTP_ADDRESS: &str = "127.0.0.1:7401";
 pub const DEFAULT_MONGO_ADDRESS: &str = "127.0.0.1:7402";
+pub const DEFAULT_POSTGRES_ADDRESS: &str = "127.0.0.1:7403";
 /// Below this, fixed costs leave too little for the heads, and every write would force a flush.
 const MIN_MEMORY: u64 = 32 << 20;
 
@@ -81,6 +82,10 @@ pub struct Serve {
     /// the default]
     #[arg(long, value_name = "ADDR", value_parser = address)]
     mongo: Option<String>,
+    /// Where to serve SQL to PostgreSQL's clients [default: 127.0.0.1:7403, if that is free and
+    /// --listen is the default]
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    postgres: Option<String>,
     #[command(flatten)]
     access: super::access::Flags,
 }
@@ -116,13 +121,14 @@ impl Serve {
             scrub_percent: self.scrub_percent,
         };
         let mongo = port(mongo, DEFAULT_MONGO_ADDRESS, &listen);
+        let postgres = port(self.postgres, DEFAULT_POSTGRES_ADDRESS, &listen);
         let http = port(http, DEFAULT_HTTP_ADDRESS, &listen);
         if mongo.is_none() {
             warn!("not serving the MongoDB protocol: with another --listen, give --mongo too");
         }
         let mut stop_requested = std::pin::pin!(stop_requested);
         let scheme = if access.tls.is_some() { "https" } else { "http" };
-        let options = ServerOptions { access, listen, mongo, http, slow_query, node };
+        let options = ServerOptions { access, listen, mongo, postgres, http, slow_query, node };
         let server = tokio::select! {
             server = Server::start(options) => server?,
             // It may be waiting for a cluster to join, and any step of a start can be cut short.
@@ -136,6 +142,9 @@ impl Serve {
         }
         if let Some(address) = server.mongo_address {
             info!("serving MongoDB's drivers on mongodb://{address}");
+        }
+        if let Some(address) = server.postgres_address {
+            info!("serving SQL on postgresql://{address}");
         }
         let memory = HumanBytes(memory);
         info!(data = %data.display(), shards, %memory, "serving gRPC on {address}");

@@ -15,7 +15,7 @@ pub async fn run(session: &Session) -> Result<()> {
     let output = session.output;
     let members = match output.format() {
         Format::Json => "primary, members, replicas, term, lag",
-        Format::Csv => "primary, members, lag",
+        Format::Csv | Format::Parquet => "primary, members, lag",
         Format::Table => "primary, secondaries, lag",
     };
     let shard_row = |shard: &ShardStatus| {
@@ -48,7 +48,7 @@ pub async fn run(session: &Session) -> Result<()> {
                 "warnings": warnings,
             }])
         }
-        Format::Csv => output.print(shards),
+        Format::Csv | Format::Parquet => output.print(shards),
         Format::Table => {
             line("Nodes")?;
             output.print(nodes)?;

@@ -35,7 +35,7 @@ use crate::operations::write::MAX_WRITE_BYTES;
 use crate::operations::{Context, sign_in};
 use crate::v1::{admin_server, ingest_server, query_server};
 
-pub use status::{CODE_KEY, RETRYABLE_KEY};
+pub use status::{CODE_KEY, RETRYABLE_KEY, shorten};
 
 /// Enough for a document of MongoDB's largest size.
 const MAX_QUERY_BYTES: usize = 17 << 20;

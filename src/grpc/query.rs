@@ -8,11 +8,13 @@ use tonic::{Request, Response, Status};
 use super::receiving::LatestMessage;
 use super::{Replies, Reply, ReplySender, Service, deadline, send};
 use crate::documents::to_json;
-use crate::error::{Kind, Result};
-use crate::operations::{export, queries};
+use crate::error::{Error, Kind, Result};
+use crate::operations::{export, queries, sql};
 use crate::v1::explain_response::Plan;
 use crate::v1::query_server::Query;
-use crate::v1::{AggregateRequest, AggregateResponse, Encoding, ExplainResponse, ExportRequest};
+use crate::v1::{
+    AggregateRequest, AggregateResponse, Encoding, ExplainResponse, ExportRequest, SqlRequest,
+};
 
 /// Well under the 4 MiB that clients accept by default.
 const MESSAGE_BYTES: usize = 1 << 20;
@@ -58,12 +60,39 @@ impl Query for Service {
     async fn explain(&self, request: Request<AggregateRequest>) -> Reply<ExplainResponse> {
         let memory = LatestMessage::of(&request).take();
         let (request, encoding) = memory.parse(|| parse(request)).await??;
-        let plan = match encode(queries::explain(&self.cx, request).await?, encoding)? {
-            Encoded::Json(text) => Plan::PlanJson(text),
-            Encoded::Bson(bytes) => Plan::PlanBson(bytes),
-        };
-        Ok(Response::new(ExplainResponse { plan: Some(plan) }))
+        explained(queries::explain(&self.cx, request).await?, encoding)
     }
+
+    type SqlStream = Replies<AggregateResponse>;
+
+    async fn sql(&self, request: Request<SqlRequest>) -> Reply<Self::SqlStream> {
+        let (cx, encoding) = (self.context(&request), parse_encoding(request.get_ref().encoding)?);
+        let mut cursor = sql::run_request(&cx, request.into_inner()).await.map_err(Error::from)?;
+        self.stream(|sender| async move {
+            send(
+                &sender,
+                AggregateResponse { columns: cursor.field_names(), ..Default::default() },
+            )
+            .await?;
+            while let Some(batch) = cursor.next_documents().await.map_err(Error::from)? {
+                send_all(&sender, batch.into_iter().map(|row| encode(row, encoding))).await?;
+            }
+            Ok(())
+        })
+    }
+
+    async fn explain_sql(&self, request: Request<SqlRequest>) -> Reply<ExplainResponse> {
+        let (cx, encoding) = (self.context(&request), parse_encoding(request.get_ref().encoding)?);
+        explained(sql::explain(&cx, request.into_inner()).await.map_err(Error::from)?, encoding)
+    }
+}
+
+fn explained(plan: Document, encoding: Encoding) -> Reply<ExplainResponse> {
+    let plan = match encode(plan, encoding)? {
+        Encoded::Json(text) => Plan::PlanJson(text),
+        Encoded::Bson(bytes) => Plan::PlanBson(bytes),
+    };
+    Ok(Response::new(ExplainResponse { plan: Some(plan) }))
 }
 
 async fn send_all(
@@ -88,12 +117,16 @@ async fn send_all(
 
 fn parse(request: Request<AggregateRequest>) -> Result<(sonde_query::Request, Encoding)> {
     let deadline = deadline::of(&request);
-    let encoding = Encoding::try_from(request.get_ref().encoding).map_err(|_| {
-        Kind::Invalid.error("the encoding is unknown; use RELAXED_JSON, CANONICAL_JSON or BSON")
-    })?;
+    let encoding = parse_encoding(request.get_ref().encoding)?;
     let mut query = sonde_query::Request::try_from(request.into_inner())?;
     query.deadline = deadline;
     Ok((query, encoding))
+}
+
+fn parse_encoding(number: i32) -> Result<Encoding> {
+    Encoding::try_from(number).map_err(|_| {
+        Kind::Invalid.error("the encoding is unknown; use RELAXED_JSON, CANONICAL_JSON or BSON")
+    })
 }
 
 enum Encoded {

@@ -2,7 +2,7 @@
 //!
 //! JSON is streamed once it is long. If the query fails after that, the array is left open and the
 //! connection is cut. CSV has no closing mark, and its header needs every row, so it is spooled and
-//! then sent with its length.
+//! then sent with its length. So is Parquet, whose schema needs every row.
 
 use std::io::{self, Read, Seek};
 use std::path::PathBuf;
@@ -19,7 +19,7 @@ use tempfile::SpooledTempFile;
 use crate::documents::to_json;
 use crate::error::{Error, Kind, Result};
 use crate::operations::blocking;
-use crate::rows::{Csv, flat_json};
+use crate::rows::{Csv, Parquet, flat_json};
 
 /// How much is buffered. A JSON response that fails within this still gets an error status.
 const HELD_BYTES: usize = 1 << 20;
@@ -30,6 +30,7 @@ type Batches = BoxStream<'static, Result<Vec<Document>>>;
 pub enum Format {
     Json,
     Csv,
+    Parquet,
     /// Whole documents, in canonical Extended JSON.
     Canonical,
 }
@@ -39,7 +40,17 @@ pub async fn respond(batches: Batches, format: Format, scratch: PathBuf) -> Resu
     let (media_type, response) = match format {
         Format::Json => (json, array(batches, |row| flat_json(&row)).await?),
         Format::Canonical => (json, array(batches, |row| to_json(row, true)).await?),
-        Format::Csv => ("text/csv; charset=utf-8", spooled_csv(batches, scratch).await?),
+        Format::Csv => {
+            let write = |csv: Csv, file: &mut SpooledTempFile| csv.write(false, file);
+            (
+                "text/csv; charset=utf-8",
+                spooled(batches, scratch, Csv::new, Csv::push, write).await?,
+            )
+        }
+        Format::Parquet => {
+            let file = spooled(batches, scratch, Parquet::new, Parquet::push, Parquet::write);
+            ("application/vnd.apache.parquet", file.await?)
+        }
     };
     let headers = [(header::CONTENT_TYPE, media_type), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
     Ok((headers, response).into_response())
@@ -80,29 +91,36 @@ fn abort_with(error: Error) -> BoxStream<'static, Result<String>> {
     stream::iter([Ok(format!("\n{why}\n"))]).chain(stream::once(cut)).boxed()
 }
 
-async fn spooled_csv(mut batches: Batches, scratch: PathBuf) -> Result<Response> {
+/// Gathers all the rows with `new` and `push`, and sends the file that `write` makes of them.
+async fn spooled<R: Send + 'static>(
+    mut batches: Batches,
+    scratch: PathBuf,
+    new: fn(SpooledTempFile) -> R,
+    push: fn(&mut R, &Document) -> io::Result<()>,
+    write: fn(R, &mut SpooledTempFile) -> io::Result<()>,
+) -> Result<Response> {
     let spool = || SpooledTempFile::new_in(HELD_BYTES, &scratch);
-    let mut csv = Csv::new(spool());
-    let mut text = spool();
+    let mut rows = new(spool());
+    let mut file = spool();
     while let Some(batch) = batches.try_next().await? {
         let push = move || -> io::Result<_> {
-            batch.iter().try_for_each(|row| csv.push(row))?;
-            Ok(csv)
+            batch.iter().try_for_each(|row| push(&mut rows, row))?;
+            Ok(rows)
         };
-        csv = blocking(push).await?.map_err(spool_error)?;
+        rows = blocking(push).await?.map_err(spool_error)?;
     }
     let write = move || -> io::Result<_> {
-        csv.write(false, &mut text)?;
-        let length = text.stream_position()?;
-        text.rewind()?;
-        Ok((text, length))
+        write(rows, &mut file)?;
+        let length = file.stream_position()?;
+        file.rewind()?;
+        Ok((file, length))
     };
-    let (text, length) = blocking(write).await?.map_err(spool_error)?;
-    let pieces = stream::try_unfold(text, |mut text| async move {
+    let (file, length) = blocking(write).await?.map_err(spool_error)?;
+    let pieces = stream::try_unfold(file, |mut file| async move {
         let read = move || -> io::Result<_> {
             let mut piece = Vec::new();
-            (&mut text).take(HELD_BYTES as u64).read_to_end(&mut piece)?;
-            Ok((!piece.is_empty()).then_some((piece, text)))
+            (&mut file).take(HELD_BYTES as u64).read_to_end(&mut piece)?;
+            Ok((!piece.is_empty()).then_some((piece, file)))
         };
         blocking(read).await?.map_err(spool_error)
     });
@@ -110,7 +128,10 @@ async fn spooled_csv(mut batches: Batches, scratch: PathBuf) -> Result<Response>
 }
 
 fn spool_error(error: io::Error) -> Error {
+    if error.kind() == io::ErrorKind::InvalidInput {
+        return Kind::Invalid.error(error);
+    }
     Kind::Unavailable.error(format!(
-        "cannot keep CSV rows in the data folder ({error}); ask for JSON, or for fewer rows"
+        "cannot keep the rows in the data folder ({error}); ask for JSON, or for fewer rows"
     ))
 }

@@ -18,9 +18,10 @@ mod monitoring;
 mod origin;
 mod query;
 mod reports;
+mod sql;
 mod write;
 
-use axum::routing::post;
+use axum::routing::{get, post};
 use axum::{Router, middleware};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -41,6 +42,7 @@ pub async fn serve(
     let unknown = async || Kind::NotFound.error("there is no such route; see docs/http.md");
     let routes = Router::new()
         .route("/v1/write/{collection}", post(write::write))
+        .route("/v1/sql/{database}", get(sql::get).post(sql::post))
         .merge(console::routes())
         .merge(influx::routes())
         .merge(monitoring::routes())

@@ -131,8 +131,9 @@ impl QueryOptions {
             ("format", name) => match name.as_str() {
                 Some("json") => self.format = Format::Json,
                 Some("csv") => self.format = Format::Csv,
+                Some("parquet") => self.format = Format::Parquet,
                 Some("canonical") => self.format = Format::Canonical,
-                _ => return expected("json, csv or canonical"),
+                _ => return expected("json, csv, parquet or canonical"),
             },
             ("explain", switch) => self.is_explained = is_on(&switch)?,
             ("snap", switch) => self.request.snaps = is_on(&switch)?,

@@ -34,12 +34,9 @@ mod writes;
 
 use std::time::Duration;
 
-use futures::StreamExt;
 use sonde_cluster::clock::Instant;
 use tokio::net::TcpListener;
-use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
-use tonic::transport::server::TcpIncoming;
 
 use self::cursors::Cursors;
 use crate::access::tls::Tls;
@@ -52,13 +49,7 @@ const MAX_DOCUMENT_BYTES: usize = 16 << 20;
 const MAX_MESSAGE_BYTES: usize = 48_000_000;
 const MAX_WRITES: usize = 100_000;
 
-const MAX_CONNECTIONS: usize = 4_096;
-/// Finds clients that vanished.
-const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
-/// A failure to accept is mostly a lack of file descriptors, which trying again at once cannot
-/// mend.
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(500);
 
 /// What a node's connections share, as one of them sees it.
 #[derive(Clone)]
@@ -84,31 +75,15 @@ pub async fn serve(
     stopping: CancellationToken,
 ) {
     let service = Service::new(cx);
-    let mut incoming =
-        TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(TCP_KEEPALIVE));
-    let mut connections = JoinSet::new();
-    let mut sweeps = tokio::time::interval(SWEEP_INTERVAL);
-    loop {
-        tokio::select! {
-            () = stopping.cancelled() => break,
-            _ = sweeps.tick() => service.cursors.close_idle(Instant::now()),
-            Some(_) = connections.join_next() => {}
-            Some(accepted) = incoming.next() => match accepted {
-                Ok(stream) if connections.len() < MAX_CONNECTIONS => {
-                    let (tls, service) = (tls.clone(), service.clone());
-                    connections.spawn(connection::serve(stream, tls, service, stopping.clone()));
-                }
-                Ok(_) => tracing::warn!(
-                    "refused a MongoDB client, as {MAX_CONNECTIONS} are connected; lower the \
-                     clients' maxPoolSize, or add a router"
-                ),
-                Err(error) => {
-                    tracing::warn!("cannot accept a MongoDB client: {error}");
-                    tokio::time::sleep(ACCEPT_BACKOFF).await;
-                }
-            }
+    let serve = |stream| connection::serve(stream, tls.clone(), service.clone(), stopping.clone());
+    let close_idle_cursors = async {
+        loop {
+            tokio::time::sleep(SWEEP_INTERVAL).await;
+            service.cursors.close_idle(Instant::now());
         }
+    };
+    tokio::select! {
+        () = crate::listener::accept_all(listener, "MongoDB", &stopping, serve) => {}
+        () = close_idle_cursors => {}
     }
-    drop(incoming);
-    while connections.join_next().await.is_some() {}
 }

@@ -1,12 +1,11 @@
 //! A collection as lines of Extended JSON that import back unchanged.
 
 use bson::{Bson, Document};
-use serde_json::{Value, json};
 use sonde_model::value;
 use sonde_query::Cursor;
 
 use super::{Context, blocking};
-use crate::documents::json_object;
+use crate::documents::{json_object, to_exact_json, to_json};
 use crate::error::Result;
 use crate::v1::ExportRequest;
 
@@ -41,21 +40,5 @@ fn line(mut document: Document, time_field: Option<&str>, is_canonical: bool) ->
         // Text is the only spelling of a date that can hold nanoseconds.
         *time = bson::bson!({ "$date": exact.to_string() });
     }
-    let document = Bson::Document(document);
-    if is_canonical { document.into_canonical_extjson() } else { relaxed(document) }.to_string()
-}
-
-/// Relaxed Extended JSON, but for the values that it would bring back as others.
-fn relaxed(value: Bson) -> Value {
-    match value {
-        Bson::Document(fields) => {
-            fields.into_iter().map(|(name, it)| (name, relaxed(it))).collect()
-        }
-        Bson::Array(items) => items.into_iter().map(relaxed).collect(),
-        Bson::Int64(small) if i32::try_from(small).is_ok() => {
-            json!({ "$numberLong": small.to_string() })
-        }
-        code @ Bson::JavaScriptCodeWithScope(_) => code.into_canonical_extjson(),
-        other => other.into_relaxed_extjson(),
-    }
+    if is_canonical { to_json(document, true) } else { to_exact_json(Bson::Document(document)) }
 }

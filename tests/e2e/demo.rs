@@ -13,9 +13,15 @@ fn the_demo_needs_no_other_service_and_leaves_nothing_behind() {
     let text = success(
         demo.args(["demo", "--devices", "160"]).env("TMPDIR", folder.path()).output().unwrap(),
     );
-    for part in
-        ["in-process", "All 115,200 readings", "hottest", "one building", "readingsRead", "firing"]
-    {
+    for part in [
+        "in-process",
+        "All 115,200 readings",
+        "hottest",
+        "one building",
+        "readingsRead",
+        "time_bucket",
+        "firing",
+    ] {
         assert!(text.contains(part), "{part:?} is not in:\n{text}");
     }
     assert_eq!(text.lines().filter(|line| line.starts_with("sensor-")).count(), 20, "{text}");

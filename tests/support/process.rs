@@ -144,6 +144,11 @@ impl Sonde {
         })
     }
 
+    /// For a server that was given `--postgres`.
+    pub fn postgres_address(&self) -> String {
+        self.logged_after("postgresql://")
+    }
+
     /// For a server that was given `--mongo`.
     pub fn mongo_address(&self) -> String {
         self.logged_after("mongodb://")

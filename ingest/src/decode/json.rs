@@ -52,6 +52,21 @@ pub fn parse_json(text: &str) -> crate::Result<Bson> {
     })
 }
 
+/// Reads a line of an export. A reading's time, in `time_field`, becomes an int64 of nanoseconds.
+pub fn parse_exported(line: &str, time_field: Option<&str>) -> crate::Result<Document> {
+    let Bson::Document(mut document) = parse_json(line)? else {
+        return Err(crate::Error::Invalid("a line of an export is not an object".into()));
+    };
+    if let Some(field) = time_field
+        && let Some(value) = sonde_model::value::at_mut(&mut document, field)
+        && let Some(text) = text_at(line.as_bytes(), field)
+    {
+        let nanos = exact_time(value, text, &Decoding::default());
+        *value = nanos.map_err(|why| crate::Error::Invalid(format!("{value} {why}")))?.into();
+    }
+    Ok(document)
+}
+
 /// Python writes `NaN` and `Infinity` bare, so they are accepted.
 pub(crate) fn parser(text: &[u8]) -> Jiter<'_> {
     Jiter::new(text).with_allow_inf_nan()

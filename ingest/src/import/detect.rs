@@ -4,6 +4,7 @@ use sonde_model::{OnConflict, ReadingsSpec};
 
 use super::fields::{self, Fields, TimeField};
 use super::format::{Format, Refusal};
+use super::input::parquet::ParquetFile;
 use super::input::{HEAD_BYTES, Location};
 use super::json_time::JoinedFields;
 use super::layout::Layout;
@@ -27,7 +28,10 @@ pub(super) fn choose_fields(
 ) -> Result<(), Refusal> {
     let Import { layout, notes, location, .. } = import;
     let mut detector = Detector { options, existing, layout, notes };
-    detector.name_columns()?;
+    match &mut import.input {
+        Input::Parquet(file) => detector.name_parquet_time(file)?,
+        _ => detector.name_columns()?,
+    }
     let (mut fields, row_bytes) = detector.first_rows(&mut import.input)?;
 
     let is_request = matches!(location, Location::Bytes(_));
@@ -59,8 +63,8 @@ impl Detector<'_> {
         let Self { options, existing, .. } = *self;
         if options.time_columns.is_some() && !self.can_rewrite_times() {
             return Err(
-                "a date and a time of day are joined only in CSV, and in JSON without --unwind; \
-                 give --time-field once"
+                "a date and a time of day are joined only in CSV, Parquet, and JSON without \
+                 --unwind; give --time-field once"
                     .into(),
             );
         }
@@ -78,6 +82,18 @@ impl Detector<'_> {
         Ok(())
     }
 
+    /// Gives a Parquet file's time a field of its own, if it is in two columns or an unnamed index.
+    fn name_parquet_time(&mut self, file: &mut ParquetFile) -> Result<(), String> {
+        let stored = self.existing.map(|it| &it.time_field).or(self.options.time_field.as_ref());
+        let name = stored.and_then(|field| self.layout.decoding.source_of(field));
+        let name = name.as_deref().unwrap_or(JOINED_NAME);
+        self.notes.extend(match &self.options.time_columns {
+            Some(pair) => Some(file.join_time(pair, name)?),
+            None => file.name_index(name),
+        });
+        Ok(())
+    }
+
     /// Decodes the first records as plain documents. Returns their fields, and the bytes of a row,
     /// which are 0 if parts are to be as small as they may be.
     fn first_rows(&mut self, input: &mut Input) -> Result<(Fields, usize), Refusal> {
@@ -87,6 +103,10 @@ impl Detector<'_> {
             Input::Avro(file) => {
                 let records = file.parts.peek().and_then(|part| part.as_ref().ok()).cloned();
                 file.decode(records.unwrap_or_default(), &mut decoder, self.layout.envelope());
+            }
+            Input::Parquet(file) => {
+                length =
+                    file.decode(&mut file.start_sample(), HEAD_BYTES, self.layout, &mut decoder)?;
             }
             Input::Text(text) => {
                 let records = text.read_until(|text| self.layout.format.whole_records(text))?;

@@ -23,6 +23,8 @@ pub(super) enum Format {
     Bson,
     /// Its library finds the records.
     Avro,
+    /// Its library finds the rows.
+    Parquet,
 }
 
 impl Format {
@@ -70,6 +72,7 @@ impl Format {
             InputFormat::LineProtocol => Self::LineProtocol,
             InputFormat::Bson => Self::Bson,
             InputFormat::Avro => Self::Avro,
+            InputFormat::Parquet => Self::Parquet,
             InputFormat::Csv if options.unwind.is_some() => {
                 return Err("it is a table, which has no arrays; leave out --unwind".into());
             }

@@ -43,7 +43,9 @@ pub(crate) use self::fields::Fields;
 use self::format::{Format, Refusal};
 use self::input::avro::Container;
 pub use self::input::may_inflate;
-use self::input::{BytesRead, Location, Reader, Text};
+use self::input::parquet::ParquetFile;
+pub use self::input::parquet::{ExportedFields, SHAPE_COLUMN, StoredType};
+use self::input::{BytesRead, HEAD_BYTES, Location, Reader, Text};
 use self::layout::Layout;
 pub use self::options::{Decimal, ImportOptions, InputFormat};
 pub use self::parts::{Part, Parts};
@@ -80,6 +82,7 @@ impl<'a> Destination<'a> {
 enum Input {
     Text(Text),
     Avro(Box<Container>),
+    Parquet(Box<ParquetFile>),
 }
 
 /// A file whose format and fields are settled. Its calls block.
@@ -142,7 +145,15 @@ impl Import {
             let has_readings = !is_plain(options, destination)?;
             let bytes_read = BytesRead::default();
             let file = input::unpack(input::counted(file, bytes_read.clone()), options)?;
-            let (format, input) = match file.format {
+            // The name tells a Parquet file whose start is lost or encrypted from a table.
+            let is_named_parquet = input::uncompressed(name).ends_with(".parquet");
+            let (format, input) = match file
+                .format
+                .or(is_named_parquet.then_some(InputFormat::Parquet))
+            {
+                Some(InputFormat::Parquet) => {
+                    (Format::Parquet, Input::Parquet(ParquetFile::open(&location, file)?.into()))
+                }
                 Some(InputFormat::Avro) => {
                     (Format::Avro, Input::Avro(Container::open(file.reader)?.into()))
                 }
@@ -163,6 +174,10 @@ impl Import {
                 replacing: options.replace.then(sonde_cluster::clock::random),
             };
             if has_readings {
+                let options = match &import.input {
+                    Input::Parquet(file) => &file.with_exported_fields(options, destination),
+                    _ => options,
+                };
                 detect::choose_fields(&mut import, options, destination.spec())?;
             }
             survey::run(&mut import, options)?;
@@ -233,6 +248,10 @@ impl Import {
                 let records = file.parts.peek().and_then(|part| part.as_ref().ok()).cloned();
                 file.decode(records.unwrap_or_default(), &mut decoder, self.layout.envelope());
             }
+            Input::Parquet(file) => {
+                let read = file.decode(&mut file.start(), HEAD_BYTES, &self.layout, &mut decoder);
+                read.map_err(|cause| Error::Read { name: self.name.clone(), cause })?;
+            }
             Input::Text(text) => {
                 let records = text.read_until(|text| self.layout.format.whole_records(text));
                 let unreadable =
@@ -248,7 +267,10 @@ impl Import {
 
     /// What a rejection's `origin` counts: `line`, or in a binary file, `record`.
     pub fn unit(&self) -> &'static str {
-        if let Format::Bson | Format::Avro = self.layout.format { "record" } else { "line" }
+        match self.layout.format {
+            Format::Bson | Format::Avro | Format::Parquet => "record",
+            _ => "line",
+        }
     }
 
     /// What the rows are decoded for. `None`: a plain collection.

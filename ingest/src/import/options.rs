@@ -17,6 +17,7 @@ pub enum InputFormat {
     Csv,
     LineProtocol,
     Avro,
+    Parquet,
 }
 
 /// The mark before a number's fraction.
@@ -105,7 +106,10 @@ impl ImportOptions {
                     "csv" | "tsv" => InputFormat::Csv,
                     "line-protocol" | "lp" | "influx" => InputFormat::LineProtocol,
                     "avro" => InputFormat::Avro,
-                    _ => return Err(refuse("json, bson, csv, tsv, line-protocol or avro")),
+                    "parquet" => InputFormat::Parquet,
+                    _ => {
+                        return Err(refuse("json, bson, csv, tsv, line-protocol, avro or parquet"));
+                    }
                 });
                 self.separator = self.separator.or((word == "tsv").then_some(b'\t'));
             }

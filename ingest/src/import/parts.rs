@@ -54,10 +54,11 @@ pub struct Parts {
 }
 
 impl Import {
-    /// Starts the parsing threads, which dropping the iterator stops. Avro and bytes in memory are
-    /// parsed by the caller's thread instead, a part at a time.
+    /// Starts the parsing threads, which dropping the iterator stops. Avro, Parquet and bytes in
+    /// memory are parsed by the caller's thread instead, a part at a time.
     pub fn parts(self) -> Parts {
         let unit = self.unit();
+        let size = self.size();
         let Self { name, layout, bytes_read, part_bytes, replacing, .. } = self;
         let next_line = layout.format.first_line();
         let mut decoder = layout.decoder();
@@ -70,6 +71,18 @@ impl Import {
                     Parsed { decoded: decoder.finish(), lines, position }
                 }))
             })),
+            Input::Parquet(file) => {
+                let mut at = file.start();
+                Box::new(iter::from_fn(move || {
+                    let first = at.rows_read;
+                    if let Err(error) = file.decode(&mut at, part_bytes, &layout, &mut decoder) {
+                        return Some(Err(CutError::Io(error)));
+                    }
+                    let lines = at.rows_read - first;
+                    let position = file.bytes_read(&at, size);
+                    (lines > 0).then(|| Ok(Parsed { decoded: decoder.finish(), lines, position }))
+                }))
+            }
             Input::Text(text) => {
                 let is_array = matches!(layout.format, Format::JsonValues)
                     && text.unread.trim_ascii_start().starts_with(b"[");

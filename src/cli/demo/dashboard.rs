@@ -5,11 +5,13 @@ use bson::{Bson, Document};
 use serde_json::{Value, json};
 use sonde_cluster::clock::Instant;
 
-use super::COLLECTION;
-use crate::cli::output::{Output, heading};
+use super::{COLLECTION, DATABASE};
+use crate::cli::output::{Output, heading, line};
 use crate::client::Client;
 use crate::fleet::{Fleet, device_id};
+use crate::v1::{Encoding, SqlRequest};
 
+const SQL: &str = "SELECT time_bucket('15 min', timestamp), avg(temperature), count(*) FROM readings GROUP BY 1 ORDER BY 1";
 const SENSORS_IN_A_BUILDING: u32 = 50;
 
 pub async fn show(client: &Client, fleet: Fleet) -> Result<()> {
@@ -24,7 +26,21 @@ pub async fn show(client: &Client, fleet: Fleet) -> Result<()> {
     let (first, last) = (device_id(0), device_id(last));
     let title = format!("The same for one building, {first} to {last}");
     let building = json!({"$gte": first, "$lte": last});
-    panel(client, &title, json!({"deviceId": building, "timestamp": hour})).await
+    panel(client, &title, json!({"deviceId": building, "timestamp": hour})).await?;
+    sql_panel(client).await
+}
+
+async fn sql_panel(client: &Client) -> Result<()> {
+    let request = SqlRequest {
+        database: DATABASE.into(),
+        sql: SQL.into(),
+        encoding: Encoding::Bson.into(),
+        ..SqlRequest::default()
+    };
+    let rows = client.sql(request).await?.1.all().await?;
+    heading("== The fleet by quarter of an hour, in SQL ==")?;
+    line(SQL)?;
+    Output::default().print(rows.into_iter().map(rounded))
 }
 
 async fn panel(client: &Client, title: &str, filter: Value) -> Result<()> {

@@ -26,6 +26,7 @@ use crate::server::{Port, Server, ServerOptions};
 use crate::v1::{AddSourceRequest, ShardStatus};
 use kafka::{Progress, Topic};
 
+const DATABASE: &str = "plant";
 const COLLECTION: &str = "plant.readings";
 const SHARDS: u32 = 4;
 const MEMORY: u64 = 1 << 30;
@@ -77,6 +78,7 @@ impl Demo {
             access: AccessOptions { is_insecure: self.insecure, ..AccessOptions::default() },
             listen: listen.into(),
             mongo: serve::port(self.mongo.clone(), serve::DEFAULT_MONGO_ADDRESS, listen),
+            postgres: serve::port(None, serve::DEFAULT_POSTGRES_ADDRESS, listen),
             http: serve::port(self.http.clone(), serve::DEFAULT_HTTP_ADDRESS, listen)
                 .or_else(any_port),
             slow_query: None,
@@ -155,6 +157,7 @@ impl Demo {
         line(&format!("  sonde status{server}"))?;
         let alarms = r#"[{"$match": {"status": "alarm"}}, {"$sort": {"temperature": -1}}]"#;
         line(&format!("  sonde query {COLLECTION} '{alarms}'{server}"))?;
+        line(&format!("  sonde sql {DATABASE} 'SELECT * FROM readings LIMIT 3'{server}"))?;
         if let Some(mongo) = mongo {
             line(&format!("  mongoexport mongodb://{mongo}/plant -c readings --limit 3"))?;
         }

@@ -1,24 +1,26 @@
-//! Results on stdout: a table for people, JSON for programs, CSV for spreadsheets.
+//! Results on stdout: a table for people, JSON for programs, CSV for spreadsheets, and Parquet.
 
 mod columns;
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::{iter, slice};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bson::{Array, Bson, Document};
 use clap::{Args, ValueEnum};
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+use sonde_model::ReadingsSpec;
+use tempfile::SpooledTempFile;
 
 use crate::documents::to_json;
 use crate::rows::cell::printable;
-use crate::rows::{Columns, Csv, cell};
+use crate::rows::{Columns, Csv, Parquet, cell};
 
 /// A table is laid out from rows held in memory, so a long one is printed in pages.
 const TABLE_PAGE_ROWS: usize = 10_000;
-/// CSV rows beyond this wait on disk for their header.
-const CSV_MEMORY_BYTES: usize = 32 << 20;
+/// CSV and Parquet rows beyond this wait on disk until all their columns are known.
+const SPOOL_MEMORY_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -29,6 +31,8 @@ pub enum Format {
     Json,
     /// A header, then one row a document
     Csv,
+    /// Typed columns, for a file or a pipe
+    Parquet,
 }
 
 #[derive(Args, Clone, Copy, Debug, Default)]
@@ -50,13 +54,28 @@ impl Output {
         self.format() == Format::Table
     }
 
+    /// Refuses a format that cannot be printed where stdout goes.
+    pub fn check(self) -> Result<()> {
+        ensure!(
+            self.format() != Format::Parquet || !io::stdout().is_terminal(),
+            "Parquet is binary, and stdout is a terminal; add `> FILE.parquet` to the command"
+        );
+        Ok(())
+    }
+
     pub fn printer(self) -> Printer {
         let pending = match self.format() {
             Format::Table => Pending::Table(Vec::new()),
             Format::Json => Pending::Json,
-            Format::Csv => Pending::Csv(Csv::new(tempfile::spooled_tempfile(CSV_MEMORY_BYTES))),
+            Format::Csv => Pending::Csv(Csv::new(spool())),
+            Format::Parquet => Pending::Parquet(Parquet::new(spool())),
         };
         Printer { out: BufWriter::new(Stdout), canonical: self.canonical, pending }
+    }
+
+    /// A printer of a collection's documents, as [`Parquet::for_export`] takes them.
+    pub fn parquet_exporter(self, spec: Option<&ReadingsSpec>) -> Printer {
+        Printer { pending: Pending::Parquet(Parquet::for_export(spool(), spec)), ..self.printer() }
     }
 
     pub fn print(self, documents: impl IntoIterator<Item = Document>) -> Result<()> {
@@ -85,7 +104,7 @@ impl Output {
     pub fn report(self, sentence: &str, document: Document) -> Result<()> {
         match self.format() {
             Format::Table => line(sentence),
-            Format::Json | Format::Csv => self.print([document]),
+            Format::Json | Format::Csv | Format::Parquet => self.print([document]),
         }
     }
 
@@ -106,6 +125,10 @@ impl Output {
         }
         Ok(())
     }
+}
+
+fn spool() -> SpooledTempFile {
+    tempfile::spooled_tempfile(SPOOL_MEMORY_BYTES)
 }
 
 /// A count as BSON, which has no unsigned integers.
@@ -173,6 +196,7 @@ enum Pending {
     Json,
     Table(Vec<Document>),
     Csv(Csv),
+    Parquet(Parquet),
 }
 
 impl Printer {
@@ -188,6 +212,10 @@ impl Printer {
             Pending::Csv(csv) => {
                 csv.push(&document).context("cannot keep CSV rows in a temporary file")?;
             }
+            Pending::Parquet(parquet) => match parquet.push(&document) {
+                Err(unfit) if unfit.kind() == io::ErrorKind::InvalidInput => Err(unfit)?,
+                kept => kept.context("cannot keep Parquet rows in a temporary file")?,
+            },
         }
         Ok(())
     }
@@ -198,6 +226,7 @@ impl Printer {
             Pending::Table(page) if page.is_empty() => {}
             Pending::Table(page) => writeln!(self.out, "{}", table(&page, self.canonical))?,
             Pending::Csv(csv) => csv.write(self.canonical, &mut self.out)?,
+            Pending::Parquet(parquet) => parquet.write(&mut self.out)?,
         }
         Ok(self.out.flush()?)
     }

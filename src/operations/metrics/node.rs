@@ -17,7 +17,8 @@ pub fn describe(page: &mut Page, router: &Router) {
     let host = router.host();
     let traffic = |it: Protocol| (label("door", it.name()), host.traffic.of(it).clone());
     writes(page, &mut Protocol::ALL.map(traffic));
-    queries(page, &mut [Protocol::Grpc, Protocol::Http, Protocol::Mongo].map(traffic));
+    let doors = [Protocol::Grpc, Protocol::Http, Protocol::Mongo, Protocol::Postgres];
+    queries(page, &mut doors.map(traffic));
 
     let is_full = router.node_id().is_some_and(|own| host.full_nodes().contains(&own));
     page.single("sonde_disk_full", "Whether it refuses writes for lack of room.", is_full);

@@ -4,6 +4,7 @@ mod folders;
 mod guessing;
 mod nodes;
 mod setting;
+mod sql;
 mod users;
 mod walk;
 
@@ -52,7 +53,7 @@ fn guarded_node(authority: &Authority, flags: &[&str]) -> Sonde {
     let secret = authority.path("password");
     std::fs::write(&secret, password("admin") + "\n").unwrap();
     let own = ["--auth", "--admin-password-file", &secret];
-    let ports = ["--http", "127.0.0.1:0", "--mongo", "127.0.0.1:0"];
+    let ports = ["--http", "127.0.0.1:0", "--mongo", "127.0.0.1:0", "--postgres", "127.0.0.1:0"];
     let mut sonde = Sonde::new("127.0.0.1:0", &[&own[..], &ports, flags].concat());
     sonde.flags.extend(authority.flags("node"));
     sonde.environment = vec![

@@ -58,6 +58,7 @@ fn request(message: &DescriptorProto) -> Value {
     let fields = message.field.iter().filter_map(|field| {
         let value = match field.name() {
             "collection" | "from" => "plant.readings",
+            "database" => "plant",
             "into" => "plant.hourly",
             "name" => "hourly",
             "pipeline_json" => "[]",
@@ -118,6 +119,7 @@ fn routes(source: &Path) -> Vec<String> {
     }
     let fill = |segment| match segment {
         "{collection}" => "plant.readings",
+        "{database}" => "plant",
         "{*file}" => "x/y",
         _ if str::starts_with(segment, '{') => "x",
         _ => segment,

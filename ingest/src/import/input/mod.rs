@@ -5,6 +5,7 @@
 //! last, partial one for the next call. A slow pipe gives what it has, so rows never wait long.
 
 pub(super) mod avro;
+pub(super) mod parquet;
 mod reader;
 mod text;
 mod unpack;

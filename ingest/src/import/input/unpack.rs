@@ -28,9 +28,14 @@ pub(crate) struct Unpacked {
     pub encoding: Option<&'static Encoding>,
 }
 
-/// Whether a file that starts so is compressed, or is Avro, whose blocks may be.
+/// Whether a file that starts so is compressed, or is Avro or Parquet, whose blocks may be.
 pub fn may_inflate(start: &[u8]) -> bool {
-    is_gzip(start) || is_zstd(start) || is_avro(start)
+    is_gzip(start) || is_zstd(start) || is_avro(start) || is_parquet(start)
+}
+
+/// The fifth byte begins a page or a footer. Without it, this could be a column's name.
+fn is_parquet(start: &[u8]) -> bool {
+    start.starts_with(b"PAR1\x15")
 }
 
 fn is_avro(start: &[u8]) -> bool {
@@ -57,8 +62,9 @@ pub(crate) fn unpack(file: Reader, options: &ImportOptions) -> io::Result<Unpack
         None => binary_format(&start).map_err(io::Error::other)?,
         named => named,
     };
-    if let Some(InputFormat::Bson | InputFormat::Avro) = format {
-        return Ok(Unpacked { reader: file, format, is_verbatim: false, encoding: Some(UTF_8) });
+    if let Some(InputFormat::Bson | InputFormat::Avro | InputFormat::Parquet) = format {
+        let is_verbatim = format == Some(InputFormat::Parquet) && !is_gzip && !is_zstd;
+        return Ok(Unpacked { reader: file, format, is_verbatim, encoding: Some(UTF_8) });
     }
     let encoding = Encoding::for_bom(&start).map(|marked| marked.0).or(options.encoding);
     let text = DecodeReaderBytesBuilder::new()
@@ -101,6 +107,7 @@ fn peek(mut file: Reader) -> io::Result<(Vec<u8>, Reader)> {
 fn binary_format(start: &[u8]) -> Result<Option<InputFormat>, &'static str> {
     Err(match start {
         _ if is_avro(start) => return Ok(Some(InputFormat::Avro)),
+        _ if is_parquet(start) => return Ok(Some(InputFormat::Parquet)),
         [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => "it is UTF-32; save it as UTF-8",
         // A length below 16 MiB, then a type and a name, or an empty document's end.
         [_, _, _, 0, 1..=0x13 | 0x7f | 0xff, 1..=255] | [5, 0, 0, 0, 0, ..] => {
@@ -110,7 +117,6 @@ fn binary_format(start: &[u8]) -> Result<Option<InputFormat>, &'static str> {
         [0xd0, 0xcf, 0x11, 0xe0, ..] => "it is a workbook; save it as CSV",
         [b'B', b'Z', b'h', _, 0x31, 0x41] => "it is compressed; pipe it through `bzip2 -dc`",
         [0xfd, b'7', b'z', b'X', ..] => "it is compressed; pipe it through `xz -dc`",
-        [b'P', b'A', b'R', b'1', 0x15, ..] => "it is Parquet; convert it to CSV or JSON",
         [0x6d, 0xe2, 0x99, 0x81, ..] => {
             "it is a mongodump archive; dump without --archive, and import the .bson file"
         }

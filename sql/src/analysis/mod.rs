@@ -1,0 +1,142 @@
+//! Gives a plan's expressions PostgreSQL's meaning, in the ways that depend on their types.
+//!
+//! | Step | Does |
+//! |---|---|
+//! | `operands` | Gives quoted constants and times the type of what they are compared with |
+//! | `numbers` | Makes what would be a `numeric` divide and round as one |
+//! | DataFusion's coercion | Adds the remaining casts |
+//! | [`Analysis::use_own_functions`] | Replaces the casts and extremes that DataFusion computes otherwise |
+
+mod numbers;
+mod operands;
+
+use std::sync::Arc;
+
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, Result};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{
+    Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, WindowFrame, WindowFrameBound, cast,
+};
+use datafusion::optimizer::replace_distinct_aggregate::ReplaceDistinctWithAggregate;
+use datafusion::optimizer::simplify_expressions::SimplifyExpressions;
+use datafusion::optimizer::{Analyzer, Optimizer};
+
+use crate::error::{Error, refuse};
+use crate::function::{self, Clock};
+use crate::value::{Type, Value, Zone};
+
+#[derive(Clone, Debug)]
+pub struct Analysis {
+    pub clock: Arc<Clock>,
+    pub state: &'static SessionState,
+    /// Whether it refuses to compare text with other types. Queries of `pg_catalog` do that.
+    pub is_strict: bool,
+}
+
+impl Analysis {
+    /// Runs the steps, and computes what is constant.
+    pub fn fold(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        let to_aggregates =
+            Optimizer::with_rules(vec![Arc::new(ReplaceDistinctWithAggregate::new())]);
+        let has_distinct = plan.exists(|node| Ok(matches!(node, LogicalPlan::Distinct(_))))?;
+        let plan =
+            if has_distinct { to_aggregates.optimize(plan, self.state, |_, _| {})? } else { plan };
+        let plan = rewrite(plan, |node| {
+            let classes = numbers::Classes::of_inputs(node);
+            move |expr, schema: &DFSchema| {
+                classes.rewrite(self.unify(expr, schema)?, schema, &self.clock)
+            }
+        })?;
+        let plan =
+            Analyzer::new().execute_and_check(plan, self.state.config_options(), |_, _| {})?;
+        let plan =
+            rewrite(plan, |_| |expr, schema: &DFSchema| self.use_own_functions(expr, schema))?;
+        let simplify = Optimizer::with_rules(vec![Arc::new(SimplifyExpressions::new())]);
+        simplify.optimize(plan, self.state, |_, _| {})
+    }
+
+    /// The value of an argument of a table function.
+    pub fn constant(&self, expr: Expr, kind: Type) -> Result<Value, Error> {
+        if expr.any_column_refs() || expr.contains_outer() {
+            refuse!(
+                FEATURE_NOT_SUPPORTED,
+                "the arguments of a table function must be constants, and not columns"
+            );
+        }
+        let plan = LogicalPlanBuilder::empty(true).project([cast(expr, kind.arrow())])?.build()?;
+        let folded = self.fold(plan)?.expressions().remove(0).unalias();
+        match folded.as_literal().and_then(Value::of_scalar) {
+            Some(value) => Ok(value),
+            None => refuse!(
+                FEATURE_NOT_SUPPORTED,
+                "the arguments of a table function must be valid constants, with no subquery, and {folded} is not"
+            ),
+        }
+    }
+
+    /// A frame's days are UTC's.
+    fn check_frame(&self, frame: &WindowFrame) -> Result<()> {
+        use WindowFrameBound::{Following, Preceding};
+        for bound in [&frame.start_bound, &frame.end_bound] {
+            if let Preceding(distance) | Following(distance) = bound
+                && let Some(Value::Interval(length)) = Value::of_scalar(distance)
+                && (length.months, length.days) != (0, 0)
+                && self.clock.zone != Zone::default()
+            {
+                refuse!(
+                    FEATURE_NOT_SUPPORTED,
+                    "a RANGE of days or months needs the time zone UTC; write it in hours, like '24 hours'"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn use_own_functions(&self, mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
+        if let Expr::WindowFunction(call) = &expr {
+            self.check_frame(&call.params.window_frame)?;
+        }
+        if let Expr::AggregateFunction(call) = &mut expr
+            && call.params.args.iter().all(|it| type_of(it, schema) == Some(Type::Double))
+            && let Some(own) = function::extreme(call.func.name())
+        {
+            call.func = own;
+        }
+        let Expr::Cast(given) = &expr else { return Ok(expr) };
+        let target = given.field.data_type();
+        let (Some(from), Some(to)) = (type_of(&given.expr, schema), Type::of(target)) else {
+            return Ok(expr);
+        };
+        if from == to || (from, to) == (Type::Integer, Type::Double) {
+            return Ok(expr);
+        }
+        let own = function::cast((*given.expr).clone(), from, to, &self.clock)?;
+        Ok(if *target == to.arrow() { own } else { cast(own, target.clone()) })
+    }
+}
+
+pub fn type_of(expr: &Expr, schema: &DFSchema) -> Option<Type> {
+    Type::of(&expr.get_type(schema).ok()?)
+}
+
+/// Rewrites every expression from its leaves up, and keeps the names by which other nodes know it.
+/// `rule_for` gives each node's rule, which is called with the schema of the node's inputs.
+fn rewrite<Rule: Fn(Expr, &DFSchema) -> Result<Expr>>(
+    plan: LogicalPlan,
+    rule_for: impl Fn(&LogicalPlan) -> Rule,
+) -> Result<LogicalPlan> {
+    let rewritten = plan.transform_up_with_subqueries(|node| {
+        let schema = merge_schema(&node.inputs());
+        let (rule, names) = (rule_for(&node), NamePreserver::new(&node));
+        let node = node.map_expressions(|expr| {
+            let name = names.save(&expr);
+            let expr = expr.transform_up(|part| rule(part, &schema).map(Transformed::yes))?;
+            Ok(expr.update_data(|expr| name.restore(expr)))
+        })?;
+        node.data.recompute_schema().map(Transformed::yes)
+    })?;
+    Ok(rewritten.data)
+}
