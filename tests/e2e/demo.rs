@@ -18,13 +18,14 @@ fn the_demo_needs_no_other_service_and_leaves_nothing_behind() {
         "All 115,200 readings",
         "hottest",
         "one building",
-        "readingsRead",
         "time_bucket",
         "firing",
+        "Try next",
     ] {
         assert!(text.contains(part), "{part:?} is not in:\n{text}");
     }
     assert_eq!(text.lines().filter(|line| line.starts_with("sensor-")).count(), 20, "{text}");
+    assert!(!text.contains("readingsRead"), "{text}");
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
 
@@ -32,10 +33,11 @@ fn the_demo_needs_no_other_service_and_leaves_nothing_behind() {
 fn the_demo_takes_a_real_broker_and_goes_on_serving() {
     let kafka = Kafka::start();
     let mut demo = binary();
-    demo.args(["demo", "--devices", "12", "--keep", "--listen", "127.0.0.1:0"]);
+    demo.args(["demo", "--devices", "12", "--keep", "--explain", "--listen", "127.0.0.1:0"]);
     let mut demo =
         demo.args(["--brokers", &kafka.brokers()]).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(demo.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let has_plan = lines.any(|line| line.contains("readingsRead"));
     let console = lines.find_map(|line| {
         let address = line.strip_prefix("The console is at http://")?.trim_end_matches('/');
         Some(crate::web::get(address, "/"))
@@ -44,6 +46,7 @@ fn the_demo_takes_a_real_broker_and_goes_on_serving() {
     let status = hint.map(|hint| binary().args(hint.split_whitespace().skip(1)).output().unwrap());
     signal(demo.id(), "INT");
     assert!(demo.wait().unwrap().success());
+    assert!(has_plan);
     assert!(console.expect("the console's address").body.contains("<title>Sonde"));
     assert!(success(status.expect("a command to try")).contains("8640"));
 }

@@ -14,19 +14,19 @@ use crate::v1::{Encoding, SqlRequest};
 const SQL: &str = "SELECT time_bucket('15 min', timestamp), avg(temperature), count(*) FROM readings GROUP BY 1 ORDER BY 1";
 const SENSORS_IN_A_BUILDING: u32 = 50;
 
-pub async fn show(client: &Client, fleet: Fleet) -> Result<()> {
+pub async fn show(client: &Client, fleet: Fleet, is_explained: bool) -> Result<()> {
     let hour = json!({
         "$gte": {"$date": "2024-06-15T12:00:00Z"},
         "$lt": {"$date": "2024-06-15T13:00:00Z"},
     });
     let title = "The fleet's 10 hottest sensors from 12:00 to 13:00";
-    panel(client, title, json!({"timestamp": hour})).await?;
+    panel(client, title, json!({"timestamp": hour}), is_explained).await?;
 
     let last = fleet.devices.min(SENSORS_IN_A_BUILDING) - 1;
     let (first, last) = (device_id(0), device_id(last));
     let title = format!("The same for one building, {first} to {last}");
     let building = json!({"$gte": first, "$lte": last});
-    panel(client, &title, json!({"deviceId": building, "timestamp": hour})).await?;
+    panel(client, &title, json!({"deviceId": building, "timestamp": hour}), is_explained).await?;
     sql_panel(client).await
 }
 
@@ -43,7 +43,7 @@ async fn sql_panel(client: &Client) -> Result<()> {
     Output::default().print(rows.into_iter().map(rounded))
 }
 
-async fn panel(client: &Client, title: &str, filter: Value) -> Result<()> {
+async fn panel(client: &Client, title: &str, filter: Value, is_explained: bool) -> Result<()> {
     let stages = [
         json!({"$match": filter}),
         json!({"$group": {
@@ -62,6 +62,9 @@ async fn panel(client: &Client, title: &str, filter: Value) -> Result<()> {
 
     heading(&format!("== {title} =="))?;
     Output::default().print(rows.into_iter().map(rounded))?;
+    if !is_explained {
+        return line(&format!("Answered in {millis:.1} ms."));
+    }
     heading(&format!("Answered in {millis:.1} ms, by this plan:"))?;
     Output::default().describe(client.explain(COLLECTION, &pipeline).await?)
 }

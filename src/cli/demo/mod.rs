@@ -44,6 +44,9 @@ pub struct Demo {
     /// Go on serving afterwards, until Ctrl-C
     #[arg(long)]
     keep: bool,
+    /// Print each query's plan
+    #[arg(long)]
+    explain: bool,
     /// Where to serve gRPC [default: 127.0.0.1:7400 with --keep, or else a free port]
     #[arg(long, value_name = "ADDR", value_parser = serve::address)]
     listen: Option<String>,
@@ -142,12 +145,19 @@ impl Demo {
         alert::create(&client).await?;
         stream(&client, fleet, topic, progress).await?;
         verify(&client, fleet).await?;
-        dashboard::show(&client, fleet).await?;
+        dashboard::show(&client, fleet, self.explain).await?;
         alert::show(&client, fleet).await?;
 
         line("")?;
+        let readings = counted(fleet.total(), "reading");
+        line(&format!("Sonde took {readings} from Kafka, and stored each exactly once."))?;
+        line("It answered from its summaries, and raised an alert for a sensor that stayed hot.")?;
+        line("")?;
         if !self.keep {
-            return line("To ask your own questions of this fleet, run `sonde demo --keep`.");
+            line("Try next (through make, as in `make demo ARGS=--keep`):")?;
+            line("  sonde demo --keep       keep it running, with charts and SQL in your browser")?;
+            line("  sonde demo --explain    see how each query was answered")?;
+            return line("  docs/tutorial.md        do the same with your own file or topic");
         }
         let server = if address == DEFAULT_ADDRESS { "" } else { &format!(" --server {address}") };
         if let Some(http) = http {
