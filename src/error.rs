@@ -21,6 +21,8 @@ pub struct Error {
     pub code: i32,
     /// The cause and the remedy.
     pub message: String,
+    /// The position of the pipeline's stage that could not be parsed, from 0.
+    pub stage: Option<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -132,7 +134,7 @@ impl Kind {
             Self::OutcomeUnknown => Code::WriteConcernTimeout,
             Self::Internal => Code::InternalError,
         };
-        Error { kind: self, code: code.into(), message: message.to_string() }
+        Error { kind: self, code: code.into(), message: message.to_string(), stage: None }
     }
 }
 
@@ -193,7 +195,7 @@ impl From<sonde_query::Error> for Error {
             Query::Unavailable => Kind::Unavailable,
             Query::Internal => Kind::Internal,
         };
-        Self { kind, code: error.code(), message: error.to_string() }
+        Self { kind, code: error.code(), message: error.to_string(), stage: error.stage() }
     }
 }
 

@@ -83,6 +83,8 @@ pub struct Error {
     /// The readings that a replica could not read, until [`Self::on_shard`] has named them.
     #[serde(skip)]
     damage: Option<Box<Damage>>,
+    #[serde(skip)]
+    stage: Option<u16>,
 }
 
 impl Error {
@@ -101,7 +103,17 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, code: i32, message: impl Into<String>) -> Self {
-        Self { kind, code, message: with_plain_dates(message.into()), retry: None, damage: None }
+        let message = with_plain_dates(message.into());
+        Self { kind, code, message, retry: None, damage: None, stage: None }
+    }
+
+    /// The position of the pipeline's stage that could not be parsed, from 0.
+    pub fn stage(&self) -> Option<u16> {
+        self.stage
+    }
+
+    pub(crate) fn in_stage(self, position: usize) -> Self {
+        Self { stage: position.try_into().ok(), ..self }
     }
 
     pub(crate) fn invalid(code: i32, message: impl Into<String>) -> Self {

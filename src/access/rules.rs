@@ -91,6 +91,7 @@ const ROUTES: Table = &[
         &[
             "GET /",
             "GET /console/{*file}",
+            "GET /v1/alerts",
             "GET /v1/collections",
             "GET /v1/jobs",
             "GET /query",
@@ -101,6 +102,7 @@ const ROUTES: Table = &[
         Database(Read),
         &[
             "GET /v1/chunks/{collection}",
+            "GET /v1/fields/{collection}",
             "POST /v1/query/{collection}",
             "GET /v1/sql/{database}",
             "POST /v1/sql/{database}",

@@ -260,6 +260,6 @@ fn definition(output: Output, collection: &v1::Collection) -> Document {
 
 pub fn row(output: Output, status: &v1::CollectionStatus) -> Document {
     let mut row = definition(output, &status.collection.clone().unwrap_or_default());
-    row.extend(output.row(status, COUNTS));
+    row.extend(output.row_of_counts(status, COUNTS, status.uncounted.as_deref()));
     row
 }

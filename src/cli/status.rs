@@ -20,7 +20,8 @@ pub async fn run(session: &Session) -> Result<()> {
     };
     let shard_row = |shard: &ShardStatus| {
         let columns = format!("id, zone, {members}, {SHARD_COUNTS}");
-        output.row(&(replica_summary(shard.replica_set.as_ref()), shard), &columns)
+        let message = (replica_summary(shard.replica_set.as_ref()), shard);
+        output.row_of_counts(&message, &columns, shard.uncounted.as_deref())
     };
     let shards = Vec::from_iter(status.shards.iter().map(shard_row));
     let nodes = Vec::from_iter(status.nodes.iter().map(|node| output.row(node, NODE_COLUMNS)));

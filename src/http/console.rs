@@ -55,6 +55,9 @@ pub fn routes() -> Router<Context> {
         .route("/v1/chunks/{collection}", get(reports::chunks))
         .route("/v1/balancer", get(reports::balancer))
         .route("/v1/jobs", get(reports::jobs))
+        .route("/v1/alerts", get(reports::alerts))
+        .route("/v1/backups", get(reports::backups))
+        .route("/v1/fields/{collection}", get(reports::fields))
         .route("/v1/query/{collection}", post(query::query))
 }
 

@@ -33,7 +33,10 @@ impl IntoResponse for Error {
 }
 
 pub fn with_status(status: StatusCode, error: &Error) -> Response {
-    let Error { kind, code, message } = error;
-    let body = json!({ "error": message, "code": code, "retryable": kind.is_retryable() });
+    let Error { kind, code, message, stage } = error;
+    let mut body = json!({ "error": message, "code": code, "retryable": kind.is_retryable() });
+    if let Some(stage) = stage {
+        body["stage"] = json!(stage);
+    }
     (status, Json(body)).into_response()
 }

@@ -1,10 +1,13 @@
-//! The state of the cluster: the messages of `sonde.v1.Admin`, as JSON.
+//! The state of the cluster, as JSON. Most reports are the messages of `sonde.v1.Admin`.
 
 use axum::Json;
 use axum::extract::{Path, State};
+use serde_json::{Value, json};
+use sonde_backup::Manifest;
+use sonde_model::Types;
 
 use crate::error::Result;
-use crate::operations::{Context, balancer, chunks, cluster, collections, jobs};
+use crate::operations::{Context, alerts, backups, balancer, chunks, cluster, collections, jobs};
 use crate::v1;
 
 pub async fn status(State(cx): State<Context>) -> Result<Json<v1::StatusResponse>> {
@@ -28,4 +31,26 @@ pub async fn balancer(State(cx): State<Context>) -> Result<Json<v1::Balancer>> {
 
 pub async fn jobs(State(cx): State<Context>) -> Result<Json<Vec<v1::JobStatus>>> {
     Ok(Json(jobs::list(&cx).await?.jobs))
+}
+
+pub async fn alerts(State(cx): State<Context>) -> Result<Json<Vec<v1::AlertStatus>>> {
+    Ok(Json(alerts::list(&cx).await?.alerts))
+}
+
+pub async fn backups(State(cx): State<Context>) -> Result<Json<Value>> {
+    let describe = |it: &Manifest| json!({"id": it.id, "time": it.taken_at, "bytes": it.bytes(), "addedBytes": it.added_bytes()});
+    Ok(Json(backups::scheduled(&cx).await?.iter().map(describe).collect()))
+}
+
+pub async fn fields(
+    State(cx): State<Context>,
+    Path(collection): Path<String>,
+) -> Result<Json<Value>> {
+    let numbers =
+        Types::INTEGER | Types::LARGE_INTEGER | Types::DOUBLE | Types::NOT_FINITE | Types::DECIMAL;
+    let fields = collections::fields(&cx, &collection.parse()?).await?;
+    let described = fields.iter().map(|(path, types)| {
+        json!({"path": Vec::from_iter(path.names()), "hasNumbers": types.has_any(numbers), "hasOthers": !types.is_within(numbers | Types::NULL)})
+    });
+    Ok(Json(described.collect()))
 }

@@ -24,7 +24,7 @@ pub async fn status(cx: &Context) -> Result<StatusResponse> {
     warnings.extend(alerts::warnings(cx).await);
     warnings.extend(Schedule::of(catalog).and_then(Schedule::warning));
     warnings.extend(admin::letter_zone_warnings(catalog));
-    warnings.extend(sonde_query::Jobs::zone_warnings(catalog));
+    warnings.extend(sonde_query::Jobs::warnings(catalog));
     let mut retentions = catalog.collections.iter().map(|it| it.retention());
     if retentions.any(|it| it.raw.or(it.summaries).is_some()) || cx.jobs.has_retention() {
         warnings.extend(admin::clock_warnings(&cx.router, &cluster));

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use sonde_cluster::{ClusterStatus, Collection, DataStats, admin, data};
-use sonde_model::{Namespace, RetentionChange, ShardId};
+use sonde_model::{FieldTypes, Namespace, RetentionChange, ShardId};
 
 use super::Context;
+use super::chunks::chunks_of;
 use crate::access::Right;
 use crate::error::{Kind, Result};
 use crate::v1::{
@@ -17,16 +18,24 @@ use crate::v1::{
 pub struct CollectionStatus {
     pub collection: Arc<Collection>,
     pub tally: DataStats,
+    /// Why the tally may be too low.
+    pub uncounted: Option<String>,
 }
 
 impl From<CollectionStatus> for v1::CollectionStatus {
-    fn from(CollectionStatus { collection, tally }: CollectionStatus) -> Self {
-        Self { collection: Some(collection.as_ref().into()), tally: Some(tally.into()) }
+    fn from(CollectionStatus { collection, tally, uncounted }: CollectionStatus) -> Self {
+        Self { collection: Some(collection.as_ref().into()), tally: Some(tally.into()), uncounted }
     }
 }
 
 pub async fn get(cx: &Context, request: GetCollectionRequest) -> Result<v1::Collection> {
     Ok(cx.collection(&request.collection.parse()?).await?.as_ref().into())
+}
+
+/// The paths and types that a collection has had.
+pub async fn fields(cx: &Context, name: &Namespace) -> Result<FieldTypes> {
+    let collection = cx.collection(name).await?;
+    Ok(data::field_types(&cx.router, &collection).await?)
 }
 
 pub async fn create(cx: &Context, request: CreateCollectionRequest) -> Result<v1::Collection> {
@@ -130,7 +139,11 @@ pub(super) fn by_collection(
     let mut collections: Vec<_> = (catalog.collections.iter().cloned())
         .map(|collection| {
             let tally = tallies.remove(&collection.id).unwrap_or_default();
-            CollectionStatus { collection, tally }
+            let holds_part = |id| chunks_of(&collection).any(|chunk| chunk.shard == id);
+            let mut failures = shards.iter().filter(|it| it.uncounted.is_some());
+            let uncounted =
+                failures.find(|it| holds_part(it.id)).and_then(|it| it.uncounted.clone());
+            CollectionStatus { collection, tally, uncounted }
         })
         .collect();
     collections.sort_by(|a, b| a.collection.name.cmp(&b.collection.name));

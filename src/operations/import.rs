@@ -2,17 +2,21 @@
 
 use std::sync::Arc;
 
+use bson::Document;
 use bytes::Bytes;
 use sonde_cluster::memory::Reservation;
 use sonde_cluster::{Collection, admin};
-use sonde_ingest::{Destination, Import, ImportOptions, Part};
-use sonde_model::Namespace;
+use sonde_ingest::{Destination, Import, ImportOptions, Part, Rows};
+use sonde_model::{Namespace, ReadingsSpec};
 use sonde_query::Request;
 
 use super::{Context, SMALL_REQUEST_BYTES, blocking_within, queries, write};
 use crate::access::Right;
+use crate::documents::from_rows;
 use crate::error::{Kind, Result};
 use crate::v1::{self, ImportRequest, ImportResponse};
+
+const PREVIEW_ROWS: usize = 10;
 
 /// Stores the good rows durably and in order. A missing collection is created with the first.
 pub async fn run(cx: &Context, request: ImportRequest) -> Result<ImportResponse> {
@@ -22,11 +26,7 @@ pub async fn run(cx: &Context, request: ImportRequest) -> Result<ImportResponse>
     let file = request.file;
     cx.rights.allow(Right::Write, name)?;
     let writing = cx.router.host().traffic.begin_write(cx.protocol, file.len());
-    // The import reserves more as it finds out how much text the file holds.
-    let reserved = match file.len() > SMALL_REQUEST_BYTES || sonde_ingest::may_inflate(&file) {
-        true => write::admit_large(cx, 0).await?,
-        false => write::admit_blocking(cx, file.len()).await?,
-    };
+    let reserved = admit(cx, &file).await?;
     let mut collection = cx.router.latest_or_cached_catalog().await.collection(name).cloned();
     loop {
         let mut imported = ImportResponse::default();
@@ -49,6 +49,64 @@ pub async fn run(cx: &Context, request: ImportRequest) -> Result<ImportResponse>
             Err(error) => return Err(error.after(imported.stored as usize)),
         }
     }
+}
+
+/// How a file would be read.
+pub struct Preview {
+    /// What [`run`] would answer.
+    pub report: ImportResponse,
+    pub first_rows: Vec<Document>,
+    /// `None` for a plain collection.
+    pub spec: Option<ReadingsSpec>,
+}
+
+/// Reads the whole file as [`run`] would, and stores nothing.
+pub async fn preview(cx: &Context, request: ImportRequest) -> Result<Preview> {
+    let options = ImportOptions::try_from(&request)?;
+    let name = &request.collection.parse()?;
+    cx.rights.allow(Right::Write, name)?;
+    let reserved = admit(cx, &request.file).await?;
+    let collection = cx.router.latest_or_cached_catalog().await.collection(name).cloned();
+    let exists = collection.is_some();
+    let open = move || open(request.file, &options, collection.as_deref());
+    let mut import = blocking_within(&reserved, open).await??;
+    if exists {
+        match_types(cx, name, &mut import).await?;
+    }
+    let read = move || {
+        let report = ImportResponse { notes: import.notes(), ..ImportResponse::default() };
+        let mut preview = Preview { report, first_rows: Vec::new(), spec: import.spec().cloned() };
+        for part in import.parts() {
+            let rows = note_refusals(part?, &mut preview.report);
+            preview.report.stored += rows.len() as u64;
+            let wanted = PREVIEW_ROWS - preview.first_rows.len();
+            preview.first_rows.extend(from_rows(rows).take(wanted));
+        }
+        Ok(preview)
+    };
+    blocking_within(&reserved, read).await?
+}
+
+/// The import reserves more as it finds out how much text the file holds.
+async fn admit(cx: &Context, file: &[u8]) -> Result<Reservation> {
+    match file.len() > SMALL_REQUEST_BYTES || sonde_ingest::may_inflate(file) {
+        true => write::admit_large(cx, 0).await,
+        false => write::admit_blocking(cx, file.len()).await,
+    }
+}
+
+/// Adds to a report what a part refused or skipped, and returns its good rows.
+fn note_refusals(
+    Part { rows, rejections, skipped, .. }: Part,
+    report: &mut ImportResponse,
+) -> Rows {
+    report.skipped += skipped;
+    report.rejected += rejections.len() as u64;
+    let shown = rejections.into_iter().take(write::MAX_REJECTIONS - report.rejections.len());
+    report
+        .rejections
+        .extend(shown.map(|it| v1::RejectedLine { line: it.origin, reason: it.reason }));
+    rows
 }
 
 /// Gives a table's ids and values the types of those in the collection.
@@ -77,12 +135,8 @@ async fn store(
     loop {
         let part;
         (part, parts) = blocking_within(reserved, move || (parts.next(), parts)).await?;
-        let Some(Part { rows, rejections, skipped, .. }) = part.transpose()? else { return Ok(()) };
-        imported.skipped += skipped;
-        imported.rejected += rejections.len() as u64;
-        let shown = rejections.into_iter().take(write::MAX_REJECTIONS - imported.rejections.len());
-        let shown = shown.map(|it| v1::RejectedLine { line: it.origin, reason: it.reason });
-        imported.rejections.extend(shown);
+        let Some(part) = part.transpose()? else { return Ok(()) };
+        let rows = note_refusals(part, imported);
         if rows.is_empty() {
             continue;
         }

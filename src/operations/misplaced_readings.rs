@@ -25,7 +25,7 @@ pub(super) async fn warnings(
     catalog: &Catalog,
     collections: &[CollectionStatus],
 ) -> Vec<String> {
-    let suspects = collections.iter().filter(|CollectionStatus { collection, tally }| {
+    let suspects = collections.iter().filter(|CollectionStatus { collection, tally, .. }| {
         tally.documents >= MIN_DOCUMENTS
             && catalog.owner_of(&collection.name).is_none()
             && !collection.name.as_str().ends_with(".rejected")

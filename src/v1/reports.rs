@@ -118,6 +118,7 @@ impl From<ShardStatus> for v1::ShardStatus {
             tally: Some(total.into()),
             writes: shard.writes,
             draining: shard.is_draining,
+            uncounted: shard.uncounted,
         }
     }
 }

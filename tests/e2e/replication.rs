@@ -19,11 +19,11 @@ fn one_node_with_data_grows_to_three_and_restarts_in_turn_with_no_failed_request
     let mut cluster = Cluster::start(1, &["--shards", "3"]);
     store(&cluster[0], 0..500, "1");
     cluster[0].ok(&["compact"]);
-    await_warning(&cluster[0], &["under-replicated", "--join"]);
     let router = cluster.add_router();
 
     let end = under_traffic(&cluster.address(router), 500, || {
         cluster.add_node(&[]);
+        await_warning(&cluster[0], &["under-replicated", "--join"]);
         await_warning(&cluster[0], &["two voters", "--join"]);
         cluster.add_node(&[]);
         let status = cluster.spread();

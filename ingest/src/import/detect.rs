@@ -39,7 +39,7 @@ pub(super) fn choose_fields(
     import.part_bytes = (row_bytes * PART_READINGS).clamp(HEAD_BYTES, most);
 
     let time_field = detector.flatten_time(&mut fields).or_else(|| options.time_field.clone());
-    detector.choose_spec(&fields, time_field, location.stem())?;
+    detector.choose_spec(&fields, time_field, location.stem(options.file_name.as_deref()))?;
     // A device with a wrong clock posts times that look like anything, and they are stored.
     let is_message = is_request && existing.is_some() && detector.layout.format.table().is_none();
     Ok(detector.check_times(&fields).or_else(|why| if is_message { Ok(()) } else { Err(why) })?)

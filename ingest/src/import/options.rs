@@ -33,6 +33,8 @@ pub struct ImportOptions {
     pub device_fields: Vec<String>,
     /// The device of rows that name none.
     pub device: Option<String>,
+    /// Of a request's body. Like a file's own name, it is the device if no field looks like one.
+    pub file_name: Option<String>,
     pub time_field: Option<String>,
     /// In place of `time_field`: a table's column of dates, and its column of times of day.
     pub time_columns: Option<[String; 2]>,
@@ -84,6 +86,7 @@ impl ImportOptions {
         match flag {
             "device-field" => self.device_fields.push(text("a field's name")?),
             "device" => self.device = Some(text("a device's id")?),
+            "file-name" => self.file_name = Some(text("a file's name")?),
             "time-field" if self.time_columns.is_some() => {
                 return Err(refuse("it at most twice, for a date and a time of day"));
             }

@@ -8,7 +8,7 @@ use sonde_cluster::Catalog;
 use sonde_model::Namespace;
 
 use crate::source::health::Component;
-use crate::source::member::{Lag, Member};
+use crate::source::member::{BROKER_TIMEOUT, Lag, Member};
 use crate::source::progress::{Counters, Partitions, Progress, ProgressMap, TopicPartition};
 use crate::source::record::Source;
 use crate::source::settings::SourceSettings;
@@ -74,7 +74,8 @@ pub struct SourceStatus {
     /// With its credentials masked.
     pub schema_registry: Option<String>,
     pub state: SourceState,
-    /// What it is waiting for. An open transaction is named here too, though the source runs.
+    /// What it is waiting for. An open transaction or a slow broker is named here too, though the
+    /// source runs.
     pub error: Option<String>,
     /// The nodes that answered, and have joined the group.
     pub consumers: Vec<SourceConsumer>,
@@ -92,6 +93,9 @@ pub(super) struct Report {
     error: Option<String>,
     pub stalls: Vec<Stall>,
     lags: Option<Vec<Lag>>,
+    /// Whether the broker was asked for them, and gave no answer.
+    #[serde(default)]
+    is_unanswered: bool,
     /// It includes the commits that the lag counts from, so it is complete whenever that is 0.
     pub progress: Vec<(TopicPartition, Progress)>,
 }
@@ -102,7 +106,9 @@ impl Report {
         let health = &member.health;
         let probe = member.lag_probe.get().and_then(Weak::upgrade);
         let mut progress = member.entry.progress();
-        let (lags, error) = match probe.map(|it| it.lags(&member.label, &mut progress)) {
+        let answer = probe.map(|it| it.lags(&member.label, &mut progress));
+        let is_unanswered = matches!(answer, Some(Err(None)));
+        let (lags, error) = match answer {
             Some(Ok(lags)) => {
                 health.clear(&[Component::Broker]);
                 (Some(lags), health.error())
@@ -113,7 +119,7 @@ impl Report {
         let partitions = health.partitions.lock().clone();
         let stalls = health.stalls.lock().clone();
         let progress = progress.0.into_iter().collect();
-        Self { source: member.source.id, partitions, error, stalls, lags, progress }
+        Self { source: member.source.id, partitions, error, stalls, lags, is_unanswered, progress }
     }
 }
 
@@ -164,6 +170,13 @@ pub(super) fn describe(
         None if consumers.is_empty() => SourceState::Starting,
         None => SourceState::Running,
     };
+    // One slow answer is no state to alert on. The consumer reports a broker that stays silent.
+    let is_unanswered = lags.is_none() && reports.iter().any(|(_, it)| it.is_unanswered);
+    if is_unanswered && state == SourceState::Running {
+        causes.push(format!(
+            "the broker did not answer within {BROKER_TIMEOUT:?}; check that it runs"
+        ));
+    }
     // A healthy transactional producer nearly always has one open, so that is no state to alert on.
     causes.extend(lags.and_then(|lags| describe_transactions(lags)));
 

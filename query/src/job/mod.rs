@@ -153,11 +153,18 @@ impl Jobs {
         }
     }
 
-    /// The [`admin::zone_advice`] for each job's output.
-    pub fn zone_warnings(catalog: &Catalog) -> Vec<String> {
+    /// Each job whose last pass failed, and the [`admin::zone_advice`] for each job's output.
+    pub fn warnings(catalog: &Catalog) -> Vec<String> {
+        let failure = |job: &Job| {
+            Some(format!(
+                "the job {:?} is failing: {}",
+                job.name,
+                job.progress.last_error.as_ref()?
+            ))
+        };
         let advice =
             |job: &Job| admin::zone_advice(catalog, &job.into, &job.settings.sources(&job.from));
-        catalog.records::<Job>().filter_map(advice).collect()
+        catalog.records::<Job>().flat_map(|job| [failure(job), advice(job)]).flatten().collect()
     }
 
     /// Whether any job deletes its old windows.

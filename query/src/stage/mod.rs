@@ -219,7 +219,8 @@ pub fn misplaced_resample() -> Error {
 
 pub fn parse_pipeline(pipeline: &[Bson], variables: &Variables) -> Result<Vec<Stage>> {
     bounds::check_pipeline(pipeline)?;
-    pipeline.iter().map(|stage| Stage::parse(stage, variables)).collect()
+    let parse = |(at, stage)| Stage::parse(stage, variables).map_err(|why| why.in_stage(at));
+    pipeline.iter().enumerate().map(parse).collect()
 }
 
 pub fn apply_all<'a>(

@@ -12,6 +12,8 @@ use super::{Format, Output};
 use crate::rows::cell;
 use crate::units::format_duration;
 
+const COUNTS: [&str; 6] = ["readings", "documents", "overwrites", "bytes", "diskBytes", "writes"];
+
 impl Output {
     pub fn row(self, message: &impl Serialize, columns: &str) -> Document {
         let message = bson::serialize_to_bson(message).unwrap_or_default();
@@ -21,6 +23,26 @@ impl Output {
             (name.into(), self.present(name, value.cloned().unwrap_or_default()))
         };
         columns.split(", ").map(cell).collect()
+    }
+
+    /// A row with counts, which are too low if there is a cause in `uncounted`. A table then shows them
+    /// as unknown, and JSON adds the cause.
+    pub fn row_of_counts(
+        self,
+        message: &impl Serialize,
+        columns: &str,
+        uncounted: Option<&str>,
+    ) -> Document {
+        let mut row = self.row(message, columns);
+        match (uncounted, self.format()) {
+            (Some(_), Format::Table) => {
+                let counts = row.iter_mut().filter(|(name, _)| COUNTS.contains(&name.as_str()));
+                counts.for_each(|(_, count)| *count = "unknown".into());
+            }
+            (Some(cause), Format::Json) => drop(row.insert("uncounted", cause)),
+            _ => {}
+        }
+        row
     }
 
     /// Gives a value the form that suits the format. A column's name means the same everywhere.

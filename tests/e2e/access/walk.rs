@@ -21,7 +21,7 @@ const DESCRIPTORS: &str = concat!(env!("OUT_DIR"), "/descriptors.bin");
 const OPEN: &str = "/health /ping /healthz /readyz hello isMaster ismaster ping buildInfo buildinfo saslStart \
     saslContinue authenticate logout endSessions connectionStatus";
 const FOR_ANY_USER: &str = "ListAlerts ListCollections ListJobs ListSources SetPassword / /console/x/y \
-    /v1/collections /v1/jobs /query listDatabases getParameter isdbgrid refreshSessions killSessions \
+    /v1/alerts /v1/collections /v1/jobs /query listDatabases getParameter isdbgrid refreshSessions killSessions \
     commitTransaction abortTransaction";
 
 const USERS: &[(&str, &[&str])] = &[

@@ -38,9 +38,10 @@ impl Location {
         })
     }
 
-    /// The file's name, without `.csv` or `.csv.gz`.
-    pub(super) fn stem(&self) -> Option<String> {
-        let Self::File { path, .. } = self else { return None };
+    /// The file's name, or else the one that is `given`, without `.csv` or `.csv.gz`.
+    pub(super) fn stem(&self, given: Option<&str>) -> Option<String> {
+        let path =
+            if let Self::File { path, .. } = self { path.as_path() } else { Path::new(given?) };
         let name = path.file_name()?.to_string_lossy();
         Some(Path::new(uncompressed(&name)).file_stem()?.to_string_lossy().into())
     }

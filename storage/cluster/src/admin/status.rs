@@ -57,6 +57,8 @@ pub struct ShardStatus {
     pub chunks: usize,
     /// Empty if no member answered.
     pub collections: Vec<(CollectionId, DataStats)>,
+    /// Why its counts may be too low, if no primary gave them.
+    pub uncounted: Option<String>,
     /// Readings a second, over the last ten seconds.
     pub writes: f64,
 }
@@ -217,6 +219,7 @@ pub async fn roles(router: &Router) -> ClusterStatus {
         group: group(GroupId::Shard(id)),
         chunks: chunks().filter(|chunk| chunk.shard == id).count(),
         collections: Vec::new(),
+        uncounted: None,
         writes: 0.0,
     };
     let shards: Vec<_> = catalog.shards.iter().map(shard).collect();
@@ -248,6 +251,10 @@ pub async fn roles(router: &Router) -> ClusterStatus {
 async fn count(router: &Router, mut shard: ShardStatus, is_exact: bool) -> ShardStatus {
     let mut members: Vec<_> = shard.group.members.iter().collect();
     members.sort_by_key(|member| (member.role, member.lag));
+    shard.uncounted = Some(match shard.group.primary() {
+        Some(primary) => format!("shard {} does not answer on {}", shard.id, primary.address),
+        None => format!("shard {} has no primary", shard.id),
+    });
     for member in members.into_iter().filter(|member| member.role <= Role::Secondary) {
         let call =
             FetchChunkStats { shard: shard.id, generation: router.catalog().generation, is_exact };
@@ -258,6 +265,7 @@ async fn count(router: &Router, mut shard: ShardStatus, is_exact: bool) -> Shard
                 shard.writes += weight.writes[0];
             }
             shard.collections = tallies.into_iter().collect();
+            shard.uncounted.take_if(|_| member.role == Role::Primary);
             break;
         }
     }

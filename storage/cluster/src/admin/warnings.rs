@@ -54,7 +54,8 @@ pub(super) fn of(status: &ClusterStatus) -> Vec<String> {
         () => "New members are catching up, unless one is named below".into(),
     };
     let what = format!("under-replicated, with fewer than {replicas} working replicas. {remedy}");
-    warn(&|group| sound(group) < replicas, &what);
+    // Whoever runs one node has chosen one replica.
+    warn(&|group| status.nodes.len() > 1 && sound(group) < replicas, &what);
     let remedy = match (nodes, replicas) {
         (..3, ..3) => format!("Add a node with {join}, and run `sonde replicas 3`"),
         (..3, _) => format!("Add a node with {join}"),

@@ -253,7 +253,7 @@ impl GroupLog {
         Ok(entries)
     }
 
-    fn state(&self) -> Result<LogState<Types>> {
+    pub fn state(&self) -> Result<LogState<Types>> {
         let mut cursor = self.cursor(0, u64::MAX);
         cursor.seek_to_last();
         cursor.status().map_err(Error::storage)?;

@@ -53,6 +53,9 @@ pub(crate) trait StateMachine: Any + Send + Sync {
     /// An error is a fault of this member alone, and stops it.
     fn apply(&self, index: u64, command: &[u8]) -> Result<Reply>;
 
+    /// Tells it that so many entries were written before this member started.
+    fn note_backlog(&self, _entries: u64) {}
+
     /// The state to flush. What this writes to the replica is part of the same flush.
     fn save(&self) -> Result<Vec<u8>>;
 

@@ -174,6 +174,7 @@ impl Group {
         if let Some(last) = progress.flushed().and_then(|flushed| flushed.last) {
             log.align_with(last).await?;
         }
+        folder.machine().note_backlog(entries(log.state()?.last_log_id));
         let network = Network {
             group: id,
             to: member,

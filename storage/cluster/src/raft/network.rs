@@ -248,6 +248,9 @@ impl AppendEntries {
                 group.id
             );
         }
+        if group.lag().is_none() {
+            group.machine().note_backlog(super::entries(self.committed.map(Into::into)));
+        }
         group.progress.set_replicated(self.replicated);
         let request = AppendEntriesRequest {
             vote: self.vote.into(),

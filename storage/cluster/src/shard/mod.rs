@@ -32,6 +32,7 @@ mod snapshot;
 mod state;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use bson::oid::ObjectId;
@@ -71,6 +72,8 @@ pub(crate) struct Shard {
     /// Locked while an entry is applied, so each write is in a migration's snapshot or its capture.
     capture: Mutex<Weak<WriteCapture>>,
     load: Mutex<BTreeMap<CollectionId, WriteLoad>>,
+    /// The entries before this index are replayed or caught up on after a start, and are no load.
+    backlog: AtomicU64,
     /// Locked after `state`.
     recent: Mutex<BTreeMap<CollectionId, RecentWrites>>,
 }
@@ -118,7 +121,7 @@ fn refuse<T>(error: Error) -> Applied<T> {
 impl Shard {
     pub fn new(id: ShardId, replica: Replica) -> Self {
         let (state, capture, load, recent) = Default::default();
-        Self { id, replica, state, capture, load, recent }
+        Self { id, replica, state, capture, load, backlog: AtomicU64::new(0), recent }
     }
 
     fn collection(&self, id: CollectionId) -> Reply<MappedRwLockReadGuard<'_, CollectionState>> {
@@ -381,6 +384,10 @@ impl StateMachine for Shard {
             capture.record(entry);
         }
         Ok(Ok(()))
+    }
+
+    fn note_backlog(&self, entries: u64) {
+        self.backlog.fetch_max(entries, Ordering::Relaxed);
     }
 
     fn save(&self) -> Result<Vec<u8>> {

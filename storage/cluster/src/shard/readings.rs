@@ -6,6 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
+use std::sync::atomic::Ordering;
 
 use sonde_engine::{Blocks, SummarySegment};
 use sonde_model::{
@@ -35,7 +36,8 @@ impl Readings<'_> {
         let batch = decode_batch(payload)?;
         shard.check_writable(collection, Some(&batch), fence)?;
         self.store(&batch)?;
-        if let Some(key) = shard.shard_key(collection) {
+        let is_new = index >= shard.backlog.load(Ordering::Relaxed);
+        if let Some(key) = shard.shard_key(collection).filter(|_| is_new) {
             shard.load.lock().entry(collection).or_default().record(key, &batch, Instant::now());
         }
         // Only now, so that a job which sees the change also sees the readings.
