@@ -164,11 +164,11 @@ impl Client {
         plan(self.query().explain(request).await.map_err(with_code)?.into_inner())
     }
 
-    /// The names of the columns, and the rows. The request must ask for BSON.
-    pub async fn sql(&self, request: SqlRequest) -> Result<(Vec<String>, Results)> {
+    /// The message that describes the columns, and the rows. The request must ask for BSON.
+    pub async fn sql(&self, request: SqlRequest) -> Result<(v1::AggregateResponse, Results)> {
         let mut messages = self.query().sql(request).await.answer()?;
         let first = messages.message().await.map(tonic::Response::new).answer()?;
-        Ok((first.unwrap_or_default().columns, Results(messages)))
+        Ok((first.unwrap_or_default(), Results(messages)))
     }
 
     pub async fn explain_sql(&self, request: SqlRequest) -> Result<Document> {

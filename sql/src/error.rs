@@ -83,9 +83,14 @@ impl Error {
         Self::new(state::DIVISION_BY_ZERO, "division by zero; divide by nullif(x, 0) to get NULL")
     }
 
+    fn of_subquery() -> Self {
+        let message = "a subquery is not supported in this form; write it as a join, or as \
+                       LEFT JOIN LATERAL (... LIMIT n) ON true";
+        Self::new(state::FEATURE_NOT_SUPPORTED, message)
+    }
+
     fn of_plan(message: &str) -> Self {
         let causes = [
-            ("Invalid function", state::UNDEFINED_FUNCTION),
             ("No function matches", state::UNDEFINED_FUNCTION),
             ("Cannot infer common", state::UNDEFINED_FUNCTION),
             ("must appear in the GROUP BY", state::GROUPING_ERROR),
@@ -97,6 +102,16 @@ impl Error {
         if let Some((_, own)) = message.split_once(NO_SUCH_FUNCTION) {
             let own = own.split_once(NO_SUCH_FUNCTION).map_or(own, |(own, _)| own);
             return Self::new(state::UNDEFINED_FUNCTION, own);
+        }
+        // The functions that it suggests are only spelled alike.
+        if let Some(name) =
+            message.strip_prefix("Invalid function '").and_then(|it| it.split('\'').next())
+        {
+            let why =
+                format!("function {name} does not exist here; docs/sql.md lists those that do");
+            return Self::new(state::UNDEFINED_FUNCTION, why);
+        } else if message.contains("Correlated scalar subquery") {
+            return Self::of_subquery();
         }
         let known = causes.iter().find(|(words, _)| message.contains(words));
         Self::new(known.map_or(state::SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION, |it| it.1), message)
@@ -154,6 +169,9 @@ impl From<DataFusionError> for Error {
                  give the server more --memory",
             ),
             Cause::IoError(error) => Self::new(state::DISK_FULL, format!("cannot spill: {error}")),
+            Cause::NotImplemented(what) if what.starts_with("Physical plan does not support") => {
+                Self::of_subquery()
+            }
             Cause::NotImplemented(what) | Cause::Internal(what) => {
                 // These can print a whole plan.
                 let what = &what[..what.floor_char_boundary(300)];
@@ -207,7 +225,8 @@ impl From<sonde_query::Error> for Error {
                 state::INVALID_ARGUMENT_FOR_POWER_FUNCTION
             }
             ErrorKind::Invalid if message.starts_with("$l") && message.contains("above 0") => {
-                state::INVALID_ARGUMENT_FOR_LOGARITHM
+                let why = "cannot take the logarithm of zero or a negative number";
+                return Self::new(state::INVALID_ARGUMENT_FOR_LOGARITHM, why);
             }
             ErrorKind::Invalid => state::DATA_EXCEPTION,
             ErrorKind::Unsupported => state::FEATURE_NOT_SUPPORTED,

@@ -9,7 +9,7 @@
 //!
 //! | Modules | Job |
 //! |---|---|
-//! | `error`, `threads`, `memory`, `spill` | SQLSTATEs, and where the work runs |
+//! | `error`, `threads`, `memory`, `spill`, `guards` | SQLSTATEs, and where and within what limits the work runs |
 //! | `value`, `function` | Types, operators and functions |
 //! | `syntax`, `statement`, `system`, `session` | Parsing, the catalogs that clients read, and `SET` |
 //! | `analysis` | What depends on the types of expressions |
@@ -20,6 +20,7 @@ mod analysis;
 mod database;
 mod error;
 mod function;
+mod guards;
 mod memory;
 mod pipeline;
 mod planner;
@@ -53,6 +54,7 @@ use sonde_cluster::Router;
 use sonde_model::Namespace;
 use sonde_query::Queries;
 use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
 
 pub use error::{Error, state};
 pub use rows::Rows;
@@ -98,12 +100,20 @@ pub struct Sql {
     router: Router,
     runtime: Handle,
     session: Session,
+    /// Cancelled once nobody waits for the statement.
+    stop: CancellationToken,
 }
 
 impl Sql {
     /// Call it on the node's runtime.
     pub fn new(queries: Queries, router: Router, session: Session) -> Self {
-        Self { queries, router, runtime: Handle::current(), session }
+        Self {
+            queries,
+            router,
+            runtime: Handle::current(),
+            session,
+            stop: CancellationToken::new(),
+        }
     }
 
     /// `types` are those that the client has given to the first parameters.
@@ -137,6 +147,7 @@ impl Sql {
     }
 
     pub async fn run(self, query: Query, parameters: Vec<Parameter>) -> Result<Rows, Error> {
+        let stop = self.stop.clone().drop_guard();
         let work = async move {
             let (planned, reader) = self.plan(&query, parameters, query.explain.is_some()).await?;
             let (analysed, schema) = planned.analyse()?;
@@ -160,7 +171,7 @@ impl Sql {
                 Box::pin(RecordBatchStreamAdapter::new(plan_schema(), batch)),
             )
         };
-        Task::spawn(work)?.join().await
+        Ok(Task::spawn(work)?.join().await?.holding(stop))
     }
 
     /// Runs a query to its end, and gives the keys of a pipeline's explain, summed over all its pipelines.
@@ -169,6 +180,7 @@ impl Sql {
         query: Query,
         parameters: Vec<Parameter>,
     ) -> Result<Document, Error> {
+        let _stop = self.stop.clone().drop_guard();
         let work = async move {
             let (planned, reader) = self.plan(&query, parameters, true).await?;
             let plan = planned.finish(planned.analyse()?.0)?;
@@ -190,7 +202,7 @@ impl Sql {
             }
             let (planned, _) = self.plan(&query, Vec::new(), false).await?;
             let (analysed, schema) = planned.analyse()?;
-            let Some(pipeline) = planned.as_pipeline(analysed)? else {
+            let Some((mut pipeline, table)) = planned.as_pipeline(analysed)? else {
                 refuse!(
                     FEATURE_NOT_SUPPORTED,
                     "a job must run wholly as one pipeline, and part of this query does not; EXPLAIN shows which, and docs/sql.md what does"
@@ -205,13 +217,15 @@ impl Sql {
                     "two columns are named {name:?}; give each its own name with AS"
                 );
             }
+            pipeline.convert_outputs()?;
+            pipeline.check_numbers(&table);
             Ok((pipeline.collection.clone(), pipeline.stages_giving(names.into_iter())))
         };
         Task::spawn(work)?.join().await
     }
 
     async fn planner(&self, is_explained: bool) -> Result<(Planner<'_>, Arc<Reader>)> {
-        let Self { queries, router, runtime, session } = self;
+        let Self { queries, router, runtime, session, .. } = self;
         let reader = Arc::new(Reader::new(
             queries.clone(),
             runtime.clone(),
@@ -234,7 +248,7 @@ impl Sql {
 
     async fn execute(&self, plan: &LogicalPlan) -> Result<SendableRecordBatchStream> {
         let budget = self.queries.budget();
-        let scratch = Arc::new(spill::Scratch(budget.scratch().into()));
+        let scratch = Arc::new(spill::Scratch(self.router.clone()));
         let disk = DiskManager::builder().with_temp_file_factory(scratch);
         let resources = RuntimeEnvBuilder::new()
             .with_memory_pool(Arc::new(memory::Pool::new(&budget)))
@@ -242,8 +256,9 @@ impl Sql {
         let context = TaskContext::default()
             .with_session_config(STATE.config().clone())
             .with_runtime(resources.build_arc()?);
-        let physical = STATE.query_planner().create_physical_plan(plan, &*STATE).await?;
-        Ok(execute_stream(physical, Arc::new(context))?)
+        let plan = guards::stop_joins(plan.clone(), &self.stop)?;
+        let physical = STATE.query_planner().create_physical_plan(&plan, &*STATE).await?;
+        Ok(execute_stream(guards::limit_operators(physical)?, Arc::new(context))?)
     }
 
     async fn measure(&self, plan: &LogicalPlan, reader: &Reader) -> Result<Document> {

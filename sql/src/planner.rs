@@ -25,7 +25,7 @@ use crate::session::Session;
 use crate::statement::Query;
 use crate::syntax::names::{self, Spellings};
 use crate::syntax::parameters::{self, Parameter};
-use crate::syntax::{operators, outputs, repairs};
+use crate::syntax::{operators, outputs, repairs, subqueries, tuples};
 use crate::system::{self, Contents};
 use crate::table::{Columns, Reader, Resample, Table};
 use crate::value::{MILLI, Type};
@@ -54,7 +54,7 @@ impl Planner<'_> {
         let reads_catalog = relations.has_information_schema
             || relations.others.iter().any(|it| system::is_pg_table(it));
         if reads_catalog {
-            tree = system::parse(&query.text)?;
+            tree = system::parse(&query.text, &query.tree)?;
             relations = names::find_tables(&mut tree, &session.database, &spellings)?;
         }
         let tables = Arc::new(self.database.columns(&relations.tables).await?);
@@ -87,6 +87,8 @@ impl Planner<'_> {
             &mut tree,
             &column_names().chain(tables.keys().map(String::as_str)).collect(),
         )?;
+        tuples::respell(&mut tree);
+        subqueries::respell(&mut tree);
         operators::respell(&mut tree);
 
         let clock = Arc::new(Clock {
@@ -198,8 +200,10 @@ impl Planned {
         Ok(self.pushdown().all(self.optimise(analysed)?)?)
     }
 
-    /// One pipeline that gives all of the answer, if there is one.
-    pub fn as_pipeline(&self, analysed: LogicalPlan) -> Result<Option<Pipeline>> {
-        Ok(self.pushdown().translate(&self.optimise(analysed)?))
+    /// One pipeline that gives all of the answer, if there is one, and that of the table at its start.
+    pub fn as_pipeline(&self, analysed: LogicalPlan) -> Result<Option<(Pipeline, Pipeline)>> {
+        let plan = self.optimise(analysed)?;
+        let table = std::iter::successors(Some(&plan), |it| it.inputs().first().copied()).last();
+        Ok(self.pushdown().translate(&plan).zip(table.and_then(|it| self.pushdown().translate(it))))
     }
 }

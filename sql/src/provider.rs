@@ -80,7 +80,8 @@ impl ContextProvider for Provider<'_> {
     }
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
-        Function::named(name, &self.analysis.clock).or_else(|| match is_borrowed(name) {
+        let own = Function::named(name, &self.analysis.clock).or_else(|| function::label(name));
+        own.or_else(|| match is_borrowed(name) {
             true => self.analysis.state.scalar_functions().get(name).cloned(),
             false if self.analysis.is_strict => None,
             false => system::function(name),

@@ -7,6 +7,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::execution::SendableRecordBatchStream;
 use futures::TryStreamExt;
 use tokio::sync::mpsc;
+use tokio_util::sync::DropGuard;
 
 use crate::error::{Error, Result, state};
 use crate::threads::Task;
@@ -20,6 +21,7 @@ pub struct Rows {
     pub schema: SchemaRef,
     batches: mpsc::Receiver<RecordBatch>,
     task: Option<Task<()>>,
+    _stop: Option<DropGuard>,
 }
 
 impl Rows {
@@ -36,7 +38,11 @@ impl Rows {
             }
             Ok(())
         })?;
-        Ok(Self { schema, batches, task: Some(task) })
+        Ok(Self { schema, batches, task: Some(task), _stop: None })
+    }
+
+    pub(crate) fn holding(self, stop: DropGuard) -> Self {
+        Self { _stop: Some(stop), ..self }
     }
 
     /// One or more rows, or `None` at the end.

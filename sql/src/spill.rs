@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -11,14 +10,20 @@ use datafusion::common::Result;
 use datafusion::execution::{SpillFile, SpillWriter, TempFileFactory};
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
+use sonde_cluster::Router;
 
 const READ_BYTES: usize = 64 << 10;
 
-pub struct Scratch(pub PathBuf);
+/// The folder for temporary files of this router's node.
+pub struct Scratch(pub Router);
 
 impl TempFileFactory for Scratch {
     fn create_temp_file(&self, _: &str) -> Result<Arc<dyn SpillFile>> {
-        Ok(Arc::new(Spilled(Arc::new(tempfile::tempfile_in(&self.0)?))))
+        let host = self.0.host();
+        if host.is_short_of_disk() {
+            return Err(io::Error::from(io::ErrorKind::StorageFull).into());
+        }
+        Ok(Arc::new(Spilled(Arc::new(tempfile::tempfile_in(&host.scratch)?))))
     }
 }
 

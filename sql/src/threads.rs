@@ -12,6 +12,8 @@ use crate::error::{Error, Result, state};
 /// Fits the deepest statement that is accepted, in a build without optimisation. Only the pages in
 /// use take memory.
 const STACK_BYTES: usize = 256 << 20;
+/// A join that finds no match holds its thread, and a few of those must not hold up other statements.
+const MIN_THREADS: usize = 8;
 
 /// Work on those threads, which stops when this is dropped.
 pub(crate) struct Task<T>(AbortOnDropHandle<Result<T>>);
@@ -21,6 +23,8 @@ impl<T: Send + 'static> Task<T> {
         static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
             let mut builder = Builder::new_multi_thread();
             builder.thread_name("sql").thread_stack_size(STACK_BYTES).enable_time();
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            builder.worker_threads(cores.max(MIN_THREADS));
             builder.on_thread_start(sonde_cluster::panics::contain_all_on_this_thread).build()
         });
         let runtime = RUNTIME.as_ref().map_err(|why| {

@@ -13,7 +13,7 @@ use super::query::read_argument;
 use crate::client::Client;
 use crate::rows::Csv;
 use crate::units::parse_duration;
-use crate::v1::{ReadFrom, SqlRequest};
+use crate::v1::{AggregateResponse, ReadFrom, SqlRequest};
 
 const EXAMPLES: &str = r#"Examples:
   sonde sql plant 'SELECT deviceId, avg(temperature) FROM readings GROUP BY 1 ORDER BY 2 DESC LIMIT 10'
@@ -79,8 +79,9 @@ impl Sql {
         if self.explain {
             return session.output.describe(client.explain_sql(request).await?);
         }
-        let (columns, mut results) = client.sql(request).await?;
-        let mut printer = session.output.printer();
+        let (AggregateResponse { columns, column_types, .. }, mut results) =
+            client.sql(request).await?;
+        let mut printer = session.output.typed_printer(&columns, &column_types);
         let mut is_empty = true;
         while let Some(batch) = results.next_batch().await? {
             is_empty &= batch.is_empty();

@@ -71,7 +71,11 @@ impl Query for Service {
         self.stream(|sender| async move {
             send(
                 &sender,
-                AggregateResponse { columns: cursor.field_names(), ..Default::default() },
+                AggregateResponse {
+                    columns: cursor.field_names(),
+                    column_types: cursor.type_names(),
+                    ..Default::default()
+                },
             )
             .await?;
             while let Some(batch) = cursor.next_documents().await.map_err(Error::from)? {

@@ -5,7 +5,6 @@
 //! then sent with its length. So is Parquet, whose schema needs every row.
 
 use std::io::{self, Read, Seek};
-use std::path::PathBuf;
 
 use axum::body::Body;
 use axum::http::header;
@@ -18,11 +17,13 @@ use tempfile::SpooledTempFile;
 
 use crate::documents::to_json;
 use crate::error::{Error, Kind, Result};
-use crate::operations::blocking;
+use crate::operations::{Context, blocking};
 use crate::rows::{Csv, Parquet, flat_json};
 
 /// How much is buffered. A JSON response that fails within this still gets an error status.
 const HELD_BYTES: usize = 1 << 20;
+/// A longer result must not use up the disk's reserve.
+const MAX_ROWS_ON_A_FULL_DISK: usize = 10_000;
 
 type Batches = BoxStream<'static, Result<Vec<Document>>>;
 
@@ -35,20 +36,24 @@ pub enum Format {
     Canonical,
 }
 
-pub async fn respond(batches: Batches, format: Format, scratch: PathBuf) -> Result<Response> {
+/// `names` and `types` are those of the columns, if they are known before the rows.
+pub async fn respond(
+    cx: &Context,
+    batches: Batches,
+    (names, types): (&[String], &[String]),
+    format: Format,
+) -> Result<Response> {
     let json = "application/json";
     let (media_type, response) = match format {
         Format::Json => (json, array(batches, |row| flat_json(&row)).await?),
         Format::Canonical => (json, array(batches, |row| to_json(row, true)).await?),
         Format::Csv => {
             let write = |csv: Csv, file: &mut SpooledTempFile| csv.write(false, file);
-            (
-                "text/csv; charset=utf-8",
-                spooled(batches, scratch, Csv::new, Csv::push, write).await?,
-            )
+            ("text/csv; charset=utf-8", spooled(cx, batches, Csv::new, Csv::push, write).await?)
         }
         Format::Parquet => {
-            let file = spooled(batches, scratch, Parquet::new, Parquet::push, Parquet::write);
+            let new = |spool| Parquet::new(spool, names, types);
+            let file = spooled(cx, batches, new, Parquet::push, Parquet::write);
             ("application/vnd.apache.parquet", file.await?)
         }
     };
@@ -93,16 +98,21 @@ fn abort_with(error: Error) -> BoxStream<'static, Result<String>> {
 
 /// Gathers all the rows with `new` and `push`, and sends the file that `write` makes of them.
 async fn spooled<R: Send + 'static>(
+    cx: &Context,
     mut batches: Batches,
-    scratch: PathBuf,
-    new: fn(SpooledTempFile) -> R,
+    new: impl FnOnce(SpooledTempFile) -> R,
     push: fn(&mut R, &Document) -> io::Result<()>,
     write: fn(R, &mut SpooledTempFile) -> io::Result<()>,
 ) -> Result<Response> {
-    let spool = || SpooledTempFile::new_in(HELD_BYTES, &scratch);
+    let spool = || SpooledTempFile::new_in(HELD_BYTES, cx.scratch());
     let mut rows = new(spool());
     let mut file = spool();
+    let mut count = 0;
     while let Some(batch) = batches.try_next().await? {
+        count += batch.len();
+        if count > MAX_ROWS_ON_A_FULL_DISK && cx.is_short_of_disk() {
+            return Err(spool_error(io::ErrorKind::StorageFull.into()));
+        }
         let push = move || -> io::Result<_> {
             batch.iter().try_for_each(|row| push(&mut rows, row))?;
             Ok(rows)

@@ -46,7 +46,7 @@ pub async fn query(
     let batches = futures::stream::try_unfold(cursor, |mut cursor| async move {
         Ok::<_, Error>(cursor.next_batch().await?.map(|batch| (batch, cursor)))
     });
-    answer::respond(Box::pin(batches), format, cx.scratch()).await
+    answer::respond(&cx, Box::pin(batches), (&[], &[]), format).await
 }
 
 /// The body's keys, and the URL's parameters as more of them.

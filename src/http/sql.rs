@@ -79,9 +79,10 @@ async fn answer(
             .into_response());
     }
     let mut cursor = sql::run_request(cx, request).await?;
+    let (names, types) = (cursor.field_names(), cursor.type_names());
     let first = cursor.next_documents().await?;
     if first.is_none() && matches!(format, Format::Csv) {
-        let text = Csv::header(&cursor.field_names()).map_err(|why| Kind::Internal.error(why))?;
+        let text = Csv::header(&names).map_err(|why| Kind::Internal.error(why))?;
         return Ok(([(header::CONTENT_TYPE, "text/csv; charset=utf-8")], text).into_response());
     }
     let rest = stream::try_unfold(cursor, |mut cursor| async move {
@@ -89,5 +90,6 @@ async fn answer(
             cursor.next_documents().await?.map(|batch| (batch, cursor)),
         )
     });
-    answer::respond(stream::iter(first.map(Ok)).chain(rest).boxed(), format, cx.scratch()).await
+    let batches = stream::iter(first.map(Ok)).chain(rest).boxed();
+    answer::respond(cx, batches, (&names, &types), format).await
 }

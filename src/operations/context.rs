@@ -121,6 +121,11 @@ impl Context {
         self.router.host().scratch.clone()
     }
 
+    /// Whether more temporary files would eat into the disk's reserve.
+    pub fn is_short_of_disk(&self) -> bool {
+        self.router.host().is_short_of_disk()
+    }
+
     /// The catalog, with the changes made through other nodes if its primary can be reached.
     pub async fn catalog(&self) -> Arc<Catalog> {
         self.router.latest_or_cached_catalog().await

@@ -52,6 +52,12 @@ impl Cursor {
         self.schema().fields().iter().map(|it| it.name().clone()).map(unique).collect()
     }
 
+    /// PostgreSQL's names for its columns' types. Any other type is given as text.
+    pub fn type_names(&self) -> Vec<String> {
+        let types = self.schema().fields().iter().map(|it| Type::of(it.data_type()));
+        types.map(|it| it.unwrap_or(Type::Text).name().into()).collect()
+    }
+
     /// The next batch, with a document for each row.
     pub async fn next_documents(&mut self) -> Result<Option<Vec<Document>>> {
         let Some(batch) = self.next_batch().await? else { return Ok(None) };
@@ -72,9 +78,11 @@ async fn in_time<T>(
     step: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     let left = timeout.map_or(Duration::MAX, |all| all.saturating_sub(timer.took()));
-    let too_long =
-        |_| Error::new(state::QUERY_CANCELED, "canceling statement due to statement timeout");
-    timer.wait(async { tokio::time::timeout(left, step).await.map_err(too_long)? }).await
+    timer.wait(async { tokio::time::timeout(left, step).await.map_err(|_| too_long())? }).await
+}
+
+fn too_long() -> Error {
+    Error::new(state::QUERY_CANCELED, "canceling statement due to statement timeout")
 }
 
 /// Rights are checked for each statement, since they can change while a client is connected.
@@ -114,7 +122,9 @@ pub async fn describe(
     query: Query,
     types: Vec<Option<Type>>,
 ) -> Result<Description> {
-    admit(cx, session)?.describe(query, types).await
+    let timeout = session.settings.timeout.unwrap_or(Duration::MAX);
+    let described = tokio::time::timeout(timeout, admit(cx, session)?.describe(query, types));
+    described.await.map_err(|_| too_long())?
 }
 
 pub async fn run_request(cx: &Context, request: SqlRequest) -> Result<Cursor> {

@@ -126,6 +126,26 @@ class Psycopg(Case):
         columns = "SELECT column_name, data_type FROM information_schema.columns"
         self.assertEqual(dict(self.rows(columns + " WHERE table_name = %s", "readings")), COLUMNS)
 
+    def test_answers_subqueries_of_the_catalogs(self):
+        # The condition by which Grafana's query builder lists a table's columns.
+        in_search_path = """quote_ident(table_schema) IN (
+            SELECT CASE WHEN trim(s[i]) = '"$user"' THEN user ELSE trim(s[i]) END
+            FROM generate_series(
+                array_lower(string_to_array(current_setting('search_path'),','),1),
+                array_upper(string_to_array(current_setting('search_path'),','),1)) as i,
+            string_to_array(current_setting('search_path'),',') s)"""
+        listed = f"""SELECT count(*) FROM information_schema.columns
+            WHERE quote_ident(table_name) = 'sensors' AND {in_search_path}"""
+        counted = """SELECT (SELECT count(*) FROM information_schema.columns c
+            WHERE c.table_name = t.table_name)
+            FROM information_schema.tables t WHERE table_name = 'sensors'"""
+        for query in [listed, counted]:
+            self.assertEqual(self.connection.execute(query).fetchall(), [(2,)])
+
+    def test_takes_an_open_end_and_an_escape_character(self):
+        query = "SELECT count(*), 'a_b' LIKE 'a/_%%' ESCAPE '/' FROM readings WHERE timestamp < %s"
+        self.assertEqual(self.connection.execute(query, [datetime.max]).fetchall(), [(300, True)])
+
     def test_reads_text_and_binary(self):
         computed = """SELECT max(timestamp) - min(timestamp), min(timestamp)::date,
             min(timestamp) AT TIME ZONE 'Europe/Rome', round(avg(n)::numeric, 2), count(*)::int,
@@ -320,6 +340,9 @@ class Pandas(Case):
         columns = inspector.get_columns("readings")
         kinds = {it["name"]: it["type"].compile(self.engine.dialect).lower() for it in columns}
         self.assertEqual(kinds, COLUMNS)
+
+    def test_lists_schemas(self):
+        self.assertIn("public", sqlalchemy.inspect(self.engine).get_schema_names())
 
     def test_reads_a_query(self):
         query = sqlalchemy.text("""SELECT model, count(*) AS readings, max(temperature) AS peak

@@ -12,7 +12,7 @@ mod operands;
 
 use std::sync::Arc;
 
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, Result};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
@@ -39,6 +39,8 @@ pub struct Analysis {
 impl Analysis {
     /// Runs the steps, and computes what is constant.
     pub fn fold(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        let plan = rewrite(plan, |_| |expr, _: &DFSchema| Ok(unlabelled(expr)))?;
+        plan.apply_with_subqueries(check_union)?;
         let to_aggregates =
             Optimizer::with_rules(vec![Arc::new(ReplaceDistinctWithAggregate::new())]);
         let has_distinct = plan.exists(|node| Ok(matches!(node, LogicalPlan::Distinct(_))))?;
@@ -116,6 +118,35 @@ impl Analysis {
         let own = function::cast((*given.expr).clone(), from, to, &self.clock)?;
         Ok(if *target == to.arrow() { own } else { cast(own, target.clone()) })
     }
+}
+
+fn unlabelled(expr: Expr) -> Expr {
+    match expr {
+        Expr::ScalarFunction(mut call) if call.name().starts_with(function::LABEL) => {
+            call.args.remove(0)
+        }
+        other => other,
+    }
+}
+
+/// DataFusion would bring dates and times to one type without the session's zone.
+fn check_union(node: &LogicalPlan) -> Result<TreeNodeRecursion> {
+    let LogicalPlan::Union(union) = node else { return Ok(TreeNodeRecursion::Continue) };
+    for at in 0..node.schema().fields().len() {
+        let types = union
+            .inputs
+            .iter()
+            .filter_map(|it| Type::of(it.schema().fields().get(at)?.data_type()));
+        let times = Vec::from_iter(types.filter(|it| it.is_datetime()));
+        if let Some(pair) = times.windows(2).find(|pair| pair[0] != pair[1]) {
+            let (one, other) = (pair[0].name(), pair[1].name());
+            refuse!(
+                FEATURE_NOT_SUPPORTED,
+                "a column of a UNION is both {one} and {other}; cast one of them"
+            );
+        }
+    }
+    Ok(TreeNodeRecursion::Continue)
 }
 
 pub fn type_of(expr: &Expr, schema: &DFSchema) -> Option<Type> {

@@ -1,7 +1,8 @@
 //! Brings the operands of a comparison, or the branches of a choice, to the type that PostgreSQL would.
 
+use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{DFSchema, Result};
-use datafusion::logical_expr::{BinaryExpr, Expr, Operator, cast, lit};
+use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator, cast, lit};
 
 use super::{Analysis, type_of};
 use crate::error::refuse;
@@ -10,6 +11,17 @@ use crate::value::Type;
 
 fn is_quoted(expr: &Expr, schema: &DFSchema) -> bool {
     matches!(expr, Expr::Literal(..)) && type_of(expr, schema) == Some(Type::Text)
+}
+
+/// `syntax::tuples` has spelled out the comparisons of rows that Sonde has.
+fn refuse_rows(expr: &Expr, schema: &DFSchema) -> Result<()> {
+    if matches!(expr.get_type(schema), Ok(DataType::Struct(_))) {
+        refuse!(
+            FEATURE_NOT_SUPPORTED,
+            "rows cannot be compared in this way; compare their columns"
+        );
+    }
+    Ok(())
 }
 
 pub(super) fn is_comparison(operator: Operator) -> bool {
@@ -42,6 +54,15 @@ impl Analysis {
                     Vec::from_iter(results.into_iter().chain(case.else_expr.as_deref_mut()));
                 self.convert(&mut results, schema)?;
             }
+            Expr::WindowFunction(call) if matches!(call.fun.name(), "lag" | "lead") => {
+                if let [value, _, default] = &mut call.params.args[..]
+                    && self.convert(&mut [&mut *value, default], schema)? == Some(Type::Double)
+                    && type_of(value, schema) == Some(Type::Integer)
+                {
+                    *value = cast(value.clone(), Type::Double.arrow());
+                }
+            }
+            Expr::IsNull(operand) | Expr::IsNotNull(operand) => refuse_rows(operand, schema)?,
             Expr::ScalarFunction(call) => match call.func.name() {
                 // DataFusion's tells 0 from -0, and adding 0 makes both the first.
                 "nullif"
@@ -78,6 +99,7 @@ impl Analysis {
     }
 
     fn compare(&self, mut operands: Vec<&mut Expr>, schema: &DFSchema) -> Result<()> {
+        operands.iter().try_for_each(|it| refuse_rows(it, schema))?;
         // Arrow would put any month after any number of days.
         if self.convert(&mut operands, schema)? == Some(Type::Interval) {
             for operand in operands {

@@ -49,7 +49,7 @@ impl Aggregate {
             ("percentile_disc", Some(own)) if own.is_datetime() => Ok((own, own)),
             (name, Some(Type::Text)) => Err(mismatch(format!(
                 "function {name}(text) does not exist; a field that has held both numbers and text \
-                 is text, so cast its numbers, as in {name}(x::float8) FILTER (WHERE x ~ '^-?[0-9.]+$')"
+                 is text, so cast its numbers, as in {name}(x::float8) FILTER (WHERE x ~ '^-?[0-9.]+(e[-+][0-9]+)?$')"
             ))),
             (name, _) if self.is_percentile() => Err(mismatch(format!(
                 "write it like {name}(0.95) WITHIN GROUP (ORDER BY x), with one fraction"

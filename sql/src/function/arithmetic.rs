@@ -5,6 +5,12 @@ use crate::error::{Error, Result};
 use crate::value::{DAY, Interval, Zone, civil};
 
 forms! {
+    "only_row" (Integer(rows)) -> Bool = {
+        if rows > 1 {
+            crate::error::refuse!(CARDINALITY_VIOLATION, "more than one row returned by a subquery used as an expression");
+        }
+        true
+    };
     "+" (Integer(a), Integer(b)) -> Integer = whole(a.checked_add(b))?;
     "-" (Integer(a), Integer(b)) -> Integer = whole(a.checked_sub(b))?;
     "*" (Integer(a), Integer(b)) -> Integer = whole(a.checked_mul(b))?;

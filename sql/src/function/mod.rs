@@ -12,6 +12,7 @@ mod arithmetic;
 mod calendar;
 mod cast;
 mod extreme;
+mod label;
 mod math;
 mod strings;
 mod to_char;
@@ -30,6 +31,7 @@ pub use self::aggregate::aggregate;
 pub use self::calendar::{BUCKET_ORIGIN, Unit};
 pub use self::cast::cast;
 pub use self::extreme::extreme;
+pub use self::label::{LABEL, label};
 pub use self::math::to_numeric;
 use crate::error::{Error, NO_SUCH_FUNCTION, Result, state};
 use crate::value::{Type, Value, Zone};
@@ -37,10 +39,10 @@ use crate::value::{Type, Value, Zone};
 /// Functions of DataFusion's that give PostgreSQL's answers. Its others are not offered.
 pub const BORROWED: &str = "\
     coalesce nullif greatest least upper lower initcap length char_length character_length \
-    octet_length btrim trim ltrim rtrim left right replace reverse split_part strpos substr \
+    octet_length btrim trim ltrim rtrim left right reverse split_part strpos substr \
     substring starts_with ascii chr translate md5 concat concat_ws regexp_like regexp_replace \
     regexp_match sin cos tan atan atan2 sinh cosh tanh degrees radians pi cbrt random make_array \
-    array_length array_to_string array_position cardinality string_to_array count min max \
+    array_element array_length array_to_string array_position cardinality string_to_array count min max \
     stddev stddev_pop stddev_samp var_pop var_samp bool_and bool_or bit_and bit_or string_agg \
     array_agg corr covar_pop covar_samp regr_slope regr_intercept regr_r2 regr_count regr_avgx \
     regr_avgy regr_sxx regr_sxy regr_syy grouping first_value last_value";

@@ -115,6 +115,11 @@ fn function(name: &str, operands: &[Term], kind: Type) -> Option<Term> {
     let all = Vec::from_iter(operands.iter());
     let call = |operator: &str| Term::call(operator, kind, &all);
     let with_bits = |term: Term, bits: u32| Term { bits: bits.min(u64::BITS), ..term };
+    // An integer that overflows becomes a double, which `$toLong` refuses.
+    let checked = |term: Term, bits: u32| match kind == Type::Integer && bits >= u64::BITS {
+        true => Some(with_bits(Term::call("$toLong", kind, &[&term])?, bits)),
+        false => Some(with_bits(term, bits)),
+    };
     let are_numbers = operands.iter().all(|it| it.kind.is_number());
     let are_finite = operands.iter().all(|it| !it.may_be_nan);
     match (name, operands) {
@@ -128,9 +133,9 @@ fn function(name: &str, operands: &[Term], kind: Type) -> Option<Term> {
         }
         ("::int8", [truth]) if truth.kind == Type::Bool => call("$toInt"),
         _ if !are_numbers || !kind.is_number() => None,
-        ("+", [a, b]) => Some(with_bits(call("$add")?, a.bits.max(b.bits) + 1)),
-        ("-", [a, b]) => Some(with_bits(call("$subtract")?, a.bits.max(b.bits) + 1)),
-        ("*", [a, b]) => Some(with_bits(call("$multiply")?, a.bits + b.bits)),
+        ("+", [a, b]) => checked(call("$add")?, a.bits.max(b.bits) + 1),
+        ("-", [a, b]) => checked(call("$subtract")?, a.bits.max(b.bits) + 1),
+        ("*", [a, b]) => checked(call("$multiply")?, a.bits + b.bits),
         ("/", [a, b]) if kind == Type::Integer => {
             (a.fits_a_double() && b.fits_a_double()).then_some(())?;
             Term::call("$toLong", kind, &[&call("$divide")?])

@@ -17,9 +17,11 @@
 //! | `term`, `expression`, `time` | Values |
 //! | `predicate` | Conditions, from three truth values to two |
 //! | `group`, `window`, `lookup` | Aggregates, window functions, and `LATERAL` joins |
+//! | `job` | What a job adds |
 
 mod expression;
 mod group;
+mod job;
 mod lookup;
 mod predicate;
 mod term;

@@ -97,7 +97,8 @@ fn window(
             };
             match bound {
                 WindowFrameBound::Preceding(offset) => at(offset, -1),
-                WindowFrameBound::CurrentRow => Some(bson!("current")),
+                // In a range, that takes in the rows that tie with this one, as "current" would not.
+                WindowFrameBound::CurrentRow => Some(Bson::Int64(0)),
                 WindowFrameBound::Following(offset) => at(offset, 1),
             }
         };

@@ -6,6 +6,7 @@
 //! | `parameters` | `$1` as its value, and `current_user` and its kin as theirs |
 //! | `outputs` | Each output with the name that PostgreSQL gives it |
 //! | `names` | Unquoted names in the case that they are stored in, and `tags.host` as one name |
+//! | `tuples`, `subqueries` | Comparisons of rows, and subqueries, in forms that DataFusion gets right |
 //! | `operators` | Operators, casts and special forms as calls of Sonde's functions |
 //! | `types` | The names of types as the types that Sonde has |
 
@@ -14,11 +15,13 @@ pub mod operators;
 pub mod outputs;
 pub mod parameters;
 pub mod repairs;
+pub mod subqueries;
+pub mod tuples;
 pub mod types;
 
 use datafusion::sql::sqlparser::ast::{
-    self, CastKind, DataType, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArgumentList,
-    FunctionArguments, Ident, ObjectName,
+    self, BinaryOperator, CastKind, DataType, Expr, Function, FunctionArg, FunctionArgExpr,
+    FunctionArgumentList, FunctionArguments, Ident, ObjectName,
 };
 
 /// An unquoted name is in lower case.
@@ -77,6 +80,19 @@ pub fn null() -> Expr {
 
 pub fn take(expr: &mut Expr) -> Expr {
     std::mem::replace(expr, null())
+}
+
+pub fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
+    Expr::Nested(Box::new(Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) }))
+}
+
+pub fn number(value: i64) -> Expr {
+    Expr::value(ast::Value::Number(value.to_string(), false))
+}
+
+/// A copy of a large operand could double the statement at each level.
+pub fn may_be_copied(expr: &Expr) -> bool {
+    expr.to_string().len() < 1000
 }
 
 pub fn cast(expr: Expr, data_type: DataType) -> Expr {

@@ -13,10 +13,14 @@ use datafusion::sql::sqlparser::ast::{
     self, BinaryOperator, CeilFloorKind, DataType, Expr, Function, FunctionArgumentClause,
     FunctionArguments, NamedWindowExpr, OrderByExpr, OrderByOptions, Select, SelectItem,
     TableAlias, TableAliasColumnDef, TableFactor, TableFunctionArgs, TableWithJoins, UnaryOperator,
-    VisitMut, VisitorMut, WindowFrameBound, WindowSpec, WindowType,
+    VisitMut, VisitorMut, WindowFrameBound, WindowSpec, WindowType, visit_expressions,
 };
 
-use super::{arguments, as_text, call, cast, function_name, null, quoted, take, text, types};
+use super::{
+    arguments, as_text, binary, call, cast, function_name, may_be_copied, null, number, quoted,
+    take, text, types,
+};
+use crate::function::LABEL;
 use crate::value::{Interval, array_items};
 
 pub fn respell(query: &mut ast::Query) {
@@ -92,14 +96,6 @@ impl VisitorMut for Operators {
     }
 }
 
-fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
-    Expr::Nested(Box::new(Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) }))
-}
-
-fn number(value: i64) -> Expr {
-    Expr::value(ast::Value::Number(value.to_string(), false))
-}
-
 /// It takes parts out of `expr` only if it gives another.
 fn respelled(expr: &mut Expr) -> Option<Expr> {
     use BinaryOperator::{
@@ -123,8 +119,7 @@ fn respelled(expr: &mut Expr) -> Option<Expr> {
         {
             call("*", [take(operand), number(-1)])
         }
-        // A copy of a large operand could double the statement at each level.
-        Expr::Between { expr: operand, negated, low, high } if operand.to_string().len() < 1000 => {
+        Expr::Between { expr: operand, negated, low, high } if may_be_copied(operand) => {
             let within = binary(
                 binary((**operand).clone(), GtEq, take(low)),
                 And,
@@ -138,6 +133,20 @@ fn respelled(expr: &mut Expr) -> Option<Expr> {
         }
         Expr::AnyOp { left, compare_op: Eq, right, .. } => in_list(left, right, false)?,
         Expr::AllOp { left, compare_op: NotEq, right } => in_list(left, right, true)?,
+        Expr::Like { pattern, escape_char, .. } | Expr::ILike { pattern, escape_char, .. } => {
+            let escape = Expr::value(escape_char.take()?);
+            **pattern = call("like_escape", [take(pattern), escape]);
+            return None;
+        }
+        Expr::Substring {
+            expr: whole,
+            substring_from: Some(pattern),
+            substring_for: None,
+            shorthand: false,
+            ..
+        } if matches!(**pattern, Expr::Value(_)) && as_text(pattern).is_some() => {
+            call("array_element", [call("regexp_match", [take(whole), take(pattern)]), number(1)])
+        }
         Expr::AtTimeZone { timestamp, time_zone } => {
             call("timezone", [take(time_zone), take(timestamp)])
         }
@@ -173,7 +182,7 @@ fn respelled(expr: &mut Expr) -> Option<Expr> {
         }
         Expr::Function(function) if function_name(&function.name) == "date" => {
             let [operand] = &mut arguments(function)[..] else { return None };
-            cast(take(operand), DataType::Date)
+            labelled(cast(take(operand), DataType::Date))
         }
         Expr::Function(function) => return respell_call(function).and(None),
         _ => return None,
@@ -185,6 +194,7 @@ fn narrowed(cast: Expr) -> Expr {
     let Expr::Cast { data_type, expr: operand, .. } = &cast else { return cast };
     let is_parameter = super::parameter_number(operand).is_some();
     let (name, sizes) = types::name_and_size(data_type);
+    let cast = labelled(cast);
     match (name.as_str(), &sizes[..]) {
         _ if is_parameter => cast,
         ("int2" | "int4" | "float4" | "numeric", []) => call(&name, [cast]),
@@ -192,6 +202,22 @@ fn narrowed(cast: Expr) -> Expr {
         ("numeric", &[digits, places]) => call("numeric", [cast, number(digits), number(places)]),
         ("varchar", &[length]) => call("left", [cast, number(length)]),
         _ => cast,
+    }
+}
+
+/// DataFusion tells a query's aggregates and keys apart by their names, in which it leaves out casts.
+/// So a cast of a column goes inside a call that names the type, until `analysis` takes that off.
+fn labelled(cast: Expr) -> Expr {
+    let Expr::Cast { data_type, expr: operand, .. } = &cast else { return cast };
+    let first_column = visit_expressions(operand, |part| match part {
+        Expr::Identifier(_) | Expr::CompoundIdentifier(_) => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    });
+    match first_column {
+        ControlFlow::Break(()) => {
+            call(&format!("{LABEL}{}", types::name_and_size(data_type).0), [cast])
+        }
+        ControlFlow::Continue(()) => cast,
     }
 }
 

@@ -3,8 +3,8 @@
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
-    self, BinaryOperator, Expr, JoinConstraint, JoinOperator, LimitClause, SetExpr, SetOperator,
-    SetQuantifier, UnaryOperator, VisitMut, VisitorMut,
+    self, BinaryOperator, Expr, GroupByExpr, JoinConstraint, JoinOperator, LimitClause, SelectItem,
+    SetExpr, SetOperator, SetQuantifier, TableFactor, UnaryOperator, VisitMut, VisitorMut,
 };
 
 use super::take;
@@ -51,12 +51,42 @@ impl VisitorMut for Repairs {
                 );
             }
         }
+        resolve_positions(select);
         ControlFlow::Continue(())
+    }
+
+    fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Self::Break> {
+        match table {
+            TableFactor::Table { sample: Some(_), .. }
+            | TableFactor::Derived { sample: Some(_), .. } => {
+                ControlFlow::Break("TABLESAMPLE is not supported; write WHERE random() < 0.1")
+            }
+            _ => ControlFlow::Continue(()),
+        }
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Self::Break> {
         restore_precedence(expr);
         ControlFlow::Continue(())
+    }
+}
+
+/// DataFusion takes the 1 of `ROLLUP (1)` for a constant.
+fn resolve_positions(select: &mut ast::Select) {
+    let GroupByExpr::Expressions(keys, _) = &mut select.group_by else { return };
+    for key in keys {
+        let (Expr::Rollup(sets) | Expr::Cube(sets) | Expr::GroupingSets(sets)) = key else {
+            continue;
+        };
+        for part in sets.iter_mut().flatten().filter(|it| matches!(it, Expr::Value(_))) {
+            let at = part.to_string().parse::<usize>().ok().and_then(|it| it.checked_sub(1));
+            if let Some(
+                SelectItem::UnnamedExpr(output) | SelectItem::ExprWithAlias { expr: output, .. },
+            ) = at.and_then(|at| select.projection.get(at))
+            {
+                *part = output.clone();
+            }
+        }
     }
 }
 

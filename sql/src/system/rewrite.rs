@@ -32,11 +32,55 @@ pub(super) fn is_always_empty(table: &str) -> bool {
 }
 
 /// Parses it again, with the crate's own replacements of what known clients send.
-pub fn parse(text: &str) -> Result<ast::Query> {
+pub fn parse(text: &str, tree: &ast::Query) -> Result<ast::Query> {
     static PARSER: LazyLock<PostgresCompatibilityParser> = LazyLock::new(Default::default);
+    let (mut shielded, mut simplified) = (tree.clone(), tree.clone());
+    simplify(&mut simplified);
+    // The crate knows clients' queries only as they are spelled, so most keep their text.
+    let text =
+        if shield(&mut simplified) && shield(&mut shielded) { &shielded.to_string() } else { text };
     match PARSER.parse(text)?.pop() {
         Some(Statement::Query(query)) => Ok(*query),
         _ => refuse!(FEATURE_NOT_SUPPORTED, "only a SELECT can read the catalogs"),
+    }
+}
+
+/// Hides the subqueries that the crate would replace with nothing. Returns whether there are any.
+fn shield(query: &mut ast::Query) -> bool {
+    let mut shield = Shield { has_changed: false };
+    let _ = query.visit(&mut shield);
+    shield.has_changed
+}
+
+struct Shield {
+    has_changed: bool,
+}
+
+impl VisitorMut for Shield {
+    type Break = ();
+
+    fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<()> {
+        for item in &mut select.projection {
+            if let SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } = item
+                && matches!(expr, Expr::Subquery(_))
+            {
+                *expr = Expr::Nested(Box::new(take(expr)));
+                self.has_changed = true;
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// This is how Grafana asks whether a schema is in the search path.
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+        if let Expr::InSubquery { expr: schema, subquery, negated } = expr
+            && subquery.to_string().contains("string_to_array(current_setting('search_path')")
+        {
+            let (schema, negated) = (Box::new(take(schema)), *negated);
+            *expr = Expr::InList { expr: schema, list: vec![text("public")], negated };
+            self.has_changed = true;
+        }
+        ControlFlow::Continue(())
     }
 }
 
@@ -157,6 +201,11 @@ fn simpler(expr: &mut Expr) -> Option<Expr> {
                 .all(|it| *it == null()) =>
         {
             null()
+        }
+        Expr::CompoundIdentifier(parts)
+            if matches!(parts.last()?.value.as_str(), "datcollate" | "datctype") =>
+        {
+            text("C")
         }
         // Columns that the crate's tables lack.
         Expr::CompoundIdentifier(parts)

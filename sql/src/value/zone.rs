@@ -1,11 +1,15 @@
 //! Time zones, and the local clock that each gives.
 
-use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::{Offset, TimeZone};
+use jiff::{SignedDuration, Timestamp};
 
 use super::SECOND;
 use crate::error::{Result, refuse};
+
+const EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);
+/// 28 December 9999. jiff's instants end just before that year does, so later ones take this offset.
+const LATEST: i64 = 253_401_955_200 * SECOND;
 
 /// PostgreSQL takes these for fixed offsets, in hours, even where a zone has the same name.
 const ABBREVIATIONS: &[(&str, i8)] = &[
@@ -103,7 +107,7 @@ impl Zone {
 
     /// The microseconds that its clock is ahead of UTC at an instant.
     pub(crate) fn offset(&self, instant: i64) -> Result<i64> {
-        let offset = self.rules.to_offset(Timestamp::from_microsecond(instant)?);
+        let offset = self.rules.to_offset(Timestamp::from_microsecond(instant.min(LATEST))?);
         Ok(i64::from(offset.seconds()) * SECOND)
     }
 
@@ -113,7 +117,9 @@ impl Zone {
 
     /// A time that the clocks skip or repeat is taken as the later instant, as in PostgreSQL.
     pub(crate) fn instant(&self, local: i64) -> Result<i64> {
-        Ok(self.rules.to_ambiguous_timestamp(civil(local)?).later()?.as_microsecond())
+        let known = local.min(LATEST);
+        let instant = self.rules.to_ambiguous_timestamp(civil(known)?).later()?.as_microsecond();
+        Ok(instant.saturating_add(local - known))
     }
 }
 
@@ -136,10 +142,10 @@ pub(super) fn offset_seconds(text: &str) -> Option<i32> {
 
 /// What a clock shows so many microseconds after it showed the start of 1970.
 pub(crate) fn civil(micros: i64) -> Result<DateTime> {
-    Ok(Offset::UTC.to_datetime(Timestamp::from_microsecond(micros)?))
+    Ok(EPOCH.checked_add(SignedDuration::from_micros(micros))?)
 }
 
 /// The inverse of [`civil`].
 pub(crate) fn micros_of(time: DateTime) -> Result<i64> {
-    Ok(Offset::UTC.to_timestamp(time)?.as_microsecond())
+    Ok(time.duration_since(EPOCH).as_micros() as i64)
 }

@@ -64,11 +64,16 @@ impl Output {
     }
 
     pub fn printer(self) -> Printer {
+        self.typed_printer(&[], &[])
+    }
+
+    /// A printer of rows that have these columns, as [`Parquet::new`] takes them.
+    pub fn typed_printer(self, names: &[String], types: &[String]) -> Printer {
         let pending = match self.format() {
             Format::Table => Pending::Table(Vec::new()),
             Format::Json => Pending::Json,
             Format::Csv => Pending::Csv(Csv::new(spool())),
-            Format::Parquet => Pending::Parquet(Parquet::new(spool())),
+            Format::Parquet => Pending::Parquet(Parquet::new(spool(), names, types)),
         };
         Printer { out: BufWriter::new(Stdout), canonical: self.canonical, pending }
     }
@@ -115,8 +120,9 @@ impl Output {
         }
         let width = document.keys().map(String::len).max().unwrap_or(0);
         for (name, value) in &document {
-            let is_stages =
-                |items: &&Array| items.first().is_some_and(|it| it.as_document().is_some());
+            let is_stages = |items: &&Array| {
+                name == "plan" || items.first().is_some_and(|it| it.as_document().is_some())
+            };
             let values =
                 value.as_array().filter(is_stages).map_or(slice::from_ref(value), Vec::as_slice);
             for (name, value) in iter::once(name.as_str()).chain(iter::repeat("")).zip(values) {

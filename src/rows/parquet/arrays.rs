@@ -8,7 +8,8 @@ use arrow::array::{
     ListArray, StringArray, StructArray, TimestampMillisecondArray, TimestampNanosecondArray,
 };
 use arrow::buffer::{NullBuffer, OffsetBuffer};
-use arrow::datatypes::Field;
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{DataType, Field, TimeUnit};
 use arrow::error::Result;
 use bson::{Bson, Document};
 use sonde_model::value::Decimal;
@@ -67,6 +68,8 @@ fn of_column(column: &Column, values: &[Option<&Bson>]) -> Result<ArrayRef> {
             let millis = |date: &Bson| Some(date.as_datetime()?.timestamp_millis());
             Arc::new(gather::<TimestampMillisecondArray, _>(values, millis).with_timezone_utc())
         }
+        Column::Day => parse(values, &DataType::Date32)?,
+        Column::LocalTime => parse(values, &DataType::Timestamp(TimeUnit::Microsecond, None))?,
         Column::Time => {
             let nanos: TimestampNanosecondArray = gather(values, Bson::as_i64);
             Arc::new(nanos.with_timezone_utc())
@@ -83,6 +86,11 @@ fn gather<'v, A: FromIterator<Option<T>>, T>(
     convert: impl Fn(&'v Bson) -> Option<T>,
 ) -> A {
     values.iter().map(|value| value.and_then(&convert)).collect()
+}
+
+fn parse(texts: &[Option<&Bson>], to: &DataType) -> Result<ArrayRef> {
+    let strictly = CastOptions { safe: false, ..CastOptions::default() };
+    cast_with_options(&gather::<StringArray, _>(texts, Bson::as_str), to, &strictly)
 }
 
 fn field(name: &str, array: &ArrayRef) -> Field {

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use bson::spec::BinarySubtype;
 use bson::{Bson, Decimal128, Document};
 use sonde_model::value::Decimal;
+use sonde_sql::Type;
 
 /// A document with more distinct fields uses values as names, and is written as JSON.
 const MAX_STRUCT_FIELDS: usize = 1000;
@@ -37,6 +38,10 @@ pub(super) enum Column {
     ObjectId,
     Binary,
     Date,
+    /// SQL's `date`, which is given as text.
+    Day,
+    /// SQL's `timestamp`, which has no zone and is given as text.
+    LocalTime,
     /// A reading's time, which is given as an int64 of nanoseconds.
     Time,
     Struct(Fields),
@@ -46,9 +51,22 @@ pub(super) enum Column {
 }
 
 impl Column {
+    pub(super) fn of_sql_type(name: &str) -> Self {
+        match Type::ALL.into_iter().find(|it| it.name() == name) {
+            Some(Type::Bool) => Self::Boolean,
+            Some(Type::Integer) => Self::Int64 { fits_double: true },
+            Some(Type::Double | Type::Interval) => Self::Double,
+            Some(Type::Date) => Self::Day,
+            Some(Type::Timestamp) => Self::LocalTime,
+            Some(Type::TimestampTz) => Self::Date,
+            Some(Type::Text | Type::Time) | None => Self::Null,
+        }
+    }
+
     fn add(&mut self, value: &Bson, depth: usize) {
         match (&mut *self, value) {
             (_, Bson::Null) | (Self::Json, _) | (Self::Time, Bson::Int64(_)) => {}
+            (Self::Day | Self::LocalTime, Bson::String(_)) => {}
             (Self::Struct(fields), Bson::Document(document)) => {
                 fields.add(document, depth + 1);
                 if fields.len() > MAX_STRUCT_FIELDS && !fields.has_time() {
@@ -155,6 +173,14 @@ impl Column {
 pub(super) struct Fields {
     columns: Vec<(String, Column)>,
     places: HashMap<String, usize>,
+}
+
+impl FromIterator<(String, Column)> for Fields {
+    fn from_iter<T: IntoIterator<Item = (String, Column)>>(columns: T) -> Self {
+        let mut fields = Self::default();
+        fields.insert(columns.into_iter().enumerate().collect());
+        fields
+    }
 }
 
 impl Fields {

@@ -49,10 +49,11 @@ pub struct Parquet {
 }
 
 impl Parquet {
-    /// For a query's results.
-    pub fn new(spool: SpooledTempFile) -> Self {
-        let spool = Spool::new(spool);
-        Self { fields: Fields::default(), spool, is_export: false, exported_fields: None }
+    /// For a query's results. Those of SQL have known columns, with PostgreSQL's names for their types.
+    pub fn new(spool: SpooledTempFile, names: &[String], types: &[String]) -> Self {
+        let fields =
+            names.iter().cloned().zip(types.iter().map(|it| Column::of_sql_type(it))).collect();
+        Self { fields, spool: Spool::new(spool), is_export: false, exported_fields: None }
     }
 
     /// For a collection. If it has a `spec`, each reading's time must be an int64 of nanoseconds.

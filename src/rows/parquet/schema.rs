@@ -58,6 +58,10 @@ fn of_column(name: &str, column: &Column) -> Result<TypePtr> {
         Column::Json => leaf(Physical::BYTE_ARRAY, Some(LogicalType::Json)).build(),
         Column::Binary => leaf(Physical::BYTE_ARRAY, None).build(),
         Column::Date => instant(TimeUnit::MILLIS).build(),
+        Column::Day => leaf(Physical::INT32, Some(LogicalType::Date)).build(),
+        Column::LocalTime => {
+            leaf(Physical::INT64, Some(LogicalType::timestamp(false, TimeUnit::MICROS))).build()
+        }
         Column::Time => instant(TimeUnit::NANOS).build(),
     };
     built.map(TypePtr::new)

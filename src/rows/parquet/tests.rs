@@ -16,7 +16,7 @@ fn write(mut parquet: Parquet, documents: &[Document]) -> Bytes {
 }
 
 fn results(documents: &[Document]) -> Bytes {
-    write(Parquet::new(tempfile::spooled_tempfile(1 << 10)), documents)
+    write(Parquet::new(tempfile::spooled_tempfile(1 << 10), &[], &[]), documents)
 }
 
 fn export(documents: &[Document]) -> Bytes {
@@ -82,7 +82,7 @@ fn only_an_export_that_needs_shapes_has_them() {
 fn values_used_as_names_do_not_make_columns_without_end() {
     let nested = Vec::from_iter((0..5000).map(|n| doc! { "by": { n.to_string(): n } }));
     assert_eq!(columns(export(&nested)), ["by BYTE_ARRAY JSON"]);
-    let mut parquet = Parquet::new(tempfile::spooled_tempfile(1 << 20));
+    let mut parquet = Parquet::new(tempfile::spooled_tempfile(1 << 20), &[], &[]);
     let pushed = (0..5000).try_for_each(|n| parquet.push(&doc! { n.to_string(): n }));
     assert_eq!(pushed.unwrap_err().kind(), io::ErrorKind::InvalidInput);
 }

@@ -1,5 +1,8 @@
 //! Columns, summaries, `resample`, jobs and expiry, through `sonde sql` and HTTP.
 
+use arrow::datatypes::{DataType, TimeUnit};
+use bytes::Bytes;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde_json::{Value, json};
 
 use crate::process::{Sonde, assert_refused, success, until};
@@ -128,7 +131,10 @@ fn a_field_of_several_types_is_one_column_that_shows_every_value() {
         &["both numbers and text", "42883"],
     );
     assert_eq!(
-        rows(&sonde, "SELECT avg(v::float8) FILTER (WHERE v ~ '^-?[0-9.]+$') FROM readings"),
+        rows(
+            &sonde,
+            "SELECT avg(v::float8) FILTER (WHERE v ~ '^-?[0-9.]+(e[-+][0-9]+)?$') FROM readings"
+        ),
         json!([[1.0]])
     );
 
@@ -252,6 +258,9 @@ fn writes_files_and_statements_past_a_limit_are_refused() {
         (chain("+1", 1500), "in a chain"),
         (chain("+1", 30_000), "words and operators"),
         (format!("SELECT {}1{}", "(".repeat(500), ")".repeat(500)), "nested too deeply"),
+        ("SELECT replace(repeat('a', 9000), 'a', 'bbb')".into(), "too large"),
+        ("SELECT * FROM readings TABLESAMPLE BERNOULLI (1)".into(), "TABLESAMPLE"),
+        ("SELECT max(n + c) FROM (SELECT n, count(*) OVER () c FROM generate_series(1, 100000000) n) w".into(), "--memory"),
         ("SELECT array_agg(n) FROM generate_series(1, 100000000) n".into(), "--memory"),
     ];
     for (sql, cause) in refused {
@@ -262,4 +271,65 @@ fn writes_files_and_statements_past_a_limit_are_refused() {
     let sorted = "SELECT n FROM generate_series(1, 400000) n ORDER BY md5(n::text) OFFSET 399999";
     assert_eq!(rows(&sonde, sorted).as_array().unwrap().len(), 1);
     assert_eq!(sonde.count("p.readings"), 8640);
+}
+
+#[test]
+fn a_join_ends_with_its_timeout() {
+    let sonde = Sonde::start(&[]);
+    let pairs =
+        "SELECT count(*) FROM generate_series(1, 200000) a(x), generate_series(1, 100000000) b(y)";
+    // More of them than there are threads, so the last query needs them to have ended.
+    let threads = std::thread::available_parallelism().unwrap().get().max(8);
+    for sql in [pairs.to_owned(), format!("{pairs} WHERE x + y < 0")] {
+        for _ in 0..=threads {
+            assert_refused(&sonde.run(&["sql", "p", &sql, "--timeout", "300ms"]), &["57014"]);
+        }
+    }
+    assert_eq!(
+        sonde.json(&["sql", "p", "SELECT 1 AS one", "--timeout", "2m"]),
+        [json!({"one": 1})]
+    );
+}
+
+#[test]
+fn a_job_stores_what_its_query_gives_or_fails() {
+    let sonde = meters(&[]);
+    let job = "job create daily --from p.readings --into p.daily --window 1d --timezone America/New_York --sql";
+    let create = |sql| sonde.run(&Vec::from_iter(job.split(' ').chain([sql])));
+    assert_refused(
+        &create("SELECT site, max(timestamp)::timestamp FROM readings GROUP BY 1"),
+        &["without a zone"],
+    );
+    success(create(
+        "SELECT site AS _id, max(timestamp)::date AS day, max(timestamp) - min(timestamp) AS span, \
+         count(*) FILTER (WHERE t > 58) AS high FROM readings GROUP BY 1",
+    ));
+    sonde.ok(&["job", "run", "daily"]);
+    let first = r#"SELECT day, span, high FROM daily WHERE "_id.key" = 'north' ORDER BY 1 LIMIT 1"#;
+    assert_eq!(rows(&sonde, first), json!([["2024-03-29", 239.0 * 60.0, 8]]));
+
+    let error = json!({"deviceId": "a", "timestamp": MIDNIGHT + 1, "site": "north", "t": "ERR"});
+    success(sonde.import("p.readings", &format!("{error}\n"), &[]));
+    assert_refused(&sonde.run(&["job", "run", "daily"]), &["string"]);
+    assert_eq!(rows(&sonde, first)[0][2], 8);
+}
+
+#[test]
+fn parquet_has_the_querys_types_whatever_its_rows_hold() {
+    let sonde = meters(&[]);
+    let types = |rest: &str| {
+        let sql = format!(
+            "SELECT kwh, t, timestamp::date AS day, timestamp::timestamp AS local FROM readings {rest}"
+        );
+        let output = sonde.run(&["sql", "p", &sql, "--format", "parquet"]);
+        let file = ParquetRecordBatchReaderBuilder::try_new(Bytes::from(output.stdout)).unwrap();
+        Vec::from_iter(file.schema().fields().iter().map(|it| it.data_type().clone()))
+    };
+    let local = DataType::Timestamp(TimeUnit::Microsecond, None);
+    for rest in ["LIMIT 3", "WHERE deviceId = 'c'", "WHERE t > 99"] {
+        assert_eq!(
+            types(rest),
+            [DataType::Int64, DataType::Float64, DataType::Date32, local.clone()]
+        );
+    }
 }

@@ -131,4 +131,9 @@ impl Host {
         let full = self.shortages().into_iter().filter(|(node, _)| matter(*node));
         full.filter_map(|(node, it)| Some(it.explain(&catalog.node(node)?.address))).collect()
     }
+
+    /// Whether this node's disk is down to its reserve, which temporary files must leave alone.
+    pub fn is_short_of_disk(&self) -> bool {
+        self.replicas.shortage().is_some()
+    }
 }

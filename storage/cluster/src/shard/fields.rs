@@ -72,9 +72,13 @@ impl Shard {
         collection: CollectionId,
         spec: Option<&ReadingsSpec>,
     ) -> Result<FieldTypes> {
-        let (ranges, unseen_writes) = self
-            .collection(collection)
-            .map(|it| (it.ownership.ranges.clone(), it.fields.unseen_writes))?;
+        let _only_scan = self.field_scan.lock();
+        if let Some(found_meanwhile) = self.known_fields(collection) {
+            return Ok(found_meanwhile);
+        }
+        let (ranges, unseen_writes, is_receiving) = self.collection(collection).map(|it| {
+            (it.ownership.ranges.clone(), it.fields.unseen_writes, it.incoming.is_some())
+        })?;
         let snapshot = self.snapshot(collection, &ranges)?;
         let mut found = FieldTypes::default();
         if let Some(spec) = spec {
@@ -103,7 +107,8 @@ impl Shard {
         drop(snapshot);
         let fields = &mut self.collection_mut(collection)?.fields;
         fields.types.add_all(&found);
-        fields.is_complete = fields.unseen_writes == unseen_writes;
+        // A range that is still arriving has not been read.
+        fields.is_complete = !is_receiving && fields.unseen_writes == unseen_writes;
         Ok(fields.types.clone())
     }
 }

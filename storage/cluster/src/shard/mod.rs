@@ -74,6 +74,8 @@ pub(crate) struct Shard {
     load: Mutex<BTreeMap<CollectionId, WriteLoad>>,
     /// The entries before this index are replayed or caught up on after a start, and are no load.
     backlog: AtomicU64,
+    /// Held while a collection is read through for its fields.
+    field_scan: Mutex<()>,
     /// Locked after `state`.
     recent: Mutex<BTreeMap<CollectionId, RecentWrites>>,
 }
@@ -120,8 +122,8 @@ fn refuse<T>(error: Error) -> Applied<T> {
 
 impl Shard {
     pub fn new(id: ShardId, replica: Replica) -> Self {
-        let (state, capture, load, recent) = Default::default();
-        Self { id, replica, state, capture, load, backlog: AtomicU64::new(0), recent }
+        let (state, capture, load, field_scan, recent) = Default::default();
+        Self { id, replica, state, capture, load, backlog: AtomicU64::new(0), field_scan, recent }
     }
 
     fn collection(&self, id: CollectionId) -> Reply<MappedRwLockReadGuard<'_, CollectionState>> {
