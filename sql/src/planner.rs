@@ -14,7 +14,7 @@ use datafusion::sql::sqlparser::ast;
 use sonde_cluster::clock;
 use sonde_query::OnExpired;
 
-use crate::analysis::Analysis;
+use crate::analysis::{Analysis, merge_zeros};
 use crate::database::Database;
 use crate::error::{Result, refuse};
 use crate::function::Clock;
@@ -197,7 +197,7 @@ impl Planned {
 
     /// The plan to run.
     pub fn finish(&self, analysed: LogicalPlan) -> Result<LogicalPlan> {
-        Ok(self.pushdown().all(self.optimise(analysed)?)?)
+        Ok(merge_zeros(self.pushdown().all(self.optimise(analysed)?)?)?)
     }
 
     /// One pipeline that gives all of the answer, if there is one, and that of the table at its start.

@@ -20,6 +20,7 @@ pub struct Key {
 }
 
 impl Keys {
+    #[expect(clippy::disallowed_methods, reason = "`clock` promises nothing about secrecy")]
     pub fn issue(&self) -> Key {
         let (id, cancelled) =
             ((rand::random_range(1..i32::MAX), rand::random()), Arc::new(Notify::new()));

@@ -144,7 +144,8 @@ class Psycopg(Case):
 
     def test_takes_an_open_end_and_an_escape_character(self):
         query = "SELECT count(*), 'a_b' LIKE 'a/_%%' ESCAPE '/' FROM readings WHERE timestamp < %s"
-        self.assertEqual(self.connection.execute(query, [datetime.max]).fetchall(), [(300, True)])
+        end = datetime.max.replace(tzinfo=UTC)
+        self.assertEqual(self.connection.execute(query, [end]).fetchall(), [(300, True)])
 
     def test_reads_text_and_binary(self):
         computed = """SELECT max(timestamp) - min(timestamp), min(timestamp)::date,

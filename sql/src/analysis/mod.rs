@@ -18,7 +18,7 @@ use datafusion::execution::SessionState;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
-    Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, WindowFrame, WindowFrameBound, cast,
+    Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, WindowFrame, WindowFrameBound, cast, lit,
 };
 use datafusion::optimizer::replace_distinct_aggregate::ReplaceDistinctWithAggregate;
 use datafusion::optimizer::simplify_expressions::SimplifyExpressions;
@@ -120,6 +120,43 @@ impl Analysis {
     }
 }
 
+/// Makes -0 into 0 where DataFusion sorts doubles or tells them apart, since it takes those for two
+/// values. The shards do not, so this is for what remains after pushdown.
+pub fn merge_zeros(plan: LogicalPlan) -> Result<LogicalPlan> {
+    fn merge<'a>(keys: impl IntoIterator<Item = &'a mut Expr>, schema: &DFSchema) {
+        let doubles = keys.into_iter().filter(|it| type_of(it, schema) == Some(Type::Double));
+        doubles.for_each(|key| *key = key.clone() + lit(0.0));
+    }
+    let merged = plan.transform_up_with_subqueries(|mut node| {
+        let (schema, names) = (merge_schema(&node.inputs()), NamePreserver::new(&node));
+        if let LogicalPlan::Sort(sort) = &mut node {
+            merge(sort.expr.iter_mut().map(|it| &mut it.expr), &schema);
+        }
+        let in_call = |mut part: Expr| {
+            match &mut part {
+                Expr::AggregateFunction(call)
+                    if call.params.distinct && call.params.order_by.is_empty() =>
+                {
+                    merge(&mut call.params.args, &schema);
+                }
+                Expr::WindowFunction(call) => {
+                    let order = call.params.order_by.iter_mut().map(|it| &mut it.expr);
+                    merge(order.chain(&mut call.params.partition_by), &schema);
+                }
+                _ => return Ok(Transformed::no(part)),
+            }
+            Ok(Transformed::yes(part))
+        };
+        let node = node.map_expressions(|expr| {
+            let name = names.save(&expr);
+            let merged = expr.transform_up(in_call)?;
+            Ok(if merged.transformed { merged.update_data(|it| name.restore(it)) } else { merged })
+        })?;
+        Ok(Transformed::yes(node.data))
+    });
+    Ok(merged?.data)
+}
+
 fn unlabelled(expr: Expr) -> Expr {
     match expr {
         Expr::ScalarFunction(mut call) if call.name().starts_with(function::LABEL) => {
@@ -162,10 +199,15 @@ fn rewrite<Rule: Fn(Expr, &DFSchema) -> Result<Expr>>(
     let rewritten = plan.transform_up_with_subqueries(|node| {
         let schema = merge_schema(&node.inputs());
         let (rule, names) = (rule_for(&node), NamePreserver::new(&node));
-        let node = node.map_expressions(|expr| {
+        let apply = |expr: Expr| {
             let name = names.save(&expr);
             let expr = expr.transform_up(|part| rule(part, &schema).map(Transformed::yes))?;
             Ok(expr.update_data(|expr| name.restore(expr)))
+        };
+        // Each key of a grouping set is a column with a name of its own.
+        let node = node.map_expressions(|expr| match expr {
+            Expr::GroupingSet(_) => expr.map_children(apply),
+            _ => apply(expr),
         })?;
         node.data.recompute_schema().map(Transformed::yes)
     })?;

@@ -4,12 +4,13 @@
 //! |---|---|
 //! | `a > ALL (q)` | `a > ALL (SELECT * FROM (q))`, whose column cannot be taken for `a` |
 //! | `WHERE (a, b) IN (q)` | `WHERE EXISTS (SELECT 1 FROM (q) WHERE ..)` |
-//! | `SELECT EXISTS (q)` | `SELECT (SELECT count(*) FROM (q)) > 0` |
+//! | `SELECT EXISTS (q)` | `SELECT (SELECT count(*) ..) > 0` |
 //! | `(SELECT a FROM t WHERE ..)` | An aggregate that gives `a`, and fails on a second row |
 
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::BinaryOperator::{And, Eq, Gt, NotEq};
+use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
 use datafusion::sql::sqlparser::ast::{
     self, Expr, GroupByExpr, Select, SelectItem, SetExpr, TableFactor, VisitMut, VisitorMut,
     visit_expressions, visit_expressions_mut,
@@ -32,7 +33,7 @@ impl VisitorMut for Subqueries {
         select.selection.iter_mut().for_each(respell_row_in);
         visit_expressions_mut(&mut select.projection, |expr| {
             if let Expr::Exists { subquery, negated } = expr
-                && let Some(count) = around("SELECT count(*) FROM (SELECT 1) __set", subquery)
+                && let Some(count) = count_of(subquery)
             {
                 *expr = binary(Expr::Subquery(count), if *negated { Eq } else { Gt }, number(0));
             }
@@ -40,7 +41,7 @@ impl VisitorMut for Subqueries {
         })
     }
 
-    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
         if let Some(respelled) = respelled(expr) {
             *expr = respelled;
         }
@@ -101,29 +102,42 @@ fn respell_row_in(condition: &mut Expr) {
     }
 }
 
-/// DataFusion takes a correlated subquery as a value only if it aggregates.
-fn aggregate_only_row(query: &mut ast::Query) -> Option<()> {
+/// The `SELECT` of a query that gives a row for each one that passes its `WHERE`.
+fn plain_select(query: &mut ast::Query) -> Option<&mut Select> {
     (query.limit_clause.is_none() && query.order_by.is_none()).then_some(())?;
     let SetExpr::Select(select) = &mut *query.body else { return None };
-    let is_grouped =
-        !matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty());
-    let is_plain = !is_grouped && select.having.is_none() && select.distinct.is_none();
-    (is_plain && select.selection.is_some() && !select.from.is_empty()).then_some(())?;
+    let is_ungrouped =
+        matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty());
+    // Any call may be an aggregate.
+    let first_call = visit_expressions(&select.projection, |part| match part {
+        Expr::Function(_) => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    });
+    let is_plain = is_ungrouped && select.having.is_none() && select.distinct.is_none();
+    (is_plain && first_call.is_continue() && !select.from.is_empty()).then_some(select)
+}
+
+fn count_of(query: &ast::Query) -> Option<Box<ast::Query>> {
+    let mut count = Box::new(query.clone());
+    let Some(select) = plain_select(&mut count) else {
+        return around("SELECT count(*) FROM (SELECT 1) __set", query);
+    };
+    select.projection = vec![SelectItem::UnnamedExpr(call("count", [number(1)]))];
+    Some(count)
+}
+
+/// DataFusion takes a correlated subquery as a value only if it aggregates.
+fn aggregate_only_row(query: &mut ast::Query) -> Option<()> {
+    let select = plain_select(query).filter(|it| it.selection.is_some())?;
     let [SelectItem::UnnamedExpr(value) | SelectItem::ExprWithAlias { expr: value, .. }] =
         &mut select.projection[..]
     else {
         return None;
     };
-    // Any call may be an aggregate already.
-    let first_call = visit_expressions(value, |part| match part {
-        Expr::Function(_) => ControlFlow::Break(()),
-        _ => ControlFlow::Continue(()),
-    });
-    first_call.continue_value()?;
     let condition = call("only_row", [call("count", [number(1)])]);
     *value = Expr::Case {
-        case_token: ast::helpers::attached_token::AttachedToken::empty(),
-        end_token: ast::helpers::attached_token::AttachedToken::empty(),
+        case_token: AttachedToken::empty(),
+        end_token: AttachedToken::empty(),
         operand: None,
         conditions: vec![ast::CaseWhen { condition, result: call("max", [take(value)]) }],
         else_result: None,
