@@ -1,10 +1,12 @@
 // Calls to the node that served the page.
 
 export class Failure extends Error {
-  /** @param {string} message @param {number} [status] @param {number} [code] MongoDB's */
-  constructor(message, status = 0, code = 0) {
+  /** @param {string} message @param {number} [status] @param {Row} [answer] the server's */
+  constructor(message, status = 0, answer = {}) {
     super(message);
-    this.hasExpired = code === 239;
+    this.answer = answer;
+    this.isAnswer = status !== 0;
+    this.hasExpired = answer.code === 239;
     this.isForbidden = status === 401 || status === 403;
   }
 
@@ -14,48 +16,56 @@ export class Failure extends Error {
   }
 }
 
-/** @param {string} path @param {RequestInit} request @returns {Promise<string>} */
-async function call(path, request) {
+/** @param {string} path @param {RequestInit} request @returns {Promise<Blob>} */
+export async function call(path, request) {
   // Relative, so that a proxy may serve it under a prefix; fetch refuses a base with a password.
   const url = new URL(path, location.origin + location.pathname);
   const response = await fetch(url, { cache: "no-store", ...request }).catch(() => {
     throw new Failure("The node does not answer. Check that it is running.");
   });
-  const text = await response.text().catch(() => {
+  const body = await response.blob().catch(() => {
     throw new Failure("The answer was cut short. Try again.");
   });
-  if (response.ok) return text;
-  const isSondes = response.headers.get("content-type")?.includes("json");
-  const { error, code } = isSondes ? JSON.parse(text) : { error: null, code: 0 };
+  if (response.ok) return body;
+  const answer = body.type.includes("json") ? JSON.parse(await body.text()) : {};
   const { status } = response;
-  throw new Failure(error ?? `The request failed with status ${status}.`, status, code);
+  throw new Failure(answer.error ?? `The request failed with status ${status}.`, status, answer);
 }
 
-/** @param {string} path @param {AbortSignal} [signal] @returns {Promise<any>} */
-export async function report(path, signal) {
-  return JSON.parse(await call(`v1/${path}`, { signal }));
-}
+/** @param {Blob} body @returns {Promise<any>} */
+export const parse = async (body) => JSON.parse(await body.text());
+
+/** @param {string} path @param {AbortSignal} [signal] */
+export const report = (path, signal) => call(`v1/${path}`, { signal }).then(parse);
 
 /** @param {AbortSignal} signal @returns {Promise<CollectionStatus[]>} */
 export const collections = (signal) => report("collections", signal);
 
+/** @param {string} collection @param {AbortSignal} signal @returns {Promise<Field[]>} */
+export const fields = (collection, signal) =>
+  report(`fields/${encodeURIComponent(collection)}`, signal);
+
+/** For a report that only some users may see. @param {unknown} error */
+export const unlessForbidden = (error) =>
+  Failure.of(error).isForbidden ? null : Promise.reject(error);
+
 /**
- * The answer's text. The pipeline is text too, since parsing it here would reorder keys and round
- * large integers.
- * @param {string} collection @param {string} pipeline
- * @param {Record<string, string>} options @param {AbortSignal} signal
+ * A pipeline goes as text, since parsing it here would reorder keys and round large integers.
+ * @param {"query" | "sql" | "write"} route @param {string} target a collection, or SQL's database
+ * @param {string | Blob} body @param {Record<string, string> | string[][]} options
+ * @param {AbortSignal} signal
  */
-export function queryText(collection, pipeline, options, signal) {
-  const path = `v1/query/${encodeURIComponent(collection)}?${new URLSearchParams(options)}`;
-  return call(path, { method: "POST", body: pipeline, signal });
+export function post(route, target, body, options, signal) {
+  const path = `v1/${route}/${encodeURIComponent(target)}?${new URLSearchParams(options)}`;
+  return call(path, { method: "POST", body, signal });
 }
 
 /**
  * @param {string} collection @param {object[]} stages @param {AbortSignal} signal
  * @param {"json" | "canonical"} [format] @returns {Promise<Row[]>}
  */
-export async function query(collection, stages, signal, format = "json") {
-  return JSON.parse(await queryText(collection, JSON.stringify(stages), { format }, signal));
+export function query(collection, stages, signal, format = "json") {
+  return post("query", collection, JSON.stringify(stages), { format }, signal).then(parse);
 }
 
 /**

@@ -71,8 +71,7 @@ export function deviceFinder(readings, choose) {
     else if (event.key === "Enter" && event.target === input) {
       clearTimeout(timer);
       if (list.hidden) await search();
-      const exact = choices().find((choice) => choice.textContent === input.value.trim());
-      (exact ?? choices()[0])?.click();
+      choices()[0]?.click();
     }
   };
   return finder;

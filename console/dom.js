@@ -106,17 +106,41 @@ export function figure(label, value, note) {
 /** @param {string} label @param {Node} control */
 export const labelled = (label, control) => element("label", {}, span("label", label), control);
 
-/** @param {string[]} names @param {string} chosen @param {(name: string) => void} choose */
-export function collectionPicker(names, chosen, choose) {
-  const options = names.map((value) =>
+/** @param {string} name @param {string[]} values @param {string} chosen @param {(value: string) => void} choose */
+export function select(name, values, chosen, choose) {
+  const options = values.map((value) =>
     element("option", { value, selected: value === chosen }, value),
   );
-  const select = element(
-    "select",
-    { name: "collection", onchange: () => choose(select.value) },
-    options,
+  const made = element("select", { name, onchange: () => choose(made.value) }, options);
+  return made;
+}
+
+/**
+ * Buttons of which one is pressed.
+ * @param {string[]} labels @param {unknown} chosen @param {(label: string) => void} choose
+ */
+export function toggles(labels, chosen, choose) {
+  return labels.map((name) =>
+    button(name, () => choose(name), { name, ariaPressed: String(name === chosen) }),
   );
-  return labelled("Collection", select);
+}
+
+/**
+ * A count, unless there is a cause for it to be too low.
+ * @param {{ uncounted: string | null }} of @param {Child} count
+ */
+export function unlessUnknown({ uncounted }, count) {
+  return uncounted ? element("span", { className: "muted", title: uncounted }, "unknown") : count;
+}
+
+/** Shows the current page afresh. */
+export const reopen = () => void dispatchEvent(new Event("hashchange"));
+
+/** @param {Error} failure @param {() => void} retry */
+export function failureNotice(failure, retry) {
+  const made = notice(failure.message);
+  made.append(button("Try again", retry, { name: "retry" }));
+  return made;
 }
 
 /**
@@ -144,11 +168,12 @@ export function meter(text, share) {
 }
 
 /**
- * A page's body, under a place for failures. What was last shown stays, dimmed, while one lasts.
+ * A page's body, under a place that shows loading and failures. What was last shown stays, dimmed,
+ * while a failure lasts.
  * @param {HTMLElement} root
  */
 export function outlet(root) {
-  const [failures, body] = [box("stack"), box("stack")];
+  const [failures, body] = [box("stack", box("card", empty("Loading…"))), box("stack")];
   root.append(failures, body);
   return {
     body,
@@ -163,7 +188,7 @@ export function outlet(root) {
     },
     /** @param {Error} failure */
     fail: (failure) => {
-      fill(failures, notice(failure.message));
+      fill(failures, failureNotice(failure, reopen));
       body.classList.add("stale");
     },
   };

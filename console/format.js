@@ -1,4 +1,6 @@
-// Numbers, times and stored values as text. Times are in UTC, as on the command line.
+// Numbers, durations and stored values as text.
+
+import { time } from "./zone.js";
 
 export const SECOND = 1000;
 export const MINUTE = 60 * SECOND;
@@ -55,24 +57,16 @@ export function age(millis) {
   return duration(Math.max(1, Math.round(millis / unit)) * unit);
 }
 
-/** @param {number} millis @param {boolean} [isExact] */
-export function time(millis, isExact = false) {
-  const date = new Date(millis);
-  if (Number.isNaN(date.getTime())) return String(millis);
-  return date
-    .toISOString()
-    .replace("T", " ")
-    .slice(0, isExact ? -1 : -5);
-}
-
 /** A value in Extended JSON, as people write it. @param {any} value @returns {string} */
 export function plain(value) {
   if (value === "") return '""';
   if (value === null || typeof value !== "object") return String(value);
   if ("$minKey" in value) return "min";
   if ("$maxKey" in value) return "max";
-  if ("$date" in value)
-    return time(Date.parse(value.$date) || Number(value.$date.$numberLong ?? 0));
+  if ("$date" in value) {
+    const millis = Number(value.$date.$numberLong ?? Date.parse(value.$date));
+    return time(millis, millis % SECOND !== 0);
+  }
   const [key] = Object.keys(value);
   if (/^\$(number|oid)/.test(key ?? "")) return String(value[key]);
   const parts = Object.entries(value).map(([name, part]) => `${name}: ${plain(part)}`);

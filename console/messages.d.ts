@@ -24,6 +24,15 @@ interface Collection {
 interface CollectionStatus {
   collection: Collection;
   tally: Tally;
+  uncounted: string | null;
+}
+
+interface Field {
+  /** The names that lead to it, which may hold dots. */
+  path: string[];
+  hasNumbers: boolean;
+  /** Whether it may hold anything but finite numbers and nulls. */
+  hasOthers: boolean;
 }
 
 interface NodeStatus {
@@ -51,6 +60,7 @@ interface ShardStatus {
   tally: Tally;
   writes: number;
   draining: boolean;
+  uncounted: string | null;
 }
 
 interface SourceStatus {
@@ -74,6 +84,7 @@ interface Status {
   collections: CollectionStatus[];
   sources: SourceStatus[];
   warnings: string[];
+  backups: BackupSchedule | null;
 }
 
 interface KeyRange {
@@ -122,6 +133,47 @@ interface JobStatus {
   windowsRun: number;
   lastError: string | null;
   node: string;
+}
+
+interface AlertStatus {
+  name: string;
+  from: string;
+  whenJson: string | null;
+  forMillis: number | null;
+  silentMillis: number | null;
+  webhook: string | null;
+  firing: number;
+  current: boolean;
+  lastError: string | null;
+  webhookError: string | null;
+}
+
+interface BackupSchedule {
+  store: string;
+  every: number;
+  keepNewest: number | null;
+  lastGood: string | null;
+  ageSeconds: number | null;
+  error: string | null;
+}
+
+interface Backup {
+  id: string;
+  time: string;
+  bytes: number;
+  addedBytes: number;
+}
+
+interface ImportReport {
+  stored: number;
+  rejected: number;
+  rejections: { line: number; reason: string }[];
+  notes: string[];
+}
+
+interface ImportPreview extends ImportReport {
+  options: Collection["options"];
+  firstRows: Row[];
 }
 
 /** A row of `POST /v1/query`. */

@@ -1,17 +1,32 @@
 // Any devices and field, from a year of summaries down to raw readings.
 
-import { Failure, collections, repeat } from "../api.js";
+import { Failure, collections, post, repeat } from "../api.js";
+import { chooseCollection, listIn } from "../choice.js";
 import { deviceFinder } from "../devices.js";
-import { address, badge, box, button, collectionPicker, element, empty, fill } from "../dom.js";
-import { heading, labelled, notice, outlet, span, table } from "../dom.js";
-import { DAY, HOUR, count, duration, measure, sum, time } from "../format.js";
-import { COLOURS, axes, colour, plot, withGaps } from "../plot.js";
-import { BUCKET, Readings, deviceName } from "../readings.js";
-import uPlot from "../vendor/uPlot.esm.js";
+import {
+  address,
+  box,
+  button,
+  element,
+  empty,
+  failureNotice,
+  fill,
+  heading,
+  labelled,
+} from "../dom.js";
+import { notice, outlet, span, toggles } from "../dom.js";
+import { downloads } from "../download.js";
+import { DAY, HOUR } from "../format.js";
+import { COLOURS, swatch } from "../plot.js";
+import { Readings, deviceName, fieldName } from "../readings.js";
+import { Series } from "../series.js";
+import { TraceView } from "../trace.js";
+import { dropZone } from "../upload.js";
 
-/** @import { Device, Field, Period, Point, Trace } from "../readings.js" */
+/** @import { Device, Period } from "../readings.js" */
+/** @import { Trace } from "../series.js" */
 
-/** Each ends at the latest reading, and follows it. @type {Record<string, number>} */
+/** Each ends at the field's latest value, and follows it. @type {Record<string, number>} */
 const SPANS = {
   "1h": HOUR,
   "6h": 6 * HOUR,
@@ -22,37 +37,34 @@ const SPANS = {
   All: Infinity,
 };
 const FOLLOW_MILLIS = 15_000;
-const MOST_DOTS = 120;
 const SHORTEST_MILLIS = 10;
 /** The years that a reading's time can have. */
 const [EARLIEST, LATEST] = [Date.UTC(1678, 0), Date.UTC(2262, 0)];
-const LEAD = "Drag to zoom in, and double-click to zoom out.";
 
 /** @param {Visit} visit */
-export async function chart({ root, parameters, signal }) {
-  root.append(heading("Chart", LEAD));
+export async function chart(visit) {
+  const { root, parameters, signal } = visit;
+  root.append(heading("Chart", "Drag to zoom in, and double-click to zoom out."));
   const page = outlet(root);
   try {
-    const all = (await collections(signal)).filter((it) => !it.collection.options.plain);
-    const named = all.find((it) => it.collection.name === parameters.get("collection"));
-    const { collection } = named ?? all.find((it) => it.tally.readings > 0) ?? all[0] ?? {};
-    const command = "sonde import readings.csv --collection plant.readings";
-    if (!collection)
-      return page.show(box("card", empty("There are no readings to draw yet.", command)));
-    const names = all.map((it) => it.collection.name);
-    const picker = collectionPicker(names, collection.name, (collection) => {
-      location.hash = address("chart", { collection });
-    });
-    root.firstChild?.replaceWith(heading("Chart", LEAD, picker));
-    const readings = new Readings(collection, signal);
-    const isChosen = named && parameters.has("devices");
+    const listed = (await collections(signal)).filter((it) => !it.collection.options.plain);
+    const all = new Map(listed.map((it) => [it.collection.name, it]));
+    const name = chooseCollection(
+      "chart",
+      visit,
+      [...all.keys()],
+      (it) => !!all.get(it)?.tally.readings,
+    );
+    const { collection } = all.get(name ?? "") ?? {};
+    if (!collection) return page.show(box("card", dropZone("There are no readings to draw yet.")));
+    const isChosen = parameters.has("collection") && parameters.has("devices");
     const devices = isChosen
       ? listIn(parameters.get("devices")).filter(Array.isArray)
-      : (await readings.devices("")).slice(0, 3);
+      : (await new Readings(collection, signal).devices("")).slice(0, 3);
     if (!isChosen && devices.length === 0) {
       return page.show(box("card", empty(`${collection.name} has no readings yet.`)));
     }
-    const view = new Chart(collection, devices.slice(0, COLOURS), parameters, signal);
+    const view = new Chart(collection, devices, parameters, signal);
     page.show(view.element);
     repeat(FOLLOW_MILLIS, signal, () => view.follow(), page.fail);
   } catch (error) {
@@ -60,63 +72,35 @@ export async function chart({ root, parameters, signal }) {
   }
 }
 
-/** An address may hold anything. @param {string | null} json @returns {any[]} */
-function listIn(json) {
-  try {
-    const list = JSON.parse(json ?? "[]");
-    return Array.isArray(list) ? list : [];
-  } catch {
-    return [];
-  }
-}
-
 class Chart {
   fieldPicker = element("select", { name: "field" });
-  otherField = element("input", {
-    name: "other",
-    placeholder: "a.dotted.path",
-    ariaLabel: "Field",
-    hidden: true,
-  });
+  measures = box("group");
   chips = box("chips");
   spanButtons = box("group");
-  caption = span("caption");
-  remarks = box("stack");
-  canvas = box("plot");
-  legend = box("legend");
-  /** What is drawn. @type {Period | null} */
+  refusal = box("stack");
+  failure = box("stack");
+  /** What is drawn. @type {Trace | null} */
   shown = null;
   request = new AbortController();
-  drawing = new AbortController();
 
   /** @param {Collection} collection @param {Device[]} devices @param {URLSearchParams} parameters @param {AbortSignal} signal */
   constructor(collection, devices, parameters, signal) {
     this.collection = collection;
-    this.devices = devices;
-    this.signal = signal;
-    /** @type {Field} */
-    this.field = listIn(parameters.get("field")).map(String);
+    this.devices = this.admit(devices);
+    this.path = listIn(parameters.get("field")).map(String);
+    this.isIncrease = parameters.get("show") === "increase";
     const [from, to] = ["from", "to"].map((end) => Date.parse(parameters.get(end) ?? ""));
     const name = Object.keys(SPANS).find((name) => name === parameters.get("span"));
     /** A period, or the name of a span. @type {Period | string | undefined} */
     this.wanted = from < to ? { from, to } : name;
-    signal.addEventListener("abort", () =>
-      [this.request, this.drawing].forEach((it) => it.abort()),
-    );
+    signal.addEventListener("abort", () => this.request.abort());
 
-    this.fieldPicker.onchange = () => {
-      this.otherField.hidden = this.fieldPicker.value !== "";
-      if (this.otherField.hidden) this.change({ field: listIn(this.fieldPicker.value) });
-      else this.otherField.focus();
-    };
-    this.otherField.onchange = () => {
-      this.otherField.hidden = true;
-      this.change({ field: this.otherField.value.split(".").filter(Boolean) });
-    };
-    this.canvas.ondblclick = () => this.move(0, 4);
+    this.view = new TraceView((from, to) => this.zoom(from, to), signal);
+    this.view.canvas.ondblclick = () => this.move(0, 4);
+    this.fieldPicker.onchange = () => this.change({ path: listIn(this.fieldPicker.value) });
     const finder = deviceFinder(new Readings(collection, signal), (device) => {
       const others = this.devices.filter((it) => JSON.stringify(it) !== JSON.stringify(device));
-      this.change({ devices: [...others, device].slice(-COLOURS) });
+      this.change({ devices: [...others, device] });
     });
     const moves = box(
       "group",
@@ -125,43 +109,62 @@ class Chart {
       button("+", () => this.move(0, 0.25), { ariaLabel: "Zoom in", title: "Zoom in" }),
       button("›", () => this.move(0.5, 1), { ariaLabel: "Later", title: "Later" }),
     );
-    const choice = box(
-      "toolbar",
-      labelled("Field", this.fieldPicker),
-      this.otherField,
-      this.chips,
-      finder,
-    );
-    const times = box("toolbar", this.caption, box("controls", this.spanButtons, moves));
+    const save = downloads(collection.name, async (format) => {
+      if (!this.shown) throw new Failure("Nothing is drawn.");
+      return post("query", collection.name, JSON.stringify(this.shown.stages), { format }, signal);
+    });
+    const { caption, canvas, legend } = this.view;
+    const times = box("toolbar", caption, box("controls", this.spanButtons, moves));
     this.element = box(
       "stack",
-      box("card open", choice),
-      this.remarks,
-      box("card", times, this.canvas, this.legend),
+      box(
+        "card open",
+        box("toolbar", labelled("Field", this.fieldPicker), this.measures, this.chips, finder),
+      ),
+      this.refusal,
+      this.failure,
+      box("card", times, canvas, legend, box("toolbar", save)),
     );
   }
 
-  /** @param {{ devices?: Device[], field?: Field, wanted?: Period | string }} changes */
+  /** As many of them as there are colours, with a message about the rest. @param {Device[]} devices */
+  admit(devices) {
+    const left = devices.slice(COLOURS).map(deviceName).join(", ");
+    fill(
+      this.refusal,
+      left
+        ? notice(`A chart has at most ${COLOURS} devices. Remove one to add ${left}.`, "warn")
+        : null,
+    );
+    return devices.slice(0, COLOURS);
+  }
+
+  /** @param {{ devices?: Device[], path?: string[], isIncrease?: boolean, wanted?: Period | string }} changes */
   change(changes) {
-    Object.assign(this, changes);
+    Object.assign(this, changes, { devices: this.admit(changes.devices ?? this.devices) });
     history.pushState(null, "", this.address());
     this.load();
   }
 
   address() {
-    const { collection, devices, field, wanted = "" } = this;
+    const { collection, devices, path, isIncrease, wanted = "" } = this;
     /** @type {Record<string, string>} */
     const period =
       typeof wanted === "string"
         ? { span: wanted }
         : { from: new Date(wanted.from).toISOString(), to: new Date(wanted.to).toISOString() };
-    const choice = { devices: JSON.stringify(devices), field: JSON.stringify(field) };
-    return address("chart", { collection: collection.name, ...choice, ...period });
+    const choice = { devices: JSON.stringify(devices), field: JSON.stringify(path) };
+    return address("chart", {
+      collection: collection.name,
+      ...choice,
+      ...period,
+      ...(isIncrease && { show: "increase" }),
+    });
   }
 
   /** @param {number} shift in lengths of the period @param {number} scale */
   move(shift, scale) {
-    const period = typeof this.wanted === "object" ? this.wanted : this.shown;
+    const period = typeof this.wanted === "object" ? this.wanted : this.shown?.period;
     if (!period) return;
     const length = period.to - period.from;
     const middle = period.from + length * (0.5 + shift);
@@ -178,8 +181,8 @@ class Chart {
 
   /** It leaves alone a chart that is being read. */
   async follow() {
-    const isInUse =
-      this.canvas.matches(":hover") || this.canvas.ariaBusy === "true" || !this.otherField.hidden;
+    const { canvas } = this.view;
+    const isInUse = canvas.matches(":hover") || canvas.ariaBusy === "true";
     if (!this.shown || (typeof this.wanted !== "object" && !isInUse)) await this.load();
   }
 
@@ -187,37 +190,45 @@ class Chart {
     this.request.abort();
     const { signal } = (this.request = new AbortController());
     this.showChoice();
-    this.canvas.ariaBusy = "true";
-    try {
-      await this.fetch(new Readings(this.collection, signal));
-    } catch (error) {
-      if (signal.aborted) return;
-      this.clear("Nothing is drawn.");
-      fill(this.remarks, notice(Failure.of(error).message));
+    this.view.canvas.ariaBusy = "true";
+    const outcome = await this.fetch(new Readings(this.collection, signal)).catch(Failure.of);
+    if (signal.aborted) return;
+    this.showChoice();
+    this.view.canvas.ariaBusy = "false";
+    fill(this.failure, outcome instanceof Failure && failureNotice(outcome, () => this.load()));
+    if (outcome instanceof Failure || typeof outcome === "string") {
+      this.shown = null;
+      return this.view.clear(outcome instanceof Failure ? "Nothing is drawn." : outcome);
     }
-    this.canvas.ariaBusy = "false";
+    this.shown = outcome;
+    const { collection, devices, isIncrease } = this;
+    this.view.draw({ ...outcome, collection: collection.name, devices, isIncrease });
   }
 
-  /** @param {Readings} readings */
+  /** @param {Readings} readings @returns {Promise<Trace | string>} or why there is nothing to draw */
   async fetch(readings) {
     const { devices } = this;
-    if (devices.length === 0) return this.clear("Add a device to draw it.");
-    const [fields, extent] = await Promise.all([
-      readings.fields(devices),
-      readings.extent(devices),
-    ]);
-    if (this.field.length === 0) this.field = fields[0] ?? [];
-    this.showFields(fields);
-    if (!extent) return this.clear("These devices have no readings.");
-    if (this.field.length === 0)
-      return this.clear("Their latest readings hold no numbers. Name another field.");
-    this.wanted ??= extent.to - extent.from > DAY ? "1d" : "All";
+    if (devices.length === 0) return "Add a device to draw it.";
+    const fields = await readings.numericFields();
+    if (fields.length === 0) return "This collection has no numbers.";
+    if (this.path.length === 0)
+      this.path = (await readings.usefulField(devices, fields))?.path ?? [];
+    const key = JSON.stringify(this.path);
+    fill(
+      this.fieldPicker,
+      fields.map((it) => element("option", { value: JSON.stringify(it.path) }, fieldName(it))),
+    );
+    this.fieldPicker.value = key;
+    const field = fields.find((it) => JSON.stringify(it.path) === key);
+    if (!field) return `This collection has no numbers in ${this.path.join(".")}.`;
+    const series = new Series(readings, devices, field);
+    const extent = await series.extent();
+    if (!extent) return `These devices have no values of ${fieldName(field)}.`;
+    // A live collection opens on its last day, and a file of history whole.
+    this.wanted ??= extent.to - extent.from > DAY && extent.to > Date.now() - DAY ? "1d" : "All";
     const period =
       typeof this.wanted === "string" ? latest(SPANS[this.wanted], extent) : this.wanted;
-    const trace = await readings.trace(devices, this.field, period, extent.from);
-    readings.signal.throwIfAborted();
-    this.showChoice();
-    this.draw(trace, period);
+    return this.isIncrease ? series.increases(period) : series.values(period, extent.from);
   }
 
   showChoice() {
@@ -232,137 +243,19 @@ class Chart {
       );
     });
     fill(this.chips, chips);
-    const spans = Object.keys(SPANS).map((wanted) => {
-      return button(wanted, () => this.change({ wanted }), {
-        ariaPressed: String(wanted === this.wanted),
-      });
-    });
-    fill(this.spanButtons, spans);
-  }
-
-  /** @param {Field[]} fields */
-  showFields(fields) {
-    const values = new Set(
-      [...fields, this.field].filter((it) => it.length > 0).map((it) => JSON.stringify(it)),
-    );
-    const options = [...values].map((value) =>
-      element("option", { value }, listIn(value).join(".")),
-    );
-    fill(this.fieldPicker, options, element("option", { value: "" }, "Another…"));
-    this.fieldPicker.value = JSON.stringify(this.field);
-  }
-
-  /** @param {string} [why] */
-  clear(why) {
-    this.drawing.abort();
-    this.drawing = new AbortController();
-    this.canvas.replaceChildren(...(why ? [empty(why)] : []));
-    if (why) [this.caption, this.remarks, this.legend].forEach((part) => fill(part));
-  }
-
-  /** @param {Trace} trace @param {Period} period */
-  draw({ step, lines, hasExpired }, period) {
-    this.shown = period;
-    const names = this.devices.map(deviceName);
-    const kind = step >= BUCKET ? "from summaries" : "from raw readings";
-    const resolution = step ? `Mean and range per ${duration(step)}, ${kind}` : "Raw readings";
-    const ends = [period.from, period.to].map((end) => time(end, period.to - period.from < 10_000));
     fill(
-      this.caption,
-      element("strong", {}, resolution),
-      span("muted", `${ends[0]} to ${ends[1]} UTC`),
-      hasExpired && badge("raw expired", "calm"),
+      this.spanButtons,
+      toggles(Object.keys(SPANS), this.wanted, (wanted) => this.change({ wanted })),
     );
-    fill(this.remarks);
-    this.clear();
-    const isEmpty = lines.every((line) => line.length === 0);
-    if (isEmpty) this.canvas.append(empty("No values in this period."));
-
-    // Each device has three series: its means, its minimums and its maximums.
-    const tables = lines
-      .map(withGaps)
-      .map((points) => [0, 1, 2, 3].map((at) => points.map((point) => point[at])));
-    const edge = { width: 0, stroke: "transparent", points: { show: false } };
-    const series = lines.flatMap((line, at) => {
-      return [
-        {
-          stroke: colour(at),
-          width: 1.5,
-          points: { show: line.length <= MOST_DOTS, size: 5, fill: colour(at) },
-        },
-        edge,
-        edge,
-      ];
-    });
-    /** @type {uPlot.Band[]} */
-    const bands = lines.map((_, at) => ({
-      series: [3 * at + 3, 3 * at + 2],
-      fill: colour(at, "26"),
-    }));
-    /** @param {uPlot} drawn */
-    const setSelect = (drawn) => {
-      const { left, width } = drawn.select;
-      if (width > 3) this.zoom(drawn.posToVal(left, "x"), drawn.posToVal(left + width, "x"));
-    };
-    /** @param {uPlot} drawn */
-    const setCursor = ({ cursor, data }) =>
-      this.showLegend(names, lines, step, cursor.idx == null ? null : data[0][cursor.idx]);
-    plot(
-      this.canvas,
-      {
-        series: [{}, ...series],
-        bands: step ? bands : [],
-        axes: axes(),
-        padding: [12, 24, 0, isEmpty ? 44 : 0],
-        scales: { x: { range: [period.from, period.to] } },
-        cursor: {
-          y: false,
-          points: { show: false },
-          drag: { setScale: false },
-          bind: { dblclick: () => null },
-        },
-        hooks: { setSelect: [setSelect], setCursor: [setCursor] },
-      },
-      uPlot.join(/** @type {uPlot.AlignedData[]} */ (tables)),
-      this.drawing.signal,
-    );
-    this.showLegend(names, lines, step, null);
-  }
-
-  /**
-   * @param {string[]} names @param {Point[][]} lines @param {number} step
-   * @param {number | null} cursor a time
-   */
-  showLegend(names, lines, step, cursor) {
-    const rows = lines.map((line, at) => {
-      const away = (/** @type {Point} */ point) => Math.abs(point[0] - (cursor ?? LATEST));
-      const near = line.reduce((best, point) => (away(point) < away(best) ? point : best), line[0]);
-      return { line, at, near, readings: sum(line, (point) => point[4]) };
-    });
+    const measure = this.isIncrease ? "Increase" : "Values";
     fill(
-      this.legend,
-      table(rows, [
-        ["Device", ({ at }) => [swatch(at), names[at]], "wide"],
-        [
-          cursor === null ? "Latest" : "At the pointer",
-          ({ near }) => (near ? time(near[0], step < 1000) : "–"),
-          "muted",
-        ],
-        [
-          step ? "Mean" : "Value",
-          ({ near }) => measure(near?.[1], step > 0),
-          "number strong steady",
-        ],
-        ["Lowest", ({ line }) => measure(Math.min(...line.map((point) => point[2]))), "number"],
-        ["Highest", ({ line }) => measure(Math.max(...line.map((point) => point[3]))), "number"],
-        ["Readings", ({ readings }) => count(readings), "number"],
-      ]),
+      this.measures,
+      toggles(["Values", "Increase"], measure, (it) =>
+        this.change({ isIncrease: it === "Increase" }),
+      ),
     );
   }
 }
-
-/** @param {number} at */
-const swatch = (at) => span(`swatch series-${at}`);
 
 /** @param {number} length @param {Period} extent @returns {Period} */
 function latest(length, { from, to }) {

@@ -1,9 +1,23 @@
 // A collection's key line: where its chunks are, how large and how hot, and their moves.
 
-import { collections, repeat, report } from "../api.js";
-import { address, badge, box, card, collectionPicker, element, empty, heading } from "../dom.js";
-import { meter, notice, outlet, span, table } from "../dom.js";
-import { bytes, count, counted, parseExactly, percent, plain, rate, sum, time } from "../format.js";
+import { collections, repeat, report, unlessForbidden } from "../api.js";
+import { chooseCollection } from "../choice.js";
+import {
+  badge,
+  box,
+  card,
+  element,
+  empty,
+  heading,
+  meter,
+  notice,
+  outlet,
+  span,
+  table,
+} from "../dom.js";
+import { bytes, count, counted, parseExactly, percent, plain, rate, sum } from "../format.js";
+import { watch } from "../status.js";
+import { time } from "../zone.js";
 
 const LEAD = "The shard key's line runs left to right, and each chunk sits on its shard.";
 const LISTED = 200;
@@ -13,26 +27,31 @@ const EVEN_SHARE = 0.2;
 const LABEL_SHARE = 0.13;
 
 /** @param {Visit} visit */
-export function chunks({ root, parameters, signal }) {
+export function chunks(visit) {
+  const { root, signal } = visit;
   root.append(heading("Chunks", LEAD));
   const page = outlet(root);
   /** @type {Collection | undefined} */
   let collection;
+  /** All of them, if the user may know. @type {number[]} */
+  let shards = [];
+  watch(
+    signal,
+    (status) => (shards = status.shards.map((it) => it.id)),
+    () => {},
+  );
 
   async function choose() {
-    const all = (await collections(signal)).map((it) => it.collection);
-    const named = all.find((it) => it.name === parameters.get("collection"));
-    const chosen = named ?? all.find((it) => !it.options.plain) ?? all.at(0);
-    if (!chosen) return;
-    const picker = collectionPicker(
-      all.map((it) => it.name),
-      chosen.name,
-      (collection) => {
-        location.hash = address("chunks", { collection });
-      },
+    const all = new Map(
+      (await collections(signal)).map((it) => [it.collection.name, it.collection]),
     );
-    root.firstChild?.replaceWith(heading("Chunks", LEAD, picker));
-    return chosen;
+    const name = chooseCollection(
+      "chunks",
+      visit,
+      [...all.keys()],
+      (it) => !all.get(it)?.options.plain,
+    );
+    return all.get(name ?? "");
   }
 
   repeat(
@@ -49,30 +68,31 @@ export function chunks({ root, parameters, signal }) {
         );
       }
       const { name, options, warning } = collection;
-      /** @type {[Chunk[], Balancer]} */
+      /** @type {[Chunk[], Balancer | null]} */
       const [chunks, balancer] = await Promise.all([
         report(`chunks/${encodeURIComponent(name)}`, signal),
-        report("balancer", signal),
+        report("balancer", signal).catch(unlessForbidden),
       ]);
-      const [underWay, recent] = [balancer.underWay, balancer.recent].map((moves) =>
+      const [underWay, recent] = [balancer?.underWay ?? [], balancer?.recent ?? []].map((moves) =>
         moves.filter((it) => it.collection === name),
       );
-      const drains = balancer.drains.map(({ shard, chunks, waitingFor }) => {
+      const drains = (balancer?.drains ?? []).map(({ shard, chunks, waitingFor }) => {
         return `Shard ${shard} is draining, with ${counted(chunks, "chunk")} left${waitingFor ? `. It waits for ${waitingFor}` : ""}.`;
       });
       const line =
         chunks.length > 0
-          ? keyLine(chunks, underWay)
+          ? keyLine(chunks, underWay, shards)
           : empty("The first write will cut it into chunks.");
-      const state = balancer.on ? badge("balancer on", "good") : badge("balancer off", "warn");
+      const state = balancer?.on ? badge("balancer on", "good") : badge("balancer off", "warn");
       page.show(
         box(
           "stack",
           [warning, ...drains].map((text) => (text ? notice(text, "warn") : null)),
         ),
         card("Key line", span("code", options.shardKeyJson), line),
-        card("Moves", state, box("moves", moves([...underWay, ...recent.toReversed()]))),
-        chunks.length > 0 && list(chunks, balancer.chunkSize),
+        balancer &&
+          card("Moves", state, box("moves", moves([...underWay, ...recent.toReversed()]))),
+        chunks.length > 0 && list(chunks, balancer?.chunkSize),
       );
     },
     page.fail,
@@ -89,13 +109,13 @@ function bound(json) {
 /** @param {KeyRange} range */
 const between = (range) => `${bound(range.minJson)} → ${bound(range.maxJson)}`;
 
-/** @param {Chunk[]} chunks @param {Move[]} moves */
-function keyLine(chunks, moves) {
+/** @param {Chunk[]} chunks @param {Move[]} moves @param {number[]} known shards, which may have no chunk */
+function keyLine(chunks, moves, known) {
   const total = sum(chunks, (it) => it.bytes);
   const hottest = Math.max(...chunks.map((it) => it.writes));
-  const shards = [...new Set([...chunks.map((it) => it.shard), ...moves.map((it) => it.to)])].sort(
-    (a, b) => a - b,
-  );
+  const shards = [
+    ...new Set([...known, ...chunks.map((it) => it.shard), ...moves.map((it) => it.to)]),
+  ].sort((a, b) => a - b);
   const lanes = new Map(shards.map((shard) => [shard, box("lane")]));
   const bounds = box("bounds");
   let [left, labelled] = [0, -1];
@@ -151,18 +171,18 @@ function moves(moves) {
     ["Shards", (it) => `${it.from} → ${it.to}`],
     ["Reason", (it) => it.failure ?? it.reason, "prose"],
     ["Size", (it) => (it.endedMillis === null ? "–" : bytes(it.bytes)), "number"],
-    ["Ended, UTC", (it) => (it.endedMillis === null ? "–" : time(it.endedMillis)), "number muted"],
+    ["Ended", (it) => (it.endedMillis === null ? "–" : time(it.endedMillis)), "number muted"],
   ]);
 }
 
-/** @param {Chunk[]} chunks @param {number} chunkSize */
+/** @param {Chunk[]} chunks @param {number} [chunkSize] */
 function list(chunks, chunkSize) {
   const largest = Math.max(...chunks.map((it) => it.bytes));
   const hottest = Math.max(...chunks.map((it) => it.writes));
   const aside =
     chunks.length > LISTED
       ? `The first ${LISTED}; sonde chunk list has all`
-      : `Split above ${bytes(chunkSize)}`;
+      : !!chunkSize && `Split above ${bytes(chunkSize)}`;
   return card(
     counted(chunks.length, "chunk"),
     aside,

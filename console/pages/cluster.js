@@ -1,6 +1,17 @@
 // Nodes, shards, and which node plays which role for each.
 
-import { badge, box, card, heading, meter, notice, outlet, span, table } from "../dom.js";
+import {
+  badge,
+  box,
+  card,
+  heading,
+  meter,
+  notice,
+  outlet,
+  span,
+  table,
+  unlessUnknown,
+} from "../dom.js";
 import { bytes, count, counted, rate } from "../format.js";
 import { watch } from "../status.js";
 
@@ -83,12 +94,28 @@ function shards(shards) {
   const largest = Math.max(...shards.map((it) => it.tally.bytes));
   const hottest = Math.max(...shards.map((it) => it.writes));
   return table(shards, [
-    ["Shard", (it) => [`Shard ${it.id}`, it.draining && badge("draining", "warn")], "strong"],
+    [
+      "Shard",
+      (it) => [
+        `Shard ${it.id}`,
+        it.draining && badge("draining", "warn"),
+        it.uncounted && box("fault", it.uncounted),
+      ],
+      "strong",
+    ],
     ["Zone", (it) => it.zone ?? "–"],
     ["Chunks", (it) => count(it.chunks), "number"],
-    ["Readings", (it) => count(it.tally.readings), "number"],
-    ["Documents", (it) => count(it.tally.documents), "number"],
-    ["Size", (it) => meter(bytes(it.tally.bytes), it.tally.bytes / largest), "number"],
-    ["Writes a second", (it) => meter(rate(it.writes), it.writes / hottest), "number"],
+    ["Readings", (it) => unlessUnknown(it, count(it.tally.readings)), "number"],
+    ["Documents", (it) => unlessUnknown(it, count(it.tally.documents)), "number"],
+    [
+      "Size",
+      (it) => unlessUnknown(it, meter(bytes(it.tally.bytes), it.tally.bytes / largest)),
+      "number",
+    ],
+    [
+      "Writes a second",
+      (it) => unlessUnknown(it, meter(rate(it.writes), it.writes / hottest)),
+      "number",
+    ],
   ]);
 }

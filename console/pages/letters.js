@@ -1,19 +1,11 @@
 // Messages that could not be stored, and why.
 
 import { collections, query, repeat } from "../api.js";
-import {
-  address,
-  box,
-  card,
-  collectionPicker,
-  empty,
-  heading,
-  link,
-  outlet,
-  span,
-  table,
-} from "../dom.js";
-import { bytes, counted, time } from "../format.js";
+import { chooseCollection } from "../choice.js";
+import { box, card, empty, heading, link, outlet, span, table, unlessUnknown } from "../dom.js";
+import { bytes, count, counted } from "../format.js";
+import { deadLetters } from "../status.js";
+import { time } from "../zone.js";
 
 const LEAD =
   "What could not be stored is kept. Once the cause is mended, `sonde rejected replay` stores it.";
@@ -25,41 +17,44 @@ const LATEST = [
 ];
 
 /** @param {Visit} visit */
-export function letters({ root, parameters, signal }) {
+export function letters(visit) {
+  const { root, parameters, signal } = visit;
   root.append(heading("Dead letters", LEAD));
   const page = outlet(root);
-  let shown = "";
-  repeat(
-    5000,
-    signal,
-    async () => {
-      const all = (await collections(signal)).filter(
-        (it) => it.collection.name.endsWith(".rejected") && it.tally.documents > 0,
+
+  async function refresh() {
+    const all = deadLetters(await collections(signal));
+    const filled = all.filter((it) => it.tally.documents > 0 || it.uncounted);
+    if (!parameters.has("collection") && filled.length !== 1) {
+      return page.show(
+        box("card", filled.length > 0 ? totals(filled) : empty("There are no dead letters.")),
       );
-      const chosen =
-        all.find((it) => it.collection.name === parameters.get("collection")) ?? all.at(0);
-      if (!chosen) return page.show(box("card", empty("There are no dead letters.")));
-      const [collection, total] = [chosen.collection.name, chosen.tally.documents];
-      const names = all.map((it) => it.collection.name);
-      // A sort reads them all, so it waits for a change.
-      const state = JSON.stringify([names, collection, total]);
-      if (state === shown) return page.recover();
-      const rows = await query(collection, LATEST, signal);
-      shown = state;
-      const picker = collectionPicker(names, collection, (collection) => {
-        location.hash = address("letters", { collection });
-      });
-      if (!root.firstChild?.contains(document.activeElement))
-        root.firstChild?.replaceWith(heading("Dead letters", LEAD, picker));
-      const more = link(
-        "pipeline",
-        { collection },
-        total > LISTED ? `These are the latest ${LISTED}. Query them all` : "Query them",
-      );
-      page.show(card(counted(total, "dead letter"), more, list(rows)));
-    },
-    page.fail,
-  );
+    }
+    const names = all.map((it) => it.collection.name);
+    const collection =
+      chooseCollection("letters", visit, names, (it) => it === filled[0].collection.name) ?? "";
+    const [rows, [{ total } = { total: 0 }]] = await Promise.all([
+      query(collection, LATEST, signal),
+      query(collection, [{ $count: "total" }], signal),
+    ]);
+    const more = total > LISTED ? `These are the latest ${LISTED}. Query them all` : "Query them";
+    const title = `${counted(total, "dead letter")} in ${collection}`;
+    page.show(card(title, link("query", { collection }, more), rows.length > 0 && list(rows)));
+  }
+
+  repeat(5000, signal, refresh, page.fail);
+}
+
+/** @param {CollectionStatus[]} all */
+function totals(all) {
+  return table(all, [
+    [
+      "Collection",
+      ({ collection: { name } }) => link("letters", { collection: name }, name),
+      "strong",
+    ],
+    ["Dead letters", (it) => unlessUnknown(it, count(it.tally.documents)), "number"],
+  ]);
 }
 
 /** @param {Row[]} rows */
@@ -82,7 +77,7 @@ function list(rows) {
       : span("code", String(preview));
   };
   return table(rows, [
-    ["Sent, UTC", sent, "muted"],
+    ["Sent", sent, "muted"],
     ["Origin", origin],
     ["Reason", (row) => String(row.reason ?? "–"), "prose"],
     ["Message", message, "prose"],

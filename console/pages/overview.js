@@ -14,10 +14,12 @@ import {
   outlet,
   span,
   table,
+  unlessUnknown,
 } from "../dom.js";
 import { bytes, count, counted, duration, rate, short, sum } from "../format.js";
-import { colour, plot, withGaps } from "../plot.js";
-import { HISTORY_MILLIS, concerns, samples, watch } from "../status.js";
+import { colour, plot } from "../plot.js";
+import { HISTORY_MILLIS, concerns, deadLetters, samples, watch, whyUncounted } from "../status.js";
+import { dropZone } from "../upload.js";
 
 /** @import { Sample } from "../status.js" */
 
@@ -40,36 +42,36 @@ export function overview({ root, signal }) {
   watch(
     signal,
     (status) => {
-      const [first, now] = [samples[0], samples[samples.length - 1]];
-      const fresh = now.rejected - first.rejected;
-      const unknown = status.sources.length > 0 ? "no broker has answered" : "no Kafka source";
+      const now = samples[samples.length - 1];
+      const noLag = status.sources.some((it) => it.error)
+        ? "a source has a fault"
+        : "no Kafka source has reported";
       page.recover();
       fill(
         warnings,
         concerns(status).map((text) => notice(text, "warn")),
       );
-      ingest(figure("Ingest", rate(now.rate), "readings a second"));
+      ingest(total("Ingest", rate(now.rate ?? 0), "readings a second", status.shards));
       lag(
         figure(
           "Lag",
           now.lag === null ? "–" : short(now.lag),
-          now.lag === null ? unknown : "messages waiting in Kafka",
+          now.lag === null ? noLag : "messages waiting in Kafka",
         ),
       );
-      const letters = link(
-        "letters",
-        {},
-        fresh > 0 ? `dead letters, ${count(fresh)} new` : "dead letters",
+      const letters = link("letters", {}, "dead letters kept");
+      rejections(
+        total("Rejected", short(now.rejected ?? 0), letters, deadLetters(status.collections)),
       );
-      rejections(figure("Rejected", short(now.rejected), letters));
       const size = sum(status.collections, (it) => it.tally.bytes);
       const up = status.nodes.filter((node) => node.up).length;
       fill(
         stored,
-        figure(
+        total(
           "Stored",
           short(sum(status.collections, (it) => it.tally.readings)),
           `readings, in ${bytes(size)}`,
+          status.collections,
         ),
         box(
           "foot",
@@ -82,12 +84,22 @@ export function overview({ root, signal }) {
       );
       fill(
         tables,
-        card("Kafka sources", null, sources(status.sources)),
         card("Collections", null, collections(status.collections)),
+        card("Sources", null, sources(status.sources)),
       );
     },
     page.fail,
   );
+}
+
+/**
+ * A figure that sums some parts, and is unknown if one of them is.
+ * @param {string} label @param {string} value @param {string | Node} note
+ * @param {{ uncounted: string | null }[]} parts
+ */
+function total(label, value, note, parts) {
+  const cause = whyUncounted(parts);
+  return cause ? figure(label, "Unknown", cause) : figure(label, value, note);
 }
 
 /**
@@ -118,10 +130,7 @@ function tile(parent, hue, of, signal) {
   );
   return (/** @type {Node} */ figure) => {
     fill(words, figure);
-    const points = withGaps(
-      samples.flatMap((it) => (of(it) === null ? [] : [[it.time, of(it) ?? 0]])),
-    );
-    drawn.setData([points.map((point) => point[0] ?? 0), points.map((point) => point[1])]);
+    drawn.setData([samples.map((it) => it.time), samples.map(of)]);
   };
 }
 
@@ -129,16 +138,16 @@ function tile(parent, hue, of, signal) {
 function sources(sources) {
   const command =
     "sonde source add fleet --brokers localhost:9092 --topic readings --collection plant.readings";
-  if (sources.length === 0) return empty("No source reads from Kafka.", command);
+  if (sources.length === 0) return empty("No source reads from Kafka or MQTT.", command);
   return table(sources, [
     ["Source", (it) => it.name, "strong"],
-    ["State", (it) => badge(it.state, TONES[it.state] ?? "calm")],
+    ["State", (it) => badge(it.state, it.error ? "bad" : (TONES[it.state] ?? "calm"))],
     ["Topic", (it) => it.topic],
-    ["Collection", (it) => link("chart", { collection: it.collection }, it.collection)],
+    ["Collection", (it) => link("query", { collection: it.collection }, it.collection)],
     ["Lag", (it) => (it.lag === null ? "–" : count(it.lag)), "number"],
     ["Stored", (it) => count(it.stored), "number"],
     [
-      "Rejected",
+      "Ever rejected",
       (it) =>
         it.rejected
           ? link("letters", { collection: `${it.collection}.rejected` }, count(it.rejected))
@@ -150,14 +159,13 @@ function sources(sources) {
 
 /** @param {CollectionStatus[]} all */
 function collections(all) {
-  if (all.length === 0)
-    return empty("Nothing is stored yet.", "sonde import readings.csv --collection plant.readings");
+  if (all.length === 0) return dropZone("Nothing is stored yet.");
   const largest = Math.max(...all.map((it) => it.tally.bytes));
   return table(all, [
     [
       "Collection",
       ({ collection: { name, options } }) =>
-        link(options.plain ? "pipeline" : "chart", { collection: name }, name),
+        link(options.plain ? "query" : "chart", { collection: name }, name),
       "strong",
     ],
     [
@@ -171,9 +179,13 @@ function collections(all) {
       ({ collection }) => link("chunks", { collection: collection.name }, count(collection.chunks)),
       "number",
     ],
-    ["Rows", ({ tally }) => count(tally.readings + tally.documents), "number"],
-    ["Overwrites", ({ tally }) => count(tally.overwrites), "number"],
-    ["Size", ({ tally }) => meter(bytes(tally.bytes), tally.bytes / largest), "number"],
+    ["Rows", (it) => unlessUnknown(it, count(it.tally.readings + it.tally.documents)), "number"],
+    ["Overwrites", (it) => unlessUnknown(it, count(it.tally.overwrites)), "number"],
+    [
+      "Size",
+      (it) => unlessUnknown(it, meter(bytes(it.tally.bytes), it.tally.bytes / largest)),
+      "number",
+    ],
   ]);
 }
 

@@ -38,7 +38,10 @@ pub async fn alerts(State(cx): State<Context>) -> Result<Json<Vec<v1::AlertStatu
 }
 
 pub async fn backups(State(cx): State<Context>) -> Result<Json<Value>> {
-    let describe = |it: &Manifest| json!({"id": it.id, "time": it.taken_at, "bytes": it.bytes(), "addedBytes": it.added_bytes()});
+    let describe = |it: &Manifest| {
+        let (bytes, added) = (it.bytes(), it.added_bytes());
+        json!({"id": it.id, "time": it.taken_at, "bytes": bytes, "addedBytes": added})
+    };
     Ok(Json(backups::scheduled(&cx).await?.iter().map(describe).collect()))
 }
 
@@ -46,11 +49,15 @@ pub async fn fields(
     State(cx): State<Context>,
     Path(collection): Path<String>,
 ) -> Result<Json<Value>> {
-    let numbers =
-        Types::INTEGER | Types::LARGE_INTEGER | Types::DOUBLE | Types::NOT_FINITE | Types::DECIMAL;
+    let finite = Types::INTEGER | Types::LARGE_INTEGER | Types::DOUBLE;
+    let numbers = finite | Types::NOT_FINITE | Types::DECIMAL;
     let fields = collections::fields(&cx, &collection.parse()?).await?;
     let described = fields.iter().map(|(path, types)| {
-        json!({"path": Vec::from_iter(path.names()), "hasNumbers": types.has_any(numbers), "hasOthers": !types.is_within(numbers | Types::NULL)})
+        json!({
+            "path": Vec::from_iter(path.names()),
+            "hasNumbers": types.has_any(numbers),
+            "hasOthers": !types.is_within(finite | Types::NULL),
+        })
     });
     Ok(Json(described.collect()))
 }

@@ -17,7 +17,7 @@ use crate::rows::Csv;
 use crate::units::parse_duration;
 use crate::v1::{ReadFrom, SqlRequest};
 
-const KEYS: &str = "q, param, format, timezone, timeout, read, ignore-expired or explain";
+const KEYS: &str = "q, param, format, limit, timezone, timeout, read, ignore-expired or explain";
 
 type Parameters = Query<Vec<(String, String)>>;
 
@@ -51,6 +51,7 @@ async fn answer(
     mut format: Format,
 ) -> Result<Response> {
     let mut is_explained = false;
+    let mut limit = usize::MAX;
     for (key, value) in parameters {
         match (key.as_str(), value.as_str()) {
             ("q", _) if request.sql.is_empty() => request.sql = value,
@@ -60,6 +61,7 @@ async fn answer(
                 request.timeout_millis =
                     parse_duration(&value).map_err(|why| Kind::Invalid.error(why))?
             }
+            ("limit", _) if let Ok(rows) = value.parse() => limit = rows,
             ("read", "primary") => request.set_read(ReadFrom::Primary),
             ("read", "secondary") => request.set_read(ReadFrom::Secondary),
             ("ignore-expired", "" | "true" | "false") => request.ignore_expired = value != "false",
@@ -80,6 +82,7 @@ async fn answer(
     }
     let mut cursor = sql::run_request(cx, request).await?;
     let (names, types) = (cursor.field_names(), cursor.type_names());
+    cursor.limit(limit);
     let first = cursor.next_documents().await?;
     if first.is_none() && matches!(format, Format::Csv) {
         let text = Csv::header(&names).map_err(|why| Kind::Internal.error(why))?;

@@ -17,6 +17,8 @@ use crate::error::{Kind, Result};
 use crate::v1::{self, ImportRequest, ImportResponse};
 
 const PREVIEW_ROWS: usize = 10;
+/// A larger row is not shown, since its JSON takes many times that in memory.
+const MAX_PREVIEW_ROW_BYTES: usize = 32 << 10;
 
 /// Stores the good rows durably and in order. A missing collection is created with the first.
 pub async fn run(cx: &Context, request: ImportRequest) -> Result<ImportResponse> {
@@ -78,9 +80,11 @@ pub async fn preview(cx: &Context, request: ImportRequest) -> Result<Preview> {
         let mut preview = Preview { report, first_rows: Vec::new(), spec: import.spec().cloned() };
         for part in import.parts() {
             let rows = note_refusals(part?, &mut preview.report);
+            let wanted = PREVIEW_ROWS.saturating_sub(preview.report.stored as usize);
             preview.report.stored += rows.len() as u64;
-            let wanted = PREVIEW_ROWS - preview.first_rows.len();
-            preview.first_rows.extend(from_rows(rows).take(wanted));
+            let is_small =
+                |row: &Document| row.to_vec().is_ok_and(|it| it.len() <= MAX_PREVIEW_ROW_BYTES);
+            preview.first_rows.extend(from_rows(rows).take(wanted).filter(is_small));
         }
         Ok(preview)
     };

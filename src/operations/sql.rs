@@ -26,6 +26,8 @@ pub struct Cursor {
     zone: Zone,
     timeout: Option<Duration>,
     timer: QueryTimer,
+    /// How many more rows it may give.
+    limit: usize,
 }
 
 impl Cursor {
@@ -35,9 +37,18 @@ impl Cursor {
 
     /// One or more rows, or `None` at the end.
     pub async fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
+        if self.limit == 0 {
+            return Ok(None);
+        }
         let batch = in_time(&mut self.timer, self.timeout, self.rows.next_batch()).await?;
-        self.timer.returned += batch.as_ref().map_or(0, RecordBatch::num_rows) as u64;
-        Ok(batch)
+        let rows = batch.as_ref().map_or(0, RecordBatch::num_rows).min(self.limit);
+        self.limit -= rows;
+        self.timer.returned += rows as u64;
+        Ok(batch.map(|it| it.slice(0, rows)))
+    }
+
+    pub fn limit(&mut self, rows: usize) {
+        self.limit = rows;
     }
 
     /// Its columns' names as the fields of a document, where one that is taken gets an underscore.
@@ -113,7 +124,7 @@ pub async fn run(
     let Settings { zone, timeout, .. } = session.settings.clone();
     let (sql, mut timer) = (admit(cx, session.clone())?, begin(cx, &session, &query));
     let rows = in_time(&mut timer, timeout, sql.run(query, parameters)).await?;
-    Ok(Cursor { rows, zone, timeout, timer })
+    Ok(Cursor { rows, zone, timeout, timer, limit: usize::MAX })
 }
 
 pub async fn describe(

@@ -31,7 +31,7 @@ impl Browser {
         let folder = tempfile::tempdir().expect("a folder");
         let log = folder.path().join("log");
         let mut driver = Command::new("chromedriver");
-        driver.arg("--port=0").stdout(File::create(&log).expect("a log file"));
+        driver.env("TZ", "UTC").arg("--port=0").stdout(File::create(&log).expect("a log file"));
         let agent = Agent::config_builder().proxy(None).http_status_as_error(false).build().into();
         let driver = driver.spawn().expect(MISSING);
         let mut browser = Self { agent, url: String::new(), driver, folder };
@@ -58,7 +58,12 @@ impl Browser {
             flags.push("--no-sandbox");
         }
         let wanted = json!({
-            "goog:chromeOptions": {"binary": binary, "args": flags},
+            "acceptInsecureCerts": true,
+            "goog:chromeOptions": {
+                "binary": binary,
+                "args": flags,
+                "prefs": {"download.default_directory": browser.folder.path()},
+            },
             "goog:loggingPrefs": {"browser": "SEVERE"},
         });
         let session = browser.call("", json!({"capabilities": {"alwaysMatch": wanted}}));
@@ -81,6 +86,19 @@ impl Browser {
 
     pub fn back(&self) {
         self.call("/back", json!({}));
+    }
+
+    pub fn reload(&self) {
+        self.call("/refresh", json!({}));
+    }
+
+    /// Gives the page a phone's screen, which takes touches.
+    pub fn become_a_phone(&self) {
+        let screen = json!({"width": 375, "height": 740, "deviceScaleFactor": 1, "mobile": true});
+        self.call(
+            "/goog/cdp/execute",
+            json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": screen}),
+        );
     }
 
     /// The value of a JavaScript expression, in which `$` is the first match of `selector`.
@@ -117,17 +135,39 @@ impl Browser {
         self.call(&format!("/element/{element}/value"), json!({"text": text}));
     }
 
-    /// Drags the mouse from the middle of an element to the right.
+    /// Types into whatever has the focus.
+    pub fn press(&self, keys: &str) {
+        let strokes = keys
+            .chars()
+            .flat_map(|key| ["keyDown", "keyUp"].map(|way| json!({"type": way, "value": key})));
+        let keyboard = json!({"type": "key", "id": "keyboard", "actions": Vec::from_iter(strokes)});
+        self.call("/actions", json!({"actions": [keyboard]}));
+    }
+
+    /// Clicks on something that saves a file of this name, and returns the file.
     #[track_caller]
-    pub fn drag(&self, selector: &str, pixels: u32) {
+    pub fn download(&self, selector: &str, name: &str) -> Vec<u8> {
+        let path = self.folder.path().join(name);
+        self.click(selector);
+        let saved = until(name, || fs::read(&path).ok().filter(|it| !it.is_empty()));
+        fs::remove_file(path).expect("the download");
+        saved
+    }
+
+    /// Drags a `mouse` or a `touch` from the middle of an element to the right.
+    #[track_caller]
+    pub fn drag(&self, pointer: &str, selector: &str, pixels: u32) {
+        self.evaluate(selector, "$.scrollIntoView({block: 'center'})");
         let actions = json!([
             {"type": "pointerMove", "origin": {ELEMENT: self.find(selector)}, "x": 0, "y": 0},
             {"type": "pointerDown", "button": 0},
             {"type": "pointerMove", "origin": "pointer", "x": pixels, "y": 0},
             {"type": "pointerUp", "button": 0},
         ]);
-        let mouse = json!({"type": "pointer", "id": "mouse", "actions": actions});
-        self.call("/actions", json!({"actions": [mouse]}));
+        let kind = json!({"pointerType": pointer});
+        let source =
+            json!({"type": "pointer", "id": pointer, "parameters": kind, "actions": actions});
+        self.call("/actions", json!({"actions": [source]}));
     }
 
     /// Exceptions, failed requests and breaches of the page's policy, since the last call.
@@ -139,7 +179,8 @@ impl Browser {
 impl Drop for Browser {
     fn drop(&mut self) {
         if thread::panicking() {
-            let script = json!({"script": "return document.body.innerText", "args": []});
+            let script =
+                json!({"script": "return document.querySelector('main').innerText", "args": []});
             let page = self.agent.post(format!("{}/execute/sync", self.url));
             let page = page.send(script.to_string()).and_then(|it| it.into_body().read_to_string());
             eprintln!("The page shows: {page:?}");

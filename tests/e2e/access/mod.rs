@@ -1,5 +1,6 @@
 //! TLS, users and rights, through `sonde`, grpcurl, curl and pymongo.
 
+mod console;
 mod folders;
 mod guessing;
 mod nodes;
