@@ -67,11 +67,28 @@ fn a_folder_and_a_backup_in_format_2_give_their_recorded_answers() {
     for sonde in [node_on(|data| copy(&fixture(2).join("data"), data)), restored(&fixture(2))] {
         assert_recorded_answers(&sonde, &fixture(2));
         assert!(sonde.ok(&["user", "list"]).contains("grafana"));
+        let counted = sonde.json(&["sql", "plant", "SELECT count(*) AS n FROM readings"]);
+        assert_eq!(counted, [json!({"n": sonde.count("plant.readings")})]);
+        sonde.ok(&["sql", "plant", "SELECT max(t), sum(n) FROM readings"]);
         assert_merges(&sonde);
         let identity = fs::read_to_string(sonde.data().join("node.json")).unwrap();
         assert!(identity.contains("\"format\": 3"));
         let old = "{\"deviceId\": \"a\", \"timestamp\": \"2024-06-15T12:00:00Z\"}\n";
         assert_refused(&sonde.import("plant.expired", old, &[]), &["expired"]);
+    }
+}
+
+#[test]
+fn a_folder_and_a_backup_in_format_3_give_their_recorded_answers() {
+    for sonde in [node_on(|data| copy(&fixture(3).join("data"), data)), restored(&fixture(3))] {
+        assert_recorded_answers(&sonde, &fixture(3));
+        assert!(sonde.ok(&["user", "list"]).contains("grafana"));
+        assert!(sonde.ok(&["alert", "list"]).contains("hot"));
+        let sql = "SELECT count(*), count(tags.room) AS rooms, max(note) FROM readings";
+        assert_eq!(
+            sonde.json(&["sql", "plant", sql]),
+            [json!({"count": 1958, "rooms": 1958, "max": "ERR"})]
+        );
     }
 }
 
