@@ -1,4 +1,4 @@
-# Each target first installs what it needs and the machine lacks: see docs/building.md.
+# Each target first installs what it needs and the machine lacks: see docs/internals/building.md.
 
 WITH := scripts/with
 SONDE := $(or $(CARGO_TARGET_DIR),target)/demo/sonde

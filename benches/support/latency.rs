@@ -1,4 +1,7 @@
 //! Ways to time requests, and their percentiles in milliseconds.
+//!
+//! A report's `of` is the number of requests. Under 1,000, p99.9 is just the maximum, so raise
+//! `--seconds`.
 
 // Each benchmark uses its own part of this module.
 #![allow(dead_code)]

@@ -1,4 +1,4 @@
-//! The five queries, which `benches/compare/queries.py` also puts to the peers.
+//! The five queries, which `benches/compare/fleet/queries.py` also puts to the peers.
 
 // Each benchmark uses its own part of this module.
 #![allow(dead_code)]

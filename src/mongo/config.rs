@@ -1,4 +1,7 @@
 //! The collections of the `config` database, where MongoDB's users look up how data is sharded.
+//!
+//! `version`, `settings`, `mongos` and `changelog` exist for mongosh's `sh.status()`,
+//! `sh.getBalancerState()` and `getShardDistribution()`.
 
 use bson::{DateTime, Document, doc};
 use sonde_cluster::{Catalog, Collection, ShardRecord, clock};

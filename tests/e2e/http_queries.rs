@@ -14,8 +14,8 @@ const HOUR: i64 = 3_600_000;
 /// The body of the Grafana recipe, with its variables filled in as Grafana documents them. Its
 /// range starts inside a bucket.
 fn panel() -> Value {
-    let page = include_str!("../../docs/http.md");
-    let recipe = page.split_once("## Grafana").unwrap().1.split_once("```json").unwrap().1;
+    let page = include_str!("../../docs/grafana.md");
+    let recipe = page.split_once("## Infinity").unwrap().1.split_once("```json").unwrap().1;
     let body = (recipe.split_once("```").unwrap().0)
         .replace("${__from}", &(NOON + 90_000).to_string())
         .replace("${__to}", &(NOON + 2 * HOUR).to_string())

@@ -71,6 +71,7 @@ mod imports;
 mod influx;
 mod jobs;
 mod limits;
+mod manual;
 mod merges;
 mod migrate;
 mod migrations;

@@ -11,7 +11,7 @@
 //! | `scenario` | One seed from start to end |
 //!
 //! This file runs each seed in a child process, since seeds and statics belong to a process.
-//! docs/simulation.md says how to use it.
+//! docs/internals/simulation.md says how to use it.
 
 #![recursion_limit = "256"]
 #![allow(clippy::disallowed_methods, clippy::unwrap_used)]
@@ -40,7 +40,13 @@ use parking_lot::Mutex;
 use crate::checker::Promise;
 
 const QUICK_SEEDS: Range<u64> = 0..6;
-/// Fail points in the cluster's source.
+/// Fail points in the cluster's source, which `make simulate BUG=NAME` turns on:
+///
+/// - `acknowledge-early`: a primary acknowledges a write before it is committed.
+/// - `apply-retries-again`: a group applies a retried command a second time.
+/// - `read-without-quorum`: a primary serves a read without confirming that it still leads.
+/// - `serve-after-hand-off`: a donor goes on serving a chunk that it has handed off.
+/// - `skip-fsync`: the log reports entries as durable without an fsync.
 const PLANTED_BUGS: [&str; 5] = [
     "acknowledge-early",
     "apply-retries-again",

@@ -1,4 +1,13 @@
 //! One seed: found a cluster, load it while faults come and go, repair it, and check how it ends.
+//!
+//! The seed chooses the shard key, the conflict rule, the number of shards and whether there is a
+//! router. Two seeds in three have alerts. In half of the seeds the readings cover a week, so that
+//! corrections and moves meet wide segments, and the oldest days may expire.
+//!
+//! After the repair, groups must be whole, moves must end, and secondaries must equal their
+//! primaries. The job's rows and the alerts' episodes must equal the data, and the webhook must
+//! have each episode's last state. At no time may a node stop, get a message that it cannot read,
+//! or stop a replica that was not damaged.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;

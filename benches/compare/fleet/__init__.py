@@ -1,4 +1,23 @@
-"""An hour of a large fleet, its variants, and a dashboard's five queries."""
+"""An hour of a large fleet, its variants, and a dashboard's five queries.
+
+10,000 sensors report every 5 s. Each system's set-up, and when its ingest counts as done:
+
+- sonde: its defaults, queried through pymongo. Timed until `sonde import` returns.
+- clickhouse: in-process, through chdb. A MergeTree ordered by device and time, with Delta and ZSTD
+  codecs, and a 5-minute materialized view. Timed until the insert returns with both tables synced.
+  Sized and queried after `OPTIMIZE FINAL`.
+- mongo-timeseries: a time-series collection with a writer for each core, in one run. Timed until
+  the last write is journaled.
+- mongo-buckets: an upsert into a 5-minute bucket for each of the first 300,000 readings, in one
+  run. Timed in the same way, and not queried.
+- victoriametrics: a series for each number of each device. It has no log, so it is timed until it
+  has stopped. Sized after a forced merge.
+- questdb: a table with a write-ahead log, and `cairo.commit.mode=sync`. Timed until the log is
+  applied. Its size is that of its columns.
+
+Sonde and ClickHouse parse the JSON file. The others are sent BSON or line protocol that is made
+beforehand, and their loader's CPU is not counted.
+"""
 
 from argparse import Namespace
 from functools import partial

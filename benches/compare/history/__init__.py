@@ -1,4 +1,18 @@
-"""A year of meters that report every few minutes, and an analyst's twelve queries."""
+"""A year of meters that report every few minutes, and an analyst's twelve queries.
+
+300 meters at 20 sites report a temperature, an energy counter and a state every 10 minutes, and one
+reading in 200 is lost: 15.7 million readings. queries.py has the queries. With `--input`, a gap is
+a silence of over 15 minutes. Each system's set-up, and when its ingest counts as done:
+
+- sonde: its defaults, queried through pymongo. Timed until `sonde import` returns.
+- clickhouse: a MergeTree in monthly partitions, ordered by device and time, with Delta and ZSTD
+  codecs and no view. Timed until the insert returns, synced. Sized and queried after
+  `OPTIMIZE FINAL`.
+- duckdb: in-process. A table in a file of the latest format, sorted by device and time as the JSON
+  is read. Timed until its checkpoint ends.
+- questdb: monthly partitions, an index on the device's symbol, and `SAMPLE BY`, over HTTP. Timed
+  until its log is applied. It has no exact percentile, so its figures and its mean leave out `p95`.
+"""
 
 from argparse import Namespace
 from functools import partial

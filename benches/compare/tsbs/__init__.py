@@ -1,4 +1,16 @@
-"""The Time Series Benchmark Suite, unchanged, through MongoDB's protocol."""
+"""The Time Series Benchmark Suite, unchanged, through MongoDB's protocol.
+
+TSBS's own programs take Sonde and a MongoDB time-series collection through these steps, with the
+same Go driver:
+
+1. Load `cpu-only`, 100 hosts for a day, with a worker for each core. The server's CPU seconds are
+   reported beside the rate, since the loader shares the cores.
+2. Pause for 10 s, with no `compact`. The CPU of the load and the pause shows work that was put off.
+3. Run six queries of each of ten types, and report TSBS's median for each type. They then run again
+   for their answers, which are compared without `_id`, and in order where the query sorts.
+4. Load `devops`, 10 hosts for 30 minutes. All 16,200 readings must be stored, under 60 sets of
+   tags.
+"""
 
 from argparse import Namespace
 from functools import partial

@@ -15,6 +15,10 @@
 //! Node B gets the partition, stores those 50 again, which changes nothing, and commits 150 with a
 //! count of 150. When A wakes, a shard that B has written to refuses its next write, and it
 //! rejoins.
+//!
+//! Dead letters and plain documents have the topic's id in their `_id`, so their write waits until
+//! that id is confirmed. A write of readings does not. So readings that are in flight when their
+//! topic is recreated may be stored without counting in `stored`.
 
 mod client;
 mod commits;

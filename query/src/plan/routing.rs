@@ -1,4 +1,9 @@
 //! The shards that a query reads, and the devices that are split between them.
+//!
+//! A device is *split* when its readings within the query's time may lie on several shards. For a
+//! `$group` by device, each shard finishes its other groups, runs the `$match`, `$sort` and
+//! `$limit` that follow, and sends the split devices' groups unfinished. So a top 100 on two
+//! shards with one split device sends 202 rows, however many devices there are.
 
 use serde::{Deserialize, Serialize};
 use sonde_cluster::Collection;

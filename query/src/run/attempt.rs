@@ -1,5 +1,9 @@
 //! One run of a query: its plan, its shards on this node, a call to each other node, and the
 //! merger.
+//!
+//! Each shard is asked for the chunks that this node's map gives it, and refuses before its first
+//! row unless it owns them all. The next attempt uses a newer map, so each reading counts once
+//! while chunks move. If a secondary refuses, the next attempt goes to its primary.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock, Weak};

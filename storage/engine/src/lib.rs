@@ -26,7 +26,7 @@
 //! compact                hour 12: run 2 [a 12:10, a 12:20]
 //! ```
 //!
-//! Each folder imports only from those to its left. `docs/format.md` has the stored bytes.
+//! Each folder imports only from those to its left. `docs/internals/format.md` has the stored bytes.
 //!
 //! ```text
 //! codec <- store <- segment <- directory <- head <- read <- stats <- replica

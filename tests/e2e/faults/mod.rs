@@ -3,6 +3,18 @@
 //! [`clients`], [`feed`] and [`edits`] write, correct and read while the faults of [`kinds`] strike,
 //! and record a [`history`] that [`checker`] judges at the end. The seed fixes the faults and the
 //! clients' choices, but not the timing. `make soak` sets the two variables that are read here.
+//!
+//! The test checks that:
+//!
+//! - during a fault, a majority that is left takes writes to every shard;
+//! - no acknowledged reading is lost or counted twice, no correction is undone, nothing reported as
+//!   not written is present, and no primary read is stale;
+//! - in the plain collection, each acknowledged edit counts once, and no deleted document is back;
+//! - at the end, all replicas have the same readings and summaries, before and after a compaction.
+//!
+//! A TCP proxy in front of each node makes the partitions, so the test needs no root. A failure
+//! prints every node's log, and a breach also leaves `target/tmp/history-SEED.txt`. To add a fault,
+//! add a function to [`kinds`].
 
 mod checker;
 mod clients;

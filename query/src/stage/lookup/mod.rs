@@ -1,4 +1,8 @@
 //! `$lookup`: gives each row the documents of another collection that belong to it.
+//!
+//! With no `pipeline`, one query with `$in` finds the matches of many rows. With one, it is planned
+//! for each distinct value of `localField` and the variables, as constants, so an equality on `_id`
+//! or the device reads only the matching rows. The latest matches are cached.
 
 mod as_of;
 mod equality;

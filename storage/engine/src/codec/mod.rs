@@ -1,4 +1,4 @@
-//! Columns as bytes. `docs/format.md` has the diagrams.
+//! Columns as bytes. `docs/internals/format.md` has the diagrams.
 //!
 //! The layers, from the bottom: [`integers`] bit-packs, [`series`] predicts each device's next
 //! value so that little is left to pack, [`cells`] turns decimals and times into small integers,
