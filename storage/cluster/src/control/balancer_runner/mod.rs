@@ -28,6 +28,8 @@ const IDLE_AFTER: Duration = Duration::from_secs(60);
 /// A round waits this many times as long as the shards took to report: at rest, and with work to do.
 const REST_FACTOR: u32 = 50;
 const WORK_FACTOR: u32 = 4;
+/// A report that took longer was held up, as by an election, and must not stop balancing for minutes.
+const MAX_COST: Duration = Duration::from_secs(1);
 /// A new shard or a change of zones counts as work for this long, since a plan waits for more.
 const NEW_GOALS_PERIOD: Duration = Duration::from_secs(10);
 const FAILURE_BACKOFF: Duration = Duration::from_secs(3);
@@ -59,18 +61,18 @@ impl Runner<'_> {
                 tracing::debug!("the balancer: {error}");
                 (false, true)
             });
-            let (ended, cost) = (Instant::now(), self.monitor.cost);
+            let (ended, cost) = (Instant::now(), self.monitor.cost.min(MAX_COST));
             loop {
                 let catalog = self.router.catalog();
                 self.monitor.observe(&catalog);
-                let is_new = !migrations::has_same_goals(&goals, &catalog);
-                if is_new {
+                let is_draining = catalog.shards.iter().any(|shard| shard.is_draining);
+                if !migrations::has_same_goals(&goals, &catalog) {
                     (goals, goals_changed) = (catalog, Instant::now());
                 }
                 let is_idle = !is_written && self.monitor.unchanged_for() > IDLE_AFTER;
                 let pause = match () {
-                    () if is_working || is_new => cost * WORK_FACTOR,
-                    () if goals_changed.elapsed() < NEW_GOALS_PERIOD => {
+                    () if is_working || goals_changed >= ended => cost * WORK_FACTOR,
+                    () if is_draining || goals_changed.elapsed() < NEW_GOALS_PERIOD => {
                         ROUND.max(cost * WORK_FACTOR)
                     }
                     () if is_idle => IDLE_ROUND.max(cost * REST_FACTOR),
